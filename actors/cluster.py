@@ -1,0 +1,121 @@
+"""Joins a Ray cluster, or embeds one that stays on this machine and ends with the run."""
+
+import ctypes
+import logging
+import os
+import secrets
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.utils import get_num_cpus
+
+from trainer.config import ClusterConfig
+from trainer.errors import UserError
+
+MAX_WORKERS_PER_CORE = 4
+
+_PR_SET_CHILD_SUBREAPER = 36
+_STAY_ON_THIS_MACHINE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this is what keeps Ray from swapping loopback for the outward address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Under `uv run`, Ray would otherwise download a second environment for its workers.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+
+def address(config: ClusterConfig) -> str | None:
+    """Return the cluster to join, if any. `ray job submit` sets RAY_ADDRESS."""
+    return config.address or os.environ.get("RAY_ADDRESS") or None
+
+
+def in_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+@contextmanager
+def connect(config: ClusterConfig) -> Iterator[None]:
+    known = address(config)
+    with _joined(known) if known else _embedded(config.workers or 1):
+        yield
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if "://" in address:
+        raise UserError(
+            "cluster.address or RAY_ADDRESS is a URL. Give a head node's HOST:PORT, or send the "
+            "run there with `ray job submit`."
+        )
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(f"cluster.address: cannot join Ray at {address}. {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _embedded(workers: int) -> Iterator[None]:
+    cores = get_num_cpus(override_docker_cpu_warning=True)
+    if workers > MAX_WORKERS_PER_CORE * cores:
+        raise UserError(
+            f"cluster.workers: this machine's {cores} cores hold at most "
+            f"{MAX_WORKERS_PER_CORE * cores} workers, not {workers}. Lower it, or use a cluster."
+        )
+    os.environ.update(_STAY_ON_THIS_MACHINE)
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    # Ray read these two when it was imported.
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    with tempfile.TemporaryDirectory(prefix="shardline-") as home, _ending_new_processes():
+        # Without this file, Ray asks the clouds' metadata addresses where it is running.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        with _home(home):
+            ray.init(
+                "local",
+                num_cpus=max(cores, workers),
+                object_store_memory=2**29,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        yield
+
+
+@contextmanager
+def _home(folder: str) -> Iterator[None]:
+    """Give the processes started meanwhile another home."""
+    real = str(Path.home())
+    os.environ["HOME"] = folder
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = real
+
+
+@contextmanager
+def _ending_new_processes() -> Iterator[None]:
+    """Shut Ray down on the way out, and return only when all that was started inside is gone."""
+    # Orphans, such as a killed worker's compilers, become ours and not init's.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    me = psutil.Process()
+    earlier = set(me.children(recursive=True))
+    try:
+        yield
+    finally:
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # an impatient second Ctrl-C
+        ray.shutdown()
+        left = set(me.children(recursive=True)) - earlier
+        for process in left:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(left, timeout=30)
+        signal.signal(signal.SIGINT, handler)

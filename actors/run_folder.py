@@ -1,0 +1,68 @@
+"""A run's folder, and the files in it."""
+
+import json
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from actors.cluster import in_job
+from trainer.checkpoint.commit import committed
+from trainer.config import Config
+from trainer.data.config import SPLITS
+from trainer.data.files import absolute
+from trainer.embeddings.plan import Plan
+from trainer.errors import UserError
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """Fix where the run reads and writes, choosing a new folder if the config names none."""
+    # A job's working directory is temporary.
+    base = Path.home() / "shardline" if in_job() else Path.cwd()
+    folder = config.run.dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    data: dict[str, Any] = {s: list(map(absolute, getattr(config.data, s))) for s in SPLITS}
+    if config.data.cache_dir:
+        data["cache_dir"] = str(base / Path(config.data.cache_dir).expanduser())
+    run = config.run.model_copy(update={"dir": str(base / Path(folder).expanduser())})
+    return config.model_copy(update={"run": run, "data": config.data.model_copy(update=data)})
+
+
+class RunFolder:
+    def __init__(self, config: Config) -> None:
+        assert config.run.dir
+        self.path = Path(config.run.dir)
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.generated = self.path / "generated"
+        self.own_cache = self.path / "text-cache"
+        self.cache = Path(config.data.cache_dir or self.own_cache)
+        if committed(self.checkpoints):
+            raise UserError(
+                f"run.dir: {self.path} already holds a trained model. Choose another folder."
+            )
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.metrics.write_text("")
+        except OSError as error:
+            raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from None
+
+    def write_config(self, config: Config) -> None:
+        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        self.config.write_text(text, encoding="utf-8")
+
+    def write_plan(self, plan: Plan) -> None:
+        (self.path / "plan.json").write_text(plan.to_json() + "\n")
+
+    def append_metrics(self, line: dict[str, Any]) -> None:
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(line, allow_nan=False) + "\n")
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        partial = self.path / "summary.json.partial"
+        partial.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n")
+        partial.replace(self.path / "summary.json")

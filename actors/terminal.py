@@ -1,0 +1,61 @@
+"""What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from trainer.embeddings.plan import Plan
+
+_NAMES = {"auc": "AUC", "logloss": "log loss", "normalized_entropy": "NE"}
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._bar: Progress | None = None
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def plan(self, plan: Plan) -> None:
+        count, device = len(plan.machines), "GPU" if plan.machines[0].device == "cuda" else "CPU"
+        shardings = Counter(table.sharding for table in plan.tables.values())
+        tables = ", ".join(f"{number} {sharding}" for sharding, number in shardings.items())
+        self.say(f"Plan: {count} {device} worker{'s' * (count > 1)}; tables: {tables}")
+
+    @contextmanager
+    def progress(self, steps: int) -> Iterator[None]:
+        self._steps = steps
+        if not self._console.is_interactive:
+            yield
+            return
+        text = TextColumn("{task.description}", markup=False)
+        columns = (BarColumn(16), MofNCompleteColumn(), TimeRemainingColumn(compact=True), text)
+        with Progress(*columns, console=self._console) as self._bar:
+            self._task = self._bar.add_task("", total=steps)
+            yield
+
+    def training(self, line: dict[str, Any]) -> None:
+        loss, speed = f"loss {line['loss']:.4f}", f"{line['samples_per_second']:,.0f} samples/s"
+        if self._bar:
+            text = f"{loss}  {_figures(line, 'train/', ['auc'])}  {speed}"
+            self._bar.update(self._task, completed=line["step"], description=text)
+        else:
+            figures = _figures(line, "train/", ["auc", "normalized_entropy", "calibration"])
+            self.say(f"step {line['step']}/{self._steps}  {loss}  {figures}  {speed}")
+
+    def evaluation(self, split: str, step: int, metrics: dict[str, Any]) -> None:
+        figures = _figures(metrics, "", ["auc", "logloss", "normalized_entropy", "calibration"])
+        self.say(f"{split} at step {step}:  {figures}  ({metrics['rows']:,} rows)")
+
+
+def _figures(values: dict[str, Any], prefix: str, keys: list[str]) -> str:
+    return "  ".join(f"{_NAMES.get(key, key)} {figure(values[prefix + key])}" for key in keys)
+
+
+def figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"

@@ -1,0 +1,109 @@
+"""A worker: a thin Ray actor that owns one GPU, or some CPU cores, and runs a Trainer on it."""
+
+import os
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+from ipaddress import ip_address
+from pathlib import Path
+
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+from ray._common.utils import get_system_memory
+
+from actors.placement import Seat
+from trainer.checkpoint.manifest import Chunk
+from trainer.config import ClusterConfig, Config
+from trainer.data.encoder import Encoder
+from trainer.data.parquet import Source
+from trainer.data.splits import Splits
+from trainer.data.text import TextFile
+from trainer.embeddings.plan import Machine, Plan
+from trainer.errors import UserError
+from trainer.meter import Report
+from trainer.peers import Peers
+from trainer.trainer import Trainer
+
+
+class Worker:
+    def __init__(self, config: ClusterConfig, rank: int, seat: Seat, home: str | None) -> None:
+        self._config, self._rank, self._seat = config, rank, seat
+        self._address = ray.util.get_node_ip_address()
+        # Ray shows an actor only its own GPU.
+        self._device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
+        if home:
+            os.environ["HOME"] = home
+        node = next(node for node in ray.nodes() if node["NodeID"] == seat.node)
+        cores = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(cores // seat.neighbours, 1))
+
+    def describe(self) -> Machine:
+        if self._device.type == "cuda":
+            whole = torch.cuda.get_device_properties(self._device).total_memory
+            memory = int(whole * self._config.gpus_per_worker)
+        else:
+            memory = get_system_memory() // self._seat.neighbours
+        return Machine(self._seat.node, self._device.type, memory)
+
+    def check_shared(self, path: Path) -> None:
+        if not path.exists():
+            raise UserError(
+                f"run.dir: the node {self._address} cannot see {path.parent}. "
+                "Choose a folder that all nodes share."
+            )
+
+    def convert(self, file: TextFile, encoder: Encoder, cache: Path) -> Source:
+        return file.convert(encoder, cache)
+
+    def open_rendezvous(self) -> tuple[str, int]:
+        """Listen on the node's own address. Left to itself, torch would listen on all."""
+        family = socket.AF_INET6 if ip_address(self._address).version == 6 else socket.AF_INET
+        self._listener = socket.create_server((self._address, 0), family=family)
+        return self._listener.getsockname()[:2]
+
+    def build(
+        self, config: Config, plan: Plan, splits: Splits, rendezvous: tuple[str, int] | None
+    ) -> None:
+        size = len(plan.machines)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        if rendezvous:
+            self._join(rendezvous, size)
+        self._trainer = Trainer(config, plan, splits, Peers(self._device, self._rank, size))
+
+    def train(self, until: int) -> Iterator[Report]:
+        yield from self._trainer.train(until)
+
+    def evaluate(self, split: str) -> Report:
+        return self._trainer.evaluate(split)
+
+    def save(self, folder: Path) -> list[Chunk]:
+        return self._trainer.save(folder)
+
+    def _join(self, rendezvous: tuple[str, int], size: int) -> None:
+        # Gloo would go by the host name, which often resolves to an address that no peer can reach.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == self._address for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if ip_address(self._address).is_loopback:
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        if self._config.gpus_per_worker < 1:
+            # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+            os.environ["NCCL_HOSTID"] = f"shardline-{self._rank}"
+
+        timeout = timedelta(seconds=self._config.timeout_seconds)
+        listener = self._listener.detach() if self._rank == 0 else None
+        store = dist.TCPStore(
+            *rendezvous, size, self._rank == 0, timeout, master_listen_fd=listener
+        )
+        on_gpu = self._device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=self._rank,
+            world_size=size,
+            timeout=timeout,
+            device_id=self._device if on_gpu else None,
+        )

@@ -1,0 +1,110 @@
+"""Step time on the dcn workload, on one worker: `shardline train` beside stock TorchRec.
+
+python -m benchmarks.dcn [--stock PATTERN] [key.path=value ...]
+"""
+
+import argparse
+import fnmatch
+import gc
+import itertools
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import command, stock
+from benchmarks.measurement import Measurement
+from launch.config_file import load_config
+from trainer.config import Config
+from trainer.data import parquet
+from trainer.data.dataset import Dataset
+from trainer.data.encoder import Encoder
+from trainer.data.order import Order
+from trainer.data.reader import Reader
+
+EPOCHS, EPOCH_STEPS = 5, 64
+LOSS_TOLERANCE = 0.01
+VARIANTS = [
+    stock.Variant(*choice)
+    for choice in itertools.product(stock.PIPELINES, ("tf32", "bf16"), ("eager", "compiled"))
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipe", default="mlperf_dcn_v2")
+    parser.add_argument("--stock", default="*", help="which peers, as in 'sparse_dist/bf16/*'")
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    variants = [variant for variant in VARIANTS if fnmatch.fnmatch(str(variant), options.stock)]
+    if not variants:
+        parser.error(f"--stock matches none of {', '.join(map(str, VARIANTS))}")
+    batch_size = load_config(options.recipe, options.overrides).train.batch_size
+    overrides = [
+        *options.overrides,
+        f"data.generate.train_rows={EPOCH_STEPS * batch_size}",
+        f"train.epochs={EPOCHS}",
+        f"train.log_every_steps={EPOCH_STEPS}",
+        "cluster.workers=1",
+    ]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        lines = command.train(options.recipe, folder, overrides)
+        milliseconds = [1000 * batch_size / line["samples_per_second"] for line in lines]
+        ours = Measurement("Shardline", milliseconds, [line["loss"] for line in lines])
+        config = load_config(str(folder / "config.yaml"))
+        peers = _measure_stock(config, folder / "generated" / "train.parquet", variants)
+
+    _print_table(ours, peers, batch_size)
+    for peer in peers:
+        gap = max(abs(a - b) for a, b in zip(ours.losses, peer.losses, strict=True))
+        # Semi-synchronous training is another algorithm, with a loss of its own.
+        if not gap <= LOSS_TOLERANCE and "semi_sync" not in peer.name:
+            sys.exit(f"{peer.name} learnt something else: its loss is off by {gap:.4f}.")
+
+
+def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) -> list[Measurement]:
+    on_gpu = config.cluster.device == "cuda"
+    device, encoder = torch.device("cuda:0" if on_gpu else "cpu"), Encoder.of(config)
+    dataset = Dataset([parquet.inspect(str(data), encoder)])
+    order = Order.for_training(config, dataset.rows)
+    ours = list(Reader(dataset, order, encoder, None, pinned=on_gpu).epoch(0))
+    batches = [stock.stock_batch(config, batch) for batch in ours]
+    distinct = sum(len(ids.unique()) for ids in ours[0].ids.split(ours[0].counts.tolist()))
+    name = torch.cuda.get_device_name() if on_gpu else "CPU"
+    print(f"{name}; a batch has {len(ours[0].ids):,} ids, {distinct:,} of them distinct.\n")
+
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    backend = "nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    measured = []
+    for variant in variants:
+        measured.append(stock.measure(config, variant, batches, device))
+        print(f"{measured[-1].name}: {measured[-1].step:.2f} ms", file=sys.stderr)
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+    dist.destroy_process_group()
+    return measured
+
+
+def _print_table(ours: Measurement, peers: list[Measurement], batch_size: int) -> None:
+    print("| | ms a step (range) | samples/s | GPU busy, ms | loss, first epoch | last epoch |")
+    print("|---|---|---|---|---|---|")
+    peers = sorted(peers, key=lambda peer: peer.step)
+    for side in (ours, *peers):
+        step = f"{side.step:.2f} ({min(side.timed):.2f} to {max(side.timed):.2f})"
+        busy = "" if side.gpu_busy is None else f"{side.gpu_busy:.2f}"
+        speed, losses = 1000 * batch_size / side.step, side.losses
+        print(
+            f"| {side.name} | {step} | {speed:,.0f} | {busy} | {losses[0]:.4f} | {losses[-1]:.4f} |"
+        )
+    print(f"\nShardline is {peers[0].step / ours.step:.2f} times as fast as the fastest peer.")
+
+
+if __name__ == "__main__":
+    main()

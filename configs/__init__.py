@@ -1,0 +1,1 @@
+"""Recipes: `shardline train NAME` runs the file NAME.yaml of this folder."""

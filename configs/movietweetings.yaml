@@ -1,0 +1,20 @@
+# Will a user rate a movie 8 or more? `python -m configs.prepare_movietweetings` makes the files.
+data:
+  train: data/movietweetings/train.parquet
+  valid: data/movietweetings/valid.parquet
+  test: data/movietweetings/test.parquet
+  label: label
+  dense: [n_prior, prior_mean_rating]
+tables:
+  user: {rows: 1_000_000, dim: 16}
+  movie: {rows: 1_000_000, dim: 16}
+  year: {rows: 10_000, dim: 16}
+  genre: {rows: 10_000, dim: 16}
+features:
+  user_id: {table: user}
+  movie_id: {table: movie}
+  year: {table: year}
+  genres: {table: genre, pooling: mean}
+  history: {table: movie, pooling: mean, max_length: 20}
+model: {name: dcn_v2}
+train: {batch_size: 512, epochs: 1}

@@ -1,0 +1,105 @@
+"""Make the movietweetings recipe's Parquet files from ratings.dat and movies.dat.
+
+The data is Simon Dooms's MovieTweetings (MIT licence): github.com/sidooms/MovieTweetings.
+"""
+
+import argparse
+import io
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainer.data.files import reading
+from trainer.errors import UserError
+
+LIKED, HISTORY = 8, 20
+RATING = re.compile(r"(\d+)::(\d+)::(\d+)::(\d+)")  # user, movie, rating, time
+MOVIE = re.compile(r"(\d+)::.*?(?:\((\d{4})\))?::([^:]*)")  # movie, title (year), genres
+SCHEMA = pa.schema(
+    {
+        "label": pa.int8(),
+        "user_id": pa.int64(),
+        "movie_id": pa.int64(),
+        "year": pa.int32(),
+        "genres": pa.list_(pa.string()),
+        "history": pa.list_(pa.int64()),
+        "n_prior": pa.int64(),
+        "prior_mean_rating": pa.float64(),
+        "timestamp": pa.int64(),
+    }
+)
+
+
+def prepare(ratings: Path, movies: Path, output: Path) -> None:
+    """Split by time, 80/10/10, so that the model is judged on its future."""
+    table = pa.Table.from_pylist(list(_samples(ratings, movies)), SCHEMA)
+    cuts = [0, len(table) * 8 // 10, len(table) * 9 // 10, len(table)]
+    output.mkdir(parents=True, exist_ok=True)
+    for split, start, stop in zip(("train", "valid", "test"), cuts, cuts[1:], strict=False):
+        pq.write_table(table[start:stop], output / f"{split}.parquet")
+        print(f"{output / split}.parquet: {stop - start:,} rows")
+
+
+def _samples(ratings: Path, movies: Path) -> Iterator[dict[str, Any]]:
+    details = {
+        int(movie): {"year": year and int(year), "genres": genres.split("|") if genres else []}
+        for movie, year, genres in _records(movies, MOVIE, "movie::title (year)::genres")
+    }
+    events = sorted(
+        (int(time), int(user), int(movie), int(rating))
+        for user, movie, rating, time in _records(ratings, RATING, "user::movie::rating::time")
+    )
+    seen: dict[int, list[int]] = defaultdict(list)
+    points: dict[int, int] = defaultdict(int)
+    # A sample knows only strictly earlier ratings, so those of one second do not see each other.
+    for _, group in groupby(events, key=lambda event: event[0]):
+        moment = list(group)
+        for time, user, movie, rating in moment:
+            if movie not in details:
+                raise UserError(f"{movies} lacks movie {movie}. Take both files from one snapshot.")
+            count = len(seen[user])
+            yield details[movie] | {
+                "label": int(rating >= LIKED),
+                "user_id": user,
+                "movie_id": movie,
+                "history": seen[user][-HISTORY:],
+                "n_prior": count,
+                "prior_mean_rating": round(points[user] / count, 3) if count else None,
+                "timestamp": time,
+            }
+        for _, user, movie, rating in moment:
+            seen[user].append(movie)
+            points[user] += rating
+
+
+def _records(path: Path, pattern: re.Pattern[str], form: str) -> Iterator[tuple[Any, ...]]:
+    with reading(str(path)), pa.input_stream(path) as stream:
+        lines = io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
+        for number, line in enumerate(map(str.strip, lines), 1):
+            if match := pattern.fullmatch(line):
+                yield match.groups()
+            elif line:
+                raise UserError(f"{path}, line {number}: expected {form}, not {line!r:.60}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ratings", type=Path, help="ratings.dat, gzipped or not")
+    parser.add_argument("movies", type=Path, help="movies.dat, gzipped or not")
+    parser.add_argument("--output", type=Path, default=Path("data/movietweetings"))
+    try:
+        prepare(**vars(parser.parse_args()))
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.ranks import Ranks
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    with Ranks("cpu", 3) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def gpu_ranks():
+    with Ranks("cuda", 2) as started:
+        yield started

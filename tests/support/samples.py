@@ -1,0 +1,98 @@
+"""Small data sets and configs."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainer.config import Config
+from trainer.data.dataset import Dataset, find_files
+from trainer.data.encoder import Encoder
+from trainer.data.splits import Splits
+from trainer.data.text import TextFile
+
+
+def clicks(rows, seed=0):
+    """Ids of every kind, with nulls, empty bags and repeats, and a label that follows them."""
+    rng = np.random.default_rng(seed)
+    user, item, price = rng.integers(60, size=rows), rng.integers(40, size=rows), rng.random(rows)
+    logit = 2 * (user % 2) - 1.5 * (item % 3 == 0) + price - 1
+    return pa.table(
+        {
+            "label": (rng.random(rows) < 1 / (1 + np.exp(-logit))).astype(np.int8),
+            "price": pa.array(price * 100, mask=rng.random(rows) < 0.1),
+            "user": pa.array(user, mask=rng.random(rows) < 0.05),
+            "item": [f"item-{i}" for i in item],
+            "history": [
+                [f"item-{i}" for i in rng.integers(40, size=n)] for n in rng.integers(6, size=rows)
+            ],
+            "tags": [rng.integers(30, size=n).tolist() for n in rng.integers(5, size=rows)],
+            "flag": rng.integers(2, size=rows),
+        }
+    )
+
+
+def write_clicks(path, rows, seed=0):
+    pq.write_table(clicks(rows, seed), path)
+    return str(path)
+
+
+def merged(tree, changes):
+    """Return `tree` with nested dictionaries of changes laid over it."""
+    return tree | {
+        key: merged(tree[key], value) if isinstance(value, dict) and key in tree else value
+        for key, value in changes.items()
+    }
+
+
+def click_tree(path, **changes):
+    """Odd widths, a shared table, both poolings and a table of two rows."""
+    tree = {
+        "data": {"train": str(path), "valid": str(path), "label": "label", "dense": ["price"]},
+        "tables": {
+            "user": {"rows": 101, "dim": 24, "init_scale": 0.3},
+            "item": {"rows": 50, "dim": 10, "init_scale": 0.3},
+            "tag": {"rows": 37, "dim": 5, "init_scale": 0.3, "ids": "direct"},
+            "flag": {"rows": 2, "dim": 8, "init_scale": 0.3, "ids": "direct"},
+        },
+        "features": {
+            "history": {"table": "item", "pooling": "mean"},
+            "user": {"table": "user"},
+            "tags": {"table": "tag"},
+            "item": {"table": "item"},
+            "flag": {"table": "flag", "pooling": "mean"},
+        },
+        "model": {"bottom": [8], "top": [16]},
+        "train": {"batch_size": 61, "precision": "fp32", "compile": False},
+        "optimizer": {"sparse": {"name": "sgd", "lr": 0.5}, "dense": {"name": "sgd", "lr": 0.1}},
+    }
+    return merged(tree, changes)
+
+
+def click_config(path, **changes):
+    return Config.model_validate(click_tree(path, **changes))
+
+
+def sharded(*types):
+    """Changes that give the click config's tables these sharding types, or all the same one."""
+    names = ["user", "item", "tag", "flag"]
+    return {name: {"sharding": types[i % len(types)]} for i, name in enumerate(names)}
+
+
+def load_splits(config, cache=None):
+    encoder = Encoder.of(config)
+
+    def source(file):
+        if isinstance(file, TextFile):
+            return file.convert(encoder, cache or Path(file.path).parent / ".cache")
+        return file
+
+    files = find_files(config.data, encoder)
+    return Splits.measure(config, {k: Dataset(map(source, found)) for k, found in files.items()})
+
+
+def read_all(config, split="train"):
+    """A split's encoded samples, in file order."""
+    dataset = load_splits(config).datasets[split]
+    return pa.concat_batches(list(dataset.read(Encoder.of(config), 0, dataset.rows)))

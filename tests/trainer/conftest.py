@@ -1,0 +1,25 @@
+import pytest
+
+from tests.support.samples import write_clicks
+
+
+@pytest.fixture(scope="session")
+def clicks_file(tmp_path_factory):
+    """1,001 rows in one row group: 17 batches of 61, the last of 25."""
+    return write_clicks(tmp_path_factory.mktemp("clicks") / "clicks.parquet", 1001)
+
+
+@pytest.fixture(
+    params=[
+        ("ranks", 1),
+        ("ranks", 2),
+        ("ranks", 3),
+        pytest.param(("gpu_ranks", 1), marks=pytest.mark.gpu),
+        pytest.param(("gpu_ranks", 2), marks=pytest.mark.gpu),
+    ],
+    ids=["cpu1", "cpu2", "cpu3", "gpu1", "gpu2"],
+)
+def group(request):
+    """(ranks, workers) for every worker count and device."""
+    fixture, workers = request.param
+    return request.getfixturevalue(fixture), workers

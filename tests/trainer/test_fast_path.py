@@ -1,0 +1,48 @@
+"""What only a GPU does: streams, the compiled graph and bf16."""
+
+import pytest
+import torch
+
+from tests.support.runs import assert_matches_plain, plan_for, run
+from tests.support.samples import click_config, load_splits, sharded
+from trainer.trainer import Trainer
+
+pytestmark = pytest.mark.gpu
+
+MIXED = sharded("row_wise", "data_parallel", "column_wise", "table_wise")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("pipeline", ["sync", "serial"])
+def test_the_replayed_graph_matches_the_plain_model(gpu_ranks, clicks_file, workers, pipeline):
+    config = click_config(clicks_file, tables=MIXED, train={"compile": True, "pipeline": pipeline})
+    assert_matches_plain(run(gpu_ranks, workers, config, 7, 20), config, 20)
+
+
+@pytest.mark.parametrize(("workers", "model"), [(1, "dlrm"), (2, "dcn_v2")])
+def test_bf16_learns_what_fp32_does(gpu_ranks, clicks_file, workers, model):
+    def metrics(**train):
+        config = click_config(clicks_file, tables=MIXED, model={"name": model}, train=train)
+        return run(gpu_ranks, workers, config, 51).valid.tally.metrics()
+
+    fast, exact = metrics(compile=True, precision="auto"), metrics()
+    assert fast["logloss"] != exact["logloss"]
+    assert fast["logloss"] == pytest.approx(exact["logloss"], abs=3e-3)
+    assert fast["auc"] == pytest.approx(exact["auc"], abs=3e-3)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_no_stage_of_a_step_synchronises_with_the_gpu(gpu_ranks, clicks_file, workers):
+    config = click_config(clicks_file, tables=MIXED, train={"compile": True, "log_every_steps": 2})
+    splits, plan = load_splits(config), plan_for(config, workers, "cuda")
+
+    def work(peers):
+        trainer = Trainer(config, plan, splits, peers)
+        list(trainer.train(3))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return [report.step for report in trainer.train(10)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    assert gpu_ranks.run(workers, work) == [[4, 6, 8, 10]] * workers

@@ -1,0 +1,1 @@
+"""A versioned manifest plus safetensors chunks."""

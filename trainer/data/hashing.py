@@ -1,0 +1,50 @@
+"""The id hash. Stored tables rest on it, so it can never change.
+
+    integer id:  row = (mix(id + GOLDEN) >> 1) % rows
+    text id:     the same, for the integer  length + sum(mix(word[j] + (j + 1) * GOLDEN))
+
+`word[j]` is the text's j-th 8 bytes of UTF-8, little-endian and padded with zeros; `mix` is
+SplitMix64's finaliser. All arithmetic wraps at 64 bits. The top bit is dropped so that signed
+arithmetic, which is all that torch has on a GPU, gives the same row.
+"""
+
+import numpy as np
+import pyarrow as pa
+
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+MIX_LAST_SHIFT = 31
+
+
+def mix(words: np.ndarray) -> np.ndarray:
+    """Scramble uint64 words, one to one."""
+    for shift, multiplier in MIX_ROUNDS:
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(multiplier)
+    return words ^ (words >> np.uint64(MIX_LAST_SHIFT))
+
+
+def hash_rows(keys: np.ndarray, rows: int) -> np.ndarray:
+    """Map int64 keys to int64 rows of a table."""
+    hashed = mix(keys.view(np.uint64) + np.uint64(GOLDEN)) >> np.uint64(1)
+    return (hashed % np.uint64(rows)).view(np.int64)
+
+
+def text_keys(texts: pa.Array) -> np.ndarray:
+    """Fold each string of an array without nulls into an int64 key, in one pass over the bytes."""
+    _, offset_buffer, byte_buffer = (texts := texts.cast(pa.large_binary())).buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(texts) + 1, 8 * texts.offset)
+    lengths = np.diff(offsets)
+    padded = np.zeros(offsets[-1] + 8, np.uint8)
+    padded[: offsets[-1]] = np.frombuffer(byte_buffer, np.uint8, offsets[-1])
+    word_at_byte = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+
+    counts = (lengths + 7) // 8
+    ends = np.cumsum(counts)
+    place = np.arange(counts.sum()) - np.repeat(ends - counts, counts)
+    words = word_at_byte[np.repeat(offsets[:-1], counts) + 8 * place]
+    spare_bits = 8 * np.maximum(8 * (place + 1) - np.repeat(lengths, counts), 0)
+    words &= np.uint64(2**64 - 1) >> spare_bits.view(np.uint64)
+
+    mixed = mix(words + (place + 1).view(np.uint64) * np.uint64(GOLDEN))
+    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(mixed)])
+    return (sums[ends] - sums[ends - counts]).view(np.int64) + lengths

@@ -1,0 +1,120 @@
+"""A column of ids, of any type, to bags of table rows."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.data.hashing import hash_rows, text_keys
+from trainer.data.values import BadValue, as_numpy, plain, refuse, within_lists
+from trainer.embeddings.config import FeatureConfig, TableConfig
+
+_INTEGER = r"^-?(0|[1-9]\d*)(\.0+)?$"
+# How pandas and spreadsheets print a large float. Hexadecimal ids such as 12e45678 have no plus.
+_ROUNDED = r"^-?\d(\.\d+)?[eE]\+\d+$"
+_PRINTED_LIST = r"""^\[(\s*-?[\d.]+[,\s]|['"]).*\]$"""
+_LOST_DIGITS = "is a float too large to hold every digit of an id. Save ids as integers or text."
+
+
+def bags(column: pa.Array, feature: FeatureConfig, table: TableConfig) -> pa.LargeListArray:
+    """Return each sample's rows. Nulls, NaNs and empty strings are not ids, and are left out."""
+    offsets, ids = _flatten(plain(column), feature.separator)
+    with within_lists(offsets):
+        keys, present = _keys(ids, table.ids == "direct")
+        if table.ids == "direct":
+            refuse(
+                present & ((keys < 0) | (keys >= table.rows)),
+                ids,
+                f"is out of range: under `ids: direct`, table {feature.table!r} takes 0 to "
+                f"{table.rows - 1}. Raise its rows, or use `ids: hash`.",
+            )
+    if not present.all():
+        offsets, keys = _keep(offsets, keys, present)
+    if feature.max_length is not None:
+        to_end = np.repeat(offsets[1:], np.diff(offsets)) - np.arange(len(keys))
+        offsets, keys = _keep(offsets, keys, to_end <= feature.max_length)
+    rows = keys if table.ids == "direct" else hash_rows(keys, table.rows)
+    return pa.LargeListArray.from_arrays(offsets, rows)
+
+
+def _keep(offsets: np.ndarray, keys: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return _offsets(kept)[offsets], keys[kept]
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def _flatten(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Array]:
+    if pa.types.is_string(column.type):
+        if pc.any(pc.starts_with(column, "[")).as_py():
+            refuse(
+                pc.match_substring_regex(column, _PRINTED_LIST),
+                column,
+                'is a printed list. Save it as a|b|c and give the feature `separator: "|"`.',
+            )
+        if separator is not None:
+            column = pc.split_pattern(column, separator)
+    if not hasattr(column.type, "value_field"):
+        return np.arange(len(column) + 1), column
+    return _offsets(as_numpy(pc.list_value_length(column), 0)), plain(column.flatten())
+
+
+def _keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return an int64 key for each value, and whether the value is an id at all."""
+    kind = ids.type
+    if pa.types.is_nested(kind):
+        raise BadValue(0, f"a value of type {kind} is not an id. Use integers, strings or lists.")
+    if pa.types.is_floating(kind):
+        return _float_keys(ids)
+    beyond_int64 = kind == pa.uint64() and (pc.max(ids).as_py() or 0) >= 2**63
+    if (pa.types.is_integer(kind) and not beyond_int64) or pa.types.is_boolean(kind):
+        return as_numpy(ids.cast(pa.int64()), 0), as_numpy(ids.is_valid(), False)
+
+    try:
+        coded = ids.cast(pa.string()).fill_null("").dictionary_encode()
+    except pa.ArrowInvalid:
+        raise BadValue(0, "its bytes are not UTF-8. Save binary ids as hexadecimal.") from None
+    codes = coded.indices.to_numpy()
+    try:
+        keys, present = _string_keys(coded.dictionary, direct)
+    except BadValue as error:
+        error.index = int(np.argmax(codes == error.index))
+        raise
+    return keys[codes], present[codes]
+
+
+def _float_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    floats = as_numpy(ids.cast(pa.float64()), np.nan)
+    present = ~np.isnan(floats)
+    floats = np.where(present, floats, 0)
+    digits = {16: 11, 32: 24, 64: 53}[ids.type.bit_width]
+    refuse(np.abs(floats) > 2**digits, ids, _LOST_DIGITS)
+    refuse(floats % 1 != 0, ids, "is not a whole number. Measurements belong under data.dense.")
+    return floats.astype(np.int64), present
+
+
+def _string_keys(strings: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
+    texts = pc.utf8_trim_whitespace(strings)
+    refuse(pc.match_substring_regex(texts, _ROUNDED), texts, _LOST_DIGITS)
+    present = as_numpy(pc.not_equal(texts, ""), False)
+    integer = as_numpy(pc.match_substring_regex(texts, _INTEGER), False)
+    if direct:
+        problem = "is not an integer, which `ids: direct` needs. Use `ids: hash` for this table."
+        refuse(present & ~integer, texts, problem)
+
+    digits = pc.list_element(pc.split_pattern(pc.if_else(integer, texts, "0"), "."), 0)
+    fits = _at_most(digits, 2**63 - 1, 2**63)
+    was_float = integer & as_numpy(pc.match_substring(texts, "."), False)
+    refuse(was_float & ~_at_most(digits, 2**53, 2**53), texts, _LOST_DIGITS)
+
+    integers = pc.if_else(fits, digits, "-1").cast(pa.int64()).to_numpy()
+    # An integer beyond int64 is hashed as text; as a direct id, its -1 is out of range.
+    return integers if direct else np.where(integer & fits, integers, text_keys(texts)), present
+
+
+def _at_most(digits: pa.Array, positive: int, negative: int) -> np.ndarray:
+    """Whether each decimal numeral lies in [-negative, positive], however long it is."""
+    limit = pc.if_else(pc.starts_with(digits, "-"), f"{negative:020}", f"{positive:020}")
+    magnitude = pc.ascii_lpad(pc.ascii_ltrim(digits, "-"), 20, "0")
+    within = pc.and_(pc.equal(pc.binary_length(magnitude), 20), pc.less_equal(magnitude, limit))
+    return as_numpy(within, False)

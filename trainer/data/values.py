@@ -1,0 +1,85 @@
+"""Columns of labels and numbers, in whatever type a file holds them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_GAPS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
+_NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+
+
+class BadValue(Exception):
+    """One value of an array is unusable. The caller knows which file and column it is from."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
+        self.problem = problem
+
+
+def refuse(bad: pa.Array | np.ndarray, values: pa.Array, problem: str) -> None:
+    """Raise for the first of `values` that is `bad`; `problem` follows it in the message."""
+    found = np.flatnonzero(bad if isinstance(bad, np.ndarray) else as_numpy(bad, False))
+    if len(found):
+        value = values[int(found[0])].as_py()
+        shown = "an empty value" if value in (None, "") else f"{value!r:.60}"
+        raise BadValue(int(found[0]), f"{shown} {problem}")
+
+
+@contextmanager
+def within_lists(offsets: np.ndarray) -> Iterator[None]:
+    """Blame a bad element of flattened lists on the list that holds it."""
+    try:
+        yield
+    except BadValue as error:
+        error.index = int(np.searchsorted(offsets, error.index, side="right")) - 1
+        raise
+
+
+def as_numpy(values: pa.Array, null: object) -> np.ndarray:
+    return values.fill_null(null).to_numpy(zero_copy_only=False)
+
+
+def plain(values: pa.Array) -> pa.Array:
+    """Undo the encodings that do not change what a column holds."""
+    if isinstance(values.type, pa.BaseExtensionType):
+        values = values.storage
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if values.type in (pa.string_view(), pa.large_string(), pa.null()):
+        values = values.cast(pa.string())
+    return values
+
+
+def numbers(values: pa.Array, problem: str) -> np.ndarray:
+    """Return a column as float64, with NaN for its gaps. True and false are 1 and 0."""
+    values = plain(values)
+    if pa.types.is_string(values.type):
+        text = pc.ascii_lower(pc.utf8_trim_whitespace(values))
+        text = pc.if_else(pc.is_in(text, _GAPS), None, text)
+        text = pc.if_else(pc.equal(text, "true"), "1", text)
+        text = pc.if_else(pc.equal(text, "false"), "0", text)
+        try:
+            return as_numpy(text.cast(pa.float64()), np.nan)
+        except pa.ArrowInvalid:
+            refuse(pc.invert(pc.match_substring_regex(text, _NUMBER)), values, problem)
+            raise
+    try:
+        return as_numpy(values.cast(pa.float64(), safe=False), np.nan)
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        raise BadValue(0, f"a value of type {values.type} {problem}") from None
+
+
+def dense_values(values: pa.Array) -> np.ndarray:
+    problem = "is not a number. Write numbers as 1234.5; a column of ids belongs under features."
+    return numbers(values, problem)
+
+
+def label_values(values: pa.Array) -> np.ndarray:
+    problem = "is not a label. A label is 0 or 1: convert the column, or change data.label."
+    labels = numbers(values, problem)
+    refuse((labels != 0) & (labels != 1), values, problem)
+    return labels.astype(np.float32)

@@ -1,0 +1,94 @@
+"""The dense model's part of a step: forward and backward, all-reduce, update."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.config import Config, DenseOptimizerConfig
+from trainer.data.reader import local_batch_size
+from trainer.graph import Graph
+from trainer.models.build import build_model, feature_dims
+from trainer.peers import Peers
+
+
+class Dense:
+    def __init__(self, config: Config, peers: Peers) -> None:
+        self._peers, self._batch_size = peers, config.train.batch_size
+        on_gpu = peers.device.type == "cuda"
+        precision = config.train.precision
+        use_bf16 = precision == "bf16" or (precision == "auto" and on_gpu)
+        self._dtype = torch.bfloat16 if use_bf16 else torch.float32
+
+        self.model = build_model(config).to(peers.device)
+        self._parameters = list(self.model.parameters())
+        # One buffer with a fixed layout makes one all-reduce, which adds up the same way every run.
+        sizes = [parameter.numel() for parameter in self._parameters]
+        self._gradients = torch.zeros(sum(sizes), device=peers.device)
+        for parameter, part in zip(self._parameters, self._gradients.split(sizes), strict=True):
+            parameter.grad = part.view_as(parameter)
+        self.optimizer = _optimizer(config.optimizer.dense, self._parameters, on_gpu)
+
+        self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
+        self._differentiate: Callable[..., Sequence[Tensor]] = self._eager_differentiate
+        if on_gpu and config.train.compile:
+            self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False)
+            self._differentiate = Graph(self._eager_differentiate, self._blank_inputs(config))
+
+    def forward_backward(
+        self, dense: Tensor, embeddings: Tensor, labels: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the logits and the embeddings' gradient, and keep the weights' gradients."""
+        logits, gradient = self._differentiate(dense, embeddings, labels, mask)
+        return logits.clone(), gradient.to(torch.float32, copy=True)
+
+    def all_reduce(self) -> None:
+        self._peers.all_reduce(self._gradients)
+
+    def update(self) -> None:
+        self.optimizer.step()
+
+    def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
+        mixed = self._dtype != torch.float32
+        # Autocast's cache of cast weights would outlive a graph's capture.
+        with torch.autocast(dense.device.type, torch.bfloat16, mixed, cache_enabled=False):
+            return self.model(dense, embeddings.to(self._dtype))
+
+    def _eager_loss(
+        self, dense: Tensor, embeddings: Tensor, labels: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logits = self.forward(dense, embeddings)
+        # Dividing by the full global batch gives every sample one weight, also in a short batch.
+        losses = F.binary_cross_entropy_with_logits(logits, labels, mask, reduction="sum")
+        return losses / self._batch_size, logits.detach()
+
+    def _eager_differentiate(
+        self, dense: Tensor, embeddings: Tensor, labels: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        embeddings = embeddings.detach().requires_grad_()
+        loss, logits = self._loss(dense, embeddings, labels, mask)
+        gradient, *others = torch.autograd.grad(loss, [embeddings, *self._parameters])
+        torch.cat([other.flatten() for other in others], out=self._gradients)
+        return logits, gradient
+
+    def _blank_inputs(self, config: Config) -> list[Tensor]:
+        batch = local_batch_size(self._batch_size, self._peers.size)
+        with self._peers.device:
+            embeddings = torch.zeros(batch, sum(feature_dims(config)), dtype=self._dtype)
+            dense = torch.zeros(batch, config.data.dense_width)
+            return [dense, embeddings, torch.zeros(batch), torch.zeros(batch)]
+
+
+def _optimizer(
+    config: DenseOptimizerConfig, parameters: list[nn.Parameter], on_gpu: bool
+) -> torch.optim.Optimizer:
+    match config.name:
+        case "sgd":
+            return torch.optim.SGD(parameters, config.lr)
+        case "adagrad":
+            return torch.optim.Adagrad(parameters, config.lr, eps=config.eps, foreach=on_gpu)
+        case "adam":
+            return torch.optim.Adam(parameters, config.lr, config.betas, config.eps, fused=on_gpu)
+        case "adamw":
+            return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, fused=on_gpu)

@@ -1,0 +1,1 @@
+"""The plan, the sharded lookup and the merge."""

@@ -1,0 +1,33 @@
+"""The `tables`, `features` and `optimizer.sparse` sections of the config."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainer.section import Count, Positive, Section, Text
+
+Sharding = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TableConfig(Section):
+    rows: Count
+    dim: Annotated[Count, Field(le=4096)]
+    ids: Literal["hash", "direct"] = "hash"
+    init_scale: Annotated[float, Field(ge=0)] = 0.01
+    sharding: Literal["auto", Sharding] = "auto"
+    storage: Literal["auto", "device"] = "auto"
+
+
+class FeatureConfig(Section):
+    table: Text
+    pooling: Literal["sum", "mean"] = "sum"
+    separator: Text | None = None
+    max_length: Count | None = None
+
+
+class SparseOptimizerConfig(Section):
+    name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
+    lr: Positive = 0.02
+    eps: Positive = 1e-8
+    betas: tuple[Beta, Beta] = (0.9, 0.999)

@@ -1,0 +1,91 @@
+"""FBGEMM's fused kernel: sums bags going forward, and updates their rows going backward."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.embeddings import fbgemm
+from trainer.embeddings.config import SparseOptimizerConfig
+from trainer.embeddings.plan import padded
+
+_OPTIMIZERS = {
+    "sgd": (fbgemm.EmbOptimType.EXACT_SGD, ()),
+    "adagrad": (fbgemm.EmbOptimType.EXACT_ADAGRAD, ("sum",)),
+    "rowwise_adagrad": (fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD, ("sum",)),
+    "adam": (fbgemm.EmbOptimType.ADAM, ("exp_avg", "exp_avg_sq")),
+}
+
+
+class Bags(NamedTuple):
+    ids: Tensor
+    offsets: Tensor  # [features * batch + 1]
+
+
+def gain(optimizer: SparseOptimizerConfig, width: int) -> float:
+    """Return the factor that hides a shard's padding from the optimizer.
+
+    The kernel's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
+    gradient by this factor and dividing the learning rate by it gives the step and the state of
+    the true width. A kernel has one learning rate, so its shards must share their gain.
+    """
+    return math.sqrt(padded(width) / width) if optimizer.name == "rowwise_adagrad" else 1.0
+
+
+class Kernel:
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, int]],
+        shard_of_feature: list[int],
+        optimizer: SparseOptimizerConfig,
+        device: torch.device,
+    ) -> None:
+        """Hold a shard for each (rows, true width). A shard's features must be adjacent."""
+        self._widths = [width for _, width in shapes]
+        (self._gain,) = {gain(optimizer, width) for width in self._widths}
+        self._counts_steps = optimizer.name == "adam"
+        self.width = sum(padded(self._widths[shard]) for shard in shard_of_feature)
+        algorithm, self._state_names = _OPTIMIZERS[optimizer.name]
+        place = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
+        if device.type == "cpu":
+            place = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+        self._module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+            [(rows, padded(width), *place) for rows, width in shapes],
+            feature_table_map=shard_of_feature,
+            optimizer=algorithm,
+            learning_rate=optimizer.lr / self._gain,
+            eps=optimizer.eps,
+            beta1=optimizer.betas[0],
+            beta2=optimizer.betas[1],
+            stochastic_rounding=False,
+            bounds_check_mode=fbgemm.BoundsCheckMode.NONE,  # the reader has checked every id
+            device=device,
+        )
+        self.padded_weights: list[Tensor] = self._module.split_embedding_weights()
+        for weights in self.padded_weights:
+            weights.zero_()
+
+    def look_up(self, bags: Bags) -> Tensor:
+        """Return summed bags [batch, padded widths]. Give them to `update` to train their rows."""
+        pooled = self._module(bags.ids, bags.offsets)
+        if self._counts_steps and not torch.is_grad_enabled():
+            # Adam's bias correction counts lookups, and an evaluation is not a step.
+            self._module.iter_cpu -= 1
+            self._module.iter -= 1
+        return pooled
+
+    def update(self, pooled: Tensor, gradient: Tensor) -> None:
+        """Step each looked-up row once, by its summed gradient. Padding's gradient must be 0."""
+        # Handing the call to autograd's own thread would cost more than the call.
+        with torch.autograd.set_multithreading_enabled(False):
+            pooled.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
+
+    def tensors(self, shard: int) -> dict[str, Tensor]:
+        """Return views of a shard's weights and optimizer state, without the padding."""
+        states = self._module.split_optimizer_states()[shard] if self._state_names else []
+        tensors = dict(zip(self._state_names, states, strict=True))
+        tensors["weights"] = self.padded_weights[shard]
+        width = self._widths[shard]
+        return {name: t[:, :width] if t.dim() == 2 else t for name, t in tensors.items()}

@@ -1,0 +1,66 @@
+"""From the workers' summed bags to the model's input, and the gradient's way back.
+
+Every kernel sums. Means are made here, by the bag's whole length: a row shard sees only part of it.
+"""
+
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.embeddings.layout import Layout
+
+
+class Merge:
+    def __init__(self, config: Config, layout: Layout, batch: int, device: torch.device) -> None:
+        features = list(config.features.values())
+        dims = [config.tables[feature.table].dim for feature in features]
+        *starts, self._width = accumulate(dims, initial=0)
+        self._batch = batch
+        self._widths = [sum(lookup.width for lookup in lookups) for lookups in layout.sharded]
+
+        # The output column of each looked-up column. Padding goes to a spare one past the end.
+        targets = []
+        for lookup in (x for lookups in [*layout.sharded, layout.replicated] for x in lookups):
+            targets += [starts[lookup.feature] + column for column in lookup.shard.columns]
+            targets += [self._width] * (lookup.width - len(lookup.shard.columns))
+        self._in_order = targets == list(range(self._width))
+        self._targets = torch.tensor(targets, device=device)
+
+        means = torch.tensor([feature.pooling == "mean" for feature in features])
+        self._means = means.to(device)[:, None] if means.any() else None
+        self._feature_of_column = torch.repeat_interleave(torch.tensor(dims)).to(device)
+
+    def divisor(self, lengths: Tensor) -> Tensor | None:
+        """Return [batch, width], or None if all features are sums. An empty bag's divisor is 1."""
+        if self._means is None:
+            return None
+        divisors = (lengths * self._means).clamp(min=1).float()
+        return divisors.T.index_select(1, self._feature_of_column)
+
+    def merge(self, received: Tensor, replicated: list[Tensor], divisor: Tensor | None) -> Tensor:
+        """Return [batch, width], with the features in config order and row shards added up."""
+        blocks = received.split([self._batch * width for width in self._widths])
+        parts = [block.view(self._batch, -1) for block in blocks if len(block)]
+        merged = _concatenate(parts + [part.detach() for part in replicated], dim=1)
+        if not self._in_order:
+            zeros = merged.new_zeros(self._batch, self._width + 1)
+            merged = zeros.index_add_(1, self._targets, merged)[:, :-1]
+        return merged if divisor is None else merged / divisor
+
+    def split(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the gradient of `received`, and that of `replicated` side by side."""
+        if divisor is not None:
+            gradient = gradient / divisor
+        if not self._in_order:
+            gradient = F.pad(gradient, (0, 1)).index_select(1, self._targets)
+        *parts, replicated = gradient.split(
+            [*self._widths, len(self._targets) - sum(self._widths)], 1
+        )
+        return _concatenate([part.flatten() for part in parts], dim=0), replicated
+
+
+def _concatenate(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

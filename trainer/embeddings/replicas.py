@@ -1,0 +1,66 @@
+"""Data-parallel tables, of which every worker holds a whole replica."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.embeddings.config import SparseOptimizerConfig
+from trainer.embeddings.jagged import Selection, offsets_of
+from trainer.embeddings.kernel import Bags, Kernel
+from trainer.embeddings.layout import Lookup
+from trainer.embeddings.plan import Shard
+from trainer.peers import Peers
+
+
+class Replicas:
+    """The data-parallel tables of one width, stacked into one.
+
+    A worker looks up its own samples. The tables' whole gradient is then summed over the workers
+    and applied by the same fused kernel that trains shards, so the optimizer is exactly the same.
+    """
+
+    def __init__(
+        self, lookups: list[Lookup], optimizer: SparseOptimizerConfig, peers: Peers
+    ) -> None:
+        self._peers, device = peers, peers.device
+        shards = list(dict.fromkeys(lookup.shard for lookup in lookups))
+        *starts, self._rows = accumulate((len(shard.rows) for shard in shards), initial=0)
+        self._starts = dict(zip(shards, starts, strict=True))
+        self._features = [lookup.feature for lookup in lookups]
+        self._select = Selection(self._features, device)
+        self._first_rows = torch.tensor([self._starts[x.shard] for x in lookups], device=device)
+
+        # One spare row, at the end, takes the zero gradients of the rows that nobody touched.
+        self._kernel = Kernel([(self._rows + 1, len(shards[0].columns))], [0], optimizer, device)
+        self._weights = self._kernel.padded_weights[0][:-1].detach().requires_grad_()
+        self._numbers = torch.arange(self._rows + 1, device=device)
+
+    def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> Bags:
+        total = int(counts.numpy()[self._features].sum())
+        lengths, ids = self._select(lengths, ids, total)
+        first_rows = self._first_rows.repeat_interleave(lengths.sum(1), output_size=total)
+        return Bags(ids + first_rows, offsets_of(lengths))
+
+    def look_up(self, bags: Bags) -> Tensor:
+        """Return summed bags [batch, features * padded width]."""
+        pooled = F.embedding_bag(
+            bags.ids, self._weights, bags.offsets, mode="sum", include_last_offset=True
+        )
+        return pooled.unflatten(0, (len(self._features), -1)).transpose(0, 1).flatten(1)
+
+    def update(self, bags: Bags, pooled: Tensor, gradient: Tensor) -> None:
+        (gradient,) = torch.autograd.grad(pooled, self._weights, gradient)
+        touched = gradient.new_zeros(self._rows, 1).index_fill_(0, bags.ids, 1)
+        summed = torch.cat([gradient, touched], dim=1)
+        self._peers.all_reduce(summed)
+        # One bag for each row. Adam would move an untouched row even on a zero gradient.
+        rows = torch.where(summed[:, -1] > 0, self._numbers[:-1], self._rows)
+        self._kernel.update(self._kernel.look_up(Bags(rows, self._numbers)), summed[:, :-1])
+
+    def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
+        stacked = self._kernel.tensors(0)
+        for shard, start in self._starts.items():
+            yield shard, {name: t[start : start + len(shard.rows)] for name, t in stacked.items()}

@@ -1,0 +1,89 @@
+"""All of a run's tables, as one worker takes part in them. Each method is a stage of a step."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.data.reader import local_batch_size
+from trainer.embeddings.exchange import Exchange, Router
+from trainer.embeddings.initial import initial_rows, row_blocks
+from trainer.embeddings.kernel import Bags
+from trainer.embeddings.layout import Layout
+from trainer.embeddings.merge import Merge
+from trainer.embeddings.plan import Plan, Shard
+from trainer.embeddings.replicas import Replicas
+from trainer.embeddings.shards import Shards
+from trainer.peers import Peers
+
+
+class ShardedEmbeddings:
+    def __init__(self, config: Config, plan: Plan, peers: Peers) -> None:
+        batch = local_batch_size(config.train.batch_size, peers.size)
+        optimizer, device = config.optimizer.sparse, peers.device
+        layout = Layout(config, plan, peers.rank)
+        self._config = config
+        self._router = Router(config, plan, layout, device)
+        self._exchange = Exchange(layout, peers, batch)
+        self._merge = Merge(config, layout, batch, device)
+        self._shards = Shards(layout.sharded[peers.rank], optimizer, peers.size * batch, device)
+        self._replicas = [
+            Replicas(list(lookups), optimizer, peers)
+            for _, lookups in groupby(layout.replicated, lambda x: len(x.shard.columns))
+        ]
+        for shard, tensors in self.tensors():
+            for block in row_blocks(len(shard.rows), len(shard.columns), device):
+                rows = shard.rows[block]
+                numbers = torch.arange(rows.start, rows.stop, device=device)
+                tensors["weights"][block] = self.initial(shard, numbers)
+
+    def initial(self, shard: Shard, rows: Tensor) -> Tensor:
+        """Return a shard's columns of the table's `rows`, as they were before training."""
+        scale = self._config.tables[shard.table].init_scale
+        return initial_rows(self._config.run.seed, shard.table, scale, rows, shard.columns)
+
+    def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
+        """Yield each shard or replica held here, with views of its weights and optimizer state."""
+        for holder in (self._shards, *self._replicas):
+            yield from holder.tensors()
+
+    def route(
+        self, lengths: Tensor, ids: Tensor, counts: Tensor
+    ) -> tuple[Tensor, Tensor, list[Bags], Tensor | None]:
+        replica_bags = [replicas.bags(lengths, ids, counts) for replicas in self._replicas]
+        return *self._router.route(lengths, ids, counts), replica_bags, self._merge.divisor(lengths)
+
+    def exchange_lengths(self, outgoing_lengths: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        return self._exchange.lengths(outgoing_lengths, counts)
+
+    def exchange_ids(self, outgoing_ids: Tensor, lengths: Tensor, sizes: Tensor) -> list[Bags]:
+        return self._shards.bags(*self._exchange.ids(outgoing_ids, lengths, sizes))
+
+    def look_up(
+        self, bags: list[Bags], replica_bags: list[Bags]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        pairs = zip(self._replicas, replica_bags, strict=True)
+        return self._shards.look_up(bags), [replicas.look_up(part) for replicas, part in pairs]
+
+    def exchange_embeddings(self, pooled: list[Tensor]) -> Tensor:
+        return self._exchange.embeddings(self._shards.join(pooled))
+
+    def merge(
+        self, received: Tensor, replica_pooled: list[Tensor], divisor: Tensor | None
+    ) -> Tensor:
+        return self._merge.merge(received, replica_pooled, divisor)
+
+    def exchange_gradients(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Tensor]:
+        outgoing, replica_gradient = self._merge.split(gradient, divisor)
+        return self._exchange.gradients(outgoing), replica_gradient
+
+    def update_shards(self, pooled: list[Tensor], gradient: Tensor) -> None:
+        self._shards.update(pooled, gradient)
+
+    def update_replicas(self, bags: list[Bags], pooled: list[Tensor], gradient: Tensor) -> None:
+        start = 0
+        for replicas, part_bags, part in zip(self._replicas, bags, pooled, strict=True):
+            replicas.update(part_bags, part, gradient[:, start : start + part.shape[1]])
+            start += part.shape[1]

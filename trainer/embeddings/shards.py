@@ -1,0 +1,63 @@
+"""The shards that this worker alone holds."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from trainer.embeddings.config import SparseOptimizerConfig
+from trainer.embeddings.jagged import offsets_of
+from trainer.embeddings.kernel import Bags, Kernel, gain
+from trainer.embeddings.layout import Lookup
+from trainer.embeddings.plan import Shard
+
+
+class Shards:
+    """One kernel serves them all, unless their padding calls for several. There may be none."""
+
+    def __init__(
+        self,
+        lookups: list[Lookup],
+        optimizer: SparseOptimizerConfig,
+        samples: int,
+        device: torch.device,
+    ) -> None:
+        self._kernels: list[Kernel] = []
+        self._shards: list[list[Shard]] = []
+        self._lookups: list[int] = []
+        self._nothing = torch.empty(samples, 0, device=device)
+        for _, group in groupby(lookups, lambda x: gain(optimizer, len(x.shard.columns))):
+            used = [lookup.shard for lookup in group]
+            shards = list(dict.fromkeys(used))
+            shapes = [(len(shard.rows), len(shard.columns)) for shard in shards]
+            self._kernels.append(Kernel(shapes, list(map(shards.index, used)), optimizer, device))
+            self._shards.append(shards)
+            self._lookups.append(len(used))
+
+    def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> list[Bags]:
+        """Cut the ids of all lookups into each kernel's input."""
+        if not self._kernels:
+            return []
+        sizes = [int(part.sum()) for part in counts.split(self._lookups)]
+        parts = zip(ids.split(sizes), lengths.split(self._lookups), strict=True)
+        return [Bags(ids, offsets_of(lengths)) for ids, lengths in parts]
+
+    def look_up(self, bags: list[Bags]) -> list[Tensor]:
+        return [kernel.look_up(part) for kernel, part in zip(self._kernels, bags, strict=True)]
+
+    def join(self, pooled: list[Tensor]) -> Tensor:
+        """Put the kernels' outputs side by side, outside autograd."""
+        parts = [part.detach() for part in pooled] or [self._nothing]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def update(self, pooled: list[Tensor], gradient: Tensor) -> None:
+        start = 0
+        for kernel, part in zip(self._kernels, pooled, strict=True):
+            kernel.update(part, gradient[:, start : start + kernel.width])
+            start += kernel.width
+
+    def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
+        for kernel, shards in zip(self._kernels, self._shards, strict=True):
+            for index, shard in enumerate(shards):
+                yield shard, kernel.tensors(index)

@@ -1,0 +1,28 @@
+"""Failures that are explained in a sentence, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the config, the data or the cluster. The message names it and the remedy."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on, and the message says all that is known about why."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that `word` is most likely a misspelling of, if there is one."""
+    folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.casefold(), folded, n=1)
+    return folded[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest choice or, failing that, lists them."""
+    names = list(choices)
+    if match := nearest(word, names):
+        return f"Did you mean {match!r}?"
+    listed = ", ".join(repr(name[:40]) for name in names[:20])
+    return f"Choose from {listed}{', ...' if len(names) > 20 else '.'}"

@@ -1,0 +1,1 @@
+"""Plain modules: dense features and embeddings in, logits out."""

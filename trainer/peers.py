@@ -1,0 +1,30 @@
+"""The workers of a run, as one of them sees them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Collectives on the current stream. With one worker they cost nothing and need no group."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: dist.ProcessGroup | None = None
+
+    def all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Tensor:
+        """Send `send[w]` elements of a flat tensor to each worker w, and get `receive[w]` back."""
+        if self.size == 1:
+            return values
+        received = values.new_empty(sum(receive))
+        dist.all_to_all_single(received, values, receive, send, self.group)
+        return received
+
+    def all_reduce(self, values: Tensor) -> None:
+        """Sum over the workers, in place."""
+        if self.size > 1:
+            dist.all_reduce(values, group=self.group)

@@ -1,0 +1,67 @@
+"""Schedules: in each tick, which stage runs for which batch, and on which lane.
+
+The rows are in the order that one thread issues them, so all workers call their collectives in one
+order. In tick t, a row runs for batch t + lead.
+"""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    stage: str
+    lead: int
+    lane: str
+
+
+Schedule = tuple[Row, ...]
+
+# These lanes are host threads. The others are streams on a GPU.
+HOST_LANES = frozenset({"reader"})
+
+# One batch at a time, on one lane.
+SERIAL: Schedule = tuple(
+    Row(stage, 0, "compute")
+    for stage in (
+        "read",
+        "copy_in",
+        "route",
+        "exchange_lengths",
+        "exchange_ids",
+        "look_up",
+        "exchange_embeddings",
+        "merge",
+        "dense",
+        "exchange_gradients",
+        "update_shards",
+        "update_replicas",
+        "all_reduce",
+        "update_dense",
+        "copy_out",
+    )
+)
+
+# The same arithmetic, with later batches prepared during this one's dense pass. Their exchanges
+# come after this batch's embeddings, as collectives run in the order issued. A batch's ids follow
+# its lengths by a tick, so that their sizes have reached the host by then.
+# fmt: off
+SYNC: Schedule = (
+    #   stage                  lead  lane
+    Row("read",                   6, "reader"),
+    Row("look_up",                0, "embedding"),
+    Row("exchange_embeddings",    0, "embedding"),
+    Row("merge",                  0, "embedding"),
+    Row("dense",                  0, "compute"),
+    Row("exchange_ids",           1, "ids"),
+    Row("route",                  2, "ids"),
+    Row("exchange_lengths",       2, "ids"),
+    Row("exchange_gradients",     0, "embedding"),
+    Row("all_reduce",             0, "compute"),
+    Row("update_shards",          0, "embedding"),
+    Row("update_replicas",        0, "embedding"),
+    Row("update_dense",           0, "compute"),
+    Row("copy_out",               0, "compute"),
+    Row("copy_in",                3, "copy"),
+)
+# fmt: on
+
+SCHEDULES = {"serial": SERIAL, "sync": SYNC}

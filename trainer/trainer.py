@@ -1,0 +1,88 @@
+"""One worker's share of a run. All workers call the same methods in the same order."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+import torch
+
+from trainer.checkpoint.manifest import Chunk
+from trainer.checkpoint.write import write_dense, write_shards
+from trainer.config import Config
+from trainer.data.encoder import Encoder
+from trainer.data.order import Order
+from trainer.data.reader import Batch, Reader
+from trainer.data.splits import Splits
+from trainer.dense import Dense
+from trainer.embeddings.plan import Plan
+from trainer.embeddings.sharded import ShardedEmbeddings
+from trainer.meter import Meter, Report
+from trainer.metrics import EVALUATION_SCORES, TRAINING_SCORES
+from trainer.peers import Peers
+from trainer.pipeline.executor import Executor
+from trainer.pipeline.lanes import make_lanes
+from trainer.pipeline.schedules import SCHEDULES
+from trainer.pipeline.stages import evaluation_stages, forward_stages, training_stages
+from trainer.pipeline.tasks import Stage
+
+
+class Trainer:
+    def __init__(self, config: Config, plan: Plan, splits: Splits, peers: Peers) -> None:
+        self._config, self._plan, self._splits, self._peers = config, plan, splits, peers
+        self.step = 0
+        self.tables = ShardedEmbeddings(config, plan, peers)
+        self.dense = Dense(config, peers)
+        if peers.device.type != "cpu":
+            torch.accelerator.synchronize()  # the lanes do not wait for the default stream
+        self._schedule = SCHEDULES[config.train.pipeline]
+        self._lanes = make_lanes(self._schedule, peers.device)
+
+        reader = self._reader("train", Order.for_training(config, splits.datasets["train"].rows))
+        batches = itertools.cycle(reader.epoch(0)) if config.data.in_memory else reader.batches()
+        self._training = self._executor(batches, training_stages(self.tables, self.dense))
+
+    def train(self, until: int) -> Iterator[Report]:
+        """Train up to a global step, reporting on the way and at the end, and drain the pipeline."""
+        meter = Meter(TRAINING_SCORES)
+        reports: deque[Future[Report]] = deque()
+        for batch, logits in self._training.run(until - self.step):
+            self.step += 1
+            meter.add(self.step, batch, logits)
+            if self.step % self._config.train.log_every_steps == 0 or self.step == until:
+                reports.append(meter.report(self.step))
+            while reports and (reports[0].done() or self.step == until):
+                yield reports.popleft().result()
+
+    def evaluate(self, split: str) -> Report:
+        """Score this worker's share of a split. Nothing about the training changes."""
+        rows = self._splits.datasets[split].rows
+        order = Order.for_evaluation(self._config, rows, self._peers.size)
+        batches = self._reader(split, order).epoch(0)
+        meter = Meter(EVALUATION_SCORES)
+        with torch.no_grad():
+            for result in self._executor(batches, evaluation_stages(self.dense)).run(order.batches):
+                meter.add(self.step, *result)
+        return meter.report(self.step).result()
+
+    def save(self, folder: Path) -> list[Chunk]:
+        """Write this worker's part of a checkpoint. Of what all hold, the first worker writes it."""
+        if self._peers.rank == 0:
+            write_dense(folder, self.dense)
+        return write_shards(folder, self.tables, self._plan, self._peers.rank)
+
+    def _reader(self, split: str, order: Order) -> Reader:
+        return Reader(
+            self._splits.datasets[split],
+            order,
+            Encoder.of(self._config),
+            self._splits.scaling,
+            rank=self._peers.rank,
+            workers=self._peers.size,
+            pinned=self._peers.device.type != "cpu",
+        )
+
+    def _executor(self, batches: Iterator[Batch], stages: list[Stage]) -> Executor:
+        stages = forward_stages(batches, self.tables, self._peers.device) + stages
+        return Executor(self._schedule, stages, self._lanes, results=("batch", "host_logits"))
