@@ -61,4 +61,7 @@ features:
   C25: {table: C25}
   C26: {table: C26}
 model: {name: dcn_v2}
-train: {batch_size: 256, epochs: 1}
+train: {batch_size: 128, epochs: 1}
+optimizer:
+  sparse: {name: rowwise_adagrad, lr: 0.03}
+  dense: {name: adagrad, lr: 0.02}

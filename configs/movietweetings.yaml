@@ -6,10 +6,10 @@ data:
   label: label
   dense: [n_prior, prior_mean_rating]
 tables:
-  user: {rows: 1_000_000, dim: 16}
-  movie: {rows: 1_000_000, dim: 16}
-  year: {rows: 10_000, dim: 16}
-  genre: {rows: 10_000, dim: 16}
+  user: {rows: 1_000_000, dim: 32}
+  movie: {rows: 1_000_000, dim: 32}
+  year: {rows: 10_000, dim: 32}
+  genre: {rows: 10_000, dim: 32}
 features:
   user_id: {table: user}
   movie_id: {table: movie}
@@ -18,3 +18,6 @@ features:
   history: {table: movie, pooling: mean, max_length: 20}
 model: {name: dcn_v2}
 train: {batch_size: 512, epochs: 1}
+optimizer:
+  sparse: {name: rowwise_adagrad, lr: 0.05}
+  dense: {name: adagrad, lr: 0.01}

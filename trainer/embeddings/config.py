@@ -28,6 +28,6 @@ class FeatureConfig(Section):
 
 class SparseOptimizerConfig(Section):
     name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
-    lr: Positive = 0.02
+    lr: Positive = 0.05
     eps: Positive = 1e-8
     betas: tuple[Beta, Beta] = (0.9, 0.999)
