@@ -65,7 +65,7 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _embedded(workers: int) -> Iterator[None]:
-    cores = get_num_cpus(override_docker_cpu_warning=True)
+    cores = max(int(get_num_cpus(override_docker_cpu_warning=True)), 1)
     if workers > MAX_WORKERS_PER_CORE * cores:
         raise UserError(
             f"cluster.workers: this machine's {cores} cores hold at most "

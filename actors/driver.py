@@ -35,11 +35,12 @@ def train(config: Config) -> None:
         config = config.model_copy(update={"cluster": workers.config})
         folder.write_config(config)
         workers.check_shared(folder.config)
+        terminal.files(files)
         splits = Splits.measure(config, workers.convert(files, encoder, folder.cache))
 
         plan = make_plan(config, workers.describe(), splits.bag_lengths)
         folder.write_plan(plan)
-        terminal.plan(plan)
+        terminal.plan(plan, config.train.compile)
 
         workers.build(config, plan, splits)
         _fit(config, workers, splits, folder, terminal)

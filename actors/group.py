@@ -1,4 +1,4 @@
-"""All workers as the driver sees them: one call goes to each, and their answers come back as one."""
+"""All workers as the driver sees them: a call goes to each, and their answers come back as one."""
 
 import operator
 from collections import deque
@@ -80,7 +80,7 @@ class Workers:
         streams = {actor.train.remote(until): rank for rank, actor in enumerate(self._actors)}
         arrived: list[deque[Report]] = [deque() for _ in self._actors]
         while streams:
-            (stream,), _ = ray.wait(list(streams))
+            stream: Any = ray.wait(list(streams))[0][0]
             if (report := next(stream, None)) is None:
                 del streams[stream]
                 continue
@@ -100,7 +100,7 @@ class Workers:
 
 
 def _gather(ranks: dict[Any, int]) -> list[Any]:
-    """Get the results in order, but fail at the first error: the rest may be stuck on its worker."""
+    """Get the results in order, but fail at the first error, for the rest may be stuck on it."""
     results, waiting = {}, list(ranks)
     while waiting:
         (call,), waiting = ray.wait(waiting)

@@ -8,6 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from trainer.data.dataset import File
+from trainer.data.text import TextFile
 from trainer.embeddings.plan import Plan
 
 _NAMES = {"auc": "AUC", "logloss": "log loss", "normalized_entropy": "NE"}
@@ -21,11 +23,17 @@ class Terminal:
     def say(self, text: str) -> None:
         self._console.print(text)
 
-    def plan(self, plan: Plan) -> None:
+    def files(self, files: dict[str, list[File]]) -> None:
+        if count := sum(isinstance(file, TextFile) for split in files.values() for file in split):
+            self.say(f"Converting {count} text file{'s' * (count > 1)} to a columnar form.")
+
+    def plan(self, plan: Plan, compiled: bool) -> None:
         count, device = len(plan.machines), "GPU" if plan.machines[0].device == "cuda" else "CPU"
         shardings = Counter(table.sharding for table in plan.tables.values())
         tables = ", ".join(f"{number} {sharding}" for sharding, number in shardings.items())
         self.say(f"Plan: {count} {device} worker{'s' * (count > 1)}; tables: {tables}")
+        if compiled and device == "GPU":
+            self.say("Compiling the dense model.")
 
     @contextmanager
     def progress(self, steps: int) -> Iterator[None]:

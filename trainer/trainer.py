@@ -44,7 +44,7 @@ class Trainer:
         self._training = self._executor(batches, training_stages(self.tables, self.dense))
 
     def train(self, until: int) -> Iterator[Report]:
-        """Train up to a global step, reporting on the way and at the end, and drain the pipeline."""
+        """Train up to a global step, reporting on the way and at the end, and drain."""
         meter = Meter(TRAINING_SCORES)
         reports: deque[Future[Report]] = deque()
         for batch, logits in self._training.run(until - self.step):
@@ -67,7 +67,7 @@ class Trainer:
         return meter.report(self.step).result()
 
     def save(self, folder: Path) -> list[Chunk]:
-        """Write this worker's part of a checkpoint. Of what all hold, the first worker writes it."""
+        """Write this worker's part of a checkpoint. The first worker writes what all hold."""
         if self._peers.rank == 0:
             write_dense(folder, self.dense)
         return write_shards(folder, self.tables, self._plan, self._peers.rank)

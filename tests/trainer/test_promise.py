@@ -90,7 +90,7 @@ def test_table_row_wise_on_one_of_several_nodes_matches(ranks, clicks_file):
     assert_matches_plain(run(ranks, 3, config, 20, plan=plan_for(config, 3, nodes=3)), config, 20)
 
 
-@pytest.mark.parametrize("dim", [1, 130, 1028, 2048])
+@pytest.mark.parametrize("dim", [1, 130, 1024, 1026, 2048])
 def test_narrow_and_wide_tables_match(group, clicks_file, dim):
     config = click_config(
         clicks_file,

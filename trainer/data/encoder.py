@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from trainer.config import Config
 from trainer.data.ids import bags
-from trainer.data.values import BadValue, dense_values, label_values
+from trainer.data.values import blaming, dense_values, label_values
 from trainer.embeddings.config import FeatureConfig, TableConfig
 from trainer.errors import UserError, suggest
 
@@ -59,11 +59,8 @@ class Encoder:
         """Encode the rows of a file that start at `first_row`. `names` comes from `locate`."""
         arrays = []
         for _, name, convert in self._columns():
-            try:
+            with blaming(path, first_row, names[name]):
                 arrays.append(convert(raw.column(names[name])))
-            except BadValue as error:
-                place = f"{path}, row {first_row + error.index + 1}, column {names[name]!r}"
-                raise UserError(f"{place}: {error.problem}") from None
         return pa.record_batch(arrays, schema=self.schema)
 
     def _columns(self) -> Iterator[tuple[str, str, Callable[[pa.Array], object]]]:

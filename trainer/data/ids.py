@@ -95,6 +95,8 @@ def _float_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 def _string_keys(strings: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
     texts = pc.utf8_trim_whitespace(strings)
+    for word, numeral in (("false", "0"), ("true", "1")):  # how a boolean column gets printed
+        texts = pc.if_else(pc.equal(pc.ascii_lower(texts), word), numeral, texts)
     refuse(pc.match_substring_regex(texts, _ROUNDED), texts, _LOST_DIGITS)
     present = as_numpy(pc.not_equal(texts, ""), False)
     integer = as_numpy(pc.match_substring_regex(texts, _INTEGER), False)

@@ -6,9 +6,11 @@ import io
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 
@@ -16,6 +18,7 @@ from trainer.data.encoder import Encoder, fold
 from trainer.data.files import locate, reading
 from trainer.data.parquet import Source
 from trainer.data.recut import recut
+from trainer.data.values import blaming, refuse
 from trainer.errors import UserError
 
 CRITEO_COLUMNS = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
@@ -56,13 +59,13 @@ class TextFile:
             invalid_row_handler=stop_at,
         )
         # Everything is read as text: inferring types would make 007 and 7 one id.
-        types = dict.fromkeys(names.values(), pa.string())
-        converter = arrow_csv.ConvertOptions(include_columns=list(types), column_types=types)
+        types = dict.fromkeys(self.header, pa.binary()) | dict.fromkeys(names.values(), pa.string())
+        converter = arrow_csv.ConvertOptions(column_types=types)
         row = 0
         with reading(self.path), _open(self.path) as stream:
             try:
                 for raw in arrow_csv.open_csv(stream, reader, parser, converter):
-                    yield encoder.encode(raw, names, self.path, row)
+                    yield self._encode(raw, encoder, names, row)
                     row += len(raw)
             except pa.ArrowInvalid as error:
                 if misshapen:
@@ -102,6 +105,21 @@ class TextFile:
                 partial.unlink(missing_ok=True)
         return Source(str(target), pq.read_metadata(target).num_rows, encoded=True)
 
+    def _encode(
+        self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
+    ) -> pa.RecordBatch:
+        if self.skip_lines:
+            for column in names.values():
+                with blaming(self.path, first_row, column):
+                    problem = "spans several lines. Is a closing quote missing?"
+                    refuse(pc.match_substring(raw[column], "\n"), raw[column], problem)
+        # Spreadsheets save empty rows as bare delimiters. They go last, to keep rows' numbers.
+        empty = reduce(pc.and_, (pc.equal(pc.binary_length(column), 0) for column in raw.columns))
+        label = names[encoder.label]
+        raw = raw.set_column(self.header.index(label), label, pc.if_else(empty, "0", raw[label]))
+        samples = encoder.encode(raw, names, self.path, first_row)
+        return samples.filter(pc.invert(empty)) if empty.true_count else samples
+
     def _describe(self, row: arrow_csv.InvalidRow) -> str:
         expected = "the header has" if self.skip_lines else "Criteo's format has"
         return (
@@ -129,8 +147,7 @@ def inspect(path: str, declared: str | None, encoder: Encoder) -> TextFile | Non
     encoder.locate(file.header, path)
     if file.skip_lines and next(lines, None) is None:
         return None
-    next(file.read(encoder), None)
-    return file
+    return file if any(map(len, file.read(encoder))) else None
 
 
 def _with_header(path: str, line: str, number: int, label: str) -> TextFile | None:

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainer.errors import UserError
+
 _GAPS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 
@@ -27,6 +29,16 @@ def refuse(bad: pa.Array | np.ndarray, values: pa.Array, problem: str) -> None:
         value = values[int(found[0])].as_py()
         shown = "an empty value" if value in (None, "") else f"{value!r:.60}"
         raise BadValue(int(found[0]), f"{shown} {problem}")
+
+
+@contextmanager
+def blaming(path: str, first_row: int, column: str) -> Iterator[None]:
+    """Tell the user where a bad value is, for an array that starts at `first_row` of a file."""
+    try:
+        yield
+    except BadValue as error:
+        place = f"{path}, row {first_row + error.index + 1}, column {column!r}"
+        raise UserError(f"{place}: {error.problem}") from None
 
 
 @contextmanager

@@ -12,7 +12,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class TableConfig(Section):
     rows: Count
-    dim: Annotated[Count, Field(le=4096)]
+    dim: Annotated[Count, Field(le=2048)]  # the widest that FBGEMM's kernels take
     ids: Literal["hash", "direct"] = "hash"
     init_scale: Annotated[float, Field(ge=0)] = 0.01
     sharding: Literal["auto", Sharding] = "auto"

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.embeddings import fbgemm
 from trainer.embeddings.config import SparseOptimizerConfig
-from trainer.embeddings.plan import padded
+from trainer.embeddings.plan import Shard, padded
 
 _OPTIMIZERS = {
     "sgd": (fbgemm.EmbOptimType.EXACT_SGD, ()),
@@ -18,13 +19,28 @@ _OPTIMIZERS = {
     "adam": (fbgemm.EmbOptimType.ADAM, ("exp_avg", "exp_avg_sq")),
 }
 
+# Past this width, the forward kernel gives wrong sums on a GPU. The backward kernel is sound.
+_MAX_FORWARD_WIDTH = 1024
+
 
 class Bags(NamedTuple):
     ids: Tensor
     offsets: Tensor  # [features * batch + 1]
 
 
-def gain(optimizer: SparseOptimizerConfig, width: int) -> float:
+def sum_bags(weights: Tensor, bags: Bags, features: int) -> Tensor:
+    """The forward pass in plain PyTorch, for the features of one table."""
+    pooled = F.embedding_bag(bags.ids, weights, bags.offsets, mode="sum", include_last_offset=True)
+    return pooled.unflatten(0, (features, -1)).transpose(0, 1).flatten(1)
+
+
+def family(optimizer: SparseOptimizerConfig, shard: Shard) -> tuple[float, str]:
+    """Shards can share a kernel if their families are equal. A very wide one stands alone."""
+    width = len(shard.columns)
+    return _gain(optimizer, width), repr(shard) if width > _MAX_FORWARD_WIDTH else ""
+
+
+def _gain(optimizer: SparseOptimizerConfig, width: int) -> float:
     """Return the factor that hides a shard's padding from the optimizer.
 
     The kernel's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
@@ -44,7 +60,9 @@ class Kernel:
     ) -> None:
         """Hold a shard for each (rows, true width). A shard's features must be adjacent."""
         self._widths = [width for _, width in shapes]
-        (self._gain,) = {gain(optimizer, width) for width in self._widths}
+        (self._gain,) = {_gain(optimizer, width) for width in self._widths}
+        self._too_wide = max(self._widths) > _MAX_FORWARD_WIDTH
+        self._features = len(shard_of_feature)
         self._counts_steps = optimizer.name == "adam"
         self.width = sum(padded(self._widths[shard]) for shard in shard_of_feature)
         algorithm, self._state_names = _OPTIMIZERS[optimizer.name]
@@ -70,6 +88,9 @@ class Kernel:
     def look_up(self, bags: Bags) -> Tensor:
         """Return summed bags [batch, padded widths]. Give them to `update` to train their rows."""
         pooled = self._module(bags.ids, bags.offsets)
+        if self._too_wide:
+            (weights,) = self.padded_weights
+            pooled.data.copy_(sum_bags(weights, bags, self._features))
         if self._counts_steps and not torch.is_grad_enabled():
             # Adam's bias correction counts lookups, and an evaluation is not a step.
             self._module.iter_cpu -= 1

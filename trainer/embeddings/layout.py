@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from trainer.config import Config
-from trainer.embeddings.kernel import gain
+from trainer.embeddings.kernel import family
 from trainer.embeddings.plan import Plan, Shard, padded
 
 
@@ -38,7 +38,5 @@ class Layout:
 
         # Lookups that can share a kernel go next to each other.
         for lookups in self.sharded:
-            lookups.sort(
-                key=lambda lookup: gain(config.optimizer.sparse, len(lookup.shard.columns))
-            )
+            lookups.sort(key=lambda lookup: family(config.optimizer.sparse, lookup.shard))
         self.replicated.sort(key=lambda lookup: len(lookup.shard.columns))

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.embeddings.config import SparseOptimizerConfig
 from trainer.embeddings.jagged import Selection, offsets_of
-from trainer.embeddings.kernel import Bags, Kernel
+from trainer.embeddings.kernel import Bags, Kernel, sum_bags
 from trainer.embeddings.layout import Lookup
 from trainer.embeddings.plan import Shard
 from trainer.peers import Peers
@@ -46,10 +45,7 @@ class Replicas:
 
     def look_up(self, bags: Bags) -> Tensor:
         """Return summed bags [batch, features * padded width]."""
-        pooled = F.embedding_bag(
-            bags.ids, self._weights, bags.offsets, mode="sum", include_last_offset=True
-        )
-        return pooled.unflatten(0, (len(self._features), -1)).transpose(0, 1).flatten(1)
+        return sum_bags(self._weights, bags, len(self._features))
 
     def update(self, bags: Bags, pooled: Tensor, gradient: Tensor) -> None:
         (gradient,) = torch.autograd.grad(pooled, self._weights, gradient)

@@ -46,8 +46,9 @@ class ShardedEmbeddings:
 
     def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
         """Yield each shard or replica held here, with views of its weights and optimizer state."""
-        for holder in (self._shards, *self._replicas):
-            yield from holder.tensors()
+        yield from self._shards.tensors()
+        for replicas in self._replicas:
+            yield from replicas.tensors()
 
     def route(
         self, lengths: Tensor, ids: Tensor, counts: Tensor

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from trainer.embeddings.config import SparseOptimizerConfig
 from trainer.embeddings.jagged import offsets_of
-from trainer.embeddings.kernel import Bags, Kernel, gain
+from trainer.embeddings.kernel import Bags, Kernel, family
 from trainer.embeddings.layout import Lookup
 from trainer.embeddings.plan import Shard
 
 
 class Shards:
-    """One kernel serves them all, unless their padding calls for several. There may be none."""
+    """One kernel serves them all, unless their widths call for several. There may be none."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Shards:
         self._shards: list[list[Shard]] = []
         self._lookups: list[int] = []
         self._nothing = torch.empty(samples, 0, device=device)
-        for _, group in groupby(lookups, lambda x: gain(optimizer, len(x.shard.columns))):
+        for _, group in groupby(lookups, lambda x: family(optimizer, x.shard)):
             used = [lookup.shard for lookup in group]
             shards = list(dict.fromkeys(used))
             shapes = [(len(shard.rows), len(shard.columns)) for shard in shards]

@@ -1,4 +1,4 @@
-"""Lanes run work in the order given, side by side. This is all the code that knows about streams."""
+"""Lanes run work in the order given, side by side. Only they know about streams."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -1,0 +1,35 @@
+# The first Python on the path that the dependencies support, unless PYTHON names one.
+PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
+	&& echo $$python && break; done)
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install quickstart test lint lock
+
+install: $(INSTALLED)
+
+# pip compiles bytecode as it installs, without which workers take far longer to start.
+$(INSTALLED): requirements.txt pyproject.toml
+	@test -n "$(PYTHON)" || { echo "Shardline needs Python 3.11 or 3.12."; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time, this downloads about 4 GB."
+	$(BIN)/pip install --quiet --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+quickstart: $(INSTALLED)
+	$(BIN)/shardline train quickstart
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Needs uv. Pins stay as they are unless pyproject.toml rules them out.
+lock:
+	uv pip compile --quiet pyproject.toml --extra dev --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --output-file requirements.txt

@@ -1,0 +1,130 @@
+"""The embedded cluster stays on the machine and ends with the run; a job joins its cluster."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from ipaddress import ip_address
+
+import psutil
+import pytest
+
+from tests.support.command import ROOT, environment, started, train, training, wait_until
+
+ENDLESS = ("cluster.workers=2", "train.epochs=1000000", "data.valid=null")
+
+
+def is_loopback(address):
+    parsed = ip_address(address)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
+def test_the_embedded_cluster_keeps_to_loopback_and_ends_on_ctrl_c(tmp_path, config):
+    # Any web request, such as for a cloud's metadata, would come to this proxy and go no further.
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1,localhost"}
+        proxies |= {name.upper(): value for name, value in proxies.items()}
+        env = environment(tmp_path / "home", **proxies)
+        with training(tmp_path, config, *ENDLESS, "wandb.mode=null", env=env) as running:
+            running.wait_for_training()
+            family, sockets = running.descendants(), []
+            for process in [psutil.Process(running.process.pid), *family]:
+                with suppress(psutil.NoSuchProcess):
+                    sockets += process.net_connections("inet")
+            running.interrupt()
+            stopped = running.finish()
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+    assert sum(s.status == psutil.CONN_LISTEN for s in sockets) >= 5
+    assert [s for s in sockets if not all(is_loopback(a.ip) for a in (s.laddr, s.raddr) if a)] == []
+    assert (stopped.code, stopped.stderr) == (130, "")
+    assert [process for process in family if process.is_running()] == []
+    assert not {".ray", "ray_bootstrap_config.yaml"} & set(os.listdir(tmp_path / "home"))
+
+
+def test_ctrl_c_while_the_cluster_starts_leaves_no_process(tmp_path, config):
+    def has_raylet():
+        with suppress(psutil.NoSuchProcess):
+            return any(process.name() == "raylet" for process in running.descendants())
+
+    with training(tmp_path, config, *ENDLESS) as running:
+        wait_until(has_raylet)
+        family = running.descendants()
+        running.interrupt()
+        assert running.finish().code == 130
+    assert [process for process in family if process.is_running()] == []
+
+
+def test_a_killed_worker_ends_the_run_and_leaves_no_process(tmp_path, config):
+    with training(tmp_path, config, *ENDLESS) as running:
+        running.wait_for_training()
+        family = running.descendants()
+        next(p for p in family if "ray::Worker" in "".join(p.cmdline())).kill()
+        failed = running.finish()
+    assert failed.code == 1
+    assert "was lost" in failed.stderr
+    assert [process for process in family if process.is_running()] == []
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    """A real Ray head of two CPUs, on loopback: (environment, its address, its jobs URL)."""
+    home = tmp_path_factory.mktemp("head")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray looks for cloud metadata
+    env = environment(home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    env["RAY_AUTH_TOKEN"] = "a-token-for-this-test"
+    port, jobs, agent, client = free_ports(4)
+    command = ["ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0"]
+    command += [f"--port={port}", f"--dashboard-port={jobs}", "--node-ip-address=127.0.0.1"]
+    command += [f"--dashboard-agent-listen-port={agent}", f"--ray-client-server-port={client}"]
+    log = home / "head.log"
+    with (
+        log.open("w") as output,
+        started(command, env=env | {"PYTHONUNBUFFERED": "1"}, stdout=output, stderr=output) as ray,
+    ):
+        wait_until(lambda: ray.poll() is not None or "Ray runtime started" in log.read_text())
+        assert ray.poll() is None, log.read_text()
+        yield env, f"127.0.0.1:{port}", f"http://127.0.0.1:{jobs}"
+
+
+def test_a_submitted_job_trains_on_the_cluster_and_keeps_its_output(head, tmp_path):
+    env, _, url = head
+    for package in ("launch", "actors", "trainer", "configs"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    line = "ray job submit --working-dir . -- python -m launch train configs/quickstart.yaml"
+    command = [*line.split(), "run.dir=relative", "cluster.workers=2", "train.max_steps=100"]
+    job = subprocess.run(
+        command, cwd=tmp_path, env=env | {"RAY_ADDRESS": url}, capture_output=True, text=True
+    )
+    assert job.returncode == 0, job.stdout + job.stderr
+
+    folder = f"{env['HOME']}/shardline/relative"
+    assert f"Run folder: {folder}" in job.stdout
+    summary = json.loads((tmp_path / folder / "summary.json").read_text())
+    assert summary["steps"] == 100
+    assert summary["test"]["auc"] > 0.78
+    nodes = subprocess.check_output(
+        ["ray", "list", "nodes", "--format=json", f"--address={url}"], env=env
+    )
+    workers = json.loads((tmp_path / folder / "plan.json").read_text())["workers"]
+    assert [worker["node"] for worker in workers] == [json.loads(nodes)[0]["node_id"]] * 2
+
+
+def test_more_workers_than_the_cluster_holds_are_refused(head, tmp_path, config):
+    env, address, _ = head
+    overrides = [f"cluster.address={address}", "cluster.workers=3", "cluster.wait_seconds=1"]
+    message = train(tmp_path, config, *overrides, env=env).refusal()
+    assert "no room for 3 workers of 1 CPU each. The cluster has 2 CPU" in message

@@ -1,0 +1,148 @@
+"""Whole runs, through the command and an embedded cluster."""
+
+import json
+import re
+import struct
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from launch.config_file import load_config
+from tests.support.command import train, write_config
+from tests.support.plain import Plain
+from tests.support.samples import click_tree, clicks, load_splits, sharded, write_clicks
+from trainer.checkpoint.commit import committed
+from trainer.checkpoint.read import read_manifest, read_table
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """Three epochs of 1,001 rows on three workers, with W&B left to its defaults."""
+    folder = tmp_path_factory.mktemp("driver")
+    write_clicks(folder / "clicks.parquet", 1001)
+    tree = click_tree(
+        "clicks.parquet",
+        data={"test": "clicks.parquet"},
+        tables=sharded("column_wise", "row_wise", "data_parallel", "table_row_wise"),
+        train={"epochs": 3, "log_every_steps": 10, "eval_every_steps": 25},
+        cluster={"workers": 3, "device": "cpu"},
+        checkpoint={"every_steps": 20},
+    )
+    return train(folder, write_config(folder, tree))
+
+
+def test_the_run_learns_what_the_plain_model_does(finished):
+    summary = finished.summary()
+    config = load_config(str(finished.folder / "config.yaml"))
+    plain = Plain(config, load_splits(config)).train(51)
+    logits, labels = plain.score("test")
+
+    assert (summary["steps"], summary["samples"]) == (51, 3003)
+    assert (summary["restarts"], summary["resumed_from"]) == (0, 0)
+    assert summary["valid"]["rows"] == summary["test"]["rows"] == 1001
+    assert summary["test"]["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-4)
+    for name, weights in plain.tables.items():
+        saved = read_table(committed(finished.folder / "checkpoints")[-1], name)["weights"]
+        torch.testing.assert_close(saved, weights, atol=1e-5, rtol=0)
+
+
+def test_the_run_folder_tells_the_whole_run(finished):
+    lines = finished.metrics()
+    assert [x["step"] for x in lines if "loss" in x] == [10, 17, 20, 25, 30, 34, 40, 50, 51]
+    assert [x["step"] for x in lines if "valid/auc" in x] == [17, 25, 34, 50, 51]
+    assert {"train/auc", "train/normalized_entropy", "train/calibration"} < lines[0].keys()
+    assert lines[0]["samples"] == 610
+    assert lines[0]["samples_per_second"] > 0
+
+    manifests = map(read_manifest, committed(finished.folder / "checkpoints"))
+    assert [(m.step, m.samples) for m in manifests] == [(40, 2002 + 6 * 61), (51, 3003)]
+    user = json.loads((finished.folder / "plan.json").read_text())["tables"]["user"]
+    assert user["sharding"] == "column_wise"
+    assert [shard["columns"] for shard in user["shards"]] == [[0, 8], [8, 16], [16, 24]]
+
+
+def test_output_without_a_terminal_is_plain_lines_and_no_noise(finished):
+    lines = finished.stdout.splitlines()
+    assert lines[0] == f"Run folder: {finished.folder}"
+    assert all(re.match(r"Plan: |W&B: offline|step |valid |test |Trained ", x) for x in lines[1:])
+    assert "\x1b" not in finished.stdout
+    assert finished.stderr == ""
+
+
+def wandb_records(path):
+    """Parse W&B's log: a 7-byte header, then records that are cut to fit blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 2**15) < 7:
+            at += left
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        record += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # whole, or the last piece
+            yield Record.FromString(record)
+            record = b""
+
+
+def test_one_offline_wandb_run_holds_every_metric_and_the_config(finished):
+    (path,) = finished.folder.glob("wandb/offline-run-*/*.wandb")
+    records = list(wandb_records(path))
+    history = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
+        for r in records
+        if r.HasField("history")
+    ]
+    ours = [{k: v for k, v in line.items() if not k.startswith("_")} for line in history]
+    assert ours == finished.metrics()
+    run = next(r.run for r in records if r.HasField("run"))
+    settings = {item.key: json.loads(item.value_json) for item in run.config.update}
+    assert settings["cluster"]["workers"] == 3
+
+
+def test_a_trained_model_is_never_overwritten(finished):
+    before = finished.metrics()
+    again = train(finished.folder.parent, "config.yaml")
+    assert "already holds a trained model" in again.refusal()
+    assert finished.metrics() == before
+
+
+def test_a_bad_value_on_one_worker_ends_the_run_while_the_other_waits(tmp_path, config):
+    table = clicks(20_000)
+    labels = pa.array(["0", "1"] * 9_900 + ["maybe"] + ["0"] * 199)
+    pq.write_table(table.set_column(0, "label", labels), tmp_path / "late.parquet")
+    # Without dense columns to measure, no one reads that far before training.
+    overrides = ["data.train=late.parquet", "data.dense=[]", "data.shuffle_window=100"]
+    failed = train(tmp_path, config, *overrides, "cluster.workers=2")
+    assert "late.parquet, row 19801, column 'label': 'maybe' is not a label" in failed.refusal()
+    assert failed.metrics()
+
+
+def test_a_worker_that_raises_ends_the_run_with_its_own_error(tmp_path, config):
+    failed = train(tmp_path, config, "model.top=[1e16]")
+    assert failed.code == 1
+    assert "Worker 0 failed" in failed.stderr
+    assert "can't allocate memory" in failed.stderr
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(tmp_path, config):
+    failed = train(tmp_path, config, "optimizer.dense.lr=1e30", "train.epochs=100000")
+    assert failed.code == 1
+    assert failed.stderr.startswith("Error: The loss is not finite at step 2.")
+    assert not (failed.folder / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["data.valid=absent.parquet"], "data.valid: there is no data file at"),
+        (["cluster.workers=100000"], "workers, not 100000"),
+        (["cluster.device=cuda", "cluster.workers=2"], "no room for 2 workers of 1 CPU and 1 GPU"),
+    ],
+)
+def test_a_users_mistake_gives_exit_code_2(tmp_path, config, overrides, message, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert message in train(tmp_path, config, *overrides).refusal()

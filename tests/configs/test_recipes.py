@@ -1,0 +1,42 @@
+import pytest
+
+from launch.config_file import load_config
+from tests.support.command import real_data, train
+
+
+def on_real_data(folder, recipe, name, suffix, *overrides):
+    folder.mkdir(exist_ok=True)
+    files = [f"data.{s}={real_data(name) / s}{suffix}" for s in ("train", "valid", "test")]
+    return train(folder, recipe, *files, "wandb.mode=disabled", *overrides).summary()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "suffix", "target"),
+    [
+        ("movietweetings", "movietweetings", ".parquet", 0.770),
+        ("criteo_kaggle", "criteo", ".tsv.gz", 0.760),
+    ],
+)
+def test_a_recipe_reaches_its_auc_on_two_cpu_workers(tmp_path, recipe, name, suffix, target):
+    cluster = ["cluster.workers=2", "cluster.device=cpu"]
+    assert on_real_data(tmp_path, recipe, name, suffix, *cluster)["test"]["auc"] >= target
+
+
+@pytest.mark.gpu
+def test_movietweetings_reaches_the_same_auc_on_cpu_one_gpu_and_two_nccl_ranks(tmp_path):
+    clusters = ["{device: cpu, workers: 2}", "{workers: 1}", "{workers: 2, gpus_per_worker: 0.5}"]
+    data = ("movietweetings", "movietweetings", ".parquet")
+    aucs = [
+        on_real_data(tmp_path / str(i), *data, f"cluster={cluster}")["test"]["auc"]
+        for i, cluster in enumerate(clusters)
+    ]
+    assert max(aucs) - min(aucs) <= 0.003
+
+
+def test_the_mlperf_recipe_has_the_shape_of_the_dcn_workload():
+    config = load_config("mlperf_dcn_v2")
+    columns = config.data.generate.columns
+    assert sum(column.length for column in columns.values()) == 214
+    assert [c.values for c in columns.values()] == [t.rows for t in config.tables.values()]
+    assert sum(4 * t.rows * t.dim for t in config.tables.values()) // 10**8 == 277
+    assert (config.data.dense_width, len(config.features)) == (13, 26)

@@ -1,0 +1,149 @@
+import subprocess
+import sys
+
+import pytest
+
+from launch.config_file import load_config
+from tests.support.command import ROOT
+from trainer.errors import UserError
+
+MINIMAL = """\
+data: {train: clicks.parquet, label: label}
+tables:
+  user: {rows: 100, dim: 8}
+features:
+  user_id: {table: user}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=MINIMAL):
+        (tmp_path / "config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(str(tmp_path / "config.yaml"), overrides)
+
+    return load
+
+
+def test_overrides_are_typed_by_the_config(load):
+    config = load(
+        "optimizer.dense.lr=1e-4",
+        "tables.user.rows=2e6",
+        "train.batch_size=1_024",
+        "train.compile=false",
+        "data.dense=[a, 007]",
+        "model.top=32",
+        "features.user_id.separator=|",
+        "run.dir=2026: a=b #1",
+    )
+    assert config.optimizer.dense.lr == 1e-4
+    assert (config.tables["user"].rows, config.tables["user"].dim) == (2_000_000, 8)
+    assert (config.train.batch_size, config.train.compile) == (1024, False)
+    assert (config.data.dense, config.model.top) == (["a", "007"], [32])
+    assert config.features["user_id"].separator == "|"
+    assert config.run.dir == "2026: a=b #1"
+
+
+def test_null_and_empty_sections_mean_the_default(load):
+    assert load("train.epochs=null", text=MINIMAL + "train: {epochs: 5}\nmodel:\n") == load()
+
+
+def test_names_that_yaml_would_take_for_other_things_stay_names(load):
+    text = MINIMAL + "  no: {table: user}\n  010: {table: user}\n  geo.city: {table: user}\n"
+    config = load("features.geo.city.pooling=mean", text=text)
+    assert list(config.features) == ["user_id", "no", "010", "geo.city"]
+    assert config.features["geo.city"].pooling == "mean"
+
+
+def test_an_override_leaves_a_sections_aliases_alone():
+    tables = load_config("criteo_kaggle", ["tables.C1.dim=4"]).tables
+    assert (tables["C1"].dim, tables["C2"].dim) == (4, 16)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_the_same(load, encoding):
+    assert load(text=MINIMAL.replace("\n", "\r\n").encode(encoding)) == load()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "train.batchsize=8",
+            "train.batchsize is not a config key. Did you mean train.batch_size?",
+        ),
+        ("trian.epochs=2", "Did you mean train?"),
+        ("tables.user.dims=4", "Did you mean tables.user.dim?"),
+        ("model.cross_layer=1", "Did you mean model.cross_layers?"),
+        ("epochs=2", "Did you mean train.epochs?"),
+        ("train.lr=1", "Did you mean optimizer.sparse.lr or optimizer.dense.lr?"),
+        ("tables.user.sharding=rowwise", "Did you mean 'row_wise'?"),
+        ("model.name=dcnv2", "model.name: 'dcnv2' is not a choice. Did you mean 'dcn_v2'?"),
+        ("model={name: dlrm, cross_rank: 8}", "model.cross_rank is not a config key of dlrm"),
+        ("features.user_id.table=users", "there is no table 'users'. Did you mean 'user'?"),
+        ("tables.item={rows: 1, dim: 1}", "tables.item: no feature uses it"),
+        ("tables.user.rows=0", "tables.user.rows: input should be greater than 0"),
+        ("tables.user.dim=1.5", "tables.user.dim: input should be a valid integer"),
+        ("tables.user.dim=2049", "less than or equal to 2048"),
+        ("optimizer.sparse.lr=nan", "optimizer.sparse.lr: input should be a finite number"),
+        ("data.label=null", "data.label is missing"),
+        ("data.train=null", "data.train is missing"),
+        ("data.dense=Label", "gives the answer away"),
+        ("data.dense=[a, a]", "names 'a' twice"),
+        ("train=3", "train should hold `key: value` pairs"),
+        ("train.eval_every_steps=5", "Set data.valid"),
+        ("run.dir=s3://bucket/run", "not a URI"),
+        ("train.epochs", "Write it as key.path=value"),
+    ],
+)
+def test_a_mistake_names_its_key_and_the_remedy(load, override, message):
+    with pytest.raises(UserError) as error:
+        load(override)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            MINIMAL + "  user_id: {table: user}\n",
+            "line 6 is not valid YAML: 'user_id' is given twice",
+        ),
+        (MINIMAL + "\ttrain: {}\n", "line 6 is not valid YAML"),
+        (
+            MINIMAL.replace("label:", "lable:"),
+            "^data.lable is not a config key. Did you mean data.label.$",
+        ),
+        (
+            MINIMAL + "    \n  tags:\n    table: user\n    separator: |\n",
+            "in quotes if it is a sign",
+        ),
+        ("", "is not a config"),
+        (b"data: caf\xe9", "Save it as UTF-8"),
+        (MINIMAL + "#" * 2**20, "over 1 MiB"),
+    ],
+    ids=["repeat", "tab", "typo", "bar", "empty", "latin1", "huge"],
+)
+def test_a_broken_file_is_explained(load, text, message):
+    with pytest.raises(UserError, match=message):
+        load(text=text)
+
+
+def test_a_password_in_a_uri_is_refused_without_being_shown(load):
+    with pytest.raises(UserError, match="password") as error:
+        load("data.train=s3://me:hunter/2@bucket/train.parquet")
+    assert "hunter" not in str(error.value)
+
+
+def test_a_mistyped_recipe_gets_the_nearest():
+    with pytest.raises(UserError, match="Did you mean 'quickstart'"):
+        load_config("quikstart")
+
+
+def test_a_config_error_exits_2_before_torch_or_ray_is_imported():
+    command = [sys.executable, "-X", "importtime", "-m", "launch", "train", "quickstart", "x=1"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 2
+    assert "pydantic" in imported
+    assert not {"torch", "ray"} & imported

@@ -1,0 +1,203 @@
+"""Files as users save them give the same samples, or a message that names the cause."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.samples import load_splits, read_all
+from trainer.config import Config
+from trainer.data.dataset import find_files
+from trainer.data.encoder import Encoder
+from trainer.data.files import expand
+from trainer.errors import UserError
+
+TABLE = pa.table(
+    {
+        "label": [1, 0, 1],
+        "price": [1.5, None, -3e4],
+        "user": ["007", "7", None],
+        "tags": [["a", "b,c"], [], ["12e45678"]],
+        "slot": [0, 9, None],
+    }
+)
+CSV = 'label,price,user,tags,slot\n1,1.5,007,"a|b,c",0\n0,,7,,9\n1,-3e4,,12e45678,\n'
+
+
+def config_for(path, **data):
+    return Config.model_validate(
+        {
+            "data": {"train": str(path), "label": "label", "dense": ["price"]} | data,
+            "tables": {
+                "t": {"rows": 10**9, "dim": 4},
+                "s": {"rows": 10, "dim": 4, "ids": "direct"},
+            },
+            "features": {
+                "user": {"table": "t"},
+                "tags": {"table": "t", "separator": "|"},
+                "slot": {"table": "s"},
+            },
+        }
+    )
+
+
+def samples(path, **data):
+    return repr(read_all(config_for(path, **data)).to_pydict())  # as text, NaN equals NaN
+
+
+@pytest.fixture
+def expected(tmp_path):
+    pq.write_table(TABLE, tmp_path / "clean.parquet")
+    return samples(tmp_path / "clean.parquet")
+
+
+TEXTS = {
+    "clean.csv": CSV.encode(),
+    "packed.csv.gz": gzip.compress(CSV.encode()),
+    "WINDOWS.CSV": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "blank-lines.csv": ("\n" + CSV.replace("\n", "\n\n  \n")).encode(),
+    "empty-rows.csv": (CSV + ",,,,\n,,,,\n").encode(),
+    "no-last-newline.csv": CSV.strip().encode(),
+    "tabs.tsv": CSV.replace(",", "\t").replace("b\tc", "b,c").encode(),
+    "semicolons.csv": CSV.replace(",", ";").replace("b;c", "b,c").encode(),
+    "header.csv": CSV.replace("label,price", ' Label ,"PRICE"').encode(),
+    "pandas.csv": (
+        b',slot,label,price,user,tags\n0,0.0,True,1.5,007,"a|b,c"\n1,9.0,False,NaN,7.0,\n'
+        b"2,,1.0,-30000.0,,12e45678\n"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_text_gives_the_same_samples_as_parquet(tmp_path, expected, name):
+    (tmp_path / name).write_bytes(TEXTS[name])
+    assert samples(tmp_path / name) == expected
+
+
+def test_folders_globs_uris_and_lists_give_the_same_samples(tmp_path, expected):
+    parts = {"day=2/part-0.parquet": TABLE[:2], "day=3/part-0.parquet": TABLE[:0]}
+    parts["day=10/part-0.parquet"] = TABLE[2:].select(TABLE.column_names[::-1])
+    folder = tmp_path / "my [spark] data"
+    for name, part in parts.items():
+        (folder / name).parent.mkdir(parents=True)
+        pq.write_table(part, folder / name)
+    (folder / "_SUCCESS").touch()
+    (folder / "day=2" / ".part-0.parquet.crc").touch()
+
+    assert samples(folder) == samples(f"{folder}/") == samples(f"file://{folder}") == expected
+    assert samples(tmp_path / "my*" / "day=*" / "*.parquet") == expected
+    assert samples(tmp_path / "**" / "part-?.parquet") == expected
+    assert samples(folder, train=[str(folder / name) for name in parts]) == expected
+
+
+def test_a_relative_path_becomes_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.csv").touch()
+    assert expand(["./a.csv", "*.csv"], "data.train") == [str(tmp_path / "a.csv")] * 2
+
+
+def criteo_config(path):
+    return Config.model_validate(
+        {
+            "data": {"train": str(path), "label": "label", "dense": ["I1", "I13"]},
+            "tables": {"t": {"rows": 1000, "dim": 4}},
+            "features": {"C1": {"table": "t"}, "C26": {"table": "t"}},
+        }
+    )
+
+
+@pytest.mark.parametrize("name", ["train.txt", "train.tsv.gz", "day_0.gz"])
+def test_criteo_text_needs_no_header(tmp_path, name):
+    rows = [["1", "5", *[""] * 11, "-1", "68fd1e64", *['"'] * 24, "12e45678"], ["0", *[""] * 39]]
+    text = "".join("\t".join(row) + "\n" for row in rows).encode()
+    (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
+    label, first, last, *bags = read_all(criteo_config(tmp_path / name)).to_pydict().values()
+    assert label == [1, 0]
+    np.testing.assert_array_equal([first, last], [[5, np.nan], [-1, np.nan]])
+    assert bags == [[[753], []], [[426], []]]
+
+
+def test_criteo_text_without_labels_is_refused(tmp_path):
+    (tmp_path / "test.txt").write_text("\t".join(["1"] * 39) + "\n")
+    with pytest.raises(UserError, match="row 1: it has 39 fields, but Criteo's format has 40"):
+        read_all(criteo_config(tmp_path / "test.txt"))
+
+
+def test_the_text_cache_is_reused_until_the_file_or_the_config_changes(tmp_path):
+    def cached(**data):
+        (source,) = load_splits(config_for(tmp_path / "a.csv", **data)).datasets["train"].sources
+        return source, Path(source.path).stat().st_mtime_ns
+
+    (tmp_path / "a.csv").write_text(CSV)
+    first = cached()
+    assert cached() == first
+    assert cached(dense=[])[0].path != first[0].path
+    (tmp_path / "a.csv").write_text(CSV + "0,1,1,1,1\n")
+    assert cached()[0].rows == 4
+
+
+LONG = CSV + "0,1,2,3,4\n" * 500_000
+BAD_TEXTS = {
+    "column.csv": (CSV.replace("user", "usr"), "no column 'user'.*Did you mean 'usr'"),
+    "unlabelled.csv": (CSV.replace("label", "y"), "no column 'label', which data.label names"),
+    "twice.csv": (CSV.replace("slot", "user"), "has 2 columns 'user'"),
+    "label.csv": (CSV.replace("0,,7", "-1,,7"), "row 2, column 'label': '-1' is not a label"),
+    "gap.csv": (CSV.replace("0,,7", ",,7"), "row 2, column 'label': an empty value is not a"),
+    "comma.csv": (CSV.replace("1.5", '"1,5"'), "row 1, column 'price': '1,5' is not a number"),
+    "range.csv": (LONG + "0,1,2,3,10\n", "row 500004, column 'slot': '10' is out of range"),
+    "fields.csv": (LONG + "0,1\n", "row 500004: it has 2 fields, but the header has 5"),
+    "quote.csv": (CSV + '0,1,2,3,"4\n0,1,2,3,4\n', "row 4.*closing quote"),
+    "only-empty-rows.csv": (CSV.splitlines()[0] + "\n,,,,\n", "data.train is empty"),
+    "header-only.csv": (CSV.splitlines()[0], "data.train is empty"),
+    "empty.csv": ("", "data.train is empty"),
+    "utf16.csv": (CSV.encode("utf-16"), "Save it as UTF-8"),
+    "latin1.csv": (CSV.replace("007", "é").encode("latin1"), "Save it as UTF-8"),
+    "cut.csv.gz": (gzip.compress(LONG.encode())[:-30], "cannot be read"),
+    "text.parquet": (CSV, "cannot be read"),
+    "clicks.xlsx": (CSV, "Set data.format"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_TEXTS)
+def test_a_bad_text_file_is_refused_with_the_cause(tmp_path, name):
+    content, message = BAD_TEXTS[name]
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(UserError, match=message) as error:
+        samples(tmp_path / name)
+    assert name in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "message"),
+    [
+        ("label", 2, "row 3001, column 'label': 2 is not a label"),
+        ("label", None, "row 3001, column 'label': an empty value"),
+        ("slot", 10, "row 3001, column 'slot': 10 is out of range"),
+    ],
+)
+def test_a_fault_deep_in_parquet_is_found_from_its_footer(tmp_path, column, value, message):
+    bad = pa.Table.from_pylist([TABLE.to_pylist()[0] | {column: value}], TABLE.schema)
+    table = pa.concat_tables([TABLE] * 1000 + [bad, TABLE])
+    pq.write_table(table, tmp_path / "late.parquet", row_group_size=500)
+    config = config_for(tmp_path / "late.parquet")
+    with pytest.raises(UserError, match=message):
+        find_files(config.data, Encoder.of(config))
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (TABLE[:0], "data.train is empty"),
+        (TABLE.drop_columns("price"), "no column 'price', which data.dense names"),
+        (TABLE.set_column(1, "price", TABLE["tags"]), "type list.* is not a number"),
+        (TABLE.set_column(2, "user", [[{"a": 1}] * 3]), "type struct.* is not an id"),
+    ],
+    ids=["empty", "column", "list", "struct"],
+)
+def test_a_bad_parquet_file_is_refused_with_the_cause(tmp_path, table, message):
+    pq.write_table(table, tmp_path / "bad.parquet")
+    with pytest.raises(UserError, match=message):
+        samples(tmp_path / "bad.parquet")

@@ -1,0 +1,88 @@
+import itertools
+import threading
+import weakref
+
+import pytest
+import torch
+
+from trainer.pipeline.executor import Executor
+from trainer.pipeline.lanes import make_lanes
+from trainer.pipeline.schedules import Row
+from trainer.pipeline.tasks import Stage
+
+SCHEDULE = (Row("read", 2, "reader"), Row("double", 0, "compute"), Row("finish", 0, "other"))
+
+
+def executor(read, double=lambda x: 2 * x, finish=lambda y: y + 1, device="cpu"):
+    stages = [
+        Stage.of("read", read, "-> x"),
+        Stage.of("double", double, "x -> y"),
+        Stage.of("finish", finish, "y -> z"),
+    ]
+    return Executor(SCHEDULE, stages, make_lanes(SCHEDULE, torch.device(device)), ["z"])
+
+
+def counter():
+    numbers = itertools.count()
+    return lambda: torch.tensor(next(numbers))
+
+
+def test_a_drain_reads_nothing_beyond_its_batches():
+    pipeline = executor(counter())
+    results = [[int(z) for (z,) in pipeline.run(count)] for count in (1, 0, 5)]
+    assert results == [[1], [], [3, 5, 7, 9, 11]]
+
+
+def test_later_batches_are_read_on_another_thread_while_this_one_computes():
+    count, third_read, threads = counter(), threading.Event(), set()
+
+    def read():
+        threads.add(threading.current_thread())
+        if (number := count()) == 2:
+            third_read.set()
+        return number
+
+    def double(x):
+        assert third_read.wait(60)
+        return 2 * x
+
+    assert len(list(executor(read, double).run(3))) == 3
+    assert threading.current_thread() not in threads
+
+
+def test_a_tensor_is_released_at_its_last_use():
+    inputs = []
+
+    def double(x):
+        inputs.append(weakref.ref(x))
+        return 2 * x
+
+    def finish(y):
+        return torch.tensor(inputs[-1]() is None)
+
+    assert [bool(z) for (z,) in executor(counter(), double, finish).run(4)] == [True] * 4
+
+
+def test_an_error_on_a_thread_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        list(executor(lambda: 1 / 0).run(3))
+
+
+def test_a_closure_cannot_cross_lanes():
+    with pytest.raises(AssertionError, match="only tensors"):
+        list(executor(counter(), lambda x: lambda: x).run(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slow", ["double", "finish"])
+def test_a_slow_stream_neither_runs_early_nor_loses_its_input(slow):
+    def double(x):
+        torch.cuda._sleep(20_000_000 * (slow == "double"))
+        return torch.full((2**20,), 2 * int(x), device="cuda")
+
+    def finish(y):
+        torch.cuda._sleep(20_000_000 * (slow == "finish"))
+        return y.max() + 1
+
+    results = list(executor(counter(), double, finish, "cuda").run(20))
+    assert [int(z) for (z,) in results] == list(range(1, 41, 2))
