@@ -7,7 +7,8 @@ import secrets
 import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -30,6 +31,14 @@ _STAY_ON_THIS_MACHINE = {
 }
 
 
+@dataclass(frozen=True)
+class Embedded:
+    """What the workers of an embedded cluster need to know about it."""
+
+    user_home: Path  # Ray has a home of its own, but they need the user's credentials and caches
+    rendezvous: Path
+
+
 def address(config: ClusterConfig) -> str | None:
     """Return the cluster to join, if any. `ray job submit` sets RAY_ADDRESS."""
     return config.address or os.environ.get("RAY_ADDRESS") or None
@@ -39,11 +48,9 @@ def in_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
-@contextmanager
-def connect(config: ClusterConfig) -> Iterator[None]:
+def connect(config: ClusterConfig) -> AbstractContextManager[Embedded | None]:
     known = address(config)
-    with _joined(known) if known else _embedded(config.workers or 1):
-        yield
+    return _joined(known) if known else _embedded(config.workers or 1)
 
 
 @contextmanager
@@ -64,7 +71,7 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _embedded(workers: int) -> Iterator[None]:
+def _embedded(workers: int) -> Iterator[Embedded]:
     cores = max(int(get_num_cpus(override_docker_cpu_warning=True)), 1)
     if workers > MAX_WORKERS_PER_CORE * cores:
         raise UserError(
@@ -87,7 +94,7 @@ def _embedded(workers: int) -> Iterator[None]:
                 logging_level=logging.ERROR,
                 log_to_driver=False,
             )
-        yield
+        yield Embedded(Path.home(), Path(home, "rendezvous"))
 
 
 @contextmanager

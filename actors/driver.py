@@ -2,7 +2,6 @@
 
 import shutil
 
-from actors import cluster
 from actors.group import Workers, start_workers
 from actors.pauses import pauses, total_steps
 from actors.reporter import Reporter
@@ -31,7 +30,7 @@ def train(config: Config) -> None:
     files = find_files(data, encoder)
     folder.create()
 
-    with cluster.connect(config.cluster), start_workers(config.cluster) as workers:
+    with start_workers(config.cluster) as workers:
         config = config.model_copy(update={"cluster": workers.config})
         folder.write_config(config)
         workers.check_shared(folder.config)

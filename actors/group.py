@@ -1,6 +1,7 @@
 """All workers as the driver sees them: a call goes to each, and their answers come back as one."""
 
 import operator
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,23 +26,24 @@ from trainer.embeddings.plan import Machine, Plan
 from trainer.errors import RunError, UserError
 from trainer.meter import Report
 
+DEATH_NOTICE_SECONDS = 2
+
 
 @contextmanager
 def start_workers(config: ClusterConfig) -> Iterator["Workers"]:
-    """Start one actor for each seat of a placement group. Giving the group up ends them."""
-    config = placement.resolve(config, int(ray.cluster_resources().get("GPU", 0)))
-    # The embedded cluster has a home of its own, but its workers need the user's credentials.
-    home = None if cluster.address(config) else str(Path.home())
-    needs = placement.bundle(config)
-    with placement.reserve(config) as (group, seats):
+    """Connect, and start an actor on each seat of a placement group. Giving that up ends them."""
+    with cluster.connect(config) as embedded:
+        config = placement.resolve(config, int(ray.cluster_resources().get("GPU", 0)))
+        needs = placement.bundle(config)
         actor = ray.remote(num_cpus=needs["CPU"], num_gpus=needs.get("GPU", 0))(Worker)
-        actors = [
-            actor.options(
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat.bundle)
-            ).remote(config, rank, seat, home)
-            for rank, seat in enumerate(seats)
-        ]
-        yield Workers(config, actors)
+        with placement.reserve(config) as (group, seats):
+            actors = [
+                actor.options(
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, seat.bundle)
+                ).remote(config, rank, seat, embedded)
+                for rank, seat in enumerate(seats)
+            ]
+            yield Workers(config, actors)
 
 
 class Workers:
@@ -63,7 +65,7 @@ class Workers:
             actor.convert.remote(file, encoder, cache): rank
             for file, (rank, actor) in zip(texts.values(), cycle(enumerate(self._actors)))
         }
-        converted = dict(zip(texts, _gather(calls), strict=True))
+        converted = dict(zip(texts, self._gather(calls), strict=True))
         return {
             split: Dataset(converted[f.path] if isinstance(f, TextFile) else f for f in listed)
             for split, listed in files.items()
@@ -72,7 +74,7 @@ class Workers:
     def build(self, config: Config, plan: Plan, splits: Splits) -> None:
         rendezvous = None
         if len(self._actors) > 1:
-            rendezvous = _get(self._actors[0].open_rendezvous.remote(), 0)
+            rendezvous = self._get(self._actors[0].open_rendezvous.remote(), 0)
         self._each("build", config, plan, splits, rendezvous)
 
     def train(self, until: int) -> Iterator[Report]:
@@ -84,7 +86,7 @@ class Workers:
             if (report := next(stream, None)) is None:
                 del streams[stream]
                 continue
-            arrived[streams[stream]].append(_get(report, streams[stream]))
+            arrived[streams[stream]].append(self._get(report, streams[stream]))
             if all(arrived):
                 yield reduce(operator.add, [reports.popleft() for reports in arrived])
 
@@ -96,24 +98,30 @@ class Workers:
 
     def _each(self, method: str, *arguments: Any) -> list[Any]:
         calls = (getattr(actor, method).remote(*arguments) for actor in self._actors)
-        return _gather({call: rank for rank, call in enumerate(calls)})
+        return self._gather({call: rank for rank, call in enumerate(calls)})
 
+    def _gather(self, ranks: dict[Any, int]) -> list[Any]:
+        """Get the results in order, but fail at the first error: the rest may be stuck on it."""
+        results, waiting = {}, list(ranks)
+        while waiting:
+            (call,), waiting = ray.wait(waiting)
+            results[call] = self._get(call, ranks[call])
+        return [results[call] for call in ranks]
 
-def _gather(ranks: dict[Any, int]) -> list[Any]:
-    """Get the results in order, but fail at the first error, for the rest may be stuck on it."""
-    results, waiting = {}, list(ranks)
-    while waiting:
-        (call,), waiting = ray.wait(waiting)
-        results[call] = _get(call, ranks[call])
-    return [results[call] for call in ranks]
+    def _get(self, call: Any, rank: int) -> Any:
+        try:
+            return ray.get(call)
+        except RayTaskError as error:
+            if isinstance(error.cause, UserError):
+                raise UserError(*error.cause.args) from None
+            self._check_alive()
+            colourless = re.sub(r"\x1b\[\d+m", "", str(error))
+            raise RunError(f"Worker {rank} failed:\n{colourless}") from None
+        except RayError as error:
+            raise RunError(f"Worker {rank} was lost: {error}") from None
 
-
-def _get(call: Any, rank: int) -> Any:
-    try:
-        return ray.get(call)
-    except RayTaskError as error:
-        if isinstance(error.cause, UserError):
-            raise UserError(*error.cause.args) from None
-        raise RunError(f"Worker {rank} failed:\n{error.traceback_str.strip()}") from None
-    except RayError as error:
-        raise RunError(f"Worker {rank} was lost: {error}") from None
+    def _check_alive(self) -> None:
+        """A worker's death breaks its peers' connections, and their errors can arrive first."""
+        pings = [actor.__ray_ready__.remote() for actor in self._actors]
+        for ping in ray.wait(pings, num_returns=len(pings), timeout=DEATH_NOTICE_SECONDS)[0]:
+            self._get(ping, pings.index(ping))

@@ -41,8 +41,10 @@ def track(config: Config, terminal: Terminal) -> Iterator[Log]:
     terminal.say(f"W&B: {run.url}" if online else f"W&B: offline{no_key}")
     # W&B's own step cannot take two lines for one step, nor go back.
     run.define_metric("*", step_metric="step")
+    exit_code = 1
     try:
-        with run:
-            yield run.log
+        yield run.log
+        exit_code = 0
     finally:
+        run.finish(exit_code)  # as a context manager, the run would print a traceback
         wandb.teardown()

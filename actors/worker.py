@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from ray._common.utils import get_system_memory
 
+from actors.cluster import Embedded
 from actors.placement import Seat
 from trainer.checkpoint.manifest import Chunk
 from trainer.config import ClusterConfig, Config
@@ -26,15 +27,21 @@ from trainer.meter import Report
 from trainer.peers import Peers
 from trainer.trainer import Trainer
 
+# Where the workers find each other: a file, or the first worker's address and port.
+Rendezvous = Path | tuple[str, int]
+
 
 class Worker:
-    def __init__(self, config: ClusterConfig, rank: int, seat: Seat, home: str | None) -> None:
+    def __init__(
+        self, config: ClusterConfig, rank: int, seat: Seat, embedded: Embedded | None
+    ) -> None:
         self._config, self._rank, self._seat = config, rank, seat
         self._address = ray.util.get_node_ip_address()
         # Ray shows an actor only its own GPU.
         self._device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
-        if home:
-            os.environ["HOME"] = home
+        self._embedded = embedded
+        if embedded:
+            os.environ["HOME"] = str(embedded.user_home)
         node = next(node for node in ray.nodes() if node["NodeID"] == seat.node)
         cores = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
         torch.set_num_threads(max(cores // seat.neighbours, 1))
@@ -57,14 +64,16 @@ class Worker:
     def convert(self, file: TextFile, encoder: Encoder, cache: Path) -> Source:
         return file.convert(encoder, cache)
 
-    def open_rendezvous(self) -> tuple[str, int]:
-        """Listen on the node's own address. Left to itself, torch would listen on all."""
+    def open_rendezvous(self) -> Rendezvous:
+        if self._embedded:
+            return self._embedded.rendezvous  # torch's TCP store would query the name server
+        # Left to itself, torch would listen on every address of the node.
         family = socket.AF_INET6 if ip_address(self._address).version == 6 else socket.AF_INET
         self._listener = socket.create_server((self._address, 0), family=family)
         return self._listener.getsockname()[:2]
 
     def build(
-        self, config: Config, plan: Plan, splits: Splits, rendezvous: tuple[str, int] | None
+        self, config: Config, plan: Plan, splits: Splits, rendezvous: Rendezvous | None
     ) -> None:
         size = len(plan.machines)
         if self._device.type == "cuda":
@@ -82,7 +91,7 @@ class Worker:
     def save(self, folder: Path) -> list[Chunk]:
         return self._trainer.save(folder)
 
-    def _join(self, rendezvous: tuple[str, int], size: int) -> None:
+    def _join(self, rendezvous: Rendezvous, size: int) -> None:
         # Gloo would go by the host name, which often resolves to an address that no peer can reach.
         for interface, addresses in psutil.net_if_addrs().items():
             if any(entry.address == self._address for entry in addresses):
@@ -94,10 +103,13 @@ class Worker:
             os.environ["NCCL_HOSTID"] = f"shardline-{self._rank}"
 
         timeout = timedelta(seconds=self._config.timeout_seconds)
-        listener = self._listener.detach() if self._rank == 0 else None
-        store = dist.TCPStore(
-            *rendezvous, size, self._rank == 0, timeout, master_listen_fd=listener
-        )
+        store: dist.Store
+        if isinstance(rendezvous, Path):
+            store = dist.FileStore(str(rendezvous), size)
+        else:
+            host = self._rank == 0
+            listener = self._listener.detach() if host else None
+            store = dist.TCPStore(*rendezvous, size, host, timeout, master_listen_fd=listener)
         on_gpu = self._device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",

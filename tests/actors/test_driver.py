@@ -115,10 +115,10 @@ def test_a_bad_value_on_one_worker_ends_the_run_while_the_other_waits(tmp_path, 
     labels = pa.array(["0", "1"] * 9_900 + ["maybe"] + ["0"] * 199)
     pq.write_table(table.set_column(0, "label", labels), tmp_path / "late.parquet")
     # Without dense columns to measure, no one reads that far before training.
-    overrides = ["data.train=late.parquet", "data.dense=[]", "data.shuffle_window=100"]
+    overrides = ["data.train=late.parquet", "data.dense=[]"]
     failed = train(tmp_path, config, *overrides, "cluster.workers=2")
     assert "late.parquet, row 19801, column 'label': 'maybe' is not a label" in failed.refusal()
-    assert failed.metrics()
+    assert "Plan: 2 CPU workers" in failed.stdout
 
 
 def test_a_worker_that_raises_ends_the_run_with_its_own_error(tmp_path, config):

@@ -1,5 +1,6 @@
 """Asks TorchRec's planner for a plan. This is the only module that imports TorchRec."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,9 @@ _OPTIMIZERS = {
     "rowwise_adagrad": RowWiseAdagrad,
     "adam": torch.optim.Adam,
 }
+
+# The planner warns of this for every data-parallel table, which rightly has none.
+logging.getLogger().addFilter(lambda record: "Sharding spec not found" not in str(record.msg))
 
 
 class _Sharder(EmbeddingBagCollectionSharder):
