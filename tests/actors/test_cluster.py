@@ -1,7 +1,6 @@
 """The embedded cluster stays on the machine and ends with the run; a job joins its cluster."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -44,7 +43,7 @@ def test_the_embedded_cluster_keeps_to_loopback_and_ends_on_ctrl_c(tmp_path, con
     assert [s for s in sockets if not all(is_loopback(a.ip) for a in (s.laddr, s.raddr) if a)] == []
     assert (stopped.code, stopped.stderr) == (130, "")
     assert [process for process in family if process.is_running()] == []
-    assert not {".ray", "ray_bootstrap_config.yaml"} & set(os.listdir(tmp_path / "home"))
+    assert list((tmp_path / "home").glob("*ray*")) == []
 
 
 def test_ctrl_c_while_the_cluster_starts_leaves_no_process(tmp_path, config):
@@ -86,6 +85,7 @@ def head(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray looks for cloud metadata
     env = environment(home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     env["RAY_AUTH_TOKEN"] = "a-token-for-this-test"
+    env["RES_OPTIONS"] = "attempts:0"  # or torch's TCP store asks the name server about loopback
     port, jobs, agent, client = free_ports(4)
     command = ["ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0"]
     command += [f"--port={port}", f"--dashboard-port={jobs}", "--node-ip-address=127.0.0.1"]
