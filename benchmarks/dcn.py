@@ -93,15 +93,15 @@ def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) ->
 
 
 def _print_table(ours: Measurement, peers: list[Measurement], batch_size: int) -> None:
-    print("| | ms a step (range) | samples/s | GPU busy, ms | loss, first epoch | last epoch |")
-    print("|---|---|---|---|---|---|")
+    print("| | ms a step (range) | samples/s | GPU busy, ms | loss in each epoch |")
+    print("|---|---|---|---|---|")
     peers = sorted(peers, key=lambda peer: peer.step)
     for side in (ours, *peers):
         step = f"{side.step:.2f} ({min(side.timed):.2f} to {max(side.timed):.2f})"
         busy = "" if side.gpu_busy is None else f"{side.gpu_busy:.2f}"
-        speed, losses = 1000 * batch_size / side.step, side.losses
+        losses = " ".join(f"{loss:.4f}" for loss in side.losses)
         print(
-            f"| {side.name} | {step} | {speed:,.0f} | {busy} | {losses[0]:.4f} | {losses[-1]:.4f} |"
+            f"| {side.name} | {step} | {1000 * batch_size / side.step:,.0f} | {busy} | {losses} |"
         )
     print(f"\nShardline is {peers[0].step / ours.step:.2f} times as fast as the fastest peer.")
 
