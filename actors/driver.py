@@ -10,7 +10,7 @@ from actors.terminal import Terminal, figure
 from actors.tracking import track
 from trainer.checkpoint.commit import save_checkpoint
 from trainer.config import Config
-from trainer.data.dataset import find_files
+from trainer.data.dataset import assemble, find_files, unseekable
 from trainer.data.encoder import Encoder
 from trainer.data.generate import best_auc, generate
 from trainer.data.order import Order
@@ -34,8 +34,9 @@ def train(config: Config) -> None:
         config = config.model_copy(update={"cluster": workers.config})
         folder.write_config(config)
         workers.check_shared(folder.config)
-        terminal.files(files)
-        splits = Splits.measure(config, workers.convert(files, encoder, folder.cache))
+        terminal.converting(len(waiting := unseekable(files)))
+        converted = workers.convert(waiting, encoder, folder.cache)
+        splits = Splits.measure(config, assemble(files, converted))
 
         plan = make_plan(config, workers.describe(), splits.bag_lengths)
         folder.write_plan(plan)

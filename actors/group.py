@@ -18,10 +18,10 @@ from actors import cluster, placement
 from actors.worker import Worker
 from trainer.checkpoint.manifest import Chunk
 from trainer.config import ClusterConfig, Config
-from trainer.data.dataset import Dataset, File
+from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
+from trainer.data.parquet import Source
 from trainer.data.splits import Splits
-from trainer.data.text import TextFile
 from trainer.embeddings.plan import Machine, Plan
 from trainer.errors import RunError, UserError
 from trainer.meter import Report
@@ -56,20 +56,13 @@ class Workers:
     def check_shared(self, path: Path) -> None:
         self._each("check_shared", path)
 
-    def convert(
-        self, files: dict[str, list[File]], encoder: Encoder, cache: Path
-    ) -> dict[str, Dataset]:
-        """Deal the text files out for conversion, and return each split's data set."""
-        texts = {f.path: f for split in files.values() for f in split if isinstance(f, TextFile)}
+    def convert(self, files: list[File], encoder: Encoder, cache: Path) -> dict[str, Source]:
+        """Deal the files out for conversion, and return the converted form of each path."""
         calls = {
             actor.convert.remote(file, encoder, cache): rank
-            for file, (rank, actor) in zip(texts.values(), cycle(enumerate(self._actors)))
+            for file, (rank, actor) in zip(files, cycle(enumerate(self._actors)))
         }
-        converted = dict(zip(texts, self._gather(calls), strict=True))
-        return {
-            split: Dataset(converted[f.path] if isinstance(f, TextFile) else f for f in listed)
-            for split, listed in files.items()
-        }
+        return dict(zip((file.path for file in files), self._gather(calls), strict=True))
 
     def build(self, config: Config, plan: Plan, splits: Splits) -> None:
         rendezvous = None

@@ -24,8 +24,8 @@ def with_absolute_paths(config: Config) -> Config:
     folder = config.run.dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     data: dict[str, Any] = {s: list(map(absolute, getattr(config.data, s))) for s in SPLITS}
     if config.data.cache_dir:
-        data["cache_dir"] = str(base / Path(config.data.cache_dir).expanduser())
-    run = config.run.model_copy(update={"dir": str(base / Path(folder).expanduser())})
+        data["cache_dir"] = absolute(config.data.cache_dir, base)
+    run = config.run.model_copy(update={"dir": absolute(folder, base)})
     return config.model_copy(update={"run": run, "data": config.data.model_copy(update=data)})
 
 
@@ -37,7 +37,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.generated = self.path / "generated"
-        self.own_cache = self.path / "text-cache"
+        self.own_cache = self.path / "cache"
         self.cache = Path(config.data.cache_dir or self.own_cache)
         if committed(self.checkpoints):
             raise UserError(

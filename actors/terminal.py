@@ -8,8 +8,6 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from trainer.data.dataset import File
-from trainer.data.text import TextFile
 from trainer.embeddings.plan import Plan
 
 _NAMES = {"auc": "AUC", "logloss": "log loss", "normalized_entropy": "NE"}
@@ -23,9 +21,9 @@ class Terminal:
     def say(self, text: str) -> None:
         self._console.print(text)
 
-    def files(self, files: dict[str, list[File]]) -> None:
-        if count := sum(isinstance(file, TextFile) for split in files.values() for file in split):
-            self.say(f"Converting {count} text file{'s' * (count > 1)} to a columnar form.")
+    def converting(self, files: int) -> None:
+        if files:
+            self.say(f"Converting {files} file{'s' * (files > 1)} for reading in parallel.")
 
     def plan(self, plan: Plan, compiled: bool) -> None:
         count, device = len(plan.machines), "GPU" if plan.machines[0].device == "cuda" else "CPU"

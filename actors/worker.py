@@ -17,10 +17,11 @@ from actors.cluster import Embedded
 from actors.placement import Seat
 from trainer.checkpoint.manifest import Chunk
 from trainer.config import ClusterConfig, Config
+from trainer.data.cache import convert
+from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
 from trainer.data.parquet import Source
 from trainer.data.splits import Splits
-from trainer.data.text import TextFile
 from trainer.embeddings.plan import Machine, Plan
 from trainer.errors import UserError
 from trainer.meter import Report
@@ -61,8 +62,8 @@ class Worker:
                 "Choose a folder that all nodes share."
             )
 
-    def convert(self, file: TextFile, encoder: Encoder, cache: Path) -> Source:
-        return file.convert(encoder, cache)
+    def convert(self, file: File, encoder: Encoder, cache: Path) -> Source:
+        return convert(file, encoder, cache)
 
     def open_rendezvous(self) -> Rendezvous:
         if self._embedded:

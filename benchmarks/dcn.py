@@ -19,10 +19,10 @@ from benchmarks import command, stock
 from benchmarks.measurement import Measurement
 from launch.config_file import load_config
 from trainer.config import Config
-from trainer.data import parquet
 from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
 from trainer.data.order import Order
+from trainer.data.parquet import Source
 from trainer.data.reader import Reader
 
 EPOCHS, EPOCH_STEPS = 5, 64
@@ -70,7 +70,7 @@ def main() -> None:
 def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) -> list[Measurement]:
     on_gpu = config.cluster.device == "cuda"
     device, encoder = torch.device("cuda:0" if on_gpu else "cpu"), Encoder.of(config)
-    dataset = Dataset([parquet.inspect(str(data), encoder)])
+    dataset = Dataset([Source(str(data), EPOCH_STEPS * config.train.batch_size)])
     order = Order.for_training(config, dataset.rows)
     ours = list(Reader(dataset, order, encoder, None, pinned=on_gpu).epoch(0))
     batches = [stock.stock_batch(config, batch) for batch in ours]

@@ -20,8 +20,8 @@ from trainer.data.files import reading
 from trainer.errors import UserError
 
 LIKED, HISTORY = 8, 20
-RATING = re.compile(r"(\d+)::(\d+)::(\d+)::(\d+)")  # user, movie, rating, time
-MOVIE = re.compile(r"(\d+)::.*?(?:\((\d{4})\))?::([^:]*)")  # movie, title (year), genres
+RATING = re.compile(r"(\d+)::(\d+)::(\d|10)::(\d+)")  # user, movie, rating, time
+MOVIE = re.compile(r"(\d+)::.*?(?:\((\d{4})\)\s*)?::([^:]*)")  # movie, title (year), genres
 SCHEMA = pa.schema(
     {
         "label": pa.int8(),
@@ -40,6 +40,8 @@ SCHEMA = pa.schema(
 def prepare(ratings: Path, movies: Path, output: Path) -> None:
     """Split by time, 80/10/10, so that the model is judged on its future."""
     table = pa.Table.from_pylist(list(_samples(ratings, movies)), SCHEMA)
+    if not table:
+        raise UserError(f"{ratings} holds no ratings.")
     cuts = [0, len(table) * 8 // 10, len(table) * 9 // 10, len(table)]
     output.mkdir(parents=True, exist_ok=True)
     for split, start, stop in zip(("train", "valid", "test"), cuts, cuts[1:], strict=False):
@@ -96,7 +98,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("data/movietweetings"))
     try:
         prepare(**vars(parser.parse_args()))
-    except UserError as error:
+    except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
 

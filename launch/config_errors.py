@@ -27,7 +27,10 @@ def _sentence(detail: ErrorDetails) -> str:
     key, given, context = ".".join(path), detail["input"], detail.get("ctx", {})
     match detail["type"]:
         case "value_error":
-            return str(context["error"])
+            # A section's own checks name their keys.
+            return (
+                str(context["error"]) if isinstance(given, dict) else f"{key}: {context['error']}"
+            )
         case "missing":
             return f"{key} is missing. Add it."
         case "extra_forbidden":

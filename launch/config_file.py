@@ -29,11 +29,13 @@ class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if str(key.value) in seen:
                 problem = f"{key.value!r} is given twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
+            if key.value == "separator" and value.value in ("", "~"):
+                value.tag, value.value = self.DEFAULT_SCALAR_TAG, ""  # an unquoted sign, not null
         return node
 
 
@@ -61,7 +63,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
 
 
 def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = Path(name)
     if path.is_file():
         return path
     folder = Path(configs.__file__).parent
@@ -76,7 +78,8 @@ def _parse(source: bytes | str, origin: str) -> Any:
         return yaml.load(source, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+        hint = " Put a value that starts with * in quotes." if "alias" in str(error) else ""
+        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{origin} is not a YAML text. Save it as UTF-8.") from None
 

@@ -3,13 +3,13 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from trainer.data.config import SPLITS, DataConfig
 from trainer.embeddings.config import Beta, FeatureConfig, SparseOptimizerConfig, TableConfig
 from trainer.errors import suggest
 from trainer.models.config import DcnV2Config, ModelConfig
-from trainer.section import Count, Positive, Section, Text
+from trainer.section import Count, Positive, Section, Text, without_nulls
 
 
 class RunConfig(Section):
@@ -64,8 +64,10 @@ class WandbConfig(Section):
 class Config(Section):
     run: RunConfig = RunConfig()
     data: DataConfig
-    tables: dict[Text, TableConfig] = Field(min_length=1)
-    features: dict[Text, FeatureConfig] = Field(min_length=1)
+    tables: Annotated[dict[Text, TableConfig], Field(min_length=1), BeforeValidator(without_nulls)]
+    features: Annotated[
+        dict[Text, FeatureConfig], Field(min_length=1), BeforeValidator(without_nulls)
+    ]
     model: ModelConfig = DcnV2Config()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

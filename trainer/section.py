@@ -7,14 +7,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
-def _expand_exponent(value: Any) -> Any:
+def _read_count(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}(\.\d{3})+", value):
+        raise ValueError(f"{value} is ambiguous. Write it without the point.")
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
         return Decimal(value)
     return value
 
 
 # A positive whole number, which may be written 2000000, 2_000_000 or 2e6.
-Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_expand_exponent)]
+Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_read_count)]
 Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 
@@ -22,6 +24,13 @@ Text = Annotated[str, Field(min_length=1)]
 def listed(value: Any) -> Any:
     """Let a single value stand for a list of one."""
     return [value] if isinstance(value, str) else value
+
+
+def without_nulls(entries: Any) -> Any:
+    """Let an override such as `features.age=null` take an entry away."""
+    if not isinstance(entries, dict):
+        return entries
+    return {name: entry for name, entry in entries.items() if entry is not None}
 
 
 class Section(BaseModel):

@@ -48,6 +48,11 @@ def test_null_and_empty_sections_mean_the_default(load):
     assert load("train.epochs=null", text=MINIMAL + "train: {epochs: 5}\nmodel:\n") == load()
 
 
+def test_null_takes_a_feature_away():
+    config = load_config("quickstart", ["features.site=null", "tables.site=null"])
+    assert list(config.features) == ["user", "item", "tags"]
+
+
 def test_names_that_yaml_would_take_for_other_things_stay_names(load):
     text = MINIMAL + "  no: {table: user}\n  010: {table: user}\n  geo.city: {table: user}\n"
     config = load("features.geo.city.pooling=mean", text=text)
@@ -83,6 +88,10 @@ def test_a_config_saved_on_windows_is_the_same(load, encoding):
         ("features.user_id.table=users", "there is no table 'users'. Did you mean 'user'?"),
         ("tables.item={rows: 1, dim: 1}", "tables.item: no feature uses it"),
         ("tables.user.rows=0", "tables.user.rows: input should be greater than 0"),
+        ("tables.user.rows=200.000", "tables.user.rows: 200.000 is ambiguous"),
+        ("features.user_id={table: user, separator: ~}", "separator is empty"),
+        ("features.user_id.separator=\u201c|\u201d", "curly quotes"),
+        ("features.user_id=null", "features: "),
         ("tables.user.dim=1.5", "tables.user.dim: input should be a valid integer"),
         ("tables.user.dim=2049", "less than or equal to 2048"),
         ("optimizer.sparse.lr=nan", "optimizer.sparse.lr: input should be a finite number"),

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.config import Config
-from trainer.data.dataset import Dataset, find_files
+from trainer.data.cache import convert
+from trainer.data.dataset import assemble, find_files, unseekable
 from trainer.data.encoder import Encoder
 from trainer.data.splits import Splits
-from trainer.data.text import TextFile
 
 
 def clicks(rows, seed=0):
@@ -80,16 +80,13 @@ def sharded(*types):
     return {name: {"sharding": types[i % len(types)]} for i, name in enumerate(names)}
 
 
-def load_splits(config, cache=None):
+def load_splits(config):
     encoder = Encoder.of(config)
-
-    def source(file):
-        if isinstance(file, TextFile):
-            return file.convert(encoder, cache or Path(file.path).parent / ".cache")
-        return file
-
     files = find_files(config.data, encoder)
-    return Splits.measure(config, {k: Dataset(map(source, found)) for k, found in files.items()})
+    converted = {
+        f.path: convert(f, encoder, Path(f.path).parent / ".cache") for f in unseekable(files)
+    }
+    return Splits.measure(config, assemble(files, converted))
 
 
 def read_all(config, split="train"):

@@ -34,20 +34,32 @@ class Dataset:
 
 
 def find_files(data: DataConfig, encoder: Encoder) -> dict[str, list[File]]:
-    """List each split's files that hold rows, having checked their columns and first rows."""
+    """List each split's files, having checked the columns of all and the split's first rows."""
 
     def inspect(path: str) -> File | None:
-        if not is_parquet(path, data.format):
-            return text.inspect(path, data.format, encoder)
-        source = parquet.inspect(path, encoder)
-        return source if source.rows else None
+        if is_parquet(path, data.format):
+            return parquet.inspect(path, encoder)
+        return text.inspect(path, data.format, encoder)
 
     found = {}
     with ThreadPoolExecutor(8) as pool:
         for split in SPLITS:
             if entries := getattr(data, split):
-                files = pool.map(inspect, expand(entries, f"data.{split}"))
-                found[split] = [file for file in files if file]
-                if not found[split]:
+                files = [f for f in pool.map(inspect, expand(entries, f"data.{split}")) if f]
+                if not any(len(samples) for file in files for samples in file.read(encoder)):
                     raise UserError(f"data.{split} is empty: {', '.join(entries)} has no rows.")
+                found[split] = files
     return found
+
+
+def unseekable(files: dict[str, list[File]]) -> list[File]:
+    """List, once each, the files that need converting before they can be read from any row."""
+    distinct = {file.path: file for split in files.values() for file in split}
+    return [file for file in distinct.values() if isinstance(file, TextFile) or not file.seekable]
+
+
+def assemble(files: dict[str, list[File]], converted: dict[str, Source]) -> dict[str, Dataset]:
+    """Make each split's data set, given the converted form of each unseekable file's path."""
+    sources = {f.path: f for split in files.values() for f in split if isinstance(f, Source)}
+    sources |= converted
+    return {split: Dataset(sources[f.path] for f in listed) for split, listed in files.items()}

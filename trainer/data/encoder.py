@@ -44,6 +44,11 @@ class Encoder:
         for key, name, _ in self._columns():
             matches = [column for column in header if column == name]
             matches = matches or [column for column in header if fold(column) == fold(name)]
+            if not matches and f"/{name}=" in path:
+                raise UserError(
+                    f"{path} has {name!r} only in its folder's name. Save the data without "
+                    "partitioning by that column."
+                )
             if not matches:
                 raise UserError(
                     f"{path} has no column {name!r}, which {key} names. {suggest(name, header)}"

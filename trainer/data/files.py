@@ -1,6 +1,7 @@
 """Finding and opening data files, on a disk or in an object store."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +14,10 @@ from pyarrow import fs
 from trainer.errors import UserError
 
 
-def absolute(entry: str) -> str:
+def absolute(entry: str, base: Path | None = None) -> str:
     """Make a location mean the same in a process with another working directory."""
-    return entry if "://" in entry else str(Path(entry).expanduser().absolute())
+    # Path.expanduser would raise on a name such as ~data.
+    return entry if "://" in entry else str((base or Path.cwd()) / os.path.expanduser(entry))  # noqa: PTH111
 
 
 def locate(path: str) -> tuple[fs.FileSystem, str]:
@@ -36,7 +38,7 @@ def reading(path: str) -> Iterator[None]:
     """Report a file that is missing, damaged or not of its format as the user's to mend."""
     try:
         yield
-    except (OSError, pa.ArrowInvalid) as error:
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise UserError(f"{path} cannot be read: {str(error).strip():.300}") from None
 
 
@@ -96,7 +98,7 @@ def is_parquet(path: str, declared: str | None) -> bool:
     if declared:
         return declared == "parquet"
     name = PurePosixPath(path.lower()).name.removesuffix(".gz")
-    if name.endswith((".parquet", ".parq", ".pq")):
+    if name.endswith((".parquet", ".parquet.gzip", ".parq", ".pq")):
         return True
     if name.endswith((".csv", ".tsv", ".txt")) or re.fullmatch(r"day_\d+", name):
         return False

@@ -9,10 +9,12 @@ from trainer.data.values import BadValue, as_numpy, plain, refuse, within_lists
 from trainer.embeddings.config import FeatureConfig, TableConfig
 
 _INTEGER = r"^-?(0|[1-9]\d*)(\.0+)?$"
-# How pandas and spreadsheets print a large float. Hexadecimal ids such as 12e45678 have no plus.
-_ROUNDED = r"^-?\d(\.\d+)?[eE]\+\d+$"
-_PRINTED_LIST = r"""^\[(\s*-?[\d.]+[,\s]|['"]).*\]$"""
-_LOST_DIGITS = "is a float too large to hold every digit of an id. Save ids as integers or text."
+# How programs print a large float. Hexadecimal ids such as 12e45678 have no point and no plus.
+_EXPONENT = r"^-?\d(\.\d+[eE]\+?|[eE]\+)\d+$"
+_PRINTED_LIST = r"""^(\[([-\d.\s]*|['"].*|.*,.*)\]|\{.*,.*\})$"""
+# How programs print booleans and nulls. NA and None stay ids, as they often are.
+_SPELLINGS = {"0": ["false"], "1": ["true"], "": ["null", "nan", "<na>", "\\n"]}
+_LOST_DIGITS = "is a large float, and may have lost digits. Save ids as integers or text."
 
 
 def bags(column: pa.Array, feature: FeatureConfig, table: TableConfig) -> pa.LargeListArray:
@@ -46,7 +48,7 @@ def _offsets(lengths: np.ndarray) -> np.ndarray:
 
 def _flatten(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Array]:
     if pa.types.is_string(column.type):
-        if pc.any(pc.starts_with(column, "[")).as_py():
+        if any(pc.starts_with(column, bracket).true_count for bracket in "[{"):
             refuse(
                 pc.match_substring_regex(column, _PRINTED_LIST),
                 column,
@@ -62,7 +64,7 @@ def _flatten(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Ar
 def _keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return an int64 key for each value, and whether the value is an id at all."""
     kind = ids.type
-    if pa.types.is_nested(kind):
+    if pa.types.is_nested(kind) or (pa.types.is_temporal(kind) and not pa.types.is_date(kind)):
         raise BadValue(0, f"a value of type {kind} is not an id. Use integers, strings or lists.")
     if pa.types.is_floating(kind):
         return _float_keys(ids)
@@ -70,6 +72,8 @@ def _keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
     if (pa.types.is_integer(kind) and not beyond_int64) or pa.types.is_boolean(kind):
         return as_numpy(ids.cast(pa.int64()), 0), as_numpy(ids.is_valid(), False)
 
+    if pa.types.is_decimal(kind):  # a zero with many places is printed as 0E-18
+        ids = pc.replace_substring_regex(ids.cast(pa.string()), r"^0E-\d+$", "0")
     try:
         coded = ids.cast(pa.string()).fill_null("").dictionary_encode()
     except pa.ArrowInvalid:
@@ -95,9 +99,10 @@ def _float_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 def _string_keys(strings: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
     texts = pc.utf8_trim_whitespace(strings)
-    for word, numeral in (("false", "0"), ("true", "1")):  # how a boolean column gets printed
-        texts = pc.if_else(pc.equal(pc.ascii_lower(texts), word), numeral, texts)
-    refuse(pc.match_substring_regex(texts, _ROUNDED), texts, _LOST_DIGITS)
+    lowered = pc.ascii_lower(texts)
+    for meaning, words in _SPELLINGS.items():
+        texts = pc.if_else(pc.is_in(lowered, pa.array(words)), meaning, texts)
+    refuse(pc.match_substring_regex(texts, _EXPONENT), texts, _LOST_DIGITS)
     present = as_numpy(pc.not_equal(texts, ""), False)
     integer = as_numpy(pc.match_substring_regex(texts, _INTEGER), False)
     if direct:

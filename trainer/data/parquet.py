@@ -1,8 +1,10 @@
 """Parquet files as sources of samples that can be read from any row."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,16 +13,22 @@ from trainer.data.encoder import Encoder
 from trainer.data.files import locate, reading
 
 PIECE_ROWS = 8192
+# A row is reached by decoding its row group from the start, which is too slow in a larger one.
+MAX_SEEKABLE_GROUP_ROWS = 2**22
 
 
 @dataclass(frozen=True)
 class Source:
     path: str
     rows: int
+    seekable: bool = True
     encoded: bool = False  # a cached copy that holds samples, not a user's columns
 
-    def read(self, encoder: Encoder, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+    def read(
+        self, encoder: Encoder, start: int = 0, stop: int | None = None
+    ) -> Iterator[pa.RecordBatch]:
         """Yield the samples of rows [start, stop), a small piece at a time."""
+        stop = self.rows if stop is None else stop
         with _open(self.path) as file:
             if self.encoded:
                 for _, piece in _pieces(file, encoder.schema.names, start, stop):
@@ -31,24 +39,23 @@ class Source:
                 yield encoder.encode(piece, names, self.path, row)
 
 
-def inspect(path: str, encoder: Encoder) -> Source:
-    """Count a file's rows, and refuse at once the faults that its footer gives away."""
+def inspect(path: str, encoder: Encoder) -> Source | None:
+    """Check a file's columns, and refuse the faults that its footer gives away. None: no rows."""
     with _open(path) as file:
-        source = Source(path, file.metadata.num_rows)
-        if source.rows == 0:
-            return source
+        if file.metadata.num_rows == 0:
+            return None
         names = encoder.locate(file.schema_arrow.names, path)
-        highest = {names[name]: t.rows - 1 for name, _, t in encoder.features if t.ids == "direct"}
-        label = names[encoder.label]
-        suspects = [
-            (start, start + group.num_rows)
-            for _, start, group in _row_groups(file)
-            if _suspect(group, label, highest | {label: 1})
-        ]
-    # Reading the rows raises the error that names the row. The first row checks the types.
-    for start, stop in [(0, 1), *suspects[:1]]:
-        for _ in source.read(encoder, start, stop):
-            pass
+        groups, starts = _row_groups(file)
+    seekable = max(group.num_rows for group in groups) <= MAX_SEEKABLE_GROUP_ROWS
+    source = Source(path, starts[-1], seekable)
+
+    label = names[encoder.label]
+    highest = {names[name]: t.rows - 1 for name, _, t in encoder.features if t.ids == "direct"}
+    for index, group in enumerate(groups):
+        if _suspect(group, label, highest | {label: 1}):
+            # Reading the rows raises the error that names the row.
+            for _ in source.read(encoder, starts[index], starts[index + 1]):
+                pass
     return source
 
 
@@ -74,25 +81,23 @@ def _open(path: str) -> Iterator[pq.ParquetFile]:
             yield pq.ParquetFile(handle, buffer_size=2**18, pre_buffer=False)
 
 
-def _row_groups(file: pq.ParquetFile) -> Iterator[tuple[int, int, pq.RowGroupMetaData]]:
-    start, metadata = 0, file.metadata
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        yield index, start, group
-        start += group.num_rows
+def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[int]]:
+    """Return the groups, and the number of each one's first row followed by the file's length."""
+    groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+    return groups, [0, *accumulate(group.num_rows for group in groups)]
 
 
 def _pieces(
     file: pq.ParquetFile, columns: list[str], start: int, stop: int
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yield rows [start, stop) in pieces, each with the number of its first row."""
-    for index, row, group in _row_groups(file):
-        if row + group.num_rows <= start:
-            continue
-        for piece in file.iter_batches(PIECE_ROWS, [index], columns, use_threads=False):
-            first, last = max(start, row), min(stop, row + len(piece))
-            if first < last:
-                yield first, piece.slice(first - row, last - first)
-            row += len(piece)
-            if row >= stop:
-                return
+    _, starts = _row_groups(file)
+    groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+    row = starts[groups.start]
+    for piece in file.iter_batches(PIECE_ROWS, list(groups), columns, use_threads=False):
+        first, last = max(start, row), min(stop, row + len(piece))
+        if first < last:
+            yield first, piece.slice(first - row, last - first)
+        row += len(piece)
+        if row >= stop:
+            return

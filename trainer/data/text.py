@@ -1,30 +1,27 @@
-"""CSV and Criteo text. A file is converted once to Parquet, which can be read from any row."""
+"""CSV and Criteo text as samples."""
 
 import csv
-import hashlib
 import io
-import uuid
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
-from pathlib import Path
+from functools import partial, reduce
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
-import pyarrow.parquet as pq
 
 from trainer.data.encoder import Encoder, fold
 from trainer.data.files import locate, reading
-from trainer.data.parquet import Source
-from trainer.data.recut import recut
 from trainer.data.values import blaming, refuse
 from trainer.errors import UserError
 
 CRITEO_COLUMNS = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 BLOCK_BYTES = 2**22  # also the longest line
-CACHE_VERSION = 1
-CACHE_GROUP_ROWS = 65_536
+DELIMITERS = ",;\t|"
+
+_OPEN_QUOTE = "Is a closing quote missing?"
 
 
 @dataclass(frozen=True)
@@ -65,54 +62,31 @@ class TextFile:
         with reading(self.path), _open(self.path) as stream:
             try:
                 for raw in arrow_csv.open_csv(stream, reader, parser, converter):
+                    if has_header:
+                        self._check_quotes(raw, row)
                     yield self._encode(raw, encoder, names, row)
                     row += len(raw)
             except pa.ArrowInvalid as error:
-                if misshapen:
-                    raise UserError(self._describe(misshapen[0])) from None
-                if "UTF8" in str(error):
-                    raise UserError(f"{self.path} is not UTF-8. Save it as UTF-8.") from None
-                raise
+                raise UserError(self._explain(error, misshapen, row)) from None
 
-    def convert(self, encoder: Encoder, cache: Path) -> Source:
-        """Return the file's cached samples, making them first if need be."""
-        with reading(self.path):
-            system, inner = locate(self.path)
-            info = system.get_file_info(inner)
-        features = [
-            (name, feature.separator, feature.max_length, table.rows, table.ids)
-            for name, feature, table in encoder.features
-        ]
-        key = (
-            CACHE_VERSION,
-            self,
-            info.size,
-            info.mtime_ns,
-            encoder.label,
-            encoder.dense,
-            features,
-        )
-        target = cache / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.parquet"
-        if not target.exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            partial = target.with_suffix(f".{uuid.uuid4().hex}.partial")
-            try:
-                with pq.ParquetWriter(partial, encoder.schema, use_dictionary=False) as writer:
-                    for samples in recut(self.read(encoder), CACHE_GROUP_ROWS):
-                        writer.write_batch(samples)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
-        return Source(str(target), pq.read_metadata(target).num_rows, encoded=True)
+    def _check_quotes(self, raw: pa.RecordBatch, first_row: int) -> None:
+        """A stray quote swallows the rows after it. Real text of several lines holds no labels."""
+        edge = f"[{re.escape(self.delimiter)}\r\n]"
+        label = f"(?i){edge} *([01](\\.0+)?|true|false) *({edge}|$)"
+        for name, cells in zip(self.header, raw.columns, strict=True):
+            with blaming(self.path, first_row, name):
+                if (broken := pc.match_substring(cells, "\n")).true_count:
+                    fields = pc.count_substring(cells, self.delimiter)
+                    wide = pc.greater_equal(fields, len(self.header) - 1)
+                    rows = reduce(pc.and_, (broken, wide, pc.match_substring_regex(cells, label)))
+                    refuse(rows, cells, f"seems to hold whole rows. {_OPEN_QUOTE}")
+                if cells.type == pa.string() and pc.starts_with(cells, " ").true_count:
+                    spaced = pc.match_substring_regex(cells, '^ +".*"$')
+                    refuse(spaced, cells, "has a space before its quote. Remove the space.")
 
     def _encode(
         self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
     ) -> pa.RecordBatch:
-        if self.skip_lines:
-            for column in names.values():
-                with blaming(self.path, first_row, column):
-                    problem = "spans several lines. Is a closing quote missing?"
-                    refuse(pc.match_substring(raw[column], "\n"), raw[column], problem)
         # Spreadsheets save empty rows as bare delimiters. They go last, to keep rows' numbers.
         empty = reduce(pc.and_, (pc.equal(pc.binary_length(column), 0) for column in raw.columns))
         label = names[encoder.label]
@@ -120,43 +94,44 @@ class TextFile:
         samples = encoder.encode(raw, names, self.path, first_row)
         return samples.filter(pc.invert(empty)) if empty.true_count else samples
 
-    def _describe(self, row: arrow_csv.InvalidRow) -> str:
-        expected = "the header has" if self.skip_lines else "Criteo's format has"
-        return (
-            f"{self.path}, row {row.number - self.skip_lines}: it has {row.actual_columns} "
-            f"fields, but {expected} {row.expected_columns}. Mend or remove it: {row.text!r:.80}"
-        )
+    def _explain(self, error: Exception, misshapen: list[arrow_csv.InvalidRow], rows: int) -> str:
+        for row in misshapen:
+            expected = "the header has" if self.skip_lines else "Criteo's format has"
+            remedy = 'Write a quote as "", not \\"' if '\\"' in row.text else "Mend or remove it"
+            return (
+                f"{self.path}, row {row.number - self.skip_lines}: it has {row.actual_columns} "
+                f"fields, but {expected} {row.expected_columns}. {remedy}: {row.text!r:.80}"
+            )
+        if "UTF8" in str(error):
+            return f"{self.path} is not UTF-8. Save it as UTF-8."
+        if "straddl" in str(error):
+            return f"{self.path}, after row {rows}: a row is over 4 MiB, the limit. {_OPEN_QUOTE}"
+        return f"{self.path} cannot be read: {error}"
 
 
 def inspect(path: str, declared: str | None, encoder: Encoder) -> TextFile | None:
-    """Read a file's header and check its first rows. Return None if it has no rows."""
+    """Read a file's header and check its columns. Return None if it has no rows."""
     with reading(path), _open(path) as stream:
-        head = stream.read(BLOCK_BYTES).decode("utf-8-sig", errors="replace")
-    if "\0" in head:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8, or set data.format.")
-    lines = ((n, line) for n, line in enumerate(io.StringIO(head, newline=""), 1) if line.strip())
-    number, first = next(lines, (0, ""))
-    if not first:
+        text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
+        numbered = enumerate(iter(partial(text.readline, BLOCK_BYTES), ""), 1)
+        lines = list(islice(((number, line) for number, line in numbered if line.strip()), 2))
+    if not lines:
         return None
-    file = _with_header(path, first, number, encoder.label) if declared != "criteo" else None
-    if file is None and (declared == "criteo" or (not declared and _is_criteo(first))):
-        file = TextFile(path, CRITEO_COLUMNS, "\t", 0)
-    if file is None:
-        delimiter = max(",;\t|", key=first.count)
-        file = TextFile(path, _fields(first, delimiter), delimiter, number)
-    encoder.locate(file.header, path)
-    if file.skip_lines and next(lines, None) is None:
-        return None
-    return file if any(map(len, file.read(encoder))) else None
+    number, first = lines[0]
+    if "\0" in first:
+        raise UserError(
+            f"{path} is not UTF-8 text. Save it as UTF-8, or end its name in .gz if it is gzipped."
+        )
 
-
-def _with_header(path: str, line: str, number: int, label: str) -> TextFile | None:
-    """The delimiter is the one that makes the label a column of the header."""
-    for delimiter in ",;\t|":
-        header = _fields(line, delimiter)
-        if fold(label) in map(fold, header):
-            return TextFile(path, header, delimiter, number)
-    return None
+    # The delimiter is the one that makes the label a column.
+    headers = {delimiter: _fields(first, delimiter) for delimiter in DELIMITERS}
+    labelled = [d for d, header in headers.items() if fold(encoder.label) in map(fold, header)]
+    if not labelled and (declared == "criteo" or (not declared and _is_criteo(first))):
+        encoder.locate(CRITEO_COLUMNS, path)
+        return TextFile(path, CRITEO_COLUMNS, "\t", 0)
+    delimiter = max(labelled or DELIMITERS, key=first.count)
+    encoder.locate(headers[delimiter], f"The header of {path} (line {number})")
+    return TextFile(path, headers[delimiter], delimiter, number) if len(lines) > 1 else None
 
 
 def _is_criteo(line: str) -> bool:

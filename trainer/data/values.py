@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from trainer.errors import UserError
 
-_GAPS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
+_GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 
 

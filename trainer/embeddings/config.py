@@ -2,12 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from trainer.section import Count, Positive, Section, Text
 
 Sharding = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _read_separator(text: str) -> str:
+    if len(text) > 2 and text[0] in "\u201c\u2018":
+        raise ValueError(f"{text} is in curly quotes. Use straight ones.")
+    return text.replace("\\t", "\t")
 
 
 class TableConfig(Section):
@@ -22,7 +28,7 @@ class TableConfig(Section):
 class FeatureConfig(Section):
     table: Text
     pooling: Literal["sum", "mean"] = "sum"
-    separator: Text | None = None
+    separator: Annotated[Text, AfterValidator(_read_separator)] | None = None
     max_length: Count | None = None
 
 

@@ -54,7 +54,12 @@ def expected(tmp_path):
     return samples(tmp_path / "clean.parquet")
 
 
+NOTED = (
+    'label,price,user,tags,slot,note\n1,1.5,007,"a|b,c",0,"Well, so, yes, no, or, not\n2,000 x"\n'
+    "0,,7,,9,\n1,-3e4,,12e45678,,\n"
+)
 TEXTS = {
+    "unused-text.csv": NOTED.encode(),
     "clean.csv": CSV.encode(),
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "WINDOWS.CSV": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -91,6 +96,19 @@ def test_folders_globs_uris_and_lists_give_the_same_samples(tmp_path, expected):
     assert samples(tmp_path / "my*" / "day=*" / "*.parquet") == expected
     assert samples(tmp_path / "**" / "part-?.parquet") == expected
     assert samples(folder, train=[str(folder / name) for name in parts]) == expected
+
+
+def test_a_huge_row_group_is_converted_like_text(tmp_path, expected, monkeypatch):
+    monkeypatch.setattr("trainer.data.parquet.MAX_SEEKABLE_GROUP_ROWS", 2)
+    (source,) = load_splits(config_for(tmp_path / "clean.parquet")).datasets["train"].sources
+    assert source.encoded
+    assert samples(tmp_path / "clean.parquet") == expected
+
+
+def test_a_broken_link_in_a_folder_is_not_skipped(tmp_path, expected):
+    (tmp_path / "moved.parquet").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(UserError, match=r"moved\.parquet cannot be read"):
+        samples(tmp_path)
 
 
 def test_a_relative_path_becomes_absolute(tmp_path, monkeypatch):
@@ -150,6 +168,10 @@ BAD_TEXTS = {
     "range.csv": (LONG + "0,1,2,3,10\n", "row 500004, column 'slot': '10' is out of range"),
     "fields.csv": (LONG + "0,1\n", "row 500004: it has 2 fields, but the header has 5"),
     "quote.csv": (CSV + '0,1,2,3,"4\n0,1,2,3,4\n', "row 4.*closing quote"),
+    "stray.csv": (NOTED.replace('\n2,000 x"', ""), "row 1, column 'note'.*closing quote"),
+    "endless.csv": (CSV + '0,1,2,3,"' + "x" * 10**7, "after row 3: a row is over 4 MiB"),
+    "spaced.csv": (CSV.replace("007", ' "007"'), "space before its quote"),
+    "title.csv": ("Clicks\n" + CSV, r"\(line 1\) has no column 'label'"),
     "only-empty-rows.csv": (CSV.splitlines()[0] + "\n,,,,\n", "data.train is empty"),
     "header-only.csv": (CSV.splitlines()[0], "data.train is empty"),
     "empty.csv": ("", "data.train is empty"),
@@ -193,9 +215,10 @@ def test_a_fault_deep_in_parquet_is_found_from_its_footer(tmp_path, column, valu
         (TABLE[:0], "data.train is empty"),
         (TABLE.drop_columns("price"), "no column 'price', which data.dense names"),
         (TABLE.set_column(1, "price", TABLE["tags"]), "type list.* is not a number"),
+        (TABLE.set_column(2, "user", [pa.array([1] * 3, pa.timestamp("ms"))]), "not an id"),
         (TABLE.set_column(2, "user", [[{"a": 1}] * 3]), "type struct.* is not an id"),
     ],
-    ids=["empty", "column", "list", "struct"],
+    ids=["empty", "column", "list", "time", "struct"],
 )
 def test_a_bad_parquet_file_is_refused_with_the_cause(tmp_path, table, message):
     pq.write_table(table, tmp_path / "bad.parquet")

@@ -99,6 +99,7 @@ def test_ids_that_only_look_like_numbers_are_text():
 def test_other_types_hash_as_a_text_file_would_spell_them():
     assert rows_of([2**64 - 1, 7], pa.uint64()) == rows_of([str(2**64 - 1), "7"])
     assert rows_of([datetime.date(2024, 1, 2)]) == rows_of(["2024-01-02"])
+    assert rows_of([Decimal(0)], pa.decimal128(38, 18)) == rows_of([0])
     assert rows_of([True, False]) == rows_of(["True", "false"]) == rows_of([1, 0])
 
 
@@ -109,6 +110,7 @@ def test_other_types_hash_as_a_text_file_would_spell_them():
         pa.array([None, None], pa.int64()),
         pa.array([float("nan"), None]),
         pa.array(["", " "]),
+        pa.array(["NULL", "\\N"]),
         pa.array([[], None]),
         pa.array([[None], [""]]),
     ],
@@ -130,11 +132,14 @@ def test_a_separator_makes_text_the_same_as_a_list():
 @pytest.mark.parametrize(
     ("values", "ids", "message"),
     [
-        ([1.0, 2.0**53 + 2], "hash", "too large"),
-        (pa.array([1, 2**25], pa.int32()).cast(pa.float32(), safe=False), "hash", "too large"),
-        ([1.0, float("inf")], "hash", "too large"),
-        (["1", "9007199254740994.0"], "hash", "too large"),
-        (["1", "1.23457E+15"], "hash", "too large"),
+        ([1.0, 2.0**53 + 2], "hash", "lost digits"),
+        (pa.array([1, 2**25], pa.int32()).cast(pa.float32(), safe=False), "hash", "lost digits"),
+        ([1.0, float("inf")], "hash", "lost digits"),
+        (["1", "9007199254740994.0"], "hash", "lost digits"),
+        (["1", "1.23457E+15"], "hash", "lost digits"),
+        (["1", "1.2345678E7"], "hash", "lost digits"),
+        (["(0, 18]", "[]"], "hash", "printed list"),
+        (["[not set]", "{1,2}"], "hash", "printed list"),
         ([1.0, 7.5], "hash", "not a whole number"),
         (["[deleted]", "[1, 2]"], "hash", "printed list"),
         (["a", "['a' 'b']"], "hash", "printed list"),
