@@ -5,6 +5,9 @@ import logging
 import os
 import secrets
 import signal
+import site
+import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -41,7 +44,8 @@ class Embedded:
 
 def address(config: ClusterConfig) -> str | None:
     """Return the cluster to join, if any. `ray job submit` sets RAY_ADDRESS."""
-    return config.address or os.environ.get("RAY_ADDRESS") or None
+    given = config.address or os.environ.get("RAY_ADDRESS")
+    return given if given not in ("", "local") else None
 
 
 def in_job() -> bool:
@@ -61,8 +65,11 @@ def _joined(address: str) -> Iterator[None]:
             "run there with `ray job submit`."
         )
     try:
+        host, _, port = address.rpartition(":")
+        if host:  # Ray itself would go on trying for a quarter of an hour
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+    except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(f"cluster.address: cannot join Ray at {address}. {error}") from None
     try:
         yield
@@ -94,6 +101,10 @@ def _embedded(workers: int) -> Iterator[Embedded]:
                 logging_level=logging.ERROR,
                 log_to_driver=False,
             )
+        # Ray's own handler aborts with a stack dump.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
         yield Embedded(Path.home(), Path(home, "rendezvous"))
 
 
@@ -101,6 +112,7 @@ def _embedded(workers: int) -> Iterator[Embedded]:
 def _home(folder: str) -> Iterator[None]:
     """Give the processes started meanwhile another home."""
     real = str(Path.home())
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()  # where `pip install --user` put Ray
     os.environ["HOME"] = folder
     try:
         yield

@@ -35,7 +35,12 @@ def start_workers(config: ClusterConfig) -> Iterator["Workers"]:
     with cluster.connect(config) as embedded:
         config = placement.resolve(config, int(ray.cluster_resources().get("GPU", 0)))
         needs = placement.bundle(config)
-        actor = ray.remote(num_cpus=needs["CPU"], num_gpus=needs.get("GPU", 0))(Worker)
+        actor = ray.remote(
+            num_cpus=needs["CPU"],
+            num_gpus=needs.get("GPU", 0),
+            # Threads that spin while they wait make a busy machine twenty times slower.
+            runtime_env={"env_vars": {"OMP_WAIT_POLICY": "PASSIVE"}},
+        )(Worker)
         with placement.reserve(config) as (group, seats):
             actors = [
                 actor.options(

@@ -37,7 +37,8 @@ class Worker:
         self, config: ClusterConfig, rank: int, seat: Seat, embedded: Embedded | None
     ) -> None:
         self._config, self._rank, self._seat = config, rank, seat
-        self._address = ray.util.get_node_ip_address()
+        # Ray's address for a node may be a host name.
+        self._address = str(socket.getaddrinfo(ray.util.get_node_ip_address(), None)[0][4][0])
         # Ray shows an actor only its own GPU.
         self._device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
         self._embedded = embedded

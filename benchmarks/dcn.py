@@ -6,7 +6,6 @@ python -m benchmarks.dcn [--stock PATTERN] [key.path=value ...]
 import argparse
 import fnmatch
 import gc
-import itertools
 import os
 import sys
 import tempfile
@@ -28,8 +27,10 @@ from trainer.data.reader import Reader
 EPOCHS, EPOCH_STEPS = 5, 64
 LOSS_TOLERANCE = 0.01
 VARIANTS = [
-    stock.Variant(*choice)
-    for choice in itertools.product(stock.PIPELINES, ("tf32", "bf16"), ("eager", "compiled"))
+    stock.Variant(pipeline, precision, mode)
+    for mode in ("eager", "compiled", "graphed")
+    for pipeline in stock.PIPELINES
+    for precision in ("tf32", "bf16")
 ]
 
 
@@ -44,6 +45,7 @@ def main() -> None:
         parser.error(f"--stock matches none of {', '.join(map(str, VARIANTS))}")
     batch_size = load_config(options.recipe, options.overrides).train.batch_size
     overrides = [
+        "wandb.mode=offline",
         *options.overrides,
         f"data.generate.train_rows={EPOCH_STEPS * batch_size}",
         f"train.epochs={EPOCHS}",
@@ -103,7 +105,9 @@ def _print_table(ours: Measurement, peers: list[Measurement], batch_size: int) -
         print(
             f"| {side.name} | {step} | {1000 * batch_size / side.step:,.0f} | {busy} | {losses} |"
         )
-    print(f"\nShardline is {peers[0].step / ours.step:.2f} times as fast as the fastest peer.")
+    print(f"\nThe fastest peer above takes {peers[0].step / ours.step:.2f} times as long a step.")
+    if busy_times := [peer.gpu_busy for peer in peers if peer.gpu_busy is not None]:
+        print(f"The least GPU-busy time is {min(busy_times) / ours.step:.2f} times our whole step.")
 
 
 if __name__ == "__main__":

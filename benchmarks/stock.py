@@ -41,7 +41,7 @@ PROFILED_STEPS = 10
 class Variant:
     pipeline: str
     precision: str  # tf32 or bf16
-    mode: str  # eager or compiled
+    mode: str  # eager, compiled, or graphed: compiled and replayed as CUDA graphs
 
     def __str__(self) -> str:
         return f"{self.pipeline}/{self.precision}/{self.mode}"
@@ -75,7 +75,7 @@ class _Model(nn.Module):
 
     def forward(self, batch: StockBatch) -> tuple[Tensor, Tensor]:
         loss = _loss(self.head, self._names, self.tables(batch.sparse_features), batch)
-        return loss, loss.detach()
+        return loss, loss.detach().clone()  # a graph's next replay overwrites its outputs
 
 
 def stock_batch(config: Config, batch: Batch) -> StockBatch:
@@ -130,8 +130,9 @@ def _pipeline(config: Config, variant: Variant, device: torch.device) -> Any:
     head: Any = _Head(dlrm, variant.precision == "bf16").to(device)
     _copy_dense_weights(build_model(config), head)
     optimizer = torch.optim.Adagrad(head.parameters(), dense.lr, eps=dense.eps)
-    if variant.mode == "compiled":
-        head = torch.compile(head, dynamic=False)
+    if variant.mode != "eager":
+        mode = "reduce-overhead" if variant.mode == "graphed" else "default"
+        head = torch.compile(head, dynamic=False, mode=mode)
 
     sharder = EmbeddingBagCollectionSharder(
         fused_params={

@@ -18,11 +18,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def ranks():
-    with Ranks("cpu", 3) as started:
+    with Ranks("cpu", 4) as started:
         yield started
 
 
 @pytest.fixture(scope="session")
 def gpu_ranks():
-    with Ranks("cuda", 2) as started:
+    with Ranks("cuda", 4) as started:
         yield started

@@ -59,6 +59,18 @@ def test_ctrl_c_while_the_cluster_starts_leaves_no_process(tmp_path, config):
     assert [process for process in family if process.is_running()] == []
 
 
+def test_sigterm_ends_the_run_quietly(tmp_path, config):
+    with training(
+        tmp_path, config, *ENDLESS, "cluster.workers=1", "cluster.address=local"
+    ) as running:
+        running.wait_for_training()
+        family = running.descendants()
+        running.process.terminate()
+        stopped = running.finish()
+    assert (stopped.code, stopped.stderr) == (143, "")
+    assert [process for process in family if process.is_running()] == []
+
+
 def test_a_killed_worker_ends_the_run_and_leaves_no_process(tmp_path, config):
     with training(tmp_path, config, *ENDLESS) as running:
         running.wait_for_training()
@@ -68,6 +80,13 @@ def test_a_killed_worker_ends_the_run_and_leaves_no_process(tmp_path, config):
     assert failed.code == 1
     assert "was lost" in failed.stderr
     assert [process for process in family if process.is_running()] == []
+
+
+def test_an_address_where_no_cluster_listens_is_refused(tmp_path, config):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        failed = train(tmp_path, config, f"cluster.address=127.0.0.1:{reserved.getsockname()[1]}")
+    assert "cannot join Ray at" in failed.refusal()
 
 
 def free_ports(count):

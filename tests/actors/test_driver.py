@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import struct
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from launch.config_file import load_config
-from tests.support.command import train, write_config
+from tests.support.command import ROOT, train, write_config
 from tests.support.plain import Plain
 from tests.support.samples import click_tree, clicks, load_splits, sharded, write_clicks
 from trainer.checkpoint.commit import committed
@@ -121,11 +122,25 @@ def test_a_bad_value_on_one_worker_ends_the_run_while_the_other_waits(tmp_path, 
     assert "Plan: 2 CPU workers" in failed.stdout
 
 
+FAULT = """
+def _fail_on_the_second_worker(self, values):
+    if self.rank == 1:
+        raise KeyError("a planted fault")
+    dist.all_reduce(values)
+
+Peers.all_reduce = _fail_on_the_second_worker
+"""
+
+
 def test_a_worker_that_raises_ends_the_run_with_its_own_error(tmp_path, config):
-    failed = train(tmp_path, config, "model.top=[1e16]")
+    # The working directory comes first on the path, for the driver and so for its workers.
+    shutil.copytree(ROOT / "trainer", tmp_path / "trainer")
+    with (tmp_path / "trainer" / "peers.py").open("a") as file:
+        file.write(FAULT)
+    failed = train(tmp_path, config, "cluster.workers=2", "cluster.timeout_seconds=1e5")
     assert failed.code == 1
-    assert "Worker 0 failed" in failed.stderr
-    assert "can't allocate memory" in failed.stderr
+    assert failed.stderr.startswith("Error: Worker 1 failed")
+    assert failed.stderr.endswith("KeyError: 'a planted fault'\n")
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(tmp_path, config):

@@ -64,5 +64,6 @@ def _changed_rows(
 
 def _write(path: Path, tensors: dict[str, Tensor]) -> None:
     save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private to its owner
     with path.open("rb") as file:
         os.fsync(file.fileno())

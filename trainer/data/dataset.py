@@ -1,6 +1,7 @@
 """The files of a split, as one sequence of samples."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
@@ -41,6 +42,10 @@ def find_files(data: DataConfig, encoder: Encoder) -> dict[str, list[File]]:
             return parquet.inspect(path, encoder)
         return text.inspect(path, data.format, encoder)
 
+    def check_labels(file: File) -> None:
+        if isinstance(file, Source):  # a text file is read whole before training anyway
+            deque(file.read(Encoder(encoder.label, (), ())), maxlen=0)
+
     found = {}
     with ThreadPoolExecutor(8) as pool:
         for split in SPLITS:
@@ -48,6 +53,8 @@ def find_files(data: DataConfig, encoder: Encoder) -> dict[str, list[File]]:
                 files = [f for f in pool.map(inspect, expand(entries, f"data.{split}")) if f]
                 if not any(len(samples) for file in files for samples in file.read(encoder)):
                     raise UserError(f"data.{split} is empty: {', '.join(entries)} has no rows.")
+                if split != "train":  # or a bad one would be met only after hours of training
+                    list(pool.map(check_labels, files))
                 found[split] = files
     return found
 

@@ -58,10 +58,10 @@ def expand(entries: list[str], key: str) -> list[str]:
 
 def _matches(system: fs.FileSystem, path: str) -> list[str]:
     kind = system.get_file_info(path).type
-    if kind == fs.FileType.File:
-        return [path]
     if kind == fs.FileType.Directory:
         return [file for child in _children(system, path) for file in _matches(system, child)]
+    if kind == fs.FileType.File or Path(path).is_symlink():
+        return [path]
     if not glob.has_magic(path):
         return []
     parts = PurePosixPath(path).parts
@@ -85,8 +85,11 @@ def _glob(system: fs.FileSystem, folder: str, parts: tuple[str, ...]) -> Iterato
 
 def _children(system: fs.FileSystem, folder: str) -> list[str]:
     """List a folder, without hidden files and Spark's markers such as _SUCCESS."""
-    infos = system.get_file_info(fs.FileSelector(folder))
-    return [info.path for info in infos if not info.base_name.startswith((".", "_"))]
+    if isinstance(system, fs.LocalFileSystem):  # pyarrow would leave out broken links
+        paths = list(map(str, Path(folder).iterdir()))
+    else:
+        paths = [info.path for info in system.get_file_info(fs.FileSelector(folder))]
+    return [path for path in paths if not PurePosixPath(path).name.startswith((".", "_"))]
 
 
 def _natural(path: str) -> list[str]:

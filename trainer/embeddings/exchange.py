@@ -1,6 +1,7 @@
 """Sends ids to the workers that hold their rows, and brings the summed bags back.
 
 Whatever the sharding types, a step makes four all-to-alls: lengths, ids, embeddings and gradients.
+Row shards on several nodes add the relay's.
 """
 
 from collections import Counter
@@ -14,6 +15,7 @@ from trainer.embeddings.fbgemm import ops
 from trainer.embeddings.jagged import Selection
 from trainer.embeddings.layout import Layout
 from trainer.embeddings.plan import Plan
+from trainer.embeddings.relay import Relay
 from trainer.peers import Peers
 
 
@@ -24,7 +26,7 @@ class Router:
         tables = [plan.tables[feature.table] for feature in config.features.values()]
         # Row shards are blocks of one size, but for the last.
         blocks = [len(table.shards[0].rows) for table in tables]
-        self._cut = [i for i, table in enumerate(tables) if table.shards[-1].rows.start > 0]
+        self._cut = [i for i, table in enumerate(tables) if table.cut_by_rows]
         self._buckets = max((len(tables[i].shards) for i in self._cut), default=0)
         self._block_sizes = torch.tensor([blocks[i] for i in self._cut], device=device)
         self._select_cut = Selection(self._cut, device)
@@ -61,7 +63,8 @@ class Exchange:
         self._lookups = [len(lookups) for lookups in layout.sharded]
         self._mine = mine = self._lookups[peers.rank]
         self._features = [lookup.feature for lookup in layout.sharded[peers.rank]]
-        self._pooled = [batch * sum(x.width for x in lookups) for lookups in layout.sharded]
+        self._pooled = [batch * sum(x.width for x in lookups) for lookups in layout.direct]
+        self._relay = Relay(layout, peers, batch) if layout.relayed else None
         self._pooled_here = [self._pooled[peers.rank]] * peers.size
         by_lookup = [worker * mine + i for i in range(mine) for worker in range(peers.size)]
         self._by_lookup = Selection(by_lookup, peers.device)
@@ -94,10 +97,21 @@ class Exchange:
         return lengths.view(self._mine, workers * self._batch), ids, counts
 
     def embeddings(self, pooled: Tensor) -> Tensor:
-        """[workers * batch, my width] -> each worker's [batch, its width], flat and end to end."""
-        return self._peers.all_to_all(pooled.flatten(), self._pooled_here, self._pooled)
+        """[workers * batch, my width] -> blocks [batch, width], flat and end to end.
+
+        There is a block from each worker, and then one from each node of the relay.
+        """
+        totals = None
+        if self._relay:
+            pooled, totals = self._relay.embeddings(pooled)
+        received = self._peers.all_to_all(pooled.flatten(), self._pooled_here, self._pooled)
+        return received if totals is None else torch.cat([received, totals])
 
     def gradients(self, gradient: Tensor) -> Tensor:
         """The way back of `embeddings`."""
-        returned = self._peers.all_to_all(gradient, self._pooled, self._pooled_here)
-        return returned.view(self._peers.size * self._batch, self._pooled_here[0] // self._batch)
+        direct, totals = gradient.tensor_split([sum(self._pooled)])
+        returned = self._peers.all_to_all(direct, self._pooled, self._pooled_here)
+        returned = returned.view(
+            self._peers.size * self._batch, self._pooled_here[0] // self._batch
+        )
+        return self._relay.gradients(returned, totals) if self._relay else returned

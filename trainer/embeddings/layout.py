@@ -1,10 +1,11 @@
 """What each worker looks up, and in which order. Every worker derives the same from the plan."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 from trainer.config import Config
 from trainer.embeddings.kernel import family
-from trainer.embeddings.plan import Plan, Shard, padded
+from trainer.embeddings.plan import Plan, Shard, node_size, padded
 
 
 class Lookup(NamedTuple):
@@ -16,6 +17,12 @@ class Lookup(NamedTuple):
     @property
     def width(self) -> int:
         return padded(len(self.shard.columns))
+
+
+def columns_of(among: list[Lookup], wanted: list[Lookup]) -> list[int]:
+    """Return the columns of `wanted`, where the lookups `among` lie side by side."""
+    starts = dict(zip(among, accumulate((x.width for x in among), initial=0), strict=False))
+    return [starts[lookup] + column for lookup in wanted for column in range(lookup.width)]
 
 
 class Layout:
@@ -40,3 +47,15 @@ class Layout:
         for lookups in self.sharded:
             lookups.sort(key=lambda lookup: family(config.optimizer.sparse, lookup.shard))
         self.replicated.sort(key=lambda lookup: len(lookup.shard.columns))
+
+        # Sums go straight to their sample's worker, unless a node can add its own up first.
+        self.node_size = node_size(plan.machines)
+        self.direct = self.sharded
+        self.relayed: list[list[Lookup]] = []  # for each node, one lookup of each such feature
+        cut = {name for name, table in plan.tables.items() if table.cut_by_rows}
+        if cut and 1 < self.node_size < len(plan.machines):
+            self.direct = [[x for x in mine if x.shard.table not in cut] for mine in self.sharded]
+            for first in range(0, len(plan.machines), self.node_size):
+                node = [x for mine in self.sharded[first : first + self.node_size] for x in mine]
+                by_feature = {x.feature: x for x in node if x.shard.table in cut}
+                self.relayed.append(list(by_feature.values()))

@@ -19,11 +19,12 @@ class Merge:
         dims = [config.tables[feature.table].dim for feature in features]
         *starts, self._width = accumulate(dims, initial=0)
         self._batch = batch
-        self._widths = [sum(lookup.width for lookup in lookups) for lookups in layout.sharded]
+        blocks = [*layout.direct, *layout.relayed]
+        self._widths = [sum(lookup.width for lookup in lookups) for lookups in blocks]
 
         # The output column of each looked-up column. Padding goes to a spare one past the end.
         targets = []
-        for lookup in (x for lookups in [*layout.sharded, layout.replicated] for x in lookups):
+        for lookup in (x for lookups in [*blocks, layout.replicated] for x in lookups):
             targets += [starts[lookup.feature] + column for column in lookup.shard.columns]
             targets += [self._width] * (lookup.width - len(lookup.shard.columns))
         self._in_order = targets == list(range(self._width))

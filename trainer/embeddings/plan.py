@@ -1,6 +1,9 @@
 """A plan: which rectangle of which table lives on which worker."""
 
 import json
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from trainer.embeddings.config import Sharding
@@ -24,6 +27,10 @@ class TablePlan:
     sharding: Sharding
     shards: tuple[Shard, ...]  # by row and then by column; under data_parallel, the replicas
 
+    @property
+    def cut_by_rows(self) -> bool:
+        return self.shards[-1].rows.start > 0
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -32,6 +39,11 @@ class Machine:
     node: str
     device: str  # cpu or cuda
     memory: int  # bytes: its share of the device's whole memory, whatever is free
+
+
+def node_size(machines: Sequence[Machine]) -> int:
+    """Return the workers of a node. With unequal nodes, runs of this many never span two."""
+    return math.gcd(*Counter(machine.node for machine in machines).values())
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Asks TorchRec's planner for a plan. This is the only module that imports TorchRec."""
 
 import logging
-import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
@@ -23,13 +21,15 @@ from torchrec.optim import RowWiseAdagrad
 from trainer.config import Config
 from trainer.data.reader import local_batch_size
 from trainer.embeddings.config import Sharding, TableConfig
-from trainer.embeddings.plan import Machine, Plan, Shard, TablePlan, padded
+from trainer.embeddings.plan import Machine, Plan, Shard, TablePlan, node_size, padded
 from trainer.errors import UserError
 
 # The rest of a worker's memory is for the dense model, its activations and the batches in flight.
 TABLE_SHARE = 0.85
 # Every step passes over the whole of a data-parallel table, so only small ones are made so unasked.
 MAX_AUTO_REPLICA_BYTES = 2**22
+# The temporaries of such a pass, which TorchRec does not count.
+REPLICA_COPIES = 5
 
 _OPTIMIZERS = {
     "sgd": torch.optim.SGD,
@@ -58,6 +58,10 @@ def make_plan(
         raise UserError(
             "optimizer.sparse.name: FBGEMM has adam only on a GPU. Use rowwise_adagrad or adagrad."
         )
+    replicated = [table for table in config.tables.values() if table.sharding == "data_parallel"]
+    memory -= sum(REPLICA_COPIES * 4 * table.rows * padded(table.dim) for table in replicated)
+    if memory <= 0:
+        raise UserError(_does_not_fit(config, workers, 0))
 
     # Users' names need not be valid names for a module.
     aliases = {name: f"table{index}" for index, name in enumerate(config.tables)}
@@ -65,8 +69,7 @@ def make_plan(
     planner = EmbeddingShardingPlanner(
         topology=Topology(
             world_size=workers,
-            # With unequal nodes, groups of this size still never span two of them.
-            local_world_size=math.gcd(*Counter(machine.node for machine in machines).values()),
+            local_world_size=node_size(machines),
             compute_device=device,
             hbm_cap=memory,
             ddr_cap=memory,

@@ -27,6 +27,7 @@ def test_only_touched_rows_are_stored_once_each_by_their_number(ranks, clicks_fi
     assert sorted(torch.cat([chunk["ids"] for chunk in chunks]).tolist()) == sorted(touched)
     assert all(chunk["sum"].shape == chunk["ids"].shape for chunk in chunks)
     assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
     assert (manifest.format, manifest.step) == (1, 17)
     assert manifest.scaling == load_splits(config).scaling
     assert read_dense(folder)["optimizer/top.head.weight/step"] == 17

@@ -209,6 +209,14 @@ def test_a_fault_deep_in_parquet_is_found_from_its_footer(tmp_path, column, valu
         find_files(config.data, Encoder.of(config))
 
 
+def test_a_bad_label_in_the_test_data_is_found_before_training(tmp_path, expected):
+    table = pa.concat_tables([TABLE] * 4000).set_column(0, "label", [[0.0, 1.0] * 5999 + [0.5, 1]])
+    pq.write_table(table, tmp_path / "test.parquet")
+    config = config_for(tmp_path / "clean.parquet", test=str(tmp_path / "test.parquet"))
+    with pytest.raises(UserError, match=r"row 11999, column 'label': 0\.5 is not a label"):
+        find_files(config.data, Encoder.of(config))
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [

@@ -67,6 +67,12 @@ def test_real_memory_and_optimizer_state_decide_what_fits(device):
         plan_for(config_of("adagrad", big=table), 1, device, memory=80 * GB)
 
 
+def test_a_replica_needs_room_for_its_whole_gradient():
+    config = config_of(big={"rows": 40_000_000, "dim": 128, "sharding": "data_parallel"})
+    with pytest.raises(UserError, match=r"tables\.big.*data_parallel"):
+        plan_for(config, 2, "cuda", memory=80 * GB)
+
+
 def test_adam_is_refused_on_a_cpu():
     with pytest.raises(UserError, match="adam only on a GPU"):
         plan_for(config_of("adam", t={"rows": 10, "dim": 4}), 1)
