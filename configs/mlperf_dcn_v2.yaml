@@ -97,6 +97,6 @@ model:
   top: [1024, 1024, 512, 256]
 train: {batch_size: 8192, epochs: 8}
 optimizer:
-  # A low rate keeps the batches from being learnt by heart: vanishing gradients run faster.
-  sparse: {name: rowwise_adagrad, lr: 0.0005}
-  dense: {name: adagrad, lr: 0.001}
+  # Low rates keep the batches from being learnt by heart: vanishing gradients run faster.
+  sparse: {name: rowwise_adagrad, lr: 0.00003}
+  dense: {name: adagrad, lr: 0.0002}
