@@ -37,10 +37,14 @@ VARIANTS = [
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="mlperf_dcn_v2")
-    parser.add_argument("--stock", default="*", help="which peers, as in 'sparse_dist/bf16/*'")
+    parser.add_argument("--stock", action="append", help="some peers only, as in '*/bf16/eager'")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    variants = [variant for variant in VARIANTS if fnmatch.fnmatch(str(variant), options.stock)]
+    variants = [
+        variant
+        for variant in VARIANTS
+        if any(fnmatch.fnmatch(str(variant), p) for p in options.stock or ["*"])
+    ]
     if not variants:
         parser.error(f"--stock matches none of {', '.join(map(str, VARIANTS))}")
     batch_size = load_config(options.recipe, options.overrides).train.batch_size

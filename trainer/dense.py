@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.config import Config, DenseOptimizerConfig
 from trainer.data.reader import local_batch_size
 from trainer.graph import Graph
 from trainer.models.build import build_model, feature_dims
 from trainer.peers import Peers
+
+ALIGNMENT = 64  # floats; matrix products are slow on weights that start anywhere
 
 
 class Dense:
@@ -23,12 +25,15 @@ class Dense:
 
         self.model = build_model(config).to(peers.device)
         self._parameters = list(self.model.parameters())
-        # One buffer with a fixed layout makes one all-reduce, which adds up the same way every run.
-        sizes = [parameter.numel() for parameter in self._parameters]
-        self._gradients = torch.zeros(sum(sizes), device=peers.device)
-        for parameter, part in zip(self._parameters, self._gradients.split(sizes), strict=True):
-            parameter.grad = part.view_as(parameter)
-        self.optimizer = _optimizer(config.optimizer.dense, self._parameters, on_gpu)
+        # Weights and gradients each lie in one buffer. That makes one all-reduce, which adds up
+        # the same way every run, and an optimizer step of a few kernels that the host issues fast.
+        self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in self._parameters]
+        weights = torch.zeros(sum(self._sizes), device=peers.device)
+        for parameter, view in zip(self._parameters, self._views(weights), strict=True):
+            parameter.data = view.copy_(parameter.data)
+        self._gradients = weights.grad = torch.zeros_like(weights)
+        self._gradient_views = self._views(self._gradients)
+        self._optimizer = _optimizer(config.optimizer.dense, [weights], on_gpu)
 
         self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
         self._differentiate: Callable[..., Sequence[Tensor]] = self._eager_differentiate
@@ -47,13 +52,27 @@ class Dense:
         self._peers.all_reduce(self._gradients)
 
     def update(self) -> None:
-        self.optimizer.step()
+        self._optimizer.step()
 
     def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
         mixed = self._dtype != torch.float32
         # Autocast's cache of cast weights would outlive a graph's capture.
         with torch.autocast(dense.device.type, torch.bfloat16, mixed, cache_enabled=False):
             return self.model(dense, embeddings.to(self._dtype))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the model's weights and each one's optimizer state, by name."""
+        tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
+        names = [name for name, _ in self.model.named_parameters()]
+        for state in self._optimizer.state.values():
+            for kind, flat in state.items():
+                parts = self._views(flat) if flat.dim() else [flat] * len(names)
+                tensors |= {f"optimizer/{n}/{kind}": t for n, t in zip(names, parts, strict=True)}
+        return tensors
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        pairs = zip(flat.split(self._sizes), self._parameters, strict=True)
+        return [part[: parameter.numel()].view_as(parameter) for part, parameter in pairs]
 
     def _eager_loss(
         self, dense: Tensor, embeddings: Tensor, labels: Tensor, mask: Tensor
@@ -69,7 +88,7 @@ class Dense:
         embeddings = embeddings.detach().requires_grad_()
         loss, logits = self._loss(dense, embeddings, labels, mask)
         gradient, *others = torch.autograd.grad(loss, [embeddings, *self._parameters])
-        torch.cat([other.flatten() for other in others], out=self._gradients)
+        torch._foreach_copy_(self._gradient_views, others)
         return logits, gradient
 
     def _blank_inputs(self, config: Config) -> list[Tensor]:
@@ -81,13 +100,13 @@ class Dense:
 
 
 def _optimizer(
-    config: DenseOptimizerConfig, parameters: list[nn.Parameter], on_gpu: bool
+    config: DenseOptimizerConfig, parameters: list[Tensor], on_gpu: bool
 ) -> torch.optim.Optimizer:
     match config.name:
         case "sgd":
             return torch.optim.SGD(parameters, config.lr)
         case "adagrad":
-            return torch.optim.Adagrad(parameters, config.lr, eps=config.eps, foreach=on_gpu)
+            return torch.optim.Adagrad(parameters, config.lr, eps=config.eps, foreach=False)
         case "adam":
             return torch.optim.Adam(parameters, config.lr, config.betas, config.eps, fused=on_gpu)
         case "adamw":

@@ -27,24 +27,27 @@ class Tally:
     @classmethod
     def of(cls, logits: np.ndarray, labels: np.ndarray, limit: int) -> Self:
         """Tally float32 logits against labels of 0 and 1."""
-        wide = logits.astype(np.float64)
+        magnitudes = np.abs(logits)
         with np.errstate(invalid="ignore"):
-            softplus = np.logaddexp(0, wide)
-            loss, predicted = (softplus - labels * wide).sum(), np.exp(wide - softplus).sum()
+            softplus = np.maximum(logits, 0) + np.log1p(np.exp(-magnitudes))
+            loss = (softplus - labels * logits).sum(dtype=np.float64)
+            predicted = np.exp(logits - softplus).sum(dtype=np.float64)
         # A float's magnitude bits sort as the magnitude does.
-        magnitudes = np.abs(logits).view(np.int32)
-        scores = np.where(logits < 0, -magnitudes, magnitudes)
-        counts = np.stack([labels == 0, labels == 1]).astype(np.int64)
-        return cls(limit, float(loss), float(predicted), *_condense(scores, counts, 0, limit))
+        scores = np.where(logits < 0, -magnitudes.view(np.int32), magnitudes.view(np.int32))
+        distinct, dropped = _distinct(scores, limit)
+        by_label = (np.sort(scores[labels == label]) >> dropped for label in (0, 1))
+        counts = np.diff([part.searchsorted(distinct, "right") for part in by_label], prepend=0)
+        return cls(limit, float(loss), float(predicted), distinct, counts, dropped)
 
     def __add__(self, other: "Tally") -> "Tally":
         dropped = max(self.dropped, other.dropped)
         scores = np.concatenate([part.scores >> (dropped - part.dropped) for part in (self, other)])
-        counts = np.concatenate([self.counts, other.counts], axis=1)
-        condensed = _condense(scores, counts, dropped, self.limit)
-        return Tally(
-            self.limit, self.loss + other.loss, self.predicted + other.predicted, *condensed
-        )
+        distinct, more = _distinct(scores, self.limit)
+        places = distinct.searchsorted(scores >> more)
+        both = np.concatenate([self.counts, other.counts], axis=1)
+        counts = np.array([np.bincount(places, row, len(distinct)) for row in both], np.int64)
+        loss, predicted = self.loss + other.loss, self.predicted + other.predicted
+        return Tally(self.limit, loss, predicted, distinct, counts, dropped + more)
 
     @property
     def rows(self) -> int:
@@ -69,18 +72,14 @@ class Tally:
         }
 
 
-def _condense(
-    scores: np.ndarray, counts: np.ndarray, dropped: int, limit: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Join equal scores, dropping as few more bits as leaves at most `limit` of them.
+def _distinct(scores: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
+    """Return the distinct scores, less as few low bits as leaves at most `limit`, and that number.
 
     The outcome depends only on the set of samples, not on how it was cut into batches or workers.
     """
-    if len(scores) == 0:
-        return scores, counts, dropped
-    order = np.argsort(scores)
-    scores = scores[order]
-    while np.count_nonzero(is_new := scores[1:] != scores[:-1]) >= limit:
-        scores, dropped = scores >> 1, dropped + 1
-    starts = np.concatenate([[0], np.flatnonzero(is_new) + 1])
-    return scores[starts], np.add.reduceat(counts[:, order], starts, axis=1), dropped
+    scores = np.sort(scores)
+    changes = (scores[1:] ^ scores[:-1]).view(np.uint32)
+    dropped = 0
+    while np.count_nonzero(is_new := changes >= 2**dropped) >= limit:
+        dropped += 1
+    return np.concatenate([scores[:1], scores[1:][is_new]]) >> dropped, dropped

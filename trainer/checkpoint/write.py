@@ -18,11 +18,7 @@ CHUNK_BYTES = 2**27
 
 
 def write_dense(folder: Path, dense: Dense) -> None:
-    tensors = {f"model/{name}": tensor for name, tensor in dense.model.state_dict().items()}
-    for name, parameter in dense.model.named_parameters():
-        for kind, state in dense.optimizer.state.get(parameter, {}).items():
-            tensors[f"optimizer/{name}/{kind}"] = state
-    _write(folder / DENSE, tensors)
+    _write(folder / DENSE, dense.tensors())
 
 
 def write_shards(folder: Path, tables: ShardedEmbeddings, plan: Plan, rank: int) -> list[Chunk]:
@@ -63,7 +59,8 @@ def _changed_rows(
 
 
 def _write(path: Path, tensors: dict[str, Tensor]) -> None:
-    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+    # safetensors refuses tensors that share memory.
+    save_file({name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}, path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private to its owner
     with path.open("rb") as file:
         os.fsync(file.fileno())

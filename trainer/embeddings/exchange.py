@@ -62,7 +62,7 @@ class Exchange:
         self._peers, self._batch = peers, batch
         self._lookups = [len(lookups) for lookups in layout.sharded]
         self._mine = mine = self._lookups[peers.rank]
-        self._features = [lookup.feature for lookup in layout.sharded[peers.rank]]
+        self._features = np.array([x.feature for x in layout.sharded[peers.rank]], dtype=int)
         self._pooled = [batch * sum(x.width for x in lookups) for lookups in layout.direct]
         self._relay = Relay(layout, peers, batch) if layout.relayed else None
         self._pooled_here = [self._pooled[peers.rank]] * peers.size
@@ -72,11 +72,12 @@ class Exchange:
     def lengths(self, outgoing: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Return lengths [workers * my lookups, batch], and the sizes of the ids' exchange.
 
-        The sizes, one for each key sent and then each received, are on their way to the host.
+        The sizes, one for each key sent and then each received, are on their way to the host. A
+        lone worker has nothing to send, and gets only those received.
         """
         peers, batch = self._peers, self._batch
         if peers.size == 1:
-            return outgoing, counts[self._features * 2]
+            return outgoing, torch.from_numpy(counts.numpy()[self._features])
         send = [lookups * batch for lookups in self._lookups]
         incoming = peers.all_to_all(outgoing.flatten(), send, [self._mine * batch] * peers.size)
         incoming = incoming.view(peers.size * self._mine, batch)
@@ -87,6 +88,8 @@ class Exchange:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the lengths, ids and counts of my lookups, for the whole global batch."""
         workers = self._peers.size
+        if workers == 1:
+            return lengths, outgoing, sizes
         *sent, received = np.split(sizes.numpy(), np.cumsum(self._lookups))
         received = received.reshape(workers, self._mine)
         ids = self._peers.all_to_all(
@@ -109,6 +112,8 @@ class Exchange:
 
     def gradients(self, gradient: Tensor) -> Tensor:
         """The way back of `embeddings`."""
+        if self._peers.size == 1:
+            return gradient.view(self._batch, self._pooled[0] // self._batch)
         direct, totals = gradient.tensor_split([sum(self._pooled)])
         returned = self._peers.all_to_all(direct, self._pooled, self._pooled_here)
         returned = returned.view(

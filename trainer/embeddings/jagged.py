@@ -13,12 +13,14 @@ class Selection:
 
     def __init__(self, keys: Sequence[int], device: torch.device) -> None:
         self._keys = torch.tensor(keys, dtype=torch.int32, device=device)
+        self._count = len(keys)
         self._is_prefix = list(keys) == list(range(len(keys)))
 
     def __call__(self, lengths: Tensor, ids: Tensor, total: int) -> tuple[Tensor, Tensor]:
         """`total` is the number of ids picked, which the host must know."""
         if self._is_prefix:
-            return lengths[: len(self._keys)], ids[:total]
+            whole = self._count == lengths.shape[0]
+            return (lengths, ids) if whole else (lengths[: self._count], ids[:total])
         lengths, ids, _ = ops.permute_2D_sparse_data(self._keys, lengths, ids, None, total)
         return lengths, ids
 

@@ -27,7 +27,8 @@ class Merge:
         for lookup in (x for lookups in [*blocks, layout.replicated] for x in lookups):
             targets += [starts[lookup.feature] + column for column in lookup.shard.columns]
             targets += [self._width] * (lookup.width - len(lookup.shard.columns))
-        self._in_order = targets == list(range(self._width))
+        # As is usual with one worker, a single block may already be the model's input.
+        self._as_it_comes = self._width in self._widths and targets == list(range(self._width))
         self._targets = torch.tensor(targets, device=device)
 
         means = torch.tensor([feature.pooling == "mean" for feature in features])
@@ -43,25 +44,22 @@ class Merge:
 
     def merge(self, received: Tensor, replicated: list[Tensor], divisor: Tensor | None) -> Tensor:
         """Return [batch, width], with the features in config order and row shards added up."""
-        blocks = received.split([self._batch * width for width in self._widths])
-        parts = [block.view(self._batch, -1) for block in blocks if len(block)]
-        merged = _concatenate(parts + [part.detach() for part in replicated], dim=1)
-        if not self._in_order:
-            zeros = merged.new_zeros(self._batch, self._width + 1)
-            merged = zeros.index_add_(1, self._targets, merged)[:, :-1]
+        if self._as_it_comes:
+            merged = received.view(self._batch, self._width)
+        else:
+            blocks = received.split([self._batch * width for width in self._widths])
+            parts = [block.view(self._batch, -1) for block in blocks if len(block)]
+            looked_up = torch.cat(parts + [part.detach() for part in replicated], dim=1)
+            zeros = looked_up.new_zeros(self._batch, self._width + 1)
+            merged = zeros.index_add_(1, self._targets, looked_up)[:, :-1]
         return merged if divisor is None else merged / divisor
 
-    def split(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Tensor]:
+    def split(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the gradient of `received`, and that of `replicated` side by side."""
         if divisor is not None:
             gradient = gradient / divisor
-        if not self._in_order:
-            gradient = F.pad(gradient, (0, 1)).index_select(1, self._targets)
-        *parts, replicated = gradient.split(
-            [*self._widths, len(self._targets) - sum(self._widths)], 1
-        )
-        return _concatenate([part.flatten() for part in parts], dim=0), replicated
-
-
-def _concatenate(parts: list[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+        if self._as_it_comes:
+            return gradient.flatten(), None
+        gradient = F.pad(gradient, (0, 1)).index_select(1, self._targets)
+        *parts, replicated = gradient.tensor_split(list(accumulate(self._widths)), dim=1)
+        return torch.cat([part.flatten() for part in parts]), replicated

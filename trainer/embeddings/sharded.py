@@ -76,7 +76,9 @@ class ShardedEmbeddings:
     ) -> Tensor:
         return self._merge.merge(received, replica_pooled, divisor)
 
-    def exchange_gradients(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Tensor]:
+    def exchange_gradients(
+        self, gradient: Tensor, divisor: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         outgoing, replica_gradient = self._merge.split(gradient, divisor)
         return self._exchange.gradients(outgoing), replica_gradient
 

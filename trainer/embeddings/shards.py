@@ -37,8 +37,8 @@ class Shards:
 
     def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> list[Bags]:
         """Cut the ids of all lookups into each kernel's input."""
-        if not self._kernels:
-            return []
+        if len(self._kernels) <= 1:
+            return [Bags(ids, offsets_of(lengths)) for _ in self._kernels]
         sizes = [int(part.sum()) for part in counts.split(self._lookups)]
         parts = zip(ids.split(sizes), lengths.split(self._lookups), strict=True)
         return [Bags(ids, offsets_of(lengths)) for ids, lengths in parts]

@@ -72,9 +72,9 @@ class Executor:
     def _work(self, task: Task, context: _Context) -> None:
         stage = self._stages[task.key.stage]
         inbox = context.inboxes.pop(stage.name, {})
-        for tensor in _tensors([inbox[name] for name in task.borrowed]):
-            self._lanes[task.lane].protect(tensor)
-        results = stage.run(*(inbox[name] for name in stage.reads))
+        for name in task.borrowed:
+            _protect(inbox[name], self._lanes[task.lane])
+        results = stage.run(*map(inbox.__getitem__, stage.reads))
         results = [results] if len(stage.writes) == 1 else results or []
         for name, value in zip(stage.writes, results, strict=True):
             for consumer in self._consumers[name]:
@@ -86,11 +86,11 @@ class Executor:
         return [context.inboxes[_CALLER][name] for name in self._results]
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _protect(value: Any, lane: Lane) -> None:
     if isinstance(value, Tensor):
-        yield value
+        lane.protect(value)
     elif value is not None:
         # A tensor hidden in a closure or an object would escape protection.
         assert isinstance(value, list | tuple), f"stages pass only tensors, not {type(value)}"
         for part in value:
-            yield from _tensors(part)
+            _protect(part, lane)

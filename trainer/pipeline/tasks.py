@@ -56,6 +56,10 @@ def unroll(schedule: Schedule, stages: Mapping[str, Stage], batches: int) -> Ite
     rows = [row for row in schedule if row.stage in stages]
     lanes = {row.stage: row.lane for row in rows}
     producer = {name: stage.name for stage in stages.values() for name in stage.writes}
+    borrowed = {
+        name: [value for value in stages[name].reads if lanes[producer[value]] != lane]
+        for name, lane in lanes.items()
+    }
     changed_by: dict[str, Key] = {}
     used_by: dict[str, dict[str, Key]] = defaultdict(dict)  # the last user on each lane
 
@@ -65,20 +69,18 @@ def unroll(schedule: Schedule, stages: Mapping[str, Stage], batches: int) -> Ite
             if not 0 <= (batch := tick + lead) < batches:
                 continue
             stage, key = stages[name], Key(name, batch)
-            after = {Key(producer[value], batch) for value in stage.reads}
-            after.update(changed_by[s] for s in stage.uses + stage.changes if s in changed_by)
-            for state in stage.uses:
-                used_by[state][lane] = key
-            for state in stage.changes:
-                after.update(used_by.pop(state, {}).values())
-                changed_by[state] = key
-            tasks.append(
-                Task(
-                    key,
-                    lane,
-                    waits={other for other in after if lanes[other.stage] != lane},
-                    host_waits={Key(producer[value], batch) for value in stage.on_host},
-                    borrowed=[value for value in stage.reads if lanes[producer[value]] != lane],
-                )
-            )
+            waits, host_waits = set(), set()
+            for value in borrowed[name]:
+                waits.add(Key(producer[value], batch))
+            for value in stage.on_host:
+                host_waits.add(Key(producer[value], batch))
+            for state in stage.uses + stage.changes:
+                earlier = [changed_by[state]] if state in changed_by else []
+                if state in stage.changes:
+                    earlier += used_by.pop(state, {}).values()
+                    changed_by[state] = key
+                else:
+                    used_by[state][lane] = key
+                waits.update([other for other in earlier if lanes[other.stage] != lane])
+            tasks.append(Task(key, lane, waits, host_waits, borrowed[name]))
         yield tasks

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support.plain import Plain
 from tests.support.runs import plan_for, run
 from tests.support.samples import click_config, load_splits, read_all, sharded
 from trainer.checkpoint.commit import committed, save_checkpoint
@@ -31,6 +32,17 @@ def test_only_touched_rows_are_stored_once_each_by_their_number(ranks, clicks_fi
     assert (manifest.format, manifest.step) == (1, 17)
     assert manifest.scaling == load_splits(config).scaling
     assert read_dense(folder)["optimizer/top.head.weight/step"] == 17
+
+
+def test_dense_optimizer_state_is_stored_under_each_weights_name(ranks, clicks_file):
+    config = click_config(clicks_file, optimizer={"dense": {"name": "adam"}})
+    saved = read_dense(run(ranks, 2, config, 3).checkpoint)
+    plain = Plain(config, load_splits(config)).train(3)
+    for name, weights in plain.model.named_parameters():
+        for kind, state in plain.optimizer.state[weights].items():
+            torch.testing.assert_close(
+                saved[f"optimizer/{name}/{kind}"], state, atol=1e-7, rtol=1e-3
+            )
 
 
 def test_each_column_shard_keeps_its_own_row_wise_state(ranks, clicks_file):
