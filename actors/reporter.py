@@ -31,6 +31,7 @@ class Reporter:
             "samples_per_second": report.tally.rows / report.seconds,
             "loss": metrics["logloss"],
         } | {f"train/{key}": value for key, value in metrics.items()}
+        line |= {f"memory/{key}": value for key, value in report.memory.metrics().items()}
         self._record(line)
         self._terminal.training(line)
 

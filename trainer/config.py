@@ -9,7 +9,7 @@ from trainer.data.config import SPLITS, DataConfig
 from trainer.embeddings.config import Beta, FeatureConfig, SparseOptimizerConfig, TableConfig
 from trainer.errors import suggest
 from trainer.models.config import DcnV2Config, ModelConfig
-from trainer.section import Count, Positive, Section, Text, without_nulls
+from trainer.section import Count, CountOrZero, Positive, Section, Text, without_nulls
 
 
 class RunConfig(Section):
@@ -17,11 +17,17 @@ class RunConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
 
+class SemiSyncConfig(Section):
+    warmup_steps: CountOrZero = 0
+    delay_dense: bool = False
+
+
 class TrainConfig(Section):
     batch_size: Annotated[Count, Field(le=2**24)] = 512
     epochs: Count = 1
     max_steps: Count | None = None
-    pipeline: Literal["serial", "sync"] = "sync"
+    pipeline: Literal["serial", "sync", "semi_sync"] = "sync"
+    semi_sync: SemiSyncConfig = SemiSyncConfig()
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool = True
     log_every_steps: Count = 50
@@ -102,6 +108,11 @@ class Config(Section):
         if self.train.eval_every_steps and not self.data.has_valid:
             raise ValueError(
                 "train.eval_every_steps: there is nothing to evaluate. Set data.valid."
+            )
+        if self.train.pipeline != "semi_sync" and self.train.semi_sync != SemiSyncConfig():
+            raise ValueError(
+                f"train.semi_sync: it has no effect under the {self.train.pipeline} pipeline. "
+                "Set train.pipeline=semi_sync, or train.semi_sync=null."
             )
         return self
 

@@ -25,15 +25,14 @@ class Dense:
 
         self.model = build_model(config).to(peers.device)
         self._parameters = list(self.model.parameters())
-        # Weights and gradients each lie in one buffer. That makes one all-reduce, which adds up
+        # Weights and gradients each lie in one tensor. That makes one all-reduce, which adds up
         # the same way every run, and an optimizer step of a few kernels that the host issues fast.
         self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in self._parameters]
-        weights = torch.zeros(sum(self._sizes), device=peers.device)
-        for parameter, view in zip(self._parameters, self._views(weights), strict=True):
+        self._weights = torch.zeros(sum(self._sizes), device=peers.device)
+        self._padding = torch.zeros(ALIGNMENT, device=peers.device)
+        for parameter, view in zip(self._parameters, self._views(self._weights), strict=True):
             parameter.data = view.copy_(parameter.data)
-        self._gradients = weights.grad = torch.zeros_like(weights)
-        self._gradient_views = self._views(self._gradients)
-        self._optimizer = _optimizer(config.optimizer.dense, [weights], on_gpu)
+        self._optimizer = _optimizer(config.optimizer.dense, self._weights, on_gpu)
 
         self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
         self._differentiate: Callable[..., Sequence[Tensor]] = self._eager_differentiate
@@ -43,16 +42,20 @@ class Dense:
 
     def forward_backward(
         self, dense: Tensor, embeddings: Tensor, labels: Tensor, mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the logits and the embeddings' gradient, and keep the weights' gradients."""
-        logits, gradient = self._differentiate(dense, embeddings, labels, mask)
-        return logits.clone(), gradient.to(torch.float32, copy=True)
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the logits, the embeddings' gradient and the weights' flat gradient."""
+        logits, gradient, *pieces = self._differentiate(dense, embeddings, labels, mask)
+        # All three are copies, as the graph's next replay overwrites its outputs.
+        return logits.clone(), gradient.to(torch.float32, copy=True), torch.cat(pieces)
 
-    def all_reduce(self) -> None:
-        self._peers.all_reduce(self._gradients)
+    def all_reduce(self, weight_gradient: Tensor) -> Tensor:
+        self._peers.all_reduce(weight_gradient)
+        return weight_gradient
 
-    def update(self) -> None:
+    def update(self, summed_gradient: Tensor) -> None:
+        self._weights.grad = summed_gradient
         self._optimizer.step()
+        self._weights.grad = None
 
     def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
         mixed = self._dtype != torch.float32
@@ -84,12 +87,16 @@ class Dense:
 
     def _eager_differentiate(
         self, dense: Tensor, embeddings: Tensor, labels: Tensor, mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> list[Tensor]:
         embeddings = embeddings.detach().requires_grad_()
         loss, logits = self._loss(dense, embeddings, labels, mask)
         gradient, *others = torch.autograd.grad(loss, [embeddings, *self._parameters])
-        torch._foreach_copy_(self._gradient_views, others)
-        return logits, gradient
+        pieces = []
+        for other, size in zip(others, self._sizes, strict=True):
+            pieces.append(other.flatten())
+            if gap := size - other.numel():
+                pieces.append(self._padding[:gap])
+        return [logits, gradient, *pieces]
 
     def _blank_inputs(self, config: Config) -> list[Tensor]:
         batch = local_batch_size(self._batch_size, self._peers.size)
@@ -100,14 +107,15 @@ class Dense:
 
 
 def _optimizer(
-    config: DenseOptimizerConfig, parameters: list[Tensor], on_gpu: bool
+    config: DenseOptimizerConfig, weights: Tensor, on_gpu: bool
 ) -> torch.optim.Optimizer:
-    match config.name:
-        case "sgd":
-            return torch.optim.SGD(parameters, config.lr)
-        case "adagrad":
-            return torch.optim.Adagrad(parameters, config.lr, eps=config.eps, foreach=False)
-        case "adam":
-            return torch.optim.Adam(parameters, config.lr, config.betas, config.eps, fused=on_gpu)
-        case "adamw":
-            return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, fused=on_gpu)
+    if config.name == "sgd":
+        return torch.optim.SGD([weights], config.lr)
+    if config.name == "adagrad":
+        return torch.optim.Adagrad([weights], config.lr, eps=config.eps, foreach=False)
+    kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
+    optimizer = kind([weights], config.lr, config.betas, config.eps, fused=on_gpu)
+    # Made at the first step, the state would sit for good amid a lane's short-lived blocks.
+    moments = {name: torch.zeros_like(weights) for name in ("exp_avg", "exp_avg_sq")}
+    optimizer.state[weights] = {"step": weights.new_zeros(()), **moments}
+    return optimizer

@@ -5,9 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainer.data.reader import Batch
+from trainer.memory import Usage
 from trainer.metrics import Tally
 
 MAX_HELD_ROWS = 2**20
@@ -21,18 +23,20 @@ class Report:
     seconds: float
     tally: Tally
     diverged_at: int | None  # the first step whose loss was not finite
+    memory: Usage
 
     def __add__(self, other: "Report") -> "Report":
         assert self.step == other.step
         steps = [step for step in (self.diverged_at, other.diverged_at) if step is not None]
         seconds = max(self.seconds, other.seconds)
-        return Report(self.step, seconds, self.tally + other.tally, min(steps, default=None))
+        tally, memory = self.tally + other.tally, self.memory + other.memory
+        return Report(self.step, seconds, tally, min(steps, default=None), memory)
 
 
 class Meter:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, device: torch.device) -> None:
         self._thread = ThreadPoolExecutor(1, "meter")
-        self._limit = limit
+        self._limit, self._device = limit, device
         self._since = time.perf_counter()
         self._held: list[tuple[int, np.ndarray, np.ndarray]] = []
         self._held_rows = 0
@@ -54,7 +58,8 @@ class Meter:
         now = time.perf_counter()
         seconds, self._since = now - self._since, now
         self._hand_over()
-        return self._thread.submit(self._close, step, seconds, self._folding)
+        memory = Usage.read(self._device)
+        return self._thread.submit(self._close, step, seconds, memory, self._folding)
 
     def _hand_over(self) -> None:
         if not self._held:
@@ -72,8 +77,10 @@ class Meter:
             self._diverged_at = steps[finite.index(False)]
         self._tally += tally
 
-    def _close(self, step: int, seconds: float, folding: Future[None] | None) -> Report:
+    def _close(
+        self, step: int, seconds: float, memory: Usage, folding: Future[None] | None
+    ) -> Report:
         if folding:
             folding.result()
         tally, self._tally = self._tally, Tally(self._limit)
-        return Report(step, seconds, tally, self._diverged_at)
+        return Report(step, seconds, tally, self._diverged_at, memory)

@@ -17,6 +17,8 @@ def _read_count(value: Any) -> Any:
 
 # A positive whole number, which may be written 2000000, 2_000_000 or 2e6.
 Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_read_count)]
+# The same, or zero.
+CountOrZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_read_count)]
 Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 

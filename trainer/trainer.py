@@ -2,8 +2,9 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -18,36 +19,46 @@ from trainer.data.splits import Splits
 from trainer.dense import Dense
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharded import ShardedEmbeddings
+from trainer.memory import settle
 from trainer.meter import Meter, Report
 from trainer.metrics import EVALUATION_SCORES, TRAINING_SCORES
 from trainer.peers import Peers
 from trainer.pipeline.executor import Executor
-from trainer.pipeline.lanes import make_lanes
-from trainer.pipeline.schedules import SCHEDULES
-from trainer.pipeline.stages import evaluation_stages, forward_stages, training_stages
-from trainer.pipeline.tasks import Stage
+from trainer.pipeline.lanes import Lane, make_lane
+from trainer.pipeline.schedules import SYNC, Schedule, schedule_for
+from trainer.pipeline.stages import EVALUATION, RESULTS, TRAINING, stage_functions
 
 
 class Trainer:
-    def __init__(self, config: Config, plan: Plan, splits: Splits, peers: Peers) -> None:
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        splits: Splits,
+        peers: Peers,
+        make_lane: Callable[[str, torch.device], Lane] = make_lane,
+    ) -> None:
         self._config, self._plan, self._splits, self._peers = config, plan, splits, peers
         self.step = 0
         self.tables = ShardedEmbeddings(config, plan, peers)
         self.dense = Dense(config, peers)
-        if peers.device.type != "cpu":
-            torch.accelerator.synchronize()  # the lanes do not wait for the default stream
-        self._schedule = SCHEDULES[config.train.pipeline]
-        self._lanes = make_lanes(self._schedule, peers.device)
+        settle(peers.device)
+        # All schedules share one lane of each name, and with it the memory that it has cached.
+        self._lanes = cache(lambda name: make_lane(name, peers.device))
+        self._schedule = schedule_for(config.train)
 
         reader = self._reader("train", Order.for_training(config, splits.datasets["train"].rows))
         batches = itertools.cycle(reader.epoch(0)) if config.data.in_memory else reader.batches()
-        self._training = self._executor(batches, training_stages(self.tables, self.dense))
+        self._warm_up = self._executor(SYNC, batches, training=True)
+        self._training = self._executor(self._schedule, batches, training=True)
 
     def train(self, until: int) -> Iterator[Report]:
         """Train up to a global step, reporting on the way and at the end, and drain."""
-        meter = Meter(TRAINING_SCORES)
+        meter = Meter(TRAINING_SCORES, self._peers.device)
         reports: deque[Future[Report]] = deque()
-        for batch, logits in self._training.run(until - self.step):
+        warm = min(max(self._config.train.semi_sync.warmup_steps, self.step), until)
+        runs = self._warm_up.run(warm - self.step), self._training.run(until - warm)
+        for batch, logits in itertools.chain(*runs):
             self.step += 1
             meter.add(self.step, batch, logits)
             if self.step % self._config.train.log_every_steps == 0 or self.step == until:
@@ -60,9 +71,11 @@ class Trainer:
         rows = self._splits.datasets[split].rows
         order = Order.for_evaluation(self._config, rows, self._peers.size)
         batches = self._reader(split, order).epoch(0)
-        meter = Meter(EVALUATION_SCORES)
+        meter = Meter(EVALUATION_SCORES, self._peers.device)
         with torch.no_grad():
-            for result in self._executor(batches, evaluation_stages(self.dense)).run(order.batches):
+            for result in self._executor(self._schedule, batches, training=False).run(
+                order.batches
+            ):
                 meter.add(self.step, *result)
         return meter.report(self.step).result()
 
@@ -70,7 +83,9 @@ class Trainer:
         """Write this worker's part of a checkpoint. The first worker writes what all hold."""
         if self._peers.rank == 0:
             write_dense(folder, self.dense)
-        return write_shards(folder, self.tables, self._plan, self._peers.rank)
+        chunks = write_shards(folder, self.tables, self._plan, self._peers.rank)
+        settle(self._peers.device)
+        return chunks
 
     def _reader(self, split: str, order: Order) -> Reader:
         return Reader(
@@ -83,6 +98,7 @@ class Trainer:
             pinned=self._peers.device.type != "cpu",
         )
 
-    def _executor(self, batches: Iterator[Batch], stages: list[Stage]) -> Executor:
-        stages = forward_stages(batches, self.tables, self._peers.device) + stages
-        return Executor(self._schedule, stages, self._lanes, results=("batch", "host_logits"))
+    def _executor(self, schedule: Schedule, batches: Iterator[Batch], training: bool) -> Executor:
+        device, stages = self._peers.device, TRAINING if training else EVALUATION
+        functions = stage_functions(batches, self.tables, self.dense, device, training=training)
+        return Executor(schedule, stages, RESULTS, functions, self._lanes)

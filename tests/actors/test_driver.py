@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 from launch.config_file import load_config
 from tests.support.command import ROOT, train, write_config
 from tests.support.plain import Plain
-from tests.support.samples import click_tree, clicks, load_splits, sharded, write_clicks
+from tests.support.samples import BRISK, click_tree, clicks, load_splits, sharded, write_clicks
 from trainer.checkpoint.commit import committed
 from trainer.checkpoint.read import read_manifest, read_table
 
@@ -35,19 +35,23 @@ def finished(tmp_path_factory):
     return train(folder, write_config(folder, tree))
 
 
+def assert_saved_plain_tables(finished, *stops):
+    config = load_config(str(finished.folder / "config.yaml"))
+    plain = Plain(config, load_splits(config)).train(*stops)
+    for name, weights in plain.tables.items():
+        saved = read_table(committed(finished.folder / "checkpoints")[-1], name)["weights"]
+        torch.testing.assert_close(saved, weights, atol=1e-5, rtol=0)
+    return plain
+
+
 def test_the_run_learns_what_the_plain_model_does(finished):
     summary = finished.summary()
-    config = load_config(str(finished.folder / "config.yaml"))
-    plain = Plain(config, load_splits(config)).train(51)
-    logits, labels = plain.score("test")
+    logits, labels = assert_saved_plain_tables(finished, 51).score("test")
 
     assert (summary["steps"], summary["samples"]) == (51, 3003)
     assert (summary["restarts"], summary["resumed_from"]) == (0, 0)
     assert summary["valid"]["rows"] == summary["test"]["rows"] == 1001
     assert summary["test"]["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-4)
-    for name, weights in plain.tables.items():
-        saved = read_table(committed(finished.folder / "checkpoints")[-1], name)["weights"]
-        torch.testing.assert_close(saved, weights, atol=1e-5, rtol=0)
 
 
 def test_the_run_folder_tells_the_whole_run(finished):
@@ -57,6 +61,7 @@ def test_the_run_folder_tells_the_whole_run(finished):
     assert {"train/auc", "train/normalized_entropy", "train/calibration"} < lines[0].keys()
     assert lines[0]["samples"] == 610
     assert lines[0]["samples_per_second"] > 0
+    assert 0.1 < lines[0]["memory/resident_gb"] < 10
 
     manifests = map(read_manifest, committed(finished.folder / "checkpoints"))
     assert [(m.step, m.samples) for m in manifests] == [(40, 2002 + 6 * 61), (51, 3003)]
@@ -102,6 +107,15 @@ def test_one_offline_wandb_run_holds_every_metric_and_the_config(finished):
     run = next(r.run for r in records if r.HasField("run"))
     settings = {item.key: json.loads(item.value_json) for item in run.config.update}
     assert settings["cluster"]["workers"] == 3
+
+
+def test_semi_sync_drains_for_each_evaluation_and_checkpoint(tmp_path, config):
+    rates = [f"optimizer.{part}.lr={chosen['lr']}" for part, chosen in BRISK.items()]
+    pauses = ["train.eval_every_steps=7", "checkpoint.every_steps=10"]
+    options = ["train.pipeline=semi_sync", "train.semi_sync.warmup_steps=3", "cluster.workers=2"]
+    finished = train(tmp_path, config, *rates, *pauses, *options)
+    assert finished.summary()["samples"] == 1001
+    assert_saved_plain_tables(finished, 7, 10, 14, 17)
 
 
 def test_a_trained_model_is_never_overwritten(finished):

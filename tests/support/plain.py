@@ -1,5 +1,6 @@
 """The oracle: one plain, unsharded PyTorch model, with the optimizers written out."""
 
+from functools import partial
 from itertools import islice
 
 import torch
@@ -44,20 +45,37 @@ class Plain:
         ]
         return self.model(dense, torch.cat(pooled, dim=1))
 
-    def train(self, steps):
-        for step, (dense, bags, labels) in enumerate(islice(self.batches("train"), steps), 1):
+    def train(self, *stops):
+        """Under semi_sync an update waits until the next gradient is in, or training stops."""
+        options, late = self.config.train.semi_sync, []
+        for step, (dense, bags, labels) in enumerate(islice(self.batches("train"), stops[-1]), 1):
             losses = F.binary_cross_entropy_with_logits(
                 self.logits(dense, bags), labels, reduction="none"
             )
-            (losses.sum() / self.config.train.batch_size).backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            for name, weights in self.tables.items():
-                features = zip(self.config.features.values(), bags, strict=True)
-                rows = torch.cat([ids for f, (ids, _) in features if f.table == name]).unique()
-                self._update(weights.detach(), weights.grad[rows], self.states[name], rows, step)
-                weights.grad = None
+            loss = losses.sum() / self.config.train.batch_size
+            of_model = torch.autograd.grad(loss, [*self.model.parameters()], retain_graph=True)
+            of_tables = torch.autograd.grad(loss, [*self.tables.values()])
+            updates = [
+                partial(self._update_model, of_model),
+                partial(self._update_tables, of_tables, bags, step),
+            ]
+            stale = self.config.train.pipeline == "semi_sync" and step > options.warmup_steps
+            on_time = 2 if step in stops or not stale else 0 if options.delay_dense else 1
+            for update in late + updates[:on_time]:
+                update()
+            late = updates[on_time:]
         return self
+
+    def _update_model(self, gradients):
+        for parameter, gradient in zip(self.model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        self.optimizer.step()
+
+    def _update_tables(self, gradients, bags, step):
+        for (name, weights), gradient in zip(self.tables.items(), gradients, strict=True):
+            features = zip(self.config.features.values(), bags, strict=True)
+            rows = torch.cat([ids for f, (ids, _) in features if f.table == name]).unique()
+            self._update(weights.detach(), gradient[rows], self.states[name], rows, step)
 
     def _update(self, weights, gradient, state, rows, step):
         def moved(kind, decay, increment):

@@ -62,8 +62,19 @@ def run(ranks, workers, config, *stops, plan=None):
     return Outcome(plan, folder, training, reduce(operator.add, valid), list(held))
 
 
-def assert_matches_plain(outcome, config, steps, tolerance=1e-5):
-    plain = Plain(config, load_splits(config)).train(steps)
+def learn(trainer, *stops):
+    """Return one worker's losses and all its weights and optimizer state, as one flat tensor."""
+    losses = [report.tally.loss for stop in stops for report in trainer.train(stop)]
+    return torch.cat([torch.tensor(losses), state_of(trainer)])
+
+
+def state_of(trainer):
+    tables = [tensor for _, kinds in trainer.tables.tensors() for tensor in kinds.values()]
+    return torch.cat([t.flatten().cpu() for t in [*tables, *trainer.dense.tensors().values()]])
+
+
+def assert_matches_plain(outcome, config, *stops, tolerance=1e-5):
+    plain = Plain(config, load_splits(config)).train(*stops)
     actual = outcome.tensors()
     for name, weights in plain.model.state_dict().items():
         torch.testing.assert_close(actual[f"model/{name}"], weights, atol=tolerance, rtol=0)

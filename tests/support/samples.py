@@ -12,6 +12,16 @@ from trainer.data.dataset import assemble, find_files, unseekable
 from trainer.data.encoder import Encoder
 from trainer.data.splits import Splits
 
+PIPELINES = {
+    "serial": {"pipeline": "serial"},
+    "sync": {"pipeline": "sync"},
+    "semi_sync": {"pipeline": "semi_sync"},
+    "delayed": {"pipeline": "semi_sync", "semi_sync": {"delay_dense": True}},
+}
+MIXED = ("row_wise", "data_parallel", "table_wise", "table_row_wise")
+# At the click config's own rates, one stale lookup moves a weight by less than any tolerance.
+BRISK = {"sparse": {"lr": 10}, "dense": {"lr": 0.3}}
+
 
 def clicks(rows, seed=0):
     """Ids of every kind, with nulls, empty bags and repeats, and a label that follows them."""

@@ -64,7 +64,7 @@ def test_one_class_leaves_auc_undefined():
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_report_skips_padding_and_names_the_first_step_that_was_not_finite(bad):
     batch = Batch(None, torch.tensor([1.0, 0]), torch.tensor([1.0, 0]), None, None, None)
-    early, late = Meter(10), Meter(10)
+    early, late = Meter(10, torch.device("cpu")), Meter(10, torch.device("cpu"))
     for step in range(1, 6):
         early.add(step, batch, torch.tensor([bad if step >= 3 else 0.0, bad]))
         late.add(step, batch, torch.tensor([bad if step >= 4 else 0.0, bad]))

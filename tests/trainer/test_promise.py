@@ -11,11 +11,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from tests.support.plain import Plain
 from tests.support.runs import assert_identical, assert_matches_plain, plan_for, run
-from tests.support.samples import click_config, clicks, load_splits, sharded
+from tests.support.samples import MIXED, click_config, clicks, load_splits, sharded
 from trainer.config import Config
 from trainer.embeddings.config import Sharding
-
-MIXED = ("row_wise", "data_parallel", "table_wise", "table_row_wise")
 
 
 @pytest.mark.parametrize("sharding", [*get_args(Sharding), "auto"])

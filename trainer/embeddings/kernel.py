@@ -34,6 +34,16 @@ def sum_bags(weights: Tensor, bags: Bags, features: int) -> Tensor:
     return pooled.unflatten(0, (features, -1)).transpose(0, 1).flatten(1)
 
 
+def detach_tape(pooled: Tensor) -> tuple[Tensor, Tensor]:
+    """Part a lookup's values from its tape, so that they need not outlive their last reader.
+
+    The tape is a tensor of their shape and no size, through which the backward pass is reached.
+    """
+    values = pooled.detach()
+    pooled.data = pooled.new_empty(()).expand(pooled.shape)
+    return values, pooled
+
+
 def family(optimizer: SparseOptimizerConfig, shard: Shard) -> tuple[float, str]:
     """Shards can share a kernel if their families are equal. A very wide one stands alone."""
     width = len(shard.columns)
@@ -86,7 +96,7 @@ class Kernel:
             weights.zero_()
 
     def look_up(self, bags: Bags) -> Tensor:
-        """Return summed bags [batch, padded widths]. Give them to `update` to train their rows."""
+        """Return summed bags [batch, padded widths]. `update` takes them, or their tape."""
         pooled = self._module(bags.ids, bags.offsets)
         if self._too_wide:
             (weights,) = self.padded_weights
@@ -97,11 +107,11 @@ class Kernel:
             self._module.iter -= 1
         return pooled
 
-    def update(self, pooled: Tensor, gradient: Tensor) -> None:
+    def update(self, tape: Tensor, gradient: Tensor) -> None:
         """Step each looked-up row once, by its summed gradient. Padding's gradient must be 0."""
         # Handing the call to autograd's own thread would cost more than the call.
         with torch.autograd.set_multithreading_enabled(False):
-            pooled.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
+            tape.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
 
     def tensors(self, shard: int) -> dict[str, Tensor]:
         """Return views of a shard's weights and optimizer state, without the padding."""

@@ -36,11 +36,10 @@ class Merge:
         self._feature_of_column = torch.repeat_interleave(torch.tensor(dims)).to(device)
 
     def divisor(self, lengths: Tensor) -> Tensor | None:
-        """Return [batch, width], or None if all features are sums. An empty bag's divisor is 1."""
+        """Return [batch, features], or None if all are sums. An empty bag's divisor is 1."""
         if self._means is None:
             return None
-        divisors = (lengths * self._means).clamp(min=1).float()
-        return divisors.T.index_select(1, self._feature_of_column)
+        return (lengths * self._means).clamp(min=1).float().T.contiguous()
 
     def merge(self, received: Tensor, replicated: list[Tensor], divisor: Tensor | None) -> Tensor:
         """Return [batch, width], with the features in config order and row shards added up."""
@@ -49,17 +48,22 @@ class Merge:
         else:
             blocks = received.split([self._batch * width for width in self._widths])
             parts = [block.view(self._batch, -1) for block in blocks if len(block)]
-            looked_up = torch.cat(parts + [part.detach() for part in replicated], dim=1)
+            looked_up = torch.cat(parts + replicated, dim=1)
             zeros = looked_up.new_zeros(self._batch, self._width + 1)
             merged = zeros.index_add_(1, self._targets, looked_up)[:, :-1]
-        return merged if divisor is None else merged / divisor
+        return self._divide(merged, divisor)
 
     def split(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the gradient of `received`, and that of `replicated` side by side."""
-        if divisor is not None:
-            gradient = gradient / divisor
+        gradient = self._divide(gradient, divisor)
         if self._as_it_comes:
             return gradient.flatten(), None
         gradient = F.pad(gradient, (0, 1)).index_select(1, self._targets)
         *parts, replicated = gradient.tensor_split(list(accumulate(self._widths)), dim=1)
         return torch.cat([part.flatten() for part in parts]), replicated
+
+    def _divide(self, values: Tensor, divisor: Tensor | None) -> Tensor:
+        # The divisor is widened only here, as it waits through several steps for its last use.
+        if divisor is None:
+            return values
+        return values / divisor.index_select(1, self._feature_of_column)

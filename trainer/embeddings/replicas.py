@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.embeddings.config import SparseOptimizerConfig
 from trainer.embeddings.jagged import Selection, offsets_of
-from trainer.embeddings.kernel import Bags, Kernel, sum_bags
+from trainer.embeddings.kernel import Bags, Kernel, detach_tape, sum_bags
 from trainer.embeddings.layout import Lookup
 from trainer.embeddings.plan import Shard
 from trainer.peers import Peers
@@ -43,12 +43,12 @@ class Replicas:
         first_rows = self._first_rows.repeat_interleave(lengths.sum(1), output_size=total)
         return Bags(ids + first_rows, offsets_of(lengths))
 
-    def look_up(self, bags: Bags) -> Tensor:
-        """Return summed bags [batch, features * padded width]."""
-        return sum_bags(self._weights, bags, len(self._features))
+    def look_up(self, bags: Bags) -> tuple[Tensor, Tensor]:
+        """Return summed bags [batch, features * padded width], and their tape."""
+        return detach_tape(sum_bags(self._weights, bags, len(self._features)))
 
-    def update(self, bags: Bags, pooled: Tensor, gradient: Tensor) -> None:
-        (gradient,) = torch.autograd.grad(pooled, self._weights, gradient)
+    def update(self, bags: Bags, tape: Tensor, gradient: Tensor) -> None:
+        (gradient,) = torch.autograd.grad(tape, self._weights, gradient)
         touched = gradient.new_zeros(self._rows, 1).index_fill_(0, bags.ids, 1)
         summed = torch.cat([gradient, touched], dim=1)
         self._peers.all_reduce(summed)

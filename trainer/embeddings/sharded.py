@@ -1,6 +1,6 @@
 """All of a run's tables, as one worker takes part in them. Each method is a stage of a step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -64,12 +64,14 @@ class ShardedEmbeddings:
 
     def look_up(
         self, bags: list[Bags], replica_bags: list[Bags]
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    ) -> tuple[Tensor, Sequence[Tensor], list[Tensor], list[Tensor]]:
+        """Return the shards' sums and tapes, and then the replicas'."""
         pairs = zip(self._replicas, replica_bags, strict=True)
-        return self._shards.look_up(bags), [replicas.look_up(part) for replicas, part in pairs]
+        found = [replicas.look_up(part) for replicas, part in pairs]
+        return *self._shards.look_up(bags), [x for x, _ in found], [tape for _, tape in found]
 
-    def exchange_embeddings(self, pooled: list[Tensor]) -> Tensor:
-        return self._exchange.embeddings(self._shards.join(pooled))
+    def exchange_embeddings(self, pooled: Tensor) -> Tensor:
+        return self._exchange.embeddings(pooled)
 
     def merge(
         self, received: Tensor, replica_pooled: list[Tensor], divisor: Tensor | None
@@ -82,11 +84,11 @@ class ShardedEmbeddings:
         outgoing, replica_gradient = self._merge.split(gradient, divisor)
         return self._exchange.gradients(outgoing), replica_gradient
 
-    def update_shards(self, pooled: list[Tensor], gradient: Tensor) -> None:
-        self._shards.update(pooled, gradient)
+    def update_shards(self, tapes: Sequence[Tensor], gradient: Tensor) -> None:
+        self._shards.update(tapes, gradient)
 
-    def update_replicas(self, bags: list[Bags], pooled: list[Tensor], gradient: Tensor) -> None:
+    def update_replicas(self, bags: list[Bags], tapes: list[Tensor], gradient: Tensor) -> None:
         start = 0
-        for replicas, part_bags, part in zip(self._replicas, bags, pooled, strict=True):
-            replicas.update(part_bags, part, gradient[:, start : start + part.shape[1]])
-            start += part.shape[1]
+        for replicas, part, tape in zip(self._replicas, bags, tapes, strict=True):
+            replicas.update(part, tape, gradient[:, start : start + tape.shape[1]])
+            start += tape.shape[1]

@@ -1,6 +1,6 @@
 """The shards that this worker alone holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.embeddings.config import SparseOptimizerConfig
 from trainer.embeddings.jagged import offsets_of
-from trainer.embeddings.kernel import Bags, Kernel, family
+from trainer.embeddings.kernel import Bags, Kernel, detach_tape, family
 from trainer.embeddings.layout import Lookup
 from trainer.embeddings.plan import Shard
 
@@ -43,18 +43,18 @@ class Shards:
         parts = zip(ids.split(sizes), lengths.split(self._lookups), strict=True)
         return [Bags(ids, offsets_of(lengths)) for ids, lengths in parts]
 
-    def look_up(self, bags: list[Bags]) -> list[Tensor]:
-        return [kernel.look_up(part) for kernel, part in zip(self._kernels, bags, strict=True)]
+    def look_up(self, bags: list[Bags]) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return the kernels' sums side by side, and each one's tape."""
+        if not self._kernels:
+            return self._nothing, []
+        pairs = zip(self._kernels, bags, strict=True)
+        sums, tapes = zip(*[detach_tape(k.look_up(part)) for k, part in pairs], strict=True)
+        return sums[0] if len(sums) == 1 else torch.cat(sums, dim=1), tapes
 
-    def join(self, pooled: list[Tensor]) -> Tensor:
-        """Put the kernels' outputs side by side, outside autograd."""
-        parts = [part.detach() for part in pooled] or [self._nothing]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-    def update(self, pooled: list[Tensor], gradient: Tensor) -> None:
+    def update(self, tapes: Sequence[Tensor], gradient: Tensor) -> None:
         start = 0
-        for kernel, part in zip(self._kernels, pooled, strict=True):
-            kernel.update(part, gradient[:, start : start + kernel.width])
+        for kernel, tape in zip(self._kernels, tapes, strict=True):
+            kernel.update(tape, gradient[:, start : start + kernel.width])
             start += kernel.width
 
     def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:

@@ -1,79 +1,94 @@
 """Lanes run work in the order given, side by side. Only they know about streams."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from trainer.pipeline.schedules import HOST_LANES, Schedule
+from trainer.pipeline.schedules import HOST, THREAD_LANES
+from trainer.pipeline.work import Buffer, Work
 
 # The end of some work on a lane. None: it is already done.
 Mark = torch.Event | Future[None] | None
 
 
-def wait(mark: Mark) -> None:
-    """Block this thread until the work is done, and raise what it raised."""
-    if isinstance(mark, Future):
-        mark.result()
-    elif mark is not None:
-        mark.synchronize()
-
-
 class Lane(Protocol):
-    def submit(self, work: Callable[[], None], after: Iterable[Mark]) -> Mark:
-        """Run `work` once this lane's earlier work, and that of `after`, is done."""
+    def run(self, work: Work) -> None: ...
 
-    def protect(self, tensor: Tensor) -> None:
-        """Keep the memory of another lane's tensor from reuse until this lane is done with it."""
+    def mark(self) -> Mark:
+        """Return the end of this lane's work so far."""
+
+    def wait(self, mark: Mark) -> None:
+        """Hold this lane's later work back until the mark is reached."""
+
+    def release(self, buffer: Buffer) -> None:
+        """Let this lane's later work reuse the memory of a buffer that it made."""
 
 
 class InlineLane:
-    """The issuing thread itself: a CPU has no streams."""
+    """The issuing thread itself: the host, and every lane of a CPU, which has no streams."""
 
-    def submit(self, work: Callable[[], None], after: Iterable[Mark]) -> Mark:
-        for mark in after:
-            wait(mark)
+    def run(self, work: Work) -> None:
         work()
+
+    def mark(self) -> Mark:
         return None
 
-    def protect(self, tensor: Tensor) -> None:
-        """Host work holds a reference to its tensors for as long as it runs."""
+    def wait(self, mark: Mark) -> None:
+        _block(mark)
+
+    def release(self, buffer: Buffer) -> None:
+        buffer.value = None
 
 
 class ThreadLane(InlineLane):
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
+        self._last: Future[None] | None = None
 
-    def submit(self, work: Callable[[], None], after: Iterable[Mark]) -> Mark:
-        return self._thread.submit(super().submit, work, after)  # type: ignore[arg-type]
+    def run(self, work: Callable[[], None]) -> None:
+        def in_turn(earlier: Mark) -> None:
+            _block(earlier)  # passes an error on to whoever waits for this lane
+            work()
+
+        self._last = self._thread.submit(in_turn, self._last)
+
+    def mark(self) -> Mark:
+        return self._last
+
+    def wait(self, mark: Mark) -> None:
+        self.run(partial(_block, mark))
 
 
-class StreamLane:
+class StreamLane(InlineLane):
+    """The host runs a stage's Python at once, and the device runs its kernels later."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.Stream(device)
 
-    def submit(self, work: Callable[[], None], after: Iterable[Mark]) -> Mark:
-        for mark in after:
-            if isinstance(mark, torch.Event):
-                self._stream.wait_event(mark)
-            else:
-                wait(mark)
+    def run(self, work: Callable[[], None]) -> None:
         with self._stream:
             work()
+
+    def mark(self) -> Mark:
         return self._stream.record_event()
 
-    def protect(self, tensor: Tensor) -> None:
-        # Pinned memory needs no care: its allocator tracks the copies that use it.
-        if not tensor.is_cpu:
-            tensor.record_stream(self._stream)
+    def wait(self, mark: Mark) -> None:
+        assert isinstance(mark, torch.Event)
+        self._stream.wait_event(mark)
 
 
-def make_lanes(schedule: Schedule, device: torch.device) -> dict[str, Lane]:
-    def lane(name: str) -> Lane:
-        if name in HOST_LANES:
-            return ThreadLane(name)
-        return InlineLane() if device.type == "cpu" else StreamLane(device)
+def make_lane(name: str, device: torch.device) -> Lane:
+    if name in THREAD_LANES:
+        return ThreadLane(name)
+    return InlineLane() if name == HOST or device.type == "cpu" else StreamLane(device)
 
-    return {name: lane(name) for name in dict.fromkeys(row.lane for row in schedule)}
+
+def _block(mark: Mark) -> None:
+    """Return once the work is done, and raise what it raised."""
+    if isinstance(mark, Future):
+        mark.result()
+    elif mark is not None:
+        mark.synchronize()

@@ -6,6 +6,8 @@ order. In tick t, a row runs for batch t + lead.
 
 from typing import NamedTuple
 
+from trainer.config import TrainConfig
+
 
 class Row(NamedTuple):
     stage: str
@@ -15,8 +17,10 @@ class Row(NamedTuple):
 
 Schedule = tuple[Row, ...]
 
-# These lanes are host threads. The others are streams on a GPU.
-HOST_LANES = frozenset({"reader"})
+# The thread that issues all work.
+HOST = "host"
+# These lanes are threads of their own. The others are streams on a GPU.
+THREAD_LANES = frozenset({"reader"})
 
 # One batch at a time, on one lane.
 SERIAL: Schedule = tuple(
@@ -62,6 +66,49 @@ SYNC: Schedule = (
     Row("copy_out",               0, "compute"),
     Row("copy_in",                3, "copy"),
 )
+
+# The next batch is looked up during this one's dense pass. Its lookup is issued before this
+# batch's update and after the last one's, so it misses exactly one.
+SEMI_SYNC: Schedule = (
+    Row("read",                   7, "reader"),
+    Row("dense",                  0, "compute"),
+    Row("look_up",                1, "embedding"),
+    Row("exchange_embeddings",    1, "embedding"),
+    Row("merge",                  1, "embedding"),
+    Row("exchange_ids",           2, "ids"),
+    Row("route",                  3, "ids"),
+    Row("exchange_lengths",       3, "ids"),
+    Row("all_reduce",             0, "compute"),
+    Row("update_dense",           0, "compute"),
+    Row("copy_out",               0, "compute"),
+    Row("exchange_gradients",     0, "embedding"),
+    Row("update_shards",          0, "embedding"),
+    Row("update_replicas",        0, "embedding"),
+    Row("copy_in",                4, "copy"),
+)
+
+# The dense weights miss the same update, so their all-reduce overlaps the next dense pass too.
+SEMI_SYNC_DELAYED: Schedule = (
+    Row("read",                   7, "reader"),
+    Row("dense",                  0, "compute"),
+    Row("copy_out",               0, "compute"),
+    Row("update_dense",          -1, "compute"),
+    Row("look_up",                1, "embedding"),
+    Row("exchange_embeddings",    1, "embedding"),
+    Row("merge",                  1, "embedding"),
+    Row("exchange_ids",           2, "ids"),
+    Row("route",                  3, "ids"),
+    Row("exchange_lengths",       3, "ids"),
+    Row("exchange_gradients",     0, "embedding"),
+    Row("all_reduce",             0, "reduce"),
+    Row("update_shards",          0, "embedding"),
+    Row("update_replicas",        0, "embedding"),
+    Row("copy_in",                4, "copy"),
+)
 # fmt: on
 
-SCHEDULES = {"serial": SERIAL, "sync": SYNC}
+
+def schedule_for(train: TrainConfig) -> Schedule:
+    if train.semi_sync.delay_dense:
+        return SEMI_SYNC_DELAYED
+    return {"serial": SERIAL, "sync": SYNC, "semi_sync": SEMI_SYNC}[train.pipeline]

@@ -1,6 +1,11 @@
-"""The stages of a step, and what each reads and writes. No stage knows about streams."""
+"""The stages of a step: what each declares, and the function that does it.
 
-from collections.abc import Iterator
+No stage knows about streams. The shared state is `reader`, `shards`, `replicas` and the dense
+`weights`, each with its optimizer's.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,58 +13,81 @@ from torch import Tensor
 from trainer.data.reader import Batch
 from trainer.dense import Dense
 from trainer.embeddings.sharded import ShardedEmbeddings
-from trainer.pipeline.tasks import Stage
+from trainer.pipeline.declarations import Stage
+
+RESULTS = ("batch", "host_logits")
+
+# Most views arise on a lone worker, whose exchanges hand on what they were given.
+# fmt: off
+_FORWARD = (
+    Stage.of("read", "-> batch counts", changes="reader", views={"counts": "batch"}),
+    Stage.of("copy_in", "batch -> dense labels mask lengths ids"),
+    Stage.of("route", "lengths ids counts -> outgoing_lengths outgoing_ids replica_bags divisor",
+             on_host="counts", views={"outgoing_lengths": "lengths", "outgoing_ids": "ids"}),
+    Stage.of("exchange_lengths", "outgoing_lengths counts -> incoming_lengths sizes",
+             on_host="counts", views={"incoming_lengths": "outgoing_lengths"}, collective=True),
+    Stage.of("exchange_ids", "outgoing_ids incoming_lengths sizes -> bags",
+             on_host="sizes", views={"bags": "outgoing_ids"}, collective=True),
+    Stage.of("look_up", "bags replica_bags -> pooled tapes replica_pooled replica_tapes",
+             uses="shards replicas", views={"tapes": "bags", "replica_tapes": "replica_bags"}),
+    Stage.of("exchange_embeddings", "pooled -> received",
+             views={"received": "pooled"}, collective=True),
+    Stage.of("merge", "received replica_pooled divisor -> embeddings",
+             views={"embeddings": "received"}),
+    Stage.of("copy_out", "logits -> host_logits"),
+)
+
+TRAINING = (
+    *_FORWARD,
+    Stage.of("dense", "dense embeddings labels mask -> logits gradient weight_gradient",
+             uses="weights"),
+    Stage.of("exchange_gradients", "gradient divisor -> shard_gradient replica_gradient",
+             views={"shard_gradient": "gradient"}, collective=True),
+    Stage.of("update_shards", "tapes shard_gradient ->", changes="shards"),
+    Stage.of("update_replicas", "replica_bags replica_tapes replica_gradient ->",
+             changes="replicas", collective=True),
+    Stage.of("all_reduce", "weight_gradient -> summed_gradient", changes="weight_gradient",
+             views={"summed_gradient": "weight_gradient"}, collective=True),
+    Stage.of("update_dense", "summed_gradient ->", changes="weights"),
+)
+
+EVALUATION = (*_FORWARD, Stage.of("dense", "dense embeddings -> logits", uses="weights"))
+# fmt: on
 
 
-def forward_stages(
-    batches: Iterator[Batch], tables: ShardedEmbeddings, device: torch.device
-) -> list[Stage]:
+def stage_functions(
+    batches: Iterator[Batch],
+    tables: ShardedEmbeddings,
+    dense: Dense,
+    device: torch.device,
+    *,
+    training: bool,
+) -> dict[str, Callable[..., Any]]:
     def read() -> tuple[Batch, Tensor]:
         batch = next(batches)
         return batch, batch.counts
 
     def copy_in(batch: Batch) -> list[Tensor]:
         wanted = (batch.dense, batch.labels, batch.mask, batch.lengths, batch.ids)
-        return [tensor.to(device, non_blocking=True) for tensor in wanted]
+        return [tensor.to(device, non_blocking=True, copy=True) for tensor in wanted]
 
     def copy_out(logits: Tensor) -> Tensor:
-        return logits.to("cpu", non_blocking=True)
+        return logits.to("cpu", non_blocking=True, copy=True)
 
-    # fmt: off
-    return [
-        Stage.of("read", read, "-> batch counts", changes="reader"),
-        Stage.of("copy_in", copy_in, "batch -> dense labels mask lengths ids"),
-        Stage.of("route", tables.route,
-                 "lengths ids counts -> outgoing_lengths outgoing_ids replica_bags divisor"),
-        Stage.of("exchange_lengths", tables.exchange_lengths,
-                 "outgoing_lengths counts -> incoming_lengths sizes"),
-        Stage.of("exchange_ids", tables.exchange_ids,
-                 "outgoing_ids incoming_lengths sizes -> bags", on_host="sizes"),
-        Stage.of("look_up", tables.look_up,
-                 "bags replica_bags -> pooled replica_pooled", uses="shards replicas"),
-        Stage.of("exchange_embeddings", tables.exchange_embeddings, "pooled -> received"),
-        Stage.of("merge", tables.merge, "received replica_pooled divisor -> embeddings"),
-        Stage.of("copy_out", copy_out, "logits -> host_logits"),
-    ]
-    # fmt: on
-
-
-def training_stages(tables: ShardedEmbeddings, dense: Dense) -> list[Stage]:
-    # fmt: off
-    return [
-        Stage.of("dense", dense.forward_backward, "dense embeddings labels mask -> logits gradient",
-                 uses="weights", changes="gradients"),
-        Stage.of("exchange_gradients", tables.exchange_gradients,
-                 "gradient divisor -> shard_gradient replica_gradient"),
-        Stage.of("update_shards", tables.update_shards, "pooled shard_gradient ->",
-                 changes="shards"),
-        Stage.of("update_replicas", tables.update_replicas,
-                 "replica_bags replica_pooled replica_gradient ->", changes="replicas"),
-        Stage.of("all_reduce", dense.all_reduce, "->", changes="gradients"),
-        Stage.of("update_dense", dense.update, "->", uses="gradients", changes="weights"),
-    ]
-    # fmt: on
-
-
-def evaluation_stages(dense: Dense) -> list[Stage]:
-    return [Stage.of("dense", dense.forward, "dense embeddings -> logits", uses="weights")]
+    return {
+        "read": read,
+        "copy_in": copy_in,
+        "route": tables.route,
+        "exchange_lengths": tables.exchange_lengths,
+        "exchange_ids": tables.exchange_ids,
+        "look_up": tables.look_up,
+        "exchange_embeddings": tables.exchange_embeddings,
+        "merge": tables.merge,
+        "dense": dense.forward_backward if training else dense.forward,
+        "exchange_gradients": tables.exchange_gradients,
+        "update_shards": tables.update_shards,
+        "update_replicas": tables.update_replicas,
+        "all_reduce": dense.all_reduce,
+        "update_dense": dense.update,
+        "copy_out": copy_out,
+    }

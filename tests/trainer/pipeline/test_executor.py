@@ -1,25 +1,27 @@
 import itertools
 import threading
 import weakref
+from functools import cache
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from tests.support.runs import learn
+from trainer.pipeline.declarations import Stage
 from trainer.pipeline.executor import Executor
-from trainer.pipeline.lanes import make_lanes
+from trainer.pipeline.lanes import make_lane
 from trainer.pipeline.schedules import Row
-from trainer.pipeline.tasks import Stage
+from trainer.trainer import Trainer
 
 SCHEDULE = (Row("read", 2, "reader"), Row("double", 0, "compute"), Row("finish", 0, "other"))
+STAGES = (Stage.of("read", "-> x"), Stage.of("double", "x -> y"), Stage.of("finish", "y -> z"))
 
 
-def executor(read, double=lambda x: 2 * x, finish=lambda y: y + 1, device="cpu"):
-    stages = [
-        Stage.of("read", read, "-> x"),
-        Stage.of("double", double, "x -> y"),
-        Stage.of("finish", finish, "y -> z"),
-    ]
-    return Executor(SCHEDULE, stages, make_lanes(SCHEDULE, torch.device(device)), ["z"])
+def executor(read, double=lambda x: 2 * x, finish=lambda y: y + 1, device="cpu", schedule=SCHEDULE):
+    functions = {"read": read, "double": double, "finish": finish}
+    lanes = cache(lambda name: make_lane(name, torch.device(device)))
+    return Executor(schedule, STAGES, ("z",), functions, lanes)
 
 
 def counter():
@@ -60,7 +62,36 @@ def test_a_tensor_is_released_at_its_last_use():
     def finish(y):
         return torch.tensor(inputs[-1]() is None)
 
-    assert [bool(z) for (z,) in executor(counter(), double, finish).run(4)] == [True] * 4
+    one_lane = tuple(row._replace(lane="compute") for row in SCHEDULE)
+    pipeline = executor(counter(), double, finish, schedule=one_lane)
+    assert [bool(z) for (z,) in pipeline.run(4)] == [True] * 4
+
+
+def test_looked_up_embeddings_are_freed_before_the_backward_pass(group, cases):
+    ranks, workers = group
+    case = cases("sync", workers, ranks.device)[0]
+
+    def work(peers):
+        sums, freed = [], []
+
+        def watched(name, device):
+            lane = make_lane(name, device)
+            run = lane.run
+
+            def watch(work):
+                run(work)
+                if work.stage.name == "look_up":
+                    sums.append(StorageWeakRef(work.results[0].value.untyped_storage()))
+                elif work.stage.name == "exchange_gradients":
+                    freed.append(sums[-1].expired())
+
+            lane.run = watch if name == "embedding" else run
+            return lane
+
+        learn(Trainer(*case, peers, watched), 3)
+        return freed
+
+    assert ranks.run(workers, work)[0] == [True] * 3
 
 
 def test_an_error_on_a_thread_reaches_the_caller():
@@ -68,7 +99,7 @@ def test_an_error_on_a_thread_reaches_the_caller():
         list(executor(lambda: 1 / 0).run(3))
 
 
-def test_a_closure_cannot_cross_lanes():
+def test_a_context_cannot_hold_a_closure():
     with pytest.raises(AssertionError, match="only tensors"):
         list(executor(counter(), lambda x: lambda: x).run(1))
 

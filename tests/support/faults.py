@@ -1,0 +1,52 @@
+"""Programs with a wait or a lifetime taken away."""
+
+from contextlib import contextmanager
+from copy import copy
+from unittest.mock import patch
+
+from trainer.pipeline.declarations import Memory
+from trainer.pipeline.executor import checked_program
+
+
+def without_waits(instructions, declarations, *, chosen):
+    return [i for i in instructions if not (i.action == "wait" and chosen(i))]
+
+
+def released_early(instructions, declarations, *, chosen):
+    """Release the chosen buffers as plain Python would: once their last use has been issued."""
+    instructions, last_use = list(instructions), {}
+    for place, i in enumerate(instructions):
+        if i.action == "run":
+            last_use |= dict.fromkeys(declarations.touches(i.name, i.batch), place)
+
+    def order(place):
+        i = instructions[place]
+        early = i.action == "release" and chosen(i)
+        return last_use[Memory(i.name, i.batch)] + 0.5 if early else place
+
+    return [instructions[place] for place in sorted(range(len(instructions)), key=order)]
+
+
+def held_back(instructions, declarations):
+    """Return the releases that do not come right after their buffer's last use is issued."""
+    late, just_touched = [], {}
+    for i in instructions:
+        if i.action != "release":
+            just_touched = declarations.touches(i.name, i.batch) if i.action == "run" else {}
+        elif (i.name, i.batch) not in just_touched:
+            late.append(i)
+    return late
+
+
+@contextmanager
+def faulty(fault):
+    """Put a fault into every program made meanwhile, behind the checker's back."""
+
+    def spoilt(*arguments):
+        sound = checked_program(*arguments)
+        program = copy(sound)
+        program.instructions = lambda n: fault(sound.instructions(n), sound.declarations)
+        return program
+
+    with patch("trainer.pipeline.executor.checked_program", spoilt):
+        yield

@@ -1,0 +1,114 @@
+"""The production stages and the real CPU kernels, on simulated lanes."""
+
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+
+from tests.support.faults import faulty, held_back, released_early, without_waits
+from tests.support.runs import assert_matches_plain, learn, run
+from tests.support.simulation import Race, Simulation
+from trainer.peers import Peers
+from trainer.pipeline.executor import checked_program
+from trainer.pipeline.schedules import schedule_for
+from trainer.pipeline.stages import RESULTS, TRAINING
+from trainer.trainer import Trainer
+
+ALONE = Peers(torch.device("cpu"))
+OVERLAPPED = ["sync", "semi_sync", "delayed"]
+STOPS = (5, 7)
+ATTEMPTS = 40
+
+
+@pytest.mark.parametrize(("workers", "orders"), [(1, 200), (2, 80)])
+@pytest.mark.parametrize("pipeline", OVERLAPPED)
+def test_no_legal_order_changes_a_bit(ranks, cases, pipeline, workers, orders):
+    """Each is held to a run in order: `serial`, or one that matches the plain stale model."""
+    hostile = cases(pipeline, workers)
+    in_order = cases("serial" if pipeline == "sync" else pipeline, workers)
+    for config, plan, _ in in_order:
+        assert_matches_plain(run(ranks, workers, config, *STOPS, plan=plan), config, *STOPS)
+
+    def work(peers):
+        # Each process has seeds of its own, and some to spare, as a few give the same order.
+        seeds = range(peers.rank, orders * 23 // 20, 2)
+        peers = peers if workers > 1 else ALONE
+        expected = [learn(Trainer(*case, peers), *STOPS) for case in in_order]
+        seen = set()
+        for turn, seed in enumerate(seeds):
+            simulation = Simulation(seed, workers)
+            learnt = learn(Trainer(*hostile[turn % 2], peers, simulation.lane), *STOPS)
+            assert torch.equal(learnt, expected[turn % 2]), f"seed {seed}"
+            seen.add(tuple(simulation.order))
+        return seen
+
+    assert len(set.union(*ranks.run(2, work))) >= orders
+
+
+def test_an_evaluation_scores_the_same_in_any_order(cases):
+    case = cases("semi_sync")[0]
+    expected = Trainer(*case, ALONE).evaluate("valid").tally.metrics()
+    for seed in range(5):
+        trainer = Trainer(*case, ALONE, Simulation(seed).lane)
+        assert trainer.evaluate("valid").tally.metrics() == expected
+
+
+def outcomes(cases, fault):
+    """Yield what each order learns with the fault, or None after a Race, and what it should."""
+    expected = [learn(Trainer(*case, ALONE), *STOPS) for case in cases]
+    for seed, (case, right) in product(range(ATTEMPTS), zip(cases, expected, strict=True)):
+        with faulty(fault):
+            trainer = Trainer(*case, ALONE, Simulation(seed).lane)
+        try:
+            yield learn(trainer, *STOPS), right
+        except Race:
+            yield None, right
+
+
+def is_noticed(cases, fault):
+    return any(x is None or not torch.equal(x, right) for x, right in outcomes(cases, fault))
+
+
+def instructions_of(case):
+    program = checked_program(schedule_for(case.config.train), TRAINING, RESULTS)
+    return list(program.instructions(STOPS[0])), program.declarations
+
+
+@pytest.mark.parametrize("pipeline", OVERLAPPED)
+def test_some_order_fails_without_any_one_wait(cases, pipeline):
+    both = cases(pipeline)
+    waits = {(i.lane, i.name) for i in instructions_of(both[0])[0] if i.action == "wait"}
+    assert len(waits) >= 8
+    for wait in sorted(waits):
+        fault = partial(without_waits, chosen=lambda i, wait=wait: (i.lane, i.name) == wait)
+        assert is_noticed(both, fault), wait
+
+
+@pytest.mark.parametrize("pipeline", OVERLAPPED)
+def test_some_order_fails_without_any_one_lifetime(cases, pipeline):
+    both = cases(pipeline)
+    # These two have no memory of their own on a lone worker, so it is their bases that must last.
+    views = {"received", "summed_gradient"}
+    buffers = {i.name for i in held_back(*instructions_of(both[0]))} - views
+    assert len(buffers) >= 12
+    for name in sorted(buffers):
+        fault = partial(released_early, chosen=lambda i, name=name: i.name == name)
+        assert is_noticed(both, fault), name
+
+
+def ends_in_nans(case, buffer):
+    fault = partial(released_early, chosen=lambda i: i.name == buffer)
+    return any(learnt.isnan().any() for learnt, _ in outcomes([case], fault))
+
+
+@pytest.mark.parametrize("pipeline", OVERLAPPED)
+def test_a_divisor_freed_early_ends_in_nans(cases, pipeline):
+    assert ends_in_nans(cases(pipeline)[0], "divisor")
+
+
+@pytest.mark.parametrize("pipeline", OVERLAPPED)
+def test_embeddings_freed_while_the_compute_lane_reads_them_end_in_nans(cases, pipeline):
+    merged, direct = cases(pipeline)
+    assert ends_in_nans(merged, "embeddings")
+    assert ends_in_nans(direct, "pooled")  # here the model reads the kernel's own output

@@ -1,0 +1,112 @@
+"""Real streams that stall at random, on a nearly full GPU whose allocator never rests."""
+
+import random
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests.support.faults import faulty, released_early
+from tests.support.runs import state_of
+from tests.support.simulation import tensors_in
+from trainer.pipeline.lanes import StreamLane, make_lane
+from trainer.pipeline.schedules import HOST, THREAD_LANES
+from trainer.trainer import Trainer
+
+pytestmark = pytest.mark.gpu
+
+LONGEST_STALL = 20_000_000  # clock cycles: about 10 ms, which outlasts the issuing of a step
+# Ids and offsets keep their protection, as bad ones would crash the process.
+FLOATS = {"dense", "labels", "mask", "divisor", "pooled", "embeddings", "gradient"}
+
+
+class StressedLane(StreamLane):
+    def __init__(self, device, seed):
+        super().__init__(device)
+        self._device, self._random = device, random.Random(seed)
+
+    def run(self, work):
+        super().run(self._disturb)
+        super().run(work)
+
+    def release(self, buffer):
+        sizes = [tensor.untyped_storage().nbytes() for tensor in tensors_in(buffer.value)]
+        super().release(buffer)
+        super().run(partial(self._churn, 2 * sizes))
+
+    def _disturb(self):
+        self._churn([self._random.randrange(2**21, 2**23)])
+        if self._random.random() < 0.05:
+            torch.cuda._sleep(self._random.randrange(LONGEST_STALL))
+
+    def _churn(self, sizes):
+        """Take blocks all at once, and set every bit, which makes a float NaN."""
+        return [torch.full((size,), 255, dtype=torch.uint8, device=self._device) for size in sizes]
+
+
+class Ending(NamedTuple):
+    state: torch.Tensor
+    losses: list[float]
+    reserved: list[int]
+    share_in_use: float
+
+
+def train(case, steps, peers, lanes=make_lane):
+    trainer = Trainer(*case, peers, lanes)
+    reports = list(trainer.train(steps))
+    free, total = torch.cuda.mem_get_info()
+    losses, reserved = [r.tally.loss for r in reports], [r.memory.reserved for r in reports]
+    return Ending(state_of(trainer), losses, reserved, 1 - free / total)
+
+
+def train_under_stress(case, steps, protected, peers):
+    def lanes(name, device):
+        if name in (HOST, *THREAD_LANES):
+            return make_lane(name, device)
+        return StressedLane(device, f"{name} {peers.rank}")
+
+    unprotect = partial(released_early, chosen=lambda release: release.name in FLOATS)
+    with ballast(peers), nullcontext() if protected else faulty(unprotect):
+        return train(case, steps, peers, lanes)
+
+
+@contextmanager
+def ballast(peers):
+    """The first worker leaves a twelfth of the GPU free, until all workers are done."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    size = max(free - total // 12, 0) if peers.rank == 0 else 0
+    held = torch.empty(size, dtype=torch.uint8, device=peers.device)
+    yield
+    peers.all_reduce(torch.zeros(1, device=peers.device))
+    torch.cuda.synchronize()
+    del held
+    torch.cuda.empty_cache()
+
+
+def assert_stress_changes_nothing(ranks, cases, pipeline, workers, steps, protected=True):
+    case = cases(pipeline, workers, ranks.device)[0]
+    calm = ranks.run(workers, partial(train, case, steps))
+    stressed = ranks.run(workers, partial(train_under_stress, case, steps, protected))
+    for expected, ending in zip(calm, stressed, strict=True):
+        assert ending.share_in_use > 0.9
+        assert not ending.state.isnan().any(), "the weights hold NaNs"
+        assert torch.equal(ending.state, expected.state)
+        assert ending.losses == expected.losses
+        assert max(ending.reserved) == ending.reserved[0]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "workers", "steps"),
+    [("semi_sync", 1, 2000), ("sync", 1, 2000), ("semi_sync", 2, 100), ("delayed", 2, 100)],
+)
+def test_stress_changes_no_bit_and_reserves_no_more(gpu_ranks, cases, pipeline, workers, steps):
+    assert_stress_changes_nothing(gpu_ranks, cases, pipeline, workers, steps)
+
+
+@pytest.mark.parametrize(("pipeline", "workers"), [("semi_sync", 1), ("sync", 1), ("semi_sync", 2)])
+def test_the_same_stress_soon_fails_without_the_lifetimes(gpu_ranks, cases, pipeline, workers):
+    with pytest.raises(AssertionError, match="the weights hold NaNs"):
+        assert_stress_changes_nothing(gpu_ranks, cases, pipeline, workers, 100, protected=False)

@@ -1,0 +1,69 @@
+"""What a stage says about itself. Every wait and lifetime is derived from this alone."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    reads: tuple[str, ...]  # its arguments: buffers of its batch
+    writes: tuple[str, ...]  # its results: new buffers
+    on_host: tuple[str, ...]  # arguments whose values the host itself looks at
+    uses: tuple[str, ...]  # state that all batches share, such as weights
+    changes: tuple[str, ...]  # such state, or an argument that it overwrites
+    views: tuple[tuple[str, str], ...]  # (result, argument) where the first may hold the second
+    collective: bool
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        signature: str,
+        *,
+        on_host: str = "",
+        uses: str = "",
+        changes: str = "",
+        views: Mapping[str, str] | None = None,
+        collective: bool = False,
+    ) -> Self:
+        """Declare a stage with a signature such as "pooled divisor -> embeddings"."""
+        reads, writes = (tuple(names.split()) for names in signature.split("->"))
+        seen, used, changed = (tuple(names.split()) for names in (on_host, uses, changes))
+        shared = tuple((views or {}).items())
+        return cls(name, reads, writes, seen, used, changed, shared, collective)
+
+
+class Memory(NamedTuple):
+    """A buffer of one batch or, with no batch, state that all share."""
+
+    name: str
+    batch: int | None
+
+
+class Declarations:
+    """The stages of one pipeline, and the buffers that its caller gets from each batch."""
+
+    def __init__(self, stages: Iterable[Stage], results: Iterable[str]) -> None:
+        self.stages = {stage.name: stage for stage in stages}
+        self.results = tuple(results)
+        self.writers = {name: s.name for s in self.stages.values() for name in s.writes}
+        self._bases = dict(view for stage in self.stages.values() for view in stage.views)
+
+    def behind(self, buffer: str) -> list[str]:
+        """Return a buffer, and all those whose memory it may be a view of."""
+        return [buffer, *self.behind(self._bases[buffer])] if buffer in self._bases else [buffer]
+
+    def touches(self, stage: str, batch: int) -> dict[Memory, bool]:
+        """Return all that a stage touches, each with whether it changes it."""
+        declared = self.stages[stage]
+        touched = {Memory(name, None): False for name in declared.uses}
+        for argument in declared.reads:
+            touched |= {Memory(name, batch): False for name in self.behind(argument)}
+        for name in declared.changes:
+            if name in declared.reads:
+                touched |= {Memory(base, batch): True for base in self.behind(name)}
+            else:
+                touched[Memory(name, None)] = True
+        return touched | {Memory(name, batch): True for name in declared.writes}
