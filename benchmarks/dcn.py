@@ -1,4 +1,4 @@
-"""Step time on the dcn workload, on one worker: `shardline train` beside stock TorchRec.
+"""Step time and memory on the dcn workload, on one worker: `shardline train` beside TorchRec.
 
 python -m benchmarks.dcn [--stock PATTERN] [key.path=value ...]
 """
@@ -58,19 +58,35 @@ def main() -> None:
     ]
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        lines = command.train(options.recipe, folder, overrides)
-        milliseconds = [1000 * batch_size / line["samples_per_second"] for line in lines]
-        ours = Measurement("Shardline", milliseconds, [line["loss"] for line in lines])
-        config = load_config(str(folder / "config.yaml"))
-        peers = _measure_stock(config, folder / "generated" / "train.parquet", variants)
+        folder = Path(scratch, "sync")
+        data = folder / "generated" / "train.parquet"
+        same_data = [*overrides, "data.generate=null", f"data.train={data}"]
+        ours = [
+            _measure_ours(options.recipe, "sync", folder, overrides),
+            _measure_ours(options.recipe, "semi_sync", Path(scratch, "semi_sync"), same_data),
+        ]
+        peers = _measure_stock(load_config(str(folder / "config.yaml")), data, variants)
 
     _print_table(ours, peers, batch_size)
     for peer in peers:
-        gap = max(abs(a - b) for a, b in zip(ours.losses, peer.losses, strict=True))
+        gap = max(abs(a - b) for a, b in zip(ours[0].losses, peer.losses, strict=True))
         # Semi-synchronous training is another algorithm, with a loss of its own.
         if not gap <= LOSS_TOLERANCE and "semi_sync" not in peer.name:
             sys.exit(f"{peer.name} learnt something else: its loss is off by {gap:.4f}.")
+
+
+def _measure_ours(recipe: str, pipeline: str, folder: Path, overrides: list[str]) -> Measurement:
+    lines = command.train(recipe, folder, [*overrides, f"train.pipeline={pipeline}"])
+    batch_size = lines[0]["samples"] / lines[0]["step"]
+    reserved = [line["memory/reserved_gb"] for line in lines[1:] if "memory/reserved_gb" in line]
+    measured = Measurement(
+        f"Shardline {pipeline}",
+        [1000 * batch_size / line["samples_per_second"] for line in lines],
+        [line["loss"] for line in lines],
+        max(reserved, default=None),
+    )
+    print(_row(measured, batch_size), file=sys.stderr)
+    return measured
 
 
 def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) -> list[Measurement]:
@@ -90,7 +106,7 @@ def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) ->
     measured = []
     for variant in variants:
         measured.append(stock.measure(config, variant, batches, device))
-        print(f"{measured[-1].name}: {measured[-1].step:.2f} ms", file=sys.stderr)
+        print(_row(measured[-1], config.train.batch_size), file=sys.stderr)
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
@@ -98,20 +114,27 @@ def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) ->
     return measured
 
 
-def _print_table(ours: Measurement, peers: list[Measurement], batch_size: int) -> None:
-    print("| | ms a step (range) | samples/s | GPU busy, ms | loss in each epoch |")
-    print("|---|---|---|---|---|")
+def _print_table(ours: list[Measurement], peers: list[Measurement], batch_size: int) -> None:
+    print("| | ms a step (range) | samples/s | GPU busy, ms | reserved, GB | loss in each epoch |")
+    print("|---|---|---|---|---|---|")
     peers = sorted(peers, key=lambda peer: peer.step)
-    for side in (ours, *peers):
-        step = f"{side.step:.2f} ({min(side.timed):.2f} to {max(side.timed):.2f})"
-        busy = "" if side.gpu_busy is None else f"{side.gpu_busy:.2f}"
-        losses = " ".join(f"{loss:.4f}" for loss in side.losses)
-        print(
-            f"| {side.name} | {step} | {1000 * batch_size / side.step:,.0f} | {busy} | {losses} |"
-        )
-    print(f"\nThe fastest peer above takes {peers[0].step / ours.step:.2f} times as long a step.")
+    for side in (*ours, *peers):
+        print(_row(side, batch_size))
+    step = ours[0].step
+    print(f"\nThe fastest peer above takes {peers[0].step / step:.2f} times as long as `sync`.")
     if busy_times := [peer.gpu_busy for peer in peers if peer.gpu_busy is not None]:
-        print(f"The least GPU-busy time is {min(busy_times) / ours.step:.2f} times our whole step.")
+        print(f"The least GPU-busy time is {min(busy_times) / step:.2f} times our whole step.")
+
+
+def _row(side: Measurement, batch_size: int) -> str:
+    cells = [
+        side.name,
+        f"{side.step:.2f} ({min(side.timed):.2f} to {max(side.timed):.2f})",
+        f"{1000 * batch_size / side.step:,.0f}",
+        *("" if x is None else f"{x:.2f}" for x in (side.gpu_busy, side.reserved_gb)),
+        " ".join(f"{loss:.4f}" for loss in side.losses),
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ class Measurement:
     name: str
     milliseconds: list[float]  # a step, in each epoch
     losses: list[float]  # the mean of each epoch
+    reserved_gb: float | None  # the peak in GPU memory, after the first epoch
     gpu_busy: float | None = None  # milliseconds a step
 
     @property

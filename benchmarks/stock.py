@@ -26,6 +26,7 @@ from benchmarks.measurement import Measurement
 from trainer.config import Config
 from trainer.data.reader import Batch
 from trainer.embeddings.initial import initial_rows, row_blocks
+from trainer.memory import settle
 from trainer.models.build import build_model
 from trainer.models.config import DcnV2Config
 
@@ -95,19 +96,23 @@ def measure(
     on_gpu = device.type == "cuda"
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")
     synchronize: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
+    left_by_others = torch.cuda.memory_reserved() if on_gpu else 0
     pipeline = _pipeline(config, variant, device)
     stream = itertools.cycle(batches)
 
     milliseconds, losses = [], []
-    for _ in range(config.train.epochs):
+    for epoch in range(config.train.epochs):
+        if epoch <= 1:  # what building and compiling have left in the cache does not count
+            settle(device)
         synchronize()
         start = time.perf_counter()
         steps = [pipeline.progress(stream) for _ in batches]
         synchronize()
         milliseconds.append(1000 * (time.perf_counter() - start) / len(batches))
         losses.append(float(torch.stack(steps).mean()))
+    reserved = (torch.cuda.max_memory_reserved() - left_by_others) / 1e9 if on_gpu else None
     busy = _busy_milliseconds(pipeline, stream) if on_gpu else None
-    return Measurement(f"TorchRec {variant}", milliseconds, losses, busy)
+    return Measurement(f"TorchRec {variant}", milliseconds, losses, reserved, busy)
 
 
 def _pipeline(config: Config, variant: Variant, device: torch.device) -> Any:

@@ -29,8 +29,10 @@ def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_p
     options = ["--recipe", tmp_path / "tiny.yaml", "--stock", "sparse_dist/tf32/eager"]
     output = subprocess.check_output([sys.executable, "-m", "benchmarks.dcn", *options], text=True)
 
-    ours, stock = (
-        [float(x) for x in row.split("|")[-2].split()] for row in output.splitlines()[4:6]
+    ours, stale, stock = (
+        [float(x) for x in row.split("|")[-2].split()] for row in output.splitlines()[4:7]
     )
     assert ours[-1] < ours[0] - 0.05
     assert max(abs(a - b) for a, b in zip(ours, stock, strict=True)) < 1e-3
+    assert stale != ours
+    assert stale[-1] < stale[0] - 0.05
