@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.runs import assert_matches_plain, plan_for, run
-from tests.support.samples import click_config, load_splits, sharded
+from tests.support.samples import BRISK, PIPELINES, click_config, load_splits, sharded
 from trainer.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
@@ -13,10 +13,11 @@ MIXED = sharded("row_wise", "data_parallel", "column_wise", "table_wise")
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("pipeline", ["sync", "serial"])
+@pytest.mark.parametrize("pipeline", PIPELINES)
 def test_the_replayed_graph_matches_the_plain_model(gpu_ranks, clicks_file, workers, pipeline):
-    config = click_config(clicks_file, tables=MIXED, train={"compile": True, "pipeline": pipeline})
-    assert_matches_plain(run(gpu_ranks, workers, config, 7, 20), config, 20)
+    train = PIPELINES[pipeline] | {"compile": True}
+    config = click_config(clicks_file, tables=MIXED, train=train, optimizer=BRISK)
+    assert_matches_plain(run(gpu_ranks, workers, config, 7, 20), config, 7, 20)
 
 
 @pytest.mark.parametrize(("workers", "model"), [(1, "dlrm"), (2, "dcn_v2")])
