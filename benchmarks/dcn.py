@@ -61,18 +61,16 @@ def main() -> None:
         folder = Path(scratch, "sync")
         data = folder / "generated" / "train.parquet"
         same_data = [*overrides, "data.generate=null", f"data.train={data}"]
-        ours = [
-            _measure_ours(options.recipe, "sync", folder, overrides),
-            _measure_ours(options.recipe, "semi_sync", Path(scratch, "semi_sync"), same_data),
-        ]
+        sync = _measure_ours(options.recipe, "sync", folder, overrides)
+        semi_sync = _measure_ours(options.recipe, "semi_sync", Path(scratch, "semi"), same_data)
         peers = _measure_stock(load_config(str(folder / "config.yaml")), data, variants)
 
-    _print_table(ours, peers, batch_size)
+    _print_table([sync, semi_sync], peers, batch_size)
     for peer in peers:
-        gap = max(abs(a - b) for a, b in zip(ours[0].losses, peer.losses, strict=True))
-        # Semi-synchronous training is another algorithm, with a loss of its own.
-        if not gap <= LOSS_TOLERANCE and "semi_sync" not in peer.name:
-            sys.exit(f"{peer.name} learnt something else: its loss is off by {gap:.4f}.")
+        twin = semi_sync if "semi_sync" in peer.name else sync
+        gaps = [abs(a - b) for a, b in zip(twin.losses, peer.losses, strict=True)]
+        if not all(gap <= LOSS_TOLERANCE for gap in gaps):
+            sys.exit(f"{peer.name} learnt something else than {twin.name}: compare their losses.")
 
 
 def _measure_ours(recipe: str, pipeline: str, folder: Path, overrides: list[str]) -> Measurement:
@@ -109,7 +107,9 @@ def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) ->
         print(_row(measured[-1], config.train.batch_size), file=sys.stderr)
         torch.compiler.reset()
         gc.collect()
-        torch.cuda.empty_cache()
+        if on_gpu:
+            torch._C._cuda_clearCublasWorkspaces()  # so that each peer counts its own
+            torch.cuda.empty_cache()
     dist.destroy_process_group()
     return measured
 

@@ -21,8 +21,9 @@ class Case(NamedTuple):
 def cases(clicks_file):
     """Two models that between them make every buffer both a copy and a view, where it can be."""
 
-    def make(pipeline, workers=1, device="cpu"):
-        changes = {"tables": sharded(*MIXED), "train": PIPELINES[pipeline], "optimizer": BRISK}
+    def make(pipeline, workers=1, device="cpu", **train):
+        train |= PIPELINES[pipeline]
+        changes = {"tables": sharded(*MIXED), "train": train, "optimizer": BRISK}
         mixed = click_tree(clicks_file, data={"streams": 1}, **changes)
         direct = mixed | {
             "tables": {"user": mixed["tables"]["user"] | {"sharding": "table_wise"}},

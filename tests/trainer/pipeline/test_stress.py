@@ -87,7 +87,7 @@ def ballast(peers):
 
 
 def assert_stress_changes_nothing(ranks, cases, pipeline, workers, steps, protected=True):
-    case = cases(pipeline, workers, ranks.device)[0]
+    case = cases(pipeline, workers, ranks.device, compile=True)[0]
     calm = ranks.run(workers, partial(train, case, steps))
     stressed = ranks.run(workers, partial(train_under_stress, case, steps, protected))
     for expected, ending in zip(calm, stressed, strict=True):
