@@ -21,9 +21,9 @@ class Case(NamedTuple):
 def cases(clicks_file):
     """Two models that between them make every buffer both a copy and a view, where it can be."""
 
-    def make(pipeline, workers=1, device="cpu", **train):
+    def make(pipeline, workers=1, device="cpu", optimizer=BRISK, **train):
         train |= PIPELINES[pipeline]
-        changes = {"tables": sharded(*MIXED), "train": train, "optimizer": BRISK}
+        changes = {"tables": sharded(*MIXED), "train": train, "optimizer": optimizer}
         mixed = click_tree(clicks_file, data={"streams": 1}, **changes)
         direct = mixed | {
             "tables": {"user": mixed["tables"]["user"] | {"sharding": "table_wise"}},

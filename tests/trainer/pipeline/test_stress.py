@@ -20,6 +20,8 @@ pytestmark = pytest.mark.gpu
 LONGEST_STALL = 20_000_000  # clock cycles: about 10 ms, which outlasts the issuing of a step
 # Ids and offsets keep their protection, as bad ones would crash the process.
 FLOATS = {"dense", "labels", "mask", "divisor", "pooled", "embeddings", "gradient"}
+# At the other tests' brisk rates, plain SGD itself may diverge after some hundreds of steps.
+STEADY = {"sparse": {"lr": 0.5}, "dense": {"lr": 0.1}}
 
 
 class StressedLane(StreamLane):
@@ -87,8 +89,9 @@ def ballast(peers):
 
 
 def assert_stress_changes_nothing(ranks, cases, pipeline, workers, steps, protected=True):
-    case = cases(pipeline, workers, ranks.device, compile=True)[0]
+    case = cases(pipeline, workers, ranks.device, STEADY, compile=True)[0]
     calm = ranks.run(workers, partial(train, case, steps))
+    assert all(ending.state.isfinite().all() for ending in calm), "it diverges even undisturbed"
     stressed = ranks.run(workers, partial(train_under_stress, case, steps, protected))
     for expected, ending in zip(calm, stressed, strict=True):
         assert ending.share_in_use > 0.9
