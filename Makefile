@@ -21,8 +21,10 @@ $(INSTALLED): requirements.txt pyproject.toml
 quickstart: $(INSTALLED)
 	$(BIN)/shardline train quickstart
 
+# The GPU tests run alone, as some of them fill its memory.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not gpu" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from hypothesis import settings
 from tests.support.ranks import Ranks
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.set_num_threads(1)  # other tests are running on the other cores
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
