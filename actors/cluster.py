@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,9 +52,31 @@ def in_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
-def connect(config: ClusterConfig) -> AbstractContextManager[Embedded | None]:
+@contextmanager
+def connect(config: ClusterConfig) -> Iterator[Embedded | None]:
     known = address(config)
-    return _joined(known) if known else _embedded(config.workers or 1)
+    cluster = _joined(known) if known else _embedded(config.workers or 1)
+    with cluster as embedded, _exiting_on_signals():
+        yield embedded
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Replace the handler that `ray.init` sets, which may abort with a stack dump."""
+    received: list[int] = []
+
+    def leave(number: int, _: object) -> None:
+        received.append(number)
+        sys.exit()
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        if received:  # an exit from within one of Ray's waits comes out with code 1
+            sys.exit(128 + received[0])
 
 
 @contextmanager
@@ -101,10 +123,6 @@ def _embedded(workers: int) -> Iterator[Embedded]:
                 logging_level=logging.ERROR,
                 log_to_driver=False,
             )
-        # Ray's own handler aborts with a stack dump.
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
         yield Embedded(Path.home(), Path(home, "rendezvous"))
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+import time
 from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 
@@ -59,12 +60,18 @@ def test_ctrl_c_while_the_cluster_starts_leaves_no_process(tmp_path, config):
     assert [process for process in family if process.is_running()] == []
 
 
-def test_sigterm_ends_the_run_quietly(tmp_path, config):
+def worker_among(family):
+    return next(process for process in family if "ray::Worker" in "".join(process.cmdline()))
+
+
+def test_sigterm_ends_the_run_quietly_even_while_the_driver_waits_in_ray(tmp_path, config):
     with training(
         tmp_path, config, *ENDLESS, "cluster.workers=1", "cluster.address=local"
     ) as running:
         running.wait_for_training()
         family = running.descendants()
+        worker_among(family).suspend()
+        time.sleep(2)  # for the driver to take the last reports
         running.process.terminate()
         stopped = running.finish()
     assert (stopped.code, stopped.stderr) == (143, "")
@@ -75,7 +82,7 @@ def test_a_killed_worker_ends_the_run_and_leaves_no_process(tmp_path, config):
     with training(tmp_path, config, *ENDLESS) as running:
         running.wait_for_training()
         family = running.descendants()
-        next(p for p in family if "ray::Worker" in "".join(p.cmdline())).kill()
+        worker_among(family).kill()
         failed = running.finish()
     assert failed.code == 1
     assert "was lost" in failed.stderr
