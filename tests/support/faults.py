@@ -6,6 +6,13 @@ from unittest.mock import patch
 
 from trainer.pipeline.declarations import Memory
 from trainer.pipeline.executor import checked_program
+from trainer.pipeline.stages import RESULTS, TRAINING
+
+
+def sound(schedule, batches):
+    """Return a training run's instructions with no fault in them, and its declarations."""
+    program = checked_program(schedule, TRAINING, RESULTS)
+    return list(program.instructions(batches)), program.declarations
 
 
 def without_waits(instructions, declarations, *, chosen):
@@ -43,9 +50,9 @@ def faulty(fault):
     """Put a fault into every program made meanwhile, behind the checker's back."""
 
     def spoilt(*arguments):
-        sound = checked_program(*arguments)
-        program = copy(sound)
-        program.instructions = lambda n: fault(sound.instructions(n), sound.declarations)
+        checked = checked_program(*arguments)
+        program = copy(checked)
+        program.instructions = lambda n: fault(checked.instructions(n), checked.declarations)
         return program
 
     with patch("trainer.pipeline.executor.checked_program", spoilt):

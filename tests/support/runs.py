@@ -15,7 +15,10 @@ from trainer.checkpoint.read import read_dense, read_table
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.planner import make_plan
 from trainer.meter import Report
+from trainer.peers import Peers
 from trainer.trainer import Trainer
+
+ALONE = Peers(torch.device("cpu"))
 
 
 @dataclass

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.faults import held_back, released_early, without_waits
+from tests.support.faults import held_back, released_early, sound, without_waits
 from trainer.pipeline.checker import ScheduleError, check_run
 from trainer.pipeline.executor import Executor, checked_program
 from trainer.pipeline.lanes import make_lane
@@ -14,13 +14,8 @@ SCHEDULES = {"serial": SERIAL, "sync": SYNC, "semi_sync": SEMI_SYNC, "delayed": 
 BATCHES = 10
 
 
-def sound(schedule):
-    program = checked_program(schedule, TRAINING, RESULTS)
-    return list(program.instructions(BATCHES)), program.declarations
-
-
 def complaint(schedule, fault, chosen):
-    instructions, declarations = sound(schedule)
+    instructions, declarations = sound(schedule, BATCHES)
     with pytest.raises(ScheduleError) as error:
         check_run(fault(instructions, declarations, chosen=chosen), declarations, BATCHES)
     return str(error.value)
@@ -51,7 +46,7 @@ def test_a_run_far_longer_than_those_checked_is_sound_too(name, stages):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_every_single_wait_is_needed(name):
-    waits = [i for i in sound(SCHEDULES[name])[0] if i.action == "wait"]
+    waits = [i for i in sound(SCHEDULES[name], BATCHES)[0] if i.action == "wait"]
     assert len(waits) >= 2 * BATCHES
     for wait in waits:
         assert complaint(SCHEDULES[name], without_waits, wait.__eq__)
@@ -59,7 +54,7 @@ def test_every_single_wait_is_needed(name):
 
 @pytest.mark.parametrize("name", ["sync", "semi_sync", "delayed"])
 def test_every_single_lifetime_across_lanes_is_needed(name):
-    instructions, declarations = sound(SCHEDULES[name])
+    instructions, declarations = sound(SCHEDULES[name], BATCHES)
     releases = held_back(instructions, declarations)
     assert len(releases) >= 12 * BATCHES
     for release in releases:
@@ -128,5 +123,5 @@ def test_stages_may_be_put_on_any_streams(lanes):
         row if row.stage == "read" else row._replace(lane=lane)
         for row, lane in zip(SEMI_SYNC_DELAYED, lanes, strict=True)
     )
-    instructions, _ = sound(schedule)
+    instructions, _ = sound(schedule, BATCHES)
     assert {i.lane for i in instructions} <= {*lanes, "reader", HOST}

@@ -4,19 +4,17 @@ from collections import Counter
 
 import pytest
 
-from trainer.pipeline.executor import checked_program
+from tests.support.faults import sound
 from trainer.pipeline.schedules import HOST, SEMI_SYNC, SEMI_SYNC_DELAYED, SERIAL, SYNC
-from trainer.pipeline.stages import RESULTS, TRAINING
+from trainer.pipeline.stages import TRAINING
 
-
-def instructions_of(schedule, batches=30):
-    return list(checked_program(schedule, TRAINING, RESULTS).instructions(batches))
+BATCHES = 30
 
 
 def overlaps(schedule, stage, batch):
     """Return the tasks that may run at the same time as this one."""
     over, follows = {row.lane: set() for row in schedule} | {HOST: set()}, {}
-    for action, lane, *task in instructions_of(schedule):
+    for action, lane, *task in sound(schedule, BATCHES)[0]:
         if action == "wait":
             over[lane] |= follows[*task]
         elif action == "run":
@@ -30,7 +28,7 @@ def overlaps(schedule, stage, batch):
 def most_held(schedule):
     writes = {stage.name: stage.writes for stage in TRAINING}
     held, most = Counter(), Counter()
-    for action, _, name, _ in instructions_of(schedule):
+    for action, _, name, _ in sound(schedule, BATCHES)[0]:
         if action == "run":
             held.update(writes[name])
         elif action == "release":

@@ -6,16 +6,12 @@ from itertools import product
 import pytest
 import torch
 
-from tests.support.faults import faulty, held_back, released_early, without_waits
-from tests.support.runs import assert_matches_plain, learn, run
+from tests.support.faults import faulty, held_back, released_early, sound, without_waits
+from tests.support.runs import ALONE, assert_matches_plain, learn, run
 from tests.support.simulation import Race, Simulation
-from trainer.peers import Peers
-from trainer.pipeline.executor import checked_program
 from trainer.pipeline.schedules import schedule_for
-from trainer.pipeline.stages import RESULTS, TRAINING
 from trainer.trainer import Trainer
 
-ALONE = Peers(torch.device("cpu"))
 OVERLAPPED = ["sync", "semi_sync", "delayed"]
 STOPS = (5, 7)
 ATTEMPTS = 40
@@ -71,8 +67,7 @@ def is_noticed(cases, fault):
 
 
 def instructions_of(case):
-    program = checked_program(schedule_for(case.config.train), TRAINING, RESULTS)
-    return list(program.instructions(STOPS[0])), program.declarations
+    return sound(schedule_for(case.config.train), STOPS[0])
 
 
 @pytest.mark.parametrize("pipeline", OVERLAPPED)

@@ -6,13 +6,10 @@ import pytest
 import torch
 
 from tests.support.audit import AuditedLane, Undeclared
-from tests.support.runs import learn
-from trainer.peers import Peers
+from tests.support.runs import ALONE, learn
 from trainer.pipeline.declarations import Declarations
 from trainer.pipeline.stages import EVALUATION, RESULTS, TRAINING
 from trainer.trainer import Trainer
-
-ALONE = Peers(torch.device("cpu"))
 
 
 def audited(case, peers, stages=TRAINING):
