@@ -33,6 +33,9 @@ class TrainConfig(Section):
     log_every_steps: Count = 50
     eval_every_steps: Count | None = None
 
+    def uses_bf16(self, on_gpu: bool) -> bool:
+        return self.precision == "bf16" or (self.precision == "auto" and on_gpu)
+
 
 class DenseOptimizerConfig(Section):
     name: Literal["sgd", "adagrad", "adam", "adamw"] = "adam"

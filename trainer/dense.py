@@ -19,9 +19,7 @@ class Dense:
     def __init__(self, config: Config, peers: Peers) -> None:
         self._peers, self._batch_size = peers, config.train.batch_size
         on_gpu = peers.device.type == "cuda"
-        precision = config.train.precision
-        use_bf16 = precision == "bf16" or (precision == "auto" and on_gpu)
-        self._dtype = torch.bfloat16 if use_bf16 else torch.float32
+        self._dtype = torch.bfloat16 if config.train.uses_bf16(on_gpu) else torch.float32
 
         self.model = build_model(config).to(peers.device)
         self._parameters = list(self.model.parameters())
@@ -46,7 +44,7 @@ class Dense:
         """Return the logits, the embeddings' gradient and the weights' flat gradient."""
         logits, gradient, *pieces = self._differentiate(dense, embeddings, labels, mask)
         # All three are copies, as the graph's next replay overwrites its outputs.
-        return logits.clone(), gradient.to(torch.float32, copy=True), torch.cat(pieces)
+        return logits.clone(), gradient.to(embeddings.dtype, copy=True), torch.cat(pieces)
 
     def all_reduce(self, weight_gradient: Tensor) -> Tensor:
         self._peers.all_reduce(weight_gradient)
@@ -112,7 +110,11 @@ def _optimizer(
     if config.name == "sgd":
         return torch.optim.SGD([weights], config.lr)
     if config.name == "adagrad":
-        return torch.optim.Adagrad([weights], config.lr, eps=config.eps, foreach=False)
+        # Fused, it needs no temporary as large as the weights. torch has that kernel for a GPU,
+        # but its class still refuses one.
+        adagrad = torch.optim.Adagrad([weights], config.lr, eps=config.eps, fused=on_gpu)
+        adagrad._need_device_dtype_check_for_fused = False
+        return adagrad
     kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
     optimizer = kind([weights], config.lr, config.betas, config.eps, fused=on_gpu)
     # Made at the first step, the state would sit for good amid a lane's short-lived blocks.

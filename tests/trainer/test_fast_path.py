@@ -1,10 +1,13 @@
 """What only a GPU does: streams, the compiled graph and bf16."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
-from tests.support.runs import assert_matches_plain, plan_for, run
+from tests.support.runs import assert_matches_plain, learn, plan_for, run
 from tests.support.samples import BRISK, PIPELINES, click_config, load_splits, sharded
+from trainer.embeddings.merge import dtype_of_sums
 from trainer.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
@@ -30,6 +33,23 @@ def test_bf16_learns_what_fp32_does(gpu_ranks, clicks_file, workers, model):
     assert fast["logloss"] != exact["logloss"]
     assert fast["logloss"] == pytest.approx(exact["logloss"], abs=3e-3)
     assert fast["auc"] == pytest.approx(exact["auc"], abs=3e-3)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers):
+    tables = {name: table | {"dim": 16} for name, table in sharded("table_wise").items()}
+    sums = {"history": {"pooling": "sum"}, "flag": {"pooling": "sum"}}
+    changes = {"train": {"precision": "bf16"}, "optimizer": {"sparse": {"name": "rowwise_adagrad"}}}
+    config = click_config(clicks_file, tables=tables, features=sums, **changes)
+    case = config, plan_for(config, workers, "cuda"), load_splits(config)
+
+    def work(peers):
+        assert dtype_of_sums(*case[:2], peers.device) == torch.bfloat16
+        with patch("trainer.embeddings.sharded.dtype_of_sums", return_value=torch.float32):
+            in_fp32 = learn(Trainer(*case, peers), 20)
+        assert torch.equal(learn(Trainer(*case, peers), 20), in_fp32)
+
+    gpu_ranks.run(workers, work)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

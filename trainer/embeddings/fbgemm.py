@@ -47,7 +47,7 @@ except OSError:
 # This release is missing from its own compatibility table, and says so a dozen times.
 logging.getLogger().addFilter(lambda record: "_fbgemm_torch_compat_table" not in str(record.msg))
 
-from fbgemm_gpu.split_embedding_configs import EmbOptimType  # noqa: E402
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType  # noqa: E402
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import (  # noqa: E402
     BoundsCheckMode,
     EmbeddingLocation,
@@ -64,6 +64,7 @@ __all__ = [
     "ComputeDevice",
     "EmbOptimType",
     "EmbeddingLocation",
+    "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",
     "ops",
 ]

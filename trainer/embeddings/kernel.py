@@ -67,8 +67,12 @@ class Kernel:
         shard_of_feature: list[int],
         optimizer: SparseOptimizerConfig,
         device: torch.device,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        """Hold a shard for each (rows, true width). A shard's features must be adjacent."""
+        """Hold a shard for each (rows, true width). A shard's features must be adjacent.
+
+        Rows are kept and added up in fp32. `dtype` is that of the sums and their gradient.
+        """
         self._widths = [width for _, width in shapes]
         (self._gain,) = {_gain(optimizer, width) for width in self._widths}
         self._too_wide = max(self._widths) > _MAX_FORWARD_WIDTH
@@ -87,6 +91,7 @@ class Kernel:
             eps=optimizer.eps,
             beta1=optimizer.betas[0],
             beta2=optimizer.betas[1],
+            output_dtype=fbgemm.SparseType.from_dtype(dtype),
             stochastic_rounding=False,
             bounds_check_mode=fbgemm.BoundsCheckMode.NONE,  # the reader has checked every id
             device=device,

@@ -11,6 +11,21 @@ from torch import Tensor
 
 from trainer.config import Config
 from trainer.embeddings.layout import Layout
+from trainer.embeddings.plan import Plan, padded
+
+
+def dtype_of_sums(config: Config, plan: Plan, device: torch.device) -> torch.dtype:
+    """Return bf16 where that changes no bit: the model rounds to it, and nothing computes between.
+
+    That halves the largest buffers of a step, and the exchange.
+    """
+    as_they_are = (
+        all(feature.pooling == "sum" for feature in config.features.values())
+        and all(table.dim == padded(table.dim) for table in config.tables.values())
+        and not any(t.cut_by_rows or t.sharding == "data_parallel" for t in plan.tables.values())
+    )
+    rounded = device.type == "cuda" and config.train.uses_bf16(on_gpu=True)
+    return torch.bfloat16 if as_they_are and rounded else torch.float32
 
 
 class Merge:
@@ -30,6 +45,9 @@ class Merge:
         # As is usual with one worker, a single block may already be the model's input.
         self._as_it_comes = self._width in self._widths and targets == list(range(self._width))
         self._targets = torch.tensor(targets, device=device)
+        # With no row shards to add up and no padding, the merge only moves columns.
+        only_moves = len(targets) == self._width
+        self._sources = self._targets.argsort() if only_moves else None
 
         means = torch.tensor([feature.pooling == "mean" for feature in features])
         self._means = means.to(device)[:, None] if means.any() else None
@@ -47,10 +65,13 @@ class Merge:
             merged = received.view(self._batch, self._width)
         else:
             blocks = received.split([self._batch * width for width in self._widths])
-            parts = [block.view(self._batch, -1) for block in blocks if len(block)]
-            looked_up = torch.cat(parts + replicated, dim=1)
-            zeros = looked_up.new_zeros(self._batch, self._width + 1)
-            merged = zeros.index_add_(1, self._targets, looked_up)[:, :-1]
+            parts = [block.view(self._batch, -1) for block in blocks if len(block)] + replicated
+            looked_up = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+            if self._sources is not None:
+                merged = looked_up.index_select(1, self._sources)
+            else:
+                zeros = looked_up.new_zeros(self._batch, self._width + 1)
+                merged = zeros.index_add_(1, self._targets, looked_up)[:, :-1]
         return self._divide(merged, divisor)
 
     def split(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -58,7 +79,11 @@ class Merge:
         gradient = self._divide(gradient, divisor)
         if self._as_it_comes:
             return gradient.flatten(), None
-        gradient = F.pad(gradient, (0, 1)).index_select(1, self._targets)
+        if self._sources is None:
+            gradient = F.pad(gradient, (0, 1))
+        gradient = gradient.index_select(1, self._targets)
+        if len(self._targets) in self._widths:
+            return gradient.flatten(), None
         *parts, replicated = gradient.tensor_split(list(accumulate(self._widths)), dim=1)
         return torch.cat([part.flatten() for part in parts]), replicated
 

@@ -12,7 +12,7 @@ from trainer.embeddings.exchange import Exchange, Router
 from trainer.embeddings.initial import initial_rows, row_blocks
 from trainer.embeddings.kernel import Bags
 from trainer.embeddings.layout import Layout
-from trainer.embeddings.merge import Merge
+from trainer.embeddings.merge import Merge, dtype_of_sums
 from trainer.embeddings.plan import Plan, Shard
 from trainer.embeddings.replicas import Replicas
 from trainer.embeddings.shards import Shards
@@ -28,7 +28,8 @@ class ShardedEmbeddings:
         self._router = Router(config, plan, layout, device)
         self._exchange = Exchange(layout, peers, batch)
         self._merge = Merge(config, layout, batch, device)
-        self._shards = Shards(layout.sharded[peers.rank], optimizer, peers.size * batch, device)
+        mine, dtype = layout.sharded[peers.rank], dtype_of_sums(config, plan, device)
+        self._shards = Shards(mine, optimizer, peers.size * batch, device, dtype)
         self._replicas = [
             Replicas(list(lookups), optimizer, peers)
             for _, lookups in groupby(layout.replicated, lambda x: len(x.shard.columns))

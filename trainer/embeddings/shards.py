@@ -22,16 +22,18 @@ class Shards:
         optimizer: SparseOptimizerConfig,
         samples: int,
         device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self._kernels: list[Kernel] = []
         self._shards: list[list[Shard]] = []
         self._lookups: list[int] = []
-        self._nothing = torch.empty(samples, 0, device=device)
+        self._nothing = torch.empty(samples, 0, device=device, dtype=dtype)
         for _, group in groupby(lookups, lambda x: family(optimizer, x.shard)):
             used = [lookup.shard for lookup in group]
             shards = list(dict.fromkeys(used))
             shapes = [(len(shard.rows), len(shard.columns)) for shard in shards]
-            self._kernels.append(Kernel(shapes, list(map(shards.index, used)), optimizer, device))
+            features = list(map(shards.index, used))
+            self._kernels.append(Kernel(shapes, features, optimizer, device, dtype))
             self._shards.append(shards)
             self._lookups.append(len(used))
 
