@@ -38,7 +38,7 @@ def train(config: Config) -> None:
         converted = workers.convert(waiting, encoder, folder.cache)
         splits = Splits.measure(config, assemble(files, converted))
 
-        plan = make_plan(config, workers.describe(), splits.bag_lengths)
+        plan = make_plan(config, workers.describe(folder.storage), splits.bag_lengths)
         folder.write_plan(plan)
         terminal.plan(plan, config.train.compile)
 

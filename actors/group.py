@@ -55,8 +55,8 @@ class Workers:
     def __init__(self, config: ClusterConfig, actors: list[Any]) -> None:
         self.config, self._actors = config, actors
 
-    def describe(self) -> list[Machine]:
-        return self._each("describe")
+    def describe(self, storage: Path) -> list[Machine]:
+        return self._each("describe", storage)
 
     def check_shared(self, path: Path) -> None:
         self._each("check_shared", path)
@@ -110,8 +110,8 @@ class Workers:
         try:
             return ray.get(call)
         except RayTaskError as error:
-            if isinstance(error.cause, UserError):
-                raise UserError(*error.cause.args) from None
+            if isinstance(error.cause, UserError | RunError):
+                raise type(error.cause)(*error.cause.args) from None
             self._check_alive()
             colourless = re.sub(r"\x1b\[\d+m", "", str(error))
             raise RunError(f"Worker {rank} failed:\n{colourless}") from None

@@ -5,6 +5,7 @@ from typing import Any
 from actors.run_folder import RunFolder
 from actors.terminal import Terminal
 from actors.tracking import Log
+from trainer.embeddings.tiers.metrics import tier_metrics
 from trainer.errors import RunError
 from trainer.meter import Report
 
@@ -32,6 +33,7 @@ class Reporter:
             "loss": metrics["logloss"],
         } | {f"train/{key}": value for key, value in metrics.items()}
         line |= {f"memory/{key}": value for key, value in report.memory.metrics().items()}
+        line |= {f"tiers/{key}": value for key, value in tier_metrics(report.tiers).items()}
         self._record(line)
         self._terminal.training(line)
 

@@ -26,7 +26,10 @@ def with_absolute_paths(config: Config) -> Config:
     if config.data.cache_dir:
         data["cache_dir"] = absolute(config.data.cache_dir, base)
     run = config.run.model_copy(update={"dir": absolute(folder, base)})
-    return config.model_copy(update={"run": run, "data": config.data.model_copy(update=data)})
+    changes = {"run": run, "data": config.data.model_copy(update=data)}
+    if rows := config.storage.dir:
+        changes["storage"] = config.storage.model_copy(update={"dir": absolute(rows, base)})
+    return config.model_copy(update=changes)
 
 
 class RunFolder:
@@ -39,6 +42,7 @@ class RunFolder:
         self.generated = self.path / "generated"
         self.own_cache = self.path / "cache"
         self.cache = Path(config.data.cache_dir or self.own_cache)
+        self.storage = Path(config.storage.dir or self.path)
         if committed(self.checkpoints):
             raise UserError(
                 f"run.dir: {self.path} already holds a trained model. Choose another folder."

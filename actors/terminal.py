@@ -30,6 +30,11 @@ class Terminal:
         shardings = Counter(table.sharding for table in plan.tables.values())
         tables = ", ".join(f"{number} {sharding}" for sharding, number in shardings.items())
         self.say(f"Plan: {count} {device} worker{'s' * (count > 1)}; tables: {tables}")
+        for tier, where in (("host", "in host memory"), ("disk", "on disk")):
+            if names := [name for name, table in plan.tables.items() if table.storage == tier]:
+                self.say(f"Plan: {where}, behind a cache: {', '.join(names)}")
+        for warning in plan.warnings:
+            self.say(f"Warning: {warning}")
         if compiled and device == "GPU":
             self.say("Compiling the dense model.")
 

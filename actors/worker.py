@@ -1,6 +1,7 @@
 """A worker: a thin Ray actor that owns one GPU, or some CPU cores, and runs a Trainer on it."""
 
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from datetime import timedelta
@@ -48,13 +49,17 @@ class Worker:
         cores = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
         torch.set_num_threads(max(cores // seat.neighbours, 1))
 
-    def describe(self) -> Machine:
+    def describe(self, storage: Path) -> Machine:
         if self._device.type == "cuda":
             whole = torch.cuda.get_device_properties(self._device).total_memory
             memory = int(whole * self._config.gpus_per_worker)
         else:
             memory = get_system_memory() // self._seat.neighbours
-        return Machine(self._seat.node, self._device.type, memory)
+        existing = next(
+            folder for folder in (storage, *storage.parents) if os.access(folder, os.F_OK)
+        )
+        disk = shutil.disk_usage(existing).free
+        return Machine(self._seat.node, self._device.type, memory, get_system_memory(), disk)
 
     def check_shared(self, path: Path) -> None:
         if not path.exists():

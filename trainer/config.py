@@ -6,7 +6,13 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trainer.data.config import SPLITS, DataConfig
-from trainer.embeddings.config import Beta, FeatureConfig, SparseOptimizerConfig, TableConfig
+from trainer.embeddings.config import (
+    Beta,
+    FeatureConfig,
+    SparseOptimizerConfig,
+    StorageConfig,
+    TableConfig,
+)
 from trainer.errors import suggest
 from trainer.models.config import DcnV2Config, ModelConfig
 from trainer.section import Count, CountOrZero, Positive, Section, Text, without_nulls
@@ -77,6 +83,7 @@ class Config(Section):
     features: Annotated[
         dict[Text, FeatureConfig], Field(min_length=1), BeforeValidator(without_nulls)
     ]
+    storage: StorageConfig = StorageConfig()
     model: ModelConfig = DcnV2Config()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -93,9 +100,14 @@ class Config(Section):
                     + suggest(feature.table, self.tables)
                 )
         used = {feature.table for feature in self.features.values()}
-        for name in self.tables:
+        for name, table in self.tables.items():
             if name not in used:
                 raise ValueError(f"tables.{name}: no feature uses it. Add one, or remove it.")
+            if table.sharding == "data_parallel" and table.storage in ("host", "disk"):
+                raise ValueError(
+                    f"tables.{name}.storage: a data_parallel table is always on the device. "
+                    "Change its sharding, or its storage."
+                )
         inputs = [*self.data.dense, *self.features]
         if self.data.label.casefold() in map(str.casefold, inputs):
             raise ValueError(
@@ -128,4 +140,6 @@ class Config(Section):
         for key, folder in (("run.dir", self.run.dir), ("data.cache_dir", self.data.cache_dir)):
             if folder and "://" in folder:
                 raise ValueError(f"{key}: give a local or shared folder, not a URI.")
+        if "://" in (self.storage.dir or ""):
+            raise ValueError("storage.dir: give a folder on each node's own disk, not a URI.")
         return self

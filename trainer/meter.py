@@ -1,6 +1,7 @@
 """Collects finished steps, and tallies them away from the thread that issues the next ones."""
 
 import time
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -24,13 +25,16 @@ class Report:
     tally: Tally
     diverged_at: int | None  # the first step whose loss was not finite
     memory: Usage
+    tiers: Counter[str]  # what `tier_metrics` reads; empty if all tables are on the device
 
     def __add__(self, other: "Report") -> "Report":
         assert self.step == other.step
         steps = [step for step in (self.diverged_at, other.diverged_at) if step is not None]
         seconds = max(self.seconds, other.seconds)
         tally, memory = self.tally + other.tally, self.memory + other.memory
-        return Report(self.step, seconds, tally, min(steps, default=None), memory)
+        tiers = self.tiers.copy()
+        tiers.update(other.tiers)
+        return Report(self.step, seconds, tally, min(steps, default=None), memory, tiers)
 
 
 class Meter:
@@ -40,6 +44,7 @@ class Meter:
         self._since = time.perf_counter()
         self._held: list[tuple[int, np.ndarray, np.ndarray]] = []
         self._held_rows = 0
+        self.tiers = Counter[str]()  # since the last report
         self._folding: Future[None] | None = None
         # These two belong to the meter's thread.
         self._tally = Tally(limit)
@@ -58,8 +63,8 @@ class Meter:
         now = time.perf_counter()
         seconds, self._since = now - self._since, now
         self._hand_over()
-        memory = Usage.read(self._device)
-        return self._thread.submit(self._close, step, seconds, memory, self._folding)
+        memory, tiers, self.tiers = Usage.read(self._device), self.tiers, Counter()
+        return self._thread.submit(self._close, step, seconds, memory, tiers, self._folding)
 
     def _hand_over(self) -> None:
         if not self._held:
@@ -78,9 +83,14 @@ class Meter:
         self._tally += tally
 
     def _close(
-        self, step: int, seconds: float, memory: Usage, folding: Future[None] | None
+        self,
+        step: int,
+        seconds: float,
+        memory: Usage,
+        tiers: Counter[str],
+        folding: Future[None] | None,
     ) -> Report:
         if folding:
             folding.result()
         tally, self._tally = self._tally, Tally(self._limit)
-        return Report(step, seconds, tally, self._diverged_at, memory)
+        return Report(step, seconds, tally, self._diverged_at, memory, tiers)

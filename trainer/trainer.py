@@ -1,11 +1,12 @@
 """One worker's share of a run. All workers call the same methods in the same order."""
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,10 +24,18 @@ from trainer.memory import settle
 from trainer.meter import Meter, Report
 from trainer.metrics import EVALUATION_SCORES, TRAINING_SCORES
 from trainer.peers import Peers
+from trainer.pipeline.clock import Moment, seconds_between
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import Lane, make_lane
-from trainer.pipeline.schedules import SYNC, Schedule, schedule_for
-from trainer.pipeline.stages import EVALUATION, RESULTS, TRAINING, stage_functions
+from trainer.pipeline.schedules import SYNC, Schedule, batches_held, schedule_for, with_tiers
+from trainer.pipeline.stages import (
+    EVALUATION,
+    RESULTS,
+    TRAINING,
+    stage_functions,
+    tier_results,
+    with_tier_stages,
+)
 
 
 class Trainer:
@@ -40,16 +49,18 @@ class Trainer:
     ) -> None:
         self._config, self._plan, self._splits, self._peers = config, plan, splits, peers
         self.step = 0
-        self.tables = ShardedEmbeddings(config, plan, peers)
+        self._schedule = schedule_for(config.train)
+        self._hold = batches_held(self._schedule)
+        self.tables = ShardedEmbeddings(config, plan, peers, self._hold)
         self.dense = Dense(config, peers)
         settle(peers.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.
         self._lanes = cache(lambda name: make_lane(name, peers.device))
-        self._schedule = schedule_for(config.train)
 
         reader = self._reader("train", Order.for_training(config, splits.datasets["train"].rows))
         batches = itertools.cycle(reader.epoch(0)) if config.data.in_memory else reader.batches()
-        self._warm_up = self._executor(SYNC, batches, training=True)
+        warm_up = SYNC if config.train.semi_sync.warmup_steps else self._schedule
+        self._warm_up = self._executor(warm_up, batches, training=True)
         self._training = self._executor(self._schedule, batches, training=True)
 
     def train(self, until: int) -> Iterator[Report]:
@@ -58,10 +69,14 @@ class Trainer:
         reports: deque[Future[Report]] = deque()
         warm = min(max(self._config.train.semi_sync.warmup_steps, self.step), until)
         runs = self._warm_up.run(warm - self.step), self._training.run(until - warm)
-        for batch, logits in itertools.chain(*runs):
+        for batch, logits, *of_tiers in itertools.chain(*runs):
             self.step += 1
             meter.add(self.step, batch, logits)
+            if of_tiers:
+                meter.tiers.update(self._traffic(*of_tiers))
             if self.step % self._config.train.log_every_steps == 0 or self.step == until:
+                if of_tiers:
+                    meter.tiers.update(self.tables.caches.levels())
                 reports.append(meter.report(self.step))
             while reports and (reports[0].done() or self.step == until):
                 yield reports.popleft().result()
@@ -72,11 +87,10 @@ class Trainer:
         order = Order.for_evaluation(self._config, rows, self._peers.size)
         batches = self._reader(split, order).epoch(0)
         meter = Meter(EVALUATION_SCORES, self._peers.device)
+        executor = self._executor(self._schedule, batches, training=False)
         with torch.no_grad():
-            for result in self._executor(self._schedule, batches, training=False).run(
-                order.batches
-            ):
-                meter.add(self.step, *result)
+            for batch, logits, *_ in executor.run(order.batches):
+                meter.add(self.step, batch, logits)
         return meter.report(self.step).result()
 
     def save(self, folder: Path) -> list[Chunk]:
@@ -86,6 +100,11 @@ class Trainer:
         chunks = write_shards(folder, self.tables, self._plan, self._peers.rank)
         settle(self._peers.device)
         return chunks
+
+    def _traffic(self, idle_at: Moment, ready_at: Moment, *counts: Any) -> Counter[str]:
+        traffic = self.tables.caches.traffic(*counts)
+        traffic["stall_microseconds"] = round(1e6 * max(seconds_between(idle_at, ready_at), 0))
+        return traffic
 
     def _reader(self, split: str, order: Order) -> Reader:
         return Reader(
@@ -101,4 +120,8 @@ class Trainer:
     def _executor(self, schedule: Schedule, batches: Iterator[Batch], training: bool) -> Executor:
         device, stages = self._peers.device, TRAINING if training else EVALUATION
         functions = stage_functions(batches, self.tables, self.dense, device, training=training)
-        return Executor(schedule, stages, RESULTS, functions, self._lanes)
+        if not self._plan.caches:
+            return Executor(schedule, stages, RESULTS, functions, self._lanes)
+        disk = self._plan.uses_disk
+        stages = with_tier_stages(stages, self._hold, disk)
+        return Executor(with_tiers(schedule), stages, tier_results(disk), functions, self._lanes)

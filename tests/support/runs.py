@@ -1,10 +1,11 @@
 """Trains on a group of ranks as the driver would, and compares the outcome with the oracle."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from tempfile import mkdtemp
+from unittest.mock import patch
 
 import torch
 
@@ -35,9 +36,21 @@ class Outcome:
         return flat | read_dense(self.checkpoint)
 
 
-def plan_for(config, workers, device="cpu", nodes=1, memory=2**32):
-    machines = [Machine(f"node{w * nodes // workers}", device, memory) for w in range(workers)]
-    return make_plan(config, machines, dict.fromkeys(config.features, 2.0))
+def plan_for(
+    config, workers, device="cpu", nodes=1, memory=2**32, ram=None, disk=2**40, bag_length=2.0
+):
+    sizes = memory, ram or memory * workers // nodes, disk
+    machines = [Machine(f"node{w * nodes // workers}", device, *sizes) for w in range(workers)]
+    return make_plan(config, machines, dict.fromkeys(config.features, bag_length))
+
+
+def small_segments():
+    """With segments of one page, even a few rows reach the disk, and are packed there."""
+    return patch("trainer.embeddings.tiers.log.SEGMENT_BYTES", 4096)
+
+
+def with_host_rows(plan, rows):
+    return replace(plan, caches=tuple(replace(cache, host_rows=rows) for cache in plan.caches))
 
 
 def run(ranks, workers, config, *stops, plan=None):
@@ -47,7 +60,8 @@ def run(ranks, workers, config, *stops, plan=None):
     outcomes = []
 
     def work(peers, folder):
-        trainer, reports = Trainer(config, plan, splits, peers), []
+        with small_segments():
+            trainer, reports = Trainer(config, plan, splits, peers), []
         for stop in stops:
             reports += trainer.train(stop)
             valid = trainer.evaluate("valid")
@@ -73,6 +87,9 @@ def learn(trainer, *stops):
 
 def state_of(trainer):
     tables = [tensor for _, kinds in trainer.tables.tensors() for tensor in kinds.values()]
+    for cache in trainer.tables.caches:  # these go by their first weight, wherever they lie
+        rows = torch.cat([torch.column_stack([*kinds.values()]) for *_, kinds in cache.rows(2**20)])
+        tables.append(rows[rows[:, 0].argsort()])
     return torch.cat([t.flatten().cpu() for t in [*tables, *trainer.dense.tensors().values()]])
 
 

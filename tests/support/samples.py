@@ -1,5 +1,6 @@
 """Small data sets and configs."""
 
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,12 @@ MIXED = ("row_wise", "data_parallel", "table_wise", "table_row_wise")
 BRISK = {"sparse": {"lr": 10}, "dense": {"lr": 0.3}}
 
 
-def clicks(rows, seed=0):
+def clicks(rows, seed=0, spread=1):
     """Ids of every kind, with nulls, empty bags and repeats, and a label that follows them."""
     rng = np.random.default_rng(seed)
-    user, item, price = rng.integers(60, size=rows), rng.integers(40, size=rows), rng.random(rows)
+    users, items, tags = 60 * spread, 40 * spread, 30 * spread
+    user, item = rng.integers(users, size=rows), rng.integers(items, size=rows)
+    price = rng.random(rows)
     logit = 2 * (user % 2) - 1.5 * (item % 3 == 0) + price - 1
     return pa.table(
         {
@@ -35,16 +38,17 @@ def clicks(rows, seed=0):
             "user": pa.array(user, mask=rng.random(rows) < 0.05),
             "item": [f"item-{i}" for i in item],
             "history": [
-                [f"item-{i}" for i in rng.integers(40, size=n)] for n in rng.integers(6, size=rows)
+                [f"item-{i}" for i in rng.integers(items, size=n)]
+                for n in rng.integers(6, size=rows)
             ],
-            "tags": [rng.integers(30, size=n).tolist() for n in rng.integers(5, size=rows)],
+            "tags": [rng.integers(tags, size=n).tolist() for n in rng.integers(5, size=rows)],
             "flag": rng.integers(2, size=rows),
         }
     )
 
 
-def write_clicks(path, rows, seed=0):
-    pq.write_table(clicks(rows, seed), path)
+def write_clicks(path, rows, seed=0, spread=1):
+    pq.write_table(clicks(rows, seed, spread), path)
     return str(path)
 
 
@@ -88,6 +92,18 @@ def sharded(*types):
     """Changes that give the click config's tables these sharding types, or all the same one."""
     names = ["user", "item", "tag", "flag"]
     return {name: {"sharding": types[i % len(types)]} for i, name in enumerate(names)}
+
+
+def tiered(*tiers, cache_rows=8, sharding=("table_wise",), **changes):
+    """Changes for clicks of spread 5: small batches, whose rows are few beside the tables'."""
+    rows = {"user": 300, "item": 400, "tag": 150, "flag": 2}
+    tables = {
+        name: table | {"rows": rows[name], "storage": tier, "cache_rows": cache_rows}
+        for (name, table), tier in zip(sharded(*sharding).items(), cycle(tiers))
+    }
+    # This budget leaves a disk table no host cache, and no room for a host table.
+    storage = {} if "host" in tiers else {"host_gb": 1e-9}
+    return merged({"tables": tables, "train": {"batch_size": 13}, "storage": storage}, changes)
 
 
 def load_splits(config):

@@ -9,6 +9,12 @@ def clicks_file(tmp_path_factory):
     return write_clicks(tmp_path_factory.mktemp("clicks") / "clicks.parquet", 1001)
 
 
+@pytest.fixture(scope="session")
+def spread_file(tmp_path_factory):
+    """400 rows whose ids are spread wide enough to overflow a cache."""
+    return write_clicks(tmp_path_factory.mktemp("spread") / "clicks.parquet", 400, spread=5)
+
+
 @pytest.fixture(
     params=[
         ("ranks", 1),

@@ -1,4 +1,4 @@
-"""The `tables`, `features` and `optimizer.sparse` sections of the config."""
+"""The `tables`, `features`, `storage` and `optimizer.sparse` sections of the config."""
 
 from typing import Annotated, Literal
 
@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 from trainer.section import Count, Positive, Section, Text
 
 Sharding = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
+Tier = Literal["device", "host", "disk"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -22,7 +23,8 @@ class TableConfig(Section):
     ids: Literal["hash", "direct"] = "hash"
     init_scale: Annotated[float, Field(ge=0)] = 0.01
     sharding: Literal["auto", Sharding] = "auto"
-    storage: Literal["auto", "device"] = "auto"
+    storage: Literal["auto", Tier] = "auto"
+    cache_rows: Count | None = None
 
 
 class FeatureConfig(Section):
@@ -30,6 +32,12 @@ class FeatureConfig(Section):
     pooling: Literal["sum", "mean"] = "sum"
     separator: Annotated[Text, AfterValidator(_read_separator)] | None = None
     max_length: Count | None = None
+
+
+class StorageConfig(Section):
+    dir: Text | None = None
+    host_gb: Positive | None = None
+    preallocate: bool = False
 
 
 class SparseOptimizerConfig(Section):

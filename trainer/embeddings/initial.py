@@ -18,11 +18,15 @@ from trainer.data.hashing import GOLDEN, MIX_LAST_SHIFT, MIX_ROUNDS
 
 def initial_rows(seed: int, table: str, scale: float, rows: Tensor, columns: range) -> Tensor:
     """Return [len(rows), len(columns)] float32 values, on the device of the int64 `rows`."""
-    digest = hashlib.sha256(f"{seed}:{table}".encode()).digest()
-    key = int.from_bytes(digest[:8], "little", signed=True)
+    key = table_key(seed, table)
     places = torch.arange(columns.start + 1, columns.stop + 1, device=rows.device)
     bits = _mix(_mix(rows * _signed(GOLDEN) + key)[:, None] + places * _signed(GOLDEN))
     return (bits >> 40).float() * (scale / 2**23)
+
+
+def table_key(seed: int, table: str) -> int:
+    digest = hashlib.sha256(f"{seed}:{table}".encode()).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
 
 
 def row_blocks(rows: int, width: int, device: torch.device) -> Iterator[slice]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,13 +12,18 @@ from torch import Tensor
 from trainer.embeddings import fbgemm
 from trainer.embeddings.config import SparseOptimizerConfig
 from trainer.embeddings.plan import Shard, padded
+from trainer.embeddings.record import Record
 
 _OPTIMIZERS = {
-    "sgd": (fbgemm.EmbOptimType.EXACT_SGD, ()),
-    "adagrad": (fbgemm.EmbOptimType.EXACT_ADAGRAD, ("sum",)),
-    "rowwise_adagrad": (fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD, ("sum",)),
-    "adam": (fbgemm.EmbOptimType.ADAM, ("exp_avg", "exp_avg_sq")),
+    "sgd": fbgemm.EmbOptimType.EXACT_SGD,
+    "adagrad": fbgemm.EmbOptimType.EXACT_ADAGRAD,
+    "rowwise_adagrad": fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adam": fbgemm.EmbOptimType.ADAM,
 }
+
+_MODULE_TENSORS = [
+    f"{kind}_{place}" for kind in ("weights", "momentum1", "momentum2") for place in ("dev", "host")
+]
 
 # Past this width, the forward kernel gives wrong sums on a GPU. The backward kernel is sound.
 _MAX_FORWARD_WIDTH = 1024
@@ -79,14 +85,14 @@ class Kernel:
         self._features = len(shard_of_feature)
         self._counts_steps = optimizer.name == "adam"
         self.width = sum(padded(self._widths[shard]) for shard in shard_of_feature)
-        algorithm, self._state_names = _OPTIMIZERS[optimizer.name]
-        place = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
+        self._records = [Record(optimizer.name, width) for width in self._widths]
+        self._place = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
         if device.type == "cpu":
-            place = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
-        self._module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-            [(rows, padded(width), *place) for rows, width in shapes],
+            self._place = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+        self._new_module = partial(
+            fbgemm.SplitTableBatchedEmbeddingBagsCodegen,
             feature_table_map=shard_of_feature,
-            optimizer=algorithm,
+            optimizer=_OPTIMIZERS[optimizer.name],
             learning_rate=optimizer.lr / self._gain,
             eps=optimizer.eps,
             beta1=optimizer.betas[0],
@@ -96,6 +102,11 @@ class Kernel:
             bounds_check_mode=fbgemm.BoundsCheckMode.NONE,  # the reader has checked every id
             device=device,
         )
+        self._build([rows for rows, _ in shapes])
+
+    def _build(self, rows: Sequence[int]) -> None:
+        shapes = zip(rows, self._widths, strict=True)
+        self._module = self._new_module([(n, padded(width), *self._place) for n, width in shapes])
         self.padded_weights: list[Tensor] = self._module.split_embedding_weights()
         for weights in self.padded_weights:
             weights.zero_()
@@ -120,8 +131,24 @@ class Kernel:
 
     def tensors(self, shard: int) -> dict[str, Tensor]:
         """Return views of a shard's weights and optimizer state, without the padding."""
-        states = self._module.split_optimizer_states()[shard] if self._state_names else []
-        tensors = dict(zip(self._state_names, states, strict=True))
-        tensors["weights"] = self.padded_weights[shard]
-        width = self._widths[shard]
-        return {name: t[:, :width] if t.dim() == 2 else t for name, t in tensors.items()}
+        return self._records[shard].trim(self.parts(shard))
+
+    def parts(self, shard: int) -> dict[str, Tensor]:
+        """The same with padding, each [rows, floats]. Writing to these does not upset a tape."""
+        names = self._records[shard].parts
+        states = self._module.split_optimizer_states()[shard] if len(names) > 1 else []
+        tensors = zip(names, [self.padded_weights[shard], *states], strict=True)
+        return {name: tensor.data.view(len(tensor), -1) for name, tensor in tensors}
+
+    def grow(self, rows: int) -> None:
+        """Add rows to the only shard. Tapes from before go on to update the new memory."""
+        old, old_parts = self._module, self.parts(0)
+        self._build([rows])
+        for part, old_part in zip(self.parts(0).values(), old_parts.values(), strict=True):
+            part[: len(old_part)] = old_part
+        self._module.iter.copy_(old.iter)
+        self._module.iter_cpu.copy_(old.iter_cpu)
+        for name in _MODULE_TENSORS:
+            if (held_by_tapes := getattr(old, name, None)) is not None:
+                held_by_tapes.data = getattr(self._module, name).data
+                setattr(self._module, name, held_by_tapes)

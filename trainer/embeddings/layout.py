@@ -1,6 +1,6 @@
 """What each worker looks up, and in which order. Every worker derives the same from the plan."""
 
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from trainer.config import Config
@@ -43,9 +43,19 @@ class Layout:
             for shard in table.shards:
                 self.sharded[shard.worker] += [Lookup(index, shard) for index in indices]
 
-        # Lookups that can share a kernel go next to each other.
+        # Lookups that share a kernel go next to each other. Each cache has its own, and these last.
+        caches = {shard: n for n, cache in enumerate(plan.caches) for shard in cache.shards}
+
+        def kernel_of(lookup: Lookup) -> tuple[int, tuple[float, str]]:
+            return caches.get(lookup.shard, -1), family(config.optimizer.sparse, lookup.shard)
+
         for lookups in self.sharded:
-            lookups.sort(key=lambda lookup: family(config.optimizer.sparse, lookup.shard))
+            lookups.sort(key=kernel_of)
+        # For each of this worker's kernels, its cache if it has one, and the shard of each lookup.
+        self.kernels = [
+            (None if cache < 0 else plan.caches[cache], [lookup.shard for lookup in lookups])
+            for (cache, _), lookups in groupby(self.sharded[rank], kernel_of)
+        ]
         self.replicated.sort(key=lambda lookup: len(lookup.shard.columns))
 
         # Sums go straight to their sample's worker, unless a node can add its own up first.

@@ -1,4 +1,4 @@
-"""A plan: which rectangle of which table lives on which worker."""
+"""A plan: which rectangle of which table lives on which worker, and in which tier."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from trainer.embeddings.config import Sharding
+from trainer.embeddings.config import Sharding, Tier
 
 
 def padded(width: int) -> int:
@@ -26,10 +26,34 @@ class Shard:
 class TablePlan:
     sharding: Sharding
     shards: tuple[Shard, ...]  # by row and then by column; under data_parallel, the replicas
+    storage: Tier = "device"
 
     @property
     def cut_by_rows(self) -> bool:
         return self.shards[-1].rows.start > 0
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    """Shards of one worker, tier and width that share a cache on its device."""
+
+    storage: Tier
+    shards: tuple[Shard, ...]
+    cache_rows: int
+    spare_slots: int  # beyond those, for the rows of the batches in flight
+    host_rows: int = 0  # of the host cache in front of the disk
+
+    @property
+    def slots(self) -> int:
+        return self.cache_rows + self.spare_slots
+
+    @property
+    def rows(self) -> int:
+        return sum(len(shard.rows) for shard in self.shards)
+
+    @property
+    def worker(self) -> int:
+        return self.shards[0].worker
 
 
 @dataclass(frozen=True)
@@ -39,6 +63,8 @@ class Machine:
     node: str
     device: str  # cpu or cuda
     memory: int  # bytes: its share of the device's whole memory, whatever is free
+    node_memory: int  # bytes: its node's whole RAM
+    node_disk: int  # bytes free in its node's `storage.dir`
 
 
 def node_size(machines: Sequence[Machine]) -> int:
@@ -50,6 +76,12 @@ def node_size(machines: Sequence[Machine]) -> int:
 class Plan:
     machines: tuple[Machine, ...]
     tables: dict[str, TablePlan]
+    caches: tuple[CachePlan, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def uses_disk(self) -> bool:
+        return any(cache.storage == "disk" for cache in self.caches)
 
     def to_json(self) -> str:
         def shard(shard: Shard) -> dict[str, object]:
@@ -60,9 +92,18 @@ class Plan:
                 "columns": [columns.start, columns.stop],
             }
 
-        tables = {
-            name: {"sharding": table.sharding, "shards": [shard(s) for s in table.shards]}
-            for name, table in self.tables.items()
+        def table(table: TablePlan) -> dict[str, object]:
+            shards = list(map(shard, table.shards))
+            return {"sharding": table.sharding, "storage": table.storage, "shards": shards}
+
+        def cache(cache: CachePlan) -> dict[str, object]:
+            tables = list(dict.fromkeys(shard.table for shard in cache.shards))
+            sizes = {key: value for key, value in vars(cache).items() if key != "shards"}
+            return {"worker": cache.worker, "tables": tables} | sizes
+
+        whole = {
+            "workers": list(map(asdict, self.machines)),
+            "tables": {name: table(placed) for name, placed in self.tables.items()},
+            "caches": list(map(cache, self.caches)),
         }
-        workers = [asdict(machine) for machine in self.machines]
-        return json.dumps({"workers": workers, "tables": tables}, indent=2)
+        return json.dumps(whole, indent=2)

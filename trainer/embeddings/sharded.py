@@ -20,7 +20,8 @@ from trainer.peers import Peers
 
 
 class ShardedEmbeddings:
-    def __init__(self, config: Config, plan: Plan, peers: Peers) -> None:
+    def __init__(self, config: Config, plan: Plan, peers: Peers, hold: int) -> None:
+        """A cache must hold the rows of `hold` batches at a time."""
         batch = local_batch_size(config.train.batch_size, peers.size)
         optimizer, device = config.optimizer.sparse, peers.device
         layout = Layout(config, plan, peers.rank)
@@ -28,8 +29,9 @@ class ShardedEmbeddings:
         self._router = Router(config, plan, layout, device)
         self._exchange = Exchange(layout, peers, batch)
         self._merge = Merge(config, layout, batch, device)
-        mine, dtype = layout.sharded[peers.rank], dtype_of_sums(config, plan, device)
-        self._shards = Shards(mine, optimizer, peers.size * batch, device, dtype)
+        dtype = dtype_of_sums(config, plan, device)
+        self._shards = Shards(config, layout, peers.size * batch, hold, device, dtype)
+        self.caches = self._shards.caches
         self._replicas = [
             Replicas(list(lookups), optimizer, peers)
             for _, lookups in groupby(layout.replicated, lambda x: len(x.shard.columns))
@@ -46,7 +48,7 @@ class ShardedEmbeddings:
         return initial_rows(self._config.run.seed, shard.table, scale, rows, shard.columns)
 
     def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
-        """Yield each shard or replica held here, with views of its weights and optimizer state."""
+        """Yield each shard or replica that is whole on the device, with views of its tensors."""
         yield from self._shards.tensors()
         for replicas in self._replicas:
             yield from replicas.tensors()

@@ -1,41 +1,46 @@
 """The shards that this worker alone holds."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from trainer.embeddings.config import SparseOptimizerConfig
+from trainer.config import Config
 from trainer.embeddings.jagged import offsets_of
-from trainer.embeddings.kernel import Bags, Kernel, detach_tape, family
-from trainer.embeddings.layout import Lookup
+from trainer.embeddings.kernel import Bags, Kernel, detach_tape
+from trainer.embeddings.layout import Layout
 from trainer.embeddings.plan import Shard
+from trainer.embeddings.tiers.cache import Cache
+from trainer.embeddings.tiers.caches import Caches
 
 
 class Shards:
-    """One kernel serves them all, unless their widths call for several. There may be none."""
+    """One kernel serves them all, unless widths or caches call for more. There may be none."""
 
     def __init__(
         self,
-        lookups: list[Lookup],
-        optimizer: SparseOptimizerConfig,
+        config: Config,
+        layout: Layout,
         samples: int,
+        hold: int,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
+        self.caches = Caches()
         self._kernels: list[Kernel] = []
-        self._shards: list[list[Shard]] = []
-        self._lookups: list[int] = []
+        self._resident: list[list[Shard]] = []  # of each kernel that is not a cache's
+        self._lookups = [len(used) for _, used in layout.kernels]
         self._nothing = torch.empty(samples, 0, device=device, dtype=dtype)
-        for _, group in groupby(lookups, lambda x: family(optimizer, x.shard)):
-            used = [lookup.shard for lookup in group]
+        for cache, used in layout.kernels:
+            if cache:
+                self.caches.append(Cache(config, cache, used, hold, device, dtype))
+                self._kernels.append(self.caches[-1].kernel)
+                continue
             shards = list(dict.fromkeys(used))
             shapes = [(len(shard.rows), len(shard.columns)) for shard in shards]
             features = list(map(shards.index, used))
-            self._kernels.append(Kernel(shapes, features, optimizer, device, dtype))
-            self._shards.append(shards)
-            self._lookups.append(len(used))
+            self._kernels.append(Kernel(shapes, features, config.optimizer.sparse, device, dtype))
+            self._resident.append(shards)
 
     def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> list[Bags]:
         """Cut the ids of all lookups into each kernel's input."""
@@ -60,6 +65,6 @@ class Shards:
             start += kernel.width
 
     def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
-        for kernel, shards in zip(self._kernels, self._shards, strict=True):
+        for kernel, shards in zip(self._kernels, self._resident, strict=False):
             for index, shard in enumerate(shards):
                 yield shard, kernel.tensors(index)

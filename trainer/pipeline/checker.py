@@ -6,6 +6,7 @@ lane the set of tasks that are sure to be over before the lane's next work start
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import product, starmap
 from typing import NamedTuple
 
 from trainer.pipeline.declarations import Declarations, Memory
@@ -70,6 +71,7 @@ class _Replay:
             writer = _Task(self._declarations.writers[name], batch)
             if writer not in (self._over[HOST] if name in declared.on_host else over):
                 raise ScheduleError(f"`{name}` may be read by {task} before {writer} writes it.")
+        self._check_turns(task, over)
         for memory, changes in self._declarations.touches(stage, batch).items():
             if memory in self._released:
                 when = self._released[memory]
@@ -84,6 +86,19 @@ class _Replay:
         self._over[lane] = over | {task}
         self._over_with[task] = over | {task}
         self._lanes[task], self._last[lane] = lane, task
+
+    def _check_turns(self, task: _Task, over: set[_Task]) -> None:
+        declared = self._declarations.stages[task.stage]
+        for name in declared.holds:
+            if (taker := _Task(self._declarations.takers[name], task.batch)) not in over:
+                raise ScheduleError(f"`{name}` may be used by {task} before {taker} fills it.")
+        for name, distance in declared.takes:
+            batches = range(task.batch - distance + 1)
+            for holder in starmap(_Task, product(self._declarations.holders(name), batches)):
+                if holder not in over:
+                    raise ScheduleError(
+                        f"`{name}` may be evicted by {task} before {holder} is done with it."
+                    )
 
     def release(self, lane: str, name: str, batch: int) -> None:
         buffer, writer = Memory(name, batch), _Task(self._declarations.writers[name], batch)

@@ -15,6 +15,10 @@ class Stage:
     changes: tuple[str, ...]  # such state, or an argument that it overwrites
     views: tuple[tuple[str, str], ...]  # (result, argument) where the first may hold the second
     collective: bool
+    # Memory that batches get in turns, such as a cache's slots. The stage that takes it for its
+    # batch may overwrite the share of any batch at least so many before; the others only hold it.
+    takes: tuple[tuple[str, int], ...]
+    holds: tuple[str, ...]
 
     @classmethod
     def of(
@@ -27,12 +31,15 @@ class Stage:
         changes: str = "",
         views: Mapping[str, str] | None = None,
         collective: bool = False,
+        takes: Mapping[str, int] | None = None,
+        holds: str = "",
     ) -> Self:
         """Declare a stage with a signature such as "pooled divisor -> embeddings"."""
         reads, writes = (tuple(names.split()) for names in signature.split("->"))
         seen, used, changed = (tuple(names.split()) for names in (on_host, uses, changes))
-        shared = tuple((views or {}).items())
-        return cls(name, reads, writes, seen, used, changed, shared, collective)
+        shared, taken = tuple((views or {}).items()), tuple((takes or {}).items())
+        held = tuple(holds.split())
+        return cls(name, reads, writes, seen, used, changed, shared, collective, taken, held)
 
 
 class Memory(NamedTuple):
@@ -49,16 +56,22 @@ class Declarations:
         self.stages = {stage.name: stage for stage in stages}
         self.results = tuple(results)
         self.writers = {name: s.name for s in self.stages.values() for name in s.writes}
+        self.takers = {name: s.name for s in self.stages.values() for name, _ in s.takes}
         self._bases = dict(view for stage in self.stages.values() for view in stage.views)
 
     def behind(self, buffer: str) -> list[str]:
         """Return a buffer, and all those whose memory it may be a view of."""
         return [buffer, *self.behind(self._bases[buffer])] if buffer in self._bases else [buffer]
 
+    def holders(self, memory: str) -> list[str]:
+        return [stage.name for stage in self.stages.values() if memory in stage.holds]
+
     def touches(self, stage: str, batch: int) -> dict[Memory, bool]:
         """Return all that a stage touches, each with whether it changes it."""
         declared = self.stages[stage]
         touched = {Memory(name, None): False for name in declared.uses}
+        touched |= {Memory(name, batch): False for name in declared.holds}
+        touched |= {Memory(name, batch): True for name, _ in declared.takes}
         for argument in declared.reads:
             touched |= {Memory(name, batch): False for name in self.behind(argument)}
         for name in declared.changes:

@@ -103,6 +103,8 @@ class _Writer:
             for task, changed in self._touched[memory]
             if changes or changed
         ]
+        for name, distance in declared.takes:
+            earlier += [task for task, _ in self._touched[Memory(name, batch - distance)]]
         seen = [Memory(name, batch) for name in declared.on_host]
         for_host = [task for memory in seen for task, changed in self._touched[memory] if changed]
         if lane not in THREAD_LANES:  # a stream cannot wait for a thread

@@ -20,7 +20,7 @@ Schedule = tuple[Row, ...]
 # The thread that issues all work.
 HOST = "host"
 # These lanes are threads of their own. The others are streams on a GPU.
-THREAD_LANES = frozenset({"reader"})
+THREAD_LANES = frozenset({"reader", "disk"})
 
 # One batch at a time, on one lane.
 SERIAL: Schedule = tuple(
@@ -106,6 +106,33 @@ SEMI_SYNC_DELAYED: Schedule = (
     Row("copy_in",                4, "copy"),
 )
 # fmt: on
+
+
+def with_tiers(schedule: Schedule) -> Schedule:
+    """Add the stages that bring a batch's rows into the caches, a tick before its lookup.
+
+    They come last in a tick, so that the device has its work before the host waits for the disk.
+    """
+    (place,) = (n for n, row in enumerate(schedule) if row.stage == "look_up")
+    if schedule == SERIAL:
+        stages = ("start_clock", "assign", "fetch", "swap", "write_back")
+        added = (Row(s, 0, "disk" if s in ("fetch", "write_back") else "compute") for s in stages)
+        return (*schedule[:place], *added, *schedule[place:])
+    lead = schedule[place].lead
+    return (
+        *(row._replace(lead=row.lead + (row.lead > lead)) for row in schedule),
+        Row("start_clock", lead + 1, "embedding"),
+        Row("assign", lead + 2, "ids"),
+        Row("swap", lead + 1, "prefetch"),
+        Row("write_back", lead + 1, "disk"),
+        Row("fetch", lead + 2, "disk"),
+    )
+
+
+def batches_held(schedule: Schedule) -> int:
+    """Return how many batches have slots at once, from the one swapped in to the one updated."""
+    leads = {row.stage: row.lead for row in with_tiers(schedule)}
+    return leads["swap"] - leads["update_shards"] + 1
 
 
 def schedule_for(train: TrainConfig) -> Schedule:

@@ -1,10 +1,13 @@
 """The stages of a step: what each declares, and the function that does it.
 
 No stage knows about streams. The shared state is `reader`, `shards`, `replicas` and the dense
-`weights`, each with its optimizer's.
+`weights`, each with its optimizer's. Tiers add the caches' `directories` and the `host` and `disk`
+stores.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +16,9 @@ from torch import Tensor
 from trainer.data.reader import Batch
 from trainer.dense import Dense
 from trainer.embeddings.sharded import ShardedEmbeddings
+from trainer.embeddings.tiers.disk import Fetched
+from trainer.embeddings.tiers.slots import Moves
+from trainer.pipeline.clock import now
 from trainer.pipeline.declarations import Stage
 
 RESULTS = ("batch", "host_logits")
@@ -37,7 +43,7 @@ _FORWARD = (
     Stage.of("copy_out", "logits -> host_logits"),
 )
 
-TRAINING = (
+TRAINING: tuple[Stage, ...] = (
     *_FORWARD,
     Stage.of("dense", "dense embeddings labels mask -> logits gradient weight_gradient",
              uses="weights"),
@@ -53,6 +59,38 @@ TRAINING = (
 
 EVALUATION = (*_FORWARD, Stage.of("dense", "dense embeddings -> logits", uses="weights"))
 # fmt: on
+
+
+def with_tier_stages(stages: tuple[Stage, ...], hold: int, disk: bool) -> tuple[Stage, ...]:
+    """Look up slots in place of rows. A batch holds its `slots` until its update is done."""
+
+    def on_slots(stage: Stage) -> Stage:
+        if stage.name == "look_up":
+            views = tuple((dict(stage.views) | {"tapes": "slot_bags"}).items())
+            stage = replace(stage, reads=("slot_bags", "replica_bags"), views=views)
+        touches_shards = "shards" in stage.uses + stage.changes
+        return replace(stage, holds=("slots",)) if touches_shards else stage
+
+    # fmt: off
+    added = [
+        Stage.of("start_clock", "-> idle_at"),
+        Stage.of("assign", "bags -> slot_bags moves",
+                 changes="directories", views={"slot_bags": "bags"}),
+    ]
+    added += [
+        Stage.of("fetch", "moves -> fetched", uses="disk", takes={"scratch_pad": 1}),
+        Stage.of("swap", "moves fetched -> ready_at swapped evicted", changes="host",
+                 views={"evicted": "fetched"}, takes={"slots": hold}, holds="scratch_pad"),
+        Stage.of("write_back", "evicted -> on_disk", changes="disk", holds="scratch_pad"),
+    ] if disk else [
+        Stage.of("swap", "moves -> ready_at swapped", changes="host", takes={"slots": hold}),
+    ]
+    # fmt: on
+    return (*map(on_slots, stages), *added)
+
+
+def tier_results(disk: bool) -> tuple[str, ...]:
+    return (*RESULTS, "idle_at", "ready_at", "swapped", *["on_disk"] * disk)
 
 
 def stage_functions(
@@ -74,12 +112,21 @@ def stage_functions(
     def copy_out(logits: Tensor) -> Tensor:
         return logits.to("cpu", non_blocking=True, copy=True)
 
+    def swap(moves: list[Moves], fetched: list[Fetched | None] | None = None) -> tuple[Any, ...]:
+        swapped = tables.caches.swap(moves, fetched or [None] * len(moves))
+        return (now(device), swapped) if fetched is None else (now(device), swapped, fetched)
+
     return {
         "read": read,
         "copy_in": copy_in,
         "route": tables.route,
         "exchange_lengths": tables.exchange_lengths,
         "exchange_ids": tables.exchange_ids,
+        "start_clock": partial(now, device),
+        "assign": partial(tables.caches.assign, training=training),
+        "fetch": tables.caches.fetch,
+        "swap": swap,
+        "write_back": tables.caches.write_back,
         "look_up": tables.look_up,
         "exchange_embeddings": tables.exchange_embeddings,
         "merge": tables.merge,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Event, Tensor
 
 from trainer.pipeline.declarations import Stage
 
@@ -37,4 +37,4 @@ class Work:
 def _only_tensors(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_only_tensors, value))
-    return value is None or isinstance(value, Tensor)
+    return value is None or isinstance(value, Tensor | Event)  # an event has no memory

@@ -9,6 +9,7 @@ from tests.support.runs import plan_for, run
 from tests.support.samples import click_config, load_splits, read_all, sharded
 from trainer.checkpoint.commit import committed, save_checkpoint
 from trainer.checkpoint.read import read_dense, read_manifest, read_table
+from trainer.errors import RunError
 from trainer.peers import Peers
 from trainer.trainer import Trainer
 
@@ -75,8 +76,8 @@ def test_a_save_that_fails_leaves_the_last_checkpoint_and_can_be_repeated(tmp_pa
 
     config = click_config("unused", checkpoint={"keep": 1})
     first = save_checkpoint(tmp_path, config, None, 9, 0, lambda folder: [])
-    with pytest.raises(OSError, match="disk full"):
+    with pytest.raises(RunError, match=r"cannot write the checkpoint .*10: disk full"):
         save_checkpoint(tmp_path, config, None, 10, 0, fail)
-    assert committed(tmp_path) == [first]
+    assert list(tmp_path.iterdir()) == committed(tmp_path) == [first]
     second = save_checkpoint(tmp_path, config, None, 10, 0, lambda folder: [])
     assert list(tmp_path.rglob("*")) == [second, second / "manifest.json"]

@@ -1,0 +1,94 @@
+"""The memory that each part of a run takes, worked out from shapes alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
+
+from trainer.config import Config
+from trainer.data.reader import local_batch_size
+from trainer.embeddings.plan import CachePlan, Shard, padded
+from trainer.embeddings.record import Record
+from trainer.models.build import build_model, feature_dims
+from trainer.pipeline.schedules import batches_held, schedule_for
+
+# The weights, their gradient in pieces and in one, and the optimizer's state.
+DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
+EMBEDDING_COPIES = 4  # of a batch's sums: looked up, exchanged, merged, and their gradients
+BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
+REPLICA_COPIES = 5  # the temporaries of a pass over a data-parallel table
+BYTES_PER_SLOT = 25  # a cache's directory and ages
+DISK_BUFFER_BYTES = 2**26  # for reading, writing and saving the rows of a worker's disk tables
+BAG_MARGIN = 1.25  # over the mean length
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """All in bytes, with optimizer state."""
+
+    config: Config
+    workers: int
+    on_gpu: bool
+    bag_lengths: Mapping[str, float]
+
+    def record(self, shard: Shard) -> Record:
+        return Record(self.config.optimizer.sparse.name, len(shard.columns))
+
+    def whole(self, name: str) -> Shard:
+        table = self.config.tables[name]
+        return Shard(name, 0, range(table.rows), range(table.dim))
+
+    def table(self, name: str) -> int:
+        return self.config.tables[name].rows * self.record(self.whole(name)).device_bytes
+
+    def ids(self, shard: Shard) -> float:
+        """Return how many ids of a global batch go to a shard."""
+        features = self.config.features.items()
+        length = sum(self.bag_lengths[column] for column, f in features if f.table == shard.table)
+        share = len(shard.rows) / self.config.tables[shard.table].rows
+        return self.config.train.batch_size * length * share
+
+    def rows_in_flight(self, shards: Sequence[Shard]) -> int:
+        """Return the slots that the batches in flight need, if none of their ids repeats."""
+        ids = batches_held(schedule_for(self.config.train)) * sum(map(self.ids, shards))
+        return min(int(BAG_MARGIN * ids) + 1, sum(len(shard.rows) for shard in shards))
+
+    def step(self) -> int:
+        """A worker's dense model, its activations, and the batches in flight."""
+        config, batch = self.config, local_batch_size(self.config.train.batch_size, self.workers)
+        width, saved = sum(feature_dims(config)), dict[int, torch.Tensor]()
+        with (
+            FakeTensorMode(),
+            saved_tensors_hooks(lambda t: saved.setdefault(id(t), t), lambda t: t),
+        ):
+            model = build_model(config)
+            dense, sums = torch.empty(batch, config.data.dense_width), torch.empty(batch, width)
+            model(dense, sums.requires_grad_())
+        activation = 2 if config.train.uses_bf16(self.on_gpu) else 4
+        weights = sum(p.numel() for p in model.parameters())
+        replicas = [t for t in config.tables.values() if t.sharding == "data_parallel"]
+        return int(
+            4 * weights * DENSE_COPIES[config.optimizer.dense.name]
+            + activation * sum(tensor.numel() for tensor in saved.values())
+            + 4 * batch * width * EMBEDDING_COPIES
+            + BYTES_PER_ID * batch * sum(self.bag_lengths.values())
+            + 4 * REPLICA_COPIES * sum(table.rows * padded(table.dim) for table in replicas)
+        )
+
+    def slot(self, shard: Shard) -> int:
+        return self.record(shard).device_bytes + BYTES_PER_SLOT
+
+    def on_device(self, cache: CachePlan) -> int:
+        """A host table also keeps each row's place there."""
+        places = 4 * cache.rows * (cache.storage == "host")
+        return cache.slots * self.slot(cache.shards[0]) + places
+
+    def stored(self, shards: Sequence[Shard]) -> int:
+        """The shards in a store, once every row has been touched."""
+        return sum(len(shard.rows) * self.record(shard).bytes for shard in shards)
+
+    def scratch_pad(self, cache: CachePlan) -> int:
+        rows = min(int(BAG_MARGIN * sum(map(self.ids, cache.shards))), cache.rows)
+        return rows * self.record(cache.shards[0]).bytes

@@ -1,0 +1,51 @@
+"""A row with its optimizer state. Between tiers, it travels as one run of floats."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from trainer.embeddings.plan import padded
+
+_STATES = {
+    "sgd": (),
+    "adagrad": ("sum",),
+    "rowwise_adagrad": ("sum",),
+    "adam": ("exp_avg", "exp_avg_sq"),
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    optimizer: str
+    width: int  # without padding
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The floats of the weights and of each kind of state, in their order."""
+        width = padded(self.width)
+        state = 1 if self.optimizer == "rowwise_adagrad" else width
+        return {"weights": width} | dict.fromkeys(_STATES[self.optimizer], state)
+
+    @property
+    def device_bytes(self) -> int:
+        return 4 * sum(self.parts.values())
+
+    @property
+    def floats(self) -> int:
+        """A GPU moves 16 bytes at a time, if they are aligned."""
+        return padded(sum(self.parts.values()))
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.floats
+
+    def split(self, records: Tensor) -> dict[str, Tensor]:
+        """Return views [rows, floats] of each part of `records`."""
+        parts = self.parts
+        views = records[:, : sum(parts.values())].split(list(parts.values()), dim=1)
+        return dict(zip(parts, views, strict=True))
+
+    def trim(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Take away the padding, and the second dimension of state that is one number a row."""
+        return {n: t[:, 0] if t.shape[1] == 1 else t[:, : self.width] for n, t in parts.items()}

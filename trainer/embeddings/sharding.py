@@ -1,0 +1,171 @@
+"""Cuts tables into shards and gives them to workers. Only this module imports TorchRec."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import get_args
+
+import torch
+
+import trainer.embeddings.fbgemm  # noqa: F401
+
+# isort: split
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.stats import NoopEmbeddingStats
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import CustomTopologyData, PlannerError
+from torchrec.distributed.types import ParameterSharding
+from torchrec.optim import RowWiseAdagrad
+
+from trainer.config import Config
+from trainer.data.reader import local_batch_size
+from trainer.embeddings.config import Sharding, TableConfig
+from trainer.embeddings.plan import Machine, Shard, TablePlan, node_size, padded
+
+# Every step passes over the whole of a data-parallel table, so only small ones are made so unasked.
+MAX_AUTO_REPLICA_BYTES = 2**22
+
+_OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "rowwise_adagrad": RowWiseAdagrad,
+    "adam": torch.optim.Adam,
+}
+
+# The planner warns of this for every data-parallel table, which rightly has none.
+logging.getLogger().addFilter(lambda record: "Sharding spec not found" not in str(record.msg))
+
+
+class _Sharder(EmbeddingBagCollectionSharder):
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        """TorchRec hides the row-wise types on CPU."""
+        return list(get_args(Sharding))
+
+
+def shard_on_devices(
+    config: Config,
+    names: list[str],
+    machines: Sequence[Machine],
+    room: list[int],
+    bag_lengths: Mapping[str, float],
+) -> dict[str, TablePlan] | None:
+    """Have TorchRec shard these tables into each worker's bytes of room. None: they do not fit."""
+    if min(room) <= 0 or not names:
+        return None if min(room) <= 0 else {}
+    workers = len(machines)
+    # Users' names need not be valid names for a module.
+    aliases = {name: f"table{index}" for index, name in enumerate(names)}
+    model = _meta_model(config, aliases)
+    planner = EmbeddingShardingPlanner(
+        topology=Topology(
+            world_size=workers,
+            local_world_size=node_size(machines),
+            compute_device=machines[0].device,
+            custom_topology_data=CustomTopologyData({"hbm_cap": room, "ddr_cap": room}, workers),
+        ),
+        batch_size=local_batch_size(config.train.batch_size, workers),
+        constraints={
+            alias: _constraints(config, name, workers, bag_lengths)
+            for name, alias in aliases.items()
+        },
+        storage_reservation=FixedPercentageStorageReservation(0),
+        stats=NoopEmbeddingStats(),
+    )
+    try:
+        (chosen,) = planner.plan(model, [_Sharder()]).plan.values()
+    except PlannerError:
+        return None
+    return {n: _table_plan(n, config.tables[n], chosen[aliases[n]], workers) for n in names}
+
+
+def shard_by_load(
+    name: str, table: TableConfig, machines: Sequence[Machine], loads: list[int]
+) -> TablePlan:
+    """Shard a table for a store, which TorchRec has no costs for, onto the least loaded workers.
+
+    Unasked, it is cut by rows, which shares out its bytes and its misses alike.
+    """
+    workers, rows, columns = len(machines), range(table.rows), range(table.dim)
+    sharding = table.sharding
+    if sharding == "auto":
+        sharding = "row_wise" if workers > 1 else "table_wise"
+    if sharding == "column_wise":
+        width = _column_shard_width(padded(table.dim), workers)
+        owners = cycle(sorted(range(workers), key=loads.__getitem__))
+        cuts = (columns[start : start + width] for start in columns[::width])
+        return TablePlan(sharding, tuple(Shard(name, next(owners), rows, cut) for cut in cuts))
+    count = {"table_wise": 1, "table_row_wise": node_size(machines), "row_wise": workers}[sharding]
+    first = min(range(0, workers, count), key=lambda first: sum(loads[first : first + count]))
+    block = -(-table.rows // count)
+    cuts = (rows[start : start + block] for start in rows[::block])
+    shards = (Shard(name, worker, cut, columns) for worker, cut in enumerate(cuts, first))
+    return TablePlan(sharding, tuple(shards))
+
+
+def _meta_model(config: Config, aliases: dict[str, str]) -> EmbeddingBagCollection:
+    tables = [
+        EmbeddingBagConfig(
+            name=aliases[name],
+            num_embeddings=config.tables[name].rows,
+            embedding_dim=padded(config.tables[name].dim),
+            feature_names=[f"{aliases[name]}_{i}" for i in range(len(_features(config, name)))],
+        )
+        for name in aliases
+    ]
+    model = EmbeddingBagCollection(tables, device=torch.device("meta"))
+    for weights in model.parameters():
+        # The planner counts optimizer state by this attribute.
+        weights._optimizer_classes = [_OPTIMIZERS[config.optimizer.sparse.name]]
+    return model
+
+
+def _features(config: Config, table: str) -> list[str]:
+    return [column for column, feature in config.features.items() if feature.table == table]
+
+
+def _constraints(
+    config: Config, name: str, workers: int, bag_lengths: Mapping[str, float]
+) -> ParameterConstraints:
+    table = config.tables[name]
+    choices: list[str] = [table.sharding]
+    if table.sharding == "auto":
+        choices = ["table_wise"]
+        if workers > 1:
+            choices += ["row_wise", "table_row_wise"]
+            # Row-wise Adagrad would average over each shard's columns, and learn something else.
+            if config.optimizer.sparse.name != "rowwise_adagrad":
+                choices.append("column_wise")
+            if 4 * table.rows * table.dim <= MAX_AUTO_REPLICA_BYTES:
+                choices.append("data_parallel")
+    return ParameterConstraints(
+        sharding_types=choices,
+        compute_kernels=["fused", "dense"],
+        min_partition=_column_shard_width(padded(table.dim), workers),
+        pooling_factors=[max(bag_lengths[column], 0.01) for column in _features(config, name)],
+    )
+
+
+def _column_shard_width(width: int, workers: int) -> int:
+    """TorchRec cuts equal shards, in multiples of 4. Aim at one a worker, and never just one."""
+    counts = [count for count in range(1, width // 4 + 1) if width // 4 % count == 0]
+    count = max(count for count in counts if count <= workers)
+    if count == 1 and workers > 1 and len(counts) > 1:
+        count = counts[1]
+    return width // count
+
+
+def _table_plan(
+    name: str, table: TableConfig, chosen: ParameterSharding, workers: int
+) -> TablePlan:
+    if chosen.sharding_type == "data_parallel":
+        replicas = (Shard(name, w, range(table.rows), range(table.dim)) for w in range(workers))
+        return TablePlan("data_parallel", tuple(replicas))
+    shards = []
+    for worker, spec in zip(chosen.ranks, chosen.sharding_spec.shards, strict=True):
+        (row, column), (rows, columns) = spec.shard_offsets, spec.shard_sizes
+        if rows:  # a table may have fewer rows than there are workers
+            true_columns = range(column, min(column + columns, table.dim))
+            shards.append(Shard(name, worker, range(row, row + rows), true_columns))
+    return TablePlan(chosen.sharding_type, tuple(shards))

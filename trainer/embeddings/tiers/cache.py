@@ -1,0 +1,102 @@
+"""A cache on the device, in which FBGEMM's kernel trains rows that live in a store."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.embeddings.kernel import Bags, Kernel
+from trainer.embeddings.plan import CachePlan, Shard
+from trainer.embeddings.record import Record
+from trainer.embeddings.tiers.disk import DiskStore, Fetched
+from trainer.embeddings.tiers.host import HostStore
+from trainer.embeddings.tiers.keys import Keys
+from trainer.embeddings.tiers.operators import operators_for
+from trainer.embeddings.tiers.slots import Moves, Slots
+
+
+class Cache:
+    def __init__(
+        self,
+        config: Config,
+        plan: CachePlan,
+        used: Sequence[Shard],
+        hold: int,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`used` has the shard of each lookup. `hold` batches are in flight at a time."""
+        optimizer, self._device = config.optimizer.sparse, device
+        self._operators = operators_for(device)
+        self._keys = keys = Keys(config, used, device)
+        self.record = record = Record(optimizer.name, keys.width)
+        self.slots = Slots(plan.slots, keys.count, hold, plan.storage == "disk", device)
+        shape = (plan.slots + 1, keys.width)
+        self.kernel = Kernel([shape], [0] * len(used), optimizer, device, dtype)
+        self._parts = self.kernel.parts(0)
+        self.store: HostStore | DiskStore
+        if plan.storage == "disk":
+            folder = config.storage.dir or config.run.dir
+            self.store = DiskStore(folder, record, plan.host_rows, device)
+        else:
+            self.store = HostStore(keys, record, device)
+            if config.storage.preallocate:
+                self.store.preallocate()
+
+    def assign(self, bags: Bags, training: bool) -> tuple[Bags, Moves]:
+        """Return the bags as slots, and the moves that will bring their rows there."""
+        if (needed := self.slots.needed(len(bags.ids))) > self.slots.count:
+            self._grow(min(needed * 5 // 4, self._keys.count))
+        slots, moves = self.slots.assign(self._keys.of(bags), training)
+        return Bags(slots, bags.offsets), moves
+
+    def swap(self, moves: Moves, fetched: Fetched | None) -> Tensor:
+        """Make the moves. Return how many rows the batch has, missed, came in and went out."""
+        if isinstance(self.store, HostStore):
+            sources, targets = self.store.locate(moves)
+        else:
+            assert fetched
+            sources = fetched.sources.to(self._device, non_blocking=True)
+            targets = fetched.targets.to(self._device, non_blocking=True)
+        slots, incoming = moves.slots[: len(sources)], moves.incoming[: len(sources)]
+        parts = list(self._parts.values())
+        self._operators.swap(self.store.memory.records, parts, slots, sources, targets)
+        self._operators.make_rows(parts, slots, incoming * (sources == 0), self._keys)
+        counts = torch.stack([incoming, sources, targets]).count_nonzero(1)
+        return torch.cat([moves.distinct[None], counts]).to("cpu", non_blocking=True)
+
+    def levels(self) -> Counter[str]:
+        levels = Counter(slots=self.slots.count)
+        if isinstance(self.store, DiskStore):
+            levels.update(stored_rows=self.store.entries.count, file_bytes=self.store.log.bytes)
+        return levels
+
+    def rows(self, size: int) -> Iterator[tuple[Shard, Tensor, dict[str, Tensor]]]:
+        """Yield each row ever touched, once, in blocks of at most `size` bytes. Drain first."""
+        for keys, parts in self._blocks(max(size // self.record.bytes, 1)):
+            tensors = self.record.trim(parts)
+            for shard, at, rows in self._keys.by_shard(keys):
+                yield shard, rows, {name: tensor[at] for name, tensor in tensors.items()}
+
+    def _blocks(self, rows: int) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        directory = self.slots.directory
+        for start in range(0, len(directory.keys), rows):
+            block = slice(start, start + rows)
+            yield directory.keys[block], {name: part[block] for name, part in self._parts.items()}
+        for keys, records in self.store.stored(rows):
+            keys = keys.to(self._device)
+            yield keys * (directory.find(keys) == 0), self.record.split(records.to(self._device))
+
+    def _grow(self, slots: int) -> None:
+        """Batches have more ids than the plan expected. Every lane rests while the rows move."""
+        self._synchronize()
+        self.slots.grow(slots)
+        self.kernel.grow(slots + 1)
+        self._parts = self.kernel.parts(0)
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)

@@ -1,0 +1,63 @@
+"""A hash table from keys to their positions, whose size depends only on the number of positions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.embeddings.initial import row_blocks
+from trainer.embeddings.tiers.keys import index_type
+from trainer.embeddings.tiers.operators import operators_for
+
+BUCKETS_PER_POSITION = 3
+
+
+def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Unlike torch's, numpy's zeros take no RAM until they are written."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.zeros(size * dtype.itemsize, np.uint8)).view(dtype)
+    return torch.zeros(size, dtype=dtype, device=device)
+
+
+def extended(values: Tensor, size: int) -> Tensor:
+    longer = zeros(size, values.dtype, values.device)
+    longer[: len(values)] = values
+    return longer
+
+
+class Directory:
+    """A bucket holds only a position, and counts only while that position still has its key.
+
+    So replacing a key deletes nothing. The buckets are built anew before dead ones can clog them.
+    """
+
+    def __init__(self, positions: int, device: torch.device) -> None:
+        self._operators = operators_for(device)
+        self.keys = zeros(1, torch.int64, device)  # at each position
+        self._buckets = self.keys
+        self.grow(positions)
+
+    def find(self, keys: Tensor) -> Tensor:
+        return self._operators.find(self._buckets, self.keys, keys)
+
+    def put(self, positions: Tensor, keys: Tensor) -> None:
+        """Give positions to keys that have none, in place of the keys that had them."""
+        self.keys.index_copy_(0, positions, keys)
+        self._filled += len(keys)
+        if self._filled > len(self._buckets) * 2 // 3:
+            self._buckets.zero_()
+            self._insert_all(len(self.keys))
+        else:
+            self._operators.insert(self._buckets, positions, keys)
+
+    def grow(self, positions: int) -> None:
+        del self._buckets  # first, which keeps the peak down
+        before, self.keys = len(self.keys), extended(self.keys, positions + 1)
+        size = BUCKETS_PER_POSITION * len(self.keys)
+        self._buckets = zeros(size, index_type(positions), self.keys.device)
+        self._insert_all(before)
+
+    def _insert_all(self, end: int) -> None:
+        self._filled = end  # at most
+        for block in row_blocks(end, 1, self.keys.device):
+            positions = torch.arange(block.start, block.stop, device=self.keys.device)
+            self._operators.insert(self._buckets, positions, self.keys[block])

@@ -1,0 +1,117 @@
+"""The rows of disk tables: a bounded host cache in front of a log, and the scratch pad."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.embeddings.record import Record
+from trainer.embeddings.tiers.entries import CPU, Entries
+from trainer.embeddings.tiers.log import Log
+from trainer.embeddings.tiers.memory import HostMemory
+from trainer.embeddings.tiers.slots import Moves
+from trainer.errors import RunError
+
+BLOCK_BYTES = 2**23  # rows are copied this much at a time, which bounds the temporaries
+
+
+class Fetched(NamedTuple):
+    """A batch's moves as the host sees them. Its n-th move has place n in the scratch pad."""
+
+    sources: Tensor
+    targets: Tensor
+    outgoing: Tensor
+    from_disk: Tensor  # how many rows
+
+
+class DiskStore:
+    """Rows enter the host cache as they leave the device's, and go to disk in the order they came.
+
+    The store keeps its copy of a row that is on the device, so a row that was only read is dropped.
+    """
+
+    def __init__(
+        self, folder: str | None, record: Record, host_rows: int, device: torch.device
+    ) -> None:
+        self._folder, self._device, self._floats = folder, device, record.floats
+        self._block = max(BLOCK_BYTES // record.bytes, 1)
+        self.memory = HostMemory(0, record.floats, device)  # the scratch pad
+        self.entries = Entries()
+        self.log = Log(folder, record.floats, self.entries)
+        self._cache = HostMemory(host_rows, record.floats, CPU).records.numpy()
+        self._cached = np.zeros(host_rows + 1, np.int64)  # the entry at each place
+        self._admitted = 0
+
+    def fetch(self, moves: Moves) -> Fetched:
+        """Read the incoming rows into the scratch pad. This waits for the device."""
+        count = int(moves.incoming.count_nonzero())
+        incoming, outgoing = moves.incoming[:count].cpu(), moves.outgoing[:count].cpu()
+        if count > self.memory.places:
+            self.memory = HostMemory(2 * count, self._floats, self._device)
+        self.memory.pin(count)
+        pad = self.memory.records.numpy()[1:]
+
+        entries = self.entries.find(incoming.numpy())
+        where = self.entries.where[entries]
+        for at in self._blocks(where < 0):
+            pad[at] = self._cache[-where[at]]
+        with self._explained("read"):
+            self.log.read(entries[where > 0], pad, np.flatnonzero(where > 0))
+
+        places = torch.arange(1, count + 1)
+        sources, targets = places * torch.from_numpy(entries != 0), places * (outgoing != 0)
+        if self._device.type != "cpu":
+            sources, targets = sources.pin_memory(), targets.pin_memory()
+        return Fetched(sources, targets, outgoing, torch.tensor(np.count_nonzero(where > 0)))
+
+    def write_back(self, outgoing: Tensor) -> None:
+        """Store the rows that the device has left in the scratch pad."""
+        pad, keys = self.memory.records.numpy()[1:], outgoing.numpy()
+        for at in self._blocks(keys != 0):
+            entries = self.entries.add(keys[at])
+            cached = self.entries.where[entries] < 0
+            self._cache[-self.entries.where[entries[cached]]] = pad[at[cached]]
+            with self._explained("write"):
+                self._admit(entries[~cached], pad[at[~cached]])
+
+    def stored(self, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield all keys and their records, at most `rows` at a time."""
+        end = min(self._admitted + 1, len(self._cache))
+        for start in range(1, end, rows):
+            block = slice(start, min(start + rows, end))
+            yield self.entries.keys(self._cached[block]), torch.from_numpy(self._cache[block])
+        with self._explained("read"):
+            for entries, floats in self.log.scan():
+                parts = self.entries.keys(entries).split(rows), torch.from_numpy(floats).split(rows)
+                yield from zip(*parts, strict=True)
+
+    def _admit(self, entries: np.ndarray, floats: np.ndarray) -> None:
+        """Rows that the host cache could not hold even if it were empty go straight to disk."""
+        self.log.forget(entries)
+        size = len(self._cache) - 1
+        self.log.append(entries[size:], floats[size:])
+        entries, floats = entries[:size], floats[:size]
+        places = (self._admitted + np.arange(len(entries))) % max(size, 1) + 1
+        taken = places[self._cached[places] != 0]
+        self.log.append(self._cached[taken], self._cache[taken])
+        self._cache[places], self._cached[places] = floats, entries
+        self.entries.where[entries] = -places
+        self._admitted += len(entries)
+
+    def _blocks(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
+        at = np.flatnonzero(chosen)
+        return (at[start : start + self._block] for start in range(0, len(at), self._block))
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"storage.dir: cannot {verb} rows in {self._folder}, which holds "
+                f"{self.log.bytes / 1e9:,.2f} GB of them: {error.strerror}. "
+                "Free some space, or choose another disk. Saved checkpoints are unharmed."
+            ) from None

@@ -1,0 +1,64 @@
+"""The rows of host tables that are not in their cache."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from trainer.embeddings.initial import row_blocks
+from trainer.embeddings.record import Record
+from trainer.embeddings.tiers.directory import zeros
+from trainer.embeddings.tiers.keys import Keys, index_type
+from trainer.embeddings.tiers.memory import HostMemory
+from trainer.embeddings.tiers.slots import Moves
+
+
+class HostStore:
+    """A GPU reaches this memory directly, so it is its own scratch pad.
+
+    A row that leaves the cache takes the place of the one that comes in. Both then cross the bus
+    at once, through one address translation. Only a row's first touch adds a place.
+    """
+
+    def __init__(self, keys: Keys, record: Record, device: torch.device) -> None:
+        self._keys, self._record = keys, record
+        self.memory = HostMemory(keys.count, record.floats, device)
+        self._places = zeros(keys.count + 1, index_type(keys.count), device)  # of each key
+        self._used = torch.zeros((), dtype=torch.int64, device=device)
+        # To pin ahead of `_used`, the host counts as if every move added a place. The device
+        # tells it by how much that is too high; however old that news, the bound holds.
+        self._moves = 0
+        self._excess = torch.zeros((), dtype=torch.int64, pin_memory=device.type != "cpu")
+
+    def preallocate(self) -> None:
+        """Make every row now, each at the place of its key."""
+        self._moves, device = self._keys.count, self._places.device
+        self.memory.pin(self._keys.count)
+        self._used.fill_(self._keys.count)
+        for block in row_blocks(self._keys.count, self._record.floats, device):
+            keys = torch.arange(block.start + 1, block.stop + 1, device=device)
+            records = torch.zeros(len(keys), self._record.floats, device=device)
+            records[:, : self._record.width] = self._keys.initial(keys)
+            self.memory.records[1:][block] = records
+            self._places[1:][block] = keys
+
+    def locate(self, moves: Moves) -> tuple[Tensor, Tensor]:
+        """Return the place that each incoming row has, and the one that each outgoing row gets."""
+        sources, leaves = self._places[moves.incoming].long(), moves.outgoing != 0
+        adds = leaves & (sources == 0)
+        targets = torch.where(adds, adds.cumsum(0) + self._used, sources * leaves)
+        self._used += adds.sum()
+        self._places.index_fill_(0, moves.incoming, 0)
+        self._places.index_copy_(0, moves.outgoing, targets.to(self._places.dtype))
+
+        self._moves += len(sources)
+        self.memory.pin(self._moves - int(self._excess))
+        self._excess.copy_(self._moves - self._used, non_blocking=True)
+        return sources, targets
+
+    def stored(self, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield all keys and their records, at most `rows` at a time."""
+        for block in row_blocks(len(self._places), 1, self._places.device):
+            keys = self._places[block].nonzero().flatten() + block.start
+            for part in keys.split(rows):
+                yield part, self.memory.records.index_select(0, self._places[part].cpu())

@@ -1,0 +1,146 @@
+"""Records in a file that is written only in whole segments, and read a record at a time.
+
+Rewriting a record in place would cost a read and a write of its page. Here it is appended, and its
+old copy is dead. Once half the file is dead, the emptiest segment is packed and filled up again.
+"""
+
+import errno
+import fcntl
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trainer.embeddings.tiers.direct import PAGE, read_records
+from trainer.embeddings.tiers.entries import Entries
+from trainer.embeddings.tiers.memory import aligned_zeros, round_up
+from trainer.errors import UserError
+
+SEGMENT_BYTES = 2**21
+SPARE_SEGMENTS = 2
+
+
+class Log:
+    def __init__(self, folder: str | None, floats: int, entries: Entries) -> None:
+        self._file, self._entries = _open(folder), entries
+        weakref.finalize(self, os.close, self._file)
+        # Each record carries its entry, by which a segment is packed and a bad read is caught.
+        self._type = np.dtype([("floats", "f4", floats), ("entry", "i8")])
+        self._size = max(SEGMENT_BYTES, round_up(self._type.itemsize, PAGE))
+        self._per_segment = self._size // self._type.itemsize
+        self._buffer = aligned_zeros(self._size, PAGE)
+        self._open, self._filled = 0, 0  # the segment in the buffer, and its records so far
+        self._live = np.zeros(1, np.int64)  # in each segment
+        self._bytes_read = self._bytes_written = 0
+
+    @property
+    def bytes(self) -> int:
+        return os.fstat(self._file).st_size
+
+    def take_bytes_moved(self) -> tuple[int, int]:
+        """Return the bytes read and written since the last call, other than by `scan`."""
+        moved = self._bytes_read, self._bytes_written
+        self._bytes_read = self._bytes_written = 0
+        return moved
+
+    def read(self, entries: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+        """Put the entries' floats into `out[rows]`."""
+        segments, within = np.divmod(self._entries.where[entries] - 1, self._per_segment)
+        buffered = segments == self._open
+        out[rows[buffered]] = self._records(self._buffer)["floats"][within[buffered]]
+        offsets = (segments * self._size + within * self._type.itemsize)[~buffered]
+        entries, rows = entries[~buffered], rows[~buffered]
+
+        def take(at: np.ndarray, data: np.ndarray) -> None:
+            records = data.view(self._type)[:, 0]
+            if (records["entry"] != entries[at]).any():
+                raise _corrupt()
+            out[rows[at]] = records["floats"]
+
+        self._bytes_read += read_records(self._file, offsets, self._type.itemsize, take)
+
+    def forget(self, entries: np.ndarray) -> None:
+        positions = self._entries.where[entries]
+        np.subtract.at(self._live, (positions[positions > 0] - 1) // self._per_segment, 1)
+        self._entries.where[entries] = 0
+
+    def append(self, entries: np.ndarray, floats: np.ndarray) -> None:
+        """Add entries that are not in the log."""
+        while len(entries):
+            if self._filled == self._per_segment:
+                self._next_segment()
+            count = min(self._per_segment - self._filled, len(entries))
+            records = self._records(self._buffer)[self._filled : self._filled + count]
+            records["entry"], records["floats"] = entries[:count], floats[:count]
+            self._entries.where[entries[:count]] = self._numbers(self._open)[self._filled :][:count]
+            self._filled += count
+            self._live[self._open] += count
+            entries, floats = entries[count:], floats[count:]
+
+    def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield every entry and its floats, a segment at a time."""
+        buffer = aligned_zeros(self._size, PAGE)
+        for segment in map(int, np.flatnonzero(self._live)):
+            if segment == self._open:
+                records = self._living(segment, self._records(self._buffer)[: self._filled])
+            else:
+                records = self._load(segment, buffer)
+            yield records["entry"], records["floats"]
+
+    def _next_segment(self) -> None:
+        written = 0
+        while written < self._size:
+            at = self._open * self._size + written
+            written += os.pwrite(self._file, self._buffer[written:].data, at)
+        self._bytes_written += written
+
+        self._filled = 0
+        if len(self._live) < 2 * self._live.sum() / self._per_segment + SPARE_SEGMENTS:
+            self._open, self._live = len(self._live), np.append(self._live, 0)
+            return
+        self._open = int(self._live.argmin())
+        if self._live[self._open]:
+            kept = self._load(self._open, self._buffer)
+            self._bytes_read += self._size
+            self._live[self._open] = 0
+            self.append(kept["entry"], kept["floats"])
+
+    def _load(self, segment: int, buffer: np.ndarray) -> np.ndarray:
+        if os.preadv(self._file, [buffer.data], segment * self._size) < self._size:
+            raise _corrupt()
+        return self._living(segment, self._records(buffer))
+
+    def _living(self, segment: int, records: np.ndarray) -> np.ndarray:
+        positions = self._entries.where.take(records["entry"], mode="clip")
+        living = records[positions == self._numbers(segment)[: len(records)]]
+        if len(living) != self._live[segment]:
+            raise _corrupt()
+        return living
+
+    def _records(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer[: self._per_segment * self._type.itemsize].view(self._type)
+
+    def _numbers(self, segment: int) -> np.ndarray:
+        return np.arange(self._per_segment) + segment * self._per_segment + 1
+
+
+def _open(folder: str | None) -> int:
+    """The file has no name, so it is gone when its worker is, however that ends."""
+    try:
+        if folder:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+            return os.dup(file.fileno())
+    except OSError as error:
+        cause = "it has no direct I/O" if error.errno == errno.EINVAL else error.strerror
+        raise UserError(
+            f"storage.dir: cannot keep rows in {folder}: {cause}. Choose a folder on a local disk."
+        ) from None
+
+
+def _corrupt() -> OSError:
+    return OSError(errno.EIO, "it returned other rows than were written")

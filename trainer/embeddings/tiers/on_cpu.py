@@ -1,0 +1,58 @@
+"""The `Operators` on a CPU, where every count is at hand and no list is padded."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.hashing import hash_rows
+from trainer.embeddings.initial import row_blocks
+from trainer.embeddings.tiers.keys import Keys
+
+
+def compact(values: Tensor, limit: int) -> Tensor:
+    return values[values != 0]
+
+
+def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
+    entries, known, sought = buckets.numpy(), keys.numpy(), wanted.numpy()
+    found = np.zeros(len(sought), np.int64)
+    probing = np.flatnonzero(sought)
+    at = hash_rows(sought[probing], len(entries))
+    while len(probing):
+        found[probing] = positions = entries[at]
+        others = (positions != 0) & (known[positions] != sought[probing])
+        probing, at = probing[others], (at[others] + 1) % len(entries)
+    return torch.from_numpy(found)
+
+
+def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
+    entries, real = buckets.numpy(), keys.numpy() != 0
+    waiting, at = positions.numpy()[real], hash_rows(keys.numpy()[real], len(entries))
+    while len(waiting):
+        empty = entries[at] == 0
+        entries[at[empty]] = waiting[empty]  # of several that want one bucket, the last gets it
+        others = entries[at] != waiting
+        waiting, at = waiting[others], (at[others] + 1) % len(entries)
+
+
+def swap(
+    records: Tensor, parts: list[Tensor], slots: Tensor, sources: Tensor, targets: Tensor
+) -> None:
+    widths = [part.shape[1] for part in parts]
+    stored = records[:, : sum(widths)].split(widths, dim=1)
+    for block in row_blocks(len(slots), sum(widths), records.device):
+        comes, goes = sources[block] != 0, targets[block] != 0
+        filled, source = slots[block][comes], sources[block][comes]
+        emptied, target = slots[block][goes], targets[block][goes]
+        for cached, store in zip(parts, stored, strict=True):
+            incoming = store.index_select(0, source)
+            store.index_copy_(0, target, cached.index_select(0, emptied))
+            cached.index_copy_(0, filled, incoming)
+
+
+def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:
+    slots, new = slots[new != 0], new[new != 0]
+    for part in parts:
+        part.index_fill_(0, slots, 0)
+    for block in row_blocks(len(new), keys.width, new.device):
+        parts[0][:, : keys.width].index_copy_(0, slots[block], keys.initial(new[block]))

@@ -1,0 +1,84 @@
+"""The `Operators` on a GPU. The host knows only a bound on each list, and never waits for more."""
+
+import torch
+import triton
+from torch import Tensor
+
+from trainer.embeddings.tiers import kernels
+from trainer.embeddings.tiers.keys import Keys, index_type
+
+KEYS_PER_PROGRAM = 256
+# The bus is the limit, so a few SMs with many loads in flight fill it. The rest keep computing.
+SWAP_PROGRAMS = 4
+SWAP_WARPS = 32
+SWAP_FLOATS = 2**14  # that a program loads at a time, from each side
+MAKE_FLOATS = 2**11
+
+
+def compact(values: Tensor, limit: int) -> Tensor:
+    real = values != 0
+    return values.new_zeros(limit + 1).scatter_(0, real.cumsum(0) * real, values)[1:]
+
+
+def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
+    found, grid = torch.empty_like(wanted), (triton.cdiv(len(wanted), KEYS_PER_PROGRAM),)
+    kernels.find[grid](buckets, len(buckets), keys, wanted, found, len(wanted), KEYS_PER_PROGRAM)
+    return found
+
+
+def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
+    grid = (triton.cdiv(len(keys), KEYS_PER_PROGRAM),)
+    kernels.insert[grid](buckets, len(buckets), positions, keys, len(keys), KEYS_PER_PROGRAM)
+
+
+def swap(
+    records: Tensor, parts: list[Tensor], slots: Tensor, sources: Tensor, targets: Tensor
+) -> None:
+    # Sorted addresses double UVA bandwidth. The rows that need not cross the bus come last.
+    places, order = (
+        torch.maximum(sources, targets).to(index_type(len(records))).sort(descending=True)
+    )
+    kernels.swap[(SWAP_PROGRAMS,)](
+        records,
+        *_pointers(parts),
+        slots,
+        sources,
+        targets,
+        order,
+        places.count_nonzero(),
+        RECORD=records.shape[1],
+        **_shapes(parts, SWAP_FLOATS // len([part for part in parts if part.shape[1] > 1])),
+        num_warps=SWAP_WARPS,
+    )
+
+
+def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:
+    shapes = _shapes(parts, MAKE_FLOATS)
+    kernels.make_rows[(triton.cdiv(len(new), shapes["ROWS"]),)](
+        *_pointers(parts),
+        slots,
+        new,
+        len(new),
+        torch.bucketize(new, keys.origins[0][1:], right=True),
+        *keys.origins,
+        keys.scales,
+        TRUE_WIDTH=keys.width,
+        **shapes,
+    )
+
+
+def _pointers(parts: list[Tensor]) -> list[Tensor | None]:
+    return [*parts, None, None][:3]
+
+
+def _shapes(parts: list[Tensor], floats: int) -> dict[str, int]:
+    """A kernel takes the weights and up to two states, in blocks that are powers of two."""
+    width, state = parts[0].shape[1], parts[-1].shape[1]
+    columns = triton.next_power_of_2(width)
+    return {
+        "WIDTH": width,
+        "COLUMNS": columns,
+        "STATE": state,
+        "STATE_COLUMNS": triton.next_power_of_2(state),
+        "ROWS": min(max(triton.next_power_of_2(floats + 1) // 2 // columns, 1), 1024),
+    }

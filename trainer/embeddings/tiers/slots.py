@@ -1,0 +1,86 @@
+"""Which row is in which slot of a cache. Any row may take any slot."""
+
+from collections import deque
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.embeddings.tiers.directory import Directory, extended, zeros
+from trainer.embeddings.tiers.keys import index_type
+from trainer.embeddings.tiers.operators import operators_for
+
+OLDEST = 2**15 - 1  # in batches; ages of 16 bits sort in two passes
+
+
+class Moves(NamedTuple):
+    """For each row of a batch that missed, the slot that it gets and the row that must leave."""
+
+    slots: Tensor
+    incoming: Tensor
+    outgoing: Tensor  # 0 if the slot is empty, or its row may be dropped
+    distinct: Tensor  # how many rows the batch has, hits included
+
+
+class Slots:
+    def __init__(
+        self, count: int, keys: int, hold: int, drops_clean: bool, device: torch.device
+    ) -> None:
+        """A batch's slots are safe from the next `hold - 1` batches.
+
+        With `drops_clean`, a row that was not trained in the cache leaves without being stored.
+        """
+        self.count, self._keys = count, keys
+        self._operators = operators_for(device)
+        self.directory = Directory(count, device)
+        self._batch = OLDEST
+        self._last_use = zeros(count + 1, torch.int32, device)
+        self._trained = zeros(count + 1, torch.bool, device) if drops_clean else None
+        self._ids_held = deque[int](maxlen=hold - 1)
+
+    def needed(self, ids: int) -> int:
+        """Return how many slots are sure to do for a next batch, even if no id repeats."""
+        return min(sum(self._ids_held) + ids, self._keys)
+
+    def grow(self, count: int) -> None:
+        self.count = count
+        self.directory.grow(count)
+        self._last_use = extended(self._last_use, count + 1)
+        if self._trained is not None:
+            self._trained = extended(self._trained, count + 1)
+
+    def assign(self, keys: Tensor, training: bool) -> tuple[Tensor, Moves]:
+        """Return the slot of each key, and the moves that must be made before they are used."""
+        self._batch += 1
+        ordered = keys.to(index_type(self._keys)).sort().values.long()
+        distinct = ordered * (ordered != F.pad(ordered, (1, 0))[:-1])
+        hits = self.directory.find(distinct)
+        self._last_use.index_fill_(0, hits, self._batch)
+
+        incoming = self._operators.compact(distinct * (hits == 0), min(len(keys), self.count))
+        taken = self._least_recent(len(incoming), len(keys)) * (incoming != 0)
+        self._last_use.index_fill_(0, taken, self._batch)
+        self._ids_held.append(len(keys))
+        outgoing = self.directory.keys[taken]
+        self.directory.put(taken, incoming)
+
+        if self._trained is not None:
+            outgoing *= self._trained[taken]
+            self._trained.index_fill_(0, taken, training)
+            if training:
+                self._trained.index_fill_(0, hits, True)
+        moves = Moves(taken, incoming, outgoing, distinct.count_nonzero())
+        return self.directory.find(keys), moves
+
+    def _least_recent(self, wanted: int, ids: int) -> Tensor:
+        """Search one stripe of the cache, so that a step's cost follows the batch's size.
+
+        It has more slots than the batches in flight can hold, so the oldest are never theirs.
+        """
+        needed = self.needed(ids)
+        assert needed <= self.count
+        stripes = max(self.count // max(needed, 2 * ids, 1), 1)
+        first = 1 + self._batch % stripes
+        ages = (self._batch - self._last_use[first::stripes]).clamp_(max=OLDEST).short()
+        return first + stripes * ages.argsort(stable=True, descending=True)[:wanted]
