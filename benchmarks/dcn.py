@@ -1,6 +1,6 @@
-"""Step time and memory on the dcn workload, on one worker: `shardline train` beside TorchRec.
+"""Step time and memory on the dcn workloads, on one worker: `shardline train` beside TorchRec.
 
-python -m benchmarks.dcn [--stock PATTERN] [key.path=value ...]
+python -m benchmarks.dcn [--workload NAME] [--stock PATTERN] [key.path=value ...]
 """
 
 import argparse
@@ -10,12 +10,15 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from statistics import mean
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from benchmarks import command, stock
 from benchmarks.measurement import Measurement
+from benchmarks.workloads import WORKLOADS, Workload
 from launch.config_file import load_config
 from trainer.config import Config
 from trainer.data.dataset import Dataset
@@ -24,73 +27,78 @@ from trainer.data.order import Order
 from trainer.data.parquet import Source
 from trainer.data.reader import Reader
 
-EPOCHS, EPOCH_STEPS = 5, 64
 LOSS_TOLERANCE = 0.01
-VARIANTS = [
-    stock.Variant(pipeline, precision, mode)
-    for mode in ("eager", "compiled", "graphed")
-    for pipeline in stock.PIPELINES
-    for precision in ("tf32", "bf16")
-]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="mlperf_dcn_v2")
+    parser.add_argument("--workload", choices=WORKLOADS, default="dcn")
     parser.add_argument("--stock", action="append", help="some peers only, as in '*/bf16/eager'")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    variants = [
-        variant
-        for variant in VARIANTS
-        if any(fnmatch.fnmatch(str(variant), p) for p in options.stock or ["*"])
+    workload = WORKLOADS[options.workload]
+    known = [
+        stock.Variant(pipeline, precision, mode)
+        for mode in ("eager", "compiled", "graphed")
+        for pipeline in workload.peers
+        for precision in ("tf32", "bf16")
     ]
-    if not variants:
-        parser.error(f"--stock matches none of {', '.join(map(str, VARIANTS))}")
+    variants = [v for v in known if any(fnmatch.fnmatch(str(v), p) for p in options.stock or ["*"])]
+    if options.stock and not variants:
+        parser.error(f"--stock matches none of this workload's {list(map(str, known))}")
     batch_size = load_config(options.recipe, options.overrides).train.batch_size
     overrides = [
         "wandb.mode=offline",
+        *workload.settings,
         *options.overrides,
-        f"data.generate.train_rows={EPOCH_STEPS * batch_size}",
-        f"train.epochs={EPOCHS}",
-        f"train.log_every_steps={EPOCH_STEPS}",
+        f"data.generate.train_rows={workload.batches * batch_size}",
+        f"train.epochs={workload.steps}",
+        f"train.max_steps={workload.steps}",
+        f"train.log_every_steps={workload.window}",
         "cluster.workers=1",
     ]
 
+    ours, peers = {}, []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "sync")
-        data = folder / "generated" / "train.parquet"
-        same_data = [*overrides, "data.generate=null", f"data.train={data}"]
-        sync = _measure_ours(options.recipe, "sync", folder, overrides)
-        semi_sync = _measure_ours(options.recipe, "semi_sync", Path(scratch, "semi"), same_data)
-        peers = _measure_stock(load_config(str(folder / "config.yaml")), data, variants)
+        first = Path(scratch, workload.pipelines[0])
+        data = first / "generated" / "train.parquet"
+        for pipeline in workload.pipelines:
+            lines = command.train(
+                options.recipe, Path(scratch, pipeline), [*overrides, f"train.pipeline={pipeline}"]
+            )
+            ours[pipeline] = _measurement(pipeline, lines, workload)
+            print(_row(ours[pipeline], batch_size), file=sys.stderr)
+            overrides += ["data.generate=null", f"data.train={data}"]
+        if variants:
+            config = load_config(str(first / "config.yaml"))
+            peers = _measure_stock(config, data, variants, workload)
 
-    _print_table([sync, semi_sync], peers, batch_size)
+    _print_table(list(ours.values()), peers, batch_size)
+    _print_tiers(lines[workload.warm_up :], workload)
     for peer in peers:
-        twin = semi_sync if "semi_sync" in peer.name else sync
+        twin = ours["semi_sync" if "semi_sync" in peer.name else "sync"]
         gaps = [abs(a - b) for a, b in zip(twin.losses, peer.losses, strict=True)]
         if not all(gap <= LOSS_TOLERANCE for gap in gaps):
             sys.exit(f"{peer.name} learnt something else than {twin.name}: compare their losses.")
 
 
-def _measure_ours(recipe: str, pipeline: str, folder: Path, overrides: list[str]) -> Measurement:
-    lines = command.train(recipe, folder, [*overrides, f"train.pipeline={pipeline}"])
-    batch_size = lines[0]["samples"] / lines[0]["step"]
-    reserved = [line["memory/reserved_gb"] for line in lines[1:] if "memory/reserved_gb" in line]
-    measured = Measurement(
+def _measurement(pipeline: str, lines: list[dict[str, Any]], workload: Workload) -> Measurement:
+    batch_size, timed = lines[0]["samples"] / lines[0]["step"], lines[workload.warm_up :]
+    return Measurement(
         f"Shardline {pipeline}",
-        [1000 * batch_size / line["samples_per_second"] for line in lines],
+        [1000 * batch_size / line["samples_per_second"] for line in timed],
         [line["loss"] for line in lines],
-        max(reserved, default=None),
+        max((x["memory/reserved_gb"] for x in timed if "memory/reserved_gb" in x), default=None),
     )
-    print(_row(measured, batch_size), file=sys.stderr)
-    return measured
 
 
-def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) -> list[Measurement]:
+def _measure_stock(
+    config: Config, data: Path, variants: list[stock.Variant], workload: Workload
+) -> list[Measurement]:
     on_gpu = config.cluster.device == "cuda"
     device, encoder = torch.device("cuda:0" if on_gpu else "cpu"), Encoder.of(config)
-    dataset = Dataset([Source(str(data), EPOCH_STEPS * config.train.batch_size)])
+    dataset = Dataset([Source(str(data), workload.batches * config.train.batch_size)])
     order = Order.for_training(config, dataset.rows)
     ours = list(Reader(dataset, order, encoder, None, pinned=on_gpu).epoch(0))
     batches = [stock.stock_batch(config, batch) for batch in ours]
@@ -103,7 +111,7 @@ def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) ->
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     measured = []
     for variant in variants:
-        measured.append(stock.measure(config, variant, batches, device))
+        measured.append(stock.measure(config, variant, batches, workload, device))
         print(_row(measured[-1], config.train.batch_size), file=sys.stderr)
         torch.compiler.reset()
         gc.collect()
@@ -115,21 +123,30 @@ def _measure_stock(config: Config, data: Path, variants: list[stock.Variant]) ->
 
 
 def _print_table(ours: list[Measurement], peers: list[Measurement], batch_size: int) -> None:
-    print("| | ms a step (range) | samples/s | GPU busy, ms | reserved, GB | loss in each epoch |")
+    print("| | ms a step (range) | samples/s | GPU busy, ms | reserved, GB | loss in each window |")
     print("|---|---|---|---|---|---|")
     peers = sorted(peers, key=lambda peer: peer.step)
     for side in (*ours, *peers):
         print(_row(side, batch_size))
     step = ours[0].step
-    print(f"\nThe fastest peer above takes {peers[0].step / step:.2f} times as long as `sync`.")
+    if peers:
+        print(f"\nThe fastest peer above takes {peers[0].step / step:.2f} times as long as `sync`.")
     if busy_times := [peer.gpu_busy for peer in peers if peer.gpu_busy is not None]:
         print(f"The least GPU-busy time is {min(busy_times) / step:.2f} times our whole step.")
+
+
+def _print_tiers(lines: list[dict[str, Any]], workload: Workload) -> None:
+    if keys := [key for key in lines[0] if key.startswith("tiers/")]:
+        print(f"\nShardline's tiers, in the mean window of {workload.window} steps:")
+    for key in keys:
+        if values := [line[key] for line in lines if line[key] is not None]:
+            print(f"  {key}: {mean(values):,.4f}".rstrip("0").rstrip("."))
 
 
 def _row(side: Measurement, batch_size: int) -> str:
     cells = [
         side.name,
-        f"{side.step:.2f} ({min(side.timed):.2f} to {max(side.timed):.2f})",
+        f"{side.step:.2f} ({min(side.milliseconds):.2f} to {max(side.milliseconds):.2f})",
         f"{1000 * batch_size / side.step:,.0f}",
         *("" if x is None else f"{x:.2f}" for x in (side.gpu_busy, side.reserved_gb)),
         " ".join(f"{loss:.4f}" for loss in side.losses),

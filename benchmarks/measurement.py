@@ -7,16 +7,11 @@ from statistics import median
 @dataclass(frozen=True)
 class Measurement:
     name: str
-    milliseconds: list[float]  # a step, in each epoch
-    losses: list[float]  # the mean of each epoch
-    reserved_gb: float | None  # the peak in GPU memory, after the first epoch
+    milliseconds: list[float]  # a step, in each window after the warm-up
+    losses: list[float]  # the mean of each window
+    reserved_gb: float | None  # the peak in GPU memory, after the warm-up
     gpu_busy: float | None = None  # milliseconds a step
 
     @property
-    def timed(self) -> list[float]:
-        """The first epoch is the warm-up."""
-        return self.milliseconds[1:]
-
-    @property
     def step(self) -> float:
-        return median(self.timed)
+        return median(self.milliseconds)

@@ -23,9 +23,11 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.models.dlrm import DLRM_DCN
 
 from benchmarks.measurement import Measurement
+from benchmarks.workloads import Workload
 from trainer.config import Config
 from trainer.data.reader import Batch
 from trainer.embeddings.initial import initial_rows, row_blocks
+from trainer.embeddings.tiering import CACHED_SHARE
 from trainer.memory import settle
 from trainer.models.build import build_model
 from trainer.models.config import DcnV2Config
@@ -34,6 +36,7 @@ PIPELINES = {
     "base": train_pipelines.TrainPipelineBase,
     "sparse_dist": train_pipelines.TrainPipelineSparseDist,
     "semi_sync": train_pipelines.TrainPipelineSemiSync,
+    "prefetch": train_pipelines.PrefetchTrainPipelineSparseDist,
 }
 PROFILED_STEPS = 10
 
@@ -90,9 +93,13 @@ def stock_batch(config: Config, batch: Batch) -> StockBatch:
 
 
 def measure(
-    config: Config, variant: Variant, batches: Sequence[StockBatch], device: torch.device
+    config: Config,
+    variant: Variant,
+    batches: Sequence[StockBatch],
+    workload: Workload,
+    device: torch.device,
 ) -> Measurement:
-    """Train for the config's epochs, timing each. Needs a process group of one."""
+    """Train for the workload's steps, timing each window. Needs a process group of one."""
     on_gpu = device.type == "cuda"
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")
     synchronize: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
@@ -101,18 +108,19 @@ def measure(
     stream = itertools.cycle(batches)
 
     milliseconds, losses = [], []
-    for epoch in range(config.train.epochs):
-        if epoch <= 1:  # what building and compiling have left in the cache does not count
+    for window in range(workload.steps // workload.window):
+        if window <= 1:  # what building and compiling have left in the cache does not count
             settle(device)
         synchronize()
         start = time.perf_counter()
-        steps = [pipeline.progress(stream) for _ in batches]
+        steps = [pipeline.progress(stream) for _ in range(workload.window)]
         synchronize()
-        milliseconds.append(1000 * (time.perf_counter() - start) / len(batches))
+        milliseconds.append(1000 * (time.perf_counter() - start) / workload.window)
         losses.append(float(torch.stack(steps).mean()))
     reserved = (torch.cuda.max_memory_reserved() - left_by_others) / 1e9 if on_gpu else None
     busy = _busy_milliseconds(pipeline, stream) if on_gpu else None
-    return Measurement(f"TorchRec {variant}", milliseconds, losses, reserved, busy)
+    timed = milliseconds[workload.warm_up :]
+    return Measurement(f"TorchRec {variant}", timed, losses, reserved, busy)
 
 
 def _pipeline(config: Config, variant: Variant, device: torch.device) -> Any:
@@ -139,15 +147,18 @@ def _pipeline(config: Config, variant: Variant, device: torch.device) -> Any:
         mode = "reduce-overhead" if variant.mode == "graphed" else "default"
         head = torch.compile(head, dynamic=False, mode=mode)
 
-    sharder = EmbeddingBagCollectionSharder(
-        fused_params={
-            "optimizer": fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-            "learning_rate": sparse.lr,
-            "eps": sparse.eps,
-            "bounds_check_mode": fbgemm.BoundsCheckMode.NONE,
-        }
-    )
-    whole = {name: table_wise(0, compute_kernel="fused") for name in config.tables}
+    fused = {
+        "optimizer": fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        "learning_rate": sparse.lr,
+        "eps": sparse.eps,
+        "bounds_check_mode": fbgemm.BoundsCheckMode.NONE,
+        "uvm_host_mapped": True,  # pinned memory; oversubscribed managed memory can hang a GPU
+    }
+    if variant.pipeline == "prefetch":
+        fused |= {"prefetch_pipeline": True, "cache_load_factor": CACHED_SHARE}
+    sharder = EmbeddingBagCollectionSharder(fused_params=fused)
+    kernels = {"auto": "fused", "device": "fused", "host": "fused_uvm_caching"}
+    whole = {n: table_wise(0, compute_kernel=kernels[t.storage]) for n, t in config.tables.items()}
     plan = construct_module_sharding_plan(tables, whole, sharder, 1, 1, device.type)
     model = DistributedModelParallel(
         _Model(tables, head, list(config.features)),

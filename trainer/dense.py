@@ -88,7 +88,9 @@ class Dense:
     ) -> list[Tensor]:
         embeddings = embeddings.detach().requires_grad_()
         loss, logits = self._loss(dense, embeddings, labels, mask)
-        gradient, *others = torch.autograd.grad(loss, [embeddings, *self._parameters])
+        # Autograd's own thread would take a second cuBLAS workspace.
+        with torch.autograd.set_multithreading_enabled(False):
+            gradient, *others = torch.autograd.grad(loss, [embeddings, *self._parameters])
         pieces = []
         for other, size in zip(others, self._sizes, strict=True):
             pieces.append(other.flatten())

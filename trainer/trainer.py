@@ -52,6 +52,7 @@ class Trainer:
         self._schedule = schedule_for(config.train)
         self._hold = batches_held(self._schedule)
         self.tables = ShardedEmbeddings(config, plan, peers, self._hold)
+        settle(peers.device)  # or the dense weights would pin the blocks that made the rows
         self.dense = Dense(config, peers)
         settle(peers.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.

@@ -52,9 +52,10 @@ def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers):
     gpu_ranks.run(workers, work)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_no_stage_of_a_step_synchronises_with_the_gpu(gpu_ranks, clicks_file, workers):
-    config = click_config(clicks_file, tables=MIXED, train={"compile": True, "log_every_steps": 2})
+@pytest.mark.parametrize(("workers", "storage"), [(1, "device"), (2, "device"), (1, "host")])
+def test_no_stage_of_a_step_synchronises_with_the_gpu(gpu_ranks, clicks_file, workers, storage):
+    tables = MIXED | {name: MIXED[name] | {"storage": storage} for name in ("user", "tag")}
+    config = click_config(clicks_file, tables=tables, train={"compile": True, "log_every_steps": 2})
     splits, plan = load_splits(config), plan_for(config, workers, "cuda")
 
     def work(peers):

@@ -19,7 +19,7 @@ from trainer.embeddings.plan import Plan, Shard
 from trainer.embeddings.sharded import ShardedEmbeddings
 
 CHUNK_BYTES = 2**27
-TIERED_CHUNK_BYTES = 2**24  # smaller, as a worker with tiers has no memory to spare
+DISK_CHUNK_BYTES = 2**24  # smaller, as a disk table's worker has a budget to keep
 
 
 def write_dense(folder: Path, dense: Dense) -> None:
@@ -52,13 +52,13 @@ def _tiered_chunks(tables: ShardedEmbeddings) -> Iterator[tuple[Shard, dict[str,
     """A store gives its shards' rows mixed. Whenever enough wait, the fullest shard's go out."""
     for cache in tables.caches:
         waiting: dict[Shard, list[dict[str, Tensor]]] = defaultdict(list)
-        count = 0
-        for shard, ids, tensors in cache.rows(TIERED_CHUNK_BYTES // 2):
+        count, size = 0, DISK_CHUNK_BYTES if cache.on_disk else CHUNK_BYTES
+        for shard, ids, tensors in cache.rows(size // 4):
             changed = _differs(tables, shard, ids, tensors)
             if len(kept := ids[changed]):
                 waiting[shard].append({"ids": kept} | {n: t[changed] for n, t in tensors.items()})
                 count += len(kept)
-            if count * cache.record.bytes >= TIERED_CHUNK_BYTES:
+            if count * cache.record.bytes >= size * 3 // 4:
                 fullest = max(waiting, key=lambda s: sum(len(x["ids"]) for x in waiting[s]))
                 rows = _joined(waiting.pop(fullest))
                 count -= len(rows["ids"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.faults import faulty, released_early
-from tests.support.runs import state_of
+from tests.support.runs import small_segments, state_of
 from tests.support.simulation import tensors_in
 from trainer.pipeline.lanes import StreamLane, make_lane
 from trainer.pipeline.schedules import HOST, THREAD_LANES
@@ -56,7 +56,8 @@ class Ending(NamedTuple):
 
 
 def train(case, steps, peers, lanes=make_lane):
-    trainer = Trainer(*case, peers, lanes)
+    with small_segments():
+        trainer = Trainer(*case, peers, lanes)
     reports = list(trainer.train(steps))
     free, total = torch.cuda.mem_get_info()
     losses, reserved = [r.tally.loss for r in reports], [r.memory.reserved for r in reports]
@@ -88,8 +89,8 @@ def ballast(peers):
     torch.cuda.empty_cache()
 
 
-def assert_stress_changes_nothing(ranks, cases, pipeline, workers, steps, protected=True):
-    case = cases(pipeline, workers, ranks.device, STEADY, compile=True)[0]
+def assert_stress_changes_nothing(ranks, case, steps, protected=True):
+    workers = len(case.plan.machines)
     calm = ranks.run(workers, partial(train, case, steps))
     assert all(ending.state.isfinite().all() for ending in calm), "it diverges even undisturbed"
     stressed = ranks.run(workers, partial(train_under_stress, case, steps, protected))
@@ -106,10 +107,17 @@ def assert_stress_changes_nothing(ranks, cases, pipeline, workers, steps, protec
     [("semi_sync", 1, 2000), ("sync", 1, 2000), ("semi_sync", 2, 100), ("delayed", 2, 100)],
 )
 def test_stress_changes_no_bit_and_reserves_no_more(gpu_ranks, cases, pipeline, workers, steps):
-    assert_stress_changes_nothing(gpu_ranks, cases, pipeline, workers, steps)
+    case = cases(pipeline, workers, "cuda", STEADY, compile=True)[0]
+    assert_stress_changes_nothing(gpu_ranks, case, steps)
+
+
+@pytest.mark.parametrize("pipeline", ["sync", "semi_sync"])
+def test_nor_does_it_with_tables_in_host_memory_and_on_disk(gpu_ranks, tiered_case, pipeline):
+    assert_stress_changes_nothing(gpu_ranks, tiered_case(pipeline, 1, "cuda", STEADY), 300)
 
 
 @pytest.mark.parametrize(("pipeline", "workers"), [("semi_sync", 1), ("sync", 1), ("semi_sync", 2)])
 def test_the_same_stress_soon_fails_without_the_lifetimes(gpu_ranks, cases, pipeline, workers):
+    case = cases(pipeline, workers, "cuda", STEADY, compile=True)[0]
     with pytest.raises(AssertionError, match="the weights hold NaNs"):
-        assert_stress_changes_nothing(gpu_ranks, cases, pipeline, workers, 100, protected=False)
+        assert_stress_changes_nothing(gpu_ranks, case, 100, protected=False)

@@ -32,12 +32,13 @@ class Cache:
         self._operators = operators_for(device)
         self._keys = keys = Keys(config, used, device)
         self.record = record = Record(optimizer.name, keys.width)
-        self.slots = Slots(plan.slots, keys.count, hold, plan.storage == "disk", device)
+        self.on_disk = plan.storage == "disk"
+        self.slots = Slots(plan.slots, keys.count, hold, self.on_disk, device)
         shape = (plan.slots + 1, keys.width)
         self.kernel = Kernel([shape], [0] * len(used), optimizer, device, dtype)
         self._parts = self.kernel.parts(0)
         self.store: HostStore | DiskStore
-        if plan.storage == "disk":
+        if self.on_disk:
             folder = config.storage.dir or config.run.dir
             self.store = DiskStore(folder, record, plan.host_rows, device)
         else:

@@ -60,9 +60,11 @@ def insert(
     position = tl.load(positions + index, index < count, 0).to(buckets.dtype.element_ty)
     at, waiting = _first_bucket(key, size), key != 0
     while tl.max(waiting.to(tl.int32)) > 0:
-        # Compare-and-swap takes no mask. An exchange does: whoever is displaced probes on.
-        position = tl.atomic_xchg(buckets + at, position, waiting, sem="relaxed")
-        waiting = waiting & (position != 0)
+        # The larger position keeps the bucket, and the smaller probes on. Triton's
+        # compare-and-swap takes no mask, and its exchange zeroes an operand that a loop carries.
+        found = tl.atomic_max(buckets + at, position, waiting, sem="relaxed")
+        waiting = waiting & (found != 0) & (found != position)
+        position = tl.minimum(position, found)
         at = tl.where(at + 1 == size, 0, at + 1)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from trainer.embeddings.tiers import kernels
 from trainer.embeddings.tiers.keys import Keys, index_type
 
-KEYS_PER_PROGRAM = 256
+KEYS_PER_PROGRAM = 128
 # The bus is the limit, so a few SMs with many loads in flight fill it. The rest keep computing.
 SWAP_PROGRAMS = 4
 SWAP_WARPS = 32

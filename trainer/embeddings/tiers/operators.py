@@ -17,7 +17,7 @@ class Operators(Protocol):
         """Return each wanted key's position in `keys`, or 0, by linear probing in `buckets`."""
 
     def insert(self, buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
-        """Put the position of each key but 0 into the first empty bucket of its probe."""
+        """Put the position of each key but 0 into a bucket that its probe reaches."""
 
     def swap(
         self, records: Tensor, parts: list[Tensor], slots: Tensor, sources: Tensor, targets: Tensor

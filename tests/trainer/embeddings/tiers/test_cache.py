@@ -49,10 +49,11 @@ def bring_in(cache, first, second, training, device):
     slots, moves = cache.assign(Bags(ids, offsets), training)
     fetched = cache.store.fetch(moves) if hasattr(cache.store, "fetch") else None
     counts = cache.swap(moves, fetched)
-    slots = slots.ids.tolist()  # waits for the device
+    if device.type == "cuda":
+        torch.cuda.synchronize()
     if fetched:
         cache.store.write_back(fetched.outgoing)
-    return slots, counts.tolist()
+    return slots.ids.tolist(), counts.tolist()
 
 
 def check_against_a_dictionary(device, examples, optimizers):
