@@ -1,4 +1,4 @@
-"""Runs `shardline train` as a user would."""
+"""Runs `shardline train` as a user would. Its own output goes to standard error."""
 
 import json
 import subprocess
@@ -7,8 +7,18 @@ from pathlib import Path
 from typing import Any
 
 
-def train(recipe: str, folder: Path, overrides: list[str]) -> list[dict[str, Any]]:
-    """Return the run's lines of metrics. Its own output goes to standard error."""
+def started(recipe: str, folder: Path, overrides: list[str]) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "launch", "train", recipe, f"run.dir={folder}", *overrides]
-    subprocess.run(command, stdout=sys.stderr, check=True)
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return subprocess.Popen(command, stdout=sys.stderr)
+
+
+def metrics(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+
+def train(recipe: str, folder: Path, overrides: list[str]) -> list[dict[str, Any]]:
+    """Return the run's lines of metrics."""
+    if code := started(recipe, folder, overrides).wait():
+        raise SystemExit(code)
+    return metrics(folder)

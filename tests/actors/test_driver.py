@@ -14,7 +14,15 @@ from sklearn.metrics import roc_auc_score
 from launch.config_file import load_config
 from tests.support.command import ROOT, train, write_config
 from tests.support.plain import Plain
-from tests.support.samples import BRISK, click_tree, clicks, load_splits, sharded, write_clicks
+from tests.support.samples import (
+    BRISK,
+    click_tree,
+    clicks,
+    load_splits,
+    merged,
+    sharded,
+    write_clicks,
+)
 from trainer.checkpoint.commit import committed
 from trainer.checkpoint.read import read_manifest, read_table
 
@@ -24,10 +32,12 @@ def finished(tmp_path_factory):
     """Three epochs of 1,001 rows on three workers, with W&B left to its defaults."""
     folder = tmp_path_factory.mktemp("driver")
     write_clicks(folder / "clicks.parquet", 1001)
+    tiers = {"user": {"storage": "host", "cache_rows": 8}, "item": {"storage": "disk"}}
     tree = click_tree(
         "clicks.parquet",
         data={"test": "clicks.parquet"},
-        tables=sharded("column_wise", "row_wise", "data_parallel", "table_row_wise"),
+        tables=merged(sharded("column_wise", "row_wise", "data_parallel", "table_row_wise"), tiers),
+        storage={"dir": "rows"},
         train={"epochs": 3, "log_every_steps": 10, "eval_every_steps": 25},
         cluster={"workers": 3, "device": "cpu"},
         checkpoint={"every_steps": 20},
@@ -66,8 +76,18 @@ def test_the_run_folder_tells_the_whole_run(finished):
     manifests = map(read_manifest, committed(finished.folder / "checkpoints"))
     assert [(m.step, m.samples) for m in manifests] == [(40, 2002 + 6 * 61), (51, 3003)]
     user = json.loads((finished.folder / "plan.json").read_text())["tables"]["user"]
-    assert user["sharding"] == "column_wise"
+    assert (user["sharding"], user["storage"]) == ("column_wise", "host")
     assert [shard["columns"] for shard in user["shards"]] == [[0, 8], [8, 16], [16, 24]]
+
+
+def test_the_tiers_report_their_hits_and_leave_no_file_behind(finished):
+    first, *_, last = (line for line in finished.metrics() if "loss" in line)
+    assert 0 < first["tiers/device_hit_rate"] < last["tiers/device_hit_rate"] == 1
+    assert first["tiers/rows_made"] == 10 * first["tiers/misses_per_step"]
+    assert first["tiers/stall_seconds"] > 0
+    assert {"tiers/host_hit_rate", "tiers/disk_hit_rate", "tiers/bytes_in"} < first.keys()
+    assert "Plan: on disk, behind a cache: item\n" in finished.stdout
+    assert not list((finished.folder.parent / "rows").iterdir())
 
 
 def test_output_without_a_terminal_is_plain_lines_and_no_noise(finished):

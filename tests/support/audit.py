@@ -20,8 +20,9 @@ def _bytes(tensor):
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, known):
         super().__init__()
+        self._known = known
         self.found = {}  # by address: a tensor that was there before the stage, and its bytes then
         self.made = {}
         self.saved = set()
@@ -38,6 +39,8 @@ class _Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.collective |= operator.namespace == "c10d"
+        if operator is torch.ops.aten.lift_fresh.default and address(args[0]) not in self._known:
+            self.made[address(args[0])] = _bytes(args[0])  # numpy has made it
         self.see([args, list((kwargs or {}).values())])
         result = operator(*args, **kwargs or {})
         for tensor in tensors_in(result):
@@ -60,8 +63,11 @@ class AuditedLane(InlineLane):
         self._known |= {address(t): (Memory(name, None), _bytes(t)) for t in tensors}
 
     def run(self, work):
-        name, watch = work.stage.name, _Watch()
+        name, watch = work.stage.name, _Watch(self._known)
         allowed = self._declarations.touches(name, work.batch) | {CONSTANT: False}
+        declared = self._declarations.stages[name]
+        for memory in (*declared.holds, *dict(declared.takes)):  # one tensor serves every batch
+            allowed[Memory(memory, None)] = memory in dict(declared.takes) or bool(declared.changes)
         watch.see([buffer.value for buffer in work.arguments])
         # FBGEMM's kernels change state without saying so, and might do it without an operator.
         state = [(_bytes(t), _bytes(t).clone()) for t in self._state]

@@ -6,12 +6,19 @@ from unittest.mock import patch
 
 from trainer.pipeline.declarations import Memory
 from trainer.pipeline.executor import checked_program
-from trainer.pipeline.stages import RESULTS, TRAINING
+from trainer.pipeline.schedules import batches_held, with_tiers
+from trainer.pipeline.stages import RESULTS, TRAINING, tier_results, with_tier_stages
 
 
 def sound(schedule, batches):
     """Return a training run's instructions with no fault in them, and its declarations."""
     program = checked_program(schedule, TRAINING, RESULTS)
+    return list(program.instructions(batches)), program.declarations
+
+
+def sound_with_tiers(schedule, batches):
+    stages = with_tier_stages(TRAINING, batches_held(schedule), disk=True)
+    program = checked_program(with_tiers(schedule), stages, tier_results(disk=True))
     return list(program.instructions(batches)), program.declarations
 
 

@@ -55,16 +55,17 @@ def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers):
 @pytest.mark.parametrize(("workers", "storage"), [(1, "device"), (2, "device"), (1, "host")])
 def test_no_stage_of_a_step_synchronises_with_the_gpu(gpu_ranks, clicks_file, workers, storage):
     tables = MIXED | {name: MIXED[name] | {"storage": storage} for name in ("user", "tag")}
-    config = click_config(clicks_file, tables=tables, train={"compile": True, "log_every_steps": 2})
+    train, data = {"compile": True, "log_every_steps": 2}, {"in_memory": True}
+    config = click_config(clicks_file, tables=tables, train=train, data=data)
     splits, plan = load_splits(config), plan_for(config, workers, "cuda")
 
     def work(peers):
         trainer = Trainer(config, plan, splits, peers)
-        list(trainer.train(3))
+        list(trainer.train(17))  # in which the caches meet their longest batch
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return [report.step for report in trainer.train(10)]
+            return [report.step for report in trainer.train(24)]
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    assert gpu_ranks.run(workers, work) == [[4, 6, 8, 10]] * workers
+    assert gpu_ranks.run(workers, work) == [[18, 20, 22, 24]] * workers

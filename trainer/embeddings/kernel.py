@@ -103,6 +103,7 @@ class Kernel:
             device=device,
         )
         self._build([rows for rows, _ in shapes])
+        self._outgrown: list[torch.nn.Module] = []
 
     def _build(self, rows: Sequence[int]) -> None:
         shapes = zip(rows, self._widths, strict=True)
@@ -143,6 +144,8 @@ class Kernel:
     def grow(self, rows: int) -> None:
         """Add rows to the only shard. Tapes from before go on to update the new memory."""
         old, old_parts = self._module, self.parts(0)
+        # Those tapes also read its small tensors, on another lane than may have made them.
+        self._outgrown.append(old)
         self._build([rows])
         for part, old_part in zip(self.parts(0).values(), old_parts.values(), strict=True):
             part[: len(old_part)] = old_part

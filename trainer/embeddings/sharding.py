@@ -1,6 +1,7 @@
 """Cuts tables into shards and gives them to workers. Only this module imports TorchRec."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import get_args
@@ -15,7 +16,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
-from torchrec.distributed.planner.types import CustomTopologyData, PlannerError
+from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ParameterSharding
 from torchrec.optim import RowWiseAdagrad
 
@@ -58,13 +59,12 @@ def shard_on_devices(
     # Users' names need not be valid names for a module.
     aliases = {name: f"table{index}" for index, name in enumerate(names)}
     model = _meta_model(config, aliases)
+    topology = Topology(workers, machines[0].device, local_world_size=node_size(machines))
+    # Told of unequal room any other way, TorchRec would cut unequal blocks of rows.
+    for device, size in zip(topology.devices, room, strict=True):
+        device.storage.hbm, device.storage.ddr = size * (machines[0].device == "cuda"), size
     planner = EmbeddingShardingPlanner(
-        topology=Topology(
-            world_size=workers,
-            local_world_size=node_size(machines),
-            compute_device=machines[0].device,
-            custom_topology_data=CustomTopologyData({"hbm_cap": room, "ddr_cap": room}, workers),
-        ),
+        topology=topology,
         batch_size=local_batch_size(config.train.batch_size, workers),
         constraints={
             alias: _constraints(config, name, workers, bag_lengths)
@@ -88,16 +88,24 @@ def shard_by_load(
     Unasked, it is cut by rows, which shares out its bytes and its misses alike.
     """
     workers, rows, columns = len(machines), range(table.rows), range(table.dim)
+    of_node = Counter[str]()
+    for machine, load in zip(machines, loads, strict=True):
+        of_node[machine.node] += load
+
+    def load_from(first: int, count: int = 1) -> tuple[int, int]:
+        """A node's workers share its RAM and its disk, but each has a bus of its own."""
+        return of_node[machines[first].node], sum(loads[first : first + count])
+
     sharding = table.sharding
     if sharding == "auto":
         sharding = "row_wise" if workers > 1 else "table_wise"
     if sharding == "column_wise":
         width = _column_shard_width(padded(table.dim), workers)
-        owners = cycle(sorted(range(workers), key=loads.__getitem__))
+        owners = cycle(sorted(range(workers), key=load_from))
         cuts = (columns[start : start + width] for start in columns[::width])
         return TablePlan(sharding, tuple(Shard(name, next(owners), rows, cut) for cut in cuts))
     count = {"table_wise": 1, "table_row_wise": node_size(machines), "row_wise": workers}[sharding]
-    first = min(range(0, workers, count), key=lambda first: sum(loads[first : first + count]))
+    first = min(range(0, workers, count), key=lambda first: load_from(first, count))
     block = -(-table.rows // count)
     cuts = (rows[start : start + block] for start in rows[::block])
     shards = (Shard(name, worker, cut, columns) for worker, cut in enumerate(cuts, first))

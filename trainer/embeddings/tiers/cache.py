@@ -14,6 +14,7 @@ from trainer.embeddings.tiers.disk import DiskStore, Fetched
 from trainer.embeddings.tiers.host import HostStore
 from trainer.embeddings.tiers.keys import Keys
 from trainer.embeddings.tiers.operators import operators_for
+from trainer.embeddings.tiers.replay import Replay
 from trainer.embeddings.tiers.slots import Moves, Slots
 
 
@@ -29,7 +30,7 @@ class Cache:
     ) -> None:
         """`used` has the shard of each lookup. `hold` batches are in flight at a time."""
         optimizer, self._device = config.optimizer.sparse, device
-        self._operators = operators_for(device)
+        self._operators, self._replay = operators_for(device), Replay()
         self._keys = keys = Keys(config, used, device)
         self.record = record = Record(optimizer.name, keys.width)
         self.on_disk = plan.storage == "disk"
@@ -56,16 +57,13 @@ class Cache:
     def swap(self, moves: Moves, fetched: Fetched | None) -> Tensor:
         """Make the moves. Return how many rows the batch has, missed, came in and went out."""
         if isinstance(self.store, HostStore):
-            sources, targets = self.store.locate(moves)
+            self.store.make_room(len(moves.slots))
+            (counts,) = self._replay(self._swap_with_host, *moves[:3])
         else:
             assert fetched
-            sources = fetched.sources.to(self._device, non_blocking=True)
-            targets = fetched.targets.to(self._device, non_blocking=True)
-        slots, incoming = moves.slots[: len(sources)], moves.incoming[: len(sources)]
-        parts = list(self._parts.values())
-        self._operators.swap(self.store.memory.records, parts, slots, sources, targets)
-        self._operators.make_rows(parts, slots, incoming * (sources == 0), self._keys)
-        counts = torch.stack([incoming, sources, targets]).count_nonzero(1)
+            sources, targets = (x.to(self._device, non_blocking=True) for x in fetched[:2])
+            slots, incoming = moves.slots[: len(sources)], moves.incoming[: len(sources)]
+            counts = self._swap(slots, incoming, sources, targets)
         return torch.cat([moves.distinct[None], counts]).to("cpu", non_blocking=True)
 
     def levels(self) -> Counter[str]:
@@ -81,6 +79,16 @@ class Cache:
             for shard, at, rows in self._keys.by_shard(keys):
                 yield shard, rows, {name: tensor[at] for name, tensor in tensors.items()}
 
+    def _swap_with_host(self, slots: Tensor, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
+        assert isinstance(self.store, HostStore)
+        return [self._swap(slots, incoming, *self.store.locate(incoming, outgoing))]
+
+    def _swap(self, slots: Tensor, incoming: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+        parts = list(self._parts.values())
+        self._operators.swap(self.store.memory.records, parts, slots, sources, targets)
+        self._operators.make_rows(parts, slots, incoming * (sources == 0), self._keys)
+        return torch.stack([incoming, sources, targets]).count_nonzero(1)
+
     def _blocks(self, rows: int) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         directory = self.slots.directory
         for start in range(0, len(directory.keys), rows):
@@ -95,7 +103,7 @@ class Cache:
         self._synchronize()
         self.slots.grow(slots)
         self.kernel.grow(slots + 1)
-        self._parts = self.kernel.parts(0)
+        self._parts, self._replay = self.kernel.parts(0), Replay()
         self._synchronize()
 
     def _synchronize(self) -> None:

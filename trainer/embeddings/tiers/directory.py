@@ -42,12 +42,14 @@ class Directory:
     def put(self, positions: Tensor, keys: Tensor) -> None:
         """Give positions to keys that have none, in place of the keys that had them."""
         self.keys.index_copy_(0, positions, keys)
-        self._filled += len(keys)
-        if self._filled > len(self._buckets) * 2 // 3:
+        self._operators.insert(self._buckets, positions, keys)
+
+    def tidy(self, replaced: int) -> None:
+        """Call this after each `put` that may have replaced so many keys."""
+        self._dead += replaced
+        if self._dead + replaced > len(self.keys):
             self._buckets.zero_()
             self._insert_all(len(self.keys))
-        else:
-            self._operators.insert(self._buckets, positions, keys)
 
     def grow(self, positions: int) -> None:
         del self._buckets  # first, which keeps the peak down
@@ -57,7 +59,7 @@ class Directory:
         self._insert_all(before)
 
     def _insert_all(self, end: int) -> None:
-        self._filled = end  # at most
+        self._dead = 0  # buckets, at most
         for block in row_blocks(end, 1, self.keys.device):
             positions = torch.arange(block.start, block.stop, device=self.keys.device)
             self._operators.insert(self._buckets, positions, self.keys[block])

@@ -39,6 +39,7 @@ class DiskStore:
         self._folder, self._device, self._floats = folder, device, record.floats
         self._block = max(BLOCK_BYTES // record.bytes, 1)
         self.memory = HostMemory(0, record.floats, device)  # the scratch pad
+        self._outgrown: list[HostMemory] = []
         self.entries = Entries()
         self.log = Log(folder, record.floats, self.entries)
         self._cache = HostMemory(host_rows, record.floats, CPU).records.numpy()
@@ -48,9 +49,11 @@ class DiskStore:
     def fetch(self, moves: Moves) -> Fetched:
         """Read the incoming rows into the scratch pad. This waits for the device."""
         count = int(moves.incoming.count_nonzero())
-        incoming, outgoing = moves.incoming[:count].cpu(), moves.outgoing[:count].cpu()
+        incoming, outgoing = moves.incoming[:count].cpu(), moves.outgoing[:count].to(CPU, copy=True)
         if count > self.memory.places:
-            self.memory = HostMemory(2 * count, self._floats, self._device)
+            if self._device.type != "cpu":
+                self._outgrown.append(self.memory)  # unpinning would stop the whole device
+            self.memory = HostMemory(4 * count, self._floats, self._device)
         self.memory.pin(count)
         pad = self.memory.records.numpy()[1:]
 

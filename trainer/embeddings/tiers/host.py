@@ -10,7 +10,6 @@ from trainer.embeddings.record import Record
 from trainer.embeddings.tiers.directory import zeros
 from trainer.embeddings.tiers.keys import Keys, index_type
 from trainer.embeddings.tiers.memory import HostMemory
-from trainer.embeddings.tiers.slots import Moves
 
 
 class HostStore:
@@ -32,7 +31,7 @@ class HostStore:
 
     def preallocate(self) -> None:
         """Make every row now, each at the place of its key."""
-        self._moves, device = self._keys.count, self._places.device
+        device = self._places.device
         self.memory.pin(self._keys.count)
         self._used.fill_(self._keys.count)
         for block in row_blocks(self._keys.count, self._record.floats, device):
@@ -42,18 +41,21 @@ class HostStore:
             self.memory.records[1:][block] = records
             self._places[1:][block] = keys
 
-    def locate(self, moves: Moves) -> tuple[Tensor, Tensor]:
+    def make_room(self, moves: int) -> None:
+        """Pin all that so many more moves might need."""
+        if not self.memory.is_pinned:
+            self._excess.copy_(self._moves - self._used, non_blocking=True)
+            self._moves += moves
+            self.memory.pin(self._moves - int(self._excess))
+
+    def locate(self, incoming: Tensor, outgoing: Tensor) -> tuple[Tensor, Tensor]:
         """Return the place that each incoming row has, and the one that each outgoing row gets."""
-        sources, leaves = self._places[moves.incoming].long(), moves.outgoing != 0
+        sources, leaves = self._places[incoming].long(), outgoing != 0
         adds = leaves & (sources == 0)
         targets = torch.where(adds, adds.cumsum(0) + self._used, sources * leaves)
         self._used += adds.sum()
-        self._places.index_fill_(0, moves.incoming, 0)
-        self._places.index_copy_(0, moves.outgoing, targets.to(self._places.dtype))
-
-        self._moves += len(sources)
-        self.memory.pin(self._moves - int(self._excess))
-        self._excess.copy_(self._moves - self._used, non_blocking=True)
+        self._places.index_fill_(0, incoming, 0)
+        self._places.index_copy_(0, outgoing, targets.to(self._places.dtype))
         return sources, targets
 
     def stored(self, rows: int) -> Iterator[tuple[Tensor, Tensor]]:

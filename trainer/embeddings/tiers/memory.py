@@ -35,10 +35,15 @@ class HostMemory:
         self._pinned: list[np.ndarray] = []
         weakref.finalize(self, _unpin, self._pinned).atexit = False
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the device can reach all of it."""
+        return self._device.type == "cpu" or self._pinned_bytes == len(self._bytes)
+
     def pin(self, places: int) -> None:
         """Make sure of the first `places`. Pinning is slow, so it is done a quarter ahead."""
         needed = (min(places, self.places) + 1) * self._record_bytes
-        if self._device.type == "cpu" or needed <= self._pinned_bytes:
+        if self.is_pinned or needed <= self._pinned_bytes:
             return
         wanted = min(max(needed, self._pinned_bytes * 5 // 4), self.records.nbytes)
         piece = self._bytes[self._pinned_bytes : round_up(wanted, HUGE_PAGE)]

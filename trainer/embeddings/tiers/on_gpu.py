@@ -9,7 +9,7 @@ from trainer.embeddings.tiers.keys import Keys, index_type
 
 KEYS_PER_PROGRAM = 128
 # The bus is the limit, so a few SMs with many loads in flight fill it. The rest keep computing.
-SWAP_PROGRAMS = 4
+SWAP_PROGRAMS = 8
 SWAP_WARPS = 32
 SWAP_FLOATS = 2**14  # that a program loads at a time, from each side
 MAKE_FLOATS = 2**11

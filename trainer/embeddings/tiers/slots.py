@@ -10,6 +10,7 @@ from torch import Tensor
 from trainer.embeddings.tiers.directory import Directory, extended, zeros
 from trainer.embeddings.tiers.keys import index_type
 from trainer.embeddings.tiers.operators import operators_for
+from trainer.embeddings.tiers.replay import Replay
 
 OLDEST = 2**15 - 1  # in batches; ages of 16 bits sort in two passes
 
@@ -31,20 +32,21 @@ class Slots:
 
         With `drops_clean`, a row that was not trained in the cache leaves without being stored.
         """
-        self.count, self._keys = count, keys
-        self._operators = operators_for(device)
+        self.count, self._keys, self._hold = count, keys, hold
+        self._operators, self._replay = operators_for(device), Replay()
         self.directory = Directory(count, device)
-        self._batch = OLDEST
+        self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
         self._last_use = zeros(count + 1, torch.int32, device)
         self._trained = zeros(count + 1, torch.bool, device) if drops_clean else None
         self._ids_held = deque[int](maxlen=hold - 1)
+        self._most_ids = 1
 
     def needed(self, ids: int) -> int:
         """Return how many slots are sure to do for a next batch, even if no id repeats."""
         return min(sum(self._ids_held) + ids, self._keys)
 
     def grow(self, count: int) -> None:
-        self.count = count
+        self.count, self._replay = count, Replay()
         self.directory.grow(count)
         self._last_use = extended(self._last_use, count + 1)
         if self._trained is not None:
@@ -52,35 +54,38 @@ class Slots:
 
     def assign(self, keys: Tensor, training: bool) -> tuple[Tensor, Moves]:
         """Return the slot of each key, and the moves that must be made before they are used."""
+        assert self.needed(len(keys)) <= self.count
+        self._ids_held.append(len(keys))
+        slots, *lists = self._replay(self._assign, keys)
+        slots, moves = slots[: len(keys)], Moves(*lists)
+        self.directory.tidy(len(moves.slots))
+        if self._trained is not None:
+            moves.outgoing.mul_(self._trained[moves.slots])
+            self._trained.index_fill_(0, slots if training else moves.slots, training)
+        return slots, moves
+
+    def _assign(self, keys: Tensor) -> tuple[Tensor, ...]:
         self._batch += 1
         ordered = keys.to(index_type(self._keys)).sort().values.long()
         distinct = ordered * (ordered != F.pad(ordered, (1, 0))[:-1])
         hits = self.directory.find(distinct)
-        self._last_use.index_fill_(0, hits, self._batch)
+        self._last_use[hits] = self._batch
 
         incoming = self._operators.compact(distinct * (hits == 0), min(len(keys), self.count))
         taken = self._least_recent(len(incoming), len(keys)) * (incoming != 0)
-        self._last_use.index_fill_(0, taken, self._batch)
-        self._ids_held.append(len(keys))
+        self._last_use[taken] = self._batch
         outgoing = self.directory.keys[taken]
         self.directory.put(taken, incoming)
-
-        if self._trained is not None:
-            outgoing *= self._trained[taken]
-            self._trained.index_fill_(0, taken, training)
-            if training:
-                self._trained.index_fill_(0, hits, True)
-        moves = Moves(taken, incoming, outgoing, distinct.count_nonzero())
-        return self.directory.find(keys), moves
+        return self.directory.find(keys), taken, incoming, outgoing, distinct.count_nonzero()
 
     def _least_recent(self, wanted: int, ids: int) -> Tensor:
         """Search one stripe of the cache, so that a step's cost follows the batch's size.
 
-        It has more slots than the batches in flight can hold, so the oldest are never theirs.
+        It has as many slots as the batches in flight can hold, so the oldest are never theirs.
         """
-        needed = self.needed(ids)
-        assert needed <= self.count
-        stripes = max(self.count // max(needed, 2 * ids, 1), 1)
-        first = 1 + self._batch % stripes
-        ages = (self._batch - self._last_use[first::stripes]).clamp_(max=OLDEST).short()
-        return first + stripes * ages.argsort(stable=True, descending=True)[:wanted]
+        self._most_ids = max(self._most_ids, ids)
+        stripes = max(self.count // (max(self._hold, 2) * self._most_ids), 1)
+        stripe = (self._batch % stripes).long()
+        by_stripe = self._last_use[1 : 1 + self.count - self.count % stripes].view(-1, stripes)
+        ages = (self._batch - by_stripe.index_select(1, stripe)).flatten().clamp_(max=OLDEST)
+        return 1 + stripe + stripes * ages.short().argsort(stable=True, descending=True)[:wanted]

@@ -1,0 +1,129 @@
+"""A 1 TB table on a CPU: its start-up, its memory, and its misses beside the disk's own rate.
+
+python -m benchmarks.disk [--dir FOLDER]    (needs fio)
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+import yaml
+
+from benchmarks import command
+
+ROWS, DIM, BATCH, BAG = 2_000_000_000, 128, 1024, 32
+WINDOW, TIMED_WINDOWS = 8, 4
+FIO_SECONDS, DEPTHS = 4, (32, 128, 512)
+
+
+def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, Any]:
+    """Ids are uniform, so nearly every one is a new row at first, and then a read from disk."""
+    column = {"values": rows, "length": BAG}
+    return {
+        "data": {
+            "generate": {
+                "train_rows": batches * BATCH,
+                "exponent": 1e-6,
+                "columns": {"id": column},
+            },
+            "label": "label",
+        },
+        "tables": {"table": {"rows": rows, "dim": DIM, "ids": "direct"}},
+        "features": {"id": {"table": "table"}},
+        "storage": {"dir": str(folder), "host_gb": host_gb},
+        "train": {
+            "batch_size": BATCH,
+            "epochs": 2,
+            "max_steps": batches + WINDOW * (TIMED_WINDOWS + 1),
+            "log_every_steps": WINDOW,
+        },
+        "cluster": {"device": "cpu"},
+        "wandb": {"mode": "disabled"},
+    }
+
+
+def run(settings: dict[str, Any], folder: Path) -> tuple[list[dict[str, Any]], float, int]:
+    """Return the metrics, the seconds until the first report, and the worker's peak RAM."""
+    folder.mkdir()
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(settings))
+    start, first_report, peak = time.monotonic(), 0.0, 0
+    with command.started(str(folder / "recipe.yaml"), folder, []) as process:
+        while process.poll() is None:
+            if not first_report and command.metrics(folder):
+                first_report = time.monotonic() - start
+            peak = max(peak, _peak_of_worker(process.pid))
+            time.sleep(0.5)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    return command.metrics(folder), first_report, peak
+
+
+def _peak_of_worker(driver: int) -> int:
+    """The kernel's own high-water mark, which misses no spike."""
+    try:
+        for child in psutil.Process(driver).children(recursive=True):
+            if child.name().startswith("ray::Worker"):
+                status = Path(f"/proc/{child.pid}/status").read_text()
+                return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    except (psutil.Error, OSError, IndexError):
+        pass  # it has just ended
+    return 0
+
+
+def random_reads(folder: Path, size: int) -> float:
+    """Return fio's best rate for direct reads of 4 KiB, from a file of this size."""
+    job = ["fio", "--name=reads", f"--filename={folder}/fio", f"--size={size}", "--rw=randread"]
+    job += ["--bs=4k", "--direct=1", "--ioengine=libaio", "--group_reporting", "--time_based"]
+    job += [f"--runtime={FIO_SECONDS}", "--output-format=json"]
+    rates = []
+    for jobs in (1, 4):
+        for depth in DEPTHS:
+            batches = [
+                f"--iodepth_batch_{step}={depth // 2}" for step in ("submit", "complete_max")
+            ]
+            options = [f"--numjobs={jobs}", f"--iodepth={depth}", *batches]
+            rates.append(
+                json.loads(subprocess.check_output(job + options))["jobs"][0]["read"]["iops"]
+            )
+    return float(max(rates))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dir", help="a folder on the disk to measure")
+    parser.add_argument("--host-gb", type=float, default=0.5)
+    parser.add_argument("--batches", type=int, default=160)
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(dir=options.dir) as scratch:
+        folder = Path(scratch)
+        settings = recipe(ROWS, options.batches, options.host_gb, folder)
+        lines, first_report, peak = run(settings, folder / "large")
+        disk_rate = random_reads(folder, int(1e9 * lines[-1]["tiers/disk_gb"]))
+        _, _, bare = run(recipe(1000, options.batches, options.host_gb, folder), folder / "small")
+
+    timed, stored = lines[-TIMED_WINDOWS:], lines[-1]["tiers/disk_stored_rows"]
+    seconds = [WINDOW * BATCH / line["samples_per_second"] for line in timed]
+    rates = [x["tiers/disk_rows_read"] / s for x, s in zip(timed, seconds, strict=True)]
+    pages = sum(x["tiers/disk_bytes_read"] for x in timed) / 4096
+    extra, budget = peak - bare, options.host_gb * 1e9
+    print(f"First report, after {WINDOW} steps: {first_report:.0f} s from the command's start")
+    print(f"Stored: {stored:,} rows, {stored * 4 * (DIM + 1) / budget:.1f} times the host budget")
+    print(f"Peak RAM: {peak / 1e6:,.0f} MB, and {bare / 1e6:,.0f} MB with a table of 1,000 rows")
+    print(
+        f"  {extra / 1e6:,.0f} MB more: the budget and {(extra - budget) / stored:.0f} bytes a row"
+    )
+    print(f"Step: {1000 * median(seconds) / WINDOW:.0f} ms")
+    print(f"Rows from disk: {median(rates):,.0f} a second ({min(rates):,.0f} to {max(rates):,.0f})")
+    print(f"  {pages / sum(x['tiers/disk_rows_read'] for x in timed):.2f} pages read for each")
+    print(f"fio: {disk_rate:,.0f} reads a second, of which ours is {median(rates) / disk_rate:.0%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+import os
+import resource
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.runs import ALONE, plan_for, small_segments
+from tests.support.samples import click_config, load_splits, tiered
+from trainer.checkpoint.commit import committed, save_checkpoint
+from trainer.checkpoint.read import read_table
+from trainer.embeddings.tiers.entries import Entries
+from trainer.embeddings.tiers.log import SPARE_SEGMENTS, Log
+from trainer.errors import RunError, UserError
+from trainer.trainer import Trainer
+
+
+def rewritten_log(folder, floats, rows, rounds):
+    """Return a log whose rows were rewritten at random, its entries, and what they should hold."""
+    rng, index = np.random.default_rng(0), Entries()
+    with small_segments():
+        log = Log(str(folder), floats, index)
+    entries = index.add(rng.choice(2**62, rows, replace=False) + 1)
+    values = rng.random((rows, floats), np.float32)
+    log.append(entries, values)
+    for _ in range(rounds):
+        chosen = rng.choice(rows, rows // 3, replace=False)
+        values[chosen] += 1
+        log.forget(entries[chosen])
+        log.append(entries[chosen], values[chosen])
+    return log, entries, values
+
+
+def read(log, entries, floats):
+    out = np.empty((len(entries), floats), np.float32)
+    log.read(entries, out, np.arange(len(entries)))
+    return out
+
+
+@pytest.mark.parametrize(("floats", "rows"), [(4, 5000), (132, 2000), (3 * 2048, 300)])
+def test_a_log_returns_the_latest_of_each_row_and_stays_within_twice_their_size(
+    tmp_path, floats, rows
+):
+    log, entries, values = rewritten_log(tmp_path, floats, rows, rounds=12)
+    assert np.array_equal(read(log, entries, floats), values)
+    scanned, found = map(np.concatenate, zip(*log.scan(), strict=True))
+    assert np.array_equal(found[scanned.argsort()], values)
+
+    segment = -(-(4 * floats + 8) // 4096) * 4096
+    segments = rows / (segment // (4 * floats + 8))
+    assert segments * segment <= log.bytes <= (2 * segments + SPARE_SEGMENTS + 1) * segment
+    assert not list(tmp_path.iterdir())
+
+
+def test_rows_that_share_a_page_share_a_read(tmp_path):
+    log, entries, _ = rewritten_log(tmp_path, 14, 64 * 50 + 1, rounds=0)
+    log.take_bytes_moved()
+    read(log, entries, 14)
+    assert log.take_bytes_moved() == (50 * 4096, 0)
+
+
+@pytest.mark.parametrize("size", [0, 10**6], ids=["cut short", "zeroed"])
+def test_a_disk_that_loses_rows_is_caught(tmp_path, size):
+    log, entries, _ = rewritten_log(tmp_path, 132, 1000, rounds=0)
+    os.ftruncate(log._file, 0)
+    os.ftruncate(log._file, size)
+    with pytest.raises(OSError, match=r"Errno 5"):
+        read(log, entries, 132)
+    with pytest.raises(OSError, match="other rows than were written"):
+        list(log.scan())
+
+
+def test_a_folder_that_cannot_hold_rows_is_refused_before_training(tmp_path, spread_file):
+    (tmp_path / "file").touch()
+    config = click_config(spread_file, **tiered("disk", storage={"dir": f"{tmp_path}/file/rows"}))
+    with pytest.raises(UserError, match=r"storage\.dir: .*file/rows: Not a directory"):
+        Trainer(config, plan_for(config, 1), load_splits(config), ALONE)
+
+
+@contextmanager
+def files_limited_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(tmp_path, spread_file):
+    config = click_config(spread_file, **tiered("disk", storage={"dir": str(tmp_path / "rows")}))
+    with small_segments():
+        trainer = Trainer(config, plan_for(config, 1), load_splits(config), ALONE)
+    root = tmp_path / "checkpoints"
+    list(trainer.train(3))
+    last = save_checkpoint(root, config, None, 3, 0, trainer.save)
+    saved = read_table(last, "item")
+
+    list(trainer.train(4))
+    with files_limited_to(1000), pytest.raises(RunError, match="cannot write the checkpoint"):
+        save_checkpoint(root, config, None, 4, 0, trainer.save)
+    message = r"storage\.dir: cannot write rows in .*rows.*File too large"
+    with files_limited_to(8192), pytest.raises(RunError, match=message):
+        list(trainer.train(60))
+    assert list(root.iterdir()) == committed(root) == [last]
+    torch.testing.assert_close(read_table(last, "item"), saved, atol=0, rtol=0)
