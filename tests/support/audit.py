@@ -67,7 +67,7 @@ class AuditedLane(InlineLane):
         allowed = self._declarations.touches(name, work.batch) | {CONSTANT: False}
         declared = self._declarations.stages[name]
         for memory in (*declared.holds, *dict(declared.takes)):  # one tensor serves every batch
-            allowed[Memory(memory, None)] = memory in dict(declared.takes) or bool(declared.changes)
+            allowed[Memory(memory, None)] = name != "look_up"
         watch.see([buffer.value for buffer in work.arguments])
         # FBGEMM's kernels change state without saying so, and might do it without an operator.
         state = [(_bytes(t), _bytes(t).clone()) for t in self._state]

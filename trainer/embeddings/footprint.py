@@ -20,7 +20,7 @@ EMBEDDING_COPIES = 4  # of a batch's sums: looked up, exchanged, merged, and the
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
 REPLICA_COPIES = 5  # the temporaries of a pass over a data-parallel table
 BYTES_PER_SLOT = 25  # a cache's directory and ages
-DISK_BUFFER_BYTES = 2**26  # for reading, writing and saving the rows of a worker's disk tables
+DISK_BUFFER_BYTES = 2**27  # for reading, writing and saving the rows of a worker's disk tables
 BAG_MARGIN = 1.25  # over the mean length
 
 
@@ -90,5 +90,6 @@ class Footprint:
         return sum(len(shard.rows) * self.record(shard).bytes for shard in shards)
 
     def scratch_pad(self, cache: CachePlan) -> int:
+        """It serves two batches at a time."""
         rows = min(int(BAG_MARGIN * sum(map(self.ids, cache.shards))), cache.rows)
-        return rows * self.record(cache.shards[0]).bytes
+        return 2 * rows * self.record(cache.shards[0]).bytes

@@ -20,7 +20,7 @@ Schedule = tuple[Row, ...]
 # The thread that issues all work.
 HOST = "host"
 # These lanes are threads of their own. The others are streams on a GPU.
-THREAD_LANES = frozenset({"reader", "disk"})
+THREAD_LANES = frozenset({"reader", "disk", "disk reads"})
 
 # One batch at a time, on one lane.
 SERIAL: Schedule = tuple(
@@ -115,14 +115,21 @@ def with_tiers(schedule: Schedule) -> Schedule:
     """
     (place,) = (n for n, row in enumerate(schedule) if row.stage == "look_up")
     if schedule == SERIAL:
-        stages = ("start_clock", "assign", "fetch", "swap", "write_back")
-        added = (Row(s, 0, "disk" if s in ("fetch", "write_back") else "compute") for s in stages)
-        return (*schedule[:place], *added, *schedule[place:])
+        return (
+            *schedule[:place],
+            *(Row(stage, 0, "compute") for stage in ("start_clock", "assign")),
+            *(Row(stage, 0, "disk") for stage in ("find", "read_ahead", "fetch")),
+            Row("swap", 0, "compute"),
+            Row("write_back", 0, "disk"),
+            *schedule[place:],
+        )
     lead = schedule[place].lead
     return (
         *(row._replace(lead=row.lead + (row.lead > lead)) for row in schedule),
         Row("start_clock", lead + 1, "embedding"),
         Row("assign", lead + 2, "ids"),
+        Row("find", lead + 2, "disk"),
+        Row("read_ahead", lead + 2, "disk reads"),
         Row("swap", lead + 1, "prefetch"),
         Row("write_back", lead + 1, "disk"),
         Row("fetch", lead + 2, "disk"),

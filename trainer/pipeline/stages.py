@@ -62,7 +62,11 @@ EVALUATION = (*_FORWARD, Stage.of("dense", "dense embeddings -> logits", uses="w
 
 
 def with_tier_stages(stages: tuple[Stage, ...], hold: int, disk: bool) -> tuple[Stage, ...]:
-    """Look up slots in place of rows. A batch holds its `slots` until its update is done."""
+    """Look up slots in place of rows. A batch holds its `slots` until its update is done.
+
+    The scratch pad serves two batches at a time. A batch takes `stored_rows` when it needs the
+    store to be up to date, which the batch before holds up until its own rows are written back.
+    """
 
     def on_slots(stage: Stage) -> Stage:
         if stage.name == "look_up":
@@ -78,10 +82,14 @@ def with_tier_stages(stages: tuple[Stage, ...], hold: int, disk: bool) -> tuple[
                  changes="directories", views={"slot_bags": "bags"}),
     ]
     added += [
-        Stage.of("fetch", "moves -> fetched", uses="disk", takes={"scratch_pad": 1}),
+        Stage.of("find", "moves -> found", uses="disk", takes={"scratch_pad": 2}),
+        Stage.of("read_ahead", "found -> bytes_read", holds="scratch_pad"),
+        Stage.of("fetch", "found bytes_read -> fetched", uses="disk", views={"fetched": "found"},
+                 takes={"stored_rows": 1}, holds="scratch_pad"),
         Stage.of("swap", "moves fetched -> ready_at swapped evicted", changes="host",
                  views={"evicted": "fetched"}, takes={"slots": hold}, holds="scratch_pad"),
-        Stage.of("write_back", "evicted -> on_disk", changes="disk", holds="scratch_pad"),
+        Stage.of("write_back", "evicted -> on_disk", changes="disk",
+                 holds="scratch_pad stored_rows"),
     ] if disk else [
         Stage.of("swap", "moves -> ready_at swapped", changes="host", takes={"slots": hold}),
     ]
@@ -112,9 +120,9 @@ def stage_functions(
     def copy_out(logits: Tensor) -> Tensor:
         return logits.to("cpu", non_blocking=True, copy=True)
 
-    def swap(moves: list[Moves], fetched: list[Fetched | None] | None = None) -> tuple[Any, ...]:
-        swapped = tables.caches.swap(moves, fetched or [None] * len(moves))
-        return (now(device), swapped) if fetched is None else (now(device), swapped, fetched)
+    def swap(moves: list[Moves], *fetched: list[Fetched]) -> tuple[Any, ...]:
+        swapped = tables.caches.swap(moves, *fetched)
+        return now(device), swapped, *fetched
 
     return {
         "read": read,
@@ -124,6 +132,8 @@ def stage_functions(
         "exchange_ids": tables.exchange_ids,
         "start_clock": partial(now, device),
         "assign": partial(tables.caches.assign, training=training),
+        "find": tables.caches.find,
+        "read_ahead": tables.caches.read_ahead,
         "fetch": tables.caches.fetch,
         "swap": swap,
         "write_back": tables.caches.write_back,

@@ -11,6 +11,7 @@ from tests.support.audit import AuditedLane, Undeclared
 from tests.support.faults import faulty, sound_with_tiers, without_waits
 from tests.support.runs import ALONE, learn, small_segments
 from tests.support.simulation import Race, Simulation
+from trainer.embeddings.tiers.memory import HostMemory
 from trainer.embeddings.tiers.slots import Slots
 from trainer.pipeline.checker import ScheduleError, check_run
 from trainer.pipeline.declarations import Declarations
@@ -53,7 +54,7 @@ def test_the_checker_refuses_to_evict_before_the_backward_pass():
 
 def test_the_checker_refuses_to_read_the_store_before_the_rows_on_their_way_out_are_in_it():
     assert complaint(reordered(with_tiers(SYNC), "fetch", "write_back"), hold=2) == (
-        "`scratch_pad` may be evicted by fetch of batch 1 before write_back of batch 0 is done "
+        "`stored_rows` may be evicted by fetch of batch 1 before write_back of batch 0 is done "
         "with it."
     )
 
@@ -138,6 +139,8 @@ def test_evicting_the_scratch_pads_rows_before_the_backward_pass_loses_updates(t
         ("embedding", "swap"),
         ("disk", "assign"),
         ("disk", "swap"),
+        ("disk", "read_ahead"),
+        ("disk reads", "find"),
         (HOST, "fetch"),
     ],
     ids=" for ".join,
@@ -163,8 +166,8 @@ def audited(case, stages):
         lane.name_state("slots", cache.kernel.parts(0).values())
         lane.name_state("directories", tensors_of(slots, slots.directory))
         if cache.on_disk:
-            store.memory = type(store.memory)(100, cache.record.floats, ALONE.device)
-            lane.name_state("scratch_pad", [store.memory.records])
+            store.scratch_pad = [HostMemory(99, cache.record.floats, ALONE.device) for _ in "ab"]
+            lane.name_state("scratch_pad", tensors_of(*store.scratch_pad))
             lane.name_state("disk", tensors_of(store.entries._directory))
         else:
             lane.name_state("host", tensors_of(store, store.memory))

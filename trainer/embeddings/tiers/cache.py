@@ -13,6 +13,7 @@ from trainer.embeddings.record import Record
 from trainer.embeddings.tiers.disk import DiskStore, Fetched
 from trainer.embeddings.tiers.host import HostStore
 from trainer.embeddings.tiers.keys import Keys
+from trainer.embeddings.tiers.memory import HostMemory
 from trainer.embeddings.tiers.operators import operators_for
 from trainer.embeddings.tiers.replay import Replay
 from trainer.embeddings.tiers.slots import Moves, Slots
@@ -61,9 +62,11 @@ class Cache:
             (counts,) = self._replay(self._swap_with_host, *moves[:3])
         else:
             assert fetched
-            sources, targets = (x.to(self._device, non_blocking=True) for x in fetched[:2])
+            sources = fetched.sources.to(self._device, non_blocking=True)
+            targets = fetched.targets.to(self._device, non_blocking=True)
             slots, incoming = moves.slots[: len(sources)], moves.incoming[: len(sources)]
-            counts = self._swap(slots, incoming, sources, targets)
+            pad = self.store.scratch_pad[int(fetched.half)]
+            counts = self._swap(pad, slots, incoming, sources, targets)
         return torch.cat([moves.distinct[None], counts]).to("cpu", non_blocking=True)
 
     def levels(self) -> Counter[str]:
@@ -81,11 +84,15 @@ class Cache:
 
     def _swap_with_host(self, slots: Tensor, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
         assert isinstance(self.store, HostStore)
-        return [self._swap(slots, incoming, *self.store.locate(incoming, outgoing))]
+        return [
+            self._swap(self.store.memory, slots, incoming, *self.store.locate(incoming, outgoing))
+        ]
 
-    def _swap(self, slots: Tensor, incoming: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+    def _swap(
+        self, memory: HostMemory, slots: Tensor, incoming: Tensor, sources: Tensor, targets: Tensor
+    ) -> Tensor:
         parts = list(self._parts.values())
-        self._operators.swap(self.store.memory.records, parts, slots, sources, targets)
+        self._operators.swap(memory.records, parts, slots, sources, targets)
         self._operators.make_rows(parts, slots, incoming * (sources == 0), self._keys)
         return torch.stack([incoming, sources, targets]).count_nonzero(1)
 

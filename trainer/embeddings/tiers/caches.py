@@ -1,4 +1,4 @@
-"""All of a worker's caches. Each of the first four methods is a stage of a step."""
+"""All of a worker's caches. Each method up to `write_back` is a stage of a step."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.embeddings.kernel import Bags
 from trainer.embeddings.tiers.cache import Cache
-from trainer.embeddings.tiers.disk import DiskStore, Fetched
+from trainer.embeddings.tiers.disk import DiskStore, Fetched, Found
 from trainer.embeddings.tiers.slots import Moves
 
 
@@ -20,22 +20,28 @@ class Caches(list[Cache]):
         assigned = [c.assign(part, training) for c, part in zip(self, bags[others:], strict=True)]
         return bags[:others] + [slots for slots, _ in assigned], [moves for _, moves in assigned]
 
-    def fetch(self, moves: list[Moves]) -> list[Fetched | None]:
-        return [
-            cache.store.fetch(part) if isinstance(cache.store, DiskStore) else None
-            for cache, part in zip(self, moves, strict=True)
-        ]
+    def find(self, moves: list[Moves]) -> list[Found]:
+        """This and the other stages of the disk have one part for each cache that is on disk."""
+        pairs = zip(self, moves, strict=True)
+        return [c.store.find(part) for c, part in pairs if isinstance(c.store, DiskStore)]
 
-    def swap(self, moves: list[Moves], fetched: Sequence[Fetched | None]) -> list[Tensor]:
-        return [c.swap(part, rows) for c, part, rows in zip(self, moves, fetched, strict=True)]
+    def read_ahead(self, found: list[Found]) -> list[Tensor]:
+        return list(map(DiskStore.read_ahead, self._disks(), found))
 
-    def write_back(self, evicted: list[Fetched | None]) -> Tensor:
+    def fetch(self, found: list[Found], bytes_read: list[Tensor]) -> list[Fetched]:
+        return list(map(DiskStore.fetch, self._disks(), found, bytes_read))
+
+    def swap(self, moves: list[Moves], fetched: Sequence[Fetched] = ()) -> list[Tensor]:
+        pairs, rows = zip(self, moves, strict=True), iter(fetched)
+        return [cache.swap(part, next(rows) if cache.on_disk else None) for cache, part in pairs]
+
+    def write_back(self, evicted: list[Fetched]) -> Tensor:
         """Return how many rows the batch read from disk, and the bytes it read and wrote there."""
         counts = torch.zeros(3, dtype=torch.int64)
-        for cache, part in zip(self, evicted, strict=True):
-            if part and isinstance(cache.store, DiskStore):
-                cache.store.write_back(part.outgoing)
-                counts += torch.tensor([int(part.from_disk), *cache.store.log.take_bytes_moved()])
+        for store, part in zip(self._disks(), evicted, strict=True):
+            store.write_back(part)
+            counts[:2] += part.read
+            counts[1:] += torch.tensor(store.log.take_bytes_moved())
         return counts
 
     def traffic(self, swapped: list[Tensor], on_disk: Tensor | None = None) -> Counter[str]:
@@ -52,3 +58,6 @@ class Caches(list[Cache]):
 
     def levels(self) -> Counter[str]:
         return sum((cache.levels() for cache in self), Counter(workers=1))
+
+    def _disks(self) -> list[DiskStore]:
+        return [cache.store for cache in self if isinstance(cache.store, DiskStore)]

@@ -1,6 +1,6 @@
 """Many small reads at once, past the page cache, through Linux's asynchronous I/O.
 
-One call hands the disk hundreds of reads, where a Python thread would have one in flight.
+One call hands the disk a thousand reads, where a Python thread would have one in flight.
 """
 
 import ctypes
@@ -15,11 +15,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from trainer.embeddings.tiers.memory import aligned_zeros, round_up
+from trainer.errors import RunError
 
 PAGE = 4096  # direct I/O moves whole, aligned pages
 # While one queue's thread copies its records out, the others keep the disk busy.
 QUEUES = 4
-DEPTH = 256
+DEPTH = 1024
 BUFFER_BYTES = 2 * PAGE * DEPTH
 
 # The system calls of x86-64, and the structures of <linux/aio_abi.h>.
@@ -70,7 +71,13 @@ def _queues() -> tuple[ThreadPoolExecutor, SimpleQueue["_Queue"]]:
 class _Queue:
     def __init__(self) -> None:
         context = np.zeros(1, np.int64)
-        _call(_SETUP, DEPTH, context.ctypes.data)
+        try:
+            _call(_SETUP, DEPTH, context.ctypes.data)
+        except BlockingIOError:
+            raise RunError(
+                f"A worker with disk tables queues {QUEUES * DEPTH} reads, and the node's limit "
+                "is used up. Raise the sysctl fs.aio-max-nr."
+            ) from None
         self._context = int(context[0])
         self._buffer = aligned_zeros(BUFFER_BYTES, PAGE)
         self._requests, self._events = np.zeros(DEPTH, _REQUEST), np.zeros(DEPTH, _EVENT)

@@ -18,19 +18,30 @@ from trainer.errors import RunError
 BLOCK_BYTES = 2**23  # rows are copied this much at a time, which bounds the temporaries
 
 
-class Fetched(NamedTuple):
-    """A batch's moves as the host sees them. Its n-th move has place n in the scratch pad."""
+class Found(NamedTuple):
+    """A batch's moves on the host. Its n-th move has place n in its half of the scratch pad."""
 
+    half: Tensor
+    incoming: Tensor
+    outgoing: Tensor
+    entries: Tensor
+    positions: Tensor  # of the incoming rows that are in the file
+
+
+class Fetched(NamedTuple):
+    half: Tensor
     sources: Tensor
     targets: Tensor
     outgoing: Tensor
-    from_disk: Tensor  # how many rows
+    read: Tensor  # how many rows came from disk, and how many bytes were read ahead
 
 
 class DiskStore:
     """Rows enter the host cache as they leave the device's, and go to disk in the order they came.
 
     The store keeps its copy of a row that is on the device, so a row that was only read is dropped.
+    To keep the disk busy, a batch's rows are read while the batch before it is swapped and written
+    back. `fetch` then replaces those that have changed meanwhile.
     """
 
     def __init__(
@@ -38,7 +49,8 @@ class DiskStore:
     ) -> None:
         self._folder, self._device, self._floats = folder, device, record.floats
         self._block = max(BLOCK_BYTES // record.bytes, 1)
-        self.memory = HostMemory(0, record.floats, device)  # the scratch pad
+        self.scratch_pad = [HostMemory(0, record.floats, device) for _ in range(2)]
+        self._half = 0
         self._outgrown: list[HostMemory] = []
         self.entries = Entries()
         self.log = Log(folder, record.floats, self.entries)
@@ -46,33 +58,51 @@ class DiskStore:
         self._cached = np.zeros(host_rows + 1, np.int64)  # the entry at each place
         self._admitted = 0
 
-    def fetch(self, moves: Moves) -> Fetched:
-        """Read the incoming rows into the scratch pad. This waits for the device."""
-        count = int(moves.incoming.count_nonzero())
-        incoming, outgoing = moves.incoming[:count].cpu(), moves.outgoing[:count].to(CPU, copy=True)
-        if count > self.memory.places:
-            if self._device.type != "cpu":
-                self._outgrown.append(self.memory)  # unpinning would stop the whole device
-            self.memory = HostMemory(4 * count, self._floats, self._device)
-        self.memory.pin(count)
-        pad = self.memory.records.numpy()[1:]
+    def find(self, moves: Moves) -> Found:
+        """This is where the host waits to learn a count."""
+        count, self._half = int(moves.incoming.count_nonzero()), 1 - self._half
+        incoming, outgoing = (keys[:count].to(CPU, copy=True) for keys in moves[1:3])
+        if count > self.scratch_pad[self._half].places:
+            if self._device.type != "cpu":  # unpinning it would stop the whole device
+                self._outgrown.append(self.scratch_pad[self._half])
+            self.scratch_pad[self._half] = HostMemory(4 * count, self._floats, self._device)
+        self.scratch_pad[self._half].pin(count)
 
         entries = self.entries.find(incoming.numpy())
         where = self.entries.where[entries]
+        known = map(torch.from_numpy, (entries, where * self.log.in_file(where)))
+        return Found(torch.tensor(self._half), incoming, outgoing, *known)
+
+    def read_ahead(self, found: Found) -> Tensor:
+        entries, positions = found.entries.numpy(), found.positions.numpy()
+        (at,) = positions.nonzero()
+        with self._explained("read"):
+            return torch.tensor(
+                self.log.read_file(entries[at], positions[at], self._pad(found), at)
+            )
+
+    def fetch(self, found: Found, bytes_read: Tensor) -> Fetched:
+        """Put the rest of the incoming rows into the scratch pad."""
+        pad, entries = self._pad(found), found.entries.numpy().copy()
+        entries[entries == 0] = self.entries.find(found.incoming.numpy()[entries == 0])
+        where = self.entries.where[entries]
         for at in self._blocks(where < 0):
             pad[at] = self._cache[-where[at]]
+        (at,) = np.nonzero((where > 0) & (where != found.positions.numpy()))
         with self._explained("read"):
-            self.log.read(entries[where > 0], pad, np.flatnonzero(where > 0))
+            self.log.read(entries[at], pad, at)
 
-        places = torch.arange(1, count + 1)
-        sources, targets = places * torch.from_numpy(entries != 0), places * (outgoing != 0)
+        places = torch.arange(1, len(entries) + 1)
+        sources, targets = places * torch.from_numpy(entries != 0), places * (found.outgoing != 0)
         if self._device.type != "cpu":
             sources, targets = sources.pin_memory(), targets.pin_memory()
-        return Fetched(sources, targets, outgoing, torch.tensor(np.count_nonzero(where > 0)))
+        read = torch.tensor([np.count_nonzero(where > 0), int(bytes_read)])
+        return Fetched(found.half, sources, targets, found.outgoing, read)
 
-    def write_back(self, outgoing: Tensor) -> None:
+    def write_back(self, evicted: Fetched) -> None:
         """Store the rows that the device has left in the scratch pad."""
-        pad, keys = self.memory.records.numpy()[1:], outgoing.numpy()
+        self.log.recycle()
+        pad, keys = self._pad(evicted), evicted.outgoing.numpy()
         for at in self._blocks(keys != 0):
             entries = self.entries.add(keys[at])
             cached = self.entries.where[entries] < 0
@@ -103,6 +133,9 @@ class DiskStore:
         self._cache[places], self._cached[places] = floats, entries
         self.entries.where[entries] = -places
         self._admitted += len(entries)
+
+    def _pad(self, batch: Found | Fetched) -> np.ndarray:
+        return self.scratch_pad[int(batch.half)].records.numpy()[1:]
 
     def _blocks(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
         at = np.flatnonzero(chosen)

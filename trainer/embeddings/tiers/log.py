@@ -1,7 +1,8 @@
 """Records in a file that is written only in whole segments, and read a record at a time.
 
 Rewriting a record in place would cost a read and a write of its page. Here it is appended, and its
-old copy is dead. Once half the file is dead, the emptiest segment is packed and filled up again.
+old copy is dead. Once half the file is dead, each new segment starts with what still lives of the
+emptiest one, which it frees.
 """
 
 import errno
@@ -34,6 +35,8 @@ class Log:
         self._buffer = aligned_zeros(self._size, PAGE)
         self._open, self._filled = 0, 0  # the segment in the buffer, and its records so far
         self._live = np.zeros(1, np.int64)  # in each segment
+        self._emptied: list[int] = []  # a read may still be on its way to these
+        self._free: list[int] = []
         self._bytes_read = self._bytes_written = 0
 
     @property
@@ -41,18 +44,22 @@ class Log:
         return os.fstat(self._file).st_size
 
     def take_bytes_moved(self) -> tuple[int, int]:
-        """Return the bytes read and written since the last call, other than by `scan`."""
+        """Return the bytes read and written since the last call, but by `scan` and `read_file`."""
         moved = self._bytes_read, self._bytes_written
         self._bytes_read = self._bytes_written = 0
         return moved
 
-    def read(self, entries: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
-        """Put the entries' floats into `out[rows]`."""
-        segments, within = np.divmod(self._entries.where[entries] - 1, self._per_segment)
-        buffered = segments == self._open
-        out[rows[buffered]] = self._records(self._buffer)["floats"][within[buffered]]
-        offsets = (segments * self._size + within * self._type.itemsize)[~buffered]
-        entries, rows = entries[~buffered], rows[~buffered]
+    def in_file(self, positions: np.ndarray) -> np.ndarray:
+        """Return which positions the file has. They last beyond one `recycle`, but not two."""
+        return (positions > 0) & ((positions - 1) // self._per_segment != self._open)
+
+    def read_file(
+        self, entries: np.ndarray, positions: np.ndarray, out: np.ndarray, rows: np.ndarray
+    ) -> int:
+        """Put the entries' floats into `out[rows]`, and return the bytes that it took.
+
+        This alone may run beside the other methods.
+        """
 
         def take(at: np.ndarray, data: np.ndarray) -> None:
             records = data.view(self._type)[:, 0]
@@ -60,7 +67,21 @@ class Log:
                 raise _corrupt()
             out[rows[at]] = records["floats"]
 
-        self._bytes_read += read_records(self._file, offsets, self._type.itemsize, take)
+        segments, within = np.divmod(positions - 1, self._per_segment)
+        offsets = segments * self._size + within * self._type.itemsize
+        return read_records(self._file, offsets, self._type.itemsize, take)
+
+    def read(self, entries: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+        positions = self._entries.where[entries]
+        far = self.in_file(positions)
+        self._bytes_read += self.read_file(entries[far], positions[far], out, rows[far])
+        within = (positions[~far] - 1) % self._per_segment
+        out[rows[~far]] = self._records(self._buffer)["floats"][within]
+
+    def recycle(self) -> None:
+        """Let the segments that were emptied so far be written again."""
+        self._free += self._emptied
+        self._emptied = []
 
     def forget(self, entries: np.ndarray) -> None:
         positions = self._entries.where[entries]
@@ -97,16 +118,18 @@ class Log:
             written += os.pwrite(self._file, self._buffer[written:].data, at)
         self._bytes_written += written
 
-        self._filled = 0
-        if len(self._live) < 2 * self._live.sum() / self._per_segment + SPARE_SEGMENTS:
-            self._open, self._live = len(self._live), np.append(self._live, 0)
-            return
-        self._open = int(self._live.argmin())
-        if self._live[self._open]:
-            kept = self._load(self._open, self._buffer)
-            self._bytes_read += self._size
-            self._live[self._open] = 0
-            self.append(kept["entry"], kept["floats"])
+        in_use = np.delete(np.arange(len(self._live)), self._free + self._emptied)
+        if not self._free:
+            self._free, self._live = [len(self._live)], np.append(self._live, 0)
+        self._open, self._filled = self._free.pop(), 0
+        if len(in_use) >= 2 * self._live.sum() / self._per_segment + SPARE_SEGMENTS:
+            emptiest = int(in_use[self._live[in_use].argmin()])
+            self._emptied.append(emptiest)
+            if self._live[emptiest]:
+                kept = self._load(emptiest, self._buffer)
+                self._bytes_read += self._size
+                self._live[emptiest] = 0
+                self.append(kept["entry"], kept["floats"])
 
     def _load(self, segment: int, buffer: np.ndarray) -> np.ndarray:
         if os.preadv(self._file, [buffer.data], segment * self._size) < self._size:

@@ -8,6 +8,8 @@ from trainer.data.hashing import hash_rows
 from trainer.embeddings.initial import row_blocks
 from trainer.embeddings.tiers.keys import Keys
 
+SWAP_BYTES = 2**21  # at a time, which keeps the temporaries in the processor's cache
+
 
 def compact(values: Tensor, limit: int) -> Tensor:
     return values[values != 0]
@@ -38,16 +40,18 @@ def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
 def swap(
     records: Tensor, parts: list[Tensor], slots: Tensor, sources: Tensor, targets: Tensor
 ) -> None:
-    widths = [part.shape[1] for part in parts]
-    stored = records[:, : sum(widths)].split(widths, dim=1)
-    for block in row_blocks(len(slots), sum(widths), records.device):
-        comes, goes = sources[block] != 0, targets[block] != 0
-        filled, source = slots[block][comes], sources[block][comes]
-        emptied, target = slots[block][goes], targets[block][goes]
-        for cached, store in zip(parts, stored, strict=True):
-            incoming = store.index_select(0, source)
-            store.index_copy_(0, target, cached.index_select(0, emptied))
-            cached.index_copy_(0, filled, incoming)
+    store, step = records.numpy(), max(SWAP_BYTES // records[0].nbytes, 1)
+    for start in range(0, len(slots), step):
+        slot, source, target = (x.numpy()[start : start + step] for x in (slots, sources, targets))
+        filled, source = slot[source != 0], source[source != 0]
+        emptied, target = slot[target != 0], target[target != 0]
+        column = 0
+        for part in parts:
+            cached, stored = part.numpy(), store[:, column : column + part.shape[1]]
+            incoming = stored[source]
+            stored[target] = cached[emptied]
+            cached[filled] = incoming
+            column += part.shape[1]
 
 
 def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:

@@ -47,13 +47,22 @@ def bring_in(cache, first, second, training, device):
     ids = torch.tensor([*first, *second], dtype=torch.int64, device=device)
     offsets = torch.tensor([0, len(first), len(ids)], device=device)
     slots, moves = cache.assign(Bags(ids, offsets), training)
-    fetched = cache.store.fetch(moves) if hasattr(cache.store, "fetch") else None
+    store, fetched = cache.store, None
+    if cache.on_disk:
+        # As in the pipeline, these rows are read before the last batch's are written back.
+        found = store.find(moves)
+        bytes_read = store.read_ahead(found)
+        write_back(cache)
+        fetched = cache.evicted = store.fetch(found, bytes_read)
     counts = cache.swap(moves, fetched)
     if device.type == "cuda":
         torch.cuda.synchronize()
-    if fetched:
-        cache.store.write_back(fetched.outgoing)
     return slots.ids.tolist(), counts.tolist()
+
+
+def write_back(cache):
+    if evicted := vars(cache).pop("evicted", None):
+        cache.store.write_back(evicted)
 
 
 def check_against_a_dictionary(device, examples, optimizers):
@@ -108,6 +117,7 @@ def check_against_a_dictionary(device, examples, optimizers):
         while in_flight:
             finish()
 
+        write_back(cache)
         listed = []
         for shard, rows, tensors in cache.rows(7 * cache.record.bytes):
             for at, row in enumerate(rows.tolist()):

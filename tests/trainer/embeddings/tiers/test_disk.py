@@ -27,6 +27,7 @@ def rewritten_log(folder, floats, rows, rounds):
     for _ in range(rounds):
         chosen = rng.choice(rows, rows // 3, replace=False)
         values[chosen] += 1
+        log.recycle()
         log.forget(entries[chosen])
         log.append(entries[chosen], values[chosen])
     return log, entries, values
@@ -39,7 +40,7 @@ def read(log, entries, floats):
 
 
 @pytest.mark.parametrize(("floats", "rows"), [(4, 5000), (132, 2000), (3 * 2048, 300)])
-def test_a_log_returns_the_latest_of_each_row_and_stays_within_twice_their_size(
+def test_a_log_returns_the_latest_of_each_row_and_stays_near_twice_their_size(
     tmp_path, floats, rows
 ):
     log, entries, values = rewritten_log(tmp_path, floats, rows, rounds=12)
@@ -49,8 +50,23 @@ def test_a_log_returns_the_latest_of_each_row_and_stays_within_twice_their_size(
 
     segment = -(-(4 * floats + 8) // 4096) * 4096
     segments = rows / (segment // (4 * floats + 8))
-    assert segments * segment <= log.bytes <= (2 * segments + SPARE_SEGMENTS + 1) * segment
+    assert (
+        segments * segment <= log.bytes <= ((2 + 2 / 3) * segments + SPARE_SEGMENTS + 1) * segment
+    )
     assert not list(tmp_path.iterdir())
+
+
+def test_a_read_finds_its_rows_after_a_round_of_writes_and_packing(tmp_path):
+    log, entries, values = rewritten_log(tmp_path, 132, 300, rounds=9)
+    positions = log._entries.where[entries]
+    at = np.flatnonzero(log.in_file(positions))
+    log.recycle()
+    for _ in range(3):
+        log.forget(entries)
+        log.append(entries, -values)
+    out = np.zeros_like(values)
+    log.read_file(entries[at], positions[at], out, at)
+    assert np.array_equal(out[at], values[at])
 
 
 def test_rows_that_share_a_page_share_a_read(tmp_path):
