@@ -8,6 +8,7 @@ import json
 import subprocess
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,8 +19,8 @@ import yaml
 from benchmarks import command
 
 ROWS, DIM, BATCH, BAG = 2_000_000_000, 128, 1024, 32
-WINDOW, TIMED_WINDOWS = 8, 4
-FIO_SECONDS, DEPTHS = 4, (32, 128, 512)
+WINDOW, TIMED_WINDOWS = 8, 8
+FIO_SECONDS, DEPTHS = 3, (32, 128, 512)
 
 
 def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, A
         "train": {
             "batch_size": BATCH,
             "epochs": 2,
-            "max_steps": batches + WINDOW * (TIMED_WINDOWS + 1),
+            "max_steps": batches + WINDOW * (TIMED_WINDOWS + 2),
             "log_every_steps": WINDOW,
         },
         "cluster": {"device": "cpu"},
@@ -76,22 +77,36 @@ def _peak_of_worker(driver: int) -> int:
     return 0
 
 
-def random_reads(folder: Path, size: int) -> float:
-    """Return fio's best rate for direct reads of 4 KiB, from a file of this size."""
-    job = ["fio", "--name=reads", f"--filename={folder}/fio", f"--size={size}", "--rw=randread"]
-    job += ["--bs=4k", "--direct=1", "--ioengine=libaio", "--group_reporting", "--time_based"]
-    job += [f"--runtime={FIO_SECONDS}", "--output-format=json"]
-    rates = []
-    for jobs in (1, 4):
-        for depth in DEPTHS:
-            batches = [
-                f"--iodepth_batch_{step}={depth // 2}" for step in ("submit", "complete_max")
-            ]
-            options = [f"--numjobs={jobs}", f"--iodepth={depth}", *batches]
-            rates.append(
-                json.loads(subprocess.check_output(job + options))["jobs"][0]["read"]["iops"]
-            )
-    return float(max(rates))
+def random_reads(folder: Path, size: int) -> list[float]:
+    """Return fio's rates at its best setting, for direct 4 KiB reads in a file of this size."""
+
+    def rate(setting: tuple[int, int]) -> float:
+        jobs, depth = setting
+        options = {
+            "filename": folder / "fio",
+            "size": size,
+            "rw": "randread",
+            "bs": "4k",
+            "direct": 1,
+            "ioengine": "libaio",
+            "numjobs": jobs,
+            "iodepth": depth,
+            "iodepth_batch_submit": depth // 2,
+            "iodepth_batch_complete_max": depth // 2,
+            "group_reporting": 1,
+            "time_based": 1,
+            "runtime": FIO_SECONDS,
+            "output-format": "json",
+        }
+        job = ["fio", "--name=reads", *(f"--{key}={value}" for key, value in options.items())]
+        return float(json.loads(subprocess.check_output(job))["jobs"][0]["read"]["iops"])
+
+    best = max(product((1, 4), DEPTHS), key=rate)
+    return [rate(best) for _ in range(TIMED_WINDOWS)]
+
+
+def _spread(rates: list[float]) -> str:
+    return f"{median(rates):,.0f} a second ({min(rates):,.0f} to {max(rates):,.0f})"
 
 
 def main() -> None:
@@ -105,10 +120,11 @@ def main() -> None:
         folder = Path(scratch)
         settings = recipe(ROWS, options.batches, options.host_gb, folder)
         lines, first_report, peak = run(settings, folder / "large")
-        disk_rate = random_reads(folder, int(1e9 * lines[-1]["tiers/disk_gb"]))
+        disk_rates = random_reads(folder, int(1e9 * lines[-1]["tiers/disk_gb"]))
         _, _, bare = run(recipe(1000, options.batches, options.host_gb, folder), folder / "small")
 
-    timed, stored = lines[-TIMED_WINDOWS:], lines[-1]["tiers/disk_stored_rows"]
+    # The last window gains from the pipeline's drain.
+    timed, stored = lines[-TIMED_WINDOWS - 1 : -1], lines[-1]["tiers/disk_stored_rows"]
     seconds = [WINDOW * BATCH / line["samples_per_second"] for line in timed]
     rates = [x["tiers/disk_rows_read"] / s for x, s in zip(timed, seconds, strict=True)]
     pages = sum(x["tiers/disk_bytes_read"] for x in timed) / 4096
@@ -120,9 +136,9 @@ def main() -> None:
         f"  {extra / 1e6:,.0f} MB more: the budget and {(extra - budget) / stored:.0f} bytes a row"
     )
     print(f"Step: {1000 * median(seconds) / WINDOW:.0f} ms")
-    print(f"Rows from disk: {median(rates):,.0f} a second ({min(rates):,.0f} to {max(rates):,.0f})")
+    print(f"Rows from disk: {_spread(rates)}")
     print(f"  {pages / sum(x['tiers/disk_rows_read'] for x in timed):.2f} pages read for each")
-    print(f"fio: {disk_rate:,.0f} reads a second, of which ours is {median(rates) / disk_rate:.0%}")
+    print(f"fio's reads: {_spread(disk_rates)}; ours is {median(rates) / median(disk_rates):.0%}")
 
 
 if __name__ == "__main__":

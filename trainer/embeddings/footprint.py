@@ -19,8 +19,8 @@ DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's sums: looked up, exchanged, merged, and their gradients
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
 REPLICA_COPIES = 5  # the temporaries of a pass over a data-parallel table
-BYTES_PER_SLOT = 25  # a cache's directory and ages
-DISK_BUFFER_BYTES = 2**27  # for reading, writing and saving the rows of a worker's disk tables
+BYTES_PER_SLOT = 37  # a cache's directory and ages
+DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
 BAG_MARGIN = 1.25  # over the mean length
 
 

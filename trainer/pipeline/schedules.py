@@ -130,9 +130,9 @@ def with_tiers(schedule: Schedule) -> Schedule:
         Row("assign", lead + 2, "ids"),
         Row("find", lead + 2, "disk"),
         Row("read_ahead", lead + 2, "disk reads"),
+        Row("fetch", lead + 1, "disk"),
         Row("swap", lead + 1, "prefetch"),
         Row("write_back", lead + 1, "disk"),
-        Row("fetch", lead + 2, "disk"),
     )
 
 

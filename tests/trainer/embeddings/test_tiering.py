@@ -81,7 +81,7 @@ def test_on_a_cpu_what_does_not_fit_goes_to_disk_within_the_budget():
     footprint = Footprint(config, 2, False, {"big": 2.0})
     taken = sum(footprint.on_device(cache) + 536 * cache.host_rows for cache in plan.caches)
     assert plan.tables["big"].sharding == "row_wise"
-    assert 1.8 * GB < taken < 2 * GB
+    assert 1.5 * GB < taken < 2 * GB
     (warning,) = plan.warnings
     assert "tables.big" in warning
     assert "1,056.0 GB in storage.dir, which has 70.0 GB free" in warning
@@ -127,7 +127,7 @@ def test_host_tables_spread_over_the_nodes_that_have_room(sharding):
         (
             {"rows": 2e9, "storage": "disk", "cache_rows": 200e6},
             None,
-            r"72\.2 GB .* tables\.t: 107\.4 GB\. Lower tables\.t\.cache_rows",
+            r"72\.2 GB .* tables\.t: 109\.8 GB\. Lower tables\.t\.cache_rows",
         ),
         ({"rows": 2**62, "storage": "disk"}, None, r"tables\.t\.rows: .* 2\^62"),
     ],

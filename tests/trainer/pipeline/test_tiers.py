@@ -17,7 +17,7 @@ from trainer.pipeline.checker import ScheduleError, check_run
 from trainer.pipeline.declarations import Declarations
 from trainer.pipeline.executor import checked_program
 from trainer.pipeline.program import Program
-from trainer.pipeline.schedules import HOST, SEMI_SYNC, SERIAL, SYNC, batches_held, with_tiers
+from trainer.pipeline.schedules import HOST, SEMI_SYNC, SERIAL, SYNC, Row, batches_held, with_tiers
 from trainer.pipeline.stages import TRAINING, tier_results, with_tier_stages
 from trainer.trainer import Trainer
 
@@ -53,7 +53,9 @@ def test_the_checker_refuses_to_evict_before_the_backward_pass():
 
 
 def test_the_checker_refuses_to_read_the_store_before_the_rows_on_their_way_out_are_in_it():
-    assert complaint(reordered(with_tiers(SYNC), "fetch", "write_back"), hold=2) == (
+    rows = with_tiers(SYNC)
+    late = (*(row for row in rows if row.stage != "write_back"), Row("write_back", 0, "disk"))
+    assert complaint(late, hold=2) == (
         "`stored_rows` may be evicted by fetch of batch 1 before write_back of batch 0 is done "
         "with it."
     )

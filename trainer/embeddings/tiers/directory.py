@@ -8,8 +8,6 @@ from trainer.embeddings.initial import row_blocks
 from trainer.embeddings.tiers.keys import index_type
 from trainer.embeddings.tiers.operators import operators_for
 
-BUCKETS_PER_POSITION = 3
-
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Unlike torch's, numpy's zeros take no RAM until they are written."""
@@ -30,8 +28,9 @@ class Directory:
     So replacing a key deletes nothing. The buckets are built anew before dead ones can clog them.
     """
 
-    def __init__(self, positions: int, device: torch.device) -> None:
-        self._operators = operators_for(device)
+    def __init__(self, positions: int, spread: int, device: torch.device) -> None:
+        """There are `spread` buckets for each position."""
+        self._operators, self._spread = operators_for(device), spread
         self.keys = zeros(1, torch.int64, device)  # at each position
         self._buckets = self.keys
         self.grow(positions)
@@ -54,7 +53,7 @@ class Directory:
     def grow(self, positions: int) -> None:
         del self._buckets  # first, which keeps the peak down
         before, self.keys = len(self.keys), extended(self.keys, positions + 1)
-        size = BUCKETS_PER_POSITION * len(self.keys)
+        size = self._spread * len(self.keys)
         self._buckets = zeros(size, index_type(positions), self.keys.device)
         self._insert_all(before)
 

@@ -15,7 +15,7 @@ from trainer.embeddings.tiers.memory import HostMemory
 from trainer.embeddings.tiers.slots import Moves
 from trainer.errors import RunError
 
-BLOCK_BYTES = 2**23  # rows are copied this much at a time, which bounds the temporaries
+BLOCK_BYTES = 2**20  # rows are copied this much at a time, which bounds the temporaries
 
 
 class Found(NamedTuple):
@@ -103,8 +103,10 @@ class DiskStore:
         """Store the rows that the device has left in the scratch pad."""
         self.log.recycle()
         pad, keys = self._pad(evicted), evicted.outgoing.numpy()
+        stored = np.zeros_like(keys)
+        stored[keys != 0] = self.entries.add(keys[keys != 0])
         for at in self._blocks(keys != 0):
-            entries = self.entries.add(keys[at])
+            entries = stored[at]
             cached = self.entries.where[entries] < 0
             self._cache[-self.entries.where[entries[cached]]] = pad[at[cached]]
             with self._explained("write"):

@@ -8,6 +8,7 @@ from trainer.embeddings.tiers.directory import Directory, extended
 
 CPU = torch.device("cpu")
 FIRST_SIZE = 1024
+BUCKETS_PER_ENTRY = 3
 
 
 class Entries:
@@ -15,7 +16,7 @@ class Entries:
 
     def __init__(self) -> None:
         self.count = 0
-        self._directory = Directory(FIRST_SIZE, CPU)
+        self._directory = Directory(FIRST_SIZE, BUCKETS_PER_ENTRY, CPU)
         # An entry's position in the log or, negated, its place in the host cache.
         self.where = np.zeros(FIRST_SIZE + 1, np.int64)
 

@@ -8,7 +8,7 @@ from trainer.data.hashing import hash_rows
 from trainer.embeddings.initial import row_blocks
 from trainer.embeddings.tiers.keys import Keys
 
-SWAP_BYTES = 2**21  # at a time, which keeps the temporaries in the processor's cache
+SWAP_BYTES = 2**20  # at a time, which keeps the temporaries in the processor's cache
 
 
 def compact(values: Tensor, limit: int) -> Tensor:

@@ -12,6 +12,7 @@ from trainer.embeddings.tiers.keys import index_type
 from trainer.embeddings.tiers.operators import operators_for
 from trainer.embeddings.tiers.replay import Replay
 
+BUCKETS_PER_SLOT = 6  # up to a third are taken, half of those by rows that have left
 OLDEST = 2**15 - 1  # in batches; ages of 16 bits sort in two passes
 
 
@@ -34,7 +35,7 @@ class Slots:
         """
         self.count, self._keys, self._hold = count, keys, hold
         self._operators, self._replay = operators_for(device), Replay()
-        self.directory = Directory(count, device)
+        self.directory = Directory(count, BUCKETS_PER_SLOT, device)
         self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
         self._last_use = zeros(count + 1, torch.int32, device)
         self._trained = zeros(count + 1, torch.bool, device) if drops_clean else None
