@@ -103,7 +103,7 @@ def tiered(*tiers, cache_rows=8, sharding=("table_wise",), **changes):
     }
     # This budget leaves a disk table no host cache, and no room for a host table.
     storage = {} if "host" in tiers else {"host_gb": 1e-9}
-    return merged({"tables": tables, "train": {"batch_size": 13}, "storage": storage}, changes)
+    return merged({"tables": tables, "train": {"batch_size": 7}, "storage": storage}, changes)
 
 
 def load_splits(config):

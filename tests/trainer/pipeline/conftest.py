@@ -48,7 +48,8 @@ def tiered_case(spread_file):
     """A table on disk and one in host memory, in caches that hold little but what is in flight."""
 
     def make(pipeline, workers=1, device="cpu", optimizer=BRISK, tiers=("disk", "host")):
-        changes = tiered(*tiers, train=PIPELINES[pipeline], optimizer=optimizer, cache_rows=1)
+        train = PIPELINES[pipeline] | {"batch_size": 13}
+        changes = tiered(*tiers, train=train, optimizer=optimizer, cache_rows=1)
         tree = click_tree(spread_file, data={"streams": 1}, **changes)
         tree["tables"] = {name: tree["tables"][name] | {"rows": 50} for name in ("user", "item")}
         tree["features"] = {name: {"table": name} for name in ("user", "item")}

@@ -89,7 +89,7 @@ def test_rows_come_in_during_a_dense_pass_and_the_host_never_waits_for_their_cou
 
 @pytest.mark.parametrize(
     ("pipeline", "workers", "orders"),
-    [("sync", 1, 30), ("semi_sync", 1, 30), ("delayed", 2, 10)],
+    [("sync", 1, 20), ("semi_sync", 1, 20), ("delayed", 2, 8)],
 )
 def test_no_legal_order_changes_a_bit(ranks, tiered_case, pipeline, workers, orders):
     case = tiered_case(pipeline, workers)

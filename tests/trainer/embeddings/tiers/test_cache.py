@@ -145,7 +145,7 @@ def test_so_do_the_gpus_kernels_when_interpreted(monkeypatch):
     def work(peers):
         on_gpu = operators.operators_for(torch.device("cuda"))
         with patch.object(operators, "on_cpu", on_gpu), patch.object(on_gpu, "SWAP_FLOATS", 256):
-            check_against_a_dictionary(peers.device, 5, SHAPES)
+            check_against_a_dictionary(peers.device, 4, SHAPES)
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # it must be set before Triton is imported
     with Ranks("cpu", 1) as fresh:

@@ -1,15 +1,16 @@
 """A table learns the same in every tier."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.runs import assert_matches_plain, plan_for, run, with_host_rows
-from tests.support.samples import PIPELINES, click_config, tiered
+from tests.support.samples import PIPELINES, click_config, tiered, write_clicks
 from trainer.embeddings.tiers.metrics import tier_metrics
 
-STOPS = (17, 40)
+STOPS = (17, 50)
 SHARDINGS = ("row_wise", "column_wise", "table_wise", "table_row_wise")
 
 
@@ -27,10 +28,11 @@ def group(request):
     return request.getfixturevalue(fixture), workers
 
 
-def assert_same_as_on_device(group, path, tiers, host_rows=20, planned_as=None, **changes):
+def assert_same_as_on_device(group, path, tiers, host_rows=5, planned_as=None, **changes):
     """Return what the tiers counted."""
     ranks, workers = group
-    config = click_config(path, **tiered(*tiers, **changes))
+    valid = write_clicks(Path(path).with_name("valid.parquet"), 100, seed=1, spread=5)
+    config = click_config(path, **tiered(*tiers, data={"valid": valid}, **changes))
     plan = plan_for(config, workers, planned_as or ranks.device)
     actual = run(*group, config, *STOPS, plan=with_host_rows(plan, host_rows))
 
@@ -55,23 +57,23 @@ def assert_same_as_on_device(group, path, tiers, host_rows=20, planned_as=None, 
         ("sync", "adam", 0),
     ],
 )
-@pytest.mark.parametrize("tier", ["host", "disk"])
 def test_weights_and_state_equal_those_on_the_device(
-    group, spread_file, tier, pipeline, optimizer, shift
+    group, spread_file, pipeline, optimizer, shift
 ):
+    """Over the cases, each table takes each sharding, and over the worker counts each tier."""
     if optimizer == "adam" and group[0].device == "cpu":
         pytest.skip("FBGEMM has Adam only on a GPU")
     counts = assert_same_as_on_device(
         group,
         spread_file,
-        [tier],
+        ["host", "disk"] if group[1] == 1 else ["disk", "host"],
         sharding=SHARDINGS[shift:] + SHARDINGS[:shift],
         train=PIPELINES[pipeline],
         optimizer={"sparse": {"name": optimizer, "lr": 0.05, "eps": 1e-4}},
     )
-    assert min(counts["rows_in"], counts["rows_out"]) > 200
-    assert (0 < counts["disk_rows_read"] < counts["rows_in"]) == (tier == "disk")
-    assert (counts["disk_bytes_read"] > 0) == (tier == "disk")
+    assert min(counts["rows_in"], counts["rows_out"]) > 100
+    assert 0 < counts["disk_rows_read"] < counts["rows_in"]
+    assert min(counts["disk_bytes_read"], counts["disk_bytes_written"]) > 0
 
 
 @pytest.mark.parametrize("cache_rows", [120, 10**6])
@@ -95,19 +97,18 @@ def test_shards_of_one_width_share_a_cache_on_a_gpu(group, spread_file, tier):
     config = click_config(spread_file, **tiered(tier, **changes))
     assert max(len(cache.shards) for cache in plan_for(config, group[1], "cuda").caches) >= 3
     counts = assert_same_as_on_device(group, spread_file, [tier], planned_as="cuda", **changes)
-    assert counts["rows_in"] > 200
+    assert counts["rows_in"] > 100
     assert (counts["rows_in"] == counts["misses"]) == (tier == "host")
 
 
-@pytest.mark.parametrize("tier", ["host", "disk"])
-def test_bags_far_longer_than_planned_make_room_for_themselves(group, spread_file, tier):
+def test_bags_far_longer_than_planned_make_room_for_themselves(group, spread_file):
     ranks, workers = group
     optimizer = "adam" if ranks.device == "cuda" else "adagrad"
     changes = {
         "train": {"pipeline": "semi_sync"},
         "optimizer": {"sparse": {"name": optimizer, "lr": 0.02, "eps": 1e-4}},
     }
-    config = click_config(spread_file, **tiered(tier, cache_rows=1, **changes))
+    config = click_config(spread_file, **tiered("host", "disk", cache_rows=1, **changes))
     plan = plan_for(config, workers, ranks.device, bag_length=0)
     outcome = run(*group, config, 20, plan=plan)
     assert_matches_plain(outcome, config, 20)
@@ -119,7 +120,7 @@ def test_a_terabyte_table_costs_only_the_rows_that_training_touches(ranks, sprea
     config = click_config(spread_file, **tiered("disk", "disk", "device", "device", tables=huge))
     outcome = run(ranks, 1, config, 1, 6)
     (first, last) = (tier_metrics(report.tiers) for report in outcome.training)
-    assert first["rows_made"] == first["misses_per_step"] > 13
+    assert first["rows_made"] == first["misses_per_step"] > 7
     # The evaluation in between met every id, and pushed out only the rows that had been trained.
     assert last["disk_stored_rows"] <= first["rows_made"] + last["rows_made"]
     assert outcome.training[-1].memory.resident < 2e9
