@@ -14,7 +14,7 @@ from trainer.config import Config
 from trainer.data.config import SPLITS
 from trainer.data.files import absolute
 from trainer.embeddings.plan import Plan
-from trainer.errors import UserError
+from trainer.errors import RunError, UserError
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -57,16 +57,25 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        self.config.write_text(text, encoding="utf-8")
+        _write(self.config, text)
 
     def write_plan(self, plan: Plan) -> None:
-        (self.path / "plan.json").write_text(plan.to_json() + "\n")
+        _write(self.path / "plan.json", plan.to_json() + "\n")
 
     def append_metrics(self, line: dict[str, Any]) -> None:
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+        _write(self.metrics, json.dumps(line, allow_nan=False) + "\n", "a")
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         partial = self.path / "summary.json.partial"
-        partial.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n")
+        _write(partial, json.dumps(summary, indent=2, allow_nan=False) + "\n")
         partial.replace(self.path / "summary.json")
+
+
+def _write(path: Path, text: str, mode: str = "w") -> None:
+    try:
+        with path.open(mode, encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise RunError(
+            f"run.dir: cannot write {path}: {error.strerror}. Saved checkpoints are unharmed."
+        ) from None

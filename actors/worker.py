@@ -58,8 +58,13 @@ class Worker:
         existing = next(
             folder for folder in (storage, *storage.parents) if os.access(folder, os.F_OK)
         )
-        disk = shutil.disk_usage(existing).free
-        return Machine(self._seat.node, self._device.type, memory, get_system_memory(), disk)
+        mounts = {
+            Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)
+        }
+        above = [existing.resolve(), *existing.resolve().parents]
+        file_system = next((mounts[folder] for folder in above if folder in mounts), "unknown")
+        disk = shutil.disk_usage(existing).free, file_system
+        return Machine(self._seat.node, self._device.type, memory, get_system_memory(), *disk)
 
     def check_shared(self, path: Path) -> None:
         if not path.exists():

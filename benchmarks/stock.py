@@ -26,8 +26,8 @@ from benchmarks.measurement import Measurement
 from benchmarks.workloads import Workload
 from trainer.config import Config
 from trainer.data.reader import Batch
+from trainer.embeddings.caching import CACHED_SHARE
 from trainer.embeddings.initial import initial_rows, row_blocks
-from trainer.embeddings.tiering import CACHED_SHARE
 from trainer.memory import settle
 from trainer.models.build import build_model
 from trainer.models.config import DcnV2Config

@@ -132,7 +132,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2_000_000)
     options = parser.parse_args()
     print("| Store | rows read a second | read and written back |\n|---|---|---|")
-    for name, kind in {"Shardline's log": Ours, "RocksDB": RocksDb, "LMDB": Lmdb}.items():
+    kinds: list[type[Ours | RocksDb | Lmdb]] = [Ours, RocksDb, Lmdb]
+    for name, kind in zip(("Shardline's log", "RocksDB", "LMDB"), kinds, strict=True):
         with tempfile.TemporaryDirectory(dir=options.dir) as folder:
             reading, both = measure(kind(Path(folder)), options.rows)
         print(f"| {name} | {reading:,.0f} | {both:,.0f} |", flush=True)

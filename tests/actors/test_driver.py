@@ -93,7 +93,10 @@ def test_the_tiers_report_their_hits_and_leave_no_file_behind(finished):
 def test_output_without_a_terminal_is_plain_lines_and_no_noise(finished):
     lines = finished.stdout.splitlines()
     assert lines[0] == f"Run folder: {finished.folder}"
-    assert all(re.match(r"Plan: |W&B: offline|step |valid |test |Trained ", x) for x in lines[1:])
+    assert all(
+        re.match(r"Plan: |Warning: .* on tmpfs|W&B: offline|step |valid |test |Trained ", x)
+        for x in lines[1:]
+    )
     assert "\x1b" not in finished.stdout
     assert finished.stderr == ""
 

@@ -37,9 +37,16 @@ class Outcome:
 
 
 def plan_for(
-    config, workers, device="cpu", nodes=1, memory=2**32, ram=None, disk=2**40, bag_length=2.0
+    config,
+    workers,
+    device="cpu",
+    nodes=1,
+    memory=2**32,
+    ram=None,
+    disk=(2**40, "ext4"),
+    bag_length=2.0,
 ):
-    sizes = memory, ram or memory * workers // nodes, disk
+    sizes = memory, ram or memory * workers // nodes, *disk
     machines = [Machine(f"node{w * nodes // workers}", device, *sizes) for w in range(workers)]
     return make_plan(config, machines, dict.fromkeys(config.features, bag_length))
 

@@ -11,6 +11,7 @@ from trainer.config import Config
 from trainer.data.reader import local_batch_size
 from trainer.embeddings.plan import CachePlan, Shard, padded
 from trainer.embeddings.record import Record
+from trainer.embeddings.tiers.keys import index_type
 from trainer.models.build import build_model, feature_dims
 from trainer.pipeline.schedules import batches_held, schedule_for
 
@@ -80,9 +81,12 @@ class Footprint:
     def slot(self, shard: Shard) -> int:
         return self.record(shard).device_bytes + BYTES_PER_SLOT
 
+    def places(self, rows: int) -> int:
+        """The device keeps each row's place in a host store."""
+        return rows * index_type(rows).itemsize
+
     def on_device(self, cache: CachePlan) -> int:
-        """A host table also keeps each row's place there."""
-        places = 4 * cache.rows * (cache.storage == "host")
+        places = self.places(cache.rows) * (cache.storage == "host")
         return cache.slots * self.slot(cache.shards[0]) + places
 
     def stored(self, shards: Sequence[Shard]) -> int:

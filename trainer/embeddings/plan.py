@@ -65,6 +65,7 @@ class Machine:
     memory: int  # bytes: its share of the device's whole memory, whatever is free
     node_memory: int  # bytes: its node's whole RAM
     node_disk: int  # bytes free in its node's `storage.dir`
+    file_system: str  # of that folder
 
 
 def node_size(machines: Sequence[Machine]) -> int:

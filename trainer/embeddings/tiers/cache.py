@@ -17,6 +17,7 @@ from trainer.embeddings.tiers.memory import HostMemory
 from trainer.embeddings.tiers.operators import operators_for
 from trainer.embeddings.tiers.replay import Replay
 from trainer.embeddings.tiers.slots import Moves, Slots
+from trainer.errors import RunError
 
 
 class Cache:
@@ -34,6 +35,7 @@ class Cache:
         self._operators, self._replay = operators_for(device), Replay()
         self._keys = keys = Keys(config, used, device)
         self.record = record = Record(optimizer.name, keys.width)
+        self._table = used[0].table
         self.on_disk = plan.storage == "disk"
         self.slots = Slots(plan.slots, keys.count, hold, self.on_disk, device)
         shape = (plan.slots + 1, keys.width)
@@ -108,8 +110,15 @@ class Cache:
     def _grow(self, slots: int) -> None:
         """Batches have more ids than the plan expected. Every lane rests while the rows move."""
         self._synchronize()
-        self.slots.grow(slots)
-        self.kernel.grow(slots + 1)
+        try:
+            self.slots.grow(slots)
+            self.kernel.grow(slots + 1)
+        except torch.OutOfMemoryError:
+            raise RunError(
+                f"tables.{self._table}: the batches in flight need a cache of {slots:,} rows, more "
+                "than planned, and the device has no room for it. Set its cache_rows to that, give "
+                "its features a max_length, or lower train.batch_size."
+            ) from None
         self._parts, self._replay = self.kernel.parts(0), Replay()
         self._synchronize()
 

@@ -6,6 +6,7 @@ One call hands the disk a thousand reads, where a Python thread would have one i
 import ctypes
 import errno
 import os
+import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from trainer.embeddings.tiers.memory import aligned_zeros, round_up
-from trainer.errors import RunError
+from trainer.errors import RunError, UserError
 
 PAGE = 4096  # direct I/O moves whole, aligned pages
 # While one queue's thread copies its records out, the others keep the disk busy.
@@ -62,6 +63,8 @@ def read_records(
 
 @cache
 def _queues() -> tuple[ThreadPoolExecutor, SimpleQueue["_Queue"]]:
+    if platform.machine() != "x86_64":
+        raise UserError("`storage: disk` needs an x86-64 processor. Use `storage: host`.")
     queues = SimpleQueue[_Queue]()
     for _ in range(QUEUES):
         queues.put(_Queue())

@@ -1,5 +1,6 @@
 """The rows of disk tables: a bounded host cache in front of a log, and the scratch pad."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from trainer.embeddings.tiers.slots import Moves
 from trainer.errors import RunError
 
 BLOCK_BYTES = 2**20  # rows are copied this much at a time, which bounds the temporaries
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Found(NamedTuple):
@@ -148,8 +150,8 @@ class DiskStore:
         try:
             yield
         except OSError as error:
+            remedy = "Free some space" if error.errno in _FULL else "Check the disk"
             raise RunError(
-                f"storage.dir: cannot {verb} rows in {self._folder}, which holds "
-                f"{self.log.bytes / 1e9:,.2f} GB of them: {error.strerror}. "
-                "Free some space, or choose another disk. Saved checkpoints are unharmed."
+                f"storage.dir: cannot {verb} rows in {self._folder}: {error.strerror}. "
+                f"{remedy}, or choose another. Saved checkpoints are unharmed."
             ) from None

@@ -16,6 +16,7 @@ from trainer.embeddings.kernel import Bags
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.tiers import operators
 from trainer.embeddings.tiers.cache import Cache
+from trainer.errors import RunError
 
 ROWS, SEED, SCALE = 40, 3, 0.3
 
@@ -166,6 +167,15 @@ def test_a_cache_keeps_the_rows_that_are_in_use_and_moves_only_those_that_missed
         assert (distinct, misses, came) == (120, 20 if step else 120, 0)
         assert went == (0 if step < 25 else 20) or 25 <= step < 60  # stripes fill unevenly
     assert bring_in(cache, hot, range(20), True, device)[1] == [120, 20, 20, 20]
+
+
+@pytest.mark.gpu
+def test_a_cache_that_cannot_grow_names_the_remedy():
+    device = torch.device("cuda:0")
+    cache, _ = cache_of(device, "disk", "adam", 2044, slots=8, rows=10**9)
+    ids = torch.arange(2 * 10**7, device=device)
+    with pytest.raises(RunError, match=r"tables\.a: .* 25,000,000 rows.*max_length"):
+        cache.assign(Bags(ids, torch.tensor([0, 0, len(ids)], device=device)), True)
 
 
 @pytest.mark.gpu
