@@ -31,11 +31,10 @@ def _on_disk():
         yield
 
 
-def reordered(schedule, first, second):
-    """Swap two stages' places in the order of issue."""
-    rows = {row.stage: row for row in schedule}
-    rows[first], rows[second] = rows[second], rows[first]
-    return tuple(rows.values())
+def issued_last(*rows):
+    """`sync` with tiers, in which these rows replace those of their stages."""
+    moved = {row.stage for row in rows}
+    return (*(row for row in with_tiers(SYNC) if row.stage not in moved), *rows)
 
 
 def complaint(schedule, hold):
@@ -46,16 +45,21 @@ def complaint(schedule, hold):
 
 
 def test_the_checker_refuses_to_evict_before_the_backward_pass():
-    early = reordered(with_tiers(SYNC), "swap", "update_shards")
-    assert complaint(early, hold=1) == (
+    assert complaint(issued_last(Row("update_shards", 0, "embedding")), hold=1) == (
         "`slots` may be evicted by swap of batch 1 before update_shards of batch 0 is done with it."
     )
 
 
+def test_the_checker_refuses_to_reuse_the_scratch_pad_before_its_rows_are_stored():
+    assert complaint(issued_last(Row("write_back", 0, "disk")), hold=2) == (
+        "`scratch_pad` may be evicted by find of batch 2 before write_back of batch 0 is done "
+        "with it."
+    )
+
+
 def test_the_checker_refuses_to_read_the_store_before_the_rows_on_their_way_out_are_in_it():
-    rows = with_tiers(SYNC)
-    late = (*(row for row in rows if row.stage != "write_back"), Row("write_back", 0, "disk"))
-    assert complaint(late, hold=2) == (
+    reads = Row("find", 2, "disk"), Row("read_ahead", 2, "disk reads")
+    assert complaint(issued_last(Row("write_back", 0, "disk"), *reads), hold=2) == (
         "`stored_rows` may be evicted by fetch of batch 1 before write_back of batch 0 is done "
         "with it."
     )
