@@ -75,7 +75,7 @@ def main() -> None:
             peers = _measure_stock(config, data, variants, workload)
 
     _print_table(list(ours.values()), peers, batch_size)
-    _print_tiers(lines[workload.warm_up :], workload)
+    _print_tiers(lines[workload.timed], workload)
     for peer in peers:
         twin = ours["semi_sync" if "semi_sync" in peer.name else "sync"]
         gaps = [abs(a - b) for a, b in zip(twin.losses, peer.losses, strict=True)]
@@ -84,7 +84,7 @@ def main() -> None:
 
 
 def _measurement(pipeline: str, lines: list[dict[str, Any]], workload: Workload) -> Measurement:
-    batch_size, timed = lines[0]["samples"] / lines[0]["step"], lines[workload.warm_up :]
+    batch_size, timed = lines[0]["samples"] / lines[0]["step"], lines[workload.timed]
     return Measurement(
         f"Shardline {pipeline}",
         [1000 * batch_size / line["samples_per_second"] for line in timed],

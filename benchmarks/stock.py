@@ -119,8 +119,7 @@ def measure(
         losses.append(float(torch.stack(steps).mean()))
     reserved = (torch.cuda.max_memory_reserved() - left_by_others) / 1e9 if on_gpu else None
     busy = _busy_milliseconds(pipeline, stream) if on_gpu else None
-    timed = milliseconds[workload.warm_up :]
-    return Measurement(f"TorchRec {variant}", timed, losses, reserved, busy)
+    return Measurement(f"TorchRec {variant}", milliseconds[workload.timed], losses, reserved, busy)
 
 
 def _pipeline(config: Config, variant: Variant, device: torch.device) -> Any:

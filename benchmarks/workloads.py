@@ -12,8 +12,13 @@ class Workload:
     steps: int = 320
     window: int = 64  # steps that are timed together
     warm_up: int = 1  # windows
+    drain: int = 0  # last windows that are left out, as the pipeline's drain would flatter them
     pipelines: tuple[str, ...] = ("sync", "semi_sync")
     peers: tuple[str, ...] = ("base", "sparse_dist", "semi_sync")
+
+    @property
+    def timed(self) -> slice:
+        return slice(self.warm_up, self.steps // self.window - self.drain)
 
 
 def _on_largest(*settings: str) -> tuple[str, ...]:
@@ -31,24 +36,26 @@ WORKLOADS = {
         pipelines=("sync",),
         peers=("prefetch",),
     ),
-    # No batch comes twice, as the caches could hold them all.
+    # The default caches would hold every row of an epoch, and never miss again.
     "dcn-full": Workload(
         (
             *_on_largest("tables.{}.rows=40_000_000", "data.generate.columns.{}.values=40_000_000"),
+            *_on_largest("tables.{}.cache_rows=500_000"),
             "storage.preallocate=true",
         ),
         batches=128,
-        steps=128,
-        window=32,
+        steps=384,
+        warm_up=2,
         pipelines=("sync",),
         peers=(),
     ),
     # The first epoch stores the rows, and the second reads them back.
     "dcn-disk": Workload(
         (*_on_largest("tables.{}.storage=disk"), "storage.host_gb=1"),
-        steps=80,
-        window=4,
-        warm_up=17,
+        steps=112,
+        window=8,
+        warm_up=8,
+        drain=1,
         pipelines=("sync",),
         peers=(),
     ),
