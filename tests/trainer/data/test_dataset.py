@@ -1,7 +1,9 @@
 """Files as users save them give the same samples, or a message that names the cause."""
 
 import gzip
+import sys
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +54,13 @@ def samples(path, **data):
 def expected(tmp_path):
     pq.write_table(TABLE, tmp_path / "clean.parquet")
     return samples(tmp_path / "clean.parquet")
+
+
+def test_reading_does_not_keep_searching_for_a_missing_module(tmp_path, expected):
+    finder = Mock(**{"find_spec.return_value": None})
+    with patch.object(sys, "meta_path", [finder, *sys.meta_path]):
+        assert samples(tmp_path / "clean.parquet") == expected
+    assert {call.args[0] for call in finder.find_spec.call_args_list} == set()
 
 
 NOTED = (
