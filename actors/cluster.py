@@ -7,16 +7,16 @@ import secrets
 import signal
 import site
 import socket
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.utils import get_num_cpus
 
 from trainer.config import ClusterConfig
@@ -39,13 +39,17 @@ class Embedded:
     """What the workers of an embedded cluster need to know about it."""
 
     user_home: Path  # Ray has a home of its own, but they need the user's credentials and caches
-    rendezvous: Path
+    scratch: Path
 
 
 def address(config: ClusterConfig) -> str | None:
     """Return the cluster to join, if any. `ray job submit` sets RAY_ADDRESS."""
     given = config.address or os.environ.get("RAY_ADDRESS")
     return given if given not in ("", "local") else None
+
+
+def gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
 
 
 def in_job() -> bool:
@@ -55,28 +59,13 @@ def in_job() -> bool:
 @contextmanager
 def connect(config: ClusterConfig) -> Iterator[Embedded | None]:
     known = address(config)
-    cluster = _joined(known) if known else _embedded(config.workers or 1)
-    with cluster as embedded, _exiting_on_signals():
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # those of workers that were given up
+    with (
+        _joined(known)
+        if known
+        else _embedded(config.workers or config.min_workers or 1) as embedded
+    ):
         yield embedded
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Replace the handler that `ray.init` sets, which may abort with a stack dump."""
-    received: list[int] = []
-
-    def leave(number: int, _: object) -> None:
-        received.append(number)
-        sys.exit()
-
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
-            signal.signal(number, leave)
-    try:
-        yield
-    finally:
-        if received:  # an exit from within one of Ray's waits comes out with code 1
-            sys.exit(128 + received[0])
 
 
 @contextmanager
@@ -111,6 +100,9 @@ def _embedded(workers: int) -> Iterator[Embedded]:
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     # Ray read these two when it was imported.
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    # A signal to the driver's whole group must not end the workers before they have saved. The
+    # kernel still ends Ray's processes when the driver dies.
+    services.ConsolePopen = partial(services.ConsolePopen, process_group=0)  # type: ignore
     with tempfile.TemporaryDirectory(prefix="shardline-") as home, _ending_new_processes():
         # Without this file, Ray asks the clouds' metadata addresses where it is running.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -123,7 +115,7 @@ def _embedded(workers: int) -> Iterator[Embedded]:
                 logging_level=logging.ERROR,
                 log_to_driver=False,
             )
-        yield Embedded(Path.home(), Path(home, "rendezvous"))
+        yield Embedded(Path.home(), Path(home))
 
 
 @contextmanager

@@ -1,77 +1,133 @@
 """The driver: the story of a run. It needs no GPU, and no step waits for it."""
 
-import shutil
+from contextlib import suppress
 
+from actors import cluster, placement
 from actors.group import Workers, start_workers
-from actors.pauses import pauses, total_steps
+from actors.inputs import Inputs
+from actors.origin import Origin
+from actors.pauses import Pauses
 from actors.reporter import Reporter
 from actors.run_folder import RunFolder, with_absolute_paths
-from actors.terminal import Terminal, figure
-from actors.tracking import track
-from trainer.checkpoint.commit import save_checkpoint
+from actors.saver import Saver
+from actors.signals import Signals
+from actors.terminal import Terminal
+from trainer.checkpoint.manifest import Damaged
+from trainer.checkpoint.saves import Saves
 from trainer.config import Config
-from trainer.data.dataset import assemble, find_files, unseekable
-from trainer.data.encoder import Encoder
-from trainer.data.generate import best_auc, generate
-from trainer.data.order import Order
-from trainer.data.splits import Splits
 from trainer.embeddings.planner import make_plan
+from trainer.errors import Lost, RunError, UserError
 
 
 def train(config: Config) -> None:
     config = with_absolute_paths(config)
-    folder, terminal, encoder = RunFolder(config), Terminal(), Encoder.of(config)
-    terminal.say(f"Run folder: {folder.path}")
+    folder, terminal, signals = RunFolder(config), Terminal(), Signals()
+    terminal.say(f"Run folder: {folder.root}")
+    inputs = Inputs(config, folder, terminal)
 
-    data = config.data
-    if data.generate:
-        folder.create()
-        data = generate(data, config.run.seed, folder.generated)
-    files = find_files(data, encoder)
-    folder.create()
-
-    with start_workers(config.cluster) as workers:
-        config = config.model_copy(update={"cluster": workers.config})
-        folder.write_config(config)
-        workers.check_shared(folder.config)
-        terminal.converting(len(waiting := unseekable(files)))
-        converted = workers.convert(waiting, encoder, folder.cache)
-        splits = Splits.measure(config, assemble(files, converted))
-
-        plan = make_plan(config, workers.describe(folder.storage), splits.bag_lengths)
-        folder.write_plan(plan)
-        terminal.plan(plan, config.train.compile)
-
-        workers.build(config, plan, splits)
-        _fit(config, workers, splits, folder, terminal)
-
-    if config.data.generate and data.test:
-        best = figure(best_auc(data.test[0], data.label))
-        terminal.say(f"The best possible test AUC, that of the planted signal itself, is {best}.")
-    shutil.rmtree(folder.own_cache, ignore_errors=True)
+    with folder.locked():
+        origin = Origin(config, folder, terminal)
+        inputs.generate(origin.start())
+        if step := origin.finished_at(inputs.fingerprints):
+            terminal.finished(step)
+            return
+        with (
+            cluster.connect(config.cluster) as embedded,
+            signals.handled(),
+            Reporter(folder, terminal) as reporter,
+        ):
+            resolved = placement.resolve(config.cluster, cluster.gpus())
+            config = config.model_copy(update={"cluster": resolved})
+            run = _Run(config, folder, inputs, origin, reporter, terminal, signals)
+            run.until_finished(embedded)
+        inputs.finish()
 
 
-def _fit(
-    config: Config, workers: Workers, splits: Splits, folder: RunFolder, terminal: Terminal
-) -> None:
-    epoch_steps = Order.for_training(config, splits.datasets["train"].rows).batches
-    with track(config, terminal) as log:
-        reporter = Reporter(folder, terminal, log, epoch_steps)
-        with terminal.progress(total_steps(config, epoch_steps)):
-            for step, save, validate in pauses(config, epoch_steps):
-                for report in workers.train(until=step):
-                    reporter.training(report)
-                if save:
-                    save_checkpoint(
-                        folder.checkpoints,
-                        config,
-                        splits.scaling,
-                        step,
-                        reporter.samples,
-                        workers.save,
-                    )
-                if validate:
-                    reporter.evaluation("valid", workers.evaluate("valid"))
-        if "test" in splits.datasets:
-            reporter.evaluation("test", workers.evaluate("test"))
+class _Run:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        inputs: Inputs,
+        origin: Origin,
+        reporter: Reporter,
+        terminal: Terminal,
+        signals: Signals,
+    ) -> None:
+        self._config, self._folder, self._inputs, self._origin = config, folder, inputs, origin
+        self._reporter, self._terminal, self._signals = reporter, terminal, signals
+
+    def until_finished(self, embedded: cluster.Embedded | None) -> None:
+        """Any error but a lost worker or a damaged checkpoint would only come again."""
+        restarts, limit = 0, self._config.cluster.max_restarts
+        while True:
+            try:
+                with start_workers(self._config.cluster, embedded, restarts > 0) as workers:
+                    return self._attempt(workers)
+            except Damaged as damaged:
+                self._origin.discard(damaged)
+                self._origin.start()  # says so at once, should none be left
+            except Lost as lost:
+                if self._signals.received:
+                    self._terminal.warn(f"{lost} Nothing more can be saved.")
+                    self._signals.exit_if_received()
+                if (restarts := restarts + 1) > limit:
+                    raise RunError(
+                        f"{lost}\ncluster.max_restarts allows {limit}, so the run ends here. "
+                        "The same command resumes it from its last checkpoint."
+                    ) from None
+                self._reporter.restart(lost, restarts, limit)
+
+    def _attempt(self, workers: Workers) -> None:
+        config, origin, reporter = self._config, self._origin, self._reporter
+        start = origin.start(self._inputs.fingerprints)
+        with self._folder.probe() as token:
+            workers.check_shared(self._folder.root, token)
+        splits = self._inputs.splits(workers, start)
+        plan = make_plan(config, workers.describe(config), splits.bag_lengths)
+        self._terminal.plan(plan, config.train.compile)
+        workers.build(config, plan, splits, start)
+
+        origin.announce(start)
+        reporter.begin(config, plan, splits.epoch_steps(config), start)
+        origin.catalog.prune(config.checkpoint)  # a save that was cut short may fill the disk
+        saves = Saves(origin.catalog, config, splits, self._inputs.fingerprints, start)
+        saver = Saver(config.checkpoint, saves, workers, reporter, self._folder)
+        with self._signals.deferred():
+            try:
+                self._fit(workers, saver, Pauses(config, splits.epoch_steps(config)))
+            except (UserError, RunError) as error:
+                if not isinstance(error, Lost):  # a snapshot from before it is still good
+                    with suppress(RunError):
+                        workers.finish_writing()
+                raise
+        if self._signals.received:
+            self._terminal.stopped(reporter.progress.step)
+            self._signals.exit_if_received()
         reporter.finish()
+
+    def _fit(self, workers: Workers, saver: Saver, pauses: Pauses) -> None:
+        reporter, progress = self._reporter, self._reporter.progress
+
+        def interrupted() -> bool:
+            return bool(self._signals.received)
+
+        def wants_save() -> bool:
+            return interrupted() or saver.is_overdue()
+
+        with self._terminal.progress(progress.step, pauses.last):
+            while True:
+                if pauses.saves(progress.step) or wants_save():
+                    saver.save()
+                due = pauses.validates(progress.step) and not (progress.valid or interrupted())
+                if due and (scored := workers.evaluate("valid", interrupted)):
+                    saver.validated(reporter.evaluation("valid", scored))
+                if progress.step >= pauses.last or interrupted():
+                    break
+                for report in workers.train(pauses.after(progress.step), wants_save):
+                    reporter.training(report)
+        saver.save()
+        workers.finish_writing()
+        due = "test" in self._inputs.fingerprints and not interrupted()
+        if due and (scored := workers.evaluate("test", interrupted)):
+            reporter.evaluation("test", scored)

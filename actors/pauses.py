@@ -1,15 +1,6 @@
 """The steps after which training pauses for the driver."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 from trainer.config import Config
-
-
-class Pause(NamedTuple):
-    step: int
-    save: bool
-    validate: bool
 
 
 def total_steps(config: Config, epoch_steps: int) -> int:
@@ -17,14 +8,24 @@ def total_steps(config: Config, epoch_steps: int) -> int:
     return min(steps, config.train.max_steps or steps)
 
 
-def pauses(config: Config, epoch_steps: int) -> Iterator[Pause]:
-    """Yield them in order. The last step always saves, and validates if there is data for that."""
-    last = total_steps(config, epoch_steps)
-    saves = [config.checkpoint.every_steps or last, last]
-    validations = [config.train.eval_every_steps or last, epoch_steps, last]
-    if not config.data.has_valid:
-        validations = []
-    step = 0
-    while step < last:
-        step = min((step // every + 1) * every for every in saves + validations)
-        yield Pause(step, *(any(step % n == 0 for n in every) for every in (saves, validations)))
+class Pauses:
+    """The last step always saves, and validates if there is data for that."""
+
+    def __init__(self, config: Config, epoch_steps: int) -> None:
+        self.last = last = total_steps(config, epoch_steps)
+        self._saves = [config.checkpoint.every_steps or last, last]
+        self._validations = [config.train.eval_every_steps or last, epoch_steps, last]
+        if not config.data.has_valid:
+            self._validations = []
+
+    def after(self, step: int) -> int:
+        return min((step // every + 1) * every for every in self._saves + self._validations)
+
+    def saves(self, step: int) -> bool:
+        return self._is_due(step, self._saves)
+
+    def validates(self, step: int) -> bool:
+        return self._is_due(step, self._validations)
+
+    def _is_due(self, step: int, intervals: list[int]) -> bool:
+        return step > 0 and any(step % every == 0 or step > self.last for every in intervals)

@@ -1,62 +1,106 @@
 """Turns the workers' reports into metrics, for the terminal, the run folder and W&B."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from actors.run_folder import RunFolder
 from actors.terminal import Terminal
-from actors.tracking import Log
+from actors.tracking import Log, track
+from trainer.checkpoint.manifest import Progress
+from trainer.checkpoint.start import Start
+from trainer.config import Config
+from trainer.embeddings.plan import Plan
 from trainer.embeddings.tiers.metrics import tier_metrics
-from trainer.errors import RunError
+from trainer.errors import Lost, RunError
 from trainer.meter import Report
 
 
-class Reporter:
-    def __init__(self, folder: RunFolder, terminal: Terminal, log: Log, epoch_steps: int) -> None:
-        self._folder, self._terminal, self._log = folder, terminal, log
-        self._epoch_steps = epoch_steps
-        self.samples = 0
-        self._step, self._seconds = 0, 0.0
-        self._evaluations: dict[str, dict[str, Any]] = {}
+class Reporter(ExitStack):
+    """It outlasts the workers, and leaving it ends the W&B run."""
+
+    def __init__(self, folder: RunFolder, terminal: Terminal) -> None:
+        super().__init__()
+        self._folder, self._terminal = folder, terminal
+        self._log: Log | None = None
+        self.progress = Progress()
+        self._test: dict[str, Any] | None = None
+
+    def begin(self, config: Config, plan: Plan, epoch_steps: int, start: Start | None) -> None:
+        """Workers are ready to go on from `start`. Nothing in the folder has changed until now."""
+        saved = start.manifest.progress if start and start.resumes else Progress()
+        if not self._log:
+            self._log = self.enter_context(track(config, self._folder, self._terminal))
+            self.progress.restarts += saved.restarts
+        self.progress = saved.model_copy(update={"restarts": self.progress.restarts})
+        self._epoch_steps, self._resumed_from = epoch_steps, saved.step
+
+        def stands(line: dict[str, Any]) -> bool:
+            again = "test/rows" in line or ("valid/rows" in line and not saved.valid)
+            return line["step"] < saved.step or (line["step"] == saved.step and not again)
+
+        self._folder.rewind(stands)
+        self._folder.write_config(config)
+        self._folder.write_plan(plan)
 
     def training(self, report: Report) -> None:
         _check_finite(report, "The loss")
-        metrics = report.tally.metrics()
+        metrics, progress = report.tally.metrics(), self.progress
         del metrics["rows"]
-        self._step = report.step
-        self._seconds += report.seconds
-        self.samples += report.tally.rows
+        progress.step, progress.valid = report.step, None
+        progress.seconds += report.seconds
+        progress.samples += report.tally.rows
         line = {
             "step": report.step,
             "epoch": report.step / self._epoch_steps,
-            "samples": self.samples,
+            "samples": progress.samples,
             "samples_per_second": report.tally.rows / report.seconds,
             "loss": metrics["logloss"],
-        } | {f"train/{key}": value for key, value in metrics.items()}
-        line |= {f"memory/{key}": value for key, value in report.memory.metrics().items()}
-        line |= {f"tiers/{key}": value for key, value in tier_metrics(report.tiers).items()}
+        } | _under("train", metrics)
+        line |= _under("memory", report.memory.metrics())
+        line |= _under("tiers", tier_metrics(report.tiers))
         self._record(line)
         self._terminal.training(line)
 
-    def evaluation(self, split: str, report: Report) -> None:
+    def evaluation(self, split: str, report: Report) -> dict[str, Any]:
         _check_finite(report, f"The loss on data.{split}")
-        self._evaluations[split] = metrics = report.tally.metrics()
-        self._record({"step": report.step} | {f"{split}/{k}": v for k, v in metrics.items()})
+        metrics = report.tally.metrics()
+        if split == "valid":
+            self.progress.valid = metrics
+        else:
+            self._test = metrics
+        self._record({"step": report.step} | _under(split, metrics))
         self._terminal.evaluation(split, report.step, metrics)
+        return metrics
+
+    def checkpoint(self, **figures: Any) -> None:
+        self._record({"step": self.progress.step} | _under("checkpoint", figures))
+        self._terminal.checkpoint(figures)
+
+    def restart(self, lost: Lost, number: int, limit: int) -> None:
+        self.progress.restarts += 1
+        self._terminal.warn(f"{lost}\nRestarting the workers ({number} of at most {limit}).")
 
     def finish(self) -> None:
-        summary = {
-            "steps": self._step,
-            "samples": self.samples,
-            "samples_per_second": self.samples / self._seconds,
-            "restarts": 0,
-            "resumed_from": 0,
-        } | self._evaluations
-        self._folder.write_summary(summary)
-        self._terminal.say(f"Trained on {self.samples:,} samples in {self._seconds:,.1f} s.")
+        progress = self.progress
+        summary: dict[str, Any] = {
+            "steps": progress.step,
+            "samples": progress.samples,
+            "samples_per_second": progress.samples / progress.seconds,
+            "restarts": progress.restarts,
+            "resumed_from": self._resumed_from,
+        }
+        evaluations = {"valid": progress.valid, "test": self._test}
+        self._folder.write_summary(summary | {k: v for k, v in evaluations.items() if v})
+        self._terminal.say(f"Trained on {progress.samples:,} samples in {progress.seconds:,.1f} s.")
 
     def _record(self, line: dict[str, Any]) -> None:
+        assert self._log
         self._folder.append_metrics(line)
         self._log(line)
+
+
+def _under(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{key}": value for key, value in metrics.items()}
 
 
 def _check_finite(report: Report, what: str) -> None:

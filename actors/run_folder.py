@@ -3,79 +3,146 @@
 import json
 import time
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from actors.cluster import in_job
-from trainer.checkpoint.commit import committed
+from actors.lock import locked
 from trainer.config import Config
 from trainer.data.config import SPLITS
 from trainer.data.files import absolute
 from trainer.embeddings.plan import Plan
 from trainer.errors import RunError, UserError
+from trainer.folder import Folder, reason
+
+CHECKPOINTS = "checkpoints"
+METRICS, SUMMARY, WANDB_ID, PROBE = "metrics.jsonl", "summary.json", "wandb_id", "probe"
+UPLOAD_SECONDS = 10  # an object cannot be appended to, so the metrics go up whole, this often
 
 
 def with_absolute_paths(config: Config) -> Config:
     """Fix where the run reads and writes, choosing a new folder if the config names none."""
     # A job's working directory is temporary.
     base = Path.home() / "shardline" if in_job() else Path.cwd()
+
+    def fixed(folder: str | None) -> str | None:
+        return folder and absolute(folder.removeprefix("file://"), base).rstrip("/")
+
     folder = config.run.dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    data: dict[str, Any] = {s: list(map(absolute, getattr(config.data, s))) for s in SPLITS}
-    if config.data.cache_dir:
-        data["cache_dir"] = absolute(config.data.cache_dir, base)
-    run = config.run.model_copy(update={"dir": absolute(folder, base)})
-    changes = {"run": run, "data": config.data.model_copy(update=data)}
-    if rows := config.storage.dir:
-        changes["storage"] = config.storage.model_copy(update={"dir": absolute(rows, base)})
-    return config.model_copy(update=changes)
+    files = {split: list(map(absolute, getattr(config.data, split))) for split in SPLITS}
+    changes: dict[str, dict[str, Any]] = {
+        "run": {"dir": fixed(folder), "init_from": fixed(config.run.init_from)},
+        "data": {"cache_dir": fixed(config.data.cache_dir), **files},
+        "storage": {"dir": fixed(config.storage.dir)},
+    }
+    sections = {name: getattr(config, name).model_copy(update=new) for name, new in changes.items()}
+    return config.model_copy(update=sections)
 
 
 class RunFolder:
     def __init__(self, config: Config) -> None:
         assert config.run.dir
-        self.path = Path(config.run.dir)
-        self.config = self.path / "config.yaml"
-        self.metrics = self.path / "metrics.jsonl"
-        self.checkpoints = self.path / "checkpoints"
-        self.generated = self.path / "generated"
-        self.own_cache = self.path / "cache"
-        self.cache = Path(config.data.cache_dir or self.own_cache)
-        self.storage = Path(config.storage.dir or self.path)
-        if committed(self.checkpoints):
-            raise UserError(
-                f"run.dir: {self.path} already holds a trained model. Choose another folder."
-            )
+        self.root = Folder(config.run.dir)
+        self.checkpoints = self.root / CHECKPOINTS
+        self.generated = self.root.path("generated")
+        self.cache = config.data.cache_dir or self.root.path("cache")
+        self._metrics, self._uploaded_at = bytearray(), 0.0  # for an object store
 
-    def create(self) -> None:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                self._confirm_lock = stack.enter_context(locked(self.root))
+            except OSError as error:
+                raise UserError(f"run.dir: cannot write to {self.root}: {reason(error)}.") from None
+            yield
+
+    def confirm_lock(self) -> None:
+        with self._explained("read", "lock"):
+            self._confirm_lock()
+
+    @contextmanager
+    def probe(self) -> Iterator[str]:
+        """Yield the text of a new file, which only those who share the folder can read."""
+        self._write(PROBE, token := uuid.uuid4().hex)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self.metrics.write_text("")
-        except OSError as error:
-            raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}.") from None
+            yield token
+        finally:
+            with suppress(OSError):
+                self.root.remove(PROBE)
+
+    def wandb_id(self) -> str:
+        """Every attempt logs to the W&B run that the first began."""
+        if not (known := self._read(WANDB_ID).strip()):
+            self._write(WANDB_ID, (known := uuid.uuid4().hex[:12]) + "\n")
+        return known
 
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        _write(self.config, text)
+        self._write("config.yaml", text)
 
     def write_plan(self, plan: Plan) -> None:
-        _write(self.path / "plan.json", plan.to_json() + "\n")
+        self._write("plan.json", plan.to_json() + "\n")
+
+    def rewind(self, keeps: Callable[[dict[str, Any]], bool]) -> None:
+        """Take back the summary, and the lines of metrics for what will be done again."""
+        kept = []
+        for line in self._read(METRICS).splitlines():
+            with suppress(ValueError):  # a kill may have torn the last
+                kept += [line + "\n"] * keeps(json.loads(line))
+        with self._explained("remove", SUMMARY):
+            self.root.remove(SUMMARY)
+        self._write(METRICS, "".join(kept))
+        self._metrics = bytearray("".join(kept).encode() * self.root.is_remote)
 
     def append_metrics(self, line: dict[str, Any]) -> None:
-        _write(self.metrics, json.dumps(line, allow_nan=False) + "\n", "a")
+        text = json.dumps(line, allow_nan=False).encode() + b"\n"
+        if not self.root.is_remote:
+            with (
+                self._explained("write", METRICS),
+                Path(self.root.path(METRICS)).open("ab") as file,
+            ):
+                file.write(text)
+            return
+        self._metrics += text
+        if time.monotonic() - self._uploaded_at > UPLOAD_SECONDS:
+            with suppress(RunError):  # an outage is no reason to stop; the next upload makes up
+                self.flush_metrics()
+
+    def flush_metrics(self) -> None:
+        if self._metrics:
+            self._uploaded_at = time.monotonic()
+            self._write(METRICS, self._metrics.decode())
+
+    def summary(self) -> dict[str, Any] | None:
+        return json.loads(self._read(SUMMARY) or "null")
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        partial = self.path / "summary.json.partial"
-        _write(partial, json.dumps(summary, indent=2, allow_nan=False) + "\n")
-        partial.replace(self.path / "summary.json")
+        self.flush_metrics()
+        self._write(SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
 
+    def remove_own_cache(self) -> None:
+        with suppress(OSError):
+            (self.root / "cache").remove_all()
 
-def _write(path: Path, text: str, mode: str = "w") -> None:
-    try:
-        with path.open(mode, encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise RunError(
-            f"run.dir: cannot write {path}: {error.strerror}. Saved checkpoints are unharmed."
-        ) from None
+    def _read(self, name: str) -> str:
+        with self._explained("read", name):
+            return str(self.root.read(name), "utf-8", "replace") if self.root.has(name) else ""
+
+    def _write(self, name: str, text: str) -> None:
+        with self._explained("write", name):
+            self.root.write(name, text.encode())
+
+    @contextmanager
+    def _explained(self, verb: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"run.dir: cannot {verb} {self.root.path(name)}: {reason(error)}. "
+                "Saved checkpoints are unharmed."
+            ) from None

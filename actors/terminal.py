@@ -1,25 +1,46 @@
 """What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from trainer.embeddings.budget import amount
 from trainer.embeddings.plan import Plan
 
 _NAMES = {"auc": "AUC", "logloss": "log loss", "normalized_entropy": "NE"}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` that output is piped to. The run must still save."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Terminal:
     def __init__(self) -> None:
-        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar: Progress | None = None
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        with suppress(OSError):  # the terminal has hung up
+            self._console.print(text)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def finished(self, step: int) -> None:
+        self.say(
+            f"This run has already finished, at step {step}. To train it further, raise "
+            "train.epochs or train.max_steps; to start anew, choose another run.dir."
+        )
+
+    def stopped(self, step: int) -> None:
+        self.say(f"Stopped at step {step}. The same command with this run.dir goes on from there.")
 
     def converting(self, files: int) -> None:
         if files:
@@ -34,21 +55,26 @@ class Terminal:
             if names := [name for name, table in plan.tables.items() if table.storage == tier]:
                 self.say(f"Plan: {where}, behind a cache: {', '.join(names)}")
         for warning in plan.warnings:
-            self.say(f"Warning: {warning}")
+            self.warn(warning)
         if compiled and device == "GPU":
             self.say("Compiling the dense model.")
 
     @contextmanager
-    def progress(self, steps: int) -> Iterator[None]:
+    def progress(self, step: int, steps: int) -> Iterator[None]:
         self._steps = steps
         if not self._console.is_interactive:
             yield
             return
         text = TextColumn("{task.description}", markup=False)
         columns = (BarColumn(16), MofNCompleteColumn(), TimeRemainingColumn(compact=True), text)
-        with Progress(*columns, console=self._console) as self._bar:
-            self._task = self._bar.add_task("", total=steps)
+        self._bar = Progress(*columns, console=self._console)
+        self._task = self._bar.add_task("", total=steps, completed=step)
+        self._bar.start()
+        try:
             yield
+        finally:
+            with suppress(OSError):
+                self._bar.stop()
 
     def training(self, line: dict[str, Any]) -> None:
         loss, speed = f"loss {line['loss']:.4f}", f"{line['samples_per_second']:,.0f} samples/s"
@@ -58,6 +84,10 @@ class Terminal:
         else:
             figures = _figures(line, "train/", ["auc", "normalized_entropy", "calibration"])
             self.say(f"step {line['step']}/{self._steps}  {loss}  {figures}  {speed}")
+
+    def checkpoint(self, figures: dict[str, Any]) -> None:
+        size, pause = amount(1e9 * figures["gb"]), figures["pause_seconds"]
+        self.say(f"Saved step {figures['step']} ({figures['kind']}, {size}; paused {pause:.2f} s).")
 
     def evaluation(self, split: str, step: int, metrics: dict[str, Any]) -> None:
         figures = _figures(metrics, "", ["auc", "logloss", "normalized_entropy", "calibration"])

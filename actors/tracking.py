@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from actors.run_folder import RunFolder
 from actors.terminal import Terminal
 from trainer.config import Config
+from trainer.data.files import absolute
 from trainer.errors import UserError
 
 Log = Callable[[dict[str, Any]], None]
 
 
 @contextmanager
-def track(config: Config, terminal: Terminal) -> Iterator[Log]:
+def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Log]:
     """Yield a function that sends W&B a line of metrics."""
     mode = config.wandb.mode or os.environ.get("WANDB_MODE") or "online"
     if mode == "disabled":
@@ -30,7 +32,10 @@ def track(config: Config, terminal: Terminal) -> Iterator[Log]:
             project=config.wandb.project,
             entity=config.wandb.entity,
             name=config.wandb.name,
-            dir=config.run.dir,
+            id=folder.wandb_id(),
+            resume="allow" if online else None,
+            allow_val_change=True,  # a resumed run may have more epochs, or other workers
+            dir=absolute(str(config.local_dir)),
             config=config.model_dump(mode="json"),
             mode="online" if online else "offline",
             settings=wandb.Settings(console="off"),

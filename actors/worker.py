@@ -3,7 +3,11 @@
 import os
 import shutil
 import socket
+import time
+import uuid
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from ipaddress import ip_address
 from pathlib import Path
@@ -16,21 +20,32 @@ from ray._common.utils import get_system_memory
 
 from actors.cluster import Embedded
 from actors.placement import Seat
-from trainer.checkpoint.manifest import Chunk
+from actors.run_folder import PROBE
+from trainer.checkpoint.saves import Save
+from trainer.checkpoint.snapshot import Snapshot, Written
+from trainer.checkpoint.start import Start
 from trainer.config import ClusterConfig, Config
 from trainer.data.cache import convert
 from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
+from trainer.data.files import absolute
 from trainer.data.parquet import Source
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Machine, Plan
+from trainer.embeddings.stamps import Stamp
 from trainer.errors import UserError
+from trainer.folder import Folder, reason
 from trainer.meter import Report
-from trainer.peers import Peers
+from trainer.peers import Peers, exchanging
+from trainer.pipeline.brake import Brake
 from trainer.trainer import Trainer
 
 # Where the workers find each other: a file, or the first worker's address and port.
 Rendezvous = Path | tuple[str, int]
+
+# Beside the one that trains: a thread that always answers, and one that waits for snapshots.
+THREADS = {"control": 1, "writing": 1}
+SHARING_SECONDS = 5  # a network file system may show a new file late
 
 
 class Worker:
@@ -48,8 +63,12 @@ class Worker:
         node = next(node for node in ray.nodes() if node["NodeID"] == seat.node)
         cores = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
         torch.set_num_threads(max(cores // seat.neighbours, 1))
+        self._brakes: dict[int, Brake] = {}  # by turn, as the driver may hold one before it begins
+        self._running: Brake | None = None
+        self._snapshots: deque[Snapshot] = deque()
 
-    def describe(self, storage: Path) -> Machine:
+    def describe(self, storage_dir: str) -> Machine:
+        storage = Path(absolute(storage_dir))
         if self._device.type == "cuda":
             whole = torch.cuda.get_device_properties(self._device).total_memory
             memory = int(whole * self._config.gpus_per_worker)
@@ -66,42 +85,88 @@ class Worker:
         disk = shutil.disk_usage(existing).free, file_system
         return Machine(self._seat.node, self._device.type, memory, get_system_memory(), *disk)
 
-    def check_shared(self, path: Path) -> None:
-        if not path.exists():
-            raise UserError(
-                f"run.dir: the node {self._address} cannot see {path.parent}. "
-                "Choose a folder that all nodes share."
-            )
+    def check_shared(self, folder: Folder, token: str) -> None:
+        deadline, cause = time.monotonic() + SHARING_SECONDS, ""
+        while time.monotonic() < deadline:
+            try:
+                if folder.read(PROBE) == token.encode():
+                    return
+            except OSError as error:
+                cause = "" if isinstance(error, FileNotFoundError) else f": {reason(error)}"
+            time.sleep(0.2)
+        raise UserError(
+            f"run.dir: the node {self._address} cannot see {folder}{cause}. "
+            "Choose a folder that all nodes share, or an s3:// URI that they all may use."
+        )
 
-    def convert(self, file: File, encoder: Encoder, cache: Path) -> Source:
+    def convert(self, file: File, encoder: Encoder, cache: str) -> Source:
         return convert(file, encoder, cache)
 
     def open_rendezvous(self) -> Rendezvous:
         if self._embedded:
-            return self._embedded.rendezvous  # torch's TCP store would query the name server
+            # torch's TCP store would query the name server.
+            return self._embedded.scratch / uuid.uuid4().hex
         # Left to itself, torch would listen on every address of the node.
         family = socket.AF_INET6 if ip_address(self._address).version == 6 else socket.AF_INET
         self._listener = socket.create_server((self._address, 0), family=family)
         return self._listener.getsockname()[:2]
 
     def build(
-        self, config: Config, plan: Plan, splits: Splits, rendezvous: Rendezvous | None
+        self,
+        config: Config,
+        plan: Plan,
+        splits: Splits,
+        start: Start | None,
+        rendezvous: Rendezvous | None,
     ) -> None:
         size = len(plan.machines)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         if rendezvous:
-            self._join(rendezvous, size)
-        self._trainer = Trainer(config, plan, splits, Peers(self._device, self._rank, size))
+            with exchanging():
+                self._join(rendezvous, size)
+        peers = Peers(self._device, self._rank, size)
+        self._trainer = Trainer(config, plan, splits, peers, start=start)
 
-    def train(self, until: int) -> Iterator[Report]:
-        yield from self._trainer.train(until)
+    def train(self, until: int, turn: int) -> Iterator[Report]:
+        with self._turn(turn) as brake:
+            yield from self._trainer.train(until, brake)
 
-    def evaluate(self, split: str) -> Report:
-        return self._trainer.evaluate(split)
+    def evaluate(self, split: str, turn: int) -> Report:
+        with self._turn(turn) as brake:
+            return self._trainer.evaluate(split, brake)
 
-    def save(self, folder: Path) -> list[Chunk]:
-        return self._trainer.save(folder)
+    def save_sizes(self) -> dict[Stamp, int]:
+        return self._trainer.save_sizes()
+
+    def snapshot(self, save: Save) -> None:
+        self._snapshots.append(self._trainer.snapshot(save))
+
+    @ray.method(concurrency_group="writing")
+    def written(self) -> Written:
+        return self._snapshots.popleft().written()
+
+    @ray.method(concurrency_group="control")
+    def pulse(self) -> float:
+        """Return for how long a run of batches has stood still."""
+        return time.monotonic() - brake.moved_at if (brake := self._running) else 0
+
+    @ray.method(concurrency_group="control")
+    def hold(self, turn: int) -> int:
+        return self._brakes.setdefault(turn, Brake()).hold()
+
+    @ray.method(concurrency_group="control")
+    def release(self, turn: int, limit: int) -> None:
+        self._brakes[turn].release(limit)
+
+    @contextmanager
+    def _turn(self, turn: int) -> Iterator[Brake]:
+        self._brakes.pop(turn - 1, None)
+        self._running = self._brakes.setdefault(turn, Brake())
+        try:
+            yield self._running
+        finally:
+            self._running = None
 
     def _join(self, rendezvous: Rendezvous, size: int) -> None:
         # Gloo would go by the host name, which often resolves to an address that no peer can reach.

@@ -1,5 +1,6 @@
 """The whole config of a run. Importing it loads neither torch nor Ray."""
 
+import math
 import re
 from typing import Annotated, Literal, Self
 
@@ -17,10 +18,13 @@ from trainer.errors import suggest
 from trainer.models.config import DcnV2Config, ModelConfig
 from trainer.section import Count, CountOrZero, Positive, Section, Text, without_nulls
 
+DEFAULT_MINUTES = 30  # between checkpoints
+
 
 class RunConfig(Section):
     dir: Text | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    init_from: Text | None = None
 
 
 class SemiSyncConfig(Section):
@@ -62,11 +66,28 @@ class ClusterConfig(Section):
     gpus_per_worker: Annotated[float, Field(ge=0.01, le=1)] = 1.0
     wait_seconds: Positive = 20.0
     timeout_seconds: Positive = 600.0
+    heartbeat_seconds: Positive = 60.0
+    min_workers: Count | None = None
+    max_restarts: CountOrZero = 3
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        if self.workers and (self.min_workers or 1) > self.workers:
+            raise ValueError("cluster.min_workers: it may be at most cluster.workers. Lower it.")
+        return self
 
 
 class CheckpointConfig(Section):
     every_steps: Count | None = None
+    every_minutes: Positive | None = None
     keep: Count = 2
+    best: Literal["auc", "logloss", "none"] = "auc"
+    max_deltas: CountOrZero = 16
+    buffer_gb: Positive | None = None
+
+    @property
+    def every_seconds(self) -> float:
+        return 60 * (self.every_minutes or (math.inf if self.every_steps else DEFAULT_MINUTES))
 
 
 class WandbConfig(Section):
@@ -90,6 +111,15 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     wandb: WandbConfig = WandbConfig()
+
+    @property
+    def local_dir(self) -> str | None:
+        """Return the folder for what an object store cannot hold."""
+        return "~/shardline" if "://" in (self.run.dir or "") else self.run.dir
+
+    @property
+    def storage_dir(self) -> str | None:
+        return self.storage.dir or self.local_dir
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -133,13 +163,25 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_locations(self) -> Self:
-        for split in SPLITS:
+        folders = {
+            "run.dir": self.run.dir,
+            "run.init_from": self.run.init_from,
+            "data.cache_dir": self.data.cache_dir,
+        }
+        files = [(f"data.{s}", entry) for s in SPLITS for entry in getattr(self.data, s)]
+        for key, location in (*files, *folders.items()):
             # The config is saved and sent to W&B, so a credential must not get into it.
-            if any(re.match(r"\w+://[^/@]*:[^@]*@", entry) for entry in getattr(self.data, split)):
-                raise ValueError(f"data.{split}: move the URI's password to the environment.")
-        for key, folder in (("run.dir", self.run.dir), ("data.cache_dir", self.data.cache_dir)):
-            if folder and "://" in folder:
-                raise ValueError(f"{key}: give a local or shared folder, not a URI.")
+            if re.match(r"\w+://[^/@]*:[^@]*@", location or ""):
+                raise ValueError(f"{key}: move the URI's password to the environment.")
+            if key in folders and re.match(r"\w+://", location or ""):
+                _check_uri(key, str(location))
         if "://" in (self.storage.dir or ""):
             raise ValueError("storage.dir: give a folder on each node's own disk, not a URI.")
         return self
+
+
+def _check_uri(key: str, uri: str) -> None:
+    if not re.match(r"file:///|s3://[^/]", uri):
+        raise ValueError(f"{key}: give a folder, or a URI such as s3://BUCKET/FOLDER.")
+    if "?" in uri:
+        raise ValueError(f"{key}: move the URI's options to the environment, as AWS_ENDPOINT_URL.")

@@ -1,6 +1,6 @@
 """The dense model's part of a step: forward and backward, all-reduce, update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -70,6 +70,12 @@ class Dense:
                 parts = self._views(flat) if flat.dim() else [flat] * len(names)
                 tensors |= {f"optimizer/{n}/{kind}": t for n, t in zip(names, parts, strict=True)}
         return tensors
+
+    def load(self, saved: Mapping[str, Tensor], with_state: bool) -> None:
+        """The way back of `tensors`."""
+        for name, tensor in self.tensors().items():
+            if with_state or name.startswith("model/"):
+                tensor.copy_(saved[name])
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         pairs = zip(flat.split(self._sizes), self._parameters, strict=True)

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """The run cannot go on, and the message says all that is known about why."""
 
 
+class Lost(RunError):
+    """A worker has died, frozen or been cut off. Unlike other failures, that need not recur."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """Return the choice that `word` is most likely a misspelling of, if there is one."""
     folded = {choice.casefold(): choice for choice in choices}

@@ -1,10 +1,14 @@
 """The workers of a run, as one of them sees them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from trainer.errors import Lost
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,21 @@ class Peers:
         if self.size == 1:
             return values
         received = values.new_empty(sum(receive))
-        dist.all_to_all_single(received, values, receive, send, self.group)
+        with exchanging():
+            dist.all_to_all_single(received, values, receive, send, self.group)
         return received
 
     def all_reduce(self, values: Tensor) -> None:
         """Sum over the workers, in place."""
         if self.size > 1:
-            dist.all_reduce(values, group=self.group)
+            with exchanging():
+                dist.all_reduce(values, group=self.group)
+
+
+@contextmanager
+def exchanging() -> Iterator[None]:
+    """Gloo's errors have no type of their own by which to tell them from a fault in the code."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise Lost(f"An exchange between workers failed: {error!s:.300}") from None

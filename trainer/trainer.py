@@ -1,17 +1,20 @@
 """One worker's share of a run. All workers call the same methods in the same order."""
 
-import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainer.checkpoint.manifest import Chunk
-from trainer.checkpoint.write import write_dense, write_shards
+from trainer.checkpoint.buffer import Buffer
+from trainer.checkpoint.random_state import random_state, seed_generators, set_random_state
+from trainer.checkpoint.restore import restore_rows
+from trainer.checkpoint.saves import Save
+from trainer.checkpoint.snapshot import Snapshot
+from trainer.checkpoint.start import Start
+from trainer.checkpoint.tensor_file import read_file
 from trainer.config import Config
 from trainer.data.encoder import Encoder
 from trainer.data.order import Order
@@ -20,10 +23,12 @@ from trainer.data.splits import Splits
 from trainer.dense import Dense
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharded import ShardedEmbeddings
+from trainer.embeddings.stamps import Stamp
 from trainer.memory import settle
 from trainer.meter import Meter, Report
 from trainer.metrics import EVALUATION_SCORES, TRAINING_SCORES
 from trainer.peers import Peers
+from trainer.pipeline.brake import Brake
 from trainer.pipeline.clock import Moment, seconds_between
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import Lane, make_lane
@@ -46,43 +51,51 @@ class Trainer:
         splits: Splits,
         peers: Peers,
         make_lane: Callable[[str, torch.device], Lane] = make_lane,
+        start: Start | None = None,
     ) -> None:
         self._config, self._plan, self._splits, self._peers = config, plan, splits, peers
-        self.step = 0
+        self.step = start.step if start else 0
+        self._buffer = Buffer(plan.buffers[peers.rank], peers.device)
         self._schedule = schedule_for(config.train)
         self._hold = batches_held(self._schedule)
-        self.tables = ShardedEmbeddings(config, plan, peers, self._hold)
+        self.tables = ShardedEmbeddings(
+            start.seeded(config) if start else config, plan, peers, self._hold
+        )
         settle(peers.device)  # or the dense weights would pin the blocks that made the rows
         self.dense = Dense(config, peers)
+        seed_generators(config.run.seed, self.step, peers.rank)
+        self._buffer.wait_until_made()
+        if start:
+            self._restore(start)
         settle(peers.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.
         self._lanes = cache(lambda name: make_lane(name, peers.device))
 
         reader = self._reader("train", Order.for_training(config, splits.datasets["train"].rows))
-        batches = itertools.cycle(reader.epoch(0)) if config.data.in_memory else reader.batches()
+        batches = (reader.repeated if config.data.in_memory else reader.batches)(self.step)
         warm_up = SYNC if config.train.semi_sync.warmup_steps else self._schedule
         self._warm_up = self._executor(warm_up, batches, training=True)
         self._training = self._executor(self._schedule, batches, training=True)
 
-    def train(self, until: int) -> Iterator[Report]:
-        """Train up to a global step, reporting on the way and at the end, and drain."""
-        meter = Meter(TRAINING_SCORES, self._peers.device)
+    def train(self, until: int, brake: Brake | None = None) -> Iterator[Report]:
+        """Train up to a global step or until braked, and drain. Report on the way and then."""
+        meter, reported = Meter(TRAINING_SCORES, self._peers.device), self.step
         reports: deque[Future[Report]] = deque()
-        warm = min(max(self._config.train.semi_sync.warmup_steps, self.step), until)
-        runs = self._warm_up.run(warm - self.step), self._training.run(until - warm)
-        for batch, logits, *of_tiers in itertools.chain(*runs):
+        for batch, logits, *of_tiers in self._steps(until, brake or Brake()):
             self.step += 1
             meter.add(self.step, batch, logits)
             if of_tiers:
                 meter.tiers.update(self._traffic(*of_tiers))
-            if self.step % self._config.train.log_every_steps == 0 or self.step == until:
-                if of_tiers:
-                    meter.tiers.update(self.tables.caches.levels())
-                reports.append(meter.report(self.step))
-            while reports and (reports[0].done() or self.step == until):
+            if self.step % self._config.train.log_every_steps == 0:
+                reports.append(self._report(meter))
+                reported = self.step
+            while reports and reports[0].done():
                 yield reports.popleft().result()
+        if reported < self.step:
+            reports.append(self._report(meter))
+        yield from (report.result() for report in reports)
 
-    def evaluate(self, split: str) -> Report:
+    def evaluate(self, split: str, brake: Brake | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
         rows = self._splits.datasets[split].rows
         order = Order.for_evaluation(self._config, rows, self._peers.size)
@@ -90,17 +103,48 @@ class Trainer:
         meter = Meter(EVALUATION_SCORES, self._peers.device)
         executor = self._executor(self._schedule, batches, training=False)
         with torch.no_grad():
-            for batch, logits, *_ in executor.run(order.batches):
+            for batch, logits, *_ in executor.run(order.batches, (brake or Brake()).allows):
                 meter.add(self.step, batch, logits)
         return meter.report(self.step).result()
 
-    def save(self, folder: Path) -> list[Chunk]:
-        """Write this worker's part of a checkpoint. The first worker writes what all hold."""
+    def save_sizes(self) -> dict[Stamp, int]:
+        return {since: sum(holder.size(since) for holder in self.tables.to_save) for since in Stamp}
+
+    def snapshot(self, save: Save) -> Snapshot:
+        """Copy out this worker's part of a checkpoint. Training may go on while it is written."""
+        snapshot = Snapshot(self._buffer, save.folder, f"{save.prefix}-{self._peers.rank}")
+        snapshot.add_tensors("random", random_state(self._peers.device))
         if self._peers.rank == 0:
-            write_dense(folder, self.dense)
-        chunks = write_shards(folder, self.tables, self._plan, self._peers.rank)
+            snapshot.add_tensors("dense", self.dense.tensors())
+        for holder in self.tables.to_save:
+            for rows in holder.take(save.since):
+                snapshot.add_rows(rows)
         settle(self._peers.device)
-        return chunks
+        return snapshot
+
+    def _restore(self, start: Start) -> None:
+        folder, manifest, peers = start.folder, start.manifest, self._peers
+        self.dense.load(read_file(folder, manifest.dense), start.keeps_state(self._config, "dense"))
+        with_state = start.keeps_state(self._config, "sparse")
+        restore_rows(folder, manifest, self.tables.holders, with_state, self._buffer.size)
+        self.tables.set_updates(start.updates(self._config))
+        if start.resumes and len(manifest.random) == peers.size:
+            set_random_state(read_file(folder, manifest.random[peers.rank]), peers.device)
+
+    def _steps(self, until: int, brake: Brake) -> Iterator[list[Any]]:
+        warm = min(self._config.train.semi_sync.warmup_steps, until)
+        if self.step < warm:
+            yield from self._run(self._warm_up, self.step, warm, brake)
+        if self.step >= warm:
+            yield from self._run(self._training, self.step, until, brake)
+
+    def _run(self, executor: Executor, first: int, end: int, brake: Brake) -> Iterator[list[Any]]:
+        return executor.run(end - first, lambda batches: brake.allows(first + batches))
+
+    def _report(self, meter: Meter) -> Future[Report]:
+        if self._plan.caches:
+            meter.tiers.update(self.tables.caches.levels())
+        return meter.report(self.step)
 
     def _traffic(self, idle_at: Moment, ready_at: Moment, *counts: Any) -> Counter[str]:
         traffic = self.tables.caches.traffic(*counts)

@@ -23,7 +23,7 @@ from tests.support.samples import (
     sharded,
     write_clicks,
 )
-from trainer.checkpoint.commit import committed
+from tests.support.runs import committed
 from trainer.checkpoint.read import read_manifest, read_table
 
 

@@ -59,7 +59,7 @@ def faulty(fault):
     def spoilt(*arguments):
         checked = checked_program(*arguments)
         program = copy(checked)
-        program.instructions = lambda n: fault(checked.instructions(n), checked.declarations)
+        program.instructions = lambda *run: fault(checked.instructions(*run), checked.declarations)
         return program
 
     with patch("trainer.pipeline.executor.checked_program", spoilt):

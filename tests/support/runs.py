@@ -1,25 +1,36 @@
 """Trains on a group of ranks as the driver would, and compares the outcome with the oracle."""
 
 import operator
+import shutil
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from tempfile import mkdtemp
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from tests.support.plain import Plain
 from tests.support.samples import load_splits
-from trainer.checkpoint.commit import save_checkpoint
-from trainer.checkpoint.read import read_dense, read_table
+from trainer.checkpoint.catalog import Catalog
+from trainer.checkpoint.manifest import Progress, folder_name
+from trainer.checkpoint.read import read_dense, read_manifest, read_table
+from trainer.checkpoint.saves import Saves
+from trainer.checkpoint.start import Start
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.planner import make_plan
+from trainer.embeddings.stamps import Stamp
+from trainer.embeddings.tiers.holders import holder_of
+from trainer.folder import Folder
 from trainer.meter import Report
 from trainer.peers import Peers
 from trainer.trainer import Trainer
 
 ALONE = Peers(torch.device("cpu"))
+
+_process = SimpleNamespace()  # what a rank keeps from one call to the next
 
 
 @dataclass
@@ -29,6 +40,9 @@ class Outcome:
     training: list[Report]
     valid: Report
     held: list[dict]  # for each worker, the tensors of each shard
+
+    def start(self, resumes=True):
+        return Start(Folder(self.checkpoint.parent), read_manifest(self.checkpoint), resumes)
 
     def tensors(self):
         whole = {name: read_table(self.checkpoint, name) for name in self.plan.tables}
@@ -60,30 +74,68 @@ def with_host_rows(plan, rows):
     return replace(plan, caches=tuple(replace(cache, host_rows=rows) for cache in plan.caches))
 
 
-def run(ranks, workers, config, *stops, plan=None):
-    """Train up to each of `stops` in turn, evaluating after each, and save."""
+def catalog_of(root):
+    return Catalog(Folder(root), pytest.fail)
+
+
+def committed(root):
+    """List the folders of the whole checkpoints under `root`, oldest first."""
+    return [Path(root, folder_name(manifest.step)) for manifest in catalog_of(root).whole]
+
+
+def saves_in(root, config, start=None):
+    return Saves(catalog_of(root), config, load_splits(config), {"train": []}, start)
+
+
+def save(trainer, saves):
+    """Save a lone worker's step, and return the checkpoint's folder."""
+    order = saves.begin(Progress(step=trainer.step), [trainer.save_sizes()])
+    saves.commit([trainer.snapshot(order).written()])
+    return Path(order.folder.path(folder_name(trainer.step)))
+
+
+def run(ranks, workers, config, *stops, plan=None, start=None):
+    """Train up to each of `stops` in turn, evaluating and saving after each."""
     splits = load_splits(config)
     plan = plan or plan_for(config, workers, ranks.device)
-    outcomes = []
-
-    def work(peers, folder):
-        with small_segments():
-            trainer, reports = Trainer(config, plan, splits, peers), []
-        for stop in stops:
-            reports += trainer.train(stop)
-            valid = trainer.evaluate("valid")
-        held = {s: {k: t.cpu() for k, t in kinds.items()} for s, kinds in trainer.tables.tensors()}
-        return trainer.save(folder), reports, valid, held
-
-    def write(folder):
-        outcomes.extend(ranks.run(workers, lambda peers: work(peers, folder)))
-        return [chunk for chunks, *_ in outcomes for chunk in chunks]
-
     root = Path(mkdtemp(dir=Path(config.data.train[0]).parent))
-    folder = save_checkpoint(root, config, splits.scaling, stops[-1], 0, write)
-    _, reports, valid, held = zip(*outcomes, strict=True)
-    training = [reduce(operator.add, same_step) for same_step in zip(*reports, strict=True)]
-    return Outcome(plan, folder, training, reduce(operator.add, valid), list(held))
+    if start and start.resumes:  # into a copy, so that others can resume from it too
+        shutil.copytree(start.folder.location, root, dirs_exist_ok=True)
+    saves, training = saves_in(root, config, start), []
+
+    ranks.run(workers, partial(_build, config, plan, splits, start))
+    for stop in stops:
+        parts, valid, sizes = zip(*ranks.run(workers, partial(_train, stop)), strict=True)
+        training += [reduce(operator.add, same_step) for same_step in zip(*parts, strict=True)]
+        order = saves.begin(Progress(step=stop), sizes)
+        saves.commit(ranks.run(workers, partial(_snapshot, order)))
+    held = ranks.run(workers, _give_up)
+    return Outcome(plan, root / folder_name(stop), training, reduce(operator.add, valid), held)
+
+
+def _build(config, plan, splits, start, peers):
+    with small_segments():
+        _process.trainer = Trainer(config, plan, splits, peers, start=start)
+
+
+def _train(stop, peers):
+    trainer = _process.trainer
+    return list(trainer.train(stop)), trainer.evaluate("valid"), trainer.save_sizes()
+
+
+def _snapshot(order, peers):
+    return _process.trainer.snapshot(order).written()
+
+
+def _give_up(peers):
+    tensors = vars(_process).pop("trainer").tables.tensors()
+    return {shard: {kind: t.cpu() for kind, t in kinds.items()} for shard, kinds in tensors}
+
+
+def trained_rows(holder, since=Stamp.IN_FULL):
+    """Yield (shard, ids, tensors) on the host. The rows then count as saved."""
+    for shard, ids, tensors, at in holder.take(since):
+        yield shard, ids.cpu(), {kind: tensor[at].cpu() for kind, tensor in tensors.items()}
 
 
 def learn(trainer, *stops):
@@ -95,7 +147,7 @@ def learn(trainer, *stops):
 def state_of(trainer):
     tables = [tensor for _, kinds in trainer.tables.tensors() for tensor in kinds.values()]
     for cache in trainer.tables.caches:  # these go by their first weight, wherever they lie
-        rows = torch.cat([torch.column_stack([*kinds.values()]) for *_, kinds in cache.rows(2**20)])
+        rows = torch.cat([torch.column_stack([*kinds.values()]) for *_, kinds in trained_rows(holder_of(cache))])
         tables.append(rows[rows[:, 0].argsort()])
     return torch.cat([t.flatten().cpu() for t in [*tables, *trainer.dense.tensors().values()]])
 

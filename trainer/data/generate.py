@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.data.config import SPLITS, DataConfig, GeneratedColumn
+from trainer.data.files import locate
 from trainer.data.hashing import hash_rows
+from trainer.folder import Folder
 from trainer.metrics import EVALUATION_SCORES, Tally
 
 TRUE_LOGIT = "true_logit"
@@ -22,31 +24,38 @@ class _Drawn(NamedTuple):
     effect: np.ndarray  # on each sample's logit, with a variance of about 1
 
 
-def generate(data: DataConfig, seed: int, folder: Path) -> DataConfig:
+def generate(data: DataConfig, seed: int, folder: str | Path, reuse: bool = False) -> DataConfig:
     """Write the splits of `data.generate` as Parquet, and return `data` reading from them."""
     assert data.generate
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = {}
+    target, paths = Folder(folder), {}
     for index, split in enumerate(SPLITS):
         if rows := getattr(data.generate, f"{split}_rows"):
-            path = folder / f"{split}.parquet"
-            groups = (
-                _draw_group(data, min(GROUP_ROWS, rows - start), [seed, index, start])
-                for start in range(0, rows, GROUP_ROWS)
-            )
-            first = next(groups)
-            with pq.ParquetWriter(path, first.schema, use_dictionary=False) as writer:
-                writer.write_batch(first)
-                for group in groups:
-                    writer.write_batch(group)
-            paths[split] = [str(path)]
+            name = f"{split}.parquet"
+            if not (reuse and target.has(name)):
+                with target.making(name) as partial:
+                    _write(partial, data, rows, [seed, index])
+            paths[split] = [target.path(name)]
     return data.model_copy(update=paths | {"generate": None, "format": "parquet"})
+
+
+def _write(path: Path, data: DataConfig, rows: int, key: list[int]) -> None:
+    groups = (
+        _draw_group(data, min(GROUP_ROWS, rows - start), [*key, start])
+        for start in range(0, rows, GROUP_ROWS)
+    )
+    first = next(groups)
+    with pq.ParquetWriter(path, first.schema, use_dictionary=False) as writer:
+        writer.write_batch(first)
+        for group in groups:
+            writer.write_batch(group)
 
 
 def best_auc(path: str, label: str) -> float | None:
     """Return the AUC of the logits that a generated file's clicks were drawn from."""
-    tally = Tally(EVALUATION_SCORES)
-    for piece in pq.ParquetFile(path).iter_batches(2**20, columns=[TRUE_LOGIT, label]):
+    tally, (system, inner) = Tally(EVALUATION_SCORES), locate(path)
+    for piece in pq.ParquetFile(inner, filesystem=system).iter_batches(
+        2**20, columns=[TRUE_LOGIT, label]
+    ):
         tally += Tally.of(piece[TRUE_LOGIT].to_numpy(), piece[label].to_numpy(), tally.limit)
     return tally.metrics()["auc"]
 

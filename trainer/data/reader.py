@@ -58,6 +58,13 @@ class Reader:
         for epoch in itertools.count(first_epoch + 1):
             yield from self.epoch(epoch)
 
+    def repeated(self, step: int = 0) -> Iterator[Batch]:
+        """Yield the first epoch's batches from a global step on, over and over, from memory."""
+        first = step % self.order.batches
+        return itertools.cycle(
+            itertools.chain(self.epoch(0, first), itertools.islice(self.epoch(0), first))
+        )
+
     def epoch(self, epoch: int, first_batch: int = 0) -> Iterator[Batch]:
         mine = self._places
         streams = []

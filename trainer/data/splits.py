@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from trainer.config import Config
 from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
+from trainer.data.order import Order
 from trainer.data.scaling import Scaling
 
 BAG_SAMPLE_ROWS = 4096
@@ -19,6 +20,9 @@ class Splits:
     datasets: dict[str, Dataset]
     scaling: Scaling | None
     bag_lengths: dict[str, float]  # each feature's mean, for the planner's costs
+
+    def epoch_steps(self, config: Config) -> int:
+        return Order.for_training(config, self.datasets["train"].rows).batches
 
     @classmethod
     def measure(cls, config: Config, datasets: dict[str, Dataset]) -> Self:

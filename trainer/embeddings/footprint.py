@@ -20,7 +20,7 @@ DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's sums: looked up, exchanged, merged, and their gradients
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
 REPLICA_COPIES = 5  # the temporaries of a pass over a data-parallel table
-BYTES_PER_SLOT = 37  # a cache's directory and ages
+BYTES_PER_SLOT = 36  # a cache's directory and ages
 DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
 BAG_MARGIN = 1.25  # over the mean length
 
@@ -82,8 +82,8 @@ class Footprint:
         return self.record(shard).device_bytes + BYTES_PER_SLOT
 
     def places(self, rows: int) -> int:
-        """The device keeps each row's place in a host store."""
-        return rows * index_type(rows).itemsize
+        """The device keeps each row's place in a host store, and its stamp."""
+        return rows * (index_type(rows).itemsize + 1)
 
     def on_device(self, cache: CachePlan) -> int:
         places = self.places(cache.rows) * (cache.storage == "host")

@@ -130,6 +130,11 @@ class Kernel:
         with torch.autograd.set_multithreading_enabled(False):
             tape.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
 
+    def set_updates(self, count: int) -> None:
+        """Adam's bias correction goes on as after so many."""
+        self._module.iter.fill_(count)
+        self._module.iter_cpu.fill_(count)
+
     def tensors(self, shard: int) -> dict[str, Tensor]:
         """Return views of a shard's weights and optimizer state, without the padding."""
         return self._records[shard].trim(self.parts(shard))

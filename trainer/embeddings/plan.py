@@ -77,6 +77,7 @@ def node_size(machines: Sequence[Machine]) -> int:
 class Plan:
     machines: tuple[Machine, ...]
     tables: dict[str, TablePlan]
+    buffers: tuple[int, ...]  # each worker's bytes for snapshots
     caches: tuple[CachePlan, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -103,7 +104,10 @@ class Plan:
             return {"worker": cache.worker, "tables": tables} | sizes
 
         whole = {
-            "workers": list(map(asdict, self.machines)),
+            "workers": [
+                asdict(machine) | {"buffer": buffer}
+                for machine, buffer in zip(self.machines, self.buffers, strict=True)
+            ],
             "tables": {name: table(placed) for name, placed in self.tables.items()},
             "caches": list(map(cache, self.caches)),
         }

@@ -40,7 +40,8 @@ def make_plan(
         left[shard.worker] -= len(shard.rows) * footprint.record(shard).device_bytes
     caches, warnings = size_caches(budget, stored, resident, left)
     tables = {name: placed.get(name) or stored[name] for name in config.tables}
-    return Plan(tuple(machines), tables, tuple(caches), tuple(warnings))
+    buffers = tuple(budget.buffer(m.node) // len(budget.nodes[m.node]) for m in machines)
+    return Plan(tuple(machines), tables, buffers, tuple(caches), tuple(warnings))
 
 
 def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) -> str:

@@ -29,7 +29,8 @@ class Record:
 
     @property
     def device_bytes(self) -> int:
-        return 4 * sum(self.parts.values())
+        """With its stamp."""
+        return 4 * sum(self.parts.values()) + 1
 
     @property
     def floats(self) -> int:

@@ -1,16 +1,16 @@
 """Data-parallel tables, of which every worker holds a whole replica."""
 
-from collections.abc import Iterator
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from trainer.embeddings.config import SparseOptimizerConfig
+from trainer.embeddings.holder import Resident
 from trainer.embeddings.jagged import Selection, offsets_of
 from trainer.embeddings.kernel import Bags, Kernel, detach_tape, sum_bags
 from trainer.embeddings.layout import Lookup
-from trainer.embeddings.plan import Shard
+from trainer.embeddings.stamps import Stamp
 from trainer.peers import Peers
 
 
@@ -27,15 +27,20 @@ class Replicas:
         self._peers, device = peers, peers.device
         shards = list(dict.fromkeys(lookup.shard for lookup in lookups))
         *starts, self._rows = accumulate((len(shard.rows) for shard in shards), initial=0)
-        self._starts = dict(zip(shards, starts, strict=True))
+        start_of = dict(zip(shards, starts, strict=True))
         self._features = [lookup.feature for lookup in lookups]
         self._select = Selection(self._features, device)
-        self._first_rows = torch.tensor([self._starts[x.shard] for x in lookups], device=device)
+        self._first_rows = torch.tensor([start_of[x.shard] for x in lookups], device=device)
 
         # One spare row, at the end, takes the zero gradients of the rows that nobody touched.
-        self._kernel = Kernel([(self._rows + 1, len(shards[0].columns))], [0], optimizer, device)
-        self._weights = self._kernel.padded_weights[0][:-1].detach().requires_grad_()
+        self.kernel = Kernel([(self._rows + 1, len(shards[0].columns))], [0], optimizer, device)
+        self._weights = self.kernel.padded_weights[0][:-1].detach().requires_grad_()
         self._numbers = torch.arange(self._rows + 1, device=device)
+        stacked = self.kernel.tensors(0).items()
+        tensors = {
+            s: {n: t[at : at + len(s.rows)] for n, t in stacked} for s, at in start_of.items()
+        }
+        self.resident = Resident(tensors, device)
 
     def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> Bags:
         total = int(counts.numpy()[self._features].sum())
@@ -54,9 +59,5 @@ class Replicas:
         self._peers.all_reduce(summed)
         # One bag for each row. Adam would move an untouched row even on a zero gradient.
         rows = torch.where(summed[:, -1] > 0, self._numbers[:-1], self._rows)
-        self._kernel.update(self._kernel.look_up(Bags(rows, self._numbers)), summed[:, :-1])
-
-    def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
-        stacked = self._kernel.tensors(0)
-        for shard, start in self._starts.items():
-            yield shard, {name: t[start : start + len(shard.rows)] for name, t in stacked.items()}
+        self.resident.stamps.set(rows, Stamp.UNSAVED)
+        self.kernel.update(self.kernel.look_up(Bags(rows, self._numbers)), summed[:, :-1])

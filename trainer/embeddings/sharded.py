@@ -9,6 +9,7 @@ from torch import Tensor
 from trainer.config import Config
 from trainer.data.reader import local_batch_size
 from trainer.embeddings.exchange import Exchange, Router
+from trainer.embeddings.holder import Holder
 from trainer.embeddings.initial import initial_rows, row_blocks
 from trainer.embeddings.kernel import Bags
 from trainer.embeddings.layout import Layout
@@ -16,6 +17,7 @@ from trainer.embeddings.merge import Merge, dtype_of_sums
 from trainer.embeddings.plan import Plan, Shard
 from trainer.embeddings.replicas import Replicas
 from trainer.embeddings.shards import Shards
+from trainer.embeddings.tiers.holders import holder_of
 from trainer.peers import Peers
 
 
@@ -25,7 +27,6 @@ class ShardedEmbeddings:
         batch = local_batch_size(config.train.batch_size, peers.size)
         optimizer, device = config.optimizer.sparse, peers.device
         layout = Layout(config, plan, peers.rank)
-        self._config = config
         self._router = Router(config, plan, layout, device)
         self._exchange = Exchange(layout, peers, batch)
         self._merge = Merge(config, layout, batch, device)
@@ -36,22 +37,28 @@ class ShardedEmbeddings:
             Replicas(list(lookups), optimizer, peers)
             for _, lookups in groupby(layout.replicated, lambda x: len(x.shard.columns))
         ]
+        replicated = [replicas.resident for replicas in self._replicas]
+        self._resident = [*self._shards.resident, *replicated]
+        own: list[Holder] = [*self._shards.resident, *map(holder_of, self.caches)]
+        self.holders: list[Holder] = [*own, *replicated]
+        self.to_save = own if peers.rank else self.holders  # the first worker saves what all hold
         for shard, tensors in self.tensors():
+            scale = config.tables[shard.table].init_scale
             for block in row_blocks(len(shard.rows), len(shard.columns), device):
                 rows = shard.rows[block]
                 numbers = torch.arange(rows.start, rows.stop, device=device)
-                tensors["weights"][block] = self.initial(shard, numbers)
-
-    def initial(self, shard: Shard, rows: Tensor) -> Tensor:
-        """Return a shard's columns of the table's `rows`, as they were before training."""
-        scale = self._config.tables[shard.table].init_scale
-        return initial_rows(self._config.run.seed, shard.table, scale, rows, shard.columns)
+                tensors["weights"][block] = initial_rows(
+                    config.run.seed, shard.table, scale, numbers, shard.columns
+                )
 
     def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
         """Yield each shard or replica that is whole on the device, with views of its tensors."""
-        yield from self._shards.tensors()
-        for replicas in self._replicas:
-            yield from replicas.tensors()
+        for resident in self._resident:
+            yield from resident.tensors.items()
+
+    def set_updates(self, count: int) -> None:
+        for kernel in (*self._shards.kernels, *(replicas.kernel for replicas in self._replicas)):
+            kernel.set_updates(count)
 
     def route(
         self, lengths: Tensor, ids: Tensor, counts: Tensor
@@ -62,8 +69,13 @@ class ShardedEmbeddings:
     def exchange_lengths(self, outgoing_lengths: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         return self._exchange.lengths(outgoing_lengths, counts)
 
-    def exchange_ids(self, outgoing_ids: Tensor, lengths: Tensor, sizes: Tensor) -> list[Bags]:
-        return self._shards.bags(*self._exchange.ids(outgoing_ids, lengths, sizes))
+    def exchange_ids(
+        self, outgoing_ids: Tensor, lengths: Tensor, sizes: Tensor, training: bool
+    ) -> list[Bags]:
+        bags = self._shards.bags(*self._exchange.ids(outgoing_ids, lengths, sizes))
+        if training:
+            self._shards.stamp(bags)
+        return bags
 
     def look_up(
         self, bags: list[Bags], replica_bags: list[Bags]

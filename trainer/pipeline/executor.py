@@ -35,12 +35,12 @@ class Executor:
         self._program = checked_program(schedule, stages, results)
         self._functions, self._lanes = functions, lanes
 
-    def run(self, batches: int) -> Iterator[list[Any]]:
+    def run(self, batches: int, allows: Callable[[int], bool] = bool) -> Iterator[list[Any]]:
         """Fill, run and drain the pipeline. Yield each batch's results once it is wholly done."""
         declarations = self._program.declarations
         contexts: dict[int, dict[str, Buffer]] = defaultdict(dict)
         marks: dict[int, dict[str, Mark]] = defaultdict(dict)
-        for action, lane_name, name, batch in self._program.instructions(batches):
+        for action, lane_name, name, batch in self._program.instructions(batches, allows):
             lane, context = self._lanes(lane_name), contexts[batch]
             match action:
                 case "release":

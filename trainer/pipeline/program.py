@@ -6,8 +6,8 @@ its own, and unlike `record_stream` it does not make memory depend on how far th
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
-from itertools import chain, repeat
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, takewhile
 from typing import Literal, NamedTuple
 
 from trainer.pipeline.declarations import Declarations, Memory
@@ -39,14 +39,22 @@ class Program:
         waits = (i for ticks in self._ticks for i in chain(*ticks) if i.action == "wait")
         self.awaited = {wait.name for wait in waits}
 
-    def instructions(self, batches: int) -> Iterator[Instruction]:
-        """Fill, run and drain. A long run repeats the last tick before the drain."""
+    def instructions(
+        self, batches: int, allows: Callable[[int], bool] = bool
+    ) -> Iterator[Instruction]:
+        """Fill, run and drain. A long run repeats the last tick before the drain.
+
+        `allows(n)` is asked before anything commits the run to n batches, and may end it there.
+        """
         ticks: Iterable[list[Instruction]]
+        if not batches or not allows(min(batches, self.settled)):
+            return
         if batches <= self.settled:
             ticks = self._ticks[batches]
         else:
             fill, drain = self._ticks[-1][: self.settled], self._ticks[-1][self.settled :]
-            ticks = chain(fill, repeat(fill[-1], batches - self.settled), drain)
+            more = takewhile(allows, range(self.settled + 1, batches + 1))
+            ticks = chain(fill, (fill[-1] for _ in more), drain)
         for tick, instructions in enumerate(ticks, self._first_tick):
             for action, lane, name, lead in instructions:
                 yield Instruction(action, lane, name, tick + lead)

@@ -1,8 +1,8 @@
 """The stages of a step: what each declares, and the function that does it.
 
 No stage knows about streams. The shared state is `reader`, `shards`, `replicas` and the dense
-`weights`, each with its optimizer's. Tiers add the caches' `directories` and the `host` and `disk`
-stores.
+`weights`, each with its optimizer's, and the shards' `stamps`. Tiers add the caches' `directories`
+and the `host` and `disk` stores.
 """
 
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ _FORWARD = (
     Stage.of("exchange_lengths", "outgoing_lengths counts -> incoming_lengths sizes",
              on_host="counts", views={"incoming_lengths": "outgoing_lengths"}, collective=True),
     Stage.of("exchange_ids", "outgoing_ids incoming_lengths sizes -> bags",
-             on_host="sizes", views={"bags": "outgoing_ids"}, collective=True),
+             on_host="sizes", changes="stamps", views={"bags": "outgoing_ids"}, collective=True),
     Stage.of("look_up", "bags replica_bags -> pooled tapes replica_pooled replica_tapes",
              uses="shards replicas", views={"tapes": "bags", "replica_tapes": "replica_bags"}),
     Stage.of("exchange_embeddings", "pooled -> received",
@@ -129,7 +129,7 @@ def stage_functions(
         "copy_in": copy_in,
         "route": tables.route,
         "exchange_lengths": tables.exchange_lengths,
-        "exchange_ids": tables.exchange_ids,
+        "exchange_ids": partial(tables.exchange_ids, training=training),
         "start_clock": partial(now, device),
         "assign": partial(tables.caches.assign, training=training),
         "find": tables.caches.find,

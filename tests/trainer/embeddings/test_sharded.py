@@ -36,7 +36,7 @@ def test_a_row_wise_mean_divides_no_other_table(group):
         lengths, ids, replica_bags, divisor = tables.route(lengths, ids, counts)
         lengths, sizes = tables.exchange_lengths(lengths, counts)
         lengths.cpu()  # waits for the sizes too
-        bags = tables.exchange_ids(ids, lengths, sizes)
+        bags = tables.exchange_ids(ids, lengths, sizes, training=True)
         pooled, _, replicated, _ = tables.look_up(bags, replica_bags)
         return tables.merge(tables.exchange_embeddings(pooled), replicated, divisor).tolist()
 

@@ -19,6 +19,9 @@ def audited(case, peers, stages=TRAINING):
     for shard, tensors in trainer.tables.tensors():
         replicated = case.plan.tables[shard.table].sharding == "data_parallel"
         lane.name_state("replicas" if replicated else "shards", tensors.values())
+    for holder in trainer.tables.holders:
+        replicated = case.plan.tables[holder.shards[0].table].sharding == "data_parallel"
+        lane.name_state("replicas" if replicated else "stamps", [holder.stamps.values])
     return trainer
 
 

@@ -1,12 +1,13 @@
 """A cache on the device, in which FBGEMM's kernel trains rows that live in a store."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from trainer.config import Config
+from trainer.data.files import absolute
 from trainer.embeddings.kernel import Bags, Kernel
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.record import Record
@@ -33,7 +34,7 @@ class Cache:
         """`used` has the shard of each lookup. `hold` batches are in flight at a time."""
         optimizer, self._device = config.optimizer.sparse, device
         self._operators, self._replay = operators_for(device), Replay()
-        self._keys = keys = Keys(config, used, device)
+        self.keys = keys = Keys(config, used, device)
         self.record = record = Record(optimizer.name, keys.width)
         self._table = used[0].table
         self.on_disk = plan.storage == "disk"
@@ -43,7 +44,7 @@ class Cache:
         self._parts = self.kernel.parts(0)
         self.store: HostStore | DiskStore
         if self.on_disk:
-            folder = config.storage.dir or config.run.dir
+            folder = config.storage_dir and absolute(config.storage_dir)
             self.store = DiskStore(folder, record, plan.host_rows, device)
         else:
             self.store = HostStore(keys, record, device)
@@ -53,8 +54,10 @@ class Cache:
     def assign(self, bags: Bags, training: bool) -> tuple[Bags, Moves]:
         """Return the bags as slots, and the moves that will bring their rows there."""
         if (needed := self.slots.needed(len(bags.ids))) > self.slots.count:
-            self._grow(min(needed * 5 // 4, self._keys.count))
-        slots, moves = self.slots.assign(self._keys.of(bags), training)
+            self._grow(min(needed * 5 // 4, self.keys.count))
+        if training and isinstance(self.store, HostStore):
+            self.store.stamps.touch(bags, self.keys.first_of_lookup)
+        slots, moves = self.slots.assign(self.keys.of(bags), training)
         return Bags(slots, bags.offsets), moves
 
     def swap(self, moves: Moves, fetched: Fetched | None) -> Tensor:
@@ -77,13 +80,6 @@ class Cache:
             levels.update(stored_rows=self.store.entries.count, file_bytes=self.store.log.bytes)
         return levels
 
-    def rows(self, size: int) -> Iterator[tuple[Shard, Tensor, dict[str, Tensor]]]:
-        """Yield each row ever touched, once, in blocks of at most `size` bytes. Drain first."""
-        for keys, parts in self._blocks(max(size // self.record.bytes, 1)):
-            tensors = self.record.trim(parts)
-            for shard, at, rows in self._keys.by_shard(keys):
-                yield shard, rows, {name: tensor[at] for name, tensor in tensors.items()}
-
     def _swap_with_host(self, slots: Tensor, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
         assert isinstance(self.store, HostStore)
         return [
@@ -95,17 +91,8 @@ class Cache:
     ) -> Tensor:
         parts = list(self._parts.values())
         self._operators.swap(memory.records, parts, slots, sources, targets)
-        self._operators.make_rows(parts, slots, incoming * (sources == 0), self._keys)
+        self._operators.make_rows(parts, slots, incoming * (sources == 0), self.keys)
         return torch.stack([incoming, sources, targets]).count_nonzero(1)
-
-    def _blocks(self, rows: int) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        directory = self.slots.directory
-        for start in range(0, len(directory.keys), rows):
-            block = slice(start, start + rows)
-            yield directory.keys[block], {name: part[block] for name, part in self._parts.items()}
-        for keys, records in self.store.stored(rows):
-            keys = keys.to(self._device)
-            yield keys * (directory.find(keys) == 0), self.record.split(records.to(self._device))
 
     def _grow(self, slots: int) -> None:
         """Batches have more ids than the plan expected. Every lane rests while the rows move."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainer.embeddings.record import Record
+from trainer.embeddings.stamps import BLOCK, Stamp
 from trainer.embeddings.tiers.entries import CPU, Entries
 from trainer.embeddings.tiers.log import Log
 from trainer.embeddings.tiers.memory import HostMemory
@@ -17,6 +18,7 @@ from trainer.embeddings.tiers.slots import Moves
 from trainer.errors import RunError
 
 BLOCK_BYTES = 2**20  # rows are copied this much at a time, which bounds the temporaries
+SCAN_BYTES = 2**24  # of the log's rows are gathered for a save at a time
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -26,6 +28,7 @@ class Found(NamedTuple):
     half: Tensor
     incoming: Tensor
     outgoing: Tensor
+    stamps: Tensor
     entries: Tensor
     positions: Tensor  # of the incoming rows that are in the file
 
@@ -35,6 +38,7 @@ class Fetched(NamedTuple):
     sources: Tensor
     targets: Tensor
     outgoing: Tensor
+    stamps: Tensor
     read: Tensor  # how many rows came from disk, and how many bytes were read ahead
 
 
@@ -63,7 +67,9 @@ class DiskStore:
     def find(self, moves: Moves) -> Found:
         """This is where the host waits to learn a count."""
         count, self._half = int(moves.incoming.count_nonzero()), 1 - self._half
-        incoming, outgoing = (keys[:count].to(CPU, copy=True) for keys in moves[1:3])
+        assert moves.stamps is not None
+        lists = moves.incoming, moves.outgoing, moves.stamps
+        incoming, outgoing, stamps = (values[:count].to(CPU, copy=True) for values in lists)
         if count > self.scratch_pad[self._half].places:
             if self._device.type != "cpu":  # unpinning it would stop the whole device
                 self._outgrown.append(self.scratch_pad[self._half])
@@ -73,7 +79,7 @@ class DiskStore:
         entries = self.entries.find(incoming.numpy())
         where = self.entries.where[entries]
         known = map(torch.from_numpy, (entries, where * self.log.in_file(where)))
-        return Found(torch.tensor(self._half), incoming, outgoing, *known)
+        return Found(torch.tensor(self._half), incoming, outgoing, stamps, *known)
 
     def read_ahead(self, found: Found) -> Tensor:
         entries, positions = found.entries.numpy(), found.positions.numpy()
@@ -88,42 +94,71 @@ class DiskStore:
         pad, entries = self._pad(found), found.entries.numpy().copy()
         entries[entries == 0] = self.entries.find(found.incoming.numpy()[entries == 0])
         where = self.entries.where[entries]
-        for at in self._blocks(where < 0):
-            pad[at] = self._cache[-where[at]]
-        (at,) = np.nonzero((where > 0) & (where != found.positions.numpy()))
-        with self._explained("read"):
-            self.log.read(entries[at], pad, at)
+        self._load(entries * (where != found.positions.numpy()), pad)
 
         places = torch.arange(1, len(entries) + 1)
         sources, targets = places * torch.from_numpy(entries != 0), places * (found.outgoing != 0)
         if self._device.type != "cpu":
             sources, targets = sources.pin_memory(), targets.pin_memory()
         read = torch.tensor([np.count_nonzero(where > 0), int(bytes_read)])
-        return Fetched(found.half, sources, targets, found.outgoing, read)
+        return Fetched(found.half, sources, targets, found.outgoing, found.stamps, read)
 
     def write_back(self, evicted: Fetched) -> None:
         """Store the rows that the device has left in the scratch pad."""
+        self._store(evicted.outgoing.numpy(), self._pad(evicted), evicted.stamps.numpy())
+
+    def get(self, keys: Tensor) -> Tensor:
+        records = torch.zeros(len(keys), self._floats)
+        self._load(self.entries.find(keys.numpy()), records.numpy())
+        return records
+
+    def put(self, keys: Tensor, records: Tensor, stamp: Stamp) -> None:
+        self._store(keys.numpy(), records.numpy(), np.full(len(keys), stamp, np.uint8))
+
+    def stamped(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield the keys from that stamp on, with some records and where in those they are."""
+        stamps = self.entries.stamps.values.numpy()
+        for start in range(0, min(self._admitted + 1, len(self._cached)), BLOCK):
+            places = np.flatnonzero(stamps[self._cached[start : start + BLOCK]] >= since) + start
+            keys = self.entries.keys(self._cached[places])
+            yield keys, torch.from_numpy(self._cache), torch.from_numpy(places)
+
+        gathered: list[tuple[np.ndarray, np.ndarray]] = []
+        with self._explained("read"):
+            for entries, floats in self.log.scan(map(np.asarray, self.entries.stamps.find(since))):
+                if sum(part.nbytes for _, part in gathered) >= SCAN_BYTES:
+                    yield self._joined(gathered)
+                    gathered = []
+                chosen = stamps[entries] >= since
+                gathered.append((entries[chosen], floats[chosen]))
+        if gathered:
+            yield self._joined(gathered)
+
+    def _joined(self, parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[Tensor, Tensor, Tensor]:
+        entries, floats = map(np.concatenate, zip(*parts, strict=True))
+        return self.entries.keys(entries), torch.from_numpy(floats), torch.arange(len(entries))
+
+    def _load(self, entries: np.ndarray, out: np.ndarray) -> None:
+        """Put the record of each entry but 0 at its own index in `out`."""
+        where = self.entries.where[entries]
+        for at in self._blocks(where < 0):
+            out[at] = self._cache[-where[at]]
+        (at,) = np.nonzero(where > 0)
+        with self._explained("read"):
+            self.log.read(entries[at], out, at)
+
+    def _store(self, keys: np.ndarray, records: np.ndarray, stamps: np.ndarray) -> None:
+        """Keep the record and the stamp of each key but 0."""
         self.log.recycle()
-        pad, keys = self._pad(evicted), evicted.outgoing.numpy()
         stored = np.zeros_like(keys)
         stored[keys != 0] = self.entries.add(keys[keys != 0])
         for at in self._blocks(keys != 0):
             entries = stored[at]
+            self.entries.stamps.values.numpy()[entries] = stamps[at]
             cached = self.entries.where[entries] < 0
-            self._cache[-self.entries.where[entries[cached]]] = pad[at[cached]]
+            self._cache[-self.entries.where[entries[cached]]] = records[at[cached]]
             with self._explained("write"):
-                self._admit(entries[~cached], pad[at[~cached]])
-
-    def stored(self, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield all keys and their records, at most `rows` at a time."""
-        end = min(self._admitted + 1, len(self._cache))
-        for start in range(1, end, rows):
-            block = slice(start, min(start + rows, end))
-            yield self.entries.keys(self._cached[block]), torch.from_numpy(self._cache[block])
-        with self._explained("read"):
-            for entries, floats in self.log.scan():
-                parts = self.entries.keys(entries).split(rows), torch.from_numpy(floats).split(rows)
-                yield from zip(*parts, strict=True)
+                self._admit(entries[~cached], records[at[~cached]])
 
     def _admit(self, entries: np.ndarray, floats: np.ndarray) -> None:
         """Rows that the host cache could not hold even if it were empty go straight to disk."""

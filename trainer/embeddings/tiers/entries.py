@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.embeddings.stamps import Stamps
 from trainer.embeddings.tiers.directory import Directory, extended
 
 CPU = torch.device("cpu")
@@ -12,13 +13,14 @@ BUCKETS_PER_ENTRY = 3
 
 
 class Entries:
-    """It takes 16 bytes for each entry, and 12 to 18 in buckets."""
+    """It takes 17 bytes for each entry, and 12 to 18 in buckets."""
 
     def __init__(self) -> None:
         self.count = 0
         self._directory = Directory(FIRST_SIZE, BUCKETS_PER_ENTRY, CPU)
         # An entry's position in the log or, negated, its place in the host cache.
         self.where = np.zeros(FIRST_SIZE + 1, np.int64)
+        self.stamps = Stamps(FIRST_SIZE + 1, CPU)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         return self._directory.find(torch.from_numpy(keys)).numpy()
@@ -33,6 +35,7 @@ class Entries:
             size = self.count * 3 // 2
             self._directory.grow(size)
             self.where = extended(torch.from_numpy(self.where), size + 1).numpy()
+            self.stamps.grow(size + 1)
         self._directory.put(torch.from_numpy(entries[new]), torch.from_numpy(keys[new]))
         return entries
 

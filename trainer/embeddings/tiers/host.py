@@ -1,12 +1,11 @@
 """The rows of host tables that are not in their cache."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from trainer.embeddings.initial import row_blocks
 from trainer.embeddings.record import Record
+from trainer.embeddings.stamps import Stamp, Stamps
 from trainer.embeddings.tiers.directory import zeros
 from trainer.embeddings.tiers.keys import Keys, index_type
 from trainer.embeddings.tiers.memory import HostMemory
@@ -23,6 +22,7 @@ class HostStore:
         self._keys, self._record = keys, record
         self.memory = HostMemory(keys.count, record.floats, device)
         self._places = zeros(keys.count + 1, index_type(keys.count), device)  # of each key
+        self.stamps = Stamps(keys.count + 1, device)  # of each key too, be it cached or not
         self._used = torch.zeros((), dtype=torch.int64, device=device)
         # To pin ahead of `_used`, the host counts as if every move added a place. The device
         # tells it by how much that is too high; however old that news, the bound holds.
@@ -58,9 +58,21 @@ class HostStore:
         self._places.index_copy_(0, outgoing, targets.to(self._places.dtype))
         return sources, targets
 
-    def stored(self, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield all keys and their records, at most `rows` at a time."""
-        for block in row_blocks(len(self._places), 1, self._places.device):
-            keys = self._places[block].nonzero().flatten() + block.start
-            for part in keys.split(rows):
-                yield part, self.memory.records.index_select(0, self._places[part].cpu())
+    def places_of(self, keys: Tensor) -> Tensor:
+        """Return them on the host."""
+        return self._places[keys.to(self._places.device)].long().cpu()
+
+    def get(self, keys: Tensor) -> Tensor:
+        return self.memory.records[self.places_of(keys)]
+
+    def put(self, keys: Tensor, records: Tensor, stamp: Stamp) -> None:
+        """Store distinct rows that are not in the cache."""
+        places = self.places_of(keys)
+        added = int((new := places == 0).count_nonzero())
+        places[new] = torch.arange(1, added + 1) + int(self._used)
+        self.make_room(added)
+        self._used += added
+        self.memory.records.index_copy_(0, places, records)
+        keys = keys.to(self._places.device)
+        self._places[keys] = places.to(self._places)
+        self.stamps.set(keys, stamp)

@@ -10,7 +10,7 @@ import fcntl
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -101,10 +101,13 @@ class Log:
             self._live[self._open] += count
             entries, floats = entries[count:], floats[count:]
 
-    def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield every entry and its floats, a segment at a time."""
-        buffer = aligned_zeros(self._size, PAGE)
-        for segment in map(int, np.flatnonzero(self._live)):
+    def scan(self, wanted: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the entries and floats of each segment that has any of the wanted entries."""
+        buffer, chosen = aligned_zeros(self._size, PAGE), np.zeros(len(self._live), bool)
+        for entries in wanted:
+            positions = self._entries.where[entries]
+            chosen[(positions[positions > 0] - 1) // self._per_segment] = True
+        for segment in map(int, np.flatnonzero(chosen)):
             if segment == self._open:
                 records = self._living(segment, self._records(self._buffer)[: self._filled])
             else:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.embeddings.stamps import Stamp, Stamps
 from trainer.embeddings.tiers.directory import Directory, extended, zeros
 from trainer.embeddings.tiers.keys import index_type
 from trainer.embeddings.tiers.operators import operators_for
@@ -23,6 +24,7 @@ class Moves(NamedTuple):
     incoming: Tensor
     outgoing: Tensor  # 0 if the slot is empty, or its row may be dropped
     distinct: Tensor  # how many rows the batch has, hits included
+    stamps: Tensor | None = None  # of the outgoing rows, where slots have stamps
 
 
 class Slots:
@@ -31,14 +33,15 @@ class Slots:
     ) -> None:
         """A batch's slots are safe from the next `hold - 1` batches.
 
-        With `drops_clean`, a row that was not trained in the cache leaves without being stored.
+        With `drops_clean`, a slot gets a stamp when it is trained. A row whose slot has none
+        leaves without being stored.
         """
         self.count, self._keys, self._hold = count, keys, hold
         self._operators, self._replay = operators_for(device), Replay()
         self.directory = Directory(count, BUCKETS_PER_SLOT, device)
         self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
         self._last_use = zeros(count + 1, torch.int32, device)
-        self._trained = zeros(count + 1, torch.bool, device) if drops_clean else None
+        self.stamps = Stamps(count + 1, device) if drops_clean else None
         self._ids_held = deque[int](maxlen=hold - 1)
         self._most_ids = 1
 
@@ -50,8 +53,8 @@ class Slots:
         self.count, self._replay = count, Replay()
         self.directory.grow(count)
         self._last_use = extended(self._last_use, count + 1)
-        if self._trained is not None:
-            self._trained = extended(self._trained, count + 1)
+        if self.stamps:
+            self.stamps.grow(count + 1)
 
     def assign(self, keys: Tensor, training: bool) -> tuple[Tensor, Moves]:
         """Return the slot of each key, and the moves that must be made before they are used."""
@@ -60,9 +63,10 @@ class Slots:
         slots, *lists = self._replay(self._assign, keys)
         slots, moves = slots[: len(keys)], Moves(*lists)
         self.directory.tidy(len(moves.slots))
-        if self._trained is not None:
-            moves.outgoing.mul_(self._trained[moves.slots])
-            self._trained.index_fill_(0, slots if training else moves.slots, training)
+        if self.stamps:
+            moves = moves._replace(stamps=(leaving := self.stamps.values[moves.slots]))
+            moves.outgoing.mul_(leaving != 0)
+            self.stamps.set(*((slots, Stamp.UNSAVED) if training else (moves.slots, 0)))
         return slots, moves
 
     def _assign(self, keys: Tensor) -> tuple[Tensor, ...]:

@@ -9,13 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.ranks import Ranks
-from tests.support.runs import small_segments
+from tests.support.runs import small_segments, trained_rows
 from trainer.config import Config
 from trainer.embeddings.initial import initial_rows
 from trainer.embeddings.kernel import Bags
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.tiers import operators
 from trainer.embeddings.tiers.cache import Cache
+from trainer.embeddings.tiers.holders import holder_of
 from trainer.errors import RunError
 
 ROWS, SEED, SCALE = 40, 3, 0.3
@@ -120,12 +121,12 @@ def check_against_a_dictionary(device, examples, optimizers):
 
         write_back(cache)
         listed = []
-        for shard, rows, tensors in cache.rows(7 * cache.record.bytes):
+        for shard, rows, tensors in trained_rows(holder_of(cache)):
             for at, row in enumerate(rows.tolist()):
                 assert_holds(tensors, at, (shard, row))
                 listed.append((shard, row))
         assert len(set(listed)) == len(listed)
-        assert trained <= set(listed)
+        assert trained == set(listed)
 
     check()
 
@@ -192,8 +193,8 @@ def test_rows_survive_the_pinning_of_more_memory_and_many_keys_at_once():
         cache.kernel.tensors(0)["sum"][bags.ids] += 1
         touches[torch.cat([ids[:20_000], ids[20_000:] + rows])] += 1
     listed = 0
-    for shard, ids, tensors in cache.rows(2**24):
-        assert torch.equal(tensors["sum"], touches[ids])
+    for shard, ids, tensors in trained_rows(holder_of(cache)):
+        assert torch.equal(tensors["sum"], touches.cpu()[ids])
         initial = initial_rows(SEED, shard.table, SCALE, ids, shard.columns)
         assert torch.equal(tensors["weights"], initial)
         listed += len(ids)

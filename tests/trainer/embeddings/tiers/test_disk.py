@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.runs import ALONE, plan_for, small_segments
+from tests.support.runs import ALONE, committed, save, saves_in, plan_for, small_segments
 from tests.support.samples import click_config, load_splits, tiered
-from trainer.checkpoint.commit import committed, save_checkpoint
 from trainer.checkpoint.read import read_table
 from trainer.embeddings.tiers.entries import Entries
 from trainer.embeddings.tiers.log import SPARE_SEGMENTS, Log
@@ -45,7 +44,7 @@ def test_a_log_returns_the_latest_of_each_row_and_stays_near_twice_their_size(
 ):
     log, entries, values = rewritten_log(tmp_path, floats, rows, rounds=12)
     assert np.array_equal(read(log, entries, floats), values)
-    scanned, found = map(np.concatenate, zip(*log.scan(), strict=True))
+    scanned, found = map(np.concatenate, zip(*log.scan([entries]), strict=True))
     assert np.array_equal(found[scanned.argsort()], values)
 
     segment = -(-(4 * floats + 8) // 4096) * 4096
@@ -84,7 +83,7 @@ def test_a_disk_that_loses_rows_is_caught(tmp_path, size):
     with pytest.raises(OSError, match=r"Errno 5"):
         read(log, entries, 132)
     with pytest.raises(OSError, match="other rows than were written"):
-        list(log.scan())
+        list(log.scan([entries]))
 
 
 def test_a_folder_that_cannot_hold_rows_is_refused_before_training(tmp_path, spread_file):
@@ -110,14 +109,14 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(tmp_path
         trainer = Trainer(config, plan_for(config, 1), load_splits(config), ALONE)
     root = tmp_path / "checkpoints"
     list(trainer.train(3))
-    last = save_checkpoint(root, config, None, 3, 0, trainer.save)
+    last = save(trainer, saves := saves_in(root, config))
     saved = read_table(last, "item")
 
     list(trainer.train(4))
     with files_limited_to(1000), pytest.raises(RunError, match="cannot write the checkpoint"):
-        save_checkpoint(root, config, None, 4, 0, trainer.save)
+        save(trainer, saves)
     message = r"storage\.dir: cannot write rows in .*rows.*File too large"
     with files_limited_to(8192), pytest.raises(RunError, match=message):
         list(trainer.train(60))
-    assert list(root.iterdir()) == committed(root) == [last]
+    assert committed(root) == [last]
     torch.testing.assert_close(read_table(last, "item"), saved, atol=0, rtol=0)

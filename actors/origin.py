@@ -1,0 +1,84 @@
+"""What a run starts from: its newest whole checkpoint, or else `run.init_from`, or else nothing."""
+
+from actors.pauses import total_steps
+from actors.run_folder import CHECKPOINTS, RunFolder
+from actors.terminal import Terminal
+from trainer.checkpoint import fit
+from trainer.checkpoint.catalog import Catalog
+from trainer.checkpoint.manifest import MANIFEST, Damaged, folder_name
+from trainer.checkpoint.start import Start
+from trainer.config import Config
+from trainer.data.fingerprint import Fingerprints
+from trainer.errors import RunError, UserError
+from trainer.folder import Folder, reason
+
+
+class Origin:
+    def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
+        self._config, self._folder, self._terminal = config, folder, terminal
+        self._other: Catalog | None = None
+        try:
+            self.catalog = Catalog(folder.checkpoints, terminal.warn)
+            if config.run.init_from and not (self.catalog.whole or self.catalog.damage):
+                self._other = self._open(Folder(config.run.init_from))
+        except OSError as error:
+            raise RunError(f"Cannot read the checkpoints: {reason(error)}.") from None
+
+    def start(self, data: Fingerprints | None = None) -> Start | None:
+        """Return it, having checked that the config fits, and the data if it is given."""
+        catalog = self._source()
+        if not catalog.whole:
+            if catalog.damage:
+                raise UserError(
+                    f"{'run.dir' if catalog is self.catalog else 'run.init_from'}: no checkpoint "
+                    f"is whole, as {catalog.damage[-1]}. Put that file back, or choose another "
+                    "folder. Nothing was overwritten."
+                )
+            return None
+        newest = catalog.whole[-1]
+        if data and data.get("valid") != newest.data.get("valid"):
+            newest = newest.model_copy(update={"valid": None})
+        start = Start(catalog.folder, newest, resumes=catalog is self.catalog)
+        fit.check_config(self._config, start)
+        if data and start.resumes:
+            fit.check_data(data["train"], start)
+        return start
+
+    def discard(self, damaged: Damaged) -> None:
+        self._source().discard(damaged)
+
+    def finished_at(self, data: Fingerprints) -> int | None:
+        """Return the run's last step, if nothing is left to train or to evaluate."""
+        start, summary = self.start(data), self._folder.summary()
+        if not (start and start.resumes and summary and start.manifest.data == data):
+            return None
+        last = total_steps(self._config, start.manifest.epoch_steps)
+        return start.step if last <= start.step == summary["steps"] else None
+
+    def announce(self, start: Start | None) -> None:
+        if not start:
+            return
+        name = start.folder.path(folder_name(start.manifest.step))
+        self._terminal.say(
+            f"Resumed from step {start.step}." if start.resumes else f"Warm start from {name}."
+        )
+        for note in fit.notes(self._config, start):
+            self._terminal.say(f"Note: {note}.")
+
+    def _source(self) -> Catalog:
+        return self._other if self._other and not self.catalog.whole else self.catalog
+
+    def _open(self, named: Folder) -> Catalog:
+        """The folder is a run's, that of its checkpoints, or one checkpoint's."""
+        if named.has(MANIFEST):
+            only = str(named).rpartition("/")[2]
+            catalogs = [Catalog(named.parent, self._terminal.warn, only)]
+        else:
+            catalogs = [Catalog(f, self._terminal.warn) for f in (named / CHECKPOINTS, named)]
+        for catalog in catalogs:
+            if catalog.whole or catalog.damage:
+                return catalog
+        raise UserError(
+            f"run.init_from: there is no checkpoint in {named}. Name a run's folder, or one of "
+            "its checkpoints."
+        )

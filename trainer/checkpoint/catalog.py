@@ -1,0 +1,85 @@
+"""The checkpoints in a folder: which are whole, which to keep, and which files those need."""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from trainer.checkpoint.manifest import MANIFEST, Damaged, Manifest, folder_name
+from trainer.config import CheckpointConfig
+from trainer.data.fingerprint import Fingerprints
+from trainer.folder import PARTIAL, Folder, reason
+
+_OURS = re.compile(rf"step-\d+/({MANIFEST}|[^/]+\.safetensors|[^/]+{PARTIAL})")
+
+
+class Catalog:
+    def __init__(self, folder: Folder, warn: Callable[[str], None], only: str = "") -> None:
+        """Files are checked for their size here, and for their checksum as they are restored."""
+        self.folder, self._warn = folder, warn
+        self.whole: list[Manifest] = []  # oldest first
+        self.damage: list[str] = []
+        sizes = folder.sizes()
+        for name in sorted(sizes):
+            if _OURS.fullmatch(name) and name.endswith(MANIFEST) and name.startswith(only):
+                try:
+                    self.whole.append(Manifest.decode(folder.read(name), name))
+                except Damaged as damaged:
+                    self._report(damaged, name.partition("/")[0])
+        for file in (file for manifest in list(self.whole) for file in manifest.files):
+            if (size := sizes.get(file.file)) != file.bytes:
+                fault = "is missing" if size is None else f"has {size:,} of {file.bytes:,} bytes"
+                self.discard(Damaged(file.file, fault))
+
+    def discard(self, damaged: Damaged) -> None:
+        """Pass over every checkpoint that needs a file. The next `prune` removes them."""
+        lost = [m for m in self.whole if any(file.file == damaged.args[0] for file in m.files)]
+        self.whole = [manifest for manifest in self.whole if manifest not in lost]
+        if lost:
+            self._report(damaged, ", ".join(folder_name(manifest.step) for manifest in lost))
+
+    def commit(self, manifest: Manifest) -> None:
+        """Add the newest checkpoint, or replace its manifest."""
+        self.folder.write(manifest.name, manifest.encode())
+        self.whole = [*(other for other in self.whole if other.step < manifest.step), manifest]
+
+    def best(self, metric: str, data: Fingerprints) -> Manifest | None:
+        """Of those validated on the same files, return the best, and the earliest of equals."""
+        rivals = [m for m in self.whole if m.data.get("valid") == data.get("valid")]
+        best = max(rivals, key=lambda manifest: score(manifest.valid, metric), default=None)
+        return best if best and score(best.valid, metric) > -math.inf else None
+
+    def prune(self, config: CheckpointConfig, being_written: Collection[int] = ()) -> None:
+        """Remove all that no kept checkpoint needs, also what is left of unfinished saves."""
+        best = self.best(config.best, self.whole[-1].data) if self.whole else None
+        self.whole = [m for m in self.whole if m is best or m in self.whole[-config.keep :]]
+        needed = {m.name for m in self.whole} | {f.file for m in self.whole for f in m.files}
+        try:
+            self._remove_all_but(needed, tuple(map(folder_name, being_written)))
+        except OSError as error:
+            self._warn(f"Old checkpoints stay in {self.folder} for now: {reason(error)}.")
+
+    def _remove_all_but(self, needed: set[str], spared: tuple[str, ...]) -> None:
+        names = set(self.folder.sizes())
+        unneeded = {n for n in names - needed if _OURS.fullmatch(n) and not n.startswith(spared)}
+        # Manifests go first, so that a kill in between leaves none that lacks its files.
+        for name in sorted(unneeded, key=lambda name: not name.endswith(MANIFEST)):
+            self.folder.remove(name)
+        for emptied in _folders(unneeded) - _folders(names - unneeded):
+            (self.folder / emptied).remove_all()
+
+    def _report(self, damaged: Damaged, lost: str) -> None:
+        name, fault = damaged.args
+        self.damage.append(f"{self.folder.path(name)} {fault}")
+        self._warn(f"{self.damage[-1]}, so {lost} cannot be used.")
+
+
+def score(metrics: dict[str, Any] | None, metric: str) -> float:
+    """Higher is better, and lowest of all is none."""
+    if (value := (metrics or {}).get(metric)) is None:
+        return -math.inf
+    return -value if metric == "logloss" else value
+
+
+def _folders(names: set[str]) -> set[str]:
+    return {name.partition("/")[0] for name in names}

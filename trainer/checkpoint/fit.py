@@ -1,0 +1,106 @@
+"""Whether a config, and its data, fit the checkpoint that it would start from."""
+
+import json
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from itertools import zip_longest
+from typing import Any
+
+from trainer.checkpoint.start import Start
+from trainer.config import Config
+from trainer.data.fingerprint import Fingerprint
+from trainer.errors import UserError
+
+MAX_SHOWN = 10
+
+# What the saved numbers mean. `*` is any name.
+MODEL_KEYS = (
+    "tables.*.rows",
+    "tables.*.dim",
+    "tables.*.ids",
+    "tables.*.init_scale",
+    "features.*.table",
+    "features.*.pooling",
+    "model.*",
+    "data.dense",
+    "data.dense_transform",
+)
+# What makes the next step the one that would have come anyway.
+RUN_KEYS = (
+    "run.seed",
+    "features.*.*",
+    "data.label",
+    "data.generate.*",
+    "data.shuffle",
+    "data.shuffle_window",
+    "data.streams",
+    "data.in_memory",
+    "train.batch_size",
+    "optimizer.*.name",
+)
+# These change what is learnt from here on, which is often the point.
+NOTED_KEYS = ("optimizer.*.*", "train.pipeline", "train.semi_sync.*", "train.precision")
+
+
+def check_config(config: Config, start: Start) -> None:
+    saved = Config.model_validate(start.manifest.config)
+    found = [
+        f"{section}: the checkpoint has {', '.join(old)}; the config has {', '.join(new)}"
+        for section, arranged in (("tables", sorted), ("features", list))
+        if (old := arranged(getattr(saved, section))) != (new := arranged(getattr(config, section)))
+    ]
+    _refuse(start, found + _differences(saved, config, MODEL_KEYS + RUN_KEYS * start.resumes))
+
+
+def check_data(train: list[Fingerprint], start: Start) -> None:
+    """The position in the data is a count of rows, which means nothing in other files."""
+    for old, new in zip_longest(start.manifest.data["train"], train):
+        if old != new:
+            was, now = (f"{f.path} ({f.bytes:,} bytes)" if f else "no file" for f in (old, new))
+            change = f"{was} has changed" if was == now else f"it has {now} in place of {was}"
+            _refuse(start, [f"data.train: {change}"])
+
+
+def notes(config: Config, start: Start) -> list[str]:
+    if start.resumes:
+        return _differences(Config.model_validate(start.manifest.config), config, NOTED_KEYS)
+    return [
+        f"optimizer.{part} is not the checkpoint's, so its state starts afresh"
+        for part in ("sparse", "dense")
+        if not start.keeps_state(config, part)
+    ]
+
+
+def _differences(saved: Config, config: Config, patterns: tuple[str, ...]) -> list[str]:
+    old, new = (dict(_leaves(c.model_dump(mode="json"), ())) for c in (saved, config))
+    return [
+        f"{'.'.join(key)}: the checkpoint has {json.dumps(old[key])}; "
+        f"the config has {json.dumps(value)}"
+        for key, value in new.items()
+        if old.get(key, value) != value and any(fnmatchcase(".".join(key), p) for p in patterns)
+    ]
+
+
+def _leaves(tree: Any, key: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(tree, dict):
+        for name, branch in tree.items():
+            yield from _leaves(branch, (*key, name))
+    else:
+        yield key, tree
+
+
+def _refuse(start: Start, differences: list[str]) -> None:
+    if not differences:
+        return
+    key, remedy = "run.init_from", "Undo that, or remove run.init_from."
+    if start.resumes:
+        key = "run.dir"
+        remedy = (
+            "Undo that to resume, or choose another run.dir. With run.init_from set to this one, a "
+            "new run takes the trained model to other data or settings."
+        )
+    listed = "".join(f"  {line}\n" for line in differences[:MAX_SHOWN])
+    raise UserError(
+        f"{key}: this run does not fit the checkpoint of step {start.manifest.step} in "
+        f"{start.folder}.\n{listed}{remedy}"
+    )

@@ -1,0 +1,98 @@
+"""The driver's part of saving: it orders each snapshot, and commits it once all is written."""
+
+import uuid
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.checkpoint.catalog import Catalog, score
+from trainer.checkpoint.chain import choose, kept_layers
+from trainer.checkpoint.manifest import Manifest, Progress, Table, folder_name
+from trainer.checkpoint.snapshot import Written, cannot_save
+from trainer.checkpoint.start import Start
+from trainer.config import Config
+from trainer.data.fingerprint import Fingerprints
+from trainer.data.splits import Splits
+from trainer.embeddings.stamps import Stamp
+from trainer.folder import Folder
+
+
+@dataclass(frozen=True)
+class Save:
+    folder: Folder
+    prefix: str  # is new each time, as a worker that was given up for lost may still be writing
+    since: Stamp
+
+
+class Saves:
+    """Those of one group of workers, from its start on."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        config: Config,
+        splits: Splits,
+        data: Fingerprints,
+        start: Start | None,
+    ) -> None:
+        self._catalog, self._config, self._data = catalog, config.checkpoint, data
+        self._layers = start.manifest.layers if start and start.resumes else []
+        self._sizes = [sum(chunk.bytes for chunk in layer) for layer in self._layers]
+        self._earlier_updates = start.updates(config) - start.step if start else 0
+        self.pending: deque[tuple[Progress, Stamp]] = deque()
+        self._constant = {
+            "epoch_steps": splits.epoch_steps(config),
+            "seed": start.manifest.seed if start else config.run.seed,
+            "tables": {name: Table(**dict(table)) for name, table in config.tables.items()},
+            "scaling": splits.scaling,
+            "data": data,
+            "config": config.model_dump(mode="json"),
+        }
+
+    def begin(self, progress: Progress, sizes: Sequence[Mapping[Stamp, int]]) -> Save:
+        """`sizes` has each worker's bytes for each kind of save."""
+        total = {stamp: sum(size[stamp] for size in sizes) for stamp in Stamp}
+        since = choose(self._sizes, total, self._config.max_deltas)
+        self._sizes = [*self._sizes[kept_layers(since)], total[since]]
+        self.pending.append((progress.model_copy(), since))
+        prefix = f"{folder_name(progress.step)}/{uuid.uuid4().hex[:8]}"
+        return Save(self._catalog.folder, prefix, since)
+
+    def commit(self, parts: Sequence[Written]) -> Manifest:
+        """Commit the oldest pending save, given each worker's part."""
+        progress, since = self.pending.popleft()
+        layer = [chunk for part in parts for chunk in part.chunks]
+        self._layers = [*self._layers[kept_layers(since)], layer]
+        manifest = Manifest.model_validate(
+            dict(progress)
+            | self._constant
+            | {
+                "updates": self._earlier_updates + progress.step,
+                "layers": self._layers,
+                "dense": parts[0].others["dense"],
+                "random": [part.others["random"] for part in parts],
+            }
+        )
+        self._commit(manifest)
+        return manifest
+
+    def would_be_best(self, metrics: dict[str, Any]) -> bool:
+        metric = self._config.best
+        rivals = [self._catalog.best(metric, self._data), *(p for p, _ in self.pending)]
+        return score(metrics, metric) > max(score(r.valid if r else None, metric) for r in rivals)
+
+    def validated(self, metrics: dict[str, Any]) -> None:
+        """Give the newest save the metrics of its own step."""
+        if self.pending:
+            self.pending[-1][0].valid = metrics
+            return
+        changes = {"valid": metrics, "data": self._data}
+        self._commit(self._catalog.whole[-1].model_copy(update=changes))
+
+    def _commit(self, manifest: Manifest) -> None:
+        try:
+            self._catalog.commit(manifest)
+        except OSError as error:
+            raise cannot_save(self._catalog.folder.path(manifest.name), error) from None
+        self._catalog.prune(self._config, [progress.step for progress, _ in self.pending])

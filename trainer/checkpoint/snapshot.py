@@ -1,0 +1,95 @@
+"""A worker's part of a checkpoint: copied out at once, and written while training goes on."""
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.buffer import Buffer
+from trainer.checkpoint.manifest import Chunk, File, checksum
+from trainer.checkpoint.tensor_file import Layout
+from trainer.embeddings.holder import Rows, row_bytes
+from trainer.errors import RunError
+from trainer.folder import Folder, reason
+
+HEADER_BYTES = 1024  # of a chunk, at most
+
+
+@dataclass(frozen=True)
+class Written:
+    chunks: list[Chunk]
+    others: dict[str, File]
+    seconds: float
+
+
+class Snapshot:
+    def __init__(self, buffer: Buffer, folder: Folder, prefix: str) -> None:
+        self._buffer, self._folder, self._prefix = buffer, folder, prefix
+        self._began = time.monotonic()
+        self._chunks: list[tuple[Future[File], dict[str, object]]] = []
+        self._others: dict[str, Future[File]] = {}
+        self._failure: RunError | None = None
+
+    def add_tensors(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        def copy(views: dict[str, Tensor]) -> None:
+            for key, view in views.items():
+                view.copy_(tensors[key])
+
+        self._others[name] = self._add(name, tensors, copy)
+
+    def add_rows(self, rows: Rows) -> None:
+        """Cut them into chunks that fill the buffer's blocks."""
+        size, start = row_bytes(rows.tensors), 0
+        while start < len(rows.ids):
+            end = start + (self._buffer.room(HEADER_BYTES + size) - HEADER_BYTES) // size
+            self._add_chunk(rows._replace(ids=rows.ids[start:end], at=rows.at[start:end]))
+            start = end
+
+    def written(self) -> Written:
+        """Wait for the files. Any thread may call this."""
+        chunks = [Chunk.model_validate(dict(file.result()) | rest) for file, rest in self._chunks]
+        others = {name: file.result() for name, file in self._others.items()}
+        return Written(chunks, others, time.monotonic() - self._began)
+
+    def _add_chunk(self, rows: Rows) -> None:
+        def gather(views: dict[str, Tensor]) -> None:
+            views["ids"].copy_(rows.ids)
+            for name, tensor in rows.tensors.items():
+                if tensor.is_cpu:
+                    torch.index_select(tensor, 0, rows.at, out=views[name])
+                else:
+                    views[name].copy_(tensor.index_select(0, rows.at))
+
+        shard, count = rows.shard, len(rows.ids)
+        like = {name: t[0].expand(count, *t.shape[1:]) for name, t in rows.tensors.items()}
+        file = self._add(f"rows{len(self._chunks)}", {"ids": rows.ids} | like, gather)
+        first, last = map(int, rows.ids.aminmax())
+        ranges = {"ids": (first, last + 1), "columns": (shard.columns.start, shard.columns.stop)}
+        self._chunks.append((file, {"table": shard.table, "rows": count, **ranges}))
+
+    def _add(
+        self, name: str, like: Mapping[str, Tensor], fill: Callable[[dict[str, Tensor]], None]
+    ) -> Future[File]:
+        if self._failure:
+            raise self._failure
+        layout, file = Layout(like), f"{self._prefix}-{name}.safetensors"
+
+        def write(data: memoryview) -> File:
+            try:
+                self._folder.write(file, data)
+            except OSError as error:
+                self._failure = cannot_save(self._folder.path(file), error)
+                raise self._failure from None
+            return File(file=file, bytes=len(data), checksum=checksum(data))
+
+        return self._buffer.add(layout.bytes, lambda memory: fill(layout.place(memory)), write)
+
+
+def cannot_save(path: str, error: OSError) -> RunError:
+    return RunError(
+        f"run.dir: cannot write the checkpoint file {path}: {reason(error)}. Earlier checkpoints "
+        "are unharmed: mend that, and run the same command to resume."
+    )

@@ -1,0 +1,70 @@
+"""Safetensors files whose tensors are views of the file's own bytes.
+
+The library would copy them on the way in and out, and hold up the training thread meanwhile.
+"""
+
+import json
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.manifest import Damaged, File, checksum
+from trainer.errors import RunError
+from trainer.folder import Folder, reason
+
+ALIGNMENT = 64
+
+_DTYPES = {
+    "I64": torch.int64,
+    "F64": torch.float64,
+    "I32": torch.int32,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class Layout:
+    def __init__(self, like: Mapping[str, Tensor]) -> None:
+        """Only the tensors' shapes and types matter. The widest come first, so all are aligned."""
+        entries, end = {}, 0
+        for name, tensor in sorted(like.items(), key=lambda item: -item[1].element_size()):
+            span = [end, end := end + tensor.nbytes]
+            shape = list(tensor.shape)
+            entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": shape, "data_offsets": span}
+        text = json.dumps(entries).encode()
+        text += b" " * (-(8 + len(text)) % ALIGNMENT)
+        self._header = len(text).to_bytes(8, "little") + text
+        self.bytes = len(self._header) + end
+
+    def place(self, memory: Tensor) -> dict[str, Tensor]:
+        """Begin the file in `memory`, and return the views that remain to be filled."""
+        memory.numpy().data[: len(self._header)] = self._header
+        return _views(memory)
+
+
+def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
+    try:
+        data = folder.read(file.file)
+    except FileNotFoundError:
+        raise Damaged(file.file, "is missing") from None
+    except OSError as error:  # it may well be whole, so this is no reason to fall back
+        raise RunError(f"Cannot read {folder.path(file.file)}: {reason(error)}.") from None
+    if checksum(data) != file.checksum:
+        raise Damaged(file.file, "does not match its checksum")
+    return _views(torch.frombuffer(data, dtype=torch.uint8))
+
+
+def _views(memory: Tensor) -> dict[str, Tensor]:
+    data = memory.numpy().data
+    start = 8 + int.from_bytes(data[:8], "little")
+    return {
+        name: memory[start:][slice(*entry["data_offsets"])]
+        .view(_DTYPES[entry["dtype"]])
+        .view(entry["shape"])
+        for name, entry in json.loads(bytes(data[8:start])).items()
+    }

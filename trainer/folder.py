@@ -1,0 +1,138 @@
+"""A folder on a disk or in an object store, in which a file appears whole or not at all."""
+
+import os
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from pyarrow import fs
+
+from trainer.data.files import locate
+
+PARTIAL = ".partial"
+OUTAGE_SECONDS = 120
+
+_OUTAGE = re.compile(
+    r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|SLOW_DOWN|INTERNAL_FAILURE|REQUEST_TIMEOUT"
+    r"|UNKNOWN \(HTTP status 5)"
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Names may have slashes. Whatever fails raises an OSError."""
+
+    location: str | Path
+    patience: float = OUTAGE_SECONDS  # with an object store that does not answer
+
+    def __str__(self) -> str:
+        return str(self.location).rstrip("/")
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.path(name))
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in str(self)
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(str(self).rpartition("/")[0])
+
+    def path(self, name: str) -> str:
+        return f"{self}/{name}"
+
+    def has(self, name: str) -> bool:
+        return self._on(self.path(name), lambda system, path: system.get_file_info(path).is_file)
+
+    def sizes(self) -> dict[str, int]:
+        """Return the bytes of every file, at any depth."""
+
+        def listed(system: fs.FileSystem, path: str) -> dict[str, int]:
+            found = system.get_file_info(fs.FileSelector(path, True, recursive=True))
+            return {x.path.removeprefix(f"{path}/"): x.size for x in found if x.is_file}
+
+        return self._on(str(self), listed)
+
+    def read(self, name: str) -> memoryview:
+        def download(system: fs.FileSystem, path: str) -> memoryview:
+            with system.open_input_file(path) as file:
+                data = np.empty(file.size(), np.uint8).data
+                return data[: file.readinto(data)]
+
+        return self._on(self.path(name), download)
+
+    def write(self, name: str, data: bytes | memoryview) -> None:
+        def upload(system: fs.FileSystem, path: str) -> None:
+            with system.open_output_stream(path, compression=None) as file:
+                file.write(data)
+
+        if self.is_remote:
+            return self._on(self.path(name), upload)
+        with self.making(name) as partial:
+            partial.write_bytes(data)
+
+    @contextmanager
+    def making(self, name: str) -> Iterator[Path]:
+        """Yield a local path to write to. Then the file gets its name, and outlasts a power cut."""
+        if self.is_remote:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield (partial := Path(scratch, "file"))
+                self._on(self.path(name), lambda to, at: fs.copy_files(str(partial), at, None, to))
+            return
+        target = Path(self.path(name))
+        _make_folder(target.parent)
+        partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+        try:
+            yield partial
+            _sync(partial)
+            partial.replace(target)
+            _sync(target.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._on(self.path(name), lambda system, path: system.delete_file(path))
+
+    def remove_all(self) -> None:
+        with suppress(FileNotFoundError):
+            self._on(str(self), lambda system, path: system.delete_dir(path))
+
+    def _on(self, location: str, operation: Callable[[fs.FileSystem, str], T]) -> T:
+        """pyarrow's own retries give up within seconds, which would cost a run its progress."""
+        deadline = time.monotonic() + self.patience
+        while True:
+            try:
+                return operation(*locate(location))
+            except OSError as error:
+                if not _OUTAGE.search(str(error)) or time.monotonic() >= deadline:
+                    raise
+            time.sleep(1)
+
+
+def reason(error: OSError) -> str:
+    return (error.strerror or str(error)).rstrip(".")
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
