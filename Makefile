@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test lint lock
+.PHONY: install quickstart tools test lint lock
 
 install: $(INSTALLED)
 
@@ -20,6 +20,12 @@ $(INSTALLED): requirements.txt pyproject.toml
 
 quickstart: $(INSTALLED)
 	$(BIN)/shardline train quickstart
+
+# Needs micromamba. Without MinIO, the tests of S3 skip.
+tools: .tools/bin/minio
+
+.tools/bin/minio:
+	micromamba create -y -p "$(CURDIR)/.tools" -c conda-forge minio-server=2025.01.20.14.49.07
 
 # The GPU tests run alone, as some of them fill its memory.
 test: $(INSTALLED)
