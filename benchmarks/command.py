@@ -6,15 +6,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 
 def started(recipe: str, folder: Path, overrides: list[str]) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "launch", "train", recipe, f"run.dir={folder}", *overrides]
     return subprocess.Popen(command, stdout=sys.stderr)
 
 
-def metrics(folder: Path) -> list[dict[str, Any]]:
+def metrics(folder: Path, having: str = "step") -> list[dict[str, Any]]:
     path = folder / "metrics.jsonl"
-    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+    whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [line for line in map(json.loads, whole_lines) if having in line]
+
+
+def worker_of(driver: int) -> psutil.Process | None:
+    children = psutil.Process(driver).children(recursive=True)
+    return next((child for child in children if child.name().startswith("ray::Worker")), None)
 
 
 def train(recipe: str, folder: Path, overrides: list[str]) -> list[dict[str, Any]]:

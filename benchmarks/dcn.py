@@ -64,9 +64,9 @@ def main() -> None:
         first = Path(scratch, workload.pipelines[0])
         data = first / "generated" / "train.parquet"
         for pipeline in workload.pipelines:
-            lines = command.train(
-                options.recipe, Path(scratch, pipeline), [*overrides, f"train.pipeline={pipeline}"]
-            )
+            folder = Path(scratch, pipeline)
+            command.train(options.recipe, folder, [*overrides, f"train.pipeline={pipeline}"])
+            lines = command.metrics(folder, "loss")
             ours[pipeline] = _measurement(pipeline, lines, workload)
             print(_row(ours[pipeline], batch_size), file=sys.stderr)
             overrides += ["data.generate=null", f"data.train={data}"]

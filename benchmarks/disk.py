@@ -62,16 +62,15 @@ def run(settings: dict[str, Any], folder: Path) -> tuple[list[dict[str, Any]], f
             time.sleep(0.5)
     if process.returncode:
         raise SystemExit(process.returncode)
-    return command.metrics(folder), first_report, peak
+    return command.metrics(folder, "loss"), first_report, peak
 
 
 def _peak_of_worker(driver: int) -> int:
     """The kernel's own high-water mark, which misses no spike."""
     try:
-        for child in psutil.Process(driver).children(recursive=True):
-            if child.name().startswith("ray::Worker"):
-                status = Path(f"/proc/{child.pid}/status").read_text()
-                return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+        if worker := command.worker_of(driver):
+            status = Path(f"/proc/{worker.pid}/status").read_text()
+            return 1024 * int(status.partition("VmHWM:")[2].split()[0])
     except (psutil.Error, OSError, IndexError):
         pass  # it has just ended
     return 0

@@ -104,7 +104,7 @@ def measure(
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")
     synchronize: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
     left_by_others = torch.cuda.memory_reserved() if on_gpu else 0
-    pipeline = _pipeline(config, variant, device)
+    pipeline = build_pipeline(config, variant, device)
     stream = itertools.cycle(batches)
 
     milliseconds, losses = [], []
@@ -122,7 +122,7 @@ def measure(
     return Measurement(f"TorchRec {variant}", milliseconds[workload.timed], losses, reserved, busy)
 
 
-def _pipeline(config: Config, variant: Variant, device: torch.device) -> Any:
+def build_pipeline(config: Config, variant: Variant, device: torch.device) -> Any:
     sparse, dense, shape = config.optimizer.sparse, config.optimizer.dense, config.model
     assert isinstance(shape, DcnV2Config)
     assert (sparse.name, dense.name) == ("rowwise_adagrad", "adagrad")

@@ -14,6 +14,7 @@ from sklearn.metrics import roc_auc_score
 from launch.config_file import load_config
 from tests.support.command import ROOT, train, write_config
 from tests.support.plain import Plain
+from tests.support.runs import committed
 from tests.support.samples import (
     BRISK,
     click_tree,
@@ -23,7 +24,6 @@ from tests.support.samples import (
     sharded,
     write_clicks,
 )
-from tests.support.runs import committed
 from trainer.checkpoint.read import read_manifest, read_table
 
 

@@ -42,7 +42,7 @@ class Outcome:
     held: list[dict]  # for each worker, the tensors of each shard
 
     def start(self, resumes=True):
-        return Start(Folder(self.checkpoint.parent), read_manifest(self.checkpoint), resumes)
+        return start_at(self.checkpoint, resumes)
 
     def tensors(self):
         whole = {name: read_table(self.checkpoint, name) for name in self.plan.tables}
@@ -81,6 +81,10 @@ def catalog_of(root):
 def committed(root):
     """List the folders of the whole checkpoints under `root`, oldest first."""
     return [Path(root, folder_name(manifest.step)) for manifest in catalog_of(root).whole]
+
+
+def start_at(checkpoint, resumes=True):
+    return Start(Folder(checkpoint.parent), read_manifest(checkpoint), resumes)
 
 
 def saves_in(root, config, start=None):
@@ -147,7 +151,8 @@ def learn(trainer, *stops):
 def state_of(trainer):
     tables = [tensor for _, kinds in trainer.tables.tensors() for tensor in kinds.values()]
     for cache in trainer.tables.caches:  # these go by their first weight, wherever they lie
-        rows = torch.cat([torch.column_stack([*kinds.values()]) for *_, kinds in trained_rows(holder_of(cache))])
+        trained = trained_rows(holder_of(cache))
+        rows = torch.cat([torch.column_stack([*kinds.values()]) for *_, kinds in trained])
         tables.append(rows[rows[:, 0].argsort()])
     return torch.cat([t.flatten().cpu() for t in [*tables, *trainer.dense.tensors().values()]])
 

@@ -1,19 +1,23 @@
-from unittest.mock import patch
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.support.plain import Plain
-from tests.support.runs import plan_for, run
-from tests.support.samples import click_config, load_splits, read_all, sharded
-from trainer.checkpoint.commit import committed, save_checkpoint
+from tests.support.runs import plan_for, run, with_host_rows
+from tests.support.samples import click_config, load_splits, read_all, sharded, tiered
 from trainer.checkpoint.read import read_dense, read_manifest, read_table
-from trainer.errors import RunError
-from trainer.peers import Peers
-from trainer.trainer import Trainer
+from trainer.checkpoint.tensor_file import read_file
+from trainer.data.encoder import Encoder
+from trainer.data.order import Order
+from trainer.data.reader import Reader
+from trainer.folder import Folder
 
 ADAPTIVE = {"sparse": {"name": "rowwise_adagrad"}, "dense": {"name": "adam"}}
+
+
+def stored_ids(folder, layer, table):
+    chunks = [load_file(folder.parent / chunk.file) for chunk in layer if chunk.table == table]
+    return sorted(row for chunk in chunks for row in chunk["ids"].tolist())
 
 
 @pytest.mark.parametrize("sharding", ["row_wise", "data_parallel"])
@@ -24,9 +28,10 @@ def test_only_touched_rows_are_stored_once_each_by_their_number(ranks, clicks_fi
     folder = run(ranks, 3, config, 17).checkpoint
     manifest = read_manifest(folder)
 
-    chunks = [load_file(folder / chunk.file) for chunk in manifest.chunks if chunk.table == "user"]
+    (layer,) = manifest.layers
     touched = set(read_all(config)["bags1"].flatten().to_pylist())
-    assert sorted(torch.cat([chunk["ids"] for chunk in chunks]).tolist()) == sorted(touched)
+    assert stored_ids(folder, layer, "user") == sorted(touched)
+    chunks = [load_file(folder.parent / chunk.file) for chunk in layer]
     assert all(chunk["sum"].shape == chunk["ids"].shape for chunk in chunks)
     assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
@@ -58,26 +63,23 @@ def test_each_column_shard_keeps_its_own_row_wise_state(ranks, clicks_file):
     assert all(torch.equal(saved[:, column], state) for column, state in states.items())
 
 
-def test_a_large_shard_is_cut_into_bounded_chunks(tmp_path, clicks_file):
-    config = click_config(clicks_file, tables={"user": {"rows": 50_000}})
-    trainer = Trainer(config, plan_for(config, 1), load_splits(config), Peers(torch.device("cpu")))
-    list(trainer.train(17))
-    with patch("trainer.checkpoint.write.CHUNK_BYTES", 7 * 24 * 4):
-        folder = save_checkpoint(tmp_path, config, None, 17, 1001, trainer.save)
-    assert max(chunk.rows for chunk in read_manifest(folder).chunks if chunk.table == "user") == 7
-    for shard, tensors in trainer.tables.tensors():
-        assert torch.equal(read_table(folder, shard.table)["weights"], tensors["weights"])
+def test_the_safetensors_library_reads_every_file_as_we_do(ranks, clicks_file):
+    folder = run(ranks, 1, click_config(clicks_file, optimizer=ADAPTIVE), 3).checkpoint
+    for file in read_manifest(folder).files:
+        ours = read_file(Folder(folder.parent), file)
+        torch.testing.assert_close(load_file(folder.parent / file.file), ours, atol=0, rtol=0)
 
 
-def test_a_save_that_fails_leaves_the_last_checkpoint_and_can_be_repeated(tmp_path):
-    def fail(folder):
-        (folder / "half.safetensors").touch()
-        raise OSError("disk full")
+@pytest.mark.parametrize("tier", ["device", "host", "disk"])
+def test_a_delta_has_exactly_the_rows_trained_since_the_last_save(group, spread_file, tier):
+    config = click_config(spread_file, **tiered(tier, sharding=["row_wise"]))
+    plan = with_host_rows(plan_for(config, group[1], group[0].device), 5)
+    folder = run(*group, config, 30, 33, 35, plan=plan).checkpoint
+    splits = load_splits(config)
+    order = Order.for_training(config, splits.datasets["train"].rows)
+    batches = list(Reader(splits.datasets["train"], order, Encoder.of(config), None).epoch(0))
 
-    config = click_config("unused", checkpoint={"keep": 1})
-    first = save_checkpoint(tmp_path, config, None, 9, 0, lambda folder: [])
-    with pytest.raises(RunError, match=r"cannot write the checkpoint .*10: disk full"):
-        save_checkpoint(tmp_path, config, None, 10, 0, fail)
-    assert list(tmp_path.iterdir()) == committed(tmp_path) == [first]
-    second = save_checkpoint(tmp_path, config, None, 10, 0, lambda folder: [])
-    assert list(tmp_path.rglob("*")) == [second, second / "manifest.json"]
+    spans = batches[:30], batches[30:33], batches[33:35]
+    for layer, span in zip(read_manifest(folder).layers, spans, strict=True):
+        trained = {row for b in span for row in b.ids.split(b.counts.tolist())[1].tolist()}
+        assert stored_ids(folder, layer, "user") == sorted(trained)

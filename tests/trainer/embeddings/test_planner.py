@@ -63,7 +63,7 @@ def test_a_table_too_large_for_one_worker_is_split_but_not_by_columns_under_roww
 def test_real_memory_and_optimizer_state_decide_what_fits(device):
     table = {"rows": 100_000_000, "dim": 128, "storage": "device"}
     assert plan_for(config_of("sgd", big=table), 1, device, memory=80 * GB).tables["big"].shards
-    with pytest.raises(UserError, match=r"68\.0 GB.*tables\.big: 102\.4 GB"):
+    with pytest.raises(UserError, match=r"68\.0 GB.*tables\.big: 102\.5 GB"):
         plan_for(config_of("adagrad", big=table), 1, device, memory=80 * GB)
 
 

@@ -123,14 +123,14 @@ def test_host_tables_spread_over_the_nodes_that_have_room(sharding):
         (
             {"rows": 200e6, "storage": "device"},
             None,
-            r"72\.2 GB .* tables\.t: 102\.4 GB\. Set tables\.t\.storage to auto",
+            r"72\.2 GB .* tables\.t: 102\.6 GB\. Set tables\.t\.storage to auto",
         ),
         (
             {"rows": 2e9, "storage": "disk", "cache_rows": 200e6},
             None,
             r"72\.2 GB .* tables\.t: 109\.8 GB\. Lower tables\.t\.cache_rows",
         ),
-        ({"rows": 300e6, "storage": "host"}, {"host_gb": 1000}, r"108\.8 GB .*disk, or add nodes"),
+        ({"rows": 300e6, "storage": "host"}, {"host_gb": 1000}, r"96\.0 GB .*disk, or add nodes"),
         ({"rows": 2**62, "storage": "disk"}, None, r"tables\.t\.rows: .* 2\^62"),
     ],
     ids=["host", "budget", "device", "cache", "ram", "rows"],
@@ -150,7 +150,7 @@ def test_caches_take_what_their_own_device_has_left():
     whole = {"rows": 120e6, "storage": "device", "sharding": "table_wise"}
     plan = plan_for(config_of(a=whole, b={"rows": 2e9, "storage": "disk"}), 2, **H100)
     sizes = sorted(cache.slots * 549 / GB for cache in plan.caches)
-    assert sizes == pytest.approx([72.2 - 61.4, 72.2 / 2], abs=0.1)
+    assert sizes == pytest.approx([72.2 - 61.6, 72.2 / 2], abs=0.1)
 
 
 def test_shards_too_wide_to_share_a_kernel_share_no_cache():
@@ -167,7 +167,7 @@ def test_a_table_whose_index_would_fill_the_gpu_goes_to_disk():
         return plan_for(config, 1, "cuda", memory=24 * GB, ram=512 * GB)
 
     assert tiers_of(plan("auto")) == {"t": "disk"}
-    with pytest.raises(UserError, match=r"tables\.t: 24\.0 GB.*storage=disk"):
+    with pytest.raises(UserError, match=r"tables\.t: 27\.0 GB.*storage=disk"):
         plan("host")
 
 
@@ -179,7 +179,7 @@ def test_on_a_cpu_every_tier_and_every_process_takes_of_one_ram():
     assert tiers_of(plan(a={"rows": 29e6})) == {"a": "device"}
     assert tiers_of(plan(a={"rows": 29e6}, b=host)) == {"a": "disk", "b": "host"}
     assert tiers_of(plan(3, a={"rows": 38e6})) == {"a": "disk"}
-    with pytest.raises(UserError, match=r"need 29\.\d GB of RAM.* 20\.4 GB.*tables\.a\.cache_rows"):
+    with pytest.raises(UserError, match=r"need 29\.\d GB of RAM.* 19\.9 GB.*tables\.a\.cache_rows"):
         plan(a={"rows": 2e9, "storage": "disk", "cache_rows": 34e6}, b=host)
 
 
@@ -196,6 +196,16 @@ def test_a_disk_table_warns_of_too_little_room(disk, host_gb, warning):
     config = config_of(storage={"host_gb": host_gb}, t={"rows": 10**6, "storage": "disk"})
     warnings = plan_for(config, 1, disk=disk, **H100).warnings
     assert [warning in text for text in warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("rows", "buffer_gb", "each"),
+    [(1e8, None, 6.4), (1e8, 3, 1.5), (1e8, 999, 25.6), (1e6, 3, 0.52)],
+)
+def test_a_nodes_workers_share_a_buffer_for_snapshots(rows, buffer_gb, each):
+    asked = {"checkpoint": {"buffer_gb": buffer_gb}}
+    config = Config.model_validate(dict(config_of(t={"rows": rows})) | asked)
+    assert plan_for(config, 2, **H100).buffers == pytest.approx([each * GB] * 2, rel=0.01)
 
 
 def test_a_step_that_does_not_fit_is_refused():

@@ -170,7 +170,9 @@ def audited(case, stages):
     for cache in trainer.tables.caches:
         slots, store = cache.slots, cache.store
         lane.name_state("slots", cache.kernel.parts(0).values())
-        lane.name_state("directories", tensors_of(slots, slots.directory, slots.stamps or store.stamps))
+        lane.name_state(
+            "directories", tensors_of(slots, slots.directory, slots.stamps or store.stamps)
+        )
         if cache.on_disk:
             store.scratch_pad = [HostMemory(99, cache.record.floats, ALONE.device) for _ in "ab"]
             lane.name_state("scratch_pad", tensors_of(*store.scratch_pad))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.runs import ALONE, committed, save, saves_in, plan_for, small_segments
+from tests.support.runs import ALONE, committed, plan_for, save, saves_in, small_segments
 from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.read import read_table
 from trainer.embeddings.tiers.entries import Entries

@@ -1,6 +1,7 @@
 """A table learns the same in every tier."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,7 @@ def assert_same_as_on_device(group, path, tiers, host_rows=5, planned_as=None, *
 
     # The same shards, on the same workers.
     tables = {name: type(t)(t.sharding, t.shards) for name, t in plan.tables.items()}
-    expected = run(*group, config, *STOPS, plan=type(plan)(plan.machines, tables))
+    expected = run(*group, config, *STOPS, plan=replace(plan, tables=tables, caches=()))
     assert not expected.training[0].tiers
     tolerance = 0 if ranks.device == "cpu" else 1e-5
     torch.testing.assert_close(actual.tensors(), expected.tensors(), atol=tolerance, rtol=tolerance)
