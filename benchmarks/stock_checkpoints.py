@@ -93,7 +93,8 @@ def _train_and_save(config: Config, folder: Path, done: Connection) -> None:
     between = median([peer.train(WINDOW) for _ in range(8)][2:])
     print(f"Stock, a step between saves: {between:.3f} ms", flush=True)
     # At its best: it copies into pinned memory that it keeps, and writes on several threads.
-    writer = dcp.FileSystemWriter(folder, thread_count=WRITERS, cache_staged_state_dict=True)
+    pinned = torch.cuda.is_available()
+    writer = dcp.FileSystemWriter(folder, thread_count=WRITERS, cache_staged_state_dict=pinned)
     for ordinal in ("first", "second"):
         shutil.rmtree(folder, ignore_errors=True)
         began = time.monotonic()

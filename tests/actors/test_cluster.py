@@ -1,12 +1,13 @@
 """The embedded cluster stays on the machine and ends with the run; a job joins its cluster."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
-import time
 from contextlib import ExitStack, suppress
 from ipaddress import ip_address
+from itertools import takewhile
 
 import psutil
 import pytest
@@ -64,29 +65,33 @@ def worker_among(family):
     return next(process for process in family if "ray::Worker" in "".join(process.cmdline()))
 
 
-def test_sigterm_ends_the_run_quietly_even_while_the_driver_waits_in_ray(tmp_path, config):
-    with training(
-        tmp_path, config, *ENDLESS, "cluster.workers=1", "cluster.address=local"
-    ) as running:
+def test_sigterm_ends_the_run_quietly_even_if_a_worker_has_frozen(tmp_path, config):
+    overrides = "cluster.workers=1", "cluster.address=local", "cluster.heartbeat_seconds=4"
+    with training(tmp_path, config, *ENDLESS, *overrides) as running:
         running.wait_for_training()
         family = running.descendants()
         worker_among(family).suspend()
-        time.sleep(2)  # for the driver to take the last reports
         running.process.terminate()
         stopped = running.finish()
     assert (stopped.code, stopped.stderr) == (143, "")
+    assert "Nothing more can be saved" in stopped.stdout
     assert [process for process in family if process.is_running()] == []
 
 
-def test_a_killed_worker_ends_the_run_and_leaves_no_process(tmp_path, config):
-    with training(tmp_path, config, *ENDLESS) as running:
-        running.wait_for_training()
+def test_a_frozen_worker_is_replaced_up_to_the_limit_and_no_process_is_left(tmp_path, config):
+    overrides = "cluster.max_restarts=1", "cluster.heartbeat_seconds=5", "checkpoint.every_steps=40"
+    with training(tmp_path, config, *ENDLESS, *overrides) as running:
+        wait_until(lambda: any(running.folder.glob("checkpoints/*/manifest.json")))
         family = running.descendants()
-        worker_among(family).kill()
+        (frozen := worker_among(family)).suspend()
+        said = list(takewhile(lambda line: "Resumed from" not in line, running.process.stdout))
+        assert not frozen.is_running()
+        worker_among(later := running.descendants()).kill()
         failed = running.finish()
+    assert "has not answered for 5 s.\nRestarting the workers (1 of at most 1)" in "".join(said)
     assert failed.code == 1
-    assert "was lost" in failed.stderr
-    assert [process for process in family if process.is_running()] == []
+    assert re.search(r"was lost: .*\ncluster\.max_restarts allows 1", failed.stderr)
+    assert [process for process in family + later if process.is_running()] == []
 
 
 def test_an_address_where_no_cluster_listens_is_refused(tmp_path, config):

@@ -74,7 +74,12 @@ def test_the_run_folder_tells_the_whole_run(finished):
     assert 0.1 < lines[0]["memory/resident_gb"] < 10
 
     manifests = map(read_manifest, committed(finished.folder / "checkpoints"))
-    assert [(m.step, m.samples) for m in manifests] == [(40, 2002 + 6 * 61), (51, 3003)]
+    best = max((x for x in lines if "valid/auc" in x), key=lambda line: line["valid/auc"])
+    samples = {line["step"]: line["samples"] for line in lines if "loss" in line}
+    saved = [line["checkpoint/step"] for line in lines if "checkpoint/step" in line]
+    assert {17, 20, 40, 51} <= set(saved)
+    kept = sorted({best["step"], *saved[-2:]})
+    assert [(m.step, m.samples) for m in manifests] == [(step, samples[step]) for step in kept]
     user = json.loads((finished.folder / "plan.json").read_text())["tables"]["user"]
     assert (user["sharding"], user["storage"]) == ("column_wise", "host")
     assert [shard["columns"] for shard in user["shards"]] == [[0, 8], [8, 16], [16, 24]]
@@ -94,7 +99,7 @@ def test_output_without_a_terminal_is_plain_lines_and_no_noise(finished):
     lines = finished.stdout.splitlines()
     assert lines[0] == f"Run folder: {finished.folder}"
     assert all(
-        re.match(r"Plan: |Warning: .* on tmpfs|W&B: offline|step |valid |test |Trained ", x)
+        re.match(r"Plan: |Warning: .* on tmpfs|W&B: offline|step |Saved |valid |test |Trained ", x)
         for x in lines[1:]
     )
     assert "\x1b" not in finished.stdout
@@ -141,13 +146,6 @@ def test_semi_sync_drains_for_each_evaluation_and_checkpoint(tmp_path, config):
     assert_saved_plain_tables(finished, 7, 10, 14, 17)
 
 
-def test_a_trained_model_is_never_overwritten(finished):
-    before = finished.metrics()
-    again = train(finished.folder.parent, "config.yaml")
-    assert "already holds a trained model" in again.refusal()
-    assert finished.metrics() == before
-
-
 def test_a_bad_value_on_one_worker_ends_the_run_while_the_other_waits(tmp_path, config):
     table = clicks(20_000)
     labels = pa.array(["0", "1"] * 9_900 + ["maybe"] + ["0"] * 199)
@@ -156,7 +154,7 @@ def test_a_bad_value_on_one_worker_ends_the_run_while_the_other_waits(tmp_path, 
     overrides = ["data.train=late.parquet", "data.dense=[]"]
     failed = train(tmp_path, config, *overrides, "cluster.workers=2")
     assert "late.parquet, row 19801, column 'label': 'maybe' is not a label" in failed.refusal()
-    assert "Plan: 2 CPU workers" in failed.stdout
+    assert failed.stdout.count("Plan: 2 CPU workers") == 1  # it would only happen again
 
 
 FAULT = """
@@ -176,6 +174,7 @@ def test_a_worker_that_raises_ends_the_run_with_its_own_error(tmp_path, config):
         file.write(FAULT)
     failed = train(tmp_path, config, "cluster.workers=2", "cluster.timeout_seconds=1e5")
     assert failed.code == 1
+    assert "Restarting" not in failed.stdout
     assert failed.stderr.startswith("Error: Worker 1 failed")
     assert failed.stderr.endswith("KeyError: 'a planted fault'\n")
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.actors.test_driver import assert_saved_plain_tables
+from tests.support.command import wait_until
 from tests.support.nodes import ray_cluster
 
 
@@ -22,18 +23,33 @@ def cluster(shared_cluster):
     return shared_cluster
 
 
-def test_workers_on_two_nodes_learn_what_the_plain_model_does(cluster, tmp_path, config):
-    with cluster.submit(tmp_path, config, "cluster.workers=2") as job:
+@pytest.mark.parametrize("fault", ["kill", "cut"])
+def test_a_job_that_loses_a_node_finishes_on_the_other(cluster, tmp_path, config, fault):
+    def nodes():
+        plan = json.loads((tmp_path / "run" / "plan.json").read_text())
+        return [worker["node"] for worker in plan["workers"]]
+
+    steps = ["train.epochs=20", "data.valid=null", "checkpoint.every_steps=20"]
+    gentle = ["optimizer.sparse.lr=0.05", "optimizer.dense.lr=0.001"]  # or rounding would grow
+    waits = ["cluster.workers=2", "cluster.wait_seconds=8"]
+    for node in cluster.nodes:
+        node.wait()
+    with cluster.submit(tmp_path, config, *steps, *gentle, *waits) as job:
+        wait_until(lambda: any(job.folder.glob("checkpoints/*/manifest.json")))
+        assert sorted(nodes()) == sorted(node.id for node in cluster.nodes)
+        lost, left = sorted(cluster.nodes, key=lambda node: node.id, reverse=fault == "cut")
+        getattr(lost, fault)()
         finished = job.finish()
 
-    assert finished.summary()["steps"] == 17
-    workers = json.loads((finished.folder / "plan.json").read_text())["workers"]
-    assert sorted(worker["node"] for worker in workers) == sorted(node.id for node in cluster.nodes)
-    assert_saved_plain_tables(finished, 17)
+    summary = finished.summary()
+    assert (summary["steps"], summary["samples"], summary["restarts"]) == (340, 20 * 1001, 1)
+    assert 20 <= summary["resumed_from"] < 340
+    assert nodes() == [left.id]
+    assert_saved_plain_tables(finished, 340)
 
 
 def test_a_run_folder_that_one_node_cannot_see_is_refused(cluster, tmp_path, config):
-    cluster.nodes[0].kill()
+    cluster.nodes[-1].kill()
     blind = cluster.add_node(hide=tmp_path / "run")
     with cluster.submit(tmp_path, config, "cluster.workers=2") as job:
         message = job.finish().refusal()

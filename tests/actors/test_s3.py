@@ -1,0 +1,96 @@
+"""A run whose folder is in an object store."""
+
+import json
+import threading
+from unittest.mock import patch
+
+import psutil
+import pytest
+import torch
+from pyarrow import csv
+
+from actors import lock
+from launch.config_file import load_config
+from tests.support.command import environment, train, training, wait_until, write_config
+from tests.support.plain import Plain
+from tests.support.runs import catalog_of
+from tests.support.s3 import s3_bucket
+from tests.support.samples import click_tree, clicks, load_splits
+from trainer.checkpoint.read import read_table
+from trainer.errors import RunError, UserError
+from trainer.folder import Folder
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    with s3_bucket() as (uri, variables), patch.dict("os.environ", variables):
+        yield Folder(uri)
+
+
+def test_a_run_saves_there_on_ctrl_c_and_resumes_from_there(bucket, tmp_path):
+    csv.write_csv(clicks(20_000).select(["label", "price", "user"]), tmp_path / "clicks.csv")
+    tree = click_tree(tmp_path / "clicks.csv", data={"valid": []}, train={"epochs": 1000})
+    tree["tables"] = {"user": tree["tables"]["user"] | {"storage": "disk"}}
+    tree |= {"features": {"user": {"table": "user"}}, "cluster": {"device": "cpu"}}
+    config, run = write_config(tmp_path, tree), bucket / "runs/one"
+    options = [f"run.dir={run}", "checkpoint.every_steps=20", "wandb.mode=disabled"]
+
+    with training(tmp_path, config, *options) as running:
+        manifest = "checkpoints/step-000000000020/manifest.json"
+        wait_until(lambda: running.process.poll() is not None or run.has(manifest))
+        running.interrupt()
+        stopped = running.finish()
+    assert (stopped.code, stopped.stderr) == (130, "")
+    saved = catalog_of(run.path("checkpoints")).whole[-1].step
+    resumed = train(tmp_path, config, *options, f"train.max_steps={saved + 9}")
+    assert resumed.code == 0, resumed.stderr
+
+    assert json.loads(bytes(run.read("summary.json")))["resumed_from"] == saved
+    lines = map(json.loads, bytes(run.read("metrics.jsonl")).splitlines())
+    assert {20, saved, saved + 9} <= {line["step"] for line in lines if "loss" in line}
+    kept = catalog_of(run.path("checkpoints")).whole
+    needed = {m.name for m in kept} | {file.file for m in kept for file in m.files}
+    others = {"config.yaml", "plan.json", "metrics.jsonl", "summary.json"}
+    assert run.sizes().keys() == others | {f"checkpoints/{name}" for name in needed}
+    secret = environment(tmp_path / "home")["AWS_SECRET_ACCESS_KEY"].encode()
+    assert not any(secret in bytes(run.read(name)) for name in run.sizes())
+
+    settings = load_config(str(config))
+    plain = Plain(settings, load_splits(settings)).train(saved + 9)
+    table = read_table(run.path(f"checkpoints/step-{saved + 9:012}"), "user")
+    torch.testing.assert_close(table["weights"], plain.tables["user"], atol=1e-5, rtol=0)
+
+
+def test_a_live_lease_refuses_a_run_and_a_stale_one_does_not(bucket):
+    folder = bucket / "leased"
+    folder.write("lock", b"of a run that was killed")
+    with patch.multiple(lock, RENEW_SECONDS=0.1, LEASE_SECONDS=0.5), lock.locked(folder) as confirm:
+        with (
+            patch.object(lock, "LEASE_SECONDS", 60),
+            pytest.raises(UserError, match="another run is using"),
+            lock.locked(folder),
+        ):
+            pass
+        confirm()
+    assert not folder.has("lock")
+
+
+def test_a_run_that_has_lost_its_lease_may_not_commit(bucket):
+    folder = bucket / "taken"
+    with lock.locked(folder) as confirm:
+        folder.write("lock", b"of a later run")
+        with pytest.raises(RunError, match="another run has taken over"):
+            confirm()
+    assert folder.read("lock") == b"of a later run"
+
+
+def test_a_write_outlasts_an_outage(bucket):
+    (server,) = (child for child in psutil.Process().children() if child.name() == "minio")
+    server.suspend()
+    try:
+        with pytest.raises(OSError, match="NETWORK_CONNECTION"):
+            Folder(bucket.location, patience=0).has("patient")
+    finally:
+        threading.Timer(12, server.resume).start()
+    bucket.write("patient", b"at last")
+    assert bucket.read("patient") == b"at last"

@@ -1,0 +1,25 @@
+"""Checkpoints of format 1 must always load. These were written by two workers on an H100."""
+
+import shutil
+from pathlib import Path
+
+from launch.config_file import load_config
+from tests.support.runs import Outcome, assert_matches_plain, committed, plan_for, run, start_at
+from trainer.checkpoint import fit
+from trainer.data.fingerprint import fingerprints
+
+
+def test_they_hold_the_model_and_resume_on_a_cpu(ranks, tmp_path):
+    shutil.copytree(Path(__file__).parent / "format1", tmp_path, dirs_exist_ok=True)
+    data = str(tmp_path / "clicks.csv")
+    config = load_config(
+        str(tmp_path / "config.yaml"), [f"data.train={data}", f"data.valid={data}"]
+    )
+    full, delta = committed(tmp_path / "checkpoints")
+    assert_matches_plain(Outcome(plan_for(config, 1), full, [], None, []), config, 6)
+
+    start = start_at(delta)
+    assert (start.step, start.manifest.samples, len(start.manifest.layers)) == (8, 64, 2)
+    fit.check_config(config, start)
+    fit.check_data(fingerprints([data]), start)
+    assert_matches_plain(run(ranks, 1, config, 15, start=start), config, 15)
