@@ -95,10 +95,11 @@ def _train_and_save(config: Config, folder: Path, done: Connection) -> None:
     # At its best: it copies into pinned memory that it keeps, and writes on several threads.
     pinned = torch.cuda.is_available()
     writer = dcp.FileSystemWriter(folder, thread_count=WRITERS, cache_staged_state_dict=pinned)
+    group = dist.new_group(backend="gloo")
     for ordinal in ("first", "second"):
         shutil.rmtree(folder, ignore_errors=True)
         began = time.monotonic()
-        written: Any = dcp.async_save(peer.state(), storage_writer=writer, no_dist=True)
+        written: Any = dcp.async_save(peer.state(), storage_writer=writer, process_group=group)
         pause, during = time.monotonic() - began, [peer.train(WINDOW)]
         while not written.done():
             during.append(peer.train(WINDOW))

@@ -1,7 +1,8 @@
 """A run whose folder is in an object store."""
 
 import json
-import threading
+from concurrent.futures import ThreadPoolExecutor
+from subprocess import DEVNULL
 from unittest.mock import patch
 
 import psutil
@@ -11,7 +12,7 @@ from pyarrow import csv
 
 from actors import lock
 from launch.config_file import load_config
-from tests.support.command import environment, train, training, wait_until, write_config
+from tests.support.command import environment, started, train, training, wait_until, write_config
 from tests.support.plain import Plain
 from tests.support.runs import catalog_of
 from tests.support.s3 import s3_bucket
@@ -85,12 +86,15 @@ def test_a_run_that_has_lost_its_lease_may_not_commit(bucket):
 
 
 def test_a_write_outlasts_an_outage(bucket):
+    """This ends the server, so it comes last."""
     (server,) = (child for child in psutil.Process().children() if child.name() == "minio")
-    server.suspend()
-    try:
-        with pytest.raises(OSError, match="NETWORK_CONNECTION"):
-            Folder(bucket.location, patience=0).has("patient")
-    finally:
-        threading.Timer(12, server.resume).start()
-    bucket.write("patient", b"at last")
-    assert bucket.read("patient") == b"at last"
+    command, env = server.cmdline(), server.environ()
+    server.kill()
+    with ThreadPoolExecutor(1) as pool:
+        written = pool.submit(bucket.write, "patient", b"at last")
+        for _ in range(2):  # which outlasts pyarrow's own retries
+            with pytest.raises(OSError, match="NETWORK_CONNECTION"):
+                Folder(bucket.location, patience=0).write("hasty", b"")
+        with started(command, env=env, stdout=DEVNULL, stderr=DEVNULL):
+            written.result()
+            assert bucket.read("patient") == b"at last"

@@ -6,7 +6,7 @@ def test_a_terminal_gets_a_bar_and_users_text_stays_text(monkeypatch, capsys):
         monkeypatch.setenv(name, value)
     terminal = Terminal()
     terminal.say("runs/[red]:smile:")
-    with terminal.progress(80):
+    with terminal.progress(0, 80):
         terminal.training({"step": 20, "loss": 0.5, "train/auc": None, "samples_per_second": 1234})
     shown = capsys.readouterr().out
     assert "runs/[red]:smile:" in shown
