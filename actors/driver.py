@@ -39,7 +39,10 @@ def train(config: Config) -> None:
             resolved = placement.resolve(config.cluster, cluster.gpus())
             config = config.model_copy(update={"cluster": resolved})
             run = _Run(config, folder, inputs, origin, reporter, terminal, signals)
-            run.until_finished(embedded)
+            try:
+                run.until_finished(embedded)
+            except RunError as error:
+                raise RunError(f"{error}{origin.way_back()}") from None
         inputs.finish()
 
 
@@ -66,16 +69,12 @@ class _Run:
                     return self._attempt(workers)
             except Damaged as damaged:
                 self._origin.discard(damaged)
-                self._origin.start()  # says so at once, should none be left
             except Lost as lost:
                 if self._signals.received:
                     self._terminal.warn(f"{lost} Nothing more can be saved.")
                     self._signals.exit_if_received()
                 if (restarts := restarts + 1) > limit:
-                    raise RunError(
-                        f"{lost}\ncluster.max_restarts allows {limit}, so the run ends here. "
-                        "The same command resumes it from its last checkpoint."
-                    ) from None
+                    raise RunError(f"{lost}\ncluster.max_restarts allows only {limit}.") from None
                 self._reporter.restart(lost, restarts, limit)
 
     def _attempt(self, workers: Workers) -> None:
@@ -102,8 +101,9 @@ class _Run:
                         workers.finish_writing()
                 raise
         if self._signals.received:
-            self._terminal.stopped(reporter.progress.step)
+            self._terminal.say(f"Stopped at step {reporter.progress.step}.{origin.way_back()}")
             self._signals.exit_if_received()
+        saves.finish(reporter.progress)
         reporter.finish()
 
     def _fit(self, workers: Workers, saver: Saver, pauses: Pauses) -> None:
@@ -126,8 +126,7 @@ class _Run:
                     break
                 for report in workers.train(pauses.after(progress.step), wants_save):
                     reporter.training(report)
-        saver.save()
-        workers.finish_writing()
+        saver.finish()
         due = "test" in self._inputs.fingerprints and not interrupted()
         if due and (scored := workers.evaluate("test", interrupted)):
             reporter.evaluation("test", scored)

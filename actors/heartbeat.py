@@ -29,7 +29,7 @@ class Heartbeat:
         for rank, pulse in enumerate(self._pulses):
             if pulse in answered:
                 if (stuck := get(pulse, rank)) > self._config.timeout_seconds:
-                    raise Lost(f"Worker {rank} has begun no batch for {stuck:.0f} s.")
+                    raise Lost(f"Worker {rank} has spent {stuck:.0f} s on one batch or file.")
                 self._starting.discard(rank)
                 self._pulses[rank], self._silences[rank] = self._actors[rank].pulse.remote(), 0
                 continue

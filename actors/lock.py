@@ -1,6 +1,7 @@
 """Keeps a second run out of a live run's folder. The lock of a killed run holds up no one."""
 
 import fcntl
+import os
 import threading
 import time
 import uuid
@@ -27,12 +28,18 @@ def locked(folder: Folder) -> AbstractContextManager[Confirm]:
 @contextmanager
 def _locked_by_kernel(folder: Folder) -> Iterator[Confirm]:
     Path(folder.location).mkdir(parents=True, exist_ok=True)
-    with Path(folder.path(LOCK)).open("a") as file:
+    with (path := Path(folder.path(LOCK))).open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _in_use(folder) from None
-        yield lambda: None
+
+        def confirm() -> None:
+            """Someone may have removed the folder, and begun another run in its place."""
+            if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
+                raise _taken_over(folder)
+
+        yield confirm
 
 
 @contextmanager
@@ -49,7 +56,7 @@ def _leased(folder: Folder) -> Iterator[Confirm]:
 
     def confirm() -> None:
         if not read(folder).startswith(me):
-            raise RunError(f"run.dir: another run has taken over {folder}, so this one ends.")
+            raise _taken_over(folder)
 
     def renew() -> None:
         while not ended.wait(RENEW_SECONDS):
@@ -76,6 +83,10 @@ def _leased(folder: Folder) -> Iterator[Confirm]:
         with suppress(OSError, RunError):
             confirm()
             folder.remove(LOCK)
+
+
+def _taken_over(folder: Folder) -> RunError:
+    return RunError(f"run.dir: {folder} has been removed or taken over, so this run ends.")
 
 
 def _in_use(folder: Folder) -> UserError:

@@ -1,11 +1,14 @@
 """What a run starts from: its newest whole checkpoint, or else `run.init_from`, or else nothing."""
 
+import re
+from pathlib import Path
+
 from actors.pauses import total_steps
-from actors.run_folder import CHECKPOINTS, RunFolder
+from actors.run_folder import CHECKPOINTS, PLAN, RunFolder
 from actors.terminal import Terminal
 from trainer.checkpoint import fit
 from trainer.checkpoint.catalog import Catalog
-from trainer.checkpoint.manifest import MANIFEST, Damaged, folder_name
+from trainer.checkpoint.manifest import MANIFEST, MISSING, Damaged, folder_name
 from trainer.checkpoint.start import Start
 from trainer.config import Config
 from trainer.data.fingerprint import Fingerprints
@@ -18,6 +21,7 @@ class Origin:
         self._config, self._folder, self._terminal = config, folder, terminal
         self._other: Catalog | None = None
         try:
+            _refuse_if_within_a_run(folder.root)
             self.catalog = Catalog(folder.checkpoints, terminal.warn)
             if config.run.init_from and not (self.catalog.whole or self.catalog.damage):
                 self._other = self._open(Folder(config.run.init_from))
@@ -30,9 +34,9 @@ class Origin:
         if not catalog.whole:
             if catalog.damage:
                 raise UserError(
-                    f"{'run.dir' if catalog is self.catalog else 'run.init_from'}: no checkpoint "
-                    f"is whole, as {catalog.damage[-1]}. Put that file back, or choose another "
-                    "folder. Nothing was overwritten."
+                    f"{self._key(catalog)}: no checkpoint is whole, as {catalog.damage[-1]}. Put "
+                    "that file back, or choose another folder. A checkpoint may need files in the "
+                    "folders of earlier steps."
                 )
             return None
         newest = catalog.whole[-1]
@@ -45,7 +49,21 @@ class Origin:
         return start
 
     def discard(self, damaged: Damaged) -> None:
-        self._source().discard(damaged)
+        """Pass over what a worker could not restore, and raise if nothing is left."""
+        catalog, (name, fault) = self._source(), damaged.args
+        if fault == MISSING and catalog.folder.has(name):
+            raise UserError(
+                f"{self._key(catalog)}: a worker cannot see {catalog.folder.path(name)}. "
+                "Choose a folder that all nodes share."
+            )
+        catalog.discard(damaged)
+        self.start()
+
+    def way_back(self) -> str:
+        if not self.catalog.whole:
+            return ""
+        step = self.catalog.whole[-1].step
+        return f"\nWith run.dir={self._folder.root}, the same command resumes from step {step}."
 
     def finished_at(self, data: Fingerprints) -> int | None:
         """Return the run's last step, if nothing is left to train or to evaluate."""
@@ -68,17 +86,36 @@ class Origin:
     def _source(self) -> Catalog:
         return self._other if self._other and not self.catalog.whole else self.catalog
 
+    def _key(self, catalog: Catalog) -> str:
+        return "run.dir" if catalog is self.catalog else "run.init_from"
+
     def _open(self, named: Folder) -> Catalog:
         """The folder is a run's, that of its checkpoints, or one checkpoint's."""
-        if named.has(MANIFEST):
-            only = str(named).rpartition("/")[2]
-            catalogs = [Catalog(named.parent, self._terminal.warn, only)]
-        else:
+        if not named.is_remote:
+            named = Folder(Path(named.location).resolve())
+        catalogs = []
+        if _is_checkpoint(named):
+            catalogs = [Catalog(named.parent, self._terminal.warn, only=named.name)]
+        elif named.is_remote or Path(named.location).is_dir():
             catalogs = [Catalog(f, self._terminal.warn) for f in (named / CHECKPOINTS, named)]
         for catalog in catalogs:
             if catalog.whole or catalog.damage:
                 return catalog
         raise UserError(
-            f"run.init_from: there is no checkpoint in {named}. Name a run's folder, or one of "
-            "its checkpoints."
+            f"run.init_from: there is no checkpoint in {named}. Name a run's folder, or the folder "
+            f"of one of its checkpoints, which must keep its name, such as {folder_name(100)}."
+        )
+
+
+def _is_checkpoint(folder: Folder) -> bool:
+    return bool(re.fullmatch(r"step-\d+", folder.name)) and folder.has(MANIFEST)
+
+
+def _refuse_if_within_a_run(folder: Folder) -> None:
+    """That is meant as a resume, and would start a new run."""
+    checkpoints = folder.parent if _is_checkpoint(folder) else folder
+    if checkpoints.name == CHECKPOINTS and checkpoints.parent.has(PLAN):
+        raise UserError(
+            f"run.dir: {folder} is part of a run. To resume that, name {checkpoints.parent}. To "
+            "start a new run from one checkpoint, name it in run.init_from."
         )

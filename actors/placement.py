@@ -62,7 +62,7 @@ def reserve(config: ClusterConfig, recovering: bool) -> Iterator[tuple[Placement
         raise UserError(_no_room(config))
     raise RunError(
         f"cluster.min_workers: for {config.timeout_seconds:g} s there has been no room for "
-        f"{config.min_workers or 1}. The same command resumes the run from its last checkpoint."
+        f"{config.min_workers or 1}."
     )
 
 

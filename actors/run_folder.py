@@ -19,7 +19,7 @@ from trainer.embeddings.plan import Plan
 from trainer.errors import RunError, UserError
 from trainer.folder import Folder, reason
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, PLAN = "checkpoints", "plan.json"
 METRICS, SUMMARY, WANDB_ID, PROBE = "metrics.jsonl", "summary.json", "wandb_id", "probe"
 UPLOAD_SECONDS = 10  # an object cannot be appended to, so the metrics go up whole, this often
 
@@ -86,7 +86,7 @@ class RunFolder:
         self._write("config.yaml", text)
 
     def write_plan(self, plan: Plan) -> None:
-        self._write("plan.json", plan.to_json() + "\n")
+        self._write(PLAN, plan.to_json() + "\n")
 
     def rewind(self, keeps: Callable[[dict[str, Any]], bool]) -> None:
         """Take back the summary, and the lines of metrics for what will be done again."""

@@ -1,5 +1,6 @@
 """Has the workers take snapshots, and commits each while they train on."""
 
+import math
 import time
 from typing import Any
 
@@ -25,7 +26,8 @@ class Saver:
     ) -> None:
         self._config, self._saves, self._workers = config, saves, workers
         self._reporter, self._folder = reporter, folder
-        self._step, self._saved_at = reporter.progress.step, time.monotonic()
+        self._step: int | None = reporter.progress.step  # of the newest save
+        self._saved_at = time.monotonic()
 
     def is_overdue(self) -> bool:
         elapsed = time.monotonic() - self._saved_at
@@ -45,7 +47,9 @@ class Saver:
         def commit(parts: list[Written]) -> None:
             self._folder.confirm_lock()
             self._folder.flush_metrics()
-            manifest = self._saves.commit(parts)
+            if not (manifest := self._saves.commit(parts)):
+                self._step, self._saved_at = None, -math.inf
+                return
             files = [manifest.dense, *manifest.random, *manifest.layers[-1]]
             self._reporter.checkpoint(
                 step=manifest.step,
@@ -56,6 +60,12 @@ class Saver:
             )
 
         self._workers.when_written(commit)
+
+    def finish(self) -> None:
+        """Return once the step that the workers are paused at is committed."""
+        while self._step != self._reporter.progress.step or self._saves.pending:
+            self.save()
+            self._workers.finish_writing()
 
     def validated(self, metrics: dict[str, Any]) -> None:
         """The best model so far is saved, whether or not a checkpoint is due."""

@@ -39,9 +39,6 @@ class Terminal:
             "train.epochs or train.max_steps; to start anew, choose another run.dir."
         )
 
-    def stopped(self, step: int) -> None:
-        self.say(f"Stopped at step {step}. The same command with this run.dir goes on from there.")
-
     def converting(self, files: int) -> None:
         if files:
             self.say(f"Converting {files} file{'s' * (files > 1)} for reading in parallel.")

@@ -21,6 +21,7 @@ from ray._common.utils import get_system_memory
 from actors.cluster import Embedded
 from actors.placement import Seat
 from actors.run_folder import PROBE
+from trainer.checkpoint import stalls
 from trainer.checkpoint.saves import Save
 from trainer.checkpoint.snapshot import Snapshot, Written
 from trainer.checkpoint.start import Start
@@ -148,8 +149,9 @@ class Worker:
 
     @ray.method(concurrency_group="control")
     def pulse(self) -> float:
-        """Return for how long a run of batches has stood still."""
-        return time.monotonic() - brake.moved_at if (brake := self._running) else 0
+        """Return for how long a run of batches, or a checkpoint's file, has stood still."""
+        idle = time.monotonic() - brake.moved_at if (brake := self._running) else 0
+        return max(idle, stalls.longest_wait())
 
     @ray.method(concurrency_group="control")
     def hold(self, turn: int) -> int:

@@ -45,6 +45,10 @@ class Folder:
         return "://" in str(self)
 
     @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
     def parent(self) -> "Folder":
         return Folder(str(self).rpartition("/")[0])
 

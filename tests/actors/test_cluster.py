@@ -90,7 +90,9 @@ def test_a_frozen_worker_is_replaced_up_to_the_limit_and_no_process_is_left(tmp_
         failed = running.finish()
     assert "has not answered for 5 s.\nRestarting the workers (1 of at most 1)" in "".join(said)
     assert failed.code == 1
-    assert re.search(r"was lost: .*\ncluster\.max_restarts allows 1", failed.stderr)
+    assert re.search(
+        r"was lost: .*\ncluster\.max_restarts allows only 1\.\nWith run\.dir=", failed.stderr
+    )
     assert [process for process in family + later if process.is_running()] == []
 
 

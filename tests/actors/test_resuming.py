@@ -103,6 +103,7 @@ def test_a_finished_run_says_so_wherever_its_data_has_moved(story, capsys, tmp_p
         ("features.history=null", "features: the checkpoint has history, user, tags"),
         ("features.history.max_length=2", "max_length: the checkpoint has null"),
         ("model.name=dlrm", "model.name: "),
+        ("run.init_from=elsewhere", "run.init_from: the checkpoint has null"),
         ("train.batch_size=60", "train.batch_size: "),
         ("optimizer.sparse.name=adagrad", "optimizer.sparse.name: "),
         ("data.train={other}", r"data.train: it has .*other.parquet \(.*\) in place of .*clicks"),
@@ -127,11 +128,19 @@ def test_a_run_with_no_whole_checkpoint_does_not_start_over(story, tmp_path):
         in_this_process(story.folder, f"run.dir={tmp_path}")
 
 
+def test_a_run_folder_among_a_runs_checkpoints_is_refused(story, tmp_path):
+    shutil.copytree(story.resumed.folder, run := tmp_path / "run", symlinks=True)
+    for folder in (run / "checkpoints", committed(run / "checkpoints")[-1]):
+        with pytest.raises(UserError, match=f"part of a run. To resume that, name {run}\\."):
+            in_this_process(story.folder, f"run.dir={folder}")
+
+
 def test_a_warm_start_needs_a_checkpoint_of_the_same_model(story, tmp_path):
     new = f"run.dir={tmp_path}/new"
-    with pytest.raises(UserError, match=r"run\.init_from: there is no checkpoint in"):
-        in_this_process(story.folder, new, f"run.init_from={tmp_path}")
-    oldest = committed(story.resumed.folder / "checkpoints")[0]
+    (oldest := tmp_path / "link").symlink_to(committed(story.resumed.folder / "checkpoints")[0])
+    for wrong in (tmp_path, oldest / "manifest.json"):
+        with pytest.raises(UserError, match=r"run\.init_from: there is no checkpoint in"):
+            in_this_process(story.folder, new, f"run.init_from={wrong}")
     step = read_manifest(oldest).step
     with pytest.raises(UserError, match=rf"(?s)run\.init_from: .* step {step} .*tables\.user\.dim"):
         in_this_process(story.folder, new, f"run.init_from={oldest}", "tables.user.dim=8")

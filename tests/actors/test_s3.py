@@ -80,7 +80,7 @@ def test_a_run_that_has_lost_its_lease_may_not_commit(bucket):
     folder = bucket / "taken"
     with lock.locked(folder) as confirm:
         folder.write("lock", b"of a later run")
-        with pytest.raises(RunError, match="another run has taken over"):
+        with pytest.raises(RunError, match="taken over"):
             confirm()
     assert folder.read("lock") == b"of a later run"
 

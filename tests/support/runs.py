@@ -74,8 +74,8 @@ def with_host_rows(plan, rows):
     return replace(plan, caches=tuple(replace(cache, host_rows=rows) for cache in plan.caches))
 
 
-def catalog_of(root):
-    return Catalog(Folder(root), pytest.fail)
+def catalog_of(root, warn=pytest.fail):
+    return Catalog(Folder(root), warn)
 
 
 def committed(root):
@@ -87,8 +87,8 @@ def start_at(checkpoint, resumes=True):
     return Start(Folder(checkpoint.parent), read_manifest(checkpoint), resumes)
 
 
-def saves_in(root, config, start=None):
-    return Saves(catalog_of(root), config, load_splits(config), {"train": []}, start)
+def saves_in(root, config, start=None, warn=pytest.fail):
+    return Saves(catalog_of(root, warn), config, load_splits(config), {"train": []}, start)
 
 
 def save(trainer, saves):

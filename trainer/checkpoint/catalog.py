@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from trainer.checkpoint.manifest import MANIFEST, Damaged, Manifest, folder_name
+from trainer.checkpoint.manifest import MANIFEST, MISSING, Damaged, File, Manifest, folder_name
 from trainer.config import CheckpointConfig
 from trainer.data.fingerprint import Fingerprints
 from trainer.folder import PARTIAL, Folder, reason
@@ -19,29 +19,40 @@ class Catalog:
         self.folder, self._warn = folder, warn
         self.whole: list[Manifest] = []  # oldest first
         self.damage: list[str] = []
+        # By folder, the files of damaged checkpoints. A file may yet be put back.
+        self._passed_over: dict[str, set[str]] = {}
         sizes = folder.sizes()
         for name in sorted(sizes):
             if _OURS.fullmatch(name) and name.endswith(MANIFEST) and name.startswith(only):
                 try:
                     self.whole.append(Manifest.decode(folder.read(name), name))
                 except Damaged as damaged:
-                    self._report(damaged, name.partition("/")[0])
-        for file in (file for manifest in list(self.whole) for file in manifest.files):
-            if (size := sizes.get(file.file)) != file.bytes:
-                fault = "is missing" if size is None else f"has {size:,} of {file.bytes:,} bytes"
-                self.discard(Damaged(file.file, fault))
+                    self._pass_over(damaged, {name.partition("/")[0]: set()})
+        self.has_all([file for manifest in self.whole for file in manifest.files], sizes)
+
+    def has_all(self, files: list[File], sizes: dict[str, int] | None = None) -> bool:
+        """Return whether they are there, and discard what needs one that is not."""
+        sizes = self.folder.sizes() if sizes is None and files else sizes or {}
+        faulty = [file for file in files if sizes.get(file.file) != file.bytes]
+        for file in faulty:
+            size = sizes.get(file.file)
+            fault = MISSING if size is None else f"has {size:,} of {file.bytes:,} bytes"
+            self.discard(Damaged(file.file, fault))
+        return not faulty
 
     def discard(self, damaged: Damaged) -> None:
-        """Pass over every checkpoint that needs a file. The next `prune` removes them."""
-        lost = [m for m in self.whole if any(file.file == damaged.args[0] for file in m.files)]
-        self.whole = [manifest for manifest in self.whole if manifest not in lost]
-        if lost:
-            self._report(damaged, ", ".join(folder_name(manifest.step) for manifest in lost))
+        """Pass over every checkpoint that needs a file."""
+        names = {folder_name(m.step): {file.file for file in m.files} for m in self.whole}
+        if lost := {name: files for name, files in names.items() if damaged.args[0] in files}:
+            self.whole = [m for m in self.whole if folder_name(m.step) not in lost]
+            self._pass_over(damaged, lost)
 
     def commit(self, manifest: Manifest) -> None:
-        """Add the newest checkpoint, or replace its manifest."""
+        """Add the newest checkpoint, or replace its manifest. Damaged ones up to it may now go."""
         self.folder.write(manifest.name, manifest.encode())
         self.whole = [*(other for other in self.whole if other.step < manifest.step), manifest]
+        newest = folder_name(manifest.step)
+        self._passed_over = {name: x for name, x in self._passed_over.items() if name > newest}
 
     def best(self, metric: str, data: Fingerprints) -> Manifest | None:
         """Of those validated on the same files, return the best, and the earliest of equals."""
@@ -55,7 +66,8 @@ class Catalog:
         self.whole = [m for m in self.whole if m is best or m in self.whole[-config.keep :]]
         needed = {m.name for m in self.whole} | {f.file for m in self.whole for f in m.files}
         try:
-            self._remove_all_but(needed, tuple(map(folder_name, being_written)))
+            spared = *map(folder_name, being_written), *self._passed_over
+            self._remove_all_but(needed.union(*self._passed_over.values()), spared)
         except OSError as error:
             self._warn(f"Old checkpoints stay in {self.folder} for now: {reason(error)}.")
 
@@ -68,10 +80,11 @@ class Catalog:
         for emptied in _folders(unneeded) - _folders(names - unneeded):
             (self.folder / emptied).remove_all()
 
-    def _report(self, damaged: Damaged, lost: str) -> None:
+    def _pass_over(self, damaged: Damaged, lost: dict[str, set[str]]) -> None:
+        self._passed_over |= lost
         name, fault = damaged.args
         self.damage.append(f"{self.folder.path(name)} {fault}")
-        self._warn(f"{self.damage[-1]}, so {lost} cannot be used.")
+        self._warn(f"{self.damage[-1]}, so {', '.join(lost)} cannot be used.")
 
 
 def score(metrics: dict[str, Any] | None, metric: str) -> float:

@@ -49,7 +49,10 @@ def check_config(config: Config, start: Start) -> None:
         for section, arranged in (("tables", sorted), ("features", list))
         if (old := arranged(getattr(saved, section))) != (new := arranged(getattr(config, section)))
     ]
-    _refuse(start, found + _differences(saved, config, MODEL_KEYS + RUN_KEYS * start.resumes))
+    keys = MODEL_KEYS + RUN_KEYS * start.resumes
+    if start.resumes and config.run.init_from:  # another one than before would have no effect
+        keys += ("run.init_from",)
+    _refuse(start, found + _differences(saved, config, keys))
 
 
 def check_data(train: list[Fingerprint], start: Start) -> None:

@@ -12,6 +12,7 @@ from trainer.errors import UserError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+MISSING = "is missing"
 
 
 class Damaged(Exception):
@@ -60,6 +61,10 @@ class Progress(BaseModel):
     restarts: int = 0
     valid: dict[str, Any] | None = None  # the metrics at this very step, once there are any
 
+    @property
+    def name(self) -> str:
+        return f"{folder_name(self.step)}/{MANIFEST}"
+
 
 class Manifest(Progress):
     format: Literal[1] = 1
@@ -73,10 +78,6 @@ class Manifest(Progress):
     scaling: Scaling | None
     data: Fingerprints
     config: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return f"{folder_name(self.step)}/{MANIFEST}"
 
     @property
     def progress(self) -> Progress:

@@ -2,7 +2,8 @@
 
 import uuid
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,11 +60,19 @@ class Saves:
         prefix = f"{folder_name(progress.step)}/{uuid.uuid4().hex[:8]}"
         return Save(self._catalog.folder, prefix, since)
 
-    def commit(self, parts: Sequence[Written]) -> Manifest:
-        """Commit the oldest pending save, given each worker's part."""
+    def commit(self, parts: Sequence[Written]) -> Manifest | None:
+        """Commit the oldest pending save, given each worker's part.
+
+        None: it is a delta over files that have since gone, and the next save will be a full one.
+        """
         progress, since = self.pending.popleft()
         layer = [chunk for part in parts for chunk in part.chunks]
-        self._layers = [*self._layers[kept_layers(since)], layer]
+        beneath = self._layers[kept_layers(since)]
+        self._layers = [*beneath, layer]
+        with self._explained(progress):
+            if not self._catalog.has_all([chunk for earlier in beneath for chunk in earlier]):
+                self._sizes = []
+                return None
         manifest = Manifest.model_validate(
             dict(progress)
             | self._constant
@@ -82,7 +91,7 @@ class Saves:
         rivals = [self._catalog.best(metric, self._data), *(p for p, _ in self.pending)]
         return score(metrics, metric) > max(score(r.valid if r else None, metric) for r in rivals)
 
-    def validated(self, metrics: dict[str, Any]) -> None:
+    def validated(self, metrics: dict[str, Any] | None) -> None:
         """Give the newest save the metrics of its own step."""
         if self.pending:
             self.pending[-1][0].valid = metrics
@@ -90,9 +99,19 @@ class Saves:
         changes = {"valid": metrics, "data": self._data}
         self._commit(self._catalog.whole[-1].model_copy(update=changes))
 
+    def finish(self, progress: Progress) -> None:
+        """The last checkpoint tells which files the run was evaluated on."""
+        if self._catalog.whole[-1].data != self._data:
+            self.validated(progress.valid)
+
     def _commit(self, manifest: Manifest) -> None:
-        try:
+        with self._explained(manifest):
             self._catalog.commit(manifest)
-        except OSError as error:
-            raise cannot_save(self._catalog.folder.path(manifest.name), error) from None
         self._catalog.prune(self._config, [progress.step for progress, _ in self.pending])
+
+    @contextmanager
+    def _explained(self, progress: Progress) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise cannot_save(self._catalog.folder.path(progress.name), error) from None

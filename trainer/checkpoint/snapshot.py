@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trainer.checkpoint import stalls
 from trainer.checkpoint.buffer import Buffer
 from trainer.checkpoint.manifest import Chunk, File, checksum
 from trainer.checkpoint.tensor_file import Layout
@@ -79,7 +80,8 @@ class Snapshot:
 
         def write(data: memoryview) -> File:
             try:
-                self._folder.write(file, data)
+                with stalls.timed():
+                    self._folder.write(file, data)
             except OSError as error:
                 self._failure = cannot_save(self._folder.path(file), error)
                 raise self._failure from None
@@ -91,5 +93,5 @@ class Snapshot:
 def cannot_save(path: str, error: OSError) -> RunError:
     return RunError(
         f"run.dir: cannot write the checkpoint file {path}: {reason(error)}. Earlier checkpoints "
-        "are unharmed: mend that, and run the same command to resume."
+        "are unharmed."
     )

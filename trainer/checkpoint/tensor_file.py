@@ -9,7 +9,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.manifest import Damaged, File, checksum
+from trainer.checkpoint import stalls
+from trainer.checkpoint.manifest import MISSING, Damaged, File, checksum
 from trainer.errors import RunError
 from trainer.folder import Folder, reason
 
@@ -49,9 +50,10 @@ class Layout:
 
 def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
     try:
-        data = folder.read(file.file)
+        with stalls.timed():
+            data = folder.read(file.file)
     except FileNotFoundError:
-        raise Damaged(file.file, "is missing") from None
+        raise Damaged(file.file, MISSING) from None
     except OSError as error:  # it may well be whole, so this is no reason to fall back
         raise RunError(f"Cannot read {folder.path(file.file)}: {reason(error)}.") from None
     if checksum(data) != file.checksum:

@@ -22,7 +22,8 @@ def make_plan(
     on_gpu, workers = machines[0].device == "cuda", range(len(machines))
     if not on_gpu and config.optimizer.sparse.name == "adam":
         raise UserError(
-            "optimizer.sparse.name: FBGEMM has adam only on a GPU. Use rowwise_adagrad or adagrad."
+            "optimizer.sparse.name: FBGEMM has adam only on a GPU. Use rowwise_adagrad or adagrad. "
+            "A model that was trained with adam gets there through run.init_from."
         )
     footprint = Footprint(config, len(machines), on_gpu, bag_lengths)
     budget = Budget(footprint, machines)

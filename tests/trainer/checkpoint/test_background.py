@@ -9,6 +9,7 @@ import torch
 
 from tests.support.runs import committed, plan_for, save, saves_in, start_at, state_of
 from tests.support.samples import click_config, load_splits, tiered
+from trainer.checkpoint import stalls
 from trainer.checkpoint.manifest import Progress
 from trainer.errors import RunError
 from trainer.folder import Folder
@@ -69,9 +70,11 @@ def test_a_snapshot_beyond_the_buffer_waits_for_room(tmp_path, parts):
     with ThreadPoolExecutor(1) as pool:
         snapshot = pool.submit(trainer.snapshot, order := begin_slowly(trainer, saves))
         finished_early, _ = wait([snapshot], timeout=1)
+        stalled = stalls.longest_wait()
         order.folder.opened.set()
     assert not finished_early
     (layer,) = saves.commit([snapshot.result().written()]).layers
+    assert stalled > stalls.longest_wait() == 0
     assert sum(chunk.bytes for chunk in layer) > 3 * SMALL_BUFFER
     assert max(chunk.bytes for chunk in layer) <= SMALL_BUFFER / 4
     assert_restores(tmp_path, parts, 50)

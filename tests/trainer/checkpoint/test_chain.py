@@ -1,5 +1,6 @@
 """Deltas, their compaction, and which checkpoints and files are kept."""
 
+import shutil
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -154,6 +155,32 @@ def test_a_lost_chunk_is_named_and_costs_only_the_checkpoints_that_need_it(
     assert [manifest.step for manifest in catalog.whole] == left
     (warning,) = warnings
     assert warning.startswith(f"{path} {fault}")
+
+
+def test_a_damaged_checkpoint_can_be_mended_until_the_run_has_passed_it(saving):
+    run = saving(keep=3)
+    lost = run.root / read_manifest(run.at(20, 21, 23)).layers[1][0].file
+    aside = lost.rename(run.root / "aside")
+    catalog = Catalog(Folder(run.root), print)
+    catalog.commit(catalog.whole[-1].model_copy(update={"step": 19}))
+    catalog.prune(run.config.checkpoint)
+    aside.rename(lost)
+    assert run.steps()[-2:] == [21, 23]
+    catalog.commit(catalog.whole[-1].model_copy(update={"step": 23}))
+    catalog.prune(run.config.checkpoint)
+    assert not lost.exists()
+
+
+def test_no_delta_is_committed_over_files_that_have_gone(saving):
+    run, warnings = saving(), []
+    run.saves = saves_in(run.root, run.config, warn=warnings.append)
+    run.at(20, 21, 22)
+    shutil.rmtree(run.root / "step-000000000020")  # with no manifest, it looks like litter
+    assert not (run.at(23) / "manifest.json").exists()
+    assert "step-000000000021, step-000000000022 cannot be used" in warnings[0]
+    restored = Trainer(*run.parts, start=start_at(run.at(23)))
+    assert torch.equal(state_of(restored), state_of(run.trainer))
+    assert run.steps() == [23]
 
 
 def test_a_restore_notices_one_wrong_bit_in_any_file(saving):
