@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import psutil
 import ray
@@ -100,10 +101,12 @@ def _embedded(workers: int) -> Iterator[Embedded]:
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     # Ray read these two when it was imported.
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    # A signal to the driver's whole group must not end the workers before they have saved. The
-    # kernel still ends Ray's processes when the driver dies.
-    services.ConsolePopen = partial(services.ConsolePopen, process_group=0)  # type: ignore
     with tempfile.TemporaryDirectory(prefix="shardline-") as home, _ending_new_processes():
+        # A signal to the driver's whole group must not end the workers before they have saved, so
+        # Ray gets another group. Its leader kills it when the driver's death closes the pipe: Ray's
+        # agents would go on for a minute, trying to report that their node has died.
+        leader = Popen("read _; kill -9 0", shell=True, stdin=PIPE, process_group=0)
+        services.ConsolePopen = partial(services.ConsolePopen, process_group=leader.pid)  # type: ignore
         # Without this file, Ray asks the clouds' metadata addresses where it is running.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         with _home(home):
