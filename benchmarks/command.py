@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 
-def started(recipe: str, folder: Path, overrides: list[str]) -> subprocess.Popen[bytes]:
+def started(
+    recipe: str, folder: Path, overrides: list[str], **options: Any
+) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "launch", "train", recipe, f"run.dir={folder}", *overrides]
-    return subprocess.Popen(command, stdout=sys.stderr)
+    options.setdefault("stdout", sys.stderr)
+    return subprocess.Popen(command, **options)
 
 
 def metrics(folder: Path) -> list[dict[str, Any]]:
