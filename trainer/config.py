@@ -173,7 +173,7 @@ class Config(Section):
             # The config is saved and sent to W&B, so a credential must not get into it.
             if re.match(r"\w+://[^/@]*:[^@]*@", location or ""):
                 raise ValueError(f"{key}: move the URI's password to the environment.")
-            if key in folders and re.match(r"\w+://", location or ""):
+            if key in folders and re.match(r"\w+:/", location or ""):
                 _check_uri(key, str(location))
         if "://" in (self.storage.dir or ""):
             raise ValueError("storage.dir: give a folder on each node's own disk, not a URI.")

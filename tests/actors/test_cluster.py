@@ -133,12 +133,13 @@ def head(tmp_path_factory):
         yield env, f"127.0.0.1:{port}", f"http://127.0.0.1:{jobs}"
 
 
-def test_a_submitted_job_trains_on_the_cluster_and_keeps_its_output(head, tmp_path):
+def test_a_submitted_job_takes_the_workers_that_it_can_get_and_keeps_its_output(head, tmp_path):
     env, _, url = head
     for package in ("launch", "actors", "trainer", "configs"):
         shutil.copytree(ROOT / package, tmp_path / package)
     line = "ray job submit --working-dir . -- python -m launch train configs/quickstart.yaml"
-    command = [*line.split(), "run.dir=relative", "cluster.workers=2", "train.max_steps=100"]
+    command = [*line.split(), "run.dir=relative", "train.max_steps=100"]
+    command += ["cluster.workers=3", "cluster.min_workers=1", "cluster.wait_seconds=0.1"]
     job = subprocess.run(
         command, cwd=tmp_path, env=env | {"RAY_ADDRESS": url}, capture_output=True, text=True
     )

@@ -105,6 +105,7 @@ def test_a_config_saved_on_windows_is_the_same(load, encoding):
         ("train.semi_sync.warmup_steps=-1", "greater than or equal to 0"),
         ("train.pipeline=semi-sync", "'semi_sync'"),
         ("run.dir=gs://bucket/run", "a URI such as s3://BUCKET/FOLDER"),
+        ("run.dir=s3:/bucket/run", "a URI such as s3://BUCKET/FOLDER"),
         ("run.dir=s3://bucket/run?scheme=http", "as AWS_ENDPOINT_URL"),
         ("run.init_from=s3://key:secret@bucket/run", "move the URI's password"),
         ("storage.dir=s3://bucket/rows", "not a URI"),

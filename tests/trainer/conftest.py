@@ -15,6 +15,12 @@ def spread_file(tmp_path_factory):
     return write_clicks(tmp_path_factory.mktemp("spread") / "clicks.parquet", 400, spread=5)
 
 
+@pytest.fixture(scope="session")
+def few_clicks(tmp_path_factory):
+    """20 rows, for tests in which an evaluation only has to disturb the caches."""
+    return write_clicks(tmp_path_factory.mktemp("few") / "clicks.parquet", 20, seed=1, spread=5)
+
+
 @pytest.fixture(
     params=[
         ("ranks", 1),

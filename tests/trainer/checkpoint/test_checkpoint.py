@@ -71,8 +71,11 @@ def test_the_safetensors_library_reads_every_file_as_we_do(ranks, clicks_file):
 
 
 @pytest.mark.parametrize("tier", ["device", "host", "disk"])
-def test_a_delta_has_exactly_the_rows_trained_since_the_last_save(group, spread_file, tier):
-    config = click_config(spread_file, **tiered(tier, sharding=["row_wise"]))
+def test_a_delta_has_exactly_the_rows_trained_since_the_last_save(
+    group, spread_file, few_clicks, tier
+):
+    changes = tiered(tier, "device", "device", "device", sharding=["row_wise"])
+    config = click_config(spread_file, **changes, data={"valid": few_clicks})
     plan = with_host_rows(plan_for(config, group[1], group[0].device), 5)
     folder = run(*group, config, 30, 33, 35, plan=plan).checkpoint
     splits = load_splits(config)
