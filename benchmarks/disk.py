@@ -44,6 +44,7 @@ def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, A
             "max_steps": batches + WINDOW * (TIMED_WINDOWS + 2),
             "log_every_steps": WINDOW,
         },
+        "checkpoint": {"buffer_gb": 0.02},
         "cluster": {"device": "cpu"},
         "wandb": {"mode": "disabled"},
     }

@@ -7,6 +7,7 @@ import pytest
 from tests.actors.test_driver import assert_saved_plain_tables
 from tests.support.command import wait_until
 from tests.support.nodes import ray_cluster
+from tests.support.samples import SMOOTH
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +31,10 @@ def test_a_job_that_loses_a_node_finishes_on_the_other(cluster, tmp_path, config
         return [worker["node"] for worker in plan["workers"]]
 
     steps = ["train.epochs=20", "data.valid=null", "checkpoint.every_steps=20"]
-    gentle = ["optimizer.sparse.lr=0.05", "optimizer.dense.lr=0.001"]  # or rounding would grow
     waits = ["cluster.workers=2", "cluster.wait_seconds=8"]
     for node in cluster.nodes:
         node.wait()
-    with cluster.submit(tmp_path, config, *steps, *gentle, *waits) as job:
+    with cluster.submit(tmp_path, config, *steps, f"model={SMOOTH}", *waits) as job:
         wait_until(lambda: any(job.folder.glob("checkpoints/*/manifest.json")))
         assert sorted(nodes()) == sorted(node.id for node in cluster.nodes)
         lost, left = sorted(cluster.nodes, key=lambda node: node.id, reverse=fault == "cut")

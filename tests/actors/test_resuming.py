@@ -13,7 +13,7 @@ from launch.config_file import load_config
 from tests.actors.test_driver import assert_saved_plain_tables, wandb_records
 from tests.support.command import train, training, wait_until, write_config
 from tests.support.runs import catalog_of, committed
-from tests.support.samples import click_tree, clicks, write_clicks
+from tests.support.samples import SMOOTH, click_tree, clicks, write_clicks
 from trainer.checkpoint.read import read_manifest, read_table
 from trainer.errors import UserError
 
@@ -35,7 +35,8 @@ def story(tmp_path_factory):
         data={"valid": write_clicks(folder / "valid.parquet", 100)},
         tables={"tag": {"rows": 150}},
         train={"epochs": 1000, "log_every_steps": 5},
-        optimizer={"sparse": {"lr": 0.05}, "dense": {"lr": 0.001}},
+        model=SMOOTH,
+        optimizer={"dense": {"lr": 0.01}},
         cluster={"workers": 2, "device": "cpu"},
         checkpoint={"every_minutes": 0.005, "keep": 3, "best": "none"},
     )

@@ -16,7 +16,7 @@ from tests.support.command import environment, started, train, training, wait_un
 from tests.support.plain import Plain
 from tests.support.runs import catalog_of
 from tests.support.s3 import s3_bucket
-from tests.support.samples import click_tree, clicks, load_splits
+from tests.support.samples import SMOOTH, click_tree, clicks, load_splits
 from trainer.checkpoint.read import read_table
 from trainer.errors import RunError, UserError
 from trainer.folder import Folder
@@ -32,7 +32,7 @@ def test_a_run_saves_there_on_ctrl_c_and_resumes_from_there(bucket, tmp_path):
     csv.write_csv(clicks(20_000).select(["label", "price", "user"]), tmp_path / "clicks.csv")
     tree = click_tree(tmp_path / "clicks.csv", data={"valid": []}, train={"epochs": 1000})
     tree["tables"] = {"user": tree["tables"]["user"] | {"storage": "disk"}}
-    tree |= {"features": {"user": {"table": "user"}}, "cluster": {"device": "cpu"}}
+    tree |= {"features": {"user": {"table": "user"}}, "model": SMOOTH, "cluster": {"device": "cpu"}}
     config, run = write_config(tmp_path, tree), bucket / "runs/one"
     options = [f"run.dir={run}", "checkpoint.every_steps=20", "wandb.mode=disabled"]
 

@@ -22,6 +22,8 @@ PIPELINES = {
 MIXED = ("row_wise", "data_parallel", "table_wise", "table_row_wise")
 # At the click config's own rates, one stale lookup moves a weight by less than any tolerance.
 BRISK = {"sparse": {"lr": 10}, "dense": {"lr": 0.3}}
+# For runs of hundreds of steps, in which rounding would sooner or later flip a ReLU.
+SMOOTH = {"bottom": [], "top": []}
 
 
 def clicks(rows, seed=0, spread=1):
