@@ -10,7 +10,8 @@ from torch import Tensor
 from trainer.embeddings.kernel import Bags
 from trainer.embeddings.tiers.directory import extended, zeros
 
-BLOCK = 2**22  # stamps are searched so many at a time, which bounds the temporaries
+# Stamps are searched so many at a time, which bounds the temporaries.
+BLOCK = {"cpu": 2**18, "cuda": 2**22}
 
 
 class Stamp(IntEnum):
@@ -24,6 +25,7 @@ class Stamp(IntEnum):
 class Stamps:
     def __init__(self, count: int, device: torch.device) -> None:
         self.values = zeros(count, torch.uint8, device)
+        self._block = BLOCK[device.type]
 
     def grow(self, count: int) -> None:
         self.values = extended(self.values, count)
@@ -43,17 +45,16 @@ class Stamps:
             touch(self.values, bags, firsts, Stamp.UNSAVED.value)
 
     def count(self, since: Stamp, window: slice = slice(None)) -> int:
-        return sum(
-            int((part >= since).count_nonzero()) for part in self.values[window].split(BLOCK)
-        )
+        blocks = self.values[window].split(self._block)
+        return sum(int((block >= since).count_nonzero()) for block in blocks)
 
     def find(self, since: Stamp, window: slice = slice(None)) -> Iterator[Tensor]:
         """Yield the rows from that stamp on, counted from the window's start, in long pieces."""
-        values, found = self.values[window], list[Tensor]()
-        for start in range(0, len(values), BLOCK):
-            if len(rows := (values[start : start + BLOCK] >= since).nonzero().flatten()):
+        values, size, found = self.values[window], self._block, list[Tensor]()
+        for start in range(0, len(values), size):
+            if len(rows := (values[start : start + size] >= since).nonzero().flatten()):
                 found.append(rows + start)
-            if found and (sum(map(len, found)) >= BLOCK // 4 or start + BLOCK >= len(values)):
+            if found and (sum(map(len, found)) >= size // 4 or start + size >= len(values)):
                 yield torch.cat(found)
                 found = []
 

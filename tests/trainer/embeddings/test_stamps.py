@@ -1,5 +1,3 @@
-from unittest.mock import patch
-
 import pytest
 import torch
 
@@ -18,6 +16,5 @@ def test_a_batch_stamps_its_rows_and_no_others(device):
     stamps.touch(Bags(ids.to(device), offsets.to(device)), firsts.to(device))
 
     expected = (ids + firsts.repeat_interleave(counts)).unique()
-    with patch("trainer.embeddings.stamps.BLOCK", 2**16):
-        assert torch.equal(torch.cat([*stamps.find(Stamp.UNSAVED)]).cpu(), expected)
-        assert stamps.count(Stamp.IN_FULL) == len(expected)
+    assert torch.equal(torch.cat([*stamps.find(Stamp.UNSAVED)]).cpu(), expected)
+    assert stamps.count(Stamp.IN_FULL) == len(expected)

@@ -18,7 +18,7 @@ from trainer.embeddings.tiers.slots import Moves
 from trainer.errors import RunError
 
 BLOCK_BYTES = 2**20  # rows are copied this much at a time, which bounds the temporaries
-SCAN_BYTES = 2**24  # of the log's rows are gathered for a save at a time
+SCAN_BYTES = 2**23  # of the log's rows are gathered for a save at a time
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -117,9 +117,9 @@ class DiskStore:
 
     def stamped(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the keys from that stamp on, with some records and where in those they are."""
-        stamps = self.entries.stamps.values.numpy()
-        for start in range(0, min(self._admitted + 1, len(self._cached)), BLOCK):
-            places = np.flatnonzero(stamps[self._cached[start : start + BLOCK]] >= since) + start
+        stamps, block = self.entries.stamps.values.numpy(), BLOCK["cpu"]
+        for start in range(0, min(self._admitted + 1, len(self._cached)), block):
+            places = np.flatnonzero(stamps[self._cached[start : start + block]] >= since) + start
             keys = self.entries.keys(self._cached[places])
             yield keys, torch.from_numpy(self._cache), torch.from_numpy(places)
 
