@@ -61,11 +61,8 @@ def in_job() -> bool:
 def connect(config: ClusterConfig) -> Iterator[Embedded | None]:
     known = address(config)
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # those of workers that were given up
-    with (
-        _joined(known)
-        if known
-        else _embedded(config.workers or config.min_workers or 1) as embedded
-    ):
+    cluster = _joined(known) if known else _embedded(config.workers or config.min_workers or 1)
+    with cluster as embedded:
         yield embedded
 
 

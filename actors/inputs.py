@@ -1,6 +1,5 @@
 """A run's data files, from their names in the config to splits that the workers can read."""
 
-from dataclasses import replace
 from functools import cached_property
 
 from actors.group import Workers
@@ -42,9 +41,8 @@ class Inputs:
     def splits(self, workers: Workers, start: Start | None) -> Splits:
         self._terminal.converting(len(waiting := unseekable(self._files)))
         converted = workers.convert(waiting, self._encoder, self._folder.cache)
-        splits = Splits.measure(self._config, assemble(self._files, converted))
-        # A trained model expects dense values on the scale that it has seen.
-        return replace(splits, scaling=start.manifest.scaling) if start else splits
+        scaling = start.manifest.scaling if start else None
+        return Splits.measure(self._config, assemble(self._files, converted), scaling)
 
     def finish(self) -> None:
         if self._config.data.generate and self._data.test:

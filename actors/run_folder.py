@@ -93,11 +93,13 @@ class RunFolder:
         kept = []
         for line in self._read(METRICS).splitlines():
             with suppress(ValueError):  # a kill may have torn the last
-                kept += [line + "\n"] * keeps(json.loads(line))
+                if keeps(json.loads(line)):
+                    kept.append(line + "\n")
         with self._explained("remove", SUMMARY):
             self.root.remove(SUMMARY)
-        self._write(METRICS, "".join(kept))
-        self._metrics = bytearray("".join(kept).encode() * self.root.is_remote)
+        self._write(METRICS, text := "".join(kept))
+        if self.root.is_remote:
+            self._metrics = bytearray(text.encode())
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         text = json.dumps(line, allow_nan=False).encode() + b"\n"

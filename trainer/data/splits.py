@@ -25,11 +25,14 @@ class Splits:
         return Order.for_training(config, self.datasets["train"].rows).batches
 
     @classmethod
-    def measure(cls, config: Config, datasets: dict[str, Dataset]) -> Self:
+    def measure(
+        cls, config: Config, datasets: dict[str, Dataset], scaling: Scaling | None = None
+    ) -> Self:
+        """A trained model brings its `scaling`, as it expects dense values on that scale."""
         encoder, train = Encoder.of(config), datasets["train"]
         head = pa.concat_batches(list(train.read(encoder, 0, min(train.rows, BAG_SAMPLE_ROWS))))
         lengths = {
             column: pc.mean(pc.list_value_length(head[f"bags{index}"])).as_py()
             for index, column in enumerate(config.features)
         }
-        return cls(datasets, Scaling.fit(config.data, train, encoder), lengths)
+        return cls(datasets, scaling or Scaling.fit(config.data, train, encoder), lengths)
