@@ -9,10 +9,9 @@ from torch import Tensor
 from trainer.config import Config
 from trainer.data.reader import local_batch_size
 from trainer.dense_optimizer import DenseOptimizer
-from trainer.graph import Graph, check_capturable
 from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
+from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
-from trainer.models.own import why_eager
 from trainer.peers import Peers
 
 
@@ -29,7 +28,7 @@ class Dense:
         self.model = build_model(config).to(peers.device)
         self._is_own = isinstance(config.model, OwnModelConfig)
         if self._is_own:  # it may have drawn from a generator that no seed reaches
-            self._share(self._state())
+            self._share(state_of(self.model))
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(trained.values())
         self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, peers.device)
@@ -101,23 +100,13 @@ class Dense:
         with self._peers.device:
             targets = torch.zeros(batch, len(self._shapes.labels)), torch.zeros(batch)
             blank = [*targets, *blank_batch(self._shapes, batch, self._dtype)]
-        before = [tensor.clone() for tensor in self._state()] if self._is_own else []
         self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False)
-        try:
-            if self._is_own:
-                check_capturable(self._eager_differentiate, blank, self._state)
-            self._differentiate = Graph(self._eager_differentiate, blank)
-        except Exception as error:
-            if not self._is_own or isinstance(error, torch.OutOfMemoryError):
-                raise
+        graph, self.warning = capture(self._eager_differentiate, blank, self.model, self._config)
+        if graph:
+            self._differentiate = graph
+        else:
             self._loss = self._eager_loss
-            self.warning = why_eager(self._config.model.name, error)
-        for tensor, saved in zip(self._state(), before, strict=False):
-            tensor.copy_(saved)  # the blank batches must leave no trace
         self._optimizer.gather()
-
-    def _state(self) -> list[Tensor]:
-        return [tensor.data for tensor in (*self.model.parameters(), *self.model.buffers())]
 
     def _share(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

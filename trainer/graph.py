@@ -29,25 +29,3 @@ class Graph:
             buffer.copy_(values)
         self._graph.replay()
         return self._outputs
-
-
-def check_capturable(
-    function: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Tensor],
-    state: Callable[[], Sequence[Tensor]],
-) -> None:
-    """Raise if a compiled function waits for the device, or does what a replay would not repeat.
-
-    A capture that fails on the way leaves torch's allocator and random generator unusable.
-    """
-    before = state()
-    function(*inputs)
-    mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.compiler.set_stance("fail_on_recompile"):
-            function(*inputs)
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-    if [tensor.data_ptr() for tensor in state()] != [tensor.data_ptr() for tensor in before]:
-        raise RuntimeError("it replaces a buffer or a weight. Change that in place, with copy_.")

@@ -45,13 +45,6 @@ def blamed(name: str, failure: str) -> Iterator[None]:
         raise UserError(f"model.name: {name} {failure}. {cause}{place}") from None
 
 
-def why_eager(name: str, error: Exception) -> str:
-    return (
-        f"{name} cannot be compiled or captured as a CUDA graph, so it runs eagerly, which is "
-        f"slower. {gist(error)}"
-    )
-
-
 def gist(error: Exception) -> str:
     """The compiler's messages run to pages. They begin with the cause, and end with the place."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.saved import Saved
-from trainer.graph import Graph, check_capturable
 from trainer.models.build import blank_batch, forward, shapes_of
-from trainer.models.config import OwnModelConfig
-from trainer.models.own import why_eager
+from trainer.models.capture import capture
 
 MAX_MODELS = 256
 
@@ -24,26 +22,17 @@ class DenseModel:
         self.warning: str | None = None
 
     def capture(self, batch_size: int) -> None:
+        with self._device:
+            blank = blank_batch(self._shapes, batch_size, self._dtype)
+        compiled = torch.compile(self._eager, fullgraph=True, dynamic=False)
         # To the compiler, all models that a process loads are variants of one function.
         variants = torch._dynamo.config.patch(recompile_limit=MAX_MODELS)
         with torch.no_grad(), variants, warnings.catch_warnings():
             # The compiler would tell the user to switch it on, but fp32 is meant.
             warnings.filterwarnings("ignore", "TensorFloat32")
-            self._capture(batch_size)
-
-    def _capture(self, batch_size: int) -> None:
-        with self._device:
-            blank = blank_batch(self._shapes, batch_size, self._dtype)
-        compiled = torch.compile(self._eager, fullgraph=True, dynamic=False)
-        is_own = isinstance(self._config.model, OwnModelConfig)
-        try:
-            if is_own:
-                check_capturable(compiled, blank, lambda: list(self._model.state_dict().values()))
-            self._forward, self.batch_size = Graph(compiled, blank), batch_size
-        except Exception as error:
-            if not is_own or isinstance(error, torch.OutOfMemoryError):
-                raise
-            self.warning = why_eager(self._config.model.name, error)
+            graph, self.warning = capture(compiled, blank, self._model, self._config)
+        if graph:
+            self._forward, self.batch_size = graph, batch_size
 
     @torch.no_grad()
     def logits(self, dense: Tensor, merged: list[Tensor], lengths: list[Tensor]) -> Tensor:
