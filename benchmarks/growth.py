@@ -8,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +23,7 @@ from pyarrow import csv
 
 from launch.config_file import load_config
 from trainer.data.generate import generate
+from trainer.grouped import Scored, gauc, joined
 
 SAMPLE_SECONDS = 0.5
 SETTINGS = ["train.batch_size=4096", "features.tags.separator=|", "wandb.mode=disabled"]
@@ -60,6 +63,7 @@ def main() -> None:
         print(f"| {name} | {times} | {peaks} ({large.peak / small.peak - 1:+.0%}) |")
     for command in (["--help"], ["train", "quickstart", "train.epoch=2"]):
         print(f"shardline {' '.join(command)}: {median(_answer(command) for _ in range(9)):.2f} s")
+    print(f"GAUC, at its peak: {_gauc_bytes(options.rows) / options.rows:.0f} bytes a row")
 
 
 def _files(rows: int, folder: Path) -> dict[str, Path]:
@@ -84,6 +88,18 @@ def _cost(command: list[str]) -> Cost:
     if process.returncode:
         raise SystemExit(process.returncode)
     return Cost(time.perf_counter() - began, peak)
+
+
+def _gauc_bytes(rows: int) -> int:
+    """For one label, and groups of about ten rows."""
+    random = np.random.default_rng(0)
+    tracemalloc.start()
+    logits, labels = random.random((rows, 1), np.float32), random.random((rows, 1)) < 0.5
+    parts = [Scored(logits, labels, None, random.integers(rows // 10, size=rows))]
+    gauc(joined(parts), 0)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
 
 
 def _answer(command: list[str]) -> float:
