@@ -28,6 +28,7 @@ from trainer.scoring import feed
 from trainer.scoring.options import Options
 from trainer.scoring.room import batch_size, devices_here
 from trainer.scoring.scorer import Scorer
+from trainer.scoring.shares import pieces
 
 WINDOWS = 4  # passes over the batches that are timed, after one that is not
 SCORE_TOLERANCE = 0.01  # the sides round to bf16 in different places
@@ -114,7 +115,7 @@ def _ours(saved: Saved, options: Options, batches: list[Batch], file: File) -> l
     encoder, rates = Encoder.of(saved.config).only_inputs(), []
     for _ in range(3):
         began = time.perf_counter()
-        parts = list(feed.predict(scorer, encoder, file.pieces(encoder)))
+        parts = list(feed.predict(scorer, encoder, pieces([file], encoder)))
         rates.append(sum(map(len, parts)) / (time.perf_counter() - began))
     scores = torch.cat([torch.tensor(part["score"].to_numpy()) for part in parts])
     return [*sides, Side(f"{name}, from Parquet", rates, scores)]

@@ -93,7 +93,8 @@ def id_keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
         return _float_keys(ids)
     beyond_int64 = kind == pa.uint64() and (pc.max(ids).as_py() or 0) >= 2**63
     if (pa.types.is_integer(kind) and not beyond_int64) or pa.types.is_boolean(kind):
-        return as_numpy(ids.cast(pa.int64()), 0), as_numpy(ids.is_valid(), False)
+        present = as_numpy(ids.is_valid(), False) if ids.null_count else np.ones(len(ids), bool)
+        return as_numpy(ids.cast(pa.int64()), 0), present
 
     if pa.types.is_decimal(kind):  # a zero with many places is printed as 0E-18
         ids = pc.replace_substring_regex(ids.cast(pa.string()), r"^0E-\d+$", "0")

@@ -16,6 +16,7 @@ from trainer.data.files import locate, reading
 from trainer.data.partitions import with_folder_columns
 
 PIECE_ROWS = 8192
+STRETCH_PIECES = 8  # that a thread may decode ahead; small row groups go together up to half of it
 # A row is reached by decoding its row group from the start, which is too slow in a larger one.
 MAX_SEEKABLE_GROUP_ROWS = 2**22
 
@@ -38,21 +39,42 @@ class Source:
         return (encode() for encode in self.pieces(encoder))
 
     def pieces(self, encoder: Encoder) -> Iterator[Piece]:
-        start, stop = self.first, self.first + self.rows
         with open_parquet(self.path) as file:
-            if self.encoded:
-                for _, raw in _pieces(file, encoder.schema.names, start, stop):
-                    yield partial(pa.record_batch, raw.columns, schema=encoder.schema)
-                return
-            names = encoder.locate(_header(file, self.path), self.path)
-            wanted = set(names.values())
-            own = [name for name in file.schema_arrow.names if name in wanted]
-            for row, raw in _pieces(file, own, start, stop):
-                yield partial(encoder.encode, raw, names, self.path, row)
+            yield from self._pieces(file, _row_groups(file)[1], encoder, threaded=False)
+
+    def stretches(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
+        """Yield its pieces in stretches that share no row group, for threads to decode."""
+        with open_parquet(self.path) as file:
+            footer, (_, starts) = file.metadata, _row_groups(file)
+
+        def stretch(start: int, stop: int) -> Iterator[Piece]:
+            with open_parquet(self.path, footer) as file:
+                yield from self.part(start, stop)._pieces(file, starts, encoder, threaded=True)
+
+        start, least = 0, STRETCH_PIECES * PIECE_ROWS // 2
+        for stop in (row - self.first for row in starts):
+            if start + least <= stop < self.rows:
+                yield stretch(start, stop)
+                start = stop
+        yield stretch(start, self.rows)
 
     def schema(self) -> pa.Schema:
         with open_parquet(self.path) as file:
             return with_folder_columns(file.schema_arrow, self.path)
+
+    def _pieces(
+        self, file: pq.ParquetFile, starts: list[int], encoder: Encoder, threaded: bool
+    ) -> Iterator[Piece]:
+        rows = range(self.first, self.first + self.rows)
+        decoded = partial(_decoded, file, starts, rows, threaded)
+        if self.encoded:
+            for _, raw in decoded(encoder.schema.names):
+                yield partial(pa.record_batch, raw.columns, schema=encoder.schema)
+            return
+        names = encoder.locate(_header(file, self.path), self.path)
+        wanted = set(names.values())
+        for row, raw in decoded([name for name in file.schema_arrow.names if name in wanted]):
+            yield partial(encoder.encode, raw, names, self.path, row)
 
 
 def inspect(path: str, encoder: Encoder) -> Source | None:
@@ -89,12 +111,12 @@ def _suspect(group: pq.RowGroupMetaData, labels: Container[str], highest: dict[s
 
 
 @contextmanager
-def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
+def open_parquet(path: str, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     with reading(path):
         system, inner = locate(path)
         # Buffered reads keep memory at a page for each column, however large a row group is.
         with system.open_input_file(inner) as handle:
-            yield pq.ParquetFile(handle, buffer_size=2**18, pre_buffer=False)
+            yield pq.ParquetFile(handle, metadata=footer, buffer_size=2**18, pre_buffer=False)
 
 
 def _header(file: pq.ParquetFile, path: str) -> list[str]:
@@ -107,14 +129,14 @@ def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[i
     return groups, [0, *accumulate(group.num_rows for group in groups)]
 
 
-def _pieces(
-    file: pq.ParquetFile, columns: list[str], start: int, stop: int
+def _decoded(
+    file: pq.ParquetFile, starts: list[int], rows: range, threaded: bool, columns: list[str]
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Yield rows [start, stop) in pieces, each with the number of its first row."""
-    _, starts = _row_groups(file)
+    """Yield these rows in pieces, each with the number of its first row."""
+    start, stop = rows.start, rows.stop
     groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
     row = starts[groups.start]
-    for piece in file.iter_batches(PIECE_ROWS, list(groups), columns, use_threads=False):
+    for piece in file.iter_batches(PIECE_ROWS, list(groups), columns, use_threads=threaded):
         first, last = max(start, row), min(stop, row + len(piece))
         if first < last:
             yield first, piece.slice(first - row, last - first)

@@ -54,7 +54,7 @@ def within_lists(offsets: np.ndarray) -> Iterator[None]:
 
 
 def as_numpy(values: pa.Array, null: object) -> np.ndarray:
-    return values.fill_null(null).to_numpy(zero_copy_only=False)
+    return (values.fill_null(null) if values.null_count else values).to_numpy(zero_copy_only=False)
 
 
 def plain(values: pa.Array) -> pa.Array:

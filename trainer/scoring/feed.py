@@ -2,9 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +15,13 @@ from trainer.data.encoder import Encoder, Piece
 from trainer.data.recut import recut
 from trainer.errors import UserError
 from trainer.meter import Meter, Report
+from trainer.scoring.ahead import in_order
 from trainer.scoring.columns import score_names, scores_schema
 from trainer.scoring.scorer import Scorer
 
 OUTPUT_ROWS = 2**16
 # A user's model may squeeze a batch of one into another shape.
 LEAST_BATCH = 2
-
-T = TypeVar("T")
 
 
 def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
@@ -66,22 +64,10 @@ def _batches(
     scaling, pinned = scorer.saved.manifest.scaling, scorer.device.type != "cpu"
 
     def packers() -> Iterator[Callable[[], Batch]]:
-        for samples in recut(_in_order(pieces, "encode"), scorer.batch_size):
+        for samples in recut(in_order(pieces, "encode"), scorer.batch_size):
             if see:
                 see(samples)
             size = scorer.dense.batch_size or max(len(samples), LEAST_BATCH)
             yield partial(pack, samples, size, scaling, pinned)
 
-    return _in_order(packers(), "pack")
-
-
-def _in_order(calls: Iterable[Callable[[], T]], name: str) -> Iterator[T]:
-    """Yield each call's result, while threads work on the next few."""
-    ahead, count = deque[Future[T]](), torch.get_num_threads()
-    with ThreadPoolExecutor(count, name) as threads:
-        for call in calls:
-            ahead.append(threads.submit(call))
-            if len(ahead) > count:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+    return in_order(packers(), "pack")

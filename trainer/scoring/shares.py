@@ -1,10 +1,11 @@
 """Cuts the input into shares, which scorers take in turns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from trainer.data.dataset import File
 from trainer.data.encoder import Encoder, Piece
-from trainer.data.parquet import Source
+from trainer.data.parquet import STRETCH_PIECES, Source
+from trainer.scoring.ahead import end_to_end
 
 SHARE_ROWS = 2**20
 TEXT_BYTES_PER_ROW = 128  # a guess, as a text file does not tell its length
@@ -28,7 +29,12 @@ def shares(files: Sequence[File], scorers: int = 1) -> list[Share]:
 
 
 def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
-    return (piece for file in share for piece in file.pieces(encoder))
+    stretches = (stretch for file in share for stretch in _stretches(file, encoder))
+    return end_to_end(stretches, STRETCH_PIECES, "read")
+
+
+def _stretches(file: File, encoder: Encoder) -> Iterable[Iterator[Piece]]:
+    return file.stretches(encoder) if isinstance(file, Source) else [file.pieces(encoder)]
 
 
 def _parts(file: File, size: int) -> list[File]:

@@ -1,8 +1,21 @@
+import threading
+from itertools import count
+from unittest.mock import patch
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainer.data import parquet
+from trainer.data.encoder import Encoder
 from trainer.data.parquet import Source
-from trainer.scoring.shares import SHARE_ROWS, shares
+from trainer.errors import UserError
+from trainer.scoring.ahead import MAX_THREADS, end_to_end
+from trainer.scoring.shares import SHARE_ROWS, pieces, shares
+
+NUMBERS = Encoder((), ("n",), ())
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.booleans()), min_size=1), st.integers(1, 5))
@@ -20,3 +33,43 @@ def test_small_files_go_together_and_a_large_one_is_cut():
     assert len(shares([Source(str(n), 100) for n in range(5000)])) == 1
     assert len(shares([Source("large", 3 * SHARE_ROWS + 1)])) == 4
     assert len(shares([Source("small", 1000)], scorers=4)) == 4
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_pieces():
+    with patch.object(parquet, "PIECE_ROWS", 3):
+        yield
+
+
+def written(folder, values, group):
+    pq.write_table(pa.table({"n": values}), folder / "rows.parquet", row_group_size=group)
+    return Source(str(folder / "rows.parquet"), len(values))
+
+
+@given(group=st.integers(1, 120), start=st.integers(0, 99), rows=st.integers(1, 100))
+def test_threads_decode_every_row_once_and_in_order(tmp_path_factory, group, start, rows):
+    part = written(tmp_path_factory.mktemp("rows"), range(100), group).part(start, start + rows)
+    found = [n for piece in pieces([part, part], NUMBERS) for n in piece()["dense0"].to_pylist()]
+    assert found == 2 * [*range(100)][start : start + rows]
+
+
+def test_stretches_end_with_row_groups_and_name_a_bad_row_by_the_file(tmp_path):
+    part = written(tmp_path, ["1"] * 57 + ["x"] + ["1"] * 42, group=10).part(5, 55)
+    sizes = [sum(len(piece()) for piece in stretch) for stretch in part.stretches(NUMBERS)]
+    assert sizes == [15, 20, 15]
+    with pytest.raises(UserError, match="row 58, column 'n'"):
+        [piece() for piece in pieces([part.part(0, 5), Source(part.path, 100)], NUMBERS)]
+
+
+def test_threads_go_only_so_far_into_endless_streams():
+    taken = []
+
+    def stream():
+        for n in count():
+            taken.append(threading.current_thread().name)
+            yield n
+
+    items = end_to_end((stream() for _ in count()), 4, "ahead")
+    assert [next(items) for _ in range(10)] == [*range(10)]
+    items.close()
+    assert 2 * 4 <= sum(name.startswith("ahead") for name in taken) <= (MAX_THREADS + 1) * 4

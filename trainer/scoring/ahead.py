@@ -1,0 +1,36 @@
+"""Threads that work ahead of a scorer, and keep the input's order."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import chain, islice
+from typing import TypeVar
+
+import torch
+
+MAX_THREADS = 16  # more would hold more batches in memory, and queue for the interpreter
+
+T = TypeVar("T")
+
+
+def in_order(calls: Iterable[Callable[[], T]], name: str) -> Iterator[T]:
+    """Yield each call's result, while threads work on the next few."""
+    ahead, count = deque[Future[T]](), min(torch.get_num_threads(), MAX_THREADS)
+    with ThreadPoolExecutor(count, name) as threads:
+        for call in calls:
+            ahead.append(threads.submit(call))
+            if len(ahead) > count:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def end_to_end(streams: Iterable[Iterator[T]], depth: int, name: str) -> Iterator[T]:
+    """Yield all of each stream, while threads take the first `depth` items of the next few."""
+
+    def begun(stream: Iterator[T]) -> Iterator[T]:
+        return chain(list(islice(stream, depth)), stream)
+
+    for stream in in_order((partial(begun, stream) for stream in streams), name):
+        yield from stream
