@@ -3,19 +3,31 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from trainer.embeddings.kernel import Bags
 
 PROGRAMS_PER_LOOKUP = 64
 IDS_AT_A_TIME = 1024
 
+# Triton would choose a kernel anew for each launch, and the host often bounds a step.
+_compiled: dict[tuple[object, ...], CompiledKernel] = {}
+
 
 def touch(stamps: Tensor, bags: Bags, firsts: Tensor, stamp: int) -> None:
-    samples, grid = (len(bags.offsets) - 1) // len(firsts), (len(firsts), PROGRAMS_PER_LOOKUP)
-    _touch[grid](stamps, bags.ids, bags.offsets, firsts, samples, stamp, IDS_AT_A_TIME)
+    ids, offsets, lookups = bags.ids, bags.offsets, firsts.numel()
+    samples, grid = (offsets.numel() - 1) // lookups, (lookups, PROGRAMS_PER_LOOKUP, 1)
+    arguments = stamps, ids, offsets, firsts, samples, stamp, IDS_AT_A_TIME
+    if (kind := (ids.device, ids.dtype, offsets.dtype, stamp)) in _compiled:
+        _compiled[kind][grid](*arguments)
+    else:
+        _compiled[kind] = _touch[grid](*arguments)
 
 
-@triton.jit
+@triton.jit(
+    do_not_specialize=["samples"],
+    do_not_specialize_on_alignment=["stamps", "ids", "offsets", "firsts"],
+)
 def _touch(
     stamps: tl.tensor,
     ids: tl.tensor,
