@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from trainer.pipeline.schedules import COPYING_LANES, HOST, THREAD_LANES
+from trainer.pipeline.schedules import HOST, THREAD_LANES
 from trainer.pipeline.work import Buffer, Work
 
 # The end of some work on a lane. None: it is already done.
@@ -80,25 +80,7 @@ class StreamLane(InlineLane):
         self._stream.wait_event(mark)
 
 
-class CopyingThreadLane(ThreadLane):
-    """A thread with a stream of its own. Its work is done once the stream has done its copies."""
-
-    def __init__(self, name: str, device: torch.device) -> None:
-        super().__init__(name)
-        self._stream = torch.Stream(device)
-
-    def run(self, work: Callable[[], None]) -> None:
-        def to_its_end() -> None:
-            with self._stream:
-                work()
-            self._stream.synchronize()
-
-        super().run(to_its_end)
-
-
 def make_lane(name: str, device: torch.device) -> Lane:
-    if name in COPYING_LANES and device.type != "cpu":
-        return CopyingThreadLane(name, device)
     if name in THREAD_LANES:
         return ThreadLane(name)
     return InlineLane() if name == HOST or device.type == "cpu" else StreamLane(device)

@@ -19,10 +19,8 @@ Schedule = tuple[Row, ...]
 
 # The thread that issues all work.
 HOST = "host"
-# A scorer's threads, which look rows up and then copy the result to a GPU.
-COPYING_LANES = frozenset({"host tables", "disk tables"})
-# These lanes are threads of their own. The others are streams on a GPU.
-THREAD_LANES = frozenset({"reader", "disk", "disk reads"}) | COPYING_LANES
+# These lanes are threads of their own, the last two a scorer's. The others are streams on a GPU.
+THREAD_LANES = frozenset({"reader", "disk", "disk reads", "host tables", "disk tables"})
 
 # One batch at a time, on one lane.
 SERIAL: Schedule = tuple(

@@ -6,14 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from trainer.pipeline.declarations import Stage
-from trainer.pipeline.schedules import COPYING_LANES, HOST, Row, Schedule
+from trainer.pipeline.schedules import HOST, THREAD_LANES, Row, Schedule
 
 RESULTS = ("batch", "host_logits")
-
-
-def lane_of(source: str) -> str:
-    """Sources are called `host`, `disk`, and `device0` onwards."""
-    return f"{source} tables"
 
 
 def device_of(lane: str, devices: Sequence[torch.device]) -> torch.device:
@@ -23,6 +18,7 @@ def device_of(lane: str, devices: Sequence[torch.device]) -> torch.device:
 
 
 def stages(sources: Sequence[str]) -> tuple[Stage, ...]:
+    """Sources are called `host`, `disk`, and `device0` onwards."""
     places = {f"places_{source}": "merged" for source in sources}
     declared = [
         Stage.of("read", "-> batch"),
@@ -45,15 +41,17 @@ def schedule(sources: Sequence[str]) -> Schedule:
     """Later batches are looked up and sent during this one's dense pass.
 
     The output is made on a lane of its own, so a source that waits for it waits for nothing else.
-    Threads work a batch further ahead, as the host has to wait for them on a stream's behalf.
+    The host has to wait for a thread on a stream's behalf. So threads work a batch further ahead,
+    and what they find is sent last, when the host has nothing else left to issue.
     """
     rows = [Row("read", 2, HOST), Row("make_room", 2, "room"), Row("copy_in", 2, "copy")]
+    last = []
     for source in sources:
-        lane = lane_of(source)
-        lead, copy = (2, lane) if lane in COPYING_LANES else (1, f"{source} copy")
-        rows += [
-            Row(f"copy_in_{source}", 2, copy),
-            Row(f"look_up_{source}", lead, lane),
-            Row(f"send_{source}", lead, lane),
-        ]
-    return (*rows, Row("dense", 0, "compute"), Row("copy_out", 0, "compute"))
+        tables, copy = f"{source} tables", f"{source} copy"
+        take, look_up, send = (f"{verb}_{source}" for verb in ("copy_in", "look_up", "send"))
+        if tables in THREAD_LANES:
+            rows += [Row(take, 2, tables), Row(look_up, 2, tables)]
+            last.append(Row(send, 0, copy))
+        else:
+            rows += [Row(take, 2, copy), Row(look_up, 1, tables), Row(send, 1, tables)]
+    return (*rows, *last, Row("dense", 0, "compute"), Row("copy_out", 0, "compute"))

@@ -90,21 +90,28 @@ def recorded(switch):
     return log
 
 
+SENDERS = {source: f"{source} tables" for source in SOURCES[:4]}
+SENDERS |= {"host": "host copy", "disk": "disk copy"}
+
+
 def test_no_source_waits_for_another(recorded):
     for source in SOURCES:
+        own = {f"copy_in_{source}", f"look_up_{source}", "read", "make_room"}
+        # One thread launches both of these copies, each once it has seen the lookup end.
+        seen = {"copy_in_host", "look_up_host"} if source == "disk" else set()
         for batch in range(BATCHES):
             lane, past, waits = recorded[f"send_{source}", batch]
-            assert (lane, waits) == (f"{source} tables", ["room"])
-            own = {f"copy_in_{source}", f"look_up_{source}", "read", "make_room"}
-            assert {stage for stage, of in past if of == batch} == own
+            assert (lane, waits) == (SENDERS[source], ["room"])
+            assert {stage for stage, of in past if of == batch} == own | seen
+            _, past, _ = recorded[f"look_up_{source}", batch]
+            assert {stage for stage, of in past if of == batch} == {f"copy_in_{source}", "read"}
 
 
 def test_the_target_waits_once_for_each_source(recorded):
     for batch in range(BATCHES):
         _, past, waits = recorded["dense", batch]
         assert {(f"send_{source}", batch) for source in SOURCES} <= past
-        # The host waits for the two threads, as no stream can.
-        assert sorted(waits) == ["copy", *(f"{source} tables" for source in SOURCES[:4])]
+        assert sorted(waits) == sorted(["copy", *SENDERS.values()])
 
 
 def test_the_next_batch_is_looked_up_and_sent_during_the_dense_pass(recorded):
