@@ -16,7 +16,8 @@ from trainer.data.files import locate, reading
 from trainer.data.partitions import with_folder_columns
 
 PIECE_ROWS = 8192
-STRETCH_PIECES = 8  # that a thread may decode ahead; small row groups go together up to half of it
+# Each piece costs the interpreter as much as any other, so threads that share it take longer ones.
+LONG_PIECE_ROWS, LONG_PIECE_VALUES = 2**15, 2**23
 # A row is reached by decoding its row group from the start, which is too slow in a larger one.
 MAX_SEEKABLE_GROUP_ROWS = 2**22
 
@@ -40,20 +41,23 @@ class Source:
 
     def pieces(self, encoder: Encoder) -> Iterator[Piece]:
         with open_parquet(self.path) as file:
-            yield from self._pieces(file, _row_groups(file)[1], encoder, threaded=False)
+            yield from self._pieces(file, _row_groups(file)[1], encoder, PIECE_ROWS, False)
 
     def stretches(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
-        """Yield its pieces in stretches that share no row group, for threads to decode."""
+        """Yield long pieces, in stretches that share no row group, for threads to decode."""
         with open_parquet(self.path) as file:
-            footer, (_, starts) = file.metadata, _row_groups(file)
+            footer, (groups, starts) = file.metadata, _row_groups(file)
+        first = groups[bisect_right(starts, self.first) - 1]
+        values = sum(first.column(n).num_values for n in range(first.num_columns))
+        size = min(LONG_PIECE_ROWS, max(1, LONG_PIECE_VALUES * first.num_rows // max(values, 1)))
 
         def stretch(start: int, stop: int) -> Iterator[Piece]:
             with open_parquet(self.path, footer) as file:
-                yield from self.part(start, stop)._pieces(file, starts, encoder, threaded=True)
+                yield from self.part(start, stop)._pieces(file, starts, encoder, size, True)
 
-        start, least = 0, STRETCH_PIECES * PIECE_ROWS // 2
+        start = 0
         for stop in (row - self.first for row in starts):
-            if start + least <= stop < self.rows:
+            if start + size <= stop < self.rows:
                 yield stretch(start, stop)
                 start = stop
         yield stretch(start, self.rows)
@@ -63,10 +67,10 @@ class Source:
             return with_folder_columns(file.schema_arrow, self.path)
 
     def _pieces(
-        self, file: pq.ParquetFile, starts: list[int], encoder: Encoder, threaded: bool
+        self, file: pq.ParquetFile, starts: list[int], encoder: Encoder, size: int, threaded: bool
     ) -> Iterator[Piece]:
         rows = range(self.first, self.first + self.rows)
-        decoded = partial(_decoded, file, starts, rows, threaded)
+        decoded = partial(_decoded, file, starts, rows, size, threaded)
         if self.encoded:
             for _, raw in decoded(encoder.schema.names):
                 yield partial(pa.record_batch, raw.columns, schema=encoder.schema)
@@ -130,13 +134,18 @@ def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[i
 
 
 def _decoded(
-    file: pq.ParquetFile, starts: list[int], rows: range, threaded: bool, columns: list[str]
+    file: pq.ParquetFile,
+    starts: list[int],
+    rows: range,
+    size: int,
+    threaded: bool,
+    columns: list[str],
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yield these rows in pieces, each with the number of its first row."""
     start, stop = rows.start, rows.stop
     groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
     row = starts[groups.start]
-    for piece in file.iter_batches(PIECE_ROWS, list(groups), columns, use_threads=threaded):
+    for piece in file.iter_batches(size, list(groups), columns, use_threads=threaded):
         first, last = max(start, row), min(stop, row + len(piece))
         if first < last:
             yield first, piece.slice(first - row, last - first)

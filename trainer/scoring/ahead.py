@@ -9,14 +9,15 @@ from typing import TypeVar
 
 import torch
 
-MAX_THREADS = 16  # more would hold more batches in memory, and queue for the interpreter
+# For each kind of work. More would hold more rows in memory, and only queue for the interpreter.
+MAX_THREADS = {"read": 4, "encode": 8, "pack": 2}
 
 T = TypeVar("T")
 
 
 def in_order(calls: Iterable[Callable[[], T]], name: str) -> Iterator[T]:
     """Yield each call's result, while threads work on the next few."""
-    ahead, count = deque[Future[T]](), min(torch.get_num_threads(), MAX_THREADS)
+    ahead, count = deque[Future[T]](), min(torch.get_num_threads(), MAX_THREADS[name])
     with ThreadPoolExecutor(count, name) as threads:
         for call in calls:
             ahead.append(threads.submit(call))

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from trainer.data.dataset import File
 from trainer.data.encoder import Encoder, Piece
-from trainer.data.parquet import STRETCH_PIECES, Source
+from trainer.data.parquet import Source
 from trainer.scoring.ahead import end_to_end
 
 SHARE_ROWS = 2**20
 TEXT_BYTES_PER_ROW = 128  # a guess, as a text file does not tell its length
+PIECES_AHEAD = 2  # of each stretch that a thread has begun
 
 
 Share = list[File]
@@ -30,7 +31,7 @@ def shares(files: Sequence[File], scorers: int = 1) -> list[Share]:
 
 def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
     stretches = (stretch for file in share for stretch in _stretches(file, encoder))
-    return end_to_end(stretches, STRETCH_PIECES, "read")
+    return end_to_end(stretches, PIECES_AHEAD, "read")
 
 
 def _stretches(file: File, encoder: Encoder) -> Iterable[Iterator[Piece]]:

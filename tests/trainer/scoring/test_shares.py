@@ -37,7 +37,7 @@ def test_small_files_go_together_and_a_large_one_is_cut():
 
 @pytest.fixture(scope="module", autouse=True)
 def small_pieces():
-    with patch.object(parquet, "PIECE_ROWS", 3):
+    with patch.object(parquet, "LONG_PIECE_ROWS", 12):
         yield
 
 
@@ -61,6 +61,13 @@ def test_stretches_end_with_row_groups_and_name_a_bad_row_by_the_file(tmp_path):
         [piece() for piece in pieces([part.part(0, 5), Source(part.path, 100)], NUMBERS)]
 
 
+def test_wide_rows_come_in_shorter_pieces(tmp_path):
+    pq.write_table(pa.table({"n": [1] * 24, "bag": [[7] * 9] * 24}), tmp_path / "wide.parquet")
+    with patch.object(parquet, "LONG_PIECE_VALUES", 80):
+        found = pieces([Source(str(tmp_path / "wide.parquet"), 24)], NUMBERS)
+        assert [len(piece()) for piece in found] == [8, 8, 8]
+
+
 def test_threads_go_only_so_far_into_endless_streams():
     taken = []
 
@@ -69,7 +76,7 @@ def test_threads_go_only_so_far_into_endless_streams():
             taken.append(threading.current_thread().name)
             yield n
 
-    items = end_to_end((stream() for _ in count()), 4, "ahead")
+    items = end_to_end((stream() for _ in count()), 4, "read")
     assert [next(items) for _ in range(10)] == [*range(10)]
     items.close()
-    assert 2 * 4 <= sum(name.startswith("ahead") for name in taken) <= (MAX_THREADS + 1) * 4
+    assert 2 * 4 <= sum(name.startswith("read") for name in taken) <= (MAX_THREADS["read"] + 1) * 4
