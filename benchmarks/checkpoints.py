@@ -113,7 +113,7 @@ class Runs:
         config = config.model_copy(update={"checkpoint": small})
         plan = make_plan(config, [machine], splits.bag_lengths)
         trainer, times = Trainer(config, plan, splits, Peers(device)), []
-        for window in range(22):
+        for window in range(42):
             with patch.object(Shards, "stamp", lambda *_: None) if window % 2 else nullcontext():
                 reports = list(trainer.train(trainer.step + 2 * WINDOW))
             times.append(1000 * sum(report.seconds for report in reports) / (2 * WINDOW))
