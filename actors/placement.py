@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
 import ray
 import torch
 from ray._private.state import available_resources_per_node
@@ -62,7 +63,9 @@ def take_seat(seat: Seat, embedded: cluster.Embedded | None) -> None:
         os.environ["HOME"] = str(embedded.user_home)
     node = next(node for node in ray.nodes() if node["NodeID"] == seat.node)
     cores = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
-    torch.set_num_threads(max(cores // seat.neighbours, 1))
+    # Both libraries have gone by Ray's OMP_NUM_THREADS=1.
+    torch.set_num_threads(share := max(cores // seat.neighbours, 1))
+    pa.set_cpu_count(share)
 
 
 def resolve(config: ClusterConfig, gpus: int) -> ClusterConfig:

@@ -1,6 +1,11 @@
-import pytest
+import os
 
-from actors.placement import Seat, resolve, seats
+import pyarrow as pa
+import pytest
+import ray
+import torch
+
+from actors.placement import Seat, resolve, seats, take_seat
 from trainer.config import ClusterConfig
 
 
@@ -12,6 +17,17 @@ def test_a_nodes_workers_get_consecutive_ranks():
         Seat(3, 2, "b", 2),
         Seat(4, 3, "c", 1),
     ]
+
+
+def test_torch_and_arrow_get_an_actors_share_of_the_cores(monkeypatch):
+    monkeypatch.setattr(ray, "nodes", lambda: [{"NodeID": "a", "Resources": {"CPU": 64}}])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(14))
+    before = torch.get_num_threads(), pa.cpu_count()
+    take_seat(Seat(0, 0, "a", 2), None)
+    found = torch.get_num_threads(), pa.cpu_count()
+    torch.set_num_threads(before[0])
+    pa.set_cpu_count(before[1])
+    assert found == (7, 7)
 
 
 @pytest.mark.parametrize(
