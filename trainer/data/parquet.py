@@ -17,7 +17,7 @@ from trainer.data.partitions import with_folder_columns
 
 PIECE_ROWS = 8192
 # Each piece costs the interpreter as much as any other, so threads that share it take longer ones.
-LONG_PIECE_ROWS, LONG_PIECE_VALUES = 2**15, 2**23
+LONG_PIECE_ROWS, LONG_PIECE_BYTES = 2**15, 2**26
 # A row is reached by decoding its row group from the start, which is too slow in a larger one.
 MAX_SEEKABLE_GROUP_ROWS = 2**22
 
@@ -41,23 +41,20 @@ class Source:
 
     def pieces(self, encoder: Encoder) -> Iterator[Piece]:
         with open_parquet(self.path) as file:
-            yield from self._pieces(file, _row_groups(file)[1], encoder, PIECE_ROWS, False)
+            yield from self._pieces(file, _row_groups(file)[1], encoder, threaded=False)
 
     def stretches(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
         """Yield long pieces, in stretches that share no row group, for threads to decode."""
         with open_parquet(self.path) as file:
-            footer, (groups, starts) = file.metadata, _row_groups(file)
-        first = groups[bisect_right(starts, self.first) - 1]
-        values = sum(first.column(n).num_values for n in range(first.num_columns))
-        size = min(LONG_PIECE_ROWS, max(1, LONG_PIECE_VALUES * first.num_rows // max(values, 1)))
+            footer, (_, starts) = file.metadata, _row_groups(file)
 
         def stretch(start: int, stop: int) -> Iterator[Piece]:
             with open_parquet(self.path, footer) as file:
-                yield from self.part(start, stop)._pieces(file, starts, encoder, size, True)
+                yield from self.part(start, stop)._pieces(file, starts, encoder, threaded=True)
 
         start = 0
         for stop in (row - self.first for row in starts):
-            if start + size <= stop < self.rows:
+            if start + LONG_PIECE_ROWS <= stop < self.rows:
                 yield stretch(start, stop)
                 start = stop
         yield stretch(start, self.rows)
@@ -67,10 +64,10 @@ class Source:
             return with_folder_columns(file.schema_arrow, self.path)
 
     def _pieces(
-        self, file: pq.ParquetFile, starts: list[int], encoder: Encoder, size: int, threaded: bool
+        self, file: pq.ParquetFile, starts: list[int], encoder: Encoder, threaded: bool
     ) -> Iterator[Piece]:
         rows = range(self.first, self.first + self.rows)
-        decoded = partial(_decoded, file, starts, rows, size, threaded)
+        decoded = partial(_decoded, file, starts, rows, threaded)
         if self.encoded:
             for _, raw in decoded(encoder.schema.names):
                 yield partial(pa.record_batch, raw.columns, schema=encoder.schema)
@@ -134,17 +131,12 @@ def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[i
 
 
 def _decoded(
-    file: pq.ParquetFile,
-    starts: list[int],
-    rows: range,
-    size: int,
-    threaded: bool,
-    columns: list[str],
+    file: pq.ParquetFile, starts: list[int], rows: range, threaded: bool, columns: list[str]
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yield these rows in pieces, each with the number of its first row."""
     start, stop = rows.start, rows.stop
     groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
-    row = starts[groups.start]
+    row, size = starts[groups.start], _long_piece(file, groups, columns) if threaded else PIECE_ROWS
     for piece in file.iter_batches(size, list(groups), columns, use_threads=threaded):
         first, last = max(start, row), min(stop, row + len(piece))
         if first < last:
@@ -152,3 +144,18 @@ def _decoded(
         row += len(piece)
         if row >= stop:
             return
+
+
+def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str]) -> int:
+    """Return how many rows fit a piece, were all as wide as the widest group's."""
+    read, rows = tuple(f"{name}." for name in columns), LONG_PIECE_ROWS
+    for group in map(file.metadata.row_group, groups):
+        size = sum(
+            max(8 * chunk.num_values, chunk.total_uncompressed_size)
+            for chunk in map(group.column, range(group.num_columns))
+            if f"{chunk.path_in_schema}.".startswith(read)
+        )
+        if size and group.num_rows:
+            rows = min(rows, LONG_PIECE_BYTES * group.num_rows // size)
+    # One odd row in a group of its own must not slow all the others down.
+    return max(rows, LONG_PIECE_ROWS // 32, 1)

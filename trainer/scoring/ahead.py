@@ -13,13 +13,14 @@ import torch
 MAX_THREADS = {"read": 4, "encode": 8, "pack": 2}
 
 T = TypeVar("T")
+Call = Callable[[], T]
 
 
-def in_order(calls: Iterable[Callable[[], T]], name: str) -> Iterator[T]:
-    """Yield each call's result, while threads work on the next few."""
+def in_order(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
+    """Yield each call's result, while threads work on the next few. Errors keep their turn too."""
     ahead, count = deque[Future[T]](), min(torch.get_num_threads(), MAX_THREADS[name])
     with ThreadPoolExecutor(count, name) as threads:
-        for call in calls:
+        for call in _deferring(calls):
             ahead.append(threads.submit(call))
             if len(ahead) > count:
                 yield ahead.popleft().result()
@@ -27,11 +28,22 @@ def in_order(calls: Iterable[Callable[[], T]], name: str) -> Iterator[T]:
             yield ahead.popleft().result()
 
 
-def end_to_end(streams: Iterable[Iterator[T]], depth: int, name: str) -> Iterator[T]:
-    """Yield all of each stream, while threads take the first `depth` items of the next few."""
+def end_to_end(streams: Iterable[Iterator[Call[T]]], depth: int, name: str) -> Iterator[Call[T]]:
+    """Yield all of each stream, while threads take the first `depth` calls of the next few."""
 
-    def begun(stream: Iterator[T]) -> Iterator[T]:
-        return chain(list(islice(stream, depth)), stream)
+    def begun(stream: Iterator[Call[T]]) -> Iterator[Call[T]]:
+        calls = _deferring(stream)
+        return chain(list(islice(calls, depth)), calls)
 
     for stream in in_order((partial(begun, stream) for stream in streams), name):
         yield from stream
+
+
+def _deferring(calls: Iterable[Call[T]]) -> Iterator[Call[T]]:
+    """If the calls break off with an error, end with a call that raises it."""
+    try:
+        yield from calls
+    except Exception as error:
+        failed = Future[T]()
+        failed.set_exception(error)
+        yield failed.result

@@ -1,4 +1,5 @@
 import threading
+from functools import partial
 from itertools import count
 from unittest.mock import patch
 
@@ -12,7 +13,7 @@ from trainer.data import parquet
 from trainer.data.encoder import Encoder
 from trainer.data.parquet import Source
 from trainer.errors import UserError
-from trainer.scoring.ahead import MAX_THREADS, end_to_end
+from trainer.scoring.ahead import MAX_THREADS, end_to_end, in_order
 from trainer.scoring.shares import SHARE_ROWS, pieces, shares
 
 NUMBERS = Encoder((), ("n",), ())
@@ -61,11 +62,29 @@ def test_stretches_end_with_row_groups_and_name_a_bad_row_by_the_file(tmp_path):
         [piece() for piece in pieces([part.part(0, 5), Source(part.path, 100)], NUMBERS)]
 
 
-def test_wide_rows_come_in_shorter_pieces(tmp_path):
-    pq.write_table(pa.table({"n": [1] * 24, "bag": [[7] * 9] * 24}), tmp_path / "wide.parquet")
-    with patch.object(parquet, "LONG_PIECE_VALUES", 80):
-        found = pieces([Source(str(tmp_path / "wide.parquet"), 24)], NUMBERS)
-        assert [len(piece()) for piece in found] == [8, 8, 8]
+@pytest.mark.parametrize("wide", [[7] * 120, "x" * 960], ids=["list", "text"])
+def test_only_wide_rows_that_are_read_come_in_shorter_pieces(tmp_path, wide):
+    table = pa.table({"n": [1] * 24, "n2": [wide[:1]] * 12 + [wide] * 12})
+    pq.write_table(table, path := tmp_path / "wide.parquet", 12, use_dictionary=False)
+
+    def sizes(encoder):
+        return [len(piece()) for piece in pieces([Source(str(path), 24)], encoder)]
+
+    with patch.object(parquet, "LONG_PIECE_BYTES", 4800):
+        assert sizes(NUMBERS) == [12, 12]
+        assert sizes(NUMBERS.keeping({"n2": table["n2"].type})) == [12, 4, 4, 4]
+
+
+@pytest.mark.parametrize("good", [0, 1, 5])
+def test_an_error_in_reading_ahead_comes_after_all_that_was_read_before_it(good):
+    def stream(name):
+        yield from (partial(int, n) for n in range(good))
+        raise UserError(name)
+
+    found = []
+    with pytest.raises(UserError, match="first"):
+        found.extend(in_order(end_to_end(map(stream, ["first", "second"]), 2, "read"), "encode"))
+    assert found == [*range(good)]
 
 
 def test_threads_go_only_so_far_into_endless_streams():
