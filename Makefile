@@ -27,8 +27,10 @@ tools: .tools/bin/minio
 .tools/bin/minio:
 	micromamba create -y -p "$(CURDIR)/.tools" -c conda-forge minio-server=2025.01.20.14.49.07
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the source again.
 # The GPU tests run alone, as some of them fill its memory.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q launch actors trainer shardline configs benchmarks
 	$(BIN)/pytest -m "not gpu" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m gpu
 
