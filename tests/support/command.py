@@ -21,6 +21,7 @@ from actors.signals import ENDINGS
 from launch import cli
 
 ROOT = Path(__file__).parents[2]
+DATA = Path(os.environ.get("SHARDLINE_DATA", ROOT / "data")).absolute()  # before a test's chdir
 
 
 def environment(home, **extra):
@@ -45,7 +46,7 @@ def readme_commands():
 
 
 def real_data(name):
-    folder = Path(os.environ.get("SHARDLINE_DATA", ROOT / "data")).absolute() / name
+    folder = DATA / name
     if not folder.is_dir():
         pytest.skip(f"no {name} data: set SHARDLINE_DATA to a folder that holds {name}/")
     return folder
