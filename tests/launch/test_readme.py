@@ -61,7 +61,8 @@ def test_the_others_are_run_elsewhere():
     others = [line for line in readme_commands() if not line.startswith("shardline ")]
     assert others == ["make quickstart", "make test", "source .venv/bin/activate"]
     recipes = subprocess.check_output(["make", "-n", "quickstart", "test"], cwd=ROOT, text=True)
-    assert ".venv/bin/shardline train quickstart\n.venv/bin/pytest" in recipes
+    assert "\n.venv/bin/shardline train quickstart\n" in f"\n{recipes}"
+    assert "\n.venv/bin/pytest " in recipes
 
 
 def test_every_link_in_the_docs_leads_somewhere():
