@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from trainer.data.cells import BLOCK_BYTES
 from trainer.data.dataset import Dataset, File
 from trainer.data.encoder import Encoder
 from trainer.data.files import locate, reading
 from trainer.data.order import cut
 from trainer.data.parquet import Source
-from trainer.data.text import BLOCK_BYTES, TextFile
+from trainer.data.text import TextFile
 from trainer.data.values import fold
 from trainer.scoring.columns import keeping
 

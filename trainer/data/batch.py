@@ -1,6 +1,5 @@
 """Samples as the tensors that a step takes."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -28,25 +27,36 @@ class Batch(NamedTuple):
 
 
 def pack(samples: pa.RecordBatch, size: int, scaling: Scaling | None, pinned: bool) -> Batch:
-    """Turn what an `Encoder` has made into a batch of `size`."""
+    """Turn what an `Encoder` has made into a batch of `size`.
+
+    Columns of a kind are joined first, as each call takes the interpreter from the step's thread.
+    numpy does the copying, since torch would leave threads spinning on every core.
+    """
     count, columns = len(samples), dict(zip(samples.column_names, samples.columns, strict=True))
-    zeros = partial(torch.zeros, pin_memory=pinned)
+    empty = partial(torch.empty, pin_memory=pinned)
 
     def numbered(kind: str) -> list[pa.Array]:
         return [column for name, column in columns.items() if name.startswith(kind)]
 
     def side_by_side(arrays: list[pa.Array]) -> np.ndarray:
-        return np.array([array.to_numpy() for array in arrays]).reshape(len(arrays), count).T
+        joined = pa.concat_arrays(arrays).to_numpy() if arrays else np.empty(0)
+        return joined.reshape(len(arrays), count).T
 
     def padded(values: np.ndarray) -> Tensor:
-        tensor = zeros(size, *values.shape[1:])
-        tensor.numpy()[:count] = values
+        tensor = empty(size, *values.shape[1:])
+        tensor.numpy()[:count], tensor.numpy()[count:] = values, 0
         return tensor
 
-    raw, bags, id_weights = side_by_side(numbered("dense")), *map(numbered, ("bags", "weights"))
+    def end_to_end(lists: pa.LargeListArray, dtype: torch.dtype) -> Tensor:
+        tensor = empty(len(values := lists.flatten()), dtype=dtype)
+        tensor.numpy()[:] = values.to_numpy()
+        return tensor
+
+    raw, features, id_weights = side_by_side(numbered("dense")), *map(numbered, ("bags", "weights"))
     dense = scaling.apply(raw) if scaling else np.where(np.isnan(raw), 0, raw)
-    lengths = zeros(len(bags), size, dtype=torch.int32)
-    lengths.numpy()[:, :count] = [np.diff(column.offsets.to_numpy()) for column in bags]
+    bags, lengths = pa.concat_arrays(features), empty(len(features), size, dtype=torch.int32)
+    lengths.numpy()[:, :count] = np.diff(bags.offsets.to_numpy()).reshape(len(features), count)
+    lengths.numpy()[:, count:] = 0
     weights = columns["sample_weight"].to_numpy() if "sample_weight" in columns else np.ones(count)
 
     return Batch(
@@ -54,16 +64,9 @@ def pack(samples: pa.RecordBatch, size: int, scaling: Scaling | None, pinned: bo
         labels=padded(side_by_side(numbered("label"))),
         sample_weights=padded(weights),
         lengths=lengths,
-        ids=_end_to_end(bags, torch.int64, pinned),
-        id_weights=_end_to_end(id_weights, torch.float32, pinned) if id_weights else None,
+        ids=end_to_end(bags, torch.int64),
+        id_weights=end_to_end(pa.concat_arrays(id_weights), torch.float32) if id_weights else None,
         counts=torch.from_numpy(lengths.numpy().sum(axis=1)),
         real=torch.from_numpy(np.array(count)),
         groups=torch.from_numpy(np.array(columns["group"])) if "group" in columns else None,
     )
-
-
-def _end_to_end(lists: Sequence[pa.Array], dtype: torch.dtype, pinned: bool) -> Tensor:
-    parts = [column.flatten().to_numpy() for column in lists]
-    joined = torch.empty(sum(map(len, parts)), dtype=dtype, pin_memory=pinned)
-    np.concatenate(parts, out=joined.numpy())
-    return joined

@@ -3,18 +3,16 @@
 import hashlib
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
+from trainer.data.ahead import in_order
+from trainer.data.converted import Converted, write
 from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
 from trainer.data.files import locate, reading
 from trainer.data.misshapen import Misshapen
-from trainer.data.parquet import Source, open_parquet
-from trainer.data.recut import recut
+from trainer.data.parquet import Source
 from trainer.folder import Folder
 
-VERSION = 3
-GROUP_ROWS = 65_536
+VERSION = 4
 
 
 def convert(file: File, encoder: Encoder, cache: str | Path) -> Source:
@@ -27,17 +25,14 @@ def convert(file: File, encoder: Encoder, cache: str | Path) -> Source:
         for name, f, table in encoder.features
     ]
     key = (VERSION, file, info.size, info.mtime_ns, encoder.without_features(), features)
-    folder, name = Folder(cache), f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.parquet"
+    folder, name = Folder(cache), f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
     if not folder.has(name):
-        with (
-            folder.making(name) as partial,
-            pq.ParquetWriter(partial, encoder.schema, use_dictionary=False) as writer,
-        ):
-            misshapen = Misshapen(encoder.skips_bad_rows)
-            read = file.read(encoder) if isinstance(file, Source) else file.read(encoder, misshapen)
-            for samples in recut(read, GROUP_ROWS):
-                writer.write_batch(samples)
-            writer.add_key_value_metadata({"skipped": str(misshapen.skipped)})
-    with open_parquet(folder.path(name)) as cached:
-        rows, skipped = cached.metadata.num_rows, int(cached.metadata.metadata[b"skipped"])
-    return Source(folder.path(name), rows, encoded=True, skipped=skipped)
+        misshapen = Misshapen(encoder.skips_bad_rows)
+        pieces = (
+            file.pieces(encoder, threaded=True)
+            if isinstance(file, Source)
+            else file.pieces(encoder, threaded=True, misshapen=misshapen)
+        )
+        with folder.making(name) as partial:
+            write(partial, encoder.schema, in_order(pieces, "encode"), misshapen)
+    return Converted.open(folder.path(name))

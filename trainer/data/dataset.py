@@ -26,10 +26,12 @@ class Dataset:
         self._starts = [0, *accumulate(source.rows for source in self.sources)]
         self.rows = self._starts[-1]
 
-    def read(self, encoder: Encoder, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+    def read(
+        self, encoder: Encoder, start: int, stop: int, threaded: bool = False
+    ) -> Iterator[pa.RecordBatch]:
         """Yield samples [start, stop)."""
         for source in self.between(start, stop):
-            yield from source.read(encoder)
+            yield from source.read(encoder, threaded)
 
     def between(self, start: int, stop: int) -> Iterator[Source]:
         while start < stop:

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.values import refuse
+from trainer.data.values import may_hold, refuse
 
 _GROUPED = r"^\s*[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?\s*$"
 _WITH_COMMA = r"^\s*[+-]?[\d.]*,\d+([eE][+-]?\d+)?\s*$"
@@ -15,7 +15,7 @@ _MAYBE_COMMA = "may have a decimal comma. Set data.decimal to comma if so, or to
 
 def with_decimal_point(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.Array:
     """Commas between fields rule out a decimal comma, and semicolons are a sign of one."""
-    if delimiter == "," or decimal == "point":
+    if delimiter == "," or decimal == "point" or not may_hold(cells, b".,"):
         return cells
     points = pc.match_substring(cells, ".")
     if decimal == "comma":

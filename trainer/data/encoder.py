@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 
 from trainer.config import Config
@@ -131,9 +132,12 @@ class Encoder:
             yield _Column(pa.field(f"label{n}", pa.float32()), "data.label", name, label_values)
         for n, name in enumerate(self.dense):
             yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
+        # Until a batch is packed, rows are only copied, which narrow ones make faster.
+        dtype = np.int32 if all(table.rows <= 2**31 for *_, table in self.features) else np.int64
         for n, (name, feature, table) in enumerate(self.features):
-            field = pa.field(f"bags{n}", pa.large_list(pa.int64()))
-            convert = partial(bags, feature=feature, table=table, is_list=name in self.lists)
+            field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))
+            is_list = name in self.lists
+            convert = partial(bags, feature=feature, table=table, is_list=is_list, dtype=dtype)
             yield _Column(field, "features", name, convert)
             if feature.weights:
                 field = pa.field(f"weights{n}", pa.large_list(pa.float32()))

@@ -10,23 +10,36 @@ arithmetic, which is all that torch has on a GPU, gives the same row.
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 MIX_LAST_SHIFT = 31
+BLOCK = 2**17  # keys that are hashed at a time, so that the dozen passes stay in the cache
 
 
-def mix(words: np.ndarray) -> np.ndarray:
-    """Scramble uint64 words, one to one."""
+def mix(words: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:
+    """Scramble uint64 words, one to one and in place."""
     for shift, multiplier in MIX_ROUNDS:
-        words = (words ^ (words >> np.uint64(shift))) * np.uint64(multiplier)
-    return words ^ (words >> np.uint64(MIX_LAST_SHIFT))
+        words ^= (spare := np.right_shift(words, shift, out=spare))
+        words *= np.uint64(multiplier)
+    words ^= np.right_shift(words, MIX_LAST_SHIFT, out=spare)
+    return words
 
 
-def hash_rows(keys: np.ndarray, rows: int) -> np.ndarray:
-    """Map int64 keys to int64 rows of a table."""
-    hashed = mix(keys.view(np.uint64) + np.uint64(GOLDEN)) >> np.uint64(1)
-    return (hashed % np.uint64(rows)).view(np.int64)
+def hash_rows(keys: np.ndarray, rows: int, dtype: DTypeLike = np.int64) -> np.ndarray:
+    """Map int64 keys to rows of a table."""
+    found, scratch = np.empty(len(keys), dtype), np.empty((2, min(len(keys), BLOCK)), np.uint64)
+    for start in range(0, len(keys), BLOCK):
+        block = keys[start : start + BLOCK].view(np.uint64)
+        words, spare = scratch[:, : len(block)]
+        mix(np.add(block, np.uint64(GOLDEN), out=words), spare)
+        words >>= 1
+        # numpy divides by a constant with multiplications, but not for a remainder.
+        np.floor_divide(words, np.uint64(rows), out=spare)
+        spare *= np.uint64(rows)
+        np.subtract(words, spare, out=found[start : start + BLOCK], casting="unsafe")
+    return found
 
 
 def text_keys(texts: pa.Array) -> np.ndarray:

@@ -3,23 +3,30 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import DTypeLike
 
 from trainer.data.hashing import hash_rows, text_keys
-from trainer.data.values import BadValue, as_numpy, plain, refuse, within_lists
+from trainer.data.values import BadValue, as_numpy, may_hold, plain, refuse, within_lists
 from trainer.embeddings.config import MAX_BAG_LENGTH, FeatureConfig, TableConfig
 from trainer.grouped import NO_GROUP
 
-_INTEGER = r"^-?(0|[1-9]\d*)(\.0+)?$"
+_INTEGER = r"^-?(0|[1-9]\d*)$"
+_WHOLE_FLOAT = r"^(-?(0|[1-9]\d*))\.0+$"
 # How programs print a large float. Hexadecimal ids such as 12e45678 have no point and no plus.
 _EXPONENT = r"^-?\d(\.\d+[eE]\+?|[eE]\+)\d+$"
 _PRINTED_LIST = r"""^(\[([-\d.\s]*|['"].*|.*,.*)\]|\{.*,.*\})$"""
 # How programs print booleans and nulls. NA and None stay ids, as they often are.
-_SPELLINGS = {"0": ["false"], "1": ["true"], "": ["null", "nan", "<na>", "\\n"]}
+_SPELLINGS = {"false": "0", "true": "1", "null": "", "nan": "", "<na>": "", "\\n": ""}
+_SAFE_DIGITS = 18  # so many always fit an int64
 _LOST_DIGITS = "is a large float, and may have lost digits. Save ids as integers or text."
 
 
 def bags(
-    column: pa.Array, feature: FeatureConfig, table: TableConfig, is_list: bool = False
+    column: pa.Array,
+    feature: FeatureConfig,
+    table: TableConfig,
+    is_list: bool = False,
+    dtype: DTypeLike = np.int64,
 ) -> pa.LargeListArray:
     """Return each sample's rows. Nulls, NaNs and empty strings are not ids, and are left out."""
     if is_list and pa.types.is_string((column := plain(column)).type):
@@ -39,7 +46,7 @@ def bags(
     if (lengths := np.diff(offsets)).max(initial=0) > MAX_BAG_LENGTH:
         problem = f"it has {lengths.max():,} ids, and the limit is {MAX_BAG_LENGTH:,}."
         raise BadValue(int(lengths.argmax()), f"{problem} Give the feature a max_length.")
-    rows = keys if table.ids == "direct" else hash_rows(keys, table.rows)
+    rows = keys.astype(dtype) if table.ids == "direct" else hash_rows(keys, table.rows, dtype)
     return pa.LargeListArray.from_arrays(offsets, rows)
 
 
@@ -71,7 +78,7 @@ def flatten(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Arr
     """Return where each row's values start, and all of them. A lone value is a list of one."""
     column = plain(column)
     if pa.types.is_string(column.type):
-        if any(pc.starts_with(column, bracket).true_count for bracket in "[{"):
+        if may_hold(column, b"[{"):
             refuse(
                 pc.match_substring_regex(column, _PRINTED_LIST),
                 column,
@@ -122,25 +129,34 @@ def _float_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _string_keys(strings: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
-    texts = pc.utf8_trim_whitespace(strings)
-    lowered = pc.ascii_lower(texts)
-    for meaning, words in _SPELLINGS.items():
-        texts = pc.if_else(pc.is_in(lowered, pa.array(words)), meaning, texts)
-    refuse(pc.match_substring_regex(texts, _EXPONENT), texts, _LOST_DIGITS)
-    present = as_numpy(pc.not_equal(texts, ""), False)
+    texts = _respelt(strings)
+    lengths = pc.binary_length(texts).to_numpy()
     integer = as_numpy(pc.match_substring_regex(texts, _INTEGER), False)
     if direct:
         problem = "is not an integer, which `ids: direct` needs. Use `ids: hash` for this table."
-        refuse(present & ~integer, texts, problem)
+        refuse((lengths > 0) & ~integer, texts, problem)
 
-    digits = pc.list_element(pc.split_pattern(pc.if_else(integer, texts, "0"), "."), 0)
-    fits = _at_most(digits, 2**63 - 1, 2**63)
-    was_float = integer & as_numpy(pc.match_substring(texts, "."), False)
-    refuse(was_float & ~_at_most(digits, 2**53, 2**53), texts, _LOST_DIGITS)
-
-    integers = pc.if_else(fits, digits, "-1").cast(pa.int64()).to_numpy()
     # An integer beyond int64 is hashed as text; as a direct id, its -1 is out of range.
-    return integers if direct else np.where(integer & fits, integers, text_keys(texts)), present
+    if lengths[integer].max(initial=0) > _SAFE_DIGITS:
+        integer = integer & _at_most(texts, 2**63 - 1, 2**63)
+    keys = np.full(len(texts), -1) if direct else text_keys(texts)
+    keys[integer] = texts.filter(integer).cast(pa.int64()).to_numpy()
+    return keys, lengths > 0
+
+
+def _respelt(strings: pa.Array) -> pa.Array:
+    """Return each id in its one spelling, and no id as an empty string."""
+    texts = pc.utf8_trim_whitespace(strings)
+    words = pc.index_in(pc.ascii_lower(texts), pa.array(_SPELLINGS.keys()))
+    if words.null_count < len(words):
+        texts = pc.coalesce(pa.array(_SPELLINGS.values()).take(words), texts)
+    if not may_hold(texts, b".+"):
+        return texts
+    refuse(pc.match_substring_regex(texts, _EXPONENT), texts, _LOST_DIGITS)
+    whole = pc.replace_substring_regex(texts, _WHOLE_FLOAT, r"\1")
+    was_float = as_numpy(pc.not_equal(whole, texts), False)
+    refuse(was_float & ~_at_most(whole, 2**53, 2**53), texts, _LOST_DIGITS)
+    return whole
 
 
 def _at_most(digits: pa.Array, positive: int, negative: int) -> np.ndarray:

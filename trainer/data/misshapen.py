@@ -14,11 +14,13 @@ class Misshapen:
         self._skips, self.skipped = skips, 0
         self._first: InvalidRow | None = None
         self.refused: Any = None
+        self.rows_before = 0  # those of the file before where the parser began
 
     def __call__(self, row: InvalidRow) -> str:
         """Tell pyarrow's parser what to do."""
         if not row.text.strip():
             return "skip"
+        row = row._replace(number=self.rows_before + row.number)
         # A row of several lines may be many rows, behind a stray quote.
         if not self._skips or "\n" in row.text.strip():
             self.refused = row

@@ -27,7 +27,6 @@ class Source:
     path: str
     rows: int
     seekable: bool = True
-    encoded: bool = False  # a cached copy that holds samples, not a user's columns
     skipped: int = 0  # misshapen rows of the file that it is a copy of
     first: int = 0  # the file's row that it starts at
 
@@ -35,13 +34,13 @@ class Source:
         """Return its rows [start, stop), as far as it has them."""
         return replace(self, first=self.first + start, rows=min(stop, self.rows) - start)
 
-    def read(self, encoder: Encoder) -> Iterator[pa.RecordBatch]:
-        """Yield its samples, a small piece at a time."""
-        return (encode() for encode in self.pieces(encoder))
+    def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
+        """Yield its samples: in small pieces, or in long ones whose columns threads decode."""
+        return (encode() for encode in self.pieces(encoder, threaded))
 
-    def pieces(self, encoder: Encoder) -> Iterator[Piece]:
+    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
         with open_parquet(self.path) as file:
-            yield from self._pieces(file, _row_groups(file)[1], encoder, threaded=False)
+            yield from self._pieces(file, _row_groups(file)[1], encoder, threaded)
 
     def stretches(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
         """Yield long pieces, in stretches that share no row group, for threads to decode."""
@@ -67,14 +66,10 @@ class Source:
         self, file: pq.ParquetFile, starts: list[int], encoder: Encoder, threaded: bool
     ) -> Iterator[Piece]:
         rows = range(self.first, self.first + self.rows)
-        decoded = partial(_decoded, file, starts, rows, threaded)
-        if self.encoded:
-            for _, raw in decoded(encoder.schema.names):
-                yield partial(pa.record_batch, raw.columns, schema=encoder.schema)
-            return
         names = encoder.locate(_header(file, self.path), self.path)
         wanted = set(names.values())
-        for row, raw in decoded([name for name in file.schema_arrow.names if name in wanted]):
+        columns = [name for name in file.schema_arrow.names if name in wanted]
+        for row, raw in _decoded(file, starts, rows, threaded, columns):
             yield partial(encoder.encode, raw, names, self.path, row)
 
 

@@ -1,18 +1,21 @@
 """One worker's cut of every global batch."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pyarrow as pa
 import torch
 
+from trainer.data.ahead import in_order
 from trainer.data.batch import Batch, pack
 from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
 from trainer.data.order import Order, cut, permutation
 from trainer.data.recut import recut
 from trainer.data.scaling import Scaling
+from trainer.data.take import take
 
 
 def local_batch_size(batch_size: int, workers: int) -> int:
@@ -53,6 +56,9 @@ class Reader:
         )
 
     def epoch(self, epoch: int, first_batch: int = 0) -> Iterator[Batch]:
+        return in_order(self._packers(epoch, first_batch), "pack")
+
+    def _packers(self, epoch: int, first_batch: int) -> Iterator[Callable[[], Batch]]:
         mine = self._places
         streams = []
         for stream in range(self.order.streams):
@@ -68,7 +74,7 @@ class Reader:
                 for shares, offset, length in streams
                 if (piece := next(shares, None)) is not None
             ]
-            yield self._pack(pieces)
+            yield partial(self._pack, pieces)
 
     def _windows(self, epoch: int, stream: int, skip: int) -> Iterator[pa.RecordBatch]:
         """Return a stream's samples after the first `skip`, decoded one window ahead."""
@@ -77,10 +83,13 @@ class Reader:
 
         def decode() -> Iterator[pa.RecordBatch]:
             ranges = order.ranges(epoch, stream, first_window * order.window)
-            pieces = (piece for at in ranges for piece in self._dataset.read(self._encoder, *at))
+            read = partial(self._dataset.read, self._encoder, threaded=True)
+            pieces = (piece for at in ranges for piece in read(*at))
             for index, window in enumerate(recut(pieces, order.window), first_window):
                 if order.seed is not None:
-                    window = window.take(permutation(len(window), order.seed, epoch, stream, index))
+                    window = take(
+                        window, permutation(len(window), order.seed, epoch, stream, index)
+                    )
                 yield window.slice(offset if index == first_window else 0)
 
         windows = decode()

@@ -10,18 +10,17 @@ from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv as arrow_csv
 
+from trainer.data.cells import BLOCK_BYTES, Parser
 from trainer.data.decimals import with_decimal_point, with_whole_ids
 from trainer.data.encoder import Encoder, Piece
 from trainer.data.files import locate, reading
 from trainer.data.misshapen import OPEN_QUOTE, Misshapen
 from trainer.data.partitions import with_folder_columns
-from trainer.data.values import blaming, fold, refuse
+from trainer.data.values import blaming, fold, may_hold, refuse
 from trainer.errors import UserError
 
 CRITEO_COLUMNS = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
-BLOCK_BYTES = 2**22  # also the longest line
 DELIMITERS = ",;\t|"
 TELLING_LINES = 20
 
@@ -34,42 +33,25 @@ class TextFile:
     skip_lines: int  # up to and with the header; none in Criteo's format
     bytes: int  # as stored
 
-    def read(
-        self, encoder: Encoder, misshapen: Misshapen | None = None
-    ) -> Iterator[pa.RecordBatch]:
+    def read(self, encoder: Encoder) -> Iterator[pa.RecordBatch]:
         """Yield the file's samples from its first row on."""
-        return (encode() for encode in self.pieces(encoder, misshapen))
+        return (encode() for encode in self.pieces(encoder))
 
     def schema(self) -> pa.Schema:
         own = pa.schema([(name, pa.string()) for name in self.header])
         return with_folder_columns(own, self.path)
 
-    def pieces(self, encoder: Encoder, misshapen: Misshapen | None = None) -> Iterator[Piece]:
+    def pieces(
+        self, encoder: Encoder, threaded: bool = False, misshapen: Misshapen | None = None
+    ) -> Iterator[Piece]:
         names = encoder.locate(self.schema().names, self.path)
         misshapen = misshapen or Misshapen(encoder.skips_bad_rows)
-        has_header = self.skip_lines > 0
-        reader = arrow_csv.ReadOptions(
-            column_names=self.header,
-            skip_rows=self.skip_lines,
-            block_size=BLOCK_BYTES,
-            use_threads=False,  # or a bad row's number is not known
-        )
-        parser = arrow_csv.ParseOptions(
-            delimiter=self.delimiter,
-            quote_char='"' if has_header else False,
-            newlines_in_values=has_header,
-            invalid_row_handler=misshapen,
-        )
-        # Everything is read as text: inferring types would make 007 and 7 one id.
-        types = dict.fromkeys(self.header, pa.binary()) | dict.fromkeys(names.values(), pa.string())
-        converter = arrow_csv.ConvertOptions(column_types=types)
-        row = 0
+        parser = Parser(self.header, self.delimiter, self.skip_lines, [*names.values()])
+        has_header, row = self.skip_lines > 0, 0
         with reading(self.path), _open(self.path) as stream:
             try:
-                raws = arrow_csv.open_csv(stream, reader, parser, converter)
+                raws = (parser.threaded_rows if threaded else parser.rows)(stream, misshapen)
                 for raw in _to_the_last_value(raws) if has_header and not encoder.labels else raws:
-                    if has_header:
-                        self._check_quotes(raw, row, labelled=bool(encoder.labels))
                     yield partial(self._encode, raw, encoder, names, row)
                     row += len(raw)
             except pa.ArrowInvalid as error:
@@ -83,10 +65,10 @@ class TextFile:
     def _check_quotes(self, raw: pa.RecordBatch, first_row: int, labelled: bool) -> None:
         for name, cells in zip(self.header, raw.columns, strict=True):
             with blaming(self.path, first_row, name):
-                if pc.match_substring(cells, "\n").true_count:
+                if may_hold(cells, b"\n"):
                     rows = self._holds_rows(cells, labelled)
                     refuse(rows, cells, f"seems to hold whole rows. {OPEN_QUOTE}")
-                if cells.type == pa.string() and pc.starts_with(cells, " ").true_count:
+                if cells.type == pa.string() and may_hold(cells, b'"'):
                     spaced = pc.match_substring_regex(cells, '^ +".*"$')
                     refuse(spaced, cells, "has a space before its quote. Remove the space.")
 
@@ -109,6 +91,8 @@ class TextFile:
     def _encode(
         self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
     ) -> pa.RecordBatch:
+        if self.skip_lines:
+            self._check_quotes(raw, first_row, labelled=bool(encoder.labels))
         # Empty rows go last, to keep rows' numbers. Without labels they stay, to be scored.
         empty = _is_empty(raw)
         for name in {names[required] for required in encoder.required} & {*self.header}:
@@ -184,7 +168,11 @@ def _is_unlabelled(rows: list[list[str]]) -> bool:
 
 def _is_empty(raw: pa.RecordBatch) -> pa.Array:
     """Spreadsheets save empty rows as bare delimiters."""
-    return reduce(pc.and_, (pc.equal(pc.binary_length(column), 0) for column in raw.columns))
+    empty = pa.repeat(True, len(raw))
+    for column in raw.columns:
+        if not (empty := pc.and_(empty, pc.equal(pc.binary_length(column), 0))).true_count:
+            break
+    return empty
 
 
 def _to_the_last_value(raws: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -1,7 +1,7 @@
 """Columns of labels and numbers, in whatever type a file holds them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pyarrow as pa
@@ -57,6 +57,16 @@ def as_numpy(values: pa.Array, null: object) -> np.ndarray:
     return (values.fill_null(null) if values.null_count else values).to_numpy(zero_copy_only=False)
 
 
+def may_hold(texts: pa.Array, characters: bytes) -> bool:
+    """Say whether it is worth searching strings or binaries, one by one, for any of these."""
+    _, offsets, data = texts.buffers()
+    if not (len(texts) and data):
+        return False
+    ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    held = np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]
+    return any((held == character).any() for character in characters)
+
+
 def plain(values: pa.Array) -> pa.Array:
     """Undo the encodings that do not change what a column holds."""
     if isinstance(values.type, pa.BaseExtensionType):
@@ -79,6 +89,9 @@ def numbers(values: pa.Array, problem: str) -> np.ndarray:
     """Return a column as float64, with NaN for its gaps. True and false are 1 and 0."""
     values = plain(values)
     if pa.types.is_string(values.type):
+        with suppress(pa.ArrowInvalid):  # most columns need no tidying
+            filled = pc.if_else(pc.equal(values, ""), None, values)
+            return as_numpy(filled.cast(pa.float64()), np.nan)
         text = pc.ascii_lower(pc.utf8_trim_whitespace(values))
         text = pc.if_else(pc.is_in(text, _GAPS), None, text)
         text = pc.if_else(pc.equal(text, "true"), "1", text)

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from trainer.data.ahead import in_order
 from trainer.data.batch import Batch, pack
 from trainer.data.config import DataConfig
 from trainer.data.encoder import Encoder, Piece
 from trainer.data.recut import recut
 from trainer.errors import UserError
 from trainer.meter import Meter, Report
-from trainer.scoring.ahead import in_order
 from trainer.scoring.columns import score_names, scores_schema
 from trainer.scoring.scorer import Scorer
 

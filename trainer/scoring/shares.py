@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from trainer.data.ahead import end_to_end
 from trainer.data.dataset import File
 from trainer.data.encoder import Encoder, Piece
 from trainer.data.parquet import Source
-from trainer.scoring.ahead import end_to_end
 
 SHARE_ROWS = 2**20
 TEXT_BYTES_PER_ROW = 128  # a guess, as a text file does not tell its length
@@ -35,7 +35,9 @@ def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
 
 
 def _stretches(file: File, encoder: Encoder) -> Iterable[Iterator[Piece]]:
-    return file.stretches(encoder) if isinstance(file, Source) else [file.pieces(encoder)]
+    if isinstance(file, Source):
+        return file.stretches(encoder)
+    return [file.pieces(encoder, threaded=True)]
 
 
 def _parts(file: File, size: int) -> list[File]:

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.samples import load_splits, read_all
 from trainer.config import Config
+from trainer.data.converted import Converted
 from trainer.data.dataset import checked_files, find_files
 from trainer.data.encoder import Encoder
 from trainer.data.files import expand
@@ -184,7 +185,7 @@ def test_a_share_of_the_training_files_is_held_out(tmp_path, where, held):
 def test_a_huge_row_group_is_converted_like_text(tmp_path, expected, monkeypatch):
     monkeypatch.setattr("trainer.data.parquet.MAX_SEEKABLE_GROUP_ROWS", 2)
     (source,) = load_splits(config_for(tmp_path / "clean.parquet")).datasets["train"].sources
-    assert source.encoded
+    assert isinstance(source, Converted)
     assert samples(tmp_path / "clean.parquet") == expected
 
 

@@ -1,11 +1,14 @@
 import datetime
 from decimal import Decimal
+from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainer.data.batch import pack
+from trainer.data.encoder import Encoder
 from trainer.data.ids import bags
 from trainer.data.values import BadValue
 from trainer.embeddings.config import FeatureConfig, TableConfig
@@ -54,6 +57,24 @@ def formula(value):
 def test_the_hash_never_changes(value, small, large):
     assert rows_of([value], rows=1000) == [[small]]
     assert rows_of([value]) == [[large]]
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1)), st.integers(1, 5))
+def test_integers_follow_the_formula_in_every_block(numbers, block):
+    with patch("trainer.data.hashing.BLOCK", block):
+        assert rows_of(numbers, pa.int64()) == [[formula(number)] for number in numbers]
+
+
+@pytest.mark.parametrize("rows", [2**31, 2**31 + 1, 2**40])
+def test_a_tables_last_row_reaches_the_batch_beside_a_small_tables(rows):
+    tables = {"a": 2, "b": rows}
+    features = tuple(
+        (name, FeatureConfig(table=name), TableConfig(rows=count, dim=4, ids="direct"))
+        for name, count in tables.items()
+    )
+    raw = pa.record_batch({name: [count - 1] for name, count in tables.items()})
+    samples = Encoder((), (), features).encode(raw, {name: name for name in tables}, "file", 0)
+    assert pack(samples, 2, None, pinned=False).ids.tolist() == [1, rows - 1]
 
 
 @given(st.lists(st.text(max_size=40).map(lambda text: f"x{text}y"), min_size=1))

@@ -108,8 +108,8 @@ def test_the_shuffle_does_not_depend_on_numpys_generators():
 class Counting(Dataset):
     decoded = 0
 
-    def read(self, encoder, start, stop):
-        for piece in super().read(encoder, start, stop):
+    def read(self, encoder, start, stop, threaded):
+        for piece in super().read(encoder, start, stop, threaded):
             self.decoded += len(piece)
             yield piece
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.data import parquet
+from trainer.data.ahead import MAX_THREADS, end_to_end, in_order
 from trainer.data.encoder import Encoder
 from trainer.data.parquet import Source
 from trainer.errors import UserError
-from trainer.scoring.ahead import MAX_THREADS, end_to_end, in_order
 from trainer.scoring.shares import SHARE_ROWS, pieces, shares
 
 NUMBERS = Encoder((), ("n",), ())
@@ -88,14 +88,17 @@ def test_an_error_in_reading_ahead_comes_after_all_that_was_read_before_it(good)
 
 
 def test_threads_go_only_so_far_into_endless_streams():
-    taken = []
+    taken, ahead = [], threading.Semaphore(0)
 
     def stream():
         for n in count():
-            taken.append(threading.current_thread().name)
+            taken.append(name := threading.current_thread().name)
+            if name.startswith("read"):
+                ahead.release()
             yield n
 
     items = end_to_end((stream() for _ in count()), 4, "read")
     assert [next(items) for _ in range(10)] == [*range(10)]
+    assert all(ahead.acquire(timeout=60) for _ in range(2 * 4))
     items.close()
-    assert 2 * 4 <= sum(name.startswith("read") for name in taken) <= (MAX_THREADS["read"] + 1) * 4
+    assert sum(name.startswith("read") for name in taken) <= (MAX_THREADS["read"] + 1) * 4

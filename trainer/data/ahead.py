@@ -1,4 +1,4 @@
-"""Threads that work ahead of a scorer, and keep the input's order."""
+"""Threads that work ahead of a reader, and keep the input's order."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,13 +19,16 @@ Call = Callable[[], T]
 def in_order(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
     """Yield each call's result, while threads work on the next few. Errors keep their turn too."""
     ahead, count = deque[Future[T]](), min(torch.get_num_threads(), MAX_THREADS[name])
-    with ThreadPoolExecutor(count, name) as threads:
+    threads = ThreadPoolExecutor(count, name)
+    try:
         for call in _deferring(calls):
             ahead.append(threads.submit(call))
             if len(ahead) > count:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+    finally:  # the collector may end this on any thread, even on one of these
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def end_to_end(streams: Iterable[Iterator[Call[T]]], depth: int, name: str) -> Iterator[Call[T]]:

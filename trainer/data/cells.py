@@ -1,0 +1,80 @@
+"""A text file's bytes to rows of cells, each a string or bytes."""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+
+from trainer.data.ahead import in_order
+from trainer.data.misshapen import Misshapen
+
+BLOCK_BYTES = 2**22  # also the longest line
+CHUNK_BYTES = 2**24  # of whole lines, for one thread
+
+
+@dataclass(frozen=True)
+class Parser:
+    header: list[str]
+    delimiter: str
+    skip_lines: int  # up to and with the header; without one, quotes are characters like any other
+    used: list[str]  # the columns that must be UTF-8
+
+    def rows(self, stream: pa.NativeFile, misshapen: Misshapen | None) -> Iterator[pa.RecordBatch]:
+        has_header = self.skip_lines > 0
+        reader = arrow_csv.ReadOptions(
+            column_names=self.header,
+            skip_rows=self.skip_lines,
+            block_size=BLOCK_BYTES,
+            use_threads=False,  # or a bad row's number is not known
+        )
+        parser = arrow_csv.ParseOptions(
+            delimiter=self.delimiter,
+            quote_char='"' if has_header else False,
+            newlines_in_values=has_header,
+            invalid_row_handler=misshapen,
+        )
+        # Everything is read as text: inferring types would make 007 and 7 one id.
+        types = dict.fromkeys(self.header, pa.binary()) | dict.fromkeys(self.used, pa.string())
+        converter = arrow_csv.ConvertOptions(column_types=types)
+        yield from arrow_csv.open_csv(stream, reader, parser, converter)
+
+    def threaded_rows(
+        self, stream: pa.NativeFile, misshapen: Misshapen
+    ) -> Iterator[pa.RecordBatch]:
+        """The same rows. Threads share the work where no quote can hide a line's end."""
+        if self.skip_lines:
+            yield from self.rows(stream, misshapen)
+            return
+        rows = 0
+        for chunk, whole in in_order((partial(self._flawless, x) for x in _chunks(stream)), "read"):
+            # What becomes of a misshapen row depends on those before it.
+            misshapen.rows_before = rows + misshapen.skipped
+            for raw in whole or self.rows(pa.BufferReader(chunk), misshapen):
+                rows += len(raw)
+                yield raw
+
+    def _flawless(self, chunk: pa.Buffer) -> tuple[pa.Buffer, list[pa.RecordBatch]]:
+        """Return the chunk and, unless something is wrong with it, its rows in one piece."""
+        with suppress(pa.ArrowInvalid):
+            if blocks := list(self.rows(pa.BufferReader(chunk), None)):
+                return chunk, [pa.concat_batches(blocks)]
+        return chunk, []
+
+
+def _chunks(stream: pa.NativeFile) -> Iterator[pa.Buffer]:
+    """Cut after a line's end. A chunk without one is for the parser to refuse."""
+    rest = b""
+    while True:
+        chunk = mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE)  # unlike a bytearray, made at no cost
+        size = chunk.write(rest)
+        while size < CHUNK_BYTES and (more := stream.readinto(memoryview(chunk)[size:])):
+            size += more
+        if not size:
+            return
+        end = chunk.rfind(b"\n", 0) + 1 or chunk.rfind(b"\r", 0) + 1 if size == CHUNK_BYTES else 0
+        yield pa.py_buffer(chunk)[: end or size]
+        rest = chunk[end or size : size]

@@ -1,0 +1,56 @@
+"""Encoded samples in a file of Arrow's own format, which its threads can compress side by side."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import pyarrow as pa
+
+from trainer.data.encoder import Encoder, Piece
+from trainer.data.files import locate, reading
+from trainer.data.misshapen import Misshapen
+from trainer.data.parquet import Source
+from trainer.data.recut import recut
+
+GROUP_ROWS = 2**15
+
+
+class Converted(Source):
+    """Groups of `GROUP_ROWS` samples, and last an empty one that carries the counts."""
+
+    @classmethod
+    def open(cls, path: str) -> Self:
+        with _opened(path) as file:
+            _, counts = file.get_batch_with_custom_metadata(file.num_record_batches - 1)
+        return cls(path, int(counts["rows"]), skipped=int(counts["skipped"]))
+
+    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
+        start, stop = self.first, self.first + self.rows
+        with _opened(self.path) as file:
+            for group in range(start // GROUP_ROWS, -(-stop // GROUP_ROWS)):
+                base = group * GROUP_ROWS
+                samples = file.get_batch(group)[max(start - base, 0) : stop - base]
+                yield partial(samples.select, encoder.schema.names)
+
+
+def write(
+    path: Path, schema: pa.Schema, samples: Iterable[pa.RecordBatch], misshapen: Misshapen
+) -> None:
+    """`misshapen` has its count once all `samples` have been read."""
+    rows, options = 0, pa.ipc.IpcWriteOptions(compression="zstd")
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, schema, options=options) as file:
+        for group in recut(samples, GROUP_ROWS):
+            file.write_batch(group)
+            rows += len(group)
+        counts = {"rows": str(rows), "skipped": str(misshapen.skipped)}
+        file.write_batch(pa.RecordBatch.from_pylist([], schema), counts)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[pa.ipc.RecordBatchFileReader]:
+    with reading(path):
+        system, inner = locate(path)
+        with system.open_input_file(inner) as handle:
+            yield pa.ipc.open_file(handle)
