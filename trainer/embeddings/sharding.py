@@ -21,6 +21,12 @@ from torchrec import (
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.proposers import (
+    GreedyProposer,
+    GridSearchProposer,
+    UniformProposer,
+)
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
@@ -34,6 +40,9 @@ from trainer.embeddings.plan import Machine, Shard, TablePlan, node_size, padded
 
 # Every step passes over the whole of a data-parallel table, so only small ones are made so unasked.
 MAX_AUTO_REPLICA_BYTES = 2**22
+# TorchRec tries every mix of sharding types if there are few. Each costs it a pass over all tables
+# and workers, so "few" has to shrink as those grow.
+MAX_MIXES, MAX_MIXED_SHARDS = 10_000, 500_000
 
 _OPTIMIZERS = {
     "sgd": torch.optim.SGD,
@@ -60,6 +69,12 @@ class _RowSharder(_EveryType, EmbeddingCollectionSharder):
     pass
 
 
+class _Enumerator(EmbeddingEnumerator):
+    def _filter_sharding_types(self, *arguments: Any) -> list[str]:
+        """They come from a set, whose order would decide ties differently in each process."""
+        return sorted(super()._filter_sharding_types(*arguments), key=get_args(Sharding).index)
+
+
 def shard_on_devices(
     config: Config,
     names: list[str],
@@ -78,13 +93,15 @@ def shard_on_devices(
     # Told of unequal room any other way, TorchRec would cut unequal blocks of rows.
     for device, size in zip(topology.devices, room, strict=True):
         device.storage.hbm, device.storage.ddr = size * (machines[0].device == "cuda"), size
+    batch = local_batch_size(config.train.batch_size, workers)
+    constraints = {aliases[n]: _constraints(config, n, workers, bag_lengths) for n in names}
+    mixes = GridSearchProposer(min(MAX_MIXES, MAX_MIXED_SHARDS // (workers * len(names))))
     planner = EmbeddingShardingPlanner(
         topology=topology,
-        batch_size=local_batch_size(config.train.batch_size, workers),
-        constraints={
-            alias: _constraints(config, name, workers, bag_lengths)
-            for name, alias in aliases.items()
-        },
+        batch_size=batch,
+        constraints=constraints,
+        enumerator=_Enumerator(topology, batch, constraints),
+        proposer=[mixes, GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
         storage_reservation=FixedPercentageStorageReservation(0),
         stats=NoopEmbeddingStats(),
     )

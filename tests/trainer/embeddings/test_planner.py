@@ -1,9 +1,11 @@
 import json
+from unittest.mock import patch
 
 import pytest
 
 from tests.support.runs import plan_for
 from trainer.config import Config
+from trainer.embeddings import sharding
 from trainer.embeddings.plan import Machine
 from trainer.embeddings.planner import make_plan
 from trainer.errors import UserError
@@ -71,6 +73,26 @@ def test_a_replica_needs_room_for_its_whole_gradient():
     config = config_of(big={"rows": 40_000_000, "dim": 128, "sharding": "data_parallel"})
     with pytest.raises(UserError, match=r"tables\.big.*data_parallel"):
         plan_for(config, 2, "cuda", memory=80 * GB)
+
+
+def test_a_tie_is_not_decided_by_the_order_of_a_set():
+    class Reversed(set):
+        def __and__(self, other):
+            return [*super().__and__(other)][::-1]
+
+    config = config_of(**{name: {"rows": 1000, "dim": 16} for name in "ab"})
+    plan = plan_for(config, 2, "cuda")
+    with patch("torchrec.distributed.planner.enumerators.set", Reversed, create=True):
+        assert plan_for(config, 2, "cuda") == plan
+
+
+@pytest.mark.parametrize(("workers", "tables", "tries_all"), [(2, 3, True), (256, 5, False)])
+def test_every_mix_of_shardings_is_tried_only_where_that_is_quick(workers, tables, tries_all):
+    config = config_of(**{f"t{n}": {"rows": 1000, "dim": 16} for n in range(tables)})
+    search = sharding.GridSearchProposer
+    with patch.object(search, "feedback", autospec=True, side_effect=search.feedback) as tried:
+        plan_for(config, workers, "cuda", nodes=workers // 2, memory=80 * GB)
+    assert tried.called == tries_all
 
 
 def test_adam_is_refused_on_a_cpu():
