@@ -34,6 +34,7 @@ from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.stamps import Stamp
 from trainer.errors import UserError
 from trainer.folder import Folder, reason
+from trainer.memory import keep_freed_memory
 from trainer.meter import Report
 from trainer.peers import Peers, exchanging
 from trainer.pipeline.brake import Brake
@@ -56,6 +57,7 @@ class Worker:
         self._device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
         self._embedded = embedded
         take_seat(seat, embedded)
+        keep_freed_memory()
         self._brakes: dict[int, Brake] = {}  # by turn, as the driver may hold one before it begins
         self._running: Brake | None = None
         self._snapshots: deque[Snapshot] = deque()

@@ -60,7 +60,7 @@ class Dense:
             logits.clone(),
             of_pooled.to(pooled.dtype, copy=True),
             [x.clone(memory_format=torch.contiguous_format) for x in rest[: len(sequences)]],
-            torch.cat(rest[len(sequences) :]),
+            self._optimizer.flat(rest[len(sequences) :]),
         )
 
     def all_reduce(self, weight_gradient: Tensor) -> Tensor:

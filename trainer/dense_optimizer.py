@@ -6,6 +6,7 @@ kernels that the host issues fast.
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
@@ -46,6 +47,13 @@ class DenseOptimizer:
                 pieces.append(self._padding[:gap])
         return pieces
 
+    def flat(self, pieces: Sequence[Tensor]) -> Tensor:
+        if not self._weights.is_cpu:
+            return torch.cat(tuple(pieces))
+        # malloc maps so large a block anew for each step, and Arrow's pool does not.
+        pooled = torch.frombuffer(pa.allocate_buffer(self._weights.nbytes), dtype=torch.float32)
+        return torch.cat(tuple(pieces), out=pooled)
+
     def step(self, gradient: Tensor) -> None:
         if self._clip_norm:
             gradient = gradient * (self._clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
@@ -78,12 +86,12 @@ def _optimizer(config: DenseOptimizerConfig, weights: Tensor) -> torch.optim.Opt
         # Fused, it needs no temporary as large as the weights. torch has that kernel for a GPU,
         # but its class still refuses one.
         adagrad = torch.optim.Adagrad(
-            [weights], config.lr, weight_decay=decay, eps=config.eps, fused=weights.is_cuda
+            [weights], config.lr, weight_decay=decay, eps=config.eps, fused=True
         )
         adagrad._need_device_dtype_check_for_fused = False
         return adagrad
     kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
-    optimizer = kind([weights], config.lr, config.betas, config.eps, decay, fused=weights.is_cuda)
+    optimizer = kind([weights], config.lr, config.betas, config.eps, decay, fused=True)
     # Made at the first step, the state would sit for good amid a lane's short-lived blocks.
     moments = {name: torch.zeros_like(weights) for name in ("exp_avg", "exp_avg_sq")}
     optimizer.state[weights] = {"step": weights.new_zeros(()), **moments}

@@ -1,5 +1,6 @@
 """How much memory a worker takes."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -8,6 +9,7 @@ import psutil
 import torch
 
 _LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,17 @@ def node_ram() -> int:
     """Return the machine's whole RAM or, in a container, its limit."""
     limits = (path.read_text().strip() for path in map(Path, _LIMITS) if path.exists())
     return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from giving a step's temporaries back, only to fault each page in again.
+
+    Blocks of 32 MiB or more still go back at once. The padding is a thread's whole heap, which
+    would otherwise be unmapped when empty.
+    """
+    sizes = {_M_MMAP_THRESHOLD: 2**25, _M_TOP_PAD: 2**26, _M_TRIM_THRESHOLD: 2**27}
+    for option, size in sizes.items():
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def settle(device: torch.device) -> None:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -33,3 +36,24 @@ def test_a_reading_has_the_peaks_since_the_last_and_counts_retries():
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(2**42, dtype=torch.uint8, device=device)
     assert Usage.read(device).retries > before.retries
+
+
+def test_a_worker_reuses_the_pages_of_a_threads_freed_temporaries():
+    """In a process of its own, as the setting cannot be undone."""
+    script = """
+import resource, threading
+from trainer.memory import keep_freed_memory
+
+def faults():
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        len([bytearray(2**22) for _ in range(24)])
+    print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+
+for _ in range(2):
+    (thread := threading.Thread(target=faults)).start()
+    thread.join()
+    keep_freed_memory()
+"""
+    before, after = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert after < before / 10
