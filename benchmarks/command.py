@@ -3,10 +3,14 @@
 import json
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+LOOK_SECONDS = 0.02
 
 
 def started(
@@ -33,3 +37,15 @@ def train(recipe: str, folder: Path, overrides: list[str]) -> list[dict[str, Any
     if code := started(recipe, folder, overrides).wait():
         raise SystemExit(code)
     return metrics(folder)
+
+
+def watch(process: subprocess.Popen[bytes], *signs: Callable[[], object]) -> list[float]:
+    """Wait for its end, and return after how many seconds each sign first showed, in turn."""
+    began, seen = time.perf_counter(), []
+    for sign in signs:
+        while not sign() and process.poll() is None:
+            time.sleep(LOOK_SECONDS)
+        seen.append(time.perf_counter() - began)
+    if code := process.wait():
+        raise SystemExit(code)
+    return seen

@@ -11,6 +11,7 @@ class Measurement:
     losses: list[float]  # the mean of each window
     reserved_gb: float | None  # the peak in GPU memory, after the warm-up
     gpu_busy: float | None = None  # milliseconds a step
+    first_step: float | None = None  # seconds from the command's start, at most
 
     @property
     def step(self) -> float:

@@ -1,8 +1,14 @@
 """The workloads of the speed benchmark: what differs from their recipe, and what is timed."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from launch.config_file import load_config
 
 LARGEST = ("C1", "C10", "C20", "C21", "C22")
+SMALL = ("cluster.device=cpu", "train.precision=bf16")
+SMALL_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,21 @@ class Workload:
     def timed(self) -> slice:
         return slice(self.warm_up, self.steps // self.window - self.drain)
 
+    def changed(self, settings: Iterable[str]) -> Self:
+        return replace(self, settings=(*self.settings, *settings))
+
+    def small(self) -> Self:
+        """The same model, with small tables, a 32nd of the batch and a quarter of the steps."""
+        config = load_config(self.recipe, self.settings)
+        assert config.data.generate
+        caps = {f"tables.{name}.rows": table.rows for name, table in config.tables.items()}
+        columns = config.data.generate.columns.items()
+        caps |= {f"data.generate.columns.{name}.values": x.values for name, x in columns}
+        settings = [f"{key}={min(count, SMALL_ROWS)}" for key, count in caps.items()]
+        counts = {key: getattr(self, key) // 4 for key in ("batches", "steps", "window")}
+        fewer = replace(self, **counts, drain=1)  # in short windows, the drain counts for much
+        return fewer.changed([*settings, f"train.batch_size={config.train.batch_size // 32}"])
+
 
 def _on_largest(*settings: str) -> tuple[str, ...]:
     return tuple(setting.format(name) for name in LARGEST for setting in settings)
@@ -28,6 +49,17 @@ def _on_largest(*settings: str) -> tuple[str, ...]:
 
 WORKLOADS = {
     "dcn": Workload(),
+    "dcn-65536": Workload(
+        ("train.batch_size=65536",), batches=16, steps=80, window=16, pipelines=("sync",)
+    ),
+    # One epoch, in whose last window nothing is left to decode.
+    "dcn-files": Workload(
+        (*(f"tables.C{n}.ids=hash" for n in range(1, 27)), "data.in_memory=false"),
+        batches=320,
+        drain=1,
+        pipelines=("sync",),
+        peers=(),
+    ),
     "din": Workload(recipe="long_history", pipelines=("sync",), peers=("base", "sparse_dist")),
     # An epoch touches more than twice the rows that the cache holds.
     "dcn-host": Workload(

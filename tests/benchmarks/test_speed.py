@@ -1,10 +1,15 @@
-import subprocess
-import sys
+import re
+from collections import Counter
+from itertools import pairwise
+from unittest.mock import ANY
 
 import pytest
 import yaml
 
-from benchmarks import stock
+from benchmarks import criteo_text, speed, stock
+from benchmarks.comparison import Comparison, compare, variants_of
+from benchmarks.limit import Rates
+from benchmarks.measurement import Measurement
 from benchmarks.stock_models import StockBatch
 from benchmarks.workloads import Workload
 from launch.config_file import load_config
@@ -39,18 +44,51 @@ def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_p
         "wandb": {"mode": "disabled"},
     }
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
-    options = ["--recipe", tmp_path / "tiny.yaml", "--stock", "sparse_dist/tf32/eager"]
-    output = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks.speed", *options], text=True
-    )
+    workload = Workload(recipe=str(tmp_path / "tiny.yaml"))
+    found = compare(workload, variants_of(workload, ["sparse_dist/tf32/eager"]), tmp_path)
 
-    ours, stale, stock = (
-        [float(x) for x in row.split("|")[-2].split()] for row in output.splitlines()[4:7]
-    )
+    ours, stale, stock = (side.losses for side in (*found.ours.values(), *found.peers))
     assert ours[-1] < ours[0] - 0.05
     assert max(abs(a - b) for a, b in zip(ours, stock, strict=True)) < 1e-3
     assert stale != ours
     assert stale[-1] < stale[0] - 0.05
+    assert not [*found.astray()]
+
+
+def test_the_table_gives_ratios_to_the_fastest_peer_and_to_the_limit():
+    def compared(milliseconds, *peers):
+        ours = Measurement("ours", milliseconds, [0.5], 29, first_step=12)
+        return Comparison(1000, {"sync": ours}, [*peers], limit=1.25, notes=[])
+
+    peers = Measurement("fast", [5], [0.5], 30, 3), Measurement("wrong", [10], [0.52], 30, 3)
+    found = {"dcn": compared([1, 2, 9], *peers), "dcn-files": compared([8])}
+    _, _, *lines = speed.table(found)
+    assert lines == [
+        "| `dcn` | ours | 2.00 (1.00 to 9.00) | 500,000 | 2.50 | 1.60 |  | 29.00 | 12.0 | 0.5000 |",
+        "| `dcn` | fast | 5.00 (5.00 to 5.00) | 200,000 | 1.00 | 4.00 | 3.00 | 30.00 |  | 0.5000 |",
+        ANY,
+        "| `dcn-files` | ours | 8.00 (8.00 to 8.00) | 125,000 |  | 6.40 |  | 29.00 | 12.0 "
+        "| 0.5000 |",
+        "",
+        "From Parquet, dcn trains at 25% of its rate from memory.",
+    ]
+    assert [fault.split()[0] for fault in found["dcn"].astray()] == ["wrong"]
+
+
+def test_dcns_limit_counts_each_product_thrice_and_each_distinct_row_thrice():
+    config = load_config("mlperf_dcn_v2")
+    layers = [(13, 512, 256, 128), *[(3456, 512, 3456)] * 3, (3456, 1024, 1024, 512, 256, 1)]
+    weights = sum(a * b for widths in layers for a, b in pairwise(widths))
+    flops = 2 * 8192 * (3 * weights - 13 * 512)  # the dense values need no gradient
+    limit = Rates(flops=flops, bytes=3 * 512 * 26).milliseconds(
+        config, Counter(config.tables.keys())
+    )
+    assert limit == pytest.approx(2000)
+
+
+def test_generated_criteo_text_reads_as_criteos_own(tmp_path):
+    path = criteo_text.write_text(tmp_path, 100)
+    assert re.fullmatch(r"([01](\t\d*){13}(\t([0-9a-f]{8})?){26}\n){100}", path.read_text())
 
 
 def test_so_does_its_din(tmp_path):

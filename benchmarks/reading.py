@@ -1,0 +1,95 @@
+"""Rows a second from files to batches, with no model: the reader beside pyarrow's decoding alone.
+
+python -m benchmarks.reading [--rows N]
+"""
+
+import argparse
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import csv
+
+from benchmarks import criteo_text
+from benchmarks.workloads import WORKLOADS
+from launch.config_file import load_config
+from trainer.config import Config
+from trainer.data import text
+from trainer.data.cache import convert
+from trainer.data.dataset import Dataset
+from trainer.data.encoder import Encoder
+from trainer.data.generate import generate
+from trainer.data.order import Order
+from trainer.data.parquet import Source
+from trainer.data.reader import Reader
+from trainer.data.scaling import Scaling
+from trainer.memory import keep_freed_memory
+
+PASSES = 3  # after one that is not timed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2**21)
+    rows = parser.parse_args().rows
+    keep_freed_memory()  # as a worker does
+    print("| Data | Work | rows/s (range) | CPU µs a row |", "|---" * 4 + "|", sep="\n")
+    for name, prepare in (("dcn's Parquet", _parquet), ("Criteo text", _text)):
+        with tempfile.TemporaryDirectory() as scratch:
+            for work, function in prepare(rows, Path(scratch)).items():
+                print(f"| {name} | {work} | {_timed(function, rows)} |", flush=True)
+
+
+def _parquet(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
+    workload = WORKLOADS["dcn-files"]
+    config = load_config(workload.recipe, [*workload.settings, f"data.generate.train_rows={rows}"])
+    (path,) = generate(config.data, 0, scratch).train
+    return {
+        "pyarrow decodes it": lambda: deque(pq.ParquetFile(path).iter_batches(), 0),
+        "to batches": lambda: _epoch(config, Source(path, rows)),
+    }
+
+
+def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
+    config = load_config(criteo_text.RECIPE, ["train.batch_size=8192"])
+    encoder, path = Encoder.of(config), str(criteo_text.write_text(scratch, rows))
+    file = text.inspect(path, "criteo", encoder)
+    assert file
+    types = csv.ConvertOptions(column_types=dict.fromkeys(file.header, pa.string()))
+    options = csv.ReadOptions(column_names=file.header), csv.ParseOptions(delimiter="\t"), types
+
+    def converted() -> Source:
+        return convert(file, encoder, tempfile.mkdtemp(dir=scratch))
+
+    source = converted()
+    return {
+        "pyarrow splits it into fields": lambda: csv.read_csv(path, *options),
+        "converted": converted,
+        "from there to batches": lambda: _epoch(config, source),
+    }
+
+
+def _epoch(config: Config, source: Source) -> None:
+    dataset, encoder = Dataset([source]), Encoder.of(config)
+    scaling = Scaling.fit(config.data, dataset, encoder)
+    deque(Reader(dataset, Order.for_training(config, source.rows), encoder, scaling).epoch(0), 0)
+
+
+def _timed(function: Callable[[], object], rows: int) -> str:
+    function()
+    rates, costs = [], []
+    for _ in range(PASSES):
+        wall, cpu = time.perf_counter(), time.process_time()
+        function()
+        rates.append(rows / (time.perf_counter() - wall))
+        costs.append(1e6 * (time.process_time() - cpu) / rows)
+    return f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f}) | {median(costs):.1f}"
+
+
+if __name__ == "__main__":
+    main()

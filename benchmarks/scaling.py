@@ -1,0 +1,141 @@
+"""The bytes that a step exchanges: as worked out beside as counted, and projected to many GPUs.
+
+python -m benchmarks.scaling --step-ms MS [--projection-only] [key.path=value ...]
+"""
+
+import argparse
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import islice, repeat
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from actors.planning import Described
+from benchmarks import projection
+from benchmarks.limit import distinct_rows
+from benchmarks.traffic import Traffic, between_workers
+from benchmarks.workloads import WORKLOADS
+from launch.config_file import load_config
+from trainer.config import Config
+from trainer.data.dataset import assemble, find_files
+from trainer.data.encoder import Encoder
+from trainer.data.generate import generate
+from trainer.data.order import Order
+from trainer.data.reader import Reader
+from trainer.data.splits import Splits
+from trainer.embeddings.plan import Plan
+from trainer.embeddings.planner import make_plan
+from trainer.peers import Peers
+from trainer.trainer import Trainer
+
+STEPS, BATCH = 4, 512  # for each worker
+# The workload, its nodes, and the workers of each.
+COUNTED = (("dcn", 1, 2), ("dcn", 1, 3), ("dcn", 1, 4), ("dcn", 2, 2), ("din", 1, 3))
+
+
+@dataclass(frozen=True)
+class Counting(Peers):
+    """Adds up what the operating system sees this process write during each kind of collective."""
+
+    written: Counter[str] = field(default_factory=Counter)
+
+    def all_to_all(
+        self, values: Tensor, send: list[int], receive: list[int], in_bf16: bool = False
+    ) -> Tensor:
+        with self._counting("all_to_all"):
+            return super().all_to_all(values, send, receive, in_bf16)
+
+    def all_reduce(self, values: Tensor) -> None:
+        with self._counting("all_reduce"):
+            super().all_reduce(values)
+
+    @contextmanager
+    def _counting(self, kind: str) -> Iterator[None]:
+        before = _bytes_written()
+        yield
+        self.written[kind] += _bytes_written() - before
+
+
+def _bytes_written() -> int:
+    return int(Path("/proc/self/io").read_text().partition("wchar:")[2].split()[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--step-ms", type=float, required=True, help="of dcn, on one GPU")
+    parser.add_argument("--projection-only", action="store_true")
+    parser.add_argument("overrides", nargs="*", help="for the projection")
+    options = parser.parse_args()
+    if not options.projection_only:
+        print("| Workload | Workers | Tables | All-to-all MB, worked out | Counted | ", end="")
+        print("All-reduce MB, worked out | Counted |", "|---" * 7 + "|", sep="\n")
+        print(*(_counted_row(*case) for case in COUNTED), "", sep="\n")
+    print(*projection.table(options.step_ms, options.overrides), sep="\n")
+
+
+def expected(config: Config, plan: Plan, splits: Splits, steps: int) -> Traffic:
+    """Go by the ids that the workers' first batches hold."""
+    train, workers, encoder = splits.datasets["train"], len(plan.machines), Encoder.of(config)
+    order = Order.for_training(config, train.rows)
+    readers = (Reader(train, order, encoder, None, rank=r, workers=workers) for r in range(workers))
+    ids, distinct = Counter[str](), Counter[str]()
+    for batch in (batch for reader in readers for batch in islice(reader.batches(), steps)):
+        ids.update(dict(zip(config.features, batch.counts.tolist(), strict=True)))
+        distinct.update(distinct_rows(config, batch))
+    means = ({name: n / (workers * steps) for name, n in x.items()} for x in (ids, distinct))
+    return Traffic.of(config, plan, *means)
+
+
+def count(config: Config, plan: Plan, splits: Splits, steps: int, peers: Peers) -> Counter[str]:
+    """Return the bytes that this worker writes to its sockets in so many steps."""
+    counting = Counting(**vars(peers))
+    list(Trainer(config, plan, splits, counting).train(steps))
+    return counting.written
+
+
+def _counted_row(name: str, nodes: int, size: int) -> str:
+    workload, workers = WORKLOADS[name].small(), nodes * size
+    sizes = f"train.batch_size={workers * BATCH}", f"data.generate.train_rows={2**14}"
+    config = load_config(workload.recipe, [*workload.settings, *sizes])
+    gpus = Described(nodes, size, gpu_gb=4, ram_gb=16, disk_gb=0).machines()
+    machines = [replace(machine, device="cpu") for machine in gpus]
+    with tempfile.TemporaryDirectory() as scratch:
+        files = find_files(generate(config.data, 0, scratch), Encoder.of(config))
+        splits = Splits.measure(config, assemble(files, {}))
+        plan = make_plan(config, machines, splits.bag_lengths)
+        traffic = expected(config, plan, splits, STEPS)
+        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+            shared = map(repeat, (Path(scratch, "store"), config, plan, splits))
+            written = sum(pool.map(_as_worker, range(workers), *shared), Counter[str]())
+
+    cells = [f"`{name}`", f"{nodes} nodes of {size}" if nodes > 1 else str(size)]
+    cells.append(projection.shardings(plan))
+    figures = {"all_to_all": between_workers(traffic.all_to_all), "all_reduce": traffic.all_reduce}
+    for kind, figure in figures.items():
+        seen = written[kind] / STEPS
+        cells += [f"{figure / 1e6:.2f}", f"{seen / 1e6:.2f} ({seen / figure - 1:+.2%})"]
+    return f"| {' | '.join(cells)} |"
+
+
+def _as_worker(rank: int, store: Path, config: Config, plan: Plan, splits: Splits) -> Counter[str]:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store.as_uri(), world_size=len(plan.machines), rank=rank)
+    try:
+        peers = Peers(torch.device("cpu"), rank, len(plan.machines))
+        return count(config, plan, splits, STEPS, peers)
+    finally:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
