@@ -96,6 +96,7 @@ def compare(workload: Workload, variants: Sequence[stock.Variant], scratch: Path
     epoch = Reader(dataset, order, Encoder.of(config), None, pinned=on_gpu).epoch(0)
     batches: list[Batch] = list(epoch) if variants else [next(epoch)]
     distinct = distinct_rows(config, batches[0])
+    torch.set_float32_matmul_precision("highest")  # an earlier peer may have changed it
     rates = Rates.of(device, torch.bfloat16 if config.train.uses_bf16(on_gpu) else torch.float32)
     notes.append(
         f"A batch has {len(batches[0].ids):,} ids, {sum(distinct.values()):,} of them distinct. "

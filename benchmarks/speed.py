@@ -15,6 +15,7 @@ import torch
 from benchmarks import criteo_text
 from benchmarks.comparison import Comparison, compare, variants_of
 from benchmarks.workloads import SMALL, WORKLOADS
+from trainer.memory import keep_freed_memory
 
 TEXT = "criteo-text"
 HEADLINE = ("dcn", "dcn-65536", "dcn-host", "dcn-files", TEXT)
@@ -30,6 +31,7 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="on the CPU, with less of everything")
     parser.add_argument("--workload", action="append", choices=[*WORKLOADS, TEXT])
     parser.add_argument("--stock", action="append", help="some peers only, as in '*/bf16/eager'")
+    parser.add_argument("--compiled", type=Path, help="a folder that keeps the compiler's cache")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     names = options.workload or HEADLINE
@@ -44,10 +46,11 @@ def main() -> None:
         if not peers[name] and (known := variants_of(workload, ["*"])):
             parser.error(f"--stock matches none of {name}'s peers: {', '.join(map(str, known))}")
 
+    keep_freed_memory()  # the peer gets what our workers do
     found, notes = {}, []
     with tempfile.TemporaryDirectory() as compiled:
         # The first run then has to compile, and the others show what its cache saves.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", compiled)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(options.compiled or compiled).absolute())
         for name in names:
             with tempfile.TemporaryDirectory() as scratch:
                 if name == TEXT:

@@ -114,7 +114,9 @@ def build_pipeline(
     assert (sparse.name, dense.name) == ("rowwise_adagrad", "adagrad")
     ours = saved.model().requires_grad_() if saved else build_model(config)
     model: Any = MODELS[config.model.name](config, ours, variant.precision == "bf16")
-    optimizer = torch.optim.Adagrad(model.head.to(device).parameters(), dense.lr, eps=dense.eps)
+    weights = model.head.to(device).parameters()
+    fuses = device.type == "cpu" or None  # on a GPU, the class refuses to
+    optimizer = torch.optim.Adagrad(weights, dense.lr, eps=dense.eps, fused=fuses)
     if variant.mode != "eager":
         mode = "reduce-overhead" if variant.mode == "graphed" else "default"
         model.head = torch.compile(model.head, dynamic=False, mode=mode)

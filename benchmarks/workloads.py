@@ -39,6 +39,7 @@ class Workload:
         caps |= {f"data.generate.columns.{name}.values": x.values for name, x in columns}
         settings = [f"{key}={min(count, SMALL_ROWS)}" for key, count in caps.items()]
         counts = {key: getattr(self, key) // 4 for key in ("batches", "steps", "window")}
+        settings.append(f"data.shuffle_window={config.data.shuffle_window // 128}")
         fewer = replace(self, **counts, drain=1)  # in short windows, the drain counts for much
         return fewer.changed([*settings, f"train.batch_size={config.train.batch_size // 32}"])
 
@@ -49,9 +50,7 @@ def _on_largest(*settings: str) -> tuple[str, ...]:
 
 WORKLOADS = {
     "dcn": Workload(),
-    "dcn-65536": Workload(
-        ("train.batch_size=65536",), batches=16, steps=80, window=16, pipelines=("sync",)
-    ),
+    "dcn-65536": Workload(("train.batch_size=65536",), batches=16, steps=80, window=16),
     # One epoch, in whose last window nothing is left to decode.
     "dcn-files": Workload(
         (*(f"tables.C{n}.ids=hash" for n in range(1, 27)), "data.in_memory=false"),

@@ -11,7 +11,7 @@ from benchmarks.comparison import Comparison, compare, variants_of
 from benchmarks.limit import Rates
 from benchmarks.measurement import Measurement
 from benchmarks.stock_models import StockBatch
-from benchmarks.workloads import Workload
+from benchmarks.workloads import WORKLOADS, Workload
 from launch.config_file import load_config
 from tests.support.runs import ALONE, plan_for
 from tests.support.samples import load_splits
@@ -73,6 +73,10 @@ def test_the_table_gives_ratios_to_the_fastest_peer_and_to_the_limit():
         "From Parquet, dcn trains at 25% of its rate from memory.",
     ]
     assert [fault.split()[0] for fault in found["dcn"].astray()] == ["wrong"]
+
+
+def test_a_peer_with_stale_embeddings_has_a_run_of_ours_to_be_checked_against():
+    assert all("semi_sync" in x.pipelines for x in WORKLOADS.values() if "semi_sync" in x.peers)
 
 
 def test_dcns_limit_counts_each_product_thrice_and_each_distinct_row_thrice():

@@ -12,7 +12,15 @@ from trainer.config import Config
 from trainer.data.files import reading
 from trainer.data.ids import bags, groups
 from trainer.data.partitions import filled_in
-from trainer.data.values import as_type, blaming, dense_values, fold, label_values, sample_weights
+from trainer.data.values import (
+    BadValue,
+    as_type,
+    blaming,
+    dense_values,
+    fold,
+    label_values,
+    sample_weights,
+)
 from trainer.data.weights import bag_weights
 from trainer.embeddings.config import FeatureConfig, TableConfig
 from trainer.errors import MissingColumn, UserError, suggest
@@ -124,7 +132,12 @@ class Encoder:
         raw, arrays = filled_in(raw, path, names.values()), []
         for _, _, name, convert, beside in self._columns():
             with reading(path), blaming(path, first_row, names[name]):
-                arrays.append(convert(*(raw.column(names[n]) for n in (name, *beside))))
+                try:
+                    arrays.append(convert(*(raw.column(names[n]) for n in (name, *beside))))
+                except BadValue as error:
+                    if error.index:  # another column may have a fault in an earlier row
+                        self.encode(raw[: error.index], names, path, first_row)
+                    raise
         return pa.record_batch(arrays, schema=self.schema)
 
     def _columns(self) -> Iterator[_Column]:

@@ -69,7 +69,9 @@ class Source:
         names = encoder.locate(_header(file, self.path), self.path)
         wanted = set(names.values())
         columns = [name for name in file.schema_arrow.names if name in wanted]
-        for row, raw in _decoded(file, starts, rows, threaded, columns):
+        # The footer does not tell how long a text of many ids is once its dictionary is undone.
+        most = PIECE_ROWS if any(f.separator for _, f, _ in encoder.features) else LONG_PIECE_ROWS
+        for row, raw in _decoded(file, starts, rows, columns, most if threaded else None):
             yield partial(encoder.encode, raw, names, self.path, row)
 
 
@@ -126,13 +128,17 @@ def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[i
 
 
 def _decoded(
-    file: pq.ParquetFile, starts: list[int], rows: range, threaded: bool, columns: list[str]
+    file: pq.ParquetFile, starts: list[int], rows: range, columns: list[str], most: int | None
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Yield these rows in pieces, each with the number of its first row."""
+    """Yield these rows in pieces, each with the number of its first row.
+
+    Given the `most` rows that a piece may have, threads decode pieces as long as is safe.
+    """
     start, stop = rows.start, rows.stop
     groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
-    row, size = starts[groups.start], _long_piece(file, groups, columns) if threaded else PIECE_ROWS
-    for piece in file.iter_batches(size, list(groups), columns, use_threads=threaded):
+    row = starts[groups.start]
+    size = min(most, _long_piece(file, groups, columns)) if most else PIECE_ROWS
+    for piece in file.iter_batches(size, list(groups), columns, use_threads=bool(most)):
         first, last = max(start, row), min(stop, row + len(piece))
         if first < last:
             yield first, piece.slice(first - row, last - first)

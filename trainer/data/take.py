@@ -16,7 +16,7 @@ def take(samples: pa.RecordBatch, order: np.ndarray) -> pa.RecordBatch:
 def _as_bytes(lists: pa.LargeListArray) -> pa.Array:
     values = lists.values
     offsets = (lists.offsets.to_numpy() + values.offset) * values.type.byte_width
-    buffers = [None, pa.py_buffer(offsets), values.buffers()[1]]
+    buffers = [None, pa.py_buffer(offsets), values.buffers()[1] or pa.py_buffer(b"")]
     return pa.Array.from_buffers(pa.large_binary(), len(lists), buffers)
 
 

@@ -99,7 +99,7 @@ class TextFile:
             raw = raw.set_column(self.header.index(name), name, pc.if_else(empty, "0", raw[name]))
         readers = {names[name]: with_whole_ids for name in encoder.single_ids}
         readers |= {names[name]: with_decimal_point for name in encoder.numbers}
-        for name in readers.keys() & {*self.header}:
+        for name in filter(readers.__contains__, self.header):
             with blaming(self.path, first_row, name):
                 cells = readers[name](raw[name], self.delimiter, encoder.decimal)
             raw = raw.set_column(self.header.index(name), name, cells)

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 from trainer.data import cells, converted, text
 from trainer.data.cache import convert
+from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
+from trainer.data.order import Order
+from trainer.data.reader import Reader
 from trainer.embeddings.config import FeatureConfig, TableConfig
 from trainer.errors import UserError
 
@@ -101,3 +104,11 @@ def test_a_converted_file_is_read_from_any_row_and_without_its_features(tmp_path
         for stop in range(start + 1, 23):
             assert rows(source.part(start, stop)) == whole[start:stop]
     assert rows(source.part(6, 7), ENCODER.without_features()) == [{"label0": 0, "dense0": 6}]
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_feature_may_have_no_id_in_whole_groups(tmp_path, seed):
+    lines = [line(n) if n >= 14 else line(n).rpartition('"')[0] for n in range(21)]
+    dataset = Dataset([convert(written(tmp_path, lines), ENCODER, tmp_path)])
+    batches = Reader(dataset, Order(21, 7, 1, 7, seed), ENCODER, None).epoch(0)
+    assert [len(batch.ids) for batch in batches] == [0, 0, 7]

@@ -262,6 +262,7 @@ BAD_TEXTS = {
     "unlabelled.csv": (CSV.replace("label", "y"), "no column 'label', which data.label names"),
     "twice.csv": (CSV.replace("slot", "user"), "has 2 columns 'user'"),
     "label.csv": (CSV.replace("0,,7", "-1,,7"), "row 2, column 'label': '-1' is not a label"),
+    "two.csv": (CSV.replace("0,,7", "-1,,7").replace("1.5", "x"), "row 1, column 'price'"),
     "gap.csv": (CSV.replace("0,,7", ",,7"), "row 2, column 'label': an empty value is not a"),
     "comma.csv": (CSV.replace("1.5", '"1,5"'), "row 1, column 'price': '1,5' is not a number"),
     "range.csv": (LONG + "0,1,2,3,10\n", "row 500004, column 'slot': '10' is out of range"),

@@ -13,6 +13,7 @@ from trainer.data import parquet
 from trainer.data.ahead import MAX_THREADS, end_to_end, in_order
 from trainer.data.encoder import Encoder
 from trainer.data.parquet import Source
+from trainer.embeddings.config import FeatureConfig, TableConfig
 from trainer.errors import UserError
 from trainer.scoring.shares import SHARE_ROWS, pieces, shares
 
@@ -73,6 +74,13 @@ def test_only_wide_rows_that_are_read_come_in_shorter_pieces(tmp_path, wide):
     with patch.object(parquet, "LONG_PIECE_BYTES", 4800):
         assert sizes(NUMBERS) == [12, 12]
         assert sizes(NUMBERS.keeping({"n2": table["n2"].type})) == [12, 4, 4, 4]
+
+
+def test_texts_of_many_ids_come_in_short_pieces_however_well_they_are_packed(tmp_path):
+    source = written(tmp_path, ["7|" * 500] * 24, group=24)
+    feature = "n", FeatureConfig(table="t", separator="|"), TableConfig(rows=9, dim=4)
+    with patch.object(parquet, "PIECE_ROWS", 8):
+        assert [len(piece()) for piece in pieces([source], Encoder((), (), (feature,)))] == [8] * 3
 
 
 @pytest.mark.parametrize("good", [0, 1, 5])
