@@ -45,8 +45,7 @@ class Room:
         actor = ray.remote(  # type: ignore[call-overload]
             num_cpus=self.needs["CPU"],
             num_gpus=self.needs.get("GPU", 0),
-            # Threads that spin while they wait make a busy machine twenty times slower.
-            runtime_env={"env_vars": {"OMP_WAIT_POLICY": "PASSIVE"}},
+            runtime_env={"env_vars": variables()},
             concurrency_groups=threads,  # which Ray's annotations leave out
         )(kind)
         return [
@@ -55,6 +54,11 @@ class Room:
             ).remote(seat, *arguments)
             for seat in self.seats
         ]
+
+
+def variables() -> dict[str, str]:
+    """Threads that spin while they wait can make a busy machine twenty times slower."""
+    return {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"}
 
 
 def take_seat(seat: Seat, embedded: cluster.Embedded | None) -> None:

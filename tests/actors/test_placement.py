@@ -5,7 +5,7 @@ import pytest
 import ray
 import torch
 
-from actors.placement import Seat, resolve, seats, take_seat
+from actors.placement import Seat, resolve, seats, take_seat, variables
 from trainer.config import ClusterConfig
 
 
@@ -28,6 +28,13 @@ def test_torch_and_arrow_get_an_actors_share_of_the_cores(monkeypatch):
     torch.set_num_threads(before[0])
     pa.set_cpu_count(before[1])
     assert found == (7, 7)
+
+
+def test_an_actors_threads_spin_only_if_the_user_says_so(monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    assert variables() == {"OMP_WAIT_POLICY": "PASSIVE"}
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    assert variables() == {"OMP_WAIT_POLICY": "ACTIVE"}
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def pack(samples: pa.RecordBatch, size: int, scaling: Scaling | None, pinned: bo
     """Turn what an `Encoder` has made into a batch of `size`.
 
     Columns of a kind are joined first, as each call takes the interpreter from the step's thread.
-    numpy does the copying, since torch would leave threads spinning on every core.
+    numpy does the copying, since torch would start a thread on every core for it.
     """
     count, columns = len(samples), dict(zip(samples.column_names, samples.columns, strict=True))
     empty = partial(torch.empty, pin_memory=pinned)
