@@ -57,7 +57,6 @@ class Worker:
         self._device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
         self._embedded = embedded
         take_seat(seat, embedded)
-        keep_freed_memory()
         self._brakes: dict[int, Brake] = {}  # by turn, as the driver may hold one before it begins
         self._running: Brake | None = None
         self._snapshots: deque[Snapshot] = deque()
@@ -100,6 +99,8 @@ class Worker:
         rendezvous: Rendezvous | None,
     ) -> str | None:
         size = len(plan.machines)
+        if not plan.caches:  # tiers have a budget of RAM to keep to
+            keep_freed_memory()
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         if rendezvous:

@@ -37,9 +37,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2**21)
     rows = parser.parse_args().rows
-    keep_freed_memory()  # as a worker does
     print("| Data | Work | rows/s (range) | CPU µs a row |", "|---" * 4 + "|", sep="\n")
-    for name, prepare in (("dcn's Parquet", _parquet), ("Criteo text", _text)):
+    for name, prepare in (("Criteo text", _text), ("dcn's Parquet", _parquet)):
         with tempfile.TemporaryDirectory() as scratch:
             for work, function in prepare(rows, Path(scratch)).items():
                 print(f"| {name} | {work} | {_timed(function, rows)} |", flush=True)
@@ -75,6 +74,7 @@ def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
 
 
 def _epoch(config: Config, source: Source) -> None:
+    keep_freed_memory()  # as a worker does, once its text is converted
     dataset, encoder = Dataset([source]), Encoder.of(config)
     scaling = Scaling.fit(config.data, dataset, encoder)
     deque(Reader(dataset, Order.for_training(config, source.rows), encoder, scaling).epoch(0), 0)
