@@ -39,6 +39,8 @@ class Reader:
         self._places = cut(order.batch_size, workers, rank)
         self._size = local_batch_size(order.batch_size, workers)
         self._pinned = pinned
+        # Long pieces take memory, and pay only where a thread for each stream leaves cores idle.
+        self._threaded = torch.get_num_threads() * workers > order.streams
         self._decoders = ThreadPoolExecutor(torch.get_num_threads(), "decode")
 
     def batches(self, step: int = 0) -> Iterator[Batch]:
@@ -83,7 +85,7 @@ class Reader:
 
         def decode() -> Iterator[pa.RecordBatch]:
             ranges = order.ranges(epoch, stream, first_window * order.window)
-            read = partial(self._dataset.read, self._encoder, threaded=True)
+            read = partial(self._dataset.read, self._encoder, threaded=self._threaded)
             pieces = (piece for at in ranges for piece in read(*at))
             for index, window in enumerate(recut(pieces, order.window), first_window):
                 if order.seed is not None:

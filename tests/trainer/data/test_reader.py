@@ -89,6 +89,18 @@ def test_batches_are_the_same_for_any_workers_files_and_start(
         assert all(len(batch) == order.batch_size for batch in epoch[:-1])
 
 
+@pytest.mark.parametrize(("threads", "threaded"), [(4, False), (5, True)])
+def test_spare_threads_decode_a_streams_columns_and_change_no_batch(pieces, threads, threaded):
+    order = Order(ROWS, 20, 4, 9, 0)
+    expected = global_batches(pieces, order, 1, 0, 12)
+    with (
+        patch("torch.get_num_threads", return_value=threads),
+        patch.object(pieces, "read", wraps=pieces.read) as read,
+    ):
+        assert global_batches(pieces, order, 1, 0, 12) == expected
+    assert {call.kwargs["threaded"] for call in read.call_args_list} == {threaded}
+
+
 def test_each_epoch_and_seed_shuffles_anew(whole):
     first, second = global_batches(whole, Order(ROWS, ROWS, 2, 60, 0), 1, 0, 2)
     (reseeded,) = global_batches(whole, Order(ROWS, ROWS, 2, 60, 1), 1, 0, 1)
