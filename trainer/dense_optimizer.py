@@ -6,6 +6,7 @@ kernels that the host issues fast.
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
@@ -51,8 +52,8 @@ class DenseOptimizer:
         if not self._weights.is_cpu:
             return torch.cat(tuple(pieces))
         # malloc maps so large a block anew for each step, and Arrow's pool does not.
-        pooled = torch.frombuffer(pa.allocate_buffer(self._weights.nbytes), dtype=torch.float32)
-        return torch.cat(tuple(pieces), out=pooled)
+        pooled = np.frombuffer(pa.allocate_buffer(self._weights.nbytes), np.float32)
+        return torch.cat(tuple(pieces), out=torch.from_numpy(pooled))
 
     def step(self, gradient: Tensor) -> None:
         if self._clip_norm:
