@@ -18,7 +18,7 @@ from trainer.checkpoint.start import Start
 from trainer.config import ClusterConfig, Config
 from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
-from trainer.data.parquet import Source
+from trainer.data.span import Span
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.stamps import Stamp
@@ -47,7 +47,7 @@ class Workers:
     def check_shared(self, folder: Folder, token: str) -> None:
         self._calls.each("check_shared", folder, token)
 
-    def convert(self, files: list[File], encoder: Encoder, cache: str) -> dict[str, Source]:
+    def convert(self, files: list[File], encoder: Encoder, cache: str) -> dict[str, Span]:
         """Deal the files out for conversion, and return the converted form of each path."""
         calls = {
             actor.convert.remote(file, encoder, cache): rank

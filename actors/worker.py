@@ -27,7 +27,7 @@ from trainer.config import ClusterConfig, Config
 from trainer.data.cache import convert
 from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
-from trainer.data.parquet import Source
+from trainer.data.span import Span
 from trainer.data.splits import Splits
 from trainer.embeddings.machine import this_machine
 from trainer.embeddings.plan import Machine, Plan
@@ -78,7 +78,7 @@ class Worker:
             "Choose a folder that all nodes share, or an s3:// URI that they all may use."
         )
 
-    def convert(self, file: File, encoder: Encoder, cache: str) -> Source:
+    def convert(self, file: File, encoder: Encoder, cache: str) -> Span:
         return convert(file, encoder, cache)
 
     def open_rendezvous(self) -> Rendezvous:

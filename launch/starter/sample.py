@@ -14,6 +14,7 @@ from trainer.data.encoder import Encoder
 from trainer.data.files import locate, reading
 from trainer.data.order import cut
 from trainer.data.parquet import Source
+from trainer.data.span import Span
 from trainer.data.text import TextFile
 from trainer.data.values import fold
 from trainer.scoring.columns import keeping
@@ -40,10 +41,11 @@ def take_sample(files: Sequence[File], labels: Encoder) -> Sample:
     texts = [file for file in files if isinstance(file, TextFile)]
     tables = Dataset(file for file in files if isinstance(file, Source))
     stretches = (cut(tables.rows, PLACES, n) for n in range(PLACES if tables.rows else 0))
-    places: list[list[File]] = [[*tables.between(s.start, s.stop)] for s in stretches]
+    places: list[list[Span | TextFile]] = [[*tables.between(s.start, s.stop)] for s in stretches]
     places += [[text] for text in texts[:: -(-len(texts) // PLACES) or 1]]
 
-    read = {file.path: file for place in places for file in place[:1]}
+    whole = {file.path: file for file in files}
+    read = {place[0].path: whole[place[0].path] for place in places if place}
     names, unusable = _shared_columns(read.values(), labels)
     encoder = keeping(labels, names, read.values())
     parts = [part for place in places for part in _head(place, encoder, len(places))]
@@ -70,7 +72,7 @@ def _shared_columns(files: Iterable[File], labels: Encoder) -> tuple[list[str], 
     return names, notes
 
 
-def _head(files: list[File], encoder: Encoder, shares: int) -> Iterator[pa.RecordBatch]:
+def _head(files: list[Span | TextFile], encoder: Encoder, shares: int) -> Iterator[pa.RecordBatch]:
     rows, size = ROWS // shares, BYTES // shares
     for piece in (piece for file in files for piece in file.read(encoder)):
         yield piece.slice(0, rows)

@@ -10,12 +10,13 @@ from trainer.data.encoder import Encoder
 from trainer.data.files import locate, reading
 from trainer.data.misshapen import Misshapen
 from trainer.data.parquet import Source
+from trainer.data.span import Span
 from trainer.folder import Folder
 
 VERSION = 4
 
 
-def convert(file: File, encoder: Encoder, cache: str | Path) -> Source:
+def convert(file: File, encoder: Encoder, cache: str | Path) -> Span:
     """Return the file's cached samples, making them first if need be."""
     with reading(file.path):
         system, inner = locate(file.path)

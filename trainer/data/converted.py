@@ -1,7 +1,6 @@
 """Encoded samples in a file of Arrow's own format, which its threads can compress side by side."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -9,26 +8,28 @@ from typing import Self
 import pyarrow as pa
 
 from trainer.data.encoder import Encoder, Piece
-from trainer.data.files import locate, reading
+from trainer.data.files import opened
 from trainer.data.misshapen import Misshapen
-from trainer.data.parquet import Source
 from trainer.data.recut import recut
+from trainer.data.span import Span
 
 GROUP_ROWS = 2**15
 
 
-class Converted(Source):
+class Converted(Span):
     """Groups of `GROUP_ROWS` samples, and last an empty one that carries the counts."""
 
     @classmethod
     def open(cls, path: str) -> Self:
-        with _opened(path) as file:
+        with opened(path) as handle:
+            file = pa.ipc.open_file(handle)
             _, counts = file.get_batch_with_custom_metadata(file.num_record_batches - 1)
         return cls(path, int(counts["rows"]), skipped=int(counts["skipped"]))
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
         start, stop = self.first, self.first + self.rows
-        with _opened(self.path) as file:
+        with opened(self.path) as handle:
+            file = pa.ipc.open_file(handle)
             for group in range(start // GROUP_ROWS, -(-stop // GROUP_ROWS)):
                 base = group * GROUP_ROWS
                 samples = file.get_batch(group)[max(start - base, 0) : stop - base]
@@ -46,11 +47,3 @@ def write(
             rows += len(group)
         counts = {"rows": str(rows), "skipped": str(misshapen.skipped)}
         file.write_batch(pa.RecordBatch.from_pylist([], schema), counts)
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[pa.ipc.RecordBatchFileReader]:
-    with reading(path):
-        system, inner = locate(path)
-        with system.open_input_file(inner) as handle:
-            yield pa.ipc.open_file(handle)

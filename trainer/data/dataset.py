@@ -14,6 +14,7 @@ from trainer.data.config import SPLITS, DataConfig
 from trainer.data.encoder import Encoder
 from trainer.data.files import expand, is_parquet
 from trainer.data.parquet import Source
+from trainer.data.span import Span
 from trainer.data.text import TextFile
 from trainer.errors import UserError
 
@@ -21,7 +22,7 @@ File = Source | TextFile
 
 
 class Dataset:
-    def __init__(self, sources: Iterable[Source]) -> None:
+    def __init__(self, sources: Iterable[Span]) -> None:
         self.sources = list(sources)
         self._starts = [0, *accumulate(source.rows for source in self.sources)]
         self.rows = self._starts[-1]
@@ -33,7 +34,7 @@ class Dataset:
         for source in self.between(start, stop):
             yield from source.read(encoder, threaded)
 
-    def between(self, start: int, stop: int) -> Iterator[Source]:
+    def between(self, start: int, stop: int) -> Iterator[Span]:
         while start < stop:
             index = bisect_right(self._starts, start) - 1
             base = self._starts[index]
@@ -84,8 +85,8 @@ def unseekable(files: dict[str, list[File]]) -> list[File]:
     return [file for file in distinct.values() if isinstance(file, TextFile) or not file.seekable]
 
 
-def assemble(files: dict[str, list[File]], converted: dict[str, Source]) -> dict[str, Dataset]:
+def assemble(files: dict[str, list[File]], converted: dict[str, Span]) -> dict[str, Dataset]:
     """Make each split's data set, given the converted form of each unseekable file's path."""
-    sources = {f.path: f for split in files.values() for f in split if isinstance(f, Source)}
-    sources |= converted
+    as_is = {f.path: f for split in files.values() for f in split if isinstance(f, Source)}
+    sources = as_is | converted
     return {split: Dataset(sources[f.path] for f in listed) for split, listed in files.items()}

@@ -43,6 +43,15 @@ def reading(path: str) -> Iterator[None]:
         raise UserError(f"{path} cannot be read: {str(error).strip():.300}") from None
 
 
+@contextmanager
+def opened(path: str) -> Iterator[pa.NativeFile]:
+    """Open a file to read anywhere in it. Faults are reported as by `reading`."""
+    with reading(path):
+        system, inner = locate(path)
+        with system.open_input_file(inner) as handle:
+            yield handle
+
+
 def expand(entries: list[str], key: str) -> list[str]:
     """List the files of each file, folder or glob, in the order given and then by name."""
     found = []

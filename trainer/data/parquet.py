@@ -3,17 +3,17 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.data.encoder import Encoder, Piece
-from trainer.data.files import locate, reading
+from trainer.data.files import opened
 from trainer.data.partitions import with_folder_columns
+from trainer.data.span import Span
 
 PIECE_ROWS = 8192
 # Each piece costs the interpreter as much as any other, so threads that share it take longer ones.
@@ -23,22 +23,11 @@ MAX_SEEKABLE_GROUP_ROWS = 2**22
 
 
 @dataclass(frozen=True)
-class Source:
-    path: str
-    rows: int
+class Source(Span):
     seekable: bool = True
-    skipped: int = 0  # misshapen rows of the file that it is a copy of
-    first: int = 0  # the file's row that it starts at
-
-    def part(self, start: int, stop: int) -> Self:
-        """Return its rows [start, stop), as far as it has them."""
-        return replace(self, first=self.first + start, rows=min(stop, self.rows) - start)
-
-    def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
-        """Yield its samples: in small pieces, or in long ones whose columns threads decode."""
-        return (encode() for encode in self.pieces(encoder, threaded))
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
+        """Yield small pieces, or long ones whose columns threads decode."""
         with open_parquet(self.path) as file:
             yield from self._pieces(file, _row_groups(file)[1], encoder, threaded)
 
@@ -65,14 +54,21 @@ class Source:
     def _pieces(
         self, file: pq.ParquetFile, starts: list[int], encoder: Encoder, threaded: bool
     ) -> Iterator[Piece]:
-        rows = range(self.first, self.first + self.rows)
         names = encoder.locate(_header(file, self.path), self.path)
         wanted = set(names.values())
         columns = [name for name in file.schema_arrow.names if name in wanted]
-        # The footer does not tell how long a text of many ids is once its dictionary is undone.
-        most = PIECE_ROWS if any(f.separator for _, f, _ in encoder.features) else LONG_PIECE_ROWS
-        for row, raw in _decoded(file, starts, rows, columns, most if threaded else None):
-            yield partial(encoder.encode, raw, names, self.path, row)
+        start, stop = self.first, self.first + self.rows
+        groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+        size = _long_piece(file, groups, columns, encoder) if threaded else PIECE_ROWS
+        row = starts[groups.start]
+        for piece in file.iter_batches(size, list(groups), columns, use_threads=threaded):
+            first, last = max(start, row), min(stop, row + len(piece))
+            if first < last:
+                raw = piece.slice(first - row, last - first)
+                yield partial(encoder.encode, raw, names, self.path, first)
+            row += len(piece)
+            if row >= stop:
+                return
 
 
 def inspect(path: str, encoder: Encoder) -> Source | None:
@@ -110,11 +106,9 @@ def _suspect(group: pq.RowGroupMetaData, labels: Container[str], highest: dict[s
 
 @contextmanager
 def open_parquet(path: str, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-    with reading(path):
-        system, inner = locate(path)
+    with opened(path) as handle:
         # Buffered reads keep memory at a page for each column, however large a row group is.
-        with system.open_input_file(inner) as handle:
-            yield pq.ParquetFile(handle, metadata=footer, buffer_size=2**18, pre_buffer=False)
+        yield pq.ParquetFile(handle, metadata=footer, buffer_size=2**18, pre_buffer=False)
 
 
 def _header(file: pq.ParquetFile, path: str) -> list[str]:
@@ -127,27 +121,7 @@ def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[i
     return groups, [0, *accumulate(group.num_rows for group in groups)]
 
 
-def _decoded(
-    file: pq.ParquetFile, starts: list[int], rows: range, columns: list[str], most: int | None
-) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Yield these rows in pieces, each with the number of its first row.
-
-    Given the `most` rows that a piece may have, threads decode pieces as long as is safe.
-    """
-    start, stop = rows.start, rows.stop
-    groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
-    row = starts[groups.start]
-    size = min(most, _long_piece(file, groups, columns)) if most else PIECE_ROWS
-    for piece in file.iter_batches(size, list(groups), columns, use_threads=bool(most)):
-        first, last = max(start, row), min(stop, row + len(piece))
-        if first < last:
-            yield first, piece.slice(first - row, last - first)
-        row += len(piece)
-        if row >= stop:
-            return
-
-
-def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str]) -> int:
+def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str], encoder: Encoder) -> int:
     """Return how many rows fit a piece, were all as wide as the widest group's."""
     read, rows = tuple(f"{name}." for name in columns), LONG_PIECE_ROWS
     for group in map(file.metadata.row_group, groups):
@@ -159,4 +133,6 @@ def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str]) -> int:
         if size and group.num_rows:
             rows = min(rows, LONG_PIECE_BYTES * group.num_rows // size)
     # One odd row in a group of its own must not slow all the others down.
-    return max(rows, LONG_PIECE_ROWS // 32, 1)
+    rows = max(rows, LONG_PIECE_ROWS // 32, 1)
+    # The footer does not tell how long a text of many ids is once its dictionary is undone.
+    return min(rows, PIECE_ROWS) if any(f.separator for _, f, _ in encoder.features) else rows

@@ -13,9 +13,9 @@ from trainer.data.config import DataConfig
 from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
 from trainer.data.order import Order, cut
-from trainer.data.parquet import Source
 from trainer.data.recut import recut
 from trainer.data.scaling import Scaling
+from trainer.data.span import Span
 from trainer.errors import UserError
 
 BAG_SAMPLE_ROWS = 4096
@@ -79,7 +79,7 @@ def _held_out(data: DataConfig, whole: Dataset) -> dict[str, Dataset]:
             f"data.valid_share: {data.valid_share:g} of {whole.rows:,} rows leaves none to "
             f"{'train' if held else 'validate'} on. Change it."
         )
-    train, valid, start = list[Source](), list[Source](), 0
+    train, valid, start = list[Span](), list[Span](), 0
     for n in range(count):
         middle = start + len(cut(whole.rows - held, count, n))
         end = middle + len(cut(held, count, n))
