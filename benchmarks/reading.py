@@ -28,6 +28,7 @@ from trainer.data.order import Order
 from trainer.data.parquet import Source
 from trainer.data.reader import Reader
 from trainer.data.scaling import Scaling
+from trainer.data.span import Span
 from trainer.memory import keep_freed_memory
 
 PASSES = 3  # after one that is not timed
@@ -50,7 +51,7 @@ def _parquet(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
     (path,) = generate(config.data, 0, scratch).train
     return {
         "pyarrow decodes it": lambda: deque(pq.ParquetFile(path).iter_batches(), 0),
-        "to batches": lambda: _epoch(config, Source(path, rows)),
+        "to batches": _epoch(config, Source(path, rows)),
     }
 
 
@@ -62,22 +63,26 @@ def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
     types = csv.ConvertOptions(column_types=dict.fromkeys(file.header, pa.string()))
     options = csv.ReadOptions(column_names=file.header), csv.ParseOptions(delimiter="\t"), types
 
-    def converted() -> Source:
+    def converted() -> Span:
         return convert(file, encoder, tempfile.mkdtemp(dir=scratch))
 
-    source = converted()
     return {
         "pyarrow splits it into fields": lambda: csv.read_csv(path, *options),
         "converted": converted,
-        "from there to batches": lambda: _epoch(config, source),
+        "from there to batches": _epoch(config, converted()),
     }
 
 
-def _epoch(config: Config, source: Source) -> None:
-    keep_freed_memory()  # as a worker does, once its text is converted
+def _epoch(config: Config, source: Span) -> Callable[[], None]:
     dataset, encoder = Dataset([source]), Encoder.of(config)
     scaling = Scaling.fit(config.data, dataset, encoder)
-    deque(Reader(dataset, Order.for_training(config, source.rows), encoder, scaling).epoch(0), 0)
+    order = Order.for_training(config, source.rows)
+
+    def read() -> None:
+        keep_freed_memory()  # as a worker does, once its text is converted
+        deque(Reader(dataset, order, encoder, scaling).epoch(0), 0)
+
+    return read
 
 
 def _timed(function: Callable[[], object], rows: int) -> str:
