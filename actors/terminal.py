@@ -1,7 +1,6 @@
 """What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -64,8 +63,7 @@ class Terminal:
 
     def plan(self, plan: Plan, compiled: bool) -> None:
         count, device = len(plan.machines), "GPU" if plan.machines[0].device == "cuda" else "CPU"
-        shardings = Counter(table.sharding for table in plan.tables.values())
-        tables = ", ".join(f"{number} {sharding}" for sharding, number in shardings.items())
+        tables = ", ".join(f"{number} {sharding}" for sharding, number in plan.shardings.items())
         self.say(f"Plan: {count} {device} worker{'s' * (count > 1)}; tables: {tables}")
         for tier, where in _TIERS.items():
             if names := [name for name, table in plan.tables.items() if table.storage == tier]:

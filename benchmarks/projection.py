@@ -1,6 +1,5 @@
 """dcn's traffic on clusters that nobody has run it on, and its time at the links' rated speeds."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -83,8 +82,7 @@ def more_lookups(config: Config, plan: Plan, lengths: Mapping[str, int]) -> floa
 
 
 def shardings(plan: Plan) -> str:
-    counts = Counter(table.sharding for table in plan.tables.values())
-    return ", ".join(f"{count} `{sharding}`" for sharding, count in counts.most_common())
+    return ", ".join(f"{count} `{sharding}`" for sharding, count in plan.shardings.most_common())
 
 
 def _slowest(loads: list[tuple[float, float]]) -> np.ndarray:

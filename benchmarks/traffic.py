@@ -9,7 +9,7 @@ import torch
 
 from trainer.config import Config
 from trainer.data.reader import local_batch_size
-from trainer.dense_optimizer import ALIGNMENT
+from trainer.dense_optimizer import DenseOptimizer
 from trainer.embeddings.layout import Layout, Lookup
 from trainer.embeddings.merge import dtype_of_sums
 from trainer.embeddings.plan import Plan, Shard, padded
@@ -80,7 +80,8 @@ def _width(lookups: list[Lookup]) -> int:
 
 def _summed_floats(config: Config, plan: Plan) -> int:
     """A replica's rows have one more column, which says whether any worker has touched them."""
-    weights = (p.numel() for p in build_model(config).parameters() if p.requires_grad)
+    trained = {n: p for n, p in build_model(config).named_parameters() if p.requires_grad}
+    optimizer = DenseOptimizer(config.optimizer.dense, trained, iter(()), torch.device("cpu"))
+    dense = sum(map(len, optimizer.pieces(list(trained.values()))))
     replicas = (config.tables[n] for n, t in plan.tables.items() if t.sharding == "data_parallel")
-    dense = sum(-(-count // ALIGNMENT) * ALIGNMENT for count in weights)
     return dense + sum(table.rows * (padded(table.dim) + 1) for table in replicas)

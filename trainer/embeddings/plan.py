@@ -96,6 +96,11 @@ class Plan:
     def uses_disk(self) -> bool:
         return any(cache.storage == "disk" for cache in self.caches)
 
+    @property
+    def shardings(self) -> Counter[Sharding]:
+        """How many tables have each."""
+        return Counter(table.sharding for table in self.tables.values())
+
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
 
