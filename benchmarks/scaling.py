@@ -4,24 +4,22 @@ python -m benchmarks.scaling --step-ms MS [--projection-only] [key.path=value ..
 """
 
 import argparse
-import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice, repeat
-from multiprocessing import get_context
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from actors.planning import Described
 from benchmarks import projection
 from benchmarks.limit import distinct_rows
+from benchmarks.ranks import on_ranks
 from benchmarks.traffic import Traffic, between_workers
 from benchmarks.workloads import WORKLOADS
 from launch.config_file import load_config
@@ -102,6 +100,11 @@ def count(config: Config, plan: Plan, splits: Splits, steps: int, peers: Peers) 
     return counting.written
 
 
+def generated_splits(config: Config, folder: str) -> Splits:
+    files = find_files(generate(config.data, config.run.seed, folder), Encoder.of(config))
+    return Splits.measure(config, assemble(files, {}))
+
+
 def _counted_row(name: str, nodes: int, size: int) -> str:
     workload, workers = WORKLOADS[name].small(), nodes * size
     sizes = f"train.batch_size={workers * BATCH}", f"data.generate.train_rows={2**14}"
@@ -109,13 +112,11 @@ def _counted_row(name: str, nodes: int, size: int) -> str:
     gpus = Described(nodes, size, gpu_gb=4, ram_gb=16, disk_gb=0).machines()
     machines = [replace(machine, device="cpu") for machine in gpus]
     with tempfile.TemporaryDirectory() as scratch:
-        files = find_files(generate(config.data, 0, scratch), Encoder.of(config))
-        splits = Splits.measure(config, assemble(files, {}))
+        splits = generated_splits(config, scratch)
         plan = make_plan(config, machines, splits.bag_lengths)
         traffic = expected(config, plan, splits, STEPS)
-        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-            shared = map(repeat, (Path(scratch, "store"), config, plan, splits))
-            written = sum(pool.map(_as_worker, range(workers), *shared), Counter[str]())
+        cpus = [torch.device("cpu")] * workers
+        written = sum(on_ranks(cpus, partial(count, config, plan, splits, STEPS)), Counter[str]())
 
     cells = [f"`{name}`", f"{nodes} nodes of {size}" if nodes > 1 else str(size)]
     cells.append(projection.shardings(plan))
@@ -124,17 +125,6 @@ def _counted_row(name: str, nodes: int, size: int) -> str:
         seen = written[kind] / STEPS
         cells += [f"{figure / 1e6:.2f}", f"{seen / 1e6:.2f} ({seen / figure - 1:+.2%})"]
     return f"| {' | '.join(cells)} |"
-
-
-def _as_worker(rank: int, store: Path, config: Config, plan: Plan, splits: Splits) -> Counter[str]:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store.as_uri(), world_size=len(plan.machines), rank=rank)
-    try:
-        peers = Peers(torch.device("cpu"), rank, len(plan.machines))
-        return count(config, plan, splits, STEPS, peers)
-    finally:
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

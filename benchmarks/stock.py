@@ -18,9 +18,9 @@ from trainer.embeddings import fbgemm
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise, table_wise
 from torchrec.distributed.train_pipeline import train_pipelines
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from benchmarks.measurement import Measurement
 from benchmarks.stock_models import StockBatch, StockDcn, StockDin
@@ -29,6 +29,7 @@ from trainer.checkpoint.saved import Saved
 from trainer.config import Config
 from trainer.embeddings.caching import CACHED_SHARE
 from trainer.embeddings.initial import fill_initial
+from trainer.embeddings.plan import Plan, TablePlan
 from trainer.memory import settle
 from trainer.models.build import build_model
 from trainer.scoring.tables import Whole, load
@@ -107,9 +108,19 @@ def measure(
 
 
 def build_pipeline(
-    config: Config, variant: Variant, device: torch.device, saved: Saved | None = None
+    config: Config,
+    variant: Variant,
+    device: torch.device,
+    saved: Saved | None = None,
+    *,
+    plan: Plan | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Any:
-    """It trains from the initial weights or, given a checkpoint, scores with that."""
+    """It trains from the initial weights or, given a checkpoint, scores with that.
+
+    Several workers need Shardline's plan, and their group unless that is the default one.
+    """
+    workers = len(plan.machines) if plan else 1
     sparse, dense = config.optimizer.sparse, config.optimizer.dense
     assert (sparse.name, dense.name) == ("rowwise_adagrad", "adagrad")
     ours = saved.model().requires_grad_() if saved else build_model(config)
@@ -139,21 +150,26 @@ def build_pipeline(
             use_index_dedup=variant.deduplicates,
         )
     kernels = {"auto": "fused", "device": "fused", "host": "fused_uvm_caching"}
+    # TorchRec expects worker w on the GPU w % local_size, also where workers share one.
+    local_size = min(workers, torch.cuda.device_count()) if device.type == "cuda" else workers
     plans = {}
     for path, sharder in sharders.items():
-        whole = {
-            name: table_wise(0, compute_kernel=kernels[table.storage])
+        placed = {
+            name: _placement(plan.tables[name] if plan else None, kernels[table.storage])
             for name, table in config.tables.items()
             if (name in config.unpooled) == (path == "unpooled")
         }
         tables = getattr(model, path)
-        plans[path] = construct_module_sharding_plan(tables, whole, sharder, 1, 1, device.type)
+        plans[path] = construct_module_sharding_plan(
+            tables, placed, sharder, local_size, workers, device.type
+        )
     model = DistributedModelParallel(
         model,
+        env=ShardingEnv.from_process_group(group) if group else None,
         device=device,
         plan=ShardingPlan(plans),
         sharders=list(sharders.values()),
-        init_data_parallel=False,  # on one worker, DDP would only cost time
+        init_data_parallel=workers > 1,  # on one worker, DDP would only cost time
     )
     _fill_tables(config, model.state_dict(), saved)
     model.train(not saved)
@@ -161,17 +177,25 @@ def build_pipeline(
     return PIPELINES[variant.pipeline](model, optimizer, device, **options)
 
 
+def _placement(table: TablePlan | None, kernel: str) -> Any:
+    """Replicas would ignore the fused optimizer, so any but row shards become one whole table."""
+    if table and table.cut_by_rows:
+        return row_wise(compute_kernel=kernel)
+    return table_wise(table.shards[0].worker if table else 0, compute_kernel=kernel)
+
+
 @torch.no_grad()
 def _fill_tables(config: Config, state: dict[str, Any], saved: Saved | None) -> None:
     held = {}
     for name, table in config.tables.items():
         within = "unpooled.embeddings" if name in config.unpooled else "bags.embedding_bags"
-        (shard,) = state[f"{within}.{name}.weight"].local_shards()
-        rows, columns = range(table.rows), range(table.dim)
-        if saved:
-            held[name] = [Whole(saved, name, columns, shard.tensor)]
-        else:
-            fill_initial(shard.tensor, config.run.seed, name, table.init_scale, rows, columns)
+        for shard in state[f"{within}.{name}.weight"].local_shards():
+            first = shard.metadata.shard_offsets[0]
+            rows, columns = range(first, first + len(shard.tensor)), range(table.dim)
+            if saved:
+                held[name] = [Whole(saved, name, columns, shard.tensor)]
+            else:
+                fill_initial(shard.tensor, config.run.seed, name, table.init_scale, rows, columns)
     if saved:
         load(saved, held)
 
