@@ -37,8 +37,10 @@ def main() -> None:
     print(*rows, sep="\n")
 
 
-def parse_options(description: str | None, seeds: int) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def parse_options(
+    description: str | None, seeds: int, *more: argparse.ArgumentParser
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, parents=more)
     parser.add_argument("--data", type=Path, default="data", help="holds movietweetings/, criteo/")
     parser.add_argument("--seeds", type=int, default=seeds)
     parser.add_argument("overrides", nargs="*")
@@ -53,16 +55,17 @@ def data_files(recipe: str, folder: Path) -> list[str]:
 
 
 def aucs_by_seed(recipe: str, overrides: list[str], seeds: int) -> list[float]:
-    return [_test_auc(recipe, seed, ["wandb.mode=disabled", *overrides]) for seed in range(seeds)]
+    return [auc_of(recipe, seed, overrides) for seed in range(seeds)]
 
 
 def mean_and_spread(aucs: list[float]) -> str:
     return f"{mean(aucs):.4f} ± {stdev(aucs):.4f}"
 
 
-def _test_auc(recipe: str, seed: int, overrides: list[str]) -> float:
+def auc_of(recipe: str, seed: int, overrides: list[str]) -> float:
+    settings = ["wandb.mode=disabled", *overrides, f"run.seed={seed}"]
     with tempfile.TemporaryDirectory() as folder:
-        return command.train(recipe, Path(folder), [*overrides, f"run.seed={seed}"])[-1]["test/auc"]
+        return command.train(recipe, Path(folder), settings)[-1]["test/auc"]
 
 
 def _row(recipe: str, schedule: str, aucs: list[float], sync: list[float]) -> str:
