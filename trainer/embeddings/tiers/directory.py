@@ -1,5 +1,8 @@
 """A hash table from keys to their positions, whose size depends only on the number of positions."""
 
+import mmap
+from contextlib import suppress
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,12 +11,18 @@ from trainer.embeddings.initial import row_blocks
 from trainer.embeddings.tiers.keys import index_type
 from trainer.embeddings.tiers.operators import operators_for
 
+MAPPED_BYTES = 2**20
+
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Unlike torch's, numpy's zeros take no RAM until they are written."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.zeros(size * dtype.itemsize, np.uint8)).view(dtype)
-    return torch.zeros(size, dtype=dtype, device=device)
+    """Unlike torch's, these take no RAM until they are written, nor any once they are freed."""
+    if device.type != "cpu" or size * dtype.itemsize < MAPPED_BYTES:
+        return torch.zeros(size, dtype=dtype, device=device)
+    # malloc would keep outgrown arrays of up to 32 MiB, and no later one would fit in their place.
+    memory = mmap.mmap(-1, size * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel may have no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.from_numpy(np.frombuffer(memory, np.uint8)).view(dtype)
 
 
 def extended(values: Tensor, size: int) -> Tensor:
@@ -50,8 +59,12 @@ class Directory:
             self._buckets.zero_()
             self._insert_all(len(self.keys))
 
+    def drop_buckets(self) -> None:
+        """Free them, so that they do not lie beside growing arrays' copies. `grow` must follow."""
+        self._buckets = self._buckets.new_empty(0)
+
     def grow(self, positions: int) -> None:
-        del self._buckets  # first, which keeps the peak down
+        self.drop_buckets()
         before, self.keys = len(self.keys), extended(self.keys, positions + 1)
         size = self._spread * len(self.keys)
         self._buckets = zeros(size, index_type(positions), self.keys.device)

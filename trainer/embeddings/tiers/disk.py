@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.embeddings.record import Record
 from trainer.embeddings.stamps import BLOCK, Stamp
+from trainer.embeddings.tiers.directory import zeros
 from trainer.embeddings.tiers.entries import CPU, Entries
 from trainer.embeddings.tiers.log import Log
 from trainer.embeddings.tiers.memory import HostMemory
@@ -123,20 +124,24 @@ class DiskStore:
             keys = self.entries.keys(self._cached[places])
             yield keys, torch.from_numpy(self._cache), torch.from_numpy(places)
 
-        gathered: list[tuple[np.ndarray, np.ndarray]] = []
         with self._explained("read"):
-            for entries, floats in self.log.scan(map(np.asarray, self.entries.stamps.find(since))):
-                if sum(part.nbytes for _, part in gathered) >= SCAN_BYTES:
-                    yield self._joined(gathered)
-                    gathered = []
-                chosen = stamps[entries] >= since
-                gathered.append((entries[chosen], floats[chosen]))
-        if gathered:
-            yield self._joined(gathered)
+            yield from self._stamped_in_log(since)
 
-    def _joined(self, parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[Tensor, Tensor, Tensor]:
-        entries, floats = map(np.concatenate, zip(*parts, strict=True))
-        return self.entries.keys(entries), torch.from_numpy(floats), torch.arange(len(entries))
+    def _stamped_in_log(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """All pieces use one block, as new ones would scatter over the heap."""
+        stamps, size = self.entries.stamps, SCAN_BYTES // (4 * self._floats) + self.log.per_segment
+        entries, count = np.zeros(size, np.int64), 0
+        records = zeros(size * self._floats, torch.float32, CPU).view(size, -1)
+        for found, floats in self.log.scan(map(np.asarray, stamps.find(since))):
+            if count + len(found) > size:
+                yield self.entries.keys(entries[:count]), records, torch.arange(count)
+                count = 0
+            (chosen,) = np.nonzero(stamps.values.numpy()[found] >= since)
+            at = slice(count, count + len(chosen))
+            entries[at], records.numpy()[at] = found[chosen], floats[chosen]
+            count = at.stop
+        if count:
+            yield self.entries.keys(entries[:count]), records, torch.arange(count)
 
     def _load(self, entries: np.ndarray, out: np.ndarray) -> None:
         """Put the record of each entry but 0 at its own index in `out`."""

@@ -13,7 +13,7 @@ BUCKETS_PER_ENTRY = 3
 
 
 class Entries:
-    """It takes 17 bytes for each entry, and 12 to 18 in buckets."""
+    """It takes 17 bytes for each entry, and 12 to 18 in buckets: at most 35, even as it grows."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -33,9 +33,10 @@ class Entries:
         self.count += len(new)
         if self.count >= len(self.where):
             size = self.count * 3 // 2
-            self._directory.grow(size)
+            self._directory.drop_buckets()
             self.where = extended(torch.from_numpy(self.where), size + 1).numpy()
             self.stamps.grow(size + 1)
+            self._directory.grow(size)
         self._directory.put(torch.from_numpy(entries[new]), torch.from_numpy(keys[new]))
         return entries
 

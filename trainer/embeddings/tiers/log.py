@@ -31,7 +31,7 @@ class Log:
         # Each record carries its entry, by which a segment is packed and a bad read is caught.
         self._type = np.dtype([("floats", "f4", floats), ("entry", "i8")])
         self._size = max(SEGMENT_BYTES, round_up(self._type.itemsize, PAGE))
-        self._per_segment = self._size // self._type.itemsize
+        self.per_segment = self._size // self._type.itemsize
         self._buffer = aligned_zeros(self._size, PAGE)
         self._open, self._filled = 0, 0  # the segment in the buffer, and its records so far
         self._live = np.zeros(1, np.int64)  # in each segment
@@ -51,7 +51,7 @@ class Log:
 
     def in_file(self, positions: np.ndarray) -> np.ndarray:
         """Return which positions the file has. They last beyond one `recycle`, but not two."""
-        return (positions > 0) & ((positions - 1) // self._per_segment != self._open)
+        return (positions > 0) & ((positions - 1) // self.per_segment != self._open)
 
     def read_file(
         self, entries: np.ndarray, positions: np.ndarray, out: np.ndarray, rows: np.ndarray
@@ -67,7 +67,7 @@ class Log:
                 raise _corrupt()
             out[rows[at]] = records["floats"]
 
-        segments, within = np.divmod(positions - 1, self._per_segment)
+        segments, within = np.divmod(positions - 1, self.per_segment)
         offsets = segments * self._size + within * self._type.itemsize
         return read_records(self._file, offsets, self._type.itemsize, take)
 
@@ -75,7 +75,7 @@ class Log:
         positions = self._entries.where[entries]
         far = self.in_file(positions)
         self._bytes_read += self.read_file(entries[far], positions[far], out, rows[far])
-        within = (positions[~far] - 1) % self._per_segment
+        within = (positions[~far] - 1) % self.per_segment
         out[rows[~far]] = self._records(self._buffer)["floats"][within]
 
     def recycle(self) -> None:
@@ -85,15 +85,15 @@ class Log:
 
     def forget(self, entries: np.ndarray) -> None:
         positions = self._entries.where[entries]
-        np.subtract.at(self._live, (positions[positions > 0] - 1) // self._per_segment, 1)
+        np.subtract.at(self._live, (positions[positions > 0] - 1) // self.per_segment, 1)
         self._entries.where[entries] = 0
 
     def append(self, entries: np.ndarray, floats: np.ndarray) -> None:
         """Add entries that are not in the log."""
         while len(entries):
-            if self._filled == self._per_segment:
+            if self._filled == self.per_segment:
                 self._next_segment()
-            count = min(self._per_segment - self._filled, len(entries))
+            count = min(self.per_segment - self._filled, len(entries))
             records = self._records(self._buffer)[self._filled : self._filled + count]
             records["entry"], records["floats"] = entries[:count], floats[:count]
             self._entries.where[entries[:count]] = self._numbers(self._open)[self._filled :][:count]
@@ -106,7 +106,7 @@ class Log:
         buffer, chosen = aligned_zeros(self._size, PAGE), np.zeros(len(self._live), bool)
         for entries in wanted:
             positions = self._entries.where[entries]
-            chosen[(positions[positions > 0] - 1) // self._per_segment] = True
+            chosen[(positions[positions > 0] - 1) // self.per_segment] = True
         for segment in map(int, np.flatnonzero(chosen)):
             if segment == self._open:
                 records = self._living(segment, self._records(self._buffer)[: self._filled])
@@ -125,7 +125,7 @@ class Log:
         if not self._free:
             self._free, self._live = [len(self._live)], np.append(self._live, 0)
         self._open, self._filled = self._free.pop(), 0
-        if len(in_use) >= 2 * self._live.sum() / self._per_segment + SPARE_SEGMENTS:
+        if len(in_use) >= 2 * self._live.sum() / self.per_segment + SPARE_SEGMENTS:
             emptiest = int(in_use[self._live[in_use].argmin()])
             self._emptied.append(emptiest)
             if self._live[emptiest]:
@@ -147,10 +147,10 @@ class Log:
         return living
 
     def _records(self, buffer: np.ndarray) -> np.ndarray:
-        return buffer[: self._per_segment * self._type.itemsize].view(self._type)
+        return buffer[: self.per_segment * self._type.itemsize].view(self._type)
 
     def _numbers(self, segment: int) -> np.ndarray:
-        return np.arange(self._per_segment) + segment * self._per_segment + 1
+        return np.arange(self.per_segment) + segment * self.per_segment + 1
 
 
 def _open(folder: str | None) -> int:

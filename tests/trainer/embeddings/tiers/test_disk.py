@@ -1,6 +1,9 @@
 import os
 import resource
+import subprocess
+import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,7 +12,10 @@ import torch
 from tests.support.runs import ALONE, committed, plan_for, save, saves_in, small_segments
 from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.read import read_table
-from trainer.embeddings.tiers.entries import Entries
+from trainer.embeddings.record import Record
+from trainer.embeddings.stamps import Stamp
+from trainer.embeddings.tiers.disk import DiskStore
+from trainer.embeddings.tiers.entries import CPU, Entries
 from trainer.embeddings.tiers.log import SPARE_SEGMENTS, Log
 from trainer.errors import RunError, UserError
 from trainer.trainer import Trainer
@@ -84,6 +90,43 @@ def test_a_disk_that_loses_rows_is_caught(tmp_path, size):
         read(log, entries, 132)
     with pytest.raises(OSError, match="other rows than were written"):
         list(log.scan([entries]))
+
+
+def test_an_index_takes_at_most_35_bytes_an_entry_even_as_it_grows():
+    """In a process of its own, for the kernel's high-water mark right after each growth."""
+    script = """
+import numpy as np
+from trainer.embeddings.tiers.entries import Entries
+
+index = Entries()
+while index.count < 11e6:
+    size, entries = len(index.where), index.add(np.arange(1, 2**15) + index.count)
+    index.where[entries] = index.stamps.values.numpy()[entries] = 1
+    if len(index.where) > size > 2**21:
+        print(index.count, open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    counts, peaks = np.loadtxt(printed.splitlines()).T
+    assert 1024 * (peaks[-1] - peaks[0]) <= 35 * (counts[-1] - counts[0]) + 2**24  # the heap varies
+
+
+@pytest.mark.parametrize("since", [Stamp.IN_FULL, Stamp.UNSAVED])
+def test_a_save_gets_each_stamped_row_once_through_a_block_that_is_reused(
+    tmp_path, spread_file, since
+):
+    config = click_config(spread_file, **tiered("disk"))
+    record = Record.of(config, plan_for(config, 1).tables["item"].shards[0])
+    with small_segments():
+        store = DiskStore(str(tmp_path), record, 0, CPU)
+    keys, values = torch.arange(1, 2001), torch.rand(2000, record.floats)
+    store.put(keys, values, Stamp.IN_FULL)
+    store.put(keys[::3], values[::3], Stamp.UNSAVED)
+    with patch("trainer.embeddings.tiers.disk.SCAN_BYTES", 4096):
+        pieces = [(found, records[at]) for found, records, at in store.stamped(since)]
+    found, records = map(torch.cat, zip(*pieces, strict=True))
+    assert len(pieces) > 2
+    assert torch.equal(found.sort().values, keys[:: 3 if since == Stamp.UNSAVED else 1])
+    assert torch.equal(records, values[found - 1])
 
 
 def test_a_folder_that_cannot_hold_rows_is_refused_before_training(tmp_path, spread_file):
