@@ -10,8 +10,8 @@ import tempfile
 import time
 from itertools import product
 from pathlib import Path
-from statistics import median
-from typing import Any
+from statistics import linear_regression, median
+from typing import Any, NamedTuple
 
 import psutil
 import yaml
@@ -21,6 +21,15 @@ from benchmarks import command
 ROWS, DIM, BATCH, BAG = 2_000_000_000, 128, 1024, 32
 WINDOW, TIMED_WINDOWS = 8, 8
 FIO_SECONDS, DEPTHS = 3, (32, 128, 512)
+ROW_BYTES, INDEX_BYTES = 4 * (DIM + 1), 35  # with its state; and what the docs allow for each
+BUFFER_GB = 0.02
+
+
+class Run(NamedTuple):
+    lines: list[dict[str, Any]]  # of metrics
+    first_report: float  # seconds from the command's start
+    peak: int  # of the worker's RAM
+    peaks: dict[int, int]  # so far, at the steps whose reports were seen as they came
 
 
 def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, Any]:
@@ -44,26 +53,41 @@ def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, A
             "max_steps": batches + WINDOW * (TIMED_WINDOWS + 2),
             "log_every_steps": WINDOW,
         },
-        "checkpoint": {"buffer_gb": 0.02},
+        "checkpoint": {"buffer_gb": BUFFER_GB},
         "cluster": {"device": "cpu"},
         "wandb": {"mode": "disabled"},
     }
 
 
-def run(settings: dict[str, Any], folder: Path) -> tuple[list[dict[str, Any]], float, int]:
-    """Return the metrics, the seconds until the first report, and the worker's peak RAM."""
+def run(settings: dict[str, Any], folder: Path) -> Run:
     folder.mkdir()
     (folder / "recipe.yaml").write_text(yaml.safe_dump(settings))
-    start, first_report, peak = time.monotonic(), 0.0, 0
+    start, first_report, peak, peaks = time.monotonic(), 0.0, 0, dict[int, int]()
     with command.started(str(folder / "recipe.yaml"), folder, []) as process:
         while process.poll() is None:
-            if not first_report and command.metrics(folder):
-                first_report = time.monotonic() - start
             peak = max(peak, _peak_of_worker(process.pid))
+            if lines := command.metrics(folder, "loss"):
+                first_report = first_report or time.monotonic() - start
+                peaks.setdefault(lines[-1]["step"], peak)
             time.sleep(0.5)
     if process.returncode:
         raise SystemExit(process.returncode)
-    return command.metrics(folder, "loss"), first_report, peak
+    return Run(command.metrics(folder, "loss"), first_report, peak, peaks)
+
+
+def bytes_a_row(measured: Run, batches: int, budget: float) -> float | None:
+    """Return the slope of the peak over the stored rows, from full caches to the first epoch's end.
+
+    Two runs' peaks would not do: their fixed costs differ by tens of MB, and by far more if one has
+    more data to shuffle. The index grows in jumps, so a short run's slope is a few bytes off.
+    """
+    filling = [
+        (stored, measured.peaks[line["step"]])
+        for line in measured.lines
+        if line["step"] <= batches and line["step"] in measured.peaks
+        if (stored := line["tiers/disk_stored_rows"]) * ROW_BYTES > budget
+    ]
+    return linear_regression(*zip(*filling, strict=True)).slope if len(filling) > 1 else None
 
 
 def _peak_of_worker(driver: int) -> int:
@@ -119,9 +143,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.dir) as scratch:
         folder = Path(scratch)
         settings = recipe(ROWS, options.batches, options.host_gb, folder)
-        lines, first_report, peak = run(settings, folder / "large")
+        lines, first_report, peak, _ = large = run(settings, folder / "large")
         disk_rates = random_reads(folder, int(1e9 * lines[-1]["tiers/disk_gb"]))
-        _, _, bare = run(recipe(1000, options.batches, options.host_gb, folder), folder / "small")
+        bare = run(recipe(1000, options.batches, options.host_gb, folder), folder / "small").peak
 
     # The last window gains from the pipeline's drain.
     timed, stored = lines[-TIMED_WINDOWS - 1 : -1], lines[-1]["tiers/disk_stored_rows"]
@@ -129,12 +153,14 @@ def main() -> None:
     rates = [x["tiers/disk_rows_read"] / s for x, s in zip(timed, seconds, strict=True)]
     pages = sum(x["tiers/disk_bytes_read"] for x in timed) / 4096
     extra, budget = peak - bare, options.host_gb * 1e9
+    allowed = budget + BUFFER_GB * 1e9 + INDEX_BYTES * stored
     print(f"First report, after {WINDOW} steps: {first_report:.0f} s from the command's start")
-    print(f"Stored: {stored:,} rows, {stored * 4 * (DIM + 1) / budget:.1f} times the host budget")
+    print(f"Stored: {stored:,} rows, {stored * ROW_BYTES / budget:.1f} times the host budget")
     print(f"Peak RAM: {peak / 1e6:,.0f} MB, and {bare / 1e6:,.0f} MB with a table of 1,000 rows")
-    print(
-        f"  {extra / 1e6:,.0f} MB more: the budget and {(extra - budget) / stored:.0f} bytes a row"
-    )
+    print(f"  {extra / 1e6:,.0f} MB more, of {allowed / 1e6:,.0f} MB allowed:", end=" ")
+    print(f"the budget, the save's buffer and {INDEX_BYTES} bytes a row")
+    if (slope := bytes_a_row(large, options.batches, budget)) is not None:
+        print(f"  once the caches were full, it grew by {slope:.0f} bytes for each row stored")
     print(f"Step: {1000 * median(seconds) / WINDOW:.0f} ms")
     print(f"Rows from disk: {_spread(rates)}")
     print(f"  {pages / sum(x['tiers/disk_rows_read'] for x in timed):.2f} pages read for each")
