@@ -79,12 +79,14 @@ def bytes_a_row(measured: Run, batches: int, budget: float) -> float | None:
     """Return the slope of the peak over the stored rows, from full caches to the first epoch's end.
 
     Two runs' peaks would not do: their fixed costs differ by tens of MB, and by far more if one has
-    more data to shuffle. The index grows in jumps, so a short run's slope is a few bytes off.
+    more data to shuffle.
     """
+    # The worker is ahead of its reports, and the second epoch's reads fill their buffers.
+    last = batches - 2 * WINDOW
     filling = [
         (stored, measured.peaks[line["step"]])
         for line in measured.lines
-        if line["step"] <= batches and line["step"] in measured.peaks
+        if line["step"] <= last and line["step"] in measured.peaks
         if (stored := line["tiers/disk_stored_rows"]) * ROW_BYTES > budget
     ]
     return linear_regression(*zip(*filling, strict=True)).slope if len(filling) > 1 else None
