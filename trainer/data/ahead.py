@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 # For each kind of work. More would hold more rows in memory, and only queue for the interpreter.
-MAX_THREADS = {"read": 4, "encode": 8, "pack": 2}
+MAX_THREADS = {"read": 4, "encode": 8, "pack": 4}
 
 T = TypeVar("T")
 Call = Callable[[], T]

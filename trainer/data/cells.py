@@ -8,12 +8,15 @@ from functools import partial
 
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
+import torch
 
 from trainer.data.ahead import in_order
 from trainer.data.misshapen import Misshapen
 
 BLOCK_BYTES = 2**22  # also the longest line
 CHUNK_BYTES = 2**24  # of whole lines, for one thread
+# A chunk of any length takes the interpreter as often, so more threads need longer ones.
+THREADS_PER_LENGTH, MAX_LENGTHS = 4, 4
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,14 @@ class Parser:
 def _chunks(stream: pa.NativeFile) -> Iterator[pa.Buffer]:
     """Cut after a line's end. A chunk without one is for the parser to refuse."""
     rest = b""
+    most = CHUNK_BYTES * min(-(-torch.get_num_threads() // THREADS_PER_LENGTH), MAX_LENGTHS)
     while True:
-        chunk = mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE)  # unlike a bytearray, made at no cost
+        chunk = mmap.mmap(-1, most, mmap.MAP_PRIVATE)  # unlike a bytearray, made at no cost
         size = chunk.write(rest)
-        while size < CHUNK_BYTES and (more := stream.readinto(memoryview(chunk)[size:])):
+        while size < most and (more := stream.readinto(memoryview(chunk)[size:])):
             size += more
         if not size:
             return
-        end = chunk.rfind(b"\n", 0) + 1 or chunk.rfind(b"\r", 0) + 1 if size == CHUNK_BYTES else 0
+        end = chunk.rfind(b"\n", 0) + 1 or chunk.rfind(b"\r", 0) + 1 if size == most else 0
         yield pa.py_buffer(chunk)[: end or size]
         rest = chunk[end or size : size]

@@ -15,7 +15,9 @@ from numpy.typing import DTypeLike
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 MIX_LAST_SHIFT = 31
-BLOCK = 2**17  # keys that are hashed at a time, so that the dozen passes stay in the cache
+# Keys that are hashed at a time. The dozen passes then stay in the cache, and seldom take the
+# interpreter from other threads.
+BLOCK = 2**19
 
 
 def mix(words: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:
