@@ -34,8 +34,7 @@ def worker_of(driver: int) -> psutil.Process | None:
 
 def train(recipe: str, folder: Path, overrides: list[str]) -> list[dict[str, Any]]:
     """Return the run's lines of metrics."""
-    if code := started(recipe, folder, overrides).wait():
-        raise SystemExit(code)
+    watch(started(recipe, folder, overrides))
     return metrics(folder)
 
 

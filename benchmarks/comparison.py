@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from actors.placement import resolve
 from benchmarks import command, stock
 from benchmarks.limit import Rates, distinct_rows
 from benchmarks.measurement import Measurement
@@ -48,13 +49,13 @@ class Comparison:
 
 
 def device_for(config: Config) -> torch.device:
-    on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
+    on_gpu = resolve(config.cluster, torch.cuda.device_count()).device == "cuda"
     return torch.device("cuda:0" if on_gpu else "cpu")
 
 
 def variants_of(workload: Workload, patterns: Sequence[str]) -> list[stock.Variant]:
     """Return those of its peers that this machine can run, and that match any pattern."""
-    config = load_config(workload.recipe, workload.settings)
+    config = workload.config()
     on_gpu = device_for(config).type == "cuda"
     known = (
         stock.Variant(pipeline, precision, mode, deduplicates)
@@ -68,7 +69,7 @@ def variants_of(workload: Workload, patterns: Sequence[str]) -> list[stock.Varia
 
 
 def compare(workload: Workload, variants: Sequence[stock.Variant], scratch: Path) -> Comparison:
-    batch_size = load_config(workload.recipe, workload.settings).train.batch_size
+    batch_size = workload.config().train.batch_size
     rows = workload.batches * batch_size
     sized = [*workload.settings, f"data.generate.train_rows={rows}"]
     config = load_config(workload.recipe, sized)
@@ -84,11 +85,11 @@ def compare(workload: Workload, variants: Sequence[stock.Variant], scratch: Path
     ]
 
     ours, notes = {}, list[str]()
-    for pipeline in workload.pipelines:
-        folder = scratch / pipeline
-        ours[pipeline] = _measure(workload, pipeline, folder, overrides)
-        notes += _notes(ours[pipeline], folder, workload)
-        print(ours[pipeline], file=sys.stderr)
+    twins = (variant.pipeline for variant in variants if variant.pipeline == "semi_sync")
+    for pipeline in dict.fromkeys([*workload.pipelines, *twins]):
+        ours[pipeline], more = _measure(workload, pipeline, scratch / pipeline, overrides)
+        notes += more
+        print(ours[pipeline], *more, sep="\n", file=sys.stderr)
 
     device, peers = device_for(config), []
     on_gpu = device.type == "cuda"
@@ -113,7 +114,9 @@ def compare(workload: Workload, variants: Sequence[stock.Variant], scratch: Path
     return Comparison(batch_size, ours, peers, rates.milliseconds(config, distinct), notes)
 
 
-def _measure(workload: Workload, pipeline: str, folder: Path, overrides: list[str]) -> Measurement:
+def _measure(
+    workload: Workload, pipeline: str, folder: Path, overrides: list[str]
+) -> tuple[Measurement, list[str]]:
     (reported,) = command.watch(
         command.started(workload.recipe, folder, [*overrides, f"train.pipeline={pipeline}"]),
         lambda: command.metrics(folder),
@@ -121,22 +124,22 @@ def _measure(workload: Workload, pipeline: str, folder: Path, overrides: list[st
     lines = command.metrics(folder, "loss")
     batch_size, timed = lines[0]["samples"] / lines[0]["step"], lines[workload.timed]
     milliseconds = [1000 * batch_size / line["samples_per_second"] for line in timed]
-    return Measurement(
+    measured = Measurement(
         f"Shardline {pipeline}",
         milliseconds,
         [line["loss"] for line in lines],
         max((x["memory/reserved_gb"] for x in timed if "memory/reserved_gb" in x), default=None),
         first_step=reported - (workload.window - 1) * median(milliseconds) / 1000,
     )
+    return measured, [*_notes(measured, folder, timed)]
 
 
-def _notes(measured: Measurement, folder: Path, workload: Workload) -> Iterator[str]:
+def _notes(measured: Measurement, folder: Path, lines: list[dict[str, Any]]) -> Iterator[str]:
     if peak := measured.reserved_gb:
         (worker,) = json.loads((folder / PLAN).read_text())["workers"]
         planned = worker["needs"]["device"] / 1e9
         yield f"{measured.name}: {planned:.2f} GB planned, {planned / peak - 1:+.1%} of the peak."
-    lines: list[dict[str, Any]] = command.metrics(folder, "loss")[workload.timed]
     for key in (key for key in lines[0] if key.startswith("tiers/")):
         if values := [line[key] for line in lines if line[key] is not None]:
             figure = f"{mean(values):,.4f}".rstrip("0").rstrip(".")
-            yield f"{key}, in the mean window of {workload.window} steps: {figure}"
+            yield f"{key}, in the mean window: {figure}"

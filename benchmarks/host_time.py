@@ -100,7 +100,7 @@ def main() -> None:
 
 def config_of(workload: Workload, window: int) -> Config:
     """Shardline trains for one more window, in which its pipeline drains and is traced."""
-    batch = WORKERS * load_config(workload.recipe, workload.settings).train.batch_size
+    batch = WORKERS * workload.config().train.batch_size
     steps = (WINDOWS + 1) * window
     settings = [
         f"data.generate.train_rows={BATCHES * batch}",

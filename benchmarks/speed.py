@@ -47,10 +47,13 @@ def main() -> None:
             parser.error(f"--stock matches none of {name}'s peers: {', '.join(map(str, known))}")
 
     keep_freed_memory()  # the peer gets what our workers do
+    if options.small:  # the peer's threads spin between operations, so those of our workers do too
+        os.environ.setdefault("OMP_WAIT_POLICY", "ACTIVE")
     found, notes = {}, []
     with tempfile.TemporaryDirectory() as compiled:
         # The first run then has to compile, and the others show what its cache saves.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(options.compiled or compiled).absolute())
+        cache = Path(options.compiled or compiled).absolute()
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
         for name in names:
             with tempfile.TemporaryDirectory() as scratch:
                 if name == TEXT:

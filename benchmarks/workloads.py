@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from launch.config_file import load_config
+from trainer.config import Config
 
 LARGEST = ("C1", "C10", "C20", "C21", "C22")
 SMALL = ("cluster.device=cpu", "train.precision=bf16")
@@ -27,12 +28,15 @@ class Workload:
     def timed(self) -> slice:
         return slice(self.warm_up, self.steps // self.window - self.drain)
 
+    def config(self) -> Config:
+        return load_config(self.recipe, self.settings)
+
     def changed(self, settings: Iterable[str]) -> Self:
         return replace(self, settings=(*self.settings, *settings))
 
     def small(self) -> Self:
         """The same model, with small tables, a 32nd of the batch and a quarter of the steps."""
-        config = load_config(self.recipe, self.settings)
+        config = self.config()
         assert config.data.generate
         caps = {f"tables.{name}.rows": table.rows for name, table in config.tables.items()}
         columns = config.data.generate.columns.items()
@@ -50,7 +54,9 @@ def _on_largest(*settings: str) -> tuple[str, ...]:
 
 WORKLOADS = {
     "dcn": Workload(),
-    "dcn-65536": Workload(("train.batch_size=65536",), batches=16, steps=80, window=16),
+    "dcn-65536": Workload(
+        ("train.batch_size=65536",), batches=16, steps=80, window=16, pipelines=("sync",)
+    ),
     # One epoch, in whose last window nothing is left to decode.
     "dcn-files": Workload(
         (*(f"tables.C{n}.ids=hash" for n in range(1, 27)), "data.in_memory=false"),

@@ -1,13 +1,14 @@
+import os
 import re
 from collections import Counter
 from itertools import pairwise
-from unittest.mock import ANY
+from unittest.mock import ANY, Mock, patch
 
 import pytest
 import yaml
 
 from benchmarks import criteo_text, speed, stock
-from benchmarks.comparison import Comparison, compare, variants_of
+from benchmarks.comparison import Comparison
 from benchmarks.limit import Rates
 from benchmarks.measurement import Measurement
 from benchmarks.stock_models import StockBatch
@@ -22,7 +23,7 @@ from trainer.data.reader import Reader
 from trainer.trainer import Trainer
 
 
-def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_path):
+def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_path, capsys):
     names = ["b", "a", "c"]
     recipe = {
         "data": {
@@ -45,7 +46,15 @@ def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_p
     }
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
     workload = Workload(recipe=str(tmp_path / "tiny.yaml"))
-    found = compare(workload, variants_of(workload, ["sparse_dist/tf32/eager"]), tmp_path)
+    with (
+        patch.dict(WORKLOADS, tiny=workload),
+        patch.dict(os.environ),
+        patch("sys.argv", ["speed", "--workload", "tiny", "--stock", "sparse_dist/tf32/eager"]),
+        patch.multiple(speed, table=(table := Mock(wraps=speed.table)), keep_freed_memory=Mock()),
+    ):
+        speed.main()
+    assert "| `tiny` | TorchRec sparse_dist/tf32/eager |" in capsys.readouterr().out
+    found = table.call_args.args[0]["tiny"]
 
     ours, stale, stock = (side.losses for side in (*found.ours.values(), *found.peers))
     assert ours[-1] < ours[0] - 0.05
@@ -73,10 +82,6 @@ def test_the_table_gives_ratios_to_the_fastest_peer_and_to_the_limit():
         "From Parquet, dcn trains at 25% of its rate from memory.",
     ]
     assert [fault.split()[0] for fault in found["dcn"].astray()] == ["wrong"]
-
-
-def test_a_peer_with_stale_embeddings_has_a_run_of_ours_to_be_checked_against():
-    assert all("semi_sync" in x.pipelines for x in WORKLOADS.values() if "semi_sync" in x.peers)
 
 
 def test_dcns_limit_counts_each_product_thrice_and_each_distinct_row_thrice():
