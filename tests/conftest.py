@@ -1,5 +1,6 @@
 import gc
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -39,6 +40,15 @@ def ranks():
 @pytest.fixture(scope="session")
 def gpu_ranks():
     with Ranks("cuda", 4) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def interpreter():
+    """A process that runs Triton's kernels on the CPU, as is settled when Triton is imported."""
+    with Ranks("cpu", 1, spawn=True) as started:
+        with patch.dict(os.environ, TRITON_INTERPRET="1"):
+            started.run(1, bool)
         yield started
 
 

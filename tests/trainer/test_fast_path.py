@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.support.runs import assert_matches_plain, learn, plan_for, run
+from tests.support.runs import assert_matches_plain, learn, plan_for, run, state_of
 from tests.support.samples import (
     BRISK,
     PIPELINES,
@@ -17,6 +17,7 @@ from tests.support.samples import (
     sharded,
 )
 from trainer.embeddings.merge import dtype_of_sums
+from trainer.models import cross
 from trainer.models.build import BUILT_IN
 from trainer.trainer import Trainer
 
@@ -55,6 +56,30 @@ def test_bf16_learns_what_fp32_does(gpu_ranks, clicks_file, workers, model):
     assert fast["logloss"] != exact["logloss"]
     assert fast["logloss"] == pytest.approx(exact["logloss"], abs=3e-3)
     assert fast["auc"] == pytest.approx(exact["auc"], abs=3e-3)
+
+
+def test_fused_cross_layers_learn_what_the_plain_ones_do(gpu_ranks, clicks_file):
+    if torch.cuda.get_device_properties().major < cross.HOPPER:
+        pytest.skip("this GPU runs the plain layers")
+    tables = {name: table | {"dim": 16} for name, table in sharded("table_wise").items()}
+    model = {"name": "dcn_v2", "bottom": [8], "cross_rank": 8}
+
+    def learnt(**train):
+        config = click_config(clicks_file, tables=tables, model=model, train=train, optimizer=BRISK)
+        case = config, plan_for(config, 1, "cuda"), load_splits(config)
+
+        def work(peers):
+            with patch.object(cross, "_launch", wraps=cross._launch) as launch:
+                trainer = Trainer(*case, peers)
+            before = state_of(trainer)
+            list(trainer.train(5))
+            return state_of(trainer) - before, launch.called
+
+        return gpu_ranks.run(1, work)[0]
+
+    (fused, launched), (plain, _) = learnt(compile=True, precision="bf16"), learnt()
+    assert launched
+    assert (fused - plain).norm() < 0.1 * plain.norm()
 
 
 @pytest.mark.parametrize("workers", [1, 2])

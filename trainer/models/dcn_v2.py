@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from trainer.models.config import DcnV2Config
+from trainer.models.cross import can_fuse, cross
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.layers import Top, bottom_mlp, dims, side_by_side
 
@@ -14,6 +15,7 @@ class DcnV2(nn.Module):
         super().__init__()
         self.bottom, bottom_width = bottom_mlp(config, shapes)
         width, rank = bottom_width + sum(dims(shapes)), config.cross_rank
+        self._rank = rank
         self.cross = nn.ModuleList(
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(config.cross_layers)
@@ -22,6 +24,13 @@ class DcnV2(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         crossed = first = side_by_side(self.bottom(inputs.dense), inputs)
+        if self.training and self.cross and can_fuse(first, self._rank):
+            return self.top(self._fused(first))
         for layer in self.cross:
             crossed = first * layer(crossed) + crossed
         return self.top(crossed)
+
+    def _fused(self, first: Tensor) -> Tensor:
+        downs, ups, biases = zip(*(layer.parameters() for layer in self.cross), strict=True)
+        rounded = ([weights.to(first.dtype) for weights in kind] for kind in (downs, ups))
+        return cross(first, *rounded, list(biases))[-1]

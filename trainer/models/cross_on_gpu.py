@@ -1,0 +1,76 @@
+"""Triton kernels for DCN-v2's cross layers. Each ends a matrix product with the work that follows.
+
+Matrices come as descriptors of their tiles, which read zeros past the edge and write nothing there.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def forward(
+    crossed: tl.tensor_descriptor,
+    gate: tl.tensor_descriptor,
+    first: tl.tensor_descriptor,
+    last_gate: tl.tensor_descriptor,
+    narrow: tl.tensor_descriptor,
+    up: tl.tensor_descriptor,
+    bias: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """gate = last_gate + narrow @ up.T + bias;  crossed = first * (1 + gate)"""
+    across = tl.cdiv(WIDTH, COLUMNS)
+    row, column = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for inner in range(0, RANK, DEPTH):
+        total = tl.dot(narrow.load([row, inner]), up.load([column, inner]).T, total)
+    if last_gate is not None:
+        total += last_gate.load([row, column])
+    x, columns = first.load([row, column]), column + tl.arange(0, COLUMNS)
+    total += tl.load(bias + columns, columns < WIDTH, 0.0)[None, :]
+    gate.store([row, column], total.to(x.dtype))
+    crossed.store([row, column], (x + x * total).to(x.dtype))
+
+
+@triton.jit
+def backward(
+    of_gate: tl.tensor_descriptor,
+    of_first: tl.tensor_descriptor,
+    first: tl.tensor_descriptor,
+    gate: tl.tensor_descriptor,
+    given: tl.tensor_descriptor,
+    down: tl.tensor_descriptor,
+    of_bias: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """of_gate += g * first;  of_first += g * (1 + gate), where g is the gradient of `crossed`.
+
+    For the last layer g is `given`, and both sums start here. For the others it is given @ down.
+    `of_bias` gets the sum of each `ROWS` rows of `of_gate`.
+    """
+    across = tl.cdiv(WIDTH, COLUMNS)
+    row, column = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+    if down is None:
+        g = given.load([row, column]).to(tl.float32)
+    else:
+        g = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for inner in range(0, RANK, DEPTH):
+            g = tl.dot(given.load([row, inner]), down.load([inner, column]), g)
+    total = g + g * gate.load([row, column])
+    if down is not None:
+        total += of_first.load([row, column])
+    of_first.store([row, column], total.to(of_first.dtype))
+    total = g * first.load([row, column])
+    if down is not None:
+        total += of_gate.load([row, column])
+    of_gate.store([row, column], total.to(of_gate.dtype))
+    columns = column + tl.arange(0, COLUMNS)
+    tl.store(of_bias + row // ROWS * WIDTH + columns, tl.sum(total, 0), columns < WIDTH)
