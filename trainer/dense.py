@@ -1,6 +1,7 @@
 """The dense model's part of a step: forward and backward, all-reduce, update."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 from trainer.config import Config
 from trainer.data.reader import local_batch_size
 from trainer.dense_optimizer import DenseOptimizer
+from trainer.fours import copied
 from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
 from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
@@ -55,10 +57,11 @@ class Dense:
         )
         if self._is_own:
             self._optimizer.gather()
+        same_type = of_pooled.dtype == pooled.dtype
         # All are copies, as the graph's next replay overwrites its outputs.
         return (
             logits.clone(),
-            of_pooled.to(pooled.dtype, copy=True),
+            copied(of_pooled) if same_type else of_pooled.to(pooled.dtype),
             [x.clone(memory_format=torch.contiguous_format) for x in rest[: len(sequences)]],
             self._optimizer.flat(rest[len(sequences) :]),
         )
@@ -100,7 +103,9 @@ class Dense:
         with self._peers.device:
             targets = torch.zeros(batch, len(self._shapes.labels)), torch.zeros(batch)
             blank = [*targets, *blank_batch(self._shapes, batch, self._dtype)]
-        self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False)
+        # One launch then serves the small casts of many weights.
+        options: dict[str, Any] = {"combo_kernels": not self._is_own}
+        self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False, options=options)
         graph, self.warning = capture(self._eager_differentiate, blank, self.model, self._config)
         if graph:
             self._differentiate = graph

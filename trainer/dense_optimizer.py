@@ -5,6 +5,7 @@ kernels that the host issues fast.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,9 @@ from trainer.optimizer_config import DenseOptimizerConfig
 ALIGNMENT = 64  # floats; matrix products are slow on weights that start anywhere
 ADAMW_DECAY = 0.01
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATES = {"sgd": (), "adagrad": ("sum",), "adam": _MOMENTS, "adamw": _MOMENTS}
+
 
 class DenseOptimizer:
     def __init__(
@@ -25,13 +29,15 @@ class DenseOptimizer:
         rates: Iterator[float],
         device: torch.device,
     ) -> None:
-        self._parameters, self._rates, self._clip_norm = parameters, rates, config.clip_norm
+        self._config, self._parameters, self._rates = config, parameters, rates
         self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in parameters.values()]
         self._weights = torch.zeros(sum(self._sizes), device=device)
         self._padding = torch.zeros(ALIGNMENT, device=device)
         self._homes = self._views(self._weights)
         self.gather()
-        self._optimizer = _optimizer(config, self._weights)
+        self._state = {kind: torch.zeros_like(self._weights) for kind in _STATES[config.name]}
+        if self._state:
+            self._state["step"] = self._weights.new_zeros(())
 
     def gather(self) -> None:
         """Move each parameter into the flat tensor. cuDNN's RNNs move theirs out again."""
@@ -56,44 +62,38 @@ class DenseOptimizer:
         return torch.cat(tuple(pieces), out=torch.from_numpy(pooled))
 
     def step(self, gradient: Tensor) -> None:
-        if self._clip_norm:
-            gradient = gradient * (self._clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
-        self._optimizer.param_groups[0]["lr"] = next(self._rates)
-        self._weights.grad = gradient
-        self._optimizer.step()
-        self._weights.grad = None
+        """Call torch's fused kernels. Its classes take five times as long to launch them."""
+        config, weights, rate = self._config, self._weights, next(self._rates)
+        if config.clip_norm:
+            gradient = gradient * (config.clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
+        decay = config.weight_decay
+        if decay is None:
+            decay = ADAMW_DECAY if config.name == "adamw" else 0
+        if config.name == "sgd":
+            weights.add_(gradient.add(weights, alpha=decay) if decay else gradient, alpha=-rate)
+            return
+        *state, step = ([tensor] for tensor in self._state.values())
+        step[0].add_(1)
+        rule: dict[str, Any] = {"lr": rate, "weight_decay": decay, "eps": config.eps}
+        if config.name == "adagrad":
+            (sums,) = state
+            torch._fused_adagrad_(
+                [weights], [gradient], sums, step, **rule, lr_decay=0, maximize=False
+            )
+        else:
+            (means, squares), (beta1, beta2) = state, config.betas
+            rule |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
+            adam = torch._fused_adam_ if config.name == "adam" else torch._fused_adamw_
+            adam([weights], [gradient], means, squares, [], step, **rule)
 
     def state(self) -> dict[str, Tensor]:
         """Return views of it, as PARAMETER/KIND."""
         tensors: dict[str, Tensor] = {}
-        for state in self._optimizer.state.values():
-            for kind, flat in state.items():
-                parts = self._views(flat) if flat.dim() else [flat] * len(self._parameters)
-                tensors |= {f"{n}/{kind}": t for n, t in zip(self._parameters, parts, strict=True)}
+        for kind, flat in self._state.items():
+            parts = self._views(flat) if flat.dim() else [flat] * len(self._parameters)
+            tensors |= {f"{n}/{kind}": t for n, t in zip(self._parameters, parts, strict=True)}
         return tensors
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         pairs = zip(flat.split(self._sizes), self._parameters.values(), strict=True)
         return [part[: parameter.numel()].view_as(parameter) for part, parameter in pairs]
-
-
-def _optimizer(config: DenseOptimizerConfig, weights: Tensor) -> torch.optim.Optimizer:
-    decay = config.weight_decay
-    if decay is None:
-        decay = ADAMW_DECAY if config.name == "adamw" else 0
-    if config.name == "sgd":
-        return torch.optim.SGD([weights], config.lr, weight_decay=decay)
-    if config.name == "adagrad":
-        # Fused, it needs no temporary as large as the weights. torch has that kernel for a GPU,
-        # but its class still refuses one.
-        adagrad = torch.optim.Adagrad(
-            [weights], config.lr, weight_decay=decay, eps=config.eps, fused=True
-        )
-        adagrad._need_device_dtype_check_for_fused = False
-        return adagrad
-    kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
-    optimizer = kind([weights], config.lr, config.betas, config.eps, decay, fused=True)
-    # Made at the first step, the state would sit for good amid a lane's short-lived blocks.
-    moments = {name: torch.zeros_like(weights) for name in ("exp_avg", "exp_avg_sq")}
-    optimizer.state[weights] = {"step": weights.new_zeros(()), **moments}
-    return optimizer

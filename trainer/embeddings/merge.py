@@ -14,6 +14,7 @@ from trainer.config import Config
 from trainer.embeddings.jagged import joined
 from trainer.embeddings.layout import Layout
 from trainer.embeddings.plan import Plan, padded
+from trainer.fours import Columns
 
 
 def dtype_of_sums(config: Config, plan: Plan, device: torch.device) -> torch.dtype:
@@ -57,7 +58,8 @@ class Merge:
         self._targets = torch.tensor(targets, device=device)
         # With no row shards to add up and no padding, the merge only moves columns.
         only_moves = len(targets) == self._width
-        self._sources = self._targets.argsort() if only_moves else None
+        self._sources = Columns(self._targets.argsort()) if only_moves else None
+        self._of_targets = Columns(self._targets)
 
         # A weighted mean's weights are already divided by their sum.
         means = torch.tensor([f.pooling == "mean" and not f.weights for f in features])
@@ -79,7 +81,7 @@ class Merge:
             parts = [block.view(self._batch, -1) for block in blocks if len(block)] + local
             looked_up = joined(parts, dim=1)
             if self._sources is not None:
-                merged = looked_up.index_select(1, self._sources)
+                merged = self._sources(looked_up)
             else:
                 zeros = looked_up.new_zeros(self._batch, self._width + 1)
                 merged = zeros.index_add_(1, self._targets, looked_up)[:, :-1]
@@ -92,7 +94,7 @@ class Merge:
             return gradient.flatten(), []
         if self._sources is None:
             gradient = F.pad(gradient, (0, 1))
-        gradient = gradient.index_select(1, self._targets)
+        gradient = self._of_targets(gradient)
         if len(self._targets) in self._widths:
             return gradient.flatten(), []
         parts, count = gradient.split(self._widths + self._local_widths, dim=1), len(self._widths)
