@@ -78,7 +78,7 @@ def main() -> None:
     moves = [(distinct(len(parts[0])), distinct(stored)) for _ in range(STEPS)]
     ways: dict[str, Callable[[int], None]] = {
         "Triton kernel on pinned memory": lambda step: on_gpu.swap(
-            memory.records, parts, *moves[step], moves[step][1]
+            memory.records, parts, moves[step][0], on_gpu.route(stored, *[moves[step][1]] * 2)
         ),
         f"count to host, gather on {torch.get_num_threads()} threads, DMA": lambda step: (
             swap_through_the_host(memory.records, parts, *moves[step], pads)

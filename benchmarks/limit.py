@@ -46,7 +46,9 @@ def matrix_flops(config: Config) -> int:
 
 def distinct_rows(config: Config, batch: Batch) -> dict[str, int]:
     """Return how many of each table's rows the batch touches."""
-    parts = list(zip(config.features.values(), batch.ids.split(batch.counts.tolist()), strict=True))
+    parts = list(
+        zip(config.features.values(), batch.ids.long().split(batch.counts.tolist()), strict=True)
+    )
     return {
         name: len(torch.cat([ids for feature, ids in parts if feature.table == name]).unique())
         for name in config.tables

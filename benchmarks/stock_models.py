@@ -46,7 +46,7 @@ class StockBatch(Pipelineable):
 
     @classmethod
     def of(cls, config: Config, batch: Batch) -> Self:
-        names, ids = list(config.features), batch.ids.split(batch.counts.tolist())
+        names, ids = list(config.features), batch.ids.long().split(batch.counts.tolist())
         unpooled = [f.table in config.unpooled for f in config.features.values()]
 
         def keyed(wanted: bool) -> KeyedJaggedTensor | None:

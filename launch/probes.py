@@ -19,7 +19,7 @@ def kernels() -> str:
         kernel = Kernel([(2, Record("sgd", 4))], [0], SparseOptimizerConfig(name="sgd"), device)
         kernel.tensors(0)["weights"].fill_(1)
         bag = Bags(*torch.tensor([[0, 1], [0, 2]], device=device).clone())
-        if kernel.look_up(bag).tolist() != [[2] * 4]:
+        if kernel.look_up(bag)[0].tolist() != [[2] * 4]:
             raise RunError(f"FBGEMM gives a wrong sum on {device}")
     names = ", ".join(dict.fromkeys(map(torch.cuda.get_device_name, gpus)))
     return f"FBGEMM works on {f'{len(gpus)} of {names}' if gpus else 'the CPU'}"

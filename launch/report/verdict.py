@@ -11,7 +11,7 @@ _PARTS = {
         "More workers would share it out, and a smaller model would lessen it.",
     ),
     "Looking up and updating the tables": (
-        "route look_up merge update_shards assign swap",
+        "route look_up merge sort_ids update_shards assign swap",
         "More workers would share it out, and narrower tables or a max_length would lessen it.",
     ),
     "The exchange between workers": (

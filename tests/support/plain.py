@@ -44,7 +44,7 @@ class Plain:
         for batch in Reader(dataset, order, Encoder.of(self.config), self.splits.scaling).batches():
             real, bags, weights = int(batch.real), [], batch.id_weights
             parts = zip(
-                features, batch.ids.split(batch.counts.tolist()), batch.lengths, strict=True
+                features, batch.ids.long().split(batch.counts.tolist()), batch.lengths, strict=True
             )
             for feature, ids, lengths in parts:
                 bags.append((ids, lengths[:real], weights[: len(ids)] if feature.weights else None))

@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     labels: Tensor  # [batch, labels]
     sample_weights: Tensor  # [batch]; 1 unless the data says otherwise, and 0 for a masked sample
     lengths: Tensor  # [features, batch], the size of each bag
-    ids: Tensor  # table rows, by feature and then by sample
+    ids: Tensor  # table rows, by feature and then by sample; int32 if all tables allow
     id_weights: Tensor | None  # for the ids of the weighted features
     # These stay on the host.
     counts: Tensor  # [features], the sum of each feature's lengths
@@ -64,7 +64,7 @@ def pack(samples: pa.RecordBatch, size: int, scaling: Scaling | None, pinned: bo
         labels=padded(side_by_side(numbered("label"))),
         sample_weights=padded(weights),
         lengths=lengths,
-        ids=end_to_end(bags, torch.int64),
+        ids=end_to_end(bags, torch.int32 if bags.type.value_type == pa.int32() else torch.int64),
         id_weights=end_to_end(pa.concat_arrays(id_weights), torch.float32) if id_weights else None,
         counts=torch.from_numpy(lengths.numpy().sum(axis=1)),
         real=torch.from_numpy(np.array(count)),

@@ -47,16 +47,19 @@ class Router:
 
     def route(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Return lengths [all workers' lookups, batch], and ids as rows of their shards."""
-        if self._cut and (total := int(counts.numpy()[self._cut].sum())):
-            cut_lengths, cut_ids = self._select_cut(lengths, ids, total)
+        known = counts.numpy()
+        if not self._cut:
+            return self._select(lengths, ids, known)
+        if known[self._cut].any():
+            cut_lengths, cut_ids = self._select_cut(lengths, ids, known)
             cut_lengths, cut_ids, *_ = ops.block_bucketize_sparse_features(
                 cut_lengths.flatten(), cut_ids, False, False, self._block_sizes, self._buckets
             )
             lengths = torch.cat([lengths, cut_lengths.view(-1, lengths.shape[1])])
             ids = torch.cat([ids, cut_ids])
-        elif self._cut:
+        else:
             lengths = torch.nn.functional.pad(lengths, (0, 0, 0, self._buckets * len(self._cut)))
-        return self._select(lengths, ids, int(counts.numpy() @ self._copies))
+        return self._select.by_total(lengths, ids, int(known @ self._copies))
 
 
 class Exchange:
@@ -98,7 +101,7 @@ class Exchange:
         ids = self._peers.all_to_all(
             outgoing, [int(sizes.sum()) for sizes in sent], received.sum(axis=1).tolist()
         )
-        lengths, ids = self._by_lookup(lengths, ids, len(ids))
+        lengths, ids = self._by_lookup(lengths, ids, received.ravel())
         counts = torch.from_numpy(received.sum(axis=0))
         return lengths.view(self._mine, workers * self._batch), ids, counts
 

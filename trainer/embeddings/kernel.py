@@ -22,6 +22,8 @@ _OPTIMIZERS = {
     "adam": fbgemm.EmbOptimType.ADAM,
 }
 
+MAX_TRITON_WIDTH = 256  # a warp keeps several rows in its registers
+
 _MODULE_TENSORS = [
     f"{kind}_{place}" for kind in ("weights", "momentum1", "momentum2") for place in ("dev", "host")
 ]
@@ -30,6 +32,10 @@ _MODULE_TENSORS = [
 class Bags(NamedTuple):
     ids: Tensor
     offsets: Tensor  # [features * batch + 1]
+
+
+# What a lookup leaves for its update. Only the kernel that made it can read it.
+Tape = Tensor | tuple[Tensor, Tensor]
 
 
 def singly(ids: Tensor) -> Bags:
@@ -70,6 +76,17 @@ def _gain(record: Record) -> float:
     """
     width = record.width
     return math.sqrt(padded(width) / width) if record.optimizer == "rowwise_adagrad" else 1.0
+
+
+def kind_for(records: Sequence[Record], device: torch.device) -> "type[Kernel]":
+    """Return the fastest kind of kernel that can train these shards."""
+    record = records[0]
+    usual = record.optimizer != "adam" and record.dtype == torch.float32
+    if device.type != "cuda" or not usual or record.width > MAX_TRITON_WIDTH or len({*records}) > 1:
+        return Kernel
+    from trainer.embeddings.triton_kernel import TritonKernel  # Triton is slow to import
+
+    return TritonKernel
 
 
 class Kernel:
@@ -120,8 +137,8 @@ class Kernel:
         for weights in self.padded_weights:
             weights.zero_()
 
-    def look_up(self, bags: Bags) -> Tensor:
-        """Return summed bags [batch, padded widths]. `update` takes them, or their tape."""
+    def look_up(self, bags: Bags) -> tuple[Tensor, Tape]:
+        """Return summed bags [batch, padded widths], and a tape to `sort` and then `update` by."""
         if self._rates and torch.is_grad_enabled():
             # A tape keeps the rate of its lookup, and the last one's update may be yet to come.
             self._module.learning_rate_tensor = torch.tensor(next(self._rates) / self._gain)
@@ -133,10 +150,15 @@ class Kernel:
             # Adam's bias correction counts lookups, and an evaluation is not a step.
             self._module.iter_cpu -= 1
             self._module.iter -= 1
-        return pooled
+        return detach_tape(pooled)
 
-    def update(self, tape: Tensor, gradient: Tensor) -> None:
+    def sort(self, tape: Tape) -> Tape:
+        """Do what the update can before there is a gradient. FBGEMM has no such part."""
+        return tape
+
+    def update(self, tape: Tape, gradient: Tensor) -> None:
         """Step each looked-up row once, by its summed gradient. Padding's gradient must be 0."""
+        assert isinstance(tape, Tensor)
         # Handing the call to autograd's own thread would cost more than the call.
         with torch.autograd.set_multithreading_enabled(False):
             tape.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)

@@ -40,9 +40,8 @@ class Replicas:
         ).requires_grad_()
 
     def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> Bags:
-        total = int(counts.numpy()[self._features].sum())
-        lengths, ids = self._select(lengths, ids, total)
-        ids = ids + self._first_rows.repeat_interleave(lengths.sum(1), output_size=total)
+        lengths, ids = self._select(lengths, ids, counts.numpy())
+        ids = ids + self._first_rows.repeat_interleave(lengths.sum(1), output_size=len(ids))
         return singly(ids) if self._unpooled else Bags(ids, offsets_of(lengths))
 
     def look_up(self, bags: Bags) -> tuple[Tensor, Tensor]:
@@ -58,4 +57,5 @@ class Replicas:
         # One bag for each row. Adam would move an untouched row even on a zero gradient.
         rows = torch.where(summed[:, -1] > 0, self._numbers[:-1], self._rows)
         self.resident.stamps.set(rows, Stamp.UNSAVED)
-        self.kernel.update(self.kernel.look_up(Bags(rows, self._numbers)), summed[:, :-1])
+        _, of_rows = self.kernel.look_up(Bags(rows, self._numbers))
+        self.kernel.update(self.kernel.sort(of_rows), summed[:, :-1])

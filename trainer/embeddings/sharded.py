@@ -10,7 +10,7 @@ from trainer.data.reader import local_batch_size
 from trainer.embeddings.exchange import Exchange, Router
 from trainer.embeddings.holder import Holder
 from trainer.embeddings.initial import fill_initial
-from trainer.embeddings.kernel import Bags, Kernel
+from trainer.embeddings.kernel import Bags, Kernel, Tape
 from trainer.embeddings.layout import Layout
 from trainer.embeddings.merge import Merge, dtype_of_sums
 from trainer.embeddings.plan import Plan, Shard
@@ -131,7 +131,10 @@ class ShardedEmbeddings:
         )
         return of_sums, of_rows, [*local[: self._stacks], *of_replica_rows]
 
-    def update_shards(self, tapes: list[Tensor], of_sums: Tensor, of_rows: list[Tensor]) -> None:
+    def sort_ids(self, tapes: list[Tape]) -> list[Tape]:
+        return self._shards.sort(tapes)
+
+    def update_shards(self, tapes: list[Tape], of_sums: Tensor, of_rows: list[Tensor]) -> None:
         self._shards.update(tapes, of_sums, of_rows)
 
     def update_replicas(

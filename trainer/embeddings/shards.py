@@ -9,12 +9,13 @@ from torch import Tensor
 from trainer.config import Config
 from trainer.embeddings.holder import Resident
 from trainer.embeddings.jagged import joined, offsets_of
-from trainer.embeddings.kernel import Bags, Kernel, detach_tape, singly
+from trainer.embeddings.kernel import Bags, Kernel, Tape, kind_for, singly
 from trainer.embeddings.layout import Layout, Served
 from trainer.embeddings.record import Record
 from trainer.embeddings.stack import stacked
 from trainer.embeddings.tiers.cache import Cache
 from trainer.embeddings.tiers.caches import Caches
+from trainer.fours import copied
 
 
 class Shards:
@@ -80,16 +81,20 @@ class Shards:
         for resident, (place, starts) in zip(self.resident, self._stamped, strict=True):
             resident.stamps.touch(bags[place], starts)
 
-    def look_up(self, bags: list[Bags]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def look_up(self, bags: list[Bags]) -> tuple[Tensor, list[Tensor], list[Tape]]:
         """Return the sums side by side, each other kernel's rows, and every kernel's tape."""
-        found = [detach_tape(k.look_up(part)) for k, part in zip(self.kernels, bags, strict=True)]
+        found = [kernel.look_up(part) for kernel, part in zip(self.kernels, bags, strict=True)]
         values, count = [values for values, _ in found], len(self._lookups)
         pooled = joined(values[:count] or [self._nothing], dim=1)
         return pooled, values[count:], [tape for _, tape in found]
 
-    def update(self, tapes: list[Tensor], of_sums: Tensor, of_rows: list[Tensor]) -> None:
+    def sort(self, tapes: list[Tape]) -> list[Tape]:
+        return [kernel.sort(tape) for kernel, tape in zip(self.kernels, tapes, strict=True)]
+
+    def update(self, tapes: list[Tape], of_sums: Tensor, of_rows: list[Tensor]) -> None:
         widths = [kernel.width for kernel in self.kernels[: len(self._lookups)]]
-        gradients = [*(of_sums.split(widths, dim=1) if widths else ()), *of_rows]
+        parts = map(copied, of_sums.split(widths, dim=1)) if widths[1:] else [of_sums] * len(widths)
+        gradients = [*parts, *of_rows]
         for kernel, tape, gradient in zip(self.kernels, tapes, gradients, strict=True):
             kernel.update(tape, gradient)
 
@@ -102,5 +107,6 @@ def _resident(
     shards = list(dict.fromkeys(served.shards))
     shapes = [(len(shard.rows), Record.of(config, shard)) for shard in shards]
     features = list(map(shards.index, served.shards))
-    kernel = Kernel(shapes, features, config.optimizer.sparse, device, dtype)
+    kind = kind_for([record for _, record in shapes], device)
+    kernel = kind(shapes, features, config.optimizer.sparse, device, dtype)
     return kernel, Resident({shard: kernel.tensors(n) for n, shard in enumerate(shards)}, device)

@@ -63,7 +63,8 @@ TRAINING: tuple[Stage, ...] = (
              "gradient sequence_gradients divisor places replica_bags row_counts -> "
              "shard_gradient row_gradients replica_gradients",
              on_host="row_counts", views={"shard_gradient": "gradient"}, collective=True),
-    Stage.of("update_shards", "tapes shard_gradient row_gradients ->", changes="shards"),
+    Stage.of("sort_ids", "tapes -> sorted_tapes", views={"sorted_tapes": "tapes"}),
+    Stage.of("update_shards", "sorted_tapes shard_gradient row_gradients ->", changes="shards"),
     Stage.of("update_replicas", "replica_bags replica_tapes replica_gradients ->",
              changes="replicas", collective=True),
     Stage.of("all_reduce", "weight_gradient -> summed_gradient", changes="weight_gradient",
@@ -127,10 +128,13 @@ def stage_functions(
         batch = next(batches)
         return batch, batch.counts
 
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.to(device, non_blocking=True, copy=True)
+
     def copy_in(batch: Batch) -> list[Tensor | None]:
-        samples = batch.dense, batch.labels, batch.sample_weights
-        wanted = *samples, batch.lengths, batch.ids, batch.id_weights
-        return [x if x is None else x.to(device, non_blocking=True, copy=True) for x in wanted]
+        samples = map(copy, (batch.dense, batch.labels, batch.sample_weights, batch.lengths))
+        id_weights = None if batch.id_weights is None else copy(batch.id_weights)
+        return [*samples, copy(batch.ids).long(), id_weights]
 
     def copy_out(logits: Tensor) -> Tensor:
         return logits.to("cpu", non_blocking=True, copy=True)
@@ -157,6 +161,7 @@ def stage_functions(
         "merge": tables.merge,
         "dense": dense.forward_backward if training else dense.score,
         "exchange_gradients": tables.exchange_gradients,
+        "sort_ids": tables.sort_ids,
         "update_shards": tables.update_shards,
         "update_replicas": tables.update_replicas,
         "all_reduce": dense.all_reduce,

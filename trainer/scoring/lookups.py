@@ -71,7 +71,7 @@ class Sums:
         return self._kernel.tensors(shard)["weights"]
 
     def __call__(self, given: Ids) -> Tensor:
-        sums = self._kernel.look_up(Bags(given.ids, offsets_of(given.lengths)))
+        sums, _ = self._kernel.look_up(Bags(given.ids, offsets_of(given.lengths)))
         if self._means is not None:
             divisor = (given.lengths * self._means).clamp(min=1).float().T
             sums = sums / divisor.index_select(1, self._feature_of_column)

@@ -70,7 +70,7 @@ class Source:
         return [
             Ids(
                 self._taken(batch.lengths, range(len(counts) + 1), runs),
-                self._taken(batch.ids, ids_at, runs),
+                self._taken(batch.ids, ids_at, runs).long(),
                 self._taken(batch.id_weights, weights_at, runs)
                 if batch.id_weights is not None and self._weighted[runs[0].start]
                 else None,

@@ -178,7 +178,8 @@ def audited(case, stages):
             lane.name_state("scratch_pad", tensors_of(*store.scratch_pad))
             lane.name_state("disk", tensors_of(store.entries._directory, store.entries.stamps))
         else:
-            lane.name_state("host", tensors_of(store, store.memory))
+            lane.name_state("directories", tensors_of(store))
+            lane.name_state("host", tensors_of(store.memory))
     return trainer
 
 

@@ -1,4 +1,4 @@
-"""A cache on the device, in which FBGEMM's kernel trains rows that live in a store."""
+"""A cache on the device, in which a kernel trains rows that live in a store."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.config import Config
 from trainer.data.files import absolute
-from trainer.embeddings.kernel import Bags, Kernel
+from trainer.embeddings.kernel import Bags, kind_for
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.record import Record
 from trainer.embeddings.tiers.disk import DiskStore, Fetched
@@ -40,7 +40,7 @@ class Cache:
         self.on_disk = plan.storage == "disk"
         self.slots = Slots(plan.slots, keys.count, hold, self.on_disk, device)
         shape = (plan.slots + 1, record)
-        self.kernel = Kernel([shape], [0] * len(used), optimizer, device, dtype)
+        self.kernel = kind_for([record], device)([shape], [0] * len(used), optimizer, device, dtype)
         self._parts = self.kernel.parts(0)
         self.store: HostStore | DiskStore
         if self.on_disk:
@@ -58,20 +58,28 @@ class Cache:
         if training and isinstance(self.store, HostStore):
             self.store.stamps.touch(bags, self.keys.first_of_lookup)
         slots, moves = self.slots.assign(self.keys.of(bags), training)
+        if isinstance(self.store, HostStore):
+            # The bus bounds a step, so the lane that swaps is left nothing else to do.
+            self.store.make_room(len(moves.slots))
+            located = self._replay(self._locate_on_host, moves.incoming, moves.outgoing)
+            moves = moves._replace(located=located)
         return Bags(slots, bags.offsets), moves
 
     def swap(self, moves: Moves, fetched: Fetched | None) -> Tensor:
         """Make the moves. Return how many rows the batch has, missed, came in and went out."""
         if isinstance(self.store, HostStore):
-            self.store.make_room(len(moves.slots))
-            (counts,) = self._replay(self._swap_with_host, *moves[:3])
+            memory, located, slots = self.store.memory, moves.located, moves.slots
         else:
             assert fetched
             sources = fetched.sources.to(self._device, non_blocking=True)
             targets = fetched.targets.to(self._device, non_blocking=True)
             slots, incoming = moves.slots[: len(sources)], moves.incoming[: len(sources)]
-            pad = self.store.scratch_pad[int(fetched.half)]
-            counts = self._swap(pad, slots, incoming, sources, targets)
+            memory = self.store.scratch_pad[int(fetched.half)]
+            located = self._located(memory, incoming, sources, targets)
+        new, counts, *route = located
+        self._operators.swap(memory.records, list(self._parts.values()), slots, route)
+        typed = list(self.record.typed(self._parts).values())
+        self._operators.make_rows(typed, slots, new, self.keys)
         return torch.cat([moves.distinct[None], counts]).to("cpu", non_blocking=True)
 
     def levels(self) -> Counter[str]:
@@ -80,20 +88,17 @@ class Cache:
             levels.update(stored_rows=self.store.entries.count, file_bytes=self.store.log.bytes)
         return levels
 
-    def _swap_with_host(self, slots: Tensor, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
+    def _locate_on_host(self, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
         assert isinstance(self.store, HostStore)
-        return [
-            self._swap(self.store.memory, slots, incoming, *self.store.locate(incoming, outgoing))
-        ]
+        return self._located(self.store.memory, incoming, *self.store.locate(incoming, outgoing))
 
-    def _swap(
-        self, memory: HostMemory, slots: Tensor, incoming: Tensor, sources: Tensor, targets: Tensor
-    ) -> Tensor:
-        parts = list(self._parts.values())
-        self._operators.swap(memory.records, parts, slots, sources, targets)
-        typed = list(self.record.typed(self._parts).values())
-        self._operators.make_rows(typed, slots, incoming * (sources == 0), self.keys)
-        return torch.stack([incoming, sources, targets]).count_nonzero(1)
+    def _located(
+        self, memory: HostMemory, incoming: Tensor, sources: Tensor, targets: Tensor
+    ) -> list[Tensor]:
+        """Return the keys that are new, how many rows missed, come and go, and their route."""
+        counts = torch.stack([incoming, sources, targets]).count_nonzero(1)
+        route = self._operators.route(len(memory.records), sources, targets)
+        return [incoming * (sources == 0), counts, *route]
 
     def _grow(self, slots: int) -> None:
         """Batches have more ids than the plan expected. Every lane rests while the rows move."""
@@ -107,7 +112,7 @@ class Cache:
                 "than planned, and the device has no room for it. Set its cache_rows to that, give "
                 "its features a max_length, or lower train.batch_size."
             ) from None
-        self._parts, self._replay = self.kernel.parts(0), Replay()
+        self._parts = self.kernel.parts(0)
         self._synchronize()
 
     def _synchronize(self) -> None:

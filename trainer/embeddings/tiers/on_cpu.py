@@ -1,5 +1,7 @@
 """The `Operators` on a CPU, where every count is at hand and no list is padded."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -37,12 +39,14 @@ def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
         waiting, at = waiting[others], (at[others] + 1) % len(entries)
 
 
-def swap(
-    records: Tensor, parts: list[Tensor], slots: Tensor, sources: Tensor, targets: Tensor
-) -> None:
+def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
+    return sources, targets
+
+
+def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Tensor]) -> None:
     store, step = records.numpy(), max(SWAP_BYTES // records[0].nbytes, 1)
     for start in range(0, len(slots), step):
-        slot, source, target = (x.numpy()[start : start + step] for x in (slots, sources, targets))
+        slot, source, target = (x.numpy()[start : start + step] for x in (slots, *route))
         filled, source = slot[source != 0], source[source != 0]
         emptied, target = slot[target != 0], target[target != 0]
         column = 0

@@ -1,11 +1,14 @@
 """The `Operators` on a GPU. The host knows only a bound on each list, and never waits for more."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 from torch import Tensor
 
 from trainer.embeddings.tiers import kernels
 from trainer.embeddings.tiers.keys import Keys, index_type
+from trainer.launcher import Launcher
 
 KEYS_PER_PROGRAM = 128
 # The bus is the limit, so a few SMs with many loads in flight fill it. The rest keep computing.
@@ -13,6 +16,8 @@ SWAP_PROGRAMS = 8
 SWAP_WARPS = 32
 SWAP_FLOATS = 2**14  # that a program loads at a time, from each side
 MAKE_FLOATS = 2**11
+
+_swap, _make_rows = Launcher(kernels.swap, SWAP_WARPS), Launcher(kernels.make_rows)
 
 
 def compact(values: Tensor, limit: int) -> Tensor:
@@ -31,30 +36,28 @@ def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
     kernels.insert[grid](buckets, len(buckets), positions, keys, len(keys), KEYS_PER_PROGRAM)
 
 
-def swap(
-    records: Tensor, parts: list[Tensor], slots: Tensor, sources: Tensor, targets: Tensor
-) -> None:
+def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
     # Sorted addresses double UVA bandwidth. The rows that need not cross the bus come last.
-    places, order = (
-        torch.maximum(sources, targets).to(index_type(len(records))).sort(descending=True)
-    )
-    kernels.swap[(SWAP_PROGRAMS,)](
+    places, order = torch.maximum(sources, targets).to(index_type(records)).sort(descending=True)
+    return sources, targets, order, places.count_nonzero()
+
+
+def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Tensor]) -> None:
+    _swap(
+        SWAP_PROGRAMS,
         records,
         *_pointers(parts),
         slots,
-        sources,
-        targets,
-        order,
-        places.count_nonzero(),
+        *route,
         RECORD=records.shape[1],
         **_shapes(parts, SWAP_FLOATS // len([part for part in parts if part.shape[1] > 1])),
-        num_warps=SWAP_WARPS,
     )
 
 
 def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:
     shapes = _shapes(parts, MAKE_FLOATS)
-    kernels.make_rows[(triton.cdiv(len(new), shapes["ROWS"]),)](
+    _make_rows(
+        -(-len(new) // shapes["ROWS"]),
         *_pointers(parts),
         slots,
         new,
@@ -74,8 +77,8 @@ def _pointers(parts: list[Tensor]) -> list[Tensor | None]:
 def _shapes(parts: list[Tensor], floats: int) -> dict[str, int]:
     """A kernel takes the weights and up to two states, in blocks that are powers of two."""
     width, state = parts[0].shape[1], parts[-1].shape[1]
-    columns, state_columns = map(triton.next_power_of_2, (width, state))
-    rows = triton.next_power_of_2(floats + 1) // 2 // max(columns, state_columns)
+    columns, state_columns = (1 << (n - 1).bit_length() for n in (width, state))
+    rows = (1 << floats.bit_length() - 1) // max(columns, state_columns)
     return {
         "WIDTH": width,
         "COLUMNS": columns,

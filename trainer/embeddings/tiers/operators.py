@@ -1,5 +1,6 @@
 """The few operators that a GPU needs kernels of our own for, so that no count reaches the host."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -19,8 +20,11 @@ class Operators(Protocol):
     def insert(self, buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
         """Put the position of each key but 0 into a bucket that its probe reaches."""
 
+    def route(self, records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
+        """Return what `swap` needs to know of these places, among so many records."""
+
     def swap(
-        self, records: Tensor, parts: list[Tensor], slots: Tensor, sources: Tensor, targets: Tensor
+        self, records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Tensor]
     ) -> None:
         """Move each slot's row to `records[target]`, and `records[source]` into the slot.
 

@@ -1,6 +1,7 @@
 """Which row is in which slot of a cache. Any row may take any slot."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ class Moves(NamedTuple):
     outgoing: Tensor  # 0 if the slot is empty, or its row may be dropped
     distinct: Tensor  # how many rows the batch has, hits included
     stamps: Tensor | None = None  # of the outgoing rows, where slots have stamps
+    located: Sequence[Tensor] = ()  # what a swap with a host store goes by
 
 
 class Slots:
@@ -60,8 +62,8 @@ class Slots:
         """Return the slot of each key, and the moves that must be made before they are used."""
         assert self.needed(len(keys)) <= self.count
         self._ids_held.append(len(keys))
-        slots, *lists = self._replay(self._assign, keys)
-        slots, moves = slots[: len(keys)], Moves(*lists)
+        slots, taken, incoming, outgoing, distinct = self._replay(self._assign, keys)
+        slots, moves = slots[: len(keys)], Moves(taken, incoming, outgoing, distinct)
         self.directory.tidy(len(moves.slots))
         if self.stamps:
             moves = moves._replace(stamps=(leaving := self.stamps.values[moves.slots]))

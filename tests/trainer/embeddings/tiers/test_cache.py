@@ -8,7 +8,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.ranks import Ranks
 from tests.support.runs import small_segments, trained_rows
 from trainer.config import Config
 from trainer.embeddings.initial import initial_rows
@@ -143,15 +142,13 @@ def test_so_does_a_cache_on_a_gpu():
     check_against_a_dictionary(torch.device("cuda:0"), 50, [*SHAPES, ("adam", 24), ("adam", 2044)])
 
 
-def test_so_do_the_gpus_kernels_when_interpreted(monkeypatch):
+def test_so_do_the_gpus_kernels_when_interpreted(interpreter):
     def work(peers):
         on_gpu = operators.operators_for(torch.device("cuda"))
         with patch.object(operators, "on_cpu", on_gpu), patch.object(on_gpu, "SWAP_FLOATS", 256):
             check_against_a_dictionary(peers.device, 4, SHAPES)
 
-    monkeypatch.setenv("TRITON_INTERPRET", "1")  # it must be set before Triton is imported
-    with Ranks("cpu", 1, spawn=True) as fresh:
-        fresh.run(1, work)
+    interpreter.run(1, work)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

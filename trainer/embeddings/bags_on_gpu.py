@@ -1,0 +1,219 @@
+"""Triton kernels that sum bags and update their rows, in tables of one width that lie end to end.
+
+A row's `key` is its number among all those tables. A bag's `place` is its number in the sums
+[samples, features, width], and so in their gradient. No kernel waits for another program, or uses
+an atomic, so the same batch always gives the same bits.
+"""
+
+# Triton unrolls loops over tuples, which it lets grow.
+# mypy: disable-error-code="assignment"
+
+import triton
+import triton.language as tl
+
+ADAGRAD, ROWWISE_ADAGRAD = tl.constexpr("adagrad"), tl.constexpr("rowwise_adagrad")
+NO_KEY = tl.constexpr(-1)
+
+
+@triton.jit(do_not_specialize=["samples", "features"], do_not_specialize_on_alignment=["ids"])
+def sum_bags(
+    sums: tl.tensor,
+    weights: tl.tensor,
+    first_keys: tl.tensor,
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    samples: tl.tensor,
+    features: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BAGS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """A program walks along `BAGS` bags at once, with `AHEAD` rows of each on their way."""
+    bag = tl.program_id(0).to(tl.int64) * BAGS + tl.arange(0, BAGS)
+    real, column = bag < samples * features, tl.arange(0, BLOCK)[None, :]
+    feature = (bag.to(tl.int32) // samples).to(tl.int64)
+    first = tl.load(first_keys + feature, real, 0)
+    start = tl.load(offsets + bag, real, 0)
+    length = (tl.load(offsets + bag + 1, real, 0) - start).to(tl.int32)
+    total = tl.zeros((BAGS, BLOCK), tl.float32)
+    done, longest = 0, tl.max(length)
+    while done < longest:
+        keys = ()
+        for n in tl.static_range(AHEAD):
+            keys += (first + tl.load(ids + start + done + n, done + n < length, 0),)
+        rows = ()
+        for n in tl.static_range(AHEAD):
+            there = (done + n < length)[:, None] & (column < WIDTH)
+            rows += (tl.load(weights + keys[n][:, None] * WIDTH + column, there, 0.0),)
+        for n in tl.static_range(AHEAD):
+            total += rows[n]
+        done += AHEAD
+    place = (bag - feature * samples) * features + feature
+    tl.store(sums + place[:, None] * WIDTH + column, total, real[:, None] & (column < WIDTH))
+
+
+@triton.jit(
+    do_not_specialize=["count", "samples", "features"], do_not_specialize_on_alignment=["ids"]
+)
+def label_ids(
+    keys: tl.tensor,
+    places: tl.tensor,
+    first_keys: tl.tensor,
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
+    samples: tl.tensor,
+    features: tl.tensor,
+    IDS: tl.constexpr,
+) -> None:
+    """Give each id its key, and the place of its bag, which a binary search finds."""
+    index = tl.program_id(0).to(tl.int64) * IDS + tl.arange(0, IDS)
+    bag, among = tl.zeros((IDS,), tl.int32), samples * features
+    while among > 1:
+        half = among // 2
+        bag = tl.where(tl.load(offsets + bag + half) <= index, bag + half, bag)
+        among -= half
+    feature, real = bag // samples, index < count
+    tl.store(keys + index, tl.load(first_keys + feature) + tl.load(ids + index, real, 0), real)
+    tl.store(places + index, bag % samples * features + feature, real)
+
+
+@triton.jit(do_not_specialize=["count"])
+def update_within_chunks(
+    weights: tl.tensor,
+    state: tl.tensor,
+    edges: tl.tensor,
+    keys: tl.tensor,
+    count: tl.tensor,
+    rate: tl.tensor,
+    eps: tl.tensor,
+    gradient: tl.tensor,
+    places: tl.tensor,
+    OPTIMIZER: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """A warp takes a chunk of the sorted keys, so a hot row gives it no more work than cold ones.
+
+    It steps each row that only its chunk has. The others' sums go to `edges` [chunks, 2, BLOCK]:
+    first that of a row from the chunk before, and then that of one which starts here and goes on.
+    """
+    chunk, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, within = chunk * CHUNK, column < WIDTH
+    end, edges = tl.minimum(at + CHUNK, count), edges + chunk * 2 * BLOCK + column
+    inherited = tl.load(keys + at - 1, at > 0, NO_KEY)
+    total = tl.zeros((BLOCK,), tl.float32)
+    while at < end:
+        key, parts, rows, states = (), (), (), ()
+        for n in tl.static_range(AHEAD + 1):
+            key += (tl.load(keys + at + n, at + n < count, NO_KEY),)
+        for n in tl.static_range(AHEAD):
+            place = tl.load(places + at + n, at + n < count, 0).to(tl.int64)
+            parts += (tl.load(gradient + place * WIDTH + column, within, 0.0),)
+        for n in tl.static_range(AHEAD):
+            steps = (key[n] != key[n + 1]) & (key[n] != inherited)
+            row, old = _load(weights, state, key[n], steps, OPTIMIZER, WIDTH, BLOCK)
+            rows, states = rows + (row,), states + (old,)  # noqa: RUF005
+        for n in tl.static_range(AHEAD):
+            total += parts[n].to(tl.float32)
+            if key[n] != key[n + 1]:
+                if key[n] == inherited:
+                    tl.store(edges, total)
+                else:
+                    _step(
+                        weights, state, key[n], rows[n], states[n], total, rate, eps,
+                        OPTIMIZER, COLUMNS, WIDTH, BLOCK,
+                    )  # fmt: skip
+                total = tl.zeros((BLOCK,), tl.float32)
+        at += AHEAD
+    last = tl.load(keys + end - 1)
+    if last == tl.load(keys + end, end < count, NO_KEY):
+        tl.store(edges + tl.where(last == inherited, 0, BLOCK), total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def update_across_chunks(
+    weights: tl.tensor,
+    state: tl.tensor,
+    edges: tl.tensor,
+    keys: tl.tensor,
+    count: tl.tensor,
+    rate: tl.tensor,
+    eps: tl.tensor,
+    OPTIMIZER: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    """Step the row that starts in a chunk and goes on, adding up `AHEAD` later chunks at a time."""
+    chunk, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    start = chunk * CHUNK
+    key = tl.load(keys + start + CHUNK - 1, start + CHUNK < count, NO_KEY)
+    goes_on = key == tl.load(keys + start + CHUNK, start + CHUNK < count, NO_KEY - 1)
+    if goes_on & (key != tl.load(keys + start - 1, start > 0, NO_KEY)):
+        row, old = _load(weights, state, key, goes_on, OPTIMIZER, WIDTH, BLOCK)
+        total = tl.load(edges + (chunk * 2 + 1) * BLOCK + column)
+        # Counted first, so that no load of the sums waits for another.
+        at, end = chunk + 1, chunk + 1
+        while tl.load(keys + end * CHUNK, end * CHUNK < count, NO_KEY) == key:
+            starts = (end + tl.arange(0, 8 * AHEAD)) * CHUNK
+            end += tl.sum((tl.load(keys + starts, starts < count, NO_KEY) == key).to(tl.int64))
+        while at < end:
+            for n in tl.static_range(AHEAD):
+                total += tl.load(edges + (at + n) * 2 * BLOCK + column, at + n < end, 0.0)
+            at += AHEAD
+        _step(weights, state, key, row, old, total, rate, eps, OPTIMIZER, COLUMNS, WIDTH, BLOCK)
+
+
+@triton.jit
+def _load(
+    weights: tl.tensor,
+    state: tl.tensor,
+    key: tl.tensor,
+    wanted: tl.tensor,
+    OPTIMIZER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    column = tl.arange(0, BLOCK)
+    at, there = key.to(tl.int64) * WIDTH + column, wanted & (column < WIDTH)
+    if OPTIMIZER == ADAGRAD:
+        old = tl.load(state + at, there, 0.0)
+    else:
+        old = tl.load(state + key, wanted & (OPTIMIZER == ROWWISE_ADAGRAD), 0.0)
+    return tl.load(weights + at, there, 0.0), old
+
+
+@triton.jit
+def _step(
+    weights: tl.tensor,
+    state: tl.tensor,
+    key: tl.tensor,
+    row: tl.tensor,
+    old: tl.tensor,
+    gradient: tl.tensor,
+    rate: tl.tensor,
+    eps: tl.tensor,
+    OPTIMIZER: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`COLUMNS` is the width without its padding, whose gradient is 0."""
+    column = tl.arange(0, BLOCK)
+    at, within = key.to(tl.int64) * WIDTH + column, column < WIDTH
+    if OPTIMIZER == ADAGRAD:
+        squares = old + gradient * gradient
+        tl.store(state + at, squares, within)
+        gradient /= tl.sqrt(squares) + eps
+    elif OPTIMIZER == ROWWISE_ADAGRAD:
+        squares = old + tl.sum(gradient * gradient) / COLUMNS
+        tl.store(state + key, squares)
+        gradient *= 1 / (tl.sqrt(squares) + eps)
+    tl.store(weights + at, row - rate * gradient, within)
