@@ -14,6 +14,7 @@ from tests.support.samples import (
     UNPOOLED,
     click_config,
     load_splits,
+    merged,
     sharded,
 )
 from trainer.embeddings.merge import dtype_of_sums
@@ -35,6 +36,22 @@ CONTROLS = {
 def test_the_replayed_graph_matches_the_plain_model(gpu_ranks, clicks_file, workers, pipeline):
     train = PIPELINES[pipeline] | {"compile": True}
     config = click_config(clicks_file, tables=MIXED, train=train, optimizer=BRISK)
+    assert_matches_plain(run(gpu_ranks, workers, config, 7, 20), config, 7, 20)
+
+
+@pytest.mark.parametrize(
+    ("workers", "pipeline", "storage"),
+    [(1, "sync", "device"), (2, "semi_sync", "device"), (1, "semi_sync", "host")],
+)
+def test_so_do_tables_of_one_width_which_our_own_kernels_train(
+    gpu_ranks, clicks_file, workers, pipeline, storage
+):
+    alike = {"dim": 16, "storage": storage}
+    tables = {name: table | alike for name, table in sharded("row_wise", "table_wise").items()}
+    optimizer = merged(BRISK, CONTROLS)
+    config = click_config(
+        clicks_file, tables=tables, train=PIPELINES[pipeline], optimizer=optimizer
+    )
     assert_matches_plain(run(gpu_ranks, workers, config, 7, 20), config, 7, 20)
 
 
