@@ -14,8 +14,8 @@ class Launcher:
         self._known: dict[tuple[object, ...], tuple[CompiledKernel, list[object]]] = {}
 
     def __call__(self, programs: int, *arguments: Any, **constants: object) -> None:
-        """The first argument is a tensor, and the kernel must not specialise on any integer."""
-        kind = arguments[0].device, *map(_kind, arguments), *constants.items()
+        """The kernel must not specialise on any integer."""
+        kind = *map(_kind, arguments), *constants.items()
         if known := self._known.get(kind):
             known[0][programs, 1, 1](*arguments, *known[1])
         elif compiled := self._kernel[programs,](*arguments, **constants, num_warps=self._warps):
@@ -27,5 +27,5 @@ class Launcher:
 
 def _kind(argument: Tensor | float | None) -> object:
     if isinstance(argument, Tensor):
-        return argument.dtype, argument.data_ptr() % 16 == 0
+        return argument.get_device(), argument.dtype, argument.data_ptr() % 16 == 0
     return type(argument), isinstance(argument, int) and argument < 2**31
