@@ -53,6 +53,7 @@ class Side:
     windows: list[Seconds]  # a step, in each window after the warm-up
     losses: list[float]  # the mean of each window
     stages: dict[str, float] = field(default_factory=dict)  # the host's seconds in each
+    missed: set[str] = field(default_factory=set)  # where it waits while the wall clock runs on
 
     def milliseconds(self, clock: str) -> list[float]:
         return [1000 * getattr(window, clock) for window in self.windows]
@@ -92,7 +93,8 @@ def main() -> None:
     sides = list(zip(*ranks, strict=True))
     name = f"{len(set(devices))} {torch.cuda.get_device_name()}" if on_gpu else "CPU"
     print(f"{WORKERS} ranks on {name}, {os.cpu_count()} cores.", end=" ")
-    print(f"Tables: {projection.shardings(plan)}.\n")
+    print(f"Tables: {projection.shardings(plan)}.", end=" ")
+    print("Stock has those that are not cut by rows whole, where their first shard is.\n")
     print(*table(sides), sep="\n")
     if faults := list(astray(sides)):
         sys.exit("\n".join(faults))
@@ -153,6 +155,9 @@ def table(sides: Sequence[Sequence[Side]]) -> Iterator[str]:
     each = ", ".join(f"{name} {1000 * seconds:.2f}" for name, seconds in stages.items())
     if stages:
         yield f"\nShardline's stages, {1000 * sum(stages.values()):.2f} ms when traced: {each}."
+    for ranks in sides:
+        if missed := ", ".join(sorted({place for side in ranks for place in side.missed})):
+            yield f"\n{ranks[0].name}'s wall time outside waits is too high, by those at {missed}."
 
 
 def astray(sides: Sequence[Sequence[Side]]) -> Iterator[str]:
@@ -214,11 +219,10 @@ def _stock(
         for _ in range(WINDOWS - 1):
             losses += [pipeline.progress(stream) for _ in range(window)]
             readings.append((len(losses), clock.read()))
-    if device.type == "cuda" and (missed := clock.missed_waits(lambda: pipeline.progress(stream))):
-        _say(peers, f"the wall time outside waits of {variant} includes those at {sorted(missed)}.")
+    missed = clock.missed_waits(lambda: pipeline.progress(stream)) if device.type == "cuda" else ()
     settle(device)
     means = torch.stack(losses).view(WINDOWS, window).mean(1).tolist()
-    return Side(f"TorchRec {variant}", _per_step(readings), means)
+    return Side(f"TorchRec {variant}", _per_step(readings), means, missed=set(missed))
 
 
 def _per_step(readings: Sequence[tuple[int, Seconds]]) -> list[Seconds]:

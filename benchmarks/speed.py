@@ -64,7 +64,10 @@ def main() -> None:
                     found[name] = compare(workloads[name], peers[name], Path(scratch))
 
     on_gpu = torch.cuda.is_initialized()
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {os.cpu_count()} cores.\n")
+    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {os.cpu_count()} cores.")
+    if policy := os.environ.get("OMP_WAIT_POLICY"):
+        print(f"Shardline's workers ran with OMP_WAIT_POLICY={policy}; their default is PASSIVE.")
+    print()
     print(*table(found), "", *notes, sep="\n")
     if astray := [f"{name}: {fault}" for name, x in found.items() for fault in x.astray()]:
         sys.exit("\n".join(astray))

@@ -46,7 +46,7 @@ class StockBatch(Pipelineable):
 
     @classmethod
     def of(cls, config: Config, batch: Batch) -> Self:
-        names, ids = list(config.features), batch.ids.long().split(batch.counts.tolist())
+        names, ids = list(config.features), batch.ids.split(batch.counts.tolist())
         unpooled = [f.table in config.unpooled for f in config.features.values()]
 
         def keyed(wanted: bool) -> KeyedJaggedTensor | None:
@@ -62,9 +62,20 @@ class StockBatch(Pipelineable):
         return cls(batch.dense, batch.labels[:, 0], keyed(False), keyed(True))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "StockBatch":
-        parts: Any = vars(self).values()
+        """The ids cross the bus in as few bits as Shardline's, and are widened beyond it."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        def widened(ids: KeyedJaggedTensor | None) -> KeyedJaggedTensor | None:
+            if ids is None:
+                return None
+            values, lengths = moved(ids.values()).long(), moved(ids.lengths())
+            counts = ids.length_per_key()
+            return KeyedJaggedTensor(ids.keys(), values, lengths=lengths, length_per_key=counts)
+
         return StockBatch(
-            *(x if x is None else x.to(device, non_blocking=non_blocking) for x in parts)
+            moved(self.dense), moved(self.labels), widened(self.bags), widened(self.unpooled)
         )
 
     def record_stream(self, stream: torch.Stream) -> None:

@@ -23,7 +23,7 @@ from trainer.data.reader import Reader
 from trainer.trainer import Trainer
 
 
-def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_path, capsys):
+def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_path, capfd):
     names = ["b", "a", "c"]
     recipe = {
         "data": {
@@ -53,7 +53,7 @@ def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_p
         patch.multiple(speed, table=(table := Mock(wraps=speed.table)), keep_freed_memory=Mock()),
     ):
         speed.main()
-    assert "| `tiny` | TorchRec sparse_dist/tf32/eager |" in capsys.readouterr().out
+    assert "| `tiny` | TorchRec sparse_dist/tf32/eager |" in capfd.readouterr().out
     found = table.call_args.args[0]["tiny"]
 
     ours, stale, stock = (side.losses for side in (*found.ours.values(), *found.peers))
