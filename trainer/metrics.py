@@ -35,11 +35,12 @@ class Tally:
             softplus = np.maximum(logits, 0) + np.log1p(np.exp(-magnitudes))
             loss = (weight * (softplus - labels * logits)).sum(dtype=np.float64)
             predicted = (weight * np.exp(logits - softplus)).sum(dtype=np.float64)
-        # A float's magnitude bits sort as the magnitude does.
-        scores = np.where(logits < 0, -magnitudes.view(np.int32), magnitudes.view(np.int32))
+        # A float's magnitude bits sort as the magnitude does. Here and below, `where` and masks
+        # would branch on each sample, and double the time.
+        scores = magnitudes.view(np.int32) * (logits.view(np.int32) >> 31 | 1)
         distinct, dropped = _distinct(scores, limit)
         if weights is None:  # sorting is several times faster than searching
-            by_label = (np.sort(scores[labels == label]) >> dropped for label in (0, 1))
+            by_label = (np.sort(scores.compress(labels == label)) >> dropped for label in (0, 1))
             counts = np.diff([part.searchsorted(distinct, "right") for part in by_label], prepend=0)
         else:
             counts = _gathered(distinct, scores >> dropped, weight * (labels == [[0], [1]]))

@@ -57,6 +57,11 @@ def test_auc_does_not_depend_on_how_samples_are_dealt_out(parts, limit):
     assert dealt.metrics()["auc"] == whole.metrics()["auc"]
 
 
+def test_zeros_of_either_sign_tie_between_the_least_logits():
+    logits, labels = np.array([-1e-45, -0.0, 0.0, 1e-45], np.float32), np.array([0, 1, 0, 1])
+    assert Tally.of(logits, labels, 10).metrics()["auc"] == roc_auc_score(labels, logits) == 0.875
+
+
 def test_one_class_leaves_auc_undefined():
     metrics = Tally.of(np.zeros(4, np.float32), np.zeros(4), 10).metrics()
     assert metrics["auc"] is metrics["normalized_entropy"] is metrics["calibration"] is None
