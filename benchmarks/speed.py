@@ -66,7 +66,7 @@ def main() -> None:
     on_gpu = torch.cuda.is_initialized()
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {os.cpu_count()} cores.")
     if policy := os.environ.get("OMP_WAIT_POLICY"):
-        print(f"Shardline's workers ran with OMP_WAIT_POLICY={policy}; their default is PASSIVE.")
+        print(f"OMP_WAIT_POLICY={policy}. By default, our threads sleep and the peer's spin.")
     print()
     print(*table(found), "", *notes, sep="\n")
     if astray := [f"{name}: {fault}" for name, x in found.items() for fault in x.astray()]:
