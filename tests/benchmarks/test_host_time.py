@@ -38,6 +38,7 @@ def test_two_ranks_of_stock_learn_what_shardline_does(ranks, tmp_path):
         assert all(side.losses == pytest.approx(ours.losses, abs=1e-4) for side in others)
 
     sides = list(zip(*found, strict=True))
+    assert len(list(host_time.table(sides))) >= 5
     waiting = [replace(side, missed={"a.py:7"}) for side in sides[1]]
     assert "a.py:7" in list(host_time.table([sides[0], waiting]))[-1]
     assert not list(host_time.astray(sides))
