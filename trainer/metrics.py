@@ -36,7 +36,7 @@ class Tally:
             loss = (weight * (softplus - labels * logits)).sum(dtype=np.float64)
             predicted = (weight * np.exp(logits - softplus)).sum(dtype=np.float64)
         # A float's magnitude bits sort as the magnitude does. Here and below, `where` and masks
-        # would branch on each sample, and double the time.
+        # would branch on each sample.
         scores = magnitudes.view(np.int32) * (logits.view(np.int32) >> 31 | 1)
         distinct, dropped = _distinct(scores, limit)
         if weights is None:  # sorting is several times faster than searching

@@ -6,7 +6,6 @@ Row shards on several nodes add the relay's.
 
 from collections import Counter
 from functools import partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -69,8 +68,6 @@ class Exchange:
         self._floats = partial(peers.all_to_all, in_bf16=in_bf16)
         self._lookups = [len(lookups) for lookups in layout.sharded]
         self._mine = mine = self._lookups[peers.rank]
-        # Among the sizes: those sent to each worker, and then those received from each.
-        self._parts = [*pairwise(accumulate(self._lookups + [mine] * peers.size, initial=0))]
         self._features = np.array([x.feature for x in layout.sharded[peers.rank]], dtype=int)
         self._pooled = [batch * sum(x.width for x in lookups) for lookups in layout.direct]
         self._relay = Relay(layout, peers, batch, in_bf16) if layout.relayed else None
@@ -99,12 +96,13 @@ class Exchange:
         workers = self._peers.size
         if workers == 1:
             return lengths, outgoing, sizes
-        known = sizes.tolist()
-        totals = [sum(known[start:end]) for start, end in self._parts]
-        ids = self._peers.all_to_all(outgoing, totals[:workers], totals[workers:])
-        received = sizes.numpy()[sum(self._lookups) :]
-        lengths, ids = self._by_lookup(lengths, ids, received)
-        counts = torch.from_numpy(received.reshape(workers, self._mine).sum(axis=0))
+        *sent, received = np.split(sizes.numpy(), np.cumsum(self._lookups))
+        received = received.reshape(workers, self._mine)
+        ids = self._peers.all_to_all(
+            outgoing, [int(sizes.sum()) for sizes in sent], received.sum(axis=1).tolist()
+        )
+        lengths, ids = self._by_lookup(lengths, ids, received.ravel())
+        counts = torch.from_numpy(received.sum(axis=0))
         return lengths.view(self._mine, workers * self._batch), ids, counts
 
     def embeddings(self, pooled: Tensor) -> Tensor:
