@@ -45,7 +45,11 @@ def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Tra
     def relay() -> None:
         assert process.stdout
         for line in process.stdout:
+            if line == b"\n":  # it gives up, and has said why
+                return
             terminal.say(line.decode(errors="replace").rstrip())
+        if process.wait():
+            terminal.warn("W&B's process has died. metrics.jsonl has all the metrics.")
 
     def send(kind: str, content: Any) -> None:
         if process.poll() is None:
@@ -66,6 +70,5 @@ def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Tra
         send("succeed", None)
     finally:
         waiting.put(b"")
-        if process.wait() > 0:  # it keeps a deadline of its own
-            terminal.warn("W&B's process has failed. metrics.jsonl has all the metrics.")
+        process.wait()  # it keeps a deadline of its own
         threads[1].join(1)

@@ -124,7 +124,8 @@ def _say(text: str) -> None:
 
 
 def _end() -> None:
-    """W&B's own exit would wait for its uploads."""
+    """W&B's own exit would wait for its uploads. The empty line tells this from a kill."""
+    _say("")
     os.killpg(0, signal.SIGKILL)
 
 

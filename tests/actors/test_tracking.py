@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import psutil
 import pytest
 
 from actors.run_folder import RunFolder
@@ -67,3 +68,14 @@ def test_a_run_that_never_gets_through_is_logged_offline(tmp_path, server, statu
         log(range(10))
     assert said[-1].startswith("W&B: offline") and said[-1].endswith(reason)
     assert steps_on_disk(tmp_path, "offline-run") == 10
+
+
+def test_the_user_is_told_at_once_when_the_process_is_killed(tmp_path, server):
+    with tracked(tmp_path, server) as (log, said):
+        wait_until(lambda: said)
+        children = psutil.Process().children()
+        (process,) = (x for x in children if "wandb_process.py" in " ".join(x.cmdline()))
+        process.kill()
+        wait_until(lambda: said[1:])
+        log(range(500))
+    assert said[1:] == ["W&B's process has died. metrics.jsonl has all the metrics."]
