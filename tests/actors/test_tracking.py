@@ -73,7 +73,7 @@ def test_a_run_that_never_gets_through_is_logged_offline(tmp_path, server, statu
 def test_the_user_is_told_at_once_when_the_process_is_killed(tmp_path, server):
     with tracked(tmp_path, server) as (log, said):
         wait_until(lambda: said)
-        children = psutil.Process().children()
+        children = (x for x in psutil.Process().children() if x.status() != psutil.STATUS_ZOMBIE)
         (process,) = (x for x in children if "wandb_process.py" in " ".join(x.cmdline()))
         process.kill()
         wait_until(lambda: said[1:])
