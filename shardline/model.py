@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -58,6 +59,7 @@ class Model:
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer, self._config, self._turn = scorer, scorer.saved.config, threading.Lock()
+        _MODELS.add(self)
 
     @property
     def step(self) -> int:
@@ -112,3 +114,16 @@ class Model:
 def _for_fbgemm() -> torch.inference_mode:
     """Its kernels fail in the inference mode that a caller may have switched on."""
     return torch.inference_mode(False)
+
+
+def _after_fork() -> None:
+    """Let the models score in a child, which has none of its parent's other threads."""
+    for model in _MODELS:
+        model._turn = threading.Lock()  # one of them may have held it
+        # OpenMP would wait for its own forever. This also has torch rebuild its other pool now:
+        # it takes no lock for that, so it may fail when two of the scorer's threads first use it.
+        torch.set_num_threads(1)
+
+
+_MODELS = weakref.WeakSet[Model]()
+os.register_at_fork(after_in_child=_after_fork)

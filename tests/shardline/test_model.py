@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,16 +54,50 @@ def test_threads_get_their_own_scores(model, trained):
     assert_scores(as_tensor(pa.concat_tables(parts)), trained.expected)
 
 
-def test_it_scores_in_inference_mode_and_after_a_fork(model, trained):
+def test_it_scores_in_inference_mode(model, trained):
     with torch.inference_mode():
         assert_scores(as_tensor(model.predict(trained.rows)), trained.expected)
 
+
+def assert_a_fork_scores(model, trained):
     def child():
         assert_scores(as_tensor(model.predict(trained.rows)), trained.expected)
+        assert model.evaluate(trained.rows)["auc"] == pytest.approx(trained.valid["auc"], abs=1e-6)
 
-    (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
     process.join(120)
+    process.kill()
     assert process.exitcode == 0
+
+
+def test_a_fork_scores_after_its_parent_did_on_several_threads(model, trained):
+    torch.set_num_threads(2)
+    try:
+        model.predict(trained.rows)
+        assert_a_fork_scores(model, trained)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_a_fork_scores_while_another_thread_has_its_turn(model, trained, monkeypatch):
+    scoring, forked, logits = threading.Event(), threading.Event(), model._scorer.dense.logits
+
+    def held_back_once(*inputs):
+        if not scoring.is_set():
+            scoring.set()
+            forked.wait()
+        return logits(*inputs)
+
+    monkeypatch.setattr(model._scorer.dense, "logits", held_back_once)
+    with ThreadPoolExecutor(1) as thread:
+        scores = thread.submit(model.predict, trained.rows)
+        try:
+            assert scoring.wait(120)
+            assert_a_fork_scores(model, trained)
+        finally:
+            forked.set()
+    assert_scores(as_tensor(scores.result()), trained.expected)
 
 
 def test_a_model_that_is_dropped_is_freed_at_once(trained):
