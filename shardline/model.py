@@ -5,6 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -47,6 +48,7 @@ def load(
         storage_dir=storage_dir and absolute(os.fspath(storage_dir)),
         host_gb=host_gb,
     )
+    _repair_pool()
     with _for_fbgemm():
         scorer = Scorer.here(Saved.open(absolute(os.fspath(run).removeprefix("file://"))), options)
     if scorer.dense.warning:
@@ -116,13 +118,17 @@ def _for_fbgemm() -> torch.inference_mode:
     return torch.inference_mode(False)
 
 
+def _repair_pool() -> None:
+    """After a fork, a new thread's first use of torch rebuilds a pool. Two at once may fail."""
+    with ThreadPoolExecutor(1) as new_thread:
+        new_thread.submit(torch.get_num_threads).result()
+
+
 def _after_fork() -> None:
     """Let the models score in a child, which has none of its parent's other threads."""
     for model in _MODELS:
         model._turn = threading.Lock()  # one of them may have held it
-        # OpenMP would wait for its own forever. This also has torch rebuild its other pool now:
-        # it takes no lock for that, so it may fail when two of the scorer's threads first use it.
-        torch.set_num_threads(1)
+        torch.set_num_threads(1)  # or OpenMP waits for them forever; this repairs the pool too
 
 
 _MODELS = weakref.WeakSet[Model]()

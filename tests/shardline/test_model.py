@@ -59,8 +59,9 @@ def test_it_scores_in_inference_mode(model, trained):
         assert_scores(as_tensor(model.predict(trained.rows)), trained.expected)
 
 
-def assert_a_fork_scores(model, trained):
+def assert_a_fork_scores(trained, get_model):
     def child():
+        model = get_model()
         assert_scores(as_tensor(model.predict(trained.rows)), trained.expected)
         assert model.evaluate(trained.rows)["auc"] == pytest.approx(trained.valid["auc"], abs=1e-6)
 
@@ -70,11 +71,31 @@ def assert_a_fork_scores(model, trained):
     assert process.exitcode == 0
 
 
+@pytest.mark.parametrize("inherited", [True, False])
+def test_a_forks_threads_may_all_start_at_once(model, trained, monkeypatch, inherited):
+    if not inherited:
+        monkeypatch.setattr("shardline.model._MODELS", set())
+    together, ids = threading.Barrier(4), torch.arange(300)
+
+    def first_use(_):
+        together.wait()
+        return ids.unique(return_inverse=True)
+
+    def get_model():
+        own = model if inherited else shardline.load(trained.checkpoint, device="cpu")
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(first_use, range(4)))
+        return own
+
+    for _ in range(10):  # a race does not show every time
+        assert_a_fork_scores(trained, get_model)
+
+
 def test_a_fork_scores_after_its_parent_did_on_several_threads(model, trained):
     torch.set_num_threads(2)
     try:
         model.predict(trained.rows)
-        assert_a_fork_scores(model, trained)
+        assert_a_fork_scores(trained, lambda: model)
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
@@ -94,7 +115,7 @@ def test_a_fork_scores_while_another_thread_has_its_turn(model, trained, monkeyp
         scores = thread.submit(model.predict, trained.rows)
         try:
             assert scoring.wait(120)
-            assert_a_fork_scores(model, trained)
+            assert_a_fork_scores(trained, lambda: model)
         finally:
             forked.set()
     assert_scores(as_tensor(scores.result()), trained.expected)
