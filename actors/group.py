@@ -20,6 +20,7 @@ from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
 from trainer.data.span import Span
 from trainer.data.splits import Splits
+from trainer.divergence import LogitCounts
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.stamps import Stamp
 from trainer.folder import Folder
@@ -83,6 +84,10 @@ class Workers:
         turn, brake = self._turn(stop)
         reports = self._calls.gather(self._calls.send("evaluate", split, turn), brake)
         return None if stop() else reduce(operator.add, reports)
+
+    def rescore(self) -> LogitCounts:
+        """Return how the model now scores the batches that it has last trained on."""
+        return reduce(operator.add, self._calls.each("rescore", next(self._turns)))
 
     def save_sizes(self) -> list[dict[Stamp, int]]:
         return self._calls.each("save_sizes")

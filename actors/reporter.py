@@ -11,10 +11,11 @@ from trainer.checkpoint.manifest import MANIFEST, Progress, folder_name
 from trainer.checkpoint.start import Start
 from trainer.config import Config
 from trainer.data.splits import Splits
+from trainer.divergence import DivergedError
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.plan_rows import table_rows, worker_rows
 from trainer.embeddings.tiers.metrics import tier_metrics
-from trainer.errors import Lost, RunError
+from trainer.errors import Lost
 from trainer.meter import Report
 from trainer.pipeline.times import Span, time_metrics, trace
 
@@ -52,7 +53,6 @@ class Reporter(ExitStack):
         self._track("plan", {"tables": table_rows(whole), "workers": worker_rows(whole)})
 
     def training(self, report: Report) -> None:
-        _check_finite(report, "The loss")
         config, progress = self._config, self.progress
         metrics, run_steps = (
             report.metrics(config.data.label),
@@ -80,7 +80,8 @@ class Reporter(ExitStack):
         self._keep_spans(report)
 
     def evaluation(self, split: str, report: Report) -> dict[str, Any]:
-        _check_finite(report, f"The loss on data.{split}")
+        if report.diverged_at is not None:
+            raise DivergedError(f"The loss on data.{split} is not finite at step {report.step}.")
         metrics = report.metrics(self._config.data.label)
         if split == "valid":
             self.progress.valid = metrics
@@ -155,11 +156,3 @@ def _quality(split: str, metrics: dict[str, Any]) -> dict[str, Any]:
     for label, own in metrics.get("labels", {}).items():
         line |= _under(f"{split}/{label}", {key: own[key] for key in own if key != "rows"})
     return line
-
-
-def _check_finite(report: Report, what: str) -> None:
-    if report.diverged_at is not None:
-        raise RunError(
-            f"{what} is not finite at step {report.diverged_at}. Lower optimizer.dense.lr or "
-            "optimizer.sparse.lr; under `dense_transform: none`, check the dense values too."
-        )

@@ -18,12 +18,15 @@ from trainer.checkpoint.saves import Saves
 from trainer.checkpoint.start import Start
 from trainer.config import Config
 from trainer.data.splits import Splits
+from trainer.divergence import DivergenceWatch
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.planner import make_plan
 from trainer.errors import Lost, RunError, UserError
 
 
 class Run:
+    """One `train` command, from when the cluster is there until the summary is written."""
+
     def __init__(
         self,
         config: Config,
@@ -85,10 +88,13 @@ class Run:
         reporter.begin(config, plan, splits, start)
         origin.catalog.prune(config.checkpoint)  # a save that was cut short may fill the disk
         saves = Saves(origin.catalog, config, splits, self._inputs.fingerprints, start)
-        saver = Saver(config.checkpoint, saves, workers, reporter, self._folder)
+        watch = DivergenceWatch()
+        saver = Saver(
+            config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
+        )
         with self._signals.deferred():
             try:
-                self._fit(workers, saver, Pauses(config, splits.epoch_steps(config)))
+                self._fit(workers, saver, watch, Pauses(config, splits.epoch_steps(config)))
                 if self._has_test() and not (self._interrupted() or self._earlier_best()):
                     self._test(workers)
             except (UserError, RunError) as error:
@@ -101,7 +107,7 @@ class Run:
             self._signals.exit_if_received()
         saves.finish(reporter.progress)
 
-    def _fit(self, workers: Workers, saver: Saver, pauses: Pauses) -> None:
+    def _fit(self, workers: Workers, saver: Saver, watch: DivergenceWatch, pauses: Pauses) -> None:
         reporter, progress, interrupted = self._reporter, self._reporter.progress, self._interrupted
 
         def wants_save() -> bool:
@@ -114,13 +120,18 @@ class Run:
                 due = pauses.validates(progress.step) and not (progress.valid or interrupted())
                 if due and (scored := workers.evaluate("valid", interrupted)):
                     saver.validated(reporter.evaluation("valid", scored))
-                if interrupted() or pauses.ends(progress, saver.best()):
+                # Early stopping waits for a validation outside a spike, which may yet pass.
+                best = saver.best() if progress.valid and not watch.is_spiking else None
+                if interrupted() or pauses.ends(progress, best):
                     break
                 for report in workers.train(pauses.after(progress.step), wants_save):
+                    assert report.logit_counts
+                    watch.observe(report.step, report.logit_counts, report.diverged_at)
                     reporter.training(report)
         if progress.step < pauses.last and not interrupted() and (best := saver.best()):
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")
-        saver.finish()
+        if not (saver.finish(interrupted()) or interrupted()):
+            raise watch.error(progress.step)
 
     def _test(self, workers: Workers) -> None:
         if scored := workers.evaluate("test", self._interrupted):

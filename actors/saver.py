@@ -7,16 +7,20 @@ from typing import Any
 from actors.group import Workers
 from actors.reporter import Reporter
 from actors.run_folder import RunFolder
+from actors.terminal import Terminal
 from trainer.checkpoint.chain import KINDS
 from trainer.checkpoint.manifest import Progress
 from trainer.checkpoint.saves import Saves
 from trainer.checkpoint.snapshot import Written
 from trainer.config import CheckpointConfig
+from trainer.divergence import DivergenceWatch
 
 MAX_PENDING = 2  # which bounds how far the checkpoints lag behind, when storage is slow
 
 
 class Saver:
+    """Every save goes through here, whatever has asked for it. It saves no diverged model."""
+
     def __init__(
         self,
         config: CheckpointConfig,
@@ -24,13 +28,20 @@ class Saver:
         workers: Workers,
         reporter: Reporter,
         folder: RunFolder,
+        watch: DivergenceWatch,
+        terminal: Terminal,
     ) -> None:
         self._config, self._saves, self._workers = config, saves, workers
         self._reporter, self._folder = reporter, folder
+        self._watch = watch
+        self._terminal = terminal
         self._step: int | None = reporter.progress.step  # of the newest save
+        self._left_out: int | None = None  # the step of the newest save that was left out
         self._saved_at = time.monotonic()
 
     def is_overdue(self) -> bool:
+        if self._watch.is_spiking or self._left_out == self._reporter.progress.step:
+            return False
         elapsed = time.monotonic() - self._saved_at
         return elapsed >= self._config.every_seconds and not self._saves.pending
 
@@ -38,10 +49,44 @@ class Saver:
         return self._saves.best()
 
     def save(self) -> None:
-        """Save the step that the workers are paused at, unless that is done."""
-        progress, began = self._reporter.progress, time.monotonic()
-        if progress.step == self._step:
+        """Save the step that the workers are paused at, unless that is done or the loss spikes."""
+        step = self._reporter.progress.step
+        if step in (self._step, self._left_out):
             return
+        if self._watch.is_spiking or not self._save_if_sound():
+            self._left_out = step
+            self._terminal.warn(f"Step {step} is not saved for now, as the loss has blown up.")
+
+    def finish(self, interrupted: bool) -> bool:
+        """Commit the step that the workers are paused at. False: it is not fit to be saved.
+
+        At the run's end, no later step can show whether a spike would pass, so the model alone
+        decides. An interrupted run can still find that out, from its last checkpoint.
+        """
+        if interrupted and self._watch.is_spiking:
+            self._workers.finish_writing()
+            return False
+        while self._step != self._reporter.progress.step or self._saves.pending:
+            is_saved = self._step == self._reporter.progress.step or self._save_if_sound()
+            self._workers.finish_writing()
+            if not is_saved:
+                return False
+        return True
+
+    def validated(self, metrics: dict[str, Any]) -> None:
+        """The best model so far is saved, whether or not a checkpoint is due."""
+        if self._reporter.progress.step == self._step:
+            self._folder.confirm_lock()
+            self._folder.flush_metrics()
+            self._saves.validated(metrics)
+        elif self._saves.would_be_best(metrics):
+            self.save()
+
+    def _save_if_sound(self) -> bool:
+        progress, began = self._reporter.progress, time.monotonic()
+        # A snapshot marks its rows as saved, so it must not be taken and then dropped.
+        if not self._watch.accepts(self._workers.rescore()):
+            return False
         self._workers.finish_writing(leave=MAX_PENDING - 1)
         save = self._saves.begin(progress, self._workers.save_sizes())
         self._workers.snapshot(save)
@@ -64,18 +109,4 @@ class Saver:
             )
 
         self._workers.when_written(commit)
-
-    def finish(self) -> None:
-        """Return once the step that the workers are paused at is committed."""
-        while self._step != self._reporter.progress.step or self._saves.pending:
-            self.save()
-            self._workers.finish_writing()
-
-    def validated(self, metrics: dict[str, Any]) -> None:
-        """The best model so far is saved, whether or not a checkpoint is due."""
-        if self._reporter.progress.step == self._step:
-            self._folder.confirm_lock()
-            self._folder.flush_metrics()
-            self._saves.validated(metrics)
-        elif self._saves.would_be_best(metrics):
-            self.save()
+        return True

@@ -131,4 +131,6 @@ def _figures(values: dict[str, Any], prefix: str, keys: list[str]) -> str:
 
 
 def figure(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"
+    if value is None:
+        return "undefined"
+    return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.2e}"

@@ -18,7 +18,6 @@ import torch.distributed as dist
 
 from actors.cluster import Embedded
 from actors.placement import Seat, take_seat
-from actors.run_folder import PROBE
 from trainer.checkpoint import stalls
 from trainer.checkpoint.saves import Save
 from trainer.checkpoint.snapshot import Snapshot, Written
@@ -29,6 +28,7 @@ from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
 from trainer.data.span import Span
 from trainer.data.splits import Splits
+from trainer.divergence import LogitCounts
 from trainer.embeddings.machine import this_machine
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.stamps import Stamp
@@ -38,6 +38,7 @@ from trainer.memory import keep_freed_memory
 from trainer.meter import Report
 from trainer.peers import Peers, exchanging
 from trainer.pipeline.brake import Brake
+from actors.run_folder import PROBE
 from trainer.trainer import Trainer
 
 # Where the workers find each other: a file, or the first worker's address and port.
@@ -117,6 +118,10 @@ class Worker:
     def evaluate(self, split: str, turn: int) -> Report:
         with self._turn(turn) as brake:
             return self._trainer.evaluate(split, brake)
+
+    def rescore(self, turn: int) -> LogitCounts:
+        with self._turn(turn) as brake:
+            return self._trainer.rescore(brake)
 
     def save_sizes(self) -> dict[Stamp, int]:
         return self._trainer.save_sizes()

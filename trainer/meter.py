@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
+from trainer.divergence import LogitCounts
 from trainer.grouped import Scored, gauc, joined
 from trainer.memory import Usage
 from trainer.metrics import EVALUATION_SCORES, TRAINING_SCORES, Tally
@@ -31,6 +32,7 @@ class Report:
     tallies: list[Tally]  # of each label
     grouped: list[Scored]  # every sample, in an evaluation with `data.group`
     diverged_at: int | None  # the first step whose loss was not finite
+    logit_counts: LogitCounts | None  # of each step, in training
     memory: Usage
     tiers: Counter[str]  # what `tier_metrics` reads; empty if all tables are on the device
     times: list[Times]  # each worker's, in training
@@ -40,12 +42,16 @@ class Report:
         steps = [step for step in (self.diverged_at, other.diverged_at) if step is not None]
         tiers = self.tiers.copy()
         tiers.update(other.tiers)
+        counts = None
+        if self.logit_counts and other.logit_counts:
+            counts = self.logit_counts + other.logit_counts
         return Report(
             self.step,
             max(self.seconds, other.seconds),
             list(map(operator.add, self.tallies, other.tallies)),
             self.grouped + other.grouped,
             min(steps, default=None),
+            counts,
             self.memory + other.memory,
             tiers,
             self.times + other.times,
@@ -72,19 +78,24 @@ class Report:
 
 
 class Meter:
+    """Turns one worker's logits and labels into reports."""
+
     def __init__(self, data: DataConfig, device: torch.device, *, training: bool) -> None:
         self._thread = ThreadPoolExecutor(1, "meter")
         self._device, self._limit = device, TRAINING_SCORES if training else EVALUATION_SCORES
         self._weighted, self._groups = bool(data.sample_weight), bool(data.group) and not training
+        self._training = training
+        self._label_weights = data.loss_weights
         self._since = time.perf_counter()
         self._held: list[tuple[int, Scored]] = []
         self._held_rows = 0
         self.tiers = Counter[str]()  # since the last report
         self._folding: Future[None] | None = None
-        # These three belong to the meter's thread.
+        # These four belong to the meter's thread.
         self._tallies = [Tally(self._limit) for _ in data.label]
         self._grouped: list[Scored] = []
         self._diverged_at: int | None = None
+        self._logit_counts: list[LogitCounts] = []
 
     def add(self, step: int, batch: Batch, logits: Tensor) -> None:
         real = int(batch.real)
@@ -124,6 +135,9 @@ class Meter:
             self._diverged_at = next(step for step, x in held if not np.isfinite(x.logits).all())
         for n, (logits, labels) in enumerate(zip(scored.logits.T, scored.labels.T, strict=True)):
             self._tallies[n] += Tally.of(logits, labels, self._limit, scored.weights)
+        if self._training:
+            sizes = [len(part.logits) for _, part in held]
+            self._logit_counts.append(LogitCounts.of(scored, sizes, self._label_weights))
         if self._groups:
             self._grouped.append(scored)
 
@@ -140,4 +154,8 @@ class Meter:
             folding.result()
         tallies, self._tallies = self._tallies, [Tally(self._limit) for _ in self._tallies]
         grouped, self._grouped = self._grouped, []
-        return Report(step, seconds, tallies, grouped, self._diverged_at, memory, tiers, times)
+        counts = LogitCounts.in_turn(self._logit_counts) if self._logit_counts else None
+        self._logit_counts = []
+        return Report(
+            step, seconds, tallies, grouped, self._diverged_at, counts, memory, tiers, times
+        )

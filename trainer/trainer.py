@@ -22,6 +22,7 @@ from trainer.data.order import Order
 from trainer.data.reader import Reader
 from trainer.data.splits import Splits
 from trainer.dense import Dense
+from trainer.divergence import LogitCounts
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharded import ShardedEmbeddings
 from trainer.embeddings.stamps import Stamp
@@ -45,9 +46,12 @@ from trainer.pipeline.stages import (
 from trainer.pipeline.stopwatch import Stopwatch
 
 TIMED_EVERY = 16  # steps
+RESCORED_BATCHES = 4
 
 
 class Trainer:
+    """Trains, evaluates and takes snapshots of one worker's shards and its dense model."""
+
     def __init__(
         self,
         config: Config,
@@ -71,6 +75,9 @@ class Trainer:
         if config.optimizer.sparse.schedule != ScheduleConfig():
             for kernel in self.tables.kernels:
                 kernel.follow(config.optimizer.sparse.rates(*steps))
+        # A user's model may hold infinities by design, as an attention mask does.
+        self._unbounded = {n for n, t in self.dense.tensors().items() if not t.isfinite().all()}
+        self._latest_batches: deque[Batch] = deque(maxlen=RESCORED_BATCHES)
         seed_generators(config.run.seed, self.step, peers.rank)
         self._buffer.wait_until_made()
         if start:
@@ -96,6 +103,7 @@ class Trainer:
         for batch, logits, *of_tiers in self._steps(until, brake or Brake()):
             self.step += 1
             meter.add(self.step, batch, logits)
+            self._latest_batches.append(batch)
             if of_tiers:
                 meter.tiers.update(self._traffic(*of_tiers))
             if self.step % self._config.train.log_every_steps == 0:
@@ -113,12 +121,22 @@ class Trainer:
         order = Order.for_evaluation(self._config, rows, self._peers.size)
         batches = self._reader(split, order).epoch(0)
         meter = Meter(self._config.data, self._peers.device, training=False)
-        self.dense.share_statistics()
-        executor = self._executor(self._schedule, batches, training=False)
-        with torch.no_grad():
-            for batch, logits, *_ in executor.run(order.batches, (brake or Brake()).allows):
-                meter.add(self.step, batch, logits)
-        return meter.report(self.step).result()
+        return self._score(batches, order.batches, meter, brake or Brake())
+
+    def rescore(self, brake: Brake | None = None) -> LogitCounts:
+        """Score the latest training batches again. Nothing about the training changes.
+
+        A step's loss is that of the weights before its update, so no loss has yet shown whether
+        the present weights are fit to be saved.
+        """
+        device = self._peers.device
+        meter = Meter(self._config.data, device, training=True)
+        generators = random_state(device)  # a user's model may draw from them as it scores
+        batches = self._latest_batches
+        report = self._score(iter(batches), len(batches), meter, brake or Brake())
+        set_random_state(generators, device)
+        assert report.logit_counts
+        return report.logit_counts
 
     def save_sizes(self) -> dict[Stamp, int]:
         sizes = [holder.sizes() for holder in self.tables.to_save]
@@ -129,12 +147,20 @@ class Trainer:
         snapshot = Snapshot(self._buffer, save.folder, f"{save.prefix}-{self._peers.rank}")
         snapshot.add_tensors("random", random_state(self._peers.device))
         if self._peers.rank == 0:
-            snapshot.add_tensors("dense", self.dense.tensors())
+            snapshot.add_tensors("dense", self.dense.tensors(), self._unbounded)
         for holder in self.tables.to_save:
             for rows in holder.take(save.since):
                 snapshot.add_rows(rows)
         settle(self._peers.device)
         return snapshot
+
+    def _score(self, batches: Iterator[Batch], count: int, meter: Meter, brake: Brake) -> Report:
+        self.dense.share_statistics()
+        executor = self._executor(self._schedule, batches, training=False)
+        with torch.no_grad():
+            for batch, logits, *_ in executor.run(count, brake.allows):
+                meter.add(self.step, batch, logits)
+        return meter.report(self.step).result()
 
     def _restore(self, start: Start) -> None:
         folder, manifest, peers = start.folder, start.manifest, self._peers

@@ -170,3 +170,9 @@ class Sized(Linear):
 class Squeezed(Linear):
     def forward(self, inputs):
         return self.head(inputs.pooled).squeeze()
+
+
+class Masked(Linear):
+    def __init__(self, shapes):
+        super().__init__(shapes)
+        self.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))

@@ -1,0 +1,85 @@
+"""Runs the whole `train` command in this process, with one Trainer in place of Ray's workers."""
+
+import os
+from collections import deque
+from contextlib import chdir, nullcontext
+from dataclasses import replace
+from unittest.mock import patch
+
+from actors import cluster, run
+from actors.worker import Worker
+from tests.support.command import environment, shardline
+from tests.support.runs import ALONE
+from trainer.data.cache import convert
+from trainer.embeddings.plan import Machine
+from trainer.pipeline.brake import Brake
+from trainer.trainer import Trainer
+
+
+class LoneWorker:
+    """Stands in for `actors.group.Workers`. Each save stays pending for as long as it may."""
+
+    def __init__(self, after_report):
+        self._after_report = after_report
+        self._snapshots = deque()
+        self._commits = deque()
+
+    def describe(self, storage_dir):
+        return [Machine("node", "cpu", 2**32, 2**32, 2**40, "ext4")]
+
+    def check_shared(self, folder, token):
+        Worker.check_shared(self, folder, token)
+
+    def convert(self, files, encoder, cache):
+        return {file.path: convert(file, encoder, cache) for file in files}
+
+    def build(self, config, plan, splits, start):
+        self._trainer = Trainer(config, plan, splits, ALONE, start=start)
+
+    def train(self, until, stop):
+        brake = Brake()
+        for report in self._trainer.train(until, brake):
+            yield report
+            self._after_report(report.step)
+            if stop():
+                brake.release(brake.hold())
+
+    def evaluate(self, split, stop):
+        return self._trainer.evaluate(split)
+
+    def rescore(self):
+        return self._trainer.rescore()
+
+    def save_sizes(self):
+        return [self._trainer.save_sizes()]
+
+    def snapshot(self, save):
+        self._snapshots.append(self._trainer.snapshot(save))
+
+    def when_written(self, then):
+        self._commits.append(then)
+
+    def finish_writing(self, leave=0):
+        while len(self._commits) > leave:
+            commit, *later = self._commits
+            self._commits.clear()  # after a failure, later saves are dropped
+            commit([self._snapshots.popleft().written()])
+            self._commits.extend(later)
+
+
+def train_here(folder, *overrides, config="config.yaml", env=None, after_report=lambda step: None):
+    """Train in the folder's `run`, unless an override names another place."""
+    with (
+        chdir(folder),
+        patch.dict(os.environ, environment(folder / "home", **env or {}), clear=True),
+        patch.multiple(cluster, connect=lambda config: nullcontext(), gpus=lambda: 0),
+        patch.object(run, "start_workers", lambda *_: nullcontext(LoneWorker(after_report))),
+    ):
+        finished = shardline("train", config, "run.dir=run", *overrides)
+    return replace(finished, folder=folder / "run")
+
+
+def contents(folder):
+    """Return the bytes of each file under a folder, by its relative name."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
