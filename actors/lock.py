@@ -12,8 +12,8 @@ from pathlib import Path
 
 from trainer.errors import RunError, UserError
 from trainer.folder import Folder
+from trainer.run_files import LOCK
 
-LOCK = "lock"
 RENEW_SECONDS = 1.0
 LEASE_SECONDS = 10.0
 

@@ -72,6 +72,7 @@ class Run:
         with self._folder.probe() as token:
             workers.check_shared(self._folder.root, token)
         splits = self._inputs.splits(workers, start)
+        self._folder.record_cache_checksums()
         machines = workers.describe(str(self._config.storage_dir))
         plan = make_plan(self._config, machines, splits.bag_lengths)
         self._terminal.plan(plan, self._config.train.compile)

@@ -1,6 +1,7 @@
 """A run's folder, and the files in it."""
 
 import json
+import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -8,19 +9,31 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from actors.cluster import in_job
+from actors.collisions import check_folder, generated_files
 from actors.lock import locked
+from actors.run_cache import RunCache
 from trainer.config import Config
 from trainer.data.config import SPLITS
 from trainer.data.files import absolute
 from trainer.embeddings.plan import Plan
 from trainer.errors import RunError, UserError
 from trainer.folder import Folder, reason
-from trainer.run_files import CHECKPOINTS, CONFIG, METRICS, PLAN, SUMMARY, TRACE
+from trainer.ownership import dump_config, is_own
+from trainer.run_files import (
+    CACHE,
+    CHECKPOINTS,
+    CONFIG,
+    GENERATED,
+    LOCK,
+    METRICS,
+    PLAN,
+    PROBE,
+    SUMMARY,
+    TRACE,
+    WANDB_ID,
+)
 
-WANDB_ID, PROBE = "wandb_id", "probe"
 UPLOAD_SECONDS = 10  # an object cannot be appended to, so the metrics go up whole, this often
 
 
@@ -47,26 +60,40 @@ def with_absolute_paths(config: Config) -> Config:
     return config.model_copy(update=sections)
 
 
+def wandb_mode(config: Config) -> str:
+    return config.wandb.mode or os.environ.get("WANDB_MODE") or "online"
+
+
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    """Writes a run's files. Whatever else has one of their names is moved aside, never replaced."""
+
+    def __init__(self, config: Config, warn: Callable[[str], None] = print) -> None:
         assert config.run.dir
+        self._config = config
+        self._warn = warn
         self.root = Folder(config.run.dir)
         self.checkpoints = self.root / CHECKPOINTS
-        self.generated = self.root.path("generated")
-        self.cache = config.data.cache_dir or self.root.path("cache")
+        self.generated = self.root.path(GENERATED)
+        self.cache = config.data.cache_dir or self.root.path(CACHE)
+        self._own_cache = RunCache(self.root / CACHE)
         self._metrics, self._uploaded_at = bytearray(), 0.0  # for an object store
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Take the folder for this run, or refuse it before anything in it has changed."""
+        hasty = Folder(self.root.location, patience=0)  # no answer most likely means a typo
         with ExitStack() as stack:
             try:
+                check_folder(hasty, self._config, wandb_mode(self._config) != "disabled")
+                if self.root.is_remote:  # on a disk, nothing is written to the lock
+                    self._make_way(LOCK)
                 self._confirm_lock = stack.enter_context(locked(self.root))
             except OSError as error:
                 raise UserError(f"run.dir: cannot write to {self.root}: {reason(error)}.") from None
             yield
 
     def confirm_lock(self) -> None:
-        with self._explained("read", "lock"):
+        with self._explained("read", LOCK):
             self._confirm_lock()
 
     @contextmanager
@@ -81,31 +108,33 @@ class RunFolder:
 
     def wandb_id(self) -> str:
         """Every attempt logs to the W&B run that the first began."""
+        self._make_way(WANDB_ID)
         if not (known := self._read(WANDB_ID).strip()):
             self._write(WANDB_ID, (known := uuid.uuid4().hex[:12]) + "\n")
         return known
 
     def write_config(self, config: Config) -> None:
-        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        self._write(CONFIG, text)
+        self._replace(CONFIG, dump_config(config.model_dump(mode="json")))
 
     def write_plan(self, plan: Plan) -> None:
-        self._write(PLAN, plan.to_json() + "\n")
+        self._replace(PLAN, plan.to_json() + "\n")
 
     def write_trace(self, trace: dict[str, Any]) -> str:
-        self._write(TRACE, json.dumps(trace))
+        self._replace(TRACE, json.dumps(trace))
         return self.root.path(TRACE)
 
     def rewind(self, keeps: Callable[[dict[str, Any]], bool]) -> None:
         """Take back the summary, and the lines of metrics for what will be done again."""
         kept = []
         for line in self._read(METRICS).splitlines():
-            with suppress(ValueError):  # a kill may have torn the last
+            # A kill may have torn the last line, and damage may have spoilt any.
+            with suppress(ValueError, LookupError, TypeError):
                 if keeps(json.loads(line)):
                     kept.append(line + "\n")
+        self._make_way(SUMMARY)
         with self._explained("remove", SUMMARY):
             self.root.remove(SUMMARY)
-        self._write(METRICS, text := "".join(kept))
+        self._replace(METRICS, text := "".join(kept))
         if self.root.is_remote:
             self._metrics = bytearray(text.encode())
 
@@ -129,15 +158,49 @@ class RunFolder:
             self._write(METRICS, self._metrics.decode())
 
     def summary(self) -> dict[str, Any] | None:
-        return json.loads(self._read(SUMMARY) or "null")
+        """Return that of the finished run. A damaged one counts as none, and is made again."""
+        with self._explained("read", SUMMARY):
+            return json.loads(self._read(SUMMARY)) if is_own(self.root, SUMMARY) else None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         self.flush_metrics()
-        self._write(SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+        self._replace(SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+
+    def make_way_for_generated(self) -> None:
+        for name in generated_files(self._config):
+            self._make_way(name)
+
+    def remove_damaged_cache(self) -> None:
+        """Have converted data that an earlier command left here made again, if it has changed."""
+        if self._config.data.cache_dir:
+            return
+        with self._explained("check", CACHE):
+            for name in self._own_cache.remove_damaged():
+                self._warn(f"{self.cache}/{name} is damaged, so its data is converted again.")
+
+    def record_cache_checksums(self) -> None:
+        if not self._config.data.cache_dir:
+            with self._explained("write", CACHE):
+                self._own_cache.record_checksums()
 
     def remove_own_cache(self) -> None:
-        with suppress(OSError):
-            (self.root / "cache").remove_all()
+        """What `data.cache_dir` names is to be kept, even if that is this very folder."""
+        if not self._config.data.cache_dir:
+            with suppress(OSError):
+                self._own_cache.remove()
+
+    def _replace(self, name: str, text: str) -> None:
+        self._make_way(name)
+        self._write(name, text)
+
+    def _make_way(self, name: str) -> None:
+        """A file that is not ours may be a damaged one of ours, so it must not stop the run."""
+        with self._explained("move", name):
+            if self.root.has(name) and not is_own(self.root, name):
+                self.root.rename(name, kept := f"{name}.{uuid.uuid4().hex[:8]}.kept")
+                self._warn(
+                    f"{self.root.path(name)} is damaged or not this run's. It is now {kept}."
+                )
 
     def _read(self, name: str) -> str:
         with self._explained("read", name):

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
-from actors.run_folder import RunFolder
+from actors.run_folder import RunFolder, wandb_mode
 from actors.terminal import Terminal
 from trainer.config import Config
 from trainer.data.files import absolute
@@ -22,7 +22,7 @@ Track = Callable[[str, Any], None]
 
 @contextmanager
 def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Track]:
-    mode = config.wandb.mode or os.environ.get("WANDB_MODE") or "online"
+    mode = wandb_mode(config)
     if mode == "disabled":
         yield lambda kind, content: None
         return

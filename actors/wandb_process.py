@@ -26,6 +26,8 @@ _REFUSAL = re.compile(r"error 40[0-4]")  # W&B raises the same class for these a
 
 
 class Tracked:
+    """A W&B run, with a method for each kind of message."""
+
     def __init__(self, run: wandb.Run) -> None:
         self._run, self.exit_code = run, 1
         # W&B's own step cannot take two lines for one step, nor go back.
@@ -74,7 +76,11 @@ def main() -> None:
 def _start(mode: str, arguments: dict[str, Any], ended: threading.Event) -> wandb.Run:
     """While W&B cannot be reached, messages wait. If it never can, they go to an offline run."""
     settings = wandb.Settings(
-        console="off", init_timeout=PATIENCE, finish_timeout=PATIENCE, finish_timeout_raises=True
+        console="off",
+        symlink=False,  # `latest-run` and `debug.log` would replace those of the user's other runs
+        init_timeout=PATIENCE,
+        finish_timeout=PATIENCE,
+        finish_timeout_raises=True,
     )
     # A resumed run may have more epochs, or other workers.
     arguments |= {"settings": settings, "allow_val_change": True}

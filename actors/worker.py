@@ -38,7 +38,7 @@ from trainer.memory import keep_freed_memory
 from trainer.meter import Report
 from trainer.peers import Peers, exchanging
 from trainer.pipeline.brake import Brake
-from actors.run_folder import PROBE
+from trainer.run_files import PROBE
 from trainer.trainer import Trainer
 
 # Where the workers find each other: a file, or the first worker's address and port.

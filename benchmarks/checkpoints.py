@@ -75,6 +75,7 @@ class Runs:
         fresh = self.files(SHORT + LONG)
         in_order = "data.in_memory=false", "data.shuffle=false", "train.log_every_steps=1"
         settings = self.settings([self.sweep(fresh[0]), *fresh], *in_order)
+        settings.append("checkpoint.keep=1")  # or the second save would be a full one too
         with tempfile.TemporaryDirectory(dir=self._scratch) as name:
             folder, step = Path(name), 0
             for steps in (SWEEP_BATCHES, SHORT, LONG):

@@ -9,6 +9,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.data.files import reading
-from trainer.errors import UserError
+from trainer.errors import RunError, UserError
+from trainer.output import new_file
 
 LIKED, HISTORY = 8, 20
 RATING = re.compile(r"(\d+)::(\d+)::(\d|10)::(\d+)")  # user, movie, rating, time
@@ -37,16 +39,19 @@ SCHEMA = pa.schema(
 )
 
 
-def prepare(ratings: Path, movies: Path, output: Path) -> None:
+def prepare(ratings: Path, movies: Path, output: Path, overwrite: bool = False) -> None:
     """Split by time, 80/10/10, so that the model is judged on its future."""
-    table = pa.Table.from_pylist(list(_samples(ratings, movies)), SCHEMA)
-    if not table:
-        raise UserError(f"{ratings} holds no ratings.")
-    cuts = [0, len(table) * 8 // 10, len(table) * 9 // 10, len(table)]
-    output.mkdir(parents=True, exist_ok=True)
-    for split, start, stop in zip(("train", "valid", "test"), cuts, cuts[1:], strict=False):
-        pq.write_table(table[start:stop], output / f"{split}.parquet")
-        print(f"{output / split}.parquet: {stop - start:,} rows")
+    paths = [str(output.absolute() / f"{split}.parquet") for split in ("train", "valid", "test")]
+    inputs = [str(ratings), str(movies)]
+    with ExitStack() as stack:  # so that none is written if any is refused
+        partials = [stack.enter_context(new_file(path, overwrite, inputs)) for path in paths]
+        table = pa.Table.from_pylist(list(_samples(ratings, movies)), SCHEMA)
+        if not table:
+            raise UserError(f"{ratings} holds no ratings.")
+        cuts = [0, len(table) * 8 // 10, len(table) * 9 // 10, len(table)]
+        for path, partial, start, stop in zip(paths, partials, cuts, cuts[1:], strict=False):
+            pq.write_table(table[start:stop], partial)
+            print(f"{path}: {stop - start:,} rows")
 
 
 def _samples(ratings: Path, movies: Path) -> Iterator[dict[str, Any]]:
@@ -96,9 +101,10 @@ def main() -> None:
     parser.add_argument("ratings", type=Path, help="ratings.dat, gzipped or not")
     parser.add_argument("movies", type=Path, help="movies.dat, gzipped or not")
     parser.add_argument("--output", type=Path, default=Path("data/movietweetings"))
+    parser.add_argument("--overwrite", action="store_true", help="replace the files in --output")
     try:
         prepare(**vars(parser.parse_args()))
-    except (UserError, OSError) as error:
+    except (UserError, RunError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
 

@@ -118,10 +118,12 @@ def report(
     from trainer.data.files import absolute
     from trainer.folder import Folder
     from trainer.output import new_file
+    from trainer.ownership import is_own
 
     record = Record.read(folder := Folder(absolute(run)))
     html, target = page(record), absolute(output) if output else folder.path(REPORT)
-    with new_file(target, overwrite or not output) as partial:
+    is_earlier_report = not output and is_own(folder, REPORT)
+    with new_file(target, overwrite or is_earlier_report) as partial:
         partial.write_text(html, "utf-8")
     print(" ".join(verdict(record)), f"Wrote {target}.", sep="\n")
 

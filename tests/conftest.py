@@ -56,7 +56,7 @@ def interpreter():
 def trained(ranks, tmp_path_factory):
     """A full save by two workers, and on it a delta by one, so its chunks are cut in two ways."""
     folder, cuts = tmp_path_factory.mktemp("trained"), sharded("column_wise", "row_wise")
-    first = run(ranks, 2, rich_config(folder, tables=cuts), 4)
+    first = run(ranks, 2, rich_config(folder, tables=cuts), 3, 4)  # both saves are full
     config = rich_config(folder, train={"batch_size": 13})
     second = run(ranks, 1, config, 5, start=first.start(), scored=True)
     assert len(second.start().manifest.layers) == 2

@@ -131,7 +131,8 @@ class CheckpointConfig(Section):
     every_minutes: Positive | None = None
     """Counted from the last save. With neither key, it is 30."""
     keep: Count = 2
-    """Older [checkpoints](checkpoints.md) are removed."""
+    """Older [checkpoints](checkpoints.md) are removed, except for a
+    [fallback](checkpoints.md#the-fallback). With 1, there is none."""
     best: Literal["auc", "gauc", "logloss", "none"] = "auc"
     """Also keep the checkpoint with the best such figure in validation."""
     max_deltas: CountOrZero = 16

@@ -58,6 +58,17 @@ class Folder:
     def has(self, name: str) -> bool:
         return self._on(self.path(name), lambda system, path: system.get_file_info(path).is_file)
 
+    def is_taken(self, name: str) -> bool:
+        """Return whether anything has this name: a file, a folder or even a broken link."""
+        if not self.is_remote:
+            return os.path.lexists(self.path(name))
+        found = self._on(self.path(name), lambda system, path: system.get_file_info(path))
+        return bool(found.type != fs.FileType.NotFound)
+
+    def names(self) -> list[str]:
+        """Return the files that lie directly in it."""
+        return sorted(entry.base_name for entry in self._entries() if entry.is_file)
+
     def sizes(self) -> dict[str, int]:
         """Return the bytes of every file, at any depth."""
 
@@ -108,9 +119,25 @@ class Folder:
         with suppress(FileNotFoundError):
             self._on(self.path(name), lambda system, path: system.delete_file(path))
 
-    def remove_all(self) -> None:
-        with suppress(FileNotFoundError):
-            self._on(str(self), lambda system, path: system.delete_dir(path))
+    def rename(self, name: str, new_name: str) -> None:
+        target = locate(self.path(new_name))[1]
+        self._on(self.path(name), lambda system, path: system.move(path, target))
+
+    def remove_if_empty(self) -> None:
+        if not self.is_remote:
+            with suppress(OSError):  # it is not empty, not there, or a link
+                Path(self.location).rmdir()
+        elif not self._entries():
+            with suppress(FileNotFoundError):
+                self._on(str(self), lambda system, path: system.delete_dir(path))
+
+    def _entries(self) -> list[fs.FileInfo]:
+        def listed(system: fs.FileSystem, path: str) -> list[fs.FileInfo]:
+            if system.get_file_info(path).type != fs.FileType.Directory:
+                return []
+            return list(system.get_file_info(fs.FileSelector(path)))
+
+        return self._on(str(self), listed)
 
     def _on(self, location: str, operation: Callable[[fs.FileSystem, str], T]) -> T:
         """pyarrow's own retries give up within seconds, which would cost a run its progress."""

@@ -6,26 +6,37 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from trainer.data.files import absolute
 from trainer.errors import RunError, UserError
 from trainer.folder import PARTIAL, Folder, reason, sync
+from trainer.ownership import run_that_needs
+from trainer.run_files import PARTIAL_SUFFIX
 
-_MOVING = f"files{PARTIAL}"  # tells a later attempt which files are left from this one
-_LITTER = re.compile(rf"__pycache__/|\.[0-9a-f]{{8}}{PARTIAL}(/|$)")
+_MOVING = f"shardline-files{PARTIAL}"  # tells a later attempt which files are left from this one
+_LITTER = re.compile(rf"__pycache__/|{PARTIAL_SUFFIX}(/|$)")  # is ignored, and never removed
 
 
 @contextmanager
 def new_file(location: str, overwrite: bool, inputs: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield a local path to write to."""
+    """Yield a local path to write to.
+
+    Not even `overwrite` replaces a run's own file, or one among the files, folders and globs that
+    are the command's `inputs`.
+    """
     place = Folder(location)
-    if Path(location).resolve() in {Path(path).resolve() for path in inputs}:
-        raise UserError(f"--output: {location} is among the input. Name another file.")
+    with _explained(location, UserError):
+        if _is_input(place, inputs):
+            raise UserError(f"--output: {location} is among the input. Name another file.")
+        if run := run_that_needs(Folder(_resolved(location))):
+            raise UserError(f"--output: {location} belongs to the run in {run}. Name another file.")
 
     def check() -> None:
         if not place.is_remote and Path(location).exists() and not Path(location).is_file():
             raise UserError(f"--output: {location} is a folder or a device. Name a file.")
-        if not overwrite and place.parent.has(place.name):
+        if not overwrite and place.parent.is_taken(place.name):
             raise _exists(location)
 
     with _explained(location, UserError):
@@ -80,6 +91,29 @@ def new_folder(
                 _move_in(partial, folder, old, index)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_input(file: Folder, inputs: Iterable[str]) -> bool:
+    target = _resolved(str(file))
+    entries = {_resolved(entry) for entry in inputs}
+    if target in entries:
+        return True
+    # A config is no data, and often lies beside it.
+    if file.name.endswith((".yaml", ".yml")) or not file.parent.has(file.name):
+        return False
+    # A folder of the input may hold it, or a link to it.
+    spellings = {target, f"{_resolved(str(file.parent))}/{file.name}"}
+    return any(
+        path.startswith(f"{entry}/") or fnmatchcase(path, entry) or fnmatchcase(path, f"{entry}/*")
+        for path in spellings
+        for entry in entries
+    )
+
+
+def _resolved(location: str) -> str:
+    """Return the one spelling of a path or URI."""
+    location = location.removeprefix("file://")
+    return location.rstrip("/") if "://" in location else str(Path(absolute(location)).resolve())
 
 
 def _rename(partial: Path, target: Path) -> None:

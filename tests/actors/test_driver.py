@@ -81,7 +81,9 @@ def test_the_run_folder_tells_the_whole_run(finished):
     samples = {line["step"]: line["samples"] for line in lines if "loss" in line}
     saved = [line["checkpoint/step"] for line in lines if "checkpoint/step" in line]
     assert {17, 20, 40, 51} <= set(saved)
-    kept = sorted({best["step"], *saved[-2:]})
+    kinds = [line["checkpoint/kind"] for line in lines if "checkpoint/step" in line]
+    fallback = max(step for step, kind in zip(saved, kinds[1:], strict=False) if kind == "full")
+    kept = sorted({best["step"], fallback, *saved[-2:]})
     assert [(m.step, m.samples) for m in manifests] == [(step, samples[step]) for step in kept]
     user = json.loads((finished.folder / "plan.json").read_text())["tables"]["user"]
     assert (user["sharding"], user["storage"]) == ("column_wise", "host")

@@ -36,6 +36,15 @@ def test_a_bad_line_is_named(tmp_path, ratings, message):
         prepared(tmp_path, ratings)
 
 
+def test_a_file_in_the_way_is_refused_and_none_is_written(tmp_path):
+    (tmp_path / "test.parquet").write_text("mine")
+    with pytest.raises(UserError, match=r"test\.parquet exists\. Add --overwrite"):
+        prepared(tmp_path, "7::0000001::8::30\n")
+    assert [path.read_text() for path in tmp_path.glob("*.parquet*")] == ["mine"]
+    prepare(tmp_path / "ratings.dat", tmp_path / "movies.dat", tmp_path, overwrite=True)
+    assert len(pq.read_table(tmp_path / "test.parquet")) == 1
+
+
 def test_the_raw_files_give_the_reference_splits(tmp_path):
     reference = real_data("movietweetings")
     raw = real_data("movietweetings/raw")

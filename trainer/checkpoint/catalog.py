@@ -1,12 +1,15 @@
 """The checkpoints in a folder: which are whole, which to keep, and which files those need."""
 
+import errno
 import math
 import re
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.checkpoint.manifest import (
+    FORMAT,
     MANIFEST,
     MISSING,
     Damaged,
@@ -18,14 +21,15 @@ from trainer.checkpoint.manifest import (
 from trainer.config import CheckpointConfig
 from trainer.data.fingerprint import Fingerprints
 from trainer.errors import UserError
-from trainer.folder import PARTIAL, Folder, reason
-from trainer.run_files import CHECKPOINTS
+from trainer.folder import Folder, reason
+from trainer.run_files import CHECKPOINT_FILE, CHECKPOINT_MANIFEST, CHECKPOINTS
 
-_OURS = re.compile(rf"step-\d+/({MANIFEST}|[^/]+\.safetensors|[^/]+{PARTIAL})")
 _Saved = TypeVar("_Saved", bound=Progress)
 
 
 class Catalog:
+    """The checkpoints in one folder. It removes only files that Shardline has written."""
+
     def __init__(self, folder: Folder, warn: Callable[[str], None], only: str = "") -> None:
         """Files are checked for their size here, and for their checksum as they are restored."""
         self.folder, self._warn = folder, warn
@@ -33,13 +37,19 @@ class Catalog:
         self.damage: list[str] = []
         # By folder, the files of damaged checkpoints. A file may yet be put back.
         self._passed_over: dict[str, set[str]] = {}
+        self._manifests: set[str] = set()  # the names of ours, damaged or not
         sizes = folder.sizes()
-        for name in sorted(sizes):
-            if _OURS.fullmatch(name) and name.endswith(MANIFEST) and name.startswith(only):
-                try:
-                    self.whole.append(Manifest.decode(folder.read(name), name))
-                except Damaged as damaged:
-                    self._pass_over(damaged, {name.partition("/")[0]: set()})
+        own_folders = _folders(set(filter(CHECKPOINT_FILE.fullmatch, sizes)))
+        for name in sorted(filter(CHECKPOINT_MANIFEST.fullmatch, sizes)):
+            if not name.startswith(only):
+                continue
+            try:
+                self.whole.append(_decode(folder.read(name), name))
+            except Damaged as damaged:
+                if (step := name.partition("/")[0]) not in own_folders:
+                    continue  # another tool's
+                self._pass_over(damaged, {step: set()})
+            self._manifests.add(name)
         self.has_all([file for manifest in self.whole for file in manifest.files], sizes)
 
     def has_all(self, files: list[File], sizes: dict[str, int] | None = None) -> bool:
@@ -59,8 +69,14 @@ class Catalog:
             self.whole = [m for m in self.whole if folder_name(m.step) not in lost]
             self._pass_over(damaged, lost)
 
+    def check_free(self, manifest: str) -> None:
+        """Raise an OSError if a manifest of this name would replace another tool's file."""
+        if manifest not in self._manifests and self.folder.has(manifest):
+            raise OSError(errno.EEXIST, "another tool's file has that name. Move it away")
+
     def commit(self, manifest: Manifest) -> None:
         """Add the newest checkpoint, or replace its manifest. Damaged ones up to it may now go."""
+        self._manifests.add(manifest.name)
         self.folder.write(manifest.name, manifest.encode())
         self.whole = [*(other for other in self.whole if other.step < manifest.step), manifest]
         newest = folder_name(manifest.step)
@@ -81,7 +97,9 @@ class Catalog:
     def prune(self, config: CheckpointConfig, being_written: Collection[int] = ()) -> None:
         """Remove all that no kept checkpoint needs, also what is left of unfinished saves."""
         best = self.best(config.best, self.whole[-1].data) if self.whole else None
-        self.whole = [m for m in self.whole if m is best or m in self.whole[-config.keep :]]
+        fallback = self._fallback() if config.keep > 1 else None
+        kept = {m.step for m in (*self.whole[-config.keep :], best, fallback) if m}
+        self.whole = [m for m in self.whole if m.step in kept]
         needed = {m.name for m in self.whole} | {f.file for m in self.whole for f in m.files}
         try:
             spared = *map(folder_name, being_written), *self._passed_over
@@ -89,14 +107,23 @@ class Catalog:
         except OSError as error:
             self._warn(f"Old checkpoints stay in {self.folder} for now: {reason(error)}.")
 
+    def _fallback(self) -> Manifest | None:
+        """Return the newest checkpoint that shares no file with the very newest."""
+        others = (m for m in reversed(self.whole) if first_step(m) != first_step(self.whole[-1]))
+        return next(others, None)
+
     def _remove_all_but(self, needed: set[str], spared: tuple[str, ...]) -> None:
         names = set(self.folder.sizes())
-        unneeded = {n for n in names - needed if _OURS.fullmatch(n) and not n.startswith(spared)}
+        ours = {
+            name for name in names if name in self._manifests or CHECKPOINT_FILE.fullmatch(name)
+        }
+        unneeded = {name for name in ours - needed if not name.startswith(spared)}
         # Manifests go first, so that a kill in between leaves none that lacks its files.
         for name in sorted(unneeded, key=lambda name: not name.endswith(MANIFEST)):
             self.folder.remove(name)
+            self._manifests.discard(name)
         for emptied in _folders(unneeded) - _folders(names - unneeded):
-            (self.folder / emptied).remove_all()
+            (self.folder / emptied).remove_if_empty()
 
     def _pass_over(self, damaged: Damaged, lost: dict[str, set[str]]) -> None:
         self._passed_over |= lost
@@ -127,6 +154,15 @@ def is_checkpoint(folder: Folder) -> bool:
     return bool(re.fullmatch(r"step-\d+", folder.name)) and folder.has(MANIFEST)
 
 
+def first_step(manifest: Manifest) -> int:
+    """Return the step of the full save beneath a checkpoint.
+
+    Checkpoints that differ in it are of different chains, and share no file.
+    """
+    folders = _folders({file.file for file in manifest.files})
+    return min(int(folder.removeprefix("step-")) for folder in folders)
+
+
 def best_of(rivals: Iterable[_Saved], metric: str) -> _Saved | None:
     """Return the best of those that have the metric, and the earliest of equals."""
     best = max(rivals, key=lambda rival: score(rival.valid, metric), default=None)
@@ -138,6 +174,27 @@ def score(metrics: dict[str, Any] | None, metric: str) -> float:
     if (value := (metrics or {}).get(metric)) is None:
         return -math.inf
     return -value if metric == "logloss" else value
+
+
+def _decode(data: memoryview, name: str) -> Manifest:
+    """Decode a manifest. One flipped bit in its format's number is damage, not a later format."""
+    try:
+        return Manifest.decode(data, name)
+    except UserError:
+        if _has_flipped_format(bytes(data), name):
+            raise Damaged(name, "does not match its checksum") from None
+        raise
+
+
+def _has_flipped_format(data: bytes, name: str) -> bool:
+    """Return whether the checksum is right once one bit of the format's digit is flipped back."""
+    for bit in range(4):
+        flipped = b'"format": %d,' % (FORMAT ^ (1 << bit))
+        mended = data.replace(flipped, b'"format": %d,' % FORMAT, 1)
+        with suppress(UserError, Damaged):
+            Manifest.decode(memoryview(mended), name)
+            return True
+    return False
 
 
 def _folders(names: set[str]) -> set[str]:

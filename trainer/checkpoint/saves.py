@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.checkpoint.catalog import Catalog, best_of, score
+from trainer.checkpoint.catalog import Catalog, best_of, first_step, score
 from trainer.checkpoint.chain import choose, kept_layers
 from trainer.checkpoint.manifest import Manifest, Progress, Table, folder_name
 from trainer.checkpoint.snapshot import Written, cannot_save
@@ -21,9 +21,20 @@ from trainer.folder import Folder
 
 @dataclass(frozen=True)
 class Save:
+    """The order to the workers: where to write, and from which stamp on to take rows."""
+
     folder: Folder
     prefix: str  # is new each time, as a worker that was given up for lost may still be writing
     since: Stamp
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A save whose files are being written."""
+
+    progress: Progress
+    since: Stamp
+    chain: int  # the step of the full save beneath it
 
 
 class Saves:
@@ -40,8 +51,10 @@ class Saves:
         self._catalog, self._config, self._data = catalog, config.checkpoint, data
         self._layers = start.manifest.layers if start and start.resumes else []
         self._sizes = [sum(chunk.bytes for chunk in layer) for layer in self._layers]
+        # The step of the full save beneath the newest save, be that committed or not.
+        self._chain = first_step(start.manifest) if start and start.resumes else 0
         self._earlier_updates = start.updates(config) - start.step if start else 0
-        self.pending: deque[tuple[Progress, Stamp]] = deque()
+        self.pending: deque[Pending] = deque()
         self._constant = {
             "epoch_steps": splits.epoch_steps(config),
             "seed": start.manifest.seed if start else config.run.seed,
@@ -55,9 +68,13 @@ class Saves:
     def begin(self, progress: Progress, sizes: Sequence[Mapping[Stamp, int]]) -> Save:
         """`sizes` has each worker's bytes for each kind of save."""
         total = {stamp: sum(size[stamp] for size in sizes) for stamp in Stamp}
-        since = choose(self._sizes, total, self._config.max_deltas)
+        since = self._choose(progress.step, total)
+        with self._explained(progress):
+            self._catalog.check_free(progress.name)
+        if since == Stamp.IN_FULL:
+            self._chain = progress.step
         self._sizes = [*self._sizes[kept_layers(since)], total[since]]
-        self.pending.append((progress.model_copy(), since))
+        self.pending.append(Pending(progress.model_copy(), since, self._chain))
         prefix = f"{folder_name(progress.step)}/{uuid.uuid4().hex[:8]}"
         return Save(self._catalog.folder, prefix, since)
 
@@ -66,9 +83,10 @@ class Saves:
 
         None: it is a delta over files that have since gone, and the next save will be a full one.
         """
-        progress, since = self.pending.popleft()
+        oldest = self.pending.popleft()
+        progress = oldest.progress
         layer = [chunk for part in parts for chunk in part.chunks]
-        beneath = self._layers[kept_layers(since)]
+        beneath = self._layers[kept_layers(oldest.since)]
         self._layers = [*beneath, layer]
         with self._explained(progress):
             if not self._catalog.has_all([chunk for earlier in beneath for chunk in earlier]):
@@ -90,7 +108,7 @@ class Saves:
     def best(self) -> Progress | None:
         """Return the save with the best validation, be it committed or not."""
         metric = self._config.best
-        rivals = [self._catalog.best(metric, self._data), *(p for p, _ in self.pending)]
+        rivals = [self._catalog.best(metric, self._data), *(p.progress for p in self.pending)]
         return best_of(filter(None, rivals), metric)
 
     def would_be_best(self, metrics: dict[str, Any]) -> bool:
@@ -100,7 +118,7 @@ class Saves:
     def validated(self, metrics: dict[str, Any] | None) -> None:
         """Give the newest save the metrics of its own step."""
         if self.pending:
-            self.pending[-1][0].valid = metrics
+            self.pending[-1].progress.valid = metrics
             return
         changes = {"valid": metrics, "data": self._data, "config": self._constant["config"]}
         self._commit(self._catalog.whole[-1].model_copy(update=changes))
@@ -111,10 +129,21 @@ class Saves:
         if (newest.data, newest.config) != (self._data, self._constant["config"]):
             self.validated(progress.valid)
 
+    def _choose(self, step: int, sizes: Mapping[Stamp, int]) -> Stamp:
+        """Start a new chain where a fallback needs one, and otherwise go by the sizes."""
+        since = choose(self._sizes, sizes, self._config.max_deltas)
+        if self._config.keep == 1:
+            return since
+        chains = {*map(first_step, self._catalog.whole), *(save.chain for save in self.pending)}
+        lacks_fallback = chains <= {self._chain}
+        # Merging could keep one chain going for ever, while the fallback stays where it is.
+        is_fallback_old = since == Stamp.IN_DELTA and step >= 2 * self._chain
+        return Stamp.IN_FULL if lacks_fallback or is_fallback_old else since
+
     def _commit(self, manifest: Manifest) -> None:
         with self._explained(manifest):
             self._catalog.commit(manifest)
-        self._catalog.prune(self._config, [progress.step for progress, _ in self.pending])
+        self._catalog.prune(self._config, [save.progress.step for save in self.pending])
 
     @contextmanager
     def _explained(self, progress: Progress) -> Iterator[None]:

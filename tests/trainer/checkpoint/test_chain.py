@@ -116,7 +116,7 @@ def test_the_best_may_go_by_log_loss_or_not_be_kept(saving, best, kept):
 
 def test_a_commit_clears_unfinished_saves_but_no_pending_one_and_nothing_of_the_users(saving):
     run = saving(keep=1)
-    left = run.root / "step-000000000005" / "dead-0-rows0.safetensors"
+    left = run.root / "step-000000000005" / "0000dead-0-rows0.safetensors"
     notes = run.root / "step-000000000006" / "notes.txt"
     for path in (left, notes):
         path.parent.mkdir()
@@ -141,16 +141,16 @@ def flip_a_bit(path):
 @pytest.mark.parametrize(
     ("layer", "harm", "fault", "left"),
     [
-        (2, lambda path: path.unlink(), "is missing, so step-000000000022 cannot", [20, 21]),
-        (1, lambda path: path.write_bytes(b"cut"), "has 3 of", [20]),
-        (0, lambda path: path.unlink(), "is missing", []),
+        (2, lambda path: path.unlink(), "is missing, so step-000000000022 cannot", [19, 20, 21]),
+        (1, lambda path: path.write_bytes(b"cut"), "has 3 of", [19, 20]),
+        (0, lambda path: path.unlink(), "is missing", [19]),
     ],
 )
 def test_a_lost_chunk_is_named_and_costs_only_the_checkpoints_that_need_it(
     saving, layer, harm, fault, left
 ):
     run, warnings = saving(keep=3), []
-    harm(path := run.root / read_manifest(run.at(20, 21, 22)).layers[layer][0].file)
+    harm(path := run.root / read_manifest(run.at(19, 20, 21, 22)).layers[layer][0].file)
     catalog = Catalog(Folder(run.root), warnings.append)
     assert [manifest.step for manifest in catalog.whole] == left
     (warning,) = warnings
@@ -159,7 +159,7 @@ def test_a_lost_chunk_is_named_and_costs_only_the_checkpoints_that_need_it(
 
 def test_a_damaged_checkpoint_can_be_mended_until_the_run_has_passed_it(saving):
     run = saving(keep=3)
-    lost = run.root / read_manifest(run.at(20, 21, 23)).layers[1][0].file
+    lost = run.root / read_manifest(run.at(18, 20, 21, 23)).layers[1][0].file
     aside = lost.rename(run.root / "aside")
     catalog = Catalog(Folder(run.root), print)
     catalog.commit(catalog.whole[-1].model_copy(update={"step": 19}))
@@ -174,18 +174,18 @@ def test_a_damaged_checkpoint_can_be_mended_until_the_run_has_passed_it(saving):
 def test_no_delta_is_committed_over_files_that_have_gone(saving):
     run, warnings = saving(), []
     run.saves = saves_in(run.root, run.config, warn=warnings.append)
-    run.at(20, 21, 22)
+    run.at(19, 20, 21, 22)
     shutil.rmtree(run.root / "step-000000000020")  # with no manifest, it looks like litter
     assert not (run.at(23) / "manifest.json").exists()
     assert "step-000000000021, step-000000000022 cannot be used" in warnings[0]
     restored = Trainer(*run.parts, start=start_at(run.at(23)))
     assert torch.equal(state_of(restored), state_of(run.trainer))
-    assert run.steps() == [23]
+    assert run.steps() == [19, 23]
 
 
 def test_a_restore_notices_one_wrong_bit_in_any_file(saving):
     run = saving()
-    start = start_at(run.at(20, 21))
+    start = start_at(run.at(19, 20, 21))
     for file in start.manifest.files:
         flip_a_bit(run.root / file.file)
         with pytest.raises(Damaged, match=f"{file.file}.*does not match its checksum"):

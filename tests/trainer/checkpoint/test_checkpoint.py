@@ -77,7 +77,7 @@ def test_a_delta_has_exactly_the_rows_trained_since_the_last_save(
     changes = tiered(tier, "device", "device", "device", sharding=["row_wise"])
     config = click_config(spread_file, **changes, data={"valid": few_clicks})
     plan = with_host_rows(plan_for(config, group[1], group[0].device), 5)
-    folder = run(*group, config, 30, 33, 35, plan=plan).checkpoint
+    folder = run(*group, config, 29, 30, 33, 35, plan=plan).checkpoint
     splits = load_splits(config)
     order = Order.for_training(config, splits.datasets["train"].rows)
     batches = list(Reader(splits.datasets["train"], order, Encoder.of(config), None).epoch(0))

@@ -61,7 +61,7 @@ def resumed(ranks, workers, config, *stops, start=None):
 @pytest.mark.parametrize("sparse", ["sgd", "adagrad", "rowwise_adagrad"])
 def test_each_optimizer_resumes_bit_for_bit_in_each_tier(ranks, spread_file, sparse, tier):
     config = config_of(spread_file, sparse, [tier, tier, tier, "device"])
-    start = resumed(ranks, 2, config, *STOPS[:-1]).start()
+    start = resumed(ranks, 2, config, 7, *STOPS[:-1]).start()  # the first two saves are full
     assert len(start.manifest.layers) == 3
     interrupted = resumed(ranks, 2, config, STOPS[-1], start=start)
     assert_identical(interrupted, run(ranks, 2, config, STOPS[-1]))

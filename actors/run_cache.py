@@ -1,0 +1,83 @@
+"""The converted data in a run's own `cache/`, a folder in which the user may have files too."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import xxhash
+
+from trainer.data.converted import Converted
+from trainer.data.files import opened
+from trainer.errors import UserError
+from trainer.folder import Folder
+from trainer.run_files import PARTIAL_SUFFIX
+
+CHECKSUM = ".xxh3"  # a converted file's checksum lies beside it, under its name and this
+READ_BYTES = 2**24
+READERS = 8
+
+_CONVERTED = re.compile(r"[0-9a-f]{32}\.arrow")
+_OWN = re.compile(rf"{_CONVERTED.pattern}({re.escape(CHECKSUM)})?({PARTIAL_SUFFIX})?")
+
+
+class RunCache:
+    """It outlasts a run that is stopped, so that a resume need not convert the data again."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def foreign(self) -> list[str]:
+        """Return the files that are named as converted data is, and are something else."""
+        return [name for name in self._converted() if not self._is_readable(name)]
+
+    def record_checksums(self) -> None:
+        """Give each newly converted file its checksum."""
+
+        def record(name: str) -> None:
+            self._folder.write(name + CHECKSUM, self._checksum(name))
+
+        names = set(self._folder.names())
+        new = [name for name in filter(_CONVERTED.fullmatch, names) if name + CHECKSUM not in names]
+        with ThreadPoolExecutor(READERS) as readers:
+            list(readers.map(record, new))
+
+    def remove_damaged(self) -> list[str]:
+        """Remove and return the files that have changed, which are then converted again."""
+
+        def is_damaged(name: str) -> bool:
+            if not self._folder.has(name + CHECKSUM):  # the run was stopped as it converted
+                return not self._is_readable(name)
+            return self._folder.read(name + CHECKSUM) != self._checksum(name)
+
+        names = self._converted()
+        with ThreadPoolExecutor(READERS) as readers:
+            verdicts = list(readers.map(is_damaged, names))
+        damaged = [name for name, verdict in zip(names, verdicts, strict=True) if verdict]
+        for name in damaged:
+            self._folder.remove(name)
+            self._folder.remove(name + CHECKSUM)
+        return damaged
+
+    def remove(self) -> None:
+        """Remove the converted data, and the folder if it held nothing else."""
+        names = list(filter(_OWN.fullmatch, self._folder.names()))
+        for name in names:
+            self._folder.remove(name)
+        if names:
+            self._folder.remove_if_empty()
+
+    def _converted(self) -> list[str]:
+        return list(filter(_CONVERTED.fullmatch, self._folder.names()))
+
+    def _is_readable(self, name: str) -> bool:
+        try:
+            Converted.open(self._folder.path(name))
+        except (UserError, ValueError, LookupError, TypeError):
+            return False
+        return True
+
+    def _checksum(self, name: str) -> bytes:
+        digest = xxhash.xxh3_64()
+        with opened(self._folder.path(name)) as file:
+            while block := file.read(READ_BYTES):
+                digest.update(block)
+        return digest.hexdigest().encode()
