@@ -4,22 +4,22 @@ from actors.pauses import Pauses
 from actors.run_folder import RunFolder
 from actors.terminal import Terminal
 from trainer.checkpoint import fit
-from trainer.checkpoint.catalog import Catalog, find_catalog, is_checkpoint
+from trainer.checkpoint.catalog import Catalog, find_catalog
 from trainer.checkpoint.manifest import MISSING, Damaged, Manifest, folder_name
 from trainer.checkpoint.start import Start
 from trainer.config import Config
 from trainer.data.fingerprint import Fingerprints
 from trainer.errors import RunError, UserError
 from trainer.folder import Folder, reason
-from trainer.run_files import CHECKPOINTS, PLAN
 
 
 class Origin:
+    """Picks the checkpoint to start from, and refuses a config that does not go with it."""
+
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
         self._config, self._folder, self._terminal = config, folder, terminal
         self._other: Catalog | None = None
         try:
-            _refuse_if_within_a_run(folder.root)
             self.catalog = Catalog(folder.checkpoints, terminal.warn)
             if config.run.init_from and not (self.catalog.whole or self.catalog.damage):
                 self._other = find_catalog(
@@ -66,16 +66,22 @@ class Origin:
         return f"\nWith run.dir={self._folder.root}, the same command resumes from step {step}."
 
     def finished_at(self, data: Fingerprints) -> int | None:
-        """Return the run's last step, if nothing is left to train or to evaluate."""
-        start, summary = self.start(data), self._folder.summary()
-        if not (start and start.resumes and summary and start.manifest.data == data):
+        """Return the run's last step, if nothing is left to train or to evaluate.
+
+        If nothing is left to train, a config that would have given another result is refused.
+        """
+        start = self.start(data)
+        if not (start and start.resumes):
             return None
-        if self._is_regrouped(start.manifest):
+        best = self.best(data)
+        if not Pauses(self._config, start.manifest.epoch_steps).ends(start.manifest, best):
             return None
-        pauses, best = Pauses(self._config, start.manifest.epoch_steps), self.best(data)
-        ended = pauses.ends(start.manifest, best)
+        fit.check_nothing_ignored(self._config, start, self._keys_of_the_ending(start.manifest))
+        summary = self._folder.summary()
+        if not summary or start.manifest.data != data or self._is_regrouped(start.manifest):
+            return None
         reported = summary["steps"], summary.get("best_step")
-        return start.step if ended and reported == (start.step, best and best.step) else None
+        return start.step if reported == (start.step, best and best.step) else None
 
     def best(self, data: Fingerprints) -> Manifest | None:
         """Return the checkpoint that early stopping goes back to, if the config asks for that."""
@@ -92,6 +98,30 @@ class Origin:
         for note in fit.notes(self._config, start):
             self._terminal.say(f"Note: {note}.")
 
+    def _keys_of_the_ending(self, newest: Manifest) -> tuple[str, ...]:
+        """Return the keys beside those of the learning that would change a finished run's result.
+
+        A run that was interrupted has none: lowering its length is the way to finish it early.
+        """
+        saved = Config.model_validate(newest.config)
+        best = self.catalog.best(saved.checkpoint.best, newest.data)
+        if not Pauses(saved, newest.epoch_steps).ends(self.catalog.whole[-1], best):
+            return ()
+        train = self._config.train
+        keys: list[str] = []
+        if train.last_step(newest.epoch_steps) < newest.step:
+            keys += ["train.epochs", "train.max_steps"]
+        if any(optimizer.schedule.follows_epochs for _, optimizer in self._config.optimizer):
+            keys += ["train.epochs"]
+        if train.pipeline == "semi_sync":  # each pause drains it
+            keys += ["checkpoint.every_steps", "train.eval_every_steps"]
+        if stopping := train.early_stopping:
+            keys += ["checkpoint.best", "train.eval_every_steps"]
+            before = saved.train.early_stopping
+            if not before or stopping.patience < before.patience:
+                keys += ["train.early_stopping", "train.early_stopping.patience"]
+        return tuple(keys)
+
     def _is_regrouped(self, manifest: Manifest) -> bool:
         return manifest.config["data"].get("group") != self._config.data.group
 
@@ -100,13 +130,3 @@ class Origin:
 
     def _key(self, catalog: Catalog) -> str:
         return "run.dir" if catalog is self.catalog else "run.init_from"
-
-
-def _refuse_if_within_a_run(folder: Folder) -> None:
-    """That is meant as a resume, and would start a new run."""
-    checkpoints = folder.parent if is_checkpoint(folder) else folder
-    if checkpoints.name == CHECKPOINTS and checkpoints.parent.has(PLAN):
-        raise UserError(
-            f"run.dir: {folder} is part of a run. To resume that, name {checkpoints.parent}. To "
-            "start a new run from one checkpoint, name it in run.init_from."
-        )

@@ -131,6 +131,11 @@ class Reporter(ExitStack):
             "skipped_rows": self._skipped,
         }
         self._folder.write_summary(summary | {key: value for key, value in others.items() if value})
+        # Left to itself, W&B sums a run up by the last value of each metric.
+        chosen = _quality("valid", (best or progress).valid or {})
+        chosen |= _quality("test", self._test or {})
+        assert self._track
+        self._track("summary", chosen | {"best_step": best and best.step})
         self._terminal.say(f"Trained on {progress.samples:,} samples in {progress.seconds:,.1f} s.")
 
     def _keep_spans(self, report: Report) -> None:

@@ -48,6 +48,9 @@ class Tracked:
         artifact.manifest.add_entry(entry)
         self._run.log_artifact(artifact, aliases=["latest", f"step-{saved['step']}"])
 
+    def summary(self, metrics: dict[str, Any]) -> None:
+        self._run.summary.update(metrics)
+
     def succeed(self, _: None) -> None:
         self.exit_code = 0
 

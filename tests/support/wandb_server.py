@@ -29,7 +29,10 @@ class StandIn(BaseHTTPRequestHandler):
             "file_stream"
         ):
             body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
-            history = json.loads(body).get("files", {}).get("wandb-history.jsonl", {})
+            files = json.loads(body).get("files", {})
+            for line in files.get("wandb-summary.json", {}).get("content", []):
+                server.summary = json.loads(line)
+            history = files.get("wandb-history.jsonl", {})
             server.steps += [json.loads(line).get("step") for line in history.get("content", [])]
         self.send_response(status)
         self.end_headers()
@@ -41,11 +44,12 @@ class StandIn(BaseHTTPRequestHandler):
 
 @contextmanager
 def wandb_server():
-    """Its `variables` lead a client to it, and `steps` has those of the lines that have come."""
+    """Its `variables` lead a client to it. It keeps the lines' `steps`, and the last `summary`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         server.variables = {"WANDB_BASE_URL": url, "WANDB_API_KEY": KEY}
         server.status, server.steps = 200, []
+        server.summary = None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

@@ -92,6 +92,22 @@ def check_data(train: list[Fingerprint], start: Start) -> None:
             _refuse(start, [f"data.train: {change}"])
 
 
+def check_nothing_ignored(config: Config, start: Start, more_keys: tuple[str, ...]) -> None:
+    """Refuse changes to what is learnt, for a run with no step left that could honour them."""
+    saved = Config.model_validate(start.manifest.config)
+    differences = _differences(saved, config, NOTED_KEYS + more_keys)
+    if "train.early_stopping" in more_keys and not saved.train.early_stopping:
+        differences.append("train.early_stopping: the checkpoint has null; the config has it on")
+    if differences:
+        listed = "".join(f"  {line}\n" for line in differences)
+        raise UserError(
+            f"run.dir: the run in {start.folder.parent} ends at step {start.step}, and its result "
+            f"is that of other settings.\n{listed}Choose another run.dir to train with these, or "
+            "undo that. To go on from that step with them, raise train.epochs or train.max_steps, "
+            "or the patience if it stopped early."
+        )
+
+
 def notes(config: Config, start: Start) -> list[str]:
     if start.resumes:
         decays = any(optimizer.schedule.follows_epochs for _, optimizer in config.optimizer)
