@@ -1,59 +1,113 @@
 """Which of the files that a user names are for training, validation and the test."""
 
-import re
-from itertools import takewhile
+import posixpath
 
-from pyarrow import fs
-
+from launch.starter.entries import Member, members_of, shortest
+from launch.starter.split_names import REMEDY, named_splits
+from trainer.data.config import SPLITS
 from trainer.data.dataset import inspect
 from trainer.data.encoder import Encoder
-from trainer.data.files import absolute, children, expand, format_by_name, locate, reading
-from trainer.errors import MissingColumn
+from trainer.data.files import absolute, format_by_name
+from trainer.errors import MissingColumn, UserError
 
-_WORDS = {"train": "train(ing)?", "valid": "(val|valid|validation|dev)", "test": "test"}
+# Why a file goes to no split.
+_UNNAMED = "its name is no split's"
+_UNLABELLED = "it has no label"
+_UNKNOWN_FORMAT = "its name tells no format"
 
 
 def find_splits(
     entries: list[str], declared: str | None, labels: Encoder
 ) -> tuple[dict[str, list[str]], list[str]]:
     """Return each split's entries, and notes. All are for training unless names say otherwise."""
-    inside = _inside(entries[0], declared) if len(entries) == 1 else entries
-    names = _below_their_folder(inside)
-    splits = {
-        split: [x for x in inside if re.search(rf"(?i)(^|[/._=-]){word}([/\d._-]|$)", names[x])]
-        for split, word in _WORDS.items()
-    }
-    named = [entry for listed in splits.values() for entry in listed]
-    if not splits["train"] or len(named) > len(set(named)) or named == splits["train"] == inside:
+    members = [member for entry in entries for member in members_of(entry)]
+    data = [member for member in members if declared or _is_data(member)]
+    if not data:  # the reader says what is wrong with them
         return {"train": entries}, []
-    others = [entry for entry in inside if entry not in named]
-    if len(entries) > 1:
-        splits["train"] += others
-    notes = [f"{x!r} is left out: its name is no split's." for x in others if len(entries) == 1]
-    for split in ("valid", "test"):
-        try:
-            for path in expand(splits[split], "DATA"):
-                inspect(path, declared, labels)
-        except MissingColumn:
-            notes += [f"{entry!r} is left out: it has no label." for entry in splits[split]]
-            splits[split] = []
-    return {split: listed for split, listed in splits.items() if listed}, notes
+    paths = [posixpath.normpath(absolute(member.path)) for member in data]
+    names, all_held_out = named_splits(paths)
+    if not any(names):
+        note = "All files are for training: a word such as 'test' that all have tells none apart."
+        return {"train": entries}, [note] if all_held_out else []
+
+    named = dict(zip(data, names, strict=True))
+    fates = _fates(named, declared, labels)
+    fates |= _fates_of_side_files([x for x in members if x not in named], fates)
+    fates = {member: fates[member] for member in members}  # in the order of reading
+    listed = {
+        fate: shortest(
+            [member for member in fates if fates[member] == fate],
+            [member for member in fates if fates[member] != fate],
+        )
+        for fate in dict.fromkeys(fates.values())
+    }
+    if "train" not in listed:
+        raise UserError(
+            f"DATA: every file is named for validation or the test, such as {data[0].path}. "
+            f"Add the files to train on. {REMEDY}"
+        )
+    splits = {split: listed[split] for split in SPLITS if split in listed}
+    notes = [
+        f"{entry!r} is left out: {reason}."
+        for reason in (_UNNAMED, _UNLABELLED)
+        for entry in listed.get(reason, [])
+    ]
+    if unknown := ", ".join(map(repr, listed.get(_UNKNOWN_FORMAT, []))):
+        notes.append(f"Left out, as no name there tells a format (see --format): {unknown}.")
+    if len(splits) > 1 and not all(
+        _is_evident(x, split) for split in splits for x in splits[split]
+    ):
+        places = (f"data.{split} is {', '.join(map(repr, splits[split]))}" for split in splits)
+        notes.insert(0, f"Going by the names, {'; '.join(places)}.")
+    return splits, notes
 
 
-def _inside(entry: str, declared: str | None) -> list[str]:
-    """List a folder's data files and its folders."""
-    with reading(entry):
-        system, path = locate(absolute(entry))
-        if system.get_file_info(path).type != fs.FileType.Directory:
-            return []
-        found = system.get_file_info(sorted(children(system, path)))
-    usable = (x for x in found if declared or format_by_name(x.path) or not x.is_file)
-    return [f"{entry.rstrip('/')}/{x.base_name}" for x in usable]
+def _is_data(member: Member) -> bool:
+    return member.is_table or member.path == member.entry or bool(format_by_name(member.path))
 
 
-def _below_their_folder(entries: list[str]) -> dict[str, str]:
-    """The folders that all of them are in tell no split from another."""
-    paths = [entry.rstrip("/").split("/") for entry in entries]
-    folders = zip(*(path[:-1] for path in paths), strict=False)
-    shared = len([*takewhile(lambda names: len(set(names)) == 1, folders)])
-    return {entry: "/".join(path[shared:]) for entry, path in zip(entries, paths, strict=True)}
+def _fates(
+    named: dict[Member, str | None], declared: str | None, labels: Encoder
+) -> dict[Member, str]:
+    """Return each member's split, or the reason why it has none."""
+    with_training = {member.entry for member, split in named.items() if split == "train"}
+    fates = {}
+    for member, split in named.items():
+        if split is None:
+            # Beside a folder's train.csv, its other files are often lookups or submissions.
+            is_extra = member.entry in with_training and member.folders
+            fates[member] = _UNNAMED if is_extra else "train"
+        elif split == "train" or _has_labels(member, declared, labels):
+            fates[member] = split
+        else:
+            fates[member] = _UNLABELLED
+    return fates
+
+
+def _fates_of_side_files(side_files: list[Member], fates: dict[Member, str]) -> dict[Member, str]:
+    """Files of no known format are left out, unless all the data under their folder has one fate.
+
+    They then share it, so that the folder stays one entry, and the reader judges them.
+    """
+    in_folder: dict[str, set[str]] = {}
+    for member, fate in fates.items():
+        for folder in member.folders:
+            in_folder.setdefault(folder, set()).add(fate)
+    found = {}
+    for member in side_files:
+        beside = in_folder.get(posixpath.dirname(member.path), set())
+        found[member] = min(beside) if len(beside) == 1 else _UNKNOWN_FORMAT
+    return found
+
+
+def _has_labels(member: Member, declared: str | None, labels: Encoder) -> bool:
+    try:
+        for path in member.files:
+            inspect(path, declared, labels)
+    except MissingColumn:
+        return False
+    return True
+
+
+def _is_evident(entry: str, split: str) -> bool:
+    return split in posixpath.basename(entry.rstrip("/")).lower()

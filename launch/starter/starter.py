@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from launch.starter.evidence import SHARED_IDS
+from launch.starter.held_out import held_out
 from launch.starter.notation import decimal_sign
-from launch.starter.roles import Ids, Unusable, role_of
+from launch.starter.roles import Ids, find_roles
 from launch.starter.sample import Sample, take_sample
 from launch.starter.splits import find_splits
 from trainer.data.dataset import checked_files
@@ -17,36 +19,31 @@ from trainer.data.values import fold
 from trainer.errors import UserError
 
 DIM = 16
-VALID_SHARE, VALID_ROWS = 0.1, 10**6  # the lesser
 EPOCH_STEPS = 230  # at least, as far as the batch size may fall
-SHARED_IDS = 50  # fewer are in common by chance
 
 
 def starter_config(
     entries: list[str], labels: Sequence[str], declared: str | None, skips_bad_rows: bool
 ) -> tuple[str, list[str]]:
-    """Return its text, and notes on all that it leaves out."""
+    """Return its text, and notes on all that it leaves out or is in doubt about."""
     labels = [*{fold(label): label for label in labels}.values()]
     encoder = Encoder(tuple(labels), (), (), skips_bad_rows=skips_bad_rows)
     splits, notes = find_splits(entries, declared, encoder)
     sample = take_sample(checked_files(splits["train"], declared, encoder, "DATA"), encoder)
     notes += sample.unusable + _one_sided(labels, sample)
-    decimal, dense, ids = decimal_sign(sample), [], {}
-    for name in sample.columns:
-        try:
-            if role := role_of(name, sample, decimal):
-                ids[name] = role
-            else:
-                dense.append(name)
-        except Unusable as reason:
-            notes.append(f"{name!r} is left out: {reason}.")
+    decimal = decimal_sign(sample)
+    roles = find_roles(sample, labels, decimal)
+    dense, ids = roles.dense, roles.ids
+    notes += roles.notes
     if not ids:
         found = "".join(f"\n  {note}" for note in notes)
         raise UserError(f"The data has no column of ids, and a model needs one for a table.{found}")
 
     data = {split: _one_or_list(listed) for split, listed in splits.items()}
     if "valid" not in splits:
-        data |= _held_out(sample)
+        keys, lacking = held_out(sample, labels)
+        data |= keys
+        notes += lacking
         notes += [
             f"The rows are sorted by {name!r}, so the held-out ones are new to the model. "
             "Shuffle the rows, or give data.valid."
@@ -79,16 +76,6 @@ def _one_sided(labels: Sequence[str], sample: Sample) -> list[str]:
     if found and sample.rows == sample.total:
         raise UserError(f"--label: {found[0]}. A model needs rows of both 0 and 1.")
     return [f"{text} of the sample. If the rows are sorted by it, shuffle them." for text in found]
-
-
-def _held_out(sample: Sample) -> dict[str, str]:
-    share = np.format_float_positional(
-        min(VALID_SHARE, VALID_ROWS / sample.total), 1, fractional=False
-    )
-    labels, tenth = sample.labels[0], max(sample.rows // 10, 1)
-    if np.ptp(labels[:tenth]) and np.ptp(labels[-tenth:]):
-        return {"valid_share": f"{share}  # the last rows are held out for validation"}
-    return {"valid_share": share, "valid_from": "spread  # the rows seem sorted by their label"}
 
 
 def _tables_and_features(ids: dict[str, Ids]) -> Iterator[str]:

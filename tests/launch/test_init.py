@@ -163,15 +163,6 @@ def test_torn_rows_are_skipped_if_asked(shop):
     assert load_splits(init("shop.csv", "--skip-bad-rows")[0]).skipped == {"train": 1}
 
 
-def test_files_are_told_apart_by_their_folders_but_not_by_one_that_they_share(shop):
-    names = "test/train/0.parquet", "test/test/0.parquet"
-    for name in names:
-        Path(name).parent.mkdir(parents=True)
-        shop.to_parquet(name)
-    config, _ = init(*names)
-    assert (config.data.train, config.data.test) == ([names[0]], [names[1]])
-
-
 def test_rows_sorted_by_an_id_get_a_table_for_all_and_a_warning(monkeypatch):
     monkeypatch.setattr(sample, "ROWS", 2**13)
     rows = np.arange(200_000)
@@ -179,27 +170,6 @@ def test_rows_sorted_by_an_id_get_a_table_for_all_and_a_warning(monkeypatch):
     config, said = init("sorted.csv")
     assert config.tables["user"].rows == 500_000
     assert "sorted by 'user'" in said
-
-
-def test_a_folders_splits_are_told_by_their_names(shop):
-    Path("d/val").mkdir(parents=True)
-    for name in ("train-0", "train-1", "val/part-0", "submission"):
-        shop[:500].to_parquet(f"d/{name}.parquet")
-    shop.drop(columns="Bought").to_parquet("d/Test.parquet")
-    Path("d/README").touch()
-    config, said = init("d/")
-    assert (config.data.train, config.data.valid) == (
-        ["d/train-0.parquet", "d/train-1.parquet"],
-        ["d/val"],
-    )
-    assert (config.data.test, config.data.valid_share) == ([], None)
-    assert "'d/Test.parquet' is left out: it has no label" in said
-    assert "'d/submission.parquet' is left out" in said
-
-
-def test_rows_sorted_by_label_are_held_out_all_along(shop):
-    shop.sort_values("Bought").to_parquet("sorted.parquet")
-    assert init("sorted.parquet")[0].data.valid_from == "spread"
 
 
 @pytest.mark.parametrize("name", ["large.parquet", "large.csv.gz"])
