@@ -51,6 +51,14 @@ def named_splits(paths: Sequence[str]) -> tuple[list[str | None], bool]:
     reader = _NameReader({name for path in parts for name in path})
     found = [[*map(reader.in_folder, path[:-1]), reader.in_file(path[-1])] for path in parts]
     shared = reduce(and_, (Counter(x for name in path for x in name) for path in found))
+    for split in sorted(shared.keys() - {"train"}):
+        # Beside ab_test_log.csv, test.csv may well be the test, although both have the word.
+        plain = [any(_is_only(name, split) for name in path) for path in parts]
+        if any(plain) and not all(plain):
+            raise UserError(
+                f"DATA: by its name, {paths[plain.index(True)]} could be for {split} or for train, "
+                f"as all other files have that word too. {REMEDY}"
+            )
     splits = [_one_split(path, names, shared) for path, names in zip(paths, found, strict=True)]
     return _settled(splits), bool(shared.keys() - {"train"})
 
@@ -109,6 +117,12 @@ def _around(match: re.Match[str]) -> tuple[str, str]:
 
 def _split_of(spelling: str) -> str:
     return next(split for split, known in _SPELLINGS.items() if spelling in known.split("|"))
+
+
+def _is_only(name: str, split: str) -> bool:
+    """Return whether a name says nothing but the split, as do test_2.csv and testRows."""
+    match = _JOINED.fullmatch("".join(words_of(name.partition(".")[0])))
+    return bool(match and re.fullmatch(_SPELLINGS[split], match[1]))
 
 
 def _flagged(split: str, is_set: bool) -> list[str]:

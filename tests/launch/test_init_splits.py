@@ -177,6 +177,22 @@ def test_a_name_with_two_meanings_is_refused_and_the_remedy_works(clear, doubtfu
     assert (data.train, data.test) == ([clear], ["d/holdout.csv"])
 
 
+def test_a_file_called_test_is_not_trained_on_because_the_others_have_the_word():
+    write("d/ab_test_log.csv", "d/test.csv")
+    assert "d/test.csv could be for test or for train" in run_init("d").refusal()
+    assert splits_of("d/ab_test_log.csv")[0] == {"train": ["d/ab_test_log.csv"]}
+
+
+@pytest.mark.parametrize(
+    ("entry", "start"), [("*.csv", ""), (".", "./"), ("../d/", "../d/"), ("~/d/*", "~/d/")]
+)
+def test_entries_keep_the_spelling_that_they_were_given_in(tmp_path, monkeypatch, entry, start):
+    write("d/train.csv", "d/test.csv")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir("d")
+    assert splits_of(entry)[0] == {"train": [f"{start}train.csv"], "test": [f"{start}test.csv"]}
+
+
 def test_validation_and_test_files_alone_are_refused():
     write("d/valid.csv", "d/test.csv")
     with pytest.raises(UserError, match="Add the files to train on"):
