@@ -1,7 +1,5 @@
 """The driver: the story of a run. It needs no GPU, and no step waits for it."""
 
-from contextlib import suppress
-
 from actors import cluster, placement
 from actors.inputs import Inputs
 from actors.origin import Origin
@@ -10,58 +8,40 @@ from actors.run import Run
 from actors.run_folder import RunFolder, with_absolute_paths
 from actors.signals import Signals
 from actors.terminal import Terminal
-from trainer.checkpoint.start import Start
 from trainer.config import Config
-from trainer.errors import RunError, UserError
+from trainer.errors import RunError
 from trainer.models.trial import check_own_model
 
 
 def train(config: Config) -> None:
     cluster.check_working_directory()
-    check_own_model(config)
     config = with_absolute_paths(config)
     terminal = Terminal()
     signals = Signals()
     folder = RunFolder(config, terminal.warn)
     terminal.say(f"Run folder: {folder.root}")
     inputs = Inputs(config, folder, terminal)
+    config = inputs.config
+    check_own_model(config)
 
     with folder.locked():
         origin = Origin(config, folder, terminal)
-        start = origin.start()
-        if config.data.generate:
-            inputs = _generated(config, folder, terminal, start)
-        if step := origin.finished_at(inputs.fingerprints):
+        inputs.prepare(origin.start())
+        if step := origin.finished_at(inputs.fingerprints()):
             terminal.finished(step)
             return
         folder.remove_damaged_cache()
-        with (
-            cluster.connect(config.cluster) as embedded,
-            signals.handled(),
-            Reporter(folder, terminal) as reporter,
-        ):
-            resolved = placement.resolve(config.cluster, cluster.gpus())
-            config = config.model_copy(update={"cluster": resolved})
-            run = Run(config, folder, inputs, origin, reporter, terminal, signals)
-            try:
-                run.until_finished(embedded)
-            except RunError as error:
-                raise RunError(f"{error}{origin.way_back()}") from None
-        inputs.finish()
-
-
-def _generated(
-    config: Config, folder: RunFolder, terminal: Terminal, start: Start | None
-) -> Inputs:
-    """Use the generated files of the run that is resumed, unless any is damaged."""
-    if start and start.resumes:
-        with suppress(UserError):
-            inputs = Inputs(config, folder, terminal)
-            inputs.generate(start)
-            if inputs.fingerprints == start.manifest.data:
-                return inputs
-        terminal.warn(f"{folder.generated} differs from the run's data, and is generated again.")
-    folder.make_way_for_generated()
-    inputs = Inputs(config, folder, terminal)
-    inputs.generate(None)
-    return inputs
+        with inputs.taking_checksums():
+            with (
+                cluster.connect(config.cluster) as embedded,
+                signals.handled(),
+                Reporter(folder, terminal) as reporter,
+            ):
+                resolved = placement.resolve(config.cluster, cluster.gpus())
+                config = config.model_copy(update={"cluster": resolved})
+                run = Run(config, folder, inputs, origin, reporter, terminal, signals)
+                try:
+                    run.until_finished(embedded)
+                except RunError as error:
+                    raise RunError(f"{error}{origin.way_back()}") from None
+            inputs.finish(origin.catalog)

@@ -16,10 +16,10 @@ from trainer.checkpoint.saves import Save
 from trainer.checkpoint.snapshot import Written
 from trainer.checkpoint.start import Start
 from trainer.config import ClusterConfig, Config
-from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
 from trainer.data.span import Span
 from trainer.data.splits import Splits
+from trainer.data.user_file import UserFile
 from trainer.divergence import LogitCounts
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.stamps import Stamp
@@ -48,7 +48,7 @@ class Workers:
     def check_shared(self, folder: Folder, token: str) -> None:
         self._calls.each("check_shared", folder, token)
 
-    def convert(self, files: list[File], encoder: Encoder, cache: str) -> dict[str, Span]:
+    def convert(self, files: list[UserFile], encoder: Encoder, cache: str) -> dict[str, Span]:
         """Deal the files out for conversion, and return the converted form of each path."""
         calls = {
             actor.convert.remote(file, encoder, cache): rank

@@ -1,57 +1,118 @@
 """A run's data files, from their names in the config to splits that the workers can read."""
 
-from functools import cached_property
+from contextlib import AbstractContextManager, suppress
 
 from actors.group import Workers
 from actors.run_folder import RunFolder
 from actors.terminal import Terminal, figure
+from trainer.checkpoint import fit
+from trainer.checkpoint.catalog import Catalog
+from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.start import Start
 from trainer.config import Config
-from trainer.data.dataset import assemble, find_files, unseekable
+from trainer.data.dataset import unseekable
 from trainer.data.encoder import Encoder
-from trainer.data.fingerprint import Fingerprints, fingerprints
+from trainer.data.finding import find_data
+from trainer.data.fingerprint import Checksums, Fingerprints
 from trainer.data.generate import best_auc, generate
+from trainer.data.listing import some_of
 from trainer.data.splits import Splits
-from trainer.errors import RunError
-from trainer.folder import reason
+from trainer.errors import RunError, UserError
+from trainer.folder import Folder, reason
 
 
 class Inputs:
+    """Finds, checks and converts a run's files, and knows whether they are still the same."""
+
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
         """The user's files are checked here, so that a mistake leaves no folder behind."""
-        self._config, self._folder, self._terminal = config, folder, terminal
-        self._data, self._encoder = config.data, Encoder.of(config)
-        self._files = find_files(config.data, self._encoder)
+        self._folder = folder
+        self._terminal = terminal
+        newest = _newest_checkpoint(folder)
+        versions = newest.table_versions if newest else None
+        self._found = find_data(config, terminal.say, versions, checks_lists=not newest)
+        self.config = self._found.config  # with what the data's first rows have added
 
-    def generate(self, start: Start | None) -> None:
-        if self._data.generate:
-            folder, reuse = self._folder.generated, bool(start and start.resumes)
-            try:
-                self._data = generate(self._data, self._config.run.seed, folder, reuse)
-            except OSError as error:
-                raise RunError(f"run.dir: cannot write to {folder}: {reason(error)}.") from None
-            self._files = find_files(self._data, self._encoder)
+    def prepare(self, start: Start | None) -> None:
+        """Generate any data, and refuse training files that are not those of a resumed run."""
+        recorded = start.manifest.data if start and start.resumes else {}
+        if self.config.data.generate:
+            self._generate(recorded)
+        else:
+            self._checksums = Checksums(self._found.files, recorded)
+        if start and self._checksums.change:
+            fit.refuse_changed_data(self._checksums.change, start)
 
-    @cached_property
     def fingerprints(self) -> Fingerprints:
-        return {
-            split: fingerprints([f.path for f in files]) for split, files in self._files.items()
-        }
+        return self._checksums.fingerprints()
+
+    def taking_checksums(self) -> AbstractContextManager[None]:
+        return self._checksums.reading()
 
     def splits(self, workers: Workers, start: Start | None) -> Splits:
-        self._terminal.converting(len(waiting := unseekable(self._files)))
-        converted = workers.convert(waiting, self._encoder, self._folder.cache)
-        scaling = start.manifest.scaling if start else None
-        splits = Splits.measure(self._config, assemble(self._files, converted), scaling)
+        self._terminal.converting(len(waiting := unseekable(self._found.files)))
+        converted = workers.convert(waiting, Encoder.of(self.config), self._folder.cache)
+        splits = Splits.of(self._found, converted, start.manifest.scaling if start else None)
         for split, count in splits.skipped.items():
             text = f"data.{split}: skipping rows with the wrong number of fields, {count:,} in all."
             self._terminal.warn_once(split, text)
         return splits
 
-    def finish(self) -> None:
-        if self._config.data.generate and self._data.test:
-            best = figure(best_auc(self._data.test[0], self._data.label[0]))
+    def finish(self, catalog: Catalog) -> None:
+        data = self._found.config.data
+        if self.config.data.generate and data.test:
+            best = figure(best_auc(data.test[0], data.label[0]))
             self._terminal.say(
                 f"The best possible test AUC, that of the planted signal itself, is {best}."
             )
         self._folder.remove_own_cache()
+        # A short trial on large data must not wait for files that it has hardly read.
+        if (newest := catalog.whole[-1]).step >= newest.epoch_steps:
+            self._complete_checksums(catalog)
+
+    def _complete_checksums(self, catalog: Catalog) -> None:
+        """Give the last checkpoint those that came too late for it, so that files may move."""
+        if self._checksums.is_reading:
+            self._terminal.say("Taking the last checksums of the training files.")
+        if unread := self._checksums.finish():
+            self._terminal.warn(f"{some_of(unread)} has changed, or can no longer be read.")
+        newest, train = catalog.whole[-1], self.fingerprints()["train"]
+        if newest.data["train"] != train:
+            self._folder.confirm_lock()
+            try:
+                catalog.commit(newest.model_copy(update={"data": newest.data | {"train": train}}))
+            except OSError as error:
+                self._terminal.warn(f"The checksums could not be saved: {reason(error)}.")
+
+    def _generate(self, recorded: Fingerprints) -> None:
+        """Use the generated files of the run that is resumed, unless any is damaged."""
+        if recorded:
+            with suppress(UserError):
+                self._find_generated(recorded, reuse=True)
+                if self.fingerprints() == recorded and not self._checksums.change:
+                    return
+            self._terminal.warn(
+                f"{self._folder.generated} differs from the run's data, and is generated again."
+            )
+        self._folder.make_way_for_generated()
+        self._find_generated(recorded, reuse=False)
+        with self._checksums.reading():  # at once, or a damaged file could not be told later
+            self._checksums.finish()
+
+    def _find_generated(self, recorded: Fingerprints, reuse: bool) -> None:
+        config, folder = self.config, self._folder.generated
+        try:
+            data = generate(config.data, config.run.seed, folder, reuse)
+        except OSError as error:
+            raise RunError(f"run.dir: cannot write to {folder}: {reason(error)}.") from None
+        generated = config.model_copy(update={"data": data})
+        self._found = find_data(generated, self._terminal.say, checks_lists=False)
+        self._checksums = Checksums(self._found.files, recorded)
+
+
+def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
+    """Look before the folder is locked. Whatever is wrong with it is reported after that."""
+    with suppress(OSError):
+        catalog = Catalog(Folder(folder.checkpoints.location, patience=0), lambda _: None)
+        return catalog.whole[-1] if catalog.whole else None
+    return None

@@ -29,7 +29,7 @@ class Origin:
             raise RunError(f"Cannot read the checkpoints: {reason(error)}.") from None
 
     def start(self, data: Fingerprints | None = None) -> Start | None:
-        """Return it, having checked that the config fits, and the data if it is given."""
+        """Return it, having checked that the config fits. Metrics of other `data` do not count."""
         catalog = self._source()
         if not catalog.whole:
             if catalog.damage:
@@ -44,8 +44,6 @@ class Origin:
             newest = newest.model_copy(update={"valid": None})
         start = Start(catalog.folder, newest, resumes=catalog is self.catalog)
         fit.check_config(self._config, start)
-        if data and start.resumes:
-            fit.check_data(data["train"], start)
         return start
 
     def discard(self, damaged: Damaged) -> None:

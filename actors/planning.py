@@ -9,8 +9,8 @@ from actors.group import start_workers
 from actors.run_folder import with_absolute_paths
 from actors.terminal import Terminal
 from trainer.config import Config
-from trainer.data.dataset import checked_files
 from trainer.data.encoder import Encoder
+from trainer.data.finding import find_data
 from trainer.data.splits import bag_lengths, first_rows
 from trainer.embeddings.machine import this_machine
 from trainer.embeddings.plan import Machine
@@ -35,9 +35,9 @@ class Described:
 
 
 def plan(config: Config, described: Described | None, as_json: bool) -> None:
-    check_own_model(config)
     config, notes = with_absolute_paths(config), Terminal(stderr=True)
-    lengths = _bag_lengths(config, notes)
+    config, lengths = _surveyed(config, notes)
+    check_own_model(config)
     made = make_plan(config, described.machines() if described else _machines(config), lengths)
     for warning in made.warnings:
         notes.warn(warning)
@@ -70,18 +70,22 @@ def _machines(config: Config) -> list[Machine]:
     return [this_machine(here, "local", here.workers, str(config.storage_dir))] * here.workers
 
 
-def _bag_lengths(config: Config, notes: Terminal) -> dict[str, float]:
-    data, encoder = config.data, Encoder.of(config)
+def _surveyed(config: Config, notes: Terminal) -> tuple[Config, dict[str, float]]:
+    """Return the config with its vectors' widths, and the mean length of each feature's bags."""
     lengths = {name: float(f.max_length or 1) for name, f in config.features.items()}
-    if data.generate:
-        for name, column in data.generate.columns.items():
+    if config.data.generate:
+        for name, column in config.data.generate.columns.items():
             if feature := config.features.get(name):
                 mean = column.length / (1 + column.ragged)
                 lengths[name] = min(mean, feature.max_length or mean)
-        return lengths
+        return config, lengths
+    only_train = config.data.model_copy(update={"valid": [], "test": []})
     try:
-        files = checked_files(data.train, data.format, encoder, "data.train")
+        found = find_data(config.model_copy(update={"data": only_train}), notes.say)
     except NoData as error:
         notes.warn(f"{error} Each bag is taken to hold its max_length of ids, or else one.")
-        return lengths
-    return bag_lengths(config, first_rows(x for file in files for x in file.read(encoder)))
+        return config, lengths
+    encoder = Encoder.of(found.config)
+    samples = (rows for file in found.files["train"] for rows in file.read(encoder))
+    data = config.data.model_copy(update={"vectors": found.config.data.vectors})
+    return config.model_copy(update={"data": data}), bag_lengths(config, first_rows(samples))

@@ -46,7 +46,7 @@ class Run:
         if self._has_test() and self._earlier_best():
             # New workers, as a checkpoint leaves out the rows that only later steps have touched.
             self._recovering(self._test_best, embedded, again=True)
-        self._reporter.finish(self._origin.best(self._inputs.fingerprints))
+        self._reporter.finish(self._origin.best(self._inputs.fingerprints()))
 
     def _recovering(
         self, attempt: Callable[[Workers], None], embedded: cluster.Embedded | None, again: bool
@@ -82,7 +82,7 @@ class Run:
 
     def _train(self, workers: Workers) -> None:
         config, origin, reporter = self._config, self._origin, self._reporter
-        start = origin.start(self._inputs.fingerprints)
+        start = origin.start(self._inputs.fingerprints())
         plan, splits = self._build(workers, start)
 
         origin.announce(start)
@@ -140,17 +140,17 @@ class Run:
 
     def _test_best(self, workers: Workers) -> None:
         catalog = self._origin.catalog
-        best = self._origin.best(self._inputs.fingerprints) or catalog.whole[-1]
+        best = self._origin.best(self._inputs.fingerprints()) or catalog.whole[-1]
         self._terminal.say(f"Restoring step {best.step}, the best on validation.")
         self._build(workers, Start(catalog.folder, best))
         self._test(workers)
 
     def _earlier_best(self) -> bool:
-        best = self._origin.best(self._inputs.fingerprints)
+        best = self._origin.best(self._inputs.fingerprints())
         return bool(best and best.step < self._reporter.progress.step)
 
     def _has_test(self) -> bool:
-        return "test" in self._inputs.fingerprints
+        return "test" in self._inputs.fingerprints()
 
     def _interrupted(self) -> bool:
         return bool(self._signals.received)

@@ -16,7 +16,7 @@ from actors.signals import Signals
 from actors.terminal import Terminal
 from trainer.checkpoint.saved import Saved
 from trainer.config import ClusterConfig
-from trainer.data.dataset import File
+from trainer.data.user_file import UserFile
 from trainer.errors import UserError
 from trainer.scoring.options import Options
 from trainer.scoring.shares import Share, shares
@@ -36,7 +36,7 @@ class Demand:
 
 @contextmanager
 def start_scorers(
-    saved: Saved, demand: Demand, files: Sequence[File], terminal: Terminal, signals: Signals
+    saved: Saved, demand: Demand, files: Sequence[UserFile], terminal: Terminal, signals: Signals
 ) -> Iterator[Scorers]:
     """A lone scorer on this machine runs in this process, which spares it the start of Ray."""
     config = ClusterConfig(address=demand.address)
@@ -65,7 +65,7 @@ def start_scorers(
             yield lambda method, *arguments: _in_order(calls, actors, dealt, method, arguments)
 
 
-def _resolve(demand: Demand, files: Sequence[File], gpus: int) -> tuple[int, Options]:
+def _resolve(demand: Demand, files: Sequence[UserFile], gpus: int) -> tuple[int, Options]:
     on_gpu = demand.options.uses_gpu(gpus)
     options = demand.options.model_copy(update={"device": "cuda" if on_gpu else "cpu"})
     room = max(int(gpus / options.gpus), 1) if on_gpu else 1

@@ -4,7 +4,7 @@ import json
 import operator
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import pyarrow.compute as pc
@@ -15,33 +15,47 @@ from actors.scorers import Demand, start_scorers
 from actors.signals import Signals
 from actors.terminal import Terminal
 from trainer.checkpoint.saved import Saved
-from trainer.data.dataset import File, checked_files
 from trainer.data.encoder import Encoder
-from trainer.data.files import expand, format_by_name
+from trainer.data.files import format_by_name
+from trainer.data.listing import Note
+from trainer.data.opening import check_rows, found_files
+from trainer.data.options import ReadOptions
+from trainer.data.survey import heads
+from trainer.data.user_file import UserFile
 from trainer.errors import MissingColumn, UserError
 from trainer.output import new_file
 from trainer.scoring.columns import check_kept, keeping, scores_schema
 from trainer.scoring.feed import checked_metrics
-from trainer.scoring.reading import for_evaluation, for_prediction
+from trainer.scoring.reading import (
+    for_evaluation,
+    for_prediction,
+    joined_features,
+    read_options,
+    with_separator,
+)
 
 PROGRESS_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Job:
+    """What `predict` and `evaluate` are both told."""
+
     run: str
     data: list[str]
-    format: str | None
+    reading: ReadOptions  # as given; the run has the rest
     separator: str | None
     demand: Demand
 
 
 def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None:
-    if output.endswith(("/", ".csv", ".tsv", ".txt", ".json")):
+    if output.endswith("/") or format_by_name(output) not in ("parquet", None):
         raise UserError(f"--output: the scores are one Parquet file, which {output} does not name.")
     saved, output = Saved.open(lasting(job.run)), lasting(output)
     terminal, signals, labels = Terminal(), Signals(), saved.config.data.label
-    files = _files(job, saved, encoder := for_prediction(saved, job.separator), may_be_empty=True)
+    # Scores are matched to the input by their order, so no row is skipped unasked.
+    options = replace(read_options(saved, job.reading), skips_bad_rows=job.reading.skips_bad_rows)
+    files, encoder = _files(job, saved, for_prediction(saved), options, terminal.say)
     check_kept(keep, labels)
     encoder = keeping(encoder, keep, files)
 
@@ -67,16 +81,14 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
 
 def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bool) -> None:
     saved, notes, signals = Saved.open(lasting(job.run)), Terminal(stderr=True), Signals()
-    data, encoder = for_evaluation(saved, group, sample_weight, job.separator)
+    data, encoder = for_evaluation(saved, group, sample_weight)
     try:
-        files = _files(job, saved, encoder)
+        files, encoder = _files(job, saved, encoder, read_options(saved, job.reading), notes.say)
     except MissingColumn as error:
         flag = {"data.group": "--group", "data.sample_weight": "--sample-weight"}.get(error.key)
         raise UserError(f"{error}" + f" To do without, add {flag} ''." * bool(flag)) from None
 
     notes.say(f"Checkpoint: {saved}")
-    if encoder.skips_bad_rows:
-        notes.say("As in training, rows with the wrong number of fields are skipped.")
     with signals.handled(), start_scorers(saved, job.demand, files, notes, signals) as scorers:
         report = reduce(operator.add, scorers("evaluate", encoder, data))
     metrics = checked_metrics(report, data)
@@ -86,12 +98,14 @@ def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bo
         Terminal().evaluation("Metrics", report.step, metrics)
 
 
-def format_of(saved: Saved, entries: list[str], key: str) -> str | None:
-    """The run's own `data.format` holds for files whose names do not tell."""
-    usual = saved.config.data.format
-    return usual if usual and not all(map(format_by_name, expand(entries, key))) else None
-
-
-def _files(job: Job, saved: Saved, encoder: Encoder, may_be_empty: bool = False) -> list[File]:
-    declared = job.format or format_of(saved, job.data, "--data")
-    return checked_files(job.data, declared, encoder, "--data", may_be_empty)
+def _files(
+    job: Job, saved: Saved, encoder: Encoder, options: ReadOptions, note: Note
+) -> tuple[list[UserFile], Encoder]:
+    """Return the job's checked files, and the encoder with their separators."""
+    files = found_files(job.data, options, encoder, "--data", note)
+    encoder = with_separator(
+        encoder, saved, heads(files, joined_features(saved, job.separator)), job.separator
+    )
+    if options.skips_bad_rows:
+        note("Rows with the wrong number of fields are skipped.")
+    return check_rows(files, encoder, "--data", note, job.data if encoder.labels else None), encoder

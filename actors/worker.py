@@ -24,10 +24,10 @@ from trainer.checkpoint.snapshot import Snapshot, Written
 from trainer.checkpoint.start import Start
 from trainer.config import ClusterConfig, Config
 from trainer.data.cache import convert
-from trainer.data.dataset import File
 from trainer.data.encoder import Encoder
 from trainer.data.span import Span
 from trainer.data.splits import Splits
+from trainer.data.user_file import UserFile
 from trainer.divergence import LogitCounts
 from trainer.embeddings.machine import this_machine
 from trainer.embeddings.plan import Machine, Plan
@@ -79,7 +79,7 @@ class Worker:
             "Choose a folder that all nodes share, or an s3:// URI that they all may use."
         )
 
-    def convert(self, file: File, encoder: Encoder, cache: str) -> Span:
+    def convert(self, file: UserFile, encoder: Encoder, cache: str) -> Span:
         return convert(file, encoder, cache)
 
     def open_rendezvous(self) -> Rendezvous:

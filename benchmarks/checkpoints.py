@@ -22,8 +22,8 @@ import torch
 from benchmarks import command, stock_checkpoints
 from launch.config_file import load_config
 from trainer.config import Config
-from trainer.data.dataset import assemble, find_files
-from trainer.data.encoder import Encoder
+from trainer.data.dataset import assemble
+from trainer.data.finding import find_data
 from trainer.data.generate import generate
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Machine
@@ -108,7 +108,7 @@ class Runs:
     def _with_and_without_stamps(self, config: Config) -> tuple[float, float]:
         """Stamps are all that a step does for checkpoints, and no config switches them off."""
         device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        splits = Splits.measure(config, assemble(find_files(config.data, Encoder.of(config)), {}))
+        splits = Splits.measure(config, assemble(find_data(config, print).files, {}))
         machine = Machine("node", device.type, 2**40, 2**40, 2**40, "unknown")
         small = config.checkpoint.model_copy(update={"buffer_gb": 0.1})
         config = config.model_copy(update={"checkpoint": small})

@@ -15,7 +15,7 @@ from pyarrow import csv
 from benchmarks import command
 from benchmarks.quality import RECIPES, data_files, parse_options
 from trainer.checkpoint.saved import Saved
-from trainer.data.text import CRITEO_COLUMNS
+from trainer.data.dialect import CRITEO_COLUMNS
 from trainer.export.export import write_export
 from trainer.export.score import Export
 from trainer.export.tables import Precision

@@ -19,11 +19,13 @@ from benchmarks import criteo_text
 from benchmarks.workloads import WORKLOADS
 from launch.config_file import load_config
 from trainer.config import Config
-from trainer.data import text
 from trainer.data.cache import convert
 from trainer.data.dataset import Dataset
+from trainer.data.dialect import CRITEO_COLUMNS
 from trainer.data.encoder import Encoder
 from trainer.data.generate import generate
+from trainer.data.opening import checked_files
+from trainer.data.options import ReadOptions
 from trainer.data.order import Order
 from trainer.data.parquet import Source
 from trainer.data.reader import Reader
@@ -58,10 +60,9 @@ def _parquet(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
 def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
     config = load_config(criteo_text.RECIPE, ["train.batch_size=8192"])
     encoder, path = Encoder.of(config), str(criteo_text.write_text(scratch, rows))
-    file = text.inspect(path, "criteo", encoder)
-    assert file
-    types = csv.ConvertOptions(column_types=dict.fromkeys(file.header, pa.string()))
-    options = csv.ReadOptions(column_names=file.header), csv.ParseOptions(delimiter="\t"), types
+    (file,) = checked_files([path], ReadOptions("criteo"), encoder, "data", print)
+    types = csv.ConvertOptions(column_types=dict.fromkeys(CRITEO_COLUMNS, pa.string()))
+    options = csv.ReadOptions(column_names=CRITEO_COLUMNS), csv.ParseOptions(delimiter="\t"), types
 
     def converted() -> Span:
         return convert(file, encoder, tempfile.mkdtemp(dir=scratch))

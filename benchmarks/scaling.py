@@ -24,8 +24,9 @@ from benchmarks.traffic import Traffic, between_workers
 from benchmarks.workloads import WORKLOADS
 from launch.config_file import load_config
 from trainer.config import Config
-from trainer.data.dataset import assemble, find_files
+from trainer.data.dataset import assemble
 from trainer.data.encoder import Encoder
+from trainer.data.finding import find_data
 from trainer.data.generate import generate
 from trainer.data.order import Order
 from trainer.data.reader import Reader
@@ -101,7 +102,8 @@ def count(config: Config, plan: Plan, splits: Splits, steps: int, peers: Peers) 
 
 
 def generated_splits(config: Config, folder: str) -> Splits:
-    files = find_files(generate(config.data, config.run.seed, folder), Encoder.of(config))
+    data = generate(config.data, config.run.seed, folder)
+    files = find_data(config.model_copy(update={"data": data}), print).files
     return Splits.measure(config, assemble(files, {}))
 
 

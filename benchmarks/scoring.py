@@ -21,9 +21,11 @@ from benchmarks import command, stock
 from benchmarks.stock_models import StockBatch
 from trainer.checkpoint.saved import Saved
 from trainer.data.batch import Batch, pack
-from trainer.data.dataset import File, checked_files
 from trainer.data.encoder import Encoder
+from trainer.data.opening import checked_files
+from trainer.data.options import ReadOptions
 from trainer.data.recut import recut
+from trainer.data.user_file import UserFile
 from trainer.scoring import feed
 from trainer.scoring.options import Options
 from trainer.scoring.room import batch_size, devices_here
@@ -73,7 +75,7 @@ def main() -> None:
 def compare(saved: Saved, data: list[str], variants: Sequence[stock.Variant]) -> None:
     (device,), size = devices_here(Options()), batch_size(saved, Options())
     encoder, on_gpu = Encoder.of(saved.config), device.type == "cuda"
-    (file,) = checked_files(data, None, encoder, "data")
+    (file,) = checked_files(data, ReadOptions(), encoder, "data", print)
     samples = recut(file.read(encoder), size)
     batches = [pack(part, size, saved.manifest.scaling, on_gpu) for part in samples]
     print(
@@ -107,7 +109,7 @@ def compare(saved: Saved, data: list[str], variants: Sequence[stock.Variant]) ->
         sys.exit(f"Other scores than {ours[0].name}'s come from {', '.join(wrong)}.")
 
 
-def _ours(saved: Saved, options: Options, batches: list[Batch], file: File) -> list[Side]:
+def _ours(saved: Saved, options: Options, batches: list[Batch], file: UserFile) -> list[Side]:
     scorer, name = Scorer.here(saved, options), "Shardline" + " `--compile`" * options.compile
     stream = scorer.logits(islice(cycle(batches), (WINDOWS + 2) * len(batches)))
     sides = [_timed(name, (logits for _, logits in stream), len(batches), scorer.device)]

@@ -18,8 +18,9 @@ from torch import Tensor
 from benchmarks import stock
 from benchmarks.stock_models import StockBatch
 from trainer.config import Config
-from trainer.data.dataset import assemble, find_files
+from trainer.data.dataset import assemble
 from trainer.data.encoder import Encoder
+from trainer.data.finding import find_data
 from trainer.data.order import Order
 from trainer.data.reader import Reader
 
@@ -51,7 +52,7 @@ class _Stock:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         torch.set_float32_matmul_precision("high")
         encoder = Encoder.of(config)
-        dataset = assemble(find_files(config.data, encoder), {})["train"]
+        dataset = assemble(find_data(config, print).files, {})["train"]
         order = Order.for_training(config, dataset.rows)
         ours = Reader(dataset, order, encoder, None, pinned=on_gpu).epoch(0)
         self._batches = itertools.cycle(

@@ -12,7 +12,20 @@ from typer import Argument, Option
 
 from launch import scoring
 from launch.config_file import load_config
-from launch.flags import ConfigName, Format, Json, Overrides, Overwrite, names
+from launch.flags import (
+    Columns,
+    ConfigName,
+    Decimal,
+    Encoding,
+    Format,
+    Json,
+    Overrides,
+    Overwrite,
+    Quoting,
+    SkipBadRows,
+    names,
+    read_options,
+)
 from trainer.errors import RunError, UserError
 from trainer.run_files import REPORT
 
@@ -29,23 +42,26 @@ def shardline() -> None:
 @app.command()
 def init(
     data: Annotated[list[str], Argument(help="Files, globs or URIs, or a folder of splits.")],
-    label: Annotated[list[str], Option(help="The column of 0s and 1s.", metavar="COLUMN")],
+    label: Annotated[list[str], Option(help="The column of labels.", metavar="COLUMN")],
     output: Annotated[str, Option(help="The YAML file to write.", metavar="CONFIG")],
     format: Format = None,
-    skip_bad_rows: Annotated[
-        bool, Option("--skip-bad-rows", help="Skip rows with the wrong number of fields.")
-    ] = False,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    quoting: Quoting = None,
+    decimal: Decimal = None,
+    skip_bad_rows: SkipBadRows = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Sample some data, and write a config that trains on it."""
+    reading = read_options(locals())
     if not names(label):
-        raise UserError("--label is empty. Name the column of 0s and 1s.")
+        raise UserError("--label is empty. Name the column of labels, such as 0 and 1.")
     from launch.starter.starter import starter_config
     from trainer.data.files import absolute
     from trainer.output import new_file
 
     with new_file(absolute(output), overwrite, inputs=data) as partial:
-        text, notes = starter_config(data, names(label), format, skip_bad_rows)
+        text, notes = starter_config(data, names(label), reading)
         partial.write_text(text, "utf-8")
         load_config(str(partial))
     print(*notes, f"Wrote {output}. Check it, and then run: shardline train {output}", sep="\n")

@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from launch.flags import Format, Json, Overwrite, names
+from launch.flags import (
+    Columns,
+    Decimal,
+    Encoding,
+    Format,
+    Json,
+    Overwrite,
+    Quoting,
+    SkipBadRows,
+    names,
+    read_options,
+)
 from trainer.errors import UserError
 from trainer.scoring.options import Options
 
@@ -24,7 +35,7 @@ Data = Annotated[
 # A shell turns `--data *.parquet` into one value and many arguments.
 More = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
 Separator = Annotated[
-    str | None, Option(help="Of lists that were no text in training.", metavar="SIGN")
+    str | None, Option(help="Of lists that are joined otherwise than in training.", metavar="SIGN")
 ]
 
 Scorers = Annotated[int | None, _setting("How many share the input. Default: one a GPU.", min=1)]
@@ -54,6 +65,11 @@ def predict(
     ] = None,
     overwrite: Overwrite = False,
     format: Format = None,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    quoting: Quoting = None,
+    decimal: Decimal = None,
+    skip_bad_rows: SkipBadRows = False,
     separator: Separator = None,
     scorers: Scorers = None,
     address: Address = None,
@@ -87,6 +103,11 @@ def evaluate(
         str | None, Option(help="The weights' column, or '' for none. Default: the run's.")
     ] = None,
     format: Format = None,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    quoting: Quoting = None,
+    decimal: Decimal = None,
+    skip_bad_rows: SkipBadRows = False,
     separator: Separator = None,
     scorers: Scorers = None,
     address: Address = None,
@@ -121,12 +142,19 @@ def export(
         list[str] | None, Option(help="Files with the ids to list there.", metavar="FILES")
     ] = None,
     overwrite: Overwrite = False,
+    format: Format = None,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    quoting: Quoting = None,
+    decimal: Decimal = None,
+    skip_bad_rows: SkipBadRows = False,
 ) -> None:
     """Write a folder that serves without Shardline, Ray, TorchRec or FBGEMM."""
+    reading = read_options(locals())
     files = _files("--ids", ids or [], more)
     from actors import exporting
 
-    exporting.export(run, output, precision, names(parquet), files, overwrite)
+    exporting.export(run, output, precision, names(parquet), files, reading, overwrite)
 
 
 def _job(flags: dict[str, Any]) -> "Job":
@@ -139,7 +167,7 @@ def _job(flags: dict[str, Any]) -> "Job":
     from actors.scoring import Job
 
     demand = Demand(options, flags["scorers"], flags["address"] or None)
-    return Job(flags["run"], data, flags["format"], flags["separator"], demand)
+    return Job(flags["run"], data, read_options(flags), flags["separator"], demand)
 
 
 def _files(flag: str, given: list[str], more: list[str] | None) -> list[str]:

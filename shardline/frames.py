@@ -1,16 +1,19 @@
 """A table in the caller's memory, as a scorer's input."""
 
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from trainer.data.encoder import Encoder, Piece
 from trainer.data.parquet import PIECE_ROWS
 from trainer.data.recut import recut
+from trainer.data.survey import HEAD_ROWS, Head, signed_labels
+from trainer.data.values import plain
 from trainer.errors import UserError
 
 
@@ -39,23 +42,62 @@ class Frame:
             named = [(str(name), column) for name, column in data.items()]
         header = [name for name, _ in named]
         places = map(header.index, encoder.locate(header, cls.path).values())
-        columns = {header[at]: _as_arrow(*named[at]) for at in places}
-        if len(set(map(len, columns.values()))) > 1:
-            raise UserError(f"{cls.path} has columns of different lengths.")
-        return cls(pa.table(columns))
+        columns = {header[at]: named[at][1] for at in places}
+        lists = {name: _as_arrow(name, x) for name, x in columns.items() if not _is_scalar(x)}
+        lengths = {name: len(column) for name, column in lists.items()}
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{name!r} has {length:,}" for name, length in lengths.items())
+            raise UserError(
+                f"{cls.path} has columns of different lengths: {listed}. Give each a value for "
+                "every row, or one that is no list for all of them."
+            )
+        rows = max(lengths.values(), default=1)
+        arrays = {
+            name: lists[name] if name in lists else _repeated(name, value, rows)
+            for name, value in columns.items()
+        }
+        return cls(pa.table(arrays))
 
     def schema(self) -> pa.Schema:
         return self.table.schema
 
+    def head(self, names: list[str]) -> Head:
+        own = Encoder.of_kept(names).locate(self.table.column_names, self.path)
+        first = self.table[:HEAD_ROWS]
+        return Head(self.path, {name: plain(first[own[name]].combine_chunks()) for name in names})
+
     def pieces(self, encoder: Encoder) -> Iterator[Piece]:
         names = encoder.locate(self.table.column_names, self.path)
+        labels = self.table.select([names[label] for label in encoder.labels])
+        encoder = replace(encoder, signed_labels=signed_labels(labels.to_batches(), encoder.labels))
         for n, raw in enumerate(recut(self.table.to_batches(), PIECE_ROWS)):
             yield partial(encoder.encode, raw, names, self.path, n * PIECE_ROWS)
+
+
+def _is_scalar(value: Any) -> bool:
+    """Text can be iterated too, but is one value. So is an array with no dimensions."""
+    is_single = isinstance(value, str | bytes | pa.Scalar) or getattr(value, "ndim", None) == 0
+    return is_single or not isinstance(value, Iterable)
+
+
+def _repeated(name: str, value: Any, rows: int) -> pa.Array:
+    if isinstance(value, pa.Scalar):
+        return pa.repeat(value, rows)
+    # An array's one element keeps its type in numpy, on which the digits of a float id depend.
+    single = np.asarray(value)[None] if hasattr(value, "ndim") else [value]
+    return pa.repeat(_as_arrow(name, single)[0], rows)
 
 
 def _as_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
+    if isinstance(column, Mapping | set | frozenset):
+        raise UserError(
+            f"{Frame.path}, column {name!r}: a {type(column).__name__} is no column. Give a list "
+            "with a value for each row."
+        )
+    if isinstance(column, np.ndarray) and column.ndim == 2:  # a vector or a bag for each row
+        return pa.FixedSizeListArray.from_arrays(_as_arrow(name, column.ravel()), column.shape[1])
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError) as error:

@@ -19,7 +19,7 @@ from trainer.embeddings.config import Tier
 from trainer.scoring import feed
 from trainer.scoring.columns import check_kept, keeping, scores_schema
 from trainer.scoring.options import Options
-from trainer.scoring.reading import for_evaluation, for_prediction
+from trainer.scoring.reading import for_evaluation, for_prediction, joined_features, with_separator
 from trainer.scoring.scorer import Scorer
 from trainer.section import listed
 
@@ -76,17 +76,18 @@ class Model:
     ) -> Any:
         """Return the columns to `keep` and the scores, with a row for each of the data's.
 
-        A pandas DataFrame gives one with the same index. Anything else gives an Arrow table.
+        A pandas DataFrame gives one with the same index. Anything else gives an Arrow table. In a
+        dict, a single value stands for every row.
         """
         names = [] if keep is None else list(map(str, listed(keep)))
         check_kept(names, self.labels)
-        encoder = for_prediction(self._scorer.saved, separator)
+        encoder = for_prediction(self._scorer.saved)
         if not is_pandas(data):
-            return self._predict(data, encoder, names)
+            return self._predict(data, encoder, names, separator)
         # The kept columns come straight from the data, whose types Arrow may not have.
         header = list(map(str, data.columns))
         kept = Encoder.of_kept(names).locate(header, Frame.path)
-        result = self._predict(data, encoder, []).to_pandas().set_axis(data.index)
+        result = self._predict(data, encoder, [], separator).to_pandas().set_axis(data.index)
         for place, (name, own) in enumerate(kept.items()):
             result.insert(place, name, data.iloc[:, header.index(own)])
         return result
@@ -100,17 +101,26 @@ class Model:
         separator: str | None = None,
     ) -> dict[str, Any]:
         """Return the metrics, as a run's summary has them. An empty name stands for no column."""
-        config, encoder = for_evaluation(self._scorer.saved, group, sample_weight, separator)
-        pieces = Frame.of(data, encoder).pieces(encoder)
+        config, encoder = for_evaluation(self._scorer.saved, group, sample_weight)
+        frame = Frame.of(data, encoder)
+        pieces = frame.pieces(self._for_frame(encoder, frame, separator))
         with self._turn, _for_fbgemm():
             return feed.checked_metrics(feed.evaluate(self._scorer, config, pieces), config)
 
-    def _predict(self, data: Any, encoder: Encoder, keep: list[str]) -> pa.Table:
+    def _predict(
+        self, data: Any, encoder: Encoder, keep: list[str], separator: str | None
+    ) -> pa.Table:
         frame = Frame.of(data, encoder.keeping(dict.fromkeys(keep, pa.null())))
-        encoder = keeping(encoder, keep, [frame])
+        encoder = keeping(self._for_frame(encoder, frame, separator), keep, [frame])
         with self._turn, _for_fbgemm():
             scores = list(feed.predict(self._scorer, encoder, frame.pieces(encoder)))
         return pa.Table.from_batches(scores, scores_schema(encoder, self.labels))
+
+    def _for_frame(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:
+        saved = self._scorer.saved
+        return with_separator(
+            encoder, saved, [frame.head(joined_features(saved, separator))], separator
+        )
 
 
 def _for_fbgemm() -> torch.inference_mode:

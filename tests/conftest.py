@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.notations import notated_config
 from tests.support.ranks import Ranks
 from tests.support.runs import run
 from tests.support.samples import sharded
@@ -61,3 +62,9 @@ def trained(ranks, tmp_path_factory):
     second = run(ranks, 1, config, 5, start=first.start(), scored=True)
     assert len(second.start().manifest.layers) == 2
     return Trained(second.checkpoint, second.valid.metrics(config.data.label))
+
+
+@pytest.fixture(scope="session")
+def notated(tmp_path_factory):
+    """A model with a vector, a padded list, pairs, and a list of words."""
+    return Trained.alone(notated_config(tmp_path_factory.mktemp("notated")))

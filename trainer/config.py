@@ -187,7 +187,7 @@ class Config(Section):
     @property
     def unpooled(self) -> list[str]:
         """The tables whose rows are looked up one by one, and pooled only in the merge."""
-        asking = (f.table for f in self.features.values() if f.is_sequence or f.weights)
+        asking = (f.table for f in self.features.values() if f.is_sequence or f.is_weighted)
         return list(dict.fromkeys(asking))
 
     @property

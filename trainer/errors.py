@@ -20,6 +20,14 @@ class MissingColumn(UserError):
         self.key = key
 
 
+class NotData(UserError):
+    """A file is no table, or lacks most of the columns. Beside data, it may be a side file."""
+
+
+class MissingColumns(MissingColumn, NotData):
+    """A file lacks most of the columns that are needed."""
+
+
 class RunError(RuntimeError):
     """The run cannot go on, and the message says all that is known about why."""
 

@@ -16,6 +16,10 @@ CHECKPOINTS = "checkpoints"
 GENERATED = "generated"
 CACHE = "cache"
 
+# All but `cache/`, in which a user may keep data.
+NAMES = {CONFIG, PLAN, METRICS, SUMMARY, TRACE, REPORT, LOCK, WANDB_ID, PROBE}
+NAMES |= {CHECKPOINTS, GENERATED, "wandb"}
+
 PARTIAL_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # matches what a file's name gains while it is written
 
 # Names under `checkpoints/`. Other tools write step-N/model.safetensors, so these are exact.

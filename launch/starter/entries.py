@@ -4,12 +4,12 @@ import glob
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import groupby, takewhile
 
 from pyarrow import fs
 
-from trainer.data.files import absolute, expand, locate, reading
+from trainer.data.files import absolute, locate, reading
+from trainer.data.listing import Listed, Lister
 
 FEW = 4  # so many entries are listed, and more are replaced by a glob
 
@@ -20,7 +20,7 @@ class Member:
 
     entry: str  # the file, folder or glob that the user gave
     path: str  # begins as the entry does, so it stays relative if that is
-    files: tuple[str, ...]  # absolute
+    files: tuple[Listed, ...]
     is_table: bool
     # The folders above it that the entry names or holds whole, outermost first. There are none
     # if the entry, or its glob, names the member itself.
@@ -39,19 +39,16 @@ def members_of(entry: str) -> list[Member]:
     # Under a glob such as **/*.csv, a deeper folder may also hold files that do not match.
     takes_whole_folders = "**" not in parts[:-1]
 
-    @cache
-    def is_table(folder: str) -> bool:
-        return _kind(absolute(f"{folder}/_delta_log")) == fs.FileType.Directory
-
     def folders_above(path: str) -> tuple[str, ...]:
         names = path.split("/")
         return tuple("/".join(names[:depth]) for depth in range(least_depth, len(names)))
 
-    files_of: dict[str, list[str]] = {}
+    files_of: dict[str, list[Listed]] = {}
     tables = set()
-    for file in expand([entry], "DATA"):
-        path = "/".join(fixed + file.removeprefix(root).split("/")[1:])
-        if table := next(filter(is_table, folders_above(path)), None):
+    for file in _listed(entry):
+        path = "/".join(fixed + file.path.removeprefix(root).split("/")[1:])
+        whole = (x for x in folders_above(path) if file.table and absolute(x) == file.table.root)
+        if table := next(whole, None):
             tables.add(table)
         files_of.setdefault(table or path, []).append(file)
     members = []
@@ -72,16 +69,22 @@ def shortest(chosen: Sequence[Member], others: Sequence[Member]) -> list[str]:
             entry = next(unmixed, member.path)
         else:
             entry = member.entry
-        files_of.setdefault(entry, []).extend(member.files)
+        files_of.setdefault(entry, []).extend(file.path for file in member.files)
 
     entries = []
     for _, group in groupby(files_of, key=lambda entry: entry.count("/")):
         alike = list(group)
         files = [file for entry in alike for file in files_of[entry]]
-        exact = (pattern for pattern in _globs(alike) if expand([pattern], "DATA") == files)
+        exact = (
+            pattern for pattern in _globs(alike) if [x.path for x in _listed(pattern)] == files
+        )
         pattern = next(exact, None)
         entries += [pattern] if pattern else alike
     return entries
+
+
+def _listed(entry: str) -> list[Listed]:
+    return Lister(lambda _: None).files([entry], "DATA")  # its notes come when the files are read
 
 
 def _kind(location: str) -> fs.FileType:

@@ -1,17 +1,12 @@
-"""How a column's values are written: as numbers, as times or as lists."""
-
-import re
+"""How a column's values are written: as numbers or as times."""
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from launch.starter.sample import Sample
 from trainer.data.decimals import shows_comma, with_decimal_point
-from trainer.data.values import BadValue, as_numpy, dense_values
-
-# For each separator, the share of cells that must have it. Commas and spaces also occur in names.
-SEPARATORS = {"|": 0.01, ";": 0.01, ",": 0.3, " ": 0.3}
+from trainer.data.notation import share
+from trainer.data.values import BadValue, dense_values
 
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d"
@@ -27,50 +22,29 @@ _GROUPED = r"^\d{1,3}([,\pZ]\d{3}){0,3}$"  # more groups make a list
 
 def decimal_sign(sample: Sample) -> str | None:
     """Return "comma" if some value can only have that sign, and none only a point."""
-    if not sample.text or sample.text.delimiter == ",":
+    if not sample.text or sample.text.dialect.delimiter == ",":
         return None
     texts = [column for column in sample.columns.values() if column.type == pa.string()]
-    has_comma = any(shows_comma(x) and _share(x, _FRACTION.format(",") + r"|\..*,") for x in texts)
-    has_point = any(_share(x, _FRACTION.format(r"\.")) > 0.5 for x in texts)
+    has_comma = any(shows_comma(x) and share(x, _FRACTION.format(",") + r"|\..*,") for x in texts)
+    has_point = any(share(x, _FRACTION.format(r"\.")) > 0.5 for x in texts)
     return "comma" if has_comma and not has_point else None
 
 
 def is_time(values: pa.Array) -> bool:
     printed = values.cast(pa.string()) if pa.types.is_integer(values.type) else values
-    return pa.types.is_temporal(values.type) or _share(printed, _DATE) > 0.9
+    return pa.types.is_temporal(values.type) or share(printed, _DATE) > 0.9
 
 
 def as_numbers(values: pa.Array, sample: Sample, decimal: str | None) -> np.ndarray | None:
     """None: they are not numbers, or not written as such."""
-    if pa.types.is_nested(values.type) or _share(values, r"^0\d+$|\.\d\d?\."):
+    if pa.types.is_nested(values.type) or share(values, r"^0\d+$|\.\d\d?\."):
         return None
-    if sample.text and _share(values, r"^[+-]?[\d.,\pZ]+$") > 0.5:
-        values = with_decimal_point(values, sample.text.delimiter, decimal)
+    if sample.text and share(values, r"^[+-]?[\d.,\pZ]+$") > 0.5:
+        values = with_decimal_point(values, sample.text.dialect.delimiter, decimal)
     try:
         return dense_values(values)
     except BadValue:
-        has_cents = _share(values, _WITH_COMMA) >= SEPARATORS[","] and not _share(values, ",.*,")
-        if has_cents or _share(values, _DRESSED_UP) > 0.5 or _share(values, _GROUPED) == 1:
+        has_cents = share(values, _WITH_COMMA) >= 0.3 and not share(values, ",.*,")
+        if has_cents or share(values, _DRESSED_UP) > 0.5 or share(values, _GROUPED) == 1:
             raise
         return None
-
-
-def separator_of(values: pa.Array) -> str | None:
-    """The parts of a list recur in other company, unlike those of a name."""
-    for separator, least in SEPARATORS.items() if pa.types.is_string(values.type) else ():
-        if _share(values, re.escape(separator)) >= least:
-            parts = pc.split_pattern(pc.utf8_trim_whitespace(values), separator).flatten()
-            if separator in "|;" or 2 * len(parts.unique()) < len(values.unique()):
-                return separator
-            if _share(parts, r"^-?\d+$") == 1:
-                return separator
-    return None
-
-
-def _share(values: pa.Array, pattern: str) -> float:
-    """Return the share of the texts that match, among those that are not empty."""
-    if not pa.types.is_string(values.type):
-        return 0
-    texts = pc.utf8_trim_whitespace(values)
-    filled = as_numpy(pc.not_equal(texts, ""), False).sum()
-    return pc.match_substring_regex(texts, pattern).true_count / max(filled, 1)

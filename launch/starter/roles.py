@@ -17,13 +17,17 @@ from launch.starter.evidence import (
     shared_values,
     signal_beyond_trend,
 )
-from launch.starter.notation import as_numbers, is_time, separator_of
+from launch.starter.lists import as_vectors, list_notation
+from launch.starter.notation import as_numbers, is_time
 from launch.starter.outcomes import outcome_reason
 from launch.starter.sample import PLACES, Sample
 from launch.starter.split_names import words_of
 from trainer.data.decimals import with_whole_ids
-from trainer.data.ids import flatten, id_keys
+from trainer.data.ids import feature_keys, feature_values
+from trainer.data.notation import separator_of
+from trainer.data.printed import is_printed_list
 from trainer.data.values import BadValue, plain
+from trainer.embeddings.config import FeatureConfig
 
 LONG_LIST = 200
 TELLING_ROWS = 50  # fewer may all differ, or follow the label, by chance
@@ -58,7 +62,7 @@ class Ids:
     keys: np.ndarray  # the distinct ones in the sample
     distinct: int  # an estimate, for the whole data
     is_list: bool
-    separator: str | None
+    notation: FeatureConfig  # its separators, padding and pooling
     max_length: int | None
     is_sorted: bool  # the rows, by this column
 
@@ -139,10 +143,17 @@ def _settle(name: str, trend: Trend, plain_ids: dict[str, Ids], roles: Roles) ->
 def _role_of(
     name: str, sample: Sample, labels: Sequence[str], decimal: str | None
 ) -> Ids | Trend | None:
-    """None: it is a dense number."""
+    """None: it is a dense number, or a vector."""
     values = plain(sample.columns[name])
     if is_time(values):
         raise Unusable(_TIME)
+    if (vectors := as_vectors(values, " ".join(words_of(name)), sample, decimal)) is not None:
+        vectors = np.nan_to_num(vectors)
+        if not np.ptp(vectors, axis=0).any():
+            raise _constant(sample)
+        column = _Column(name, values, None, sample, labels, decimal)
+        _refuse_if_outcome(column, np.abs(vectors).sum(axis=1))
+        return None
     try:
         numbers = as_numbers(values, sample, decimal)
         column = _Column(name, values, numbers, sample, labels, decimal)
@@ -211,7 +222,7 @@ def _is_named_as_ids(words: str) -> bool:
 
 
 def _is_criteo(sample: Sample) -> bool:
-    return bool(sample.text and not sample.text.skip_lines)
+    return bool(sample.text and sample.text.dialect.is_criteo)
 
 
 def _ids(column: _Column) -> Ids:
@@ -219,11 +230,13 @@ def _ids(column: _Column) -> Ids:
     values = column.values
     separator = separator_of(values)
     if sample.text and values.type == pa.string() and (column.numbers is not None or not separator):
-        values = with_whole_ids(values, sample.text.delimiter, column.decimal)
+        values = with_whole_ids(values, sample.text.dialect.delimiter, column.decimal)
         separator = None
-    offsets, flat = flatten(values, separator)
-    keys, present = id_keys(flat, direct=False)
-    is_list = bool(separator) or pa.types.is_nested(values.type)
+    notation = list_notation(values, separator)
+    offsets, flat, _ = feature_values(values, notation)
+    keys, present = feature_keys(flat, notation, direct=False)
+    is_printed = values.type == pa.string() and is_printed_list(values).mean() > 0.1
+    is_list = bool(separator or is_printed) or pa.types.is_nested(values.type)
     distinct, counts = np.unique(keys[present], return_counts=True)
     if len(distinct) + (not present.all() or (np.diff(offsets) == 0).any()) < 2:
         raise _constant(sample)
@@ -240,8 +253,9 @@ def _ids(column: _Column) -> Ids:
         )
     if not is_list:
         _refuse_if_telling(keys, sample)
-    max_length = LONG_LIST if np.diff(offsets).max() > LONG_LIST else None
-    return Ids(distinct, estimate, is_list, separator, max_length, is_sorted)
+    lengths = np.diff(np.concatenate([[0], np.cumsum(present)])[offsets])
+    max_length = LONG_LIST if lengths.max() > LONG_LIST else None
+    return Ids(distinct, estimate, is_list, notation, max_length, is_sorted)
 
 
 def _constant(sample: Sample) -> Unusable:

@@ -1,33 +1,42 @@
 """Some rows of the training data, with all their columns as they are."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from trainer.data.cells import BLOCK_BYTES
-from trainer.data.dataset import Dataset, File
+from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
-from trainer.data.files import locate, reading
+from trainer.data.files import compression_of, opened
+from trainer.data.ids import flatten
+from trainer.data.json_lines import JsonLinesFile
+from trainer.data.notation import separator_of
 from trainer.data.order import cut
 from trainer.data.parquet import Source
-from trainer.data.span import Span
+from trainer.data.streamed import StreamedFile
 from trainer.data.text import TextFile
-from trainer.data.values import fold
+from trainer.data.user_file import UserFile
+from trainer.data.values import fold, plain
+from trainer.errors import UserError
 from trainer.scoring.columns import keeping
 
 PLACES = 16
 ROWS, BYTES = 2**18, 2**28  # at most
+COUNTED_BYTES = 2**24  # of a text, to estimate its rows
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The rows that `init` judges the columns by."""
+
     columns: dict[str, pa.Array]
     labels: np.ndarray  # [labels, rows]
-    total: int  # rows of the whole data; for large text files, an estimate
+    total: int  # rows of the whole data; for large files other than Parquet, an estimate
     unusable: list[str]  # notes on the columns that cannot be named
     text: TextFile | None  # the first, if there are text files
 
@@ -36,27 +45,32 @@ class Sample:
         return self.labels.shape[1]
 
 
-def take_sample(files: Sequence[File], labels: Encoder) -> Sample:
-    """Parquet is read at places spread over all its rows, and text from its files' starts."""
-    texts = [file for file in files if isinstance(file, TextFile)]
+def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
+    """Parquet is read at places spread over all its rows, and other files from their starts."""
+    streamed = [file for file in files if not isinstance(file, Source)]
     tables = Dataset(file for file in files if isinstance(file, Source))
     stretches = (cut(tables.rows, PLACES, n) for n in range(PLACES if tables.rows else 0))
-    places: list[list[Span | TextFile]] = [[*tables.between(s.start, s.stop)] for s in stretches]
-    places += [[text] for text in texts[:: -(-len(texts) // PLACES) or 1]]
+    places: list[list[UserFile]] = [
+        [part for part in tables.between(s.start, s.stop) if isinstance(part, Source)]
+        for s in stretches
+    ]
+    places += [[file] for file in streamed[:: -(-len(streamed) // PLACES) or 1]]
 
-    whole = {file.path: file for file in files}
-    read = {place[0].path: whole[place[0].path] for place in places if place}
-    names, unusable = _shared_columns(read.values(), labels)
-    encoder = keeping(labels, names, read.values())
-    parts = [part for place in places for part in _head(place, encoder, len(places))]
-    rows = pa.concat_batches(parts)
-    columns = {name: rows[f"kept{n}"] for n, name in enumerate(names)}
-    total = max(tables.rows + _text_rows(texts), len(rows))
-    targets = np.stack([rows[f"label{n}"].to_numpy() for n in range(len(labels.labels))])
-    return Sample(columns, targets, total, unusable, next(iter(texts), None))
+    names, unusable = _shared_columns((place[0] for place in places if place), labels)
+    parts = [part for place in places for part in _head(place, labels, names, len(places))]
+    columns = {name: _joined(name, [x[f"kept{n}"] for x in parts]) for n, name in enumerate(names)}
+    targets = np.stack(
+        [np.concatenate([x[f"label{n}"] for x in parts]) for n in range(len(labels.labels))]
+    )
+    by_kind = defaultdict(list)
+    for file in streamed:
+        by_kind[type(file), compression_of(file.path)].append(file)
+    total = max(tables.rows + sum(map(_estimated_rows, by_kind.values())), targets.shape[1])
+    text = next((file for file in files if isinstance(file, TextFile)), None)
+    return Sample(columns, targets, total, unusable, text)
 
 
-def _shared_columns(files: Iterable[File], labels: Encoder) -> tuple[list[str], list[str]]:
+def _shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[str], list[str]]:
     headers = [file.schema().names for file in files]
     counts = [Counter(map(fold, header)) for header in headers]
     names, notes = [], []
@@ -72,23 +86,46 @@ def _shared_columns(files: Iterable[File], labels: Encoder) -> tuple[list[str], 
     return names, notes
 
 
-def _head(files: list[Span | TextFile], encoder: Encoder, shares: int) -> Iterator[pa.RecordBatch]:
+def _head(
+    files: list[UserFile], labels: Encoder, names: list[str], shares: int
+) -> Iterator[pa.RecordBatch]:
     rows, size = ROWS // shares, BYTES // shares
-    for piece in (piece for file in files for piece in file.read(encoder)):
+    for piece in (piece for file in files for piece in file.read(keeping(labels, names, [file]))):
         yield piece.slice(0, rows)
         rows, size = rows - len(piece), size - piece.nbytes
         if min(rows, size) <= 0:
             return
 
 
-def _text_rows(files: Sequence[TextFile]) -> int:
-    """Go by the lines to each stored byte, at the start of the largest."""
-    if not files:
-        return 0
-    system, path = locate(largest := max(files, key=lambda file: file.bytes).path)
-    with reading(largest), system.open_input_file(path) as stored:
-        text = pa.input_stream(stored, "gzip" if largest.lower().endswith(".gz") else None)
-        lines = text.read(4 * BLOCK_BYTES).count(b"\n")
-        return lines * sum(f.bytes for f in files) // stored.tell() - sum(
-            f.skip_lines for f in files
-        )
+def _joined(name: str, parts: list[pa.Array]) -> pa.Array:
+    """Join a column's parts. Where CSV lies beside Parquet, all become text as the CSV has it."""
+    tables = [pa.table({name: part}) for part in parts]
+    with suppress(pa.ArrowInvalid, pa.ArrowTypeError):
+        return pa.concat_tables(tables, promote_options="permissive")[name].combine_chunks()
+    texts = [part for part in map(plain, parts) if part.type == pa.string()]
+    separator = (separator_of(pa.concat_arrays(texts)) if texts else None) or "|"
+    try:
+        return pa.concat_arrays([_as_text(plain(part), separator) for part in parts])
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        kinds = " and ".join(dict.fromkeys(str(part.type) for part in parts))
+        raise UserError(f"DATA: the column {name!r} is {kinds}. Save all files alike.") from None
+
+
+def _as_text(values: pa.Array, separator: str) -> pa.Array:
+    if not hasattr(values.type, "value_field"):
+        return values.cast(pa.string())
+    offsets, flat = flatten(values, None)
+    lists = pa.ListArray.from_arrays(offsets, flat.cast(pa.string()).fill_null(""))
+    return pc.binary_join(lists, separator)
+
+
+def _estimated_rows(files: Sequence[UserFile]) -> int:
+    """Go by the rows to each stored byte in the largest of some files of one kind."""
+    largest, size = max(files, key=lambda file: file.bytes), sum(file.bytes for file in files)
+    if isinstance(largest, StreamedFile) and not isinstance(largest, JsonLinesFile):
+        rows = sum(map(len, largest.batches(largest.stored_schema().names[:1])))
+        return rows * size // largest.bytes
+    with opened(largest.path) as stored:
+        text = pa.input_stream(stored, compression_of(largest.path))
+        lines = text.read(COUNTED_BYTES).count(b"\n") * size // stored.tell()
+    return lines - sum(file.dialect.skip_lines for file in files if isinstance(file, TextFile))

@@ -1,27 +1,31 @@
 """Which of the files that a user names are for training, validation and the test."""
 
 import posixpath
+from pathlib import PurePosixPath
 
 from launch.starter.entries import Member, members_of, shortest
 from launch.starter.split_names import REMEDY, named_splits
 from trainer.data.config import SPLITS
-from trainer.data.dataset import inspect
 from trainer.data.encoder import Encoder
 from trainer.data.files import absolute, format_by_name
-from trainer.errors import MissingColumn, UserError
+from trainer.data.opening import inspect
+from trainer.data.options import ReadOptions
+from trainer.errors import MissingColumn, NotData, UserError
 
 # Why a file goes to no split.
 _UNNAMED = "its name is no split's"
 _UNLABELLED = "it has no label"
 _UNKNOWN_FORMAT = "its name tells no format"
 
+_ENDINGS_OF_NOTES = (".json", ".txt")  # which data has too
+
 
 def find_splits(
-    entries: list[str], declared: str | None, labels: Encoder
+    entries: list[str], options: ReadOptions, labels: Encoder
 ) -> tuple[dict[str, list[str]], list[str]]:
     """Return each split's entries, and notes. All are for training unless names say otherwise."""
     members = [member for entry in entries for member in members_of(entry)]
-    data = [member for member in members if declared or _is_data(member)]
+    data = _data_among(members, options, labels)
     if not data:  # the reader says what is wrong with them
         return {"train": entries}, []
     paths = [posixpath.normpath(absolute(member.path)) for member in data]
@@ -31,7 +35,7 @@ def find_splits(
         return {"train": entries}, [note] if all_held_out else []
 
     named = dict(zip(data, names, strict=True))
-    fates = _fates(named, declared, labels)
+    fates = _fates(named, options, labels)
     fates |= _fates_of_side_files([x for x in members if x not in named], fates)
     fates = {member: fates[member] for member in members}  # in the order of reading
     listed = {
@@ -53,7 +57,7 @@ def find_splits(
         for entry in listed.get(reason, [])
     ]
     if unknown := ", ".join(map(repr, listed.get(_UNKNOWN_FORMAT, []))):
-        notes.append(f"Left out, as no name there tells a format (see --format): {unknown}.")
+        notes.append(f"Left out, as not data or of no known format (see --format): {unknown}.")
     if len(splits) > 1 and not all(
         _is_evident(x, split) for split in splits for x in splits[split]
     ):
@@ -62,12 +66,30 @@ def find_splits(
     return splits, notes
 
 
-def _is_data(member: Member) -> bool:
-    return member.is_table or member.path == member.entry or bool(format_by_name(member.path))
+def _data_among(members: list[Member], options: ReadOptions, labels: Encoder) -> list[Member]:
+    """Leave out what seems a side file, by its name or, where that leaves doubt, by its content."""
+    data, doubtful = set(), []
+    for member in members:
+        is_known = format_by_name(member.path) and _ending(member) not in _ENDINGS_OF_NOTES
+        if member.is_table or member.path == member.entry or is_known:
+            data.add(member)
+        elif options.format or format_by_name(member.path):
+            try:
+                inspect(member.files[0], options, labels)
+                data.add(member)
+            except NotData:
+                doubtful.append(member)
+    endings = set(map(_ending, data))  # beside train.txt, test.txt is data that has no label
+    data.update(member for member in doubtful if _ending(member) in endings)
+    return [member for member in members if member in data]
+
+
+def _ending(member: Member) -> str:
+    return PurePosixPath(member.path).suffix.lower()
 
 
 def _fates(
-    named: dict[Member, str | None], declared: str | None, labels: Encoder
+    named: dict[Member, str | None], options: ReadOptions, labels: Encoder
 ) -> dict[Member, str]:
     """Return each member's split, or the reason why it has none."""
     with_training = {member.entry for member, split in named.items() if split == "train"}
@@ -77,7 +99,7 @@ def _fates(
             # Beside a folder's train.csv, its other files are often lookups or submissions.
             is_extra = member.entry in with_training and member.folders
             fates[member] = _UNNAMED if is_extra else "train"
-        elif split == "train" or _has_labels(member, declared, labels):
+        elif split == "train" or _has_labels(member, options, labels):
             fates[member] = split
         else:
             fates[member] = _UNLABELLED
@@ -100,10 +122,10 @@ def _fates_of_side_files(side_files: list[Member], fates: dict[Member, str]) -> 
     return found
 
 
-def _has_labels(member: Member, declared: str | None, labels: Encoder) -> bool:
+def _has_labels(member: Member, options: ReadOptions, labels: Encoder) -> bool:
     try:
-        for path in member.files:
-            inspect(path, declared, labels)
+        for file in member.files:
+            inspect(file, options, labels)
     except MissingColumn:
         return False
     return True

@@ -13,9 +13,13 @@ from launch.starter.notation import decimal_sign
 from launch.starter.roles import Ids, find_roles
 from launch.starter.sample import Sample, take_sample
 from launch.starter.splits import find_splits
-from trainer.data.dataset import checked_files
 from trainer.data.encoder import Encoder
+from trainer.data.opening import checked_files
+from trainer.data.options import ReadOptions
+from trainer.data.text import TextFile
+from trainer.data.user_file import UserFile
 from trainer.data.values import fold
+from trainer.embeddings.config import FeatureConfig
 from trainer.errors import UserError
 
 DIM = 16
@@ -23,15 +27,16 @@ EPOCH_STEPS = 230  # at least, as far as the batch size may fall
 
 
 def starter_config(
-    entries: list[str], labels: Sequence[str], declared: str | None, skips_bad_rows: bool
+    entries: list[str], labels: Sequence[str], options: ReadOptions
 ) -> tuple[str, list[str]]:
     """Return its text, and notes on all that it leaves out or is in doubt about."""
     labels = [*{fold(label): label for label in labels}.values()]
-    encoder = Encoder(tuple(labels), (), (), skips_bad_rows=skips_bad_rows)
-    splits, notes = find_splits(entries, declared, encoder)
-    sample = take_sample(checked_files(splits["train"], declared, encoder, "DATA"), encoder)
+    encoder = Encoder(tuple(labels), (), ())
+    splits, notes = find_splits(entries, options, encoder)
+    files = checked_files(splits["train"], options, encoder, "DATA", notes.append)
+    sample = take_sample(files, encoder)
     notes += sample.unusable + _one_sided(labels, sample)
-    decimal = decimal_sign(sample)
+    decimal = options.decimal or decimal_sign(sample)
     roles = find_roles(sample, labels, decimal)
     dense, ids = roles.dense, roles.ids
     notes += roles.notes
@@ -50,21 +55,31 @@ def starter_config(
             for name in [name for name in ids if ids[name].is_sorted][:1]
         ]
     reading = {
-        "format": declared,
-        "decimal": decimal and f"{decimal}  # 1.234,5 is read as 1234.5",
-        "bad_rows": skips_bad_rows and "skip",
+        "format": options.format,
+        "encoding": options.encoding and _quoted(options.encoding),
+        "columns": options.columns and _list(options.columns),
+        "quoting": options.quoting or _plain_quotes(files),
+        "decimal": "comma  # 1.234,5 is read as 1234.5" if decimal == "comma" else decimal,
+        "bad_rows": options.skips_bad_rows and "skip",
     }
     data |= {key: value for key, value in reading.items() if value}
     data |= {"label": _one_or_list(labels)} | ({"dense": _list(dense)} if dense else {})
     lines = [
         f"# Made by `shardline init`, from {sample.rows:,} of about {sample.total:,} rows.",
-        *(f"# {note}" for note in notes),
+        *(f"# {_printable(note)}" for note in notes),
         "data:",
         *(f"  {key}: {value}" for key, value in data.items()),
         *_tables_and_features(ids),
         *_training(sample.total),
     ]
     return "\n".join(lines) + "\n", notes
+
+
+def _plain_quotes(files: Sequence[UserFile]) -> str | None:
+    """What one file has shown then holds for those that do not show it, such as a short one."""
+    dialects = [file.dialect for file in files if isinstance(file, TextFile)]
+    only_tabs = all(dialect.delimiter == "\t" for dialect in dialects)
+    return "none" if only_tabs and any(dialect.open_quote_at for dialect in dialects) else None
 
 
 def _one_sided(labels: Sequence[str], sample: Sample) -> list[str]:
@@ -89,14 +104,18 @@ def _tables_and_features(ids: dict[str, Ids]) -> Iterator[str]:
     for name, found in ids.items():
         keys = {
             "table": _quoted(tables[name]),
-            "pooling": found.is_list and "mean",
-            "separator": found.separator and _quoted(found.separator),
+            "pooling": found.is_list and found.notation.pooling,
+            **{key: text and _quoted(text) for key, text in _written(found.notation).items()},
             "max_length": found.max_length,
         }
         given = ", ".join(f"{key}: {value}" for key, value in keys.items() if value)
         yield f"  {_quoted(name)}: {{{given}}}" + "  # they have the same ids" * (
             tables[name] != name
         )
+
+
+def _written(feature: FeatureConfig) -> dict[str, str | None]:
+    return feature.model_dump(include={"separator", "padding", "weight_separator"})
 
 
 def _table_of(name: str, ids: dict[str, Ids]) -> str:
@@ -132,6 +151,11 @@ def _training(rows: int) -> Iterator[str]:
 def _quoted(text: str) -> str:
     is_plain = re.fullmatch(r"[\w./][\w./-]*", text, re.ASCII) and text.lower() != "null"
     return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def _printable(text: str) -> str:
+    """A line's end in a file's name would end its comment."""
+    return text if text.isprintable() else json.dumps(text)
 
 
 def _list(texts: Iterable[str]) -> str:

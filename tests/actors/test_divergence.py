@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.command import train, write_config
 from tests.support.runs import catalog_of, committed
-from tests.support.samples import click_tree, clicks, merged, write_clicks
+from tests.support.samples import click_tree, clicks, copy_of, merged, write_clicks
 from tests.support.without_ray import contents, train_here
 from trainer.checkpoint.read import read_dense
 
@@ -187,7 +187,9 @@ def test_the_save_after_one_that_a_spike_left_out_has_every_row(tmp_path):
     assert "Step 60 is not saved" in done.stdout
     train_here(tmp_path, "run.dir=whole", "checkpoint.every_steps=null").output()
     scores = (
-        train_here(tmp_path, f"run.dir={name}", "data.test=rows.parquet").output()
+        train_here(
+            tmp_path, f"run.dir={name}", f"data.test={copy_of(tmp_path / 'rows.parquet')}"
+        ).output()
         for name in ("run", "whole")
     )
     first, second = (re.search("test at step 80.*", text)[0] for text in scores)

@@ -37,7 +37,7 @@ def finished(tmp_path_factory):
     tiers = {"user": {"storage": "host", "cache_rows": 8}, "item": {"storage": "disk"}}
     tree = click_tree(
         "clicks.parquet",
-        data={"test": "clicks.parquet"},
+        data={name: write_clicks(folder / f"{name}.parquet", 1001) for name in ("valid", "test")},
         tables=merged(sharded("column_wise", "row_wise", "data_parallel", "table_row_wise"), tiers),
         storage={"dir": "rows"},
         train={"epochs": 3, "log_every_steps": 10, "eval_every_steps": 25, "profile": True},

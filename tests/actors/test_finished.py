@@ -99,7 +99,7 @@ def test_a_key_that_changes_no_result_finds_the_run_finished(finished, kind, ove
 def test_another_rate_is_refused_even_with_something_left_to_evaluate(finished):
     folder = finished("plain")
     rate = "optimizer.dense.lr=0.2"
-    assert "optimizer.dense.lr" in train_here(folder, rate, "data.test=few.parquet").refusal()
+    assert "optimizer.dense.lr" in train_here(folder, rate, "data.test=unseen.parquet").refusal()
     (folder / "run/summary.json").unlink()
     assert "optimizer.dense.lr" in train_here(folder, rate).refusal()
 
@@ -126,7 +126,7 @@ def test_an_interrupted_run_is_finished_where_it_is_by_lowering_its_length(tmp_p
 def test_wandb_sums_a_run_that_stopped_early_up_by_its_chosen_model(tmp_path):
     write_run(tmp_path, "stopping")
     with wandb_server() as server:
-        options = "wandb.mode=online", "data.test=few.parquet"
+        options = "wandb.mode=online", "data.test=unseen.parquet"
         done = train_here(tmp_path, *options, env=server.variables | IMPATIENT)
     summary = done.summary()
     *_, last = (line for line in done.metrics() if "valid/logloss" in line)

@@ -12,7 +12,7 @@ from pyarrow import csv
 
 from tests.support.command import shardline, write_config
 from tests.support.s3 import s3_bucket
-from tests.support.samples import click_tree, clicks
+from tests.support.samples import click_tree, clicks, copy_of
 from tests.support.without_ray import LoneWorker, contents, train_here
 from trainer.errors import UserError
 from trainer.folder import Folder
@@ -231,7 +231,9 @@ def test_export_does_not_take_a_users_file_for_its_list_of_files_to_replace(fold
 @pytest.mark.parametrize("harm", ["removed", "flipped", "unreadable"])
 @pytest.mark.parametrize("case", ["stopped", "finished and generated"])
 def test_a_run_gets_to_the_same_end_whichever_file_of_its_folder_is_harmed(folder, case, harm):
-    options = ["data.valid=clicks.csv"] if case == "stopped" else [*GENERATED]
+    options = (
+        [f"data.valid={copy_of(folder / 'clicks.csv')}"] if case == "stopped" else [*GENERATED]
+    )
     options += ["train.max_steps=4", "train.profile=true", "checkpoint.best=none"]
     expected = train_here(folder, *options).summary()["valid"]
     if case == "stopped":

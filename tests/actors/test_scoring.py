@@ -166,14 +166,16 @@ def test_a_kept_column_gets_a_type_that_suits_every_file(flat):
         pa.nulls(1),
         pa.array([2**40]),
         pa.array(["x"]).dictionary_encode(),
+        pa.array([[1, 2]]),
     )
     for n, note in enumerate(notes):
         pq.write_table(flat.rows.slice(0, 1).append_column("note", note), f"{n}.parquet")
     keep = ["--keep", "note"]
     assert scores(flat, "[012].parquet", flags=keep)["note"].to_pylist() == [1, None, 2**40]
     assert scores(flat, "[13].parquet", flags=keep)["note"].to_pylist() == [None, "x"]
+    assert scores(flat, "[03].parquet", flags=keep)["note"].to_pylist() == ["1", "x"]
     message = predict(flat, "?.parquet", flags=keep).refusal()
-    assert "'note' cannot be kept: it is string in" in message
+    assert "'note' cannot be kept: it is list" in message
 
 
 def test_a_score_that_is_no_number_is_counted_and_gives_no_metrics(flat):

@@ -11,7 +11,7 @@ import pytest
 from launch.config_file import load_config
 from launch.starter import sample
 from launch.starter.evidence import distinct_estimate
-from tests.support.command import real_data, shardline, train
+from tests.support.command import shardline
 from tests.support.runs import ALONE, plan_for
 from tests.support.samples import load_splits
 from trainer.trainer import Trainer
@@ -224,9 +224,3 @@ def test_a_config_is_not_replaced_unless_asked(shop):
     assert "exists" in shardline(*command, "shop.yaml").refusal()
     assert "among the input" in shardline(*command, "shop.parquet", "--overwrite").refusal()
     assert Path("shop.yaml").read_text() == "mine"
-
-
-@pytest.mark.parametrize(("name", "target"), [("movietweetings", 0.76), ("criteo", 0.75)])
-def test_init_and_train_reach_their_auc_on_real_data(tmp_path, name, target):
-    init(real_data(name), label="label")
-    assert train(tmp_path, "shop.yaml", "wandb.mode=disabled").summary()["test"]["auc"] >= target

@@ -15,6 +15,7 @@ from tests.support.s3 import s3_bucket
 from tests.support.samples import read_all
 from trainer.data.encoder import Encoder
 from trainer.data.files import locate
+from trainer.data.options import ReadOptions
 from trainer.errors import UserError
 
 ROWS = "clicked,user\n" + "".join(f"{n % 2},{n % 7}\n" for n in range(40))
@@ -32,7 +33,7 @@ def write(*paths, rows=ROWS):
 
 
 def splits_of(*entries):
-    return find_splits(list(entries), None, Encoder(("clicked",), (), ()))
+    return find_splits(list(entries), ReadOptions(), Encoder(("clicked",), (), ()))
 
 
 def run_init(*entries, label="clicked"):
@@ -127,20 +128,13 @@ def test_a_glob_is_never_widened_to_files_that_it_did_not_match():
 
 
 def test_a_delta_table_is_never_searched_for_splits():
-    inside = ["t/split=train/0.csv", "t/split=test/0.csv"]
-    write(*(f"d/{path}" for path in inside), "d/test.csv")
-    Path("d/t/_delta_log").mkdir()
-    # The folder only has to look like a table, so its files are listed as plain ones.
-    listing = {"d/t": [f"d/{path}" for path in inside], "d/test.csv": ["d/test.csv"]}
-    listing["d"] = listing["d/*"] = listing["d/t"] + listing["d/test.csv"]
-
-    def expand(entries, key):
-        return [str(Path(path).absolute()) for path in listing[entries[0]]]
-
-    with patch("launch.starter.entries.expand", expand):
-        assert splits_of("d/t") == ({"train": ["d/t"]}, [])
-        for entry in ("d", "d/*"):
-            assert splits_of(entry)[0] == {"train": ["d/t"], "test": ["d/test.csv"]}
+    deltalake = pytest.importorskip("deltalake")
+    rows = pd.DataFrame({"clicked": [0, 1], "split": ["train", "test"]})
+    deltalake.write_deltalake("d/t", rows, partition_by="split")
+    write("d/test.csv")
+    assert splits_of("d/t") == ({"train": ["d/t"]}, [])
+    for entry in ("d", "d/*"):
+        assert splits_of(entry)[0] == {"train": ["d/t"], "test": ["d/test.csv"]}
 
 
 def test_splits_are_found_under_an_s3_uri():

@@ -6,6 +6,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -164,3 +165,51 @@ def test_load_names_a_bad_option_and_a_folder_with_no_checkpoint(tmp_path):
         shardline.load(tmp_path, batch_size=0)
     with pytest.raises(shardline.UserError, match=f"there is no checkpoint in {tmp_path}"):
         shardline.load(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def notated_model(notated):
+    return shardline.load(notated.checkpoint, device="cpu")
+
+
+@pytest.mark.parametrize(
+    "user", ["123", 123, 123.0, np.int64(123), np.array(123), pa.scalar(123), None]
+)
+def test_a_single_value_in_a_dict_stands_for_every_row(model, trained, user):
+    candidates = trained.rows[:3].to_pydict() | {"price": 2.5, "item": "abc"}
+    repeated = {
+        "user": [None if user is None else 123] * 3,
+        "price": [2.5] * 3,
+        "item": ["abc"] * 3,
+    }
+    found = model.predict(candidates | {"user": user}, keep="item")
+    assert found == model.predict(candidates | repeated, keep="item")
+
+
+def test_a_dict_of_single_values_is_one_row_and_lists_must_be_of_one_length(notated_model):
+    row = {"user": "123", "item": "a", "flag": 1, "price": 2, "tags": "[1, 2]", "genres": "War"}
+    row |= {"history": "a:1|b:2", "taste": "1|2|3|4|5"}
+    assert notated_model.predict(row) == notated_model.predict({k: [v] for k, v in row.items()})
+    with pytest.raises(shardline.UserError, match="'user' has 2, 'item' has 3"):
+        notated_model.predict(row | {"user": [1, 2], "item": [1, 2, 3]})
+
+
+def test_vectors_may_be_a_matrix(notated_model, notated):
+    rows = notated.rows[1:9].to_pydict()
+    found = notated_model.predict(rows | {"taste": np.array(rows["taste"])})
+    assert_scores(as_tensor(found), notated.expected[1:9])
+
+
+def test_one_request_with_another_separator_is_refused(notated_model, notated):
+    row = notated.rows[:1].to_pydict()
+    expected = notated_model.predict(row | {"genres": "Sci Fi|War"})
+    with pytest.raises(shardline.UserError, match=r"'genres'.*joined by ','.*`separator`"):
+        notated_model.predict(row | {"genres": "Sci Fi,War"})
+    assert notated_model.predict(row | {"genres": "Sci Fi,War"}, separator=",") == expected
+    assert notated_model.predict(row | {"genres": "Sci Fi"}) != expected
+    assert len(notated_model.predict(row | {"genres": "Sci Fi,War"}, separator="|")) == 1
+
+
+def test_signed_labels_give_the_metrics_of_0_and_1(model, trained):
+    frame = trained.rows.to_pandas()
+    assert model.evaluate(frame.assign(label=2 * frame["label"] - 1)) == model.evaluate(frame)

@@ -47,8 +47,10 @@ class Plain:
                 features, batch.ids.long().split(batch.counts.tolist()), batch.lengths, strict=True
             )
             for feature, ids, lengths in parts:
-                bags.append((ids, lengths[:real], weights[: len(ids)] if feature.weights else None))
-                weights = weights[len(ids) :] if feature.weights else weights
+                bags.append(
+                    (ids, lengths[:real], weights[: len(ids)] if feature.is_weighted else None)
+                )
+                weights = weights[len(ids) :] if feature.is_weighted else weights
             yield batch.dense[:real], bags, batch.labels[:real], batch.sample_weights[:real]
 
     def logits(self, dense, bags):

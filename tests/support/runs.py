@@ -89,7 +89,7 @@ def start_at(checkpoint, resumes=True):
 
 
 def saves_in(root, config, start=None, warn=pytest.fail):
-    return Saves(catalog_of(root, warn), config, load_splits(config), {"train": []}, start)
+    return Saves(catalog_of(root, warn), config, load_splits(config), lambda: {"train": []}, start)
 
 
 def save(trainer, saves):

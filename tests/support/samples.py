@@ -1,5 +1,6 @@
 """Small data sets and configs."""
 
+import shutil
 from itertools import cycle
 from pathlib import Path
 
@@ -9,8 +10,11 @@ import pyarrow.parquet as pq
 
 from trainer.config import Config
 from trainer.data.cache import convert
-from trainer.data.dataset import assemble, find_files, unseekable
+from trainer.data.dataset import unseekable
 from trainer.data.encoder import Encoder
+from trainer.data.finding import find_data
+from trainer.data.opening import checked_files
+from trainer.data.options import ReadOptions
 from trainer.data.splits import Splits
 
 PIPELINES = {
@@ -72,10 +76,22 @@ def merged(tree, changes):
     }
 
 
+def copy_of(path):
+    """Return a hidden file with the same rows, as a run may not validate on a training file."""
+    path = Path(path)
+    if not path.is_file():
+        return f"{path}.valid.parquet"
+    copy = path.parent / ".valid" / path.name
+    if not (copy.exists() and copy.read_bytes() == path.read_bytes()):
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+    return str(copy)
+
+
 def click_tree(path, **changes):
     """Odd widths, a shared table, both poolings and a table of two rows."""
     tree = {
-        "data": {"train": str(path), "valid": str(path), "label": "label", "dense": ["price"]},
+        "data": {"train": str(path), "valid": copy_of(path), "label": "label", "dense": ["price"]},
         "tables": {
             "user": {"rows": 101, "dim": 24, "init_scale": 0.3},
             "item": {"rows": 50, "dim": 10, "init_scale": 0.3},
@@ -118,16 +134,24 @@ def tiered(*tiers, cache_rows=8, sharding=("table_wise",), **changes):
     return merged({"tables": tables, "train": {"batch_size": 7}, "storage": storage}, changes)
 
 
+def found(config, note=print):
+    return find_data(config, note)
+
+
+def files_at(entries, encoder, **options):
+    return checked_files(list(map(str, entries)), ReadOptions(**options), encoder, "data", print)
+
+
 def load_splits(config):
-    encoder = Encoder.of(config)
-    files = find_files(config.data, encoder)
+    data = found(config)
+    encoder, files = Encoder.of(data.config), data.files
     converted = {
         f.path: convert(f, encoder, Path(f.path).parent / ".cache") for f in unseekable(files)
     }
-    return Splits.measure(config, assemble(files, converted))
+    return Splits.of(data, converted)
 
 
 def read_all(config, split="train"):
     """A split's encoded samples, in file order."""
     dataset = load_splits(config).datasets[split]
-    return pa.concat_batches(list(dataset.read(Encoder.of(config), 0, dataset.rows)))
+    return pa.concat_batches(list(dataset.read(Encoder.of(found(config).config), 0, dataset.rows)))

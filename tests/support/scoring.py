@@ -10,10 +10,9 @@ import torch
 
 from tests.support.plain import Plain
 from tests.support.runs import ALONE, plan_for, save, saves_in
-from tests.support.samples import click_config, clicks, load_splits, merged
+from tests.support.samples import click_config, clicks, files_at, load_splits, merged
 from trainer.checkpoint.read import read_dense, read_table
 from trainer.checkpoint.saved import Saved
-from trainer.data.dataset import checked_files
 from trainer.data.encoder import Encoder
 from trainer.pipeline.lanes import make_lane
 from trainer.scoring import feed
@@ -89,7 +88,7 @@ class Trained:
 
     def predict(self, scorer):
         encoder = Encoder.of(self.saved.config).only_inputs()
-        (file,) = checked_files(self.saved.config.data.valid, None, encoder, "data")
+        (file,) = files_at(self.saved.config.data.valid, encoder)
         return as_tensor(pa.Table.from_batches(feed.predict(scorer, encoder, file.pieces(encoder))))
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import log_loss, roc_auc_score
 
+from tests.support.notations import notated_config
 from tests.support.plain import Plain
 from tests.support.runs import assert_identical, assert_matches_plain, plan_for, run
 from tests.support.samples import MIXED, click_config, clicks, load_splits, sharded
@@ -149,3 +150,8 @@ def test_replicas_stay_identical(group, clicks_file):
     assert len(held[0]) == 4
     for other in held:
         torch.testing.assert_close(other, held[0], atol=0, rtol=0)
+
+
+def test_vectors_padding_and_pairs_train_as_the_plain_model(group, tmp_path):
+    config = notated_config(tmp_path, tables=sharded(*MIXED))
+    assert_matches_plain(run(*group, config, 6), config, 6)

@@ -4,12 +4,10 @@ import glob
 import json
 from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
-from itertools import zip_longest
 from typing import Any
 
 from trainer.checkpoint.start import Start
 from trainer.config import Config
-from trainer.data.fingerprint import Fingerprint
 from trainer.errors import UserError
 from trainer.models.config import OwnModelConfig
 
@@ -26,6 +24,7 @@ MODEL_KEYS = (
     "model.*",
     "data.dense",
     "data.dense_transform",
+    "data.vectors.*",
 )
 # What makes the next step the one that would have come anyway.
 RUN_KEYS = (
@@ -36,6 +35,9 @@ RUN_KEYS = (
     "data.sample_weight",
     "data.valid_share",
     "data.valid_from",
+    "data.encoding",
+    "data.columns",
+    "data.quoting",
     "data.decimal",
     "data.generate.*",
     "data.shuffle",
@@ -83,13 +85,9 @@ def _free_model_keys(saved: Config, config: Config) -> set[str]:
     return {"model.dropout", *(key for leaves in arguments for key, _ in leaves)}
 
 
-def check_data(train: list[Fingerprint], start: Start) -> None:
+def refuse_changed_data(change: str, start: Start) -> None:
     """The position in the data is a count of rows, which means nothing in other files."""
-    for old, new in zip_longest(start.manifest.data["train"], train):
-        if old != new:
-            was, now = (f"{f.path} ({f.bytes:,} bytes)" if f else "no file" for f in (old, new))
-            change = f"{was} has changed" if was == now else f"it has {now} in place of {was}"
-            _refuse(start, [f"data.train: {change}"])
+    _refuse(start, [f"data.train: {change}"])
 
 
 def check_nothing_ignored(config: Config, start: Start, more_keys: tuple[str, ...]) -> None:
@@ -126,7 +124,11 @@ def _differences(
 ) -> list[str]:
     old, new = (dict(_leaves(c.model_dump(mode="json"))) for c in (saved, config))
     # Any other key that only one side has follows from a difference that is named anyway.
-    optional = ("data.label_weights.", *["model."] * (saved.model.name == config.model.name))
+    optional = (
+        "data.label_weights.",
+        "data.vectors.",
+        *["model."] * (saved.model.name == config.model.name),
+    )
     keys = (key for key in new | old if (key in old and key in new) or key.startswith(optional))
     return [
         f"{key}: the checkpoint has {json.dumps(old.get(key))}; "

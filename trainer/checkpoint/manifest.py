@@ -80,6 +80,8 @@ class Manifest(Progress):
     random: list[File]  # each worker's generators
     scaling: Scaling | None
     lists: list[str] = []  # the features that came as lists, with no separator
+    signs_in_ids: dict[str, str] = {}  # other separators, that were part of a feature's ids
+    table_versions: dict[str, int] = {}  # of each Delta Lake table, by its id
     data: Fingerprints
     config: dict[str, Any]
 

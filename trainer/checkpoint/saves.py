@@ -2,7 +2,7 @@
 
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -45,9 +45,10 @@ class Saves:
         catalog: Catalog,
         config: Config,
         splits: Splits,
-        data: Fingerprints,
+        data: Callable[[], Fingerprints],
         start: Start | None,
     ) -> None:
+        """`data` gives the files' fingerprints, which gain their checksums as the run goes on."""
         self._catalog, self._config, self._data = catalog, config.checkpoint, data
         self._layers = start.manifest.layers if start and start.resumes else []
         self._sizes = [sum(chunk.bytes for chunk in layer) for layer in self._layers]
@@ -61,7 +62,8 @@ class Saves:
             "tables": {name: Table(**dict(table)) for name, table in config.tables.items()},
             "scaling": splits.scaling,
             "lists": splits.lists,
-            "data": data,
+            "signs_in_ids": splits.signs_in_ids,
+            "table_versions": splits.table_versions,
             "config": config.model_dump(mode="json"),
         }
 
@@ -98,6 +100,7 @@ class Saves:
             | {
                 "updates": self._earlier_updates + progress.step,
                 "layers": self._layers,
+                "data": self._data(),
                 "dense": parts[0].others["dense"],
                 "random": [part.others["random"] for part in parts],
             }
@@ -108,7 +111,7 @@ class Saves:
     def best(self) -> Progress | None:
         """Return the save with the best validation, be it committed or not."""
         metric = self._config.best
-        rivals = [self._catalog.best(metric, self._data), *(p.progress for p in self.pending)]
+        rivals = [self._catalog.best(metric, self._data()), *(p.progress for p in self.pending)]
         return best_of(filter(None, rivals), metric)
 
     def would_be_best(self, metrics: dict[str, Any]) -> bool:
@@ -120,13 +123,13 @@ class Saves:
         if self.pending:
             self.pending[-1].progress.valid = metrics
             return
-        changes = {"valid": metrics, "data": self._data, "config": self._constant["config"]}
+        changes = {"valid": metrics, "data": self._data(), "config": self._constant["config"]}
         self._commit(self._catalog.whole[-1].model_copy(update=changes))
 
     def finish(self, progress: Progress) -> None:
         """The last checkpoint tells which files the run was evaluated on, and how."""
         newest = self._catalog.whole[-1]
-        if (newest.data, newest.config) != (self._data, self._constant["config"]):
+        if (newest.data, newest.config) != (self._data(), self._constant["config"]):
             self.validated(progress.valid)
 
     def _choose(self, step: int, sizes: Mapping[Stamp, int]) -> Stamp:

@@ -39,6 +39,8 @@ def pack(samples: pa.RecordBatch, size: int, scaling: Scaling | None, pinned: bo
         return [column for name, column in columns.items() if name.startswith(kind)]
 
     def side_by_side(arrays: list[pa.Array]) -> np.ndarray:
+        if any(pa.types.is_fixed_size_list(array.type) for array in arrays):
+            return np.hstack([_as_matrix(array) for array in arrays], dtype=np.float64)
         joined = pa.concat_arrays(arrays).to_numpy() if arrays else np.empty(0)
         return joined.reshape(len(arrays), count).T
 
@@ -70,3 +72,10 @@ def pack(samples: pa.RecordBatch, size: int, scaling: Scaling | None, pinned: bo
         real=torch.from_numpy(np.array(count)),
         groups=torch.from_numpy(np.array(columns["group"])) if "group" in columns else None,
     )
+
+
+def _as_matrix(column: pa.Array) -> np.ndarray:
+    """Return a column of numbers as [samples, 1], and one of vectors as [samples, width]."""
+    if pa.types.is_fixed_size_list(column.type):
+        return column.flatten().to_numpy().reshape(len(column), column.type.list_size)
+    return column.to_numpy()[:, None]

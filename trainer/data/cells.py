@@ -11,9 +11,11 @@ import pyarrow.csv as arrow_csv
 import torch
 
 from trainer.data.ahead import in_order
+from trainer.data.decoding import MAX_LINE_BYTES
+from trainer.data.dialect import Dialect
 from trainer.data.misshapen import Misshapen
 
-BLOCK_BYTES = 2**22  # also the longest line
+BLOCK_BYTES = MAX_LINE_BYTES
 CHUNK_BYTES = 2**24  # of whole lines, for one thread
 # A chunk of any length takes the interpreter as often, so more threads need longer ones.
 THREADS_PER_LENGTH, MAX_LENGTHS = 4, 4
@@ -21,27 +23,27 @@ THREADS_PER_LENGTH, MAX_LENGTHS = 4, 4
 
 @dataclass(frozen=True)
 class Parser:
-    header: list[str]
-    delimiter: str
-    skip_lines: int  # up to and with the header; without one, quotes are characters like any other
+    """pyarrow's CSV reader, set up for one file."""
+
+    dialect: Dialect
     used: list[str]  # the columns that must be UTF-8
 
     def rows(self, stream: pa.NativeFile, misshapen: Misshapen | None) -> Iterator[pa.RecordBatch]:
-        has_header = self.skip_lines > 0
+        dialect = self.dialect
         reader = arrow_csv.ReadOptions(
-            column_names=self.header,
-            skip_rows=self.skip_lines,
+            column_names=dialect.columns,
+            skip_rows=dialect.skip_lines,
             block_size=BLOCK_BYTES,
             use_threads=False,  # or a bad row's number is not known
         )
         parser = arrow_csv.ParseOptions(
-            delimiter=self.delimiter,
-            quote_char='"' if has_header else False,
-            newlines_in_values=has_header,
+            delimiter=dialect.delimiter,
+            quote_char='"' if dialect.quoted else False,
+            newlines_in_values=dialect.quoted,
             invalid_row_handler=misshapen,
         )
         # Everything is read as text: inferring types would make 007 and 7 one id.
-        types = dict.fromkeys(self.header, pa.binary()) | dict.fromkeys(self.used, pa.string())
+        types = dict.fromkeys(dialect.columns, pa.binary()) | dict.fromkeys(self.used, pa.string())
         converter = arrow_csv.ConvertOptions(column_types=types)
         yield from arrow_csv.open_csv(stream, reader, parser, converter)
 
@@ -49,11 +51,13 @@ class Parser:
         self, stream: pa.NativeFile, misshapen: Misshapen
     ) -> Iterator[pa.RecordBatch]:
         """The same rows. Threads share the work where no quote can hide a line's end."""
-        if self.skip_lines:
+        if self.dialect.quoted or self.dialect.skip_lines:
             yield from self.rows(stream, misshapen)
             return
+        lengths = min(-(-torch.get_num_threads() // THREADS_PER_LENGTH), MAX_LENGTHS)
+        chunks = whole_lines(stream, CHUNK_BYTES * lengths)
         rows = 0
-        for chunk, whole in in_order((partial(self._flawless, x) for x in _chunks(stream)), "read"):
+        for chunk, whole in in_order((partial(self._flawless, x) for x in chunks), "read"):
             # What becomes of a misshapen row depends on those before it.
             misshapen.rows_before = rows + misshapen.skipped
             for raw in whole or self.rows(pa.BufferReader(chunk), misshapen):
@@ -68,10 +72,9 @@ class Parser:
         return chunk, []
 
 
-def _chunks(stream: pa.NativeFile) -> Iterator[pa.Buffer]:
-    """Cut after a line's end. A chunk without one is for the parser to refuse."""
+def whole_lines(stream: pa.NativeFile, most: int) -> Iterator[pa.Buffer]:
+    """Yield chunks of up to `most` bytes that end with a line. A longer line is cut in two."""
     rest = b""
-    most = CHUNK_BYTES * min(-(-torch.get_num_threads() // THREADS_PER_LENGTH), MAX_LENGTHS)
     while True:
         chunk = mmap.mmap(-1, most, mmap.MAP_PRIVATE)  # unlike a bytearray, made at no cost
         size = chunk.write(rest)

@@ -2,12 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
+from trainer.data.options import DecimalSign, Format, Quoting, ReadOptions, checked_encoding
 from trainer.errors import suggest
 from trainer.section import Count, NotNegative, Positive, Section, Text, listed, without_nulls
 
 SPLITS = ("train", "valid", "test")
+MAX_VECTOR_WIDTH = 16_384
 
 Texts = Annotated[list[Text], BeforeValidator(listed)]
 Labels = Annotated[Texts, Field(min_length=1), PlainSerializer(lambda x: x if x[1:] else x[0])]
@@ -49,14 +51,21 @@ class DataConfig(Section):
     """The last rows, or the last of each tenth of the data."""
     generate: GenerateConfig | None = None
     """[Generated data](recipes.md#generated-data), in place of files."""
-    format: Literal["parquet", "csv", "criteo"] | None = None
-    """If unset, it goes by each file's name."""
-    decimal: Literal["point", "comma"] | None = None
+    format: Format | None = None
+    """If unset, it goes by each [file's name](data.md#files)."""
+    encoding: Annotated[Text, AfterValidator(checked_encoding)] | None = None
+    """Of [text](data.md#text) without a byte-order mark, such as `latin-1`. If unset, UTF-8."""
+    columns: Texts = []
+    """The names, in order, of the columns of text that has no header."""
+    quoting: Quoting | None = None
+    """`none` reads a quote as a character like any other. If unset, each file's
+    [first lines](data.md#text) decide."""
+    decimal: DecimalSign | None = None
     """The [decimal sign](data.md#text) of text whose fields are not separated by commas."""
     bad_rows: Literal["refuse", "skip"] = "refuse"
     """For rows of text with the wrong number of fields. Skipped ones are counted."""
     label: Labels
-    """The column of 0s and 1s, or [several](training.md#several-labels)."""
+    """The column of [labels](data.md#labels), or [several](training.md#several-labels)."""
     label_weights: Annotated[dict[Text, NotNegative], BeforeValidator(without_nulls)] = {}
     """Each label's weight in the loss, by its name. If unset, 1."""
     sample_weight: Text | None = None
@@ -64,7 +73,12 @@ class DataConfig(Section):
     group: Text | None = None
     """The column to group by for [GAUC](training.md#gauc)."""
     dense: Texts = []
-    """Columns of numbers."""
+    """Columns of numbers, or of [vectors](data.md#vectors)."""
+    vectors: Annotated[
+        dict[Text, Annotated[Count, Field(le=MAX_VECTOR_WIDTH)]], BeforeValidator(without_nulls)
+    ] = {}
+    """The length of each dense column of vectors, by its name. If unset, as in the first training
+    rows."""
     dense_transform: Literal["standard", "none"] = "standard"
     """How those are [scaled](data.md#dense-values)."""
     shuffle: bool = True
@@ -92,7 +106,7 @@ class DataConfig(Section):
                 "data.valid_share: there is validation data already. To use that, add "
                 "data.valid_share=null."
             )
-        for key, names in (("dense", self.dense), ("label", self.label)):
+        for key, names in (("dense", self.dense), ("label", self.label), ("columns", self.columns)):
             for name in names:
                 if names.count(name) > 1:
                     raise ValueError(f"data.{key} names {name!r} twice. Remove one.")
@@ -101,6 +115,8 @@ class DataConfig(Section):
                 raise ValueError(
                     f"data.label_weights: {name!r} is not a label. {suggest(name, self.label)}"
                 )
+        if self.generate and self.vector_widths:
+            raise ValueError("data.vectors: data.generate makes no vectors. Remove one of them.")
         if not any(self.loss_weights):
             raise ValueError("data.label_weights: all are 0, so nothing would be learnt.")
         return self
@@ -115,5 +131,22 @@ class DataConfig(Section):
 
     @property
     def dense_width(self) -> int:
-        """How many numbers the model gets for a sample: `standard` adds a gap flag for each."""
-        return len(self.dense) * (2 if self.dense_transform == "standard" else 1)
+        """How many numbers the model gets for a sample: `standard` adds a gap flag a column."""
+        values = sum(self.vectors.get(name, 1) for name in self.dense)
+        return values + (len(self.dense) if self.dense_transform == "standard" else 0)
+
+    @property
+    def vector_widths(self) -> dict[str, int]:
+        """Those of `vectors` that are among the dense columns."""
+        return {name: self.vectors[name] for name in self.dense if name in self.vectors}
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(
+            format=self.format,
+            encoding=self.encoding,
+            columns=tuple(self.columns),
+            quoting=self.quoting,
+            decimal=self.decimal,
+            skips_bad_rows=self.bad_rows == "skip",
+        )

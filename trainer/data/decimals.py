@@ -10,7 +10,8 @@ _WITH_COMMA = r"^\s*[+-]?[\d.]*,\d+([eE][+-]?\d+)?\s*$"
 _WHOLE = r"^\s*(-?\d+),0$"
 _ANY_INTEGER = r"^\s*(-?(\d+|[1-9]\d{0,2}([.\pZ]\d{3})+)(,0)?)?\s*$"
 _GROUPED_ID = r"^\s*-?\d+([.\pZ]\d{3}){1,2}(,0)?\s*$"  # one more group may be an IP address
-_MAYBE_COMMA = "may have a decimal comma. Set data.decimal to comma if so, or to point."
+_SAY_WHICH = "Set data.decimal, or --decimal, to comma if so, or to point."
+_MAYBE_COMMA = f"may have a decimal comma. {_SAY_WHICH}"
 
 
 def with_decimal_point(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.Array:
@@ -21,16 +22,21 @@ def with_decimal_point(cells: pa.Array, delimiter: str, decimal: str | None) -> 
     if decimal == "comma":
         if points.true_count:
             stray = pc.and_not(points, pc.match_substring_regex(cells, _GROUPED))
-            refuse(stray, cells, "has a decimal point, but data.decimal is comma.")
+            refuse(stray, cells, "has a decimal point, but data.decimal or --decimal is comma.")
         return pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
     if shows_comma(cells):
         refuse(pc.match_substring_regex(cells, _WITH_COMMA), cells, _MAYBE_COMMA)
     if delimiter == ";" and pc.match_substring_regex(cells, _GROUPED).equals(points):
-        problem = (
-            "may have a point between thousands. Set data.decimal to comma if so, or to point."
-        )
-        refuse(points, cells, problem)
+        refuse(points, cells, f"may have a point between thousands. {_SAY_WHICH}")
     return cells
+
+
+def vectors_with_decimal_point(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.Array:
+    """A vector that has points, or that was printed in brackets, has commas between its numbers."""
+    if delimiter == "," or decimal != "comma":
+        return cells
+    as_is = pc.match_substring_regex(cells, r"[.\[{]")
+    return pc.if_else(as_is, cells, pc.replace_substring(cells, ",", "."))
 
 
 def with_whole_ids(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.Array:
@@ -39,7 +45,9 @@ def with_whole_ids(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.A
     if not is_possible:
         return cells
     if not pc.match_substring_regex(cells, _ANY_INTEGER).false_count:
-        remedy = "Save ids as plain digits or, if it is text, set data.decimal to point."
+        remedy = (
+            "Save ids as plain digits or, if it is text, set data.decimal or --decimal to point."
+        )
         grouped = pc.match_substring_regex(cells, _GROUPED_ID)
         refuse(grouped, cells, f"may be an id with its thousands set apart. {remedy}")
     if not pc.ends_with(cells, ",0").true_count:

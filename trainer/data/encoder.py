@@ -11,7 +11,6 @@ import pyarrow as pa
 from trainer.config import Config
 from trainer.data.files import reading
 from trainer.data.ids import bags, groups
-from trainer.data.partitions import filled_in
 from trainer.data.values import (
     BadValue,
     as_type,
@@ -21,9 +20,10 @@ from trainer.data.values import (
     label_values,
     sample_weights,
 )
+from trainer.data.vectors import vector_values
 from trainer.data.weights import bag_weights
 from trainer.embeddings.config import FeatureConfig, TableConfig
-from trainer.errors import MissingColumn, UserError, suggest
+from trainer.errors import MissingColumn, MissingColumns, UserError, suggest
 
 # Rows that have been read. Calling it gives their samples, on any thread.
 Piece = Callable[[], pa.RecordBatch]
@@ -44,6 +44,7 @@ class Encoder:
     """Samples are record batches with the columns label0, label1, ..., dense0, ..., bags0, ...
 
     Where the config asks, they also have weightsN for bagsN, sample_weight and group.
+    denseN is a number or, for a vector, a list of fixed size.
     keptN is one of the file's own columns, as it is.
     """
 
@@ -54,16 +55,15 @@ class Encoder:
     group: str | None = None
     kept: tuple[tuple[str, pa.DataType], ...] = ()
     lists: tuple[str, ...] = ()  # features whose text, with no separator, would be misread
-    # Of text files:
-    decimal: str | None = None
-    skips_bad_rows: bool = False
+    vectors: tuple[tuple[str, int], ...] = ()  # dense columns, each with its width
+    signed_labels: tuple[str, ...] = ()  # written as -1 and 1
 
     @classmethod
     def of(cls, config: Config) -> Self:
         data = config.data
         features = tuple((name, f, config.tables[f.table]) for name, f in config.features.items())
         columns = tuple(data.label), tuple(data.dense), features, data.sample_weight, data.group
-        return cls(*columns, decimal=data.decimal, skips_bad_rows=data.bad_rows == "skip")
+        return cls(*columns, vectors=tuple(data.vector_widths.items()))
 
     @classmethod
     def of_kept(cls, names: Iterable[str]) -> Self:
@@ -74,8 +74,8 @@ class Encoder:
         return replace(self, features=())
 
     def only_inputs(self) -> Self:
-        """Return the encoder of what a model needs to score, which leaves out no row."""
-        return replace(self, labels=(), sample_weight=None, group=None, skips_bad_rows=False)
+        """Return the encoder of what a model needs to score."""
+        return replace(self, labels=(), sample_weight=None, group=None)
 
     def keeping(self, types: Mapping[str, pa.DataType]) -> Self:
         return replace(self, kept=tuple(types.items()))
@@ -87,7 +87,7 @@ class Encoder:
 
     def only_targets(self) -> Self:
         """Return the encoder of what the metrics go by."""
-        return replace(self, features=(), dense=())
+        return replace(self, features=(), dense=(), vectors=())
 
     @property
     def required(self) -> tuple[str, ...]:
@@ -97,12 +97,13 @@ class Encoder:
     @property
     def numbers(self) -> tuple[str, ...]:
         """The file's columns that hold one number."""
-        return (*self.dense, *self.required)
+        vectors = dict(self.vectors)
+        return (*(name for name in self.dense if name not in vectors), *self.required)
 
     @property
     def single_ids(self) -> tuple[str, ...]:
         """The file's columns of ids that no separator splits."""
-        unsplit = (name for name, feature, _ in self.features if not feature.separator)
+        unsplit = (name for name, feature, _ in self.features if not feature.list_separator)
         return (*unsplit, *filter(None, [self.group]))
 
     @cached_property
@@ -116,7 +117,9 @@ class Encoder:
             matches = [column for column in header if column == name]
             matches = matches or [column for column in header if fold(column) == fold(name)]
             if not matches:
-                raise MissingColumn(
+                lacking = set(map(fold, self.names)) - set(map(fold, header))
+                kind = MissingColumns if 2 * len(lacking) > len(self.names) else MissingColumn
+                raise kind(
                     f"{path} has no column {name!r}, which {key} names. {suggest(name, header)}",
                     key,
                 )
@@ -129,7 +132,7 @@ class Encoder:
         self, raw: pa.RecordBatch, names: dict[str, str], path: str, first_row: int
     ) -> pa.RecordBatch:
         """Encode the rows of a file that start at `first_row`. `names` comes from `locate`."""
-        raw, arrays = filled_in(raw, path, names.values()), []
+        arrays = []
         for _, _, name, convert, beside in self._columns():
             with reading(path), blaming(path, first_row, names[name]):
                 try:
@@ -142,9 +145,15 @@ class Encoder:
 
     def _columns(self) -> Iterator[_Column]:
         for n, name in enumerate(self.labels):
-            yield _Column(pa.field(f"label{n}", pa.float32()), "data.label", name, label_values)
+            labels = partial(label_values, signed=name in self.signed_labels)
+            yield _Column(pa.field(f"label{n}", pa.float32()), "data.label", name, labels)
+        widths = dict(self.vectors)
         for n, name in enumerate(self.dense):
-            yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
+            if width := widths.get(name):
+                field = pa.field(f"dense{n}", pa.list_(pa.float32(), width))
+                yield _Column(field, "data.dense", name, partial(vector_values, width=width))
+            else:
+                yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
         # Until a batch is packed, rows are only copied, which narrow ones make faster.
         dtype = np.int32 if all(table.rows <= 2**31 for *_, table in self.features) else np.int64
         for n, (name, feature, table) in enumerate(self.features):
@@ -152,10 +161,11 @@ class Encoder:
             is_list = name in self.lists
             convert = partial(bags, feature=feature, table=table, is_list=is_list, dtype=dtype)
             yield _Column(field, "features", name, convert)
-            if feature.weights:
+            if feature.is_weighted:
                 field = pa.field(f"weights{n}", pa.large_list(pa.float32()))
                 weigh = partial(bag_weights, name=name, feature=feature)
-                yield _Column(field, f"features.{name}.weights", feature.weights, weigh, (name,))
+                key = f"features.{name}.weights"
+                yield _Column(field, key, feature.weights or name, weigh, (name,))
         if self.sample_weight:
             field = pa.field("sample_weight", pa.float32())
             yield _Column(field, "data.sample_weight", self.sample_weight, sample_weights)

@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 from trainer.data.hashing import hash_rows, text_keys
+from trainer.data.printed import is_printed_list, split_texts
 from trainer.data.values import BadValue, as_numpy, may_hold, plain, refuse, within_lists
 from trainer.embeddings.config import MAX_BAG_LENGTH, FeatureConfig, TableConfig
 from trainer.grouped import NO_GROUP
@@ -14,7 +15,6 @@ _INTEGER = r"^-?(0|[1-9]\d*)$"
 _WHOLE_FLOAT = r"^(-?(0|[1-9]\d*))\.0+$"
 # How programs print a large float. Hexadecimal ids such as 12e45678 have no point and no plus.
 _EXPONENT = r"^-?\d(\.\d+[eE]\+?|[eE]\+)\d+$"
-_PRINTED_LIST = r"""^(\[([-\d.\s]*|['"].*|.*,.*)\]|\{.*,.*\})$"""
 # How programs print booleans and nulls. NA and None stay ids, as they often are.
 _SPELLINGS = {"false": "0", "true": "1", "null": "", "nan": "", "<na>": "", "\\n": ""}
 _SAFE_DIGITS = 18  # so many always fit an int64
@@ -28,13 +28,14 @@ def bags(
     is_list: bool = False,
     dtype: DTypeLike = np.int64,
 ) -> pa.LargeListArray:
-    """Return each sample's rows. Nulls, NaNs and empty strings are not ids, and are left out."""
+    """Return each sample's rows. Nulls, NaNs, empty strings and padding are not ids."""
     if is_list and pa.types.is_string((column := plain(column)).type):
         problem = "is text, and the model was trained on lists. Give lists, or use --separator."
-        refuse(pc.not_equal(column, ""), column, problem)
-    offsets, ids = flatten(column, feature.separator)
+        is_text = as_numpy(pc.not_equal(column, ""), False) & ~is_printed_list(column)
+        refuse(is_text, column, problem)
+    offsets, ids, _ = feature_values(column, feature)
     with within_lists(offsets):
-        keys, present = id_keys(ids, table.ids == "direct")
+        keys, present = feature_keys(ids, feature, table.ids == "direct")
         if table.ids == "direct":
             refuse(
                 present & ((keys < 0) | (keys >= table.rows)),
@@ -78,17 +79,37 @@ def flatten(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Arr
     """Return where each row's values start, and all of them. A lone value is a list of one."""
     column = plain(column)
     if pa.types.is_string(column.type):
-        if may_hold(column, b"[{"):
-            refuse(
-                pc.match_substring_regex(column, _PRINTED_LIST),
-                column,
-                'is a printed list. Save it as a|b|c and give the feature `separator: "|"`.',
-            )
-        if separator is not None:
-            column = pc.split_pattern(column, separator)
+        column = split_texts(column, separator)
     if not hasattr(column.type, "value_field"):
         return np.arange(len(column) + 1), column
     return _offsets(as_numpy(pc.list_value_length(column), 0)), plain(column.flatten())
+
+
+def feature_values(
+    column: pa.Array, feature: FeatureConfig
+) -> tuple[np.ndarray, pa.Array, pa.Array | None]:
+    """Return where each row's ids start, all ids and, if they come in pairs, all their weights."""
+    offsets, values = flatten(column, feature.list_separator)
+    if not (sign := feature.pair_separator) or pa.types.is_nested(values.type):
+        return offsets, values, None
+    texts = values.cast(pa.string()).fill_null("")
+    whole = pc.if_else(
+        pc.match_substring(texts, sign), texts, pc.binary_join_element_wise(texts, "", sign)
+    )
+    pairs = pc.split_pattern(whole, sign, max_splits=1, reverse=True)
+    return offsets, pc.list_element(pairs, 0), pc.list_element(pairs, 1)
+
+
+def feature_keys(
+    ids: pa.Array, feature: FeatureConfig, direct: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return what `id_keys` does, with the feature's padding as no id."""
+    if feature.padding_id is None:
+        return id_keys(ids, direct)
+    keys, present = id_keys(ids, direct=False)
+    padding, _ = id_keys(pa.array([feature.padding_id]), direct=False)
+    present = present & (keys != padding[0])
+    return id_keys(pc.if_else(present, ids, None), direct) if direct else (keys, present)
 
 
 def id_keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Parquet files as sources of samples that can be read from any row."""
 
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ import pyarrow.parquet as pq
 
 from trainer.data.encoder import Encoder, Piece
 from trainer.data.files import opened
-from trainer.data.partitions import with_folder_columns
+from trainer.data.listing import Listed
 from trainer.data.span import Span
+from trainer.data.user_file import UserFile
 
 PIECE_ROWS = 8192
 # Each piece costs the interpreter as much as any other, so threads that share it take longer ones.
@@ -23,13 +25,14 @@ MAX_SEEKABLE_GROUP_ROWS = 2**22
 
 
 @dataclass(frozen=True)
-class Source(Span):
+class Source(Span, UserFile):
+    """Consecutive rows of a Parquet file."""
+
     seekable: bool = True
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
         """Yield small pieces, or long ones whose columns threads decode."""
-        with open_parquet(self.path) as file:
-            yield from self._pieces(file, _row_groups(file)[1], encoder, threaded)
+        return self.unchanged(self._pieces(encoder, threaded))
 
     def stretches(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
         """Yield long pieces, in stretches that share no row group, for threads to decode."""
@@ -37,8 +40,7 @@ class Source(Span):
             footer, (_, starts) = file.metadata, _row_groups(file)
 
         def stretch(start: int, stop: int) -> Iterator[Piece]:
-            with open_parquet(self.path, footer) as file:
-                yield from self.part(start, stop)._pieces(file, starts, encoder, threaded=True)
+            return self.unchanged(self.part(start, stop)._pieces(encoder, True, footer, starts))
 
         start = 0
         for stop in (row - self.first for row in starts):
@@ -47,59 +49,85 @@ class Source(Span):
                 start = stop
         yield stretch(start, self.rows)
 
-    def schema(self) -> pa.Schema:
+    def stored_schema(self) -> pa.Schema:
         with open_parquet(self.path) as file:
-            return with_folder_columns(file.schema_arrow, self.path)
+            return file.schema_arrow
+
+    def check_footer(self, encoder: Encoder) -> None:
+        """Refuse the faults that the statistics of its row groups give away."""
+        with open_parquet(self.path) as file:
+            names = self._locate(file, encoder)
+            groups, starts = _row_groups(file)
+        labels = {names[x]: (-1 if x in self.signed_labels else 0, 1) for x in encoder.labels}
+        direct = {
+            names[name]: (0, table.rows - 1)
+            for name, feature, table in encoder.features
+            if table.ids == "direct" and feature.padding_id is None
+        }
+        for index, group in enumerate(groups):
+            if _suspect(group, labels, direct | labels):
+                # Reading the rows raises the error that names the row.
+                deque(self.part(starts[index], starts[index + 1]).read(encoder), maxlen=0)
+
+    def _locate(self, file: pq.ParquetFile, encoder: Encoder) -> dict[str, str]:
+        header = [*file.schema_arrow.names, *(name for name, _ in self.constants)]
+        return encoder.locate(header, self.path)
 
     def _pieces(
-        self, file: pq.ParquetFile, starts: list[int], encoder: Encoder, threaded: bool
+        self,
+        encoder: Encoder,
+        threaded: bool,
+        footer: pq.FileMetaData | None = None,
+        starts: list[int] | None = None,
     ) -> Iterator[Piece]:
-        names = encoder.locate(_header(file, self.path), self.path)
-        wanted = set(names.values())
-        columns = [name for name in file.schema_arrow.names if name in wanted]
-        start, stop = self.first, self.first + self.rows
-        groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
-        size = _long_piece(file, groups, columns, encoder) if threaded else PIECE_ROWS
-        row = starts[groups.start]
-        for piece in file.iter_batches(size, list(groups), columns, use_threads=threaded):
-            first, last = max(start, row), min(stop, row + len(piece))
-            if first < last:
-                raw = piece.slice(first - row, last - first)
-                yield partial(encoder.encode, raw, names, self.path, first)
-            row += len(piece)
-            if row >= stop:
-                return
+        """The footer and its groups' first rows are read anew unless they are given."""
+        with open_parquet(self.path, footer) as file:
+            names, starts = self._locate(file, encoder), starts or _row_groups(file)[1]
+            wanted = set(names.values())
+            columns = [name for name in file.schema_arrow.names if name in wanted]
+            start, stop = self.first, self.first + self.rows
+            groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+            size = PIECE_ROWS
+            if threaded:
+                size = _long_piece(file, groups, columns, encoder)
+            elif encoder.vectors or encoder.kept:  # whose rows may be thousands of numbers wide
+                size = min(size, _long_piece(file, groups, columns, encoder))
+            row = starts[groups.start]
+            for piece in file.iter_batches(size, list(groups), columns, use_threads=threaded):
+                first, last = max(start, row), min(stop, row + len(piece))
+                if first < last:
+                    raw = piece.slice(first - row, last - first)
+                    yield partial(self.encode, raw, encoder, names, first)
+                row += len(piece)
+                if row >= stop:
+                    return
 
 
-def inspect(path: str, encoder: Encoder) -> Source | None:
-    """Check a file's columns, and refuse the faults that its footer gives away. None: no rows."""
-    with open_parquet(path) as file:
+def inspect(listed: Listed, encoder: Encoder) -> Source | None:
+    """Check a file's columns. Return None if it has no rows."""
+    with open_parquet(listed.path) as file:
         if file.metadata.num_rows == 0:
             return None
-        names = encoder.locate(_header(file, path), path)
         groups, starts = _row_groups(file)
-    seekable = max(group.num_rows for group in groups) <= MAX_SEEKABLE_GROUP_ROWS
-    source = Source(path, starts[-1], seekable)
-
-    labels = dict.fromkeys((names[label] for label in encoder.labels), 1)
-    highest = {names[name]: t.rows - 1 for name, _, t in encoder.features if t.ids == "direct"}
-    for index, group in enumerate(groups):
-        if _suspect(group, labels, highest | labels):
-            # Reading the rows raises the error that names the row.
-            for _ in source.part(starts[index], starts[index + 1]).read(encoder):
-                pass
+        seekable = max(group.num_rows for group in groups) <= MAX_SEEKABLE_GROUP_ROWS
+        constants = listed.constants(file.schema_arrow.names)
+        source = Source(listed.path, starts[-1], seekable, constants=constants)
+        source._locate(file, encoder)
     return source
 
 
-def _suspect(group: pq.RowGroupMetaData, labels: Container[str], highest: dict[str, int]) -> bool:
+def _suspect(
+    group: pq.RowGroupMetaData, labels: Container[str], ranges: dict[str, tuple[int, int]]
+) -> bool:
+    """Return whether a label has gaps, or a column leaves its range, which includes both ends."""
     for column in map(group.column, range(group.num_columns)):
         name = column.path_in_schema.partition(".list.")[0]
-        if name not in highest or (statistics := column.statistics) is None:
+        if name not in ranges or (statistics := column.statistics) is None:
             continue
         if name in labels and statistics.null_count:
             return True
         low, high = statistics.min, statistics.max
-        if isinstance(low, int | float) and (low < 0 or high > highest[name]):
+        if isinstance(low, int | float) and (low < ranges[name][0] or high > ranges[name][1]):
             return True
     return False
 
@@ -109,10 +137,6 @@ def open_parquet(path: str, footer: pq.FileMetaData | None = None) -> Iterator[p
     with opened(path) as handle:
         # Buffered reads keep memory at a page for each column, however large a row group is.
         yield pq.ParquetFile(handle, metadata=footer, buffer_size=2**18, pre_buffer=False)
-
-
-def _header(file: pq.ParquetFile, path: str) -> list[str]:
-    return with_folder_columns(file.schema_arrow, path).names
 
 
 def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[int]]:
@@ -135,4 +159,4 @@ def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str], encoder
     # One odd row in a group of its own must not slow all the others down.
     rows = max(rows, LONG_PIECE_ROWS // 32, 1)
     # The footer does not tell how long a text of many ids is once its dictionary is undone.
-    return min(rows, PIECE_ROWS) if any(f.separator for _, f, _ in encoder.features) else rows
+    return min(rows, PIECE_ROWS) if any(f.list_separator for _, f, _ in encoder.features) else rows

@@ -1,7 +1,7 @@
 """A run's data, ready to read: what the driver works out once and hands to every worker."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from trainer.config import Config
 from trainer.data.config import DataConfig
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import Dataset, assemble
 from trainer.data.encoder import Encoder
+from trainer.data.finding import Found
 from trainer.data.order import Order, cut
 from trainer.data.recut import recut
 from trainer.data.scaling import Scaling
@@ -24,14 +25,25 @@ SPREAD = 10  # stretches
 
 @dataclass(frozen=True)
 class Splits:
+    """Each split's samples, and what the training data has shown of itself."""
+
     datasets: dict[str, Dataset]
     scaling: Scaling | None
     bag_lengths: dict[str, float]  # each feature's mean, for the planner's costs
     lists: list[str]  # the features that come as lists, with no separator
     skipped: dict[str, int]  # misshapen rows, in each split's files that have any
+    # As in `Found`. The checkpoints keep them.
+    signs_in_ids: dict[str, str] = field(default_factory=dict)
+    table_versions: dict[str, int] = field(default_factory=dict)
 
     def epoch_steps(self, config: Config) -> int:
         return Order.for_training(config, self.datasets["train"].rows).batches
+
+    @classmethod
+    def of(cls, found: Found, converted: dict[str, Span], scaling: Scaling | None = None) -> Self:
+        """`converted` has the converted form of each file that needs one, by its path."""
+        splits = cls.measure(found.config, assemble(found.files, converted), scaling)
+        return replace(splits, signs_in_ids=found.signs_in_ids, table_versions=found.table_versions)
 
     @classmethod
     def measure(
@@ -50,7 +62,7 @@ class Splits:
             [
                 name
                 for name, x in _lengths(config, head)
-                if not config.features[name].separator and x.max() > 1
+                if config.features[name].separator is None and x.max() > 1
             ],
             {split: count for split, count in counts.items() if count},
         )

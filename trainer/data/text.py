@@ -1,7 +1,5 @@
 """CSV and Criteo text as samples."""
 
-import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,59 +9,85 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.cells import BLOCK_BYTES, Parser
-from trainer.data.decimals import with_decimal_point, with_whole_ids
+from trainer.data.cells import Parser
+from trainer.data.decimals import vectors_with_decimal_point, with_decimal_point, with_whole_ids
+from trainer.data.decoding import numbered_lines, text_stream, wrong_encoding
+from trainer.data.dialect import CRITEO_COLUMNS, Dialect, find_dialect, open_quote
 from trainer.data.encoder import Encoder, Piece
-from trainer.data.files import locate, reading
+from trainer.data.listing import Listed
 from trainer.data.misshapen import OPEN_QUOTE, Misshapen
-from trainer.data.partitions import with_folder_columns
-from trainer.data.values import blaming, fold, may_hold, refuse
+from trainer.data.options import ReadOptions
+from trainer.data.user_file import UserFile
+from trainer.data.values import LABEL_WORDS, blaming, may_hold, refuse
 from trainer.errors import UserError
 
-CRITEO_COLUMNS = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
-DELIMITERS = ",;\t|"
-TELLING_LINES = 20
+_LABEL = "|".join([r"-?[01](\.0+)?", *LABEL_WORDS])
 
 
 @dataclass(frozen=True)
-class TextFile:
-    path: str
-    header: list[str]
-    delimiter: str
-    skip_lines: int  # up to and with the header; none in Criteo's format
-    bytes: int  # as stored
+class TextFile(UserFile):
+    """Delimited text, which can only be read from its start."""
 
-    def read(self, encoder: Encoder) -> Iterator[pa.RecordBatch]:
-        """Yield the file's samples from its first row on."""
-        return (encode() for encode in self.pieces(encoder))
+    dialect: Dialect
+    decimal: str | None = None
+    skips_bad_rows: bool = False
 
-    def schema(self) -> pa.Schema:
-        own = pa.schema([(name, pa.string()) for name in self.header])
-        return with_folder_columns(own, self.path)
+    def stored_schema(self) -> pa.Schema:
+        return pa.schema([(name, pa.string()) for name in self.dialect.columns])
 
     def pieces(
         self, encoder: Encoder, threaded: bool = False, misshapen: Misshapen | None = None
     ) -> Iterator[Piece]:
+        """`misshapen` counts the rows that are skipped."""
+        misshapen = misshapen or Misshapen(self.skips_bad_rows)
+        return self.unchanged(self._pieces(encoder, threaded, misshapen))
+
+    def _pieces(self, encoder: Encoder, threaded: bool, misshapen: Misshapen) -> Iterator[Piece]:
+        dialect, row = self.dialect, 0
         names = encoder.locate(self.schema().names, self.path)
-        misshapen = misshapen or Misshapen(encoder.skips_bad_rows)
-        parser = Parser(self.header, self.delimiter, self.skip_lines, [*names.values()])
-        has_header, row = self.skip_lines > 0, 0
-        with reading(self.path), _open(self.path) as stream:
+        parser = Parser(dialect, list(names.values()))
+        with text_stream(self.path, dialect.encoding) as stream:
             try:
                 raws = (parser.threaded_rows if threaded else parser.rows)(stream, misshapen)
-                for raw in _to_the_last_value(raws) if has_header and not encoder.labels else raws:
-                    yield partial(self._encode, raw, encoder, names, row)
+                if not (dialect.is_criteo or encoder.labels):
+                    raws = _to_the_last_value(raws)
+                for raw in raws:
+                    yield partial(self.encode, raw, encoder, names, row)
                     row += len(raw)
             except pa.ArrowInvalid as error:
                 if not misshapen.refused:
-                    raise UserError(self._explain(error, row)) from None
+                    raise self._explained(error, row) from None
         if not misshapen.refused:
             misshapen.check(row)
         if misshapen.refused:
-            raise UserError(misshapen.explain(self.path, _lines(self.path), has_header))
+            message = misshapen.explain(self.path, self._lines(), dialect)
+            raise self._quote_fault(message, misshapen.last_line)
+
+    def encode(
+        self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
+    ) -> pa.RecordBatch:
+        header = self.dialect.columns
+        if self.dialect.quoted:
+            try:
+                self._check_quotes(raw, first_row, labelled=bool(encoder.labels))
+            except UserError as error:
+                raise self._quote_fault(str(error)) from None
+        # Empty rows go last, to keep rows' numbers. Without labels they stay, to be scored.
+        empty = _is_empty(raw)
+        for name in {names[required] for required in encoder.required} & {*header}:
+            raw = raw.set_column(header.index(name), name, pc.if_else(empty, "1", raw[name]))
+        readers = {names[name]: with_whole_ids for name in encoder.single_ids}
+        readers |= {names[name]: with_decimal_point for name in encoder.numbers}
+        readers |= {names[name]: vectors_with_decimal_point for name, _ in encoder.vectors}
+        for name in filter(readers.__contains__, header):
+            with blaming(self.path, first_row, name):
+                cells = readers[name](raw[name], self.dialect.delimiter, self.decimal)
+            raw = raw.set_column(header.index(name), name, cells)
+        samples = super().encode(raw, encoder, names, first_row)
+        return samples.filter(pc.invert(empty)) if encoder.labels and empty.true_count else samples
 
     def _check_quotes(self, raw: pa.RecordBatch, first_row: int, labelled: bool) -> None:
-        for name, cells in zip(self.header, raw.columns, strict=True):
+        for name, cells in zip(self.dialect.columns, raw.columns, strict=True):
             with blaming(self.path, first_row, name):
                 if may_hold(cells, b"\n"):
                     rows = self._holds_rows(cells, labelled)
@@ -77,93 +101,59 @@ class TextFile:
 
         Nor does it have a row's fields to each line, which is all there is to go by without them.
         """
-        fields, per_row = pc.count_substring(cells, self.delimiter), len(self.header) - 1
+        delimiter, per_row = self.dialect.delimiter, len(self.dialect.columns) - 1
+        fields = pc.count_substring(cells, delimiter)
+        lines = pc.count_substring_regex(cells, "\n[^\r\n]")
+        telling = pc.equal(fields, pc.multiply(lines, per_row))
         if labelled:
-            edge = f"[{re.escape(self.delimiter)}\r\n]"
-            label = f"(?i){edge} *([01](\\.0+)?|true|false) *({edge}|$)"
-            telling = pc.match_substring_regex(cells, label)
-        else:
-            lines = pc.count_substring_regex(cells, "\n[^\r\n]")
-            telling = pc.equal(fields, pc.multiply(lines, per_row))
+            # Prose has words such as "no" too, so these count only among whole rows.
+            edge = f"[{re.escape(delimiter)}\r\n]"
+            digit, word = (
+                pc.match_substring_regex(cells, f"(?i){edge} *({label}) *({edge}|$)")
+                for label in (r"-?[01](\.0+)?|true|false", _LABEL)
+            )
+            telling = pc.or_(digit, pc.and_(word, telling))
         wide = pc.greater_equal(fields, per_row)
         return reduce(pc.and_, (pc.match_substring(cells, "\n"), wide, telling))
 
-    def _encode(
-        self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
-    ) -> pa.RecordBatch:
-        if self.skip_lines:
-            self._check_quotes(raw, first_row, labelled=bool(encoder.labels))
-        # Empty rows go last, to keep rows' numbers. Without labels they stay, to be scored.
-        empty = _is_empty(raw)
-        for name in {names[required] for required in encoder.required} & {*self.header}:
-            raw = raw.set_column(self.header.index(name), name, pc.if_else(empty, "0", raw[name]))
-        readers = {names[name]: with_whole_ids for name in encoder.single_ids}
-        readers |= {names[name]: with_decimal_point for name in encoder.numbers}
-        for name in filter(readers.__contains__, self.header):
-            with blaming(self.path, first_row, name):
-                cells = readers[name](raw[name], self.delimiter, encoder.decimal)
-            raw = raw.set_column(self.header.index(name), name, cells)
-        samples = encoder.encode(raw, names, self.path, first_row)
-        return samples.filter(pc.invert(empty)) if encoder.labels and empty.true_count else samples
-
-    def _explain(self, error: Exception, rows: int) -> str:
+    def _explained(self, error: Exception, rows: int) -> UserError:
         if "UTF8" in str(error):
-            return f"{self.path} is not UTF-8. Save it as UTF-8."
+            return wrong_encoding(self.path, self.dialect.encoding)
         if "straddl" in str(error):
-            return f"{self.path}, after row {rows}: a row is over 4 MiB, the limit. {OPEN_QUOTE}"
-        return f"{self.path} cannot be read: {error}"
+            problem = f"a row is over 4 MiB, the limit. {OPEN_QUOTE}"
+            return self._quote_fault(f"{self.path}, after row {rows}: {problem}")
+        return UserError(f"{self.path} cannot be read: {error}")
+
+    def _quote_fault(self, message: str, last_line: int | None = None) -> UserError:
+        """The parser fails where a stray quote's reach ends, which may be far from the quote."""
+        if self.dialect.quoted and (
+            at := open_quote(islice(self._lines(), last_line), self.dialect)
+        ):
+            message += (
+                f" Line {at} is the first to leave a quote open. If the file has no quoting, set "
+                "data.quoting, or --quoting, to none."
+            )
+        return UserError(message)
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        return numbered_lines(self.path, self.dialect.encoding)
 
 
-def inspect(path: str, declared: str | None, encoder: Encoder) -> TextFile | None:
+def inspect(listed: Listed, options: ReadOptions, encoder: Encoder) -> TextFile | None:
     """Read a file's header and check its columns. Return None if it has no rows."""
-    lines = list(islice(_lines(path), TELLING_LINES))
-    if not lines:
+    path = listed.path
+    if not (dialect := find_dialect(path, options, encoder)):
         return None
-    number, first = lines[0]
-    if len(first) >= BLOCK_BYTES:
-        raise UserError(f"{path}, line {number}: it is over 4 MiB, the limit. Is it a table?")
-    if "\0" in first:
-        raise UserError(
-            f"{path} is not UTF-8 text. Save it as UTF-8, or end its name in .gz if it is gzipped."
-        )
-
-    with reading(path):
-        system, inner = locate(path)
-        size = system.get_file_info(inner).size
-
-    # The delimiter is the one that makes the label a column or, with no label, an input.
-    headers = {delimiter: _fields(first, delimiter) for delimiter in DELIMITERS}
-    wanted = set(map(fold, encoder.labels[:1] or encoder.names))
-    fitting = [d for d, header in headers.items() if wanted & set(map(fold, header))]
-    if not fitting and (declared == "criteo" or (not declared and _is_criteo(first))):
-        unlabelled = _is_unlabelled([line.split("\t") for _, line in lines])
-        file = TextFile(path, CRITEO_COLUMNS[unlabelled:], "\t", 0, size)
-        encoder.locate(file.schema().names, f"{path}, with 39 columns," if unlabelled else path)
-        return file
-    delimiter = max(fitting or DELIMITERS, key=first.count)
-    file = TextFile(path, headers[delimiter], delimiter, number, size)
-    encoder.locate(file.schema().names, f"The header of {path} (line {number})")
-    return file if len(lines) > 1 else None
-
-
-def _lines(path: str) -> Iterator[tuple[int, str]]:
-    """Yield those that are not blank, each with its number."""
-    with reading(path), _open(path) as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
-        numbered = enumerate(iter(partial(text.readline, BLOCK_BYTES), ""), 1)
-        yield from ((number, line) for number, line in numbered if line.strip())
-
-
-def _is_criteo(line: str) -> bool:
-    return line.count("\t") >= len(CRITEO_COLUMNS) - 2 and not line[0].isalpha()
-
-
-def _is_unlabelled(rows: list[list[str]]) -> bool:
-    """With its label but without another column, a file would have every column shifted."""
-    if len(rows[0]) != len(CRITEO_COLUMNS) - 1:
-        return False
-    has_first_id = any(re.fullmatch(r"[0-9a-f]{8}", "".join(row[13:14])) for row in rows)
-    return has_first_id or not all(row[0] in ("0", "1") for row in rows)
+    constants = listed.constants(dialect.columns)
+    file = TextFile(path, dialect, options.decimal, options.skips_bad_rows, constants=constants)
+    subject = f"{path}, under {dialect.named_by},"
+    if dialect.has_header:
+        subject = f"The header of {path} (line {dialect.skip_lines})"
+    elif dialect.is_criteo:
+        subject = path if dialect.columns == CRITEO_COLUMNS else f"{path}, with 39 columns,"
+    encoder.locate(file.schema().names, subject)
+    has_rows = any(at > dialect.skip_lines for at, _ in numbered_lines(path, dialect.encoding))
+    return file if has_rows else None
 
 
 def _is_empty(raw: pa.RecordBatch) -> pa.Array:
@@ -183,15 +173,3 @@ def _to_the_last_value(raws: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatc
             yield from (*held, raw.slice(0, end := filled[-1].as_py() + 1))
             held, raw = [], raw.slice(end)
         held += [raw] * bool(raw)
-
-
-def _fields(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:  # a field of over 128 KiB, so not a header under this delimiter
-        return [line]
-
-
-def _open(path: str) -> pa.NativeFile:
-    system, inner = locate(path)
-    return system.open_input_stream(inner, "gzip" if path.lower().endswith(".gz") else None)

@@ -11,8 +11,14 @@ from trainer.errors import UserError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+LABEL_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
+
 _GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_NOT_A_LABEL = (
+    "is not a label. A column of labels has 0 and 1, -1 and 1, or words such as yes and no: "
+    "convert it, or change data.label."
+)
 
 
 class BadValue(Exception):
@@ -109,14 +115,34 @@ def numbers(values: pa.Array, problem: str) -> np.ndarray:
 
 def dense_values(values: pa.Array) -> np.ndarray:
     problem = "is not a number. Write numbers as 1234.5; a column of ids belongs under features."
+    if hasattr((values := plain(values)).type, "value_field"):
+        if values.flatten():
+            problem = "is a list, and the first training rows had none. Set its data.vectors."
+            refuse(pc.greater(pc.list_value_length(values), 0), values, problem)
+        return np.full(len(values), np.nan)
     return numbers(values, problem)
 
 
-def label_values(values: pa.Array) -> np.ndarray:
-    problem = "is not a label. A label is 0 or 1: convert the column, or change data.label."
-    labels = numbers(values, problem)
-    refuse((labels != 0) & (labels != 1), values, problem)
-    return labels.astype(np.float32)
+def label_values(values: pa.Array, signed: bool = False) -> np.ndarray:
+    """Return 0 or 1 for each. A `signed` column has -1 in place of 0, and no 0."""
+    labels = label_numbers(values)
+    if signed:
+        problem = "is not a label, as the first rows have -1 and 1. Write every row's alike."
+        refuse(np.abs(labels) != 1, values, problem)
+    else:
+        refuse((labels != 0) & (labels != 1), values, _NOT_A_LABEL)
+    return (labels == 1).astype(np.float32)
+
+
+def label_numbers(values: pa.Array) -> np.ndarray:
+    """Return labels as the numbers that they are written as. Words such as yes are 1 and 0."""
+    values = plain(values)
+    if pa.types.is_string(values.type) and may_hold(values, b"tTyYfFnN"):
+        words = pc.index_in(
+            pc.ascii_lower(pc.utf8_trim_whitespace(values)), pa.array(LABEL_WORDS.keys())
+        )
+        values = pc.coalesce(pa.array(map(str, LABEL_WORDS.values())).take(words), values)
+    return numbers(values, _NOT_A_LABEL)
 
 
 def sample_weights(values: pa.Array) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.ids import flatten, id_keys, keep
+from trainer.data.ids import feature_keys, feature_values, flatten, keep
 from trainer.data.values import FLOAT32_MAX, BadValue, numbers, refuse, within_lists
 from trainer.embeddings.config import FeatureConfig
 
@@ -12,9 +12,11 @@ def bag_weights(
     column: pa.Array, id_column: pa.Array, name: str, feature: FeatureConfig
 ) -> pa.LargeListArray:
     """A mean's weights come out divided by their sum, so that the merge only has to add."""
-    id_offsets, ids = flatten(id_column, feature.separator)
-    _, present = id_keys(ids, direct=False)
-    offsets, values = flatten(column, feature.separator)
+    id_offsets, ids, paired = feature_values(id_column, feature)
+    _, present = feature_keys(ids, feature, direct=False)
+    offsets, values = id_offsets, paired
+    if paired is None:
+        offsets, values = flatten(column, feature.list_separator)
     problem = f"is not a weight for an id of features.{name}. Give each id a finite number."
     with within_lists(offsets):
         weights = numbers(values, problem)
@@ -23,7 +25,8 @@ def bag_weights(
     id_lengths, lengths = np.diff(id_offsets), np.diff(offsets)
     of_ids = id_lengths * (_sums(id_offsets, present) > 0)
     of_weights = lengths * (_sums(offsets, ~np.isnan(weights)) > 0)
-    if (unequal := (lengths != id_lengths) & (of_ids + of_weights > 0)).any():
+    unequal = (lengths != id_lengths) & (of_ids + of_weights > 0)
+    if unequal.any():
         row = int(unequal.argmax())
         raise BadValue(
             row,

@@ -23,7 +23,7 @@ def dtype_of_sums(config: Config, plan: Plan, device: torch.device) -> torch.dty
     That halves the largest buffers of a step, and the exchange.
     """
     as_they_are = (
-        all(f.pooling == "sum" and not f.weights for f in config.features.values())
+        all(f.pooling == "sum" and not f.is_weighted for f in config.features.values())
         and all(table.dim == padded(table.dim) for table in config.tables.values())
         and not any(t.cut_by_rows or t.sharding == "data_parallel" for t in plan.tables.values())
     )
@@ -62,7 +62,7 @@ class Merge:
         self._of_targets = Columns(self._targets)
 
         # A weighted mean's weights are already divided by their sum.
-        means = torch.tensor([f.pooling == "mean" and not f.weights for f in features])
+        means = torch.tensor([f.pooling == "mean" and not f.is_weighted for f in features])
         self._means = means.to(device)[:, None] if means.any() else None
         self._feature_of_column = torch.repeat_interleave(torch.tensor(dims)).to(device)
 

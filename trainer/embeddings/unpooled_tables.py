@@ -26,7 +26,7 @@ class UnpooledTables:
         bf16 = config.train.uses_bf16(on_gpu=peers.device.type == "cuda")
         self._dtype = torch.bfloat16 if bf16 else torch.float32
         features = list(config.features.values())
-        self._weighted = [n for n, feature in enumerate(features) if feature.weights]
+        self._weighted = [n for n, feature in enumerate(features) if feature.is_weighted]
         # Places in the config. `merge` gives the features in this order.
         self._sequences = [n for n, feature in enumerate(features) if feature.is_sequence]
         self.pooled = [n for t in self._tables for n, f in t.features.items() if not f.is_sequence]

@@ -12,6 +12,7 @@ import pyarrow as pa
 from trainer.checkpoint.saved import Saved
 from trainer.data import hashing
 from trainer.data.scaling import LIMIT
+from trainer.embeddings.config import FeatureConfig
 from trainer.embeddings.initial import table_key
 from trainer.export.model import write_model
 from trainer.export.tables import Precision, write_table
@@ -19,7 +20,6 @@ from trainer.export.vectors import write_vectors
 from trainer.scoring.placement import Sizes
 from trainer.scoring.tables import Stored, load
 
-FORMAT = 1
 SPEC, MODEL, EXAMPLE = "spec.json", "model.pt2", "score.py"
 
 
@@ -70,12 +70,16 @@ def files_of(spec: bytes) -> set[str]:
 def _spec(saved: Saved) -> dict[str, Any]:
     config, scaling = saved.config, saved.manifest.scaling
     standard = scaling and {"mean": scaling.mean, "std": scaling.std, "limit": LIMIT}
+    features = [_feature(name, feature) for name, feature in config.features.items()]
+    vectors = config.data.vector_widths
+    # A server that was written for format 1 can go on with every model that format 1 describes.
+    is_new = vectors or any(f["padding"] or f["weight_separator"] for f in features)
     return {
-        "format": FORMAT,
+        "format": 2 if is_new else 1,
         "step": saved.manifest.step,
         "labels": config.data.label,
-        "dense": {"columns": config.data.dense, "scaling": standard},
-        "features": [{"column": name} | f.model_dump() for name, f in config.features.items()],
+        "dense": {"columns": config.data.dense, "vectors": vectors, "scaling": standard},
+        "features": features,
         # In hexadecimal, as many readers of JSON would round them.
         "hash": {
             "golden": hex(hashing.GOLDEN),
@@ -83,3 +87,13 @@ def _spec(saved: Saved) -> dict[str, Any]:
             "last_shift": hashing.MIX_LAST_SHIFT,
         },
     }
+
+
+def _feature(column: str, feature: FeatureConfig) -> dict[str, Any]:
+    """Where the config says `none`, the spec has null."""
+    resolved = {
+        "separator": feature.list_separator,
+        "padding": feature.padding_id,
+        "weight_separator": feature.pair_separator,
+    }
+    return {"column": column} | feature.model_dump() | resolved

@@ -44,9 +44,32 @@ def key_of(value: Any) -> int | None:
 
 
 def listed(cell: Any, separator: str | None) -> list[Any]:
+    if isinstance(cell, str) and re.fullmatch(r"\s*[\[{]([-\d\s'\"].*)?[\]}]\s*", cell, re.DOTALL):
+        raise ValueError(f"{cell!r:.60} is a printed list. Give it as a list.")
     if isinstance(cell, str) and separator:
         return cell.split(separator)
     return cell if isinstance(cell, list) else [cell]
+
+
+def bag_of(cell: Any, weights: Any, feature: dict[str, Any]) -> list[tuple[int, float]]:
+    """Return a row's keys, each with its weight."""
+    ids = listed(cell, feature["separator"])
+    weights = listed(weights, feature["separator"]) if feature["weights"] else [1] * len(ids)
+    if sign := feature.get("weight_separator"):
+        pairs = [(text or "").rsplit(sign, 1) for text in ids]
+        ids, weights = [pair[0] for pair in pairs], [pair[-1] for pair in pairs]
+    padding = key_of(feature.get("padding"))
+    keys = enumerate(map(key_of, ids))
+    bag = [(key, n) for n, key in keys if key is not None and key != padding]
+    return [(key, float(weights[n])) for key, n in bag[-(feature["max_length"] or len(bag)) :]]
+
+
+def vectors_of(column: pa.ChunkedArray, width: int) -> np.ndarray:
+    """Return [rows, width] from lists of numbers, with NaN where one is missing."""
+    if not pa.types.is_nested(column.type) and column.null_count < len(column):
+        raise ValueError("Give each vector as a list of numbers.")
+    rows = [cell or [None] * width for cell in column.to_pylist()]
+    return np.array(rows, "f4").reshape(len(column), width).astype("f8")
 
 
 class Table:
@@ -95,23 +118,28 @@ class Export:
         return self.model(*map(torch.from_numpy, inputs)).detach().double().sigmoid().numpy()
 
     def dense(self, data: pa.Table) -> np.ndarray:
-        names, scaling = self.spec["dense"]["columns"], self.spec["dense"]["scaling"]
-        columns = [data[name].cast(pa.float64(), safe=False).to_numpy() for name in names]
-        raw = np.array(columns).reshape(len(names), len(data)).T
-        if not scaling:
-            return np.where(np.isnan(raw), 0, raw).astype("f4")
-        scaled = (np.sign(raw) * np.log1p(np.abs(raw)) - scaling["mean"]) / scaling["std"]
-        scaled = np.nan_to_num(scaled.clip(-scaling["limit"], scaling["limit"]))
-        return np.hstack([scaled, np.isnan(raw)]).astype("f4")
+        spec, values, flags = self.spec["dense"], [np.zeros((len(data), 0))], []
+        for n, name in enumerate(spec["columns"]):
+            if width := spec.get("vectors", {}).get(name):
+                raw = vectors_of(data[name], width)
+            else:
+                raw = data[name].cast(pa.float64(), safe=False).to_numpy()[:, None]
+            scaled, scaling = raw, spec["scaling"]
+            if scaling and width:
+                scaled = raw / scaling["std"][n]
+            elif scaling:
+                logs = np.sign(raw) * np.log1p(np.abs(raw))
+                scaled = (logs - scaling["mean"][n]) / scaling["std"][n]
+                scaled = scaled.clip(-scaling["limit"], scaling["limit"])
+            values.append(np.where(np.isnan(raw), 0, scaled))
+            flags += [np.isnan(raw).any(axis=1, keepdims=True)] if scaling else []
+        return np.hstack(values + flags).astype("f4")
 
     def embed(self, data: pa.Table, feature: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         found = []  # for each id: its sample, its place in the bag, its key and its weight
-        scales = data[feature["weights"]].to_pylist() if feature["weights"] else None
+        weights = data[feature["weights"] or feature["column"]].to_pylist()
         for sample, cell in enumerate(data[feature["column"]].to_pylist()):
-            keys = list(map(key_of, listed(cell, feature["separator"])))
-            given = listed(scales[sample], feature["separator"]) if scales else [1] * len(keys)
-            bag = [(key, float(given[n])) for n, key in enumerate(keys) if key is not None]
-            bag = bag[-(feature["max_length"] or len(bag)) :]
+            bag = bag_of(cell, weights[sample], feature)
             total = sum(weight for _, weight in bag) if feature["pooling"] == "mean" else 1
             found += [(sample, n, key, w / (total or 1)) for n, (key, w) in enumerate(bag)]
         ids = np.array(found, [("sample", "i8"), ("place", "i8"), ("key", "u8"), ("weight", "f4")])

@@ -10,10 +10,12 @@ import pyarrow.parquet as pq
 import torch
 
 from trainer.config import Config
-from trainer.data.dataset import inspect
 from trainer.data.encoder import Encoder
 from trainer.data.hashing import hash_rows, text_keys
-from trainer.data.ids import flatten, id_keys
+from trainer.data.ids import feature_keys, feature_values
+from trainer.data.listing import Listed
+from trainer.data.opening import inspect
+from trainer.data.options import ReadOptions
 from trainer.embeddings.config import FeatureConfig, TableConfig
 from trainer.errors import MissingColumn, UserError
 from trainer.scoring.columns import keeping
@@ -38,13 +40,13 @@ def write_vectors(stored: Stored, dim: int, ids: pa.Table | None, path: Path) ->
             writer.write_batch(pa.record_batch([*part.columns, *added], schema=schema))
 
 
-def distinct_ids(config: Config, name: str, paths: list[str], declared: str | None) -> pa.Table:
+def distinct_ids(config: Config, name: str, files: list[Listed], options: ReadOptions) -> pa.Table:
     """Return the `id` and `row` of each id that any feature of a table has in these files."""
     table = config.tables[name]
     features = {column: f for column, f in config.features.items() if f.table == name}
     parts, limit, held = [_KEYED.empty_table()], 0, 0
-    for path in paths:
-        for part in _ids_in(path, declared, features, table):
+    for file in files:
+        for part in _ids_in(file, options, features, table):
             parts.append(part)
             if (held := held + len(part)) > limit:
                 parts = [_distinct(parts)]
@@ -59,24 +61,26 @@ def distinct_ids(config: Config, name: str, paths: list[str], declared: str | No
 
 
 def _ids_in(
-    path: str, declared: str | None, features: dict[str, FeatureConfig], table: TableConfig
+    listed: Listed, options: ReadOptions, features: dict[str, FeatureConfig], table: TableConfig
 ) -> Iterator[pa.Table]:
     missing = []
     for column, feature in features.items():
         encoder = Encoder((), (), ((column, feature.model_copy(update={"weights": None}), table),))
         try:
-            file = inspect(path, declared, encoder)
+            file = inspect(listed, options, encoder)
         except MissingColumn as error:
             missing.append(error)
             continue
         for samples in file.read(keeping(encoder, [column], [file])) if file else ():
-            yield _keyed(flatten(samples["kept0"], feature.separator)[1], table.ids == "direct")
+            yield _keyed(
+                feature_values(samples["kept0"], feature)[1], feature, table.ids == "direct"
+            )
     if len(missing) == len(features):
         raise missing[0]
 
 
-def _keyed(values: pa.Array, direct: bool) -> pa.Table:
-    keys, present = id_keys(values, direct)
+def _keyed(values: pa.Array, feature: FeatureConfig, direct: bool) -> pa.Table:
+    keys, present = feature_keys(values, feature, direct)
     texts = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
     texts = pc.if_else(text_keys(texts) == keys, texts, None)
     return pa.table([keys, texts], schema=_KEYED).filter(present)

@@ -47,6 +47,10 @@ def keeping(encoder: Encoder, keep: Sequence[str], inputs: Iterable[Columns]) ->
             try:
                 (types[name],) = pa.unify_schemas(both, promote_options="permissive").types
             except (pa.ArrowInvalid, pa.ArrowTypeError):
+                kinds = types[name], kind
+                if pa.string() in kinds and not any(map(pa.types.is_nested, kinds)):
+                    types[name] = pa.string()  # as where CSV lies beside Parquet
+                    continue
                 raise UserError(
                     f"{name!r} cannot be kept: it is {kind} in {path}, and {types[name]} in the "
                     "files before. Score them separately."

@@ -34,7 +34,7 @@ class Ids(NamedTuple):
 
 def is_summed(feature: FeatureConfig) -> bool:
     """Return whether FBGEMM's kernel can look it up."""
-    return not (feature.is_sequence or feature.weights)
+    return not (feature.is_sequence or feature.is_weighted)
 
 
 def record_of(config: Config, held: Held) -> Record:

@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from trainer.data.ahead import end_to_end
-from trainer.data.dataset import File
 from trainer.data.encoder import Encoder, Piece
 from trainer.data.parquet import Source
+from trainer.data.user_file import UserFile
 
 SHARE_ROWS = 2**20
 TEXT_BYTES_PER_ROW = 128  # a guess, as a text file does not tell its length
 PIECES_AHEAD = 2  # of each stretch that a thread has begun
 
 
-Share = list[File]
+Share = list[UserFile]
 
 
-def shares(files: Sequence[File], scorers: int = 1) -> list[Share]:
+def shares(files: Sequence[UserFile], scorers: int = 1) -> list[Share]:
     """Small files go together, and a large one is cut if it can be read from any row."""
     size = min(SHARE_ROWS, -(-sum(map(_rows, files)) // scorers))
     found: list[Share] = []
@@ -34,17 +34,17 @@ def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
     return end_to_end(stretches, PIECES_AHEAD, "read")
 
 
-def _stretches(file: File, encoder: Encoder) -> Iterable[Iterator[Piece]]:
+def _stretches(file: UserFile, encoder: Encoder) -> Iterable[Iterator[Piece]]:
     if isinstance(file, Source):
         return file.stretches(encoder)
     return [file.pieces(encoder, threaded=True)]
 
 
-def _parts(file: File, size: int) -> list[File]:
+def _parts(file: UserFile, size: int) -> list[UserFile]:
     if isinstance(file, Source) and file.seekable:
         return [file.part(start, start + size) for start in range(0, file.rows, size)]
     return [file]
 
 
-def _rows(file: File) -> int:
+def _rows(file: UserFile) -> int:
     return file.rows if isinstance(file, Source) else file.bytes // TEXT_BYTES_PER_ROW + 1

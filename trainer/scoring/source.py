@@ -30,7 +30,7 @@ class Source:
         """The `tables` still lack their trained rows. With a folder, those go to disk."""
         config, self._device = saved.config, device
         features = list(config.features.values())
-        self._weighted = [bool(feature.weights) for feature in features]
+        self._weighted = [feature.is_weighted for feature in features]
         self._lookups: list[Sums | Rows] = []
         self.tables: dict[str, Whole | Stored] = {}
 

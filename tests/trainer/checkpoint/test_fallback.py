@@ -83,7 +83,7 @@ class Series:
         splits = load_splits(self.config)
         self.trainer = Trainer(self.config, plan_for(self.config, 1), splits, ALONE, start=start)
         catalog.prune(self.config.checkpoint)
-        self.saves = Saves(catalog, self.config, splits, {"train": []}, start)
+        self.saves = Saves(catalog, self.config, splits, lambda: {"train": []}, start)
         self.written = deque()
 
     def save(self, step):

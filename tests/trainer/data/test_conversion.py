@@ -1,17 +1,19 @@
 """Threads convert text to the samples, or the message, that one thread reads from it."""
 
 import gzip
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.data import cells, converted, text
+from trainer.data import cells, converted
 from trainer.data.cache import convert
 from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
+from trainer.data.listing import Listed
+from trainer.data.opening import inspect
+from trainer.data.options import ReadOptions
 from trainer.data.order import Order
 from trainer.data.reader import Reader
 from trainer.embeddings.config import FeatureConfig, TableConfig
@@ -36,10 +38,10 @@ def line(number, label=None):
     return "\t".join([label or str(number % 2), str(number), *[""] * 37, f'"é{number}'])
 
 
-def written(folder, lines, end="\n", last="", name="day_0"):
+def written(folder, lines, end="\n", last="", name="day_0", **options):
     content = (end.join(lines) + last).encode(errors="surrogateescape")
     (folder / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    return text.inspect(str(folder / name), "criteo", ENCODER)
+    return inspect(Listed(str(folder / name), True), ReadOptions("criteo", **options), ENCODER)
 
 
 def rows(source, encoder=ENCODER):
@@ -55,11 +57,11 @@ def rows(source, encoder=ENCODER):
 def test_every_row_comes_once_and_in_order(tmp_path_factory, kinds, end, ended, name):
     kinds = [line] * (1 + kinds.count("1\t2")) + kinds
     lines = [line(n) if kind is line else kind for n, kind in enumerate(kinds)]
-    folder, encoder = tmp_path_factory.mktemp("text"), replace(ENCODER, skips_bad_rows=True)
-    file = written(folder, lines, end, end * ended, name)
-    source = convert(file, encoder, folder)
+    folder = tmp_path_factory.mktemp("text")
+    file = written(folder, lines, end, end * ended, name, skips_bad_rows=True)
+    source = convert(file, ENCODER, folder)
     assert [x["dense0"] for x in rows(source)] == [n for n, x in enumerate(kinds) if x is line]
-    assert rows(source) == rows(file, encoder)
+    assert rows(source) == rows(file)
     assert (source.rows, source.skipped) == (kinds.count(line), kinds.count("1\t2"))
 
 
@@ -90,11 +92,10 @@ def test_the_first_fault_is_named_by_its_place_in_the_file(tmp_path, fault, mess
 
 
 def test_rows_of_earlier_chunks_count_against_the_misshapen_ones(tmp_path):
-    encoder = replace(ENCODER, skips_bad_rows=True)
     lines = [*map(line, range(1100)), *["1\t2"] * 1100]
-    assert convert(written(tmp_path, lines), encoder, tmp_path).skipped == 1100
+    assert convert(written(tmp_path, lines, skips_bad_rows=True), ENCODER, tmp_path).skipped == 1100
     with pytest.raises(UserError, match=r"line 1101: .* none is skipped"):
-        convert(written(tmp_path, [*lines, "1\t2"]), encoder, tmp_path)
+        convert(written(tmp_path, [*lines, "1\t2"], skips_bad_rows=True), ENCODER, tmp_path)
 
 
 def test_a_converted_file_is_read_from_any_row_and_without_its_features(tmp_path):

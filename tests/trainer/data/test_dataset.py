@@ -10,12 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.samples import load_splits, read_all
+from tests.support.samples import files_at, found, load_splits, read_all
 from trainer.config import Config
 from trainer.data.converted import Converted
-from trainer.data.dataset import checked_files, find_files
 from trainer.data.encoder import Encoder
-from trainer.data.files import expand
+from trainer.data.listing import Lister
 from trainer.errors import UserError
 
 TABLE = pa.table(
@@ -198,7 +197,8 @@ def test_a_broken_link_in_a_folder_is_not_skipped(tmp_path, expected):
 def test_a_relative_path_becomes_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a.csv").touch()
-    assert expand(["./a.csv", "*.csv"], "data.train") == [str(tmp_path / "a.csv")] * 2
+    files = Lister(pytest.fail).files(["./a.csv", "*.csv"], "data.train")
+    assert [file.path for file in files] == [str(tmp_path / "a.csv")] * 2
 
 
 def criteo_config(path):
@@ -227,7 +227,7 @@ def test_a_stray_quote_is_noticed_without_labels_too(tmp_path):
 
     def rows(text):
         (tmp_path / "rows.csv").write_text(text)
-        (file,) = checked_files([str(tmp_path / "rows.csv")], None, encoder, "data")
+        (file,) = files_at([tmp_path / "rows.csv"], encoder)
         return sum(map(len, file.read(encoder)))
 
     assert rows('a,note,b\n5,"one, two, three\nfour, five",6\n7,x,8\n') == 2
@@ -261,7 +261,7 @@ BAD_TEXTS = {
     "column.csv": (CSV.replace("user", "usr"), "no column 'user'.*Did you mean 'usr'"),
     "unlabelled.csv": (CSV.replace("label", "y"), "no column 'label', which data.label names"),
     "twice.csv": (CSV.replace("slot", "user"), "has 2 columns 'user'"),
-    "label.csv": (CSV.replace("0,,7", "-1,,7"), "row 2, column 'label': '-1' is not a label"),
+    "label.csv": (CSV.replace("0,,7", "2,,7"), "row 2, column 'label': '2' is not a label"),
     "two.csv": (CSV.replace("0,,7", "-1,,7").replace("1.5", "x"), "row 1, column 'price'"),
     "gap.csv": (CSV.replace("0,,7", ",,7"), "row 2, column 'label': an empty value is not a"),
     "comma.csv": (CSV.replace("1.5", '"1,5"'), "row 1, column 'price': '1,5' is not a number"),
@@ -283,12 +283,12 @@ BAD_TEXTS = {
     "stray.csv": (NOTED.replace('\n2,000 x"', ""), "row 1, column 'note'.*closing quote"),
     "endless.csv": (CSV + '0,1,2,3,"' + "x" * 10**7, "after row 3: a row is over 4 MiB"),
     "spaced.csv": (CSV.replace("007", ' "007"'), "space before its quote"),
-    "title.csv": ("Clicks\n" + CSV, r"\(line 1\) has no column 'label'"),
+    "title.csv": ("Clicks\n" + CSV.replace("label", "y"), r"\(line 2\) has no column 'label'"),
     "only-empty-rows.csv": (CSV.splitlines()[0] + "\n,,,,\n", "data.train is empty"),
     "header-only.csv": (CSV.splitlines()[0], "data.train is empty"),
     "empty.csv": ("", "data.train is empty"),
-    "utf16.csv": (CSV.encode("utf-16"), "Save it as UTF-8"),
-    "latin1.csv": (CSV.replace("007", "é").encode("latin1"), "Save it as UTF-8"),
+    "utf16.csv": (CSV.encode("utf-16-le"), "data.encoding or --encoding"),
+    "latin1.csv": (CSV.replace("007", "é").encode("latin1"), "data.encoding or --encoding"),
     "cut.csv.gz": (gzip.compress(LONG.encode())[:-30], "cannot be read"),
     "text.parquet": (CSV, "cannot be read"),
     "clicks.xlsx": (CSV, "Set data.format"),
@@ -318,7 +318,7 @@ def test_a_fault_deep_in_parquet_is_found_from_its_footer(tmp_path, column, valu
     pq.write_table(table, tmp_path / "late.parquet", row_group_size=500)
     config = config_for(tmp_path / "late.parquet")
     with pytest.raises(UserError, match=message):
-        find_files(config.data, Encoder.of(config))
+        found(config)
 
 
 def test_a_bad_label_in_the_test_data_is_found_before_training(tmp_path, expected):
@@ -326,7 +326,7 @@ def test_a_bad_label_in_the_test_data_is_found_before_training(tmp_path, expecte
     pq.write_table(table, tmp_path / "test.parquet")
     config = config_for(tmp_path / "clean.parquet", test=str(tmp_path / "test.parquet"))
     with pytest.raises(UserError, match=r"row 11999, column 'label': 0\.5 is not a label"):
-        find_files(config.data, Encoder.of(config))
+        found(config)
 
 
 @pytest.mark.parametrize(
@@ -334,7 +334,10 @@ def test_a_bad_label_in_the_test_data_is_found_before_training(tmp_path, expecte
     [
         (TABLE[:0], "data.train is empty"),
         (TABLE.drop_columns("price"), "no column 'price', which data.dense names"),
-        (TABLE.set_column(1, "price", TABLE["tags"]), "type list.* is not a number"),
+        (
+            TABLE.set_column(1, "price", TABLE["tags"]),
+            "row 1, column 'price': 'a' is not a finite number",
+        ),
         (TABLE.set_column(2, "user", [pa.array([1] * 3, pa.timestamp("ms"))]), "not an id"),
         (TABLE.set_column(2, "user", [[{"a": 1}] * 3]), "type struct.* is not an id"),
     ],

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from trainer.data import parquet
 from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
+from trainer.data.listing import Listed
 from trainer.data.order import Order, permutation
 from trainer.data.reader import Reader
 from trainer.embeddings.config import FeatureConfig, TableConfig
@@ -32,7 +33,7 @@ def numbered(folder, cuts, group_rows):
     paths = [str(folder / f"{start}.parquet") for start in cuts]
     for path, start, stop in zip(paths, cuts, [*cuts[1:], ROWS], strict=True):
         pq.write_table(table[start:stop], path, row_group_size=group_rows)
-    return Dataset(parquet.inspect(path, ENCODER) for path in paths)
+    return Dataset(parquet.inspect(Listed(path, True), ENCODER) for path in paths)
 
 
 @pytest.fixture(scope="module")

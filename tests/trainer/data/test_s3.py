@@ -12,7 +12,7 @@ def test_a_parquet_file_on_s3_gives_the_same_samples_as_on_disk(clicks_file):
     with s3_bucket() as (bucket, variables), patch.dict(os.environ, variables):
         uri = f"{bucket}/clicks.parquet"
         fs.copy_files(clicks_file, uri)
-        samples = read_all(click_config(uri))
+        samples = read_all(click_config(uri, data={"valid": []}))
 
     assert samples.num_rows == 1001
     local = read_all(click_config(clicks_file))

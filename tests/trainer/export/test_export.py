@@ -221,3 +221,18 @@ def test_the_example_splits_text_as_training_does(tmp_path):
     )
     trained = Trained.alone(config)
     assert_scores(scores(export(trained, tmp_path / "model"), trained.rows), trained.expected)
+
+
+def test_vectors_padding_and_pairs_need_format_2_and_score_alike(notated, exported, tmp_path):
+    folder = export(notated, tmp_path / "model")
+    assert (spec_of(exported)["format"], spec_of(folder)["format"]) == (1, 2)
+    assert_scores(scores(folder, notated.rows), notated.expected, 1e-5)
+
+
+def test_the_example_refuses_lists_and_vectors_that_are_printed(notated, tmp_path):
+    served = score.Export(export(notated, tmp_path / "model"))
+    for name in ("tags", "taste"):
+        printed = [str(cell) for cell in notated.rows[name].to_pylist()]
+        rows = notated.rows.drop_columns(name).append_column(name, [printed])
+        with pytest.raises(ValueError, match="as a list"):
+            served.score(rows)

@@ -7,6 +7,8 @@ import torch
 
 from trainer.checkpoint.read import read_table
 from trainer.data.ids import bags
+from trainer.data.listing import Listed
+from trainer.data.options import ReadOptions
 from trainer.errors import UserError
 from trainer.export.vectors import distinct_ids, write_vectors
 from trainer.scoring.tables import Stored, load
@@ -22,6 +24,10 @@ def vectors(trained, name, ids, tmp_path):
     return found
 
 
+def listed(paths):
+    return [Listed(path, outright=True) for path in paths]
+
+
 def test_without_ids_it_has_the_trained_rows(trained, tmp_path):
     found = vectors(trained, "tag", None, tmp_path)
     assert (found["row"], set(found["trained"])) == ([*range(30)], {True})
@@ -29,7 +35,9 @@ def test_without_ids_it_has_the_trained_rows(trained, tmp_path):
 
 def test_each_id_comes_once_with_its_row_and_whether_that_was_trained(trained, tmp_path):
     config = trained.saved.config
-    ids = distinct_ids(config, "user", [*config.data.valid, *config.data.train], None)
+    ids = distinct_ids(
+        config, "user", listed([*config.data.valid, *config.data.train]), ReadOptions()
+    )
     found = vectors(trained, "user", ids, tmp_path)
     seen = set(pq.read_table(config.data.train[0])["user"].drop_null().to_pylist())
     assert found["id"] == sorted(seen | set(trained.rows["user"].drop_null().to_pylist()))
@@ -42,6 +50,11 @@ def test_ids_come_from_whichever_of_the_tables_features_a_file_has(trained, tmp_
     config, paths = trained.saved.config, [str(tmp_path / n) for n in ("a.csv", "b.parquet")]
     (tmp_path / "a.csv").write_text("title,item\nx, item-1 \ny,7.0\nz,\n")
     pq.write_table(pa.table({"history": [[7, 8], None], "recent": [[], [9]]}), paths[1])
-    assert distinct_ids(config, "item", paths, None)["id"].to_pylist() == ["7", "8", "9", "item-1"]
+    assert distinct_ids(config, "item", listed(paths), ReadOptions())["id"].to_pylist() == [
+        "7",
+        "8",
+        "9",
+        "item-1",
+    ]
     with pytest.raises(UserError, match="has no column 'user'"):
-        distinct_ids(config, "user", paths, None)
+        distinct_ids(config, "user", listed(paths), ReadOptions())

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from tests.support.runs import run
-from tests.support.samples import BRISK, click_config, write_clicks
+from tests.support.samples import BRISK, click_config, files_at, write_clicks
 from tests.support.scoring import CPU, PLACEMENTS, Trained, assert_scores, rich_config
 from trainer.checkpoint.saved import Saved
 from trainer.data.batch import pack
-from trainer.data.dataset import checked_files
 from trainer.data.encoder import Encoder
 from trainer.errors import UserError
 from trainer.scoring import feed
@@ -32,7 +31,7 @@ def scorer_on(trained, device, name, **options):
 
 
 def valid_file(trained, encoder):
-    return checked_files(trained.saved.config.data.valid, None, encoder, "data")[0]
+    return files_at(trained.saved.config.data.valid, encoder)[0]
 
 
 @pytest.mark.parametrize("name", PLACEMENTS)

@@ -1,0 +1,73 @@
+"""A run's data files, found and checked before Ray starts."""
+
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from trainer.config import Config
+from trainer.data import survey
+from trainer.data.config import SPLITS
+from trainer.data.encoder import Encoder
+from trainer.data.listing import Lister, Note
+from trainer.data.opening import THREADS, check_rows, open_files
+from trainer.data.overlap import kept_apart
+from trainer.data.parquet import Source
+from trainer.data.user_file import UserFile
+
+
+@dataclass(frozen=True)
+class Found:
+    """Each split's files, and what their first rows add to the config."""
+
+    config: Config  # with `data.vectors` filled in
+    files: dict[str, list[UserFile]]
+    table_versions: dict[str, int]  # of each Delta Lake table, by its id
+    signs_in_ids: dict[str, str]  # by which scoring tells another separator from part of an id
+
+
+def find_data(
+    config: Config,
+    note: Note,
+    table_versions: Mapping[str, int] | None = None,
+    checks_lists: bool = True,
+) -> Found:
+    """A resumed run brings its `table_versions`, and has settled how its lists are written."""
+    data, lister, encoder = config.data, Lister(note, table_versions), Encoder.of(config)
+    named = {split: entries for split in SPLITS if (entries := getattr(data, split))}
+    if not named:  # they are yet to be generated
+        return Found(config, {}, {}, {})
+    listed = {split: lister.files(entries, f"data.{split}") for split, entries in named.items()}
+    files = {
+        split: open_files(found, data.read_options, encoder, f"data.{split}", note)
+        for split, found in kept_apart(listed, note).items()
+    }
+
+    first_rows = survey.heads(files["train"], [*data.dense, *config.features])
+    unknown = [name for name in data.dense if name not in data.vectors]
+    widths = data.vector_widths | survey.vector_widths(first_rows, unknown)
+    config = config.model_copy(update={"data": data.model_copy(update={"vectors": widths})})
+    signs = survey.signs_in_ids(first_rows, config.features)
+    if checks_lists:
+        survey.check_lists(first_rows, config.features)
+        for split in files:
+            rows = first_rows if split == "train" else survey.heads(files[split], signs)
+            _check_separators(config, rows, signs)
+
+    encoder = Encoder.of(config)
+    files = {
+        split: check_rows(x, encoder, f"data.{split}", note, named[split])
+        for split, x in files.items()
+    }
+    # Or a bad label would be met only after hours of training. Other formats are converted first.
+    held_out = [x for split in files if split != "train" for x in files[split]]
+    with ThreadPoolExecutor(THREADS) as pool:
+        targets = (x.read(encoder.only_targets()) for x in held_out if isinstance(x, Source))
+        deque(pool.map(lambda samples: deque(samples, maxlen=0), targets), maxlen=0)
+    return Found(config, files, lister.versions, signs)
+
+
+def _check_separators(config: Config, rows: list[survey.Head], signs: dict[str, str]) -> None:
+    for name, in_ids in signs.items():
+        remedy = f"Set features.{name}.separator to {{}}, and join the lists of all files alike."
+        survey.check_separator(rows, name, str(config.features[name].separator), in_ids, remedy)

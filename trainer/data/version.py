@@ -1,0 +1,52 @@
+"""What tells that a file has changed, without reading it."""
+
+import socket
+import time
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Self
+
+from trainer.data.files import local_path, opened, reading
+from trainer.errors import UserError
+
+
+@dataclass(frozen=True)
+class Version:
+    """A file's size, time and tag, as one machine saw them."""
+
+    bytes: int
+    modified: int  # nanoseconds since 1970
+    # An object's ETag. On a disk, the time of the last change of any kind, which `cp -p` and
+    # `touch` cannot set back.
+    tag: str
+    host: str = field(default_factory=socket.gethostname, repr=False, compare=False)
+    seen_at: int = field(default_factory=time.time_ns, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, path: str) -> Self:
+        with reading(path):
+            if local := local_path(path):
+                status = local.stat()
+                return cls(status.st_size, status.st_mtime_ns, str(status.st_ctime_ns))
+        with opened(path) as handle:
+            about = {key: value.decode() for key, value in handle.metadata().items()}
+            modified = datetime.fromisoformat(about.get("Last-Modified", "1970-01-01T00:00Z"))
+            return cls(handle.size(), int(modified.timestamp()) * 10**9, about.get("ETag", ""))
+
+    def holds_for(self, path: str) -> bool:
+        """Return whether the file is still the one that was seen."""
+        now = Version.of(path)
+        if now.bytes != self.bytes:
+            return False
+        if not local_path(path):
+            return now.tag == self.tag if self.tag else now.modified == self.modified
+        # Another node may have a copy of its own, with other times, from before this was seen.
+        is_older_copy = now.host != self.host and int(now.tag) < self.seen_at
+        return now.modified == self.modified or is_older_copy
+
+    def check(self, path: str) -> None:
+        if not self.holds_for(path):
+            raise UserError(
+                f"{path} has changed since the command began, so no more of it is read. Run the "
+                "command again. To resume a run, put the file back as it was."
+            )
