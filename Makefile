@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart tools test lint docs lock
+.PHONY: install quickstart tools test test-slow lint docs lock
 
 install: $(INSTALLED)
 
@@ -31,8 +31,11 @@ tools: .tools/bin/minio
 # The GPU tests run alone, as some of them fill its memory.
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q launch actors trainer shardline configs benchmarks
-	$(BIN)/pytest -m "not gpu" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not gpu and not slow" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m gpu
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m "slow and not gpu" --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
