@@ -39,7 +39,7 @@ class Inputs:
         if self.config.data.generate:
             self._generate(recorded)
         else:
-            self._checksums = Checksums(self._found.files, recorded)
+            self._checksums = Checksums(self._found.files, recorded, self._terminal.say)
         if start and self._checksums.change:
             fit.refuse_changed_data(self._checksums.change, start)
 
@@ -107,7 +107,7 @@ class Inputs:
             raise RunError(f"run.dir: cannot write to {folder}: {reason(error)}.") from None
         generated = config.model_copy(update={"data": data})
         self._found = find_data(generated, self._terminal.say, checks_lists=False)
-        self._checksums = Checksums(self._found.files, recorded)
+        self._checksums = Checksums(self._found.files, recorded, self._terminal.say)
 
 
 def _newest_checkpoint(folder: RunFolder) -> Manifest | None:

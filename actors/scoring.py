@@ -20,13 +20,15 @@ from trainer.data.files import format_by_name
 from trainer.data.listing import Note
 from trainer.data.opening import check_rows, found_files
 from trainer.data.options import ReadOptions
-from trainer.data.survey import heads
+from trainer.data.side_files import without_copies
+from trainer.data.survey import check_each, heads
 from trainer.data.user_file import UserFile
 from trainer.errors import MissingColumn, UserError
 from trainer.output import new_file
 from trainer.scoring.columns import check_kept, keeping, scores_schema
 from trainer.scoring.feed import checked_metrics
 from trainer.scoring.reading import (
+    check_separators,
     for_evaluation,
     for_prediction,
     joined_features,
@@ -103,9 +105,12 @@ def _files(
 ) -> tuple[list[UserFile], Encoder]:
     """Return the job's checked files, and the encoder with their separators."""
     files = found_files(job.data, options, encoder, "--data", note)
-    encoder = with_separator(
-        encoder, saved, heads(files, joined_features(saved, job.separator)), job.separator
-    )
+    joined = joined_features(saved, job.separator)
+    encoder = with_separator(encoder, saved, heads(files, joined), job.separator)
+    check_each(files, joined, lambda head: check_separators(head, encoder, saved, job.separator))
     if options.skips_bad_rows:
         note("Rows with the wrong number of fields are skipped.")
-    return check_rows(files, encoder, "--data", note, job.data if encoder.labels else None), encoder
+    files = check_rows(files, encoder, "--data", job.data if encoder.labels else None)
+    if not all(file.outright for file in files):
+        files = without_copies(files, encoder, "--data", note)
+    return files, encoder

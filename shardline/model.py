@@ -19,7 +19,13 @@ from trainer.embeddings.config import Tier
 from trainer.scoring import feed
 from trainer.scoring.columns import check_kept, keeping, scores_schema
 from trainer.scoring.options import Options
-from trainer.scoring.reading import for_evaluation, for_prediction, joined_features, with_separator
+from trainer.scoring.reading import (
+    check_separators,
+    for_evaluation,
+    for_prediction,
+    joined_features,
+    with_separator,
+)
 from trainer.scoring.scorer import Scorer
 from trainer.section import listed
 
@@ -118,9 +124,10 @@ class Model:
 
     def _for_frame(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:
         saved = self._scorer.saved
-        return with_separator(
-            encoder, saved, [frame.head(joined_features(saved, separator))], separator
-        )
+        head = frame.head(joined_features(saved, separator))
+        encoder = with_separator(encoder, saved, [head], separator)
+        check_separators(head, encoder, saved, separator)
+        return encoder
 
 
 def _for_fbgemm() -> torch.inference_mode:

@@ -162,6 +162,7 @@ def _role_of(
     except BadValue as error:
         raise Unusable(error.problem.rstrip(".")) from None
     _refuse_if_outcome(column, np.where(np.isnan(numbers), 0, numbers))
+    _refuse_if_outcome(column, ~np.isnan(numbers))  # where there is a value, it may be 0
     return _trend(column, numbers)
 
 
@@ -243,6 +244,8 @@ def _ids(column: _Column) -> Ids:
     # The sum of a row's keys stands for its list. It is 0 for no ids, and for the id 0.
     sums = np.concatenate([[0], np.cumsum(np.where(present, keys, 0))])
     _refuse_if_outcome(column, np.diff(sums[offsets]))
+    lengths = np.diff(np.concatenate([[0], np.cumsum(present)])[offsets])
+    _refuse_if_outcome(column, lengths > 0)
     scale = sample.total / len(values)
     # Each further stretch of sorted rows would bring as many new ids.
     is_sorted = not is_list and len(distinct) > 2 * PLACES and comes_in_runs(keys[present])
@@ -253,7 +256,6 @@ def _ids(column: _Column) -> Ids:
         )
     if not is_list:
         _refuse_if_telling(keys, sample)
-    lengths = np.diff(np.concatenate([[0], np.cumsum(present)])[offsets])
     max_length = LONG_LIST if lengths.max() > LONG_LIST else None
     return Ids(distinct, estimate, is_list, notation, max_length, is_sorted)
 

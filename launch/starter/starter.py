@@ -40,6 +40,11 @@ def starter_config(
     roles = find_roles(sample, labels, decimal)
     dense, ids = roles.dense, roles.ids
     notes += roles.notes
+    notes += [
+        f"{name!r} seems padded with {padding}. If that is an id, set its padding to none."
+        for name in ids
+        if (padding := ids[name].notation.padding) is not None
+    ]
     if not ids:
         found = "".join(f"\n  {note}" for note in notes)
         raise UserError(f"The data has no column of ids, and a model needs one for a table.{found}")

@@ -49,7 +49,7 @@ def joined(sign, lists=SEEN):
 HISTORIES = {
     **{
         f"{n}.csv": joined(sign)
-        for n, sign in enumerate(["^", "\x1d", "\x02", "#", "_", "::", ", "])
+        for n, sign in enumerate(["^", "\x1d", "\x02", "#", ">", "_", "::", ", "])
     },
     "printed.csv": SEEN,
     "arrays.csv": list(map(np.array, SEEN)),
@@ -198,3 +198,15 @@ def test_the_working_directory_may_be_the_data_and_hold_the_config():
     for _ in ("a new config", "and one over it"):
         config, _ = init(".")
         assert [Path(file.path).name for file in found(config).files["train"]] == ["clicks.csv"]
+
+
+@pytest.mark.parametrize(("sign", "inner"), [("\x01", "\x02"), (";", ",")])
+def test_pairs_of_any_notation_are_split(sign, inner):
+    pairs = [[f"{x}{inner}0.{1 + n}" for n, x in enumerate(ids)] for ids in SEEN]
+    feature = init_with("a.parquet", history=joined(sign, pairs))[0].features["history"]
+    assert (feature.separator, feature.weight_separator) == (sign, inner)
+
+
+def test_an_outcome_that_is_false_wherever_it_is_set_is_left_out():
+    returned = [False if clicked and n % 2 else None for n, clicked in enumerate(LOG["clicked"])]
+    assert "'x' is left out: it gives the label away" in init_with("a.parquet", x=returned)[1]

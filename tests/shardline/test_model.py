@@ -206,7 +206,8 @@ def test_one_request_with_another_separator_is_refused(notated_model, notated):
     with pytest.raises(shardline.UserError, match=r"'genres'.*joined by ','.*`separator`"):
         notated_model.predict(row | {"genres": "Sci Fi,War"})
     assert notated_model.predict(row | {"genres": "Sci Fi,War"}, separator=",") == expected
-    assert notated_model.predict(row | {"genres": "Sci Fi"}) != expected
+    for title in ("Sci Fi", "[Rec, the movie]"):
+        assert notated_model.predict(row | {"genres": title}) != expected
     assert len(notated_model.predict(row | {"genres": "Sci Fi,War"}, separator="|")) == 1
 
 

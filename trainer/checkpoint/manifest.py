@@ -80,7 +80,7 @@ class Manifest(Progress):
     random: list[File]  # each worker's generators
     scaling: Scaling | None
     lists: list[str] = []  # the features that came as lists, with no separator
-    signs_in_ids: dict[str, str] = {}  # other separators, that were part of a feature's ids
+    signs_in_ids: dict[str, str] = {}  # those that were text in a feature's ids, and no separator
     table_versions: dict[str, int] = {}  # of each Delta Lake table, by its id
     data: Fingerprints
     config: dict[str, Any]

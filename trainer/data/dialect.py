@@ -66,7 +66,8 @@ def find_dialect(path: str, options: ReadOptions, encoder: Encoder) -> Dialect |
 
     dialect = _by_header(lines, delimiters, encoder, encoding, all_needed=bool(options.columns))
     dialect = dialect or _without_header(path, lines, delimiters, options, encoding)
-    if "\ufffd" in "".join(dialect.columns) and not _holds_all(dialect.columns, encoder.names):
+    accented = [name for name in encoder.names if not name.isascii()]
+    if "\ufffd" in "".join(dialect.columns) and not _holds_all(dialect.columns, accented):
         raise wrong_encoding(path, encoding)
     if options.quoting:
         return replace(dialect, quoted=options.quoting == "standard")
@@ -96,7 +97,8 @@ def _by_header(
         rows = [_fields(line, delimiter) for _, line in lines]
         for at, fields in enumerate(rows):
             found = len(wanted & set(map(fold, fields)))
-            if found >= (len(wanted) if all_needed else 1) and not _is_row(fields, rows[:at]):
+            may_lack_some = not all_needed or (at == 0 and not _has_number(fields))
+            if found >= (1 if may_lack_some else len(wanted)) and not _is_row(fields, rows[:at]):
                 fits_next = len(fields) > 1 and [len(fields)] == list(map(len, rows[at + 1 :][:1]))
                 rank = found, fits_next, _filled(fields), -at
                 ranked.append((rank, Dialect(fields, delimiter, lines[at][0], _HEADER, encoding)))
@@ -113,8 +115,11 @@ def _without_header(
 ) -> Dialect:
     """No line names the wanted columns. Unless they are known otherwise, a refusal follows."""
     number, first = lines[0]
-    if delimiter := _fitting_delimiter(path, lines, delimiters, options):
-        return Dialect(list(options.columns), delimiter, number - 1, _GIVEN, encoding)
+    for at, (start, line) in enumerate(lines if options.columns else []):
+        if delimiter := _fitting_delimiter(path, lines[at:], delimiters, options):
+            return Dialect(list(options.columns), delimiter, start - 1, _GIVEN, encoding)
+        if any(_has_number(_fields(line, sign)) for sign in delimiters):
+            break  # it is no title, but a row that does not fit
     declared = options.format or options.default_format
     if options.format == "criteo" or (options.format is None and _is_criteo(first)):
         return _criteo(lines, encoding)
@@ -125,13 +130,13 @@ def _without_header(
     is_first_row = len(fields) > 1 and _has_number(fields)
     if is_first_row and _has_number(_fields(first, delimiter)):
         if options.columns:
-            raise UserError(
+            raise NotData(
                 f"{path}, line {number}: it has {len(_fields(first, delimiter))} fields, but "
                 f"{_GIVEN} names {len(options.columns)}. {NAME_THE_COLUMNS}"
             )
         if declared == "criteo":
             return _criteo(lines, encoding)
-        raise UserError(
+        raise NotData(
             f"{path} seems to have no header, as line {number} is {first.strip()!r:.60}. "
             f"{NAME_THE_COLUMNS}"
         )
@@ -182,9 +187,12 @@ def _with_plain_quotes(path: str, dialect: Dialect) -> Dialect:
     if not dialect.quoted:
         return dialect
     head = list(_head(numbered_lines(path, dialect.encoding), dialect))
-    if all(_is_whole_row(line, dialect) for _, line in head) and (at := open_quote(head, dialect)):
-        return replace(dialect, quoted=False, open_quote_at=at)
-    return dialect
+    if not all(_is_whole_row(line, dialect) for _, line in head):
+        return dialect
+    # A field that starts with a quote, and is not one quoted text.
+    stray = re.compile(r'(?:^|\t)(?!"(?:[^"\t]|"")*+"(?:\t|$))"')
+    at = next((number for number, line in head if stray.search(line)), None)
+    return replace(dialect, quoted=False, open_quote_at=at) if at else dialect
 
 
 def _head(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[tuple[int, str]]:

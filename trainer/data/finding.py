@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.config import Config
 from trainer.data import survey
@@ -13,7 +13,9 @@ from trainer.data.listing import Lister, Note
 from trainer.data.opening import THREADS, check_rows, open_files
 from trainer.data.overlap import kept_apart
 from trainer.data.parquet import Source
+from trainer.data.side_files import without_copies
 from trainer.data.user_file import UserFile
+from trainer.data.values import fold
 
 
 @dataclass(frozen=True)
@@ -50,24 +52,34 @@ def find_data(
     signs = survey.signs_in_ids(first_rows, config.features)
     if checks_lists:
         survey.check_lists(first_rows, config.features)
-        for split in files:
-            rows = first_rows if split == "train" else survey.heads(files[split], signs)
-            _check_separators(config, rows, signs)
+        every_file = [file for split in files.values() for file in split]
+        survey.check_each(every_file, signs, lambda head: _check_separators(head, config, signs))
 
     encoder = Encoder.of(config)
-    files = {
-        split: check_rows(x, encoder, f"data.{split}", note, named[split])
-        for split, x in files.items()
-    }
+    used = set(map(fold, encoder.names))
+    held_out: list[UserFile] = []
+    for split in reversed(named):  # training comes last, to be compared with the others
+        key = f"data.{split}"
+        checked = check_rows(
+            [_with_constants(x, used) for x in files[split]], encoder, key, named[split]
+        )
+        files[split] = without_copies(
+            checked, encoder, key, note, held_out if split == "train" else ()
+        )
+        held_out += files[split] if split != "train" else []
     # Or a bad label would be met only after hours of training. Other formats are converted first.
-    held_out = [x for split in files if split != "train" for x in files[split]]
     with ThreadPoolExecutor(THREADS) as pool:
         targets = (x.read(encoder.only_targets()) for x in held_out if isinstance(x, Source))
         deque(pool.map(lambda samples: deque(samples, maxlen=0), targets), maxlen=0)
     return Found(config, files, lister.versions, signs)
 
 
-def _check_separators(config: Config, rows: list[survey.Head], signs: dict[str, str]) -> None:
+def _check_separators(head: survey.Head, config: Config, signs: dict[str, str]) -> None:
     for name, in_ids in signs.items():
         remedy = f"Set features.{name}.separator to {{}}, and join the lists of all files alike."
-        survey.check_separator(rows, name, str(config.features[name].separator), in_ids, remedy)
+        survey.check_separator(head, name, config.features[name], in_ids, remedy)
+
+
+def _with_constants(file: UserFile, used: set[str]) -> UserFile:
+    """Keep only those that the run reads, as they count for the file's fingerprint."""
+    return replace(file, constants=tuple(x for x in file.constants if fold(x[0]) in used))

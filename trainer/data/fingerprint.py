@@ -10,13 +10,15 @@ from itertools import zip_longest
 
 import xxhash
 
-from trainer.data.files import opened
+from trainer.data.files import local_path, opened
+from trainer.data.listing import Note
 from trainer.data.user_file import UserFile
 from trainer.data.version import Version
 from trainer.errors import UserError
 
 THREADS = 4
 READ_BYTES = 2**24
+NOTED_BYTES = 2**30  # the user is told why the start waits for a file of this size
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Fingerprint:
     # As in `Version`. Without them, the checksum is one of `_checksum_of_ends`.
     modified: int | None = field(default=None, compare=False)
     tag: str | None = field(default=None, compare=False)
+    constants: dict[str, str | None] = field(default_factory=dict)  # from its folders' names
 
 
 Fingerprints = dict[str, list[Fingerprint]]  # by split
@@ -37,16 +40,19 @@ Fingerprints = dict[str, list[Fingerprint]]  # by split
 class Checksums:
     """The fingerprints of a run's files. Those of new training files are taken while it trains."""
 
-    def __init__(self, files: Mapping[str, Sequence[UserFile]], recorded: Fingerprints) -> None:
+    def __init__(
+        self, files: Mapping[str, Sequence[UserFile]], recorded: Fingerprints, note: Note = print
+    ) -> None:
         """Read the files whose size, time or tag is not as `recorded`, but no new training file."""
         self._train = files["train"]
         self._known: Fingerprints = {}
         self._stop = threading.Event()
         self._reads: list[Future[None]] = []
-        with ThreadPoolExecutor(THREADS) as pool:
+        self._note = note
+        with self._threads() as pool:
             for split, listed in files.items():
                 earlier = recorded.get(split, [])
-                take = partial(_fingerprint, among=len(earlier), may_wait=split == "train")
+                take = partial(self._fingerprint, among=len(earlier), may_wait=split == "train")
                 found = pool.map(take, listed, [*earlier, *[None] * len(listed)])
                 self._known[split] = list(found)
         self.change = _first_change(recorded["train"], self._known["train"]) if recorded else None
@@ -58,13 +64,9 @@ class Checksums:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Meanwhile, threads take the checksums that are still missing."""
-        self._stop.clear()
-        with ThreadPoolExecutor(THREADS, "checksum") as pool:
+        with self._threads() as pool:
             self._reads = [pool.submit(self._read, n) for n in self._unread()]
-            try:
-                yield
-            finally:
-                self._stop.set()
+            yield
 
     @property
     def is_reading(self) -> bool:
@@ -77,6 +79,33 @@ class Checksums:
             self._read(n)
         return [self._train[n].path for n in self._unread()]
 
+    @contextmanager
+    def _threads(self) -> Iterator[ThreadPoolExecutor]:
+        """They stop at their next block when this is left, so that Ctrl-C waits for no file."""
+        self._stop.clear()
+        with ThreadPoolExecutor(THREADS, "checksum") as pool:
+            try:
+                yield pool
+            finally:
+                self._stop.set()
+
+    def _fingerprint(
+        self, file: UserFile, earlier: Fingerprint | None, among: int, may_wait: bool
+    ) -> Fingerprint:
+        """Return a file's, which equals the `earlier` one in its place only if the content does."""
+        unread = _with_checksum(file, None)
+        if earlier and earlier.bytes == unread.bytes:
+            if _has_same_version(earlier, unread):
+                return replace(unread, checksum=earlier.checksum)
+            if earlier.modified is None and earlier.checksum == _checksum_of_ends(file.path, among):
+                return replace(earlier, path=file.path)
+            may_wait = may_wait and earlier.checksum is None
+        if may_wait:
+            return unread
+        if unread.bytes >= NOTED_BYTES:
+            self._note(f"Reading {file.path} for its checksum.")
+        return _with_checksum(file, _checksum(file, self._stop))
+
     def _unread(self) -> list[int]:
         known = self._known["train"]
         return [n for n, x in enumerate(known) if x.checksum is None or x.modified is None]
@@ -87,18 +116,10 @@ class Checksums:
                 self._known["train"][n] = _with_checksum(self._train[n], checksum)
 
 
-def _fingerprint(
-    file: UserFile, earlier: Fingerprint | None, among: int, may_wait: bool
-) -> Fingerprint:
-    """Return a file's, which equals the `earlier` one in its place only if the content does."""
-    unread = _with_checksum(file, None)
-    if earlier and earlier.bytes == unread.bytes:
-        if (earlier.modified, earlier.tag) == (unread.modified, unread.tag):
-            return replace(unread, checksum=earlier.checksum)
-        if earlier.modified is None and earlier.checksum == _checksum_of_ends(file.path, among):
-            return replace(earlier, path=file.path)
-        may_wait = may_wait and earlier.checksum is None
-    return unread if may_wait else _with_checksum(file, _checksum(file))
+def _has_same_version(old: Fingerprint, new: Fingerprint) -> bool:
+    """An object's ETag is enough, as its time changes with each upload or copy."""
+    is_object = not local_path(new.path) and bool(new.tag)
+    return old.tag == new.tag and (is_object or old.modified == new.modified)
 
 
 def _first_change(earlier: list[Fingerprint], now: list[Fingerprint]) -> str | None:
@@ -106,27 +127,31 @@ def _first_change(earlier: list[Fingerprint], now: list[Fingerprint]) -> str | N
         if old != new:
             was, is_now = (f"{f.path} ({f.bytes:,} bytes)" if f else "no file" for f in (old, new))
             return f"{was} has changed" if was == is_now else f"it has {is_now} in place of {was}"
-        if old.checksum is None and old.modified != new.modified:
+        # Moving a file changes its tag, and keeps its time.
+        has_moved = old.path != new.path and old.modified == new.modified
+        if old.checksum is None and not (_has_same_version(old, new) or has_moved):
             return (
-                f"{new.path} has another time than {old.path} had, whose checksum was not yet "
-                "known at that step. Put it back with its time, as `cp -p` does"
+                f"{new.path} may have changed: its time or ETag is not that of {old.path}, whose "
+                "checksum was not yet known at that step"
             )
     return None
 
 
 def _with_checksum(file: UserFile, checksum: str | None) -> Fingerprint:
     version = file.version or Version.of(file.path)
-    return Fingerprint(file.path, version.bytes, checksum, version.modified, version.tag)
+    return Fingerprint(
+        file.path, version.bytes, checksum, version.modified, version.tag, dict(file.constants)
+    )
 
 
-def _checksum(file: UserFile, stop: threading.Event | None = None) -> str | None:
+def _checksum(file: UserFile, stop: threading.Event) -> str | None:
     """Return that of the whole file, or None if it was stopped."""
     digest = xxhash.xxh3_64()
-    if stop and stop.is_set():
+    if stop.is_set():
         return None
     with opened(file.path) as handle:
         for block in file.unchanged(iter(partial(handle.read, READ_BYTES), b"")):
-            if stop and stop.is_set():
+            if stop.is_set():
                 return None
             digest.update(block)
     return digest.hexdigest()

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from trainer.data.hashing import hash_rows, text_keys
 from trainer.data.printed import is_printed_list, split_texts
 from trainer.data.values import BadValue, as_numpy, may_hold, plain, refuse, within_lists
-from trainer.embeddings.config import MAX_BAG_LENGTH, FeatureConfig, TableConfig
+from trainer.embeddings.config import MAX_BAG_LENGTH, NONE, FeatureConfig, TableConfig
 from trainer.grouped import NO_GROUP
 
 _INTEGER = r"^-?(0|[1-9]\d*)$"
@@ -78,7 +78,7 @@ def _offsets(lengths: np.ndarray) -> np.ndarray:
 def flatten(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Array]:
     """Return where each row's values start, and all of them. A lone value is a list of one."""
     column = plain(column)
-    if pa.types.is_string(column.type):
+    if pa.types.is_string(column.type) and separator != NONE:
         column = split_texts(column, separator)
     if not hasattr(column.type, "value_field"):
         return np.arange(len(column) + 1), column
@@ -89,7 +89,7 @@ def feature_values(
     column: pa.Array, feature: FeatureConfig
 ) -> tuple[np.ndarray, pa.Array, pa.Array | None]:
     """Return where each row's ids start, all ids and, if they come in pairs, all their weights."""
-    offsets, values = flatten(column, feature.list_separator)
+    offsets, values = flatten(column, feature.separator)
     if not (sign := feature.pair_separator) or pa.types.is_nested(values.type):
         return offsets, values, None
     texts = values.cast(pa.string()).fill_null("")

@@ -14,6 +14,7 @@ import pyarrow.json as arrow_json
 from trainer.data.cells import whole_lines
 from trainer.data.decoding import MAX_LINE_BYTES, numbered_lines, text_stream, wrong_encoding
 from trainer.data.streamed import StreamedFile
+from trainer.data.values import fold
 from trainer.errors import NotData, UserError
 
 _TEXT_OR_NAN = re.compile(rb"""("(?:[^"\\]++|\\.)*+")|NaN""")
@@ -24,14 +25,15 @@ class JsonLinesFile(StreamedFile):
     """Each chunk of lines has its own types, as the encoder takes any."""
 
     encoding: str
+    expected: tuple[str, ...] = ()  # columns that it has, though its first chunk may omit them
 
     def stored_schema(self) -> pa.Schema:
         """Return the columns of the first chunk, in which one that is all null counts as text."""
         self._check_first_line()
         first = next(self._tables(), pa.table({}))
-        return pa.schema(
-            [(field.name, _as_text(field.type, pa.types.is_null)) for field in first.schema]
-        )
+        found = [(field.name, _as_text(field.type, pa.types.is_null)) for field in first.schema]
+        taken = set(map(fold, first.column_names))
+        return pa.schema(found + [(x, pa.string()) for x in self.expected if fold(x) not in taken])
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         for table in self._tables():
@@ -75,8 +77,7 @@ class JsonLinesFile(StreamedFile):
                 shown = line.decode(errors="replace")
                 return UserError(f"{self.path}, row {row}: {shown!r:.80} is not a JSON object.")
         return UserError(
-            f"{self.path}, where row 0 is its row {rows + 1}: {str(error).strip():.200}. Give each "
-            "column values of one type."
+            f"{self.path}, where row 0 is its row {rows + 1}: {str(error).strip():.200}"
         )
 
 
@@ -96,11 +97,30 @@ def _parsed(chunk: pa.Buffer) -> pa.Table:
     if b"NaN" in (text := chunk.to_pybytes()):  # Python writes a gap so, though JSON has no NaN
         chunk = pa.py_buffer(_TEXT_OR_NAN.sub(lambda found: found[1] or b"null", text))
     read = partial(arrow_json.read_json, read_options=arrow_json.ReadOptions(False, chunk.size))
-    table = read(pa.BufferReader(chunk))
+    try:
+        table = read(pa.BufferReader(chunk))
+    except pa.ArrowInvalid as error:
+        mixed = re.search(r"Column\(/([^/]*?)(/.*)?\) changed from", str(error))
+        if not mixed or (mended := _with_text(text, mixed[1])) == text:
+            raise
+        return _parsed(pa.py_buffer(mended))
     exact = pa.schema([(name, _exact_type(table[name])) for name in table.column_names])
     if exact == table.schema:
         return table
     return read(pa.BufferReader(chunk), parse_options=arrow_json.ParseOptions(exact))
+
+
+def _with_text(lines: bytes, column: str) -> bytes:
+    """Turn a column of several types into text, as it would be in CSV. A faulty line stays."""
+
+    def mended(line: bytes) -> bytes:
+        with suppress(ValueError, AttributeError):
+            row = json.loads(line, parse_constant=_only_nan)
+            if not isinstance(row.get(column), str | None):
+                return json.dumps(row | {column: json.dumps(row[column])}).encode()
+        return line
+
+    return b"".join(mended(line.rstrip()) + b"\n" for line in lines.splitlines())
 
 
 def _exact_type(values: pa.ChunkedArray) -> pa.DataType:

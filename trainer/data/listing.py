@@ -1,6 +1,7 @@
 """From the files, folders and globs that a user names to a list of files."""
 
 import glob
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -105,6 +106,9 @@ class Lister:
 
     def _below(self, location: str, outright: bool) -> Iterator[Listed]:
         """Yield a file, or all files below a folder."""
+        real = os.path.realpath(local) if (local := local_path(location)) else location
+        if local and real != str(local) and self._table_of(posixpath.dirname(real)):
+            location = real  # a link into a table is part of it
         system, path = locate(location)
         kind = system.get_file_info(path).type
         parent = posixpath.dirname(location)

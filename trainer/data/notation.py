@@ -6,21 +6,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.ids import flatten, id_keys
+from trainer.data.ids import feature_values, flatten, id_keys
 from trainer.data.printed import is_printed_list
 from trainer.data.values import as_numpy
+from trainer.embeddings.config import FeatureConfig
 
 _CONTROL = "".join(chr(code) for code in range(1, 32) if chr(code) not in "\t\n\r")
 SURE_SIGNS = "|;" + _CONTROL  # which ids hardly ever hold
 LIST_SIGNS = SURE_SIGNS + "^\t, "  # the last of which names hold too
-RARE_SIGNS = "#~&/_+:-"  # which are far more often part of an id
-PAIR_SIGNS = ":="
+RARE_SIGNS = "#~&/_+:->*@!"  # which are far more often part of an id
+SIGNS = LIST_SIGNS + RARE_SIGNS + "="
+PAIR_SIGNS = ":="  # any other counts only before a fraction
 TELLING_ROWS = 10
 
 _INTEGER = r"-?\d+"
 _WEIGHT = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 _THOUSANDS = r"^\d{1,3}([, ]\d{3}){0,3}$"
 _BRACKETED = r"^(\[.*\]|\{.*\}|\(.*\))$"
+_NULL = r"(?i)^(null|none|nan|<na>|n/?a|\\n)$"
 
 
 def share(values: pa.Array, pattern: str) -> float:
@@ -51,14 +54,16 @@ def separator_of(values: pa.Array) -> str | None:
 def evident_separator(values: pa.Array) -> str | None:
     """Return the sign, if there is little doubt that the texts are lists and not single ids."""
     texts = _unprinted(values)
-    for sign in signs_in(texts, LIST_SIGNS):
-        is_prose = sign == " " and not _all_integers(texts, sign)
-        if share(texts, re.escape(sign)) >= 0.3 and not is_prose and _joins_evidently(texts, sign):
+    for sign in signs_in(texts, LIST_SIGNS + RARE_SIGNS):
+        if share(texts, re.escape(sign)) < 0.3:
+            continue
+        is_name = sign in RARE_SIGNS + " " and not _all_integers(texts, sign)
+        if not is_name and _joins_evidently(texts, sign, 4 if sign in RARE_SIGNS else 2):
             return sign
     return None
 
 
-def _joins_evidently(texts: pa.Array, sign: str, most_parts: int = 2) -> bool:
+def _joins_evidently(texts: pa.Array, sign: str, most_parts: int) -> bool:
     """Lists differ in length, unlike ids that are made of several parts."""
     parts = pc.count_substring(texts, sign).to_numpy() + 1
     if len(texts) < TELLING_ROWS or not np.ptp(parts) or parts.max() < most_parts:
@@ -93,54 +98,75 @@ def signs_in(texts: pa.Array, signs: str) -> str:
     return "".join(sign for sign in signs if counts[ord(sign)])
 
 
-def other_separator(values: pa.Array, separator: str, in_ids: str | None) -> str | None:
-    """Return a sign that joins these lists in place of `separator`.
+def other_separator(values: pa.Array, feature: FeatureConfig, in_ids: str | None) -> str | None:
+    """Return a sign that joins these lists in place of the feature's separator.
 
     `in_ids` has the signs that the ids held in training, or is None if those are not known.
     """
     texts = _unprinted(values)
     if not len(texts):
         return None
-    is_unsplit = not pc.match_substring(texts, separator).true_count
+    is_unsplit = not pc.match_substring(texts, feature.separator).true_count
     if in_ids is None and not is_unsplit:
         return None
-    ids = _parts(texts, separator).unique()
-    for sign in signs_in(ids, LIST_SIGNS):
-        if sign in (in_ids or ""):
+    ids = _filled(feature_values(texts, feature)[1]).unique()
+    for sign in signs_in(ids, LIST_SIGNS + RARE_SIGNS):
+        if sign in (in_ids or "") or sign == feature.pair_separator:
             continue
-        escaped, number = re.escape(sign), rf"{_INTEGER}([{PAIR_SIGNS}]{_WEIGHT})?"
-        if share(ids, rf"^{number}({escaped}\s*({number})?)+$"):
-            return sign
-        if is_unsplit and in_ids is not None:
-            is_common = share(ids, escaped) >= max(0.3, TELLING_ROWS / len(ids))
-            if sign not in ", " or is_common or (sign == "," and share(ids, r"\S,\S")):
+        escaped = re.escape(sign)
+        is_common = share(ids, escaped) >= max(0.3, TELLING_ROWS / len(ids))
+        if sign in RARE_SIGNS:
+            numbers = share(ids, rf"^\d+({escaped}+\d+)+$")
+            if is_unsplit and (numbers >= 0.3 or is_common) and in_ids is not None:
                 return sign
+            continue
+        # Without the training's ids to go by, only numbers tell. With them, so do ids such as i7.
+        part = _INTEGER if in_ids is None else r"-?[A-Za-z_-]*\d+"
+        part += f"([{PAIR_SIGNS}]{_WEIGHT})?"
+        if share(ids, rf"^{part}({escaped}\s*({part})?)+$") and (
+            is_unsplit or share(ids, r"^-?\d+\W")
+        ):
+            return sign
+        is_sure = sign not in ", " or (sign == "," and share(ids, r"\S,\S") > 0)
+        if is_unsplit and in_ids is not None and (is_sure or is_common):
+            return sign
     return evident_separator(texts) if is_unsplit and in_ids is None else None
 
 
 def pair_separator_of(values: pa.Array, separator: str | None) -> str | None:
     """Return the sign between each id and its weight, if the lists' parts are such pairs.
 
-    An id such as genre:12 has that form too. A weight is told by being a fraction, or by having
-    fewer values than the ids that it follows.
+    Ids such as genre:12 or age:2 have that form too. A weight is told by being a fraction, or by
+    having few values where the ids are many more than one list holds.
     """
     offsets, parts = flatten(values, separator)
-    if not pa.types.is_string(parts.type) or np.diff(offsets).max(initial=0) < 2:
+    longest = np.diff(offsets).max(initial=0)
+    if not pa.types.is_string(parts.type) or longest < 2:
         return None
-    for sign in PAIR_SIGNS.replace(separator or "", ""):
-        pattern = f"^(?P<id>.+){sign}\\s*(?P<weight>{_WEIGHT.replace('(', '(?:')})$"
-        if len(texts := _filled(parts)) >= TELLING_ROWS and share(texts, pattern) >= 0.9:
+    texts = _filled(parts)
+    for sign in signs_in(texts, PAIR_SIGNS + LIST_SIGNS.replace(" ", "")):
+        pattern = f"^(?P<id>.+){re.escape(sign)}\\s*(?P<weight>{_WEIGHT.replace('(', '(?:')})$"
+        if len(texts) >= TELLING_ROWS and share(texts, pattern) >= 0.9:
             ids, weights = pc.extract_regex(texts, pattern).drop_null().flatten()
-            if share(weights, r"\.") or len(weights.unique()) < len(ids.unique()):
+            are_counts = len(ids.unique()) > max(len(weights.unique()), 3 * longest)
+            if share(weights, r"\.") or (are_counts and sign in PAIR_SIGNS):
                 return sign
     return None
+
+
+def are_small_fractions(values: pa.Array) -> bool:
+    """Return whether many texts are negative fractions or lie below 1, which no code does."""
+    return (
+        len(values) >= TELLING_ROWS
+        and share(values, r"^(-\d*|0?)\.\d*[1-9]\d*([eE][+-]?\d+)?$") > 0.3
+    )
 
 
 def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
     """Return the value that lists are evidently filled up with, given them as `flatten` does.
 
     Padding repeats at one end of many lists, where other ids seldom do, and ids hardly ever lie
-    beyond it. A popular id repeats too, but anywhere.
+    beyond it. A popular id repeats too, but anywhere, or in lists of any length.
     """
     if np.diff(offsets).max(initial=0) < 3:
         return None
@@ -156,6 +182,11 @@ def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
         distinct, first, counts = np.unique(keys[repeated], return_index=True, return_counts=True)
         if counts.max() < 0.8 * len(repeated):
             continue
+        # Lists that were padded batch by batch have one length for many rows at a time.
+        filled = repeated[keys[repeated] == distinct[counts.argmax()]]
+        lengths = np.diff(offsets)[offsets.searchsorted(filled, "right") - 1]
+        if np.count_nonzero(np.diff(lengths)) > 0.2 * len(lengths):
+            continue
         is_padding = (keys == distinct[counts.argmax()]) & present
         steps = np.diff(is_padding.astype(np.int8))[in_one_list[:-1]]
         begins, stops = int((steps > 0).sum()), int((steps < 0).sum())
@@ -169,8 +200,12 @@ def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
 def are_unquoted_lists(values: pa.Array) -> bool:
     """Return whether the texts are lists in brackets that cannot be told from a title alone."""
     texts = _unprinted(values)
-    listed = _filled(values) if len(texts) else texts
-    return share(listed, _BRACKETED) > 0.9 and share(texts, "^[\\[{(].*,") > 0.1
+    texts = texts.filter(pc.invert(pc.match_substring_regex(texts, _NULL)))
+    if len(texts) < TELLING_ROWS or share(texts, _BRACKETED) <= 0.9:
+        return False
+    commas = pc.count_substring(texts, ",").to_numpy()
+    is_tuple = share(texts, r"^\(") > 0.5 and not np.ptp(commas)  # one id of several parts
+    return bool(commas.any() and not is_tuple)
 
 
 def _filled(texts: pa.Array) -> pa.Array:

@@ -1,30 +1,27 @@
-"""From listed files to checked ones: each by its format's reader, without side files and copies."""
+"""From listed files to checked ones: each by its format's reader, without side files."""
 
-import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import PurePosixPath
-
-import pyarrow as pa
 
 from trainer.data import parquet, text
 from trainer.data.decoding import encoding_of
 from trainer.data.encoder import Encoder
-from trainer.data.files import compression_of, format_by_name
+from trainer.data.files import format_by_name
 from trainer.data.json_lines import JsonLinesFile
 from trainer.data.listing import Listed, Lister, Note, some_of
 from trainer.data.options import Format, ReadOptions
 from trainer.data.overlap import without_repeats
 from trainer.data.parquet import Source
-from trainer.data.recut import recut
+from trainer.data.side_files import DataFiles, without_copies
 from trainer.data.streamed import ArrowFile, OrcFile, StreamedFile
-from trainer.data.survey import HEAD_ROWS, as_stored, signed_labels
+from trainer.data.survey import as_stored, signed_labels
 from trainer.data.text import TextFile
 from trainer.data.user_file import UserFile
+from trainer.data.values import fold
 from trainer.data.version import Version
-from trainer.errors import NotData, UserError
+from trainer.errors import MissingColumn, NotData, UserError
 
 THREADS = 8
 
@@ -34,7 +31,7 @@ def checked_files(
 ) -> list[UserFile]:
     """List the files that `key` names, having checked the columns of all and the first rows."""
     files = found_files(entries, options, encoder, key, note)
-    return check_rows(files, encoder, key, note, entries)
+    return without_copies(check_rows(files, encoder, key, entries), encoder, key, note)
 
 
 def found_files(
@@ -52,78 +49,73 @@ def open_files(
 ) -> list[UserFile]:
     """Check each file's columns, and return those that are data."""
 
-    def attempt(file: Listed) -> UserFile | NotData | None:
+    def attempt(file: Listed) -> UserFile | NotData | MissingColumn | None:
         try:
             return inspect(file, options, encoder)
-        except NotData as error:
+        except (NotData, MissingColumn) as error:
             return error
 
     with ThreadPoolExecutor(THREADS) as pool:
-        outcomes = list(zip(listed, pool.map(attempt, listed), strict=True))
-    data = _DataNames([file.path for file, found in outcomes if isinstance(found, UserFile)])
-    side = [(file, found) for file, found in outcomes if isinstance(found, NotData)]
+        outcomes = list(pool.map(attempt, listed))
+    has_json = any(isinstance(found, JsonLinesFile) for found in outcomes)
+    for n, found in enumerate(outcomes):
+        if isinstance(found, MissingColumn) and not isinstance(found, NotData):
+            # A writer of JSON may omit nulls, and so a whole column in one small part.
+            if not (has_json and _format_of(listed[n], options) == "jsonl"):
+                raise found
+            outcomes[n] = inspect(listed[n], options, encoder, may_omit=True)
+    files = [found for found in outcomes if isinstance(found, UserFile)]
+    unread = {
+        x: error for x, error in zip(listed, outcomes, strict=True) if isinstance(error, NotData)
+    }
+    data = DataFiles(files, encoder.names)
     # With no data at all, a file of a known format has the more telling message.
-    for file, error in sorted(side, key=lambda pair: not format_by_name(pair[0].path)):
-        if file.outright or not data.has_beside(file.path):
-            raise error
-    if side:
-        note(f"{key} leaves out {some_of([file.path for file, _ in side])}: it is not data.")
-    files = [found for _, found in outcomes if isinstance(found, UserFile)]
+    for file in sorted(unread, key=lambda file: not format_by_name(file.path)):
+        if file.outright or not files:
+            raise unread[file]
+        if not data.has_beside(file.path, unread[file]):
+            raise UserError(
+                f"{unread[file]} If it is no data, move it away, or name the others by a glob."
+            )
+    if unread:
+        note(f"{key} leaves out {some_of([file.path for file in unread])}: it is not data.")
     unquoted = (x for x in files if isinstance(x, TextFile) and x.dialect.open_quote_at)
     if first := next(unquoted, None):
         note(
-            f"{first.path}, line {first.dialect.open_quote_at}: a quote is left open, though each "
-            "line is a whole row. Quotes are read as plain text."
+            f"{first.path}, line {first.dialect.open_quote_at}: a quote does not enclose a field, "
+            "and each line is a whole row. Quotes are read as plain text."
         )
     return files
 
 
-class _DataNames:
-    """The names of the files that are data, by which a side file is told from a faulty part."""
-
-    def __init__(self, paths: list[str]) -> None:
-        self._stems = set(map(_stem, paths))
-        self._patterns = set(map(_pattern, paths))
-        self._endings = set(map(_ending, paths))
-
-    def has_beside(self, path: str) -> bool:
-        """Return whether a file that is not data, by its content, is none by its name either."""
-        is_further_part = _pattern(path) in self._patterns and _stem(path) not in self._stems
-        return bool(self._stems) and _ending(path) not in self._endings and not is_further_part
+def _format_of(listed: Listed, options: ReadOptions) -> Format | None:
+    if listed.table:
+        return "parquet"
+    return options.format or format_by_name(listed.path) or options.default_format
 
 
-def _stem(path: str) -> str:
-    name = PurePosixPath(path)
-    return f"{name.parent}/{name.name.partition('.')[0]}"
+def inspect(
+    listed: Listed, options: ReadOptions, encoder: Encoder, may_omit: bool = False
+) -> UserFile | None:
+    """Check a file's columns. Return None if it shows already that it has no rows.
 
-
-def _pattern(path: str) -> str:
-    return re.sub(r"\d+", "0", PurePosixPath(_stem(path)).name)
-
-
-def _ending(path: str) -> str:
-    name = PurePosixPath(path.lower())
-    return PurePosixPath(name.stem).suffix if compression_of(path) else name.suffix
-
-
-def inspect(listed: Listed, options: ReadOptions, encoder: Encoder) -> UserFile | None:
-    """Check a file's columns. Return None if it shows already that it has no rows."""
+    Under `may_omit`, a column that JSON Lines lack is taken to be all null.
+    """
     path, by_name = listed.path, format_by_name(listed.path)
-    kind = "parquet" if listed.table else options.format or by_name or options.default_format
-    if not kind:
+    if not (kind := _format_of(listed, options)):
         raise NotData(f"{path}: its name does not tell its format. Set data.format, or --format.")
     version = Version.of(path)
     try:
-        file = _inspect_as(kind, listed, options, encoder)
+        file = _inspect_as(kind, listed, options, encoder, may_omit)
     except UserError as error:
         if type(error) is UserError and by_name != kind and kind in ("parquet", "orc", "arrow"):
             raise NotData(*error.args) from None
         raise
-    return file and replace(file, version=version)
+    return file and replace(file, version=version, outright=listed.outright)
 
 
 def _inspect_as(
-    kind: Format, listed: Listed, options: ReadOptions, encoder: Encoder
+    kind: Format, listed: Listed, options: ReadOptions, encoder: Encoder, may_omit: bool
 ) -> UserFile | None:
     if kind == "parquet":
         return parquet.inspect(listed, encoder)
@@ -131,7 +123,9 @@ def _inspect_as(
         return text.inspect(listed, options, encoder)
     file: StreamedFile
     if kind == "jsonl":
-        file = JsonLinesFile(listed.path, encoding_of(listed.path, options.encoding))
+        constant = {fold(name) for name, _ in listed.constants(())}
+        expected = tuple(name for name in encoder.names if may_omit and fold(name) not in constant)
+        file = JsonLinesFile(listed.path, encoding_of(listed.path, options.encoding), expected)
     else:
         file = OrcFile(listed.path) if kind == "orc" else ArrowFile(listed.path)
     if not (stored := file.stored_schema().names):
@@ -142,7 +136,7 @@ def _inspect_as(
 
 
 def check_rows(
-    files: Sequence[UserFile], encoder: Encoder, key: str, note: Note, entries: list[str] | None
+    files: Sequence[UserFile], encoder: Encoder, key: str, entries: list[str] | None
 ) -> list[UserFile]:
     """Find how the files write their labels, and check the first rows and Parquet's statistics.
 
@@ -156,32 +150,4 @@ def check_rows(
         deque(pool.map(lambda file: file.check_footer(encoder), tables), maxlen=0)
     if not any(len(x) for file in files for x in file.read(encoder)) and entries is not None:
         raise UserError(f"{key} is empty: {some_of(entries)} has no rows.")
-    return _without_copies(files, encoder, key, note)
-
-
-def _without_copies(
-    files: list[UserFile], encoder: Encoder, key: str, note: Note
-) -> list[UserFile]:
-    """Leave out clicks.csv beside clicks.parquet, if their first labels and ids are the same."""
-    namesakes: dict[str, dict[str, UserFile]] = defaultdict(dict)
-    for file in files:
-        namesakes[_without_endings(file.path)][file.path] = file
-    exact = replace(encoder, dense=(), vectors=(), sample_weight=None, kept=())
-    copies = []
-    for group in (group for group in namesakes.values() if len(group) > 1):
-        original, *others = sorted(group.values(), key=lambda file: not isinstance(file, Source))
-        first = _first_ids(original, exact)
-        copies += [file.path for file in others if _first_ids(file, exact) == first]
-    if copies:
-        note(f"{key} leaves out {some_of(copies)}: a file of the same name has the same rows.")
-    return [file for file in files if file.path not in copies]
-
-
-def _without_endings(path: str) -> str:
-    return re.sub(r"(\.[A-Za-z][A-Za-z2]*)+$", "", path)
-
-
-def _first_ids(file: UserFile, encoder: Encoder) -> pa.RecordBatch | None:
-    """Return the first samples without their ids' weights, which text may have rounded."""
-    samples = next(recut(file.read(encoder), HEAD_ROWS), None)
-    return samples and samples.select([x for x in samples.column_names if "weights" not in x])
+    return list(files)

@@ -18,7 +18,7 @@ _ELEMENTS = rf"\s*(?:{_ELEMENT}(?:[,\s]+{_ELEMENT})*,?\s*)?"
 # Words must be in quotes, so a title such as [Rec, the movie] is no list.
 _LIST = rf"^\s*(?:\[{_ELEMENTS}\]|\{{{_ELEMENTS}\}})\s*$"
 _CUT_SHORT = rf"^\s*\[\s*{_ELEMENT}[,\s].*\s\.\.\.[,\s].*\]\s*$"
-_NESTED = r"^\s*\[\s*[\[({].*[\])}]\s*\]\s*$"
+_NESTED = r"^\s*\[\s*[\[({].*[,\n].*[\])}]\s*\]\s*$"
 _END = "\0"  # of each element, while a list is taken apart
 
 

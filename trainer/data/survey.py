@@ -1,7 +1,9 @@
 """Looks at the first rows of some files, for what a config leaves open or has wrong about them."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -30,12 +32,28 @@ class Head:
 def heads(files: Sequence[UserFile], names: Iterable[str]) -> list[Head]:
     names, count = list(dict.fromkeys(names)), min(len(files), HEAD_FILES)
     chosen = (files[n * (len(files) - 1) // max(count - 1, 1)] for n in range(count))
-    found = []
-    for file in chosen if names else ():
-        if rows := next(filter(len, as_stored(file, names)), None):
-            columns = (plain(column[:HEAD_ROWS]) for column in rows.columns)
-            found.append(Head(file.path, dict(zip(names, columns, strict=True))))
-    return found
+    return [head for file in chosen if (head := _head(file, names))]
+
+
+def check_each(
+    files: Sequence[UserFile], names: Iterable[str], check: Callable[[Head], None]
+) -> None:
+    """Check the head of every file, without holding them all."""
+    names = list(names)
+
+    def look_at(file: UserFile) -> None:
+        if head := _head(file, names):
+            check(head)
+
+    with ThreadPoolExecutor(HEAD_FILES) as pool:
+        deque(pool.map(look_at, files if names else ()), maxlen=0)
+
+
+def _head(file: UserFile, names: list[str]) -> Head | None:
+    if not (names and (rows := next(filter(len, as_stored(file, names)), None))):
+        return None
+    columns = (plain(column[:HEAD_ROWS]) for column in rows.columns)
+    return Head(file.path, dict(zip(names, columns, strict=True)))
 
 
 def as_stored(file: UserFile, names: Sequence[str]) -> Iterable[pa.RecordBatch]:
@@ -87,6 +105,7 @@ def check_lists(first_rows: Sequence[Head], features: Mapping[str, FeatureConfig
             with blaming(head.path, 0, name):
                 if feature.separator != NONE:
                     _check_brackets(head, name)
+                    _check_are_ids(head, name, feature)
                 problem = _unnamed_notation(head.columns[name], feature)
             if problem:
                 seems, key, value = problem
@@ -103,12 +122,21 @@ def _check_brackets(head: Head, name: str) -> None:
         )
 
 
+def _check_are_ids(head: Head, name: str, feature: FeatureConfig) -> None:
+    offsets, ids, _ = feature_values(head.columns[name], feature)
+    if len(ids) >= 2 * len(offsets[1:]) and notation.are_small_fractions(ids):
+        raise UserError(
+            f"{head.path}, column {name!r}: its lists hold fractions, which are no ids. Move it "
+            "from features to data.dense, which takes vectors."
+        )
+
+
 def _unnamed_notation(values: pa.Array, feature: FeatureConfig) -> tuple[str, str, str] | None:
     """Return what the lists seem to be, the key that would say so, and its value."""
     if feature.separator is None and (sign := notation.evident_separator(values)):
         return f"it seems to hold lists joined by {sign!r}", "separator", sign
     may_be_pairs = feature.weight_separator is None and not feature.weights
-    if may_be_pairs and (sign := notation.pair_separator_of(values, feature.list_separator)):
+    if may_be_pairs and (sign := notation.pair_separator_of(values, feature.separator)):
         return f"its lists seem to hold pairs of id{sign}weight", "weight_separator", sign
     if feature.padding is None:
         offsets, ids, _ = feature_values(values, feature)
@@ -124,33 +152,39 @@ def _unnamed_notation(values: pa.Array, feature: FeatureConfig) -> tuple[str, st
 def signs_in_ids(
     first_rows: Sequence[Head], features: Mapping[str, FeatureConfig]
 ) -> dict[str, str]:
-    """For each feature with a separator, return the other separators that its ids hold as text.
+    """For each feature with a separator, return the signs that its ids hold as text.
 
     A head that is evidently joined by another separator adds none.
     """
     signs = {}
     for name, feature in features.items():
-        if separator := feature.list_separator:
+        if feature.list_separator:
             found = ""
             for head in first_rows:
                 with blaming(head.path, 0, name):
-                    if not notation.other_separator(head.columns[name], separator, None):
+                    if not notation.other_separator(head.columns[name], feature, None):
                         _, ids, _ = feature_values(head.columns[name], feature)
-                        found += notation.signs_in(ids, notation.LIST_SIGNS)
+                        found += notation.signs_in(ids, notation.SIGNS)
             signs[name] = "".join(sorted(set(found)))
     return signs
 
 
 def check_separator(
-    first_rows: Sequence[Head], name: str, separator: str, in_ids: str | None, remedy: str
+    head: Head, name: str, feature: FeatureConfig, in_ids: str | None, remedy: str
 ) -> None:
     """Refuse a column that is joined by another sign. `remedy` has {} in that sign's place."""
-    for head in first_rows:
-        with blaming(head.path, 0, name):
-            _check_brackets(head, name)
-            sign = notation.other_separator(head.columns[name], separator, in_ids)
-        if sign:
-            raise UserError(
-                f"{head.path}, column {name!r}: its lists seem to be joined by {sign!r}, and not "
-                f"by {separator!r}. {remedy.replace('{}', repr(sign))}"
-            )
+    values, place = head.columns[name], f"{head.path}, column {name!r}"
+    with blaming(head.path, 0, name):
+        _check_brackets(head, name)
+        pairs = notation.pair_separator_of(values, feature.separator)
+        sign = notation.other_separator(values, feature, in_ids)
+    if pairs and in_ids is not None and pairs not in in_ids and not feature.weight_separator:
+        raise UserError(
+            f"{place}: its lists seem to hold pairs of id{pairs}weight, and those of the training "
+            "data do not. Save the ids alone."
+        )
+    if sign:
+        raise UserError(
+            f"{place}: its lists seem to be joined by {sign!r}, and not by "
+            f"{feature.separator!r}. {remedy.replace('{}', repr(sign))}"
+        )

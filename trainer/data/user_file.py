@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TypeVar
 
 import pyarrow as pa
@@ -24,6 +24,7 @@ class UserFile(ABC):
     _: KW_ONLY
     version: Version | None = None  # None: the file is not watched for changes
     constants: Constants = ()
+    outright: bool = field(default=False, repr=False)  # named itself, not through a folder or glob
     signed_labels: tuple[str, ...] = ()  # the labels that it writes as -1 and 1
 
     @abstractmethod

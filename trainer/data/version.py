@@ -19,6 +19,7 @@ class Version:
     # An object's ETag. On a disk, the time of the last change of any kind, which `cp -p` and
     # `touch` cannot set back.
     tag: str
+    inode: int = field(default=0, repr=False, compare=False)
     host: str = field(default_factory=socket.gethostname, repr=False, compare=False)
     seen_at: int = field(default_factory=time.time_ns, repr=False, compare=False)
 
@@ -27,7 +28,9 @@ class Version:
         with reading(path):
             if local := local_path(path):
                 status = local.stat()
-                return cls(status.st_size, status.st_mtime_ns, str(status.st_ctime_ns))
+                return cls(
+                    status.st_size, status.st_mtime_ns, str(status.st_ctime_ns), status.st_ino
+                )
         with opened(path) as handle:
             about = {key: value.decode() for key, value in handle.metadata().items()}
             modified = datetime.fromisoformat(about.get("Last-Modified", "1970-01-01T00:00Z"))
@@ -40,9 +43,11 @@ class Version:
             return False
         if not local_path(path):
             return now.tag == self.tag if self.tag else now.modified == self.modified
-        # Another node may have a copy of its own, with other times, from before this was seen.
-        is_older_copy = now.host != self.host and int(now.tag) < self.seen_at
-        return now.modified == self.modified or is_older_copy
+        if now.host != self.host and int(now.tag) < self.seen_at:
+            return True  # this node may have a copy of its own, with other times
+        # The tag alone also changes with a file's permissions, and the inode alone on some mounts.
+        is_replaced = now.tag != self.tag and now.inode != self.inode
+        return now.modified == self.modified and not is_replaced
 
     def check(self, path: str) -> None:
         if not self.holds_for(path):

@@ -16,7 +16,7 @@ def bag_weights(
     _, present = feature_keys(ids, feature, direct=False)
     offsets, values = id_offsets, paired
     if paired is None:
-        offsets, values = flatten(column, feature.list_separator)
+        offsets, values = flatten(column, feature.separator)
     problem = f"is not a weight for an id of features.{name}. Give each id a finite number."
     with within_lists(offsets):
         weights = numbers(values, problem)

@@ -44,7 +44,9 @@ def key_of(value: Any) -> int | None:
 
 
 def listed(cell: Any, separator: str | None) -> list[Any]:
-    if isinstance(cell, str) and re.fullmatch(r"\s*[\[{]([-\d\s'\"].*)?[\]}]\s*", cell, re.DOTALL):
+    if isinstance(cell, str) and re.fullmatch(
+        r"\s*[\[{]([-+e\d\s.,]*|['\"].*)[\]}]\s*", cell, re.DOTALL
+    ):
         raise ValueError(f"{cell!r:.60} is a printed list. Give it as a list.")
     if isinstance(cell, str) and separator:
         return cell.split(separator)

@@ -54,21 +54,16 @@ def with_separator(
     """Return the encoder for data whose lists may be joined by another sign than in training.
 
     The given sign splits the features that training read as lists, and those with a separator that
-    `first_rows`, of `joined_features`, show to be joined by it. Any other sign is refused.
+    `first_rows`, of `joined_features`, show to be joined by it.
     """
-    given = given and given.replace("\\t", "\t")
+    given = _as_typed(given)
     separators = {}
     for name in joined_features(saved, given):
         own = saved.config.features[name].list_separator
         in_ids = saved.manifest.signs_in_ids.get(name)
         columns = [head.columns[name] for head in first_rows]
         is_given = given and (not own or _is_joined_by(given, own, in_ids, columns))
-        separators[name] = sign = str(given if is_given else own)
-        remedy = "Give --separator {}, or `separator` in Python."
-        if own and given != own:
-            remedy += f" If that sign is part of the ids, give {own!r} there."
-        if given != own:
-            check_separator(first_rows, name, sign, in_ids, remedy)
+        separators[name] = given if is_given else own
     features = tuple(
         (
             name,
@@ -78,6 +73,22 @@ def with_separator(
         for name, feature, table in encoder.features
     )
     return replace(encoder, features=features, lists=() if given else encoder.lists)
+
+
+def check_separators(head: Head, encoder: Encoder, saved: Saved, given: str | None) -> None:
+    """Refuse lists that the encoder of `with_separator` would not split rightly."""
+    given = _as_typed(given)
+    for name, feature, _ in encoder.features:
+        own = saved.config.features[name].list_separator
+        if name in head.columns and given != own:
+            remedy = "Give --separator {}, or `separator` in Python."
+            if own:
+                remedy += f" If that sign is part of the ids, give {own!r} there."
+            check_separator(head, name, feature, saved.manifest.signs_in_ids.get(name), remedy)
+
+
+def _as_typed(separator: str | None) -> str | None:
+    return separator and separator.replace("\\t", "\t")
 
 
 def _is_joined_by(given: str, own: str, in_ids: str | None, columns: list[pa.Array]) -> bool:

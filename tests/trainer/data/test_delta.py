@@ -132,3 +132,11 @@ def test_other_kinds_of_table_are_refused_by_name(tmp_path, marker, name):
     for entry in (root, root.parent, root / "data", root / "data" / "*.parquet"):
         with pytest.raises(UserError, match=f"table is an Apache {name} table"):
             samples(entry)
+
+
+def test_a_link_to_a_partition_leads_only_to_its_live_files(tmp_path, expected):
+    for rows in (FLIPPED, TABLE):
+        rows = rows.append_column("day", [[1] * 3])
+        deltalake.write_deltalake(tmp_path / "table", rows, partition_by="day", mode="overwrite")
+    (tmp_path / "latest").symlink_to(tmp_path / "table" / "day=1")
+    assert samples(tmp_path / "latest") == samples(tmp_path / "latest" / "*") == expected

@@ -164,9 +164,29 @@ def test_an_object_that_is_replaced_within_its_second_is_told_by_its_etag():
     with s3_bucket() as (bucket, variables), patch.dict(os.environ, variables):
         upload(uri := f"{bucket}/a.csv", CSV)
         before, (file,) = recorded(uri), found(config_for(uri)).files["train"]
+        early = {"train": [replace(before["train"][0], checksum=None, modified=0)]}
         upload(uri, CSV)
-        assert checksums(uri, before).change is None
+        assert checksums(uri, before).change is checksums(uri, early).change is None
         upload(uri, CSV.replace("\n0", "\n1"))
         assert "has changed" in checksums(uri, before).change
         with pytest.raises(UserError, match="has changed"):
             next(file.read(Encoder.of(config_for(uri))))
+
+
+def test_a_file_that_is_swapped_for_one_of_its_size_and_time_is_noticed(folder):
+    early, (*_, file) = checksums(folder).fingerprints(), found(config_for(folder)).files["train"]
+    flip_a_label(shutil.copy2(file.path, folder.parent / "new"))
+    (folder.parent / "new").replace(file.path)
+    assert "may have changed" in checksums(folder, early).change
+    with pytest.raises(UserError, match="has changed"):
+        next(file.read(Encoder.of(config_for(folder))))
+
+
+def test_renaming_a_partition_folder_changes_the_data_only_if_the_run_reads_that_column(tmp_path):
+    (part := tmp_path / "data" / "day=1" / "user=1").mkdir(parents=True)
+    pq.write_table(TABLE.drop_columns("user"), part / "a.parquet")
+    before = recorded(tmp_path / "data")
+    day = part.parent.rename(tmp_path / "data" / "day=2")
+    assert checksums(tmp_path / "data", before).change is None
+    (day / "user=1").rename(day / "user=7")
+    assert "user=7" in checksums(tmp_path / "data", before).change

@@ -54,6 +54,10 @@ TWINS = {
     "spark.json": "\n".join(json.dumps(without_nulls(row)) for row in TABLE.to_pylist()),
     "pandas.jsonl": TABLE.to_pandas().to_json(orient="records", lines=True),
     "nan.jsonl": JSON_LINES.replace("null", "NaN").replace("{", '{"x": "a \\" NaN", '),
+    "mixed.jsonl": JSON_LINES.replace('"7"', "7").replace('"price": null', '"price": "n/a"'),
+    "unused-mixed.jsonl": JSON_LINES.replace(": 0}", ': 0, "x": {"a": 1}}').replace(
+        "9}", '9, "x": {"a": "b"}}'
+    ),
     "wide.jsonl": JSON_LINES.encode("utf-16"),
     "rows.jsonl.zst": packed(JSON_LINES, "zstd"),
     "part.snappy.orc": saved(orc.write_table),
@@ -136,7 +140,10 @@ def test_a_header_in_another_encoding_is_not_called_a_missing_column(tmp_path):
     assert len(read_all(config_for(path, dense="größe", encoding="cp1252"))) == 3
 
 
-@pytest.mark.parametrize("text", [ROWS, "\n" + ROWS, "sep=,\n" + ROWS, TABS.split("\n", 1)[1], CSV])
+@pytest.mark.parametrize(
+    "text",
+    [ROWS, "\n" + ROWS, "Clicks, by day\n" + ROWS, "sep=,\n" + ROWS, TABS.split("\n", 1)[1], CSV],
+)
 def test_given_columns_serve_a_file_with_or_without_a_header(tmp_path, expected, text):
     assert samples(write(tmp_path / "a.csv", text), columns=COLUMNS) == expected
 
@@ -216,7 +223,6 @@ REFUSED = {
     "array.json": (json.dumps(TABLE.to_pylist()), "is not JSON Lines"),
     "indented.json": (json.dumps(TABLE.to_pylist()[0], indent=1), "is not JSON Lines"),
     "torn.jsonl": (JSON_LINES[:-9], "row 3: .* is not a JSON object"),
-    "mixed.jsonl": (JSON_LINES.replace('"7"', "7"), "user.*changed from string to number"),
     "latin.jsonl": (JSON_LINES.replace("007", "é").encode("latin-1"), "--encoding"),
     "long.jsonl": (JSON_LINES + json.dumps({"user": "x" * 2**22}), "over 4 MiB"),
     "empty.jsonl": ("", "is empty"),
@@ -233,3 +239,20 @@ def test_a_faulty_file_of_any_format_is_refused_with_the_cause(tmp_path, name):
     with pytest.raises(UserError, match=message) as error:
         samples(write(tmp_path / name, content))
     assert name in str(error.value)
+
+
+def test_a_header_that_lacks_one_of_the_given_columns_is_not_read_as_a_row(tmp_path):
+    with pytest.raises(UserError, match="has no column 'user'"):
+        samples(write(tmp_path / "a.csv", CSV.replace("user", "usr")), columns=COLUMNS)
+
+
+def test_tabs_with_text_after_a_closing_quote_keep_their_quotes(tmp_path):
+    pq.write_table(TABLE.set_column(2, "user", [['"Weird" Al', "7", None]]), tmp_path / "a.parquet")
+    tabs = write(tmp_path / "b.tsv", TABS.replace("007", '"Weird" Al'))
+    assert samples(tabs) == samples(tmp_path / "a.parquet")
+
+
+def test_a_part_of_json_may_omit_a_column_that_is_null_in_all_its_rows(tmp_path, expected):
+    for n, row in enumerate(TABLE.to_pylist()):
+        write(tmp_path / f"part-{n}.json", json.dumps(without_nulls(row)))
+    assert samples(tmp_path) == expected

@@ -1,5 +1,6 @@
 """Which files of a folder are read: no side file, no copy, and none that a run is judged on."""
 
+import json
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -79,6 +80,8 @@ SIDE_FILES = {
     "info.json": '{\n "rows": 9\n}',
     "state.json": '{"rows": 9}',
     "users.csv": "user,age\n7,30\n",
+    "manifest.txt": "part-0.parquet\t3\n",
+    "counts.csv": "0,1200\n",
     "plot.png": "\x89PNG\0\0",
 }
 
@@ -100,6 +103,10 @@ def test_a_side_file_among_parts_is_left_out_with_a_note(log, name, format):
         ("part-3", "PAR1", "does not tell its format"),
         ("part-3.csv.xz", "", "does not tell its format"),
         ("part-3.csv", "a,b\n1,2\n", "has no column 'label'"),
+        ("late.csv.xz", "", "does not tell its format"),
+        ("000000_0", "PAR1", "does not tell its format"),
+        ("late.dat", CSV, "does not tell its format"),
+        ("late.json", json.dumps(TABLE.to_pylist()), "is not JSON Lines"),
         ("late.parquet", "PAR1", "cannot be read"),
         ("late.csv", CSV.replace("label", "clicked"), "has no column 'label'"),
         ("late.csv", CSV.split("\n", 1)[1], "no header"),
@@ -127,3 +134,19 @@ def test_csv_beside_parquet_is_read_unless_it_is_a_copy(log):
     names, notes = listed()
     assert sorted(names["train"]) == sorted([*PARTS, "part-1.csv", "part-3.csv"])
     assert "part-0.csv: a file of the same name has the same rows" in notes
+
+
+def test_a_namesake_that_only_begins_alike_is_refused_and_one_with_other_numbers_is_read(log):
+    (log / "part-0.csv").write_text(CSV + "0,1,2,3,4\n")
+    with pytest.raises(UserError, match="begin with the same rows, and have 4 and 3"):
+        listed()
+    (log / "part-0.csv").write_text(CSV.replace("1.5", "2.5"))
+    pq.write_table(TABLE, log / "part-1.low.parquet")
+    assert len(listed()[0]["train"]) == 5
+
+
+def test_a_copy_of_a_validation_file_is_not_trained_on(log):
+    (log / "part-2.csv").write_text(CSV)
+    assert listed(valid="log/part-2.parquet")[0] == {"train": PARTS[:2], "valid": PARTS[2:]}
+    with pytest.raises(UserError, match="is a copy of a file for validation"):
+        listed("log/part-2.csv", valid="log/part-2.parquet")

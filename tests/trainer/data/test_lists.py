@@ -169,3 +169,64 @@ def test_padding_takes_its_weights_with_it(tmp_path):
 )
 def test_bags_of_one_length_are_no_evidence_of_padding(tmp_path, lists):
     assert len(bags(tmp_path, lists.tolist())["bags0"].flatten()) == lists.size
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        [["view"] * len(ids) + ["cart"] * (ids[0] % 2) for ids in SEEN],
+        [sorted((RNG.zipf(1.5, len(ids)) % 200).tolist()) for ids in SEEN],
+    ],
+    ids=["events", "sorted"],
+)
+def test_an_id_that_repeats_in_lists_of_any_length_is_no_padding(tmp_path, lists):
+    assert len(bags(tmp_path, lists)["bags0"].flatten()) == sum(map(len, lists))
+
+
+def test_lists_that_were_padded_batch_by_batch_are_refused_too(tmp_path):
+    lists = [ids + [0] * (9 + n // 64 - len(ids)) for n, ids in enumerate(SEEN)]
+    with pytest.raises(UserError, match="padded with 0"):
+        bags(tmp_path, lists)
+
+
+@pytest.mark.parametrize(("form", "null"), [("{{{}}}", "\\N"), ("[{}]", "null")])
+def test_unquoted_lists_are_refused_among_nulls_and_under_a_separator(tmp_path, form, null):
+    texts = joined(",", [[f"a{n}" for n in ids] for ids in SEEN])
+    history = [form.format(text) if n % 4 else null for n, text in enumerate(texts)]
+    with pytest.raises(UserError, match="lists in brackets"):
+        bags(tmp_path, history, separator=",")
+
+
+def test_under_separator_none_a_printed_list_is_one_id():
+    texts = ["[18, 24]", "{}", '[{"a": 1, "b": 2}]']
+    assert rows_of(texts, separator="none") == rows_of([[text] for text in texts])
+
+
+def test_fields_with_their_values_are_no_pairs(tmp_path):
+    fields = [
+        [f"{x}:{ids[0] % (n + 2)}" for n, x in enumerate(["age", "os", "sex", "city"])]
+        for ids in SEEN
+    ]
+    assert bags(tmp_path, joined("|", fields), separator="|") == bags(tmp_path, fields)
+
+
+def test_a_vector_as_text_is_refused_as_a_feature(tmp_path):
+    vectors = RNG.normal(size=(300, 4)).round(2).tolist()
+    for history, keys in (
+        (list(map(str, vectors)), {}),
+        (joined("|", vectors), {"separator": "|"}),
+    ):
+        with pytest.raises(UserError, match=r"Move it from features to data\.dense"):
+            bags(tmp_path, history, **keys)
+
+
+@pytest.mark.parametrize("odd", [*(joined(sign) for sign in "#/_:->"), ["1:0.5|2:1.5"] * 20])
+def test_one_file_among_many_that_is_joined_otherwise_is_refused(tmp_path, odd):
+    config = config_for(tmp_path, joined("|"), separator="|")
+    for n in range(20):
+        history = odd if n == 1 else joined("|")
+        table = pa.table({"label": [0] * len(history), "history": history})
+        pq.write_table(table, tmp_path / f"{n}.parquet")
+    data = config.data.model_copy(update={"train": [str(tmp_path)]})
+    with pytest.raises(UserError, match=r"/1\.parquet, column 'history': its lists seem"):
+        found(config.model_copy(update={"data": data}))
