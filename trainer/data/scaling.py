@@ -14,6 +14,8 @@ from trainer.data.order import cut
 SAMPLE_PLACES, SAMPLE_ROWS = 8, 8192
 SAMPLE_VALUES = 2**21  # at each place, which wide vectors reach in fewer rows
 LIMIT = 8.0
+# A wider vector is scaled to the length of one this wide, or it would drown the other inputs.
+UNIT_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class Scaling:
     standardising brings out columns that vary little, such as timestamps. A gap becomes the mean,
     and its flag lets the model tell the two apart.
 
-    A vector is only divided by `std`, the root mean square of all of its column's numbers, so that
-    angles and the ratios of distances stay as they were.
+    A vector is only divided by `std`, one number for its whole column, so that angles and the
+    ratios of distances stay as they were.
     """
 
     mean: list[float]
@@ -49,7 +51,8 @@ class Scaling:
                 values = column.flatten().to_numpy()
                 squares = np.square(values[np.isfinite(values)], dtype=np.float64)
                 mean.append(0.0)
-                std.append(float(np.sqrt(squares.mean())) if squares.any() else 1.0)
+                excess = max(vectors[n] / UNIT_WIDTH, 1)
+                std.append(float(np.sqrt(squares.mean() * excess)) if squares.any() else 1.0)
                 continue
             logs = _signed_log(column.to_numpy())
             logs = logs[np.isfinite(logs)]

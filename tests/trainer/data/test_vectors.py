@@ -86,6 +86,8 @@ def test_a_vector_may_be_thousands_wide(tmp_path):
     texts = [" ".join(map(str, row)) for row in wide]
     inputs = dense(tmp_path / "a.csv", texts, dense=["vec"], dense_transform="none")
     np.testing.assert_allclose(inputs, wide, rtol=1e-6)
+    scaled = dense(tmp_path / "a.csv", texts, dense=["vec"])[:, :-1]
+    np.testing.assert_allclose(scaled, 8 * wide / np.sqrt((wide**2).sum(axis=1).mean()), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
