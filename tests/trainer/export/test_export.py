@@ -236,3 +236,12 @@ def test_the_example_refuses_lists_and_vectors_that_are_printed(notated, tmp_pat
         rows = notated.rows.drop_columns(name).append_column(name, [printed])
         with pytest.raises(ValueError, match="as a list"):
             served.score(rows)
+
+
+def test_a_stored_export_of_format_2_scores_as_its_model_did():
+    """The commit that brought format 2 wrote these files. Never write them anew."""
+    folder = ROOT / "tests/trainer/export/format2"
+    rows = pq.read_table(folder / "rows.parquet")
+    assert spec_of(folder / "export")["format"] == 2
+    found = score.Export(folder / "export").score(rows)[:, 0]
+    np.testing.assert_allclose(found, rows["expected"], atol=1e-5)
