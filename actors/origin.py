@@ -106,7 +106,7 @@ class Origin:
         if not Pauses(saved, newest.epoch_steps).ends(self.catalog.whole[-1], best):
             return ()
         train = self._config.train
-        keys: list[str] = []
+        keys = ["run.init_from"]
         if train.last_step(newest.epoch_steps) < newest.step:
             keys += ["train.epochs", "train.max_steps"]
         if any(optimizer.schedule.follows_epochs for _, optimizer in self._config.optimizer):

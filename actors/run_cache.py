@@ -26,26 +26,25 @@ class RunCache:
         self._folder = folder
 
     def foreign(self) -> list[str]:
-        """Return the files that are named as converted data is, and are something else."""
-        return [name for name in self._converted() if not self._is_readable(name)]
+        """Return the files that are named as converted data is, with no sign that they are ours."""
+        return [name for name in self._without_checksum() if not self._is_readable(name)]
 
     def record_checksums(self) -> None:
         """Give each newly converted file its checksum."""
 
         def record(name: str) -> None:
-            self._folder.write(name + CHECKSUM, self._checksum(name))
+            if self._is_readable(name):
+                self._folder.write(name + CHECKSUM, self._checksum(name))
 
-        names = set(self._folder.names())
-        new = [name for name in filter(_CONVERTED.fullmatch, names) if name + CHECKSUM not in names]
         with ThreadPoolExecutor(READERS) as readers:
-            list(readers.map(record, new))
+            list(readers.map(record, self._without_checksum()))
 
     def remove_damaged(self) -> list[str]:
         """Remove and return the files that have changed, which are then converted again."""
 
         def is_damaged(name: str) -> bool:
-            if not self._folder.has(name + CHECKSUM):  # the run was stopped as it converted
-                return not self._is_readable(name)
+            if not self._folder.has(name + CHECKSUM):
+                return False
             return self._folder.read(name + CHECKSUM) != self._checksum(name)
 
         names = self._converted()
@@ -59,7 +58,7 @@ class RunCache:
 
     def remove(self) -> None:
         """Remove the converted data, and the folder if it held nothing else."""
-        names = list(filter(_OWN.fullmatch, self._folder.names()))
+        names = set(filter(_OWN.fullmatch, self._folder.names())) - set(self.foreign())
         for name in names:
             self._folder.remove(name)
         if names:
@@ -67,6 +66,11 @@ class RunCache:
 
     def _converted(self) -> list[str]:
         return list(filter(_CONVERTED.fullmatch, self._folder.names()))
+
+    def _without_checksum(self) -> list[str]:
+        names = set(self._folder.names())
+        converted = filter(_CONVERTED.fullmatch, sorted(names))
+        return [name for name in converted if name + CHECKSUM not in names]
 
     def _is_readable(self, name: str) -> bool:
         try:

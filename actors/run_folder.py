@@ -28,10 +28,10 @@ from trainer.run_files import (
     LOCK,
     METRICS,
     PLAN,
-    PROBE,
     SUMMARY,
     TRACE,
     WANDB_ID,
+    probe_name,
 )
 
 UPLOAD_SECONDS = 10  # an object cannot be appended to, so the metrics go up whole, this often
@@ -98,13 +98,14 @@ class RunFolder:
 
     @contextmanager
     def probe(self) -> Iterator[str]:
-        """Yield the text of a new file, which only those who share the folder can read."""
-        self._write(PROBE, token := uuid.uuid4().hex)
+        """Yield the token of a new file, which only those who share the folder can read."""
+        token = uuid.uuid4().hex
+        self._write(probe_name(token), token)
         try:
             yield token
         finally:
             with suppress(OSError):
-                self.root.remove(PROBE)
+                self.root.remove(probe_name(token))
 
     def wandb_id(self) -> str:
         """Every attempt logs to the W&B run that the first began."""
@@ -175,6 +176,8 @@ class RunFolder:
         if self._config.data.cache_dir:
             return
         with self._explained("check", CACHE):
+            for name in self._own_cache.foreign():
+                self._move_aside(f"{CACHE}/{name}")
             for name in self._own_cache.remove_damaged():
                 self._warn(f"{self.cache}/{name} is damaged, so its data is converted again.")
 
@@ -197,10 +200,12 @@ class RunFolder:
         """A file that is not ours may be a damaged one of ours, so it must not stop the run."""
         with self._explained("move", name):
             if self.root.has(name) and not is_own(self.root, name):
-                self.root.rename(name, kept := f"{name}.{uuid.uuid4().hex[:8]}.kept")
-                self._warn(
-                    f"{self.root.path(name)} is damaged or not this run's. It is now {kept}."
-                )
+                self._move_aside(name)
+
+    def _move_aside(self, name: str) -> None:
+        kept = f"{name}.{uuid.uuid4().hex[:8]}.kept"
+        self.root.rename(name, kept)
+        self._warn(f"{self.root.path(name)} is damaged or not this run's. It is now {kept}.")
 
     def _read(self, name: str) -> str:
         with self._explained("read", name):

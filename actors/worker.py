@@ -38,7 +38,7 @@ from trainer.memory import keep_freed_memory
 from trainer.meter import Report
 from trainer.peers import Peers, exchanging
 from trainer.pipeline.brake import Brake
-from trainer.run_files import PROBE
+from trainer.run_files import probe_name
 from trainer.trainer import Trainer
 
 # Where the workers find each other: a file, or the first worker's address and port.
@@ -69,7 +69,7 @@ class Worker:
         deadline, cause = time.monotonic() + SHARING_SECONDS, ""
         while time.monotonic() < deadline:
             try:
-                if folder.read(PROBE) == token.encode():
+                if folder.read(probe_name(token)) == token.encode():
                     return
             except OSError as error:
                 cause = "" if isinstance(error, FileNotFoundError) else f": {reason(error)}"

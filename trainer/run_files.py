@@ -10,14 +10,13 @@ TRACE = "trace.json"
 REPORT = "report.html"
 LOCK = "lock"
 WANDB_ID = "wandb_id"
-PROBE = "shardline-probe"
 
 CHECKPOINTS = "checkpoints"
 GENERATED = "generated"
 CACHE = "cache"
 
 # All but `cache/`, in which a user may keep data.
-NAMES = {CONFIG, PLAN, METRICS, SUMMARY, TRACE, REPORT, LOCK, WANDB_ID, PROBE}
+NAMES = {CONFIG, PLAN, METRICS, SUMMARY, TRACE, REPORT, LOCK, WANDB_ID}
 NAMES |= {CHECKPOINTS, GENERATED, "wandb"}
 
 PARTIAL_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # matches what a file's name gains while it is written
@@ -31,3 +30,8 @@ CHECKPOINT_FILE = re.compile(
     rf"{STEP_FOLDER}/({_TENSORS}|({_TENSORS}|{_MANIFEST}){PARTIAL_SUFFIX})"
 )
 CHECKPOINT_MANIFEST = re.compile(rf"{STEP_FOLDER}/{_MANIFEST}")
+
+
+def probe_name(token: str) -> str:
+    """The name is hidden, so that a probe left by a killed run is never read as data."""
+    return f".shardline-probe-{token}"

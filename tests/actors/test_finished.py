@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.command import write_config
+from tests.support.command import shardline, write_config
 from tests.support.samples import click_tree, merged, write_clicks
 from tests.support.wandb_server import IMPATIENT, wandb_server
 from tests.support.without_ray import contents, train_here
@@ -111,6 +111,57 @@ def test_a_finished_run_is_extended_with_another_rate(finished):
     assert (done.summary()["resumed_from"], done.summary()["steps"]) == (8, 12)
     assert "Note: optimizer.dense.lr" in done.stdout
     assert "already finished" in train_here(folder, *further).output()
+
+
+def test_a_finished_warm_start_is_not_passed_off_as_a_run_from_scratch(finished):
+    folder = finished("plain")
+    train_here(folder, "run.dir=warm", "run.init_from=run").output()
+    assert "  run.init_from: the checkpoint has" in train_here(folder, "run.dir=warm").refusal()
+    assert "already finished" in train_here(folder, "run.dir=warm", "run.init_from=run").output()
+    further = "run.dir=warm", "train.epochs=3"
+    assert "Resumed from step 8" in train_here(folder, *further).output()
+    assert "already finished" in train_here(folder, *further).output()
+
+
+def test_an_interrupted_warm_start_resumes_without_init_from(finished):
+    def stop(step):
+        signal.raise_signal(signal.SIGTERM)
+
+    folder = finished("plain")
+    assert train_here(folder, "run.dir=warm", "run.init_from=run", after_report=stop).code == 143
+    assert "Resumed from step 4" in train_here(folder, "run.dir=warm").output()
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-5] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("pattern", ["*-dense.*", "*-rows0.*", "manifest.json"])
+def test_the_remedy_for_a_damaged_last_checkpoint_repairs_the_run(tmp_path, pattern):
+    write_run(tmp_path, "plain")
+    expected = train_here(tmp_path, "checkpoint.every_steps=4").summary()["valid"]
+    (damaged,) = (tmp_path / "run/checkpoints/step-000000000008").glob(pattern)
+    flip_a_bit(damaged)
+    message = shardline("export", tmp_path / "run", "--output", tmp_path / "refused").refusal()
+    assert str(damaged) in message
+    assert "run its `train` command again, which resumes from step 4" in message
+    if "remove that file" in message:
+        damaged.unlink()
+    summary = train_here(tmp_path, "checkpoint.every_steps=4").summary()
+    assert (summary["resumed_from"], summary["valid"]) == (4, expected)
+    assert shardline("export", tmp_path / "run", "--output", tmp_path / "model").code == 0
+
+
+def test_no_repair_is_promised_for_a_runs_only_checkpoint(tmp_path):
+    write_run(tmp_path, "plain")
+    train_here(tmp_path, "train.epochs=1").output()
+    (damaged,) = tmp_path.glob("run/checkpoints/*/*-dense.*")
+    flip_a_bit(damaged)
+    message = shardline("export", tmp_path / "run", "--output", tmp_path / "model").refusal()
+    assert "train again in another run.dir" in message
+    assert "remove that file" not in message
 
 
 def test_an_interrupted_run_is_finished_where_it_is_by_lowering_its_length(tmp_path):

@@ -8,7 +8,7 @@ import signal
 from unittest.mock import patch
 
 import pytest
-from pyarrow import csv
+from pyarrow import csv, feather
 
 from tests.support.command import shardline, write_config
 from tests.support.s3 import s3_bucket
@@ -34,6 +34,7 @@ COLLIDING = [
 UNRELATED = [
     "slurm-1.out",
     "probe",
+    "shardline-probe",
     "report.html",
     "trace.json",
     "generated/train.parquet",
@@ -131,6 +132,24 @@ def test_a_later_file_under_one_of_the_runs_names_is_moved_aside(folder, place):
     said = train_here(folder, f"run.dir={place}", "train.profile=true").output()
     assert "summary.json is damaged or not this run's. It is now summary.json." in said
     assert set(planted.values()) <= set(files_in(place).values())
+
+
+@pytest.mark.parametrize("when", ["before a resume", "as it trains"])
+def test_a_feather_file_that_is_named_like_converted_data_is_kept(folder, when):
+    feather.write_feather(clicks(10), folder / "mine.arrow")
+    cache = folder / "run/cache"
+
+    def copy_in(step=None):
+        cache.mkdir(exist_ok=True)
+        shutil.copy(folder / "mine.arrow", cache / f"{'a' * 32}.arrow")
+
+    if when == "before a resume":
+        train_here(folder, "train.max_steps=2").output()
+        copy_in()
+        assert "is damaged or not this run's" in train_here(folder).output()
+    else:
+        train_here(folder, after_report=copy_in).output()
+    assert [*contents(cache).values()] == [(folder / "mine.arrow").read_bytes()]
 
 
 def test_a_save_does_not_replace_another_tools_manifest(folder):

@@ -69,6 +69,11 @@ class Catalog:
             self.whole = [m for m in self.whole if folder_name(m.step) not in lost]
             self._pass_over(damaged, lost)
 
+    def is_newest_damaged(self) -> bool:
+        """Return whether a resume would go back to an earlier step than the last one saved."""
+        newest_whole = folder_name(self.whole[-1].step) if self.whole else ""
+        return any(name > newest_whole for name in self._passed_over)
+
     def check_free(self, manifest: str) -> None:
         """Raise an OSError if a manifest of this name would replace another tool's file."""
         if manifest not in self._manifests and self.folder.has(manifest):

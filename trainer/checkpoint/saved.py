@@ -7,7 +7,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from trainer.checkpoint.catalog import find_catalog
+from trainer.checkpoint.catalog import Catalog, find_catalog
 from trainer.checkpoint.manifest import MISSING, Damaged, Manifest, folder_name
 from trainer.checkpoint.tensor_file import read_ahead, read_file
 from trainer.config import Config
@@ -32,9 +32,7 @@ class Saved:
         except OSError as error:
             raise RunError(f"Cannot read {location}: {reason(error)}.") from None
         if catalog.damage:
-            whole = ", ".join(catalog.folder.path(folder_name(m.step)) for m in catalog.whole)
-            remedy = f", or name a checkpoint that is whole: {whole}" if whole else ""
-            raise UserError(f"{catalog.damage[-1]}. Put that file back{remedy}.")
+            raise UserError(f"{catalog.damage[-1]}. {_remedy(catalog.folder)}")
         manifest = catalog.result()
         return cls(catalog.folder, manifest, Config.model_validate(manifest.config))
 
@@ -75,7 +73,27 @@ class Saved:
             yield
         except Damaged as damaged:
             name, fault = damaged.args
-            remedy = "Put that file back, or name another checkpoint."
             if fault == MISSING:  # it was there when the checkpoint was opened
                 remedy = "Every node must see the folder, and a live run removes old checkpoints."
+            else:
+                remedy = _remedy(self.folder, damaged)
             raise UserError(f"{self.folder.path(name)} {fault}. {remedy}") from None
+
+
+def _remedy(checkpoints: Folder, altered: Damaged | None = None) -> str:
+    """Say what can be done about damage. `altered` is a file that only its checksum gives away."""
+    catalog = Catalog(checkpoints, lambda _: None)
+    if altered:
+        catalog.discard(altered)
+    if not catalog.whole:
+        return "No checkpoint is whole. Put that file back, or train again in another run.dir."
+    whole = ", ".join(checkpoints.path(folder_name(m.step)) for m in catalog.whole)
+    remedy = f"Put that file back, or name a checkpoint that is whole: {whole}."
+    if catalog.is_newest_damaged():
+        # On a finished run, `train` checks only that each file is there and has its size.
+        removal = "remove that file and " if altered else ""
+        remedy += (
+            f" To repair the run, {removal}run its `train` command again, which resumes from "
+            f"step {catalog.whole[-1].step}."
+        )
+    return remedy
