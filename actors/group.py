@@ -20,7 +20,7 @@ from trainer.data.encoder import Encoder
 from trainer.data.span import Span
 from trainer.data.splits import Splits
 from trainer.data.user_file import UserFile
-from trainer.divergence import LogitCounts
+from trainer.divergence import StepLosses
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.stamps import Stamp
 from trainer.folder import Folder
@@ -85,7 +85,7 @@ class Workers:
         reports = self._calls.gather(self._calls.send("evaluate", split, turn), brake)
         return None if stop() else reduce(operator.add, reports)
 
-    def rescore(self) -> LogitCounts:
+    def rescore(self) -> StepLosses:
         """Return how the model now scores the batches that it has last trained on."""
         return reduce(operator.add, self._calls.each("rescore", next(self._turns)))
 

@@ -89,7 +89,7 @@ class Run:
         reporter.begin(config, plan, splits, start)
         origin.catalog.prune(config.checkpoint)  # a save that was cut short may fill the disk
         saves = Saves(origin.catalog, config, splits, self._inputs.fingerprints, start)
-        watch = DivergenceWatch()
+        watch = DivergenceWatch(start.gains(config) if start else [])
         saver = Saver(
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
@@ -114,20 +114,29 @@ class Run:
         def wants_save() -> bool:
             return interrupted() or saver.is_overdue()
 
+        def save_if_due() -> None:
+            if pauses.saves(progress.step) or wants_save():
+                saver.save()
+
         with self._terminal.progress(progress.step, pauses.last):
             while True:
-                if pauses.saves(progress.step) or wants_save():
-                    saver.save()
+                # After a spike, the validation has a say in whether the model is fit to be saved.
+                if not watch.awaits_validation:
+                    save_if_due()
                 due = pauses.validates(progress.step) and not (progress.valid or interrupted())
                 if due and (scored := workers.evaluate("valid", interrupted)):
-                    saver.validated(reporter.evaluation("valid", scored))
+                    metrics = reporter.evaluation("valid", scored)
+                    watch.validated(metrics["logloss"])
+                    saver.validated(metrics)
+                save_if_due()
                 # Early stopping waits for a validation outside a spike, which may yet pass.
                 best = saver.best() if progress.valid and not watch.is_spiking else None
                 if interrupted() or pauses.ends(progress, best):
                     break
                 for report in workers.train(pauses.after(progress.step), wants_save):
-                    assert report.logit_counts
-                    watch.observe(report.step, report.logit_counts, report.diverged_at)
+                    assert report.step_losses
+                    watch.observe(report.step, report.step_losses, report.diverged_at)
+                    progress.gains = watch.gains
                     reporter.training(report)
         if progress.step < pauses.last and not interrupted() and (best := saver.best()):
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")

@@ -60,8 +60,8 @@ class Saver:
     def finish(self, interrupted: bool) -> bool:
         """Commit the step that the workers are paused at. False: it is not fit to be saved.
 
-        At the run's end, no later step can show whether a spike would pass, so the model alone
-        decides. An interrupted run can still find that out, from its last checkpoint.
+        At the run's end, no later step can show whether a spike would pass, so rescoring decides.
+        An interrupted run can still find that out, from its last checkpoint.
         """
         if interrupted and self._watch.is_spiking:
             self._workers.finish_writing()

@@ -28,7 +28,7 @@ from trainer.data.encoder import Encoder
 from trainer.data.span import Span
 from trainer.data.splits import Splits
 from trainer.data.user_file import UserFile
-from trainer.divergence import LogitCounts
+from trainer.divergence import StepLosses
 from trainer.embeddings.machine import this_machine
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.stamps import Stamp
@@ -119,7 +119,7 @@ class Worker:
         with self._turn(turn) as brake:
             return self._trainer.evaluate(split, brake)
 
-    def rescore(self, turn: int) -> LogitCounts:
+    def rescore(self, turn: int) -> StepLosses:
         with self._turn(turn) as brake:
             return self._trainer.rescore(brake)
 

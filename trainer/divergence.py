@@ -1,11 +1,13 @@
 """Tells a run that has diverged from one whose loss has only spiked.
 
-The loss alone cannot: its size follows the sample weights, one bad row can make up all of it, and
-a wrecked model has none on a batch without a positive. So this goes by the logits of each step's
-global batch, and takes the negatives and the positives of each label as classes of their own.
+Steps are pooled into blocks, so that a tiny batch says nothing by itself. A block is wild if its
+mean log loss is far above a coin flip's. A spike begins when many of the latest blocks are wild,
+and has passed when few are and the others are back near the level before it.
 """
 
-from collections.abc import Sequence
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,22 +16,26 @@ import numpy as np
 from trainer.errors import RunError
 from trainer.grouped import Scored
 
-# A step is wild for a class if more than WILD_SHARE of its samples are blunders, or if their logits
-# are larger than WILD_LOGIT on average.
-BLUNDER_LOGIT = 20.0  # on the wrong side, where the true label has odds of 2 in 10^9
-WILD_SHARE = 0.1
-WILD_LOGIT = 1e4
+BLOCK_SAMPLES = 50  # a block is as few whole steps as hold so many
+WINDOW_BLOCKS = 12
+WILD_LOSS = 2.0  # about three times a coin flip's
+WILD_SHARE = 0.25  # of a window's blocks may be wild, as batches of bad rows are
+DIVERGED_BLOCKS = 500  # a spike that lasts so long ends the run
 
-# Wild steps often kill every ReLU. The loss is then small again, but all samples get one score. A
-# step is flat if more than FLAT_SHARE of its samples do.
+MAX_SAMPLE_LOSS = 50.0  # so that a few bad rows cannot make a block wild
+# With rare labels, a wrecked model is right about nearly every sample, and only the size of its
+# logits shows. A model that separates the classes may have such logits too.
+EXTREME_LOGIT = 250.0
+EXTREME_SHARE = 0.25  # more such logits make a block wild
+LINGERING_SHARE = 0.02  # and more than this keep a spike from passing
+
+# A model's gain is how far its log loss is below that of always predicting the base rate. After a
+# spike, it may lack half of its earlier gain, or GAIN_SLACK if that is more.
+GAIN_SLACK = 0.05
+
+# A blow-up often kills every ReLU. The loss is then small again, but all samples get one score.
 FLAT_SHARE = 0.98
-FLAT_SAMPLES = 8  # fewer say nothing
-FLAT_STEPS = 50  # for so long after a wild step, a flat one is put down to it
 BUCKETS = 13  # a prime, so that the few bits of a bf16 logit fill them all
-
-# A wild step raises a class's level by one, and any other step with that class lowers it by one.
-SPIKE_LEVEL = 3  # from here on, saves are left out
-DIVERGED_LEVEL = 200  # and here the run ends
 
 REMEDY = (
     "Lower optimizer.dense.lr or optimizer.sparse.lr; under `dense_transform: none`, check the "
@@ -45,128 +51,234 @@ class DivergedError(RunError):
 
 
 @dataclass(frozen=True)
-class LogitCounts:
-    """What the logits of some steps were like, in sums that add up over the workers.
+class StepLosses:
+    """The losses of some steps, in sums that add up over the workers.
 
     A sample or a label with a weight of 0 is not trained on, and does not count.
     """
 
-    samples: np.ndarray  # [steps, classes]
-    blunders: np.ndarray  # [steps, classes]
-    magnitudes: np.ndarray  # [steps, classes], the sum of the logits' absolute values
-    buckets: np.ndarray  # [steps, BUCKETS], samples by a hash of their first logit
+    weights: np.ndarray  # [steps], the sum of the samples' weights
+    positives: np.ndarray  # [steps, labels], weighted
+    losses: np.ndarray  # [steps, labels], weighted
+    extremes: np.ndarray  # [steps, labels], the weight of the samples with an extreme logit
+    buckets: np.ndarray  # [steps, BUCKETS], the number of samples by a hash of their first logit
 
     @classmethod
     def of(cls, scored: Scored, sizes: Sequence[int], label_weights: Sequence[float]) -> Self:
-        """Count samples that lie one step after another, with `sizes[n]` of them in step n."""
+        """Sum up samples that lie one step after another, with `sizes[n]` of them in step n."""
         trained = np.flatnonzero(label_weights)
         logits = scored.logits[:, trained]
         labels = scored.labels[:, trained]
-        steps = np.repeat(np.arange(len(sizes)), sizes)[:, None]
-        if scored.weights is not None:
-            counted = scored.weights > 0
-            logits, labels, steps = logits[counted], labels[counted], steps[counted]
+        steps = np.repeat(np.arange(len(sizes)), sizes)
+        weights = np.ones(len(steps)) if scored.weights is None else scored.weights.astype(float)
 
-        def sums(columns: np.ndarray, width: int, values: np.ndarray | None = None) -> np.ndarray:
-            cells = (steps * width + columns).ravel()
-            weights = None if values is None else values.ravel()
-            return np.bincount(cells, weights, len(sizes) * width).reshape(-1, width)
+        def weighted_sums(values: np.ndarray) -> np.ndarray:
+            sums = [np.bincount(steps, weights * column, len(sizes)) for column in values.T]
+            return np.stack(sums, axis=1)
 
-        classes = 2 * np.arange(len(trained)) + labels
-        width = 2 * len(trained)
-        magnitudes = np.abs(logits)
-        is_blunder = (magnitudes > BLUNDER_LOGIT) & ((logits > 0) != labels)
+        cells = steps * BUCKETS + logits[:, 0].view(np.uint32) % BUCKETS
+        buckets = np.bincount(cells[weights > 0], minlength=len(sizes) * BUCKETS)
         return cls(
-            samples=sums(classes, width),
-            blunders=sums(classes, width, is_blunder),
-            magnitudes=sums(classes, width, magnitudes),
-            buckets=sums(logits[:, :1].view(np.uint32) % BUCKETS, BUCKETS),
+            weights=np.bincount(steps, weights, len(sizes)),
+            positives=weighted_sums(labels),
+            losses=weighted_sums(_sample_losses(logits, labels)),
+            extremes=weighted_sums(np.abs(logits) > EXTREME_LOGIT),
+            buckets=buckets.reshape(-1, BUCKETS),
         )
 
     @classmethod
-    def in_turn(cls, parts: Sequence["LogitCounts"]) -> Self:
+    def in_turn(cls, parts: Sequence["StepLosses"]) -> Self:
         """Join the steps of one worker."""
         return cls(
-            np.concatenate([part.samples for part in parts]),
-            np.concatenate([part.blunders for part in parts]),
-            np.concatenate([part.magnitudes for part in parts]),
+            np.concatenate([part.weights for part in parts]),
+            np.concatenate([part.positives for part in parts]),
+            np.concatenate([part.losses for part in parts]),
+            np.concatenate([part.extremes for part in parts]),
             np.concatenate([part.buckets for part in parts]),
         )
 
-    def __add__(self, other: "LogitCounts") -> "LogitCounts":
-        return LogitCounts(
-            self.samples + other.samples,
-            self.blunders + other.blunders,
-            self.magnitudes + other.magnitudes,
+    def __add__(self, other: "StepLosses") -> "StepLosses":
+        return StepLosses(
+            self.weights + other.weights,
+            self.positives + other.positives,
+            self.losses + other.losses,
+            self.extremes + other.extremes,
             self.buckets + other.buckets,
         )
 
-    def wild(self) -> np.ndarray:
-        """Return [steps, classes], true where a step is wild for a class."""
-        is_calm = self.blunders <= WILD_SHARE * self.samples
-        is_calm &= self.magnitudes <= WILD_LOGIT * self.samples  # which NaN fails too
-        return ~is_calm
-
-    def flat(self) -> np.ndarray:
-        """Return [steps], true where nearly all samples have one logit."""
+    def steps(self) -> Iterator["Block"]:
+        """Yield each step as a block of its own."""
         samples = self.buckets.sum(axis=1)
-        return (samples >= FLAT_SAMPLES) & (self.buckets.max(axis=1) > FLAT_SHARE * samples)
+        commonest = self.buckets.max(axis=1)
+        for n, weight in enumerate(self.weights):
+            yield Block(
+                samples=int(samples[n]),
+                weight=float(weight),
+                positives=self.positives[n],
+                losses=self.losses[n],
+                extremes=self.extremes[n],
+                compared=max(int(samples[n]) - 1, 0),
+                alike=max(int(commonest[n]) - 1, 0),
+            )
+
+
+def _sample_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return each sample's capped log loss. All three are [samples, labels]."""
+    wrongness = np.where(labels, -logits, logits)
+    capped = np.fmin(wrongness, MAX_SAMPLE_LOSS)  # which turns NaN into the maximum too
+    return np.asarray(np.log1p(np.exp(capped)))
+
+
+@dataclass(frozen=True)
+class Block:
+    """The sums over some whole steps."""
+
+    samples: int = 0
+    weight: float = 0
+    positives: np.ndarray | float = 0  # [labels]
+    losses: np.ndarray | float = 0  # [labels]
+    extremes: np.ndarray | float = 0  # [labels]
+    # In each step, one sample with the commonest logit is compared with all the others.
+    compared: int = 0
+    alike: int = 0
+
+    def __add__(self, other: "Block") -> "Block":
+        return Block(
+            self.samples + other.samples,
+            self.weight + other.weight,
+            self.positives + other.positives,
+            self.losses + other.losses,
+            self.extremes + other.extremes,
+            self.compared + other.compared,
+            self.alike + other.alike,
+        )
+
+    def is_flat(self) -> bool:
+        """Return whether nearly all samples of each step have one logit."""
+        return self.compared >= BLOCK_SAMPLES / 2 and self.alike > FLAT_SHARE * self.compared
+
+    def gains(self) -> np.ndarray:
+        """Return [labels], the base rate's log loss less the model's."""
+        rates = np.clip(self.positives / self.weight, 1e-12, 1 - 1e-12)
+        base_losses = -rates * np.log(rates) - (1 - rates) * np.log1p(-rates)
+        return np.asarray(base_losses - self.losses / self.weight)
+
+    def separates(self) -> np.ndarray:
+        """Return [labels], true where the model's log loss is under half the base rate's."""
+        return np.asarray(self.gains() > self.losses / self.weight + 1e-6)
+
+
+def batches_to_rescore(batch_size: int) -> int:
+    """Return how many global batches hold a window's worth of samples, and at least four."""
+    return max(math.ceil(WINDOW_BLOCKS * BLOCK_SAMPLES / batch_size), 4)
 
 
 class DivergenceWatch:
     """Follows a run step by step, so it does not matter how the steps are cut into reports."""
 
-    def __init__(self) -> None:
-        self._levels = np.zeros(1, np.int64)  # one for each class, once a step has been seen
-        self._spike_began = 0
-        self._steps_to_settle = 0  # until a flat step is no longer put down to the last wild one
-        self._was_flat = False  # before the spike, as with data whose rows are nearly all alike
+    def __init__(self, gains: Sequence[float] = ()) -> None:
+        """`gains` are those of the checkpoint that the run resumes from. A new run has none."""
+        self.gains = list(gains)  # of each trained label, averaged over the latest calm windows
+        self._unfinished = Block()
+        self._window: deque[Block] = deque(maxlen=WINDOW_BLOCKS)
+        self._were_wild: deque[bool] = deque(maxlen=WINDOW_BLOCKS)
+        self._was_flat = False  # in the last calm window, as with rows that are nearly all alike
+        self._blew_up_at: int | None = None  # the first wild step since the last calm window
+        self._has_high_loss = False
+        self._spike_blocks = 0  # how long the present spike has lasted
+        self.awaits_validation = False  # no validation has been sound since the last spike
+        self._failed_validation = False
 
     @property
     def is_spiking(self) -> bool:
-        return bool(self._levels.max() >= SPIKE_LEVEL)
+        return self._has_high_loss or self._failed_validation
 
-    def observe(self, last_step: int, counts: LogitCounts, not_finite_at: int | None) -> None:
+    def observe(self, last_step: int, losses: StepLosses, not_finite_at: int | None) -> None:
         """Take in the steps that end with `last_step`, and raise if the run has diverged."""
-        steps = zip(counts.wild(), counts.flat(), counts.samples > 0, strict=True)
-        first_step = last_step - len(counts.samples) + 1
-        for step, (is_wild, is_flat, is_present) in enumerate(steps, first_step):
+        first_step = last_step - len(losses.weights) + 1
+        for step, sums in enumerate(losses.steps(), first_step):
             if step == not_finite_at:
                 raise DivergedError(f"The loss is not finite at step {step}.")
-            if is_wild.any():
-                if not self._steps_to_settle:
-                    self._spike_began = step
-                self._steps_to_settle = FLAT_STEPS
-            elif is_flat and self._blames_spike_for_flatness():
-                is_wild = is_present
-                self._steps_to_settle = FLAT_STEPS
-            elif self._steps_to_settle:
-                self._steps_to_settle -= 1
-            else:
-                self._was_flat = is_flat
-            self._levels = np.maximum(self._levels + _votes(is_wild, is_present), 0)
-            if self._levels.max() >= DIVERGED_LEVEL:
+            self._unfinished += sums
+            if self._unfinished.samples >= BLOCK_SAMPLES:
+                self._take(self._unfinished, step)
+                self._unfinished = Block()
+            if self._spike_blocks >= DIVERGED_BLOCKS:
                 raise self.error(step)
 
-    def accepts(self, rescored: LogitCounts) -> bool:
-        """Return whether the model is sound, given how it now scores its latest batches."""
-        is_wild = rescored.wild()
-        if self._blames_spike_for_flatness():
-            is_wild |= rescored.flat()[:, None]
-        return bool(_votes(is_wild, rescored.samples > 0).sum(axis=0).max() <= 0)
+    def validated(self, log_loss: float | None) -> None:
+        """After a spike, a model may fit the rows that it has seen and be wild on all others."""
+        if self.awaits_validation and log_loss is not None:
+            self._failed_validation = log_loss > WILD_LOSS
+            self.awaits_validation = self.is_spiking
+
+    def accepts(self, rescored: StepLosses) -> bool:
+        """Return whether the model is sound, given how it now scores its latest batches.
+
+        It has just trained on those, so they overrule only a spike that has only just begun.
+        """
+        if self._failed_validation or (self._has_high_loss and self._spike_blocks > WINDOW_BLOCKS):
+            return False
+        blocks = [Block()]
+        for sums in rescored.steps():
+            if blocks[-1].samples >= BLOCK_SAMPLES:
+                blocks.append(Block())
+            blocks[-1] += sums
+        calm = [block for block in blocks if not self._is_wild(block, blocks)]
+        if len(blocks) - len(calm) > WILD_SHARE * len(blocks):
+            return False
+        return not self.is_spiking or self._has_recovered(calm)
 
     def error(self, step: int) -> DivergedError:
         """Return the error for a model that is not sound after this step."""
-        began = self._spike_began if self._steps_to_settle else step
         return DivergedError(
-            f"Training has diverged: the loss blew up at step {began}, and the model has not "
-            f"recovered by step {step}. Nothing of that state is saved."
+            f"Training has diverged: the loss blew up at step {self._blew_up_at or step}, and the "
+            f"model has not recovered by step {step}. Nothing of that state is saved."
         )
 
-    def _blames_spike_for_flatness(self) -> bool:
-        return self._steps_to_settle > 0 and not self._was_flat
+    def _take(self, block: Block, step: int) -> None:
+        self._window.append(block)
+        is_wild = self._is_wild(block, self._window)
+        self._were_wild.append(is_wild)
+        if is_wild and self._blew_up_at is None:
+            self._blew_up_at = step
+        verdicts = zip(self._window, self._were_wild, strict=True)
+        calm = [earlier for earlier, was_wild in verdicts if not was_wild]
+        wild = sum(self._were_wild)
 
+        if self._has_high_loss:
+            self._failed_validation = False  # it says nothing of the model after the spike
+        if wild > WILD_SHARE * WINDOW_BLOCKS:
+            self._has_high_loss = True
+            self.awaits_validation = True
+        elif self._has_high_loss:
+            self._has_high_loss = not self._has_recovered(calm)
 
-def _votes(is_wild: np.ndarray, is_present: np.ndarray) -> np.ndarray:
-    """Return 1 where a class is wild, -1 where it is not, and 0 where a step lacks it."""
-    return np.where(is_wild, 1, -1) * is_present
+        self._spike_blocks = self._spike_blocks + 1 if self.is_spiking else 0
+        if not (wild or self.is_spiking):
+            self._blew_up_at = None
+            self._remember(sum(calm, Block()))
+
+    def _remember(self, window: Block) -> None:
+        """The average lags, so that a loss that climbs for some steps does not lower the bar."""
+        self._was_flat = window.is_flat()
+        gains = window.gains()
+        before = np.array(self.gains or np.zeros_like(gains))
+        self.gains = (before + (gains - before) / WINDOW_BLOCKS).tolist()
+
+    def _is_wild(self, block: Block, window: Sequence[Block]) -> bool:
+        if np.any(block.losses > WILD_LOSS * block.weight):
+            return True
+        if self._blew_up_at is not None and block.is_flat() and not self._was_flat:
+            return True
+        is_extreme = np.asarray(block.extremes > EXTREME_SHARE * block.weight)
+        return bool(is_extreme.any() and np.any(is_extreme & ~sum(window, Block()).separates()))
+
+    def _has_recovered(self, calm: Sequence[Block]) -> bool:
+        pooled = sum(calm, Block())
+        if not pooled.weight:
+            return False
+        if np.any((pooled.extremes > LINGERING_SHARE * pooled.weight) & ~pooled.separates()):
+            return False
+        before = np.maximum(self.gains or 0, 0)
+        return bool(np.all(pooled.gains() >= before - np.maximum(before / 2, GAIN_SLACK)))

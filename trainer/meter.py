@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
-from trainer.divergence import LogitCounts
+from trainer.divergence import StepLosses
 from trainer.grouped import Scored, gauc, joined
 from trainer.memory import Usage
 from trainer.metrics import EVALUATION_SCORES, TRAINING_SCORES, Tally
@@ -32,7 +32,7 @@ class Report:
     tallies: list[Tally]  # of each label
     grouped: list[Scored]  # every sample, in an evaluation with `data.group`
     diverged_at: int | None  # the first step whose loss was not finite
-    logit_counts: LogitCounts | None  # of each step, in training
+    step_losses: StepLosses | None  # of each step, in training
     memory: Usage
     tiers: Counter[str]  # what `tier_metrics` reads; empty if all tables are on the device
     times: list[Times]  # each worker's, in training
@@ -42,16 +42,16 @@ class Report:
         steps = [step for step in (self.diverged_at, other.diverged_at) if step is not None]
         tiers = self.tiers.copy()
         tiers.update(other.tiers)
-        counts = None
-        if self.logit_counts and other.logit_counts:
-            counts = self.logit_counts + other.logit_counts
+        losses = None
+        if self.step_losses and other.step_losses:
+            losses = self.step_losses + other.step_losses
         return Report(
             self.step,
             max(self.seconds, other.seconds),
             list(map(operator.add, self.tallies, other.tallies)),
             self.grouped + other.grouped,
             min(steps, default=None),
-            counts,
+            losses,
             self.memory + other.memory,
             tiers,
             self.times + other.times,
@@ -95,7 +95,7 @@ class Meter:
         self._tallies = [Tally(self._limit) for _ in data.label]
         self._grouped: list[Scored] = []
         self._diverged_at: int | None = None
-        self._logit_counts: list[LogitCounts] = []
+        self._step_losses: list[StepLosses] = []
 
     def add(self, step: int, batch: Batch, logits: Tensor) -> None:
         real = int(batch.real)
@@ -137,7 +137,7 @@ class Meter:
             self._tallies[n] += Tally.of(logits, labels, self._limit, scored.weights)
         if self._training:
             sizes = [len(part.logits) for _, part in held]
-            self._logit_counts.append(LogitCounts.of(scored, sizes, self._label_weights))
+            self._step_losses.append(StepLosses.of(scored, sizes, self._label_weights))
         if self._groups:
             self._grouped.append(scored)
 
@@ -154,8 +154,8 @@ class Meter:
             folding.result()
         tallies, self._tallies = self._tallies, [Tally(self._limit) for _ in self._tallies]
         grouped, self._grouped = self._grouped, []
-        counts = LogitCounts.in_turn(self._logit_counts) if self._logit_counts else None
-        self._logit_counts = []
+        losses = StepLosses.in_turn(self._step_losses) if self._step_losses else None
+        self._step_losses = []
         return Report(
-            step, seconds, tallies, grouped, self._diverged_at, counts, memory, tiers, times
+            step, seconds, tallies, grouped, self._diverged_at, losses, memory, tiers, times
         )

@@ -22,7 +22,7 @@ from trainer.data.order import Order
 from trainer.data.reader import Reader
 from trainer.data.splits import Splits
 from trainer.dense import Dense
-from trainer.divergence import LogitCounts
+from trainer.divergence import StepLosses, batches_to_rescore
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharded import ShardedEmbeddings
 from trainer.embeddings.stamps import Stamp
@@ -46,7 +46,6 @@ from trainer.pipeline.stages import (
 from trainer.pipeline.stopwatch import Stopwatch
 
 TIMED_EVERY = 16  # steps
-RESCORED_BATCHES = 4
 
 
 class Trainer:
@@ -77,7 +76,8 @@ class Trainer:
                 kernel.follow(config.optimizer.sparse.rates(*steps))
         # A user's model may hold infinities by design, as an attention mask does.
         self._unbounded = {n for n, t in self.dense.tensors().items() if not t.isfinite().all()}
-        self._latest_batches: deque[Batch] = deque(maxlen=RESCORED_BATCHES)
+        rescored = batches_to_rescore(config.train.batch_size)
+        self._latest_batches: deque[Batch] = deque(maxlen=rescored)
         seed_generators(config.run.seed, self.step, peers.rank)
         self._buffer.wait_until_made()
         if start:
@@ -123,7 +123,7 @@ class Trainer:
         meter = Meter(self._config.data, self._peers.device, training=False)
         return self._score(batches, order.batches, meter, brake or Brake())
 
-    def rescore(self, brake: Brake | None = None) -> LogitCounts:
+    def rescore(self, brake: Brake | None = None) -> StepLosses:
         """Score the latest training batches again. Nothing about the training changes.
 
         A step's loss is that of the weights before its update, so no loss has yet shown whether
@@ -135,8 +135,8 @@ class Trainer:
         batches = self._latest_batches
         report = self._score(iter(batches), len(batches), meter, brake or Brake())
         set_random_state(generators, device)
-        assert report.logit_counts
-        return report.logit_counts
+        assert report.step_losses
+        return report.step_losses
 
     def save_sizes(self) -> dict[Stamp, int]:
         sizes = [holder.sizes() for holder in self.tables.to_save]

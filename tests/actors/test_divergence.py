@@ -99,6 +99,69 @@ def test_a_spike_that_leaves_one_score_for_all_samples_ends_the_run(extended, tm
     assert failed.stderr.startswith("Error: Training has diverged")
 
 
+def write_simple_run(folder, rows=6000, seed=0, rate=None):
+    """Write a config with the default optimizers. `rate` is that of the positives, if rare."""
+
+    def write(name, rows, seed):
+        rng = np.random.default_rng(seed)
+        users = rng.integers(300, size=rows)
+        items = rng.integers(100, size=rows)
+        x = rng.normal(size=rows)
+        tastes = np.random.default_rng(9).normal(size=300)
+        chances = rate * np.exp(x - 0.5) if rate else 1 / (1 + np.exp(1 - tastes[users] - x))
+        labels = rng.random(rows) < chances
+        pq.write_table(pa.table({"y": labels, "u": users, "i": items, "x": x}), folder / name)
+        return name
+
+    files = {"train": write("train.parquet", rows, seed), "valid": write("valid.parquet", 2000, 1)}
+    tree = {
+        "data": files | {"label": "y", "dense": ["x"]},
+        "tables": {"u": {"rows": 2000, "dim": 8}, "i": {"rows": 1000, "dim": 8}},
+        "features": {"u": {"table": "u"}, "i": {"table": "i"}},
+        "train": {"batch_size": 128},
+        "cluster": {"device": "cpu"},
+        "wandb": {"mode": "disabled"},
+    }
+    write_config(folder, tree)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["optimizer.dense.lr=1", "train.batch_size=4", "train.max_steps=300"],
+        ["optimizer.dense.lr=0.3", "train.epochs=3"],
+    ],
+    ids=" ".join,
+)
+def test_a_new_run_that_ends_wrecked_saves_nothing(tmp_path, overrides):
+    write_simple_run(tmp_path)
+    failed = train_here(tmp_path, *overrides)
+    assert (failed.code, "Training has diverged" in failed.stderr) == (1, True)
+    assert not (failed.folder / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("common", "further"),
+    [
+        ("model.name=dlrm", ["optimizer.sparse.lr=100", "train.epochs=3"]),
+        ("data.valid=[]", ["optimizer.dense.lr=0.1", "train.epochs=8"]),
+    ],
+)
+def test_a_loss_that_falls_but_not_to_its_old_level_costs_no_checkpoint(tmp_path, common, further):
+    write_simple_run(tmp_path)
+    options = common, "checkpoint.every_steps=20"
+    train_here(tmp_path, *options).output()
+    before = contents(tmp_path / "run/checkpoints")
+    failed = train_here(tmp_path, *options, *further)
+    assert (failed.code, "resumes from step 47" in failed.stderr) == (1, True)
+    assert contents(tmp_path / "run/checkpoints") == before
+
+
+def test_a_healthy_run_on_rare_labels_is_saved(tmp_path):
+    write_simple_run(tmp_path, rows=20_000, seed=3, rate=0.001)
+    assert train_here(tmp_path, "train.batch_size=512").summary()["valid"]["logloss"] < 0.05
+
+
 def test_a_lower_rate_resumes_a_diverged_run_as_if_nothing_had_happened(
     extended, good_run, tmp_path
 ):
@@ -116,7 +179,7 @@ def test_the_verdict_does_not_depend_on_how_often_the_run_reports(extended):
         for every in (1, 7, 1000)
     }
     (error,) = errors
-    assert re.search(r"blew up at step 42, and the model has not recovered by step 2\d\d", error)
+    assert re.search(r"blew up at step 42, and the model has not recovered by step 5\d\d", error)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from tests.support.runs import ALONE, committed, plan_for, run, save, saves_in, 
 from tests.support.samples import click_config, click_tree, load_splits, tiered
 from trainer.checkpoint.snapshot import is_finite
 from trainer.config import Config
-from trainer.divergence import DIVERGED_LEVEL, DivergedError, DivergenceWatch, LogitCounts
+from trainer.divergence import DIVERGED_BLOCKS, DivergedError, DivergenceWatch, StepLosses
 from trainer.grouped import Scored
 from trainer.peers import Peers
 from trainer.trainer import Trainer
@@ -20,66 +20,138 @@ BATCH = 100
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
-def counts_of(logits, labels, weights=None, label_weights=(1,)):
-    """`logits` and `labels` are [steps, BATCH], or [steps, BATCH, labels]."""
+def losses_of(logits, labels, weights=None, label_weights=(1,), batch=BATCH):
+    """`logits` and `labels` are [steps, BATCH], or [steps, BATCH, labels]. `batch` cuts anew."""
     shape = (-1, len(label_weights))
     scored = Scored(np.float32(logits).reshape(shape), labels.reshape(shape), weights, None)
-    return LogitCounts.of(scored, [BATCH] * len(logits), label_weights)
+    return StepLosses.of(scored, [batch] * (len(scored.logits) // batch), label_weights)
 
 
-def ordinary(steps):
+def ordinary(steps, mean=-1):
+    """Return the logits of a calibrated model, and its labels."""
     rng = np.random.default_rng(0)
-    return rng.normal(size=(steps, BATCH)), rng.random((steps, BATCH)) < 0.3
+    logits = rng.normal(mean, 1.5, size=(steps, BATCH))
+    return logits, rng.random((steps, BATCH)) < 1 / (1 + np.exp(-logits))
 
 
-def spikes_at_the_end(counts):
-    watch = DivergenceWatch()
-    watch.observe(len(counts.samples), counts, None)
-    return watch.is_spiking
+def watch_after(losses, gains=()):
+    watch = DivergenceWatch(gains)
+    watch.observe(len(losses.weights), losses, None)
+    return watch
+
+
+def spikes_at_the_end(losses):
+    return watch_after(losses).is_spiking
 
 
 def test_batches_without_a_positive_do_not_hide_a_model_that_misses_every_positive():
-    logits, labels = ordinary(10 * DIVERGED_LEVEL)
+    logits, labels = ordinary(2 * DIVERGED_BLOCKS)
     labels[:] = False
     labels[9::10, 0] = True
-    with pytest.raises(DivergedError, match=f"at step 10, .* by step {10 * DIVERGED_LEVEL}\\."):
-        spikes_at_the_end(counts_of(logits - 500, labels))
+    with pytest.raises(DivergedError, match=f"at step 1, .* by step {DIVERGED_BLOCKS + 3}\\."):
+        watch_after(losses_of(logits - 500, labels))
 
 
-def test_a_spike_one_step_short_of_divergence_passes():
-    logits, labels = ordinary(2 * DIVERGED_LEVEL)
-    logits[: DIVERGED_LEVEL - 1] *= 1e6
-    assert not spikes_at_the_end(counts_of(logits, labels))
+@pytest.mark.parametrize("batch", [1, 4, BATCH])
+def test_rare_positives_that_the_model_misses_by_far_are_no_spike(batch):
+    logits, labels = ordinary(50, mean=-40)
+    labels[9::10, 0] = True
+    watch = watch_after(losses_of(logits, labels, batch=batch))
+    assert not watch.awaits_validation
+    assert watch.accepts(losses_of(logits[-6:], labels[-6:], batch=batch))
+
+
+def test_huge_logits_that_separate_the_classes_are_no_spike():
+    logits, _ = ordinary(50)
+    assert not spikes_at_the_end(losses_of(1e4 * logits, logits > 0))
+
+
+@pytest.mark.parametrize("batch", [1, 4, BATCH])
+@pytest.mark.parametrize("weight", [1e-9, 1, 1e9])
+def test_a_spike_is_seen_and_passes_at_any_batch_size_and_scale_of_weights(batch, weight):
+    logits, labels = ordinary(60)
+    logits[20:30] *= -10
+
+    def spikes_after(steps):
+        weights = np.full(steps * BATCH, weight)
+        return spikes_at_the_end(losses_of(logits[:steps], labels[:steps], weights, batch=batch))
+
+    assert [spikes_after(steps) for steps in (20, 30, 60)] == [False, True, False]
+
+
+def test_a_spike_a_little_short_of_divergence_passes():
+    logits, labels = ordinary(2 * DIVERGED_BLOCKS)
+    logits[: DIVERGED_BLOCKS - 10] *= 1e6
+    assert not spikes_at_the_end(losses_of(logits, labels))
+
+
+def test_the_base_rates_loss_is_a_recovery_only_for_a_model_that_was_no_better():
+    logits, labels = ordinary(100)
+    gains = watch_after(losses_of(logits, labels)).gains
+    logits = np.random.default_rng(1).normal(-0.7, 0.01, logits.shape)
+    logits[:10] *= 1e6
+    assert not watch_after(losses_of(logits, labels)).is_spiking
+    assert watch_after(losses_of(logits, labels), gains).is_spiking
+
+
+def test_a_spike_has_not_passed_while_some_rows_keep_huge_logits():
+    logits, labels = ordinary(100)
+    logits[:10] *= 1e6
+    logits[:, :10] = np.where(labels[:, :10], 1e6, -1e6)
+    assert spikes_at_the_end(losses_of(logits, labels))
+
+
+@pytest.mark.parametrize(("wild_steps", "is_accepted"), [(6, True), (30, False)])
+def test_rescoring_overrules_only_a_spike_that_has_just_begun(wild_steps, is_accepted):
+    logits, labels = ordinary(100)
+    rescored = losses_of(logits[-6:], labels[-6:])
+    logits[-wild_steps:] *= 1e6
+    watch = watch_after(losses_of(logits, labels))
+    assert watch.is_spiking
+    assert watch.accepts(rescored) == is_accepted
+
+
+def test_a_validation_counts_only_from_a_spike_until_one_is_sound():
+    logits, labels = ordinary(100)
+    rescored = losses_of(logits[-6:], labels[-6:])
+    logits[:10] *= 1e6
+    watch = watch_after(losses_of(logits, labels))
+    verdicts = []
+    for log_loss in (19, 0.5, 19):
+        watch.validated(log_loss)
+        verdicts.append(watch.accepts(rescored))
+    assert verdicts == [False, True, True]
 
 
 def test_one_outlier_in_every_batch_is_no_spike():
     logits, labels = ordinary(300)
     logits[:, 0] = 1e4
     labels[:, 0] = False
-    assert not spikes_at_the_end(counts_of(logits, labels))
+    assert not spikes_at_the_end(losses_of(logits, labels))
 
 
 def test_samples_and_labels_of_weight_zero_do_not_count():
     logits, labels = ordinary(300)
     both = np.stack([logits, 1e9 * logits], -1), np.stack([labels, labels], -1)
-    assert not spikes_at_the_end(counts_of(*both, label_weights=(1, 0)))
+    assert spikes_at_the_end(losses_of(*both, label_weights=(1, 1)))
+    assert not spikes_at_the_end(losses_of(*both, label_weights=(1, 0)))
     logits[:, ::2] *= 1e9
-    assert not spikes_at_the_end(counts_of(logits, labels, np.arange(logits.size) % 2))
+    assert not spikes_at_the_end(losses_of(logits, labels, np.arange(logits.size) % 2))
 
 
 def test_a_bad_batch_among_rows_that_always_had_one_score_is_no_collapse():
     logits, labels = ordinary(300)
     logits[:] = -1
     logits[10] = 1e9
-    assert not spikes_at_the_end(counts_of(logits, labels))
+    assert not spikes_at_the_end(losses_of(logits, labels))
 
 
-def test_the_counts_do_not_depend_on_the_number_of_workers(ranks, clicks_file):
+def test_the_losses_do_not_depend_on_the_number_of_workers(ranks, clicks_file):
     config = click_config(clicks_file)
     (alone,), (shared,) = (run(ranks, workers, config, 9).training for workers in (1, 3))
-    assert alone.logit_counts.samples.sum(axis=1).tolist() == [61] * 9
-    assert np.array_equal(alone.logit_counts.samples, shared.logit_counts.samples)
-    assert alone.logit_counts.magnitudes == pytest.approx(shared.logit_counts.magnitudes, rel=1e-4)
+    assert alone.step_losses.weights.tolist() == shared.step_losses.weights.tolist() == [61] * 9
+    assert np.array_equal(alone.step_losses.positives, shared.step_losses.positives)
+    assert alone.step_losses.losses == pytest.approx(shared.step_losses.losses, rel=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -140,7 +212,7 @@ def test_rescoring_changes_nothing_that_is_learnt(spread_file, device, pipeline)
         trainer = make()
         list(trainer.train(10))
         if rescores:
-            assert trainer.rescore().samples.sum(axis=1).tolist() == [7] * 4
+            assert trainer.rescore().weights.tolist() == [7] * 10
         list(trainer.train(20))
         states.append(state_of(trainer))
     torch.testing.assert_close(*states, atol=0 if device == "cpu" else 1e-5, rtol=0)

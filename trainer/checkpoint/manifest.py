@@ -63,6 +63,7 @@ class Progress(BaseModel):
     restarts: int = 0
     validations: int = 0  # at earlier steps
     valid: dict[str, Any] | None = None  # the metrics at this very step, once there are any
+    gains: list[float] = []  # the level that the model must get back to after a spike
 
     @property
     def name(self) -> str:

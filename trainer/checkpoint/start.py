@@ -27,5 +27,12 @@ class Start:
         saved = self.manifest.config["optimizer"][part]["name"]
         return saved == getattr(config.optimizer, part).name
 
+    def gains(self, config: Config) -> list[float]:
+        """Return the level to get back to after a spike, if the same labels are trained on."""
+        saved = Config.model_validate(self.manifest.config)
+        if self.resumes and saved.data.loss_weights == config.data.loss_weights:
+            return self.manifest.gains
+        return []
+
     def updates(self, config: Config) -> int:
         return self.manifest.updates if self.keeps_state(config, "sparse") else 0
