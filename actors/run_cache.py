@@ -3,16 +3,13 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import xxhash
-
 from trainer.data.converted import Converted
-from trainer.data.files import opened
+from trainer.data.fingerprint import blocks_of, checksum_of
 from trainer.errors import UserError
 from trainer.folder import Folder
 from trainer.run_files import PARTIAL_SUFFIX
 
 CHECKSUM = ".xxh3"  # a converted file's checksum lies beside it, under its name and this
-READ_BYTES = 2**24
 READERS = 8
 
 _CONVERTED = re.compile(r"[0-9a-f]{32}\.arrow")
@@ -80,8 +77,4 @@ class RunCache:
         return True
 
     def _checksum(self, name: str) -> bytes:
-        digest = xxhash.xxh3_64()
-        with opened(self._folder.path(name)) as file:
-            while block := file.read(READ_BYTES):
-                digest.update(block)
-        return digest.hexdigest().encode()
+        return checksum_of(blocks_of(self._folder.path(name))).encode()

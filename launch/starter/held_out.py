@@ -6,8 +6,7 @@ import numpy as np
 
 from launch.starter.evidence import is_sorted_by
 from launch.starter.sample import Sample
-from trainer.data.order import cut
-from trainer.data.splits import SPREAD
+from trainer.data.splits import SPREAD, held_out_rows
 
 VALID_SHARE = 0.1
 VALID_ROWS = 10**6  # at most
@@ -51,14 +50,10 @@ def held_out(sample: Sample, labels: Sequence[str]) -> tuple[dict[str, str], lis
 
 
 def _has_both_classes(labels: np.ndarray, share: float, stretches: int) -> list[bool]:
-    """For each of `labels` [labels, rows], whether the held rows and the others have 0 and 1.
-
-    As in training, the end of each of some equal stretches of the rows is held out.
-    """
-    rows = labels.shape[1]
-    held = round(share * rows)
-    lengths = [len(cut(x, stretches, n)) for n in range(stretches) for x in (rows - held, held)]
-    is_held = np.repeat([False, True] * stretches, lengths)
+    """For each of `labels` [labels, rows], whether the held rows and the others have 0 and 1."""
+    is_held = np.zeros(labels.shape[1], bool)
+    for rows in held_out_rows(len(is_held), share, stretches):
+        is_held[rows.start : rows.stop] = True
     return [
         all(0 < x.sum() < len(x) for x in (label[is_held], label[~is_held])) for label in labels
     ]

@@ -23,7 +23,7 @@ from launch.starter.outcomes import outcome_reason
 from launch.starter.sample import PLACES, Sample
 from launch.starter.split_names import words_of
 from trainer.data.decimals import with_whole_ids
-from trainer.data.ids import feature_keys, feature_values
+from trainer.data.ids import feature_keys, feature_values, keep
 from trainer.data.notation import separator_of
 from trainer.data.printed import is_printed_list
 from trainer.data.values import BadValue, plain
@@ -244,7 +244,7 @@ def _ids(column: _Column) -> Ids:
     # The sum of a row's keys stands for its list. It is 0 for no ids, and for the id 0.
     sums = np.concatenate([[0], np.cumsum(np.where(present, keys, 0))])
     _refuse_if_outcome(column, np.diff(sums[offsets]))
-    lengths = np.diff(np.concatenate([[0], np.cumsum(present)])[offsets])
+    lengths = np.diff(keep(offsets, keys, present, max_length=None)[0])
     _refuse_if_outcome(column, lengths > 0)
     scale = sample.total / len(values)
     # Each further stretch of sorted rows would bring as many new ids.

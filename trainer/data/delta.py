@@ -34,7 +34,6 @@ class DeltaTable:
     """One version of a table."""
 
     root: str
-    version: int
     columns: tuple[str, ...]  # a file from before a column was added lacks it
     files: dict[str, dict[str, str | None]]  # each one's partition values, by its path or URI
 
@@ -59,7 +58,7 @@ class DeltaTable:
         except (deltalake.exceptions.DeltaError, OSError) as error:
             raise UserError(f"{subject} cannot be read: {str(error).strip():.300}") from None
         columns = tuple(field.name for field in table.schema().fields)
-        return cls(root, version, columns, _live_files(root, actions))
+        return cls(root, columns, _live_files(root, actions))
 
 
 def _unsupported_feature(table: Any) -> str | None:

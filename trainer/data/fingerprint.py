@@ -1,12 +1,12 @@
 """Tells whether a run's files are those that it has read before, wherever they now lie."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 import xxhash
 
@@ -146,14 +146,22 @@ def _with_checksum(file: UserFile, checksum: str | None) -> Fingerprint:
 
 def _checksum(file: UserFile, stop: threading.Event) -> str | None:
     """Return that of the whole file, or None if it was stopped."""
-    digest = xxhash.xxh3_64()
     if stop.is_set():
         return None
-    with opened(file.path) as handle:
-        for block in file.unchanged(iter(partial(handle.read, READ_BYTES), b"")):
-            if stop.is_set():
-                return None
-            digest.update(block)
+    blocks = takewhile(lambda _: not stop.is_set(), file.unchanged(blocks_of(file.path)))
+    checksum = checksum_of(blocks)
+    return None if stop.is_set() else checksum
+
+
+def blocks_of(path: str) -> Iterator[bytes]:
+    with opened(path) as handle:
+        yield from iter(partial(handle.read, READ_BYTES), b"")
+
+
+def checksum_of(blocks: Iterable[bytes]) -> str:
+    digest = xxhash.xxh3_64()
+    for block in blocks:
+        digest.update(block)
     return digest.hexdigest()
 
 

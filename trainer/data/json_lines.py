@@ -27,7 +27,7 @@ class JsonLinesFile(StreamedFile):
     encoding: str
     expected: tuple[str, ...] = ()  # columns that it has, though its first chunk may omit them
 
-    def stored_schema(self) -> pa.Schema:
+    def read_schema(self) -> pa.Schema:
         """Return the columns of the first chunk, in which one that is all null counts as text."""
         self._check_first_line()
         first = next(self._tables(), pa.table({}))

@@ -60,7 +60,7 @@ class Lister:
     """Lists files for one command, which sees each Delta Lake table at one version."""
 
     def __init__(self, note: Note, versions: Mapping[str, int] | None = None) -> None:
-        self.note = note
+        self._note = note
         self.versions = dict(versions or {})
         self._tables: dict[str, delta.DeltaTable | None] = {}  # that each folder is part of
 
@@ -68,8 +68,7 @@ class Lister:
         """List the files of each file, folder or glob, in the order given and then by name."""
         found: list[Listed] = []
         dead: list[str] = []
-        entries = [absolute(entry) for entry in entries]
-        for entry in entries:
+        for entry in map(absolute, entries):
             with reading(entry):
                 matches = {file.path: file for file in self._matches(entry)}
             if not matches:
@@ -86,7 +85,7 @@ class Lister:
                 "not list it as live. Name the table's folder."
             )
         if dead:
-            self.note(f"{key} leaves out {some_of(dead)}: the Delta Lake table no longer has it.")
+            self._note(f"{key} leaves out {some_of(dead)}: the Delta Lake table no longer has it.")
         return found
 
     def _matches(self, entry: str) -> Iterator[Listed]:
@@ -175,14 +174,14 @@ def _glob(system: fs.FileSystem, folder: str, parts: tuple[str, ...]) -> Iterato
     elif system.get_file_info(folder).type == fs.FileType.Directory:
         if parts[0] == "**":
             yield from _glob(system, folder, parts[1:])
-        for child in children(system, folder):
+        for child in _children(system, folder):
             if parts[0] == "**":
                 yield from _glob(system, child, parts)
             elif PurePosixPath(child).match(parts[0]):
                 yield from _glob(system, child, parts[1:])
 
 
-def children(system: fs.FileSystem, folder: str) -> list[str]:
+def _children(system: fs.FileSystem, folder: str) -> list[str]:
     """List a folder, without hidden files, unfinished ones, and markers such as _SUCCESS."""
     return [posixpath.join(folder, name) for name in _names(system, folder) if _is_visible(name)]
 

@@ -128,11 +128,12 @@ def _inspect_as(
         file = JsonLinesFile(listed.path, encoding_of(listed.path, options.encoding), expected)
     else:
         file = OrcFile(listed.path) if kind == "orc" else ArrowFile(listed.path)
-    if not (stored := file.stored_schema().names):
+    stored = file.read_schema()
+    if not stored.names:
         return None
-    constants = listed.constants(stored)
-    encoder.locate([*stored, *(name for name, _ in constants)], listed.path)
-    return replace(file, constants=constants)
+    file = replace(file, stored=stored, constants=listed.constants(stored.names))
+    encoder.locate(file.schema().names, listed.path)
+    return file
 
 
 def check_rows(
@@ -150,4 +151,4 @@ def check_rows(
         deque(pool.map(lambda file: file.check_footer(encoder), tables), maxlen=0)
     if not any(len(x) for file in files for x in file.read(encoder)) and entries is not None:
         raise UserError(f"{key} is empty: {some_of(entries)} has no rows.")
-    return list(files)
+    return files

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -36,7 +35,7 @@ class DataFiles:
 
     def has_beside(self, path: str, error: NotData) -> bool:
         """Return whether a file that could not be read shows no sign of holding rows."""
-        if not self._files or _ending(path) in self._endings:
+        if _ending(path) in self._endings:
             return False
         if _stem(path) not in self._stems:  # or else it goes with one, as part-0.csv.md5 does
             *inner_endings, _ = PurePosixPath(path).suffixes or [""]
@@ -93,7 +92,7 @@ def without_copies(
         other.path
         for first, *others in (group.values() for group in namesakes.values())
         for other in others
-        if other.path in own and _is_copy(other, first, replace(encoder, kept=()))
+        if other.path in own and _is_copy(other, first, encoder)
     ]
     kept = [file for file in files if file.path not in copies]
     if copies and not kept:

@@ -82,19 +82,30 @@ def _lengths(config: Config, samples: pa.RecordBatch) -> Iterator[tuple[str, np.
         yield name, pc.list_value_length(samples[f"bags{n}"]).to_numpy()
 
 
+def held_out_rows(rows: int, share: float, stretches: int) -> list[range]:
+    """Return the rows for validation: the end of each of some equal stretches of all rows."""
+    held = round(share * rows)
+    found, start = [], 0
+    for n in range(stretches):
+        middle = start + len(cut(rows - held, stretches, n))
+        start = middle + len(cut(held, stretches, n))
+        found.append(range(middle, start))
+    return found
+
+
 def _held_out(data: DataConfig, whole: Dataset) -> dict[str, Dataset]:
-    """Validation takes the end of the data, or of each of some equal stretches of it."""
     assert data.valid_share
-    count, held = SPREAD if data.valid_from == "spread" else 1, round(data.valid_share * whole.rows)
+    stretches = SPREAD if data.valid_from == "spread" else 1
+    ranges = held_out_rows(whole.rows, data.valid_share, stretches)
+    held = sum(map(len, ranges))
     if not 0 < held < whole.rows:
         raise UserError(
             f"data.valid_share: {data.valid_share:g} of {whole.rows:,} rows leaves none to "
             f"{'train' if held else 'validate'} on. Change it."
         )
     train, valid, start = list[Span](), list[Span](), 0
-    for n in range(count):
-        middle = start + len(cut(whole.rows - held, count, n))
-        end = middle + len(cut(held, count, n))
-        train += whole.between(start, middle)
-        valid += whole.between(middle, start := end)
+    for rows in ranges:
+        train += whole.between(start, rows.start)
+        valid += whole.between(rows.start, rows.stop)
+        start = rows.stop
     return {"train": Dataset(train), "valid": Dataset(valid)}

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import pyarrow as pa
@@ -18,6 +18,16 @@ from trainer.data.user_file import UserFile
 class StreamedFile(UserFile):
     """A file whose reader gives record batches, one after the other."""
 
+    # Kept from `read_schema`, which for JSON Lines parses megabytes.
+    stored: pa.Schema = field(default_factory=lambda: pa.schema([]), repr=False, kw_only=True)
+
+    def stored_schema(self) -> pa.Schema:
+        return self.stored
+
+    @abstractmethod
+    def read_schema(self) -> pa.Schema:
+        """Find the file's columns."""
+
     @abstractmethod
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         """Yield all rows of these stored columns."""
@@ -26,8 +36,8 @@ class StreamedFile(UserFile):
         return self.unchanged(self._pieces(encoder))
 
     def _pieces(self, encoder: Encoder) -> Iterator[Piece]:
-        stored = self.stored_schema().names
-        names = encoder.locate([*stored, *(name for name, _ in self.constants)], self.path)
+        stored = self.stored.names
+        names = encoder.locate(self.schema().names, self.path)
         row = 0
         # With no column at all, the rows could not be counted.
         for batch in self.batches([x for x in stored if x in names.values()] or stored[:1]):
@@ -39,7 +49,7 @@ class StreamedFile(UserFile):
 class OrcFile(StreamedFile):
     """It is read one stripe at a time."""
 
-    def stored_schema(self) -> pa.Schema:
+    def read_schema(self) -> pa.Schema:
         from pyarrow import orc
 
         with opened(self.path) as handle:
@@ -57,7 +67,7 @@ class OrcFile(StreamedFile):
 class ArrowFile(StreamedFile):
     """Arrow's file format, which Feather is too, or its stream format."""
 
-    def stored_schema(self) -> pa.Schema:
+    def read_schema(self) -> pa.Schema:
         with opened(self.path) as handle:
             return self._reader(handle).schema
 
