@@ -1,6 +1,7 @@
 """Waiting for calls to the workers, and telling a lost worker from one that has failed."""
 
 import re
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from trainer.config import ClusterConfig
 from trainer.errors import Lost, RunError, UserError
 
 POLL_SECONDS = 0.1
+SHORT_POLL_SECONDS = 0.005
 DEATH_NOTICE_SECONDS = 2
 
 Then = Callable[[list[Any]], None]
@@ -29,6 +31,7 @@ class Calls:
         self._actors, self._heartbeat = actors, Heartbeat(config, actors, nodes, role)
         self._role = role
         self._background: deque[tuple[list[Any], Then]] = deque()
+        self._chores: list[Callable[[], None]] = []
 
     def each(self, method: str, *arguments: Any) -> list[Any]:
         return self.gather(self.send(method, *arguments))
@@ -49,6 +52,16 @@ class Calls:
     def in_background(self, method: str, then: Then) -> None:
         """`then` gets the results, during some later wait, in the order of these calls."""
         self._background.append((list(self.send(method)), then))
+
+    def on_every_poll(self, chore: Callable[[], None]) -> None:
+        """Have every later wait do this too. It must not block."""
+        self._chores.append(chore)
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait for something other than a call, and watch the workers meanwhile."""
+        while not condition():
+            self._poll([])
+            time.sleep(SHORT_POLL_SECONDS)
 
     def finish_background(self, leave: int = 0) -> None:
         while len(self._background) > leave:
@@ -78,6 +91,8 @@ class Calls:
 
     def _poll(self, calls: list[Any]) -> list[Any]:
         self._heartbeat.check(self.get)
+        for chore in self._chores:
+            chore()
         unfinished: list[Any] = []
         if self._background:
             oldest, then = self._background[0]

@@ -37,7 +37,7 @@ def train(config: Config) -> None:
                 signals.handled(),
                 Reporter(folder, terminal) as reporter,
             ):
-                resolved = placement.resolve(config.cluster, cluster.gpus())
+                resolved = placement.resolve_on_cluster(config.cluster, terminal.warn)
                 config = config.model_copy(update={"cluster": resolved})
                 run = Run(config, folder, inputs, origin, reporter, terminal, signals)
                 try:

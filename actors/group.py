@@ -101,6 +101,12 @@ class Workers:
     def finish_writing(self, leave: int = 0) -> None:
         self._calls.finish_background(leave)
 
+    def on_every_poll(self, chore: Callable[[], None]) -> None:
+        self._calls.on_every_poll(chore)
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        self._calls.wait_until(condition)
+
     def _turn(self, stop: Stop) -> tuple[int, Callable[[], None]]:
         """Return a number for a run of batches, and a function that ends it once `stop` says so."""
         turn, braked = next(self._turns), False

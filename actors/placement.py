@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +79,11 @@ def resolve(config: ClusterConfig, gpus: int) -> ClusterConfig:
         device = "cuda" if gpus else "cpu"
     workers = config.workers or max(gpus if device == "cuda" else 1, config.min_workers or 1)
     return config.model_copy(update={"device": device, "workers": workers})
+
+
+def resolve_on_cluster(config: ClusterConfig, warn: Callable[[str], None]) -> ClusterConfig:
+    """Fill in the device and the number of workers, for the cluster that has been joined."""
+    return resolve(config, cluster.gpus())
 
 
 def bundle(config: ClusterConfig) -> Needs:

@@ -1,23 +1,15 @@
 """A worker: a thin Ray actor that owns one GPU, or some CPU cores, and runs a Trainer on it."""
 
-import os
-import socket
 import time
-import uuid
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
-from ipaddress import ip_address
-from pathlib import Path
 
-import psutil
 import ray
-import torch
-import torch.distributed as dist
 
 from actors.cluster import Embedded
 from actors.placement import Seat, take_seat
+from actors.process_group import Member, Rendezvous
 from trainer.checkpoint import stalls
 from trainer.checkpoint.saves import Save
 from trainer.checkpoint.snapshot import Snapshot, Written
@@ -36,13 +28,9 @@ from trainer.errors import UserError
 from trainer.folder import Folder, reason
 from trainer.memory import keep_freed_memory
 from trainer.meter import Report
-from trainer.peers import Peers, exchanging
 from trainer.pipeline.brake import Brake
 from trainer.run_files import probe_name
 from trainer.trainer import Trainer
-
-# Where the workers find each other: a file, or the first worker's address and port.
-Rendezvous = Path | tuple[str, int]
 
 # Beside the one that trains: a thread that always answers, and one that waits for snapshots.
 THREADS = {"control": 1, "writing": 1}
@@ -51,12 +39,9 @@ SHARING_SECONDS = 5  # a network file system may show a new file late
 
 class Worker:
     def __init__(self, seat: Seat, config: ClusterConfig, embedded: Embedded | None) -> None:
-        self._config, self._rank, self._seat = config, seat.rank, seat
-        # Ray's address for a node may be a host name.
-        self._address = str(socket.getaddrinfo(ray.util.get_node_ip_address(), None)[0][4][0])
-        # Ray shows an actor only its own GPU.
-        self._device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
-        self._embedded = embedded
+        self._config = config
+        self._seat = seat
+        self._member = Member(seat, config, embedded)
         take_seat(seat, embedded)
         self._brakes: dict[int, Brake] = {}  # by turn, as the driver may hold one before it begins
         self._running: Brake | None = None
@@ -75,7 +60,7 @@ class Worker:
                 cause = "" if isinstance(error, FileNotFoundError) else f": {reason(error)}"
             time.sleep(0.2)
         raise UserError(
-            f"run.dir: the node {self._address} cannot see {folder}{cause}. "
+            f"run.dir: the node {self._member.address} cannot see {folder}{cause}. "
             "Choose a folder that all nodes share, or an s3:// URI that they all may use."
         )
 
@@ -83,13 +68,7 @@ class Worker:
         return convert(file, encoder, cache)
 
     def open_rendezvous(self) -> Rendezvous:
-        if self._embedded:
-            # torch's TCP store would query the name server.
-            return self._embedded.scratch / uuid.uuid4().hex
-        # Left to itself, torch would listen on every address of the node.
-        family = socket.AF_INET6 if ip_address(self._address).version == 6 else socket.AF_INET
-        self._listener = socket.create_server((self._address, 0), family=family)
-        return self._listener.getsockname()[:2]
+        return self._member.open_rendezvous()
 
     def build(
         self,
@@ -99,15 +78,9 @@ class Worker:
         start: Start | None,
         rendezvous: Rendezvous | None,
     ) -> str | None:
-        size = len(plan.machines)
         if not plan.caches:  # tiers have a budget of RAM to keep to
             keep_freed_memory()
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        if rendezvous:
-            with exchanging():
-                self._join(rendezvous, size)
-        peers = Peers(self._device, self._rank, size)
+        peers = self._member.join(rendezvous, len(plan.machines))
         self._trainer = Trainer(config, plan, splits, peers, start=start)
         return self._trainer.dense.warning
 
@@ -155,32 +128,3 @@ class Worker:
             yield self._running
         finally:
             self._running = None
-
-    def _join(self, rendezvous: Rendezvous, size: int) -> None:
-        # Gloo would go by the host name, which often resolves to an address that no peer can reach.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(entry.address == self._address for entry in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if ip_address(self._address).is_loopback:
-            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        if self._config.gpus_per_worker < 1:
-            # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-            os.environ["NCCL_HOSTID"] = f"shardline-{self._rank}"
-
-        timeout = timedelta(seconds=self._config.timeout_seconds)
-        store: dist.Store
-        if isinstance(rendezvous, Path):
-            store = dist.FileStore(str(rendezvous), size)
-        else:
-            host = self._rank == 0
-            listener = self._listener.detach() if host else None
-            store = dist.TCPStore(*rendezvous, size, host, timeout, master_listen_fd=listener)
-        on_gpu = self._device.type == "cuda"
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=store,
-            rank=self._rank,
-            world_size=size,
-            timeout=timeout,
-            device_id=self._device if on_gpu else None,
-        )

@@ -110,7 +110,9 @@ def submit(
     include: Annotated[
         list[str] | None, Option(help="Another file or folder for your model.", metavar="PATH")
     ] = None,
-    credentials: Annotated[bool, Option(help="Pass on your keys for W&B and S3.")] = True,
+    credentials: Annotated[
+        bool, Option(help="Pass on your keys for W&B and S3. Ray keeps them with the job.")
+    ] = False,
 ) -> None:
     """Train as a job on a Ray cluster, follow its log, and exit with its code."""
     checked = load_config(config, overrides or [])

@@ -1,9 +1,7 @@
 """A folder on a disk or in an object store, in which a file appears whole or not at all."""
 
 import os
-import re
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,14 +13,9 @@ import numpy as np
 from pyarrow import fs
 
 from trainer.data.files import locate
+from trainer.outage import OUTAGE_SECONDS, patiently
 
 PARTIAL = ".partial"
-OUTAGE_SECONDS = 120
-
-_OUTAGE = re.compile(
-    r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|SLOW_DOWN|INTERNAL_FAILURE|REQUEST_TIMEOUT"
-    r"|UNKNOWN \(HTTP status 5)"
-)
 
 T = TypeVar("T")
 
@@ -140,15 +133,7 @@ class Folder:
         return self._on(str(self), listed)
 
     def _on(self, location: str, operation: Callable[[fs.FileSystem, str], T]) -> T:
-        """pyarrow's own retries give up within seconds, which would cost a run its progress."""
-        deadline = time.monotonic() + self.patience
-        while True:
-            try:
-                return operation(*locate(location))
-            except OSError as error:
-                if not _OUTAGE.search(str(error)) or time.monotonic() >= deadline:
-                    raise
-            time.sleep(1)
+        return patiently(lambda: operation(*locate(location)), self.patience)
 
 
 def reason(error: OSError) -> str:

@@ -6,13 +6,13 @@ from contextlib import chdir, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
-from actors import cluster, run
-from actors.worker import Worker
+from actors import cluster, placement, run
 from tests.support.command import environment, shardline
 from tests.support.runs import ALONE
 from trainer.data.cache import convert
 from trainer.embeddings.plan import Machine
 from trainer.pipeline.brake import Brake
+from trainer.run_files import probe_name
 from trainer.trainer import Trainer
 
 
@@ -28,7 +28,7 @@ class LoneWorker:
         return [Machine("node", "cpu", 2**32, 2**32, 2**40, "ext4")]
 
     def check_shared(self, folder, token):
-        Worker.check_shared(self, folder, token)
+        assert folder.read(probe_name(token)) == token.encode()
 
     def convert(self, files, encoder, cache):
         return {file.path: convert(file, encoder, cache) for file in files}
@@ -67,12 +67,17 @@ class LoneWorker:
             self._commits.extend(later)
 
 
+def _one_cpu(config, warn):
+    return config.model_copy(update={"device": "cpu", "workers": config.workers or 1})
+
+
 def train_here(folder, *overrides, config="config.yaml", env=None, after_report=lambda step: None):
     """Train in the folder's `run`, unless an override names another place."""
     with (
         chdir(folder),
         patch.dict(os.environ, environment(folder / "home", **env or {}), clear=True),
-        patch.multiple(cluster, connect=lambda config: nullcontext(), gpus=lambda: 0),
+        patch.object(cluster, "connect", lambda config: nullcontext()),
+        patch.object(placement, "resolve_on_cluster", _one_cpu),
         patch.object(run, "start_workers", lambda *_: nullcontext(LoneWorker(after_report))),
     ):
         finished = shardline("train", config, "run.dir=run", *overrides)
