@@ -78,7 +78,6 @@ class Inputs:
             self._terminal.warn(f"{some_of(unread)} has changed, or can no longer be read.")
         newest, train = catalog.whole[-1], self.fingerprints()["train"]
         if newest.data["train"] != train:
-            self._folder.confirm_lock()
             try:
                 catalog.commit(newest.model_copy(update={"data": newest.data | {"train": train}}))
             except OSError as error:

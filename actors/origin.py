@@ -20,7 +20,7 @@ class Origin:
         self._config, self._folder, self._terminal = config, folder, terminal
         self._other: Catalog | None = None
         try:
-            self.catalog = Catalog(folder.checkpoints, terminal.warn)
+            self.catalog = Catalog(folder.checkpoints, terminal.warn, write=folder.write_manifest)
             if config.run.init_from and not (self.catalog.whole or self.catalog.damage):
                 self._other = find_catalog(
                     Folder(config.run.init_from), terminal.warn, "run.init_from"
@@ -57,10 +57,14 @@ class Origin:
         catalog.discard(damaged)
         self.start()
 
+    @property
+    def saved_step(self) -> int:
+        whole = self.catalog.whole
+        return whole[-1].step if whole else 0
+
     def way_back(self) -> str:
-        if not self.catalog.whole:
+        if not (step := self.saved_step):
             return ""
-        step = self.catalog.whole[-1].step
         return f"\nWith run.dir={self._folder.root}, the same command resumes from step {step}."
 
     def finished_at(self, data: Fingerprints) -> int | None:

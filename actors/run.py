@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from actors import cluster
 from actors.group import Workers, start_workers
 from actors.inputs import Inputs
 from actors.origin import Origin
 from actors.pauses import Pauses
+from actors.recovery import Restarts, Vacancies, vacancies
 from actors.reporter import Reporter
 from actors.run_folder import RunFolder
 from actors.saver import Saver
 from actors.signals import Signals
 from actors.terminal import Terminal
 from trainer.checkpoint.manifest import Damaged
+from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.saves import Saves
 from trainer.checkpoint.start import Start
 from trainer.config import Config
@@ -22,6 +25,13 @@ from trainer.divergence import DivergenceWatch
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.planner import make_plan
 from trainer.errors import Lost, RunError, UserError
+
+
+class _RoomToGrow(Exception):
+    """The run has saved its step, to go on with this many workers."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
 
 
 class Run:
@@ -37,36 +47,54 @@ class Run:
         terminal: Terminal,
         signals: Signals,
     ) -> None:
-        self._config, self._folder, self._inputs, self._origin = config, folder, inputs, origin
-        self._reporter, self._terminal, self._signals = reporter, terminal, signals
-        self._restarts = 0
+        self._config = config
+        self._folder = folder
+        self._inputs = inputs
+        self._origin = origin
+        self._reporter = reporter
+        self._terminal = terminal
+        self._signals = signals
+        self._restarts = Restarts(config.cluster.max_restarts)
 
     def until_finished(self, embedded: cluster.Embedded | None) -> None:
-        self._recovering(self._train, embedded, again=False)
-        if self._has_test() and self._earlier_best():
-            # New workers, as a checkpoint leaves out the rows that only later steps have touched.
-            self._recovering(self._test_best, embedded, again=True)
+        catalog, config = self._origin.catalog, self._config.checkpoint
+        with Pruner(catalog, config, self._folder.confirm_lock, self._terminal.warn) as pruner:
+            self._recovering(partial(self._train, pruner), embedded, again=False)
+            if self._has_test() and self._earlier_best():
+                # New workers, as a checkpoint leaves out the rows that only later steps touched.
+                self._recovering(self._test_best, embedded, again=True)
+            pruner.finish()
         self._reporter.finish(self._origin.best(self._inputs.fingerprints()))
 
     def _recovering(
         self, attempt: Callable[[Workers], None], embedded: cluster.Embedded | None, again: bool
     ) -> None:
         """Any error but a lost worker or a damaged checkpoint would only come again."""
-        config = self._config.cluster
+        wanted = self._config.cluster
         while True:
             try:
-                with start_workers(config, embedded, again or self._restarts > 0) as workers:
-                    return attempt(workers)
+                with start_workers(wanted, embedded, again) as workers:
+                    return self._watched(attempt, workers)
             except Damaged as damaged:
                 self._origin.discard(damaged)
+            except _RoomToGrow as room:
+                self._terminal.say(f"Growing to {room.workers} workers.")
+                wanted = wanted.model_copy(update={"workers": room.workers})
+                again = True
             except Lost as lost:
+                self._folder.background.finish()  # a commit may be under way
                 if self._signals.received:
                     self._terminal.warn(f"{lost} Nothing more can be saved.")
                     self._signals.exit_if_received()
-                self._restarts += 1
-                if self._restarts > (limit := config.max_restarts):
-                    raise RunError(f"{lost}\ncluster.max_restarts allows only {limit}.") from None
-                self._reporter.restart(lost, self._restarts, limit)
+                self._restarts.count(lost, self._origin.saved_step)
+                self._reporter.restart(lost, self._restarts.in_a_row, self._restarts.limit)
+                wanted = self._config.cluster
+                again = True
+
+    def _watched(self, attempt: Callable[[Workers], None], workers: Workers) -> None:
+        workers.on_every_poll(self._folder.background.poll)
+        attempt(workers)
+        workers.wait_until(lambda: self._folder.background.is_idle)
 
     def _build(self, workers: Workers, start: Start | None) -> tuple[Plan, Splits]:
         with self._folder.probe() as token:
@@ -80,39 +108,57 @@ class Run:
             self._terminal.warn_once("model", warning)
         return plan, splits
 
-    def _train(self, workers: Workers) -> None:
+    def _train(self, pruner: Pruner, workers: Workers) -> None:
         config, origin, reporter = self._config, self._origin, self._reporter
         start = origin.start(self._inputs.fingerprints())
         plan, splits = self._build(workers, start)
 
         origin.announce(start)
         reporter.begin(config, plan, splits, start)
-        origin.catalog.prune(config.checkpoint)  # a save that was cut short may fill the disk
-        saves = Saves(origin.catalog, config, splits, self._inputs.fingerprints, start)
+        pruner.prune(is_saving=False)  # a save that was cut short may fill the disk
+        saves = Saves(origin.catalog, pruner, config, splits, self._inputs.fingerprints, start)
         watch = DivergenceWatch(start.gains(config) if start else [])
         saver = Saver(
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
-        with self._signals.deferred():
+        pauses = Pauses(config, splits.epoch_steps(config))
+        with self._signals.deferred(), vacancies(config.cluster, len(plan.machines)) as vacant:
             try:
-                self._fit(workers, saver, watch, Pauses(config, splits.epoch_steps(config)))
+                if more := self._fit(workers, saver, watch, pauses, vacant):
+                    raise _RoomToGrow(len(plan.machines) + more)
                 if self._has_test() and not (self._interrupted() or self._earlier_best()):
                     self._test(workers)
             except (UserError, RunError) as error:
                 if not isinstance(error, Lost):  # a snapshot from before it is still good
                     with suppress(RunError):
-                        workers.finish_writing()
+                        saver.commit_pending()
                 raise
         if self._signals.received:
+            self._folder.finish_writing()
             self._terminal.say(f"Stopped at step {reporter.progress.step}.{origin.way_back()}")
             self._signals.exit_if_received()
-        saves.finish(reporter.progress)
+        saver.amend()
 
-    def _fit(self, workers: Workers, saver: Saver, watch: DivergenceWatch, pauses: Pauses) -> None:
+    def _fit(
+        self,
+        workers: Workers,
+        saver: Saver,
+        watch: DivergenceWatch,
+        pauses: Pauses,
+        vacant: Vacancies,
+    ) -> int:
+        """Train until the end, a signal or room for more workers. Return for how many more."""
         reporter, progress, interrupted = self._reporter, self._reporter.progress, self._interrupted
 
         def wants_save() -> bool:
             return interrupted() or saver.is_overdue()
+
+        def growth() -> int:
+            return vacant.fillable() if saver.may_save() else 0
+
+        def wants_pause() -> bool:
+            # A pause of its own would change what a semi-synchronous run learns.
+            return wants_save() or (self._config.train.pipeline != "semi_sync" and growth() > 0)
 
         def save_if_due() -> None:
             if pauses.saves(progress.step) or wants_save():
@@ -125,15 +171,18 @@ class Run:
                     save_if_due()
                 due = pauses.validates(progress.step) and not (progress.valid or interrupted())
                 if due and (scored := workers.evaluate("valid", interrupted)):
-                    metrics = reporter.evaluation("valid", scored)
-                    watch.validated(metrics["logloss"])
-                    saver.validated(metrics)
+                    watch.validated(reporter.evaluation("valid", scored)["logloss"])
+                    saver.validated()
                 save_if_due()
                 # Early stopping waits for a validation outside a spike, which may yet pass.
                 best = saver.best() if progress.valid and not watch.is_spiking else None
                 if interrupted() or pauses.ends(progress, best):
                     break
-                for report in workers.train(pauses.after(progress.step), wants_save):
+                if more := growth():
+                    saver.save()
+                    if saver.may_save() and saver.finish(interrupted=False):
+                        return 0 if interrupted() else more
+                for report in workers.train(pauses.after(progress.step), wants_pause):
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains
@@ -142,6 +191,7 @@ class Run:
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")
         if not (saver.finish(interrupted()) or interrupted()):
             raise watch.error(progress.step)
+        return 0
 
     def _test(self, workers: Workers) -> None:
         if scored := workers.evaluate("test", self._interrupted):

@@ -6,12 +6,14 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from actors.background import Background
 from actors.cluster import in_job
 from actors.collisions import check_folder, generated_files
-from actors.lock import locked
+from actors.lock import Lock, locked
 from actors.run_cache import RunCache
 from trainer.config import Config
 from trainer.data.config import SPLITS
@@ -19,6 +21,7 @@ from trainer.data.files import absolute
 from trainer.embeddings.plan import Plan
 from trainer.errors import RunError, UserError
 from trainer.folder import Folder, reason
+from trainer.metrics_log import MetricsLog, read_metrics, start_metrics
 from trainer.ownership import dump_config, is_own
 from trainer.run_files import (
     CACHE,
@@ -31,10 +34,9 @@ from trainer.run_files import (
     SUMMARY,
     TRACE,
     WANDB_ID,
+    WORKER_LOGS,
     probe_name,
 )
-
-UPLOAD_SECONDS = 10  # an object cannot be appended to, so the metrics go up whole, this often
 
 
 def lasting(location: str) -> str:
@@ -65,7 +67,13 @@ def wandb_mode(config: Config) -> str:
 
 
 class RunFolder:
-    """Writes a run's files. Whatever else has one of their names is moved aside, never replaced."""
+    """Writes a run's files. Whatever else has one of their names is moved aside, never replaced.
+
+    It writes only while it is `locked`. What is written during training goes through `background`.
+    """
+
+    background: Background
+    _lock: Lock
 
     def __init__(self, config: Config, warn: Callable[[str], None] = print) -> None:
         assert config.run.dir
@@ -76,7 +84,7 @@ class RunFolder:
         self.generated = self.root.path(GENERATED)
         self.cache = config.data.cache_dir or self.root.path(CACHE)
         self._own_cache = RunCache(self.root / CACHE)
-        self._metrics, self._uploaded_at = bytearray(), 0.0  # for an object store
+        self._metrics: MetricsLog | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -87,14 +95,21 @@ class RunFolder:
                 check_folder(hasty, self._config, wandb_mode(self._config) != "disabled")
                 if self.root.is_remote:  # on a disk, nothing is written to the lock
                     self._make_way(LOCK)
-                self._confirm_lock = stack.enter_context(locked(self.root))
+                self._lock = stack.enter_context(locked(self.root))
             except OSError as error:
                 raise UserError(f"run.dir: cannot write to {self.root}: {reason(error)}.") from None
+            timeout = self._config.cluster.timeout_seconds
+            if self.root.is_remote:  # an outage is ridden out, however low that is set
+                timeout += self.root.patience
+            self.background = stack.enter_context(Background(self.root, timeout))
+            stack.callback(self._close_metrics)
             yield
 
     def confirm_lock(self) -> None:
-        with self._explained("read", LOCK):
-            self._confirm_lock()
+        self._lock.confirm()
+
+    def write_manifest(self, name: str, data: bytes) -> None:
+        self._lock.write(f"{CHECKPOINTS}/{name}", data)
 
     @contextmanager
     def probe(self) -> Iterator[str]:
@@ -121,42 +136,52 @@ class RunFolder:
         self._replace(PLAN, plan.to_json() + "\n")
 
     def write_trace(self, trace: dict[str, Any]) -> str:
-        self._replace(TRACE, json.dumps(trace))
+        self.background.submit(partial(self._replace, TRACE, json.dumps(trace)))
         return self.root.path(TRACE)
+
+    def write_worker_log(self, step: int, rank: int, text: str) -> str:
+        name = f"{WORKER_LOGS}/step-{step}-worker-{rank}-{uuid.uuid4().hex[:8]}.log"
+
+        def write() -> None:
+            try:
+                self._write(name, text)
+            except RunError as error:  # which must neither hide the failure nor end the run
+                self._warn(str(error))
+
+        self.background.submit(write)
+        return self.root.path(name)
 
     def rewind(self, keeps: Callable[[dict[str, Any]], bool]) -> None:
         """Take back the summary, and the lines of metrics for what will be done again."""
+        self.finish_writing()
         kept = []
-        for line in self._read(METRICS).splitlines():
+        with self._explained("read", METRICS):
+            lines = str(read_metrics(self.root), "utf-8", "replace").splitlines()
+        for line in lines:
             # A kill may have torn the last line, and damage may have spoilt any.
             with suppress(ValueError, LookupError, TypeError):
                 if keeps(json.loads(line)):
                     kept.append(line + "\n")
         self._make_way(SUMMARY)
         with self._explained("remove", SUMMARY):
+            self._lock.confirm()
             self.root.remove(SUMMARY)
-        self._replace(METRICS, text := "".join(kept))
-        if self.root.is_remote:
-            self._metrics = bytearray(text.encode())
+        self._make_way(METRICS)
+        with self._explained("write", METRICS):
+            self._metrics = start_metrics(self.root, "".join(kept).encode(), self._lock.write)
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         text = json.dumps(line, allow_nan=False).encode() + b"\n"
-        if not self.root.is_remote:
-            with (
-                self._explained("write", METRICS),
-                Path(self.root.path(METRICS)).open("ab") as file,
-            ):
-                file.write(text)
-            return
-        self._metrics += text
-        if time.monotonic() - self._uploaded_at > UPLOAD_SECONDS:
-            with suppress(RunError):  # an outage is no reason to stop; the next upload makes up
-                self.flush_metrics()
+        self.background.submit(lambda: self._on_metrics(lambda log: log.append(text)))
 
     def flush_metrics(self) -> None:
-        if self._metrics:
-            self._uploaded_at = time.monotonic()
-            self._write(METRICS, self._metrics.decode())
+        """This waits for the store, so it is for the background."""
+        self._on_metrics(lambda log: log.flush())
+
+    def finish_writing(self) -> None:
+        """Wait until all is written, and `metrics.jsonl` is whole."""
+        self._close_metrics()
+        self.background.finish()
 
     def summary(self) -> dict[str, Any] | None:
         """Return that of the finished run. A damaged one counts as none, and is made again."""
@@ -164,7 +189,7 @@ class RunFolder:
             return json.loads(self._read(SUMMARY)) if is_own(self.root, SUMMARY) else None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self.flush_metrics()
+        self.finish_writing()
         self._replace(SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
 
     def make_way_for_generated(self) -> None:
@@ -192,6 +217,18 @@ class RunFolder:
             with suppress(OSError):
                 self._own_cache.remove()
 
+    def _close_metrics(self) -> None:
+        def close() -> None:
+            self._on_metrics(lambda log: log.close())
+            self._metrics = None
+
+        self.background.submit(close)
+
+    def _on_metrics(self, operation: Callable[[MetricsLog], None]) -> None:
+        if self._metrics:
+            with self._explained("write", METRICS):
+                operation(self._metrics)
+
     def _replace(self, name: str, text: str) -> None:
         self._make_way(name)
         self._write(name, text)
@@ -213,7 +250,7 @@ class RunFolder:
 
     def _write(self, name: str, text: str) -> None:
         with self._explained("write", name):
-            self.root.write(name, text.encode())
+            self._lock.write(name, text.encode())
 
     @contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:

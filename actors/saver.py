@@ -2,15 +2,15 @@
 
 import math
 import time
-from typing import Any
+from functools import partial
 
 from actors.group import Workers
 from actors.reporter import Reporter
 from actors.run_folder import RunFolder
 from actors.terminal import Terminal
 from trainer.checkpoint.chain import KINDS
-from trainer.checkpoint.manifest import Progress
-from trainer.checkpoint.saves import Saves
+from trainer.checkpoint.manifest import Manifest, Progress
+from trainer.checkpoint.saves import Save, Saves
 from trainer.checkpoint.snapshot import Written
 from trainer.config import CheckpointConfig
 from trainer.divergence import DivergenceWatch
@@ -31,19 +31,25 @@ class Saver:
         watch: DivergenceWatch,
         terminal: Terminal,
     ) -> None:
-        self._config, self._saves, self._workers = config, saves, workers
-        self._reporter, self._folder = reporter, folder
+        self._config = config
+        self._saves = saves
+        self._workers = workers
+        self._reporter = reporter
+        self._folder = folder
+        self._background = folder.background
         self._watch = watch
         self._terminal = terminal
         self._step: int | None = reporter.progress.step  # of the newest save
         self._left_out: int | None = None  # the step of the newest save that was left out
         self._saved_at = time.monotonic()
 
+    def may_save(self) -> bool:
+        """Return False while a pause for a save would be in vain, as the loss has blown up."""
+        return not (self._watch.is_spiking or self._left_out == self._reporter.progress.step)
+
     def is_overdue(self) -> bool:
-        if self._watch.is_spiking or self._left_out == self._reporter.progress.step:
-            return False
         elapsed = time.monotonic() - self._saved_at
-        return elapsed >= self._config.every_seconds and not self._saves.pending
+        return elapsed >= self._config.every_seconds and self.may_save() and not self._saves.pending
 
     def best(self) -> Progress | None:
         return self._saves.best()
@@ -64,23 +70,31 @@ class Saver:
         An interrupted run can still find that out, from its last checkpoint.
         """
         if interrupted and self._watch.is_spiking:
-            self._workers.finish_writing()
+            self.commit_pending()
             return False
-        while self._step != self._reporter.progress.step or self._saves.pending:
+        while True:
             is_saved = self._step == self._reporter.progress.step or self._save_if_sound()
-            self._workers.finish_writing()
-            if not is_saved:
-                return False
-        return True
+            self.commit_pending()
+            if not is_saved or self._step is not None:
+                return is_saved
 
-    def validated(self, metrics: dict[str, Any]) -> None:
+    def commit_pending(self) -> None:
+        self._workers.finish_writing()
+        self._workers.wait_until(lambda: self._background.is_idle)
+
+    def validated(self) -> None:
         """The best model so far is saved, whether or not a checkpoint is due."""
-        if self._reporter.progress.step == self._step:
-            self._folder.confirm_lock()
-            self._folder.flush_metrics()
-            self._saves.validated(metrics)
-        elif self._saves.would_be_best(metrics):
+        progress = self._reporter.progress
+        if progress.step == self._step:
+            self.amend()
+        elif progress.valid and self._saves.would_be_best(progress.valid):
             self.save()
+
+    def amend(self) -> None:
+        """Have the checkpoint of this step tell which files it was evaluated on, and how it did."""
+        self._saves.validated(self._reporter.progress)
+        self._background.submit(self._folder.flush_metrics)
+        self._background.submit(self._saves.amend)
 
     def _save_if_sound(self) -> bool:
         progress, began = self._reporter.progress, time.monotonic()
@@ -88,15 +102,16 @@ class Saver:
         if not self._watch.accepts(self._workers.rescore()):
             return False
         self._workers.finish_writing(leave=MAX_PENDING - 1)
+        self._workers.wait_until(lambda: len(self._saves.pending) < MAX_PENDING)
         save = self._saves.begin(progress, self._workers.save_sizes())
         self._workers.snapshot(save)
         self._step, self._saved_at = progress.step, time.monotonic()
-        pause = self._saved_at - began
+        self._workers.when_written(partial(self._commit, save, self._saved_at - began))
+        return True
 
-        def commit(parts: list[Written]) -> None:
-            self._folder.confirm_lock()
-            self._folder.flush_metrics()
-            if not (manifest := self._saves.commit(parts)):
+    def _commit(self, save: Save, pause: float, parts: list[Written]) -> None:
+        def report(manifest: Manifest | None) -> None:
+            if not manifest:
                 self._step, self._saved_at = None, -math.inf
                 return
             files = [manifest.dense, *manifest.random, *manifest.layers[-1]]
@@ -108,5 +123,5 @@ class Saver:
                 write_seconds=max(part.seconds for part in parts),
             )
 
-        self._workers.when_written(commit)
-        return True
+        self._background.submit(self._folder.flush_metrics)
+        self._background.submit(partial(self._saves.commit, parts), report)

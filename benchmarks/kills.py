@@ -129,10 +129,10 @@ def _in_driver(fuse: _Fuse) -> None:
     from actors.reporter import Reporter
     from trainer.checkpoint.catalog import Catalog
     from trainer.checkpoint.manifest import MANIFEST
-    from trainer.checkpoint.saves import Saves
-    from trainer.folder import Folder
+    from trainer.checkpoint.pruner import Pruner
 
-    removed: list[Path] | None = None  # by the commit that is under way
+    removed: list[Path] = []  # since the newest commit
+    removing = threading.Lock()
 
     def arm() -> None:
         kill = next((k for k in load(fuse.folder / PLAN) if not struck(fuse.folder, k)), None)
@@ -155,13 +155,6 @@ def _in_driver(fuse: _Fuse) -> None:
             fuse.timer(DRIVER_SECONDS, f"after step {report.step}")
         training(reporter, report)
 
-    @_around(Saves, "_commit")
-    def _commit(commit: Any, *arguments: Any) -> None:
-        nonlocal removed
-        removed = []
-        commit(*arguments)
-        removed = None
-
     @_before_renames
     def _name(partial: Path, target: Path) -> None:
         if target.name == MANIFEST and fuse.is_due(Kind.BEFORE_MANIFEST):
@@ -170,19 +163,20 @@ def _in_driver(fuse: _Fuse) -> None:
     @_around(Catalog, "commit")
     def _named(commit: Any, catalog: Catalog, manifest: Any) -> None:
         commit(catalog, manifest)
+        removed.clear()
         if fuse.is_due(Kind.AFTER_MANIFEST):
             fuse.chance(manifest.name, [Path(catalog.folder.path(manifest.name))])
 
-    @_around(Folder, "remove")
-    def _remove(remove: Any, folder: Folder, name: str) -> None:
-        if removed is not None:
-            # A commit removes chunks only once a compaction has taken their place.
-            kind = Kind.OLD_CHAIN if "-rows" in name else Kind.REMOVAL
-            path = Path(folder.path(name))
-            if removed and fuse.is_due(kind):
+    @_around(Pruner, "_remove")
+    def _remove(remove: Any, pruner: Any, name: str) -> None:
+        # A commit removes chunks only once a compaction has taken their place.
+        kind = Kind.OLD_CHAIN if "-rows" in name else Kind.REMOVAL
+        path = Path(pruner._catalog.folder.path(name))
+        with removing:
+            if removed and fuse.is_due(kind) and path.exists():
                 fuse.chance(f"{name}, after {len(removed)} others", [path], removed)
+            remove(pruner, name)
             removed.append(path)
-        remove(folder, name)
 
     arm()
 

@@ -134,7 +134,7 @@ _CHECKS: dict[str, Callable[[bytes], bool]] = {
     SUMMARY: lambda data: _has_keys(data, _SUMMARY_KEYS),
     TRACE: _is_trace,
     REPORT: _is_report,
-    # It is empty on a disk. In an object store, it has its holder's id and the time.
+    # It is empty on a disk. In an object store, it has its holder's id, and may have a time.
     LOCK: lambda data: bool(re.fullmatch(rb"([0-9a-f]{32}( \d+\.\d+)?)?", data)),
     WANDB_ID: lambda data: bool(re.fullmatch(rb"[0-9a-f]{12}\n", data)),
 }

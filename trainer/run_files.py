@@ -14,10 +14,11 @@ WANDB_ID = "wandb_id"
 CHECKPOINTS = "checkpoints"
 GENERATED = "generated"
 CACHE = "cache"
+WORKER_LOGS = "worker_logs"
 
 # All but `cache/`, in which a user may keep data.
 NAMES = {CONFIG, PLAN, METRICS, SUMMARY, TRACE, REPORT, LOCK, WANDB_ID}
-NAMES |= {CHECKPOINTS, GENERATED, "wandb"}
+NAMES |= {CHECKPOINTS, GENERATED, WORKER_LOGS, "wandb"}
 
 PARTIAL_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # matches what a file's name gains while it is written
 
@@ -31,7 +32,19 @@ CHECKPOINT_FILE = re.compile(
 )
 CHECKPOINT_MANIFEST = re.compile(rf"{STEP_FOLDER}/{_MANIFEST}")
 
+# These names are hidden, so that what a killed run has left is never read as data.
+HOLDER_FILE = re.compile(r"\.shardline-holder-[0-9a-f]{32}-(alive|[0-9a-f]{32})")
+METRICS_PART = re.compile(r"\.shardline-metrics-(\d{15})")
+
 
 def probe_name(token: str) -> str:
-    """The name is hidden, so that a probe left by a killed run is never read as data."""
     return f".shardline-probe-{token}"
+
+
+def holder_file(holder: str, kind: str = "alive") -> str:
+    """Return the name of a lease holder's sign of life, or of one of its uploads."""
+    return f".shardline-holder-{holder}-{kind}"
+
+
+def metrics_part(start: int) -> str:
+    return f".shardline-metrics-{start:015}"

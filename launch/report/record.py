@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from trainer.errors import RunError, UserError
 from trainer.folder import Folder, reason
+from trainer.metrics_log import read_metrics
 from trainer.run_files import CONFIG, METRICS, PLAN, SUMMARY
 
 
@@ -38,7 +39,7 @@ class Record:
             plan = json.loads(bytes(folder.read(PLAN)))
             summary = json.loads(bytes(folder.read(SUMMARY))) if folder.has(SUMMARY) else None
             # A line with no end is still being written.
-            lines = (json.loads(x) for x in BytesIO(folder.read(METRICS)) if x.endswith(b"\n"))
+            lines = (json.loads(x) for x in BytesIO(read_metrics(folder)) if x.endswith(b"\n"))
             series, saved = defaultdict[str, Series](lambda: Series(array("q"), array("d"))), []
             for line in lines:
                 saved += [line] * ("checkpoint/step" in line)

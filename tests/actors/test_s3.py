@@ -11,7 +11,6 @@ import pytest
 import torch
 from pyarrow import csv
 
-from actors import lock
 from launch.config_file import load_config
 from tests.support.command import (
     environment,
@@ -29,7 +28,6 @@ from tests.support.samples import SMOOTH, click_tree, clicks, load_splits
 from tests.support.scoring import as_tensor, assert_scores
 from trainer.checkpoint.read import read_table
 from trainer.data.parquet import open_parquet
-from trainer.errors import RunError, UserError
 from trainer.export.export import files_of
 from trainer.folder import Folder
 
@@ -64,7 +62,7 @@ def test_a_run_saves_there_on_ctrl_c_and_resumes_from_there(bucket, tmp_path):
     kept = catalog_of(run.path("checkpoints")).whole
     needed = {m.name for m in kept} | {file.file for m in kept for file in m.files}
     assert "bounds this run" in shardline("report", run).output()
-    others = {"report.html", "config.yaml", "plan.json", "metrics.jsonl", "summary.json"}
+    others = {"lock", "report.html", "config.yaml", "plan.json", "metrics.jsonl", "summary.json"}
     assert run.sizes().keys() == others | {f"checkpoints/{name}" for name in needed}
     secret = environment(tmp_path / "home")["AWS_SECRET_ACCESS_KEY"].encode()
     assert not any(secret in bytes(run.read(name)) for name in run.sizes())
@@ -96,29 +94,6 @@ def test_every_command_reads_from_there_and_writes_there(bucket, trained, tmp_pa
     shardline(*export, "--overwrite").output()
     assert folder.sizes().keys() == files_of(bytes(folder.read("spec.json")))
     assert not folder.has("item.parquet")
-
-
-def test_a_live_lease_refuses_a_run_and_a_stale_one_does_not(bucket):
-    folder = bucket / "leased"
-    folder.write("lock", b"of a run that was killed")
-    with patch.multiple(lock, RENEW_SECONDS=0.1, LEASE_SECONDS=0.5), lock.locked(folder) as confirm:
-        with (
-            patch.object(lock, "LEASE_SECONDS", 60),
-            pytest.raises(UserError, match="another run is using"),
-            lock.locked(folder),
-        ):
-            pass
-        confirm()
-    assert not folder.has("lock")
-
-
-def test_a_run_that_has_lost_its_lease_may_not_commit(bucket):
-    folder = bucket / "taken"
-    with lock.locked(folder) as confirm:
-        folder.write("lock", b"of a later run")
-        with pytest.raises(RunError, match="taken over"):
-            confirm()
-    assert folder.read("lock") == b"of a later run"
 
 
 def test_a_write_outlasts_an_outage(bucket):

@@ -16,6 +16,7 @@ from tests.support.plain import Plain
 from tests.support.samples import load_splits
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Progress, folder_name
+from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.read import read_dense, read_manifest, read_table
 from trainer.checkpoint.saves import Saves
 from trainer.checkpoint.start import Start
@@ -88,8 +89,25 @@ def start_at(checkpoint, resumes=True):
     return Start(Folder(checkpoint.parent), read_manifest(checkpoint), resumes)
 
 
+class WaitingPruner(Pruner):
+    """When `prune` returns, the files are gone."""
+
+    def prune(self, is_saving=True):
+        super().prune(is_saving)
+        self.finish()
+
+
+def pruner_of(catalog, config):
+    return WaitingPruner(catalog, config.checkpoint, lambda: None, pytest.fail)
+
+
+def saves_of(catalog, config, start=None):
+    pruner, splits = pruner_of(catalog, config), load_splits(config)
+    return Saves(catalog, pruner, config, splits, lambda: {"train": []}, start)
+
+
 def saves_in(root, config, start=None, warn=pytest.fail):
-    return Saves(catalog_of(root, warn), config, load_splits(config), lambda: {"train": []}, start)
+    return saves_of(catalog_of(root, warn), config, start)
 
 
 def save(trainer, saves):

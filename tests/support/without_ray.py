@@ -1,6 +1,7 @@
 """Runs the whole `train` command in this process, with one Trainer in place of Ray's workers."""
 
 import os
+import time
 from collections import deque
 from contextlib import chdir, nullcontext
 from dataclasses import replace
@@ -23,6 +24,7 @@ class LoneWorker:
         self._after_report = after_report
         self._snapshots = deque()
         self._commits = deque()
+        self._chores = []
 
     def describe(self, storage_dir):
         return [Machine("node", "cpu", 2**32, 2**32, 2**40, "ext4")]
@@ -40,6 +42,7 @@ class LoneWorker:
         brake = Brake()
         for report in self._trainer.train(until, brake):
             yield report
+            self._poll()
             self._after_report(report.step)
             if stop():
                 brake.release(brake.hold())
@@ -66,9 +69,21 @@ class LoneWorker:
             commit([self._snapshots.popleft().written()])
             self._commits.extend(later)
 
+    def on_every_poll(self, chore):
+        self._chores.append(chore)
+
+    def wait_until(self, condition):
+        while not condition():
+            self._poll()
+            time.sleep(0.001)
+
+    def _poll(self):
+        for chore in self._chores:
+            chore()
+
 
 def _one_cpu(config, warn):
-    return config.model_copy(update={"device": "cpu", "workers": config.workers or 1})
+    return config.model_copy(update={"device": "cpu", "workers": 1})
 
 
 def train_here(folder, *overrides, config="config.yaml", env=None, after_report=lambda step: None):

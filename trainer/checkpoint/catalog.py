@@ -3,7 +3,7 @@
 import errno
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,18 +21,32 @@ from trainer.checkpoint.manifest import (
 from trainer.config import CheckpointConfig
 from trainer.data.fingerprint import Fingerprints
 from trainer.errors import UserError
-from trainer.folder import Folder, reason
+from trainer.folder import Folder
 from trainer.run_files import CHECKPOINT_FILE, CHECKPOINT_MANIFEST, CHECKPOINTS
 
 _Saved = TypeVar("_Saved", bound=Progress)
 
 
 class Catalog:
-    """The checkpoints in one folder. It removes only files that Shardline has written."""
+    """The checkpoints in one folder. It gives up only files that Shardline has written.
 
-    def __init__(self, folder: Folder, warn: Callable[[str], None], only: str = "") -> None:
-        """Files are checked for their size here, and for their checksum as they are restored."""
-        self.folder, self._warn = folder, warn
+    One thread may change it while others read `whole`, which is replaced and never altered.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        warn: Callable[[str], None],
+        only: str = "",
+        write: Callable[[str, bytes], None] | None = None,
+    ) -> None:
+        """Files are checked for their size here, and for their checksum as they are restored.
+
+        A run gives `write`, which puts a manifest into the folder under its lock.
+        """
+        self.folder = folder
+        self._warn = warn
+        self._write = write or folder.write
         self.whole: list[Manifest] = []  # oldest first
         self.damage: list[str] = []
         # By folder, the files of damaged checkpoints. A file may yet be put back.
@@ -74,15 +88,12 @@ class Catalog:
         newest_whole = folder_name(self.whole[-1].step) if self.whole else ""
         return any(name > newest_whole for name in self._passed_over)
 
-    def check_free(self, manifest: str) -> None:
-        """Raise an OSError if a manifest of this name would replace another tool's file."""
-        if manifest not in self._manifests and self.folder.has(manifest):
-            raise OSError(errno.EEXIST, "another tool's file has that name. Move it away")
-
     def commit(self, manifest: Manifest) -> None:
         """Add the newest checkpoint, or replace its manifest. Damaged ones up to it may now go."""
+        if manifest.name not in self._manifests and self.folder.has(manifest.name):
+            raise OSError(errno.EEXIST, "another tool's file has that name. Move it away")
         self._manifests.add(manifest.name)
-        self.folder.write(manifest.name, manifest.encode())
+        self._write(manifest.name, manifest.encode())
         self.whole = [*(other for other in self.whole if other.step < manifest.step), manifest]
         newest = folder_name(manifest.step)
         self._passed_over = {name: x for name, x in self._passed_over.items() if name > newest}
@@ -99,36 +110,34 @@ class Catalog:
             return newest
         return self.best(newest.config["checkpoint"]["best"], newest.data) or newest
 
-    def prune(self, config: CheckpointConfig, being_written: Collection[int] = ()) -> None:
-        """Remove all that no kept checkpoint needs, also what is left of unfinished saves."""
+    def retire(self, config: CheckpointConfig, is_saving: bool) -> list[str]:
+        """Drop the checkpoints that are not kept, and return the files that none of the rest needs.
+
+        While the run `is_saving`, files after the newest checkpoint may be those of the next.
+        """
         best = self.best(config.best, self.whole[-1].data) if self.whole else None
         fallback = self._fallback() if config.keep > 1 else None
         kept = {m.step for m in (*self.whole[-config.keep :], best, fallback) if m}
         self.whole = [m for m in self.whole if m.step in kept]
         needed = {m.name for m in self.whole} | {f.file for m in self.whole for f in m.files}
-        try:
-            spared = *map(folder_name, being_written), *self._passed_over
-            self._remove_all_but(needed.union(*self._passed_over.values()), spared)
-        except OSError as error:
-            self._warn(f"Old checkpoints stay in {self.folder} for now: {reason(error)}.")
+        needed = needed.union(*self._passed_over.values())
+        newest = folder_name(self.whole[-1].step) if self.whole else ""
+        unneeded = []
+        for name in sorted(self.folder.sizes().keys() - needed):
+            step = name.partition("/")[0]
+            is_spared = step in self._passed_over or (is_saving and step > newest)
+            if not is_spared and (name in self._manifests or CHECKPOINT_FILE.fullmatch(name)):
+                unneeded.append(name)
+        return unneeded
+
+    def forget(self, manifest: str) -> None:
+        """Note that a manifest is removed. A later file of that name is not ours."""
+        self._manifests.discard(manifest)
 
     def _fallback(self) -> Manifest | None:
         """Return the newest checkpoint that shares no file with the very newest."""
         others = (m for m in reversed(self.whole) if first_step(m) != first_step(self.whole[-1]))
         return next(others, None)
-
-    def _remove_all_but(self, needed: set[str], spared: tuple[str, ...]) -> None:
-        names = set(self.folder.sizes())
-        ours = {
-            name for name in names if name in self._manifests or CHECKPOINT_FILE.fullmatch(name)
-        }
-        unneeded = {name for name in ours - needed if not name.startswith(spared)}
-        # Manifests go first, so that a kill in between leaves none that lacks its files.
-        for name in sorted(unneeded, key=lambda name: not name.endswith(MANIFEST)):
-            self.folder.remove(name)
-            self._manifests.discard(name)
-        for emptied in _folders(unneeded) - _folders(names - unneeded):
-            (self.folder / emptied).remove_if_empty()
 
     def _pass_over(self, damaged: Damaged, lost: dict[str, set[str]]) -> None:
         self._passed_over |= lost

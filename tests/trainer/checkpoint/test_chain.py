@@ -14,6 +14,7 @@ from tests.support.runs import (
     catalog_of,
     committed,
     plan_for,
+    pruner_of,
     save,
     saves_in,
     start_at,
@@ -58,6 +59,10 @@ class Saving:
             folder = save(self.trainer, self.saves)
         return folder
 
+    def validated(self, **metrics):
+        self.saves.validated(Progress(step=self.trainer.step, valid=metrics))
+        self.saves.amend()
+
     def steps(self):
         return [manifest.step for manifest in catalog_of(self.root).whole]
 
@@ -98,7 +103,7 @@ def test_the_last_few_and_the_best_are_kept_with_all_that_they_need(saving):
     for step, auc in [(20, 0.6), (21, 0.8), (22, 0.8), (40, None), (41, 0.7), (60, 0.5)]:
         run.at(step)
         assert run.saves.would_be_best({"auc": auc}) == (step <= 21)
-        run.saves.validated({"auc": auc})
+        run.validated(auc=auc)
         states[step] = state_of(run.trainer)
     assert run.steps() == [21, 41, 60]
     for step, folder in zip(run.steps(), committed(run.root), strict=True):
@@ -110,7 +115,7 @@ def test_the_best_may_go_by_log_loss_or_not_be_kept(saving, best, kept):
     run = saving(keep=1, best=best)
     for step, loss in [(1, 0.5), (2, 0.4), (3, 0.6)]:
         run.at(step)
-        run.saves.validated({"auc": loss, "logloss": loss})
+        run.validated(auc=loss, logloss=loss)
     assert run.steps() == kept
 
 
@@ -163,11 +168,11 @@ def test_a_damaged_checkpoint_can_be_mended_until_the_run_has_passed_it(saving):
     aside = lost.rename(run.root / "aside")
     catalog = Catalog(Folder(run.root), print)
     catalog.commit(catalog.whole[-1].model_copy(update={"step": 19}))
-    catalog.prune(run.config.checkpoint)
+    pruner_of(catalog, run.config).prune(is_saving=False)
     aside.rename(lost)
     assert run.steps()[-2:] == [21, 23]
     catalog.commit(catalog.whole[-1].model_copy(update={"step": 23}))
-    catalog.prune(run.config.checkpoint)
+    pruner_of(catalog, run.config).prune(is_saving=False)
     assert not lost.exists()
 
 

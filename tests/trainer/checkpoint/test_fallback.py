@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import ALONE, catalog_of, plan_for
+from tests.support.runs import ALONE, catalog_of, plan_for, pruner_of, saves_of
 from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.catalog import Catalog, first_step
 from trainer.checkpoint.manifest import Damaged, Progress
-from trainer.checkpoint.saves import Saves
 from trainer.checkpoint.start import Start
 from trainer.checkpoint.tensor_file import read_file
 from trainer.embeddings.stamps import Stamp
@@ -82,8 +81,8 @@ class Series:
         start = Start(catalog.folder, catalog.whole[-1]) if catalog.whole else None
         splits = load_splits(self.config)
         self.trainer = Trainer(self.config, plan_for(self.config, 1), splits, ALONE, start=start)
-        catalog.prune(self.config.checkpoint)
-        self.saves = Saves(catalog, self.config, splits, lambda: {"train": []}, start)
+        pruner_of(catalog, self.config).prune(is_saving=False)
+        self.saves = saves_of(catalog, self.config, start)
         self.written = deque()
 
     def save(self, step):
@@ -146,7 +145,7 @@ def test_a_single_chain_as_earlier_releases_kept_gets_a_fallback_with_the_next_s
 def test_both_checkpoints_that_the_last_release_wrote_are_of_one_chain_and_stay(tmp_path):
     shutil.copytree(FORMAT_1 / "checkpoints", tmp_path, dirs_exist_ok=True)
     catalog = catalog_of(tmp_path)
-    catalog.prune(click_config("unused").checkpoint)
+    pruner_of(catalog, click_config("unused")).prune(is_saving=False)
     assert [first_step(manifest) for manifest in catalog.whole] == [6, 6]
     assert Folder(tmp_path).sizes() == Folder(FORMAT_1 / "checkpoints").sizes()
 
