@@ -1,11 +1,15 @@
 """A real Ray cluster on this machine, each node in a network namespace that has no route out."""
 
+import ctypes
+import json
 import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -17,6 +21,7 @@ import ray
 from tests.support.command import ROOT, Finished, Running, environment, started, wait_until
 
 SUBNET = "198.51.100"  # reserved for documentation, so no name server of the host lies in it
+CLONE_NEWNET = 0x40000000
 GCS_PORT, JOBS_URL = 6379, "http://127.0.0.1:8265"
 NOTHING_IDLE = {
     # A job has a runtime environment, and so no use for processes that were started ahead of it.
@@ -59,6 +64,25 @@ class Node:
             with suppress(psutil.NoSuchProcess):
                 found.append(psutil.Process(int(pid)))
         return found
+
+    def running(self, words):
+        """Return the processes that have these words in their command line."""
+        found = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * (words in " ".join(process.cmdline()))
+        return found
+
+    def listen(self):
+        """Return a listening socket at the node's address, for a server in this process."""
+
+        def inside():
+            with Path("/run/netns", self.namespace).open() as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
+            return socket.create_server((self.address, 0), backlog=128)
+
+        with ThreadPoolExecutor(1) as thread:  # only that thread enters the namespace
+            return thread.submit(inside).result()
 
     def wait(self):
         """Return once the node has joined the cluster."""
@@ -132,13 +156,14 @@ class Cluster:
         return node
 
     @contextmanager
-    def submit(self, folder, config, *overrides):
+    def submit(self, folder, config, *overrides, variables=None):
         """Like `training`, but as a job. Paths must be absolute."""
         self.head.wait()
         name, jobs = secrets.token_hex(4), [*self.head.inside, "ray", "job"]
         options = {"cwd": self._folder / "code", "env": self._env | {"RAY_ADDRESS": JOBS_URL}}
         # `Running` explains a failure with stderr, but Ray's client writes to stdout.
         command = ["sh", "-c", 'exec "$@" >&2', "sh", *jobs, "submit", f"--submission-id={name}"]
+        command += ["--runtime-env-json", json.dumps({"env_vars": variables or {}})]
         command += ["--working-dir=.", "--", "python", "-m", "launch", "train", config]
         command += [f"run.dir={folder / 'run'}", *overrides]
         log = self.head.temp / f"session_latest/logs/job-driver-{name}.log"
