@@ -5,15 +5,19 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 from pyarrow import fs
 
-from trainer.data.files import locate
-from trainer.outage import OUTAGE_SECONDS, patiently
+from trainer.access import Denied, NoAccess
+from trainer.data.files import locate, on_store
+from trainer.errors import RunError
+from trainer.outage import OUTAGE_SECONDS, Outage
 
 PARTIAL = ".partial"
 
@@ -22,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Folder:
-    """Names may have slashes. Whatever fails raises an OSError."""
+    """Names may have slashes. Whatever fails raises an OSError, such as `Outage` or `Denied`."""
 
     location: str | Path
     patience: float = OUTAGE_SECONDS  # with an object store that does not answer
@@ -31,7 +35,7 @@ class Folder:
         return str(self.location).rstrip("/")
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.path(name))
+        return replace(self, location=self.path(name))
 
     @property
     def is_remote(self) -> bool:
@@ -43,7 +47,7 @@ class Folder:
 
     @property
     def parent(self) -> "Folder":
-        return Folder(str(self).rpartition("/")[0])
+        return replace(self, location=str(self).rpartition("/")[0])
 
     def path(self, name: str) -> str:
         return f"{self}/{name}"
@@ -95,7 +99,9 @@ class Folder:
         if self.is_remote:
             with tempfile.TemporaryDirectory() as scratch:
                 yield (partial := Path(scratch, "file"))
-                self._on(self.path(name), lambda to, at: fs.copy_files(str(partial), at, None, to))
+                # `fs.copy_files` would return as if all were well after a failed upload.
+                with pa.memory_map(str(partial)) as file:
+                    self.write(name, file.read_buffer())
             return
         target = Path(self.path(name))
         _make_folder(target.parent)
@@ -113,8 +119,17 @@ class Folder:
             self._on(self.path(name), lambda system, path: system.delete_file(path))
 
     def rename(self, name: str, new_name: str) -> None:
-        target = locate(self.path(new_name))[1]
-        self._on(self.path(name), lambda system, path: system.move(path, target))
+        attempts = count()
+
+        def move(system: fs.FileSystem, path: str) -> None:
+            target, is_repeated = locate(self.path(new_name))[1], next(attempts) > 0
+            # An earlier attempt may have moved it, and only the answer have been lost.
+            if not is_repeated or system.get_file_info(path).is_file:
+                system.move(path, target)
+            elif not system.get_file_info(target).is_file:
+                raise FileNotFoundError(path)
+
+        self._on(self.path(name), move)
 
     def remove_if_empty(self) -> None:
         if not self.is_remote:
@@ -133,11 +148,18 @@ class Folder:
         return self._on(str(self), listed)
 
     def _on(self, location: str, operation: Callable[[fs.FileSystem, str], T]) -> T:
-        return patiently(lambda: operation(*locate(location)), self.patience)
+        return on_store(location, operation, self.patience)
 
 
 def reason(error: OSError) -> str:
     return (error.strerror or str(error)).rstrip(".")
+
+
+def failure(what: str, error: OSError, kind: type[Exception] = RunError) -> Exception:
+    """Return the error to show. An outage is never the user's mistake, and a wrong key always."""
+    if isinstance(error, Outage | Denied):
+        kind = RunError if isinstance(error, Outage) else NoAccess
+    return kind(f"{what}: {reason(error)}.")
 
 
 def _make_folder(folder: Path) -> None:

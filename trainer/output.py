@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trainer.data.files import absolute
 from trainer.errors import RunError, UserError
-from trainer.folder import PARTIAL, Folder, reason, sync
+from trainer.folder import PARTIAL, Folder, failure, sync
 from trainer.ownership import run_that_needs
 from trainer.run_files import PARTIAL_SUFFIX
 
@@ -144,4 +144,4 @@ def _explained(location: str, kind: type[Exception]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise kind(f"--output: cannot write {location}: {reason(error)}.") from None
+        raise failure(f"--output: cannot write {location}", error, kind) from None

@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 
 from pyarrow import fs
 
-from trainer.data.files import absolute, locate, reading
+from trainer.data.files import absolute, kind_of, reading
 from trainer.data.listing import Listed, Lister
 
 FEW = 4  # so many entries are listed, and more are replaced by a glob
@@ -89,8 +89,7 @@ def _listed(entry: str) -> list[Listed]:
 
 def _kind(location: str) -> fs.FileType:
     with reading(location):
-        system, path = locate(location)
-        return system.get_file_info(path).type
+        return kind_of(location)
 
 
 def _globs(paths: list[str]) -> Iterator[str]:

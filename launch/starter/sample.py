@@ -12,12 +12,13 @@ import pyarrow.compute as pc
 
 from trainer.data.dataset import Dataset
 from trainer.data.encoder import Encoder
-from trainer.data.files import compression_of, opened
+from trainer.data.files import compression_of
 from trainer.data.ids import flatten
 from trainer.data.json_lines import JsonLinesFile
 from trainer.data.notation import separator_of
 from trainer.data.order import cut
 from trainer.data.parquet import Source
+from trainer.data.stored import opened
 from trainer.data.streamed import StreamedFile
 from trainer.data.text import TextFile
 from trainer.data.user_file import UserFile
@@ -90,7 +91,8 @@ def _head(
     files: list[UserFile], labels: Encoder, names: list[str], shares: int
 ) -> Iterator[pa.RecordBatch]:
     rows, size = ROWS // shares, BYTES // shares
-    for piece in (piece for file in files for piece in file.read(keeping(labels, names, [file]))):
+    beginnings = [file.beginning(rows) for file in files]
+    for piece in (x for file in beginnings for x in file.read(keeping(labels, names, [file]))):
         yield piece.slice(0, rows)
         rows, size = rows - len(piece), size - piece.nbytes
         if min(rows, size) <= 0:

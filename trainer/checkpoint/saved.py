@@ -11,8 +11,8 @@ from trainer.checkpoint.catalog import Catalog, find_catalog
 from trainer.checkpoint.manifest import MISSING, Damaged, Manifest, folder_name
 from trainer.checkpoint.tensor_file import read_ahead, read_file
 from trainer.config import Config
-from trainer.errors import RunError, UserError, suggest
-from trainer.folder import Folder, reason
+from trainer.errors import UserError, suggest
+from trainer.folder import Folder, failure
 from trainer.models.build import build_model, check_weights
 
 READ_AHEAD_BYTES = 2**30
@@ -30,7 +30,7 @@ class Saved:
         try:
             catalog = find_catalog(Folder(location), lambda _: None, "RUN")
         except OSError as error:
-            raise RunError(f"Cannot read {location}: {reason(error)}.") from None
+            raise failure(f"Cannot read {location}", error) from None
         if catalog.damage:
             raise UserError(f"{catalog.damage[-1]}. {_remedy(catalog.folder)}")
         manifest = catalog.result()

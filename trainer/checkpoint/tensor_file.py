@@ -6,15 +6,15 @@ The library would copy them on the way in and out, and hold up the training thre
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 from torch import Tensor
 
 from trainer.checkpoint import stalls
 from trainer.checkpoint.manifest import MISSING, Damaged, File, checksum
-from trainer.errors import RunError
-from trainer.folder import Folder, reason
+from trainer.folder import Folder, failure
+from trainer.outage import storage_threads
 
 ALIGNMENT = 64
 READERS = 8
@@ -60,7 +60,7 @@ def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
     except FileNotFoundError:
         raise Damaged(file.file, MISSING) from None
     except OSError as error:  # it may well be whole, so this is no reason to fall back
-        raise RunError(f"Cannot read {folder.path(file.file)}: {reason(error)}.") from None
+        raise failure(f"Cannot read {folder.path(file.file)}", error) from None
     if checksum(data) != file.checksum:
         raise Damaged(file.file, "does not match its checksum")
     return _views(torch.frombuffer(data, dtype=torch.uint8))
@@ -69,7 +69,7 @@ def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
 def read_ahead(folder: Folder, files: Iterable[File], memory: int) -> Iterator[dict[str, Tensor]]:
     """Yield the files in turn, having read up to `memory` bytes of the next."""
     ahead: deque[tuple[int, Future[dict[str, Tensor]]]] = deque()
-    with ThreadPoolExecutor(READERS, "restore") as readers:
+    with storage_threads(READERS, "restore") as readers:
         for file in files:
             while ahead and (
                 len(ahead) == READERS or sum(size for size, _ in ahead) + file.bytes > memory

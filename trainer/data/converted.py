@@ -8,10 +8,10 @@ from typing import Self
 import pyarrow as pa
 
 from trainer.data.encoder import Encoder, Piece
-from trainer.data.files import opened
 from trainer.data.misshapen import Misshapen
 from trainer.data.recut import recut
 from trainer.data.span import Span
+from trainer.data.stored import opened
 
 GROUP_ROWS = 2**15
 

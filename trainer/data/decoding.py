@@ -8,7 +8,9 @@ from functools import partial
 
 import pyarrow as pa
 
-from trainer.data.files import compression_of, locate, reading
+from trainer.data.files import compression_of
+from trainer.data.stored import opened_stream
+from trainer.data.version import Version
 from trainer.errors import UserError
 
 UTF8 = "utf-8"
@@ -41,13 +43,13 @@ def _is_utf8_beyond_ascii(head: bytes) -> bool:
 
 
 @contextmanager
-def text_stream(path: str, encoding: str) -> Iterator[pa.NativeFile]:
+def text_stream(
+    path: str, encoding: str, version: Version | None = None
+) -> Iterator[pa.NativeFile]:
     """Open a file's text from its start, decompressed if its name says so."""
     try:
-        with reading(path):
-            system, inner = locate(path)
-            with system.open_input_stream(inner, compression_of(path)) as stream:
-                yield pa.transcoding_input_stream(stream, encoding, UTF8)
+        with opened_stream(path, compression_of(path), version) as stream:
+            yield pa.transcoding_input_stream(stream, encoding, UTF8)
     except UnicodeError:
         raise wrong_encoding(path, encoding) from None
 

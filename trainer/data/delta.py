@@ -1,14 +1,17 @@
 """The live files of a Delta Lake table. Its folder also keeps deleted and replaced ones."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from trainer.data.files import local_path
+from trainer.access import Denied
+from trainer.data.files import QUICK_RETRIES, local_path
 from trainer.errors import UserError
+from trainer.outage import Outage, patiently
 
 LOG = "_delta_log"
 COPY_IT = "Copy its rows to plain Parquet files, and name those."
@@ -16,6 +19,8 @@ COPY_IT = "Copy its rows to plain Parquet files, and name those."
 # The version to read of each table, by the table's id, which stays the same if the table moves.
 Versions = dict[str, int]
 
+# deltalake puts a coloured arrow on a new line in place of each colon of an error.
+_CAUSED_BY = re.compile(r"\s*(\x1b\[\d+m)?↳(\x1b\[0m)?\s*")
 # Reader features that change nothing in plain Parquet files, or whose use is checked below.
 _HARMLESS = {
     "columnMapping",
@@ -43,21 +48,36 @@ class DeltaTable:
         import deltalake  # only those who have such a table wait for the import
 
         location = str(local_path(root) or root)
-        is_http = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
-        options = {"allow_http": "true"} if is_http and "://" in location else None
+        options = {"max_retries": str(QUICK_RETRIES)} if "://" in location else None
+        if options and os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
+            options["allow_http"] = "true"
         subject = f"The Delta Lake table {root}"
+
+        def read_log() -> tuple[tuple[str, ...], pa.Table]:
+            nonlocal subject
+            try:
+                table = deltalake.DeltaTable(location, storage_options=options)
+                version = versions.setdefault(str(table.metadata().id), table.version())
+                if version != table.version():
+                    subject = (
+                        f"Version {version} of the Delta Lake table {root}, which the run reads,"
+                    )
+                    table.load_as_version(version)
+                if feature := _unsupported_feature(table):
+                    raise UserError(
+                        f"{subject} uses {feature}, which Shardline cannot read. {COPY_IT}"
+                    )
+                actions = pa.table(table.get_add_actions(flatten=False))
+            except (deltalake.exceptions.DeltaError, OSError) as error:
+                raise OSError(_CAUSED_BY.sub(": ", str(error))) from None
+            return tuple(field.name for field in table.schema().fields), actions
+
         try:
-            table = deltalake.DeltaTable(location, storage_options=options)
-            version = versions.setdefault(str(table.metadata().id), table.version())
-            if version != table.version():
-                subject = f"Version {version} of the Delta Lake table {root}, which the run reads,"
-                table.load_as_version(version)
-            if feature := _unsupported_feature(table):
-                raise UserError(f"{subject} uses {feature}, which Shardline cannot read. {COPY_IT}")
-            actions = pa.table(table.get_add_actions(flatten=False))
-        except (deltalake.exceptions.DeltaError, OSError) as error:
+            columns, actions = patiently(read_log)
+        except (Outage, Denied):
+            raise
+        except OSError as error:
             raise UserError(f"{subject} cannot be read: {str(error).strip():.300}") from None
-        columns = tuple(field.name for field in table.schema().fields)
         return cls(root, columns, _live_files(root, actions))
 
 

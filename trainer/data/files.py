@@ -1,17 +1,20 @@
-"""Opening data files, on a disk or in an object store, and telling their format by their names."""
+"""Where files are, on a disk or in an object store, and which format their names tell."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
+from trainer.access import Denied, NoAccess, denial, is_unexplained
 from trainer.data.options import Format
-from trainer.errors import UserError
+from trainer.errors import RunError, UserError
+from trainer.outage import OUTAGE_SECONDS, Outage, is_outage, patiently, trust_address
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
 # Whether text has Criteo's format shows only in its first lines.
@@ -22,6 +25,9 @@ _ENDINGS: dict[Format, tuple[str, ...]] = {
     "orc": (".orc",),
     "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
 }
+QUICK_RETRIES = 3  # of one request, within 0.2 s, so that one failed part does not undo an upload
+
+T = TypeVar("T")
 
 
 def absolute(entry: str, base: Path | None = None) -> str:
@@ -40,31 +46,75 @@ def locate(path: str) -> tuple[fs.FileSystem, str]:
     return system, f"{root.rstrip('/')}/{key}"
 
 
-_connect = cache(fs.FileSystem.from_uri)
+@cache
+def _connect(uri: str) -> tuple[fs.FileSystem, str]:
+    system, root = fs.FileSystem.from_uri(uri)
+    if isinstance(system, fs.S3FileSystem):
+        # By default it sends a failed request 30 more times in 6 s, with no back-off. A URI cannot
+        # change that, and only the pickled form tells all the options that the URI has led to.
+        rebuild, (options,) = system.__reduce__()
+        system = rebuild(options | {"retry_strategy": fs.AwsDefaultS3RetryStrategy(QUICK_RETRIES)})
+    return system, root
 
 
 def local_path(path: str) -> Path | None:
     """Return where a file is on this machine, or None if it is in an object store."""
-    system, inner = locate(path)
-    return Path(inner) if isinstance(system, fs.LocalFileSystem) else None
+    if "://" in path and not path.startswith("file://"):
+        return None
+    return Path(locate(path)[1])
+
+
+def on_store(
+    location: str, operation: Callable[[fs.FileSystem, str], T], patience: float = OUTAGE_SECONDS
+) -> T:
+    """Call an operation with what `locate` returns, and again while an object store is out."""
+    if local_path(location):
+        return operation(*locate(location))
+
+    def attempt() -> T:
+        system, path = locate(location)
+        try:
+            result = operation(system, path)
+        except FileNotFoundError:
+            trust_address()
+            raise
+        except OSError as error:
+            raise _explanation(system, path, error) from None
+        trust_address()
+        return result
+
+    return patiently(attempt, patience)
+
+
+def _explanation(system: fs.FileSystem, path: str, error: OSError) -> OSError:
+    """If an error lacks its cause, return that of a listing, which has one."""
+    if is_unexplained(error):
+        try:
+            system.get_file_info(fs.FileSelector(path, allow_not_found=True))
+        except OSError as explained:
+            if denial(explained) or (is_outage(explained) and not denial(error)):
+                return explained
+    return error
+
+
+def kind_of(location: str) -> fs.FileType:
+    return on_store(location, lambda system, path: system.get_file_info(path).type)
 
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
-    """Report a file that is missing, damaged or not of its format as the user's to mend."""
+    """Report a file that is missing, damaged or not of its format as the user's to mend.
+
+    An outage is a `RunError`, and a wrong address or credential is `NoAccess`.
+    """
     try:
         yield
+    except Outage as error:
+        raise RunError(f"{path} cannot be read: {error}.") from None
+    except Denied as error:
+        raise NoAccess(f"{path} cannot be read: {error}.") from None
     except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise UserError(f"{path} cannot be read: {str(error).strip():.300}") from None
-
-
-@contextmanager
-def opened(path: str) -> Iterator[pa.NativeFile]:
-    """Open a file to read anywhere in it. Faults are reported as by `reading`."""
-    with reading(path):
-        system, inner = locate(path)
-        with system.open_input_file(inner) as handle:
-            yield handle
 
 
 def compression_of(path: str) -> str | None:

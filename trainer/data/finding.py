@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from trainer.config import Config
@@ -16,6 +15,7 @@ from trainer.data.parquet import Source
 from trainer.data.side_files import without_copies
 from trainer.data.user_file import UserFile
 from trainer.data.values import fold
+from trainer.outage import storage_threads
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def find_data(
         )
         held_out += files[split] if split != "train" else []
     # Or a bad label would be met only after hours of training. Other formats are converted first.
-    with ThreadPoolExecutor(THREADS) as pool:
+    with storage_threads(THREADS, "check") as pool:
         targets = (x.read(encoder.only_targets()) for x in held_out if isinstance(x, Source))
         deque(pool.map(lambda samples: deque(samples, maxlen=0), targets), maxlen=0)
     return Found(config, files, lister.versions, signs)

@@ -3,18 +3,20 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile, zip_longest
 
 import xxhash
 
-from trainer.data.files import local_path, opened
+from trainer.data.files import local_path
 from trainer.data.listing import Note
+from trainer.data.stored import opened
 from trainer.data.user_file import UserFile
 from trainer.data.version import Version
-from trainer.errors import UserError
+from trainer.errors import RunError, UserError
+from trainer.outage import storage_threads
 
 THREADS = 4
 READ_BYTES = 2**24
@@ -47,6 +49,7 @@ class Checksums:
         self._train = files["train"]
         self._known: Fingerprints = {}
         self._stop = threading.Event()
+        self._is_store_out = False  # for so long that no other file is worth a try
         self._reads: list[Future[None]] = []
         self._note = note
         with self._threads() as pool:
@@ -75,6 +78,7 @@ class Checksums:
     def finish(self) -> list[str]:
         """Wait for the checksums, and return the files that changed or failed as they were read."""
         wait(self._reads)
+        self._is_store_out = False
         for n in self._unread():  # a store that was out of reach may be back
             self._read(n)
         return [self._train[n].path for n in self._unread()]
@@ -83,7 +87,7 @@ class Checksums:
     def _threads(self) -> Iterator[ThreadPoolExecutor]:
         """They stop at their next block when this is left, so that Ctrl-C waits for no file."""
         self._stop.clear()
-        with ThreadPoolExecutor(THREADS, "checksum") as pool:
+        with storage_threads(THREADS, "checksum") as pool:
             try:
                 yield pool
             finally:
@@ -111,9 +115,14 @@ class Checksums:
         return [n for n, x in enumerate(known) if x.checksum is None or x.modified is None]
 
     def _read(self, n: int) -> None:
-        with suppress(UserError):  # the workers report it, if they still need the file
-            if checksum := _checksum(self._train[n], self._stop):
+        """The workers report a failure, if they still need the file."""
+        try:
+            if not self._is_store_out and (checksum := _checksum(self._train[n], self._stop)):
                 self._known["train"][n] = _with_checksum(self._train[n], checksum)
+        except RunError:
+            self._is_store_out = True
+        except UserError:
+            return
 
 
 def _has_same_version(old: Fingerprint, new: Fingerprint) -> bool:
@@ -148,13 +157,13 @@ def _checksum(file: UserFile, stop: threading.Event) -> str | None:
     """Return that of the whole file, or None if it was stopped."""
     if stop.is_set():
         return None
-    blocks = takewhile(lambda _: not stop.is_set(), file.unchanged(blocks_of(file.path)))
-    checksum = checksum_of(blocks)
+    blocks = file.unchanged(blocks_of(file.path, file.version))
+    checksum = checksum_of(takewhile(lambda _: not stop.is_set(), blocks))
     return None if stop.is_set() else checksum
 
 
-def blocks_of(path: str) -> Iterator[bytes]:
-    with opened(path) as handle:
+def blocks_of(path: str, version: Version | None = None) -> Iterator[bytes]:
+    with opened(path, version) as handle:
         yield from iter(partial(handle.read, READ_BYTES), b"")
 
 

@@ -53,7 +53,7 @@ class JsonLinesFile(StreamedFile):
 
     def _tables(self) -> Iterator[pa.Table]:
         rows = 0
-        with text_stream(self.path, self.encoding) as stream:
+        with text_stream(self.path, self.encoding, self.version) as stream:
             for chunk in whole_lines(stream, MAX_LINE_BYTES):
                 if chunk.size == MAX_LINE_BYTES and chunk[-1] not in b"\r\n":
                     raise UserError(

@@ -12,11 +12,13 @@ from urllib.parse import unquote
 from pyarrow import fs
 
 from trainer import run_files
+from trainer.access import ACCESS_DENIED, Denied
 from trainer.data import delta
-from trainer.data.files import absolute, local_path, locate, reading
+from trainer.data.files import absolute, kind_of, local_path, locate, on_store, reading
 from trainer.data.values import fold
 from trainer.errors import NoData, UserError
 from trainer.folder import PARTIAL
+from trainer.outage import patiently
 
 # Tells the user what was left out, and why.
 Note = Callable[[str], None]
@@ -91,39 +93,39 @@ class Lister:
     def _matches(self, entry: str) -> Iterator[Listed]:
         if re.fullmatch(r"\w+://[^/]+", entry):  # a whole bucket
             entry += "/"
-        system, path = locate(entry)
+        _, path = patiently(lambda: locate(entry))  # which may ask for a bucket's region
         prefix = entry.removesuffix(path)
         path = posixpath.normpath(path) if ".." not in path.split("/") else path.rstrip("/")
-        exists = system.get_file_info(path).type != fs.FileType.NotFound
-        if exists or Path(path).is_symlink():
-            yield from self._below(prefix + path, outright=True)
+        kind = kind_of(prefix + path)
+        if kind != fs.FileType.NotFound or Path(path).is_symlink():
+            yield from self._below(prefix + path, kind, outright=True)
         elif glob.has_magic(path):
             parts = PurePosixPath(path).parts
             fixed = next(i for i, part in enumerate(parts) if glob.has_magic(part))
-            for match in _glob(system, str(PurePosixPath(*parts[:fixed])), parts[fixed:]):
-                yield from self._below(prefix + match, outright=False)
+            folder = prefix + str(PurePosixPath(*parts[:fixed]))
+            for match, kind in _glob(folder, kind_of(folder), parts[fixed:]):
+                yield from self._below(match, kind, outright=False)
 
-    def _below(self, location: str, outright: bool) -> Iterator[Listed]:
+    def _below(self, location: str, kind: fs.FileType, outright: bool) -> Iterator[Listed]:
         """Yield a file, or all files below a folder."""
         real = os.path.realpath(local) if (local := local_path(location)) else location
         if local and real != str(local) and self._table_of(posixpath.dirname(real)):
             location = real  # a link into a table is part of it
-        system, path = locate(location)
-        kind = system.get_file_info(path).type
         parent = posixpath.dirname(location)
         if kind != fs.FileType.Directory:
-            if kind == fs.FileType.File or Path(path).is_symlink():
+            if kind == fs.FileType.File or (local and local.is_symlink()):
                 yield Listed(location, outright, self._table_of(parent))
             return
-        names = _names(system, path)
-        if not names.intersection(_TABLE_MARKERS):  # which spares a request for each
+        names = _names(location)
+        if names.keys().isdisjoint(_TABLE_MARKERS):  # which spares a request for each
             self._tables.setdefault(location, self._table_of(parent))
         if table := self._table_of(location):
             live = (file for file in table.files if file.startswith(f"{location}/"))
             yield from (Listed(file, False, table) for file in live)
         else:
-            for name in filter(_is_visible, names - _run_files(names)):
-                yield from self._below(f"{location}/{name}", outright=False)
+            for name in filter(_is_visible, names.keys() - _run_files(set(names))):
+                child = f"{location}/{name}"
+                yield from self._below(child, names[name] or kind_of(child), outright=False)
 
     def _table_of(self, folder: str) -> delta.DeltaTable | None:
         """Return the Delta Lake table that a folder is part of. Other kinds are refused."""
@@ -141,7 +143,7 @@ class Lister:
 def _refuse_other_tables(folder: str) -> None:
     kind = "Hudi" if _has(folder, _HUDI) else None
     if _has(folder, _ICEBERG):
-        names = _names(*locate(f"{folder}/{_ICEBERG}"))
+        names = _names(f"{folder}/{_ICEBERG}")
         if any(re.match(r"(v\d+|\d+-.*)(\.gz)?\.metadata\.json", name) for name in names):
             kind = "Iceberg"
     if kind:
@@ -152,12 +154,13 @@ def _refuse_other_tables(folder: str) -> None:
 
 
 def _has(folder: str, subfolder: str) -> bool:
-    system, path = locate(f"{folder}/{subfolder}")
+    # A user may be allowed to read their data, and nothing in the folders above it.
     try:
-        return bool(system.get_file_info(path).type == fs.FileType.Directory)
-    except OSError as error:
-        # A user may be allowed to read their data, and nothing in the folders above it.
-        if isinstance(error, PermissionError) or "ACCESS_DENIED" in str(error):
+        return bool(kind_of(f"{folder}/{subfolder}") == fs.FileType.Directory)
+    except PermissionError:
+        return False
+    except Denied as error:
+        if ACCESS_DENIED in str(error):
             return False
         raise
 
@@ -168,28 +171,29 @@ def _run_files(names: set[str]) -> set[str]:
     return run_files.NAMES if is_run else set()
 
 
-def _glob(system: fs.FileSystem, folder: str, parts: tuple[str, ...]) -> Iterator[str]:
+def _glob(
+    location: str, kind: fs.FileType, parts: tuple[str, ...]
+) -> Iterator[tuple[str, fs.FileType]]:
+    """Yield the matches, without hidden files, unfinished ones, and markers such as _SUCCESS."""
     if not parts:
-        yield folder
-    elif system.get_file_info(folder).type == fs.FileType.Directory:
+        yield location, kind
+    elif kind == fs.FileType.Directory:
         if parts[0] == "**":
-            yield from _glob(system, folder, parts[1:])
-        for child in _children(system, folder):
-            if parts[0] == "**":
-                yield from _glob(system, child, parts)
-            elif PurePosixPath(child).match(parts[0]):
-                yield from _glob(system, child, parts[1:])
+            yield from _glob(location, kind, parts[1:])
+        rest = parts if parts[0] == "**" else parts[1:]
+        for name, listed_kind in _names(location).items():
+            if _is_visible(name) and (parts[0] == "**" or PurePosixPath(name).match(parts[0])):
+                child = posixpath.join(location, name)
+                yield from _glob(child, listed_kind or kind_of(child), rest)
 
 
-def _children(system: fs.FileSystem, folder: str) -> list[str]:
-    """List a folder, without hidden files, unfinished ones, and markers such as _SUCCESS."""
-    return [posixpath.join(folder, name) for name in _names(system, folder) if _is_visible(name)]
-
-
-def _names(system: fs.FileSystem, folder: str) -> set[str]:
-    if isinstance(system, fs.LocalFileSystem):  # pyarrow would leave out broken links
-        return {path.name for path in Path(folder).iterdir()}
-    return {info.base_name for info in system.get_file_info(fs.FileSelector(folder))}
+def _names(folder: str) -> dict[str, fs.FileType | None]:
+    """List a folder. An object store tells each entry's kind too, which spares a request."""
+    if local := local_path(folder):  # pyarrow would leave out broken links
+        return dict.fromkeys(path.name for path in local.iterdir())
+    found = on_store(folder, lambda system, path: system.get_file_info(fs.FileSelector(path)))
+    # An object may have the name of a folder, and then wins.
+    return {x.base_name: x.type for x in sorted(found, key=lambda entry: entry.is_file)}
 
 
 def _is_visible(name: str) -> bool:

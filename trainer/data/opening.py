@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from trainer.data import parquet, text
@@ -22,6 +21,7 @@ from trainer.data.user_file import UserFile
 from trainer.data.values import fold
 from trainer.data.version import Version
 from trainer.errors import MissingColumn, NotData, UserError
+from trainer.outage import storage_threads
 
 THREADS = 8
 
@@ -55,7 +55,7 @@ def open_files(
         except (NotData, MissingColumn) as error:
             return error
 
-    with ThreadPoolExecutor(THREADS) as pool:
+    with storage_threads(THREADS, "check") as pool:
         outcomes = list(pool.map(attempt, listed))
     has_json = any(isinstance(found, JsonLinesFile) for found in outcomes)
     for n, found in enumerate(outcomes):
@@ -146,9 +146,10 @@ def check_rows(
     labels = (rows for file in files for rows in as_stored(file, encoder.labels))
     signed = signed_labels(labels, encoder.labels)
     files = [replace(file, signed_labels=signed) for file in files]
-    with ThreadPoolExecutor(THREADS) as pool:
+    with storage_threads(THREADS, "check") as pool:
         tables = (file for file in files if isinstance(file, Source))
         deque(pool.map(lambda file: file.check_footer(encoder), tables), maxlen=0)
-    if not any(len(x) for file in files for x in file.read(encoder)) and entries is not None:
+    beginnings = (file.beginning(parquet.PIECE_ROWS) for file in files)
+    if not any(len(x) for file in beginnings for x in file.read(encoder)) and entries is not None:
         raise UserError(f"{key} is empty: {some_of(entries)} has no rows.")
     return files

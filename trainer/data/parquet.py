@@ -4,17 +4,19 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.data.encoder import Encoder, Piece
-from trainer.data.files import opened
 from trainer.data.listing import Listed
+from trainer.data.parquet_ranges import chunks_of, fetched_batches
 from trainer.data.span import Span
+from trainer.data.stored import ObjectFile, opened_for
 from trainer.data.user_file import UserFile
 
 PIECE_ROWS = 8192
@@ -29,6 +31,11 @@ class Source(Span, UserFile):
     """Consecutive rows of a Parquet file."""
 
     seekable: bool = True
+    # Its footer gave no cause for suspicion when it was inspected, and need not be read again.
+    looks_sound: bool = field(default=False, repr=False, compare=False)
+
+    def beginning(self, rows: int) -> Self:
+        return self.part(0, rows)
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
         """Yield small pieces, or long ones whose columns threads decode."""
@@ -55,19 +62,27 @@ class Source(Span, UserFile):
 
     def check_footer(self, encoder: Encoder) -> None:
         """Refuse the faults that the statistics of its row groups give away."""
+        if self.looks_sound:
+            return
         with open_parquet(self.path) as file:
-            names = self._locate(file, encoder)
-            groups, starts = _row_groups(file)
+            suspects = self._suspect_rows(file, encoder)
+        for rows in suspects:  # reading them raises the error that names the row
+            deque(self.part(rows.start, rows.stop).read(encoder), maxlen=0)
+
+    def _suspect_rows(self, file: pq.ParquetFile, encoder: Encoder) -> list[range]:
+        names = self._locate(file, encoder)
+        groups, starts = _row_groups(file)
         labels = {names[x]: (-1 if x in self.signed_labels else 0, 1) for x in encoder.labels}
         direct = {
             names[name]: (0, table.rows - 1)
             for name, feature, table in encoder.features
             if table.ids == "direct" and feature.padding_id is None
         }
-        for index, group in enumerate(groups):
-            if _suspect(group, labels, direct | labels):
-                # Reading the rows raises the error that names the row.
-                deque(self.part(starts[index], starts[index + 1]).read(encoder), maxlen=0)
+        return [
+            range(starts[index], starts[index + 1])
+            for index, group in enumerate(groups)
+            if _suspect(group, labels, direct | labels)
+        ]
 
     def _locate(self, file: pq.ParquetFile, encoder: Encoder) -> dict[str, str]:
         header = [*file.schema_arrow.names, *(name for name, _ in self.constants)]
@@ -81,7 +96,9 @@ class Source(Span, UserFile):
         starts: list[int] | None = None,
     ) -> Iterator[Piece]:
         """The footer and its groups' first rows are read anew unless they are given."""
-        with open_parquet(self.path, footer) as file:
+        with _opened(self.path, footer) as (file, remote):
+            if remote:
+                remote.watch(self.version)  # the check after the first rows covers the footer too
             names, starts = self._locate(file, encoder), starts or _row_groups(file)[1]
             wanted = set(names.values())
             columns = [name for name in file.schema_arrow.names if name in wanted]
@@ -93,7 +110,13 @@ class Source(Span, UserFile):
             elif encoder.vectors or encoder.kept:  # whose rows may be thousands of numbers wide
                 size = min(size, _long_piece(file, groups, columns, encoder))
             row = starts[groups.start]
-            for piece in file.iter_batches(size, list(groups), columns, use_threads=threaded):
+            if remote:
+                batches = fetched_batches(
+                    remote, file.metadata, groups, columns, stop - row, size, threaded
+                )
+            else:
+                batches = file.iter_batches(size, list(groups), columns, use_threads=threaded)
+            for piece in batches:
                 first, last = max(start, row), min(stop, row + len(piece))
                 if first < last:
                     raw = piece.slice(first - row, last - first)
@@ -112,8 +135,7 @@ def inspect(listed: Listed, encoder: Encoder) -> Source | None:
         seekable = max(group.num_rows for group in groups) <= MAX_SEEKABLE_GROUP_ROWS
         constants = listed.constants(file.schema_arrow.names)
         source = Source(listed.path, starts[-1], seekable, constants=constants)
-        source._locate(file, encoder)
-    return source
+        return replace(source, looks_sound=not source._suspect_rows(file, encoder))
 
 
 def _suspect(
@@ -133,10 +155,20 @@ def _suspect(
 
 
 @contextmanager
-def open_parquet(path: str, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-    with opened(path) as handle:
+def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
+    with _opened(path, None) as (file, _):
+        yield file
+
+
+@contextmanager
+def _opened(
+    path: str, footer: pq.FileMetaData | None
+) -> Iterator[tuple[pq.ParquetFile, ObjectFile | None]]:
+    """Yield the file and, unless it is on a disk, the object that it is read from."""
+    with opened_for("exact", path) as (handle, remote):
         # Buffered reads keep memory at a page for each column, however large a row group is.
-        yield pq.ParquetFile(handle, metadata=footer, buffer_size=2**18, pre_buffer=False)
+        buffer = 2**22 if remote else 2**18
+        yield pq.ParquetFile(handle, metadata=footer, buffer_size=buffer, pre_buffer=False), remote
 
 
 def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[int]]:
@@ -147,12 +179,11 @@ def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[i
 
 def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str], encoder: Encoder) -> int:
     """Return how many rows fit a piece, were all as wide as the widest group's."""
-    read, rows = tuple(f"{name}." for name in columns), LONG_PIECE_ROWS
+    rows = LONG_PIECE_ROWS
     for group in map(file.metadata.row_group, groups):
         size = sum(
             max(8 * chunk.num_values, chunk.total_uncompressed_size)
-            for chunk in map(group.column, range(group.num_columns))
-            if f"{chunk.path_in_schema}.".startswith(read)
+            for chunk in chunks_of(group, columns)
         )
         if size and group.num_rows:
             rows = min(rows, LONG_PIECE_BYTES * group.num_rows // size)

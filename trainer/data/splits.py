@@ -54,7 +54,7 @@ class Splits:
         if config.data.valid_share:
             datasets = datasets | _held_out(config.data, datasets["train"])
         encoder, train = Encoder.of(config), datasets["train"]
-        head = first_rows(train.read(encoder, 0, train.rows))
+        head = first_rows(train.read(encoder, 0, min(train.rows, BAG_SAMPLE_ROWS)))
         return cls(
             datasets,
             scaling or Scaling.fit(config.data, train, encoder),

@@ -8,9 +8,9 @@ from functools import partial
 import pyarrow as pa
 
 from trainer.data.encoder import Encoder, Piece
-from trainer.data.files import opened
 from trainer.data.parquet import PIECE_ROWS
 from trainer.data.recut import recut
+from trainer.data.stored import opened, opened_for
 from trainer.data.user_file import UserFile
 
 
@@ -52,27 +52,30 @@ class OrcFile(StreamedFile):
     def read_schema(self) -> pa.Schema:
         from pyarrow import orc
 
-        with opened(self.path) as handle:
+        with opened(self.path, self.version) as handle:
             return orc.ORCFile(handle).schema
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         from pyarrow import orc
 
-        with opened(self.path) as handle:
+        with opened_for("jumps", self.path, self.version) as (handle, remote):
             file = orc.ORCFile(handle)
             for stripe in range(file.nstripes):
-                yield file.read_stripe(stripe, columns)
+                rows = file.read_stripe(stripe, columns)
+                if remote:
+                    remote.release()
+                yield rows
 
 
 class ArrowFile(StreamedFile):
     """Arrow's file format, which Feather is too, or its stream format."""
 
     def read_schema(self) -> pa.Schema:
-        with opened(self.path) as handle:
+        with opened(self.path, self.version) as handle:
             return self._reader(handle).schema
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        with opened(self.path) as handle:
+        with opened(self.path, self.version) as handle:
             reader = self._reader(handle)
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
                 reader = map(reader.get_batch, range(reader.num_record_batches))

@@ -3,7 +3,6 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ from trainer.data.values import BadValue, blaming, label_numbers, plain
 from trainer.data.vectors import vector_width
 from trainer.embeddings.config import NONE, FeatureConfig
 from trainer.errors import UserError
+from trainer.outage import storage_threads
 
 HEAD_ROWS = 4096
 HEAD_FILES = 8  # spread over a split
@@ -45,12 +45,14 @@ def check_each(
         if head := _head(file, names):
             check(head)
 
-    with ThreadPoolExecutor(HEAD_FILES) as pool:
+    with storage_threads(HEAD_FILES, "survey") as pool:
         deque(pool.map(look_at, files if names else ()), maxlen=0)
 
 
 def _head(file: UserFile, names: list[str]) -> Head | None:
-    if not (names and (rows := next(filter(len, as_stored(file, names)), None))):
+    if not (
+        names and (rows := next(filter(len, as_stored(file.beginning(HEAD_ROWS), names)), None))
+    ):
         return None
     columns = (plain(column[:HEAD_ROWS]) for column in rows.columns)
     return Head(file.path, dict(zip(names, columns, strict=True)))

@@ -46,7 +46,7 @@ class TextFile(UserFile):
         dialect, row = self.dialect, 0
         names = encoder.locate(self.schema().names, self.path)
         parser = Parser(dialect, list(names.values()))
-        with text_stream(self.path, dialect.encoding) as stream:
+        with text_stream(self.path, dialect.encoding, self.version) as stream:
             try:
                 raws = (parser.threaded_rows if threaded else parser.rows)(stream, misshapen)
                 if not (dialect.is_criteo or encoder.labels):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import pyarrow as pa
 
@@ -44,6 +44,10 @@ class UserFile(ABC):
         added = [(name, _scalar(value).type) for name, value in self.constants]
         return pa.schema([*self.stored_schema(), *added])
 
+    def beginning(self, rows: int) -> Self:
+        """Return it for a reader that will stop after so many rows, and need not fetch more."""
+        return self
+
     def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
         return (encode() for encode in self.pieces(encoder, threaded))
 
@@ -61,13 +65,14 @@ class UserFile(ABC):
     def unchanged(self, pieces: Iterable[T]) -> Iterator[T]:
         """Pass on what is read from the file, and raise as soon as it is no longer the same file.
 
-        An object store is asked only before and after, as each question is a request.
+        An object is watched as it is downloaded, so its reader must be given `version`.
         """
         if not self.version:
             yield from pieces
             return
         on_disk = bool(local_path(self.path))
-        self.version.check(self.path)
+        if on_disk:
+            self.version.check(self.path)
         try:
             for piece in pieces:
                 if on_disk:
@@ -76,7 +81,8 @@ class UserFile(ABC):
         except UserError:
             self.version.check(self.path)  # a change explains it better
             raise
-        self.version.check(self.path)
+        if on_disk:
+            self.version.check(self.path)
 
 
 def _scalar(value: str | None) -> pa.Scalar:
