@@ -11,10 +11,13 @@ from actors.terminal import Terminal
 from trainer.config import Config
 from trainer.errors import RunError
 from trainer.models.trial import check_own_model
+from trainer.outage import trust_address
 
 
 def train(config: Config) -> None:
     cluster.check_working_directory()
+    if cluster.in_job():  # it may have been started again by the very outage that it now meets
+        trust_address()
     config = with_absolute_paths(config)
     terminal = Terminal()
     signals = Signals()

@@ -1,10 +1,11 @@
 """A run's data files, from their names in the config to splits that the workers can read."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 
 from actors.group import Workers
 from actors.run_folder import RunFolder
 from actors.terminal import Terminal, figure
+from trainer.access import Denied, suppress_damage
 from trainer.checkpoint import fit
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Manifest
@@ -17,8 +18,8 @@ from trainer.data.fingerprint import Checksums, Fingerprints
 from trainer.data.generate import best_auc, generate
 from trainer.data.listing import some_of
 from trainer.data.splits import Splits
-from trainer.errors import RunError, UserError
-from trainer.folder import Folder, reason
+from trainer.folder import failure, reason
+from trainer.outage import Outage
 
 
 class Inputs:
@@ -86,7 +87,7 @@ class Inputs:
     def _generate(self, recorded: Fingerprints) -> None:
         """Use the generated files of the run that is resumed, unless any is damaged."""
         if recorded:
-            with suppress(UserError):
+            with suppress_damage():
                 self._find_generated(recorded, reuse=True)
                 if self.fingerprints() == recorded and not self._checksums.change:
                     return
@@ -103,15 +104,18 @@ class Inputs:
         try:
             data = generate(config.data, config.run.seed, folder, reuse)
         except OSError as error:
-            raise RunError(f"run.dir: cannot write to {folder}: {reason(error)}.") from None
+            raise failure(f"run.dir: cannot write to {folder}", error) from None
         generated = config.model_copy(update={"data": data})
         self._found = find_data(generated, self._terminal.say, checks_lists=False)
         self._checksums = Checksums(self._found.files, recorded, self._terminal.say)
 
 
 def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
-    """Look before the folder is locked. Whatever is wrong with it is reported after that."""
-    with suppress(OSError):
-        catalog = Catalog(Folder(folder.checkpoints.location, patience=0), lambda _: None)
-        return catalog.whole[-1] if catalog.whole else None
-    return None
+    """Look before the folder is locked. A fault of the folder itself is reported after that."""
+    try:
+        whole = Catalog(folder.checkpoints, lambda _: None).whole
+    except (Outage, Denied) as error:
+        raise failure(f"run.dir: cannot read {folder.root}", error) from None
+    except OSError:
+        return None
+    return whole[-1] if whole else None

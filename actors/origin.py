@@ -9,8 +9,8 @@ from trainer.checkpoint.manifest import MISSING, Damaged, Manifest, folder_name
 from trainer.checkpoint.start import Start
 from trainer.config import Config
 from trainer.data.fingerprint import Fingerprints
-from trainer.errors import RunError, UserError
-from trainer.folder import Folder, reason
+from trainer.errors import UserError
+from trainer.folder import Folder, failure
 
 
 class Origin:
@@ -26,7 +26,7 @@ class Origin:
                     Folder(config.run.init_from), terminal.warn, "run.init_from"
                 )
         except OSError as error:
-            raise RunError(f"Cannot read the checkpoints: {reason(error)}.") from None
+            raise failure("Cannot read the checkpoints", error) from None
 
     def start(self, data: Fingerprints | None = None) -> Start | None:
         """Return it, having checked that the config fits. Metrics of other `data` do not count."""

@@ -1,12 +1,12 @@
 """The converted data in a run's own `cache/`, a folder in which the user may have files too."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
+from trainer.access import suppress_damage
 from trainer.data.converted import Converted
 from trainer.data.fingerprint import blocks_of, checksum_of
-from trainer.errors import UserError
 from trainer.folder import Folder
+from trainer.outage import storage_threads
 from trainer.run_files import PARTIAL_SUFFIX
 
 CHECKSUM = ".xxh3"  # a converted file's checksum lies beside it, under its name and this
@@ -33,7 +33,7 @@ class RunCache:
             if self._is_readable(name):
                 self._folder.write(name + CHECKSUM, self._checksum(name))
 
-        with ThreadPoolExecutor(READERS) as readers:
+        with storage_threads(READERS, "cache") as readers:
             list(readers.map(record, self._without_checksum()))
 
     def remove_damaged(self) -> list[str]:
@@ -45,7 +45,7 @@ class RunCache:
             return self._folder.read(name + CHECKSUM) != self._checksum(name)
 
         names = self._converted()
-        with ThreadPoolExecutor(READERS) as readers:
+        with storage_threads(READERS, "cache") as readers:
             verdicts = list(readers.map(is_damaged, names))
         damaged = [name for name, verdict in zip(names, verdicts, strict=True) if verdict]
         for name in damaged:
@@ -70,11 +70,10 @@ class RunCache:
         return [name for name in converted if name + CHECKSUM not in names]
 
     def _is_readable(self, name: str) -> bool:
-        try:
+        with suppress_damage(ValueError, LookupError, TypeError):
             Converted.open(self._folder.path(name))
-        except (UserError, ValueError, LookupError, TypeError):
-            return False
-        return True
+            return True
+        return False
 
     def _checksum(self, name: str) -> bytes:
         return checksum_of(blocks_of(self._folder.path(name))).encode()

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from trainer.data.config import SPLITS
 from trainer.data.files import absolute
 from trainer.embeddings.plan import Plan
 from trainer.errors import RunError, UserError
-from trainer.folder import Folder, reason
+from trainer.folder import Folder, failure, reason
 from trainer.metrics_log import MetricsLog, read_metrics, start_metrics
 from trainer.ownership import dump_config, is_own
 from trainer.run_files import (
@@ -37,6 +38,8 @@ from trainer.run_files import (
     WORKER_LOGS,
     probe_name,
 )
+
+LITTER_SECONDS = 5
 
 
 def lasting(location: str) -> str:
@@ -89,15 +92,14 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Take the folder for this run, or refuse it before anything in it has changed."""
-        hasty = Folder(self.root.location, patience=0)  # no answer most likely means a typo
         with ExitStack() as stack:
             try:
-                check_folder(hasty, self._config, wandb_mode(self._config) != "disabled")
+                check_folder(self.root, self._config, wandb_mode(self._config) != "disabled")
                 if self.root.is_remote:  # on a disk, nothing is written to the lock
                     self._make_way(LOCK)
                 self._lock = stack.enter_context(locked(self.root))
             except OSError as error:
-                raise UserError(f"run.dir: cannot write to {self.root}: {reason(error)}.") from None
+                raise failure(f"run.dir: cannot write to {self.root}", error, UserError) from None
             timeout = self._config.cluster.timeout_seconds
             if self.root.is_remote:  # an outage is ridden out, however low that is set
                 timeout += self.root.patience
@@ -119,8 +121,8 @@ class RunFolder:
         try:
             yield token
         finally:
-            with suppress(OSError):
-                self.root.remove(probe_name(token))
+            with suppress(OSError):  # it is litter at worst, and not worth a long wait
+                replace(self.root, patience=LITTER_SECONDS).remove(probe_name(token))
 
     def wandb_id(self) -> str:
         """Every attempt logs to the W&B run that the first began."""

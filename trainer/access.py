@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainer.errors import UserError
@@ -66,6 +68,17 @@ class NoAccess(UserError):
 
 class Denied(NoAccess, OSError):
     """The same, as a call to the store raises it: the message is only the reason."""
+
+
+@contextmanager
+def suppress_damage(*others: type[Exception]) -> Iterator[None]:
+    """Pass over a file that cannot be read, unless the fault is in the credentials."""
+    try:
+        yield
+    except NoAccess:
+        raise
+    except (UserError, *others):
+        return
 
 
 def denial(error: OSError) -> str | None:

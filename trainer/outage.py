@@ -71,14 +71,17 @@ def patiently(call: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
     while True:
         try:
             return call()
-        except (Outage, Denied):
+        except Denied:
             raise
+        except Outage as outage:  # of a call within, which may have had no patience of its own
+            cause = outage.__cause__
         except OSError as error:
             if words := denial(error):
                 raise Denied(words) from None
             if not is_outage(error):
                 raise
-            fault = str(error).strip().rstrip(".")
+            cause = error
+        fault = str(cause).strip().rstrip(".")
         waited = time.monotonic() - began
         if not _NOBODY_THERE.search(fault):
             trust_address()
@@ -92,7 +95,7 @@ def patiently(call: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
         # Workers that were throttled together must not all come back together.
         sleep = min(random.uniform(pause / 2, pause), seconds - waited)
         if waited >= seconds or _abandoned.get(_ending).wait(sleep):
-            raise Outage(f"the object store is still out after {waited:.0f} s ({fault})")
+            raise Outage(f"the object store is still out after {waited:.0f} s ({fault})") from cause
         pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
 

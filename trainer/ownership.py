@@ -11,10 +11,10 @@ from typing import Any
 
 import yaml
 
+from trainer.access import suppress_damage
 from trainer.data.config import SPLITS
 from trainer.data.generate import TRUE_LOGIT
 from trainer.data.parquet import open_parquet
-from trainer.errors import UserError
 from trainer.folder import Folder
 from trainer.run_files import (
     CHECKPOINT_FILE,
@@ -120,11 +120,9 @@ def _is_report(data: bytes) -> bool:
 
 
 def _is_generated(path: str) -> bool:
-    try:
-        with open_parquet(path) as file:
-            return TRUE_LOGIT in file.schema_arrow.names
-    except (UserError, ValueError):
-        return False
+    with suppress_damage(ValueError), open_parquet(path) as file:
+        return TRUE_LOGIT in file.schema_arrow.names
+    return False
 
 
 _CHECKS: dict[str, Callable[[bytes], bool]] = {

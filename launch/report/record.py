@@ -9,8 +9,8 @@ from itertools import compress, pairwise
 from statistics import median
 from typing import Any, NamedTuple, Self
 
-from trainer.errors import RunError, UserError
-from trainer.folder import Folder, reason
+from trainer.errors import UserError
+from trainer.folder import Folder, failure
 from trainer.metrics_log import read_metrics
 from trainer.run_files import CONFIG, METRICS, PLAN, SUMMARY
 
@@ -48,7 +48,7 @@ class Record:
                         series[key].steps.append(line["step"])
                         series[key].values.append(value)
         except OSError as error:
-            raise RunError(f"Cannot read {folder}: {reason(error)}.") from None
+            raise failure(f"Cannot read {folder}", error) from None
         except ValueError as error:
             if isinstance(error, UserError):
                 raise
