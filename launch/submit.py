@@ -15,7 +15,8 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from launch.bundle import CONFIG, bundle
-from launch.credentials import SECRET, hidden, job_environment
+from launch.credentials import hidden
+from launch.job_environment import job_environment
 from trainer.config import Config
 from trainer.errors import RunError, UserError
 
@@ -33,37 +34,39 @@ def submit(config: Config, address: str, included: list[str], with_secrets: bool
         raise UserError(
             "--address: give the URL of Ray's dashboard, as http://HEAD:8265, with no password."
         )
-    environment = job_environment(config, with_secrets)
+    environment = job_environment(config, address, with_secrets)
+    secrets = environment.secrets
+    variables = environment.settings | secrets
     logging.getLogger("ray").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
         theirs = bundle(config, included, Path(folder))
+        for note in environment.notes:
+            print(note, file=sys.stderr, flush=True)
         try:
             client = _client(address := address.rstrip("/"))
             job = client.submit_job(
                 entrypoint=f"exec python -m launch train {CONFIG}",
-                runtime_env={"working_dir": folder, "env_vars": _JOB | environment},
+                runtime_env={"working_dir": folder, "env_vars": _JOB | variables},
             )
         except _FAULTS as error:
-            cause = hidden(str(error), environment)
+            cause = hidden(str(error), secrets)
             raise UserError(f"--address: cannot submit to {address}. {cause:.600}") from None
-    sent = ", ".join(["the config", *theirs, *(name for name in SECRET if name in environment)])
+    sent = ", ".join(["the config", *theirs, *variables])
     print(f"Job {job}, with {sent}.", flush=True)
 
     ways = "".join(f"\n  ray job {verb} {job} --address {address}" for verb in ("logs -f", "stop"))
     try:
-        ended = _follow(
-            client, job, lambda text: print(hidden(text, environment), end="", flush=True)
-        )
+        ended = _follow(client, job, lambda text: print(hidden(text, secrets), end="", flush=True))
     except KeyboardInterrupt:
         print(f"\nThe job goes on. To follow or to stop it:{ways}", file=sys.stderr)
         return 130
     except _FAULTS as error:
-        cause = hidden(str(error), environment)
+        cause = hidden(str(error), secrets)
         raise RunError(f"Lost touch with the job, which may go on: {cause:.300}{ways}") from None
     if ended.status == JobStatus.STOPPED:
         return 143
     if (code := ended.driver_exit_code) is None and ended.status != JobStatus.SUCCEEDED:
-        raise RunError(hidden(f"The job has failed: {ended.message}", environment))
+        raise RunError(hidden(f"The job has failed: {ended.message}", secrets))
     return 128 - code if code and code < 0 else code or 0
 
 

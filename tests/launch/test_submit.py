@@ -1,6 +1,9 @@
-"""What a job is sent. test_readme.py sends one to a real cluster."""
+"""What a job is sent. test_head.py sends one to a real cluster."""
 
+import os
 import socket
+import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +12,8 @@ from ray.job_submission import JobStatus
 
 from launch import bundle, submit
 from launch.config_file import load_config
-from launch.credentials import hidden, job_environment
+from launch.credentials import hidden
+from launch.job_environment import job_environment
 from tests.support.command import shardline
 from trainer.errors import UserError
 
@@ -67,24 +71,168 @@ def test_what_cannot_be_included_is_refused(included, message):
         bundled(included=[included])
 
 
+URL = "http://127.0.0.1:1"
+IN_S3 = ("run.dir=s3://bucket/run", "wandb.mode=offline")
+KEYS = {"AWS_ACCESS_KEY_ID": "key-id", "AWS_SECRET_ACCESS_KEY": "s%cret"}
+SESSION = KEYS | {"AWS_SESSION_TOKEN": "t0ken"}
+
+
 def environment_for(*overrides, with_secrets=True):
-    return job_environment(load_config("quickstart", overrides), with_secrets)
+    return job_environment(load_config("quickstart", overrides), URL, with_secrets)
 
 
-def test_saved_or_exported_credentials_go_only_to_a_run_that_needs_them(monkeypatch):
-    profiles = "[default]\naws_access_key_id = id\naws_secret_access_key = s%cret\n[other]\n"
-    write({".netrc": "machine api.wandb.ai login user password key", ".aws/credentials": profiles})
-    in_s3, keys = (
-        "run.dir=s3://bucket/run",
-        {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "s%cret"},
+def save_profile(variables):
+    lines = [f"{name.lower()} = {value}" for name, value in variables.items()]
+    write({".aws/credentials": "\n".join(["[default]", *lines, "[other]"])})
+
+
+def export(variables):
+    os.environ.update(variables)
+
+
+class Recorder:
+    """Takes a job that ends at once, and keeps what had been said by the time that it came."""
+
+    def submit_job(self, runtime_env, **_):
+        self.variables = runtime_env["env_vars"]
+        self.said = sys.stderr.getvalue()
+        self.files = [path.read_bytes() for path in Path(runtime_env["working_dir"]).glob("*.*")]
+        return "job"
+
+    def get_job_info(self, _):
+        return SimpleNamespace(status=JobStatus.SUCCEEDED, driver_exit_code=0)
+
+    def get_job_logs(self, _):
+        return ""
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    recorder = Recorder()
+    monkeypatch.setattr(submit, "_client", lambda _: recorder)
+    return recorder
+
+
+def submitted(*arguments):
+    return shardline("submit", "quickstart", "--address", URL, *arguments)
+
+
+def test_no_secret_goes_by_default_and_a_line_says_what_the_cluster_needs(cluster):
+    export(SESSION | {"WANDB_API_KEY": "hunter2", "AWS_REGION": "here", "OTHER_TOKEN": "x"})
+    write({".netrc": "not even read"})
+    output = submitted("run.dir=s3://bucket/run").output()
+    assert cluster.variables == submit._JOB | {"AWS_REGION": "here"}
+    assert not any(b"hunter2" in data or b"s%cret" in data for data in cluster.files)
+    assert cluster.said == (
+        "No keys are sent, so the cluster needs a role or keys for S3 on every node, and "
+        "WANDB_API_KEY on the head, or else W&B logs offline.\n"
     )
-    monkeypatch.setenv("UNRELATED_TOKEN", "x")
-    assert environment_for() == {"WANDB_API_KEY": "key"}
-    assert environment_for(in_s3, "wandb.mode=offline") == keys
-    monkeypatch.setenv("AWS_REGION", "here")
-    assert environment_for(in_s3, with_secrets=False) == {"AWS_REGION": "here"}
-    monkeypatch.setenv("WANDB_API_KEY", "exported")
-    assert environment_for() == {"WANDB_API_KEY": "exported"}
+    assert output == "Job job, with the config, AWS_REGION.\n"
+
+
+def test_nothing_is_said_of_keys_to_a_run_that_needs_none():
+    assert environment_for("wandb.mode=offline", with_secrets=False).notes == []
+
+
+def test_before_keys_go_it_says_which_who_can_read_them_and_when_they_expire(cluster):
+    expiry = datetime.now(UTC) + timedelta(hours=1)
+    export(SESSION | {"AWS_CREDENTIAL_EXPIRATION": expiry.isoformat()})
+    done = submitted(*IN_S3, "--credentials")
+    assert cluster.variables == submit._JOB | SESSION
+    assert f"Sending {', '.join(SESSION)}, from the environment." in cluster.said
+    assert f"expire at {expiry:%Y-%m-%d %H:%M} UTC" in cluster.said
+    for fact in ("override the nodes' own role", "Whoever may use this cluster's", "unencrypted"):
+        assert fact in cluster.said
+    assert not any(value in done.output() + done.stderr for value in SESSION.values())
+
+
+@pytest.mark.parametrize(
+    ("keep", "name", "time"),
+    [
+        (export, "AWS_CREDENTIAL_EXPIRATION", "2020-01-02T03:04:05+00:00"),
+        (export, "AWS_SESSION_EXPIRATION", "2020-01-02T03:04:05Z"),
+        (save_profile, "x_security_token_expires", "2020-01-01T21:04:05-06:00"),
+        (save_profile, "aws_expiration", "2020-01-02T03:04:05.000Z"),
+        (save_profile, "expiration", "2020-01-02 03:04:05+00:00"),
+    ],
+)
+def test_expired_keys_are_refused_and_nothing_is_sent(cluster, keep, name, time):
+    keep(SESSION | {name: time})
+    assert "expired at 2020-01-02 03:04 UTC" in submitted(*IN_S3, "--credentials").refusal()
+    assert not hasattr(cluster, "variables")
+
+
+@pytest.mark.parametrize("time", ["", "soon", "2020-01-02 03:04:05"])
+def test_an_expiry_that_is_missing_garbled_or_in_no_zone_is_called_unknown(time):
+    export(SESSION | {"AWS_CREDENTIAL_EXPIRATION": time})
+    assert "expiry is unknown" in environment_for(*IN_S3).notes[0]
+
+
+@pytest.mark.parametrize(("keep", "keys"), [(export, KEYS), (save_profile, SESSION)])
+def test_an_expiry_left_over_from_other_keys_does_not_count(keep, keys):
+    export({"AWS_CREDENTIAL_EXPIRATION": "2020-01-02T03:04:05Z"})
+    keep(keys)
+    assert environment_for(*IN_S3).secrets == keys
+
+
+def test_saved_or_exported_keys_go_only_to_a_run_that_needs_them():
+    save_profile(KEYS)
+    write({".netrc": "machine api.wandb.ai login user password key"})
+    assert environment_for().secrets == {"WANDB_API_KEY": "key"}
+    assert environment_for(*IN_S3).secrets == KEYS
+    export({"WANDB_API_KEY": "exported"})
+    assert environment_for().secrets == {"WANDB_API_KEY": "exported"}
+
+
+def test_keys_that_are_asked_for_and_not_found_are_named():
+    (note,) = environment_for(*IN_S3).notes
+    assert note.startswith("Not all keys were found here, so the cluster needs a role or keys")
+
+
+def test_half_a_key_pair_is_refused():
+    export({"AWS_ACCESS_KEY_ID": "key-id"})
+    with pytest.raises(UserError, match="Add AWS_SECRET_ACCESS_KEY"):
+        environment_for(*IN_S3)
+
+
+@pytest.mark.parametrize(
+    ("name", "url"),
+    [
+        ("AWS_ENDPOINT_URL", "http://user:hunter2@127.0.0.1:1"),
+        ("AWS_ENDPOINT_URL_S3", "hunter2@127.0.0.1:1"),
+        ("WANDB_BASE_URL", "http://127.0.0.1:1/?token=hunter2"),
+    ],
+)
+def test_a_url_with_a_password_is_a_secret_too(name, url):
+    export({name: url})
+    with pytest.raises(UserError, match=f"{name} may hold a password") as error:
+        environment_for(IN_S3[0], with_secrets=False)
+    job = environment_for(IN_S3[0])
+    assert job.secrets == {name: url}
+    assert "hunter2" not in f"{error.value} {job}"
+
+
+def test_the_settings_of_nccl_and_gloo_go_along_and_are_named(cluster):
+    settings = {
+        "GLOO_SOCKET_IFNAME": "wlp3s0",
+        "NCCL_DEBUG": "INFO",
+        "TORCH_NCCL_BLOCKING_WAIT": "1",
+    }
+    export(settings | {"MY_NCCL_NOTE": "x"})
+    assert submitted().output() == f"Job job, with the config, {', '.join(settings)}.\n"
+    assert cluster.variables == submit._JOB | settings
+    assert "GLOO_SOCKET_IFNAME=wlp3s0 is sent, and must fit every node." in cluster.said
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("GLOO_SOCKET_IFNAME", "lo0"), ("NCCL_SOCKET_IFNAME", "=lo"), ("NCCL_HOSTID", "laptop")],
+)
+def test_a_setting_that_suits_only_one_machine_stays_behind(name, value):
+    export({name: value})
+    job = environment_for("wandb.mode=offline")
+    assert job.settings == {}
+    assert job.notes == [f"{name}={value} is not sent, as it suits only a single machine."]
 
 
 def test_a_chosen_profile_without_keys_is_refused(monkeypatch):
@@ -157,6 +305,6 @@ def test_the_log_comes_once_without_secrets_and_then_the_exit_code(
     monkeypatch.setenv("WANDB_API_KEY", "hunter2")
     monkeypatch.setattr(submit, "_client", lambda _: Flaky(JobStatus(status), code))
     monkeypatch.setattr(submit.time, "sleep", lambda _: None)
-    done = shardline("submit", "quickstart", "--address", "http://127.0.0.1:1")
+    done = submitted("--credentials")
     assert done.stdout.partition("\n")[2] == "one\nkey: <WANDB_API_KEY>\nthree\nlast"
     assert done.code == expected
