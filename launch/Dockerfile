@@ -1,12 +1,16 @@
 # docker build --file launch/Dockerfile --tag registry.example.com/shardline:0.1.0 .
 FROM python:3.11-slim-bookworm
 
-# g++ brings `cc`, for Triton and for nodes without a driver. KubeRay's probes call wget, and
-# Ray's cluster launcher calls ssh and rsync.
+# Triton compiles against Python's headers at first use. This base image has them, where Debian's
+# own Python needs python3-dev. g++ brings `cc`, for Triton and for nodes without a driver.
+# KubeRay's probes call wget, and Ray's cluster launcher calls ssh and rsync.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ openssh-client rsync wget \
-    && rm -rf /var/lib/apt/lists/*
+    && rm -rf /var/lib/apt/lists/* \
+    && echo '#include <Python.h>' > /tmp/check.c \
+    && cc -fsyntax-only -I"$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" /tmp/check.c \
+    && rm /tmp/check.c
 
 # No venv: Ray's launcher uses a login shell, which resets PATH. The user cannot write bytecode here.
 COPY requirements.txt /opt/shardline/

@@ -1,4 +1,5 @@
-# Needs KubeRay 1.6, and a ConfigMap and a Secret that are both called shardline.
+# Needs KubeRay 1.6, and a ConfigMap and a ServiceAccount that are both called shardline.
+# A Secret of that name, if there is one, gives the pods their keys.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -8,8 +9,12 @@ spec:
     python -m launch train /etc/shardline/config.yaml
     run.dir=s3://my-bucket/runs/my-run storage.dir=/scratch
     cluster.device=cuda cluster.workers=8 cluster.wait_seconds=600
+  # In this mode, losing the head fails the job. In the default one, KubeRay goes by a submitter
+  # pod, which may wait for ever on a head whose node has vanished.
+  submissionMode: SidecarMode
   backoffLimit: 3  # a retry gets a new cluster, and resumes from run.dir
   shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 600  # the job's log goes with the head pod
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
@@ -19,13 +24,14 @@ spec:
         metadata:
           annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
         spec:
+          serviceAccountName: shardline
           securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
           containers:
             - name: head
               image: registry.example.com/shardline:0.1.0
               securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               envFrom:
-                - secretRef: {name: shardline}
+                - secretRef: {name: shardline, optional: true}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts:
@@ -44,6 +50,7 @@ spec:
           metadata:
             annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
           spec:
+            serviceAccountName: shardline
             securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -52,7 +59,7 @@ spec:
                 image: registry.example.com/shardline:0.1.0
                 securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
                 envFrom:
-                  - secretRef: {name: shardline}
+                  - secretRef: {name: shardline, optional: true}
                 resources:
                   limits: {cpu: "40", memory: 320Gi, nvidia.com/gpu: "4"}
                 volumeMounts:

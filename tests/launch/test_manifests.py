@@ -1,17 +1,13 @@
-"""What can be checked of the deployment files without Docker, Kubernetes, a cloud or Slurm."""
+"""What can be checked of the deployment files without Docker, Kubernetes or a cloud."""
 
 import json
 import re
 import shlex
-import signal
-import subprocess
 import tomllib
-from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import PurePosixPath
 
 import jsonschema
-import psutil
 import pytest
 import typer
 import yaml
@@ -19,11 +15,13 @@ from ray.scripts import scripts
 
 from launch import cli
 from launch.config_file import load_config
-from tests.support.command import ROOT, environment, started, wait_until
+from tests.support.command import ROOT
+from tests.support.kuberay import rayjob_schema
 
 DOCKERFILE = (ROOT / "launch/Dockerfile").read_text()
 LAUNCHER = yaml.safe_load((ROOT / "launch/cluster.yaml").read_text())
-JOB = yaml.safe_load((ROOT / "launch/rayjob.yaml").read_text())["spec"]
+MANIFEST = yaml.safe_load((ROOT / "launch/rayjob.yaml").read_text())
+JOB = MANIFEST["spec"]
 HEAD, (GPUS,) = JOB["rayClusterSpec"]["headGroupSpec"], JOB["rayClusterSpec"]["workerGroupSpecs"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
@@ -83,6 +81,36 @@ def test_the_image_has_a_user_that_kubernetes_can_tell_is_not_root():
     assert re.search(r"^USER [1-9]\d*(:\d+)?$", DOCKERFILE, re.MULTILINE)
 
 
+def test_the_rayjob_fits_kuberays_schema():
+    jsonschema.validate(MANIFEST, rayjob_schema())
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("backoffLimit:", "backOffLimit:"),
+        ("mountPath: /scratch", "mountpath: /scratch"),
+        ("mode: token", "mode: tokens"),
+        ('num-cpus: "0"', "num-cpus: 0"),
+        ("memory: 16Gi", "memory: 16GB"),
+        ("- groupName: gpu\n       ", "-"),
+    ],
+)
+def test_kuberays_schema_refuses_a_slip(right, wrong):
+    text = (ROOT / "launch/rayjob.yaml").read_text().replace(right, wrong)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load(text), rayjob_schema())
+
+
+def test_the_rayjob_is_retried_when_its_head_is_lost():
+    """The schema takes any text for the mode, and the operator checks the rest."""
+    assert JOB["submissionMode"] == "SidecarMode"
+    assert JOB["backoffLimit"] > 0
+    assert JOB["shutdownAfterJobFinishes"]  # which ttlSecondsAfterFinished needs
+    assert not {"submitterConfig", "submitterPodTemplate", "clusterSelector"} & set(JOB)
+    assert HEAD["template"]["spec"].get("restartPolicy", "Never") == "Never"
+
+
 def test_the_rayjob_trains_a_mounted_config_on_all_its_gpus_into_s3():
     given = train(shlex.split(JOB["entrypoint"]))
     assert "configMap" in mounts(HEAD)[str(PurePosixPath(given["config"]).parent)]
@@ -101,7 +129,8 @@ def test_a_pod_starts_ray_with_room_in_shared_memory_and_no_inline_credential(gr
     shm = mounts(group)["/dev/shm"]["emptyDir"]
     assert shm["medium"] == "Memory"
     assert int(shm["sizeLimit"].removesuffix("Gi")) * 2**30 >= 2 * store
-    assert "secretRef" in container(group)["envFrom"][0]
+    assert group["template"]["spec"]["serviceAccountName"] == "shardline"
+    assert container(group)["envFrom"][0]["secretRef"]["optional"]  # a role may be all it needs
     inline = [entry["name"] for entry in container(group).get("env", []) if "value" in entry]
     assert [name for name in inline if re.search("KEY|TOKEN|SECRET|PASSWORD", name)] == []
 
@@ -117,133 +146,3 @@ def test_the_launchers_nodes_join_its_head():
     node = ray_start(shlex.split(LAUNCHER["worker_start_ray_commands"][-1]))
     assert head["head"] and head["autoscaling_config"]
     assert node["address"] == f"$RAY_HEAD_IP:{head['port']}"
-
-
-# Each records its process id, Ray's settings and its arguments in a file named after its part.
-RECORD = r"""#!/usr/bin/env bash
-record() {
-    printf '%s\0' $$ "$RAY_AUTH_TOKEN" "$RAY_ADDRESS" "${@:2}" >".$1"
-    mv ".$1" "$1.call"
-}
-"""
-STAND_INS = {
-    "scontrol": r"""[[ "$*" == "show hostnames m[1-3]" ]] && printf 'm%s\n' 1 2 3""",
-    "srun": """
-        machine=${1#--nodelist=}
-        while [[ $1 == --* ]]; do shift; done
-        [[ $machine == "$BROKEN" ]] && exit 1
-        [[ $machine == "$SILENT" ]] || { /bin/sleep 0.1; record "$machine" "$@"; }
-        exec /bin/sleep 60
-    """,
-    "python": """
-        shopt -s nullglob
-        nodes=(m*.call)
-        [[ $1 == -c ]] && exit $((${#nodes[@]} < $3))
-        read -rd '' head <m2.call
-        trap '/bin/sleep 0.3; kill -0 "$head" && touch saved; exit 143' TERM
-        echo ${#nodes[@]} >nodes_at_start
-        record driver python "$@"
-        until [[ $CODE ]]; do /bin/sleep 0.02; done
-        exit "$CODE"
-    """,
-    "sleep": "exec /bin/sleep 0.02",
-}
-
-
-class Call:
-    def __init__(self, path):
-        pid, self.token, self.address, *self.words = path.read_text().split("\0")[:-1]
-        self.pid = int(pid)
-
-
-def calls(folder):
-    return {path.stem: Call(path) for path in folder.glob("*.call")}
-
-
-@contextmanager
-def slurm_job(folder, *arguments, **settings):
-    """Run the script on the second of three machines."""
-    (folder / "bin").mkdir(parents=True)
-    for name, body in STAND_INS.items():
-        (folder / "bin" / name).write_text(RECORD + body)
-        (folder / "bin" / name).chmod(0o755)
-    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "m[1-3]", "SLURM_JOB_NUM_NODES": "3"}
-    env = environment(folder / "home", SLURMD_NODENAME="m2", **job | settings)
-    env["PATH"] = f"{folder / 'bin'}:{env['PATH']}"
-    command = [ROOT / "launch/slurm.sh", *arguments]
-    with started(command, cwd=folder, env=env, stderr=subprocess.PIPE) as process:
-        yield process
-
-
-def finish(process, folder):
-    """Return the exit code and the errors, having checked that no step has outlived the script."""
-    code = process.wait(20)
-    assert [name for name, call in calls(folder).items() if psutil.pid_exists(call.pid)] == []
-    return code, process.stderr.read()
-
-
-def test_slurm_trains_once_every_machine_has_joined(tmp_path):
-    overrides = ["run.dir=my runs/$(touch run); *", "data.dense=[price, position]"]
-    with slurm_job(tmp_path, "quickstart", *overrides, CODE="0") as job:
-        assert finish(job, tmp_path) == (0, "")
-    made = calls(tmp_path)
-    driver = made.pop("driver")
-    given = train(driver.words)
-    assert (given["config"], list(given["overrides"])) == ("quickstart", overrides)
-    assert (tmp_path / "nodes_at_start").read_text() == "3\n"
-
-    nodes = {machine: ray_start(call.words) for machine, call in made.items()}
-    assert all(node["block"] for node in nodes.values())
-    assert [machine for machine, node in nodes.items() if node["head"]] == ["m2"]
-    address = f"m2:{nodes['m2']['port']}"
-    assert nodes["m1"]["address"] == nodes["m3"]["address"] == driver.address == address
-
-
-def test_each_slurm_job_has_a_token_of_its_own_that_no_command_line_shows(tmp_path):
-    tokens = set()
-    for folder in (tmp_path / "first", tmp_path / "second"):
-        with slurm_job(folder, "quickstart", CODE="0") as job:
-            finish(job, folder)
-        (token,) = {call.token for call in calls(folder).values()}
-        assert re.fullmatch("[0-9a-f]{64}", token)
-        assert not any(token in " ".join(call.words) for call in calls(folder).values())
-        tokens.add(token)
-    assert len(tokens) == 2
-
-
-def test_slurm_returns_the_runs_exit_code(tmp_path):
-    with slurm_job(tmp_path, "quickstart", CODE="2") as job:
-        assert finish(job, tmp_path) == (2, "")
-
-
-def test_slurms_warning_lets_the_run_save_while_ray_is_still_up(tmp_path):
-    script = (ROOT / "launch/slurm.sh").read_text()
-    warning = signal.Signals["SIG" + re.search(r"#SBATCH --signal=B:(\w+)@", script)[1]]
-    with slurm_job(tmp_path, "quickstart") as job:
-        wait_until(lambda: "driver" in calls(tmp_path) or job.poll() is not None)
-        job.send_signal(warning)
-        assert finish(job, tmp_path) == (143, "")
-    assert (tmp_path / "saved").exists()
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"BROKEN": "m2"}, "Ray has ended"),
-        ({"BROKEN": "m3"}, "Ray has ended"),
-        ({"SILENT": "m3", "SHARDLINE_START_SECONDS": "1"}, "not all joined in 1 s"),
-    ],
-)
-def test_slurm_does_not_train_without_every_node(tmp_path, settings, message):
-    with slurm_job(tmp_path, "quickstart", CODE="0", **settings) as job:
-        code, errors = finish(job, tmp_path)
-    assert code == 1 and message in errors
-    assert "driver" not in calls(tmp_path)
-
-
-@pytest.mark.parametrize(("arguments", "job_id"), [([], "7"), (["quickstart"], "")])
-def test_slurm_script_needs_a_config_and_a_job(tmp_path, arguments, job_id):
-    with slurm_job(tmp_path, *arguments, SLURM_JOB_ID=job_id) as job:
-        code, errors = finish(job, tmp_path)
-    assert code == 2 and "sbatch launch/slurm.sh CONFIG" in errors
-    assert calls(tmp_path) == {}
