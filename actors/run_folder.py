@@ -127,9 +127,12 @@ class RunFolder:
     def wandb_id(self) -> str:
         """Every attempt logs to the W&B run that the first began."""
         self._make_way(WANDB_ID)
-        if not (known := self._read(WANDB_ID).strip()):
-            self._write(WANDB_ID, (known := uuid.uuid4().hex[:12]) + "\n")
-        return known
+        return self._read(WANDB_ID).strip() or self.new_wandb_id()
+
+    def new_wandb_id(self) -> str:
+        """Store the id that this attempt and later ones log to."""
+        self._write(WANDB_ID, (new := uuid.uuid4().hex[:12]) + "\n")
+        return new
 
     def write_config(self, config: Config) -> None:
         self._replace(CONFIG, dump_config(config.model_dump(mode="json")))
