@@ -1,6 +1,9 @@
 """How much memory a worker takes."""
 
 import ctypes
+import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -8,7 +11,8 @@ from typing import Self
 import psutil
 import torch
 
-_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+# Above `memory.high`, a process that cannot swap is slowed to a halt.
+_LIMIT_FILES = "memory.max", "memory.high", "memory.limit_in_bytes"
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
@@ -48,9 +52,55 @@ class Usage:
 
 
 def node_ram() -> int:
-    """Return the machine's whole RAM or, in a container, its limit."""
-    limits = (path.read_text().strip() for path in map(Path, _LIMITS) if path.exists())
-    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
+    """Return the machine's whole RAM or, in a container or a Slurm job, its limit."""
+    return min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
+
+
+def cgroup_limits(root: Path) -> list[int]:
+    """Return the memory limits of this process's cgroup and its ancestors, in bytes.
+
+    `root` is the folder that holds `proc` and `sys`.
+    """
+    limits = []
+    for folder in _memory_cgroups(root):
+        limits += [_read(folder / name).strip() for name in _LIMIT_FILES]
+        # Only v1 also tells of the ancestors that a container cannot see.
+        limits += re.findall(r"hierarchical_memory_limit (\d+)", _read(folder / "memory.stat"))
+    return [int(limit) for limit in limits if limit.isdigit()]
+
+
+def _memory_cgroups(root: Path) -> Iterator[Path]:
+    """Yield the folders of this process's cgroup and its ancestors, as far as they are mounted."""
+    own = {}  # by the type of the file system
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            own["cgroup2"] = Path(path)
+        elif "memory" in controllers.split(","):
+            own["cgroup"] = Path(path)
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, file_system = line.partition(" - ")
+        kind, *_, options = file_system.split(" ")
+        if kind not in own or (kind == "cgroup" and "memory" not in options.split(",")):
+            continue
+        # A container without a cgroup namespace mounts only its own part of the tree.
+        top, mount_point = map(_unescaped, mount.split(" ")[3:5])
+        if own[kind].is_relative_to(top):
+            below = own[kind].relative_to(top)
+            yield from (root / mount_point.lstrip("/") / path for path in (below, *below.parents))
+
+
+def _unescaped(path: str) -> str:
+    """mountinfo writes a space or a backslash in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
+
+
+def _read(path: Path) -> str:
+    """Each cgroup has only some of the files, and a sandbox may hide any."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 def keep_freed_memory() -> None:
