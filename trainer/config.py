@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -14,7 +15,7 @@ from trainer.embeddings.config import (
     StorageConfig,
     TableConfig,
 )
-from trainer.errors import suggest
+from trainer.errors import UserError, suggest
 from trainer.models.config import AttentionConfig, DcnV2Config, ModelConfig
 from trainer.optimizer_config import OptimizerConfig
 from trainer.section import Count, CountOrZero, Positive, Section, Text, switched, without_nulls
@@ -156,6 +157,39 @@ class WandbConfig(Section):
     mode: Literal["online", "offline", "disabled"] | None = None
     """If unset, `WANDB_MODE`, or else `online`. Without a key, `online` runs offline and says
     so."""
+
+    def check(self, environment: Mapping[str, str]) -> None:
+        """Refuse the names that W&B would, here and in the variables that its client reads.
+
+        It is no validator, as a checkpoint that was saved with such a name must still open.
+        """
+        if (self.mode or environment.get("WANDB_MODE")) == "disabled":
+            return
+        modes = ["online", "offline", "disabled"]
+        if (mode := environment.get("WANDB_MODE")) and mode not in (*modes, "dryrun"):
+            raise UserError(f"WANDB_MODE: {mode!r:.60} is not a choice. {suggest(mode, modes)}")
+        _check_wandb_name("wandb.project", self.project)
+        _check_wandb_name("wandb.entity", self.entity or "")
+        for variable in ("WANDB_PROJECT", "WANDB_ENTITY"):
+            _check_wandb_name(variable, environment.get(variable, ""))
+        tags = environment["WANDB_TAGS"].split(",") if "WANDB_TAGS" in environment else []
+        if not all(0 < len(tag) <= 64 for tag in tags):
+            raise UserError("WANDB_TAGS: W&B takes tags of 1 to 64 characters, between commas.")
+        if len(environment.get("WANDB_JOB_TYPE", "")) > 64:
+            raise UserError("WANDB_JOB_TYPE: W&B takes at most 64 characters. Shorten it.")
+
+
+def _check_wandb_name(key: str, name: str) -> None:
+    if len(name) > 128:
+        raise UserError(f"{key}: W&B takes at most 128 characters. Shorten it.")
+    if found := re.search(r"[/\\#?%:]", name):
+        remedy = "Choose one without / \\ # ? % and :."
+        if path := re.fullmatch(r"([\w.-]+)/([\w.-]+)", name):
+            unset = f"unset {key} and " if key.isupper() else ""
+            remedy = (
+                f"For a team's project, {unset}set wandb.entity={path[1]} wandb.project={path[2]}."
+            )
+        raise UserError(f"{key}: W&B takes no name with a {found[0]} in it. {remedy}")
 
 
 class Config(Section):

@@ -1,11 +1,15 @@
+import string
 import subprocess
 import sys
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
 from launch.config_file import load_config
 from launch.reference import with_reference
 from tests.support.command import ROOT
+from trainer.config import WandbConfig
 from trainer.errors import UserError
 
 MINIMAL = """\
@@ -217,3 +221,38 @@ def test_the_reference_is_that_of_the_types():
     page = (ROOT / "docs/config.md").read_text()
     assert page == with_reference(page), "run `make docs`"
     assert "| `profile.steps` | integer, up to 1,000 | `20` | How many are traced. |" in page
+
+
+@pytest.mark.parametrize(
+    ("section", "variables", "words"),
+    [
+        ({"project": "ads/ctr"}, {}, "wandb.project: .* set wandb.entity=ads wandb.project=ctr"),
+        ({"project": "x" * 129}, {}, "wandb.project: .* at most 128"),
+        ({"project": "ctr #2", "mode": "offline"}, {}, "wandb.project: .* with a # in it"),
+        ({"entity": "https://wandb.ai/ads"}, {}, "wandb.entity: .* Choose one without"),
+        ({}, {"WANDB_PROJECT": "ads/ctr"}, "unset WANDB_PROJECT and set wandb.entity=ads"),
+        ({}, {"WANDB_ENTITY": "ads?"}, "WANDB_ENTITY: "),
+        ({}, {"WANDB_MODE": "ofline"}, "WANDB_MODE: .* Did you mean .?offline"),
+        ({}, {"WANDB_TAGS": "a,,b"}, "WANDB_TAGS: "),
+        ({}, {"WANDB_JOB_TYPE": "x" * 65}, "WANDB_JOB_TYPE: "),
+    ],
+)
+def test_a_name_that_wandb_rejects_is_refused_unless_it_is_disabled(section, variables, words):
+    stored = WandbConfig(**section)  # as a checkpoint may hold it
+    with pytest.raises(UserError, match=words):
+        stored.check(variables)
+    stored.model_copy(update={"mode": "disabled"}).check(variables)
+
+
+def test_a_project_is_refused_exactly_if_wandbs_client_would():
+    import wandb
+
+    def passes(check):
+        with suppress(UserError, wandb.errors.UsageError):
+            check()
+            return True
+        return False
+
+    for name in ("x" * 128, "x" * 129, "é", *(f"a{sign}b" for sign in string.punctuation + " ")):
+        ours = passes(partial(WandbConfig(project=name).check, {}))
+        assert ours == passes(partial(wandb.Settings, project=name)), name
