@@ -76,9 +76,8 @@ class Journal:
         line = json.dumps([kind, content]).encode() + b"\n"
         try:
             while line and not self._is_broken:
-                written = os.pwrite(
-                    self._descriptor, line, self._size
-                )  # the offset is the reader's
+                # The file's own offset is the reader's.
+                written = os.pwrite(self._descriptor, line, self._size)
                 self._size += written
                 line = line[written:]
         except OSError as error:

@@ -1,5 +1,6 @@
 """From a YAML file and dotted overrides to a validated config."""
 
+import os
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -60,9 +61,11 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         is_yaml = text in ("", "null", "~") or text.startswith(("[", "{", '"', "'"))
         tree = _with_value(tree, key, _parse(text, key) if is_yaml else text)
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except ValidationError as error:
         raise UserError(explain(error)) from None
+    config.wandb.check(os.environ)
+    return config
 
 
 def _locate(name: str) -> Path:

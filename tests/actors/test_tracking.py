@@ -65,7 +65,8 @@ def tracked(folder, server, **variables):
     session = Session()
     with (
         patch.dict(os.environ, client_environment(folder, server) | variables, clear=True),
-        tracking.track(config, RunFolder(config), session) as session.send,
+        (run_folder := RunFolder(config)).locked(),
+        tracking.track(config, run_folder, session) as session.send,
     ):
         yield session
     written = (path.read_bytes() for path in folder.rglob("*") if path.is_file())
@@ -307,7 +308,8 @@ from actors.tracking import track
 from tests.support.samples import click_config
 
 config = click_config("x", run={"dir": sys.argv[1]})
-with track(config, RunFolder(config), Terminal()) as send:
+folder = RunFolder(config)
+with folder.locked(), track(config, folder, Terminal()) as send:
     for step in range(10):
         send("metrics", {"step": step})
     sys.stdin.read()

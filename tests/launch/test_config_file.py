@@ -256,3 +256,11 @@ def test_a_project_is_refused_exactly_if_wandbs_client_would():
     for name in ("x" * 128, "x" * 129, "é", *(f"a{sign}b" for sign in string.punctuation + " ")):
         ours = passes(partial(WandbConfig(project=name).check, {}))
         assert ours == passes(partial(wandb.Settings, project=name)), name
+
+
+def test_wandbs_names_are_checked_as_the_config_is_loaded(load, monkeypatch):
+    with pytest.raises(UserError, match=r"wandb\.entity=ads wandb\.project=ctr"):
+        load("wandb.project=ads/ctr")
+    monkeypatch.setenv("WANDB_ENTITY", "ads/ctr")
+    with pytest.raises(UserError, match="WANDB_ENTITY"):
+        load()
