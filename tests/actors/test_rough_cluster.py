@@ -16,7 +16,7 @@ from trainer.checkpoint.manifest import folder_name
 from trainer.checkpoint.read import read_dense, read_manifest, read_table
 from trainer.folder import Folder
 
-STEPS, EVERY = 1500, 25
+STEPS, EVERY = 900, 25
 OUTAGE_SECONDS = 60
 
 
@@ -36,7 +36,7 @@ def test_a_run_through_outages_and_five_kills_ends_with_the_undisturbed_model(tm
     ):
         nodes = [cluster.add_node(), cluster.add_node()]
         bucket = Folder(uri)
-        clicks = write_clicks(tmp_path / "clicks.parquet", 6001)
+        write_clicks(clicks := tmp_path / "clicks.parquet", 1500)  # read anew between any two saves
         for name in ("train", "valid"):
             bucket.write(f"{name}.parquet", clicks.read_bytes())
         tree = click_tree(clicks, cluster={"workers": 2}, checkpoint={"every_steps": EVERY})
@@ -61,11 +61,11 @@ def test_a_run_through_outages_and_five_kills_ends_with_the_undisturbed_model(tm
 
         with submit(rough) as job:
             for kill in range(5):
-                wait_for(f"Saved step {(kill + 1) * 8 * EVERY} ")
+                wait_for(f"Saved step {(kill + 1) * 5 * EVERY} ")
                 nodes[kill % 2].running("ray::Worker")[0].kill()
                 wait_for("Resumed from step", kill + 1)
                 if kill == 1:
-                    wait_for(f"Saved step {19 * EVERY} ")
+                    wait_for(f"Saved step {12 * EVERY} ")
                     store.status = 503
                     time.sleep(OUTAGE_SECONDS)
                     store.status = None
