@@ -1,23 +1,24 @@
-"""Waiting for calls to the workers, and telling a lost worker from one that has failed."""
+"""Waiting for calls to a group of actors and, when they fail, finding the failure's cause."""
 
-import re
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import ray
-import torch
 from ray.exceptions import RayError, RayTaskError
 
-from actors.heartbeat import Heartbeat
-from trainer.checkpoint.manifest import Damaged
+from actors import failures
+from actors.failures import Failure, Kind
+from actors.heartbeat import Findings, Heartbeat
+from actors.log_files import masked
+from actors.logs import Logs
 from trainer.config import ClusterConfig
-from trainer.errors import Lost, RunError, UserError
+from trainer.errors import Lost
 
 POLL_SECONDS = 0.1
 SHORT_POLL_SECONDS = 0.005
-DEATH_NOTICE_SECONDS = 2
+NOTICE_SECONDS = 2  # by which the news of a failure may come after that of its effects
 
 Then = Callable[[list[Any]], None]
 
@@ -28,21 +29,36 @@ class Calls:
     def __init__(
         self, config: ClusterConfig, actors: list[Any], nodes: list[str], role: str = "Worker"
     ) -> None:
-        self._actors, self._heartbeat = actors, Heartbeat(config, actors, nodes, role)
+        self._config = config
+        self._actors = dict(enumerate(actors))
         self._role = role
+        self._logs = Logs(nodes)
+        self._heartbeat = Heartbeat(config, actors, nodes, role, self._logs)
+        self._open: dict[Any, int] = {}  # the calls whose end has not been seen, with their ranks
+        self._failures: dict[int, Failure] = {}
         self._background: deque[tuple[list[Any], Then]] = deque()
         self._chores: list[Callable[[], None]] = []
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(self._actors)
+
+    def call(self, rank: int, method: str, *arguments: Any) -> Any:
+        """Return a reference to the result or, if the method yields, a stream."""
+        call = getattr(self._actors[rank], method).remote(*arguments)
+        self._open[call] = rank
+        return call
 
     def each(self, method: str, *arguments: Any) -> list[Any]:
         return self.gather(self.send(method, *arguments))
 
     def send(self, method: str, *arguments: Any) -> dict[Any, int]:
         """Return each call, with its worker."""
-        actors = enumerate(self._actors)
-        return {getattr(actor, method).remote(*arguments): rank for rank, actor in actors}
+        return {self.call(rank, method, *arguments): rank for rank in self._actors}
 
     def gather(self, ranks: dict[Any, int], tick: Callable[[], None] | None = None) -> list[Any]:
         """Get the results in order, but fail at the first error: the rest may be stuck on it."""
+        self._open |= ranks
         results: dict[Any, Any] = {}
         while waiting := [call for call in ranks if call not in results]:
             call = self.next_ready(waiting, tick)
@@ -74,23 +90,42 @@ class Calls:
         return ready[0]
 
     def get(self, call: Any, rank: int) -> Any:
+        """Return the result of a call that is ready."""
+        self._open.pop(call, None)
         try:
-            return ray.get(call)
-        except RayTaskError as error:
-            cause = error.cause
-            if isinstance(cause, Lost | torch.AcceleratorError):
-                self._check_alive()
-                raise Lost(f"{self._role} {rank} failed. {cause}") from None
-            if isinstance(cause, UserError | RunError | Damaged):
-                raise type(cause)(*cause.args) from None
-            self._check_alive()
-            colourless = re.sub(r"\x1b\[\d+m", "", str(error))
-            raise RunError(f"{self._role} {rank} failed:\n{colourless}") from None
+            return ray.get(call, timeout=self._config.timeout_seconds)
         except RayError as error:
-            raise Lost(f"{self._role} {rank} was lost: {_gist(error)}") from None
+            if isinstance(error, RayTaskError) and failures.is_explained(error):
+                raise failures.of_exception(self._role, rank, error).error from None
+            raise self._cause([(rank, error)]) from None
+
+    def next_item(self, stream: Any, rank: int) -> Any:
+        """Return the next item of a stream that is ready, or None at its end."""
+        if (item := next(stream, None)) is None:
+            del self._open[stream]
+            return None
+        return self.get(item, rank)
+
+    def drop_failed(self) -> None:
+        """End the actors that have failed, and go on with the rest."""
+        for rank in self._failures.keys() & self._actors.keys():
+            ray.kill(self._actors.pop(rank))
+            self._heartbeat.drop(rank)
+        self._open = {call: rank for call, rank in self._open.items() if rank in self._actors}
+
+    def failure_logs(self) -> dict[int, str]:
+        """Return the end of each failed actor's log, and then how it failed."""
+        logs = self._logs.fetch(sorted(self._failures))
+        for rank in logs:
+            failure = self._failures[rank]
+            error = str(failure.error)
+            details = "" if failure.details in error else f"{failure.details}\n"
+            logs[rank] = masked(f"{logs[rank]}--- failure ---\n{error}\n{details}")
+        return logs
 
     def _poll(self, calls: list[Any]) -> list[Any]:
-        self._heartbeat.check(self.get)
+        if findings := self._heartbeat.check():
+            raise self._cause(findings)
         for chore in self._chores:
             chore()
         unfinished: list[Any] = []
@@ -102,17 +137,50 @@ class Calls:
                 self._background.clear()
                 then([self.get(call, rank) for rank, call in enumerate(oldest)])
                 self._background.extend(later)
-        if not (watched := [*calls, *unfinished]):
-            return []
-        return [call for call in ray.wait(watched, timeout=POLL_SECONDS)[0] if call in calls]
+        watched = [*calls, *unfinished]
+        ready = ray.wait(watched, timeout=POLL_SECONDS)[0] if watched else []
+        if ready or not watched:
+            self._heartbeat.idle_seconds = 0
+        elif self._heartbeat.idle_seconds > self._config.timeout_seconds:
+            raise self._undelivered(watched[0])
+        return [call for call in ready if call in calls]
 
-    def _check_alive(self) -> None:
-        """A worker's death breaks its peers' connections, and their errors can arrive first."""
-        pulses = self.send("pulse")
-        for pulse in ray.wait([*pulses], num_returns=len(pulses), timeout=DEATH_NOTICE_SECONDS)[0]:
-            self.get(pulse, pulses[pulse])
+    def _undelivered(self, call: Any) -> Exception:
+        """No actor is at work, so the call or its result is stuck on the way."""
+        self._heartbeat.idle_seconds = 0
+        rank = self._open.get(call, self.ranks[0])
+        seconds = self._config.timeout_seconds
+        lost = Lost(f"{self._role} {rank} has been idle for {seconds:g} s with a call unanswered.")
+        return self._cause([(rank, Failure(rank, Kind.STUCK, lost))])
 
+    def _cause(self, findings: Findings) -> Exception:
+        """Hear the other actors out, as the first failure to arrive may be another's effect."""
+        findings = findings + self._errors_of_open_calls()
+        findings += self._heartbeat.check_now(NOTICE_SECONDS)
+        dead = {rank for rank, found in findings if not isinstance(found, Failure | RayTaskError)}
+        logs = self._logs.fetch(dead)
+        judged = []
+        for rank, found in findings:
+            if isinstance(found, RayTaskError):
+                judged.append(failures.of_exception(self._role, rank, found))
+            elif isinstance(found, Failure):
+                judged.append(found)
+            else:
+                judged.append(failures.of_death(self._role, rank, found, logs[rank]))
+        judged.sort(key=lambda failure: failure.kind)
+        for failure in judged:
+            self._failures.setdefault(failure.rank, failure)
+        return judged[0].error
 
-def _gist(error: RayError) -> str:
-    """Ray's message has the actor's every detail, and the cause last."""
-    return str(error).strip().splitlines()[-1].strip().partition(" Worker exit detail:")[0][:300]
+    def _errors_of_open_calls(self) -> Findings:
+        ranks = {
+            call.completed() if isinstance(call, ray.ObjectRefGenerator) else call: rank
+            for call, rank in self._open.items()
+        }
+        errors: Findings = []
+        for end in ray.wait(list(ranks), num_returns=len(ranks) or 1, timeout=NOTICE_SECONDS)[0]:
+            try:
+                ray.get(end, timeout=NOTICE_SECONDS)
+            except RayError as error:
+                errors.append((ranks[end], error))
+        return errors

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from itertools import count, cycle
-from typing import Any
 
 from actors import placement
 from actors.calls import Calls
@@ -35,12 +34,16 @@ def start_workers(
 ) -> Iterator["Workers"]:
     with placement.reserve(config, recovering) as room:
         actors = room.start(Worker, THREADS, config, embedded)
-        yield Workers(actors, Calls(config, actors, [seat.node for seat in room.seats]))
+        yield Workers(len(actors), Calls(config, actors, [seat.node for seat in room.seats]))
 
 
 class Workers:
-    def __init__(self, actors: list[Any], calls: Calls) -> None:
-        self._actors, self._calls, self._turns = actors, calls, count()
+    """The workers of one attempt at a run. Any call raises `Lost` if one of them is lost."""
+
+    def __init__(self, size: int, calls: Calls) -> None:
+        self._size = size
+        self._calls = calls
+        self._turns = count()
 
     def describe(self, storage_dir: str) -> list[Machine]:
         return self._calls.each("describe", storage_dir)
@@ -51,16 +54,16 @@ class Workers:
     def convert(self, files: list[UserFile], encoder: Encoder, cache: str) -> dict[str, Span]:
         """Deal the files out for conversion, and return the converted form of each path."""
         calls = {
-            actor.convert.remote(file, encoder, cache): rank
-            for file, (rank, actor) in zip(files, cycle(enumerate(self._actors)))
+            self._calls.call(rank, "convert", file, encoder, cache): rank
+            for file, rank in zip(files, cycle(range(self._size)))
         }
         return dict(zip((file.path for file in files), self._calls.gather(calls), strict=True))
 
     def build(self, config: Config, plan: Plan, splits: Splits, start: Start | None) -> str | None:
         """Return a warning, if any worker has one."""
         rendezvous = None
-        if len(self._actors) > 1:
-            (rendezvous,) = self._calls.gather({self._actors[0].open_rendezvous.remote(): 0})
+        if self._size > 1:
+            (rendezvous,) = self._calls.gather({self._calls.call(0, "open_rendezvous"): 0})
         warnings = self._calls.each("build", config, plan, splits, start, rendezvous)
         return next(filter(None, warnings), None)
 
@@ -68,14 +71,14 @@ class Workers:
         """Yield reports as they come. The workers never wait for the driver to take them."""
         turn, brake = self._turn(stop)
         streams = self._calls.send("train", until, turn)
-        arrived: list[deque[Report]] = [deque() for _ in self._actors]
+        arrived: list[deque[Report]] = [deque() for _ in range(self._size)]
         while streams:
             brake()
             stream = self._calls.next_ready(list(streams), brake)
-            if (report := next(stream, None)) is None:
+            if (report := self._calls.next_item(stream, streams[stream])) is None:
                 del streams[stream]
                 continue
-            arrived[streams[stream]].append(self._calls.get(report, streams[stream]))
+            arrived[streams[stream]].append(report)
             if all(arrived):
                 yield reduce(operator.add, [reports.popleft() for reports in arrived])
 
@@ -106,6 +109,10 @@ class Workers:
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         self._calls.wait_until(condition)
+
+    def failure_logs(self) -> dict[int, str]:
+        """Return the end of each failed worker's log, by rank. It is quick and never raises."""
+        return self._calls.failure_logs()
 
     def _turn(self, stop: Stop) -> tuple[int, Callable[[], None]]:
         """Return a number for a run of batches, and a function that ends it once `stop` says so."""

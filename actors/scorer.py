@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import pyarrow as pa
-import ray
 
+from actors.actor import Actor
 from actors.cluster import Embedded
 from actors.placement import Seat, take_seat
 from trainer.checkpoint.saved import Saved
@@ -20,7 +20,9 @@ from trainer.scoring.shares import Share, pieces
 THREADS = {"control": 1}
 
 
-class ScorerActor:
+class ScorerActor(Actor):
+    """Loads a checkpoint, and scores the shares that it is given."""
+
     def __init__(self, seat: Seat | None = None, embedded: Embedded | None = None) -> None:
         self._neighbours = seat.neighbours if seat else 1
         if seat:
@@ -36,8 +38,3 @@ class ScorerActor:
 
     def evaluate(self, share: Share, encoder: Encoder, data: DataConfig) -> Iterator[Report]:
         yield feed.evaluate(self._scorer, data, pieces(share, encoder))
-
-    @ray.method(concurrency_group="control")
-    def pulse(self) -> float:
-        """Return for how long it has waited on others, which it never does."""
-        return 0

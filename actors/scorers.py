@@ -1,10 +1,11 @@
 """Starts the scorers that a job needs, and deals its input out to them."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from actors.terminal import Terminal
 from trainer.checkpoint.saved import Saved
 from trainer.config import ClusterConfig
 from trainer.data.user_file import UserFile
-from trainer.errors import UserError
+from trainer.errors import Lost, RunError, UserError
 from trainer.scoring.options import Options
 from trainer.scoring.shares import Share, shares
 
@@ -29,6 +30,8 @@ Scorers = Callable[..., Iterator[Any]]
 
 @dataclass(frozen=True)
 class Demand:
+    """The scorers that the user has asked for."""
+
     options: Options
     scorers: int | None  # None: as many as there are GPUs and shares for
     address: str | None
@@ -51,18 +54,10 @@ def start_scorers(
     config = config.model_copy(update={"workers": count})
     with cluster.connect(config, ("--address", "--scorers")) as embedded, signals.handled():
         count, options = _resolve(demand, files, cluster.gpus())
-        needs = {"CPU": 1, "GPU": options.gpus} if options.device == "cuda" else {"CPU": 1.0}
-        with placement.reserved(needs, count, config.wait_seconds) as room:
-            if not room:
-                raise UserError(
-                    f"--scorers: {placement.shortage(needs, f'{count} scorers')} Lower --scorers "
-                    "or --gpus, or choose --device cpu."
-                )
-            actors = room.start(ScorerActor, THREADS, embedded)
-            calls = Calls(config, actors, [seat.node for seat in room.seats], "Scorer")
-            terminal.scorers(count, *calls.each("build", saved, options)[0])
-            dealt = shares(files, count)
-            yield lambda method, *arguments: _in_order(calls, actors, dealt, method, arguments)
+        config = config.model_copy(update={"workers": count})
+        with closing(ScorerGroup(config, embedded, saved, options, terminal)) as group:
+            group.start()
+            yield partial(group.in_order, shares(files, count))
 
 
 def _resolve(demand: Demand, files: Sequence[UserFile], gpus: int) -> tuple[int, Options]:
@@ -73,17 +68,129 @@ def _resolve(demand: Demand, files: Sequence[UserFile], gpus: int) -> tuple[int,
     return min(wanted, len(shares(files, wanted))) or 1, options
 
 
-def _in_order(
-    calls: Calls, actors: list[Any], dealt: list[Share], method: str, arguments: tuple[Any, ...]
-) -> Iterator[Any]:
-    """Results that are early wait in Ray's object store, which spills to disk."""
-    sent = (
-        (rank, getattr(actor, method).remote(share, *arguments))
-        for share, (rank, actor) in zip(dealt, cycle(enumerate(actors)))
-    )
-    streams = deque(islice(sent, SHARES_AHEAD * len(actors)))
-    while streams:
-        rank, stream = streams.popleft()
-        while (result := next(calls.next_ready([stream]), None)) is not None:
-            yield calls.get(result, rank)
-        streams.extend(islice(sent, 1))
+@dataclass
+class _Task:
+    """A share whose results have not all been passed on."""
+
+    share: Share
+    passed_on: int = 0  # results, over all attempts
+    # Of the present attempt:
+    rank: int | None = None
+    stream: Any = None
+    received: int = 0
+
+
+class ScorerGroup:
+    """Scorers on Ray. The others redo a lost one's shares, or new ones if none is left."""
+
+    def __init__(
+        self,
+        config: ClusterConfig,
+        embedded: cluster.Embedded | None,
+        saved: Saved,
+        options: Options,
+        terminal: Terminal,
+    ) -> None:
+        assert config.workers
+        self._config = config
+        self._count = config.workers
+        self._embedded = embedded
+        self._saved = saved
+        self._options = options
+        self._terminal = terminal
+        self._needs = {"CPU": 1, "GPU": options.gpus} if options.device == "cuda" else {"CPU": 1.0}
+        self._reservation = ExitStack()
+        self._losses = 0  # since the last result
+
+    def start(self) -> None:
+        """Return once there are scorers that have loaded the model."""
+        room = self._reserve(self._count, self._config.wait_seconds)
+        if not room:
+            raise UserError(
+                f"--scorers: {placement.shortage(self._needs, f'{self._count} scorers')} Lower "
+                "--scorers or --gpus, or choose --device cpu."
+            )
+        self._build(room)
+
+    def close(self) -> None:
+        self._reservation.close()
+
+    def in_order(self, dealt: list[Share], method: str, *arguments: Any) -> Iterator[Any]:
+        """Yield every share's results. Early ones wait in Ray's object store, which spills."""
+        tasks = deque(map(_Task, dealt))
+        while tasks:
+            self._deal(tasks, method, arguments)
+            task = tasks[0]
+            assert task.rank is not None
+            try:
+                result = self._calls.next_item(self._calls.next_ready([task.stream]), task.rank)
+            except Lost as lost:
+                self._recover(lost, tasks)
+                continue
+            if result is None:
+                tasks.popleft()
+                continue
+            # Every attempt cuts a share into the same results, so they can be matched by number.
+            task.received += 1
+            if task.received > task.passed_on:
+                task.passed_on += 1
+                self._losses = 0
+                yield result
+
+    def _deal(self, tasks: deque[_Task], method: str, arguments: tuple[Any, ...]) -> None:
+        """Give each of the next few shares that has no scorer to the one with the fewest."""
+        ranks = self._calls.ranks
+        ahead = list(islice(tasks, SHARES_AHEAD * len(ranks)))
+        for task in ahead:
+            if task.rank is None:
+                task.rank = min(ranks, key=Counter(other.rank for other in ahead).__getitem__)
+                task.stream = self._calls.call(task.rank, method, task.share, *arguments)
+                task.received = 0
+
+    def _recover(self, lost: Lost, tasks: deque[_Task]) -> None:
+        self._drop(lost)
+        for task in tasks:
+            if task.rank not in self._calls.ranks:
+                task.rank = task.stream = None
+        if not self._calls.ranks:
+            self._build(self._new_room())
+
+    def _drop(self, lost: Lost) -> None:
+        self._losses += 1
+        if self._losses > self._config.max_restarts:
+            raise RunError(
+                f"{lost}\nScorers have been lost {self._losses} times with no result in between, "
+                "so the input or the model may be the cause."
+            ) from None
+        self._calls.drop_failed()
+        left = len(self._calls.ranks)
+        sequel = f"Scoring goes on with {left}." if left else "Starting new scorers."
+        self._terminal.warn(f"{lost}\n{sequel}")
+
+    def _build(self, room: placement.Room) -> None:
+        actors = room.start(ScorerActor, THREADS, self._embedded)
+        self._calls = Calls(self._config, actors, [seat.node for seat in room.seats], "Scorer")
+        builds = self._calls.send("build", self._saved, self._options)
+        while builds:
+            try:
+                return self._terminal.scorers(len(builds), *self._calls.gather(builds)[0])
+            except Lost as lost:
+                self._drop(lost)
+                builds = {call: rank for call, rank in builds.items() if rank in self._calls.ranks}
+        self._build(self._new_room())
+
+    def _new_room(self) -> placement.Room:
+        """Take as many as before or, failing that, half as many, and so on."""
+        count = self._count
+        while count > 1:
+            if room := self._reserve(count, self._config.wait_seconds):
+                return room
+            count //= 2
+        # Ray may take a minute to give up on a node, and until then it can place nothing.
+        if room := self._reserve(1, self._config.timeout_seconds):
+            return room
+        raise RunError(f"No scorer is left, with {placement.shortage(self._needs, '1 scorer')}")
+
+    def _reserve(self, count: int, seconds: float) -> placement.Room | None:
+        self._reservation.close()
+        return self._reservation.enter_context(placement.reserved(self._needs, count, seconds))

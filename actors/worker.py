@@ -3,14 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import ray
 
+from actors.actor import Actor
 from actors.cluster import Embedded
 from actors.placement import Seat, take_seat
 from actors.process_group import Member, Rendezvous
-from trainer.checkpoint import stalls
 from trainer.checkpoint.saves import Save
 from trainer.checkpoint.snapshot import Snapshot, Written
 from trainer.checkpoint.start import Start
@@ -37,14 +36,15 @@ THREADS = {"control": 1, "writing": 1}
 SHARING_SECONDS = 5  # a network file system may show a new file late
 
 
-class Worker:
+class Worker(Actor):
+    """One rank of a training run. `Workers` is the driver's end of these calls."""
+
     def __init__(self, seat: Seat, config: ClusterConfig, embedded: Embedded | None) -> None:
         self._config = config
         self._seat = seat
         self._member = Member(seat, config, embedded)
         take_seat(seat, embedded)
         self._brakes: dict[int, Brake] = {}  # by turn, as the driver may hold one before it begins
-        self._running: Brake | None = None
         self._snapshots: deque[Snapshot] = deque()
 
     def describe(self, storage_dir: str) -> Machine:
@@ -85,16 +85,13 @@ class Worker:
         return self._trainer.dense.warning
 
     def train(self, until: int, turn: int) -> Iterator[Report]:
-        with self._turn(turn) as brake:
-            yield from self._trainer.train(until, brake)
+        yield from self._trainer.train(until, self._brake(turn))
 
     def evaluate(self, split: str, turn: int) -> Report:
-        with self._turn(turn) as brake:
-            return self._trainer.evaluate(split, brake)
+        return self._trainer.evaluate(split, self._brake(turn))
 
     def rescore(self, turn: int) -> StepLosses:
-        with self._turn(turn) as brake:
-            return self._trainer.rescore(brake)
+        return self._trainer.rescore(self._brake(turn))
 
     def save_sizes(self) -> dict[Stamp, int]:
         return self._trainer.save_sizes()
@@ -107,12 +104,6 @@ class Worker:
         return self._snapshots.popleft().written()
 
     @ray.method(concurrency_group="control")
-    def pulse(self) -> float:
-        """Return for how long a run of batches, or a checkpoint's file, has stood still."""
-        idle = time.monotonic() - brake.moved_at if (brake := self._running) else 0
-        return max(idle, stalls.longest_wait())
-
-    @ray.method(concurrency_group="control")
     def hold(self, turn: int) -> int:
         return self._brakes.setdefault(turn, Brake()).hold()
 
@@ -120,11 +111,6 @@ class Worker:
     def release(self, turn: int, limit: int) -> None:
         self._brakes[turn].release(limit)
 
-    @contextmanager
-    def _turn(self, turn: int) -> Iterator[Brake]:
+    def _brake(self, turn: int) -> Brake:
         self._brakes.pop(turn - 1, None)
-        self._running = self._brakes.setdefault(turn, Brake())
-        try:
-            yield self._running
-        finally:
-            self._running = None
+        return self._brakes.setdefault(turn, Brake())

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import random
+import signal
+import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -176,3 +180,22 @@ class Masked(Linear):
     def __init__(self, shapes):
         super().__init__(shapes)
         self.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))
+
+
+class Deadly(Linear):
+    """A negative dense value kills its process, once for each `*.trap` file in a folder.
+
+    It first waits for the file `spring` there.
+    """
+
+    def __init__(self, shapes, folder: str):
+        super().__init__(shapes)
+        self.folder = Path(folder)
+
+    def forward(self, inputs):
+        if (traps := list(self.folder.glob("*.trap"))) and (inputs.dense < 0).any():
+            while not (self.folder / "spring").exists():
+                time.sleep(0.05)
+            traps[0].unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return self.head(inputs.pooled)

@@ -2,7 +2,8 @@
 
 import math
 import threading
-import time
+
+from trainer.checkpoint import stalls
 
 
 class Brake:
@@ -14,7 +15,6 @@ class Brake:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._held, self._allowed, self._limit = False, 0, math.inf
-        self.moved_at = time.monotonic()
 
     def allows(self, count: int) -> bool:
         """The first count is always allowed, so that frequent stops still make progress."""
@@ -22,7 +22,8 @@ class Brake:
             self._changed.wait_for(lambda: not self._held)
             if self._allowed and count > self._limit:
                 return False
-            self._allowed, self.moved_at = count, time.monotonic()
+            self._allowed = count
+            stalls.next_batch()
             return True
 
     def hold(self) -> int:
