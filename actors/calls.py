@@ -3,10 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from actors import failures
 from actors.failures import Failure, Kind
@@ -35,6 +36,7 @@ class Calls:
         self._logs = Logs(nodes)
         self._heartbeat = Heartbeat(config, actors, nodes, role, self._logs)
         self._open: dict[Any, int] = {}  # the calls whose end has not been seen, with their ranks
+        self._drained: dict[Any, deque[Any]] = {}  # streams' items, taken in search of an error
         self._failures: dict[int, Failure] = {}
         self._background: deque[tuple[list[Any], Then]] = deque()
         self._chores: list[Callable[[], None]] = []
@@ -101,8 +103,10 @@ class Calls:
 
     def next_item(self, stream: Any, rank: int) -> Any:
         """Return the next item of a stream that is ready, or None at its end."""
-        if (item := next(stream, None)) is None:
+        drained = self._drained.get(stream)
+        if (item := drained.popleft() if drained else next(stream, None)) is None:
             del self._open[stream]
+            self._drained.pop(stream, None)
             return None
         return self.get(item, rank)
 
@@ -112,6 +116,7 @@ class Calls:
             ray.kill(self._actors.pop(rank))
             self._heartbeat.drop(rank)
         self._open = {call: rank for call, rank in self._open.items() if rank in self._actors}
+        self._drained = {s: items for s, items in self._drained.items() if s in self._open}
 
     def failure_logs(self) -> dict[int, str]:
         """Return the end of each failed actor's log, and then how it failed."""
@@ -173,14 +178,22 @@ class Calls:
         return judged[0].error
 
     def _errors_of_open_calls(self) -> Findings:
-        ranks = {
-            call.completed() if isinstance(call, ray.ObjectRefGenerator) else call: rank
-            for call, rank in self._open.items()
+        calls = {
+            call.completed() if isinstance(call, ray.ObjectRefGenerator) else call: call
+            for call in self._open
         }
         errors: Findings = []
-        for end in ray.wait(list(ranks), num_returns=len(ranks) or 1, timeout=NOTICE_SECONDS)[0]:
+        for end in ray.wait(list(calls), num_returns=len(calls) or 1, timeout=NOTICE_SECONDS)[0]:
+            call = calls[end]
+            outcomes = [end]
+            if isinstance(call, ray.ObjectRefGenerator):  # its exception is its last item
+                items = self._drained.setdefault(call, deque())
+                items.extend(call)
+                outcomes += list(items)[-1:]
             try:
-                ray.get(end, timeout=NOTICE_SECONDS)
+                # A large result may have to be fetched, but an exception is at hand.
+                with suppress(GetTimeoutError):
+                    ray.get(outcomes, timeout=POLL_SECONDS)
             except RayError as error:
-                errors.append((ranks[end], error))
+                errors.append((self._open[call], error))
         return errors
