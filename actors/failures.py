@@ -20,7 +20,8 @@ _OWN_GPU_ERROR = re.compile(
 )
 # A C++ exception that no thread has caught, up to the next entry in the log or a stack.
 _UNCAUGHT = re.compile(
-    r"what\(\): +(.+?)(?=\n(?:\[|\*\*\*|Exception raised from|Fatal Python|Stack trace|---)|\Z)",
+    r"what\(\): +(.+?)"
+    r"(?=\n(?:\[|\*\*\*|Exception raised from|Fatal Python)|\s\S+\(\S*\+0x\w+\) \[0x|\Z)",
     re.DOTALL,
 )
 _FATAL = re.compile(r"^Fatal Python error: (.+)", re.MULTILINE)

@@ -7,8 +7,11 @@ import signal
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
+from datetime import timedelta
 from functools import reduce
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -84,17 +87,17 @@ def test_own_error_in_a_collective_is_no_lost_worker_and_keeps_its_traceback(in_
 
 
 def test_own_error_wins_over_the_broken_exchange_that_arrives_before_it(in_driver):
-    def second_hangs_up(peers):
+    def second_raises(peers):
         yield "a report, behind which the second worker's error waits"
         if peers.rank == 1:
-            torch.distributed.destroy_process_group()
             raise KeyError("a planted fault")
+        torch.distributed.group.WORLD.set_timeout(timedelta(seconds=1))
         all_reduce(peers)
 
     def story():
         with joined_workers() as make_calls:
             calls = make_calls()
-            first, _ = calls.send("stream", second_hangs_up)
+            first, _ = calls.send("stream", second_raises)
             calls.next_item(calls.next_ready([first]), 0)
             return failure_of(calls, lambda: calls.next_item(calls.next_ready([first]), 0))
 
@@ -138,9 +141,13 @@ def test_killed_worker_is_named_and_its_last_words_are_kept_without_secrets(in_d
     assert len(failure.logs[1]) < 140_000
 
 
-def test_crash_is_a_loss_that_names_the_signal(in_driver):
+def test_crash_on_another_node_is_a_loss_that_names_the_signal(in_driver):
     def story():
-        with joined_workers(1) as calls:
+        with (
+            joined_workers(1) as calls,
+            patch("ray.runtime_context.RuntimeContext.get_node_id", return_value="the head"),
+            patch("actors.logs.FETCH_SECONDS", 200),
+        ):
             return failure_in(calls(), lambda _: ctypes.string_at(0))
 
     failure = in_driver(story)
@@ -188,7 +195,7 @@ def test_long_call_goes_on_while_it_works_and_a_stuck_conversion_is_given_up(in_
     config = click_config(write_clicks(tmp_path / "clicks.parquet", 10))
     encoder = Encoder.of(config)
     clicks(10).to_pandas().to_json(path := tmp_path / "day.jsonl", orient="records", lines=True)
-    files = files_at([str(path)], encoder)
+    files = [replace(file, version=None) for file in files_at([str(path)], encoder)]
     path.unlink()
     os.mkfifo(path)  # to open it blocks, as on a dead mount
 

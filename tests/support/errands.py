@@ -61,7 +61,9 @@ def joined_workers(count=2, device="cpu", timeout_seconds=600):
 
         def calls(**settings):
             nodes = [seat.node for seat in room.seats]
-            return Calls(config.model_copy(update=settings), actors, nodes)
+            made = Calls(config.model_copy(update=settings), actors, nodes)
+            made.each("pulse")  # by then, the heartbeat's own has told where the logs are
+            return made
 
         first = calls()
         (rendezvous,) = first.gather({first.call(0, "open_rendezvous"): 0})
