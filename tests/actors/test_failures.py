@@ -233,6 +233,7 @@ def test_batch_that_spins_and_call_that_never_begins_are_given_up(in_driver, tmp
         with joined_workers(1) as calls:
             spinning = failure_in(calls(timeout_seconds=TIMEOUT), spin)
             (tmp_path / "enough").touch()
+            calls().each("run", bool)  # once the spinning has ended
             return spinning, failure_in(calls(timeout_seconds=TIMEOUT), NeverArrives())
 
     spinning, unanswered = in_driver(story)
