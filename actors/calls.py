@@ -150,7 +150,7 @@ class Calls:
             raise self._undelivered(watched[0])
         return [call for call in ready if call in calls]
 
-    def _undelivered(self, call: Any) -> Exception:
+    def _undelivered(self, call: Any) -> BaseException:
         """No actor is at work, so the call or its result is stuck on the way."""
         self._heartbeat.idle_seconds = 0
         rank = self._open.get(call, self.ranks[0])
@@ -158,7 +158,7 @@ class Calls:
         lost = Lost(f"{self._role} {rank} has been idle for {seconds:g} s with a call unanswered.")
         return self._cause([(rank, Failure(rank, Kind.STUCK, lost))])
 
-    def _cause(self, findings: Findings) -> Exception:
+    def _cause(self, findings: Findings) -> BaseException:
         """Hear the other actors out, as the first failure to arrive may be another's effect."""
         findings = findings + self._errors_of_open_calls()
         findings += self._heartbeat.check_now(NOTICE_SECONDS)

@@ -45,7 +45,7 @@ class Failure:
 
     rank: int
     kind: Kind
-    error: Exception
+    error: BaseException
     details: str = ""  # a stack, for the log
 
 
