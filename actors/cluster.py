@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import secrets
+import shutil
 import signal
 import site
 import socket
@@ -14,19 +15,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from subprocess import PIPE, Popen
+from subprocess import DEVNULL, PIPE, Popen
 
 import psutil
 import ray
 from ray._private import node, ray_constants, services
 from ray._private.utils import get_num_cpus
 
+from trainer import gpus
 from trainer.config import ClusterConfig
-from trainer.errors import UserError
+from trainer.errors import RunError, UserError
 
 MAX_WORKERS_PER_CORE = 4
 
 _PR_SET_CHILD_SUBREAPER = 36
+# A socket's path has at most 107 bytes. Ray's session takes 64 of them, and our folder's name 19.
+_LONGEST_TEMP = 107 - 64 - 19
 _STAY_ON_THIS_MACHINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this is what keeps Ray from swapping loopback for the outward address.
@@ -69,10 +73,6 @@ def address(config: ClusterConfig) -> str | None:
     return given if given not in ("", "local") else None
 
 
-def gpus() -> int:
-    return int(ray.cluster_resources().get("GPU", 0))
-
-
 def in_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
@@ -95,8 +95,7 @@ def connect(
     """`keys` are what the user knows the address and the number of actors by."""
     known = address(config)
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # those of workers that were given up
-    workers = config.workers or config.min_workers or 1
-    with _joined(known, keys[0]) if known else _embedded(workers, keys[1]) as embedded:
+    with _joined(known, keys[0]) if known else _embedded(config, keys[1]) as embedded:
         yield embedded
 
 
@@ -121,7 +120,8 @@ def _joined(address: str, key: str) -> Iterator[None]:
 
 
 @contextmanager
-def _embedded(workers: int, key: str) -> Iterator[Embedded]:
+def _embedded(config: ClusterConfig, key: str) -> Iterator[Embedded]:
+    workers = config.workers or config.min_workers or 1
     cores = max(int(get_num_cpus(override_docker_cpu_warning=True)), 1)
     if workers > MAX_WORKERS_PER_CORE * cores:
         raise UserError(
@@ -132,7 +132,8 @@ def _embedded(workers: int, key: str) -> Iterator[Embedded]:
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     # Ray read these two when it was imported.
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    with tempfile.TemporaryDirectory(prefix="shardline-") as home, _ending_new_processes():
+    found = gpus.Survey() if config.device == "cpu" else gpus.survey()
+    with _scratch() as home, _ending_new_processes():
         # A signal to the driver's whole group must not end the workers before they have saved, so
         # Ray gets another group. Its leader kills it when the driver's death closes the pipe: Ray's
         # agents would go on for a minute, trying to report that their node has died.
@@ -141,29 +142,66 @@ def _embedded(workers: int, key: str) -> Iterator[Embedded]:
         node.Node = _BareNode  # type: ignore[misc]
         # Without this file, Ray asks the clouds' metadata addresses where it is running.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        with _home(home):
-            ray.init(
-                "local",
-                num_cpus=max(cores, workers),
-                object_store_memory=2**29,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-                _system_config=dict(_NOTHING_IDLE),  # Ray adds to it
-            )
+        # Ray's processes get another home, and see only the GPUs that can be used.
+        theirs = {"HOME": home}
+        if found.faults:
+            theirs["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in found.usable)
+        os.environ["PYTHONUSERBASE"] = site.getuserbase()  # where `pip install --user` put Ray
+        with _environment(theirs):
+            _start(max(cores, workers), len(found.usable), home)
         yield Embedded(Path.home(), Path(home))
 
 
+def _start(cpus: int, usable_gpus: int, scratch: str) -> None:
+    """Ray's session, with its logs, goes with the scratch folder, unless RAY_TMPDIR says where."""
+    is_kept = bool(os.environ.get("RAY_TMPDIR"))
+    try:
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=usable_gpus,
+            object_store_memory=2**29,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _temp_dir=None if is_kept else scratch,
+            _system_config=dict(_NOTHING_IDLE),  # Ray adds to it
+        )
+    except Exception as error:  # Ray raises plain ones too
+        remedy = (
+            "Its logs are under ray/session_latest/logs in RAY_TMPDIR, which must be a short path."
+            if is_kept
+            else "To keep its logs, set RAY_TMPDIR=/tmp."
+        )
+        raise RunError(f"Ray does not start on this machine: {error}\n{remedy}") from None
+
+
 @contextmanager
-def _home(folder: str) -> Iterator[None]:
-    """Give the processes started meanwhile another home."""
-    real = str(Path.home())
-    os.environ["PYTHONUSERBASE"] = site.getuserbase()  # where `pip install --user` put Ray
-    os.environ["HOME"] = folder
+def _scratch() -> Iterator[str]:
+    """Yield a folder with a short path, which is removed even if this process is killed."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
+    folder = tempfile.mkdtemp(prefix="shardline-", dir=None if is_short else "/tmp")
+    # Our death closes its pipe. It then gives Ray's processes a moment to die too.
+    command = ["sh", "-c", 'read _; sleep 1; rm -rf -- "$0"', folder]
+    with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0) as sweeper:
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            sweeper.kill()
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set variables for the processes that are started meanwhile."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        os.environ["HOME"] = real
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +15,9 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from actors import cluster
+from actors import autoscaler, cluster, network
+from actors.gpu_nodes import KEEP_VISIBLE, Slot, ask_for, gpu_nodes, slots, unfit_nodes
+from trainer import gpus
 from trainer.config import ClusterConfig
 from trainer.errors import RunError, UserError
 
@@ -32,10 +34,15 @@ class Seat:
     bundle: int
     node: str
     neighbours: int  # the actors on its node, itself included
+    visible: tuple[str, ...] = ()  # the GPUs of all of those, if they exchange with each other
+    gpu: int = 0  # which of them is its own
+    network: dict[str, str] = field(default_factory=dict)  # the driver's settings of NCCL and Gloo
 
 
 @dataclass(frozen=True)
 class Room:
+    """A placement group that Ray has found room for."""
+
     group: PlacementGroup
     needs: Needs  # of each actor
     seats: list[Seat]
@@ -45,20 +52,25 @@ class Room:
         actor = ray.remote(  # type: ignore[call-overload]
             num_cpus=self.needs["CPU"],
             num_gpus=self.needs.get("GPU", 0),
-            runtime_env={"env_vars": variables()},
             concurrency_groups=threads,  # which Ray's annotations leave out
         )(kind)
+        settings = network.settings(os.environ)
         return [
             actor.options(
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self.group, seat.bundle)
-            ).remote(seat, *arguments)
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self.group, seat.bundle),
+                runtime_env={"env_vars": variables(seat)},
+            ).remote(replace(seat, network=settings), *arguments)
             for seat in self.seats
         ]
 
 
-def variables() -> dict[str, str]:
-    """Threads that spin while they wait can make a busy machine twenty times slower."""
-    return {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"}
+def variables(seat: Seat) -> dict[str, str]:
+    """Return what an actor's process must have in its environment before it imports torch."""
+    # Threads that spin while they wait can make a busy machine twenty times slower.
+    found = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"}
+    if seat.visible:
+        found |= KEEP_VISIBLE | {"CUDA_VISIBLE_DEVICES": ",".join(seat.visible)}
+    return found
 
 
 def take_seat(seat: Seat, embedded: cluster.Embedded | None) -> None:
@@ -72,46 +84,111 @@ def take_seat(seat: Seat, embedded: cluster.Embedded | None) -> None:
     pa.set_cpu_count(share)
 
 
-def resolve(config: ClusterConfig, gpus: int) -> ClusterConfig:
-    """Fill in the device and the number of workers, for a cluster with this many GPUs."""
+def resolve(config: ClusterConfig, usable: int) -> ClusterConfig:
+    """Fill in the device and the number of workers, for a cluster with so many usable GPUs."""
     device = config.device
     if device == "auto":
-        device = "cuda" if gpus else "cpu"
-    workers = config.workers or max(gpus if device == "cuda" else 1, config.min_workers or 1)
+        device = "cuda" if usable else "cpu"
+    workers = config.workers or max(usable if device == "cuda" else 1, config.min_workers or 1)
     return config.model_copy(update={"device": device, "workers": workers})
 
 
 def resolve_on_cluster(config: ClusterConfig, warn: Callable[[str], None]) -> ClusterConfig:
     """Fill in the device and the number of workers, for the cluster that has been joined."""
-    return resolve(config, cluster.gpus())
+    resolved = resolve(config, usable_gpus(config, "cluster.device", warn))
+    if resolved.device == "cpu":
+        _grow(resolved, warn)
+    return resolved
+
+
+def usable_gpus(config: ClusterConfig, key: str, warn: Callable[[str], None]) -> int:
+    """Count the GPUs, once an autoscaler has added those that it can, and explain any others.
+
+    `key` is what the user knows the device by.
+    """
+    if config.device == "cpu":
+        return 0
+    if not cluster.address(config):
+        return usable_gpus_here(config, key, warn)
+    _grow(config.model_copy(update={"device": "cuda"}), warn)
+    nodes = gpu_nodes()
+    addresses = defaultdict(list)
+    for node in nodes:
+        if node.faults:
+            addresses[" ".join(node.faults)].append(node.address)
+    faults = [f"On {', '.join(where)}: {fault}" for fault, where in addresses.items()]
+    usable = sum(node.gpus for node in nodes if not node.faults)
+    gpus.explain(usable, faults, key if config.device == "cuda" else None, warn)
+    return usable
+
+
+def usable_gpus_here(config: ClusterConfig, key: str, warn: Callable[[str], None]) -> int:
+    """As `usable_gpus`, for this machine, and with no need of Ray."""
+    if config.device == "cpu":
+        return 0
+    found = gpus.survey()
+    gpus.explain(len(found.usable), found.faults, key if config.device == "cuda" else None, warn)
+    return len(found.usable)
+
+
+def _grow(config: ClusterConfig, say: Callable[[str], None]) -> None:
+    """With no number of workers, ask for one: nothing tells how far the cluster could grow."""
+    most = config.workers or config.min_workers or 1
+    if cluster.address(config) and _room(config, available_resources_per_node()) < most:
+        autoscaler.grow(bundle(config), most, config.min_workers or most, config.wait_seconds, say)
 
 
 def bundle(config: ClusterConfig) -> Needs:
     return {"CPU": 1, "GPU": config.gpus_per_worker} if config.device == "cuda" else {"CPU": 1}
 
 
-def seats(node_of_bundle: Sequence[str]) -> list[Seat]:
-    """Return the seats by rank. A node's workers get consecutive ranks, as the planner assumes."""
+def seats(node_of_bundle: Sequence[str], gpu_of_bundle: Sequence[Slot] = ()) -> list[Seat]:
+    """Return the seats by rank. A node's workers get consecutive ranks, as the planner assumes.
+
+    They all see the same GPUs, their own and each other's, and ranks follow the GPUs' order. That
+    is what NCCL gets from torchrun and Ray Train. It has crashed and hung where each process sees
+    only its own GPU, and has mixed up results where the order is another.
+    """
     counts = Counter(node_of_bundle)
-    by_node = sorted(enumerate(node_of_bundle), key=lambda pair: pair[1])
-    return [Seat(rank, index, node, counts[node]) for rank, (index, node) in enumerate(by_node)]
+    in_use = defaultdict(set)
+    for node, slot in zip(node_of_bundle, gpu_of_bundle, strict=False):
+        in_use[node].add(slot)
+
+    def place(index: int) -> tuple[str, int]:
+        node = node_of_bundle[index]
+        return node, sorted(in_use[node]).index(gpu_of_bundle[index]) if gpu_of_bundle else 0
+
+    found = []
+    for rank, index in enumerate(sorted(range(len(node_of_bundle)), key=place)):
+        node, gpu = place(index)
+        visible = tuple(slot.id for slot in sorted(in_use[node]))
+        found.append(Seat(rank, index, node, counts[node], visible, gpu))
+    return found
 
 
 @contextmanager
-def reserved(needs: Needs, count: int, seconds: float) -> Iterator[Room | None]:
+def reserved(
+    needs: Needs, count: int, seconds: float, as_peers: bool = True
+) -> Iterator[Room | None]:
     """Yield room for so many actors, or None. Ray itself would wait for it forever.
 
-    Giving it up ends them.
+    Giving it up ends them. Actors that are not peers in a process group see only their own GPUs.
     """
-    group = ray.util.placement_group([needs] * count, strategy="PACK")
+    group = ask_for(needs, count, unfit_nodes(needs))
     try:
-        if not group.wait(seconds):
-            yield None
-            return
-        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        yield Room(group, needs, seats([nodes[index] for index in range(count)]))
+        yield _seated(group, needs, as_peers) if group.wait(seconds) else None
     finally:
         ray.util.remove_placement_group(group)
+
+
+def _seated(group: PlacementGroup, needs: Needs, as_peers: bool) -> Room | None:
+    """None: one of its nodes is lost, or has only just joined and is unfit."""
+    table = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    nodes = [table[index] for index in range(group.bundle_count)]
+    if unfit_nodes(needs).intersection(nodes):
+        return None
+    of_bundle = slots(group, needs["GPU"]) if as_peers and "GPU" in needs else []
+    return None if of_bundle is None else Room(group, needs, seats(nodes, of_bundle))
 
 
 @contextmanager
@@ -135,7 +212,7 @@ def _offers(config: ClusterConfig, recovering: bool) -> Iterator[tuple[int, floa
     assert config.workers
     # Another job may be about to end, or an autoscaler to add nodes; an embedded cluster has all
     # that it ever will.
-    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     if cluster.address(config) or _room(config, alive) >= config.workers:
         yield config.workers, config.wait_seconds
     if not (recovering or config.min_workers):
@@ -143,22 +220,25 @@ def _offers(config: ClusterConfig, recovering: bool) -> Iterator[tuple[int, floa
     # Ray may take a minute to give up on a node, and until then it can place nothing.
     deadline = time.monotonic() + (config.timeout_seconds if recovering else 0)
     while True:
-        free = _room(config, available_resources_per_node().values())
+        free = _room(config, available_resources_per_node())
         yield min(max(free, config.min_workers or 1), config.workers), RETRY_SECONDS
         if time.monotonic() >= deadline:
             return
 
 
-def _room(config: ClusterConfig, nodes: Iterable[dict[str, float]]) -> int:
-    """Return how many workers nodes with these resources hold."""
-    needs = bundle(config).items()
-    return sum(min(int(node.get(k, 0)) * int(1 / need) for k, need in needs) for node in nodes)
+def _room(config: ClusterConfig, resources: Mapping[str, Needs]) -> int:
+    """Return how many workers the nodes hold, given the resources of each."""
+    needs = bundle(config)
+    fit = (resources[node] for node in resources.keys() - unfit_nodes(needs))
+    return sum(min(int(has.get(k, 0)) * int(1 / n) for k, n in needs.items()) for has in fit)
 
 
 def shortage(needs: Needs, who: str) -> str:
     total, free = ray.cluster_resources(), ray.available_resources()
     each = " and ".join(f"{amount:g} {kind}" for kind, amount in needs.items())
     has = " and ".join(f"{total.get(k, 0):g} {k} ({free.get(k, 0):g} free)" for k in needs)
+    if unfit := unfit_nodes(needs):
+        has += f", but the GPUs of {len(unfit)} of its nodes cannot be used"
     return f"no room for {who} of {each} each. The cluster has {has}."
 
 

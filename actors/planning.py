@@ -1,13 +1,13 @@
 """The story of `plan`: for this machine, for a Ray cluster, or for one that is only described."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import torch
 
 from actors import cluster, placement
 from actors.group import start_workers
 from actors.run_folder import with_absolute_paths
 from actors.terminal import Terminal
+from trainer import gpus
 from trainer.config import Config
 from trainer.data.encoder import Encoder
 from trainer.data.finding import find_data
@@ -38,7 +38,8 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
     config, notes = with_absolute_paths(config), Terminal(stderr=True)
     config, lengths = _surveyed(config, notes)
     check_own_model(config)
-    made = make_plan(config, described.machines() if described else _machines(config), lengths)
+    machines = described.machines() if described else _machines(config, notes.warn)
+    made = make_plan(config, machines, lengths)
     for warning in made.warnings:
         notes.warn(warning)
     if as_json:
@@ -53,21 +54,23 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
     )
 
 
-def _machines(config: Config) -> list[Machine]:
+def _machines(config: Config, warn: Callable[[str], None]) -> list[Machine]:
     if cluster.address(config.cluster):
         with cluster.connect(config.cluster) as embedded:
-            resolved = placement.resolve(config.cluster, cluster.gpus())
+            resolved = placement.resolve_on_cluster(config.cluster, warn)
             with start_workers(resolved, embedded, recovering=False) as workers:
                 return workers.describe(str(config.storage_dir))
-    gpus = torch.cuda.device_count()
-    here = placement.resolve(config.cluster, gpus)
+    usable = placement.usable_gpus_here(config.cluster, "cluster.device", warn)
+    here = placement.resolve(config.cluster, usable)
     assert here.workers
-    if here.device == "cuda" and here.workers > gpus * int(1 / here.gpus_per_worker):
+    if here.device == "cuda" and here.workers > usable * int(1 / here.gpus_per_worker):
         raise UserError(
-            f"cluster.workers: this machine's {gpus} GPUs do not hold {here.workers}. To plan for "
-            "other machines, describe them with --nodes and --gpus."
+            f"cluster.workers: this machine's {usable} GPUs do not hold {here.workers}. To plan "
+            "for other machines, describe them with --nodes and --gpus."
         )
-    return [this_machine(here, "local", here.workers, str(config.storage_dir))] * here.workers
+    first = gpus.survey().usable[0].index if here.device == "cuda" else 0
+    machine = this_machine(here, "local", here.workers, str(config.storage_dir), first)
+    return [machine] * here.workers
 
 
 def _surveyed(config: Config, notes: Terminal) -> tuple[Config, dict[str, float]]:

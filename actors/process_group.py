@@ -2,6 +2,8 @@
 
 import os
 import socket
+import sys
+import threading
 import uuid
 from datetime import timedelta
 from ipaddress import ip_address
@@ -12,6 +14,7 @@ import ray
 import torch
 import torch.distributed as dist
 
+from actors import network
 from actors.cluster import Embedded
 from actors.placement import Seat
 from trainer.config import ClusterConfig
@@ -30,8 +33,9 @@ class Member:
         self._embedded = embedded
         # Ray's address for a node may be a host name.
         self.address = str(socket.getaddrinfo(ray.util.get_node_ip_address(), None)[0][4][0])
-        # Ray shows an actor only its own GPU.
-        self._device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
+        self.device = torch.device(f"cuda:{seat.gpu}" if config.device == "cuda" else "cpu")
+        interfaces = psutil.net_if_addrs().keys() - {"lo"}  # which no other node could reach
+        os.environ.update(network.adopted(seat.network, os.environ, interfaces))
 
     def open_rendezvous(self) -> Rendezvous:
         """Only the first member does this."""
@@ -45,12 +49,12 @@ class Member:
 
     def join(self, rendezvous: Rendezvous | None, size: int) -> Peers:
         """A lone member has no rendezvous, and forms no group."""
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        if self.device.type == "cuda":
+            use_in_every_thread(self.device)
         if rendezvous:
             with exchanging():
                 self._form_group(rendezvous, size)
-        return Peers(self._device, self._rank, size)
+        return Peers(self.device, self._rank, size)
 
     def _form_group(self, rendezvous: Rendezvous, size: int) -> None:
         # Gloo would go by the host name, which often resolves to an address that no peer can reach.
@@ -71,12 +75,27 @@ class Member:
             host = self._rank == 0
             listener = self._listener.detach() if host else None
             store = dist.TCPStore(*rendezvous, size, host, timeout, master_listen_fd=listener)
-        on_gpu = self._device.type == "cuda"
+        on_gpu = self.device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=store,
             rank=self._rank,
             world_size=size,
             timeout=timeout,
-            device_id=self._device if on_gpu else None,
+            device_id=self.device if on_gpu else None,
         )
+
+
+def use_in_every_thread(gpu: torch.device) -> None:
+    """Make it the current device of this thread, and of all that Python starts from now on.
+
+    A new thread begins on GPU 0, which is another worker's. Pinning memory or polling an event
+    there would take a context's worth of that GPU's memory.
+    """
+
+    def before_first_call(*_: object) -> None:
+        sys.setprofile(None)
+        torch.cuda.set_device(gpu)
+
+    torch.cuda.set_device(gpu)
+    threading.setprofile(before_first_call)

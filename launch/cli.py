@@ -5,7 +5,7 @@ which neither `--help` nor a mistake in the config should wait for.
 """
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -149,12 +149,21 @@ def report(
 @app.command()
 def doctor(
     address: Annotated[str | None, Option(help="A Ray head to try.", metavar="HOST:PORT")] = None,
-    folder: Annotated[str, Option("--dir", help="Where runs will go.", metavar="FOLDER")] = "runs",
+    workers: Annotated[
+        int, Option(help="Several also check and time their exchanges.", min=1, metavar="N")
+    ] = 1,
+    folder: Annotated[
+        str | None, Option("--dir", help="Where runs will go: a path or a URI.", metavar="FOLDER")
+    ] = None,
+    device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="Of the workers.")] = "auto",
+    gpus_per_worker: Annotated[
+        float, Option(help="A fraction lets workers share a GPU.", min=0.01, max=1)
+    ] = 1,
 ) -> None:
-    """Check the packages, the driver, the disk and Ray, and name the remedy for each fault."""
-    from launch.doctor import doctor
+    """Check this machine and a cluster's workers, and name the remedy for each fault."""
+    from launch.doctor import Trial, doctor
 
-    sys.exit(0 if doctor(address, folder) else 1)
+    sys.exit(0 if doctor(Trial(address, workers, device, gpus_per_worker, folder)) else 1)
 
 
 app.command()(scoring.evaluate)

@@ -1,20 +1,24 @@
 """Checks that this machine can train. It works however broken torch, FBGEMM or Ray are."""
 
-import ctypes
+import json
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from trainer import gpus
 from trainer.amounts import amount
 from trainer.disks import disk_of
+from trainer.errors import UserError
 
 PINNED = {
     "torch": "2.11.0",
@@ -23,35 +27,72 @@ PINNED = {
     "ray": "2.61",
     "wandb": "0.32",
 }
-LEAST_DRIVER = 580  # for CUDA 13
 LEAST_FREE = 10**9
-PROBE_SECONDS = 180
+PROBE_SECONDS = 180  # of silence
 
 _REINSTALL = "Install Shardline into a new virtual environment, with `make install` or pip."
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's output."""
+
     level: Literal["ok", "warning", "fault"]
     text: str
     remedy: str = ""
 
 
-def doctor(address: str | None, folder: str) -> bool:
+class Trial(NamedTuple):
+    """The workers to start, and the run folder that they are to share."""
+
+    address: str | None
+    workers: int
+    device: Literal["auto", "cpu", "cuda"]
+    gpus_per_worker: float
+    folder: str | None
+
+
+def doctor(trial: Trial) -> bool:
     """Print each finding as it is made, and return whether there was no fault."""
-    checks: dict[str, Callable[[], Iterator[Finding]]] = {
-        "Python": python,
-        "Packages": packages,
-        "Driver": driver,
-        "Disk": lambda: disk(folder),
-        "Kernels": lambda: probe("kernels", _REINSTALL),
-        "Ray": lambda: probe("ray", _ray_remedy(address), address or ""),
-    }
+    if re.match(r"\w+://([^/]*@|.*\?)", trial.folder or ""):
+        raise UserError("--dir: give a URI with no password and no query.")
+    if re.match("https?://", trial.address or ""):
+        raise UserError(
+            "--address: that is Ray's dashboard, and the doctor has to run on the cluster. "
+            f"Send it there as a job:\n  {job_command(trial)}"
+        )
     faults = 0
-    for topic, check in checks.items():
-        for level, text, remedy in check():
-            print(f"{level:8}{topic:10}{text}" + (remedy and f"\n{'':18}{remedy}"), flush=True)
-            faults += level == "fault"
+    for topic, (level, text, remedy) in _findings(trial):
+        print(f"{level:8}{topic:10}{text}" + (remedy and f"\n{'':18}{remedy}"), flush=True)
+        faults += level == "fault"
     return not faults
+
+
+def _findings(trial: Trial) -> Iterator[tuple[str, Finding]]:
+    here = {
+        "Python": python(),
+        "Packages": packages(),
+        "GPUs": driver(),
+        "Compiler": compiler(),
+        "Disk": disk(trial.folder or "runs"),
+    }
+    for topic, findings in here.items():
+        yield from ((topic, finding) for finding in findings)
+    yield from probe("Kernels", _REINSTALL, "kernels")
+    yield from probe("Ray", _ray_remedy(trial.address), "cluster", json.dumps(trial))
+
+
+def job_command(trial: Trial) -> str:
+    """Ray passes a job's words through a shell again, so odd text gets a placeholder."""
+    assert trial.address
+    url = trial.address if re.fullmatch(r"https?://[\w.:/-]+", trial.address) else "URL"
+    flags = f"--workers {trial.workers}"
+    if trial.device != "auto":
+        flags += f" --device {trial.device}"
+    if trial.gpus_per_worker != 1:
+        flags += f" --gpus-per-worker {trial.gpus_per_worker:g}"
+    if trial.folder:
+        flags += f" --dir {trial.folder if shlex.quote(trial.folder) == trial.folder else 'FOLDER'}"
+    return f"ray job submit --address {url} -- python -m launch doctor {flags}"
 
 
 def python() -> Iterator[Finding]:
@@ -75,40 +116,31 @@ def packages() -> Iterator[Finding]:
 
 
 def driver() -> Iterator[Finding]:
-    version = driver_version()
-    if version is None:
-        yield Finding("ok", "no NVIDIA driver, so training is on the CPU")
-    elif not version:
-        remedy = (
-            "See what nvidia-smi says: reboot after an update, and give a container --gpus all."
-        )
-        yield Finding("fault", "NVIDIA's library is there, but its driver does not answer", remedy)
-    elif int(version.partition(".")[0]) < LEAST_DRIVER:
-        remedy = f"Install {LEAST_DRIVER} or later, or set cluster.device=cpu."
-        yield Finding("fault", f"NVIDIA's {version} is too old for CUDA 13", remedy)
-    else:
-        yield Finding("ok", f"NVIDIA's {version}")
-    if not shutil.which("cc"):
-        use = "stand in for the driver's library" if version is None else "build Triton's launchers"
-        yield Finding("fault", f"there is no C compiler, `cc`, to {use}", "Install gcc or clang.")
+    found = gpus.survey()
+    for fault in found.faults:
+        idle = "The other GPUs are used." if found.usable else "Training here is on the CPU."
+        yield Finding("warning" if gpus.SUPPORTED in fault else "fault", fault, idle)
+    if found.usable:
+        yield Finding("ok", ", ".join(f"{gpu.index}: {gpu.name}" for gpu in found.usable))
+    elif not found.faults:
+        yield Finding("ok", "none, so training here is on the CPU")
 
 
-def driver_version() -> str | None:
-    """None: there is no driver. Empty: it does not answer."""
-    try:
-        library, version = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(96)
-    except OSError:
-        return None
-    if library.nvmlInit_v2() == 0:
-        library.nvmlSystemGetDriverVersion(version, len(version))
-    return version.value.decode()
+def compiler() -> Iterator[Finding]:
+    if gpus.survey().usable:
+        if missing := gpus.missing_build_tool():
+            yield Finding("fault", missing)
+        else:
+            yield Finding("ok", "a C compiler finds Python's headers, as Triton needs")
+    elif not shutil.which("cc"):
+        text = "there is no C compiler, `cc`, to stand in for the library of NVIDIA's driver"
+        yield Finding("fault", text, "Install gcc or clang.")
 
 
 def disk(folder: str) -> Iterator[Finding]:
     places = {folder: "Choose another run.dir.", tempfile.gettempdir(): "Point TMPDIR elsewhere."}
     if "://" in folder:
         del places[folder]
-        yield Finding("warning", f"{folder} is not checked", "Give --dir a local folder.")
     for place, remedy in places.items():
         existing, free, kind = disk_of(place)
         try:
@@ -130,25 +162,54 @@ def disk(folder: str) -> Iterator[Finding]:
         yield Finding("warning", f"{amount(shared)} free in /dev/shm", remedy)
 
 
-def probe(name: str, remedy: str, *arguments: str) -> Iterator[Finding]:
+def probe(topic: str, remedy: str, *arguments: str) -> Iterator[tuple[str, Finding]]:
     """Run one of `probes` in a process of its own, which may crash or hang."""
-    command = [sys.executable, "-m", "launch.probes", name, *arguments]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_SECONDS)
-    except subprocess.TimeoutExpired:
-        yield Finding("fault", f"there was no answer in {PROBE_SECONDS} s", remedy)
-        return
-    said = (done.stderr if done.returncode else done.stdout).strip().splitlines()
-    last = said[-1] if said else f"the check has crashed, with code {done.returncode}"
-    yield Finding("fault", last[:400], remedy) if done.returncode else Finding("ok", last)
+    command = [sys.executable, "-m", "launch.probes", *arguments]
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as errors,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
+    ):
+        try:
+            for line in _lines(process):
+                if line.startswith('["'):  # libraries print too
+                    its_topic, *finding = json.loads(line)
+                    yield its_topic, Finding(*finding)
+        except TimeoutError:
+            yield topic, Finding("fault", f"there was no answer in {PROBE_SECONDS} s", remedy)
+            return
+        if process.returncode:
+            errors.seek(0)
+            said = errors.read().strip().splitlines()
+            last = said[-1] if said else f"the check has crashed, with code {process.returncode}"
+            yield topic, Finding("fault", last if len(last) < 800 else f"...{last[-800:]}", remedy)
+
+
+def _lines(process: "subprocess.Popen[str]") -> Iterator[str]:
+    """Yield its output until it ends. Kill it if it stays silent for too long."""
+    assert process.stdout
+    has_timed_out = threading.Event()
+
+    def give_up() -> None:
+        has_timed_out.set()
+        process.kill()
+
+    while process.returncode is None:
+        timer = threading.Timer(PROBE_SECONDS, give_up)
+        timer.start()
+        try:
+            if not (line := process.stdout.readline()):
+                process.wait()
+        finally:
+            timer.cancel()
+        if has_timed_out.is_set():
+            raise TimeoutError
+        yield line
 
 
 def _ray_remedy(address: str | None) -> str:
     if address or os.environ.get("RAY_ADDRESS"):
         return "Check the address and RAY_AUTH_TOKEN, and that all nodes have these same packages."
-    return (
-        "Ray's logs are under /tmp/ray/session_latest/logs. A short TMPDIR on a local disk helps."
-    )
+    return "With RAY_TMPDIR=/tmp, Ray's logs stay under /tmp/ray/session_latest/logs."
 
 
 def _version(package: str) -> str:

@@ -1,49 +1,130 @@
-"""The doctor's checks that need torch or Ray. Each prints what it has found, or fails."""
+"""The doctor's checks that need torch or Ray. Each prints its findings as JSON lines, or fails."""
 
+import json
 import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+from launch.doctor import Finding, Trial
+from trainer import gpus
+from trainer.amounts import amount
 from trainer.config import ClusterConfig
 from trainer.errors import RunError, UserError
 
+if TYPE_CHECKING:
+    from actors.checkup import Examiners
 
-def kernels() -> str:
-    """Look a bag up with FBGEMM, on each device that training would use."""
+STORE_SECONDS = 10  # of patience with an object store that does not answer
+EXCHANGE_SECONDS = 120
+
+_NETWORK_REMEDY = (
+    "Open all ports between the nodes. If they have several networks, name one in "
+    "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
+)
+_FOLDER_REMEDY = "Choose a folder that all nodes share, or an s3:// URI that they all may use."
+
+
+def kernels() -> Iterator[tuple[str, Finding]]:
+    """Launch FBGEMM's and Triton's kernels, on each device that training would use."""
     import torch
 
-    from trainer.embeddings.kernel import Bags, Kernel
-    from trainer.embeddings.record import Record
-    from trainer.optimizer_config import SparseOptimizerConfig
+    from trainer.embeddings.self_check import check_fbgemm, check_triton
 
-    gpus = [torch.device("cuda", n) for n in range(torch.cuda.device_count())]
-    for device in gpus or [torch.device("cpu")]:
-        kernel = Kernel([(2, Record("sgd", 4))], [0], SparseOptimizerConfig(name="sgd"), device)
-        kernel.tensors(0)["weights"].fill_(1)
-        bag = Bags(*torch.tensor([[0, 1], [0, 2]], device=device).clone())
-        if kernel.look_up(bag)[0].tolist() != [[2] * 4]:
-            raise RunError(f"FBGEMM gives a wrong sum on {device}")
-    names = ", ".join(dict.fromkeys(map(torch.cuda.get_device_name, gpus)))
-    return f"FBGEMM works on {f'{len(gpus)} of {names}' if gpus else 'the CPU'}"
+    if not (usable := gpus.survey().usable):
+        check_fbgemm(torch.device("cpu"))
+        yield "Kernels", Finding("ok", "FBGEMM works on the CPU")
+        return
+    can_build = not gpus.missing_build_tool()  # the doctor has named that fault already
+    for gpu in usable:
+        check_fbgemm(device := torch.device("cuda", gpu.index))
+        if can_build:
+            check_triton(device)
+    works = "FBGEMM and Triton work" if can_build else "FBGEMM works"
+    yield "Kernels", Finding("ok", f"{works} on {_counted([gpu.name for gpu in usable])}")
 
 
-def ray(address: str) -> str:
-    """Start a worker, as a run would."""
-    import ray
-
+def cluster(trial: Trial) -> Iterator[tuple[str, Finding]]:
+    """Start workers as a run would, and have them try the run folder and their network."""
     from actors import cluster, placement
-    from actors.group import start_workers
+    from actors.checkup import start_examiners
+
+    def warn(text: str) -> None:
+        _report("Ray", Finding("warning", text))
 
     cluster.check_working_directory()
-    config = ClusterConfig(address=address or None, workers=1)
-    with cluster.connect(config, ("--address", "workers")) as embedded:
-        nodes, gpus = sum(node["Alive"] for node in ray.nodes()), cluster.gpus()
-        with start_workers(placement.resolve(config, gpus), embedded, recovering=False) as workers:
-            workers.describe(".")
-    where = "an embedded cluster" if embedded else f"a cluster of {nodes} nodes"
-    return f"a worker starts on {where}, with {gpus} GPUs"
+    config = ClusterConfig(
+        address=trial.address,
+        workers=trial.workers,
+        device=trial.device,
+        gpus_per_worker=trial.gpus_per_worker,
+        timeout_seconds=EXCHANGE_SECONDS,
+    )
+    with cluster.connect(config, ("--address", "--workers")) as embedded:
+        config = placement.resolve_on_cluster(config, warn)
+        with start_examiners(config, embedded) as examiners:
+            devices = examiners.check_kernels()
+            who = "a worker starts" if trial.workers == 1 else f"{trial.workers} workers start"
+            nodes = f"{examiners.nodes} node{'s' * (examiners.nodes > 1)}"
+            where = "an embedded cluster" if embedded else f"{nodes} of the cluster"
+            on = ", ".join(dict.fromkeys(devices))
+            yield "Ray", Finding("ok", f"{who} on {where}, and kernels work on {on}")
+            if trial.folder:
+                yield "Folder", _folder(examiners, trial.folder)
+            elif trial.workers > 1 and not embedded:
+                yield "Folder", Finding("warning", "is not checked", "Give --dir the run folder.")
+            if trial.workers > 1:
+                yield from (("Network", finding) for finding in _network(examiners))
+
+
+def _folder(examiners: "Examiners", location: str) -> Finding:
+    from actors.run_folder import lasting
+    from trainer.folder import Folder, reason
+
+    folder = Folder(lasting(location), STORE_SECONDS)
+    try:
+        faults = examiners.try_folder(folder)
+    except OSError as error:
+        faults = [f"this machine cannot write to it: {reason(error)}"]
+    if faults:
+        return Finding("fault", f"{folder}: {'; '.join(faults)}", _FOLDER_REMEDY)
+    return Finding("ok", f"every worker's node reads and writes the same {folder}")
+
+
+def _network(examiners: "Examiners") -> Iterator[Finding]:
+    try:
+        timings, transports = examiners.exchange()
+    except RunError as error:
+        yield Finding("fault", _one_line(error), _NETWORK_REMEDY)
+        return
+    for timing in timings:
+        yield Finding(
+            "ok",
+            f"{timing.name} of {amount(timing.bytes)} is right, at a bus bandwidth of "
+            f"{amount(timing.bus_bandwidth)}/s (algorithm {amount(timing.algorithm_bandwidth)}/s)",
+        )
+    if transports:
+        yield Finding("ok", f"the transport is {'; '.join(transports)}")
+    else:
+        yield Finding("warning", "NCCL's log names no transport")
+
+
+def _counted(names: list[str]) -> str:
+    return ", ".join(f"{count} of {name}" for name, count in Counter(names).items())
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+def _report(topic: str, finding: Finding) -> None:
+    print(json.dumps([topic, *finding]), flush=True)
 
 
 if __name__ == "__main__":
+    findings = kernels() if sys.argv[1] == "kernels" else cluster(Trial(*json.loads(sys.argv[2])))
     try:
-        print(kernels() if sys.argv[1] == "kernels" else ray(sys.argv[2]))
+        for found in findings:
+            _report(*found)
     except (UserError, RunError) as error:
-        sys.exit(" ".join(str(error).split()))
+        sys.exit(_one_line(error))

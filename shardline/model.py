@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -26,6 +27,7 @@ from trainer.scoring.reading import (
     joined_features,
     with_separator,
 )
+from trainer.scoring.room import explain_gpus
 from trainer.scoring.scorer import Scorer
 from trainer.section import listed
 
@@ -54,6 +56,7 @@ def load(
         storage_dir=storage_dir and absolute(os.fspath(storage_dir)),
         host_gb=host_gb,
     )
+    explain_gpus(options, "device", partial(warnings.warn, stacklevel=4))
     _repair_pool()
     with _for_fbgemm():
         scorer = Scorer.here(Saved.open(absolute(os.fspath(run).removeprefix("file://"))), options)

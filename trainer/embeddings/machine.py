@@ -8,9 +8,11 @@ from trainer.embeddings.plan import Machine
 from trainer.memory import node_ram
 
 
-def this_machine(config: ClusterConfig, node: str, neighbours: int, storage_dir: str) -> Machine:
-    """As one of the node's `neighbours` workers sees it."""
+def this_machine(
+    config: ClusterConfig, node: str, neighbours: int, storage_dir: str, gpu: int = 0
+) -> Machine:
+    """As one of the node's `neighbours` workers sees it, whose GPU has this index."""
     memory = node_ram() // neighbours
     if config.device == "cuda":
-        memory = int(torch.cuda.get_device_properties(0).total_memory * config.gpus_per_worker)
+        memory = int(torch.cuda.get_device_properties(gpu).total_memory * config.gpus_per_worker)
     return Machine(node, config.device, memory, node_ram(), *disk_of(storage_dir)[1:])

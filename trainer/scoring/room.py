@@ -1,9 +1,11 @@
 """What a scorer's batches take, and so what is left of its machine for the tables."""
 
+from collections.abc import Callable
 from math import ceil, prod
 
 import torch
 
+from trainer import gpus
 from trainer.checkpoint.saved import Saved
 from trainer.data.reader import local_batch_size
 from trainer.embeddings.budget import HOST_SHARE, USABLE_SHARE
@@ -29,27 +31,34 @@ def dtype_of(saved: Saved, options: Options, device: torch.device) -> torch.dtyp
     return torch.bfloat16 if uses_bf16 else torch.float32
 
 
+def explain_gpus(options: Options, key: str, warn: Callable[[str], None]) -> None:
+    """Say which of this machine's GPUs cannot be used. `key` is the user's name for the device."""
+    if options.device != "cpu":
+        found = gpus.survey()
+        gpus.explain(len(found.usable), found.faults, key if options.uses_gpu(0) else None, warn)
+
+
 def devices_here(options: Options) -> list[torch.device]:
-    count = torch.cuda.device_count()
-    if not options.uses_gpu(count):
+    usable = () if options.device == "cpu" else gpus.survey().usable
+    if not options.uses_gpu(len(usable)):
         return [torch.device("cpu")]
-    if options.gpus > count:
+    if options.gpus > len(usable):
         raise UserError(
             f"A scorer is to have {options.gpus:g} GPU{'s' * (options.gpus > 1)}, and this machine "
-            f"has {count}. Ask for fewer, or for the device cpu."
+            f"has {len(usable)}. Ask for fewer, or for the device cpu."
         )
-    return [torch.device("cuda", index) for index in range(ceil(options.gpus))]
+    return [torch.device("cuda", gpu.index) for gpu in usable[: ceil(options.gpus)]]
 
 
 def place_here(saved: Saved, options: Options, devices: list[torch.device], ram: int) -> Placement:
     """`ram` is this scorer's share of its node's. GPUs count by what is free of them."""
     for_tables = options.host_gb * 1e9 if options.host_gb else HOST_SHARE[devices[0].type] * ram
-    gpus = []
+    on_gpus = []
     if devices[0].type != "cpu":
         batch, shapes = batch_size(saved, options), shapes_of(saved.config).features.values()
         embeddings = 4 * EMBEDDING_COPIES * batch * sum(map(prod, shapes))
         torch.cuda.empty_cache()  # what an earlier model has left counts as free
         for free, total in map(torch.cuda.mem_get_info, devices):
-            gpus.append(int(USABLE_SHARE * min(free, total * options.gpus)) - embeddings)
-        gpus[0] -= 4 * sum(model_sizes(saved.config, batch))
-    return place(saved, gpus, int(for_tables), options.storage)
+            on_gpus.append(int(USABLE_SHARE * min(free, total * options.gpus)) - embeddings)
+        on_gpus[0] -= 4 * sum(model_sizes(saved.config, batch))
+    return place(saved, on_gpus, int(for_tables), options.storage)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from trainer.checkpoint.saved import Saved
 from trainer.data.batch import Batch
+from trainer.errors import UserError
+from trainer.gpus import missing_build_tool
 from trainer.memory import node_ram, settle
 from trainer.models.build import shapes_of
 from trainer.pipeline.executor import Executor
@@ -82,6 +84,10 @@ class Scorer:
     def here(cls, saved: Saved, options: Options, neighbours: int = 1) -> Self:
         """Load onto this machine, whose RAM so many scorers share."""
         devices = devices_here(options)
+        has_sequences = any(feature.is_sequence for feature in saved.config.features.values())
+        uses_triton = devices[0] != CPU and (options.compile or has_sequences)
+        if uses_triton and (missing := missing_build_tool()):
+            raise UserError(f"{missing} Or choose the device cpu.")
         placement = place_here(saved, options, devices, node_ram() // neighbours)
         return cls(saved, options, devices, placement)
 

@@ -33,7 +33,7 @@ class HostMemory:
         self.records = torch.from_numpy(self._bytes[:size].view(np.float32)).view(-1, floats)
         self._pinned_bytes = 0
         self._pinned: list[np.ndarray] = []
-        weakref.finalize(self, _unpin, self._pinned).atexit = False
+        weakref.finalize(self, _unpin, self._pinned, device).atexit = False
 
     @property
     def is_pinned(self) -> bool:
@@ -56,7 +56,9 @@ class HostMemory:
         self._pinned_bytes += len(piece)
 
 
-def _unpin(pieces: list[np.ndarray]) -> None:
+def _unpin(pieces: list[np.ndarray], device: torch.device) -> None:
+    """The collector may call this on any thread, whatever its current device is."""
     for piece in pieces:
-        torch.cuda.synchronize()
-        torch.cuda.cudart().cudaHostUnregister(piece.ctypes.data)
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            torch.cuda.cudart().cudaHostUnregister(piece.ctypes.data)

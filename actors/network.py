@@ -1,0 +1,38 @@
+"""The settings of NCCL and Gloo that the driver hands on to the workers."""
+
+from collections.abc import Collection, Mapping
+
+PREFIXES = "NCCL_", "TORCH_NCCL_", "GLOO_"
+
+_INTERFACES = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
+# These name a machine's hardware or files, in which a head often differs from the GPU nodes.
+_OF_A_MACHINE = *_INTERFACES, "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_TOPO_FILE"
+# With the driver's value, NCCL would take all nodes for one.
+_OF_THE_DRIVER = "NCCL_HOSTID"
+
+
+def settings(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name.startswith(PREFIXES)}
+
+
+def adopted(
+    drivers: Mapping[str, str], own: Mapping[str, str], interfaces: Collection[str]
+) -> dict[str, str]:
+    """Return those of the driver's settings that hold on a node with its `own` environment."""
+
+    def holds(name: str, value: str) -> bool:
+        if name == _OF_THE_DRIVER or (name in _OF_A_MACHINE and name in own):
+            return False
+        return name not in _INTERFACES or _selects_any(name, value, interfaces)
+
+    return {name: value for name, value in drivers.items() if holds(name, value)}
+
+
+def _selects_any(name: str, value: str, interfaces: Collection[str]) -> bool:
+    """Gloo needs each interface that it is given. NCCL takes prefixes, =names or ^exclusions."""
+    listed = tuple(value.lstrip("^=").split(","))
+    if name.startswith("GLOO_"):
+        return set(listed) <= set(interfaces)
+    is_exact = value.removeprefix("^").startswith("=")
+    matches = (found in listed if is_exact else found.startswith(listed) for found in interfaces)
+    return any(match != value.startswith("^") for match in matches)
