@@ -56,8 +56,11 @@ def grow(
     try:
         while waiting := [group for group in groups if not _is_placed(group)]:
             now = time.monotonic()
-            if (report := _report(waiting)) and report.stamp != last.stamp:
-                last, heard_at = report, now
+            if not (report := _report(waiting)):  # it had only just started, and only watches
+                return
+            if report.stamp != last.stamp:
+                last = report
+                heard_at = now
                 idle_reports = 0 if report.is_launching else idle_reports + 1
             if last.refuses or idle_reports >= IDLE_REPORTS:
                 return

@@ -2,9 +2,11 @@
 
 import re
 import socket
+import tempfile
 from contextlib import suppress
 from ipaddress import ip_address
 from itertools import takewhile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -28,7 +30,9 @@ def test_the_embedded_cluster_keeps_to_loopback_and_ends_on_ctrl_c(tmp_path, con
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1,localhost"}
         proxies |= {name.upper(): value for name, value in proxies.items()}
-        env = environment(tmp_path / "home", **proxies)
+        # Too long for the paths of Ray's sockets.
+        (temp := tmp_path / ("long" * 20)).mkdir()
+        env = environment(tmp_path / "home", TMPDIR=str(temp), **proxies)
         with training(tmp_path, config, *ENDLESS, "wandb.mode=null", env=env) as running:
             running.wait_for_training()
             family, sockets, commands = running.descendants(), [], []
@@ -48,6 +52,36 @@ def test_the_embedded_cluster_keeps_to_loopback_and_ends_on_ctrl_c(tmp_path, con
     assert (stopped.code, stopped.stderr) == (130, "")
     assert [process for process in family if process.is_running()] == []
     assert list((tmp_path / "home").glob("*ray*")) == []
+    assert not session_among(commands).parent.exists()
+    assert not (temp / "ray").exists()
+
+
+def session_among(arguments):
+    return Path(next(x for x in arguments if x.startswith("--session_dir=")).partition("=")[2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_killed_run_leaves_rays_session_only_in_ray_tmpdir(tmp_path, config, is_kept):
+    def raylet():
+        with suppress(psutil.NoSuchProcess):
+            return next((p.cmdline() for p in running.descendants() if p.name() == "raylet"), None)
+
+    with tempfile.TemporaryDirectory() as short:
+        env = environment(tmp_path / "home", **{"RAY_TMPDIR": short} if is_kept else {})
+        with training(tmp_path, config, *ENDLESS, env=env) as running:
+            wait_until(raylet)
+            session, family = session_among(raylet()), running.descendants()
+            assert (session / "logs").is_dir()
+            running.process.kill()
+            wait_until(lambda: not any(map(is_alive, family)))
+        assert session.parent.exists() == is_kept
+        assert session.is_relative_to(short) == is_kept
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_ctrl_c_while_the_cluster_starts_leaves_no_process(tmp_path, config):

@@ -3,41 +3,27 @@
 import json
 import re
 import shlex
-import socket
 import subprocess
-from contextlib import ExitStack
 
 import pytest
 
 from tests.support.command import (
     ROOT,
     by_process,
-    environment,
     readme_commands,
     started,
     train,
     wait_until,
 )
-from tests.support.nodes import NOTHING_IDLE
+from tests.support.loopback import cluster_environment, free_ports
 from tests.support.wandb_server import IMPATIENT, KEY, wandb_server
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
 
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     """A real Ray head of two CPUs, on loopback: (environment, its address, its jobs URL)."""
     home = tmp_path_factory.mktemp("head")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray looks for cloud metadata
-    env = environment(home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    env |= NOTHING_IDLE | IMPATIENT | {"RAY_AUTH_TOKEN": "a-token-for-this-test"}
-    env["RES_OPTIONS"] = "attempts:0"  # or torch's TCP store asks the name server about loopback
+    env = cluster_environment(home) | IMPATIENT
     port, jobs, agent, client = free_ports(4)
     command = ["ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0"]
     command += [f"--port={port}", f"--dashboard-port={jobs}", "--node-ip-address=127.0.0.1"]
@@ -113,3 +99,18 @@ def test_more_workers_than_the_cluster_holds_are_refused(head, tmp_path, config)
     overrides = [f"cluster.address={address}", "cluster.workers=3", "cluster.wait_seconds=1"]
     message = train(tmp_path, config, *overrides, env=env).refusal()
     assert "no room for 3 workers of 1 CPU each. The cluster has 2 CPU" in message
+
+
+@pytest.mark.slow
+def test_the_doctor_names_the_job_that_checks_a_cluster_from_outside(head, tmp_path):
+    env, _, url = head
+    arguments = "doctor", "--address", url, "--workers", 2, "--dir", tmp_path / "new/run"
+    command = shlex.split(by_process(tmp_path, env, *arguments).refusal().splitlines()[-1])
+    job = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert "2 workers start on 1 node of the cluster" in job.stdout
+    assert re.search(
+        r"ok +Folder .*/new/run\n(ok +Network +all-.* is right.*B/s.*\n){2}", job.stdout
+    )
+    assert "the transport is Gloo over lo" in job.stdout
+    assert list(tmp_path.iterdir()) == []

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.workloads import WORKLOADS
 from tests.support.command import shardline
+from tests.support.fake_gpus import T4, fake_gpus
 from tests.support.runs import ALONE, plan_for
 from tests.support.samples import click_config, load_splits, tiered, write_clicks
 from trainer.trainer import Trainer
@@ -49,6 +50,16 @@ def test_a_model_that_does_not_fit_or_gpus_that_are_not_here_are_refused():
     assert "The model does not fit" in shardline("plan", *small).refusal()
     absent = "quickstart", "cluster.device=cuda", "cluster.workers=64"
     assert "describe them with --nodes" in shardline("plan", *absent).refusal()
+
+
+def test_a_gpu_without_kernels_is_passed_over_or_refused(config, tmp_path, monkeypatch):
+    monkeypatch.setenv(*fake_gpus(tmp_path / "driver", T4).popitem())
+    done = shardline("plan", config, "cluster.device=auto", "--json")
+    assert "Warning: Using the CPU. Tesla T4 has compute capability 7.5" in done.stderr
+    assert [worker["device"] for worker in json.loads(done.output())["workers"]] == ["cpu"]
+    refusal = shardline("plan", config, "cluster.device=cuda").refusal()
+    assert "cluster.device: no GPU can be used. Tesla T4" in refusal
+    assert "T4" not in shardline("plan", config, "cluster.device=cpu").stderr
 
 
 @pytest.mark.parametrize(("workload", "measured_gb"), [("dcn", 29.10), ("dcn-host", 7.10)])
