@@ -7,8 +7,8 @@ PREFIXES = "NCCL_", "TORCH_NCCL_", "GLOO_"
 _INTERFACES = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
 # These name a machine's hardware or files, in which a head often differs from the GPU nodes.
 _OF_A_MACHINE = *_INTERFACES, "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_TOPO_FILE"
-# With the driver's value, NCCL would take all nodes for one.
-_OF_THE_DRIVER = "NCCL_HOSTID"
+# With the driver's value, NCCL would take all nodes for one, or seek its root on the driver.
+_OF_THE_DRIVER = "NCCL_HOSTID", "NCCL_COMM_ID"
 
 
 def settings(environment: Mapping[str, str]) -> dict[str, str]:
@@ -21,7 +21,7 @@ def adopted(
     """Return those of the driver's settings that hold on a node with its `own` environment."""
 
     def holds(name: str, value: str) -> bool:
-        if name == _OF_THE_DRIVER or (name in _OF_A_MACHINE and name in own):
+        if name in _OF_THE_DRIVER or (name in _OF_A_MACHINE and name in own):
             return False
         return name not in _INTERFACES or _selects_any(name, value, interfaces)
 
