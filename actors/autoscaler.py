@@ -13,7 +13,7 @@ import ray
 from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
 from ray.autoscaler._private.util import format_readonly_node_type
 from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.core.generated import autoscaler_pb2
 from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup
 
@@ -113,7 +113,8 @@ def _report_of_v1() -> Report | None:
 
 def _report_of_v2(waiting: Sequence[PlacementGroup]) -> Report | None:
     reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=SILENCE_SECONDS)
-    state = GetClusterStatusReply.FromString(reply).autoscaling_state
+    status = autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
+    state = status.autoscaling_state
     if not state.last_seen_cluster_resource_state_version:
         return None
     refused = " ".join(request.details for request in state.infeasible_gang_resource_requests)
