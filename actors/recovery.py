@@ -8,6 +8,7 @@ from typing import Any
 import ray
 
 from actors import placement
+from actors.gpu_nodes import ask_for, unfit_nodes
 from trainer.config import ClusterConfig
 from trainer.errors import Lost, RunError
 
@@ -65,10 +66,11 @@ class Vacancies:
 def vacancies(config: ClusterConfig, workers: int) -> Iterator[Vacancies]:
     """A request also has an autoscaler add a node. Unlike Ray's counts, it passes dead ones by."""
     assert config.workers
+    needs = placement.bundle(config)
     with ExitStack() as stack:
         requests = []
         for _ in range(config.workers - workers):
-            group = ray.util.placement_group([placement.bundle(config)])
+            group = ask_for(needs, 1, unfit_nodes(needs))
             stack.callback(ray.util.remove_placement_group, group)
             requests.append(group.ready())
         yield Vacancies(requests)

@@ -6,20 +6,21 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from math import ceil
 from typing import Any
-
-import torch
 
 from actors import cluster, placement
 from actors.calls import Calls
 from actors.scorer import THREADS, ScorerActor
 from actors.signals import Signals
 from actors.terminal import Terminal
+from trainer import gpus
 from trainer.checkpoint.saved import Saved
 from trainer.config import ClusterConfig
 from trainer.data.user_file import UserFile
 from trainer.errors import Lost, RunError, UserError
 from trainer.scoring.options import Options
+from trainer.scoring.room import explain_gpus
 from trainer.scoring.shares import Share, shares
 
 SHARES_AHEAD = 2  # for each scorer, of the one whose results are being taken
@@ -42,9 +43,13 @@ def start_scorers(
     saved: Saved, demand: Demand, files: Sequence[UserFile], terminal: Terminal, signals: Signals
 ) -> Iterator[Scorers]:
     """A lone scorer on this machine runs in this process, which spares it the start of Ray."""
-    config = ClusterConfig(address=demand.address)
-    count, _ = _resolve(demand, files, torch.cuda.device_count())
-    if count == 1 and not cluster.address(config):
+    device = "cuda" if demand.options.uses_gpu(0) else demand.options.device
+    config = ClusterConfig(address=demand.address, device=device)
+    is_here = not cluster.address(config)
+    here = len(gpus.survey().usable) if is_here and device != "cpu" else 0
+    count, _ = _resolve(demand, files, here)
+    if count == 1 and is_here:
+        explain_gpus(demand.options, "--device", terminal.warn)
         scorer = ScorerActor()
         terminal.scorers(1, *scorer.build(saved, demand.options))
         yield lambda method, *arguments: getattr(scorer, method)(files, *arguments)
@@ -53,17 +58,19 @@ def start_scorers(
     cluster.check_working_directory()
     config = config.model_copy(update={"workers": count})
     with cluster.connect(config, ("--address", "--scorers")) as embedded, signals.handled():
-        count, options = _resolve(demand, files, cluster.gpus())
+        wanted = config.model_copy(update={"workers": ceil(count * demand.options.gpus)})
+        usable = placement.usable_gpus(wanted, "--device", terminal.warn)
+        count, options = _resolve(demand, files, usable)
         config = config.model_copy(update={"workers": count})
         with closing(ScorerGroup(config, embedded, saved, options, terminal)) as group:
             group.start()
             yield partial(group.in_order, shares(files, count))
 
 
-def _resolve(demand: Demand, files: Sequence[UserFile], gpus: int) -> tuple[int, Options]:
-    on_gpu = demand.options.uses_gpu(gpus)
+def _resolve(demand: Demand, files: Sequence[UserFile], usable: int) -> tuple[int, Options]:
+    on_gpu = demand.options.uses_gpu(usable)
     options = demand.options.model_copy(update={"device": "cuda" if on_gpu else "cpu"})
-    room = max(int(gpus / options.gpus), 1) if on_gpu else 1
+    room = max(int(usable / options.gpus), 1) if on_gpu else 1
     wanted = demand.scorers or min(room, len(shares(files))) or 1
     return min(wanted, len(shares(files, wanted))) or 1, options
 
@@ -193,4 +200,5 @@ class ScorerGroup:
 
     def _reserve(self, count: int, seconds: float) -> placement.Room | None:
         self._reservation.close()
-        return self._reservation.enter_context(placement.reserved(self._needs, count, seconds))
+        room = placement.reserved(self._needs, count, seconds, as_peers=False)
+        return self._reservation.enter_context(room)

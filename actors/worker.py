@@ -48,7 +48,8 @@ class Worker(Actor):
         self._snapshots: deque[Snapshot] = deque()
 
     def describe(self, storage_dir: str) -> Machine:
-        return this_machine(self._config, self._seat.node, self._seat.neighbours, storage_dir)
+        seat = self._seat
+        return this_machine(self._config, seat.node, seat.neighbours, storage_dir, seat.gpu)
 
     def check_shared(self, folder: Folder, token: str) -> None:
         deadline, cause = time.monotonic() + SHARING_SECONDS, ""
