@@ -11,7 +11,7 @@ import ray
 from ray._private.worker import global_worker
 
 from actors.log_files import read_tails
-from trainer.checkpoint import stalls
+from trainer import outage, stalls
 
 PULSE_LOG_BYTES = 2**13  # of each file
 
@@ -25,6 +25,7 @@ class Pulse:
     stack: str  # of that work's thread
     log_files: dict[str, str]  # the paths of stdout and stderr, on the actor's node
     log: str | None  # their ends, if they have grown, in case the node is about to vanish
+    outage: str | None  # a warning for the user, while it waits for an object store
 
 
 class Actor:
@@ -46,7 +47,7 @@ class Actor:
         size = sum(path.stat().st_size for path in map(Path, files.values()) if path.is_file())
         log = read_tails(files, PULSE_LOG_BYTES) if size != self._log_bytes else None
         self._log_bytes = size
-        return Pulse(stalls.longest_wait(), *stalls.slowest(), files, log)
+        return Pulse(stalls.longest_wait(), *stalls.slowest(), files, log, outage.current())
 
 
 def _watched(method: Callable[..., Any]) -> Callable[..., Any]:

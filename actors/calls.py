@@ -20,6 +20,7 @@ from trainer.errors import Lost
 POLL_SECONDS = 0.1
 SHORT_POLL_SECONDS = 0.005
 NOTICE_SECONDS = 2  # by which the news of a failure may come after that of its effects
+MAX_LOGS = 8  # of the likeliest causes, as one failure may bring down hundreds of peers
 
 Then = Callable[[list[Any]], None]
 
@@ -119,8 +120,8 @@ class Calls:
         self._drained = {s: items for s, items in self._drained.items() if s in self._open}
 
     def failure_logs(self) -> dict[int, str]:
-        """Return the end of each failed actor's log, and then how it failed."""
-        logs = self._logs.fetch(sorted(self._failures))
+        """Return the end of the failed actors' logs, and then how each failed."""
+        logs = self._logs.fetch(list(self._failures)[:MAX_LOGS])
         for rank in logs:
             failure = self._failures[rank]
             error = str(failure.error)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from actors.calls import Calls
 from actors.cluster import Embedded
 from actors.process_group import Rendezvous
 from actors.worker import THREADS, Worker
+from trainer.access import NoAccess
 from trainer.config import ClusterConfig
 from trainer.embeddings.self_check import check_fbgemm, check_triton
 from trainer.errors import RunError, UserError
@@ -69,6 +69,8 @@ class Examiner(Worker):
             self.check_shared(folder, token)
             with _probe(folder):
                 return None
+        except NoAccess as error:
+            return str(error).removeprefix("run.dir: ").rstrip(".")
         except UserError:
             return f"{self._member.address} cannot see it"
         except OSError as error:
@@ -152,8 +154,7 @@ def nccl_transports(log: str) -> list[str]:
 class Examiners:
     """All examiners, as the doctor sees them."""
 
-    def __init__(self, actors: list[Any], calls: Calls, nodes: int) -> None:
-        self._actors = actors
+    def __init__(self, calls: Calls, nodes: int) -> None:
         self._calls = calls
         self.nodes = nodes
 
@@ -169,8 +170,8 @@ class Examiners:
 
     def exchange(self) -> tuple[list[Timing], list[str]]:
         """Return the slowest worker's timing of each collective, and all transports in use."""
-        (rendezvous,) = self._calls.gather({self._actors[0].open_rendezvous.remote(): 0})
-        answers = self._calls.each("exchange", rendezvous, len(self._actors))
+        (rendezvous,) = self._calls.gather({self._calls.call(0, "open_rendezvous"): 0})
+        answers = self._calls.each("exchange", rendezvous, len(self._calls.ranks))
         by_collective = zip(*(timings for timings, _ in answers), strict=True)
         slowest = [max(timings, key=lambda timing: timing.seconds) for timings in by_collective]
         return slowest, sorted({name for _, transports in answers for name in transports})
@@ -185,7 +186,7 @@ def start_examiners(config: ClusterConfig, embedded: Embedded | None) -> Iterato
             raise UserError(f"--workers: {placement.shortage(needs, f'{config.workers} workers')}")
         actors = room.start(Examiner, THREADS, config, embedded)
         nodes = [seat.node for seat in room.seats]
-        yield Examiners(actors, Calls(config, actors, nodes), len(set(nodes)))
+        yield Examiners(Calls(config, actors, nodes), len(set(nodes)))
 
 
 @contextmanager

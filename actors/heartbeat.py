@@ -9,6 +9,7 @@ from ray.exceptions import RayError
 from actors.actor import Pulse
 from actors.failures import Failure, Kind
 from actors.logs import Logs
+from trainer import outage
 from trainer.config import ClusterConfig
 from trainer.errors import Lost
 
@@ -82,13 +83,14 @@ class Heartbeat:
             except RayError as error:
                 findings.append((rank, error))
                 continue
-            # A class that is no `Actor` shows only that it is alive.
-            if isinstance(pulse, Pulse) and (failure := self._note(rank, pulse)):
+            if failure := self._note(rank, pulse):
                 findings.append((rank, failure))
         return findings
 
     def _note(self, rank: int, pulse: Pulse) -> Failure | None:
         self._logs.note(rank, pulse)
+        if pulse.outage:
+            outage.warn_once(pulse.outage)
         if pulse.work:
             self._idle.discard(rank)
         else:

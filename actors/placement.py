@@ -15,11 +15,12 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from actors import autoscaler, cluster, network
+from actors import autoscaler, cluster
 from actors.gpu_nodes import KEEP_VISIBLE, Slot, ask_for, gpu_nodes, slots, unfit_nodes
-from trainer import gpus
+from trainer import gpus, network
 from trainer.config import ClusterConfig
 from trainer.errors import RunError, UserError
+from trainer.outage import trust_address
 
 RETRY_SECONDS = 3
 
@@ -75,6 +76,7 @@ def variables(seat: Seat) -> dict[str, str]:
 
 def take_seat(seat: Seat, embedded: cluster.Embedded | None) -> None:
     """Give an actor's process the user's home, and its share of the node's cores."""
+    trust_address()  # the driver has been there
     if embedded:
         os.environ["HOME"] = str(embedded.user_home)
     node = next(node for node in ray.nodes() if node["NodeID"] == seat.node)

@@ -14,9 +14,9 @@ import ray
 import torch
 import torch.distributed as dist
 
-from actors import network
 from actors.cluster import Embedded
 from actors.placement import Seat
+from trainer import network
 from trainer.config import ClusterConfig
 from trainer.peers import Peers, exchanging
 

@@ -93,8 +93,15 @@ class Run:
 
     def _watched(self, attempt: Callable[[Workers], None], workers: Workers) -> None:
         workers.on_every_poll(self._folder.background.poll)
-        attempt(workers)
-        workers.wait_until(lambda: self._folder.background.is_idle)
+        try:
+            attempt(workers)
+            workers.wait_until(lambda: self._folder.background.is_idle)
+        except RunError:
+            # A node's own logs may go with it, as KubeRay deletes a pod.
+            for rank, text in workers.failure_logs().items():
+                path = self._folder.write_worker_log(self._reporter.progress.step, rank, text)
+                self._terminal.say(f"Worker {rank}'s log: {path}")
+            raise
 
     def _build(self, workers: Workers, start: Start | None) -> tuple[Plan, Splits]:
         with self._folder.probe() as token:

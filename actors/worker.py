@@ -10,6 +10,7 @@ from actors.actor import Actor
 from actors.cluster import Embedded
 from actors.placement import Seat, take_seat
 from actors.process_group import Member, Rendezvous
+from trainer.access import Denied
 from trainer.checkpoint.saves import Save
 from trainer.checkpoint.snapshot import Snapshot, Written
 from trainer.checkpoint.start import Start
@@ -24,9 +25,10 @@ from trainer.embeddings.machine import this_machine
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.stamps import Stamp
 from trainer.errors import UserError
-from trainer.folder import Folder, reason
+from trainer.folder import Folder, failure, reason
 from trainer.memory import keep_freed_memory
 from trainer.meter import Report
+from trainer.outage import Outage
 from trainer.pipeline.brake import Brake
 from trainer.run_files import probe_name
 from trainer.trainer import Trainer
@@ -57,6 +59,10 @@ class Worker(Actor):
             try:
                 if folder.read(probe_name(token)) == token.encode():
                     return
+            except (Outage, Denied) as error:
+                raise failure(
+                    f"run.dir: {self._member.address} cannot read {folder}", error
+                ) from None
             except OSError as error:
                 cause = "" if isinstance(error, FileNotFoundError) else f": {reason(error)}"
             time.sleep(0.2)

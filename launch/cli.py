@@ -27,6 +27,7 @@ from launch.flags import (
     read_options,
 )
 from trainer.errors import RunError, UserError
+from trainer.outage import warning_of_outages
 from trainer.run_files import REPORT
 
 MAX_DESCRIBED_WORKERS = 4096
@@ -173,7 +174,8 @@ app.command()(scoring.export)
 
 def main() -> None:
     try:
-        app(prog_name="shardline")
+        with warning_of_outages(lambda text: print(f"Warning: {text}", file=sys.stderr)):
+            app(prog_name="shardline")
     except (UserError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

@@ -5,15 +5,12 @@ import re
 from dataclasses import dataclass, field
 
 from launch.credentials import WANDB_KEY, Keys, aws_keys, wandb_key
+from trainer import network
 from trainer.config import Config
 from trainer.errors import UserError
 
 _WANDB = ("WANDB_MODE", "WANDB_ENTITY")
 _AWS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
-_COLLECTIVES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
-_INTERFACES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
-# With the submitter's value, all nodes would pass for one host, or seek their root on this one.
-_OF_ONE_MACHINE = ("NCCL_HOSTID", "NCCL_COMM_ID")
 
 
 @dataclass
@@ -79,15 +76,15 @@ def _add_settings(job: JobEnvironment, names: tuple[str, ...], with_secrets: boo
 
 
 def _add_collective_settings(job: JobEnvironment) -> None:
-    for name, value in sorted(os.environ.items()):
-        if not (name.startswith(_COLLECTIVES) and value):
+    for name, value in sorted(network.settings(os.environ).items()):
+        if not value:
             continue
-        is_loopback = name in _INTERFACES and re.fullmatch(r"=?lo\d*", value)
-        if is_loopback or name in _OF_ONE_MACHINE:
+        is_loopback = name in network.INTERFACES and re.fullmatch(r"=?lo\d*", value)
+        if is_loopback or name in network.NEVER_SHARED:
             job.notes.append(f"{name}={value} is not sent, as it suits only a single machine.")
             continue
         job.settings[name] = value
-        if name in _INTERFACES:
+        if name in network.INTERFACES:
             job.notes.append(
                 f"{name}={value} is sent, and must fit every node. If it is meant for this "
                 "machine, unset it."

@@ -50,6 +50,7 @@ class _Process:
 
     answering: set[str] = field(default_factory=set)  # the addresses that are no typos
     warn: Callable[[str], None] | None = None
+    warning: str | None = None
     quiet_until: float = 0.0
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -91,7 +92,7 @@ def patiently(call: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
                 "network"
             )
         if WARN_AFTER_SECONDS <= waited < seconds:
-            _warn_once(f"The object store is out ({fault}). Trying for up to {seconds:g} s.")
+            warn_once(f"The object store is out ({fault}). Trying for up to {seconds:g} s.")
         # Workers that were throttled together must not all come back together.
         sleep = min(random.uniform(pause / 2, pause), seconds - waited)
         if waited >= seconds or _abandoned.get(_ending).wait(sleep):
@@ -131,8 +132,15 @@ def storage_threads(count: int, name: str) -> Iterator[ThreadPoolExecutor]:
             left.set()
 
 
-def _warn_once(text: str) -> None:
+def current() -> str | None:
+    """Return the warning of an outage that a thread of this process has lately waited for."""
+    return _process.warning if time.monotonic() < _process.quiet_until else None
+
+
+def warn_once(text: str) -> None:
+    """Tell the user of an outage, unless it is the one that they have been told of."""
     with _process.lock:
+        _process.warning = text
         is_news = time.monotonic() >= _process.quiet_until
         # It is the same outage for as long as some thread keeps failing.
         _process.quiet_until = time.monotonic() + 4 * MAX_PAUSE_SECONDS

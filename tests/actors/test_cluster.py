@@ -115,7 +115,8 @@ def test_sigterm_ends_the_run_quietly_even_if_a_worker_has_frozen(tmp_path, conf
 
 
 def test_a_frozen_worker_is_replaced_up_to_the_limit_and_no_process_is_left(tmp_path, config):
-    overrides = "cluster.max_restarts=1", "cluster.heartbeat_seconds=5", "checkpoint.every_steps=40"
+    overrides = "cluster.max_restarts=1", "cluster.heartbeat_seconds=5"
+    overrides += ("checkpoint.every_steps=400",)  # the second failure comes before the next save
     with training(tmp_path, config, *ENDLESS, *overrides) as running:
         wait_until(lambda: any(running.folder.glob("checkpoints/*/manifest.json")))
         family = running.descendants()
@@ -127,8 +128,11 @@ def test_a_frozen_worker_is_replaced_up_to_the_limit_and_no_process_is_left(tmp_
     assert "has not answered for 5 s.\nRestarting the workers (1 of at most 1)" in "".join(said)
     assert failed.code == 1
     assert re.search(
-        r"was lost: .*\ncluster\.max_restarts allows only 1\.\nWith run\.dir=", failed.stderr
+        r"was lost: .*\ncluster\.max_restarts allows only 1 with no new .*\nWith run\.dir=",
+        failed.stderr,
     )
+    logs = [log.read_text() for log in running.folder.glob("worker_logs/*.log")]
+    assert sorted("has not answered" in log for log in logs) == [False, True]
     assert [process for process in family + later if process.is_running()] == []
 
 

@@ -24,7 +24,7 @@ from actors.scorers import ScorerGroup
 from tests.support.errands import SECRET, driver_process, embedded, joined_workers
 from tests.support.samples import click_config, clicks, files_at, write_clicks
 from tests.support.scoring import Trained
-from trainer.checkpoint import stalls
+from trainer import stalls
 from trainer.config import ClusterConfig
 from trainer.data.encoder import Encoder
 from trainer.errors import Lost, RunError

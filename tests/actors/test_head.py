@@ -53,14 +53,14 @@ def test_a_submitted_job_brings_its_model_and_key_takes_the_workers_there_are_an
     (tmp_path / "clicks.yaml").write_text((ROOT / "configs/quickstart.yaml").read_text())
     (line,) = (line for line in readme_commands() if line.startswith("shardline submit"))
     _, *command = shlex.split(line.replace("http://HEAD:8265", url).replace("/shared/", ""))
-    command += ["train.max_steps=100", "wandb.name=$(touch x); 'quoted'"]
+    command += ["--credentials", "train.max_steps=100", "wandb.name=$(touch x); 'quoted'"]
     command += ["cluster.workers=3", "cluster.min_workers=1", "cluster.wait_seconds=0.1"]
     command += ["model={name: my_package.ranker:Ranker, history: tags, hidden: 128}"]
     command += ["features.tags={table: tag, pooling: sequence, max_length: 4}"]
     with wandb_server() as server:
         job = by_process(tmp_path, env | server.variables, *command)
     assert job.code == 0, job.stdout + job.stderr
-    assert "with the config, my_package, WANDB_API_KEY." in job.stdout
+    assert "with the config, my_package, WANDB_BASE_URL, WANDB_API_KEY." in job.stdout
     assert 100 in server.steps
 
     folder = tmp_path / f"{env['HOME']}/shardline/clicks"

@@ -9,9 +9,10 @@ import pytest
 import ray
 import torch
 
-from actors import checkup, network
+from actors import checkup
 from actors.placement import Seat
 from actors.process_group import Member, use_in_every_thread
+from trainer import network
 from trainer.config import ClusterConfig
 from trainer.errors import RunError
 from trainer.folder import Folder

@@ -77,6 +77,9 @@ class LoneWorker:
             self._poll()
             time.sleep(0.001)
 
+    def failure_logs(self):
+        return {}
+
     def _poll(self):
         for chore in self._chores:
             chore()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainer.checkpoint import stalls
+from trainer import stalls
 from trainer.checkpoint.buffer import Buffer
 from trainer.checkpoint.manifest import Chunk, File, checksum
 from trainer.checkpoint.tensor_file import Layout

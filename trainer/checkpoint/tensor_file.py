@@ -11,7 +11,7 @@ from concurrent.futures import Future
 import torch
 from torch import Tensor
 
-from trainer.checkpoint import stalls
+from trainer import stalls
 from trainer.checkpoint.manifest import MISSING, Damaged, File, checksum
 from trainer.folder import Folder, failure
 from trainer.outage import storage_threads

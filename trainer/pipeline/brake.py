@@ -3,7 +3,7 @@
 import math
 import threading
 
-from trainer.checkpoint import stalls
+from trainer import stalls
 
 
 class Brake:

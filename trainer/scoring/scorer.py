@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from trainer import stalls
 from trainer.checkpoint.saved import Saved
 from trainer.data.batch import Batch
 from trainer.errors import UserError
@@ -98,6 +99,7 @@ class Scorer:
         coming, waiting = iter(batches), deque[Batch]()
 
         def has_another() -> bool:
+            stalls.next_batch()
             if (batch := next(coming, None)) is not None:
                 waiting.append(batch)
             return batch is not None

@@ -9,7 +9,7 @@ import torch
 
 from tests.support.runs import committed, plan_for, save, saves_in, start_at, state_of
 from tests.support.samples import click_config, load_splits, tiered
-from trainer.checkpoint import stalls
+from trainer import stalls
 from trainer.checkpoint.manifest import Progress
 from trainer.errors import RunError
 from trainer.folder import Folder

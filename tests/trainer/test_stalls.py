@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from trainer.checkpoint import stalls
+from trainer import stalls
 from trainer.pipeline.brake import Brake
 
 

@@ -1,14 +1,14 @@
-"""The settings of NCCL and Gloo that the driver hands on to the workers."""
+"""The settings of NCCL and Gloo that go from a submitter to a job, and on to the workers."""
 
 from collections.abc import Collection, Mapping
 
 PREFIXES = "NCCL_", "TORCH_NCCL_", "GLOO_"
 
-_INTERFACES = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
+INTERFACES = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
 # These name a machine's hardware or files, in which a head often differs from the GPU nodes.
-_OF_A_MACHINE = *_INTERFACES, "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_TOPO_FILE"
-# With the driver's value, NCCL would take all nodes for one, or seek its root on the driver.
-_OF_THE_DRIVER = "NCCL_HOSTID", "NCCL_COMM_ID"
+_OF_A_MACHINE = *INTERFACES, "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_TOPO_FILE"
+# With one machine's value, NCCL would take all nodes for one, or seek its root on that machine.
+NEVER_SHARED = "NCCL_HOSTID", "NCCL_COMM_ID"
 
 
 def settings(environment: Mapping[str, str]) -> dict[str, str]:
@@ -21,9 +21,9 @@ def adopted(
     """Return those of the driver's settings that hold on a node with its `own` environment."""
 
     def holds(name: str, value: str) -> bool:
-        if name in _OF_THE_DRIVER or (name in _OF_A_MACHINE and name in own):
+        if name in NEVER_SHARED or (name in _OF_A_MACHINE and name in own):
             return False
-        return name not in _INTERFACES or _selects_any(name, value, interfaces)
+        return name not in INTERFACES or _selects_any(name, value, interfaces)
 
     return {name: value for name, value in drivers.items() if holds(name, value)}
 
