@@ -75,10 +75,9 @@ def suppress_damage(*others: type[Exception]) -> Iterator[None]:
     """Pass over a file that cannot be read, unless the fault is in the credentials."""
     try:
         yield
-    except NoAccess:
-        raise
-    except (UserError, *others):
-        return
+    except Exception as error:
+        if isinstance(error, NoAccess) or not isinstance(error, (UserError, *others)):
+            raise
 
 
 def denial(error: OSError) -> str | None:
