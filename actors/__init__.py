@@ -8,7 +8,7 @@ gc.disable()
 try:
     import ray  # noqa: F401
 
-    import trainer.trainer  # noqa: F401
+    import trainer.training.trainer  # noqa: F401
 finally:
     gc.freeze()
     gc.enable()

@@ -11,9 +11,9 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from trainer.embeddings.record import Record
-from trainer.embeddings.tiers import on_gpu
-from trainer.embeddings.tiers.memory import HostMemory
+from trainer.embeddings.tables.row_layout import Record
+from trainer.ops import swap_gpu
+from trainer.runtime.host_memory import HostMemory
 
 RECORD = Record("rowwise_adagrad", 128)
 STEPS, WINDOWS = 10, 5
@@ -77,8 +77,8 @@ def main() -> None:
 
     moves = [(distinct(len(parts[0])), distinct(stored)) for _ in range(STEPS)]
     ways: dict[str, Callable[[int], None]] = {
-        "Triton kernel on pinned memory": lambda step: on_gpu.swap(
-            memory.records, parts, moves[step][0], on_gpu.route(stored, *[moves[step][1]] * 2)
+        "Triton kernel on pinned memory": lambda step: swap_gpu.swap(
+            memory.records, parts, moves[step][0], swap_gpu.route(stored, *[moves[step][1]] * 2)
         ),
         f"count to host, gather on {torch.get_num_threads()} threads, DMA": lambda step: (
             swap_through_the_host(memory.records, parts, *moves[step], pads)

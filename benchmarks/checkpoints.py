@@ -20,17 +20,17 @@ import pyarrow.parquet as pq
 import torch
 
 from benchmarks import command, stock_checkpoints
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.data.dataset import assemble
-from trainer.data.finding import find_data
-from trainer.data.generate import generate
+from trainer.data.discovery.finding import find_data
 from trainer.data.splits import Splits
+from trainer.data.synthetic import generate
 from trainer.embeddings.plan import Machine
-from trainer.embeddings.planner import make_plan
-from trainer.embeddings.shards import Shards
-from trainer.peers import Peers
-from trainer.trainer import Trainer
+from trainer.embeddings.tables.table_group import Shards
+from trainer.planner.planner import make_plan
+from trainer.runtime.comm import Peers
+from trainer.training.trainer import Trainer
 
 PARTS = ("pauses", "steps", "stock")
 FILE_BATCHES, SWEEP_BATCHES = 50, 16

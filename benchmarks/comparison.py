@@ -11,22 +11,22 @@ from typing import Any
 
 import torch
 
-from actors.placement import resolve
+from actors.cluster.placement import resolve
 from benchmarks import command, stock
 from benchmarks.limit import Rates, distinct_rows
 from benchmarks.measurement import Measurement
 from benchmarks.stock_models import StockBatch
 from benchmarks.workloads import Workload
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.data.batch import Batch
 from trainer.data.dataset import Dataset
-from trainer.data.encoder import Encoder
-from trainer.data.generate import generate
-from trainer.data.order import Order
-from trainer.data.parquet import Source
-from trainer.data.reader import Reader
-from trainer.run_files import PLAN
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
+from trainer.data.sources.parquet import Source
+from trainer.data.synthetic import generate
+from trainer.data.transforms.encoder import Encoder
+from trainer.io.run_files import PLAN
 
 LOSS_TOLERANCE = 0.01
 

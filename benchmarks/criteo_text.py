@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 from benchmarks import command
-from launch.config_file import load_config
-from trainer.data.generate import generate
-from trainer.data.hashing import hash_rows
+from launch.config.loader import load_config
+from trainer.core.hashing import hash_rows
+from trainer.data.synthetic import generate
 
 RECIPE = "criteo_kaggle"
 DENSE_GAPS, ID_GAPS = 0.25, 0.1

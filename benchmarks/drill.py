@@ -26,8 +26,8 @@ import yaml
 from benchmarks import command, kills
 from benchmarks.kills import Kill, Kind
 from trainer.checkpoint.manifest import MANIFEST, Damaged, Manifest, checksum, folder_name
-from trainer.checkpoint.read import read_dense, read_manifest, read_table
-from trainer.folder import Folder
+from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
+from trainer.io.folder import Folder
 
 BATCH, EPOCHS, SAVE_STEPS, WORKERS = 256, 2, 2, 2
 STEPS_PER_KILL, LAST_STEPS = 8, 16  # which leave the last kill time to meet a compaction

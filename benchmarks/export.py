@@ -14,13 +14,13 @@ from pyarrow import csv
 
 from benchmarks import command
 from benchmarks.quality import RECIPES, data_files, parse_options
-from trainer.checkpoint.saved import Saved
-from trainer.data.dialect import CRITEO_COLUMNS
+from trainer.checkpoint.reader import Saved
+from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
 from trainer.export.export import write_export
 from trainer.export.score import Export
 from trainer.export.tables import Precision
-from trainer.memory import node_ram
-from trainer.metrics import EVALUATION_SCORES, Tally
+from trainer.runtime.memory_stats import node_ram
+from trainer.tasks.metrics import EVALUATION_SCORES, Tally
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
 

@@ -14,7 +14,7 @@ from statistics import mean, stdev
 import torch
 
 from benchmarks.quality import RECIPES, auc_of, data_files, mean_and_spread, parse_options
-from launch.config_file import load_config
+from launch.config.loader import load_config
 
 TOLERANCE = 0.002  # of the mean change
 PATHS = {

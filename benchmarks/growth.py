@@ -21,9 +21,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from launch.config_file import load_config
-from trainer.data.generate import generate
-from trainer.grouped import Scored, gauc, joined
+from launch.config.loader import load_config
+from trainer.data.synthetic import generate
+from trainer.tasks.grouped_auc import Scored, gauc, joined
 
 SAMPLE_SECONDS = 0.5
 SETTINGS = ["train.batch_size=4096", "features.tags.separator=|", "wandb.mode=disabled"]

@@ -23,19 +23,19 @@ from benchmarks.ranks import on_ranks
 from benchmarks.scaling import generated_splits
 from benchmarks.stock_models import StockBatch
 from benchmarks.workloads import SMALL, WORKLOADS, Workload
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.config import Config
-from trainer.data.encoder import Encoder
-from trainer.data.order import Order
-from trainer.data.reader import Reader
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
 from trainer.data.splits import Splits
-from trainer.embeddings.machine import this_machine
+from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Plan
-from trainer.embeddings.planner import make_plan
-from trainer.memory import keep_freed_memory, settle
-from trainer.peers import Peers
-from trainer.pipeline.schedules import HOST
-from trainer.trainer import Trainer
+from trainer.planner.planner import make_plan
+from trainer.planner.topology import this_machine
+from trainer.runtime.comm import Peers
+from trainer.runtime.memory_stats import keep_freed_memory, settle
+from trainer.training.schedules import HOST
+from trainer.training.trainer import Trainer
 
 WORKERS, BATCHES = 2, 8
 WINDOWS = 4  # of which the first is the warm-up

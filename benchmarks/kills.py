@@ -126,7 +126,7 @@ def _before_renames(hook: Callable[[Path, Path], None]) -> None:
 
 
 def _in_driver(fuse: _Fuse) -> None:
-    from actors.reporter import Reporter
+    from actors.tracking.reporter import Reporter
     from trainer.checkpoint.catalog import Catalog
     from trainer.checkpoint.manifest import MANIFEST
     from trainer.checkpoint.pruner import Pruner
@@ -182,10 +182,10 @@ def _in_driver(fuse: _Fuse) -> None:
 
 
 def _in_worker(fuse: _Fuse) -> None:
-    from trainer import trainer
     from trainer.checkpoint import restore
     from trainer.checkpoint.manifest import MANIFEST
-    from trainer.embeddings.stamps import Stamp
+    from trainer.embeddings.tables.dirty import Stamp
+    from trainer.training import trainer
 
     due: list[str] = []  # the prefixes of the saves to strike in
     has_deltas, laid, pieces, fatal = False, 0, 0, 0
@@ -242,7 +242,7 @@ def _in_worker(fuse: _Fuse) -> None:
 
 def install(folder: str) -> None:
     """`folder` holds the plan, and gets the strikes."""
-    hooks = {"actors.driver": _in_driver, "trainer.trainer": _in_worker}
+    hooks = {"actors.train.driver": _in_driver, "trainer.training.trainer": _in_worker}
 
     class Loader(SourceFileLoader):
         def exec_module(self, module: ModuleType) -> None:

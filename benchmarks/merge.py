@@ -16,18 +16,18 @@ import torch
 from torch import Tensor
 
 from benchmarks.workloads import LARGEST
-from launch.config_file import load_config
-from trainer.embeddings import fbgemm
+from launch.config.loader import load_config
+from trainer.inference import stages
+from trainer.inference.all_to_one import AllToOne, Span
+from trainer.inference.copies import connect
+from trainer.inference.memory_model import devices_here
+from trainer.inference.options import Options
 from trainer.models.build import shapes_of
 from trainer.models.interface import Shapes
-from trainer.pipeline.declarations import Stage
+from trainer.ops import fbgemm
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import make_lane
-from trainer.scoring import stages
-from trainer.scoring.copies import connect
-from trainer.scoring.merge import AllToOne, Span
-from trainer.scoring.options import Options
-from trainer.scoring.room import devices_here
+from trainer.pipeline.stage import Stage
 
 WINDOWS = 5
 DTYPE = torch.bfloat16

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from actors.planning import Described
+from actors.train.planning import Described
 from benchmarks.traffic import Traffic
 from benchmarks.workloads import WORKLOADS
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.embeddings.plan import Plan
-from trainer.embeddings.planner import make_plan
+from trainer.planner.planner import make_plan
 
 NODES, GPUS, BATCH = (1, 8, 64), 8, 8192  # a node's GPUs, and a GPU's samples
 # Bytes a second each way, for each GPU: an H100's NVLink, and a network card of 400 Gb/s.

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
-from trainer.peers import Peers
+from trainer.runtime.comm import Peers
 
 TIMEOUT = timedelta(minutes=5)
 

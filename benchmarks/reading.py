@@ -17,21 +17,21 @@ from pyarrow import csv
 
 from benchmarks import criteo_text
 from benchmarks.workloads import WORKLOADS
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.config import Config
-from trainer.data.cache import convert
 from trainer.data.dataset import Dataset
-from trainer.data.dialect import CRITEO_COLUMNS
-from trainer.data.encoder import Encoder
-from trainer.data.generate import generate
-from trainer.data.opening import checked_files
-from trainer.data.options import ReadOptions
-from trainer.data.order import Order
-from trainer.data.parquet import Source
-from trainer.data.reader import Reader
-from trainer.data.scaling import Scaling
-from trainer.data.span import Span
-from trainer.memory import keep_freed_memory
+from trainer.data.discovery.opening import checked_files
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
+from trainer.data.sources.conversion import convert
+from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
+from trainer.data.sources.file_slice import Span
+from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.parquet import Source
+from trainer.data.synthetic import generate
+from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.normalize import Scaling
+from trainer.runtime.memory_stats import keep_freed_memory
 
 PASSES = 3  # after one that is not timed
 

@@ -16,25 +16,25 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from actors.planning import Described
+from actors.train.planning import Described
 from benchmarks import projection
 from benchmarks.limit import distinct_rows
 from benchmarks.ranks import on_ranks
 from benchmarks.traffic import Traffic, between_workers
 from benchmarks.workloads import WORKLOADS
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.data.dataset import assemble
-from trainer.data.encoder import Encoder
-from trainer.data.finding import find_data
-from trainer.data.generate import generate
-from trainer.data.order import Order
-from trainer.data.reader import Reader
+from trainer.data.discovery.finding import find_data
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
 from trainer.data.splits import Splits
+from trainer.data.synthetic import generate
+from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Plan
-from trainer.embeddings.planner import make_plan
-from trainer.peers import Peers
-from trainer.trainer import Trainer
+from trainer.planner.planner import make_plan
+from trainer.runtime.comm import Peers
+from trainer.training.trainer import Trainer
 
 STEPS, BATCH = 4, 512  # for each worker
 # The workload, its nodes, and the workers of each.

@@ -19,18 +19,18 @@ from torch import Tensor
 
 from benchmarks import command, stock
 from benchmarks.stock_models import StockBatch
-from trainer.checkpoint.saved import Saved
+from trainer.checkpoint.reader import Saved
 from trainer.data.batch import Batch, pack
-from trainer.data.encoder import Encoder
-from trainer.data.opening import checked_files
-from trainer.data.options import ReadOptions
-from trainer.data.recut import recut
-from trainer.data.user_file import UserFile
-from trainer.scoring import feed
-from trainer.scoring.options import Options
-from trainer.scoring.room import batch_size, devices_here
-from trainer.scoring.scorer import Scorer
-from trainer.scoring.shares import pieces
+from trainer.data.discovery.opening import checked_files
+from trainer.data.loader.arrow_ops import recut
+from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.source import UserFile
+from trainer.data.transforms.encoder import Encoder
+from trainer.inference import feed
+from trainer.inference.memory_model import batch_size, devices_here
+from trainer.inference.options import Options
+from trainer.inference.scorer import Scorer
+from trainer.inference.shares import pieces
 
 WINDOWS = 4  # passes over the batches that are timed, after one that is not
 SCORE_TOLERANCE = 0.01  # the sides round to bf16 in different places

@@ -15,7 +15,7 @@ import torch
 from benchmarks import criteo_text
 from benchmarks.comparison import Comparison, compare, variants_of
 from benchmarks.workloads import SMALL, WORKLOADS
-from trainer.memory import keep_freed_memory
+from trainer.runtime.memory_stats import keep_freed_memory
 
 TEXT = "criteo-text"
 HEADLINE = ("dcn", "dcn-65536", "dcn-host", "dcn-files", TEXT)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer.embeddings import fbgemm
+from trainer.ops import fbgemm
 
 # isort: split
 from torchrec.distributed import DistributedModelParallel
@@ -25,14 +25,14 @@ from torchrec.distributed.types import ShardingEnv, ShardingPlan
 from benchmarks.measurement import Measurement
 from benchmarks.stock_models import StockBatch, StockDcn, StockDin
 from benchmarks.workloads import Workload
-from trainer.checkpoint.saved import Saved
+from trainer.checkpoint.reader import Saved
 from trainer.config import Config
-from trainer.embeddings.caching import CACHED_SHARE
-from trainer.embeddings.initial import fill_initial
 from trainer.embeddings.plan import Plan, TablePlan
-from trainer.memory import settle
+from trainer.inference.tables import Whole, load
 from trainer.models.build import build_model
-from trainer.scoring.tables import Whole, load
+from trainer.ops.initializer import fill_initial
+from trainer.planner.cache_sizing import CACHED_SHARE
+from trainer.runtime.memory_stats import settle
 
 PIPELINES = {
     "base": train_pipelines.TrainPipelineBase,

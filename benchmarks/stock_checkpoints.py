@@ -19,10 +19,10 @@ from benchmarks import stock
 from benchmarks.stock_models import StockBatch
 from trainer.config import Config
 from trainer.data.dataset import assemble
-from trainer.data.encoder import Encoder
-from trainer.data.finding import find_data
-from trainer.data.order import Order
-from trainer.data.reader import Reader
+from trainer.data.discovery.finding import find_data
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
+from trainer.data.transforms.encoder import Encoder
 
 VARIANT = stock.Variant("base", "bf16", "graphed")
 WINDOW = 50

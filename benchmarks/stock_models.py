@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.embeddings import fbgemm
+from trainer.ops import fbgemm
 
 # isort: split
 from torchrec import (

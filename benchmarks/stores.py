@@ -15,8 +15,8 @@ import lmdb
 import numpy as np
 import rocksdict
 
-from trainer.embeddings.tiers.entries import Entries
-from trainer.embeddings.tiers.log import Log
+from trainer.embeddings.storage.disk_index import Entries
+from trainer.embeddings.storage.log import Log
 
 FLOATS, BATCH, BATCHES, THREADS = 132, 32_768, 8, 32
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from trainer.config import Config
-from trainer.data.reader import local_batch_size
-from trainer.dense_optimizer import DenseOptimizer
-from trainer.embeddings.layout import Layout, Lookup
-from trainer.embeddings.merge import dtype_of_sums
+from trainer.data.loader.loader import local_batch_size
 from trainer.embeddings.plan import Plan, Shard, padded
+from trainer.embeddings.sharding.assemble import dtype_of_sums
+from trainer.embeddings.sharding.layout import Layout, Lookup
 from trainer.models.build import build_model
+from trainer.training.optimizer import DenseOptimizer
 
 LENGTH_BYTES, ID_BYTES = 4, 8
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.config import Config
 
 LARGEST = ("C1", "C10", "C20", "C21", "C22")

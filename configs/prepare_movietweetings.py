@@ -17,9 +17,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainer.data.files import reading
-from trainer.errors import RunError, UserError
-from trainer.output import new_file
+from trainer.core.errors import RunError, UserError
+from trainer.io.paths import reading
+from trainer.outputs.atomic import new_file
 
 LIKED, HISTORY = 8, 20
 RATING = re.compile(r"(\d+)::(\d+)::(\d|10)::(\d+)")  # user, movie, rating, time

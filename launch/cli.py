@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from launch import scoring
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from launch.flags import (
     Columns,
     ConfigName,
@@ -26,9 +26,9 @@ from launch.flags import (
     names,
     read_options,
 )
-from trainer.errors import RunError, UserError
-from trainer.outage import warning_of_outages
-from trainer.run_files import REPORT
+from trainer.core.errors import RunError, UserError
+from trainer.io.outage import warning_of_outages
+from trainer.io.run_files import REPORT
 
 MAX_DESCRIBED_WORKERS = 4096
 
@@ -57,9 +57,9 @@ def init(
     reading = read_options(locals())
     if not names(label):
         raise UserError("--label is empty. Name the column of labels, such as 0 and 1.")
-    from launch.starter.starter import starter_config
-    from trainer.data.files import absolute
-    from trainer.output import new_file
+    from launch.init.writer import starter_config
+    from trainer.io.paths import absolute
+    from trainer.outputs.atomic import new_file
 
     with new_file(absolute(output), overwrite, inputs=data) as partial:
         text, notes = starter_config(data, names(label), reading)
@@ -87,7 +87,7 @@ def plan(
     checked = load_config(config, overrides or [])
     if (nodes or 1) * (gpus or 8) > MAX_DESCRIBED_WORKERS:
         raise UserError(f"--nodes times --gpus may be at most {MAX_DESCRIBED_WORKERS:,}.")
-    from actors import planning
+    from actors.train import planning
 
     sizes = nodes or 1, gpus or 8, gpu_gb or 85, ram_gb or 2000, disk_gb or 30_000
     is_described = any((nodes, gpus, gpu_gb, ram_gb, disk_gb))
@@ -98,7 +98,7 @@ def plan(
 def train(config: ConfigName, overrides: Overrides = None) -> None:
     """Train a model, on this machine or on the Ray cluster that runs the command."""
     checked = load_config(config, overrides or [])
-    from actors import driver
+    from actors.train import driver
 
     driver.train(checked)
 
@@ -117,7 +117,7 @@ def submit(
 ) -> None:
     """Train as a job on a Ray cluster, follow its log, and exit with its code."""
     checked = load_config(config, overrides or [])
-    from launch.submit import submit
+    from launch.submit.submit import submit
 
     sys.exit(submit(checked, address, include or [], credentials))
 
@@ -131,13 +131,13 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Draw a run as one HTML page, and say what bounds it."""
+    from launch.report.history import Record
     from launch.report.page import page
-    from launch.report.record import Record
     from launch.report.verdict import verdict
-    from trainer.data.files import absolute
-    from trainer.folder import Folder
-    from trainer.output import new_file
-    from trainer.ownership import is_own
+    from trainer.io.folder import Folder
+    from trainer.io.paths import absolute
+    from trainer.outputs.atomic import new_file
+    from trainer.outputs.ownership import is_own
 
     record = Record.read(folder := Folder(absolute(run)))
     html, target = page(record), absolute(output) if output else folder.path(REPORT)
@@ -162,7 +162,7 @@ def doctor(
     ] = 1,
 ) -> None:
     """Check this machine and a cluster's workers, and name the remedy for each fault."""
-    from launch.doctor import Trial, doctor
+    from launch.doctor.checks import Trial, doctor
 
     sys.exit(0 if doctor(Trial(address, workers, device, gpus_per_worker, folder)) else 1)
 

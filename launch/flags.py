@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from trainer.data import options
-from trainer.errors import UserError
+from trainer.core.errors import UserError
+from trainer.data.sources import options
 
 ConfigName = Annotated[
     str, Argument(help="A YAML file, or a recipe such as quickstart.", metavar="CONFIG")

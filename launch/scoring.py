@@ -17,11 +17,11 @@ from launch.flags import (
     names,
     read_options,
 )
-from trainer.errors import UserError
-from trainer.scoring.options import Options
+from trainer.core.errors import UserError
+from trainer.inference.options import Options
 
 if TYPE_CHECKING:
-    from actors.scoring import Job
+    from actors.score.commands import Job
 
 
 def _setting(text: str, **more: Any) -> Any:
@@ -86,9 +86,9 @@ def predict(
     if keep and more and more[-1].isidentifier() and not Path(more[-1]).exists():
         raise UserError(f"{more[-1]!r} is no file. Separate the columns of --keep with commas.")
     job = _job(locals())
-    from actors import scoring
+    from actors.score import commands
 
-    scoring.predict(job, output, names(keep), overwrite)
+    commands.predict(job, output, names(keep), overwrite)
 
 
 def evaluate(
@@ -122,9 +122,9 @@ def evaluate(
 ) -> None:
     """Print a model's metrics on labelled files."""
     job = _job(locals())
-    from actors import scoring
+    from actors.score import commands
 
-    scoring.evaluate(job, group, sample_weight, as_json)
+    commands.evaluate(job, group, sample_weight, as_json)
 
 
 def export(
@@ -152,7 +152,7 @@ def export(
     """Write a folder that serves without Shardline, Ray, TorchRec or FBGEMM."""
     reading = read_options(locals())
     files = _files("--ids", ids or [], more)
-    from actors import exporting
+    from actors.score import exporting
 
     exporting.export(run, output, precision, names(parquet), files, reading, overwrite)
 
@@ -163,8 +163,8 @@ def _job(flags: dict[str, Any]) -> "Job":
     given["storage_dir"] = flags["storage_dir"] and str(Path(flags["storage_dir"]).absolute())
     options = Options.checked(lambda name: f"--{name.replace('_', '-')}", **given)
     data = _files("--data", flags["data"], flags["more"])
-    from actors.scorers import Demand
-    from actors.scoring import Job
+    from actors.score.commands import Job
+    from actors.score.scorer_group import Demand
 
     demand = Demand(options, flags["scorers"], flags["address"] or None)
     return Job(flags["run"], data, read_options(flags), flags["separator"], demand)

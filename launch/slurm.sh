@@ -24,7 +24,7 @@ is_alive() {
 run_folder() {
     python - "$@" <<'PYTHON'
 import sys
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.errors import UserError
 try:
     print(load_config(sys.argv[1], sys.argv[2:]).run.dir or "")

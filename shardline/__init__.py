@@ -5,6 +5,6 @@ scores = model.predict(table)
 """
 
 from shardline.model import Model, load
-from trainer.errors import UserError
+from trainer.core.errors import UserError
 
 __all__ = ["Model", "UserError", "load"]

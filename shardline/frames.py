@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.encoder import Encoder, Piece
-from trainer.data.parquet import PIECE_ROWS
-from trainer.data.recut import recut
-from trainer.data.survey import HEAD_ROWS, Head, signed_labels
-from trainer.data.values import plain
-from trainer.errors import UserError
+from trainer.core.errors import UserError
+from trainer.data.discovery.survey import HEAD_ROWS, Head, signed_labels
+from trainer.data.loader.arrow_ops import recut
+from trainer.data.sources.parquet import PIECE_ROWS
+from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.data.transforms.values import plain
 
 
 def is_pandas(data: Any) -> bool:

@@ -13,23 +13,23 @@ import pyarrow as pa
 import torch
 
 from shardline.frames import Frame, is_pandas
-from trainer.checkpoint.saved import Saved
-from trainer.data.encoder import Encoder
-from trainer.data.files import absolute
+from trainer.checkpoint.reader import Saved
+from trainer.core.section import listed
+from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.config import Tier
-from trainer.scoring import feed
-from trainer.scoring.columns import check_kept, keeping, scores_schema
-from trainer.scoring.options import Options
-from trainer.scoring.reading import (
+from trainer.inference import feed
+from trainer.inference.columns import check_kept, keeping, scores_schema
+from trainer.inference.memory_model import explain_gpus
+from trainer.inference.options import Options
+from trainer.inference.reading import (
     check_separators,
     for_evaluation,
     for_prediction,
     joined_features,
     with_separator,
 )
-from trainer.scoring.room import explain_gpus
-from trainer.scoring.scorer import Scorer
-from trainer.section import listed
+from trainer.inference.scorer import Scorer
+from trainer.io.paths import absolute
 
 
 def load(

@@ -7,6 +7,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from trainer.core.errors import UserError, suggest
+from trainer.core.optimizer_config import OptimizerConfig
+from trainer.core.section import (
+    Count,
+    CountOrZero,
+    Positive,
+    Section,
+    Text,
+    switched,
+    without_nulls,
+)
 from trainer.data.config import SPLITS, DataConfig
 from trainer.embeddings.config import (
     MAX_FORWARD_WIDTH,
@@ -15,10 +26,7 @@ from trainer.embeddings.config import (
     StorageConfig,
     TableConfig,
 )
-from trainer.errors import UserError, suggest
 from trainer.models.config import AttentionConfig, DcnV2Config, ModelConfig
-from trainer.optimizer_config import OptimizerConfig
-from trainer.section import Count, CountOrZero, Positive, Section, Text, switched, without_nulls
 
 DEFAULT_MINUTES = 30  # between checkpoints
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from statistics import fmean
 
-from launch.report.record import Series
+from launch.report.history import Series
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 340, 170, 46, 14, 8, 22
 MAX_POINTS = 300

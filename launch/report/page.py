@@ -6,10 +6,10 @@ from html import escape
 from pathlib import Path
 
 from launch.report.charts import bar_chart, line_chart, short
-from launch.report.record import Record, Series
+from launch.report.history import Record, Series
 from launch.report.verdict import verdict
-from trainer.amounts import amount
-from trainer.embeddings.plan_rows import Rows, table_rows, worker_rows
+from trainer.core.formatting import amount
+from trainer.planner.summary import Rows, table_rows, worker_rows
 
 SHOWN_CHECKPOINTS = 20
 SPLITS = ("train", "valid", "test")

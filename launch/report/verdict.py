@@ -1,6 +1,6 @@
 """Says in words what bounds a run, and what would help."""
 
-from launch.report.record import Record
+from launch.report.history import Record
 
 NOTABLE = 0.2  # of a step
 IDLE = 0.1  # a host that waits for its GPU for less of a step does not keep it busy

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.models import SETTINGS
 from benchmarks.quality import RECIPES
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from trainer.models.build import BUILT_IN
 
 

@@ -6,8 +6,8 @@ import torch
 from benchmarks import merge, scoring, stock
 from tests.support.samples import click_config, write_clicks
 from tests.support.scoring import Trained
-from trainer.scoring.options import Options
-from trainer.scoring.room import devices_here
+from trainer.inference.memory_model import devices_here
+from trainer.inference.options import Options
 
 
 def test_stock_torchrec_gives_our_scores_from_the_same_checkpoint(tmp_path, capsys):

@@ -13,14 +13,14 @@ from benchmarks.limit import Rates
 from benchmarks.measurement import Measurement
 from benchmarks.stock_models import StockBatch
 from benchmarks.workloads import WORKLOADS, Workload
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from tests.support.runs import ALONE, plan_for
 from tests.support.samples import load_splits
-from trainer.data.encoder import Encoder
-from trainer.data.generate import generate
-from trainer.data.order import Order
-from trainer.data.reader import Reader
-from trainer.trainer import Trainer
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
+from trainer.data.synthetic import generate
+from trainer.data.transforms.encoder import Encoder
+from trainer.training.trainer import Trainer
 
 
 def test_stock_torchrec_reaches_our_loss_from_the_same_weights_and_batches(tmp_path, capfd):

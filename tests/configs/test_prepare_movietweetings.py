@@ -3,7 +3,7 @@ import pytest
 
 from configs.prepare_movietweetings import prepare
 from tests.support.command import real_data
-from trainer.errors import UserError
+from trainer.core.errors import UserError
 
 MOVIES = "0000001::Tom: A Story (Part 2) (1999)::Drama|Short\r\n0000002::Été (2001)::\r\n\r\n"
 

@@ -3,7 +3,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from benchmarks.export import exported_scores, read_as_typed
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from tests.support.command import real_data, shardline, train
 
 

@@ -14,7 +14,7 @@ import yaml
 from ray.scripts import scripts
 
 from launch import cli
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from tests.support.command import ROOT
 from tests.support.kuberay import rayjob_schema
 

@@ -5,8 +5,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.simulation import address, tensors_in
-from trainer.pipeline.declarations import Memory
 from trainer.pipeline.lanes import InlineLane
+from trainer.pipeline.stage import Memory
 
 CONSTANT = Memory("a constant", None)
 

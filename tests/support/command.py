@@ -17,7 +17,7 @@ import psutil
 import pytest
 import yaml
 
-from actors.signals import ENDINGS
+from actors.cluster.signals import ENDINGS
 from launch import cli
 
 ROOT = Path(__file__).parents[2]

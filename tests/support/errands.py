@@ -6,9 +6,9 @@ from functools import cache
 
 import ray
 
-from actors import cluster, placement
-from actors.calls import Calls
-from actors.worker import THREADS, Worker
+from actors.cluster import connection, placement
+from actors.cluster.calls import Calls
+from actors.train.worker import THREADS, Worker
 from tests.support.ranks import Ranks
 from trainer.config import ClusterConfig
 
@@ -41,7 +41,7 @@ def driver_process():
 @cache
 def embedded():
     os.environ["AWS_SECRET_ACCESS_KEY"] = SECRET
-    return _connection.enter_context(cluster.connect(ClusterConfig(address="local", workers=2)))
+    return _connection.enter_context(connection.connect(ClusterConfig(address="local", workers=2)))
 
 
 @contextmanager

@@ -4,10 +4,10 @@ from contextlib import contextmanager
 from copy import copy
 from unittest.mock import patch
 
-from trainer.pipeline.declarations import Memory
 from trainer.pipeline.executor import checked_program
-from trainer.pipeline.schedules import batches_held, with_tiers
-from trainer.pipeline.stages import RESULTS, TRAINING, tier_results, with_tier_stages
+from trainer.pipeline.stage import Memory
+from trainer.training.schedules import batches_held, with_tiers
+from trainer.training.stages import RESULTS, TRAINING, tier_results, with_tier_stages
 
 
 def sound(schedule, batches):

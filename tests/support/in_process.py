@@ -4,8 +4,8 @@ import os
 from contextlib import chdir
 from unittest.mock import patch
 
-from actors import driver
-from launch.config_file import load_config
+from actors.train import driver
+from launch.config.loader import load_config
 from tests.support.command import environment
 
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.data.encoder import Encoder
-from trainer.data.order import Order
-from trainer.data.reader import Reader
-from trainer.embeddings.initial import initial_rows
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
+from trainer.data.transforms.encoder import Encoder
 from trainer.models.build import build_model
 from trainer.models.interface import Inputs
+from trainer.ops.initializer import initial_rows
 
 
 class Plain:

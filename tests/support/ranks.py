@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.command import ROOT
-from trainer.peers import Peers
+from trainer.runtime.comm import Peers
 
 
 class Ranks:

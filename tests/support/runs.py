@@ -15,19 +15,19 @@ import torch
 from tests.support.plain import Plain
 from tests.support.samples import load_splits
 from trainer.checkpoint.catalog import Catalog
+from trainer.checkpoint.coordinator import Saves
 from trainer.checkpoint.manifest import Progress, folder_name
 from trainer.checkpoint.pruner import Pruner
-from trainer.checkpoint.read import read_dense, read_manifest, read_table
-from trainer.checkpoint.saves import Saves
-from trainer.checkpoint.start import Start
+from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
 from trainer.embeddings.plan import Machine, Plan
-from trainer.embeddings.planner import make_plan
-from trainer.embeddings.stamps import Stamp
-from trainer.embeddings.tiers.holders import holder_of
-from trainer.folder import Folder
-from trainer.meter import Report
-from trainer.peers import Peers
-from trainer.trainer import Trainer
+from trainer.embeddings.storage.cached_store import holder_of
+from trainer.embeddings.tables.dirty import Stamp
+from trainer.io.folder import Folder
+from trainer.planner.planner import make_plan
+from trainer.runtime.comm import Peers
+from trainer.training.meter import Report
+from trainer.training.trainer import Trainer
 
 ALONE = Peers(torch.device("cpu"))
 
@@ -69,7 +69,7 @@ def plan_for(
 
 def small_segments():
     """With segments of one page, even a few rows reach the disk, and are packed there."""
-    return patch("trainer.embeddings.tiers.log.SEGMENT_BYTES", 4096)
+    return patch("trainer.embeddings.storage.log.SEGMENT_BYTES", 4096)
 
 
 def with_host_rows(plan, rows):

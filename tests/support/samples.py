@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.config import Config
-from trainer.data.cache import convert
 from trainer.data.dataset import unseekable
-from trainer.data.encoder import Encoder
-from trainer.data.finding import find_data
-from trainer.data.opening import checked_files
-from trainer.data.options import ReadOptions
+from trainer.data.discovery.finding import find_data
+from trainer.data.discovery.opening import checked_files
+from trainer.data.sources.conversion import convert
+from trainer.data.sources.options import ReadOptions
 from trainer.data.splits import Splits
+from trainer.data.transforms.encoder import Encoder
 
 PIPELINES = {
     "serial": {"pipeline": "serial"},

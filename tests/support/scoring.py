@@ -11,15 +11,15 @@ import torch
 from tests.support.plain import Plain
 from tests.support.runs import ALONE, plan_for, save, saves_in
 from tests.support.samples import click_config, clicks, files_at, load_splits, merged
-from trainer.checkpoint.read import read_dense, read_table
-from trainer.checkpoint.saved import Saved
-from trainer.data.encoder import Encoder
+from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.whole_tensors import read_dense, read_table
+from trainer.data.transforms.encoder import Encoder
+from trainer.inference import feed
+from trainer.inference.options import Options
+from trainer.inference.placement import Held, Placement
+from trainer.inference.scorer import Scorer
 from trainer.pipeline.lanes import make_lane
-from trainer.scoring import feed
-from trainer.scoring.options import Options
-from trainer.scoring.placement import Held, Placement
-from trainer.scoring.scorer import Scorer
-from trainer.trainer import Trainer
+from trainer.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 

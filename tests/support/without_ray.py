@@ -7,18 +7,19 @@ from contextlib import chdir, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
-from actors import cluster, placement, run
+from actors.cluster import connection, placement
+from actors.train import job
 from tests.support.command import environment, shardline
 from tests.support.runs import ALONE
-from trainer.data.cache import convert
+from trainer.data.sources.conversion import convert
 from trainer.embeddings.plan import Machine
-from trainer.pipeline.brake import Brake
-from trainer.run_files import probe_name
-from trainer.trainer import Trainer
+from trainer.io.run_files import probe_name
+from trainer.training.stop_barrier import Brake
+from trainer.training.trainer import Trainer
 
 
 class LoneWorker:
-    """Stands in for `actors.group.Workers`. Each save stays pending for as long as it may."""
+    """Stands in for `Workers`. Each save stays pending for as long as it may."""
 
     def __init__(self, after_report):
         self._after_report = after_report
@@ -94,9 +95,9 @@ def train_here(folder, *overrides, config="config.yaml", env=None, after_report=
     with (
         chdir(folder),
         patch.dict(os.environ, environment(folder / "home", **env or {}), clear=True),
-        patch.object(cluster, "connect", lambda config: nullcontext()),
+        patch.object(connection, "connect", lambda config: nullcontext()),
         patch.object(placement, "resolve_on_cluster", _one_cpu),
-        patch.object(run, "start_workers", lambda *_: nullcontext(LoneWorker(after_report))),
+        patch.object(job, "start_workers", lambda *_: nullcontext(LoneWorker(after_report))),
     ):
         finished = shardline("train", config, "run.dir=run", *overrides)
     return replace(finished, folder=folder / "run")

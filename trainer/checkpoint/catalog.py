@@ -19,10 +19,10 @@ from trainer.checkpoint.manifest import (
     folder_name,
 )
 from trainer.config import CheckpointConfig
+from trainer.core.errors import UserError
 from trainer.data.fingerprint import Fingerprints
-from trainer.errors import UserError
-from trainer.folder import Folder
-from trainer.run_files import CHECKPOINT_FILE, CHECKPOINT_MANIFEST, CHECKPOINTS
+from trainer.io.folder import Folder
+from trainer.io.run_files import CHECKPOINT_FILE, CHECKPOINT_MANIFEST, CHECKPOINTS
 
 _Saved = TypeVar("_Saved", bound=Progress)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trainer.embeddings.stamps import Stamp
+from trainer.embeddings.tables.dirty import Stamp
 
 KINDS = {Stamp.IN_FULL: "full", Stamp.IN_DELTA: "merged delta", Stamp.UNSAVED: "delta"}
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 import xxhash
 from pydantic import BaseModel
 
+from trainer.core.errors import UserError
 from trainer.data.fingerprint import Fingerprints
-from trainer.data.scaling import Scaling
+from trainer.data.transforms.normalize import Scaling
 from trainer.embeddings.config import Precision
-from trainer.errors import UserError
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -9,9 +9,9 @@ from typing import Self
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import MANIFEST, folder_name
 from trainer.config import CheckpointConfig
-from trainer.folder import reason
-from trainer.outage import patiently
-from trainer.threads import DaemonThreads
+from trainer.core.threads import DaemonThreads
+from trainer.io.folder import reason
+from trainer.io.outage import patiently
 
 THREADS = 16  # of pyarrow's 25 connections to an object store, which leaves some for a commit
 STOP_SECONDS = 2

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from trainer.checkpoint.manifest import Chunk, Manifest
 from trainer.checkpoint.tensor_file import read_ahead
-from trainer.embeddings.holder import Holder
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.stamps import Stamp
-from trainer.folder import Folder
+from trainer.embeddings.storage.store import Holder
+from trainer.embeddings.tables.dirty import Stamp
+from trainer.io.folder import Folder
 
 
 class _Use(NamedTuple):

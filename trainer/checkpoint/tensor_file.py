@@ -11,10 +11,10 @@ from concurrent.futures import Future
 import torch
 from torch import Tensor
 
-from trainer import stalls
 from trainer.checkpoint.manifest import MISSING, Damaged, File, checksum
-from trainer.folder import Folder, failure
-from trainer.outage import storage_threads
+from trainer.core import stalls
+from trainer.io.folder import Folder, failure
+from trainer.io.outage import storage_threads
 
 ALIGNMENT = 64
 READERS = 8

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from trainer.data.scaling import Scaling
+from trainer.data.transforms.normalize import Scaling
 
 
 class Batch(NamedTuple):

@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from trainer.data.options import DecimalSign, Format, Quoting, ReadOptions, checked_encoding
-from trainer.errors import suggest
-from trainer.section import Count, NotNegative, Positive, Section, Text, listed, without_nulls
+from trainer.core.errors import suggest
+from trainer.core.section import Count, NotNegative, Positive, Section, Text, listed, without_nulls
+from trainer.data.sources.options import DecimalSign, Format, Quoting, ReadOptions, checked_encoding
 
 SPLITS = ("train", "valid", "test")
 MAX_VECTOR_WIDTH = 16_384

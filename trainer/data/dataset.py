@@ -6,10 +6,10 @@ from itertools import accumulate
 
 import pyarrow as pa
 
-from trainer.data.encoder import Encoder
-from trainer.data.parquet import Source
-from trainer.data.span import Span
-from trainer.data.user_file import UserFile
+from trainer.data.sources.file_slice import Span
+from trainer.data.sources.parquet import Source
+from trainer.data.sources.source import UserFile
+from trainer.data.transforms.encoder import Encoder
 
 
 class Dataset:

@@ -10,13 +10,13 @@ from itertools import takewhile, zip_longest
 
 import xxhash
 
-from trainer.data.files import local_path
-from trainer.data.listing import Note
-from trainer.data.stored import opened
-from trainer.data.user_file import UserFile
-from trainer.data.version import Version
-from trainer.errors import RunError, UserError
-from trainer.outage import storage_threads
+from trainer.core.errors import RunError, UserError
+from trainer.data.discovery.listing import Note
+from trainer.data.sources.source import UserFile
+from trainer.io.object_file import opened
+from trainer.io.outage import storage_threads
+from trainer.io.paths import local_path
+from trainer.io.version import Version
 
 THREADS = 4
 READ_BYTES = 2**24

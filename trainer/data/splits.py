@@ -9,15 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.config import Config
+from trainer.core.errors import UserError
 from trainer.data.config import DataConfig
 from trainer.data.dataset import Dataset, assemble
-from trainer.data.encoder import Encoder
-from trainer.data.finding import Found
-from trainer.data.order import Order, cut
-from trainer.data.recut import recut
-from trainer.data.scaling import Scaling
-from trainer.data.span import Span
-from trainer.errors import UserError
+from trainer.data.discovery.finding import Found
+from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.sampler import Order, cut
+from trainer.data.sources.file_slice import Span
+from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.normalize import Scaling
 
 BAG_SAMPLE_ROWS = 4096
 SPREAD = 10  # stretches

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from trainer.section import Count, NotNegative, Positive, Section, Text
+from trainer.core.section import Count, NotNegative, Positive, Section, Text
 
 Sharding = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
 Tier = Literal["device", "host", "disk"]

@@ -9,16 +9,16 @@ from urllib.parse import quote
 
 import pyarrow as pa
 
-from trainer.checkpoint.saved import Saved
-from trainer.data import hashing
-from trainer.data.scaling import LIMIT
+from trainer.checkpoint.reader import Saved
+from trainer.core import hashing
+from trainer.data.transforms.normalize import LIMIT
 from trainer.embeddings.config import FeatureConfig
-from trainer.embeddings.initial import table_key
 from trainer.export.model import write_model
 from trainer.export.tables import Precision, write_table
 from trainer.export.vectors import write_vectors
-from trainer.scoring.placement import Sizes
-from trainer.scoring.tables import Stored, load
+from trainer.inference.placement import Sizes
+from trainer.inference.tables import Stored, load
+from trainer.ops.initializer import table_key
 
 SPEC, MODEL, EXAMPLE = "spec.json", "model.pt2", "score.py"
 

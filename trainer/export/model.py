@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.saved import Saved
+from trainer.checkpoint.reader import Saved
 from trainer.config import Config
-from trainer.errors import UserError
+from trainer.core.errors import UserError
 from trainer.models.build import blank_batch, logits_of, shapes_of
 from trainer.models.config import OwnModelConfig
+from trainer.models.custom import gist
 from trainer.models.interface import as_inputs
-from trainer.models.own import gist
 
 TRACED_BATCH = 7  # torch would take 0 or 1 for a constant
 

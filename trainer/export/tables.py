@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.tensor_file import Layout
+from trainer.core.errors import UserError
 from trainer.embeddings.config import TableConfig
-from trainer.embeddings.record import DTYPES
-from trainer.errors import UserError
-from trainer.scoring.tables import Stored
+from trainer.embeddings.tables.row_layout import DTYPES
+from trainer.inference.tables import Stored
 
 Precision = Literal["fp32", "fp16", "int8"]
 

@@ -10,16 +10,16 @@ import pyarrow.parquet as pq
 import torch
 
 from trainer.config import Config
-from trainer.data.encoder import Encoder
-from trainer.data.hashing import hash_rows, text_keys
-from trainer.data.ids import feature_keys, feature_values
-from trainer.data.listing import Listed
-from trainer.data.opening import inspect
-from trainer.data.options import ReadOptions
+from trainer.core.errors import MissingColumn, UserError
+from trainer.core.hashing import hash_rows, text_keys
+from trainer.data.discovery.listing import Listed
+from trainer.data.discovery.opening import inspect
+from trainer.data.sources.options import ReadOptions
+from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.ids import feature_keys, feature_values
 from trainer.embeddings.config import FeatureConfig, TableConfig
-from trainer.errors import MissingColumn, UserError
-from trainer.scoring.columns import keeping
-from trainer.scoring.tables import Stored
+from trainer.inference.columns import keeping
+from trainer.inference.tables import Stored
 
 GROUP_VALUES = 2**24
 

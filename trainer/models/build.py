@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config import Config
-from trainer.errors import UserError
+from trainer.core.errors import UserError
+from trainer.models.custom import blamed, build_own
 from trainer.models.dcn_v2 import DcnV2
 from trainer.models.deepfm import DeepFm
 from trainer.models.din import Din
 from trainer.models.dlrm import Dlrm
 from trainer.models.interface import Inputs, Shapes, as_inputs
 from trainer.models.mmoe import Mmoe
-from trainer.models.own import blamed, build_own
 from trainer.models.transformer import Transformer
 
 BUILT_IN: dict[str, Callable[[Shapes, Any], nn.Module]] = {

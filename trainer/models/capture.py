@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config import Config
-from trainer.graph import Graph
 from trainer.models.config import OwnModelConfig
-from trainer.models.own import gist
+from trainer.models.custom import gist
+from trainer.runtime.cuda_graph import Graph
 
 Passes = Callable[..., Sequence[Tensor]]
 

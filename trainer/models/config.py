@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
-from trainer.errors import suggest
-from trainer.section import BelowOne, Count, Section, Text, listed, without_nulls
+from trainer.core.errors import suggest
+from trainer.core.section import BelowOne, Count, Section, Text, listed, without_nulls
 
 OWN = "own"
 

@@ -3,9 +3,9 @@
 from torch import Tensor, nn
 
 from trainer.models.config import DcnV2Config
-from trainer.models.cross import can_fuse, cross
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.layers import Top, bottom_mlp, dims, side_by_side
+from trainer.ops.cross import can_fuse, cross
 
 
 class DcnV2(nn.Module):

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.errors import UserError
+from trainer.core.errors import UserError
 from trainer.models.build import blank_batch, build_model, seeded, shapes_of, try_out
 from trainer.models.config import OwnModelConfig
+from trainer.models.custom import blamed
 from trainer.models.interface import Shapes
 from trainer.models.layers import is_real
-from trainer.models.own import blamed
 
 _BATCH = "a small batch on the CPU, whose last sample has only empty bags and histories"
 

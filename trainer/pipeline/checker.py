@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from itertools import product, starmap
 from typing import NamedTuple
 
-from trainer.pipeline.declarations import Declarations, Memory
-from trainer.pipeline.program import Instruction, Program
-from trainer.pipeline.schedules import HOST, THREAD_LANES
+from trainer.pipeline.compiler import Instruction, Program
+from trainer.pipeline.stage import Declarations, Memory
+from trainer.training.schedules import HOST, THREAD_LANES
 
 
 class ScheduleError(Exception):

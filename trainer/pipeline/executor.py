@@ -8,12 +8,12 @@ from itertools import islice
 from typing import Any
 
 from trainer.pipeline.checker import check
-from trainer.pipeline.declarations import Declarations, Stage
+from trainer.pipeline.compiler import Program
 from trainer.pipeline.lanes import Lane, Mark
-from trainer.pipeline.program import Program
-from trainer.pipeline.schedules import HOST, Schedule
-from trainer.pipeline.stopwatch import Stopwatch
+from trainer.pipeline.stage import Declarations, Stage
+from trainer.pipeline.timer import Stopwatch
 from trainer.pipeline.work import Buffer, Work
+from trainer.training.schedules import HOST, Schedule
 
 
 @cache

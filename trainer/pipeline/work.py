@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Event, Tensor
 
-from trainer.pipeline.declarations import Stage
+from trainer.pipeline.stage import Stage
 
 
 @dataclass(slots=True, eq=False)

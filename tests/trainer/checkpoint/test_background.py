@@ -9,12 +9,12 @@ import torch
 
 from tests.support.runs import committed, plan_for, save, saves_in, start_at, state_of
 from tests.support.samples import click_config, load_splits, tiered
-from trainer import stalls
 from trainer.checkpoint.manifest import Progress
-from trainer.errors import RunError
-from trainer.folder import Folder
-from trainer.peers import Peers
-from trainer.trainer import Trainer
+from trainer.core import stalls
+from trainer.core.errors import RunError
+from trainer.io.folder import Folder
+from trainer.runtime.comm import Peers
+from trainer.training.trainer import Trainer
 
 SMALL_BUFFER = 2**18
 

@@ -24,11 +24,11 @@ from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.chain import choose, kept_layers
 from trainer.checkpoint.manifest import Damaged, Progress
-from trainer.checkpoint.read import read_manifest, read_table
-from trainer.embeddings.stamps import Stamp
-from trainer.errors import UserError
-from trainer.folder import Folder
-from trainer.trainer import Trainer
+from trainer.checkpoint.whole_tensors import read_manifest, read_table
+from trainer.core.errors import UserError
+from trainer.embeddings.tables.dirty import Stamp
+from trainer.io.folder import Folder
+from trainer.training.trainer import Trainer
 
 
 @given(st.lists(st.sets(st.integers(0, 60), max_size=25), max_size=40), st.integers(0, 5))

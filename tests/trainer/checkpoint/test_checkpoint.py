@@ -5,12 +5,12 @@ from safetensors.torch import load_file
 from tests.support.plain import Plain
 from tests.support.runs import plan_for, run, with_host_rows
 from tests.support.samples import click_config, load_splits, read_all, sharded, tiered
-from trainer.checkpoint.read import read_dense, read_manifest, read_table
 from trainer.checkpoint.tensor_file import read_file
-from trainer.data.encoder import Encoder
-from trainer.data.order import Order
-from trainer.data.reader import Reader
-from trainer.folder import Folder
+from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
+from trainer.data.transforms.encoder import Encoder
+from trainer.io.folder import Folder
 
 ADAPTIVE = {"sparse": {"name": "rowwise_adagrad"}, "dense": {"name": "adam"}}
 

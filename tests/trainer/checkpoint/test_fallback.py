@@ -11,11 +11,11 @@ from tests.support.runs import ALONE, catalog_of, plan_for, pruner_of, saves_of
 from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.catalog import Catalog, first_step
 from trainer.checkpoint.manifest import Damaged, Progress
-from trainer.checkpoint.start import Start
+from trainer.checkpoint.restore_point import Start
 from trainer.checkpoint.tensor_file import read_file
-from trainer.embeddings.stamps import Stamp
-from trainer.folder import Folder
-from trainer.trainer import Trainer
+from trainer.embeddings.tables.dirty import Stamp
+from trainer.io.folder import Folder
+from trainer.training.trainer import Trainer
 
 FORMAT_1 = Path(__file__).with_name("format1")
 

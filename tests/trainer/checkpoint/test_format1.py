@@ -7,11 +7,11 @@ import pytest
 from pyarrow import csv
 
 import shardline
-from launch.config_file import load_config
+from launch.config.loader import load_config
 from tests.support.plain import Plain
 from tests.support.runs import Outcome, assert_matches_plain, committed, plan_for, run, start_at
 from tests.support.samples import copy_of, found, load_splits
-from trainer.checkpoint import fit
+from trainer.checkpoint import compatibility
 from trainer.data.fingerprint import Checksums
 from trainer.export.score import Export
 
@@ -26,7 +26,7 @@ def test_they_hold_the_model_and_resume_on_a_cpu(ranks, tmp_path):
 
     start = start_at(delta)
     assert (start.step, start.manifest.samples, len(start.manifest.layers)) == (8, 64, 2)
-    fit.check_config(config, start)
+    compatibility.check_config(config, start)
     assert Checksums(found(config).files, start.manifest.data).change is None
     assert_matches_plain(run(ranks, 1, config, 15, start=start), config, 15)
 

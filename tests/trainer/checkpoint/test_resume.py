@@ -27,10 +27,10 @@ from tests.support.samples import (
     tiered,
     write_clicks,
 )
-from trainer.checkpoint.read import read_manifest, read_table
+from trainer.checkpoint.whole_tensors import read_manifest, read_table
 from trainer.models.build import build_model
-from trainer.peers import Peers
-from trainer.trainer import Trainer
+from trainer.runtime.comm import Peers
+from trainer.training.trainer import Trainer
 
 # An epoch has 14 steps. Twice in its middle, at its very end, and then into the next.
 STOPS = (8, 9, 14, 18)
@@ -125,7 +125,7 @@ def test_a_model_that_draws_random_numbers_goes_on_drawing_the_same(tmp_path, cl
     config = click_config(clicks_file, train={"compile": True})
     peers = Peers(torch.device(device))
     parts = config, plan_for(config, 1, peers.device.type), load_splits(config), peers
-    with patch("trainer.dense.build_model", with_dropout):
+    with patch("trainer.training.dense.build_model", with_dropout):
         list((first := Trainer(*parts)).train(4))
         checkpoint = save(first, saves_in(tmp_path, config))
         expected = learn(first, 8)

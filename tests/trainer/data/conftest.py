@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.proxy import proxied_bucket
-from trainer import outage
-from trainer.folder import Folder
+from trainer.io import outage
+from trainer.io.folder import Folder
 
 
 @pytest.fixture(scope="package")

@@ -12,10 +12,10 @@ import pytest
 
 from tests.support.samples import files_at, found, load_splits, read_all
 from trainer.config import Config
-from trainer.data.converted import Converted
-from trainer.data.encoder import Encoder
-from trainer.data.listing import Lister
-from trainer.errors import UserError
+from trainer.core.errors import UserError
+from trainer.data.discovery.listing import Lister
+from trainer.data.sources.arrow_cache import Converted
+from trainer.data.transforms.encoder import Encoder
 
 TABLE = pa.table(
     {
@@ -182,7 +182,7 @@ def test_a_share_of_the_training_files_is_held_out(tmp_path, where, held):
 
 
 def test_a_huge_row_group_is_converted_like_text(tmp_path, expected, monkeypatch):
-    monkeypatch.setattr("trainer.data.parquet.MAX_SEEKABLE_GROUP_ROWS", 2)
+    monkeypatch.setattr("trainer.data.sources.parquet.MAX_SEEKABLE_GROUP_ROWS", 2)
     (source,) = load_splits(config_for(tmp_path / "clean.parquet")).datasets["train"].sources
     assert isinstance(source, Converted)
     assert samples(tmp_path / "clean.parquet") == expected

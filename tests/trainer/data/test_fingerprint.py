@@ -15,12 +15,12 @@ from pyarrow import fs
 from tests.support.s3 import s3_bucket
 from tests.support.samples import found
 from tests.trainer.data.test_dataset import CSV, TABLE, config_for
+from trainer.core.errors import UserError
 from trainer.data import fingerprint
-from trainer.data.cache import convert
-from trainer.data.encoder import Encoder
 from trainer.data.fingerprint import Checksums, Fingerprint
-from trainer.data.version import Version
-from trainer.errors import UserError
+from trainer.data.sources.conversion import convert
+from trainer.data.transforms.encoder import Encoder
+from trainer.io.version import Version
 
 
 @pytest.fixture

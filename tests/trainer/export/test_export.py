@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 from tests.support.command import ROOT
 from tests.support.samples import SEQUENCE, click_config, write_clicks
 from tests.support.scoring import Trained, assert_scores
-from trainer.checkpoint.read import read_table
-from trainer.data.ids import flatten, id_keys
-from trainer.errors import UserError
+from trainer.checkpoint.whole_tensors import read_table
+from trainer.core.errors import UserError
+from trainer.data.transforms.ids import flatten, id_keys
 from trainer.export import score
 from trainer.export.export import files_of, write_export
 from trainer.export.tables import write_table

@@ -5,13 +5,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from trainer.checkpoint.read import read_table
-from trainer.data.ids import bags
-from trainer.data.listing import Listed
-from trainer.data.options import ReadOptions
-from trainer.errors import UserError
+from trainer.checkpoint.whole_tensors import read_table
+from trainer.core.errors import UserError
+from trainer.data.discovery.listing import Listed
+from trainer.data.sources.options import ReadOptions
+from trainer.data.transforms.ids import bags
 from trainer.export.vectors import distinct_ids, write_vectors
-from trainer.scoring.tables import Stored, load
+from trainer.inference.tables import Stored, load
 
 
 def vectors(trained, name, ids, tmp_path):

@@ -8,11 +8,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.support.runs import learn
-from trainer.pipeline.declarations import Stage
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import make_lane
-from trainer.pipeline.schedules import Row
-from trainer.trainer import Trainer
+from trainer.pipeline.stage import Stage
+from trainer.training.schedules import Row
+from trainer.training.trainer import Trainer
 
 SCHEDULE = (Row("read", 2, "reader"), Row("double", 0, "compute"), Row("finish", 0, "other"))
 STAGES = (Stage.of("read", "-> x"), Stage.of("double", "x -> y"), Stage.of("finish", "y -> z"))

@@ -9,8 +9,8 @@ import torch
 from tests.support.faults import faulty, held_back, released_early, sound, without_waits
 from tests.support.runs import ALONE, assert_matches_plain, learn, run
 from tests.support.simulation import Race, Simulation
-from trainer.pipeline.schedules import schedule_for
-from trainer.trainer import Trainer
+from trainer.training.schedules import schedule_for
+from trainer.training.trainer import Trainer
 
 OVERLAPPED = ["sync", "semi_sync", "delayed"]
 STOPS = (5, 7)

@@ -7,9 +7,9 @@ import torch
 
 from tests.support.audit import AuditedLane, Undeclared
 from tests.support.runs import ALONE, learn
-from trainer.pipeline.declarations import Declarations
-from trainer.pipeline.stages import EVALUATION, RESULTS, TRAINING
-from trainer.trainer import Trainer
+from trainer.pipeline.stage import Declarations
+from trainer.training.stages import EVALUATION, RESULTS, TRAINING
+from trainer.training.trainer import Trainer
 
 
 def audited(case, peers, stages=TRAINING):

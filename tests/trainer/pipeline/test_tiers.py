@@ -11,15 +11,15 @@ from tests.support.audit import AuditedLane, Undeclared
 from tests.support.faults import faulty, sound_with_tiers, without_waits
 from tests.support.runs import ALONE, learn, small_segments
 from tests.support.simulation import Race, Simulation
-from trainer.embeddings.tiers.memory import HostMemory
-from trainer.embeddings.tiers.slots import Slots
+from trainer.embeddings.storage.slots import Slots
 from trainer.pipeline.checker import ScheduleError, check_run
-from trainer.pipeline.declarations import Declarations
+from trainer.pipeline.compiler import Program
 from trainer.pipeline.executor import checked_program
-from trainer.pipeline.program import Program
-from trainer.pipeline.schedules import HOST, SEMI_SYNC, SERIAL, SYNC, Row, batches_held, with_tiers
-from trainer.pipeline.stages import TRAINING, tier_results, with_tier_stages
-from trainer.trainer import Trainer
+from trainer.pipeline.stage import Declarations
+from trainer.runtime.host_memory import HostMemory
+from trainer.training.schedules import HOST, SEMI_SYNC, SERIAL, SYNC, Row, batches_held, with_tiers
+from trainer.training.stages import TRAINING, tier_results, with_tier_stages
+from trainer.training.trainer import Trainer
 
 STOPS = (9, 12)
 BATCHES = 10
@@ -132,7 +132,7 @@ def test_evicting_the_scratch_pads_rows_before_the_backward_pass_loses_updates(t
     def forgetful(count, keys, hold, *others):
         return Slots(count, keys, 1, *others)
 
-    with patch("trainer.embeddings.tiers.cache.Slots", forgetful):
+    with patch("trainer.embeddings.storage.cache.Slots", forgetful):
         learnt = learn(Trainer(*case, ALONE), *STOPS)
     assert learnt.isfinite().all()
     assert not torch.equal(learnt[:2], expected[:2]), "the losses"

@@ -1,0 +1,224 @@
+"""Joins a Ray cluster, or embeds one that stays on this machine and ends with the run."""
+
+import ctypes
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
+
+import psutil
+import ray
+from ray._private import node, ray_constants, services
+from ray._private.utils import get_num_cpus
+
+from trainer.config import ClusterConfig
+from trainer.core.errors import RunError, UserError
+from trainer.runtime import gpus
+
+MAX_WORKERS_PER_CORE = 4
+
+_PR_SET_CHILD_SUBREAPER = 36
+# A socket's path has at most 107 bytes. Ray's session takes 64 of them, and our folder's name 19.
+_LONGEST_TEMP = 107 - 64 - 19
+_STAY_ON_THIS_MACHINE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this is what keeps Ray from swapping loopback for the outward address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Under `uv run`, Ray would otherwise download a second environment for its workers.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_NOTHING_IDLE = {
+    # Workers have a runtime environment, and so cannot use processes started ahead of them.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "enable_metrics_collection": False,
+}
+
+
+class _BareNode(node.Node):
+    """Leaves out three processes that a run has no use for, which `ray.init` cannot be told to."""
+
+    def start_monitor(self) -> None:
+        """The autoscaler has no machine to add."""
+
+    def start_log_monitor(self) -> None:
+        """The workers' logs stay in their files."""
+
+    def start_api_server(self, **options: object) -> None:
+        """Without a dashboard it only reports usage, and yet Ray would wait for it."""
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """What the workers of an embedded cluster need to know about it."""
+
+    user_home: Path  # Ray has a home of its own, but they need the user's credentials and caches
+    scratch: Path
+
+
+def address(config: ClusterConfig) -> str | None:
+    """Return the cluster to join, if any. `ray job submit` sets RAY_ADDRESS."""
+    given = config.address or os.environ.get("RAY_ADDRESS")
+    return given if given not in ("", "local") else None
+
+
+def in_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def check_working_directory() -> None:
+    """Ray puts it first on the workers' path, whatever the driver's own path is."""
+    for package in ("actors", "trainer"):
+        for path in (Path(f"{package}.py"), Path(package, "__init__.py")):
+            if path.exists() and not path.samefile(str(sys.modules[package].__file__)):
+                raise UserError(
+                    f"{path.absolute()} would hide Shardline's own {package!r} from the workers. "
+                    "Rename it, or run from another folder."
+                )
+
+
+@contextmanager
+def connect(
+    config: ClusterConfig, keys: tuple[str, str] = ("cluster.address", "cluster.workers")
+) -> Iterator[Embedded | None]:
+    """`keys` are what the user knows the address and the number of actors by."""
+    known = address(config)
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # those of workers that were given up
+    with _joined(known, keys[0]) if known else _embedded(config, keys[1]) as embedded:
+        yield embedded
+
+
+@contextmanager
+def _joined(address: str, key: str) -> Iterator[None]:
+    if "://" in address:
+        raise UserError(
+            f"{key} or RAY_ADDRESS is a URL. Give a head node's HOST:PORT, or send the "
+            "run there with `ray job submit`."
+        )
+    try:
+        host, _, port = address.rpartition(":")
+        if host:  # Ray itself would go on trying for a quarter of an hour
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(f"{key}: cannot join Ray at {address}. {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _embedded(config: ClusterConfig, key: str) -> Iterator[Embedded]:
+    workers = config.workers or config.min_workers or 1
+    cores = max(int(get_num_cpus(override_docker_cpu_warning=True)), 1)
+    if workers > MAX_WORKERS_PER_CORE * cores:
+        raise UserError(
+            f"{key}: this machine's {cores} cores hold at most "
+            f"{MAX_WORKERS_PER_CORE * cores} workers, not {workers}. Lower it, or use a cluster."
+        )
+    os.environ.update(_STAY_ON_THIS_MACHINE)
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    # Ray read these two when it was imported.
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    found = gpus.Survey() if config.device == "cpu" else gpus.survey()
+    with _scratch() as home, _ending_new_processes():
+        # A signal to the driver's whole group must not end the workers before they have saved, so
+        # Ray gets another group. Its leader kills it when the driver's death closes the pipe: Ray's
+        # agents would go on for a minute, trying to report that their node has died.
+        leader = Popen("read _; kill -9 0", shell=True, stdin=PIPE, process_group=0)
+        services.ConsolePopen = partial(services.ConsolePopen, process_group=leader.pid)  # type: ignore
+        node.Node = _BareNode  # type: ignore[misc]
+        # Without this file, Ray asks the clouds' metadata addresses where it is running.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        # Ray's processes get another home, and see only the GPUs that can be used.
+        theirs = {"HOME": home}
+        if found.faults:
+            theirs["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in found.usable)
+        os.environ["PYTHONUSERBASE"] = site.getuserbase()  # where `pip install --user` put Ray
+        with _environment(theirs):
+            _start(max(cores, workers), len(found.usable), home)
+        yield Embedded(Path.home(), Path(home))
+
+
+def _start(cpus: int, usable_gpus: int, scratch: str) -> None:
+    """Ray's session, with its logs, goes with the scratch folder, unless RAY_TMPDIR says where."""
+    is_kept = bool(os.environ.get("RAY_TMPDIR"))
+    try:
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=usable_gpus,
+            object_store_memory=2**29,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _temp_dir=None if is_kept else scratch,
+            _system_config=dict(_NOTHING_IDLE),  # Ray adds to it
+        )
+    except Exception as error:  # Ray raises plain ones too
+        remedy = (
+            "Its logs are under ray/session_latest/logs in RAY_TMPDIR, which must be a short path."
+            if is_kept
+            else "To keep its logs, set RAY_TMPDIR=/tmp."
+        )
+        raise RunError(f"Ray does not start on this machine: {error}\n{remedy}") from None
+
+
+@contextmanager
+def _scratch() -> Iterator[str]:
+    """Yield a folder with a short path, which is removed even if this process is killed."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
+    folder = tempfile.mkdtemp(prefix="shardline-", dir=None if is_short else "/tmp")
+    # Our death closes its pipe. It then gives Ray's processes a moment to die too.
+    command = ["sh", "-c", 'read _; sleep 1; rm -rf -- "$0"', folder]
+    with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0) as sweeper:
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            sweeper.kill()
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set variables for the processes that are started meanwhile."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def _ending_new_processes() -> Iterator[None]:
+    """Shut Ray down on the way out, and return only when all that was started inside is gone."""
+    # Orphans, such as a killed worker's compilers, become ours and not init's.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    me = psutil.Process()
+    earlier = set(me.children(recursive=True))
+    try:
+        yield
+    finally:
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # an impatient second Ctrl-C
+        ray.shutdown()
+        left = set(me.children(recursive=True)) - earlier
+        for process in left:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(left, timeout=30)
+        signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,116 @@
+"""The stories of `predict` and `evaluate`."""
+
+import json
+import operator
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from actors.cluster.signals import Signals
+from actors.score.scorer_group import Demand, start_scorers
+from actors.tracking.run_folder import lasting
+from actors.tracking.terminal import Terminal
+from trainer.checkpoint.reader import Saved
+from trainer.core.errors import MissingColumn, UserError
+from trainer.data.discovery.listing import Note
+from trainer.data.discovery.opening import check_rows, found_files
+from trainer.data.discovery.side_files import without_copies
+from trainer.data.discovery.survey import check_each, heads
+from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.source import UserFile
+from trainer.data.transforms.encoder import Encoder
+from trainer.inference.columns import check_kept, keeping, scores_schema
+from trainer.inference.feed import checked_metrics
+from trainer.inference.reading import (
+    check_separators,
+    for_evaluation,
+    for_prediction,
+    joined_features,
+    read_options,
+    with_separator,
+)
+from trainer.io.paths import format_by_name
+from trainer.outputs.atomic import new_file
+
+PROGRESS_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `predict` and `evaluate` are both told."""
+
+    run: str
+    data: list[str]
+    reading: ReadOptions  # as given; the run has the rest
+    separator: str | None
+    demand: Demand
+
+
+def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None:
+    if output.endswith("/") or format_by_name(output) not in ("parquet", None):
+        raise UserError(f"--output: the scores are one Parquet file, which {output} does not name.")
+    saved, output = Saved.open(lasting(job.run)), lasting(output)
+    terminal, signals, labels = Terminal(), Signals(), saved.config.data.label
+    # Scores are matched to the input by their order, so no row is skipped unasked.
+    options = replace(read_options(saved, job.reading), skips_bad_rows=job.reading.skips_bad_rows)
+    files, encoder = _files(job, saved, for_prediction(saved), options, terminal.say)
+    check_kept(keep, labels)
+    encoder = keeping(encoder, keep, files)
+
+    rows = undefined = 0
+    with signals.handled(), new_file(output, overwrite, (f.path for f in files)) as partial:
+        terminal.say(f"Checkpoint: {saved}")
+        with (
+            start_scorers(saved, job.demand, files, terminal, signals) as scorers,
+            pq.ParquetWriter(partial, scores_schema(encoder, labels)) as writer,
+        ):
+            said_at = time.monotonic()
+            for scores in scorers("predict", encoder):
+                writer.write_batch(scores)
+                rows += len(scores)
+                undefined += pc.is_nan(scores["score"]).true_count
+                if time.monotonic() - said_at > PROGRESS_SECONDS:
+                    terminal.say(f"{rows:,} rows so far.")
+                    said_at = time.monotonic()
+    if undefined:
+        terminal.warn(f"{undefined:,} scores are NaN. Look for huge or infinite dense values.")
+    terminal.say(f"Wrote {rows:,} rows to {output}.")
+
+
+def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bool) -> None:
+    saved, notes, signals = Saved.open(lasting(job.run)), Terminal(stderr=True), Signals()
+    data, encoder = for_evaluation(saved, group, sample_weight)
+    try:
+        files, encoder = _files(job, saved, encoder, read_options(saved, job.reading), notes.say)
+    except MissingColumn as error:
+        flag = {"data.group": "--group", "data.sample_weight": "--sample-weight"}.get(error.key)
+        raise UserError(f"{error}" + f" To do without, add {flag} ''." * bool(flag)) from None
+
+    notes.say(f"Checkpoint: {saved}")
+    with signals.handled(), start_scorers(saved, job.demand, files, notes, signals) as scorers:
+        report = reduce(operator.add, scorers("evaluate", encoder, data))
+    metrics = checked_metrics(report, data)
+    if as_json:
+        print(json.dumps({"step": report.step} | metrics, indent=2, allow_nan=False))
+    else:
+        Terminal().evaluation("Metrics", report.step, metrics)
+
+
+def _files(
+    job: Job, saved: Saved, encoder: Encoder, options: ReadOptions, note: Note
+) -> tuple[list[UserFile], Encoder]:
+    """Return the job's checked files, and the encoder with their separators."""
+    files = found_files(job.data, options, encoder, "--data", note)
+    joined = joined_features(saved, job.separator)
+    encoder = with_separator(encoder, saved, heads(files, joined), job.separator)
+    check_each(files, joined, lambda head: check_separators(head, encoder, saved, job.separator))
+    if options.skips_bad_rows:
+        note("Rows with the wrong number of fields are skipped.")
+    files = check_rows(files, encoder, "--data", job.data if encoder.labels else None)
+    if not all(file.outright for file in files):
+        files = without_copies(files, encoder, "--data", note)
+    return files, encoder

@@ -1,0 +1,59 @@
+"""The story of `export`. It needs neither a GPU nor a cluster."""
+
+from collections.abc import Sequence
+
+from actors.cluster.signals import Signals
+from actors.tracking.run_folder import lasting
+from actors.tracking.terminal import Terminal
+from trainer.checkpoint.reader import Saved
+from trainer.core.errors import UserError
+from trainer.core.formatting import amount
+from trainer.data.discovery.listing import Listed, Lister, Note, some_of
+from trainer.data.sources.options import ReadOptions
+from trainer.export.export import SPEC, files_of, write_export
+from trainer.export.tables import Precision
+from trainer.export.vectors import distinct_ids
+from trainer.inference.reading import read_options
+from trainer.io.folder import Folder
+from trainer.io.paths import format_by_name
+from trainer.outputs.atomic import new_folder
+from trainer.planner.budget import HOST_SHARE
+from trainer.runtime.memory_stats import node_ram
+
+
+def export(
+    run: str,
+    output: str,
+    precision: Precision | None,
+    parquet: Sequence[str],
+    ids: list[str],
+    reading: ReadOptions,
+    overwrite: bool,
+) -> None:
+    saved, output, terminal = Saved.open(lasting(run)), lasting(output), Terminal()
+    saved.check_tables(parquet, "--parquet")
+    if ids and not parquet:
+        raise UserError("--ids: it has no effect without a table. Name one with --parquet.")
+    options = read_options(saved, reading)
+    files = _id_files(ids, options, terminal.say)
+
+    with Signals().handled(), new_folder(output, overwrite, SPEC, files_of) as partial:
+        terminal.say(f"Checkpoint: {saved}")
+        vectors = {
+            name: distinct_ids(saved.config, name, files, options) if ids else None
+            for name in parquet
+        }
+        ram = int(HOST_SHARE["cpu"] * node_ram())
+        write_export(saved, partial, precision, vectors, ram)
+        size = sum(Folder(partial).sizes().values())
+    terminal.say(f"Wrote {amount(size)} to {output}.")
+
+
+def _id_files(entries: list[str], options: ReadOptions, note: Note) -> list[Listed]:
+    """Each may have another column, so only its name tells a side file."""
+    files = Lister(note).files(entries, "--ids")
+    side = [file.path for file in files if not (file.outright or format_by_name(file.path))]
+    if options.format or len(side) in (0, len(files)):
+        return files
+    note(f"--ids leaves out {some_of(side)}: its name does not tell its format.")
+    return [file for file in files if file.path not in side]

@@ -1,0 +1,1 @@
+"""A run's outputs: its folder, the terminal and W&B."""

@@ -1,0 +1,79 @@
+"""The converted data in a run's own `cache/`, a folder in which the user may have files too."""
+
+import re
+
+from trainer.data.fingerprint import blocks_of, checksum_of
+from trainer.data.sources.arrow_cache import Converted
+from trainer.io.access import suppress_damage
+from trainer.io.folder import Folder
+from trainer.io.outage import storage_threads
+from trainer.io.run_files import PARTIAL_SUFFIX
+
+CHECKSUM = ".xxh3"  # a converted file's checksum lies beside it, under its name and this
+READERS = 8
+
+_CONVERTED = re.compile(r"[0-9a-f]{32}\.arrow")
+_OWN = re.compile(rf"{_CONVERTED.pattern}({re.escape(CHECKSUM)})?({PARTIAL_SUFFIX})?")
+
+
+class RunCache:
+    """It outlasts a run that is stopped, so that a resume need not convert the data again."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def foreign(self) -> list[str]:
+        """Return the files that are named as converted data is, with no sign that they are ours."""
+        return [name for name in self._without_checksum() if not self._is_readable(name)]
+
+    def record_checksums(self) -> None:
+        """Give each newly converted file its checksum."""
+
+        def record(name: str) -> None:
+            if self._is_readable(name):
+                self._folder.write(name + CHECKSUM, self._checksum(name))
+
+        with storage_threads(READERS, "cache") as readers:
+            list(readers.map(record, self._without_checksum()))
+
+    def remove_damaged(self) -> list[str]:
+        """Remove and return the files that have changed, which are then converted again."""
+
+        def is_damaged(name: str) -> bool:
+            if not self._folder.has(name + CHECKSUM):
+                return False
+            return self._folder.read(name + CHECKSUM) != self._checksum(name)
+
+        names = self._converted()
+        with storage_threads(READERS, "cache") as readers:
+            verdicts = list(readers.map(is_damaged, names))
+        damaged = [name for name, verdict in zip(names, verdicts, strict=True) if verdict]
+        for name in damaged:
+            self._folder.remove(name)
+            self._folder.remove(name + CHECKSUM)
+        return damaged
+
+    def remove(self) -> None:
+        """Remove the converted data, and the folder if it held nothing else."""
+        names = set(filter(_OWN.fullmatch, self._folder.names())) - set(self.foreign())
+        for name in names:
+            self._folder.remove(name)
+        if names:
+            self._folder.remove_if_empty()
+
+    def _converted(self) -> list[str]:
+        return list(filter(_CONVERTED.fullmatch, self._folder.names()))
+
+    def _without_checksum(self) -> list[str]:
+        names = set(self._folder.names())
+        converted = filter(_CONVERTED.fullmatch, sorted(names))
+        return [name for name in converted if name + CHECKSUM not in names]
+
+    def _is_readable(self, name: str) -> bool:
+        with suppress_damage(ValueError, LookupError, TypeError):
+            Converted.open(self._folder.path(name))
+            return True
+        return False
+
+    def _checksum(self, name: str) -> bytes:
+        return checksum_of(blocks_of(self._folder.path(name))).encode()

@@ -1,0 +1,136 @@
+"""What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from trainer.core.formatting import amount
+from trainer.embeddings.config import Tier
+from trainer.embeddings.plan import Plan
+from trainer.inference.placement import Placement
+
+_NAMES = {"auc": "AUC", "gauc": "GAUC", "logloss": "log loss", "normalized_entropy": "NE"}
+_TIERS: dict[Tier, str] = {"host": "in host memory", "disk": "on disk"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` that output is piped to. The run must still save."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+class Terminal:
+    def __init__(self, stderr: bool = False) -> None:
+        self._console = _Console(
+            stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
+        self._bar: Progress | None = None
+        self._warned_of: set[str] = set()
+
+    def say(self, text: str) -> None:
+        with suppress(OSError):  # the terminal has hung up
+            self._console.print(text)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            self.warn(text)
+
+    def table(self, rows: list[dict[str, str]]) -> None:
+        """No cell is cut short, however narrow the terminal is."""
+        widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
+        for row in ({key: key for key in widths}, *rows):
+            self.say("  ".join(row[key].ljust(width) for key, width in widths.items()).rstrip())
+        self.say("")
+
+    def finished(self, step: int) -> None:
+        self.say(
+            f"This run has already finished, at step {step}. To train it further, raise "
+            "train.epochs or train.max_steps, or the patience if it stopped early; to start anew, "
+            "choose another run.dir."
+        )
+
+    def converting(self, files: int) -> None:
+        if files:
+            self.say(f"Converting {files} file{'s' * (files > 1)} for reading in parallel.")
+
+    def plan(self, plan: Plan, compiled: bool) -> None:
+        count, device = len(plan.machines), "GPU" if plan.machines[0].device == "cuda" else "CPU"
+        tables = ", ".join(f"{number} {sharding}" for sharding, number in plan.shardings.items())
+        self.say(f"Plan: {count} {device} worker{'s' * (count > 1)}; tables: {tables}")
+        for tier, where in _TIERS.items():
+            if names := [name for name, table in plan.tables.items() if table.storage == tier]:
+                self.say(f"Plan: {where}, behind a cache: {', '.join(names)}")
+        for warning in plan.warnings:
+            self.warn(warning)
+        if compiled and device == "GPU":
+            self.say("Compiling the dense model.")
+
+    def scorers(self, count: int, placement: Placement, warning: str | None) -> None:
+        gpus, tables = len(placement.devices), placement.tables()
+        each = f"{gpus} GPU{'s' * (gpus > 1)}" if placement.on_gpu else "the CPU"
+        self.say(f"Plan: {count} scorer{'s, each' * (count > 1)} on {each}")
+        for tier, where in _TIERS.items():
+            if tables[tier]:
+                self.say(f"Plan: {where}: {', '.join(tables[tier])}")
+        if warning:
+            self.warn(warning)
+
+    @contextmanager
+    def progress(self, step: int, steps: int) -> Iterator[None]:
+        self._steps = steps
+        if not self._console.is_interactive:
+            yield
+            return
+        text = TextColumn("{task.description}", markup=False)
+        columns = (BarColumn(16), MofNCompleteColumn(), TimeRemainingColumn(compact=True), text)
+        self._bar = Progress(*columns, console=self._console)
+        self._task = self._bar.add_task("", total=steps, completed=step)
+        self._bar.start()
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def training(self, line: dict[str, Any]) -> None:
+        loss, speed = f"loss {figure(line['loss'])}", f"{line['samples_per_second']:,.0f} samples/s"
+        if self._bar:
+            text = f"{loss}  {_figures(line, 'train/', ['auc'])}  {speed}"
+            self._bar.update(self._task, completed=line["step"], description=text)
+        else:
+            figures = _figures(line, "train/", ["auc", "normalized_entropy", "calibration"])
+            self.say(f"step {line['step']}/{self._steps}  {loss}  {figures}  {speed}")
+
+    def checkpoint(self, figures: dict[str, Any]) -> None:
+        size, pause = amount(1e9 * figures["gb"]), figures["pause_seconds"]
+        self.say(f"Saved step {figures['step']} ({figures['kind']}, {size}; paused {pause:.2f} s).")
+
+    def evaluation(self, split: str, step: int, metrics: dict[str, Any]) -> None:
+        keys = [
+            "auc",
+            *["gauc"] * ("gauc" in metrics),
+            "logloss",
+            "normalized_entropy",
+            "calibration",
+        ]
+        for label, own in metrics.get("labels", {"": metrics}).items():
+            heading = f"{split} at step {step}" + (label and f", {label}")
+            self.say(f"{heading}:  {_figures(own, '', keys)}  ({own['rows']:,} rows)")
+
+
+def _figures(values: dict[str, Any], prefix: str, keys: list[str]) -> str:
+    return "  ".join(f"{_NAMES.get(key, key)} {figure(values[prefix + key])}" for key in keys)
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.2e}"

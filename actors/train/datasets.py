@@ -1,0 +1,121 @@
+"""A run's data files, from their names in the config to splits that the workers can read."""
+
+from contextlib import AbstractContextManager
+
+from actors.tracking.run_folder import RunFolder
+from actors.tracking.terminal import Terminal, figure
+from actors.train.worker_group import Workers
+from trainer.checkpoint import compatibility
+from trainer.checkpoint.catalog import Catalog
+from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.restore_point import Start
+from trainer.config import Config
+from trainer.data.dataset import unseekable
+from trainer.data.discovery.finding import find_data
+from trainer.data.discovery.listing import some_of
+from trainer.data.fingerprint import Checksums, Fingerprints
+from trainer.data.splits import Splits
+from trainer.data.synthetic import best_auc, generate
+from trainer.data.transforms.encoder import Encoder
+from trainer.io.access import Denied, suppress_damage
+from trainer.io.folder import failure, reason
+from trainer.io.outage import Outage
+
+
+class Inputs:
+    """Finds, checks and converts a run's files, and knows whether they are still the same."""
+
+    def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
+        """The user's files are checked here, so that a mistake leaves no folder behind."""
+        self._folder = folder
+        self._terminal = terminal
+        newest = _newest_checkpoint(folder)
+        versions = newest.table_versions if newest else None
+        self._found = find_data(config, terminal.say, versions, checks_lists=not newest)
+        self.config = self._found.config  # with what the data's first rows have added
+
+    def prepare(self, start: Start | None) -> None:
+        """Generate any data, and refuse training files that are not those of a resumed run."""
+        recorded = start.manifest.data if start and start.resumes else {}
+        if self.config.data.generate:
+            self._generate(recorded)
+        else:
+            self._checksums = Checksums(self._found.files, recorded, self._terminal.say)
+        if start and self._checksums.change:
+            compatibility.refuse_changed_data(self._checksums.change, start)
+
+    def fingerprints(self) -> Fingerprints:
+        return self._checksums.fingerprints()
+
+    def taking_checksums(self) -> AbstractContextManager[None]:
+        return self._checksums.reading()
+
+    def splits(self, workers: Workers, start: Start | None) -> Splits:
+        self._terminal.converting(len(waiting := unseekable(self._found.files)))
+        converted = workers.convert(waiting, Encoder.of(self.config), self._folder.cache)
+        splits = Splits.of(self._found, converted, start.manifest.scaling if start else None)
+        for split, count in splits.skipped.items():
+            text = f"data.{split}: skipping rows with the wrong number of fields, {count:,} in all."
+            self._terminal.warn_once(split, text)
+        return splits
+
+    def finish(self, catalog: Catalog) -> None:
+        data = self._found.config.data
+        if self.config.data.generate and data.test:
+            best = figure(best_auc(data.test[0], data.label[0]))
+            self._terminal.say(
+                f"The best possible test AUC, that of the planted signal itself, is {best}."
+            )
+        self._folder.remove_own_cache()
+        # A short trial on large data must not wait for files that it has hardly read.
+        if (newest := catalog.whole[-1]).step >= newest.epoch_steps:
+            self._complete_checksums(catalog)
+
+    def _complete_checksums(self, catalog: Catalog) -> None:
+        """Give the last checkpoint those that came too late for it, so that files may move."""
+        if self._checksums.is_reading:
+            self._terminal.say("Taking the last checksums of the training files.")
+        if unread := self._checksums.finish():
+            self._terminal.warn(f"{some_of(unread)} has changed, or can no longer be read.")
+        newest, train = catalog.whole[-1], self.fingerprints()["train"]
+        if newest.data["train"] != train:
+            try:
+                catalog.commit(newest.model_copy(update={"data": newest.data | {"train": train}}))
+            except OSError as error:
+                self._terminal.warn(f"The checksums could not be saved: {reason(error)}.")
+
+    def _generate(self, recorded: Fingerprints) -> None:
+        """Use the generated files of the run that is resumed, unless any is damaged."""
+        if recorded:
+            with suppress_damage():
+                self._find_generated(recorded, reuse=True)
+                if self.fingerprints() == recorded and not self._checksums.change:
+                    return
+            self._terminal.warn(
+                f"{self._folder.generated} differs from the run's data, and is generated again."
+            )
+        self._folder.make_way_for_generated()
+        self._find_generated(recorded, reuse=False)
+        with self._checksums.reading():  # at once, or a damaged file could not be told later
+            self._checksums.finish()
+
+    def _find_generated(self, recorded: Fingerprints, reuse: bool) -> None:
+        config, folder = self.config, self._folder.generated
+        try:
+            data = generate(config.data, config.run.seed, folder, reuse)
+        except OSError as error:
+            raise failure(f"run.dir: cannot write to {folder}", error) from None
+        generated = config.model_copy(update={"data": data})
+        self._found = find_data(generated, self._terminal.say, checks_lists=False)
+        self._checksums = Checksums(self._found.files, recorded, self._terminal.say)
+
+
+def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
+    """Look before the folder is locked. A fault of the folder itself is reported after that."""
+    try:
+        whole = Catalog(folder.checkpoints, lambda _: None).whole
+    except (Outage, Denied) as error:
+        raise failure(f"run.dir: cannot read {folder.root}", error) from None
+    except OSError:
+        return None
+    return whole[-1] if whole else None

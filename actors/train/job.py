@@ -1,0 +1,222 @@
+"""Plans, trains, evaluates and saves, through as many groups of workers as that takes."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from actors.cluster import connection
+from actors.cluster.signals import Signals
+from actors.tracking.reporter import Reporter
+from actors.tracking.run_folder import RunFolder
+from actors.tracking.terminal import Terminal
+from actors.train.checkpointer import Saver
+from actors.train.datasets import Inputs
+from actors.train.recovery import Restarts, Vacancies, vacancies
+from actors.train.resume import Origin
+from actors.train.triggers import Pauses
+from actors.train.worker_group import Workers, start_workers
+from trainer.checkpoint.coordinator import Saves
+from trainer.checkpoint.manifest import Damaged
+from trainer.checkpoint.pruner import Pruner
+from trainer.checkpoint.restore_point import Start
+from trainer.config import Config
+from trainer.core.errors import Lost, RunError, UserError
+from trainer.data.splits import Splits
+from trainer.embeddings.plan import Plan
+from trainer.planner.planner import make_plan
+from trainer.training.divergence import DivergenceWatch
+
+
+class _RoomToGrow(Exception):
+    """The run has saved its step, to go on with this many workers."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+
+
+class Run:
+    """One `train` command, from when the cluster is there until the summary is written."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        inputs: Inputs,
+        origin: Origin,
+        reporter: Reporter,
+        terminal: Terminal,
+        signals: Signals,
+    ) -> None:
+        self._config = config
+        self._folder = folder
+        self._inputs = inputs
+        self._origin = origin
+        self._reporter = reporter
+        self._terminal = terminal
+        self._signals = signals
+        self._restarts = Restarts(config.cluster.max_restarts)
+
+    def until_finished(self, embedded: connection.Embedded | None) -> None:
+        catalog, config = self._origin.catalog, self._config.checkpoint
+        with Pruner(catalog, config, self._folder.confirm_lock, self._terminal.warn) as pruner:
+            self._recovering(partial(self._train, pruner), embedded, again=False)
+            if self._has_test() and self._earlier_best():
+                # New workers, as a checkpoint leaves out the rows that only later steps touched.
+                self._recovering(self._test_best, embedded, again=True)
+            pruner.finish()
+        self._reporter.finish(self._origin.best(self._inputs.fingerprints()))
+
+    def _recovering(
+        self, attempt: Callable[[Workers], None], embedded: connection.Embedded | None, again: bool
+    ) -> None:
+        """Any error but a lost worker or a damaged checkpoint would only come again."""
+        wanted = self._config.cluster
+        while True:
+            try:
+                with start_workers(wanted, embedded, again) as workers:
+                    return self._watched(attempt, workers)
+            except Damaged as damaged:
+                self._origin.discard(damaged)
+            except _RoomToGrow as room:
+                self._terminal.say(f"Growing to {room.workers} workers.")
+                wanted = wanted.model_copy(update={"workers": room.workers})
+                again = True
+            except Lost as lost:
+                self._folder.background.finish()  # a commit may be under way
+                if self._signals.received:
+                    self._terminal.warn(f"{lost} Nothing more can be saved.")
+                    self._signals.exit_if_received()
+                self._restarts.count(lost, self._origin.saved_step)
+                self._reporter.restart(lost, self._restarts.in_a_row, self._restarts.limit)
+                wanted = self._config.cluster
+                again = True
+
+    def _watched(self, attempt: Callable[[Workers], None], workers: Workers) -> None:
+        workers.on_every_poll(self._folder.background.poll)
+        try:
+            attempt(workers)
+            workers.wait_until(lambda: self._folder.background.is_idle)
+        except RunError:
+            # A node's own logs may go with it, as KubeRay deletes a pod.
+            for rank, text in workers.failure_logs().items():
+                path = self._folder.write_worker_log(self._reporter.progress.step, rank, text)
+                self._terminal.say(f"Worker {rank}'s log: {path}")
+            raise
+
+    def _build(self, workers: Workers, start: Start | None) -> tuple[Plan, Splits]:
+        with self._folder.probe() as token:
+            workers.check_shared(self._folder.root, token)
+        splits = self._inputs.splits(workers, start)
+        self._folder.record_cache_checksums()
+        machines = workers.describe(str(self._config.storage_dir))
+        plan = make_plan(self._config, machines, splits.bag_lengths)
+        self._terminal.plan(plan, self._config.train.compile)
+        if warning := workers.build(self._config, plan, splits, start):
+            self._terminal.warn_once("model", warning)
+        return plan, splits
+
+    def _train(self, pruner: Pruner, workers: Workers) -> None:
+        config, origin, reporter = self._config, self._origin, self._reporter
+        start = origin.start(self._inputs.fingerprints())
+        plan, splits = self._build(workers, start)
+
+        origin.announce(start)
+        reporter.begin(config, plan, splits, start)
+        pruner.prune(is_saving=False)  # a save that was cut short may fill the disk
+        saves = Saves(origin.catalog, pruner, config, splits, self._inputs.fingerprints, start)
+        watch = DivergenceWatch(start.gains(config) if start else [])
+        saver = Saver(
+            config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
+        )
+        pauses = Pauses(config, splits.epoch_steps(config))
+        with self._signals.deferred(), vacancies(config.cluster, len(plan.machines)) as vacant:
+            try:
+                if more := self._fit(workers, saver, watch, pauses, vacant):
+                    raise _RoomToGrow(len(plan.machines) + more)
+                if self._has_test() and not (self._interrupted() or self._earlier_best()):
+                    self._test(workers)
+            except (UserError, RunError) as error:
+                if not isinstance(error, Lost):  # a snapshot from before it is still good
+                    with suppress(RunError):
+                        saver.commit_pending()
+                raise
+        if self._signals.received:
+            self._folder.finish_writing()
+            self._terminal.say(f"Stopped at step {reporter.progress.step}.{origin.way_back()}")
+            self._signals.exit_if_received()
+        saver.amend()
+
+    def _fit(
+        self,
+        workers: Workers,
+        saver: Saver,
+        watch: DivergenceWatch,
+        pauses: Pauses,
+        vacant: Vacancies,
+    ) -> int:
+        """Train until the end, a signal or room for more workers. Return for how many more."""
+        reporter, progress, interrupted = self._reporter, self._reporter.progress, self._interrupted
+
+        def wants_save() -> bool:
+            return interrupted() or saver.is_overdue()
+
+        def growth() -> int:
+            return vacant.fillable() if saver.may_save() else 0
+
+        def wants_pause() -> bool:
+            # A pause of its own would change what a semi-synchronous run learns.
+            return wants_save() or (self._config.train.pipeline != "semi_sync" and growth() > 0)
+
+        def save_if_due() -> None:
+            if pauses.saves(progress.step) or wants_save():
+                saver.save()
+
+        with self._terminal.progress(progress.step, pauses.last):
+            while True:
+                # After a spike, the validation has a say in whether the model is fit to be saved.
+                if not watch.awaits_validation:
+                    save_if_due()
+                due = pauses.validates(progress.step) and not (progress.valid or interrupted())
+                if due and (scored := workers.evaluate("valid", interrupted)):
+                    watch.validated(reporter.evaluation("valid", scored)["logloss"])
+                    saver.validated()
+                save_if_due()
+                # Early stopping waits for a validation outside a spike, which may yet pass.
+                best = saver.best() if progress.valid and not watch.is_spiking else None
+                if interrupted() or pauses.ends(progress, best):
+                    break
+                if more := growth():
+                    saver.save()
+                    if saver.may_save() and saver.finish(interrupted=False):
+                        return 0 if interrupted() else more
+                for report in workers.train(pauses.after(progress.step), wants_pause):
+                    assert report.step_losses
+                    watch.observe(report.step, report.step_losses, report.diverged_at)
+                    progress.gains = watch.gains
+                    reporter.training(report)
+        if progress.step < pauses.last and not interrupted() and (best := saver.best()):
+            self._terminal.say(f"Stopping early: no better validation since step {best.step}.")
+        if not (saver.finish(interrupted()) or interrupted()):
+            raise watch.error(progress.step)
+        return 0
+
+    def _test(self, workers: Workers) -> None:
+        if scored := workers.evaluate("test", self._interrupted):
+            self._reporter.evaluation("test", scored)
+
+    def _test_best(self, workers: Workers) -> None:
+        catalog = self._origin.catalog
+        best = self._origin.best(self._inputs.fingerprints()) or catalog.whole[-1]
+        self._terminal.say(f"Restoring step {best.step}, the best on validation.")
+        self._build(workers, Start(catalog.folder, best))
+        self._test(workers)
+
+    def _earlier_best(self) -> bool:
+        best = self._origin.best(self._inputs.fingerprints())
+        return bool(best and best.step < self._reporter.progress.step)
+
+    def _has_test(self) -> bool:
+        return "test" in self._inputs.fingerprints()
+
+    def _interrupted(self) -> bool:
+        return bool(self._signals.received)

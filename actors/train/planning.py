@@ -1,0 +1,94 @@
+"""The story of `plan`: for this machine, for a Ray cluster, or for one that is only described."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from actors.cluster import connection, placement
+from actors.tracking.run_folder import with_absolute_paths
+from actors.tracking.terminal import Terminal
+from actors.train.worker_group import start_workers
+from trainer.config import Config
+from trainer.core.errors import NoData, UserError
+from trainer.data.discovery.finding import find_data
+from trainer.data.splits import bag_lengths, first_rows
+from trainer.data.transforms.encoder import Encoder
+from trainer.embeddings.plan import Machine
+from trainer.models.trial import check_own_model
+from trainer.planner.planner import make_plan
+from trainer.planner.summary import table_rows, worker_rows
+from trainer.planner.topology import this_machine
+from trainer.runtime import gpus
+
+
+@dataclass(frozen=True)
+class Described:
+    nodes: int
+    gpus: int  # of each node, as are the RAM and the disk
+    gpu_gb: float
+    ram_gb: float
+    disk_gb: float
+
+    def machines(self) -> list[Machine]:
+        gpu, ram, disk = (int(1e9 * size) for size in (self.gpu_gb, self.ram_gb, self.disk_gb))
+        nodes = (f"node{n}" for n in range(self.nodes) for _ in range(self.gpus))
+        return [Machine(node, "cuda", gpu, ram, disk, "unknown") for node in nodes]
+
+
+def plan(config: Config, described: Described | None, as_json: bool) -> None:
+    config, notes = with_absolute_paths(config), Terminal(stderr=True)
+    config, lengths = _surveyed(config, notes)
+    check_own_model(config)
+    machines = described.machines() if described else _machines(config, notes.warn)
+    made = make_plan(config, machines, lengths)
+    for warning in made.warnings:
+        notes.warn(warning)
+    if as_json:
+        print(made.to_json())
+        return
+    terminal, whole = Terminal(), made.to_dict()
+    terminal.table(table_rows(whole))
+    terminal.table(worker_rows(whole))
+    terminal.say(
+        "Bytes include optimizer state, and count every row as touched. A worker's RAM and disk "
+        "stand beside its whole node's. Its libraries take about 1 GB more."
+    )
+
+
+def _machines(config: Config, warn: Callable[[str], None]) -> list[Machine]:
+    if connection.address(config.cluster):
+        with connection.connect(config.cluster) as embedded:
+            resolved = placement.resolve_on_cluster(config.cluster, warn)
+            with start_workers(resolved, embedded, recovering=False) as workers:
+                return workers.describe(str(config.storage_dir))
+    usable = placement.usable_gpus_here(config.cluster, "cluster.device", warn)
+    here = placement.resolve(config.cluster, usable)
+    assert here.workers
+    if here.device == "cuda" and here.workers > usable * int(1 / here.gpus_per_worker):
+        raise UserError(
+            f"cluster.workers: this machine's {usable} GPUs do not hold {here.workers}. To plan "
+            "for other machines, describe them with --nodes and --gpus."
+        )
+    first = gpus.survey().usable[0].index if here.device == "cuda" else 0
+    machine = this_machine(here, "local", here.workers, str(config.storage_dir), first)
+    return [machine] * here.workers
+
+
+def _surveyed(config: Config, notes: Terminal) -> tuple[Config, dict[str, float]]:
+    """Return the config with its vectors' widths, and the mean length of each feature's bags."""
+    lengths = {name: float(f.max_length or 1) for name, f in config.features.items()}
+    if config.data.generate:
+        for name, column in config.data.generate.columns.items():
+            if feature := config.features.get(name):
+                mean = column.length / (1 + column.ragged)
+                lengths[name] = min(mean, feature.max_length or mean)
+        return config, lengths
+    only_train = config.data.model_copy(update={"valid": [], "test": []})
+    try:
+        found = find_data(config.model_copy(update={"data": only_train}), notes.say)
+    except NoData as error:
+        notes.warn(f"{error} Each bag is taken to hold its max_length of ids, or else one.")
+        return config, lengths
+    encoder = Encoder.of(found.config)
+    samples = (rows for file in found.files["train"] for rows in file.read(encoder))
+    data = config.data.model_copy(update={"vectors": found.config.data.vectors})
+    return config.model_copy(update={"data": data}), bag_lengths(config, first_rows(samples))

@@ -1,0 +1,123 @@
+"""A worker: a thin Ray actor that owns one GPU, or some CPU cores, and runs a Trainer on it."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import ray
+
+from actors.cluster.actor import Actor
+from actors.cluster.connection import Embedded
+from actors.cluster.placement import Seat, take_seat
+from actors.cluster.process_group import Member, Rendezvous
+from trainer.checkpoint.coordinator import Save
+from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.writer import Snapshot, Written
+from trainer.config import ClusterConfig, Config
+from trainer.core.errors import UserError
+from trainer.data.sources.conversion import convert
+from trainer.data.sources.file_slice import Span
+from trainer.data.sources.source import UserFile
+from trainer.data.splits import Splits
+from trainer.data.transforms.encoder import Encoder
+from trainer.embeddings.plan import Machine, Plan
+from trainer.embeddings.tables.dirty import Stamp
+from trainer.io.access import Denied
+from trainer.io.folder import Folder, failure, reason
+from trainer.io.outage import Outage
+from trainer.io.run_files import probe_name
+from trainer.planner.topology import this_machine
+from trainer.runtime.memory_stats import keep_freed_memory
+from trainer.training.divergence import StepLosses
+from trainer.training.meter import Report
+from trainer.training.stop_barrier import Brake
+from trainer.training.trainer import Trainer
+
+# Beside the one that trains: a thread that always answers, and one that waits for snapshots.
+THREADS = {"control": 1, "writing": 1}
+SHARING_SECONDS = 5  # a network file system may show a new file late
+
+
+class Worker(Actor):
+    """One rank of a training run. `Workers` is the driver's end of these calls."""
+
+    def __init__(self, seat: Seat, config: ClusterConfig, embedded: Embedded | None) -> None:
+        self._config = config
+        self._seat = seat
+        self._member = Member(seat, config, embedded)
+        take_seat(seat, embedded)
+        self._brakes: dict[int, Brake] = {}  # by turn, as the driver may hold one before it begins
+        self._snapshots: deque[Snapshot] = deque()
+
+    def describe(self, storage_dir: str) -> Machine:
+        seat = self._seat
+        return this_machine(self._config, seat.node, seat.neighbours, storage_dir, seat.gpu)
+
+    def check_shared(self, folder: Folder, token: str) -> None:
+        deadline, cause = time.monotonic() + SHARING_SECONDS, ""
+        while time.monotonic() < deadline:
+            try:
+                if folder.read(probe_name(token)) == token.encode():
+                    return
+            except (Outage, Denied) as error:
+                raise failure(
+                    f"run.dir: {self._member.address} cannot read {folder}", error
+                ) from None
+            except OSError as error:
+                cause = "" if isinstance(error, FileNotFoundError) else f": {reason(error)}"
+            time.sleep(0.2)
+        raise UserError(
+            f"run.dir: the node {self._member.address} cannot see {folder}{cause}. "
+            "Choose a folder that all nodes share, or an s3:// URI that they all may use."
+        )
+
+    def convert(self, file: UserFile, encoder: Encoder, cache: str) -> Span:
+        return convert(file, encoder, cache)
+
+    def open_rendezvous(self) -> Rendezvous:
+        return self._member.open_rendezvous()
+
+    def build(
+        self,
+        config: Config,
+        plan: Plan,
+        splits: Splits,
+        start: Start | None,
+        rendezvous: Rendezvous | None,
+    ) -> str | None:
+        if not plan.caches:  # tiers have a budget of RAM to keep to
+            keep_freed_memory()
+        peers = self._member.join(rendezvous, len(plan.machines))
+        self._trainer = Trainer(config, plan, splits, peers, start=start)
+        return self._trainer.dense.warning
+
+    def train(self, until: int, turn: int) -> Iterator[Report]:
+        yield from self._trainer.train(until, self._brake(turn))
+
+    def evaluate(self, split: str, turn: int) -> Report:
+        return self._trainer.evaluate(split, self._brake(turn))
+
+    def rescore(self, turn: int) -> StepLosses:
+        return self._trainer.rescore(self._brake(turn))
+
+    def save_sizes(self) -> dict[Stamp, int]:
+        return self._trainer.save_sizes()
+
+    def snapshot(self, save: Save) -> None:
+        self._snapshots.append(self._trainer.snapshot(save))
+
+    @ray.method(concurrency_group="writing")
+    def written(self) -> Written:
+        return self._snapshots.popleft().written()
+
+    @ray.method(concurrency_group="control")
+    def hold(self, turn: int) -> int:
+        return self._brakes.setdefault(turn, Brake()).hold()
+
+    @ray.method(concurrency_group="control")
+    def release(self, turn: int, limit: int) -> None:
+        self._brakes[turn].release(limit)
+
+    def _brake(self, turn: int) -> Brake:
+        self._brakes.pop(turn - 1, None)
+        return self._brakes.setdefault(turn, Brake())

@@ -1,0 +1,1 @@
+"""From YAML to a validated config, and its reference page."""

@@ -1,0 +1,1 @@
+"""`shardline doctor`: checks of a machine or a cluster."""

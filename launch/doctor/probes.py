@@ -1,0 +1,130 @@
+"""The doctor's checks that need torch or Ray. Each prints its findings as JSON lines, or fails."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from launch.doctor.checks import Finding, Trial
+from trainer.config import ClusterConfig
+from trainer.core.errors import RunError, UserError
+from trainer.core.formatting import amount
+from trainer.runtime import gpus
+
+if TYPE_CHECKING:
+    from actors.train.checkup import Examiners
+
+STORE_SECONDS = 10  # of patience with an object store that does not answer
+EXCHANGE_SECONDS = 120
+
+_NETWORK_REMEDY = (
+    "Open all ports between the nodes. If they have several networks, name one in "
+    "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
+)
+_FOLDER_REMEDY = "Choose a folder that all nodes share, or an s3:// URI that they all may use."
+
+
+def kernels() -> Iterator[tuple[str, Finding]]:
+    """Launch FBGEMM's and Triton's kernels, on each device that training would use."""
+    import torch
+
+    from trainer.embeddings.tables.self_check import check_fbgemm, check_triton
+
+    if not (usable := gpus.survey().usable):
+        check_fbgemm(torch.device("cpu"))
+        yield "Kernels", Finding("ok", "FBGEMM works on the CPU")
+        return
+    can_build = not gpus.missing_build_tool()  # the doctor has named that fault already
+    for gpu in usable:
+        check_fbgemm(device := torch.device("cuda", gpu.index))
+        if can_build:
+            check_triton(device)
+    works = "FBGEMM and Triton work" if can_build else "FBGEMM works"
+    yield "Kernels", Finding("ok", f"{works} on {_counted([gpu.name for gpu in usable])}")
+
+
+def cluster(trial: Trial) -> Iterator[tuple[str, Finding]]:
+    """Start workers as a run would, and have them try the run folder and their network."""
+    from actors.cluster import connection, placement
+    from actors.train.checkup import start_examiners
+
+    def warn(text: str) -> None:
+        _report("Ray", Finding("warning", text))
+
+    connection.check_working_directory()
+    config = ClusterConfig(
+        address=trial.address,
+        workers=trial.workers,
+        device=trial.device,
+        gpus_per_worker=trial.gpus_per_worker,
+        timeout_seconds=EXCHANGE_SECONDS,
+    )
+    with connection.connect(config, ("--address", "--workers")) as embedded:
+        config = placement.resolve_on_cluster(config, warn)
+        with start_examiners(config, embedded) as examiners:
+            devices = examiners.check_kernels()
+            who = "a worker starts" if trial.workers == 1 else f"{trial.workers} workers start"
+            nodes = f"{examiners.nodes} node{'s' * (examiners.nodes > 1)}"
+            where = "an embedded cluster" if embedded else f"{nodes} of the cluster"
+            on = ", ".join(dict.fromkeys(devices))
+            yield "Ray", Finding("ok", f"{who} on {where}, and kernels work on {on}")
+            if trial.folder:
+                yield "Folder", _folder(examiners, trial.folder)
+            elif trial.workers > 1 and not embedded:
+                yield "Folder", Finding("warning", "is not checked", "Give --dir the run folder.")
+            if trial.workers > 1:
+                yield from (("Network", finding) for finding in _network(examiners))
+
+
+def _folder(examiners: "Examiners", location: str) -> Finding:
+    from actors.tracking.run_folder import lasting
+    from trainer.io.folder import Folder, reason
+
+    folder = Folder(lasting(location), STORE_SECONDS)
+    try:
+        faults = examiners.try_folder(folder)
+    except OSError as error:
+        faults = [f"this machine cannot write to it: {reason(error)}"]
+    if faults:
+        return Finding("fault", f"{folder}: {'; '.join(faults)}", _FOLDER_REMEDY)
+    return Finding("ok", f"every worker's node reads and writes the same {folder}")
+
+
+def _network(examiners: "Examiners") -> Iterator[Finding]:
+    try:
+        timings, transports = examiners.exchange()
+    except RunError as error:
+        yield Finding("fault", _one_line(error), _NETWORK_REMEDY)
+        return
+    for timing in timings:
+        yield Finding(
+            "ok",
+            f"{timing.name} of {amount(timing.bytes)} is right, at a bus bandwidth of "
+            f"{amount(timing.bus_bandwidth)}/s (algorithm {amount(timing.algorithm_bandwidth)}/s)",
+        )
+    if transports:
+        yield Finding("ok", f"the transport is {'; '.join(transports)}")
+    else:
+        yield Finding("warning", "NCCL's log names no transport")
+
+
+def _counted(names: list[str]) -> str:
+    return ", ".join(f"{count} of {name}" for name, count in Counter(names).items())
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+def _report(topic: str, finding: Finding) -> None:
+    print(json.dumps([topic, *finding]), flush=True)
+
+
+if __name__ == "__main__":
+    findings = kernels() if sys.argv[1] == "kernels" else cluster(Trial(*json.loads(sys.argv[2])))
+    try:
+        for found in findings:
+            _report(*found)
+    except (UserError, RunError) as error:
+        sys.exit(_one_line(error))

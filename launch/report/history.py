@@ -1,0 +1,87 @@
+"""What a run has written so far. It may still be training."""
+
+import json
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from io import BytesIO
+from itertools import compress, pairwise
+from statistics import median
+from typing import Any, NamedTuple, Self
+
+from trainer.core.errors import UserError
+from trainer.io.folder import Folder, failure
+from trainer.io.metrics_log import read_metrics
+from trainer.io.run_files import CONFIG, METRICS, PLAN, SUMMARY
+
+
+class Series(NamedTuple):
+    steps: "array[int]"
+    values: "array[float]"
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    config: str  # as YAML
+    plan: dict[str, Any]
+    summary: dict[str, Any] | None
+    series: dict[str, Series]  # each metric that is a number
+    checkpoints: list[dict[str, Any]]  # their lines of metrics
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self:
+        try:
+            for name in (CONFIG, PLAN, METRICS):
+                if not folder.has(name):
+                    raise UserError(f"RUN: {folder} has no {name}. Name a run that has started.")
+            config = str(folder.read(CONFIG), "utf-8", "replace")
+            plan = json.loads(bytes(folder.read(PLAN)))
+            summary = json.loads(bytes(folder.read(SUMMARY))) if folder.has(SUMMARY) else None
+            # A line with no end is still being written.
+            lines = (json.loads(x) for x in BytesIO(read_metrics(folder)) if x.endswith(b"\n"))
+            series, saved = defaultdict[str, Series](lambda: Series(array("q"), array("d"))), []
+            for line in lines:
+                saved += [line] * ("checkpoint/step" in line)
+                for key, value in line.items():
+                    if isinstance(value, int | float):
+                        series[key].steps.append(line["step"])
+                        series[key].values.append(value)
+        except OSError as error:
+            raise failure(f"Cannot read {folder}", error) from None
+        except ValueError as error:
+            if isinstance(error, UserError):
+                raise
+            raise UserError(f"RUN: a file in {folder} is damaged: {error}.") from None
+        series |= _of_whole_windows(series)
+        return cls(folder.name, config, plan, summary, dict(series), saved)
+
+    def typical(self, key: str) -> float:
+        """Return the median, or 0 for a metric that the run lacks. The first report warms up."""
+        values = self.series[key].values if key in self.series else [0]
+        return median(values[1:] or values)
+
+    def last(self, key: str) -> float | None:
+        return self.series[key].values[-1] if key in self.series else None
+
+    def total(self, key: str) -> float:
+        return sum(self.series[key].values) if key in self.series else 0
+
+    @property
+    def stages(self) -> dict[str, float]:
+        """Each one's typical milliseconds."""
+        keys = (key for key in self.series if key.startswith("stages/"))
+        return {key.removeprefix("stages/").removesuffix("_ms"): self.typical(key) for key in keys}
+
+
+def _of_whole_windows(series: dict[str, Series]) -> dict[str, Series]:
+    """A few steps before a pause were mostly done by the report before, and seem far too fast."""
+    steps = series["samples_per_second"].steps if "samples_per_second" in series else []
+    lengths = {end: end - start for start, end in pairwise([0, *steps])}
+    least, found = median([*lengths.values()] or [0]) / 2, {}
+    for key in (key for key in series if key.startswith(("samples_per_second", "time/"))):
+        kept = [lengths[step] >= least for step in series[key].steps]
+        at, values = series[key]
+        if any(kept):
+            found[key] = Series(array("q", compress(at, kept)), array("d", compress(values, kept)))
+    return found

@@ -1,0 +1,1 @@
+"""`shardline submit`: a run as a job on a Ray cluster."""

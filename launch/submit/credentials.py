@@ -1,0 +1,117 @@
+"""The submitter's keys for W&B and S3, which go to a job only with `--credentials`."""
+
+import configparser
+import netrc
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from trainer.core.errors import UserError
+
+WANDB_KEY = "WANDB_API_KEY"
+_KEY_PAIR = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+_SESSION_TOKEN = "AWS_SESSION_TOKEN"
+# The first is the AWS CLI's. Tools for single sign-on export the others, or save them in a profile.
+_EXPIRY_NAMES = (
+    "AWS_CREDENTIAL_EXPIRATION",
+    "AWS_SESSION_EXPIRATION",
+    "X_SECURITY_TOKEN_EXPIRES",
+    "AWS_EXPIRATION",
+    "EXPIRATION",
+)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """One service's secrets as environment variables, and what their owner should know of them."""
+
+    variables: dict[str, str] = field(repr=False)
+    note: str
+
+
+def wandb_key() -> Keys | None:
+    """Return the exported key, or else the one that `wandb login` has saved."""
+    if key := os.environ.get(WANDB_KEY):
+        return Keys({WANDB_KEY: key}, "from the environment. It lasts until you revoke it.")
+    host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
+    path = os.environ.get("NETRC") or str(Path.home() / ".netrc")
+    try:
+        with suppress(FileNotFoundError):
+            if (entry := netrc.netrc(path).hosts.get(host)) and entry[2]:
+                return Keys({WANDB_KEY: entry[2]}, f"from {path}. It lasts until you revoke it.")
+    except (netrc.NetrcParseError, OSError, UnicodeError):
+        raise _unreadable(path) from None
+    return None
+
+
+def aws_keys() -> Keys | None:
+    """Return the exported keys, or else those that `aws configure` has saved."""
+    if any(os.environ.get(name) for name in _KEY_PAIR):
+        return _checked_aws_keys(os.environ, "the environment")
+    path = os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or str(Path.home() / ".aws/credentials")
+    profile = os.environ.get("AWS_PROFILE") or "default"
+    profiles = configparser.RawConfigParser()
+    try:
+        profiles.read(path, "utf-8-sig")
+    except (configparser.Error, UnicodeError):
+        raise _unreadable(path) from None
+    entries = profiles.items(profile) if profiles.has_section(profile) else []
+    saved = {name.upper(): value for name, value in entries}
+    if any(saved.get(name) for name in _KEY_PAIR):
+        return _checked_aws_keys(saved, f"the profile {profile!r} in {path}")
+    if os.environ.get("AWS_PROFILE"):
+        raise UserError(
+            f"AWS_PROFILE: {path} has no keys for {profile!r}. Export the keys that `aws configure "
+            "export-credentials --format env` prints, or leave out --credentials."
+        )
+    return None
+
+
+def hidden(text: str, secrets: dict[str, str]) -> str:
+    """Put each secret's name in its place. The longest goes first, as it may begin with another."""
+    names = {value: name for name, value in secrets.items()}
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.sub(pattern, lambda found: f"<{names[found[0]]}>", text) if names else text
+
+
+def _checked_aws_keys(found: Mapping[str, str], source: str) -> Keys:
+    for name in _KEY_PAIR:
+        if not found.get(name):
+            raise UserError(f"--credentials: {source} has only half of S3's keys. Add {name}.")
+    variables = {name: found[name] for name in (*_KEY_PAIR, _SESSION_TOKEN) if found.get(name)}
+    if _SESSION_TOKEN not in variables:
+        lifetime = "They last until you revoke them."
+    elif expiry := _expiry(found):
+        when = f"{expiry.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+        minutes = (expiry - datetime.now(UTC)).total_seconds() / 60
+        if minutes <= 0:
+            raise UserError(
+                f"--credentials: S3's keys from {source} expired at {when}. Renew them, or leave "
+                "out --credentials if the nodes have a role."
+            )
+        lifetime = f"They expire at {when}, in {minutes:.0f} min, and then every save fails."
+    else:
+        lifetime = (
+            "They are a session's keys, and their expiry is unknown. It is often an hour, and then "
+            "every save fails."
+        )
+    return Keys(variables, f"from {source}. They override the nodes' own role. {lifetime}")
+
+
+def _expiry(found: Mapping[str, str]) -> datetime | None:
+    """A time with no zone counts as unknown, as some tools mean UTC by it and others local time."""
+    for name in _EXPIRY_NAMES:
+        with suppress(KeyError, ValueError):
+            if (expiry := datetime.fromisoformat(found[name])).tzinfo:
+                return expiry
+    return None
+
+
+def _unreadable(path: str) -> UserError:
+    """The parsers' own messages quote the file."""
+    return UserError(f"{path} cannot be read. Mend it, or leave out --credentials.")

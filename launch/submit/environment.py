@@ -1,0 +1,104 @@
+"""The variables that go from the submitter's environment to a job, which by itself gets none."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from launch.submit.credentials import WANDB_KEY, Keys, aws_keys, wandb_key
+from trainer.config import Config
+from trainer.core import network
+from trainer.core.errors import UserError
+
+_WANDB = ("WANDB_MODE", "WANDB_ENTITY")
+_AWS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+
+
+@dataclass
+class JobEnvironment:
+    """What a job is sent, and the lines that tell the user so beforehand."""
+
+    settings: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    notes: list[str] = field(default_factory=list)
+
+
+def job_environment(config: Config, address: str, with_secrets: bool) -> JobEnvironment:
+    """Only what this run has a use for is passed on."""
+    wandb_mode = config.wandb.mode or os.environ.get("WANDB_MODE") or "online"
+    is_online = wandb_mode == "online"
+    uses_s3 = _uses_s3(config)
+    job = JobEnvironment()
+    keys = _add_settings(job, (*_WANDB, "WANDB_BASE_URL") if is_online else _WANDB, with_secrets)
+    if uses_s3:
+        keys += _add_settings(job, _AWS, with_secrets)
+    _add_collective_settings(job)
+
+    needs = []
+    for is_used, find, need in (
+        (uses_s3, aws_keys, "a role or keys for S3 on every node"),
+        (is_online, wandb_key, f"{WANDB_KEY} on the head, or else W&B logs offline"),
+    ):
+        if is_used and with_secrets and (found := find()):
+            keys.append(found)
+        elif is_used:
+            needs.append(need)
+    if keys:
+        _add_secrets(job, keys, address)
+    if needs:
+        reason = "Not all keys were found here" if with_secrets else "No keys are sent"
+        job.notes.append(f"{reason}, so the cluster needs {', and '.join(needs)}.")
+    return job
+
+
+def _uses_s3(config: Config) -> bool:
+    data = config.data
+    folders = (config.run.dir, config.run.init_from, data.cache_dir)
+    places = (*folders, *data.train, *data.valid, *data.test)
+    return any(str(place).startswith("s3://") for place in places)
+
+
+def _add_settings(job: JobEnvironment, names: tuple[str, ...], with_secrets: bool) -> list[Keys]:
+    """Return those that are no mere settings: URLs with a user, a password or a query."""
+    keys = []
+    for name in names:
+        if not (value := os.environ.get(name)):
+            continue
+        if not ("_URL" in name and re.search("[@?#]", value)):
+            job.settings[name] = value
+        elif with_secrets:
+            keys.append(Keys({name: value}, "from the environment. It may hold a password."))
+        else:
+            raise UserError(
+                f"{name} may hold a password or a token, which Ray would keep with the job. Take "
+                "that out of the URL, unset it, or add --credentials."
+            )
+    return keys
+
+
+def _add_collective_settings(job: JobEnvironment) -> None:
+    for name, value in sorted(network.settings(os.environ).items()):
+        if not value:
+            continue
+        is_loopback = name in network.INTERFACES and re.fullmatch(r"=?lo\d*", value)
+        if is_loopback or name in network.NEVER_SHARED:
+            job.notes.append(f"{name}={value} is not sent, as it suits only a single machine.")
+            continue
+        job.settings[name] = value
+        if name in network.INTERFACES:
+            job.notes.append(
+                f"{name}={value} is sent, and must fit every node. If it is meant for this "
+                "machine, unset it."
+            )
+
+
+def _add_secrets(job: JobEnvironment, keys: list[Keys], address: str) -> None:
+    for found in keys:
+        job.secrets |= found.variables
+        job.notes.append(f"Sending {', '.join(found.variables)}, {found.note}")
+    exposure = (
+        "Ray keeps them with the job, even once it has ended. Whoever may use this cluster's API "
+        "or log in to its nodes can read them."
+    )
+    if address.startswith("http://"):
+        exposure += " Over http:// they travel unencrypted, unless that is a tunnel."
+    job.notes.append(exposure)

@@ -1,0 +1,134 @@
+from itertools import islice
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainer.data.dataset import Dataset
+from trainer.data.discovery.listing import Listed
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order, permutation
+from trainer.data.sources import parquet
+from trainer.data.transforms.encoder import Encoder
+from trainer.embeddings.config import FeatureConfig, TableConfig
+
+ROWS = 103
+ENCODER = Encoder(
+    ("label",),
+    ("row",),
+    (("ids", FeatureConfig(table="t"), TableConfig(rows=ROWS, dim=4, ids="direct")),),
+)
+
+
+def numbered(folder, cuts, group_rows):
+    """Row r holds the number r, and a bag of r % 3 copies of it."""
+    rows = range(ROWS)
+    table = pa.table(
+        {"label": [r % 2 for r in rows], "row": rows, "ids": [[r] * (r % 3) for r in rows]}
+    )
+    paths = [str(folder / f"{start}.parquet") for start in cuts]
+    for path, start, stop in zip(paths, cuts, [*cuts[1:], ROWS], strict=True):
+        pq.write_table(table[start:stop], path, row_group_size=group_rows)
+    return Dataset(parquet.inspect(Listed(path, True), ENCODER) for path in paths)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("whole"), [0], ROWS)
+
+
+@pytest.fixture(scope="module")
+def pieces(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("pieces"), [0, 1, 40], 9)
+
+
+def rows_in(batch):
+    """Return a batch's real rows, having checked that each sample is whole and padding is empty."""
+    real = int(batch.real)
+    rows = batch.dense[:real, 0].int().tolist()
+    padding = [0] * (len(batch.labels) - real)
+    assert batch.sample_weights.tolist() == [1] * real + padding
+    assert batch.labels[:, 0].tolist() == [r % 2 for r in rows] + padding
+    assert batch.lengths.tolist() == [[r % 3 for r in rows] + padding]
+    assert batch.ids.tolist() == [r for r in rows for _ in range(r % 3)]
+    assert batch.counts.tolist() == [len(batch.ids)]
+    return rows
+
+
+def global_batches(dataset, order, workers, start, stop):
+    readers = [
+        Reader(dataset, order, ENCODER, None, rank=r, workers=workers) for r in range(workers)
+    ]
+    steps = zip(*(islice(reader.batches(start), stop - start) for reader in readers), strict=True)
+    return [[row for batch in step for row in rows_in(batch)] for step in steps]
+
+
+@st.composite
+def orders(draw):
+    batch_size = draw(st.integers(5, 130))
+    streams, window = draw(st.integers(1, 5)), draw(st.integers(3, 60))
+    return Order(ROWS, batch_size, streams, window, draw(st.none() | st.integers(0, 9)))
+
+
+@given(orders(), st.integers(1, 7), st.integers(0, 50), st.sampled_from([16, 2**20]))
+def test_batches_are_the_same_for_any_workers_files_and_start(
+    whole, pieces, order, workers, start, block_rows
+):
+    steps = 2 * order.batches
+    with patch("trainer.data.loader.sampler.BLOCK_ROWS", block_rows):
+        expected = global_batches(whole, order, 1, 0, steps)
+        assert (
+            global_batches(pieces, order, workers, start % steps, steps)
+            == expected[start % steps :]
+        )
+    for epoch in (expected[: order.batches], expected[order.batches :]):
+        assert sorted(row for batch in epoch for row in batch) == list(range(ROWS))
+        assert all(len(batch) == order.batch_size for batch in epoch[:-1])
+
+
+@pytest.mark.parametrize(("threads", "threaded"), [(4, False), (5, True)])
+def test_spare_threads_decode_a_streams_columns_and_change_no_batch(pieces, threads, threaded):
+    order = Order(ROWS, 20, 4, 9, 0)
+    expected = global_batches(pieces, order, 1, 0, 12)
+    with (
+        patch("torch.get_num_threads", return_value=threads),
+        patch.object(pieces, "read", wraps=pieces.read) as read,
+    ):
+        assert global_batches(pieces, order, 1, 0, 12) == expected
+    assert {call.kwargs["threaded"] for call in read.call_args_list} == {threaded}
+
+
+def test_each_epoch_and_seed_shuffles_anew(whole):
+    first, second = global_batches(whole, Order(ROWS, ROWS, 2, 60, 0), 1, 0, 2)
+    (reseeded,) = global_batches(whole, Order(ROWS, ROWS, 2, 60, 1), 1, 0, 1)
+    for other in (second, reseeded, range(ROWS)):
+        assert np.mean(np.equal(first, other)) < 0.1
+
+
+def test_without_shuffling_batches_follow_the_files(pieces):
+    batches = global_batches(pieces, Order(ROWS, 50, 1, 7, None), 3, 0, 3)
+    assert batches == [list(range(50)), list(range(50, 100)), [100, 101, 102]]
+
+
+def test_the_shuffle_does_not_depend_on_numpys_generators():
+    assert permutation(8, 0, 1).tolist() == [5, 2, 6, 1, 7, 4, 0, 3]
+
+
+class Counting(Dataset):
+    decoded = 0
+
+    def read(self, encoder, start, stop, threaded):
+        for piece in super().read(encoder, start, stop, threaded):
+            self.decoded += len(piece)
+            yield piece
+
+
+def test_a_worker_decodes_only_its_streams_and_nothing_before_its_start(whole):
+    dataset = Counting(whole.sources)
+    reader = Reader(dataset, Order(ROWS, 8, 4, 4, 0), ENCODER, None, rank=1, workers=4)
+    assert sum(len(rows_in(batch)) for batch in reader.epoch(0, first_batch=10)) == 6
+    assert dataset.decoded == 6

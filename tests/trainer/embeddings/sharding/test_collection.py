@@ -1,0 +1,46 @@
+import torch
+
+from tests.support.runs import plan_for
+from trainer.config import Config
+from trainer.embeddings.sharding.collection import ShardedEmbeddings
+
+
+def test_a_row_wise_mean_divides_no_other_table(group):
+    ranks, workers = group
+    kinds = [
+        ("row_wise", "mean"),
+        ("row_wise", "sum"),
+        ("table_wise", "sum"),
+        ("table_wise", "mean"),
+    ]
+    config = Config.model_validate(
+        {
+            "data": {"train": "unused", "label": "label"},
+            "tables": {
+                f"t{i}": {"rows": 12, "dim": 4, "sharding": s} for i, (s, _) in enumerate(kinds)
+            },
+            "features": {
+                f"f{i}": {"table": f"t{i}", "pooling": p} for i, (_, p) in enumerate(kinds)
+            },
+            "train": {"batch_size": 2 * workers},
+        }
+    )
+    plan = plan_for(config, workers, ranks.device)
+
+    def look_up_ones(peers):
+        tables = ShardedEmbeddings(config, plan, peers, hold=1)
+        for _, tensors in tables.tensors():
+            tensors["weights"].fill_(1)
+        lengths = torch.full((4, 2), 4, dtype=torch.int32, device=peers.device)
+        ids, counts = torch.tensor([0, 3, 7, 11] * 8, device=peers.device), torch.full((4,), 8)
+        lengths, ids, replica_bags, divisor, *_ = tables.route(lengths, ids, None, counts)
+        lengths, sizes, _ = tables.exchange_lengths(lengths, [], counts)
+        lengths.cpu()  # waits for the sizes too
+        bags = tables.exchange_ids(ids, lengths, sizes, [], None, training=True)
+        pooled, *_ = tables.look_up(bags, replica_bags)
+        return tables.merge(*tables.exchange_embeddings(pooled, [], None), [], divisor, [], None)[
+            0
+        ].tolist()
+
+    expected = [1] * 4 + [4] * 4 + [4] * 4 + [1] * 4
+    assert ranks.run(workers, look_up_ones) == [[expected] * 2] * workers

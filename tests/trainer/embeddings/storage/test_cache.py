@@ -1,0 +1,198 @@
+"""A cache and its store, against a dictionary."""
+
+from collections import deque
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.runs import small_segments, trained_rows
+from trainer.config import Config
+from trainer.core.errors import RunError
+from trainer.embeddings.plan import CachePlan, Shard
+from trainer.embeddings.storage.cache import Cache
+from trainer.embeddings.storage.cached_store import holder_of
+from trainer.embeddings.tables.fbgemm_backend import Bags
+from trainer.ops import swap
+from trainer.ops.initializer import initial_rows
+
+ROWS, SEED, SCALE = 40, 3, 0.3
+
+
+def cache_of(device, tier, optimizer, width, slots, host_rows=0, hold=1, rows=ROWS):
+    """Two shards, of which the second starts at neither its table's first row nor column."""
+    table = {"rows": 2 * rows, "dim": 4 + width, "init_scale": SCALE}
+    config = Config.model_validate(
+        {
+            "run": {"seed": SEED},
+            "data": {"train": "unused", "label": "label"},
+            "tables": {"a": table, "b": table},
+            "features": {"a": {"table": "a"}, "b": {"table": "b"}},
+            "optimizer": {"sparse": {"name": optimizer}},
+        }
+    )
+    shards = (
+        Shard("a", 0, range(rows), range(width)),
+        Shard("b", 0, range(rows, 2 * rows), range(4, 4 + width)),
+    )
+    with small_segments():
+        return Cache(
+            config, CachePlan(tier, shards, slots, 0, host_rows), shards, hold, device
+        ), shards
+
+
+def bring_in(cache, first, second, training, device):
+    """Return the slots of the two shards' rows, and what the swap counted."""
+    ids = torch.tensor([*first, *second], dtype=torch.int64, device=device)
+    offsets = torch.tensor([0, len(first), len(ids)], device=device)
+    slots, moves = cache.assign(Bags(ids, offsets), training)
+    store, fetched = cache.store, None
+    if cache.on_disk:
+        # As in the pipeline, these rows are read before the last batch's are written back.
+        found = store.find(moves)
+        bytes_read = store.read_ahead(found)
+        write_back(cache)
+        fetched = cache.evicted = store.fetch(found, bytes_read)
+    counts = cache.swap(moves, fetched)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return slots.ids.tolist(), counts.tolist()
+
+
+def write_back(cache):
+    if evicted := vars(cache).pop("evicted", None):
+        cache.store.write_back(evicted)
+
+
+def check_against_a_dictionary(device, examples, optimizers):
+    bag = st.lists(st.integers(0, ROWS - 1), max_size=9)
+
+    @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+    @given(
+        tier=st.sampled_from(["host", "disk"]),
+        shape=st.sampled_from(optimizers),
+        slots=st.sampled_from([1, 8, 30, 2 * ROWS]),
+        host_rows=st.sampled_from([0, 3, 25]),
+        hold=st.integers(1, 3),
+        batches=st.lists(st.tuples(bag, bag, st.booleans()), min_size=10, max_size=30),
+    )
+    def check(tier, shape, slots, host_rows, hold, batches):
+        optimizer, width = shape
+        cache, shards = cache_of(device, tier, optimizer, width, slots, host_rows, hold)
+        in_flight, updates, trained = deque(), {}, set()
+
+        def expected(shard, row):
+            weights = initial_rows(SEED, shard.table, SCALE, torch.tensor([row]), shard.columns)[0]
+            state = torch.zeros(width if optimizer != "rowwise_adagrad" else ())
+            values = dict.fromkeys(cache.record.parts, state) | {"weights": weights}
+            for update in updates.get((shard, row), []):
+                values = {name: x + update * len(name) for name, x in values.items()}
+            return values
+
+        def assert_holds(tensors, at, key):
+            for name, values in expected(*key).items():
+                assert torch.equal(tensors[name][at].cpu(), values), (key, name)
+
+        def finish():
+            """As late as the hold allows, check a batch's slots and then train them."""
+            number, slot_of, training = in_flight.popleft()
+            tensors = cache.kernel.tensors(0)
+            assert len(set(slot_of.values())) == len(slot_of)
+            for key, slot in slot_of.items():
+                assert_holds(tensors, slot, key)
+                if training:
+                    updates.setdefault(key, []).append(number)
+                    for name, tensor in tensors.items():
+                        tensor[slot] += number * len(name)
+
+        for number, (first, second, training) in enumerate(batches, 1):
+            keys = [(shards[0], r) for r in first] + [(shards[1], ROWS + r) for r in second]
+            found, (distinct, *_) = bring_in(cache, first, second, training, device)
+            assert distinct == len(set(keys)) == len(set(zip(keys, found, strict=True)))
+            in_flight.append((number, dict(zip(keys, found, strict=True)), training))
+            trained |= set(keys) if training else set()
+            if len(in_flight) == hold:
+                finish()
+        while in_flight:
+            finish()
+
+        write_back(cache)
+        listed = []
+        for shard, rows, tensors in trained_rows(holder_of(cache)):
+            for at, row in enumerate(rows.tolist()):
+                assert_holds(tensors, at, (shard, row))
+                listed.append((shard, row))
+        assert len(set(listed)) == len(listed)
+        assert trained == set(listed)
+
+    check()
+
+
+SHAPES = [("sgd", 200), ("rowwise_adagrad", 128), ("adagrad", 10)]
+
+
+def test_a_cache_keeps_every_row_as_a_dictionary_would():
+    check_against_a_dictionary(torch.device("cpu"), 30, SHAPES)
+
+
+@pytest.mark.gpu
+def test_so_does_a_cache_on_a_gpu():
+    check_against_a_dictionary(torch.device("cuda:0"), 50, [*SHAPES, ("adam", 24), ("adam", 2044)])
+
+
+def test_so_do_the_gpus_kernels_when_interpreted(interpreter):
+    def work(peers):
+        on_gpu = swap.operators_for(torch.device("cuda"))
+        with patch.object(swap, "on_cpu", on_gpu), patch.object(on_gpu, "SWAP_FLOATS", 256):
+            check_against_a_dictionary(peers.device, 4, SHAPES)
+
+    interpreter.run(1, work)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+def test_a_cache_keeps_the_rows_that_are_in_use_and_moves_only_those_that_missed(device):
+    cache, _ = cache_of(device, "host", "sgd", 4, slots=1000, hold=2, rows=10**4)
+    hot = range(100)
+    for step in range(150):
+        cold = range(20 * step, 20 * step + 20)
+        _, (distinct, misses, came, went) = bring_in(cache, hot, cold, True, device)
+        assert (distinct, misses, came) == (120, 20 if step else 120, 0)
+        assert went == (0 if step < 25 else 20) or 25 <= step < 60  # stripes fill unevenly
+    assert bring_in(cache, hot, range(20), True, device)[1] == [120, 20, 20, 20]
+
+
+@pytest.mark.gpu
+def test_a_cache_that_cannot_grow_names_the_remedy():
+    device = torch.device("cuda:0")
+    cache, _ = cache_of(device, "disk", "adam", 2044, slots=8, rows=10**9)
+    ids = torch.arange(2 * 10**7, device=device)
+    with pytest.raises(RunError, match=r"tables\.a: .* 25,000,000 rows.*max_length"):
+        cache.assign(Bags(ids, torch.tensor([0, 0, len(ids)], device=device)), True)
+
+
+@pytest.mark.gpu
+def test_rows_survive_the_pinning_of_more_memory_and_many_keys_at_once():
+    device, rows = torch.device("cuda:0"), 10**6
+    cache, _ = cache_of(device, "host", "rowwise_adagrad", 128, 10**5, hold=2, rows=rows)
+    touches, generator = torch.zeros(2 * rows, device=device), torch.Generator().manual_seed(0)
+    for _ in range(60):
+        ids = torch.randint(rows, (40_000,), generator=generator).to(device)
+        bags, moves = cache.assign(
+            Bags(ids, torch.tensor([0, 20_000, 40_000], device=device)), True
+        )
+        cache.swap(moves, None)
+        cache.kernel.tensors(0)["sum"][bags.ids] += 1
+        touches[torch.cat([ids[:20_000], ids[20_000:] + rows])] += 1
+    listed = 0
+    for shard, ids, tensors in trained_rows(holder_of(cache)):
+        assert torch.equal(tensors["sum"], touches.cpu()[ids])
+        initial = initial_rows(SEED, shard.table, SCALE, ids, shard.columns)
+        assert torch.equal(tensors["weights"], initial)
+        listed += len(ids)
+    assert listed == touches.count_nonzero()

@@ -1,0 +1,108 @@
+import json
+from unittest.mock import patch
+
+import pytest
+
+from tests.support.runs import plan_for
+from trainer.config import Config
+from trainer.core.errors import UserError
+from trainer.embeddings.plan import Machine
+from trainer.planner import torchrec_search
+from trainer.planner.planner import make_plan
+
+GB = 10**9
+
+
+def config_of(optimizer="sgd", **tables):
+    return Config.model_validate(
+        {
+            "data": {"train": "unused", "label": "label"},
+            "tables": tables,
+            "features": {f"{name}_id": {"table": name} for name in tables},
+            "optimizer": {"sparse": {"name": optimizer}},
+        }
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("dim", "workers", "widths"),
+    [
+        (16, 1, [16]),
+        (16, 2, [8, 8]),
+        (16, 3, [8, 8]),
+        (10, 3, [4, 4, 2]),
+        (20, 2, [4] * 5),
+        (4, 2, [4]),
+    ],
+)
+def test_column_wise_makes_several_shards_where_it_can(device, dim, workers, widths):
+    config = config_of(t={"rows": 100, "dim": dim, "sharding": "column_wise"})
+    shards = plan_for(config, workers, device).tables["t"].shards
+    assert [len(shard.columns) for shard in shards] == widths
+    assert len({shard.worker for shard in shards}) == min(workers, len(widths))
+
+
+@pytest.mark.parametrize("nodes", ["aabb", "aaaabb", "aaab"])
+def test_table_row_wise_keeps_a_table_on_one_node(nodes):
+    table = {"rows": 1000, "dim": 8, "sharding": "table_row_wise"}
+    machines = [Machine(node, "cuda", GB, GB, GB, "ext4") for node in nodes]
+    plan = make_plan(config_of(x=table, y=table), machines, {"x_id": 1, "y_id": 1})
+    for placed in plan.tables.values():
+        assert len({nodes[shard.worker] for shard in placed.shards}) == 1
+        assert [row for shard in placed.shards for row in shard.rows] == list(range(1000))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_table_too_large_for_one_worker_is_split_but_not_by_columns_under_rowwise_adagrad(device):
+    config = config_of("rowwise_adagrad", **{"my.table": {"rows": 200_000_000, "dim": 128}})
+    placed = plan_for(config, 4, device, memory=80 * GB).tables["my.table"]
+    assert placed.sharding in ("row_wise", "table_row_wise")
+    assert len(placed.shards) == 4
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_real_memory_and_optimizer_state_decide_what_fits(device):
+    table = {"rows": 100_000_000, "dim": 128, "storage": "device"}
+    assert plan_for(config_of("sgd", big=table), 1, device, memory=80 * GB).tables["big"].shards
+    with pytest.raises(UserError, match=r"68\.0 GB.*tables\.big: 102\.5 GB"):
+        plan_for(config_of("adagrad", big=table), 1, device, memory=80 * GB)
+
+
+def test_a_replica_needs_room_for_its_whole_gradient():
+    config = config_of(big={"rows": 40_000_000, "dim": 128, "sharding": "data_parallel"})
+    with pytest.raises(UserError, match=r"tables\.big.*data_parallel"):
+        plan_for(config, 2, "cuda", memory=80 * GB)
+
+
+def test_a_tie_is_not_decided_by_the_order_of_a_set():
+    class Reversed(set):
+        def __and__(self, other):
+            return [*super().__and__(other)][::-1]
+
+    config = config_of(**{name: {"rows": 1000, "dim": 16} for name in "ab"})
+    plan = plan_for(config, 2, "cuda")
+    with patch("torchrec.distributed.planner.enumerators.set", Reversed, create=True):
+        assert plan_for(config, 2, "cuda") == plan
+
+
+@pytest.mark.parametrize(("workers", "tables", "tries_all"), [(2, 3, True), (256, 5, False)])
+def test_every_mix_of_shardings_is_tried_only_where_that_is_quick(workers, tables, tries_all):
+    config = config_of(**{f"t{n}": {"rows": 1000, "dim": 16} for n in range(tables)})
+    search = torchrec_search.GridSearchProposer
+    with patch.object(search, "feedback", autospec=True, side_effect=search.feedback) as tried:
+        plan_for(config, workers, "cuda", nodes=workers // 2, memory=80 * GB)
+    assert tried.called == tries_all
+
+
+def test_adam_is_refused_on_a_cpu():
+    with pytest.raises(UserError, match="adam only on a GPU"):
+        plan_for(config_of("adam", t={"rows": 10, "dim": 4}), 1)
+
+
+def test_the_saved_plan_gives_true_rows_and_columns():
+    plan = plan_for(config_of(t={"rows": 5, "dim": 3, "sharding": "row_wise"}), 2)
+    assert json.loads(plan.to_json())["tables"]["t"]["shards"] == [
+        {"worker": 0, "rows": [0, 3], "columns": [0, 3]},
+        {"worker": 1, "rows": [3, 5], "columns": [0, 3]},
+    ]

@@ -1,0 +1,111 @@
+import operator
+from functools import reduce
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import log_loss, roc_auc_score
+
+from trainer.data.batch import Batch
+from trainer.data.config import DataConfig
+from trainer.tasks.grouped_auc import NO_GROUP, Scored, gauc
+from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, Tally
+from trainer.training.meter import Meter
+
+
+def scored(rows, centre=-1.0, spread=1.0):
+    rng = np.random.default_rng(0)
+    signal = rng.standard_normal(rows)
+    labels = (rng.random(rows) < 1 / (1 + np.exp(1 - signal))).astype(np.float32)
+    return (centre + spread * signal).astype(np.float32), labels
+
+
+def in_parts(logits, labels, parts, limit):
+    pairs = zip(np.array_split(logits, parts), np.array_split(labels, parts), strict=True)
+    return reduce(operator.add, (Tally.of(*pair, limit) for pair in pairs))
+
+
+@pytest.mark.parametrize("spread", [0, 1e-6, 1, 3])
+def test_metrics_equal_scikit_learns(spread):
+    logits, labels = scored(1001, spread=spread)
+    probabilities = 1 / (1 + np.exp(-logits.astype(np.float64)))
+    loss = log_loss(labels, probabilities)
+    assert in_parts(logits, labels, 3, EVALUATION_SCORES).metrics() == pytest.approx(
+        {
+            "auc": roc_auc_score(labels, logits),
+            "logloss": loss,
+            "normalized_entropy": loss / log_loss(labels, np.full(1001, labels.mean(dtype=float))),
+            "calibration": probabilities.sum() / labels.sum(),
+            "rows": 1001,
+        }
+    )
+
+
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1), (-7, 0.01), (0, 50)])
+def test_past_the_limit_memory_is_bounded_and_auc_stays_close(centre, spread):
+    logits, labels = scored(300_000, centre, spread)
+    tally = in_parts(logits, labels, 7, TRAINING_SCORES)
+    assert len(tally.scores) <= TRAINING_SCORES
+    assert tally.metrics()["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-5)
+
+
+@given(st.integers(1, 300), st.integers(2, 300))
+def test_auc_does_not_depend_on_how_samples_are_dealt_out(parts, limit):
+    whole, dealt = (in_parts(*scored(200), count, limit) for count in (1, parts))
+    assert dealt.metrics()["auc"] == whole.metrics()["auc"]
+
+
+def test_zeros_of_either_sign_tie_between_the_least_logits():
+    logits, labels = np.array([-1e-45, -0.0, 0.0, 1e-45], np.float32), np.array([0, 1, 0, 1])
+    assert Tally.of(logits, labels, 10).metrics()["auc"] == roc_auc_score(labels, logits) == 0.875
+
+
+def test_one_class_leaves_auc_undefined():
+    metrics = Tally.of(np.zeros(4, np.float32), np.zeros(4), 10).metrics()
+    assert metrics["auc"] is metrics["normalized_entropy"] is metrics["calibration"] is None
+    assert metrics["logloss"] == pytest.approx(np.log(2))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_report_skips_padding_and_names_the_first_step_that_was_not_finite(bad):
+    batch = Batch._make([None] * len(Batch._fields))
+    batch = batch._replace(labels=torch.tensor([[1.0], [0]]), real=torch.tensor(1))
+    data = DataConfig(train="unused", label="label")
+    early, late = (Meter(data, torch.device("cpu"), training=True) for _ in range(2))
+    for step in range(1, 6):
+        early.add(step, batch, torch.tensor([[bad if step >= 3 else 0.0], [bad]]))
+        late.add(step, batch, torch.tensor([[bad if step >= 4 else 0.0], [bad]]))
+    report = late.report(5).result() + early.report(5).result()
+    assert (report.diverged_at, report.tally.rows) == (3, 10)
+
+
+@pytest.mark.parametrize("limit", [EVALUATION_SCORES, 50])
+def test_a_sample_of_weight_n_counts_as_n_samples(limit):
+    logits, labels = scored(500)
+    weights = np.random.default_rng(1).integers(1, 4, 500)
+    halves = (slice(200), slice(200, None))
+    first, second = (Tally.of(logits[at], labels[at], limit, weights[at]) for at in halves)
+    repeated = Tally.of(logits.repeat(weights), labels.repeat(weights), limit).metrics()
+    assert (first + second).metrics() == pytest.approx(repeated | {"rows": 500})
+
+
+def test_samples_that_weigh_nothing_leave_every_metric_undefined():
+    metrics = Tally.of(*scored(10), 10, np.zeros(10, np.float32)).metrics()
+    assert set(metrics.values()) == {None, 10}
+
+
+@given(st.integers(0, 2**32), st.integers(1, 40), st.booleans())
+def test_gauc_is_the_weighted_mean_of_scikit_learns_auc_in_each_group(seed, count, weighted):
+    rng = np.random.default_rng(seed)
+    logits, labels = rng.integers(5, size=60).astype(np.float32), rng.random(60) < 0.4
+    groups = np.where(rng.random(60) < 0.1, NO_GROUP, rng.integers(count, size=60))
+    weights = rng.integers(3, size=60).astype(np.float32) if weighted else np.ones(60)
+    aucs, sizes = [], []
+    for group in set(groups) - {NO_GROUP}:
+        if len(set(labels[at := (groups == group) & (weights > 0)])) == 2:
+            aucs.append(roc_auc_score(labels[at], logits[at], sample_weight=weights[at]))
+            sizes.append(weights[at].sum())
+    found = gauc(Scored(logits[:, None], labels[:, None], weights if weighted else None, groups), 0)
+    assert found == (pytest.approx(np.average(aucs, weights=sizes)) if aucs else None)

@@ -1,0 +1,55 @@
+"""Workers that are braked while they run stop at one step, with nothing left half done."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.runs import ALONE, learn
+from trainer.training.stop_barrier import Brake
+from trainer.training.trainer import Trainer
+
+
+def braked_at(limit):
+    brake = Brake()
+    brake.release(limit)
+    return brake
+
+
+@pytest.mark.parametrize("pipeline", ["serial", "sync", "semi_sync"])
+def test_a_braked_run_is_one_that_was_meant_to_end_there(tiered_case, pipeline):
+    case = tiered_case(pipeline)
+    trainer = Trainer(*case, ALONE)
+    assert [report.step for report in trainer.train(1000, braked_at(21))] == [21]
+    planned = Trainer(*case, ALONE)
+    list(planned.train(21))
+    assert torch.equal(learn(trainer, 25), learn(planned, 25))
+
+
+def test_a_brake_in_the_warm_up_does_not_start_the_next_schedule(cases):
+    config, *others = cases("semi_sync", semi_sync={"warmup_steps": 40})[1]
+    trainer = Trainer(config, *others, ALONE)
+    assert [report.step for report in trainer.train(1000, braked_at(30))] == [30]
+
+
+def test_workers_stop_together_however_far_apart_they_were():
+    brakes, started = [Brake() for _ in range(3)], threading.Event()
+
+    def work(brake, pause):
+        count = 0
+        while brake.allows(count + 5):
+            count += 5
+            time.sleep(pause)
+            if count > 50:
+                started.set()
+        return count
+
+    with ThreadPoolExecutor() as pool:
+        counts = pool.map(work, brakes[:2], [0.001, 0.004])
+        assert started.wait(60)
+        limit = max(brake.hold() for brake in brakes)
+        for brake in brakes:
+            brake.release(limit)
+        assert [*counts, work(brakes[2], 0)] == [limit] * 3

@@ -1,0 +1,143 @@
+"""A worker's part of a checkpoint: copied out at once, and written while training goes on."""
+
+import math
+import time
+from collections.abc import Callable, Container, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.manifest import Chunk, File, checksum
+from trainer.checkpoint.staging import Buffer
+from trainer.checkpoint.tensor_file import Layout
+from trainer.core import stalls
+from trainer.core.errors import RunError
+from trainer.embeddings.storage.store import Rows, row_bytes
+from trainer.io.folder import Folder, reason
+from trainer.training.divergence import DivergedError
+
+HEADER_BYTES = 1024  # of a chunk, at most
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+
+
+@dataclass(frozen=True)
+class Written:
+    """The files of one worker's snapshot, and how long they took."""
+
+    chunks: list[Chunk]
+    others: dict[str, File]
+    seconds: float
+
+
+class Snapshot:
+    """Copies tensors into the buffer, whose threads check that they are finite and write them."""
+
+    def __init__(self, buffer: Buffer, folder: Folder, prefix: str) -> None:
+        self._buffer, self._folder, self._prefix = buffer, folder, prefix
+        self._began = time.monotonic()
+        self._chunks: list[tuple[Future[File], dict[str, object]]] = []
+        self._others: dict[str, Future[File]] = {}
+        self._failure: RunError | None = None
+
+    def add_tensors(
+        self, name: str, tensors: Mapping[str, Tensor], unbounded: Container[str] = ()
+    ) -> None:
+        """Put them in one file. Those named in `unbounded` need not be finite."""
+
+        def copy(views: dict[str, Tensor]) -> None:
+            for key, view in views.items():
+                view.copy_(tensors[key])
+
+        self._others[name] = self._add(name, tensors, copy, f"the {name} model", unbounded)
+
+    def add_rows(self, rows: Rows) -> None:
+        """Cut them into chunks that fill the buffer's blocks."""
+        size, start = row_bytes(rows.tensors), 0
+        while start < len(rows.ids):
+            end = start + (self._buffer.room(HEADER_BYTES + size) - HEADER_BYTES) // size
+            self._add_chunk(rows._replace(ids=rows.ids[start:end], at=rows.at[start:end]))
+            start = end
+
+    def written(self) -> Written:
+        """Wait for the files. Any thread may call this."""
+        chunks = [Chunk.model_validate(dict(file.result()) | rest) for file, rest in self._chunks]
+        others = {name: file.result() for name, file in self._others.items()}
+        return Written(chunks, others, time.monotonic() - self._began)
+
+    def _add_chunk(self, rows: Rows) -> None:
+        def gather(views: dict[str, Tensor]) -> None:
+            views["ids"].copy_(rows.ids)
+            for name, tensor in rows.tensors.items():
+                if tensor.is_cpu:
+                    torch.index_select(tensor, 0, rows.at, out=views[name])
+                else:
+                    views[name].copy_(tensor.index_select(0, rows.at))
+
+        shard, count = rows.shard, len(rows.ids)
+        like = {name: t[0].expand(count, *t.shape[1:]) for name, t in rows.tensors.items()}
+        owner = f"the table {shard.table!r}"
+        file = self._add(f"rows{len(self._chunks)}", {"ids": rows.ids} | like, gather, owner)
+        first, last = map(int, rows.ids.aminmax())
+        ranges = {"ids": (first, last + 1), "columns": (shard.columns.start, shard.columns.stop)}
+        self._chunks.append((file, {"table": shard.table, "rows": count, **ranges}))
+
+    def _add(
+        self,
+        name: str,
+        like: Mapping[str, Tensor],
+        fill: Callable[[dict[str, Tensor]], None],
+        owner: str,
+        unbounded: Container[str] = (),
+    ) -> Future[File]:
+        if self._failure:
+            raise self._failure
+        layout, file = Layout(like), f"{self._prefix}-{name}.safetensors"
+        views: dict[str, Tensor] = {}
+
+        def place(memory: Tensor) -> None:
+            views.update(layout.place(memory))
+            fill(views)
+
+        def write(data: memoryview) -> File:
+            for key, view in views.items():
+                if key not in unbounded and not is_finite(view):
+                    self._failure = DivergedError(
+                        f"Training has diverged: {owner} has values that are not finite, in "
+                        f"{key}. Nothing of that state is saved."
+                    )
+                    raise self._failure
+            try:
+                with stalls.timed():
+                    self._folder.write(file, data)
+            except OSError as error:
+                self._failure = cannot_save(self._folder.path(file), error)
+                raise self._failure from None
+            return File(file=file, bytes=len(data), checksum=checksum(data))
+
+        return self._buffer.add(layout.bytes, place, write)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Check a tensor on the host with one core and no copy, which `Tensor.isfinite` would not.
+
+    Read as an integer, a positive float is finite if it is below infinity. A negative one is
+    finite if, read without a sign, it is below minus infinity.
+    """
+    if not tensor.is_floating_point():
+        return True
+    integers = _INTEGERS[tensor.element_size()]
+    signed = tensor.view(integers).numpy()
+    unsigned = signed.view(f"u{signed.itemsize}")
+    limits = torch.tensor([math.inf, -math.inf], dtype=tensor.dtype).view(integers).numpy()
+    below_infinity = signed.max(initial=0) < limits[0]
+    return bool(below_infinity and unsigned.max(initial=0) < limits.view(unsigned.dtype)[1])
+
+
+def cannot_save(path: str, error: OSError) -> RunError:
+    return RunError(
+        f"run.dir: cannot write the checkpoint file {path}: {reason(error)}. Earlier checkpoints "
+        "are unharmed."
+    )

@@ -1,0 +1,89 @@
+"""The `optimizer` section of the config, and the learning rates that follow from it."""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trainer.core.section import BelowOne, Count, CountOrZero, NotNegative, Positive, Section
+
+
+class ScheduleConfig(Section):
+    warmup_steps: CountOrZero = 0
+    """The rate rises from 0 over these; see [schedules](training.md#learning-rate-schedules)."""
+    hold_steps: CountOrZero = 0
+    """It then stays at `lr` for these."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """And then it falls."""
+    decay_steps: Count | None = None
+    """If unset, it lasts to the end of the last epoch."""
+    final_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Of `lr`, where the decay ends."""
+
+    def share(self, step: int, run_steps: int) -> float:
+        """Return the share of `lr` that a step takes. The first is step 1."""
+        if step < self.warmup_steps:
+            return step / self.warmup_steps
+        if self.decay == "none":
+            return 1.0
+        start = self.warmup_steps + self.hold_steps
+        length = self.decay_steps or max(run_steps - start, 1)
+        done = min(max((step - 1 - start) / length, 0), 1)
+        left = 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.final_share + (1 - self.final_share) * left
+
+    @property
+    def follows_epochs(self) -> bool:
+        return self.decay != "none" and not self.decay_steps
+
+
+class _Optimizer(Section):
+    lr: Positive
+    eps: Positive = 1e-8
+    """Added to the root of the squared gradients."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """For Adam."""
+    schedule: ScheduleConfig = ScheduleConfig()
+
+    def rates(self, done: int, run_steps: int) -> Iterator[float]:
+        """Yield the rate of each step after the first `done`. `run_steps` is all epochs' steps."""
+        return (self.lr * self.schedule.share(step, run_steps) for step in count(done + 1))
+
+
+class SparseOptimizerConfig(_Optimizer):
+    name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
+    """For the tables. `adam` needs a GPU."""
+    lr: Positive = 0.05
+    """The learning rate."""
+    stochastic_rounding: bool = False
+    """For [fp16 tables](training.md#narrow-types) on a GPU."""
+
+
+class DenseOptimizerConfig(_Optimizer):
+    name: Literal["sgd", "adagrad", "adam", "adamw"] = "adam"
+    """For the dense model."""
+    lr: Positive = 0.001
+    """The learning rate."""
+    weight_decay: NotNegative | None = None
+    """If unset, 0.01 for `adamw`, and 0 for the others."""
+    clip_norm: Positive | None = None
+    """[Clips](training.md#regularisation) the dense gradient."""
+
+
+class OptimizerConfig(Section):
+    sparse: SparseOptimizerConfig = SparseOptimizerConfig()
+    dense: DenseOptimizerConfig = DenseOptimizerConfig()
+
+    @model_validator(mode="after")
+    def _check_schedules(self) -> Self:
+        for part, optimizer in self:
+            schedule = optimizer.schedule
+            for key in ("hold_steps", "decay_steps", "final_share"):
+                if schedule.decay == "none" and getattr(schedule, key):
+                    raise ValueError(
+                        f"optimizer.{part}.schedule.{key}: it has no effect without a decay. "
+                        f"Set optimizer.{part}.schedule.decay to linear or cosine."
+                    )
+        return self

@@ -1,0 +1,211 @@
+"""From the files, folders and globs that a user names to a list of files."""
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+from trainer.core.errors import NoData, UserError
+from trainer.data.discovery import delta
+from trainer.data.transforms.values import fold
+from trainer.io import run_files
+from trainer.io.access import ACCESS_DENIED, Denied
+from trainer.io.folder import PARTIAL
+from trainer.io.outage import patiently
+from trainer.io.paths import absolute, kind_of, local_path, locate, on_store, reading
+
+# Tells the user what was left out, and why.
+Note = Callable[[str], None]
+# Columns that a file does not store, each with its one value in all of the file's rows.
+Constants = tuple[tuple[str, str | None], ...]
+
+MAX_NAMED = 3  # files in one note
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_HUDI, _ICEBERG = ".hoodie", "metadata"
+_TABLE_MARKERS = (delta.LOG, _HUDI, _ICEBERG)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A file that has been found, and not yet opened."""
+
+    path: str
+    outright: bool  # it was named itself, not through a folder or a glob
+    table: delta.DeltaTable | None = field(default=None, repr=False, compare=False)
+
+    def identity(self) -> object:
+        """Return what is equal for all links to a file, and all spellings of its path."""
+        if local := local_path(self.path):
+            with reading(self.path):
+                status = local.stat()
+            return (status.st_dev, status.st_ino) if status.st_ino else local.resolve()
+        return posixpath.normpath(self.path)
+
+    def constants(self, stored: Iterable[str]) -> Constants:
+        """Return the columns of folders such as day=3/, and those that only a table's log has."""
+        folders = (part for part in self.path.split("/")[:-1] if "=" in part[1:])
+        pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
+        values = {name: None if value == _HIVE_NULL else value for name, value in pairs}
+        if self.table:
+            values = dict.fromkeys(self.table.columns) | values | self.table.files[self.path]
+        taken = set(map(fold, stored))
+        return tuple((name, value) for name, value in values.items() if fold(name) not in taken)
+
+
+class Lister:
+    """Lists files for one command, which sees each Delta Lake table at one version."""
+
+    def __init__(self, note: Note, versions: Mapping[str, int] | None = None) -> None:
+        self._note = note
+        self.versions = dict(versions or {})
+        self._tables: dict[str, delta.DeltaTable | None] = {}  # that each folder is part of
+
+    def files(self, entries: Iterable[str], key: str) -> list[Listed]:
+        """List the files of each file, folder or glob, in the order given and then by name."""
+        found: list[Listed] = []
+        dead: list[str] = []
+        for entry in map(absolute, entries):
+            with reading(entry):
+                matches = {file.path: file for file in self._matches(entry)}
+            if not matches:
+                raise NoData(f"{key}: there is no data file at {entry}. Check the path.")
+            for path in sorted(matches, key=_natural):
+                file = matches[path]
+                if file.table and path not in file.table.files:
+                    dead.append(path)
+                else:
+                    found.append(file)
+        if dead and not found:
+            raise UserError(
+                f"{key}: {some_of(dead)} is in the folder of a Delta Lake table, whose log does "
+                "not list it as live. Name the table's folder."
+            )
+        if dead:
+            self._note(f"{key} leaves out {some_of(dead)}: the Delta Lake table no longer has it.")
+        return found
+
+    def _matches(self, entry: str) -> Iterator[Listed]:
+        if re.fullmatch(r"\w+://[^/]+", entry):  # a whole bucket
+            entry += "/"
+        _, path = patiently(lambda: locate(entry))  # which may ask for a bucket's region
+        prefix = entry.removesuffix(path)
+        path = posixpath.normpath(path) if ".." not in path.split("/") else path.rstrip("/")
+        kind = kind_of(prefix + path)
+        if kind != fs.FileType.NotFound or Path(path).is_symlink():
+            yield from self._below(prefix + path, kind, outright=True)
+        elif glob.has_magic(path):
+            parts = PurePosixPath(path).parts
+            fixed = next(i for i, part in enumerate(parts) if glob.has_magic(part))
+            folder = prefix + str(PurePosixPath(*parts[:fixed]))
+            for match, kind in _glob(folder, kind_of(folder), parts[fixed:]):
+                yield from self._below(match, kind, outright=False)
+
+    def _below(self, location: str, kind: fs.FileType, outright: bool) -> Iterator[Listed]:
+        """Yield a file, or all files below a folder."""
+        real = os.path.realpath(local) if (local := local_path(location)) else location
+        if local and real != str(local) and self._table_of(posixpath.dirname(real)):
+            location = real  # a link into a table is part of it
+        parent = posixpath.dirname(location)
+        if kind != fs.FileType.Directory:
+            if kind == fs.FileType.File or (local and local.is_symlink()):
+                yield Listed(location, outright, self._table_of(parent))
+            return
+        names = _names(location)
+        if names.keys().isdisjoint(_TABLE_MARKERS):  # which spares a request for each
+            self._tables.setdefault(location, self._table_of(parent))
+        if table := self._table_of(location):
+            live = (file for file in table.files if file.startswith(f"{location}/"))
+            yield from (Listed(file, False, table) for file in live)
+        else:
+            for name in filter(_is_visible, names.keys() - _run_files(set(names))):
+                child = f"{location}/{name}"
+                yield from self._below(child, names[name] or kind_of(child), outright=False)
+
+    def _table_of(self, folder: str) -> delta.DeltaTable | None:
+        """Return the Delta Lake table that a folder is part of. Other kinds are refused."""
+        if not folder.rpartition("://")[2].strip("/") or folder.endswith(":"):
+            return None
+        if folder not in self._tables:
+            if _has(folder, delta.LOG):
+                self._tables[folder] = delta.DeltaTable.load(folder, self.versions)
+            else:
+                _refuse_other_tables(folder)
+                self._tables[folder] = self._table_of(posixpath.dirname(folder))
+        return self._tables[folder]
+
+
+def _refuse_other_tables(folder: str) -> None:
+    kind = "Hudi" if _has(folder, _HUDI) else None
+    if _has(folder, _ICEBERG):
+        names = _names(f"{folder}/{_ICEBERG}")
+        if any(re.match(r"(v\d+|\d+-.*)(\.gz)?\.metadata\.json", name) for name in names):
+            kind = "Iceberg"
+    if kind:
+        raise UserError(
+            f"{folder} is an Apache {kind} table, which Shardline cannot read: its folder also "
+            f"keeps deleted and replaced rows. {delta.COPY_IT}"
+        )
+
+
+def _has(folder: str, subfolder: str) -> bool:
+    # A user may be allowed to read their data, and nothing in the folders above it.
+    try:
+        return bool(kind_of(f"{folder}/{subfolder}") == fs.FileType.Directory)
+    except PermissionError:
+        return False
+    except Denied as error:
+        if ACCESS_DENIED in str(error):
+            return False
+        raise
+
+
+def _run_files(names: set[str]) -> set[str]:
+    """Return the names that are a run's, if this is its folder. Data may lie there too."""
+    is_run = {run_files.CONFIG, run_files.PLAN, run_files.METRICS} <= names
+    return run_files.NAMES if is_run else set()
+
+
+def _glob(
+    location: str, kind: fs.FileType, parts: tuple[str, ...]
+) -> Iterator[tuple[str, fs.FileType]]:
+    """Yield the matches, without hidden files, unfinished ones, and markers such as _SUCCESS."""
+    if not parts:
+        yield location, kind
+    elif kind == fs.FileType.Directory:
+        if parts[0] == "**":
+            yield from _glob(location, kind, parts[1:])
+        rest = parts if parts[0] == "**" else parts[1:]
+        for name, listed_kind in _names(location).items():
+            if _is_visible(name) and (parts[0] == "**" or PurePosixPath(name).match(parts[0])):
+                child = posixpath.join(location, name)
+                yield from _glob(child, listed_kind or kind_of(child), rest)
+
+
+def _names(folder: str) -> dict[str, fs.FileType | None]:
+    """List a folder. An object store tells each entry's kind too, which spares a request."""
+    if local := local_path(folder):  # pyarrow would leave out broken links
+        return dict.fromkeys(path.name for path in local.iterdir())
+    found = on_store(folder, lambda system, path: system.get_file_info(fs.FileSelector(path)))
+    # An object may have the name of a folder, and then wins.
+    return {x.base_name: x.type for x in sorted(found, key=lambda entry: entry.is_file)}
+
+
+def _is_visible(name: str) -> bool:
+    return not (name.startswith((".", "_")) or name.endswith(PARTIAL))
+
+
+def _natural(path: str) -> list[str]:
+    """Sort day_2 before day_10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), path), path]
+
+
+def some_of(paths: list[str]) -> str:
+    """Name the first few files, and count the others."""
+    more = len(paths) - MAX_NAMED
+    return ", ".join(paths[:MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")

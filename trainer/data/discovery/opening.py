@@ -1,0 +1,155 @@
+"""From listed files to checked ones: each by its format's reader, without side files."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trainer.core.errors import MissingColumn, NotData, UserError
+from trainer.data.discovery.listing import Listed, Lister, Note, some_of
+from trainer.data.discovery.overlap import without_repeats
+from trainer.data.discovery.side_files import DataFiles, without_copies
+from trainer.data.discovery.survey import as_stored, signed_labels
+from trainer.data.sources import csv, parquet
+from trainer.data.sources.csv import TextFile
+from trainer.data.sources.decoding import encoding_of
+from trainer.data.sources.json_lines import JsonLinesFile
+from trainer.data.sources.options import Format, ReadOptions
+from trainer.data.sources.parquet import Source
+from trainer.data.sources.source import UserFile
+from trainer.data.sources.streamed import ArrowFile, OrcFile, StreamedFile
+from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.values import fold
+from trainer.io.outage import storage_threads
+from trainer.io.paths import format_by_name
+from trainer.io.version import Version
+
+THREADS = 8
+
+
+def checked_files(
+    entries: list[str], options: ReadOptions, encoder: Encoder, key: str, note: Note
+) -> list[UserFile]:
+    """List the files that `key` names, having checked the columns of all and the first rows."""
+    files = found_files(entries, options, encoder, key, note)
+    return without_copies(check_rows(files, encoder, key, entries), encoder, key, note)
+
+
+def found_files(
+    entries: list[str], options: ReadOptions, encoder: Encoder, key: str, note: Note
+) -> list[UserFile]:
+    """List the files that `key` names, having checked their columns. Some may be named twice."""
+    listed = Lister(note).files(entries, key)
+    if not all(file.outright for file in listed):
+        listed = list(without_repeats(listed, key, note).values())
+    return open_files(listed, options, encoder, key, note)
+
+
+def open_files(
+    listed: Sequence[Listed], options: ReadOptions, encoder: Encoder, key: str, note: Note
+) -> list[UserFile]:
+    """Check each file's columns, and return those that are data."""
+
+    def attempt(file: Listed) -> UserFile | NotData | MissingColumn | None:
+        try:
+            return inspect(file, options, encoder)
+        except (NotData, MissingColumn) as error:
+            return error
+
+    with storage_threads(THREADS, "check") as pool:
+        outcomes = list(pool.map(attempt, listed))
+    has_json = any(isinstance(found, JsonLinesFile) for found in outcomes)
+    for n, found in enumerate(outcomes):
+        if isinstance(found, MissingColumn) and not isinstance(found, NotData):
+            # A writer of JSON may omit nulls, and so a whole column in one small part.
+            if not (has_json and _format_of(listed[n], options) == "jsonl"):
+                raise found
+            outcomes[n] = inspect(listed[n], options, encoder, may_omit=True)
+    files = [found for found in outcomes if isinstance(found, UserFile)]
+    unread = {
+        x: error for x, error in zip(listed, outcomes, strict=True) if isinstance(error, NotData)
+    }
+    data = DataFiles(files, encoder.names)
+    # With no data at all, a file of a known format has the more telling message.
+    for file in sorted(unread, key=lambda file: not format_by_name(file.path)):
+        if file.outright or not files:
+            raise unread[file]
+        if not data.has_beside(file.path, unread[file]):
+            raise UserError(
+                f"{unread[file]} If it is no data, move it away, or name the others by a glob."
+            )
+    if unread:
+        note(f"{key} leaves out {some_of([file.path for file in unread])}: it is not data.")
+    unquoted = (x for x in files if isinstance(x, TextFile) and x.dialect.open_quote_at)
+    if first := next(unquoted, None):
+        note(
+            f"{first.path}, line {first.dialect.open_quote_at}: a quote does not enclose a field, "
+            "and each line is a whole row. Quotes are read as plain text."
+        )
+    return files
+
+
+def _format_of(listed: Listed, options: ReadOptions) -> Format | None:
+    if listed.table:
+        return "parquet"
+    return options.format or format_by_name(listed.path) or options.default_format
+
+
+def inspect(
+    listed: Listed, options: ReadOptions, encoder: Encoder, may_omit: bool = False
+) -> UserFile | None:
+    """Check a file's columns. Return None if it shows already that it has no rows.
+
+    Under `may_omit`, a column that JSON Lines lack is taken to be all null.
+    """
+    path, by_name = listed.path, format_by_name(listed.path)
+    if not (kind := _format_of(listed, options)):
+        raise NotData(f"{path}: its name does not tell its format. Set data.format, or --format.")
+    version = Version.of(path)
+    try:
+        file = _inspect_as(kind, listed, options, encoder, may_omit)
+    except UserError as error:
+        if type(error) is UserError and by_name != kind and kind in ("parquet", "orc", "arrow"):
+            raise NotData(*error.args) from None
+        raise
+    return file and replace(file, version=version, outright=listed.outright)
+
+
+def _inspect_as(
+    kind: Format, listed: Listed, options: ReadOptions, encoder: Encoder, may_omit: bool
+) -> UserFile | None:
+    if kind == "parquet":
+        return parquet.inspect(listed, encoder)
+    if kind in ("csv", "criteo"):
+        return csv.inspect(listed, options, encoder)
+    file: StreamedFile
+    if kind == "jsonl":
+        constant = {fold(name) for name, _ in listed.constants(())}
+        expected = tuple(name for name in encoder.names if may_omit and fold(name) not in constant)
+        file = JsonLinesFile(listed.path, encoding_of(listed.path, options.encoding), expected)
+    else:
+        file = OrcFile(listed.path) if kind == "orc" else ArrowFile(listed.path)
+    stored = file.read_schema()
+    if not stored.names:
+        return None
+    file = replace(file, stored=stored, constants=listed.constants(stored.names))
+    encoder.locate(file.schema().names, listed.path)
+    return file
+
+
+def check_rows(
+    files: Sequence[UserFile], encoder: Encoder, key: str, entries: list[str] | None
+) -> list[UserFile]:
+    """Find how the files write their labels, and check the first rows and Parquet's statistics.
+
+    Files with no row at all are refused by their `entries`, unless that is None.
+    """
+    labels = (rows for file in files for rows in as_stored(file, encoder.labels))
+    signed = signed_labels(labels, encoder.labels)
+    files = [replace(file, signed_labels=signed) for file in files]
+    with storage_threads(THREADS, "check") as pool:
+        tables = (file for file in files if isinstance(file, Source))
+        deque(pool.map(lambda file: file.check_footer(encoder), tables), maxlen=0)
+    beginnings = (file.beginning(parquet.PIECE_ROWS) for file in files)
+    if not any(len(x) for file in beginnings for x in file.read(encoder)) and entries is not None:
+        raise UserError(f"{key} is empty: {some_of(entries)} has no rows.")
+    return files

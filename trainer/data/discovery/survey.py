@@ -1,0 +1,192 @@
+"""Looks at the first rows of some files, for what a config leaves open or has wrong about them."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from trainer.core.errors import UserError
+from trainer.data.sources.source import UserFile
+from trainer.data.transforms import notation
+from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.ids import feature_values
+from trainer.data.transforms.values import BadValue, blaming, label_numbers, plain
+from trainer.data.transforms.vectors import vector_width
+from trainer.embeddings.config import NONE, FeatureConfig
+from trainer.io.outage import storage_threads
+
+HEAD_ROWS = 4096
+HEAD_FILES = 8  # spread over a split
+
+
+@dataclass(frozen=True)
+class Head:
+    """The first rows of a file or a table: some of its columns, as it holds them."""
+
+    path: str
+    columns: dict[str, pa.Array]  # by their names in the config
+
+
+def heads(files: Sequence[UserFile], names: Iterable[str]) -> list[Head]:
+    names, count = list(dict.fromkeys(names)), min(len(files), HEAD_FILES)
+    chosen = (files[n * (len(files) - 1) // max(count - 1, 1)] for n in range(count))
+    return [head for file in chosen if (head := _head(file, names))]
+
+
+def check_each(
+    files: Sequence[UserFile], names: Iterable[str], check: Callable[[Head], None]
+) -> None:
+    """Check the head of every file, without holding them all."""
+    names = list(names)
+
+    def look_at(file: UserFile) -> None:
+        if head := _head(file, names):
+            check(head)
+
+    with storage_threads(HEAD_FILES, "survey") as pool:
+        deque(pool.map(look_at, files if names else ()), maxlen=0)
+
+
+def _head(file: UserFile, names: list[str]) -> Head | None:
+    if not (
+        names and (rows := next(filter(len, as_stored(file.beginning(HEAD_ROWS), names)), None))
+    ):
+        return None
+    columns = (plain(column[:HEAD_ROWS]) for column in rows.columns)
+    return Head(file.path, dict(zip(names, columns, strict=True)))
+
+
+def as_stored(file: UserFile, names: Sequence[str]) -> Iterable[pa.RecordBatch]:
+    """Yield a file's rows of these columns, as it holds them."""
+    schema, encoder = file.schema(), Encoder.of_kept(names)
+    own = encoder.locate(schema.names, file.path)
+    return file.read(encoder.keeping({name: schema.field(own[name]).type for name in names}))
+
+
+def signed_labels(batches: Iterable[pa.RecordBatch], labels: Sequence[str]) -> tuple[str, ...]:
+    """Given rows of just the labels, return those that show -1 and 1 before any other value.
+
+    Beside 0, or alone, -1 more likely marks a row with no label, and is refused.
+    """
+    seen: dict[str, set[float]] = {label: set() for label in labels}
+
+    def is_settled(values: set[float]) -> bool:
+        return len(values) > 1 or not values <= {-1, 1}
+
+    for rows in batches if labels else ():
+        for label, column in zip(labels, rows.columns, strict=True):
+            if not is_settled(seen[label]):
+                try:
+                    numbers = pa.array(label_numbers(column), from_pandas=True)
+                except BadValue:  # the encoder will say where
+                    return ()
+                seen[label].update(numbers.drop_null().unique().to_pylist())
+        if all(map(is_settled, seen.values())):
+            break
+    return tuple(label for label in labels if seen[label] == {-1, 1})
+
+
+def vector_widths(first_rows: Sequence[Head], dense: Iterable[str]) -> dict[str, int]:
+    """Return the width of each of these columns that holds vectors."""
+    widths = {}
+    for name in dense:
+        for head in first_rows:
+            with blaming(head.path, 0, name):
+                if width := vector_width(head.columns[name]):
+                    widths[name] = width
+                    break
+    return widths
+
+
+def check_lists(first_rows: Sequence[Head], features: Mapping[str, FeatureConfig]) -> None:
+    """Refuse lists that are evidently joined, paired or padded in a way that no key names."""
+    for head in first_rows:
+        for name, feature in features.items():
+            with blaming(head.path, 0, name):
+                if feature.separator != NONE:
+                    _check_brackets(head, name)
+                    _check_are_ids(head, name, feature)
+                problem = _unnamed_notation(head.columns[name], feature)
+            if problem:
+                seems, key, value = problem
+                remedy = f"Set features.{name}.{key} to {json.dumps(value)} if so, or to none."
+                raise UserError(f"{head.path}, column {name!r}: {seems}. {remedy}")
+
+
+def _check_brackets(head: Head, name: str) -> None:
+    if notation.are_unquoted_lists(head.columns[name]):
+        raise UserError(
+            f"{head.path}, column {name!r}: it seems to hold lists in brackets, whose ids have no "
+            "quotes. Save them without brackets, joined by a separator, or as lists in Parquet. If "
+            f"each text is one id, train with features.{name}.separator=none."
+        )
+
+
+def _check_are_ids(head: Head, name: str, feature: FeatureConfig) -> None:
+    offsets, ids, _ = feature_values(head.columns[name], feature)
+    if len(ids) >= 2 * len(offsets[1:]) and notation.are_small_fractions(ids):
+        raise UserError(
+            f"{head.path}, column {name!r}: its lists hold fractions, which are no ids. Move it "
+            "from features to data.dense, which takes vectors."
+        )
+
+
+def _unnamed_notation(values: pa.Array, feature: FeatureConfig) -> tuple[str, str, str] | None:
+    """Return what the lists seem to be, the key that would say so, and its value."""
+    if feature.separator is None and (sign := notation.evident_separator(values)):
+        return f"it seems to hold lists joined by {sign!r}", "separator", sign
+    may_be_pairs = feature.weight_separator is None and not feature.weights
+    if may_be_pairs and (sign := notation.pair_separator_of(values, feature.separator)):
+        return f"its lists seem to hold pairs of id{sign}weight", "weight_separator", sign
+    if feature.padding is None:
+        offsets, ids, _ = feature_values(values, feature)
+        try:
+            padding = notation.padding_of(offsets, ids)
+        except BadValue:  # the encoder will say where
+            return None
+        if padding is not None:
+            return f"its lists seem to be padded with {padding}", "padding", padding
+    return None
+
+
+def signs_in_ids(
+    first_rows: Sequence[Head], features: Mapping[str, FeatureConfig]
+) -> dict[str, str]:
+    """For each feature with a separator, return the signs that its ids hold as text.
+
+    A head that is evidently joined by another separator adds none.
+    """
+    signs = {}
+    for name, feature in features.items():
+        if feature.list_separator:
+            found = ""
+            for head in first_rows:
+                with blaming(head.path, 0, name):
+                    if not notation.other_separator(head.columns[name], feature, None):
+                        _, ids, _ = feature_values(head.columns[name], feature)
+                        found += notation.signs_in(ids, notation.SIGNS)
+            signs[name] = "".join(sorted(set(found)))
+    return signs
+
+
+def check_separator(
+    head: Head, name: str, feature: FeatureConfig, in_ids: str | None, remedy: str
+) -> None:
+    """Refuse a column that is joined by another sign. `remedy` has {} in that sign's place."""
+    values, place = head.columns[name], f"{head.path}, column {name!r}"
+    with blaming(head.path, 0, name):
+        _check_brackets(head, name)
+        pairs = notation.pair_separator_of(values, feature.separator)
+        sign = notation.other_separator(values, feature, in_ids)
+    if pairs and in_ids is not None and pairs not in in_ids and not feature.weight_separator:
+        raise UserError(
+            f"{place}: its lists seem to hold pairs of id{pairs}weight, and those of the training "
+            "data do not. Save the ids alone."
+        )
+    if sign:
+        raise UserError(
+            f"{place}: its lists seem to be joined by {sign!r}, and not by "
+            f"{feature.separator!r}. {remedy.replace('{}', repr(sign))}"
+        )

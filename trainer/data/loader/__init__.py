@@ -1,0 +1,1 @@
+"""From samples to each worker's batches."""

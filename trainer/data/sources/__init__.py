@@ -1,0 +1,1 @@
+"""The readers of each format, from a file's bytes to Arrow."""

@@ -1,0 +1,146 @@
+"""JSON Lines: an object on each line."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as arrow_json
+
+from trainer.core.errors import NotData, UserError
+from trainer.data.sources.csv_parser import whole_lines
+from trainer.data.sources.decoding import (
+    MAX_LINE_BYTES,
+    numbered_lines,
+    text_stream,
+    wrong_encoding,
+)
+from trainer.data.sources.streamed import StreamedFile
+from trainer.data.transforms.values import fold
+
+_TEXT_OR_NAN = re.compile(rb"""("(?:[^"\\]++|\\.)*+")|NaN""")
+
+
+@dataclass(frozen=True)
+class JsonLinesFile(StreamedFile):
+    """Each chunk of lines has its own types, as the encoder takes any."""
+
+    encoding: str
+    expected: tuple[str, ...] = ()  # columns that it has, though its first chunk may omit them
+
+    def read_schema(self) -> pa.Schema:
+        """Return the columns of the first chunk, in which one that is all null counts as text."""
+        self._check_first_line()
+        first = next(self._tables(), pa.table({}))
+        found = [(field.name, _as_text(field.type, pa.types.is_null)) for field in first.schema]
+        taken = set(map(fold, first.column_names))
+        return pa.schema(found + [(x, pa.string()) for x in self.expected if fold(x) not in taken])
+
+    def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        for table in self._tables():
+            for name in set(columns) - set(table.column_names):  # a writer may omit nulls
+                table = table.append_column(name, pa.nulls(len(table)))
+            yield from table.select(columns).combine_chunks().to_batches()
+
+    def _check_first_line(self) -> None:
+        number, line = next(numbered_lines(self.path, self.encoding), (0, "{}"))
+        if len(line) >= MAX_LINE_BYTES and line.startswith("{"):
+            raise NotData(f"{self.path}, line {number}: it is over 4 MiB, the limit.")
+        if not _is_object(line):
+            raise NotData(
+                f"{self.path} is not JSON Lines, as line {number} is no whole object. Save one "
+                "object on each line, as pandas does under `orient='records', lines=True`."
+            )
+
+    def _tables(self) -> Iterator[pa.Table]:
+        rows = 0
+        with text_stream(self.path, self.encoding, self.version) as stream:
+            for chunk in whole_lines(stream, MAX_LINE_BYTES):
+                if chunk.size == MAX_LINE_BYTES and chunk[-1] not in b"\r\n":
+                    raise UserError(
+                        f"{self.path}, after row {rows}: a row is over 4 MiB, the limit."
+                    )
+                try:
+                    table = _parsed(chunk)
+                    table.validate(full=True)
+                except pa.ArrowInvalid as error:
+                    raise self._explained(error, chunk, rows) from None
+                rows += len(table)
+                yield table
+
+    def _explained(self, error: Exception, chunk: pa.Buffer, rows: int) -> UserError:
+        """pyarrow does not say where the syntax is wrong."""
+        if "UTF8" in str(error):
+            return wrong_encoding(self.path, self.encoding)
+        lines = filter(bytes.strip, chunk.to_pybytes().splitlines())
+        for row, line in enumerate(lines, rows + 1):
+            if not _is_object(line, on_constant=_only_nan):
+                shown = line.decode(errors="replace")
+                return UserError(f"{self.path}, row {row}: {shown!r:.80} is not a JSON object.")
+        return UserError(
+            f"{self.path}, where row 0 is its row {rows + 1}: {str(error).strip():.200}"
+        )
+
+
+def _is_object(line: str | bytes, on_constant: Callable[[str], object] | None = None) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(line, parse_constant=on_constant), dict)
+    return False
+
+
+def _only_nan(constant: str) -> None:
+    if constant != "NaN":
+        raise ValueError(constant)
+
+
+def _parsed(chunk: pa.Buffer) -> pa.Table:
+    """Parse whole lines, and again where pyarrow's guess of a type would change the values."""
+    if b"NaN" in (text := chunk.to_pybytes()):  # Python writes a gap so, though JSON has no NaN
+        chunk = pa.py_buffer(_TEXT_OR_NAN.sub(lambda found: found[1] or b"null", text))
+    read = partial(arrow_json.read_json, read_options=arrow_json.ReadOptions(False, chunk.size))
+    try:
+        table = read(pa.BufferReader(chunk))
+    except pa.ArrowInvalid as error:
+        mixed = re.search(r"Column\(/([^/]*?)(/.*)?\) changed from", str(error))
+        if not mixed or (mended := _with_text(text, mixed[1])) == text:
+            raise
+        return _parsed(pa.py_buffer(mended))
+    exact = pa.schema([(name, _exact_type(table[name])) for name in table.column_names])
+    if exact == table.schema:
+        return table
+    return read(pa.BufferReader(chunk), parse_options=arrow_json.ParseOptions(exact))
+
+
+def _with_text(lines: bytes, column: str) -> bytes:
+    """Turn a column of several types into text, as it would be in CSV. A faulty line stays."""
+
+    def mended(line: bytes) -> bytes:
+        with suppress(ValueError, AttributeError):
+            row = json.loads(line, parse_constant=_only_nan)
+            if not isinstance(row.get(column), str | None):
+                return json.dumps(row | {column: json.dumps(row[column])}).encode()
+        return line
+
+    return b"".join(mended(line.rstrip()) + b"\n" for line in lines.splitlines())
+
+
+def _exact_type(values: pa.ChunkedArray) -> pa.DataType:
+    """Text stays text though it looks like a time, and an unsigned 64-bit id keeps its digits."""
+    if pa.types.is_list(values.type):
+        return pa.list_(_exact_type(pc.list_flatten(values)))
+    if pa.types.is_floating(values.type):
+        low, high = pc.min_max(values).as_py().values()
+        is_whole = pc.all(pc.equal(pc.floor(values), values)).as_py()
+        if is_whole and low >= 0 and 2**63 <= high <= 2**64:
+            return pa.uint64()
+    return _as_text(values.type, pa.types.is_timestamp)
+
+
+def _as_text(kind: pa.DataType, is_replaced: Callable[[pa.DataType], bool]) -> pa.DataType:
+    if pa.types.is_list(kind):
+        return pa.list_(_as_text(kind.value_type, is_replaced))
+    return pa.string() if is_replaced(kind) else kind

@@ -1,0 +1,193 @@
+"""Parquet files as sources of samples that can be read from any row."""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainer.data.discovery.listing import Listed
+from trainer.data.sources.file_slice import Span
+from trainer.data.sources.parquet_ranges import chunks_of, fetched_batches
+from trainer.data.sources.source import UserFile
+from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.io.object_file import ObjectFile, opened_for
+
+PIECE_ROWS = 8192
+# Each piece costs the interpreter as much as any other, so threads that share it take longer ones.
+LONG_PIECE_ROWS, LONG_PIECE_BYTES = 2**15, 2**26
+# A row is reached by decoding its row group from the start, which is too slow in a larger one.
+MAX_SEEKABLE_GROUP_ROWS = 2**22
+
+
+@dataclass(frozen=True)
+class Source(Span, UserFile):
+    """Consecutive rows of a Parquet file."""
+
+    seekable: bool = True
+    # Its footer gave no cause for suspicion when it was inspected, and need not be read again.
+    looks_sound: bool = field(default=False, repr=False, compare=False)
+
+    def beginning(self, rows: int) -> Self:
+        return self.part(0, rows)
+
+    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
+        """Yield small pieces, or long ones whose columns threads decode."""
+        return self.unchanged(self._pieces(encoder, threaded))
+
+    def stretches(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
+        """Yield long pieces, in stretches that share no row group, for threads to decode."""
+        with open_parquet(self.path) as file:
+            footer, (_, starts) = file.metadata, _row_groups(file)
+
+        def stretch(start: int, stop: int) -> Iterator[Piece]:
+            return self.unchanged(self.part(start, stop)._pieces(encoder, True, footer, starts))
+
+        start = 0
+        for stop in (row - self.first for row in starts):
+            if start + LONG_PIECE_ROWS <= stop < self.rows:
+                yield stretch(start, stop)
+                start = stop
+        yield stretch(start, self.rows)
+
+    def stored_schema(self) -> pa.Schema:
+        with open_parquet(self.path) as file:
+            return file.schema_arrow
+
+    def check_footer(self, encoder: Encoder) -> None:
+        """Refuse the faults that the statistics of its row groups give away."""
+        if self.looks_sound:
+            return
+        with open_parquet(self.path) as file:
+            suspects = self._suspect_rows(file, encoder)
+        for rows in suspects:  # reading them raises the error that names the row
+            deque(self.part(rows.start, rows.stop).read(encoder), maxlen=0)
+
+    def _suspect_rows(self, file: pq.ParquetFile, encoder: Encoder) -> list[range]:
+        names = self._locate(file, encoder)
+        groups, starts = _row_groups(file)
+        labels = {names[x]: (-1 if x in self.signed_labels else 0, 1) for x in encoder.labels}
+        direct = {
+            names[name]: (0, table.rows - 1)
+            for name, feature, table in encoder.features
+            if table.ids == "direct" and feature.padding_id is None
+        }
+        return [
+            range(starts[index], starts[index + 1])
+            for index, group in enumerate(groups)
+            if _suspect(group, labels, direct | labels)
+        ]
+
+    def _locate(self, file: pq.ParquetFile, encoder: Encoder) -> dict[str, str]:
+        header = [*file.schema_arrow.names, *(name for name, _ in self.constants)]
+        return encoder.locate(header, self.path)
+
+    def _pieces(
+        self,
+        encoder: Encoder,
+        threaded: bool,
+        footer: pq.FileMetaData | None = None,
+        starts: list[int] | None = None,
+    ) -> Iterator[Piece]:
+        """The footer and its groups' first rows are read anew unless they are given."""
+        with _opened(self.path, footer) as (file, remote):
+            if remote:
+                remote.watch(self.version)  # the check after the first rows covers the footer too
+            names, starts = self._locate(file, encoder), starts or _row_groups(file)[1]
+            wanted = set(names.values())
+            columns = [name for name in file.schema_arrow.names if name in wanted]
+            start, stop = self.first, self.first + self.rows
+            groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+            size = PIECE_ROWS
+            if threaded:
+                size = _long_piece(file, groups, columns, encoder)
+            elif encoder.vectors or encoder.kept:  # whose rows may be thousands of numbers wide
+                size = min(size, _long_piece(file, groups, columns, encoder))
+            row = starts[groups.start]
+            if remote:
+                batches = fetched_batches(
+                    remote, file.metadata, groups, columns, stop - row, size, threaded
+                )
+            else:
+                batches = file.iter_batches(size, list(groups), columns, use_threads=threaded)
+            for piece in batches:
+                first, last = max(start, row), min(stop, row + len(piece))
+                if first < last:
+                    raw = piece.slice(first - row, last - first)
+                    yield partial(self.encode, raw, encoder, names, first)
+                row += len(piece)
+                if row >= stop:
+                    return
+
+
+def inspect(listed: Listed, encoder: Encoder) -> Source | None:
+    """Check a file's columns. Return None if it has no rows."""
+    with open_parquet(listed.path) as file:
+        if file.metadata.num_rows == 0:
+            return None
+        groups, starts = _row_groups(file)
+        seekable = max(group.num_rows for group in groups) <= MAX_SEEKABLE_GROUP_ROWS
+        constants = listed.constants(file.schema_arrow.names)
+        source = Source(listed.path, starts[-1], seekable, constants=constants)
+        return replace(source, looks_sound=not source._suspect_rows(file, encoder))
+
+
+def _suspect(
+    group: pq.RowGroupMetaData, labels: Container[str], ranges: dict[str, tuple[int, int]]
+) -> bool:
+    """Return whether a label has gaps, or a column leaves its range, which includes both ends."""
+    for column in map(group.column, range(group.num_columns)):
+        name = column.path_in_schema.partition(".list.")[0]
+        if name not in ranges or (statistics := column.statistics) is None:
+            continue
+        if name in labels and statistics.null_count:
+            return True
+        low, high = statistics.min, statistics.max
+        if isinstance(low, int | float) and (low < ranges[name][0] or high > ranges[name][1]):
+            return True
+    return False
+
+
+@contextmanager
+def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
+    with _opened(path, None) as (file, _):
+        yield file
+
+
+@contextmanager
+def _opened(
+    path: str, footer: pq.FileMetaData | None
+) -> Iterator[tuple[pq.ParquetFile, ObjectFile | None]]:
+    """Yield the file and, unless it is on a disk, the object that it is read from."""
+    with opened_for("exact", path) as (handle, remote):
+        # Buffered reads keep memory at a page for each column, however large a row group is.
+        buffer = 2**22 if remote else 2**18
+        yield pq.ParquetFile(handle, metadata=footer, buffer_size=buffer, pre_buffer=False), remote
+
+
+def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[int]]:
+    """Return the groups, and the number of each one's first row followed by the file's length."""
+    groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+    return groups, [0, *accumulate(group.num_rows for group in groups)]
+
+
+def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str], encoder: Encoder) -> int:
+    """Return how many rows fit a piece, were all as wide as the widest group's."""
+    rows = LONG_PIECE_ROWS
+    for group in map(file.metadata.row_group, groups):
+        size = sum(
+            max(8 * chunk.num_values, chunk.total_uncompressed_size)
+            for chunk in chunks_of(group, columns)
+        )
+        if size and group.num_rows:
+            rows = min(rows, LONG_PIECE_BYTES * group.num_rows // size)
+    # One odd row in a group of its own must not slow all the others down.
+    rows = max(rows, LONG_PIECE_ROWS // 32, 1)
+    # The footer does not tell how long a text of many ids is once its dictionary is undone.
+    return min(rows, PIECE_ROWS) if any(f.list_separator for _, f, _ in encoder.features) else rows

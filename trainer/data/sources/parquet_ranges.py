@@ -1,0 +1,100 @@
+"""Reads row groups of a Parquet object in a few large requests, and with bounded memory.
+
+pyarrow's own pre-buffering would hold all the groups that are asked for, however large.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainer.io.object_file import ObjectFile
+
+REQUEST_BYTES = 2**25  # so much of small groups is fetched at once, and by one request
+HELD_BYTES = 2**27  # a larger group is read through a buffer for each column
+HOLE_BYTES = 2**18  # so much that is not needed costs less than another request
+BUFFER_BYTES = 2**18  # for each column, at least
+# Of a large group, no more is fetched than is read, if that is only this share of its rows.
+GLANCE_SHARE, GLANCE_BYTES = 1 / 8, 2**23
+
+
+@dataclass
+class _Fetch:
+    """Consecutive row groups, and the bytes of their wanted column chunks."""
+
+    groups: list[int] = field(default_factory=list)
+    chunks: list[range] = field(default_factory=list)
+    cost: int = 0  # their bytes, with those between them or the price of one more request
+
+
+def fetched_batches(
+    file: ObjectFile,
+    footer: pq.FileMetaData,
+    groups: range,
+    columns: list[str],
+    rows: int,
+    batch_rows: int,
+    threaded: bool,
+) -> Iterator[pa.RecordBatch]:
+    """Yield the groups' rows, of which the caller will take the first `rows`."""
+    for fetch in _fetches(footer, groups, columns):
+        size = sum(map(len, fetch.chunks))
+        stored_rows = sum(footer.row_group(group).num_rows for group in fetch.groups)
+        share = min(rows / max(stored_rows, 1), 1)
+        is_glance = len(fetch.groups) == 1 and share <= GLANCE_SHARE and size > GLANCE_BYTES
+        if size > HELD_BYTES or is_glance:
+            buffer = max(int(min(share * size, HELD_BYTES)) // len(fetch.chunks), BUFFER_BYTES)
+            file.hold([])
+        else:
+            buffer = 0  # each chunk is a view of what is held
+            file.hold(_merged(fetch.chunks))
+        handle = pa.PythonFile(file, "r")
+        reader = pq.ParquetFile(handle, metadata=footer, buffer_size=buffer, pre_buffer=False)
+        yield from reader.iter_batches(batch_rows, fetch.groups, columns, use_threads=threaded)
+        rows -= stored_rows
+
+
+def chunks_of(group: pq.RowGroupMetaData, columns: list[str]) -> Iterator[pq.ColumnChunkMetaData]:
+    """Yield the chunks of these columns. A nested one has a chunk for each leaf."""
+    prefixes = tuple(f"{name}." for name in columns)
+    chunks = map(group.column, range(group.num_columns))
+    return (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+
+
+def _fetches(footer: pq.FileMetaData, groups: range, columns: list[str]) -> Iterator[_Fetch]:
+    fetch, end = _Fetch(), 0
+    for group in groups:
+        chunks = list(map(_bytes_of, chunks_of(footer.row_group(group), columns)))
+        cost = 0
+        for chunk in chunks:
+            cost += len(chunk) + min(abs(chunk.start - end), HOLE_BYTES)
+            end = chunk.stop
+        if fetch.groups and fetch.cost + cost > REQUEST_BYTES:
+            yield fetch
+            fetch = _Fetch()
+        fetch.groups.append(group)
+        fetch.chunks += chunks
+        fetch.cost += cost
+    yield fetch
+
+
+def _bytes_of(chunk: pq.ColumnChunkMetaData) -> range:
+    # Some writers give 0 for a page that is not there.
+    start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+    return range(start, start + chunk.total_compressed_size)
+
+
+def _merged(chunks: Iterable[range]) -> list[range]:
+    """Join neighbouring chunks into requests."""
+    requests: list[range] = []
+    for chunk in sorted(filter(None, chunks), key=lambda chunk: chunk.start):
+        if (
+            requests
+            and chunk.start - requests[-1].stop <= HOLE_BYTES
+            and chunk.stop - requests[-1].start <= REQUEST_BYTES
+        ):
+            requests[-1] = range(requests[-1].start, max(requests[-1].stop, chunk.stop))
+        else:
+            requests.append(chunk)
+    return requests

@@ -1,0 +1,89 @@
+"""What the readers of all formats have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Self, TypeVar
+
+import pyarrow as pa
+
+from trainer.core.errors import UserError
+from trainer.data.discovery.listing import Constants
+from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.io.paths import local_path
+from trainer.io.version import Version
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class UserFile(ABC):
+    """One of a user's data files, with all that was found out about it at start-up."""
+
+    path: str
+    _: KW_ONLY
+    version: Version | None = None  # None: the file is not watched for changes
+    constants: Constants = ()
+    outright: bool = field(default=False, repr=False)  # named itself, not through a folder or glob
+    signed_labels: tuple[str, ...] = ()  # the labels that it writes as -1 and 1
+
+    @abstractmethod
+    def stored_schema(self) -> pa.Schema:
+        """Return the columns that are in the file itself."""
+
+    @abstractmethod
+    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
+        """Yield the file's rows in pieces, which any thread may turn into samples."""
+
+    @property
+    def bytes(self) -> int:
+        """Its size as stored."""
+        return (self.version or Version.of(self.path)).bytes
+
+    def schema(self) -> pa.Schema:
+        added = [(name, _scalar(value).type) for name, value in self.constants]
+        return pa.schema([*self.stored_schema(), *added])
+
+    def beginning(self, rows: int) -> Self:
+        """Return it for a reader that will stop after so many rows, and need not fetch more."""
+        return self
+
+    def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
+        return (encode() for encode in self.pieces(encoder, threaded))
+
+    def encode(
+        self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
+    ) -> pa.RecordBatch:
+        """Turn stored rows into samples. `names` comes from the encoder's `locate`."""
+        for name, value in self.constants:
+            if name in names.values():
+                raw = raw.append_column(name, pa.repeat(_scalar(value), len(raw)))
+        if self.signed_labels:
+            encoder = replace(encoder, signed_labels=self.signed_labels)
+        return encoder.encode(raw, names, self.path, first_row)
+
+    def unchanged(self, pieces: Iterable[T]) -> Iterator[T]:
+        """Pass on what is read from the file, and raise as soon as it is no longer the same file.
+
+        An object is watched as it is downloaded, so its reader must be given `version`.
+        """
+        if not self.version:
+            yield from pieces
+            return
+        on_disk = bool(local_path(self.path))
+        if on_disk:
+            self.version.check(self.path)
+        try:
+            for piece in pieces:
+                if on_disk:
+                    self.version.check(self.path)
+                yield piece
+        except UserError:
+            self.version.check(self.path)  # a change explains it better
+            raise
+        if on_disk:
+            self.version.check(self.path)
+
+
+def _scalar(value: str | None) -> pa.Scalar:
+    return pa.scalar(value, pa.null() if value is None else pa.string())

@@ -1,0 +1,87 @@
+"""Files of typed columns that are read from their start, such as ORC and Arrow."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import pyarrow as pa
+
+from trainer.data.loader.arrow_ops import recut
+from trainer.data.sources.parquet import PIECE_ROWS
+from trainer.data.sources.source import UserFile
+from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.io.object_file import opened, opened_for
+
+
+@dataclass(frozen=True)
+class StreamedFile(UserFile):
+    """A file whose reader gives record batches, one after the other."""
+
+    # Kept from `read_schema`, which for JSON Lines parses megabytes.
+    stored: pa.Schema = field(default_factory=lambda: pa.schema([]), repr=False, kw_only=True)
+
+    def stored_schema(self) -> pa.Schema:
+        return self.stored
+
+    @abstractmethod
+    def read_schema(self) -> pa.Schema:
+        """Find the file's columns."""
+
+    @abstractmethod
+    def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        """Yield all rows of these stored columns."""
+
+    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
+        return self.unchanged(self._pieces(encoder))
+
+    def _pieces(self, encoder: Encoder) -> Iterator[Piece]:
+        stored = self.stored.names
+        names = encoder.locate(self.schema().names, self.path)
+        row = 0
+        # With no column at all, the rows could not be counted.
+        for batch in self.batches([x for x in stored if x in names.values()] or stored[:1]):
+            for raw in recut([batch], PIECE_ROWS):
+                yield partial(self.encode, raw, encoder, names, row)
+                row += len(raw)
+
+
+class OrcFile(StreamedFile):
+    """It is read one stripe at a time."""
+
+    def read_schema(self) -> pa.Schema:
+        from pyarrow import orc
+
+        with opened(self.path, self.version) as handle:
+            return orc.ORCFile(handle).schema
+
+    def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        from pyarrow import orc
+
+        with opened_for("jumps", self.path, self.version) as (handle, remote):
+            file = orc.ORCFile(handle)
+            for stripe in range(file.nstripes):
+                rows = file.read_stripe(stripe, columns)
+                if remote:
+                    remote.release()
+                yield rows
+
+
+class ArrowFile(StreamedFile):
+    """Arrow's file format, which Feather is too, or its stream format."""
+
+    def read_schema(self) -> pa.Schema:
+        with opened(self.path, self.version) as handle:
+            return self._reader(handle).schema
+
+    def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        with opened(self.path, self.version) as handle:
+            reader = self._reader(handle)
+            if isinstance(reader, pa.ipc.RecordBatchFileReader):
+                reader = map(reader.get_batch, range(reader.num_record_batches))
+            yield from recut((batch.select(columns) for batch in reader), PIECE_ROWS)
+
+    def _reader(self, handle: pa.NativeFile) -> pa.RecordBatchReader:
+        is_file = handle.read(6) == b"ARROW1"
+        handle.seek(0)
+        return pa.ipc.open_file(handle) if is_file else pa.ipc.open_stream(handle)

@@ -1,0 +1,114 @@
+"""A generated click log with a planted signal, for the recipes that need no download."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainer.core.hashing import hash_rows
+from trainer.data.config import SPLITS, DataConfig, GeneratedColumn
+from trainer.data.sources.parquet import open_parquet
+from trainer.io.folder import Folder
+from trainer.tasks.metrics import EVALUATION_SCORES, Tally
+
+TRUE_LOGIT = "true_logit"
+GROUP_ROWS = 65_536
+SCATTER = 4_294_967_311  # a prime above any column's count of values
+
+
+class _Drawn(NamedTuple):
+    values: pa.Array
+    effect: np.ndarray  # on each sample's logit, with a variance of about 1
+
+
+def generate(data: DataConfig, seed: int, folder: str | Path, reuse: bool = False) -> DataConfig:
+    """Write the splits of `data.generate` as Parquet, and return `data` reading from them."""
+    assert data.generate
+    target, paths = Folder(folder), {}
+    for index, split in enumerate(SPLITS):
+        if rows := getattr(data.generate, f"{split}_rows"):
+            name = f"{split}.parquet"
+            if not (reuse and target.has(name)):
+                with target.making(name) as partial:
+                    _write(partial, data, rows, [seed, index])
+            paths[split] = [target.path(name)]
+    return data.model_copy(update=paths | {"generate": None, "format": "parquet"})
+
+
+def _write(path: Path, data: DataConfig, rows: int, key: list[int]) -> None:
+    groups = (
+        _draw_group(data, min(GROUP_ROWS, rows - start), [*key, start])
+        for start in range(0, rows, GROUP_ROWS)
+    )
+    first = next(groups)
+    with pq.ParquetWriter(path, first.schema, use_dictionary=False) as writer:
+        writer.write_batch(first)
+        for group in groups:
+            writer.write_batch(group)
+
+
+def best_auc(path: str, label: str) -> float | None:
+    """Return the AUC of the logits that a generated file's clicks were drawn from."""
+    tally = Tally(EVALUATION_SCORES)
+    with open_parquet(path) as file:
+        for piece in file.iter_batches(2**20, columns=[TRUE_LOGIT, label]):
+            tally += Tally.of(piece[TRUE_LOGIT].to_numpy(), piece[label].to_numpy(), tally.limit)
+    return tally.metrics()["auc"]
+
+
+def _draw_group(data: DataConfig, rows: int, key: list[int]) -> pa.RecordBatch:
+    """A click's logit is a sum of one effect for each column, plus the first two's product."""
+    assert data.generate
+    specs, exponent = data.generate.columns, data.generate.exponent
+    rng = np.random.default_rng(key)
+
+    def draw(salt: int, spec: GeneratedColumn, rng: np.random.Generator) -> _Drawn:
+        return _draw_ids(spec, exponent, salt, rows, rng)
+
+    with ThreadPoolExecutor() as pool:
+        ids = pool.map(draw, range(len(specs)), specs.values(), rng.spawn(len(specs)))
+        columns = dict(zip(specs, ids, strict=True))
+    for name in data.dense:
+        normal = rng.standard_normal(rows)
+        columns[name] = _Drawn(pa.array(np.exp(normal).astype(np.float32)), normal / 2)
+
+    effects = [column.effect for column in columns.values()]
+    effects.append(effects[0] * effects[1 % len(effects)])
+    logit = 2 * np.sum(effects, axis=0) / np.sqrt(len(effects)) - 1
+    # Each further label is rarer than the one before.
+    labels = {
+        name: (rng.random(rows) < 1 / (1 + np.exp(n - logit))).astype(np.int8)
+        for n, name in enumerate(data.label)
+    }
+    return pa.record_batch(
+        labels
+        | {name: column.values for name, column in columns.items()}
+        | {TRUE_LOGIT: logit.astype(np.float32)}
+    )
+
+
+def _draw_ids(
+    spec: GeneratedColumn, exponent: float, salt: int, rows: int, rng: np.random.Generator
+) -> _Drawn:
+    lengths = (
+        rng.integers(spec.length + 1, size=rows) if spec.ragged else np.full(rows, spec.length)
+    )
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+
+    # Invert the power law's distribution function, then scatter the ranks over the values.
+    uniform, power = rng.random(offsets[-1]), 1 - exponent
+    if power == 0:
+        ranks = (spec.values + 1) ** uniform
+    else:
+        ranks = (1 + uniform * ((spec.values + 1) ** power - 1)) ** (1 / power)
+    ranks = np.minimum(ranks.astype(np.uint64), spec.values) - np.uint64(1)
+    ids = (ranks * np.uint64(SCATTER % spec.values) % np.uint64(spec.values)).view(np.int64)
+
+    effects = (hash_rows(ids + (salt << 32), 2**20) / 2**20 - 0.5) * np.sqrt(12)
+    sums = np.diff(np.concatenate([[0], np.cumsum(effects)])[offsets])
+    single = spec.length == 1 and not spec.ragged
+    values = pa.array(ids) if single else pa.LargeListArray.from_arrays(offsets, ids)
+    return _Drawn(values, sums / np.maximum(lengths, 1))

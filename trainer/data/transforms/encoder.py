@@ -1,0 +1,175 @@
+"""A file's columns to samples: labels, dense numbers and bags of table rows."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.config import Config
+from trainer.core.errors import MissingColumn, MissingColumns, UserError, suggest
+from trainer.data.transforms.ids import bags, groups
+from trainer.data.transforms.values import (
+    BadValue,
+    as_type,
+    blaming,
+    dense_values,
+    fold,
+    label_values,
+    sample_weights,
+)
+from trainer.data.transforms.vectors import vector_values
+from trainer.data.transforms.weights import bag_weights
+from trainer.embeddings.config import FeatureConfig, TableConfig
+from trainer.io.paths import reading
+
+# Rows that have been read. Calling it gives their samples, on any thread.
+Piece = Callable[[], pa.RecordBatch]
+
+
+class _Column(NamedTuple):
+    """A column of the samples, and the file's column that it is made from."""
+
+    field: pa.Field
+    key: str  # of the config, which names it
+    name: str
+    convert: Callable[..., object]
+    beside: tuple[str, ...] = ()  # the file's columns that `convert` takes too
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Samples are record batches with the columns label0, label1, ..., dense0, ..., bags0, ...
+
+    Where the config asks, they also have weightsN for bagsN, sample_weight and group.
+    denseN is a number or, for a vector, a list of fixed size.
+    keptN is one of the file's own columns, as it is.
+    """
+
+    labels: tuple[str, ...]
+    dense: tuple[str, ...]
+    features: tuple[tuple[str, FeatureConfig, TableConfig], ...]
+    sample_weight: str | None = None
+    group: str | None = None
+    kept: tuple[tuple[str, pa.DataType], ...] = ()
+    lists: tuple[str, ...] = ()  # features whose text, with no separator, would be misread
+    vectors: tuple[tuple[str, int], ...] = ()  # dense columns, each with its width
+    signed_labels: tuple[str, ...] = ()  # written as -1 and 1
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        data = config.data
+        features = tuple((name, f, config.tables[f.table]) for name, f in config.features.items())
+        columns = tuple(data.label), tuple(data.dense), features, data.sample_weight, data.group
+        return cls(*columns, vectors=tuple(data.vector_widths.items()))
+
+    @classmethod
+    def of_kept(cls, names: Iterable[str]) -> Self:
+        """Return one that can only `locate` these columns."""
+        return cls((), (), ()).keeping(dict.fromkeys(names, pa.null()))
+
+    def without_features(self) -> Self:
+        return replace(self, features=())
+
+    def only_inputs(self) -> Self:
+        """Return the encoder of what a model needs to score."""
+        return replace(self, labels=(), sample_weight=None, group=None)
+
+    def keeping(self, types: Mapping[str, pa.DataType]) -> Self:
+        return replace(self, kept=tuple(types.items()))
+
+    @property
+    def names(self) -> list[str]:
+        """The file's columns, as the config spells them."""
+        return list(dict.fromkeys(column.name for column in self._columns()))
+
+    def only_targets(self) -> Self:
+        """Return the encoder of what the metrics go by."""
+        return replace(self, features=(), dense=(), vectors=())
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The file's columns that may have no gaps."""
+        return (*self.labels, *filter(None, [self.sample_weight]))
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        """The file's columns that hold one number."""
+        vectors = dict(self.vectors)
+        return (*(name for name in self.dense if name not in vectors), *self.required)
+
+    @property
+    def single_ids(self) -> tuple[str, ...]:
+        """The file's columns of ids that no separator splits."""
+        unsplit = (name for name, feature, _ in self.features if not feature.list_separator)
+        return (*unsplit, *filter(None, [self.group]))
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return pa.schema([column.field for column in self._columns()])
+
+    def locate(self, header: list[str], path: str) -> dict[str, str]:
+        """Map each column of the config to its name in a file. Case and spaces may differ."""
+        found = {}
+        for _, key, name, *_ in self._columns():
+            matches = [column for column in header if column == name]
+            matches = matches or [column for column in header if fold(column) == fold(name)]
+            if not matches:
+                lacking = set(map(fold, self.names)) - set(map(fold, header))
+                kind = MissingColumns if 2 * len(lacking) > len(self.names) else MissingColumn
+                raise kind(
+                    f"{path} has no column {name!r}, which {key} names. {suggest(name, header)}",
+                    key,
+                )
+            if len(matches) > 1:
+                raise UserError(f"{path} has {len(matches)} columns {name!r}. Rename all but one.")
+            found[name] = matches[0]
+        return found
+
+    def encode(
+        self, raw: pa.RecordBatch, names: dict[str, str], path: str, first_row: int
+    ) -> pa.RecordBatch:
+        """Encode the rows of a file that start at `first_row`. `names` comes from `locate`."""
+        arrays = []
+        for _, _, name, convert, beside in self._columns():
+            with reading(path), blaming(path, first_row, names[name]):
+                try:
+                    arrays.append(convert(*(raw.column(names[n]) for n in (name, *beside))))
+                except BadValue as error:
+                    if error.index:  # another column may have a fault in an earlier row
+                        self.encode(raw[: error.index], names, path, first_row)
+                    raise
+        return pa.record_batch(arrays, schema=self.schema)
+
+    def _columns(self) -> Iterator[_Column]:
+        for n, name in enumerate(self.labels):
+            labels = partial(label_values, signed=name in self.signed_labels)
+            yield _Column(pa.field(f"label{n}", pa.float32()), "data.label", name, labels)
+        widths = dict(self.vectors)
+        for n, name in enumerate(self.dense):
+            if width := widths.get(name):
+                field = pa.field(f"dense{n}", pa.list_(pa.float32(), width))
+                yield _Column(field, "data.dense", name, partial(vector_values, width=width))
+            else:
+                yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
+        # Until a batch is packed, rows are only copied, which narrow ones make faster.
+        dtype = np.int32 if all(table.rows <= 2**31 for *_, table in self.features) else np.int64
+        for n, (name, feature, table) in enumerate(self.features):
+            field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))
+            is_list = name in self.lists
+            convert = partial(bags, feature=feature, table=table, is_list=is_list, dtype=dtype)
+            yield _Column(field, "features", name, convert)
+            if feature.is_weighted:
+                field = pa.field(f"weights{n}", pa.large_list(pa.float32()))
+                weigh = partial(bag_weights, name=name, feature=feature)
+                key = f"features.{name}.weights"
+                yield _Column(field, key, feature.weights or name, weigh, (name,))
+        if self.sample_weight:
+            field = pa.field("sample_weight", pa.float32())
+            yield _Column(field, "data.sample_weight", self.sample_weight, sample_weights)
+        if self.group:
+            yield _Column(pa.field("group", pa.int64()), "data.group", self.group, groups)
+        for n, (name, kind) in enumerate(self.kept):
+            yield _Column(pa.field(f"kept{n}", kind), "keep", name, partial(as_type, kind=kind))

@@ -1,0 +1,85 @@
+"""Raw dense numbers to model inputs."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.data.config import DataConfig
+from trainer.data.dataset import Dataset
+from trainer.data.loader.sampler import cut
+from trainer.data.transforms.encoder import Encoder
+
+SAMPLE_PLACES, SAMPLE_ROWS = 8, 8192
+SAMPLE_VALUES = 2**21  # at each place, which wide vectors reach in fewer rows
+LIMIT = 8.0
+# A wider vector is scaled to the length of one this wide, or it would drown the other inputs.
+UNIT_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The `standard` transform: each dense column's scaled values, and then each one's gap flag.
+
+    A number becomes clip((sign(x) log(1 + |x|) - mean) / std). The logarithm tames heavy tails, and
+    standardising brings out columns that vary little, such as timestamps. A gap becomes the mean,
+    and its flag lets the model tell the two apart.
+
+    A vector is only divided by `std`, one number for its whole column, so that angles and the
+    ratios of distances stay as they were.
+    """
+
+    mean: list[float]
+    std: list[float]
+    vectors: dict[int, int] = field(default_factory=dict)  # widths, by the column's position
+
+    @classmethod
+    def fit(cls, data: DataConfig, dataset: Dataset, encoder: Encoder) -> Self | None:
+        """Measure fixed rows spread over the training data; None if there is nothing to scale."""
+        if data.dense_transform == "none" or not data.dense:
+            return None
+        encoder = encoder.without_features()
+        rows = min(SAMPLE_ROWS, SAMPLE_VALUES // max(data.vector_widths.values(), default=1))
+        places = (cut(dataset.rows, SAMPLE_PLACES, i)[:rows] for i in range(SAMPLE_PLACES))
+        pieces = [piece for at in places for piece in dataset.read(encoder, at.start, at.stop)]
+        samples, mean, std = pa.concat_batches(pieces), [], []
+        vectors = {data.dense.index(name): width for name, width in data.vector_widths.items()}
+        for n in range(len(data.dense)):
+            column = samples[f"dense{n}"]
+            if n in vectors:
+                values = column.flatten().to_numpy()
+                squares = np.square(values[np.isfinite(values)], dtype=np.float64)
+                mean.append(0.0)
+                excess = max(vectors[n] / UNIT_WIDTH, 1)
+                std.append(float(np.sqrt(squares.mean() * excess)) if squares.any() else 1.0)
+                continue
+            logs = _signed_log(column.to_numpy())
+            logs = logs[np.isfinite(logs)]
+            mean.append(float(logs.mean()) if len(logs) else 0.0)
+            std.append(float(logs.std()) if len(logs) and np.ptp(logs) > 0 else 1.0)
+        return cls(mean, std, vectors)
+
+    def apply(self, raw: np.ndarray) -> np.ndarray:
+        """[samples, values] with NaN for gaps -> [samples, values + columns]."""
+        gaps = np.isnan(raw)
+        if not self.vectors:
+            scaled = _standardised(raw, np.array(self.mean), np.array(self.std))
+            return np.concatenate([np.where(gaps, 0, scaled), gaps], axis=1)
+        widths = [self.vectors.get(n, 1) for n in range(len(self.mean))]
+        starts = np.cumsum([0, *widths[:-1]])
+        numbers = [n for n in range(len(widths)) if n not in self.vectors]
+        scaled = raw / np.repeat(self.std, widths)
+        scaled[:, starts[numbers]] = _standardised(
+            raw[:, starts[numbers]], np.take(self.mean, numbers), np.take(self.std, numbers)
+        )
+        flags = np.logical_or.reduceat(gaps, starts, axis=1)
+        return np.concatenate([np.where(gaps, 0, scaled), flags], axis=1)
+
+
+def _standardised(raw: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    return np.clip((_signed_log(raw) - mean) / std, -LIMIT, LIMIT)
+
+
+def _signed_log(values: np.ndarray) -> np.ndarray:
+    return np.copysign(np.log1p(np.abs(values)), values)

@@ -1,0 +1,157 @@
+"""Columns of labels and numbers, in whatever type a file holds them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.core.errors import UserError
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+LABEL_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
+
+_GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])
+_NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_NOT_A_LABEL = (
+    "is not a label. A column of labels has 0 and 1, -1 and 1, or words such as yes and no: "
+    "convert it, or change data.label."
+)
+
+
+class BadValue(Exception):
+    """One value of an array is unusable. The caller knows which file and column it is from."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
+        self.problem = problem
+
+
+def refuse(bad: pa.Array | np.ndarray, values: pa.Array, problem: str) -> None:
+    """Raise for the first of `values` that is `bad`; `problem` follows it in the message."""
+    found = np.flatnonzero(bad if isinstance(bad, np.ndarray) else as_numpy(bad, False))
+    if len(found):
+        value = values[int(found[0])].as_py()
+        shown = "an empty value" if value in (None, "") else f"{value!r:.60}"
+        raise BadValue(int(found[0]), f"{shown} {problem}")
+
+
+@contextmanager
+def blaming(path: str, first_row: int, column: str) -> Iterator[None]:
+    """Tell the user where a bad value is, for an array that starts at `first_row` of a file."""
+    try:
+        yield
+    except BadValue as error:
+        place = f"{path}, row {first_row + error.index + 1}, column {column!r}"
+        raise UserError(f"{place}: {error.problem}") from None
+
+
+@contextmanager
+def within_lists(offsets: np.ndarray) -> Iterator[None]:
+    """Blame a bad element of flattened lists on the list that holds it."""
+    try:
+        yield
+    except BadValue as error:
+        error.index = int(np.searchsorted(offsets, error.index, side="right")) - 1
+        raise
+
+
+def as_numpy(values: pa.Array, null: object) -> np.ndarray:
+    return (values.fill_null(null) if values.null_count else values).to_numpy(zero_copy_only=False)
+
+
+def may_hold(texts: pa.Array, characters: bytes) -> bool:
+    """Say whether it is worth searching strings or binaries, one by one, for any of these."""
+    _, offsets, data = texts.buffers()
+    if not (len(texts) and data):
+        return False
+    ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    held = np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]
+    return any((held == character).any() for character in characters)
+
+
+def plain(values: pa.Array) -> pa.Array:
+    """Undo the encodings that do not change what a column holds."""
+    if isinstance(values.type, pa.BaseExtensionType):
+        values = values.storage
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if values.type in (pa.string_view(), pa.large_string(), pa.null()):
+        values = values.cast(pa.string())
+    return values
+
+
+def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    try:
+        return values if values.type == kind else values.cast(kind)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise BadValue(0, f"it or a later value does not fit {kind}: {error}") from None
+
+
+def numbers(values: pa.Array, problem: str) -> np.ndarray:
+    """Return a column as float64, with NaN for its gaps. True and false are 1 and 0."""
+    values = plain(values)
+    if pa.types.is_string(values.type):
+        with suppress(pa.ArrowInvalid):  # most columns need no tidying
+            filled = pc.if_else(pc.equal(values, ""), None, values)
+            return as_numpy(filled.cast(pa.float64()), np.nan)
+        text = pc.ascii_lower(pc.utf8_trim_whitespace(values))
+        text = pc.if_else(pc.is_in(text, _GAPS), None, text)
+        text = pc.if_else(pc.equal(text, "true"), "1", text)
+        text = pc.if_else(pc.equal(text, "false"), "0", text)
+        try:
+            return as_numpy(text.cast(pa.float64()), np.nan)
+        except pa.ArrowInvalid:
+            refuse(pc.invert(pc.match_substring_regex(text, _NUMBER)), values, problem)
+            raise
+    try:
+        return as_numpy(values.cast(pa.float64(), safe=False), np.nan)
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        raise BadValue(0, f"a value of type {values.type} {problem}") from None
+
+
+def dense_values(values: pa.Array) -> np.ndarray:
+    problem = "is not a number. Write numbers as 1234.5; a column of ids belongs under features."
+    if hasattr((values := plain(values)).type, "value_field"):
+        if values.flatten():
+            problem = "is a list, and the first training rows had none. Set its data.vectors."
+            refuse(pc.greater(pc.list_value_length(values), 0), values, problem)
+        return np.full(len(values), np.nan)
+    return numbers(values, problem)
+
+
+def label_values(values: pa.Array, signed: bool = False) -> np.ndarray:
+    """Return 0 or 1 for each. A `signed` column has -1 in place of 0, and no 0."""
+    labels = label_numbers(values)
+    if signed:
+        problem = "is not a label, as the first rows have -1 and 1. Write every row's alike."
+        refuse(np.abs(labels) != 1, values, problem)
+    else:
+        refuse((labels != 0) & (labels != 1), values, _NOT_A_LABEL)
+    return (labels == 1).astype(np.float32)
+
+
+def label_numbers(values: pa.Array) -> np.ndarray:
+    """Return labels as the numbers that they are written as. Words such as yes are 1 and 0."""
+    values = plain(values)
+    if pa.types.is_string(values.type) and may_hold(values, b"tTyYfFnN"):
+        words = pc.index_in(
+            pc.ascii_lower(pc.utf8_trim_whitespace(values)), pa.array(LABEL_WORDS.keys())
+        )
+        values = pc.coalesce(pa.array(map(str, LABEL_WORDS.values())).take(words), values)
+    return numbers(values, _NOT_A_LABEL)
+
+
+def sample_weights(values: pa.Array) -> np.ndarray:
+    problem = "is not a sample's weight. That is a number, 0 or more."
+    weights = numbers(values, problem)
+    refuse(~((weights >= 0) & (weights <= FLOAT32_MAX)), values, problem)
+    return weights.astype(np.float32)
+
+
+def fold(column: str) -> str:
+    """Return what is compared of a column's name."""
+    return column.strip().casefold()

@@ -1,0 +1,54 @@
+"""A column of weights, to one for each id that its feature's bags keep."""
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.data.transforms.ids import feature_keys, feature_values, flatten, keep
+from trainer.data.transforms.values import FLOAT32_MAX, BadValue, numbers, refuse, within_lists
+from trainer.embeddings.config import FeatureConfig
+
+
+def bag_weights(
+    column: pa.Array, id_column: pa.Array, name: str, feature: FeatureConfig
+) -> pa.LargeListArray:
+    """A mean's weights come out divided by their sum, so that the merge only has to add."""
+    id_offsets, ids, paired = feature_values(id_column, feature)
+    _, present = feature_keys(ids, feature, direct=False)
+    offsets, values = id_offsets, paired
+    if paired is None:
+        offsets, values = flatten(column, feature.separator)
+    problem = f"is not a weight for an id of features.{name}. Give each id a finite number."
+    with within_lists(offsets):
+        weights = numbers(values, problem)
+
+    # Null, an empty list and an empty text all say that there is nothing, in their own lengths.
+    id_lengths, lengths = np.diff(id_offsets), np.diff(offsets)
+    of_ids = id_lengths * (_sums(id_offsets, present) > 0)
+    of_weights = lengths * (_sums(offsets, ~np.isnan(weights)) > 0)
+    unequal = (lengths != id_lengths) & (of_ids + of_weights > 0)
+    if unequal.any():
+        row = int(unequal.argmax())
+        raise BadValue(
+            row,
+            f"the list of weights has length {of_weights[row]}, but features.{name} has length "
+            f"{of_ids[row]}. Give each id one weight.",
+        )
+    places = np.arange(len(ids)) + np.repeat(offsets[:-1] - id_offsets[:-1], id_lengths)
+    needed = np.zeros(len(weights), bool)
+    needed[places[present]] = True
+    with within_lists(offsets):
+        refuse(needed & ~(np.abs(weights) <= FLOAT32_MAX), values, problem)
+        if feature.pooling == "mean":
+            problem = f"is negative, which the weights of a mean may not be. Sum features.{name}."
+            refuse(needed & (weights < 0), values, problem)
+
+    offsets, weights = keep(offsets, weights, needed, feature.max_length)
+    if feature.pooling == "mean":
+        sums = _sums(offsets, weights)
+        weights = weights / np.repeat(np.where(sums > 0, sums, 1), np.diff(offsets))
+    return pa.LargeListArray.from_arrays(offsets, weights.astype(np.float32))
+
+
+def _sums(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+    rows = len(offsets) - 1
+    return np.bincount(np.repeat(np.arange(rows), np.diff(offsets)), values, rows)

@@ -1,0 +1,1 @@
+"""How ids, embeddings and gradients travel between the workers."""

@@ -1,0 +1,107 @@
+"""From the workers' summed bags to the model's input, and the gradient's way back.
+
+Every kernel sums. Means are made here, by the bag's whole length: a row shard sees only part of it.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.embeddings.plan import Plan, padded
+from trainer.embeddings.sharding.layout import Layout
+from trainer.ops.jagged import joined
+from trainer.ops.permute import Columns
+
+
+def dtype_of_sums(config: Config, plan: Plan, device: torch.device) -> torch.dtype:
+    """Return bf16 where that changes no bit: the model rounds to it, and nothing computes between.
+
+    That halves the largest buffers of a step, and the exchange.
+    """
+    as_they_are = (
+        all(f.pooling == "sum" and not f.is_weighted for f in config.features.values())
+        and all(table.dim == padded(table.dim) for table in config.tables.values())
+        and not any(t.cut_by_rows or t.sharding == "data_parallel" for t in plan.tables.values())
+    )
+    rounded = device.type == "cuda" and config.train.uses_bf16(on_gpu=True)
+    return torch.bfloat16 if as_they_are and rounded else torch.float32
+
+
+class Merge:
+    def __init__(
+        self, config: Config, layout: Layout, local: list[int], batch: int, device: torch.device
+    ) -> None:
+        """The `local` features come summed from their rows, after those of the replicas."""
+        features = list(config.features.values())
+        dims = [config.tables[f.table].dim * (not f.is_sequence) for f in features]
+        *starts, self._width = accumulate(dims, initial=0)
+        self._batch = batch
+        blocks = [*layout.direct, *layout.relayed]
+        self._widths = [sum(lookup.width for lookup in lookups) for lookups in blocks]
+        self._local_widths = [sum(x.width for x in stack) for stack in layout.replica_stacks]
+        self._local_widths += [dims[feature] for feature in local]
+
+        # The output column of each looked-up column. Padding goes to a spare one past the end.
+        targets = []
+        for lookup in (x for lookups in [*blocks, layout.replicated] for x in lookups):
+            targets += [starts[lookup.feature] + column for column in lookup.shard.columns]
+            targets += [self._width] * (lookup.width - len(lookup.shard.columns))
+        targets += [
+            starts[feature] + column for feature in local for column in range(dims[feature])
+        ]
+        # As is usual with one worker, a single block may already be the model's input.
+        self._as_it_comes = self._width in self._widths and targets == list(range(self._width))
+        self._targets = torch.tensor(targets, device=device)
+        # With no row shards to add up and no padding, the merge only moves columns.
+        only_moves = len(targets) == self._width
+        self._sources = Columns(self._targets.argsort()) if only_moves else None
+        self._of_targets = Columns(self._targets)
+
+        # A weighted mean's weights are already divided by their sum.
+        means = torch.tensor([f.pooling == "mean" and not f.is_weighted for f in features])
+        self._means = means.to(device)[:, None] if means.any() else None
+        self._feature_of_column = torch.repeat_interleave(torch.tensor(dims)).to(device)
+
+    def divisor(self, lengths: Tensor) -> Tensor | None:
+        """Return [batch, features], or None if all are sums. An empty bag's divisor is 1."""
+        if self._means is None:
+            return None
+        return (lengths * self._means).clamp(min=1).float().T.contiguous()
+
+    def merge(self, received: Tensor, local: list[Tensor], divisor: Tensor | None) -> Tensor:
+        """Return [batch, width]: the pooled features in config order, with row shards added up."""
+        if self._as_it_comes:
+            merged = received.view(self._batch, self._width)
+        else:
+            blocks = received.split([self._batch * width for width in self._widths])
+            parts = [block.view(self._batch, -1) for block in blocks if len(block)] + local
+            looked_up = joined(parts, dim=1)
+            if self._sources is not None:
+                merged = self._sources(looked_up)
+            else:
+                zeros = looked_up.new_zeros(self._batch, self._width + 1)
+                merged = zeros.index_add_(1, self._targets, looked_up)[:, :-1]
+        return self._divide(merged, divisor)
+
+    def split(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return the gradient of `received`, and that of each `local` part."""
+        gradient = self._divide(gradient, divisor)
+        if self._as_it_comes:
+            return gradient.flatten(), []
+        if self._sources is None:
+            gradient = F.pad(gradient, (0, 1))
+        gradient = self._of_targets(gradient)
+        if len(self._targets) in self._widths:
+            return gradient.flatten(), []
+        parts, count = gradient.split(self._widths + self._local_widths, dim=1), len(self._widths)
+        return torch.cat([part.flatten() for part in parts[:count]]), parts[count:]
+
+    def _divide(self, values: Tensor, divisor: Tensor | None) -> Tensor:
+        # The divisor is widened only here, as it waits through several steps for its last use.
+        if divisor is None:
+            return values
+        return values / divisor.index_select(1, self._feature_of_column)

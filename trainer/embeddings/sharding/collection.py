@@ -1,0 +1,144 @@
+"""All of a run's tables, as one worker takes part in them. Each method is a stage of a step."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.data.loader.loader import local_batch_size
+from trainer.embeddings.plan import Plan, Shard
+from trainer.embeddings.sharding.assemble import Merge, dtype_of_sums
+from trainer.embeddings.sharding.layout import Layout
+from trainer.embeddings.sharding.pooled import Exchange, Router
+from trainer.embeddings.sharding.replicated import Replicas
+from trainer.embeddings.sharding.unpooled_table import Distinct, Places
+from trainer.embeddings.sharding.unpooled_tables import UnpooledTables
+from trainer.embeddings.storage.cached_store import holder_of
+from trainer.embeddings.storage.store import Holder
+from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel, Tape
+from trainer.embeddings.tables.table_group import Shards
+from trainer.ops.initializer import fill_initial
+from trainer.runtime.comm import Peers
+
+
+class ShardedEmbeddings:
+    def __init__(self, config: Config, plan: Plan, peers: Peers, hold: int) -> None:
+        """A cache must hold the rows of `hold` batches at a time."""
+        batch = local_batch_size(config.train.batch_size, peers.size)
+        layout, device = Layout(config, plan, peers.rank), peers.device
+        self._router = Router(config, plan, layout, device)
+        self._exchange = Exchange(layout, peers, batch, config.train.exchange == "bf16")
+        self._unpooled = UnpooledTables(config, plan, layout, peers)
+        self._merge = Merge(config, layout, self._unpooled.pooled, batch, device)
+        dtype = dtype_of_sums(config, plan, device)
+        self._shards = Shards(config, layout, peers.size * batch, hold, device, dtype)
+        self.caches = self._shards.caches
+        self._stacks = len(layout.replica_stacks)  # the replicas that sum bags, which come first
+        self._replicas = [
+            Replicas(config, lookups, peers)
+            for lookups in (*layout.replica_stacks, *layout.unpooled_replicas.values())
+        ]
+        replicated = [replicas.resident for replicas in self._replicas]
+        self._resident = [*self._shards.resident, *replicated]
+        own: list[Holder] = [*self._shards.resident, *map(holder_of, self.caches)]
+        self.holders: list[Holder] = [*own, *replicated]
+        self.to_save = own if peers.rank else self.holders  # the first worker saves what all hold
+        for shard, tensors in self.tensors():
+            origin = config.run.seed, shard.table, config.tables[shard.table].init_scale
+            fill_initial(tensors["weights"], *origin, shard.rows, shard.columns)
+
+    def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
+        """Yield each shard or replica that is whole on the device, with views of its tensors."""
+        for resident in self._resident:
+            yield from resident.tensors.items()
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [*self._shards.kernels, *(replicas.kernel for replicas in self._replicas)]
+
+    def route(
+        self, lengths: Tensor, ids: Tensor, id_weights: Tensor | None, counts: Tensor
+    ) -> tuple[Any, ...]:
+        return (
+            *self._router.route(lengths, ids, counts),
+            [replicas.bags(lengths, ids, counts) for replicas in self._replicas],
+            self._merge.divisor(lengths),
+            *self._unpooled.route(lengths, ids, id_weights, counts),
+        )
+
+    def exchange_lengths(
+        self, outgoing_lengths: Tensor, distinct: list[Distinct], counts: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        lengths, sizes = self._exchange.lengths(outgoing_lengths, counts)
+        return lengths, sizes, self._unpooled.exchange_counts(distinct)
+
+    def exchange_ids(
+        self,
+        outgoing_ids: Tensor,
+        lengths: Tensor,
+        sizes: Tensor,
+        distinct: list[Distinct],
+        row_counts: Tensor | None,
+        training: bool,
+    ) -> list[Bags]:
+        bags = self._shards.bags(*self._exchange.ids(outgoing_ids, lengths, sizes))
+        bags += self._shards.single_bags(self._unpooled.exchange_ids(distinct, row_counts))
+        if training:
+            self._shards.stamp(bags)
+        return bags
+
+    def look_up(self, bags: list[Bags], replica_bags: list[Bags]) -> tuple[Any, ...]:
+        """Return the shards' sums, rows and tapes, and then the replicas' values and tapes."""
+        pairs = zip(self._replicas, replica_bags, strict=True)
+        found = [replicas.look_up(part) for replicas, part in pairs]
+        return *self._shards.look_up(bags), [x for x, _ in found], [tape for _, tape in found]
+
+    def exchange_embeddings(
+        self, pooled: Tensor, rows: list[Tensor], row_counts: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return self._exchange.embeddings(pooled), self._unpooled.exchange_rows(rows, row_counts)
+
+    def merge(
+        self,
+        received: Tensor,
+        received_rows: Tensor | None,
+        replicated: list[Tensor],
+        divisor: Tensor | None,
+        places: list[list[Places]],
+        row_counts: Tensor | None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the pooled features side by side, and the sequences."""
+        replica_sums, replica_rows = replicated[: self._stacks], replicated[self._stacks :]
+        sums, sequences = self._unpooled.merge(received_rows, replica_rows, places, row_counts)
+        return self._merge.merge(received, replica_sums + sums, divisor), sequences
+
+    def exchange_gradients(
+        self,
+        gradient: Tensor,
+        of_sequences: list[Tensor],
+        divisor: Tensor | None,
+        places: list[list[Places]],
+        replica_bags: list[Bags],
+        row_counts: Tensor | None,
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Return the gradients of the shards' sums, of their rows, and of the replicas' values."""
+        outgoing, local = self._merge.split(gradient, divisor)
+        of_sums = self._exchange.gradients(outgoing)
+        replica_rows = [len(bags.offsets) - 1 for bags in replica_bags[self._stacks :]]
+        of_rows, of_replica_rows = self._unpooled.exchange_gradients(
+            local[self._stacks :], of_sequences, places, replica_rows, row_counts
+        )
+        return of_sums, of_rows, [*local[: self._stacks], *of_replica_rows]
+
+    def sort_ids(self, tapes: list[Tape]) -> list[Tape]:
+        return self._shards.sort(tapes)
+
+    def update_shards(self, tapes: list[Tape], of_sums: Tensor, of_rows: list[Tensor]) -> None:
+        self._shards.update(tapes, of_sums, of_rows)
+
+    def update_replicas(
+        self, bags: list[Bags], tapes: list[Tensor], gradients: list[Tensor]
+    ) -> None:
+        for n, replicas in enumerate(self._replicas):
+            replicas.update(bags[n], tapes[n], gradients[n])

@@ -1,0 +1,89 @@
+"""All of a run's unpooled tables, through the stages of a step. A run may have none."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.embeddings.plan import Plan
+from trainer.embeddings.sharding.layout import Layout
+from trainer.embeddings.sharding.row_exchange import RowExchange
+from trainer.embeddings.sharding.unpooled_table import Distinct, Places, UnpooledTable
+from trainer.runtime.comm import Peers
+
+
+class UnpooledTables:
+    """The sharded ones come first, and then the replicated. Without the first, `counts` is None."""
+
+    def __init__(self, config: Config, plan: Plan, layout: Layout, peers: Peers) -> None:
+        sharded = [name for name in config.unpooled if name not in layout.unpooled_replicas]
+        self._tables = [
+            UnpooledTable(config, name, plan.tables[name], peers.device)
+            for name in (*sharded, *layout.unpooled_replicas)
+        ]
+        self._exchange = RowExchange(sharded, plan, layout, peers, config.train.exchange == "bf16")
+        bf16 = config.train.uses_bf16(on_gpu=peers.device.type == "cuda")
+        self._dtype = torch.bfloat16 if bf16 else torch.float32
+        features = list(config.features.values())
+        self._weighted = [n for n, feature in enumerate(features) if feature.is_weighted]
+        # Places in the config. `merge` gives the features in this order.
+        self._sequences = [n for n, feature in enumerate(features) if feature.is_sequence]
+        self.pooled = [n for t in self._tables for n, f in t.features.items() if not f.is_sequence]
+
+    def route(
+        self, lengths: Tensor, ids: Tensor, id_weights: Tensor | None, counts: Tensor
+    ) -> tuple[list[Distinct], list[list[Places]], list[Tensor]]:
+        """Also return each sequence's lengths, for the model."""
+        if not self._tables:
+            return [], [], []
+        weights, sizes = {}, counts.tolist()
+        if id_weights is not None:
+            parts = id_weights.split([sizes[n] for n in self._weighted])
+            weights = dict(zip(self._weighted, parts, strict=True))
+        routed = [table.route(lengths, ids.split(sizes), weights) for table in self._tables]
+        distinct = [found for found, _ in routed if found]
+        return distinct, [at for _, at in routed], [lengths[n].long() for n in self._sequences]
+
+    def exchange_counts(self, distinct: list[Distinct]) -> Tensor | None:
+        return self._exchange.counts(distinct) if distinct else None
+
+    def exchange_ids(self, distinct: list[Distinct], counts: Tensor | None) -> Sequence[Tensor]:
+        return [] if counts is None else self._exchange.ids(distinct, counts)
+
+    def exchange_rows(self, rows: list[Tensor], counts: Tensor | None) -> Tensor | None:
+        return None if counts is None else self._exchange.rows(rows, counts)
+
+    def merge(
+        self,
+        received: Tensor | None,
+        replicated: list[Tensor],
+        places: list[list[Places]],
+        counts: Tensor | None,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the sums of the `pooled` features, and the sequences."""
+        rows = (
+            [] if received is None or counts is None else self._exchange.by_table(received, counts)
+        )
+        features: dict[int, Tensor] = {}
+        for table, found, at in zip(self._tables, rows + replicated, places, strict=True):
+            features.update(zip(table.features, table.merge(found, at, self._dtype), strict=True))
+        return [features[n] for n in self.pooled], [features[n] for n in self._sequences]
+
+    def exchange_gradients(
+        self,
+        of_sums: Sequence[Tensor],
+        of_sequences: Sequence[Tensor],
+        places: list[list[Places]],
+        replica_rows: list[int],
+        counts: Tensor | None,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the gradient of each kernel's rows, and of each replica's, given their number."""
+        features = dict(zip(self.pooled + self._sequences, [*of_sums, *of_sequences], strict=True))
+        distinct = [] if counts is None else self._exchange.distinct(counts)
+        totals = [
+            table.split([features[n] for n in table.features], at, rows)
+            for table, at, rows in zip(self._tables, places, distinct + replica_rows, strict=True)
+        ]
+        sharded, replicated = totals[: len(distinct)], totals[len(distinct) :]
+        return [] if counts is None else self._exchange.gradients(sharded, counts), replicated

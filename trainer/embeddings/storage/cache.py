@@ -1,0 +1,120 @@
+"""A cache on the device, in which a kernel trains rows that live in a store."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.core.errors import RunError
+from trainer.embeddings.plan import CachePlan, Shard
+from trainer.embeddings.storage.disk import DiskStore, Fetched
+from trainer.embeddings.storage.host import HostStore
+from trainer.embeddings.storage.keys import Keys
+from trainer.embeddings.storage.slots import Moves, Slots
+from trainer.embeddings.tables.fbgemm_backend import Bags, kind_for
+from trainer.embeddings.tables.row_layout import Record
+from trainer.io.paths import absolute
+from trainer.ops.swap import operators_for
+from trainer.runtime.host_memory import HostMemory
+from trainer.runtime.replay import Replay
+
+
+class Cache:
+    def __init__(
+        self,
+        config: Config,
+        plan: CachePlan,
+        used: Sequence[Shard],
+        hold: int,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`used` has the shard of each lookup. `hold` batches are in flight at a time."""
+        optimizer, self._device = config.optimizer.sparse, device
+        self._operators, self._replay = operators_for(device), Replay()
+        self.keys = keys = Keys(config, used, device)
+        self.record = record = Record.of(config, used[0])
+        self._table = used[0].table
+        self.on_disk = plan.storage == "disk"
+        self.slots = Slots(plan.slots, keys.count, hold, self.on_disk, device)
+        shape = (plan.slots + 1, record)
+        self.kernel = kind_for([record], device)([shape], [0] * len(used), optimizer, device, dtype)
+        self._parts = self.kernel.parts(0)
+        self.store: HostStore | DiskStore
+        if self.on_disk:
+            folder = config.storage_dir and absolute(config.storage_dir)
+            self.store = DiskStore(folder, record, plan.host_rows, device)
+        else:
+            self.store = HostStore(keys, record, device)
+            if config.storage.preallocate:
+                self.store.preallocate()
+
+    def assign(self, bags: Bags, training: bool) -> tuple[Bags, Moves]:
+        """Return the bags as slots, and the moves that will bring their rows there."""
+        if (needed := self.slots.needed(len(bags.ids))) > self.slots.count:
+            self._grow(min(needed * 5 // 4, self.keys.count))
+        if training and isinstance(self.store, HostStore):
+            self.store.stamps.touch(bags, self.keys.first_of_lookup)
+        slots, moves = self.slots.assign(self.keys.of(bags), training)
+        if isinstance(self.store, HostStore):
+            # The bus bounds a step, so the lane that swaps is left nothing else to do.
+            self.store.make_room(len(moves.slots))
+            located = self._replay(self._locate_on_host, moves.incoming, moves.outgoing)
+            moves = moves._replace(located=located)
+        return Bags(slots, bags.offsets), moves
+
+    def swap(self, moves: Moves, fetched: Fetched | None) -> Tensor:
+        """Make the moves. Return how many rows the batch has, missed, came in and went out."""
+        if isinstance(self.store, HostStore):
+            memory, located, slots = self.store.memory, moves.located, moves.slots
+        else:
+            assert fetched
+            sources = fetched.sources.to(self._device, non_blocking=True)
+            targets = fetched.targets.to(self._device, non_blocking=True)
+            slots, incoming = moves.slots[: len(sources)], moves.incoming[: len(sources)]
+            memory = self.store.scratch_pad[int(fetched.half)]
+            located = self._located(memory, incoming, sources, targets)
+        new, counts, *route = located
+        self._operators.swap(memory.records, list(self._parts.values()), slots, route)
+        typed = list(self.record.typed(self._parts).values())
+        self._operators.make_rows(typed, slots, new, self.keys)
+        return torch.cat([moves.distinct[None], counts]).to("cpu", non_blocking=True)
+
+    def levels(self) -> Counter[str]:
+        levels = Counter(slots=self.slots.count)
+        if isinstance(self.store, DiskStore):
+            levels.update(stored_rows=self.store.entries.count, file_bytes=self.store.log.bytes)
+        return levels
+
+    def _locate_on_host(self, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
+        assert isinstance(self.store, HostStore)
+        return self._located(self.store.memory, incoming, *self.store.locate(incoming, outgoing))
+
+    def _located(
+        self, memory: HostMemory, incoming: Tensor, sources: Tensor, targets: Tensor
+    ) -> list[Tensor]:
+        """Return the keys that are new, how many rows missed, come and go, and their route."""
+        counts = torch.stack([incoming, sources, targets]).count_nonzero(1)
+        route = self._operators.route(len(memory.records), sources, targets)
+        return [incoming * (sources == 0), counts, *route]
+
+    def _grow(self, slots: int) -> None:
+        """Batches have more ids than the plan expected. Every lane rests while the rows move."""
+        self._synchronize()
+        try:
+            self.slots.grow(slots)
+            self.kernel.grow(slots + 1)
+        except torch.OutOfMemoryError:
+            raise RunError(
+                f"tables.{self._table}: the batches in flight need a cache of {slots:,} rows, more "
+                "than planned, and the device has no room for it. Set its cache_rows to that, give "
+                "its features a max_length, or lower train.batch_size."
+            ) from None
+        self._parts = self.kernel.parts(0)
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)

@@ -1,0 +1,44 @@
+"""The index of a disk store: an entry for each row that it has ever been given."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.embeddings.tables.dirty import Stamps
+from trainer.ops.hash_table import Directory, extended
+
+CPU = torch.device("cpu")
+FIRST_SIZE = 1024
+BUCKETS_PER_ENTRY = 3
+
+
+class Entries:
+    """It takes 17 bytes for each entry, and 12 to 18 in buckets: at most 35, even as it grows."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._directory = Directory(FIRST_SIZE, BUCKETS_PER_ENTRY, CPU)
+        # An entry's position in the log or, negated, its place in the host cache.
+        self.where = np.zeros(FIRST_SIZE + 1, np.int64)
+        self.stamps = Stamps(FIRST_SIZE + 1, CPU)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        return self._directory.find(torch.from_numpy(keys)).numpy()
+
+    def add(self, keys: np.ndarray) -> np.ndarray:
+        """Return the entries of distinct keys, making those that are new."""
+        entries = self.find(keys)
+        (new,) = np.nonzero(entries == 0)
+        entries[new] = np.arange(1, len(new) + 1) + self.count
+        self.count += len(new)
+        if self.count >= len(self.where):
+            size = self.count * 3 // 2
+            self._directory.drop_buckets()
+            self.where = extended(torch.from_numpy(self.where), size + 1).numpy()
+            self.stamps.grow(size + 1)
+            self._directory.grow(size)
+        self._directory.put(torch.from_numpy(entries[new]), torch.from_numpy(keys[new]))
+        return entries
+
+    def keys(self, entries: np.ndarray) -> Tensor:
+        return torch.from_numpy(self._directory.keys.numpy()[entries])

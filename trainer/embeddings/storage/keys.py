@@ -1,0 +1,62 @@
+"""One numbering for the rows of all shards that share a cache."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.embeddings.plan import Shard
+from trainer.embeddings.tables.fbgemm_backend import Bags
+from trainer.ops.initializer import initial_rows, table_key
+
+
+def index_type(largest: int) -> torch.dtype:
+    """Narrow numbers take half the memory, and half the passes of a sort."""
+    return torch.int32 if largest < 2**31 else torch.int64
+
+
+class Keys:
+    def __init__(self, config: Config, used: Sequence[Shard], device: torch.device) -> None:
+        """`used` has the shard of each lookup. The shards are all of one width."""
+        self._config, self.shards = config, list(dict.fromkeys(used))
+        *self._firsts, end = accumulate((len(shard.rows) for shard in self.shards), initial=1)
+        self.count, self.width = end - 1, len(used[0].columns)
+        firsts = [self._firsts[self.shards.index(shard)] for shard in used]
+        self.first_of_lookup = torch.tensor(firsts, device=device)
+
+        # What a kernel needs of each shard, to work out its rows' initial values.
+        origins = [
+            (first, shard.rows.start, shard.columns.start, table_key(config.run.seed, shard.table))
+            for first, shard in zip(self._firsts, self.shards, strict=True)
+        ]
+        scales = [config.tables[shard.table].init_scale / 2**23 for shard in self.shards]
+        self.origins = torch.tensor(origins, device=device).T.contiguous()
+        self.scales = torch.tensor(scales, device=device)
+
+    def of(self, bags: Bags) -> Tensor:
+        if len(self.shards) == 1:
+            return bags.ids + 1
+        samples = len(bags.offsets[1:]) // len(self.first_of_lookup)
+        ends = bags.offsets[samples::samples].contiguous()
+        positions = torch.arange(len(bags.ids), device=ends.device)
+        return bags.ids + self.first_of_lookup[torch.bucketize(positions, ends, right=True)]
+
+    def of_rows(self, shard: Shard, rows: Tensor) -> Tensor:
+        return rows - shard.rows.start + self._firsts[self.shards.index(shard)]
+
+    def by_shard(self, keys: Tensor) -> Iterator[tuple[Shard, Tensor, Tensor]]:
+        """Yield each shard that has any of `keys`, where they are, and their rows in its table."""
+        for first, shard in zip(self._firsts, self.shards, strict=True):
+            (at,) = ((keys >= first) & (keys < first + len(shard.rows))).nonzero(as_tuple=True)
+            if len(at):
+                yield shard, at, keys[at] - first + shard.rows.start
+
+    def initial(self, keys: Tensor) -> Tensor:
+        """Return the rows' weights before training, [keys, width]."""
+        weights = torch.empty(len(keys), self.width, device=keys.device)
+        for shard, at, rows in self.by_shard(keys):
+            seed, scale = self._config.run.seed, self._config.tables[shard.table].init_scale
+            weights[at] = initial_rows(seed, shard.table, scale, rows, shard.columns)
+        return weights

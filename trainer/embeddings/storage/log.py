@@ -1,0 +1,172 @@
+"""Records in a file that is written only in whole segments, and read a record at a time.
+
+Rewriting a record in place would cost a read and a write of its page. Here it is appended, and its
+old copy is dead. Once half the file is dead, each new segment starts with what still lives of the
+emptiest one, which it frees.
+"""
+
+import errno
+import fcntl
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trainer.core.errors import UserError
+from trainer.embeddings.storage.aio import PAGE, read_records
+from trainer.embeddings.storage.disk_index import Entries
+from trainer.runtime.host_memory import aligned_zeros, round_up
+
+SEGMENT_BYTES = 2**21
+SPARE_SEGMENTS = 2
+
+
+class Log:
+    def __init__(self, folder: str | None, floats: int, entries: Entries) -> None:
+        self._file, self._entries = _open(folder), entries
+        weakref.finalize(self, os.close, self._file)
+        # Each record carries its entry, by which a segment is packed and a bad read is caught.
+        self._type = np.dtype([("floats", "f4", floats), ("entry", "i8")])
+        self._size = max(SEGMENT_BYTES, round_up(self._type.itemsize, PAGE))
+        self.per_segment = self._size // self._type.itemsize
+        self._buffer = aligned_zeros(self._size, PAGE)
+        self._open, self._filled = 0, 0  # the segment in the buffer, and its records so far
+        self._live = np.zeros(1, np.int64)  # in each segment
+        self._emptied: list[int] = []  # a read may still be on its way to these
+        self._free: list[int] = []
+        self._bytes_read = self._bytes_written = 0
+
+    @property
+    def bytes(self) -> int:
+        return os.fstat(self._file).st_size
+
+    def take_bytes_moved(self) -> tuple[int, int]:
+        """Return the bytes read and written since the last call, but by `scan` and `read_file`."""
+        moved = self._bytes_read, self._bytes_written
+        self._bytes_read = self._bytes_written = 0
+        return moved
+
+    def in_file(self, positions: np.ndarray) -> np.ndarray:
+        """Return which positions the file has. They last beyond one `recycle`, but not two."""
+        return (positions > 0) & ((positions - 1) // self.per_segment != self._open)
+
+    def read_file(
+        self, entries: np.ndarray, positions: np.ndarray, out: np.ndarray, rows: np.ndarray
+    ) -> int:
+        """Put the entries' floats into `out[rows]`, and return the bytes that it took.
+
+        This alone may run beside the other methods.
+        """
+
+        def take(at: np.ndarray, data: np.ndarray) -> None:
+            records = data.view(self._type)[:, 0]
+            if (records["entry"] != entries[at]).any():
+                raise _corrupt()
+            out[rows[at]] = records["floats"]
+
+        segments, within = np.divmod(positions - 1, self.per_segment)
+        offsets = segments * self._size + within * self._type.itemsize
+        return read_records(self._file, offsets, self._type.itemsize, take)
+
+    def read(self, entries: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+        positions = self._entries.where[entries]
+        far = self.in_file(positions)
+        self._bytes_read += self.read_file(entries[far], positions[far], out, rows[far])
+        within = (positions[~far] - 1) % self.per_segment
+        out[rows[~far]] = self._records(self._buffer)["floats"][within]
+
+    def recycle(self) -> None:
+        """Let the segments that were emptied so far be written again."""
+        self._free += self._emptied
+        self._emptied = []
+
+    def forget(self, entries: np.ndarray) -> None:
+        positions = self._entries.where[entries]
+        np.subtract.at(self._live, (positions[positions > 0] - 1) // self.per_segment, 1)
+        self._entries.where[entries] = 0
+
+    def append(self, entries: np.ndarray, floats: np.ndarray) -> None:
+        """Add entries that are not in the log."""
+        while len(entries):
+            if self._filled == self.per_segment:
+                self._next_segment()
+            count = min(self.per_segment - self._filled, len(entries))
+            records = self._records(self._buffer)[self._filled : self._filled + count]
+            records["entry"], records["floats"] = entries[:count], floats[:count]
+            self._entries.where[entries[:count]] = self._numbers(self._open)[self._filled :][:count]
+            self._filled += count
+            self._live[self._open] += count
+            entries, floats = entries[count:], floats[count:]
+
+    def scan(self, wanted: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the entries and floats of each segment that has any of the wanted entries."""
+        buffer, chosen = aligned_zeros(self._size, PAGE), np.zeros(len(self._live), bool)
+        for entries in wanted:
+            positions = self._entries.where[entries]
+            chosen[(positions[positions > 0] - 1) // self.per_segment] = True
+        for segment in map(int, np.flatnonzero(chosen)):
+            if segment == self._open:
+                records = self._living(segment, self._records(self._buffer)[: self._filled])
+            else:
+                records = self._load(segment, buffer)
+            yield records["entry"], records["floats"]
+
+    def _next_segment(self) -> None:
+        written = 0
+        while written < self._size:
+            at = self._open * self._size + written
+            written += os.pwrite(self._file, self._buffer[written:].data, at)
+        self._bytes_written += written
+
+        in_use = np.delete(np.arange(len(self._live)), self._free + self._emptied)
+        if not self._free:
+            self._free, self._live = [len(self._live)], np.append(self._live, 0)
+        self._open, self._filled = self._free.pop(), 0
+        if len(in_use) >= 2 * self._live.sum() / self.per_segment + SPARE_SEGMENTS:
+            emptiest = int(in_use[self._live[in_use].argmin()])
+            self._emptied.append(emptiest)
+            if self._live[emptiest]:
+                kept = self._load(emptiest, self._buffer)
+                self._bytes_read += self._size
+                self._live[emptiest] = 0
+                self.append(kept["entry"], kept["floats"])
+
+    def _load(self, segment: int, buffer: np.ndarray) -> np.ndarray:
+        if os.preadv(self._file, [buffer.data], segment * self._size) < self._size:
+            raise _corrupt()
+        return self._living(segment, self._records(buffer))
+
+    def _living(self, segment: int, records: np.ndarray) -> np.ndarray:
+        positions = self._entries.where.take(records["entry"], mode="clip")
+        living = records[positions == self._numbers(segment)[: len(records)]]
+        if len(living) != self._live[segment]:
+            raise _corrupt()
+        return living
+
+    def _records(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer[: self.per_segment * self._type.itemsize].view(self._type)
+
+    def _numbers(self, segment: int) -> np.ndarray:
+        return np.arange(self.per_segment) + segment * self.per_segment + 1
+
+
+def _open(folder: str | None) -> int:
+    """The file has no name, so it is gone when its worker is, however that ends."""
+    try:
+        if folder:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+            return os.dup(file.fileno())
+    except OSError as error:
+        cause = "it has no direct I/O" if error.errno == errno.EINVAL else error.strerror
+        raise UserError(
+            f"storage.dir: cannot keep rows in {folder}: {cause}. Choose a folder on a local disk."
+        ) from None
+
+
+def _corrupt() -> OSError:
+    return OSError(errno.EIO, "it returned other rows than were written")

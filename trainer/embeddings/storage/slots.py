@@ -1,0 +1,98 @@
+"""Which row is in which slot of a cache. Any row may take any slot."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.embeddings.storage.keys import index_type
+from trainer.embeddings.tables.dirty import Stamp, Stamps
+from trainer.ops.hash_table import Directory, extended, zeros
+from trainer.ops.swap import operators_for
+from trainer.runtime.replay import Replay
+
+BUCKETS_PER_SLOT = 6  # up to a third are taken, half of those by rows that have left
+OLDEST = 2**15 - 1  # in batches; ages of 16 bits sort in two passes
+
+
+class Moves(NamedTuple):
+    """For each row of a batch that missed, the slot that it gets and the row that must leave."""
+
+    slots: Tensor
+    incoming: Tensor
+    outgoing: Tensor  # 0 if the slot is empty, or its row may be dropped
+    distinct: Tensor  # how many rows the batch has, hits included
+    stamps: Tensor | None = None  # of the outgoing rows, where slots have stamps
+    located: Sequence[Tensor] = ()  # what a swap with a host store goes by
+
+
+class Slots:
+    def __init__(
+        self, count: int, keys: int, hold: int, drops_clean: bool, device: torch.device
+    ) -> None:
+        """A batch's slots are safe from the next `hold - 1` batches.
+
+        With `drops_clean`, a slot gets a stamp when it is trained. A row whose slot has none
+        leaves without being stored.
+        """
+        self.count, self._keys, self._hold = count, keys, hold
+        self._operators, self._replay = operators_for(device), Replay()
+        self.directory = Directory(count, BUCKETS_PER_SLOT, device)
+        self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
+        self._last_use = zeros(count + 1, torch.int32, device)
+        self.stamps = Stamps(count + 1, device) if drops_clean else None
+        self._ids_held = deque[int](maxlen=hold - 1)
+        self._most_ids = 1
+
+    def needed(self, ids: int) -> int:
+        """Return how many slots are sure to do for a next batch, even if no id repeats."""
+        return min(sum(self._ids_held) + ids, self._keys)
+
+    def grow(self, count: int) -> None:
+        self.count, self._replay = count, Replay()
+        self.directory.grow(count)
+        self._last_use = extended(self._last_use, count + 1)
+        if self.stamps:
+            self.stamps.grow(count + 1)
+
+    def assign(self, keys: Tensor, training: bool) -> tuple[Tensor, Moves]:
+        """Return the slot of each key, and the moves that must be made before they are used."""
+        assert self.needed(len(keys)) <= self.count
+        self._ids_held.append(len(keys))
+        slots, taken, incoming, outgoing, distinct = self._replay(self._assign, keys)
+        slots, moves = slots[: len(keys)], Moves(taken, incoming, outgoing, distinct)
+        self.directory.tidy(len(moves.slots))
+        if self.stamps:
+            moves = moves._replace(stamps=(leaving := self.stamps.values[moves.slots]))
+            moves.outgoing.mul_(leaving != 0)
+            self.stamps.set(*((slots, Stamp.UNSAVED) if training else (moves.slots, 0)))
+        return slots, moves
+
+    def _assign(self, keys: Tensor) -> tuple[Tensor, ...]:
+        self._batch += 1
+        ordered = keys.to(index_type(self._keys)).sort().values.long()
+        distinct = ordered * (ordered != F.pad(ordered, (1, 0))[:-1])
+        hits = self.directory.find(distinct)
+        self._last_use[hits] = self._batch
+
+        incoming = self._operators.compact(distinct * (hits == 0), min(len(keys), self.count))
+        taken = self._least_recent(len(incoming), len(keys)) * (incoming != 0)
+        self._last_use[taken] = self._batch
+        outgoing = self.directory.keys[taken]
+        self.directory.put(taken, incoming)
+        return self.directory.find(keys), taken, incoming, outgoing, distinct.count_nonzero()
+
+    def _least_recent(self, wanted: int, ids: int) -> Tensor:
+        """Search one stripe of the cache, so that a step's cost follows the batch's size.
+
+        It has as many slots as the batches in flight can hold, so the oldest are never theirs.
+        """
+        self._most_ids = max(self._most_ids, ids)
+        stripes = max(self.count // (max(self._hold, 2) * self._most_ids), 1)
+        stripe = (self._batch % stripes).long()
+        by_stripe = self._last_use[1 : 1 + self.count - self.count % stripes].view(-1, stripes)
+        ages = (self._batch - by_stripe.index_select(1, stripe)).flatten().clamp_(max=OLDEST)
+        return 1 + stripe + stripes * ages.short().argsort(stable=True, descending=True)[:wanted]

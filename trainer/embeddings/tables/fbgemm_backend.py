@@ -1,0 +1,199 @@
+"""FBGEMM's fused kernel: sums bags going forward, and updates their rows going backward."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.embeddings.config import MAX_FORWARD_WIDTH
+from trainer.embeddings.plan import Shard, padded
+from trainer.embeddings.tables.row_layout import Record
+from trainer.ops import fbgemm
+
+_OPTIMIZERS = {
+    "sgd": fbgemm.EmbOptimType.EXACT_SGD,
+    "adagrad": fbgemm.EmbOptimType.EXACT_ADAGRAD,
+    "rowwise_adagrad": fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adam": fbgemm.EmbOptimType.ADAM,
+}
+
+MAX_TRITON_WIDTH = 256  # a warp keeps several rows in its registers
+
+_MODULE_TENSORS = [
+    f"{kind}_{place}" for kind in ("weights", "momentum1", "momentum2") for place in ("dev", "host")
+]
+
+
+class Bags(NamedTuple):
+    ids: Tensor
+    offsets: Tensor  # [features * batch + 1]
+
+
+# What a lookup leaves for its update. Only the kernel that made it can read it.
+Tape = Tensor | tuple[Tensor, Tensor]
+
+
+def singly(ids: Tensor) -> Bags:
+    """Return a bag for each id. The kernels need a bag, so no ids make one empty one."""
+    return Bags(
+        ids, torch.arange(len(ids) + 1, device=ids.device) if len(ids) else ids.new_zeros(2)
+    )
+
+
+def sum_bags(weights: Tensor, bags: Bags, features: int) -> Tensor:
+    """The forward pass in plain PyTorch, for the features of one table."""
+    pooled = F.embedding_bag(bags.ids, weights, bags.offsets, mode="sum", include_last_offset=True)
+    return pooled.unflatten(0, (features, -1)).transpose(0, 1).flatten(1)
+
+
+def detach_tape(pooled: Tensor) -> tuple[Tensor, Tensor]:
+    """Part a lookup's values from its tape, so that they need not outlive their last reader.
+
+    The tape is a tensor of their shape and no size, through which the backward pass is reached.
+    """
+    values = pooled.detach()
+    pooled.data = pooled.new_empty(()).expand(pooled.shape)
+    return values, pooled
+
+
+def family(record: Record, shard: Shard) -> tuple[float, int, str]:
+    """Shards can share a kernel if their families are equal. A very wide one stands alone."""
+    alone = repr(shard) if record.width > MAX_FORWARD_WIDTH else ""
+    return _gain(record), record.dtype.itemsize, alone
+
+
+def _gain(record: Record) -> float:
+    """Return the factor that hides a shard's padding from the optimizer.
+
+    The kernel's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
+    gradient by this factor and dividing the learning rate by it gives the step and the state of
+    the true width. A kernel has one learning rate, so its shards must share their gain.
+    """
+    width = record.width
+    return math.sqrt(padded(width) / width) if record.optimizer == "rowwise_adagrad" else 1.0
+
+
+def kind_for(records: Sequence[Record], device: torch.device) -> "type[Kernel]":
+    """Return the fastest kind of kernel that can train these shards."""
+    record = records[0]
+    usual = record.optimizer != "adam" and record.dtype == torch.float32
+    if device.type != "cuda" or not usual or record.width > MAX_TRITON_WIDTH or len({*records}) > 1:
+        return Kernel
+    from trainer.embeddings.tables.triton_backend import TritonKernel  # Triton is slow to import
+
+    return TritonKernel
+
+
+class Kernel:
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, Record]],
+        shard_of_feature: list[int],
+        optimizer: SparseOptimizerConfig,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """Hold a shard for each (rows, record). A shard's features must be adjacent.
+
+        Rows are added up in fp32. `dtype` is that of the sums and their gradient.
+        """
+        self._records = [record for _, record in shapes]
+        self._widths = [record.width for record in self._records]
+        ((self._gain, kept_as),) = {(_gain(record), record.dtype) for record in self._records}
+        self._too_wide = max(self._widths) > MAX_FORWARD_WIDTH
+        self._rates: Iterator[float] | None = None
+        self._features = len(shard_of_feature)
+        self._counts_steps = optimizer.name == "adam"
+        self.width = sum(padded(self._widths[shard]) for shard in shard_of_feature)
+        self._place = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
+        if device.type == "cpu":
+            self._place = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+        self._new_module = partial(
+            fbgemm.SplitTableBatchedEmbeddingBagsCodegen,
+            feature_table_map=shard_of_feature,
+            optimizer=_OPTIMIZERS[optimizer.name],
+            learning_rate=optimizer.lr / self._gain,
+            eps=optimizer.eps,
+            beta1=optimizer.betas[0],
+            beta2=optimizer.betas[1],
+            weights_precision=fbgemm.SparseType.from_dtype(kept_as),
+            output_dtype=fbgemm.SparseType.from_dtype(dtype),
+            stochastic_rounding=optimizer.stochastic_rounding,
+            bounds_check_mode=fbgemm.BoundsCheckMode.NONE,  # the reader has checked every id
+            device=device,
+        )
+        self._build([rows for rows, _ in shapes])
+        self._outgrown: list[torch.nn.Module] = []
+
+    def _build(self, rows: Sequence[int]) -> None:
+        shapes = zip(rows, self._widths, strict=True)
+        self._module = self._new_module([(n, padded(width), *self._place) for n, width in shapes])
+        self.padded_weights: list[Tensor] = self._module.split_embedding_weights()
+        for weights in self.padded_weights:
+            weights.zero_()
+
+    def look_up(self, bags: Bags) -> tuple[Tensor, Tape]:
+        """Return summed bags [batch, padded widths], and a tape to `sort` and then `update` by."""
+        if self._rates and torch.is_grad_enabled():
+            # A tape keeps the rate of its lookup, and the last one's update may be yet to come.
+            self._module.learning_rate_tensor = torch.tensor(next(self._rates) / self._gain)
+        pooled = self._module(bags.ids, bags.offsets)
+        if self._too_wide:
+            (weights,) = self.padded_weights
+            pooled.data.copy_(sum_bags(weights, bags, self._features))
+        if self._counts_steps and not torch.is_grad_enabled():
+            # Adam's bias correction counts lookups, and an evaluation is not a step.
+            self._module.iter_cpu -= 1
+            self._module.iter -= 1
+        return detach_tape(pooled)
+
+    def sort(self, tape: Tape) -> Tape:
+        """Do what the update can before there is a gradient. FBGEMM has no such part."""
+        return tape
+
+    def update(self, tape: Tape, gradient: Tensor) -> None:
+        """Step each looked-up row once, by its summed gradient. Padding's gradient must be 0."""
+        assert isinstance(tape, Tensor)
+        # Handing the call to autograd's own thread would cost more than the call.
+        with torch.autograd.set_multithreading_enabled(False):
+            tape.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
+
+    def follow(self, rates: Iterator[float]) -> None:
+        """Take the next of these learning rates for each lookup that trains."""
+        self._rates = rates
+
+    def set_updates(self, count: int) -> None:
+        """Adam's bias correction goes on as after so many."""
+        self._module.iter.fill_(count)
+        self._module.iter_cpu.fill_(count)
+
+    def tensors(self, shard: int) -> dict[str, Tensor]:
+        """Return views of a shard's weights and optimizer state, without the padding."""
+        return self._records[shard].trim(self.parts(shard))
+
+    def parts(self, shard: int) -> dict[str, Tensor]:
+        """The same as padded [rows, floats]. Writing to these does not upset a tape."""
+        names = self._records[shard].parts
+        states = self._module.split_optimizer_states()[shard] if len(names) > 1 else []
+        tensors = zip(names, [self.padded_weights[shard], *states], strict=True)
+        return {name: t.data.view(len(t), -1).view(torch.float32) for name, t in tensors}
+
+    def grow(self, rows: int) -> None:
+        """Add rows to the only shard. Tapes from before go on to update the new memory."""
+        old, old_parts = self._module, self.parts(0)
+        # Those tapes also read its small tensors, on another lane than may have made them.
+        self._outgrown.append(old)
+        self._build([rows])
+        for part, old_part in zip(self.parts(0).values(), old_parts.values(), strict=True):
+            part[: len(old_part)] = old_part
+        self._module.iter.copy_(old.iter)
+        self._module.iter_cpu.copy_(old.iter_cpu)
+        for name in _MODULE_TENSORS:
+            if (held_by_tapes := getattr(old, name, None)) is not None:
+                held_by_tapes.data = getattr(self._module, name).data
+                setattr(self._module, name, held_by_tapes)

@@ -1,0 +1,26 @@
+"""Runs one small kernel of each kind that training launches, and checks its result."""
+
+import torch
+
+from trainer.core.errors import RunError
+from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel
+from trainer.embeddings.tables.row_layout import Record
+from trainer.ops.gather import PADDING, take_rows
+
+
+def check_fbgemm(device: torch.device) -> None:
+    kernel = Kernel([(2, Record("sgd", 4))], [0], SparseOptimizerConfig(name="sgd"), device)
+    kernel.tensors(0)["weights"].fill_(1)
+    bag = Bags(*torch.tensor([[0, 1], [0, 2]], device=device).clone())
+    if kernel.look_up(bag)[0].tolist() != [[2] * 4]:
+        raise RunError(f"FBGEMM gives a wrong sum on {device}")
+
+
+def check_triton(gpu: torch.device) -> None:
+    rows = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=gpu)
+    at = torch.tensor([1, PADDING, 0], device=gpu)
+    with torch.cuda.device(gpu):
+        taken = take_rows(rows, at, None, torch.float32)
+    if taken.tolist() != [[3, 4], [0, 0], [1, 2]]:
+        raise RunError(f"A Triton kernel gives wrong rows on {gpu}")

@@ -1,0 +1,112 @@
+"""The shards that this worker alone holds."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.embeddings.sharding.layout import Layout, Served
+from trainer.embeddings.storage.cache import Cache
+from trainer.embeddings.storage.caches import Caches
+from trainer.embeddings.storage.store import Resident
+from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel, Tape, kind_for, singly
+from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.stack import stacked
+from trainer.ops.jagged import joined, offsets_of
+from trainer.ops.permute import copied
+
+
+class Shards:
+    """One kernel sums all bags, unless widths or caches call for more. There may be none.
+
+    The kernels of unpooled tables come after those, and look up single rows in fp32.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        samples: int,
+        hold: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.caches = Caches()
+        self.kernels: list[Kernel] = []
+        self.resident: list[Resident] = []  # of each kernel that is not a cache's
+        self._stamped: list[tuple[int, Tensor]] = []  # its place, and its lookups' first stamps
+        self._lookups = [len(served.shards) for served in layout.kernels if not served.unpooled]
+        self._shifts: list[list[int]] = []  # from an unpooled table's rows to its kernel's
+        self._nothing = torch.empty(samples, 0, device=device, dtype=dtype)
+        for place, served in enumerate(layout.kernels):
+            output, used = torch.float32 if served.unpooled else dtype, served.shards
+            if served.cache:
+                self.caches.add(
+                    place, cache := Cache(config, served.cache, used, hold, device, output)
+                )
+                kernel, starts = cache.kernel, [0]
+            else:
+                kernel, resident = _resident(config, served, device, output)
+                starts = [resident.starts[shard] for shard in used]
+                self.resident.append(resident)
+                self._stamped.append(
+                    (place, torch.tensor([0] if served.unpooled else starts, device=device))
+                )
+            self.kernels.append(kernel)
+            if served.unpooled:
+                self._shifts.append([at - s.rows.start for at, s in zip(starts, used, strict=True)])
+
+    def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> list[Bags]:
+        """Cut the ids of all pooled lookups into each kernel's input."""
+        if len(self._lookups) <= 1:
+            return [Bags(ids, offsets_of(lengths)) for _ in self._lookups]
+        sizes = [int(part.sum()) for part in counts.split(self._lookups)]
+        parts = zip(ids.split(sizes), lengths.split(self._lookups), strict=True)
+        return [Bags(ids, offsets_of(lengths)) for ids, lengths in parts]
+
+    def single_bags(self, wanted: Sequence[Tensor]) -> list[Bags]:
+        """The same for the other kernels, given the rows wanted of each unpooled shard."""
+        bags, parts = [], iter(wanted)
+        for shifts in self._shifts:
+            pairs = zip(islice(parts, len(shifts)), shifts, strict=True)
+            bags.append(
+                singly(torch.cat([rows + shift if shift else rows for rows, shift in pairs]))
+            )
+        return bags
+
+    def stamp(self, bags: list[Bags]) -> None:
+        """Caches stamp their own rows."""
+        for resident, (place, starts) in zip(self.resident, self._stamped, strict=True):
+            resident.stamps.touch(bags[place], starts)
+
+    def look_up(self, bags: list[Bags]) -> tuple[Tensor, list[Tensor], list[Tape]]:
+        """Return the sums side by side, each other kernel's rows, and every kernel's tape."""
+        found = [kernel.look_up(part) for kernel, part in zip(self.kernels, bags, strict=True)]
+        values, count = [values for values, _ in found], len(self._lookups)
+        pooled = joined(values[:count] or [self._nothing], dim=1)
+        return pooled, values[count:], [tape for _, tape in found]
+
+    def sort(self, tapes: list[Tape]) -> list[Tape]:
+        return [kernel.sort(tape) for kernel, tape in zip(self.kernels, tapes, strict=True)]
+
+    def update(self, tapes: list[Tape], of_sums: Tensor, of_rows: list[Tensor]) -> None:
+        widths = [kernel.width for kernel in self.kernels[: len(self._lookups)]]
+        parts = map(copied, of_sums.split(widths, dim=1)) if widths[1:] else [of_sums] * len(widths)
+        gradients = [*parts, *of_rows]
+        for kernel, tape, gradient in zip(self.kernels, tapes, gradients, strict=True):
+            kernel.update(tape, gradient)
+
+
+def _resident(
+    config: Config, served: Served, device: torch.device, dtype: torch.dtype
+) -> tuple[Kernel, Resident]:
+    if served.unpooled:
+        return stacked(config, served.shards, device)
+    shards = list(dict.fromkeys(served.shards))
+    shapes = [(len(shard.rows), Record.of(config, shard)) for shard in shards]
+    features = list(map(shards.index, served.shards))
+    kind = kind_for([record for _, record in shapes], device)
+    kernel = kind(shapes, features, config.optimizer.sparse, device, dtype)
+    return kernel, Resident({shard: kernel.tensors(n) for n, shard in enumerate(shards)}, device)

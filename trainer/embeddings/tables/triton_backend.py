@@ -1,0 +1,92 @@
+"""A kernel with FBGEMM's memory, and a lookup and an update of our own.
+
+FBGEMM sorts a batch's ids once the gradient has come. Here that is a call of its own, which can
+run during the dense pass, and no call goes through autograd.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.embeddings.plan import padded
+from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel, Tape
+from trainer.embeddings.tables.row_layout import Record
+from trainer.ops.triton import embedding_bag as kernels
+from trainer.runtime.triton_launcher import Launcher
+
+SUMMED_FLOATS, ROWS_AHEAD = 512, 2  # for each warp of a lookup
+LABELLED_IDS = 512
+GRADIENTS_AHEAD, EDGES_AHEAD = 4, 32  # for each warp of an update
+# Ids for each such warp. Many need longer chunks, as one warp adds up all those of the hottest row.
+CHUNK, LONG_CHUNK, MANY_IDS = 128, 512, 2**23
+
+_sum_bags, _label_ids = Launcher(kernels.sum_bags, warps=1), Launcher(kernels.label_ids)
+_update_within = Launcher(kernels.update_within_chunks, warps=1)
+_update_across = Launcher(kernels.update_across_chunks, warps=1)
+
+
+class Sorted(NamedTuple):
+    keys: Tensor  # each id's row among all shards, in rising order
+    places: Tensor  # each one's bag, as a row of the gradient
+
+
+class TritonKernel(Kernel):
+    """All shards have the same record."""
+
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, Record]],
+        shard_of_feature: list[int],
+        optimizer: SparseOptimizerConfig,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(shapes, shard_of_feature, optimizer, device, dtype)
+        self._optimizer, self._dtype, columns = optimizer, dtype, self._widths[0]
+        starts = list(accumulate((rows for rows, _ in shapes), initial=0))
+        self._first_keys = torch.tensor([starts[n] for n in shard_of_feature], device=device)
+        self._row = {"WIDTH": padded(columns), "BLOCK": next_power_of_2(padded(columns))}
+        self._step = self._row | {"OPTIMIZER": optimizer.name, "COLUMNS": columns}
+
+    def _build(self, rows: Sequence[int]) -> None:
+        super()._build(rows)
+        first, last = (list(self.parts(shard).values()) for shard in (0, len(rows) - 1))
+        for start, end in zip(first, last, strict=True):
+            assert end.data_ptr() - start.data_ptr() == sum(rows[:-1]) * start[0].nbytes
+        self._memory = first[0], first[-1]  # the weights and the state, which SGD never reads
+        self._key_type = torch.int32 if sum(rows) <= 2**31 else torch.int64
+
+    def look_up(self, bags: Bags) -> tuple[Tensor, Tape]:
+        count = bags.offsets.numel() - 1
+        samples, at_once = count // self._features, SUMMED_FLOATS // max(self._row["BLOCK"], 16)
+        sums = bags.ids.new_empty((samples, self.width), dtype=self._dtype)
+        arguments = sums, self._memory[0], self._first_keys, *bags, samples, self._features
+        _sum_bags(-(-count // at_once), *arguments, **self._row, BAGS=at_once, AHEAD=ROWS_AHEAD)
+        return sums, bags
+
+    def sort(self, tape: Tape) -> Tape:
+        assert isinstance(tape, Bags)
+        count, samples = tape.ids.numel(), (tape.offsets.numel() - 1) // self._features
+        keys = tape.ids.new_empty(count, dtype=self._key_type)
+        places = tape.ids.new_empty(count, dtype=torch.int32)
+        arguments = keys, places, self._first_keys, *tape, count, samples, self._features
+        _label_ids(-(-count // LABELLED_IDS), *arguments, IDS=LABELLED_IDS)
+        keys, order = keys.sort(stable=True)
+        return Sorted(keys, places.gather(0, order))
+
+    def update(self, tape: Tape, gradient: Tensor) -> None:
+        assert isinstance(tape, Sorted)
+        count, rate = tape.keys.numel(), next(self._rates) if self._rates else self._optimizer.lr
+        chunk = CHUNK if count < MANY_IDS else LONG_CHUNK
+        chunks, step = -(-count // chunk), self._step | {"CHUNK": chunk}
+        edges = gradient.new_empty((chunks, 2, self._row["BLOCK"]), dtype=torch.float32)
+        shared = *self._memory, edges, tape.keys, count, float(rate), self._optimizer.eps
+        _update_within(
+            chunks, *shared, gradient.contiguous(), tape.places, **step, AHEAD=GRADIENTS_AHEAD
+        )
+        _update_across(chunks, *shared, **step, AHEAD=EDGES_AHEAD)

@@ -1,0 +1,58 @@
+"""The columns of a prediction: those that are passed through, and then the scores."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import pyarrow as pa
+
+from trainer.core.errors import UserError
+from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.values import fold
+
+
+class Columns(Protocol):
+    """A file, or a table in memory."""
+
+    @property
+    def path(self) -> str: ...
+
+    def schema(self) -> pa.Schema: ...
+
+
+def score_names(labels: Sequence[str]) -> dict[str, int]:
+    """Return each column with its label. As in the summary, the plain name is the first label's."""
+    each = {f"score_{label}": n for n, label in enumerate(labels)} if labels[1:] else {}
+    return {"score": 0} | each
+
+
+def scores_schema(encoder: Encoder, labels: Sequence[str]) -> pa.Schema:
+    return pa.schema([*encoder.kept, *((name, pa.float64()) for name in score_names(labels))])
+
+
+def check_kept(keep: Sequence[str], labels: Sequence[str]) -> None:
+    for name in keep:
+        if fold(name) in map(fold, score_names(labels)):
+            raise UserError(f"{name!r} cannot be kept, as the scores take that name. Rename it.")
+
+
+def keeping(encoder: Encoder, keep: Sequence[str], inputs: Iterable[Columns]) -> Encoder:
+    """Return the encoder that also keeps these columns, in a type that suits every file."""
+    types, only_kept = dict.fromkeys(keep, pa.null()), Encoder.of_kept(keep)
+    for source in inputs if keep else ():
+        path, schema = source.path, source.schema()
+        for name, own in only_kept.locate(schema.names, path).items():
+            kind = schema.field(own).type
+            kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+            both = [pa.schema([(name, either)]) for either in (types[name], kind)]
+            try:
+                (types[name],) = pa.unify_schemas(both, promote_options="permissive").types
+            except (pa.ArrowInvalid, pa.ArrowTypeError):
+                kinds = types[name], kind
+                if pa.string() in kinds and not any(map(pa.types.is_nested, kinds)):
+                    types[name] = pa.string()  # as where CSV lies beside Parquet
+                    continue
+                raise UserError(
+                    f"{name!r} cannot be kept: it is {kind} in {path}, and {types[name]} in the "
+                    "files before. Score them separately."
+                ) from None
+    return encoder.keeping(types)

@@ -1,0 +1,43 @@
+"""The dense model's forward pass, eager or as one CUDA graph."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.reader import Saved
+from trainer.models.build import blank_batch, forward, shapes_of
+from trainer.models.capture import capture
+
+MAX_MODELS = 256
+
+
+class DenseModel:
+    def __init__(self, saved: Saved, device: torch.device, dtype: torch.dtype) -> None:
+        self._config, self._shapes, self._dtype = saved.config, shapes_of(saved.config), dtype
+        self._model, self._device = saved.model().to(device), device
+        self._forward: Callable[..., Sequence[Tensor]] = self._eager
+        self.batch_size: int | None = None  # that of the graph, if there is one
+        self.warning: str | None = None
+
+    def capture(self, batch_size: int) -> None:
+        with self._device:
+            blank = blank_batch(self._shapes, batch_size, self._dtype)
+        compiled = torch.compile(self._eager, fullgraph=True, dynamic=False)
+        # To the compiler, all models that a process loads are variants of one function.
+        variants = torch._dynamo.config.patch(recompile_limit=MAX_MODELS)
+        with torch.no_grad(), variants, warnings.catch_warnings():
+            # The compiler would tell the user to switch it on, but fp32 is meant.
+            warnings.filterwarnings("ignore", "TensorFloat32")
+            graph, self.warning = capture(compiled, blank, self._model, self._config)
+        if graph:
+            self._forward, self.batch_size = graph, batch_size
+
+    @torch.no_grad()
+    def logits(self, dense: Tensor, merged: list[Tensor], lengths: list[Tensor]) -> Tensor:
+        (logits,) = self._forward(dense, *merged, *lengths)
+        return logits.clone()  # the graph's next replay overwrites its output
+
+    def _eager(self, *batch: Tensor) -> list[Tensor]:
+        return [forward(self._model, self._config, self._shapes, self._dtype, *batch)]

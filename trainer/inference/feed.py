@@ -1,0 +1,73 @@
+"""From pieces of input to a scorer's predictions, or to its metrics."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from trainer.core.errors import UserError
+from trainer.data.batch import Batch, pack
+from trainer.data.config import DataConfig
+from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.prefetch import in_order
+from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.inference.columns import score_names, scores_schema
+from trainer.inference.scorer import Scorer
+from trainer.training.meter import Meter, Report
+
+OUTPUT_ROWS = 2**16
+# A user's model may squeeze a batch of one into another shape.
+LEAST_BATCH = 2
+
+
+def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
+    """Yield the kept columns and the scores, in the input's order."""
+    labels, kept = scorer.saved.config.data.label, deque[list[pa.Array]]()
+    schema, shown = scores_schema(encoder, labels), list(score_names(labels).values())
+
+    def keep(samples: pa.RecordBatch) -> None:
+        kept.append([samples[f"kept{n}"] for n in range(len(encoder.kept))])
+
+    def scored() -> Iterator[pa.RecordBatch]:
+        for batch, logits in scorer.logits(_batches(scorer, pieces, keep)):
+            # In fp32, confident scores would round to 1, and tie.
+            scores = logits[: int(batch.real)].double().sigmoid().numpy()
+            columns = [np.ascontiguousarray(scores[:, label]) for label in shown]
+            yield pa.record_batch([*kept.popleft(), *columns], schema=schema)
+
+    return recut(scored(), OUTPUT_ROWS)
+
+
+def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
+    if report.diverged_at is not None:
+        raise UserError(
+            "Some logits are not finite, so there are no metrics. Look for huge or infinite dense "
+            "values."
+        )
+    return report.metrics(data.label)
+
+
+def evaluate(scorer: Scorer, data: DataConfig, pieces: Iterable[Piece]) -> Report:
+    meter, step = Meter(data, torch.device("cpu"), training=False), scorer.saved.manifest.step
+    for batch, logits in scorer.logits(_batches(scorer, pieces)):
+        meter.add(step, batch, logits)
+    return meter.report(step).result()
+
+
+def _batches(
+    scorer: Scorer, pieces: Iterable[Piece], see: Callable[[pa.RecordBatch], None] | None = None
+) -> Iterator[Batch]:
+    scaling, pinned = scorer.saved.manifest.scaling, scorer.device.type != "cpu"
+
+    def packers() -> Iterator[Callable[[], Batch]]:
+        for samples in recut(in_order(pieces, "encode"), scorer.batch_size):
+            if see:
+                see(samples)
+            size = scorer.dense.batch_size or max(len(samples), LEAST_BATCH)
+            yield partial(pack, samples, size, scaling, pinned)
+
+    return in_order(packers(), "pack")

@@ -1,0 +1,64 @@
+"""What a scorer's batches take, and so what is left of its machine for the tables."""
+
+from collections.abc import Callable
+from math import ceil, prod
+
+import torch
+
+from trainer.checkpoint.reader import Saved
+from trainer.core.errors import UserError
+from trainer.data.loader.loader import local_batch_size
+from trainer.inference.options import Options
+from trainer.inference.placement import Placement, place
+from trainer.models.build import shapes_of
+from trainer.models.sizes import model_sizes
+from trainer.planner.budget import HOST_SHARE, USABLE_SHARE
+from trainer.runtime import gpus
+
+# Of a batch's embeddings in fp32: as they are looked up, and merged for each batch in flight.
+EMBEDDING_COPIES = 8
+
+
+def batch_size(saved: Saved, options: Options) -> int:
+    """By default that of one worker in training, which is known to fit."""
+    train, cluster = saved.config.train, saved.config.cluster
+    return options.batch_size or local_batch_size(train.batch_size, cluster.workers or 1)
+
+
+def dtype_of(saved: Saved, options: Options, device: torch.device) -> torch.dtype:
+    as_trained = saved.config.train.uses_bf16(on_gpu=device.type != "cpu")
+    uses_bf16 = options.precision == "bf16" if options.precision else as_trained
+    return torch.bfloat16 if uses_bf16 else torch.float32
+
+
+def explain_gpus(options: Options, key: str, warn: Callable[[str], None]) -> None:
+    """Say which of this machine's GPUs cannot be used. `key` is the user's name for the device."""
+    if options.device != "cpu":
+        found = gpus.survey()
+        gpus.explain(len(found.usable), found.faults, key if options.uses_gpu(0) else None, warn)
+
+
+def devices_here(options: Options) -> list[torch.device]:
+    usable = () if options.device == "cpu" else gpus.survey().usable
+    if not options.uses_gpu(len(usable)):
+        return [torch.device("cpu")]
+    if options.gpus > len(usable):
+        raise UserError(
+            f"A scorer is to have {options.gpus:g} GPU{'s' * (options.gpus > 1)}, and this machine "
+            f"has {len(usable)}. Ask for fewer, or for the device cpu."
+        )
+    return [torch.device("cuda", gpu.index) for gpu in usable[: ceil(options.gpus)]]
+
+
+def place_here(saved: Saved, options: Options, devices: list[torch.device], ram: int) -> Placement:
+    """`ram` is this scorer's share of its node's. GPUs count by what is free of them."""
+    for_tables = options.host_gb * 1e9 if options.host_gb else HOST_SHARE[devices[0].type] * ram
+    on_gpus = []
+    if devices[0].type != "cpu":
+        batch, shapes = batch_size(saved, options), shapes_of(saved.config).features.values()
+        embeddings = 4 * EMBEDDING_COPIES * batch * sum(map(prod, shapes))
+        torch.cuda.empty_cache()  # what an earlier model has left counts as free
+        for free, total in map(torch.cuda.mem_get_info, devices):
+            on_gpus.append(int(USABLE_SHARE * min(free, total * options.gpus)) - embeddings)
+        on_gpus[0] -= 4 * sum(model_sizes(saved.config, batch))
+    return place(saved, on_gpus, int(for_tables), options.storage)

@@ -1,0 +1,47 @@
+"""How a scorer is set up. Importing this loads neither torch nor Ray."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationError
+
+from trainer.core.errors import UserError
+from trainer.core.section import Count, Positive, Section, Text
+from trainer.embeddings.config import Tier
+
+
+def _whole_or_a_share(gpus: float) -> float:
+    if gpus > 1 and gpus % 1:
+        raise ValueError("it should be a whole number, or a share of one GPU")
+    return gpus
+
+
+class Options(Section):
+    """None stands for what the run trained with."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gpus: Annotated[float, Field(ge=0.01), AfterValidator(_whole_or_a_share)] = 1
+    batch_size: Annotated[Count, Field(le=2**24)] | None = None
+    precision: Literal["fp32", "bf16"] | None = None
+    compile: bool = False
+    storage: dict[Text, Tier] = {}
+    storage_dir: Text | None = None
+    host_gb: Positive | None = None
+
+    def uses_gpu(self, available: int) -> bool:
+        """To ask for a number of GPUs is to ask for GPUs."""
+        return self.device == "cuda" or (
+            self.device == "auto" and (available > 0 or self.gpus != 1)
+        )
+
+    @classmethod
+    def checked(cls, spell: Callable[[str], str], **given: Any) -> Self:
+        """`spell` gives an option's name as the user typed it."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            detail = error.errors()[0]
+            problem = detail["msg"].removeprefix("Value error, ").replace("Input ", "it ")
+            raise UserError(
+                f"{spell(str(detail['loc'][0]))}: {problem}, not {detail['input']!r:.60}."
+            ) from None

@@ -1,0 +1,102 @@
+"""How a trained model reads new data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.checkpoint.reader import Saved
+from trainer.data.config import DataConfig
+from trainer.data.discovery.survey import Head, check_separator
+from trainer.data.sources.options import ReadOptions
+from trainer.data.transforms.encoder import Encoder
+
+
+def read_options(saved: Saved, given: ReadOptions) -> ReadOptions:
+    """Fill in what was not given from the run. Its format holds only where a name does not tell."""
+    run = saved.config.data.read_options
+    return ReadOptions(
+        format=given.format,
+        default_format=run.format,
+        encoding=given.encoding or run.encoding,
+        columns=given.columns or run.columns,
+        quoting=given.quoting or run.quoting,
+        decimal=given.decimal or run.decimal,
+        skips_bad_rows=given.skips_bad_rows or run.skips_bad_rows,
+    )
+
+
+def for_prediction(saved: Saved) -> Encoder:
+    return for_evaluation(saved)[1].only_inputs()
+
+
+def for_evaluation(
+    saved: Saved, group: str | None = None, sample_weight: str | None = None
+) -> tuple[DataConfig, Encoder]:
+    """None keeps the run's column, and an empty name does without."""
+    config = saved.config
+    given = {"group": group, "sample_weight": sample_weight}
+    data = config.data.model_copy(update={k: v or None for k, v in given.items() if v is not None})
+    encoder = Encoder.of(config.model_copy(update={"data": data}))
+    return data, replace(encoder, lists=tuple(saved.manifest.lists))
+
+
+def joined_features(saved: Saved, given: str | None) -> list[str]:
+    """Return the features whose text is split: as in training, or at the `given` separator."""
+    own = [name for name, feature in saved.config.features.items() if feature.list_separator]
+    return own + (saved.manifest.lists if given else [])
+
+
+def with_separator(
+    encoder: Encoder, saved: Saved, first_rows: Sequence[Head], given: str | None
+) -> Encoder:
+    """Return the encoder for data whose lists may be joined by another sign than in training.
+
+    The given sign splits the features that training read as lists, and those with a separator that
+    `first_rows`, of `joined_features`, show to be joined by it.
+    """
+    given = _as_typed(given)
+    separators = {}
+    for name in joined_features(saved, given):
+        own = saved.config.features[name].list_separator
+        in_ids = saved.manifest.signs_in_ids.get(name)
+        columns = [head.columns[name] for head in first_rows]
+        is_given = given and (not own or _is_joined_by(given, own, in_ids, columns))
+        separators[name] = given if is_given else own
+    features = tuple(
+        (
+            name,
+            feature.model_copy(update={"separator": separators.get(name, feature.separator)}),
+            table,
+        )
+        for name, feature, table in encoder.features
+    )
+    return replace(encoder, features=features, lists=() if given else encoder.lists)
+
+
+def check_separators(head: Head, encoder: Encoder, saved: Saved, given: str | None) -> None:
+    """Refuse lists that the encoder of `with_separator` would not split rightly."""
+    given = _as_typed(given)
+    for name, feature, _ in encoder.features:
+        own = saved.config.features[name].list_separator
+        if name in head.columns and given != own:
+            remedy = "Give --separator {}, or `separator` in Python."
+            if own:
+                remedy += f" If that sign is part of the ids, give {own!r} there."
+            check_separator(head, name, feature, saved.manifest.signs_in_ids.get(name), remedy)
+
+
+def _as_typed(separator: str | None) -> str | None:
+    return separator and separator.replace("\\t", "\t")
+
+
+def _is_joined_by(given: str, own: str, in_ids: str | None, columns: list[pa.Array]) -> bool:
+    """The sign may have been given for another column, and be part of this one's ids."""
+    texts = [column for column in columns if pa.types.is_string(column.type)]
+
+    def occurs(sign: str) -> bool:
+        return any(pc.match_substring(column, sign).true_count for column in texts)
+
+    is_new = in_ids is not None and given not in in_ids
+    return occurs(given) and (is_new or not occurs(own))

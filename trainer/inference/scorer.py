@@ -1,0 +1,145 @@
+"""A checkpoint, spread over some devices, RAM and disk, and the pipeline that scores with it."""
+
+import os
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.reader import Saved
+from trainer.core import stalls
+from trainer.core.errors import UserError
+from trainer.data.batch import Batch
+from trainer.inference import stages
+from trainer.inference.all_to_one import AllToOne
+from trainer.inference.copies import connect
+from trainer.inference.dense import DenseModel
+from trainer.inference.memory_model import batch_size, devices_here, dtype_of, place_here
+from trainer.inference.options import Options
+from trainer.inference.placement import Placement
+from trainer.inference.source import Source
+from trainer.inference.tables import load
+from trainer.models.build import shapes_of
+from trainer.pipeline.executor import Executor
+from trainer.pipeline.lanes import InlineLane, Lane, make_lane
+from trainer.runtime.gpus import missing_build_tool
+from trainer.runtime.memory_stats import node_ram, settle
+
+CPU = torch.device("cpu")
+
+
+class Scorer:
+    def __init__(
+        self,
+        saved: Saved,
+        options: Options,
+        devices: Sequence[torch.device],
+        placement: Placement,
+        make_lane: Callable[[str, torch.device], Lane] = make_lane,
+    ) -> None:
+        """The first device gets the dense model."""
+        self.saved, self.placement, self.device = saved, placement, devices[0]
+        self.batch_size = batch_size(saved, options)
+        dtype = dtype_of(saved, options, self.device)
+        self.dense = DenseModel(saved, self.device, dtype)
+        self._sequences = [n for n, f in enumerate(saved.config.features.values()) if f.is_sequence]
+
+        homes = {f"device{n}": device for n, device in enumerate(devices)}
+        held = dict(
+            zip(
+                [*homes, "host", "disk"],
+                [*placement.devices, placement.host, placement.disk],
+                strict=True,
+            )
+        )
+        folders = {"disk": options.storage_dir or tempfile.gettempdir()}
+        self._sources = {
+            name: Source(saved, shards, homes.get(name, CPU), dtype, folders.get(name))
+            for name, shards in held.items()
+            if shards
+        }
+        tables = defaultdict(list)
+        for source in self._sources.values():
+            for name, table in source.tables.items():
+                tables[name].append(table)
+        load(saved, tables)
+        spans = [source.spans for source in self._sources.values()]
+        self._merge = AllToOne(shapes_of(saved.config), spans, self.device, dtype)
+
+        if options.compile and self.device.type != "cpu":
+            with torch.cuda.device(self.device):
+                self.dense.capture(self.batch_size)
+        for device in reversed(devices):
+            connect(device, self.device)
+            settle(device)
+        self._lanes: dict[str, Lane] = {}
+        self._make_lane = lambda name: make_lane(name, stages.device_of(name, devices))
+        self._process = os.getpid()
+
+    @classmethod
+    def here(cls, saved: Saved, options: Options, neighbours: int = 1) -> Self:
+        """Load onto this machine, whose RAM so many scorers share."""
+        devices = devices_here(options)
+        has_sequences = any(feature.is_sequence for feature in saved.config.features.values())
+        uses_triton = devices[0] != CPU and (options.compile or has_sequences)
+        if uses_triton and (missing := missing_build_tool()):
+            raise UserError(f"{missing} Or choose the device cpu.")
+        placement = place_here(saved, options, devices, node_ram() // neighbours)
+        return cls(saved, options, devices, placement)
+
+    def logits(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor]]:
+        """Yield each batch with its logits, [batch, labels] and on the host, in order."""
+        if self._process != os.getpid():  # a fork has none of the lanes' threads
+            self._lanes, self._process = {}, os.getpid()
+        coming, waiting = iter(batches), deque[Batch]()
+
+        def has_another() -> bool:
+            stalls.next_batch()
+            if (batch := next(coming, None)) is not None:
+                waiting.append(batch)
+            return batch is not None
+
+        names, functions = list(self._sources), self._functions() | {"read": waiting.popleft}
+        program = stages.schedule(names), stages.stages(names), stages.RESULTS
+        results = Executor(*program, functions, self._lane).stream(has_another)
+        try:
+            # `yield from` would free the buffers as soon as the caller stops.
+            for batch, logits in results:  # noqa: UP028
+                yield batch, logits
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _functions(self) -> dict[str, Callable[..., Any]]:
+        def copy_in(batch: Batch) -> tuple[Tensor, list[Tensor]]:
+            wanted = batch.dense, *(batch.lengths[n] for n in self._sequences)
+            dense, *lengths = (x.to(self.device, non_blocking=True, copy=True) for x in wanted)
+            return dense, [length.long() for length in lengths]
+
+        functions: dict[str, Callable[..., Any]] = {
+            "make_room": lambda batch: self._merge.make_room(len(batch.dense)),
+            "copy_in": copy_in,
+            "dense": self.dense.logits,
+            "copy_out": lambda logits: logits.to("cpu", non_blocking=True, copy=True),
+        }
+        for n, (name, source) in enumerate(self._sources.items()):
+            functions[f"copy_in_{name}"] = source.copy_in
+            functions[f"look_up_{name}"] = partial(source.look_up, pinned=self.device != CPU)
+            functions[f"send_{name}"] = partial(self._merge.send, n)
+        return functions
+
+    def _lane(self, name: str) -> Lane:
+        if name not in self._lanes:
+            self._lanes[name] = self._make_lane(name)
+        return self._lanes[name]
+
+    def _abandon(self) -> None:
+        """Let what is in flight finish before its memory goes. A lane that has failed stays so."""
+        while self._lanes:
+            with suppress(Exception):
+                InlineLane().wait(self._lanes.popitem()[1].mark())

@@ -1,0 +1,127 @@
+"""A checkpoint's rows, held for reading: a whole shard, or only the rows that were trained."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.reader import Saved
+from trainer.core.errors import UserError
+from trainer.embeddings.storage.disk_index import CPU, Entries
+from trainer.embeddings.tables.row_layout import DTYPES
+from trainer.io.folder import reason
+from trainer.ops.hash_table import zeros
+from trainer.ops.initializer import fill_initial, initial_rows, row_blocks
+
+
+class Whole:
+    """Some columns of every row, in a tensor that it is given."""
+
+    def __init__(self, saved: Saved, name: str, columns: range, weights: Tensor) -> None:
+        table, self._columns, self._weights = saved.manifest.tables[name], columns, weights
+        fill_initial(
+            weights, saved.manifest.seed, name, table.init_scale, range(table.rows), columns
+        )
+
+    def put(self, ids: Tensor, columns: range, weights: Tensor) -> None:
+        start = max(columns.start, self._columns.start)
+        if (width := min(columns.stop, self._columns.stop) - start) > 0:
+            mine = self._weights.narrow(1, start - self._columns.start, width)
+            given = weights.narrow(1, start - columns.start, width)
+            mine.index_copy_(0, ids.to(mine.device), given.to(mine.device))
+
+    def gather(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return rows in fp32, and where each id's is among them."""
+        if not self._weights.is_cpu and self._weights.dtype == torch.float32:
+            return self._weights, ids
+        return self._weights.index_select(0, ids).float(), torch.arange(len(ids), device=ids.device)
+
+
+class Stored:
+    """The trained rows in the order that they came, in RAM or in a file that has no name."""
+
+    def __init__(self, saved: Saved, name: str, folder: str | None = None) -> None:
+        self._name, self._table, self._seed = name, saved.manifest.tables[name], saved.manifest.seed
+        self._entries, self._dtype = Entries(), DTYPES[self._table.precision]
+        # Entry 0 stands for no row. What no row comes to fill takes neither RAM nor disk.
+        size = (saved.stored_rows(name) + 1) * self._table.dim
+        self._file = _File(folder, size * self._dtype.itemsize) if folder else None
+        memory = (
+            self._file.memory.view(self._dtype) if self._file else zeros(size, self._dtype, CPU)
+        )
+        self._weights = memory.view(-1, self._table.dim)
+
+    def put(self, ids: Tensor, columns: range, weights: Tensor) -> None:
+        entries = torch.from_numpy(self._entries.add(ids.numpy() + 1))
+        if self._file:
+            self._file.reserve(self._weights[: self._entries.count + 1].nbytes)
+        self._weights[:, columns.start : columns.stop].index_copy_(0, entries, weights)
+
+    def gather(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        distinct, at = ids.unique(return_inverse=True)
+        return self.rows(distinct).float(), at
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """Return any rows, trained or not, in the table's precision."""
+        entries = self._find(ids)
+        rows, (new,) = self._weights.index_select(0, entries), (entries == 0).nonzero(as_tuple=True)
+        origin, columns = (self._seed, self._name, self._table.init_scale), range(self._table.dim)
+        for block in row_blocks(len(new), len(columns), CPU):
+            rows[new[block]] = initial_rows(*origin, ids[new[block]], columns).to(self._dtype)
+        return rows
+
+    def has(self, ids: Tensor) -> Tensor:
+        return self._find(ids) != 0
+
+    def ids(self) -> Tensor:
+        """Return those of the trained rows, in rising order."""
+        ids = self._entries.keys(np.arange(1, self._entries.count + 1)).sub_(1)
+        ids.numpy().sort()
+        return ids
+
+    def _find(self, ids: Tensor) -> Tensor:
+        return torch.from_numpy(self._entries.find(ids.numpy() + 1))
+
+
+def load(saved: Saved, tables: Mapping[str, Sequence[Whole | Stored]]) -> None:
+    """Read each chunk once, for all that hold any of its table."""
+    for name, ids, columns, weights in saved.rows(tables):
+        for table in tables[name]:
+            table.put(ids, columns, weights)
+
+
+class _File:
+    """The system's page cache keeps its hot rows in whatever RAM is free."""
+
+    def __init__(self, folder: str, size: int) -> None:
+        self._folder, self._reserved = folder, 0
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            self._file.truncate(size)
+            mapping = mmap.mmap(self._file.fileno(), size)
+        except OSError as error:
+            raise self._unusable(error) from None
+        mapping.madvise(mmap.MADV_RANDOM)
+        self.memory = torch.frombuffer(mapping, dtype=torch.uint8)
+
+    def reserve(self, size: int) -> None:
+        """A write to a mapping cannot fail: on a full disk, it would kill the process."""
+        if size > self._reserved:
+            try:
+                os.posix_fallocate(self._file.fileno(), self._reserved, size - self._reserved)
+            except OSError as error:
+                raise self._unusable(error) from None
+            self._reserved = size
+
+    def _unusable(self, error: OSError) -> UserError:
+        return UserError(
+            f"Cannot keep a table in {self._folder}: {reason(error)}. Choose another folder."
+        )

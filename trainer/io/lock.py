@@ -1,0 +1,180 @@
+"""Keeps a second run out of a live run's folder. The lock of a killed run holds up no one."""
+
+import fcntl
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Protocol
+
+from trainer.core.errors import RunError, UserError
+from trainer.io.folder import Folder
+from trainer.io.outage import patiently
+from trainer.io.run_files import HOLDER_FILE, LOCK, holder_file
+
+RENEW_SECONDS = 1.0
+LEASE_SECONDS = 10.0
+
+
+class Lock(Protocol):
+    """A run's hold on its folder. Once that has gone to another run, each method raises."""
+
+    def confirm(self) -> None: ...
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+
+def locked(folder: Folder) -> AbstractContextManager[Lock]:
+    return _leased(folder) if folder.is_remote else _locked_by_kernel(folder)
+
+
+class _KernelLock:
+    def __init__(self, folder: Folder, file: IO[str]) -> None:
+        self._folder = folder
+        self._status = os.fstat(file.fileno())
+
+    def confirm(self) -> None:
+        """Someone may have removed the folder, and begun another run in its place."""
+        path = Path(self._folder.path(LOCK))
+        if not (path.exists() and os.path.samestat(path.stat(), self._status)):
+            raise _taken_over(self._folder)
+
+    def write(self, name: str, data: bytes) -> None:
+        self.confirm()
+        self._folder.write(name, data)
+
+
+@contextmanager
+def _locked_by_kernel(folder: Folder) -> Iterator[Lock]:
+    Path(folder.location).mkdir(parents=True, exist_ok=True)
+    with Path(folder.path(LOCK)).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _in_use(folder) from None
+        yield _KernelLock(folder, file)
+
+
+class _Lease:
+    """The lock in an object store, where a request may arrive at any time after it was sent.
+
+    `lock` names the holder, and is written only to take the folder. The holder shows that it is
+    alive in a file of its own, so a late renewal replaces nothing of a successor's.
+
+    Writes are fenced. The holder uploads to a name of its own, confirms the lock, and then has the
+    store move the file into place. A successor takes the lock, removes all such uploads, and only
+    then reads the folder. So a late move finds nothing to move.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._hasty = replace(folder, patience=0)
+        self._id = uuid.uuid4().hex
+
+    def take(self) -> None:
+        self._wait_until_free()
+        self.renew()
+        # Repeated after an outage, this could land on the lock of a run that has begun meanwhile.
+        self._hasty.write(LOCK, self._id.encode())
+        time.sleep(RENEW_SECONDS / 2)  # of two runs that start together, the later writer wins
+        if self._holder() != self._id:
+            raise _in_use(self._folder)
+
+    def fence(self) -> None:
+        """Remove what earlier holders have left, which makes their writes fail."""
+        names = filter(HOLDER_FILE.fullmatch, self._folder.names())
+        self.confirm()  # after the listing, which then has nothing of a successor's
+        for name in names:
+            if self._id not in name:
+                self._folder.remove(name)
+
+    def renew(self) -> None:
+        self._hasty.write(holder_file(self._id), str(time.time()).encode())
+
+    def release(self) -> None:
+        self._hasty.remove(holder_file(self._id))
+
+    def confirm(self) -> None:
+        if self._holder() != self._id:
+            raise _taken_over(self._folder)
+
+    def write(self, name: str, data: bytes) -> None:
+        def attempt() -> None:
+            upload = holder_file(self._id, uuid.uuid4().hex)
+            self._hasty.write(upload, data)
+            try:
+                self.confirm()
+                self._hasty.rename(upload, name)
+            except (OSError, RunError):
+                # Or the move might yet arrive, after a later write of the same name.
+                self._folder.remove(upload)
+                self.confirm()
+                raise
+
+        patiently(attempt)
+
+    def _wait_until_free(self) -> None:
+        first = self._sign_of_life()
+        deadline = time.monotonic() + LEASE_SECONDS
+        while first and time.monotonic() < deadline:
+            time.sleep(RENEW_SECONDS / 4)
+            seen = self._sign_of_life()
+            if seen and seen != first:
+                raise _in_use(self._folder)
+            first = seen
+
+    def _sign_of_life(self) -> str:
+        holder = self._holder()
+        return self._read(holder_file(holder)) if holder else ""
+
+    def _holder(self) -> str:
+        return self._read(LOCK)[: len(self._id)]
+
+    def _read(self, name: str) -> str:
+        try:
+            return str(self._folder.read(name), "ascii", "replace")
+        except FileNotFoundError:
+            return ""
+
+
+@contextmanager
+def _leased(folder: Folder) -> Iterator[Lock]:
+    def take() -> _Lease:
+        lease = _Lease(folder)
+        try:
+            lease.take()
+        except (OSError, UserError):
+            with suppress(OSError):
+                lease.release()
+            raise
+        return lease
+
+    def keep_alive() -> None:
+        while not ended.wait(RENEW_SECONDS):
+            with suppress(OSError):
+                lease.renew()
+        with suppress(OSError):  # then the next run waits for the lease to end
+            lease.release()
+
+    lease = patiently(take)
+    ended = threading.Event()
+    renewal = threading.Thread(target=keep_alive, name="lease", daemon=True)
+    renewal.start()
+    try:
+        lease.fence()
+        yield lease
+    finally:
+        ended.set()
+        renewal.join(LEASE_SECONDS)
+
+
+def _taken_over(folder: Folder) -> RunError:
+    return RunError(f"run.dir: {folder} has been removed or taken over, so this run ends.")
+
+
+def _in_use(folder: Folder) -> UserError:
+    return UserError(f"run.dir: another run is using {folder}. Stop it, or choose another folder.")

@@ -1,0 +1,129 @@
+"""Where files are, on a disk or in an object store, and which format their names tell."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from trainer.core.errors import RunError, UserError
+from trainer.data.sources.options import Format
+from trainer.io.access import Denied, NoAccess, denial, is_unexplained
+from trainer.io.outage import OUTAGE_SECONDS, Outage, is_outage, patiently, trust_address
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
+# Whether text has Criteo's format shows only in its first lines.
+_ENDINGS: dict[Format, tuple[str, ...]] = {
+    "parquet": (".parquet", ".parquet.gzip", ".parq", ".pq"),
+    "csv": (".csv", ".tsv", ".txt"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "orc": (".orc",),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+}
+QUICK_RETRIES = 3  # of one request, within 0.2 s, so that one failed part does not undo an upload
+
+T = TypeVar("T")
+
+
+def absolute(entry: str, base: Path | None = None) -> str:
+    """Make a location mean the same in a process with another working directory."""
+    # Path.expanduser would raise on a name such as ~data.
+    return entry if "://" in entry else str((base or Path.cwd()) / os.path.expanduser(entry))  # noqa: PTH111
+
+
+def locate(path: str) -> tuple[fs.FileSystem, str]:
+    """Split a path or URI into a file system and the path within it."""
+    if "://" not in path:
+        return fs.LocalFileSystem(), path
+    scheme, _, rest = path.partition("://")
+    host, _, key = rest.partition("/")
+    system, root = _connect(f"{scheme}://{host}/")
+    return system, f"{root.rstrip('/')}/{key}"
+
+
+@cache
+def _connect(uri: str) -> tuple[fs.FileSystem, str]:
+    system, root = fs.FileSystem.from_uri(uri)
+    if isinstance(system, fs.S3FileSystem):
+        # By default it sends a failed request 30 more times in 6 s, with no back-off. A URI cannot
+        # change that, and only the pickled form tells all the options that the URI has led to.
+        rebuild, (options,) = system.__reduce__()
+        system = rebuild(options | {"retry_strategy": fs.AwsDefaultS3RetryStrategy(QUICK_RETRIES)})
+    return system, root
+
+
+def local_path(path: str) -> Path | None:
+    """Return where a file is on this machine, or None if it is in an object store."""
+    if "://" in path and not path.startswith("file://"):
+        return None
+    return Path(locate(path)[1])
+
+
+def on_store(
+    location: str, operation: Callable[[fs.FileSystem, str], T], patience: float = OUTAGE_SECONDS
+) -> T:
+    """Call an operation with what `locate` returns, and again while an object store is out."""
+    if local_path(location):
+        return operation(*locate(location))
+
+    def attempt() -> T:
+        system, path = locate(location)
+        try:
+            result = operation(system, path)
+        except FileNotFoundError:
+            trust_address()
+            raise
+        except OSError as error:
+            raise _explanation(system, path, error) from None
+        trust_address()
+        return result
+
+    return patiently(attempt, patience)
+
+
+def _explanation(system: fs.FileSystem, path: str, error: OSError) -> OSError:
+    """If an error lacks its cause, return that of a listing, which has one."""
+    if is_unexplained(error):
+        try:
+            system.get_file_info(fs.FileSelector(path, allow_not_found=True))
+        except OSError as explained:
+            if denial(explained) or (is_outage(explained) and not denial(error)):
+                return explained
+    return error
+
+
+def kind_of(location: str) -> fs.FileType:
+    return on_store(location, lambda system, path: system.get_file_info(path).type)
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Report a file that is missing, damaged or not of its format as the user's to mend.
+
+    An outage is a `RunError`, and a wrong address or credential is `NoAccess`.
+    """
+    try:
+        yield
+    except Outage as error:
+        raise RunError(f"{path} cannot be read: {error}.") from None
+    except Denied as error:
+        raise NoAccess(f"{path} cannot be read: {error}.") from None
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise UserError(f"{path} cannot be read: {str(error).strip():.300}") from None
+
+
+def compression_of(path: str) -> str | None:
+    return COMPRESSIONS.get(PurePosixPath(path.lower()).suffix)
+
+
+def format_by_name(path: str) -> Format | None:
+    name = PurePosixPath(path.lower())
+    plain = name.stem if compression_of(path) else name.name
+    if re.fullmatch(r"day_\d+", plain):
+        return "csv"
+    return next((kind for kind, endings in _ENDINGS.items() if plain.endswith(endings)), None)

@@ -1,0 +1,67 @@
+"""The `Operators` on a CPU, where every count is at hand and no list is padded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.core.hashing import hash_rows
+from trainer.embeddings.storage.keys import Keys
+from trainer.ops.initializer import row_blocks
+
+SWAP_BYTES = 2**20  # at a time, which keeps the temporaries in the processor's cache
+
+
+def compact(values: Tensor, limit: int) -> Tensor:
+    return values[values != 0]
+
+
+def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
+    entries, known, sought = buckets.numpy(), keys.numpy(), wanted.numpy()
+    found = np.zeros(len(sought), np.int64)
+    probing = np.flatnonzero(sought)
+    at = hash_rows(sought[probing], len(entries))
+    while len(probing):
+        found[probing] = positions = entries[at]
+        others = (positions != 0) & (known[positions] != sought[probing])
+        probing, at = probing[others], (at[others] + 1) % len(entries)
+    return torch.from_numpy(found)
+
+
+def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
+    entries, real = buckets.numpy(), keys.numpy() != 0
+    waiting, at = positions.numpy()[real], hash_rows(keys.numpy()[real], len(entries))
+    while len(waiting):
+        empty = entries[at] == 0
+        entries[at[empty]] = waiting[empty]  # of several that want one bucket, the last gets it
+        others = entries[at] != waiting
+        waiting, at = waiting[others], (at[others] + 1) % len(entries)
+
+
+def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
+    return sources, targets
+
+
+def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Tensor]) -> None:
+    store, step = records.numpy(), max(SWAP_BYTES // records[0].nbytes, 1)
+    for start in range(0, len(slots), step):
+        slot, source, target = (x.numpy()[start : start + step] for x in (slots, *route))
+        filled, source = slot[source != 0], source[source != 0]
+        emptied, target = slot[target != 0], target[target != 0]
+        column = 0
+        for part in parts:
+            cached, stored = part.numpy(), store[:, column : column + part.shape[1]]
+            incoming = stored[source]
+            stored[target] = cached[emptied]
+            cached[filled] = incoming
+            column += part.shape[1]
+
+
+def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:
+    slots, new = slots[new != 0], new[new != 0]
+    for part in parts:
+        part.index_fill_(0, slots, 0)
+    for block in row_blocks(len(new), keys.width, new.device):
+        initial = keys.initial(new[block]).to(parts[0].dtype)
+        parts[0][:, : keys.width].index_copy_(0, slots[block], initial)

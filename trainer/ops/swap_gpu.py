@@ -1,0 +1,88 @@
+"""The `Operators` on a GPU. The host knows only a bound on each list, and never waits for more."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from trainer.embeddings.storage.keys import Keys, index_type
+from trainer.ops.triton import swap as kernels
+from trainer.runtime.triton_launcher import Launcher
+
+KEYS_PER_PROGRAM = 128
+# The bus is the limit, so a few SMs with many loads in flight fill it. The rest keep computing.
+SWAP_PROGRAMS = 8
+SWAP_WARPS = 32
+SWAP_FLOATS = 2**14  # that a program loads at a time, from each side
+MAKE_FLOATS = 2**11
+
+_swap, _make_rows = Launcher(kernels.swap, SWAP_WARPS), Launcher(kernels.make_rows)
+
+
+def compact(values: Tensor, limit: int) -> Tensor:
+    real = values != 0
+    return values.new_zeros(limit + 1).scatter_(0, real.cumsum(0) * real, values)[1:]
+
+
+def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
+    found, grid = torch.empty_like(wanted), (triton.cdiv(len(wanted), KEYS_PER_PROGRAM),)
+    kernels.find[grid](buckets, len(buckets), keys, wanted, found, len(wanted), KEYS_PER_PROGRAM)
+    return found
+
+
+def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
+    grid = (triton.cdiv(len(keys), KEYS_PER_PROGRAM),)
+    kernels.insert[grid](buckets, len(buckets), positions, keys, len(keys), KEYS_PER_PROGRAM)
+
+
+def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
+    # Sorted addresses double UVA bandwidth. The rows that need not cross the bus come last.
+    places, order = torch.maximum(sources, targets).to(index_type(records)).sort(descending=True)
+    return sources, targets, order, places.count_nonzero()
+
+
+def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Tensor]) -> None:
+    _swap(
+        SWAP_PROGRAMS,
+        records,
+        *_pointers(parts),
+        slots,
+        *route,
+        RECORD=records.shape[1],
+        **_shapes(parts, SWAP_FLOATS // len([part for part in parts if part.shape[1] > 1])),
+    )
+
+
+def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:
+    shapes = _shapes(parts, MAKE_FLOATS)
+    _make_rows(
+        -(-len(new) // shapes["ROWS"]),
+        *_pointers(parts),
+        slots,
+        new,
+        len(new),
+        torch.bucketize(new, keys.origins[0][1:], right=True),
+        *keys.origins,
+        keys.scales,
+        TRUE_WIDTH=keys.width,
+        **shapes,
+    )
+
+
+def _pointers(parts: list[Tensor]) -> list[Tensor | None]:
+    return [*parts, None, None][:3]
+
+
+def _shapes(parts: list[Tensor], floats: int) -> dict[str, int]:
+    """A kernel takes the weights and up to two states, in blocks that are powers of two."""
+    width, state = parts[0].shape[1], parts[-1].shape[1]
+    columns, state_columns = (1 << (n - 1).bit_length() for n in (width, state))
+    rows = (1 << floats.bit_length() - 1) // max(columns, state_columns)
+    return {
+        "WIDTH": width,
+        "COLUMNS": columns,
+        "STATE": state,
+        "STATE_COLUMNS": state_columns,
+        "ROWS": min(max(rows, 1), 1024),
+    }

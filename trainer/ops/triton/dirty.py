@@ -1,0 +1,48 @@
+"""Stamps a batch's rows in one launch. In plain PyTorch, every step would pay for six."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainer.embeddings.tables.fbgemm_backend import Bags
+from trainer.runtime.triton_launcher import Launcher
+
+IDS_AT_A_TIME = 1024
+# A lookup with more than so many times its share of the ids makes its programs loop.
+SPREAD = 8
+
+
+def touch(stamps: Tensor, bags: Bags, firsts: Tensor, stamp: int) -> None:
+    ids, offsets, lookups = bags.ids, bags.offsets, firsts.numel()
+    each = min(SPREAD, lookups) * ids.numel() // (lookups * IDS_AT_A_TIME) + 1
+    arguments = stamps, ids, offsets, firsts, (offsets.numel() - 1) // lookups, each
+    _launch(lookups * each, *arguments, STAMP=stamp, BLOCK=IDS_AT_A_TIME)
+
+
+@triton.jit(
+    do_not_specialize=["samples", "programs"],
+    do_not_specialize_on_alignment=["stamps", "ids", "offsets", "firsts"],
+)
+def _touch(
+    stamps: tl.tensor,
+    ids: tl.tensor,
+    offsets: tl.tensor,
+    firsts: tl.tensor,
+    samples: tl.tensor,
+    programs: tl.tensor,  # for each lookup
+    STAMP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    lookup = (tl.program_id(0) // programs).to(tl.int64)
+    start = tl.load(offsets + lookup * samples) + tl.program_id(0) % programs * BLOCK
+    end, first = tl.load(offsets + (lookup + 1) * samples), tl.load(firsts + lookup)
+    while start < end:
+        index = start + tl.arange(0, BLOCK)
+        at = stamps + first + tl.load(ids + index, index < end, 0)
+        # Most ids are of hot rows, and reads of one byte do not queue up as writes do.
+        stale = tl.load(at, index < end, STAMP) != STAMP
+        tl.store(at, tl.full((BLOCK,), STAMP, tl.uint8), stale)
+        start += programs * BLOCK
+
+
+_launch = Launcher(_touch)

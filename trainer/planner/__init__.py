@@ -1,0 +1,1 @@
+"""Chooses each table's tier and shards, and the size of each cache."""

@@ -1,0 +1,138 @@
+"""How large the caches are: on the devices, and in host memory in front of the disk."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from trainer.core.errors import UserError
+from trainer.core.formatting import amount
+from trainer.embeddings.plan import CachePlan, Machine, Shard, TablePlan
+from trainer.embeddings.tables.fbgemm_backend import family
+from trainer.planner.budget import Budget
+from trainer.planner.memory_model import DISK_BUFFER_BYTES, Footprint
+
+CACHED_SHARE = 0.1  # of a shard's rows, unless `cache_rows` says otherwise or room is short
+MAX_CPU_CACHES = 2**30  # bytes; larger ones cost start-up time, and gain little on a host cache
+
+
+def device_caches(
+    footprint: Footprint, stored: dict[str, TablePlan], worker: int, allowed: float
+) -> list[CachePlan]:
+    """Return a worker's caches. Its shards without `cache_rows` share the `allowed` bytes."""
+    tables, unpooled = footprint.config.tables, footprint.config.unpooled
+    shards = [s for name in tables if name in stored for s in stored[name].shards]
+    shards = [shard for shard in shards if shard.worker == worker]
+    rows = {s: min(tables[s.table].cache_rows or 0, len(s.rows)) for s in shards}
+    unset = [shard for shard in shards if not rows[shard]]
+    sizes = _deal(allowed, [int(CACHED_SHARE * len(s.rows)) * footprint.slot(s) for s in unset])
+    rows |= {s: size // footprint.slot(s) for s, size in zip(unset, sizes, strict=True)}
+
+    # On a GPU, one cache for many shards saves launches and gives hot ones more slots. FBGEMM's CPU
+    # kernel rounds differently for a table of several features, so there each has its own.
+    # So does an unpooled shard, which gets another number of bags in every step.
+    groups: dict[object, list[Shard]] = defaultdict(list)
+    for shard in shards:
+        alike = (
+            stored[shard.table].storage,
+            len(shard.columns),
+            family(footprint.record(shard), shard),
+        )
+        groups[alike if footprint.on_gpu and shard.table not in unpooled else shard].append(shard)
+    caches = []
+    for group in groups.values():
+        name, cached = group[0].table, sum(rows[shard] for shard in group)
+        spare = max(footprint.rows_in_flight(group) - cached, 0)
+        caches.append(CachePlan(stored[name].storage, tuple(group), cached, spare))
+        if caches[-1].rows >= 2**62:
+            raise UserError(
+                f"tables.{name}.rows: a worker's {stored[name].storage} tables of one width must "
+                "have fewer than 2^62 rows. Lower it."
+            )
+    return caches
+
+
+def size_caches(
+    budget: Budget, stored: dict[str, TablePlan], resident: list[str], left: list[int]
+) -> tuple[list[CachePlan], list[str]]:
+    """Return all caches and any warnings, given what each device has `left` beyond its needs."""
+    footprint, caches, warnings = budget.footprint, [], []
+    for node, workers in budget.nodes.items():
+        allowed, most = budget.host(node, resident), budget.room / 2
+        if not footprint.on_gpu:
+            least = [c for w in workers for c in device_caches(footprint, stored, w, 0)]
+            spare = min(allowed / 4, allowed - _host_bytes(footprint, least))
+            most = min(spare / len(workers), MAX_CPU_CACHES)
+        here = [c for w in workers for c in device_caches(footprint, stored, w, min(left[w], most))]
+
+        needed = _host_bytes(footprint, here)
+        if needed > budget.spare_ram(node, resident):
+            raise UserError(_short_of_ram(footprint, here, budget.spare_ram(node, resident)))
+        if needed > allowed:
+            warnings.append(
+                f"storage.host_gb: a node's tiers take {amount(needed)}, not {amount(allowed)}, "
+                "with their buffers and the rows in flight. That leaves no host cache. Raise it."
+            )
+        caches += _with_host_caches(footprint, here, allowed - needed)
+        warnings += _disk_warnings(footprint, budget.machines[workers[0]], here)
+    return caches, list(dict.fromkeys(warnings))
+
+
+def _host_bytes(footprint: Footprint, caches: list[CachePlan]) -> int:
+    """Return the RAM that a node's tiers take, without the host caches of its disk tables."""
+    on_cpu = 0 if footprint.on_gpu else sum(map(footprint.on_device, caches))
+    return store_bytes(footprint, caches) + on_cpu
+
+
+def store_bytes(footprint: Footprint, caches: list[CachePlan]) -> int:
+    """The same, without a CPU's device caches either."""
+    on_disk = [cache for cache in caches if cache.storage == "disk"]
+    buffers = DISK_BUFFER_BYTES * len({cache.worker for cache in on_disk})
+    return (
+        sum(footprint.stored(cache.shards) for cache in caches if cache.storage == "host")
+        + sum(map(footprint.scratch_pad, on_disk))
+        + min(buffers, sum(footprint.stored(cache.shards) for cache in on_disk))
+    )
+
+
+def _with_host_caches(footprint: Footprint, caches: list[CachePlan], room: int) -> list[CachePlan]:
+    sizes = [footprint.host_slot(cache.shards[0]) for cache in caches]
+    wanted = [c.rows * size * (c.storage == "disk") for c, size in zip(caches, sizes, strict=True)]
+    given = zip(caches, _deal(room, wanted), sizes, strict=True)
+    return [replace(cache, host_rows=total // size) for cache, total, size in given]
+
+
+def _short_of_ram(footprint: Footprint, caches: list[CachePlan], spare: int) -> str:
+    largest = max(caches, key=lambda cache: _host_bytes(footprint, [cache]))
+    name = largest.shards[0].table
+    remedy = f"Lower tables.{name}.cache_rows, or train.batch_size"
+    if largest.storage == "host":
+        remedy = f"Set tables.{name}.storage=disk"
+    return (
+        f"The model does not fit. A node's tiers need {amount(_host_bytes(footprint, caches))} of "
+        f"RAM, and it can spare {amount(spare)}. The largest part is for tables.{name}: "
+        f"{amount(_host_bytes(footprint, [largest]))}. {remedy}; or add nodes."
+    )
+
+
+def _disk_warnings(footprint: Footprint, machine: Machine, caches: list[CachePlan]) -> list[str]:
+    shards = [shard for cache in caches if cache.storage == "disk" for shard in cache.shards]
+    names, warnings = ", ".join(dict.fromkeys(f"tables.{s.table}" for s in shards)), []
+    if 2 * (nominal := footprint.stored(shards)) > machine.node_disk:
+        warnings.append(
+            f"{names}: if every row were touched, a node would keep {amount(nominal)}, in up to "
+            f"twice that space. storage.dir has {amount(machine.node_disk)} free."
+        )
+    if shards and machine.file_system in ("tmpfs", "ramfs"):
+        warnings.append(
+            f"storage.dir is on {machine.file_system}, so the rows of {names} will fill RAM, "
+            "beyond storage.host_gb. Choose a folder on a disk."
+        )
+    return warnings
+
+
+def _deal(total: float, wanted: list[int]) -> list[int]:
+    """Share bytes out evenly, but give none more than it wants."""
+    given = [0] * len(wanted)
+    for done, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        given[index] = max(min(wanted[index], int(total / (len(wanted) - done))), 0)
+        total -= given[index]
+    return given

@@ -1,0 +1,43 @@
+"""What plan.json holds, as the two tables that the terminal, W&B and the report show."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from trainer.core.formatting import amount
+from trainer.core.ranges import as_ranges
+
+Rows = list[dict[str, str]]
+
+
+def table_rows(plan: dict[str, Any]) -> Rows:
+    return [
+        {
+            "Table": name,
+            "Rows": f"{table['shards'][-1]['rows'][1]:,}",
+            "Dim": str(table["shards"][-1]["columns"][1]),
+            "Sharding": table["sharding"],
+            "Tier": table["storage"],
+            "Bytes": amount(table["bytes"]),
+            "Workers": _ranges(shard["worker"] for shard in table["shards"]),
+        }
+        for name, table in plan["tables"].items()
+    ]
+
+
+def worker_rows(plan: dict[str, Any]) -> Rows:
+    """Workers that look the same share a row. RAM and disk are each one's own use of its node's."""
+    alike: dict[tuple[tuple[str, str], ...], list[int]] = {}
+    for n, worker in enumerate(plan["workers"]):
+        needs, on_gpu = worker["needs"], worker["device"] == "cuda"
+        ram = needs["ram"] + needs["device"] * (not on_gpu)
+        row = {"GPU": f"{amount(needs['device'])} of {amount(worker['memory'])}"} if on_gpu else {}
+        row["RAM"] = f"{amount(ram)} of {amount(worker['node_memory'])}"
+        row["Disk"] = f"{amount(needs['disk'])} of {amount(worker['node_disk'])}"
+        alike.setdefault(tuple(row.items()), []).append(n)
+    return [{"Workers": _ranges(workers), **dict(row)} for row, workers in alike.items()]
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """0, 1, 2, 5 -> "0-2, 5" """
+    runs = as_ranges(sorted(set(numbers)))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

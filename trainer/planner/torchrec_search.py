@@ -1,0 +1,219 @@
+"""Cuts tables into shards and gives them to workers. Only this module imports TorchRec."""
+
+import logging
+from collections import ChainMap, Counter
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import Any, get_args
+
+import torch
+
+import trainer.ops.fbgemm  # noqa: F401
+
+# isort: split
+from torchrec import (
+    DataType,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+)
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.proposers import (
+    GreedyProposer,
+    GridSearchProposer,
+    UniformProposer,
+)
+from torchrec.distributed.planner.stats import NoopEmbeddingStats
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import ParameterSharding
+from torchrec.optim import RowWiseAdagrad
+
+from trainer.config import Config
+from trainer.data.loader.loader import local_batch_size
+from trainer.embeddings.config import Sharding, TableConfig
+from trainer.embeddings.plan import Machine, Shard, TablePlan, node_size, padded
+
+# Every step passes over the whole of a data-parallel table, so only small ones are made so unasked.
+MAX_AUTO_REPLICA_BYTES = 2**22
+# TorchRec tries every mix of sharding types if there are few. Each costs it a pass over all tables
+# and workers, so "few" has to shrink as those grow.
+MAX_MIXES, MAX_MIXED_SHARDS = 10_000, 500_000
+
+_OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "rowwise_adagrad": RowWiseAdagrad,
+    "adam": torch.optim.Adam,
+}
+
+# The planner warns of this for every data-parallel table, which rightly has none.
+logging.getLogger().addFilter(lambda record: "Sharding spec not found" not in str(record.msg))
+
+
+class _EveryType:
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        """TorchRec hides the row-wise types on CPU, and one of them from sequences."""
+        return list(get_args(Sharding))
+
+
+class _BagSharder(_EveryType, EmbeddingBagCollectionSharder):
+    pass
+
+
+class _RowSharder(_EveryType, EmbeddingCollectionSharder):
+    pass
+
+
+class _Enumerator(EmbeddingEnumerator):
+    def _filter_sharding_types(self, *arguments: Any) -> list[str]:
+        """They come from a set, whose order would decide ties differently in each process."""
+        return sorted(super()._filter_sharding_types(*arguments), key=get_args(Sharding).index)
+
+
+def shard_on_devices(
+    config: Config,
+    names: list[str],
+    machines: Sequence[Machine],
+    room: list[int],
+    bag_lengths: Mapping[str, float],
+) -> dict[str, TablePlan] | None:
+    """Have TorchRec shard these tables into each worker's bytes of room. None: they do not fit."""
+    if min(room) <= 0 or not names:
+        return None if min(room) <= 0 else {}
+    workers = len(machines)
+    # Users' names need not be valid names for a module.
+    aliases = {name: f"table{index}" for index, name in enumerate(names)}
+    model = _meta_model(config, aliases)
+    topology = Topology(workers, machines[0].device, local_world_size=node_size(machines))
+    # Told of unequal room any other way, TorchRec would cut unequal blocks of rows.
+    for device, size in zip(topology.devices, room, strict=True):
+        device.storage.hbm, device.storage.ddr = size * (machines[0].device == "cuda"), size
+    batch = local_batch_size(config.train.batch_size, workers)
+    constraints = {aliases[n]: _constraints(config, n, workers, bag_lengths) for n in names}
+    mixes = GridSearchProposer(min(MAX_MIXES, MAX_MIXED_SHARDS // (workers * len(names))))
+    planner = EmbeddingShardingPlanner(
+        topology=topology,
+        batch_size=batch,
+        constraints=constraints,
+        enumerator=_Enumerator(topology, batch, constraints),
+        proposer=[mixes, GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
+        storage_reservation=FixedPercentageStorageReservation(0),
+        stats=NoopEmbeddingStats(),
+    )
+    try:
+        chosen = ChainMap(*planner.plan(model, [_BagSharder(), _RowSharder()]).plan.values())
+    except PlannerError:
+        return None
+    return {n: _table_plan(n, config.tables[n], chosen[aliases[n]], workers) for n in names}
+
+
+def shard_by_load(
+    name: str, table: TableConfig, machines: Sequence[Machine], loads: list[int]
+) -> TablePlan:
+    """Shard a table for a store, which TorchRec has no costs for, onto the least loaded workers.
+
+    Unasked, it is cut by rows, which shares out its bytes and its misses alike.
+    """
+    workers, rows, columns = len(machines), range(table.rows), range(table.dim)
+    of_node = Counter[str]()
+    for machine, load in zip(machines, loads, strict=True):
+        of_node[machine.node] += load
+
+    def load_from(first: int, count: int = 1) -> tuple[int, int]:
+        """A node's workers share its RAM and its disk, but each has a bus of its own."""
+        return of_node[machines[first].node], sum(loads[first : first + count])
+
+    sharding = table.sharding
+    if sharding == "auto":
+        sharding = "row_wise" if workers > 1 else "table_wise"
+    if sharding == "column_wise":
+        width = _column_shard_width(padded(table.dim), workers)
+        owners = cycle(sorted(range(workers), key=load_from))
+        cuts = (columns[start : start + width] for start in columns[::width])
+        return TablePlan(sharding, tuple(Shard(name, next(owners), rows, cut) for cut in cuts))
+    count = {"table_wise": 1, "table_row_wise": node_size(machines), "row_wise": workers}[sharding]
+    first = min(range(0, workers, count), key=lambda first: load_from(first, count))
+    block = -(-table.rows // count)
+    cuts = (rows[start : start + block] for start in rows[::block])
+    shards = (Shard(name, worker, cut, columns) for worker, cut in enumerate(cuts, first))
+    return TablePlan(sharding, tuple(shards))
+
+
+def _meta_model(config: Config, aliases: dict[str, str]) -> torch.nn.ModuleList:
+    """Unpooled tables are costed as TorchRec's sequences are. Each may have a width of its own."""
+
+    def described(kind: Any, name: str) -> Any:
+        table = config.tables[name]
+        return kind(
+            name=aliases[name],
+            num_embeddings=table.rows,
+            embedding_dim=padded(table.dim),
+            data_type=DataType[table.precision.upper()],
+            feature_names=[f"{aliases[name]}_{i}" for i in range(len(_features(config, name)))],
+        )
+
+    meta, unpooled = torch.device("meta"), [name for name in config.unpooled if name in aliases]
+    model = torch.nn.ModuleList(
+        EmbeddingCollection([described(EmbeddingConfig, name)], meta) for name in unpooled
+    )
+    if bags := [described(EmbeddingBagConfig, name) for name in aliases if name not in unpooled]:
+        model.append(EmbeddingBagCollection(bags, device=meta))
+    for weights in model.parameters():
+        # The planner counts optimizer state by this attribute.
+        weights._optimizer_classes = [_OPTIMIZERS[config.optimizer.sparse.name]]  # type: ignore[attr-defined]
+    return model
+
+
+def _features(config: Config, table: str) -> list[str]:
+    return [column for column, feature in config.features.items() if feature.table == table]
+
+
+def _constraints(
+    config: Config, name: str, workers: int, bag_lengths: Mapping[str, float]
+) -> ParameterConstraints:
+    table = config.tables[name]
+    choices: list[str] = [table.sharding]
+    if table.sharding == "auto":
+        choices = ["table_wise"]
+        if workers > 1:
+            choices += ["row_wise", "table_row_wise"]
+            # Row-wise Adagrad would average over each shard's columns, and learn something else.
+            if config.optimizer.sparse.name != "rowwise_adagrad":
+                choices.append("column_wise")
+            if 4 * table.rows * table.dim <= MAX_AUTO_REPLICA_BYTES:
+                choices.append("data_parallel")
+    return ParameterConstraints(
+        sharding_types=choices,
+        compute_kernels=["fused", "dense"],
+        min_partition=_column_shard_width(padded(table.dim), workers),
+        pooling_factors=[max(bag_lengths[column], 0.01) for column in _features(config, name)],
+    )
+
+
+def _column_shard_width(width: int, workers: int) -> int:
+    """TorchRec cuts equal shards, in multiples of 4. Aim at one a worker, and never just one."""
+    counts = [count for count in range(1, width // 4 + 1) if width // 4 % count == 0]
+    count = max(count for count in counts if count <= workers)
+    if count == 1 and workers > 1 and len(counts) > 1:
+        count = counts[1]
+    return width // count
+
+
+def _table_plan(
+    name: str, table: TableConfig, chosen: ParameterSharding, workers: int
+) -> TablePlan:
+    if chosen.sharding_type == "data_parallel":
+        replicas = (Shard(name, w, range(table.rows), range(table.dim)) for w in range(workers))
+        return TablePlan("data_parallel", tuple(replicas))
+    shards = []
+    for worker, spec in zip(chosen.ranks, chosen.sharding_spec.shards, strict=True):
+        (row, column), (rows, columns) = spec.shard_offsets, spec.shard_sizes
+        if rows:  # a table may have fewer rows than there are workers
+            true_columns = range(column, min(column + columns, table.dim))
+            shards.append(Shard(name, worker, range(row, row + rows), true_columns))
+    return TablePlan(chosen.sharding_type, tuple(shards))

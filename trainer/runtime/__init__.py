@@ -1,0 +1,1 @@
+"""Devices, their memory and graphs, and the collectives between them."""

@@ -1,0 +1,89 @@
+"""The workers of a run, as one of them sees them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.core.errors import Lost
+
+_LOST_PEER = re.compile(
+    # Gloo. A check that fails begins with "[enforce fail at", and so does not match.
+    r"\[\S*gloo/transport/\S+:\d+\]|Application timeout caused pair closure"
+    # A rendezvous through a file, and NCCL's through any store.
+    r"|^Wait timeout|via c10d key-value store"
+    # NCCL also reports a lost peer as an internal or a system error, with the socket's words.
+    r"|ncclRemoteError|remote process exited|closed by remote peer|Socket recv failed"
+    r"|Connection (refused|reset|timed out)|Broken pipe|No route to host|Network is unreachable"
+    # torch's watchdog over NCCL.
+    r"|collective operation timeout|NCCL communicator was aborted|watchdog got stuck"
+    r"|dump signal|remote error detected"
+)
+# NCCL's last error tells the cause, whatever kind of error it is reported under.
+_OWN_FAULT = re.compile(
+    r"out of memory|Cannot allocate memory|Failed to (CUDA|malloc)|[Mm]essage truncated"
+)
+_FRAME = re.compile(r"^(Exception raised from |frame #\d+: |<omitting python frames>).*\n?", re.M)
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Collectives on the current stream. With one worker they cost nothing and need no group."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: dist.ProcessGroup | None = None
+
+    def all_to_all(
+        self, values: Tensor, send: list[int], receive: list[int], in_bf16: bool = False
+    ) -> Tensor:
+        """Send `send[w]` elements of a flat tensor to each worker w, and get `receive[w]` back."""
+        if self.size == 1:
+            return values
+        sent = values.bfloat16() if in_bf16 else values
+        received = sent.new_empty(sum(receive))
+        with exchanging():
+            dist.all_to_all_single(received, sent, receive, send, self.group)
+        return received.to(values.dtype)
+
+    def all_reduce(self, values: Tensor) -> None:
+        """Sum over the workers, in place."""
+        if self.size > 1:
+            with exchanging():
+                dist.all_reduce(values, group=self.group)
+
+    def first(self, values: Tensor) -> Tensor:
+        """Return the first worker's values, of any type and layout."""
+        if self.size == 1 or not values.numel():
+            return values
+        copy = values.clone(memory_format=torch.contiguous_format)
+        with exchanging():
+            dist.broadcast(copy.view(-1).view(torch.uint8), group=self.group, group_src=0)
+        return copy
+
+
+@contextmanager
+def exchanging() -> Iterator[None]:
+    """Raise `Lost` if a peer is gone. Any other error is our own, and keeps its traceback."""
+    try:
+        yield
+    except RuntimeError as error:
+        is_rendezvous = isinstance(error, dist.DistNetworkError | dist.DistStoreError)
+        if not (is_rendezvous or tells_of_lost_peer(str(error))):
+            raise
+        raise Lost(f"An exchange between workers failed: {without_frames(str(error))}") from error
+
+
+def tells_of_lost_peer(message: str) -> bool:
+    """Gloo raises a plain RuntimeError for everything, and NCCL a DistBackendError."""
+    return bool(_LOST_PEER.search(message)) and not _OWN_FAULT.search(message)
+
+
+def without_frames(message: str) -> str:
+    """Drop the C++ stack from one of torch's messages. The cause may come before or after it."""
+    return _FRAME.sub("", message).strip()

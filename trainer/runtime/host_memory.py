@@ -1,0 +1,64 @@
+"""Host memory that costs only what is used, and that a GPU reads and writes in place."""
+
+import weakref
+
+import numpy as np
+import torch
+
+from trainer.core.errors import RunError
+
+HUGE_PAGE = 2**21
+
+
+def aligned_zeros(size: int, alignment: int) -> np.ndarray:
+    """Return bytes that take no RAM until they are written.
+
+    numpy asks for huge pages for large arrays, which spares a GPU most address translations.
+    """
+    whole = np.zeros(size + alignment, np.uint8)
+    return whole[-whole.ctypes.data % alignment :][:size]
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+class HostMemory:
+    """Records at places 1 to `places`. A GPU can reach those that have been pinned."""
+
+    def __init__(self, places: int, floats: int, device: torch.device) -> None:
+        self.places, self._device, self._record_bytes = places, device, 4 * floats
+        size = (places + 1) * self._record_bytes
+        self._bytes = aligned_zeros(round_up(size, HUGE_PAGE), HUGE_PAGE)
+        self.records = torch.from_numpy(self._bytes[:size].view(np.float32)).view(-1, floats)
+        self._pinned_bytes = 0
+        self._pinned: list[np.ndarray] = []
+        weakref.finalize(self, _unpin, self._pinned, device).atexit = False
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the device can reach all of it."""
+        return self._device.type == "cpu" or self._pinned_bytes == len(self._bytes)
+
+    def pin(self, places: int) -> None:
+        """Make sure of the first `places`. Pinning is slow, so it is done a quarter ahead."""
+        needed = (min(places, self.places) + 1) * self._record_bytes
+        if self.is_pinned or needed <= self._pinned_bytes:
+            return
+        wanted = min(max(needed, self._pinned_bytes * 5 // 4), self.records.nbytes)
+        piece = self._bytes[self._pinned_bytes : round_up(wanted, HUGE_PAGE)]
+        if int(error := torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)):
+            raise RunError(
+                f"Cannot pin {wanted / 1e9:,.1f} GB of RAM for rows: "
+                f"{torch.cuda.CudaError(error)}. Free some RAM, or use `storage: disk`."
+            )
+        self._pinned.append(piece)
+        self._pinned_bytes += len(piece)
+
+
+def _unpin(pieces: list[np.ndarray], device: torch.device) -> None:
+    """The collector may call this on any thread, whatever its current device is."""
+    for piece in pieces:
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            torch.cuda.cudart().cudaHostUnregister(piece.ctypes.data)

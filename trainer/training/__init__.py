@@ -1,0 +1,1 @@
+"""One worker's training: its stages, their schedules and the dense model."""

@@ -1,0 +1,144 @@
+"""The dense model's part of a step: forward and backward, all-reduce, update."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.data.loader.loader import local_batch_size
+from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
+from trainer.models.capture import capture, state_of
+from trainer.models.config import OwnModelConfig
+from trainer.ops.permute import copied
+from trainer.runtime.comm import Peers
+from trainer.training.optimizer import DenseOptimizer
+
+
+class Dense:
+    """Within it, a batch is flat: labels, sample weights, and then as `blank_batch` lists it."""
+
+    def __init__(self, config: Config, peers: Peers, rates: Iterator[float]) -> None:
+        self._config, self._peers, self._shapes = config, peers, shapes_of(config)
+        on_gpu = peers.device.type == "cuda"
+        self._dtype = torch.bfloat16 if config.train.uses_bf16(on_gpu) else torch.float32
+        self._loss_weights = torch.tensor(config.data.loss_weights, device=peers.device)
+        self._embeddings = 1 + len(self._shapes.sequences)  # tensors: the pooled, and each sequence
+
+        self.model = build_model(config).to(peers.device)
+        self._is_own = isinstance(config.model, OwnModelConfig)
+        if self._is_own:  # it may have drawn from a generator that no seed reaches
+            self._share(state_of(self.model))
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self._parameters = list(trained.values())
+        self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, peers.device)
+
+        self.warning: str | None = None
+        self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
+        self._differentiate: Callable[..., Sequence[Tensor]] = self._eager_differentiate
+        if on_gpu and config.train.compile:
+            self._take_fast_path()
+
+    def forward_backward(
+        self,
+        dense: Tensor,
+        pooled: Tensor,
+        sequences: list[Tensor],
+        lengths: list[Tensor],
+        labels: Tensor,
+        sample_weights: Tensor,
+    ) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
+        """Return the logits, and the gradients of `pooled`, `sequences` and the flat weights."""
+        self._set_training(True)
+        logits, of_pooled, *rest = self._differentiate(
+            labels, sample_weights, dense, pooled, *sequences, *lengths
+        )
+        if self._is_own:
+            self._optimizer.gather()
+        same_type = of_pooled.dtype == pooled.dtype
+        # All are copies, as the graph's next replay overwrites its outputs.
+        return (
+            logits.clone(),
+            copied(of_pooled) if same_type else of_pooled.to(pooled.dtype),
+            [x.clone(memory_format=torch.contiguous_format) for x in rest[: len(sequences)]],
+            self._optimizer.flat(rest[len(sequences) :]),
+        )
+
+    def all_reduce(self, weight_gradient: Tensor) -> Tensor:
+        self._peers.all_reduce(weight_gradient)
+        return weight_gradient
+
+    def update(self, summed_gradient: Tensor) -> None:
+        self._optimizer.step(summed_gradient)
+
+    def score(
+        self, dense: Tensor, pooled: Tensor, sequences: list[Tensor], lengths: list[Tensor]
+    ) -> Tensor:
+        self._set_training(False)
+        return self._forward(dense, pooled, *sequences, *lengths)
+
+    def share_statistics(self) -> None:
+        """Each worker keeps its own batch statistics. The first one's are those that are saved."""
+        if self._is_own:
+            self._share(self.model.buffers())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the model's weights and each one's optimizer state, by name."""
+        parts = {"model": self.model.state_dict(), "optimizer": self._optimizer.state()}
+        return {f"{part}/{name}": t for part, state in parts.items() for name, t in state.items()}
+
+    def load(self, saved: Mapping[str, Tensor], with_state: bool, resumes: bool) -> None:
+        """The way back of `tensors`."""
+        key = "run.dir" if resumes else "run.init_from"
+        check_weights(self.model, saved, f"{key}: {self._config.model.name}")
+        for name, tensor in self.tensors().items():
+            # A weight that was frozen until now has no optimizer state.
+            if name in saved and (with_state or name.startswith("model/")):
+                tensor.copy_(saved[name])
+
+    def _take_fast_path(self) -> None:
+        batch = local_batch_size(self._config.train.batch_size, self._peers.size)
+        with self._peers.device:
+            targets = torch.zeros(batch, len(self._shapes.labels)), torch.zeros(batch)
+            blank = [*targets, *blank_batch(self._shapes, batch, self._dtype)]
+        # One launch then serves the small casts of many weights.
+        options: dict[str, Any] = {"combo_kernels": not self._is_own}
+        self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False, options=options)
+        graph, self.warning = capture(self._eager_differentiate, blank, self.model, self._config)
+        if graph:
+            self._differentiate = graph
+        else:
+            self._loss = self._eager_loss
+        self._optimizer.gather()
+
+    def _share(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.data.copy_(self._peers.first(tensor.data))
+        if self._peers.device.type != "cpu":  # no lane waits for work outside them
+            torch.accelerator.synchronize(self._peers.device)
+
+    def _set_training(self, training: bool) -> None:
+        if self.model.training != training:
+            self.model.train(training)
+
+    def _forward(self, *batch: Tensor) -> Tensor:
+        return forward(self.model, self._config, self._shapes, self._dtype, *batch)
+
+    def _eager_loss(self, labels: Tensor, weights: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        logits, weights = self._forward(*batch), weights[:, None] * self._loss_weights
+        # Dividing by the full global batch leaves a sample its weight, also in a short batch.
+        losses = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+        return losses / self._config.train.batch_size, logits.detach()
+
+    def _eager_differentiate(
+        self, labels: Tensor, weights: Tensor, dense: Tensor, *rest: Tensor
+    ) -> list[Tensor]:
+        count = self._embeddings
+        embeddings = [x.detach().requires_grad_() for x in rest[:count]]
+        loss, logits = self._loss(labels, weights, dense, *embeddings, *rest[count:])
+        # Autograd's own thread would take a second cuBLAS workspace.
+        with torch.autograd.set_multithreading_enabled(False):
+            found = torch.autograd.grad(loss, embeddings + self._parameters, materialize_grads=True)
+        return [logits, *found[:count], *self._optimizer.pieces(found[count:])]

@@ -1,0 +1,99 @@
+"""The dense model's trained weights as one flat tensor, and their optimizer.
+
+That makes one all-reduce, which adds up the same way every run, and an optimizer step of a few
+kernels that the host issues fast.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from trainer.core.optimizer_config import DenseOptimizerConfig
+
+ALIGNMENT = 64  # floats; matrix products are slow on weights that start anywhere
+ADAMW_DECAY = 0.01
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATES = {"sgd": (), "adagrad": ("sum",), "adam": _MOMENTS, "adamw": _MOMENTS}
+
+
+class DenseOptimizer:
+    def __init__(
+        self,
+        config: DenseOptimizerConfig,
+        parameters: Mapping[str, nn.Parameter],
+        rates: Iterator[float],
+        device: torch.device,
+    ) -> None:
+        self._config, self._parameters, self._rates = config, parameters, rates
+        self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in parameters.values()]
+        self._weights = torch.zeros(sum(self._sizes), device=device)
+        self._padding = torch.zeros(ALIGNMENT, device=device)
+        self._homes = self._views(self._weights)
+        self.gather()
+        self._state = {kind: torch.zeros_like(self._weights) for kind in _STATES[config.name]}
+        if self._state:
+            self._state["step"] = self._weights.new_zeros(())
+
+    def gather(self) -> None:
+        """Move each parameter into the flat tensor. cuDNN's RNNs move theirs out again."""
+        for parameter, home in zip(self._parameters.values(), self._homes, strict=True):
+            if parameter.data_ptr() != home.data_ptr():
+                parameter.data = home.copy_(parameter.data)
+
+    def pieces(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """Given each parameter's gradient, return what makes up the flat one."""
+        pieces = []
+        for gradient, size in zip(gradients, self._sizes, strict=True):
+            pieces.append(gradient.to_dense().flatten())
+            if gap := size - gradient.numel():
+                pieces.append(self._padding[:gap])
+        return pieces
+
+    def flat(self, pieces: Sequence[Tensor]) -> Tensor:
+        if not self._weights.is_cpu:
+            return torch.cat(tuple(pieces))
+        # malloc maps so large a block anew for each step, and Arrow's pool does not.
+        pooled = np.frombuffer(pa.allocate_buffer(self._weights.nbytes), np.float32)
+        return torch.cat(tuple(pieces), out=torch.from_numpy(pooled))
+
+    def step(self, gradient: Tensor) -> None:
+        """Call torch's fused kernels. Its classes take five times as long to launch them."""
+        config, weights, rate = self._config, self._weights, next(self._rates)
+        if config.clip_norm:
+            gradient = gradient * (config.clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
+        decay = config.weight_decay
+        if decay is None:
+            decay = ADAMW_DECAY if config.name == "adamw" else 0
+        if config.name == "sgd":
+            weights.add_(gradient.add(weights, alpha=decay) if decay else gradient, alpha=-rate)
+            return
+        *state, step = ([tensor] for tensor in self._state.values())
+        step[0].add_(1)
+        rule: dict[str, Any] = {"lr": rate, "weight_decay": decay, "eps": config.eps}
+        if config.name == "adagrad":
+            (sums,) = state
+            torch._fused_adagrad_(
+                [weights], [gradient], sums, step, **rule, lr_decay=0, maximize=False
+            )
+        else:
+            (means, squares), (beta1, beta2) = state, config.betas
+            rule |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
+            adam = torch._fused_adam_ if config.name == "adam" else torch._fused_adamw_
+            adam([weights], [gradient], means, squares, [], step, **rule)
+
+    def state(self) -> dict[str, Tensor]:
+        """Return views of it, as PARAMETER/KIND."""
+        tensors: dict[str, Tensor] = {}
+        for kind, flat in self._state.items():
+            parts = self._views(flat) if flat.dim() else [flat] * len(self._parameters)
+            tensors |= {f"{n}/{kind}": t for n, t in zip(self._parameters, parts, strict=True)}
+        return tensors
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        pairs = zip(flat.split(self._sizes), self._parameters.values(), strict=True)
+        return [part[: parameter.numel()].view_as(parameter) for part, parameter in pairs]

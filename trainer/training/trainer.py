@@ -1,0 +1,216 @@
+"""One worker's share of a run. All workers call the same methods in the same order."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+import torch
+
+from trainer.checkpoint.coordinator import Save
+from trainer.checkpoint.restore import restore_rows
+from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.rng import random_state, seed_generators, set_random_state
+from trainer.checkpoint.staging import Buffer
+from trainer.checkpoint.tensor_file import read_file
+from trainer.checkpoint.writer import Snapshot
+from trainer.config import Config
+from trainer.core.optimizer_config import ScheduleConfig
+from trainer.data.batch import Batch
+from trainer.data.loader.loader import Reader
+from trainer.data.loader.sampler import Order
+from trainer.data.splits import Splits
+from trainer.data.transforms.encoder import Encoder
+from trainer.embeddings.plan import Plan
+from trainer.embeddings.sharding.collection import ShardedEmbeddings
+from trainer.embeddings.tables.dirty import Stamp
+from trainer.pipeline.clock import Moment, seconds_between
+from trainer.pipeline.executor import Executor
+from trainer.pipeline.lanes import Lane, make_lane
+from trainer.pipeline.timer import Stopwatch
+from trainer.runtime.comm import Peers
+from trainer.runtime.memory_stats import settle
+from trainer.training.dense import Dense
+from trainer.training.divergence import StepLosses, batches_to_rescore
+from trainer.training.meter import Meter, Report
+from trainer.training.schedules import SYNC, Schedule, batches_held, schedule_for, with_tiers
+from trainer.training.stages import (
+    EVALUATION,
+    RESULTS,
+    TRAINING,
+    stage_functions,
+    tier_results,
+    with_tier_stages,
+)
+from trainer.training.stop_barrier import Brake
+
+TIMED_EVERY = 16  # steps
+
+
+class Trainer:
+    """Trains, evaluates and takes snapshots of one worker's shards and its dense model."""
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        splits: Splits,
+        peers: Peers,
+        make_lane: Callable[[str, torch.device], Lane] = make_lane,
+        start: Start | None = None,
+    ) -> None:
+        self._config, self._plan, self._splits, self._peers = config, plan, splits, peers
+        self.step = start.step if start else 0
+        self._buffer = Buffer(plan.buffers[peers.rank], peers.device)
+        self._schedule = schedule_for(config.train)
+        self._hold = batches_held(self._schedule)
+        self.tables = ShardedEmbeddings(
+            start.seeded(config) if start else config, plan, peers, self._hold
+        )
+        settle(peers.device)  # or the dense weights would pin the blocks that made the rows
+        steps = self.step, config.train.epochs * splits.epoch_steps(config)
+        self.dense = Dense(config, peers, config.optimizer.dense.rates(*steps))
+        if config.optimizer.sparse.schedule != ScheduleConfig():
+            for kernel in self.tables.kernels:
+                kernel.follow(config.optimizer.sparse.rates(*steps))
+        # A user's model may hold infinities by design, as an attention mask does.
+        self._unbounded = {n for n, t in self.dense.tensors().items() if not t.isfinite().all()}
+        rescored = batches_to_rescore(config.train.batch_size)
+        self._latest_batches: deque[Batch] = deque(maxlen=rescored)
+        seed_generators(config.run.seed, self.step, peers.rank)
+        self._buffer.wait_until_made()
+        if start:
+            self._restore(start)
+        settle(peers.device)
+        # All schedules share one lane of each name, and with it the memory that it has cached.
+        self._lanes = cache(lambda name: make_lane(name, peers.device))
+
+        reader = self._reader("train", Order.for_training(config, splits.datasets["train"].rows))
+        batches = (reader.repeated if config.data.in_memory else reader.batches)(self.step)
+        # On a GPU, timing takes two events for each stage, which the host has to pay for.
+        every = 1 if peers.device.type == "cpu" else min(TIMED_EVERY, config.train.log_every_steps)
+        profiled = config.train.profiled(self.step, splits.epoch_steps(config))
+        self._stopwatch = Stopwatch(peers.device, every, profiled)
+        warm_up = SYNC if config.train.semi_sync.warmup_steps else self._schedule
+        self._warm_up = self._executor(warm_up, batches, training=True)
+        self._training = self._executor(self._schedule, batches, training=True)
+
+    def train(self, until: int, brake: Brake | None = None) -> Iterator[Report]:
+        """Train up to a global step or until braked, and drain. Report on the way and then."""
+        meter, reported = Meter(self._config.data, self._peers.device, training=True), self.step
+        reports: deque[Future[Report]] = deque()
+        for batch, logits, *of_tiers in self._steps(until, brake or Brake()):
+            self.step += 1
+            meter.add(self.step, batch, logits)
+            self._latest_batches.append(batch)
+            if of_tiers:
+                meter.tiers.update(self._traffic(*of_tiers))
+            if self.step % self._config.train.log_every_steps == 0:
+                reports.append(self._report(meter))
+                reported = self.step
+            while reports and reports[0].done():
+                yield reports.popleft().result()
+        if reported < self.step:
+            reports.append(self._report(meter))
+        yield from (report.result() for report in reports)
+
+    def evaluate(self, split: str, brake: Brake | None = None) -> Report:
+        """Score this worker's share of a split. Nothing about the training changes."""
+        rows = self._splits.datasets[split].rows
+        order = Order.for_evaluation(self._config, rows, self._peers.size)
+        batches = self._reader(split, order).epoch(0)
+        meter = Meter(self._config.data, self._peers.device, training=False)
+        return self._score(batches, order.batches, meter, brake or Brake())
+
+    def rescore(self, brake: Brake | None = None) -> StepLosses:
+        """Score the latest training batches again. Nothing about the training changes.
+
+        A step's loss is that of the weights before its update, so no loss has yet shown whether
+        the present weights are fit to be saved.
+        """
+        device = self._peers.device
+        meter = Meter(self._config.data, device, training=True)
+        generators = random_state(device)  # a user's model may draw from them as it scores
+        batches = self._latest_batches
+        report = self._score(iter(batches), len(batches), meter, brake or Brake())
+        set_random_state(generators, device)
+        assert report.step_losses
+        return report.step_losses
+
+    def save_sizes(self) -> dict[Stamp, int]:
+        sizes = [holder.sizes() for holder in self.tables.to_save]
+        return {since: sum(size[since] for size in sizes) for since in Stamp}
+
+    def snapshot(self, save: Save) -> Snapshot:
+        """Copy out this worker's part of a checkpoint. Training may go on while it is written."""
+        snapshot = Snapshot(self._buffer, save.folder, f"{save.prefix}-{self._peers.rank}")
+        snapshot.add_tensors("random", random_state(self._peers.device))
+        if self._peers.rank == 0:
+            snapshot.add_tensors("dense", self.dense.tensors(), self._unbounded)
+        for holder in self.tables.to_save:
+            for rows in holder.take(save.since):
+                snapshot.add_rows(rows)
+        settle(self._peers.device)
+        return snapshot
+
+    def _score(self, batches: Iterator[Batch], count: int, meter: Meter, brake: Brake) -> Report:
+        self.dense.share_statistics()
+        executor = self._executor(self._schedule, batches, training=False)
+        with torch.no_grad():
+            for batch, logits, *_ in executor.run(count, brake.allows):
+                meter.add(self.step, batch, logits)
+        return meter.report(self.step).result()
+
+    def _restore(self, start: Start) -> None:
+        folder, manifest, peers = start.folder, start.manifest, self._peers
+        dense = read_file(folder, manifest.dense)
+        self.dense.load(dense, start.keeps_state(self._config, "dense"), start.resumes)
+        with_state = start.keeps_state(self._config, "sparse")
+        restore_rows(folder, manifest, self.tables.holders, with_state, self._buffer.size)
+        for kernel in self.tables.kernels:
+            kernel.set_updates(start.updates(self._config))
+        if start.resumes and len(manifest.random) == peers.size:
+            set_random_state(read_file(folder, manifest.random[peers.rank]), peers.device)
+
+    def _steps(self, until: int, brake: Brake) -> Iterator[list[Any]]:
+        warm = min(self._config.train.semi_sync.warmup_steps, until)
+        if self.step < warm:
+            yield from self._run(self._warm_up, self.step, warm, brake)
+        if self.step >= warm:
+            yield from self._run(self._training, self.step, until, brake)
+
+    def _run(self, executor: Executor, first: int, end: int, brake: Brake) -> Iterator[list[Any]]:
+        self._stopwatch.first = first + 1
+        return executor.run(end - first, lambda batches: brake.allows(first + batches))
+
+    def _report(self, meter: Meter) -> Future[Report]:
+        if self._plan.caches:
+            meter.tiers.update(self.tables.caches.levels())
+        return meter.report(self.step, [self._stopwatch.take()])
+
+    def _traffic(self, idle_at: Moment, ready_at: Moment, *counts: Any) -> Counter[str]:
+        traffic = self.tables.caches.traffic(*counts)
+        traffic["stall_microseconds"] = round(1e6 * max(seconds_between(idle_at, ready_at), 0))
+        return traffic
+
+    def _reader(self, split: str, order: Order) -> Reader:
+        return Reader(
+            self._splits.datasets[split],
+            order,
+            Encoder.of(self._config),
+            self._splits.scaling,
+            rank=self._peers.rank,
+            workers=self._peers.size,
+            pinned=self._peers.device.type != "cpu",
+        )
+
+    def _executor(self, schedule: Schedule, batches: Iterator[Batch], training: bool) -> Executor:
+        device, stages = self._peers.device, TRAINING if training else EVALUATION
+        functions = stage_functions(batches, self.tables, self.dense, device, training=training)
+        runners = functions, self._lanes, self._stopwatch if training else None
+        if not self._plan.caches:
+            return Executor(schedule, stages, RESULTS, *runners)
+        disk = self._plan.uses_disk
+        stages = with_tier_stages(stages, self._hold, disk)
+        return Executor(with_tiers(schedule), stages, tier_results(disk), *runners)
