@@ -30,6 +30,7 @@ from trainer.embeddings.plan import Machine
 from trainer.embeddings.tables.table_group import Shards
 from trainer.planner.planner import make_plan
 from trainer.runtime.comm import Peers
+from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
 PARTS = ("pauses", "steps", "stock")
@@ -108,11 +109,13 @@ class Runs:
     def _with_and_without_stamps(self, config: Config) -> tuple[float, float]:
         """Stamps are all that a step does for checkpoints, and no config switches them off."""
         device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        splits = Splits.measure(config, assemble(find_data(config, print).files, {}))
+        splits = Splits.measure(
+            config.data_spec, assemble(find_data(config.data_spec, print).files, {})
+        )
         machine = Machine("node", device.type, 2**40, 2**40, 2**40, "unknown")
         small = config.checkpoint.model_copy(update={"buffer_gb": 0.1})
         config = config.model_copy(update={"checkpoint": small})
-        plan = make_plan(config, [machine], splits.bag_lengths)
+        plan = make_plan(config, [machine], splits.bag_lengths, pipeline_depth(config.train))
         trainer, times = Trainer(config, plan, splits, Peers(device)), []
         for window in range(42):
             with patch.object(Shards, "stamp", lambda *_: None) if window % 2 else nullcontext():

@@ -62,7 +62,7 @@ def variants_of(workload: Workload, patterns: Sequence[str]) -> list[stock.Varia
         for mode in ("eager", "compiled", "graphed")[: 2 + on_gpu]
         for pipeline in workload.peers
         for precision in ("tf32", "bf16")
-        for deduplicates in {False, bool(config.unpooled) and on_gpu}
+        for deduplicates in {False, bool(config.inputs.unpooled) and on_gpu}
         if on_gpu or pipeline in ("base", "sparse_dist")
     )
     return [variant for variant in known if any(fnmatch(str(variant), p) for p in patterns)]
@@ -93,8 +93,8 @@ def compare(workload: Workload, variants: Sequence[stock.Variant], scratch: Path
 
     device, peers = device_for(config), []
     on_gpu = device.type == "cuda"
-    order, dataset = Order.for_training(config, rows), Dataset([Source(data, rows)])
-    epoch = Reader(dataset, order, Encoder.of(config), None, pinned=on_gpu).epoch(0)
+    order, dataset = Order.for_training(config.data_spec, rows), Dataset([Source(data, rows)])
+    epoch = Reader(dataset, order, Encoder.of(config.data_spec), None, pinned=on_gpu).epoch(0)
     batches: list[Batch] = list(epoch) if variants else [next(epoch)]
     distinct = distinct_rows(config, batches[0])
     torch.set_float32_matmul_precision("highest")  # an earlier peer may have changed it

@@ -30,11 +30,12 @@ from trainer.data.loader.sampler import Order
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Plan
+from trainer.pipeline.schedule import HOST
 from trainer.planner.planner import make_plan
 from trainer.planner.topology import this_machine
 from trainer.runtime.comm import Peers
 from trainer.runtime.memory_stats import keep_freed_memory, settle
-from trainer.training.schedules import HOST
+from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
 WORKERS, BATCHES = 2, 8
@@ -87,7 +88,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         splits = generated_splits(config, scratch)
         machine = this_machine(config.cluster.model_copy(update=seat), "local", WORKERS, scratch)
-        plan = make_plan(config, [machine] * WORKERS, splits.bag_lengths)
+        plan = make_plan(
+            config, [machine] * WORKERS, splits.bag_lengths, pipeline_depth(config.train)
+        )
         ranks = on_ranks(devices, partial(_as_worker, config, plan, splits, variants))
 
     sides = list(zip(*ranks, strict=True))
@@ -124,7 +127,12 @@ def measure(
     """Yield Shardline's side, and then each of stock's."""
     yield _shardline(config, plan, splits, peers)
     train, pinned = splits.datasets["train"], peers.device.type == "cuda"
-    source = train, Order.for_training(config, train.rows), Encoder.of(config), splits.scaling
+    source = (
+        train,
+        Order.for_training(config.data_spec, train.rows),
+        Encoder.of(config.data_spec),
+        splits.scaling,
+    )
     reader = Reader(*source, rank=peers.rank, workers=peers.size, pinned=pinned)
     batches = [StockBatch.of(config, batch) for batch in reader.epoch(0)]
     for variant in variants:

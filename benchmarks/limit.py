@@ -38,9 +38,11 @@ class Rates:
 
 def matrix_flops(config: Config) -> int:
     """Of a batch's forward and backward passes."""
-    model, samples = build_model(config), 2
+    model, samples = build_model(config.model_spec), 2
     with FlopCounterMode(display=False) as counter:
-        try_out(model, config, blank_batch(shapes_of(config), samples)).sum().backward()
+        try_out(
+            model, config.model_spec, blank_batch(shapes_of(config.model_spec), samples)
+        ).sum().backward()
     return counter.get_total_flops() // samples * config.train.batch_size
 
 

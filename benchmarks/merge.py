@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def compare(devices: list[torch.device], batch: int, merges: int) -> None:
-    shapes, target = shapes_of(load_config("mlperf_dcn_v2")), devices[0]
+    shapes, target = shapes_of(load_config("mlperf_dcn_v2").model_spec), devices[0]
     homes = {f"device{n}": device for n, device in enumerate(devices)}
     owners = [
         "host" if name in LARGEST else f"device{n * len(devices) // len(shapes.features)}"

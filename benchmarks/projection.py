@@ -11,6 +11,7 @@ from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.embeddings.plan import Plan
 from trainer.planner.planner import make_plan
+from trainer.training.schedules import pipeline_depth
 
 NODES, GPUS, BATCH = (1, 8, 64), 8, 8192  # a node's GPUs, and a GPU's samples
 # Bytes a second each way, for each GPU: an H100's NVLink, and a network card of 400 Gb/s.
@@ -29,7 +30,12 @@ def table(step_ms: float, overrides: list[str]) -> Iterator[str]:
         config = load_config(WORKLOADS["dcn"].recipe, [f"train.batch_size={batch}", *overrides])
         assert config.data.generate
         lengths = {name: x.length for name, x in config.data.generate.columns.items()}
-        plan = make_plan(config, Described(nodes, GPUS, 80, 2000, 0).machines(), lengths)
+        plan = make_plan(
+            config,
+            Described(nodes, GPUS, 80, 2000, 0).machines(),
+            lengths,
+            pipeline_depth(config.train),
+        )
         traffic = Traffic.of(config, plan, {name: BATCH * n for name, n in lengths.items()}, {})
         parts = [
             exchange(traffic.lengths) + exchange(traffic.ids),

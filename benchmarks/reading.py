@@ -59,7 +59,7 @@ def _parquet(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
 
 def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
     config = load_config(criteo_text.RECIPE, ["train.batch_size=8192"])
-    encoder, path = Encoder.of(config), str(criteo_text.write_text(scratch, rows))
+    encoder, path = Encoder.of(config.data_spec), str(criteo_text.write_text(scratch, rows))
     (file,) = checked_files([path], ReadOptions("criteo"), encoder, "data", print)
     types = csv.ConvertOptions(column_types=dict.fromkeys(CRITEO_COLUMNS, pa.string()))
     options = csv.ReadOptions(column_names=CRITEO_COLUMNS), csv.ParseOptions(delimiter="\t"), types
@@ -75,9 +75,9 @@ def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
 
 
 def _epoch(config: Config, source: Span) -> Callable[[], None]:
-    dataset, encoder = Dataset([source]), Encoder.of(config)
+    dataset, encoder = Dataset([source]), Encoder.of(config.data_spec)
     scaling = Scaling.fit(config.data, dataset, encoder)
-    order = Order.for_training(config, source.rows)
+    order = Order.for_training(config.data_spec, source.rows)
 
     def read() -> None:
         keep_freed_memory()  # as a worker does, once its text is converted

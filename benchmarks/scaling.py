@@ -34,6 +34,7 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Plan
 from trainer.planner.planner import make_plan
 from trainer.runtime.comm import Peers
+from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
 STEPS, BATCH = 4, 512  # for each worker
@@ -83,8 +84,12 @@ def main() -> None:
 
 def expected(config: Config, plan: Plan, splits: Splits, steps: int) -> Traffic:
     """Go by the ids that the workers' first batches hold."""
-    train, workers, encoder = splits.datasets["train"], len(plan.machines), Encoder.of(config)
-    order = Order.for_training(config, train.rows)
+    train, workers, encoder = (
+        splits.datasets["train"],
+        len(plan.machines),
+        Encoder.of(config.data_spec),
+    )
+    order = Order.for_training(config.data_spec, train.rows)
     readers = (Reader(train, order, encoder, None, rank=r, workers=workers) for r in range(workers))
     ids, distinct = Counter[str](), Counter[str]()
     for batch in (batch for reader in readers for batch in islice(reader.batches(), steps)):
@@ -103,8 +108,8 @@ def count(config: Config, plan: Plan, splits: Splits, steps: int, peers: Peers) 
 
 def generated_splits(config: Config, folder: str) -> Splits:
     data = generate(config.data, config.run.seed, folder)
-    files = find_data(config.model_copy(update={"data": data}), print).files
-    return Splits.measure(config, assemble(files, {}))
+    files = find_data(config.model_copy(update={"data": data}).data_spec, print).files
+    return Splits.measure(config.data_spec, assemble(files, {}))
 
 
 def _counted_row(name: str, nodes: int, size: int) -> str:
@@ -115,7 +120,7 @@ def _counted_row(name: str, nodes: int, size: int) -> str:
     machines = [replace(machine, device="cpu") for machine in gpus]
     with tempfile.TemporaryDirectory() as scratch:
         splits = generated_splits(config, scratch)
-        plan = make_plan(config, machines, splits.bag_lengths)
+        plan = make_plan(config, machines, splits.bag_lengths, pipeline_depth(config.train))
         traffic = expected(config, plan, splits, STEPS)
         cpus = [torch.device("cpu")] * workers
         written = sum(on_ranks(cpus, partial(count, config, plan, splits, STEPS)), Counter[str]())

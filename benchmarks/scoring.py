@@ -74,7 +74,7 @@ def main() -> None:
 
 def compare(saved: Saved, data: list[str], variants: Sequence[stock.Variant]) -> None:
     (device,), size = devices_here(Options()), batch_size(saved, Options())
-    encoder, on_gpu = Encoder.of(saved.config), device.type == "cuda"
+    encoder, on_gpu = Encoder.of(saved.config.data_spec), device.type == "cuda"
     (file,) = checked_files(data, ReadOptions(), encoder, "data", print)
     samples = recut(file.read(encoder), size)
     batches = [pack(part, size, saved.manifest.scaling, on_gpu) for part in samples]
@@ -114,7 +114,7 @@ def _ours(saved: Saved, options: Options, batches: list[Batch], file: UserFile) 
     stream = scorer.logits(islice(cycle(batches), (WINDOWS + 2) * len(batches)))
     sides = [_timed(name, (logits for _, logits in stream), len(batches), scorer.device)]
 
-    encoder, rates = Encoder.of(saved.config).only_inputs(), []
+    encoder, rates = Encoder.of(saved.config.data_spec).only_inputs(), []
     for _ in range(3):
         began = time.perf_counter()
         parts = list(feed.predict(scorer, encoder, pieces([file], encoder)))

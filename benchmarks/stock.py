@@ -123,7 +123,7 @@ def build_pipeline(
     workers = len(plan.machines) if plan else 1
     sparse, dense = config.optimizer.sparse, config.optimizer.dense
     assert (sparse.name, dense.name) == ("rowwise_adagrad", "adagrad")
-    ours = saved.model().requires_grad_() if saved else build_model(config)
+    ours = saved.model().requires_grad_() if saved else build_model(config.model_spec)
     model: Any = MODELS[config.model.name](config, ours, variant.precision == "bf16")
     weights = model.head.to(device).parameters()
     fuses = device.type == "cpu" or None  # on a GPU, the class refuses to
@@ -142,7 +142,7 @@ def build_pipeline(
     if variant.pipeline == "prefetch":
         fused |= {"prefetch_pipeline": True, "cache_load_factor": CACHED_SHARE}
     sharders = {"bags": EmbeddingBagCollectionSharder(fused_params=fused)}
-    if config.unpooled:
+    if config.inputs.unpooled:
         # With deduplication, TorchRec would also add up repeats' gradients in bf16, and lose some.
         halved = variant.precision == "bf16" and device.type == "cuda" and not variant.deduplicates
         sharders["unpooled"] = EmbeddingCollectionSharder(
@@ -157,7 +157,7 @@ def build_pipeline(
         placed = {
             name: _placement(plan.tables[name] if plan else None, kernels[table.storage])
             for name, table in config.tables.items()
-            if (name in config.unpooled) == (path == "unpooled")
+            if (name in config.inputs.unpooled) == (path == "unpooled")
         }
         tables = getattr(model, path)
         plans[path] = construct_module_sharding_plan(
@@ -188,7 +188,7 @@ def _placement(table: TablePlan | None, kernel: str) -> Any:
 def _fill_tables(config: Config, state: dict[str, Any], saved: Saved | None) -> None:
     held = {}
     for name, table in config.tables.items():
-        within = "unpooled.embeddings" if name in config.unpooled else "bags.embedding_bags"
+        within = "unpooled.embeddings" if name in config.inputs.unpooled else "bags.embedding_bags"
         for shard in state[f"{within}.{name}.weight"].local_shards():
             first = shard.metadata.shard_offsets[0]
             rows, columns = range(first, first + len(shard.tensor)), range(table.dim)

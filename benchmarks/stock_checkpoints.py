@@ -51,9 +51,9 @@ class _Stock:
         backend = "nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         torch.set_float32_matmul_precision("high")
-        encoder = Encoder.of(config)
-        dataset = assemble(find_data(config, print).files, {})["train"]
-        order = Order.for_training(config, dataset.rows)
+        encoder = Encoder.of(config.data_spec)
+        dataset = assemble(find_data(config.data_spec, print).files, {})["train"]
+        order = Order.for_training(config.data_spec, dataset.rows)
         ours = Reader(dataset, order, encoder, None, pinned=on_gpu).epoch(0)
         self._batches = itertools.cycle(
             [StockBatch.of(config, batch) for batch in itertools.islice(ours, batches)]

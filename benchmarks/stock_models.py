@@ -47,7 +47,7 @@ class StockBatch(Pipelineable):
     @classmethod
     def of(cls, config: Config, batch: Batch) -> Self:
         names, ids = list(config.features), batch.ids.split(batch.counts.tolist())
-        unpooled = [f.table in config.unpooled for f in config.features.values()]
+        unpooled = [f.table in config.inputs.unpooled for f in config.features.values()]
 
         def keyed(wanted: bool) -> KeyedJaggedTensor | None:
             if not (at := [n for n in range(len(names)) if unpooled[n] == wanted]):
@@ -93,7 +93,7 @@ def _tables(config: Config, kind: Any, unpooled: bool) -> list[Any]:
             feature_names=[n for n, f in config.features.items() if f.table == name],
         )
         for name, t in config.tables.items()
-        if (name in config.unpooled) == unpooled
+        if (name in config.inputs.unpooled) == unpooled
     ]
 
 
@@ -155,7 +155,7 @@ class _DinHead(nn.Module):
 
     def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
         super().__init__()
-        self.din, self._shapes, self._bf16 = ours, shapes_of(config), bf16
+        self.din, self._shapes, self._bf16 = ours, shapes_of(config.model_spec), bf16
 
     def forward(self, batch: list[Tensor]) -> Tensor:
         dense, labels, bags, item, history, lengths = batch

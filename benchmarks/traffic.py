@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trainer.config import Config
-from trainer.data.loader.loader import local_batch_size
+from trainer.core.ranges import local_batch_size
 from trainer.embeddings.plan import Plan, Shard, padded
 from trainer.embeddings.sharding.assemble import dtype_of_sums
 from trainer.embeddings.sharding.layout import Layout, Lookup
@@ -35,7 +35,7 @@ class Traffic:
 
         They are taken to spread evenly over a table's rows, as hashed ones do but for hot ids.
         """
-        layout, workers = Layout(config, plan, 0), len(plan.machines)
+        layout, workers = Layout(config.embedding_spec, plan, 0), len(plan.machines)
         batch = local_batch_size(config.train.batch_size, workers)
         of_feature = [ids[name] for name in config.features]
 
@@ -56,7 +56,7 @@ class Traffic:
             floats += totals * (place[:, None] == place)
             floats += totals * len(layout.relayed) * (node[:, None] == node)
 
-        sums = dtype_of_sums(config, plan, torch.device(plan.machines[0].device))
+        sums = dtype_of_sums(config.embedding_spec, plan, torch.device(plan.machines[0].device))
         size = 2 if config.train.exchange == "bf16" else sums.itemsize
         return cls(lengths, ID_BYTES * sent_ids, size * floats, 4 * _summed_floats(config, plan))
 
@@ -80,7 +80,9 @@ def _width(lookups: list[Lookup]) -> int:
 
 def _summed_floats(config: Config, plan: Plan) -> int:
     """A replica's rows have one more column, which says whether any worker has touched them."""
-    trained = {n: p for n, p in build_model(config).named_parameters() if p.requires_grad}
+    trained = {
+        n: p for n, p in build_model(config.model_spec).named_parameters() if p.requires_grad
+    }
     optimizer = DenseOptimizer(config.optimizer.dense, trained, iter(()), torch.device("cpu"))
     dense = sum(map(len, optimizer.pieces(list(trained.values()))))
     replicas = (config.tables[n] for n, t in plan.tables.items() if t.sharding == "data_parallel")

@@ -14,9 +14,9 @@ import torch
 
 from shardline.frames import Frame, is_pandas
 from trainer.checkpoint.reader import Saved
+from trainer.core.schema import Tier
 from trainer.core.section import listed
 from trainer.data.transforms.encoder import Encoder
-from trainer.embeddings.config import Tier
 from trainer.inference import feed
 from trainer.inference.columns import check_kept, keeping, scores_schema
 from trainer.inference.memory_model import explain_gpus

@@ -9,6 +9,13 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from trainer.core.errors import UserError, suggest
 from trainer.core.optimizer_config import OptimizerConfig
+from trainer.core.schema import (
+    MAX_FORWARD_WIDTH,
+    MAX_SEQUENCE_LENGTH,
+    FeatureConfig,
+    Schema,
+    TableConfig,
+)
 from trainer.core.section import (
     Count,
     CountOrZero,
@@ -18,15 +25,9 @@ from trainer.core.section import (
     switched,
     without_nulls,
 )
-from trainer.data.config import SPLITS, DataConfig
-from trainer.embeddings.config import (
-    MAX_FORWARD_WIDTH,
-    MAX_SEQUENCE_LENGTH,
-    FeatureConfig,
-    StorageConfig,
-    TableConfig,
-)
-from trainer.models.config import AttentionConfig, DcnV2Config, ModelConfig
+from trainer.data.config import SPLITS, DataConfig, DataSpec
+from trainer.embeddings.config import EmbeddingSpec, StorageConfig
+from trainer.models.config import AttentionConfig, DcnV2Config, ModelConfig, ModelSpec
 
 DEFAULT_MINUTES = 30  # between checkpoints
 
@@ -226,14 +227,38 @@ class Config(Section):
     wandb: WandbConfig = WandbConfig()
 
     @property
-    def sequences(self) -> dict[str, FeatureConfig]:
-        return {name: feature for name, feature in self.features.items() if feature.is_sequence}
+    def data_spec(self) -> DataSpec:
+        return DataSpec(self.tables, self.features, self.data, self.train.batch_size, self.run.seed)
 
     @property
-    def unpooled(self) -> list[str]:
-        """The tables whose rows are looked up one by one, and pooled only in the merge."""
-        asking = (f.table for f in self.features.values() if f.is_sequence or f.is_weighted)
-        return list(dict.fromkeys(asking))
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec(
+            self.tables,
+            self.features,
+            model=self.model,
+            dense_width=self.data.dense_width,
+            labels=tuple(self.data.label),
+            seed=self.run.seed,
+        )
+
+    @property
+    def embedding_spec(self) -> EmbeddingSpec:
+        devices = [device for device in ("cpu", "cuda") if self.train.uses_bf16(device == "cuda")]
+        return EmbeddingSpec(
+            self.tables,
+            self.features,
+            optimizer=self.optimizer.sparse,
+            batch_size=self.train.batch_size,
+            seed=self.run.seed,
+            bf16_devices=frozenset(devices),
+            exchanges_bf16=self.train.exchange == "bf16",
+            storage_dir=self.storage_dir,
+            preallocates=self.storage.preallocate,
+        )
+
+    @property
+    def inputs(self) -> Schema:
+        return Schema(self.tables, self.features)
 
     @property
     def local_dir(self) -> str | None:
@@ -273,14 +298,14 @@ class Config(Section):
                     f"data.label: {label!r} is an input too, which gives the answer away. "
                     "Remove it from data.dense and features."
                 )
-        for column, feature in self.sequences.items():
+        for column, feature in self.inputs.sequences.items():
             if not 0 < (feature.max_length or 0) <= MAX_SEQUENCE_LENGTH:
                 raise ValueError(
                     f"features.{column}.max_length: a sequence is padded to a fixed length. "
                     f"Give one of up to {MAX_SEQUENCE_LENGTH:,}."
                 )
         if isinstance(self.model, AttentionConfig):
-            self.model.pairs({n: f.table for n, f in self.features.items()}, self.sequences)
+            self.model.pairs({n: f.table for n, f in self.features.items()}, self.inputs.sequences)
         return self
 
     @model_validator(mode="after")

@@ -20,7 +20,7 @@ from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
 from trainer.data.discovery.survey import check_each, heads
-from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference.columns import check_kept, keeping, scores_schema
@@ -33,7 +33,6 @@ from trainer.inference.reading import (
     read_options,
     with_separator,
 )
-from trainer.io.paths import format_by_name
 from trainer.outputs.atomic import new_file
 
 PROGRESS_SECONDS = 10

@@ -9,13 +9,12 @@ from trainer.checkpoint.reader import Saved
 from trainer.core.errors import UserError
 from trainer.core.formatting import amount
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
-from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.export.export import SPEC, files_of, write_export
 from trainer.export.tables import Precision
 from trainer.export.vectors import distinct_ids
 from trainer.inference.reading import read_options
 from trainer.io.folder import Folder
-from trainer.io.paths import format_by_name
 from trainer.outputs.atomic import new_folder
 from trainer.planner.budget import HOST_SHARE
 from trainer.runtime.memory_stats import node_ram

@@ -15,7 +15,7 @@ from trainer.inference.options import Options
 from trainer.inference.placement import Placement
 from trainer.inference.scorer import Scorer
 from trainer.inference.shares import Share, pieces
-from trainer.training.meter import Report
+from trainer.monitoring.meter import Report
 
 THREADS = {"control": 1}
 

@@ -10,14 +10,13 @@ from actors.tracking.wandb_client import Track, track
 from trainer.checkpoint.manifest import MANIFEST, Progress, folder_name
 from trainer.checkpoint.restore_point import Start
 from trainer.config import Config
-from trainer.core.errors import Lost
+from trainer.core.errors import DivergedError, Lost
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.storage.stats import tier_metrics
+from trainer.monitoring.meter import Report
 from trainer.pipeline.trace import Span, time_metrics, trace
 from trainer.planner.summary import table_rows, worker_rows
-from trainer.training.divergence import DivergedError
-from trainer.training.meter import Report
 
 
 class Reporter(ExitStack):
@@ -38,7 +37,7 @@ class Reporter(ExitStack):
             self.progress.restarts += saved.restarts
         self.progress = saved.model_copy(update={"restarts": self.progress.restarts})
         self._config, self._resumed_from, self._skipped = config, saved.step, splits.skipped
-        self._epoch_steps = splits.epoch_steps(config)
+        self._epoch_steps = splits.epoch_steps(config.data_spec)
         self._profiled = config.train.profiled(saved.step, self._epoch_steps)
         self._spans: list[list[Span]] = [[] for _ in plan.machines]
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trainer.core.formatting import amount
-from trainer.embeddings.config import Tier
+from trainer.core.schema import Tier
 from trainer.embeddings.plan import Plan
 from trainer.inference.placement import Placement
 

@@ -13,7 +13,7 @@ from trainer.checkpoint.coordinator import Save, Saves
 from trainer.checkpoint.manifest import Manifest, Progress
 from trainer.checkpoint.writer import Written
 from trainer.config import CheckpointConfig
-from trainer.training.divergence import DivergenceWatch
+from trainer.monitoring.divergence import DivergenceWatch
 
 MAX_PENDING = 2  # which bounds how far the checkpoints lag behind, when storage is slow
 

@@ -14,12 +14,14 @@ from trainer.data.dataset import unseekable
 from trainer.data.discovery.finding import find_data
 from trainer.data.discovery.listing import some_of
 from trainer.data.fingerprint import Checksums, Fingerprints
+from trainer.data.sources.parquet import open_parquet
 from trainer.data.splits import Splits
-from trainer.data.synthetic import best_auc, generate
+from trainer.data.synthetic import TRUE_LOGIT, generate
 from trainer.data.transforms.encoder import Encoder
 from trainer.io.access import Denied, suppress_damage
 from trainer.io.folder import failure, reason
 from trainer.io.outage import Outage
+from trainer.tasks.metrics import EVALUATION_SCORES, Tally
 
 
 class Inputs:
@@ -31,8 +33,9 @@ class Inputs:
         self._terminal = terminal
         newest = _newest_checkpoint(folder)
         versions = newest.table_versions if newest else None
-        self._found = find_data(config, terminal.say, versions, checks_lists=not newest)
-        self.config = self._found.config  # with what the data's first rows have added
+        self._found = find_data(config.data_spec, terminal.say, versions, checks_lists=not newest)
+        # With what the data's first rows have added.
+        self.config = config.model_copy(update={"data": self._found.spec.data})
 
     def prepare(self, start: Start | None) -> None:
         """Generate any data, and refuse training files that are not those of a resumed run."""
@@ -52,7 +55,7 @@ class Inputs:
 
     def splits(self, workers: Workers, start: Start | None) -> Splits:
         self._terminal.converting(len(waiting := unseekable(self._found.files)))
-        converted = workers.convert(waiting, Encoder.of(self.config), self._folder.cache)
+        converted = workers.convert(waiting, Encoder.of(self.config.data_spec), self._folder.cache)
         splits = Splits.of(self._found, converted, start.manifest.scaling if start else None)
         for split, count in splits.skipped.items():
             text = f"data.{split}: skipping rows with the wrong number of fields, {count:,} in all."
@@ -60,7 +63,7 @@ class Inputs:
         return splits
 
     def finish(self, catalog: Catalog) -> None:
-        data = self._found.config.data
+        data = self._found.spec.data
         if self.config.data.generate and data.test:
             best = figure(best_auc(data.test[0], data.label[0]))
             self._terminal.say(
@@ -106,7 +109,7 @@ class Inputs:
         except OSError as error:
             raise failure(f"run.dir: cannot write to {folder}", error) from None
         generated = config.model_copy(update={"data": data})
-        self._found = find_data(generated, self._terminal.say, checks_lists=False)
+        self._found = find_data(generated.data_spec, self._terminal.say, checks_lists=False)
         self._checksums = Checksums(self._found.files, recorded, self._terminal.say)
 
 
@@ -119,3 +122,12 @@ def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
     except OSError:
         return None
     return whole[-1] if whole else None
+
+
+def best_auc(path: str, label: str) -> float | None:
+    """Return the AUC of the logits that a generated file's clicks were drawn from."""
+    tally = Tally(EVALUATION_SCORES)
+    with open_parquet(path) as file:
+        for piece in file.iter_batches(2**20, columns=[TRUE_LOGIT, label]):
+            tally += Tally.of(piece[TRUE_LOGIT].to_numpy(), piece[label].to_numpy(), tally.limit)
+    return tally.metrics()["auc"]

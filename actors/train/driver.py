@@ -25,7 +25,7 @@ def train(config: Config) -> None:
     terminal.say(f"Run folder: {folder.root}")
     inputs = Inputs(config, folder, terminal)
     config = inputs.config
-    check_own_model(config)
+    check_own_model(config.model_spec)
 
     with folder.locked():
         origin = Origin(config, folder, terminal)

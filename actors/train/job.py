@@ -23,8 +23,9 @@ from trainer.config import Config
 from trainer.core.errors import Lost, RunError, UserError
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
+from trainer.monitoring.divergence import DivergenceWatch
 from trainer.planner.planner import make_plan
-from trainer.training.divergence import DivergenceWatch
+from trainer.training.schedules import pipeline_depth
 
 
 class _RoomToGrow(Exception):
@@ -109,7 +110,9 @@ class Run:
         splits = self._inputs.splits(workers, start)
         self._folder.record_cache_checksums()
         machines = workers.describe(str(self._config.storage_dir))
-        plan = make_plan(self._config, machines, splits.bag_lengths)
+        plan = make_plan(
+            self._config, machines, splits.bag_lengths, pipeline_depth(self._config.train)
+        )
         self._terminal.plan(plan, self._config.train.compile)
         if warning := workers.build(self._config, plan, splits, start):
             self._terminal.warn_once("model", warning)
@@ -128,7 +131,7 @@ class Run:
         saver = Saver(
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
-        pauses = Pauses(config, splits.epoch_steps(config))
+        pauses = Pauses(config, splits.epoch_steps(config.data_spec))
         with self._signals.deferred(), vacancies(config.cluster, len(plan.machines)) as vacant:
             try:
                 if more := self._fit(workers, saver, watch, pauses, vacant):

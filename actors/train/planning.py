@@ -18,6 +18,7 @@ from trainer.planner.planner import make_plan
 from trainer.planner.summary import table_rows, worker_rows
 from trainer.planner.topology import this_machine
 from trainer.runtime import gpus
+from trainer.training.schedules import pipeline_depth
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ class Described:
 def plan(config: Config, described: Described | None, as_json: bool) -> None:
     config, notes = with_absolute_paths(config), Terminal(stderr=True)
     config, lengths = _surveyed(config, notes)
-    check_own_model(config)
+    check_own_model(config.model_spec)
     machines = described.machines() if described else _machines(config, notes.warn)
-    made = make_plan(config, machines, lengths)
+    made = make_plan(config, machines, lengths, pipeline_depth(config.train))
     for warning in made.warnings:
         notes.warn(warning)
     if as_json:
@@ -84,11 +85,13 @@ def _surveyed(config: Config, notes: Terminal) -> tuple[Config, dict[str, float]
         return config, lengths
     only_train = config.data.model_copy(update={"valid": [], "test": []})
     try:
-        found = find_data(config.model_copy(update={"data": only_train}), notes.say)
+        found = find_data(config.model_copy(update={"data": only_train}).data_spec, notes.say)
     except NoData as error:
         notes.warn(f"{error} Each bag is taken to hold its max_length of ids, or else one.")
         return config, lengths
-    encoder = Encoder.of(found.config)
+    encoder = Encoder.of(found.spec)
     samples = (rows for file in found.files["train"] for rows in file.read(encoder))
-    data = config.data.model_copy(update={"vectors": found.config.data.vectors})
-    return config.model_copy(update={"data": data}), bag_lengths(config, first_rows(samples))
+    data = config.data.model_copy(update={"vectors": found.spec.data.vectors})
+    return config.model_copy(update={"data": data}), bag_lengths(
+        config.data_spec, first_rows(samples)
+    )

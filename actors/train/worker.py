@@ -26,10 +26,10 @@ from trainer.io.access import Denied
 from trainer.io.folder import Folder, failure, reason
 from trainer.io.outage import Outage
 from trainer.io.run_files import probe_name
+from trainer.monitoring.divergence import StepLosses
+from trainer.monitoring.meter import Report
 from trainer.planner.topology import this_machine
 from trainer.runtime.memory_stats import keep_freed_memory
-from trainer.training.divergence import StepLosses
-from trainer.training.meter import Report
 from trainer.training.stop_barrier import Brake
 from trainer.training.trainer import Trainer
 

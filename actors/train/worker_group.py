@@ -22,8 +22,8 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.tables.dirty import Stamp
 from trainer.io.folder import Folder
-from trainer.training.divergence import StepLosses
-from trainer.training.meter import Report
+from trainer.monitoring.divergence import StepLosses
+from trainer.monitoring.meter import Report
 
 Stop = Callable[[], bool]
 

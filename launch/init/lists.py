@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from launch.init.sample import Sample
+from trainer.core.schema import FeatureConfig
 from trainer.data.transforms import notation
 from trainer.data.transforms.decimals import vectors_with_decimal_point
 from trainer.data.transforms.ids import feature_values
 from trainer.data.transforms.values import BadValue, numbers, plain
 from trainer.data.transforms.vectors import vector_values, vector_width
-from trainer.embeddings.config import FeatureConfig
 
 _VECTOR_WORDS = r"\b(emb|embed|embeddings?|vec|vectors?|onehot|multihot|hot)\b"
 _FRACTION = r"^[+-]?\d*\.\d*[1-9]\d*([eE][+-]?\d+)?$"

@@ -22,12 +22,12 @@ from launch.init.notation import as_numbers, is_time
 from launch.init.outcomes import outcome_reason
 from launch.init.sample import PLACES, Sample
 from launch.init.split_names import words_of
+from trainer.core.schema import FeatureConfig
 from trainer.data.transforms.decimals import with_whole_ids
 from trainer.data.transforms.ids import feature_keys, feature_values, keep
 from trainer.data.transforms.notation import separator_of
 from trainer.data.transforms.printed_lists import is_printed_list
 from trainer.data.transforms.values import BadValue, plain
-from trainer.embeddings.config import FeatureConfig
 
 LONG_LIST = 200
 TELLING_ROWS = 50  # fewer may all differ, or follow the label, by chance

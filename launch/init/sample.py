@@ -15,6 +15,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.loader.sampler import cut
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.json_lines import JsonLinesFile
+from trainer.data.sources.options import compression_of
 from trainer.data.sources.parquet import Source
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import StreamedFile
@@ -24,7 +25,6 @@ from trainer.data.transforms.notation import separator_of
 from trainer.data.transforms.values import fold, plain
 from trainer.inference.columns import keeping
 from trainer.io.object_file import opened
-from trainer.io.paths import compression_of
 
 PLACES = 16
 ROWS, BYTES = 2**18, 2**28  # at most

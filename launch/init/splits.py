@@ -8,9 +8,9 @@ from launch.init.split_names import REMEDY, named_splits
 from trainer.core.errors import MissingColumn, NotData, UserError
 from trainer.data.config import SPLITS
 from trainer.data.discovery.opening import inspect
-from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.data.transforms.encoder import Encoder
-from trainer.io.paths import absolute, format_by_name
+from trainer.io.paths import absolute
 
 # Why a file goes to no split.
 _UNNAMED = "its name is no split's"

@@ -14,13 +14,13 @@ from launch.init.roles import Ids, find_roles
 from launch.init.sample import Sample, take_sample
 from launch.init.splits import find_splits
 from trainer.core.errors import UserError
+from trainer.core.schema import FeatureConfig
 from trainer.data.discovery.opening import checked_files
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
-from trainer.embeddings.config import FeatureConfig
 
 DIM = 16
 EPOCH_STEPS = 230  # at least, as far as the batch size may fall

@@ -110,7 +110,10 @@ def test_so_does_its_din(tmp_path):
     ours = [report.loss([1]) for report in reports]
 
     reader = Reader(
-        splits.datasets["train"], Order.for_training(config, 64), Encoder.of(config), None
+        splits.datasets["train"],
+        Order.for_training(config.data_spec, 64),
+        Encoder.of(config.data_spec),
+        None,
     )
     batches = [StockBatch.of(config, batch) for batch in reader.epoch(0)]
     variant, workload = stock.Variant("sparse_dist", "tf32", "eager"), Workload(steps=12, window=4)

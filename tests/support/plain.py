@@ -18,7 +18,7 @@ from trainer.ops.initializer import initial_rows
 class Plain:
     def __init__(self, config, splits):
         self.config, self.splits = config, splits
-        self.model = build_model(config)
+        self.model = build_model(config.model_spec)
         self.tables = {
             name: self._rounded(
                 name,
@@ -40,8 +40,10 @@ class Plain:
     def batches(self, split):
         """The whole global batches, cut to their real samples. A bag is (ids, lengths, weights)."""
         dataset, features = self.splits.datasets[split], self.config.features.values()
-        order = Order.for_training(self.config, dataset.rows)
-        for batch in Reader(dataset, order, Encoder.of(self.config), self.splits.scaling).batches():
+        order = Order.for_training(self.config.data_spec, dataset.rows)
+        for batch in Reader(
+            dataset, order, Encoder.of(self.config.data_spec), self.splits.scaling
+        ).batches():
             real, bags, weights = int(batch.real), [], batch.id_weights
             parts = zip(
                 features, batch.ids.long().split(batch.counts.tolist()), batch.lengths, strict=True
@@ -101,7 +103,7 @@ class Plain:
         return values.half().float() if self.config.tables[table].precision == "fp16" else values
 
     def _rate(self, optimizer, step):
-        steps = self.config.train.epochs * self.splits.epoch_steps(self.config)
+        steps = self.config.train.epochs * self.splits.epoch_steps(self.config.data_spec)
         return optimizer.lr * optimizer.schedule.share(step, steps)
 
     def _update_model(self, gradients, step):

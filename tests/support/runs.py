@@ -24,9 +24,10 @@ from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.storage.cached_store import holder_of
 from trainer.embeddings.tables.dirty import Stamp
 from trainer.io.folder import Folder
+from trainer.monitoring.meter import Report
 from trainer.planner.planner import make_plan
 from trainer.runtime.comm import Peers
-from trainer.training.meter import Report
+from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
 ALONE = Peers(torch.device("cpu"))
@@ -64,7 +65,9 @@ def plan_for(
 ):
     sizes = memory, ram or memory * workers // nodes, *disk
     machines = [Machine(f"node{w * nodes // workers}", device, *sizes) for w in range(workers)]
-    return make_plan(config, machines, dict.fromkeys(config.features, bag_length))
+    return make_plan(
+        config, machines, dict.fromkeys(config.features, bag_length), pipeline_depth(config.train)
+    )
 
 
 def small_segments():

@@ -135,7 +135,7 @@ def tiered(*tiers, cache_rows=8, sharding=("table_wise",), **changes):
 
 
 def found(config, note=print):
-    return find_data(config, note)
+    return find_data(config.data_spec, note)
 
 
 def files_at(entries, encoder, **options):
@@ -144,7 +144,7 @@ def files_at(entries, encoder, **options):
 
 def load_splits(config):
     data = found(config)
-    encoder, files = Encoder.of(data.config), data.files
+    encoder, files = Encoder.of(data.spec), data.files
     converted = {
         f.path: convert(f, encoder, Path(f.path).parent / ".cache") for f in unseekable(files)
     }
@@ -154,4 +154,4 @@ def load_splits(config):
 def read_all(config, split="train"):
     """A split's encoded samples, in file order."""
     dataset = load_splits(config).datasets[split]
-    return pa.concat_batches(list(dataset.read(Encoder.of(found(config).config), 0, dataset.rows)))
+    return pa.concat_batches(list(dataset.read(Encoder.of(found(config).spec), 0, dataset.rows)))

@@ -87,7 +87,7 @@ class Trained:
         return Scorer(self.saved, Options(**options), devices, placement, lanes)
 
     def predict(self, scorer):
-        encoder = Encoder.of(self.saved.config).only_inputs()
+        encoder = Encoder.of(self.saved.config.data_spec).only_inputs()
         (file,) = files_at(self.saved.config.data.valid, encoder)
         return as_tensor(pa.Table.from_batches(feed.predict(scorer, encoder, file.pieces(encoder))))
 

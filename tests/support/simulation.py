@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from trainer.pipeline.lanes import InlineLane
-from trainer.training.schedules import HOST
+from trainer.pipeline.schedule import HOST
 
 
 class Race(Exception):

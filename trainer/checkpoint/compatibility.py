@@ -74,7 +74,9 @@ def check_config(config: Config, start: Start) -> None:
     if len(config.data.label) + len(saved.data.label) > 2:  # each has a head of its own
         keys += ("data.label",)
     if config.model.name == "transformer":  # it has weights for each position
-        keys += tuple(f"features.{glob.escape(name)}.max_length" for name in config.sequences)
+        keys += tuple(
+            f"features.{glob.escape(name)}.max_length" for name in config.inputs.sequences
+        )
     _refuse(start, found + _differences(saved, config, keys, but=_free_model_keys(saved, config)))
 
 

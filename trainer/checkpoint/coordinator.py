@@ -69,7 +69,7 @@ class Saves:
         self._unamended: deque[Progress] = deque()  # what `amend` has yet to record
         self._mutex = threading.Lock()  # for those two and the sizes
         self._constant = {
-            "epoch_steps": splits.epoch_steps(config),
+            "epoch_steps": splits.epoch_steps(config.data_spec),
             "seed": start.manifest.seed if start else config.run.seed,
             "tables": {name: Table(**dict(table)) for name, table in config.tables.items()},
             "scaling": splits.scaling,

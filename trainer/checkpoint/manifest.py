@@ -7,9 +7,9 @@ import xxhash
 from pydantic import BaseModel
 
 from trainer.core.errors import UserError
+from trainer.core.schema import Precision
 from trainer.data.fingerprint import Fingerprints
 from trainer.data.transforms.normalize import Scaling
-from trainer.embeddings.config import Precision
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -13,10 +13,9 @@ from trainer.checkpoint.manifest import Chunk, File, checksum
 from trainer.checkpoint.staging import Buffer
 from trainer.checkpoint.tensor_file import Layout
 from trainer.core import stalls
-from trainer.core.errors import RunError
+from trainer.core.errors import DivergedError, RunError
 from trainer.embeddings.storage.store import Rows, row_bytes
 from trainer.io.folder import Folder, reason
-from trainer.training.divergence import DivergedError
 
 HEADER_BYTES = 1024  # of a chunk, at most
 

@@ -50,3 +50,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f"Did you mean {match!r}?"
     listed = ", ".join(repr(name[:40]) for name in names[:20])
     return f"Choose from {listed}{', ...' if len(names) > 20 else '.'}"
+
+
+class DivergedError(RunError):
+    """Training has wrecked the model. The argument says how that shows, and gets the remedy."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} Lower optimizer.dense.lr or optimizer.sparse.lr; under "
+            "`dense_transform: none`, check the dense values too."
+        )

@@ -19,6 +19,8 @@ MIX_LAST_SHIFT = 31
 # interpreter from other threads.
 BLOCK = 2**19
 
+NO_GROUP = np.iinfo(np.int64).min  # the key of a sample that is in no group
+
 
 def mix(words: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:
     """Scramble uint64 words, one to one and in place."""

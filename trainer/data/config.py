@@ -1,10 +1,12 @@
 """The `data` section of the config."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from trainer.core.errors import suggest
+from trainer.core.schema import Schema
 from trainer.core.section import Count, NotNegative, Positive, Section, Text, listed, without_nulls
 from trainer.data.sources.options import DecimalSign, Format, Quoting, ReadOptions, checked_encoding
 
@@ -150,3 +152,12 @@ class DataConfig(Section):
             decimal=self.decimal,
             skips_bad_rows=self.bad_rows == "skip",
         )
+
+
+@dataclass(frozen=True)
+class DataSpec(Schema):
+    """All of a run's config that decides which samples each batch has."""
+
+    data: DataConfig
+    batch_size: int
+    seed: int

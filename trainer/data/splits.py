@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.data.config import DataConfig
+from trainer.data.config import DataConfig, DataSpec
 from trainer.data.dataset import Dataset, assemble
 from trainer.data.discovery.finding import Found
 from trainer.data.loader.arrow_ops import recut
@@ -36,33 +35,33 @@ class Splits:
     signs_in_ids: dict[str, str] = field(default_factory=dict)
     table_versions: dict[str, int] = field(default_factory=dict)
 
-    def epoch_steps(self, config: Config) -> int:
-        return Order.for_training(config, self.datasets["train"].rows).batches
+    def epoch_steps(self, spec: DataSpec) -> int:
+        return Order.for_training(spec, self.datasets["train"].rows).batches
 
     @classmethod
     def of(cls, found: Found, converted: dict[str, Span], scaling: Scaling | None = None) -> Self:
         """`converted` has the converted form of each file that needs one, by its path."""
-        splits = cls.measure(found.config, assemble(found.files, converted), scaling)
+        splits = cls.measure(found.spec, assemble(found.files, converted), scaling)
         return replace(splits, signs_in_ids=found.signs_in_ids, table_versions=found.table_versions)
 
     @classmethod
     def measure(
-        cls, config: Config, datasets: dict[str, Dataset], scaling: Scaling | None = None
+        cls, spec: DataSpec, datasets: dict[str, Dataset], scaling: Scaling | None = None
     ) -> Self:
         """A trained model brings its `scaling`, as it expects dense values on that scale."""
         counts = {split: sum(s.skipped for s in x.sources) for split, x in datasets.items()}
-        if config.data.valid_share:
-            datasets = datasets | _held_out(config.data, datasets["train"])
-        encoder, train = Encoder.of(config), datasets["train"]
+        if spec.data.valid_share:
+            datasets = datasets | _held_out(spec.data, datasets["train"])
+        encoder, train = Encoder.of(spec), datasets["train"]
         head = first_rows(train.read(encoder, 0, min(train.rows, BAG_SAMPLE_ROWS)))
         return cls(
             datasets,
-            scaling or Scaling.fit(config.data, train, encoder),
-            bag_lengths(config, head),
+            scaling or Scaling.fit(spec.data, train, encoder),
+            bag_lengths(spec, head),
             [
                 name
-                for name, x in _lengths(config, head)
-                if config.features[name].separator is None and x.max() > 1
+                for name, x in _lengths(spec, head)
+                if spec.features[name].separator is None and x.max() > 1
             ],
             {split: count for split, count in counts.items() if count},
         )
@@ -72,13 +71,13 @@ def first_rows(samples: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
     return next(recut(samples, BAG_SAMPLE_ROWS))
 
 
-def bag_lengths(config: Config, samples: pa.RecordBatch) -> dict[str, float]:
+def bag_lengths(spec: DataSpec, samples: pa.RecordBatch) -> dict[str, float]:
     """Return each feature's mean."""
-    return {name: float(lengths.mean()) for name, lengths in _lengths(config, samples)}
+    return {name: float(lengths.mean()) for name, lengths in _lengths(spec, samples)}
 
 
-def _lengths(config: Config, samples: pa.RecordBatch) -> Iterator[tuple[str, np.ndarray]]:
-    for n, name in enumerate(config.features):
+def _lengths(spec: DataSpec, samples: pa.RecordBatch) -> Iterator[tuple[str, np.ndarray]]:
+    for n, name in enumerate(spec.features):
         yield name, pc.list_value_length(samples[f"bags{n}"]).to_numpy()
 
 

@@ -10,9 +10,7 @@ import pyarrow.parquet as pq
 
 from trainer.core.hashing import hash_rows
 from trainer.data.config import SPLITS, DataConfig, GeneratedColumn
-from trainer.data.sources.parquet import open_parquet
 from trainer.io.folder import Folder
-from trainer.tasks.metrics import EVALUATION_SCORES, Tally
 
 TRUE_LOGIT = "true_logit"
 GROUP_ROWS = 65_536
@@ -48,15 +46,6 @@ def _write(path: Path, data: DataConfig, rows: int, key: list[int]) -> None:
         writer.write_batch(first)
         for group in groups:
             writer.write_batch(group)
-
-
-def best_auc(path: str, label: str) -> float | None:
-    """Return the AUC of the logits that a generated file's clicks were drawn from."""
-    tally = Tally(EVALUATION_SCORES)
-    with open_parquet(path) as file:
-        for piece in file.iter_batches(2**20, columns=[TRUE_LOGIT, label]):
-            tally += Tally.of(piece[TRUE_LOGIT].to_numpy(), piece[label].to_numpy(), tally.limit)
-    return tally.metrics()["auc"]
 
 
 def _draw_group(data: DataConfig, rows: int, key: list[int]) -> pa.RecordBatch:

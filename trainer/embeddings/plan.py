@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from trainer.embeddings.config import Sharding, Tier
+from trainer.core.schema import Sharding, Tier
 
 
 def padded(width: int) -> int:

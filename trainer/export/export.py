@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from trainer.checkpoint.reader import Saved
 from trainer.core import hashing
+from trainer.core.schema import FeatureConfig
 from trainer.data.transforms.normalize import LIMIT
-from trainer.embeddings.config import FeatureConfig
 from trainer.export.model import write_model
 from trainer.export.tables import Precision, write_table
 from trainer.export.vectors import write_vectors

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint.reader import Saved
-from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.models.build import blank_batch, logits_of, shapes_of
-from trainer.models.config import OwnModelConfig
+from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import gist
 from trainer.models.interface import as_inputs
 
@@ -22,19 +21,21 @@ TRACED_BATCH = 7  # torch would take 0 or 1 for a constant
 class _Flat(nn.Module):
     """Takes plain tensors, so that loading the program needs no class of ours."""
 
-    def __init__(self, model: nn.Module, config: Config) -> None:
+    def __init__(self, model: nn.Module, spec: ModelSpec) -> None:
         super().__init__()
-        self.model, self._config, self._shapes = model, config, shapes_of(config)
+        self.model = model
+        self._spec = spec
+        self._shapes = shapes_of(spec)
 
     def forward(self, *batch: Tensor) -> Tensor:
         dense, pooled, *rest = batch
-        return logits_of(self.model, as_inputs(self._shapes, dense, pooled, rest), self._config)
+        return logits_of(self.model, as_inputs(self._shapes, dense, pooled, rest), self._spec)
 
 
 def write_model(saved: Saved, path: Path) -> dict[str, Any]:
     """Return what the spec says of it."""
-    config, shapes = saved.config, shapes_of(saved.config)
-    flat, batch = _Flat(saved.model(), config).eval(), blank_batch(shapes, TRACED_BATCH)
+    config, shapes = saved.config, shapes_of(saved.config.model_spec)
+    flat, batch = _Flat(saved.model(), config.model_spec).eval(), blank_batch(shapes, TRACED_BATCH)
     free = {0: torch.export.Dim("batch")}
     try:
         # On a failure, torch prints the whole graph so far.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.checkpoint.tensor_file import Layout
 from trainer.core.errors import UserError
-from trainer.embeddings.config import TableConfig
+from trainer.core.schema import TableConfig
 from trainer.embeddings.tables.row_layout import DTYPES
 from trainer.inference.tables import Stored
 

@@ -12,12 +12,12 @@ import torch
 from trainer.config import Config
 from trainer.core.errors import MissingColumn, UserError
 from trainer.core.hashing import hash_rows, text_keys
+from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_keys, feature_values
-from trainer.embeddings.config import FeatureConfig, TableConfig
 from trainer.inference.columns import keeping
 from trainer.inference.tables import Stored
 

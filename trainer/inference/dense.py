@@ -15,7 +15,9 @@ MAX_MODELS = 256
 
 class DenseModel:
     def __init__(self, saved: Saved, device: torch.device, dtype: torch.dtype) -> None:
-        self._config, self._shapes, self._dtype = saved.config, shapes_of(saved.config), dtype
+        self._spec = saved.config.model_spec
+        self._shapes = shapes_of(self._spec)
+        self._dtype = dtype
         self._model, self._device = saved.model().to(device), device
         self._forward: Callable[..., Sequence[Tensor]] = self._eager
         self.batch_size: int | None = None  # that of the graph, if there is one
@@ -30,7 +32,7 @@ class DenseModel:
         with torch.no_grad(), variants, warnings.catch_warnings():
             # The compiler would tell the user to switch it on, but fp32 is meant.
             warnings.filterwarnings("ignore", "TensorFloat32")
-            graph, self.warning = capture(compiled, blank, self._model, self._config)
+            graph, self.warning = capture(compiled, blank, self._model, self._spec)
         if graph:
             self._forward, self.batch_size = graph, batch_size
 
@@ -40,4 +42,4 @@ class DenseModel:
         return logits.clone()  # the graph's next replay overwrites its output
 
     def _eager(self, *batch: Tensor) -> list[Tensor]:
-        return [forward(self._model, self._config, self._shapes, self._dtype, *batch)]
+        return [forward(self._model, self._spec, self._shapes, self._dtype, *batch)]

@@ -17,7 +17,7 @@ from trainer.data.loader.prefetch import in_order
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.inference.columns import score_names, scores_schema
 from trainer.inference.scorer import Scorer
-from trainer.training.meter import Meter, Report
+from trainer.monitoring.meter import Meter, Report
 
 OUTPUT_ROWS = 2**16
 # A user's model may squeeze a batch of one into another shape.

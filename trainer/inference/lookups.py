@@ -10,16 +10,15 @@ from torch import Tensor
 
 from trainer.config import Config
 from trainer.core.optimizer_config import SparseOptimizerConfig
-from trainer.embeddings.config import FeatureConfig
+from trainer.core.schema import FeatureConfig
 from trainer.embeddings.plan import padded
-from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel
+from trainer.embeddings.tables.fbgemm_backend import Kernel
 from trainer.embeddings.tables.row_layout import DTYPES, Record
 from trainer.inference.all_to_one import Span
 from trainer.inference.placement import Held
 from trainer.inference.tables import Stored, Whole
-from trainer.models.layers import is_real
-from trainer.ops.gather import PADDING, take_rows
-from trainer.ops.jagged import offsets_of
+from trainer.ops.gather import PADDING, is_real, take_rows
+from trainer.ops.jagged import Bags, offsets_of
 
 _NO_STATE = SparseOptimizerConfig(name="sgd")
 

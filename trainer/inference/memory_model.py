@@ -7,7 +7,7 @@ import torch
 
 from trainer.checkpoint.reader import Saved
 from trainer.core.errors import UserError
-from trainer.data.loader.loader import local_batch_size
+from trainer.core.ranges import local_batch_size
 from trainer.inference.options import Options
 from trainer.inference.placement import Placement, place
 from trainer.models.build import shapes_of
@@ -55,10 +55,13 @@ def place_here(saved: Saved, options: Options, devices: list[torch.device], ram:
     for_tables = options.host_gb * 1e9 if options.host_gb else HOST_SHARE[devices[0].type] * ram
     on_gpus = []
     if devices[0].type != "cpu":
-        batch, shapes = batch_size(saved, options), shapes_of(saved.config).features.values()
+        batch, shapes = (
+            batch_size(saved, options),
+            shapes_of(saved.config.model_spec).features.values(),
+        )
         embeddings = 4 * EMBEDDING_COPIES * batch * sum(map(prod, shapes))
         torch.cuda.empty_cache()  # what an earlier model has left counts as free
         for free, total in map(torch.cuda.mem_get_info, devices):
             on_gpus.append(int(USABLE_SHARE * min(free, total * options.gpus)) - embeddings)
-        on_gpus[0] -= 4 * sum(model_sizes(saved.config, batch))
+        on_gpus[0] -= 4 * sum(model_sizes(saved.config.model_spec, batch))
     return place(saved, on_gpus, int(for_tables), options.storage)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, ValidationError
 
 from trainer.core.errors import UserError
+from trainer.core.schema import Tier
 from trainer.core.section import Count, Positive, Section, Text
-from trainer.embeddings.config import Tier
 
 
 def _whole_or_a_share(gpus: float) -> float:

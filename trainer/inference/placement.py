@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trainer.checkpoint.reader import Saved
 from trainer.core.errors import UserError
 from trainer.core.formatting import amount
-from trainer.embeddings.config import Tier
+from trainer.core.schema import Tier
 from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.row_layout import DTYPES
 

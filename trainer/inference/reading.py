@@ -38,7 +38,7 @@ def for_evaluation(
     config = saved.config
     given = {"group": group, "sample_weight": sample_weight}
     data = config.data.model_copy(update={k: v or None for k, v in given.items() if v is not None})
-    encoder = Encoder.of(config.model_copy(update={"data": data}))
+    encoder = Encoder.of(config.model_copy(update={"data": data}).data_spec)
     return data, replace(encoder, lists=tuple(saved.manifest.lists))
 
 

@@ -69,7 +69,7 @@ class Scorer:
                 tables[name].append(table)
         load(saved, tables)
         spans = [source.spans for source in self._sources.values()]
-        self._merge = AllToOne(shapes_of(saved.config), spans, self.device, dtype)
+        self._merge = AllToOne(shapes_of(saved.config.model_spec), spans, self.device, dtype)
 
         if options.compile and self.device.type != "cpu":
             with torch.cuda.device(self.device):

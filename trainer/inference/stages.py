@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from trainer.pipeline.schedule import HOST, THREAD_LANES, Row, Schedule
 from trainer.pipeline.stage import Stage
-from trainer.training.schedules import HOST, THREAD_LANES, Row, Schedule
 
 RESULTS = ("batch", "host_logits")
 

@@ -1,30 +1,19 @@
-"""Where files are, on a disk or in an object store, and which format their names tell."""
+"""Where files are, on a disk or in an object store, and calls to either."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from trainer.core.errors import RunError, UserError
-from trainer.data.sources.options import Format
 from trainer.io.access import Denied, NoAccess, denial, is_unexplained
 from trainer.io.outage import OUTAGE_SECONDS, Outage, is_outage, patiently, trust_address
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
-# Whether text has Criteo's format shows only in its first lines.
-_ENDINGS: dict[Format, tuple[str, ...]] = {
-    "parquet": (".parquet", ".parquet.gzip", ".parq", ".pq"),
-    "csv": (".csv", ".tsv", ".txt"),
-    "jsonl": (".jsonl", ".ndjson", ".json"),
-    "orc": (".orc",),
-    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
-}
 QUICK_RETRIES = 3  # of one request, within 0.2 s, so that one failed part does not undo an upload
 
 T = TypeVar("T")
@@ -115,15 +104,3 @@ def reading(path: str) -> Iterator[None]:
         raise NoAccess(f"{path} cannot be read: {error}.") from None
     except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise UserError(f"{path} cannot be read: {str(error).strip():.300}") from None
-
-
-def compression_of(path: str) -> str | None:
-    return COMPRESSIONS.get(PurePosixPath(path.lower()).suffix)
-
-
-def format_by_name(path: str) -> Format | None:
-    name = PurePosixPath(path.lower())
-    plain = name.stem if compression_of(path) else name.name
-    if re.fullmatch(r"day_\d+", plain):
-        return "csv"
-    return next((kind for kind, endings in _ENDINGS.items() if plain.endswith(endings)), None)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.config import Config
 from trainer.core.errors import UserError
+from trainer.models.config import ModelSpec
 from trainer.models.custom import blamed, build_own
 from trainer.models.dcn_v2 import DcnV2
 from trainer.models.deepfm import DeepFm
@@ -30,22 +30,22 @@ BUILT_IN: dict[str, Callable[[Shapes, Any], nn.Module]] = {
 }
 
 
-def shapes_of(config: Config) -> Shapes:
+def shapes_of(spec: ModelSpec) -> Shapes:
     features: dict[str, tuple[int, ...]] = {}
-    for name, feature in config.features.items():
-        dim = config.tables[feature.table].dim
+    for name, feature in spec.features.items():
+        dim = spec.tables[feature.table].dim
         features[name] = (feature.max_length or 0, dim) if feature.is_sequence else (dim,)
-    tables = {name: feature.table for name, feature in config.features.items()}
-    return Shapes(config.data.dense_width, features, tables, tuple(config.data.label))
+    tables = {name: feature.table for name, feature in spec.features.items()}
+    return Shapes(spec.dense_width, features, tables, spec.labels)
 
 
-def build_model(config: Config) -> nn.Module:
+def build_model(spec: ModelSpec) -> nn.Module:
     """Build on the CPU, whose random numbers do not depend on the kind of GPU."""
-    with seeded(config.run.seed):
-        model = BUILT_IN.get(config.model.name, build_own)(shapes_of(config), config.model)
+    with seeded(spec.seed):
+        model = BUILT_IN.get(spec.model.name, build_own)(shapes_of(spec), spec.model)
         if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
-            with torch.no_grad(), blamed(config.model.name, "fails on a small batch on the CPU"):
-                try_out(model.eval(), config, blank_batch(shapes_of(config), 2))
+            with torch.no_grad(), blamed(spec.model.name, "fails on a small batch on the CPU"):
+                try_out(model.eval(), spec, blank_batch(shapes_of(spec), 2))
         return model.train()
 
 
@@ -78,25 +78,25 @@ def check_weights(model: nn.Module, saved: Mapping[str, Tensor], subject: str) -
 
 
 def forward(
-    model: nn.Module, config: Config, shapes: Shapes, dtype: torch.dtype, *batch: Tensor
+    model: nn.Module, spec: ModelSpec, shapes: Shapes, dtype: torch.dtype, *batch: Tensor
 ) -> Tensor:
     """Return the logits of a batch such as `blank_batch`, computed in `dtype`."""
     dense, pooled, *rest = batch
     mixed = dtype != torch.float32
     # Autocast's cache of cast weights would outlive a graph's capture.
     with torch.autocast(dense.device.type, torch.bfloat16, mixed, cache_enabled=False):
-        return logits_of(model, as_inputs(shapes, dense, pooled.to(dtype), rest), config)
+        return logits_of(model, as_inputs(shapes, dense, pooled.to(dtype), rest), spec)
 
 
-def logits_of(model: nn.Module, inputs: Inputs, config: Config) -> Tensor:
+def logits_of(model: nn.Module, inputs: Inputs, spec: ModelSpec) -> Tensor:
     """Return [batch, labels] in fp32. For a single label, the model may give [batch]."""
-    logits, batch, labels = model(inputs), inputs.dense.shape[0], len(config.data.label)
+    logits, batch, labels = model(inputs), inputs.dense.shape[0], len(spec.labels)
     if isinstance(logits, Tensor) and labels == 1 and logits.shape == (batch,):
         logits = logits[:, None]
     if not isinstance(logits, Tensor) or logits.shape != (batch, labels):
         found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
         raise UserError(
-            f"model.name: {config.model.name} returned {found} for a batch of {batch}. It must "
+            f"model.name: {spec.model.name} returned {found} for a batch of {batch}. It must "
             f"return a tensor of logits, one for each sample and label: shape [{batch}, {labels}]."
         )
     return logits.float()
@@ -113,7 +113,7 @@ def blank_batch(shapes: Shapes, batch: int, dtype: torch.dtype = torch.float32) 
     ]
 
 
-def try_out(model: nn.Module, config: Config, batch: list[Tensor]) -> Tensor:
+def try_out(model: nn.Module, spec: ModelSpec, batch: list[Tensor]) -> Tensor:
     """Return the logits of a batch such as `blank_batch`, whose embeddings then want a gradient."""
     pooled, *rest = (x.requires_grad_(x.is_floating_point()) for x in batch[1:])
-    return logits_of(model, as_inputs(shapes_of(config), batch[0], pooled, rest), config)
+    return logits_of(model, as_inputs(shapes_of(spec), batch[0], pooled, rest), spec)

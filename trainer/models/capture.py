@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from trainer.config import Config
-from trainer.models.config import OwnModelConfig
+from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import gist
 from trainer.runtime.cuda_graph import Graph
 
@@ -14,10 +13,10 @@ Passes = Callable[..., Sequence[Tensor]]
 
 
 def capture(
-    passes: Passes, blank: Sequence[Tensor], model: nn.Module, config: Config
+    passes: Passes, blank: Sequence[Tensor], model: nn.Module, spec: ModelSpec
 ) -> tuple[Graph | None, str | None]:
     """Return the graph, or else a warning that says why there is none."""
-    if not isinstance(config.model, OwnModelConfig):
+    if not isinstance(spec.model, OwnModelConfig):
         return Graph(passes, blank), None
     before = [tensor.clone() for tensor in state_of(model)]
     try:
@@ -27,7 +26,7 @@ def capture(
         raise
     except Exception as error:
         return None, (
-            f"{config.model.name} cannot be compiled or captured as a CUDA graph, so it runs "
+            f"{spec.model.name} cannot be compiled or captured as a CUDA graph, so it runs "
             f"eagerly, which is slower. {gist(error)}"
         )
     finally:

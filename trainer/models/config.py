@@ -1,11 +1,13 @@
 """The `model` section of the config."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from trainer.core.errors import suggest
+from trainer.core.schema import Schema
 from trainer.core.section import BelowOne, Count, Section, Text, listed, without_nulls
 
 OWN = "own"
@@ -134,3 +136,13 @@ ModelConfig = Annotated[
     | Annotated[OwnModelConfig, BeforeValidator(without_nulls), Tag(OWN)],
     Discriminator(_kind),
 ]
+
+
+@dataclass(frozen=True)
+class ModelSpec(Schema):
+    """All of a run's config that its dense model is built from."""
+
+    model: ModelConfig
+    dense_width: int
+    labels: tuple[str, ...]
+    seed: int

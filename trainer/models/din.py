@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from trainer.models.config import DinConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, dims, is_real, mlp, projection
+from trainer.models.layers import Top, bottom_mlp, dims, mlp, projection
+from trainer.ops.gather import is_real
 
 
 class Interest(nn.Module):

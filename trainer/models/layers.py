@@ -47,11 +47,6 @@ def side_by_side(bottom: Tensor, inputs: Inputs) -> Tensor:
     return torch.cat([bottom.to(inputs.pooled.dtype), *embeddings], dim=1)
 
 
-def is_real(lengths: Tensor, max_length: int) -> Tensor:
-    """Return [batch, max_length], false for padding."""
-    return torch.arange(max_length, device=lengths.device) < lengths[:, None]
-
-
 class Top(nn.Module):
     """An MLP that ends in a head for each label: [batch, widths[0]] -> [batch, labels]."""
 

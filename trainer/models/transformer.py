@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from trainer.models.config import TransformerConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, is_real, projection
+from trainer.models.layers import Top, bottom_mlp, projection
+from trainer.ops.gather import is_real
 
 INIT_STD = 0.01  # about that of a table's rows
 

@@ -3,21 +3,20 @@
 import torch
 from torch import Tensor
 
-from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.models.build import blank_batch, build_model, seeded, shapes_of, try_out
-from trainer.models.config import OwnModelConfig
+from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import blamed
 from trainer.models.interface import Shapes
-from trainer.models.layers import is_real
+from trainer.ops.gather import is_real
 
 _BATCH = "a small batch on the CPU, whose last sample has only empty bags and histories"
 
 
-def check_own_model(config: Config) -> None:
-    if not isinstance(config.model, OwnModelConfig):
+def check_own_model(spec: ModelSpec) -> None:
+    if not isinstance(spec.model, OwnModelConfig):
         return
-    model, name = build_model(config), config.model.name
+    model, name = build_model(spec), spec.model.name
     trained = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
     if not trained:
         raise UserError(
@@ -31,13 +30,13 @@ def check_own_model(config: Config) -> None:
             )
 
     with seeded(0), blamed(name, f"fails on {_BATCH}"):
-        batch = _small_batch(shapes_of(config))
-        logits = try_out(model, config, batch)
+        batch = _small_batch(shapes_of(spec))
+        logits = try_out(model, spec, batch)
         if not logits.requires_grad:
             raise UserError(f"model.name: {name} returns logits that have no gradient.")
         gradients = torch.autograd.grad(logits.sum(), [*trained.values()], materialize_grads=True)
         with torch.no_grad():
-            scores = try_out(model.eval(), config, batch)
+            scores = try_out(model.eval(), spec, batch)
     if not all(x.to_dense().isfinite().all() for x in (logits, scores, *gradients)):
         raise UserError(
             f"model.name: {name} has logits or gradients that are not finite on {_BATCH}. Such "

@@ -30,3 +30,8 @@ def add_rows(
     if weights is not None:
         added *= weights.flatten()[real, None]
     total[:, : values.shape[1]].index_add_(0, at.flatten()[real], added)
+
+
+def is_real(lengths: Tensor, max_length: int) -> Tensor:
+    """Return [batch, max_length], false for padding."""
+    return torch.arange(max_length, device=lengths.device) < lengths[:, None]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.embeddings.storage.keys import index_type
 from trainer.ops.initializer import row_blocks
+from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
 
 MAPPED_BYTES = 2**20

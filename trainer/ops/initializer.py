@@ -9,6 +9,7 @@ The values are uniform in [-scale, scale), and the same bit for bit on every dev
 
 import hashlib
 from collections.abc import Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -59,3 +60,14 @@ def _shift_right(words: Tensor, bits: int) -> Tensor:
 
 def _signed(word: int) -> int:
     return word - 2**64 if word >= 2**63 else word
+
+
+class KeyedRows(Protocol):
+    """The rows of several shards under one numbering, as far as their initial values go."""
+
+    width: int
+    origins: Tensor  # [4, shards]: each one's first key, first row, first column and table key
+    scales: Tensor  # [shards]
+
+    def initial(self, keys: Tensor) -> Tensor:
+        """Return the rows' weights before training, [keys, width]."""

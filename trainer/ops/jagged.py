@@ -1,6 +1,7 @@
 """Reordering jagged ids: `lengths` [keys, batch], and `ids` listed by key and then by sample."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -42,3 +43,22 @@ def offsets_of(lengths: Tensor) -> Tensor:
 def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     """Like `cat`, but a lone part is not copied."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def index_type(largest: int) -> torch.dtype:
+    """Narrow numbers take half the memory, and half the passes of a sort."""
+    return torch.int32 if largest < 2**31 else torch.int64
+
+
+class Bags(NamedTuple):
+    """Jagged ids as a kernel takes them."""
+
+    ids: Tensor
+    offsets: Tensor  # [features * batch + 1]
+
+
+def singly(ids: Tensor) -> Bags:
+    """Return a bag for each id. The kernels need a bag, so no ids make one empty one."""
+    return Bags(
+        ids, torch.arange(len(ids) + 1, device=ids.device) if len(ids) else ids.new_zeros(2)
+    )

@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from trainer.embeddings.storage.keys import Keys
 from trainer.ops import swap_cpu
+from trainer.ops.initializer import KeyedRows
 
 
 class Operators(Protocol):
@@ -31,7 +31,7 @@ class Operators(Protocol):
         `parts` are the cache's weights and state. A row's source and target may be one place.
         """
 
-    def make_rows(self, parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:
+    def make_rows(self, parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) -> None:
         """Give the slot of each key in `new` but 0 the row's initial value, and no state."""
 
 

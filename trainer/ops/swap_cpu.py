@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.hashing import hash_rows
-from trainer.embeddings.storage.keys import Keys
-from trainer.ops.initializer import row_blocks
+from trainer.ops.initializer import KeyedRows, row_blocks
 
 SWAP_BYTES = 2**20  # at a time, which keeps the temporaries in the processor's cache
 
@@ -58,7 +57,7 @@ def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Te
             column += part.shape[1]
 
 
-def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:
+def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) -> None:
     slots, new = slots[new != 0], new[new != 0]
     for part in parts:
         part.index_fill_(0, slots, 0)

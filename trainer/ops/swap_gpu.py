@@ -6,7 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
-from trainer.embeddings.storage.keys import Keys, index_type
+from trainer.ops.initializer import KeyedRows
+from trainer.ops.jagged import index_type
 from trainer.ops.triton import swap as kernels
 from trainer.runtime.triton_launcher import Launcher
 
@@ -54,7 +55,7 @@ def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Te
     )
 
 
-def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: Keys) -> None:
+def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) -> None:
     shapes = _shapes(parts, MAKE_FLOATS)
     _make_rows(
         -(-len(new) // shapes["ROWS"]),

@@ -10,8 +10,8 @@ from itertools import product, starmap
 from typing import NamedTuple
 
 from trainer.pipeline.compiler import Instruction, Program
+from trainer.pipeline.schedule import HOST, THREAD_LANES
 from trainer.pipeline.stage import Declarations, Memory
-from trainer.training.schedules import HOST, THREAD_LANES
 
 
 class ScheduleError(Exception):

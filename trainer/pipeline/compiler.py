@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, takewhile
 from typing import Literal, NamedTuple
 
+from trainer.pipeline.schedule import HOST, THREAD_LANES, Schedule
 from trainer.pipeline.stage import Declarations, Memory
-from trainer.training.schedules import HOST, THREAD_LANES, Schedule
 
 # How many steps the host may issue beyond the last that it has seen finish. This keeps the device
 # busy, and bounds the batches in flight.

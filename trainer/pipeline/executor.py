@@ -10,10 +10,10 @@ from typing import Any
 from trainer.pipeline.checker import check
 from trainer.pipeline.compiler import Program
 from trainer.pipeline.lanes import Lane, Mark
+from trainer.pipeline.schedule import HOST, Schedule
 from trainer.pipeline.stage import Declarations, Stage
 from trainer.pipeline.timer import Stopwatch
 from trainer.pipeline.work import Buffer, Work
-from trainer.training.schedules import HOST, Schedule
 
 
 @cache

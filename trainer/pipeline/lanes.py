@@ -7,8 +7,8 @@ from typing import Protocol
 
 import torch
 
+from trainer.pipeline.schedule import HOST, THREAD_LANES
 from trainer.pipeline.work import Buffer, Work
-from trainer.training.schedules import HOST, THREAD_LANES
 
 # The end of some work on a lane. None: it is already done.
 Mark = torch.Event | Future[None] | None

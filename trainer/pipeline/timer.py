@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.pipeline.clock import Moment, now, seconds_between
+from trainer.pipeline.schedule import HOST, THREAD_LANES
 from trainer.pipeline.stage import Stage
 from trainer.pipeline.trace import Span, Times
-from trainer.training.schedules import HOST, THREAD_LANES
 
 
 class _Timed(NamedTuple):

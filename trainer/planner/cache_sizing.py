@@ -18,7 +18,7 @@ def device_caches(
     footprint: Footprint, stored: dict[str, TablePlan], worker: int, allowed: float
 ) -> list[CachePlan]:
     """Return a worker's caches. Its shards without `cache_rows` share the `allowed` bytes."""
-    tables, unpooled = footprint.config.tables, footprint.config.unpooled
+    tables, unpooled = footprint.config.tables, footprint.config.inputs.unpooled
     shards = [s for name in tables if name in stored for s in stored[name].shards]
     shards = [shard for shard in shards if shard.worker == worker]
     rows = {s: min(tables[s.table].cache_rows or 0, len(s.rows)) for s in shards}

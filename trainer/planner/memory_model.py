@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from math import prod
 
 from trainer.config import Config
-from trainer.data.loader.loader import local_batch_size
+from trainer.core.ranges import local_batch_size
 from trainer.embeddings.plan import CachePlan, Shard, padded
-from trainer.embeddings.storage.keys import index_type
 from trainer.embeddings.tables.row_layout import Record
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
-from trainer.training.schedules import batches_held, schedule_for
+from trainer.ops.jagged import index_type
 
 # The weights, their gradient in pieces and in one, and the optimizer's state.
 DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
@@ -32,9 +31,10 @@ class Footprint:
     workers: int
     on_gpu: bool
     bag_lengths: Mapping[str, float]
+    pipeline_depth: int  # the batches that hold slots of a cache at once
 
     def record(self, shard: Shard) -> Record:
-        return Record.of(self.config, shard)
+        return Record.of(self.config.embedding_spec, shard)
 
     def whole(self, name: str) -> Shard:
         table = self.config.tables[name]
@@ -52,19 +52,22 @@ class Footprint:
 
     def rows_in_flight(self, shards: Sequence[Shard]) -> int:
         """Return the slots that the batches in flight need, if none of their ids repeats."""
-        ids = batches_held(schedule_for(self.config.train)) * sum(map(self.ids, shards))
+        ids = self.pipeline_depth * sum(map(self.ids, shards))
         return min(int(BAG_MARGIN * ids) + 1, sum(len(shard.rows) for shard in shards))
 
     def step(self) -> int:
         """A worker's dense model, its activations, and the batches in flight."""
         config, batch = self.config, local_batch_size(self.config.train.batch_size, self.workers)
-        shapes, (weights, activations) = shapes_of(config), model_sizes(config, batch)
+        shapes, (weights, activations) = (
+            shapes_of(config.model_spec),
+            model_sizes(config.model_spec, batch),
+        )
         activation = 2 if config.train.uses_bf16(self.on_gpu) else 4
         places = sum(length for length, _ in shapes.sequences.values())
         rows = sum(
             self.bag_lengths[column] * padded(config.tables[feature.table].dim)
             for column, feature in config.features.items()
-            if feature.table in config.unpooled
+            if feature.table in config.inputs.unpooled
         )
         replicas = [t for t in config.tables.values() if t.sharding == "data_parallel"]
         return int(

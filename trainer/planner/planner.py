@@ -17,7 +17,10 @@ SHARES = (1, 0.9, 0.75, 0.5, 0.25, 0)
 
 
 def make_plan(
-    config: Config, machines: Sequence[Machine], bag_lengths: Mapping[str, float]
+    config: Config,
+    machines: Sequence[Machine],
+    bag_lengths: Mapping[str, float],
+    pipeline_depth: int,
 ) -> Plan:
     """Plan for workers listed node by node, given the mean number of ids in each feature's bags."""
     on_gpu, workers = machines[0].device == "cuda", range(len(machines))
@@ -30,7 +33,7 @@ def make_plan(
         raise UserError(
             "optimizer.sparse.stochastic_rounding: FBGEMM has it only on a GPU. Set it to false."
         )
-    footprint = Footprint(config, len(machines), on_gpu, bag_lengths)
+    footprint = Footprint(config, len(machines), on_gpu, bag_lengths, pipeline_depth)
     budget = Budget(footprint, machines)
     for share in SHARES:
         resident = resident_tables(budget, share)
@@ -85,7 +88,7 @@ def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) 
         remedy = f"A data_parallel table needs five times its size: set tables.{name}.sharding=auto"
     elif budget.step > min(whole, sum(sizes.values())):
         remedy = "Lower train.batch_size, or make the model smaller" + (
-            ", or the sequences' max_length" if footprint.config.sequences else ""
+            ", or the sequences' max_length" if footprint.config.inputs.sequences else ""
         )
     elif name in resident:
         remedy = f"Set tables.{name}.storage to auto, host or disk"

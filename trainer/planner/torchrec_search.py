@@ -34,8 +34,8 @@ from torchrec.distributed.types import ParameterSharding
 from torchrec.optim import RowWiseAdagrad
 
 from trainer.config import Config
-from trainer.data.loader.loader import local_batch_size
-from trainer.embeddings.config import Sharding, TableConfig
+from trainer.core.ranges import local_batch_size
+from trainer.core.schema import Sharding, TableConfig
 from trainer.embeddings.plan import Machine, Shard, TablePlan, node_size, padded
 
 # Every step passes over the whole of a data-parallel table, so only small ones are made so unasked.
@@ -157,7 +157,10 @@ def _meta_model(config: Config, aliases: dict[str, str]) -> torch.nn.ModuleList:
             feature_names=[f"{aliases[name]}_{i}" for i in range(len(_features(config, name)))],
         )
 
-    meta, unpooled = torch.device("meta"), [name for name in config.unpooled if name in aliases]
+    meta, unpooled = (
+        torch.device("meta"),
+        [name for name in config.inputs.unpooled if name in aliases],
+    )
     model = torch.nn.ModuleList(
         EmbeddingCollection([described(EmbeddingConfig, name)], meta) for name in unpooled
     )

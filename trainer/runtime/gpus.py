@@ -62,7 +62,9 @@ def survey() -> Survey:
 def _survey(*settings: str | None) -> Survey:
     """The `settings` are those on which the answer depends."""
     root = str(Path(__file__).parents[2])
-    program = "import sys; sys.path[:0] = sys.argv[1:]; from trainer import gpus; gpus._ask()"
+    program = (
+        "import sys; sys.path[:0] = sys.argv[1:]; from trainer.runtime import gpus; gpus._ask()"
+    )
     command = [sys.executable, "-I", "-S", "-c", program, root]
     try:
         done = subprocess.run(command, capture_output=True, timeout=ASK_SECONDS, check=True)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-NO_GROUP = np.iinfo(np.int64).min
+from trainer.core.hashing import NO_GROUP
 
 
 class Scored(NamedTuple):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.data.loader.loader import local_batch_size
+from trainer.core.ranges import local_batch_size
 from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
 from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
@@ -21,13 +21,16 @@ class Dense:
     """Within it, a batch is flat: labels, sample weights, and then as `blank_batch` lists it."""
 
     def __init__(self, config: Config, peers: Peers, rates: Iterator[float]) -> None:
-        self._config, self._peers, self._shapes = config, peers, shapes_of(config)
+        self._config = config
+        self._peers = peers
+        self._spec = config.model_spec
+        self._shapes = shapes_of(self._spec)
         on_gpu = peers.device.type == "cuda"
         self._dtype = torch.bfloat16 if config.train.uses_bf16(on_gpu) else torch.float32
         self._loss_weights = torch.tensor(config.data.loss_weights, device=peers.device)
         self._embeddings = 1 + len(self._shapes.sequences)  # tensors: the pooled, and each sequence
 
-        self.model = build_model(config).to(peers.device)
+        self.model = build_model(self._spec).to(peers.device)
         self._is_own = isinstance(config.model, OwnModelConfig)
         if self._is_own:  # it may have drawn from a generator that no seed reaches
             self._share(state_of(self.model))
@@ -106,7 +109,7 @@ class Dense:
         # One launch then serves the small casts of many weights.
         options: dict[str, Any] = {"combo_kernels": not self._is_own}
         self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False, options=options)
-        graph, self.warning = capture(self._eager_differentiate, blank, self.model, self._config)
+        graph, self.warning = capture(self._eager_differentiate, blank, self.model, self._spec)
         if graph:
             self._differentiate = graph
         else:
@@ -124,7 +127,7 @@ class Dense:
             self.model.train(training)
 
     def _forward(self, *batch: Tensor) -> Tensor:
-        return forward(self.model, self._config, self._shapes, self._dtype, *batch)
+        return forward(self.model, self._spec, self._shapes, self._dtype, *batch)
 
     def _eager_loss(self, labels: Tensor, weights: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
         logits, weights = self._forward(*batch), weights[:, None] * self._loss_weights

@@ -1,26 +1,7 @@
-"""Schedules: in each tick, which stage runs for which batch, and on which lane.
-
-The rows are in the order that one thread issues them, so all workers call their collectives in one
-order. In tick t, a row runs for batch t + lead.
-"""
-
-from typing import NamedTuple
+"""The schedules of training, as tables of stages, leads and lanes."""
 
 from trainer.config import TrainConfig
-
-
-class Row(NamedTuple):
-    stage: str
-    lead: int
-    lane: str
-
-
-Schedule = tuple[Row, ...]
-
-# The thread that issues all work.
-HOST = "host"
-# These lanes are threads of their own, the last two a scorer's. The others are streams on a GPU.
-THREAD_LANES = frozenset({"reader", "disk", "disk reads", "host tables", "disk tables"})
+from trainer.pipeline.schedule import Row, Schedule
 
 # One batch at a time, on one lane.
 SERIAL: Schedule = tuple(
@@ -144,6 +125,11 @@ def batches_held(schedule: Schedule) -> int:
     """Return how many batches have slots at once, from the one swapped in to the one updated."""
     leads = {row.stage: row.lead for row in with_tiers(schedule)}
     return leads["swap"] - leads["update_shards"] + 1
+
+
+def pipeline_depth(train: TrainConfig) -> int:
+    """Return how many batches the planner must leave room for in each cache."""
+    return batches_held(schedule_for(train))
 
 
 def schedule_for(train: TrainConfig) -> Schedule:

@@ -25,16 +25,17 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
 from trainer.embeddings.tables.dirty import Stamp
+from trainer.monitoring.divergence import StepLosses, batches_to_rescore
+from trainer.monitoring.meter import Meter, Report
 from trainer.pipeline.clock import Moment, seconds_between
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import Lane, make_lane
+from trainer.pipeline.schedule import Schedule
 from trainer.pipeline.timer import Stopwatch
 from trainer.runtime.comm import Peers
 from trainer.runtime.memory_stats import settle
 from trainer.training.dense import Dense
-from trainer.training.divergence import StepLosses, batches_to_rescore
-from trainer.training.meter import Meter, Report
-from trainer.training.schedules import SYNC, Schedule, batches_held, schedule_for, with_tiers
+from trainer.training.schedules import SYNC, batches_held, schedule_for, with_tiers
 from trainer.training.stages import (
     EVALUATION,
     RESULTS,
@@ -66,10 +67,10 @@ class Trainer:
         self._schedule = schedule_for(config.train)
         self._hold = batches_held(self._schedule)
         self.tables = ShardedEmbeddings(
-            start.seeded(config) if start else config, plan, peers, self._hold
+            (start.seeded(config) if start else config).embedding_spec, plan, peers, self._hold
         )
         settle(peers.device)  # or the dense weights would pin the blocks that made the rows
-        steps = self.step, config.train.epochs * splits.epoch_steps(config)
+        steps = self.step, config.train.epochs * splits.epoch_steps(config.data_spec)
         self.dense = Dense(config, peers, config.optimizer.dense.rates(*steps))
         if config.optimizer.sparse.schedule != ScheduleConfig():
             for kernel in self.tables.kernels:
@@ -86,11 +87,13 @@ class Trainer:
         # All schedules share one lane of each name, and with it the memory that it has cached.
         self._lanes = cache(lambda name: make_lane(name, peers.device))
 
-        reader = self._reader("train", Order.for_training(config, splits.datasets["train"].rows))
+        reader = self._reader(
+            "train", Order.for_training(config.data_spec, splits.datasets["train"].rows)
+        )
         batches = (reader.repeated if config.data.in_memory else reader.batches)(self.step)
         # On a GPU, timing takes two events for each stage, which the host has to pay for.
         every = 1 if peers.device.type == "cpu" else min(TIMED_EVERY, config.train.log_every_steps)
-        profiled = config.train.profiled(self.step, splits.epoch_steps(config))
+        profiled = config.train.profiled(self.step, splits.epoch_steps(config.data_spec))
         self._stopwatch = Stopwatch(peers.device, every, profiled)
         warm_up = SYNC if config.train.semi_sync.warmup_steps else self._schedule
         self._warm_up = self._executor(warm_up, batches, training=True)
@@ -118,7 +121,7 @@ class Trainer:
     def evaluate(self, split: str, brake: Brake | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
         rows = self._splits.datasets[split].rows
-        order = Order.for_evaluation(self._config, rows, self._peers.size)
+        order = Order.for_evaluation(self._config.data_spec, rows, self._peers.size)
         batches = self._reader(split, order).epoch(0)
         meter = Meter(self._config.data, self._peers.device, training=False)
         return self._score(batches, order.batches, meter, brake or Brake())
@@ -198,7 +201,7 @@ class Trainer:
         return Reader(
             self._splits.datasets[split],
             order,
-            Encoder.of(self._config),
+            Encoder.of(self._config.data_spec),
             self._splits.scaling,
             rank=self._peers.rank,
             workers=self._peers.size,

@@ -193,7 +193,7 @@ def test_bad_index_in_a_kernel_is_no_lost_worker(in_driver):
 
 def test_long_call_goes_on_while_it_works_and_a_stuck_conversion_is_given_up(in_driver, tmp_path):
     config = click_config(write_clicks(tmp_path / "clicks.parquet", 10))
-    encoder = Encoder.of(config)
+    encoder = Encoder.of(config.data_spec)
     clicks(10).to_pandas().to_json(path := tmp_path / "day.jsonl", orient="records", lines=True)
     files = [replace(file, version=None) for file in files_at([str(path)], encoder)]
     path.unlink()
@@ -256,7 +256,7 @@ def test_lost_scorers_shares_are_redone_and_a_deadly_one_ends_the_job(in_driver,
     rows = clicks(1000).take(np.random.default_rng(0).integers(1000, size=4 * size))
     prices = np.where(np.arange(len(rows)) == size - 1, -1.0, 1.0)
     pq.write_table(rows.set_column(1, "price", [prices]), path := tmp_path / "day.parquet")
-    encoder = Encoder.of(config)
+    encoder = Encoder.of(config.data_spec)
     dealt = shares(files_at([str(path)], encoder), 4)
     said = []
     terminal = SimpleNamespace(warn=said.append, scorers=lambda *plan: None)

@@ -107,7 +107,7 @@ def test_an_id_of_several_parts_stays_whole(form):
 def test_a_column_of_vectors_is_dense(name, vectors):
     config, _ = init_with(name, taste=vectors)
     assert (config.data.dense, list(config.features)) == (["taste"], ["user_id"])
-    assert found(config).config.data.vectors == {"taste": 6}
+    assert found(config).spec.data.vectors == {"taste": 6}
 
 
 def test_bags_of_one_length_stay_ids_and_ragged_fractions_are_left_out():

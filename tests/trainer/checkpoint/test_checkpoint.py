@@ -79,8 +79,10 @@ def test_a_delta_has_exactly_the_rows_trained_since_the_last_save(
     plan = with_host_rows(plan_for(config, group[1], group[0].device), 5)
     folder = run(*group, config, 29, 30, 33, 35, plan=plan).checkpoint
     splits = load_splits(config)
-    order = Order.for_training(config, splits.datasets["train"].rows)
-    batches = list(Reader(splits.datasets["train"], order, Encoder.of(config), None).epoch(0))
+    order = Order.for_training(config.data_spec, splits.datasets["train"].rows)
+    batches = list(
+        Reader(splits.datasets["train"], order, Encoder.of(config.data_spec), None).epoch(0)
+    )
 
     spans = batches[:30], batches[30:33], batches[33:35]
     for layer, span in zip(read_manifest(folder).layers, spans, strict=True):

@@ -115,7 +115,7 @@ def test_another_plan_starts_from_the_mean_of_the_column_shards_state(ranks, spr
 
 
 def with_dropout(config):
-    model = build_model(config)
+    model = build_model(config.model_spec)
     model.register_forward_hook(lambda _, inputs, logits: torch.dropout(logits, 0.5, True))
     return model
 

@@ -123,13 +123,13 @@ def test_a_file_that_is_replaced_after_the_checks_is_not_read(tmp_path, name):
     (file,) = found(config).files["train"]
     write([0, 1, 0])
     with pytest.raises(UserError, match=f"{name} has changed since the command began"):
-        convert(file, Encoder.of(config), tmp_path / "cache")
+        convert(file, Encoder.of(config.data_spec), tmp_path / "cache")
 
 
 def test_no_row_is_passed_on_after_a_file_is_rewritten_in_place(tmp_path):
     pq.write_table(pa.concat_tables([TABLE] * 6000), path := tmp_path / "a.parquet")
     config = config_for(path)
-    pieces = found(config).files["train"][0].read(Encoder.of(config))
+    pieces = found(config).files["train"][0].read(Encoder.of(config.data_spec))
     next(pieces)
     path.write_bytes(path.read_bytes())
     with pytest.raises(UserError, match="has changed"):
@@ -140,7 +140,9 @@ def test_the_cache_does_not_serve_a_file_that_was_edited_at_the_same_size_and_ti
     config = config_for(folder / "large.csv")
 
     def cached():
-        return convert(found(config).files["train"][0], Encoder.of(config), folder.parent).path
+        return convert(
+            found(config).files["train"][0], Encoder.of(config.data_spec), folder.parent
+        ).path
 
     first = cached()
     flip_a_label(folder / "large.csv")
@@ -170,7 +172,7 @@ def test_an_object_that_is_replaced_within_its_second_is_told_by_its_etag():
         upload(uri, CSV.replace("\n0", "\n1"))
         assert "has changed" in checksums(uri, before).change
         with pytest.raises(UserError, match="has changed"):
-            next(file.read(Encoder.of(config_for(uri))))
+            next(file.read(Encoder.of(config_for(uri).data_spec)))
 
 
 def test_a_file_that_is_swapped_for_one_of_its_size_and_time_is_noticed(folder):
@@ -179,7 +181,7 @@ def test_a_file_that_is_swapped_for_one_of_its_size_and_time_is_noticed(folder):
     (folder.parent / "new").replace(file.path)
     assert "may have changed" in checksums(folder, early).change
     with pytest.raises(UserError, match="has changed"):
-        next(file.read(Encoder.of(config_for(folder))))
+        next(file.read(Encoder.of(config_for(folder).data_spec)))
 
 
 def test_renaming_a_partition_folder_changes_the_data_only_if_the_run_reads_that_column(tmp_path):

@@ -3,8 +3,9 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from actors.train.datasets import best_auc
 from trainer.data.config import DataConfig
-from trainer.data.synthetic import TRUE_LOGIT, best_auc, generate
+from trainer.data.synthetic import TRUE_LOGIT, generate
 
 COLUMNS = {"a": {"values": 1000}, "b": {"values": 7, "length": 3, "ragged": True}}
 DATA = DataConfig(

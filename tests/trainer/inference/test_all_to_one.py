@@ -20,8 +20,8 @@ from trainer.models.interface import Shapes
 from trainer.pipeline.checker import ScheduleError, check_run
 from trainer.pipeline.executor import checked_program
 from trainer.pipeline.lanes import InlineLane
+from trainer.pipeline.schedule import HOST
 from trainer.pipeline.stage import Declarations, Stage
-from trainer.training.schedules import HOST
 
 SOURCES = ["device0", "device1", "device2", "device3", "host", "disk"]
 BATCHES = 10  # of 20 rows

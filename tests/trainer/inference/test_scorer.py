@@ -91,7 +91,7 @@ def test_a_users_model_that_cannot_be_captured_scores_eagerly(tmp_path):
 
 @pytest.fixture(scope="module")
 def samples(trained):
-    encoder = Encoder.of(trained.saved.config)
+    encoder = Encoder.of(trained.saved.config.data_spec)
     return next(valid_file(trained, encoder).read(encoder))
 
 

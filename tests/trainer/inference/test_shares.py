@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.core.errors import UserError
+from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.loader.prefetch import MAX_THREADS, end_to_end, in_order
 from trainer.data.sources import parquet
 from trainer.data.sources.parquet import Source
 from trainer.data.transforms.encoder import Encoder
-from trainer.embeddings.config import FeatureConfig, TableConfig
 from trainer.inference.shares import SHARE_ROWS, pieces, shares
 
 NUMBERS = Encoder((), ("n",), ())

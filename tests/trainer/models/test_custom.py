@@ -32,7 +32,7 @@ def own(path, name, options=(), **changes):
 def test_weights_of_any_kind_train_as_in_plain_torch(one_or_two, clicks_file, name, on_gpu):
     """cuDNN's backward pass computes in TF32."""
     config = own(clicks_file, name, tables=sharded(*MIXED))
-    check_own_model(config)
+    check_own_model(config.model_spec)
     outcome = assert_resumes_exactly(*one_or_two, config, 7, 20)
     tolerance = 1e-5 if one_or_two[0].device == "cpu" else on_gpu
     assert_matches_plain(outcome, config, 20, tolerance=tolerance)
@@ -80,11 +80,11 @@ def test_arguments_get_the_type_of_their_annotation_or_else_what_they_look_like(
     given = {"widths": ["8", "4"], "code": "1.10", "name_of": "7", "rate": "1e-3"}
     others = {"flag": "True", "count": "2_000", "id": "007", "nested": {"a": ["0", "x"]}}
     guessed = {"flag": True, "count": 2000, "id": "007", "nested": {"a": [0, "x"]}}
-    model = build_model(own("unused", "Options", given | others))
+    model = build_model(own("unused", "Options", given | others).model_spec)
     assert model.given == ([8, 4], "1.10", "7", 0.001, guessed)
 
     given = {"a": {"x": "false"}, "b": "64", "c": ["1"], "d": "2", "e": "0.5", "f": ["1.0", "x"]}
-    model = build_model(own("unused", "Annotated", given))
+    model = build_model(own("unused", "Annotated", given).model_spec)
     assert model.given == ({"x": False}, 64, (1,), 2, 0.5, ["1.0", "x"])
 
 
@@ -96,7 +96,7 @@ def test_a_module_that_is_hidden_or_exits_is_named(tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text("raise SystemExit(2)")
     for name, message in (("json.ranker:A", "is hidden by"), ("script:A", "cannot be imported")):
         with pytest.raises(UserError, match=f"{name} {message}"):
-            check_own_model(click_config("unused", model={"name": name}))
+            check_own_model(click_config("unused", model={"name": name}).model_spec)
 
 
 @pytest.mark.parametrize(
@@ -122,13 +122,16 @@ def test_a_module_that_is_hidden_or_exits_is_named(tmp_path, monkeypatch):
 )
 def test_a_mistake_names_the_class(name, options, message):
     with pytest.raises(UserError, match=message) as error:
-        check_own_model(own("unused", name, options))
+        check_own_model(own("unused", name, options).model_spec)
     assert name in str(error.value)
 
 
 def test_the_planner_sizes_a_model_that_looks_at_its_values():
     config = own("unused", "Branching")
-    (weights, small), (_, large) = model_sizes(config, 10), model_sizes(config, 1010)
+    (weights, small), (_, large) = (
+        model_sizes(config.model_spec, 10),
+        model_sizes(config.model_spec, 1010),
+    )
     assert (weights, large - small) == (48, 47 * 1000)
 
 

@@ -7,7 +7,8 @@ from tests.support.faults import held_back, released_early, sound, without_waits
 from trainer.pipeline.checker import ScheduleError, check_run
 from trainer.pipeline.executor import Executor, checked_program
 from trainer.pipeline.lanes import make_lane
-from trainer.training.schedules import HOST, SEMI_SYNC, SEMI_SYNC_DELAYED, SERIAL, SYNC
+from trainer.pipeline.schedule import HOST
+from trainer.training.schedules import SEMI_SYNC, SEMI_SYNC_DELAYED, SERIAL, SYNC
 from trainer.training.stages import EVALUATION, RESULTS, TRAINING
 
 SCHEDULES = {"serial": SERIAL, "sync": SYNC, "semi_sync": SEMI_SYNC, "delayed": SEMI_SYNC_DELAYED}

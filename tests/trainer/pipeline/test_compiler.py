@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from tests.support.faults import sound
-from trainer.training.schedules import HOST, SEMI_SYNC, SEMI_SYNC_DELAYED, SERIAL, SYNC
+from trainer.pipeline.schedule import HOST
+from trainer.training.schedules import SEMI_SYNC, SEMI_SYNC_DELAYED, SERIAL, SYNC
 from trainer.training.stages import TRAINING
 
 BATCHES = 30

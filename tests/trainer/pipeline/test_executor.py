@@ -10,8 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tests.support.runs import learn
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import make_lane
+from trainer.pipeline.schedule import Row
 from trainer.pipeline.stage import Stage
-from trainer.training.schedules import Row
 from trainer.training.trainer import Trainer
 
 SCHEDULE = (Row("read", 2, "reader"), Row("double", 0, "compute"), Row("finish", 0, "other"))

@@ -12,7 +12,7 @@ from tests.support.faults import faulty, released_early
 from tests.support.runs import small_segments, state_of
 from tests.support.simulation import tensors_in
 from trainer.pipeline.lanes import StreamLane, make_lane
-from trainer.training.schedules import HOST, THREAD_LANES
+from trainer.pipeline.schedule import HOST, THREAD_LANES
 from trainer.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu

@@ -15,9 +15,10 @@ from trainer.embeddings.storage.slots import Slots
 from trainer.pipeline.checker import ScheduleError, check_run
 from trainer.pipeline.compiler import Program
 from trainer.pipeline.executor import checked_program
+from trainer.pipeline.schedule import HOST, Row
 from trainer.pipeline.stage import Declarations
 from trainer.runtime.host_memory import HostMemory
-from trainer.training.schedules import HOST, SEMI_SYNC, SERIAL, SYNC, Row, batches_held, with_tiers
+from trainer.training.schedules import SEMI_SYNC, SERIAL, SYNC, batches_held, with_tiers
 from trainer.training.stages import TRAINING, tier_results, with_tier_stages
 from trainer.training.trainer import Trainer
 

@@ -12,9 +12,9 @@ from tests.support.samples import click_config
 from trainer.pipeline import timer
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import InlineLane
+from trainer.pipeline.schedule import Row
 from trainer.pipeline.stage import Stage
 from trainer.pipeline.trace import time_metrics, trace
-from trainer.training.schedules import Row
 from trainer.training.stages import TRAINING
 
 STAGES = (

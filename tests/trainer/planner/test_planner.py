@@ -47,7 +47,7 @@ def test_column_wise_makes_several_shards_where_it_can(device, dim, workers, wid
 def test_table_row_wise_keeps_a_table_on_one_node(nodes):
     table = {"rows": 1000, "dim": 8, "sharding": "table_row_wise"}
     machines = [Machine(node, "cuda", GB, GB, GB, "ext4") for node in nodes]
-    plan = make_plan(config_of(x=table, y=table), machines, {"x_id": 1, "y_id": 1})
+    plan = make_plan(config_of(x=table, y=table), machines, {"x_id": 1, "y_id": 1}, 1)
     for placed in plan.tables.values():
         assert len({nodes[shard.worker] for shard in placed.shards}) == 1
         assert [row for shard in placed.shards for row in shard.rows] == list(range(1000))

@@ -12,6 +12,7 @@ from trainer.embeddings.plan import Machine
 from trainer.embeddings.sharding.layout import Layout
 from trainer.planner.memory_model import Footprint
 from trainer.planner.planner import make_plan
+from trainer.training.schedules import pipeline_depth
 
 GB = 10**9
 H100 = {"device": "cuda", "memory": 85 * GB, "ram": 128 * GB}
@@ -37,7 +38,12 @@ def tiers_of(plan):
 def plan_of_workload(name):
     config = load_config("mlperf_dcn_v2", list(WORKLOADS[name].settings))
     lengths = {name: column.length for name, column in config.data.generate.columns.items()}
-    return make_plan(config, [Machine("node", "cuda", 85 * GB, 128 * GB, 60 * GB, "ext4")], lengths)
+    return make_plan(
+        config,
+        [Machine("node", "cuda", 85 * GB, 128 * GB, 60 * GB, "ext4")],
+        lengths,
+        pipeline_depth(config.train),
+    )
 
 
 def test_the_least_used_of_the_largest_tables_leave_a_full_gpu():
@@ -79,7 +85,7 @@ def test_activations_count_too():
 def test_on_a_cpu_what_does_not_fit_goes_to_disk_within_the_budget():
     config = config_of("rowwise_adagrad", {"host_gb": 2}, big={"rows": 2e9})
     plan = plan_for(config, 2, memory=12 * GB, disk=(70 * GB, "ext4"))
-    footprint = Footprint(config, 2, False, {"big": 2.0})
+    footprint = Footprint(config, 2, False, {"big": 2.0}, pipeline_depth(config.train))
     taken = sum(footprint.on_device(cache) + 536 * cache.host_rows for cache in plan.caches)
     assert plan.tables["big"].sharding == "row_wise"
     assert 1.5 * GB < taken < 2 * GB
@@ -157,7 +163,9 @@ def test_shards_too_wide_to_share_a_kernel_share_no_cache():
     table = {"rows": 10**6, "dim": 2048, "storage": "host"}
     config = config_of(a=table, b=table)
     plan = plan_for(config, 1, **H100)
-    assert [served.cache for served in Layout(config, plan, 0).kernels] == list(plan.caches)
+    assert [served.cache for served in Layout(config.embedding_spec, plan, 0).kernels] == list(
+        plan.caches
+    )
     assert [cache.slots for cache in plan.caches] == [10**5] * 2
 
 

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
+from trainer.core.hashing import NO_GROUP
 from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
-from trainer.tasks.grouped_auc import NO_GROUP, Scored, gauc
+from trainer.monitoring.meter import Meter
+from trainer.tasks.grouped_auc import Scored, gauc
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, Tally
-from trainer.training.meter import Meter
 
 
 def scored(rows, centre=-1.0, spread=1.0):

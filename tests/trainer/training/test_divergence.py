@@ -11,9 +11,10 @@ from tests.support.runs import ALONE, committed, plan_for, run, save, saves_in, 
 from tests.support.samples import click_config, click_tree, load_splits, tiered
 from trainer.checkpoint.writer import is_finite
 from trainer.config import Config
+from trainer.core.errors import DivergedError
+from trainer.monitoring.divergence import DIVERGED_BLOCKS, DivergenceWatch, StepLosses
 from trainer.runtime.comm import Peers
 from trainer.tasks.grouped_auc import Scored
-from trainer.training.divergence import DIVERGED_BLOCKS, DivergedError, DivergenceWatch, StepLosses
 from trainer.training.trainer import Trainer
 
 BATCH = 100

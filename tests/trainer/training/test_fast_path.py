@@ -108,7 +108,7 @@ def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers):
     case = config, plan_for(config, workers, "cuda"), load_splits(config)
 
     def work(peers):
-        assert dtype_of_sums(*case[:2], peers.device) == torch.bfloat16
+        assert dtype_of_sums(config.embedding_spec, case[1], peers.device) == torch.bfloat16
         with patch(
             "trainer.embeddings.sharding.collection.dtype_of_sums", return_value=torch.float32
         ):

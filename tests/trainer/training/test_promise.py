@@ -14,7 +14,7 @@ from tests.support.plain import Plain
 from tests.support.runs import assert_identical, assert_matches_plain, plan_for, run
 from tests.support.samples import MIXED, click_config, clicks, load_splits, sharded
 from trainer.config import Config
-from trainer.embeddings.config import Sharding
+from trainer.core.schema import Sharding
 
 
 @pytest.mark.parametrize("sharding", [*get_args(Sharding), "auto"])

@@ -8,7 +8,7 @@ import torch
 from tests.support.plain import Plain
 from tests.support.runs import assert_identical, assert_matches_plain, run
 from tests.support.samples import BRISK, MIXED, click_config, load_splits, merged, sharded
-from trainer.embeddings.config import Sharding
+from trainer.core.schema import Sharding
 
 
 def semi_sync(path, *, warmup_steps=0, delay_dense=False, types=MIXED, **changes):

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from actors.train.datasets import best_auc
 from launch.config.loader import load_config
 from tests.support.runs import ALONE, assert_identical, plan_for, run
 from tests.support.samples import click_config, load_splits
-from trainer.data.synthetic import best_auc, generate
+from trainer.data.synthetic import generate
 from trainer.runtime.comm import Peers
 from trainer.training.trainer import Trainer
 

@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from trainer.config import Config
-from trainer.data.config import SPLITS
+from trainer.data.config import SPLITS, DataSpec
 from trainer.data.discovery import survey
 from trainer.data.discovery.listing import Lister, Note
 from trainer.data.discovery.opening import THREADS, check_rows, open_files
@@ -22,40 +21,40 @@ from trainer.io.outage import storage_threads
 class Found:
     """Each split's files, and what their first rows add to the config."""
 
-    config: Config  # with `data.vectors` filled in
+    spec: DataSpec  # with `data.vectors` filled in
     files: dict[str, list[UserFile]]
     table_versions: dict[str, int]  # of each Delta Lake table, by its id
     signs_in_ids: dict[str, str]  # by which scoring tells another separator from part of an id
 
 
 def find_data(
-    config: Config,
+    spec: DataSpec,
     note: Note,
     table_versions: Mapping[str, int] | None = None,
     checks_lists: bool = True,
 ) -> Found:
     """A resumed run brings its `table_versions`, and has settled how its lists are written."""
-    data, lister, encoder = config.data, Lister(note, table_versions), Encoder.of(config)
+    data, lister, encoder = spec.data, Lister(note, table_versions), Encoder.of(spec)
     named = {split: entries for split in SPLITS if (entries := getattr(data, split))}
     if not named:  # they are yet to be generated
-        return Found(config, {}, {}, {})
+        return Found(spec, {}, {}, {})
     listed = {split: lister.files(entries, f"data.{split}") for split, entries in named.items()}
     files = {
         split: open_files(found, data.read_options, encoder, f"data.{split}", note)
         for split, found in kept_apart(listed, note).items()
     }
 
-    first_rows = survey.heads(files["train"], [*data.dense, *config.features])
+    first_rows = survey.heads(files["train"], [*data.dense, *spec.features])
     unknown = [name for name in data.dense if name not in data.vectors]
     widths = data.vector_widths | survey.vector_widths(first_rows, unknown)
-    config = config.model_copy(update={"data": data.model_copy(update={"vectors": widths})})
-    signs = survey.signs_in_ids(first_rows, config.features)
+    spec = replace(spec, data=data.model_copy(update={"vectors": widths}))
+    signs = survey.signs_in_ids(first_rows, spec.features)
     if checks_lists:
-        survey.check_lists(first_rows, config.features)
+        survey.check_lists(first_rows, spec.features)
         every_file = [file for split in files.values() for file in split]
-        survey.check_each(every_file, signs, lambda head: _check_separators(head, config, signs))
+        survey.check_each(every_file, signs, lambda head: _check_separators(head, spec, signs))
 
-    encoder = Encoder.of(config)
+    encoder = Encoder.of(spec)
     used = set(map(fold, encoder.names))
     held_out: list[UserFile] = []
     for split in reversed(named):  # training comes last, to be compared with the others
@@ -71,13 +70,13 @@ def find_data(
     with storage_threads(THREADS, "check") as pool:
         targets = (x.read(encoder.only_targets()) for x in held_out if isinstance(x, Source))
         deque(pool.map(lambda samples: deque(samples, maxlen=0), targets), maxlen=0)
-    return Found(config, files, lister.versions, signs)
+    return Found(spec, files, lister.versions, signs)
 
 
-def _check_separators(head: survey.Head, config: Config, signs: dict[str, str]) -> None:
+def _check_separators(head: survey.Head, spec: DataSpec, signs: dict[str, str]) -> None:
     for name, in_ids in signs.items():
         remedy = f"Set features.{name}.separator to {{}}, and join the lists of all files alike."
-        survey.check_separator(head, name, config.features[name], in_ids, remedy)
+        survey.check_separator(head, name, spec.features[name], in_ids, remedy)
 
 
 def _with_constants(file: UserFile, used: set[str]) -> UserFile:

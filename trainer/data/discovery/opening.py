@@ -13,14 +13,13 @@ from trainer.data.sources import csv, parquet
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.decoding import encoding_of
 from trainer.data.sources.json_lines import JsonLinesFile
-from trainer.data.sources.options import Format, ReadOptions
+from trainer.data.sources.options import Format, ReadOptions, format_by_name
 from trainer.data.sources.parquet import Source
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import ArrowFile, OrcFile, StreamedFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
 from trainer.io.outage import storage_threads
-from trainer.io.paths import format_by_name
 from trainer.io.version import Version
 
 THREADS = 8

@@ -2,7 +2,7 @@
 
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Listed, Note, some_of
-from trainer.io.paths import format_by_name
+from trainer.data.sources.options import format_by_name
 
 Distinct = dict[object, Listed]  # by the file's identity
 

@@ -13,11 +13,11 @@ from trainer.data.discovery.listing import Note, some_of
 from trainer.data.discovery.survey import HEAD_ROWS
 from trainer.data.loader.arrow_ops import recut
 from trainer.data.sources.decoding import UTF8, text_stream
+from trainer.data.sources.options import compression_of, format_by_name
 from trainer.data.sources.parquet import Source
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
-from trainer.io.paths import compression_of, format_by_name
 
 _MAGIC = (b"PAR1", b"ORC", b"ARROW1", b"Obj\x01")  # the last is Avro's
 _START_BYTES = 2**16

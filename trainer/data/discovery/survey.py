@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from trainer.core.errors import UserError
+from trainer.core.schema import NONE, FeatureConfig
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms import notation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_values
 from trainer.data.transforms.values import BadValue, blaming, label_numbers, plain
 from trainer.data.transforms.vectors import vector_width
-from trainer.embeddings.config import NONE, FeatureConfig
 from trainer.io.outage import storage_threads
 
 HEAD_ROWS = 4096

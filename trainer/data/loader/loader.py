@@ -8,18 +8,14 @@ from functools import partial
 import pyarrow as pa
 import torch
 
+from trainer.core.ranges import local_batch_size
 from trainer.data.batch import Batch, pack
 from trainer.data.dataset import Dataset
-from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.arrow_ops import recut, take
 from trainer.data.loader.prefetch import in_order
 from trainer.data.loader.sampler import Order, cut, permutation
-from trainer.data.take import take
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
-
-
-def local_batch_size(batch_size: int, workers: int) -> int:
-    return -(-batch_size // workers)
 
 
 class Reader:

@@ -12,8 +12,8 @@ from typing import Self
 
 import numpy as np
 
-from trainer.config import Config
 from trainer.core.hashing import GOLDEN, mix
+from trainer.data.config import DataSpec
 
 BLOCK_ROWS = 2**20
 
@@ -40,18 +40,18 @@ class Order:
     seed: int | None  # None: no shuffling
 
     @classmethod
-    def for_training(cls, config: Config, rows: int) -> Self:
-        data, batch_size = config.data, config.train.batch_size
+    def for_training(cls, spec: DataSpec, rows: int) -> Self:
+        data, batch_size = spec.data, spec.batch_size
         if not data.shuffle:
             return cls(rows, batch_size, data.streams or 1, data.shuffle_window, None)
         # Streams grow with the batch, as workers do, so each worker keeps decoding a few.
         streams = data.streams or min(batch_size, max(8, batch_size // 2048))
-        return cls(rows, batch_size, streams, data.shuffle_window, config.run.seed)
+        return cls(rows, batch_size, streams, data.shuffle_window, spec.seed)
 
     @classmethod
-    def for_evaluation(cls, config: Config, rows: int, workers: int) -> Self:
+    def for_evaluation(cls, spec: DataSpec, rows: int, workers: int) -> Self:
         """Metrics do not depend on the order, so each worker reads one stretch of its own."""
-        return cls(rows, config.train.batch_size, workers, config.data.shuffle_window, None)
+        return cls(rows, spec.batch_size, workers, spec.data.shuffle_window, None)
 
     @property
     def batches(self) -> int:

@@ -9,8 +9,8 @@ from functools import partial
 import pyarrow as pa
 
 from trainer.core.errors import UserError
+from trainer.data.sources.options import compression_of
 from trainer.io.object_file import opened_stream
-from trainer.io.paths import compression_of
 from trainer.io.version import Version
 
 UTF8 = "utf-8"

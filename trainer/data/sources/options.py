@@ -1,12 +1,24 @@
-"""How files are read, where their names and first lines leave it open. It imports no torch."""
+"""How files are read: what their names tell, and the options for the rest. It imports no torch."""
 
 import codecs
+import re
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Literal
 
 Format = Literal["parquet", "csv", "criteo", "jsonl", "orc", "arrow"]
 Quoting = Literal["standard", "none"]
 DecimalSign = Literal["point", "comma"]
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
+# Whether text has Criteo's format shows only in its first lines.
+_ENDINGS: dict[Format, tuple[str, ...]] = {
+    "parquet": (".parquet", ".parquet.gzip", ".parq", ".pq"),
+    "csv": (".csv", ".tsv", ".txt"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "orc": (".orc",),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,3 +41,15 @@ def checked_encoding(name: str) -> str:
     except (LookupError, ValueError):
         raise ValueError(f"{name!r} is not an encoding such as latin-1, cp1252 or gbk.") from None
     return name
+
+
+def compression_of(path: str) -> str | None:
+    return COMPRESSIONS.get(PurePosixPath(path.lower()).suffix)
+
+
+def format_by_name(path: str) -> Format | None:
+    name = PurePosixPath(path.lower())
+    plain = name.stem if compression_of(path) else name.name
+    if re.fullmatch(r"day_\d+", plain):
+        return "csv"
+    return next((kind for kind, endings in _ENDINGS.items() if plain.endswith(endings)), None)

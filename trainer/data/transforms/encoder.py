@@ -8,8 +8,9 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from trainer.config import Config
 from trainer.core.errors import MissingColumn, MissingColumns, UserError, suggest
+from trainer.core.schema import FeatureConfig, TableConfig
+from trainer.data.config import DataSpec
 from trainer.data.transforms.ids import bags, groups
 from trainer.data.transforms.values import (
     BadValue,
@@ -22,7 +23,6 @@ from trainer.data.transforms.values import (
 )
 from trainer.data.transforms.vectors import vector_values
 from trainer.data.transforms.weights import bag_weights
-from trainer.embeddings.config import FeatureConfig, TableConfig
 from trainer.io.paths import reading
 
 # Rows that have been read. Calling it gives their samples, on any thread.
@@ -59,9 +59,9 @@ class Encoder:
     signed_labels: tuple[str, ...] = ()  # written as -1 and 1
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        data = config.data
-        features = tuple((name, f, config.tables[f.table]) for name, f in config.features.items())
+    def of(cls, spec: DataSpec) -> Self:
+        data = spec.data
+        features = tuple((name, f, spec.tables[f.table]) for name, f in spec.features.items())
         columns = tuple(data.label), tuple(data.dense), features, data.sample_weight, data.group
         return cls(*columns, vectors=tuple(data.vector_widths.items()))
 

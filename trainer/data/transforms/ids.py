@@ -5,11 +5,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
-from trainer.core.hashing import hash_rows, text_keys
+from trainer.core.hashing import NO_GROUP, hash_rows, text_keys
+from trainer.core.schema import MAX_BAG_LENGTH, NONE, FeatureConfig, TableConfig
 from trainer.data.transforms.printed_lists import is_printed_list, split_texts
 from trainer.data.transforms.values import BadValue, as_numpy, may_hold, plain, refuse, within_lists
-from trainer.embeddings.config import MAX_BAG_LENGTH, NONE, FeatureConfig, TableConfig
-from trainer.tasks.grouped_auc import NO_GROUP
 
 _INTEGER = r"^-?(0|[1-9]\d*)$"
 _WHOLE_FLOAT = r"^(-?(0|[1-9]\d*))\.0+$"

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainer.core.schema import FeatureConfig
 from trainer.data.transforms.ids import feature_values, flatten, id_keys
 from trainer.data.transforms.printed_lists import is_printed_list
 from trainer.data.transforms.values import as_numpy
-from trainer.embeddings.config import FeatureConfig
 
 _CONTROL = "".join(chr(code) for code in range(1, 32) if chr(code) not in "\t\n\r")
 SURE_SIGNS = "|;" + _CONTROL  # which ids hardly ever hold

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
+from trainer.core.schema import FeatureConfig
 from trainer.data.transforms.ids import feature_keys, feature_values, flatten, keep
 from trainer.data.transforms.values import FLOAT32_MAX, BadValue, numbers, refuse, within_lists
-from trainer.embeddings.config import FeatureConfig
 
 
 def bag_weights(

@@ -10,34 +10,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan, padded
 from trainer.embeddings.sharding.layout import Layout
 from trainer.ops.jagged import joined
 from trainer.ops.permute import Columns
 
 
-def dtype_of_sums(config: Config, plan: Plan, device: torch.device) -> torch.dtype:
+def dtype_of_sums(spec: EmbeddingSpec, plan: Plan, device: torch.device) -> torch.dtype:
     """Return bf16 where that changes no bit: the model rounds to it, and nothing computes between.
 
     That halves the largest buffers of a step, and the exchange.
     """
     as_they_are = (
-        all(f.pooling == "sum" and not f.is_weighted for f in config.features.values())
-        and all(table.dim == padded(table.dim) for table in config.tables.values())
+        all(f.pooling == "sum" and not f.is_weighted for f in spec.features.values())
+        and all(table.dim == padded(table.dim) for table in spec.tables.values())
         and not any(t.cut_by_rows or t.sharding == "data_parallel" for t in plan.tables.values())
     )
-    rounded = device.type == "cuda" and config.train.uses_bf16(on_gpu=True)
+    rounded = device.type == "cuda" and "cuda" in spec.bf16_devices
     return torch.bfloat16 if as_they_are and rounded else torch.float32
 
 
 class Merge:
     def __init__(
-        self, config: Config, layout: Layout, local: list[int], batch: int, device: torch.device
+        self,
+        spec: EmbeddingSpec,
+        layout: Layout,
+        local: list[int],
+        batch: int,
+        device: torch.device,
     ) -> None:
         """The `local` features come summed from their rows, after those of the replicas."""
-        features = list(config.features.values())
-        dims = [config.tables[f.table].dim * (not f.is_sequence) for f in features]
+        features = list(spec.features.values())
+        dims = [spec.tables[f.table].dim * (not f.is_sequence) for f in features]
         *starts, self._width = accumulate(dims, initial=0)
         self._batch = batch
         blocks = [*layout.direct, *layout.relayed]

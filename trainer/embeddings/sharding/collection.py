@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.config import Config
-from trainer.data.loader.loader import local_batch_size
+from trainer.core.ranges import local_batch_size
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan, Shard
 from trainer.embeddings.sharding.assemble import Merge, dtype_of_sums
 from trainer.embeddings.sharding.layout import Layout
@@ -16,27 +16,28 @@ from trainer.embeddings.sharding.unpooled_table import Distinct, Places
 from trainer.embeddings.sharding.unpooled_tables import UnpooledTables
 from trainer.embeddings.storage.cached_store import holder_of
 from trainer.embeddings.storage.store import Holder
-from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel, Tape
+from trainer.embeddings.tables.fbgemm_backend import Kernel, Tape
 from trainer.embeddings.tables.table_group import Shards
 from trainer.ops.initializer import fill_initial
+from trainer.ops.jagged import Bags
 from trainer.runtime.comm import Peers
 
 
 class ShardedEmbeddings:
-    def __init__(self, config: Config, plan: Plan, peers: Peers, hold: int) -> None:
+    def __init__(self, spec: EmbeddingSpec, plan: Plan, peers: Peers, hold: int) -> None:
         """A cache must hold the rows of `hold` batches at a time."""
-        batch = local_batch_size(config.train.batch_size, peers.size)
-        layout, device = Layout(config, plan, peers.rank), peers.device
-        self._router = Router(config, plan, layout, device)
-        self._exchange = Exchange(layout, peers, batch, config.train.exchange == "bf16")
-        self._unpooled = UnpooledTables(config, plan, layout, peers)
-        self._merge = Merge(config, layout, self._unpooled.pooled, batch, device)
-        dtype = dtype_of_sums(config, plan, device)
-        self._shards = Shards(config, layout, peers.size * batch, hold, device, dtype)
+        batch = local_batch_size(spec.batch_size, peers.size)
+        layout, device = Layout(spec, plan, peers.rank), peers.device
+        self._router = Router(spec, plan, layout, device)
+        self._exchange = Exchange(layout, peers, batch, spec.exchanges_bf16)
+        self._unpooled = UnpooledTables(spec, plan, layout, peers)
+        self._merge = Merge(spec, layout, self._unpooled.pooled, batch, device)
+        dtype = dtype_of_sums(spec, plan, device)
+        self._shards = Shards(spec, layout, peers.size * batch, hold, device, dtype)
         self.caches = self._shards.caches
         self._stacks = len(layout.replica_stacks)  # the replicas that sum bags, which come first
         self._replicas = [
-            Replicas(config, lookups, peers)
+            Replicas(spec, lookups, peers)
             for lookups in (*layout.replica_stacks, *layout.unpooled_replicas.values())
         ]
         replicated = [replicas.resident for replicas in self._replicas]
@@ -45,7 +46,7 @@ class ShardedEmbeddings:
         self.holders: list[Holder] = [*own, *replicated]
         self.to_save = own if peers.rank else self.holders  # the first worker saves what all hold
         for shard, tensors in self.tensors():
-            origin = config.run.seed, shard.table, config.tables[shard.table].init_scale
+            origin = spec.seed, shard.table, spec.tables[shard.table].init_scale
             fill_initial(tensors["weights"], *origin, shard.rows, shard.columns)
 
     def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:

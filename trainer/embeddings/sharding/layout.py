@@ -3,7 +3,7 @@
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import CachePlan, Plan, Shard, node_size, padded
 from trainer.embeddings.tables.fbgemm_backend import family
 from trainer.embeddings.tables.row_layout import Record
@@ -26,10 +26,10 @@ def columns_of(among: list[Lookup], wanted: list[Lookup]) -> list[int]:
     return [starts[lookup] + column for lookup in wanted for column in range(lookup.width)]
 
 
-def features_by_table(config: Config) -> dict[str, list[int]]:
+def features_by_table(spec: EmbeddingSpec) -> dict[str, list[int]]:
     """Return the places in the config of each table's features."""
     features: dict[str, list[int]] = {}
-    for index, feature in enumerate(config.features.values()):
+    for index, feature in enumerate(spec.features.values()):
         features.setdefault(feature.table, []).append(index)
     return features
 
@@ -43,7 +43,7 @@ class Served(NamedTuple):
 
 
 class Layout:
-    def __init__(self, config: Config, plan: Plan, rank: int) -> None:
+    def __init__(self, spec: EmbeddingSpec, plan: Plan, rank: int) -> None:
         # For each worker: the bags that it sums on behalf of all, and its unpooled tables' shards.
         self.sharded: list[list[Lookup]] = [[] for _ in plan.machines]
         self.unpooled: list[list[Shard]] = [[] for _ in plan.machines]
@@ -51,8 +51,8 @@ class Layout:
         # the ids of each unpooled table.
         self.replicated: list[Lookup] = []
         self.unpooled_replicas: dict[str, list[Lookup]] = {}
-        unpooled = config.unpooled
-        for name, indices in features_by_table(config).items():
+        unpooled = spec.unpooled
+        for name, indices in features_by_table(spec).items():
             table = plan.tables[name]
             if table.sharding == "data_parallel":
                 lookups = [Lookup(index, table.shards[rank]) for index in indices]
@@ -72,7 +72,7 @@ class Layout:
 
         def kernel_of(shard: Shard) -> tuple[Any, ...]:
             stack = len(shard.columns) * (shard.table in unpooled)
-            return caches.get(shard, -1), stack, family(Record.of(config, shard), shard)
+            return caches.get(shard, -1), stack, family(Record.of(spec, shard), shard)
 
         for lookups, shards in zip(self.sharded, self.unpooled, strict=True):
             lookups.sort(key=lambda lookup: kernel_of(lookup.shard))
@@ -84,7 +84,7 @@ class Layout:
         ]
 
         def stack_of(lookup: Lookup) -> tuple[int, str]:
-            return len(lookup.shard.columns), config.tables[lookup.shard.table].precision
+            return len(lookup.shard.columns), spec.tables[lookup.shard.table].precision
 
         self.replicated.sort(key=stack_of)
         self.replica_stacks = [list(lookups) for _, lookups in groupby(self.replicated, stack_of)]

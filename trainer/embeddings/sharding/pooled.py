@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.hierarchical import Relay
 from trainer.embeddings.sharding.layout import Layout
@@ -23,8 +23,10 @@ from trainer.runtime.comm import Peers
 class Router:
     """Arranges a batch's bags by the worker and the lookup that they go to."""
 
-    def __init__(self, config: Config, plan: Plan, layout: Layout, device: torch.device) -> None:
-        tables = [plan.tables[feature.table] for feature in config.features.values()]
+    def __init__(
+        self, spec: EmbeddingSpec, plan: Plan, layout: Layout, device: torch.device
+    ) -> None:
+        tables = [plan.tables[feature.table] for feature in spec.features.values()]
         # Row shards are blocks of one size, but for the last.
         blocks = [len(table.shards[0].rows) for table in tables]
         pooled = {lookup.feature for lookups in layout.sharded for lookup in lookups}

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.sharding.layout import Lookup
 from trainer.embeddings.tables.dirty import Stamp
-from trainer.embeddings.tables.fbgemm_backend import Bags, detach_tape, singly, sum_bags
+from trainer.embeddings.tables.fbgemm_backend import detach_tape, sum_bags
 from trainer.embeddings.tables.stack import stacked
-from trainer.ops.jagged import Selection, offsets_of
+from trainer.ops.jagged import Bags, Selection, offsets_of, singly
 from trainer.runtime.comm import Peers
 
 
@@ -19,11 +19,11 @@ class Replicas:
     and applied by the same fused kernel that trains shards, so the optimizer is exactly the same.
     """
 
-    def __init__(self, config: Config, lookups: list[Lookup], peers: Peers) -> None:
+    def __init__(self, spec: EmbeddingSpec, lookups: list[Lookup], peers: Peers) -> None:
         self._peers, device = peers, peers.device
         shards = list(dict.fromkeys(lookup.shard for lookup in lookups))
-        self.kernel, self.resident = stacked(config, shards, device)
-        self._unpooled = shards[0].table in config.unpooled
+        self.kernel, self.resident = stacked(spec, shards, device)
+        self._unpooled = shards[0].table in spec.unpooled
         self._features = [lookup.feature for lookup in lookups]
         self._select = Selection(self._features, device)
         first_rows = [self.resident.starts[lookup.shard] for lookup in lookups]

@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import TablePlan, padded
-from trainer.embeddings.storage.keys import index_type
-from trainer.models.layers import is_real
-from trainer.ops.gather import PADDING, add_rows, take_rows
+from trainer.ops.gather import PADDING, add_rows, is_real, take_rows
+from trainer.ops.jagged import index_type
 from trainer.runtime.replay import Replay
 
 
@@ -34,10 +33,12 @@ class Places(NamedTuple):
 
 
 class UnpooledTable:
-    def __init__(self, config: Config, name: str, plan: TablePlan, device: torch.device) -> None:
-        table = config.tables[name]
-        self._dim, self._rows, self._all_features = table.dim, table.rows, len(config.features)
-        self.features = {n: f for n, f in enumerate(config.features.values()) if f.table == name}
+    def __init__(
+        self, spec: EmbeddingSpec, name: str, plan: TablePlan, device: torch.device
+    ) -> None:
+        table = spec.tables[name]
+        self._dim, self._rows, self._all_features = table.dim, table.rows, len(spec.features)
+        self.features = {n: f for n, f in enumerate(spec.features.values()) if f.table == name}
         self._is_sharded, self._replay = plan.sharding != "data_parallel", Replay()
         edges = sorted({shard.rows.start for shard in plan.shards} | {table.rows})
         self._edges = torch.tensor(edges, dtype=index_type(table.rows), device=device)

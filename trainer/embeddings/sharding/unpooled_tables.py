@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.layout import Layout
 from trainer.embeddings.sharding.row_exchange import RowExchange
@@ -16,16 +16,16 @@ from trainer.runtime.comm import Peers
 class UnpooledTables:
     """The sharded ones come first, and then the replicated. Without the first, `counts` is None."""
 
-    def __init__(self, config: Config, plan: Plan, layout: Layout, peers: Peers) -> None:
-        sharded = [name for name in config.unpooled if name not in layout.unpooled_replicas]
+    def __init__(self, spec: EmbeddingSpec, plan: Plan, layout: Layout, peers: Peers) -> None:
+        sharded = [name for name in spec.unpooled if name not in layout.unpooled_replicas]
         self._tables = [
-            UnpooledTable(config, name, plan.tables[name], peers.device)
+            UnpooledTable(spec, name, plan.tables[name], peers.device)
             for name in (*sharded, *layout.unpooled_replicas)
         ]
-        self._exchange = RowExchange(sharded, plan, layout, peers, config.train.exchange == "bf16")
-        bf16 = config.train.uses_bf16(on_gpu=peers.device.type == "cuda")
+        self._exchange = RowExchange(sharded, plan, layout, peers, spec.exchanges_bf16)
+        bf16 = peers.device.type in spec.bf16_devices
         self._dtype = torch.bfloat16 if bf16 else torch.float32
-        features = list(config.features.values())
+        features = list(spec.features.values())
         self._weighted = [n for n, feature in enumerate(features) if feature.is_weighted]
         # Places in the config. `merge` gives the features in this order.
         self._sequences = [n for n, feature in enumerate(features) if feature.is_sequence]

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainer.config import Config
 from trainer.core.errors import RunError
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.disk import DiskStore, Fetched
 from trainer.embeddings.storage.host import HostStore
 from trainer.embeddings.storage.keys import Keys
 from trainer.embeddings.storage.slots import Moves, Slots
-from trainer.embeddings.tables.fbgemm_backend import Bags, kind_for
+from trainer.embeddings.tables.fbgemm_backend import kind_for
 from trainer.embeddings.tables.row_layout import Record
 from trainer.io.paths import absolute
+from trainer.ops.jagged import Bags
 from trainer.ops.swap import operators_for
 from trainer.runtime.host_memory import HostMemory
 from trainer.runtime.replay import Replay
@@ -24,7 +25,7 @@ from trainer.runtime.replay import Replay
 class Cache:
     def __init__(
         self,
-        config: Config,
+        spec: EmbeddingSpec,
         plan: CachePlan,
         used: Sequence[Shard],
         hold: int,
@@ -32,10 +33,10 @@ class Cache:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         """`used` has the shard of each lookup. `hold` batches are in flight at a time."""
-        optimizer, self._device = config.optimizer.sparse, device
+        optimizer, self._device = spec.optimizer, device
         self._operators, self._replay = operators_for(device), Replay()
-        self.keys = keys = Keys(config, used, device)
-        self.record = record = Record.of(config, used[0])
+        self.keys = keys = Keys(spec, used, device)
+        self.record = record = Record.of(spec, used[0])
         self._table = used[0].table
         self.on_disk = plan.storage == "disk"
         self.slots = Slots(plan.slots, keys.count, hold, self.on_disk, device)
@@ -44,11 +45,11 @@ class Cache:
         self._parts = self.kernel.parts(0)
         self.store: HostStore | DiskStore
         if self.on_disk:
-            folder = config.storage_dir and absolute(config.storage_dir)
+            folder = spec.storage_dir and absolute(spec.storage_dir)
             self.store = DiskStore(folder, record, plan.host_rows, device)
         else:
             self.store = HostStore(keys, record, device)
-            if config.storage.preallocate:
+            if spec.preallocates:
                 self.store.preallocate()
 
     def assign(self, bags: Bags, training: bool) -> tuple[Bags, Moves]:

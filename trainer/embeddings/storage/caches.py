@@ -9,7 +9,7 @@ from torch import Tensor
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.disk import DiskStore, Fetched, Found
 from trainer.embeddings.storage.slots import Moves
-from trainer.embeddings.tables.fbgemm_backend import Bags
+from trainer.ops.jagged import Bags
 
 
 class Caches(list[Cache]):

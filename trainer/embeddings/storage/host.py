@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from trainer.embeddings.storage.keys import Keys, index_type
+from trainer.embeddings.storage.keys import Keys
 from trainer.embeddings.tables.dirty import Stamp, Stamps
 from trainer.embeddings.tables.row_layout import Record
 from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks
+from trainer.ops.jagged import index_type
 from trainer.runtime.host_memory import HostMemory
 
 

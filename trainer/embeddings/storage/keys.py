@@ -6,21 +6,16 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.tables.fbgemm_backend import Bags
 from trainer.ops.initializer import initial_rows, table_key
-
-
-def index_type(largest: int) -> torch.dtype:
-    """Narrow numbers take half the memory, and half the passes of a sort."""
-    return torch.int32 if largest < 2**31 else torch.int64
+from trainer.ops.jagged import Bags
 
 
 class Keys:
-    def __init__(self, config: Config, used: Sequence[Shard], device: torch.device) -> None:
+    def __init__(self, spec: EmbeddingSpec, used: Sequence[Shard], device: torch.device) -> None:
         """`used` has the shard of each lookup. The shards are all of one width."""
-        self._config, self.shards = config, list(dict.fromkeys(used))
+        self._spec, self.shards = spec, list(dict.fromkeys(used))
         *self._firsts, end = accumulate((len(shard.rows) for shard in self.shards), initial=1)
         self.count, self.width = end - 1, len(used[0].columns)
         firsts = [self._firsts[self.shards.index(shard)] for shard in used]
@@ -28,10 +23,10 @@ class Keys:
 
         # What a kernel needs of each shard, to work out its rows' initial values.
         origins = [
-            (first, shard.rows.start, shard.columns.start, table_key(config.run.seed, shard.table))
+            (first, shard.rows.start, shard.columns.start, table_key(spec.seed, shard.table))
             for first, shard in zip(self._firsts, self.shards, strict=True)
         ]
-        scales = [config.tables[shard.table].init_scale / 2**23 for shard in self.shards]
+        scales = [spec.tables[shard.table].init_scale / 2**23 for shard in self.shards]
         self.origins = torch.tensor(origins, device=device).T.contiguous()
         self.scales = torch.tensor(scales, device=device)
 
@@ -57,6 +52,6 @@ class Keys:
         """Return the rows' weights before training, [keys, width]."""
         weights = torch.empty(len(keys), self.width, device=keys.device)
         for shard, at, rows in self.by_shard(keys):
-            seed, scale = self._config.run.seed, self._config.tables[shard.table].init_scale
+            seed, scale = self._spec.seed, self._spec.tables[shard.table].init_scale
             weights[at] = initial_rows(seed, shard.table, scale, rows, shard.columns)
         return weights

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.embeddings.storage.keys import index_type
 from trainer.embeddings.tables.dirty import Stamp, Stamps
 from trainer.ops.hash_table import Directory, extended, zeros
+from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
 from trainer.runtime.replay import Replay
 

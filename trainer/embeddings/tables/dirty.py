@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.embeddings.tables.fbgemm_backend import Bags
 from trainer.ops.hash_table import extended, zeros
+from trainer.ops.jagged import Bags
 
 # Stamps are searched so many at a time, which bounds the temporaries.
 BLOCK = {"cpu": 2**18, "cuda": 2**22}

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.core.optimizer_config import SparseOptimizerConfig
-from trainer.embeddings.config import MAX_FORWARD_WIDTH
+from trainer.core.schema import MAX_FORWARD_WIDTH
 from trainer.embeddings.plan import Shard, padded
 from trainer.embeddings.tables.row_layout import Record
 from trainer.ops import fbgemm
+from trainer.ops.jagged import Bags
 
 _OPTIMIZERS = {
     "sgd": fbgemm.EmbOptimType.EXACT_SGD,
@@ -29,20 +29,8 @@ _MODULE_TENSORS = [
 ]
 
 
-class Bags(NamedTuple):
-    ids: Tensor
-    offsets: Tensor  # [features * batch + 1]
-
-
 # What a lookup leaves for its update. Only the kernel that made it can read it.
 Tape = Tensor | tuple[Tensor, Tensor]
-
-
-def singly(ids: Tensor) -> Bags:
-    """Return a bag for each id. The kernels need a bag, so no ids make one empty one."""
-    return Bags(
-        ids, torch.arange(len(ids) + 1, device=ids.device) if len(ids) else ids.new_zeros(2)
-    )
 
 
 def sum_bags(weights: Tensor, bags: Bags, features: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Shard, padded
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
@@ -27,9 +27,9 @@ class Record:
     dtype: torch.dtype = torch.float32  # of the weights; in fp16, two of them make a float
 
     @classmethod
-    def of(cls, config: Config, shard: Shard) -> Self:
-        dtype = DTYPES[config.tables[shard.table].precision]
-        return cls(config.optimizer.sparse.name, len(shard.columns), dtype)
+    def of(cls, spec: EmbeddingSpec, shard: Shard) -> Self:
+        dtype = DTYPES[spec.tables[shard.table].precision]
+        return cls(spec.optimizer.name, len(shard.columns), dtype)
 
     @property
     def parts(self) -> dict[str, int]:

@@ -4,9 +4,10 @@ import torch
 
 from trainer.core.errors import RunError
 from trainer.core.optimizer_config import SparseOptimizerConfig
-from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel
+from trainer.embeddings.tables.fbgemm_backend import Kernel
 from trainer.embeddings.tables.row_layout import Record
 from trainer.ops.gather import PADDING, take_rows
+from trainer.ops.jagged import Bags
 
 
 def check_fbgemm(device: torch.device) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import Resident
 from trainer.embeddings.tables.fbgemm_backend import Kernel
@@ -12,12 +12,12 @@ from trainer.embeddings.tables.row_layout import Record
 
 
 def stacked(
-    config: Config, shards: Sequence[Shard], device: torch.device
+    spec: EmbeddingSpec, shards: Sequence[Shard], device: torch.device
 ) -> tuple[Kernel, Resident]:
     """The shards have one record. The table has a spare row at its end, as the stamps do."""
     sizes = [*(len(shard.rows) for shard in shards), 1]
-    shape = sum(sizes), Record.of(config, shards[0])
-    kernel = Kernel([shape], [0], config.optimizer.sparse, device)
+    shape = sum(sizes), Record.of(spec, shards[0])
+    kernel = Kernel([shape], [0], spec.optimizer, device)
     parts = {name: tensor.split(sizes) for name, tensor in kernel.tensors(0).items()}
     tensors = {shard: {name: parts[name][n] for name in parts} for n, shard in enumerate(shards)}
     return kernel, Resident(tensors, device)

@@ -6,15 +6,15 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from trainer.config import Config
+from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.sharding.layout import Layout, Served
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.caches import Caches
 from trainer.embeddings.storage.store import Resident
-from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel, Tape, kind_for, singly
+from trainer.embeddings.tables.fbgemm_backend import Kernel, Tape, kind_for
 from trainer.embeddings.tables.row_layout import Record
 from trainer.embeddings.tables.stack import stacked
-from trainer.ops.jagged import joined, offsets_of
+from trainer.ops.jagged import Bags, joined, offsets_of, singly
 from trainer.ops.permute import copied
 
 
@@ -26,7 +26,7 @@ class Shards:
 
     def __init__(
         self,
-        config: Config,
+        spec: EmbeddingSpec,
         layout: Layout,
         samples: int,
         hold: int,
@@ -44,11 +44,11 @@ class Shards:
             output, used = torch.float32 if served.unpooled else dtype, served.shards
             if served.cache:
                 self.caches.add(
-                    place, cache := Cache(config, served.cache, used, hold, device, output)
+                    place, cache := Cache(spec, served.cache, used, hold, device, output)
                 )
                 kernel, starts = cache.kernel, [0]
             else:
-                kernel, resident = _resident(config, served, device, output)
+                kernel, resident = _resident(spec, served, device, output)
                 starts = [resident.starts[shard] for shard in used]
                 self.resident.append(resident)
                 self._stamped.append(
@@ -100,13 +100,13 @@ class Shards:
 
 
 def _resident(
-    config: Config, served: Served, device: torch.device, dtype: torch.dtype
+    spec: EmbeddingSpec, served: Served, device: torch.device, dtype: torch.dtype
 ) -> tuple[Kernel, Resident]:
     if served.unpooled:
-        return stacked(config, served.shards, device)
+        return stacked(spec, served.shards, device)
     shards = list(dict.fromkeys(served.shards))
-    shapes = [(len(shard.rows), Record.of(config, shard)) for shard in shards]
+    shapes = [(len(shard.rows), Record.of(spec, shard)) for shard in shards]
     features = list(map(shards.index, served.shards))
     kind = kind_for([record for _, record in shapes], device)
-    kernel = kind(shapes, features, config.optimizer.sparse, device, dtype)
+    kernel = kind(shapes, features, spec.optimizer, device, dtype)
     return kernel, Resident({shard: kernel.tensors(n) for n, shard in enumerate(shards)}, device)

@@ -14,8 +14,9 @@ from triton import next_power_of_2
 
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
-from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel, Tape
+from trainer.embeddings.tables.fbgemm_backend import Kernel, Tape
 from trainer.embeddings.tables.row_layout import Record
+from trainer.ops.jagged import Bags
 from trainer.ops.triton import embedding_bag as kernels
 from trainer.runtime.triton_launcher import Launcher
 

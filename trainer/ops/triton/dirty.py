@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainer.embeddings.tables.fbgemm_backend import Bags
+from trainer.ops.jagged import Bags
 from trainer.runtime.triton_launcher import Launcher
 
 IDS_AT_A_TIME = 1024

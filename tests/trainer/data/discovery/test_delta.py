@@ -74,14 +74,14 @@ def test_partition_values_and_later_columns_come_from_the_log(tmp_path):
 
 
 def test_a_run_keeps_its_version_when_the_table_grows_and_moves(table, tmp_path):
-    first = find_data(config_for(table), pytest.fail)
+    first = find_data(config_for(table).data_spec, pytest.fail)
     deltalake.write_deltalake(table, FLIPPED, mode="append")
     moved = shutil.move(table, tmp_path / "moved")
-    again = find_data(config_for(moved), pytest.fail, first.table_versions)
+    again = find_data(config_for(moved).data_spec, pytest.fail, first.table_versions)
     assert [*again.table_versions.values()] == [1]
     names = [[x.path.rpartition("/")[2] for x in run.files["train"]] for run in (first, again)]
     assert names[0] == names[1]
-    assert len(find_data(config_for(moved), pytest.fail).files["train"]) == 2
+    assert len(find_data(config_for(moved).data_spec, pytest.fail).files["train"]) == 2
 
 
 def test_a_live_file_that_is_gone_is_not_skipped(table):

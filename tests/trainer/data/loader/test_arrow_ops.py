@@ -3,7 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.data.take import take
+from trainer.data.loader.arrow_ops import take
 
 
 @given(st.lists(st.lists(st.integers(0, 99), max_size=5), min_size=1), st.data())

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.dataset import Dataset
 from trainer.data.discovery.listing import Listed
 from trainer.data.loader.loader import Reader
 from trainer.data.loader.sampler import Order, permutation
 from trainer.data.sources import parquet
 from trainer.data.transforms.encoder import Encoder
-from trainer.embeddings.config import FeatureConfig, TableConfig
 
 ROWS = 103
 ENCODER = Encoder(

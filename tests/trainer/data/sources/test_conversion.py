@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.core.errors import UserError
+from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.dataset import Dataset
 from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
@@ -17,7 +18,6 @@ from trainer.data.sources import arrow_cache, csv_parser
 from trainer.data.sources.conversion import convert
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
-from trainer.embeddings.config import FeatureConfig, TableConfig
 
 ENCODER = Encoder(
     ("label",), ("I1",), (("C26", FeatureConfig(table="t"), TableConfig(rows=1000, dim=4)),)

@@ -213,7 +213,7 @@ def test_commands_end_with_code_1_when_the_outage_lasts(remote, proxy, hurried, 
 def test_checksums_outlast_faults_and_a_lasting_outage_costs_one_wait(remote, proxy, hurried):
     for n in range(9):
         remote.write(f"{n}.csv", CSV.encode())
-    listed = files_at([remote], Encoder.of(config_for(remote)))
+    listed = files_at([remote], Encoder.of(config_for(remote).data_spec))
     checksums = Checksums({"train": listed}, {})
     proxy.status = 503
     with checksums.reading():

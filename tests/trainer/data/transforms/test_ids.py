@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.batch import pack
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import bags
 from trainer.data.transforms.values import BadValue
-from trainer.embeddings.config import FeatureConfig, TableConfig
 
 ROWS = 2**40 + 3
 

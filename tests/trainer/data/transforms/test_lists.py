@@ -143,7 +143,9 @@ def test_padded_lists_are_refused_until_the_padding_is_named(tmp_path, value, be
 
 def test_padding_is_kept_under_none_and_is_no_reason_to_refuse_a_resume(tmp_path):
     assert len(bags(tmp_path, padded(0), padding="none")["bags0"].flatten()) == 12 * len(SEEN)
-    assert find_data(config_for(tmp_path, padded(0)), pytest.fail, checks_lists=False).files
+    assert find_data(
+        config_for(tmp_path, padded(0)).data_spec, pytest.fail, checks_lists=False
+    ).files
 
 
 def test_padding_takes_its_weights_with_it(tmp_path):

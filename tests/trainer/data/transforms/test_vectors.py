@@ -37,7 +37,7 @@ def dense(path, vectors, **data):
     config = config_for(path, vectors, **data)
     samples = read_all(config)
     inputs = pack(samples, len(samples), load_splits(config).scaling, pinned=False).dense.numpy()
-    assert inputs.shape[1] == found(config).config.data.dense_width
+    assert inputs.shape[1] == found(config).spec.data.dense_width
     return inputs
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.samples import merged, read_all
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.tasks.grouped_auc import NO_GROUP
+from trainer.core.hashing import NO_GROUP
 
 COLUMNS = {
     "y": [1, 0, 1, 0],

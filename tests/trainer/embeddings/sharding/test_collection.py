@@ -28,7 +28,7 @@ def test_a_row_wise_mean_divides_no_other_table(group):
     plan = plan_for(config, workers, ranks.device)
 
     def look_up_ones(peers):
-        tables = ShardedEmbeddings(config, plan, peers, hold=1)
+        tables = ShardedEmbeddings(config.embedding_spec, plan, peers, hold=1)
         for _, tensors in tables.tensors():
             tensors["weights"].fill_(1)
         lengths = torch.full((4, 2), 4, dtype=torch.int32, device=peers.device)

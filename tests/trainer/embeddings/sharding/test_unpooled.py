@@ -27,7 +27,7 @@ from tests.support.samples import (
     sharded,
     tiered,
 )
-from trainer.embeddings.config import Sharding
+from trainer.core.schema import Sharding
 from trainer.training.trainer import Trainer
 
 DIN = {"name": "din", "attention": [8]}

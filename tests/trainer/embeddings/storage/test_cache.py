@@ -14,9 +14,9 @@ from trainer.core.errors import RunError
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.cached_store import holder_of
-from trainer.embeddings.tables.fbgemm_backend import Bags
 from trainer.ops import swap
 from trainer.ops.initializer import initial_rows
+from trainer.ops.jagged import Bags
 
 ROWS, SEED, SCALE = 40, 3, 0.3
 
@@ -39,7 +39,11 @@ def cache_of(device, tier, optimizer, width, slots, host_rows=0, hold=1, rows=RO
     )
     with small_segments():
         return Cache(
-            config, CachePlan(tier, shards, slots, 0, host_rows), shards, hold, device
+            config.embedding_spec,
+            CachePlan(tier, shards, slots, 0, host_rows),
+            shards,
+            hold,
+            device,
         ), shards
 
 

@@ -115,7 +115,7 @@ def test_a_save_gets_each_stamped_row_once_through_a_block_that_is_reused(
     tmp_path, spread_file, since
 ):
     config = click_config(spread_file, **tiered("disk"))
-    record = Record.of(config, plan_for(config, 1).tables["item"].shards[0])
+    record = Record.of(config.embedding_spec, plan_for(config, 1).tables["item"].shards[0])
     with small_segments():
         store = DiskStore(str(tmp_path), record, 0, CPU)
     keys, values = torch.arange(1, 2001), torch.rand(2000, record.floats)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from trainer.embeddings.tables.dirty import Stamp, Stamps
-from trainer.embeddings.tables.fbgemm_backend import Bags
+from trainer.ops.jagged import Bags
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

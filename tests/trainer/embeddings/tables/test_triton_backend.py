@@ -8,9 +8,9 @@ import torch
 
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
-from trainer.embeddings.tables.fbgemm_backend import Bags, Kernel, kind_for
+from trainer.embeddings.tables.fbgemm_backend import Kernel, kind_for
 from trainer.embeddings.tables.row_layout import Record
-from trainer.ops.jagged import offsets_of
+from trainer.ops.jagged import Bags, offsets_of
 
 GPU = torch.device("cuda:0")
 ROWS, SHARD_OF_FEATURE = (1, 3, 1000), [0, 1, 2, 2]

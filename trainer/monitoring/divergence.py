@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from trainer.core.errors import RunError
+from trainer.core.errors import DivergedError
 from trainer.tasks.grouped_auc import Scored
 
 BLOCK_SAMPLES = 50  # a block is as few whole steps as hold so many
@@ -36,18 +36,6 @@ GAIN_SLACK = 0.05
 # A blow-up often kills every ReLU. The loss is then small again, but all samples get one score.
 FLAT_SHARE = 0.98
 BUCKETS = 13  # a prime, so that the few bits of a bf16 logit fill them all
-
-REMEDY = (
-    "Lower optimizer.dense.lr or optimizer.sparse.lr; under `dense_transform: none`, check the "
-    "dense values too."
-)
-
-
-class DivergedError(RunError):
-    """Training has wrecked the model. The argument says how that shows, and gets the remedy."""
-
-    def __str__(self) -> str:
-        return f"{self.args[0]} {REMEDY}"
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
+from trainer.monitoring.divergence import StepLosses
 from trainer.pipeline.trace import Times
 from trainer.runtime.memory_stats import Usage
 from trainer.tasks.grouped_auc import Scored, gauc, joined
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, Tally
-from trainer.training.divergence import StepLosses
 
 MAX_HELD_ROWS = 2**20
 

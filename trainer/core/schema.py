@@ -1,0 +1,119 @@
+"""The `tables` and `features` sections of the config, which data, models and embeddings share."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from trainer.core.section import Count, NotNegative, Section, Text
+
+Sharding = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
+Tier = Literal["device", "host", "disk"]
+Precision = Literal["fp32", "fp16"]
+# Past this width, FBGEMM's forward kernel gives wrong sums on a GPU. The backward kernel is sound.
+MAX_FORWARD_WIDTH = 1024
+MAX_SEQUENCE_LENGTH = 2**16
+MAX_BAG_LENGTH = 1_000_000
+# As a separator or a padding: there is none, whatever the data looks like.
+NONE = "none"
+
+
+def _read_separator(text: str) -> str:
+    if len(text) > 2 and text[0] in "\u201c\u2018":
+        raise ValueError(f"{text} is in curly quotes. Use straight ones.")
+    return text.replace("\\t", "\t")
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _unless_none(text: str | None) -> str | None:
+    return None if text == NONE else text
+
+
+Separator = Annotated[Text, AfterValidator(_read_separator)]
+
+
+class TableConfig(Section):
+    rows: Count
+    """How many it has."""
+    dim: Annotated[Count, Field(le=2048)]
+    """The width of a row. FBGEMM takes no wider."""
+    ids: Literal["hash", "direct"] = "hash"
+    """`direct` takes integer ids as rows, and refuses any out of range."""
+    init_scale: NotNegative = 0.01
+    """Rows start uniform between minus and plus this."""
+    precision: Precision = "fp32"
+    """The [type](training.md#narrow-types) of its weights."""
+    sharding: Literal["auto", Sharding] = "auto"
+    """How it is [cut](architecture.md#sharding)."""
+    storage: Literal["auto", Tier] = "auto"
+    """Its [tier](storage.md)."""
+    cache_rows: Count | None = None
+    """For each shard off the device, the rows cached there. If unset, up to a tenth."""
+
+
+class FeatureConfig(Section):
+    table: Text
+    """Features may share one."""
+    pooling: Literal["sum", "mean", "sequence"] = "sum"
+    """A [`sequence`](data.md#sequences) is not pooled."""
+    separator: Separator | None = None
+    """Splits a string into a [list of ids](data.md#lists). `none`: each string is one id."""
+    padding: Annotated[Text, BeforeValidator(_as_text)] | None = None
+    """The value that lists are [filled up with](data.md#padding), which is no id. `none`: they are
+    not padded."""
+    max_length: Annotated[Count, Field(le=MAX_BAG_LENGTH)] | None = None
+    """Keeps a list's last ids. A sequence needs it, and at most 65,536."""
+    weights: Text | None = None
+    """The column with [a weight for each id](data.md#weighted-bags)."""
+
+    weight_separator: Separator | None = None
+    """Splits each pair such as `7:0.5` into an id and its weight. `none`: they are not pairs."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pair_separator and self.weights:
+            raise ValueError("weights and weight_separator both give the weights. Remove one.")
+        if self.pair_separator and self.pair_separator == self.list_separator:
+            raise ValueError("separator and weight_separator are the same. Change one.")
+        return self
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.pooling == "sequence"
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.weights or self.pair_separator)
+
+    @property
+    def list_separator(self) -> str | None:
+        return _unless_none(self.separator)
+
+    @property
+    def pair_separator(self) -> str | None:
+        return _unless_none(self.weight_separator)
+
+    @property
+    def padding_id(self) -> str | None:
+        return _unless_none(self.padding)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A run's tables, and its features in the order in which the model sees them."""
+
+    tables: dict[str, TableConfig]
+    features: dict[str, FeatureConfig]
+
+    @property
+    def sequences(self) -> dict[str, FeatureConfig]:
+        return {name: feature for name, feature in self.features.items() if feature.is_sequence}
+
+    @property
+    def unpooled(self) -> list[str]:
+        """The tables whose rows are looked up one by one, and pooled only in the merge."""
+        asking = (f.table for f in self.features.values() if f.is_sequence or f.is_weighted)
+        return list(dict.fromkeys(asking))
