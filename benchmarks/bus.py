@@ -11,11 +11,11 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops import swap_gpu
 from trainer.runtime.host_memory import HostMemory
 
-RECORD = Record("rowwise_adagrad", 128)
+RECORD = RowLayout("rowwise_adagrad", 128)
 STEPS, WINDOWS = 10, 5
 PRODUCTS, SIDE = 14, 4096  # about as long as dcn's dense pass
 

@@ -27,9 +27,9 @@ from trainer.data.discovery.finding import find_data
 from trainer.data.splits import Splits
 from trainer.data.synthetic import generate
 from trainer.embeddings.plan import Machine
-from trainer.embeddings.tables.table_group import Shards
+from trainer.embeddings.tables.table_group import TableGroup
 from trainer.planner.planner import make_plan
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
@@ -116,9 +116,11 @@ class Runs:
         small = config.checkpoint.model_copy(update={"buffer_gb": 0.1})
         config = config.model_copy(update={"checkpoint": small})
         plan = make_plan(config, [machine], splits.bag_lengths, pipeline_depth(config.train))
-        trainer, times = Trainer(config, plan, splits, Peers(device)), []
+        trainer, times = Trainer(config, plan, splits, Communicator(device)), []
         for window in range(42):
-            with patch.object(Shards, "stamp", lambda *_: None) if window % 2 else nullcontext():
+            with (
+                patch.object(TableGroup, "stamp", lambda *_: None) if window % 2 else nullcontext()
+            ):
                 reports = list(trainer.train(trainer.step + 2 * WINDOW))
             times.append(1000 * sum(report.seconds for report in reports) / (2 * WINDOW))
         return median(times[2::2]), median(times[3::2])

@@ -23,7 +23,7 @@ from trainer.data.batch import Batch
 from trainer.data.dataset import Dataset
 from trainer.data.loader.loader import Reader
 from trainer.data.loader.sampler import Order
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.synthetic import generate
 from trainer.data.transforms.encoder import Encoder
 from trainer.io.run_files import PLAN
@@ -93,7 +93,10 @@ def compare(workload: Workload, variants: Sequence[stock.Variant], scratch: Path
 
     device, peers = device_for(config), []
     on_gpu = device.type == "cuda"
-    order, dataset = Order.for_training(config.data_spec, rows), Dataset([Source(data, rows)])
+    order, dataset = (
+        Order.for_training(config.data_spec, rows),
+        Dataset([ParquetSource(data, rows)]),
+    )
     epoch = Reader(dataset, order, Encoder.of(config.data_spec), None, pinned=on_gpu).epoch(0)
     batches: list[Batch] = list(epoch) if variants else [next(epoch)]
     distinct = distinct_rows(config, batches[0])

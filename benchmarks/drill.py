@@ -25,7 +25,13 @@ import yaml
 
 from benchmarks import command, kills
 from benchmarks.kills import Kill, Kind
-from trainer.checkpoint.manifest import MANIFEST, Damaged, Manifest, checksum, folder_name
+from trainer.checkpoint.manifest import (
+    MANIFEST,
+    CorruptCheckpointError,
+    Manifest,
+    checksum,
+    folder_name,
+)
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
 from trainer.io.folder import Folder
 
@@ -191,8 +197,8 @@ def check_files(checkpoints: Folder) -> None:
         for name in (name for name in checkpoints.sizes() if name.endswith(MANIFEST)):
             for file in Manifest.decode(checkpoints.read(name), name).files:
                 if checksum(checkpoints.read(file.file)) != file.checksum:
-                    raise Damaged(file.file, "does not match its checksum")
-    except (Damaged, OSError) as error:
+                    raise CorruptCheckpointError(file.file, "does not match its checksum")
+    except (CorruptCheckpointError, OSError) as error:
         raise Failure(UNREADABLE, str(error)) from None
 
 

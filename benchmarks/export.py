@@ -14,13 +14,13 @@ from pyarrow import csv
 
 from benchmarks import command
 from benchmarks.quality import RECIPES, data_files, parse_options
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
 from trainer.export.export import write_export
 from trainer.export.score import Export
 from trainer.export.tables import Precision
 from trainer.runtime.memory_stats import node_ram
-from trainer.tasks.metrics import EVALUATION_SCORES, Tally
+from trainer.tasks.metrics import EVALUATION_SCORES, AucState
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
 
@@ -54,13 +54,13 @@ def read_as_typed(path: Path) -> pa.Table:
 
 def exported_scores(run: Path, rows: pa.Table, precision: Precision) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
-        write_export(Saved.open(str(run)), Path(folder), precision, {}, node_ram() // 2)
+        write_export(CheckpointReader.open(str(run)), Path(folder), precision, {}, node_ram() // 2)
         return Export(folder).score(rows)[:, 0]
 
 
 def _auc(scores: np.ndarray, rows: pa.Table) -> float:
     logits = np.log(scores / (1 - scores)).astype(np.float32)
-    auc = Tally.of(logits, rows["label"].to_numpy(), EVALUATION_SCORES).metrics()["auc"]
+    auc = AucState.of(logits, rows["label"].to_numpy(), EVALUATION_SCORES).metrics()["auc"]
     assert auc is not None
     return auc
 

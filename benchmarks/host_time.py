@@ -33,7 +33,7 @@ from trainer.embeddings.plan import Plan
 from trainer.pipeline.schedule import HOST
 from trainer.planner.planner import make_plan
 from trainer.planner.topology import this_machine
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.runtime.memory_stats import keep_freed_memory, settle
 from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
@@ -122,7 +122,11 @@ def config_of(workload: Workload, window: int) -> Config:
 
 
 def measure(
-    config: Config, plan: Plan, splits: Splits, variants: Sequence[stock.Variant], peers: Peers
+    config: Config,
+    plan: Plan,
+    splits: Splits,
+    variants: Sequence[stock.Variant],
+    peers: Communicator,
 ) -> Iterator[Side]:
     """Yield Shardline's side, and then each of stock's."""
     yield _shardline(config, plan, splits, peers)
@@ -177,7 +181,11 @@ def astray(sides: Sequence[Sequence[Side]]) -> Iterator[str]:
 
 
 def _as_worker(
-    config: Config, plan: Plan, splits: Splits, variants: Sequence[stock.Variant], peers: Peers
+    config: Config,
+    plan: Plan,
+    splits: Splits,
+    variants: Sequence[stock.Variant],
+    peers: Communicator,
 ) -> list[Side]:
     keep_freed_memory()
     # Cut at DDP's buckets, the dense model would be several graphs for the host to launch.
@@ -194,11 +202,11 @@ def _as_worker(
     return sides
 
 
-def _say(peers: Peers, text: str) -> None:
+def _say(peers: Communicator, text: str) -> None:
     sys.stderr.write(f"Rank {peers.rank}: {text}\n")  # in one write, as both ranks speak
 
 
-def _shardline(config: Config, plan: Plan, splits: Splits, peers: Peers) -> Side:
+def _shardline(config: Config, plan: Plan, splits: Splits, peers: Communicator) -> Side:
     trainer, clock = Trainer(config, plan, splits, peers), HostClock(peers.device)
     readings, reports = [], []
     with clock.without_waits():
@@ -215,7 +223,11 @@ def _shardline(config: Config, plan: Plan, splits: Splits, peers: Peers) -> Side
 
 
 def _stock(
-    config: Config, plan: Plan, variant: stock.Variant, batches: list[StockBatch], peers: Peers
+    config: Config,
+    plan: Plan,
+    variant: stock.Variant,
+    batches: list[StockBatch],
+    peers: Communicator,
 ) -> Side:
     device, window = peers.device, config.train.log_every_steps
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")

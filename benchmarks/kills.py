@@ -213,11 +213,11 @@ def _in_worker(fuse: _Fuse) -> None:
             fuse.strike(f"after {laid} of {pieces} chunks")
 
     @_around(trainer.Trainer, "train")
-    def _train(train: Any, self: Any, until: int, brake: Any) -> Iterator[Any]:
+    def _train(train: Any, self: Any, until: int, barrier: Any) -> Iterator[Any]:
         fuse.step, timer = until, None
         if fuse.is_due(Kind.TRAINING):
             timer = fuse.timer(TRAINING_SECONDS, f"into steps {self.step + 1} to {until}")
-        yield from train(self, until, brake)
+        yield from train(self, until, barrier)
         if timer:
             timer.cancel()
 

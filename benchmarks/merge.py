@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks.workloads import LARGEST
 from launch.config.loader import load_config
 from trainer.inference import stages
-from trainer.inference.all_to_one import AllToOne, Span
+from trainer.inference.all_to_one import AllToOne, ColumnSlice
 from trainer.inference.copies import connect
 from trainer.inference.memory_model import devices_here
 from trainer.inference.options import Options
@@ -58,7 +58,7 @@ def compare(devices: list[torch.device], batch: int, merges: int) -> None:
         mine = [n for n, owner in enumerate(owners) if owner == source]
         starts = accumulate((features[n].shape[1] for n in mine), initial=0)
         pairs = zip(mine, starts, strict=False)
-        spans[source] = [Span(n, range(features[n].shape[1]), start) for n, start in pairs]
+        spans[source] = [ColumnSlice(n, range(features[n].shape[1]), start) for n, start in pairs]
         block = torch.cat([features[n] for n in mine], dim=1)
         pinned = source == "host" and target.type == "cuda"
         found[source] = block.pin_memory() if pinned else block.to(homes.get(source, "cpu"))
@@ -84,7 +84,7 @@ def compare(devices: list[torch.device], batch: int, merges: int) -> None:
 
 def _ours(
     shapes: Shapes,
-    spans: dict[str, list[Span]],
+    spans: dict[str, list[ColumnSlice]],
     found: dict[str, Tensor],
     homes: dict[str, torch.device],
 ) -> Merger:
@@ -114,7 +114,7 @@ def _ours(
     return run
 
 
-def _runs(owners: list[str], spans: dict[str, list[Span]]) -> list[tuple[str, slice]]:
+def _runs(owners: list[str], spans: dict[str, list[ColumnSlice]]) -> list[tuple[str, slice]]:
     """Return the output's columns from left to right, in as few pieces as can be."""
     by_feature = {span.feature: span for mine in spans.values() for span in mine}
     runs = []

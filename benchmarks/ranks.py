@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 
 TIMEOUT = timedelta(minutes=5)
 
 T = TypeVar("T")
 
 
-def on_ranks(devices: Sequence[torch.device], work: Callable[[Peers], T]) -> list[T]:
+def on_ranks(devices: Sequence[torch.device], work: Callable[[Communicator], T]) -> list[T]:
     """Return what `work` returns on a worker for each device. If one fails, the others end."""
     with tempfile.TemporaryDirectory() as folder:
         spawn(_as_worker, (devices, work, Path(folder)), len(devices))
@@ -27,7 +27,7 @@ def on_ranks(devices: Sequence[torch.device], work: Callable[[Peers], T]) -> lis
 
 
 def _as_worker(
-    rank: int, devices: Sequence[torch.device], work: Callable[[Peers], object], folder: Path
+    rank: int, devices: Sequence[torch.device], work: Callable[[Communicator], object], folder: Path
 ) -> None:
     device, size = devices[rank], len(devices)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -41,6 +41,6 @@ def _as_worker(
         torch.cuda.set_device(bound)
     store = (folder / "store").as_uri()
     dist.init_process_group(backend, store, TIMEOUT, size, rank, device_id=bound)
-    (folder / str(rank)).write_bytes(pickle.dumps(work(Peers(device, rank, size))))
+    (folder / str(rank)).write_bytes(pickle.dumps(work(Communicator(device, rank, size))))
     dist.barrier()
     dist.destroy_process_group()  # not after a failure, when it could wait for the others forever

@@ -25,9 +25,9 @@ from trainer.data.loader.loader import Reader
 from trainer.data.loader.sampler import Order
 from trainer.data.sources.conversion import convert
 from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
-from trainer.data.sources.file_slice import Span
+from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.options import ReadOptions
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.synthetic import generate
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
@@ -53,7 +53,7 @@ def _parquet(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
     (path,) = generate(config.data, 0, scratch).train
     return {
         "pyarrow decodes it": lambda: deque(pq.ParquetFile(path).iter_batches(), 0),
-        "to batches": _epoch(config, Source(path, rows)),
+        "to batches": _epoch(config, ParquetSource(path, rows)),
     }
 
 
@@ -64,7 +64,7 @@ def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
     types = csv.ConvertOptions(column_types=dict.fromkeys(CRITEO_COLUMNS, pa.string()))
     options = csv.ReadOptions(column_names=CRITEO_COLUMNS), csv.ParseOptions(delimiter="\t"), types
 
-    def converted() -> Span:
+    def converted() -> FileSlice:
         return convert(file, encoder, tempfile.mkdtemp(dir=scratch))
 
     return {
@@ -74,7 +74,7 @@ def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
     }
 
 
-def _epoch(config: Config, source: Span) -> Callable[[], None]:
+def _epoch(config: Config, source: FileSlice) -> Callable[[], None]:
     dataset, encoder = Dataset([source]), Encoder.of(config.data_spec)
     scaling = Scaling.fit(config.data, dataset, encoder)
     order = Order.for_training(config.data_spec, source.rows)

@@ -33,7 +33,7 @@ from trainer.data.synthetic import generate
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Plan
 from trainer.planner.planner import make_plan
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
@@ -43,7 +43,7 @@ COUNTED = (("dcn", 1, 2), ("dcn", 1, 3), ("dcn", 1, 4), ("dcn", 2, 2), ("din", 1
 
 
 @dataclass(frozen=True)
-class Counting(Peers):
+class Counting(Communicator):
     """Adds up what the operating system sees this process write during each kind of collective."""
 
     written: Counter[str] = field(default_factory=Counter)
@@ -99,7 +99,9 @@ def expected(config: Config, plan: Plan, splits: Splits, steps: int) -> Traffic:
     return Traffic.of(config, plan, *means)
 
 
-def count(config: Config, plan: Plan, splits: Splits, steps: int, peers: Peers) -> Counter[str]:
+def count(
+    config: Config, plan: Plan, splits: Splits, steps: int, peers: Communicator
+) -> Counter[str]:
     """Return the bytes that this worker writes to its sockets in so many steps."""
     counting = Counting(**vars(peers))
     list(Trainer(config, plan, splits, counting).train(steps))

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from benchmarks import command, stock
 from benchmarks.stock_models import StockBatch
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.batch import Batch, pack
 from trainer.data.discovery.opening import checked_files
 from trainer.data.loader.arrow_ops import recut
@@ -68,11 +68,11 @@ def main() -> None:
             command.train(
                 "mlperf_dcn_v2", run, [*settings, "cluster.workers=1", *options.overrides]
             )
-        saved = Saved.open(str(run))
+        saved = CheckpointReader.open(str(run))
         compare(saved, saved.config.data.train or [f"{run}/generated/train.parquet"], variants)
 
 
-def compare(saved: Saved, data: list[str], variants: Sequence[stock.Variant]) -> None:
+def compare(saved: CheckpointReader, data: list[str], variants: Sequence[stock.Variant]) -> None:
     (device,), size = devices_here(Options()), batch_size(saved, Options())
     encoder, on_gpu = Encoder.of(saved.config.data_spec), device.type == "cuda"
     (file,) = checked_files(data, ReadOptions(), encoder, "data", print)
@@ -109,7 +109,9 @@ def compare(saved: Saved, data: list[str], variants: Sequence[stock.Variant]) ->
         sys.exit(f"Other scores than {ours[0].name}'s come from {', '.join(wrong)}.")
 
 
-def _ours(saved: Saved, options: Options, batches: list[Batch], file: UserFile) -> list[Side]:
+def _ours(
+    saved: CheckpointReader, options: Options, batches: list[Batch], file: UserFile
+) -> list[Side]:
     scorer, name = Scorer.here(saved, options), "Shardline" + " `--compile`" * options.compile
     stream = scorer.logits(islice(cycle(batches), (WINDOWS + 2) * len(batches)))
     sides = [_timed(name, (logits for _, logits in stream), len(batches), scorer.device)]
@@ -125,7 +127,7 @@ def _ours(saved: Saved, options: Options, batches: list[Batch], file: UserFile) 
 
 @torch.no_grad()
 def _theirs(
-    saved: Saved, variant: stock.Variant, batches: list[StockBatch], device: torch.device
+    saved: CheckpointReader, variant: stock.Variant, batches: list[StockBatch], device: torch.device
 ) -> Side:
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
     pipeline, stream = stock.build_pipeline(saved.config, variant, device, saved), cycle(batches)

@@ -25,7 +25,7 @@ from torchrec.distributed.types import ShardingEnv, ShardingPlan
 from benchmarks.measurement import Measurement
 from benchmarks.stock_models import StockBatch, StockDcn, StockDin
 from benchmarks.workloads import Workload
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.config import Config
 from trainer.embeddings.plan import Plan, TablePlan
 from trainer.inference.tables import Whole, load
@@ -111,7 +111,7 @@ def build_pipeline(
     config: Config,
     variant: Variant,
     device: torch.device,
-    saved: Saved | None = None,
+    saved: CheckpointReader | None = None,
     *,
     plan: Plan | None = None,
     group: dist.ProcessGroup | None = None,
@@ -185,7 +185,7 @@ def _placement(table: TablePlan | None, kernel: str) -> Any:
 
 
 @torch.no_grad()
-def _fill_tables(config: Config, state: dict[str, Any], saved: Saved | None) -> None:
+def _fill_tables(config: Config, state: dict[str, Any], saved: CheckpointReader | None) -> None:
     held = {}
     for name, table in config.tables.items():
         within = "unpooled.embeddings" if name in config.inputs.unpooled else "bags.embedding_bags"

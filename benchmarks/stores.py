@@ -15,7 +15,7 @@ import lmdb
 import numpy as np
 import rocksdict
 
-from trainer.embeddings.storage.disk_index import Entries
+from trainer.embeddings.storage.disk_index import DiskIndex
 from trainer.embeddings.storage.log import Log
 
 FLOATS, BATCH, BATCHES, THREADS = 132, 32_768, 8, 32
@@ -23,7 +23,7 @@ FLOATS, BATCH, BATCHES, THREADS = 132, 32_768, 8, 32
 
 class Ours:
     def __init__(self, folder: Path) -> None:
-        self._entries = Entries()
+        self._entries = DiskIndex()
         self._log = Log(str(folder), FLOATS, self._entries)
 
     def read(self, keys: np.ndarray) -> np.ndarray:

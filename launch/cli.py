@@ -131,7 +131,7 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Draw a run as one HTML page, and say what bounds it."""
-    from launch.report.history import Record
+    from launch.report.history import History
     from launch.report.page import page
     from launch.report.verdict import verdict
     from trainer.io.folder import Folder
@@ -139,7 +139,7 @@ def report(
     from trainer.outputs.atomic import new_file
     from trainer.outputs.ownership import is_own
 
-    record = Record.read(folder := Folder(absolute(run)))
+    record = History.read(folder := Folder(absolute(run)))
     html, target = page(record), absolute(output) if output else folder.path(REPORT)
     is_earlier_report = not output and is_own(folder, REPORT)
     with new_file(target, overwrite or is_earlier_report) as partial:

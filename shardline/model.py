@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from shardline.frames import Frame, is_pandas
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.schema import Tier
 from trainer.core.section import listed
 from trainer.data.transforms.encoder import Encoder
@@ -59,7 +59,9 @@ def load(
     explain_gpus(options, "device", partial(warnings.warn, stacklevel=4))
     _repair_pool()
     with _for_fbgemm():
-        scorer = Scorer.here(Saved.open(absolute(os.fspath(run).removeprefix("file://"))), options)
+        scorer = Scorer.here(
+            CheckpointReader.open(absolute(os.fspath(run).removeprefix("file://"))), options
+        )
     if scorer.dense.warning:
         warnings.warn(scorer.dense.warning, stacklevel=2)
     return Model(scorer)

@@ -29,7 +29,7 @@ IDLE_REPORTS = 2
 
 
 @dataclass(frozen=True)
-class Report:
+class AutoscalerReport:
     """What an autoscaler has last said."""
 
     stamp: float  # differs from one report to the next
@@ -90,35 +90,35 @@ def _is_placed(group: PlacementGroup) -> bool:
     return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
 
 
-def _report(waiting: Sequence[PlacementGroup]) -> Report | None:
+def _report(waiting: Sequence[PlacementGroup]) -> AutoscalerReport | None:
     """None: the cluster has no autoscaler."""
     return _report_of_v2(waiting) if is_autoscaler_v2(fetch_from_server=True) else _report_of_v1()
 
 
-def _report_of_v1() -> Report | None:
+def _report_of_v1() -> AutoscalerReport | None:
     if not (stored := _internal_kv_get(DEBUG_AUTOSCALING_STATUS)):
         return None
     status = json.loads(stored)
     summary = status.get("autoscaler_report")
     if not summary:  # it has only just started
-        return Report(status["time"], is_launching=False)
+        return AutoscalerReport(status["time"], is_launching=False)
     # A plain `ray start` runs an autoscaler that only watches, and makes up a type for each node.
     if any(format_readonly_node_type(n["NodeID"]) in summary["active_nodes"] for n in ray.nodes()):
         return None
     types = summary["node_availability_summary"]["node_availabilities"].values()
     is_retrying = not all(node_type["is_available"] for node_type in types)
     is_starting = bool(summary["pending_nodes"] or any(summary["pending_launches"].values()))
-    return Report(status["time"], is_starting or is_retrying)
+    return AutoscalerReport(status["time"], is_starting or is_retrying)
 
 
-def _report_of_v2(waiting: Sequence[PlacementGroup]) -> Report | None:
+def _report_of_v2(waiting: Sequence[PlacementGroup]) -> AutoscalerReport | None:
     reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=SILENCE_SECONDS)
     status = autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
     state = status.autoscaling_state
     if not state.last_seen_cluster_resource_state_version:
         return None
     refused = " ".join(request.details for request in state.infeasible_gang_resource_requests)
-    return Report(
+    return AutoscalerReport(
         state.last_seen_cluster_resource_state_version,
         any(
             (

@@ -15,7 +15,7 @@ from actors.cluster.heartbeat import Findings, Heartbeat
 from actors.cluster.log_files import masked
 from actors.cluster.logs import Logs
 from trainer.config import ClusterConfig
-from trainer.core.errors import Lost
+from trainer.core.errors import WorkerLostError
 
 POLL_SECONDS = 0.1
 SHORT_POLL_SECONDS = 0.005
@@ -156,7 +156,9 @@ class Calls:
         self._heartbeat.idle_seconds = 0
         rank = self._open.get(call, self.ranks[0])
         seconds = self._config.timeout_seconds
-        lost = Lost(f"{self._role} {rank} has been idle for {seconds:g} s with a call unanswered.")
+        lost = WorkerLostError(
+            f"{self._role} {rank} has been idle for {seconds:g} s with a call unanswered."
+        )
         return self._cause([(rank, Failure(rank, Kind.STUCK, lost))])
 
     def _cause(self, findings: Findings) -> BaseException:

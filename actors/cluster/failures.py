@@ -8,8 +8,8 @@ import torch
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from actors.cluster.log_files import masked
-from trainer.checkpoint.manifest import Damaged
-from trainer.core.errors import Lost, RunError, UserError
+from trainer.checkpoint.manifest import CorruptCheckpointError
+from trainer.core.errors import RunError, UserError, WorkerLostError
 from trainer.runtime.comm import tells_of_lost_peer, without_frames
 
 _GPU_ERROR = re.compile(r"CUDA error|Cuda failure")
@@ -51,7 +51,9 @@ class Failure:
 
 def is_explained(error: RayError) -> bool:
     cause = error.cause if isinstance(error, RayTaskError) else None
-    return isinstance(cause, UserError | RunError | Damaged) and not isinstance(cause, Lost)
+    return isinstance(cause, UserError | RunError | CorruptCheckpointError) and not isinstance(
+        cause, WorkerLostError
+    )
 
 
 def of_exception(role: str, rank: int, error: RayTaskError) -> Failure:
@@ -61,8 +63,8 @@ def of_exception(role: str, rank: int, error: RayTaskError) -> Failure:
         return Failure(rank, Kind.EXPLAINED, type(cause)(*cause.args))
     trace = _plain(str(error))
     message = _plain(str(cause))
-    lost = Lost(f"{role} {rank} failed. {message}")
-    if isinstance(cause, Lost):
+    lost = WorkerLostError(f"{role} {rank} failed. {message}")
+    if isinstance(cause, WorkerLostError):
         return Failure(rank, Kind.LOST_PEER, lost, trace)
     from_gpu = isinstance(cause, torch.AcceleratorError | torch.distributed.DistBackendError)
     if from_gpu and _may_be_hardware(message):
@@ -78,9 +80,11 @@ def of_death(role: str, rank: int, error: RayError, log: str) -> Failure:
     # Without the signal, the exception was that of a child process, which shares the log.
     if not ("SIGABRT" in log and (uncaught := _UNCAUGHT.findall(log))):
         cause = fatal[-1] if (fatal := _FATAL.findall(log)) else _gist(error)
-        return Failure(rank, Kind.DIED, Lost(f"{role} {rank} was lost: {cause}"), details)
+        return Failure(
+            rank, Kind.DIED, WorkerLostError(f"{role} {rank} was lost: {cause}"), details
+        )
     cause = _plain(uncaught[-1])
-    lost = Lost(f"{role} {rank} was lost: {cause}")
+    lost = WorkerLostError(f"{role} {rank} was lost: {cause}")
     if tells_of_lost_peer(cause):
         return Failure(rank, Kind.LOST_PEER, lost, details)
     if _may_be_hardware(cause):

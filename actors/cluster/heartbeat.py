@@ -10,7 +10,7 @@ from actors.cluster.actor import Pulse
 from actors.cluster.failures import Failure, Kind
 from actors.cluster.logs import Logs
 from trainer.config import ClusterConfig
-from trainer.core.errors import Lost
+from trainer.core.errors import WorkerLostError
 from trainer.io import outage
 
 BEAT_SECONDS = 0.5
@@ -51,13 +51,13 @@ class Heartbeat:
             self.idle_seconds += elapsed
         for rank in self._pulses:
             if self._silences[rank] > (patience := self._patience(rank)):
-                lost = Lost(f"{self._role} {rank} has not answered for {patience:g} s.")
+                lost = WorkerLostError(f"{self._role} {rank} has not answered for {patience:g} s.")
                 findings.append((rank, Failure(rank, Kind.STUCK, lost)))
         if self._starting:  # Ray would wait for another node to put them on
             dead = {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
             for rank in self._starting:
                 if self._nodes[rank] in dead:
-                    lost = Lost(f"{self._role} {rank} was lost: its node has died.")
+                    lost = WorkerLostError(f"{self._role} {rank} was lost: its node has died.")
                     findings.append((rank, Failure(rank, Kind.DIED, lost)))
         return findings
 
@@ -98,7 +98,7 @@ class Heartbeat:
         if pulse.stalled_seconds <= self._config.timeout_seconds:
             return None
         stall = f"has made no progress in {pulse.work} for {pulse.stalled_seconds:.0f} s."
-        lost = Lost(f"{self._role} {rank} {stall}")
+        lost = WorkerLostError(f"{self._role} {rank} {stall}")
         return Failure(rank, Kind.STUCK, lost, f"It stood at:\n{pulse.stack}")
 
     def _patience(self, rank: int) -> float:

@@ -42,7 +42,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Room:
+class Reservation:
     """A placement group that Ray has found room for."""
 
     group: PlacementGroup
@@ -172,7 +172,7 @@ def seats(node_of_bundle: Sequence[str], gpu_of_bundle: Sequence[Slot] = ()) -> 
 @contextmanager
 def reserved(
     needs: Needs, count: int, seconds: float, as_peers: bool = True
-) -> Iterator[Room | None]:
+) -> Iterator[Reservation | None]:
     """Yield room for so many actors, or None. Ray itself would wait for it forever.
 
     Giving it up ends them. Actors that are not peers in a process group see only their own GPUs.
@@ -184,18 +184,18 @@ def reserved(
         ray.util.remove_placement_group(group)
 
 
-def _seated(group: PlacementGroup, needs: Needs, as_peers: bool) -> Room | None:
+def _seated(group: PlacementGroup, needs: Needs, as_peers: bool) -> Reservation | None:
     """None: one of its nodes is lost, or has only just joined and is unfit."""
     table = ray.util.placement_group_table(group)["bundles_to_node_id"]
     nodes = [table[index] for index in range(group.bundle_count)]
     if unfit_nodes(needs).intersection(nodes):
         return None
     of_bundle = slots(group, needs["GPU"]) if as_peers and "GPU" in needs else []
-    return None if of_bundle is None else Room(group, needs, seats(nodes, of_bundle))
+    return None if of_bundle is None else Reservation(group, needs, seats(nodes, of_bundle))
 
 
 @contextmanager
-def reserve(config: ClusterConfig, recovering: bool) -> Iterator[Room]:
+def reserve(config: ClusterConfig, recovering: bool) -> Iterator[Reservation]:
     """Reserve room for the workers that can be had."""
     for workers, seconds in _offers(config, recovering):
         with reserved(bundle(config), workers, seconds) as room:

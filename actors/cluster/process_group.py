@@ -18,7 +18,7 @@ from actors.cluster.connection import Embedded
 from actors.cluster.placement import Seat
 from trainer.config import ClusterConfig
 from trainer.core import network
-from trainer.runtime.comm import Peers, exchanging
+from trainer.runtime.comm import Communicator, exchanging
 
 # Where the workers find each other: a file, or the first worker's address and port.
 Rendezvous = Path | tuple[str, int]
@@ -47,14 +47,14 @@ class Member:
         self._listener = socket.create_server((self.address, 0), family=family)
         return self._listener.getsockname()[:2]
 
-    def join(self, rendezvous: Rendezvous | None, size: int) -> Peers:
+    def join(self, rendezvous: Rendezvous | None, size: int) -> Communicator:
         """A lone member has no rendezvous, and forms no group."""
         if self.device.type == "cuda":
             use_in_every_thread(self.device)
         if rendezvous:
             with exchanging():
                 self._form_group(rendezvous, size)
-        return Peers(self.device, self._rank, size)
+        return Communicator(self.device, self._rank, size)
 
     def _form_group(self, rendezvous: Rendezvous, size: int) -> None:
         # Gloo would go by the host name, which often resolves to an address that no peer can reach.

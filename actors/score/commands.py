@@ -14,7 +14,7 @@ from actors.cluster.signals import Signals
 from actors.score.scorer_group import Demand, start_scorers
 from actors.tracking.run_folder import lasting
 from actors.tracking.terminal import Terminal
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import MissingColumn, UserError
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
@@ -52,7 +52,7 @@ class Job:
 def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None:
     if output.endswith("/") or format_by_name(output) not in ("parquet", None):
         raise UserError(f"--output: the scores are one Parquet file, which {output} does not name.")
-    saved, output = Saved.open(lasting(job.run)), lasting(output)
+    saved, output = CheckpointReader.open(lasting(job.run)), lasting(output)
     terminal, signals, labels = Terminal(), Signals(), saved.config.data.label
     # Scores are matched to the input by their order, so no row is skipped unasked.
     options = replace(read_options(saved, job.reading), skips_bad_rows=job.reading.skips_bad_rows)
@@ -81,7 +81,11 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
 
 
 def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bool) -> None:
-    saved, notes, signals = Saved.open(lasting(job.run)), Terminal(stderr=True), Signals()
+    saved, notes, signals = (
+        CheckpointReader.open(lasting(job.run)),
+        Terminal(stderr=True),
+        Signals(),
+    )
     data, encoder = for_evaluation(saved, group, sample_weight)
     try:
         files, encoder = _files(job, saved, encoder, read_options(saved, job.reading), notes.say)
@@ -100,7 +104,7 @@ def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bo
 
 
 def _files(
-    job: Job, saved: Saved, encoder: Encoder, options: ReadOptions, note: Note
+    job: Job, saved: CheckpointReader, encoder: Encoder, options: ReadOptions, note: Note
 ) -> tuple[list[UserFile], Encoder]:
     """Return the job's checked files, and the encoder with their separators."""
     files = found_files(job.data, options, encoder, "--data", note)

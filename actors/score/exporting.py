@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from actors.cluster.signals import Signals
 from actors.tracking.run_folder import lasting
 from actors.tracking.terminal import Terminal
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.formatting import amount
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
@@ -29,7 +29,7 @@ def export(
     reading: ReadOptions,
     overwrite: bool,
 ) -> None:
-    saved, output, terminal = Saved.open(lasting(run)), lasting(output), Terminal()
+    saved, output, terminal = CheckpointReader.open(lasting(run)), lasting(output), Terminal()
     saved.check_tables(parquet, "--parquet")
     if ids and not parquet:
         raise UserError("--ids: it has no effect without a table. Name one with --parquet.")

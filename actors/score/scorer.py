@@ -7,7 +7,7 @@ import pyarrow as pa
 from actors.cluster.actor import Actor
 from actors.cluster.connection import Embedded
 from actors.cluster.placement import Seat, take_seat
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.config import DataConfig
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
@@ -28,7 +28,7 @@ class ScorerActor(Actor):
         if seat:
             take_seat(seat, embedded)
 
-    def build(self, saved: Saved, options: Options) -> tuple[Placement, str | None]:
+    def build(self, saved: CheckpointReader, options: Options) -> tuple[Placement, str | None]:
         """Return where the tables are, and any warning."""
         self._scorer = Scorer.here(saved, options, self._neighbours)
         return self._scorer.placement, self._scorer.dense.warning

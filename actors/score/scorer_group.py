@@ -14,9 +14,9 @@ from actors.cluster.calls import Calls
 from actors.cluster.signals import Signals
 from actors.score.scorer import THREADS, ScorerActor
 from actors.tracking.terminal import Terminal
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.config import ClusterConfig
-from trainer.core.errors import Lost, RunError, UserError
+from trainer.core.errors import RunError, UserError, WorkerLostError
 from trainer.data.sources.source import UserFile
 from trainer.inference.memory_model import explain_gpus
 from trainer.inference.options import Options
@@ -40,7 +40,11 @@ class Demand:
 
 @contextmanager
 def start_scorers(
-    saved: Saved, demand: Demand, files: Sequence[UserFile], terminal: Terminal, signals: Signals
+    saved: CheckpointReader,
+    demand: Demand,
+    files: Sequence[UserFile],
+    terminal: Terminal,
+    signals: Signals,
 ) -> Iterator[Scorers]:
     """A lone scorer on this machine runs in this process, which spares it the start of Ray."""
     device = "cuda" if demand.options.uses_gpu(0) else demand.options.device
@@ -94,7 +98,7 @@ class ScorerGroup:
         self,
         config: ClusterConfig,
         embedded: connection.Embedded | None,
-        saved: Saved,
+        saved: CheckpointReader,
         options: Options,
         terminal: Terminal,
     ) -> None:
@@ -131,7 +135,7 @@ class ScorerGroup:
             assert task.rank is not None
             try:
                 result = self._calls.next_item(self._calls.next_ready([task.stream]), task.rank)
-            except Lost as lost:
+            except WorkerLostError as lost:
                 self._recover(lost, tasks)
                 continue
             if result is None:
@@ -154,7 +158,7 @@ class ScorerGroup:
                 task.stream = self._calls.call(task.rank, method, task.share, *arguments)
                 task.received = 0
 
-    def _recover(self, lost: Lost, tasks: deque[_Task]) -> None:
+    def _recover(self, lost: WorkerLostError, tasks: deque[_Task]) -> None:
         self._drop(lost)
         for task in tasks:
             if task.rank not in self._calls.ranks:
@@ -162,7 +166,7 @@ class ScorerGroup:
         if not self._calls.ranks:
             self._build(self._new_room())
 
-    def _drop(self, lost: Lost) -> None:
+    def _drop(self, lost: WorkerLostError) -> None:
         self._losses += 1
         if self._losses > self._config.max_restarts:
             raise RunError(
@@ -174,19 +178,19 @@ class ScorerGroup:
         sequel = f"Scoring goes on with {left}." if left else "Starting new scorers."
         self._terminal.warn(f"{lost}\n{sequel}")
 
-    def _build(self, room: placement.Room) -> None:
+    def _build(self, room: placement.Reservation) -> None:
         actors = room.start(ScorerActor, THREADS, self._embedded)
         self._calls = Calls(self._config, actors, [seat.node for seat in room.seats], "Scorer")
         builds = self._calls.send("build", self._saved, self._options)
         while builds:
             try:
                 return self._terminal.scorers(len(builds), *self._calls.gather(builds)[0])
-            except Lost as lost:
+            except WorkerLostError as lost:
                 self._drop(lost)
                 builds = {call: rank for call, rank in builds.items() if rank in self._calls.ranks}
         self._build(self._new_room())
 
-    def _new_room(self) -> placement.Room:
+    def _new_room(self) -> placement.Reservation:
         """Take as many as before or, failing that, half as many, and so on."""
         count = self._count
         while count > 1:
@@ -198,7 +202,7 @@ class ScorerGroup:
             return room
         raise RunError(f"No scorer is left, with {placement.shortage(self._needs, '1 scorer')}")
 
-    def _reserve(self, count: int, seconds: float) -> placement.Room | None:
+    def _reserve(self, count: int, seconds: float) -> placement.Reservation | None:
         self._reservation.close()
         room = placement.reserved(self._needs, count, seconds, as_peers=False)
         return self._reservation.enter_context(room)

@@ -8,14 +8,14 @@ from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from actors.tracking.wandb_client import Track, track
 from trainer.checkpoint.manifest import MANIFEST, Progress, folder_name
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
-from trainer.core.errors import DivergedError, Lost
+from trainer.core.errors import DivergedError, WorkerLostError
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.storage.stats import tier_metrics
 from trainer.monitoring.meter import Report
-from trainer.pipeline.trace import Span, time_metrics, trace
+from trainer.pipeline.trace import TraceEvent, time_metrics, trace
 from trainer.planner.summary import table_rows, worker_rows
 
 
@@ -29,7 +29,7 @@ class Reporter(ExitStack):
         self.progress = Progress()
         self._test: dict[str, Any] | None = None
 
-    def begin(self, config: Config, plan: Plan, splits: Splits, start: Start | None) -> None:
+    def begin(self, config: Config, plan: Plan, splits: Splits, start: RestorePoint | None) -> None:
         """Workers are ready to go on from `start`. Nothing in the folder has changed until now."""
         saved = start.manifest.progress if start and start.resumes else Progress()
         if not self._track:
@@ -39,7 +39,7 @@ class Reporter(ExitStack):
         self._config, self._resumed_from, self._skipped = config, saved.step, splits.skipped
         self._epoch_steps = splits.epoch_steps(config.data_spec)
         self._profiled = config.train.profiled(saved.step, self._epoch_steps)
-        self._spans: list[list[Span]] = [[] for _ in plan.machines]
+        self._spans: list[list[TraceEvent]] = [[] for _ in plan.machines]
 
         def stands(line: dict[str, Any]) -> bool:
             again = "test/rows" in line or ("valid/rows" in line and not saved.valid)
@@ -109,7 +109,7 @@ class Reporter(ExitStack):
         self._track("checkpoint", figures | {"uri": uri})
         self._terminal.checkpoint(figures)
 
-    def restart(self, lost: Lost, number: int, limit: int) -> None:
+    def restart(self, lost: WorkerLostError, number: int, limit: int) -> None:
         self.progress.restarts += 1
         self._terminal.warn(f"{lost}\nRestarting the workers ({number} of at most {limit}).")
 

@@ -9,7 +9,7 @@ from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from actors.train.worker_group import Workers
 from trainer.checkpoint.chain import KINDS
-from trainer.checkpoint.coordinator import Save, Saves
+from trainer.checkpoint.coordinator import Save, SaveCoordinator
 from trainer.checkpoint.manifest import Manifest, Progress
 from trainer.checkpoint.writer import Written
 from trainer.config import CheckpointConfig
@@ -18,13 +18,13 @@ from trainer.monitoring.divergence import DivergenceWatch
 MAX_PENDING = 2  # which bounds how far the checkpoints lag behind, when storage is slow
 
 
-class Saver:
+class Checkpointer:
     """Every save goes through here, whatever has asked for it. It saves no diverged model."""
 
     def __init__(
         self,
         config: CheckpointConfig,
-        saves: Saves,
+        saves: SaveCoordinator,
         workers: Workers,
         reporter: Reporter,
         folder: RunFolder,

@@ -8,7 +8,7 @@ from actors.train.worker_group import Workers
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Manifest
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.data.dataset import unseekable
 from trainer.data.discovery.finding import find_data
@@ -21,10 +21,10 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.io.access import Denied, suppress_damage
 from trainer.io.folder import failure, reason
 from trainer.io.outage import Outage
-from trainer.tasks.metrics import EVALUATION_SCORES, Tally
+from trainer.tasks.metrics import EVALUATION_SCORES, AucState
 
 
-class Inputs:
+class Datasets:
     """Finds, checks and converts a run's files, and knows whether they are still the same."""
 
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
@@ -37,7 +37,7 @@ class Inputs:
         # With what the data's first rows have added.
         self.config = config.model_copy(update={"data": self._found.spec.data})
 
-    def prepare(self, start: Start | None) -> None:
+    def prepare(self, start: RestorePoint | None) -> None:
         """Generate any data, and refuse training files that are not those of a resumed run."""
         recorded = start.manifest.data if start and start.resumes else {}
         if self.config.data.generate:
@@ -53,7 +53,7 @@ class Inputs:
     def taking_checksums(self) -> AbstractContextManager[None]:
         return self._checksums.reading()
 
-    def splits(self, workers: Workers, start: Start | None) -> Splits:
+    def splits(self, workers: Workers, start: RestorePoint | None) -> Splits:
         self._terminal.converting(len(waiting := unseekable(self._found.files)))
         converted = workers.convert(waiting, Encoder.of(self.config.data_spec), self._folder.cache)
         splits = Splits.of(self._found, converted, start.manifest.scaling if start else None)
@@ -126,8 +126,8 @@ def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
 
 def best_auc(path: str, label: str) -> float | None:
     """Return the AUC of the logits that a generated file's clicks were drawn from."""
-    tally = Tally(EVALUATION_SCORES)
+    tally = AucState(EVALUATION_SCORES)
     with open_parquet(path) as file:
         for piece in file.iter_batches(2**20, columns=[TRUE_LOGIT, label]):
-            tally += Tally.of(piece[TRUE_LOGIT].to_numpy(), piece[label].to_numpy(), tally.limit)
+            tally += AucState.of(piece[TRUE_LOGIT].to_numpy(), piece[label].to_numpy(), tally.limit)
     return tally.metrics()["auc"]

@@ -5,9 +5,9 @@ from actors.cluster.signals import Signals
 from actors.tracking.reporter import Reporter
 from actors.tracking.run_folder import RunFolder, with_absolute_paths
 from actors.tracking.terminal import Terminal
-from actors.train.datasets import Inputs
+from actors.train.datasets import Datasets
 from actors.train.job import Run
-from actors.train.resume import Origin
+from actors.train.resume import ResumePolicy
 from trainer.config import Config
 from trainer.core.errors import RunError
 from trainer.io.outage import trust_address
@@ -23,12 +23,12 @@ def train(config: Config) -> None:
     signals = Signals()
     folder = RunFolder(config, terminal.warn)
     terminal.say(f"Run folder: {folder.root}")
-    inputs = Inputs(config, folder, terminal)
+    inputs = Datasets(config, folder, terminal)
     config = inputs.config
     check_own_model(config.model_spec)
 
     with folder.locked():
-        origin = Origin(config, folder, terminal)
+        origin = ResumePolicy(config, folder, terminal)
         inputs.prepare(origin.start())
         if step := origin.finished_at(inputs.fingerprints()):
             terminal.finished(step)

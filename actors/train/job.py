@@ -9,18 +9,18 @@ from actors.cluster.signals import Signals
 from actors.tracking.reporter import Reporter
 from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
-from actors.train.checkpointer import Saver
-from actors.train.datasets import Inputs
+from actors.train.checkpointer import Checkpointer
+from actors.train.datasets import Datasets
 from actors.train.recovery import Restarts, Vacancies, vacancies
-from actors.train.resume import Origin
-from actors.train.triggers import Pauses
+from actors.train.resume import ResumePolicy
+from actors.train.triggers import Triggers
 from actors.train.worker_group import Workers, start_workers
-from trainer.checkpoint.coordinator import Saves
-from trainer.checkpoint.manifest import Damaged
+from trainer.checkpoint.coordinator import SaveCoordinator
+from trainer.checkpoint.manifest import CorruptCheckpointError
 from trainer.checkpoint.pruner import Pruner
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
-from trainer.core.errors import Lost, RunError, UserError
+from trainer.core.errors import RunError, UserError, WorkerLostError
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.monitoring.divergence import DivergenceWatch
@@ -42,8 +42,8 @@ class Run:
         self,
         config: Config,
         folder: RunFolder,
-        inputs: Inputs,
-        origin: Origin,
+        inputs: Datasets,
+        origin: ResumePolicy,
         reporter: Reporter,
         terminal: Terminal,
         signals: Signals,
@@ -76,13 +76,13 @@ class Run:
             try:
                 with start_workers(wanted, embedded, again) as workers:
                     return self._watched(attempt, workers)
-            except Damaged as damaged:
+            except CorruptCheckpointError as damaged:
                 self._origin.discard(damaged)
             except _RoomToGrow as room:
                 self._terminal.say(f"Growing to {room.workers} workers.")
                 wanted = wanted.model_copy(update={"workers": room.workers})
                 again = True
-            except Lost as lost:
+            except WorkerLostError as lost:
                 self._folder.background.finish()  # a commit may be under way
                 if self._signals.received:
                     self._terminal.warn(f"{lost} Nothing more can be saved.")
@@ -104,7 +104,7 @@ class Run:
                 self._terminal.say(f"Worker {rank}'s log: {path}")
             raise
 
-    def _build(self, workers: Workers, start: Start | None) -> tuple[Plan, Splits]:
+    def _build(self, workers: Workers, start: RestorePoint | None) -> tuple[Plan, Splits]:
         with self._folder.probe() as token:
             workers.check_shared(self._folder.root, token)
         splits = self._inputs.splits(workers, start)
@@ -126,12 +126,14 @@ class Run:
         origin.announce(start)
         reporter.begin(config, plan, splits, start)
         pruner.prune(is_saving=False)  # a save that was cut short may fill the disk
-        saves = Saves(origin.catalog, pruner, config, splits, self._inputs.fingerprints, start)
+        saves = SaveCoordinator(
+            origin.catalog, pruner, config, splits, self._inputs.fingerprints, start
+        )
         watch = DivergenceWatch(start.gains(config) if start else [])
-        saver = Saver(
+        saver = Checkpointer(
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
-        pauses = Pauses(config, splits.epoch_steps(config.data_spec))
+        pauses = Triggers(config, splits.epoch_steps(config.data_spec))
         with self._signals.deferred(), vacancies(config.cluster, len(plan.machines)) as vacant:
             try:
                 if more := self._fit(workers, saver, watch, pauses, vacant):
@@ -139,7 +141,9 @@ class Run:
                 if self._has_test() and not (self._interrupted() or self._earlier_best()):
                     self._test(workers)
             except (UserError, RunError) as error:
-                if not isinstance(error, Lost):  # a snapshot from before it is still good
+                if not isinstance(
+                    error, WorkerLostError
+                ):  # a snapshot from before it is still good
                     with suppress(RunError):
                         saver.commit_pending()
                 raise
@@ -152,9 +156,9 @@ class Run:
     def _fit(
         self,
         workers: Workers,
-        saver: Saver,
+        saver: Checkpointer,
         watch: DivergenceWatch,
-        pauses: Pauses,
+        pauses: Triggers,
         vacant: Vacancies,
     ) -> int:
         """Train until the end, a signal or room for more workers. Return for how many more."""
@@ -211,7 +215,7 @@ class Run:
         catalog = self._origin.catalog
         best = self._origin.best(self._inputs.fingerprints()) or catalog.whole[-1]
         self._terminal.say(f"Restoring step {best.step}, the best on validation.")
-        self._build(workers, Start(catalog.folder, best))
+        self._build(workers, RestorePoint(catalog.folder, best))
         self._test(workers)
 
     def _earlier_best(self) -> bool:

@@ -10,7 +10,7 @@ import ray
 from actors.cluster import placement
 from actors.cluster.gpu_nodes import ask_for, unfit_nodes
 from trainer.config import ClusterConfig
-from trainer.core.errors import Lost, RunError
+from trainer.core.errors import RunError, WorkerLostError
 
 LOOK_SECONDS = 1
 # Nodes come back one by one, and each growth costs a save and a restore.
@@ -25,7 +25,7 @@ class Restarts:
         self.in_a_row = 0
         self._furthest = 0
 
-    def count(self, lost: Lost, saved_step: int) -> None:
+    def count(self, lost: WorkerLostError, saved_step: int) -> None:
         """Raise if this failure is one too many. `saved_step` is where a restart would begin."""
         if saved_step > self._furthest:
             self._furthest = saved_step

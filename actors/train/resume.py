@@ -2,18 +2,18 @@
 
 from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
-from actors.train.triggers import Pauses
+from actors.train.triggers import Triggers
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog, find_catalog
-from trainer.checkpoint.manifest import MISSING, Damaged, Manifest, folder_name
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, Manifest, folder_name
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.fingerprint import Fingerprints
 from trainer.io.folder import Folder, failure
 
 
-class Origin:
+class ResumePolicy:
     """Picks the checkpoint to start from, and refuses a config that does not go with it."""
 
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
@@ -28,7 +28,7 @@ class Origin:
         except OSError as error:
             raise failure("Cannot read the checkpoints", error) from None
 
-    def start(self, data: Fingerprints | None = None) -> Start | None:
+    def start(self, data: Fingerprints | None = None) -> RestorePoint | None:
         """Return it, having checked that the config fits. Metrics of other `data` do not count."""
         catalog = self._source()
         if not catalog.whole:
@@ -42,11 +42,11 @@ class Origin:
         newest = catalog.whole[-1] if catalog is self.catalog else catalog.result()
         if data and (data.get("valid") != newest.data.get("valid") or self._is_regrouped(newest)):
             newest = newest.model_copy(update={"valid": None})
-        start = Start(catalog.folder, newest, resumes=catalog is self.catalog)
+        start = RestorePoint(catalog.folder, newest, resumes=catalog is self.catalog)
         compatibility.check_config(self._config, start)
         return start
 
-    def discard(self, damaged: Damaged) -> None:
+    def discard(self, damaged: CorruptCheckpointError) -> None:
         """Pass over what a worker could not restore, and raise if nothing is left."""
         catalog, (name, fault) = self._source(), damaged.args
         if fault == MISSING and catalog.folder.has(name):
@@ -76,7 +76,7 @@ class Origin:
         if not (start and start.resumes):
             return None
         best = self.best(data)
-        if not Pauses(self._config, start.manifest.epoch_steps).ends(start.manifest, best):
+        if not Triggers(self._config, start.manifest.epoch_steps).ends(start.manifest, best):
             return None
         compatibility.check_nothing_ignored(
             self._config, start, self._keys_of_the_ending(start.manifest)
@@ -92,7 +92,7 @@ class Origin:
         stops = self._config.train.early_stopping
         return self.catalog.best(self._config.checkpoint.best, data) if stops else None
 
-    def announce(self, start: Start | None) -> None:
+    def announce(self, start: RestorePoint | None) -> None:
         if not start:
             return
         name = start.folder.path(folder_name(start.manifest.step))
@@ -109,7 +109,7 @@ class Origin:
         """
         saved = Config.model_validate(newest.config)
         best = self.catalog.best(saved.checkpoint.best, newest.data)
-        if not Pauses(saved, newest.epoch_steps).ends(self.catalog.whole[-1], best):
+        if not Triggers(saved, newest.epoch_steps).ends(self.catalog.whole[-1], best):
             return ()
         train = self._config.train
         keys = ["run.init_from"]

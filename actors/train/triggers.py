@@ -4,7 +4,7 @@ from trainer.checkpoint.manifest import Progress
 from trainer.config import Config
 
 
-class Pauses:
+class Triggers:
     """The last step always saves, and validates if there is data for that."""
 
     def __init__(self, config: Config, epoch_steps: int) -> None:

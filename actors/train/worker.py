@@ -11,12 +11,12 @@ from actors.cluster.connection import Embedded
 from actors.cluster.placement import Seat, take_seat
 from actors.cluster.process_group import Member, Rendezvous
 from trainer.checkpoint.coordinator import Save
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Snapshot, Written
 from trainer.config import ClusterConfig, Config
 from trainer.core.errors import UserError
 from trainer.data.sources.conversion import convert
-from trainer.data.sources.file_slice import Span
+from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.source import UserFile
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
@@ -30,7 +30,7 @@ from trainer.monitoring.divergence import StepLosses
 from trainer.monitoring.meter import Report
 from trainer.planner.topology import this_machine
 from trainer.runtime.memory_stats import keep_freed_memory
-from trainer.training.stop_barrier import Brake
+from trainer.training.stop_barrier import StopBarrier
 from trainer.training.trainer import Trainer
 
 # Beside the one that trains: a thread that always answers, and one that waits for snapshots.
@@ -46,7 +46,9 @@ class Worker(Actor):
         self._seat = seat
         self._member = Member(seat, config, embedded)
         take_seat(seat, embedded)
-        self._brakes: dict[int, Brake] = {}  # by turn, as the driver may hold one before it begins
+        self._barriers: dict[
+            int, StopBarrier
+        ] = {}  # by turn, as the driver may hold one before it begins
         self._snapshots: deque[Snapshot] = deque()
 
     def describe(self, storage_dir: str) -> Machine:
@@ -71,7 +73,7 @@ class Worker(Actor):
             "Choose a folder that all nodes share, or an s3:// URI that they all may use."
         )
 
-    def convert(self, file: UserFile, encoder: Encoder, cache: str) -> Span:
+    def convert(self, file: UserFile, encoder: Encoder, cache: str) -> FileSlice:
         return convert(file, encoder, cache)
 
     def open_rendezvous(self) -> Rendezvous:
@@ -82,7 +84,7 @@ class Worker(Actor):
         config: Config,
         plan: Plan,
         splits: Splits,
-        start: Start | None,
+        start: RestorePoint | None,
         rendezvous: Rendezvous | None,
     ) -> str | None:
         if not plan.caches:  # tiers have a budget of RAM to keep to
@@ -92,13 +94,13 @@ class Worker(Actor):
         return self._trainer.dense.warning
 
     def train(self, until: int, turn: int) -> Iterator[Report]:
-        yield from self._trainer.train(until, self._brake(turn))
+        yield from self._trainer.train(until, self._barrier(turn))
 
     def evaluate(self, split: str, turn: int) -> Report:
-        return self._trainer.evaluate(split, self._brake(turn))
+        return self._trainer.evaluate(split, self._barrier(turn))
 
     def rescore(self, turn: int) -> StepLosses:
-        return self._trainer.rescore(self._brake(turn))
+        return self._trainer.rescore(self._barrier(turn))
 
     def save_sizes(self) -> dict[Stamp, int]:
         return self._trainer.save_sizes()
@@ -112,12 +114,12 @@ class Worker(Actor):
 
     @ray.method(concurrency_group="control")
     def hold(self, turn: int) -> int:
-        return self._brakes.setdefault(turn, Brake()).hold()
+        return self._barriers.setdefault(turn, StopBarrier()).hold()
 
     @ray.method(concurrency_group="control")
     def release(self, turn: int, limit: int) -> None:
-        self._brakes[turn].release(limit)
+        self._barriers[turn].release(limit)
 
-    def _brake(self, turn: int) -> Brake:
-        self._brakes.pop(turn - 1, None)
-        return self._brakes.setdefault(turn, Brake())
+    def _barrier(self, turn: int) -> StopBarrier:
+        self._barriers.pop(turn - 1, None)
+        return self._barriers.setdefault(turn, StopBarrier())

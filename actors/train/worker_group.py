@@ -12,10 +12,10 @@ from actors.cluster.calls import Calls
 from actors.cluster.connection import Embedded
 from actors.train.worker import THREADS, Worker
 from trainer.checkpoint.coordinator import Save
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Written
 from trainer.config import ClusterConfig, Config
-from trainer.data.sources.file_slice import Span
+from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.source import UserFile
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
@@ -38,7 +38,7 @@ def start_workers(
 
 
 class Workers:
-    """The workers of one attempt at a run. Any call raises `Lost` if one of them is lost."""
+    """The workers of one attempt at a run. Any call may raise `WorkerLostError`."""
 
     def __init__(self, size: int, calls: Calls) -> None:
         self._size = size
@@ -51,7 +51,7 @@ class Workers:
     def check_shared(self, folder: Folder, token: str) -> None:
         self._calls.each("check_shared", folder, token)
 
-    def convert(self, files: list[UserFile], encoder: Encoder, cache: str) -> dict[str, Span]:
+    def convert(self, files: list[UserFile], encoder: Encoder, cache: str) -> dict[str, FileSlice]:
         """Deal the files out for conversion, and return the converted form of each path."""
         calls = {
             self._calls.call(rank, "convert", file, encoder, cache): rank
@@ -59,7 +59,9 @@ class Workers:
         }
         return dict(zip((file.path for file in files), self._calls.gather(calls), strict=True))
 
-    def build(self, config: Config, plan: Plan, splits: Splits, start: Start | None) -> str | None:
+    def build(
+        self, config: Config, plan: Plan, splits: Splits, start: RestorePoint | None
+    ) -> str | None:
         """Return a warning, if any worker has one."""
         rendezvous = None
         if self._size > 1:
@@ -69,12 +71,12 @@ class Workers:
 
     def train(self, until: int, stop: Stop) -> Iterator[Report]:
         """Yield reports as they come. The workers never wait for the driver to take them."""
-        turn, brake = self._turn(stop)
+        turn, barrier = self._turn(stop)
         streams = self._calls.send("train", until, turn)
         arrived: list[deque[Report]] = [deque() for _ in range(self._size)]
         while streams:
-            brake()
-            stream = self._calls.next_ready(list(streams), brake)
+            barrier()
+            stream = self._calls.next_ready(list(streams), barrier)
             if (report := self._calls.next_item(stream, streams[stream])) is None:
                 del streams[stream]
                 continue
@@ -84,8 +86,8 @@ class Workers:
 
     def evaluate(self, split: str, stop: Stop) -> Report | None:
         """None: it was stopped."""
-        turn, brake = self._turn(stop)
-        reports = self._calls.gather(self._calls.send("evaluate", split, turn), brake)
+        turn, barrier = self._turn(stop)
+        reports = self._calls.gather(self._calls.send("evaluate", split, turn), barrier)
         return None if stop() else reduce(operator.add, reports)
 
     def rescore(self) -> StepLosses:
@@ -116,12 +118,12 @@ class Workers:
 
     def _turn(self, stop: Stop) -> tuple[int, Callable[[], None]]:
         """Return a number for a run of batches, and a function that ends it once `stop` says so."""
-        turn, braked = next(self._turns), False
+        turn, has_stopped = next(self._turns), False
 
-        def brake() -> None:
-            nonlocal braked
-            if not braked and stop():
-                braked = True
+        def barrier() -> None:
+            nonlocal has_stopped
+            if not has_stopped and stop():
+                has_stopped = True
                 self._calls.each("release", turn, max(self._calls.each("hold", turn)))
 
-        return turn, brake
+        return turn, barrier

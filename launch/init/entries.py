@@ -15,7 +15,7 @@ FEW = 4  # so many entries are listed, and more are replaced by a glob
 
 
 @dataclass(frozen=True)
-class Member:
+class NamedData:
     """A file that an entry leads to, or a Delta Lake table, which is never taken apart."""
 
     entry: str  # the file, folder or glob that the user gave
@@ -27,7 +27,7 @@ class Member:
     folders: tuple[str, ...]
 
 
-def members_of(entry: str) -> list[Member]:
+def members_of(entry: str) -> list[NamedData]:
     """List what an entry leads to, in the order in which training would read it."""
     if re.fullmatch(r"\w+://[^/]+", entry):  # a whole bucket
         entry += "/"
@@ -54,11 +54,11 @@ def members_of(entry: str) -> list[Member]:
     members = []
     for path, files in files_of.items():
         folders = folders_above(path) if takes_whole_folders else ()
-        members.append(Member(entry, path, tuple(files), path in tables, folders))
+        members.append(NamedData(entry, path, tuple(files), path in tables, folders))
     return members
 
 
-def shortest(chosen: Sequence[Member], others: Sequence[Member]) -> list[str]:
+def shortest(chosen: Sequence[NamedData], others: Sequence[NamedData]) -> list[str]:
     """Return a few entries that lead to all the chosen members, and to none of the others."""
     mixed_entries = {member.entry for member in others}
     mixed_folders = {folder for member in others for folder in member.folders}

@@ -56,7 +56,7 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Ids:
+class IdColumn:
     """What a column of ids needs of its feature and its table."""
 
     keys: np.ndarray  # the distinct ones in the sample
@@ -71,7 +71,7 @@ class Ids:
 class Trend:
     """Integers whose size predicts the label. They may be ids still, if given out in order."""
 
-    as_ids: Ids
+    as_ids: IdColumn
     seems_ids: bool  # by its name, or as single values depart from the trend
 
 
@@ -80,7 +80,7 @@ class Roles:
     """The columns for `data.dense` and for `features`. One that is in doubt is in both."""
 
     dense: list[str]
-    ids: dict[str, Ids]
+    ids: dict[str, IdColumn]
     notes: list[str]
 
 
@@ -102,25 +102,25 @@ class _Column:
 
 def find_roles(sample: Sample, labels: Sequence[str], decimal: str | None) -> Roles:
     """Judge each column by itself, and then each `Trend` against the columns of ids."""
-    found: dict[str, Ids | Trend | None] = {}
+    found: dict[str, IdColumn | Trend | None] = {}
     roles = Roles([], {}, [])
     for name in sample.columns:
         try:
             found[name] = _role_of(name, sample, labels, decimal)
         except Unusable as reason:
             roles.notes.append(f"{name!r} is left out: {reason}.")
-    plain_ids = {name: role for name, role in found.items() if isinstance(role, Ids)}
+    plain_ids = {name: role for name, role in found.items() if isinstance(role, IdColumn)}
     for name, role in found.items():
         if role is None:
             roles.dense.append(name)
-        elif isinstance(role, Ids):
+        elif isinstance(role, IdColumn):
             roles.ids[name] = role
         else:
             _settle(name, role, plain_ids, roles)
     return roles
 
 
-def _settle(name: str, trend: Trend, plain_ids: dict[str, Ids], roles: Roles) -> None:
+def _settle(name: str, trend: Trend, plain_ids: dict[str, IdColumn], roles: Roles) -> None:
     """Add a column with a trend to the dense ones, to the ids, or to both."""
     own, seems_ids = trend.as_ids.keys, trend.seems_ids
     for other, ids in plain_ids.items():
@@ -142,7 +142,7 @@ def _settle(name: str, trend: Trend, plain_ids: dict[str, Ids], roles: Roles) ->
 
 def _role_of(
     name: str, sample: Sample, labels: Sequence[str], decimal: str | None
-) -> Ids | Trend | None:
+) -> IdColumn | Trend | None:
     """None: it is a dense number, or a vector."""
     values = plain(sample.columns[name])
     if is_time(values):
@@ -226,7 +226,7 @@ def _is_criteo(sample: Sample) -> bool:
     return bool(sample.text and sample.text.dialect.is_criteo)
 
 
-def _ids(column: _Column) -> Ids:
+def _ids(column: _Column) -> IdColumn:
     sample = column.sample
     values = column.values
     separator = separator_of(values)
@@ -257,7 +257,7 @@ def _ids(column: _Column) -> Ids:
     if not is_list:
         _refuse_if_telling(keys, sample)
     max_length = LONG_LIST if lengths.max() > LONG_LIST else None
-    return Ids(distinct, estimate, is_list, notation, max_length, is_sorted)
+    return IdColumn(distinct, estimate, is_list, notation, max_length, is_sorted)
 
 
 def _constant(sample: Sample) -> Unusable:

@@ -16,7 +16,7 @@ from trainer.data.loader.sampler import cut
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.json_lines import JsonLinesFile
 from trainer.data.sources.options import compression_of
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import StreamedFile
 from trainer.data.transforms.encoder import Encoder
@@ -48,11 +48,11 @@ class Sample:
 
 def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
     """Parquet is read at places spread over all its rows, and other files from their starts."""
-    streamed = [file for file in files if not isinstance(file, Source)]
-    tables = Dataset(file for file in files if isinstance(file, Source))
+    streamed = [file for file in files if not isinstance(file, ParquetSource)]
+    tables = Dataset(file for file in files if isinstance(file, ParquetSource))
     stretches = (cut(tables.rows, PLACES, n) for n in range(PLACES if tables.rows else 0))
     places: list[list[UserFile]] = [
-        [part for part in tables.between(s.start, s.stop) if isinstance(part, Source)]
+        [part for part in tables.between(s.start, s.stop) if isinstance(part, ParquetSource)]
         for s in stretches
     ]
     places += [[file] for file in streamed[:: -(-len(streamed) // PLACES) or 1]]

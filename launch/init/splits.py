@@ -3,7 +3,7 @@
 import posixpath
 from pathlib import PurePosixPath
 
-from launch.init.entries import Member, members_of, shortest
+from launch.init.entries import NamedData, members_of, shortest
 from launch.init.split_names import REMEDY, named_splits
 from trainer.core.errors import MissingColumn, NotData, UserError
 from trainer.data.config import SPLITS
@@ -66,7 +66,7 @@ def find_splits(
     return splits, notes
 
 
-def _data_among(members: list[Member], options: ReadOptions, labels: Encoder) -> list[Member]:
+def _data_among(members: list[NamedData], options: ReadOptions, labels: Encoder) -> list[NamedData]:
     """Leave out what seems a side file, by its name or, where that leaves doubt, by its content."""
     data, doubtful = set(), []
     for member in members:
@@ -84,13 +84,13 @@ def _data_among(members: list[Member], options: ReadOptions, labels: Encoder) ->
     return [member for member in members if member in data]
 
 
-def _ending(member: Member) -> str:
+def _ending(member: NamedData) -> str:
     return PurePosixPath(member.path).suffix.lower()
 
 
 def _fates(
-    named: dict[Member, str | None], options: ReadOptions, labels: Encoder
-) -> dict[Member, str]:
+    named: dict[NamedData, str | None], options: ReadOptions, labels: Encoder
+) -> dict[NamedData, str]:
     """Return each member's split, or the reason why it has none."""
     with_training = {member.entry for member, split in named.items() if split == "train"}
     fates = {}
@@ -106,7 +106,9 @@ def _fates(
     return fates
 
 
-def _fates_of_side_files(side_files: list[Member], fates: dict[Member, str]) -> dict[Member, str]:
+def _fates_of_side_files(
+    side_files: list[NamedData], fates: dict[NamedData, str]
+) -> dict[NamedData, str]:
     """Files of no known format are left out, unless all the data under their folder has one fate.
 
     They then share it, so that the folder stays one entry, and the reader judges them.
@@ -122,7 +124,7 @@ def _fates_of_side_files(side_files: list[Member], fates: dict[Member, str]) -> 
     return found
 
 
-def _has_labels(member: Member, options: ReadOptions, labels: Encoder) -> bool:
+def _has_labels(member: NamedData, options: ReadOptions, labels: Encoder) -> bool:
     try:
         for file in member.files:
             inspect(file, options, labels)

@@ -10,7 +10,7 @@ import numpy as np
 from launch.init.evidence import SHARED_IDS
 from launch.init.held_out import held_out
 from launch.init.notation import decimal_sign
-from launch.init.roles import Ids, find_roles
+from launch.init.roles import IdColumn, find_roles
 from launch.init.sample import Sample, take_sample
 from launch.init.splits import find_splits
 from trainer.core.errors import UserError
@@ -98,7 +98,7 @@ def _one_sided(labels: Sequence[str], sample: Sample) -> list[str]:
     return [f"{text} of the sample. If the rows are sorted by it, shuffle them." for text in found]
 
 
-def _tables_and_features(ids: dict[str, Ids]) -> Iterator[str]:
+def _tables_and_features(ids: dict[str, IdColumn]) -> Iterator[str]:
     tables = {name: _table_of(name, ids) for name in ids}
     yield "tables:  # ids are hashed into more rows than there are ids, so that few share one"
     for table in (name for name in ids if tables[name] == name):
@@ -123,7 +123,7 @@ def _written(feature: FeatureConfig) -> dict[str, str | None]:
     return feature.model_dump(include={"separator", "padding", "weight_separator"})
 
 
-def _table_of(name: str, ids: dict[str, Ids]) -> str:
+def _table_of(name: str, ids: dict[str, IdColumn]) -> str:
     """A list shares the table of the one single id that clearly has the same values."""
 
     def overlap(other: str) -> float:

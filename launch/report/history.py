@@ -21,7 +21,7 @@ class Series(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class History:
     name: str
     config: str  # as YAML
     plan: dict[str, Any]

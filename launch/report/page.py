@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from launch.report.charts import bar_chart, line_chart, short
-from launch.report.history import Record, Series
+from launch.report.history import History, Series
 from launch.report.verdict import verdict
 from trainer.core.formatting import amount
 from trainer.planner.summary import Rows, table_rows, worker_rows
@@ -17,7 +17,7 @@ _QUALITY = {"auc": "AUC", "gauc": "GAUC", "logloss": "Log loss", "calibration": 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def page(record: Record) -> str:
+def page(record: History) -> str:
     bound, *explanation = verdict(record)
     body = [
         f"<h1>{escape(record.name)}</h1><p class='state'>{escape(_state(record))}</p>",
@@ -40,7 +40,7 @@ def page(record: Record) -> str:
     )
 
 
-def _state(record: Record) -> str:
+def _state(record: History) -> str:
     workers = record.plan["workers"]
     kind = f"{'GPU' if workers[0]['device'] == 'cuda' else 'CPU'} worker{'s' * (len(workers) > 1)}"
     state = "Finished" if record.summary else "Not finished,"
@@ -51,7 +51,7 @@ def _state(record: Record) -> str:
     )
 
 
-def _figures(record: Record) -> Iterator[str]:
+def _figures(record: History) -> Iterator[str]:
     summary, shown = record.summary or {}, {}
     for split, name in (("valid", "Validation"), ("test", "Test")):
         for key in ("auc", "logloss"):
@@ -63,13 +63,13 @@ def _figures(record: Record) -> Iterator[str]:
     return (f"<div><b>{value}</b>{name}</div>" for name, value in shown.items())
 
 
-def _lines(record: Record, title: str, keys: dict[str, str], from_zero: bool = True) -> str:
+def _lines(record: History, title: str, keys: dict[str, str], from_zero: bool = True) -> str:
     nothing = Series(array("q"), array("d"))
     lines = {name: record.series.get(key, nothing) for name, key in keys.items()}
     return line_chart(title, lines, from_zero)
 
 
-def _quality(record: Record) -> Iterator[str]:
+def _quality(record: History) -> Iterator[str]:
     """The plain keys repeat the first of several labels."""
     named = (key for key in record.series if key.startswith("train/") and key.endswith("/logloss"))
     labels = [key.removeprefix("train/").removesuffix("logloss") for key in named]
@@ -79,7 +79,7 @@ def _quality(record: Record) -> Iterator[str]:
             yield _lines(record, title + (label and f" of {label[:-1]}"), keys, from_zero=False)
 
 
-def _speed(record: Record) -> Iterator[str]:
+def _speed(record: History) -> Iterator[str]:
     yield _lines(record, "Samples a second", {"samples": "samples_per_second"})
     waits = {"data wait": "time/data_wait_ms"}
     waits |= {"disk wait": "time/disk_wait_ms"} if record.total("time/disk_wait_ms") else {}
@@ -89,14 +89,14 @@ def _speed(record: Record) -> Iterator[str]:
         yield _lines(record, "The busiest worker's extra share", {"imbalance": "time/imbalance"})
 
 
-def _memory(record: Record) -> Iterator[str]:
+def _memory(record: History) -> Iterator[str]:
     kinds = {"RAM": "resident", "GPU reserved": "reserved", "GPU allocated": "allocated"}
     yield _lines(record, "Fullest worker, GB", {k: f"memory/{x}_gb" for k, x in kinds.items()})
     yield _lines(record, "Hit rate", {x: f"tiers/{x}_hit_rate" for x in ("device", "host", "disk")})
     yield _lines(record, "Misses a step", {"misses": "tiers/misses_per_step"})
 
 
-def _checkpoints(record: Record) -> str:
+def _checkpoints(record: History) -> str:
     rows = [
         {
             "Step": f"{line['checkpoint/step']:,}",

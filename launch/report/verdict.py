@@ -1,6 +1,6 @@
 """Says in words what bounds a run, and what would help."""
 
-from launch.report.history import Record
+from launch.report.history import History
 
 NOTABLE = 0.2  # of a step
 IDLE = 0.1  # a host that waits for its GPU for less of a step does not keep it busy
@@ -23,7 +23,7 @@ _PARTS = {
 }
 
 
-def verdict(record: Record) -> list[str]:
+def verdict(record: History) -> list[str]:
     """Return the bound, the evidence with the remedy, and anything else that has cost time."""
     if not (step := record.typical("time/step_ms")) or not record.stages:
         return ["It is too early to tell what bounds this run.", "No step has been timed yet."]
@@ -45,7 +45,7 @@ def verdict(record: Record) -> list[str]:
     return [f"{cause} bounds this run.", explanation, *others]
 
 
-def _bound(record: Record, step: float, seconds: float) -> tuple[str, str]:
+def _bound(record: History, step: float, seconds: float) -> tuple[str, str]:
     workers, stages = record.plan["workers"], record.stages
     data = record.typical("time/data_wait_ms") / step
     rows = max(

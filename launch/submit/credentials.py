@@ -27,29 +27,31 @@ _EXPIRY_NAMES = (
 
 
 @dataclass(frozen=True)
-class Keys:
+class Credentials:
     """One service's secrets as environment variables, and what their owner should know of them."""
 
     variables: dict[str, str] = field(repr=False)
     note: str
 
 
-def wandb_key() -> Keys | None:
+def wandb_key() -> Credentials | None:
     """Return the exported key, or else the one that `wandb login` has saved."""
     if key := os.environ.get(WANDB_KEY):
-        return Keys({WANDB_KEY: key}, "from the environment. It lasts until you revoke it.")
+        return Credentials({WANDB_KEY: key}, "from the environment. It lasts until you revoke it.")
     host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
     path = os.environ.get("NETRC") or str(Path.home() / ".netrc")
     try:
         with suppress(FileNotFoundError):
             if (entry := netrc.netrc(path).hosts.get(host)) and entry[2]:
-                return Keys({WANDB_KEY: entry[2]}, f"from {path}. It lasts until you revoke it.")
+                return Credentials(
+                    {WANDB_KEY: entry[2]}, f"from {path}. It lasts until you revoke it."
+                )
     except (netrc.NetrcParseError, OSError, UnicodeError):
         raise _unreadable(path) from None
     return None
 
 
-def aws_keys() -> Keys | None:
+def aws_keys() -> Credentials | None:
     """Return the exported keys, or else those that `aws configure` has saved."""
     if any(os.environ.get(name) for name in _KEY_PAIR):
         return _checked_aws_keys(os.environ, "the environment")
@@ -79,7 +81,7 @@ def hidden(text: str, secrets: dict[str, str]) -> str:
     return re.sub(pattern, lambda found: f"<{names[found[0]]}>", text) if names else text
 
 
-def _checked_aws_keys(found: Mapping[str, str], source: str) -> Keys:
+def _checked_aws_keys(found: Mapping[str, str], source: str) -> Credentials:
     for name in _KEY_PAIR:
         if not found.get(name):
             raise UserError(f"--credentials: {source} has only half of S3's keys. Add {name}.")
@@ -100,7 +102,7 @@ def _checked_aws_keys(found: Mapping[str, str], source: str) -> Keys:
             "They are a session's keys, and their expiry is unknown. It is often an hour, and then "
             "every save fails."
         )
-    return Keys(variables, f"from {source}. They override the nodes' own role. {lifetime}")
+    return Credentials(variables, f"from {source}. They override the nodes' own role. {lifetime}")
 
 
 def _expiry(found: Mapping[str, str]) -> datetime | None:

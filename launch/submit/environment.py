@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from launch.submit.credentials import WANDB_KEY, Keys, aws_keys, wandb_key
+from launch.submit.credentials import WANDB_KEY, Credentials, aws_keys, wandb_key
 from trainer.config import Config
 from trainer.core import network
 from trainer.core.errors import UserError
@@ -57,7 +57,9 @@ def _uses_s3(config: Config) -> bool:
     return any(str(place).startswith("s3://") for place in places)
 
 
-def _add_settings(job: JobEnvironment, names: tuple[str, ...], with_secrets: bool) -> list[Keys]:
+def _add_settings(
+    job: JobEnvironment, names: tuple[str, ...], with_secrets: bool
+) -> list[Credentials]:
     """Return those that are no mere settings: URLs with a user, a password or a query."""
     keys = []
     for name in names:
@@ -66,7 +68,7 @@ def _add_settings(job: JobEnvironment, names: tuple[str, ...], with_secrets: boo
         if not ("_URL" in name and re.search("[@?#]", value)):
             job.settings[name] = value
         elif with_secrets:
-            keys.append(Keys({name: value}, "from the environment. It may hold a password."))
+            keys.append(Credentials({name: value}, "from the environment. It may hold a password."))
         else:
             raise UserError(
                 f"{name} may hold a password or a token, which Ray would keep with the job. Take "
@@ -91,7 +93,7 @@ def _add_collective_settings(job: JobEnvironment) -> None:
             )
 
 
-def _add_secrets(job: JobEnvironment, keys: list[Keys], address: str) -> None:
+def _add_secrets(job: JobEnvironment, keys: list[Credentials], address: str) -> None:
     for found in keys:
         job.secrets |= found.variables
         job.notes.append(f"Sending {', '.join(found.variables)}, {found.note}")

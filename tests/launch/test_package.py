@@ -2,7 +2,9 @@ import re
 import subprocess
 import sys
 
+import shardline
 from tests.support.command import ROOT, environment, train
+from trainer.models import interface
 
 
 def test_an_installed_wheel_runs_the_quick_start_outside_the_checkout(tmp_path):
@@ -26,8 +28,13 @@ def test_the_lock_pins_every_package_and_holds_no_url():
     assert [x for x in lines if not re.fullmatch(r"#[^/]*|[\w.-]+==[\w.]+", x)] == []
 
 
-def test_imports_run_one_way():
-    banned = {"trainer": "ray|actors|launch", "actors": "launch", "shardline": "ray|actors|launch"}
-    for package, names in banned.items():
-        pattern = re.compile(rf"^\s*(import|from) ({names})\b", re.MULTILINE)
-        assert [p for p in (ROOT / package).rglob("*.py") if pattern.search(p.read_text())] == []
+def test_the_public_package_has_the_classes_that_a_model_gets():
+    assert (shardline.Shapes, shardline.Inputs) == (interface.Shapes, interface.Inputs)
+
+
+def test_a_users_trainer_module_that_hides_ours_is_named(tmp_path):
+    (tmp_path / "trainer.py").touch()
+    command = [sys.executable, "-c", "import shardline"]
+    env = environment(tmp_path / "home")
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert f"ImportError: {tmp_path}/trainer.py hides Shardline's own package" in done.stderr

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.command import ROOT
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 
 
 class Ranks:
@@ -77,7 +77,10 @@ def _serve(pipe, device, rank, size, store):
     while True:
         workers, function = cloudpickle.loads(pipe.recv_bytes())
         try:
-            reply = None, function(Peers(torch.device(device), rank, workers, groups.get(workers)))
+            reply = (
+                None,
+                function(Communicator(torch.device(device), rank, workers, groups.get(workers))),
+            )
         except Exception:
             reply = traceback.format_exc(), None
         pipe.send_bytes(cloudpickle.dumps(reply))

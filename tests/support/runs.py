@@ -15,10 +15,10 @@ import torch
 from tests.support.plain import Plain
 from tests.support.samples import load_splits
 from trainer.checkpoint.catalog import Catalog
-from trainer.checkpoint.coordinator import Saves
+from trainer.checkpoint.coordinator import SaveCoordinator
 from trainer.checkpoint.manifest import Progress, folder_name
 from trainer.checkpoint.pruner import Pruner
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.storage.cached_store import holder_of
@@ -26,11 +26,11 @@ from trainer.embeddings.tables.dirty import Stamp
 from trainer.io.folder import Folder
 from trainer.monitoring.meter import Report
 from trainer.planner.planner import make_plan
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
-ALONE = Peers(torch.device("cpu"))
+ALONE = Communicator(torch.device("cpu"))
 
 _process = SimpleNamespace()  # what a rank keeps from one call to the next
 _plain_models = {}
@@ -89,7 +89,7 @@ def committed(root):
 
 
 def start_at(checkpoint, resumes=True):
-    return Start(Folder(checkpoint.parent), read_manifest(checkpoint), resumes)
+    return RestorePoint(Folder(checkpoint.parent), read_manifest(checkpoint), resumes)
 
 
 class WaitingPruner(Pruner):
@@ -106,7 +106,7 @@ def pruner_of(catalog, config):
 
 def saves_of(catalog, config, start=None):
     pruner, splits = pruner_of(catalog, config), load_splits(config)
-    return Saves(catalog, pruner, config, splits, lambda: {"train": []}, start)
+    return SaveCoordinator(catalog, pruner, config, splits, lambda: {"train": []}, start)
 
 
 def saves_in(root, config, start=None, warn=pytest.fail):

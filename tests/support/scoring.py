@@ -11,7 +11,7 @@ import torch
 from tests.support.plain import Plain
 from tests.support.runs import ALONE, plan_for, save, saves_in
 from tests.support.samples import click_config, clicks, files_at, load_splits, merged
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.checkpoint.whole_tensors import read_dense, read_table
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
@@ -65,7 +65,7 @@ class Trained:
 
     @cached_property
     def saved(self):
-        return Saved.open(str(self.checkpoint))
+        return CheckpointReader.open(str(self.checkpoint))
 
     @cached_property
     def rows(self):

@@ -14,7 +14,7 @@ from tests.support.runs import ALONE
 from trainer.data.sources.conversion import convert
 from trainer.embeddings.plan import Machine
 from trainer.io.run_files import probe_name
-from trainer.training.stop_barrier import Brake
+from trainer.training.stop_barrier import StopBarrier
 from trainer.training.trainer import Trainer
 
 
@@ -40,13 +40,13 @@ class LoneWorker:
         self._trainer = Trainer(config, plan, splits, ALONE, start=start)
 
     def train(self, until, stop):
-        brake = Brake()
-        for report in self._trainer.train(until, brake):
+        barrier = StopBarrier()
+        for report in self._trainer.train(until, barrier):
             yield report
             self._poll()
             self._after_report(report.step)
             if stop():
-                brake.release(brake.hold())
+                barrier.release(barrier.hold())
 
     def evaluate(self, split, stop):
         return self._trainer.evaluate(split)

@@ -12,7 +12,7 @@ from trainer.checkpoint.manifest import (
     FORMAT,
     MANIFEST,
     MISSING,
-    Damaged,
+    CorruptCheckpointError,
     File,
     Manifest,
     Progress,
@@ -59,7 +59,7 @@ class Catalog:
                 continue
             try:
                 self.whole.append(_decode(folder.read(name), name))
-            except Damaged as damaged:
+            except CorruptCheckpointError as damaged:
                 if (step := name.partition("/")[0]) not in own_folders:
                     continue  # another tool's
                 self._pass_over(damaged, {step: set()})
@@ -73,10 +73,10 @@ class Catalog:
         for file in faulty:
             size = sizes.get(file.file)
             fault = MISSING if size is None else f"has {size:,} of {file.bytes:,} bytes"
-            self.discard(Damaged(file.file, fault))
+            self.discard(CorruptCheckpointError(file.file, fault))
         return not faulty
 
-    def discard(self, damaged: Damaged) -> None:
+    def discard(self, damaged: CorruptCheckpointError) -> None:
         """Pass over every checkpoint that needs a file."""
         names = {folder_name(m.step): {file.file for file in m.files} for m in self.whole}
         if lost := {name: files for name, files in names.items() if damaged.args[0] in files}:
@@ -139,7 +139,7 @@ class Catalog:
         others = (m for m in reversed(self.whole) if first_step(m) != first_step(self.whole[-1]))
         return next(others, None)
 
-    def _pass_over(self, damaged: Damaged, lost: dict[str, set[str]]) -> None:
+    def _pass_over(self, damaged: CorruptCheckpointError, lost: dict[str, set[str]]) -> None:
         self._passed_over |= lost
         name, fault = damaged.args
         self.damage.append(f"{self.folder.path(name)} {fault}")
@@ -196,7 +196,7 @@ def _decode(data: memoryview, name: str) -> Manifest:
         return Manifest.decode(data, name)
     except UserError:
         if _has_flipped_format(bytes(data), name):
-            raise Damaged(name, "does not match its checksum") from None
+            raise CorruptCheckpointError(name, "does not match its checksum") from None
         raise
 
 
@@ -205,7 +205,7 @@ def _has_flipped_format(data: bytes, name: str) -> bool:
     for bit in range(4):
         flipped = b'"format": %d,' % (FORMAT ^ (1 << bit))
         mended = data.replace(flipped, b'"format": %d,' % FORMAT, 1)
-        with suppress(UserError, Damaged):
+        with suppress(UserError, CorruptCheckpointError):
             Manifest.decode(memoryview(mended), name)
             return True
     return False

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.models.config import OwnModelConfig
@@ -59,7 +59,7 @@ NOTED_KEYS = (
 )
 
 
-def check_config(config: Config, start: Start) -> None:
+def check_config(config: Config, start: RestorePoint) -> None:
     saved = Config.model_validate(start.manifest.config)
     found = [
         f"{section}: the checkpoint has {', '.join(old)}; the config has {', '.join(new)}"
@@ -87,12 +87,12 @@ def _free_model_keys(saved: Config, config: Config) -> set[str]:
     return {"model.dropout", *(key for leaves in arguments for key, _ in leaves)}
 
 
-def refuse_changed_data(change: str, start: Start) -> None:
+def refuse_changed_data(change: str, start: RestorePoint) -> None:
     """The position in the data is a count of rows, which means nothing in other files."""
     _refuse(start, [f"data.train: {change}"])
 
 
-def check_nothing_ignored(config: Config, start: Start, more_keys: tuple[str, ...]) -> None:
+def check_nothing_ignored(config: Config, start: RestorePoint, more_keys: tuple[str, ...]) -> None:
     """Refuse changes to what is learnt, for a run with no step left that could honour them."""
     saved = Config.model_validate(start.manifest.config)
     differences = _differences(saved, config, NOTED_KEYS + more_keys)
@@ -108,7 +108,7 @@ def check_nothing_ignored(config: Config, start: Start, more_keys: tuple[str, ..
         )
 
 
-def notes(config: Config, start: Start) -> list[str]:
+def notes(config: Config, start: RestorePoint) -> list[str]:
     if start.resumes:
         decays = any(optimizer.schedule.follows_epochs for _, optimizer in config.optimizer)
         keys = NOTED_KEYS + ("train.epochs",) * decays
@@ -150,7 +150,7 @@ def _leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, tree
 
 
-def _refuse(start: Start, differences: list[str]) -> None:
+def _refuse(start: RestorePoint, differences: list[str]) -> None:
     if not differences:
         return
     key, remedy = "run.init_from", "Undo that, or remove run.init_from."

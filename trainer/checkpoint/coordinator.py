@@ -10,9 +10,9 @@ from typing import Any
 
 from trainer.checkpoint.catalog import Catalog, best_of, first_step, score
 from trainer.checkpoint.chain import choose, kept_layers
-from trainer.checkpoint.manifest import Manifest, Progress, Table, folder_name
+from trainer.checkpoint.manifest import Manifest, Progress, SavedTable, folder_name
 from trainer.checkpoint.pruner import Pruner
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Written, cannot_save
 from trainer.config import Config
 from trainer.data.fingerprint import Fingerprints
@@ -39,7 +39,7 @@ class Pending:
     chain: int  # the step of the full save beneath it
 
 
-class Saves:
+class SaveCoordinator:
     """Those of one group of workers, from its start on.
 
     Only `commit` and `amend` call storage. They may run on another thread than the rest, and what
@@ -53,7 +53,7 @@ class Saves:
         config: Config,
         splits: Splits,
         data: Callable[[], Fingerprints],
-        start: Start | None,
+        start: RestorePoint | None,
     ) -> None:
         """`data` gives the files' fingerprints, which gain their checksums as the run goes on."""
         self._catalog = catalog
@@ -71,7 +71,7 @@ class Saves:
         self._constant = {
             "epoch_steps": splits.epoch_steps(config.data_spec),
             "seed": start.manifest.seed if start else config.run.seed,
-            "tables": {name: Table(**dict(table)) for name, table in config.tables.items()},
+            "tables": {name: SavedTable(**dict(table)) for name, table in config.tables.items()},
             "scaling": splits.scaling,
             "lists": splits.lists,
             "signs_in_ids": splits.signs_in_ids,

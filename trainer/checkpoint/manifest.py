@@ -16,7 +16,7 @@ MANIFEST = "manifest.json"
 MISSING = "is missing"
 
 
-class Damaged(Exception):
+class CorruptCheckpointError(Exception):
     """Its arguments are a file among the checkpoints, and what is wrong with it."""
 
 
@@ -45,7 +45,7 @@ class Chunk(File):
     columns: tuple[int, int]
 
 
-class Table(BaseModel):
+class SavedTable(BaseModel):
     """A row that is in no chunk still has its initial value, and no optimizer state."""
 
     rows: int
@@ -75,7 +75,7 @@ class Manifest(Progress):
     epoch_steps: int
     updates: int  # the sparse optimizer's steps, with those before a warm start
     seed: int  # of the rows' initial values
-    tables: dict[str, Table]
+    tables: dict[str, SavedTable]
     layers: list[list[Chunk]]  # a full save, and then the deltas to lay over it in turn
     dense: File
     random: list[File]  # each worker's generators
@@ -104,14 +104,14 @@ class Manifest(Progress):
         try:
             body = dict(json.loads(bytes(data)))
         except (ValueError, TypeError):
-            raise Damaged(name, "is not a manifest") from None
+            raise CorruptCheckpointError(name, "is not a manifest") from None
         if isinstance(version := body.get("format"), int) and version > FORMAT:
             raise UserError(
                 f"The checkpoint {name} has format {version}, and this release of Shardline reads "
                 f"up to {FORMAT}. Upgrade it."
             )
         if body.pop("checksum", None) != _checksum_of(body):
-            raise Damaged(name, "does not match its checksum")
+            raise CorruptCheckpointError(name, "does not match its checksum")
         return cls.model_validate(body)
 
 

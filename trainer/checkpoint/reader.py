@@ -8,7 +8,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from trainer.checkpoint.catalog import Catalog, find_catalog
-from trainer.checkpoint.manifest import MISSING, Damaged, Manifest, folder_name
+from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, Manifest, folder_name
 from trainer.checkpoint.tensor_file import read_ahead, read_file
 from trainer.config import Config
 from trainer.core.errors import UserError, suggest
@@ -19,7 +19,7 @@ READ_AHEAD_BYTES = 2**30
 
 
 @dataclass(frozen=True)
-class Saved:
+class CheckpointReader:
     folder: Folder  # of all the run's checkpoints
     manifest: Manifest
     config: Config
@@ -74,7 +74,7 @@ class Saved:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except Damaged as damaged:
+        except CorruptCheckpointError as damaged:
             name, fault = damaged.args
             if fault == MISSING:  # it was there when the checkpoint was opened
                 remedy = "Every node must see the folder, and a live run removes old checkpoints."
@@ -83,7 +83,7 @@ class Saved:
             raise UserError(f"{self.folder.path(name)} {fault}. {remedy}") from None
 
 
-def _remedy(checkpoints: Folder, altered: Damaged | None = None) -> str:
+def _remedy(checkpoints: Folder, altered: CorruptCheckpointError | None = None) -> str:
     """Say what can be done about damage. `altered` is a file that only its checksum gives away."""
     catalog = Catalog(checkpoints, lambda _: None)
     if altered:

@@ -8,20 +8,20 @@ from torch import Tensor
 from trainer.checkpoint.manifest import Chunk, Manifest
 from trainer.checkpoint.tensor_file import read_ahead
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.storage.store import Holder
+from trainer.embeddings.storage.store import RowStore
 from trainer.embeddings.tables.dirty import Stamp
 from trainer.io.folder import Folder
 
 
 class _Use(NamedTuple):
-    holder: Holder
+    holder: RowStore
     shard: Shard
     # Of the shard's state that is one number a row. Below 1, it is a mean over column shards.
     share: float
 
 
 def restore_rows(
-    folder: Folder, manifest: Manifest, holders: Sequence[Holder], with_state: bool, memory: int
+    folder: Folder, manifest: Manifest, holders: Sequence[RowStore], with_state: bool, memory: int
 ) -> None:
     """Read only the chunks that these holders need, up to `memory` bytes ahead."""
     for number, layer in enumerate(manifest.layers):
@@ -36,11 +36,11 @@ def restore_rows(
 
 
 def _needed(
-    manifest: Manifest, layer: list[Chunk], holders: Sequence[Holder]
+    manifest: Manifest, layer: list[Chunk], holders: Sequence[RowStore]
 ) -> Iterator[tuple[Chunk, list[_Use]]]:
     """A table's first columns come first, as they start each mean."""
     cuts = {(chunk.table, range(*chunk.columns)) for chunk in layer}
-    shards: dict[str, list[tuple[Holder, Shard]]] = {name: [] for name in manifest.tables}
+    shards: dict[str, list[tuple[RowStore, Shard]]] = {name: [] for name in manifest.tables}
     for holder in holders:
         for shard in holder.shards:
             shards[shard.table].append((holder, shard))

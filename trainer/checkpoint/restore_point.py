@@ -8,7 +8,7 @@ from trainer.io.folder import Folder
 
 
 @dataclass(frozen=True)
-class Start:
+class RestorePoint:
     folder: Folder
     manifest: Manifest
     resumes: bool = True  # or else it is another run's, whose model this one takes to new data

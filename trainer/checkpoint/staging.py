@@ -18,7 +18,7 @@ WRITERS = 4
 T = TypeVar("T")
 
 
-class Buffer:
+class StagingBuffer:
     """Files lie end to end in blocks. A block is used again once all of its files are written."""
 
     def __init__(self, size: int, device: torch.device) -> None:

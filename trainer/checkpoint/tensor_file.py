@@ -11,7 +11,7 @@ from concurrent.futures import Future
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.manifest import MISSING, Damaged, File, checksum
+from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, File, checksum
 from trainer.core import stalls
 from trainer.io.folder import Folder, failure
 from trainer.io.outage import storage_threads
@@ -34,7 +34,7 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class Layout:
+class FileLayout:
     def __init__(self, like: Mapping[str, Tensor]) -> None:
         """Only the tensors' shapes and types matter. The widest come first, so all are aligned."""
         entries, end = {}, 0
@@ -58,11 +58,11 @@ def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
         with stalls.timed():
             data = folder.read(file.file)
     except FileNotFoundError:
-        raise Damaged(file.file, MISSING) from None
+        raise CorruptCheckpointError(file.file, MISSING) from None
     except OSError as error:  # it may well be whole, so this is no reason to fall back
         raise failure(f"Cannot read {folder.path(file.file)}", error) from None
     if checksum(data) != file.checksum:
-        raise Damaged(file.file, "does not match its checksum")
+        raise CorruptCheckpointError(file.file, "does not match its checksum")
     return _views(torch.frombuffer(data, dtype=torch.uint8))
 
 

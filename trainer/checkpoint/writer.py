@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.manifest import Chunk, File, checksum
-from trainer.checkpoint.staging import Buffer
-from trainer.checkpoint.tensor_file import Layout
+from trainer.checkpoint.staging import StagingBuffer
+from trainer.checkpoint.tensor_file import FileLayout
 from trainer.core import stalls
 from trainer.core.errors import DivergedError, RunError
 from trainer.embeddings.storage.store import Rows, row_bytes
@@ -34,7 +34,7 @@ class Written:
 class Snapshot:
     """Copies tensors into the buffer, whose threads check that they are finite and write them."""
 
-    def __init__(self, buffer: Buffer, folder: Folder, prefix: str) -> None:
+    def __init__(self, buffer: StagingBuffer, folder: Folder, prefix: str) -> None:
         self._buffer, self._folder, self._prefix = buffer, folder, prefix
         self._began = time.monotonic()
         self._chunks: list[tuple[Future[File], dict[str, object]]] = []
@@ -93,7 +93,7 @@ class Snapshot:
     ) -> Future[File]:
         if self._failure:
             raise self._failure
-        layout, file = Layout(like), f"{self._prefix}-{name}.safetensors"
+        layout, file = FileLayout(like), f"{self._prefix}-{name}.safetensors"
         views: dict[str, Tensor] = {}
 
         def place(memory: Tensor) -> None:

@@ -32,7 +32,7 @@ class RunError(RuntimeError):
     """The run cannot go on, and the message says all that is known about why."""
 
 
-class Lost(RunError):
+class WorkerLostError(RunError):
     """A worker has died, frozen or been cut off. Unlike other failures, that need not recur."""
 
 

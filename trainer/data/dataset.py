@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import pyarrow as pa
 
-from trainer.data.sources.file_slice import Span
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.file_slice import FileSlice
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 
@@ -15,7 +15,7 @@ from trainer.data.transforms.encoder import Encoder
 class Dataset:
     """Consecutive samples from several files, which can be read from any row."""
 
-    def __init__(self, sources: Iterable[Span]) -> None:
+    def __init__(self, sources: Iterable[FileSlice]) -> None:
         self.sources = list(sources)
         self._starts = [0, *accumulate(source.rows for source in self.sources)]
         self.rows = self._starts[-1]
@@ -27,7 +27,7 @@ class Dataset:
         for source in self.between(start, stop):
             yield from source.read(encoder, threaded)
 
-    def between(self, start: int, stop: int) -> Iterator[Span]:
+    def between(self, start: int, stop: int) -> Iterator[FileSlice]:
         while start < stop:
             index = bisect_right(self._starts, start) - 1
             base = self._starts[index]
@@ -38,11 +38,17 @@ class Dataset:
 def unseekable(files: dict[str, list[UserFile]]) -> list[UserFile]:
     """List, once each, the files that need converting before they can be read from any row."""
     distinct = {file.path: file for split in files.values() for file in split}
-    return [file for file in distinct.values() if not (isinstance(file, Source) and file.seekable)]
+    return [
+        file
+        for file in distinct.values()
+        if not (isinstance(file, ParquetSource) and file.seekable)
+    ]
 
 
-def assemble(files: dict[str, list[UserFile]], converted: dict[str, Span]) -> dict[str, Dataset]:
+def assemble(
+    files: dict[str, list[UserFile]], converted: dict[str, FileSlice]
+) -> dict[str, Dataset]:
     """Make each split's data set, given the converted form of each unseekable file's path."""
-    as_is = {f.path: f for split in files.values() for f in split if isinstance(f, Source)}
+    as_is = {f.path: f for split in files.values() for f in split if isinstance(f, ParquetSource)}
     sources = as_is | converted
     return {split: Dataset(sources[f.path] for f in listed) for split, listed in files.items()}

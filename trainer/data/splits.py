@@ -14,7 +14,7 @@ from trainer.data.dataset import Dataset, assemble
 from trainer.data.discovery.finding import Found
 from trainer.data.loader.arrow_ops import recut
 from trainer.data.loader.sampler import Order, cut
-from trainer.data.sources.file_slice import Span
+from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
 
@@ -39,7 +39,9 @@ class Splits:
         return Order.for_training(spec, self.datasets["train"].rows).batches
 
     @classmethod
-    def of(cls, found: Found, converted: dict[str, Span], scaling: Scaling | None = None) -> Self:
+    def of(
+        cls, found: Found, converted: dict[str, FileSlice], scaling: Scaling | None = None
+    ) -> Self:
         """`converted` has the converted form of each file that needs one, by its path."""
         splits = cls.measure(found.spec, assemble(found.files, converted), scaling)
         return replace(splits, signs_in_ids=found.signs_in_ids, table_versions=found.table_versions)
@@ -102,7 +104,7 @@ def _held_out(data: DataConfig, whole: Dataset) -> dict[str, Dataset]:
             f"data.valid_share: {data.valid_share:g} of {whole.rows:,} rows leaves none to "
             f"{'train' if held else 'validate'} on. Change it."
         )
-    train, valid, start = list[Span](), list[Span](), 0
+    train, valid, start = list[FileSlice](), list[FileSlice](), 0
     for rows in ranges:
         train += whole.between(start, rows.start)
         valid += whole.between(rows.start, rows.stop)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pyarrow as pa
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core import hashing
 from trainer.core.schema import FeatureConfig
 from trainer.data.transforms.normalize import LIMIT
@@ -24,7 +24,7 @@ SPEC, MODEL, EXAMPLE = "spec.json", "model.pt2", "score.py"
 
 
 def write_export(
-    saved: Saved,
+    saved: CheckpointReader,
     folder: Path,
     precision: Precision | None,
     vectors: Mapping[str, pa.Table | None],
@@ -67,7 +67,7 @@ def files_of(spec: bytes) -> set[str]:
         return set()
 
 
-def _spec(saved: Saved) -> dict[str, Any]:
+def _spec(saved: CheckpointReader) -> dict[str, Any]:
     config, scaling = saved.config, saved.manifest.scaling
     standard = scaling and {"mean": scaling.mean, "std": scaling.std, "limit": LIMIT}
     features = [_feature(name, feature) for name, feature in config.features.items()]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.models.build import blank_batch, logits_of, shapes_of
 from trainer.models.config import ModelSpec, OwnModelConfig
@@ -32,7 +32,7 @@ class _Flat(nn.Module):
         return logits_of(self.model, as_inputs(self._shapes, dense, pooled, rest), self._spec)
 
 
-def write_model(saved: Saved, path: Path) -> dict[str, Any]:
+def write_model(saved: CheckpointReader, path: Path) -> dict[str, Any]:
     """Return what the spec says of it."""
     config, shapes = saved.config, shapes_of(saved.config.model_spec)
     flat, batch = _Flat(saved.model(), config.model_spec).eval(), blank_batch(shapes, TRACED_BATCH)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.tensor_file import Layout
+from trainer.checkpoint.tensor_file import FileLayout
 from trainer.core.errors import UserError
 from trainer.core.schema import TableConfig
 from trainer.embeddings.tables.row_layout import DTYPES
@@ -48,7 +48,7 @@ def _encoded(rows: Tensor, precision: Precision) -> dict[str, Tensor]:
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:
-    layout = Layout(tensors)
+    layout = FileLayout(tensors)
     memory = torch.empty(layout.bytes, dtype=torch.uint8)
     for name, view in layout.place(memory).items():
         view.copy_(tensors[name])

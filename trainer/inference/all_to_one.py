@@ -15,7 +15,7 @@ from trainer.inference.copies import copy_columns
 from trainer.models.interface import Shapes
 
 
-class Span(NamedTuple):
+class ColumnSlice(NamedTuple):
     """Some of a feature's columns, which lie from `start` on in what a lookup returns."""
 
     feature: int  # its place in the config
@@ -35,7 +35,7 @@ class AllToOne:
     def __init__(
         self,
         shapes: Shapes,
-        sources: Sequence[Sequence[Sequence[Span]]],
+        sources: Sequence[Sequence[Sequence[ColumnSlice]]],
         target: torch.device,
         dtype: torch.dtype,
     ) -> None:
@@ -69,7 +69,7 @@ class AllToOne:
             copy_columns(place, found[copy.lookup].narrow(-1, copy.start, copy.width))
 
 
-def _copies(lookups: Sequence[Sequence[Span]], homes: list[tuple[int, int]]) -> list[_Copy]:
+def _copies(lookups: Sequence[Sequence[ColumnSlice]], homes: list[tuple[int, int]]) -> list[_Copy]:
     """Spans that are neighbours at both ends make one copy."""
     copies: list[_Copy] = []
     for lookup, spans in enumerate(lookups):

@@ -10,7 +10,7 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
 
 
-class Columns(Protocol):
+class HasColumns(Protocol):
     """A file, or a table in memory."""
 
     @property
@@ -35,7 +35,7 @@ def check_kept(keep: Sequence[str], labels: Sequence[str]) -> None:
             raise UserError(f"{name!r} cannot be kept, as the scores take that name. Rename it.")
 
 
-def keeping(encoder: Encoder, keep: Sequence[str], inputs: Iterable[Columns]) -> Encoder:
+def keeping(encoder: Encoder, keep: Sequence[str], inputs: Iterable[HasColumns]) -> Encoder:
     """Return the encoder that also keeps these columns, in a type that suits every file."""
     types, only_kept = dict.fromkeys(keep, pa.null()), Encoder.of_kept(keep)
     for source in inputs if keep else ():

@@ -15,7 +15,7 @@ from torch import Tensor
 _BY_ADDRESS = 4  # cudaMemcpyDefault: the pointers tell which way
 
 
-class Block(NamedTuple):
+class PitchedMemory(NamedTuple):
     """`height` runs of `width` bytes, each `pitch` after the last."""
 
     address: int
@@ -24,11 +24,11 @@ class Block(NamedTuple):
     height: int
 
 
-def block_of(columns: Tensor) -> Block:
+def block_of(columns: Tensor) -> PitchedMemory:
     rows, size = columns.view(-1, columns.shape[-1]), columns.element_size()
     height, width = rows.shape
     assert rows.stride(1) == 1 or width == 1
-    return Block(rows.data_ptr(), max(rows.stride(0), width) * size, width * size, height)
+    return PitchedMemory(rows.data_ptr(), max(rows.stride(0), width) * size, width * size, height)
 
 
 def copy_columns(target: Tensor, source: Tensor) -> None:

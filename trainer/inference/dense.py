@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.models.build import blank_batch, forward, shapes_of
 from trainer.models.capture import capture
 
@@ -14,7 +14,7 @@ MAX_MODELS = 256
 
 
 class DenseModel:
-    def __init__(self, saved: Saved, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, saved: CheckpointReader, device: torch.device, dtype: torch.dtype) -> None:
         self._spec = saved.config.model_spec
         self._shapes = shapes_of(self._spec)
         self._dtype = dtype

@@ -12,9 +12,9 @@ from trainer.config import Config
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.core.schema import FeatureConfig
 from trainer.embeddings.plan import padded
-from trainer.embeddings.tables.fbgemm_backend import Kernel
-from trainer.embeddings.tables.row_layout import DTYPES, Record
-from trainer.inference.all_to_one import Span
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
+from trainer.embeddings.tables.row_layout import DTYPES, RowLayout
+from trainer.inference.all_to_one import ColumnSlice
 from trainer.inference.placement import Held
 from trainer.inference.tables import Stored, Whole
 from trainer.ops.gather import PADDING, is_real, take_rows
@@ -36,11 +36,11 @@ def is_summed(feature: FeatureConfig) -> bool:
     return not (feature.is_sequence or feature.is_weighted)
 
 
-def record_of(config: Config, held: Held) -> Record:
-    return Record(_NO_STATE.name, len(held.columns), DTYPES[config.tables[held.table].precision])
+def record_of(config: Config, held: Held) -> RowLayout:
+    return RowLayout(_NO_STATE.name, len(held.columns), DTYPES[config.tables[held.table].precision])
 
 
-class Sums:
+class PooledLookup:
     """The plain bags of any number of whole shards, in one kernel: [batch, padded widths]."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Sums:
         ]
         widths = [padded(len(shards[shard].columns)) for _, shard in served]
         starts = zip(served, accumulate(widths, initial=0), strict=False)
-        self.spans = [Span(n, shards[shard].columns, start) for (n, shard), start in starts]
+        self.spans = [ColumnSlice(n, shards[shard].columns, start) for (n, shard), start in starts]
 
         means = torch.tensor([features[n].pooling == "mean" for n, _ in served])
         self._means = means.to(device)[:, None] if means.any() else None
@@ -64,7 +64,9 @@ class Sums:
         shapes = [(config.tables[held.table].rows, record_of(config, held)) for held in shards]
         # A mean is divided before it is rounded, as in training.
         sums = dtype if self._means is None and device.type != "cpu" else torch.float32
-        self._kernel = Kernel(shapes, [shard for _, shard in served], _NO_STATE, device, sums)
+        self._kernel = FbgemmBackend(
+            shapes, [shard for _, shard in served], _NO_STATE, device, sums
+        )
 
     def weights(self, shard: int) -> Tensor:
         return self._kernel.tensors(shard)["weights"]
@@ -77,13 +79,13 @@ class Sums:
         return sums.to(self._dtype)
 
 
-class Rows:
+class RowLookup:
     """One feature of any kind, from single rows: [batch, columns] or [batch, length, columns]."""
 
     def __init__(
         self, config: Config, feature: int, held: Held, table: Whole | Stored, dtype: torch.dtype
     ) -> None:
-        self.spans = [Span(feature, held.columns, 0)]
+        self.spans = [ColumnSlice(feature, held.columns, 0)]
         self._feature = list(config.features.values())[feature]
         self._table, self._dtype = table, dtype
 

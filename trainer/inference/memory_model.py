@@ -5,7 +5,7 @@ from math import ceil, prod
 
 import torch
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.ranges import local_batch_size
 from trainer.inference.options import Options
@@ -19,13 +19,13 @@ from trainer.runtime import gpus
 EMBEDDING_COPIES = 8
 
 
-def batch_size(saved: Saved, options: Options) -> int:
+def batch_size(saved: CheckpointReader, options: Options) -> int:
     """By default that of one worker in training, which is known to fit."""
     train, cluster = saved.config.train, saved.config.cluster
     return options.batch_size or local_batch_size(train.batch_size, cluster.workers or 1)
 
 
-def dtype_of(saved: Saved, options: Options, device: torch.device) -> torch.dtype:
+def dtype_of(saved: CheckpointReader, options: Options, device: torch.device) -> torch.dtype:
     as_trained = saved.config.train.uses_bf16(on_gpu=device.type != "cpu")
     uses_bf16 = options.precision == "bf16" if options.precision else as_trained
     return torch.bfloat16 if uses_bf16 else torch.float32
@@ -50,7 +50,9 @@ def devices_here(options: Options) -> list[torch.device]:
     return [torch.device("cuda", gpu.index) for gpu in usable[: ceil(options.gpus)]]
 
 
-def place_here(saved: Saved, options: Options, devices: list[torch.device], ram: int) -> Placement:
+def place_here(
+    saved: CheckpointReader, options: Options, devices: list[torch.device], ram: int
+) -> Placement:
     """`ram` is this scorer's share of its node's. GPUs count by what is free of them."""
     for_tables = options.host_gb * 1e9 if options.host_gb else HOST_SHARE[devices[0].type] * ram
     on_gpus = []

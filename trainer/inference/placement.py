@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.formatting import amount
 from trainer.core.schema import Tier
@@ -37,7 +37,7 @@ class Placement:
 class Sizes:
     """Of one table's weights, in bytes."""
 
-    def __init__(self, saved: Saved, name: str) -> None:
+    def __init__(self, saved: CheckpointReader, name: str) -> None:
         table, stored_rows = saved.manifest.tables[name], saved.stored_rows(name)
         self.dim, self.column = table.dim, table.rows * DTYPES[table.precision].itemsize
         self.whole = self.column * padded(table.dim)
@@ -45,7 +45,9 @@ class Sizes:
         self.is_worth_whole = self.whole <= SMALL_TABLE_BYTES or 2 * stored_rows >= table.rows
 
 
-def place(saved: Saved, gpus: Sequence[int], ram: int, asked: Mapping[str, Tier]) -> Placement:
+def place(
+    saved: CheckpointReader, gpus: Sequence[int], ram: int, asked: Mapping[str, Tier]
+) -> Placement:
     """Given the bytes that tables may take of each GPU and of RAM, put the smallest in first.
 
     With no GPU, the CPU is the device, and its room is the RAM.

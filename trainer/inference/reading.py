@@ -6,14 +6,14 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.config import DataConfig
 from trainer.data.discovery.survey import Head, check_separator
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
 
 
-def read_options(saved: Saved, given: ReadOptions) -> ReadOptions:
+def read_options(saved: CheckpointReader, given: ReadOptions) -> ReadOptions:
     """Fill in what was not given from the run. Its format holds only where a name does not tell."""
     run = saved.config.data.read_options
     return ReadOptions(
@@ -27,12 +27,12 @@ def read_options(saved: Saved, given: ReadOptions) -> ReadOptions:
     )
 
 
-def for_prediction(saved: Saved) -> Encoder:
+def for_prediction(saved: CheckpointReader) -> Encoder:
     return for_evaluation(saved)[1].only_inputs()
 
 
 def for_evaluation(
-    saved: Saved, group: str | None = None, sample_weight: str | None = None
+    saved: CheckpointReader, group: str | None = None, sample_weight: str | None = None
 ) -> tuple[DataConfig, Encoder]:
     """None keeps the run's column, and an empty name does without."""
     config = saved.config
@@ -42,14 +42,14 @@ def for_evaluation(
     return data, replace(encoder, lists=tuple(saved.manifest.lists))
 
 
-def joined_features(saved: Saved, given: str | None) -> list[str]:
+def joined_features(saved: CheckpointReader, given: str | None) -> list[str]:
     """Return the features whose text is split: as in training, or at the `given` separator."""
     own = [name for name, feature in saved.config.features.items() if feature.list_separator]
     return own + (saved.manifest.lists if given else [])
 
 
 def with_separator(
-    encoder: Encoder, saved: Saved, first_rows: Sequence[Head], given: str | None
+    encoder: Encoder, saved: CheckpointReader, first_rows: Sequence[Head], given: str | None
 ) -> Encoder:
     """Return the encoder for data whose lists may be joined by another sign than in training.
 
@@ -75,7 +75,9 @@ def with_separator(
     return replace(encoder, features=features, lists=() if given else encoder.lists)
 
 
-def check_separators(head: Head, encoder: Encoder, saved: Saved, given: str | None) -> None:
+def check_separators(
+    head: Head, encoder: Encoder, saved: CheckpointReader, given: str | None
+) -> None:
     """Refuse lists that the encoder of `with_separator` would not split rightly."""
     given = _as_typed(given)
     for name, feature, _ in encoder.features:

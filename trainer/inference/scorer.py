@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core import stalls
 from trainer.core.errors import UserError
 from trainer.data.batch import Batch
@@ -36,7 +36,7 @@ CPU = torch.device("cpu")
 class Scorer:
     def __init__(
         self,
-        saved: Saved,
+        saved: CheckpointReader,
         options: Options,
         devices: Sequence[torch.device],
         placement: Placement,
@@ -82,7 +82,7 @@ class Scorer:
         self._process = os.getpid()
 
     @classmethod
-    def here(cls, saved: Saved, options: Options, neighbours: int = 1) -> Self:
+    def here(cls, saved: CheckpointReader, options: Options, neighbours: int = 1) -> Self:
         """Load onto this machine, whose RAM so many scorers share."""
         devices = devices_here(options)
         has_sequences = any(feature.is_sequence for feature in saved.config.features.values())

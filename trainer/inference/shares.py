@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from trainer.data.loader.prefetch import end_to_end
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
 
@@ -35,16 +35,16 @@ def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
 
 
 def _stretches(file: UserFile, encoder: Encoder) -> Iterable[Iterator[Piece]]:
-    if isinstance(file, Source):
+    if isinstance(file, ParquetSource):
         return file.stretches(encoder)
     return [file.pieces(encoder, threaded=True)]
 
 
 def _parts(file: UserFile, size: int) -> list[UserFile]:
-    if isinstance(file, Source) and file.seekable:
+    if isinstance(file, ParquetSource) and file.seekable:
         return [file.part(start, start + size) for start in range(0, file.rows, size)]
     return [file]
 
 
 def _rows(file: UserFile) -> int:
-    return file.rows if isinstance(file, Source) else file.bytes // TEXT_BYTES_PER_ROW + 1
+    return file.rows if isinstance(file, ParquetSource) else file.bytes // TEXT_BYTES_PER_ROW + 1

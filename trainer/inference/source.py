@@ -7,12 +7,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.ranges import as_ranges
 from trainer.data.batch import Batch
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.tables.fbgemm_backend import family
-from trainer.inference.lookups import Ids, Rows, Sums, is_summed, record_of
+from trainer.inference.lookups import Ids, PooledLookup, RowLookup, is_summed, record_of
 from trainer.inference.placement import Held
 from trainer.inference.tables import Stored, Whole
 from trainer.ops.jagged import joined
@@ -21,7 +21,7 @@ from trainer.ops.jagged import joined
 class Source:
     def __init__(
         self,
-        saved: Saved,
+        saved: CheckpointReader,
         held: Sequence[Held],
         device: torch.device,
         dtype: torch.dtype,
@@ -31,7 +31,7 @@ class Source:
         config, self._device = saved.config, device
         features = list(config.features.values())
         self._weighted = [feature.is_weighted for feature in features]
-        self._lookups: list[Sums | Rows] = []
+        self._lookups: list[PooledLookup | RowLookup] = []
         self.tables: dict[str, Whole | Stored] = {}
 
         # In config order, neighbouring features make one copy, both on the way in and out.
@@ -50,11 +50,11 @@ class Source:
                 weights = torch.empty(rows, len(columns), dtype=record.dtype, device=device)
                 self.tables[name] = Whole(saved, name, columns, weights)
         for shards in kernels.values():
-            self._lookups.append(sums := Sums(config, shards, device, dtype))
+            self._lookups.append(sums := PooledLookup(config, shards, device, dtype))
             for n, (name, columns, _) in enumerate(shards):
                 self.tables[name] = Whole(saved, name, columns, sums.weights(n))
         self._lookups += [
-            Rows(config, n, shard, self.tables[shard.table], dtype)
+            RowLookup(config, n, shard, self.tables[shard.table], dtype)
             for shard in held
             for n, feature in enumerate(features)
             if feature.table == shard.table and not (shard.whole and is_summed(feature))

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
-from trainer.embeddings.storage.disk_index import CPU, Entries
+from trainer.embeddings.storage.disk_index import CPU, DiskIndex
 from trainer.embeddings.tables.row_layout import DTYPES
 from trainer.io.folder import reason
 from trainer.ops.hash_table import zeros
@@ -23,7 +23,7 @@ from trainer.ops.initializer import fill_initial, initial_rows, row_blocks
 class Whole:
     """Some columns of every row, in a tensor that it is given."""
 
-    def __init__(self, saved: Saved, name: str, columns: range, weights: Tensor) -> None:
+    def __init__(self, saved: CheckpointReader, name: str, columns: range, weights: Tensor) -> None:
         table, self._columns, self._weights = saved.manifest.tables[name], columns, weights
         fill_initial(
             weights, saved.manifest.seed, name, table.init_scale, range(table.rows), columns
@@ -46,9 +46,9 @@ class Whole:
 class Stored:
     """The trained rows in the order that they came, in RAM or in a file that has no name."""
 
-    def __init__(self, saved: Saved, name: str, folder: str | None = None) -> None:
+    def __init__(self, saved: CheckpointReader, name: str, folder: str | None = None) -> None:
         self._name, self._table, self._seed = name, saved.manifest.tables[name], saved.manifest.seed
-        self._entries, self._dtype = Entries(), DTYPES[self._table.precision]
+        self._entries, self._dtype = DiskIndex(), DTYPES[self._table.precision]
         # Entry 0 stands for no row. What no row comes to fill takes neither RAM nor disk.
         size = (saved.stored_rows(name) + 1) * self._table.dim
         self._file = _File(folder, size * self._dtype.itemsize) if folder else None
@@ -89,7 +89,7 @@ class Stored:
         return torch.from_numpy(self._entries.find(ids.numpy() + 1))
 
 
-def load(saved: Saved, tables: Mapping[str, Sequence[Whole | Stored]]) -> None:
+def load(saved: CheckpointReader, tables: Mapping[str, Sequence[Whole | Stored]]) -> None:
     """Read each chunk once, for all that hold any of its table."""
     for name, ids, columns, weights in saved.rows(tables):
         for table in tables[name]:

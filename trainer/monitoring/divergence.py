@@ -94,12 +94,12 @@ class StepLosses:
             self.buckets + other.buckets,
         )
 
-    def steps(self) -> Iterator["Block"]:
+    def steps(self) -> Iterator["StepSums"]:
         """Yield each step as a block of its own."""
         samples = self.buckets.sum(axis=1)
         commonest = self.buckets.max(axis=1)
         for n, weight in enumerate(self.weights):
-            yield Block(
+            yield StepSums(
                 samples=int(samples[n]),
                 weight=float(weight),
                 positives=self.positives[n],
@@ -118,7 +118,7 @@ def _sample_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Block:
+class StepSums:
     """The sums over some whole steps."""
 
     samples: int = 0
@@ -130,8 +130,8 @@ class Block:
     compared: int = 0
     alike: int = 0
 
-    def __add__(self, other: "Block") -> "Block":
-        return Block(
+    def __add__(self, other: "StepSums") -> "StepSums":
+        return StepSums(
             self.samples + other.samples,
             self.weight + other.weight,
             self.positives + other.positives,
@@ -167,8 +167,8 @@ class DivergenceWatch:
     def __init__(self, gains: Sequence[float] = ()) -> None:
         """`gains` are those of the checkpoint that the run resumes from. A new run has none."""
         self.gains = list(gains)  # of each trained label, averaged over the latest calm windows
-        self._unfinished = Block()
-        self._window: deque[Block] = deque(maxlen=WINDOW_BLOCKS)
+        self._unfinished = StepSums()
+        self._window: deque[StepSums] = deque(maxlen=WINDOW_BLOCKS)
         self._were_wild: deque[bool] = deque(maxlen=WINDOW_BLOCKS)
         self._was_flat = False  # in the last calm window, as with rows that are nearly all alike
         self._blew_up_at: int | None = None  # the first wild step since the last calm window
@@ -190,7 +190,7 @@ class DivergenceWatch:
             self._unfinished += sums
             if self._unfinished.samples >= BLOCK_SAMPLES:
                 self._take(self._unfinished, step)
-                self._unfinished = Block()
+                self._unfinished = StepSums()
             if self._spike_blocks >= DIVERGED_BLOCKS:
                 raise self.error(step)
 
@@ -207,10 +207,10 @@ class DivergenceWatch:
         """
         if self._failed_validation or (self._has_high_loss and self._spike_blocks > WINDOW_BLOCKS):
             return False
-        blocks = [Block()]
+        blocks = [StepSums()]
         for sums in rescored.steps():
             if blocks[-1].samples >= BLOCK_SAMPLES:
-                blocks.append(Block())
+                blocks.append(StepSums())
             blocks[-1] += sums
         calm = [block for block in blocks if not self._is_wild(block, blocks)]
         if len(blocks) - len(calm) > WILD_SHARE * len(blocks):
@@ -224,7 +224,7 @@ class DivergenceWatch:
             f"model has not recovered by step {step}. Nothing of that state is saved."
         )
 
-    def _take(self, block: Block, step: int) -> None:
+    def _take(self, block: StepSums, step: int) -> None:
         self._window.append(block)
         is_wild = self._is_wild(block, self._window)
         self._were_wild.append(is_wild)
@@ -245,25 +245,25 @@ class DivergenceWatch:
         self._spike_blocks = self._spike_blocks + 1 if self.is_spiking else 0
         if not (wild or self.is_spiking):
             self._blew_up_at = None
-            self._remember(sum(calm, Block()))
+            self._remember(sum(calm, StepSums()))
 
-    def _remember(self, window: Block) -> None:
+    def _remember(self, window: StepSums) -> None:
         """The average lags, so that a loss that climbs for some steps does not lower the bar."""
         self._was_flat = window.is_flat()
         gains = window.gains()
         before = np.array(self.gains or np.zeros_like(gains))
         self.gains = (before + (gains - before) / WINDOW_BLOCKS).tolist()
 
-    def _is_wild(self, block: Block, window: Sequence[Block]) -> bool:
+    def _is_wild(self, block: StepSums, window: Sequence[StepSums]) -> bool:
         if np.any(block.losses > WILD_LOSS * block.weight):
             return True
         if self._blew_up_at is not None and block.is_flat() and not self._was_flat:
             return True
         is_extreme = np.asarray(block.extremes > EXTREME_SHARE * block.weight)
-        return bool(is_extreme.any() and np.any(is_extreme & ~sum(window, Block()).separates()))
+        return bool(is_extreme.any() and np.any(is_extreme & ~sum(window, StepSums()).separates()))
 
-    def _has_recovered(self, calm: Sequence[Block]) -> bool:
-        pooled = sum(calm, Block())
+    def _has_recovered(self, calm: Sequence[StepSums]) -> bool:
+        pooled = sum(calm, StepSums())
         if not pooled.weight:
             return False
         if np.any((pooled.extremes > LINGERING_SHARE * pooled.weight) & ~pooled.separates()):

@@ -18,7 +18,7 @@ from trainer.monitoring.divergence import StepLosses
 from trainer.pipeline.trace import Times
 from trainer.runtime.memory_stats import Usage
 from trainer.tasks.grouped_auc import Scored, gauc, joined
-from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, Tally
+from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, AucState
 
 MAX_HELD_ROWS = 2**20
 
@@ -29,7 +29,7 @@ class Report:
 
     step: int
     seconds: float
-    tallies: list[Tally]  # of each label
+    tallies: list[AucState]  # of each label
     grouped: list[Scored]  # every sample, in an evaluation with `data.group`
     diverged_at: int | None  # the first step whose loss was not finite
     step_losses: StepLosses | None  # of each step, in training
@@ -58,7 +58,7 @@ class Report:
         )
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> AucState:
         """That of the first label."""
         return self.tallies[0]
 
@@ -92,7 +92,7 @@ class Meter:
         self.tiers = Counter[str]()  # since the last report
         self._folding: Future[None] | None = None
         # These four belong to the meter's thread.
-        self._tallies = [Tally(self._limit) for _ in data.label]
+        self._tallies = [AucState(self._limit) for _ in data.label]
         self._grouped: list[Scored] = []
         self._diverged_at: int | None = None
         self._step_losses: list[StepLosses] = []
@@ -134,7 +134,7 @@ class Meter:
         if self._diverged_at is None and not np.isfinite(scored.logits).all():
             self._diverged_at = next(step for step, x in held if not np.isfinite(x.logits).all())
         for n, (logits, labels) in enumerate(zip(scored.logits.T, scored.labels.T, strict=True)):
-            self._tallies[n] += Tally.of(logits, labels, self._limit, scored.weights)
+            self._tallies[n] += AucState.of(logits, labels, self._limit, scored.weights)
         if self._training:
             sizes = [len(part.logits) for _, part in held]
             self._step_losses.append(StepLosses.of(scored, sizes, self._label_weights))
@@ -152,7 +152,7 @@ class Meter:
     ) -> Report:
         if folding:
             folding.result()
-        tallies, self._tallies = self._tallies, [Tally(self._limit) for _ in self._tallies]
+        tallies, self._tallies = self._tallies, [AucState(self._limit) for _ in self._tallies]
         grouped, self._grouped = self._grouped, []
         losses = StepLosses.in_turn(self._step_losses) if self._step_losses else None
         self._step_losses = []

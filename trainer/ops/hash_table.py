@@ -31,7 +31,7 @@ def extended(values: Tensor, size: int) -> Tensor:
     return longer
 
 
-class Directory:
+class HashTable:
     """A bucket holds only a position, and counts only while that position still has its key.
 
     So replacing a key deletes nothing. The buckets are built anew before dead ones can clog them.

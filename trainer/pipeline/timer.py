@@ -11,7 +11,7 @@ import torch
 from trainer.pipeline.clock import Moment, now, seconds_between
 from trainer.pipeline.schedule import HOST, THREAD_LANES
 from trainer.pipeline.stage import Stage
-from trainer.pipeline.trace import Span, Times
+from trainer.pipeline.trace import Times, TraceEvent
 
 
 class _Timed(NamedTuple):
@@ -92,5 +92,5 @@ class Stopwatch:
     def _keep(self, name: str, lane: str, step: int, began: float, ended: float) -> None:
         if step in self._profiled:
             self._times.spans.append(
-                Span(name, lane, step, began + self._to_wall_clock, ended - began)
+                TraceEvent(name, lane, step, began + self._to_wall_clock, ended - began)
             )

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 
-class Span(NamedTuple):
+class TraceEvent(NamedTuple):
     name: str
     lane: str
     step: int
@@ -25,7 +25,7 @@ class Times:
     stages: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     own: float = 0  # in the stages on its device that wait for no other worker
     inline_reads: bool = False
-    spans: list[Span] = field(default_factory=list)
+    spans: list[TraceEvent] = field(default_factory=list)
 
     def wait(self, kind: str) -> float:
         """Return it for one step."""
@@ -53,7 +53,7 @@ def time_metrics(workers: Sequence[Times], seconds: float) -> dict[str, float]:
     return metrics | {"time/imbalance": max(own) / fmean(own) - 1} | stages
 
 
-def trace(workers: Sequence[Sequence[Span]]) -> dict[str, Any]:
+def trace(workers: Sequence[Sequence[TraceEvent]]) -> dict[str, Any]:
     """Return the spans in the Trace Event format: a process for each worker, a thread each lane."""
     origin, events = min(span.start for spans in workers for span in spans), []
     lanes = list(dict.fromkeys(span.lane for spans in workers for span in spans))

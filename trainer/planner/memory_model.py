@@ -7,7 +7,7 @@ from math import prod
 from trainer.config import Config
 from trainer.core.ranges import local_batch_size
 from trainer.embeddings.plan import CachePlan, Shard, padded
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
 from trainer.ops.jagged import index_type
@@ -33,8 +33,8 @@ class Footprint:
     bag_lengths: Mapping[str, float]
     pipeline_depth: int  # the batches that hold slots of a cache at once
 
-    def record(self, shard: Shard) -> Record:
-        return Record.of(self.config.embedding_spec, shard)
+    def record(self, shard: Shard) -> RowLayout:
+        return RowLayout.of(self.config.embedding_spec, shard)
 
     def whole(self, name: str) -> Shard:
         table = self.config.tables[name]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.core.errors import Lost
+from trainer.core.errors import WorkerLostError
 
 _LOST_PEER = re.compile(
     # Gloo. A check that fails begins with "[enforce fail at", and so does not match.
@@ -31,7 +31,7 @@ _FRAME = re.compile(r"^(Exception raised from |frame #\d+: |<omitting python fra
 
 
 @dataclass(frozen=True)
-class Peers:
+class Communicator:
     """Collectives on the current stream. With one worker they cost nothing and need no group."""
 
     device: torch.device
@@ -69,14 +69,16 @@ class Peers:
 
 @contextmanager
 def exchanging() -> Iterator[None]:
-    """Raise `Lost` if a peer is gone. Any other error is our own, and keeps its traceback."""
+    """Raise `WorkerLostError` if a peer has gone. Any other error is ours, and stays as it is."""
     try:
         yield
     except RuntimeError as error:
         is_rendezvous = isinstance(error, dist.DistNetworkError | dist.DistStoreError)
         if not (is_rendezvous or tells_of_lost_peer(str(error))):
             raise
-        raise Lost(f"An exchange between workers failed: {without_frames(str(error))}") from error
+        raise WorkerLostError(
+            f"An exchange between workers failed: {without_frames(str(error))}"
+        ) from error
 
 
 def tells_of_lost_peer(message: str) -> bool:

@@ -12,7 +12,7 @@ TRAINING_SCORES = 2**14
 
 
 @dataclass(frozen=True)
-class Tally:
+class AucState:
     """What the metrics need to know about a set of scored samples."""
 
     limit: int
@@ -46,14 +46,14 @@ class Tally:
             counts = _gathered(distinct, scores >> dropped, weight * (labels == [[0], [1]]))
         return cls(limit, len(logits), float(loss), float(predicted), distinct, counts, dropped)
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "AucState") -> "AucState":
         dropped = max(self.dropped, other.dropped)
         scores = np.concatenate([part.scores >> (dropped - part.dropped) for part in (self, other)])
         distinct, more = _distinct(scores, self.limit)
         both = np.concatenate([self.counts, other.counts], axis=1)
         counts = _gathered(distinct, scores >> more, both)
         sums = self.rows + other.rows, self.loss + other.loss, self.predicted + other.predicted
-        return Tally(self.limit, *sums, distinct, counts, dropped + more)
+        return AucState(self.limit, *sums, distinct, counts, dropped + more)
 
     def metrics(self) -> dict[str, float | None]:
         """A metric is None where it is undefined, as AUC is for samples of one class."""

@@ -13,14 +13,14 @@ from trainer.models.build import blank_batch, build_model, check_weights, forwar
 from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
 from trainer.ops.permute import copied
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.training.optimizer import DenseOptimizer
 
 
 class Dense:
     """Within it, a batch is flat: labels, sample weights, and then as `blank_batch` lists it."""
 
-    def __init__(self, config: Config, peers: Peers, rates: Iterator[float]) -> None:
+    def __init__(self, config: Config, peers: Communicator, rates: Iterator[float]) -> None:
         self._config = config
         self._peers = peers
         self._spec = config.model_spec

@@ -6,10 +6,10 @@ import threading
 from trainer.core import stalls
 
 
-class Brake:
+class StopBarrier:
     """All workers ask `allows` for the same rising counts.
 
-    To stop them, `hold` each one's brake, and `release` all with the largest count returned.
+    To stop them, `hold` each one's barrier, and `release` all with the largest count returned.
     """
 
     def __init__(self) -> None:

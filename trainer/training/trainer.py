@@ -10,9 +10,9 @@ import torch
 
 from trainer.checkpoint.coordinator import Save
 from trainer.checkpoint.restore import restore_rows
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.rng import random_state, seed_generators, set_random_state
-from trainer.checkpoint.staging import Buffer
+from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.tensor_file import read_file
 from trainer.checkpoint.writer import Snapshot
 from trainer.config import Config
@@ -32,7 +32,7 @@ from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import Lane, make_lane
 from trainer.pipeline.schedule import Schedule
 from trainer.pipeline.timer import Stopwatch
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.runtime.memory_stats import settle
 from trainer.training.dense import Dense
 from trainer.training.schedules import SYNC, batches_held, schedule_for, with_tiers
@@ -44,7 +44,7 @@ from trainer.training.stages import (
     tier_results,
     with_tier_stages,
 )
-from trainer.training.stop_barrier import Brake
+from trainer.training.stop_barrier import StopBarrier
 
 TIMED_EVERY = 16  # steps
 
@@ -57,13 +57,13 @@ class Trainer:
         config: Config,
         plan: Plan,
         splits: Splits,
-        peers: Peers,
+        peers: Communicator,
         make_lane: Callable[[str, torch.device], Lane] = make_lane,
-        start: Start | None = None,
+        start: RestorePoint | None = None,
     ) -> None:
         self._config, self._plan, self._splits, self._peers = config, plan, splits, peers
         self.step = start.step if start else 0
-        self._buffer = Buffer(plan.buffers[peers.rank], peers.device)
+        self._buffer = StagingBuffer(plan.buffers[peers.rank], peers.device)
         self._schedule = schedule_for(config.train)
         self._hold = batches_held(self._schedule)
         self.tables = ShardedEmbeddings(
@@ -99,11 +99,11 @@ class Trainer:
         self._warm_up = self._executor(warm_up, batches, training=True)
         self._training = self._executor(self._schedule, batches, training=True)
 
-    def train(self, until: int, brake: Brake | None = None) -> Iterator[Report]:
-        """Train up to a global step or until braked, and drain. Report on the way and then."""
+    def train(self, until: int, barrier: StopBarrier | None = None) -> Iterator[Report]:
+        """Train up to a global step or until stopped, and drain. Report on the way and then."""
         meter, reported = Meter(self._config.data, self._peers.device, training=True), self.step
         reports: deque[Future[Report]] = deque()
-        for batch, logits, *of_tiers in self._steps(until, brake or Brake()):
+        for batch, logits, *of_tiers in self._steps(until, barrier or StopBarrier()):
             self.step += 1
             meter.add(self.step, batch, logits)
             self._latest_batches.append(batch)
@@ -118,15 +118,15 @@ class Trainer:
             reports.append(self._report(meter))
         yield from (report.result() for report in reports)
 
-    def evaluate(self, split: str, brake: Brake | None = None) -> Report:
+    def evaluate(self, split: str, barrier: StopBarrier | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
         rows = self._splits.datasets[split].rows
         order = Order.for_evaluation(self._config.data_spec, rows, self._peers.size)
         batches = self._reader(split, order).epoch(0)
         meter = Meter(self._config.data, self._peers.device, training=False)
-        return self._score(batches, order.batches, meter, brake or Brake())
+        return self._score(batches, order.batches, meter, barrier or StopBarrier())
 
-    def rescore(self, brake: Brake | None = None) -> StepLosses:
+    def rescore(self, barrier: StopBarrier | None = None) -> StepLosses:
         """Score the latest training batches again. Nothing about the training changes.
 
         A step's loss is that of the weights before its update, so no loss has yet shown whether
@@ -136,7 +136,7 @@ class Trainer:
         meter = Meter(self._config.data, device, training=True)
         generators = random_state(device)  # a user's model may draw from them as it scores
         batches = self._latest_batches
-        report = self._score(iter(batches), len(batches), meter, brake or Brake())
+        report = self._score(iter(batches), len(batches), meter, barrier or StopBarrier())
         set_random_state(generators, device)
         assert report.step_losses
         return report.step_losses
@@ -157,15 +157,17 @@ class Trainer:
         settle(self._peers.device)
         return snapshot
 
-    def _score(self, batches: Iterator[Batch], count: int, meter: Meter, brake: Brake) -> Report:
+    def _score(
+        self, batches: Iterator[Batch], count: int, meter: Meter, barrier: StopBarrier
+    ) -> Report:
         self.dense.share_statistics()
         executor = self._executor(self._schedule, batches, training=False)
         with torch.no_grad():
-            for batch, logits, *_ in executor.run(count, brake.allows):
+            for batch, logits, *_ in executor.run(count, barrier.allows):
                 meter.add(self.step, batch, logits)
         return meter.report(self.step).result()
 
-    def _restore(self, start: Start) -> None:
+    def _restore(self, start: RestorePoint) -> None:
         folder, manifest, peers = start.folder, start.manifest, self._peers
         dense = read_file(folder, manifest.dense)
         self.dense.load(dense, start.keeps_state(self._config, "dense"), start.resumes)
@@ -176,16 +178,18 @@ class Trainer:
         if start.resumes and len(manifest.random) == peers.size:
             set_random_state(read_file(folder, manifest.random[peers.rank]), peers.device)
 
-    def _steps(self, until: int, brake: Brake) -> Iterator[list[Any]]:
+    def _steps(self, until: int, barrier: StopBarrier) -> Iterator[list[Any]]:
         warm = min(self._config.train.semi_sync.warmup_steps, until)
         if self.step < warm:
-            yield from self._run(self._warm_up, self.step, warm, brake)
+            yield from self._run(self._warm_up, self.step, warm, barrier)
         if self.step >= warm:
-            yield from self._run(self._training, self.step, until, brake)
+            yield from self._run(self._training, self.step, until, barrier)
 
-    def _run(self, executor: Executor, first: int, end: int, brake: Brake) -> Iterator[list[Any]]:
+    def _run(
+        self, executor: Executor, first: int, end: int, barrier: StopBarrier
+    ) -> Iterator[list[Any]]:
         self._stopwatch.first = first + 1
-        return executor.run(end - first, lambda batches: brake.allows(first + batches))
+        return executor.run(end - first, lambda batches: barrier.allows(first + batches))
 
     def _report(self, meter: Meter) -> Future[Report]:
         if self._plan.caches:

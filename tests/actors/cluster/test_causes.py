@@ -7,7 +7,7 @@ from ray.exceptions import ActorDiedError, RayTaskError
 
 from actors.cluster.failures import Kind, of_death, of_exception
 from actors.cluster.log_files import masked, read_tails
-from trainer.core.errors import Lost
+from trainer.core.errors import WorkerLostError
 from trainer.runtime.comm import exchanging
 
 GLOO = "/pytorch/third_party/gloo/gloo"
@@ -83,7 +83,7 @@ def last_line(error):
 @pytest.mark.parametrize("error", LOST_PEER + HARDWARE, ids=last_line)
 def test_lost_peer_or_failing_gpu_is_a_loss_with_the_whole_message(error):
     failure = raised_in_exchange(error)
-    assert isinstance(failure.error, Lost)
+    assert isinstance(failure.error, WorkerLostError)
     assert str(failure.error).endswith(str(error))
 
 
@@ -93,7 +93,7 @@ def test_own_error_is_no_loss_whether_raised_or_aborted_by(error):
     assert (raised.kind, aborted.kind) == (Kind.RAISED, Kind.ABORTED)
     assert "model.py" in str(raised.error)
     for failure in (raised, aborted):
-        assert not isinstance(failure.error, Lost)
+        assert not isinstance(failure.error, WorkerLostError)
         assert str(failure.error).endswith(str(error))
 
 
@@ -108,7 +108,7 @@ def test_own_error_is_no_loss_whether_raised_or_aborted_by(error):
 )
 def test_watchdogs_abort_for_a_peer_or_a_gpu_is_a_loss_with_the_cause_from_the_log(error):
     lost = aborted_by(error).error
-    assert isinstance(lost, Lost)
+    assert isinstance(lost, WorkerLostError)
     assert str(lost).endswith(str(error))
 
 

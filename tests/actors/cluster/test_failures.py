@@ -26,7 +26,7 @@ from tests.support.samples import click_config, clicks, files_at, write_clicks
 from tests.support.scoring import Trained
 from trainer.config import ClusterConfig
 from trainer.core import stalls
-from trainer.core.errors import Lost, RunError
+from trainer.core.errors import RunError, WorkerLostError
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference.feed import OUTPUT_ROWS
 from trainer.inference.options import Options
@@ -47,7 +47,7 @@ def in_driver():
 def failure_of(calls, wait):
     with pytest.raises(RunError) as caught:
         wait()
-    is_lost = isinstance(caught.value, Lost)
+    is_lost = isinstance(caught.value, WorkerLostError)
     return SimpleNamespace(is_lost=is_lost, text=str(caught.value), logs=calls.failure_logs())
 
 

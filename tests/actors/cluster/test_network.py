@@ -16,7 +16,7 @@ from trainer.config import ClusterConfig
 from trainer.core import network
 from trainer.core.errors import RunError
 from trainer.io.folder import Folder
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 
 INTERFACES = "ens5", "ib0"
 
@@ -91,8 +91,8 @@ def examiner(loopback, monkeypatch):
 
 
 def test_an_exchange_that_delivers_nothing_is_found_out(examiner, monkeypatch):
-    monkeypatch.setattr(Member, "join", lambda *_: Peers(torch.device("cpu"), 0, 2))
-    monkeypatch.setattr(Peers, "all_to_all", lambda _, values, *splits: values)
+    monkeypatch.setattr(Member, "join", lambda *_: Communicator(torch.device("cpu"), 0, 2))
+    monkeypatch.setattr(Communicator, "all_to_all", lambda _, values, *splits: values)
     with pytest.raises(
         RunError, match=r"all-to-all gave worker 0, on 127\.0\.0\.1, 1,048,576 wrong"
     ):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
-from launch.report.history import Record
+from launch.report.history import History
 from tests.support.proxy import proxied_bucket
 from tests.support.runs import catalog_of
 from tests.support.without_ray import train_here
@@ -102,7 +102,7 @@ def test_a_report_has_the_lines_that_are_not_yet_in_the_metrics_file(tmp_path, r
     ):
         train_here(tmp_path, f"run.dir={run}", "train.log_every_steps=1").output()
     assert b"checkpoint/step" not in bytes(run.read("metrics.jsonl"))
-    assert Record.read(run).last("checkpoint/step") == 17
+    assert History.read(run).last("checkpoint/step") == 17
 
     train_here(tmp_path, f"run.dir={run}", "train.log_every_steps=1", "train.epochs=2").output()
     lines = map(json.loads, bytes(run.read("metrics.jsonl")).splitlines())

@@ -5,7 +5,7 @@ import torch
 from tests.support.runs import committed
 from tests.support.without_ray import train_here
 from trainer.checkpoint.whole_tensors import read_table
-from trainer.core.errors import Lost
+from trainer.core.errors import WorkerLostError
 
 OPTIONS = "checkpoint.every_steps=2", "train.log_every_steps=1", "data.valid=null"
 
@@ -16,7 +16,7 @@ def losing_workers_at(*steps):
     def after_report(step):
         if waiting and step == waiting[0]:
             waiting.pop(0)
-            raise Lost("Worker 0 was lost.")
+            raise WorkerLostError("Worker 0 was lost.")
 
     return after_report
 

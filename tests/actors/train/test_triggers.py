@@ -1,11 +1,11 @@
-from actors.train.triggers import Pauses
+from actors.train.triggers import Triggers
 from tests.support.samples import click_config
 from trainer.checkpoint.manifest import Progress
 
 
 def listed(config, step=0):
     """Return (step, saves, validates) for each pause, with epochs of 10 steps."""
-    pauses, found = Pauses(config, 10), []
+    pauses, found = Triggers(config, 10), []
     while step < pauses.last:
         step = pauses.after(step)
         found.append((step, pauses.saves(step), pauses.validates(step)))
@@ -33,7 +33,7 @@ def test_max_steps_never_extends_a_run():
 def test_patience_counts_the_validations_that_ran_since_the_best():
     train = {"epochs": 3, "eval_every_steps": 1, "early_stopping": {"patience": 3}}
     ends, best = (
-        Pauses(click_config("unused", train=train), 10).ends,
+        Triggers(click_config("unused", train=train), 10).ends,
         Progress(step=4, validations=1),
     )
     assert not ends(Progress(step=20, validations=4), best)

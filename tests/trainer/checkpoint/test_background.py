@@ -13,7 +13,7 @@ from trainer.checkpoint.manifest import Progress
 from trainer.core import stalls
 from trainer.core.errors import RunError
 from trainer.io.folder import Folder
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.training.trainer import Trainer
 
 SMALL_BUFFER = 2**18
@@ -37,7 +37,7 @@ def parts(request, spread_file):
     device = torch.device(request.param)
     changes = tiered("device", "host", "disk", tables={"user": {"dim": 1000}, "item": {"dim": 600}})
     config = click_config(spread_file, **changes, model={"cross_layers": 1, "cross_rank": 2})
-    return config, plan_for(config, 1, device.type), load_splits(config), Peers(device)
+    return config, plan_for(config, 1, device.type), load_splits(config), Communicator(device)
 
 
 def begin_slowly(trainer, saves):

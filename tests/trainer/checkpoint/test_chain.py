@@ -23,7 +23,7 @@ from tests.support.runs import (
 from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.chain import choose, kept_layers
-from trainer.checkpoint.manifest import Damaged, Progress
+from trainer.checkpoint.manifest import CorruptCheckpointError, Progress
 from trainer.checkpoint.whole_tensors import read_manifest, read_table
 from trainer.core.errors import UserError
 from trainer.embeddings.tables.dirty import Stamp
@@ -193,7 +193,9 @@ def test_a_restore_notices_one_wrong_bit_in_any_file(saving):
     start = start_at(run.at(19, 20, 21))
     for file in start.manifest.files:
         flip_a_bit(run.root / file.file)
-        with pytest.raises(Damaged, match=f"{file.file}.*does not match its checksum"):
+        with pytest.raises(
+            CorruptCheckpointError, match=f"{file.file}.*does not match its checksum"
+        ):
             Trainer(*run.parts, start=start)
         flip_a_bit(run.root / file.file)
 

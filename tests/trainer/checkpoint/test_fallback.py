@@ -10,8 +10,8 @@ import pytest
 from tests.support.runs import ALONE, catalog_of, plan_for, pruner_of, saves_of
 from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.catalog import Catalog, first_step
-from trainer.checkpoint.manifest import Damaged, Progress
-from trainer.checkpoint.restore_point import Start
+from trainer.checkpoint.manifest import CorruptCheckpointError, Progress
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.tensor_file import read_file
 from trainer.embeddings.tables.dirty import Stamp
 from trainer.io.folder import Folder
@@ -43,7 +43,7 @@ def resumed_catalog(root):
             for file in catalog.whole[-1].files:
                 read_file(catalog.folder, file)
             break
-        except Damaged as damaged:
+        except CorruptCheckpointError as damaged:
             catalog.discard(damaged)
     return catalog
 
@@ -78,7 +78,7 @@ class Series:
     def resume(self):
         """Begin as a new command would, which forgets the saves that were pending."""
         catalog = resumed_catalog(self.root)
-        start = Start(catalog.folder, catalog.whole[-1]) if catalog.whole else None
+        start = RestorePoint(catalog.folder, catalog.whole[-1]) if catalog.whole else None
         splits = load_splits(self.config)
         self.trainer = Trainer(self.config, plan_for(self.config, 1), splits, ALONE, start=start)
         pruner_of(catalog, self.config).prune(is_saving=False)

@@ -29,7 +29,7 @@ from tests.support.samples import (
 )
 from trainer.checkpoint.whole_tensors import read_manifest, read_table
 from trainer.models.build import build_model
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.training.trainer import Trainer
 
 # An epoch has 14 steps. Twice in its middle, at its very end, and then into the next.
@@ -123,7 +123,7 @@ def with_dropout(config):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=gpu)])
 def test_a_model_that_draws_random_numbers_goes_on_drawing_the_same(tmp_path, clicks_file, device):
     config = click_config(clicks_file, train={"compile": True})
-    peers = Peers(torch.device(device))
+    peers = Communicator(torch.device(device))
     parts = config, plan_for(config, 1, peers.device.type), load_splits(config), peers
     with patch("trainer.training.dense.build_model", with_dropout):
         list((first := Trainer(*parts)).train(4))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from trainer.core import stalls
-from trainer.training.stop_barrier import Brake
+from trainer.training.stop_barrier import StopBarrier
 
 
 def compute():
@@ -45,12 +45,12 @@ def is_progress(action):
 
 @pytest.mark.parametrize("action", [compute, upload, finish_a_file])
 def test_any_work_is_progress_until_the_batches_begin(action):
-    brake = Brake()
+    barrier = StopBarrier()
     with stalls.watched("train"):
         assert is_progress(action)
-        brake.allows(1)
+        barrier.allows(1)
         assert not is_progress(action)
-        assert is_progress(lambda: brake.allows(2))
+        assert is_progress(lambda: barrier.allows(2))
     assert (stalls.longest_wait(), stalls.slowest()) == (0, ("", ""))
 
 

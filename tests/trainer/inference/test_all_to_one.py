@@ -14,7 +14,7 @@ from tests.support.faults import faulty, held_back, released_early, without_wait
 from tests.support.scoring import CPU, PLACEMENTS, assert_scores
 from tests.support.simulation import Race, Simulation
 from trainer.inference import stages
-from trainer.inference.all_to_one import AllToOne, Span
+from trainer.inference.all_to_one import AllToOne, ColumnSlice
 from trainer.inference.copies import block_of, copy_columns
 from trainer.models.interface import Shapes
 from trainer.pipeline.checker import ScheduleError, check_run
@@ -181,10 +181,10 @@ SHAPES = Shapes(0, {"a": (4,), "s": (3, 6), "b": (2,), "c": (8,)}, {}, ("label",
 
 def test_sources_fill_every_column_once_and_neighbours_share_a_copy():
     first = [
-        [Span(0, range(4), 0), Span(2, range(2), 4), Span(3, range(4), 8)],
-        [Span(1, range(4, 6), 0)],
+        [ColumnSlice(0, range(4), 0), ColumnSlice(2, range(2), 4), ColumnSlice(3, range(4), 8)],
+        [ColumnSlice(1, range(4, 6), 0)],
     ]
-    second = [[Span(1, range(4), 0)], [Span(3, range(4, 8), 0)]]
+    second = [[ColumnSlice(1, range(4), 0)], [ColumnSlice(3, range(4, 8), 0)]]
     merged, *places = AllToOne(SHAPES, [first, second], CPU, torch.float32).make_room(5)
     assert [[view.shape[-1] for view in views] for views in places] == [[6, 4, 2], [4, 4]]
     for tensor in merged:

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.checkpoint.manifest import Chunk, Table
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.manifest import Chunk, SavedTable
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.embeddings.plan import padded
 from trainer.inference.placement import Held, place
@@ -15,14 +15,14 @@ GB = 10**9
 
 def saved(**tables):
     """Each table is (rows, dim, trained rows)."""
-    sizes = {name: Table(rows=r, dim=d, init_scale=0) for name, (r, d, _) in tables.items()}
+    sizes = {name: SavedTable(rows=r, dim=d, init_scale=0) for name, (r, d, _) in tables.items()}
     chunks = [
         Chunk.model_construct(table=name, rows=trained, columns=columns)
         for name, (_, dim, trained) in tables.items()
         for columns in ((0, 4), (4, dim))
     ]
     manifest = SimpleNamespace(tables=sizes, layers=[chunks])
-    return Saved(None, manifest, SimpleNamespace(tables=tables))
+    return CheckpointReader(None, manifest, SimpleNamespace(tables=tables))
 
 
 def test_tables_spread_over_the_gpus_and_one_too_large_for_any_is_cut_by_columns():

@@ -10,7 +10,7 @@ import torch
 from tests.support.runs import run
 from tests.support.samples import BRISK, click_config, files_at, write_clicks
 from tests.support.scoring import CPU, PLACEMENTS, Trained, assert_scores, rich_config
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.data.batch import pack
 from trainer.data.transforms.encoder import Encoder
@@ -169,8 +169,8 @@ def test_damage_is_refused_and_never_passed_over(trained, tmp_path):
         automatic(Trained(tmp_path))
     chunk.unlink()
     with pytest.raises(UserError, match=f"{chunk} is missing. .* whole: .*step-000000000004"):
-        Saved.open(str(tmp_path))
-    assert Saved.open(str(root / "step-000000000004")).manifest.step == 4
+        CheckpointReader.open(str(tmp_path))
+    assert CheckpointReader.open(str(root / "step-000000000004")).manifest.step == 4
 
 
 def test_a_class_that_has_changed_since_training_is_refused(trained):

@@ -13,7 +13,7 @@ from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.loader.prefetch import MAX_THREADS, end_to_end, in_order
 from trainer.data.sources import parquet
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference.shares import SHARE_ROWS, pieces, shares
 
@@ -22,7 +22,7 @@ NUMBERS = Encoder((), ("n",), ())
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.booleans()), min_size=1), st.integers(1, 5))
 def test_the_shares_hold_every_row_once_and_in_order(shapes, scorers):
-    files = [Source(str(n), rows, seekable) for n, (rows, seekable) in enumerate(shapes)]
+    files = [ParquetSource(str(n), rows, seekable) for n, (rows, seekable) in enumerate(shapes)]
     dealt = shares(files, scorers)
     parts = [part for share in dealt for part in share]
     found = [(part.path, part.first + row) for part in parts for row in range(part.rows)]
@@ -32,9 +32,9 @@ def test_the_shares_hold_every_row_once_and_in_order(shapes, scorers):
 
 
 def test_small_files_go_together_and_a_large_one_is_cut():
-    assert len(shares([Source(str(n), 100) for n in range(5000)])) == 1
-    assert len(shares([Source("large", 3 * SHARE_ROWS + 1)])) == 4
-    assert len(shares([Source("small", 1000)], scorers=4)) == 4
+    assert len(shares([ParquetSource(str(n), 100) for n in range(5000)])) == 1
+    assert len(shares([ParquetSource("large", 3 * SHARE_ROWS + 1)])) == 4
+    assert len(shares([ParquetSource("small", 1000)], scorers=4)) == 4
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,7 +45,7 @@ def small_pieces():
 
 def written(folder, values, group):
     pq.write_table(pa.table({"n": values}), folder / "rows.parquet", row_group_size=group)
-    return Source(str(folder / "rows.parquet"), len(values))
+    return ParquetSource(str(folder / "rows.parquet"), len(values))
 
 
 @given(group=st.integers(1, 120), start=st.integers(0, 99), rows=st.integers(1, 100))
@@ -60,7 +60,7 @@ def test_stretches_end_with_row_groups_and_name_a_bad_row_by_the_file(tmp_path):
     sizes = [sum(len(piece()) for piece in stretch) for stretch in part.stretches(NUMBERS)]
     assert sizes == [15, 20, 15]
     with pytest.raises(UserError, match="row 58, column 'n'"):
-        [piece() for piece in pieces([part.part(0, 5), Source(part.path, 100)], NUMBERS)]
+        [piece() for piece in pieces([part.part(0, 5), ParquetSource(part.path, 100)], NUMBERS)]
 
 
 @pytest.mark.parametrize("wide", [[7] * 120, "x" * 960], ids=["list", "text"])
@@ -69,7 +69,7 @@ def test_only_wide_rows_that_are_read_come_in_shorter_pieces(tmp_path, wide):
     pq.write_table(table, path := tmp_path / "wide.parquet", 12, use_dictionary=False)
 
     def sizes(encoder):
-        return [len(piece()) for piece in pieces([Source(str(path), 24)], encoder)]
+        return [len(piece()) for piece in pieces([ParquetSource(str(path), 24)], encoder)]
 
     with patch.object(parquet, "LONG_PIECE_BYTES", 4800):
         assert sizes(NUMBERS) == [12, 12]

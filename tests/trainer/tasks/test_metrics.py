@@ -13,7 +13,7 @@ from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
 from trainer.monitoring.meter import Meter
 from trainer.tasks.grouped_auc import Scored, gauc
-from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, Tally
+from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, AucState
 
 
 def scored(rows, centre=-1.0, spread=1.0):
@@ -25,7 +25,7 @@ def scored(rows, centre=-1.0, spread=1.0):
 
 def in_parts(logits, labels, parts, limit):
     pairs = zip(np.array_split(logits, parts), np.array_split(labels, parts), strict=True)
-    return reduce(operator.add, (Tally.of(*pair, limit) for pair in pairs))
+    return reduce(operator.add, (AucState.of(*pair, limit) for pair in pairs))
 
 
 @pytest.mark.parametrize("spread", [0, 1e-6, 1, 3])
@@ -60,11 +60,13 @@ def test_auc_does_not_depend_on_how_samples_are_dealt_out(parts, limit):
 
 def test_zeros_of_either_sign_tie_between_the_least_logits():
     logits, labels = np.array([-1e-45, -0.0, 0.0, 1e-45], np.float32), np.array([0, 1, 0, 1])
-    assert Tally.of(logits, labels, 10).metrics()["auc"] == roc_auc_score(labels, logits) == 0.875
+    assert (
+        AucState.of(logits, labels, 10).metrics()["auc"] == roc_auc_score(labels, logits) == 0.875
+    )
 
 
 def test_one_class_leaves_auc_undefined():
-    metrics = Tally.of(np.zeros(4, np.float32), np.zeros(4), 10).metrics()
+    metrics = AucState.of(np.zeros(4, np.float32), np.zeros(4), 10).metrics()
     assert metrics["auc"] is metrics["normalized_entropy"] is metrics["calibration"] is None
     assert metrics["logloss"] == pytest.approx(np.log(2))
 
@@ -87,13 +89,13 @@ def test_a_sample_of_weight_n_counts_as_n_samples(limit):
     logits, labels = scored(500)
     weights = np.random.default_rng(1).integers(1, 4, 500)
     halves = (slice(200), slice(200, None))
-    first, second = (Tally.of(logits[at], labels[at], limit, weights[at]) for at in halves)
-    repeated = Tally.of(logits.repeat(weights), labels.repeat(weights), limit).metrics()
+    first, second = (AucState.of(logits[at], labels[at], limit, weights[at]) for at in halves)
+    repeated = AucState.of(logits.repeat(weights), labels.repeat(weights), limit).metrics()
     assert (first + second).metrics() == pytest.approx(repeated | {"rows": 500})
 
 
 def test_samples_that_weigh_nothing_leave_every_metric_undefined():
-    metrics = Tally.of(*scored(10), 10, np.zeros(10, np.float32)).metrics()
+    metrics = AucState.of(*scored(10), 10, np.zeros(10, np.float32)).metrics()
     assert set(metrics.values()) == {None, 10}
 
 

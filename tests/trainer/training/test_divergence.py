@@ -13,7 +13,7 @@ from trainer.checkpoint.writer import is_finite
 from trainer.config import Config
 from trainer.core.errors import DivergedError
 from trainer.monitoring.divergence import DIVERGED_BLOCKS, DivergenceWatch, StepLosses
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.tasks.grouped_auc import Scored
 from trainer.training.trainer import Trainer
 
@@ -167,7 +167,9 @@ def test_the_check_for_finite_values_is_right_at_the_edges_of_each_type(dtype):
 
 def trainer_on(device, config):
     device = torch.device(device)
-    return Trainer(config, plan_for(config, 1, device.type), load_splits(config), Peers(device))
+    return Trainer(
+        config, plan_for(config, 1, device.type), load_splits(config), Communicator(device)
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

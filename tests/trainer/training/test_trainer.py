@@ -6,7 +6,7 @@ from launch.config.loader import load_config
 from tests.support.runs import ALONE, assert_identical, plan_for, run
 from tests.support.samples import click_config, load_splits
 from trainer.data.synthetic import generate
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.training.trainer import Trainer
 
 
@@ -14,7 +14,9 @@ from trainer.training.trainer import Trainer
 def test_the_defaults_learn_a_planted_signal(tmp_path, model):
     config = load_config("quickstart", [f"model.name={model}"])
     config = config.model_copy(update={"data": generate(config.data, 0, tmp_path)})
-    trainer = Trainer(config, plan_for(config, 1), load_splits(config), Peers(torch.device("cpu")))
+    trainer = Trainer(
+        config, plan_for(config, 1), load_splits(config), Communicator(torch.device("cpu"))
+    )
     list(trainer.train(300))
     auc = trainer.evaluate("valid").tally.metrics()["auc"]
     assert auc > best_auc(config.data.valid[0], "click") - 0.03

@@ -10,7 +10,7 @@ from trainer.data.discovery.listing import Lister, Note
 from trainer.data.discovery.opening import THREADS, check_rows, open_files
 from trainer.data.discovery.overlap import kept_apart
 from trainer.data.discovery.side_files import without_copies
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
@@ -68,7 +68,7 @@ def find_data(
         held_out += files[split] if split != "train" else []
     # Or a bad label would be met only after hours of training. Other formats are converted first.
     with storage_threads(THREADS, "check") as pool:
-        targets = (x.read(encoder.only_targets()) for x in held_out if isinstance(x, Source))
+        targets = (x.read(encoder.only_targets()) for x in held_out if isinstance(x, ParquetSource))
         deque(pool.map(lambda samples: deque(samples, maxlen=0), targets), maxlen=0)
     return Found(spec, files, lister.versions, signs)
 

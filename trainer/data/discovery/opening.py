@@ -14,7 +14,7 @@ from trainer.data.sources.csv import TextFile
 from trainer.data.sources.decoding import encoding_of
 from trainer.data.sources.json_lines import JsonLinesFile
 from trainer.data.sources.options import Format, ReadOptions, format_by_name
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import ArrowFile, OrcFile, StreamedFile
 from trainer.data.transforms.encoder import Encoder
@@ -146,7 +146,7 @@ def check_rows(
     signed = signed_labels(labels, encoder.labels)
     files = [replace(file, signed_labels=signed) for file in files]
     with storage_threads(THREADS, "check") as pool:
-        tables = (file for file in files if isinstance(file, Source))
+        tables = (file for file in files if isinstance(file, ParquetSource))
         deque(pool.map(lambda file: file.check_footer(encoder), tables), maxlen=0)
     beginnings = (file.beginning(parquet.PIECE_ROWS) for file in files)
     if not any(len(x) for file in beginnings for x in file.read(encoder)) and entries is not None:

@@ -14,7 +14,7 @@ from trainer.data.discovery.survey import HEAD_ROWS
 from trainer.data.loader.arrow_ops import recut
 from trainer.data.sources.decoding import UTF8, text_stream
 from trainer.data.sources.options import compression_of, format_by_name
-from trainer.data.sources.parquet import Source
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
@@ -83,7 +83,7 @@ def without_copies(
 ) -> list[UserFile]:
     """Leave out clicks.csv beside clicks.parquet, or beside a `held_out` one, if it is a copy."""
     # The first of a name stays: one that is held out, or else the quickest to read.
-    ranked = [*held_out, *sorted(files, key=lambda file: not isinstance(file, Source))]
+    ranked = [*held_out, *sorted(files, key=lambda file: not isinstance(file, ParquetSource))]
     namesakes: dict[str, dict[str, UserFile]] = defaultdict(dict)
     for file in ranked:
         namesakes[_without_format(file.path)].setdefault(file.path, file)
@@ -136,6 +136,6 @@ def _are_alike(first: pa.Array, second: pa.Array) -> bool:
 
 
 def _rows(file: UserFile, encoder: Encoder) -> int:
-    if isinstance(file, Source):
+    if isinstance(file, ParquetSource):
         return file.rows
     return sum(map(len, file.read(encoder.only_targets() if encoder.labels else encoder)))

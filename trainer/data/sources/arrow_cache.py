@@ -9,14 +9,14 @@ import pyarrow as pa
 
 from trainer.data.loader.arrow_ops import recut
 from trainer.data.sources.csv_checks import Misshapen
-from trainer.data.sources.file_slice import Span
+from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.object_file import opened
 
 GROUP_ROWS = 2**15
 
 
-class Converted(Span):
+class Converted(FileSlice):
     """Groups of `GROUP_ROWS` samples, and last an empty one that carries the counts."""
 
     @classmethod

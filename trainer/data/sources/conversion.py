@@ -7,7 +7,7 @@ from trainer.data.loader.prefetch import in_order
 from trainer.data.sources.arrow_cache import Converted, write
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.csv_checks import Misshapen
-from trainer.data.sources.file_slice import Span
+from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.io.folder import Folder
@@ -15,7 +15,7 @@ from trainer.io.folder import Folder
 VERSION = 5
 
 
-def convert(file: UserFile, encoder: Encoder, cache: str | Path) -> Span:
+def convert(file: UserFile, encoder: Encoder, cache: str | Path) -> FileSlice:
     """Return the file's cached samples, making them first if need be."""
     features = [
         (

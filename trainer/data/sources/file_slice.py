@@ -11,7 +11,7 @@ from trainer.data.transforms.encoder import Encoder, Piece
 
 
 @dataclass(frozen=True)
-class Span(ABC):
+class FileSlice(ABC):
     path: str
     rows: int
     _: KW_ONLY

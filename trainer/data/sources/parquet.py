@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.data.discovery.listing import Listed
-from trainer.data.sources.file_slice import Span
+from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.parquet_ranges import chunks_of, fetched_batches
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
@@ -27,7 +27,7 @@ MAX_SEEKABLE_GROUP_ROWS = 2**22
 
 
 @dataclass(frozen=True)
-class Source(Span, UserFile):
+class ParquetSource(FileSlice, UserFile):
     """Consecutive rows of a Parquet file."""
 
     seekable: bool = True
@@ -126,7 +126,7 @@ class Source(Span, UserFile):
                     return
 
 
-def inspect(listed: Listed, encoder: Encoder) -> Source | None:
+def inspect(listed: Listed, encoder: Encoder) -> ParquetSource | None:
     """Check a file's columns. Return None if it has no rows."""
     with open_parquet(listed.path) as file:
         if file.metadata.num_rows == 0:
@@ -134,7 +134,7 @@ def inspect(listed: Listed, encoder: Encoder) -> Source | None:
         groups, starts = _row_groups(file)
         seekable = max(group.num_rows for group in groups) <= MAX_SEEKABLE_GROUP_ROWS
         constants = listed.constants(file.schema_arrow.names)
-        source = Source(listed.path, starts[-1], seekable, constants=constants)
+        source = ParquetSource(listed.path, starts[-1], seekable, constants=constants)
         return replace(source, looks_sound=not source._suspect_rows(file, encoder))
 
 

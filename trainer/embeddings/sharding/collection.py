@@ -12,19 +12,19 @@ from trainer.embeddings.sharding.assemble import Merge, dtype_of_sums
 from trainer.embeddings.sharding.layout import Layout
 from trainer.embeddings.sharding.pooled import Exchange, Router
 from trainer.embeddings.sharding.replicated import Replicas
-from trainer.embeddings.sharding.unpooled_table import Distinct, Places
+from trainer.embeddings.sharding.unpooled_table import InverseIndices, UniqueIds
 from trainer.embeddings.sharding.unpooled_tables import UnpooledTables
 from trainer.embeddings.storage.cached_store import holder_of
-from trainer.embeddings.storage.store import Holder
-from trainer.embeddings.tables.fbgemm_backend import Kernel, Tape
-from trainer.embeddings.tables.table_group import Shards
+from trainer.embeddings.storage.store import RowStore
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, LookupContext
+from trainer.embeddings.tables.table_group import TableGroup
 from trainer.ops.initializer import fill_initial
 from trainer.ops.jagged import Bags
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 
 
 class ShardedEmbeddings:
-    def __init__(self, spec: EmbeddingSpec, plan: Plan, peers: Peers, hold: int) -> None:
+    def __init__(self, spec: EmbeddingSpec, plan: Plan, peers: Communicator, hold: int) -> None:
         """A cache must hold the rows of `hold` batches at a time."""
         batch = local_batch_size(spec.batch_size, peers.size)
         layout, device = Layout(spec, plan, peers.rank), peers.device
@@ -33,7 +33,7 @@ class ShardedEmbeddings:
         self._unpooled = UnpooledTables(spec, plan, layout, peers)
         self._merge = Merge(spec, layout, self._unpooled.pooled, batch, device)
         dtype = dtype_of_sums(spec, plan, device)
-        self._shards = Shards(spec, layout, peers.size * batch, hold, device, dtype)
+        self._shards = TableGroup(spec, layout, peers.size * batch, hold, device, dtype)
         self.caches = self._shards.caches
         self._stacks = len(layout.replica_stacks)  # the replicas that sum bags, which come first
         self._replicas = [
@@ -42,8 +42,8 @@ class ShardedEmbeddings:
         ]
         replicated = [replicas.resident for replicas in self._replicas]
         self._resident = [*self._shards.resident, *replicated]
-        own: list[Holder] = [*self._shards.resident, *map(holder_of, self.caches)]
-        self.holders: list[Holder] = [*own, *replicated]
+        own: list[RowStore] = [*self._shards.resident, *map(holder_of, self.caches)]
+        self.holders: list[RowStore] = [*own, *replicated]
         self.to_save = own if peers.rank else self.holders  # the first worker saves what all hold
         for shard, tensors in self.tensors():
             origin = spec.seed, shard.table, spec.tables[shard.table].init_scale
@@ -55,7 +55,7 @@ class ShardedEmbeddings:
             yield from resident.tensors.items()
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[FbgemmBackend]:
         return [*self._shards.kernels, *(replicas.kernel for replicas in self._replicas)]
 
     def route(
@@ -69,7 +69,7 @@ class ShardedEmbeddings:
         )
 
     def exchange_lengths(
-        self, outgoing_lengths: Tensor, distinct: list[Distinct], counts: Tensor
+        self, outgoing_lengths: Tensor, distinct: list[UniqueIds], counts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         lengths, sizes = self._exchange.lengths(outgoing_lengths, counts)
         return lengths, sizes, self._unpooled.exchange_counts(distinct)
@@ -79,7 +79,7 @@ class ShardedEmbeddings:
         outgoing_ids: Tensor,
         lengths: Tensor,
         sizes: Tensor,
-        distinct: list[Distinct],
+        distinct: list[UniqueIds],
         row_counts: Tensor | None,
         training: bool,
     ) -> list[Bags]:
@@ -106,7 +106,7 @@ class ShardedEmbeddings:
         received_rows: Tensor | None,
         replicated: list[Tensor],
         divisor: Tensor | None,
-        places: list[list[Places]],
+        places: list[list[InverseIndices]],
         row_counts: Tensor | None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the pooled features side by side, and the sequences."""
@@ -119,7 +119,7 @@ class ShardedEmbeddings:
         gradient: Tensor,
         of_sequences: list[Tensor],
         divisor: Tensor | None,
-        places: list[list[Places]],
+        places: list[list[InverseIndices]],
         replica_bags: list[Bags],
         row_counts: Tensor | None,
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
@@ -132,10 +132,12 @@ class ShardedEmbeddings:
         )
         return of_sums, of_rows, [*local[: self._stacks], *of_replica_rows]
 
-    def sort_ids(self, tapes: list[Tape]) -> list[Tape]:
+    def sort_ids(self, tapes: list[LookupContext]) -> list[LookupContext]:
         return self._shards.sort(tapes)
 
-    def update_shards(self, tapes: list[Tape], of_sums: Tensor, of_rows: list[Tensor]) -> None:
+    def update_shards(
+        self, tapes: list[LookupContext], of_sums: Tensor, of_rows: list[Tensor]
+    ) -> None:
         self._shards.update(tapes, of_sums, of_rows)
 
     def update_replicas(

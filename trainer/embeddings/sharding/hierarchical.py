@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from trainer.embeddings.sharding.layout import Layout, Lookup, columns_of
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 
 
-class Relay:
-    def __init__(self, layout: Layout, peers: Peers, batch: int, in_bf16: bool) -> None:
+class HierarchicalReduce:
+    def __init__(self, layout: Layout, peers: Communicator, batch: int, in_bf16: bool) -> None:
         self._batch, self._node_size = batch, layout.node_size
         self._exchange = functools.partial(peers.all_to_all, in_bf16=in_bf16)
         self._nodes = len(layout.relayed)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import CachePlan, Plan, Shard, node_size, padded
 from trainer.embeddings.tables.fbgemm_backend import family
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.row_layout import RowLayout
 
 
 class Lookup(NamedTuple):
@@ -72,7 +72,7 @@ class Layout:
 
         def kernel_of(shard: Shard) -> tuple[Any, ...]:
             stack = len(shard.columns) * (shard.table in unpooled)
-            return caches.get(shard, -1), stack, family(Record.of(spec, shard), shard)
+            return caches.get(shard, -1), stack, family(RowLayout.of(spec, shard), shard)
 
         for lookups, shards in zip(self.sharded, self.unpooled, strict=True):
             lookups.sort(key=lambda lookup: kernel_of(lookup.shard))

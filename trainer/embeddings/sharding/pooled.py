@@ -13,11 +13,11 @@ from torch import Tensor
 
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
-from trainer.embeddings.sharding.hierarchical import Relay
+from trainer.embeddings.sharding.hierarchical import HierarchicalReduce
 from trainer.embeddings.sharding.layout import Layout
 from trainer.ops.fbgemm import ops
 from trainer.ops.jagged import Selection
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 
 
 class Router:
@@ -65,14 +65,14 @@ class Router:
 
 
 class Exchange:
-    def __init__(self, layout: Layout, peers: Peers, batch: int, in_bf16: bool) -> None:
+    def __init__(self, layout: Layout, peers: Communicator, batch: int, in_bf16: bool) -> None:
         self._peers, self._batch = peers, batch
         self._floats = partial(peers.all_to_all, in_bf16=in_bf16)
         self._lookups = [len(lookups) for lookups in layout.sharded]
         self._mine = mine = self._lookups[peers.rank]
         self._features = np.array([x.feature for x in layout.sharded[peers.rank]], dtype=int)
         self._pooled = [batch * sum(x.width for x in lookups) for lookups in layout.direct]
-        self._relay = Relay(layout, peers, batch, in_bf16) if layout.relayed else None
+        self._relay = HierarchicalReduce(layout, peers, batch, in_bf16) if layout.relayed else None
         self._pooled_here = [self._pooled[peers.rank]] * peers.size
         by_lookup = [worker * mine + i for i in range(mine) for worker in range(peers.size)]
         self._by_lookup = Selection(by_lookup, peers.device)

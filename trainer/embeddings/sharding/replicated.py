@@ -9,7 +9,7 @@ from trainer.embeddings.tables.dirty import Stamp
 from trainer.embeddings.tables.fbgemm_backend import detach_tape, sum_bags
 from trainer.embeddings.tables.stack import stacked
 from trainer.ops.jagged import Bags, Selection, offsets_of, singly
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 
 
 class Replicas:
@@ -19,7 +19,7 @@ class Replicas:
     and applied by the same fused kernel that trains shards, so the optimizer is exactly the same.
     """
 
-    def __init__(self, spec: EmbeddingSpec, lookups: list[Lookup], peers: Peers) -> None:
+    def __init__(self, spec: EmbeddingSpec, lookups: list[Lookup], peers: Communicator) -> None:
         self._peers, device = peers, peers.device
         shards = list(dict.fromkeys(lookup.shard for lookup in lookups))
         self.kernel, self.resident = stacked(spec, shards, device)

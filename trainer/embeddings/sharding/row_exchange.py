@@ -14,9 +14,9 @@ from torch import Tensor
 
 from trainer.embeddings.plan import Plan, Shard, padded
 from trainer.embeddings.sharding.layout import Layout
-from trainer.embeddings.sharding.unpooled_table import Distinct
+from trainer.embeddings.sharding.unpooled_table import UniqueIds
 from trainer.ops.jagged import joined
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 
 BATCHES_IN_FLIGHT = 8  # at most
 
@@ -36,7 +36,7 @@ class _Sizes(NamedTuple):
 
 class RowExchange:
     def __init__(
-        self, tables: Sequence[str], plan: Plan, layout: Layout, peers: Peers, in_bf16: bool
+        self, tables: Sequence[str], plan: Plan, layout: Layout, peers: Communicator, in_bf16: bool
     ) -> None:
         self._peers, self._in_bf16 = peers, in_bf16
         self._tables = [plan.tables[name] for name in tables]
@@ -59,14 +59,14 @@ class RowExchange:
         self._kernel_of = [n for n, of_kernel in enumerate(kernels) for _ in of_kernel]
         self._worked_out = lru_cache(BATCHES_IN_FLIGHT)(self._work_out)
 
-    def counts(self, distinct: list[Distinct]) -> Tensor:
+    def counts(self, distinct: list[UniqueIds]) -> Tensor:
         """Return the sizes of the other exchanges, which are on their way to the host."""
         blocks, peers = joined([table.counts for table in distinct]), self._peers
         receive = [len(self._my_widths)] * peers.size
         received = peers.all_to_all(blocks.index_select(0, self._pick), self._shard_counts, receive)
         return torch.cat([blocks, received]).to("cpu", non_blocking=True)
 
-    def ids(self, distinct: list[Distinct], counts: Tensor) -> Sequence[Tensor]:
+    def ids(self, distinct: list[UniqueIds], counts: Tensor) -> Sequence[Tensor]:
         """Return the rows that all workers want, for each of my shards."""
         sizes, pieces = self._sizes(counts), list[Tensor]()
         for table, blocks in zip(distinct, sizes.blocks, strict=True):

@@ -17,12 +17,12 @@ from trainer.ops.jagged import index_type
 from trainer.runtime.replay import Replay
 
 
-class Distinct(NamedTuple):
+class UniqueIds(NamedTuple):
     ids: Tensor  # in rising order; what follows the last has no meaning
     counts: Tensor  # of those in each block of rows
 
 
-class Places(NamedTuple):
+class InverseIndices(NamedTuple):
     """Where a feature finds its rows, among those that were looked up."""
 
     rows: Tensor  # for each id, or for each place of a sequence: [batch, max_length]
@@ -45,12 +45,12 @@ class UnpooledTable:
 
     def route(
         self, lengths: Tensor, ids: Sequence[Tensor], weights: dict[int, Tensor]
-    ) -> tuple[Distinct | None, list[Places]]:
+    ) -> tuple[UniqueIds | None, list[InverseIndices]]:
         """Given every feature's ids, return those to fetch. A replica looks up each as it comes."""
         mine, distinct = [ids[feature] for feature in self.features], None
         if self._is_sharded:
             found = iter(self._replay(self._deduplicate, lengths.flatten(), *mine))
-            distinct = Distinct(next(found), next(found))
+            distinct = UniqueIds(next(found), next(found))
         else:
             numbers = torch.arange(sum(map(len, mine)), device=lengths.device)
             found = iter(self._lay_out(lengths, numbers.split(list(map(len, mine)))))
@@ -58,14 +58,16 @@ class UnpooledTable:
         for n, feature in self.features.items():
             rows, scales, count = next(found), weights.get(n), len(ids[n])
             if not feature.is_sequence:
-                places.append(Places(rows[:count], scales, next(found)[:count], next(found)))
+                places.append(
+                    InverseIndices(rows[:count], scales, next(found)[:count], next(found))
+                )
                 continue
             if scales is not None:
                 scales = scales.new_zeros(rows.shape).masked_scatter_(rows != PADDING, scales)
-            places.append(Places(rows, scales))
+            places.append(InverseIndices(rows, scales))
         return distinct, places
 
-    def merge(self, rows: Tensor, places: list[Places], dtype: torch.dtype) -> list[Tensor]:
+    def merge(self, rows: Tensor, places: list[InverseIndices], dtype: torch.dtype) -> list[Tensor]:
         """Return each feature: a sequence [batch, max_length, dim] in `dtype`, or fp32 sums."""
         rows = rows[:, : self._dim]
         return [
@@ -75,7 +77,7 @@ class UnpooledTable:
             for at in places
         ]
 
-    def split(self, gradients: list[Tensor], places: list[Places], rows: int) -> Tensor:
+    def split(self, gradients: list[Tensor], places: list[InverseIndices], rows: int) -> Tensor:
         """The way back of `merge`. Repeats are added up in fp32."""
         total = torch.zeros(rows, padded(self._dim), device=gradients[0].device)
         for gradient, at in zip(gradients, places, strict=True):
@@ -83,7 +85,7 @@ class UnpooledTable:
         return total
 
     def _deduplicate(self, lengths: Tensor, *ids: Tensor) -> list[Tensor]:
-        """Return a `Distinct`, and then as `_lay_out`. The host learns no count here."""
+        """Return a `UniqueIds`, and then as `_lay_out`. The host learns no count here."""
         lengths = lengths.view(self._all_features, -1)
         # A replay's padding becomes an id past the table's end, which no block counts.
         real = [
@@ -99,7 +101,7 @@ class UnpooledTable:
         return [distinct, counts, *self._lay_out(lengths, rows.split(list(map(len, ids))))]
 
     def _lay_out(self, lengths: Tensor, rows: Sequence[Tensor]) -> list[Tensor]:
-        """Given the row of each id, return each feature's `Places` but for the weights."""
+        """Given the row of each id, return each feature's `InverseIndices` but for the weights."""
         tensors = []
         for (n, feature), found in zip(self.features.items(), rows, strict=True):
             if feature.is_sequence:
@@ -118,7 +120,7 @@ class UnpooledTable:
         return tensors
 
 
-def _sum_bags(rows: Tensor, at: Places) -> Tensor:
+def _sum_bags(rows: Tensor, at: InverseIndices) -> Tensor:
     return F.embedding_bag(
         at.rows,
         rows,

@@ -9,14 +9,16 @@ from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.layout import Layout
 from trainer.embeddings.sharding.row_exchange import RowExchange
-from trainer.embeddings.sharding.unpooled_table import Distinct, Places, UnpooledTable
-from trainer.runtime.comm import Peers
+from trainer.embeddings.sharding.unpooled_table import InverseIndices, UniqueIds, UnpooledTable
+from trainer.runtime.comm import Communicator
 
 
 class UnpooledTables:
     """The sharded ones come first, and then the replicated. Without the first, `counts` is None."""
 
-    def __init__(self, spec: EmbeddingSpec, plan: Plan, layout: Layout, peers: Peers) -> None:
+    def __init__(
+        self, spec: EmbeddingSpec, plan: Plan, layout: Layout, peers: Communicator
+    ) -> None:
         sharded = [name for name in spec.unpooled if name not in layout.unpooled_replicas]
         self._tables = [
             UnpooledTable(spec, name, plan.tables[name], peers.device)
@@ -33,7 +35,7 @@ class UnpooledTables:
 
     def route(
         self, lengths: Tensor, ids: Tensor, id_weights: Tensor | None, counts: Tensor
-    ) -> tuple[list[Distinct], list[list[Places]], list[Tensor]]:
+    ) -> tuple[list[UniqueIds], list[list[InverseIndices]], list[Tensor]]:
         """Also return each sequence's lengths, for the model."""
         if not self._tables:
             return [], [], []
@@ -45,10 +47,10 @@ class UnpooledTables:
         distinct = [found for found, _ in routed if found]
         return distinct, [at for _, at in routed], [lengths[n].long() for n in self._sequences]
 
-    def exchange_counts(self, distinct: list[Distinct]) -> Tensor | None:
+    def exchange_counts(self, distinct: list[UniqueIds]) -> Tensor | None:
         return self._exchange.counts(distinct) if distinct else None
 
-    def exchange_ids(self, distinct: list[Distinct], counts: Tensor | None) -> Sequence[Tensor]:
+    def exchange_ids(self, distinct: list[UniqueIds], counts: Tensor | None) -> Sequence[Tensor]:
         return [] if counts is None else self._exchange.ids(distinct, counts)
 
     def exchange_rows(self, rows: list[Tensor], counts: Tensor | None) -> Tensor | None:
@@ -58,7 +60,7 @@ class UnpooledTables:
         self,
         received: Tensor | None,
         replicated: list[Tensor],
-        places: list[list[Places]],
+        places: list[list[InverseIndices]],
         counts: Tensor | None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Return the sums of the `pooled` features, and the sequences."""
@@ -74,7 +76,7 @@ class UnpooledTables:
         self,
         of_sums: Sequence[Tensor],
         of_sequences: Sequence[Tensor],
-        places: list[list[Places]],
+        places: list[list[InverseIndices]],
         replica_rows: list[int],
         counts: Tensor | None,
     ) -> tuple[list[Tensor], list[Tensor]]:

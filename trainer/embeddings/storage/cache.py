@@ -14,7 +14,7 @@ from trainer.embeddings.storage.host import HostStore
 from trainer.embeddings.storage.keys import Keys
 from trainer.embeddings.storage.slots import Moves, Slots
 from trainer.embeddings.tables.fbgemm_backend import kind_for
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.io.paths import absolute
 from trainer.ops.jagged import Bags
 from trainer.ops.swap import operators_for
@@ -36,7 +36,7 @@ class Cache:
         optimizer, self._device = spec.optimizer, device
         self._operators, self._replay = operators_for(device), Replay()
         self.keys = keys = Keys(spec, used, device)
-        self.record = record = Record.of(spec, used[0])
+        self.record = record = RowLayout.of(spec, used[0])
         self._table = used[0].table
         self.on_disk = plan.storage == "disk"
         self.slots = Slots(plan.slots, keys.count, hold, self.on_disk, device)

@@ -1,4 +1,4 @@
-"""The `Holder` of a cache's shards, whose rows lie partly in its slots and partly in its store."""
+"""The `RowStore` of a cache's shards, whose rows lie partly in its slots and partly behind it."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,11 +10,11 @@ from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.disk import DiskStore
 from trainer.embeddings.storage.host import HostStore
-from trainer.embeddings.storage.store import Holder, Rows, row_bytes
+from trainer.embeddings.storage.store import Rows, RowStore, row_bytes
 from trainer.embeddings.tables.dirty import Stamp
 
 
-def holder_of(cache: Cache) -> Holder:
+def holder_of(cache: Cache) -> RowStore:
     if isinstance(cache.store, HostStore):
         return _OnHost(cache, cache.store)
     return _OnDisk(cache, cache.store)

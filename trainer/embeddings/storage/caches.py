@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.embeddings.storage.cache import Cache
-from trainer.embeddings.storage.disk import DiskStore, Fetched, Found
+from trainer.embeddings.storage.disk import DiskMoves, DiskStore, Fetched
 from trainer.embeddings.storage.slots import Moves
 from trainer.ops.jagged import Bags
 
@@ -29,15 +29,15 @@ class Caches(list[Cache]):
             all_moves.append(moves)
         return slot_bags, all_moves
 
-    def find(self, moves: list[Moves]) -> list[Found]:
+    def find(self, moves: list[Moves]) -> list[DiskMoves]:
         """This and the other stages of the disk have one part for each cache that is on disk."""
         pairs = zip(self, moves, strict=True)
         return [c.store.find(part) for c, part in pairs if isinstance(c.store, DiskStore)]
 
-    def read_ahead(self, found: list[Found]) -> list[Tensor]:
+    def read_ahead(self, found: list[DiskMoves]) -> list[Tensor]:
         return list(map(DiskStore.read_ahead, self._disks(), found))
 
-    def fetch(self, found: list[Found], bytes_read: list[Tensor]) -> list[Fetched]:
+    def fetch(self, found: list[DiskMoves], bytes_read: list[Tensor]) -> list[Fetched]:
         return list(map(DiskStore.fetch, self._disks(), found, bytes_read))
 
     def swap(self, moves: list[Moves], fetched: Sequence[Fetched] = ()) -> list[Tensor]:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import RunError
-from trainer.embeddings.storage.disk_index import CPU, Entries
+from trainer.embeddings.storage.disk_index import CPU, DiskIndex
 from trainer.embeddings.storage.log import Log
 from trainer.embeddings.storage.slots import Moves
 from trainer.embeddings.tables.dirty import BLOCK, Stamp
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.runtime.host_memory import HostMemory
 
@@ -23,7 +23,7 @@ SCAN_BYTES = 2**23  # of the log's rows are gathered for a save at a time
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Found(NamedTuple):
+class DiskMoves(NamedTuple):
     """A batch's moves on the host. Its n-th move has place n in its half of the scratch pad."""
 
     half: Tensor
@@ -52,20 +52,20 @@ class DiskStore:
     """
 
     def __init__(
-        self, folder: str | None, record: Record, host_rows: int, device: torch.device
+        self, folder: str | None, record: RowLayout, host_rows: int, device: torch.device
     ) -> None:
         self._folder, self._device, self._floats = folder, device, record.floats
         self._block = max(BLOCK_BYTES // record.bytes, 1)
         self.scratch_pad = [HostMemory(0, record.floats, device) for _ in range(2)]
         self._half = 0
         self._outgrown: list[HostMemory] = []
-        self.entries = Entries()
+        self.entries = DiskIndex()
         self.log = Log(folder, record.floats, self.entries)
         self._cache = HostMemory(host_rows, record.floats, CPU).records.numpy()
         self._cached = np.zeros(host_rows + 1, np.int64)  # the entry at each place
         self._admitted = 0
 
-    def find(self, moves: Moves) -> Found:
+    def find(self, moves: Moves) -> DiskMoves:
         """This is where the host waits to learn a count."""
         count, self._half = int(moves.incoming.count_nonzero()), 1 - self._half
         assert moves.stamps is not None
@@ -80,9 +80,9 @@ class DiskStore:
         entries = self.entries.find(incoming.numpy())
         where = self.entries.where[entries]
         known = map(torch.from_numpy, (entries, where * self.log.in_file(where)))
-        return Found(torch.tensor(self._half), incoming, outgoing, stamps, *known)
+        return DiskMoves(torch.tensor(self._half), incoming, outgoing, stamps, *known)
 
-    def read_ahead(self, found: Found) -> Tensor:
+    def read_ahead(self, found: DiskMoves) -> Tensor:
         entries, positions = found.entries.numpy(), found.positions.numpy()
         (at,) = positions.nonzero()
         with self._explained("read"):
@@ -90,7 +90,7 @@ class DiskStore:
                 self.log.read_file(entries[at], positions[at], self._pad(found), at)
             )
 
-    def fetch(self, found: Found, bytes_read: Tensor) -> Fetched:
+    def fetch(self, found: DiskMoves, bytes_read: Tensor) -> Fetched:
         """Put the rest of the incoming rows into the scratch pad."""
         pad, entries = self._pad(found), found.entries.numpy().copy()
         entries[entries == 0] = self.entries.find(found.incoming.numpy()[entries == 0])
@@ -178,7 +178,7 @@ class DiskStore:
         self.entries.where[entries] = -places
         self._admitted += len(entries)
 
-    def _pad(self, batch: Found | Fetched) -> np.ndarray:
+    def _pad(self, batch: DiskMoves | Fetched) -> np.ndarray:
         return self.scratch_pad[int(batch.half)].records.numpy()[1:]
 
     def _blocks(self, chosen: np.ndarray) -> Iterator[np.ndarray]:

@@ -4,23 +4,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.embeddings.tables.dirty import Stamps
-from trainer.ops.hash_table import Directory, extended
+from trainer.embeddings.tables.dirty import DirtyTracker
+from trainer.ops.hash_table import HashTable, extended
 
 CPU = torch.device("cpu")
 FIRST_SIZE = 1024
 BUCKETS_PER_ENTRY = 3
 
 
-class Entries:
+class DiskIndex:
     """It takes 17 bytes for each entry, and 12 to 18 in buckets: at most 35, even as it grows."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._directory = Directory(FIRST_SIZE, BUCKETS_PER_ENTRY, CPU)
+        self._directory = HashTable(FIRST_SIZE, BUCKETS_PER_ENTRY, CPU)
         # An entry's position in the log or, negated, its place in the host cache.
         self.where = np.zeros(FIRST_SIZE + 1, np.int64)
-        self.stamps = Stamps(FIRST_SIZE + 1, CPU)
+        self.stamps = DirtyTracker(FIRST_SIZE + 1, CPU)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         return self._directory.find(torch.from_numpy(keys)).numpy()

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from trainer.embeddings.storage.keys import Keys
-from trainer.embeddings.tables.dirty import Stamp, Stamps
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks
 from trainer.ops.jagged import index_type
@@ -19,11 +19,11 @@ class HostStore:
     at once, through one address translation. Only a row's first touch adds a place.
     """
 
-    def __init__(self, keys: Keys, record: Record, device: torch.device) -> None:
+    def __init__(self, keys: Keys, record: RowLayout, device: torch.device) -> None:
         self._keys, self._record = keys, record
         self.memory = HostMemory(keys.count, record.floats, device)
         self._places = zeros(keys.count + 1, index_type(keys.count), device)  # of each key
-        self.stamps = Stamps(keys.count + 1, device)  # of each key too, be it cached or not
+        self.stamps = DirtyTracker(keys.count + 1, device)  # of each key too, be it cached or not
         self._used = torch.zeros((), dtype=torch.int64, device=device)
         # To pin ahead of `_used`, the host counts as if every move added a place. The device
         # tells it by how much that is too high; however old that news, the bound holds.

@@ -17,7 +17,7 @@ import numpy as np
 
 from trainer.core.errors import UserError
 from trainer.embeddings.storage.aio import PAGE, read_records
-from trainer.embeddings.storage.disk_index import Entries
+from trainer.embeddings.storage.disk_index import DiskIndex
 from trainer.runtime.host_memory import aligned_zeros, round_up
 
 SEGMENT_BYTES = 2**21
@@ -25,7 +25,7 @@ SPARE_SEGMENTS = 2
 
 
 class Log:
-    def __init__(self, folder: str | None, floats: int, entries: Entries) -> None:
+    def __init__(self, folder: str | None, floats: int, entries: DiskIndex) -> None:
         self._file, self._entries = _open(folder), entries
         weakref.finalize(self, os.close, self._file)
         # Each record carries its entry, by which a segment is packed and a bad read is caught.

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.embeddings.tables.dirty import Stamp, Stamps
-from trainer.ops.hash_table import Directory, extended, zeros
+from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
+from trainer.ops.hash_table import HashTable, extended, zeros
 from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
 from trainer.runtime.replay import Replay
@@ -40,10 +40,10 @@ class Slots:
         """
         self.count, self._keys, self._hold = count, keys, hold
         self._operators, self._replay = operators_for(device), Replay()
-        self.directory = Directory(count, BUCKETS_PER_SLOT, device)
+        self.directory = HashTable(count, BUCKETS_PER_SLOT, device)
         self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
         self._last_use = zeros(count + 1, torch.int32, device)
-        self.stamps = Stamps(count + 1, device) if drops_clean else None
+        self.stamps = DirtyTracker(count + 1, device) if drops_clean else None
         self._ids_held = deque[int](maxlen=hold - 1)
         self._most_ids = 1
 

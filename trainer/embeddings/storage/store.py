@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.tables.dirty import Stamp, Stamps
+from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
 
 ID_BYTES = 8
 
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     at: Tensor
 
 
-class Holder(Protocol):
+class RowStore(Protocol):
     """Some of a worker's shards. Use it only while the pipeline is drained."""
 
     shards: list[Shard]
@@ -53,7 +53,7 @@ class Resident:
         self.tensors, self.shards, self._device = tensors, list(tensors), device
         *starts, rows = accumulate((len(shard.rows) for shard in tensors), initial=0)
         self.starts = dict(zip(tensors, starts, strict=True))
-        self.stamps = Stamps(rows + 1, device)
+        self.stamps = DirtyTracker(rows + 1, device)
 
     def sizes(self) -> Counter[Stamp]:
         sizes = Counter[Stamp]()

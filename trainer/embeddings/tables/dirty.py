@@ -22,7 +22,7 @@ class Stamp(IntEnum):
     UNSAVED = 3
 
 
-class Stamps:
+class DirtyTracker:
     def __init__(self, count: int, device: torch.device) -> None:
         self.values = zeros(count, torch.uint8, device)
         self._block = BLOCK[device.type]

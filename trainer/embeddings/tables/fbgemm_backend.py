@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.core.schema import MAX_FORWARD_WIDTH
 from trainer.embeddings.plan import Shard, padded
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops import fbgemm
 from trainer.ops.jagged import Bags
 
@@ -30,7 +30,7 @@ _MODULE_TENSORS = [
 
 
 # What a lookup leaves for its update. Only the kernel that made it can read it.
-Tape = Tensor | tuple[Tensor, Tensor]
+LookupContext = Tensor | tuple[Tensor, Tensor]
 
 
 def sum_bags(weights: Tensor, bags: Bags, features: int) -> Tensor:
@@ -49,13 +49,13 @@ def detach_tape(pooled: Tensor) -> tuple[Tensor, Tensor]:
     return values, pooled
 
 
-def family(record: Record, shard: Shard) -> tuple[float, int, str]:
+def family(record: RowLayout, shard: Shard) -> tuple[float, int, str]:
     """Shards can share a kernel if their families are equal. A very wide one stands alone."""
     alone = repr(shard) if record.width > MAX_FORWARD_WIDTH else ""
     return _gain(record), record.dtype.itemsize, alone
 
 
-def _gain(record: Record) -> float:
+def _gain(record: RowLayout) -> float:
     """Return the factor that hides a shard's padding from the optimizer.
 
     The kernel's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
@@ -66,21 +66,21 @@ def _gain(record: Record) -> float:
     return math.sqrt(padded(width) / width) if record.optimizer == "rowwise_adagrad" else 1.0
 
 
-def kind_for(records: Sequence[Record], device: torch.device) -> "type[Kernel]":
+def kind_for(records: Sequence[RowLayout], device: torch.device) -> "type[FbgemmBackend]":
     """Return the fastest kind of kernel that can train these shards."""
     record = records[0]
     usual = record.optimizer != "adam" and record.dtype == torch.float32
     if device.type != "cuda" or not usual or record.width > MAX_TRITON_WIDTH or len({*records}) > 1:
-        return Kernel
-    from trainer.embeddings.tables.triton_backend import TritonKernel  # Triton is slow to import
+        return FbgemmBackend
+    from trainer.embeddings.tables.triton_backend import TritonBackend  # Triton is slow to import
 
-    return TritonKernel
+    return TritonBackend
 
 
-class Kernel:
+class FbgemmBackend:
     def __init__(
         self,
-        shapes: Sequence[tuple[int, Record]],
+        shapes: Sequence[tuple[int, RowLayout]],
         shard_of_feature: list[int],
         optimizer: SparseOptimizerConfig,
         device: torch.device,
@@ -125,7 +125,7 @@ class Kernel:
         for weights in self.padded_weights:
             weights.zero_()
 
-    def look_up(self, bags: Bags) -> tuple[Tensor, Tape]:
+    def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
         """Return summed bags [batch, padded widths], and a tape to `sort` and then `update` by."""
         if self._rates and torch.is_grad_enabled():
             # A tape keeps the rate of its lookup, and the last one's update may be yet to come.
@@ -140,11 +140,11 @@ class Kernel:
             self._module.iter -= 1
         return detach_tape(pooled)
 
-    def sort(self, tape: Tape) -> Tape:
+    def sort(self, tape: LookupContext) -> LookupContext:
         """Do what the update can before there is a gradient. FBGEMM has no such part."""
         return tape
 
-    def update(self, tape: Tape, gradient: Tensor) -> None:
+    def update(self, tape: LookupContext, gradient: Tensor) -> None:
         """Step each looked-up row once, by its summed gradient. Padding's gradient must be 0."""
         assert isinstance(tape, Tensor)
         # Handing the call to autograd's own thread would cost more than the call.

@@ -21,7 +21,7 @@ _STATES = {
 
 
 @dataclass(frozen=True)
-class Record:
+class RowLayout:
     optimizer: str
     width: int  # without padding
     dtype: torch.dtype = torch.float32  # of the weights; in fp16, two of them make a float

@@ -4,14 +4,16 @@ import torch
 
 from trainer.core.errors import RunError
 from trainer.core.optimizer_config import SparseOptimizerConfig
-from trainer.embeddings.tables.fbgemm_backend import Kernel
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.gather import PADDING, take_rows
 from trainer.ops.jagged import Bags
 
 
 def check_fbgemm(device: torch.device) -> None:
-    kernel = Kernel([(2, Record("sgd", 4))], [0], SparseOptimizerConfig(name="sgd"), device)
+    kernel = FbgemmBackend(
+        [(2, RowLayout("sgd", 4))], [0], SparseOptimizerConfig(name="sgd"), device
+    )
     kernel.tensors(0)["weights"].fill_(1)
     bag = Bags(*torch.tensor([[0, 1], [0, 2]], device=device).clone())
     if kernel.look_up(bag)[0].tolist() != [[2] * 4]:

@@ -11,14 +11,14 @@ from trainer.embeddings.sharding.layout import Layout, Served
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.caches import Caches
 from trainer.embeddings.storage.store import Resident
-from trainer.embeddings.tables.fbgemm_backend import Kernel, Tape, kind_for
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, LookupContext, kind_for
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.embeddings.tables.stack import stacked
 from trainer.ops.jagged import Bags, joined, offsets_of, singly
 from trainer.ops.permute import copied
 
 
-class Shards:
+class TableGroup:
     """One kernel sums all bags, unless widths or caches call for more. There may be none.
 
     The kernels of unpooled tables come after those, and look up single rows in fp32.
@@ -34,7 +34,7 @@ class Shards:
         dtype: torch.dtype,
     ) -> None:
         self.caches = Caches()
-        self.kernels: list[Kernel] = []
+        self.kernels: list[FbgemmBackend] = []
         self.resident: list[Resident] = []  # of each kernel that is not a cache's
         self._stamped: list[tuple[int, Tensor]] = []  # its place, and its lookups' first stamps
         self._lookups = [len(served.shards) for served in layout.kernels if not served.unpooled]
@@ -81,17 +81,17 @@ class Shards:
         for resident, (place, starts) in zip(self.resident, self._stamped, strict=True):
             resident.stamps.touch(bags[place], starts)
 
-    def look_up(self, bags: list[Bags]) -> tuple[Tensor, list[Tensor], list[Tape]]:
+    def look_up(self, bags: list[Bags]) -> tuple[Tensor, list[Tensor], list[LookupContext]]:
         """Return the sums side by side, each other kernel's rows, and every kernel's tape."""
         found = [kernel.look_up(part) for kernel, part in zip(self.kernels, bags, strict=True)]
         values, count = [values for values, _ in found], len(self._lookups)
         pooled = joined(values[:count] or [self._nothing], dim=1)
         return pooled, values[count:], [tape for _, tape in found]
 
-    def sort(self, tapes: list[Tape]) -> list[Tape]:
+    def sort(self, tapes: list[LookupContext]) -> list[LookupContext]:
         return [kernel.sort(tape) for kernel, tape in zip(self.kernels, tapes, strict=True)]
 
-    def update(self, tapes: list[Tape], of_sums: Tensor, of_rows: list[Tensor]) -> None:
+    def update(self, tapes: list[LookupContext], of_sums: Tensor, of_rows: list[Tensor]) -> None:
         widths = [kernel.width for kernel in self.kernels[: len(self._lookups)]]
         parts = map(copied, of_sums.split(widths, dim=1)) if widths[1:] else [of_sums] * len(widths)
         gradients = [*parts, *of_rows]
@@ -101,11 +101,11 @@ class Shards:
 
 def _resident(
     spec: EmbeddingSpec, served: Served, device: torch.device, dtype: torch.dtype
-) -> tuple[Kernel, Resident]:
+) -> tuple[FbgemmBackend, Resident]:
     if served.unpooled:
         return stacked(spec, served.shards, device)
     shards = list(dict.fromkeys(served.shards))
-    shapes = [(len(shard.rows), Record.of(spec, shard)) for shard in shards]
+    shapes = [(len(shard.rows), RowLayout.of(spec, shard)) for shard in shards]
     features = list(map(shards.index, served.shards))
     kind = kind_for([record for _, record in shapes], device)
     kernel = kind(shapes, features, spec.optimizer, device, dtype)

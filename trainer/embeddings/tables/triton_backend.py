@@ -14,8 +14,8 @@ from triton import next_power_of_2
 
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
-from trainer.embeddings.tables.fbgemm_backend import Kernel, Tape
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, LookupContext
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.jagged import Bags
 from trainer.ops.triton import embedding_bag as kernels
 from trainer.runtime.triton_launcher import Launcher
@@ -36,12 +36,12 @@ class Sorted(NamedTuple):
     places: Tensor  # each one's bag, as a row of the gradient
 
 
-class TritonKernel(Kernel):
+class TritonBackend(FbgemmBackend):
     """All shards have the same record."""
 
     def __init__(
         self,
-        shapes: Sequence[tuple[int, Record]],
+        shapes: Sequence[tuple[int, RowLayout]],
         shard_of_feature: list[int],
         optimizer: SparseOptimizerConfig,
         device: torch.device,
@@ -62,7 +62,7 @@ class TritonKernel(Kernel):
         self._memory = first[0], first[-1]  # the weights and the state, which SGD never reads
         self._key_type = torch.int32 if sum(rows) <= 2**31 else torch.int64
 
-    def look_up(self, bags: Bags) -> tuple[Tensor, Tape]:
+    def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
         count = bags.offsets.numel() - 1
         samples, at_once = count // self._features, SUMMED_FLOATS // max(self._row["BLOCK"], 16)
         sums = bags.ids.new_empty((samples, self.width), dtype=self._dtype)
@@ -70,7 +70,7 @@ class TritonKernel(Kernel):
         _sum_bags(-(-count // at_once), *arguments, **self._row, BAGS=at_once, AHEAD=ROWS_AHEAD)
         return sums, bags
 
-    def sort(self, tape: Tape) -> Tape:
+    def sort(self, tape: LookupContext) -> LookupContext:
         assert isinstance(tape, Bags)
         count, samples = tape.ids.numel(), (tape.offsets.numel() - 1) // self._features
         keys = tape.ids.new_empty(count, dtype=self._key_type)
@@ -80,7 +80,7 @@ class TritonKernel(Kernel):
         keys, order = keys.sort(stable=True)
         return Sorted(keys, places.gather(0, order))
 
-    def update(self, tape: Tape, gradient: Tensor) -> None:
+    def update(self, tape: LookupContext, gradient: Tensor) -> None:
         assert isinstance(tape, Sorted)
         count, rate = tape.keys.numel(), next(self._rates) if self._rates else self._optimizer.lr
         chunk = CHUNK if count < MANY_IDS else LONG_CHUNK

@@ -20,7 +20,7 @@ from tests.support.proxy import CUT, DROP
 from tests.support.samples import files_at
 from tests.trainer.data.sources.test_s3 import noise, stored, uploaded, values
 from tests.trainer.data.test_dataset import CSV, TABLE, config_for, samples
-from trainer.checkpoint.reader import Saved
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import RunError, UserError
 from trainer.data.fingerprint import Checksums, checksum_of
 from trainer.data.sources.conversion import convert
@@ -298,7 +298,7 @@ def test_missing_and_wrong_credentials_are_explained_at_once(
         lambda: remote.has("a"),
         lambda: remote.read("a"),
         lambda: remote.write("a", b""),
-        lambda: Saved.open(str(remote)),
+        lambda: CheckpointReader.open(str(remote)),
     ]
     with reconnected(HOME=str(tmp_path), **changes):
         for use in uses:

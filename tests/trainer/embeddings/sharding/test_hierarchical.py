@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.runs import assert_matches_plain, plan_for, run
 from tests.support.samples import click_config, load_splits, sharded
-from trainer.runtime.comm import Peers
+from trainer.runtime.comm import Communicator
 from trainer.training.trainer import Trainer
 
 
@@ -34,7 +34,7 @@ def test_a_table_row_wise_sum_leaves_its_node_once(ranks, clicks_file):
     def floats_sent_to_the_other_node(peers):
         sent = []
 
-        class Counting(Peers):
+        class Counting(Communicator):
             def all_to_all(self, values, send, receive, in_bf16=False):
                 if values.is_floating_point():
                     sent.extend(n for w, n in enumerate(send) if w // 2 != self.rank // 2)

@@ -14,16 +14,16 @@ from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import RunError, UserError
 from trainer.embeddings.storage.disk import DiskStore
-from trainer.embeddings.storage.disk_index import CPU, Entries
+from trainer.embeddings.storage.disk_index import CPU, DiskIndex
 from trainer.embeddings.storage.log import SPARE_SEGMENTS, Log
 from trainer.embeddings.tables.dirty import Stamp
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.training.trainer import Trainer
 
 
 def rewritten_log(folder, floats, rows, rounds):
     """Return a log whose rows were rewritten at random, its entries, and what they should hold."""
-    rng, index = np.random.default_rng(0), Entries()
+    rng, index = np.random.default_rng(0), DiskIndex()
     with small_segments():
         log = Log(str(folder), floats, index)
     entries = index.add(rng.choice(2**62, rows, replace=False) + 1)
@@ -96,9 +96,9 @@ def test_an_index_takes_at_most_35_bytes_an_entry_even_as_it_grows():
     """In a process of its own, for the kernel's high-water mark right after each growth."""
     script = """
 import numpy as np
-from trainer.embeddings.storage.disk_index import Entries
+from trainer.embeddings.storage.disk_index import DiskIndex
 
-index = Entries()
+index = DiskIndex()
 while index.count < 11e6:
     size, entries = len(index.where), index.add(np.arange(1, 2**15) + index.count)
     index.where[entries] = index.stamps.values.numpy()[entries] = 1
@@ -115,7 +115,7 @@ def test_a_save_gets_each_stamped_row_once_through_a_block_that_is_reused(
     tmp_path, spread_file, since
 ):
     config = click_config(spread_file, **tiered("disk"))
-    record = Record.of(config.embedding_spec, plan_for(config, 1).tables["item"].shards[0])
+    record = RowLayout.of(config.embedding_spec, plan_for(config, 1).tables["item"].shards[0])
     with small_segments():
         store = DiskStore(str(tmp_path), record, 0, CPU)
     keys, values = torch.arange(1, 2001), torch.rand(2000, record.floats)

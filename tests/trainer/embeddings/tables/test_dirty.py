@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainer.embeddings.tables.dirty import Stamp, Stamps
+from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
 from trainer.ops.jagged import Bags
 
 
@@ -15,7 +15,7 @@ def test_each_batch_stamps_its_rows_and_no_others(device):
         lengths = (counts[:, None] + torch.arange(samples)) // samples
         offsets = torch.cat([torch.tensor([0]), lengths.flatten().cumsum(0)])
         there = [torch.cat([x[:shift], x]).to(device)[shift:] for x in (ids, offsets, firsts)]
-        stamps = Stamps(3 * rows, torch.device(device))
+        stamps = DirtyTracker(3 * rows, torch.device(device))
         stamps.touch(Bags(*there[:2]), there[2])
 
         expected = (ids + firsts.repeat_interleave(counts)).unique()

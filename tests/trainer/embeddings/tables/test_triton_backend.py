@@ -8,8 +8,8 @@ import torch
 
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
-from trainer.embeddings.tables.fbgemm_backend import Kernel, kind_for
-from trainer.embeddings.tables.row_layout import Record
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, kind_for
+from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.jagged import Bags, offsets_of
 
 GPU = torch.device("cuda:0")
@@ -27,10 +27,10 @@ def bags_of(samples, longest, device):
 def check_against_fbgemm(name, width, batches, device, dtype=torch.float32):
     """Gradients are small whole numbers, whose sums are exact in any order."""
     torch.manual_seed(0)
-    optimizer, record = SparseOptimizerConfig(name=name), Record(name, width)
+    optimizer, record = SparseOptimizerConfig(name=name), RowLayout(name, width)
     made = [(rows, record) for rows in ROWS], SHARD_OF_FEATURE, optimizer, device, dtype
-    ours, theirs = both = kind_for([record], GPU)(*made), Kernel(*made)
-    assert type(ours) is not Kernel
+    ours, theirs = both = kind_for([record], GPU)(*made), FbgemmBackend(*made)
+    assert type(ours) is not FbgemmBackend
     for kernel in both:
         kernel.follow(1 / n for n in count(64))
     for samples, longest in batches:
@@ -69,7 +69,7 @@ def test_so_do_they_on_a_gpu(name, width):
 
 @pytest.mark.gpu
 def test_rows_past_two_to_the_31_floats_are_reached():
-    rows, record = 2**24 + 9, Record("sgd", 128)
+    rows, record = 2**24 + 9, RowLayout("sgd", 128)
     optimizer = SparseOptimizerConfig(name="sgd", lr=1)
     kernel = kind_for([record], GPU)([(rows, record)], [0], optimizer, GPU)
     bags = Bags(torch.full((300,), rows - 1, device=GPU), torch.tensor([0, 300], device=GPU))
@@ -81,11 +81,11 @@ def test_rows_past_two_to_the_31_floats_are_reached():
 @pytest.mark.parametrize(
     "records",
     [
-        [Record("adam", 16)],
-        [Record("sgd", 16, torch.float16)],
-        [Record("sgd", 260)],
-        [Record("sgd", 16), Record("sgd", 32)],
+        [RowLayout("adam", 16)],
+        [RowLayout("sgd", 16, torch.float16)],
+        [RowLayout("sgd", 260)],
+        [RowLayout("sgd", 16), RowLayout("sgd", 32)],
     ],
 )
 def test_all_other_tables_stay_with_fbgemm(records):
-    assert kind_for(records, GPU) is Kernel
+    assert kind_for(records, GPU) is FbgemmBackend
