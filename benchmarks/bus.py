@@ -16,7 +16,8 @@ from trainer.ops import swap_gpu
 from trainer.runtime.host_memory import HostMemory
 
 RECORD = RowLayout("rowwise_adagrad", 128)
-STEPS, WINDOWS = 10, 5
+STEPS = 10
+WINDOWS = 5
 PRODUCTS, SIDE = 14, 4096  # about as long as dcn's dense pass
 
 
@@ -43,7 +44,8 @@ def swap_through_the_host(
 def milliseconds(swap: Callable[[int], None] | None, products: int) -> float:
     """Return the time of a step that swaps on one stream, and multiplies matrices on another."""
     matrix = torch.randn(SIDE, SIDE, device="cuda", dtype=torch.bfloat16)
-    stream, windows = torch.cuda.Stream(), []
+    stream = torch.cuda.Stream()
+    windows = []
     for _ in range(WINDOWS + 1):
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -63,7 +65,9 @@ def main() -> None:
     parser.add_argument("--stored", type=int, default=50_000_000)
     parser.add_argument("--missed", type=int, default=131_072)
     options = parser.parse_args()
-    stored, missed, device = options.stored, options.missed, torch.device("cuda:0")
+    stored = options.stored
+    missed = options.missed
+    device = torch.device("cuda:0")
 
     memory = HostMemory(stored, RECORD.floats, device)
     memory.pin(stored)

@@ -34,20 +34,25 @@ from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
 PARTS = ("pauses", "steps", "stock")
-FILE_BATCHES, SWEEP_BATCHES = 50, 16
+FILE_BATCHES = 50
+SWEEP_BATCHES = 16
 SHORT, LONG = 100, 1000  # steps between saves
-WINDOW, SAVE_AT = 100, 4000
+WINDOW = 100
+SAVE_AT = 4000
 
 
 class Runs:
     def __init__(self, recipe: str, overrides: list[str], data: Path, scratch: Path) -> None:
-        self._recipe, self._data, self._scratch = recipe, data, scratch
+        self._recipe = recipe
+        self._data = data
+        self._scratch = scratch
         self._overrides = [*overrides, "wandb.mode=disabled", "cluster.workers=1"]
         self.config = load_config(recipe, self._overrides)
 
     def files(self, batches: int) -> list[str]:
         """Return files of so many batches, no two alike."""
-        data, rows = self.config.data, FILE_BATCHES * self.config.train.batch_size
+        data = self.config.data
+        rows = FILE_BATCHES * self.config.train.batch_size
         assert data.generate
         each = data.generate.model_copy(update={"train_rows": rows})
         data = data.model_copy(update={"generate": each})
@@ -78,7 +83,8 @@ class Runs:
         settings = self.settings([self.sweep(fresh[0]), *fresh], *in_order)
         settings.append("checkpoint.keep=1")  # or the second save would be a full one too
         with tempfile.TemporaryDirectory(dir=self._scratch) as name:
-            folder, step = Path(name), 0
+            folder = Path(name)
+            step = 0
             for steps in (SWEEP_BATCHES, SHORT, LONG):
                 until = [*settings, f"train.max_steps={step + steps}"]
                 with command.started(self._recipe, folder, until) as process:
@@ -116,7 +122,8 @@ class Runs:
         small = config.checkpoint.model_copy(update={"buffer_gb": 0.1})
         config = config.model_copy(update={"checkpoint": small})
         plan = make_plan(config, [machine], splits.bag_lengths, pipeline_depth(config.train))
-        trainer, times = Trainer(config, plan, splits, Communicator(device)), []
+        trainer = Trainer(config, plan, splits, Communicator(device))
+        times = []
         for window in range(42):
             with (
                 patch.object(TableGroup, "stamp", lambda *_: None) if window % 2 else nullcontext()
@@ -141,7 +148,8 @@ def _kill_to_next_step(driver: int, folder: Path, saved: int) -> float:
     worker = command.worker_of(driver)
     assert worker
     worker.kill()
-    killed_at, planned_at = time.monotonic(), (folder / "plan.json").stat().st_mtime_ns
+    killed_at = time.monotonic()
+    planned_at = (folder / "plan.json").stat().st_mtime_ns
     wait_for(lambda _: (folder / "plan.json").stat().st_mtime_ns != planned_at)
     wait_for(lambda step: step > saved)
     return time.monotonic() - killed_at

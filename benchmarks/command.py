@@ -40,7 +40,8 @@ def train(recipe: str, folder: Path, overrides: list[str]) -> list[dict[str, Any
 
 def watch(process: subprocess.Popen[bytes], *signs: Callable[[], object]) -> list[float]:
     """Wait for its end, and return after how many seconds each sign first showed, in turn."""
-    began, seen = time.perf_counter(), []
+    began = time.perf_counter()
+    seen = []
     for sign in signs:
         while not sign() and process.poll() is None:
             time.sleep(LOOK_SECONDS)

@@ -84,19 +84,19 @@ def compare(workload: Workload, variants: Sequence[stock.Variant], scratch: Path
         "cluster.workers=1",
     ]
 
-    ours, notes = {}, list[str]()
+    ours = {}
+    notes = list[str]()
     twins = (variant.pipeline for variant in variants if variant.pipeline == "semi_sync")
     for pipeline in dict.fromkeys([*workload.pipelines, *twins]):
         ours[pipeline], more = _measure(workload, pipeline, scratch / pipeline, overrides)
         notes += more
         print(ours[pipeline], *more, sep="\n", file=sys.stderr)
 
-    device, peers = device_for(config), []
+    device = device_for(config)
+    peers = []
     on_gpu = device.type == "cuda"
-    order, dataset = (
-        Order.for_training(config.data_spec, rows),
-        Dataset([ParquetSource(data, rows)]),
-    )
+    order = Order.for_training(config.data_spec, rows)
+    dataset = Dataset([ParquetSource(data, rows)])
     epoch = Reader(dataset, order, Encoder.of(config.data_spec), None, pinned=on_gpu).epoch(0)
     batches: list[Batch] = list(epoch) if variants else [next(epoch)]
     distinct = distinct_rows(config, batches[0])
@@ -125,7 +125,8 @@ def _measure(
         lambda: command.metrics(folder),
     )
     lines = command.metrics(folder, "loss")
-    batch_size, timed = lines[0]["samples"] / lines[0]["step"], lines[workload.timed]
+    batch_size = lines[0]["samples"] / lines[0]["step"]
+    timed = lines[workload.timed]
     milliseconds = [1000 * batch_size / line["samples_per_second"] for line in timed]
     measured = Measurement(
         f"Shardline {pipeline}",

@@ -14,7 +14,8 @@ from trainer.core.hashing import hash_rows
 from trainer.data.synthetic import generate
 
 RECIPE = "criteo_kaggle"
-DENSE_GAPS, ID_GAPS = 0.25, 0.1
+DENSE_GAPS = 0.25
+ID_GAPS = 0.1
 
 
 def write_text(folder: Path, rows: int) -> Path:
@@ -45,7 +46,8 @@ def write_text(folder: Path, rows: int) -> Path:
 
 
 def first_pass(rows: int, batch_size: int, overrides: list[str], scratch: Path) -> str:
-    cache, folder = scratch / "cache", scratch / "run"
+    cache = scratch / "cache"
+    folder = scratch / "run"
     files = [f"data.train={write_text(scratch, rows)}", "data.valid=null", "data.test=null"]
     settings = [f"data.cache_dir={cache}", f"train.batch_size={batch_size}", "cluster.workers=1"]
     began, ended = command.watch(

@@ -18,9 +18,14 @@ import yaml
 
 from benchmarks import command
 
-ROWS, DIM, BATCH, BAG = 2_000_000_000, 128, 1024, 32
-WINDOW, TIMED_WINDOWS = 8, 8
-FIO_SECONDS, DEPTHS = 3, (32, 128, 512)
+ROWS = 2_000_000_000
+DIM = 128
+BATCH = 1024
+BAG = 32
+WINDOW = 8
+TIMED_WINDOWS = 8
+FIO_SECONDS = 3
+DEPTHS = (32, 128, 512)
 ROW_BYTES, INDEX_BYTES = 4 * (DIM + 1), 35  # with its state; and what the docs allow for each
 BUFFER_GB = 0.02
 
@@ -62,7 +67,10 @@ def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, A
 def run(settings: dict[str, Any], folder: Path) -> Run:
     folder.mkdir()
     (folder / "recipe.yaml").write_text(yaml.safe_dump(settings))
-    start, first_report, peak, peaks = time.monotonic(), 0.0, 0, dict[int, int]()
+    start = time.monotonic()
+    first_report = 0.0
+    peak = 0
+    peaks = dict[int, int]()
     with command.started(str(folder / "recipe.yaml"), folder, []) as process:
         while process.poll() is None:
             peak = max(peak, _peak_of_worker(process.pid))
@@ -150,11 +158,13 @@ def main() -> None:
         bare = run(recipe(1000, options.batches, options.host_gb, folder), folder / "small").peak
 
     # The last window gains from the pipeline's drain.
-    timed, stored = lines[-TIMED_WINDOWS - 1 : -1], lines[-1]["tiers/disk_stored_rows"]
+    timed = lines[-TIMED_WINDOWS - 1 : -1]
+    stored = lines[-1]["tiers/disk_stored_rows"]
     seconds = [WINDOW * BATCH / line["samples_per_second"] for line in timed]
     rates = [x["tiers/disk_rows_read"] / s for x, s in zip(timed, seconds, strict=True)]
     pages = sum(x["tiers/disk_bytes_read"] for x in timed) / 4096
-    extra, budget = peak - bare, options.host_gb * 1e9
+    extra = peak - bare
+    budget = options.host_gb * 1e9
     allowed = budget + BUFFER_GB * 1e9 + INDEX_BYTES * stored
     print(f"First report, after {WINDOW} steps: {first_report:.0f} s from the command's start")
     print(f"Stored: {stored:,} rows, {stored * ROW_BYTES / budget:.1f} times the host budget")

@@ -35,11 +35,18 @@ from trainer.checkpoint.manifest import (
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
 from trainer.io.folder import Folder
 
-BATCH, EPOCHS, SAVE_STEPS, WORKERS = 256, 2, 2, 2
+BATCH = 256
+EPOCHS = 2
+SAVE_STEPS = 2
+WORKERS = 2
 STEPS_PER_KILL, LAST_STEPS = 8, 16  # which leave the last kill time to meet a compaction
-STUCK_SECONDS, LINGER_SECONDS = 300, 30
-WRONG, UNREADABLE, LINGERING = "Wrong results", "Unreadable runs", "Runs that left processes"
-UNRECOVERED, UNPROVEN = "Runs that did not recover", "Kills without proof"
+STUCK_SECONDS = 300
+LINGER_SECONDS = 30
+WRONG = "Wrong results"
+UNREADABLE = "Unreadable runs"
+LINGERING = "Runs that left processes"
+UNRECOVERED = "Runs that did not recover"
+UNPROVEN = "Kills without proof"
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -101,7 +108,8 @@ class Run:
     """One run folder, and the same command again and again until it has finished."""
 
     def __init__(self, recipe: Path, name: str, planned: list[Kill]) -> None:
-        self._recipe, self._home = recipe, recipe.with_name(name)
+        self._recipe = recipe
+        self._home = recipe.with_name(name)
         self.folder, self._log = self._home / "run", self._home / "log"
         self._waiting = deque(planned)
         self.proven: list[Kind] = []
@@ -165,7 +173,8 @@ class Run:
         while is_alive(strike.pid) and time.monotonic() < deadline:
             time.sleep(0.01)
         died = not is_alive(strike.pid) and (strike.pid == driver) == kind.of_driver
-        present, absent = map(Path.exists, strike.present), map(Path.exists, strike.absent)
+        present = map(Path.exists, strike.present)
+        absent = map(Path.exists, strike.absent)
         if not died or not all(present) or any(absent):
             raise Failure(UNPROVEN, f"{kind.value}: {strike}")
         self.proven.append(kind)
@@ -181,7 +190,9 @@ def is_alive(pid: int) -> bool:
 
 def end_orphans() -> list[str]:
     """Wait for all that a driver has started. Kill what lives on, and return its names."""
-    me, deadline, names = psutil.Process(), time.monotonic() + LINGER_SECONDS, []
+    me = psutil.Process()
+    deadline = time.monotonic() + LINGER_SECONDS
+    names = []
     while (left := me.children(recursive=True)) and time.monotonic() < deadline:
         psutil.wait_procs(left, timeout=0.2)
     for process in left:
@@ -205,7 +216,8 @@ def check_files(checkpoints: Folder) -> None:
 def outcome(folder: Path) -> dict[str, Any]:
     """Return all of a finished run that no kill may change."""
     try:
-        lines, summary = command.metrics(folder), json.loads((folder / "summary.json").read_text())
+        lines = command.metrics(folder)
+        summary = json.loads((folder / "summary.json").read_text())
     except (ValueError, OSError) as error:
         raise Failure(UNREADABLE, f"the metrics or the summary: {error}") from None
     if any(later["step"] < earlier["step"] for earlier, later in pairwise(lines)):
@@ -236,7 +248,8 @@ def drill(wanted: int, rng: random.Random, scratch: Path) -> Iterator[Kind | str
     """Yield a row of the table for each kill, run and failure."""
     steps = STEPS_PER_KILL * min(wanted, len(Kind)) + LAST_STEPS
     (path := scratch / "recipe.yaml").write_text(yaml.safe_dump(recipe(steps), sort_keys=False))
-    expected, number = reference(path), 0
+    expected = reference(path)
+    number = 0
     while wanted > 0:
         number += 1
         run = Run(path, f"run-{number}", plan(min(wanted, len(Kind)), steps, rng))

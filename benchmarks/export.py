@@ -29,7 +29,8 @@ def main() -> None:
     options = parse_options(__doc__, seeds=3)
     lines = []
     for recipe, files in RECIPES.items():
-        rows, aucs = read_as_typed(options.data / files.format("test")), []
+        rows = read_as_typed(options.data / files.format("test"))
+        aucs = []
         settings = [*data_files(recipe, options.data), "wandb.mode=disabled", *options.overrides]
         for seed in range(options.seeds):
             with tempfile.TemporaryDirectory() as scratch:
@@ -48,7 +49,8 @@ def read_as_typed(path: Path) -> pa.Table:
     if path.suffix == ".parquet":
         return pq.read_table(path)
     types = {name: pa.string() if name[0] == "C" else pa.int64() for name in CRITEO_COLUMNS}
-    names, tabs = csv.ReadOptions(column_names=CRITEO_COLUMNS), csv.ParseOptions(delimiter="\t")
+    names = csv.ReadOptions(column_names=CRITEO_COLUMNS)
+    tabs = csv.ParseOptions(delimiter="\t")
     return csv.read_csv(path, names, tabs, csv.ConvertOptions(column_types=types))
 
 

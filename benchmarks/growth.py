@@ -43,7 +43,8 @@ def main() -> None:
     for rows in (options.rows, 10 * options.rows):
         with tempfile.TemporaryDirectory() as scratch:
             for kind, data in _files(rows, Path(scratch)).items():
-                run, scores = f"{scratch}/{kind}", f"{scratch}/{kind}-scores.parquet"
+                run = f"{scratch}/{kind}"
+                scores = f"{scratch}/{kind}-scores.parquet"
                 files = ["data.generate=null", f"data.train={data}", "data.valid_share=0.1"]
                 train = ["train", "quickstart", f"run.dir={run}", *files, *SETTINGS]
                 for command in (
@@ -78,7 +79,8 @@ def _files(rows: int, folder: Path) -> dict[str, Path]:
 
 
 def _cost(command: list[str]) -> Cost:
-    began, peak = time.perf_counter(), 0
+    began = time.perf_counter()
+    peak = 0
     process = psutil.Popen([sys.executable, "-m", "launch", *command], stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.Error):  # one of them has just ended
@@ -94,7 +96,8 @@ def _gauc_bytes(rows: int) -> int:
     """For one label, and groups of about ten rows."""
     random = np.random.default_rng(0)
     tracemalloc.start()
-    logits, labels = random.random((rows, 1), np.float32), random.random((rows, 1)) < 0.5
+    logits = random.random((rows, 1), np.float32)
+    labels = random.random((rows, 1)) < 0.5
     parts = [Scored(logits, labels, None, random.integers(rows // 10, size=rows))]
     gauc(joined(parts), 0)
     _, peak = tracemalloc.get_traced_memory()

@@ -37,7 +37,8 @@ class HostClock:
             with suppress(OSError):
                 if thread:  # Linux numbers a thread's CPU clock so
                     self._threads[thread] = time.clock_gettime(~thread << 3 | 6)
-        cpu, wall = sum(self._threads.values()), time.perf_counter()
+        cpu = sum(self._threads.values())
+        wall = time.perf_counter()
         return Seconds(cpu - self._cpu_waited, wall - self._wall_waited, wall)
 
     @contextmanager
@@ -82,7 +83,8 @@ class HostClock:
         def call(*arguments: Any, **options: Any) -> Any:
             if not when(*arguments, **options):
                 return function(*arguments, **options)
-            wall, cpu = time.perf_counter(), time.thread_time()
+            wall = time.perf_counter()
+            cpu = time.thread_time()
             result = function(*arguments, **options)
             self._cpu_waited += time.thread_time() - cpu
             self._wall_waited += time.perf_counter() - wall
@@ -97,7 +99,8 @@ def sleep_in_waits(device: torch.device) -> float:
     Return the share of a trial wait that this thread still spent on the CPU. CUDA does not promise
     this for events, which only Shardline waits for.
     """
-    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    driver = ctypes.CDLL("libcuda.so.1")
+    handle = ctypes.c_int()
     probe = torch.zeros(1, device=device)
     probe.tolist()
     if error := driver.cuDeviceGet(ctypes.byref(handle), device.index) or (
@@ -105,7 +108,8 @@ def sleep_in_waits(device: torch.device) -> float:
     ):
         warnings.warn(f"CUDA's waits may spin: the driver gave error {error}.", stacklevel=1)
     torch.cuda._sleep(PROBE_CYCLES)
-    wall, cpu = time.perf_counter(), time.thread_time()
+    wall = time.perf_counter()
+    cpu = time.thread_time()
     probe.tolist()
     return (time.thread_time() - cpu) / (time.perf_counter() - wall)
 

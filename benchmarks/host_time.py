@@ -38,7 +38,8 @@ from trainer.runtime.memory_stats import keep_freed_memory, settle
 from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
-WORKERS, BATCHES = 2, 8
+WORKERS = 2
+BATCHES = 8
 WINDOWS = 4  # of which the first is the warm-up
 # DDP times its first 10 steps, and waits for their events up to the 11th.
 LEAST_WINDOW = 12
@@ -130,7 +131,8 @@ def measure(
 ) -> Iterator[Side]:
     """Yield Shardline's side, and then each of stock's."""
     yield _shardline(config, plan, splits, peers)
-    train, pinned = splits.datasets["train"], peers.device.type == "cuda"
+    train = splits.datasets["train"]
+    pinned = peers.device.type == "cuda"
     source = (
         train,
         Order.for_training(config.data_spec, train.rows),
@@ -158,7 +160,8 @@ def table(sides: Sequence[Sequence[Side]]) -> Iterator[str]:
     for ranks in sides:
         cells = [ranks[0].name]
         for clock in ("cpu", "unwaited"):
-            found, best = slower(ranks, clock), min(median(slower(x, clock)) for x in sides[1:])
+            found = slower(ranks, clock)
+            best = min(median(slower(x, clock)) for x in sides[1:])
             cells.append(f"{median(found):.2f} ({min(found):.2f} to {max(found):.2f})")
             cells.append(f"{median(found) / best:.2f}")
         cells += [f"{median(slower(ranks, 'wall')):.1f}", f"{_losses(ranks)[-1]:.4f}"]
@@ -207,8 +210,10 @@ def _say(peers: Communicator, text: str) -> None:
 
 
 def _shardline(config: Config, plan: Plan, splits: Splits, peers: Communicator) -> Side:
-    trainer, clock = Trainer(config, plan, splits, peers), HostClock(peers.device)
-    readings, reports = [], []
+    trainer = Trainer(config, plan, splits, peers)
+    clock = HostClock(peers.device)
+    readings = []
+    reports = []
     with clock.without_waits():
         for report in trainer.train((WINDOWS + 1) * config.train.log_every_steps):
             readings.append((trainer.step, clock.read()))  # a report may come a step late
@@ -229,10 +234,12 @@ def _stock(
     batches: list[StockBatch],
     peers: Communicator,
 ) -> Side:
-    device, window = peers.device, config.train.log_every_steps
+    device = peers.device
+    window = config.train.log_every_steps
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
     pipeline = stock.build_pipeline(config, variant, device, plan=plan, group=peers.group)
-    stream, clock = cycle(batches), HostClock(device)
+    stream = cycle(batches)
+    clock = HostClock(device)
     losses = [pipeline.progress(stream) for _ in range(window)]
     readings = [(len(losses), clock.read())]
     with clock.without_waits():

@@ -18,7 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-PLAN, ARMED = "plan", "armed"
+PLAN = "plan"
+ARMED = "armed"
 START_SECONDS, DRIVER_SECONDS, TRAINING_SECONDS = 8.0, 0.5, 0.1  # the longest random delays
 
 
@@ -77,12 +78,14 @@ def struck(folder: Path, kill: Kill) -> Strike | None:
 
 class _Fuse:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.step = folder, 0
+        self.folder = folder
+        self.step = 0
         self._kill: Kill | None = None
         self._lock = threading.Lock()
 
     def arm(self, kill: Kill | None) -> None:
-        self._kill, self.step = kill, 0
+        self._kill = kill
+        self.step = 0
         self.random = random.Random(kill.seed if kill else 0)
         self._spared = self.random.randrange(3)
 
@@ -150,7 +153,8 @@ def _in_driver(fuse: _Fuse) -> None:
     def _training(training: Any, reporter: Reporter, report: Any) -> None:
         if fuse.is_for(Kind.STARTING):
             fuse.strike("at the end of a start")
-        was_due, fuse.step = fuse.is_due(Kind.RUNNING), report.step
+        was_due = fuse.is_due(Kind.RUNNING)
+        fuse.step = report.step
         if fuse.is_due(Kind.RUNNING) and not was_due:
             fuse.timer(DRIVER_SECONDS, f"after step {report.step}")
         training(reporter, report)
@@ -188,11 +192,15 @@ def _in_worker(fuse: _Fuse) -> None:
     from trainer.training import trainer
 
     due: list[str] = []  # the prefixes of the saves to strike in
-    has_deltas, laid, pieces, fatal = False, 0, 0, 0
+    has_deltas = False
+    laid = 0
+    pieces = 0
+    fatal = 0
 
     @_around(trainer.Trainer, "__init__")
     def _build(build: Any, *arguments: Any, **options: Any) -> None:
-        kill, peers = load(fuse.folder / ARMED), arguments[-1]
+        kill = load(fuse.folder / ARMED)
+        peers = arguments[-1]
         fuse.arm(kill if kill and kill.rank == peers.rank else None)
         build(*arguments, **options)
 
@@ -214,7 +222,8 @@ def _in_worker(fuse: _Fuse) -> None:
 
     @_around(trainer.Trainer, "train")
     def _train(train: Any, self: Any, until: int, barrier: Any) -> Iterator[Any]:
-        fuse.step, timer = until, None
+        fuse.step = until
+        timer = None
         if fuse.is_due(Kind.TRAINING):
             timer = fuse.timer(TRAINING_SECONDS, f"into steps {self.step + 1} to {until}")
         yield from train(self, until, barrier)

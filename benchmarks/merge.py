@@ -45,7 +45,8 @@ def main() -> None:
 
 
 def compare(devices: list[torch.device], batch: int, merges: int) -> None:
-    shapes, target = shapes_of(load_config("mlperf_dcn_v2").model_spec), devices[0]
+    shapes = shapes_of(load_config("mlperf_dcn_v2").model_spec)
+    target = devices[0]
     homes = {f"device{n}": device for n, device in enumerate(devices)}
     owners = [
         "host" if name in LARGEST else f"device{n * len(devices) // len(shapes.features)}"
@@ -53,7 +54,8 @@ def compare(devices: list[torch.device], batch: int, merges: int) -> None:
     ]
     whole = torch.randn(batch, shapes.pooled).to(DTYPE)
     features = whole.split([dim for (dim,) in shapes.features.values()], dim=1)
-    spans, found = {}, {}
+    spans = {}
+    found = {}
     for source in dict.fromkeys(owners):
         mine = [n for n, owner in enumerate(owners) if owner == source]
         starts = accumulate((features[n].shape[1] for n in mine), initial=0)
@@ -89,7 +91,8 @@ def _ours(
     homes: dict[str, torch.device],
 ) -> Merger:
     """A scorer's schedule, with only the stages of the merge."""
-    target, batch = homes["device0"], len(found["host"])
+    target = homes["device0"]
+    batch = len(found["host"])
     merge = AllToOne(shapes, [[mine] for mine in spans.values()], target, DTYPE)
     places = {f"places_{source}": "merged" for source in spans}
     declared = [

@@ -15,7 +15,8 @@ from trainer.training.schedules import pipeline_depth
 
 NODES, GPUS, BATCH = (1, 8, 64), 8, 8192  # a node's GPUs, and a GPU's samples
 # Bytes a second each way, for each GPU: an H100's NVLink, and a network card of 400 Gb/s.
-NVLINK, NETWORK = 450e9, 50e9
+NVLINK = 450e9
+NETWORK = 50e9
 MEMORY = 3.35e12  # bytes a second, of an H100's own
 
 
@@ -42,10 +43,12 @@ def table(step_ms: float, overrides: list[str]) -> Iterator[str]:
             2 * exchange(traffic.gradients),
             all_reduce(traffic.summed, nodes),
         ]
-        wire, more = sum(ms for _, ms in parts), more_lookups(config, plan, lengths)
+        wire = sum(ms for _, ms in parts)
+        more = more_lookups(config, plan, lengths)
         parts.append(np.array([more, 1000 * more / MEMORY]))
         work = step_ms + parts[-1][1]
-        least, most = max(work, wire), work + wire
+        least = max(work, wire)
+        most = work + wire
         cells = [
             str(nodes * GPUS),
             shardings(plan),
@@ -66,7 +69,8 @@ def exchange(sent: np.ndarray) -> np.ndarray:
 
 def all_reduce(size: int, nodes: int) -> np.ndarray:
     """The same for rings within the nodes, and across them through all their network cards."""
-    within, across = 2 * size * (GPUS - 1) / GPUS, 2 * size * (nodes - 1) / nodes / GPUS
+    within = 2 * size * (GPUS - 1) / GPUS
+    across = 2 * size * (nodes - 1) / nodes / GPUS
     return _slowest([(within, NVLINK), (across, NETWORK)])
 
 
@@ -75,10 +79,12 @@ def more_lookups(config: Config, plan: Plan, lengths: Mapping[str, int]) -> floa
 
     They move a row for each id and for each bag, forward and backward.
     """
-    workers, alone = len(plan.machines), 0
+    workers = len(plan.machines)
+    alone = 0
     moved = np.zeros(workers)
     for name, feature in config.features.items():
-        table, placed = config.tables[feature.table], plan.tables[feature.table]
+        table = config.tables[feature.table]
+        placed = plan.tables[feature.table]
         samples = BATCH * (1 if placed.sharding == "data_parallel" else workers)
         alone += BATCH * (lengths[name] + 1) * table.dim
         for shard in placed.shards:

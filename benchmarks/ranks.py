@@ -29,7 +29,8 @@ def on_ranks(devices: Sequence[torch.device], work: Callable[[Communicator], T])
 def _as_worker(
     rank: int, devices: Sequence[torch.device], work: Callable[[Communicator], object], folder: Path
 ) -> None:
-    device, size = devices[rank], len(devices)
+    device = devices[rank]
+    size = len(devices)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     os.environ["LOCAL_WORLD_SIZE"] = str(size)  # TorchRec reads it
     if len(set(devices)) < size:

@@ -59,7 +59,8 @@ def _parquet(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
 
 def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
     config = load_config(criteo_text.RECIPE, ["train.batch_size=8192"])
-    encoder, path = Encoder.of(config.data_spec), str(criteo_text.write_text(scratch, rows))
+    encoder = Encoder.of(config.data_spec)
+    path = str(criteo_text.write_text(scratch, rows))
     (file,) = checked_files([path], ReadOptions("criteo"), encoder, "data", print)
     types = csv.ConvertOptions(column_types=dict.fromkeys(CRITEO_COLUMNS, pa.string()))
     options = csv.ReadOptions(column_names=CRITEO_COLUMNS), csv.ParseOptions(delimiter="\t"), types
@@ -75,7 +76,8 @@ def _text(rows: int, scratch: Path) -> dict[str, Callable[[], object]]:
 
 
 def _epoch(config: Config, source: FileSlice) -> Callable[[], None]:
-    dataset, encoder = Dataset([source]), Encoder.of(config.data_spec)
+    dataset = Dataset([source])
+    encoder = Encoder.of(config.data_spec)
     scaling = Scaling.fit(config.data, dataset, encoder)
     order = Order.for_training(config.data_spec, source.rows)
 
@@ -88,9 +90,11 @@ def _epoch(config: Config, source: FileSlice) -> Callable[[], None]:
 
 def _timed(function: Callable[[], object], rows: int) -> str:
     function()
-    rates, costs = [], []
+    rates = []
+    costs = []
     for _ in range(PASSES):
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall = time.perf_counter()
+        cpu = time.process_time()
         function()
         rates.append(rows / (time.perf_counter() - wall))
         costs.append(1e6 * (time.process_time() - cpu) / rows)

@@ -84,14 +84,13 @@ def main() -> None:
 
 def expected(config: Config, plan: Plan, splits: Splits, steps: int) -> Traffic:
     """Go by the ids that the workers' first batches hold."""
-    train, workers, encoder = (
-        splits.datasets["train"],
-        len(plan.machines),
-        Encoder.of(config.data_spec),
-    )
+    train = splits.datasets["train"]
+    workers = len(plan.machines)
+    encoder = Encoder.of(config.data_spec)
     order = Order.for_training(config.data_spec, train.rows)
     readers = (Reader(train, order, encoder, None, rank=r, workers=workers) for r in range(workers))
-    ids, distinct = Counter[str](), Counter[str]()
+    ids = Counter[str]()
+    distinct = Counter[str]()
     for batch in (batch for reader in readers for batch in islice(reader.batches(), steps)):
         ids.update(dict(zip(config.features, batch.counts.tolist(), strict=True)))
         distinct.update(distinct_rows(config, batch))
@@ -115,7 +114,8 @@ def generated_splits(config: Config, folder: str) -> Splits:
 
 
 def _counted_row(name: str, nodes: int, size: int) -> str:
-    workload, workers = WORKLOADS[name].small(), nodes * size
+    workload = WORKLOADS[name].small()
+    workers = nodes * size
     sizes = f"train.batch_size={workers * BATCH}", f"data.generate.train_rows={2**14}"
     config = load_config(workload.recipe, [*workload.settings, *sizes])
     gpus = Described(nodes, size, gpu_gb=4, ram_gb=16, disk_gb=0).machines()

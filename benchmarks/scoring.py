@@ -74,7 +74,8 @@ def main() -> None:
 
 def compare(saved: CheckpointReader, data: list[str], variants: Sequence[stock.Variant]) -> None:
     (device,), size = devices_here(Options()), batch_size(saved, Options())
-    encoder, on_gpu = Encoder.of(saved.config.data_spec), device.type == "cuda"
+    encoder = Encoder.of(saved.config.data_spec)
+    on_gpu = device.type == "cuda"
     (file,) = checked_files(data, ReadOptions(), encoder, "data", print)
     samples = recut(file.read(encoder), size)
     batches = [pack(part, size, saved.manifest.scaling, on_gpu) for part in samples]
@@ -82,7 +83,8 @@ def compare(saved: CheckpointReader, data: list[str], variants: Sequence[stock.V
         f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}; {len(batches)} batches of {size:,}."
     )
 
-    ours, peers = [], []
+    ours = []
+    peers = []
     for compiled in sorted({on_gpu, False}):
         ours += _ours(saved, Options(compile=compiled), batches, file)
         stock.clear(device)
@@ -94,9 +96,11 @@ def compare(saved: CheckpointReader, data: list[str], variants: Sequence[stock.V
 
     print("\n| | samples/s (range) | ms a batch | GPU busy, ms | largest change of a score |")
     print("|---|---|---|---|---|")
-    first, gaps = ours[0].scores[: sum(int(batch.real) for batch in batches)], {}
+    first = ours[0].scores[: sum(int(batch.real) for batch in batches)]
+    gaps = {}
     for side in (*ours, *sorted(peers, key=lambda side: -median(side.rates))):
-        rate, spread = median(side.rates), f"{min(side.rates):,.0f} to {max(side.rates):,.0f}"
+        rate = median(side.rates)
+        spread = f"{min(side.rates):,.0f} to {max(side.rates):,.0f}"
         gaps[side.name] = float((side.scores[: len(first)] - first).abs().max())
         busy = "" if side.gpu_busy is None else f"{side.gpu_busy:.2f}"
         cells = (
@@ -112,11 +116,13 @@ def compare(saved: CheckpointReader, data: list[str], variants: Sequence[stock.V
 def _ours(
     saved: CheckpointReader, options: Options, batches: list[Batch], file: UserFile
 ) -> list[Side]:
-    scorer, name = Scorer.here(saved, options), "Shardline" + " `--compile`" * options.compile
+    scorer = Scorer.here(saved, options)
+    name = "Shardline" + " `--compile`" * options.compile
     stream = scorer.logits(islice(cycle(batches), (WINDOWS + 2) * len(batches)))
     sides = [_timed(name, (logits for _, logits in stream), len(batches), scorer.device)]
 
-    encoder, rates = Encoder.of(saved.config.data_spec).only_inputs(), []
+    encoder = Encoder.of(saved.config.data_spec).only_inputs()
+    rates = []
     for _ in range(3):
         began = time.perf_counter()
         parts = list(feed.predict(scorer, encoder, pieces([file], encoder)))
@@ -130,7 +136,8 @@ def _theirs(
     saved: CheckpointReader, variant: stock.Variant, batches: list[StockBatch], device: torch.device
 ) -> Side:
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
-    pipeline, stream = stock.build_pipeline(saved.config, variant, device, saved), cycle(batches)
+    pipeline = stock.build_pipeline(saved.config, variant, device, saved)
+    stream = cycle(batches)
     count = (WINDOWS + 2) * len(batches)
     logits = (pipeline.progress(stream).to("cpu", non_blocking=True) for _ in range(count))
     side = _timed(f"TorchRec {variant}", logits, len(batches), device)
@@ -143,7 +150,8 @@ def _timed(name: str, logits: Iterator[Tensor], batches: int, device: torch.devi
     """One more pass follows the last window, or a pipeline's drain would flatter it."""
     rates = []
     for _ in range(WINDOWS + 1):
-        began, found = time.perf_counter(), list(islice(logits, batches))
+        began = time.perf_counter()
+        found = list(islice(logits, batches))
         if device.type == "cuda":
             torch.cuda.synchronize()
         rates.append(sum(map(len, found)) / (time.perf_counter() - began))

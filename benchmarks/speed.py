@@ -19,7 +19,8 @@ from trainer.runtime.memory_stats import keep_freed_memory
 
 TEXT = "criteo-text"
 HEADLINE = ("dcn", "dcn-65536", "dcn-host", "dcn-files", TEXT)
-TEXT_ROWS, TEXT_BATCH = 2**23, 8192
+TEXT_ROWS = 2**23
+TEXT_BATCH = 8192
 COLUMNS = (
     *("Workload", "", "ms a step (range)", "samples/s", "Speed over stock's best"),
     *("Time over the limit", "GPU busy, ms", "Peak reserved, GB", "First step, s", "Last loss"),
@@ -49,7 +50,8 @@ def main() -> None:
     keep_freed_memory()  # the peer gets what our workers do
     if options.small:  # the peer's threads spin between operations, so those of our workers do too
         os.environ.setdefault("OMP_WAIT_POLICY", "ACTIVE")
-    found, notes = {}, []
+    found = {}
+    notes = []
     with tempfile.TemporaryDirectory() as compiled:
         # The first run then has to compile, and the others show what its cache saves.
         cache = Path(options.compiled or compiled).absolute()

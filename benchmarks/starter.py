@@ -13,7 +13,8 @@ from benchmarks.quality import RECIPES, mean_and_spread, parse_options
 
 
 def main() -> None:
-    options, lines = parse_options(__doc__, seeds=3), []
+    options = parse_options(__doc__, seeds=3)
+    lines = []
     for files in RECIPES.values():
         train = options.data / files.format("train")
         for data, splits in ((train.parent, ("valid", "test")), (train, ("valid",))):

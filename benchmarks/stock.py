@@ -92,7 +92,8 @@ def measure(
     pipeline = build_pipeline(config, variant, device)
     stream = itertools.cycle(batches)
 
-    milliseconds, losses = [], []
+    milliseconds = []
+    losses = []
     for window in range(workload.steps // workload.window):
         if window <= 1:  # what building and compiling have left in the cache does not count
             settle(device)
@@ -121,7 +122,8 @@ def build_pipeline(
     Several workers need Shardline's plan, and their group unless that is the default one.
     """
     workers = len(plan.machines) if plan else 1
-    sparse, dense = config.optimizer.sparse, config.optimizer.dense
+    sparse = config.optimizer.sparse
+    dense = config.optimizer.dense
     assert (sparse.name, dense.name) == ("rowwise_adagrad", "adagrad")
     ours = saved.model().requires_grad_() if saved else build_model(config.model_spec)
     model: Any = MODELS[config.model.name](config, ours, variant.precision == "bf16")
@@ -191,7 +193,8 @@ def _fill_tables(config: Config, state: dict[str, Any], saved: CheckpointReader 
         within = "unpooled.embeddings" if name in config.inputs.unpooled else "bags.embedding_bags"
         for shard in state[f"{within}.{name}.weight"].local_shards():
             first = shard.metadata.shard_offsets[0]
-            rows, columns = range(first, first + len(shard.tensor)), range(table.dim)
+            rows = range(first, first + len(shard.tensor))
+            columns = range(table.dim)
             if saved:
                 held[name] = [Whole(saved, name, columns, shard.tensor)]
             else:

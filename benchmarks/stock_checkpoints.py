@@ -31,7 +31,8 @@ WRITERS = 4
 
 def measure(config: Config, scratch: Path) -> None:
     """One process trains and saves. It is then killed, and another restores."""
-    context, folder = multiprocessing.get_context("spawn"), scratch / "stock"
+    context = multiprocessing.get_context("spawn")
+    folder = scratch / "stock"
     for work in (_train_and_save, _restore_and_step):
         began, (ours, theirs) = time.monotonic(), context.Pipe()
         (process := context.Process(target=work, args=(config, folder, theirs))).start()
@@ -73,7 +74,8 @@ class _Stock:
 
     def state(self) -> dict[str, Tensor]:
         """Return the model and both optimizers' state. On one worker, a shard is a whole table."""
-        model, flat = self._pipeline._model, {}
+        model = self._pipeline._model
+        flat = {}
 
         def add(name: str, value: Any) -> None:
             if isinstance(value, dict):
@@ -102,7 +104,8 @@ def _train_and_save(config: Config, folder: Path, done: Connection) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         began = time.monotonic()
         written: Any = dcp.async_save(peer.state(), storage_writer=writer, process_group=group)
-        pause, during = time.monotonic() - began, [peer.train(WINDOW)]
+        pause = time.monotonic() - began
+        during = [peer.train(WINDOW)]
         while not written.done():
             during.append(peer.train(WINDOW))
         written.result()

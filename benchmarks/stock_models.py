@@ -46,17 +46,21 @@ class StockBatch(Pipelineable):
 
     @classmethod
     def of(cls, config: Config, batch: Batch) -> Self:
-        names, ids = list(config.features), batch.ids.split(batch.counts.tolist())
+        names = list(config.features)
+        ids = batch.ids.split(batch.counts.tolist())
         unpooled = [f.table in config.inputs.unpooled for f in config.features.values()]
 
         def keyed(wanted: bool) -> KeyedJaggedTensor | None:
             if not (at := [n for n in range(len(names)) if unpooled[n] == wanted]):
                 return None
-            values, lengths = torch.cat([ids[n] for n in at]), batch.lengths[at].flatten()
+            values = torch.cat([ids[n] for n in at])
+            lengths = batch.lengths[at].flatten()
             if batch.ids.is_pinned():
-                values, lengths = values.pin_memory(), lengths.pin_memory()
+                values = values.pin_memory()
+                lengths = lengths.pin_memory()
             # Known on the host, the counts spare a wait for the GPU.
-            keys, counts = [names[n] for n in at], batch.counts[at].tolist()
+            keys = [names[n] for n in at]
+            counts = batch.counts[at].tolist()
             return KeyedJaggedTensor(keys, values, lengths=lengths, length_per_key=counts)
 
         return cls(batch.dense, batch.labels[:, 0], keyed(False), keyed(True))
@@ -70,7 +74,8 @@ class StockBatch(Pipelineable):
         def widened(ids: KeyedJaggedTensor | None) -> KeyedJaggedTensor | None:
             if ids is None:
                 return None
-            values, lengths = moved(ids.values()).long(), moved(ids.lengths())
+            values = moved(ids.values()).long()
+            lengths = moved(ids.lengths())
             counts = ids.length_per_key()
             return KeyedJaggedTensor(ids.keys(), values, lengths=lengths, length_per_key=counts)
 
@@ -118,9 +123,12 @@ class _DcnHead(nn.Module):
         super().__init__()
         shape = config.model
         assert isinstance(shape, DcnV2Config)
-        dense, top = config.data.dense_width, [*shape.top, 1]
+        dense = config.data.dense_width
+        top = [*shape.top, 1]
         dlrm = DLRM_DCN(tables, dense, shape.bottom, top, shape.cross_layers, shape.cross_rank)
-        self.bottom, self.cross, self.top = dlrm.dense_arch, dlrm.inter_arch, dlrm.over_arch
+        self.bottom = dlrm.dense_arch
+        self.cross = dlrm.inter_arch
+        self.top = dlrm.over_arch
         self._bf16, net = bf16, self.cross.crossnet
         cross = zip(net.V_kernels, net.W_kernels, net.bias, strict=True)
         targets = [*self.bottom.parameters(), *itertools.chain(*cross), *self.top.parameters()]
@@ -143,7 +151,8 @@ class StockDcn(nn.Module):
     def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
         super().__init__()
         self.bags = EmbeddingBagCollection(_tables(config, EmbeddingBagConfig, False), device=META)
-        self.head, self._names = _DcnHead(config, ours, self.bags, bf16), list(config.features)
+        self.head = _DcnHead(config, ours, self.bags, bf16)
+        self._names = list(config.features)
 
     def forward(self, batch: StockBatch) -> tuple[Tensor, Tensor]:
         loss = _dcn_loss(self.head, self._names, self.bags(batch.bags), batch)
@@ -155,7 +164,9 @@ class _DinHead(nn.Module):
 
     def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
         super().__init__()
-        self.din, self._shapes, self._bf16 = ours, shapes_of(config.model_spec), bf16
+        self.din = ours
+        self._shapes = shapes_of(config.model_spec)
+        self._bf16 = bf16
 
     def forward(self, batch: list[Tensor]) -> Tensor:
         dense, labels, bags, item, history, lengths = batch
@@ -189,7 +200,8 @@ class StockDin(nn.Module):
         super().__init__()
         self.bags = EmbeddingBagCollection(_tables(config, EmbeddingBagConfig, False), device=META)
         self.unpooled = EmbeddingCollection(_tables(config, EmbeddingConfig, True), META)
-        self.head, self._names = _DinHead(config, ours, bf16), list(config.features)
+        self.head = _DinHead(config, ours, bf16)
+        self._names = list(config.features)
         self._length = config.features[self._names[-1]].max_length or 0
 
     def forward(self, batch: StockBatch) -> tuple[Tensor, Tensor]:

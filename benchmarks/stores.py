@@ -18,7 +18,10 @@ import rocksdict
 from trainer.embeddings.storage.disk_index import DiskIndex
 from trainer.embeddings.storage.log import Log
 
-FLOATS, BATCH, BATCHES, THREADS = 132, 32_768, 8, 32
+FLOATS = 132
+BATCH = 32_768
+BATCHES = 8
+THREADS = 32
 
 
 class Ours:
@@ -50,7 +53,8 @@ class RocksDb:
         options.set_compression_type(rocksdict.DBCompressionType.none())
         options.set_use_direct_reads(True)
         options.set_use_direct_io_for_flush_and_compaction(True)
-        self._db, self._threads = rocksdict.Rdict(str(folder), options), ThreadPoolExecutor(THREADS)
+        self._db = rocksdict.Rdict(str(folder), options)
+        self._threads = ThreadPoolExecutor(THREADS)
         self._unlogged = rocksdict.WriteOptions()
         self._unlogged.disable_wal = True
 
@@ -70,7 +74,8 @@ class RocksDb:
 
 class Lmdb:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._threads = folder, ThreadPoolExecutor(THREADS)
+        self._folder = folder
+        self._threads = ThreadPoolExecutor(THREADS)
         self._open()
 
     def read(self, keys: np.ndarray) -> np.ndarray:
@@ -114,10 +119,12 @@ def measure(store: Ours | RocksDb | Lmdb, count: int) -> tuple[float, float]:
         rows = noise[: count - start].copy()
         rows[:, 0] = keys[start : start + BATCH]
         store.write(keys[start : start + BATCH], rows)
-    reading, both = [], []
+    reading = []
+    both = []
     for _ in range(BATCHES):
         store.leave_memory()
-        chosen, began = np.sort(rng.choice(keys, BATCH, replace=False)), time.perf_counter()
+        chosen = np.sort(rng.choice(keys, BATCH, replace=False))
+        began = time.perf_counter()
         rows = store.read(chosen)
         reading.append(BATCH / (time.perf_counter() - began))
         store.write(chosen, rows)

@@ -15,7 +15,8 @@ from trainer.embeddings.sharding.layout import Layout, Lookup
 from trainer.models.build import build_model
 from trainer.training.optimizer import DenseOptimizer
 
-LENGTH_BYTES, ID_BYTES = 4, 8
+LENGTH_BYTES = 4
+ID_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Traffic:
 
         They are taken to spread evenly over a table's rows, as hashed ones do but for hot ids.
         """
-        layout, workers = Layout(config.embedding_spec, plan, 0), len(plan.machines)
+        layout = Layout(config.embedding_spec, plan, 0)
+        workers = len(plan.machines)
         batch = local_batch_size(config.train.batch_size, workers)
         of_feature = [ids[name] for name in config.features]
 

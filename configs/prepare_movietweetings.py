@@ -21,7 +21,8 @@ from trainer.core.errors import RunError, UserError
 from trainer.io.paths import reading
 from trainer.outputs.atomic import new_file
 
-LIKED, HISTORY = 8, 20
+LIKED = 8
+HISTORY = 20
 RATING = re.compile(r"(\d+)::(\d+)::(\d|10)::(\d+)")  # user, movie, rating, time
 MOVIE = re.compile(r"(\d+)::.*?(?:\((\d{4})\)\s*)?::([^:]*)")  # movie, title (year), genres
 SCHEMA = pa.schema(

@@ -140,7 +140,8 @@ def report(
     from trainer.outputs.ownership import is_own
 
     record = History.read(folder := Folder(absolute(run)))
-    html, target = page(record), absolute(output) if output else folder.path(REPORT)
+    html = page(record)
+    target = absolute(output) if output else folder.path(REPORT)
     is_earlier_report = not output and is_own(folder, REPORT)
     with new_file(target, overwrite or is_earlier_report) as partial:
         partial.write_text(html, "utf-8")

@@ -71,7 +71,9 @@ class Model:
     """What `load` returns. Any thread may use it, and they take turns."""
 
     def __init__(self, scorer: Scorer) -> None:
-        self._scorer, self._config, self._turn = scorer, scorer.saved.config, threading.Lock()
+        self._scorer = scorer
+        self._config = scorer.saved.config
+        self._turn = threading.Lock()
         _MODELS.add(self)
 
     @property

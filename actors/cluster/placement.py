@@ -237,7 +237,8 @@ def _room(config: ClusterConfig, resources: Mapping[str, Needs]) -> int:
 
 
 def shortage(needs: Needs, who: str) -> str:
-    total, free = ray.cluster_resources(), ray.available_resources()
+    total = ray.cluster_resources()
+    free = ray.available_resources()
     each = " and ".join(f"{amount:g} {kind}" for kind, amount in needs.items())
     has = " and ".join(f"{total.get(k, 0):g} {k} ({free.get(k, 0):g} free)" for k in needs)
     if unfit := unfit_nodes(needs):

@@ -14,7 +14,8 @@ ECHO_SECONDS = 0.5
 class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
-        self._deferring, self._received_at = False, 0.0
+        self._deferring = False
+        self._received_at = 0.0
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -46,7 +47,8 @@ class Signals:
     def _handle(self, number: int, _: object) -> None:
         now = time.monotonic()
         if not self.received:
-            self.received, self._received_at = number, now
+            self.received = number
+            self._received_at = now
             if self._deferring:
                 return
         elif number != signal.SIGINT or now - self._received_at < ECHO_SECONDS:

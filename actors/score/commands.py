@@ -52,8 +52,11 @@ class Job:
 def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None:
     if output.endswith("/") or format_by_name(output) not in ("parquet", None):
         raise UserError(f"--output: the scores are one Parquet file, which {output} does not name.")
-    saved, output = CheckpointReader.open(lasting(job.run)), lasting(output)
-    terminal, signals, labels = Terminal(), Signals(), saved.config.data.label
+    saved = CheckpointReader.open(lasting(job.run))
+    output = lasting(output)
+    terminal = Terminal()
+    signals = Signals()
+    labels = saved.config.data.label
     # Scores are matched to the input by their order, so no row is skipped unasked.
     options = replace(read_options(saved, job.reading), skips_bad_rows=job.reading.skips_bad_rows)
     files, encoder = _files(job, saved, for_prediction(saved), options, terminal.say)
@@ -81,11 +84,9 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
 
 
 def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bool) -> None:
-    saved, notes, signals = (
-        CheckpointReader.open(lasting(job.run)),
-        Terminal(stderr=True),
-        Signals(),
-    )
+    saved = CheckpointReader.open(lasting(job.run))
+    notes = Terminal(stderr=True)
+    signals = Signals()
     data, encoder = for_evaluation(saved, group, sample_weight)
     try:
         files, encoder = _files(job, saved, encoder, read_options(saved, job.reading), notes.say)

@@ -29,7 +29,9 @@ def export(
     reading: ReadOptions,
     overwrite: bool,
 ) -> None:
-    saved, output, terminal = CheckpointReader.open(lasting(run)), lasting(output), Terminal()
+    saved = CheckpointReader.open(lasting(run))
+    output = lasting(output)
+    terminal = Terminal()
     saved.check_tables(parquet, "--parquet")
     if ids and not parquet:
         raise UserError("--ids: it has no effect without a table. Name one with --parquet.")

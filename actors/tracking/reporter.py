@@ -24,7 +24,8 @@ class Reporter(ExitStack):
 
     def __init__(self, folder: RunFolder, terminal: Terminal) -> None:
         super().__init__()
-        self._folder, self._terminal = folder, terminal
+        self._folder = folder
+        self._terminal = terminal
         self._track: Track | None = None
         self.progress = Progress()
         self._test: dict[str, Any] | None = None
@@ -36,7 +37,9 @@ class Reporter(ExitStack):
             self._track = self.enter_context(track(config, self._folder, self._terminal))
             self.progress.restarts += saved.restarts
         self.progress = saved.model_copy(update={"restarts": self.progress.restarts})
-        self._config, self._resumed_from, self._skipped = config, saved.step, splits.skipped
+        self._config = config
+        self._resumed_from = saved.step
+        self._skipped = splits.skipped
         self._epoch_steps = splits.epoch_steps(config.data_spec)
         self._profiled = config.train.profiled(saved.step, self._epoch_steps)
         self._spans: list[list[TraceEvent]] = [[] for _ in plan.machines]
@@ -52,14 +55,14 @@ class Reporter(ExitStack):
         self._track("plan", {"tables": table_rows(whole), "workers": worker_rows(whole)})
 
     def training(self, report: Report) -> None:
-        config, progress = self._config, self.progress
-        metrics, run_steps = (
-            report.metrics(config.data.label),
-            config.train.epochs * self._epoch_steps,
-        )
+        config = self._config
+        progress = self.progress
+        metrics = report.metrics(config.data.label)
+        run_steps = config.train.epochs * self._epoch_steps
         del metrics["rows"]
         progress.validations += bool(progress.valid)
-        progress.step, progress.valid = report.step, None
+        progress.step = report.step
+        progress.valid = None
         progress.seconds += report.seconds
         progress.samples += report.tally.rows
         line = {

@@ -62,7 +62,8 @@ class Terminal:
             self.say(f"Converting {files} file{'s' * (files > 1)} for reading in parallel.")
 
     def plan(self, plan: Plan, compiled: bool) -> None:
-        count, device = len(plan.machines), "GPU" if plan.machines[0].device == "cuda" else "CPU"
+        count = len(plan.machines)
+        device = "GPU" if plan.machines[0].device == "cuda" else "CPU"
         tables = ", ".join(f"{number} {sharding}" for sharding, number in plan.shardings.items())
         self.say(f"Plan: {count} {device} worker{'s' * (count > 1)}; tables: {tables}")
         for tier, where in _TIERS.items():
@@ -74,7 +75,8 @@ class Terminal:
             self.say("Compiling the dense model.")
 
     def scorers(self, count: int, placement: Placement, warning: str | None) -> None:
-        gpus, tables = len(placement.devices), placement.tables()
+        gpus = len(placement.devices)
+        tables = placement.tables()
         each = f"{gpus} GPU{'s' * (gpus > 1)}" if placement.on_gpu else "the CPU"
         self.say(f"Plan: {count} scorer{'s, each' * (count > 1)} on {each}")
         for tier, where in _TIERS.items():
@@ -101,7 +103,8 @@ class Terminal:
                 self._bar.stop()
 
     def training(self, line: dict[str, Any]) -> None:
-        loss, speed = f"loss {figure(line['loss'])}", f"{line['samples_per_second']:,.0f} samples/s"
+        loss = f"loss {figure(line['loss'])}"
+        speed = f"{line['samples_per_second']:,.0f} samples/s"
         if self._bar:
             text = f"{loss}  {_figures(line, 'train/', ['auc'])}  {speed}"
             self._bar.update(self._task, completed=line["step"], description=text)
@@ -110,7 +113,8 @@ class Terminal:
             self.say(f"step {line['step']}/{self._steps}  {loss}  {figures}  {speed}")
 
     def checkpoint(self, figures: dict[str, Any]) -> None:
-        size, pause = amount(1e9 * figures["gb"]), figures["pause_seconds"]
+        size = amount(1e9 * figures["gb"])
+        pause = figures["pause_seconds"]
         self.say(f"Saved step {figures['step']} ({figures['kind']}, {size}; paused {pause:.2f} s).")
 
     def evaluation(self, split: str, step: int, metrics: dict[str, Any]) -> None:

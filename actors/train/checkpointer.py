@@ -97,7 +97,8 @@ class Checkpointer:
         self._background.submit(self._saves.amend)
 
     def _save_if_sound(self) -> bool:
-        progress, began = self._reporter.progress, time.monotonic()
+        progress = self._reporter.progress
+        began = time.monotonic()
         # A snapshot marks its rows as saved, so it must not be taken and then dropped.
         if not self._watch.accepts(self._workers.rescore()):
             return False
@@ -105,14 +106,16 @@ class Checkpointer:
         self._workers.wait_until(lambda: len(self._saves.pending) < MAX_PENDING)
         save = self._saves.begin(progress, self._workers.save_sizes())
         self._workers.snapshot(save)
-        self._step, self._saved_at = progress.step, time.monotonic()
+        self._step = progress.step
+        self._saved_at = time.monotonic()
         self._workers.when_written(partial(self._commit, save, self._saved_at - began))
         return True
 
     def _commit(self, save: Save, pause: float, parts: list[Written]) -> None:
         def report(manifest: Manifest | None) -> None:
             if not manifest:
-                self._step, self._saved_at = None, -math.inf
+                self._step = None
+                self._saved_at = -math.inf
                 return
             files = [manifest.dense, *manifest.random, *manifest.layers[-1]]
             self._reporter.checkpoint(

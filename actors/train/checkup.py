@@ -95,7 +95,8 @@ class Examiner(Worker):
             return timings, nccl_transports(log.read_text(errors="replace"))
 
     def _all_to_all(self) -> Timing:
-        rank, size = self._peers.rank, self._peers.size
+        rank = self._peers.rank
+        size = self._peers.size
         pattern = self._pattern().view(size, -1)
         ranks = torch.arange(size, device=pattern.device)[:, None]
         # A value tells its sender, its receiver and its place.
@@ -116,7 +117,8 @@ class Examiner(Worker):
 
     def _pattern(self) -> Tensor:
         """Return a message of small whole numbers, whose sums are exact in fp32."""
-        device, size = self._peers.device, self._peers.size
+        device = self._peers.device
+        size = self._peers.size
         length = MESSAGE_BYTES[device.type] // 4 // size * size
         return (torch.arange(length, device=device) % 251).float()
 

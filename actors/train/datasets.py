@@ -80,7 +80,8 @@ class Datasets:
             self._terminal.say("Taking the last checksums of the training files.")
         if unread := self._checksums.finish():
             self._terminal.warn(f"{some_of(unread)} has changed, or can no longer be read.")
-        newest, train = catalog.whole[-1], self.fingerprints()["train"]
+        newest = catalog.whole[-1]
+        train = self.fingerprints()["train"]
         if newest.data["train"] != train:
             try:
                 catalog.commit(newest.model_copy(update={"data": newest.data | {"train": train}}))
@@ -103,7 +104,8 @@ class Datasets:
             self._checksums.finish()
 
     def _find_generated(self, recorded: Fingerprints, reuse: bool) -> None:
-        config, folder = self.config, self._folder.generated
+        config = self.config
+        folder = self._folder.generated
         try:
             data = generate(config.data, config.run.seed, folder, reuse)
         except OSError as error:

@@ -58,7 +58,8 @@ class Run:
         self._restarts = Restarts(config.cluster.max_restarts)
 
     def until_finished(self, embedded: connection.Embedded | None) -> None:
-        catalog, config = self._origin.catalog, self._config.checkpoint
+        catalog = self._origin.catalog
+        config = self._config.checkpoint
         with Pruner(catalog, config, self._folder.confirm_lock, self._terminal.warn) as pruner:
             self._recovering(partial(self._train, pruner), embedded, again=False)
             if self._has_test() and self._earlier_best():
@@ -119,7 +120,9 @@ class Run:
         return plan, splits
 
     def _train(self, pruner: Pruner, workers: Workers) -> None:
-        config, origin, reporter = self._config, self._origin, self._reporter
+        config = self._config
+        origin = self._origin
+        reporter = self._reporter
         start = origin.start(self._inputs.fingerprints())
         plan, splits = self._build(workers, start)
 
@@ -162,7 +165,9 @@ class Run:
         vacant: Vacancies,
     ) -> int:
         """Train until the end, a signal or room for more workers. Return for how many more."""
-        reporter, progress, interrupted = self._reporter, self._reporter.progress, self._interrupted
+        reporter = self._reporter
+        progress = self._reporter.progress
+        interrupted = self._interrupted
 
         def wants_save() -> bool:
             return interrupted() or saver.is_overdue()

@@ -36,7 +36,8 @@ class Described:
 
 
 def plan(config: Config, described: Described | None, as_json: bool) -> None:
-    config, notes = with_absolute_paths(config), Terminal(stderr=True)
+    config = with_absolute_paths(config)
+    notes = Terminal(stderr=True)
     config, lengths = _surveyed(config, notes)
     check_own_model(config.model_spec)
     machines = described.machines() if described else _machines(config, notes.warn)
@@ -46,7 +47,8 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
     if as_json:
         print(made.to_json())
         return
-    terminal, whole = Terminal(), made.to_dict()
+    terminal = Terminal()
+    whole = made.to_dict()
     terminal.table(table_rows(whole))
     terminal.table(worker_rows(whole))
     terminal.say(

@@ -17,7 +17,9 @@ class ResumePolicy:
     """Picks the checkpoint to start from, and refuses a config that does not go with it."""
 
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
-        self._config, self._folder, self._terminal = config, folder, terminal
+        self._config = config
+        self._folder = folder
+        self._terminal = terminal
         self._other: Catalog | None = None
         try:
             self.catalog = Catalog(folder.checkpoints, terminal.warn, write=folder.write_manifest)

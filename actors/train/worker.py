@@ -56,7 +56,8 @@ class Worker(Actor):
         return this_machine(self._config, seat.node, seat.neighbours, storage_dir, seat.gpu)
 
     def check_shared(self, folder: Folder, token: str) -> None:
-        deadline, cause = time.monotonic() + SHARING_SECONDS, ""
+        deadline = time.monotonic() + SHARING_SECONDS
+        cause = ""
         while time.monotonic() < deadline:
             try:
                 if folder.read(probe_name(token)) == token.encode():

@@ -118,7 +118,8 @@ class Workers:
 
     def _turn(self, stop: Stop) -> tuple[int, Callable[[], None]]:
         """Return a number for a run of batches, and a function that ends it once `stop` says so."""
-        turn, has_stopped = next(self._turns), False
+        turn = next(self._turns)
+        has_stopped = False
 
         def barrier() -> None:
             nonlocal has_stopped

@@ -25,7 +25,9 @@ def explain(error: ValidationError) -> str:
 def _sentence(detail: ErrorDetails) -> str:
     path = [str(part) for part in detail["loc"]]
     model = path.pop(1) if path[:1] == ["model"] and len(path) > 1 else None
-    key, given, context = ".".join(path), detail["input"], detail.get("ctx", {})
+    key = ".".join(path)
+    given = detail["input"]
+    context = detail.get("ctx", {})
     match detail["type"]:
         case "value_error":
             # A section's own checks name their keys.
@@ -42,7 +44,8 @@ def _sentence(detail: ErrorDetails) -> str:
             return f"{key}: {given!r:.60} is not a choice. {suggest(str(given), choices)}"
         case "union_tag_invalid":
             tags = re.findall(r"'(\w+)'", context["expected_tags"])
-            given, choices = context["tag"], [tag for tag in tags if tag != OWN]
+            given = context["tag"]
+            choices = [tag for tag in tags if tag != OWN]
             return (
                 f"{key}.name: {given!r:.60} is not a choice. {suggest(given, choices)} "
                 "Your own class is written package.module:Class."

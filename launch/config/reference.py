@@ -60,7 +60,8 @@ def _model_rows() -> Iterator[str]:
 
 
 def _row(key: str, section: type[Section], name: str) -> str:
-    field, meaning = section.model_fields[name], _meaning(section, name)
+    field = section.model_fields[name]
+    meaning = _meaning(section, name)
     assert meaning, f"{section.__name__}.{name} needs a docstring"
     default = "required" if field.is_required() else "none"
     if not field.is_required() and field.default not in (None, [], {}):
@@ -76,7 +77,8 @@ def _sections(annotation: Any) -> Iterator[type[Section]]:
 
 
 def _takes(annotation: Any, bounds: list[Any]) -> str:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         inner = (b for x in arguments[1:] if isinstance(x, FieldInfo) for b in x.metadata)
         return _takes(arguments[0], [*inner, *bounds])

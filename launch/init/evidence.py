@@ -15,7 +15,8 @@ def distinct_estimate(counts: np.ndarray, share: float) -> int:
 
     This is the estimator of Chao and Lin (2012), for a sample without replacement.
     """
-    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    once = int((counts == 1).sum())
+    twice = int((counts == 2).sum())
     if share >= 1 or not once:
         return len(counts)
     return len(counts) + round(once**2 / (2 * twice + once * share / (1 - share)))
@@ -77,7 +78,8 @@ def shared_values(own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
         return 0, 0
     # Only the middle half of the values in common counts, as a few outliers would thin any range.
     common = probes[found]
-    low, high = common[len(common) // 4], common[3 * len(common) // 4]
+    low = common[len(common) // 4]
+    high = common[3 * len(common) // 4]
     within = other.searchsorted(high, side="right") - other.searchsorted(low)
     return float(found.mean()), int(within) / (int(high) - int(low) + 1)
 

@@ -122,7 +122,8 @@ def find_roles(sample: Sample, labels: Sequence[str], decimal: str | None) -> Ro
 
 def _settle(name: str, trend: Trend, plain_ids: dict[str, IdColumn], roles: Roles) -> None:
     """Add a column with a trend to the dense ones, to the ids, or to both."""
-    own, seems_ids = trend.as_ids.keys, trend.seems_ids
+    own = trend.as_ids.keys
+    seems_ids = trend.seems_ids
     for other, ids in plain_ids.items():
         share, by_chance = shared_values(own, ids.keys)
         is_beyond_chance = share > max(0.5, 2 * by_chance)

@@ -74,7 +74,8 @@ def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
 def _shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[str], list[str]]:
     headers = [file.schema().names for file in files]
     counts = [Counter(map(fold, header)) for header in headers]
-    names, notes = [], []
+    names = []
+    notes = []
     for name in dict.fromkeys(headers[0]):
         if not name.strip():
             notes.append("The column with no name is left out: it is an index.")
@@ -90,11 +91,13 @@ def _shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[st
 def _head(
     files: list[UserFile], labels: Encoder, names: list[str], shares: int
 ) -> Iterator[pa.RecordBatch]:
-    rows, size = ROWS // shares, BYTES // shares
+    rows = ROWS // shares
+    size = BYTES // shares
     beginnings = [file.beginning(rows) for file in files]
     for piece in (x for file in beginnings for x in file.read(keeping(labels, names, [file]))):
         yield piece.slice(0, rows)
-        rows, size = rows - len(piece), size - piece.nbytes
+        rows = rows - len(piece)
+        size = size - piece.nbytes
         if min(rows, size) <= 0:
             return
 
@@ -123,7 +126,8 @@ def _as_text(values: pa.Array, separator: str) -> pa.Array:
 
 def _estimated_rows(files: Sequence[UserFile]) -> int:
     """Go by the rows to each stored byte in the largest of some files of one kind."""
-    largest, size = max(files, key=lambda file: file.bytes), sum(file.bytes for file in files)
+    largest = max(files, key=lambda file: file.bytes)
+    size = sum(file.bytes for file in files)
     if isinstance(largest, StreamedFile) and not isinstance(largest, JsonLinesFile):
         rows = sum(map(len, largest.batches(largest.stored_schema().names[:1])))
         return rows * size // largest.bytes

@@ -68,7 +68,8 @@ def find_splits(
 
 def _data_among(members: list[NamedData], options: ReadOptions, labels: Encoder) -> list[NamedData]:
     """Leave out what seems a side file, by its name or, where that leaves doubt, by its content."""
-    data, doubtful = set(), []
+    data = set()
+    doubtful = []
     for member in members:
         is_known = format_by_name(member.path) and _ending(member) not in _ENDINGS_OF_NOTES
         if member.is_table or member.path == member.entry or is_known:

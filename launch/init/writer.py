@@ -38,7 +38,8 @@ def starter_config(
     notes += sample.unusable + _one_sided(labels, sample)
     decimal = options.decimal or decimal_sign(sample)
     roles = find_roles(sample, labels, decimal)
-    dense, ids = roles.dense, roles.ids
+    dense = roles.dense
+    ids = roles.ids
     notes += roles.notes
     notes += [
         f"{name!r} seems padded with {padding}. If that is an id, set its padding to none."

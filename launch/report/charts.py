@@ -7,7 +7,12 @@ from statistics import fmean
 
 from launch.report.history import Series
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 340, 170, 46, 14, 8, 22
+WIDTH = 340
+HEIGHT = 170
+LEFT = 46
+RIGHT = 14
+TOP = 8
+BOTTOM = 22
 MAX_POINTS = 300
 FEW_POINTS = 30  # each of which is marked
 
@@ -18,10 +23,8 @@ def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool) -> str:
     if not drawn:
         return ""
     steps, values = zip(*(point for _, points in drawn.values() for point in points), strict=True)
-    xs, ys = (
-        _ticks(0, max(steps), whole=True),
-        _ticks(min(0, *values) if from_zero else min(values), max(values)),
-    )
+    xs = _ticks(0, max(steps), whole=True)
+    ys = _ticks(min(0, *values) if from_zero else min(values), max(values))
 
     def x(step: float) -> str:
         return f"{LEFT + step / xs[-1] * (WIDTH - LEFT - RIGHT):.1f}"

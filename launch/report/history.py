@@ -40,7 +40,8 @@ class History:
             summary = json.loads(bytes(folder.read(SUMMARY))) if folder.has(SUMMARY) else None
             # A line with no end is still being written.
             lines = (json.loads(x) for x in BytesIO(read_metrics(folder)) if x.endswith(b"\n"))
-            series, saved = defaultdict[str, Series](lambda: Series(array("q"), array("d"))), []
+            series = defaultdict[str, Series](lambda: Series(array("q"), array("d")))
+            saved = []
             for line in lines:
                 saved += [line] * ("checkpoint/step" in line)
                 for key, value in line.items():
@@ -78,7 +79,8 @@ def _of_whole_windows(series: dict[str, Series]) -> dict[str, Series]:
     """A few steps before a pause were mostly done by the report before, and seem far too fast."""
     steps = series["samples_per_second"].steps if "samples_per_second" in series else []
     lengths = {end: end - start for start, end in pairwise([0, *steps])}
-    least, found = median([*lengths.values()] or [0]) / 2, {}
+    least = median([*lengths.values()] or [0]) / 2
+    found = {}
     for key in (key for key in series if key.startswith(("samples_per_second", "time/"))):
         kept = [lengths[step] >= least for step in series[key].steps]
         at, values = series[key]

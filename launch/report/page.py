@@ -52,7 +52,8 @@ def _state(record: History) -> str:
 
 
 def _figures(record: History) -> Iterator[str]:
-    summary, shown = record.summary or {}, {}
+    summary = record.summary or {}
+    shown = {}
     for split, name in (("valid", "Validation"), ("test", "Test")):
         for key in ("auc", "logloss"):
             value = summary[split][key] if split in summary else record.last(f"{split}/{key}")

@@ -28,7 +28,8 @@ def verdict(record: History) -> list[str]:
     if not (step := record.typical("time/step_ms")) or not record.stages:
         return ["It is too early to tell what bounds this run.", "No step has been timed yet."]
     seconds = step * (record.last("step") or 0) / 1000
-    validating, others = record.total("valid/seconds"), []
+    validating = record.total("valid/seconds")
+    others = []
     if validating > NOTABLE * seconds and len(record.series["valid/seconds"].steps) > 1:
         others.append(
             f"Validation has taken {validating:,.1f} s, beside about {seconds:,.1f} s of training. "
@@ -46,7 +47,8 @@ def verdict(record: History) -> list[str]:
 
 
 def _bound(record: History, step: float, seconds: float) -> tuple[str, str]:
-    workers, stages = record.plan["workers"], record.stages
+    workers = record.plan["workers"]
+    stages = record.stages
     data = record.typical("time/data_wait_ms") / step
     rows = max(
         record.typical("time/disk_wait_ms") / step, record.total("tiers/stall_seconds") / seconds

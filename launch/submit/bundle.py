@@ -21,7 +21,8 @@ MAX_BYTES = 100 * 2**20
 def bundle(config: Config, included: Iterable[str], folder: Path) -> list[str]:
     """Fill the folder, and return the names of what it has of the user's."""
     theirs = dict.fromkeys([*_model_code(config), *map(_inside_here, included)])
-    root, size = Path(__file__).parents[2], 0
+    root = Path(__file__).parents[2]
+    size = 0
     for base, path in (*((root, Path(name)) for name in OURS), *((Path(), x) for x in theirs)):
         for file in _files(base / path):
             if (size := size + file.stat().st_size) > MAX_BYTES:
@@ -42,7 +43,8 @@ def bundle(config: Config, included: Iterable[str], folder: Path) -> list[str]:
 def _model_code(config: Config) -> list[Path]:
     """Return the model's package, and each one here that it imports. None of it is run."""
     is_own = isinstance(config.model, OwnModelConfig)
-    waiting, found = [config.model.name.partition(":")[0]] * is_own, list[Path]()
+    waiting = [config.model.name.partition(":")[0]] * is_own
+    found = list[Path]()
     while waiting:
         name = waiting.pop().partition(".")[0]
         path = next((x for x in (Path(f"{name}.py"), Path(name)) if name and _has_code(x)), None)

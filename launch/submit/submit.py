@@ -79,11 +79,13 @@ def _client(address: str) -> JobSubmissionClient:
 
 def _follow(client: JobSubmissionClient, job: str, show: Callable[[str], None]) -> JobDetails:
     """Each connection gets the log from its start. Whole lines are shown, so a secret is too."""
-    shown, heard_at = 0, time.monotonic()
+    shown = 0
+    heard_at = time.monotonic()
 
     async def tail() -> None:
         nonlocal shown
-        passed, rest = 0, ""
+        passed = 0
+        rest = ""
         async for chunk in client.tail_job_logs(job):
             lines, end, rest = (rest + chunk).rpartition("\n")
             show((lines + end)[max(shown - passed, 0) :])
@@ -92,7 +94,8 @@ def _follow(client: JobSubmissionClient, job: str, show: Callable[[str], None]) 
 
     while True:
         try:
-            details, heard_at = client.get_job_info(job), time.monotonic()
+            details = client.get_job_info(job)
+            heard_at = time.monotonic()
             if details.status.is_terminal():
                 show(client.get_job_logs(job)[shown:])
                 return details

@@ -153,7 +153,8 @@ def _leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 def _refuse(start: RestorePoint, differences: list[str]) -> None:
     if not differences:
         return
-    key, remedy = "run.init_from", "Undo that, or remove run.init_from."
+    key = "run.init_from"
+    remedy = "Undo that, or remove run.init_from."
     if start.resumes:
         key = "run.dir"
         remedy = (

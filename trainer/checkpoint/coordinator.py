@@ -130,7 +130,8 @@ class SaveCoordinator:
         return best_of(sorted(filter(None, rivals), key=lambda rival: rival.step), metric)
 
     def would_be_best(self, metrics: dict[str, Any]) -> bool:
-        metric, best = self._config.best, self.best()
+        metric = self._config.best
+        best = self.best()
         return score(metrics, metric) > score(best.valid if best else None, metric)
 
     def validated(self, progress: Progress) -> None:

@@ -47,10 +47,8 @@ class CheckpointReader:
     def model(self) -> nn.Module:
         """Return the dense model, on the CPU and ready to score."""
         with self._explained():
-            model, tensors = (
-                build_model(self.config.model_spec),
-                read_file(self.folder, self.manifest.dense),
-            )
+            model = build_model(self.config.model_spec)
+            tensors = read_file(self.folder, self.manifest.dense)
         check_weights(model, tensors, f"{self}: {self.config.model.name}")
         for name, weights in model.state_dict().items():
             weights.copy_(tensors[f"model/{name}"])

@@ -46,7 +46,8 @@ def _needed(
             shards[shard.table].append((holder, shard))
     means = manifest.config["optimizer"]["sparse"]["name"] == "rowwise_adagrad"
     for chunk in sorted(layer, key=lambda chunk: chunk.columns):
-        uses, columns = [], range(*chunk.columns)
+        uses = []
+        columns = range(*chunk.columns)
         for holder, shard in shards[chunk.table]:
             if not _overlap(range(*chunk.ids), shard.rows):
                 continue
@@ -62,11 +63,13 @@ def _put(use: _Use, chunk: Chunk, ids: Tensor, tensors: dict[str, Tensor], stamp
     holder, shard, share = use
     if _overlap(range(*chunk.ids), shard.rows) != range(*chunk.ids):
         mine = (ids >= shard.rows.start) & (ids < shard.rows.stop)
-        ids, tensors = ids[mine], {name: tensor[mine] for name, tensor in tensors.items()}
+        ids = ids[mine]
+        tensors = {name: tensor[mine] for name, tensor in tensors.items()}
     if range(*chunk.columns) == shard.columns:
         holder.put(shard, ids, tensors, stamp)
         return
-    rows, both = holder.get(shard, ids), _overlap(range(*chunk.columns), shard.columns)
+    rows = holder.get(shard, ids)
+    both = _overlap(range(*chunk.columns), shard.columns)
     for name, tensor in tensors.items():
         if tensor.dim() == 1:
             rows[name] = share * tensor + (rows[name] if chunk.columns[0] else 0)

@@ -22,9 +22,11 @@ class StagingBuffer:
     """Files lie end to end in blocks. A block is used again once all of its files are written."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.size, self._device = size, device
+        self.size = size
+        self._device = device
         block = min(max(size // (2 * WRITERS), MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
-        self._block_bytes, count = block - block % ALIGNMENT, max(size // block, 1)
+        self._block_bytes = block - block % ALIGNMENT
+        count = max(size // block, 1)
         self._writers = ThreadPoolExecutor(WRITERS, "checkpoint")
         # Pinning takes several times as long as a copy from the GPU, so it is done at start-up.
         self._unused = deque(self._writers.submit(self._new_block) for _ in range(count))
@@ -56,7 +58,8 @@ class StagingBuffer:
             memory = torch.empty(size, dtype=torch.uint8)
         else:
             self.room(size)
-            memory, self._left = self._left[:size], self._left[round_up(size, ALIGNMENT) :]
+            memory = self._left[:size]
+            self._left = self._left[round_up(size, ALIGNMENT) :]
         fill(memory)
         written = self._writers.submit(write, memory.numpy().data)
         if not oversize:

@@ -37,7 +37,8 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 class FileLayout:
     def __init__(self, like: Mapping[str, Tensor]) -> None:
         """Only the tensors' shapes and types matter. The widest come first, so all are aligned."""
-        entries, end = {}, 0
+        entries = {}
+        end = 0
         for name, tensor in sorted(like.items(), key=lambda item: -item[1].element_size()):
             span = [end, end := end + tensor.nbytes]
             shape = list(tensor.shape)

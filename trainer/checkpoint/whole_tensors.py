@@ -27,7 +27,8 @@ def read_table(checkpoint: str | Path, name: str) -> dict[str, Tensor]:
     """
     manifest = read_manifest(checkpoint)
     table = manifest.tables[name]
-    rows, columns = torch.arange(table.rows), range(table.dim)
+    rows = torch.arange(table.rows)
+    columns = range(table.dim)
     initial = initial_rows(manifest.seed, name, table.init_scale, rows, columns)
     whole = {"weights": initial.to(DTYPES[table.precision])}
     for chunk in (chunk for layer in manifest.layers for chunk in layer if chunk.table == name):

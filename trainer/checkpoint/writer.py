@@ -35,7 +35,9 @@ class Snapshot:
     """Copies tensors into the buffer, whose threads check that they are finite and write them."""
 
     def __init__(self, buffer: StagingBuffer, folder: Folder, prefix: str) -> None:
-        self._buffer, self._folder, self._prefix = buffer, folder, prefix
+        self._buffer = buffer
+        self._folder = folder
+        self._prefix = prefix
         self._began = time.monotonic()
         self._chunks: list[tuple[Future[File], dict[str, object]]] = []
         self._others: dict[str, Future[File]] = {}
@@ -54,7 +56,8 @@ class Snapshot:
 
     def add_rows(self, rows: Rows) -> None:
         """Cut them into chunks that fill the buffer's blocks."""
-        size, start = row_bytes(rows.tensors), 0
+        size = row_bytes(rows.tensors)
+        start = 0
         while start < len(rows.ids):
             end = start + (self._buffer.room(HEADER_BYTES + size) - HEADER_BYTES) // size
             self._add_chunk(rows._replace(ids=rows.ids[start:end], at=rows.at[start:end]))
@@ -75,7 +78,8 @@ class Snapshot:
                 else:
                     views[name].copy_(tensor.index_select(0, rows.at))
 
-        shard, count = rows.shard, len(rows.ids)
+        shard = rows.shard
+        count = len(rows.ids)
         like = {name: t[0].expand(count, *t.shape[1:]) for name, t in rows.tensors.items()}
         owner = f"the table {shard.table!r}"
         file = self._add(f"rows{len(self._chunks)}", {"ids": rows.ids} | like, gather, owner)
@@ -93,7 +97,8 @@ class Snapshot:
     ) -> Future[File]:
         if self._failure:
             raise self._failure
-        layout, file = FileLayout(like), f"{self._prefix}-{name}.safetensors"
+        layout = FileLayout(like)
+        file = f"{self._prefix}-{name}.safetensors"
         views: dict[str, Tensor] = {}
 
         def place(memory: Tensor) -> None:

@@ -33,7 +33,8 @@ def mix(words: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:
 
 def hash_rows(keys: np.ndarray, rows: int, dtype: DTypeLike = np.int64) -> np.ndarray:
     """Map int64 keys to rows of a table."""
-    found, scratch = np.empty(len(keys), dtype), np.empty((2, min(len(keys), BLOCK)), np.uint64)
+    found = np.empty(len(keys), dtype)
+    scratch = np.empty((2, min(len(keys), BLOCK)), np.uint64)
     for start in range(0, len(keys), BLOCK):
         block = keys[start : start + BLOCK].view(np.uint64)
         words, spare = scratch[:, : len(block)]

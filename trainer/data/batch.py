@@ -32,7 +32,8 @@ def pack(samples: pa.RecordBatch, size: int, scaling: Scaling | None, pinned: bo
     Columns of a kind are joined first, as each call takes the interpreter from the step's thread.
     numpy does the copying, since torch would start a thread on every core for it.
     """
-    count, columns = len(samples), dict(zip(samples.column_names, samples.columns, strict=True))
+    count = len(samples)
+    columns = dict(zip(samples.column_names, samples.columns, strict=True))
     empty = partial(torch.empty, pin_memory=pinned)
 
     def numbered(kind: str) -> list[pa.Array]:
@@ -56,7 +57,8 @@ def pack(samples: pa.RecordBatch, size: int, scaling: Scaling | None, pinned: bo
 
     raw, features, id_weights = side_by_side(numbered("dense")), *map(numbered, ("bags", "weights"))
     dense = scaling.apply(raw) if scaling else np.where(np.isnan(raw), 0, raw)
-    bags, lengths = pa.concat_arrays(features), empty(len(features), size, dtype=torch.int32)
+    bags = pa.concat_arrays(features)
+    lengths = empty(len(features), size, dtype=torch.int32)
     lengths.numpy()[:, :count] = np.diff(bags.offsets.to_numpy()).reshape(len(features), count)
     lengths.numpy()[:, count:] = 0
     weights = columns["sample_weight"].to_numpy() if "sample_weight" in columns else np.ones(count)

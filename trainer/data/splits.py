@@ -54,7 +54,8 @@ class Splits:
         counts = {split: sum(s.skipped for s in x.sources) for split, x in datasets.items()}
         if spec.data.valid_share:
             datasets = datasets | _held_out(spec.data, datasets["train"])
-        encoder, train = Encoder.of(spec), datasets["train"]
+        encoder = Encoder.of(spec)
+        train = datasets["train"]
         head = first_rows(train.read(encoder, 0, min(train.rows, BAG_SAMPLE_ROWS)))
         return cls(
             datasets,
@@ -86,7 +87,8 @@ def _lengths(spec: DataSpec, samples: pa.RecordBatch) -> Iterator[tuple[str, np.
 def held_out_rows(rows: int, share: float, stretches: int) -> list[range]:
     """Return the rows for validation: the end of each of some equal stretches of all rows."""
     held = round(share * rows)
-    found, start = [], 0
+    found = []
+    start = 0
     for n in range(stretches):
         middle = start + len(cut(rows - held, stretches, n))
         start = middle + len(cut(held, stretches, n))
@@ -104,7 +106,9 @@ def _held_out(data: DataConfig, whole: Dataset) -> dict[str, Dataset]:
             f"data.valid_share: {data.valid_share:g} of {whole.rows:,} rows leaves none to "
             f"{'train' if held else 'validate'} on. Change it."
         )
-    train, valid, start = list[FileSlice](), list[FileSlice](), 0
+    train = list[FileSlice]()
+    valid = list[FileSlice]()
+    start = 0
     for rows in ranges:
         train += whole.between(start, rows.start)
         valid += whole.between(rows.start, rows.stop)

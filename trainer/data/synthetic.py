@@ -25,7 +25,8 @@ class _Drawn(NamedTuple):
 def generate(data: DataConfig, seed: int, folder: str | Path, reuse: bool = False) -> DataConfig:
     """Write the splits of `data.generate` as Parquet, and return `data` reading from them."""
     assert data.generate
-    target, paths = Folder(folder), {}
+    target = Folder(folder)
+    paths = {}
     for index, split in enumerate(SPLITS):
         if rows := getattr(data.generate, f"{split}_rows"):
             name = f"{split}.parquet"
@@ -51,7 +52,8 @@ def _write(path: Path, data: DataConfig, rows: int, key: list[int]) -> None:
 def _draw_group(data: DataConfig, rows: int, key: list[int]) -> pa.RecordBatch:
     """A click's logit is a sum of one effect for each column, plus the first two's product."""
     assert data.generate
-    specs, exponent = data.generate.columns, data.generate.exponent
+    specs = data.generate.columns
+    exponent = data.generate.exponent
     rng = np.random.default_rng(key)
 
     def draw(salt: int, spec: GeneratedColumn, rng: np.random.Generator) -> _Drawn:
@@ -88,7 +90,8 @@ def _draw_ids(
     offsets = np.concatenate([[0], np.cumsum(lengths)])
 
     # Invert the power law's distribution function, then scatter the ranks over the values.
-    uniform, power = rng.random(offsets[-1]), 1 - exponent
+    uniform = rng.random(offsets[-1])
+    power = 1 - exponent
     if power == 0:
         ranks = (spec.values + 1) ** uniform
     else:

@@ -106,7 +106,8 @@ class Plan:
 
     def to_dict(self) -> dict[str, object]:
         def shard(shard: Shard) -> dict[str, object]:
-            rows, columns = shard.rows, shard.columns
+            rows = shard.rows
+            columns = shard.columns
             return {
                 "worker": shard.worker,
                 "rows": [rows.start, rows.stop],

@@ -20,7 +20,9 @@ from trainer.inference.placement import Sizes
 from trainer.inference.tables import Stored, load
 from trainer.ops.initializer import table_key
 
-SPEC, MODEL, EXAMPLE = "spec.json", "model.pt2", "score.py"
+SPEC = "spec.json"
+MODEL = "model.pt2"
+EXAMPLE = "score.py"
 
 
 def write_export(
@@ -34,9 +36,11 @@ def write_export(
 
     One table is held at a time: in `ram` bytes or, if it is larger, on the folder's disk.
     """
-    model, tables = write_model(saved, folder / MODEL), {}
+    model = write_model(saved, folder / MODEL)
+    tables = {}
     for name, table in saved.config.tables.items():
-        sizes, stem = Sizes(saved, name), quote(name, safe="")
+        sizes = Sizes(saved, name)
+        stem = quote(name, safe="")
         stored = Stored(saved, name, str(folder) if sizes.stored > ram else None)
         load(saved, {name: [stored]})
         form = precision or table.precision
@@ -68,7 +72,8 @@ def files_of(spec: bytes) -> set[str]:
 
 
 def _spec(saved: CheckpointReader) -> dict[str, Any]:
-    config, scaling = saved.config, saved.manifest.scaling
+    config = saved.config
+    scaling = saved.manifest.scaling
     standard = scaling and {"mean": scaling.mean, "std": scaling.std, "limit": LIMIT}
     features = [_feature(name, feature) for name, feature in config.features.items()]
     vectors = config.data.vector_widths

@@ -34,8 +34,10 @@ class _Flat(nn.Module):
 
 def write_model(saved: CheckpointReader, path: Path) -> dict[str, Any]:
     """Return what the spec says of it."""
-    config, shapes = saved.config, shapes_of(saved.config.model_spec)
-    flat, batch = _Flat(saved.model(), config.model_spec).eval(), blank_batch(shapes, TRACED_BATCH)
+    config = saved.config
+    shapes = shapes_of(saved.config.model_spec)
+    flat = _Flat(saved.model(), config.model_spec).eval()
+    batch = blank_batch(shapes, TRACED_BATCH)
     free = {0: torch.export.Dim("batch")}
     try:
         # On a failure, torch prints the whole graph so far.

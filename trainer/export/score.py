@@ -59,7 +59,8 @@ def bag_of(cell: Any, weights: Any, feature: dict[str, Any]) -> list[tuple[int, 
     weights = listed(weights, feature["separator"]) if feature["weights"] else [1] * len(ids)
     if sign := feature.get("weight_separator"):
         pairs = [(text or "").rsplit(sign, 1) for text in ids]
-        ids, weights = [pair[0] for pair in pairs], [pair[-1] for pair in pairs]
+        ids = [pair[0] for pair in pairs]
+        weights = [pair[-1] for pair in pairs]
     padding = key_of(feature.get("padding"))
     keys = enumerate(map(key_of, ids))
     bag = [(key, n) for n, key in keys if key is not None and key != padding]
@@ -76,11 +77,14 @@ def vectors_of(column: pa.ChunkedArray, width: int) -> np.ndarray:
 
 class Table:
     def __init__(self, folder: Path, spec: dict[str, Any]) -> None:
-        files, self.spec = [load_file(folder / name) for name in spec["files"]], spec
+        files = [load_file(folder / name) for name in spec["files"]]
+        self.spec = spec
         self.tensors = {name: np.concatenate([file[name] for file in files]) for name in files[0]}
 
     def look_up(self, keys: np.ndarray) -> np.ndarray:
-        spec, tensors, initial = self.spec, self.tensors, self.spec["initial"]
+        spec = self.spec
+        tensors = self.tensors
+        initial = self.spec["initial"]
         rows = keys if spec["ids"] == "direct" else (mix(keys + GOLDEN) >> 1) % spec["rows"]
         if (rows >= spec["rows"]).any():
             raise ValueError(f"A direct id is not one of its table's {spec['rows']} rows.")
@@ -108,7 +112,9 @@ class Export:
 
     def score(self, data: pa.Table) -> np.ndarray:
         """Return a probability for each row and label."""
-        pooled, sequences, lengths = [np.zeros((len(data), 0), "f4")], [], []
+        pooled = [np.zeros((len(data), 0), "f4")]
+        sequences = []
+        lengths = []
         for feature in self.spec["features"]:
             embeddings, length = self.embed(data, feature)
             if feature["pooling"] == "sequence":
@@ -120,13 +126,16 @@ class Export:
         return self.model(*map(torch.from_numpy, inputs)).detach().double().sigmoid().numpy()
 
     def dense(self, data: pa.Table) -> np.ndarray:
-        spec, values, flags = self.spec["dense"], [np.zeros((len(data), 0))], []
+        spec = self.spec["dense"]
+        values = [np.zeros((len(data), 0))]
+        flags = []
         for n, name in enumerate(spec["columns"]):
             if width := spec.get("vectors", {}).get(name):
                 raw = vectors_of(data[name], width)
             else:
                 raw = data[name].cast(pa.float64(), safe=False).to_numpy()[:, None]
-            scaled, scaling = raw, spec["scaling"]
+            scaled = raw
+            scaling = spec["scaling"]
             if scaling and width:
                 scaled = raw / scaling["std"][n]
             elif scaling:

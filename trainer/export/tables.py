@@ -22,8 +22,10 @@ def write_table(
     stored: Stored, name: str, table: TableConfig, whole: bool, precision: Precision, folder: Path
 ) -> list[str]:
     """Write all rows or only the trained ones, in rising order, and return the files' names."""
-    trained, step = stored.ids(), CHUNK_VALUES // table.dim
-    count, files = table.rows if whole else len(trained), list[str]()
+    trained = stored.ids()
+    step = CHUNK_VALUES // table.dim
+    count = table.rows if whole else len(trained)
+    files = list[str]()
     (folder / "tables").mkdir(exist_ok=True)
     for start in range(0, max(count, 1), step):
         stop = min(start + step, count)
@@ -41,7 +43,8 @@ def _encoded(rows: Tensor, precision: Precision) -> dict[str, Tensor]:
     if precision != "int8":
         return {"weights": rows.to(DTYPES[precision])}
     low, high = rows.aminmax(dim=1)
-    offset, scale = (high + low) / 2, (high - low) / 254
+    offset = (high + low) / 2
+    scale = (high - low) / 254
     steps = (rows - offset[:, None]).div_(scale.where(scale > 0, 1)[:, None])
     weights = steps.round_().clamp_(-127, 127).to(torch.int8)
     return {"weights": weights, "scale": scale, "offset": offset}

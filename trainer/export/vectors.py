@@ -44,13 +44,16 @@ def distinct_ids(config: Config, name: str, files: list[Listed], options: ReadOp
     """Return the `id` and `row` of each id that any feature of a table has in these files."""
     table = config.tables[name]
     features = {column: f for column, f in config.features.items() if f.table == name}
-    parts, limit, held = [_KEYED.empty_table()], 0, 0
+    parts = [_KEYED.empty_table()]
+    limit = 0
+    held = 0
     for file in files:
         for part in _ids_in(file, options, features, table):
             parts.append(part)
             if (held := held + len(part)) > limit:
                 parts = [_distinct(parts)]
-                held, limit = len(parts[0]), 2 * len(parts[0])
+                held = len(parts[0])
+                limit = 2 * len(parts[0])
     keys, texts = _distinct(parts).columns
     if not len(keys):
         raise UserError(f"--ids: the files have no id of the table {name!r}.")

@@ -40,7 +40,8 @@ class AllToOne:
         dtype: torch.dtype,
     ) -> None:
         """`sources` has the spans of each lookup of each source."""
-        self._target, self._dtype = target, dtype
+        self._target = target
+        self._dtype = dtype
         self._shapes = [(shapes.pooled,), *shapes.sequences.values()]
         homes, start = [], 0  # each feature's output, and its first column there
         for name, shape in shapes.features.items():

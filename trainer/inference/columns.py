@@ -37,9 +37,11 @@ def check_kept(keep: Sequence[str], labels: Sequence[str]) -> None:
 
 def keeping(encoder: Encoder, keep: Sequence[str], inputs: Iterable[HasColumns]) -> Encoder:
     """Return the encoder that also keeps these columns, in a type that suits every file."""
-    types, only_kept = dict.fromkeys(keep, pa.null()), Encoder.of_kept(keep)
+    types = dict.fromkeys(keep, pa.null())
+    only_kept = Encoder.of_kept(keep)
     for source in inputs if keep else ():
-        path, schema = source.path, source.schema()
+        path = source.path
+        schema = source.schema()
         for name, own in only_kept.locate(schema.names, path).items():
             kind = schema.field(own).type
             kind = kind.value_type if pa.types.is_dictionary(kind) else kind

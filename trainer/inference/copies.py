@@ -25,7 +25,8 @@ class PitchedMemory(NamedTuple):
 
 
 def block_of(columns: Tensor) -> PitchedMemory:
-    rows, size = columns.view(-1, columns.shape[-1]), columns.element_size()
+    rows = columns.view(-1, columns.shape[-1])
+    size = columns.element_size()
     height, width = rows.shape
     assert rows.stride(1) == 1 or width == 1
     return PitchedMemory(rows.data_ptr(), max(rows.stride(0), width) * size, width * size, height)
@@ -36,7 +37,8 @@ def copy_columns(target: Tensor, source: Tensor) -> None:
     if target.is_cpu:
         target.copy_(source)
         return
-    to, stream = block_of(target), torch.cuda.current_stream().cuda_stream
+    to = block_of(target)
+    stream = torch.cuda.current_stream().cuda_stream
     if error := _memcpy_2d()(to.address, to.pitch, *block_of(source), _BY_ADDRESS, stream):
         raise torch.cuda.CudaError(error)
 
@@ -50,6 +52,7 @@ def connect(source: torch.device, target: torch.device) -> None:
 def _memcpy_2d() -> Callable[..., int]:
     major = str(torch.version.cuda).partition(".")[0]
     function = ctypes.CDLL(f"libcudart.so.{major}").cudaMemcpy2DAsync  # torch has loaded it
-    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
     function.argtypes = [pointer, size, pointer, size, size, size, ctypes.c_int, pointer]
     return function

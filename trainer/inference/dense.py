@@ -18,7 +18,8 @@ class DenseModel:
         self._spec = saved.config.model_spec
         self._shapes = shapes_of(self._spec)
         self._dtype = dtype
-        self._model, self._device = saved.model().to(device), device
+        self._model = saved.model().to(device)
+        self._device = device
         self._forward: Callable[..., Sequence[Tensor]] = self._eager
         self.batch_size: int | None = None  # that of the graph, if there is one
         self.warning: str | None = None
@@ -34,7 +35,8 @@ class DenseModel:
             warnings.filterwarnings("ignore", "TensorFloat32")
             graph, self.warning = capture(compiled, blank, self._model, self._spec)
         if graph:
-            self._forward, self.batch_size = graph, batch_size
+            self._forward = graph
+            self.batch_size = batch_size
 
     @torch.no_grad()
     def logits(self, dense: Tensor, merged: list[Tensor], lengths: list[Tensor]) -> Tensor:

@@ -26,8 +26,10 @@ LEAST_BATCH = 2
 
 def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
     """Yield the kept columns and the scores, in the input's order."""
-    labels, kept = scorer.saved.config.data.label, deque[list[pa.Array]]()
-    schema, shown = scores_schema(encoder, labels), list(score_names(labels).values())
+    labels = scorer.saved.config.data.label
+    kept = deque[list[pa.Array]]()
+    schema = scores_schema(encoder, labels)
+    shown = list(score_names(labels).values())
 
     def keep(samples: pa.RecordBatch) -> None:
         kept.append([samples[f"kept{n}"] for n in range(len(encoder.kept))])
@@ -52,7 +54,8 @@ def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
 
 
 def evaluate(scorer: Scorer, data: DataConfig, pieces: Iterable[Piece]) -> Report:
-    meter, step = Meter(data, torch.device("cpu"), training=False), scorer.saved.manifest.step
+    meter = Meter(data, torch.device("cpu"), training=False)
+    step = scorer.saved.manifest.step
     for batch, logits in scorer.logits(_batches(scorer, pieces)):
         meter.add(step, batch, logits)
     return meter.report(step).result()
@@ -61,7 +64,8 @@ def evaluate(scorer: Scorer, data: DataConfig, pieces: Iterable[Piece]) -> Repor
 def _batches(
     scorer: Scorer, pieces: Iterable[Piece], see: Callable[[pa.RecordBatch], None] | None = None
 ) -> Iterator[Batch]:
-    scaling, pinned = scorer.saved.manifest.scaling, scorer.device.type != "cpu"
+    scaling = scorer.saved.manifest.scaling
+    pinned = scorer.device.type != "cpu"
 
     def packers() -> Iterator[Callable[[], Batch]]:
         for samples in recut(in_order(pieces, "encode"), scorer.batch_size):

@@ -87,11 +87,13 @@ class RowLookup:
     ) -> None:
         self.spans = [ColumnSlice(feature, held.columns, 0)]
         self._feature = list(config.features.values())[feature]
-        self._table, self._dtype = table, dtype
+        self._table = table
+        self._dtype = dtype
 
     def __call__(self, given: Ids) -> Tensor:
         rows, at = self._table.gather(given.ids)
-        lengths, weights = given.lengths[0], given.weights
+        lengths = given.lengths[0]
+        weights = given.weights
         if self._feature.is_sequence:
             real = is_real(lengths, self._feature.max_length or 0)
             if weights is not None:

@@ -21,7 +21,8 @@ EMBEDDING_COPIES = 8
 
 def batch_size(saved: CheckpointReader, options: Options) -> int:
     """By default that of one worker in training, which is known to fit."""
-    train, cluster = saved.config.train, saved.config.cluster
+    train = saved.config.train
+    cluster = saved.config.cluster
     return options.batch_size or local_batch_size(train.batch_size, cluster.workers or 1)
 
 
@@ -57,10 +58,8 @@ def place_here(
     for_tables = options.host_gb * 1e9 if options.host_gb else HOST_SHARE[devices[0].type] * ram
     on_gpus = []
     if devices[0].type != "cpu":
-        batch, shapes = (
-            batch_size(saved, options),
-            shapes_of(saved.config.model_spec).features.values(),
-        )
+        batch = batch_size(saved, options)
+        shapes = shapes_of(saved.config.model_spec).features.values()
         embeddings = 4 * EMBEDDING_COPIES * batch * sum(map(prod, shapes))
         torch.cuda.empty_cache()  # what an earlier model has left counts as free
         for free, total in map(torch.cuda.mem_get_info, devices):

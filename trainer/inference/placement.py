@@ -38,8 +38,10 @@ class Sizes:
     """Of one table's weights, in bytes."""
 
     def __init__(self, saved: CheckpointReader, name: str) -> None:
-        table, stored_rows = saved.manifest.tables[name], saved.stored_rows(name)
-        self.dim, self.column = table.dim, table.rows * DTYPES[table.precision].itemsize
+        table = saved.manifest.tables[name]
+        stored_rows = saved.stored_rows(name)
+        self.dim = table.dim
+        self.column = table.rows * DTYPES[table.precision].itemsize
         self.whole = self.column * padded(table.dim)
         self.stored = stored_rows * (table.dim * DTYPES[table.precision].itemsize + INDEX_BYTES)
         self.is_worth_whole = self.whole <= SMALL_TABLE_BYTES or 2 * stored_rows >= table.rows
@@ -58,7 +60,8 @@ def place(
     devices = range(len(gpus) or 1)
     placement = Placement([[] for _ in devices], bool(gpus))
     for name in sorted(sizes, key=lambda name: (name not in asked, sizes[name].whole)):
-        size, tier = sizes[name], asked.get(name)
+        size = sizes[name]
+        tier = asked.get(name)
         wanted = tier == "device" or (not tier and (gpus or size.is_worth_whole))
         if wanted and (cuts := _cut(size, [rooms[n] for n in devices])):
             for device, columns in cuts.items():
@@ -84,7 +87,8 @@ def _cut(size: Sizes, rooms: Sequence[int]) -> dict[int, range] | None:
 
     Unlike blocks of rows, these need no adding up: each has a place of its own in the output.
     """
-    cuts, start = {}, 0
+    cuts = {}
+    start = 0
     for device in sorted(range(len(rooms)), key=lambda device: -rooms[device]):
         stop = min(start + max(rooms[device], 0) // size.column // 4 * 4, size.dim)
         if stop > start:

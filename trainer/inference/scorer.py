@@ -43,7 +43,9 @@ class Scorer:
         make_lane: Callable[[str, torch.device], Lane] = make_lane,
     ) -> None:
         """The first device gets the dense model."""
-        self.saved, self.placement, self.device = saved, placement, devices[0]
+        self.saved = saved
+        self.placement = placement
+        self.device = devices[0]
         self.batch_size = batch_size(saved, options)
         dtype = dtype_of(saved, options, self.device)
         self.dense = DenseModel(saved, self.device, dtype)
@@ -95,8 +97,10 @@ class Scorer:
     def logits(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor]]:
         """Yield each batch with its logits, [batch, labels] and on the host, in order."""
         if self._process != os.getpid():  # a fork has none of the lanes' threads
-            self._lanes, self._process = {}, os.getpid()
-        coming, waiting = iter(batches), deque[Batch]()
+            self._lanes = {}
+            self._process = os.getpid()
+        coming = iter(batches)
+        waiting = deque[Batch]()
 
         def has_another() -> bool:
             stalls.next_batch()
@@ -104,7 +108,8 @@ class Scorer:
                 waiting.append(batch)
             return batch is not None
 
-        names, functions = list(self._sources), self._functions() | {"read": waiting.popleft}
+        names = list(self._sources)
+        functions = self._functions() | {"read": waiting.popleft}
         program = stages.schedule(names), stages.stages(names), stages.RESULTS
         results = Executor(*program, functions, self._lane).stream(has_another)
         try:

@@ -28,7 +28,8 @@ class Source:
         folder: str | None = None,
     ) -> None:
         """The `tables` still lack their trained rows. With a folder, those go to disk."""
-        config, self._device = saved.config, device
+        config = saved.config
+        self._device = device
         features = list(config.features.values())
         self._weighted = [feature.is_weighted for feature in features]
         self._lookups: list[PooledLookup | RowLookup] = []
@@ -41,7 +42,8 @@ class Source:
         kernels = defaultdict(list)
         for shard in held:
             name, columns, whole = shard
-            record, rows = record_of(config, shard), config.tables[name].rows
+            record = record_of(config, shard)
+            rows = config.tables[name].rows
             if not whole:
                 self.tables[name] = Stored(saved, name, folder)
             elif name in summed:

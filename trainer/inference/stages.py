@@ -47,7 +47,8 @@ def schedule(sources: Sequence[str]) -> Schedule:
     rows = [Row("read", 2, HOST), Row("make_room", 2, "room"), Row("copy_in", 2, "copy")]
     last = []
     for source in sources:
-        tables, copy = f"{source} tables", f"{source} copy"
+        tables = f"{source} tables"
+        copy = f"{source} copy"
         take, look_up, send = (f"{verb}_{source}" for verb in ("copy_in", "look_up", "send"))
         if tables in THREAD_LANES:
             rows += [Row(take, 2, tables), Row(look_up, 2, tables)]

@@ -24,7 +24,9 @@ class Whole:
     """Some columns of every row, in a tensor that it is given."""
 
     def __init__(self, saved: CheckpointReader, name: str, columns: range, weights: Tensor) -> None:
-        table, self._columns, self._weights = saved.manifest.tables[name], columns, weights
+        table = saved.manifest.tables[name]
+        self._columns = columns
+        self._weights = weights
         fill_initial(
             weights, saved.manifest.seed, name, table.init_scale, range(table.rows), columns
         )
@@ -47,7 +49,9 @@ class Stored:
     """The trained rows in the order that they came, in RAM or in a file that has no name."""
 
     def __init__(self, saved: CheckpointReader, name: str, folder: str | None = None) -> None:
-        self._name, self._table, self._seed = name, saved.manifest.tables[name], saved.manifest.seed
+        self._name = name
+        self._table = saved.manifest.tables[name]
+        self._seed = saved.manifest.seed
         self._entries, self._dtype = DiskIndex(), DTYPES[self._table.precision]
         # Entry 0 stands for no row. What no row comes to fill takes neither RAM nor disk.
         size = (saved.stored_rows(name) + 1) * self._table.dim
@@ -71,7 +75,8 @@ class Stored:
         """Return any rows, trained or not, in the table's precision."""
         entries = self._find(ids)
         rows, (new,) = self._weights.index_select(0, entries), (entries == 0).nonzero(as_tuple=True)
-        origin, columns = (self._seed, self._name, self._table.init_scale), range(self._table.dim)
+        origin = (self._seed, self._name, self._table.init_scale)
+        columns = range(self._table.dim)
         for block in row_blocks(len(new), len(columns), CPU):
             rows[new[block]] = initial_rows(*origin, ids[new[block]], columns).to(self._dtype)
         return rows
@@ -100,7 +105,8 @@ class _File:
     """The system's page cache keeps its hot rows in whatever RAM is free."""
 
     def __init__(self, folder: str, size: int) -> None:
-        self._folder, self._reserved = folder, 0
+        self._folder = folder
+        self._reserved = 0
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115

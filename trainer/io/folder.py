@@ -122,7 +122,8 @@ class Folder:
         attempts = count()
 
         def move(system: fs.FileSystem, path: str) -> None:
-            target, is_repeated = locate(self.path(new_name))[1], next(attempts) > 0
+            target = locate(self.path(new_name))[1]
+            is_repeated = next(attempts) > 0
             # An earlier attempt may have moved it, and only the answer have been lost.
             if not is_repeated or system.get_file_info(path).is_file:
                 system.move(path, target)

@@ -92,7 +92,8 @@ class _Uploaded:
                 self.flush()
 
     def flush(self) -> None:
-        start, end = self._uploaded, self._lines.tell()
+        start = self._uploaded
+        end = self._lines.tell()
         if start == end:
             return
         for earlier in reversed(self._starts):

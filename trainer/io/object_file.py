@@ -19,7 +19,8 @@ from trainer.io.paths import local_path, locate, on_store, reading
 from trainer.io.version import Version, changed
 
 TAIL_BYTES = 2**16  # where a footer is looked for
-MIN_AHEAD_BYTES, MAX_AHEAD_BYTES = 2**16, 2**23
+MIN_AHEAD_BYTES = 2**16
+MAX_AHEAD_BYTES = 2**23
 CONNECTIONS = 8  # for one object
 
 # How a reader moves. Whatever goes forwards or jumps is read ahead of, and for one that jumps, all

@@ -68,7 +68,8 @@ def patiently(call: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
 
     Raise `Denied` if the store refuses the credentials, or if nothing has ever answered there.
     """
-    began, pause = time.monotonic(), FIRST_PAUSE_SECONDS
+    began = time.monotonic()
+    pause = FIRST_PAUSE_SECONDS
     while True:
         try:
             return call()
@@ -113,7 +114,8 @@ def trust_address() -> None:
 @contextmanager
 def warning_of_outages(warn: Callable[[str], None]) -> Iterator[None]:
     """Meanwhile, `warn` is called once when a long wait begins, on the thread that waits."""
-    outer, _process.warn = _process.warn, warn
+    outer = _process.warn
+    _process.warn = warn
     _process.quiet_until = 0.0
     try:
         yield

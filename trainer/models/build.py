@@ -52,7 +52,8 @@ def build_model(spec: ModelSpec) -> nn.Module:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed each generator that a model's code might draw from, and put it back afterwards."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
@@ -90,7 +91,9 @@ def forward(
 
 def logits_of(model: nn.Module, inputs: Inputs, spec: ModelSpec) -> Tensor:
     """Return [batch, labels] in fp32. For a single label, the model may give [batch]."""
-    logits, batch, labels = model(inputs), inputs.dense.shape[0], len(spec.labels)
+    logits = model(inputs)
+    batch = inputs.dense.shape[0]
+    labels = len(spec.labels)
     if isinstance(logits, Tensor) and labels == 1 and logits.shape == (batch,):
         logits = logits[:, None]
     if not isinstance(logits, Tensor) or logits.shape != (batch, labels):

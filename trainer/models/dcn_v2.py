@@ -14,7 +14,8 @@ class DcnV2(nn.Module):
     def __init__(self, shapes: Shapes, config: DcnV2Config) -> None:
         super().__init__()
         self.bottom, bottom_width = bottom_mlp(config, shapes)
-        width, rank = bottom_width + sum(dims(shapes)), config.cross_rank
+        width = bottom_width + sum(dims(shapes))
+        rank = config.cross_rank
         self._rank = rank
         self.cross = nn.ModuleList(
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))

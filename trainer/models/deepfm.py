@@ -19,7 +19,8 @@ class DeepFm(nn.Module):
     def __init__(self, shapes: Shapes, config: DeepFmConfig) -> None:
         super().__init__()
         self.bottom, bottom_width = bottom_mlp(config, shapes)
-        widths, labels = dims(shapes), len(shapes.labels)
+        widths = dims(shapes)
+        labels = len(shapes.labels)
         self.projections = nn.ModuleList(projection(dim, max(widths)) for dim in widths)
         self.linear = nn.Linear(bottom_width + sum(widths), labels, bias=False)
         self.pair_weights = nn.Parameter(torch.ones(labels))

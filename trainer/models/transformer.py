@@ -17,7 +17,8 @@ class Block(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.heads, width = config.heads, config.width
+        self.heads = config.heads
+        width = config.width
         self.norm = nn.LayerNorm(width)
         self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
@@ -64,7 +65,8 @@ class Summary(nn.Module):
         # Positions count back from the latest item.
         ages = (lengths[:, None] - 1 - torch.arange(length, device=lengths.device)) % length
         items = self.project_item(history) + F.embedding(ages, self.ages)
-        tokens, real = torch.cat([first[:, None], items], dim=1), is_real(lengths + 1, length + 1)
+        tokens = torch.cat([first[:, None], items], dim=1)
+        real = is_real(lengths + 1, length + 1)
         for number, block in enumerate(self.blocks, 1):
             tokens = block(tokens, real, 1 if number == len(self.blocks) else length + 1)
         return self.norm(tokens[:, 0])

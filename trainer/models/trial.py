@@ -16,7 +16,8 @@ _BATCH = "a small batch on the CPU, whose last sample has only empty bags and hi
 def check_own_model(spec: ModelSpec) -> None:
     if not isinstance(spec.model, OwnModelConfig):
         return
-    model, name = build_model(spec), spec.model.name
+    model = build_model(spec)
+    name = spec.model.name
     trained = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
     if not trained:
         raise UserError(
@@ -47,7 +48,8 @@ def check_own_model(spec: ModelSpec) -> None:
 
 def _small_batch(shapes: Shapes) -> list[Tensor]:
     """It has more samples than labels, or transposed logits would pass."""
-    batch, count = blank_batch(shapes, len(shapes.labels) + 2), len(shapes.sequences)
+    batch = blank_batch(shapes, len(shapes.labels) + 2)
+    count = len(shapes.sequences)
     for values in batch[: 2 + count]:
         values[:-1].uniform_(0.01, 0.1)
     for sequence, lengths in zip(batch[2 : 2 + count], batch[2 + count :], strict=True):

@@ -82,8 +82,10 @@ class Meter:
 
     def __init__(self, data: DataConfig, device: torch.device, *, training: bool) -> None:
         self._thread = ThreadPoolExecutor(1, "meter")
-        self._device, self._limit = device, TRAINING_SCORES if training else EVALUATION_SCORES
-        self._weighted, self._groups = bool(data.sample_weight), bool(data.group) and not training
+        self._device = device
+        self._limit = TRAINING_SCORES if training else EVALUATION_SCORES
+        self._weighted = bool(data.sample_weight)
+        self._groups = bool(data.group) and not training
         self._training = training
         self._label_weights = data.loss_weights
         self._since = time.perf_counter()
@@ -114,9 +116,12 @@ class Meter:
     def report(self, step: int, times: Sequence[Times] = ()) -> Future[Report]:
         """Start on the report of all that was added since the last one."""
         now = time.perf_counter()
-        seconds, self._since = now - self._since, now
+        seconds = now - self._since
+        self._since = now
         self._hand_over()
-        memory, tiers, self.tiers = Usage.read(self._device), self.tiers, Counter()
+        memory = Usage.read(self._device)
+        tiers = self.tiers
+        self.tiers = Counter()
         return self._thread.submit(
             self._close, step, seconds, memory, tiers, [*times], self._folding
         )
@@ -127,7 +132,8 @@ class Meter:
         if self._folding:
             self._folding.result()  # bounds the backlog, should tallying ever be the slower
         self._folding = self._thread.submit(self._fold, self._held)
-        self._held, self._held_rows = [], 0
+        self._held = []
+        self._held_rows = 0
 
     def _fold(self, held: list[tuple[int, Scored]]) -> None:
         scored = joined([part for _, part in held])
@@ -152,8 +158,10 @@ class Meter:
     ) -> Report:
         if folding:
             folding.result()
-        tallies, self._tallies = self._tallies, [AucState(self._limit) for _ in self._tallies]
-        grouped, self._grouped = self._grouped, []
+        tallies = self._tallies
+        self._tallies = [AucState(self._limit) for _ in self._tallies]
+        grouped = self._grouped
+        self._grouped = []
         losses = StepLosses.in_turn(self._step_losses) if self._step_losses else None
         self._step_losses = []
         return Report(

@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 
 # Two or three programs with such tiles share an SM, so some multiply while others load and store.
-ROWS, COLUMNS, DEPTH, WARPS = 128, 64, 64, 4
+ROWS = 128
+COLUMNS = 64
+DEPTH = 64
+WARPS = 4
 ALIGNMENT = 8  # of widths; the copy engine moves 16 bytes at a time
 HOPPER = 9  # the first compute capability with that engine
 
@@ -36,8 +39,10 @@ def cross(
     gate: Tensor | None = None
     made = []
     for down, up, bias in zip(downs, ups, biases, strict=True):
-        narrow, last_gate = crossed @ down.T, gate
-        gate, crossed = torch.empty_like(first), torch.empty_like(first)
+        narrow = crossed @ down.T
+        last_gate = gate
+        gate = torch.empty_like(first)
+        crossed = torch.empty_like(first)
         wide = map(_tiles, (crossed, gate, first, last_gate))
         factors = _tiles(narrow, (ROWS, DEPTH)), _tiles(up, (COLUMNS, DEPTH))
         _launch(kernels.forward, first, len(down), *wide, *factors, bias)
@@ -53,9 +58,11 @@ def _gradients(
     from trainer.ops.triton import cross as kernels
 
     first = first.contiguous()
-    of_gate, of_first = torch.empty_like(first), torch.empty_like(first)
+    of_gate = torch.empty_like(first)
+    of_first = torch.empty_like(first)
     of_bias = first.new_empty(-(-len(first) // ROWS), first.shape[1], dtype=torch.float32)
-    inputs, found = [first, *made[2::3]], list[Tensor]()
+    inputs = [first, *made[2::3]]
+    found = list[Tensor]()
     factors = _tiles(given.contiguous()), None
     for layer in reversed(range(len(downs))):
         narrow, gate, _ = made[3 * layer : 3 * layer + 3]
@@ -107,7 +114,9 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _backward(ctx: Any, of_made: list[Tensor]) -> tuple[Any, ...]:
     (first, *rest), layers = ctx.saved_tensors, ctx.layers
-    downs, ups, made = rest[:layers], rest[layers : 2 * layers], rest[2 * layers :]
+    downs = rest[:layers]
+    ups = rest[layers : 2 * layers]
+    made = rest[2 * layers :]
     of_first, *found = _gradients(of_made[-1], first, downs, ups, made)
     return of_first, found[::3], found[1::3], found[2::3]
 

@@ -39,7 +39,8 @@ class HashTable:
 
     def __init__(self, positions: int, spread: int, device: torch.device) -> None:
         """There are `spread` buckets for each position."""
-        self._operators, self._spread = operators_for(device), spread
+        self._operators = operators_for(device)
+        self._spread = spread
         self.keys = zeros(1, torch.int64, device)  # at each position
         self._buckets = self.keys
         self.grow(positions)
@@ -65,7 +66,8 @@ class HashTable:
 
     def grow(self, positions: int) -> None:
         self.drop_buckets()
-        before, self.keys = len(self.keys), extended(self.keys, positions + 1)
+        before = len(self.keys)
+        self.keys = extended(self.keys, positions + 1)
         size = self._spread * len(self.keys)
         self._buckets = zeros(size, index_type(positions), self.keys.device)
         self._insert_all(before)

@@ -17,7 +17,8 @@ class Selection:
     """Picks keys, in a fixed order and with repeats, without waiting for the device."""
 
     def __init__(self, keys: Sequence[int], device: torch.device) -> None:
-        self._keys, self._chosen = torch.tensor(keys, dtype=torch.int32, device=device), [*keys]
+        self._keys = torch.tensor(keys, dtype=torch.int32, device=device)
+        self._chosen = [*keys]
         self._is_prefix = list(keys) == list(range(len(keys)))
 
     def __call__(self, lengths: Tensor, ids: Tensor, counts: np.ndarray) -> tuple[Tensor, Tensor]:

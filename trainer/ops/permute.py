@@ -19,7 +19,8 @@ class Columns:
     """Picks a matrix's columns, in a fixed order."""
 
     def __init__(self, chosen: Tensor) -> None:
-        self._chosen, firsts = chosen, chosen[::4] // 4
+        self._chosen = chosen
+        firsts = chosen[::4] // 4
         whole = (4 * firsts[:, None] + torch.arange(4, device=chosen.device)).flatten()
         self._fours = firsts if torch.equal(whole, chosen) else None
 

@@ -17,25 +17,31 @@ def compact(values: Tensor, limit: int) -> Tensor:
 
 
 def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
-    entries, known, sought = buckets.numpy(), keys.numpy(), wanted.numpy()
+    entries = buckets.numpy()
+    known = keys.numpy()
+    sought = wanted.numpy()
     found = np.zeros(len(sought), np.int64)
     probing = np.flatnonzero(sought)
     at = hash_rows(sought[probing], len(entries))
     while len(probing):
         found[probing] = positions = entries[at]
         others = (positions != 0) & (known[positions] != sought[probing])
-        probing, at = probing[others], (at[others] + 1) % len(entries)
+        probing = probing[others]
+        at = (at[others] + 1) % len(entries)
     return torch.from_numpy(found)
 
 
 def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
-    entries, real = buckets.numpy(), keys.numpy() != 0
-    waiting, at = positions.numpy()[real], hash_rows(keys.numpy()[real], len(entries))
+    entries = buckets.numpy()
+    real = keys.numpy() != 0
+    waiting = positions.numpy()[real]
+    at = hash_rows(keys.numpy()[real], len(entries))
     while len(waiting):
         empty = entries[at] == 0
         entries[at[empty]] = waiting[empty]  # of several that want one bucket, the last gets it
         others = entries[at] != waiting
-        waiting, at = waiting[others], (at[others] + 1) % len(entries)
+        waiting = waiting[others]
+        at = (at[others] + 1) % len(entries)
 
 
 def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
@@ -43,14 +49,18 @@ def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
 
 
 def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Tensor]) -> None:
-    store, step = records.numpy(), max(SWAP_BYTES // records[0].nbytes, 1)
+    store = records.numpy()
+    step = max(SWAP_BYTES // records[0].nbytes, 1)
     for start in range(0, len(slots), step):
         slot, source, target = (x.numpy()[start : start + step] for x in (slots, *route))
-        filled, source = slot[source != 0], source[source != 0]
-        emptied, target = slot[target != 0], target[target != 0]
+        filled = slot[source != 0]
+        source = source[source != 0]
+        emptied = slot[target != 0]
+        target = target[target != 0]
         column = 0
         for part in parts:
-            cached, stored = part.numpy(), store[:, column : column + part.shape[1]]
+            cached = part.numpy()
+            stored = store[:, column : column + part.shape[1]]
             incoming = stored[source]
             stored[target] = cached[emptied]
             cached[filled] = incoming
@@ -58,7 +68,8 @@ def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Te
 
 
 def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) -> None:
-    slots, new = slots[new != 0], new[new != 0]
+    slots = slots[new != 0]
+    new = new[new != 0]
     for part in parts:
         part.index_fill_(0, slots, 0)
     for block in row_blocks(len(new), keys.width, new.device):

@@ -18,7 +18,8 @@ SWAP_WARPS = 32
 SWAP_FLOATS = 2**14  # that a program loads at a time, from each side
 MAKE_FLOATS = 2**11
 
-_swap, _make_rows = Launcher(kernels.swap, SWAP_WARPS), Launcher(kernels.make_rows)
+_swap = Launcher(kernels.swap, SWAP_WARPS)
+_make_rows = Launcher(kernels.make_rows)
 
 
 def compact(values: Tensor, limit: int) -> Tensor:
@@ -27,7 +28,8 @@ def compact(values: Tensor, limit: int) -> Tensor:
 
 
 def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
-    found, grid = torch.empty_like(wanted), (triton.cdiv(len(wanted), KEYS_PER_PROGRAM),)
+    found = torch.empty_like(wanted)
+    grid = (triton.cdiv(len(wanted), KEYS_PER_PROGRAM),)
     kernels.find[grid](buckets, len(buckets), keys, wanted, found, len(wanted), KEYS_PER_PROGRAM)
     return found
 
@@ -77,7 +79,8 @@ def _pointers(parts: list[Tensor]) -> list[Tensor | None]:
 
 def _shapes(parts: list[Tensor], floats: int) -> dict[str, int]:
     """A kernel takes the weights and up to two states, in blocks that are powers of two."""
-    width, state = parts[0].shape[1], parts[-1].shape[1]
+    width = parts[0].shape[1]
+    state = parts[-1].shape[1]
     columns, state_columns = (1 << (n - 1).bit_length() for n in (width, state))
     rows = (1 << floats.bit_length() - 1) // max(columns, state_columns)
     return {

@@ -59,7 +59,8 @@ class _Replay:
         self._over[lane] |= self._over_with[task]
 
     def run(self, lane: str, stage: str, batch: int) -> None:
-        task, declared = _Task(stage, batch), self._declarations.stages[stage]
+        task = _Task(stage, batch)
+        declared = self._declarations.stages[stage]
         if task in self._lanes:
             raise ScheduleError(f"{task} runs twice.")
         if declared.collective and lane in THREAD_LANES:
@@ -101,7 +102,8 @@ class _Replay:
                     )
 
     def release(self, lane: str, name: str, batch: int) -> None:
-        buffer, writer = Memory(name, batch), _Task(self._declarations.writers[name], batch)
+        buffer = Memory(name, batch)
+        writer = _Task(self._declarations.writers[name], batch)
         made_on = self._lanes.get(writer)
         if lane != (HOST if made_on in THREAD_LANES else made_on) or buffer in self._released:
             raise ScheduleError(f"`{name}`, from {writer}, is not the {lane} lane's to release.")

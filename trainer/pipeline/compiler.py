@@ -52,7 +52,8 @@ class Program:
         if batches <= self.settled:
             ticks = self._ticks[batches]
         else:
-            fill, drain = self._ticks[-1][: self.settled], self._ticks[-1][self.settled :]
+            fill = self._ticks[-1][: self.settled]
+            drain = self._ticks[-1][self.settled :]
             more = takewhile(allows, range(self.settled + 1, batches + 1))
             ticks = chain(fill, (fill[-1] for _ in more), drain)
         for tick, instructions in enumerate(ticks, self._first_tick):
@@ -76,7 +77,8 @@ class _Writer:
     """Plays the host through one run, keeping a vector clock for each lane."""
 
     def __init__(self, rows: Schedule, declarations: Declarations) -> None:
-        self._rows, self._declarations = rows, declarations
+        self._rows = rows
+        self._declarations = declarations
         self._clocks: dict[str, _Clock] = defaultdict(Counter)
         self._tasks: dict[int, dict[str, _Task]] = defaultdict(dict)  # by batch and stage
         self._count = 0

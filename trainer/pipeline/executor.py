@@ -37,7 +37,9 @@ class Executor:
     ) -> None:
         """`functions` has one for each stage, and `lanes` returns the lane of a name."""
         self._program = checked_program(schedule, stages, results)
-        self._functions, self._lanes, self._stopwatch = functions, lanes, stopwatch
+        self._functions = functions
+        self._lanes = lanes
+        self._stopwatch = stopwatch
 
     def stream(self, has_another: Callable[[], bool]) -> Iterator[list[Any]]:
         """Run for as long as there are batches. Each is asked for once, before its first stage."""
@@ -49,11 +51,13 @@ class Executor:
 
     def run(self, batches: int, allows: Callable[[int], bool] = bool) -> Iterator[list[Any]]:
         """Fill, run and drain the pipeline. Yield each batch's results once it is wholly done."""
-        declarations, watch = self._program.declarations, self._stopwatch
+        declarations = self._program.declarations
+        watch = self._stopwatch
         contexts: dict[int, dict[str, Buffer]] = defaultdict(dict)
         marks: dict[int, dict[str, Mark]] = defaultdict(dict)
         for action, lane_name, name, batch in self._program.instructions(batches, allows):
-            lane, context = self._lanes(lane_name), contexts[batch]
+            lane = self._lanes(lane_name)
+            context = contexts[batch]
             match action:
                 case "release":
                     lane.release(context.pop(name))

@@ -41,7 +41,8 @@ class Stage:
         reads, writes = (tuple(names.split()) for names in signature.split("->"))
         seen, used, changed = (tuple(names.split()) for names in (on_host, uses, changes))
         shared, apart = (tuple((pairs or {}).items()) for pairs in (views, parts))
-        taken, held = tuple((takes or {}).items()), tuple(holds.split())
+        taken = tuple((takes or {}).items())
+        held = tuple(holds.split())
         return cls(name, reads, writes, seen, used, changed, shared, apart, collective, taken, held)
 
 

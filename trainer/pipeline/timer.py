@@ -25,9 +25,12 @@ class _Timed(NamedTuple):
 class Stopwatch:
     def __init__(self, device: torch.device, every: int, profiled: range) -> None:
         """It times one step in `every`. Those that are `profiled` also keep their spans."""
-        self._device, self._every, self._profiled = device, every, profiled
+        self._device = device
+        self._every = every
+        self._profiled = profiled
         self.first = 1  # the step that the running pipeline's batch 0 makes
-        self._times, self._timed = Times(), defaultdict[int, list[_Timed]](list)
+        self._times = Times()
+        self._timed = defaultdict[int, list[_Timed]](list)
         self._to_wall_clock = time.time() - time.perf_counter()
         self._origin: tuple[Moment, float] | None = None  # one moment, by both clocks
         self._lanes: dict[str, str] = {}  # of each stage
@@ -43,7 +46,8 @@ class Stopwatch:
         timed = self._timed[step]
 
         def run(*arguments: Any) -> Any:
-            start, began = now(self._device) if has_stream else None, time.perf_counter()
+            start = now(self._device) if has_stream else None
+            began = time.perf_counter()
             results = function(*arguments)
             on_stream = None if start is None else (start, now(self._device))
             timed.append(_Timed(stage, lane, began, time.perf_counter(), on_stream))
@@ -55,20 +59,23 @@ class Stopwatch:
     def waiting(self, stage: str, batch: int) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        ended, lane = time.perf_counter(), self._lanes[stage]
+        ended = time.perf_counter()
+        lane = self._lanes[stage]
         kind = "data" if stage == "read" else "disk" if lane in THREAD_LANES else "device"
         self._times.waits[kind] += ended - began
         self._keep(f"wait for {stage}", HOST, self.first + batch, began, ended)
 
     def deliver(self, batch: int) -> None:
         """All its stages are over, so their events can be read."""
-        times, step = self._times, self.first + batch
+        times = self._times
+        step = self.first + batch
         times.steps += 1
         times.timed_steps += step in self._timed
         for stage, lane, began, ended, on_stream in self._timed.pop(step, ()):
             seconds = seconds_between(*on_stream) if on_stream else ended - began
             if stage.name == "read" and lane not in THREAD_LANES:  # the host itself reads
-                seconds, times.inline_reads = ended - began, True
+                seconds = ended - began
+                times.inline_reads = True
             times.stages[stage.name] += seconds
             if not (stage.collective or lane in THREAD_LANES or stage.name == "read"):
                 times.own += seconds
@@ -79,7 +86,8 @@ class Stopwatch:
 
     def take(self) -> Times:
         """Return all since the last call."""
-        times, self._times = self._times, Times()
+        times = self._times
+        self._times = Times()
         return times
 
     def _moment(self) -> tuple[Moment, float]:

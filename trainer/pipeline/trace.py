@@ -55,7 +55,8 @@ def time_metrics(workers: Sequence[Times], seconds: float) -> dict[str, float]:
 
 def trace(workers: Sequence[Sequence[TraceEvent]]) -> dict[str, Any]:
     """Return the spans in the Trace Event format: a process for each worker, a thread each lane."""
-    origin, events = min(span.start for spans in workers for span in spans), []
+    origin = min(span.start for spans in workers for span in spans)
+    events = []
     lanes = list(dict.fromkeys(span.lane for spans in workers for span in spans))
     for rank, spans in enumerate(workers):
         # Perfetto takes thread ids to be distinct across processes, and 0 for the kernel's.

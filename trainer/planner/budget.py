@@ -17,7 +17,8 @@ LEAST_USEFUL_BUFFER = 2**25  # bytes for each worker; less makes needlessly smal
 
 class Budget:
     def __init__(self, footprint: Footprint, machines: Sequence[Machine]) -> None:
-        self.footprint, self.machines = footprint, machines
+        self.footprint = footprint
+        self.machines = machines
         self.step = footprint.step()
         # Each worker's bytes for tables and caches on its device.
         self.room = int(USABLE_SHARE * min(machine.memory for machine in machines)) - self.step
@@ -27,7 +28,8 @@ class Budget:
 
     def buffer(self, node: str) -> int:
         """Return the most that a node's snapshots take, which is no use beyond two full saves."""
-        machine, config = self.machines[self.nodes[node][0]], self.footprint.config
+        machine = self.machines[self.nodes[node][0]]
+        config = self.footprint.config
         asked = config.checkpoint.buffer_gb
         wanted = asked * 1e9 if asked else BUFFER_SHARE[machine.device] * machine.node_memory
         saves = 2 * (sum(map(self.footprint.table, config.tables)) + self.step)
@@ -45,6 +47,7 @@ class Budget:
 
     def host(self, node: str, resident: list[str]) -> int:
         """Return what they may take."""
-        machine, asked = self.machines[self.nodes[node][0]], self.footprint.config.storage.host_gb
+        machine = self.machines[self.nodes[node][0]]
+        asked = self.footprint.config.storage.host_gb
         wanted = asked * 1e9 if asked else HOST_SHARE[machine.device] * machine.node_memory
         return int(min(wanted, self.spare_ram(node, resident)))

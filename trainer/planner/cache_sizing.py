@@ -18,7 +18,8 @@ def device_caches(
     footprint: Footprint, stored: dict[str, TablePlan], worker: int, allowed: float
 ) -> list[CachePlan]:
     """Return a worker's caches. Its shards without `cache_rows` share the `allowed` bytes."""
-    tables, unpooled = footprint.config.tables, footprint.config.inputs.unpooled
+    tables = footprint.config.tables
+    unpooled = footprint.config.inputs.unpooled
     shards = [s for name in tables if name in stored for s in stored[name].shards]
     shards = [shard for shard in shards if shard.worker == worker]
     rows = {s: min(tables[s.table].cache_rows or 0, len(s.rows)) for s in shards}
@@ -39,7 +40,8 @@ def device_caches(
         groups[alike if footprint.on_gpu and shard.table not in unpooled else shard].append(shard)
     caches = []
     for group in groups.values():
-        name, cached = group[0].table, sum(rows[shard] for shard in group)
+        name = group[0].table
+        cached = sum(rows[shard] for shard in group)
         spare = max(footprint.rows_in_flight(group) - cached, 0)
         caches.append(CachePlan(stored[name].storage, tuple(group), cached, spare))
         if caches[-1].rows >= 2**62:
@@ -54,9 +56,12 @@ def size_caches(
     budget: Budget, stored: dict[str, TablePlan], resident: list[str], left: list[int]
 ) -> tuple[list[CachePlan], list[str]]:
     """Return all caches and any warnings, given what each device has `left` beyond its needs."""
-    footprint, caches, warnings = budget.footprint, [], []
+    footprint = budget.footprint
+    caches = []
+    warnings = []
     for node, workers in budget.nodes.items():
-        allowed, most = budget.host(node, resident), budget.room / 2
+        allowed = budget.host(node, resident)
+        most = budget.room / 2
         if not footprint.on_gpu:
             least = [c for w in workers for c in device_caches(footprint, stored, w, 0)]
             spare = min(allowed / 4, allowed - _host_bytes(footprint, least))
@@ -115,7 +120,8 @@ def _short_of_ram(footprint: Footprint, caches: list[CachePlan], spare: int) -> 
 
 def _disk_warnings(footprint: Footprint, machine: Machine, caches: list[CachePlan]) -> list[str]:
     shards = [shard for cache in caches if cache.storage == "disk" for shard in cache.shards]
-    names, warnings = ", ".join(dict.fromkeys(f"tables.{s.table}" for s in shards)), []
+    names = ", ".join(dict.fromkeys(f"tables.{s.table}" for s in shards))
+    warnings = []
     if 2 * (nominal := footprint.stored(shards)) > machine.node_disk:
         warnings.append(
             f"{names}: if every row were touched, a node would keep {amount(nominal)}, in up to "

@@ -57,7 +57,8 @@ class Footprint:
 
     def step(self) -> int:
         """A worker's dense model, its activations, and the batches in flight."""
-        config, batch = self.config, local_batch_size(self.config.train.batch_size, self.workers)
+        config = self.config
+        batch = local_batch_size(self.config.train.batch_size, self.workers)
         shapes, (weights, activations) = (
             shapes_of(config.model_spec),
             model_sizes(config.model_spec, batch),

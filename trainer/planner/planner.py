@@ -23,7 +23,8 @@ def make_plan(
     pipeline_depth: int,
 ) -> Plan:
     """Plan for workers listed node by node, given the mean number of ids in each feature's bags."""
-    on_gpu, workers = machines[0].device == "cuda", range(len(machines))
+    on_gpu = machines[0].device == "cuda"
+    workers = range(len(machines))
     if not on_gpu and config.optimizer.sparse.name == "adam":
         raise UserError(
             "optimizer.sparse.name: FBGEMM has adam only on a GPU. Use rowwise_adagrad or adagrad. "
@@ -73,8 +74,10 @@ def _needs(
 
 
 def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) -> str:
-    footprint, workers = budget.footprint, len(budget.machines)
-    sizes, places = {name: footprint.table(name) for name in resident}, dict[str, int]()
+    footprint = budget.footprint
+    workers = len(budget.machines)
+    sizes = {name: footprint.table(name) for name in resident}
+    places = dict[str, int]()
     for cache in caches:
         name = max(cache.shards, key=lambda shard: len(shard.rows)).table
         sizes[name] = sizes.get(name, 0) + footprint.on_device(cache)
@@ -82,7 +85,8 @@ def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) 
             cache.storage == "host"
         )
     name = max(sizes, key=sizes.__getitem__)
-    table, whole = footprint.config.tables[name], budget.room + budget.step
+    table = footprint.config.tables[name]
+    whole = budget.room + budget.step
 
     if table.sharding == "data_parallel":
         remedy = f"A data_parallel table needs five times its size: set tables.{name}.sharding=auto"

@@ -28,7 +28,8 @@ def worker_rows(plan: dict[str, Any]) -> Rows:
     """Workers that look the same share a row. RAM and disk are each one's own use of its node's."""
     alike: dict[tuple[tuple[str, str], ...], list[int]] = {}
     for n, worker in enumerate(plan["workers"]):
-        needs, on_gpu = worker["needs"], worker["device"] == "cuda"
+        needs = worker["needs"]
+        on_gpu = worker["device"] == "cuda"
         ram = needs["ram"] + needs["device"] * (not on_gpu)
         row = {"GPU": f"{amount(needs['device'])} of {amount(worker['memory'])}"} if on_gpu else {}
         row["RAM"] = f"{amount(ram)} of {amount(worker['node_memory'])}"

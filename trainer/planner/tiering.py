@@ -19,13 +19,16 @@ def resident_tables(budget: Budget, share: float) -> list[str]:
 
     Those with the most ids for their size stay first.
     """
-    footprint, room, workers = budget.footprint, budget.room, len(budget.machines)
+    footprint = budget.footprint
+    room = budget.room
+    workers = len(budget.machines)
     tables = footprint.config.tables
     spread = {"table_wise": 1, "table_row_wise": node_size(budget.machines)}
 
     def off_device(name: str) -> float:
         """What a table still takes of the devices once it has left them."""
-        whole, reserved = footprint.whole(name), RESERVED_SHARE * room * workers
+        whole = footprint.whole(name)
+        reserved = RESERVED_SHARE * room * workers
         rows = min(CACHED_SHARE * len(whole.rows), reserved / footprint.slot(whole))
         rows = max(tables[name].cache_rows or rows, footprint.rows_in_flight([whole]))
         size = min(rows, len(whole.rows)) * footprint.slot(whole)
@@ -44,7 +47,8 @@ def resident_tables(budget: Budget, share: float) -> list[str]:
     left -= sum(footprint.table(name) if name in chosen else off_device(name) for name in tables)
     for name in _hottest_first(budget):
         if tables[name].storage == "auto" and name not in chosen:
-            size, reach = footprint.table(name), spread.get(tables[name].sharding, workers)
+            size = footprint.table(name)
+            reach = spread.get(tables[name].sharding, workers)
             if size - off_device(name) <= left and size <= room * reach:
                 chosen.append(name)
                 left -= size - off_device(name)
@@ -53,15 +57,15 @@ def resident_tables(budget: Budget, share: float) -> list[str]:
 
 def place_in_stores(budget: Budget, resident: list[str]) -> dict[str, TablePlan]:
     """Shard the other tables. Under `auto`, the hottest go to host memory while it lasts."""
-    footprint, machines = budget.footprint, budget.machines
-    tables, placed = footprint.config.tables, {}
+    footprint = budget.footprint
+    machines = budget.machines
+    tables = footprint.config.tables
+    placed = {}
     loads = {tier: [0] * len(machines) for tier in ("host", "disk")}
     names = [name for name in _hottest_first(budget) if name not in resident]
     for name in sorted(names, key=lambda name: tables[name].storage == "auto"):
-        asked, plan = (
-            tables[name].storage,
-            shard_by_load(name, tables[name], machines, loads["host"]),
-        )
+        asked = tables[name].storage
+        plan = shard_by_load(name, tables[name], machines, loads["host"])
         shortage = _host_shortage(budget, plan, loads["host"], resident)
         if asked == "host" and shortage:
             raise UserError(shortage)
@@ -85,7 +89,8 @@ def _host_shortage(
         needed = budget.footprint.stored([s for s in plan.shards if s.worker in workers])
         allowed = budget.host(node, resident)
         if needed > (left := allowed - sum(loads[worker] for worker in workers)):
-            name, ram = plan.shards[0].table, budget.machines[workers[0]].node_memory
+            name = plan.shards[0].table
+            ram = budget.machines[workers[0]].node_memory
             could_rise = needed - left + allowed <= budget.spare_ram(node, resident)
             return (
                 f"tables.{name}: with optimizer state it needs {amount(needed)} of a node's host "

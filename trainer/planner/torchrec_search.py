@@ -42,7 +42,8 @@ from trainer.embeddings.plan import Machine, Shard, TablePlan, node_size, padded
 MAX_AUTO_REPLICA_BYTES = 2**22
 # TorchRec tries every mix of sharding types if there are few. Each costs it a pass over all tables
 # and workers, so "few" has to shrink as those grow.
-MAX_MIXES, MAX_MIXED_SHARDS = 10_000, 500_000
+MAX_MIXES = 10_000
+MAX_MIXED_SHARDS = 500_000
 
 _OPTIMIZERS = {
     "sgd": torch.optim.SGD,
@@ -119,7 +120,9 @@ def shard_by_load(
 
     Unasked, it is cut by rows, which shares out its bytes and its misses alike.
     """
-    workers, rows, columns = len(machines), range(table.rows), range(table.dim)
+    workers = len(machines)
+    rows = range(table.rows)
+    columns = range(table.dim)
     of_node = Counter[str]()
     for machine, load in zip(machines, loads, strict=True):
         of_node[machine.node] += load
@@ -157,10 +160,8 @@ def _meta_model(config: Config, aliases: dict[str, str]) -> torch.nn.ModuleList:
             feature_names=[f"{aliases[name]}_{i}" for i in range(len(_features(config, name)))],
         )
 
-    meta, unpooled = (
-        torch.device("meta"),
-        [name for name in config.inputs.unpooled if name in aliases],
-    )
+    meta = torch.device("meta")
+    unpooled = [name for name in config.inputs.unpooled if name in aliases]
     model = torch.nn.ModuleList(
         EmbeddingCollection([described(EmbeddingConfig, name)], meta) for name in unpooled
     )

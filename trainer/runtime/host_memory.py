@@ -27,7 +27,9 @@ class HostMemory:
     """Records at places 1 to `places`. A GPU can reach those that have been pinned."""
 
     def __init__(self, places: int, floats: int, device: torch.device) -> None:
-        self.places, self._device, self._record_bytes = places, device, 4 * floats
+        self.places = places
+        self._device = device
+        self._record_bytes = 4 * floats
         size = (places + 1) * self._record_bytes
         self._bytes = aligned_zeros(round_up(size, HUGE_PAGE), HUGE_PAGE)
         self.records = torch.from_numpy(self._bytes[:size].view(np.float32)).view(-1, floats)

@@ -13,7 +13,9 @@ import torch
 
 # Above `memory.high`, a process that cannot swap is slowed to a halt.
 _LIMIT_FILES = "memory.max", "memory.high", "memory.limit_in_bytes"
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Usage:
             return cls(resident)
         stats = torch.accelerator.memory_stats(device)
         torch.accelerator.reset_peak_memory_stats(device)
-        allocated, reserved = stats["allocated_bytes.all.peak"], stats["reserved_bytes.all.peak"]
+        allocated = stats["allocated_bytes.all.peak"]
+        reserved = stats["reserved_bytes.all.peak"]
         return cls(resident, allocated, reserved, stats["num_alloc_retries"])
 
     def __add__(self, other: "Usage") -> "Usage":

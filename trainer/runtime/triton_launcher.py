@@ -10,7 +10,8 @@ class Launcher:
     """Triton spends longer on choosing among a kernel's variants than on the launch."""
 
     def __init__(self, kernel: Any, warps: int = 4) -> None:
-        self._kernel, self._warps = kernel, warps
+        self._kernel = kernel
+        self._warps = warps
         self._known: dict[tuple[object, ...], tuple[CompiledKernel, list[object]]] = {}
 
     def __call__(self, programs: int, *arguments: Any, **constants: object) -> None:

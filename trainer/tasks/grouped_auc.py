@@ -25,7 +25,8 @@ def gauc(scored: Scored, label: int) -> float | None:
     """Groups of one class have no AUC, and are left out. None: no other group is left."""
     assert scored.groups is not None
     order = np.lexsort((scored.logits[:, label], scored.groups))
-    groups, scores = scored.groups[order], scored.logits[order, label]
+    groups = scored.groups[order]
+    scores = scored.logits[order, label]
     weights = (groups != NO_GROUP) * (1.0 if scored.weights is None else scored.weights[order])
     positive = scored.labels[order, label]
 

@@ -30,7 +30,8 @@ class AucState:
         cls, logits: np.ndarray, labels: np.ndarray, limit: int, weights: np.ndarray | None = None
     ) -> Self:
         """Tally float32 logits against labels of 0 and 1."""
-        magnitudes, weight = np.abs(logits), 1 if weights is None else weights.astype(np.float64)
+        magnitudes = np.abs(logits)
+        weight = 1 if weights is None else weights.astype(np.float64)
         with np.errstate(invalid="ignore"):
             softplus = np.maximum(logits, 0) + np.log1p(np.exp(-magnitudes))
             loss = (weight * (softplus - labels * logits)).sum(dtype=np.float64)
@@ -58,8 +59,11 @@ class AucState:
     def metrics(self) -> dict[str, float | None]:
         """A metric is None where it is undefined, as AUC is for samples of one class."""
         negatives, positives = self.counts.astype(np.float64)
-        clicks, others = float(positives.sum()), float(negatives.sum())
-        total, auc, entropy = clicks + others, None, None
+        clicks = float(positives.sum())
+        others = float(negatives.sum())
+        total = clicks + others
+        auc = None
+        entropy = None
         if clicks and others:
             outranked = np.cumsum(negatives) - negatives / 2
             auc = float((positives * outranked).sum() / (clicks * others))

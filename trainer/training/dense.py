@@ -130,7 +130,8 @@ class Dense:
         return forward(self.model, self._spec, self._shapes, self._dtype, *batch)
 
     def _eager_loss(self, labels: Tensor, weights: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        logits, weights = self._forward(*batch), weights[:, None] * self._loss_weights
+        logits = self._forward(*batch)
+        weights = weights[:, None] * self._loss_weights
         # Dividing by the full global batch leaves a sample its weight, also in a short batch.
         losses = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
         return losses / self._config.train.batch_size, logits.detach()

@@ -29,7 +29,9 @@ class DenseOptimizer:
         rates: Iterator[float],
         device: torch.device,
     ) -> None:
-        self._config, self._parameters, self._rates = config, parameters, rates
+        self._config = config
+        self._parameters = parameters
+        self._rates = rates
         self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in parameters.values()]
         self._weights = torch.zeros(sum(self._sizes), device=device)
         self._padding = torch.zeros(ALIGNMENT, device=device)
@@ -63,7 +65,9 @@ class DenseOptimizer:
 
     def step(self, gradient: Tensor) -> None:
         """Call torch's fused kernels. Its classes take five times as long to launch them."""
-        config, weights, rate = self._config, self._weights, next(self._rates)
+        config = self._config
+        weights = self._weights
+        rate = next(self._rates)
         if config.clip_norm:
             gradient = gradient * (config.clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
         decay = config.weight_decay

@@ -14,7 +14,9 @@ class StopBarrier:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._held, self._allowed, self._limit = False, 0, math.inf
+        self._held = False
+        self._allowed = 0
+        self._limit = math.inf
 
     def allows(self, count: int) -> bool:
         """The first count is always allowed, so that frequent stops still make progress."""
@@ -34,5 +36,6 @@ class StopBarrier:
 
     def release(self, limit: int) -> None:
         with self._changed:
-            self._held, self._limit = False, limit
+            self._held = False
+            self._limit = limit
             self._changed.notify_all()

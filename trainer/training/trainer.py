@@ -61,7 +61,10 @@ class Trainer:
         make_lane: Callable[[str, torch.device], Lane] = make_lane,
         start: RestorePoint | None = None,
     ) -> None:
-        self._config, self._plan, self._splits, self._peers = config, plan, splits, peers
+        self._config = config
+        self._plan = plan
+        self._splits = splits
+        self._peers = peers
         self.step = start.step if start else 0
         self._buffer = StagingBuffer(plan.buffers[peers.rank], peers.device)
         self._schedule = schedule_for(config.train)
@@ -101,7 +104,8 @@ class Trainer:
 
     def train(self, until: int, barrier: StopBarrier | None = None) -> Iterator[Report]:
         """Train up to a global step or until stopped, and drain. Report on the way and then."""
-        meter, reported = Meter(self._config.data, self._peers.device, training=True), self.step
+        meter = Meter(self._config.data, self._peers.device, training=True)
+        reported = self.step
         reports: deque[Future[Report]] = deque()
         for batch, logits, *of_tiers in self._steps(until, barrier or StopBarrier()):
             self.step += 1
@@ -168,7 +172,9 @@ class Trainer:
         return meter.report(self.step).result()
 
     def _restore(self, start: RestorePoint) -> None:
-        folder, manifest, peers = start.folder, start.manifest, self._peers
+        folder = start.folder
+        manifest = start.manifest
+        peers = self._peers
         dense = read_file(folder, manifest.dense)
         self.dense.load(dense, start.keeps_state(self._config, "dense"), start.resumes)
         with_state = start.keeps_state(self._config, "sparse")
@@ -213,7 +219,8 @@ class Trainer:
         )
 
     def _executor(self, schedule: Schedule, batches: Iterator[Batch], training: bool) -> Executor:
-        device, stages = self._peers.device, TRAINING if training else EVALUATION
+        device = self._peers.device
+        stages = TRAINING if training else EVALUATION
         functions = stage_functions(batches, self.tables, self.dense, device, training=training)
         runners = functions, self._lanes, self._stopwatch if training else None
         if not self._plan.caches:

@@ -34,7 +34,9 @@ def find_data(
     checks_lists: bool = True,
 ) -> Found:
     """A resumed run brings its `table_versions`, and has settled how its lists are written."""
-    data, lister, encoder = spec.data, Lister(note, table_versions), Encoder.of(spec)
+    data = spec.data
+    lister = Lister(note, table_versions)
+    encoder = Encoder.of(spec)
     named = {split: entries for split in SPLITS if (entries := getattr(data, split))}
     if not named:  # they are yet to be generated
         return Found(spec, {}, {}, {})

@@ -27,7 +27,8 @@ Constants = tuple[tuple[str, str | None], ...]
 
 MAX_NAMED = 3  # files in one note
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_HUDI, _ICEBERG = ".hoodie", "metadata"
+_HUDI = ".hoodie"
+_ICEBERG = "metadata"
 _TABLE_MARKERS = (delta.LOG, _HUDI, _ICEBERG)
 
 

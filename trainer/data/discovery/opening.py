@@ -100,7 +100,8 @@ def inspect(
 
     Under `may_omit`, a column that JSON Lines lack is taken to be all null.
     """
-    path, by_name = listed.path, format_by_name(listed.path)
+    path = listed.path
+    by_name = format_by_name(listed.path)
     if not (kind := _format_of(listed, options)):
         raise NotData(f"{path}: its name does not tell its format. Set data.format, or --format.")
     version = Version.of(path)

@@ -129,7 +129,8 @@ def _is_copy(file: UserFile, original: UserFile, encoder: Encoder) -> bool:
 def _are_alike(first: pa.Array, second: pa.Array) -> bool:
     """Text may have rounded the numbers."""
     if pa.types.is_nested(first.type) and pa.types.is_floating(first.type.value_type):
-        first, second = first.flatten(), second.flatten()
+        first = first.flatten()
+        second = second.flatten()
     if not pa.types.is_floating(first.type) or len(first) != len(second):
         return bool(first.equals(second))
     return np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True)

@@ -30,7 +30,8 @@ class Head:
 
 
 def heads(files: Sequence[UserFile], names: Iterable[str]) -> list[Head]:
-    names, count = list(dict.fromkeys(names)), min(len(files), HEAD_FILES)
+    names = list(dict.fromkeys(names))
+    count = min(len(files), HEAD_FILES)
     chosen = (files[n * (len(files) - 1) // max(count - 1, 1)] for n in range(count))
     return [head for file in chosen if (head := _head(file, names))]
 
@@ -60,7 +61,8 @@ def _head(file: UserFile, names: list[str]) -> Head | None:
 
 def as_stored(file: UserFile, names: Sequence[str]) -> Iterable[pa.RecordBatch]:
     """Yield a file's rows of these columns, as it holds them."""
-    schema, encoder = file.schema(), Encoder.of_kept(names)
+    schema = file.schema()
+    encoder = Encoder.of_kept(names)
     own = encoder.locate(schema.names, file.path)
     return file.read(encoder.keeping({name: schema.field(own[name]).type for name in names}))
 
@@ -175,7 +177,8 @@ def check_separator(
     head: Head, name: str, feature: FeatureConfig, in_ids: str | None, remedy: str
 ) -> None:
     """Refuse a column that is joined by another sign. `remedy` has {} in that sign's place."""
-    values, place = head.columns[name], f"{head.path}, column {name!r}"
+    values = head.columns[name]
+    place = f"{head.path}, column {name!r}"
     with blaming(head.path, 0, name):
         _check_brackets(head, name)
         pairs = notation.pair_separator_of(values, feature.separator)

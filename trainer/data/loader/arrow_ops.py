@@ -12,9 +12,11 @@ def recut(pieces: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatc
     wanted = rows
     for piece in pieces:
         while len(piece) >= wanted:
-            last, piece = piece.slice(0, wanted), piece.slice(wanted)
+            last = piece.slice(0, wanted)
+            piece = piece.slice(wanted)
             whole = pa.concat_batches([*held, last]) if held else last
-            held, wanted = [], rows
+            held = []
+            wanted = rows
             yield whole
         if len(piece):
             held.append(piece)

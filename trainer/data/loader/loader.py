@@ -31,7 +31,9 @@ class Reader:
         pinned: bool = False,
     ) -> None:
         self.order = order
-        self._dataset, self._encoder, self._scaling = dataset, encoder, scaling
+        self._dataset = dataset
+        self._encoder = encoder
+        self._scaling = scaling
         self._places = cut(order.batch_size, workers, rank)
         self._size = local_batch_size(order.batch_size, workers)
         self._pinned = pinned
@@ -61,7 +63,8 @@ class Reader:
         streams = []
         for stream in range(self.order.streams):
             share = self.order.share(stream)
-            start, stop = max(share.start, mine.start), min(share.stop, mine.stop)
+            start = max(share.start, mine.start)
+            stop = min(share.stop, mine.stop)
             if start < stop:
                 shares = recut(self._windows(epoch, stream, first_batch * len(share)), len(share))
                 streams.append((shares, start - share.start, stop - start))

@@ -18,7 +18,8 @@ Call = Callable[[], T]
 
 def in_order(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
     """Yield each call's result, while threads work on the next few. Errors keep their turn too."""
-    ahead, count = deque[Future[T]](), min(torch.get_num_threads(), MAX_THREADS[name])
+    ahead = deque[Future[T]]()
+    count = min(torch.get_num_threads(), MAX_THREADS[name])
     threads = ThreadPoolExecutor(count, name)
     try:
         for call in _deferring(calls):

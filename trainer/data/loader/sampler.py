@@ -41,7 +41,8 @@ class Order:
 
     @classmethod
     def for_training(cls, spec: DataSpec, rows: int) -> Self:
-        data, batch_size = spec.data, spec.batch_size
+        data = spec.data
+        batch_size = spec.batch_size
         if not data.shuffle:
             return cls(rows, batch_size, data.streams or 1, data.shuffle_window, None)
         # Streams grow with the batch, as workers do, so each worker keeps decoding a few.

@@ -27,7 +27,8 @@ class Converted(FileSlice):
         return cls(path, int(counts["rows"]), skipped=int(counts["skipped"]))
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
-        start, stop = self.first, self.first + self.rows
+        start = self.first
+        stop = self.first + self.rows
         with opened(self.path) as handle:
             file = pa.ipc.open_file(handle)
             for group in range(start // GROUP_ROWS, -(-stop // GROUP_ROWS)):
@@ -40,7 +41,8 @@ def write(
     path: Path, schema: pa.Schema, samples: Iterable[pa.RecordBatch], misshapen: Misshapen
 ) -> None:
     """`misshapen` has its count once all `samples` have been read."""
-    rows, options = 0, pa.ipc.IpcWriteOptions(compression="zstd")
+    rows = 0
+    options = pa.ipc.IpcWriteOptions(compression="zstd")
     with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, schema, options=options) as file:
         for group in recut(samples, GROUP_ROWS):
             file.write_batch(group)

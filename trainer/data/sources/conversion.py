@@ -28,7 +28,8 @@ def convert(file: UserFile, encoder: Encoder, cache: str | Path) -> FileSlice:
         for name, f, t in encoder.features
     ]
     key = (VERSION, file, encoder.without_features(), features)
-    folder, name = Folder(cache), f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
+    folder = Folder(cache)
+    name = f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
     if not folder.has(name):
         misshapen = Misshapen(isinstance(file, TextFile) and file.skips_bad_rows)
         if isinstance(file, TextFile):

@@ -47,7 +47,8 @@ class TextFile(UserFile):
         return self.unchanged(self._pieces(encoder, threaded, misshapen))
 
     def _pieces(self, encoder: Encoder, threaded: bool, misshapen: Misshapen) -> Iterator[Piece]:
-        dialect, row = self.dialect, 0
+        dialect = self.dialect
+        row = 0
         names = encoder.locate(self.schema().names, self.path)
         parser = Parser(dialect, list(names.values()))
         with text_stream(self.path, dialect.encoding, self.version) as stream:
@@ -105,7 +106,8 @@ class TextFile(UserFile):
 
         Nor does it have a row's fields to each line, which is all there is to go by without them.
         """
-        delimiter, per_row = self.dialect.delimiter, len(self.dialect.columns) - 1
+        delimiter = self.dialect.delimiter
+        per_row = len(self.dialect.columns) - 1
         fields = pc.count_substring(cells, delimiter)
         lines = pc.count_substring_regex(cells, "\n[^\r\n]")
         telling = pc.equal(fields, pc.multiply(lines, per_row))
@@ -175,5 +177,6 @@ def _to_the_last_value(raws: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatc
     for raw in raws:
         if filled := pc.indices_nonzero(pc.invert(_is_empty(raw))):
             yield from (*held, raw.slice(0, end := filled[-1].as_py() + 1))
-            held, raw = [], raw.slice(end)
+            held = []
+            raw = raw.slice(end)
         held += [raw] * bool(raw)

@@ -15,7 +15,8 @@ class Misshapen:
     """The parser's handler of such rows, for one pass over one file."""
 
     def __init__(self, skips: bool) -> None:
-        self._skips, self.skipped = skips, 0
+        self._skips = skips
+        self.skipped = 0
         self._first: InvalidRow | None = None
         self.refused: Any = None
         self.last_line = 0  # of the refused row, once it has been explained

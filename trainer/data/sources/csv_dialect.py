@@ -47,7 +47,9 @@ class Dialect:
         return self.named_by == _HEADER
 
 
-_HEADER, _CRITEO, _GIVEN = "the header", "Criteo's format", "data.columns or --columns"
+_HEADER = "the header"
+_CRITEO = "Criteo's format"
+_GIVEN = "data.columns or --columns"
 
 
 def find_dialect(path: str, options: ReadOptions, encoder: Encoder) -> Dialect | None:
@@ -141,7 +143,8 @@ def _without_header(
             f"{NAME_THE_COLUMNS}"
         )
     if is_first_row:
-        at, fields = number, _fields(first, delimiter)
+        at = number
+        fields = _fields(first, delimiter)
     return Dialect(fields, delimiter, at, _HEADER, encoding)
 
 

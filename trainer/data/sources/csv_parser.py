@@ -18,7 +18,8 @@ from trainer.data.sources.decoding import MAX_LINE_BYTES
 BLOCK_BYTES = MAX_LINE_BYTES
 CHUNK_BYTES = 2**24  # of whole lines, for one thread
 # A chunk of any length takes the interpreter as often, so more threads need longer ones.
-THREADS_PER_LENGTH, MAX_LENGTHS = 4, 4
+THREADS_PER_LENGTH = 4
+MAX_LENGTHS = 4
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from trainer.io.object_file import ObjectFile, opened_for
 
 PIECE_ROWS = 8192
 # Each piece costs the interpreter as much as any other, so threads that share it take longer ones.
-LONG_PIECE_ROWS, LONG_PIECE_BYTES = 2**15, 2**26
+LONG_PIECE_ROWS = 2**15
+LONG_PIECE_BYTES = 2**26
 # A row is reached by decoding its row group from the start, which is too slow in a larger one.
 MAX_SEEKABLE_GROUP_ROWS = 2**22
 
@@ -99,10 +100,12 @@ class ParquetSource(FileSlice, UserFile):
         with _opened(self.path, footer) as (file, remote):
             if remote:
                 remote.watch(self.version)  # the check after the first rows covers the footer too
-            names, starts = self._locate(file, encoder), starts or _row_groups(file)[1]
+            names = self._locate(file, encoder)
+            starts = starts or _row_groups(file)[1]
             wanted = set(names.values())
             columns = [name for name in file.schema_arrow.names if name in wanted]
-            start, stop = self.first, self.first + self.rows
+            start = self.first
+            stop = self.first + self.rows
             groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
             size = PIECE_ROWS
             if threaded:
@@ -117,7 +120,8 @@ class ParquetSource(FileSlice, UserFile):
             else:
                 batches = file.iter_batches(size, list(groups), columns, use_threads=threaded)
             for piece in batches:
-                first, last = max(start, row), min(stop, row + len(piece))
+                first = max(start, row)
+                last = min(stop, row + len(piece))
                 if first < last:
                     raw = piece.slice(first - row, last - first)
                     yield partial(self.encode, raw, encoder, names, first)
@@ -148,7 +152,8 @@ def _suspect(
             continue
         if name in labels and statistics.null_count:
             return True
-        low, high = statistics.min, statistics.max
+        low = statistics.min
+        high = statistics.max
         if isinstance(low, int | float) and (low < ranges[name][0] or high > ranges[name][1]):
             return True
     return False

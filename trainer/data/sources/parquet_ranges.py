@@ -16,7 +16,8 @@ HELD_BYTES = 2**27  # a larger group is read through a buffer for each column
 HOLE_BYTES = 2**18  # so much that is not needed costs less than another request
 BUFFER_BYTES = 2**18  # for each column, at least
 # Of a large group, no more is fetched than is read, if that is only this share of its rows.
-GLANCE_SHARE, GLANCE_BYTES = 1 / 8, 2**23
+GLANCE_SHARE = 1 / 8
+GLANCE_BYTES = 2**23
 
 
 @dataclass
@@ -63,7 +64,8 @@ def chunks_of(group: pq.RowGroupMetaData, columns: list[str]) -> Iterator[pq.Col
 
 
 def _fetches(footer: pq.FileMetaData, groups: range, columns: list[str]) -> Iterator[_Fetch]:
-    fetch, end = _Fetch(), 0
+    fetch = _Fetch()
+    end = 0
     for group in groups:
         chunks = list(map(_bytes_of, chunks_of(footer.row_group(group), columns)))
         cost = 0

@@ -63,10 +63,12 @@ def keep(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the lists of the values that are present, cut to their last `max_length`."""
     if not present.all():
-        offsets, values = _offsets(present)[offsets], values[present]
+        offsets = _offsets(present)[offsets]
+        values = values[present]
     if max_length is not None and np.diff(offsets).max(initial=0) > max_length:
         last = np.repeat(offsets[1:], np.diff(offsets)) - np.arange(len(values)) <= max_length
-        offsets, values = _offsets(last)[offsets], values[last]
+        offsets = _offsets(last)[offsets]
+        values = values[last]
     return offsets, values
 
 

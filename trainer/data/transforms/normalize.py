@@ -11,7 +11,8 @@ from trainer.data.dataset import Dataset
 from trainer.data.loader.sampler import cut
 from trainer.data.transforms.encoder import Encoder
 
-SAMPLE_PLACES, SAMPLE_ROWS = 8, 8192
+SAMPLE_PLACES = 8
+SAMPLE_ROWS = 8192
 SAMPLE_VALUES = 2**21  # at each place, which wide vectors reach in fewer rows
 LIMIT = 8.0
 # A wider vector is scaled to the length of one this wide, or it would drown the other inputs.
@@ -43,7 +44,9 @@ class Scaling:
         rows = min(SAMPLE_ROWS, SAMPLE_VALUES // max(data.vector_widths.values(), default=1))
         places = (cut(dataset.rows, SAMPLE_PLACES, i)[:rows] for i in range(SAMPLE_PLACES))
         pieces = [piece for at in places for piece in dataset.read(encoder, at.start, at.stop)]
-        samples, mean, std = pa.concat_batches(pieces), [], []
+        samples = pa.concat_batches(pieces)
+        mean = []
+        std = []
         vectors = {data.dense.index(name): width for name, width in data.vector_widths.items()}
         for n in range(len(data.dense)):
             column = samples[f"dense{n}"]

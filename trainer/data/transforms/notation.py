@@ -171,7 +171,8 @@ def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
     if np.diff(offsets).max(initial=0) < 3:
         return None
     keys, present = id_keys(ids, direct=False)
-    starts, ends = offsets[:-1], offsets[1:]
+    starts = offsets[:-1]
+    ends = offsets[1:]
     starts, ends = starts[ends - starts > 1], ends[ends - starts > 1]
     in_one_list = np.ones(len(keys), bool)  # whether a value and the next are
     in_one_list[ends - 1] = in_one_list[offsets[:-1][np.diff(offsets) == 1]] = False
@@ -189,7 +190,8 @@ def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
             continue
         is_padding = (keys == distinct[counts.argmax()]) & present
         steps = np.diff(is_padding.astype(np.int8))[in_one_list[:-1]]
-        begins, stops = int((steps > 0).sum()), int((steps < 0).sum())
+        begins = int((steps > 0).sum())
+        stops = int((steps < 0).sum())
         outward, inward = (begins, stops) if at_end else (stops, begins)
         if outward >= TELLING_ROWS and inward <= 0.2 * outward:
             value = ids[int(repeated[first[counts.argmax()]])].as_py()

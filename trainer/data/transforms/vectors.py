@@ -69,7 +69,8 @@ def _may_be_vectors(texts: pa.Array) -> bool:
 
 def _numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Return where each row's numbers start, and all of them."""
-    column, separator = plain(column), None
+    column = plain(column)
+    separator = None
     if pa.types.is_string(column.type):
         column = pc.utf8_trim_whitespace(column)
         joined = column.filter(~is_printed_list(column))

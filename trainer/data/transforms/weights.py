@@ -14,7 +14,8 @@ def bag_weights(
     """A mean's weights come out divided by their sum, so that the merge only has to add."""
     id_offsets, ids, paired = feature_values(id_column, feature)
     _, present = feature_keys(ids, feature, direct=False)
-    offsets, values = id_offsets, paired
+    offsets = id_offsets
+    values = paired
     if paired is None:
         offsets, values = flatten(column, feature.separator)
     problem = f"is not a weight for an id of features.{name}. Give each id a finite number."
@@ -22,7 +23,8 @@ def bag_weights(
         weights = numbers(values, problem)
 
     # Null, an empty list and an empty text all say that there is nothing, in their own lengths.
-    id_lengths, lengths = np.diff(id_offsets), np.diff(offsets)
+    id_lengths = np.diff(id_offsets)
+    lengths = np.diff(offsets)
     of_ids = id_lengths * (_sums(id_offsets, present) > 0)
     of_weights = lengths * (_sums(offsets, ~np.isnan(weights)) > 0)
     unequal = (lengths != id_lengths) & (of_ids + of_weights > 0)

@@ -102,7 +102,8 @@ class Merge:
         gradient = self._of_targets(gradient)
         if len(self._targets) in self._widths:
             return gradient.flatten(), []
-        parts, count = gradient.split(self._widths + self._local_widths, dim=1), len(self._widths)
+        parts = gradient.split(self._widths + self._local_widths, dim=1)
+        count = len(self._widths)
         return torch.cat([part.flatten() for part in parts[:count]]), parts[count:]
 
     def _divide(self, values: Tensor, divisor: Tensor | None) -> Tensor:

@@ -27,7 +27,8 @@ class ShardedEmbeddings:
     def __init__(self, spec: EmbeddingSpec, plan: Plan, peers: Communicator, hold: int) -> None:
         """A cache must hold the rows of `hold` batches at a time."""
         batch = local_batch_size(spec.batch_size, peers.size)
-        layout, device = Layout(spec, plan, peers.rank), peers.device
+        layout = Layout(spec, plan, peers.rank)
+        device = peers.device
         self._router = Router(spec, plan, layout, device)
         self._exchange = Exchange(layout, peers, batch, spec.exchanges_bf16)
         self._unpooled = UnpooledTables(spec, plan, layout, peers)
@@ -110,7 +111,8 @@ class ShardedEmbeddings:
         row_counts: Tensor | None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the pooled features side by side, and the sequences."""
-        replica_sums, replica_rows = replicated[: self._stacks], replicated[self._stacks :]
+        replica_sums = replicated[: self._stacks]
+        replica_rows = replicated[self._stacks :]
         sums, sequences = self._unpooled.merge(received_rows, replica_rows, places, row_counts)
         return self._merge.merge(received, replica_sums + sums, divisor), sequences
 

@@ -15,7 +15,8 @@ from trainer.runtime.comm import Communicator
 
 class HierarchicalReduce:
     def __init__(self, layout: Layout, peers: Communicator, batch: int, in_bf16: bool) -> None:
-        self._batch, self._node_size = batch, layout.node_size
+        self._batch = batch
+        self._node_size = layout.node_size
         self._exchange = functools.partial(peers.all_to_all, in_bf16=in_bf16)
         self._nodes = len(layout.relayed)
         widths = [sum(lookup.width for lookup in lookups) for lookups in layout.relayed]
@@ -30,10 +31,12 @@ class HierarchicalReduce:
         def index(among: list[Lookup], wanted: list[Lookup]) -> Tensor:
             return torch.tensor(columns_of(among, wanted), dtype=torch.int64, device=peers.device)
 
-        mine, direct = layout.sharded[peers.rank], layout.direct[peers.rank]
+        mine = layout.sharded[peers.rank]
+        direct = layout.direct[peers.rank]
         relayed = [lookup for lookup in mine if lookup not in direct]
         totals = {lookup.feature: lookup for lookup in layout.relayed[node]}
-        self._direct, self._relayed = index(mine, direct), index(mine, relayed)
+        self._direct = index(mine, direct)
+        self._relayed = index(mine, relayed)
         self._in_totals = index(layout.relayed[node], [totals[x.feature] for x in relayed])
 
     def embeddings(self, pooled: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,8 @@ class Router:
         self._select_cut = Selection(self._cut, device)
 
         # The keys to pick from are the features, and then each bucket of the features cut by rows.
-        keys, copies = [], Counter(self._cut)
+        keys = []
+        copies = Counter(self._cut)
         for feature, shard in (lookup for lookups in layout.sharded for lookup in lookups):
             if feature in self._cut:
                 bucket = shard.rows.start // blocks[feature]
@@ -66,7 +67,8 @@ class Router:
 
 class Exchange:
     def __init__(self, layout: Layout, peers: Communicator, batch: int, in_bf16: bool) -> None:
-        self._peers, self._batch = peers, batch
+        self._peers = peers
+        self._batch = batch
         self._floats = partial(peers.all_to_all, in_bf16=in_bf16)
         self._lookups = [len(lookups) for lookups in layout.sharded]
         self._mine = mine = self._lookups[peers.rank]
@@ -83,7 +85,8 @@ class Exchange:
         The sizes, one for each key sent and then each received, are on their way to the host. A
         lone worker has nothing to send, and gets only those received.
         """
-        peers, batch = self._peers, self._batch
+        peers = self._peers
+        batch = self._batch
         if peers.size == 1:
             return outgoing, torch.from_numpy(counts.numpy()[self._features])
         send = [lookups * batch for lookups in self._lookups]

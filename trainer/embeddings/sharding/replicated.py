@@ -20,7 +20,8 @@ class Replicas:
     """
 
     def __init__(self, spec: EmbeddingSpec, lookups: list[Lookup], peers: Communicator) -> None:
-        self._peers, device = peers, peers.device
+        self._peers = peers
+        device = peers.device
         shards = list(dict.fromkeys(lookup.shard for lookup in lookups))
         self.kernel, self.resident = stacked(spec, shards, device)
         self._unpooled = shards[0].table in spec.unpooled

@@ -38,7 +38,8 @@ class RowExchange:
     def __init__(
         self, tables: Sequence[str], plan: Plan, layout: Layout, peers: Communicator, in_bf16: bool
     ) -> None:
-        self._peers, self._in_bf16 = peers, in_bf16
+        self._peers = peers
+        self._in_bf16 = in_bf16
         self._tables = [plan.tables[name] for name in tables]
         blocks = [(shard.table, shard.rows) for table in self._tables for shard in table.shards]
         numbers = {block: n for n, block in enumerate(dict.fromkeys(blocks))}
@@ -61,14 +62,16 @@ class RowExchange:
 
     def counts(self, distinct: list[UniqueIds]) -> Tensor:
         """Return the sizes of the other exchanges, which are on their way to the host."""
-        blocks, peers = joined([table.counts for table in distinct]), self._peers
+        blocks = joined([table.counts for table in distinct])
+        peers = self._peers
         receive = [len(self._my_widths)] * peers.size
         received = peers.all_to_all(blocks.index_select(0, self._pick), self._shard_counts, receive)
         return torch.cat([blocks, received]).to("cpu", non_blocking=True)
 
     def ids(self, distinct: list[UniqueIds], counts: Tensor) -> Sequence[Tensor]:
         """Return the rows that all workers want, for each of my shards."""
-        sizes, pieces = self._sizes(counts), list[Tensor]()
+        sizes = self._sizes(counts)
+        pieces = list[Tensor]()
         for table, blocks in zip(distinct, sizes.blocks, strict=True):
             pieces += table.ids.split_with_sizes([*blocks, len(table.ids) - sum(blocks)])[:-1]
         ids = self._peers.all_to_all(joined([pieces[n] for n in self._block_of]), *sizes.ids)
@@ -97,7 +100,8 @@ class RowExchange:
 
     def gradients(self, of_tables: list[Tensor], counts: Tensor) -> list[Tensor]:
         """The way back of `by_table` and `rows`."""
-        sizes, pieces = self._sizes(counts), dict[int, Tensor]()
+        sizes = self._sizes(counts)
+        pieces = dict[int, Tensor]()
         for n, (table, places) in enumerate(zip(self._tables, self._places, strict=True)):
             cuts = sizes.blocks[n] if table.cut_by_rows else [self._widths[at] for at in places]
             parts = of_tables[n].split_with_sizes(cuts, 1 - table.cut_by_rows)
@@ -113,9 +117,11 @@ class RowExchange:
         return self._worked_out(counts.numpy().tobytes())
 
     def _work_out(self, counts: bytes) -> _Sizes:
-        numbers, first = np.frombuffer(counts, np.int64), sum(map(len, self._blocks))
+        numbers = np.frombuffer(counts, np.int64)
+        first = sum(map(len, self._blocks))
         wanted = numbers[first:].reshape(self._peers.size, len(self._my_widths))
-        floats, mine = wanted * np.array(self._my_widths, int), numbers[self._block_of]
+        floats = wanted * np.array(self._my_widths, int)
+        mine = numbers[self._block_of]
 
         def summed(groups: Sequence[int], values: np.ndarray, count: int = 0) -> list[int]:
             return np.bincount(np.array(groups, int), values, count).astype(int).tolist()

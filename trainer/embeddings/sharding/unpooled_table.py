@@ -37,9 +37,12 @@ class UnpooledTable:
         self, spec: EmbeddingSpec, name: str, plan: TablePlan, device: torch.device
     ) -> None:
         table = spec.tables[name]
-        self._dim, self._rows, self._all_features = table.dim, table.rows, len(spec.features)
+        self._dim = table.dim
+        self._rows = table.rows
+        self._all_features = len(spec.features)
         self.features = {n: f for n, f in enumerate(spec.features.values()) if f.table == name}
-        self._is_sharded, self._replay = plan.sharding != "data_parallel", Replay()
+        self._is_sharded = plan.sharding != "data_parallel"
+        self._replay = Replay()
         edges = sorted({shard.rows.start for shard in plan.shards} | {table.rows})
         self._edges = torch.tensor(edges, dtype=index_type(table.rows), device=device)
 
@@ -47,7 +50,8 @@ class UnpooledTable:
         self, lengths: Tensor, ids: Sequence[Tensor], weights: dict[int, Tensor]
     ) -> tuple[UniqueIds | None, list[InverseIndices]]:
         """Given every feature's ids, return those to fetch. A replica looks up each as it comes."""
-        mine, distinct = [ids[feature] for feature in self.features], None
+        mine = [ids[feature] for feature in self.features]
+        distinct = None
         if self._is_sharded:
             found = iter(self._replay(self._deduplicate, lengths.flatten(), *mine))
             distinct = UniqueIds(next(found), next(found))
@@ -56,7 +60,9 @@ class UnpooledTable:
             found = iter(self._lay_out(lengths, numbers.split(list(map(len, mine)))))
         places = []
         for n, feature in self.features.items():
-            rows, scales, count = next(found), weights.get(n), len(ids[n])
+            rows = next(found)
+            scales = weights.get(n)
+            count = len(ids[n])
             if not feature.is_sequence:
                 places.append(
                     InverseIndices(rows[:count], scales, next(found)[:count], next(found))
@@ -108,10 +114,8 @@ class UnpooledTable:
                 real = is_real(lengths[n], feature.max_length or 0)
                 tensors.append(found.new_full(real.shape, PADDING).masked_scatter_(real, found))
             else:
-                ends, positions = (
-                    lengths[n].cumsum(0),
-                    torch.arange(len(found), device=found.device),
-                )
+                ends = lengths[n].cumsum(0)
+                positions = torch.arange(len(found), device=found.device)
                 tensors += [
                     found,
                     torch.bucketize(positions, ends, right=True),

@@ -39,7 +39,8 @@ class UnpooledTables:
         """Also return each sequence's lengths, for the model."""
         if not self._tables:
             return [], [], []
-        weights, sizes = {}, counts.tolist()
+        weights = {}
+        sizes = counts.tolist()
         if id_weights is not None:
             parts = id_weights.split([sizes[n] for n in self._weighted])
             weights = dict(zip(self._weighted, parts, strict=True))
@@ -87,5 +88,6 @@ class UnpooledTables:
             table.split([features[n] for n in table.features], at, rows)
             for table, at, rows in zip(self._tables, places, distinct + replica_rows, strict=True)
         ]
-        sharded, replicated = totals[: len(distinct)], totals[len(distinct) :]
+        sharded = totals[: len(distinct)]
+        replicated = totals[len(distinct) :]
         return [] if counts is None else self._exchange.gradients(sharded, counts), replicated

@@ -25,7 +25,9 @@ DEPTH = 1024
 BUFFER_BYTES = 2 * PAGE * DEPTH
 
 # The system calls of x86-64, and the structures of <linux/aio_abi.h>.
-_SETUP, _GET_EVENTS, _SUBMIT = 206, 208, 209
+_SETUP = 206
+_GET_EVENTS = 208
+_SUBMIT = 209
 _REQUEST = np.dtype(
     {
         "names": ["least", "file", "buffer", "size", "offset"],  # the opcode is 0: read
@@ -50,7 +52,8 @@ def read_records(
     order = offsets.argsort()  # records that share a page come together, and share a read
 
     def read(start: int) -> int:
-        chosen, queue = order[start : start + step], queues.get()
+        chosen = order[start : start + step]
+        queue = queues.get()
         try:
             records, read = queue.read(file, offsets[chosen], size)
         finally:
@@ -83,7 +86,8 @@ class _Queue:
             ) from None
         self._context = int(context[0])
         self._buffer = aligned_zeros(BUFFER_BYTES, PAGE)
-        self._requests, self._events = np.zeros(DEPTH, _REQUEST), np.zeros(DEPTH, _EVENT)
+        self._requests = np.zeros(DEPTH, _REQUEST)
+        self._events = np.zeros(DEPTH, _EVENT)
         self._pointers = self._requests.ctypes.data + _REQUEST.itemsize * np.arange(DEPTH)
 
     def read(self, file: int, offsets: np.ndarray, size: int) -> tuple[np.ndarray, int]:
@@ -110,7 +114,8 @@ class _Queue:
                 )
         finally:
             while done < sent:
-                left, events = sent - done, self._events[done:].ctypes.data
+                left = sent - done
+                events = self._events[done:].ctypes.data
                 done += _call(_GET_EVENTS, self._context, left, left, events, 0)
         results = self._events["result"][:count]
         if (results < self._events["least"][:count]).any():

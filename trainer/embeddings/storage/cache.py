@@ -33,8 +33,10 @@ class Cache:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         """`used` has the shard of each lookup. `hold` batches are in flight at a time."""
-        optimizer, self._device = spec.optimizer, device
-        self._operators, self._replay = operators_for(device), Replay()
+        optimizer = spec.optimizer
+        self._device = device
+        self._operators = operators_for(device)
+        self._replay = Replay()
         self.keys = keys = Keys(spec, used, device)
         self.record = record = RowLayout.of(spec, used[0])
         self._table = used[0].table
@@ -69,12 +71,15 @@ class Cache:
     def swap(self, moves: Moves, fetched: Fetched | None) -> Tensor:
         """Make the moves. Return how many rows the batch has, missed, came in and went out."""
         if isinstance(self.store, HostStore):
-            memory, located, slots = self.store.memory, moves.located, moves.slots
+            memory = self.store.memory
+            located = moves.located
+            slots = moves.slots
         else:
             assert fetched
             sources = fetched.sources.to(self._device, non_blocking=True)
             targets = fetched.targets.to(self._device, non_blocking=True)
-            slots, incoming = moves.slots[: len(sources)], moves.incoming[: len(sources)]
+            slots = moves.slots[: len(sources)]
+            incoming = moves.incoming[: len(sources)]
             memory = self.store.scratch_pad[int(fetched.half)]
             located = self._located(memory, incoming, sources, targets)
         new, counts, *route = located

@@ -24,7 +24,9 @@ class _Tiered:
     """Rows are restored into the store, while the cache is still empty."""
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._keys, self._record = cache, cache.keys, cache.record
+        self._cache = cache
+        self._keys = cache.keys
+        self._record = cache.record
         self.shards = cache.keys.shards
         self._row_bytes = row_bytes(cache.kernel.tensors(0))
 
@@ -56,13 +58,12 @@ class _OnHost(_Tiered):
         )
 
     def take(self, since: Stamp) -> Iterator[Rows]:
-        cached, stored = (
-            self._cache.kernel.tensors(0),
-            self._record.views(self._store.memory.records),
-        )
+        cached = self._cache.kernel.tensors(0)
+        stored = self._record.views(self._store.memory.records)
         for keys in self._store.stamps.find(since):
             slots = self._cache.slots.directory.find(keys)
-            here, away = slots != 0, keys[slots == 0]
+            here = slots != 0
+            away = keys[slots == 0]
             yield from self._rows(keys[here], cached, slots[here])
             yield from self._rows(away, stored, self._store.places_of(away))
         self._store.stamps.saved(since)
@@ -74,7 +75,8 @@ class _OnDisk(_Tiered):
     def __init__(self, cache: Cache, store: DiskStore) -> None:
         super().__init__(cache)
         assert cache.slots.stamps
-        self._store, self._in_slots = store, cache.slots.stamps
+        self._store = store
+        self._in_slots = cache.slots.stamps
 
     def sizes(self) -> Counter[Stamp]:
         self._unstamp_stale_copies()

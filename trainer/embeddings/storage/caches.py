@@ -23,7 +23,8 @@ class Caches(list[Cache]):
         self.append(cache)
 
     def assign(self, bags: list[Bags], training: bool) -> tuple[list[Bags], list[Moves]]:
-        slot_bags, all_moves = list(bags), []
+        slot_bags = list(bags)
+        all_moves = []
         for place, cache in zip(self._places, self, strict=True):
             slot_bags[place], moves = cache.assign(bags[place], training)
             all_moves.append(moves)
@@ -41,7 +42,8 @@ class Caches(list[Cache]):
         return list(map(DiskStore.fetch, self._disks(), found, bytes_read))
 
     def swap(self, moves: list[Moves], fetched: Sequence[Fetched] = ()) -> list[Tensor]:
-        pairs, rows = zip(self, moves, strict=True), iter(fetched)
+        pairs = zip(self, moves, strict=True)
+        rows = iter(fetched)
         return [cache.swap(part, next(rows) if cache.on_disk else None) for cache, part in pairs]
 
     def write_back(self, evicted: list[Fetched]) -> Tensor:

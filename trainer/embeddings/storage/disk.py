@@ -54,7 +54,9 @@ class DiskStore:
     def __init__(
         self, folder: str | None, record: RowLayout, host_rows: int, device: torch.device
     ) -> None:
-        self._folder, self._device, self._floats = folder, device, record.floats
+        self._folder = folder
+        self._device = device
+        self._floats = record.floats
         self._block = max(BLOCK_BYTES // record.bytes, 1)
         self.scratch_pad = [HostMemory(0, record.floats, device) for _ in range(2)]
         self._half = 0
@@ -67,7 +69,8 @@ class DiskStore:
 
     def find(self, moves: Moves) -> DiskMoves:
         """This is where the host waits to learn a count."""
-        count, self._half = int(moves.incoming.count_nonzero()), 1 - self._half
+        count = int(moves.incoming.count_nonzero())
+        self._half = 1 - self._half
         assert moves.stamps is not None
         lists = moves.incoming, moves.outgoing, moves.stamps
         incoming, outgoing, stamps = (values[:count].to(CPU, copy=True) for values in lists)
@@ -83,7 +86,8 @@ class DiskStore:
         return DiskMoves(torch.tensor(self._half), incoming, outgoing, stamps, *known)
 
     def read_ahead(self, found: DiskMoves) -> Tensor:
-        entries, positions = found.entries.numpy(), found.positions.numpy()
+        entries = found.entries.numpy()
+        positions = found.positions.numpy()
         (at,) = positions.nonzero()
         with self._explained("read"):
             return torch.tensor(
@@ -92,15 +96,18 @@ class DiskStore:
 
     def fetch(self, found: DiskMoves, bytes_read: Tensor) -> Fetched:
         """Put the rest of the incoming rows into the scratch pad."""
-        pad, entries = self._pad(found), found.entries.numpy().copy()
+        pad = self._pad(found)
+        entries = found.entries.numpy().copy()
         entries[entries == 0] = self.entries.find(found.incoming.numpy()[entries == 0])
         where = self.entries.where[entries]
         self._load(entries * (where != found.positions.numpy()), pad)
 
         places = torch.arange(1, len(entries) + 1)
-        sources, targets = places * torch.from_numpy(entries != 0), places * (found.outgoing != 0)
+        sources = places * torch.from_numpy(entries != 0)
+        targets = places * (found.outgoing != 0)
         if self._device.type != "cpu":
-            sources, targets = sources.pin_memory(), targets.pin_memory()
+            sources = sources.pin_memory()
+            targets = targets.pin_memory()
         read = torch.tensor([np.count_nonzero(where > 0), int(bytes_read)])
         return Fetched(found.half, sources, targets, found.outgoing, found.stamps, read)
 
@@ -118,7 +125,8 @@ class DiskStore:
 
     def stamped(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the keys from that stamp on, with some records and where in those they are."""
-        stamps, block = self.entries.stamps.values.numpy(), BLOCK["cpu"]
+        stamps = self.entries.stamps.values.numpy()
+        block = BLOCK["cpu"]
         for start in range(0, min(self._admitted + 1, len(self._cached)), block):
             places = np.flatnonzero(stamps[self._cached[start : start + block]] >= since) + start
             keys = self.entries.keys(self._cached[places])
@@ -129,8 +137,10 @@ class DiskStore:
 
     def _stamped_in_log(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """All pieces use one block, as new ones would scatter over the heap."""
-        stamps, size = self.entries.stamps, SCAN_BYTES // (4 * self._floats) + self.log.per_segment
-        entries, count = np.zeros(size, np.int64), 0
+        stamps = self.entries.stamps
+        size = SCAN_BYTES // (4 * self._floats) + self.log.per_segment
+        entries = np.zeros(size, np.int64)
+        count = 0
         records = zeros(size * self._floats, torch.float32, CPU).view(size, -1)
         for found, floats in self.log.scan(map(np.asarray, stamps.find(since))):
             if count + len(found) > size:
@@ -170,7 +180,8 @@ class DiskStore:
         self.log.forget(entries)
         size = len(self._cache) - 1
         self.log.append(entries[size:], floats[size:])
-        entries, floats = entries[:size], floats[:size]
+        entries = entries[:size]
+        floats = floats[:size]
         places = (self._admitted + np.arange(len(entries))) % max(size, 1) + 1
         taken = places[self._cached[places] != 0]
         self.log.append(self._cached[taken], self._cache[taken])

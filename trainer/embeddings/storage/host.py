@@ -20,7 +20,8 @@ class HostStore:
     """
 
     def __init__(self, keys: Keys, record: RowLayout, device: torch.device) -> None:
-        self._keys, self._record = keys, record
+        self._keys = keys
+        self._record = record
         self.memory = HostMemory(keys.count, record.floats, device)
         self._places = zeros(keys.count + 1, index_type(keys.count), device)  # of each key
         self.stamps = DirtyTracker(keys.count + 1, device)  # of each key too, be it cached or not
@@ -51,7 +52,8 @@ class HostStore:
 
     def locate(self, incoming: Tensor, outgoing: Tensor) -> tuple[Tensor, Tensor]:
         """Return the place that each incoming row has, and the one that each outgoing row gets."""
-        sources, leaves = self._places[incoming].long(), outgoing != 0
+        sources = self._places[incoming].long()
+        leaves = outgoing != 0
         adds = leaves & (sources == 0)
         targets = torch.where(adds, adds.cumsum(0) + self._used, sources * leaves)
         self._used += adds.sum()

@@ -15,9 +15,11 @@ from trainer.ops.jagged import Bags
 class Keys:
     def __init__(self, spec: EmbeddingSpec, used: Sequence[Shard], device: torch.device) -> None:
         """`used` has the shard of each lookup. The shards are all of one width."""
-        self._spec, self.shards = spec, list(dict.fromkeys(used))
+        self._spec = spec
+        self.shards = list(dict.fromkeys(used))
         *self._firsts, end = accumulate((len(shard.rows) for shard in self.shards), initial=1)
-        self.count, self.width = end - 1, len(used[0].columns)
+        self.count = end - 1
+        self.width = len(used[0].columns)
         firsts = [self._firsts[self.shards.index(shard)] for shard in used]
         self.first_of_lookup = torch.tensor(firsts, device=device)
 
@@ -52,6 +54,7 @@ class Keys:
         """Return the rows' weights before training, [keys, width]."""
         weights = torch.empty(len(keys), self.width, device=keys.device)
         for shard, at, rows in self.by_shard(keys):
-            seed, scale = self._spec.seed, self._spec.tables[shard.table].init_scale
+            seed = self._spec.seed
+            scale = self._spec.tables[shard.table].init_scale
             weights[at] = initial_rows(seed, shard.table, scale, rows, shard.columns)
         return weights

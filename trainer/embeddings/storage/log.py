@@ -26,7 +26,8 @@ SPARE_SEGMENTS = 2
 
 class Log:
     def __init__(self, folder: str | None, floats: int, entries: DiskIndex) -> None:
-        self._file, self._entries = _open(folder), entries
+        self._file = _open(folder)
+        self._entries = entries
         weakref.finalize(self, os.close, self._file)
         # Each record carries its entry, by which a segment is packed and a bad read is caught.
         self._type = np.dtype([("floats", "f4", floats), ("entry", "i8")])
@@ -99,11 +100,13 @@ class Log:
             self._entries.where[entries[:count]] = self._numbers(self._open)[self._filled :][:count]
             self._filled += count
             self._live[self._open] += count
-            entries, floats = entries[count:], floats[count:]
+            entries = entries[count:]
+            floats = floats[count:]
 
     def scan(self, wanted: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the entries and floats of each segment that has any of the wanted entries."""
-        buffer, chosen = aligned_zeros(self._size, PAGE), np.zeros(len(self._live), bool)
+        buffer = aligned_zeros(self._size, PAGE)
+        chosen = np.zeros(len(self._live), bool)
         for entries in wanted:
             positions = self._entries.where[entries]
             chosen[(positions[positions > 0] - 1) // self.per_segment] = True
@@ -124,7 +127,8 @@ class Log:
         in_use = np.delete(np.arange(len(self._live)), self._free + self._emptied)
         if not self._free:
             self._free, self._live = [len(self._live)], np.append(self._live, 0)
-        self._open, self._filled = self._free.pop(), 0
+        self._open = self._free.pop()
+        self._filled = 0
         if len(in_use) >= 2 * self._live.sum() / self.per_segment + SPARE_SEGMENTS:
             emptiest = int(in_use[self._live[in_use].argmin()])
             self._emptied.append(emptiest)

@@ -38,8 +38,11 @@ class Slots:
         With `drops_clean`, a slot gets a stamp when it is trained. A row whose slot has none
         leaves without being stored.
         """
-        self.count, self._keys, self._hold = count, keys, hold
-        self._operators, self._replay = operators_for(device), Replay()
+        self.count = count
+        self._keys = keys
+        self._hold = hold
+        self._operators = operators_for(device)
+        self._replay = Replay()
         self.directory = HashTable(count, BUCKETS_PER_SLOT, device)
         self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
         self._last_use = zeros(count + 1, torch.int32, device)
@@ -52,7 +55,8 @@ class Slots:
         return min(sum(self._ids_held) + ids, self._keys)
 
     def grow(self, count: int) -> None:
-        self.count, self._replay = count, Replay()
+        self.count = count
+        self._replay = Replay()
         self.directory.grow(count)
         self._last_use = extended(self._last_use, count + 1)
         if self.stamps:
@@ -63,7 +67,8 @@ class Slots:
         assert self.needed(len(keys)) <= self.count
         self._ids_held.append(len(keys))
         slots, taken, incoming, outgoing, distinct = self._replay(self._assign, keys)
-        slots, moves = slots[: len(keys)], Moves(taken, incoming, outgoing, distinct)
+        slots = slots[: len(keys)]
+        moves = Moves(taken, incoming, outgoing, distinct)
         self.directory.tidy(len(moves.slots))
         if self.stamps:
             moves = moves._replace(stamps=(leaving := self.stamps.values[moves.slots]))

@@ -50,7 +50,9 @@ class Resident:
     """Holds shards that are whole on the device. Their stamps lie end to end, and then a spare."""
 
     def __init__(self, tensors: dict[Shard, dict[str, Tensor]], device: torch.device) -> None:
-        self.tensors, self.shards, self._device = tensors, list(tensors), device
+        self.tensors = tensors
+        self.shards = list(tensors)
+        self._device = device
         *starts, rows = accumulate((len(shard.rows) for shard in tensors), initial=0)
         self.starts = dict(zip(tensors, starts, strict=True))
         self.stamps = DirtyTracker(rows + 1, device)

@@ -50,7 +50,9 @@ class DirtyTracker:
 
     def find(self, since: Stamp, window: slice = slice(None)) -> Iterator[Tensor]:
         """Yield the rows from that stamp on, counted from the window's start, in long pieces."""
-        values, size, found = self.values[window], self._block, list[Tensor]()
+        values = self.values[window]
+        size = self._block
+        found = list[Tensor]()
         for start in range(0, len(values), size):
             if len(rows := (values[start : start + size] >= since).nonzero().flatten()):
                 found.append(rows + start)

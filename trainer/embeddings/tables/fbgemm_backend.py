@@ -173,7 +173,8 @@ class FbgemmBackend:
 
     def grow(self, rows: int) -> None:
         """Add rows to the only shard. Tapes from before go on to update the new memory."""
-        old, old_parts = self._module, self.parts(0)
+        old = self._module
+        old_parts = self.parts(0)
         # Those tapes also read its small tensors, on another lane than may have made them.
         self._outgrown.append(old)
         self._build([rows])

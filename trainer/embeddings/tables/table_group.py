@@ -41,12 +41,14 @@ class TableGroup:
         self._shifts: list[list[int]] = []  # from an unpooled table's rows to its kernel's
         self._nothing = torch.empty(samples, 0, device=device, dtype=dtype)
         for place, served in enumerate(layout.kernels):
-            output, used = torch.float32 if served.unpooled else dtype, served.shards
+            output = torch.float32 if served.unpooled else dtype
+            used = served.shards
             if served.cache:
                 self.caches.add(
                     place, cache := Cache(spec, served.cache, used, hold, device, output)
                 )
-                kernel, starts = cache.kernel, [0]
+                kernel = cache.kernel
+                starts = [0]
             else:
                 kernel, resident = _resident(spec, served, device, output)
                 starts = [resident.starts[shard] for shard in used]
@@ -68,7 +70,8 @@ class TableGroup:
 
     def single_bags(self, wanted: Sequence[Tensor]) -> list[Bags]:
         """The same for the other kernels, given the rows wanted of each unpooled shard."""
-        bags, parts = [], iter(wanted)
+        bags = []
+        parts = iter(wanted)
         for shifts in self._shifts:
             pairs = zip(islice(parts, len(shifts)), shifts, strict=True)
             bags.append(
@@ -84,7 +87,8 @@ class TableGroup:
     def look_up(self, bags: list[Bags]) -> tuple[Tensor, list[Tensor], list[LookupContext]]:
         """Return the sums side by side, each other kernel's rows, and every kernel's tape."""
         found = [kernel.look_up(part) for kernel, part in zip(self.kernels, bags, strict=True)]
-        values, count = [values for values, _ in found], len(self._lookups)
+        values = [values for values, _ in found]
+        count = len(self._lookups)
         pooled = joined(values[:count] or [self._nothing], dim=1)
         return pooled, values[count:], [tape for _, tape in found]
 

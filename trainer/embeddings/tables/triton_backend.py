@@ -24,9 +24,12 @@ SUMMED_FLOATS, ROWS_AHEAD = 512, 2  # for each warp of a lookup
 LABELLED_IDS = 512
 GRADIENTS_AHEAD, EDGES_AHEAD = 4, 32  # for each warp of an update
 # Ids for each such warp. Many need longer chunks, as one warp adds up all those of the hottest row.
-CHUNK, LONG_CHUNK, MANY_IDS = 128, 512, 2**23
+CHUNK = 128
+LONG_CHUNK = 512
+MANY_IDS = 2**23
 
-_sum_bags, _label_ids = Launcher(kernels.sum_bags, warps=1), Launcher(kernels.label_ids)
+_sum_bags = Launcher(kernels.sum_bags, warps=1)
+_label_ids = Launcher(kernels.label_ids)
 _update_within = Launcher(kernels.update_within_chunks, warps=1)
 _update_across = Launcher(kernels.update_across_chunks, warps=1)
 
@@ -64,7 +67,8 @@ class TritonBackend(FbgemmBackend):
 
     def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
         count = bags.offsets.numel() - 1
-        samples, at_once = count // self._features, SUMMED_FLOATS // max(self._row["BLOCK"], 16)
+        samples = count // self._features
+        at_once = SUMMED_FLOATS // max(self._row["BLOCK"], 16)
         sums = bags.ids.new_empty((samples, self.width), dtype=self._dtype)
         arguments = sums, self._memory[0], self._first_keys, *bags, samples, self._features
         _sum_bags(-(-count // at_once), *arguments, **self._row, BAGS=at_once, AHEAD=ROWS_AHEAD)
@@ -72,7 +76,8 @@ class TritonBackend(FbgemmBackend):
 
     def sort(self, tape: LookupContext) -> LookupContext:
         assert isinstance(tape, Bags)
-        count, samples = tape.ids.numel(), (tape.offsets.numel() - 1) // self._features
+        count = tape.ids.numel()
+        samples = (tape.offsets.numel() - 1) // self._features
         keys = tape.ids.new_empty(count, dtype=self._key_type)
         places = tape.ids.new_empty(count, dtype=torch.int32)
         arguments = keys, places, self._first_keys, *tape, count, samples, self._features
@@ -82,9 +87,11 @@ class TritonBackend(FbgemmBackend):
 
     def update(self, tape: LookupContext, gradient: Tensor) -> None:
         assert isinstance(tape, Sorted)
-        count, rate = tape.keys.numel(), next(self._rates) if self._rates else self._optimizer.lr
+        count = tape.keys.numel()
+        rate = next(self._rates) if self._rates else self._optimizer.lr
         chunk = CHUNK if count < MANY_IDS else LONG_CHUNK
-        chunks, step = -(-count // chunk), self._step | {"CHUNK": chunk}
+        chunks = -(-count // chunk)
+        step = self._step | {"CHUNK": chunk}
         edges = gradient.new_empty((chunks, 2, self._row["BLOCK"]), dtype=torch.float32)
         shared = *self._memory, edges, tape.keys, count, float(rate), self._optimizer.eps
         _update_within(

@@ -24,13 +24,15 @@ def forward(
 ) -> None:
     """gate = last_gate + narrow @ up.T + bias;  crossed = first * (1 + gate)"""
     across = tl.cdiv(WIDTH, COLUMNS)
-    row, column = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+    row = tl.program_id(0) // across * ROWS
+    column = tl.program_id(0) % across * COLUMNS
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for inner in range(0, RANK, DEPTH):
         total = tl.dot(narrow.load([row, inner]), up.load([column, inner]).T, total)
     if last_gate is not None:
         total += last_gate.load([row, column])
-    x, columns = first.load([row, column]), column + tl.arange(0, COLUMNS)
+    x = first.load([row, column])
+    columns = column + tl.arange(0, COLUMNS)
     total += tl.load(bias + columns, columns < WIDTH, 0.0)[None, :]
     gate.store([row, column], total.to(x.dtype))
     crossed.store([row, column], (x + x * total).to(x.dtype))
@@ -57,7 +59,8 @@ def backward(
     `of_bias` gets the sum of each `ROWS` rows of `of_gate`.
     """
     across = tl.cdiv(WIDTH, COLUMNS)
-    row, column = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+    row = tl.program_id(0) // across * ROWS
+    column = tl.program_id(0) % across * COLUMNS
     if down is None:
         g = given.load([row, column]).to(tl.float32)
     else:

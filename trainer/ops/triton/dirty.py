@@ -13,7 +13,9 @@ SPREAD = 8
 
 
 def touch(stamps: Tensor, bags: Bags, firsts: Tensor, stamp: int) -> None:
-    ids, offsets, lookups = bags.ids, bags.offsets, firsts.numel()
+    ids = bags.ids
+    offsets = bags.offsets
+    lookups = firsts.numel()
     each = min(SPREAD, lookups) * ids.numel() // (lookups * IDS_AT_A_TIME) + 1
     arguments = stamps, ids, offsets, firsts, (offsets.numel() - 1) // lookups, each
     _launch(lookups * each, *arguments, STAMP=stamp, BLOCK=IDS_AT_A_TIME)
@@ -35,7 +37,8 @@ def _touch(
 ) -> None:
     lookup = (tl.program_id(0) // programs).to(tl.int64)
     start = tl.load(offsets + lookup * samples) + tl.program_id(0) % programs * BLOCK
-    end, first = tl.load(offsets + (lookup + 1) * samples), tl.load(firsts + lookup)
+    end = tl.load(offsets + (lookup + 1) * samples)
+    first = tl.load(firsts + lookup)
     while start < end:
         index = start + tl.arange(0, BLOCK)
         at = stamps + first + tl.load(ids + index, index < end, 0)

@@ -11,7 +11,8 @@ an atomic, so the same batch always gives the same bits.
 import triton
 import triton.language as tl
 
-ADAGRAD, ROWWISE_ADAGRAD = tl.constexpr("adagrad"), tl.constexpr("rowwise_adagrad")
+ADAGRAD = tl.constexpr("adagrad")
+ROWWISE_ADAGRAD = tl.constexpr("rowwise_adagrad")
 NO_KEY = tl.constexpr(-1)
 
 
@@ -31,13 +32,15 @@ def sum_bags(
 ) -> None:
     """A program walks along `BAGS` bags at once, with `AHEAD` rows of each on their way."""
     bag = tl.program_id(0).to(tl.int64) * BAGS + tl.arange(0, BAGS)
-    real, column = bag < samples * features, tl.arange(0, BLOCK)[None, :]
+    real = bag < samples * features
+    column = tl.arange(0, BLOCK)[None, :]
     feature = (bag.to(tl.int32) // samples).to(tl.int64)
     first = tl.load(first_keys + feature, real, 0)
     start = tl.load(offsets + bag, real, 0)
     length = (tl.load(offsets + bag + 1, real, 0) - start).to(tl.int32)
     total = tl.zeros((BAGS, BLOCK), tl.float32)
-    done, longest = 0, tl.max(length)
+    done = 0
+    longest = tl.max(length)
     while done < longest:
         keys = ()
         for n in tl.static_range(AHEAD):
@@ -69,12 +72,14 @@ def label_ids(
 ) -> None:
     """Give each id its key, and the place of its bag, which a binary search finds."""
     index = tl.program_id(0).to(tl.int64) * IDS + tl.arange(0, IDS)
-    bag, among = tl.zeros((IDS,), tl.int32), samples * features
+    bag = tl.zeros((IDS,), tl.int32)
+    among = samples * features
     while among > 1:
         half = among // 2
         bag = tl.where(tl.load(offsets + bag + half) <= index, bag + half, bag)
         among -= half
-    feature, real = bag // samples, index < count
+    feature = bag // samples
+    real = index < count
     tl.store(keys + index, tl.load(first_keys + feature) + tl.load(ids + index, real, 0), real)
     tl.store(places + index, bag % samples * features + feature, real)
 
@@ -102,13 +107,19 @@ def update_within_chunks(
     It steps each row that only its chunk has. The others' sums go to `edges` [chunks, 2, BLOCK]:
     first that of a row from the chunk before, and then that of one which starts here and goes on.
     """
-    chunk, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at, within = chunk * CHUNK, column < WIDTH
-    end, edges = tl.minimum(at + CHUNK, count), edges + chunk * 2 * BLOCK + column
+    chunk = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    at = chunk * CHUNK
+    within = column < WIDTH
+    end = tl.minimum(at + CHUNK, count)
+    edges = edges + chunk * 2 * BLOCK + column
     inherited = tl.load(keys + at - 1, at > 0, NO_KEY)
     total = tl.zeros((BLOCK,), tl.float32)
     while at < end:
-        key, parts, rows, states = (), (), (), ()
+        key = ()
+        parts = ()
+        rows = ()
+        states = ()
         for n in tl.static_range(AHEAD + 1):
             key += (tl.load(keys + at + n, at + n < count, NO_KEY),)
         for n in tl.static_range(AHEAD):
@@ -152,7 +163,8 @@ def update_across_chunks(
     AHEAD: tl.constexpr,
 ) -> None:
     """Step the row that starts in a chunk and goes on, adding up `AHEAD` later chunks at a time."""
-    chunk, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    chunk = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
     start = chunk * CHUNK
     key = tl.load(keys + start + CHUNK - 1, start + CHUNK < count, NO_KEY)
     goes_on = key == tl.load(keys + start + CHUNK, start + CHUNK < count, NO_KEY - 1)
@@ -160,7 +172,8 @@ def update_across_chunks(
         row, old = _load(weights, state, key, goes_on, OPTIMIZER, WIDTH, BLOCK)
         total = tl.load(edges + (chunk * 2 + 1) * BLOCK + column)
         # Counted first, so that no load of the sums waits for another.
-        at, end = chunk + 1, chunk + 1
+        at = chunk + 1
+        end = chunk + 1
         while tl.load(keys + end * CHUNK, end * CHUNK < count, NO_KEY) == key:
             starts = (end + tl.arange(0, 8 * AHEAD)) * CHUNK
             end += tl.sum((tl.load(keys + starts, starts < count, NO_KEY) == key).to(tl.int64))
@@ -182,7 +195,8 @@ def _load(
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     column = tl.arange(0, BLOCK)
-    at, there = key.to(tl.int64) * WIDTH + column, wanted & (column < WIDTH)
+    at = key.to(tl.int64) * WIDTH + column
+    there = wanted & (column < WIDTH)
     if OPTIMIZER == ADAGRAD:
         old = tl.load(state + at, there, 0.0)
     else:
@@ -207,7 +221,8 @@ def _step(
 ) -> None:
     """`COLUMNS` is the width without its padding, whose gradient is 0."""
     column = tl.arange(0, BLOCK)
-    at, within = key.to(tl.int64) * WIDTH + column, column < WIDTH
+    at = key.to(tl.int64) * WIDTH + column
+    within = column < WIDTH
     if OPTIMIZER == ADAGRAD:
         squares = old + gradient * gradient
         tl.store(state + at, squares, within)

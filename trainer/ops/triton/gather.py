@@ -48,7 +48,8 @@ def _take_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    row, columns = tl.load(at + place, place < count, -1), tl.arange(0, COLUMNS)[None, :]
+    row = tl.load(at + place, place < count, -1)
+    columns = tl.arange(0, COLUMNS)[None, :]
     values = tl.load(rows + row * STRIDE + columns, (row >= 0) & (columns < WIDTH), 0)
     if weights is not None:
         values *= tl.load(weights + place, place < count, 0)
@@ -70,8 +71,10 @@ def _add_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    row, columns = tl.load(at + place, place < count, -1), tl.arange(0, COLUMNS)[None, :]
-    source, real = place, (row >= 0) & (columns < WIDTH)
+    row = tl.load(at + place, place < count, -1)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    source = place
+    real = (row >= 0) & (columns < WIDTH)
     if sources is not None:
         source = tl.load(sources + place, place < count, 0)
     added = tl.load(values + source * STRIDE + columns, real, 0).to(tl.float32)

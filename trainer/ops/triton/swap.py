@@ -37,7 +37,9 @@ def find(
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     key = tl.load(wanted + index, index < count, 0)
-    at, probing, position = _first_bucket(key, size), key != 0, tl.zeros_like(key)
+    at = _first_bucket(key, size)
+    probing = key != 0
+    position = tl.zeros_like(key)
     while tl.max(probing.to(tl.int32)) > 0:
         position = tl.where(probing, tl.load(buckets + at, probing, 0).to(tl.int64), position)
         probing = probing & (position != 0)
@@ -58,7 +60,8 @@ def insert(
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     key = tl.load(keys + index, index < count, 0)
     position = tl.load(positions + index, index < count, 0).to(buckets.dtype.element_ty)
-    at, waiting = _first_bucket(key, size), key != 0
+    at = _first_bucket(key, size)
+    waiting = key != 0
     while tl.max(waiting.to(tl.int32)) > 0:
         # The larger position keeps the bucket, and the smaller probes on. Triton's
         # compare-and-swap takes no mask, and its exchange zeroes an operand that a loop carries.
@@ -112,9 +115,11 @@ def swap(
         index = start + tl.arange(0, ROWS)
         real = index < count
         move = tl.load(order + index, real, 0)
-        source, target = tl.load(sources + move, real, 0), tl.load(targets + move, real, 0)
+        source = tl.load(sources + move, real, 0)
+        target = tl.load(targets + move, real, 0)
         slot = tl.load(slots + move, real, 0)
-        filled, emptied = tl.where(source != 0, slot, 0), tl.where(target != 0, slot, 0)
+        filled = tl.where(source != 0, slot, 0)
+        emptied = tl.where(target != 0, slot, 0)
 
         # Every load comes before any store: one trip over the bus, and a place may be both.
         weights_in = _load(records, source, RECORD, WIDTH, COLUMNS)
@@ -165,7 +170,8 @@ def make_rows(
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     key = tl.load(new + index, index < count, 0)
     if tl.max(key) > 0:
-        slot, shard = tl.load(slots + index, key != 0, 0), tl.load(shards + index, key != 0, 0)
+        slot = tl.load(slots + index, key != 0, 0)
+        shard = tl.load(shards + index, key != 0, 0)
         row = key - tl.load(first_keys + shard) + tl.load(first_rows + shard)
         word = _mix(row.to(tl.uint64) * GOLDEN + tl.load(table_keys + shard).to(tl.uint64))
         columns = tl.arange(0, COLUMNS)[None, :]
