@@ -26,8 +26,7 @@ class Rates:
         side, size = (8192, 2**31) if device.type == "cuda" else (1024, 2**28)
         square = torch.randn(side, side, device=device).to(dtype)  # zeros would run faster
         source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
-        product = lambda: square @ square
-        copy = lambda: target.copy_(source)
+        product, copy = lambda: square @ square, lambda: target.copy_(source)
         return cls(2 * side**3 / _seconds(product, device), 2 * size / _seconds(copy, device))
 
     def milliseconds(self, config: Config, distinct: Mapping[str, float]) -> float:
@@ -39,8 +38,7 @@ class Rates:
 
 def matrix_flops(config: Config) -> int:
     """Of a batch's forward and backward passes."""
-    model = build_model(config.model_spec)
-    samples = 2
+    model, samples = build_model(config.model_spec), 2
     with FlopCounterMode(display=False) as counter:
         try_out(
             model, config.model_spec, blank_batch(shapes_of(config.model_spec), samples)

@@ -13,7 +13,7 @@ from trainer.embeddings.storage.disk import DiskStore, Fetched
 from trainer.embeddings.storage.host import HostStore
 from trainer.embeddings.storage.keys import Keys
 from trainer.embeddings.storage.slots import Moves, Slots
-from trainer.embeddings.tables.fbgemm_backend import kind_for
+from trainer.embeddings.tables.backend import backend_for
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.io.paths import absolute
 from trainer.ops.jagged import Bags
@@ -43,7 +43,9 @@ class Cache:
         self.on_disk = plan.storage == "disk"
         self.slots = Slots(plan.slots, keys.count, hold, self.on_disk, device)
         shape = (plan.slots + 1, record)
-        self.kernel = kind_for([record], device)([shape], [0] * len(used), optimizer, device, dtype)
+        self.kernel = backend_for([record], device)(
+            [shape], [0] * len(used), optimizer, device, dtype
+        )
         self._parts = self.kernel.parts(0)
         self.store: HostStore | DiskStore
         if self.on_disk:

@@ -22,7 +22,6 @@ _OPTIMIZERS = {
     "adam": fbgemm.EmbOptimType.ADAM,
 }
 
-MAX_TRITON_WIDTH = 256  # a warp keeps several rows in its registers
 
 _MODULE_TENSORS = [
     f"{kind}_{place}" for kind in ("weights", "momentum1", "momentum2") for place in ("dev", "host")
@@ -64,17 +63,6 @@ def _gain(record: RowLayout) -> float:
     """
     width = record.width
     return math.sqrt(padded(width) / width) if record.optimizer == "rowwise_adagrad" else 1.0
-
-
-def kind_for(records: Sequence[RowLayout], device: torch.device) -> "type[FbgemmBackend]":
-    """Return the fastest kind of kernel that can train these shards."""
-    record = records[0]
-    usual = record.optimizer != "adam" and record.dtype == torch.float32
-    if device.type != "cuda" or not usual or record.width > MAX_TRITON_WIDTH or len({*records}) > 1:
-        return FbgemmBackend
-    from trainer.embeddings.tables.triton_backend import TritonBackend  # Triton is slow to import
-
-    return TritonBackend
 
 
 class FbgemmBackend:

@@ -11,7 +11,8 @@ from trainer.embeddings.sharding.layout import Layout, Served
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.caches import Caches
 from trainer.embeddings.storage.store import Resident
-from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, LookupContext, kind_for
+from trainer.embeddings.tables.backend import backend_for
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, LookupContext
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.embeddings.tables.stack import stacked
 from trainer.ops.jagged import Bags, joined, offsets_of, singly
@@ -111,6 +112,6 @@ def _resident(
     shards = list(dict.fromkeys(served.shards))
     shapes = [(len(shard.rows), RowLayout.of(spec, shard)) for shard in shards]
     features = list(map(shards.index, served.shards))
-    kind = kind_for([record for _, record in shapes], device)
+    kind = backend_for([record for _, record in shapes], device)
     kernel = kind(shapes, features, spec.optimizer, device, dtype)
     return kernel, Resident({shard: kernel.tensors(n) for n, shard in enumerate(shards)}, device)

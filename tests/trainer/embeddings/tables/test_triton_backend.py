@@ -8,7 +8,8 @@ import torch
 
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
-from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, kind_for
+from trainer.embeddings.tables.backend import backend_for
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.jagged import Bags, offsets_of
 
@@ -29,7 +30,7 @@ def check_against_fbgemm(name, width, batches, device, dtype=torch.float32):
     torch.manual_seed(0)
     optimizer, record = SparseOptimizerConfig(name=name), RowLayout(name, width)
     made = [(rows, record) for rows in ROWS], SHARD_OF_FEATURE, optimizer, device, dtype
-    ours, theirs = both = kind_for([record], GPU)(*made), FbgemmBackend(*made)
+    ours, theirs = both = backend_for([record], GPU)(*made), FbgemmBackend(*made)
     assert type(ours) is not FbgemmBackend
     for kernel in both:
         kernel.follow(1 / n for n in count(64))
@@ -71,7 +72,7 @@ def test_so_do_they_on_a_gpu(name, width):
 def test_rows_past_two_to_the_31_floats_are_reached():
     rows, record = 2**24 + 9, RowLayout("sgd", 128)
     optimizer = SparseOptimizerConfig(name="sgd", lr=1)
-    kernel = kind_for([record], GPU)([(rows, record)], [0], optimizer, GPU)
+    kernel = backend_for([record], GPU)([(rows, record)], [0], optimizer, GPU)
     bags = Bags(torch.full((300,), rows - 1, device=GPU), torch.tensor([0, 300], device=GPU))
     kernel.update(kernel.sort(kernel.look_up(bags)[1]), torch.ones(1, 128, device=GPU))
     assert kernel.look_up(bags)[0].tolist() == [[-300 * 300] * 128]
@@ -88,4 +89,4 @@ def test_rows_past_two_to_the_31_floats_are_reached():
     ],
 )
 def test_all_other_tables_stay_with_fbgemm(records):
-    assert kind_for(records, GPU) is FbgemmBackend
+    assert backend_for(records, GPU) is FbgemmBackend
