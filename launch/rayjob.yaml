@@ -8,9 +8,10 @@ spec:
   entrypoint: >-
     python -m launch train /etc/shardline/config.yaml
     run.dir=s3://my-bucket/runs/my-run storage.dir=/scratch
-    cluster.device=cuda cluster.workers=8 cluster.wait_seconds=600
+    cluster.device=cuda cluster.workers=8 cluster.wait_seconds=1800
   # In this mode, losing the head fails the job. In the default one, KubeRay goes by a submitter
-  # pod, which may wait for ever on a head whose node has vanished.
+  # pod, which may wait for ever on a head whose node has vanished. The job starts before the
+  # GPU pods are up, so keep the three cluster keys above: they make it wait for those.
   submissionMode: SidecarMode
   backoffLimit: 3  # a retry gets a new cluster, and resumes from run.dir
   shutdownAfterJobFinishes: true

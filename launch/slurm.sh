@@ -38,10 +38,10 @@ PYTHON
 # shellcheck disable=SC2317
 ray_node() {
     trap : TERM
-    folder=$(mktemp --directory "/tmp/ray-$SLURM_JOB_ID-XXXX") || exit
+    folder=$(mktemp --directory "${RAY_TMPDIR:-/tmp}/ray-$SLURM_JOB_ID-XXXX") || exit
     ray start --block --object-store-memory=2000000000 --temp-dir="$folder" "$@"
     trap '' TERM
-    rm -rf "$folder"
+    [[ ${RAY_TMPDIR:-} ]] || rm -rf "$folder"
 }
 
 # A step for each machine, so that losing Ray on one leaves the others running.

@@ -50,6 +50,8 @@ def grow(
     # One group each, as a single group that is too large would get nothing at all.
     groups = [ask_for(needs, 1, unfit) for _ in range(most)]
     kind = "GPU" if "GPU" in needs else "CPU"
+    # Version 1 does not tell of which kind the nodes are that it cannot get.
+    way_out = " To do without GPUs, set the device to cpu." if "GPU" in needs else ""
     began = heard_at = time.monotonic()
     remind_at = began
     idle_reports = 0
@@ -71,13 +73,13 @@ def grow(
             if now - began > (limit := max(seconds, BOOT_SECONDS)):
                 raise UserError(
                     f"cluster.wait_seconds: the autoscaler has not brought up {kind} nodes in "
-                    f"{limit:g} s. `ray status` says why. If they are only slow, raise it."
+                    f"{limit:g} s. `ray status` says why. If they are only slow, raise it.{way_out}"
                 )
             if last.is_launching and now >= remind_at:
                 say(
                     f"Waiting for the autoscaler to start {kind} nodes: there is room for "
                     f"{most - len(waiting)} of {most} after {now - began:.0f} s, of at most "
-                    f"{limit:g} s."
+                    f"{limit:g} s.{way_out}"
                 )
                 remind_at = now + REMINDER_SECONDS
             time.sleep(POLL_SECONDS)

@@ -12,7 +12,7 @@ from trainer.checkpoint.manifest import CorruptCheckpointError
 from trainer.core.errors import RunError, UserError, WorkerLostError
 from trainer.runtime.comm import tells_of_lost_peer, without_frames
 
-_GPU_ERROR = re.compile(r"CUDA error|Cuda failure")
+_GPU_ERROR = re.compile(r"CUDA error|Cuda failure|Triton Error \[CUDA\]")
 # Any other error of a GPU may be the hardware's.
 _OWN_GPU_ERROR = re.compile(
     r"out of memory|device-side assert|no kernel image|invalid (argument|configuration)"
@@ -67,7 +67,7 @@ def of_exception(role: str, rank: int, error: RayTaskError) -> Failure:
     if isinstance(cause, WorkerLostError):
         return Failure(rank, Kind.LOST_PEER, lost, trace)
     from_gpu = isinstance(cause, torch.AcceleratorError | torch.distributed.DistBackendError)
-    if from_gpu and _may_be_hardware(message):
+    if (from_gpu or message.startswith("Triton Error")) and _may_be_hardware(message):
         return Failure(rank, Kind.GPU_ERROR, lost, trace)
     return Failure(rank, Kind.RAISED, RunError(f"{role} {rank} failed:\n{trace}"), trace)
 

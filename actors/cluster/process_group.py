@@ -17,7 +17,7 @@ import torch.distributed as dist
 from actors.cluster.connection import Embedded
 from actors.cluster.placement import Seat
 from trainer.config import ClusterConfig
-from trainer.core import network
+from trainer.core import network, stalls
 from trainer.runtime.comm import Communicator, exchanging
 
 # Where the workers find each other: a file, or the first worker's address and port.
@@ -52,7 +52,8 @@ class Member:
         if self.device.type == "cuda":
             use_in_every_thread(self.device)
         if rendezvous:
-            with exchanging():
+            # NCCL polls for its peers without a timeout, which looks like computing.
+            with exchanging(), stalls.timed("forming the process group"):
                 self._form_group(rendezvous, size)
         return Communicator(self.device, self._rank, size)
 

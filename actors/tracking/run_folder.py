@@ -20,7 +20,7 @@ from trainer.core.errors import RunError, UserError
 from trainer.data.config import SPLITS
 from trainer.embeddings.plan import Plan
 from trainer.io.folder import Folder, failure, reason
-from trainer.io.lock import Lock, locked
+from trainer.io.lock import Lock, locked, remove_if_held
 from trainer.io.metrics_log import MetricsLog, read_metrics, start_metrics
 from trainer.io.paths import absolute
 from trainer.io.run_files import (
@@ -69,6 +69,18 @@ def wandb_mode(config: Config) -> str:
     return config.wandb.mode or os.environ.get("WANDB_MODE") or "online"
 
 
+@contextmanager
+def probe_in(folder: Folder) -> Iterator[str]:
+    """Yield the token of a new file, which only those who share the folder can read."""
+    token = uuid.uuid4().hex
+    folder.write(probe_name(token), token.encode())
+    try:
+        yield token
+    finally:
+        with suppress(OSError):  # it is litter at worst, and not worth a long wait
+            replace(folder, patience=LITTER_SECONDS).remove(probe_name(token))
+
+
 class RunFolder:
     """Writes a run's files. Whatever else has one of their names is moved aside, never replaced.
 
@@ -115,14 +127,10 @@ class RunFolder:
 
     @contextmanager
     def probe(self) -> Iterator[str]:
-        """Yield the token of a new file, which only those who share the folder can read."""
-        token = uuid.uuid4().hex
-        self._write(probe_name(token), token)
-        try:
+        with ExitStack() as stack:
+            with self._explained("write", probe_name("*")):
+                token = stack.enter_context(probe_in(self.root))
             yield token
-        finally:
-            with suppress(OSError):  # it is litter at worst, and not worth a long wait
-                replace(self.root, patience=LITTER_SECONDS).remove(probe_name(token))
 
     def wandb_id(self) -> str:
         """Every attempt logs to the W&B run that the first began."""
@@ -169,11 +177,10 @@ class RunFolder:
                     kept.append(line + "\n")
         self._make_way(SUMMARY)
         with self._explained("remove", SUMMARY):
-            self._lock.confirm()
-            self.root.remove(SUMMARY)
+            remove_if_held(self.root, SUMMARY, self._lock.confirm)
         self._make_way(METRICS)
         with self._explained("write", METRICS):
-            self._metrics = start_metrics(self.root, "".join(kept).encode(), self._lock.write)
+            self._metrics = start_metrics(self.root, "".join(kept).encode(), self._lock)
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         text = json.dumps(line, allow_nan=False).encode() + b"\n"

@@ -108,14 +108,17 @@ class Checkpointer:
         self._workers.snapshot(save)
         self._step = progress.step
         self._saved_at = time.monotonic()
-        self._workers.when_written(partial(self._commit, save, self._saved_at - began))
+        self._workers.when_written(
+            partial(self._commit, progress.step, save, self._saved_at - began)
+        )
         return True
 
-    def _commit(self, save: Save, pause: float, parts: list[Written]) -> None:
+    def _commit(self, step: int, save: Save, pause: float, parts: list[Written]) -> None:
         def report(manifest: Manifest | None) -> None:
             if not manifest:
-                self._step = None
-                self._saved_at = -math.inf
+                if self._step == step:  # or a later save has begun, which answers for itself
+                    self._step = None
+                    self._saved_at = -math.inf
                 return
             files = [manifest.dense, *manifest.random, *manifest.layers[-1]]
             self._reporter.checkpoint(

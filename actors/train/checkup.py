@@ -4,7 +4,6 @@ import os
 import re
 import tempfile
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,13 +16,14 @@ from actors.cluster import placement
 from actors.cluster.calls import Calls
 from actors.cluster.connection import Embedded
 from actors.cluster.process_group import Rendezvous
+from actors.tracking.run_folder import probe_in
 from actors.train.worker import THREADS, Worker
 from trainer.config import ClusterConfig
+from trainer.core import stalls
 from trainer.core.errors import RunError, UserError
 from trainer.embeddings.tables.self_check import check_fbgemm, check_triton
 from trainer.io.access import NoAccess
 from trainer.io.folder import Folder, reason
-from trainer.io.run_files import probe_name
 
 MESSAGE_BYTES = {"cuda": 2**26, "cpu": 2**23}  # of each worker
 REPEATS = 5
@@ -67,7 +67,7 @@ class Examiner(Worker):
         """Read the driver's probe, and write one too. Return what is wrong, if anything."""
         try:
             self.check_shared(folder, token)
-            with _probe(folder):
+            with probe_in(folder):
                 return None
         except NoAccess as error:
             return str(error).removeprefix("run.dir: ").rstrip(".")
@@ -86,7 +86,8 @@ class Examiner(Worker):
             os.environ["NCCL_DEBUG_FILE"] = str(log)
             try:
                 self._peers = self._member.join(rendezvous, size)
-                timings = [self._all_to_all(), self._all_reduce()]
+                with stalls.timed("an exchange"):
+                    timings = [self._all_to_all(), self._all_reduce()]
             except RuntimeError as error:
                 warnings = re.findall(r"NCCL WARN .*", log.read_text(errors="replace"))
                 raise RunError(" ".join([str(error), *warnings[:2]])) from None
@@ -166,7 +167,7 @@ class Examiners:
 
     def try_folder(self, folder: Folder) -> list[str]:
         """Return what is wrong on each node that does not share it with the driver."""
-        with _leaving_no_folder(folder), _probe(folder) as token:
+        with _leaving_no_folder(folder), probe_in(folder) as token:
             faults = self._calls.each("try_folder", folder, token)
         return list(dict.fromkeys(filter(None, faults)))
 
@@ -189,16 +190,6 @@ def start_examiners(config: ClusterConfig, embedded: Embedded | None) -> Iterato
         actors = room.start(Examiner, THREADS, config, embedded)
         nodes = [seat.node for seat in room.seats]
         yield Examiners(Calls(config, actors, nodes), len(set(nodes)))
-
-
-@contextmanager
-def _probe(folder: Folder) -> Iterator[str]:
-    token = uuid.uuid4().hex
-    folder.write(probe_name(token), token.encode())
-    try:
-        yield token
-    finally:
-        folder.remove(probe_name(token))
 
 
 @contextmanager

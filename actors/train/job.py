@@ -65,6 +65,7 @@ class Run:
             if self._has_test() and self._earlier_best():
                 # New workers, as a checkpoint leaves out the rows that only later steps touched.
                 self._recovering(self._test_best, embedded, again=True)
+            pruner.prune(is_saving=False)
             pruner.finish()
         self._reporter.finish(self._origin.best(self._inputs.fingerprints()))
 

@@ -13,6 +13,7 @@ from trainer.core.formatting import amount
 from trainer.runtime import gpus
 
 if TYPE_CHECKING:
+    from actors.cluster.connection import Embedded
     from actors.train.checkup import Examiners
 
 STORE_SECONDS = 10  # of patience with an object store that does not answer
@@ -46,11 +47,7 @@ def kernels() -> Iterator[tuple[str, Finding]]:
 
 def cluster(trial: Trial) -> Iterator[tuple[str, Finding]]:
     """Start workers as a run would, and have them try the run folder and their network."""
-    from actors.cluster import connection, placement
-    from actors.train.checkup import start_examiners
-
-    def warn(text: str) -> None:
-        _report("Ray", Finding("warning", text))
+    from actors.cluster import connection
 
     connection.check_working_directory()
     config = ClusterConfig(
@@ -61,20 +58,35 @@ def cluster(trial: Trial) -> Iterator[tuple[str, Finding]]:
         timeout_seconds=EXCHANGE_SECONDS,
     )
     with connection.connect(config, ("--address", "--workers")) as embedded:
-        config = placement.resolve_on_cluster(config, warn)
-        with start_examiners(config, embedded) as examiners:
-            devices = examiners.check_kernels()
-            who = "a worker starts" if trial.workers == 1 else f"{trial.workers} workers start"
-            nodes = f"{examiners.nodes} node{'s' * (examiners.nodes > 1)}"
-            where = "an embedded cluster" if embedded else f"{nodes} of the cluster"
-            on = ", ".join(dict.fromkeys(devices))
-            yield "Ray", Finding("ok", f"{who} on {where}, and kernels work on {on}")
-            if trial.folder:
-                yield "Folder", _folder(examiners, trial.folder)
-            elif trial.workers > 1 and not embedded:
-                yield "Folder", Finding("warning", "is not checked", "Give --dir the run folder.")
-            if trial.workers > 1:
-                yield from (("Network", finding) for finding in _network(examiners))
+        try:
+            yield from _on_cluster(config, embedded, trial)
+        except UserError as error:  # Ray has answered, and the message has its own remedy
+            yield "Ray", Finding("fault", _one_line(error))
+
+
+def _on_cluster(
+    config: ClusterConfig, embedded: "Embedded | None", trial: Trial
+) -> Iterator[tuple[str, Finding]]:
+    from actors.cluster import placement
+    from actors.train.checkup import start_examiners
+
+    def warn(text: str) -> None:
+        _report("Ray", Finding("warning", text))
+
+    config = placement.resolve_on_cluster(config, warn)
+    with start_examiners(config, embedded) as examiners:
+        devices = examiners.check_kernels()
+        who = "a worker starts" if trial.workers == 1 else f"{trial.workers} workers start"
+        nodes = f"{examiners.nodes} node{'s' * (examiners.nodes > 1)}"
+        where = "an embedded cluster" if embedded else f"{nodes} of the cluster"
+        on = ", ".join(dict.fromkeys(devices))
+        yield "Ray", Finding("ok", f"{who} on {where}, and kernels work on {on}")
+        if trial.folder:
+            yield "Folder", _folder(examiners, trial.folder)
+        elif trial.workers > 1 and not embedded:
+            yield "Folder", Finding("warning", "is not checked", "Give --dir the run folder.")
+        if trial.workers > 1:
+            yield from (("Network", finding) for finding in _network(examiners))
 
 
 def _folder(examiners: "Examiners", location: str) -> Finding:

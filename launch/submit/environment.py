@@ -86,10 +86,10 @@ def _add_collective_settings(job: JobEnvironment) -> None:
             job.notes.append(f"{name}={value} is not sent, as it suits only a single machine.")
             continue
         job.settings[name] = value
-        if name in network.INTERFACES:
+        if network.name_in_job(name) != name:
             job.notes.append(
-                f"{name}={value} is sent, and must fit every node. If it is meant for this "
-                "machine, unset it."
+                f"{name}={value} is sent, for the nodes that have no value of their own. If it is "
+                "meant for this machine, unset it."
             )
 
 

@@ -19,6 +19,7 @@ from launch.submit.credentials import hidden
 from launch.submit.environment import job_environment
 from trainer.config import Config
 from trainer.core.errors import RunError, UserError
+from trainer.core.network import name_in_job
 
 OUTAGE_SECONDS = 300
 _JOB = {
@@ -36,7 +37,8 @@ def submit(config: Config, address: str, included: list[str], with_secrets: bool
         )
     environment = job_environment(config, address, with_secrets)
     secrets = environment.secrets
-    variables = environment.settings | secrets
+    variables = {name_in_job(name): value for name, value in environment.settings.items()}
+    variables |= secrets
     logging.getLogger("ray").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
         theirs = bundle(config, included, Path(folder))
@@ -51,7 +53,7 @@ def submit(config: Config, address: str, included: list[str], with_secrets: bool
         except _FAULTS as error:
             cause = hidden(str(error), secrets)
             raise UserError(f"--address: cannot submit to {address}. {cause:.600}") from None
-    sent = ", ".join(["the config", *theirs, *variables])
+    sent = ", ".join(["the config", *theirs, *environment.settings, *secrets])
     print(f"Job {job}, with {sent}.", flush=True)
 
     ways = "".join(f"\n  ray job {verb} {job} --address {address}" for verb in ("logs -f", "stop"))

@@ -35,4 +35,5 @@ def notated_config(folder, **changes):
     pq.write_table(notated_clicks(300), folder / "train.parquet")
     pq.write_table(notated_clicks(100, seed=1), folder / "valid.parquet")
     changes = merged(merged(NOTATIONS, {"data": {"valid": str(folder / "valid.parquet")}}), changes)
-    return found(click_config(folder / "train.parquet", **changes)).config
+    config = click_config(folder / "train.parquet", **changes)
+    return config.model_copy(update={"data": found(config).spec.data})

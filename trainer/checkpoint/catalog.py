@@ -113,7 +113,7 @@ class Catalog:
     def retire(self, config: CheckpointConfig, is_saving: bool) -> list[str]:
         """Drop the checkpoints that are not kept, and return the files that none of the rest needs.
 
-        While the run `is_saving`, files after the newest checkpoint may be those of the next.
+        While the run `is_saving`, files from the newest checkpoint's step on may be the next's.
         """
         best = self.best(config.best, self.whole[-1].data) if self.whole else None
         fallback = self._fallback() if config.keep > 1 else None
@@ -125,7 +125,7 @@ class Catalog:
         unneeded = []
         for name in sorted(self.folder.sizes().keys() - needed):
             step = name.partition("/")[0]
-            is_spared = step in self._passed_over or (is_saving and step > newest)
+            is_spared = step in self._passed_over or (is_saving and step >= newest)
             if not is_spared and (name in self._manifests or CHECKPOINT_FILE.fullmatch(name)):
                 unneeded.append(name)
         return unneeded

@@ -1,7 +1,7 @@
 """Removes the files of old checkpoints, many at a time, while the run goes on."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -11,10 +11,12 @@ from trainer.checkpoint.manifest import MANIFEST, folder_name
 from trainer.config import CheckpointConfig
 from trainer.core.threads import DaemonThreads
 from trainer.io.folder import reason
-from trainer.io.outage import patiently
+from trainer.io.lock import remove_if_held
+from trainer.io.outage import OUTAGE_SECONDS, Outage
 
 THREADS = 16  # of pyarrow's 25 connections to an object store, which leaves some for a commit
 STOP_SECONDS = 2
+SILENCE_SECONDS = 2 * OUTAGE_SECONDS
 
 
 class Pruner:
@@ -35,7 +37,7 @@ class Pruner:
         self._config = config
         self._confirm_lock = confirm_lock
         self._warn = warn
-        self._hasty = replace(catalog.folder, patience=0)
+        self._is_store_out = False  # for so long that no other file is worth a try
         self._threads = DaemonThreads(THREADS, "pruner")
         self._removals: dict[str, Future[None]] = {}  # by the file's name
         self._touched: set[str] = set()  # the steps' folders that may have become empty
@@ -57,6 +59,7 @@ class Pruner:
         Unless saves may be under way, what is left of unfinished ones goes too.
         """
         self._collect()
+        self._is_store_out = False
         try:
             unneeded = self._catalog.retire(self._config, is_saving)
             # Manifests go first, so that a kill in between leaves none that lacks its files.
@@ -81,20 +84,29 @@ class Pruner:
             )
 
     def finish(self) -> None:
-        wait(self._removals.values())
+        """Wait for the removals, for as long as any of them ends."""
+        waiting = set(self._removals.values())
+        while waiting:
+            ended, waiting = wait(waiting, SILENCE_SECONDS, FIRST_COMPLETED)
+            if not ended:
+                self._warn_of(TimeoutError(f"it has not answered for {SILENCE_SECONDS} s"))
+                break
         self._collect()
 
     def _remove(self, name: str) -> None:
-        def attempt() -> None:
-            self._confirm_lock()
-            self._hasty.remove(name)
-
-        patiently(attempt)
+        if self._is_store_out:
+            return
+        try:
+            remove_if_held(self._catalog.folder, name, self._confirm_lock)
+        except Outage:
+            self._is_store_out = True
+            raise
 
     def _remove_folder(self, name: str, removals: list[Future[None]]) -> None:
         wait(removals)
-        self._confirm_lock()
-        (self._catalog.folder / name).remove_if_empty()
+        if not self._is_store_out:
+            self._confirm_lock()
+            replace(self._catalog.folder / name, patience=0).remove_if_empty()
 
     def _collect(self) -> None:
         """Forget the removals that have ended. The first fault among them stands for all."""

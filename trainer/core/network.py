@@ -12,7 +12,15 @@ NEVER_SHARED = "NCCL_HOSTID", "NCCL_COMM_ID"
 
 
 def settings(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if name.startswith(PREFIXES)}
+    """Return this process's own, and over them those that a job's submitter has sent."""
+    own = {name: value for name, value in environment.items() if name.startswith(PREFIXES)}
+    sent = {name: environment.get(name_in_job(name)) for name in _OF_A_MACHINE}
+    return own | {name: value for name, value in sent.items() if value}
+
+
+def name_in_job(name: str) -> str:
+    """Ray lays a job's variables over every node's, so those that must not win go in disguise."""
+    return f"SHARDLINE_{name}" if name in _OF_A_MACHINE else name
 
 
 def adopted(

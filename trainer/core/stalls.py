@@ -56,9 +56,9 @@ def watched(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def timed() -> Iterator[None]:
-    """Time the reading or writing of one checkpoint file."""
-    _running.add(work := _Work("a checkpoint file", effort_counts=False))
+def timed(name: str = "a checkpoint file") -> Iterator[None]:
+    """Time a piece of work that has to finish, however busy its thread seems."""
+    _running.add(work := _Work(name, effort_counts=False))
     try:
         yield
     finally:

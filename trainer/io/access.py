@@ -90,8 +90,8 @@ def denial(error: OSError) -> str | None:
         return None
     if any(map(os.environ.get, _KEY_VARIABLES)) or (Path.home() / ".aws").exists():
         return (
-            f"the S3 credentials on {node} do not allow it ({ACCESS_DENIED}). Grant them access, "
-            f"or use others. {_REMEDY}"
+            f"the S3 credentials on {node} do not allow it ({ACCESS_DENIED}). Let them list and "
+            f"read there, and in a run's folder also write and delete, or use others. {_REMEDY}"
         )
     # Only the AWS SDK knows whether the machine has a role.
     return f"{node} has no S3 key, and no role that allows it ({ACCESS_DENIED}). {_REMEDY}"

@@ -5,11 +5,13 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Protocol
+
+import pyarrow as pa
 
 from trainer.core.errors import RunError, UserError
 from trainer.io.folder import Folder
@@ -18,6 +20,7 @@ from trainer.io.run_files import HOLDER_FILE, LOCK, holder_file
 
 RENEW_SECONDS = 1.0
 LEASE_SECONDS = 10.0
+RELEASE_SECONDS = 3.0
 
 
 class Lock(Protocol):
@@ -26,6 +29,16 @@ class Lock(Protocol):
     def confirm(self) -> None: ...
 
     def write(self, name: str, data: bytes) -> None: ...
+
+
+def remove_if_held(folder: Folder, name: str, confirm: Callable[[], None]) -> None:
+    """Remove a file, confirming the lock anew before each attempt."""
+
+    def attempt() -> None:
+        confirm()
+        replace(folder, patience=0).remove(name)
+
+    patiently(attempt, folder.patience)
 
 
 def locked(folder: Folder) -> AbstractContextManager[Lock]:
@@ -154,11 +167,13 @@ def _leased(folder: Folder) -> Iterator[Lock]:
         return lease
 
     def keep_alive() -> None:
-        while not ended.wait(RENEW_SECONDS):
-            with suppress(OSError):
-                lease.renew()
-        with suppress(OSError):  # then the next run waits for the lease to end
-            lease.release()
+        # An impatient exit closes pyarrow's S3 under this thread.
+        with suppress(pa.ArrowInvalid):
+            while not ended.wait(RENEW_SECONDS):
+                with suppress(OSError):
+                    lease.renew()
+            with suppress(OSError):  # then the next run waits for the lease to end
+                lease.release()
 
     lease = patiently(take)
     ended = threading.Event()
@@ -169,7 +184,7 @@ def _leased(folder: Folder) -> Iterator[Lock]:
         yield lease
     finally:
         ended.set()
-        renewal.join(LEASE_SECONDS)
+        renewal.join(RELEASE_SECONDS)
 
 
 def _taken_over(folder: Folder) -> RunError:

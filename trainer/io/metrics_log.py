@@ -3,12 +3,12 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from trainer.io.folder import Folder
+from trainer.io.lock import Lock, remove_if_held
 from trainer.io.run_files import METRICS, METRICS_PART, metrics_part
 
 UPLOAD_SECONDS = 10
@@ -38,13 +38,13 @@ def read_metrics(folder: Folder) -> bytes:
     return bytes(text)
 
 
-def start_metrics(folder: Folder, text: bytes, write: Callable[[str, bytes], None]) -> MetricsLog:
-    """Replace the log with `text`. `write` puts a file into the folder under the run's lock."""
+def start_metrics(folder: Folder, text: bytes, lock: Lock) -> MetricsLog:
+    """Replace the log with `text`."""
     parts = _parts(folder)
-    write(METRICS, text)
+    lock.write(METRICS, text)
     for name in parts.values():
-        folder.remove(name)
-    return _Uploaded(folder, text, write) if folder.is_remote else _Appended(folder)
+        remove_if_held(folder, name, lock.confirm)
+    return _Uploaded(folder, text, lock) if folder.is_remote else _Appended(folder)
 
 
 def _parts(folder: Folder) -> dict[int, str]:
@@ -76,9 +76,9 @@ class _Uploaded:
     logarithm of the run's length.
     """
 
-    def __init__(self, folder: Folder, text: bytes, write: Callable[[str, bytes], None]) -> None:
+    def __init__(self, folder: Folder, text: bytes, lock: Lock) -> None:
         self._folder = folder
-        self._write = write
+        self._lock = lock
         self._lines = tempfile.TemporaryFile()  # noqa: SIM115
         self._lines.write(text)
         self._starts = [0]  # of the parts in the store
@@ -111,11 +111,11 @@ class _Uploaded:
         self._lines.seek(start)
         text = self._lines.read()
         try:
-            self._write(metrics_part(start) if start else METRICS, text)
+            self._lock.write(metrics_part(start) if start else METRICS, text)
         finally:
             self._tried_at = time.monotonic()
         taken_in = [later for later in self._starts if later > start]
         self._starts = [*(earlier for earlier in self._starts if earlier < start), start]
         self._uploaded = start + len(text)
         for later in taken_in:
-            self._folder.remove(metrics_part(later))
+            remove_if_held(self._folder, metrics_part(later), self._lock.confirm)

@@ -16,8 +16,9 @@ _LOST_PEER = re.compile(
     r"\[\S*gloo/transport/\S+:\d+\]|Application timeout caused pair closure"
     # A rendezvous through a file, and NCCL's through any store.
     r"|^Wait timeout|via c10d key-value store"
-    # NCCL also reports a lost peer as an internal or a system error, with the socket's words.
-    r"|ncclRemoteError|remote process exited|closed by remote peer|Socket recv failed"
+    # NCCL reports any fault of the network as a system error, and some as internal ones.
+    r"|ncclRemoteError|ncclSystemError|remote process exited"
+    r"|closed by remote peer|Socket recv failed"
     r"|Connection (refused|reset|timed out)|Broken pipe|No route to host|Network is unreachable"
     # torch's watchdog over NCCL.
     r"|collective operation timeout|NCCL communicator was aborted|watchdog got stuck"
@@ -26,6 +27,7 @@ _LOST_PEER = re.compile(
 # NCCL's last error tells the cause, whatever kind of error it is reported under.
 _OWN_FAULT = re.compile(
     r"out of memory|Cannot allocate memory|Failed to (CUDA|malloc)|[Mm]essage truncated"
+    r"|shared memory segment|Too many open files|no socket interface found"
 )
 _FRAME = re.compile(r"^(Exception raised from |frame #\d+: |<omitting python frames>).*\n?", re.M)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from trainer.core.errors import UserError
 
@@ -61,16 +62,11 @@ def survey() -> Survey:
 @cache
 def _survey(*settings: str | None) -> Survey:
     """The `settings` are those on which the answer depends."""
-    root = str(Path(__file__).parents[2])
-    program = (
-        "import sys; sys.path[:0] = sys.argv[1:]; from trainer.runtime import gpus; gpus._ask()"
-    )
-    command = [sys.executable, "-I", "-S", "-c", program, root]
     try:
-        done = subprocess.run(command, capture_output=True, timeout=ASK_SECONDS, check=True)
-    except subprocess.SubprocessError:
+        # A server that embeds Python has no interpreter to start.
+        answer = _ask_in_child() if "python" in Path(sys.executable or "").name else _ask()
+    except (subprocess.SubprocessError, OSError):
         return Survey(faults=("NVIDIA's driver hangs or crashes. See what nvidia-smi says.",))
-    answer = json.loads(done.stdout)
     if error := answer.get("error"):
         fault = (
             f"NVIDIA's driver does not start, with CUDA error {error}. See what nvidia-smi says: "
@@ -95,21 +91,29 @@ def _survey(*settings: str | None) -> Survey:
     return Survey(tuple(usable), tuple(dict.fromkeys(faults)))
 
 
-def _ask() -> None:
-    """Print what the driver says, as JSON."""
+def _ask_in_child() -> dict[str, Any]:
+    program = (
+        "import json, sys; sys.path[:0] = sys.argv[1:]; "
+        "from trainer.runtime import gpus; print(json.dumps(gpus._ask()))"
+    )
+    command = [sys.executable, "-I", "-S", "-c", program, str(Path(__file__).parents[2])]
+    done = subprocess.run(command, capture_output=True, timeout=ASK_SECONDS, check=True)
+    return dict(json.loads(done.stdout))
+
+
+def _ask() -> dict[str, Any]:
+    """Return what the driver says."""
     try:
         cuda = ctypes.CDLL(_LIBRARY)
     except OSError:
-        print(json.dumps({"gpus": []}))
-        return
+        return {"gpus": []}
     if error := cuda.cuInit(0):
-        print(json.dumps({"gpus": []} if error in _NO_DEVICE_ERRORS else {"error": error}))
-        return
+        return {"gpus": []} if error in _NO_DEVICE_ERRORS else {"error": error}
 
     def number(function: Callable[..., int], *arguments: int) -> int:
         value = ctypes.c_int()
         if error := function(ctypes.byref(value), *arguments):
-            sys.exit(error)
+            raise OSError(f"CUDA error {error}")
         return value.value
 
     gpus = []
@@ -121,7 +125,7 @@ def _ask() -> None:
         cuda.cuDeviceGetUuid(identifier, device)
         capability = [number(cuda.cuDeviceGetAttribute, n, device) for n in _CAPABILITY_ATTRIBUTES]
         gpus.append([f"GPU-{uuid.UUID(bytes=identifier.raw)}", name.value.decode(), *capability])
-    print(json.dumps({"cuda": number(cuda.cuDriverGetVersion) // 1000, "gpus": gpus}))
+    return {"cuda": number(cuda.cuDriverGetVersion) // 1000, "gpus": gpus}
 
 
 def explain(

@@ -11,6 +11,8 @@ from typing import Self
 import psutil
 import torch
 
+from trainer.core import stalls
+
 # Above `memory.high`, a process that cannot swap is slowed to a halt.
 _LIMIT_FILES = "memory.max", "memory.high", "memory.limit_in_bytes"
 _M_TRIM_THRESHOLD = -1
@@ -120,6 +122,7 @@ def keep_freed_memory() -> None:
 def settle(device: torch.device) -> None:
     """End a spell of work outside the lanes, which neither wait for it nor get what it freed."""
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        with stalls.timed("a wait for the GPU"):
+            torch.accelerator.synchronize(device)
         torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats(device)

@@ -40,6 +40,8 @@ LOST_PEER = [
     dist.DistBackendError("NCCL communicator was aborted on rank 1."),
     nccl(REMOTE, "NET/IB: Got completion from peer 10.0.0.2<4918> with status=12"),
     nccl(SYSTEM, "socketPollConnect: connect returned Connection refused"),
+    nccl(SYSTEM, "NET/IB : mlx5_0:1 async fatal event on QP"),
+    nccl(SYSTEM, "socketPollConnect: connect returned Software caused connection abort"),
     nccl("ncclInternalError: Internal check failed.", "Connection closed by remote peer b<5026>"),
 ]
 OWN = [
@@ -47,6 +49,7 @@ OWN = [
     torch.AcceleratorError("CUDA error: out of memory"),
     torch.AcceleratorError("CUDA error: device-side assert triggered"),
     RuntimeError("[enforce fail at alloc_cpu.cpp:127] DefaultCPUAllocator: can't allocate memory"),
+    RuntimeError("Triton Error [CUDA]: out of memory"),
     RuntimeError("Split sizes doesn't match total dim 0 size"),
     RuntimeError(f"[enforce fail at {GLOO}/transport/tcp/device.cc:84] Unable to find address"),
     nccl(CUDA, "Cuda failure 2 'out of memory'"),
@@ -56,6 +59,7 @@ OWN = [
 ]
 HARDWARE = [
     torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered"),
+    RuntimeError("Triton Error [CUDA]: uncorrectable ECC error encountered"),
     nccl(CUDA, "Cuda failure 719 'unspecified launch failure'"),
 ]
 

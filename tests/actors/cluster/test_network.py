@@ -102,3 +102,10 @@ def test_an_exchange_that_delivers_nothing_is_found_out(examiner, monkeypatch):
 def test_a_node_that_does_not_see_the_drivers_probe_is_named(examiner, tmp_path, monkeypatch):
     monkeypatch.setattr("actors.train.worker.SHARING_SECONDS", 0.1)
     assert examiner.try_folder(Folder(tmp_path), "token") == "127.0.0.1 cannot see it"
+
+
+def test_a_nodes_own_hardware_wins_over_a_submitters_and_that_over_the_heads():
+    job = {network.name_in_job(name): "laptops" for name in ("NCCL_IB_HCA", "NCCL_DEBUG")}
+    drivers = network.settings({"NCCL_IB_HCA": "heads"} | job)
+    assert network.adopted(drivers, job, []) == {"NCCL_IB_HCA": "laptops", "NCCL_DEBUG": "laptops"}
+    assert network.adopted(drivers, {"NCCL_IB_HCA": "own"} | job, []) == {"NCCL_DEBUG": "laptops"}

@@ -15,6 +15,7 @@ from launch.submit import bundle, submit
 from launch.submit.credentials import hidden
 from launch.submit.environment import job_environment
 from tests.support.command import shardline
+from trainer.core import network
 from trainer.core.errors import UserError
 
 
@@ -220,8 +221,9 @@ def test_the_settings_of_nccl_and_gloo_go_along_and_are_named(cluster):
     }
     export(settings | {"MY_NCCL_NOTE": "x"})
     assert submitted().output() == f"Job job, with the config, {', '.join(settings)}.\n"
-    assert cluster.variables == submit._JOB | settings
-    assert "GLOO_SOCKET_IFNAME=wlp3s0 is sent, and must fit every node." in cluster.said
+    assert network.settings(cluster.variables) == settings
+    assert "GLOO_SOCKET_IFNAME" not in cluster.variables  # or it would replace the nodes' own
+    assert "GLOO_SOCKET_IFNAME=wlp3s0 is sent, for the nodes that have no" in cluster.said
 
 
 @pytest.mark.parametrize(

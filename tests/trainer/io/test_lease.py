@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -136,3 +137,17 @@ def test_the_lease_outlasts_an_outage_that_is_longer_than_it(folder, proxy):
         proxy.status = None
         commit.result()
     assert folder.sizes().keys() == {"lock", MANIFEST}
+
+
+def test_pruning_gives_up_on_the_other_files_once_one_has_waited_out_an_outage(folder, proxy):
+    checkpoints, warnings = replace(folder / "checkpoints", patience=0), []
+    for number in range(3 * THREADS):
+        checkpoints.write(f"step-000000000002/0000aaaa-0-rows{number}.safetensors", b"rows")
+    proxy.before = lambda request: 503 if request.method == "DELETE" else None
+    catalog, config = Catalog(checkpoints, pytest.fail), click_config("unused").checkpoint
+    with Pruner(catalog, config, lambda: None, warnings.append) as pruner:
+        pruner.prune(is_saving=False)
+        pruner.finish()
+    assert len({request.path for request in proxy.requests if request.status == 503}) <= THREADS
+    (warning,) = warnings
+    assert warning.startswith("Old checkpoints stay")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -24,6 +25,10 @@ def folder(bucket, tmp_path):
         yield bucket / tmp_path.name
 
 
+def held(write):
+    return SimpleNamespace(write=write, confirm=lambda: None)
+
+
 def lines(steps):
     return [json.dumps({"step": 1000 + step}).encode() + b"\n" for step in steps]
 
@@ -35,7 +40,7 @@ def test_the_bytes_sent_grow_hardly_faster_than_the_run(folder):
         sent.append(len(data))
         folder.write(name, data)
 
-    log, text = start_metrics(folder, b"", write), b""
+    log, text = start_metrics(folder, b"", held(write)), b""
     for number, line in enumerate(lines(range(count))):
         log.append(line)
         text += line
@@ -50,14 +55,14 @@ def test_the_bytes_sent_grow_hardly_faster_than_the_run(folder):
 
 
 def test_a_kill_before_merged_parts_are_removed_doubles_no_line(folder):
-    log = start_metrics(folder, b"", folder.write)
+    log = start_metrics(folder, b"", held(folder.write))
     with patch.object(Folder, "remove"):
         for line in lines(range(20)):
             log.append(line)
         assert len(folder.names()) > 5
         assert read_metrics(folder) == b"".join(lines(range(20)))
         log.close()
-    start_metrics(folder, kept := b"".join(lines(range(3))), folder.write).close()
+    start_metrics(folder, kept := b"".join(lines(range(3))), held(folder.write)).close()
     assert (folder.names(), read_metrics(folder)) == (["metrics.jsonl"], kept)
 
 
@@ -68,7 +73,7 @@ def test_the_lines_of_a_failed_upload_go_with_the_next(folder):
         folder.write(name, data)
 
     first, second, third = lines(range(3))
-    log = start_metrics(folder, b"", write)
+    log = start_metrics(folder, b"", held(write))
     log.append(first)
     log.append(second)
     with pytest.raises(OSError, match="out of reach"):

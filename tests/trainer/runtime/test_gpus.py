@@ -25,6 +25,12 @@ def install(tmp_path, monkeypatch):
     return install
 
 
+def test_a_server_that_embeds_python_asks_the_driver_itself(monkeypatch):
+    expected = gpus.survey()
+    monkeypatch.setattr("sys.executable", "")
+    assert gpus._survey.__wrapped__() == expected
+
+
 def test_the_supported_gpus_are_those_of_fbgemms_wheel():
     site = Path(find_spec("fbgemm_gpu").origin).parent
     tool = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobjdump"
