@@ -1,4 +1,4 @@
-"""What every actor has: a watch on each of its calls, and a pulse that tells the driver of them."""
+"""What every actor has: a watch on each of its calls, and a heartbeat that reports on them."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,11 +14,11 @@ from actors.cluster.log_files import read_tails
 from trainer.core import stalls
 from trainer.io import outage
 
-PULSE_LOG_BYTES = 2**13  # of each file
+HEARTBEAT_LOG_BYTES = 2**13  # of each file
 
 
 @dataclass(frozen=True)
-class Pulse:
+class HeartbeatReply:
     """An actor's answer to the heartbeat."""
 
     stalled_seconds: float
@@ -32,7 +32,7 @@ class Pulse:
 class Actor:
     """Every public method of a subclass is watched. The actor needs a thread named `control`."""
 
-    _log_bytes = -1  # at the last pulse
+    _log_bytes = -1  # at the last heartbeat
 
     def __init_subclass__(cls) -> None:
         for name, method in list(vars(cls).items()):
@@ -40,15 +40,17 @@ class Actor:
                 setattr(cls, name, _watched(method))
 
     @ray.method(concurrency_group="control")
-    def pulse(self) -> Pulse:
+    def heartbeat(self) -> HeartbeatReply:
         files = {
             "stdout": global_worker.get_out_file_path(),
             "stderr": global_worker.get_err_file_path(),
         }
         size = sum(path.stat().st_size for path in map(Path, files.values()) if path.is_file())
-        log = read_tails(files, PULSE_LOG_BYTES) if size != self._log_bytes else None
+        log = read_tails(files, HEARTBEAT_LOG_BYTES) if size != self._log_bytes else None
         self._log_bytes = size
-        return Pulse(stalls.longest_wait(), *stalls.slowest(), files, log, outage.current())
+        return HeartbeatReply(
+            stalls.longest_wait(), *stalls.slowest(), files, log, outage.current()
+        )
 
 
 def _watched(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from actors.cluster.actor import Pulse
+from actors.cluster.actor import HeartbeatReply
 from actors.cluster.failures import Failure, Kind
 from actors.cluster.logs import Logs
 from trainer.config import ClusterConfig
@@ -20,7 +20,7 @@ Findings = list[tuple[int, Failure | RayError]]
 
 
 class Heartbeat:
-    """Keeps one call of `pulse` under way to each actor."""
+    """Keeps one call of `heartbeat` under way to each actor."""
 
     def __init__(
         self, config: ClusterConfig, actors: list[Any], nodes: list[str], role: str, logs: Logs
@@ -31,9 +31,9 @@ class Heartbeat:
         self._role = role
         self._logs = logs
         self._checked_at = time.monotonic()
-        self._pulses = {rank: actor.pulse.remote() for rank, actor in enumerate(actors)}
+        self._replies = {rank: actor.heartbeat.remote() for rank, actor in enumerate(actors)}
         self._silences = [0.0] * len(actors)
-        self._starting = set(self._pulses)
+        self._starting = set(self._replies)
         self._idle: set[int] = set()
         self.idle_seconds = 0.0  # grows while no actor is in any call
 
@@ -44,12 +44,12 @@ class Heartbeat:
         self._checked_at += elapsed
         # While the driver itself stood still, as after Ctrl-Z, it could not have heard.
         elapsed = min(elapsed, 2 * BEAT_SECONDS)
-        for rank in self._pulses:
+        for rank in self._replies:
             self._silences[rank] += elapsed
         findings = self._listen(0)
-        if self._idle >= self._pulses.keys():
+        if self._idle >= self._replies.keys():
             self.idle_seconds += elapsed
-        for rank in self._pulses:
+        for rank in self._replies:
             if self._silences[rank] > (patience := self._patience(rank)):
                 lost = WorkerLostError(f"{self._role} {rank} has not answered for {patience:g} s.")
                 findings.append((rank, Failure(rank, Kind.STUCK, lost)))
@@ -66,40 +66,40 @@ class Heartbeat:
         return self._listen(0) + self._listen(seconds)
 
     def drop(self, rank: int) -> None:
-        del self._pulses[rank]
+        del self._replies[rank]
         self._starting.discard(rank)
 
     def _listen(self, seconds: float) -> Findings:
         """Take the answers that have come, and ask those actors again."""
-        ranks = {pulse: rank for rank, pulse in self._pulses.items()}
+        ranks = {reply: rank for rank, reply in self._replies.items()}
         findings: Findings = []
         for answer in ray.wait(list(ranks), num_returns=len(ranks), timeout=seconds)[0]:
             rank = ranks[answer]
-            self._pulses[rank] = self._actors[rank].pulse.remote()
+            self._replies[rank] = self._actors[rank].heartbeat.remote()
             self._silences[rank] = 0
             self._starting.discard(rank)
             try:
-                pulse = ray.get(answer, timeout=self._config.timeout_seconds)
+                reply = ray.get(answer, timeout=self._config.timeout_seconds)
             except RayError as error:
                 findings.append((rank, error))
                 continue
-            if failure := self._note(rank, pulse):
+            if failure := self._note(rank, reply):
                 findings.append((rank, failure))
         return findings
 
-    def _note(self, rank: int, pulse: Pulse) -> Failure | None:
-        self._logs.note(rank, pulse)
-        if pulse.outage:
-            outage.warn_once(pulse.outage)
-        if pulse.work:
+    def _note(self, rank: int, reply: HeartbeatReply) -> Failure | None:
+        self._logs.note(rank, reply)
+        if reply.outage:
+            outage.warn_once(reply.outage)
+        if reply.work:
             self._idle.discard(rank)
         else:
             self._idle.add(rank)
-        if pulse.stalled_seconds <= self._config.timeout_seconds:
+        if reply.stalled_seconds <= self._config.timeout_seconds:
             return None
-        stall = f"has made no progress in {pulse.work} for {pulse.stalled_seconds:.0f} s."
+        stall = f"has made no progress in {reply.work} for {reply.stalled_seconds:.0f} s."
         lost = WorkerLostError(f"{self._role} {rank} {stall}")
-        return Failure(rank, Kind.STUCK, lost, f"It stood at:\n{pulse.stack}")
+        return Failure(rank, Kind.STUCK, lost, f"It stood at:\n{reply.stack}")
 
     def _patience(self, rank: int) -> float:
         """A worker cannot answer until it has imported torch."""

@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors.cluster import log_files
-from actors.cluster.actor import Pulse
+from actors.cluster.actor import HeartbeatReply
 
 LOG_BYTES = 2**16  # of each file
 FETCH_SECONDS = 10
@@ -25,10 +25,10 @@ class Logs:
         self._tails: dict[int, str] = {}
         self._unread_files: dict[int, dict[str, str]] = {}
 
-    def note(self, rank: int, pulse: Pulse) -> None:
-        self._unread_files[rank] = pulse.log_files
-        if pulse.log is not None:
-            self._tails[rank] = pulse.log
+    def note(self, rank: int, reply: HeartbeatReply) -> None:
+        self._unread_files[rank] = reply.log_files
+        if reply.log is not None:
+            self._tails[rank] = reply.log
 
     def fetch(self, ranks: Iterable[int]) -> dict[int, str]:
         """Return these actors' logs. A node that does not answer is waited for only once."""

@@ -29,11 +29,11 @@ Needs = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Seat:
+class Bundle:
     """One actor's place: a bundle of the placement group."""
 
     rank: int
-    bundle: int
+    index: int  # in the placement group
     node: str
     neighbours: int  # the actors on its node, itself included
     visible: tuple[str, ...] = ()  # the GPUs of all of those, if they exchange with each other
@@ -47,10 +47,10 @@ class Reservation:
 
     group: PlacementGroup
     needs: Needs  # of each actor
-    seats: list[Seat]
+    bundles: list[Bundle]
 
     def start(self, kind: type, threads: dict[str, int], *arguments: Any) -> list[Any]:
-        """Start an actor on each seat, which gets that seat and then the `arguments`."""
+        """Start an actor in each bundle, which gets that bundle and then the `arguments`."""
         actor = ray.remote(  # type: ignore[call-overload]
             num_cpus=self.needs["CPU"],
             num_gpus=self.needs.get("GPU", 0),
@@ -59,31 +59,31 @@ class Reservation:
         settings = network.settings(os.environ)
         return [
             actor.options(
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self.group, seat.bundle),
-                runtime_env={"env_vars": variables(seat)},
-            ).remote(replace(seat, network=settings), *arguments)
-            for seat in self.seats
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self.group, bundle.index),
+                runtime_env={"env_vars": variables(bundle)},
+            ).remote(replace(bundle, network=settings), *arguments)
+            for bundle in self.bundles
         ]
 
 
-def variables(seat: Seat) -> dict[str, str]:
+def variables(bundle: Bundle) -> dict[str, str]:
     """Return what an actor's process must have in its environment before it imports torch."""
     # Threads that spin while they wait can make a busy machine twenty times slower.
     found = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"}
-    if seat.visible:
-        found |= KEEP_VISIBLE | {"CUDA_VISIBLE_DEVICES": ",".join(seat.visible)}
+    if bundle.visible:
+        found |= KEEP_VISIBLE | {"CUDA_VISIBLE_DEVICES": ",".join(bundle.visible)}
     return found
 
 
-def take_seat(seat: Seat, embedded: connection.Embedded | None) -> None:
+def set_up_process(bundle: Bundle, embedded: connection.Embedded | None) -> None:
     """Give an actor's process the user's home, and its share of the node's cores."""
     trust_address()  # the driver has been there
     if embedded:
         os.environ["HOME"] = str(embedded.user_home)
-    node = next(node for node in ray.nodes() if node["NodeID"] == seat.node)
+    node = next(node for node in ray.nodes() if node["NodeID"] == bundle.node)
     cores = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
     # Both libraries have gone by Ray's OMP_NUM_THREADS=1.
-    torch.set_num_threads(share := max(cores // seat.neighbours, 1))
+    torch.set_num_threads(share := max(cores // bundle.neighbours, 1))
     pa.set_cpu_count(share)
 
 
@@ -138,15 +138,17 @@ def _grow(config: ClusterConfig, say: Callable[[str], None]) -> None:
     """With no number of workers, ask for one: nothing tells how far the cluster could grow."""
     most = config.workers or config.min_workers or 1
     if connection.address(config) and _room(config, available_resources_per_node()) < most:
-        autoscaler.grow(bundle(config), most, config.min_workers or most, config.wait_seconds, say)
+        autoscaler.grow(
+            worker_needs(config), most, config.min_workers or most, config.wait_seconds, say
+        )
 
 
-def bundle(config: ClusterConfig) -> Needs:
+def worker_needs(config: ClusterConfig) -> Needs:
     return {"CPU": 1, "GPU": config.gpus_per_worker} if config.device == "cuda" else {"CPU": 1}
 
 
-def seats(node_of_bundle: Sequence[str], gpu_of_bundle: Sequence[Slot] = ()) -> list[Seat]:
-    """Return the seats by rank. A node's workers get consecutive ranks, as the planner assumes.
+def bundles(node_of_bundle: Sequence[str], gpu_of_bundle: Sequence[Slot] = ()) -> list[Bundle]:
+    """Return the bundles by rank. A node's workers get consecutive ranks, as the planner assumes.
 
     They all see the same GPUs, their own and each other's, and ranks follow the GPUs' order. That
     is what NCCL gets from torchrun and Ray Train. It has crashed and hung where each process sees
@@ -165,7 +167,7 @@ def seats(node_of_bundle: Sequence[str], gpu_of_bundle: Sequence[Slot] = ()) -> 
     for rank, index in enumerate(sorted(range(len(node_of_bundle)), key=place)):
         node, gpu = place(index)
         visible = tuple(slot.id for slot in sorted(in_use[node]))
-        found.append(Seat(rank, index, node, counts[node], visible, gpu))
+        found.append(Bundle(rank, index, node, counts[node], visible, gpu))
     return found
 
 
@@ -179,28 +181,28 @@ def reserved(
     """
     group = ask_for(needs, count, unfit_nodes(needs))
     try:
-        yield _seated(group, needs, as_peers) if group.wait(seconds) else None
+        yield _reservation(group, needs, as_peers) if group.wait(seconds) else None
     finally:
         ray.util.remove_placement_group(group)
 
 
-def _seated(group: PlacementGroup, needs: Needs, as_peers: bool) -> Reservation | None:
+def _reservation(group: PlacementGroup, needs: Needs, as_peers: bool) -> Reservation | None:
     """None: one of its nodes is lost, or has only just joined and is unfit."""
     table = ray.util.placement_group_table(group)["bundles_to_node_id"]
     nodes = [table[index] for index in range(group.bundle_count)]
     if unfit_nodes(needs).intersection(nodes):
         return None
     of_bundle = slots(group, needs["GPU"]) if as_peers and "GPU" in needs else []
-    return None if of_bundle is None else Reservation(group, needs, seats(nodes, of_bundle))
+    return None if of_bundle is None else Reservation(group, needs, bundles(nodes, of_bundle))
 
 
 @contextmanager
 def reserve(config: ClusterConfig, recovering: bool) -> Iterator[Reservation]:
     """Reserve room for the workers that can be had."""
     for workers, seconds in _offers(config, recovering):
-        with reserved(bundle(config), workers, seconds) as room:
-            if room:
-                yield room
+        with reserved(worker_needs(config), workers, seconds) as reservation:
+            if reservation:
+                yield reservation
                 return
     if not recovering:
         raise UserError(_no_room(config))
@@ -231,7 +233,7 @@ def _offers(config: ClusterConfig, recovering: bool) -> Iterator[tuple[int, floa
 
 def _room(config: ClusterConfig, resources: Mapping[str, Needs]) -> int:
     """Return how many workers the nodes hold, given the resources of each."""
-    needs = bundle(config)
+    needs = worker_needs(config)
     fit = (resources[node] for node in resources.keys() - unfit_nodes(needs))
     return sum(min(int(has.get(k, 0)) * int(1 / n) for k, n in needs.items()) for has in fit)
 
@@ -254,4 +256,4 @@ def _no_room(config: ClusterConfig) -> str:
     if connection.address(config):
         remedy += ". If the cluster is busy or growing, raise cluster.wait_seconds"
     workers = f"{config.min_workers or config.workers} workers"
-    return f"{key}: {shortage(bundle(config), workers)} {remedy}."
+    return f"{key}: {shortage(worker_needs(config), workers)} {remedy}."

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from actors.cluster.connection import Embedded
-from actors.cluster.placement import Seat
+from actors.cluster.placement import Bundle
 from trainer.config import ClusterConfig
 from trainer.core import network, stalls
 from trainer.runtime.comm import Communicator, exchanging
@@ -27,15 +27,15 @@ Rendezvous = Path | tuple[str, int]
 class Member:
     """One actor's end of the process group."""
 
-    def __init__(self, seat: Seat, config: ClusterConfig, embedded: Embedded | None) -> None:
+    def __init__(self, bundle: Bundle, config: ClusterConfig, embedded: Embedded | None) -> None:
         self._config = config
-        self._rank = seat.rank
+        self._rank = bundle.rank
         self._embedded = embedded
         # Ray's address for a node may be a host name.
         self.address = str(socket.getaddrinfo(ray.util.get_node_ip_address(), None)[0][4][0])
-        self.device = torch.device(f"cuda:{seat.gpu}" if config.device == "cuda" else "cpu")
+        self.device = torch.device(f"cuda:{bundle.gpu}" if config.device == "cuda" else "cpu")
         interfaces = psutil.net_if_addrs().keys() - {"lo"}  # which no other node could reach
-        os.environ.update(network.adopted(seat.network, os.environ, interfaces))
+        os.environ.update(network.adopted(bundle.network, os.environ, interfaces))
 
     def open_rendezvous(self) -> Rendezvous:
         """Only the first member does this."""

@@ -12,6 +12,8 @@ ECHO_SECONDS = 0.5
 
 
 class Signals:
+    """Notes the first signal, and exits with its code at once or when the run has saved."""
+
     def __init__(self) -> None:
         self.received: int | None = None
         self._deferring = False

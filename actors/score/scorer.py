@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from actors.cluster.actor import Actor
 from actors.cluster.connection import Embedded
-from actors.cluster.placement import Seat, take_seat
+from actors.cluster.placement import Bundle, set_up_process
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.config import DataConfig
 from trainer.data.transforms.encoder import Encoder
@@ -23,10 +23,10 @@ THREADS = {"control": 1}
 class ScorerActor(Actor):
     """Loads a checkpoint, and scores the shares that it is given."""
 
-    def __init__(self, seat: Seat | None = None, embedded: Embedded | None = None) -> None:
-        self._neighbours = seat.neighbours if seat else 1
-        if seat:
-            take_seat(seat, embedded)
+    def __init__(self, bundle: Bundle | None = None, embedded: Embedded | None = None) -> None:
+        self._neighbours = bundle.neighbours if bundle else 1
+        if bundle:
+            set_up_process(bundle, embedded)
 
     def build(self, saved: CheckpointReader, options: Options) -> tuple[Placement, str | None]:
         """Return where the tables are, and any warning."""

@@ -74,8 +74,8 @@ def start_scorers(
 def _resolve(demand: Demand, files: Sequence[UserFile], usable: int) -> tuple[int, Options]:
     on_gpu = demand.options.uses_gpu(usable)
     options = demand.options.model_copy(update={"device": "cuda" if on_gpu else "cpu"})
-    room = max(int(usable / options.gpus), 1) if on_gpu else 1
-    wanted = demand.scorers or min(room, len(shares(files))) or 1
+    reservation = max(int(usable / options.gpus), 1) if on_gpu else 1
+    wanted = demand.scorers or min(reservation, len(shares(files))) or 1
     return min(wanted, len(shares(files, wanted))) or 1, options
 
 
@@ -115,13 +115,13 @@ class ScorerGroup:
 
     def start(self) -> None:
         """Return once there are scorers that have loaded the model."""
-        room = self._reserve(self._count, self._config.wait_seconds)
-        if not room:
+        reservation = self._reserve(self._count, self._config.wait_seconds)
+        if not reservation:
             raise UserError(
                 f"--scorers: {placement.shortage(self._needs, f'{self._count} scorers')} Lower "
                 "--scorers or --gpus, or choose --device cpu."
             )
-        self._build(room)
+        self._build(reservation)
 
     def close(self) -> None:
         self._reservation.close()
@@ -178,9 +178,11 @@ class ScorerGroup:
         sequel = f"Scoring goes on with {left}." if left else "Starting new scorers."
         self._terminal.warn(f"{lost}\n{sequel}")
 
-    def _build(self, room: placement.Reservation) -> None:
-        actors = room.start(ScorerActor, THREADS, self._embedded)
-        self._calls = Calls(self._config, actors, [seat.node for seat in room.seats], "Scorer")
+    def _build(self, reservation: placement.Reservation) -> None:
+        actors = reservation.start(ScorerActor, THREADS, self._embedded)
+        self._calls = Calls(
+            self._config, actors, [bundle.node for bundle in reservation.bundles], "Scorer"
+        )
         builds = self._calls.send("build", self._saved, self._options)
         while builds:
             try:
@@ -194,15 +196,15 @@ class ScorerGroup:
         """Take as many as before or, failing that, half as many, and so on."""
         count = self._count
         while count > 1:
-            if room := self._reserve(count, self._config.wait_seconds):
-                return room
+            if reservation := self._reserve(count, self._config.wait_seconds):
+                return reservation
             count //= 2
         # Ray may take a minute to give up on a node, and until then it can place nothing.
-        if room := self._reserve(1, self._config.timeout_seconds):
-            return room
+        if reservation := self._reserve(1, self._config.timeout_seconds):
+            return reservation
         raise RunError(f"No scorer is left, with {placement.shortage(self._needs, '1 scorer')}")
 
     def _reserve(self, count: int, seconds: float) -> placement.Reservation | None:
         self._reservation.close()
-        room = placement.reserved(self._needs, count, seconds, as_peers=False)
-        return self._reservation.enter_context(room)
+        reservation = placement.reserved(self._needs, count, seconds, as_peers=False)
+        return self._reservation.enter_context(reservation)

@@ -24,6 +24,8 @@ class _Console(Console):
 
 
 class Terminal:
+    """All that a command prints. A terminal that has hung up does not end the run."""
+
     def __init__(self, stderr: bool = False) -> None:
         self._console = _Console(
             stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True

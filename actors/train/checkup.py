@@ -183,12 +183,12 @@ class Examiners:
 @contextmanager
 def start_examiners(config: ClusterConfig, embedded: Embedded | None) -> Iterator[Examiners]:
     assert config.workers
-    needs = placement.bundle(config)
-    with placement.reserved(needs, config.workers, config.wait_seconds) as room:
-        if not room:
+    needs = placement.worker_needs(config)
+    with placement.reserved(needs, config.workers, config.wait_seconds) as reservation:
+        if not reservation:
             raise UserError(f"--workers: {placement.shortage(needs, f'{config.workers} workers')}")
-        actors = room.start(Examiner, THREADS, config, embedded)
-        nodes = [seat.node for seat in room.seats]
+        actors = reservation.start(Examiner, THREADS, config, embedded)
+        nodes = [bundle.node for bundle in reservation.bundles]
         yield Examiners(Calls(config, actors, nodes), len(set(nodes)))
 
 

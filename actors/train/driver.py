@@ -23,18 +23,18 @@ def train(config: Config) -> None:
     signals = Signals()
     folder = RunFolder(config, terminal.warn)
     terminal.say(f"Run folder: {folder.root}")
-    inputs = Datasets(config, folder, terminal)
-    config = inputs.config
+    datasets = Datasets(config, folder, terminal)
+    config = datasets.config
     check_own_model(config.model_spec)
 
     with folder.locked():
-        origin = ResumePolicy(config, folder, terminal)
-        inputs.prepare(origin.start())
-        if step := origin.finished_at(inputs.fingerprints()):
+        resume = ResumePolicy(config, folder, terminal)
+        datasets.prepare(resume.start())
+        if step := resume.finished_at(datasets.fingerprints()):
             terminal.finished(step)
             return
         folder.remove_damaged_cache()
-        with inputs.taking_checksums():
+        with datasets.taking_checksums():
             with (
                 connection.connect(config.cluster) as embedded,
                 signals.handled(),
@@ -42,9 +42,9 @@ def train(config: Config) -> None:
             ):
                 resolved = placement.resolve_on_cluster(config.cluster, terminal.warn)
                 config = config.model_copy(update={"cluster": resolved})
-                run = Run(config, folder, inputs, origin, reporter, terminal, signals)
+                run = Run(config, folder, datasets, resume, reporter, terminal, signals)
                 try:
                     run.until_finished(embedded)
                 except RunError as error:
-                    raise RunError(f"{error}{origin.way_back()}") from None
-            inputs.finish(origin.catalog)
+                    raise RunError(f"{error}{resume.way_back()}") from None
+            datasets.finish(resume.catalog)

@@ -42,23 +42,23 @@ class Run:
         self,
         config: Config,
         folder: RunFolder,
-        inputs: Datasets,
-        origin: ResumePolicy,
+        datasets: Datasets,
+        resume: ResumePolicy,
         reporter: Reporter,
         terminal: Terminal,
         signals: Signals,
     ) -> None:
         self._config = config
         self._folder = folder
-        self._inputs = inputs
-        self._origin = origin
+        self._datasets = datasets
+        self._resume = resume
         self._reporter = reporter
         self._terminal = terminal
         self._signals = signals
         self._restarts = Restarts(config.cluster.max_restarts)
 
     def until_finished(self, embedded: connection.Embedded | None) -> None:
-        catalog = self._origin.catalog
+        catalog = self._resume.catalog
         config = self._config.checkpoint
         with Pruner(catalog, config, self._folder.confirm_lock, self._terminal.warn) as pruner:
             self._recovering(partial(self._train, pruner), embedded, again=False)
@@ -67,7 +67,7 @@ class Run:
                 self._recovering(self._test_best, embedded, again=True)
             pruner.prune(is_saving=False)
             pruner.finish()
-        self._reporter.finish(self._origin.best(self._inputs.fingerprints()))
+        self._reporter.finish(self._resume.best(self._datasets.fingerprints()))
 
     def _recovering(
         self, attempt: Callable[[Workers], None], embedded: connection.Embedded | None, again: bool
@@ -79,17 +79,17 @@ class Run:
                 with start_workers(wanted, embedded, again) as workers:
                     return self._watched(attempt, workers)
             except CorruptCheckpointError as damaged:
-                self._origin.discard(damaged)
-            except _RoomToGrow as room:
-                self._terminal.say(f"Growing to {room.workers} workers.")
-                wanted = wanted.model_copy(update={"workers": room.workers})
+                self._resume.discard(damaged)
+            except _RoomToGrow as grown:
+                self._terminal.say(f"Growing to {grown.workers} workers.")
+                wanted = wanted.model_copy(update={"workers": grown.workers})
                 again = True
             except WorkerLostError as lost:
                 self._folder.background.finish()  # a commit may be under way
                 if self._signals.received:
                     self._terminal.warn(f"{lost} Nothing more can be saved.")
                     self._signals.exit_if_received()
-                self._restarts.count(lost, self._origin.saved_step)
+                self._restarts.count(lost, self._resume.saved_step)
                 self._reporter.restart(lost, self._restarts.in_a_row, self._restarts.limit)
                 wanted = self._config.cluster
                 again = True
@@ -109,7 +109,7 @@ class Run:
     def _build(self, workers: Workers, start: RestorePoint | None) -> tuple[Plan, Splits]:
         with self._folder.probe() as token:
             workers.check_shared(self._folder.root, token)
-        splits = self._inputs.splits(workers, start)
+        splits = self._datasets.splits(workers, start)
         self._folder.record_cache_checksums()
         machines = workers.describe(str(self._config.storage_dir))
         plan = make_plan(
@@ -122,25 +122,25 @@ class Run:
 
     def _train(self, pruner: Pruner, workers: Workers) -> None:
         config = self._config
-        origin = self._origin
+        resume = self._resume
         reporter = self._reporter
-        start = origin.start(self._inputs.fingerprints())
+        start = resume.start(self._datasets.fingerprints())
         plan, splits = self._build(workers, start)
 
-        origin.announce(start)
+        resume.announce(start)
         reporter.begin(config, plan, splits, start)
         pruner.prune(is_saving=False)  # a save that was cut short may fill the disk
         saves = SaveCoordinator(
-            origin.catalog, pruner, config, splits, self._inputs.fingerprints, start
+            resume.catalog, pruner, config, splits, self._datasets.fingerprints, start
         )
         watch = DivergenceWatch(start.gains(config) if start else [])
-        saver = Checkpointer(
+        checkpointer = Checkpointer(
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
-        pauses = Triggers(config, splits.epoch_steps(config.data_spec))
+        triggers = Triggers(config, splits.epoch_steps(config.data_spec))
         with self._signals.deferred(), vacancies(config.cluster, len(plan.machines)) as vacant:
             try:
-                if more := self._fit(workers, saver, watch, pauses, vacant):
+                if more := self._fit(workers, checkpointer, watch, triggers, vacant):
                     raise _RoomToGrow(len(plan.machines) + more)
                 if self._has_test() and not (self._interrupted() or self._earlier_best()):
                     self._test(workers)
@@ -149,20 +149,20 @@ class Run:
                     error, WorkerLostError
                 ):  # a snapshot from before it is still good
                     with suppress(RunError):
-                        saver.commit_pending()
+                        checkpointer.commit_pending()
                 raise
         if self._signals.received:
             self._folder.finish_writing()
-            self._terminal.say(f"Stopped at step {reporter.progress.step}.{origin.way_back()}")
+            self._terminal.say(f"Stopped at step {reporter.progress.step}.{resume.way_back()}")
             self._signals.exit_if_received()
-        saver.amend()
+        checkpointer.amend()
 
     def _fit(
         self,
         workers: Workers,
-        saver: Checkpointer,
+        checkpointer: Checkpointer,
         watch: DivergenceWatch,
-        pauses: Triggers,
+        triggers: Triggers,
         vacant: Vacancies,
     ) -> int:
         """Train until the end, a signal or room for more workers. Return for how many more."""
@@ -171,45 +171,45 @@ class Run:
         interrupted = self._interrupted
 
         def wants_save() -> bool:
-            return interrupted() or saver.is_overdue()
+            return interrupted() or checkpointer.is_overdue()
 
         def growth() -> int:
-            return vacant.fillable() if saver.may_save() else 0
+            return vacant.fillable() if checkpointer.may_save() else 0
 
         def wants_pause() -> bool:
             # A pause of its own would change what a semi-synchronous run learns.
             return wants_save() or (self._config.train.pipeline != "semi_sync" and growth() > 0)
 
         def save_if_due() -> None:
-            if pauses.saves(progress.step) or wants_save():
-                saver.save()
+            if triggers.saves(progress.step) or wants_save():
+                checkpointer.save()
 
-        with self._terminal.progress(progress.step, pauses.last):
+        with self._terminal.progress(progress.step, triggers.last):
             while True:
                 # After a spike, the validation has a say in whether the model is fit to be saved.
                 if not watch.awaits_validation:
                     save_if_due()
-                due = pauses.validates(progress.step) and not (progress.valid or interrupted())
+                due = triggers.validates(progress.step) and not (progress.valid or interrupted())
                 if due and (scored := workers.evaluate("valid", interrupted)):
                     watch.validated(reporter.evaluation("valid", scored)["logloss"])
-                    saver.validated()
+                    checkpointer.validated()
                 save_if_due()
                 # Early stopping waits for a validation outside a spike, which may yet pass.
-                best = saver.best() if progress.valid and not watch.is_spiking else None
-                if interrupted() or pauses.ends(progress, best):
+                best = checkpointer.best() if progress.valid and not watch.is_spiking else None
+                if interrupted() or triggers.ends(progress, best):
                     break
                 if more := growth():
-                    saver.save()
-                    if saver.may_save() and saver.finish(interrupted=False):
+                    checkpointer.save()
+                    if checkpointer.may_save() and checkpointer.finish(interrupted=False):
                         return 0 if interrupted() else more
-                for report in workers.train(pauses.after(progress.step), wants_pause):
+                for report in workers.train(triggers.after(progress.step), wants_pause):
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains
                     reporter.training(report)
-        if progress.step < pauses.last and not interrupted() and (best := saver.best()):
+        if progress.step < triggers.last and not interrupted() and (best := checkpointer.best()):
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")
-        if not (saver.finish(interrupted()) or interrupted()):
+        if not (checkpointer.finish(interrupted()) or interrupted()):
             raise watch.error(progress.step)
         return 0
 
@@ -218,18 +218,18 @@ class Run:
             self._reporter.evaluation("test", scored)
 
     def _test_best(self, workers: Workers) -> None:
-        catalog = self._origin.catalog
-        best = self._origin.best(self._inputs.fingerprints()) or catalog.whole[-1]
+        catalog = self._resume.catalog
+        best = self._resume.best(self._datasets.fingerprints()) or catalog.whole[-1]
         self._terminal.say(f"Restoring step {best.step}, the best on validation.")
         self._build(workers, RestorePoint(catalog.folder, best))
         self._test(workers)
 
     def _earlier_best(self) -> bool:
-        best = self._origin.best(self._inputs.fingerprints())
+        best = self._resume.best(self._datasets.fingerprints())
         return bool(best and best.step < self._reporter.progress.step)
 
     def _has_test(self) -> bool:
-        return "test" in self._inputs.fingerprints()
+        return "test" in self._datasets.fingerprints()
 
     def _interrupted(self) -> bool:
         return bool(self._signals.received)

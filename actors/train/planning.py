@@ -23,6 +23,8 @@ from trainer.training.schedules import pipeline_depth
 
 @dataclass(frozen=True)
 class Described:
+    """A cluster that the user has only described, to plan for before they have it."""
+
     nodes: int
     gpus: int  # of each node, as are the RAM and the disk
     gpu_gb: float

@@ -66,7 +66,7 @@ class Vacancies:
 def vacancies(config: ClusterConfig, workers: int) -> Iterator[Vacancies]:
     """A request also has an autoscaler add a node. Unlike Ray's counts, it passes dead ones by."""
     assert config.workers
-    needs = placement.bundle(config)
+    needs = placement.worker_needs(config)
     with ExitStack() as stack:
         requests = []
         for _ in range(config.workers - workers):

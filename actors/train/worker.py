@@ -8,7 +8,7 @@ import ray
 
 from actors.cluster.actor import Actor
 from actors.cluster.connection import Embedded
-from actors.cluster.placement import Seat, take_seat
+from actors.cluster.placement import Bundle, set_up_process
 from actors.cluster.process_group import Member, Rendezvous
 from trainer.checkpoint.coordinator import Save
 from trainer.checkpoint.restore_point import RestorePoint
@@ -41,19 +41,19 @@ SHARING_SECONDS = 5  # a network file system may show a new file late
 class Worker(Actor):
     """One rank of a training run. `Workers` is the driver's end of these calls."""
 
-    def __init__(self, seat: Seat, config: ClusterConfig, embedded: Embedded | None) -> None:
+    def __init__(self, bundle: Bundle, config: ClusterConfig, embedded: Embedded | None) -> None:
         self._config = config
-        self._seat = seat
-        self._member = Member(seat, config, embedded)
-        take_seat(seat, embedded)
+        self._bundle = bundle
+        self._member = Member(bundle, config, embedded)
+        set_up_process(bundle, embedded)
         self._barriers: dict[
             int, StopBarrier
         ] = {}  # by turn, as the driver may hold one before it begins
         self._snapshots: deque[Snapshot] = deque()
 
     def describe(self, storage_dir: str) -> Machine:
-        seat = self._seat
-        return this_machine(self._config, seat.node, seat.neighbours, storage_dir, seat.gpu)
+        bundle = self._bundle
+        return this_machine(self._config, bundle.node, bundle.neighbours, storage_dir, bundle.gpu)
 
     def check_shared(self, folder: Folder, token: str) -> None:
         deadline = time.monotonic() + SHARING_SECONDS

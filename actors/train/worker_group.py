@@ -32,9 +32,11 @@ Stop = Callable[[], bool]
 def start_workers(
     config: ClusterConfig, embedded: Embedded | None, recovering: bool
 ) -> Iterator["Workers"]:
-    with placement.reserve(config, recovering) as room:
-        actors = room.start(Worker, THREADS, config, embedded)
-        yield Workers(len(actors), Calls(config, actors, [seat.node for seat in room.seats]))
+    with placement.reserve(config, recovering) as reservation:
+        actors = reservation.start(Worker, THREADS, config, embedded)
+        yield Workers(
+            len(actors), Calls(config, actors, [bundle.node for bundle in reservation.bundles])
+        )
 
 
 class Workers:

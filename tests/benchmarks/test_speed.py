@@ -100,7 +100,7 @@ def test_generated_criteo_text_reads_as_criteos_own(tmp_path):
     assert re.fullmatch(r"([01](\t\d*){13}(\t([0-9a-f]{8})?){26}\n){100}", path.read_text())
 
 
-def test_so_does_its_din(tmp_path):
+def test_the_peers_din_computes_what_ours_does(tmp_path):
     small = [f"tables.{name}={{rows: 50, dim: 8}}" for name in ("user", "shop", "category", "item")]
     small += ["data.generate.train_rows=64", "train={batch_size: 16, log_every_steps: 4}"]
     config = load_config("long_history", [*small, "optimizer.sparse.lr=0.1"])

@@ -55,7 +55,7 @@ def test_threads_get_their_own_scores(model, trained):
     assert_scores(as_tensor(pa.concat_tables(parts)), trained.expected)
 
 
-def test_it_scores_in_inference_mode(model, trained):
+def test_a_model_scores_in_inference_mode(model, trained):
     with torch.inference_mode():
         assert_scores(as_tensor(model.predict(trained.rows)), trained.expected)
 

@@ -55,14 +55,14 @@ def joined_workers(count=2, device="cpu", timeout_seconds=600):
         timeout_seconds=timeout_seconds,
     )
     home = embedded()
-    with placement.reserve(config, recovering=False) as room:
-        actors = room.start(ErrandWorker, THREADS, config, home)
-        ray.wait([actor.pulse.remote() for actor in actors], num_returns=count, timeout=300)
+    with placement.reserve(config, recovering=False) as reservation:
+        actors = reservation.start(ErrandWorker, THREADS, config, home)
+        ray.wait([actor.heartbeat.remote() for actor in actors], num_returns=count, timeout=300)
 
         def calls(**settings):
-            nodes = [seat.node for seat in room.seats]
+            nodes = [bundle.node for bundle in reservation.bundles]
             made = Calls(config.model_copy(update=settings), actors, nodes)
-            made.each("pulse")  # by then, the heartbeat's own has told where the logs are
+            made.each("heartbeat")  # by then, the heartbeat's own has told where the logs are
             return made
 
         first = calls()

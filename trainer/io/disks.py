@@ -9,6 +9,8 @@ import psutil
 
 
 class Disk(NamedTuple):
+    """The file system that a folder is on, or will be on."""
+
     existing: Path  # the folder or, if that is yet to be made, the nearest above it
     free: int
     file_system: str

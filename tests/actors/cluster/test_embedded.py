@@ -132,7 +132,8 @@ def test_a_frozen_worker_is_replaced_up_to_the_limit_and_no_process_is_left(tmp_
         failed.stderr,
     )
     logs = [log.read_text() for log in running.folder.glob("worker_logs/*.log")]
-    assert sorted("has not answered" in log for log in logs) == [False, True]
+    assert sum("has not answered" in log for log in logs) == 1
+    assert any("was lost" in log for log in logs)
     assert [process for process in family + later if process.is_running()] == []
 
 

@@ -20,14 +20,14 @@ PRELUDE = """
     from trainer.core.errors import UserError
 
     class Witness:
-        def __init__(self, seat):
-            self.seat = seat
+        def __init__(self, bundle):
+            self.bundle = bundle
 
         def tell(self):
             with open("/proc/self/environ") as file:
                 born_with = dict(pair.split("=", 1) for pair in file.read().split("\\0") if pair)
             visible = os.environ["CUDA_VISIBLE_DEVICES"]
-            return [born_with.get("CUDA_VISIBLE_DEVICES"), visible, self.seat.gpu]
+            return [born_with.get("CUDA_VISIBLE_DEVICES"), visible, self.bundle.gpu]
 
     def witnessed(room):
         return ray.get([actor.tell.remote() for actor in room.start(Witness, {})])
@@ -63,7 +63,7 @@ def test_workers_avoid_unfit_nodes_and_see_each_others_gpus_but_not_another_jobs
         add("good", 3)
         found["workers"] = resolved().workers
         with placement.reserve(resolved(workers=4, gpus_per_worker=0.5), False) as room:
-            found["halves"] = [[len(seat.visible), seat.gpu] for seat in room.seats]
+            found["halves"] = [[len(bundle.visible), bundle.gpu] for bundle in room.bundles]
         with placement.reserved({"CPU": 1, "GPU": 1}, 1, 120, as_peers=False) as another_job:
             with placement.reserve(resolved(workers=2), recovering=False) as room:
                 found["peers"] = witnessed(room)
@@ -91,7 +91,7 @@ def test_the_embedded_cluster_offers_only_usable_gpus_and_names_missing_build_to
     program = """
     with connection.connect(ClusterConfig()):
         with placement.reserve(resolved(), recovering=False) as room:
-            found["seats"] = [[seat.visible, seat.gpu] for seat in room.seats]
+            found["bundles"] = [[bundle.visible, bundle.gpu] for bundle in room.bundles]
         os.remove(os.environ["CC"])
         try:
             with placement.reserve(resolved(), recovering=False):
@@ -103,6 +103,6 @@ def test_the_embedded_cluster_offers_only_usable_gpus_and_names_missing_build_to
     (compiler := tmp_path / "compiler").symlink_to(shutil.which("true"))
     gpus = fake_gpus(tmp_path / "driver", T4, H100, H100)
     found = drive(environment(tmp_path / "home", CC=str(compiler), **gpus), PRELUDE + program)
-    assert found["seats"] == [[[uuid_of(1), uuid_of(2)], gpu] for gpu in (0, 1)]
+    assert found["bundles"] == [[[uuid_of(1), uuid_of(2)], gpu] for gpu in (0, 1)]
     assert found["said"][0].startswith("Some GPUs are left out. Tesla T4")
     assert "on 127.0.0.1, Triton's GPU kernels need a C compiler" in found["refusal"]

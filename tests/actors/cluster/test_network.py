@@ -9,7 +9,7 @@ import pytest
 import ray
 import torch
 
-from actors.cluster.placement import Seat
+from actors.cluster.placement import Bundle
 from actors.cluster.process_group import Member, use_in_every_thread
 from actors.train import checkup
 from trainer.config import ClusterConfig
@@ -29,9 +29,9 @@ def loopback(monkeypatch):
 def test_the_drivers_settings_win_except_where_a_node_describes_itself(loopback):
     drivers = {"NCCL_DEBUG": "INFO", "TORCH_NCCL_BLOCKING_WAIT": "1", "GLOO_X": "$HOME"}
     kept_back = {"NCCL_IB_HCA": "heads", "NCCL_HOSTID": "head", "AWS_SECRET_ACCESS_KEY": "x"}
-    seat = Seat(0, 0, "a", 1, network=network.settings(drivers | kept_back))
+    bundle = Bundle(0, 0, "a", 1, network=network.settings(drivers | kept_back))
     with patch.dict(os.environ, {"NCCL_DEBUG": "WARN", "NCCL_IB_HCA": "own"}, clear=True):
-        Member(seat, ClusterConfig(device="cpu"), None)
+        Member(bundle, ClusterConfig(device="cpu"), None)
         assert dict(os.environ) == drivers | {"NCCL_IB_HCA": "own"}
 
 
@@ -85,9 +85,9 @@ def test_bus_bandwidth_is_that_of_nccl_tests():
 
 @pytest.fixture
 def examiner(loopback, monkeypatch):
-    monkeypatch.setattr("actors.train.worker.take_seat", lambda *_: None)
+    monkeypatch.setattr("actors.train.worker.set_up_process", lambda *_: None)
     with patch.dict(os.environ):
-        yield checkup.Examiner(Seat(0, 0, "a", 1), ClusterConfig(device="cpu"), None)
+        yield checkup.Examiner(Bundle(0, 0, "a", 1), ClusterConfig(device="cpu"), None)
 
 
 def test_an_exchange_that_delivers_nothing_is_found_out(examiner, monkeypatch):

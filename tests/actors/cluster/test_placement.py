@@ -6,17 +6,17 @@ import ray
 import torch
 
 from actors.cluster.gpu_nodes import Slot
-from actors.cluster.placement import Seat, resolve, seats, take_seat, variables
+from actors.cluster.placement import Bundle, bundles, resolve, set_up_process, variables
 from trainer.config import ClusterConfig
 
 
 def test_a_nodes_workers_get_consecutive_ranks():
-    assert seats(["b", "a", "b", "c", "a"]) == [
-        Seat(0, 1, "a", 2),
-        Seat(1, 4, "a", 2),
-        Seat(2, 0, "b", 2),
-        Seat(3, 2, "b", 2),
-        Seat(4, 3, "c", 1),
+    assert bundles(["b", "a", "b", "c", "a"]) == [
+        Bundle(0, 1, "a", 2),
+        Bundle(1, 4, "a", 2),
+        Bundle(2, 0, "b", 2),
+        Bundle(3, 2, "b", 2),
+        Bundle(4, 3, "c", 1),
     ]
 
 
@@ -26,10 +26,12 @@ def numbered(*gpus):
 
 def devices(nodes, slots):
     """By rank: the bundle, what CUDA_VISIBLE_DEVICES is set to, and the index within that."""
-    found = seats(nodes, slots)
-    assert [seat.rank for seat in found] == list(range(len(slots)))
-    assert [seat.visible[seat.gpu] for seat in found] == [slots[seat.bundle].id for seat in found]
-    return [(s.bundle, variables(s)["CUDA_VISIBLE_DEVICES"], s.gpu) for s in found]
+    found = bundles(nodes, slots)
+    assert [bundle.rank for bundle in found] == list(range(len(slots)))
+    assert [bundle.visible[bundle.gpu] for bundle in found] == [
+        slots[bundle.index].id for bundle in found
+    ]
+    return [(s.index, variables(s)["CUDA_VISIBLE_DEVICES"], s.gpu) for s in found]
 
 
 def test_a_nodes_workers_see_the_same_gpus_and_their_ranks_follow_those():
@@ -61,7 +63,7 @@ def test_torch_and_arrow_get_an_actors_share_of_the_cores(monkeypatch):
     monkeypatch.setattr(ray, "nodes", lambda: [{"NodeID": "a", "Resources": {"CPU": 64}}])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(14))
     before = torch.get_num_threads(), pa.cpu_count()
-    take_seat(Seat(0, 0, "a", 2), None)
+    set_up_process(Bundle(0, 0, "a", 2), None)
     found = torch.get_num_threads(), pa.cpu_count()
     torch.set_num_threads(before[0])
     pa.set_cpu_count(before[1])
@@ -70,9 +72,9 @@ def test_torch_and_arrow_get_an_actors_share_of_the_cores(monkeypatch):
 
 def test_an_actors_threads_spin_only_if_the_user_says_so(monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    assert variables(Seat(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "PASSIVE"}
+    assert variables(Bundle(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "PASSIVE"}
     monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
-    assert variables(Seat(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "ACTIVE"}
+    assert variables(Bundle(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "ACTIVE"}
 
 
 @pytest.mark.parametrize(

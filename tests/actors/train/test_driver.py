@@ -170,9 +170,9 @@ def test_one_offline_wandb_run_holds_every_metric_and_the_config(finished):
 
 def test_semi_sync_drains_for_each_evaluation_and_checkpoint(tmp_path, config):
     rates = [f"optimizer.{part}.lr={chosen['lr']}" for part, chosen in BRISK.items()]
-    pauses = ["train.eval_every_steps=7", "checkpoint.every_steps=10"]
+    triggers = ["train.eval_every_steps=7", "checkpoint.every_steps=10"]
     options = ["train.pipeline=semi_sync", "train.semi_sync.warmup_steps=3", "cluster.workers=2"]
-    finished = train(tmp_path, config, *rates, *pauses, *options)
+    finished = train(tmp_path, config, *rates, *triggers, *options)
     assert finished.summary()["samples"] == 1001
     assert_saved_plain_tables(finished, 7, 10, 14, 17)
 
@@ -194,14 +194,14 @@ def _fail_on_the_second_worker(self, values):
         raise KeyError("a planted fault")
     dist.all_reduce(values)
 
-Peers.all_reduce = _fail_on_the_second_worker
+Communicator.all_reduce = _fail_on_the_second_worker
 """
 
 
 def test_a_worker_that_raises_ends_the_run_with_its_own_error(tmp_path, config):
     # The working directory comes first on the path, for the driver and so for its workers.
     shutil.copytree(ROOT / "trainer", tmp_path / "trainer")
-    with (tmp_path / "trainer" / "peers.py").open("a") as file:
+    with (tmp_path / "trainer/runtime/comm.py").open("a") as file:
         file.write(FAULT)
     failed = train(tmp_path, config, "cluster.workers=2", "cluster.timeout_seconds=1e5")
     assert failed.code == 1

@@ -62,7 +62,7 @@ def test_each_label_has_its_metrics_and_the_plain_keys_are_the_first_ones(stoppe
     assert f", liked:  AUC {labels['liked']['auc']:.4f}  GAUC " in stopped.stdout
 
 
-def test_the_same_command_finds_it_finished(stopped, capsys):
+def test_a_run_that_stopped_early_counts_as_finished(stopped, capsys):
     before = stopped.summary()
     in_this_process(stopped.folder.parent)
     assert stopped.summary() == before

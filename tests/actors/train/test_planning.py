@@ -16,7 +16,7 @@ def planned(*arguments):
     return json.loads(shardline("plan", *arguments, "--json").output())
 
 
-def test_it_prints_each_table_and_worker_and_leaves_nothing(config, tmp_path, monkeypatch):
+def test_plan_prints_each_table_and_worker_and_leaves_nothing(config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = set(tmp_path.rglob("*"))
     overrides = "cluster.workers=2", "tables.user={rows: 1e9, dim: 24, storage: disk}"

@@ -5,10 +5,10 @@ from trainer.checkpoint.manifest import Progress
 
 def listed(config, step=0):
     """Return (step, saves, validates) for each pause, with epochs of 10 steps."""
-    pauses, found = Triggers(config, 10), []
-    while step < pauses.last:
-        step = pauses.after(step)
-        found.append((step, pauses.saves(step), pauses.validates(step)))
+    triggers, found = Triggers(config, 10), []
+    while step < triggers.last:
+        step = triggers.after(step)
+        found.append((step, triggers.saves(step), triggers.validates(step)))
     return found
 
 
