@@ -44,7 +44,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 docs: $(INSTALLED)
-	$(BIN)/python -m launch.config.reference docs/config.md
+	$(BIN)/python -m launch.config.reference docs/reference/config.md
 
 # Needs uv. Pins stay as they are unless pyproject.toml rules them out.
 lock:

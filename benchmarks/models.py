@@ -11,7 +11,7 @@ C1_AS_SEQUENCE = [
     "features.C1.max_length=1",
     "model.candidates.C1=C2",
 ]
-# Each model's recipe and overrides on each data set, chosen on validation: see docs/quality.md.
+# Each model's recipe and overrides on each data set, chosen on validation: see docs/benchmarks.md.
 SETTINGS = {
     "dlrm": {
         "movietweetings": ["movietweetings", "model.name=dlrm"],

@@ -1,4 +1,5 @@
-# Criteo's Kaggle Display Advertising Challenge. docs/recipes.md says how to split its train.txt.
+# Criteo's Kaggle Display Advertising Challenge.
+# docs/reference/recipes.md says how to split its train.txt.
 data:
   train: data/criteo/train.tsv.gz
   valid: data/criteo/valid.tsv.gz

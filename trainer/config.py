@@ -34,20 +34,20 @@ DEFAULT_MINUTES = 30  # between checkpoints
 
 class RunConfig(Section):
     dir: Text | None = None
-    """The [run folder](running.md#the-run-folder): a path or an `s3://` URI. If unset, a new one
-    under `runs/`. If it holds a checkpoint, the run [resumes](recovery.md)."""
+    """The [run folder](formats.md#the-run-folder): a path or an `s3://` URI. If unset, a new one
+    under `runs/`. If it holds a checkpoint, the run [resumes](../guides/resuming.md)."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the initial weights, the shuffle and generated data."""
     init_from: Text | None = None
-    """A run or checkpoint to [start from](recovery.md#warm-starts). A relative path is taken as for
-    `dir`."""
+    """A run or checkpoint to [start from](../guides/resuming.md#warm-starts). A relative path is
+    taken as for `dir`."""
 
 
 class SemiSyncConfig(Section):
     warmup_steps: CountOrZero = 0
     """Train as `sync` up to this step. Refused under the other schedules."""
     delay_dense: bool = False
-    """The dense weights [miss an update](pipeline.md#semi_sync) too."""
+    """The dense weights [miss an update](../internals/pipeline.md#semi_sync) too."""
 
 
 class EarlyStoppingConfig(Section):
@@ -70,26 +70,26 @@ class TrainConfig(Section):
     max_steps: Count | None = None
     """Stops early."""
     pipeline: Literal["serial", "sync", "semi_sync"] = "sync"
-    """The [schedule](pipeline.md#schedules). `serial` has no overlap, and `semi_sync` trains on
-    embeddings that are one update old."""
+    """The [schedule](../internals/pipeline.md#schedules). `serial` has no overlap, and `semi_sync`
+    trains on embeddings that are one update old."""
     semi_sync: SemiSyncConfig = SemiSyncConfig()
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The dense model's. `auto` is `bf16` on a GPU and `fp32` on CPU. Its weights are always
     fp32."""
     exchange: Literal["exact", "bf16"] = "exact"
-    """The [type](training.md#narrow-types) of the embeddings and gradients that workers
+    """The [type](../guides/training.md#narrow-types) of the embeddings and gradients that workers
     exchange."""
     compile: bool = True
     """On a GPU, compile the dense model and replay it as a CUDA graph."""
     log_every_steps: Count = 50
-    """Between two reports of [metrics](monitoring.md#metrics)."""
+    """Between two reports of [metrics](metrics.md)."""
     eval_every_steps: Count | None = None
     """Validate this often, as well as after each epoch."""
     early_stopping: Annotated[EarlyStoppingConfig | None, BeforeValidator(switched)] = None
-    """`true`, or any key below it, [stops](training.md#early-stopping) a run that no longer
-    improves."""
+    """`true`, or any key below it, [stops](../guides/training.md#early-stopping) a run that no
+    longer improves."""
     profile: Annotated[ProfileConfig | None, BeforeValidator(switched)] = None
-    """`true`, or any key below it, writes a [trace](monitoring.md#the-trace)."""
+    """`true`, or any key below it, writes a [trace](../guides/monitoring.md#the-trace)."""
 
     def last_step(self, epoch_steps: int) -> int:
         return min(steps := self.epochs * epoch_steps, self.max_steps or steps)
@@ -112,7 +112,7 @@ class ClusterConfig(Section):
     workers: Count | None = None
     """If unset, one for each GPU, or one on CPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes the [GPUs that work](doctor.md#gpus), if the cluster has any or its autoscaler
+    """`auto` takes the [GPUs that work](commands.md#gpus), if the cluster has any or its autoscaler
     can add them."""
     gpus_per_worker: Annotated[float, Field(ge=0.01, le=1)] = 1.0
     """A fraction lets workers share a GPU, for testing."""
@@ -128,8 +128,8 @@ class ClusterConfig(Section):
     """The fewest to train with, if `workers` cannot be had in `wait_seconds`. If unset, all at the
     start, and 1 after a failure."""
     max_restarts: CountOrZero = 3
-    """How often to [replace lost workers](recovery.md#when-something-fails) with no new checkpoint
-    in between."""
+    """How often to [replace lost workers](../guides/resuming.md#when-something-fails) with no new
+    checkpoint in between."""
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
@@ -144,12 +144,12 @@ class CheckpointConfig(Section):
     every_minutes: Positive | None = None
     """Counted from the last save. With neither key, it is 30."""
     keep: Count = 2
-    """Older [checkpoints](checkpoints.md) are removed, except for a
-    [fallback](checkpoints.md#the-fallback). With 1, there is none."""
+    """Older [checkpoints](../guides/resuming.md#checkpoints) are removed, except for a
+    [fallback](../guides/resuming.md#the-fallback). With 1, there is none."""
     best: Literal["auc", "gauc", "logloss", "none"] = "auc"
     """Also keep the checkpoint with the best such figure in validation."""
     max_deltas: CountOrZero = 16
-    """The longest chain of [deltas](checkpoints.md#deltas). 0 makes every save a full one."""
+    """The longest chain of [deltas](formats.md#deltas). 0 makes every save a full one."""
     buffer_gb: Positive | None = None
     """Each node's memory for snapshots that wait to be written. If unset, 10% of a GPU node's RAM
     and 2% on CPU. It is cut to 40% of the RAM, and to about two full saves."""
@@ -161,7 +161,7 @@ class CheckpointConfig(Section):
 
 class WandbConfig(Section):
     project: Text = "shardline"
-    """The run's project in [W&B](monitoring.md#wb)."""
+    """The run's project in [W&B](../guides/monitoring.md#wb)."""
     entity: Text | None = None
     """If unset, your default one."""
     name: Text | None = None
@@ -216,8 +216,8 @@ class Config(Section):
     """Each entry is a column of ids. The model sees them in this order."""
     storage: StorageConfig = StorageConfig()
     model: ModelConfig = DcnV2Config()
-    """`name` is `dcn_v2`, the default, another of the [built-in models](models.md), or your own
-    `package.module:Class`, which takes the other keys as its arguments."""
+    """`name` is `dcn_v2`, the default, another of the [built-in models](../guides/models.md), or
+    your own `package.module:Class`, which takes the other keys as its arguments."""
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     """The loss is the mean over a full global batch. A sparse optimizer moves only the rows that a

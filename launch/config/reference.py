@@ -1,6 +1,6 @@
 """Writes the config's reference from its types, and from the docstring under each key.
 
-python -m launch.config.reference docs/config.md
+python -m launch.config.reference docs/reference/config.md
 """
 
 import ast

@@ -71,9 +71,9 @@ def test_every_link_in_the_docs_leads_somewhere():
         return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
 
     broken = []
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
         for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
     assert broken == []

@@ -12,7 +12,8 @@ from trainer.core.section import BelowOne, Count, CountOrZero, NotNegative, Posi
 
 class ScheduleConfig(Section):
     warmup_steps: CountOrZero = 0
-    """The rate rises from 0 over these; see [schedules](training.md#learning-rate-schedules)."""
+    """The rate rises from 0 over these; see
+    [schedules](../guides/training.md#learning-rate-schedules)."""
     hold_steps: CountOrZero = 0
     """It then stays at `lr` for these."""
     decay: Literal["none", "linear", "cosine"] = "none"
@@ -58,7 +59,7 @@ class SparseOptimizerConfig(_Optimizer):
     lr: Positive = 0.05
     """The learning rate."""
     stochastic_rounding: bool = False
-    """For [fp16 tables](training.md#narrow-types) on a GPU."""
+    """For [fp16 tables](../guides/training.md#narrow-types) on a GPU."""
 
 
 class DenseOptimizerConfig(_Optimizer):
@@ -69,7 +70,7 @@ class DenseOptimizerConfig(_Optimizer):
     weight_decay: NotNegative | None = None
     """If unset, 0.01 for `adamw`, and 0 for the others."""
     clip_norm: Positive | None = None
-    """[Clips](training.md#regularisation) the dense gradient."""
+    """[Clips](../guides/training.md#regularisation) the dense gradient."""
 
 
 class OptimizerConfig(Section):

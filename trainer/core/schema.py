@@ -45,11 +45,11 @@ class TableConfig(Section):
     init_scale: NotNegative = 0.01
     """Rows start uniform between minus and plus this."""
     precision: Precision = "fp32"
-    """The [type](training.md#narrow-types) of its weights."""
+    """The [type](../guides/training.md#narrow-types) of its weights."""
     sharding: Literal["auto", Sharding] = "auto"
-    """How it is [cut](architecture.md#sharding)."""
+    """How it is [cut](../internals/architecture.md#sharding)."""
     storage: Literal["auto", Tier] = "auto"
-    """Its [tier](storage.md)."""
+    """Its [tier](../guides/large-tables.md)."""
     cache_rows: Count | None = None
     """For each shard off the device, the rows cached there. If unset, up to a tenth."""
 

@@ -67,13 +67,14 @@ class DataConfig(Section):
     bad_rows: Literal["refuse", "skip"] = "refuse"
     """For rows of text with the wrong number of fields. Skipped ones are counted."""
     label: Labels
-    """The column of [labels](data.md#labels), or [several](training.md#several-labels)."""
+    """The column of [labels](data.md#labels), or
+    [several](../guides/training.md#several-labels)."""
     label_weights: Annotated[dict[Text, NotNegative], BeforeValidator(without_nulls)] = {}
     """Each label's weight in the loss, by its name. If unset, 1."""
     sample_weight: Text | None = None
-    """The column of [sample weights](training.md#sample-weights)."""
+    """The column of [sample weights](../guides/training.md#sample-weights)."""
     group: Text | None = None
-    """The column to group by for [GAUC](training.md#gauc)."""
+    """The column to group by for [GAUC](../guides/training.md#gauc)."""
     dense: Texts = []
     """Columns of numbers, or of [vectors](data.md#vectors)."""
     vectors: Annotated[

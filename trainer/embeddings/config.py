@@ -14,8 +14,8 @@ class StorageConfig(Section):
     """Where each node keeps the rows of `disk` tables, on a file system with direct I/O. If unset,
     the run folder or, if that is in S3, `~/shardline`."""
     host_gb: Positive | None = None
-    """Each node's [budget](storage.md#memory) for `host` and `disk` tables. If unset, 70% of a GPU
-    node's RAM and 50% on CPU. It is cut to what the node can spare."""
+    """Each node's [budget](../guides/large-tables.md#memory) for `host` and `disk` tables. If
+    unset, 70% of a GPU node's RAM and 50% on CPU. It is cut to what the node can spare."""
     preallocate: bool = False
     """Make every row of `host` tables at the start, so that no step pauses to pin memory."""
 

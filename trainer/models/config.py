@@ -53,7 +53,7 @@ class MmoeConfig(BuiltInConfig):
 
 class AttentionConfig(BuiltInConfig):
     candidates: Annotated[dict[Text, Text], BeforeValidator(without_nulls)] = {}
-    """By sequence, the feature that [attends over it](models.md#histories)."""
+    """By sequence, the feature that [attends over it](../guides/models.md#histories)."""
 
     def pairs(self, tables: Mapping[str, str], sequences: Collection[str]) -> dict[str, str | None]:
         """Return each sequence's candidate, given every feature's table."""

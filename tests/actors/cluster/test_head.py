@@ -45,7 +45,7 @@ def test_a_submitted_job_brings_its_model_and_key_takes_the_workers_there_are_an
     """The command is the README's, and the model is the example in the docs."""
     env, _, url = head
     (example,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```", (ROOT / "docs/guides/models.md").read_text(), re.DOTALL
     )
     assert len(example.splitlines()) < 30
     (tmp_path / "my_package").mkdir()

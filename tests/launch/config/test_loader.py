@@ -218,7 +218,7 @@ def test_a_config_past_a_limit_is_refused(load):
 
 
 def test_the_reference_is_that_of_the_types():
-    page = (ROOT / "docs/config.md").read_text()
+    page = (ROOT / "docs/reference/config.md").read_text()
     assert page == with_reference(page), "run `make docs`"
     assert "| `profile.steps` | integer, up to 1,000 | `20` | How many are traced. |" in page
 
