@@ -170,12 +170,15 @@ class WandbConfig(Section):
     """If unset, `WANDB_MODE`, or else `online`. Without a key, `online` runs offline and says
     so."""
 
+    def mode_in(self, environment: Mapping[str, str]) -> str:
+        return self.mode or environment.get("WANDB_MODE") or "online"
+
     def check(self, environment: Mapping[str, str]) -> None:
         """Refuse the names that W&B would, here and in the variables that its client reads.
 
         It is no validator, as a checkpoint that was saved with such a name must still open.
         """
-        if (self.mode or environment.get("WANDB_MODE")) == "disabled":
+        if self.mode_in(environment) == "disabled":
             return
         modes = ["online", "offline", "disabled"]
         if (mode := environment.get("WANDB_MODE")) and mode not in (*modes, "dryrun"):

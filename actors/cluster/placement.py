@@ -68,7 +68,8 @@ class Reservation:
 
 def variables(bundle: Bundle) -> dict[str, str]:
     """Return what an actor's process must have in its environment before it imports torch."""
-    # Threads that spin while they wait can make a busy machine twenty times slower.
+    # Threads that spin while they wait can make a busy machine twenty times slower, and even a
+    # bounded spin nine times.
     found = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"}
     if bundle.visible:
         found |= KEEP_VISIBLE | {"CUDA_VISIBLE_DEVICES": ",".join(bundle.visible)}

@@ -65,10 +65,6 @@ def with_absolute_paths(config: Config) -> Config:
     return config.model_copy(update=sections)
 
 
-def wandb_mode(config: Config) -> str:
-    return config.wandb.mode or os.environ.get("WANDB_MODE") or "online"
-
-
 @contextmanager
 def probe_in(folder: Folder) -> Iterator[str]:
     """Yield the token of a new file, which only those who share the folder can read."""
@@ -106,7 +102,9 @@ class RunFolder:
         """Take the folder for this run, or refuse it before anything in it has changed."""
         with ExitStack() as stack:
             try:
-                check_folder(self.root, self._config, wandb_mode(self._config) != "disabled")
+                check_folder(
+                    self.root, self._config, self._config.wandb.mode_in(os.environ) != "disabled"
+                )
                 if self.root.is_remote:  # on a disk, nothing is written to the lock
                     self._make_way(LOCK)
                 self._lock = stack.enter_context(locked(self.root))

@@ -18,7 +18,7 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from actors.cluster.connection import in_job
-from actors.tracking.run_folder import RunFolder, wandb_mode
+from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from trainer.config import Config
 from trainer.core.errors import RunError
@@ -39,7 +39,7 @@ _JOB_KEY = (
 
 @contextmanager
 def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Track]:
-    mode = wandb_mode(config)
+    mode = config.wandb.mode_in(os.environ)
     if mode == "disabled":
         yield lambda kind, content: None
         return

@@ -24,8 +24,7 @@ class JobEnvironment:
 
 def job_environment(config: Config, address: str, with_secrets: bool) -> JobEnvironment:
     """Only what this run has a use for is passed on."""
-    wandb_mode = config.wandb.mode or os.environ.get("WANDB_MODE") or "online"
-    is_online = wandb_mode == "online"
+    is_online = config.wandb.mode_in(os.environ) == "online"
     uses_s3 = _uses_s3(config)
     job = JobEnvironment()
     keys = _add_settings(job, (*_WANDB, "WANDB_BASE_URL") if is_online else _WANDB, with_secrets)

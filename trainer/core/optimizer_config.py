@@ -53,6 +53,8 @@ class _Optimizer(Section):
         return (self.lr * self.schedule.share(step, run_steps) for step in count(done + 1))
 
 
+# Tables have no clipping or decay: a row is updated before any norm is known, and FBGEMM's fp32
+# kernels for the CPU ignore weight decay.
 class SparseOptimizerConfig(_Optimizer):
     name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
     """For the tables. `adam` needs a GPU."""
