@@ -221,7 +221,7 @@ def _shardline(config: Config, plan: Plan, splits: Splits, peers: Communicator) 
     settle(peers.device)
     stages = defaultdict[str, float](float)
     for span in reports[-1].times[0].spans:
-        if span.lane == HOST and not span.name.startswith("wait for"):
+        if span.lane == HOST.name and not span.name.startswith("wait for"):
             stages[span.name] += span.seconds / TRACED_STEPS
     losses = [report.loss(config.data.loss_weights) or 0 for report in reports[:WINDOWS]]
     return Side("Shardline sync", _per_step(readings[:WINDOWS]), losses, dict(stages))

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, starmap
 from statistics import median
 from typing import Any
 
@@ -27,7 +27,7 @@ from trainer.models.interface import Shapes
 from trainer.ops import fbgemm
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import make_lane
-from trainer.pipeline.stage import Stage
+from trainer.pipeline.stage import Stage, stage
 
 WINDOWS = 5
 DTYPE = torch.bfloat16
@@ -95,19 +95,27 @@ def _ours(
     batch = len(found["host"])
     merge = AllToOne(shapes, [[mine] for mine in spans.values()], target, DTYPE)
     places = {f"places_{source}": "merged" for source in spans}
-    declared = [
-        Stage.of("make_room", f"-> merged {' '.join(places)}", parts=places),
-        Stage.of("dense", "merged -> pooled", views={"pooled": "merged"}),
-    ]
-    functions: dict[str, Callable[..., Any]] = {
-        "make_room": partial(merge.make_room, batch),
-        "dense": lambda merged: merged[0],
-    }
-    for n, (source, place) in enumerate(zip(spans, places, strict=True)):
-        declared.append(Stage.of(f"send_{source}", f"{place} ->", changes=place))
-        functions[f"send_{source}"] = partial(merge.send, n, [found[source]])
-    lanes = cache(lambda name: make_lane(name, stages.device_of(name, [*homes.values()])))
-    executor = Executor(stages.schedule(list(spans)), (*declared,), ("pooled",), functions, lanes)
+
+    @stage(writes=["merged", *places], parts=places)
+    def make_room(merge: AllToOne) -> tuple[Any, ...]:
+        return merge.allocate(batch)
+
+    @stage(writes=["pooled"], views={"pooled": "merged"})
+    def dense(merge: AllToOne, merged: list[Tensor]) -> Tensor:
+        return merged[0]
+
+    def sender(index: int, source: str) -> Stage:
+        @stage(name=f"send_{source}", reads=[f"places_{source}"], changes=[f"places_{source}"])
+        def send(merge: AllToOne, targets: list[Tensor]) -> None:
+            merge.send(index, [found[source]], targets)
+
+        return send
+
+    declared = (make_room, dense, *starmap(sender, enumerate(spans)))
+    names = {each.name for each in declared}
+    schedule = tuple(row for row in stages.schedule(list(spans)) if row.stage in names)
+    lanes = cache(lambda spec: make_lane(spec, homes[f"device{spec.device}"]))
+    executor = Executor(schedule, declared, ("pooled",), merge, lanes)
 
     def run(merges: int) -> Tensor:
         for (pooled,) in executor.run(merges):  # noqa: B007

@@ -7,7 +7,8 @@ from unittest.mock import patch
 from trainer.pipeline.executor import checked_program
 from trainer.pipeline.stage import Memory
 from trainer.training.schedules import batches_held, with_tiers
-from trainer.training.stages import RESULTS, TRAINING, tier_results, with_tier_stages
+from trainer.training.stages import RESULTS, TRAINING
+from trainer.training.tier_stages import tier_results, with_tier_stages
 
 
 def sound(schedule, batches):
@@ -28,22 +29,24 @@ def without_waits(instructions, declarations, *, chosen):
 
 def released_early(instructions, declarations, *, chosen):
     """Release the chosen buffers as plain Python would: once their last use has been issued."""
-    instructions, last_use = list(instructions), {}
-    for place, i in enumerate(instructions):
+    instructions = list(instructions)
+    last_use = {}
+    for index, i in enumerate(instructions):
         if i.action == "run":
-            last_use |= dict.fromkeys(declarations.touches(i.name, i.batch), place)
+            last_use |= dict.fromkeys(declarations.touches(i.name, i.batch), index)
 
-    def order(place):
-        i = instructions[place]
+    def order(index):
+        i = instructions[index]
         early = i.action == "release" and chosen(i)
-        return last_use[Memory(i.name, i.batch)] + 0.5 if early else place
+        return last_use[Memory(i.name, i.batch)] + 0.5 if early else index
 
-    return [instructions[place] for place in sorted(range(len(instructions)), key=order)]
+    return [instructions[index] for index in sorted(range(len(instructions)), key=order)]
 
 
 def held_back(instructions, declarations):
     """Return the releases that do not come right after their buffer's last use is issued."""
-    late, just_touched = [], {}
+    late = []
+    just_touched = {}
     for i in instructions:
         if i.action != "release":
             just_touched = declarations.touches(i.name, i.batch) if i.action == "run" else {}

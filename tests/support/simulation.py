@@ -15,7 +15,7 @@ from trainer.pipeline.schedule import HOST
 
 
 class Race(Exception):
-    pass
+    """Something read a buffer before it was written, or after it was released."""
 
 
 def tensors_in(value):
@@ -31,9 +31,12 @@ def address(tensor):
 
 
 class Simulation:
+    """One worker's lanes, which run their queues in an order that the seed picks."""
+
     def __init__(self, seed, workers=1):
         self.order = []  # (stage, batch), as they ran
-        self._random, self._workers = random.Random(seed), workers
+        self._random = random.Random(seed)
+        self._workers = workers
         self._queues = defaultdict(deque)  # by lane: (mark to wait for, action)
         self._speeds = {}
         self._eagerness = self._random.choice([0, 0, 0.3, 0.7])
@@ -41,8 +44,9 @@ class Simulation:
         self._made = {}  # by buffer, the tensors that are no views of its stage's arguments
         self._poisoned = {}  # by address; keeping them stops the address from being used again
 
-    def lane(self, name, device):
-        return _Host() if name == HOST else _Lane(self, name)
+    def lane(self, spec, device):
+        """Stand in for `make_lane`."""
+        return _Host() if spec == HOST else _Lane(self, spec.name)
 
     def enqueue(self, lane, action, after=None):
         self._queues[lane].append((after, action))
@@ -98,7 +102,8 @@ class Simulation:
 
 class _Lane:
     def __init__(self, simulation, name):
-        self._simulation, self._name = simulation, name
+        self._simulation = simulation
+        self._name = name
 
     def run(self, work):
         self._simulation.issue(self._name, work)
@@ -120,7 +125,8 @@ class _Host(InlineLane):
 
 class _Mark:
     def __init__(self, simulation):
-        self._simulation, self.reached = simulation, False
+        self._simulation = simulation
+        self.reached = False
 
     def synchronize(self):
         while not self.reached:

@@ -52,7 +52,7 @@ class AllToOne:
                 start += shape[0]
         self._copies = [_copies(lookups, homes) for lookups in sources]
 
-    def make_room(self, batch: int) -> tuple[Any, ...]:
+    def allocate(self, batch: int) -> tuple[Any, ...]:
         """Return the pooled features and the sequences, unfilled, and each source's part."""
         merged = [
             torch.empty(batch, *shape, dtype=self._dtype, device=self._target)

@@ -5,8 +5,7 @@ import tempfile
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -27,6 +26,7 @@ from trainer.inference.tables import load
 from trainer.models.build import shapes_of
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import InlineLane, Lane, make_lane
+from trainer.pipeline.schedule import LaneSpec
 from trainer.runtime.gpus import missing_build_tool
 from trainer.runtime.memory_stats import node_ram, settle
 
@@ -40,7 +40,7 @@ class Scorer:
         options: Options,
         devices: Sequence[torch.device],
         placement: Placement,
-        make_lane: Callable[[str, torch.device], Lane] = make_lane,
+        make_lane: Callable[[LaneSpec, torch.device], Lane] = make_lane,
     ) -> None:
         """The first device gets the dense model."""
         self.saved = saved
@@ -79,8 +79,8 @@ class Scorer:
         for device in reversed(devices):
             connect(device, self.device)
             settle(device)
-        self._lanes: dict[str, Lane] = {}
-        self._make_lane = lambda name: make_lane(name, stages.device_of(name, devices))
+        self._lanes: dict[LaneSpec, Lane] = {}
+        self._make_lane = lambda spec: make_lane(spec, devices[spec.device])
         self._process = os.getpid()
 
     @classmethod
@@ -109,9 +109,13 @@ class Scorer:
             return batch is not None
 
         names = list(self._sources)
-        functions = self._functions() | {"read": waiting.popleft}
-        program = stages.schedule(names), stages.stages(names), stages.RESULTS
-        results = Executor(*program, functions, self._lane).stream(has_another)
+        context = stages.ScoringContext(
+            waiting, self._sources, self._merge, self.dense, self._sequences, self.device
+        )
+        executor = Executor(
+            stages.schedule(names), stages.stages(names), stages.RESULTS, context, self._lane
+        )
+        results = executor.stream(has_another)
         try:
             # `yield from` would free the buffers as soon as the caller stops.
             for batch, logits in results:  # noqa: UP028
@@ -120,28 +124,10 @@ class Scorer:
             self._abandon()
             raise
 
-    def _functions(self) -> dict[str, Callable[..., Any]]:
-        def copy_in(batch: Batch) -> tuple[Tensor, list[Tensor]]:
-            wanted = batch.dense, *(batch.lengths[n] for n in self._sequences)
-            dense, *lengths = (x.to(self.device, non_blocking=True, copy=True) for x in wanted)
-            return dense, [length.long() for length in lengths]
-
-        functions: dict[str, Callable[..., Any]] = {
-            "make_room": lambda batch: self._merge.make_room(len(batch.dense)),
-            "copy_in": copy_in,
-            "dense": self.dense.logits,
-            "copy_out": lambda logits: logits.to("cpu", non_blocking=True, copy=True),
-        }
-        for n, (name, source) in enumerate(self._sources.items()):
-            functions[f"copy_in_{name}"] = source.copy_in
-            functions[f"look_up_{name}"] = partial(source.look_up, pinned=self.device != CPU)
-            functions[f"send_{name}"] = partial(self._merge.send, n)
-        return functions
-
-    def _lane(self, name: str) -> Lane:
-        if name not in self._lanes:
-            self._lanes[name] = self._make_lane(name)
-        return self._lanes[name]
+    def _lane(self, spec: LaneSpec) -> Lane:
+        if spec not in self._lanes:
+            self._lanes[spec] = self._make_lane(spec)
+        return self._lanes[spec]
 
     def _abandon(self) -> None:
         """Let what is in flight finish before its memory goes. A lane that has failed stays so."""

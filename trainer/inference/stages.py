@@ -1,58 +1,132 @@
-"""A scorer's stages and their schedule, for the executor that also runs training."""
+"""A scorer's stages and their schedule, for the executor that also runs training.
 
-import re
-from collections.abc import Sequence
+A source is whatever holds some of the tables: `host`, `disk`, or `device0` onwards. Each has three
+stages of its own, which bring it its ids, look them up, and send the embeddings to its columns of
+the model's input on the first device.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from trainer.pipeline.schedule import HOST, THREAD_LANES, Row, Schedule
-from trainer.pipeline.stage import Stage
+from trainer.data.batch import Batch
+from trainer.inference.all_to_one import AllToOne
+from trainer.inference.dense import DenseModel
+from trainer.inference.lookups import Ids
+from trainer.inference.source import Source
+from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Row, Schedule
+from trainer.pipeline.stage import Stage, State, stage
 
+DENSE_WEIGHTS = State("weights")
+
+# What the caller gets from each batch.
 RESULTS = ("batch", "host_logits")
 
+# The merged input is allocated on a lane of its own, so that a source which waits for it waits for
+# nothing else.
+ALLOCATION = LaneSpec("room", LaneKind.STREAM)
+COPY = LaneSpec("copy", LaneKind.STREAM)
+COMPUTE = LaneSpec("compute", LaneKind.STREAM)
 
-def device_of(lane: str, devices: Sequence[torch.device]) -> torch.device:
-    """Return where a lane's stream is. All but those of the other devices are on the first."""
-    found = re.match(r"device(\d+) ", lane)
-    return devices[int(found[1]) if found else 0]
+
+@dataclass(frozen=True)
+class ScoringContext:
+    """What a scorer's stages work on."""
+
+    batches: deque[Batch]  # those that the pipeline has yet to read
+    sources: Mapping[str, Source]
+    merge: AllToOne
+    dense: DenseModel
+    sequence_features: Sequence[int]  # their indices in the config
+    device: torch.device  # the dense model's
+
+
+@stage(writes=["batch"], loads_data=True)
+def read(context: ScoringContext) -> Batch:
+    return context.batches.popleft()
+
+
+@stage(writes=["dense", "lengths"], on_host=["batch"])
+def copy_in(context: ScoringContext, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+    """Return the dense features [batch, dense width], and each sequence's lengths [batch]."""
+    wanted = batch.dense, *(batch.lengths[n] for n in context.sequence_features)
+    dense, *lengths = (x.to(context.device, non_blocking=True, copy=True) for x in wanted)
+    return dense, [length.long() for length in lengths]
+
+
+@stage(name="dense", writes=["logits"], uses=[DENSE_WEIGHTS])
+def score(
+    context: ScoringContext, dense: Tensor, merged: list[Tensor], lengths: list[Tensor]
+) -> Tensor:
+    return context.dense.logits(dense, merged, lengths)
+
+
+@stage(writes=["host_logits"])
+def copy_out(context: ScoringContext, logits: Tensor) -> Tensor:
+    return logits.to("cpu", non_blocking=True, copy=True)
 
 
 def stages(sources: Sequence[str]) -> tuple[Stage, ...]:
-    """Sources are called `host`, `disk`, and `device0` onwards."""
-    places = {f"places_{source}": "merged" for source in sources}
-    declared = [
-        Stage.of("read", "-> batch"),
-        Stage.of("make_room", f"batch -> merged {' '.join(places)}", on_host="batch", parts=places),
-        Stage.of("copy_in", "batch -> dense lengths", on_host="batch"),
-        Stage.of("dense", "dense merged lengths -> logits", uses="weights"),
-        Stage.of("copy_out", "logits -> host_logits"),
-    ]
-    for source in sources:
-        ids, found, place = (f"{name}_{source}" for name in ("ids", "found", "places"))
-        declared += [
-            Stage.of(f"copy_in_{source}", f"batch -> {ids}", on_host="batch", views={ids: "batch"}),
-            Stage.of(f"look_up_{source}", f"{ids} -> {found}", uses=f"tables_{source}"),
-            Stage.of(f"send_{source}", f"{found} {place} ->", changes=place),
-        ]
+    """Return all stages of a scorer with these sources, which are in the order of its merge."""
+    parts = {f"places_{source}": "merged" for source in sources}
+
+    @stage(writes=["merged", *parts], on_host=["batch"], parts=parts)
+    def make_room(context: ScoringContext, batch: Batch) -> tuple[Any, ...]:
+        return context.merge.allocate(len(batch.dense))
+
+    declared = [read, make_room, copy_in, score, copy_out]
+    for index, source in enumerate(sources):
+        declared += _source_stages(index, source)
     return tuple(declared)
 
 
-def schedule(sources: Sequence[str]) -> Schedule:
-    """Later batches are looked up and sent during this one's dense pass.
+def _source_stages(index: int, source: str) -> list[Stage]:
+    ids = f"ids_{source}"
+    found = f"found_{source}"
+    places = f"places_{source}"
+    tables = State(f"tables_{source}")
 
-    The output is made on a lane of its own, so a source that waits for it waits for nothing else.
-    The host has to wait for a thread on a stream's behalf. So threads work a batch further ahead,
-    and what they find is sent last, when the host has nothing else left to issue.
+    @stage(name=f"copy_in_{source}", writes=[ids], on_host=["batch"], views={ids: "batch"})
+    def copy_ids(context: ScoringContext, batch: Batch) -> list[Ids]:
+        return context.sources[source].copy_in(batch)
+
+    @stage(name=f"look_up_{source}", reads=[ids], writes=[found], uses=[tables])
+    def look_up(context: ScoringContext, inputs: list[Ids]) -> list[Tensor]:
+        return context.sources[source].look_up(inputs, pinned=context.device.type != "cpu")
+
+    @stage(name=f"send_{source}", reads=[found, places], changes=[places])
+    def send(context: ScoringContext, embeddings: list[Tensor], targets: list[Tensor]) -> None:
+        context.merge.send(index, embeddings, targets)
+
+    return [copy_ids, look_up, send]
+
+
+def schedule(sources: Sequence[str]) -> Schedule:
+    """Return the schedule in which later batches are looked up and sent during a dense pass.
+
+    Threads look up the tables in RAM and on disk. A stream cannot wait for a thread, so the host
+    does that for it. Those threads therefore work a batch further ahead, and what they find is
+    sent last, when the host has nothing else left to issue.
     """
-    rows = [Row("read", 2, HOST), Row("make_room", 2, "room"), Row("copy_in", 2, "copy")]
-    last = []
+    rows = [Row("read", 2, HOST), Row("make_room", 2, ALLOCATION), Row("copy_in", 2, COPY)]
+    late_sends = []
     for source in sources:
-        tables = f"{source} tables"
-        copy = f"{source} copy"
-        take, look_up, send = (f"{verb}_{source}" for verb in ("copy_in", "look_up", "send"))
-        if tables in THREAD_LANES:
-            rows += [Row(take, 2, tables), Row(look_up, 2, tables)]
-            last.append(Row(send, 0, copy))
+        on_thread = source in ("host", "disk")
+        device = 0 if on_thread else int(source.removeprefix("device"))
+        kind = LaneKind.THREAD if on_thread else LaneKind.STREAM
+        tables = LaneSpec(f"{source} tables", kind, device)
+        copy = LaneSpec(f"{source} copy", LaneKind.STREAM, device)
+        if on_thread:
+            rows += [Row(f"copy_in_{source}", 2, tables), Row(f"look_up_{source}", 2, tables)]
+            late_sends.append(Row(f"send_{source}", 0, copy))
         else:
-            rows += [Row(take, 2, copy), Row(look_up, 1, tables), Row(send, 1, tables)]
-    return (*rows, *last, Row("dense", 0, "compute"), Row("copy_out", 0, "compute"))
+            rows += [
+                Row(f"copy_in_{source}", 2, copy),
+                Row(f"look_up_{source}", 1, tables),
+                Row(f"send_{source}", 1, tables),
+            ]
+    return (*rows, *late_sends, Row("dense", 0, COMPUTE), Row("copy_out", 0, COMPUTE))

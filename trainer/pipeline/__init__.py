@@ -1,1 +1,6 @@
-"""Stages, the schedules that order them, and the lanes that they run on."""
+"""The engine that runs the stages of several batches at once. It knows no stage by name.
+
+Stages declare what they touch (`stage`), and a schedule says when and where each runs (`schedule`).
+From these, `compiler` derives every wait and release, `checker` proves the result free of races,
+and `executor` issues it to threads and streams (`lanes`). Training and scoring both run on it.
+"""

@@ -1,7 +1,7 @@
 """Proves a program free of races, given that its stages do what they declare.
 
-It trusts nothing of how the program was derived: it replays the instructions, and keeps for each
-lane the set of tasks that are sure to be over before the lane's next work starts.
+It trusts nothing of how the compiler derived the program. It replays the instructions, and keeps
+for each lane the set of tasks that are sure to be done before the lane's next work starts.
 """
 
 from collections import defaultdict
@@ -10,16 +10,44 @@ from itertools import product, starmap
 from typing import NamedTuple
 
 from trainer.pipeline.compiler import Instruction, Program
-from trainer.pipeline.schedule import HOST, THREAD_LANES
-from trainer.pipeline.stage import Declarations, Memory
+from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Schedule
+from trainer.pipeline.stage import Declarations, Memory, ScheduleError
 
 
-class ScheduleError(Exception):
-    """A fault in a schedule or in the program made from it, never in what a user gave."""
+def check_names(schedule: Schedule, declarations: Declarations) -> None:
+    """Refuse any name that refers to nothing. The compiler relies on this."""
+    _check_buffers(declarations)
+    lanes = {HOST.name: HOST}
+    for stage, _, lane in schedule:
+        if stage not in declarations.stages:
+            raise ScheduleError(f"The schedule has a row for {stage}, which is not a stage.")
+        if not (isinstance(lane, LaneSpec) and isinstance(lane.kind, LaneKind)):
+            raise ScheduleError(f"{stage} is on {lane!r}, which is not a LaneSpec with a LaneKind.")
+        if lanes.setdefault(lane.name, lane) != lane:
+            raise ScheduleError(f"Two different lanes are called {lane}.")
+        if lane.kind is LaneKind.HOST and lane != HOST:
+            raise ScheduleError(f"{stage} is on {lane}, but there is only one host lane.")
+    scheduled = {row.stage for row in schedule}
+    for stage in declarations.stages:
+        if stage not in scheduled:
+            raise ScheduleError(f"The schedule has no row for {stage}.")
+
+
+def _check_buffers(declarations: Declarations) -> None:
+    for stage in declarations.stages.values():
+        for name in stage.reads:
+            if name not in declarations.writers:
+                raise ScheduleError(f"`{name}` is read by {stage.name}, but no stage writes it.")
+        for pool in stage.holds:
+            if pool not in declarations.takers:
+                raise ScheduleError(f"`{pool}` is held by {stage.name}, but no stage takes it.")
+    for name in declarations.results:
+        if name not in declarations.writers:
+            raise ScheduleError(f"`{name}` is a result, but no stage writes it.")
 
 
 def check(program: Program) -> None:
-    """Check every run too short to settle, and one long enough to stand for all longer ones."""
+    """Check every run too short for a steady state, and one that stands for all longer ones."""
     for batches in (*range(1, program.settled + 2), 2 * program.settled):
         check_run(program.instructions(batches), program.declarations, batches)
 
@@ -27,6 +55,7 @@ def check(program: Program) -> None:
 def check_run(
     instructions: Iterable[Instruction], declarations: Declarations, batches: int
 ) -> None:
+    """Raise a `ScheduleError` at the first fault in the instructions for so many batches."""
     replay = _Replay(declarations)
     for action, lane, name, batch in instructions:
         getattr(replay, action)(lane, name, batch)
@@ -42,83 +71,88 @@ class _Task(NamedTuple):
 
 
 class _Replay:
+    """Has a method for each action of an instruction."""
+
     def __init__(self, declarations: Declarations) -> None:
         self._declarations = declarations
-        self._over: dict[str, set[_Task]] = defaultdict(set)  # by lane
-        self._over_with: dict[_Task, set[_Task]] = {}
-        self._lanes: dict[_Task, str] = {}
-        self._last: dict[str, _Task] = {}  # by lane
+        self._done: dict[LaneSpec, set[_Task]] = defaultdict(set)  # before a lane's next work
+        self._done_with: dict[_Task, set[_Task]] = {}  # once a task is done
+        self._lanes: dict[_Task, LaneSpec] = {}
+        self._last: dict[LaneSpec, _Task] = {}
+        # Each task that has touched the memory, with whether it changed it.
         self._touched: dict[Memory, list[tuple[_Task, bool]]] = defaultdict(list)
         self._released: dict[Memory, str] = {}  # and when, in words
         self._delivered: list[int] = []
 
-    def wait(self, lane: str, stage: str, batch: int) -> None:
+    def wait(self, lane: LaneSpec, stage: str, batch: int) -> None:
         task = _Task(stage, batch)
-        if task not in self._over_with:
+        if task not in self._done_with:
             raise ScheduleError(f"The {lane} lane waits for {task}, which has not been issued.")
-        self._over[lane] |= self._over_with[task]
+        self._done[lane] |= self._done_with[task]
 
-    def run(self, lane: str, stage: str, batch: int) -> None:
+    def run(self, lane: LaneSpec, stage: str, batch: int) -> None:
         task = _Task(stage, batch)
         declared = self._declarations.stages[stage]
         if task in self._lanes:
             raise ScheduleError(f"{task} runs twice.")
-        if declared.collective and lane in THREAD_LANES:
+        if declared.collective and lane.is_thread:
             raise ScheduleError(f"{stage} is a collective, which only the host may issue.")
-        over = self._over[lane] | self._over[HOST]
+        done = self._done[lane] | self._done[HOST]
         for name in declared.reads:
-            if name not in self._declarations.writers:
-                raise ScheduleError(f"`{name}` is read by {stage}, but no stage writes it.")
             writer = _Task(self._declarations.writers[name], batch)
-            if writer not in (self._over[HOST] if name in declared.on_host else over):
+            if writer not in (self._done[HOST] if name in declared.on_host else done):
                 raise ScheduleError(f"`{name}` may be read by {task} before {writer} writes it.")
-        self._check_turns(task, over)
+        self._check_pools(task, done)
         for memory, changes in self._declarations.touches(stage, batch).items():
             if memory in self._released:
                 when = self._released[memory]
                 raise ScheduleError(f"`{memory.name}` is released {when}, but {task} reads it.")
             for other, changed in self._touched[memory]:
-                if (changes or changed) and other not in over:
+                if (changes or changed) and other not in done:
                     raise ScheduleError(
                         f"`{memory.name}` may be touched at once by {other} and {task}, "
                         "and one of them changes it."
                     )
             self._touched[memory].append((task, changes))
-        self._over[lane] = over | {task}
-        self._over_with[task] = over | {task}
-        self._lanes[task], self._last[lane] = lane, task
+        self._done[lane] = done | {task}
+        self._done_with[task] = done | {task}
+        self._lanes[task] = lane
+        self._last[lane] = task
 
-    def _check_turns(self, task: _Task, over: set[_Task]) -> None:
+    def _check_pools(self, task: _Task, done: set[_Task]) -> None:
         declared = self._declarations.stages[task.stage]
-        for name in declared.holds:
-            if (taker := _Task(self._declarations.takers[name], task.batch)) not in over:
-                raise ScheduleError(f"`{name}` may be used by {task} before {taker} fills it.")
-        for name, distance in declared.takes:
+        for pool in declared.holds:
+            taker = _Task(self._declarations.takers[pool], task.batch)
+            if taker not in done:
+                raise ScheduleError(f"`{pool}` may be used by {task} before {taker} fills it.")
+        for pool, distance in declared.takes:
             batches = range(task.batch - distance + 1)
-            for holder in starmap(_Task, product(self._declarations.holders(name), batches)):
-                if holder not in over:
+            for holder in starmap(_Task, product(self._declarations.holders(pool), batches)):
+                if holder not in done:
                     raise ScheduleError(
-                        f"`{name}` may be evicted by {task} before {holder} is done with it."
+                        f"`{pool}` may be evicted by {task} before {holder} is done with it."
                     )
 
-    def release(self, lane: str, name: str, batch: int) -> None:
+    def release(self, lane: LaneSpec, name: str, batch: int) -> None:
         buffer = Memory(name, batch)
         writer = _Task(self._declarations.writers[name], batch)
         made_on = self._lanes.get(writer)
-        if lane != (HOST if made_on in THREAD_LANES else made_on) or buffer in self._released:
+        owner = HOST if made_on and made_on.is_thread else made_on
+        if lane != owner or buffer in self._released:
             raise ScheduleError(f"`{name}`, from {writer}, is not the {lane} lane's to release.")
         when = f"after {self._last[lane]}" if lane in self._last else f"by the {lane}"
         for task, _ in self._touched[buffer]:
-            if task not in self._over[lane] and task not in self._over[HOST]:
+            if task not in self._done[lane] and task not in self._done[HOST]:
                 raise ScheduleError(
                     f"`{name}`, written by {writer}, is released {when} while {task} may still "
                     f"read it on the {self._lanes[task]} lane."
                 )
         self._released[buffer] = when
 
-    def deliver(self, lane: str, _: str, batch: int) -> None:
+    def deliver(self, lane: LaneSpec, _: str, batch: int) -> None:
         for stage in self._declarations.stages.values():
-            if (task := _Task(stage.name, batch)) not in self._over[HOST]:
+            task = _Task(stage.name, batch)
+            if task not in self._done[HOST]:
                 raise ScheduleError(f"Batch {batch} is delivered while {task} may not be done.")
             for name in stage.writes:
                 released = Memory(name, batch) in self._released

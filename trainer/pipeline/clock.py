@@ -1,14 +1,16 @@
-"""When a lane reached a point in its work, which the host may learn only later."""
+"""Timestamps in a lane's work. On a GPU they are events, which the host can read only later."""
 
 import time
 
 import torch
 from torch import Tensor
 
+# On a CPU it is a scalar tensor of seconds, so that a buffer may hold it.
 Moment = torch.Event | Tensor
 
 
 def now(device: torch.device) -> Moment:
+    """Return the moment at which the current stream finishes the work issued so far."""
     if device.type == "cpu":
         return torch.tensor(time.perf_counter(), dtype=torch.float64)
     event = torch.Event(device, enable_timing=True)
@@ -17,7 +19,7 @@ def now(device: torch.device) -> Moment:
 
 
 def seconds_between(start: Moment, end: Moment) -> float:
-    """Both must have been reached."""
+    """Return the time between two moments, both of which must have been reached."""
     if isinstance(start, torch.Event) and isinstance(end, torch.Event):
         return start.elapsed_time(end) / 1000
     assert isinstance(start, Tensor) and isinstance(end, Tensor)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, takewhile
 from typing import Literal, NamedTuple
 
-from trainer.pipeline.schedule import HOST, THREAD_LANES, Schedule
+from trainer.pipeline.schedule import HOST, LaneSpec, Schedule
 from trainer.pipeline.stage import Declarations, Memory
 
 # How many steps the host may issue beyond the last that it has seen finish. This keeps the device
@@ -22,25 +22,35 @@ class Instruction(NamedTuple):
     """Make `lane` wait for or run a stage, release a buffer, or deliver a batch's results."""
 
     action: Literal["wait", "run", "release", "deliver"]
-    lane: str
-    name: str
+    lane: LaneSpec
+    name: str  # of the stage or the buffer
     batch: int
 
 
+def always(batches: int) -> bool:
+    """Allow a run any number of batches."""
+    return True
+
+
 class Program:
+    """A schedule's instructions, for a run of any length."""
+
     def __init__(self, schedule: Schedule, declarations: Declarations) -> None:
         self.declarations = declarations
-        rows = tuple(row for row in schedule if row.stage in declarations.stages)
-        leads = [row.lead for row in rows]
+        leads = [row.lead for row in schedule]
         self._first_tick = -max(leads)
-        # With this many batches, the pipeline has settled before it starts to drain.
+        # With this many batches, the pipeline reaches its steady state before it starts to drain.
         self.settled = max(leads) - min(leads) + RUN_AHEAD + 4
-        self._ticks = [list(_Writer(rows, declarations).ticks(n)) for n in range(self.settled + 1)]
-        waits = (i for ticks in self._ticks for i in chain(*ticks) if i.action == "wait")
-        self.awaited = {wait.name for wait in waits}
+        # Item n has the ticks of a run of n batches.
+        self._ticks = [
+            list(_Compiler(schedule, declarations).ticks(n)) for n in range(self.settled + 1)
+        ]
+        instructions = chain.from_iterable(chain.from_iterable(self._ticks))
+        # Only these stages need their end marked, which takes an event on a GPU.
+        self.awaited = {each.name for each in instructions if each.action == "wait"}
 
     def instructions(
-        self, batches: int, allows: Callable[[int], bool] = bool
+        self, batches: int, allows: Callable[[int], bool] = always
     ) -> Iterator[Instruction]:
         """Fill, run and drain. A long run repeats the last tick before the drain.
 
@@ -62,39 +72,43 @@ class Program:
 
 
 # For each lane, the number of its last task that is known to be done.
-_Clock = Counter[str]
+_Clock = Counter[LaneSpec]
 
 
 class _Task(NamedTuple):
-    number: int
+    number: int  # in the order of issue
     stage: str
     batch: int
-    lane: str
+    lane: LaneSpec
     clock: _Clock  # what is done once it is
 
 
-class _Writer:
-    """Plays the host through one run, keeping a vector clock for each lane."""
+class _Compiler:
+    """Writes the instructions of one run, keeping a vector clock for each lane."""
 
     def __init__(self, rows: Schedule, declarations: Declarations) -> None:
         self._rows = rows
         self._declarations = declarations
-        self._clocks: dict[str, _Clock] = defaultdict(Counter)
+        self._clocks: dict[LaneSpec, _Clock] = defaultdict(Counter)
         self._tasks: dict[int, dict[str, _Task]] = defaultdict(dict)  # by batch and stage
         self._count = 0
+        # Each task that has touched the memory, with whether it changed it.
         self._touched: dict[Memory, list[tuple[_Task, bool]]] = defaultdict(list)
+        # How many stages touch each buffer of a batch, counted for batch 0.
         self._uses = Counter(m for row in rows for m in declarations.touches(row.stage, 0))
-        self._owners: dict[Memory, str] = {}
+        self._owners: dict[Memory, LaneSpec] = {}  # the lane that releases each buffer
         self._spent: list[Memory] = []  # every use of these is issued, but may not be over
 
     def ticks(self, batches: int) -> Iterator[list[Instruction]]:
         """Yield each tick's instructions, with batches counted from the tick's number."""
         leads = [row.lead for row in self._rows]
-        last, issued = batches - min(leads), deque[int]()  # the last tick only delivers
+        last = batches - min(leads)  # this tick only delivers
+        issued = deque[int]()  # batches whose stages are all issued, and that are not delivered
         for tick in range(-max(leads), last + 1):
             instructions: list[Instruction] = []
             for stage, lead, lane in self._rows:
-                if 0 <= (batch := tick + lead) < batches:
+                batch = tick + lead
+                if 0 <= batch < batches:
                     instructions += self._run(stage, batch, lane)
                     if len(self._tasks[batch]) == len(self._rows):
                         issued.append(batch)
@@ -103,7 +117,7 @@ class _Writer:
                 instructions.append(Instruction("deliver", HOST, "", issued.popleft()))
             yield [i._replace(batch=i.batch - tick) for i in instructions]
 
-    def _run(self, stage: str, batch: int, lane: str) -> Iterator[Instruction]:
+    def _run(self, stage: str, batch: int, lane: LaneSpec) -> Iterator[Instruction]:
         """A task follows each earlier one that touches the same memory, if either changes it."""
         declared = self._declarations.stages[stage]
         touches = self._declarations.touches(stage, batch)
@@ -113,12 +127,13 @@ class _Writer:
             for task, changed in self._touched[memory]
             if changes or changed
         ]
-        for name, distance in declared.takes:
-            earlier += [task for task, _ in self._touched[Memory(name, batch - distance)]]
-        seen = [Memory(name, batch) for name in declared.on_host]
-        for_host = [task for memory in seen for task, changed in self._touched[memory] if changed]
-        if lane not in THREAD_LANES:  # a stream cannot wait for a thread
-            for_host += [task for task in earlier if task.lane in THREAD_LANES]
+        for pool, distance in declared.takes:
+            earlier += [task for task, _ in self._touched[Memory(pool, batch - distance)]]
+        for_host: list[_Task] = []
+        for name in declared.on_host:
+            for_host += [task for task, changed in self._touched[Memory(name, batch)] if changed]
+        if not lane.is_thread:  # a stream cannot wait for a thread
+            for_host += [task for task in earlier if task.lane.is_thread]
         yield from self._wait(HOST, for_host)
         yield from self._wait(lane, earlier)
         yield Instruction("run", lane, stage, batch)
@@ -130,7 +145,7 @@ class _Writer:
         for name in declared.writes:
             if name not in self._declarations.results:
                 # What a thread frees, any thread may get next.
-                self._owners[Memory(name, batch)] = HOST if lane in THREAD_LANES else lane
+                self._owners[Memory(name, batch)] = HOST if lane.is_thread else lane
         for memory, changes in touches.items():
             self._touched[memory].append((task, changes))
             all_issued = len(self._touched[memory]) == self._uses[memory._replace(batch=0)]
@@ -138,8 +153,8 @@ class _Writer:
                 self._spent.append(memory)
         yield from self._release()
 
-    def _wait(self, lane: str, tasks: Iterable[_Task]) -> Iterator[Instruction]:
-        """The latest come first, as waiting for them may make the other waits needless."""
+    def _wait(self, lane: LaneSpec, tasks: Iterable[_Task]) -> Iterator[Instruction]:
+        """Wait for the latest task first, as that may make the other waits needless."""
         for task in sorted(tasks, key=lambda task: -task.number):
             if not self._is_past(lane, task):
                 self._clocks[lane] = self._clocks[lane] | task.clock
@@ -147,6 +162,7 @@ class _Writer:
                 yield from self._release()
 
     def _release(self) -> Iterator[Instruction]:
+        """Release each buffer whose owner is now past all its uses."""
         for buffer in list(self._spent):
             owner = self._owners[buffer]
             if all(self._is_past(owner, task) for task, _ in self._touched[buffer]):
@@ -154,6 +170,6 @@ class _Writer:
                 self._spent.remove(buffer)
                 yield Instruction("release", owner, buffer.name, buffer.batch)
 
-    def _is_past(self, lane: str, task: _Task) -> bool:
-        """What the host has seen finish is over for any work that it issues from then on."""
+    def _is_past(self, lane: LaneSpec, task: _Task) -> bool:
+        """Return whether the lane's next work follows the task, by its own waits or the host's."""
         return task.number <= max(self._clocks[lane][task.lane], self._clocks[HOST][task.lane])

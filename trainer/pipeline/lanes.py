@@ -1,4 +1,7 @@
-"""Lanes run work in the order given, side by side. Only they know about streams."""
+"""The threads and streams that run stages. Only this module creates streams or waits on them.
+
+Each lane runs its work in the order given, side by side with the other lanes.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from trainer.pipeline.schedule import HOST, THREAD_LANES
+from trainer.pipeline.schedule import LaneKind, LaneSpec
 from trainer.pipeline.work import Buffer, Work
 
 # The end of some work on a lane. None: it is already done.
@@ -15,7 +18,10 @@ Mark = torch.Event | Future[None] | None
 
 
 class Lane(Protocol):
-    def run(self, work: Work) -> None: ...
+    """A queue of work, as the executor sees it."""
+
+    def run(self, work: Work) -> None:
+        """Queue the work. It may not be done when this returns."""
 
     def mark(self) -> Mark:
         """Return the end of this lane's work so far."""
@@ -28,7 +34,7 @@ class Lane(Protocol):
 
 
 class InlineLane:
-    """The issuing thread itself: the host, and every lane of a CPU, which has no streams."""
+    """The issuing thread itself: the host, which also stands in for streams on a CPU."""
 
     def run(self, work: Work) -> None:
         work()
@@ -44,6 +50,8 @@ class InlineLane:
 
 
 class ThreadLane(InlineLane):
+    """A thread of its own, for work that blocks. After an error, all its later work fails too."""
+
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
         self._last: Future[None] | None = None
@@ -80,10 +88,12 @@ class StreamLane(InlineLane):
         self._stream.wait_event(mark)
 
 
-def make_lane(name: str, device: torch.device) -> Lane:
-    if name in THREAD_LANES:
-        return ThreadLane(name)
-    return InlineLane() if name == HOST or device.type == "cpu" else StreamLane(device)
+def make_lane(spec: LaneSpec, device: torch.device) -> Lane:
+    if spec.is_thread:
+        return ThreadLane(spec.name)
+    if spec.kind is LaneKind.STREAM and device.type != "cpu":
+        return StreamLane(device)
+    return InlineLane()
 
 
 def _block(mark: Mark) -> None:

@@ -1,4 +1,7 @@
-"""Times the stages of some steps, and every wait of the host. It never waits for the device."""
+"""Times an executor: the stages of some steps, and every wait of the host.
+
+It adds no wait for the device, as it reads a batch's events only once the batch is delivered.
+"""
 
 import time
 from collections import defaultdict
@@ -9,38 +12,45 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.pipeline.clock import Moment, now, seconds_between
-from trainer.pipeline.schedule import HOST, THREAD_LANES
+from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec
 from trainer.pipeline.stage import Stage
-from trainer.pipeline.trace import Times, TraceEvent
+from trainer.pipeline.trace import Times, TraceEvent, WaitKind
 
 
 class _Timed(NamedTuple):
     stage: Stage
-    lane: str
-    began: float
+    lane: LaneSpec
+    began: float  # by the clock of the thread that ran the function
     ended: float
-    on_stream: tuple[Moment, Moment] | None
+    on_stream: tuple[Moment, Moment] | None  # when the stream began and ended its kernels
 
 
 class Stopwatch:
+    """Collects one worker's `Times`, from the calls that its executor makes."""
+
     def __init__(self, device: torch.device, every: int, profiled: range) -> None:
-        """It times one step in `every`. Those that are `profiled` also keep their spans."""
+        """Time one step in `every`. The `profiled` steps are timed too, and keep trace events."""
         self._device = device
         self._every = every
         self._profiled = profiled
-        self.first = 1  # the step that the running pipeline's batch 0 makes
+        self.first_step = 1  # the step that the running pipeline's batch 0 makes
         self._times = Times()
         self._timed = defaultdict[int, list[_Timed]](list)
         self._to_wall_clock = time.time() - time.perf_counter()
-        self._origin: tuple[Moment, float] | None = None  # one moment, by both clocks
-        self._lanes: dict[str, str] = {}  # of each stage
+        self._origin: tuple[Moment, float] | None = None  # one moment, by device and by host
+        self._wait_kinds: dict[str, WaitKind] = {}  # what a wait for each stage counts as
 
-    def timing(self, function: Callable[..., Any], stage: Stage, batch: int, lane: str) -> Any:
+    def timing(
+        self, function: Callable[..., Any], stage: Stage, batch: int, lane: LaneSpec
+    ) -> Callable[..., Any]:
         """Return the function, or one that also notes when it runs."""
-        self._lanes[stage.name] = lane
-        if (step := self.first + batch) % self._every and step not in self._profiled:
+        self._wait_kinds[stage.name] = (
+            "data" if stage.loads_data else "thread" if lane.is_thread else "device"
+        )
+        step = self.first_step + batch
+        if step % self._every and step not in self._profiled:
             return function
-        has_stream = self._device.type != "cpu" and lane != HOST and lane not in THREAD_LANES
+        has_stream = self._device.type != "cpu" and lane.kind is LaneKind.STREAM
         if has_stream and not self._origin and step in self._profiled:
             self._origin = self._moment()
         timed = self._timed[step]
@@ -57,48 +67,48 @@ class Stopwatch:
 
     @contextmanager
     def waiting(self, stage: str, batch: int) -> Iterator[None]:
+        """Time the host's wait for a stage."""
         began = time.perf_counter()
         yield
         ended = time.perf_counter()
-        lane = self._lanes[stage]
-        kind = "data" if stage == "read" else "disk" if lane in THREAD_LANES else "device"
-        self._times.waits[kind] += ended - began
-        self._keep(f"wait for {stage}", HOST, self.first + batch, began, ended)
+        self._times.waits[self._wait_kinds[stage]] += ended - began
+        self._keep(f"wait for {stage}", HOST, self.first_step + batch, began, ended)
 
     def deliver(self, batch: int) -> None:
-        """All its stages are over, so their events can be read."""
+        """Add up a finished batch. All its stages are done, so their events can be read."""
         times = self._times
-        step = self.first + batch
+        step = self.first_step + batch
         times.steps += 1
         times.timed_steps += step in self._timed
         for stage, lane, began, ended, on_stream in self._timed.pop(step, ()):
             seconds = seconds_between(*on_stream) if on_stream else ended - began
-            if stage.name == "read" and lane not in THREAD_LANES:  # the host itself reads
+            if stage.loads_data and not lane.is_thread:  # the host itself loads
                 seconds = ended - began
-                times.inline_reads = True
+                times.inline_loading += seconds
             times.stages[stage.name] += seconds
-            if not (stage.collective or lane in THREAD_LANES or stage.name == "read"):
+            if not (stage.collective or lane.is_thread or stage.loads_data):
                 times.own += seconds
             self._keep(stage.name, HOST if on_stream else lane, step, began, ended)
             if on_stream and self._origin:
-                start = self._origin[1] + seconds_between(self._origin[0], on_stream[0])
+                device_origin, host_origin = self._origin
+                start = host_origin + seconds_between(device_origin, on_stream[0])
                 self._keep(stage.name, lane, step, start, start + seconds)
 
     def take(self) -> Times:
-        """Return all since the last call."""
+        """Return the times since the last call."""
         times = self._times
         self._times = Times()
         return times
 
     def _moment(self) -> tuple[Moment, float]:
-        """This is on the default stream, which is idle, so it is reached at once."""
+        """Return now by both clocks. The default stream is idle, so its event comes at once."""
         event = now(self._device)
         assert isinstance(event, torch.Event)
         event.synchronize()
         return event, time.perf_counter()
 
-    def _keep(self, name: str, lane: str, step: int, began: float, ended: float) -> None:
+    def _keep(self, name: str, lane: LaneSpec, step: int, began: float, ended: float) -> None:
         if step in self._profiled:
             self._times.spans.append(
-                TraceEvent(name, lane, step, began + self._to_wall_clock, ended - began)
+                TraceEvent(name, lane.name, step, began + self._to_wall_clock, ended - began)
             )

@@ -1,13 +1,18 @@
-"""Where the workers' time went: as metrics, and as a trace."""
+"""What the stopwatch measures on each worker, and the metrics and the trace made from it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+# What the host waits for: the next batch, any other work of a thread, or a stream.
+WaitKind = Literal["data", "thread", "device"]
 
 
 class TraceEvent(NamedTuple):
+    """A stage or a wait of one step, as a bar on its lane's timeline."""
+
     name: str
     lane: str
     step: int
@@ -17,33 +22,39 @@ class TraceEvent(NamedTuple):
 
 @dataclass
 class Times:
-    """One worker's seconds. Waits are of all its steps, and the rest of the timed ones."""
+    """One worker's seconds. `waits` is summed over all steps, and the rest over the timed ones."""
 
     steps: int = 0
     timed_steps: int = 0
-    waits: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    waits: dict[WaitKind, float] = field(default_factory=lambda: defaultdict(float))
     stages: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     own: float = 0  # in the stages on its device that wait for no other worker
-    inline_reads: bool = False
+    inline_loading: float = 0  # in loading data on the host itself, which is a wait for data too
     spans: list[TraceEvent] = field(default_factory=list)
 
-    def wait(self, kind: str) -> float:
-        """Return it for one step."""
-        inline = self.stage("read") if kind == "data" and self.inline_reads else 0
-        return self.waits[kind] / self.steps + inline
+    def wait(self, kind: WaitKind) -> float:
+        """Return the mean wait of a step."""
+        seconds = self.waits[kind] / self.steps
+        if kind == "data" and self.inline_loading:
+            seconds += self.inline_loading / self.timed_steps
+        return seconds
 
     def stage(self, name: str) -> float:
+        """Return a stage's mean time in a step."""
         return self.stages[name] / self.timed_steps
 
 
 def time_metrics(workers: Sequence[Times], seconds: float) -> dict[str, float]:
-    """All workers wait for the one that has no data or rows, and for the slowest host."""
-    waits = {kind: [times.wait(kind) for times in workers] for kind in ("data", "disk", "device")}
+    """Return the `time/` and `stages/` metrics of steps that took `seconds` in all.
+
+    One worker that lacks data or rows holds up all, so those waits are the longest of any worker.
+    The wait for the device is the shortest, which is that of the slowest host.
+    """
     metrics = {
         "time/step_ms": 1000 * seconds / workers[0].steps,
-        "time/data_wait_ms": 1000 * max(waits["data"]),
-        "time/disk_wait_ms": 1000 * max(waits["disk"]),
-        "time/device_wait_ms": 1000 * min(waits["device"]),
+        "time/data_wait_ms": 1000 * max(times.wait("data") for times in workers),
+        "time/disk_wait_ms": 1000 * max(times.wait("thread") for times in workers),
+        "time/device_wait_ms": 1000 * min(times.wait("device") for times in workers),
     }
     if not workers[0].timed_steps:
         return metrics
@@ -54,7 +65,7 @@ def time_metrics(workers: Sequence[Times], seconds: float) -> dict[str, float]:
 
 
 def trace(workers: Sequence[Sequence[TraceEvent]]) -> dict[str, Any]:
-    """Return the spans in the Trace Event format: a process for each worker, a thread each lane."""
+    """Return a trace in Chrome's format, with each worker as a process and each lane a thread."""
     origin = min(span.start for spans in workers for span in spans)
     events = []
     lanes = list(dict.fromkeys(span.lane for spans in workers for span in spans))

@@ -1,4 +1,4 @@
-"""A stage of one batch, as a lane gets it."""
+"""What the executor hands to a lane: one stage for one batch, with the buffers that it needs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ class Buffer:
 
 @dataclass(slots=True)
 class Work:
+    """Calling it runs the stage on its arguments' values, and fills its result buffers."""
+
     stage: Stage
     batch: int
     function: Callable[..., Any]
@@ -27,8 +29,9 @@ class Work:
 
     def __call__(self) -> None:
         values = self.function(*[buffer.value for buffer in self.arguments])
-        values = [values] if len(self.results) == 1 else values or []
-        for buffer, value in zip(self.results, values, strict=True):
+        if len(self.results) == 1:
+            values = [values]
+        for buffer, value in zip(self.results, values or [], strict=True):
             # A tensor hidden in a closure or an object would have no declared lifetime.
             assert _only_tensors(value), f"`{buffer.name}` must hold only tensors, not {value!r}"
             buffer.value = value

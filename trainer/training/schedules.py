@@ -1,11 +1,28 @@
-"""The schedules of training, as tables of stages, leads and lanes."""
+"""The schedules of training, as tables of stages, leads and lanes.
+
+In each tick the host issues the rows from top to bottom, each for the batch that is `lead` ahead.
+The stages are in `stages` and `tier_stages`. Evaluation runs those rows for which it has stages.
+"""
 
 from trainer.config import TrainConfig
-from trainer.pipeline.schedule import Row, Schedule
+from trainer.pipeline.schedule import LaneKind, LaneSpec, Row, Schedule
+from trainer.pipeline.stage import Stage
+from trainer.training.stages import TRAINING
+from trainer.training.tier_stages import with_tier_stages
+
+READER = LaneSpec("reader", LaneKind.THREAD)
+COPY = LaneSpec("copy", LaneKind.STREAM)
+IDS = LaneSpec("ids", LaneKind.STREAM)
+EMBEDDING = LaneSpec("embedding", LaneKind.STREAM)
+COMPUTE = LaneSpec("compute", LaneKind.STREAM)
+REDUCE = LaneSpec("reduce", LaneKind.STREAM)
+PREFETCH = LaneSpec("prefetch", LaneKind.STREAM)
+DISK = LaneSpec("disk", LaneKind.THREAD)
+DISK_READS = LaneSpec("disk reads", LaneKind.THREAD)
 
 # One batch at a time, on one lane.
 SERIAL: Schedule = tuple(
-    Row(stage, 0, "compute")
+    Row(stage, 0, COMPUTE)
     for stage in (
         "read",
         "copy_in",
@@ -32,63 +49,63 @@ SERIAL: Schedule = tuple(
 # fmt: off
 SYNC: Schedule = (
     #   stage                  lead  lane
-    Row("read",                   6, "reader"),
-    Row("look_up",                0, "embedding"),
-    Row("exchange_embeddings",    0, "embedding"),
-    Row("merge",                  0, "embedding"),
-    Row("dense",                  0, "compute"),
-    Row("sort_ids",               0, "embedding"),
-    Row("exchange_ids",           1, "ids"),
-    Row("route",                  2, "ids"),
-    Row("exchange_lengths",       2, "ids"),
-    Row("exchange_gradients",     0, "embedding"),
-    Row("all_reduce",             0, "compute"),
-    Row("update_shards",          0, "embedding"),
-    Row("update_replicas",        0, "embedding"),
-    Row("update_dense",           0, "compute"),
-    Row("copy_out",               0, "compute"),
-    Row("copy_in",                3, "copy"),
+    Row("read",                   6, READER),
+    Row("look_up",                0, EMBEDDING),
+    Row("exchange_embeddings",    0, EMBEDDING),
+    Row("merge",                  0, EMBEDDING),
+    Row("dense",                  0, COMPUTE),
+    Row("sort_ids",               0, EMBEDDING),
+    Row("exchange_ids",           1, IDS),
+    Row("route",                  2, IDS),
+    Row("exchange_lengths",       2, IDS),
+    Row("exchange_gradients",     0, EMBEDDING),
+    Row("all_reduce",             0, COMPUTE),
+    Row("update_shards",          0, EMBEDDING),
+    Row("update_replicas",        0, EMBEDDING),
+    Row("update_dense",           0, COMPUTE),
+    Row("copy_out",               0, COMPUTE),
+    Row("copy_in",                3, COPY),
 )
 
 # The next batch is looked up during this one's dense pass. Its lookup is issued before this
 # batch's update and after the last one's, so it misses exactly one.
 SEMI_SYNC: Schedule = (
-    Row("read",                   7, "reader"),
-    Row("dense",                  0, "compute"),
-    Row("look_up",                1, "embedding"),
-    Row("exchange_embeddings",    1, "embedding"),
-    Row("merge",                  1, "embedding"),
-    Row("sort_ids",               0, "embedding"),
-    Row("exchange_ids",           2, "ids"),
-    Row("route",                  3, "ids"),
-    Row("exchange_lengths",       3, "ids"),
-    Row("all_reduce",             0, "compute"),
-    Row("update_dense",           0, "compute"),
-    Row("copy_out",               0, "compute"),
-    Row("exchange_gradients",     0, "embedding"),
-    Row("update_shards",          0, "embedding"),
-    Row("update_replicas",        0, "embedding"),
-    Row("copy_in",                4, "copy"),
+    Row("read",                   7, READER),
+    Row("dense",                  0, COMPUTE),
+    Row("look_up",                1, EMBEDDING),
+    Row("exchange_embeddings",    1, EMBEDDING),
+    Row("merge",                  1, EMBEDDING),
+    Row("sort_ids",               0, EMBEDDING),
+    Row("exchange_ids",           2, IDS),
+    Row("route",                  3, IDS),
+    Row("exchange_lengths",       3, IDS),
+    Row("all_reduce",             0, COMPUTE),
+    Row("update_dense",           0, COMPUTE),
+    Row("copy_out",               0, COMPUTE),
+    Row("exchange_gradients",     0, EMBEDDING),
+    Row("update_shards",          0, EMBEDDING),
+    Row("update_replicas",        0, EMBEDDING),
+    Row("copy_in",                4, COPY),
 )
 
 # The dense weights miss the same update, so their all-reduce overlaps the next dense pass too.
 SEMI_SYNC_DELAYED: Schedule = (
-    Row("read",                   7, "reader"),
-    Row("dense",                  0, "compute"),
-    Row("copy_out",               0, "compute"),
-    Row("update_dense",          -1, "compute"),
-    Row("look_up",                1, "embedding"),
-    Row("exchange_embeddings",    1, "embedding"),
-    Row("merge",                  1, "embedding"),
-    Row("sort_ids",               0, "embedding"),
-    Row("exchange_ids",           2, "ids"),
-    Row("route",                  3, "ids"),
-    Row("exchange_lengths",       3, "ids"),
-    Row("exchange_gradients",     0, "embedding"),
-    Row("all_reduce",             0, "reduce"),
-    Row("update_shards",          0, "embedding"),
-    Row("update_replicas",        0, "embedding"),
-    Row("copy_in",                4, "copy"),
+    Row("read",                   7, READER),
+    Row("dense",                  0, COMPUTE),
+    Row("copy_out",               0, COMPUTE),
+    Row("update_dense",          -1, COMPUTE),
+    Row("look_up",                1, EMBEDDING),
+    Row("exchange_embeddings",    1, EMBEDDING),
+    Row("merge",                  1, EMBEDDING),
+    Row("sort_ids",               0, EMBEDDING),
+    Row("exchange_ids",           2, IDS),
+    Row("route",                  3, IDS),
+    Row("exchange_lengths",       3, IDS),
+    Row("exchange_gradients",     0, EMBEDDING),
+    Row("all_reduce",             0, REDUCE),
+    Row("update_shards",          0, EMBEDDING),
+    Row("update_replicas",        0, EMBEDDING),
+    Row("copy_in",                4, COPY),
 )
 # fmt: on
 
@@ -98,27 +115,38 @@ def with_tiers(schedule: Schedule) -> Schedule:
 
     They come last in a tick, so that the device has its work before the host waits for the disk.
     """
-    (place,) = (n for n, row in enumerate(schedule) if row.stage == "look_up")
+    (index,) = (n for n, row in enumerate(schedule) if row.stage == "look_up")
     if schedule == SERIAL:
         return (
-            *schedule[:place],
-            *(Row(stage, 0, "compute") for stage in ("start_clock", "assign")),
-            *(Row(stage, 0, "disk") for stage in ("find", "read_ahead", "fetch")),
-            Row("swap", 0, "compute"),
-            Row("write_back", 0, "disk"),
-            *schedule[place:],
+            *schedule[:index],
+            *(Row(stage, 0, COMPUTE) for stage in ("start_clock", "assign")),
+            *(Row(stage, 0, DISK) for stage in ("find", "read_ahead", "fetch")),
+            Row("swap", 0, COMPUTE),
+            Row("write_back", 0, DISK),
+            *schedule[index:],
         )
-    lead = schedule[place].lead
+    lead = schedule[index].lead
     return (
-        *(row._replace(lead=row.lead + (row.lead > lead)) for row in schedule),
-        Row("start_clock", lead + 1, "embedding"),
-        Row("assign", lead + 2, "ids"),
-        Row("find", lead + 2, "disk"),
-        Row("read_ahead", lead + 2, "disk reads"),
-        Row("fetch", lead + 1, "disk"),
-        Row("swap", lead + 1, "prefetch"),
-        Row("write_back", lead + 1, "disk"),
+        # What precedes the lookup moves a tick further ahead, to leave one for the swap.
+        *(row._replace(lead=row.lead + 1) if row.lead > lead else row for row in schedule),
+        Row("start_clock", lead + 1, EMBEDDING),
+        Row("assign", lead + 2, IDS),
+        Row("find", lead + 2, DISK),
+        Row("read_ahead", lead + 2, DISK_READS),
+        Row("fetch", lead + 1, DISK),
+        Row("swap", lead + 1, PREFETCH),
+        Row("write_back", lead + 1, DISK),
     )
+
+
+def rows_for(schedule: Schedule, stages: tuple[Stage, ...]) -> Schedule:
+    """Drop the rows of stages that a run does without, such as the updates in an evaluation.
+
+    A row that names no stage of any run stays, for the checker to refuse.
+    """
+    every_stage = with_tier_stages(TRAINING, depth=1, disk=True)
+    unused = {stage.name for stage in every_stage} - {stage.name for stage in stages}
+    return tuple(row for row in schedule if row.stage not in unused)
 
 
 def batches_held(schedule: Schedule) -> int:

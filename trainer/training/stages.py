@@ -1,16 +1,16 @@
-"""The stages of a step: what each declares, and the function that does it.
+"""The stages of a training step and of an evaluation, each declared above its function.
 
-No stage knows about streams. The shared state is `reader`, `shards`, `replicas` and the dense
-`weights`, each with its optimizer's, and the shards' `stamps`. Tiers add the caches' `directories`
-and the `host` and `disk` stores.
+A function's parameters name the buffers that it reads; `trainer.pipeline.stage.stage` explains the
+rest of a declaration. No stage knows about streams: `schedules` says when and where each runs.
 
 Bags that their shard sums travel as `pooled`. Unpooled tables send their `distinct` ids and get
-`rows`, which the merge lays out by their `places`. A run without such tables leaves those empty.
+`rows`, which the merge lays out by their inverse indices, `places`. A run without such tables
+leaves those buffers empty. `tapes` are what a lookup keeps for its update. Most views arise on a
+lone worker, whose exchanges hand on what they were given.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,153 +18,255 @@ from torch import Tensor
 
 from trainer.data.batch import Batch
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
-from trainer.embeddings.storage.disk import Fetched
-from trainer.embeddings.storage.slots import Moves
-from trainer.pipeline.clock import now
-from trainer.pipeline.stage import Stage
+from trainer.embeddings.sharding.unpooled_table import InverseIndices, UniqueIds
+from trainer.embeddings.tables.fbgemm_backend import LookupContext
+from trainer.ops.jagged import Bags
+from trainer.pipeline.stage import State, stage
 from trainer.training.dense import Dense
 
+DATA_READER = State("reader")
+DIRTY_ROWS = State("stamps")  # which of the shards' rows the next checkpoint must save
+# These three include their optimizer's state.
+SHARDS = State("shards")
+REPLICAS = State("replicas")
+DENSE_WEIGHTS = State("weights")
+
+# What the caller gets from each batch.
 RESULTS = ("batch", "host_logits")
 
-# Most views arise on a lone worker, whose exchanges hand on what they were given.
-# fmt: off
-_FORWARD = (
-    Stage.of("read", "-> batch counts", changes="reader", views={"counts": "batch"}),
-    Stage.of("copy_in", "batch -> dense labels sample_weights lengths ids id_weights"),
-    Stage.of("route", "lengths ids id_weights counts -> outgoing_lengths outgoing_ids "
-                      "replica_bags divisor distinct places sequence_lengths",
-             on_host="counts",
-             views={"outgoing_lengths": "lengths", "outgoing_ids": "ids", "places": "id_weights"}),
-    Stage.of("exchange_lengths",
-             "outgoing_lengths distinct counts -> incoming_lengths sizes row_counts",
-             on_host="counts", views={"incoming_lengths": "outgoing_lengths"}, collective=True),
-    Stage.of("exchange_ids", "outgoing_ids incoming_lengths sizes distinct row_counts -> bags",
-             on_host="sizes row_counts", changes="stamps", views={"bags": "outgoing_ids"},
-             collective=True),
-    Stage.of("look_up", "bags replica_bags -> pooled rows tapes replicated replica_tapes",
-             uses="shards replicas", views={"tapes": "bags", "replica_tapes": "replica_bags"}),
-    Stage.of("exchange_embeddings", "pooled rows row_counts -> received received_rows",
-             on_host="row_counts", views={"received": "pooled", "received_rows": "rows"},
-             collective=True),
-    Stage.of("merge", "received received_rows replicated divisor places row_counts -> "
-                      "embeddings sequences",
-             on_host="row_counts", views={"embeddings": "received"}),
-    Stage.of("copy_out", "logits -> host_logits"),
+
+@dataclass(frozen=True)
+class StepContext:
+    """What one worker's stages work on."""
+
+    batches: Iterator[Batch]
+    tables: ShardedEmbeddings
+    dense: Dense
+    device: torch.device
+    training: bool
+
+
+@stage(
+    writes=["batch", "counts"], changes=[DATA_READER], views={"counts": "batch"}, loads_data=True
 )
-
-_INPUTS = "dense embeddings sequences sequence_lengths"
-
-TRAINING: tuple[Stage, ...] = (
-    *_FORWARD,
-    Stage.of("dense", f"{_INPUTS} labels sample_weights -> "
-                      "logits gradient sequence_gradients weight_gradient",
-             uses="weights"),
-    Stage.of("exchange_gradients",
-             "gradient sequence_gradients divisor places replica_bags row_counts -> "
-             "shard_gradient row_gradients replica_gradients",
-             on_host="row_counts", views={"shard_gradient": "gradient"}, collective=True),
-    Stage.of("sort_ids", "tapes -> sorted_tapes", views={"sorted_tapes": "tapes"}),
-    Stage.of("update_shards", "sorted_tapes shard_gradient row_gradients ->", changes="shards"),
-    Stage.of("update_replicas", "replica_bags replica_tapes replica_gradients ->",
-             changes="replicas", collective=True),
-    Stage.of("all_reduce", "weight_gradient -> summed_gradient", changes="weight_gradient",
-             views={"summed_gradient": "weight_gradient"}, collective=True),
-    Stage.of("update_dense", "summed_gradient ->", changes="weights"),
-)
-
-EVALUATION = (*_FORWARD, Stage.of("dense", f"{_INPUTS} -> logits", uses="weights"))
-# fmt: on
+def read(context: StepContext) -> tuple[Batch, Tensor]:
+    batch = next(context.batches)
+    return batch, batch.counts
 
 
-def with_tier_stages(stages: tuple[Stage, ...], hold: int, disk: bool) -> tuple[Stage, ...]:
-    """Look up slots in place of rows. A batch holds its `slots` until its update is done.
-
-    The scratch pad serves two batches at a time. A batch takes `stored_rows` when it needs the
-    store to be up to date, which the batch before holds up until its own rows are written back.
-    """
-
-    def on_slots(stage: Stage) -> Stage:
-        if stage.name == "look_up":
-            views = tuple((dict(stage.views) | {"tapes": "slot_bags"}).items())
-            stage = replace(stage, reads=("slot_bags", "replica_bags"), views=views)
-        touches_shards = "shards" in stage.uses + stage.changes
-        return replace(stage, holds=("slots",)) if touches_shards else stage
-
-    # fmt: off
-    added = [
-        Stage.of("start_clock", "-> idle_at"),
-        Stage.of("assign", "bags -> slot_bags moves",
-                 changes="directories", views={"slot_bags": "bags"}),
-    ]
-    added += [
-        Stage.of("find", "moves -> found", uses="disk", takes={"scratch_pad": 2}),
-        Stage.of("read_ahead", "found -> bytes_read", holds="scratch_pad"),
-        Stage.of("fetch", "found bytes_read -> fetched", uses="disk", views={"fetched": "found"},
-                 takes={"stored_rows": 1}, holds="scratch_pad"),
-        Stage.of("swap", "moves fetched -> ready_at swapped evicted", changes="host",
-                 views={"evicted": "fetched"}, takes={"slots": hold}, holds="scratch_pad"),
-        Stage.of("write_back", "evicted -> on_disk", changes="disk",
-                 holds="scratch_pad stored_rows"),
-    ] if disk else [
-        Stage.of("swap", "moves -> ready_at swapped", changes="host", takes={"slots": hold}),
-    ]
-    # fmt: on
-    return (*map(on_slots, stages), *added)
-
-
-def tier_results(disk: bool) -> tuple[str, ...]:
-    return (*RESULTS, "idle_at", "ready_at", "swapped", *["on_disk"] * disk)
-
-
-def stage_functions(
-    batches: Iterator[Batch],
-    tables: ShardedEmbeddings,
-    dense: Dense,
-    device: torch.device,
-    *,
-    training: bool,
-) -> dict[str, Callable[..., Any]]:
-    def read() -> tuple[Batch, Tensor]:
-        batch = next(batches)
-        return batch, batch.counts
-
+@stage(writes=["dense", "labels", "sample_weights", "lengths", "ids", "id_weights"])
+def copy_in(context: StepContext, batch: Batch) -> list[Tensor | None]:
     def copy(tensor: Tensor) -> Tensor:
-        return tensor.to(device, non_blocking=True, copy=True)
+        return tensor.to(context.device, non_blocking=True, copy=True)
 
-    def copy_in(batch: Batch) -> list[Tensor | None]:
-        samples = map(copy, (batch.dense, batch.labels, batch.sample_weights, batch.lengths))
-        id_weights = None if batch.id_weights is None else copy(batch.id_weights)
-        return [*samples, copy(batch.ids).long(), id_weights]
+    samples = map(copy, (batch.dense, batch.labels, batch.sample_weights, batch.lengths))
+    id_weights = None if batch.id_weights is None else copy(batch.id_weights)
+    return [*samples, copy(batch.ids).long(), id_weights]
 
-    def copy_out(logits: Tensor) -> Tensor:
-        return logits.to("cpu", non_blocking=True, copy=True)
 
-    def swap(moves: list[Moves], *fetched: list[Fetched]) -> tuple[Any, ...]:
-        swapped = tables.caches.swap(moves, *fetched)
-        return now(device), swapped, *fetched
+@stage(
+    writes=[
+        "outgoing_lengths",
+        "outgoing_ids",
+        "replica_bags",
+        "divisor",
+        "distinct",
+        "places",
+        "sequence_lengths",
+    ],
+    on_host=["counts"],
+    views={"outgoing_lengths": "lengths", "outgoing_ids": "ids", "places": "id_weights"},
+)
+def route(
+    context: StepContext, lengths: Tensor, ids: Tensor, id_weights: Tensor | None, counts: Tensor
+) -> tuple[Any, ...]:
+    """Sort the batch's ids by the worker that holds their rows."""
+    return context.tables.route(lengths, ids, id_weights, counts)
 
-    return {
-        "read": read,
-        "copy_in": copy_in,
-        "route": tables.route,
-        "exchange_lengths": tables.exchange_lengths,
-        "exchange_ids": partial(tables.exchange_ids, training=training),
-        "start_clock": partial(now, device),
-        "assign": partial(tables.caches.assign, training=training),
-        "find": tables.caches.find,
-        "read_ahead": tables.caches.read_ahead,
-        "fetch": tables.caches.fetch,
-        "swap": swap,
-        "write_back": tables.caches.write_back,
-        "look_up": tables.look_up,
-        "exchange_embeddings": tables.exchange_embeddings,
-        "merge": tables.merge,
-        "dense": dense.forward_backward if training else dense.score,
-        "exchange_gradients": tables.exchange_gradients,
-        "sort_ids": tables.sort_ids,
-        "update_shards": tables.update_shards,
-        "update_replicas": tables.update_replicas,
-        "all_reduce": dense.all_reduce,
-        "update_dense": dense.update,
-        "copy_out": copy_out,
-    }
+
+@stage(
+    writes=["incoming_lengths", "sizes", "row_counts"],
+    on_host=["counts"],
+    views={"incoming_lengths": "outgoing_lengths"},
+    collective=True,
+)
+def exchange_lengths(
+    context: StepContext, outgoing_lengths: Tensor, distinct: list[UniqueIds], counts: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Tell each worker how many ids it will get. The sizes split the later exchanges."""
+    return context.tables.exchange_lengths(outgoing_lengths, distinct, counts)
+
+
+@stage(
+    writes=["bags"],
+    on_host=["sizes", "row_counts"],
+    changes=[DIRTY_ROWS],
+    views={"bags": "outgoing_ids"},
+    collective=True,
+)
+def exchange_ids(
+    context: StepContext,
+    outgoing_ids: Tensor,
+    incoming_lengths: Tensor,
+    sizes: Tensor,
+    distinct: list[UniqueIds],
+    row_counts: Tensor | None,
+) -> list[Bags]:
+    return context.tables.exchange_ids(
+        outgoing_ids, incoming_lengths, sizes, distinct, row_counts, training=context.training
+    )
+
+
+@stage(
+    writes=["pooled", "rows", "tapes", "replicated", "replica_tapes"],
+    uses=[SHARDS, REPLICAS],
+    views={"tapes": "bags", "replica_tapes": "replica_bags"},
+)
+def look_up(context: StepContext, bags: list[Bags], replica_bags: list[Bags]) -> tuple[Any, ...]:
+    return context.tables.look_up(bags, replica_bags)
+
+
+@stage(
+    writes=["received", "received_rows"],
+    on_host=["row_counts"],
+    views={"received": "pooled", "received_rows": "rows"},
+    collective=True,
+)
+def exchange_embeddings(
+    context: StepContext, pooled: Tensor, rows: list[Tensor], row_counts: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    return context.tables.exchange_embeddings(pooled, rows, row_counts)
+
+
+@stage(writes=["embeddings", "sequences"], on_host=["row_counts"], views={"embeddings": "received"})
+def merge(
+    context: StepContext,
+    received: Tensor,
+    received_rows: Tensor | None,
+    replicated: list[Tensor],
+    divisor: Tensor | None,
+    places: list[list[InverseIndices]],
+    row_counts: Tensor | None,
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the pooled features [batch, pooled width], and each sequence [batch, length, dim]."""
+    return context.tables.merge(received, received_rows, replicated, divisor, places, row_counts)
+
+
+@stage(
+    name="dense",
+    writes=["logits", "gradient", "sequence_gradients", "weight_gradient"],
+    uses=[DENSE_WEIGHTS],
+)
+def forward_backward(
+    context: StepContext,
+    dense: Tensor,
+    embeddings: Tensor,
+    sequences: list[Tensor],
+    sequence_lengths: list[Tensor],
+    labels: Tensor,
+    sample_weights: Tensor,
+) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
+    return context.dense.forward_backward(
+        dense, embeddings, sequences, sequence_lengths, labels, sample_weights
+    )
+
+
+@stage(name="dense", writes=["logits"], uses=[DENSE_WEIGHTS])
+def score(
+    context: StepContext,
+    dense: Tensor,
+    embeddings: Tensor,
+    sequences: list[Tensor],
+    sequence_lengths: list[Tensor],
+) -> Tensor:
+    return context.dense.score(dense, embeddings, sequences, sequence_lengths)
+
+
+@stage(
+    writes=["shard_gradient", "row_gradients", "replica_gradients"],
+    on_host=["row_counts"],
+    views={"shard_gradient": "gradient"},
+    collective=True,
+)
+def exchange_gradients(
+    context: StepContext,
+    gradient: Tensor,
+    sequence_gradients: list[Tensor],
+    divisor: Tensor | None,
+    places: list[list[InverseIndices]],
+    replica_bags: list[Bags],
+    row_counts: Tensor | None,
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    return context.tables.exchange_gradients(
+        gradient, sequence_gradients, divisor, places, replica_bags, row_counts
+    )
+
+
+@stage(writes=["sorted_tapes"], views={"sorted_tapes": "tapes"})
+def sort_ids(context: StepContext, tapes: list[LookupContext]) -> list[LookupContext]:
+    """Order the ids for the update. This needs no gradient, so it overlaps the dense pass."""
+    return context.tables.sort_ids(tapes)
+
+
+@stage(changes=[SHARDS])
+def update_shards(
+    context: StepContext,
+    sorted_tapes: list[LookupContext],
+    shard_gradient: Tensor,
+    row_gradients: list[Tensor],
+) -> None:
+    context.tables.update_shards(sorted_tapes, shard_gradient, row_gradients)
+
+
+@stage(changes=[REPLICAS], collective=True)
+def update_replicas(
+    context: StepContext,
+    replica_bags: list[Bags],
+    replica_tapes: list[Tensor],
+    replica_gradients: list[Tensor],
+) -> None:
+    context.tables.update_replicas(replica_bags, replica_tapes, replica_gradients)
+
+
+@stage(
+    writes=["summed_gradient"],
+    changes=["weight_gradient"],
+    views={"summed_gradient": "weight_gradient"},
+    collective=True,
+)
+def all_reduce(context: StepContext, weight_gradient: Tensor) -> Tensor:
+    return context.dense.all_reduce(weight_gradient)
+
+
+@stage(changes=[DENSE_WEIGHTS])
+def update_dense(context: StepContext, summed_gradient: Tensor) -> None:
+    context.dense.update(summed_gradient)
+
+
+@stage(writes=["host_logits"])
+def copy_out(context: StepContext, logits: Tensor) -> Tensor:
+    return logits.to("cpu", non_blocking=True, copy=True)
+
+
+_FORWARD = (
+    read,
+    copy_in,
+    route,
+    exchange_lengths,
+    exchange_ids,
+    look_up,
+    exchange_embeddings,
+    merge,
+    copy_out,
+)
+EVALUATION = (*_FORWARD, score)
+TRAINING = (
+    *_FORWARD,
+    forward_backward,
+    exchange_gradients,
+    sort_ids,
+    update_shards,
+    update_replicas,
+    all_reduce,
+    update_dense,
+)

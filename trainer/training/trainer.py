@@ -30,21 +30,16 @@ from trainer.monitoring.meter import Meter, Report
 from trainer.pipeline.clock import Moment, seconds_between
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import Lane, make_lane
-from trainer.pipeline.schedule import Schedule
+from trainer.pipeline.schedule import LaneSpec, Schedule
+from trainer.pipeline.stage import Stage
 from trainer.pipeline.timer import Stopwatch
 from trainer.runtime.comm import Communicator
 from trainer.runtime.memory_stats import settle
 from trainer.training.dense import Dense
-from trainer.training.schedules import SYNC, batches_held, schedule_for, with_tiers
-from trainer.training.stages import (
-    EVALUATION,
-    RESULTS,
-    TRAINING,
-    stage_functions,
-    tier_results,
-    with_tier_stages,
-)
+from trainer.training.schedules import SYNC, batches_held, rows_for, schedule_for, with_tiers
+from trainer.training.stages import EVALUATION, RESULTS, TRAINING, StepContext
 from trainer.training.stop_barrier import StopBarrier
+from trainer.training.tier_stages import tier_results, with_tier_stages
 
 TIMED_EVERY = 16  # steps
 
@@ -58,7 +53,7 @@ class Trainer:
         plan: Plan,
         splits: Splits,
         peers: Communicator,
-        make_lane: Callable[[str, torch.device], Lane] = make_lane,
+        make_lane: Callable[[LaneSpec, torch.device], Lane] = make_lane,
         start: RestorePoint | None = None,
     ) -> None:
         self._config = config
@@ -68,9 +63,9 @@ class Trainer:
         self.step = start.step if start else 0
         self._buffer = StagingBuffer(plan.buffers[peers.rank], peers.device)
         self._schedule = schedule_for(config.train)
-        self._hold = batches_held(self._schedule)
+        self._depth = batches_held(self._schedule)
         self.tables = ShardedEmbeddings(
-            (start.seeded(config) if start else config).embedding_spec, plan, peers, self._hold
+            (start.seeded(config) if start else config).embedding_spec, plan, peers, self._depth
         )
         settle(peers.device)  # or the dense weights would pin the blocks that made the rows
         steps = self.step, config.train.epochs * splits.epoch_steps(config.data_spec)
@@ -88,7 +83,7 @@ class Trainer:
             self._restore(start)
         settle(peers.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.
-        self._lanes = cache(lambda name: make_lane(name, peers.device))
+        self._lanes = cache(lambda spec: make_lane(spec, peers.device))
 
         reader = self._reader(
             "train", Order.for_training(config.data_spec, splits.datasets["train"].rows)
@@ -194,7 +189,7 @@ class Trainer:
     def _run(
         self, executor: Executor, first: int, end: int, barrier: StopBarrier
     ) -> Iterator[list[Any]]:
-        self._stopwatch.first = first + 1
+        self._stopwatch.first_step = first + 1
         return executor.run(end - first, lambda batches: barrier.allows(first + batches))
 
     def _report(self, meter: Meter) -> Future[Report]:
@@ -219,12 +214,14 @@ class Trainer:
         )
 
     def _executor(self, schedule: Schedule, batches: Iterator[Batch], training: bool) -> Executor:
-        device = self._peers.device
-        stages = TRAINING if training else EVALUATION
-        functions = stage_functions(batches, self.tables, self.dense, device, training=training)
-        runners = functions, self._lanes, self._stopwatch if training else None
-        if not self._plan.caches:
-            return Executor(schedule, stages, RESULTS, *runners)
-        disk = self._plan.uses_disk
-        stages = with_tier_stages(stages, self._hold, disk)
-        return Executor(with_tiers(schedule), stages, tier_results(disk), *runners)
+        stages: tuple[Stage, ...] = TRAINING if training else EVALUATION
+        results: tuple[str, ...] = RESULTS
+        if self._plan.caches:
+            schedule = with_tiers(schedule)
+            stages = with_tier_stages(stages, self._depth, self._plan.uses_disk)
+            results = tier_results(self._plan.uses_disk)
+        context = StepContext(batches, self.tables, self.dense, self._peers.device, training)
+        stopwatch = self._stopwatch if training else None
+        return Executor(
+            rows_for(schedule, stages), stages, results, context, self._lanes, stopwatch
+        )

@@ -17,11 +17,11 @@ from trainer.inference import stages
 from trainer.inference.all_to_one import AllToOne, ColumnSlice
 from trainer.inference.copies import block_of, copy_columns
 from trainer.models.interface import Shapes
-from trainer.pipeline.checker import ScheduleError, check_run
+from trainer.pipeline.checker import check_run
 from trainer.pipeline.executor import checked_program
 from trainer.pipeline.lanes import InlineLane
 from trainer.pipeline.schedule import HOST
-from trainer.pipeline.stage import Declarations, Stage
+from trainer.pipeline.stage import Declarations, ScheduleError, stage
 
 SOURCES = ["device0", "device1", "device2", "device3", "host", "disk"]
 BATCHES = 10  # of 20 rows
@@ -35,7 +35,7 @@ class Switch:
         self._scorer = trained.scorer(PLACEMENTS[name], [CPU] * 4, batch_size=20)
 
     def predict(self, lanes):
-        self._scorer._lanes, self._scorer._make_lane = {}, lambda name: lanes(name, CPU)
+        self._scorer._lanes, self._scorer._make_lane = {}, lambda spec: lanes(spec, CPU)
         return self._trained.predict(self._scorer)
 
 
@@ -64,9 +64,9 @@ def test_no_legal_order_changes_a_bit(trained, name):
 class Recorder(InlineLane):
     """Notes for each task all that it has waited for, even by way of other lanes or the host."""
 
-    def __init__(self, name, device, lanes, log):
-        self.name, self.lanes, self.log, self.past, self.waits = name, lanes, log, set(), []
-        lanes[name] = self
+    def __init__(self, spec, device, lanes, log):
+        self.name, self.lanes, self.log, self.past, self.waits = spec.name, lanes, log, set(), []
+        lanes[spec] = self
 
     def run(self, work):
         self.past |= self.lanes[HOST].past
@@ -102,9 +102,9 @@ def test_no_source_waits_for_another(recorded):
         for batch in range(BATCHES):
             lane, past, waits = recorded[f"send_{source}", batch]
             assert (lane, waits) == (SENDERS[source], ["room"])
-            assert {stage for stage, of in past if of == batch} == own | seen
+            assert {name for name, of in past if of == batch} == own | seen
             _, past, _ = recorded[f"look_up_{source}", batch]
-            assert {stage for stage, of in past if of == batch} == {f"copy_in_{source}", "read"}
+            assert {name for name, of in past if of == batch} == {f"copy_in_{source}", "read"}
 
 
 def test_the_target_waits_once_for_each_source(recorded):
@@ -132,14 +132,18 @@ def test_the_checker_refuses_the_program_without_any_one_wait_or_lifetime():
 
 
 def test_only_different_parts_of_a_buffer_may_be_changed_at_once():
+    def declare(name, reads, **declaration):
+        return stage(name=name, reads=[reads], **declaration)(lambda _, buffer: None)
+
+    parts = {"left": "whole", "right": "whole"}
     declared = [
-        Stage.of("make", "-> whole left right", parts={"left": "whole", "right": "whole"}),
-        *(Stage.of(f"fill_{name}", f"{name} ->", changes=name) for name in ("left", "right")),
-        Stage.of("clear", "whole ->", changes="whole"),
-        Stage.of("use", "whole ->"),
+        stage(name="make", writes=["whole", *parts], parts=parts)(lambda _: None),
+        *(declare(f"fill_{name}", name, changes=[name]) for name in parts),
+        declare("clear", "whole", changes=["whole"]),
+        declare("use", "whole"),
     ]
     declarations, conflicts = Declarations(declared, ()), defaultdict(set)
-    touches = {stage.name: declarations.touches(stage.name, 0) for stage in declared[1:]}
+    touches = {each.name: declarations.touches(each.name, 0) for each in declared[1:]}
     for first, ours in touches.items():
         for second, theirs in touches.items():
             if any(ours[memory] or theirs[memory] for memory in ours.keys() & theirs.keys()):
@@ -160,7 +164,7 @@ def is_noticed(switch, trained, fault):
     return False
 
 
-def test_some_order_fails_without_the_wait_for_any_one_source_or_for_the_room(switch, trained):
+def test_some_order_fails_without_the_wait_for_any_one_source_or_the_allocation(switch, trained):
     for name in ("make_room", *(f"send_{source}" for source in SOURCES)):
         fault = partial(without_waits, chosen=lambda i, name=name: i.name == name)
         assert is_noticed(switch, trained, fault), name
@@ -185,7 +189,7 @@ def test_sources_fill_every_column_once_and_neighbours_share_a_copy():
         [ColumnSlice(1, range(4, 6), 0)],
     ]
     second = [[ColumnSlice(1, range(4), 0)], [ColumnSlice(3, range(4, 8), 0)]]
-    merged, *places = AllToOne(SHAPES, [first, second], CPU, torch.float32).make_room(5)
+    merged, *places = AllToOne(SHAPES, [first, second], CPU, torch.float32).allocate(5)
     assert [[view.shape[-1] for view in views] for views in places] == [[6, 4, 2], [4, 4]]
     for tensor in merged:
         tensor.zero_()

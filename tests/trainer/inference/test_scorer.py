@@ -51,7 +51,7 @@ def test_any_placement_gives_the_plain_scores_and_the_runs_metrics(trained, devi
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("name", ["four devices", "four devices, host and disk"])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_several_real_gpus_give_them_too(trained, name, compiled):
+def test_several_real_gpus_give_the_plain_scores(trained, name, compiled):
     devices = [torch.device("cuda", n % torch.cuda.device_count()) for n in range(4)]
     scorer = trained.scorer(PLACEMENTS[name], devices, compile=compiled)
     for _ in range(20):
@@ -70,7 +70,7 @@ def test_bf16_rounds_the_same_embeddings_whatever_their_source(trained, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 1e-2)])
-def test_the_graph_gives_the_same_scores_also_in_a_short_batch(trained, precision, tolerance):
+def test_the_graph_gives_the_plain_scores_also_in_a_short_batch(trained, precision, tolerance):
     name = "four devices, host and disk"
     scorer = scorer_on(trained, GPU, name, precision=precision, compile=True)
     assert scorer.dense.batch_size == 13

@@ -4,11 +4,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.faults import held_back, released_early, sound, without_waits
-from trainer.pipeline.checker import ScheduleError, check_run
+from trainer.pipeline.checker import check_run
 from trainer.pipeline.executor import Executor, checked_program
 from trainer.pipeline.lanes import make_lane
-from trainer.pipeline.schedule import HOST
-from trainer.training.schedules import SEMI_SYNC, SEMI_SYNC_DELAYED, SERIAL, SYNC
+from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec
+from trainer.pipeline.stage import ScheduleError
+from trainer.training.schedules import (
+    COMPUTE,
+    EMBEDDING,
+    READER,
+    SEMI_SYNC,
+    SEMI_SYNC_DELAYED,
+    SERIAL,
+    SYNC,
+    rows_for,
+)
 from trainer.training.stages import EVALUATION, RESULTS, TRAINING
 
 SCHEDULES = {"serial": SERIAL, "sync": SYNC, "semi_sync": SEMI_SYNC, "delayed": SEMI_SYNC_DELAYED}
@@ -38,8 +48,8 @@ def moved(schedule, stage, **fields):
 
 @pytest.mark.parametrize("stages", [TRAINING, EVALUATION], ids=["training", "evaluation"])
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_a_run_far_longer_than_those_checked_is_sound_too(name, stages):
-    program = checked_program(SCHEDULES[name], stages, RESULTS)
+def test_a_run_far_longer_than_those_checked_is_sound(name, stages):
+    program = checked_program(rows_for(SCHEDULES[name], stages), stages, RESULTS)
     instructions = list(program.instructions(101))
     check_run(instructions, program.declarations, 101)
     assert sum(i.action == "run" for i in instructions) == 101 * len(stages)
@@ -77,14 +87,14 @@ def test_embeddings_freed_under_the_compute_lane_are_named_with_their_stages():
 
 
 def test_a_read_before_its_write_is_named_with_its_stages():
-    assert first_race(SYNC, lambda i: i[1:] == ("compute", "merge", 4)) == (
+    assert first_race(SYNC, lambda i: i[1:] == (COMPUTE, "merge", 4)) == (
         "`embeddings` may be read by dense of batch 4 before merge of batch 4 writes it."
     )
 
 
 def test_a_missing_wait_for_shared_state_is_named_with_its_stages():
-    schedule = moved(SYNC, "update_shards", lane="other")
-    assert first_race(schedule, lambda i: i[1:3] == ("embedding", "update_shards")) == (
+    schedule = moved(SYNC, "update_shards", lane=LaneSpec("other", LaneKind.STREAM))
+    assert first_race(schedule, lambda i: i[1:3] == (EMBEDDING, "update_shards")) == (
         "`shards` may be touched at once by update_shards of batch 0 and look_up of batch 1, "
         "and one of them changes it."
     )
@@ -106,7 +116,7 @@ def test_a_buffer_that_is_never_released_is_refused():
             moved(SYNC, "route", lead=0),
             "`outgoing_lengths` may be read by exchange_lengths .* route",
         ),
-        (moved(SYNC, "all_reduce", lane="reader"), "all_reduce is a collective"),
+        (moved(SYNC, "all_reduce", lane=READER), "all_reduce is a collective"),
         (tuple(row for row in SYNC if row.stage != "update_dense"), "update_dense"),
         ((*SYNC, SYNC[-1]), "copy_in of batch 0 runs twice"),
     ],
@@ -114,15 +124,20 @@ def test_a_buffer_that_is_never_released_is_refused():
 )
 def test_an_executor_refuses_a_faulty_schedule_before_it_runs(schedule, message):
     with pytest.raises(ScheduleError, match=message):
-        Executor(schedule, TRAINING, RESULTS, {}, lambda name: make_lane(name, torch.device("cpu")))
+        Executor(
+            schedule, TRAINING, RESULTS, None, lambda spec: make_lane(spec, torch.device("cpu"))
+        )
+
+
+STREAMS = [LaneSpec(name, LaneKind.STREAM) for name in "abcd"]
 
 
 @settings(max_examples=10)
-@given(st.lists(st.sampled_from("abcd"), min_size=len(SYNC), max_size=len(SYNC)))
+@given(st.lists(st.sampled_from(STREAMS), min_size=len(SYNC), max_size=len(SYNC)))
 def test_stages_may_be_put_on_any_streams(lanes):
     schedule = tuple(
         row if row.stage == "read" else row._replace(lane=lane)
         for row, lane in zip(SEMI_SYNC_DELAYED, lanes, strict=True)
     )
     instructions, _ = sound(schedule, BATCHES)
-    assert {i.lane for i in instructions} <= {*lanes, "reader", HOST}
+    assert {i.lane for i in instructions} <= {*lanes, READER, HOST}

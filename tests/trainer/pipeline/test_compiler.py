@@ -6,7 +6,14 @@ import pytest
 
 from tests.support.faults import sound
 from trainer.pipeline.schedule import HOST
-from trainer.training.schedules import SEMI_SYNC, SEMI_SYNC_DELAYED, SERIAL, SYNC
+from trainer.training.schedules import (
+    COMPUTE,
+    EMBEDDING,
+    SEMI_SYNC,
+    SEMI_SYNC_DELAYED,
+    SERIAL,
+    SYNC,
+)
 from trainer.training.stages import TRAINING
 
 BATCHES = 30
@@ -73,7 +80,7 @@ def test_the_tables_have_one_stream_and_small_buffers_come_earlier_on_others(sch
     for stage in TRAINING:
         row = rows[stage.name]
         if {"shards", "replicas"} & {*stage.uses, *stage.changes}:
-            assert row.lane == "embedding"
+            assert row.lane == EMBEDDING
         if {"ids", "divisor", "bags"} & {*stage.writes}:
             assert row.lead > rows["look_up"].lead
-            assert row.lane not in ("embedding", "compute")
+            assert row.lane not in (EMBEDDING, COMPUTE)

@@ -10,18 +10,23 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tests.support.runs import learn
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import make_lane
-from trainer.pipeline.schedule import Row
-from trainer.pipeline.stage import Stage
+from trainer.pipeline.schedule import LaneKind, LaneSpec, Row
+from trainer.pipeline.stage import stage
+from trainer.training.schedules import COMPUTE, EMBEDDING, READER
 from trainer.training.trainer import Trainer
 
-SCHEDULE = (Row("read", 2, "reader"), Row("double", 0, "compute"), Row("finish", 0, "other"))
-STAGES = (Stage.of("read", "-> x"), Stage.of("double", "x -> y"), Stage.of("finish", "y -> z"))
+OTHER = LaneSpec("other", LaneKind.STREAM)
+SCHEDULE = (Row("read", 2, READER), Row("double", 0, COMPUTE), Row("finish", 0, OTHER))
 
 
 def executor(read, double=lambda x: 2 * x, finish=lambda y: y + 1, device="cpu", schedule=SCHEDULE):
-    functions = {"read": read, "double": double, "finish": finish}
-    lanes = cache(lambda name: make_lane(name, torch.device(device)))
-    return Executor(schedule, STAGES, ("z",), functions, lanes)
+    stages = (
+        stage(name="read", writes=["x"])(lambda _: read()),
+        stage(name="double", writes=["y"])(lambda _, x: double(x)),
+        stage(name="finish", writes=["z"])(lambda _, y: finish(y)),
+    )
+    lanes = cache(lambda spec: make_lane(spec, torch.device(device)))
+    return Executor(schedule, stages, ("z",), None, lanes)
 
 
 def counter():
@@ -62,7 +67,7 @@ def test_a_tensor_is_released_at_its_last_use():
     def finish(y):
         return torch.tensor(inputs[-1]() is None)
 
-    one_lane = tuple(row._replace(lane="compute") for row in SCHEDULE)
+    one_lane = tuple(row._replace(lane=COMPUTE) for row in SCHEDULE)
     pipeline = executor(counter(), double, finish, schedule=one_lane)
     assert [bool(z) for (z,) in pipeline.run(4)] == [True] * 4
 
@@ -74,8 +79,8 @@ def test_looked_up_embeddings_are_freed_before_the_backward_pass(group, cases):
     def work(peers):
         sums, freed = [], []
 
-        def watched(name, device):
-            lane = make_lane(name, device)
+        def watched(spec, device):
+            lane = make_lane(spec, device)
             run = lane.run
 
             def watch(work):
@@ -85,7 +90,7 @@ def test_looked_up_embeddings_are_freed_before_the_backward_pass(group, cases):
                 elif work.stage.name == "exchange_gradients":
                     freed.append(sums[-1].expired())
 
-            lane.run = watch if name == "embedding" else run
+            lane.run = watch if spec == EMBEDDING else run
             return lane
 
         learn(Trainer(*case, peers, watched), 3)
@@ -99,7 +104,7 @@ def test_an_error_on_a_thread_reaches_the_caller():
         list(executor(lambda: 1 / 0).run(3))
 
 
-def test_a_context_cannot_hold_a_closure():
+def test_a_buffer_cannot_hold_a_closure():
     with pytest.raises(AssertionError, match="only tensors"):
         list(executor(counter(), lambda x: lambda: x).run(1))
 

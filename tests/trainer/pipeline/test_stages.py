@@ -14,7 +14,7 @@ from trainer.training.trainer import Trainer
 
 def audited(case, peers, stages=TRAINING):
     lane = AuditedLane(Declarations(stages, RESULTS))
-    trainer = Trainer(*case, peers, lambda name, device: lane)
+    trainer = Trainer(*case, peers, lambda spec, device: lane)
     lane.name_state("weights", trainer.dense.tensors().values())
     for shard, tensors in trainer.tables.tensors():
         replicated = case.plan.tables[shard.table].sharding == "data_parallel"

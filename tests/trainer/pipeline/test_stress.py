@@ -12,7 +12,7 @@ from tests.support.faults import faulty, released_early
 from tests.support.runs import small_segments, state_of
 from tests.support.simulation import tensors_in
 from trainer.pipeline.lanes import StreamLane, make_lane
-from trainer.pipeline.schedule import HOST, THREAD_LANES
+from trainer.pipeline.schedule import LaneKind
 from trainer.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
@@ -65,10 +65,10 @@ def train(case, steps, peers, lanes=make_lane):
 
 
 def train_under_stress(case, steps, protected, peers):
-    def lanes(name, device):
-        if name in (HOST, *THREAD_LANES):
-            return make_lane(name, device)
-        return StressedLane(device, f"{name} {peers.rank}")
+    def lanes(spec, device):
+        if spec.kind is not LaneKind.STREAM:
+            return make_lane(spec, device)
+        return StressedLane(device, f"{spec.name} {peers.rank}")
 
     unprotect = partial(released_early, chosen=lambda release: release.name in FLOATS)
     with ballast(peers), nullcontext() if protected else faulty(unprotect):
@@ -112,12 +112,12 @@ def test_stress_changes_no_bit_and_reserves_no_more(gpu_ranks, cases, pipeline, 
 
 
 @pytest.mark.parametrize("pipeline", ["sync", "semi_sync"])
-def test_nor_does_it_with_tables_in_host_memory_and_on_disk(gpu_ranks, tiered_case, pipeline):
+def test_stress_changes_no_bit_with_host_and_disk_tiers(gpu_ranks, tiered_case, pipeline):
     assert_stress_changes_nothing(gpu_ranks, tiered_case(pipeline, 1, "cuda", STEADY), 300)
 
 
 @pytest.mark.parametrize(("pipeline", "workers"), [("sync", 1), ("semi_sync", 2)])
-def test_sequences_and_weighted_bags_change_only_by_rounding(gpu_ranks, cases, pipeline, workers):
+def test_stress_changes_unpooled_features_only_by_rounding(gpu_ranks, cases, pipeline, workers):
     """The gradients of repeated ids are added in no fixed order."""
     case = cases(pipeline, workers, "cuda", STEADY, compile=True)[0]
     calm = gpu_ranks.run(workers, partial(train, case, 60))
@@ -127,7 +127,7 @@ def test_sequences_and_weighted_bags_change_only_by_rounding(gpu_ranks, cases, p
 
 
 @pytest.mark.parametrize(("pipeline", "workers"), [("semi_sync", 1), ("sync", 1), ("semi_sync", 2)])
-def test_the_same_stress_soon_fails_without_the_lifetimes(gpu_ranks, cases, pipeline, workers):
+def test_stress_soon_fails_without_the_lifetimes(gpu_ranks, cases, pipeline, workers):
     case = cases(pipeline, workers, "cuda", STEADY, unpooled=False, compile=True)[0]
     with pytest.raises(AssertionError, match="the weights hold NaNs"):
         assert_stress_changes_nothing(gpu_ranks, case, 100, protected=False)

@@ -12,14 +12,26 @@ from tests.support.faults import faulty, sound_with_tiers, without_waits
 from tests.support.runs import ALONE, learn, small_segments
 from tests.support.simulation import Race, Simulation
 from trainer.embeddings.storage.slots import Slots
-from trainer.pipeline.checker import ScheduleError, check_run
+from trainer.pipeline.checker import check_run
 from trainer.pipeline.compiler import Program
 from trainer.pipeline.executor import checked_program
 from trainer.pipeline.schedule import HOST, Row
-from trainer.pipeline.stage import Declarations
+from trainer.pipeline.stage import Declarations, ScheduleError
 from trainer.runtime.host_memory import HostMemory
-from trainer.training.schedules import SEMI_SYNC, SERIAL, SYNC, batches_held, with_tiers
-from trainer.training.stages import TRAINING, tier_results, with_tier_stages
+from trainer.training.schedules import (
+    DISK,
+    DISK_READS,
+    EMBEDDING,
+    PREFETCH,
+    SEMI_SYNC,
+    SERIAL,
+    SYNC,
+    batches_held,
+    rows_for,
+    with_tiers,
+)
+from trainer.training.stages import TRAINING
+from trainer.training.tier_stages import tier_results, with_tier_stages
 from trainer.training.trainer import Trainer
 
 STOPS = (9, 12)
@@ -46,21 +58,21 @@ def complaint(schedule, hold):
 
 
 def test_the_checker_refuses_to_evict_before_the_backward_pass():
-    assert complaint(issued_last(Row("update_shards", 0, "embedding")), hold=1) == (
+    assert complaint(issued_last(Row("update_shards", 0, EMBEDDING)), hold=1) == (
         "`slots` may be evicted by swap of batch 1 before update_shards of batch 0 is done with it."
     )
 
 
 def test_the_checker_refuses_to_reuse_the_scratch_pad_before_its_rows_are_stored():
-    assert complaint(issued_last(Row("write_back", 0, "disk")), hold=2) == (
+    assert complaint(issued_last(Row("write_back", 0, DISK)), hold=2) == (
         "`scratch_pad` may be evicted by find of batch 2 before write_back of batch 0 is done "
         "with it."
     )
 
 
 def test_the_checker_refuses_to_read_the_store_before_the_rows_on_their_way_out_are_in_it():
-    reads = Row("find", 2, "disk"), Row("read_ahead", 2, "disk reads")
-    assert complaint(issued_last(Row("write_back", 0, "disk"), *reads), hold=2) == (
+    reads = Row("find", 2, DISK), Row("read_ahead", 2, DISK_READS)
+    assert complaint(issued_last(Row("write_back", 0, DISK), *reads), hold=2) == (
         "`stored_rows` may be evicted by fetch of batch 1 before write_back of batch 0 is done "
         "with it."
     )
@@ -78,13 +90,10 @@ def test_every_single_wait_is_needed(schedule):
 def test_rows_come_in_during_a_dense_pass_and_the_host_never_waits_for_their_count(schedule):
     hold = batches_held(schedule)
     stages = with_tier_stages(TRAINING, hold, disk=False)
-    steady = [
-        i
-        for i in checked_program(with_tiers(schedule), stages, tier_results(False)).instructions(30)
-        if i.action in ("wait", "run")
-    ]
-    place = steady.index(("run", "prefetch", "swap", 15))
-    waits = {i[2:] for i in steady[:place] if i[:2] == ("wait", "prefetch")}
+    program = checked_program(rows_for(with_tiers(schedule), stages), stages, tier_results(False))
+    steady = [i for i in program.instructions(30) if i.action in ("wait", "run")]
+    place = steady.index(("run", PREFETCH, "swap", 15))
+    waits = {i[2:] for i in steady[:place] if i[:2] == ("wait", PREFETCH)}
     assert max(batch for stage, batch in waits if stage != "assign") == 15 - hold
     assert not {i.name for i in steady[:place] if i[:2] == ("wait", HOST) and i.batch > 12} & {
         "assign",
@@ -142,15 +151,15 @@ def test_evicting_the_scratch_pads_rows_before_the_backward_pass_loses_updates(t
 @pytest.mark.parametrize(
     "wait",
     [
-        ("prefetch", "update_shards"),
-        ("embedding", "swap"),
-        ("disk", "assign"),
-        ("disk", "swap"),
-        ("disk", "read_ahead"),
-        ("disk reads", "find"),
+        (PREFETCH, "update_shards"),
+        (EMBEDDING, "swap"),
+        (DISK, "assign"),
+        (DISK, "swap"),
+        (DISK, "read_ahead"),
+        (DISK_READS, "find"),
         (HOST, "fetch"),
     ],
-    ids=" for ".join,
+    ids=lambda wait: f"{wait[0]} for {wait[1]}",
 )
 def test_some_order_fails_without_any_one_wait(tiered_case, wait):
     case = tiered_case("sync")
@@ -166,7 +175,7 @@ def test_some_order_fails_without_any_one_wait(tiered_case, wait):
 
 def audited(case, stages):
     lane = AuditedLane(Declarations(stages, tier_results(True)))
-    trainer = Trainer(*case, ALONE, lambda name, device: lane)
+    trainer = Trainer(*case, ALONE, lambda spec, device: lane)
     lane.name_state("weights", trainer.dense.tensors().values())
     for cache in trainer.tables.caches:
         slots, store = cache.slots, cache.store

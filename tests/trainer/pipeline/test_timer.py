@@ -12,16 +12,30 @@ from tests.support.samples import click_config
 from trainer.pipeline import timer
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import InlineLane
-from trainer.pipeline.schedule import Row
-from trainer.pipeline.stage import Stage
+from trainer.pipeline.schedule import HOST, Row
+from trainer.pipeline.stage import stage
 from trainer.pipeline.trace import time_metrics, trace
+from trainer.training.schedules import COMPUTE, READER
 from trainer.training.stages import TRAINING
 
-STAGES = (
-    Stage.of("read", "-> batch"),
-    Stage.of("dense", "batch -> loss"),
-    Stage.of("all_reduce", "loss -> total", collective=True),
-)
+
+# The timer knows this stage by its declaration, whatever its name.
+@stage(writes=["batch"], loads_data=True)
+def load(functions):
+    functions["load"]()
+
+
+@stage(writes=["loss"])
+def dense(functions, batch):
+    functions["dense"]()
+
+
+@stage(writes=["total"], collective=True)
+def all_reduce(functions, loss):
+    functions["all_reduce"]()
+
+
+STAGES = (load, dense, all_reduce)
 
 
 @pytest.fixture
@@ -39,15 +53,15 @@ def times_of(monkeypatch):
         """The host waits `late` seconds for each batch."""
         watch = timer.Stopwatch(ALONE.device, every, profiled)
         schedule = (
-            Row("read", 0, reader),
-            Row("dense", 0, "compute"),
-            Row("all_reduce", 0, "compute"),
+            Row("load", 0, reader),
+            Row("dense", 0, COMPUTE),
+            Row("all_reduce", 0, COMPUTE),
         )
-        functions = {"read": taking(1), "dense": taking(dense), "all_reduce": taking(9 - dense)}
+        functions = {"load": taking(1), "dense": taking(dense), "all_reduce": taking(9 - dense)}
         lane = InlineLane()
         lane.mark, lane.wait = lambda: None, lambda _: None
         slow = SimpleNamespace(wait=taking(late), release=lane.release)
-        lanes = defaultdict(lambda: lane, host=slow)
+        lanes = defaultdict(lambda: lane, {HOST: slow})
         list(Executor(schedule, STAGES, ("total",), functions, lanes.__getitem__, watch).run(12))
         return watch.take()
 
@@ -55,7 +69,7 @@ def times_of(monkeypatch):
 
 
 def test_stages_are_means_and_the_imbalance_leaves_out_waiting_for_others(times_of):
-    workers = [times_of("reader", 2, every=5, late=0.5), times_of("reader", 6, every=5)]
+    workers = [times_of(READER, 2, every=5, late=0.5), times_of(READER, 6, every=5)]
     assert [times.timed_steps for times in workers] == [2, 2]
     assert time_metrics(workers, seconds=120) == {
         "time/step_ms": 10_000,
@@ -63,18 +77,18 @@ def test_stages_are_means_and_the_imbalance_leaves_out_waiting_for_others(times_
         "time/disk_wait_ms": 0,
         "time/device_wait_ms": 0,
         "time/imbalance": 0.5,
-        "stages/read_ms": 1000,
+        "stages/load_ms": 1000,
         "stages/dense_ms": 4000,
         "stages/all_reduce_ms": 5000,
     }
 
 
 def test_a_host_that_reads_for_itself_waits_for_all_of_it(times_of):
-    assert time_metrics([times_of("compute", 2)], 120)["time/data_wait_ms"] == 1000
+    assert time_metrics([times_of(COMPUTE, 2)], 120)["time/data_wait_ms"] == 1000
 
 
 def test_a_report_with_no_timed_step_has_only_the_waits(times_of):
-    metrics = time_metrics([times_of("compute", 2, every=50)], 120)
+    metrics = time_metrics([times_of(COMPUTE, 2, every=50)], 120)
     assert all(key.endswith(("step_ms", "wait_ms")) for key in metrics)
 
 
@@ -87,7 +101,7 @@ def lanes_of(events):
 
 
 def test_the_trace_has_the_profiled_steps_on_named_lanes(times_of):
-    spans = times_of("reader", 2, every=50, profiled=range(4, 6)).spans
+    spans = times_of(READER, 2, every=50, profiled=range(4, 6)).spans
     lanes = lanes_of(trace([spans])["traceEvents"])
     found = [
         (e["name"], e["args"]["step"], e["ts"], e["dur"]) for e in lanes["worker 0", "compute"]
@@ -98,7 +112,7 @@ def test_the_trace_has_the_profiled_steps_on_named_lanes(times_of):
         ("dense", 5, 11e6, 2e6),
         ("all_reduce", 5, 13e6, 7e6),
     ]
-    assert "wait for read" in {event["name"] for event in lanes["worker 0", "host"]}
+    assert "wait for load" in {event["name"] for event in lanes["worker 0", "host"]}
 
 
 @pytest.mark.parametrize(
@@ -121,7 +135,7 @@ def test_a_real_run_times_every_stage_and_no_lane_does_two_things_at_once(one_or
     config = click_config(clicks_file, train={"profile": {"after_steps": 3, "steps": 6}})
     reports = run(ranks, workers, config, 5, 17).training
     metrics = time_metrics(reports[-1].times, reports[-1].seconds)
-    assert all(metrics[f"stages/{stage.name}_ms"] >= 0 for stage in TRAINING)
+    assert all(metrics[f"stages/{each.name}_ms"] >= 0 for each in TRAINING)
     assert metrics["stages/dense_ms"] > 0
 
     spans = [[x for report in reports for x in report.times[n].spans] for n in range(workers)]

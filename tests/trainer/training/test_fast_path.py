@@ -43,7 +43,7 @@ def test_the_replayed_graph_matches_the_plain_model(gpu_ranks, clicks_file, work
     ("workers", "pipeline", "storage"),
     [(1, "sync", "device"), (2, "semi_sync", "device"), (1, "semi_sync", "host")],
 )
-def test_so_do_tables_of_one_width_which_our_own_kernels_train(
+def test_tables_trained_by_the_triton_kernels_match_the_plain_model(
     gpu_ranks, clicks_file, workers, pipeline, storage
 ):
     alike = {"dim": 16, "storage": storage}
@@ -56,7 +56,7 @@ def test_so_do_tables_of_one_width_which_our_own_kernels_train(
 
 
 @pytest.mark.parametrize("model", ["din", "transformer"])
-def test_so_does_it_with_sequences(gpu_ranks, clicks_file, model):
+def test_the_replayed_graph_matches_the_plain_model_with_sequences(gpu_ranks, clicks_file, model):
     changes = {"features": UNPOOLED, "model": {"name": model}, "train": {"compile": True}}
     config = click_config(clicks_file, tables=sharded("row_wise"), **changes)
     assert_matches_plain(run(gpu_ranks, 2, config, 20), config, 20)

@@ -1,0 +1,121 @@
+"""The stages that a step gains when tables live in host memory or on disk.
+
+Such a table has a cache on the device. Before a batch is looked up, its ids are assigned cache
+slots, and the rows that miss are swapped in. Rows on disk pass through a scratch pad in host
+memory, on their way in and on their way out.
+"""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from trainer.embeddings.storage.disk import DiskMoves, Fetched
+from trainer.embeddings.storage.slots import Moves
+from trainer.ops.jagged import Bags
+from trainer.pipeline.clock import Moment, now
+from trainer.pipeline.stage import Pool, Stage, State, stage
+from trainer.training.stages import RESULTS, SHARDS, StepContext, look_up
+
+CACHE_INDEX = State("directories")  # which row is in which slot
+HOST_STORE = State("host")
+DISK_STORE = State("disk")
+
+# A batch holds its slots from its swap until its update is done.
+SLOTS = Pool("slots")
+# It serves two batches at a time.
+SCRATCH_PAD = Pool("scratch_pad")
+# A batch takes this when it needs the disk store to be up to date. The batch before holds it until
+# the rows that it evicted are written back.
+STORED_ROWS = Pool("stored_rows")
+
+
+@stage(writes=["idle_at"])
+def start_clock(context: StepContext) -> Moment:
+    """Note when the lookup's lane is free. From then until `ready_at`, it stalls for rows."""
+    return now(context.device)
+
+
+@stage(writes=["slot_bags", "moves"], changes=[CACHE_INDEX], views={"slot_bags": "bags"})
+def assign(context: StepContext, bags: list[Bags]) -> tuple[list[Bags], list[Moves]]:
+    """Return the bags with slots in place of ids, and the moves that will fill those slots."""
+    return context.tables.caches.assign(bags, training=context.training)
+
+
+@stage(writes=["found"], uses=[DISK_STORE], takes={SCRATCH_PAD: 2})
+def find(context: StepContext, moves: list[Moves]) -> list[DiskMoves]:
+    """Locate the missing rows on disk."""
+    return context.tables.caches.find(moves)
+
+
+@stage(writes=["bytes_read"], holds=[SCRATCH_PAD])
+def read_ahead(context: StepContext, found: list[DiskMoves]) -> list[Tensor]:
+    return context.tables.caches.read_ahead(found)
+
+
+@stage(
+    writes=["fetched"],
+    uses=[DISK_STORE],
+    views={"fetched": "found"},
+    takes={STORED_ROWS: 1},
+    holds=[SCRATCH_PAD],
+)
+def fetch(context: StepContext, found: list[DiskMoves], bytes_read: list[Tensor]) -> list[Fetched]:
+    """Complete the scratch pad, now that earlier batches have written their rows back."""
+    return context.tables.caches.fetch(found, bytes_read)
+
+
+@stage(writes=["on_disk"], changes=[DISK_STORE], holds=[SCRATCH_PAD, STORED_ROWS])
+def write_back(context: StepContext, evicted: list[Fetched]) -> Tensor:
+    return context.tables.caches.write_back(evicted)
+
+
+def _swap_with_host(depth: int) -> Stage:
+    @stage(writes=["ready_at", "swapped"], changes=[HOST_STORE], takes={SLOTS: depth})
+    def swap(context: StepContext, moves: list[Moves]) -> tuple[Moment, list[Tensor]]:
+        swapped = context.tables.caches.swap(moves)
+        return now(context.device), swapped
+
+    return swap
+
+
+def _swap_with_host_and_disk(depth: int) -> Stage:
+    @stage(
+        writes=["ready_at", "swapped", "evicted"],
+        changes=[HOST_STORE],
+        views={"evicted": "fetched"},
+        takes={SLOTS: depth},
+        holds=[SCRATCH_PAD],
+    )
+    def swap(
+        context: StepContext, moves: list[Moves], fetched: list[Fetched]
+    ) -> tuple[Moment, list[Tensor], list[Fetched]]:
+        swapped = context.tables.caches.swap(moves, fetched)
+        return now(context.device), swapped, fetched
+
+    return swap
+
+
+def with_tier_stages(stages: tuple[Stage, ...], depth: int, disk: bool) -> tuple[Stage, ...]:
+    """Add the tiers' stages to a step's, for caches in which `depth` batches have slots at once."""
+    if disk:
+        moving = [find, read_ahead, fetch, _swap_with_host_and_disk(depth), write_back]
+    else:
+        moving = [_swap_with_host(depth)]
+    return (*map(_on_slots, stages), start_clock, assign, *moving)
+
+
+def tier_results(disk: bool) -> tuple[str, ...]:
+    """Return what the caller gets from each batch: `RESULTS`, and then the tiers' statistics."""
+    results = (*RESULTS, "idle_at", "ready_at", "swapped")
+    return (*results, "on_disk") if disk else results
+
+
+def _on_slots(declared: Stage) -> Stage:
+    """Return the stage as it is when the shards' kernels work on cache slots."""
+    if declared == look_up:
+        views = dict(declared.views) | {"tapes": "slot_bags"}
+        reads = ("slot_bags", "replica_bags")
+        declared = replace(declared, reads=reads, views=tuple(views.items()))
+    if SHARDS in declared.uses + declared.changes:
+        declared = replace(declared, holds=(SLOTS,))
+    return declared
