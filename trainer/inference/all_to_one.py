@@ -16,22 +16,26 @@ from trainer.models.interface import Shapes
 
 
 class ColumnSlice(NamedTuple):
-    """Some of a feature's columns, which lie from `start` on in what a lookup returns."""
+    """Some of a feature's columns, and where they lie in what a lookup returns."""
 
-    feature: int  # its place in the config
-    columns: range
-    start: int
+    feature: int  # its index in the config
+    columns: range  # of the feature's embedding
+    start: int  # the first of them in the lookup's result
 
 
 class _Copy(NamedTuple):
+    """A block of columns, from one of a source's lookups to one of the merged tensors."""
+
     lookup: int
-    start: int
-    output: int
-    place: int  # the first column there
+    start: int  # the first column in the lookup's result
+    output: int  # 0 for the pooled features, and then one for each sequence
+    offset: int  # the first column in the output
     width: int
 
 
 class AllToOne:
+    """Knows which columns of the model's input come from which source, and copies them there."""
+
     def __init__(
         self,
         shapes: Shapes,
@@ -39,51 +43,58 @@ class AllToOne:
         target: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        """`sources` has the spans of each lookup of each source."""
+        """`sources[s][n]` has the slices that lookup n of source s returns."""
         self._target = target
         self._dtype = dtype
         self._shapes = [(shapes.pooled,), *shapes.sequences.values()]
-        homes, start = [], 0  # each feature's output, and its first column there
+        positions = []  # each feature's output, and its first column there
+        start = 0
         for name, shape in shapes.features.items():
             if name in shapes.sequences:
-                homes.append((1 + list(shapes.sequences).index(name), 0))
+                positions.append((1 + list(shapes.sequences).index(name), 0))
             else:
-                homes.append((0, start))
+                positions.append((0, start))
                 start += shape[0]
-        self._copies = [_copies(lookups, homes) for lookups in sources]
+        self._copies = [_copies(lookups, positions) for lookups in sources]
 
     def allocate(self, batch: int) -> tuple[Any, ...]:
-        """Return the pooled features and the sequences, unfilled, and each source's part."""
+        """Return the model's input, unfilled, and then for each source the views that it fills.
+
+        The input is the pooled features [batch, pooled width] and each sequence
+        [batch, length, dim].
+        """
         merged = [
             torch.empty(batch, *shape, dtype=self._dtype, device=self._target)
             for shape in self._shapes
         ]
-        places = (
-            [merged[copy.output].narrow(-1, copy.place, copy.width) for copy in copies]
+        views = (
+            [merged[copy.output].narrow(-1, copy.offset, copy.width) for copy in copies]
             for copies in self._copies
         )
-        return merged, *places
+        return merged, *views
 
-    def send(self, source: int, found: list[Tensor], places: list[Tensor]) -> None:
-        """Launch a source's copies on the current stream, which its lane has chosen."""
-        for copy, place in zip(self._copies[source], places, strict=True):
-            copy_columns(place, found[copy.lookup].narrow(-1, copy.start, copy.width))
+    def send(self, source: int, found: list[Tensor], targets: list[Tensor]) -> None:
+        """Copy a source's lookup results into its views from `allocate`, on the current stream."""
+        for copy, target in zip(self._copies[source], targets, strict=True):
+            copy_columns(target, found[copy.lookup].narrow(-1, copy.start, copy.width))
 
 
-def _copies(lookups: Sequence[Sequence[ColumnSlice]], homes: list[tuple[int, int]]) -> list[_Copy]:
-    """Spans that are neighbours at both ends make one copy."""
+def _copies(
+    lookups: Sequence[Sequence[ColumnSlice]], positions: list[tuple[int, int]]
+) -> list[_Copy]:
+    """Return one source's copies. Slices that are adjacent in source and target share one."""
     copies: list[_Copy] = []
-    for lookup, spans in enumerate(lookups):
-        for feature, columns, start in spans:
-            output, first = homes[feature]
+    for lookup, slices in enumerate(lookups):
+        for feature, columns, start in slices:
+            output, first = positions[feature]
             copy = _Copy(lookup, start, output, first + columns.start, len(columns))
-            if copies and _is_next(copies[-1], copy):
+            if copies and _continues(copies[-1], copy):
                 copies[-1] = copies[-1]._replace(width=copies[-1].width + copy.width)
             else:
                 copies.append(copy)
     return copies
 
 
-def _is_next(last: _Copy, copy: _Copy) -> bool:
-    ends = last.lookup, last.start + last.width, last.output, last.place + last.width
-    return ends == (copy.lookup, copy.start, copy.output, copy.place)
+def _continues(last: _Copy, copy: _Copy) -> bool:
+    ends = last.lookup, last.start + last.width, last.output, last.offset + last.width
+    return ends == (copy.lookup, copy.start, copy.output, copy.offset)

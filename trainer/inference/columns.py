@@ -20,16 +20,18 @@ class HasColumns(Protocol):
 
 
 def score_names(labels: Sequence[str]) -> dict[str, int]:
-    """Return each column with its label. As in the summary, the plain name is the first label's."""
-    each = {f"score_{label}": n for n, label in enumerate(labels)} if labels[1:] else {}
+    """Return each score column with its label's index. `score` is always the first label's."""
+    each = {f"score_{label}": n for n, label in enumerate(labels)} if len(labels) > 1 else {}
     return {"score": 0} | each
 
 
 def scores_schema(encoder: Encoder, labels: Sequence[str]) -> pa.Schema:
+    """Return the schema of predictions: the encoder's kept columns, and then the scores."""
     return pa.schema([*encoder.kept, *((name, pa.float64()) for name in score_names(labels))])
 
 
 def check_kept(keep: Sequence[str], labels: Sequence[str]) -> None:
+    """Refuse to keep a column whose name a score column has."""
     for name in keep:
         if fold(name) in map(fold, score_names(labels)):
             raise UserError(f"{name!r} cannot be kept, as the scores take that name. Rename it.")
@@ -42,8 +44,8 @@ def keeping(encoder: Encoder, keep: Sequence[str], inputs: Iterable[HasColumns])
     for source in inputs if keep else ():
         path = source.path
         schema = source.schema()
-        for name, own in only_kept.locate(schema.names, path).items():
-            kind = schema.field(own).type
+        for name, name_in_file in only_kept.locate(schema.names, path).items():
+            kind = schema.field(name_in_file).type
             kind = kind.value_type if pa.types.is_dictionary(kind) else kind
             both = [pa.schema([(name, either)]) for either in (types[name], kind)]
             try:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_BY_ADDRESS = 4  # cudaMemcpyDefault: the pointers tell which way
+_BY_ADDRESS = 4  # cudaMemcpyDefault: CUDA infers the direction from the pointers
 
 
 class PitchedMemory(NamedTuple):
-    """`height` runs of `width` bytes, each `pitch` after the last."""
+    """A block as `cudaMemcpy2D` takes it: `height` rows of `width` bytes, `pitch` bytes apart."""
 
     address: int
     pitch: int
@@ -25,6 +25,7 @@ class PitchedMemory(NamedTuple):
 
 
 def block_of(columns: Tensor) -> PitchedMemory:
+    """Describe a view [..., columns] that was cut from the last dimension of a tensor."""
     rows = columns.view(-1, columns.shape[-1])
     size = columns.element_size()
     height, width = rows.shape
@@ -33,6 +34,7 @@ def block_of(columns: Tensor) -> PitchedMemory:
 
 
 def copy_columns(target: Tensor, source: Tensor) -> None:
+    """Copy between two such views. A copy to a GPU is only queued, on the current stream."""
     assert (target.shape, target.dtype) == (source.shape, source.dtype)
     if target.is_cpu:
         target.copy_(source)
@@ -44,7 +46,7 @@ def copy_columns(target: Tensor, source: Tensor) -> None:
 
 
 def connect(source: torch.device, target: torch.device) -> None:
-    """torch's first copy between two GPUs lets one write to the other, if they can."""
+    """Enable peer access where two GPUs allow it, which torch does at its first copy."""
     torch.zeros(1, device=source).to(target)
 
 

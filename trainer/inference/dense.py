@@ -1,4 +1,4 @@
-"""The dense model's forward pass, eager or as one CUDA graph."""
+"""A scorer's dense model: the forward pass, eager or as one CUDA graph."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,10 +10,12 @@ from trainer.checkpoint.reader import CheckpointReader
 from trainer.models.build import blank_batch, forward, shapes_of
 from trainer.models.capture import capture
 
-MAX_MODELS = 256
+MAX_MODELS = 256  # that one process may compile
 
 
 class DenseModel:
+    """A checkpoint's dense model on one device, from embeddings to logits."""
+
     def __init__(self, saved: CheckpointReader, device: torch.device, dtype: torch.dtype) -> None:
         self._spec = saved.config.model_spec
         self._shapes = shapes_of(self._spec)
@@ -22,16 +24,17 @@ class DenseModel:
         self._device = device
         self._forward: Callable[..., Sequence[Tensor]] = self._eager
         self.batch_size: int | None = None  # that of the graph, if there is one
-        self.warning: str | None = None
+        self.warning: str | None = None  # why the model could not be captured
 
     def capture(self, batch_size: int) -> None:
+        """Compile and capture the model for this batch size. If that fails, stay eager."""
         with self._device:
             blank = blank_batch(self._shapes, batch_size, self._dtype)
         compiled = torch.compile(self._eager, fullgraph=True, dynamic=False)
         # To the compiler, all models that a process loads are variants of one function.
         variants = torch._dynamo.config.patch(recompile_limit=MAX_MODELS)
         with torch.no_grad(), variants, warnings.catch_warnings():
-            # The compiler would tell the user to switch it on, but fp32 is meant.
+            # The compiler would advise switching TF32 on, but fp32 is meant.
             warnings.filterwarnings("ignore", "TensorFloat32")
             graph, self.warning = capture(compiled, blank, self._model, self._spec)
         if graph:
@@ -40,6 +43,11 @@ class DenseModel:
 
     @torch.no_grad()
     def logits(self, dense: Tensor, merged: list[Tensor], lengths: list[Tensor]) -> Tensor:
+        """Return the logits [batch, labels].
+
+        `dense` is [batch, dense width]. `merged` has the pooled features [batch, pooled width] and
+        then each sequence [batch, length, dim], whose `lengths` are [batch].
+        """
         (logits,) = self._forward(dense, *merged, *lengths)
         return logits.clone()  # the graph's next replay overwrites its output
 

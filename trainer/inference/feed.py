@@ -1,4 +1,7 @@
-"""From pieces of input to a scorer's predictions, or to its metrics."""
+"""Feeds a scorer from pieces of input, and returns its predictions or its metrics.
+
+Threads encode the pieces and pack them into batches, ahead of the scorer and in the input's order.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,17 +22,17 @@ from trainer.inference.columns import score_names, scores_schema
 from trainer.inference.scorer import Scorer
 from trainer.monitoring.meter import Meter, Report
 
-OUTPUT_ROWS = 2**16
+OUTPUT_ROWS = 2**16  # in each record batch of predictions
 # A user's model may squeeze a batch of one into another shape.
-LEAST_BATCH = 2
+MIN_BATCH = 2
 
 
 def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
     """Yield the kept columns and the scores, in the input's order."""
     labels = scorer.saved.config.data.label
-    kept = deque[list[pa.Array]]()
+    kept = deque[list[pa.Array]]()  # the kept columns of each batch in flight
     schema = scores_schema(encoder, labels)
-    shown = list(score_names(labels).values())
+    label_indices = list(score_names(labels).values())
 
     def keep(samples: pa.RecordBatch) -> None:
         kept.append([samples[f"kept{n}"] for n in range(len(encoder.kept))])
@@ -38,13 +41,14 @@ def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterat
         for batch, logits in scorer.logits(_batches(scorer, pieces, keep)):
             # In fp32, confident scores would round to 1, and tie.
             scores = logits[: int(batch.real)].double().sigmoid().numpy()
-            columns = [np.ascontiguousarray(scores[:, label]) for label in shown]
+            columns = [np.ascontiguousarray(scores[:, label]) for label in label_indices]
             yield pa.record_batch([*kept.popleft(), *columns], schema=schema)
 
     return recut(scored(), OUTPUT_ROWS)
 
 
 def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
+    """Return a report's metrics, unless some logit was not finite."""
     if report.diverged_at is not None:
         raise UserError(
             "Some logits are not finite, so there are no metrics. Look for huge or infinite dense "
@@ -54,6 +58,7 @@ def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
 
 
 def evaluate(scorer: Scorer, data: DataConfig, pieces: Iterable[Piece]) -> Report:
+    """Score labelled samples. Reports on several shares of the input can be added up."""
     meter = Meter(data, torch.device("cpu"), training=False)
     step = scorer.saved.manifest.step
     for batch, logits in scorer.logits(_batches(scorer, pieces)):
@@ -62,16 +67,19 @@ def evaluate(scorer: Scorer, data: DataConfig, pieces: Iterable[Piece]) -> Repor
 
 
 def _batches(
-    scorer: Scorer, pieces: Iterable[Piece], see: Callable[[pa.RecordBatch], None] | None = None
+    scorer: Scorer,
+    pieces: Iterable[Piece],
+    on_samples: Callable[[pa.RecordBatch], None] | None = None,
 ) -> Iterator[Batch]:
+    """Pack the samples into batches, padded to the size of the scorer's graph if it has one."""
     scaling = scorer.saved.manifest.scaling
     pinned = scorer.device.type != "cpu"
 
     def packers() -> Iterator[Callable[[], Batch]]:
         for samples in recut(in_order(pieces, "encode"), scorer.batch_size):
-            if see:
-                see(samples)
-            size = scorer.dense.batch_size or max(len(samples), LEAST_BATCH)
+            if on_samples:
+                on_samples(samples)
+            size = scorer.dense.batch_size or max(len(samples), MIN_BATCH)
             yield partial(pack, samples, size, scaling, pinned)
 
     return in_order(packers(), "pack")

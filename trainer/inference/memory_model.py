@@ -1,4 +1,4 @@
-"""What a scorer's batches take, and so what is left of its machine for the tables."""
+"""Fits a scorer to its machine: its devices, its batches, and the memory left for the tables."""
 
 from collections.abc import Callable
 from math import ceil, prod
@@ -15,18 +15,20 @@ from trainer.models.sizes import model_sizes
 from trainer.planner.budget import HOST_SHARE, USABLE_SHARE
 from trainer.runtime import gpus
 
-# Of a batch's embeddings in fp32: as they are looked up, and merged for each batch in flight.
+# How many fp32 copies of a batch's embeddings to leave memory for. Each batch in flight has them as
+# looked up and as merged.
 EMBEDDING_COPIES = 8
 
 
 def batch_size(saved: CheckpointReader, options: Options) -> int:
-    """By default that of one worker in training, which is known to fit."""
+    """Return the given batch size, or one worker's in training, which is known to fit."""
     train = saved.config.train
     cluster = saved.config.cluster
     return options.batch_size or local_batch_size(train.batch_size, cluster.workers or 1)
 
 
 def dtype_of(saved: CheckpointReader, options: Options, device: torch.device) -> torch.dtype:
+    """Return the precision that was asked for, or else what training uses on such a device."""
     as_trained = saved.config.train.uses_bf16(on_gpu=device.type != "cpu")
     uses_bf16 = options.precision == "bf16" if options.precision else as_trained
     return torch.bfloat16 if uses_bf16 else torch.float32
@@ -40,6 +42,7 @@ def explain_gpus(options: Options, key: str, warn: Callable[[str], None]) -> Non
 
 
 def devices_here(options: Options) -> list[torch.device]:
+    """Return the GPUs of this machine that a scorer is to use, or else the CPU."""
     usable = () if options.device == "cpu" else gpus.survey().usable
     if not options.uses_gpu(len(usable)):
         return [torch.device("cpu")]
@@ -54,15 +57,17 @@ def devices_here(options: Options) -> list[torch.device]:
 def place_here(
     saved: CheckpointReader, options: Options, devices: list[torch.device], ram: int
 ) -> Placement:
-    """`ram` is this scorer's share of its node's. GPUs count by what is free of them."""
-    for_tables = options.host_gb * 1e9 if options.host_gb else HOST_SHARE[devices[0].type] * ram
-    on_gpus = []
+    """Place the tables within the GPUs' free memory and `ram`, this scorer's bytes of RAM."""
+    host_budget = options.host_gb * 1e9 if options.host_gb else HOST_SHARE[devices[0].type] * ram
+    gpu_budgets = []
     if devices[0].type != "cpu":
         batch = batch_size(saved, options)
         shapes = shapes_of(saved.config.model_spec).features.values()
-        embeddings = 4 * EMBEDDING_COPIES * batch * sum(map(prod, shapes))
+        embedding_bytes = 4 * EMBEDDING_COPIES * batch * sum(map(prod, shapes))
         torch.cuda.empty_cache()  # what an earlier model has left counts as free
         for free, total in map(torch.cuda.mem_get_info, devices):
-            on_gpus.append(int(USABLE_SHARE * min(free, total * options.gpus)) - embeddings)
-        on_gpus[0] -= 4 * sum(model_sizes(saved.config.model_spec, batch))
-    return place(saved, on_gpus, int(for_tables), options.storage)
+            gpu_budgets.append(
+                int(USABLE_SHARE * min(free, total * options.gpus)) - embedding_bytes
+            )
+        gpu_budgets[0] -= 4 * sum(model_sizes(saved.config.model_spec, batch))
+    return place(saved, gpu_budgets, int(host_budget), options.storage)

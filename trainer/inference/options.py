@@ -17,7 +17,7 @@ def _whole_or_a_share(gpus: float) -> float:
 
 
 class Options(Section):
-    """None stands for what the run trained with."""
+    """A user's choices for scoring. A `batch_size` or `precision` of None follows the run's."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     gpus: Annotated[float, Field(ge=0.01), AfterValidator(_whole_or_a_share)] = 1
@@ -29,14 +29,14 @@ class Options(Section):
     host_gb: Positive | None = None
 
     def uses_gpu(self, available: int) -> bool:
-        """To ask for a number of GPUs is to ask for GPUs."""
+        """Return whether to score on GPUs. With `auto`, any `gpus` but the default demands them."""
         return self.device == "cuda" or (
             self.device == "auto" and (available > 0 or self.gpus != 1)
         )
 
     @classmethod
     def checked(cls, spell: Callable[[str], str], **given: Any) -> Self:
-        """`spell` gives an option's name as the user typed it."""
+        """Build the options, or raise a `UserError`. `spell` gives a name as the user types it."""
         try:
             return cls(**given)
         except ValidationError as error:

@@ -16,6 +16,8 @@ INDEX_BYTES = 35  # in RAM, for each row of a table that is not whole
 
 
 class Held(NamedTuple):
+    """A scorer's shard: some columns of a table."""
+
     table: str
     columns: range
     whole: bool  # or else only the trained rows are kept, and the others made when asked for
@@ -23,19 +25,22 @@ class Held(NamedTuple):
 
 @dataclass
 class Placement:
+    """The shards on each of a scorer's devices, in its RAM and on its disk."""
+
     devices: list[list[Held]]  # the first also has the dense model
     on_gpu: bool = False
     host: list[Held] = field(default_factory=list)
     disk: list[Held] = field(default_factory=list)
 
     def tables(self) -> dict[Tier, list[str]]:
+        """Return the names of the tables in each tier."""
         on_devices = [held for device in self.devices for held in device]
         tiers: dict[Tier, list[Held]] = {"device": on_devices, "host": self.host, "disk": self.disk}
         return {tier: list(dict.fromkeys(h.table for h in held)) for tier, held in tiers.items()}
 
 
 class Sizes:
-    """Of one table's weights, in bytes."""
+    """The bytes that one table's weights take: a `column`, the `whole`, or only `stored` rows."""
 
     def __init__(self, saved: CheckpointReader, name: str) -> None:
         table = saved.manifest.tables[name]
@@ -50,50 +55,54 @@ class Sizes:
 def place(
     saved: CheckpointReader, gpus: Sequence[int], ram: int, asked: Mapping[str, Tier]
 ) -> Placement:
-    """Given the bytes that tables may take of each GPU and of RAM, put the smallest in first.
+    """Put each table in the fastest tier that holds it, or in the one `asked` for.
 
-    With no GPU, the CPU is the device, and its room is the RAM.
+    `gpus` and `ram` are the bytes that tables may take. Tables with a tier asked for go first, and
+    then the smallest. With no GPU, the CPU is the device, and the RAM is its memory.
     """
     saved.check_tables(asked, "storage")
     sizes = {name: Sizes(saved, name) for name in saved.config.tables}
-    rooms = [*gpus, ram]
+    free = [*gpus, ram]  # the last item is the RAM, which with no GPU is device 0 too
     devices = range(len(gpus) or 1)
     placement = Placement([[] for _ in devices], bool(gpus))
     for name in sorted(sizes, key=lambda name: (name not in asked, sizes[name].whole)):
         size = sizes[name]
         tier = asked.get(name)
         wanted = tier == "device" or (not tier and (gpus or size.is_worth_whole))
-        if wanted and (cuts := _cut(size, [rooms[n] for n in devices])):
-            for device, columns in cuts.items():
+        columns_by_device = _split_columns(size, [free[n] for n in devices]) if wanted else None
+        if columns_by_device:
+            for device, columns in columns_by_device.items():
                 placement.devices[device].append(Held(name, columns, whole=True))
-                rooms[device] -= size.column * padded(len(columns))
+                free[device] -= size.column * padded(len(columns))
             continue
         if tier == "device":
-            raise _no_room(name, size.whole, sum(rooms[n] for n in devices), tier)
-        whole = size.is_worth_whole and size.whole <= rooms[-1]
+            raise _no_room(name, size.whole, sum(free[n] for n in devices), tier)
+        whole = size.is_worth_whole and size.whole <= free[-1]
         needed = size.whole if whole else size.stored
-        if tier != "disk" and needed <= rooms[-1]:
+        if tier != "disk" and needed <= free[-1]:
             placement.host.append(Held(name, range(size.dim), whole))
-            rooms[-1] -= needed
+            free[-1] -= needed
         elif tier == "host":
-            raise _no_room(name, needed, rooms[-1], tier)
+            raise _no_room(name, needed, free[-1], tier)
         else:
             placement.disk.append(Held(name, range(size.dim), whole=False))
     return placement
 
 
-def _cut(size: Sizes, rooms: Sequence[int]) -> dict[int, range] | None:
-    """Return the columns of as few devices as hold a table, the roomiest first.
+def _split_columns(size: Sizes, free: Sequence[int]) -> dict[int, range] | None:
+    """Split a table's columns over as few devices as hold it, or return None if all cannot.
 
-    Unlike blocks of rows, these need no adding up: each has a place of its own in the output.
+    Unlike blocks of rows, blocks of columns need no adding up: they lie side by side in the output.
     """
-    cuts = {}
+    columns_by_device = {}
     start = 0
-    for device in sorted(range(len(rooms)), key=lambda device: -rooms[device]):
-        stop = min(start + max(rooms[device], 0) // size.column // 4 * 4, size.dim)
+    for device in sorted(range(len(free)), key=lambda device: -free[device]):
+        fitting = max(free[device], 0) // size.column // 4 * 4  # widths are padded to 4
+        stop = min(start + fitting, size.dim)
         if stop > start:
-            cuts[device], start = range(start, stop), stop
-    return cuts if start == size.dim else None
+            columns_by_device[device] = range(start, stop)
+            start = stop
+    return columns_by_device if start == size.dim else None
 
 
 def _no_room(name: str, needed: int, left: int, tier: Tier) -> UserError:

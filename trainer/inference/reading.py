@@ -1,4 +1,4 @@
-"""How a trained model reads new data."""
+"""How a trained model reads new data: as its run did, except for what the user says otherwise."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,13 +28,17 @@ def read_options(saved: CheckpointReader, given: ReadOptions) -> ReadOptions:
 
 
 def for_prediction(saved: CheckpointReader) -> Encoder:
+    """Return the encoder of the model's inputs, which needs no labels."""
     return for_evaluation(saved)[1].only_inputs()
 
 
 def for_evaluation(
     saved: CheckpointReader, group: str | None = None, sample_weight: str | None = None
 ) -> tuple[DataConfig, Encoder]:
-    """None keeps the run's column, and an empty name does without."""
+    """Return the run's data config and encoder, with these columns for groups and weights.
+
+    None keeps the run's column, and an empty name does without one.
+    """
     config = saved.config
     given = {"group": group, "sample_weight": sample_weight}
     data = config.data.model_copy(update={k: v or None for k, v in given.items() if v is not None})
@@ -51,12 +55,12 @@ def joined_features(saved: CheckpointReader, given: str | None) -> list[str]:
 def with_separator(
     encoder: Encoder, saved: CheckpointReader, first_rows: Sequence[Head], given: str | None
 ) -> Encoder:
-    """Return the encoder for data whose lists may be joined by another sign than in training.
+    """Return the encoder for data whose lists may have another separator than in training.
 
-    The given sign splits the features that training read as lists, and those with a separator that
-    `first_rows`, of `joined_features`, show to be joined by it.
+    The `given` one splits every feature that training read as lists. A feature that had a separator
+    takes it only if `first_rows`, which hold the `joined_features`, show that it is joined by it.
     """
-    given = _as_typed(given)
+    given = _unescaped(given)
     separators = {}
     for name in joined_features(saved, given):
         own = saved.config.features[name].list_separator
@@ -64,22 +68,18 @@ def with_separator(
         columns = [head.columns[name] for head in first_rows]
         is_given = given and (not own or _is_joined_by(given, own, in_ids, columns))
         separators[name] = given if is_given else own
-    features = tuple(
-        (
-            name,
-            feature.model_copy(update={"separator": separators.get(name, feature.separator)}),
-            table,
-        )
-        for name, feature, table in encoder.features
-    )
-    return replace(encoder, features=features, lists=() if given else encoder.lists)
+    features = []
+    for name, feature, table in encoder.features:
+        separator = separators.get(name, feature.separator)
+        features.append((name, feature.model_copy(update={"separator": separator}), table))
+    return replace(encoder, features=tuple(features), lists=() if given else encoder.lists)
 
 
 def check_separators(
     head: Head, encoder: Encoder, saved: CheckpointReader, given: str | None
 ) -> None:
     """Refuse lists that the encoder of `with_separator` would not split rightly."""
-    given = _as_typed(given)
+    given = _unescaped(given)
     for name, feature, _ in encoder.features:
         own = saved.config.features[name].list_separator
         if name in head.columns and given != own:
@@ -89,12 +89,17 @@ def check_separators(
             check_separator(head, name, feature, saved.manifest.signs_in_ids.get(name), remedy)
 
 
-def _as_typed(separator: str | None) -> str | None:
+def _unescaped(separator: str | None) -> str | None:
+    """Read a typed backslash and t as a tab."""
     return separator and separator.replace("\\t", "\t")
 
 
 def _is_joined_by(given: str, own: str, in_ids: str | None, columns: list[pa.Array]) -> bool:
-    """The sign may have been given for another column, and be part of this one's ids."""
+    """Return whether a feature's columns are joined by the `given` separator, and not its `own`.
+
+    That it occurs is not enough: it may be meant for another column, and be part of these ids.
+    `in_ids` has the signs that training saw within them, if that is known.
+    """
     texts = [column for column in columns if pa.types.is_string(column.type)]
 
     def occurs(sign: str) -> bool:

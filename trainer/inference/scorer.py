@@ -34,6 +34,8 @@ CPU = torch.device("cpu")
 
 
 class Scorer:
+    """A loaded model that turns batches into logits. `feed` makes the batches from users' data."""
+
     def __init__(
         self,
         saved: CheckpointReader,
@@ -42,7 +44,7 @@ class Scorer:
         placement: Placement,
         make_lane: Callable[[LaneSpec, torch.device], Lane] = make_lane,
     ) -> None:
-        """The first device gets the dense model."""
+        """Load the tables to where `placement` says, and the dense model to the first device."""
         self.saved = saved
         self.placement = placement
         self.device = devices[0]
@@ -51,17 +53,12 @@ class Scorer:
         self.dense = DenseModel(saved, self.device, dtype)
         self._sequences = [n for n, f in enumerate(saved.config.features.values()) if f.is_sequence]
 
-        homes = {f"device{n}": device for n, device in enumerate(devices)}
-        held = dict(
-            zip(
-                [*homes, "host", "disk"],
-                [*placement.devices, placement.host, placement.disk],
-                strict=True,
-            )
-        )
+        named_devices = {f"device{n}": device for n, device in enumerate(devices)}
+        held = dict(zip(named_devices, placement.devices, strict=True))
+        held |= {"host": placement.host, "disk": placement.disk}
         folders = {"disk": options.storage_dir or tempfile.gettempdir()}
         self._sources = {
-            name: Source(saved, shards, homes.get(name, CPU), dtype, folders.get(name))
+            name: Source(saved, shards, named_devices.get(name, CPU), dtype, folders.get(name))
             for name, shards in held.items()
             if shards
         }
@@ -70,8 +67,8 @@ class Scorer:
             for name, table in source.tables.items():
                 tables[name].append(table)
         load(saved, tables)
-        spans = [source.spans for source in self._sources.values()]
-        self._merge = AllToOne(shapes_of(saved.config.model_spec), spans, self.device, dtype)
+        slices = [source.slices for source in self._sources.values()]
+        self._merge = AllToOne(shapes_of(saved.config.model_spec), slices, self.device, dtype)
 
         if options.compile and self.device.type != "cpu":
             with torch.cuda.device(self.device):
@@ -85,11 +82,12 @@ class Scorer:
 
     @classmethod
     def here(cls, saved: CheckpointReader, options: Options, neighbours: int = 1) -> Self:
-        """Load onto this machine, whose RAM so many scorers share."""
+        """Load onto this machine, whose RAM is shared by `neighbours` scorers in all."""
         devices = devices_here(options)
         has_sequences = any(feature.is_sequence for feature in saved.config.features.values())
         uses_triton = devices[0] != CPU and (options.compile or has_sequences)
-        if uses_triton and (missing := missing_build_tool()):
+        missing = missing_build_tool() if uses_triton else None
+        if missing:
             raise UserError(f"{missing} Or choose the device cpu.")
         placement = place_here(saved, options, devices, node_ram() // neighbours)
         return cls(saved, options, devices, placement)
@@ -99,12 +97,13 @@ class Scorer:
         if self._process != os.getpid():  # a fork has none of the lanes' threads
             self._lanes = {}
             self._process = os.getpid()
-        coming = iter(batches)
+        upcoming = iter(batches)
         waiting = deque[Batch]()
 
         def has_another() -> bool:
             stalls.next_batch()
-            if (batch := next(coming, None)) is not None:
+            batch = next(upcoming, None)
+            if batch is not None:
                 waiting.append(batch)
             return batch is not None
 
@@ -130,7 +129,10 @@ class Scorer:
         return self._lanes[spec]
 
     def _abandon(self) -> None:
-        """Let what is in flight finish before its memory goes. A lane that has failed stays so."""
+        """Wait for the work in flight, before its memory is freed, and drop the lanes.
+
+        A lane that has failed would fail all later work too, so the next call makes new ones.
+        """
         while self._lanes:
             with suppress(Exception):
                 InlineLane().wait(self._lanes.popitem()[1].mark())

@@ -9,27 +9,29 @@ from trainer.data.transforms.encoder import Encoder, Piece
 
 SHARE_ROWS = 2**20
 TEXT_BYTES_PER_ROW = 128  # a guess, as a text file does not tell its length
-PIECES_AHEAD = 2  # of each stretch that a thread has begun
+PIECES_AHEAD = 2  # that a thread reads of its stretch of a file before they are wanted
 
 
+# Files, or parts of files, that one scorer takes at a time.
 Share = list[UserFile]
 
 
 def shares(files: Sequence[UserFile], scorers: int = 1) -> list[Share]:
-    """Small files go together, and a large one is cut if it can be read from any row."""
+    """Group small files, and cut a large one if it can be read from any row. Keep their order."""
     size = min(SHARE_ROWS, -(-sum(map(_rows, files)) // scorers))
     found: list[Share] = []
-    held = size
+    rows = size  # in the last share, so that the first part starts a new one
     for part in (part for file in files for part in _parts(file, size)):
-        if held + _rows(part) > size:
+        if rows + _rows(part) > size:
             found.append([])
-            held = 0
+            rows = 0
         found[-1].append(part)
-        held += _rows(part)
+        rows += _rows(part)
     return found
 
 
 def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
+    """Yield a share's pieces in order, while threads read further on."""
     stretches = (stretch for file in share for stretch in _stretches(file, encoder))
     return end_to_end(stretches, PIECES_AHEAD, "read")
 

@@ -1,4 +1,7 @@
-"""All that one device, the RAM or the disk holds of a model's tables."""
+"""A source of embeddings: all that one device, the RAM or the disk holds of a scorer's tables.
+
+The pipeline gives each source its own lanes, and `all_to_one` merges what they find.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,13 +15,15 @@ from trainer.core.ranges import as_ranges
 from trainer.data.batch import Batch
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.tables.fbgemm_backend import family
-from trainer.inference.lookups import Ids, PooledLookup, RowLookup, is_summed, record_of
+from trainer.inference.lookups import Ids, PooledLookup, RowLookup, is_summed, row_layout_of
 from trainer.inference.placement import Held
 from trainer.inference.tables import Stored, Whole
 from trainer.ops.jagged import joined
 
 
 class Source:
+    """Some shards, and the lookups that serve their features."""
+
     def __init__(
         self,
         saved: CheckpointReader,
@@ -27,7 +32,7 @@ class Source:
         dtype: torch.dtype,
         folder: str | None = None,
     ) -> None:
-        """The `tables` still lack their trained rows. With a folder, those go to disk."""
+        """The caller must load the trained rows into `tables`. A `folder` puts them on disk."""
         config = saved.config
         self._device = device
         features = list(config.features.values())
@@ -39,41 +44,44 @@ class Source:
         used = [feature.table for feature in features]
         held = sorted(held, key=lambda shard: used.index(shard.table))
         summed = {feature.table for feature in features if is_summed(feature)}
-        kernels = defaultdict(list)
+        kernels = defaultdict(list)  # the shards that can share an FBGEMM kernel
         for shard in held:
             name, columns, whole = shard
-            record = record_of(config, shard)
+            layout = row_layout_of(config, shard)
             rows = config.tables[name].rows
             if not whole:
                 self.tables[name] = Stored(saved, name, folder)
             elif name in summed:
-                kernels[family(record, Shard(name, 0, range(rows), columns))].append(shard)
+                kernels[family(layout, Shard(name, 0, range(rows), columns))].append(shard)
             else:
-                weights = torch.empty(rows, len(columns), dtype=record.dtype, device=device)
+                weights = torch.empty(rows, len(columns), dtype=layout.dtype, device=device)
                 self.tables[name] = Whole(saved, name, columns, weights)
         for shards in kernels.values():
-            self._lookups.append(sums := PooledLookup(config, shards, device, dtype))
+            pooled = PooledLookup(config, shards, device, dtype)
+            self._lookups.append(pooled)
             for n, (name, columns, _) in enumerate(shards):
-                self.tables[name] = Whole(saved, name, columns, sums.weights(n))
+                self.tables[name] = Whole(saved, name, columns, pooled.weights(n))
         self._lookups += [
             RowLookup(config, n, shard, self.tables[shard.table], dtype)
             for shard in held
             for n, feature in enumerate(features)
             if feature.table == shard.table and not (shard.whole and is_summed(feature))
         ]
-        self.spans = [lookup.spans for lookup in self._lookups]
-        self._runs = [as_ranges(span.feature for span in spans) for spans in self.spans]
+        self.slices = [lookup.slices for lookup in self._lookups]
+        # Each lookup's features, as runs of consecutive indices.
+        self._runs = [as_ranges(each.feature for each in slices) for slices in self.slices]
 
     def copy_in(self, batch: Batch) -> list[Ids]:
         """Bring each lookup's ids to the device, and no others."""
         counts = batch.counts.tolist()
-        ids_at = [0, *accumulate(counts)]
-        weights_at = [0, *accumulate(n * w for n, w in zip(counts, self._weighted, strict=True))]
+        id_offsets = [0, *accumulate(counts)]
+        weight_counts = [n * weighted for n, weighted in zip(counts, self._weighted, strict=True)]
+        weight_offsets = [0, *accumulate(weight_counts)]
         return [
             Ids(
-                self._taken(batch.lengths, range(len(counts) + 1), runs),
-                self._taken(batch.ids, ids_at, runs).long(),
-                self._taken(batch.id_weights, weights_at, runs)
+                self._copy_features(batch.lengths, range(len(counts) + 1), runs),
+                self._copy_features(batch.ids, id_offsets, runs).long(),
+                self._copy_features(batch.id_weights, weight_offsets, runs)
                 if batch.id_weights is not None and self._weighted[runs[0].start]
                 else None,
             )
@@ -82,9 +90,11 @@ class Source:
 
     @torch.no_grad()
     def look_up(self, ids: list[Ids], pinned: bool) -> list[Tensor]:
-        found = [lookup(given) for lookup, given in zip(self._lookups, ids, strict=True)]
+        """Return each lookup's embeddings. `pinned` readies those on the host for a GPU."""
+        found = [lookup(inputs) for lookup, inputs in zip(self._lookups, ids, strict=True)]
         return [part.pin_memory() if pinned and part.is_cpu else part for part in found]
 
-    def _taken(self, values: Tensor, starts: Sequence[int], runs: list[range]) -> Tensor:
+    def _copy_features(self, values: Tensor, starts: Sequence[int], runs: list[range]) -> Tensor:
+        """Bring some features' values to the device. Those of feature n begin at `starts[n]`."""
         parts = [values[starts[run.start] : starts[run.stop]] for run in runs]
         return joined([part.to(self._device, non_blocking=True) for part in parts])

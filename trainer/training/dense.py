@@ -1,4 +1,9 @@
-"""The dense model's part of a step: forward and backward, all-reduce, update."""
+"""The dense model's part of a step: forward and backward, all-reduce, update.
+
+Every worker has a full copy of the dense model. Autograd stops at the embeddings, whose gradients
+are returned for other stages to apply. With `train.compile` on a GPU, forward and backward are
+compiled and replayed as one CUDA graph.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,9 +23,14 @@ from trainer.training.optimizer import DenseOptimizer
 
 
 class Dense:
-    """Within it, a batch is flat: labels, sample weights, and then as `blank_batch` lists it."""
+    """One worker's dense model, with its loss and its optimizer.
+
+    A CUDA graph takes only tensors, so the private methods pass a batch as a flat list: labels,
+    sample weights, dense features, pooled embeddings, each sequence, and each sequence's lengths.
+    """
 
     def __init__(self, config: Config, peers: Communicator, rates: Iterator[float]) -> None:
+        """`rates` yields the learning rate of each step to come."""
         self._config = config
         self._peers = peers
         self._spec = config.model_spec
@@ -28,17 +38,17 @@ class Dense:
         on_gpu = peers.device.type == "cuda"
         self._dtype = torch.bfloat16 if config.train.uses_bf16(on_gpu) else torch.float32
         self._loss_weights = torch.tensor(config.data.loss_weights, device=peers.device)
-        self._embeddings = 1 + len(self._shapes.sequences)  # tensors: the pooled, and each sequence
+        self._embedding_inputs = 1 + len(self._shapes.sequences)  # the pooled, and each sequence
 
         self.model = build_model(self._spec).to(peers.device)
-        self._is_own = isinstance(config.model, OwnModelConfig)
-        if self._is_own:  # it may have drawn from a generator that no seed reaches
-            self._share(state_of(self.model))
+        self._is_custom = isinstance(config.model, OwnModelConfig)
+        if self._is_custom:  # it may have drawn from a generator that no seed reaches
+            self._broadcast(state_of(self.model))
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(trained.values())
         self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, peers.device)
 
-        self.warning: str | None = None
+        self.warning: str | None = None  # why the model could not be captured
         self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
         self._differentiate: Callable[..., Sequence[Tensor]] = self._eager_differentiate
         if on_gpu and config.train.compile:
@@ -53,23 +63,29 @@ class Dense:
         labels: Tensor,
         sample_weights: Tensor,
     ) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
-        """Return the logits, and the gradients of `pooled`, `sequences` and the flat weights."""
+        """Return the logits [batch, labels] and the gradients of `pooled`, `sequences` and weights.
+
+        `dense` is [batch, dense width], `pooled` [batch, pooled width], each sequence
+        [batch, length, dim] with its lengths [batch], `labels` [batch, labels] and
+        `sample_weights` [batch]. The weights' gradient is flat, as the optimizer lays it out.
+        """
         self._set_training(True)
-        logits, of_pooled, *rest = self._differentiate(
+        logits, pooled_grad, *rest = self._differentiate(
             labels, sample_weights, dense, pooled, *sequences, *lengths
         )
-        if self._is_own:
+        if self._is_custom:
             self._optimizer.gather()
-        same_type = of_pooled.dtype == pooled.dtype
+        same_type = pooled_grad.dtype == pooled.dtype
         # All are copies, as the graph's next replay overwrites its outputs.
         return (
             logits.clone(),
-            copied(of_pooled) if same_type else of_pooled.to(pooled.dtype),
+            copied(pooled_grad) if same_type else pooled_grad.to(pooled.dtype),
             [x.clone(memory_format=torch.contiguous_format) for x in rest[: len(sequences)]],
             self._optimizer.flat(rest[len(sequences) :]),
         )
 
     def all_reduce(self, weight_gradient: Tensor) -> Tensor:
+        """Sum the flat gradient over all workers, in place."""
         self._peers.all_reduce(weight_gradient)
         return weight_gradient
 
@@ -79,13 +95,14 @@ class Dense:
     def score(
         self, dense: Tensor, pooled: Tensor, sequences: list[Tensor], lengths: list[Tensor]
     ) -> Tensor:
+        """Return the logits [batch, labels] in eval mode, for inputs as in `forward_backward`."""
         self._set_training(False)
         return self._forward(dense, pooled, *sequences, *lengths)
 
     def share_statistics(self) -> None:
-        """Each worker keeps its own batch statistics. The first one's are those that are saved."""
-        if self._is_own:
-            self._share(self.model.buffers())
+        """Give all workers rank 0's buffers, such as batch statistics, which checkpoints save."""
+        if self._is_custom:
+            self._broadcast(self.model.buffers())
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the model's weights and each one's optimizer state, by name."""
@@ -93,7 +110,7 @@ class Dense:
         return {f"{part}/{name}": t for part, state in parts.items() for name, t in state.items()}
 
     def load(self, saved: Mapping[str, Tensor], with_state: bool, resumes: bool) -> None:
-        """The way back of `tensors`."""
+        """Copy in what `tensors` returned: the weights, and optionally the optimizer state."""
         key = "run.dir" if resumes else "run.init_from"
         check_weights(self.model, saved, f"{key}: {self._config.model.name}")
         for name, tensor in self.tensors().items():
@@ -102,12 +119,13 @@ class Dense:
                 tensor.copy_(saved[name])
 
     def _take_fast_path(self) -> None:
+        """Compile the loss, and capture it with its backward. If that fails, stay eager."""
         batch = local_batch_size(self._config.train.batch_size, self._peers.size)
         with self._peers.device:
             targets = torch.zeros(batch, len(self._shapes.labels)), torch.zeros(batch)
             blank = [*targets, *blank_batch(self._shapes, batch, self._dtype)]
         # One launch then serves the small casts of many weights.
-        options: dict[str, Any] = {"combo_kernels": not self._is_own}
+        options: dict[str, Any] = {"combo_kernels": not self._is_custom}
         self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False, options=options)
         graph, self.warning = capture(self._eager_differentiate, blank, self.model, self._spec)
         if graph:
@@ -116,10 +134,11 @@ class Dense:
             self._loss = self._eager_loss
         self._optimizer.gather()
 
-    def _share(self, tensors: Iterable[Tensor]) -> None:
+    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each tensor with rank 0's."""
         for tensor in tensors:
             tensor.data.copy_(self._peers.first(tensor.data))
-        if self._peers.device.type != "cpu":  # no lane waits for work outside them
+        if self._peers.device.type != "cpu":  # lanes do not wait for work issued outside them
             torch.accelerator.synchronize(self._peers.device)
 
     def _set_training(self, training: bool) -> None:
@@ -139,10 +158,11 @@ class Dense:
     def _eager_differentiate(
         self, labels: Tensor, weights: Tensor, dense: Tensor, *rest: Tensor
     ) -> list[Tensor]:
-        count = self._embeddings
+        """Return the logits, each embedding input's gradient, and the flat gradient's pieces."""
+        count = self._embedding_inputs
         embeddings = [x.detach().requires_grad_() for x in rest[:count]]
         loss, logits = self._loss(labels, weights, dense, *embeddings, *rest[count:])
         # Autograd's own thread would take a second cuBLAS workspace.
         with torch.autograd.set_multithreading_enabled(False):
-            found = torch.autograd.grad(loss, embeddings + self._parameters, materialize_grads=True)
-        return [logits, *found[:count], *self._optimizer.pieces(found[count:])]
+            grads = torch.autograd.grad(loss, embeddings + self._parameters, materialize_grads=True)
+        return [logits, *grads[:count], *self._optimizer.pieces(grads[count:])]

@@ -22,6 +22,8 @@ _STATES = {"sgd": (), "adagrad": ("sum",), "adam": _MOMENTS, "adamw": _MOMENTS}
 
 
 class DenseOptimizer:
+    """SGD, Adagrad, Adam or AdamW. It makes the parameters views of its flat tensor."""
+
     def __init__(
         self,
         config: DenseOptimizerConfig,
@@ -29,13 +31,15 @@ class DenseOptimizer:
         rates: Iterator[float],
         device: torch.device,
     ) -> None:
+        """`rates` yields the learning rate of each step to come."""
         self._config = config
         self._parameters = parameters
         self._rates = rates
+        # Each parameter's floats in the flat tensor, rounded up to the alignment.
         self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in parameters.values()]
         self._weights = torch.zeros(sum(self._sizes), device=device)
         self._padding = torch.zeros(ALIGNMENT, device=device)
-        self._homes = self._views(self._weights)
+        self._weight_views = self._views(self._weights)
         self.gather()
         self._state = {kind: torch.zeros_like(self._weights) for kind in _STATES[config.name]}
         if self._state:
@@ -43,28 +47,33 @@ class DenseOptimizer:
 
     def gather(self) -> None:
         """Move each parameter into the flat tensor. cuDNN's RNNs move theirs out again."""
-        for parameter, home in zip(self._parameters.values(), self._homes, strict=True):
-            if parameter.data_ptr() != home.data_ptr():
-                parameter.data = home.copy_(parameter.data)
+        for parameter, view in zip(self._parameters.values(), self._weight_views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.data)
 
     def pieces(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """Given each parameter's gradient, return what makes up the flat one."""
+        """Return each parameter's gradient flattened, with the padding between, for `flat`."""
         pieces = []
         for gradient, size in zip(gradients, self._sizes, strict=True):
             pieces.append(gradient.to_dense().flatten())
-            if gap := size - gradient.numel():
+            gap = size - gradient.numel()
+            if gap:
                 pieces.append(self._padding[:gap])
         return pieces
 
     def flat(self, pieces: Sequence[Tensor]) -> Tensor:
+        """Join what `pieces` returned into a new gradient, laid out as the flat weights are."""
         if not self._weights.is_cpu:
             return torch.cat(tuple(pieces))
-        # malloc maps so large a block anew for each step, and Arrow's pool does not.
-        pooled = np.frombuffer(pa.allocate_buffer(self._weights.nbytes), np.float32)
-        return torch.cat(tuple(pieces), out=torch.from_numpy(pooled))
+        # malloc would map a block this large anew in each step, whereas Arrow's pool reuses it.
+        memory = np.frombuffer(pa.allocate_buffer(self._weights.nbytes), np.float32)
+        return torch.cat(tuple(pieces), out=torch.from_numpy(memory))
 
     def step(self, gradient: Tensor) -> None:
-        """Call torch's fused kernels. Its classes take five times as long to launch them."""
+        """Apply a flat gradient.
+
+        Fused kernels are called directly, as `torch.optim` launches them five times slower.
+        """
         config = self._config
         weights = self._weights
         rate = next(self._rates)
@@ -78,20 +87,21 @@ class DenseOptimizer:
             return
         *state, step = ([tensor] for tensor in self._state.values())
         step[0].add_(1)
-        rule: dict[str, Any] = {"lr": rate, "weight_decay": decay, "eps": config.eps}
+        options: dict[str, Any] = {"lr": rate, "weight_decay": decay, "eps": config.eps}
         if config.name == "adagrad":
             (sums,) = state
             torch._fused_adagrad_(
-                [weights], [gradient], sums, step, **rule, lr_decay=0, maximize=False
+                [weights], [gradient], sums, step, **options, lr_decay=0, maximize=False
             )
         else:
-            (means, squares), (beta1, beta2) = state, config.betas
-            rule |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
+            means, squares = state
+            beta1, beta2 = config.betas
+            options |= {"beta1": beta1, "beta2": beta2, "amsgrad": False, "maximize": False}
             adam = torch._fused_adam_ if config.name == "adam" else torch._fused_adamw_
-            adam([weights], [gradient], means, squares, [], step, **rule)
+            adam([weights], [gradient], means, squares, [], step, **options)
 
     def state(self) -> dict[str, Tensor]:
-        """Return views of it, as PARAMETER/KIND."""
+        """Return views of each parameter's optimizer state, named PARAMETER/KIND."""
         tensors: dict[str, Tensor] = {}
         for kind, flat in self._state.items():
             parts = self._views(flat) if flat.dim() else [flat] * len(self._parameters)

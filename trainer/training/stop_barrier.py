@@ -7,9 +7,10 @@ from trainer.core import stalls
 
 
 class StopBarrier:
-    """All workers ask `allows` for the same rising counts.
+    """Lets another thread agree with all workers on the batch after which they stop.
 
-    To stop them, `hold` each one's barrier, and `release` all with the largest count returned.
+    Each worker's pipeline asks its own barrier, with `allows`, for the same rising counts. To stop
+    them, `hold` every barrier, and then `release` all with the largest count that `hold` returned.
     """
 
     def __init__(self) -> None:
@@ -19,7 +20,10 @@ class StopBarrier:
         self._limit = math.inf
 
     def allows(self, count: int) -> bool:
-        """The first count is always allowed, so that frequent stops still make progress."""
+        """Return whether the run may go on to `count` batches. Block while the barrier is held.
+
+        The first count is always allowed, so that frequent stops still make progress.
+        """
         with self._changed:
             self._changed.wait_for(lambda: not self._held)
             if self._allowed and count > self._limit:
@@ -29,12 +33,13 @@ class StopBarrier:
             return True
 
     def hold(self) -> int:
-        """Return the count that this worker is already bound to reach."""
+        """Block `allows`, and return the count that this worker is already bound to reach."""
         with self._changed:
             self._held = True
             return self._allowed
 
     def release(self, limit: int) -> None:
+        """Unblock `allows`, which from now on refuses counts above `limit`."""
         with self._changed:
             self._held = False
             self._limit = limit

@@ -1,4 +1,8 @@
-"""One worker's share of a run. All workers call the same methods in the same order."""
+"""One worker's share of a run: it builds the tables, the dense model and their pipelines.
+
+It knows nothing of Ray. A worker actor calls it, and all workers call the same methods in the same
+order, since most of them issue collectives.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -56,58 +60,63 @@ class Trainer:
         make_lane: Callable[[LaneSpec, torch.device], Lane] = make_lane,
         start: RestorePoint | None = None,
     ) -> None:
+        """`start` is a checkpoint to resume or to warm-start from. Tests replace `make_lane`."""
         self._config = config
         self._plan = plan
         self._splits = splits
         self._peers = peers
-        self.step = start.step if start else 0
-        self._buffer = StagingBuffer(plan.buffers[peers.rank], peers.device)
+        self.step = start.step if start else 0  # how many steps are done
+        self._staging = StagingBuffer(plan.buffers[peers.rank], peers.device)
         self._schedule = schedule_for(config.train)
         self._depth = batches_held(self._schedule)
-        self.tables = ShardedEmbeddings(
-            (start.seeded(config) if start else config).embedding_spec, plan, peers, self._depth
-        )
-        settle(peers.device)  # or the dense weights would pin the blocks that made the rows
-        steps = self.step, config.train.epochs * splits.epoch_steps(config.data_spec)
-        self.dense = Dense(config, peers, config.optimizer.dense.rates(*steps))
+        seeded = start.seeded(config) if start else config
+        self.tables = ShardedEmbeddings(seeded.embedding_spec, plan, peers, self._depth)
+        # Free what initialising the rows took, or the dense weights would pin those blocks.
+        settle(peers.device)
+        epoch_steps = splits.epoch_steps(config.data_spec)
+        last_step = config.train.epochs * epoch_steps
+        self.dense = Dense(config, peers, config.optimizer.dense.rates(self.step, last_step))
         if config.optimizer.sparse.schedule != ScheduleConfig():
             for kernel in self.tables.kernels:
-                kernel.follow(config.optimizer.sparse.rates(*steps))
+                kernel.follow(config.optimizer.sparse.rates(self.step, last_step))
         # A user's model may hold infinities by design, as an attention mask does.
         self._unbounded = {n for n, t in self.dense.tensors().items() if not t.isfinite().all()}
         rescored = batches_to_rescore(config.train.batch_size)
         self._latest_batches: deque[Batch] = deque(maxlen=rescored)
         seed_generators(config.run.seed, self.step, peers.rank)
-        self._buffer.wait_until_made()
+        self._staging.wait_until_made()
         if start:
             self._restore(start)
         settle(peers.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.
         self._lanes = cache(lambda spec: make_lane(spec, peers.device))
 
-        reader = self._reader(
-            "train", Order.for_training(config.data_spec, splits.datasets["train"].rows)
-        )
-        batches = (reader.repeated if config.data.in_memory else reader.batches)(self.step)
+        order = Order.for_training(config.data_spec, splits.datasets["train"].rows)
+        reader = self._reader("train", order)
+        batches = reader.repeated(self.step) if config.data.in_memory else reader.batches(self.step)
         # On a GPU, timing takes two events for each stage, which the host has to pay for.
         every = 1 if peers.device.type == "cpu" else min(TIMED_EVERY, config.train.log_every_steps)
-        profiled = config.train.profiled(self.step, splits.epoch_steps(config.data_spec))
+        profiled = config.train.profiled(self.step, epoch_steps)
         self._stopwatch = Stopwatch(peers.device, every, profiled)
         warm_up = SYNC if config.train.semi_sync.warmup_steps else self._schedule
         self._warm_up = self._executor(warm_up, batches, training=True)
         self._training = self._executor(self._schedule, batches, training=True)
 
     def train(self, until: int, barrier: StopBarrier | None = None) -> Iterator[Report]:
-        """Train up to a global step or until stopped, and drain. Report on the way and then."""
+        """Train up to the global step `until`, or until the barrier stops the run.
+
+        Yield a report every `train.log_every_steps`, and one for any steps left at the end. By
+        then the pipeline has drained, so that an evaluation or a snapshot may follow.
+        """
         meter = Meter(self._config.data, self._peers.device, training=True)
         reported = self.step
         reports: deque[Future[Report]] = deque()
-        for batch, logits, *of_tiers in self._steps(until, barrier or StopBarrier()):
+        for batch, logits, *tier_statistics in self._steps(until, barrier or StopBarrier()):
             self.step += 1
             meter.add(self.step, batch, logits)
             self._latest_batches.append(batch)
-            if of_tiers:
-                meter.tiers.update(self._traffic(*of_tiers))
+            if tier_statistics:
+                meter.tiers.update(self._traffic(*tier_statistics))
             if self.step % self._config.train.log_every_steps == 0:
                 reports.append(self._report(meter))
                 reported = self.step
@@ -141,12 +150,13 @@ class Trainer:
         return report.step_losses
 
     def save_sizes(self) -> dict[Stamp, int]:
+        """Return the bytes of this worker's rows in a checkpoint, for each `Save.since`."""
         sizes = [holder.sizes() for holder in self.tables.to_save]
         return {since: sum(size[since] for size in sizes) for since in Stamp}
 
     def snapshot(self, save: Save) -> Snapshot:
         """Copy out this worker's part of a checkpoint. Training may go on while it is written."""
-        snapshot = Snapshot(self._buffer, save.folder, f"{save.prefix}-{self._peers.rank}")
+        snapshot = Snapshot(self._staging, save.folder, f"{save.prefix}-{self._peers.rank}")
         snapshot.add_tensors("random", random_state(self._peers.device))
         if self._peers.rank == 0:
             snapshot.add_tensors("dense", self.dense.tensors(), self._unbounded)
@@ -173,17 +183,18 @@ class Trainer:
         dense = read_file(folder, manifest.dense)
         self.dense.load(dense, start.keeps_state(self._config, "dense"), start.resumes)
         with_state = start.keeps_state(self._config, "sparse")
-        restore_rows(folder, manifest, self.tables.holders, with_state, self._buffer.size)
+        restore_rows(folder, manifest, self.tables.holders, with_state, self._staging.size)
         for kernel in self.tables.kernels:
             kernel.set_updates(start.updates(self._config))
         if start.resumes and len(manifest.random) == peers.size:
             set_random_state(read_file(folder, manifest.random[peers.rank]), peers.device)
 
     def _steps(self, until: int, barrier: StopBarrier) -> Iterator[list[Any]]:
-        warm = min(self._config.train.semi_sync.warmup_steps, until)
-        if self.step < warm:
-            yield from self._run(self._warm_up, self.step, warm, barrier)
-        if self.step >= warm:
+        """Yield each step's results. The warm-up of `semi_sync` is a pipeline run of its own."""
+        warm_up_end = min(self._config.train.semi_sync.warmup_steps, until)
+        if self.step < warm_up_end:
+            yield from self._run(self._warm_up, self.step, warm_up_end, barrier)
+        if self.step >= warm_up_end:
             yield from self._run(self._training, self.step, until, barrier)
 
     def _run(
@@ -198,6 +209,7 @@ class Trainer:
         return meter.report(self.step, [self._stopwatch.take()])
 
     def _traffic(self, idle_at: Moment, ready_at: Moment, *counts: Any) -> Counter[str]:
+        """Name one batch's statistics of the tiers, which come in the order of `tier_results`."""
         traffic = self.tables.caches.traffic(*counts)
         traffic["stall_microseconds"] = round(1e6 * max(seconds_between(idle_at, ready_at), 0))
         return traffic
