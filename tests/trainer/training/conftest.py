@@ -1,0 +1,3 @@
+from tests.trainer.pipeline.conftest import cases, tiered_case
+
+__all__ = ["cases", "tiered_case"]
