@@ -1,1 +1,1 @@
-"""Operators: tensors in, tensors out."""
+"""Operators on plain tensors, which know nothing of configs, plans or workers."""

@@ -44,7 +44,7 @@ try:
 except OSError:
     _load_nvml_stand_in()
 
-# This release is missing from its own compatibility table, and says so a dozen times.
+# This FBGEMM release is missing from its own compatibility table, and warns of it a dozen times.
 logging.getLogger().addFilter(lambda record: "_fbgemm_torch_compat_table" not in str(record.msg))
 
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType  # noqa: E402

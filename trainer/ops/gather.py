@@ -1,14 +1,20 @@
-"""Spreads rows over the places that use them, and adds the places' gradients back into the rows."""
+"""Gathers embedding rows for sequences and weighted bags, and scatter-adds their gradients.
+
+CPU tensors take the plain PyTorch path here, and GPU tensors the kernels in `triton/gather.py`.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PADDING = -1  # the row of a place that has none
+PADDING = -1  # the row index of a padded position
 
 
 def take_rows(rows: Tensor, at: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Return rows[at] * weights, with zeros for padding."""
+    """Return `rows[at] * weights` as [*at.shape, dim] in `dtype`, with zeros for padding.
+
+    `rows` is [rows, dim]. `at` holds row indices or `PADDING`, and `weights` has its shape.
+    """
     if not rows.is_cpu:
         from trainer.ops.triton import gather as kernels  # Triton is slow to import
 
@@ -20,7 +26,11 @@ def take_rows(rows: Tensor, at: Tensor, weights: Tensor | None, dtype: torch.dty
 def add_rows(
     total: Tensor, at: Tensor, weights: Tensor | None, values: Tensor, sources: Tensor | None
 ) -> None:
-    """total[at] += values[sources] * weights, but for padding. `total` may be the wider."""
+    """The backward pass of `take_rows`: `total[at] += values[sources] * weights`, skipping padding.
+
+    `total` is fp32 [rows, dim or more], and `values` is [n, dim]. `sources` has the row of `values`
+    for each element of `at`. If it is None, the two correspond in order.
+    """
     if not total.is_cpu:
         from trainer.ops.triton import gather as kernels
 
@@ -33,5 +43,5 @@ def add_rows(
 
 
 def is_real(lengths: Tensor, max_length: int) -> Tensor:
-    """Return [batch, max_length], false for padding."""
+    """Given `lengths` [batch], return a mask [batch, max_length] that is false for padding."""
     return torch.arange(max_length, device=lengths.device) < lengths[:, None]

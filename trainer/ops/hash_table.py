@@ -1,4 +1,8 @@
-"""A hash table from keys to their positions, whose size depends only on the number of positions."""
+"""A hash table from int64 keys to positions, on a CPU or a GPU, and the arrays that it grows in.
+
+It maps rows to the slots of a cache, and to the entries of a disk store. Its size depends only on
+the number of positions, not on the range of the keys.
+"""
 
 import mmap
 from contextlib import suppress
@@ -15,7 +19,7 @@ MAPPED_BYTES = 2**20
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Unlike torch's, these take no RAM until they are written, nor any once they are freed."""
+    """Like `torch.zeros`, but a large CPU array takes RAM only from its first write until freed."""
     if device.type != "cpu" or size * dtype.itemsize < MAPPED_BYTES:
         return torch.zeros(size, dtype=dtype, device=device)
     # malloc would keep outgrown arrays of up to 32 MiB, and no later one would fit in their place.
@@ -26,54 +30,57 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def extended(values: Tensor, size: int) -> Tensor:
+    """Return a copy of the 1-D `values`, padded with zeros to `size`."""
     longer = zeros(size, values.dtype, values.device)
     longer[: len(values)] = values
     return longer
 
 
 class HashTable:
-    """A bucket holds only a position, and counts only while that position still has its key.
+    """Open addressing with linear probing. Keys and positions count from 1, and 0 means none.
 
-    So replacing a key deletes nothing. The buckets are built anew before dead ones can clog them.
+    A bucket holds only a position, and a probe matches if `keys[position]` is the wanted key. So
+    giving a position to another key deletes nothing: the old bucket just goes stale. `tidy`
+    rebuilds the buckets before stale ones can fill the table.
     """
 
-    def __init__(self, positions: int, spread: int, device: torch.device) -> None:
-        """There are `spread` buckets for each position."""
+    def __init__(self, positions: int, buckets_per_position: int, device: torch.device) -> None:
         self._operators = operators_for(device)
-        self._spread = spread
-        self.keys = zeros(1, torch.int64, device)  # at each position
+        self._buckets_per_position = buckets_per_position
+        self.keys = zeros(1, torch.int64, device)  # the key at each position
         self._buckets = self.keys
         self.grow(positions)
 
     def find(self, keys: Tensor) -> Tensor:
+        """Return the position of each key, or 0 if it has none."""
         return self._operators.find(self._buckets, self.keys, keys)
 
     def put(self, positions: Tensor, keys: Tensor) -> None:
-        """Give positions to keys that have none, in place of the keys that had them."""
+        """Insert keys that are not in the table, replacing the keys that had these positions."""
         self.keys.index_copy_(0, positions, keys)
         self._operators.insert(self._buckets, positions, keys)
 
     def tidy(self, replaced: int) -> None:
-        """Call this after each `put` that may have replaced so many keys."""
-        self._dead += replaced
-        if self._dead + replaced > len(self.keys):
+        """Rebuild the buckets if need be. Call it after each `put` that replaces up to so many."""
+        self._stale += replaced
+        if self._stale + replaced > len(self.keys):
             self._buckets.zero_()
             self._insert_all(len(self.keys))
 
     def drop_buckets(self) -> None:
-        """Free them, so that they do not lie beside growing arrays' copies. `grow` must follow."""
+        """Free the buckets, to lower peak memory while other arrays grow. `grow` must follow."""
         self._buckets = self._buckets.new_empty(0)
 
     def grow(self, positions: int) -> None:
         self.drop_buckets()
         before = len(self.keys)
         self.keys = extended(self.keys, positions + 1)
-        size = self._spread * len(self.keys)
+        size = self._buckets_per_position * len(self.keys)
         self._buckets = zeros(size, index_type(positions), self.keys.device)
         self._insert_all(before)
 
     def _insert_all(self, end: int) -> None:
-        self._dead = 0  # buckets, at most
+        self._stale = 0  # an upper bound on the number of stale buckets
         for block in row_blocks(end, 1, self.keys.device):
             positions = torch.arange(block.start, block.stop, device=self.keys.device)
             self._operators.insert(self._buckets, positions, self.keys[block])

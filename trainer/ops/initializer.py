@@ -1,10 +1,13 @@
-"""A row's initial value. Checkpoints leave out untouched rows, so this can never change.
+"""Initial values of embedding rows, as a pure function of the seed, table, row and column.
+
+Checkpoints leave out the rows that training has not touched, so this function can never change:
 
     key   = the first 8 bytes of SHA-256("{seed}:{table}"), little-endian
     bits  = mix(mix(key + row * GOLDEN) + (column + 1) * GOLDEN)
     value = float32(the top 24 bits, signed) * float32(scale / 2**23)
 
-The values are uniform in [-scale, scale), and the same bit for bit on every device.
+`mix` and `GOLDEN` are those of `core/hashing.py`. The values are uniform in [-scale, scale), and
+the same bit for bit on every device.
 """
 
 import hashlib
@@ -20,33 +23,34 @@ from trainer.core.hashing import GOLDEN, MIX_LAST_SHIFT, MIX_ROUNDS
 def initial_rows(seed: int, table: str, scale: float, rows: Tensor, columns: range) -> Tensor:
     """Return [len(rows), len(columns)] float32 values, on the device of the int64 `rows`."""
     key = table_key(seed, table)
-    places = torch.arange(columns.start + 1, columns.stop + 1, device=rows.device)
-    bits = _mix(_mix(rows * _signed(GOLDEN) + key)[:, None] + places * _signed(GOLDEN))
+    column_numbers = torch.arange(columns.start + 1, columns.stop + 1, device=rows.device)
+    bits = _mix(_mix(rows * _signed(GOLDEN) + key)[:, None] + column_numbers * _signed(GOLDEN))
     return (bits >> 40).float() * (scale / 2**23)
 
 
 def fill_initial(
     weights: Tensor, seed: int, table: str, scale: float, rows: range, columns: range
 ) -> None:
-    """Give a shard's weights their values before training."""
+    """Fill a shard's `weights` [len(rows), len(columns)] with their initial values."""
     for block in row_blocks(len(rows), len(columns), weights.device):
-        numbers = torch.arange(rows[block].start, rows[block].stop, device=weights.device)
-        weights[block] = initial_rows(seed, table, scale, numbers, columns)
+        row_ids = torch.arange(rows[block].start, rows[block].stop, device=weights.device)
+        weights[block] = initial_rows(seed, table, scale, row_ids, columns)
 
 
 def table_key(seed: int, table: str) -> int:
+    """Return the `key` of the formula above, as a signed 64-bit integer."""
     digest = hashlib.sha256(f"{seed}:{table}".encode()).digest()
     return int.from_bytes(digest[:8], "little", signed=True)
 
 
 def row_blocks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
-    """Cut a shard's rows into blocks whose temporaries stay small: in cache, on a CPU."""
+    """Split `range(rows)` into slices whose temporaries stay small, and on a CPU fit its cache."""
     step = max((2**17 if device.type == "cpu" else 2**24) // width, 1)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def _mix(words: Tensor) -> Tensor:
-    """`hashing.mix` in place, on signed words."""
+    """`hashing.mix` in place, on int64, as torch has no unsigned arithmetic on a GPU."""
     for shift, multiplier in MIX_ROUNDS:
         words ^= _shift_right(words, shift)
         words *= _signed(multiplier)
@@ -55,6 +59,7 @@ def _mix(words: Tensor) -> Tensor:
 
 
 def _shift_right(words: Tensor, bits: int) -> Tensor:
+    """A logical shift. On int64, `>>` alone would copy the sign bit."""
     return (words >> bits).bitwise_and_(2 ** (64 - bits) - 1)
 
 
@@ -63,11 +68,11 @@ def _signed(word: int) -> int:
 
 
 class KeyedRows(Protocol):
-    """The rows of several shards under one numbering, as far as their initial values go."""
+    """What it takes to initialise rows by key: a number that runs through several shards' rows."""
 
     width: int
-    origins: Tensor  # [4, shards]: each one's first key, first row, first column and table key
-    scales: Tensor  # [shards]
+    origins: Tensor  # [4, shards]: each shard's first key, first row, first column and `table_key`
+    scales: Tensor  # [shards]: each table's scale / 2**23
 
     def initial(self, keys: Tensor) -> Tensor:
         """Return the rows' weights before training, [keys, width]."""

@@ -1,4 +1,7 @@
-"""Reordering jagged ids: `lengths` [keys, batch], and `ids` listed by key and then by sample."""
+"""Operations on jagged ids, laid out as in TorchRec's `KeyedJaggedTensor`.
+
+`lengths` is [keys, batch], and the flat `ids` are ordered by key and then by sample.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +12,15 @@ from torch import Tensor
 
 from trainer.ops.fbgemm import ops
 
-# The host cuts and joins the ids of so many keys faster than it launches FBGEMM's permutation.
+# Up to this many keys, `split` and `cat` take less host time than launching FBGEMM's permutation.
 MAX_JOINED_KEYS = 64
 
 
 class Selection:
-    """Picks keys, in a fixed order and with repeats, without waiting for the device."""
+    """`KeyedJaggedTensor.permute` for a fixed list of keys, without a device synchronisation.
+
+    The list may repeat keys and leave some out.
+    """
 
     def __init__(self, keys: Sequence[int], device: torch.device) -> None:
         self._keys = torch.tensor(keys, dtype=torch.int32, device=device)
@@ -22,14 +28,17 @@ class Selection:
         self._is_prefix = list(keys) == list(range(len(keys)))
 
     def __call__(self, lengths: Tensor, ids: Tensor, counts: np.ndarray) -> tuple[Tensor, Tensor]:
-        """`counts` has the number of each key's ids."""
+        """Return the chosen keys' lengths [chosen, batch] and ids.
+
+        `counts` [keys] is the number of ids of each key.
+        """
         if self._is_prefix or max(len(counts), len(self._chosen)) > MAX_JOINED_KEYS:
             return self.by_total(lengths, ids, int(counts[self._chosen].sum()))
         parts = ids.split_with_sizes(counts.tolist())
         return lengths.index_select(0, self._keys), torch.cat([parts[n] for n in self._chosen])
 
     def by_total(self, lengths: Tensor, ids: Tensor, total: int) -> tuple[Tensor, Tensor]:
-        """The same, where the host knows only how many ids are picked in all."""
+        """Like calling the selection, when the host knows only the `total` of the chosen ids."""
         if self._is_prefix:
             count = len(self._chosen)
             return (lengths, ids) if count == lengths.shape[0] else (lengths[:count], ids[:total])
@@ -38,28 +47,29 @@ class Selection:
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
+    """Return the int64 offsets [lengths.numel() + 1] of the bags, starting with 0."""
     return ops.asynchronous_complete_cumsum(lengths.reshape(-1).long())
 
 
 def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
-    """Like `cat`, but a lone part is not copied."""
+    """Like `torch.cat`, but a single part is returned without a copy."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def index_type(largest: int) -> torch.dtype:
-    """Narrow numbers take half the memory, and half the passes of a sort."""
+    """Return int32 if it holds `largest`. It takes half the memory, and half a sort's passes."""
     return torch.int32 if largest < 2**31 else torch.int64
 
 
 class Bags(NamedTuple):
-    """Jagged ids as a kernel takes them."""
+    """The input of a table-batched lookup: flat ids, and the offset at which each bag starts."""
 
     ids: Tensor
     offsets: Tensor  # [features * batch + 1]
 
 
 def singly(ids: Tensor) -> Bags:
-    """Return a bag for each id. The kernels need a bag, so no ids make one empty one."""
+    """Put each id in a bag of its own. Kernels need a bag, so no ids give one empty bag."""
     return Bags(
         ids, torch.arange(len(ids) + 1, device=ids.device) if len(ids) else ids.new_zeros(2)
     )

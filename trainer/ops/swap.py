@@ -1,4 +1,9 @@
-"""The few operators that a GPU needs kernels of our own for, so that no count reaches the host."""
+"""The operators of an embedding cache: hash table probes, and moving rows in and out of slots.
+
+`swap_cpu` and `swap_gpu` implement them. The GPU has kernels of its own so that the host never
+waits to learn how many rows missed. Keys, slots and indices of records count from 1. Zero means
+none, and pads the lists whose true length only the device knows.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,28 +16,38 @@ from trainer.ops.initializer import KeyedRows
 
 
 class Operators(Protocol):
+    """What the modules `swap_cpu` and `swap_gpu` both provide."""
+
     def compact(self, values: Tensor, limit: int) -> Tensor:
-        """Return the at most `limit` values that are not zero, in order. Zeros may follow."""
+        """Return the non-zero values in order, of which there are at most `limit`.
+
+        On a GPU, the result is padded with zeros to `limit`.
+        """
 
     def find(self, buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
         """Return each wanted key's position in `keys`, or 0, by linear probing in `buckets`."""
 
     def insert(self, buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
-        """Put the position of each key but 0 into a bucket that its probe reaches."""
+        """Put each non-zero key's position into a bucket on that key's probe sequence."""
 
     def route(self, records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
-        """Return what `swap` needs to know of these places, among so many records."""
+        """Prepare `swap`'s `route` from `sources` and `targets` [moves], which index the records.
+
+        `records` is the number of records.
+        """
 
     def swap(
         self, records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Tensor]
     ) -> None:
-        """Move each slot's row to `records[target]`, and `records[source]` into the slot.
+        """For each move, copy the slot's row to `records[target]`, and `records[source]` into it.
 
-        `parts` are the cache's weights and state. A row's source and target may be one place.
+        `records` [rows, floats] is in host memory, with each row's weights and optimizer state side
+        by side. `parts` are the cache's weights and states, each [slots, its floats]. A source or
+        target of 0 skips that copy. A move's source and target may be the same.
         """
 
     def make_rows(self, parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) -> None:
-        """Give the slot of each key in `new` but 0 the row's initial value, and no state."""
+        """Give the slot of each non-zero key in `new` its initial weights and zero state."""
 
 
 def operators_for(device: torch.device) -> Operators:

@@ -1,4 +1,7 @@
-"""The `Operators` on a CPU, where every count is at hand and no list is padded."""
+"""`swap.Operators` on a CPU, mostly in numpy. That protocol documents each function.
+
+Counts cost nothing to read here, so no result is padded.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,7 @@ from torch import Tensor
 from trainer.core.hashing import hash_rows
 from trainer.ops.initializer import KeyedRows, row_blocks
 
-SWAP_BYTES = 2**20  # at a time, which keeps the temporaries in the processor's cache
+SWAP_BYTES = 2**20  # swapped at a time, which keeps the temporaries in the processor's cache
 
 
 def compact(values: Tensor, limit: int) -> Tensor:
@@ -22,12 +25,13 @@ def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
     sought = wanted.numpy()
     found = np.zeros(len(sought), np.int64)
     probing = np.flatnonzero(sought)
-    at = hash_rows(sought[probing], len(entries))
+    bucket = hash_rows(sought[probing], len(entries))
     while len(probing):
-        found[probing] = positions = entries[at]
-        others = (positions != 0) & (known[positions] != sought[probing])
-        probing = probing[others]
-        at = (at[others] + 1) % len(entries)
+        positions = entries[bucket]
+        found[probing] = positions
+        collided = (positions != 0) & (known[positions] != sought[probing])
+        probing = probing[collided]
+        bucket = (bucket[collided] + 1) % len(entries)
     return torch.from_numpy(found)
 
 
@@ -35,13 +39,14 @@ def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
     entries = buckets.numpy()
     real = keys.numpy() != 0
     waiting = positions.numpy()[real]
-    at = hash_rows(keys.numpy()[real], len(entries))
+    bucket = hash_rows(keys.numpy()[real], len(entries))
     while len(waiting):
-        empty = entries[at] == 0
-        entries[at[empty]] = waiting[empty]  # of several that want one bucket, the last gets it
-        others = entries[at] != waiting
-        waiting = waiting[others]
-        at = (at[others] + 1) % len(entries)
+        empty = entries[bucket] == 0
+        # If several keys want the same bucket, the last gets it and the others probe on.
+        entries[bucket[empty]] = waiting[empty]
+        collided = entries[bucket] != waiting
+        waiting = waiting[collided]
+        bucket = (bucket[collided] + 1) % len(entries)
 
 
 def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:

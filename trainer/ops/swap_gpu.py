@@ -1,4 +1,8 @@
-"""The `Operators` on a GPU. The host knows only a bound on each list, and never waits for more."""
+"""`swap.Operators` on a GPU. That protocol documents each function.
+
+The host knows only an upper bound on each list's length, so lists are padded with zeros and no call
+waits for the device. The kernels are in `triton/swap.py`.
+"""
 
 from collections.abc import Sequence
 
@@ -12,11 +16,11 @@ from trainer.ops.triton import swap as kernels
 from trainer.runtime.triton_launcher import Launcher
 
 KEYS_PER_PROGRAM = 128
-# The bus is the limit, so a few SMs with many loads in flight fill it. The rest keep computing.
+# PCIe limits a swap, and a few SMs with many loads in flight saturate it. The rest keep computing.
 SWAP_PROGRAMS = 8
 SWAP_WARPS = 32
-SWAP_FLOATS = 2**14  # that a program loads at a time, from each side
-MAKE_FLOATS = 2**11
+SWAP_FLOATS = 2**14  # that a program loads at a time, from the cache and from the host each
+MAKE_FLOATS = 2**11  # that a program initialises
 
 _swap = Launcher(kernels.swap, SWAP_WARPS)
 _make_rows = Launcher(kernels.make_rows)
@@ -41,8 +45,8 @@ def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
 
 def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
     # Sorted addresses double UVA bandwidth. The rows that need not cross the bus come last.
-    places, order = torch.maximum(sources, targets).to(index_type(records)).sort(descending=True)
-    return sources, targets, order, places.count_nonzero()
+    indices, order = torch.maximum(sources, targets).to(index_type(records)).sort(descending=True)
+    return sources, targets, order, indices.count_nonzero()
 
 
 def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Tensor]) -> None:
@@ -74,11 +78,12 @@ def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) 
 
 
 def _pointers(parts: list[Tensor]) -> list[Tensor | None]:
+    """The kernels take the weights and two optimizer states, with None for an absent state."""
     return [*parts, None, None][:3]
 
 
 def _shapes(parts: list[Tensor], floats: int) -> dict[str, int]:
-    """A kernel takes the weights and up to two states, in blocks that are powers of two."""
+    """Return a kernel's widths, and power-of-two block sizes for about `floats` per program."""
     width = parts[0].shape[1]
     state = parts[-1].shape[1]
     columns, state_columns = (1 << (n - 1).bit_length() for n in (width, state))

@@ -1,4 +1,4 @@
-"""Replaying a function of fixed shapes as one CUDA graph."""
+"""Captures a function of fixed-shape tensors as one CUDA graph, to save its launch overhead."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,11 @@ WARM_UP_CALLS = 2
 
 
 class Graph:
-    """The function is also run on `inputs` while being captured, so it must not train."""
+    """A captured function, which is called as the function would be.
+
+    `inputs` become the graph's static input buffers. The function is run on them to warm up before
+    the capture, so it must not update any weights.
+    """
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
         self._inputs = inputs
@@ -24,7 +28,7 @@ class Graph:
             self._outputs = function(*inputs)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        """Cast the inputs to the captured types and replay. The next call overwrites the result."""
+        """Copy the inputs in, casting them, and replay. The next call overwrites the result."""
         for buffer, values in zip(self._inputs, inputs, strict=True):
             buffer.copy_(values)
         self._graph.replay()

@@ -1,4 +1,7 @@
-"""Host memory that costs only what is used, and that a GPU reads and writes in place."""
+"""Host memory that takes RAM only as it is used, and that a GPU can access in place (UVA).
+
+It backs the host tier, the disk tier's scratch pad and the staging buffer of checkpoints.
+"""
 
 import weakref
 
@@ -11,7 +14,7 @@ HUGE_PAGE = 2**21
 
 
 def aligned_zeros(size: int, alignment: int) -> np.ndarray:
-    """Return bytes that take no RAM until they are written.
+    """Return `size` zero bytes at an aligned address, which take no RAM until they are written.
 
     numpy asks for huge pages for large arrays, which spares a GPU most address translations.
     """
@@ -24,7 +27,11 @@ def round_up(size: int, unit: int) -> int:
 
 
 class HostMemory:
-    """Records at places 1 to `places`. A GPU can reach those that have been pinned."""
+    """A float32 array `records` [places + 1, floats] that is pinned piece by piece, on demand.
+
+    Records count from 1, as users of the array take index 0 to mean none. A GPU may access only the
+    records that `pin` has covered.
+    """
 
     def __init__(self, places: int, floats: int, device: torch.device) -> None:
         self.places = places
@@ -39,17 +46,18 @@ class HostMemory:
 
     @property
     def is_pinned(self) -> bool:
-        """Whether the device can reach all of it."""
+        """Whether the device can access every record, as a CPU always can."""
         return self._device.type == "cpu" or self._pinned_bytes == len(self._bytes)
 
     def pin(self, places: int) -> None:
-        """Make sure of the first `places`. Pinning is slow, so it is done a quarter ahead."""
+        """Pin the records up to index `places`. That is slow, so it adds at least a quarter."""
         needed = (min(places, self.places) + 1) * self._record_bytes
         if self.is_pinned or needed <= self._pinned_bytes:
             return
         wanted = min(max(needed, self._pinned_bytes * 5 // 4), self.records.nbytes)
         piece = self._bytes[self._pinned_bytes : round_up(wanted, HUGE_PAGE)]
-        if int(error := torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)):
+        error = torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)
+        if int(error):
             raise RunError(
                 f"Cannot pin {wanted / 1e9:,.1f} GB of RAM for rows: "
                 f"{torch.cuda.CudaError(error)}. Free some RAM, or use `storage: disk`."
@@ -59,7 +67,7 @@ class HostMemory:
 
 
 def _unpin(pieces: list[np.ndarray], device: torch.device) -> None:
-    """The collector may call this on any thread, whatever its current device is."""
+    """The garbage collector may call this on any thread, whatever its current device is."""
     for piece in pieces:
         with torch.cuda.device(device):
             torch.cuda.synchronize()

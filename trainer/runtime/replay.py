@@ -1,4 +1,4 @@
-"""Replaying a function of lists as one CUDA graph, whatever their length."""
+"""CUDA graphs for functions of 1-D tensors whose lengths vary from batch to batch."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,10 +9,12 @@ from trainer.runtime.cuda_graph import Graph
 
 
 class Replay:
-    """Bookkeeping on ids is dozens of small kernels, which take longer to launch than to run.
+    """Runs one function as a CUDA graph, padding its inputs to the captured lengths.
 
-    The lists are padded with zeros, which the function must pass over. Longer ones than ever before
-    are captured anew. On a CPU, the function is just called.
+    Bookkeeping on ids is dozens of small kernels, which take longer to launch than to run. The
+    function must ignore the padding, which is zeros, and its outputs are not trimmed. An input that
+    outgrows the graph causes a new capture, with warm-up calls on all zeros. On a CPU, the function
+    is simply called.
     """
 
     def __init__(self) -> None:
@@ -23,9 +25,11 @@ class Replay:
     ) -> Sequence[Tensor]:
         if lists[0].is_cpu:
             return function(*lists)
-        # Lists of fixed length need no margin. Once one has varied, it gets one.
-        known = self._lengths or [max(len(values), 1) for values in lists]
-        lengths = [n if len(x) <= n else len(x) * 9 // 8 for x, n in zip(lists, known, strict=True)]
+        # The first capture fits exactly, as many inputs never vary. One that grows gets a margin.
+        captured = self._lengths or [max(len(values), 1) for values in lists]
+        lengths = [
+            n if len(x) <= n else len(x) * 9 // 8 for x, n in zip(lists, captured, strict=True)
+        ]
         pairs = list(zip(lists, lengths, strict=True))
         if lengths != self._lengths:
             self._lengths = lengths

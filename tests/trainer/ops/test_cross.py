@@ -37,7 +37,7 @@ def errors(function, shape, dtype, device):
     return torch.stack([(found - exact).norm() / exact.norm() for found, exact in pairs]).detach()
 
 
-def test_interpreted_they_have_the_same_output_and_gradients(interpreter):
+def test_interpreted_cross_kernels_match_plain_layers_in_output_and_gradients(interpreter):
     def work(peers):
         for shape in ((130, 136, 72, 3), (128, 128, 64, 1)):
             assert errors(fused, shape, torch.float32, peers.device).max() < 1e-6
@@ -49,7 +49,7 @@ def test_interpreted_they_have_the_same_output_and_gradients(interpreter):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(130, 136, 72, 3), (1, 24, 8, 2), (1024, 3456, 512, 3)])
-def test_in_bf16_they_are_within_its_rounding(shape):
+def test_fused_cross_layers_match_plain_layers_within_bf16_rounding(shape):
     if torch.cuda.get_device_properties().major < HOPPER:
         pytest.skip("this GPU runs the plain layers")
     assert errors(fused, shape, torch.bfloat16, "cuda").max() < 2**-6

@@ -16,7 +16,7 @@ def on_gpu(*tensors):
     ("width", "weighted", "dtype"),
     [(1, True, torch.float32), (64, False, torch.bfloat16), (2045, True, torch.bfloat16)],
 )
-def test_rows_are_spread_and_their_gradients_added_as_on_a_cpu(width, weighted, dtype):
+def test_gather_and_scatter_add_kernels_match_the_cpu(width, weighted, dtype):
     torch.manual_seed(0)
     rows, at = torch.randn(9, width + 3), torch.randint(-1, 9, (37, 11))
     weights = torch.randn(at.shape) if weighted else None

@@ -10,7 +10,7 @@ EDGES = st.sampled_from([0, 1, 4, 8, 10, 16])
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @given(start=EDGES, width=EDGES, rest=EDGES, unit=st.sampled_from([1, 2, 4]), data=st.data())
-def test_columns_move_as_they_would_one_at_a_time(dtype, start, width, rest, unit, data):
+def test_packed_columns_move_as_single_columns_would(dtype, start, width, rest, unit, data):
     whole = torch.arange(3 * (start + width + rest)).view(3, start + width + rest).to(dtype)
     matrix = whole[:, start : start + width]
     order = data.draw(st.permutations(range(width // unit)))

@@ -1,6 +1,7 @@
-"""Triton kernels for DCN-v2's cross layers. Each ends a matrix product with the work that follows.
+"""Triton kernels for `ops/cross.py`: matrix products with DCN-v2's elementwise work fused in.
 
-Matrices come as descriptors of their tiles, which read zeros past the edge and write nothing there.
+Matrices are passed as TMA descriptors, which read zeros past the edge and write nothing there. Each
+program computes one [ROWS, COLUMNS] tile. An argument `of_x` is the gradient of `x`.
 """
 
 import triton
@@ -22,7 +23,11 @@ def forward(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """gate = last_gate + narrow @ up.T + bias;  crossed = first * (1 + gate)"""
+    """gate = last_gate + narrow @ up.T + bias;  crossed = first * (1 + gate)
+
+    `narrow` is [batch, RANK], `up` is [WIDTH, RANK], and the other matrices are [batch, WIDTH].
+    `last_gate` is None in the first layer.
+    """
     across = tl.cdiv(WIDTH, COLUMNS)
     row = tl.program_id(0) // across * ROWS
     column = tl.program_id(0) % across * COLUMNS
@@ -55,8 +60,9 @@ def backward(
 ) -> None:
     """of_gate += g * first;  of_first += g * (1 + gate), where g is the gradient of `crossed`.
 
-    For the last layer g is `given`, and both sums start here. For the others it is given @ down.
-    `of_bias` gets the sum of each `ROWS` rows of `of_gate`.
+    For the last layer, `down` is None, g is `given` [batch, WIDTH], and both sums start from zero.
+    For the others, g is `given` [batch, RANK] @ `down` [RANK, WIDTH], both of the layer above.
+    `of_bias` [ceil(batch / ROWS), WIDTH] gets the sum of each tile's rows of `of_gate`.
     """
     across = tl.cdiv(WIDTH, COLUMNS)
     row = tl.program_id(0) // across * ROWS

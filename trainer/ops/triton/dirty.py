@@ -1,4 +1,4 @@
-"""Stamps a batch's rows in one launch. In plain PyTorch, every step would pay for six."""
+"""Marks a batch's rows as changed, for `DirtyTracker`, in one launch where PyTorch needs six."""
 
 import triton
 import triton.language as tl
@@ -8,11 +8,15 @@ from trainer.ops.jagged import Bags
 from trainer.runtime.triton_launcher import Launcher
 
 IDS_AT_A_TIME = 1024
-# A lookup with more than so many times its share of the ids makes its programs loop.
+# Each lookup gets programs for this many times the mean number of ids. With more ids, they loop.
 SPREAD = 8
 
 
 def touch(stamps: Tensor, bags: Bags, firsts: Tensor, stamp: int) -> None:
+    """Set `stamps[firsts[n] + id] = stamp` for each id of each lookup n.
+
+    `stamps` is uint8 [rows], `firsts` is [lookups], and `bags` is ordered by lookup.
+    """
     ids = bags.ids
     offsets = bags.offsets
     lookups = firsts.numel()
@@ -31,7 +35,7 @@ def _touch(
     offsets: tl.tensor,
     firsts: tl.tensor,
     samples: tl.tensor,
-    programs: tl.tensor,  # for each lookup
+    programs: tl.tensor,  # the number of programs for each lookup
     STAMP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -42,7 +46,7 @@ def _touch(
     while start < end:
         index = start + tl.arange(0, BLOCK)
         at = stamps + first + tl.load(ids + index, index < end, 0)
-        # Most ids are of hot rows, and reads of one byte do not queue up as writes do.
+        # Read first: most ids are of hot rows, and writes to one byte contend while reads do not.
         stale = tl.load(at, index < end, STAMP) != STAMP
         tl.store(at, tl.full((BLOCK,), STAMP, tl.uint8), stale)
         start += programs * BLOCK

@@ -1,11 +1,15 @@
-"""Triton kernels that sum bags and update their rows, in tables of one width that lie end to end.
+"""Triton kernels for `TritonBackend`: a sum-pooled embedding bag, and its fused optimizer.
 
-A row's `key` is its number among all those tables. A bag's `place` is its number in the sums
-[samples, features, width], and so in their gradient. No kernel waits for another program, or uses
-an atomic, so the same batch always gives the same bits.
+The tables have one width and are stacked in `weights` [rows, WIDTH]. A `key` is a row's index
+there, and `first_keys` [features] is where each feature's table starts. A `place` is a bag's index
+in the output [samples * features, WIDTH], and so in its gradient. `offsets` lists the bags the
+other way round, by feature and then by sample. `BLOCK` is WIDTH rounded up to a power of two.
+
+An update is `label_ids`, a sort by key, `update_within_chunks` and `update_across_chunks`. No
+kernel waits for another program or uses an atomic, so the same batch always gives the same bits.
 """
 
-# Triton unrolls loops over tuples, which it lets grow.
+# Triton unrolls static loops, in which a tuple may grow. mypy takes that for a change of type.
 # mypy: disable-error-code="assignment"
 
 import triton
@@ -30,7 +34,10 @@ def sum_bags(
     BAGS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """A program walks along `BAGS` bags at once, with `AHEAD` rows of each on their way."""
+    """Fill `sums` [samples, features, WIDTH].
+
+    A program sums `BAGS` bags at once, with `AHEAD` loads in flight for each.
+    """
     bag = tl.program_id(0).to(tl.int64) * BAGS + tl.arange(0, BAGS)
     real = bag < samples * features
     column = tl.arange(0, BLOCK)[None, :]
@@ -70,7 +77,7 @@ def label_ids(
     features: tl.tensor,
     IDS: tl.constexpr,
 ) -> None:
-    """Give each id its key, and the place of its bag, which a binary search finds."""
+    """Fill `keys` and `places` [count]. Each id's bag is found by a binary search in `offsets`."""
     index = tl.program_id(0).to(tl.int64) * IDS + tl.arange(0, IDS)
     bag = tl.zeros((IDS,), tl.int32)
     among = samples * features
@@ -102,10 +109,11 @@ def update_within_chunks(
     CHUNK: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """A warp takes a chunk of the sorted keys, so a hot row gives it no more work than cold ones.
+    """Sum the gradient of each run of equal sorted `keys`, and update rows that lie in one chunk.
 
-    It steps each row that only its chunk has. The others' sums go to `edges` [chunks, 2, BLOCK]:
-    first that of a row from the chunk before, and then that of one which starts here and goes on.
+    A warp takes `CHUNK` keys, so a hot row gives it no more work than cold ones do. A run that
+    crosses a chunk's boundary leaves its partial sum in `edges` [chunks, 2, BLOCK]: at index 0 if
+    it began in an earlier chunk, and at index 1 if it begins in this one.
     """
     chunk = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
@@ -162,7 +170,10 @@ def update_across_chunks(
     CHUNK: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """Step the row that starts in a chunk and goes on, adding up `AHEAD` later chunks at a time."""
+    """Update the row whose run begins in this chunk and continues past it, if there is one.
+
+    Its gradient is the sum of its partial sums in `edges`, which are loaded `AHEAD` at a time.
+    """
     chunk = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     start = chunk * CHUNK
@@ -171,7 +182,7 @@ def update_across_chunks(
     if goes_on & (key != tl.load(keys + start - 1, start > 0, NO_KEY)):
         row, old = _load(weights, state, key, goes_on, OPTIMIZER, WIDTH, BLOCK)
         total = tl.load(edges + (chunk * 2 + 1) * BLOCK + column)
-        # Counted first, so that no load of the sums waits for another.
+        # Find the run's last chunk first, so that the loads of partial sums are independent.
         at = chunk + 1
         end = chunk + 1
         while tl.load(keys + end * CHUNK, end * CHUNK < count, NO_KEY) == key:
@@ -194,6 +205,7 @@ def _load(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Return a row's weights and its optimizer state, or zeros unless it is `wanted`."""
     column = tl.arange(0, BLOCK)
     at = key.to(tl.int64) * WIDTH + column
     there = wanted & (column < WIDTH)
@@ -219,7 +231,10 @@ def _step(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`COLUMNS` is the width without its padding, whose gradient is 0."""
+    """Apply the optimizer to one `row`, whose state is `old`, and store both.
+
+    `COLUMNS` is the width without its padding, whose gradient is 0.
+    """
     column = tl.arange(0, BLOCK)
     at = key.to(tl.int64) * WIDTH + column
     within = column < WIDTH

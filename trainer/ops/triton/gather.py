@@ -1,7 +1,7 @@
-"""The functions of `places` in one pass each, which skips the padding.
+"""`take_rows` and `add_rows` of `ops/gather.py` on a GPU, each in one pass that skips padding.
 
-torch's gather spends a thread block on every row, and takes 1 ms for a batch of long histories.
-Its `index_add_` would need their gradient in fp32, and queue every padded place on one row.
+torch's gather spends a thread block on every row, and takes 1 ms for a batch of long histories. Its
+`index_add_` would need their gradient in fp32, and all padding would contend for one row.
 """
 
 import torch
@@ -30,6 +30,7 @@ def add_rows(
 
 
 def _shapes(at: Tensor, width: int) -> tuple[tuple[int], int, int, int]:
+    """Return the grid, and then the kernels' WIDTH, COLUMNS and BLOCK."""
     columns = 1 << (width - 1).bit_length()
     block = min(max(FLOATS_PER_PROGRAM // columns, 1), 256)
     return (-(-at.numel() // block),), width, columns, block

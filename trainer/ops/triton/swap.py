@@ -1,4 +1,9 @@
-"""The Triton kernels behind `on_gpu`. Their pointers may be to device or to pinned host memory."""
+"""Triton kernels for `ops/swap_gpu.py`. `ops/swap.py` gives the contract of each.
+
+Pointers may be to device memory or to pinned host memory (UVA). Index 0 means none, and is masked.
+`first` and `second` are the cache's optimizer states [slots, STATE], or None. `COLUMNS` and
+`STATE_COLUMNS` are `WIDTH` and `STATE` rounded up to powers of two.
+"""
 
 import triton
 import triton.language as tl
@@ -20,7 +25,7 @@ def _mix(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _first_bucket(keys: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """The high word of a product scales a hash to the size, at a fraction of a division's cost."""
+    """Scale a key's hash to [0, size) by a high multiply, which is far cheaper than a modulo."""
     hashed = _mix(keys.to(tl.uint64))
     return tl.umulhi(hashed, tl.zeros_like(hashed) + size.to(tl.uint64)).to(tl.int64)
 
@@ -108,7 +113,10 @@ def swap(
     STATE_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """All programs move down the list together, so that they share address translations."""
+    """Make the first `count_on_device` moves in `order`, between the cache and `records`.
+
+    The programs advance through the list together, so that they share address translations.
+    """
     count = tl.load(count_on_device)
     start = tl.program_id(0).to(tl.int64) * ROWS
     while start < count:
@@ -121,7 +129,8 @@ def swap(
         filled = tl.where(source != 0, slot, 0)
         emptied = tl.where(target != 0, slot, 0)
 
-        # Every load comes before any store: one trip over the bus, and a place may be both.
+        # Load everything before storing anything. That makes one round trip over the bus, and
+        # lets a record be both source and target.
         weights_in = _load(records, source, RECORD, WIDTH, COLUMNS)
         weights_out = _load(weights, emptied, WIDTH, WIDTH, COLUMNS)
         if first is not None:
@@ -166,7 +175,7 @@ def make_rows(
     STATE_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """`initial.initial_rows`, bit for bit."""
+    """Write `initializer.initial_rows`, bit for bit, into the slot of each non-zero `new` key."""
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     key = tl.load(new + index, index < count, 0)
     if tl.max(key) > 0:
