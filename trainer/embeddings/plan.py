@@ -1,4 +1,8 @@
-"""A plan: which rectangle of which table lives on which worker, and in which tier."""
+"""The sharding plan: which rows and columns of each table live on which worker, in which tier.
+
+`trainer.planner` makes it, each worker builds its tables from it, and the run saves it as
+plan.json. A `worker` is a rank.
+"""
 
 import json
 import math
@@ -10,12 +14,14 @@ from trainer.core.schema import Sharding, Tier
 
 
 def padded(width: int) -> int:
-    """FBGEMM's kernels take only widths that are multiples of 4."""
+    """Round a width up to a multiple of 4, as FBGEMM's kernels require."""
     return -(-width // 4) * 4
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A block of one table's rows and columns, and the worker that holds it."""
+
     table: str
     worker: int
     rows: range
@@ -24,12 +30,15 @@ class Shard:
 
 @dataclass(frozen=True)
 class TablePlan:
+    """How one table is sharded, and the tier of all its shards."""
+
     sharding: Sharding
     shards: tuple[Shard, ...]  # by row and then by column; under data_parallel, the replicas
     storage: Tier = "device"
 
     @property
     def cut_by_rows(self) -> bool:
+        """Whether the table has more than one block of rows."""
         return self.shards[-1].rows.start > 0
 
 
@@ -39,8 +48,8 @@ class CachePlan:
 
     storage: Tier
     shards: tuple[Shard, ...]
-    cache_rows: int
-    spare_slots: int  # beyond those, for the rows of the batches in flight
+    cache_rows: int  # the slots planned for keeping rows between batches
+    spare_slots: int  # added to those if they could not hold the rows of the batches in flight
     host_rows: int = 0  # of the host cache in front of the disk
 
     @property
@@ -49,6 +58,7 @@ class CachePlan:
 
     @property
     def rows(self) -> int:
+        """The number of rows in all its shards, cached or not."""
         return sum(len(shard.rows) for shard in self.shards)
 
     @property
@@ -58,11 +68,11 @@ class CachePlan:
 
 @dataclass(frozen=True)
 class Machine:
-    """Where one worker runs."""
+    """The resources of one worker and its node, as the planner sees them."""
 
     node: str
     device: str  # cpu or cuda
-    memory: int  # bytes: its share of the device's whole memory, whatever is free
+    memory: int  # bytes: its share of the device's total memory, not of what is free
     node_memory: int  # bytes: its node's whole RAM
     node_disk: int  # bytes free in its node's `storage.dir`
     file_system: str  # of that folder
@@ -70,23 +80,28 @@ class Machine:
 
 @dataclass(frozen=True)
 class Needs:
-    """One worker's bytes, once every row has been touched. A CPU's device memory is RAM too."""
+    """The bytes that one worker needs once every row has been touched. On CPU, `device` is RAM."""
 
     device: int
-    ram: int  # for its tiers and its snapshots
+    ram: int  # for its host and disk tiers and its checkpoint staging buffer
     disk: int
 
 
 def node_size(machines: Sequence[Machine]) -> int:
-    """Return the workers of a node. With unequal nodes, runs of this many never span two."""
+    """Return the number of workers on a node: TorchRec's `local_world_size`.
+
+    If nodes differ, this is their greatest common divisor, so that no such group spans two nodes.
+    """
     return math.gcd(*Counter(machine.node for machine in machines).values())
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Where every table and cache goes. `machines`, `buffers` and `needs` are indexed by rank."""
+
     machines: tuple[Machine, ...]
     tables: dict[str, TablePlan]
-    buffers: tuple[int, ...]  # each worker's bytes for snapshots
+    buffers: tuple[int, ...]  # the bytes of each worker's checkpoint staging buffer
     needs: tuple[Needs, ...]
     table_bytes: dict[str, int]  # with optimizer state
     caches: tuple[CachePlan, ...] = ()
@@ -98,13 +113,15 @@ class Plan:
 
     @property
     def shardings(self) -> Counter[Sharding]:
-        """How many tables have each."""
+        """The number of tables of each sharding type."""
         return Counter(table.sharding for table in self.tables.values())
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
 
     def to_dict(self) -> dict[str, object]:
+        """Return the content of plan.json. Ranges become half-open [start, stop] pairs."""
+
         def shard(shard: Shard) -> dict[str, object]:
             rows = shard.rows
             columns = shard.columns
@@ -115,8 +132,11 @@ class Plan:
             }
 
         def table(name: str, table: TablePlan) -> dict[str, object]:
-            place = {"sharding": table.sharding, "storage": table.storage}
-            return place | {"bytes": self.table_bytes[name], "shards": [*map(shard, table.shards)]}
+            placement = {"sharding": table.sharding, "storage": table.storage}
+            return placement | {
+                "bytes": self.table_bytes[name],
+                "shards": [*map(shard, table.shards)],
+            }
 
         def cache(cache: CachePlan) -> dict[str, object]:
             tables = list(dict.fromkeys(shard.table for shard in cache.shards))

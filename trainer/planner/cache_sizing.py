@@ -1,4 +1,7 @@
-"""How large the caches are: on the devices, and in host memory in front of the disk."""
+"""Sizes the caches of host and disk tables: on each device, and in RAM in front of the disk.
+
+Throughout, `stored` has the plans of those tables, and `resident` names the others.
+"""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -10,34 +13,39 @@ from trainer.embeddings.tables.fbgemm_backend import family
 from trainer.planner.budget import Budget
 from trainer.planner.memory_model import DISK_BUFFER_BYTES, Footprint
 
-CACHED_SHARE = 0.1  # of a shard's rows, unless `cache_rows` says otherwise or room is short
+CACHED_SHARE = 0.1  # of a shard's rows, unless `cache_rows` is set or memory is short
 MAX_CPU_CACHES = 2**30  # bytes; larger ones cost start-up time, and gain little on a host cache
 
 
 def device_caches(
     footprint: Footprint, stored: dict[str, TablePlan], worker: int, allowed: float
 ) -> list[CachePlan]:
-    """Return a worker's caches. Its shards without `cache_rows` share the `allowed` bytes."""
+    """Return a worker's caches. Its shards without `cache_rows` share the `allowed` bytes.
+
+    With 0 allowed, these are the smallest caches that can hold the batches in flight.
+    """
     tables = footprint.config.tables
     unpooled = footprint.config.inputs.unpooled
     shards = [s for name in tables if name in stored for s in stored[name].shards]
     shards = [shard for shard in shards if shard.worker == worker]
     rows = {s: min(tables[s.table].cache_rows or 0, len(s.rows)) for s in shards}
     unset = [shard for shard in shards if not rows[shard]]
-    sizes = _deal(allowed, [int(CACHED_SHARE * len(s.rows)) * footprint.slot(s) for s in unset])
+    wanted = [int(CACHED_SHARE * len(s.rows)) * footprint.slot(s) for s in unset]
+    sizes = _fair_shares(allowed, wanted)
     rows |= {s: size // footprint.slot(s) for s, size in zip(unset, sizes, strict=True)}
 
-    # On a GPU, one cache for many shards saves launches and gives hot ones more slots. FBGEMM's CPU
-    # kernel rounds differently for a table of several features, so there each has its own.
-    # So does an unpooled shard, which gets another number of bags in every step.
+    # On a GPU, similar shards share a cache, which saves launches and gives hot ones more slots.
+    # On a CPU each has its own, as FBGEMM's CPU kernel rounds differently for a table of several
+    # features. An unpooled shard always has its own, as its number of bags changes in every step.
     groups: dict[object, list[Shard]] = defaultdict(list)
     for shard in shards:
         alike = (
             stored[shard.table].storage,
             len(shard.columns),
-            family(footprint.record(shard), shard),
+            family(footprint.row_layout(shard), shard),
         )
-        groups[alike if footprint.on_gpu and shard.table not in unpooled else shard].append(shard)
+        can_share = footprint.on_gpu and shard.table not in unpooled
+        groups[alike if can_share else shard].append(shard)
     caches = []
     for group in groups.values():
         name = group[0].table
@@ -55,29 +63,36 @@ def device_caches(
 def size_caches(
     budget: Budget, stored: dict[str, TablePlan], resident: list[str], left: list[int]
 ) -> tuple[list[CachePlan], list[str]]:
-    """Return all caches and any warnings, given what each device has `left` beyond its needs."""
+    """Return all workers' caches, and warnings for the user.
+
+    `left` has the bytes that remain on each device beside its tables and its smallest caches.
+    """
     footprint = budget.footprint
     caches = []
     warnings = []
     for node, workers in budget.nodes.items():
         allowed = budget.host(node, resident)
-        most = budget.room / 2
+        max_per_worker = budget.capacity / 2
         if not footprint.on_gpu:
-            least = [c for w in workers for c in device_caches(footprint, stored, w, 0)]
-            spare = min(allowed / 4, allowed - _host_bytes(footprint, least))
-            most = min(spare / len(workers), MAX_CPU_CACHES)
-        here = [c for w in workers for c in device_caches(footprint, stored, w, min(left[w], most))]
+            smallest = [c for w in workers for c in device_caches(footprint, stored, w, 0)]
+            spare = min(allowed / 4, allowed - _host_bytes(footprint, smallest))
+            max_per_worker = min(spare / len(workers), MAX_CPU_CACHES)
+        node_caches = [
+            c
+            for w in workers
+            for c in device_caches(footprint, stored, w, min(left[w], max_per_worker))
+        ]
 
-        needed = _host_bytes(footprint, here)
+        needed = _host_bytes(footprint, node_caches)
         if needed > budget.spare_ram(node, resident):
-            raise UserError(_short_of_ram(footprint, here, budget.spare_ram(node, resident)))
+            raise UserError(_short_of_ram(footprint, node_caches, budget.spare_ram(node, resident)))
         if needed > allowed:
             warnings.append(
                 f"storage.host_gb: a node's tiers take {amount(needed)}, not {amount(allowed)}, "
                 "with their buffers and the rows in flight. That leaves no host cache. Raise it."
             )
-        caches += _with_host_caches(footprint, here, allowed - needed)
-        warnings += _disk_warnings(footprint, budget.machines[workers[0]], here)
+        caches += _with_host_caches(footprint, node_caches, allowed - needed)
+        warnings += _disk_warnings(footprint, budget.machines[workers[0]], node_caches)
     return caches, list(dict.fromkeys(warnings))
 
 
@@ -88,7 +103,7 @@ def _host_bytes(footprint: Footprint, caches: list[CachePlan]) -> int:
 
 
 def store_bytes(footprint: Footprint, caches: list[CachePlan]) -> int:
-    """The same, without a CPU's device caches either."""
+    """Return the RAM behind these caches: host tables, and disk scratch pads and I/O buffers."""
     on_disk = [cache for cache in caches if cache.storage == "disk"]
     buffers = DISK_BUFFER_BYTES * len({cache.worker for cache in on_disk})
     return (
@@ -98,10 +113,13 @@ def store_bytes(footprint: Footprint, caches: list[CachePlan]) -> int:
     )
 
 
-def _with_host_caches(footprint: Footprint, caches: list[CachePlan], room: int) -> list[CachePlan]:
+def _with_host_caches(
+    footprint: Footprint, caches: list[CachePlan], allowed: int
+) -> list[CachePlan]:
+    """Share the `allowed` bytes of RAM among the disk caches, as their `host_rows`."""
     sizes = [footprint.host_slot(cache.shards[0]) for cache in caches]
     wanted = [c.rows * size * (c.storage == "disk") for c, size in zip(caches, sizes, strict=True)]
-    given = zip(caches, _deal(room, wanted), sizes, strict=True)
+    given = zip(caches, _fair_shares(allowed, wanted), sizes, strict=True)
     return [replace(cache, host_rows=total // size) for cache, total, size in given]
 
 
@@ -122,7 +140,8 @@ def _disk_warnings(footprint: Footprint, machine: Machine, caches: list[CachePla
     shards = [shard for cache in caches if cache.storage == "disk" for shard in cache.shards]
     names = ", ".join(dict.fromkeys(f"tables.{s.table}" for s in shards))
     warnings = []
-    if 2 * (nominal := footprint.stored(shards)) > machine.node_disk:
+    nominal = footprint.stored(shards)
+    if 2 * nominal > machine.node_disk:  # up to half of a log is dead records
         warnings.append(
             f"{names}: if every row were touched, a node would keep {amount(nominal)}, in up to "
             f"twice that space. storage.dir has {amount(machine.node_disk)} free."
@@ -135,8 +154,8 @@ def _disk_warnings(footprint: Footprint, machine: Machine, caches: list[CachePla
     return warnings
 
 
-def _deal(total: float, wanted: list[int]) -> list[int]:
-    """Share bytes out evenly, but give none more than it wants."""
+def _fair_shares(total: float, wanted: list[int]) -> list[int]:
+    """Share `total` bytes evenly, giving none more than it wants (max-min fairness)."""
     given = [0] * len(wanted)
     for done, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         given[index] = max(min(wanted[index], int(total / (len(wanted) - done))), 0)

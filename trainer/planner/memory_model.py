@@ -1,4 +1,4 @@
-"""The memory that each part of a run takes, worked out from shapes alone."""
+"""Estimates the memory that each part of a training run takes, from shapes alone."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,32 +16,34 @@ from trainer.ops.jagged import index_type
 DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's embeddings: looked up, exchanged, merged, and as gradients
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
-BYTES_PER_PLACE = 40  # of a sequence, in all batches in flight
+BYTES_PER_POSITION = 40  # of a padded sequence, in all batches in flight
 REPLICA_COPIES = 5  # the temporaries of a pass over a data-parallel table
-BYTES_PER_SLOT = 36  # a cache's directory and ages
+BYTES_PER_SLOT = 36  # a cache's hash table and LRU ages
 DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
-BAG_MARGIN = 1.25  # over the mean length
+BAG_MARGIN = 1.25  # a batch may have this many times the mean number of ids
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """All in bytes, with optimizer state."""
+    """Sizes for one config and number of workers: in bytes unless noted, with optimizer state."""
 
     config: Config
     workers: int
     on_gpu: bool
-    bag_lengths: Mapping[str, float]
+    bag_lengths: Mapping[str, float]  # the mean number of ids of each feature
     pipeline_depth: int  # the batches that hold slots of a cache at once
 
-    def record(self, shard: Shard) -> RowLayout:
+    def row_layout(self, shard: Shard) -> RowLayout:
         return RowLayout.of(self.config.embedding_spec, shard)
 
-    def whole(self, name: str) -> Shard:
+    def whole_table(self, name: str) -> Shard:
+        """Return the table as a single shard."""
         table = self.config.tables[name]
         return Shard(name, 0, range(table.rows), range(table.dim))
 
     def table(self, name: str) -> int:
-        return self.config.tables[name].rows * self.record(self.whole(name)).device_bytes
+        """Return the size of a whole table that is resident on the devices."""
+        return self.config.tables[name].rows * self.row_layout(self.whole_table(name)).device_bytes
 
     def ids(self, shard: Shard) -> float:
         """Return how many ids of a global batch go to a shard."""
@@ -56,16 +58,14 @@ class Footprint:
         return min(int(BAG_MARGIN * ids) + 1, sum(len(shard.rows) for shard in shards))
 
     def step(self) -> int:
-        """A worker's dense model, its activations, and the batches in flight."""
+        """Return what a worker needs for the dense model, activations and batches in flight."""
         config = self.config
         batch = local_batch_size(self.config.train.batch_size, self.workers)
-        shapes, (weights, activations) = (
-            shapes_of(config.model_spec),
-            model_sizes(config.model_spec, batch),
-        )
-        activation = 2 if config.train.uses_bf16(self.on_gpu) else 4
-        places = sum(length for length, _ in shapes.sequences.values())
-        rows = sum(
+        shapes = shapes_of(config.model_spec)
+        weights, activations = model_sizes(config.model_spec, batch)
+        activation_bytes = 2 if config.train.uses_bf16(self.on_gpu) else 4
+        positions = sum(length for length, _ in shapes.sequences.values())
+        unpooled_floats = sum(
             self.bag_lengths[column] * padded(config.tables[feature.table].dim)
             for column, feature in config.features.items()
             if feature.table in config.inputs.unpooled
@@ -73,33 +73,39 @@ class Footprint:
         replicas = [t for t in config.tables.values() if t.sharding == "data_parallel"]
         return int(
             4 * weights * DENSE_COPIES[config.optimizer.dense.name]
-            + activation * activations
-            + 4 * batch * (shapes.pooled + rows) * EMBEDDING_COPIES
-            + activation * batch * sum(map(prod, shapes.sequences.values())) * EMBEDDING_COPIES
-            + BYTES_PER_PLACE * batch * places
+            + activation_bytes * activations
+            + 4 * batch * (shapes.pooled + unpooled_floats) * EMBEDDING_COPIES
+            + activation_bytes
+            * batch
+            * sum(map(prod, shapes.sequences.values()))
+            * EMBEDDING_COPIES
+            + BYTES_PER_POSITION * batch * positions
             + BYTES_PER_ID * batch * sum(self.bag_lengths.values())
             + 4 * REPLICA_COPIES * sum(table.rows * padded(table.dim) for table in replicas)
         )
 
     def slot(self, shard: Shard) -> int:
-        return self.record(shard).device_bytes + BYTES_PER_SLOT
+        """Return the size of one row in a device cache, with its bookkeeping."""
+        return self.row_layout(shard).device_bytes + BYTES_PER_SLOT
 
     def host_slot(self, shard: Shard) -> int:
-        return self.record(shard).bytes + 8
+        """Return the size of one row in a disk table's host cache, with its 8-byte entry number."""
+        return self.row_layout(shard).bytes + 8
 
-    def places(self, rows: int) -> int:
-        """The device keeps each row's place in a host store, and its stamp."""
+    def host_index(self, rows: int) -> int:
+        """Return what the device keeps for a host table: each row's index and its dirty stamp."""
         return rows * (index_type(rows).itemsize + 1)
 
     def on_device(self, cache: CachePlan) -> int:
-        places = self.places(cache.rows) * (cache.storage == "host")
-        return cache.slots * self.slot(cache.shards[0]) + places
+        """Return the device memory of a cache, with the index of its host store if it has one."""
+        index = self.host_index(cache.rows) * (cache.storage == "host")
+        return cache.slots * self.slot(cache.shards[0]) + index
 
     def stored(self, shards: Sequence[Shard]) -> int:
-        """The shards in a store, once every row has been touched."""
-        return sum(len(shard.rows) * self.record(shard).bytes for shard in shards)
+        """Return the shards' size in the host or disk tier, once every row has been touched."""
+        return sum(len(shard.rows) * self.row_layout(shard).bytes for shard in shards)
 
     def scratch_pad(self, cache: CachePlan) -> int:
-        """It serves two batches at a time."""
+        """Return the size of a disk cache's scratch pad, which holds the rows of two batches."""
         rows = min(int(BAG_MARGIN * sum(map(self.ids, cache.shards))), cache.rows)
-        return 2 * rows * self.record(cache.shards[0]).bytes
+        return 2 * rows * self.row_layout(cache.shards[0]).bytes

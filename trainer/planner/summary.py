@@ -1,4 +1,4 @@
-"""What plan.json holds, as the two tables that the terminal, W&B and the report show."""
+"""Summarises plan.json (`Plan.to_dict`) as two tables, for the terminal, W&B and the report."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +10,7 @@ Rows = list[dict[str, str]]
 
 
 def table_rows(plan: dict[str, Any]) -> Rows:
+    """Return a row of text cells for each embedding table."""
     return [
         {
             "Table": name,
@@ -25,7 +26,10 @@ def table_rows(plan: dict[str, Any]) -> Rows:
 
 
 def worker_rows(plan: dict[str, Any]) -> Rows:
-    """Workers that look the same share a row. RAM and disk are each one's own use of its node's."""
+    """Return a row of text cells for each group of workers whose figures read the same.
+
+    RAM and disk show one worker's use, against its whole node's total.
+    """
     alike: dict[tuple[tuple[str, str], ...], list[int]] = {}
     for n, worker in enumerate(plan["workers"]):
         needs = worker["needs"]
@@ -39,6 +43,6 @@ def worker_rows(plan: dict[str, Any]) -> Rows:
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    """0, 1, 2, 5 -> "0-2, 5" """
+    """Abbreviate runs, so that 0, 1, 2, 5 becomes "0-2, 5"."""
     runs = as_ranges(sorted(set(numbers)))
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

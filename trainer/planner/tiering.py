@@ -1,4 +1,4 @@
-"""Which tables leave the device, and for which tier."""
+"""Decides which tables stay resident on the devices, and shards the rest over host and disk."""
 
 from dataclasses import replace
 
@@ -9,31 +9,32 @@ from trainer.planner.budget import Budget
 from trainer.planner.cache_sizing import CACHED_SHARE
 from trainer.planner.torchrec_search import shard_by_load
 
-# Of a device's room: the most that `auto` keeps for one table's cache, or its rows' places.
+# Of a device's capacity: the most that `auto` reserves for a table's cache, or for its host index.
 RESERVED_SHARE = 0.05
 CPU_PROCESS_BYTES = 10**9  # of a worker with no tables
 
 
 def resident_tables(budget: Budget, share: float) -> list[str]:
-    """Return the tables that stay on the device, filling at most this share of the room.
+    """Return the tables that stay on the devices, filling at most `share` of their capacity.
 
-    Those with the most ids for their size stay first.
+    A table stays if its config requires that, or if its cache would be no smaller than the table.
+    Other `auto` tables stay while they fit, those with the most lookups per byte first.
     """
     footprint = budget.footprint
-    room = budget.room
+    capacity = budget.capacity
     workers = len(budget.machines)
     tables = footprint.config.tables
-    spread = {"table_wise": 1, "table_row_wise": node_size(budget.machines)}
+    workers_by_sharding = {"table_wise": 1, "table_row_wise": node_size(budget.machines)}
 
-    def off_device(name: str) -> float:
-        """What a table still takes of the devices once it has left them."""
-        whole = footprint.whole(name)
-        reserved = RESERVED_SHARE * room * workers
+    def if_offloaded(name: str) -> float:
+        """Return the device memory that a table would still take in the host or disk tier."""
+        whole = footprint.whole_table(name)
+        reserved = RESERVED_SHARE * capacity * workers
         rows = min(CACHED_SHARE * len(whole.rows), reserved / footprint.slot(whole))
         rows = max(tables[name].cache_rows or rows, footprint.rows_in_flight([whole]))
         size = min(rows, len(whole.rows)) * footprint.slot(whole)
         if footprint.on_gpu:
-            return size + min(footprint.places(len(whole.rows)), reserved)
+            return size + min(footprint.host_index(len(whole.rows)), reserved)
         return size + footprint.stored([whole]) * (tables[name].storage == "host")
 
     chosen = [
@@ -41,22 +42,27 @@ def resident_tables(budget: Budget, share: float) -> list[str]:
         for name, table in tables.items()
         if table.storage == "device"
         or table.sharding == "data_parallel"
-        or (table.storage == "auto" and footprint.table(name) <= off_device(name))
+        or (table.storage == "auto" and footprint.table(name) <= if_offloaded(name))
     ]
-    left = workers * (share * room - (0 if footprint.on_gpu else min(CPU_PROCESS_BYTES, room / 4)))
-    left -= sum(footprint.table(name) if name in chosen else off_device(name) for name in tables)
+    process = 0 if footprint.on_gpu else min(CPU_PROCESS_BYTES, capacity / 4)
+    left = workers * (share * capacity - process)
+    left -= sum(footprint.table(name) if name in chosen else if_offloaded(name) for name in tables)
     for name in _hottest_first(budget):
         if tables[name].storage == "auto" and name not in chosen:
             size = footprint.table(name)
-            reach = spread.get(tables[name].sharding, workers)
-            if size - off_device(name) <= left and size <= room * reach:
+            max_shards = workers_by_sharding.get(tables[name].sharding, workers)
+            if size - if_offloaded(name) <= left and size <= capacity * max_shards:
                 chosen.append(name)
-                left -= size - off_device(name)
+                left -= size - if_offloaded(name)
     return [name for name in tables if name in chosen]
 
 
 def place_in_stores(budget: Budget, resident: list[str]) -> dict[str, TablePlan]:
-    """Shard the other tables. Under `auto`, the hottest go to host memory while it lasts."""
+    """Choose a tier and shards for each table that is not resident.
+
+    Tables with an explicit tier are placed first. On a GPU, the hottest `auto` tables then go to
+    host memory while it lasts. The rest go to disk.
+    """
     footprint = budget.footprint
     machines = budget.machines
     tables = footprint.config.tables
@@ -69,10 +75,9 @@ def place_in_stores(budget: Budget, resident: list[str]) -> dict[str, TablePlan]
         shortage = _host_shortage(budget, plan, loads["host"], resident)
         if asked == "host" and shortage:
             raise UserError(shortage)
-        few_places = footprint.places(len(plan.shards[0].rows)) <= RESERVED_SHARE * budget.room
-        if asked == "host" or (
-            asked == "auto" and footprint.on_gpu and few_places and not shortage
-        ):
+        index = footprint.host_index(len(plan.shards[0].rows))
+        suits_host = footprint.on_gpu and index <= RESERVED_SHARE * budget.capacity and not shortage
+        if asked == "host" or (asked == "auto" and suits_host):
             placed[name] = replace(plan, storage="host")
         else:
             plan = shard_by_load(name, tables[name], machines, loads["disk"])
@@ -85,10 +90,12 @@ def place_in_stores(budget: Budget, resident: list[str]) -> dict[str, TablePlan]
 def _host_shortage(
     budget: Budget, plan: TablePlan, loads: list[int], resident: list[str]
 ) -> str | None:
+    """Return an error message if the table does not fit in some node's RAM beside `loads`."""
     for node, workers in budget.nodes.items():
         needed = budget.footprint.stored([s for s in plan.shards if s.worker in workers])
         allowed = budget.host(node, resident)
-        if needed > (left := allowed - sum(loads[worker] for worker in workers)):
+        left = allowed - sum(loads[worker] for worker in workers)
+        if needed > left:
             name = plan.shards[0].table
             ram = budget.machines[workers[0]].node_memory
             could_rise = needed - left + allowed <= budget.spare_ram(node, resident)
@@ -102,6 +109,10 @@ def _host_shortage(
 
 
 def _hottest_first(budget: Budget) -> list[str]:
+    """Return the tables in falling order of ids looked up per byte."""
     footprint = budget.footprint
-    names = footprint.config.tables
-    return sorted(names, key=lambda n: -footprint.ids(footprint.whole(n)) / footprint.table(n))
+
+    def ids_per_byte(name: str) -> float:
+        return footprint.ids(footprint.whole_table(name)) / footprint.table(name)
+
+    return sorted(footprint.config.tables, key=lambda name: -ids_per_byte(name))

@@ -1,4 +1,4 @@
-"""What the planner needs to know of the machine that this process runs on."""
+"""Measures the machine that this process runs on, as input for the planner."""
 
 import torch
 
@@ -11,7 +11,10 @@ from trainer.runtime.memory_stats import node_ram
 def this_machine(
     config: ClusterConfig, node: str, neighbours: int, storage_dir: str, gpu: int = 0
 ) -> Machine:
-    """As one of the node's `neighbours` workers sees it, whose GPU has this index."""
+    """Describe one worker's share of this machine.
+
+    `neighbours` is the number of workers on the node, this one included. `gpu` is its GPU's index.
+    """
     memory = node_ram() // neighbours
     if config.device == "cuda":
         memory = int(torch.cuda.get_device_properties(gpu).total_memory * config.gpus_per_worker)

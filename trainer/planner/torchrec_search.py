@@ -1,4 +1,8 @@
-"""Cuts tables into shards and gives them to workers. Only this module imports TorchRec."""
+"""Cuts tables into shards and assigns them to workers.
+
+TorchRec's planner does this for resident tables, on a meta-device model and without a process
+group. Host and disk tables are placed by load. No other module of the trainer imports TorchRec.
+"""
 
 import logging
 from collections import ChainMap, Counter
@@ -38,10 +42,10 @@ from trainer.core.ranges import local_batch_size
 from trainer.core.schema import Sharding, TableConfig
 from trainer.embeddings.plan import Machine, Shard, TablePlan, node_size, padded
 
-# Every step passes over the whole of a data-parallel table, so only small ones are made so unasked.
+# Every step all-reduces the whole of a data-parallel table, so `auto` replicates only small ones.
 MAX_AUTO_REPLICA_BYTES = 2**22
-# TorchRec tries every mix of sharding types if there are few. Each costs it a pass over all tables
-# and workers, so "few" has to shrink as those grow.
+# TorchRec's grid search tries every mix of sharding types, if there are no more than a limit. Each
+# costs a pass over all tables and workers, so the limit has to shrink as those grow.
 MAX_MIXES = 10_000
 MAX_MIXED_SHARDS = 500_000
 
@@ -52,27 +56,27 @@ _OPTIMIZERS = {
     "adam": torch.optim.Adam,
 }
 
-# The planner warns of this for every data-parallel table, which rightly has none.
+# TorchRec logs this warning for every data-parallel table, though such tables need no spec.
 logging.getLogger().addFilter(lambda record: "Sharding spec not found" not in str(record.msg))
 
 
-class _EveryType:
+class _AllShardingTypes:
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        """TorchRec hides the row-wise types on CPU, and one of them from sequences."""
+        """Offer every type. TorchRec hides the row-wise ones on CPU, and one from sequences."""
         return list(get_args(Sharding))
 
 
-class _BagSharder(_EveryType, EmbeddingBagCollectionSharder):
+class _BagSharder(_AllShardingTypes, EmbeddingBagCollectionSharder):
     pass
 
 
-class _RowSharder(_EveryType, EmbeddingCollectionSharder):
+class _SequenceSharder(_AllShardingTypes, EmbeddingCollectionSharder):
     pass
 
 
 class _Enumerator(EmbeddingEnumerator):
     def _filter_sharding_types(self, *arguments: Any) -> list[str]:
-        """They come from a set, whose order would decide ties differently in each process."""
+        """Sort them. TorchRec takes them from a set, whose order would break ties by chance."""
         return sorted(super()._filter_sharding_types(*arguments), key=get_args(Sharding).index)
 
 
@@ -80,20 +84,26 @@ def shard_on_devices(
     config: Config,
     names: list[str],
     machines: Sequence[Machine],
-    room: list[int],
+    capacity: list[int],
     bag_lengths: Mapping[str, float],
 ) -> dict[str, TablePlan] | None:
-    """Have TorchRec shard these tables into each worker's bytes of room. None: they do not fit."""
-    if min(room) <= 0 or not names:
-        return None if min(room) <= 0 else {}
+    """Have TorchRec shard the named tables. Return None if they do not fit.
+
+    `capacity` has the bytes that each worker's device can give them.
+    """
+    if min(capacity) <= 0:
+        return None
+    if not names:
+        return {}
     workers = len(machines)
     # Users' names need not be valid names for a module.
     aliases = {name: f"table{index}" for index, name in enumerate(names)}
     model = _meta_model(config, aliases)
     topology = Topology(workers, machines[0].device, local_world_size=node_size(machines))
-    # Told of unequal room any other way, TorchRec would cut unequal blocks of rows.
-    for device, size in zip(topology.devices, room, strict=True):
-        device.storage.hbm, device.storage.ddr = size * (machines[0].device == "cuda"), size
+    # Set afterwards: given unequal capacities up front, TorchRec would cut unequal blocks of rows.
+    for device, size in zip(topology.devices, capacity, strict=True):
+        device.storage.hbm = size if machines[0].device == "cuda" else 0
+        device.storage.ddr = size
     batch = local_batch_size(config.train.batch_size, workers)
     constraints = {aliases[n]: _constraints(config, n, workers, bag_lengths) for n in names}
     mixes = GridSearchProposer(min(MAX_MIXES, MAX_MIXED_SHARDS // (workers * len(names))))
@@ -107,7 +117,7 @@ def shard_on_devices(
         stats=NoopEmbeddingStats(),
     )
     try:
-        chosen = ChainMap(*planner.plan(model, [_BagSharder(), _RowSharder()]).plan.values())
+        chosen = ChainMap(*planner.plan(model, [_BagSharder(), _SequenceSharder()]).plan.values())
     except PlannerError:
         return None
     return {n: _table_plan(n, config.tables[n], chosen[aliases[n]], workers) for n in names}
@@ -116,20 +126,24 @@ def shard_on_devices(
 def shard_by_load(
     name: str, table: TableConfig, machines: Sequence[Machine], loads: list[int]
 ) -> TablePlan:
-    """Shard a table for a store, which TorchRec has no costs for, onto the least loaded workers.
+    """Shard a host or disk table, for which TorchRec has no costs, onto the least loaded workers.
 
-    Unasked, it is cut by rows, which shares out its bytes and its misses alike.
+    `loads` has the bytes that each worker already holds in that tier. `auto` shards row-wise, which
+    spreads both the bytes and the cache misses.
     """
     workers = len(machines)
     rows = range(table.rows)
     columns = range(table.dim)
-    of_node = Counter[str]()
+    node_loads = Counter[str]()
     for machine, load in zip(machines, loads, strict=True):
-        of_node[machine.node] += load
+        node_loads[machine.node] += load
 
     def load_from(first: int, count: int = 1) -> tuple[int, int]:
-        """A node's workers share its RAM and its disk, but each has a bus of its own."""
-        return of_node[machines[first].node], sum(loads[first : first + count])
+        """Rank `count` workers from `first`: by their node's load, and then by their own.
+
+        A node's workers share its RAM and its disk, but each has a PCIe link of its own.
+        """
+        return node_loads[machines[first].node], sum(loads[first : first + count])
 
     sharding = table.sharding
     if sharding == "auto":
@@ -148,9 +162,13 @@ def shard_by_load(
 
 
 def _meta_model(config: Config, aliases: dict[str, str]) -> torch.nn.ModuleList:
-    """Unpooled tables are costed as TorchRec's sequences are. Each may have a width of its own."""
+    """Build the TorchRec modules that stand for the tables, on the meta device.
 
-    def described(kind: Any, name: str) -> Any:
+    Unpooled tables are costed as sequences. Each gets its own `EmbeddingCollection`, as the tables
+    of one collection must have the same width.
+    """
+
+    def table_config(kind: Any, name: str) -> Any:
         table = config.tables[name]
         return kind(
             name=aliases[name],
@@ -163,9 +181,10 @@ def _meta_model(config: Config, aliases: dict[str, str]) -> torch.nn.ModuleList:
     meta = torch.device("meta")
     unpooled = [name for name in config.inputs.unpooled if name in aliases]
     model = torch.nn.ModuleList(
-        EmbeddingCollection([described(EmbeddingConfig, name)], meta) for name in unpooled
+        EmbeddingCollection([table_config(EmbeddingConfig, name)], meta) for name in unpooled
     )
-    if bags := [described(EmbeddingBagConfig, name) for name in aliases if name not in unpooled]:
+    bags = [table_config(EmbeddingBagConfig, name) for name in aliases if name not in unpooled]
+    if bags:
         model.append(EmbeddingBagCollection(bags, device=meta))
     for weights in model.parameters():
         # The planner counts optimizer state by this attribute.
@@ -200,7 +219,10 @@ def _constraints(
 
 
 def _column_shard_width(width: int, workers: int) -> int:
-    """TorchRec cuts equal shards, in multiples of 4. Aim at one a worker, and never just one."""
+    """Return the width of a table's column shards, which must be equal and a multiple of 4.
+
+    Aim at one shard for each worker. With several workers, make at least two if the width allows.
+    """
     counts = [count for count in range(1, width // 4 + 1) if width // 4 % count == 0]
     count = max(count for count in counts if count <= workers)
     if count == 1 and workers > 1 and len(counts) > 1:
@@ -211,12 +233,14 @@ def _column_shard_width(width: int, workers: int) -> int:
 def _table_plan(
     name: str, table: TableConfig, chosen: ParameterSharding, workers: int
 ) -> TablePlan:
+    """Convert TorchRec's choice to a `TablePlan`, whose columns leave out the padding."""
     if chosen.sharding_type == "data_parallel":
         replicas = (Shard(name, w, range(table.rows), range(table.dim)) for w in range(workers))
         return TablePlan("data_parallel", tuple(replicas))
     shards = []
     for worker, spec in zip(chosen.ranks, chosen.sharding_spec.shards, strict=True):
-        (row, column), (rows, columns) = spec.shard_offsets, spec.shard_sizes
+        row, column = spec.shard_offsets
+        rows, columns = spec.shard_sizes
         if rows:  # a table may have fewer rows than there are workers
             true_columns = range(column, min(column + columns, table.dim))
             shards.append(Shard(name, worker, range(row, row + rows), true_columns))

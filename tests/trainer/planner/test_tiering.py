@@ -74,7 +74,7 @@ def test_auto_takes_the_fastest_tier_that_holds_a_table_and_its_state(optimizer,
     assert tiers_of(plan) == {"big": tier, "small": "device"}
 
 
-def test_activations_count_too():
+def test_activations_count_against_device_memory():
     def tier(batch_size):
         config = config_of(t={"rows": 130e6}, train={"batch_size": batch_size})
         return plan_for(config, 1, **H100).tables["t"].storage
@@ -179,7 +179,7 @@ def test_a_table_whose_index_would_fill_the_gpu_goes_to_disk():
         plan("host")
 
 
-def test_on_a_cpu_every_tier_and_every_process_takes_of_one_ram():
+def test_on_a_cpu_all_tiers_and_processes_share_the_nodes_ram():
     def plan(workers=1, **tables):
         return plan_for(config_of(**tables), workers, memory=24 * GB // workers)
 
