@@ -1,1 +1,5 @@
-"""A versioned manifest plus safetensors chunks."""
+"""Checkpoints: a versioned manifest, and safetensors files of rows that any plan can restore.
+
+`manifest` and `tensor_file` define the format. Workers save through `writer` and `staging`, and
+load through `restore`. `reader` opens a checkpoint for scoring and export.
+"""

@@ -1,4 +1,12 @@
-"""Whether a save extends the chain of deltas, or compacts it."""
+"""Decides whether the next save is a full one, a delta or a merged delta.
+
+A checkpoint's rows are a chain of layers: a full save, and then deltas to apply in order. Each kind
+of save is named by the lowest `Stamp` whose rows it writes:
+
+    UNSAVED   a delta: the rows changed since the last save, added to the chain
+    IN_DELTA  a merged delta: the rows changed since the full save, replacing all deltas
+    IN_FULL   a full save: every trained row, starting a new chain
+"""
 
 from collections.abc import Mapping
 
@@ -8,12 +16,14 @@ KINDS = {Stamp.IN_FULL: "full", Stamp.IN_DELTA: "merged delta", Stamp.UNSAVED: "
 
 
 def choose(layers: list[int], sizes: Mapping[Stamp, int], max_deltas: int) -> Stamp:
-    """Given the bytes of the chain's layers and of each kind of save, return where to take from.
+    """Return the kind of the next save, given the bytes of each layer and of each kind of save.
 
-    A restore then reads at most twice the bytes of a full save, in at most `max_deltas` deltas.
+    The choice keeps a restore within twice the bytes of a full save, and `max_deltas` deltas.
     """
-    full, merged, delta = (sizes[stamp] for stamp in Stamp)
-    # A delta that is hardly smaller is not worth depending on older files.
+    full = sizes[Stamp.IN_FULL]
+    merged = sizes[Stamp.IN_DELTA]
+    delta = sizes[Stamp.UNSAVED]
+    # A delta that is hardly smaller than a full save is not worth the dependence on older files.
     if not layers or not max_deltas or delta >= 0.9 * full:
         return Stamp.IN_FULL
     if len(layers) <= max_deltas and sum(layers) + delta <= 2 * full:
@@ -22,5 +32,5 @@ def choose(layers: list[int], sizes: Mapping[Stamp, int], max_deltas: int) -> St
 
 
 def kept_layers(since: Stamp) -> slice:
-    """Return the layers that stay beneath a save."""
+    """Return the slice of the existing layers that a save of this kind builds on."""
     return slice({Stamp.IN_FULL: 0, Stamp.IN_DELTA: 1, Stamp.UNSAVED: None}[since])

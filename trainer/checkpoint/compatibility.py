@@ -1,4 +1,8 @@
-"""Whether a config, and its data, fit the checkpoint that it would start from."""
+"""Checks a config against the checkpoint that a run starts from, and explains what differs.
+
+A warm start (`run.init_from`) must agree on `MODEL_KEYS`, and a resume on `RUN_KEYS` as well. A
+resume may change `NOTED_KEYS`, and the user is told. In these patterns, `*` is any name.
+"""
 
 import glob
 import json
@@ -13,7 +17,7 @@ from trainer.models.config import OwnModelConfig
 
 MAX_SHOWN = 10
 
-# What the saved numbers mean. `*` is any name.
+# These give the saved weights their meaning.
 MODEL_KEYS = (
     "tables.*.rows",
     "tables.*.dim",
@@ -26,7 +30,7 @@ MODEL_KEYS = (
     "data.dense_transform",
     "data.vectors.*",
 )
-# What makes the next step the one that would have come anyway.
+# These make a resumed run take the same next step as an uninterrupted one.
 RUN_KEYS = (
     "run.seed",
     "tables.*.precision",
@@ -47,7 +51,7 @@ RUN_KEYS = (
     "train.batch_size",
     "optimizer.*.name",
 )
-# These change what is learnt from here on, which is often the point.
+# These change what is learnt after the resume, which is often why they were changed.
 NOTED_KEYS = (
     "optimizer.*.*",
     "model.*",
@@ -60,40 +64,56 @@ NOTED_KEYS = (
 
 
 def check_config(config: Config, start: RestorePoint) -> None:
+    """Raise a `UserError` that lists the differences, if the config cannot start from `start`."""
     saved = Config.model_validate(start.manifest.config)
-    found = [
-        f"{section}: the checkpoint has {', '.join(old)}; the config has {', '.join(new)}"
-        for section, arranged in (("tables", sorted), ("features", list))
-        if (old := arranged(getattr(saved, section))) != (new := arranged(getattr(config, section)))
-    ]
-    keys = MODEL_KEYS + RUN_KEYS * start.resumes
-    if start.resumes and config.run.init_from:  # another one than before would have no effect
+    differences = []
+    # The order of the features matters, as it is that of the model's inputs.
+    for section, arranged in (("tables", sorted), ("features", list)):
+        old = arranged(getattr(saved, section))
+        new = arranged(getattr(config, section))
+        if old != new:
+            differences.append(
+                f"{section}: the checkpoint has {', '.join(old)}; the config has {', '.join(new)}"
+            )
+    keys: tuple[str, ...] = MODEL_KEYS
+    if start.resumes:
+        keys += RUN_KEYS
+    if start.resumes and config.run.init_from:  # a resume would silently ignore a new value
         keys += ("run.init_from",)
     if start.resumes and config.checkpoint.best == "gauc" and saved.data.group:
-        keys += ("data.group",)  # or the best would be picked by figures that do not compare
-    if len(config.data.label) + len(saved.data.label) > 2:  # each has a head of its own
+        keys += ("data.group",)  # GAUCs over different groups cannot be compared
+    if (
+        len(config.data.label) + len(saved.data.label) > 2
+    ):  # each of several labels has its own head
         keys += ("data.label",)
     if config.model.name == "transformer":  # it has weights for each position
         keys += tuple(
             f"features.{glob.escape(name)}.max_length" for name in config.inputs.sequences
         )
-    _refuse(start, found + _differences(saved, config, keys, but=_free_model_keys(saved, config)))
+    differences += _differences(saved, config, keys, ignored=_free_model_keys(saved, config))
+    _refuse(start, differences)
 
 
 def _free_model_keys(saved: Config, config: Config) -> set[str]:
-    """What a user's arguments mean is unknown here. The workers compare the weights' shapes."""
+    """Return the `model` keys that may differ: dropout, and the arguments of a user's own model.
+
+    What those arguments mean is unknown here, so the workers compare the weights' shapes instead.
+    """
     own = (x.model for x in (saved, config) if isinstance(x.model, OwnModelConfig))
     arguments = (_leaves(model.model_extra, "model") for model in own)
     return {"model.dropout", *(key for leaves in arguments for key, _ in leaves)}
 
 
 def refuse_changed_data(change: str, start: RestorePoint) -> None:
-    """The position in the data is a count of rows, which means nothing in other files."""
+    """Refuse to resume on changed files: the saved position is a row count in the old ones."""
     _refuse(start, [f"data.train: {change}"])
 
 
 def check_nothing_ignored(config: Config, start: RestorePoint, more_keys: tuple[str, ...]) -> None:
-    """Refuse changes to what is learnt, for a run with no step left that could honour them."""
+    """Refuse changed settings for a finished run, which has no step left to apply them to.
+
+    `more_keys` are compared in addition to `NOTED_KEYS`.
+    """
     saved = Config.model_validate(start.manifest.config)
     differences = _differences(saved, config, NOTED_KEYS + more_keys)
     if "train.early_stopping" in more_keys and not saved.train.early_stopping:
@@ -109,10 +129,14 @@ def check_nothing_ignored(config: Config, start: RestorePoint, more_keys: tuple[
 
 
 def notes(config: Config, start: RestorePoint) -> list[str]:
+    """Return a line for each allowed difference that the user should be told of."""
     if start.resumes:
         decays = any(optimizer.schedule.follows_epochs for _, optimizer in config.optimizer)
-        keys = NOTED_KEYS + ("train.epochs",) * decays
-        keys += ("checkpoint.best",) * bool(config.train.early_stopping)
+        keys: tuple[str, ...] = NOTED_KEYS
+        if decays:
+            keys += ("train.epochs",)
+        if config.train.early_stopping:
+            keys += ("checkpoint.best",)
         return _differences(Config.model_validate(start.manifest.config), config, keys)
     return [
         f"optimizer.{part} is not the checkpoint's, so its state starts afresh"
@@ -122,27 +146,28 @@ def notes(config: Config, start: RestorePoint) -> list[str]:
 
 
 def _differences(
-    saved: Config, config: Config, patterns: tuple[str, ...], but: Container[str] = ()
+    saved: Config, config: Config, patterns: tuple[str, ...], ignored: Container[str] = ()
 ) -> list[str]:
+    """Return a line for each key that matches one of the `patterns` and has changed."""
     old, new = (dict(_leaves(c.model_dump(mode="json"))) for c in (saved, config))
-    # Any other key that only one side has follows from a difference that is named anyway.
-    optional = (
-        "data.label_weights.",
-        "data.vectors.",
-        *["model."] * (saved.model.name == config.model.name),
-    )
+    # A key that only one side has counts only under these prefixes. Elsewhere it follows from
+    # another difference, such as a new table, which is reported anyway.
+    optional: tuple[str, ...] = ("data.label_weights.", "data.vectors.")
+    if saved.model.name == config.model.name:
+        optional += ("model.",)
     keys = (key for key in new | old if (key in old and key in new) or key.startswith(optional))
     return [
         f"{key}: the checkpoint has {json.dumps(old.get(key))}; "
         f"the config has {json.dumps(new.get(key))}"
         for key in keys
         if old.get(key) != new.get(key)
-        and key not in but
+        and key not in ignored
         and any(fnmatchcase(key, pattern) for pattern in patterns)
     ]
 
 
 def _leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Flatten nested dicts into (dotted key, value) pairs."""
     if isinstance(tree, dict):
         for name, branch in tree.items():
             yield from _leaves(branch, f"{key}.{name}" if key else name)

@@ -1,4 +1,8 @@
-"""What a checkpoint holds. It exists once it has a manifest, which comes last."""
+"""The schema of manifest.json, which lists a checkpoint's files and the run's progress.
+
+The manifest is written last, so a checkpoint exists exactly when its manifest does. The names of
+the fields here are the stored format.
+"""
 
 import json
 from typing import Any, Literal, Self
@@ -17,7 +21,7 @@ MISSING = "is missing"
 
 
 class CorruptCheckpointError(Exception):
-    """Its arguments are a file among the checkpoints, and what is wrong with it."""
+    """A file is missing or damaged. `args` are its name, as in `File.file`, and the fault."""
 
 
 def folder_name(step: int) -> str:
@@ -29,7 +33,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 class File(BaseModel):
-    """A safetensors file, named from the folder that holds all of a run's checkpoints."""
+    """A safetensors file. Its name is relative to the folder of all the run's checkpoints."""
 
     file: str
     bytes: int
@@ -37,16 +41,16 @@ class File(BaseModel):
 
 
 class Chunk(File):
-    """Some rows of one table: their `ids`, `weights` and optimizer state. Ranges are half-open."""
+    """A file with some rows of one table: their `ids`, `weights` and optimizer state."""
 
     table: str
-    rows: int
-    ids: tuple[int, int]
-    columns: tuple[int, int]
+    rows: int  # how many it has
+    ids: tuple[int, int]  # a half-open range that contains all its ids
+    columns: tuple[int, int]  # half-open
 
 
 class SavedTable(BaseModel):
-    """A row that is in no chunk still has its initial value, and no optimizer state."""
+    """A table's shape and initialiser. A row in no chunk has its initial value and zero state."""
 
     rows: int
     dim: int
@@ -55,33 +59,39 @@ class SavedTable(BaseModel):
 
 
 class Progress(BaseModel):
-    """Of the whole run, across resumes."""
+    """How far the run has come, counted across resumes."""
 
     step: int = 0
     samples: int = 0
     seconds: float = 0  # spent training
     restarts: int = 0
-    validations: int = 0  # at earlier steps
+    validations: int = 0  # how many there were at earlier steps
     valid: dict[str, Any] | None = None  # the metrics at this very step, once there are any
-    gains: list[float] = []  # the level that the model must get back to after a spike
+    # For each label, by how much the model's recent log loss beats the base rate's. After a loss
+    # spike, `DivergenceWatch` judges the recovery against this.
+    gains: list[float] = []
 
     @property
     def name(self) -> str:
+        """The manifest's path, relative to the folder of all the run's checkpoints."""
         return f"{folder_name(self.step)}/{MANIFEST}"
 
 
 class Manifest(Progress):
+    """Everything needed to restore or score a checkpoint, apart from the tensors themselves."""
+
     format: Literal[1] = 1
     epoch_steps: int
-    updates: int  # the sparse optimizer's steps, with those before a warm start
+    updates: int  # the sparse optimizer's steps, including those before a warm start
     seed: int  # of the rows' initial values
     tables: dict[str, SavedTable]
-    layers: list[list[Chunk]]  # a full save, and then the deltas to lay over it in turn
-    dense: File
-    random: list[File]  # each worker's generators
+    layers: list[list[Chunk]]  # a full save, and then the deltas to apply in order
+    dense: File  # the dense model and its optimizer's state
+    random: list[File]  # the state of each worker's random generators
     scaling: Scaling | None
     lists: list[str] = []  # the features that came as lists, with no separator
-    signs_in_ids: dict[str, str] = {}  # those that were text in a feature's ids, and no separator
+    # For each feature, the characters that could be separators but occurred inside its ids.
+    signs_in_ids: dict[str, str] = {}
     table_versions: dict[str, int] = {}  # of each Delta Lake table, by its id
     data: Fingerprints
     config: dict[str, Any]
@@ -92,20 +102,24 @@ class Manifest(Progress):
 
     @property
     def files(self) -> list[File]:
+        """Every file that a restore needs, including those of earlier saves in its chain."""
         return [self.dense, *self.random, *(chunk for layer in self.layers for chunk in layer)]
 
     def encode(self) -> bytes:
+        """Return the JSON, with a checksum of its own content."""
         body = self.model_dump(mode="json")
         head = {"format": self.format, "checksum": _checksum_of(body)}
         return json.dumps(head | body, indent=1).encode()
 
     @classmethod
     def decode(cls, data: memoryview, name: str) -> Self:
+        """Parse and verify what `encode` wrote. `name` is the file's, for error messages."""
         try:
             body = dict(json.loads(bytes(data)))
         except (ValueError, TypeError):
             raise CorruptCheckpointError(name, "is not a manifest") from None
-        if isinstance(version := body.get("format"), int) and version > FORMAT:
+        version = body.get("format")
+        if isinstance(version, int) and version > FORMAT:
             raise UserError(
                 f"The checkpoint {name} has format {version}, and this release of Shardline reads "
                 f"up to {FORMAT}. Upgrade it."

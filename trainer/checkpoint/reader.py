@@ -1,4 +1,4 @@
-"""A trained model, as a checkpoint holds it."""
+"""Reads a trained model from a checkpoint, for scoring and export. Training uses `restore`."""
 
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,13 +20,18 @@ READ_AHEAD_BYTES = 2**30
 
 @dataclass(frozen=True)
 class CheckpointReader:
+    """One checkpoint's config, dense model and table rows. Damage is raised as a `UserError`."""
+
     folder: Folder  # of all the run's checkpoints
     manifest: Manifest
     config: Config
 
     @classmethod
     def open(cls, location: str) -> Self:
-        """Damage is refused, as passing over it would give another model than was asked for."""
+        """Open a run's result, or the checkpoint that `location` names.
+
+        Damage is refused, as falling back would give another model than the one asked for.
+        """
         try:
             catalog = find_catalog(Folder(location), lambda _: None, "RUN")
         except OSError as error:
@@ -40,8 +45,10 @@ class CheckpointReader:
         return self.folder.path(folder_name(self.manifest.step))
 
     def check_tables(self, names: Iterable[str], key: str) -> None:
+        """Refuse names that are not tables of the model. `key` is the option that gave them."""
+        tables = self.config.tables
         for name in names:
-            if name not in (tables := self.config.tables):
+            if name not in tables:
                 raise UserError(f"{key}: the model has no table {name!r}. {suggest(name, tables)}")
 
     def model(self) -> nn.Module:
@@ -55,13 +62,17 @@ class CheckpointReader:
         return model.eval().requires_grad_(False)
 
     def stored_rows(self, table: str) -> int:
-        """Return a bound on the rows that training has touched. A delta may repeat some."""
+        """Return an upper bound on the table's trained rows, as deltas may repeat some."""
         chunks = (chunk for layer in self.manifest.layers for chunk in layer)
-        rows = sum(chunk.rows for chunk in chunks if chunk.table == table and not chunk.columns[0])
+        # Column shards repeat a row, so only the first one counts.
+        rows = sum(c.rows for c in chunks if c.table == table and c.columns[0] == 0)
         return min(rows, self.manifest.tables[table].rows)
 
     def rows(self, tables: Container[str]) -> Iterator[tuple[str, Tensor, range, Tensor]]:
-        """Yield (table, ids, columns, weights) of trained rows. A later value overrides."""
+        """Yield (table, ids, columns, weights) for each chunk of these tables.
+
+        `weights` is [len(ids), len(columns)]. If a row comes more than once, its last value counts.
+        """
         chunks = [c for layer in self.manifest.layers for c in layer if c.table in tables]
         files = read_ahead(self.folder, chunks, READ_AHEAD_BYTES)
         with self._explained():
@@ -70,6 +81,7 @@ class CheckpointReader:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn a `CorruptCheckpointError` into a message with a remedy."""
         try:
             yield
         except CorruptCheckpointError as damaged:
@@ -82,7 +94,7 @@ class CheckpointReader:
 
 
 def _remedy(checkpoints: Folder, altered: CorruptCheckpointError | None = None) -> str:
-    """Say what can be done about damage. `altered` is a file that only its checksum gives away."""
+    """Say what can be done about damage. `altered` is a file found to fail its checksum."""
     catalog = Catalog(checkpoints, lambda _: None)
     if altered:
         catalog.discard(altered)

@@ -1,4 +1,9 @@
-"""Lays a checkpoint's chunks over a worker's shards, however either is cut."""
+"""Loads a checkpoint's rows into a worker's shards, whichever plan the checkpoint was saved under.
+
+Each chunk goes to every shard that overlaps it. Row-wise Adagrad's state is one number for each row
+of a column shard. If the columns are now cut differently, it becomes the mean of the saved shards'
+states, weighted by their widths.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,71 +18,82 @@ from trainer.embeddings.tables.dirty import Stamp
 from trainer.io.folder import Folder
 
 
-class _Use(NamedTuple):
-    holder: RowStore
+class _Target(NamedTuple):
+    """A shard that takes something from a chunk."""
+
+    store: RowStore
     shard: Shard
-    # Of the shard's state that is one number a row. Below 1, it is a mean over column shards.
+    # The chunk's weight in the shard's row-wise state. Below 1, that is a mean over column shards.
     share: float
 
 
 def restore_rows(
-    folder: Folder, manifest: Manifest, holders: Sequence[RowStore], with_state: bool, memory: int
+    folder: Folder, manifest: Manifest, stores: Sequence[RowStore], with_state: bool, memory: int
 ) -> None:
-    """Read only the chunks that these holders need, up to `memory` bytes ahead."""
+    """Apply the layers in order, reading only the chunks that these stores need.
+
+    Up to `memory` bytes are read ahead. Without `with_state`, only the weights are restored.
+    """
     for number, layer in enumerate(manifest.layers):
         stamp = Stamp.IN_DELTA if number else Stamp.IN_FULL
-        needed = list(_needed(manifest, layer, holders))
+        needed = list(_needed(manifest, layer, stores))
         files = read_ahead(folder, [chunk for chunk, _ in needed], memory)
-        for (chunk, uses), tensors in zip(needed, files, strict=True):
+        for (chunk, targets), tensors in zip(needed, files, strict=True):
             ids = tensors.pop("ids")
-            for use in uses:
+            for target in targets:
                 kept = tensors if with_state else {"weights": tensors["weights"]}
-                _put(use, chunk, ids, kept, stamp)
+                _put(target, chunk, ids, kept, stamp)
 
 
 def _needed(
-    manifest: Manifest, layer: list[Chunk], holders: Sequence[RowStore]
-) -> Iterator[tuple[Chunk, list[_Use]]]:
-    """A table's first columns come first, as they start each mean."""
-    cuts = {(chunk.table, range(*chunk.columns)) for chunk in layer}
+    manifest: Manifest, layer: list[Chunk], stores: Sequence[RowStore]
+) -> Iterator[tuple[Chunk, list[_Target]]]:
+    """Yield each chunk of a layer that these stores need, with its targets.
+
+    Chunks come in the order of their columns, as the one with column 0 starts each mean.
+    """
+    saved_columns = {(chunk.table, range(*chunk.columns)) for chunk in layer}
     shards: dict[str, list[tuple[RowStore, Shard]]] = {name: [] for name in manifest.tables}
-    for holder in holders:
-        for shard in holder.shards:
-            shards[shard.table].append((holder, shard))
-    means = manifest.config["optimizer"]["sparse"]["name"] == "rowwise_adagrad"
+    for store in stores:
+        for shard in store.shards:
+            shards[shard.table].append((store, shard))
+    is_rowwise = manifest.config["optimizer"]["sparse"]["name"] == "rowwise_adagrad"
     for chunk in sorted(layer, key=lambda chunk: chunk.columns):
-        uses = []
+        targets = []
         columns = range(*chunk.columns)
-        for holder, shard in shards[chunk.table]:
+        for store, shard in shards[chunk.table]:
             if not _overlap(range(*chunk.ids), shard.rows):
                 continue
-            if means and (shard.table, shard.columns) not in cuts:
-                uses.append(_Use(holder, shard, len(columns) / manifest.tables[shard.table].dim))
+            if is_rowwise and (shard.table, shard.columns) not in saved_columns:
+                share = len(columns) / manifest.tables[shard.table].dim
+                targets.append(_Target(store, shard, share))
             elif _overlap(columns, shard.columns):
-                uses.append(_Use(holder, shard, 1))
-        if uses:
-            yield chunk, uses
+                targets.append(_Target(store, shard, 1))
+        if targets:
+            yield chunk, targets
 
 
-def _put(use: _Use, chunk: Chunk, ids: Tensor, tensors: dict[str, Tensor], stamp: Stamp) -> None:
-    holder, shard, share = use
+def _put(
+    target: _Target, chunk: Chunk, ids: Tensor, tensors: dict[str, Tensor], stamp: Stamp
+) -> None:
+    """Write the part of a chunk that lies in the target's shard, keeping its other columns."""
+    store, shard, share = target
     if _overlap(range(*chunk.ids), shard.rows) != range(*chunk.ids):
-        mine = (ids >= shard.rows.start) & (ids < shard.rows.stop)
-        ids = ids[mine]
-        tensors = {name: tensor[mine] for name, tensor in tensors.items()}
+        in_shard = (ids >= shard.rows.start) & (ids < shard.rows.stop)
+        ids = ids[in_shard]
+        tensors = {name: tensor[in_shard] for name, tensor in tensors.items()}
     if range(*chunk.columns) == shard.columns:
-        holder.put(shard, ids, tensors, stamp)
+        store.put(shard, ids, tensors, stamp)
         return
-    rows = holder.get(shard, ids)
-    both = _overlap(range(*chunk.columns), shard.columns)
+    rows = store.get(shard, ids)
+    shared = _overlap(range(*chunk.columns), shard.columns)
     for name, tensor in tensors.items():
-        if tensor.dim() == 1:
+        if tensor.dim() == 1:  # row-wise state
             rows[name] = share * tensor + (rows[name] if chunk.columns[0] else 0)
-        elif both:
-            rows[name][:, _within(both, shard.columns.start)] = tensor[
-                :, _within(both, chunk.columns[0])
-            ]
-    holder.put(shard, ids, rows, stamp)
+        elif shared:
+            values = tensor[:, _within(shared, chunk.columns[0])]
+            rows[name][:, _within(shared, shard.columns.start)] = values
+    store.put(shard, ids, rows, stamp)
 
 
 def _overlap(first: range, second: range) -> range:
@@ -85,4 +101,5 @@ def _overlap(first: range, second: range) -> range:
 
 
 def _within(columns: range, start: int) -> slice:
+    """Return a table's `columns` as a slice of a tensor that begins at column `start`."""
     return slice(columns.start - start, columns.stop - start)

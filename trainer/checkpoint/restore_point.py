@@ -1,4 +1,4 @@
-"""The checkpoint that workers start from."""
+"""The checkpoint that a run starts from, and what the run carries over from it."""
 
 from dataclasses import dataclass
 
@@ -9,16 +9,19 @@ from trainer.io.folder import Folder
 
 @dataclass(frozen=True)
 class RestorePoint:
-    folder: Folder
+    """A resume from this run's own checkpoint, or a warm start (`run.init_from`) from another's."""
+
+    folder: Folder  # of all that run's checkpoints
     manifest: Manifest
-    resumes: bool = True  # or else it is another run's, whose model this one takes to new data
+    resumes: bool = True  # false for a warm start
 
     @property
     def step(self) -> int:
+        """The step that training starts from."""
         return self.manifest.step if self.resumes else 0
 
     def seeded(self, config: Config) -> Config:
-        """Return the config by whose seed the rows that the checkpoint leaves out are made."""
+        """Return the config with the checkpoint's seed, which initialises the unsaved rows."""
         run = config.run.model_copy(update={"seed": self.manifest.seed})
         return config.model_copy(update={"run": run})
 
@@ -28,11 +31,12 @@ class RestorePoint:
         return saved == getattr(config.optimizer, part).name
 
     def gains(self, config: Config) -> list[float]:
-        """Return the level to get back to after a spike, if the same labels are trained on."""
+        """Return the saved `Progress.gains`, if this is a resume with the same loss weights."""
         saved = Config.model_validate(self.manifest.config)
         if self.resumes and saved.data.loss_weights == config.data.loss_weights:
             return self.manifest.gains
         return []
 
     def updates(self, config: Config) -> int:
+        """Return the step count that the sparse optimizer continues from."""
         return self.manifest.updates if self.keeps_state(config, "sparse") else 0

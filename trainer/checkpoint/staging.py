@@ -1,4 +1,7 @@
-"""The bounded host memory in which a snapshot's files wait to be written."""
+"""The bounded host memory in which a snapshot's files wait for background threads to write them.
+
+Training pauses only for the copy into this buffer, and for longer only if the buffer is full.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +22,11 @@ T = TypeVar("T")
 
 
 class StagingBuffer:
-    """Files lie end to end in blocks. A block is used again once all of its files are written."""
+    """A pool of blocks, pinned if the device is a GPU, with the threads that write from them.
+
+    Files are packed one after another into the current block. A block is reused once all of its
+    files are written.
+    """
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.size = size
@@ -30,16 +37,21 @@ class StagingBuffer:
         self._writers = ThreadPoolExecutor(WRITERS, "checkpoint")
         # Pinning takes several times as long as a copy from the GPU, so it is done at start-up.
         self._unused = deque(self._writers.submit(self._new_block) for _ in range(count))
+        # The blocks in use, oldest first, each with the writes of its files.
         self._busy: deque[tuple[HostMemory, list[Future[Any]]]] = deque()
-        self._left = torch.empty(0, dtype=torch.uint8)  # of the newest busy block
+        self._remaining = torch.empty(0, dtype=torch.uint8)  # the free end of the current block
 
     def wait_until_made(self) -> None:
+        """Wait until the blocks have been allocated and pinned."""
         for block in self._unused:
             block.result()
 
-    def room(self, least: int) -> int:
-        """Return how large the next file may be. This waits while the buffer is full."""
-        if len(self._left) < least:
+    def reserve(self, least: int) -> int:
+        """Return how large the next file may be, taking another block if that is below `least`.
+
+        This waits for writes to finish while every block is in use.
+        """
+        if len(self._remaining) < least:
             oldest_is_free = self._busy and all(write.done() for write in self._busy[0][1])
             if oldest_is_free or not self._unused:
                 block, writes = self._busy.popleft()
@@ -47,19 +59,23 @@ class StagingBuffer:
             else:
                 block = self._unused.popleft().result()
             self._busy.append((block, []))
-            self._left = block.records.view(torch.uint8).flatten()
-        return len(self._left)
+            self._remaining = block.records.view(torch.uint8).flatten()
+        return len(self._remaining)
 
     def add(
         self, size: int, fill: Callable[[Tensor], None], write: Callable[[memoryview], T]
     ) -> Future[T]:
-        """Fill a file now, and write it later. One larger than a block gets memory of its own."""
-        if oversize := size > self._block_bytes:
+        """Call `fill` on `size` bytes now, and `write` on them in the background.
+
+        A file larger than a block gets memory of its own, outside the buffer's bound.
+        """
+        oversize = size > self._block_bytes
+        if oversize:
             memory = torch.empty(size, dtype=torch.uint8)
         else:
-            self.room(size)
-            memory = self._left[:size]
-            self._left = self._left[round_up(size, ALIGNMENT) :]
+            self.reserve(size)
+            memory = self._remaining[:size]
+            self._remaining = self._remaining[round_up(size, ALIGNMENT) :]
         fill(memory)
         written = self._writers.submit(write, memory.numpy().data)
         if not oversize:
@@ -69,6 +85,7 @@ class StagingBuffer:
     def _new_block(self) -> HostMemory:
         block = HostMemory(self._block_bytes // ALIGNMENT - 1, ALIGNMENT // 4, self._device)
         if not block.is_pinned:
-            block.records.numpy()[::64] = 0  # page faults within the driver would hold up others
+            # Touch each page first, as page faults inside the CUDA driver would block other calls.
+            block.records.numpy()[::64] = 0
             block.pin(block.places)
         return block

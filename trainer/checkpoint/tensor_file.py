@@ -1,6 +1,7 @@
-"""Safetensors files whose tensors are views of the file's own bytes.
+"""Reads and writes safetensors files without a copy: tensors are views of the file's own bytes.
 
-The library would copy them on the way in and out, and hold up the training thread meanwhile.
+The safetensors library would copy them on the way in and out, and hold up the training thread
+meanwhile. A file is an 8-byte header length, a JSON header, and then the tensors' data.
 """
 
 import json
@@ -35,12 +36,15 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class FileLayout:
+    """The header and total `bytes` of a file of tensors with the shapes and dtypes of `like`."""
+
     def __init__(self, like: Mapping[str, Tensor]) -> None:
-        """Only the tensors' shapes and types matter. The widest come first, so all are aligned."""
         entries = {}
         end = 0
+        # The widest dtypes come first, so that every tensor is aligned.
         for name, tensor in sorted(like.items(), key=lambda item: -item[1].element_size()):
-            span = [end, end := end + tensor.nbytes]
+            span = [end, end + tensor.nbytes]
+            end += tensor.nbytes
             shape = list(tensor.shape)
             entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": shape, "data_offsets": span}
         text = json.dumps(entries).encode()
@@ -49,18 +53,19 @@ class FileLayout:
         self.bytes = len(self._header) + end
 
     def place(self, memory: Tensor) -> dict[str, Tensor]:
-        """Begin the file in `memory`, and return the views that remain to be filled."""
+        """Write the header into the uint8 `memory`, and return views for the caller to fill."""
         memory.numpy().data[: len(self._header)] = self._header
         return _views(memory)
 
 
 def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
+    """Return a file's tensors. Raise `CorruptCheckpointError` if it is missing or altered."""
     try:
         with stalls.timed():
             data = folder.read(file.file)
     except FileNotFoundError:
         raise CorruptCheckpointError(file.file, MISSING) from None
-    except OSError as error:  # it may well be whole, so this is no reason to fall back
+    except OSError as error:  # the file may be intact, so do not fall back to an older checkpoint
         raise failure(f"Cannot read {folder.path(file.file)}", error) from None
     if checksum(data) != file.checksum:
         raise CorruptCheckpointError(file.file, "does not match its checksum")
@@ -68,7 +73,7 @@ def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
 
 
 def read_ahead(folder: Folder, files: Iterable[File], memory: int) -> Iterator[dict[str, Tensor]]:
-    """Yield the files in turn, having read up to `memory` bytes of the next."""
+    """Yield each file's tensors in order, while threads read up to `memory` bytes ahead."""
     ahead: deque[tuple[int, Future[dict[str, Tensor]]]] = deque()
     with storage_threads(READERS, "restore") as readers:
         for file in files:
@@ -84,9 +89,9 @@ def read_ahead(folder: Folder, files: Iterable[File], memory: int) -> Iterator[d
 def _views(memory: Tensor) -> dict[str, Tensor]:
     data = memory.numpy().data
     start = 8 + int.from_bytes(data[:8], "little")
-    return {
-        name: memory[start:][slice(*entry["data_offsets"])]
-        .view(_DTYPES[entry["dtype"]])
-        .view(entry["shape"])
-        for name, entry in json.loads(bytes(data[8:start])).items()
-    }
+    views = {}
+    for name, entry in json.loads(bytes(data[8:start])).items():
+        begin, end = entry["data_offsets"]
+        raw = memory[start + begin : start + end]
+        views[name] = raw.view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+    return views

@@ -1,4 +1,7 @@
-"""Whole tensors from a checkpoint's folder, whatever plan wrote it."""
+"""Reads a checkpoint as whole, unsharded tensors, whichever plan wrote it.
+
+`checkpoint` is the folder of one step. A table is built in full, so it must fit in RAM.
+"""
 
 from pathlib import Path
 
@@ -17,13 +20,14 @@ def read_manifest(checkpoint: str | Path) -> Manifest:
 
 
 def read_dense(checkpoint: str | Path) -> dict[str, Tensor]:
+    """Return the dense model's weights and optimizer state, by their stored names."""
     return read_file(Folder(checkpoint).parent, read_manifest(checkpoint).dense)
 
 
 def read_table(checkpoint: str | Path, name: str) -> dict[str, Tensor]:
     """Return a table's `weights` and optimizer state, each [rows, dim].
 
-    State that a shard keeps once for each row is repeated over that shard's columns.
+    Row-wise state is repeated over the columns of the shard that saved it.
     """
     manifest = read_manifest(checkpoint)
     table = manifest.tables[name]

@@ -1,4 +1,7 @@
-"""A worker's part of a checkpoint: copied out at once, and written while training goes on."""
+"""Writes one worker's part of a checkpoint: copied out at once, and written while training goes on.
+
+The driver collects every worker's `Written`, and then commits the manifest.
+"""
 
 import math
 import time
@@ -27,12 +30,16 @@ class Written:
     """The files of one worker's snapshot, and how long they took."""
 
     chunks: list[Chunk]
-    others: dict[str, File]
+    others: dict[str, File]  # by the name given to `add_tensors`
     seconds: float
 
 
 class Snapshot:
-    """Copies tensors into the buffer, whose threads check that they are finite and write them."""
+    """One worker's files of one save, each named `<prefix>-<name>.safetensors`.
+
+    The `add_` methods copy tensors into the staging buffer before they return. The buffer's threads
+    then check that the values are finite, and write them.
+    """
 
     def __init__(self, buffer: StagingBuffer, folder: Folder, prefix: str) -> None:
         self._buffer = buffer
@@ -46,7 +53,7 @@ class Snapshot:
     def add_tensors(
         self, name: str, tensors: Mapping[str, Tensor], unbounded: Container[str] = ()
     ) -> None:
-        """Put them in one file. Those named in `unbounded` need not be finite."""
+        """Save these tensors as one file. Those named in `unbounded` need not be finite."""
 
         def copy(views: dict[str, Tensor]) -> None:
             for key, view in views.items():
@@ -55,16 +62,17 @@ class Snapshot:
         self._others[name] = self._add(name, tensors, copy, f"the {name} model", unbounded)
 
     def add_rows(self, rows: Rows) -> None:
-        """Cut them into chunks that fill the buffer's blocks."""
+        """Save a shard's rows, cut into chunks that fill the buffer's blocks."""
         size = row_bytes(rows.tensors)
         start = 0
         while start < len(rows.ids):
-            end = start + (self._buffer.room(HEADER_BYTES + size) - HEADER_BYTES) // size
+            capacity = self._buffer.reserve(HEADER_BYTES + size)
+            end = start + (capacity - HEADER_BYTES) // size
             self._add_chunk(rows._replace(ids=rows.ids[start:end], at=rows.at[start:end]))
             start = end
 
     def written(self) -> Written:
-        """Wait for the files. Any thread may call this."""
+        """Wait for the files, and raise the error of any that failed. Any thread may call this."""
         chunks = [Chunk.model_validate(dict(file.result()) | rest) for file, rest in self._chunks]
         others = {name: file.result() for name, file in self._others.items()}
         return Written(chunks, others, time.monotonic() - self._began)
@@ -95,6 +103,7 @@ class Snapshot:
         owner: str,
         unbounded: Container[str] = (),
     ) -> Future[File]:
+        """Stage a file of tensors shaped as `like`. `owner` names them in the divergence error."""
         if self._failure:
             raise self._failure
         layout = FileLayout(like)
@@ -125,10 +134,10 @@ class Snapshot:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Check a tensor on the host with one core and no copy, which `Tensor.isfinite` would not.
+    """Check a CPU tensor on one core and without a temporary, unlike `Tensor.isfinite`.
 
-    Read as an integer, a positive float is finite if it is below infinity. A negative one is
-    finite if, read without a sign, it is below minus infinity.
+    The floats' bits are compared as integers. A positive float is finite if it is below infinity as
+    a signed integer, and a negative one if it is below minus infinity as an unsigned integer.
     """
     if not tensor.is_floating_point():
         return True

@@ -53,7 +53,9 @@ def verdict(config, start, key):
         ("model.name", "deepfm", "refused", "refused"),
     ],
 )
-def test_a_change_is_taken_as_the_docs_say(saved, key, value, on_resuming, on_a_warm_start):
+def test_each_config_change_is_refused_noted_or_allowed_as_documented(
+    saved, key, value, on_resuming, on_a_warm_start
+):
     for part in reversed(key.split(".")):
         value = {part: value}
     config = click_config("unused", **merged(BASE, value))

@@ -16,7 +16,7 @@ from trainer.data.fingerprint import Checksums
 from trainer.export.score import Export
 
 
-def test_they_hold_the_model_and_resume_on_a_cpu(ranks, tmp_path):
+def test_format_1_checkpoints_hold_the_model_and_resume_on_a_cpu(ranks, tmp_path):
     shutil.copytree(Path(__file__).parent / "format1", tmp_path, dirs_exist_ok=True)
     data = str(tmp_path / "clicks.csv")
     overrides = [f"data.train={data}", f"data.valid={copy_of(data)}"]
@@ -31,7 +31,7 @@ def test_they_hold_the_model_and_resume_on_a_cpu(ranks, tmp_path):
     assert_matches_plain(run(ranks, 1, config, 15, start=start), config, 15)
 
 
-def test_they_score_and_so_does_their_export(tmp_path):
+def test_format_1_checkpoints_and_their_export_score(tmp_path):
     folder = Path(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "run"))
     data = str(folder / "clicks.csv")
     overrides = [f"data.train={data}", f"data.valid={copy_of(data)}"]
