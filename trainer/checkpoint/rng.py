@@ -1,4 +1,4 @@
-"""Seeds, saves and restores a worker's torch random generators, which dropout draws from."""
+"""Seeds, saves and restores a worker's torch random generators, which a model may draw from."""
 
 from collections.abc import Mapping
 from types import ModuleType

@@ -1,1 +1,1 @@
-"""How ids, embeddings and gradients travel between the workers."""
+"""How ids, embeddings and gradients travel between the workers. Start at `collection.py`."""

@@ -1,6 +1,7 @@
-"""From the workers' summed bags to the model's input, and the gradient's way back.
+"""Assembles the workers' pooled sums into the model's input, and splits its gradient back up.
 
-Every kernel sums. Means are made here, by the bag's whole length: a row shard sees only part of it.
+Every backend sum-pools. Mean pooling divides here, by the bag's whole length, because a row shard
+sees only part of a bag.
 """
 
 from collections.abc import Sequence
@@ -18,9 +19,10 @@ from trainer.ops.permute import Columns
 
 
 def dtype_of_sums(spec: EmbeddingSpec, plan: Plan, device: torch.device) -> torch.dtype:
-    """Return bf16 where that changes no bit: the model rounds to it, and nothing computes between.
+    """Return the dtype of the pooled sums: bf16 if that gives the model the same bits, else fp32.
 
-    That halves the largest buffers of a step, and the exchange.
+    It does if the model rounds its input to bf16 anyway, and no arithmetic comes between the lookup
+    and the model. That halves the largest buffers of a step, and the all-to-all.
     """
     as_they_are = (
         all(f.pooling == "sum" and not f.is_weighted for f in spec.features.values())
@@ -32,6 +34,11 @@ def dtype_of_sums(spec: EmbeddingSpec, plan: Plan, device: torch.device) -> torc
 
 
 class Merge:
+    """Puts looked-up columns into config order, drops padding, adds row shards and takes means.
+
+    `batch` is the local batch size. The output's `width` is the total of the pooled features' dims.
+    """
+
     def __init__(
         self,
         spec: EmbeddingSpec,
@@ -40,7 +47,7 @@ class Merge:
         batch: int,
         device: torch.device,
     ) -> None:
-        """The `local` features come summed from their rows, after those of the replicas."""
+        """`local` has the indices of the features that this worker pools from unpooled rows."""
         features = list(spec.features.values())
         dims = [spec.tables[f.table].dim * (not f.is_sequence) for f in features]
         *starts, self._width = accumulate(dims, initial=0)
@@ -66,19 +73,26 @@ class Merge:
         self._sources = Columns(self._targets.argsort()) if only_moves else None
         self._of_targets = Columns(self._targets)
 
-        # A weighted mean's weights are already divided by their sum.
+        # A weighted mean needs no divisor, as its weights are already divided by their sum.
         means = torch.tensor([f.pooling == "mean" and not f.is_weighted for f in features])
         self._means = means.to(device)[:, None] if means.any() else None
         self._feature_of_column = torch.repeat_interleave(torch.tensor(dims)).to(device)
 
     def divisor(self, lengths: Tensor) -> Tensor | None:
-        """Return [batch, features], or None if all are sums. An empty bag's divisor is 1."""
+        """Given `lengths` [features, batch], return mean pooling's divisors [batch, features].
+
+        A sum's divisor is 1, and so is an empty bag's. If no feature needs one, return None.
+        """
         if self._means is None:
             return None
         return (lengths * self._means).clamp(min=1).float().T.contiguous()
 
     def merge(self, received: Tensor, local: list[Tensor], divisor: Tensor | None) -> Tensor:
-        """Return [batch, width]: the pooled features in config order, with row shards added up."""
+        """Return the pooled features [batch, width], in config order.
+
+        `received` comes from `Exchange.embeddings`. `local` has the sums [batch, their width] made
+        on this worker: those of each stack of replicas, and then those of the `local` features.
+        """
         if self._as_it_comes:
             merged = received.view(self._batch, self._width)
         else:
@@ -93,7 +107,7 @@ class Merge:
         return self._divide(merged, divisor)
 
     def split(self, gradient: Tensor, divisor: Tensor | None) -> tuple[Tensor, Sequence[Tensor]]:
-        """Return the gradient of `received`, and that of each `local` part."""
+        """The backward pass of `merge`: return the gradients of `received` and of `local`."""
         gradient = self._divide(gradient, divisor)
         if self._as_it_comes:
             return gradient.flatten(), []
@@ -107,7 +121,7 @@ class Merge:
         return torch.cat([part.flatten() for part in parts[:count]]), parts[count:]
 
     def _divide(self, values: Tensor, divisor: Tensor | None) -> Tensor:
-        # The divisor is widened only here, as it waits through several steps for its last use.
+        # Expanded to [batch, width] only here, as the divisor stays in memory for several steps.
         if divisor is None:
             return values
         return values / divisor.index_select(1, self._feature_of_column)

@@ -1,4 +1,16 @@
-"""All of a run's tables, as one worker takes part in them. Each method is a stage of a step."""
+"""One worker's view of all embedding tables: the counterpart of TorchRec's sharded collections.
+
+The pipeline calls the methods as separate stages, in this order:
+
+    input_dist   route, exchange_lengths, exchange_ids
+    lookup       look_up
+    output_dist  exchange_embeddings, merge
+    backward     exchange_gradients, update_shards (after sort_ids), update_replicas
+
+Each serves three kinds of table. Pooled tables send bags to their shards and get sums back
+(`pooled.py`). Unpooled tables, which serve sequences or weighted bags, fetch distinct rows
+(`unpooled_tables.py`). Data-parallel tables are looked up locally (`replicated.py`).
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,8 +36,14 @@ from trainer.runtime.comm import Communicator
 
 
 class ShardedEmbeddings:
+    """Builds and initialises this worker's part of a plan, and runs each stage on it.
+
+    `holders` are the row stores that a checkpoint restores into, and `to_save` those that this
+    worker saves. `caches` has the extra stages of host and disk tables.
+    """
+
     def __init__(self, spec: EmbeddingSpec, plan: Plan, peers: Communicator, hold: int) -> None:
-        """A cache must hold the rows of `hold` batches at a time."""
+        """`hold` is the number of batches whose rows a cache must hold at once."""
         batch = local_batch_size(spec.batch_size, peers.size)
         layout = Layout(spec, plan, peers.rank)
         device = peers.device
@@ -45,13 +63,13 @@ class ShardedEmbeddings:
         self._resident = [*self._shards.resident, *replicated]
         own: list[RowStore] = [*self._shards.resident, *map(holder_of, self.caches)]
         self.holders: list[RowStore] = [*own, *replicated]
-        self.to_save = own if peers.rank else self.holders  # the first worker saves what all hold
+        self.to_save = own if peers.rank else self.holders  # only rank 0 saves the replicas
         for shard, tensors in self.tensors():
             origin = spec.seed, shard.table, spec.tables[shard.table].init_scale
             fill_initial(tensors["weights"], *origin, shard.rows, shard.columns)
 
     def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
-        """Yield each shard or replica that is whole on the device, with views of its tensors."""
+        """Yield each resident shard or replica, with views of its weights and optimizer state."""
         for resident in self._resident:
             yield from resident.tensors.items()
 
@@ -62,6 +80,12 @@ class ShardedEmbeddings:
     def route(
         self, lengths: Tensor, ids: Tensor, id_weights: Tensor | None, counts: Tensor
     ) -> tuple[Any, ...]:
+        """Arrange a local batch's ids by destination, without any communication.
+
+        `lengths` is [features, batch], and `counts` [features] has its sums, on the host. Return
+        the outgoing lengths and ids, the replicas' bags, mean pooling's divisor, and then the three
+        results of `UnpooledTables.route`.
+        """
         return (
             *self._router.route(lengths, ids, counts),
             [replicas.bags(lengths, ids, counts) for replicas in self._replicas],
@@ -72,6 +96,10 @@ class ShardedEmbeddings:
     def exchange_lengths(
         self, outgoing_lengths: Tensor, distinct: list[UniqueIds], counts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the incoming lengths, and the split sizes of the pooled and unpooled exchanges.
+
+        The sizes are copied to the host asynchronously, so wait for this stage before reading them.
+        """
         lengths, sizes = self._exchange.lengths(outgoing_lengths, counts)
         return lengths, sizes, self._unpooled.exchange_counts(distinct)
 
@@ -84,6 +112,7 @@ class ShardedEmbeddings:
         row_counts: Tensor | None,
         training: bool,
     ) -> list[Bags]:
+        """Return each local backend's bags for the global batch. In training, stamp their rows."""
         bags = self._shards.bags(*self._exchange.ids(outgoing_ids, lengths, sizes))
         bags += self._shards.single_bags(self._unpooled.exchange_ids(distinct, row_counts))
         if training:
@@ -91,7 +120,7 @@ class ShardedEmbeddings:
         return bags
 
     def look_up(self, bags: list[Bags], replica_bags: list[Bags]) -> tuple[Any, ...]:
-        """Return the shards' sums, rows and tapes, and then the replicas' values and tapes."""
+        """Return the shards' sums, rows and contexts, then the replicas' values and contexts."""
         pairs = zip(self._replicas, replica_bags, strict=True)
         found = [replicas.look_up(part) for replicas, part in pairs]
         return *self._shards.look_up(bags), [x for x, _ in found], [tape for _, tape in found]
@@ -99,6 +128,7 @@ class ShardedEmbeddings:
     def exchange_embeddings(
         self, pooled: Tensor, rows: list[Tensor], row_counts: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
+        """Send the sums and rows to the workers that asked. Return those received, both flat."""
         return self._exchange.embeddings(pooled), self._unpooled.exchange_rows(rows, row_counts)
 
     def merge(
@@ -110,7 +140,7 @@ class ShardedEmbeddings:
         places: list[list[InverseIndices]],
         row_counts: Tensor | None,
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the pooled features side by side, and the sequences."""
+        """Return the pooled features [batch, width], and each sequence [batch, max_length, dim]."""
         replica_sums = replicated[: self._stacks]
         replica_rows = replicated[self._stacks :]
         sums, sequences = self._unpooled.merge(received_rows, replica_rows, places, row_counts)
@@ -125,7 +155,11 @@ class ShardedEmbeddings:
         replica_bags: list[Bags],
         row_counts: Tensor | None,
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """Return the gradients of the shards' sums, of their rows, and of the replicas' values."""
+        """The backward pass of `merge` and `exchange_embeddings`.
+
+        Given the gradients of the pooled features and of the sequences, return those of the shards'
+        sums, the shards' rows and the replicas' values, as `look_up` gave them.
+        """
         outgoing, local = self._merge.split(gradient, divisor)
         of_sums = self._exchange.gradients(outgoing)
         replica_rows = [len(bags.offsets) - 1 for bags in replica_bags[self._stacks :]]
@@ -135,6 +169,7 @@ class ShardedEmbeddings:
         return of_sums, of_rows, [*local[: self._stacks], *of_replica_rows]
 
     def sort_ids(self, tapes: list[LookupContext]) -> list[LookupContext]:
+        """Do the part of `update_shards` that needs no gradient, so that it can run earlier."""
         return self._shards.sort(tapes)
 
     def update_shards(

@@ -1,7 +1,8 @@
-"""Adds up row shards' sums within their node, so that one sum crosses the network, not one a shard.
+"""Reduces row shards' partial sums inside each node, so that only one sum crosses the network.
 
-A sample's sums meet on the worker that has the same place in its node as the sample's own worker
-has in its. That worker sends the total on.
+Partial sums are first added up on the node's worker that has the destination's local rank. That
+worker then sends the total to the destination. The code calls such lookups `relayed`, and a local
+rank a `place`.
 """
 
 import functools
@@ -14,6 +15,8 @@ from trainer.runtime.comm import Communicator
 
 
 class HierarchicalReduce:
+    """The two all-to-alls of `layout.relayed`: one within each node, and one across nodes."""
+
     def __init__(self, layout: Layout, peers: Communicator, batch: int, in_bf16: bool) -> None:
         self._batch = batch
         self._node_size = layout.node_size
@@ -40,7 +43,11 @@ class HierarchicalReduce:
         self._in_totals = index(layout.relayed[node], [totals[x.feature] for x in relayed])
 
     def embeddings(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the columns of `pooled` that go direct, and each node's totals for my samples."""
+        """Reduce the relayed columns of `pooled` [workers * batch, this worker's lookups' width].
+
+        Return the other columns, which are still to be sent, and each node's totals for this
+        worker's samples, as flat blocks [batch, that node's width].
+        """
         partial = pooled.new_zeros(len(pooled), self._width)
         partial.index_copy_(1, self._in_totals, pooled.index_select(1, self._relayed))
         by_place = self._regroup(partial, self._nodes, self._node_size)
@@ -50,7 +57,7 @@ class HierarchicalReduce:
         return pooled.index_select(1, self._direct), received
 
     def gradients(self, direct: Tensor, totals: Tensor) -> Tensor:
-        """The way back of `embeddings`: return the gradient of `pooled`."""
+        """Given the gradients of both results of `embeddings`, return the gradient of `pooled`."""
         returned = self._exchange(totals, self._receive, self._send)
         shared = self._exchange(returned.repeat(self._node_size), self._within, self._within)
         partial = self._regroup(shared, self._node_size, self._nodes).flatten(0, 2)
@@ -59,5 +66,5 @@ class HierarchicalReduce:
         return gradient.index_copy_(1, self._relayed, partial.index_select(1, self._in_totals))
 
     def _regroup(self, sums: Tensor, outer: int, inner: int) -> Tensor:
-        """Turn workers' blocks listed by node into blocks listed by place, or back."""
+        """Reorder blocks [batch, width] from (node, local rank) to (local rank, node), or back."""
         return sums.view(outer, inner, self._batch, self._width).transpose(0, 1)

@@ -1,4 +1,7 @@
-"""What each worker looks up, and in which order. Every worker derives the same from the plan."""
+"""What each worker looks up, and in which order, which is also the order of the all-to-alls.
+
+Every worker derives the same order from the plan, so none has to be communicated.
+"""
 
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -12,7 +15,7 @@ from trainer.embeddings.tables.row_layout import RowLayout
 class Lookup(NamedTuple):
     """The bags of one feature, on one shard of its table."""
 
-    feature: int  # its place in the config
+    feature: int  # its index in the config
     shard: Shard
 
     @property
@@ -21,13 +24,13 @@ class Lookup(NamedTuple):
 
 
 def columns_of(among: list[Lookup], wanted: list[Lookup]) -> list[int]:
-    """Return the columns of `wanted`, where the lookups `among` lie side by side."""
+    """Return the columns that `wanted` take when the outputs of `among` are concatenated."""
     starts = dict(zip(among, accumulate((x.width for x in among), initial=0), strict=False))
     return [starts[lookup] + column for lookup in wanted for column in range(lookup.width)]
 
 
 def features_by_table(spec: EmbeddingSpec) -> dict[str, list[int]]:
-    """Return the places in the config of each table's features."""
+    """Return the indices in the config of each table's features."""
     features: dict[str, list[int]] = {}
     for index, feature in enumerate(spec.features.values()):
         features.setdefault(feature.table, []).append(index)
@@ -35,20 +38,26 @@ def features_by_table(spec: EmbeddingSpec) -> dict[str, list[int]]:
 
 
 class Served(NamedTuple):
-    """What one kernel looks up."""
+    """What one of this worker's backends looks up."""
 
-    cache: CachePlan | None
-    shards: list[Shard]  # that of each lookup
+    cache: CachePlan | None  # None if the shards are resident
+    shards: list[Shard]  # the shard of each lookup, so one may repeat
     unpooled: bool
 
 
 class Layout:
+    """A plan as lists of lookups.
+
+    `sharded`, `unpooled` and `direct` are indexed by rank, and `relayed` by node. `kernels` and the
+    replicas' lists describe only the worker `rank`.
+    """
+
     def __init__(self, spec: EmbeddingSpec, plan: Plan, rank: int) -> None:
-        # For each worker: the bags that it sums on behalf of all, and its unpooled tables' shards.
+        # Each worker's pooled lookups, which serve the global batch, and its unpooled shards.
         self.sharded: list[list[Lookup]] = [[] for _ in plan.machines]
         self.unpooled: list[list[Shard]] = [[] for _ in plan.machines]
-        # What this worker looks up for itself, in its replicas of data-parallel tables: bags, and
-        # the ids of each unpooled table.
+        # This worker's lookups in data-parallel tables, which serve only its own batch: those of
+        # pooled tables, and those of each unpooled table.
         self.replicated: list[Lookup] = []
         self.unpooled_replicas: dict[str, list[Lookup]] = {}
         unpooled = spec.unpooled
@@ -67,7 +76,7 @@ class Layout:
                 else:
                     self.sharded[shard.worker] += [Lookup(index, shard) for index in indices]
 
-        # Shards that share a kernel go next to each other. Each cache has its own.
+        # Shards that share a backend go next to each other. Each cache has its own backend.
         caches = {shard: n for n, cache in enumerate(plan.caches) for shard in cache.shards}
 
         def kernel_of(shard: Shard) -> tuple[Any, ...]:
@@ -89,10 +98,11 @@ class Layout:
         self.replicated.sort(key=stack_of)
         self.replica_stacks = [list(lookups) for _, lookups in groupby(self.replicated, stack_of)]
 
-        # Sums go straight to their sample's worker, unless a node can add its own up first.
+        # Sums go directly to their sample's worker. With several nodes of several workers, those
+        # of row shards are relayed through `HierarchicalReduce` instead.
         self.node_size = node_size(plan.machines)
         self.direct = self.sharded
-        self.relayed: list[list[Lookup]] = []  # for each node, one lookup of each such feature
+        self.relayed: list[list[Lookup]] = []  # for each node, one lookup of each relayed feature
         cut = {name for name, table in plan.tables.items() if table.cut_by_rows} - {*unpooled}
         if cut and 1 < self.node_size < len(plan.machines):
             self.direct = [[x for x in mine if x.shard.table not in cut] for mine in self.sharded]

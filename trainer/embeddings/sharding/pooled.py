@@ -1,7 +1,8 @@
-"""Sends ids to the workers that hold their rows, and brings the summed bags back.
+"""The input and output distribution of pooled tables: ids go to the shards, and sums come back.
 
-Whatever the sharding types, a step makes four all-to-alls: lengths, ids, embeddings and gradients.
-Row shards on several nodes add the relay's.
+All sharding types share the same four all-to-alls a step: lengths, ids, embeddings and gradients.
+Row shards on several nodes add those of `HierarchicalReduce`. A lookup is one feature on one shard,
+and `batch` is the local batch size.
 """
 
 from collections import Counter
@@ -21,13 +22,16 @@ from trainer.runtime.comm import Communicator
 
 
 class Router:
-    """Arranges a batch's bags by the worker and the lookup that they go to."""
+    """Arranges a batch's bags by the worker and the lookup that they go to.
+
+    A feature's ids are bucketized over row shards, and copied to each column shard.
+    """
 
     def __init__(
         self, spec: EmbeddingSpec, plan: Plan, layout: Layout, device: torch.device
     ) -> None:
         tables = [plan.tables[feature.table] for feature in spec.features.values()]
-        # Row shards are blocks of one size, but for the last.
+        # A table's row shards all have the same size, except for the last.
         blocks = [len(table.shards[0].rows) for table in tables]
         pooled = {lookup.feature for lookups in layout.sharded for lookup in lookups}
         self._cut = [i for i, table in enumerate(tables) if table.cut_by_rows and i in pooled]
@@ -49,7 +53,10 @@ class Router:
         self._copies = np.array([copies[feature] for feature in range(len(tables))])
 
     def route(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Return lengths [all workers' lookups, batch], and ids as rows of their shards."""
+        """Return lengths [all workers' lookups, batch], and ids relative to their shard's start.
+
+        `lengths` is [features, batch], and `counts` [features] has its sums, on the host.
+        """
         known = counts.numpy()
         if not self._cut:
             return self._select(lengths, ids, known)
@@ -66,6 +73,8 @@ class Router:
 
 
 class Exchange:
+    """The four all-to-alls. With `in_bf16`, embeddings and gradients travel as bf16."""
+
     def __init__(self, layout: Layout, peers: Communicator, batch: int, in_bf16: bool) -> None:
         self._peers = peers
         self._batch = batch
@@ -80,10 +89,10 @@ class Exchange:
         self._by_lookup = Selection(by_lookup, peers.device)
 
     def lengths(self, outgoing: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Return lengths [workers * my lookups, batch], and the sizes of the ids' exchange.
+        """Return lengths [workers * this worker's lookups, batch], and the `sizes` for `ids`.
 
-        The sizes, one for each key sent and then each received, are on their way to the host. A
-        lone worker has nothing to send, and gets only those received.
+        `sizes` has the number of ids in each row of lengths sent, and then in each row received. It
+        is copied to the host asynchronously. A single worker gets only the second part.
         """
         peers = self._peers
         batch = self._batch
@@ -97,7 +106,11 @@ class Exchange:
     def ids(
         self, outgoing: Tensor, lengths: Tensor, sizes: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the lengths, ids and counts of my lookups, for the whole global batch."""
+        """Exchange the ids, and order them by lookup and then by sample of the global batch.
+
+        Return lengths [this worker's lookups, workers * batch], the ids, and each lookup's number
+        of ids, on the host.
+        """
         workers = self._peers.size
         if workers == 1:
             return lengths, outgoing, sizes
@@ -111,9 +124,10 @@ class Exchange:
         return lengths.view(self._mine, workers * self._batch), ids, counts
 
     def embeddings(self, pooled: Tensor) -> Tensor:
-        """[workers * batch, my width] -> blocks [batch, width], flat and end to end.
+        """Send the sums [workers * batch, this worker's width] to their samples' workers.
 
-        There is a block from each worker, and then one from each node of the relay.
+        Return one flat tensor of blocks [batch, the sender's width]: a block from each worker, and
+        then, with a hierarchical reduce, one from each node.
         """
         totals = None
         if self._relay:
@@ -122,7 +136,10 @@ class Exchange:
         return received if totals is None else torch.cat([received, totals])
 
     def gradients(self, gradient: Tensor) -> Tensor:
-        """The way back of `embeddings`."""
+        """Send the flat gradient of what `embeddings` returned back to the shards.
+
+        Return the gradient of this worker's sums, [workers * batch, its width].
+        """
         if self._peers.size == 1:
             return gradient.view(self._batch, self._pooled[0] // self._batch)
         direct, totals = gradient.tensor_split([sum(self._pooled)])

@@ -15,8 +15,8 @@ from trainer.runtime.comm import Communicator
 class Replicas:
     """Data-parallel tables of one width and precision, stacked into one.
 
-    A worker looks up its own samples. The tables' whole gradient is then summed over the workers
-    and applied by the same fused kernel that trains shards, so the optimizer is exactly the same.
+    A worker looks up its own samples. The tables' dense gradient is then all-reduced, and applied
+    by the same fused kernel that trains shards, so the optimizer is exactly the same.
     """
 
     def __init__(self, spec: EmbeddingSpec, lookups: list[Lookup], peers: Communicator) -> None:
@@ -34,28 +34,34 @@ class Replicas:
         self._weights = self.kernel.padded_weights[0][:-1].detach()
         self._rows = len(self._weights)
         self._numbers = torch.arange(self._rows + 1, device=device)
-        # Added to fp16 rows, this makes their sums and their gradient fp32.
+        # Adding these zeros to fp16 rows makes their sums and their gradient fp32.
         zeros = torch.zeros((), device=device).expand(self._weights.shape)
         self._leaf = (
             self._weights if self._weights.dtype == zeros.dtype else zeros
         ).requires_grad_()
 
     def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> Bags:
+        """Pick these tables' features from the local batch, with ids as rows of the stack."""
         lengths, ids = self._select(lengths, ids, counts.numpy())
         ids = ids + self._first_rows.repeat_interleave(lengths.sum(1), output_size=len(ids))
         return singly(ids) if self._unpooled else Bags(ids, offsets_of(lengths))
 
     def look_up(self, bags: Bags) -> tuple[Tensor, Tensor]:
-        """Return summed bags [batch, features * padded width] or single rows, and their tape."""
+        """Return sums [batch, features * padded width], and a context for `update`.
+
+        An unpooled table gives single rows [ids, padded width] instead.
+        """
         weights = self._leaf if self._leaf is self._weights else self._leaf + self._weights
         return detach_tape(sum_bags(weights, bags, 1 if self._unpooled else len(self._features)))
 
     def update(self, bags: Bags, tape: Tensor, gradient: Tensor) -> None:
+        """All-reduce the gradient, and apply the optimizer to the rows that any worker touched."""
         (gradient,) = torch.autograd.grad(tape, self._leaf, gradient)
         touched = gradient.new_zeros(self._rows, 1).index_fill_(0, bags.ids, 1)
         summed = torch.cat([gradient, touched], dim=1)
         self._peers.all_reduce(summed)
-        # One bag for each row. Adam would move an untouched row even on a zero gradient.
+        # One bag for each row. An untouched row's points to the spare row instead, as Adam would
+        # move it even on a zero gradient.
         rows = torch.where(summed[:, -1] > 0, self._numbers[:-1], self._rows)
         self.resident.stamps.set(rows, Stamp.UNSAVED)
         _, of_rows = self.kernel.look_up(Bags(rows, self._numbers))

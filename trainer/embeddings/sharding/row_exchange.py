@@ -1,7 +1,8 @@
-"""Asks the shards of unpooled tables for distinct rows, and brings the rows back.
+"""The input and output distribution of unpooled tables: distinct ids go out, and rows come back.
 
-It makes four all-to-alls a step, for all such tables: counts, ids, rows and gradients. Distinct ids
-are sorted, so those of a shard are a slice of them.
+All such tables share four all-to-alls a step: counts, ids, rows and gradients. A `block` is a range
+of a table's rows, which one row shard or all its column shards hold. Distinct ids are sorted, so
+those of a block are a slice of them.
 """
 
 from collections.abc import Sequence
@@ -22,19 +23,21 @@ BATCHES_IN_FLIGHT = 8  # at most
 
 
 class _Sizes(NamedTuple):
-    """Of one batch."""
+    """The split sizes of one batch's exchanges, worked out on the host from its `counts`."""
 
     blocks: list[list[int]]  # the rows that this worker wants of each table's blocks
-    wanted: np.ndarray  # [workers, my shards]: the rows that each wants of this one
+    wanted: np.ndarray  # [workers, this worker's shards]: the rows that each worker wants of each
     floats: np.ndarray  # the same in floats
     shard_floats: list[int]  # that this worker wants of every shard
-    kernel_floats: list[int]  # that each of its kernels looks up
-    # What goes to each worker and comes from each, on the way to the shards.
+    kernel_floats: list[int]  # that each of this worker's backends looks up
+    # (Sent to each worker, received from each). The rows' exchange reverses `gradients`.
     ids: tuple[list[int], list[int]]
     gradients: tuple[list[int], list[int]]
 
 
 class RowExchange:
+    """The all-to-alls of the sharded, unpooled `tables`. Later steps take what `counts` returns."""
+
     def __init__(
         self, tables: Sequence[str], plan: Plan, layout: Layout, peers: Communicator, in_bf16: bool
     ) -> None:
@@ -61,7 +64,11 @@ class RowExchange:
         self._worked_out = lru_cache(BATCHES_IN_FLIGHT)(self._work_out)
 
     def counts(self, distinct: list[UniqueIds]) -> Tensor:
-        """Return the sizes of the other exchanges, which are on their way to the host."""
+        """Exchange the numbers of distinct ids, which set the sizes of the other three exchanges.
+
+        Return this worker's count for each block, and then each worker's count for each shard here.
+        They are copied to the host asynchronously.
+        """
         blocks = joined([table.counts for table in distinct])
         peers = self._peers
         receive = [len(self._my_widths)] * peers.size
@@ -69,7 +76,7 @@ class RowExchange:
         return torch.cat([blocks, received]).to("cpu", non_blocking=True)
 
     def ids(self, distinct: list[UniqueIds], counts: Tensor) -> Sequence[Tensor]:
-        """Return the rows that all workers want, for each of my shards."""
+        """Send the distinct ids. For each shard here, return those that all workers want of it."""
         sizes = self._sizes(counts)
         pieces = list[Tensor]()
         for table, blocks in zip(distinct, sizes.blocks, strict=True):
@@ -78,7 +85,10 @@ class RowExchange:
         return _transposed(ids, sizes.wanted).split_with_sizes(sizes.wanted.sum(axis=0).tolist())
 
     def rows(self, looked_up: list[Tensor], counts: Tensor) -> Tensor:
-        """Each kernel's rows -> those that this worker asked for: flat, and shard by shard."""
+        """Send each backend's rows [ids, padded width] to the workers that asked for them.
+
+        Return the rows that this worker asked for, flat and shard by shard.
+        """
         sizes = self._sizes(counts)
         flat = [x.flatten() for x, size in zip(looked_up, sizes.kernel_floats, strict=True) if size]
         outgoing = joined(flat or [torch.empty(0, device=self._peers.device)])
@@ -87,7 +97,7 @@ class RowExchange:
         return self._peers.all_to_all(outgoing, send, receive, self._in_bf16)
 
     def by_table(self, received: Tensor, counts: Tensor) -> list[Tensor]:
-        """Put each table's rows together from its shards', [distinct, padded width]."""
+        """Assemble what `rows` returned into each table's rows [distinct ids, padded width]."""
         pieces = received.split_with_sizes(self._sizes(counts).shard_floats)
         return [
             joined([pieces[n].view(-1, self._widths[n]) for n in places], 1 - table.cut_by_rows)
@@ -99,7 +109,10 @@ class RowExchange:
         return list(map(sum, self._sizes(counts).blocks))
 
     def gradients(self, of_tables: list[Tensor], counts: Tensor) -> list[Tensor]:
-        """The way back of `by_table` and `rows`."""
+        """Send each table's gradient [distinct ids, padded width] to the shards that own the rows.
+
+        Return the gradient [ids, padded width] of what each backend here looked up.
+        """
         sizes = self._sizes(counts)
         pieces = dict[int, Tensor]()
         for n, (table, places) in enumerate(zip(self._tables, self._places, strict=True)):
@@ -109,7 +122,7 @@ class RowExchange:
         outgoing = joined([pieces[n].flatten() for n in range(len(pieces))])
         flat = self._peers.all_to_all(outgoing, *sizes.gradients, self._in_bf16)
         parts = _transposed(flat, sizes.floats).split_with_sizes(sizes.kernel_floats)
-        # A kernel that got no ids has looked up one empty bag.
+        # A backend that got no ids has looked up one empty bag.
         pairs = zip(parts, self._kernel_widths, strict=True)
         return [x.view(-1, width) if len(x) else x.new_zeros(1, width) for x, width in pairs]
 
@@ -145,7 +158,7 @@ def _width(shard: Shard) -> int:
 
 
 def _transposed(flat: Tensor, sizes: np.ndarray) -> Tensor:
-    """Given pieces of these sizes row by row, return them column by column."""
+    """Reorder the pieces of `flat`, whose `sizes` form a matrix, from row- to column-major."""
     if min(sizes.shape) <= 1:
         return flat
     pieces = flat.split(sizes.flatten().tolist())

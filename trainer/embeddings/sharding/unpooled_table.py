@@ -1,6 +1,8 @@
-"""A table that serves sequences or weighted bags: from ids to distinct rows, and on to features.
+"""One table that serves sequences or weighted bags, on the side of the worker with the samples.
 
-All of its features share one lookup of single rows, so a row still gets one update a step.
+`route` deduplicates a batch's ids, `merge` expands the fetched rows into features, and `split` is
+its backward pass. All features of the table share one lookup of single rows, so a row still gets
+one update a step.
 """
 
 from collections.abc import Sequence
@@ -18,21 +20,28 @@ from trainer.runtime.replay import Replay
 
 
 class UniqueIds(NamedTuple):
-    ids: Tensor  # in rising order; what follows the last has no meaning
-    counts: Tensor  # of those in each block of rows
+    """The distinct ids that a batch has for one table."""
+
+    ids: Tensor  # in rising order; only the first `counts.sum()` are valid
+    counts: Tensor  # [row shards]: how many of them fall in each
 
 
 class InverseIndices(NamedTuple):
-    """Where a feature finds its rows, among those that were looked up."""
+    """Where one feature's ids are among the rows that were looked up, as in `torch.unique`."""
 
-    rows: Tensor  # for each id, or for each place of a sequence: [batch, max_length]
+    rows: Tensor  # [ids] for bags; [batch, max_length] for a sequence, with `PADDING`
     weights: Tensor | None  # in the same shape
-    # Only of bags:
-    samples: Tensor | None = None  # for each id
-    offsets: Tensor | None = None
+    # Only for bags:
+    samples: Tensor | None = None  # [ids]: the sample that each id belongs to
+    offsets: Tensor | None = None  # [batch + 1]
 
 
 class UnpooledTable:
+    """The local work for one unpooled table. It holds no rows and does not communicate.
+
+    `features` has the table's features, by their index in the config.
+    """
+
     def __init__(
         self, spec: EmbeddingSpec, name: str, plan: TablePlan, device: torch.device
     ) -> None:
@@ -49,7 +58,11 @@ class UnpooledTable:
     def route(
         self, lengths: Tensor, ids: Sequence[Tensor], weights: dict[int, Tensor]
     ) -> tuple[UniqueIds | None, list[InverseIndices]]:
-        """Given every feature's ids, return those to fetch. A replica looks up each as it comes."""
+        """Return the distinct ids to fetch, and the inverse indices of the table's features.
+
+        `lengths` [features, batch] and `ids` cover all the config's features, and `weights` the
+        weighted ones. A replicated table looks up every id, repeats too, so it has none to fetch.
+        """
         mine = [ids[feature] for feature in self.features]
         distinct = None
         if self._is_sharded:
@@ -74,7 +87,10 @@ class UnpooledTable:
         return distinct, places
 
     def merge(self, rows: Tensor, places: list[InverseIndices], dtype: torch.dtype) -> list[Tensor]:
-        """Return each feature: a sequence [batch, max_length, dim] in `dtype`, or fp32 sums."""
+        """Expand `rows` [looked up, padded width] into each of the table's features.
+
+        A sequence is [batch, max_length, dim] in `dtype`, and a bag's sums are fp32 [batch, dim].
+        """
         rows = rows[:, : self._dim]
         return [
             take_rows(rows, at.rows, at.weights, dtype)
@@ -84,16 +100,19 @@ class UnpooledTable:
         ]
 
     def split(self, gradients: list[Tensor], places: list[InverseIndices], rows: int) -> Tensor:
-        """The way back of `merge`. Repeats are added up in fp32."""
+        """Given each feature's gradient, return the rows' [rows, padded width], summed in fp32."""
         total = torch.zeros(rows, padded(self._dim), device=gradients[0].device)
         for gradient, at in zip(gradients, places, strict=True):
             add_rows(total, at.rows, at.weights, gradient.flatten(end_dim=-2), at.samples)
         return total
 
     def _deduplicate(self, lengths: Tensor, *ids: Tensor) -> list[Tensor]:
-        """Return a `UniqueIds`, and then as `_lay_out`. The host learns no count here."""
+        """Return the fields of a `UniqueIds`, and then what `_lay_out` returns.
+
+        No shape depends on the data, so this never waits for the device and can be a CUDA graph.
+        """
         lengths = lengths.view(self._all_features, -1)
-        # A replay's padding becomes an id past the table's end, which no block counts.
+        # `Replay`'s padding becomes an id past the table's end, which counts for no shard.
         real = [
             is_real(lengths[n].sum()[None], len(x))[0]
             for n, x in zip(self.features, ids, strict=True)
@@ -107,7 +126,7 @@ class UnpooledTable:
         return [distinct, counts, *self._lay_out(lengths, rows.split(list(map(len, ids))))]
 
     def _lay_out(self, lengths: Tensor, rows: Sequence[Tensor]) -> list[Tensor]:
-        """Given the row of each id, return each feature's `InverseIndices` but for the weights."""
+        """Given each id's row, return the features' `InverseIndices` fields, flat, less weights."""
         tensors = []
         for (n, feature), found in zip(self.features.items(), rows, strict=True):
             if feature.is_sequence:

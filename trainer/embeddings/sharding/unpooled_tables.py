@@ -1,4 +1,7 @@
-"""All of a run's unpooled tables, through the stages of a step. A run may have none."""
+"""Takes all tables that serve sequences or weighted bags through the stages of a step.
+
+`UnpooledTable` does each table's local work, and one `RowExchange` communicates for them all.
+"""
 
 from collections.abc import Sequence
 
@@ -14,7 +17,10 @@ from trainer.runtime.comm import Communicator
 
 
 class UnpooledTables:
-    """The sharded ones come first, and then the replicated. Without the first, `counts` is None."""
+    """A run's unpooled tables, if any. Lists have the sharded ones first, and then the replicated.
+
+    `counts` is the result of `exchange_counts`, which is None if no table is sharded.
+    """
 
     def __init__(
         self, spec: EmbeddingSpec, plan: Plan, layout: Layout, peers: Communicator
@@ -29,14 +35,17 @@ class UnpooledTables:
         self._dtype = torch.bfloat16 if bf16 else torch.float32
         features = list(spec.features.values())
         self._weighted = [n for n, feature in enumerate(features) if feature.is_weighted]
-        # Places in the config. `merge` gives the features in this order.
+        # Indices in the config. `merge` gives the features in this order.
         self._sequences = [n for n, feature in enumerate(features) if feature.is_sequence]
         self.pooled = [n for t in self._tables for n, f in t.features.items() if not f.is_sequence]
 
     def route(
         self, lengths: Tensor, ids: Tensor, id_weights: Tensor | None, counts: Tensor
     ) -> tuple[list[UniqueIds], list[list[InverseIndices]], list[Tensor]]:
-        """Also return each sequence's lengths, for the model."""
+        """Return the sharded tables' distinct ids, all inverse indices, and sequences' lengths.
+
+        Here `counts` [features] is the number of each feature's ids, on the host.
+        """
         if not self._tables:
             return [], [], []
         weights = {}
@@ -64,7 +73,7 @@ class UnpooledTables:
         places: list[list[InverseIndices]],
         counts: Tensor | None,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the sums of the `pooled` features, and the sequences."""
+        """Return `pooled` features' sums [batch, dim], and sequences [batch, max_length, dim]."""
         rows = (
             [] if received is None or counts is None else self._exchange.by_table(received, counts)
         )
@@ -81,7 +90,11 @@ class UnpooledTables:
         replica_rows: list[int],
         counts: Tensor | None,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the gradient of each kernel's rows, and of each replica's, given their number."""
+        """Return the gradients of the rows that each local backend and each replica looked up.
+
+        `of_sums` and `of_sequences` are the gradients of `merge`'s results. `replica_rows` is the
+        number of rows that each replica looked up.
+        """
         features = dict(zip(self.pooled + self._sequences, [*of_sums, *of_sequences], strict=True))
         distinct = [] if counts is None else self._exchange.distinct(counts)
         totals = [

@@ -1,5 +1,6 @@
-"""Tables in host memory or on disk, trained in a cache on the device.
+"""The host and disk tiers: tables that are trained through a cache on the device.
 
-A row of a cache's shards goes by a key, and lies in a slot of the cache or at a place in a store.
-All three count from 1. Zero means none, and pads the lists whose length only the device knows.
+A `key` numbers a row among all the shards that share a cache. The row lies in a `slot` of the
+cache, or at a `place` in host memory. All three count from 1. Zero means none, and pads the lists
+whose true length only the device knows. Start at `cache.py`.
 """

@@ -1,6 +1,6 @@
-"""Many small reads at once, past the page cache, through Linux's asynchronous I/O.
+"""Random reads for the disk tier's log, through Linux's native asynchronous I/O with O_DIRECT.
 
-One call hands the disk a thousand reads, where a Python thread would have one in flight.
+One system call hands the disk a thousand reads, where a Python thread would have one in flight.
 """
 
 import ctypes
@@ -24,7 +24,8 @@ QUEUES = 4
 DEPTH = 1024
 BUFFER_BYTES = 2 * PAGE * DEPTH
 
-# The system calls of x86-64, and the structures of <linux/aio_abi.h>.
+# The x86-64 numbers of io_setup, io_getevents and io_submit, and `iocb` and `io_event` from
+# <linux/aio_abi.h>. Their user data field, `least` here, has the bytes that a read must return.
 _SETUP = 206
 _GET_EVENTS = 208
 _SUBMIT = 209
@@ -43,9 +44,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def read_records(
     file: int, offsets: np.ndarray, size: int, take: Callable[[np.ndarray, np.ndarray], None]
 ) -> int:
-    """Read `size` bytes at each offset, and return how many the disk had to deliver.
+    """Read `size` bytes at each offset, and return the bytes read from disk, in whole pages.
 
-    `take` is called on several threads, with some of the offsets' numbers and their bytes.
+    `take(indices, data)` is called on several threads, with indices [n] into `offsets` and the
+    uint8 data [n, size] found there.
     """
     threads, queues = _queues()
     step = min(DEPTH, BUFFER_BYTES // (round_up(size, PAGE) + PAGE))
@@ -75,6 +77,8 @@ def _queues() -> tuple[ThreadPoolExecutor, SimpleQueue["_Queue"]]:
 
 
 class _Queue:
+    """One kernel AIO context and its buffer, for one thread at a time."""
+
     def __init__(self) -> None:
         context = np.zeros(1, np.int64)
         try:
@@ -91,7 +95,10 @@ class _Queue:
         self._pointers = self._requests.ctypes.data + _REQUEST.itemsize * np.arange(DEPTH)
 
     def read(self, file: int, offsets: np.ndarray, size: int) -> tuple[np.ndarray, int]:
-        """`offsets` are sorted. Those that start in one page make one request."""
+        """Return the data [offsets, size], and the bytes read from disk.
+
+        `offsets` must be sorted. Those that start in the same page share a request.
+        """
         pages, within = np.divmod(offsets, PAGE)
         is_last = np.append(pages[1:] != pages[:-1], True)
         sizes = -(-(within[is_last] + size) // PAGE) * PAGE
@@ -106,6 +113,7 @@ class _Queue:
         return sliding_window_view(self._buffer, size)[at], int(sizes.sum())
 
     def _run(self, count: int) -> None:
+        """Submit the first `count` requests, and wait for all that were sent, even on an error."""
         sent = done = 0
         try:
             while sent < count:
@@ -119,11 +127,12 @@ class _Queue:
                 done += _call(_GET_EVENTS, self._context, left, left, events, 0)
         results = self._events["result"][:count]
         if (results < self._events["least"][:count]).any():
-            code = int(-results.min()) if results.min() < 0 else errno.EIO  # or it ends too soon
+            code = int(-results.min()) if results.min() < 0 else errno.EIO  # EIO: a short read
             raise OSError(code, os.strerror(code))
 
 
 def _call(number: int, *arguments: int) -> int:
+    """Make a system call. One that a signal interrupts returns 0, so that its loop retries."""
     result: int = _libc.syscall(*map(ctypes.c_long, (number, *arguments)))
     if result < 0 and (code := ctypes.get_errno()) != errno.EINTR:
         raise OSError(code, os.strerror(code))

@@ -1,4 +1,9 @@
-"""A cache on the device, in which a kernel trains rows that live in a store."""
+"""A software cache on the device, in which the rows of host and disk tables are trained.
+
+The backend sees a plain table whose rows are the cache's slots. For each batch, `assign` turns ids
+into slots, and `swap` brings the missing rows in and the evicted ones out, with their optimizer
+state. A row that no tier has yet is initialised in its slot.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,6 +28,8 @@ from trainer.runtime.replay import Replay
 
 
 class Cache:
+    """The cache of one `CachePlan`: its slots, their backend `kernel`, and the `store` behind."""
+
     def __init__(
         self,
         spec: EmbeddingSpec,
@@ -32,7 +39,7 @@ class Cache:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`used` has the shard of each lookup. `hold` batches are in flight at a time."""
+        """`used` has the shard of each lookup, and `hold` is the number of batches in flight."""
         optimizer = spec.optimizer
         self._device = device
         self._operators = operators_for(device)
@@ -57,21 +64,25 @@ class Cache:
                 self.store.preallocate()
 
     def assign(self, bags: Bags, training: bool) -> tuple[Bags, Moves]:
-        """Return the bags as slots, and the moves that will bring their rows there."""
+        """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
         if (needed := self.slots.needed(len(bags.ids))) > self.slots.count:
             self._grow(min(needed * 5 // 4, self.keys.count))
         if training and isinstance(self.store, HostStore):
             self.store.stamps.touch(bags, self.keys.first_of_lookup)
         slots, moves = self.slots.assign(self.keys.of(bags), training)
         if isinstance(self.store, HostStore):
-            # The bus bounds a step, so the lane that swaps is left nothing else to do.
+            # Done here because PCIe limits the step, so the swap's lane should only move rows.
             self.store.make_room(len(moves.slots))
             located = self._replay(self._locate_on_host, moves.incoming, moves.outgoing)
             moves = moves._replace(located=located)
         return Bags(slots, bags.offsets), moves
 
     def swap(self, moves: Moves, fetched: Fetched | None) -> Tensor:
-        """Make the moves. Return how many rows the batch has, missed, came in and went out."""
+        """Make the moves. A disk cache also takes the rows that were `fetched` for them.
+
+        Return four counts, in an asynchronous copy to the host: the batch's distinct rows, its
+        misses, the rows loaded from the store, and the rows evicted to it.
+        """
         if isinstance(self.store, HostStore):
             memory = self.store.memory
             located = moves.located
@@ -91,6 +102,7 @@ class Cache:
         return torch.cat([moves.distinct[None], counts]).to("cpu", non_blocking=True)
 
     def levels(self) -> Counter[str]:
+        """Return the current sizes, for the `tiers/` metrics."""
         levels = Counter(slots=self.slots.count)
         if isinstance(self.store, DiskStore):
             levels.update(stored_rows=self.store.entries.count, file_bytes=self.store.log.bytes)
@@ -103,13 +115,13 @@ class Cache:
     def _located(
         self, memory: HostMemory, incoming: Tensor, sources: Tensor, targets: Tensor
     ) -> list[Tensor]:
-        """Return the keys that are new, how many rows missed, come and go, and their route."""
+        """Return the new keys, the counts of misses, loads and evictions, and the swap's route."""
         counts = torch.stack([incoming, sources, targets]).count_nonzero(1)
         route = self._operators.route(len(memory.records), sources, targets)
         return [incoming * (sources == 0), counts, *route]
 
     def _grow(self, slots: int) -> None:
-        """Batches have more ids than the plan expected. Every lane rests while the rows move."""
+        """Make room for more ids than were planned. The device must be idle while rows move."""
         self._synchronize()
         try:
             self.slots.grow(slots)

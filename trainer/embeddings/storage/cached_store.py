@@ -1,4 +1,7 @@
-"""The `RowStore` of a cache's shards, whose rows lie partly in its slots and partly behind it."""
+"""The `RowStore` of a cache's shards, through which checkpoints save and restore tiered tables.
+
+A row's current value is in its slot if it is cached, and otherwise in the host or disk store.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -21,7 +24,7 @@ def holder_of(cache: Cache) -> RowStore:
 
 
 class _Tiered:
-    """Rows are restored into the store, while the cache is still empty."""
+    """What both tiers share. A restore writes to the store alone, as the cache is still empty."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
@@ -41,12 +44,13 @@ class _Tiered:
         self._cache.store.put(self._keys.of_rows(shard, ids), records, stamp)
 
     def _rows(self, keys: Tensor, tensors: dict[str, Tensor], at: Tensor) -> Iterator[Rows]:
+        """Group keys by shard. The row of `keys[n]` is at index `at[n]` of the tensors."""
         for shard, chosen, ids in self._keys.by_shard(keys):
             yield Rows(shard, ids, tensors, at[chosen.to(at.device)])
 
 
 class _OnHost(_Tiered):
-    """Every key has a stamp, wherever its row is."""
+    """The host store has a stamp for every key, whether or not the row is cached."""
 
     def __init__(self, cache: Cache, store: HostStore) -> None:
         super().__init__(cache)
@@ -70,7 +74,10 @@ class _OnHost(_Tiered):
 
 
 class _OnDisk(_Tiered):
-    """Keys are too many to have stamps. Slots and entries have them, and pass them on."""
+    """A disk table has too many keys to stamp each, so a stamp moves with its row.
+
+    Slots have stamps, and so do the entries of the disk's index.
+    """
 
     def __init__(self, cache: Cache, store: DiskStore) -> None:
         super().__init__(cache)
@@ -96,7 +103,7 @@ class _OnDisk(_Tiered):
         self._store.entries.stamps.saved(since)
 
     def _unstamp_stale_copies(self) -> None:
-        """The store still has the old values of rows that were trained in their slots."""
+        """Keep a save from also taking the store's old copy of a row trained in its slot."""
         for slots in self._in_slots.find(Stamp.IN_FULL):
             keys = self._cache.slots.directory.keys[slots].cpu().numpy()
             self._store.entries.stamps.set(torch.from_numpy(self._store.entries.find(keys)), 0)

@@ -1,4 +1,8 @@
-"""All of a worker's caches. Each method up to `write_back` is a stage of a step."""
+"""All of a worker's caches, as the pipeline's stages call them.
+
+A batch goes through `assign` and `swap`. With disk tables, `find`, `read_ahead` and `fetch` come
+between the two, and `write_back` after. Their lists have an item for each disk cache only.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,16 +17,17 @@ from trainer.ops.jagged import Bags
 
 
 class Caches(list[Cache]):
-    """A worker may have none."""
+    """Applies each stage to every cache of a worker, which may have none."""
 
     def __init__(self) -> None:
-        self._places: list[int] = []  # of their kernels, among all the worker's
+        self._places: list[int] = []  # each cache's index in `TableGroup.kernels`
 
     def add(self, place: int, cache: Cache) -> None:
         self._places.append(place)
         self.append(cache)
 
     def assign(self, bags: list[Bags], training: bool) -> tuple[list[Bags], list[Moves]]:
+        """Return every backend's bags, as slots where it has a cache, and each cache's moves."""
         slot_bags = list(bags)
         all_moves = []
         for place, cache in zip(self._places, self, strict=True):
@@ -31,7 +36,6 @@ class Caches(list[Cache]):
         return slot_bags, all_moves
 
     def find(self, moves: list[Moves]) -> list[DiskMoves]:
-        """This and the other stages of the disk have one part for each cache that is on disk."""
         pairs = zip(self, moves, strict=True)
         return [c.store.find(part) for c, part in pairs if isinstance(c.store, DiskStore)]
 
@@ -47,7 +51,7 @@ class Caches(list[Cache]):
         return [cache.swap(part, next(rows) if cache.on_disk else None) for cache, part in pairs]
 
     def write_back(self, evicted: list[Fetched]) -> Tensor:
-        """Return how many rows the batch read from disk, and the bytes it read and wrote there."""
+        """Store the evicted rows. Return the batch's rows read, bytes read and bytes written."""
         counts = torch.zeros(3, dtype=torch.int64)
         for store, part in zip(self._disks(), evicted, strict=True):
             store.write_back(part)
@@ -56,7 +60,7 @@ class Caches(list[Cache]):
         return counts
 
     def traffic(self, swapped: list[Tensor], on_disk: Tensor | None = None) -> Counter[str]:
-        """Name what `swap` and `write_back` counted for one batch."""
+        """Name what `swap` and `write_back` counted for one batch, for `tier_metrics`."""
         traffic = Counter(batches=1)
         for cache, counts in zip(self, swapped, strict=True):
             distinct, misses, came, went = counts.tolist()

@@ -1,4 +1,9 @@
-"""The rows of disk tables: a bounded host cache in front of a log, and the scratch pad."""
+"""The disk tier: a bounded host cache in front of an append-only log, and the scratch pad.
+
+The scratch pad is pinned memory through which rows pass to and from the device. Its two halves
+serve alternate batches. A batch goes through `find`, `read_ahead`, `fetch`, the cache's `swap` and
+`write_back`. An `entry` is a row's number in the `DiskIndex`, or 0 if it has none.
+"""
 
 import errno
 from collections.abc import Iterator
@@ -18,37 +23,40 @@ from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.runtime.host_memory import HostMemory
 
-BLOCK_BYTES = 2**20  # rows are copied this much at a time, which bounds the temporaries
+BLOCK_BYTES = 2**20  # of rows are copied at a time, which bounds the temporaries
 SCAN_BYTES = 2**23  # of the log's rows are gathered for a save at a time
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class DiskMoves(NamedTuple):
-    """A batch's moves on the host. Its n-th move has place n in its half of the scratch pad."""
+    """A batch's `Moves` on the host, unpadded. Move n uses record n + 1 of the scratch pad."""
 
-    half: Tensor
-    incoming: Tensor
-    outgoing: Tensor
-    stamps: Tensor
-    entries: Tensor
-    positions: Tensor  # of the incoming rows that are in the file
+    half: Tensor  # of the scratch pad: 0 or 1. The rest are [moves].
+    incoming: Tensor  # keys
+    outgoing: Tensor  # keys, or 0 where nothing needs storing
+    stamps: Tensor  # of the outgoing rows
+    entries: Tensor  # of the incoming rows
+    positions: Tensor  # of the incoming rows in the log, or 0 if they are not in its file
 
 
 class Fetched(NamedTuple):
+    """A batch whose incoming rows are in the scratch pad. Fields are as in `DiskMoves`."""
+
     half: Tensor
-    sources: Tensor
-    targets: Tensor
+    sources: Tensor  # each incoming row's place in the scratch pad, or 0 for a new row
+    targets: Tensor  # each outgoing row's place there, or 0
     outgoing: Tensor
     stamps: Tensor
     read: Tensor  # how many rows came from disk, and how many bytes were read ahead
 
 
 class DiskStore:
-    """Rows enter the host cache as they leave the device's, and go to disk in the order they came.
+    """The rows of one cache's shards that training has evicted, or a checkpoint has restored.
 
-    The store keeps its copy of a row that is on the device, so a row that was only read is dropped.
-    To keep the disk busy, a batch's rows are read while the batch before it is swapped and written
-    back. `fetch` then replaces those that have changed meanwhile.
+    Evicted rows enter the host cache, which passes them on to the log first in, first out. The
+    store keeps its copy of a row that is on the device, so a row that was only read needs no
+    write-back. To keep the disk busy, a batch's rows are read while the batch before it is swapped
+    and written back. `fetch` then replaces those that have changed meanwhile.
     """
 
     def __init__(
@@ -68,7 +76,7 @@ class DiskStore:
         self._admitted = 0
 
     def find(self, moves: Moves) -> DiskMoves:
-        """This is where the host waits to learn a count."""
+        """Copy the moves to the host, which waits for the device, and look up the incoming rows."""
         count = int(moves.incoming.count_nonzero())
         self._half = 1 - self._half
         assert moves.stamps is not None
@@ -86,6 +94,7 @@ class DiskStore:
         return DiskMoves(torch.tensor(self._half), incoming, outgoing, stamps, *known)
 
     def read_ahead(self, found: DiskMoves) -> Tensor:
+        """Read the incoming rows that are on disk into the scratch pad. Return the bytes read."""
         entries = found.entries.numpy()
         positions = found.positions.numpy()
         (at,) = positions.nonzero()
@@ -95,7 +104,7 @@ class DiskStore:
             )
 
     def fetch(self, found: DiskMoves, bytes_read: Tensor) -> Fetched:
-        """Put the rest of the incoming rows into the scratch pad."""
+        """Add to the scratch pad the rows that were in memory, or have moved since `find`."""
         pad = self._pad(found)
         entries = found.entries.numpy().copy()
         entries[entries == 0] = self.entries.find(found.incoming.numpy()[entries == 0])
@@ -112,7 +121,7 @@ class DiskStore:
         return Fetched(found.half, sources, targets, found.outgoing, found.stamps, read)
 
     def write_back(self, evicted: Fetched) -> None:
-        """Store the rows that the device has left in the scratch pad."""
+        """Store the evicted rows that the swap has left in the scratch pad."""
         self._store(evicted.outgoing.numpy(), self._pad(evicted), evicted.stamps.numpy())
 
     def get(self, keys: Tensor) -> Tensor:
@@ -124,7 +133,10 @@ class DiskStore:
         self._store(keys.numpy(), records.numpy(), np.full(len(keys), stamp, np.uint8))
 
     def stamped(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yield the keys from that stamp on, with some records and where in those they are."""
+        """Yield (keys, records, at) for the rows with a stamp of at least `since`.
+
+        The row of `keys[n]` is `records[at[n]]`. The next item may overwrite `records`.
+        """
         stamps = self.entries.stamps.values.numpy()
         block = BLOCK["cpu"]
         for start in range(0, min(self._admitted + 1, len(self._cached)), block):
@@ -136,7 +148,7 @@ class DiskStore:
             yield from self._stamped_in_log(since)
 
     def _stamped_in_log(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """All pieces use one block, as new ones would scatter over the heap."""
+        """Every item reuses one buffer, as new ones would fragment the heap."""
         stamps = self.entries.stamps
         size = SCAN_BYTES // (4 * self._floats) + self.log.per_segment
         entries = np.zeros(size, np.int64)
@@ -154,7 +166,7 @@ class DiskStore:
             yield self.entries.keys(entries[:count]), records, torch.arange(count)
 
     def _load(self, entries: np.ndarray, out: np.ndarray) -> None:
-        """Put the record of each entry but 0 at its own index in `out`."""
+        """Copy the record of `entries[n]` to `out[n]`, skipping entries that are 0."""
         where = self.entries.where[entries]
         for at in self._blocks(where < 0):
             out[at] = self._cache[-where[at]]
@@ -163,7 +175,7 @@ class DiskStore:
             self.log.read(entries[at], out, at)
 
     def _store(self, keys: np.ndarray, records: np.ndarray, stamps: np.ndarray) -> None:
-        """Keep the record and the stamp of each key but 0."""
+        """Store each key's record and stamp, skipping keys that are 0."""
         self.log.recycle()
         stored = np.zeros_like(keys)
         stored[keys != 0] = self.entries.add(keys[keys != 0])
@@ -176,7 +188,7 @@ class DiskStore:
                 self._admit(entries[~cached], records[at[~cached]])
 
     def _admit(self, entries: np.ndarray, floats: np.ndarray) -> None:
-        """Rows that the host cache could not hold even if it were empty go straight to disk."""
+        """Put rows into the host cache, whose oldest go to the log, as do rows beyond its size."""
         self.log.forget(entries)
         size = len(self._cache) - 1
         self.log.append(entries[size:], floats[size:])

@@ -1,4 +1,4 @@
-"""The index of a disk store: an entry for each row that it has ever been given."""
+"""The in-memory index of a `DiskStore`, which says where each stored row is."""
 
 import numpy as np
 import torch
@@ -13,7 +13,10 @@ BUCKETS_PER_ENTRY = 3
 
 
 class DiskIndex:
-    """It takes 17 bytes for each entry, and 12 to 18 in buckets: at most 35, even as it grows."""
+    """Gives each key that is ever stored an entry number, from 1, with a location and a stamp.
+
+    An entry takes 17 bytes, and 12 to 18 more in hash buckets: at most 35, even during growth.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -23,6 +26,7 @@ class DiskIndex:
         self.stamps = DirtyTracker(FIRST_SIZE + 1, CPU)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
+        """Return each key's entry, or 0 if it has none."""
         return self._directory.find(torch.from_numpy(keys)).numpy()
 
     def add(self, keys: np.ndarray) -> np.ndarray:

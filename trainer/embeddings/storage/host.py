@@ -1,4 +1,4 @@
-"""The rows of host tables that are not in their cache."""
+"""The host tier: the rows of a cache's shards that are not in the cache, in pinned RAM."""
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from trainer.runtime.host_memory import HostMemory
 
 
 class HostStore:
-    """A GPU reaches this memory directly, so it is its own scratch pad.
+    """Records in `memory`, and an index on the device from each key to its record's place.
 
-    A row that leaves the cache takes the place of the one that comes in. Both then cross the bus
-    at once, through one address translation. Only a row's first touch adds a place.
+    A GPU reads and writes the memory directly (UVA), so no separate scratch pad is needed. An
+    evicted row takes the place of the row that replaces it, so both cross the bus at once, through
+    one address translation. Memory grows only when a row is first touched.
     """
 
     def __init__(self, keys: Keys, record: RowLayout, device: torch.device) -> None:
@@ -24,15 +25,16 @@ class HostStore:
         self._record = record
         self.memory = HostMemory(keys.count, record.floats, device)
         self._places = zeros(keys.count + 1, index_type(keys.count), device)  # of each key
-        self.stamps = DirtyTracker(keys.count + 1, device)  # of each key too, be it cached or not
+        self.stamps = DirtyTracker(keys.count + 1, device)  # of each key, cached or not
         self._used = torch.zeros((), dtype=torch.int64, device=device)
-        # To pin ahead of `_used`, the host counts as if every move added a place. The device
-        # tells it by how much that is too high; however old that news, the bound holds.
+        # Memory must be pinned up to `_used`, which the host cannot read without waiting. So it
+        # counts as if every move added a place, and the device reports the excess asynchronously.
+        # The excess only grows, so a stale value still gives an upper bound.
         self._moves = 0
         self._excess = torch.zeros((), dtype=torch.int64, pin_memory=device.type != "cpu")
 
     def preallocate(self) -> None:
-        """Make every row now, each at the place of its key."""
+        """Initialise and pin every row now, each at the place that equals its key."""
         device = self._places.device
         self.memory.pin(self._keys.count)
         self._used.fill_(self._keys.count)
@@ -44,14 +46,17 @@ class HostStore:
             self._places[1:][block] = keys
 
     def make_room(self, moves: int) -> None:
-        """Pin all that so many more moves might need."""
+        """Pin enough memory for this many more moves."""
         if not self.memory.is_pinned:
             self._excess.copy_(self._moves - self._used, non_blocking=True)
             self._moves += moves
             self.memory.pin(self._moves - int(self._excess))
 
     def locate(self, incoming: Tensor, outgoing: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the place that each incoming row has, and the one that each outgoing row gets."""
+        """Return each incoming row's place and each outgoing row's new one, and update the index.
+
+        All four are [moves]. An incoming row that was never stored has place 0.
+        """
         sources = self._places[incoming].long()
         leaves = outgoing != 0
         adds = leaves & (sources == 0)
@@ -62,7 +67,7 @@ class HostStore:
         return sources, targets
 
     def places_of(self, keys: Tensor) -> Tensor:
-        """Return them on the host."""
+        """Return the keys' places, as a CPU tensor."""
         return self._places[keys.to(self._places.device)].long().cpu()
 
     def get(self, keys: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One numbering for the rows of all shards that share a cache."""
+"""Numbers the rows of all shards that share a cache, so that one hash table serves them all."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -13,6 +13,11 @@ from trainer.ops.jagged import Bags
 
 
 class Keys:
+    """Converts between a shard's rows and keys, which run from 1 to `count`, shard after shard.
+
+    It also gives rows their initial values, as an `ops.initializer.KeyedRows`.
+    """
+
     def __init__(self, spec: EmbeddingSpec, used: Sequence[Shard], device: torch.device) -> None:
         """`used` has the shard of each lookup. The shards are all of one width."""
         self._spec = spec
@@ -33,6 +38,7 @@ class Keys:
         self.scales = torch.tensor(scales, device=device)
 
     def of(self, bags: Bags) -> Tensor:
+        """Return the key of each id. The bags are ordered by lookup, with ids local to a shard."""
         if len(self.shards) == 1:
             return bags.ids + 1
         samples = len(bags.offsets[1:]) // len(self.first_of_lookup)
@@ -41,10 +47,11 @@ class Keys:
         return bags.ids + self.first_of_lookup[torch.bucketize(positions, ends, right=True)]
 
     def of_rows(self, shard: Shard, rows: Tensor) -> Tensor:
+        """Return the keys of a shard's rows, which are numbered as in the whole table."""
         return rows - shard.rows.start + self._firsts[self.shards.index(shard)]
 
     def by_shard(self, keys: Tensor) -> Iterator[tuple[Shard, Tensor, Tensor]]:
-        """Yield each shard that has any of `keys`, where they are, and their rows in its table."""
+        """Yield (shard, indices into `keys`, rows of its table) for each shard with any of them."""
         for first, shard in zip(self._firsts, self.shards, strict=True):
             (at,) = ((keys >= first) & (keys < first + len(shard.rows))).nonzero(as_tuple=True)
             if len(at):

@@ -1,8 +1,8 @@
-"""Records in a file that is written only in whole segments, and read a record at a time.
+"""The disk tier's file: a log that is written in whole segments, and read a record at a time.
 
 Rewriting a record in place would cost a read and a write of its page. Here it is appended, and its
-old copy is dead. Once half the file is dead, each new segment starts with what still lives of the
-emptiest one, which it frees.
+old copy is dead. Once half the file is dead, it is compacted as it goes: each new segment starts
+with the live records of the emptiest one, which is then freed.
 """
 
 import errno
@@ -25,18 +25,23 @@ SPARE_SEGMENTS = 2
 
 
 class Log:
+    """Stores a record of `floats` for each entry, and keeps its position in `entries.where`.
+
+    Positions count records from 1. The open segment is in memory until it is full.
+    """
+
     def __init__(self, folder: str | None, floats: int, entries: DiskIndex) -> None:
         self._file = _open(folder)
         self._entries = entries
         weakref.finalize(self, os.close, self._file)
-        # Each record carries its entry, by which a segment is packed and a bad read is caught.
+        # Each record carries its entry, which compaction needs and which exposes a bad read.
         self._type = np.dtype([("floats", "f4", floats), ("entry", "i8")])
         self._size = max(SEGMENT_BYTES, round_up(self._type.itemsize, PAGE))
         self.per_segment = self._size // self._type.itemsize
         self._buffer = aligned_zeros(self._size, PAGE)
         self._open, self._filled = 0, 0  # the segment in the buffer, and its records so far
-        self._live = np.zeros(1, np.int64)  # in each segment
-        self._emptied: list[int] = []  # a read may still be on its way to these
+        self._live = np.zeros(1, np.int64)  # the number of live records in each segment
+        self._emptied: list[int] = []  # not yet free, as a read-ahead may still be reading them
         self._free: list[int] = []
         self._bytes_read = self._bytes_written = 0
 
@@ -45,21 +50,27 @@ class Log:
         return os.fstat(self._file).st_size
 
     def take_bytes_moved(self) -> tuple[int, int]:
-        """Return the bytes read and written since the last call, but by `scan` and `read_file`."""
+        """Return the bytes read and written since the last call.
+
+        Those of `scan`, and of direct calls to `read_file`, are not counted.
+        """
         moved = self._bytes_read, self._bytes_written
         self._bytes_read = self._bytes_written = 0
         return moved
 
     def in_file(self, positions: np.ndarray) -> np.ndarray:
-        """Return which positions the file has. They last beyond one `recycle`, but not two."""
+        """Return a mask of the positions that are on disk, and not in the open segment.
+
+        Such a position stays readable through one call of `recycle`, but not two.
+        """
         return (positions > 0) & ((positions - 1) // self.per_segment != self._open)
 
     def read_file(
         self, entries: np.ndarray, positions: np.ndarray, out: np.ndarray, rows: np.ndarray
     ) -> int:
-        """Put the entries' floats into `out[rows]`, and return the bytes that it took.
+        """Read the entries at these `in_file` positions into `out[rows]`. Return the bytes read.
 
-        This alone may run beside the other methods.
+        This is the only method that may run concurrently with the others.
         """
 
         def take(at: np.ndarray, data: np.ndarray) -> None:
@@ -73,6 +84,7 @@ class Log:
         return read_records(self._file, offsets, self._type.itemsize, take)
 
     def read(self, entries: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+        """Read the entries into `out[rows]`, from the file or from the open segment."""
         positions = self._entries.where[entries]
         far = self.in_file(positions)
         self._bytes_read += self.read_file(entries[far], positions[far], out, rows[far])
@@ -85,6 +97,7 @@ class Log:
         self._emptied = []
 
     def forget(self, entries: np.ndarray) -> None:
+        """Mark the entries' records as dead."""
         positions = self._entries.where[entries]
         np.subtract.at(self._live, (positions[positions > 0] - 1) // self.per_segment, 1)
         self._entries.where[entries] = 0
@@ -104,7 +117,7 @@ class Log:
             floats = floats[count:]
 
     def scan(self, wanted: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the entries and floats of each segment that has any of the wanted entries."""
+        """Yield all live (entries, floats) of each segment that has any of the wanted entries."""
         buffer = aligned_zeros(self._size, PAGE)
         chosen = np.zeros(len(self._live), bool)
         for entries in wanted:
@@ -118,6 +131,7 @@ class Log:
             yield records["entry"], records["floats"]
 
     def _next_segment(self) -> None:
+        """Write the full segment out and open another, compacting into it if need be."""
         written = 0
         while written < self._size:
             at = self._open * self._size + written
@@ -144,6 +158,7 @@ class Log:
         return self._living(segment, self._records(buffer))
 
     def _living(self, segment: int, records: np.ndarray) -> np.ndarray:
+        """Return those of a segment's records that the index still points to."""
         positions = self._entries.where.take(records["entry"], mode="clip")
         living = records[positions == self._numbers(segment)[: len(records)]]
         if len(living) != self._live[segment]:
@@ -154,11 +169,12 @@ class Log:
         return buffer[: self.per_segment * self._type.itemsize].view(self._type)
 
     def _numbers(self, segment: int) -> np.ndarray:
+        """Return the positions of a segment's records."""
         return np.arange(self.per_segment) + segment * self.per_segment + 1
 
 
 def _open(folder: str | None) -> int:
-    """The file has no name, so it is gone when its worker is, however that ends."""
+    """Open a nameless file for direct I/O. It vanishes with its process, however that ends."""
     try:
         if folder:
             Path(folder).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""Which row is in which slot of a cache. Any row may take any slot."""
+"""Assigns rows to the slots of a device cache, which is fully associative and roughly LRU.
+
+On a GPU, all of it runs on the device, and the host never waits to learn how many rows missed.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -14,29 +17,34 @@ from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
 from trainer.runtime.replay import Replay
 
-BUCKETS_PER_SLOT = 6  # up to a third are taken, half of those by rows that have left
-OLDEST = 2**15 - 1  # in batches; ages of 16 bits sort in two passes
+BUCKETS_PER_SLOT = 6  # at most a third are then in use, half of those stale
+OLDEST = 2**15 - 1  # ages, in batches, are capped so that they sort as 16 bits, in two passes
 
 
 class Moves(NamedTuple):
-    """For each row of a batch that missed, the slot that it gets and the row that must leave."""
+    """For each row of a batch that missed, the slot that it gets and the row that is evicted.
+
+    The first three fields are [misses], padded with zeros on a GPU.
+    """
 
     slots: Tensor
-    incoming: Tensor
-    outgoing: Tensor  # 0 if the slot is empty, or its row may be dropped
+    incoming: Tensor  # keys
+    outgoing: Tensor  # keys; 0 if the slot is empty, or its row may be dropped
     distinct: Tensor  # how many rows the batch has, hits included
     stamps: Tensor | None = None  # of the outgoing rows, where slots have stamps
-    located: Sequence[Tensor] = ()  # what a swap with a host store goes by
+    located: Sequence[Tensor] = ()  # with a host store, the result of `Cache._located`
 
 
 class Slots:
+    """The map from keys to a cache's `count` slots, and each slot's last use. It holds no rows."""
+
     def __init__(
         self, count: int, keys: int, hold: int, drops_clean: bool, device: torch.device
     ) -> None:
-        """A batch's slots are safe from the next `hold - 1` batches.
+        """`keys` is the number of keys. A batch's rows stay for the next `hold - 1` batches.
 
-        With `drops_clean`, a slot gets a stamp when it is trained. A row whose slot has none
-        leaves without being stored.
+        With `drops_clean`, a slot gets a stamp when it is trained, and a row whose slot has none is
+        evicted without being stored.
         """
         self.count = count
         self._keys = keys
@@ -51,7 +59,7 @@ class Slots:
         self._most_ids = 1
 
     def needed(self, ids: int) -> int:
-        """Return how many slots are sure to do for a next batch, even if no id repeats."""
+        """Return how many slots suffice to add a batch of this many ids, even if none repeats."""
         return min(sum(self._ids_held) + ids, self._keys)
 
     def grow(self, count: int) -> None:
@@ -91,9 +99,10 @@ class Slots:
         return self.directory.find(keys), taken, incoming, outgoing, distinct.count_nonzero()
 
     def _least_recent(self, wanted: int, ids: int) -> Tensor:
-        """Search one stripe of the cache, so that a step's cost follows the batch's size.
+        """Return the `wanted` least recently used slots of one stripe, which batches take in turn.
 
-        It has as many slots as the batches in flight can hold, so the oldest are never theirs.
+        Searching a stripe makes the cost follow the batch's size and not the cache's. A stripe has
+        at least as many slots as the batches in flight can use, so its oldest are never theirs.
         """
         self._most_ids = max(self._most_ids, ids)
         stripes = max(self.count // (max(self._hold, 2) * self._most_ids), 1)

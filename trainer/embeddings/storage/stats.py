@@ -1,10 +1,10 @@
-"""The `tiers/` metrics, from the counts of `Caches` added up over steps and workers."""
+"""Computes the `tiers/` metrics from the counts of `Caches`, summed over steps and workers."""
 
 from collections import Counter
 
 
 def tier_metrics(counts: Counter[str]) -> dict[str, float | None]:
-    """Each tier's hit rate is over the rows that no faster tier had. New rows miss in all."""
+    """A tier's hit rate is over the rows that no faster tier had. A new row misses in all."""
 
     def share(part: int, whole: int) -> float | None:
         return part / whole if whole else None

@@ -1,4 +1,8 @@
-"""Rows by their number in the table, wherever they lie: what a checkpoint saves and restores."""
+"""`RowStore`, through which checkpoints save and restore rows in any tier.
+
+`Resident` implements it for shards on the device, and `cached_store.py` for the other tiers. Here
+`ids` are always row numbers in the whole table.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,7 +19,10 @@ ID_BYTES = 8
 
 
 class Rows(NamedTuple):
-    """Row `ids[n]` of the shard's table is at `at[n]` in each of the tensors, for now."""
+    """Rows to save: `ids[n]` is at index `at[n]` of each tensor.
+
+    The tensors are live memory, so copy the rows before asking the store for more.
+    """
 
     shard: Shard
     ids: Tensor
@@ -24,15 +31,15 @@ class Rows(NamedTuple):
 
 
 class RowStore(Protocol):
-    """Some of a worker's shards. Use it only while the pipeline is drained."""
+    """Access to the rows of some of a worker's shards, only while the pipeline is drained."""
 
     shards: list[Shard]
 
     def sizes(self) -> Counter[Stamp]:
-        """Return the bytes that `take` would give, from each stamp on."""
+        """Return the bytes that `take` would yield, for each value of `since`."""
 
     def take(self, since: Stamp) -> Iterator[Rows]:
-        """Yield each row from that stamp on, once, and then count them as saved."""
+        """Yield once each row with a stamp of at least `since`, and then mark them as saved."""
 
     def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
         """Return copies, on the host, of rows that were `put`. Others may have any value."""
@@ -47,7 +54,10 @@ def row_bytes(tensors: Mapping[str, Tensor]) -> int:
 
 
 class Resident:
-    """Holds shards that are whole on the device. Their stamps lie end to end, and then a spare."""
+    """The `RowStore` of shards that are wholly on the device, given views of their tensors.
+
+    `stamps` covers the shards one after another, each from its `starts`, and then one spare row.
+    """
 
     def __init__(self, tensors: dict[Shard, dict[str, Tensor]], device: torch.device) -> None:
         self.tensors = tensors

@@ -1,4 +1,7 @@
-"""A byte for each row, which says what checkpoint has its value. Deltas go by it."""
+"""Tracks which rows changed since which save, so that a delta checkpoint writes only those.
+
+Each row has a one-byte `Stamp`. `checkpoint/chain.py` decides which stamps a save takes.
+"""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -10,19 +13,24 @@ from torch import Tensor
 from trainer.ops.hash_table import extended, zeros
 from trainer.ops.jagged import Bags
 
-# Stamps are searched so many at a time, which bounds the temporaries.
+# The number of stamps searched at a time, which bounds the temporaries.
 BLOCK = {"cpu": 2**18, "cuda": 2**22}
 
 
 class Stamp(IntEnum):
-    """A save takes the rows from some stamp on. Zero is for a row that was never trained."""
+    """Where a row's current value is saved. A row that was never trained has 0.
 
-    IN_FULL = 1
-    IN_DELTA = 2
-    UNSAVED = 3
+    A save is given a stamp `since`, and writes the rows whose stamp is at least that.
+    """
+
+    IN_FULL = 1  # in the last full save
+    IN_DELTA = 2  # in a delta since then
+    UNSAVED = 3  # changed since the last save
 
 
 class DirtyTracker:
+    """The stamps of `count` rows, as the uint8 tensor `values`."""
+
     def __init__(self, count: int, device: torch.device) -> None:
         self.values = zeros(count, torch.uint8, device)
         self._block = BLOCK[device.type]
@@ -34,7 +42,7 @@ class DirtyTracker:
         self.values.index_fill_(0, rows, stamp)
 
     def touch(self, bags: Bags, firsts: Tensor) -> None:
-        """Stamp a batch's rows as unsaved. The ids of lookup n count from `firsts[n]`."""
+        """Stamp a batch's rows as unsaved. An id of lookup n is the row `firsts[n] + id`."""
         if bags.ids.is_cpu:
             bounds = bags.offsets.numpy()[:: (len(bags.offsets) - 1) // len(firsts)]
             rows = bags.ids.numpy() + np.repeat(firsts.numpy(), np.diff(bounds))
@@ -45,11 +53,15 @@ class DirtyTracker:
             touch(self.values, bags, firsts, Stamp.UNSAVED.value)
 
     def count(self, since: Stamp, window: slice = slice(None)) -> int:
+        """Return how many rows in the window have a stamp of at least `since`."""
         blocks = self.values[window].split(self._block)
         return sum(int((block >= since).count_nonzero()) for block in blocks)
 
     def find(self, since: Stamp, window: slice = slice(None)) -> Iterator[Tensor]:
-        """Yield the rows from that stamp on, counted from the window's start, in long pieces."""
+        """Yield the rows with a stamp of at least `since`, relative to the window's start.
+
+        They come in rising order, in pieces of bounded size.
+        """
         values = self.values[window]
         size = self._block
         found = list[Tensor]()
@@ -61,4 +73,5 @@ class DirtyTracker:
                 found = []
 
     def saved(self, since: Stamp) -> None:
+        """Record that a save has written the rows with a stamp of at least `since`."""
         self.values.clamp_(max=min(since, Stamp.IN_DELTA).value)

@@ -1,4 +1,9 @@
-"""FBGEMM's fused kernel: sums bags going forward, and updates their rows going backward."""
+"""Looks up and trains a worker's shards with FBGEMM's table-batched embedding bag (TBE).
+
+FBGEMM fuses the optimizer into the backward pass. Here the two passes are separate calls, `look_up`
+and `update`, so that the pipeline can schedule them apart from the dense model. What the first
+hands to the second is a `LookupContext`, which variables call a `tape`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -28,20 +33,21 @@ _MODULE_TENSORS = [
 ]
 
 
-# What a lookup leaves for its update. Only the kernel that made it can read it.
+# What a lookup leaves for its update. It is opaque to all but the backend that made it.
 LookupContext = Tensor | tuple[Tensor, Tensor]
 
 
 def sum_bags(weights: Tensor, bags: Bags, features: int) -> Tensor:
-    """The forward pass in plain PyTorch, for the features of one table."""
+    """Sum-pool the features of one table in plain PyTorch, into [batch, features * width]."""
     pooled = F.embedding_bag(bags.ids, weights, bags.offsets, mode="sum", include_last_offset=True)
     return pooled.unflatten(0, (features, -1)).transpose(0, 1).flatten(1)
 
 
 def detach_tape(pooled: Tensor) -> tuple[Tensor, Tensor]:
-    """Part a lookup's values from its tape, so that they need not outlive their last reader.
+    """Split a lookup's output into its values and a handle on its autograd graph.
 
-    The tape is a tensor of their shape and no size, through which the backward pass is reached.
+    The handle has the values' shape but storage for one element. So the values can be freed after
+    their last reader, and the backward pass can still be run later.
     """
     values = pooled.detach()
     pooled.data = pooled.new_empty(()).expand(pooled.shape)
@@ -49,7 +55,10 @@ def detach_tape(pooled: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def family(record: RowLayout, shard: Shard) -> tuple[float, int, str]:
-    """Shards can share a kernel if their families are equal. A very wide one stands alone."""
+    """Return a key that is equal for shards that can share a backend.
+
+    A shard wider than `MAX_FORWARD_WIDTH` shares with none.
+    """
     alone = repr(shard) if record.width > MAX_FORWARD_WIDTH else ""
     return _gain(record), record.dtype.itemsize, alone
 
@@ -57,15 +66,20 @@ def family(record: RowLayout, shard: Shard) -> tuple[float, int, str]:
 def _gain(record: RowLayout) -> float:
     """Return the factor that hides a shard's padding from the optimizer.
 
-    The kernel's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
-    gradient by this factor and dividing the learning rate by it gives the step and the state of
-    the true width. A kernel has one learning rate, so its shards must share their gain.
+    FBGEMM's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
+    gradient by this factor and dividing the learning rate by it gives the step and the state of the
+    true width. A TBE has one learning rate, so its shards must share their gain.
     """
     width = record.width
     return math.sqrt(padded(width) / width) if record.optimizer == "rowwise_adagrad" else 1.0
 
 
 class FbgemmBackend:
+    """One TBE module, with the weights and optimizer state of shards of one `family`.
+
+    Widths are padded to multiples of 4. `width` is the total of all features' padded widths.
+    """
+
     def __init__(
         self,
         shapes: Sequence[tuple[int, RowLayout]],
@@ -74,9 +88,10 @@ class FbgemmBackend:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        """Hold a shard for each (rows, record). A shard's features must be adjacent.
+        """Allocate a shard of zeros for each (number of rows, layout) in `shapes`.
 
-        Rows are added up in fp32. `dtype` is that of the sums and their gradient.
+        `shard_of_feature` is FBGEMM's `feature_table_map`, and a shard's features must be adjacent.
+        Rows are summed in fp32. `dtype` is that of the output and of its gradient.
         """
         self._records = [record for _, record in shapes]
         self._widths = [record.width for record in self._records]
@@ -100,7 +115,7 @@ class FbgemmBackend:
             weights_precision=fbgemm.SparseType.from_dtype(kept_as),
             output_dtype=fbgemm.SparseType.from_dtype(dtype),
             stochastic_rounding=optimizer.stochastic_rounding,
-            bounds_check_mode=fbgemm.BoundsCheckMode.NONE,  # the reader has checked every id
+            bounds_check_mode=fbgemm.BoundsCheckMode.NONE,  # the data loader checked every id
             device=device,
         )
         self._build([rows for rows, _ in shapes])
@@ -114,9 +129,9 @@ class FbgemmBackend:
             weights.zero_()
 
     def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
-        """Return summed bags [batch, padded widths], and a tape to `sort` and then `update` by."""
+        """Return the summed bags [batch, width], and a context for `sort` and then `update`."""
         if self._rates and torch.is_grad_enabled():
-            # A tape keeps the rate of its lookup, and the last one's update may be yet to come.
+            # A new tensor, as the previous lookup's pending update still refers to the old one.
             self._module.learning_rate_tensor = torch.tensor(next(self._rates) / self._gain)
         pooled = self._module(bags.ids, bags.offsets)
         if self._too_wide:
@@ -129,22 +144,25 @@ class FbgemmBackend:
         return detach_tape(pooled)
 
     def sort(self, tape: LookupContext) -> LookupContext:
-        """Do what the update can before there is a gradient. FBGEMM has no such part."""
+        """Do the part of the update that needs no gradient. With FBGEMM there is none."""
         return tape
 
     def update(self, tape: LookupContext, gradient: Tensor) -> None:
-        """Step each looked-up row once, by its summed gradient. Padding's gradient must be 0."""
+        """Apply the optimizer once to each looked-up row, with the sum of its gradients.
+
+        `gradient` is [batch, width], and must be 0 in the padding columns.
+        """
         assert isinstance(tape, Tensor)
         # Handing the call to autograd's own thread would cost more than the call.
         with torch.autograd.set_multithreading_enabled(False):
             tape.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
 
     def follow(self, rates: Iterator[float]) -> None:
-        """Take the next of these learning rates for each lookup that trains."""
+        """Follow a schedule: each training lookup takes the next of these learning rates."""
         self._rates = rates
 
     def set_updates(self, count: int) -> None:
-        """Adam's bias correction goes on as after so many."""
+        """Set the step count for Adam's bias correction, as after a restore."""
         self._module.iter.fill_(count)
         self._module.iter_cpu.fill_(count)
 
@@ -153,17 +171,20 @@ class FbgemmBackend:
         return self._records[shard].trim(self.parts(shard))
 
     def parts(self, shard: int) -> dict[str, Tensor]:
-        """The same as padded [rows, floats]. Writing to these does not upset a tape."""
+        """Return padded float32 views [rows, floats] of a shard's weights and optimizer state.
+
+        They bypass autograd's version check, so they may be written while an update is pending.
+        """
         names = self._records[shard].parts
         states = self._module.split_optimizer_states()[shard] if len(names) > 1 else []
         tensors = zip(names, [self.padded_weights[shard], *states], strict=True)
         return {name: t.data.view(len(t), -1).view(torch.float32) for name, t in tensors}
 
     def grow(self, rows: int) -> None:
-        """Add rows to the only shard. Tapes from before go on to update the new memory."""
+        """Enlarge the only shard to `rows`. Pending updates will apply to the new memory."""
         old = self._module
         old_parts = self.parts(0)
-        # Those tapes also read its small tensors, on another lane than may have made them.
+        # Keep the old module alive: pending updates read its small tensors, maybe on another lane.
         self._outgrown.append(old)
         self._build([rows])
         for part, old_part in zip(self.parts(0).values(), old_parts.values(), strict=True):

@@ -1,4 +1,8 @@
-"""A row with its optimizer state. Between tiers, it travels as one run of floats."""
+"""The memory layout of one embedding row and its optimizer state.
+
+On the device, the weights and each state are separate tensors, the `parts`. In the host and disk
+tiers they lie side by side as one `record` of float32 words, so that a row moves in one piece.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,9 +26,11 @@ _STATES = {
 
 @dataclass(frozen=True)
 class RowLayout:
+    """The sizes of a row's parts, and views that convert between parts and records."""
+
     optimizer: str
     width: int  # without padding
-    dtype: torch.dtype = torch.float32  # of the weights; in fp16, two of them make a float
+    dtype: torch.dtype = torch.float32  # of the weights; two fp16 values take one float
 
     @classmethod
     def of(cls, spec: EmbeddingSpec, shard: Shard) -> Self:
@@ -33,7 +39,7 @@ class RowLayout:
 
     @property
     def parts(self) -> dict[str, int]:
-        """The floats of the weights and of each kind of state, in their order."""
+        """The number of floats in the padded weights and in each optimizer state, in order."""
         width = padded(self.width)
         state = 1 if self.optimizer == "rowwise_adagrad" else width
         weights = width * self.dtype.itemsize // 4
@@ -41,12 +47,12 @@ class RowLayout:
 
     @property
     def device_bytes(self) -> int:
-        """With its stamp."""
+        """The size of a row on the device, with its one-byte dirty stamp."""
         return 4 * sum(self.parts.values()) + 1
 
     @property
     def floats(self) -> int:
-        """A GPU moves 16 bytes at a time, if they are aligned."""
+        """The length of a record, padded so that a GPU can move it in aligned 16-byte loads."""
         return padded(sum(self.parts.values()))
 
     @property
@@ -54,19 +60,20 @@ class RowLayout:
         return 4 * self.floats
 
     def split(self, records: Tensor) -> dict[str, Tensor]:
-        """Return views [rows, floats] of each part of `records`."""
+        """Return a view [rows, the part's floats] of each part of `records` [rows, floats]."""
         parts = self.parts
         views = records[:, : sum(parts.values())].split(list(parts.values()), dim=1)
         return dict(zip(parts, views, strict=True))
 
     def typed(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """View the weights as what they are."""
+        """Return the parts with the weights viewed as their true dtype."""
         return {**parts, "weights": parts["weights"].view(self.dtype)}
 
     def trim(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Also drop the padding, and the second dimension of state that is one number a row."""
+        """Like `typed`, but unpadded: each part is [rows, width], or [rows] if it is row-wise."""
         typed = self.typed(parts).items()
         return {name: t[:, 0] if t.shape[1] == 1 else t[:, : self.width] for name, t in typed}
 
     def views(self, records: Tensor) -> dict[str, Tensor]:
+        """Return the parts of `records` [rows, floats], as `trim` gives them."""
         return self.trim(self.split(records))

@@ -1,4 +1,4 @@
-"""Runs one small kernel of each kind that training launches, and checks its result."""
+"""Checks that FBGEMM and Triton work on a device, by running one tiny kernel of each."""
 
 import torch
 

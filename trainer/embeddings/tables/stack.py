@@ -1,4 +1,7 @@
-"""Shards that lie end to end as one table, so that a kernel takes any number of ids for each."""
+"""Stacks shards into one table, so that a lookup may have any number of ids for each shard.
+
+As separate tables of one TBE, they would all need the same number of bags.
+"""
 
 from collections.abc import Sequence
 
@@ -14,7 +17,10 @@ from trainer.embeddings.tables.row_layout import RowLayout
 def stacked(
     spec: EmbeddingSpec, shards: Sequence[Shard], device: torch.device
 ) -> tuple[FbgemmBackend, Resident]:
-    """The shards have one record. The table has a spare row at its end, as the stamps do."""
+    """Return a backend for shards of one row layout, and the store that views its rows.
+
+    The table ends in a spare row, for ids that should have no effect. So do the store's stamps.
+    """
     sizes = [*(len(shard.rows) for shard in shards), 1]
     shape = sum(sizes), RowLayout.of(spec, shards[0])
     kernel = FbgemmBackend([shape], [0], spec.optimizer, device)

@@ -1,4 +1,7 @@
-"""The shards that this worker alone holds."""
+"""One worker's model-parallel shards: the local lookup and update between the all-to-alls.
+
+Replicas of data-parallel tables are in `sharding/replicated.py`.
+"""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -20,9 +23,13 @@ from trainer.ops.permute import copied
 
 
 class TableGroup:
-    """One kernel sums all bags, unless widths or caches call for more. There may be none.
+    """A backend in `kernels` for each item of `layout.kernels`. A worker may have none.
 
-    The kernels of unpooled tables come after those, and look up single rows in fp32.
+    Those of pooled tables come first. One serves them all, unless row layouts or caches call for
+    more. Those of unpooled tables follow, and look up single rows in fp32.
+
+    `samples` is the global batch size, and `hold` the number of batches that a cache must hold at
+    once. `dtype` is that of the pooled sums.
     """
 
     def __init__(
@@ -36,10 +43,11 @@ class TableGroup:
     ) -> None:
         self.caches = Caches()
         self.kernels: list[FbgemmBackend] = []
-        self.resident: list[Resident] = []  # of each kernel that is not a cache's
-        self._stamped: list[tuple[int, Tensor]] = []  # its place, and its lookups' first stamps
+        self.resident: list[Resident] = []  # for each backend that has no cache
+        # For each of those: its index in `kernels`, and where each lookup's rows start in it.
+        self._stamped: list[tuple[int, Tensor]] = []
         self._lookups = [len(served.shards) for served in layout.kernels if not served.unpooled]
-        self._shifts: list[list[int]] = []  # from an unpooled table's rows to its kernel's
+        self._shifts: list[list[int]] = []  # added to an unpooled shard's ids to index its backend
         self._nothing = torch.empty(samples, 0, device=device, dtype=dtype)
         for place, served in enumerate(layout.kernels):
             output = torch.float32 if served.unpooled else dtype
@@ -62,7 +70,10 @@ class TableGroup:
                 self._shifts.append([at - s.rows.start for at, s in zip(starts, used, strict=True)])
 
     def bags(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> list[Bags]:
-        """Cut the ids of all pooled lookups into each kernel's input."""
+        """Split the ids of all pooled lookups into each pooled backend's input.
+
+        `lengths` is [lookups, samples], and `counts` [lookups] has its sums, on the host.
+        """
         if len(self._lookups) <= 1:
             return [Bags(ids, offsets_of(lengths)) for _ in self._lookups]
         sizes = [int(part.sum()) for part in counts.split(self._lookups)]
@@ -70,7 +81,7 @@ class TableGroup:
         return [Bags(ids, offsets_of(lengths)) for ids, lengths in parts]
 
     def single_bags(self, wanted: Sequence[Tensor]) -> list[Bags]:
-        """The same for the other kernels, given the rows wanted of each unpooled shard."""
+        """Return each unpooled backend's input, given the rows wanted of each unpooled shard."""
         bags = []
         parts = iter(wanted)
         for shifts in self._shifts:
@@ -81,12 +92,15 @@ class TableGroup:
         return bags
 
     def stamp(self, bags: list[Bags]) -> None:
-        """Caches stamp their own rows."""
+        """Mark the batch's resident rows as unsaved. Caches mark their own."""
         for resident, (place, starts) in zip(self.resident, self._stamped, strict=True):
             resident.stamps.touch(bags[place], starts)
 
     def look_up(self, bags: list[Bags]) -> tuple[Tensor, list[Tensor], list[LookupContext]]:
-        """Return the sums side by side, each other kernel's rows, and every kernel's tape."""
+        """Return the pooled sums, each unpooled backend's rows, and every backend's context.
+
+        The sums are [samples, all lookups' padded widths], and the rows [ids, padded width].
+        """
         found = [kernel.look_up(part) for kernel, part in zip(self.kernels, bags, strict=True)]
         values = [values for values, _ in found]
         count = len(self._lookups)
@@ -97,6 +111,7 @@ class TableGroup:
         return [kernel.sort(tape) for kernel, tape in zip(self.kernels, tapes, strict=True)]
 
     def update(self, tapes: list[LookupContext], of_sums: Tensor, of_rows: list[Tensor]) -> None:
+        """Apply the optimizer, given the gradients of the sums and rows that `look_up` returned."""
         widths = [kernel.width for kernel in self.kernels[: len(self._lookups)]]
         parts = map(copied, of_sums.split(widths, dim=1)) if widths[1:] else [of_sums] * len(widths)
         gradients = [*parts, *of_rows]

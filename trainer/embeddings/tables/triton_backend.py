@@ -1,7 +1,8 @@
-"""A kernel with FBGEMM's memory, and a lookup and an update of our own.
+"""A backend that keeps its rows in FBGEMM's module, but looks up and updates them in Triton.
 
-FBGEMM sorts a batch's ids once the gradient has come. Here that is a call of its own, which can
-run during the dense pass, and no call goes through autograd.
+FBGEMM sorts a batch's ids only once the gradient has arrived. Here the sort is a call of its own,
+which can overlap the dense pass, and no call goes through autograd. The kernels are in
+`ops/triton/embedding_bag.py`.
 """
 
 from collections.abc import Sequence
@@ -20,10 +21,11 @@ from trainer.ops.jagged import Bags
 from trainer.ops.triton import embedding_bag as kernels
 from trainer.runtime.triton_launcher import Launcher
 
-SUMMED_FLOATS, ROWS_AHEAD = 512, 2  # for each warp of a lookup
-LABELLED_IDS = 512
-GRADIENTS_AHEAD, EDGES_AHEAD = 4, 32  # for each warp of an update
-# Ids for each such warp. Many need longer chunks, as one warp adds up all those of the hottest row.
+SUMMED_FLOATS, ROWS_AHEAD = 512, 2  # per warp of a lookup: floats summed, loads in flight
+LABELLED_IDS = 512  # per program
+GRADIENTS_AHEAD, EDGES_AHEAD = 4, 32  # per warp of an update: loads in flight
+# Ids per warp of an update. A large batch gets longer chunks, as a single warp has to add up the
+# partial sums of all the chunks that its hottest row spans.
 CHUNK = 128
 LONG_CHUNK = 512
 MANY_IDS = 2**23
@@ -35,12 +37,14 @@ _update_across = Launcher(kernels.update_across_chunks, warps=1)
 
 
 class Sorted(NamedTuple):
+    """A lookup's context after `sort`. Both tensors are [ids]."""
+
     keys: Tensor  # each id's row among all shards, in rising order
-    places: Tensor  # each one's bag, as a row of the gradient
+    places: Tensor  # each id's bag, as a row of the gradient [samples * features, padded width]
 
 
 class TritonBackend(FbgemmBackend):
-    """All shards have the same record."""
+    """The interface of `FbgemmBackend`, for fp32 shards that all have the same row layout."""
 
     def __init__(
         self,

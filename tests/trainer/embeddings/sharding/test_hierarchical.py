@@ -18,7 +18,7 @@ from trainer.training.trainer import Trainer
         ("column_wise", "row_wise", "table_row_wise", "row_wise"),
     ],
 )
-def test_relayed_sums_match_the_plain_model(request, clicks_file, fixture, types):
+def test_hierarchically_reduced_sums_match_the_plain_model(request, clicks_file, fixture, types):
     ranks, config = (
         request.getfixturevalue(fixture),
         click_config(clicks_file, tables=sharded(*types)),

@@ -63,7 +63,7 @@ def test_each_kind_of_feature_gives_a_shared_table_one_update_and_resumes_exactl
 
 
 @pytest.mark.parametrize("types", [("row_wise",), ("column_wise", "table_wise", "data_parallel")])
-def test_a_model_of_nothing_but_sequences_matches(group, clicks_file, types):
+def test_a_model_of_only_sequences_matches_the_plain_model(group, clicks_file, types):
     """The tables are of one width, so a worker's shards lie in one kernel."""
     names = ["history", "user", "tags", "item", "flag"]
     features = {name: {"pooling": "sequence", "max_length": 3} for name in names}
@@ -72,7 +72,7 @@ def test_a_model_of_nothing_but_sequences_matches(group, clicks_file, types):
     assert_matches_plain(run(*group, config, 10), config, 10)
 
 
-def test_sequences_pass_by_the_relay_of_other_tables(ranks, clicks_file):
+def test_sequences_bypass_the_hierarchical_reduce_of_other_tables(ranks, clicks_file):
     tables = sharded("row_wise", "table_row_wise", "row_wise")
     config = click_config(clicks_file, tables=tables, features=UNPOOLED)
     assert_matches_plain(run(ranks, 4, config, 10, plan=plan_for(config, 4, nodes=2)), config, 10)
@@ -82,7 +82,9 @@ def test_sequences_pass_by_the_relay_of_other_tables(ranks, clicks_file):
     ("pipeline", "sharding"),
     list(zip(PIPELINES, ["table_wise", "row_wise", "column_wise", "row_wise"], strict=True)),
 )
-def test_every_tier_and_schedule_matches(one_or_two, spread_file, few_clicks, pipeline, sharding):
+def test_unpooled_tables_match_the_plain_model_in_every_tier_and_schedule(
+    one_or_two, spread_file, few_clicks, pipeline, sharding
+):
     def trained(*tiers):
         changes = tiered(*tiers, sharding=[sharding], train=PIPELINES[pipeline], optimizer=BRISK)
         data = {"valid": few_clicks}

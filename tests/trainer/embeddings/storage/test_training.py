@@ -46,7 +46,7 @@ def assert_same_as_on_device(one_or_two, path, tiers, host_rows=5, planned_as=No
         ("sync", "adam", 0),
     ],
 )
-def test_weights_and_state_equal_those_on_the_device(
+def test_tiered_tables_learn_the_same_weights_and_state_as_resident_ones(
     one_or_two, spread_file, pipeline, optimizer, shift
 ):
     """Over the cases, each table takes each sharding, and over the worker counts each tier."""

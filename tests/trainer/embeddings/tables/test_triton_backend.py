@@ -50,7 +50,7 @@ def check_against_fbgemm(name, width, batches, device, dtype=torch.float32):
             torch.testing.assert_close(ours.parts(shard), theirs.parts(shard), atol=1e-6, rtol=2e-6)
 
 
-def test_interpreted_they_learn_the_same_wherever_chunks_cut_a_row(interpreter):
+def test_interpreted_triton_kernels_match_fbgemm_wherever_chunks_cut_a_row(interpreter):
     def work(peers):
         from trainer.embeddings.tables import triton_backend
 
@@ -63,7 +63,7 @@ def test_interpreted_they_learn_the_same_wherever_chunks_cut_a_row(interpreter):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "width"), [*CASES, ("adagrad", 256)])
-def test_so_do_they_on_a_gpu(name, width):
+def test_triton_kernels_match_fbgemm_on_a_gpu(name, width):
     dtype = torch.bfloat16 if width % 128 == 0 else torch.float32
     check_against_fbgemm(name, width, [(1, 2), (3, 0), (77, 9), (1000, 40)], GPU, dtype)
 
@@ -88,5 +88,5 @@ def test_rows_past_two_to_the_31_floats_are_reached():
         [RowLayout("sgd", 16), RowLayout("sgd", 32)],
     ],
 )
-def test_all_other_tables_stay_with_fbgemm(records):
+def test_tables_that_the_triton_backend_cannot_train_stay_with_fbgemm(records):
     assert backend_for(records, GPU) is FbgemmBackend
