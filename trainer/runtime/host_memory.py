@@ -56,8 +56,7 @@ class HostMemory:
             return
         wanted = min(max(needed, self._pinned_bytes * 5 // 4), self.records.nbytes)
         piece = self._bytes[self._pinned_bytes : round_up(wanted, HUGE_PAGE)]
-        error = torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)
-        if int(error):
+        if int(error := torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)):
             raise RunError(
                 f"Cannot pin {wanted / 1e9:,.1f} GB of RAM for rows: "
                 f"{torch.cuda.CudaError(error)}. Free some RAM, or use `storage: disk`."

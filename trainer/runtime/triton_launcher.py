@@ -12,6 +12,7 @@ class Launcher:
     def __init__(self, kernel: Any, warps: int = 4) -> None:
         self._kernel = kernel
         self._warps = warps
+        # By signature: the compiled kernel, and its constants in the order of its parameters.
         self._variants: dict[tuple[object, ...], tuple[CompiledKernel, list[object]]] = {}
 
     def __call__(self, programs: int, *arguments: Any, **constants: object) -> None:
@@ -20,13 +21,9 @@ class Launcher:
         The kernel must list every integer argument in `do_not_specialize`.
         """
         signature = *map(_specialization, arguments), *constants.items()
-        variant = self._variants.get(signature)
-        if variant:
-            compiled, constant_values = variant
-            compiled[programs, 1, 1](*arguments, *constant_values)
-            return
-        compiled = self._kernel[programs,](*arguments, **constants, num_warps=self._warps)
-        if compiled:  # Triton's interpreter compiles nothing
+        if variant := self._variants.get(signature):
+            variant[0][programs, 1, 1](*arguments, *variant[1])
+        elif compiled := self._kernel[programs,](*arguments, **constants, num_warps=self._warps):
             pairs = zip(self._kernel.params, arguments, strict=False)
             assert all(name.do_not_specialize for name, x in pairs if isinstance(x, int))
             names = self._kernel.arg_names[len(arguments) :]
