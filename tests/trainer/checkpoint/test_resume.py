@@ -114,8 +114,8 @@ def test_another_plan_starts_from_the_mean_of_the_column_shards_state(ranks, spr
     torch.testing.assert_close(after["sum"][:, 0], before["sum"].mean(1), rtol=1e-6, atol=0)
 
 
-def with_dropout(config):
-    model = build_model(config.model_spec)
+def with_dropout(spec):
+    model = build_model(spec)
     model.register_forward_hook(lambda _, inputs, logits: torch.dropout(logits, 0.5, True))
     return model
 

@@ -149,7 +149,7 @@ def test_a_cache_on_a_gpu_keeps_every_row_as_a_dictionary_would():
 def test_interpreted_gpu_kernels_keep_every_row_as_a_dictionary_would(interpreter):
     def work(peers):
         on_gpu = swap.operators_for(torch.device("cuda"))
-        with patch.object(swap, "on_cpu", on_gpu), patch.object(on_gpu, "SWAP_FLOATS", 256):
+        with patch.object(swap, "swap_cpu", on_gpu), patch.object(on_gpu, "SWAP_FLOATS", 256):
             check_against_a_dictionary(peers.device, 4, SHAPES)
 
     interpreter.run(1, work)
