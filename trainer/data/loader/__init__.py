@@ -1,1 +1,1 @@
-"""From samples to each worker's batches."""
+"""From encoded samples to each worker's batches: their order, shuffling and prefetching."""

@@ -1,9 +1,14 @@
-"""One worker's cut of every global batch."""
+"""The data loader of training and evaluation: one worker's slice of every global batch.
+
+`sampler.Order` says which samples those are. For each stream that overlaps the worker's slice, a
+thread decodes and shuffles one window ahead. Other threads pack the samples into `Batch` tensors.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 import torch
@@ -18,7 +23,21 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
 
 
+class _Stream(NamedTuple):
+    """A stream's share of each global batch, and the part of a share that this worker takes."""
+
+    shares: Iterator[pa.RecordBatch]
+    offset: int
+    length: int
+
+
 class Reader:
+    """Yields one worker's local batches, starting at any step.
+
+    The global batches are the same for any number of `workers`. With `pinned`, the tensors are in
+    page-locked memory, ready for an asynchronous copy to the GPU.
+    """
+
     def __init__(
         self,
         dataset: Dataset,
@@ -34,10 +53,11 @@ class Reader:
         self._dataset = dataset
         self._encoder = encoder
         self._scaling = scaling
-        self._places = cut(order.batch_size, workers, rank)
-        self._size = local_batch_size(order.batch_size, workers)
+        self._positions = cut(order.batch_size, workers, rank)
+        self._local_batch_size = local_batch_size(order.batch_size, workers)
         self._pinned = pinned
-        # Long pieces take memory, and pay only where a thread for each stream leaves cores idle.
+        # Decoding with several threads needs long pieces, which take memory. It pays only if one
+        # thread for each stream would leave cores idle.
         self._threaded = torch.get_num_threads() * workers > order.streams
         self._decoders = ThreadPoolExecutor(torch.get_num_threads(), "decode")
 
@@ -56,25 +76,27 @@ class Reader:
         )
 
     def epoch(self, epoch: int, first_batch: int = 0) -> Iterator[Batch]:
+        """Return one epoch's batches from `first_batch` on. The last may be padded."""
         return in_order(self._packers(epoch, first_batch), "pack")
 
     def _packers(self, epoch: int, first_batch: int) -> Iterator[Callable[[], Batch]]:
-        mine = self._places
+        """Yield a call for each batch, which packs it on any thread."""
         streams = []
-        for stream in range(self.order.streams):
-            share = self.order.share(stream)
-            start = max(share.start, mine.start)
-            stop = min(share.stop, mine.stop)
+        for index in range(self.order.streams):
+            share = self.order.share(index)
+            start = max(share.start, self._positions.start)
+            stop = min(share.stop, self._positions.stop)
             if start < stop:
-                shares = recut(self._windows(epoch, stream, first_batch * len(share)), len(share))
-                streams.append((shares, start - share.start, stop - start))
+                windows = self._windows(epoch, index, skip=first_batch * len(share))
+                shares = recut(windows, len(share))
+                streams.append(_Stream(shares, offset=start - share.start, length=stop - start))
         for _ in range(first_batch, self.order.batches):
-            # In an epoch's last batch, a stream's share may be short or missing.
-            pieces = [
-                piece.slice(min(offset, len(piece)), length)
-                for shares, offset, length in streams
-                if (piece := next(shares, None)) is not None
-            ]
+            pieces = []
+            for stream in streams:
+                # In an epoch's last batch, a stream's share may be short or missing.
+                samples = next(stream.shares, None)
+                if samples is not None:
+                    pieces.append(samples.slice(min(stream.offset, len(samples)), stream.length))
             yield partial(self._pack, pieces)
 
     def _windows(self, epoch: int, stream: int, skip: int) -> Iterator[pa.RecordBatch]:
@@ -85,25 +107,25 @@ class Reader:
         def decode() -> Iterator[pa.RecordBatch]:
             ranges = order.ranges(epoch, stream, first_window * order.window)
             read = partial(self._dataset.read, self._encoder, threaded=self._threaded)
-            pieces = (piece for at in ranges for piece in read(*at))
+            pieces = (piece for start, stop in ranges for piece in read(start, stop))
             for index, window in enumerate(recut(pieces, order.window), first_window):
                 if order.seed is not None:
-                    window = take(
-                        window, permutation(len(window), order.seed, epoch, stream, index)
-                    )
+                    shuffle = permutation(len(window), order.seed, epoch, stream, index)
+                    window = take(window, shuffle)
                 yield window.slice(offset if index == first_window else 0)
 
+        # Submitted outside the generator below, so that all streams start decoding at once.
         windows = decode()
-        ahead = self._decoders.submit(next, windows, None)
+        prefetched = self._decoders.submit(next, windows, None)
 
         def collect() -> Iterator[pa.RecordBatch]:
-            nonlocal ahead
-            while (window := ahead.result()) is not None:
-                ahead = self._decoders.submit(next, windows, None)
+            nonlocal prefetched
+            while (window := prefetched.result()) is not None:
+                prefetched = self._decoders.submit(next, windows, None)
                 yield window
 
         return collect()
 
     def _pack(self, pieces: list[pa.RecordBatch]) -> Batch:
         pieces = pieces or [pa.RecordBatch.from_pylist([], self._encoder.schema)]
-        return pack(pa.concat_batches(pieces), self._size, self._scaling, self._pinned)
+        return pack(pa.concat_batches(pieces), self._local_batch_size, self._scaling, self._pinned)

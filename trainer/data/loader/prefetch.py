@@ -1,4 +1,4 @@
-"""Threads that work ahead of a reader, and keep the input's order."""
+"""Prefetching on thread pools. Results and errors keep the order of the input."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-# For each kind of work. More would hold more rows in memory, and only queue for the interpreter.
+# By kind of work. More threads would hold more rows in memory, and only contend for the GIL.
 MAX_THREADS = {"read": 4, "encode": 8, "pack": 4}
 
 T = TypeVar("T")
@@ -17,34 +17,38 @@ Call = Callable[[], T]
 
 
 def in_order(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
-    """Yield each call's result, while threads work on the next few. Errors keep their turn too."""
-    ahead = deque[Future[T]]()
+    """Yield each call's result, while threads work on the next few.
+
+    An error is raised after all results before it. `name` is a key of `MAX_THREADS`.
+    """
+    pending = deque[Future[T]]()
     count = min(torch.get_num_threads(), MAX_THREADS[name])
-    threads = ThreadPoolExecutor(count, name)
+    pool = ThreadPoolExecutor(count, name)
     try:
-        for call in _deferring(calls):
-            ahead.append(threads.submit(call))
-            if len(ahead) > count:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
-    finally:  # the collector may end this on any thread, even on one of these
-        threads.shutdown(wait=False, cancel_futures=True)
+        for call in _with_deferred_error(calls):
+            pending.append(pool.submit(call))
+            if len(pending) > count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        # No waiting: the garbage collector may close this generator on one of the pool's threads.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def end_to_end(streams: Iterable[Iterator[Call[T]]], depth: int, name: str) -> Iterator[Call[T]]:
-    """Yield all of each stream, while threads take the first `depth` calls of the next few."""
+    """Chain the streams, while threads prefetch the first `depth` calls of the next few."""
 
-    def begun(stream: Iterator[Call[T]]) -> Iterator[Call[T]]:
-        calls = _deferring(stream)
+    def prefetched(stream: Iterator[Call[T]]) -> Iterator[Call[T]]:
+        calls = _with_deferred_error(stream)
         return chain(list(islice(calls, depth)), calls)
 
-    for stream in in_order((partial(begun, stream) for stream in streams), name):
+    for stream in in_order((partial(prefetched, stream) for stream in streams), name):
         yield from stream
 
 
-def _deferring(calls: Iterable[Call[T]]) -> Iterator[Call[T]]:
-    """If the calls break off with an error, end with a call that raises it."""
+def _with_deferred_error(calls: Iterable[Call[T]]) -> Iterator[Call[T]]:
+    """If iterating over `calls` raises, end with a call that raises the same error."""
     try:
         yield from calls
     except Exception as error:

@@ -1,9 +1,12 @@
-"""Which sample sits where in which global batch: the same at any worker count.
+"""The order of samples: which row is at which position of which global batch.
 
-An epoch visits the data in blocks of a million rows, shuffled. That sequence is cut into one
-stretch for each logical stream, and a stream shuffles its stretch a window at a time. Every batch
-takes a fixed share from each stream, side by side, and a worker takes an even cut of the batch.
-So a worker decodes only the streams that reach into its cut, and any position is arithmetic.
+An epoch visits the data in shuffled blocks of a million rows. That sequence is split into one
+contiguous range for each logical stream, and a stream shuffles its range a window at a time. Every
+global batch is a fixed share from each stream, concatenated, and each worker takes an even slice of
+it. So the order is the same at any worker count, a worker decodes only the streams that overlap its
+slice, and the position of any step can be computed without reading.
+
+A resumed run relies on this order, so it must never change.
 """
 
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ BLOCK_ROWS = 2**20
 
 
 def cut(total: int, parts: int, index: int) -> range:
-    """Return one of `parts` nearly equal ranges that tile range(total)."""
+    """Split range(total) into `parts` nearly equal ranges, and return the one at `index`."""
     return range(total * index // parts, total * (index + 1) // parts)
 
 
@@ -33,10 +36,12 @@ def permutation(size: int, *key: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Order:
+    """The sampler of one split: maps an epoch and a stream to ranges of the split's rows."""
+
     rows: int
-    batch_size: int
+    batch_size: int  # of the global batch
     streams: int
-    window: int
+    window: int  # the rows that a stream shuffles at a time
     seed: int | None  # None: no shuffling
 
     @classmethod
@@ -51,7 +56,7 @@ class Order:
 
     @classmethod
     def for_evaluation(cls, spec: DataSpec, rows: int, workers: int) -> Self:
-        """Metrics do not depend on the order, so each worker reads one stretch of its own."""
+        """Metrics do not depend on the order, so each worker reads one contiguous range."""
         return cls(rows, spec.batch_size, workers, spec.data.shuffle_window, None)
 
     @property
@@ -60,22 +65,23 @@ class Order:
         return -(-self.rows // self.batch_size)
 
     def share(self, stream: int) -> range:
-        """Return the places in every batch that a stream fills."""
+        """Return the positions in every global batch that a stream fills."""
         return cut(self.batch_size, self.streams, stream)
 
     def ranges(self, epoch: int, stream: int, skip: int) -> Iterator[tuple[int, int]]:
         """Yield the row ranges that a stream reads in an epoch, less its first `skip` rows."""
-        full, rest = divmod(self.rows, self.batch_size)
+        full_batches, last_batch = divmod(self.rows, self.batch_size)
         share = self.share(stream)
-        start = full * share.start + min(rest, share.start) + skip
-        stop = full * share.stop + min(rest, share.stop)
-        at = 0
+        # `start`, `stop` and `position` count rows in the epoch's sequence of shuffled blocks.
+        start = full_batches * share.start + min(last_batch, share.start) + skip
+        stop = full_batches * share.stop + min(last_batch, share.stop)
+        position = 0
         for block in self._blocks(epoch):
             base = block * BLOCK_ROWS
             size = min(BLOCK_ROWS, self.rows - base)
-            if max(start, at) < min(stop, at + size):
-                yield base + max(start - at, 0), base + min(stop - at, size)
-            at += size
+            if max(start, position) < min(stop, position + size):
+                yield base + max(start - position, 0), base + min(stop - position, size)
+            position += size
 
     def _blocks(self, epoch: int) -> list[int]:
         count = -(-self.rows // BLOCK_ROWS)

@@ -7,7 +7,7 @@ from trainer.data.loader.arrow_ops import take
 
 
 @given(st.lists(st.lists(st.integers(0, 99), max_size=5), min_size=1), st.data())
-def test_it_is_arrows_take_for_every_type_and_slice(bags, data):
+def test_take_equals_arrows_own_for_every_type_and_slice(bags, data):
     def lists(kind):
         values = pa.array([-1, *(x for bag in bags for x in bag)], kind)[1:]
         return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, bags)]), values)
