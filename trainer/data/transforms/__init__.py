@@ -1,1 +1,1 @@
-"""From a file's columns to samples: labels, dense values and bags of table rows."""
+"""From a file's Arrow columns to samples: labels, dense values and bags of table rows."""

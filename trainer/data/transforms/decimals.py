@@ -1,4 +1,8 @@
-"""Numbers in text from a spreadsheet that writes 1.234,5 for 1234.5."""
+"""Decimal commas in CSV files, where a spreadsheet may write 1.234,5 for 1234.5.
+
+The CSV reader passes a column of text `cells` through one of these functions before the encoder
+sees it. `decimal` is the value of `data.decimal`. If that is unset, an ambiguous value is refused.
+"""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +19,10 @@ _MAYBE_COMMA = f"may have a decimal comma. {_SAY_WHICH}"
 
 
 def with_decimal_point(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.Array:
-    """Commas between fields rule out a decimal comma, and semicolons are a sign of one."""
+    """Return a column of numbers with decimal points and no thousands separators.
+
+    A comma as the delimiter rules out decimal commas, and a semicolon suggests them.
+    """
     if delimiter == "," or decimal == "point" or not may_hold(cells, b".,"):
         return cells
     points = pc.match_substring(cells, ".")
@@ -32,7 +39,10 @@ def with_decimal_point(cells: pa.Array, delimiter: str, decimal: str | None) -> 
 
 
 def vectors_with_decimal_point(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.Array:
-    """A vector that has points, or that was printed in brackets, has commas between its numbers."""
+    """Return a column of vectors with decimal points.
+
+    A vector that has points or brackets stays as it is: its commas separate its numbers.
+    """
     if delimiter == "," or decimal != "comma":
         return cells
     as_is = pc.match_substring_regex(cells, r"[.\[{]")
@@ -40,7 +50,10 @@ def vectors_with_decimal_point(cells: pa.Array, delimiter: str, decimal: str | N
 
 
 def with_whole_ids(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.Array:
-    """A gap turns a column of ids into floats, which such a file has as 7,0."""
+    """Return a column of ids with 7,0 as 7.0, which the encoder reads as the id 7.
+
+    A missing value makes programs store ids as floats, which is how they get a decimal comma.
+    """
     is_possible = delimiter != "," and (decimal == "comma" or (delimiter == ";" and not decimal))
     if not is_possible:
         return cells
@@ -58,6 +71,6 @@ def with_whole_ids(cells: pa.Array, delimiter: str, decimal: str | None) -> pa.A
 
 
 def shows_comma(cells: pa.Array) -> bool:
-    """Return whether all that have a comma are numbers with a decimal one, and there are some."""
+    """Return whether some cells have a comma, and all of those are numbers with a decimal comma."""
     commas = pc.match_substring(cells, ",").true_count
     return commas > 0 and pc.match_substring_regex(cells, _WITH_COMMA).true_count == commas

@@ -1,4 +1,8 @@
-"""A file's columns to samples: labels, dense numbers and bags of table rows."""
+"""Encodes a file's columns as samples: labels, dense values and bags of table rows.
+
+Every reader in `sources` hands its raw Arrow rows to an `Encoder`, so all formats follow the same
+rules. `trainer.data.batch.pack` then turns the samples into tensors.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,7 +29,7 @@ from trainer.data.transforms.vectors import vector_values
 from trainer.data.transforms.weights import bag_weights
 from trainer.io.paths import reading
 
-# Rows that have been read. Calling it gives their samples, on any thread.
+# Rows that have been read but not yet encoded. Calling it returns their samples, on any thread.
 Piece = Callable[[], pa.RecordBatch]
 
 
@@ -33,19 +37,24 @@ class _Column(NamedTuple):
     """A column of the samples, and the file's column that it is made from."""
 
     field: pa.Field
-    key: str  # of the config, which names it
-    name: str
+    key: str  # the config key that names the file's column
+    name: str  # of the file's column, as the config spells it
     convert: Callable[..., object]
-    beside: tuple[str, ...] = ()  # the file's columns that `convert` takes too
+    extra_inputs: tuple[str, ...] = ()  # further columns of the file that `convert` takes
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Samples are record batches with the columns label0, label1, ..., dense0, ..., bags0, ...
+    """Turns raw rows into samples, which are record batches with these columns:
 
-    Where the config asks, they also have weightsN for bagsN, sample_weight and group.
-    denseN is a number or, for a vector, a list of fixed size.
-    keptN is one of the file's own columns, as it is.
+    - labelN: float32, 0 or 1.
+    - denseN: float64 with NaN where missing or, for a vector, a float32 list of fixed size.
+    - bagsN: the list of table rows that feature N looks up.
+    - weightsN: if feature N is weighted, a list with a weight for each of those rows.
+    - sample_weight and group, if the config names them.
+    - keptN: one of the file's own columns, unchanged.
+
+    Its repr is part of the key of the conversion cache.
     """
 
     labels: tuple[str, ...]
@@ -54,7 +63,7 @@ class Encoder:
     sample_weight: str | None = None
     group: str | None = None
     kept: tuple[tuple[str, pa.DataType], ...] = ()
-    lists: tuple[str, ...] = ()  # features whose text, with no separator, would be misread
+    lists: tuple[str, ...] = ()  # features trained on lists, for which unsplit text is refused
     vectors: tuple[tuple[str, int], ...] = ()  # dense columns, each with its width
     signed_labels: tuple[str, ...] = ()  # written as -1 and 1
 
@@ -62,13 +71,19 @@ class Encoder:
     def of(cls, spec: DataSpec) -> Self:
         data = spec.data
         features = tuple((name, f, spec.tables[f.table]) for name, f in spec.features.items())
-        columns = tuple(data.label), tuple(data.dense), features, data.sample_weight, data.group
-        return cls(*columns, vectors=tuple(data.vector_widths.items()))
+        return cls(
+            labels=tuple(data.label),
+            dense=tuple(data.dense),
+            features=features,
+            sample_weight=data.sample_weight,
+            group=data.group,
+            vectors=tuple(data.vector_widths.items()),
+        )
 
     @classmethod
     def of_kept(cls, names: Iterable[str]) -> Self:
-        """Return one that can only `locate` these columns."""
-        return cls((), (), ()).keeping(dict.fromkeys(names, pa.null()))
+        """Return an encoder that is only good to `locate` these columns."""
+        return cls(labels=(), dense=(), features=()).keeping(dict.fromkeys(names, pa.null()))
 
     def without_features(self) -> Self:
         return replace(self, features=())
@@ -78,6 +93,7 @@ class Encoder:
         return replace(self, labels=(), sample_weight=None, group=None)
 
     def keeping(self, types: Mapping[str, pa.DataType]) -> Self:
+        """Return an encoder that also passes these columns through, cast to their `types`."""
         return replace(self, kept=tuple(types.items()))
 
     @property
@@ -86,12 +102,12 @@ class Encoder:
         return list(dict.fromkeys(column.name for column in self._columns()))
 
     def only_targets(self) -> Self:
-        """Return the encoder of what the metrics go by."""
+        """Return the encoder of what the metrics need: labels, sample weights and groups."""
         return replace(self, features=(), dense=(), vectors=())
 
     @property
     def required(self) -> tuple[str, ...]:
-        """The file's columns that may have no gaps."""
+        """The file's columns that may have no missing values."""
         return (*self.labels, *filter(None, [self.sample_weight]))
 
     @property
@@ -113,13 +129,15 @@ class Encoder:
     def locate(self, header: list[str], path: str) -> dict[str, str]:
         """Map each column of the config to its name in a file. Case and spaces may differ."""
         found = {}
-        for _, key, name, *_ in self._columns():
+        for wanted in self._columns():
+            name = wanted.name
+            key = wanted.key
             matches = [column for column in header if column == name]
             matches = matches or [column for column in header if fold(column) == fold(name)]
             if not matches:
                 lacking = set(map(fold, self.names)) - set(map(fold, header))
-                kind = MissingColumns if 2 * len(lacking) > len(self.names) else MissingColumn
-                raise kind(
+                error_type = MissingColumns if 2 * len(lacking) > len(self.names) else MissingColumn
+                raise error_type(
                     f"{path} has no column {name!r}, which {key} names. {suggest(name, header)}",
                     key,
                 )
@@ -133,12 +151,13 @@ class Encoder:
     ) -> pa.RecordBatch:
         """Encode the rows of a file that start at `first_row`. `names` comes from `locate`."""
         arrays = []
-        for _, _, name, convert, beside in self._columns():
-            with reading(path), blaming(path, first_row, names[name]):
+        for column in self._columns():
+            with reading(path), blaming(path, first_row, names[column.name]):
                 try:
-                    arrays.append(convert(*(raw.column(names[n]) for n in (name, *beside))))
+                    inputs = [raw.column(names[n]) for n in (column.name, *column.extra_inputs)]
+                    arrays.append(column.convert(*inputs))
                 except BadValue as error:
-                    if error.index:  # another column may have a fault in an earlier row
+                    if error.index:  # another column may have an earlier bad row, to report first
                         self.encode(raw[: error.index], names, path, first_row)
                     raise
         return pa.record_batch(arrays, schema=self.schema)
@@ -154,7 +173,7 @@ class Encoder:
                 yield _Column(field, "data.dense", name, partial(vector_values, width=width))
             else:
                 yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
-        # Until a batch is packed, rows are only copied, which narrow ones make faster.
+        # Until a batch is packed, table rows are only copied, which is faster in int32.
         dtype = np.int32 if all(table.rows <= 2**31 for *_, table in self.features) else np.int64
         for n, (name, feature, table) in enumerate(self.features):
             field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))

@@ -1,4 +1,11 @@
-"""A column of ids, of any type, to bags of table rows."""
+"""Turns a column of ids, of any type, into bags of table rows.
+
+Each id first becomes an int64 key: an integer is its own key however it is written, and any other
+text is hashed. The key is then the row (`ids: direct`) or is hashed to one (`ids: hash`). Stored
+tables depend on this mapping, so it must never change. `trainer/export/score.py` repeats it.
+
+Lists are jagged, as in TorchRec: `offsets` [samples + 1] into flat values [ids].
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +34,12 @@ def bags(
     is_list: bool = False,
     dtype: DTypeLike = np.int64,
 ) -> pa.LargeListArray:
-    """Return each sample's rows. Nulls, NaNs, empty strings and padding are not ids."""
-    if is_list and pa.types.is_string((column := plain(column)).type):
+    """Return each sample's table rows. Nulls, NaNs, empty strings and padding are not ids.
+
+    `is_list` says that the model was trained on lists, so plain text is refused.
+    """
+    column = plain(column)
+    if is_list and pa.types.is_string(column.type):
         problem = "is text, and the model was trained on lists. Give lists, or use --separator."
         is_text = as_numpy(pc.not_equal(column, ""), False) & ~is_printed_list(column)
         refuse(is_text, column, problem)
@@ -43,7 +54,8 @@ def bags(
                 f"{table.rows - 1}. Raise its rows, or use `ids: hash`.",
             )
     offsets, keys = keep(offsets, keys, present, feature.max_length)
-    if (lengths := np.diff(offsets)).max(initial=0) > MAX_BAG_LENGTH:
+    lengths = np.diff(offsets)
+    if lengths.max(initial=0) > MAX_BAG_LENGTH:
         problem = f"it has {lengths.max():,} ids, and the limit is {MAX_BAG_LENGTH:,}."
         raise BadValue(int(lengths.argmax()), f"{problem} Give the feature a max_length.")
     rows = keys.astype(dtype) if table.ids == "direct" else hash_rows(keys, table.rows, dtype)
@@ -51,7 +63,7 @@ def bags(
 
 
 def groups(column: pa.Array) -> np.ndarray:
-    """Return a key for each sample, which is equal where the ids are."""
+    """Return each sample's GAUC group as an int64 key, or NO_GROUP where it has no id."""
     if pa.types.is_nested(column.type):
         raise BadValue(0, f"a value of type {column.type} is not a group. That is a single id.")
     keys, present = id_keys(plain(column), direct=False)
@@ -61,14 +73,18 @@ def groups(column: pa.Array) -> np.ndarray:
 def keep(
     offsets: np.ndarray, values: np.ndarray, present: np.ndarray, max_length: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the lists of the values that are present, cut to their last `max_length`."""
+    """Filter jagged `values` by the mask `present`, and keep each list's last `max_length`.
+
+    Returns the new offsets and values.
+    """
     if not present.all():
         offsets = _offsets(present)[offsets]
         values = values[present]
     if max_length is not None and np.diff(offsets).max(initial=0) > max_length:
-        last = np.repeat(offsets[1:], np.diff(offsets)) - np.arange(len(values)) <= max_length
-        offsets = _offsets(last)[offsets]
-        values = values[last]
+        distance_to_end = np.repeat(offsets[1:], np.diff(offsets)) - np.arange(len(values))
+        is_kept = distance_to_end <= max_length
+        offsets = _offsets(is_kept)[offsets]
+        values = values[is_kept]
     return offsets, values
 
 
@@ -77,7 +93,10 @@ def _offsets(lengths: np.ndarray) -> np.ndarray:
 
 
 def flatten(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Array]:
-    """Return where each row's values start, and all of them. A lone value is a list of one."""
+    """Return a column's offsets [samples + 1] and flat values.
+
+    Text is split into lists first, and a scalar counts as a list of one.
+    """
     column = plain(column)
     if pa.types.is_string(column.type) and separator != NONE:
         column = split_texts(column, separator)
@@ -89,22 +108,26 @@ def flatten(column: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Arr
 def feature_values(
     column: pa.Array, feature: FeatureConfig
 ) -> tuple[np.ndarray, pa.Array, pa.Array | None]:
-    """Return where each row's ids start, all ids and, if they come in pairs, all their weights."""
+    """Return a feature's offsets [samples + 1], its ids [ids] and its weights [ids].
+
+    The weights are text, and None unless the column holds pairs such as id:weight.
+    """
     offsets, values = flatten(column, feature.separator)
-    if not (sign := feature.pair_separator) or pa.types.is_nested(values.type):
+    separator = feature.pair_separator
+    if not separator or pa.types.is_nested(values.type):
         return offsets, values, None
     texts = values.cast(pa.string()).fill_null("")
-    whole = pc.if_else(
-        pc.match_substring(texts, sign), texts, pc.binary_join_element_wise(texts, "", sign)
-    )
-    pairs = pc.split_pattern(whole, sign, max_splits=1, reverse=True)
+    # An id with no weight gets an empty one, so that every text splits in two.
+    has_weight = pc.match_substring(texts, separator)
+    texts = pc.if_else(has_weight, texts, pc.binary_join_element_wise(texts, "", separator))
+    pairs = pc.split_pattern(texts, separator, max_splits=1, reverse=True)
     return offsets, pc.list_element(pairs, 0), pc.list_element(pairs, 1)
 
 
 def feature_keys(
     ids: pa.Array, feature: FeatureConfig, direct: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return what `id_keys` does, with the feature's padding as no id."""
+    """Like `id_keys`, but the feature's padding counts as no id."""
     if feature.padding_id is None:
         return id_keys(ids, direct)
     keys, present = id_keys(ids, direct=False)
@@ -114,7 +137,10 @@ def feature_keys(
 
 
 def id_keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return an int64 key for each value, and whether the value is an id at all."""
+    """Return an int64 key for each value [ids], and a mask of the values that are ids [ids].
+
+    With `direct`, text that is not an integer is refused and not hashed.
+    """
     kind = ids.type
     if pa.types.is_nested(kind) or (pa.types.is_temporal(kind) and not pa.types.is_date(kind)):
         raise BadValue(0, f"a value of type {kind} is not an id. Use integers, strings or lists.")
@@ -125,12 +151,13 @@ def id_keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
         present = as_numpy(ids.is_valid(), False) if ids.null_count else np.ones(len(ids), bool)
         return as_numpy(ids.cast(pa.int64()), 0), present
 
-    if pa.types.is_decimal(kind):  # a zero with many places is printed as 0E-18
+    if pa.types.is_decimal(kind):  # a zero with many decimal places is printed as 0E-18
         ids = pc.replace_substring_regex(ids.cast(pa.string()), r"^0E-\d+$", "0")
     try:
         coded = ids.cast(pa.string()).fill_null("").dictionary_encode()
     except pa.ArrowInvalid:
         raise BadValue(0, "its bytes are not UTF-8. Save binary ids as hexadecimal.") from None
+    # Each distinct text is parsed once.
     codes = coded.indices.to_numpy()
     try:
         keys, present = _string_keys(coded.dictionary, direct)
@@ -144,14 +171,14 @@ def _float_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     floats = as_numpy(ids.cast(pa.float64()), np.nan)
     present = ~np.isnan(floats)
     floats = np.where(present, floats, 0)
-    digits = {16: 11, 32: 24, 64: 53}[ids.type.bit_width]
-    refuse(np.abs(floats) > 2**digits, ids, _LOST_DIGITS)
+    mantissa_bits = {16: 11, 32: 24, 64: 53}[ids.type.bit_width]
+    refuse(np.abs(floats) > 2**mantissa_bits, ids, _LOST_DIGITS)
     refuse(floats % 1 != 0, ids, "is not a whole number. Measurements belong under data.dense.")
     return floats.astype(np.int64), present
 
 
 def _string_keys(strings: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
-    texts = _respelt(strings)
+    texts = _canonical(strings)
     lengths = pc.binary_length(texts).to_numpy()
     integer = as_numpy(pc.match_substring_regex(texts, _INTEGER), False)
     if direct:
@@ -160,14 +187,14 @@ def _string_keys(strings: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarra
 
     # An integer beyond int64 is hashed as text; as a direct id, its -1 is out of range.
     if lengths[integer].max(initial=0) > _SAFE_DIGITS:
-        integer = integer & _at_most(texts, 2**63 - 1, 2**63)
+        integer = integer & _in_range(texts, 2**63 - 1, 2**63)
     keys = np.full(len(texts), -1) if direct else text_keys(texts)
     keys[integer] = texts.filter(integer).cast(pa.int64()).to_numpy()
     return keys, lengths > 0
 
 
-def _respelt(strings: pa.Array) -> pa.Array:
-    """Return each id in its one spelling, and no id as an empty string."""
+def _canonical(strings: pa.Array) -> pa.Array:
+    """Return each id in its canonical spelling, and a missing id as an empty string."""
     texts = pc.utf8_trim_whitespace(strings)
     words = pc.index_in(pc.ascii_lower(texts), pa.array(_SPELLINGS.keys()))
     if words.null_count < len(words):
@@ -177,11 +204,11 @@ def _respelt(strings: pa.Array) -> pa.Array:
     refuse(pc.match_substring_regex(texts, _EXPONENT), texts, _LOST_DIGITS)
     whole = pc.replace_substring_regex(texts, _WHOLE_FLOAT, r"\1")
     was_float = as_numpy(pc.not_equal(whole, texts), False)
-    refuse(was_float & ~_at_most(whole, 2**53, 2**53), texts, _LOST_DIGITS)
+    refuse(was_float & ~_in_range(whole, 2**53, 2**53), texts, _LOST_DIGITS)
     return whole
 
 
-def _at_most(digits: pa.Array, positive: int, negative: int) -> np.ndarray:
+def _in_range(digits: pa.Array, positive: int, negative: int) -> np.ndarray:
     """Whether each decimal numeral lies in [-negative, positive], however long it is."""
     limit = pc.if_else(pc.starts_with(digits, "-"), f"{negative:020}", f"{positive:020}")
     magnitude = pc.ascii_lpad(pc.ascii_ltrim(digits, "-"), 20, "0")

@@ -1,4 +1,4 @@
-"""Raw dense numbers to model inputs."""
+"""Normalises dense features: fitted once on the training data, and applied to every batch."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -11,21 +11,21 @@ from trainer.data.dataset import Dataset
 from trainer.data.loader.sampler import cut
 from trainer.data.transforms.encoder import Encoder
 
-SAMPLE_PLACES = 8
-SAMPLE_ROWS = 8192
-SAMPLE_VALUES = 2**21  # at each place, which wide vectors reach in fewer rows
-LIMIT = 8.0
+SAMPLE_RANGES = 8  # the statistics come from so many ranges of rows, spread over the data
+SAMPLE_ROWS = 8192  # the most in each range
+SAMPLE_VALUES = 2**21  # the most of one column in each range, so wide vectors get fewer rows
+LIMIT = 8.0  # scaled numbers are clipped to so many standard deviations
 # A wider vector is scaled to the length of one this wide, or it would drown the other inputs.
 UNIT_WIDTH = 64
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """The `standard` transform: each dense column's scaled values, and then each one's gap flag.
+    """The `standard` transform: each dense column's scaled values, then each one's missing flag.
 
     A number becomes clip((sign(x) log(1 + |x|) - mean) / std). The logarithm tames heavy tails, and
-    standardising brings out columns that vary little, such as timestamps. A gap becomes the mean,
-    and its flag lets the model tell the two apart.
+    standardising brings out columns that vary little, such as timestamps. A missing value becomes
+    the mean, and its flag lets the model tell the two apart.
 
     A vector is only divided by `std`, one number for its whole column, so that angles and the
     ratios of distances stay as they were.
@@ -42,8 +42,10 @@ class Scaling:
             return None
         encoder = encoder.without_features()
         rows = min(SAMPLE_ROWS, SAMPLE_VALUES // max(data.vector_widths.values(), default=1))
-        places = (cut(dataset.rows, SAMPLE_PLACES, i)[:rows] for i in range(SAMPLE_PLACES))
-        pieces = [piece for at in places for piece in dataset.read(encoder, at.start, at.stop)]
+        pieces: list[pa.RecordBatch] = []
+        for index in range(SAMPLE_RANGES):
+            sampled = cut(dataset.rows, SAMPLE_RANGES, index)[:rows]
+            pieces += dataset.read(encoder, sampled.start, sampled.stop)
         samples = pa.concat_batches(pieces)
         mean = []
         std = []
@@ -64,20 +66,20 @@ class Scaling:
         return cls(mean, std, vectors)
 
     def apply(self, raw: np.ndarray) -> np.ndarray:
-        """[samples, values] with NaN for gaps -> [samples, values + columns]."""
-        gaps = np.isnan(raw)
+        """[samples, values] with NaN where missing -> [samples, values + columns]."""
+        missing = np.isnan(raw)
         if not self.vectors:
             scaled = _standardised(raw, np.array(self.mean), np.array(self.std))
-            return np.concatenate([np.where(gaps, 0, scaled), gaps], axis=1)
+            return np.concatenate([np.where(missing, 0, scaled), missing], axis=1)
         widths = [self.vectors.get(n, 1) for n in range(len(self.mean))]
         starts = np.cumsum([0, *widths[:-1]])
-        numbers = [n for n in range(len(widths)) if n not in self.vectors]
+        scalars = [n for n in range(len(widths)) if n not in self.vectors]
         scaled = raw / np.repeat(self.std, widths)
-        scaled[:, starts[numbers]] = _standardised(
-            raw[:, starts[numbers]], np.take(self.mean, numbers), np.take(self.std, numbers)
+        scaled[:, starts[scalars]] = _standardised(
+            raw[:, starts[scalars]], np.take(self.mean, scalars), np.take(self.std, scalars)
         )
-        flags = np.logical_or.reduceat(gaps, starts, axis=1)
-        return np.concatenate([np.where(gaps, 0, scaled), flags], axis=1)
+        flags = np.logical_or.reduceat(missing, starts, axis=1)
+        return np.concatenate([np.where(missing, 0, scaled), flags], axis=1)
 
 
 def _standardised(raw: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:

@@ -1,4 +1,10 @@
-"""What some rows of a column show of how its lists are written: separators, pairs and padding."""
+"""Heuristics that tell from a column's first rows how its lists are written.
+
+They find separators, id:weight pairs and padding. `shardline init` uses them to write a config, and
+`discovery.survey` to refuse data that a config would misread. The encoder itself never guesses.
+
+A "sign" is a character that might be a separator.
+"""
 
 import re
 
@@ -12,12 +18,12 @@ from trainer.data.transforms.printed_lists import is_printed_list
 from trainer.data.transforms.values import as_numpy
 
 _CONTROL = "".join(chr(code) for code in range(1, 32) if chr(code) not in "\t\n\r")
-SURE_SIGNS = "|;" + _CONTROL  # which ids hardly ever hold
-LIST_SIGNS = SURE_SIGNS + "^\t, "  # the last of which names hold too
-RARE_SIGNS = "#~&/_+:->*@!"  # which are far more often part of an id
+SURE_SIGNS = "|;" + _CONTROL  # ids hardly ever contain these
+LIST_SIGNS = SURE_SIGNS + "^\t, "  # usual separators, though names contain the last ones too
+RARE_SIGNS = "#~&/_+:->*@!"  # far more often part of an id than a separator
 SIGNS = LIST_SIGNS + RARE_SIGNS + "="
-PAIR_SIGNS = ":="  # any other counts only before a fraction
-TELLING_ROWS = 10
+PAIR_SIGNS = ":="  # between id and weight; any other sign counts only if weights are fractions
+TELLING_ROWS = 10  # fewer examples are no evidence
 
 _INTEGER = r"-?\d+"
 _WEIGHT = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
@@ -30,22 +36,22 @@ def share(values: pa.Array, pattern: str) -> float:
     """Return the share of the texts that match, among those that are not empty."""
     if not pa.types.is_string(values.type):
         return 0
-    texts = _filled(values)
+    texts = _non_empty(values)
     return pc.match_substring_regex(texts, pattern).true_count / max(len(texts), 1)
 
 
 def separator_of(values: pa.Array) -> str | None:
     """Return the sign that most likely joins lists of ids in a column's texts."""
-    texts = _unprinted(values)
+    texts = _plain_texts(values)
     for sign in signs_in(texts, LIST_SIGNS + RARE_SIGNS):
-        held = share(texts, re.escape(sign))
+        frequency = share(texts, re.escape(sign))
         if sign in SURE_SIGNS:
-            joins = held >= 0.01
+            joins = frequency >= 0.01
         elif sign in LIST_SIGNS:
             joins = _all_integers(texts, sign) or _parts_recur(texts, sign)
-            joins = joins and held >= (0.01 if sign == "^" else 0.3)
+            joins = joins and frequency >= (0.01 if sign == "^" else 0.3)
         else:
-            joins = held >= 0.3 and _joins_evidently(texts, sign, most_parts=4)
+            joins = frequency >= 0.3 and _is_evident_separator(texts, sign, min_longest=4)
         if joins:
             return sign
     return None
@@ -53,20 +59,23 @@ def separator_of(values: pa.Array) -> str | None:
 
 def evident_separator(values: pa.Array) -> str | None:
     """Return the sign, if there is little doubt that the texts are lists and not single ids."""
-    texts = _unprinted(values)
+    texts = _plain_texts(values)
     for sign in signs_in(texts, LIST_SIGNS + RARE_SIGNS):
         if share(texts, re.escape(sign)) < 0.3:
             continue
         is_name = sign in RARE_SIGNS + " " and not _all_integers(texts, sign)
-        if not is_name and _joins_evidently(texts, sign, 4 if sign in RARE_SIGNS else 2):
+        if not is_name and _is_evident_separator(texts, sign, 4 if sign in RARE_SIGNS else 2):
             return sign
     return None
 
 
-def _joins_evidently(texts: pa.Array, sign: str, most_parts: int) -> bool:
-    """Lists differ in length, unlike ids that are made of several parts."""
+def _is_evident_separator(texts: pa.Array, sign: str, min_longest: int) -> bool:
+    """Return whether splitting at `sign` gives lists, the longest of `min_longest` ids or more.
+
+    Lists differ in length, unlike ids that are made of several parts.
+    """
     parts = pc.count_substring(texts, sign).to_numpy() + 1
-    if len(texts) < TELLING_ROWS or not np.ptp(parts) or parts.max() < most_parts:
+    if len(texts) < TELLING_ROWS or not np.ptp(parts) or parts.max() < min_longest:
         return False
     return share(texts, _THOUSANDS) < 1 and (
         _all_integers(texts, sign) or _parts_recur(texts, sign)
@@ -78,23 +87,24 @@ def _all_integers(texts: pa.Array, sign: str) -> bool:
 
 
 def _parts_recur(texts: pa.Array, sign: str) -> bool:
-    """The parts of a list recur in other company, unlike those of a name."""
+    """The ids of lists recur in many combinations, unlike the words of names."""
     return 2 * len(_parts(texts, sign).unique()) < len(texts.unique())
 
 
 def _parts(texts: pa.Array, sign: str) -> pa.Array:
     """Return the ids between the signs, without any weights that follow them."""
-    parts = _filled(pc.split_pattern(texts, sign).flatten())
+    parts = _non_empty(pc.split_pattern(texts, sign).flatten())
     weight = f"[{PAIR_SIGNS}]{_WEIGHT}$"
     return pc.replace_substring_regex(parts, weight, "") if share(parts, weight) == 1 else parts
 
 
 def signs_in(texts: pa.Array, signs: str) -> str:
-    """Return those of the signs that any of the texts holds, other than at its ends."""
+    """Return those of `signs` that occur in the texts, once whitespace is trimmed."""
     if not pa.types.is_string(texts.type):
         return ""
-    data = pc.binary_join(pa.ListArray.from_arrays([0, len(texts := _filled(texts))], texts), "")
-    counts = np.bincount(np.frombuffer(data[0].as_buffer(), np.uint8), minlength=256)
+    texts = _non_empty(texts)
+    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), "")[0]
+    counts = np.bincount(np.frombuffer(joined.as_buffer(), np.uint8), minlength=256)
     return "".join(sign for sign in signs if counts[ord(sign)])
 
 
@@ -103,13 +113,14 @@ def other_separator(values: pa.Array, feature: FeatureConfig, in_ids: str | None
 
     `in_ids` has the signs that the ids held in training, or is None if those are not known.
     """
-    texts = _unprinted(values)
+    texts = _plain_texts(values)
     if not len(texts):
         return None
     is_unsplit = not pc.match_substring(texts, feature.separator).true_count
     if in_ids is None and not is_unsplit:
         return None
-    ids = _filled(feature_values(texts, feature)[1]).unique()
+    _, ids, _ = feature_values(texts, feature)
+    ids = _non_empty(ids).unique()
     for sign in signs_in(ids, LIST_SIGNS + RARE_SIGNS):
         if sign in (in_ids or "") or sign == feature.pair_separator:
             continue
@@ -120,12 +131,12 @@ def other_separator(values: pa.Array, feature: FeatureConfig, in_ids: str | None
             if is_unsplit and (numbers >= 0.3 or is_common) and in_ids is not None:
                 return sign
             continue
-        # Without the training's ids to go by, only numbers tell. With them, so do ids such as i7.
+        # If training's ids are unknown, only joined integers are evidence. Otherwise, so are
+        # joined ids such as i7.
         part = _INTEGER if in_ids is None else r"-?[A-Za-z_-]*\d+"
         part += f"([{PAIR_SIGNS}]{_WEIGHT})?"
-        if share(ids, rf"^{part}({escaped}\s*({part})?)+$") and (
-            is_unsplit or share(ids, r"^-?\d+\W")
-        ):
+        some_are_lists = share(ids, rf"^{part}({escaped}\s*({part})?)+$") > 0
+        if some_are_lists and (is_unsplit or share(ids, r"^-?\d+\W")):
             return sign
         is_sure = sign not in ", " or (sign == "," and share(ids, r"\S,\S") > 0)
         if is_unsplit and in_ids is not None and (is_sure or is_common):
@@ -143,7 +154,7 @@ def pair_separator_of(values: pa.Array, separator: str | None) -> str | None:
     longest = np.diff(offsets).max(initial=0)
     if not pa.types.is_string(parts.type) or longest < 2:
         return None
-    texts = _filled(parts)
+    texts = _non_empty(parts)
     for sign in signs_in(texts, PAIR_SIGNS + LIST_SIGNS.replace(" ", "")):
         pattern = f"^(?P<id>.+){re.escape(sign)}\\s*(?P<weight>{_WEIGHT.replace('(', '(?:')})$"
         if len(texts) >= TELLING_ROWS and share(texts, pattern) >= 0.9:
@@ -155,7 +166,7 @@ def pair_separator_of(values: pa.Array, separator: str | None) -> str | None:
 
 
 def are_small_fractions(values: pa.Array) -> bool:
-    """Return whether many texts are negative fractions or lie below 1, which no code does."""
+    """Return whether many texts are fractions that are negative or below 1, as ids never are."""
     return (
         len(values) >= TELLING_ROWS
         and share(values, r"^(-\d*|0?)\.\d*[1-9]\d*([eE][+-]?\d+)?$") > 0.3
@@ -163,7 +174,7 @@ def are_small_fractions(values: pa.Array) -> bool:
 
 
 def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
-    """Return the value that lists are evidently filled up with, given them as `flatten` does.
+    """Return the value that lists are evidently padded with, given the output of `flatten`.
 
     Padding repeats at one end of many lists, where other ids seldom do, and ids hardly ever lie
     beyond it. A popular id repeats too, but anywhere, or in lists of any length.
@@ -171,11 +182,12 @@ def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
     if np.diff(offsets).max(initial=0) < 3:
         return None
     keys, present = id_keys(ids, direct=False)
-    starts = offsets[:-1]
-    ends = offsets[1:]
-    starts, ends = starts[ends - starts > 1], ends[ends - starts > 1]
-    in_one_list = np.ones(len(keys), bool)  # whether a value and the next are
-    in_one_list[ends - 1] = in_one_list[offsets[:-1][np.diff(offsets) == 1]] = False
+    lengths = np.diff(offsets)
+    starts = offsets[:-1][lengths > 1]
+    ends = offsets[1:][lengths > 1]
+    in_one_list = np.ones(len(keys), bool)  # whether a value and the next are in the same list
+    in_one_list[offsets[1:][lengths > 0] - 1] = False
+    # The outermost value of each list and its neighbour: first at the end, then at the start.
     for outer, inner, at_end in ((ends - 1, ends - 2, True), (starts, starts + 1, False)):
         repeated = outer[(keys[outer] == keys[inner]) & present[outer] & present[inner]]
         if len(repeated) < TELLING_ROWS:
@@ -183,15 +195,17 @@ def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
         distinct, first, counts = np.unique(keys[repeated], return_index=True, return_counts=True)
         if counts.max() < 0.8 * len(repeated):
             continue
+        candidate = distinct[counts.argmax()]
         # Lists that were padded batch by batch have one length for many rows at a time.
-        filled = repeated[keys[repeated] == distinct[counts.argmax()]]
-        lengths = np.diff(offsets)[offsets.searchsorted(filled, "right") - 1]
-        if np.count_nonzero(np.diff(lengths)) > 0.2 * len(lengths):
+        padded = repeated[keys[repeated] == candidate]
+        padded_lengths = lengths[offsets.searchsorted(padded, "right") - 1]
+        if np.count_nonzero(np.diff(padded_lengths)) > 0.2 * len(padded_lengths):
             continue
-        is_padding = (keys == distinct[counts.argmax()]) & present
+        is_padding = (keys == candidate) & present
         steps = np.diff(is_padding.astype(np.int8))[in_one_list[:-1]]
         begins = int((steps > 0).sum())
         stops = int((steps < 0).sum())
+        # Going towards the padded end, ids give way to padding often, and padding to ids seldom.
         outward, inward = (begins, stops) if at_end else (stops, begins)
         if outward >= TELLING_ROWS and inward <= 0.2 * outward:
             value = ids[int(repeated[first[counts.argmax()]])].as_py()
@@ -200,8 +214,8 @@ def padding_of(offsets: np.ndarray, ids: pa.Array) -> str | None:
 
 
 def are_unquoted_lists(values: pa.Array) -> bool:
-    """Return whether the texts are lists in brackets that cannot be told from a title alone."""
-    texts = _unprinted(values)
+    """Return whether the texts are lists such as [a, b]. Any one alone could be a title."""
+    texts = _plain_texts(values)
     texts = texts.filter(pc.invert(pc.match_substring_regex(texts, _NULL)))
     if len(texts) < TELLING_ROWS or share(texts, _BRACKETED) <= 0.9:
         return False
@@ -210,13 +224,13 @@ def are_unquoted_lists(values: pa.Array) -> bool:
     return bool(commas.any() and not is_tuple)
 
 
-def _filled(texts: pa.Array) -> pa.Array:
+def _non_empty(texts: pa.Array) -> pa.Array:
     trimmed = pc.utf8_trim(texts, " \t\r\n")
     return trimmed.filter(as_numpy(pc.not_equal(trimmed, ""), False))
 
 
-def _unprinted(values: pa.Array) -> pa.Array:
+def _plain_texts(values: pa.Array) -> pa.Array:
     """Return the texts that are neither empty nor printed lists. Other types have none."""
     if not pa.types.is_string(values.type):
         return pa.array([], pa.string())
-    return _filled(values.filter(~is_printed_list(values)))
+    return _non_empty(values.filter(~is_printed_list(values)))

@@ -1,4 +1,4 @@
-"""Lists as programs print them into a text: [1, 2], [1 2], {1,2} or ['a', "b"]."""
+"""Parses lists that a program has printed as text: [1, 2], [1 2], {1,2} or ['a', "b"]."""
 
 import ast
 import json
@@ -19,11 +19,11 @@ _ELEMENTS = rf"\s*(?:{_ELEMENT}(?:[,\s]+{_ELEMENT})*,?\s*)?"
 _LIST = rf"^\s*(?:\[{_ELEMENTS}\]|\{{{_ELEMENTS}\}})\s*$"
 _CUT_SHORT = rf"^\s*\[\s*{_ELEMENT}[,\s].*\s\.\.\.[,\s].*\]\s*$"
 _NESTED = r"^\s*\[\s*[\[({].*[,\n].*[\])}]\s*\]\s*$"
-_END = "\0"  # of each element, while a list is taken apart
+_END = "\0"  # marks the end of each element while a list is parsed
 
 
 def is_printed_list(texts: pa.Array) -> np.ndarray:
-    """Return whether each text is one. A list whose values cannot be had from it is refused."""
+    """Return a mask of the texts that are printed lists. Truncated and nested ones are refused."""
     if not may_hold(texts, b"[{"):
         return np.zeros(len(texts), bool)
     printed = as_numpy(pc.match_substring_regex(texts, _LIST), False)
@@ -36,7 +36,7 @@ def is_printed_list(texts: pa.Array) -> np.ndarray:
 
 
 def split_texts(texts: pa.Array, separator: str | None) -> pa.Array:
-    """Return each text as a list: the one that it prints, or else its parts between separators.
+    """Return each text as a list: parsed if it is a printed list, or else split at `separator`.
 
     If no text is a printed list and there is no separator, they come back as they are.
     """
@@ -55,11 +55,11 @@ def split_texts(texts: pa.Array, separator: str | None) -> pa.Array:
 
 def _elements(printed: pa.Array) -> pa.ListArray:
     inner = pc.utf8_slice_codeunits(pc.utf8_trim_whitespace(printed), 1, -1)
-    ended = pc.replace_substring_regex(inner, rf"\s*{_ELEMENT}[,\s]*", rf"\1{_END}")
-    lists = pc.split_pattern(ended, _END)
+    terminated = pc.replace_substring_regex(inner, rf"\s*{_ELEMENT}[,\s]*", rf"\1{_END}")
+    lists = pc.split_pattern(terminated, _END)
     offsets = lists.offsets.to_numpy()
     is_element = np.ones(offsets[-1], bool)
-    is_element[offsets[1:] - 1] = False  # what follows a list's last end
+    is_element[offsets[1:] - 1] = False  # the empty string after each list's last _END
     values = lists.values.filter(is_element)
     return pa.ListArray.from_arrays(offsets - np.arange(len(offsets)), _unquoted(values))
 

@@ -1,4 +1,8 @@
-"""Columns of labels and numbers, in whatever type a file holds them."""
+"""Parses labels, dense numbers and sample weights, in whatever type a file holds them.
+
+It also has how all transforms report bad data: they raise `BadValue` with an index, usually through
+`refuse`, and `blaming` turns that into a message with the file, row and column.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +17,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 LABEL_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 
-_GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])
+_MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _NOT_A_LABEL = (
     "is not a label. A column of labels has 0 and 1, -1 and 1, or words such as yes and no: "
@@ -45,13 +49,13 @@ def blaming(path: str, first_row: int, column: str) -> Iterator[None]:
     try:
         yield
     except BadValue as error:
-        place = f"{path}, row {first_row + error.index + 1}, column {column!r}"
-        raise UserError(f"{place}: {error.problem}") from None
+        location = f"{path}, row {first_row + error.index + 1}, column {column!r}"
+        raise UserError(f"{location}: {error.problem}") from None
 
 
 @contextmanager
 def within_lists(offsets: np.ndarray) -> Iterator[None]:
-    """Blame a bad element of flattened lists on the list that holds it."""
+    """Turn a `BadValue`'s index into flat values into the index of the list that holds it."""
     try:
         yield
     except BadValue as error:
@@ -60,21 +64,22 @@ def within_lists(offsets: np.ndarray) -> Iterator[None]:
 
 
 def as_numpy(values: pa.Array, null: object) -> np.ndarray:
+    """Convert to numpy, with `null` in place of each null."""
     return (values.fill_null(null) if values.null_count else values).to_numpy(zero_copy_only=False)
 
 
 def may_hold(texts: pa.Array, characters: bytes) -> bool:
-    """Say whether it is worth searching strings or binaries, one by one, for any of these."""
+    """Return False if no text has any of `characters`: a quick scan that can spare a regex."""
     _, offsets, data = texts.buffers()
     if not (len(texts) and data):
         return False
     ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
-    held = np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]
-    return any((held == character).any() for character in characters)
+    all_bytes = np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]
+    return any((all_bytes == character).any() for character in characters)
 
 
 def plain(values: pa.Array) -> pa.Array:
-    """Undo the encodings that do not change what a column holds."""
+    """Unwrap extension and dictionary arrays, and give all kinds of text the type `string`."""
     if isinstance(values.type, pa.BaseExtensionType):
         values = values.storage
     if pa.types.is_dictionary(values.type):
@@ -92,14 +97,17 @@ def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def numbers(values: pa.Array, problem: str) -> np.ndarray:
-    """Return a column as float64, with NaN for its gaps. True and false are 1 and 0."""
+    """Return a column as float64, with NaN where it is missing. True and false are 1 and 0.
+
+    Any other value that is no number is refused with `problem`.
+    """
     values = plain(values)
     if pa.types.is_string(values.type):
         with suppress(pa.ArrowInvalid):  # most columns need no tidying
             filled = pc.if_else(pc.equal(values, ""), None, values)
             return as_numpy(filled.cast(pa.float64()), np.nan)
         text = pc.ascii_lower(pc.utf8_trim_whitespace(values))
-        text = pc.if_else(pc.is_in(text, _GAPS), None, text)
+        text = pc.if_else(pc.is_in(text, _MISSING), None, text)
         text = pc.if_else(pc.equal(text, "true"), "1", text)
         text = pc.if_else(pc.equal(text, "false"), "0", text)
         try:
@@ -114,8 +122,10 @@ def numbers(values: pa.Array, problem: str) -> np.ndarray:
 
 
 def dense_values(values: pa.Array) -> np.ndarray:
+    """Return a scalar dense column as float64, with NaN where it is missing."""
     problem = "is not a number. Write numbers as 1234.5; a column of ids belongs under features."
-    if hasattr((values := plain(values)).type, "value_field"):
+    values = plain(values)
+    if hasattr(values.type, "value_field"):  # lists pass only if all are empty
         if values.flatten():
             problem = "is a list, and the first training rows had none. Set its data.vectors."
             refuse(pc.greater(pc.list_value_length(values), 0), values, problem)
@@ -138,10 +148,10 @@ def label_numbers(values: pa.Array) -> np.ndarray:
     """Return labels as the numbers that they are written as. Words such as yes are 1 and 0."""
     values = plain(values)
     if pa.types.is_string(values.type) and may_hold(values, b"tTyYfFnN"):
-        words = pc.index_in(
-            pc.ascii_lower(pc.utf8_trim_whitespace(values)), pa.array(LABEL_WORDS.keys())
-        )
-        values = pc.coalesce(pa.array(map(str, LABEL_WORDS.values())).take(words), values)
+        texts = pc.ascii_lower(pc.utf8_trim_whitespace(values))
+        word_indices = pc.index_in(texts, pa.array(LABEL_WORDS.keys()))
+        digits = pa.array(map(str, LABEL_WORDS.values())).take(word_indices)
+        values = pc.coalesce(digits, values)
     return numbers(values, _NOT_A_LABEL)
 
 
@@ -153,5 +163,5 @@ def sample_weights(values: pa.Array) -> np.ndarray:
 
 
 def fold(column: str) -> str:
-    """Return what is compared of a column's name."""
+    """Normalise a column's name for comparison, ignoring case and surrounding spaces."""
     return column.strip().casefold()

@@ -1,4 +1,4 @@
-"""A dense column whose values are lists of numbers, all of one length."""
+"""Parses dense vectors: columns whose values are lists of numbers, all of one length."""
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,8 @@ from trainer.data.transforms.values import (
     within_lists,
 )
 
-# No number holds one of these, so a text needs no key to name its separator. The first that a
-# column has is taken: "0,5|1,5" is then refused, and not read as four numbers.
+# No number contains one of these, so the config need not name a vector's separator. The first that
+# a column has is taken: "0,5|1,5" is then refused, and not read as four numbers.
 _SEPARATORS = ("|", ";", "^", "\x1d", "\x1e", "\x1f", "\x01", "\x02", "\t", ",", " ")
 # One number, with its thousands set apart or with a decimal comma.
 _ONE_NUMBER = r"^\s*[+-]?(\d{1,3}([,. ]\d{3})+([.,]\d+)?|\d+(,\d+)?([eE][+-]?\d+)?)\s*$"
@@ -27,8 +27,9 @@ def vector_values(column: pa.Array, width: int) -> pa.FixedSizeListArray:
     """Return [rows, width] as float32, with NaN for a missing number or a missing vector."""
     offsets, values = _numbers(column)
     lengths = np.diff(offsets)
-    is_gap = _is_gap(offsets, values)
-    if (wrong := (lengths != width) & ~is_gap).any():
+    is_missing = _is_missing(offsets, values)
+    wrong = (lengths != width) & ~is_missing
+    if wrong.any():
         row = int(wrong.argmax())
         raise BadValue(
             row,
@@ -36,7 +37,7 @@ def vector_values(column: pa.Array, width: int) -> pa.FixedSizeListArray:
             "numbers. Lists of other lengths belong under features, if they hold ids.",
         )
     vectors = np.full((len(lengths), width), np.nan, np.float32)
-    vectors[~is_gap] = values[np.repeat(~is_gap, lengths)].reshape(-1, width)
+    vectors[~is_missing] = values[np.repeat(~is_missing, lengths)].reshape(-1, width)
     return pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel()), width)
 
 
@@ -55,20 +56,20 @@ def vector_width(column: pa.Array) -> int | None:
             raise
         has_commas = pc.match_substring(column, ",").true_count  # which may be decimal signs
         return vector_width(pc.replace_substring(column, ",", ".")) if has_commas else None
-    lengths = np.diff(offsets)[~_is_gap(offsets, values)]
+    lengths = np.diff(offsets)[~_is_missing(offsets, values)]
     return _checked_width(int(np.bincount(lengths).argmax())) if len(lengths) else None
 
 
 def _may_be_vectors(texts: pa.Array) -> bool:
-    """Most texts must have several parts, and not be one number in dress."""
+    """Most texts must have several parts, and not be one formatted number such as 1,234.5."""
     filled = texts.filter(pc.match_substring_regex(texts, r"\d"))
     several = pc.match_substring_regex(filled, f"\\d.*[{''.join(_SEPARATORS)}].*\\d|^\\s*\\[")
-    dressed = pc.match_substring_regex(filled, _ONE_NUMBER)
-    return bool(2 * pc.and_not(several, dressed).true_count > len(filled))
+    single = pc.match_substring_regex(filled, _ONE_NUMBER)
+    return bool(2 * pc.and_not(several, single).true_count > len(filled))
 
 
 def _numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Return where each row's numbers start, and all of them."""
+    """Return a column's offsets [rows + 1] and its flat numbers, as float64."""
     column = plain(column)
     separator = None
     if pa.types.is_string(column.type):
@@ -85,12 +86,12 @@ def _numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return offsets, found
 
 
-def _is_gap(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _is_missing(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Null, an empty list and an empty text all say that a row has no vector."""
     lengths = np.diff(offsets)
-    is_gap = lengths == 0
-    is_gap[lengths == 1] = np.isnan(values[offsets[:-1][lengths == 1]])
-    return is_gap
+    is_missing = lengths == 0
+    is_missing[lengths == 1] = np.isnan(values[offsets[:-1][lengths == 1]])
+    return is_missing
 
 
 def _checked_width(width: int) -> int:

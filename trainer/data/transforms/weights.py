@@ -1,4 +1,4 @@
-"""A column of weights, to one for each id that its feature's bags keep."""
+"""Per-id weights of a weighted feature, aligned with the bags that `ids.bags` makes."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,11 @@ from trainer.data.transforms.values import FLOAT32_MAX, BadValue, numbers, refus
 def bag_weights(
     column: pa.Array, id_column: pa.Array, name: str, feature: FeatureConfig
 ) -> pa.LargeListArray:
-    """A mean's weights come out divided by their sum, so that the merge only has to add."""
+    """Return each sample's float32 weights, one for each id that its bag keeps.
+
+    They come from `column` or, if the ids are id:weight pairs, from `id_column`. Under mean pooling
+    they are divided by their bag's sum, so that pooling only has to add.
+    """
     id_offsets, ids, paired = feature_values(id_column, feature)
     _, present = feature_keys(ids, feature, direct=False)
     offsets = id_offsets
@@ -22,22 +26,22 @@ def bag_weights(
     with within_lists(offsets):
         weights = numbers(values, problem)
 
-    # Null, an empty list and an empty text all say that there is nothing, in their own lengths.
+    # Null, an empty list and an empty text all mean an empty bag, though their lengths differ.
     id_lengths = np.diff(id_offsets)
     lengths = np.diff(offsets)
-    of_ids = id_lengths * (_sums(id_offsets, present) > 0)
-    of_weights = lengths * (_sums(offsets, ~np.isnan(weights)) > 0)
-    unequal = (lengths != id_lengths) & (of_ids + of_weights > 0)
+    id_counts = id_lengths * (_sums(id_offsets, present) > 0)
+    weight_counts = lengths * (_sums(offsets, ~np.isnan(weights)) > 0)
+    unequal = (lengths != id_lengths) & (id_counts + weight_counts > 0)
     if unequal.any():
         row = int(unequal.argmax())
         raise BadValue(
             row,
-            f"the list of weights has length {of_weights[row]}, but features.{name} has length "
-            f"{of_ids[row]}. Give each id one weight.",
+            f"the list of weights has length {weight_counts[row]}, but features.{name} has length "
+            f"{id_counts[row]}. Give each id one weight.",
         )
-    places = np.arange(len(ids)) + np.repeat(offsets[:-1] - id_offsets[:-1], id_lengths)
+    weight_index = np.arange(len(ids)) + np.repeat(offsets[:-1] - id_offsets[:-1], id_lengths)
     needed = np.zeros(len(weights), bool)
-    needed[places[present]] = True
+    needed[weight_index[present]] = True
     with within_lists(offsets):
         refuse(needed & ~(np.abs(weights) <= FLOAT32_MAX), values, problem)
         if feature.pooling == "mean":
@@ -52,5 +56,6 @@ def bag_weights(
 
 
 def _sums(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Sum each list of jagged `values`: [rows]."""
     rows = len(offsets) - 1
     return np.bincount(np.repeat(np.arange(rows), np.diff(offsets)), values, rows)

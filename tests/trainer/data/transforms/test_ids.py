@@ -54,13 +54,13 @@ def formula(value):
 
 
 @pytest.mark.parametrize(("value", "small", "large"), GOLDEN)
-def test_the_hash_never_changes(value, small, large):
+def test_the_id_hash_never_changes(value, small, large):
     assert rows_of([value], rows=1000) == [[small]]
     assert rows_of([value]) == [[large]]
 
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1)), st.integers(1, 5))
-def test_integers_follow_the_formula_in_every_block(numbers, block):
+def test_integer_ids_follow_the_hash_formula_in_every_block(numbers, block):
     with patch("trainer.core.hashing.BLOCK", block):
         assert rows_of(numbers, pa.int64()) == [[formula(number)] for number in numbers]
 
@@ -78,7 +78,7 @@ def test_a_tables_last_row_reaches_the_batch_beside_a_small_tables(rows):
 
 
 @given(st.lists(st.text(max_size=40).map(lambda text: f"x{text}y"), min_size=1))
-def test_text_follows_the_formula_at_any_length_and_offset(texts):
+def test_text_ids_follow_the_hash_formula_at_any_length_and_offset(texts):
     assert rows_of(pa.array(["skipped", *texts])[1:]) == [[formula(text)] for text in texts]
 
 
@@ -137,7 +137,7 @@ def test_other_types_hash_as_a_text_file_would_spell_them():
     ],
     ids=lambda column: str(column.type),
 )
-def test_a_gap_is_an_empty_bag(column):
+def test_a_missing_id_is_an_empty_bag(column):
     assert rows_of(column) == rows_of(column, ids="direct", max_length=1) == [[], []]
 
 

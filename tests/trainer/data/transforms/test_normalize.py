@@ -13,7 +13,7 @@ def scaled(folder, values):
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1e-12), (0, -1e30), (1.7e9, 60)])
-def test_any_scale_comes_out_standard_and_in_order(tmp_path, offset, scale):
+def test_dense_values_of_any_scale_are_standardised_and_keep_their_order(tmp_path, offset, scale):
     values, flags = scaled(tmp_path, offset + scale * np.arange(1, 101)).T
     assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=1e-6)
     assert (np.sign(np.diff(values)) == np.sign(scale)).all()
@@ -26,5 +26,5 @@ def test_gaps_are_flagged_and_infinities_are_bounded(tmp_path):
 
 
 @pytest.mark.parametrize("value", [0.1, np.nan])
-def test_a_column_that_says_nothing_becomes_zero(tmp_path, value):
+def test_an_uninformative_dense_column_becomes_zero(tmp_path, value):
     np.testing.assert_allclose(scaled(tmp_path, [value] * 7)[:, 0], 0, atol=1e-12)
