@@ -1,1 +1,1 @@
-"""The readers of each format, from a file's bytes to Arrow."""
+"""The reader of each file format, from bytes to Arrow record batches."""

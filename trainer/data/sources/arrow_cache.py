@@ -1,4 +1,7 @@
-"""Encoded samples in a file of Arrow's own format, which its threads can compress side by side."""
+"""The file format of the conversion cache: encoded samples in a compressed Arrow IPC file.
+
+Arrow's own threads compress it in parallel. `conversion.convert` decides when one is written.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -8,7 +11,7 @@ from typing import Self
 import pyarrow as pa
 
 from trainer.data.loader.arrow_ops import recut
-from trainer.data.sources.csv_checks import Misshapen
+from trainer.data.sources.csv_checks import BadRowHandler
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.object_file import opened
@@ -17,7 +20,11 @@ GROUP_ROWS = 2**15
 
 
 class Converted(FileSlice):
-    """Groups of `GROUP_ROWS` samples, and last an empty one that carries the counts."""
+    """A cached file of samples that are already encoded, which can be read from any row.
+
+    It has record batches of `GROUP_ROWS` samples, and then an empty one whose metadata has the
+    numbers of rows and of skipped rows.
+    """
 
     @classmethod
     def open(cls, path: str) -> Self:
@@ -38,14 +45,14 @@ class Converted(FileSlice):
 
 
 def write(
-    path: Path, schema: pa.Schema, samples: Iterable[pa.RecordBatch], misshapen: Misshapen
+    path: Path, schema: pa.Schema, samples: Iterable[pa.RecordBatch], bad_rows: BadRowHandler
 ) -> None:
-    """`misshapen` has its count once all `samples` have been read."""
+    """Write a file that `Converted` reads. `bad_rows` has its count once `samples` has ended."""
     rows = 0
     options = pa.ipc.IpcWriteOptions(compression="zstd")
     with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, schema, options=options) as file:
         for group in recut(samples, GROUP_ROWS):
             file.write_batch(group)
             rows += len(group)
-        counts = {"rows": str(rows), "skipped": str(misshapen.skipped)}
+        counts = {"rows": str(rows), "skipped": str(bad_rows.skipped)}
         file.write_batch(pa.RecordBatch.from_pylist([], schema), counts)

@@ -1,4 +1,8 @@
-"""CSV and Criteo text as samples."""
+"""The reader of delimited text: CSV, TSV and Criteo's format.
+
+`csv_dialect` finds a file's layout, `csv_parser` splits it into cells, and `csv_checks` handles
+rows with the wrong number of fields. This module checks the cells and hands them to the encoder.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,9 +15,9 @@ import pyarrow.compute as pc
 
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Listed
-from trainer.data.sources.csv_checks import OPEN_QUOTE, Misshapen
+from trainer.data.sources.csv_checks import OPEN_QUOTE, BadRowHandler
 from trainer.data.sources.csv_dialect import CRITEO_COLUMNS, Dialect, find_dialect, open_quote
-from trainer.data.sources.csv_parser import Parser
+from trainer.data.sources.csv_parser import CsvParser
 from trainer.data.sources.decoding import numbered_lines, text_stream, wrong_encoding
 from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
@@ -40,33 +44,34 @@ class TextFile(UserFile):
         return pa.schema([(name, pa.string()) for name in self.dialect.columns])
 
     def pieces(
-        self, encoder: Encoder, threaded: bool = False, misshapen: Misshapen | None = None
+        self, encoder: Encoder, threaded: bool = False, bad_rows: BadRowHandler | None = None
     ) -> Iterator[Piece]:
-        """`misshapen` counts the rows that are skipped."""
-        misshapen = misshapen or Misshapen(self.skips_bad_rows)
-        return self.unchanged(self._pieces(encoder, threaded, misshapen))
+        """Yield the rows in pieces. Pass `bad_rows` to learn how many rows were skipped."""
+        bad_rows = bad_rows or BadRowHandler(self.skips_bad_rows)
+        return self.unchanged(self._pieces(encoder, threaded, bad_rows))
 
-    def _pieces(self, encoder: Encoder, threaded: bool, misshapen: Misshapen) -> Iterator[Piece]:
+    def _pieces(self, encoder: Encoder, threaded: bool, bad_rows: BadRowHandler) -> Iterator[Piece]:
         dialect = self.dialect
         row = 0
         names = encoder.locate(self.schema().names, self.path)
-        parser = Parser(dialect, list(names.values()))
+        parser = CsvParser(dialect, list(names.values()))
         with text_stream(self.path, dialect.encoding, self.version) as stream:
             try:
-                raws = (parser.threaded_rows if threaded else parser.rows)(stream, misshapen)
+                parse = parser.threaded_rows if threaded else parser.rows
+                raw_batches = parse(stream, bad_rows)
                 if not (dialect.is_criteo or encoder.labels):
-                    raws = _to_the_last_value(raws)
-                for raw in raws:
+                    raw_batches = _without_trailing_empty_rows(raw_batches)
+                for raw in raw_batches:
                     yield partial(self.encode, raw, encoder, names, row)
                     row += len(raw)
             except pa.ArrowInvalid as error:
-                if not misshapen.refused:
+                if not bad_rows.refused:
                     raise self._explained(error, row) from None
-        if not misshapen.refused:
-            misshapen.check(row)
-        if misshapen.refused:
-            message = misshapen.explain(self.path, self._lines(), dialect)
-            raise self._quote_fault(message, misshapen.last_line)
+        if not bad_rows.refused:
+            bad_rows.check(row)
+        if bad_rows.refused:
+            message = bad_rows.explain(self.path, self._lines(), dialect)
+            raise self._with_quote_hint(message, bad_rows.last_line)
 
     def encode(
         self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
@@ -76,8 +81,9 @@ class TextFile(UserFile):
             try:
                 self._check_quotes(raw, first_row, labelled=bool(encoder.labels))
             except UserError as error:
-                raise self._quote_fault(str(error)) from None
-        # Empty rows go last, to keep rows' numbers. Without labels they stay, to be scored.
+                raise self._with_quote_hint(str(error)) from None
+        # Empty rows get a dummy label and are dropped only after encoding, so that errors have the
+        # right row numbers. Without labels they stay, to be scored.
         empty = _is_empty(raw)
         for name in {names[required] for required in encoder.required} & {*header}:
             raw = raw.set_column(header.index(name), name, pc.if_else(empty, "1", raw[name]))
@@ -102,41 +108,48 @@ class TextFile(UserFile):
                     refuse(spaced, cells, "has a space before its quote. Remove the space.")
 
     def _holds_rows(self, cells: pa.Array, labelled: bool) -> pa.Array:
-        """A stray quote swallows the rows after it. Real text of several lines holds no labels.
+        """Return a mask of the cells in which a stray quote seems to have swallowed whole rows.
 
-        Nor does it have a row's fields to each line, which is all there is to go by without them.
+        Unlike real text of several lines, such a cell contains labels. In data without labels, the
+        only evidence is that each of its lines has as many fields as a row.
         """
         delimiter = self.dialect.delimiter
         per_row = len(self.dialect.columns) - 1
-        fields = pc.count_substring(cells, delimiter)
+        delimiters = pc.count_substring(cells, delimiter)
         lines = pc.count_substring_regex(cells, "\n[^\r\n]")
-        telling = pc.equal(fields, pc.multiply(lines, per_row))
+        looks_like_rows = pc.equal(delimiters, pc.multiply(lines, per_row))
         if labelled:
             # Prose has words such as "no" too, so these count only among whole rows.
             edge = f"[{re.escape(delimiter)}\r\n]"
-            digit, word = (
-                pc.match_substring_regex(cells, f"(?i){edge} *({label}) *({edge}|$)")
-                for label in (r"-?[01](\.0+)?|true|false", _LABEL)
-            )
-            telling = pc.or_(digit, pc.and_(word, telling))
-        wide = pc.greater_equal(fields, per_row)
-        return reduce(pc.and_, (pc.match_substring(cells, "\n"), wide, telling))
+
+            def has_field(pattern: str) -> pa.Array:
+                return pc.match_substring_regex(cells, f"(?i){edge} *({pattern}) *({edge}|$)")
+
+            has_plain_label = has_field(r"-?[01](\.0+)?|true|false")
+            has_any_label = has_field(_LABEL)
+            looks_like_rows = pc.or_(has_plain_label, pc.and_(has_any_label, looks_like_rows))
+        wide = pc.greater_equal(delimiters, per_row)
+        return reduce(pc.and_, (pc.match_substring(cells, "\n"), wide, looks_like_rows))
 
     def _explained(self, error: Exception, rows: int) -> UserError:
         if "UTF8" in str(error):
             return wrong_encoding(self.path, self.dialect.encoding)
         if "straddl" in str(error):
             problem = f"a row is over 4 MiB, the limit. {OPEN_QUOTE}"
-            return self._quote_fault(f"{self.path}, after row {rows}: {problem}")
+            return self._with_quote_hint(f"{self.path}, after row {rows}: {problem}")
         return UserError(f"{self.path} cannot be read: {error}")
 
-    def _quote_fault(self, message: str, last_line: int | None = None) -> UserError:
-        """The parser fails where a stray quote's reach ends, which may be far from the quote."""
-        if self.dialect.quoted and (
-            at := open_quote(islice(self._lines(), last_line), self.dialect)
-        ):
+    def _with_quote_hint(self, message: str, last_line: int | None = None) -> UserError:
+        """Return an error with `message` and, if a line leaves a quote open, that line's number.
+
+        The parser fails where the quoted text ends, which may be far from the stray quote.
+        """
+        if not self.dialect.quoted:
+            return UserError(message)
+        line = open_quote(islice(self._lines(), last_line), self.dialect)
+        if line:
             message += (
-                f" Line {at} is the first to leave a quote open. If the file has no quoting, set "
+                f" Line {line} is the first to leave a quote open. If the file has no quoting, set "
                 "data.quoting, or --quoting, to none."
             )
         return UserError(message)
@@ -148,7 +161,8 @@ class TextFile(UserFile):
 def inspect(listed: Listed, options: ReadOptions, encoder: Encoder) -> TextFile | None:
     """Read a file's header and check its columns. Return None if it has no rows."""
     path = listed.path
-    if not (dialect := find_dialect(path, options, encoder)):
+    dialect = find_dialect(path, options, encoder)
+    if not dialect:
         return None
     constants = listed.constants(dialect.columns)
     file = TextFile(path, dialect, options.decimal, options.skips_bad_rows, constants=constants)
@@ -163,20 +177,25 @@ def inspect(listed: Listed, options: ReadOptions, encoder: Encoder) -> TextFile 
 
 
 def _is_empty(raw: pa.RecordBatch) -> pa.Array:
-    """Spreadsheets save empty rows as bare delimiters."""
+    """Return a mask of the rows whose cells are all empty, as spreadsheets save blank rows."""
     empty = pa.repeat(True, len(raw))
     for column in raw.columns:
-        if not (empty := pc.and_(empty, pc.equal(pc.binary_length(column), 0))).true_count:
+        empty = pc.and_(empty, pc.equal(pc.binary_length(column), 0))
+        if not empty.true_count:
             break
     return empty
 
 
-def _to_the_last_value(raws: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Leave out the empty rows at the end."""
-    held: list[pa.RecordBatch] = []
-    for raw in raws:
-        if filled := pc.indices_nonzero(pc.invert(_is_empty(raw))):
-            yield from (*held, raw.slice(0, end := filled[-1].as_py() + 1))
-            held = []
+def _without_trailing_empty_rows(raw_batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Hold back empty rows until a row with a value follows them."""
+    pending: list[pa.RecordBatch] = []
+    for raw in raw_batches:
+        filled = pc.indices_nonzero(pc.invert(_is_empty(raw)))
+        if len(filled):
+            end = filled[-1].as_py() + 1
+            yield from pending
+            yield raw.slice(0, end)
+            pending = []
             raw = raw.slice(end)
-        held += [raw] * bool(raw)
+        if len(raw):
+            pending.append(raw)

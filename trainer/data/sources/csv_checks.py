@@ -1,4 +1,4 @@
-"""Rows of a text file with the wrong number of fields: refused or, if asked, skipped."""
+"""Handles CSV rows with the wrong number of fields: they are refused or, if asked, skipped."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,11 +8,15 @@ from pyarrow.csv import InvalidRow
 from trainer.data.sources.csv_dialect import Dialect
 
 OPEN_QUOTE = "Is a closing quote missing?"
-TELLING_ROWS = 1000  # if half of so many are misshapen, the fault is not in the rows
+# From so many skipped rows on, a file with mostly bad rows is refused without reading to its end.
+CHECK_AFTER_SKIPPED = 1000
 
 
-class Misshapen:
-    """The parser's handler of such rows, for one pass over one file."""
+class BadRowHandler:
+    """pyarrow's `invalid_row_handler` for one pass over one file.
+
+    It counts the rows that it has `skipped`. If it stops the parser, `refused` is the row to blame.
+    """
 
     def __init__(self, skips: bool) -> None:
         self._skips = skips
@@ -20,7 +24,7 @@ class Misshapen:
         self._first: InvalidRow | None = None
         self.refused: Any = None
         self.last_line = 0  # of the refused row, once it has been explained
-        self.rows_before = 0  # those of the file before where the parser began
+        self.rows_before = 0  # the file's rows before the chunk that is being parsed
 
     def __call__(self, row: InvalidRow) -> str:
         """Tell pyarrow's parser what to do."""
@@ -31,17 +35,23 @@ class Misshapen:
         if not self._skips or "\n" in row.text.strip():
             self.refused = row
             return "error"
-        self._first, self.skipped = self._first or row, self.skipped + 1
-        if self.skipped >= TELLING_ROWS:
+        self._first = self._first or row
+        self.skipped += 1
+        if self.skipped >= CHECK_AFTER_SKIPPED:
             self.check(row.number - self.skipped)
         return "error" if self.refused else "skip"
 
-    def check(self, whole_rows: int) -> None:
-        if self.skipped > whole_rows:
+    def check(self, good_rows: int) -> None:
+        """Refuse the file if most rows are bad, as the fault then lies in its header or dialect."""
+        if self.skipped > good_rows:
             self.refused = self._first
 
     def explain(self, path: str, lines: Iterable[tuple[int, str]], dialect: Dialect) -> str:
-        """pyarrow counts neither blank lines nor those within quotes, so the line is looked for."""
+        """Return the message for the refused row, and set `last_line`.
+
+        pyarrow counts neither blank lines nor those within quotes, so the row is looked for in
+        `lines`.
+        """
         row = self.refused
         start = row.text.partition("\n")[0].strip()
         found = (n for n, line in lines if n >= row.number and line.strip() == start)

@@ -1,4 +1,8 @@
-"""How a text file is laid out, as its first lines tell: its header, delimiter and quoting."""
+"""Detects a text file's header, delimiter and quoting from its first lines.
+
+Lines above the header, such as a spreadsheet's title, are skipped. A file with no header needs
+`data.columns`, unless it has Criteo's format.
+"""
 
 import csv
 import re
@@ -20,7 +24,7 @@ from trainer.data.transforms.values import fold
 
 CRITEO_COLUMNS = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 DELIMITERS = ",;\t|"
-TELLING_LINES = 20  # the header is among so many
+HEADER_SEARCH_LINES = 20
 NAME_THE_COLUMNS = "Name its columns, in order, with data.columns or --columns A,B,..."
 
 _Lines = list[tuple[int, str]]  # each with its number
@@ -35,8 +39,8 @@ class Dialect:
     skip_lines: int  # those before the first row: titles and the header
     named_by: str  # what the columns come from, as a message puts it
     encoding: str
-    quoted: bool = True  # or else quotes are characters like any other
-    open_quote_at: int | None = None  # the line that showed that they are
+    quoted: bool = True  # False: quotes are characters like any other
+    open_quote_at: int | None = None  # the line whose stray quote has turned quoting off
 
     @property
     def is_criteo(self) -> bool:
@@ -53,9 +57,12 @@ _GIVEN = "data.columns or --columns"
 
 
 def find_dialect(path: str, options: ReadOptions, encoder: Encoder) -> Dialect | None:
-    """Return None if the file has no text. The encoder's columns tell the header from a title."""
+    """Return a file's dialect, or None if it has no text.
+
+    The header is told from a title by having the columns that `encoder` needs.
+    """
     encoding = encoding_of(path, options.encoding)
-    lines = list(islice(numbered_lines(path, encoding), TELLING_LINES))
+    lines = list(islice(numbered_lines(path, encoding), HEADER_SEARCH_LINES))
     if not lines:
         return None
     _check_is_text(path, *lines[0])
@@ -66,7 +73,7 @@ def find_dialect(path: str, options: ReadOptions, encoder: Encoder) -> Dialect |
         if not lines:
             return None
 
-    dialect = _by_header(lines, delimiters, encoder, encoding, all_needed=bool(options.columns))
+    dialect = _from_header(lines, delimiters, encoder, encoding, all_needed=bool(options.columns))
     dialect = dialect or _without_header(path, lines, delimiters, options, encoding)
     accented = [name for name in encoder.names if not name.isascii()]
     if "\ufffd" in "".join(dialect.columns) and not _holds_all(dialect.columns, accented):
@@ -86,7 +93,7 @@ def _check_is_text(path: str, number: int, line: str) -> None:
         )
 
 
-def _by_header(
+def _from_header(
     lines: _Lines, delimiters: str, encoder: Encoder, encoding: str, all_needed: bool
 ) -> Dialect | None:
     """Find the line and the delimiter that give the most of the wanted columns.
@@ -97,28 +104,40 @@ def _by_header(
     ranked = []
     for delimiter in delimiters:
         rows = [_fields(line, delimiter) for _, line in lines]
-        for at, fields in enumerate(rows):
+        for index, fields in enumerate(rows):
             found = len(wanted & set(map(fold, fields)))
-            may_lack_some = not all_needed or (at == 0 and not _has_number(fields))
-            if found >= (1 if may_lack_some else len(wanted)) and not _is_row(fields, rows[:at]):
-                fits_next = len(fields) > 1 and [len(fields)] == list(map(len, rows[at + 1 :][:1]))
-                rank = found, fits_next, _filled(fields), -at
-                ranked.append((rank, Dialect(fields, delimiter, lines[at][0], _HEADER, encoding)))
+            may_lack_some = not all_needed or (index == 0 and not _has_number(fields))
+            needed = 1 if may_lack_some else len(wanted)
+            if found < needed or _is_row(fields, rows[:index]):
+                continue
+            next_width = len(rows[index + 1]) if index + 1 < len(rows) else 0
+            fits_next = len(fields) > 1 and len(fields) == next_width
+            rank = found, fits_next, _count_filled(fields), -index
+            number, _ = lines[index]
+            ranked.append((rank, Dialect(fields, delimiter, number, _HEADER, encoding)))
     return max(ranked, key=lambda candidate: candidate[0])[1] if ranked else None
 
 
 def _is_row(fields: list[str], above: list[list[str]]) -> bool:
-    """A row may hold a column's name as a value. It has numbers, and no more fields than above."""
-    return _has_number(fields) and any(_filled(other) >= _filled(fields) for other in above)
+    """Tell a row that has a column's name as a value from the header.
+
+    A row has numbers, and no more filled fields than some line above it.
+    """
+    return _has_number(fields) and any(
+        _count_filled(other) >= _count_filled(fields) for other in above
+    )
 
 
 def _without_header(
     path: str, lines: _Lines, delimiters: str, options: ReadOptions, encoding: str
 ) -> Dialect:
-    """No line names the wanted columns. Unless they are known otherwise, a refusal follows."""
+    """Return the dialect of a file in which no line names the wanted columns.
+
+    Unless they are given or are Criteo's, the file is refused, here or by the caller's `locate`.
+    """
     number, first = lines[0]
-    for at, (start, line) in enumerate(lines if options.columns else []):
-        if delimiter := _fitting_delimiter(path, lines[at:], delimiters, options):
+    for index, (start, line) in enumerate(lines if options.columns else []):
+        if delimiter := _fitting_delimiter(path, lines[index:], delimiters, options):
             return Dialect(list(options.columns), delimiter, start - 1, _GIVEN, encoding)
         if any(_has_number(_fields(line, sign)) for sign in delimiters):
             break  # it is no title, but a row that does not fit
@@ -127,8 +146,14 @@ def _without_header(
         return _criteo(lines, encoding)
 
     # The widest line is the likeliest header, and the refusal will list its names.
-    tries = [(at, _fields(line, sign), sign) for at, line in lines for sign in delimiters]
-    at, fields, delimiter = max(tries, key=lambda tried: (len(tried[1]), _filled(tried[1])))
+    candidates = [
+        (header_line, _fields(line, sign), sign)
+        for header_line, line in lines
+        for sign in delimiters
+    ]
+    header_line, fields, delimiter = max(
+        candidates, key=lambda candidate: (len(candidate[1]), _count_filled(candidate[1]))
+    )
     is_first_row = len(fields) > 1 and _has_number(fields)
     if is_first_row and _has_number(_fields(first, delimiter)):
         if options.columns:
@@ -143,15 +168,15 @@ def _without_header(
             f"{NAME_THE_COLUMNS}"
         )
     if is_first_row:
-        at = number
+        header_line = number
         fields = _fields(first, delimiter)
-    return Dialect(fields, delimiter, at, _HEADER, encoding)
+    return Dialect(fields, delimiter, header_line, _HEADER, encoding)
 
 
 def _fitting_delimiter(
     path: str, lines: _Lines, delimiters: str, options: ReadOptions
 ) -> str | None:
-    """Return the one that gives the first line, and the most lines, a field for each column."""
+    """Return the delimiter that splits the first line, and the most lines, into `data.columns`."""
     fits = {
         delimiter: [len(_fields(line, delimiter)) == len(options.columns) for _, line in lines]
         for delimiter in delimiters
@@ -174,11 +199,15 @@ def _is_criteo(line: str) -> bool:
 
 def _criteo(lines: _Lines, encoding: str) -> Dialect:
     unlabelled = _is_unlabelled([line.split("\t") for _, line in lines])
-    return Dialect(CRITEO_COLUMNS[unlabelled:], "\t", 0, _CRITEO, encoding, quoted=False)
+    columns = CRITEO_COLUMNS[1:] if unlabelled else CRITEO_COLUMNS[:]
+    return Dialect(columns, "\t", 0, _CRITEO, encoding, quoted=False)
 
 
 def _is_unlabelled(rows: list[list[str]]) -> bool:
-    """With its label but without another column, a file would have every column shifted."""
+    """Return whether Criteo rows lack the label, and not some other column.
+
+    Taking one case for the other would shift every column.
+    """
     if len(rows[0]) != len(CRITEO_COLUMNS) - 1:
         return False
     has_first_id = any(re.fullmatch(r"[0-9a-f]{8}", "".join(row[13:14])) for row in rows)
@@ -186,7 +215,10 @@ def _is_unlabelled(rows: list[list[str]]) -> bool:
 
 
 def _with_plain_quotes(path: str, dialect: Dialect) -> Dialect:
-    """Many programs write tabs with no quoting. Each line is then a row, even with a quote open."""
+    """Turn quoting off if the first lines are all whole rows, and one has a stray quote.
+
+    Many programs write tab-separated text with no quoting.
+    """
     if not dialect.quoted:
         return dialect
     head = list(_head(numbered_lines(path, dialect.encoding), dialect))
@@ -194,11 +226,12 @@ def _with_plain_quotes(path: str, dialect: Dialect) -> Dialect:
         return dialect
     # A field that starts with a quote, and is not one quoted text.
     stray = re.compile(r'(?:^|\t)(?!"(?:[^"\t]|"")*+"(?:\t|$))"')
-    at = next((number for number, line in head if stray.search(line)), None)
-    return replace(dialect, quoted=False, open_quote_at=at) if at else dialect
+    stray_line = next((number for number, line in head if stray.search(line)), None)
+    return replace(dialect, quoted=False, open_quote_at=stray_line) if stray_line else dialect
 
 
 def _head(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[tuple[int, str]]:
+    """Yield the numbered lines below the header, within the file's first `HEAD_BYTES`."""
     size = 0
     for number, line in lines:
         size += len(line)
@@ -229,7 +262,7 @@ def _fields(line: str, delimiter: str) -> list[str]:
         return line.split(delimiter)
 
 
-def _filled(fields: list[str]) -> int:
+def _count_filled(fields: list[str]) -> int:
     return sum(bool(field.strip()) for field in fields)
 
 

@@ -1,4 +1,4 @@
-"""A text file's bytes to rows of cells, each a string or bytes."""
+"""Splits delimited text into record batches of unparsed cells, with pyarrow's CSV reader."""
 
 import mmap
 from collections.abc import Iterator
@@ -11,78 +11,85 @@ import pyarrow.csv as arrow_csv
 import torch
 
 from trainer.data.loader.prefetch import in_order
-from trainer.data.sources.csv_checks import Misshapen
+from trainer.data.sources.csv_checks import BadRowHandler
 from trainer.data.sources.csv_dialect import Dialect
 from trainer.data.sources.decoding import MAX_LINE_BYTES
 
 BLOCK_BYTES = MAX_LINE_BYTES
 CHUNK_BYTES = 2**24  # of whole lines, for one thread
-# A chunk of any length takes the interpreter as often, so more threads need longer ones.
-THREADS_PER_LENGTH = 4
-MAX_LENGTHS = 4
+# A chunk takes the GIL equally often whatever its size, so with more threads chunks are scaled up.
+THREADS_PER_SCALE = 4
+MAX_SCALE = 4
 
 
 @dataclass(frozen=True)
-class Parser:
+class CsvParser:
     """pyarrow's CSV reader, set up for one file."""
 
     dialect: Dialect
     used: list[str]  # the columns that must be UTF-8
 
-    def rows(self, stream: pa.NativeFile, misshapen: Misshapen | None) -> Iterator[pa.RecordBatch]:
+    def rows(
+        self, stream: pa.NativeFile, bad_rows: BadRowHandler | None
+    ) -> Iterator[pa.RecordBatch]:
+        """Parse on this thread. With no handler, a bad row raises `pa.ArrowInvalid`."""
         dialect = self.dialect
-        reader = arrow_csv.ReadOptions(
+        read_options = arrow_csv.ReadOptions(
             column_names=dialect.columns,
             skip_rows=dialect.skip_lines,
             block_size=BLOCK_BYTES,
             use_threads=False,  # or a bad row's number is not known
         )
-        parser = arrow_csv.ParseOptions(
+        parse_options = arrow_csv.ParseOptions(
             delimiter=dialect.delimiter,
             quote_char='"' if dialect.quoted else False,
             newlines_in_values=dialect.quoted,
-            invalid_row_handler=misshapen,
+            invalid_row_handler=bad_rows,
         )
         # Everything is read as text: inferring types would make 007 and 7 one id.
         types = dict.fromkeys(dialect.columns, pa.binary()) | dict.fromkeys(self.used, pa.string())
-        converter = arrow_csv.ConvertOptions(column_types=types)
-        yield from arrow_csv.open_csv(stream, reader, parser, converter)
+        convert_options = arrow_csv.ConvertOptions(column_types=types)
+        yield from arrow_csv.open_csv(stream, read_options, parse_options, convert_options)
 
     def threaded_rows(
-        self, stream: pa.NativeFile, misshapen: Misshapen
+        self, stream: pa.NativeFile, bad_rows: BadRowHandler
     ) -> Iterator[pa.RecordBatch]:
-        """The same rows. Threads share the work where no quote can hide a line's end."""
+        """Like `rows`, but on several threads if the file can safely be split at any newline."""
         if self.dialect.quoted or self.dialect.skip_lines:
-            yield from self.rows(stream, misshapen)
+            yield from self.rows(stream, bad_rows)
             return
-        lengths = min(-(-torch.get_num_threads() // THREADS_PER_LENGTH), MAX_LENGTHS)
-        chunks = whole_lines(stream, CHUNK_BYTES * lengths)
+        scale = min(-(-torch.get_num_threads() // THREADS_PER_SCALE), MAX_SCALE)
+        chunks = whole_lines(stream, CHUNK_BYTES * scale)
         rows = 0
-        for chunk, whole in in_order((partial(self._flawless, x) for x in chunks), "read"):
-            # What becomes of a misshapen row depends on those before it.
-            misshapen.rows_before = rows + misshapen.skipped
-            for raw in whole or self.rows(pa.BufferReader(chunk), misshapen):
+        for chunk, parsed in in_order((partial(self._try_parse, x) for x in chunks), "read"):
+            # A chunk with a bad row is parsed again here, in order, as the handler's decision
+            # depends on the rows before it.
+            bad_rows.rows_before = rows + bad_rows.skipped
+            for raw in parsed or self.rows(pa.BufferReader(chunk), bad_rows):
                 rows += len(raw)
                 yield raw
 
-    def _flawless(self, chunk: pa.Buffer) -> tuple[pa.Buffer, list[pa.RecordBatch]]:
-        """Return the chunk and, unless something is wrong with it, its rows in one piece."""
+    def _try_parse(self, chunk: pa.Buffer) -> tuple[pa.Buffer, list[pa.RecordBatch]]:
+        """Return the chunk, and a list of its one record batch. On any error the list is empty."""
         with suppress(pa.ArrowInvalid):
             if blocks := list(self.rows(pa.BufferReader(chunk), None)):
                 return chunk, [pa.concat_batches(blocks)]
         return chunk, []
 
 
-def whole_lines(stream: pa.NativeFile, most: int) -> Iterator[pa.Buffer]:
-    """Yield chunks of up to `most` bytes that end with a line. A longer line is cut in two."""
+def whole_lines(stream: pa.NativeFile, max_bytes: int) -> Iterator[pa.Buffer]:
+    """Yield chunks of up to `max_bytes` that end with a line. A longer line is split."""
     rest = b""
     while True:
-        chunk = mmap.mmap(-1, most, mmap.MAP_PRIVATE)  # unlike a bytearray, made at no cost
+        chunk = mmap.mmap(-1, max_bytes, mmap.MAP_PRIVATE)  # unlike a bytearray, made at no cost
         size = chunk.write(rest)
-        while size < most and (more := stream.readinto(memoryview(chunk)[size:])):
+        while size < max_bytes and (more := stream.readinto(memoryview(chunk)[size:])):
             size += more
         if not size:
             return
-        end = chunk.rfind(b"\n", 0) + 1 or chunk.rfind(b"\r", 0) + 1 if size == most else 0
-        yield pa.py_buffer(chunk)[: end or size]
-        rest = chunk[end or size : size]
+        end = size
+        if size == max_bytes:  # more may follow, so the last line may be incomplete
+            after_newline = chunk.rfind(b"\n", 0) + 1 or chunk.rfind(b"\r", 0) + 1
+            end = after_newline or size
+        yield pa.py_buffer(chunk)[:end]
+        rest = chunk[end:size]

@@ -1,4 +1,4 @@
-"""A text file's stored bytes, as a stream of UTF-8."""
+"""Opens a text file as a stream of UTF-8, whatever its compression and encoding."""
 
 import codecs
 import io
@@ -17,15 +17,19 @@ UTF8 = "utf-8"
 HEAD_BYTES = 2**20
 MAX_LINE_BYTES = 2**22
 
-_MARKS = {codecs.BOM_UTF8: UTF8, codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: UTF8,
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def encoding_of(path: str, declared: str | None) -> str:
-    """A byte-order mark settles it. Without one, text is UTF-8 unless the user says otherwise."""
+    """Return a file's encoding: that of its byte-order mark, or else `declared`, or else UTF-8."""
     encoding = codecs.lookup(declared or UTF8).name.removesuffix("-sig")
     with text_stream(path, UTF8) as stream:
         head = stream.read(4 if encoding == UTF8 else HEAD_BYTES)
-    for mark, marked in _MARKS.items():
+    for mark, marked in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark) and not head.startswith(codecs.BOM_UTF32_LE):
             return marked
     if encoding != UTF8 and _is_utf8_beyond_ascii(head):
@@ -58,8 +62,10 @@ def numbered_lines(path: str, encoding: str) -> Iterator[tuple[int, str]]:
     """Yield the lines that are not blank, each with its number."""
     with text_stream(path, encoding) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
-        numbered = enumerate(iter(partial(text.readline, MAX_LINE_BYTES), ""), 1)
-        yield from ((number, line) for number, line in numbered if line.strip())
+        lines = iter(partial(text.readline, MAX_LINE_BYTES), "")
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield number, line
 
 
 def wrong_encoding(path: str, encoding: str) -> UserError:

@@ -1,4 +1,4 @@
-"""Consecutive samples of a file that can be read from any row."""
+"""The interface of files with random access, from which a `Dataset` is made."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,18 +12,21 @@ from trainer.data.transforms.encoder import Encoder, Piece
 
 @dataclass(frozen=True)
 class FileSlice(ABC):
+    """Rows [first, first + rows) of a file that can be read from any row: Parquet, or a cache."""
+
     path: str
     rows: int
     _: KW_ONLY
     first: int = 0  # the file's row that it starts at
-    skipped: int = 0  # misshapen rows of the file that it is a copy of
+    skipped: int = 0  # the bad rows that were left out when the file was converted
 
     def part(self, start: int, stop: int) -> Self:
-        """Return its rows [start, stop), as far as it has them."""
+        """Return rows [start, stop) of this slice. `stop` may lie past its end."""
         return replace(self, first=self.first + start, rows=min(stop, self.rows) - start)
 
     def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
         return (encode() for encode in self.pieces(encoder, threaded))
 
     @abstractmethod
-    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]: ...
+    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
+        """Yield the slice's rows in pieces, which any thread may turn into samples."""

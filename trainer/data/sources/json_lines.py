@@ -1,4 +1,4 @@
-"""JSON Lines: an object on each line."""
+"""The reader of JSON Lines: pyarrow's parser, corrected where its inferred types lose data."""
 
 import json
 import re
@@ -27,7 +27,10 @@ _TEXT_OR_NAN = re.compile(rb"""("(?:[^"\\]++|\\.)*+")|NaN""")
 
 @dataclass(frozen=True)
 class JsonLinesFile(StreamedFile):
-    """Each chunk of lines has its own types, as the encoder takes any."""
+    """A file with an object on each line.
+
+    Types are inferred for each chunk of lines on its own, as the encoder takes any type.
+    """
 
     encoding: str
     expected: tuple[str, ...] = ()  # columns that it has, though its first chunk may omit them
@@ -38,7 +41,8 @@ class JsonLinesFile(StreamedFile):
         first = next(self._tables(), pa.table({}))
         found = [(field.name, _as_text(field.type, pa.types.is_null)) for field in first.schema]
         taken = set(map(fold, first.column_names))
-        return pa.schema(found + [(x, pa.string()) for x in self.expected if fold(x) not in taken])
+        omitted = [(name, pa.string()) for name in self.expected if fold(name) not in taken]
+        return pa.schema(found + omitted)
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         for table in self._tables():
@@ -73,7 +77,7 @@ class JsonLinesFile(StreamedFile):
                 yield table
 
     def _explained(self, error: Exception, chunk: pa.Buffer, rows: int) -> UserError:
-        """pyarrow does not say where the syntax is wrong."""
+        """Find the faulty line of a chunk, as pyarrow does not say where the syntax is wrong."""
         if "UTF8" in str(error):
             return wrong_encoding(self.path, self.encoding)
         lines = filter(bytes.strip, chunk.to_pybytes().splitlines())
@@ -99,14 +103,18 @@ def _only_nan(constant: str) -> None:
 
 def _parsed(chunk: pa.Buffer) -> pa.Table:
     """Parse whole lines, and again where pyarrow's guess of a type would change the values."""
-    if b"NaN" in (text := chunk.to_pybytes()):  # Python writes a gap so, though JSON has no NaN
+    text = chunk.to_pybytes()
+    if b"NaN" in text:  # Python writes a missing value so, though JSON has no NaN
         chunk = pa.py_buffer(_TEXT_OR_NAN.sub(lambda found: found[1] or b"null", text))
     read = partial(arrow_json.read_json, read_options=arrow_json.ReadOptions(False, chunk.size))
     try:
         table = read(pa.BufferReader(chunk))
     except pa.ArrowInvalid as error:
         mixed = re.search(r"Column\(/([^/]*?)(/.*)?\) changed from", str(error))
-        if not mixed or (mended := _with_text(text, mixed[1])) == text:
+        if not mixed:
+            raise
+        mended = _with_text(text, column=mixed[1])
+        if mended == text:
             raise
         return _parsed(pa.py_buffer(mended))
     exact = pa.schema([(name, _exact_type(table[name])) for name in table.column_names])
@@ -141,6 +149,7 @@ def _exact_type(values: pa.ChunkedArray) -> pa.DataType:
 
 
 def _as_text(kind: pa.DataType, is_replaced: Callable[[pa.DataType], bool]) -> pa.DataType:
+    """Return `kind` with string in place of the types that `is_replaced`, in lists too."""
     if pa.types.is_list(kind):
         return pa.list_(_as_text(kind.value_type, is_replaced))
     return pa.string() if is_replaced(kind) else kind

@@ -1,4 +1,7 @@
-"""How files are read: what their names tell, and the options for the rest. It imports no torch."""
+"""How files are read: the format and compression that a name implies, and the user's options.
+
+It imports no torch.
+"""
 
 import codecs
 import re
@@ -50,6 +53,6 @@ def compression_of(path: str) -> str | None:
 def format_by_name(path: str) -> Format | None:
     name = PurePosixPath(path.lower())
     plain = name.stem if compression_of(path) else name.name
-    if re.fullmatch(r"day_\d+", plain):
+    if re.fullmatch(r"day_\d+", plain):  # the names of Criteo's terabyte logs
         return "csv"
     return next((kind for kind, endings in _ENDINGS.items() if plain.endswith(endings)), None)

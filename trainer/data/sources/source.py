@@ -1,4 +1,4 @@
-"""What the readers of all formats have in common."""
+"""`UserFile`, the interface that the reader of each format implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -18,12 +18,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class UserFile(ABC):
-    """One of a user's data files, with all that was found out about it at start-up."""
+    """One of a user's data files, with all that was found out about it at start-up.
+
+    Its repr is part of the key of the conversion cache.
+    """
 
     path: str
     _: KW_ONLY
     version: Version | None = None  # None: the file is not watched for changes
-    constants: Constants = ()
+    constants: Constants = ()  # columns with one value for the whole file, such as partition keys
     outright: bool = field(default=False, repr=False)  # named itself, not through a folder or glob
     signed_labels: tuple[str, ...] = ()  # the labels that it writes as -1 and 1
 
@@ -41,11 +44,12 @@ class UserFile(ABC):
         return (self.version or Version.of(self.path)).bytes
 
     def schema(self) -> pa.Schema:
+        """Return the stored columns, and then the constant ones."""
         added = [(name, _scalar(value).type) for name, value in self.constants]
         return pa.schema([*self.stored_schema(), *added])
 
     def beginning(self, rows: int) -> Self:
-        """Return it for a reader that will stop after so many rows, and need not fetch more."""
+        """Return this file for a reader that stops after `rows`, so that no more is downloaded."""
         return self
 
     def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
@@ -63,9 +67,10 @@ class UserFile(ABC):
         return encoder.encode(raw, names, self.path, first_row)
 
     def unchanged(self, pieces: Iterable[T]) -> Iterator[T]:
-        """Pass on what is read from the file, and raise as soon as it is no longer the same file.
+        """Yield `pieces`, and raise as soon as the file has changed since start-up.
 
-        An object is watched as it is downloaded, so its reader must be given `version`.
+        A remote object is checked as it is downloaded instead, so its reader must be given
+        `version`.
         """
         if not self.version:
             yield from pieces

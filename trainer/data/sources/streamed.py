@@ -1,4 +1,4 @@
-"""Files of typed columns that are read from their start, such as ORC and Arrow."""
+"""The readers of ORC and Arrow files, and the base class that they share with JSON Lines."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from trainer.io.object_file import opened, opened_for
 
 @dataclass(frozen=True)
 class StreamedFile(UserFile):
-    """A file whose reader gives record batches, one after the other."""
+    """A file of typed columns that is read sequentially, as record batches."""
 
     # Kept from `read_schema`, which for JSON Lines parses megabytes.
     stored: pa.Schema = field(default_factory=lambda: pa.schema([]), repr=False, kw_only=True)
@@ -40,14 +40,15 @@ class StreamedFile(UserFile):
         names = encoder.locate(self.schema().names, self.path)
         row = 0
         # With no column at all, the rows could not be counted.
-        for batch in self.batches([x for x in stored if x in names.values()] or stored[:1]):
+        columns = [name for name in stored if name in names.values()] or stored[:1]
+        for batch in self.batches(columns):
             for raw in recut([batch], PIECE_ROWS):
                 yield partial(self.encode, raw, encoder, names, row)
                 row += len(raw)
 
 
 class OrcFile(StreamedFile):
-    """It is read one stripe at a time."""
+    """An ORC file, which is read one stripe at a time."""
 
     def read_schema(self) -> pa.Schema:
         from pyarrow import orc

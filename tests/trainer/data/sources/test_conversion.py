@@ -54,7 +54,7 @@ def rows(source, encoder=ENCODER):
     st.booleans(),
     st.sampled_from(["day_0", "day_0.gz"]),
 )
-def test_every_row_comes_once_and_in_order(tmp_path_factory, kinds, end, ended, name):
+def test_conversion_keeps_every_row_once_and_in_order(tmp_path_factory, kinds, end, ended, name):
     kinds = [line] * (1 + kinds.count("1\t2")) + kinds
     lines = [line(n) if kind is line else kind for n, kind in enumerate(kinds)]
     folder = tmp_path_factory.mktemp("text")
@@ -84,7 +84,7 @@ def test_a_line_may_end_anywhere_about_a_chunks_end(tmp_path):
     ],
     ids=["value", "fields", "bytes", "endless", "long"],
 )
-def test_the_first_fault_is_named_by_its_place_in_the_file(tmp_path, fault, message):
+def test_the_first_fault_is_named_by_its_position_in_the_file(tmp_path, fault, message):
     lines = [*map(line, range(40)), fault, *map(line, range(20)), "0", line(0, label="3")]
     with pytest.raises(UserError, match=message):
         convert(written(tmp_path, lines), ENCODER, tmp_path / "cache")

@@ -105,13 +105,13 @@ def test_an_upload_that_loses_a_part_leaves_no_object(remote, proxy):
     assert remote.sizes() == {}
 
 
-def test_a_folders_relatives_keep_its_patience():
+def test_folders_derived_from_a_folder_keep_its_patience():
     folder = Folder("s3://bucket/run", patience=7)
     assert (folder / "checkpoints").patience == folder.parent.patience == 7
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_is_read_on_from_where_it_was(remote, proxy, name):
+def test_each_format_resumes_reading_after_a_storage_fault(remote, proxy, name):
     table = noise(ROWS * (4 if ".csv" in name else 1))
     data = stored(table, name, ROWS // 4)
     each_fails_once(proxy, 429)
@@ -225,7 +225,7 @@ def test_checksums_outlast_faults_and_a_lasting_outage_costs_one_wait(remote, pr
     assert {x.checksum for x in checksums.fingerprints()["train"]} == {checksum_of([CSV.encode()])}
 
 
-def test_threads_that_are_left_stop_waiting(remote, proxy):
+def test_abandoned_threads_stop_waiting_for_storage(remote, proxy):
     proxy.status = 503
     with storage_threads(1, "test") as pool:
         waiting = pool.submit(remote.has, "a")
@@ -234,7 +234,7 @@ def test_threads_that_are_left_stop_waiting(remote, proxy):
     assert "after 300 s" not in str(waiting.exception())
 
 
-def test_pauses_grow_and_differ_and_one_warning_is_given():
+def test_retry_pauses_grow_and_differ_and_one_warning_is_given():
     now, pauses, warnings = [0.0], [], []
 
     def fail():
