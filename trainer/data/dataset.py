@@ -1,4 +1,4 @@
-"""The files of a split, as one sequence of samples."""
+"""The files of a split, as one sequence of samples with random access."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -28,10 +28,12 @@ class Dataset:
             yield from source.read(encoder, threaded)
 
     def between(self, start: int, stop: int) -> Iterator[FileSlice]:
+        """Yield the slices of files that make up samples [start, stop)."""
         while start < stop:
             index = bisect_right(self._starts, start) - 1
             base = self._starts[index]
-            yield (part := self.sources[index].part(start - base, stop - base))
+            part = self.sources[index].part(start - base, stop - base)
+            yield part
             start += part.rows
 
 

@@ -1,4 +1,4 @@
-"""A run's data, ready to read: what the driver works out once and hands to every worker."""
+"""A run's data sets and their statistics, which the driver works out once for all workers."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -18,20 +18,20 @@ from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
 
-BAG_SAMPLE_ROWS = 4096
-SPREAD = 10  # stretches
+BAG_SAMPLE_ROWS = 4096  # the first rows, on which bag lengths are measured
+SPREAD = 10  # under `valid_from: spread`, validation rows come from so many ranges
 
 
 @dataclass(frozen=True)
 class Splits:
-    """Each split's samples, and what the training data has shown of itself."""
+    """Each split's data set, and the statistics of the training data."""
 
     datasets: dict[str, Dataset]
     scaling: Scaling | None
     bag_lengths: dict[str, float]  # each feature's mean, for the planner's costs
     lists: list[str]  # the features that come as lists, with no separator
-    skipped: dict[str, int]  # misshapen rows, in each split's files that have any
-    # As in `Found`. The checkpoints keep them.
+    skipped: dict[str, int]  # the number of skipped bad rows, for each split that has any
+    # As in `discovery.finding.Found`. The checkpoints keep them.
     signs_in_ids: dict[str, str] = field(default_factory=dict)
     table_versions: dict[str, int] = field(default_factory=dict)
 
@@ -42,7 +42,7 @@ class Splits:
     def of(
         cls, found: Found, converted: dict[str, FileSlice], scaling: Scaling | None = None
     ) -> Self:
-        """`converted` has the converted form of each file that needs one, by its path."""
+        """Make the splits of the found files. `converted` has the unseekable ones' caches."""
         splits = cls.measure(found.spec, assemble(found.files, converted), scaling)
         return replace(splits, signs_in_ids=found.signs_in_ids, table_versions=found.table_versions)
 
@@ -50,23 +50,29 @@ class Splits:
     def measure(
         cls, spec: DataSpec, datasets: dict[str, Dataset], scaling: Scaling | None = None
     ) -> Self:
-        """A trained model brings its `scaling`, as it expects dense values on that scale."""
-        counts = {split: sum(s.skipped for s in x.sources) for split, x in datasets.items()}
+        """Hold out validation rows if the config asks, and measure the training data.
+
+        A trained model passes its own `scaling`, as it expects dense values on that scale.
+        """
+        skipped = {
+            split: sum(source.skipped for source in dataset.sources)
+            for split, dataset in datasets.items()
+        }
         if spec.data.valid_share:
             datasets = datasets | _held_out(spec.data, datasets["train"])
         encoder = Encoder.of(spec)
         train = datasets["train"]
         head = first_rows(train.read(encoder, 0, min(train.rows, BAG_SAMPLE_ROWS)))
         return cls(
-            datasets,
-            scaling or Scaling.fit(spec.data, train, encoder),
-            bag_lengths(spec, head),
-            [
+            datasets=datasets,
+            scaling=scaling or Scaling.fit(spec.data, train, encoder),
+            bag_lengths=bag_lengths(spec, head),
+            lists=[
                 name
-                for name, x in _lengths(spec, head)
-                if spec.features[name].separator is None and x.max() > 1
+                for name, lengths in _lengths(spec, head)
+                if spec.features[name].separator is None and lengths.max() > 1
             ],
-            {split: count for split, count in counts.items() if count},
+            skipped={split: count for split, count in skipped.items() if count},
         )
 
 
@@ -75,7 +81,7 @@ def first_rows(samples: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
 
 
 def bag_lengths(spec: DataSpec, samples: pa.RecordBatch) -> dict[str, float]:
-    """Return each feature's mean."""
+    """Return each feature's mean number of ids in a sample."""
     return {name: float(lengths.mean()) for name, lengths in _lengths(spec, samples)}
 
 
@@ -84,22 +90,23 @@ def _lengths(spec: DataSpec, samples: pa.RecordBatch) -> Iterator[tuple[str, np.
         yield name, pc.list_value_length(samples[f"bags{n}"]).to_numpy()
 
 
-def held_out_rows(rows: int, share: float, stretches: int) -> list[range]:
-    """Return the rows for validation: the end of each of some equal stretches of all rows."""
+def held_out_rows(rows: int, share: float, parts: int) -> list[range]:
+    """Split the rows into `parts` equal ranges, and return the last `share` of each."""
     held = round(share * rows)
     found = []
     start = 0
-    for n in range(stretches):
-        middle = start + len(cut(rows - held, stretches, n))
-        start = middle + len(cut(held, stretches, n))
-        found.append(range(middle, start))
+    for n in range(parts):
+        train_stop = start + len(cut(rows - held, parts, n))
+        start = train_stop + len(cut(held, parts, n))
+        found.append(range(train_stop, start))
     return found
 
 
 def _held_out(data: DataConfig, whole: Dataset) -> dict[str, Dataset]:
+    """Split the training files' rows into the data sets `train` and `valid`."""
     assert data.valid_share
-    stretches = SPREAD if data.valid_from == "spread" else 1
-    ranges = held_out_rows(whole.rows, data.valid_share, stretches)
+    parts = SPREAD if data.valid_from == "spread" else 1
+    ranges = held_out_rows(whole.rows, data.valid_share, parts)
     held = sum(map(len, ranges))
     if not 0 < held < whole.rows:
         raise UserError(

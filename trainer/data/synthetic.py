@@ -18,6 +18,8 @@ SCATTER = 4_294_967_311  # a prime above any column's count of values
 
 
 class _Drawn(NamedTuple):
+    """One generated column."""
+
     values: pa.Array
     effect: np.ndarray  # on each sample's logit, with a variance of about 1
 
@@ -50,7 +52,7 @@ def _write(path: Path, data: DataConfig, rows: int, key: list[int]) -> None:
 
 
 def _draw_group(data: DataConfig, rows: int, key: list[int]) -> pa.RecordBatch:
-    """A click's logit is a sum of one effect for each column, plus the first two's product."""
+    """Draw a row group. A logit is the sum of the columns' effects and the first two's product."""
     assert data.generate
     specs = data.generate.columns
     exponent = data.generate.exponent
@@ -74,16 +76,14 @@ def _draw_group(data: DataConfig, rows: int, key: list[int]) -> pa.RecordBatch:
         name: (rng.random(rows) < 1 / (1 + np.exp(n - logit))).astype(np.int8)
         for n, name in enumerate(data.label)
     }
-    return pa.record_batch(
-        labels
-        | {name: column.values for name, column in columns.items()}
-        | {TRUE_LOGIT: logit.astype(np.float32)}
-    )
+    values = {name: column.values for name, column in columns.items()}
+    return pa.record_batch(labels | values | {TRUE_LOGIT: logit.astype(np.float32)})
 
 
 def _draw_ids(
     spec: GeneratedColumn, exponent: float, salt: int, rows: int, rng: np.random.Generator
 ) -> _Drawn:
+    """Draw a column of ids from a power law. An id's effect is a hash of it and of `salt`."""
     lengths = (
         rng.integers(spec.length + 1, size=rows) if spec.ragged else np.full(rows, spec.length)
     )
@@ -99,6 +99,7 @@ def _draw_ids(
     ranks = np.minimum(ranks.astype(np.uint64), spec.values) - np.uint64(1)
     ids = (ranks * np.uint64(SCATTER % spec.values) % np.uint64(spec.values)).view(np.int64)
 
+    # Uniform, with a mean of 0 and a variance of 1. A bag's effect is the mean of its ids'.
     effects = (hash_rows(ids + (salt << 32), 2**20) / 2**20 - 0.5) * np.sqrt(12)
     sums = np.diff(np.concatenate([[0], np.cumsum(effects)])[offsets])
     single = spec.length == 1 and not spec.ragged

@@ -1,4 +1,4 @@
-"""A run's data files, found and checked before Ray starts."""
+"""Finds and checks a run's data files before Ray starts, so that bad data fails early."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -24,7 +24,9 @@ class Found:
     spec: DataSpec  # with `data.vectors` filled in
     files: dict[str, list[UserFile]]
     table_versions: dict[str, int]  # of each Delta Lake table, by its id
-    signs_in_ids: dict[str, str]  # by which scoring tells another separator from part of an id
+    # By feature, the possible separators that occur inside its ids. Scoring needs them to tell a
+    # wrong separator from part of an id.
+    signs_in_ids: dict[str, str]
 
 
 def find_data(
@@ -33,13 +35,17 @@ def find_data(
     table_versions: Mapping[str, int] | None = None,
     checks_lists: bool = True,
 ) -> Found:
-    """A resumed run brings its `table_versions`, and has settled how its lists are written."""
+    """List each split's files, check their columns and first rows, and drop duplicates.
+
+    `note` shows the user a message. A resumed run passes the `table_versions` that it started with,
+    and turns `checks_lists` off, as it has settled how its lists are written.
+    """
     data = spec.data
     lister = Lister(note, table_versions)
     encoder = Encoder.of(spec)
-    named = {split: entries for split in SPLITS if (entries := getattr(data, split))}
-    if not named:  # they are yet to be generated
-        return Found(spec, {}, {}, {})
+    named = {split: getattr(data, split) for split in SPLITS if getattr(data, split)}
+    if not named:  # the data is yet to be generated
+        return Found(spec, files={}, table_versions={}, signs_in_ids={})
     listed = {split: lister.files(entries, f"data.{split}") for split, entries in named.items()}
     files = {
         split: open_files(found, data.read_options, encoder, f"data.{split}", note)
@@ -61,18 +67,28 @@ def find_data(
     held_out: list[UserFile] = []
     for split in reversed(named):  # training comes last, to be compared with the others
         key = f"data.{split}"
-        checked = check_rows(
-            [_with_constants(x, used) for x in files[split]], encoder, key, named[split]
-        )
-        files[split] = without_copies(
-            checked, encoder, key, note, held_out if split == "train" else ()
-        )
-        held_out += files[split] if split != "train" else []
-    # Or a bad label would be met only after hours of training. Other formats are converted first.
-    with storage_threads(THREADS, "check") as pool:
-        targets = (x.read(encoder.only_targets()) for x in held_out if isinstance(x, ParquetSource))
-        deque(pool.map(lambda samples: deque(samples, maxlen=0), targets), maxlen=0)
+        trimmed = [_with_used_constants(file, used) for file in files[split]]
+        checked = check_rows(trimmed, encoder, key, named[split])
+        if split == "train":
+            files[split] = without_copies(checked, encoder, key, note, held_out)
+        else:
+            files[split] = without_copies(checked, encoder, key, note)
+            held_out += files[split]
+    _check_targets(held_out, encoder)
     return Found(spec, files, lister.versions, signs)
+
+
+def _check_targets(held_out: list[UserFile], encoder: Encoder) -> None:
+    """Read all held-out labels now, or a bad one would be met only after hours of training.
+
+    Only Parquet needs it, as other formats are converted, and so read, before training.
+    """
+
+    def read_all(file: UserFile) -> None:
+        deque(file.read(encoder.only_targets()), maxlen=0)
+
+    with storage_threads(THREADS, "check") as pool:
+        list(pool.map(read_all, (file for file in held_out if isinstance(file, ParquetSource))))
 
 
 def _check_separators(head: survey.Head, spec: DataSpec, signs: dict[str, str]) -> None:
@@ -81,6 +97,7 @@ def _check_separators(head: survey.Head, spec: DataSpec, signs: dict[str, str]) 
         survey.check_separator(head, name, spec.features[name], in_ids, remedy)
 
 
-def _with_constants(file: UserFile, used: set[str]) -> UserFile:
-    """Keep only those that the run reads, as they count for the file's fingerprint."""
-    return replace(file, constants=tuple(x for x in file.constants if fold(x[0]) in used))
+def _with_used_constants(file: UserFile, used: set[str]) -> UserFile:
+    """Drop the constant columns that the run does not read, or they would be fingerprinted."""
+    constants = tuple((name, value) for name, value in file.constants if fold(name) in used)
+    return replace(file, constants=constants)

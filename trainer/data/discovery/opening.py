@@ -1,4 +1,8 @@
-"""From listed files to checked ones: each by its format's reader, without side files."""
+"""Opens each listed file with its format's reader, and checks its columns and first rows.
+
+Side files, such as a README among the parts, are left out. In these functions, `key` is the config
+key or flag that named the files, for messages, and `note` shows the user a message.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -65,26 +69,41 @@ def open_files(
             outcomes[n] = inspect(listed[n], options, encoder, may_omit=True)
     files = [found for found in outcomes if isinstance(found, UserFile)]
     unread = {
-        x: error for x, error in zip(listed, outcomes, strict=True) if isinstance(error, NotData)
+        file: error
+        for file, error in zip(listed, outcomes, strict=True)
+        if isinstance(error, NotData)
     }
+    _leave_out_side_files(unread, files, encoder, key, note)
+    _note_plain_quotes(files, note)
+    return files
+
+
+def _leave_out_side_files(
+    unread: dict[Listed, NotData], files: list[UserFile], encoder: Encoder, key: str, note: Note
+) -> None:
+    """Raise unless every file that could not be read is evidently a side file of `files`."""
     data = DataFiles(files, encoder.names)
     # With no data at all, a file of a known format has the more telling message.
     for file in sorted(unread, key=lambda file: not format_by_name(file.path)):
         if file.outright or not files:
             raise unread[file]
-        if not data.has_beside(file.path, unread[file]):
+        if not data.is_side_file(file.path, unread[file]):
             raise UserError(
                 f"{unread[file]} If it is no data, move it away, or name the others by a glob."
             )
     if unread:
         note(f"{key} leaves out {some_of([file.path for file in unread])}: it is not data.")
-    unquoted = (x for x in files if isinstance(x, TextFile) and x.dialect.open_quote_at)
-    if first := next(unquoted, None):
-        note(
-            f"{first.path}, line {first.dialect.open_quote_at}: a quote does not enclose a field, "
-            "and each line is a whole row. Quotes are read as plain text."
-        )
-    return files
+
+
+def _note_plain_quotes(files: list[UserFile], note: Note) -> None:
+    """Tell the user of the first text file whose quoting has been turned off."""
+    for file in files:
+        if isinstance(file, TextFile) and file.dialect.open_quote_at:
+            note(
+                f"{file.path}, line {file.dialect.open_quote_at}: a quote does not enclose a "
+                "field, and each line is a whole row. Quotes are read as plain text."
+            )
+            return
 
 
 def _format_of(listed: Listed, options: ReadOptions) -> Format | None:
@@ -102,12 +121,14 @@ def inspect(
     """
     path = listed.path
     by_name = format_by_name(listed.path)
-    if not (kind := _format_of(listed, options)):
+    kind = _format_of(listed, options)
+    if not kind:
         raise NotData(f"{path}: its name does not tell its format. Set data.format, or --format.")
     version = Version.of(path)
     try:
         file = _inspect_as(kind, listed, options, encoder, may_omit)
     except UserError as error:
+        # A file that is not in the declared format, and is not named so, may be a side file.
         if type(error) is UserError and by_name != kind and kind in ("parquet", "orc", "arrow"):
             raise NotData(*error.args) from None
         raise
@@ -150,6 +171,7 @@ def check_rows(
         tables = (file for file in files if isinstance(file, ParquetSource))
         deque(pool.map(lambda file: file.check_footer(encoder), tables), maxlen=0)
     beginnings = (file.beginning(parquet.PIECE_ROWS) for file in files)
-    if not any(len(x) for file in beginnings for x in file.read(encoder)) and entries is not None:
+    has_rows = any(len(samples) for file in beginnings for samples in file.read(encoder))
+    if not has_rows and entries is not None:
         raise UserError(f"{key} is empty: {some_of(entries)} has no rows.")
     return files

@@ -1,18 +1,22 @@
-"""Keeps a file from counting twice, and the files of validation and the test out of training."""
+"""Keeps a file from being read twice, and validation and test files out of training.
+
+A file is "outright" if the config names it itself, and not through a folder or a glob.
+"""
 
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Listed, Note, some_of
 from trainer.data.sources.options import format_by_name
 
-Distinct = dict[object, Listed]  # by the file's identity
+ByIdentity = dict[object, Listed]  # the keys come from `Listed.identity`
 
 
-def without_repeats(files: list[Listed], key: str, note: Note) -> Distinct:
-    """A file keeps the place where it first comes, and is outright if any mention of it is."""
-    distinct: Distinct = {}
+def without_repeats(files: list[Listed], key: str, note: Note) -> ByIdentity:
+    """Return each file once, in order of first mention. It is outright if any mention is."""
+    distinct: ByIdentity = {}
     repeats = []
     for file in files:
-        first = distinct.setdefault(identity := file.identity(), file)
+        identity = file.identity()
+        first = distinct.setdefault(identity, file)
         if first is not file:
             repeats.append(file.path)
             if file.outright:
@@ -46,13 +50,13 @@ def kept_apart(splits: dict[str, list[Listed]], note: Note) -> dict[str, list[Li
     return {name: list(files.values()) for name, files in found.items()}
 
 
-def _leave_out(files: Distinct, shared: list[object], split: str, other: str, note: Note) -> None:
+def _leave_out(files: ByIdentity, shared: list[object], split: str, other: str, note: Note) -> None:
+    """Remove the `shared` files from those of `split`, and raise if that leaves it no data."""
     paths = [files.pop(identity).path for identity in shared]
     if not paths:
         return
-    only_side_files = any(map(format_by_name, paths)) and not any(
-        format_by_name(file.path) for file in files.values()
-    )
+    removed_data = any(map(format_by_name, paths))
+    only_side_files = removed_data and not any(format_by_name(file.path) for file in files.values())
     if not files or only_side_files:
         raise UserError(
             f"data.{split} has no data file that is not in data.{other} too, so the model would be "

@@ -1,4 +1,7 @@
-"""Files in a data folder that must not be read: notes and schemas, and copies in another format."""
+"""Detects files in a data folder that must not be read: notes, schemas, and copies of the data.
+
+Leaving out a damaged part would lose rows silently, so any file that might hold rows is refused.
+"""
 
 import re
 from collections import defaultdict
@@ -24,7 +27,7 @@ _START_BYTES = 2**16
 
 
 class DataFiles:
-    """The files that could be read, by which a side file is told from a faulty part."""
+    """The files that could be read, whose names tell a side file from a damaged part."""
 
     def __init__(self, files: Sequence[UserFile], wanted: Sequence[str]) -> None:
         self._files = files
@@ -33,14 +36,16 @@ class DataFiles:
         self._patterns = {_pattern(file.path) for file in files}
         self._endings = {_ending(file.path) for file in files}
 
-    def has_beside(self, path: str, error: NotData) -> bool:
+    def is_side_file(self, path: str, error: NotData) -> bool:
         """Return whether a file that could not be read shows no sign of holding rows."""
         if _ending(path) in self._endings:
             return False
-        if _stem(path) not in self._stems:  # or else it goes with one, as part-0.csv.md5 does
-            *inner_endings, _ = PurePosixPath(path).suffixes or [""]
+        # With a data file's stem, it accompanies that file, as part-0.csv.md5 does.
+        if _stem(path) not in self._stems:
+            inner_endings = PurePosixPath(path).suffixes[:-1]
+            # Such as clicks.csv.xz: data in a compression that cannot be read.
             is_packed = not format_by_name(path) and any(
-                format_by_name(f"x{x}") for x in inner_endings
+                format_by_name(f"x{ending}") for ending in inner_endings
             )
             if is_packed or _pattern(path) in self._patterns:
                 return False
@@ -56,8 +61,8 @@ class DataFiles:
             return True
         if b"\0" in start or not re.search(r"(^|[,;\t|])-?\d+($|[,;\t|\r])", line):
             return False
-        least = min(max(len(self._wanted), 3), len(self._files[0].stored_schema()))
-        return max(map(line.count, ",;\t|")) + 1 >= least
+        min_fields = min(max(len(self._wanted), 3), len(self._files[0].stored_schema()))
+        return max(map(line.count, ",;\t|")) + 1 >= min_fields
 
 
 def _stem(path: str) -> str:
@@ -66,10 +71,12 @@ def _stem(path: str) -> str:
 
 
 def _pattern(path: str) -> str:
+    """Return the stem with every number as 0, which all parts of a data set have in common."""
     return re.sub(r"\d+", "0", PurePosixPath(_stem(path)).name)
 
 
 def _ending(path: str) -> str:
+    """Return the suffix before any compression's: .csv for clicks.csv.gz."""
     name = PurePosixPath(path.lower())
     return PurePosixPath(name.stem).suffix if compression_of(path) else name.suffix
 
@@ -82,18 +89,18 @@ def without_copies(
     held_out: Sequence[UserFile] = (),
 ) -> list[UserFile]:
     """Leave out clicks.csv beside clicks.parquet, or beside a `held_out` one, if it is a copy."""
-    # The first of a name stays: one that is held out, or else the quickest to read.
+    # Of files with one name, the first stays: one that is held out, or else the quickest to read.
     ranked = [*held_out, *sorted(files, key=lambda file: not isinstance(file, ParquetSource))]
     namesakes: dict[str, dict[str, UserFile]] = defaultdict(dict)
     for file in ranked:
         namesakes[_without_format(file.path)].setdefault(file.path, file)
     own = {file.path for file in files}
-    copies = [
-        other.path
-        for first, *others in (group.values() for group in namesakes.values())
-        for other in others
-        if other.path in own and _is_copy(other, first, encoder)
-    ]
+    copies = []
+    for group in namesakes.values():
+        first, *others = group.values()
+        for other in others:
+            if other.path in own and _is_copy(other, first, encoder):
+                copies.append(other.path)
     kept = [file for file in files if file.path not in copies]
     if copies and not kept:
         raise UserError(
@@ -111,7 +118,9 @@ def _without_format(path: str) -> str:
 
 
 def _is_copy(file: UserFile, original: UserFile, encoder: Encoder) -> bool:
-    first, second = (next(recut(x.read(encoder), HEAD_ROWS), None) for x in (file, original))
+    """Compare the first samples. If they are alike but the numbers of rows differ, raise."""
+    first = next(recut(file.read(encoder), HEAD_ROWS), None)
+    second = next(recut(original.read(encoder), HEAD_ROWS), None)
     if first is None or second is None:
         return False
     shared = min(len(first), len(second))
@@ -127,7 +136,7 @@ def _is_copy(file: UserFile, original: UserFile, encoder: Encoder) -> bool:
 
 
 def _are_alike(first: pa.Array, second: pa.Array) -> bool:
-    """Text may have rounded the numbers."""
+    """Compare floats with a tolerance, as a text file may have rounded them."""
     if pa.types.is_nested(first.type) and pa.types.is_floating(first.type.value_type):
         first = first.flatten()
         second = second.flatten()

@@ -1,9 +1,14 @@
-"""Looks at the first rows of some files, for what a config leaves open or has wrong about them."""
+"""Inspects the first rows of some files, before the run starts.
+
+It fills in what the config leaves open, such as the widths of vectors, and refuses lists that the
+config would misread. The heuristics are in `transforms.notation`.
+"""
 
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -29,7 +34,16 @@ class Head:
     columns: dict[str, pa.Array]  # by their names in the config
 
 
+class _Notation(NamedTuple):
+    """A way of writing lists that a column seems to use, and the setting that would declare it."""
+
+    evidence: str
+    key: str
+    value: str
+
+
 def heads(files: Sequence[UserFile], names: Iterable[str]) -> list[Head]:
+    """Return these columns' first rows in up to `HEAD_FILES` files, evenly spread."""
     names = list(dict.fromkeys(names))
     count = min(len(files), HEAD_FILES)
     chosen = (files[n * (len(files) - 1) // max(count - 1, 1)] for n in range(count))
@@ -51,9 +65,11 @@ def check_each(
 
 
 def _head(file: UserFile, names: list[str]) -> Head | None:
-    if not (
-        names and (rows := next(filter(len, as_stored(file.beginning(HEAD_ROWS), names)), None))
-    ):
+    if not names:
+        return None
+    batches = as_stored(file.beginning(HEAD_ROWS), names)
+    rows = next(filter(len, batches), None)
+    if rows is None:
         return None
     columns = (plain(column[:HEAD_ROWS]) for column in rows.columns)
     return Head(file.path, dict(zip(names, columns, strict=True)))
@@ -110,11 +126,11 @@ def check_lists(first_rows: Sequence[Head], features: Mapping[str, FeatureConfig
                 if feature.separator != NONE:
                     _check_brackets(head, name)
                     _check_are_ids(head, name, feature)
-                problem = _unnamed_notation(head.columns[name], feature)
-            if problem:
-                seems, key, value = problem
-                remedy = f"Set features.{name}.{key} to {json.dumps(value)} if so, or to none."
-                raise UserError(f"{head.path}, column {name!r}: {seems}. {remedy}")
+                found = _undeclared_notation(head.columns[name], feature)
+            if found:
+                value = json.dumps(found.value)
+                remedy = f"Set features.{name}.{found.key} to {value} if so, or to none."
+                raise UserError(f"{head.path}, column {name!r}: {found.evidence}. {remedy}")
 
 
 def _check_brackets(head: Head, name: str) -> None:
@@ -128,20 +144,21 @@ def _check_brackets(head: Head, name: str) -> None:
 
 def _check_are_ids(head: Head, name: str, feature: FeatureConfig) -> None:
     offsets, ids, _ = feature_values(head.columns[name], feature)
-    if len(ids) >= 2 * len(offsets[1:]) and notation.are_small_fractions(ids):
+    rows = len(offsets) - 1
+    if len(ids) >= 2 * rows and notation.are_small_fractions(ids):
         raise UserError(
             f"{head.path}, column {name!r}: its lists hold fractions, which are no ids. Move it "
             "from features to data.dense, which takes vectors."
         )
 
 
-def _unnamed_notation(values: pa.Array, feature: FeatureConfig) -> tuple[str, str, str] | None:
-    """Return what the lists seem to be, the key that would say so, and its value."""
+def _undeclared_notation(values: pa.Array, feature: FeatureConfig) -> _Notation | None:
     if feature.separator is None and (sign := notation.evident_separator(values)):
-        return f"it seems to hold lists joined by {sign!r}", "separator", sign
+        return _Notation(f"it seems to hold lists joined by {sign!r}", "separator", sign)
     may_be_pairs = feature.weight_separator is None and not feature.weights
     if may_be_pairs and (sign := notation.pair_separator_of(values, feature.separator)):
-        return f"its lists seem to hold pairs of id{sign}weight", "weight_separator", sign
+        evidence = f"its lists seem to hold pairs of id{sign}weight"
+        return _Notation(evidence, "weight_separator", sign)
     if feature.padding is None:
         offsets, ids, _ = feature_values(values, feature)
         try:
@@ -149,14 +166,14 @@ def _unnamed_notation(values: pa.Array, feature: FeatureConfig) -> tuple[str, st
         except BadValue:  # the encoder will say where
             return None
         if padding is not None:
-            return f"its lists seem to be padded with {padding}", "padding", padding
+            return _Notation(f"its lists seem to be padded with {padding}", "padding", padding)
     return None
 
 
 def signs_in_ids(
     first_rows: Sequence[Head], features: Mapping[str, FeatureConfig]
 ) -> dict[str, str]:
-    """For each feature with a separator, return the signs that its ids hold as text.
+    """For each feature with a separator, return the other possible separators inside its ids.
 
     A head that is evidently joined by another separator adds none.
     """
@@ -176,20 +193,23 @@ def signs_in_ids(
 def check_separator(
     head: Head, name: str, feature: FeatureConfig, in_ids: str | None, remedy: str
 ) -> None:
-    """Refuse a column that is joined by another sign. `remedy` has {} in that sign's place."""
+    """Refuse a column whose lists are joined by another separator than the feature's.
+
+    `in_ids` is the feature's entry of `signs_in_ids`, if known. `remedy` has {} for the separator.
+    """
     values = head.columns[name]
-    place = f"{head.path}, column {name!r}"
+    location = f"{head.path}, column {name!r}"
     with blaming(head.path, 0, name):
         _check_brackets(head, name)
         pairs = notation.pair_separator_of(values, feature.separator)
         sign = notation.other_separator(values, feature, in_ids)
     if pairs and in_ids is not None and pairs not in in_ids and not feature.weight_separator:
         raise UserError(
-            f"{place}: its lists seem to hold pairs of id{pairs}weight, and those of the training "
-            "data do not. Save the ids alone."
+            f"{location}: its lists seem to hold pairs of id{pairs}weight, and those of the "
+            "training data do not. Save the ids alone."
         )
     if sign:
         raise UserError(
-            f"{place}: its lists seem to be joined by {sign!r}, and not by "
+            f"{location}: its lists seem to be joined by {sign!r}, and not by "
             f"{feature.separator!r}. {remedy.replace('{}', repr(sign))}"
         )
