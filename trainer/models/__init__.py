@@ -1,1 +1,4 @@
-"""Plain modules: dense features and embeddings in, logits out."""
+"""The dense models: plain modules that take dense features and embeddings, and return logits.
+
+They hold no embedding table and know nothing of sharding. `interface` has what they are given.
+"""

@@ -1,4 +1,12 @@
-"""A config's model, with the same initial weights in every process."""
+"""Builds a config's dense model, with the same initial weights in every process, and calls it.
+
+Outside the model, a batch is a flat list of tensors, which CUDA graphs and `torch.export` can take:
+
+- dense values [batch, shapes.dense]
+- pooled embeddings [batch, shapes.pooled]
+- each sequence's embeddings [batch, max_length, dim]
+- each sequence's lengths [batch]
+"""
 
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -42,7 +50,9 @@ def shapes_of(spec: ModelSpec) -> Shapes:
 def build_model(spec: ModelSpec) -> nn.Module:
     """Build on the CPU, whose random numbers do not depend on the kind of GPU."""
     with seeded(spec.seed):
-        model = BUILT_IN.get(spec.model.name, build_own)(shapes_of(spec), spec.model)
+        build = BUILT_IN.get(spec.model.name, build_own)
+        model = build(shapes_of(spec), spec.model)
+        # Lazy modules make their weights in the first forward pass, which must be seeded too.
         if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
             with torch.no_grad(), blamed(spec.model.name, "fails on a small batch on the CPU"):
                 try_out(model.eval(), spec, blank_batch(shapes_of(spec), 2))
@@ -51,9 +61,9 @@ def build_model(spec: ModelSpec) -> nn.Module:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed each generator that a model's code might draw from, and put it back afterwards."""
-    of_python = random.getstate()
-    of_numpy = np.random.get_state()
+    """Seed each CPU generator that a model's code might draw from, and restore it afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
@@ -61,15 +71,19 @@ def seeded(seed: int) -> Iterator[None]:
         try:
             yield
         finally:
-            random.setstate(of_python)
-            np.random.set_state(of_numpy)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def check_weights(model: nn.Module, saved: Mapping[str, Tensor], subject: str) -> None:
-    """A user's class may have changed, which no comparison of configs shows."""
+    """Raise unless the model's weights have the names and shapes of the `saved` ones.
+
+    A user's class may have changed, which no comparison of configs shows.
+    """
     ours = model.state_dict(prefix="model/")
     for name in (name for name in {**saved, **ours} if name.startswith("model/")):
-        old, new = (list(x[name].shape) if name in x else "none" for x in (saved, ours))
+        old = list(saved[name].shape) if name in saved else "none"
+        new = list(ours[name].shape) if name in ours else "none"
         if old != new:
             raise UserError(
                 f"{subject} does not fit the checkpoint. For {name.removeprefix('model/')}, the "
@@ -81,7 +95,7 @@ def check_weights(model: nn.Module, saved: Mapping[str, Tensor], subject: str) -
 def forward(
     model: nn.Module, spec: ModelSpec, shapes: Shapes, dtype: torch.dtype, *batch: Tensor
 ) -> Tensor:
-    """Return the logits of a batch such as `blank_batch`, computed in `dtype`."""
+    """Return the fp32 logits [batch, labels] of a flat batch, computed in `dtype`."""
     dense, pooled, *rest = batch
     mixed = dtype != torch.float32
     # Autocast's cache of cast weights would outlive a graph's capture.
@@ -106,7 +120,7 @@ def logits_of(model: nn.Module, inputs: Inputs, spec: ModelSpec) -> Tensor:
 
 
 def blank_batch(shapes: Shapes, batch: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
-    """Return the dense values, the pooled features, the sequences and their lengths."""
+    """Return a flat batch of zeros, whose sequences have their full length."""
     sequences = shapes.sequences.values()
     return [
         torch.zeros(batch, shapes.dense),
@@ -117,6 +131,6 @@ def blank_batch(shapes: Shapes, batch: int, dtype: torch.dtype = torch.float32) 
 
 
 def try_out(model: nn.Module, spec: ModelSpec, batch: list[Tensor]) -> Tensor:
-    """Return the logits of a batch such as `blank_batch`, whose embeddings then want a gradient."""
+    """Return the logits of a flat batch, after setting `requires_grad` on its embeddings."""
     pooled, *rest = (x.requires_grad_(x.is_floating_point()) for x in batch[1:])
     return logits_of(model, as_inputs(shapes_of(spec), batch[0], pooled, rest), spec)

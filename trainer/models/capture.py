@@ -1,4 +1,7 @@
-"""A model's compiled passes as one CUDA graph. Only a user's own model may go without."""
+"""Captures a model's compiled passes as one CUDA graph.
+
+A built-in model must be capturable. A user's model that is not runs eagerly, with a warning.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +18,10 @@ Passes = Callable[..., Sequence[Tensor]]
 def capture(
     passes: Passes, blank: Sequence[Tensor], model: nn.Module, spec: ModelSpec
 ) -> tuple[Graph | None, str | None]:
-    """Return the graph, or else a warning that says why there is none."""
+    """Capture `passes` on the example inputs `blank`.
+
+    Returns the graph and None or, if a user's model cannot be captured, None and a warning.
+    """
     if not isinstance(spec.model, OwnModelConfig):
         return Graph(passes, blank), None
     before = [tensor.clone() for tensor in state_of(model)]
@@ -39,9 +45,9 @@ def state_of(model: nn.Module) -> list[Tensor]:
 
 
 def _check_capturable(passes: Passes, blank: Sequence[Tensor], model: nn.Module) -> None:
-    """Raise if they wait for the device, or do what a replay would not repeat.
+    """Raise if the passes synchronise with the host, or do what a replay would not repeat.
 
-    A capture that fails on the way leaves torch's allocator and random generator unusable.
+    This comes first, as a failed capture leaves torch's allocator and random generator unusable.
     """
     before = state_of(model)
     passes(*blank)

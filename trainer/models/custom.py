@@ -1,4 +1,8 @@
-"""A user's own class: importing it, and reading its arguments from the config."""
+"""Builds a user's own model class, which the config names as package.module:Class.
+
+The other keys under `model` are its keyword arguments. Errors in the user's code become a
+`UserError`.
+"""
 
 import importlib
 import inspect
@@ -19,8 +23,13 @@ from trainer.core.errors import UserError, suggest
 from trainer.models.config import OwnModelConfig
 from trainer.models.interface import Shapes
 
-_FOLDERS = Path(torch.__file__).parent, Path(importlib.__file__).parent, Path(__file__).parents[1]
-_NOT_THEIRS = ("<", *(f"{folder}/" for folder in _FOLDERS))
+# A traceback's frames in these folders, or in generated code such as <string>, are not the user's.
+_LIBRARY_FOLDERS = (
+    Path(torch.__file__).parent,
+    Path(importlib.__file__).parent,
+    Path(__file__).parents[1],
+)
+_LIBRARY_PREFIXES = ("<", *(f"{folder}/" for folder in _LIBRARY_FOLDERS))
 
 
 def build_own(shapes: Shapes, config: OwnModelConfig) -> nn.Module:
@@ -39,17 +48,18 @@ def blamed(name: str, failure: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_NOT_THEIRS)]
-        place = f" (at {own[-1].filename}, line {own[-1].lineno})" if own else ""
+        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PREFIXES)]
+        location = f" (at {own[-1].filename}, line {own[-1].lineno})" if own else ""
         cause = f"{type(error).__name__}: {error!s:.500}"
-        raise UserError(f"model.name: {name} {failure}. {cause}{place}") from None
+        raise UserError(f"model.name: {name} {failure}. {cause}{location}") from None
 
 
 def gist(error: Exception) -> str:
-    """The compiler's messages run to pages. They begin with the cause, and end with the place."""
+    """Shorten a compiler's error, which runs to pages, to its first line and its last location."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
-    places = [line for line in lines if line.startswith('File "')]
-    return f"{type(error).__name__}: {lines[0]:.300}" + (f" ({places[-1]})" if places else "")
+    frames = [line for line in lines if line.startswith('File "')]
+    location = f" ({frames[-1]})" if frames else ""
+    return f"{type(error).__name__}: {lines[0]:.300}{location}"
 
 
 def _import(name: str) -> type[nn.Module]:
@@ -59,8 +69,10 @@ def _import(name: str) -> type[nn.Module]:
             "such as models.ranker:Ranker for models/ranker.py."
         )
     module_name, _, class_name = name.partition(":")
-    if (here := str(Path.cwd())) not in sys.path:  # as under `python -m launch`
+    here = str(Path.cwd())
+    if here not in sys.path:  # as under `python -m launch`
         sys.path.insert(0, here)
+    # A package of the same name that is already imported would shadow the user's file.
     package = module_name.partition(".")[0]
     loaded = getattr(sys.modules.get(package), "__file__", None)
     local = {path.resolve() for path in (Path(package, "__init__.py"), Path(f"{package}.py"))}
@@ -82,6 +94,7 @@ def _import(name: str) -> type[nn.Module]:
 
 
 def _arguments(kind: type[nn.Module], config: OwnModelConfig) -> dict[str, Any]:
+    """Return the class's keyword arguments from the config, checked against its signature."""
     parameters = list(inspect.signature(kind).parameters.values())[1:]
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     given = config.model_extra or {}
@@ -104,7 +117,7 @@ def _arguments(kind: type[nn.Module], config: OwnModelConfig) -> dict[str, Any]:
 
 
 def _converted(value: Any, kind: type[nn.Module], parameter: inspect.Parameter | None) -> Any:
-    """The config's values are text. An argument's annotation says what they stand for."""
+    """Convert a config's value, which is text, to the type that its argument is annotated with."""
     wanted = parameter.annotation if parameter else Any
     if parameter and wanted is parameter.empty:
         wanted = type(parameter.default) if isinstance(parameter.default, str | bool) else Any
@@ -114,13 +127,14 @@ def _converted(value: Any, kind: type[nn.Module], parameter: inspect.Parameter |
         except NameError:  # it is imported only for a type checker
             wanted = Any
     any_type = ConfigDict(arbitrary_types_allowed=True)
-    holder = create_model("Argument", __config__=any_type, value=(wanted, ...))
+    validator = create_model("Argument", __config__=any_type, value=(wanted, ...))
     with suppress(ValidationError):
-        return dict(holder(value=_guessed(value)))["value"]
-    return dict(holder(value=value))["value"]
+        return dict(validator(value=_guessed(value)))["value"]
+    return dict(validator(value=value))["value"]
 
 
 def _guessed(value: Any) -> Any:
+    """Turn text that looks like a boolean or a number into one. 007 stays text."""
     if isinstance(value, list):
         return list(map(_guessed, value))
     if isinstance(value, dict):

@@ -24,6 +24,7 @@ class DcnV2(nn.Module):
         self.top = Top([width, *config.top], len(shapes.labels), config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Return logits [batch, labels]."""
         crossed = first = side_by_side(self.bottom(inputs.dense), inputs)
         if self.training and self.cross and can_fuse(first, self._rank):
             return self.top(self._fused(first))
@@ -32,6 +33,7 @@ class DcnV2(nn.Module):
         return self.top(crossed)
 
     def _fused(self, first: Tensor) -> Tensor:
+        """All cross layers by the fused kernels: x[0] -> the last x, both [batch, width]."""
         downs, ups, biases = zip(*(layer.parameters() for layer in self.cross), strict=True)
         rounded = ([weights.to(first.dtype) for weights in kind] for kind in (downs, ups))
         return cross(first, *rounded, list(biases))[-1]

@@ -27,9 +27,11 @@ class DeepFm(nn.Module):
         self.top = Top([bottom_width + sum(widths), *config.top], labels, config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Return logits [batch, labels]."""
         x = side_by_side(self.bottom(inputs.dense), inputs)
         parts = zip(self.projections, vectors(inputs), strict=True)
         # In fp32, as the difference of two sums of squares would lose most of bf16's digits.
         stack = torch.stack([project(part) for project, part in parts], dim=1).float()
+        # Over all pairs, the sum of dot products is ((sum of x)^2 - sum of x^2) / 2: [batch, 1].
         pairs = (stack.sum(dim=1).square() - stack.square().sum(dim=1)).sum(dim=1, keepdim=True) / 2
         return self.top(x) + self.linear(x) + self.pair_weights * pairs

@@ -27,10 +27,13 @@ class Interest(nn.Module):
     def forward(self, history: Tensor, lengths: Tensor, candidate: Tensor) -> Tensor:
         """[batch, length, dim], [batch] and [batch, candidate_dim] -> [batch, dim]."""
         candidate = self.project(candidate)
-        # The first layer as one matrix for each sample, which spares a copy of three histories.
-        of_candidate, of_item, of_product = self.first.weight.T.chunk(3)
-        matrices = of_item + candidate[:, :, None] * of_product
-        first = history @ matrices + F.linear(candidate, of_candidate.T, self.first.bias)[:, None]
+        # The first layer is folded into one matrix for each sample, [batch, dim, attention[0]],
+        # which spares building [q, k, q * k], three times the size of the history.
+        candidate_weight, item_weight, product_weight = self.first.weight.T.chunk(3)
+        matrices = item_weight + candidate[:, :, None] * product_weight
+        first = (
+            history @ matrices + F.linear(candidate, candidate_weight.T, self.first.bias)[:, None]
+        )
         hidden = self.hidden(first.relu())
         # As a matrix product of one column, the last layer would not fuse with its neighbours.
         scores = (hidden * self.last.weight.to(hidden.dtype)).sum(dim=2, keepdim=True)
@@ -39,9 +42,8 @@ class Interest(nn.Module):
             scores = scores.masked_fill(padding, torch.finfo(scores.dtype).min).softmax(dim=1)
         else:
             scores = scores + self.last.bias
-        return (scores.to(history.dtype) * history).sum(
-            dim=1
-        )  # padding is zeros, so it adds nothing
+        # Padding is zeros, so it adds nothing to the sum.
+        return (scores.to(history.dtype) * history).sum(dim=1)
 
 
 class Din(nn.Module):
@@ -50,7 +52,8 @@ class Din(nn.Module):
     def __init__(self, shapes: Shapes, config: DinConfig) -> None:
         super().__init__()
         self.bottom, bottom_width = bottom_mlp(config, shapes)
-        self.pairs = [(s, str(c)) for s, c in config.pairs(shapes.tables, shapes.sequences).items()]
+        candidates = config.pairs(shapes.tables, shapes.sequences)
+        self.pairs = [(sequence, str(candidate)) for sequence, candidate in candidates.items()]
         self.interests = nn.ModuleList(
             Interest(shapes.features[sequence][-1], shapes.features[candidate][-1], config)
             for sequence, candidate in self.pairs
@@ -59,6 +62,7 @@ class Din(nn.Module):
         self.top = Top([width, *config.top], len(shapes.labels), config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Return logits [batch, labels]."""
         interests = [
             attend(inputs.features[sequence], inputs.lengths[sequence], inputs.features[candidate])
             for attend, (sequence, candidate) in zip(self.interests, self.pairs, strict=True)

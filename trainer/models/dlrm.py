@@ -16,11 +16,12 @@ class Dlrm(nn.Module):
     bottom(dense), so that even a single feature reaches the MLP.
     """
 
-    pairs: Tensor
+    pairs: Tensor  # indices of the upper triangle in the flattened [vectors, vectors] products
 
     def __init__(self, shapes: Shapes, config: DlrmConfig) -> None:
         super().__init__()
-        width, (bottom, bottom_width) = max(dims(shapes)), bottom_mlp(config, shapes)
+        width = max(dims(shapes))
+        bottom, bottom_width = bottom_mlp(config, shapes)
         self.bottom = (
             nn.Sequential(bottom, projection(bottom_width, width)) if shapes.dense else None
         )
@@ -31,6 +32,7 @@ class Dlrm(nn.Module):
         self.top = Top([width + len(self.pairs), *config.top], len(shapes.labels), config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Return logits [batch, labels]."""
         parts = zip(self.projections, vectors(inputs), strict=True)
         stack = torch.stack([project(part) for project, part in parts], dim=1)
         summary = stack.sum(dim=1) if self.bottom is None else self.bottom(inputs.dense)

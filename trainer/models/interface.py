@@ -1,4 +1,7 @@
-"""What every model is given, be it built in or a user's. Both classes are public."""
+"""What every model is given, be it built in or a user's. Both classes are public.
+
+A model is built as `Model(shapes, ...)`, and `forward(inputs)` returns logits [batch, labels].
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,24 +21,26 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Shapes:
-    """Those of one sample."""
+    """The shapes of one sample's inputs, from which a model sizes its layers."""
 
-    dense: int
+    dense: int  # the width of `Inputs.dense`
     features: dict[str, tuple[int, ...]]  # in config order, each (dim,) or (max_length, dim)
     tables: dict[str, str]  # of each feature
     labels: tuple[str, ...]
 
     @property
     def pooled(self) -> int:
+        """The width of `Inputs.pooled`."""
         return sum(shape[0] for shape in self.features.values() if len(shape) == 1)
 
     @property
     def sequences(self) -> dict[str, tuple[int, ...]]:
+        """Each sequence feature's (max_length, dim)."""
         return {name: shape for name, shape in self.features.items() if len(shape) == 2}
 
 
 def as_inputs(shapes: Shapes, dense: Tensor, pooled: Tensor, rest: Sequence[Tensor]) -> Inputs:
-    """`rest` has the sequences, and then their lengths."""
+    """Wrap a flat batch as `Inputs`. `rest` has the sequences, and then their lengths."""
     sequences = list(shapes.sequences)
     dims = {name: shape[0] for name, shape in shapes.features.items() if name not in sequences}
     parts = pooled.split(list(dims.values()), dim=1) if dims else ()

@@ -1,4 +1,4 @@
-"""Layers that the models share."""
+"""Layers that the built-in models share."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -25,10 +25,12 @@ def bottom_mlp(config: BuiltInConfig, shapes: Shapes) -> tuple[nn.Sequential, in
 
 
 def projection(width: int, target: int) -> nn.Module:
+    """A linear map from `width` to `target`, or the identity if they are equal."""
     return nn.Identity() if width == target else nn.Linear(width, target, bias=False)
 
 
 def dims(shapes: Shapes) -> list[int]:
+    """Return each feature's embedding dim, in config order."""
     return [shape[-1] for shape in shapes.features.values()]
 
 

@@ -24,8 +24,9 @@ class Mmoe(nn.Module):
         )
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Return logits [batch, labels]."""
         x = side_by_side(self.bottom(inputs.dense), inputs)
         experts = torch.stack([expert(x) for expert in self.experts], dim=1)
-        shares = self.gates(x).unflatten(1, (len(self.towers), -1)).softmax(dim=2)
-        mixed = shares @ experts  # [batch, labels, width]
+        gate_weights = self.gates(x).unflatten(1, (len(self.towers), -1)).softmax(dim=2)
+        mixed = gate_weights @ experts  # [batch, labels, width]
         return torch.cat([tower(mixed[:, t]) for t, tower in enumerate(self.towers)], dim=1)

@@ -1,4 +1,4 @@
-"""How many numbers a model holds, without running it at full size."""
+"""Counts a model's weights and activations for the planner, without running it at full size."""
 
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -13,19 +13,23 @@ def model_sizes(spec: ModelSpec, batch: int) -> tuple[int, int]:
     if not isinstance(spec.model, OwnModelConfig):
         with FakeTensorMode():
             model = build_model(spec)
-            return _weights(model), _saved(model, spec, batch)
-    # A user's model may look at its values, so it gets real ones: two small batches.
+            return _weights(model), _activations(model, spec, batch)
+    # A user's model may branch on its values, so it cannot take fake tensors. It gets two small
+    # real batches, from which the count is extrapolated.
     model = build_model(spec)
     with seeded(0):
-        two, three = (_saved(model, spec, size) for size in (2, 3))
-    return _weights(model), two + max(three - two, 0) * max(batch - 2, 0)
+        at_two = _activations(model, spec, 2)
+        at_three = _activations(model, spec, 3)
+    per_sample = max(at_three - at_two, 0)
+    return _weights(model), at_two + per_sample * max(batch - 2, 0)
 
 
 def _weights(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _saved(model: nn.Module, spec: ModelSpec, batch: int) -> int:
+def _activations(model: nn.Module, spec: ModelSpec, batch: int) -> int:
+    """Count the values that autograd saves in one forward pass, each tensor once."""
     saved: dict[int, Tensor] = {}
     with saved_tensors_hooks(lambda t: saved.setdefault(id(t), t), lambda t: t):
         try_out(model, spec, blank_batch(shapes_of(spec), batch))

@@ -13,7 +13,7 @@ INIT_STD = 0.01  # about that of a table's rows
 
 
 class Block(nn.Module):
-    """Attention and then an MLP, each on normalised tokens and added to them."""
+    """A pre-norm transformer layer: self-attention and then an MLP, each with a residual."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -29,9 +29,12 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, tokens: Tensor, real: Tensor, wanted: int) -> Tensor:
-        """[batch, length, width] and [batch, length] -> the first `wanted` tokens' new values."""
-        normal = self.norm(tokens)
-        parts = self.query(normal[:, :wanted]), *self.key_value(normal).chunk(2, dim=2)
+        """`tokens` [batch, length, width] -> the first `wanted` of them [batch, wanted, width].
+
+        `real` [batch, length] is False for padding, which no token attends to.
+        """
+        normed = self.norm(tokens)
+        parts = self.query(normed[:, :wanted]), *self.key_value(normed).chunk(2, dim=2)
         query, key, value = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts)
         attended = F.scaled_dot_product_attention(query, key, value, real[:, None, None])
         tokens = tokens[:, :wanted] + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
@@ -39,9 +42,10 @@ class Block(nn.Module):
 
 
 class Summary(nn.Module):
-    """What a first token has learnt of the history behind it. It carries the candidate, if any.
+    """Encodes a history as the output of a leading token, like BERT's [CLS].
 
-    That token is never padding, so attention has something to look at even in an empty history.
+    That token carries the candidate, if there is one. It is never padding, so attention has
+    something to look at even in an empty history.
     """
 
     def __init__(
@@ -67,6 +71,7 @@ class Summary(nn.Module):
         items = self.project_item(history) + F.embedding(ages, self.ages)
         tokens = torch.cat([first[:, None], items], dim=1)
         real = is_real(lengths + 1, length + 1)
+        # Only the leading token's output is used, so the last block computes no other.
         for number, block in enumerate(self.blocks, 1):
             tokens = block(tokens, real, 1 if number == len(self.blocks) else length + 1)
         return self.norm(tokens[:, 0])
@@ -80,15 +85,22 @@ class Transformer(nn.Module):
         self.bottom, bottom_width = bottom_mlp(config, shapes)
         self.pairs = list(config.pairs(shapes.tables, shapes.sequences).items())
         self.summaries = nn.ModuleList(
-            Summary(shapes.features[s], shapes.features[c][0] if c else 0, config)
-            for s, c in self.pairs
+            Summary(
+                shapes.features[sequence], shapes.features[candidate][0] if candidate else 0, config
+            )
+            for sequence, candidate in self.pairs
         )
         width = bottom_width + shapes.pooled + len(self.pairs) * config.width
         self.top = Top([width, *config.top], len(shapes.labels), config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """Return logits [batch, labels]."""
         summaries = [
-            summary(inputs.features[s], inputs.lengths[s], inputs.features[c] if c else None)
-            for summary, (s, c) in zip(self.summaries, self.pairs, strict=True)
+            summary(
+                inputs.features[sequence],
+                inputs.lengths[sequence],
+                inputs.features[candidate] if candidate else None,
+            )
+            for summary, (sequence, candidate) in zip(self.summaries, self.pairs, strict=True)
         ]
         return self.top(torch.cat([self.bottom(inputs.dense), inputs.pooled, *summaries], dim=1))

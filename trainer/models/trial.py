@@ -1,4 +1,4 @@
-"""Finds the mistakes in a user's class before anything starts."""
+"""Tries a user's model on a small CPU batch, to find its mistakes before the run starts."""
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ _BATCH = "a small batch on the CPU, whose last sample has only empty bags and hi
 
 
 def check_own_model(spec: ModelSpec) -> None:
+    """Raise if a user's model cannot be trained or saved, or is not finite on padding samples."""
     if not isinstance(spec.model, OwnModelConfig):
         return
     model = build_model(spec)
@@ -47,12 +48,17 @@ def check_own_model(spec: ModelSpec) -> None:
 
 
 def _small_batch(shapes: Shapes) -> list[Tensor]:
-    """It has more samples than labels, or transposed logits would pass."""
+    """Return a flat batch of random values, whose last sample is empty.
+
+    It has more samples than labels, or transposed logits would pass.
+    """
     batch = blank_batch(shapes, len(shapes.labels) + 2)
-    count = len(shapes.sequences)
-    for values in batch[: 2 + count]:
+    dense, pooled, *rest = batch
+    sequences = rest[: len(shapes.sequences)]
+    all_lengths = rest[len(shapes.sequences) :]
+    for values in (dense, pooled, *sequences):
         values[:-1].uniform_(0.01, 0.1)
-    for sequence, lengths in zip(batch[2 : 2 + count], batch[2 + count :], strict=True):
+    for sequence, lengths in zip(sequences, all_lengths, strict=True):
         lengths[-2:] = torch.tensor([1, 0])
         sequence *= is_real(lengths, sequence.shape[1])[:, :, None]
     return batch

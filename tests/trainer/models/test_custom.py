@@ -66,7 +66,7 @@ def test_all_workers_evaluate_with_the_batch_statistics_that_are_saved(one_or_tw
         ("Averaging", "replaces a buffer"),
     ],
 )
-def test_what_cannot_take_the_fast_path_runs_eagerly_and_says_why(
+def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why(
     gpu_ranks, clicks_file, name, why
 ):
     config = own(clicks_file, name, train={"compile": True})
@@ -120,7 +120,7 @@ def test_a_module_that_is_hidden_or_exits_is_named(tmp_path, monkeypatch):
         ("Mistyped", {}, r"KeyError: 'histroy' \(at .*own_models.py, line \d+\)"),
     ],
 )
-def test_a_mistake_names_the_class(name, options, message):
+def test_a_mistake_in_a_users_model_names_the_class(name, options, message):
     with pytest.raises(UserError, match=message) as error:
         check_own_model(own("unused", name, options).model_spec)
     assert name in str(error.value)

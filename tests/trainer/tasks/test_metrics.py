@@ -45,7 +45,7 @@ def test_metrics_equal_scikit_learns(spread):
 
 
 @pytest.mark.parametrize(("centre", "spread"), [(0, 1), (-7, 0.01), (0, 50)])
-def test_past_the_limit_memory_is_bounded_and_auc_stays_close(centre, spread):
+def test_auc_past_the_limit_of_bins_has_bounded_memory_and_stays_close(centre, spread):
     logits, labels = scored(300_000, centre, spread)
     tally = in_parts(logits, labels, 7, TRAINING_SCORES)
     assert len(tally.scores) <= TRAINING_SCORES
