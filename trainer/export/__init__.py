@@ -1,1 +1,1 @@
-"""A checkpoint as a folder that serves without Shardline."""
+"""Exports a checkpoint as a folder that can be served without Shardline."""

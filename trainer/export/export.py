@@ -1,4 +1,7 @@
-"""Writes an export's files. Its spec comes last."""
+"""Writes an export's folder: the dense model, the tables, an example scorer and `spec.json`.
+
+The spec describes all other files, and is written last.
+"""
 
 import json
 import shutil
@@ -32,9 +35,10 @@ def write_export(
     vectors: Mapping[str, pa.Table | None],
     ram: int,
 ) -> None:
-    """`vectors` has the tables that also go out as Parquet, each with its ids if they are known.
+    """Export a checkpoint. A `precision` of None keeps each table's own.
 
-    One table is held at a time: in `ram` bytes or, if it is larger, on the folder's disk.
+    `vectors` has the tables that also go out as Parquet, each with its ids if they are known. One
+    table is held at a time: in `ram` bytes or, if it is larger, on the folder's disk.
     """
     model = write_model(saved, folder / MODEL)
     tables = {}
@@ -43,11 +47,12 @@ def write_export(
         stem = quote(name, safe="")
         stored = Stored(saved, name, str(folder) if sizes.stored > ram else None)
         load(saved, {name: [stored]})
-        form = precision or table.precision
-        files = write_table(stored, name, table, sizes.is_worth_whole, form, folder)
+        file_precision = precision or table.precision
+        files = write_table(stored, name, table, sizes.is_worth_whole, file_precision, folder)
+        # With this key, a server computes the initial value of any row that is not in the files.
         key = table_key(saved.manifest.seed, name) % 2**64
         tables[name] = table.model_dump(include={"rows", "dim", "ids"}) | {
-            "precision": form,
+            "precision": file_precision,
             "whole": sizes.is_worth_whole,
             "files": files,
             "initial": {"key": hex(key), "scale": table.init_scale, "precision": table.precision},
@@ -55,14 +60,14 @@ def write_export(
         if name in vectors:
             write_vectors(stored, table.dim, vectors[name], folder / f"{stem}.parquet")
             tables[name]["vectors"] = f"{stem}.parquet"
-        del stored
+        del stored  # before the next table is allocated
     shutil.copyfile(Path(__file__).with_name(EXAMPLE), folder / EXAMPLE)
     spec = _spec(saved) | {"model": {"file": MODEL} | model, "tables": tables}
     (folder / SPEC).write_text(json.dumps(spec, indent=1) + "\n")
 
 
 def files_of(spec: bytes) -> set[str]:
-    """Return the files of the export that has this spec. Any other text has none."""
+    """Return the names of the files that a spec lists, or none if the text is no spec."""
     try:
         tables = json.loads(spec)["tables"].values()
         named = (name for table in tables for name in [*table["files"], table.get("vectors", SPEC)])
@@ -77,10 +82,10 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
     standard = scaling and {"mean": scaling.mean, "std": scaling.std, "limit": LIMIT}
     features = [_feature(name, feature) for name, feature in config.features.items()]
     vectors = config.data.vector_widths
-    # A server that was written for format 1 can go on with every model that format 1 describes.
-    is_new = vectors or any(f["padding"] or f["weight_separator"] for f in features)
+    # Format 2 is declared only where it is needed, so that servers for format 1 keep working.
+    needs_format_2 = vectors or any(f["padding"] or f["weight_separator"] for f in features)
     return {
-        "format": 2 if is_new else 1,
+        "format": 2 if needs_format_2 else 1,
         "step": saved.manifest.step,
         "labels": config.data.label,
         "dense": {"columns": config.data.dense, "vectors": vectors, "scaling": standard},
@@ -95,7 +100,7 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
 
 
 def _feature(column: str, feature: FeatureConfig) -> dict[str, Any]:
-    """Where the config says `none`, the spec has null."""
+    """Return a feature's entry in the spec, which has null where the config says `none`."""
     resolved = {
         "separator": feature.list_separator,
         "padding": feature.padding_id,

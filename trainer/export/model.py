@@ -33,17 +33,19 @@ class _Flat(nn.Module):
 
 
 def write_model(saved: CheckpointReader, path: Path) -> dict[str, Any]:
-    """Return what the spec says of it."""
+    """Write the checkpoint's dense model to `path`, and return the spec's list of its inputs."""
     config = saved.config
     shapes = shapes_of(saved.config.model_spec)
     flat = _Flat(saved.model(), config.model_spec).eval()
     batch = blank_batch(shapes, TRACED_BATCH)
-    free = {0: torch.export.Dim("batch")}
+    dynamic_batch = {0: torch.export.Dim("batch")}
     try:
         # On a failure, torch prints the whole graph so far.
         with redirect_stderr(io.StringIO()), torch.no_grad():
-            program = torch.export.export(flat, (*batch,), dynamic_shapes=((free,) * len(batch),))
-            program.module()(*blank_batch(shapes, 1))
+            program = torch.export.export(
+                flat, (*batch,), dynamic_shapes=((dynamic_batch,) * len(batch),)
+            )
+            program.module()(*blank_batch(shapes, 1))  # a batch of one must work too
     except Exception as error:
         if not isinstance(config.model, OwnModelConfig):
             raise
@@ -55,15 +57,16 @@ def write_model(saved: CheckpointReader, path: Path) -> dict[str, Any]:
     program.example_inputs = None  # they would be pickled
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # it has this machine's paths, and the user's code
+            node.meta.pop("stack_trace", None)  # it has local paths, and the user's code
     file = io.BytesIO()  # torch's own writer would hide why a write has failed
     torch.export.save(program, file)
     path.write_bytes(file.getbuffer())
 
-    kinds = (f"{kind}:{name}" for kind in ("sequence", "length") for name in shapes.sequences)
-    return {
-        "inputs": [
-            {"name": name, "shape": [None, *x.shape[1:]], "dtype": str(x.dtype).partition(".")[2]}
-            for name, x in zip(["dense", "pooled", *kinds], batch, strict=True)
-        ]
-    }
+    names = ["dense", "pooled"]
+    names += [f"sequence:{name}" for name in shapes.sequences]
+    names += [f"length:{name}" for name in shapes.sequences]
+    inputs = [
+        {"name": name, "shape": [None, *x.shape[1:]], "dtype": str(x.dtype).removeprefix("torch.")}
+        for name, x in zip(names, batch, strict=True)
+    ]
+    return {"inputs": inputs}

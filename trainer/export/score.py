@@ -18,22 +18,33 @@ from safetensors.numpy import load_file
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 SPELLINGS = {"false": "0", "true": "1", "null": "", "nan": "", "<na>": "", "\\n": ""}
+PRINTED_LIST = re.compile(r"\s*[\[{]([-+e\d\s.,]*|['\"].*)[\]}]\s*", re.DOTALL)
 
 
 def mix(x: np.ndarray) -> np.ndarray:
+    """The finaliser of splitmix64, on uint64."""
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> 31
 
 
 def steps(count: int) -> np.ndarray:
+    """Return the first `count` multiples of GOLDEN, modulo 2**64."""
     return np.arange(1, count + 1, dtype=np.uint64) * GOLDEN
 
 
 def key_of(value: Any) -> int | None:
-    """An integer id is its own key, however it is written. None: it is no id."""
-    text = "0" if value == 0 else value.decode() if isinstance(value, bytes) else str(value)
-    if value is None or not (text := SPELLINGS.get(text.strip().lower(), text.strip())):
+    """Return an id's 64-bit key, or None if the value is no id.
+
+    An integer is its own key, however it is written. Any other text is hashed.
+    """
+    if value is None:
+        return None
+    text = value.decode() if isinstance(value, bytes) else str(value)
+    if value == 0:  # also -0.0, and a decimal that prints as 0E-18
+        text = "0"
+    text = SPELLINGS.get(text.strip().lower(), text.strip())
+    if not text:
         return None
     integer = re.fullmatch(r"(-?(0|[1-9][0-9]*))(\.0+)?", text)
     if integer and -(2**63) <= int(integer[1]) < 2**63:
@@ -44,9 +55,8 @@ def key_of(value: Any) -> int | None:
 
 
 def listed(cell: Any, separator: str | None) -> list[Any]:
-    if isinstance(cell, str) and re.fullmatch(
-        r"\s*[\[{]([-+e\d\s.,]*|['\"].*)[\]}]\s*", cell, re.DOTALL
-    ):
+    """Return a cell as a list. A single value is a list of one."""
+    if isinstance(cell, str) and PRINTED_LIST.fullmatch(cell):
         raise ValueError(f"{cell!r:.60} is a printed list. Give it as a list.")
     if isinstance(cell, str) and separator:
         return cell.split(separator)
@@ -64,7 +74,9 @@ def bag_of(cell: Any, weights: Any, feature: dict[str, Any]) -> list[tuple[int, 
     padding = key_of(feature.get("padding"))
     keys = enumerate(map(key_of, ids))
     bag = [(key, n) for n, key in keys if key is not None and key != padding]
-    return [(key, float(weights[n])) for key, n in bag[-(feature["max_length"] or len(bag)) :]]
+    if feature["max_length"]:
+        bag = bag[-feature["max_length"] :]
+    return [(key, float(weights[n])) for key, n in bag]
 
 
 def vectors_of(column: pa.ChunkedArray, width: int) -> np.ndarray:
@@ -76,42 +88,51 @@ def vectors_of(column: pa.ChunkedArray, width: int) -> np.ndarray:
 
 
 class Table:
+    """An embedding table. A row that is not in its files still has its initial value."""
+
     def __init__(self, folder: Path, spec: dict[str, Any]) -> None:
         files = [load_file(folder / name) for name in spec["files"]]
         self.spec = spec
         self.tensors = {name: np.concatenate([file[name] for file in files]) for name in files[0]}
 
     def look_up(self, keys: np.ndarray) -> np.ndarray:
+        """Return the float32 embeddings [ids, dim] of uint64 `keys` [ids]."""
         spec = self.spec
         tensors = self.tensors
         initial = self.spec["initial"]
         rows = keys if spec["ids"] == "direct" else (mix(keys + GOLDEN) >> 1) % spec["rows"]
         if (rows >= spec["rows"]).any():
             raise ValueError(f"A direct id is not one of its table's {spec['rows']} rows.")
+        # Initial values are a function of the table's key and the row.
         bits = mix(mix(rows * GOLDEN + int(initial["key"], 16))[:, None] + steps(spec["dim"]))
         values = (bits.view(np.int64) >> 40).astype("f4") * np.float32(initial["scale"] / 2**23)
         values = values.astype("f2" if initial["precision"] == "fp16" else "f4").astype("f4")
 
-        at = rows = rows.view(np.int64)
+        # Stored rows replace them.
+        rows = rows.view(np.int64)
+        index = rows
         stored = np.ones(len(rows), bool)
         if not spec["whole"]:
-            at = tensors["ids"].searchsorted(rows)
-            stored = tensors["ids"].searchsorted(rows, "right") > at
-        found = tensors["weights"][at := at[stored]]
+            index = tensors["ids"].searchsorted(rows)
+            stored = tensors["ids"].searchsorted(rows, "right") > index
+        index = index[stored]
+        found = tensors["weights"][index]
         if spec["precision"] == "int8":
-            found = tensors["offset"][at, None] + tensors["scale"][at, None] * found
+            found = tensors["offset"][index, None] + tensors["scale"][index, None] * found
         values[stored] = found
         return values
 
 
 class Export:
+    """An export's folder, loaded into memory: its spec, dense model and tables."""
+
     def __init__(self, folder: str | Path) -> None:
         self.spec = json.loads(Path(folder, "spec.json").read_text())
         self.model = torch.export.load(Path(folder, self.spec["model"]["file"])).module()
         self.tables = {name: Table(Path(folder), t) for name, t in self.spec["tables"].items()}
 
     def score(self, data: pa.Table) -> np.ndarray:
-        """Return a probability for each row and label."""
+        """Return probabilities [rows, labels]."""
         pooled = [np.zeros((len(data), 0), "f4")]
         sequences = []
         lengths = []
@@ -123,9 +144,11 @@ class Export:
             else:
                 pooled.append(embeddings)
         inputs = self.dense(data), np.hstack(pooled), *sequences, *lengths
-        return self.model(*map(torch.from_numpy, inputs)).detach().double().sigmoid().numpy()
+        logits = self.model(*map(torch.from_numpy, inputs))
+        return logits.detach().double().sigmoid().numpy()
 
     def dense(self, data: pa.Table) -> np.ndarray:
+        """Return [rows, width]: the dense values and, if scaled, each column's missing flag."""
         spec = self.spec["dense"]
         values = [np.zeros((len(data), 0))]
         flags = []
@@ -143,26 +166,30 @@ class Export:
                 scaled = (logs - scaling["mean"][n]) / scaling["std"][n]
                 scaled = scaled.clip(-scaling["limit"], scaling["limit"])
             values.append(np.where(np.isnan(raw), 0, scaled))
-            flags += [np.isnan(raw).any(axis=1, keepdims=True)] if scaling else []
+            if scaling:
+                flags.append(np.isnan(raw).any(axis=1, keepdims=True))
         return np.hstack(values + flags).astype("f4")
 
     def embed(self, data: pa.Table, feature: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        found = []  # for each id: its sample, its place in the bag, its key and its weight
+        """Return [rows, dim], or [rows, max_length, dim] for a sequence, and the lengths [rows]."""
+        found = []  # for each id: its sample, its index in the bag, its key and its weight
         weights = data[feature["weights"] or feature["column"]].to_pylist()
         for sample, cell in enumerate(data[feature["column"]].to_pylist()):
             bag = bag_of(cell, weights[sample], feature)
             total = sum(weight for _, weight in bag) if feature["pooling"] == "mean" else 1
             found += [(sample, n, key, w / (total or 1)) for n, (key, w) in enumerate(bag)]
-        ids = np.array(found, [("sample", "i8"), ("place", "i8"), ("key", "u8"), ("weight", "f4")])
+        ids = np.array(found, [("sample", "i8"), ("index", "i8"), ("key", "u8"), ("weight", "f4")])
         rows = self.tables[feature["table"]].look_up(ids["key"]) * ids["weight"][:, None]
         if feature["pooling"] == "sequence":
             embeddings = np.zeros((len(data), feature["max_length"], rows.shape[1]), "f4")
-            embeddings[ids["sample"], ids["place"]] = rows
+            embeddings[ids["sample"], ids["index"]] = rows
         else:
-            np.add.at(embeddings := np.zeros((len(data), rows.shape[1]), "f4"), ids["sample"], rows)
+            embeddings = np.zeros((len(data), rows.shape[1]), "f4")
+            np.add.at(embeddings, ids["sample"], rows)
         return embeddings, np.bincount(ids["sample"], minlength=len(data))
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "The given buffer is not writable")  # torch's own, on loading
-    np.savetxt(sys.stdout, Export(sys.argv[1]).score(pq.read_table(sys.argv[2])), "%.9g")
+    scores = Export(sys.argv[1]).score(pq.read_table(sys.argv[2]))
+    np.savetxt(sys.stdout, scores, "%.9g")

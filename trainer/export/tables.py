@@ -1,4 +1,4 @@
-"""A table as safetensors files of bounded size."""
+"""Exports an embedding table as safetensors files of bounded size."""
 
 from pathlib import Path
 from typing import Literal
@@ -15,20 +15,23 @@ from trainer.inference.tables import Stored
 
 Precision = Literal["fp32", "fp16", "int8"]
 
-CHUNK_VALUES = 2**25
+CHUNK_VALUES = 2**25  # the most weights in one file
 
 
 def write_table(
     stored: Stored, name: str, table: TableConfig, whole: bool, precision: Precision, folder: Path
 ) -> list[str]:
-    """Write all rows or only the trained ones, in rising order, and return the files' names."""
+    """Write all rows if `whole`, or else the trained ones with their ids, in ascending order.
+
+    Returns the files' paths, relative to `folder`. Even a table with no trained row has one file.
+    """
     trained = stored.ids()
-    step = CHUNK_VALUES // table.dim
+    rows_per_file = CHUNK_VALUES // table.dim
     count = table.rows if whole else len(trained)
     files = list[str]()
     (folder / "tables").mkdir(exist_ok=True)
-    for start in range(0, max(count, 1), step):
-        stop = min(start + step, count)
+    for start in range(0, max(count, 1), rows_per_file):
+        stop = min(start + rows_per_file, count)
         ids = torch.arange(start, stop) if whole else trained[start:stop]
         tensors = _encoded(stored.rows(ids).float(), precision)
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
@@ -39,7 +42,11 @@ def write_table(
 
 
 def _encoded(rows: Tensor, precision: Precision) -> dict[str, Tensor]:
-    """In int8, a value is offset + scale * weight, and a row's range takes -127 to 127."""
+    """Convert fp32 `rows` [rows, dim] to the tensors of a file.
+
+    In int8, a value is offset + scale * weight, with an offset and a scale [rows] that map each
+    row's range to -127 to 127.
+    """
     if precision != "int8":
         return {"weights": rows.to(DTYPES[precision])}
     low, high = rows.aminmax(dim=1)

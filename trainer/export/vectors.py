@@ -1,4 +1,7 @@
-"""A table as Parquet, for a vector index."""
+"""Exports an embedding table as Parquet, for a vector index.
+
+Hashing cannot be undone, so the ids that the rows stand for are read from the user's files.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,23 +24,24 @@ from trainer.data.transforms.ids import feature_keys, feature_values
 from trainer.inference.columns import keeping
 from trainer.inference.tables import Stored
 
-GROUP_VALUES = 2**24
+GROUP_VALUES = 2**24  # the most weights in one row group
 
 # The text is null for an integer id, which is its own key.
 _KEYED = pa.schema([("key", pa.int64()), ("text", pa.large_string())])
 
 
 def write_vectors(stored: Stored, dim: int, ids: pa.Table | None, path: Path) -> None:
-    """Write the rows of these ids or, with none, every trained row."""
+    """Write the embeddings of `ids`, from `distinct_ids`, or else of every trained row."""
     wanted = pa.table({"row": stored.ids().numpy()}) if ids is None else ids
     vector = pa.list_(pa.float32(), dim)
-    fields = [*wanted.schema, ("trained", pa.bool_()), ("embedding", vector)]
-    with pq.ParquetWriter(path, schema := pa.schema(fields), use_dictionary=False) as writer:
+    schema = pa.schema([*wanted.schema, ("trained", pa.bool_()), ("embedding", vector)])
+    with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
         for part in wanted.to_batches(GROUP_VALUES // dim):
             rows = torch.tensor(part["row"].to_numpy())
             values = pa.array(stored.rows(rows).float().flatten().numpy())
-            added = stored.has(rows).numpy(), pa.FixedSizeListArray.from_arrays(values, dim)
-            writer.write_batch(pa.record_batch([*part.columns, *added], schema=schema))
+            trained = stored.has(rows).numpy()
+            embeddings = pa.FixedSizeListArray.from_arrays(values, dim)
+            writer.write_batch(pa.record_batch([*part.columns, trained, embeddings], schema=schema))
 
 
 def distinct_ids(config: Config, name: str, files: list[Listed], options: ReadOptions) -> pa.Table:
@@ -50,7 +54,9 @@ def distinct_ids(config: Config, name: str, files: list[Listed], options: ReadOp
     for file in files:
         for part in _ids_in(file, options, features, table):
             parts.append(part)
-            if (held := held + len(part)) > limit:
+            held += len(part)
+            # Deduplicating whenever the ids have doubled bounds both memory and time.
+            if held > limit:
                 parts = [_distinct(parts)]
                 held = len(parts[0])
                 limit = 2 * len(parts[0])
@@ -66,18 +72,21 @@ def distinct_ids(config: Config, name: str, files: list[Listed], options: ReadOp
 def _ids_in(
     listed: Listed, options: ReadOptions, features: dict[str, FeatureConfig], table: TableConfig
 ) -> Iterator[pa.Table]:
+    """Yield a file's ids as `_KEYED` tables. It must have the column of at least one feature."""
     missing = []
     for column, feature in features.items():
-        encoder = Encoder((), (), ((column, feature.model_copy(update={"weights": None}), table),))
+        unweighted = feature.model_copy(update={"weights": None})
+        encoder = Encoder(labels=(), dense=(), features=((column, unweighted, table),))
         try:
             file = inspect(listed, options, encoder)
         except MissingColumn as error:
             missing.append(error)
             continue
-        for samples in file.read(keeping(encoder, [column], [file])) if file else ():
-            yield _keyed(
-                feature_values(samples["kept0"], feature)[1], feature, table.ids == "direct"
-            )
+        if not file:
+            continue
+        for samples in file.read(keeping(encoder, [column], [file])):
+            _, ids, _ = feature_values(samples["kept0"], feature)
+            yield _keyed(ids, feature, direct=table.ids == "direct")
     if len(missing) == len(features):
         raise missing[0]
 
@@ -91,4 +100,5 @@ def _keyed(values: pa.Array, feature: FeatureConfig, direct: bool) -> pa.Table:
 
 def _distinct(parts: list[pa.Table]) -> pa.Table:
     joined = pa.concat_tables(parts)
-    return joined.take(np.unique(joined["key"].to_numpy(), return_index=True)[1])
+    _, first_indices = np.unique(joined["key"].to_numpy(), return_index=True)
+    return joined.take(first_indices)

@@ -62,14 +62,14 @@ def test_the_example_scores_without_shardline_ray_torchrec_or_fbgemm(trained, ex
     assert_scores(torch.from_numpy(np.loadtxt(printed.splitlines())), trained.expected, 1e-5)
 
 
-def test_the_batch_size_is_free(trained, exported):
+def test_an_exported_model_takes_any_batch_size(trained, exported):
     served = score.Export(exported)
     for start, rows in [*((n, 1) for n in range(20)), (0, 2), (3, 7)]:
         found = torch.from_numpy(served.score(trained.rows.slice(start, rows)))
         assert_scores(found, trained.expected[start : start + rows], 1e-5)
 
 
-def test_a_mostly_untouched_table_has_only_its_trained_rows_and_a_small_one_all(trained, exported):
+def test_a_sparse_table_exports_its_trained_rows_and_a_small_table_all_rows(trained, exported):
     for name, table in spec_of(exported)["tables"].items():
         chunks = [load_file(exported / file) for file in table["files"]]
         weights = torch.cat([chunk["weights"] for chunk in chunks])
@@ -83,7 +83,7 @@ def test_a_mostly_untouched_table_has_only_its_trained_rows_and_a_small_one_all(
         torch.testing.assert_close(weights, expected, atol=0, rtol=0)
 
 
-def test_it_holds_what_its_spec_names_and_neither_a_pickle_nor_a_path(exported):
+def test_an_export_holds_what_its_spec_names_and_no_pickle_or_local_path(exported):
     there = {str(path.relative_to(exported)) for path in exported.rglob("*") if path.is_file()}
     assert there == files_of((exported / "spec.json").read_bytes())
     with zipfile.ZipFile(exported / "model.pt2") as archive:
@@ -94,7 +94,9 @@ def test_it_holds_what_its_spec_names_and_neither_a_pickle_nor_a_path(exported):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("int8", torch.int8)])
-def test_narrow_tables_are_as_near_as_their_type_allows(trained, tmp_path, precision, dtype):
+def test_fp16_and_int8_exports_are_as_accurate_as_their_type_allows(
+    trained, tmp_path, precision, dtype
+):
     folder = export(trained, tmp_path / "model", precision)
     assert 0 < (scores(folder, trained.rows) - trained.expected).abs().max() < 1e-3
 

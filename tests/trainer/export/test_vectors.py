@@ -28,12 +28,12 @@ def listed(paths):
     return [Listed(path, outright=True) for path in paths]
 
 
-def test_without_ids_it_has_the_trained_rows(trained, tmp_path):
+def test_exported_vectors_without_ids_are_the_trained_rows(trained, tmp_path):
     found = vectors(trained, "tag", None, tmp_path)
     assert (found["row"], set(found["trained"])) == ([*range(30)], {True})
 
 
-def test_each_id_comes_once_with_its_row_and_whether_that_was_trained(trained, tmp_path):
+def test_exported_vectors_list_each_id_once_with_its_row_and_trained_flag(trained, tmp_path):
     config = trained.saved.config
     ids = distinct_ids(
         config, "user", listed([*config.data.valid, *config.data.train]), ReadOptions()
