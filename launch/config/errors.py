@@ -16,6 +16,7 @@ MAX_SHOWN = 10
 
 
 def explain(error: ValidationError) -> str:
+    """Return a line for each of a config's first few mistakes."""
     details = error.errors()
     # A mistyped key also makes the right one go missing, which is not worth saying.
     unknown = [detail for detail in details if detail["type"] == "extra_forbidden"]
@@ -24,21 +25,21 @@ def explain(error: ValidationError) -> str:
 
 def _sentence(detail: ErrorDetails) -> str:
     path = [str(part) for part in detail["loc"]]
+    # `model` is a tagged union, so pydantic puts the model's name in the path: model.dlrm.top.
     model = path.pop(1) if path[:1] == ["model"] and len(path) > 1 else None
     key = ".".join(path)
     given = detail["input"]
     context = detail.get("ctx", {})
     match detail["type"]:
         case "value_error":
-            # A section's own checks name their keys.
-            return (
-                str(context["error"]) if isinstance(given, dict) else f"{key}: {context['error']}"
-            )
+            if isinstance(given, dict):  # a section's own checks name their keys
+                return str(context["error"])
+            return f"{key}: {context['error']}"
         case "missing":
             return f"{key} is missing. Add it."
         case "extra_forbidden":
             owner = f" of {model}" if model else ""
-            return f"{key} is not a config key{owner}. {_right_key(path, model)}"
+            return f"{key} is not a config key{owner}. {_suggest_key(path, model)}"
         case "literal_error":
             choices = re.findall(r"'(\w+)'", context["expected"])
             return f"{key}: {given!r:.60} is not a choice. {suggest(str(given), choices)}"
@@ -58,7 +59,8 @@ def _sentence(detail: ErrorDetails) -> str:
             return f"{key}: {detail['msg'][0].lower()}{detail['msg'][1:]}, not {given!r:.60}."
 
 
-def _right_key(path: list[str], model: str | None) -> str:
+def _suggest_key(path: list[str], model: str | None) -> str:
+    """Suggest a similar key in the same section, or else the same key in another section."""
     *parent, word = path
     keys = dict.fromkeys(_keys(Config, (), model))
     siblings = [

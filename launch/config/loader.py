@@ -38,8 +38,10 @@ class _Loader(yaml.SafeLoader):
                 problem = f"{key.value!r} is given twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
+            # An unquoted # or ~ reads as null. As an empty string, it is refused with a hint.
             if key.value == "separator" and value.value in ("", "~"):
-                value.tag, value.value = self.DEFAULT_SCALAR_TAG, ""  # an unquoted sign, not null
+                value.tag = self.DEFAULT_SCALAR_TAG
+                value.value = ""
         return node
 
 
@@ -69,6 +71,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
 
 
 def _locate(name: str) -> Path:
+    """Return the file at `name`, or else the recipe of that name."""
     path = Path(name)
     if path.is_file():
         return path
@@ -80,9 +83,10 @@ def _locate(name: str) -> Path:
 
 
 def _parse(source: bytes | str, origin: str) -> Any:
+    """Parse YAML within the limits of size and depth. `origin` names it in messages."""
     try:
         node = yaml.compose(source, _Loader)
-        if _values(node, {}, 0) > MAX_VALUES:
+        if _count_values(node, {}, 0) > MAX_VALUES:
             raise UserError(
                 f"{origin}: its aliases stand for over {MAX_VALUES:,} values, the limit."
             )
@@ -97,12 +101,13 @@ def _parse(source: bytes | str, origin: str) -> Any:
         raise UserError(f"{origin} is not a YAML text. Save it as UTF-8.") from None
 
 
-def _values(node: yaml.Node | None, known: dict[int, int], depth: int) -> int:
+def _count_values(node: yaml.Node | None, known: dict[int, int], depth: int) -> int:
+    """Count a node's values with its aliases expanded. `known` caches the counts, by node."""
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(node, yaml.CollectionNode) and id(node) not in known:
         children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
-        known[id(node)] = 1 + sum(_values(child, known, depth + 1) for child in children)
+        known[id(node)] = 1 + sum(_count_values(child, known, depth + 1) for child in children)
     return known.get(id(node), 1)
 
 

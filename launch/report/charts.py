@@ -1,4 +1,4 @@
-"""Line and bar charts as inline SVG and HTML. Every name in them is escaped."""
+"""The report's line and bar charts, as inline SVG and HTML. Every name in them is escaped."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,6 +7,7 @@ from statistics import fmean
 
 from launch.report.history import Series
 
+# A line chart's size and margins, in SVG units.
 WIDTH = 340
 HEIGHT = 170
 LEFT = 46
@@ -14,12 +15,19 @@ RIGHT = 14
 TOP = 8
 BOTTOM = 22
 MAX_POINTS = 300
-FEW_POINTS = 30  # each of which is marked
+FEW_POINTS = 30  # a line with no more points than this shows a marker at each
 
 
 def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool) -> str:
-    """Lines keep their colour by their place, so those that a run lacks are given empty."""
-    drawn = {n: (name, [*_points(s)]) for n, (name, s) in enumerate(lines.items()) if s.steps}
+    """Return a figure of values by step, or an empty string if no line has any.
+
+    A line's colour follows its index in `lines`, so pass an empty series for one that a run lacks.
+    """
+    drawn = {
+        colour: (name, list(_points(series)))
+        for colour, (name, series) in enumerate(lines.items())
+        if series.steps
+    }
     if not drawn:
         return ""
     steps, values = zip(*(point for _, points in drawn.values() for point in points), strict=True)
@@ -40,24 +48,27 @@ def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool) -> str:
     marks += [
         f'<text x="{x(t)}" y="{HEIGHT - 5}" text-anchor="middle">{short(t)}</text>' for t in xs
     ]
-    for n, (name, points) in drawn.items():
+    legend = ""
+    for colour, (name, points) in drawn.items():
         path = " ".join(f"{x(step)},{y(value)}" for step, value in points)
-        marks.append(f'<polyline class="c{n}" points="{path}"/>')
+        marks.append(f'<polyline class="c{colour}" points="{path}"/>')
+        classes = f"c{colour} few" if len(points) <= FEW_POINTS else f"c{colour}"
         marks += [
-            f'<circle class="c{n}{" few" * (len(points) <= FEW_POINTS)}" cx="{x(step)}" '
-            f'cy="{y(value)}" r="3"><title>{escape(name)} at step {step:,}: {short(value)}</title>'
-            "</circle>"
+            f'<circle class="{classes}" cx="{x(step)}" cy="{y(value)}" r="3">'
+            f"<title>{escape(name)} at step {step:,}: {short(value)}</title></circle>"
             for step, value in points
         ]
-    legend = "".join(f'<span class="c{n}">{escape(name)}</span>' for n, (name, _) in drawn.items())
+        if len(lines) > 1:
+            legend += f'<span class="c{colour}">{escape(name)}</span>'
     return (
-        f"<figure><figcaption>{escape(title)}{legend * (len(lines) > 1)}</figcaption>"
+        f"<figure><figcaption>{escape(title)}{legend}</figcaption>"
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}, by step">'
         f"{''.join(marks)}</svg></figure>"
     )
 
 
 def bar_chart(title: str, bars: Mapping[str, float]) -> str:
+    """Return a figure of bars, the longest first. Those too short to see are left out."""
     longest = max(bars.values(), default=0)
     rows = "".join(
         f'<span>{escape(name)}</span><i style="width:{100 * value / longest:.1f}%"></i>'
@@ -70,14 +81,15 @@ def bar_chart(title: str, bars: Mapping[str, float]) -> str:
 
 
 def short(value: float) -> str:
-    unit, sign = next(
-        (u for u in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if abs(value) >= u[0]), (1, "")
-    )
-    return f"{value / unit:.4g}{sign}"
+    """Format a number with four digits and a suffix, as in 1.234M."""
+    for unit, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= unit:
+            return f"{value / unit:.4g}{suffix}"
+    return f"{value:.4g}"
 
 
 def _points(series: Series) -> Iterator[tuple[int, float]]:
-    """A long run's values are averaged, so that the page stays small."""
+    """Yield up to `MAX_POINTS` of (step, value), averaging neighbours to keep the page small."""
     size = -(-len(series.steps) // MAX_POINTS)
     for start in range(0, len(series.steps), size):
         yield series.steps[start : start + size][-1], fmean(series.values[start : start + size])
@@ -89,4 +101,5 @@ def _ticks(low: float, high: float, whole: bool = False) -> list[float]:
     unit = 10 ** math.floor(math.log10(span / 5))
     step = max(next(unit * n for n in (1, 2, 5, 10) if unit * n * 5 >= span), whole)
     first = math.floor(low / step)
-    return [n * step for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
+    last = max(math.ceil(high / step), first + 1)
+    return [n * step for n in range(first, last + 1)]

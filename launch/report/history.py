@@ -1,4 +1,4 @@
-"""What a run has written so far. It may still be training."""
+"""Reads a run's folder for the report. The run may still be training."""
 
 import json
 from array import array
@@ -16,16 +16,20 @@ from trainer.io.run_files import CONFIG, METRICS, PLAN, SUMMARY
 
 
 class Series(NamedTuple):
+    """One metric's values, and the step at which each was logged."""
+
     steps: "array[int]"
     values: "array[float]"
 
 
 @dataclass(frozen=True)
 class History:
+    """All that a run has written so far: its config, plan, metrics and summary."""
+
     name: str
     config: str  # as YAML
     plan: dict[str, Any]
-    summary: dict[str, Any] | None
+    summary: dict[str, Any] | None  # None until the run has finished
     series: dict[str, Series]  # each metric that is a number
     checkpoints: list[dict[str, Any]]  # their lines of metrics
 
@@ -41,9 +45,10 @@ class History:
             # A line with no end is still being written.
             lines = (json.loads(x) for x in BytesIO(read_metrics(folder)) if x.endswith(b"\n"))
             series = defaultdict[str, Series](lambda: Series(array("q"), array("d")))
-            saved = []
+            checkpoints = []
             for line in lines:
-                saved += [line] * ("checkpoint/step" in line)
+                if "checkpoint/step" in line:
+                    checkpoints.append(line)
                 for key, value in line.items():
                     if isinstance(value, int | float):
                         series[key].steps.append(line["step"])
@@ -54,11 +59,11 @@ class History:
             if isinstance(error, UserError):
                 raise
             raise UserError(f"RUN: a file in {folder} is damaged: {error}.") from None
-        series |= _of_whole_windows(series)
-        return cls(folder.name, config, plan, summary, dict(series), saved)
+        series |= _without_short_windows(series)
+        return cls(folder.name, config, plan, summary, dict(series), checkpoints)
 
     def typical(self, key: str) -> float:
-        """Return the median, or 0 for a metric that the run lacks. The first report warms up."""
+        """Return a metric's median, or 0 if the run lacks it. The first value is warm-up."""
         values = self.series[key].values if key in self.series else [0]
         return median(values[1:] or values)
 
@@ -70,20 +75,26 @@ class History:
 
     @property
     def stages(self) -> dict[str, float]:
-        """Each one's typical milliseconds."""
+        """Each pipeline stage's typical milliseconds."""
         keys = (key for key in self.series if key.startswith("stages/"))
         return {key.removeprefix("stages/").removesuffix("_ms"): self.typical(key) for key in keys}
 
 
-def _of_whole_windows(series: dict[str, Series]) -> dict[str, Series]:
-    """A few steps before a pause were mostly done by the report before, and seem far too fast."""
+def _without_short_windows(series: dict[str, Series]) -> dict[str, Series]:
+    """Return the timing series without the values of unusually short logging windows.
+
+    Such a window comes before a pause. Most of its work was done by the time of the previous
+    report, so it would seem far too fast.
+    """
     steps = series["samples_per_second"].steps if "samples_per_second" in series else []
     lengths = {end: end - start for start, end in pairwise([0, *steps])}
-    least = median([*lengths.values()] or [0]) / 2
+    min_length = median([*lengths.values()] or [0]) / 2
     found = {}
     for key in (key for key in series if key.startswith(("samples_per_second", "time/"))):
-        kept = [lengths[step] >= least for step in series[key].steps]
-        at, values = series[key]
+        kept = [lengths[step] >= min_length for step in series[key].steps]
+        logged_at, values = series[key]
         if any(kept):
-            found[key] = Series(array("q", compress(at, kept)), array("d", compress(values, kept)))
+            found[key] = Series(
+                array("q", compress(logged_at, kept)), array("d", compress(values, kept))
+            )
     return found

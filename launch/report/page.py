@@ -1,4 +1,4 @@
-"""Lays a run's record out. The page has no script, and may load nothing."""
+"""Lays out a run's history as one HTML page, which has no script and may load nothing."""
 
 from array import array
 from collections.abc import Iterator
@@ -17,87 +17,96 @@ _QUALITY = {"auc": "AUC", "gauc": "GAUC", "logloss": "Log loss", "calibration": 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
-def page(record: History) -> str:
-    bound, *explanation = verdict(record)
+def page(history: History) -> str:
+    bound, *explanation = verdict(history)
     body = [
-        f"<h1>{escape(record.name)}</h1><p class='state'>{escape(_state(record))}</p>",
-        f"<div class='figures'>{''.join(_figures(record))}</div>",
+        f"<h1>{escape(history.name)}</h1><p class='state'>{escape(_state(history))}</p>",
+        f"<div class='figures'>{''.join(_figures(history))}</div>",
         f"<p class='verdict'><b>{escape(bound)}</b> {escape(' '.join(explanation))}</p>",
-        _charts("Quality", *_quality(record)),
-        _charts("Speed", *_speed(record)),
-        _charts("Memory and caches", *_memory(record)),
-        f"<h2>Plan</h2>{_table(table_rows(record.plan))}{_table(worker_rows(record.plan))}",
-        _checkpoints(record),
-        f"<details><summary>Config</summary><pre>{escape(record.config)}</pre></details>",
+        _charts("Quality", *_quality(history)),
+        _charts("Speed", *_speed(history)),
+        _charts("Memory and caches", *_memory(history)),
+        f"<h2>Plan</h2>{_table(table_rows(history.plan))}{_table(worker_rows(history.plan))}",
+        _checkpoints(history),
+        f"<details><summary>Config</summary><pre>{escape(history.config)}</pre></details>",
     ]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(record.name)} · Shardline</title>"
+        f"<title>{escape(history.name)} · Shardline</title>"
         f"<style>{Path(__file__).with_name('page.css').read_text()}</style>"
         f"<main>{''.join(body)}</main></html>\n"
     )
 
 
-def _state(record: History) -> str:
-    workers = record.plan["workers"]
-    kind = f"{'GPU' if workers[0]['device'] == 'cuda' else 'CPU'} worker{'s' * (len(workers) > 1)}"
-    state = "Finished" if record.summary else "Not finished,"
-    restarts = record.summary["restarts"] if record.summary else record.last("restarts") or 0
+def _state(history: History) -> str:
+    workers = history.plan["workers"]
+    device = "GPU" if workers[0]["device"] == "cuda" else "CPU"
+    kind = f"{device} workers" if len(workers) > 1 else f"{device} worker"
+    state = "Finished" if history.summary else "Not finished,"
+    restarts = history.summary["restarts"] if history.summary else history.last("restarts") or 0
     return (
-        f"{state} at step {record.last('step') or 0:,.0f}"
-        f" · {len(workers)} {kind} · {restarts:.0f} restart{'s' * (restarts != 1)}"
+        f"{state} at step {history.last('step') or 0:,.0f}"
+        f" · {len(workers)} {kind} · {restarts:.0f} restart{'' if restarts == 1 else 's'}"
     )
 
 
-def _figures(record: History) -> Iterator[str]:
-    summary = record.summary or {}
+def _figures(history: History) -> Iterator[str]:
+    """Return the headline figures at the top of the page."""
+    summary = history.summary or {}
     shown = {}
     for split, name in (("valid", "Validation"), ("test", "Test")):
         for key in ("auc", "logloss"):
-            value = summary[split][key] if split in summary else record.last(f"{split}/{key}")
+            value = summary[split][key] if split in summary else history.last(f"{split}/{key}")
             if value is not None:
                 shown[f"{name} {'AUC' if key == 'auc' else 'log loss'}"] = f"{value:.4f}"
-    shown["Samples"] = short(record.last("samples") or 0)
-    shown["Samples a second"] = short(round(record.typical("samples_per_second")))
+    shown["Samples"] = short(history.last("samples") or 0)
+    shown["Samples a second"] = short(round(history.typical("samples_per_second")))
     return (f"<div><b>{value}</b>{name}</div>" for name, value in shown.items())
 
 
-def _lines(record: History, title: str, keys: dict[str, str], from_zero: bool = True) -> str:
+def _lines(history: History, title: str, keys: dict[str, str], from_zero: bool = True) -> str:
+    """Return a line chart. `keys` maps each line's name to its metric."""
     nothing = Series(array("q"), array("d"))
-    lines = {name: record.series.get(key, nothing) for name, key in keys.items()}
+    lines = {name: history.series.get(key, nothing) for name, key in keys.items()}
     return line_chart(title, lines, from_zero)
 
 
-def _quality(record: History) -> Iterator[str]:
-    """The plain keys repeat the first of several labels."""
-    named = (key for key in record.series if key.startswith("train/") and key.endswith("/logloss"))
+def _quality(history: History) -> Iterator[str]:
+    """Yield a chart for each label and metric."""
+    named = (key for key in history.series if key.startswith("train/") and key.endswith("/logloss"))
     labels = [key.removeprefix("train/").removesuffix("logloss") for key in named]
+    # `labels` has key prefixes: "" and then, with several labels, one such as "click/" for each.
+    # The keys with no prefix only repeat the first label's.
     for label in labels[1:] or [""]:
         for metric, title in _QUALITY.items():
             keys = {split: f"{split}/{label}{metric}" for split in SPLITS}
-            yield _lines(record, title + (label and f" of {label[:-1]}"), keys, from_zero=False)
+            caption = f"{title} of {label[:-1]}" if label else title
+            yield _lines(history, caption, keys, from_zero=False)
 
 
-def _speed(record: History) -> Iterator[str]:
-    yield _lines(record, "Samples a second", {"samples": "samples_per_second"})
+def _speed(history: History) -> Iterator[str]:
+    yield _lines(history, "Samples a second", {"samples": "samples_per_second"})
     waits = {"data wait": "time/data_wait_ms"}
-    waits |= {"disk wait": "time/disk_wait_ms"} if record.total("time/disk_wait_ms") else {}
-    yield _lines(record, "Milliseconds", {"step": "time/step_ms"} | waits)
-    yield bar_chart("Milliseconds in each stage, which may overlap", record.stages)
-    if len(record.plan["workers"]) > 1:
-        yield _lines(record, "The busiest worker's extra share", {"imbalance": "time/imbalance"})
+    if history.total("time/disk_wait_ms"):
+        waits["disk wait"] = "time/disk_wait_ms"
+    yield _lines(history, "Milliseconds", {"step": "time/step_ms"} | waits)
+    yield bar_chart("Milliseconds in each stage, which may overlap", history.stages)
+    if len(history.plan["workers"]) > 1:
+        yield _lines(history, "The busiest worker's extra share", {"imbalance": "time/imbalance"})
 
 
-def _memory(record: History) -> Iterator[str]:
+def _memory(history: History) -> Iterator[str]:
     kinds = {"RAM": "resident", "GPU reserved": "reserved", "GPU allocated": "allocated"}
-    yield _lines(record, "Fullest worker, GB", {k: f"memory/{x}_gb" for k, x in kinds.items()})
-    yield _lines(record, "Hit rate", {x: f"tiers/{x}_hit_rate" for x in ("device", "host", "disk")})
-    yield _lines(record, "Misses a step", {"misses": "tiers/misses_per_step"})
+    yield _lines(history, "Fullest worker, GB", {k: f"memory/{x}_gb" for k, x in kinds.items()})
+    yield _lines(
+        history, "Hit rate", {x: f"tiers/{x}_hit_rate" for x in ("device", "host", "disk")}
+    )
+    yield _lines(history, "Misses a step", {"misses": "tiers/misses_per_step"})
 
 
-def _checkpoints(record: History) -> str:
+def _checkpoints(history: History) -> str:
     rows = [
         {
             "Step": f"{line['checkpoint/step']:,}",
@@ -107,7 +116,7 @@ def _checkpoints(record: History) -> str:
             "Write": f"{line['checkpoint/write_seconds']:.2f} s",
             "Folder": line.get("checkpoint/path", ""),
         }
-        for line in record.checkpoints[-SHOWN_CHECKPOINTS:]
+        for line in history.checkpoints[-SHOWN_CHECKPOINTS:]
     ]
     return f"<h2>Latest saves</h2>{_table(rows)}" if rows else ""
 

@@ -71,7 +71,7 @@ def test_an_override_leaves_a_sections_aliases_alone():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_is_the_same(load, encoding):
+def test_a_config_saved_on_windows_loads_the_same(load, encoding):
     assert load(text=MINIMAL.replace("\n", "\r\n").encode(encoding)) == load()
 
 
@@ -183,7 +183,7 @@ def test_keys_that_do_not_go_together_are_named(load, overrides, message):
     ],
     ids=["repeat", "tab", "typo", "bar", "empty", "latin1", "huge"],
 )
-def test_a_broken_file_is_explained(load, text, message):
+def test_a_broken_config_file_is_explained(load, text, message):
     with pytest.raises(UserError, match=message):
         load(text=text)
 

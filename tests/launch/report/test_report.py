@@ -62,7 +62,7 @@ def report(tmp_path, plan):
         ({"checkpoint/pause_seconds": 0.3}, "paused it for 6.0 s, beside about 10.0 s"),
     ],
 )
-def test_it_says_what_bounds_the_run(report, tmp_path, changes, words):
+def test_the_verdict_names_the_bottleneck(report, tmp_path, changes, words):
     assert words in report(changes)
     assert (
         words.replace("'", "&#x27;").partition(" bounds")[0]
@@ -91,7 +91,7 @@ def test_a_folder_that_is_no_run_and_a_file_in_the_way_are_refused(report, tmp_p
 
 
 @pytest.mark.parametrize("width", [1200, 375])
-def test_in_a_browser_a_users_names_stay_text_and_all_fits(report, tmp_path, width):
+def test_in_a_browser_a_users_names_stay_text_and_the_page_fits(report, tmp_path, width):
     keys = (
         f"train/{label}{metric}"
         for label in ("", "a/", f"{WICKED}/")
