@@ -21,8 +21,8 @@ from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.data.batch import Batch
 from trainer.data.dataset import Dataset
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.synthetic import generate
 from trainer.data.transforms.encoder import Encoder
@@ -95,9 +95,9 @@ def compare(workload: Workload, variants: Sequence[stock.Variant], scratch: Path
     device = device_for(config)
     peers = []
     on_gpu = device.type == "cuda"
-    order = Order.for_training(config.data_spec, rows)
+    order = Sampler.for_training(config.data_spec, rows)
     dataset = Dataset([ParquetSource(data, rows)])
-    epoch = Reader(dataset, order, Encoder.of(config.data_spec), None, pinned=on_gpu).epoch(0)
+    epoch = DataLoader(dataset, order, Encoder.of(config.data_spec), None, pinned=on_gpu).epoch(0)
     batches: list[Batch] = list(epoch) if variants else [next(epoch)]
     distinct = distinct_rows(config, batches[0])
     torch.set_float32_matmul_precision("highest")  # an earlier peer may have changed it

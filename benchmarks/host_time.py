@@ -25,8 +25,8 @@ from benchmarks.stock_models import StockBatch
 from benchmarks.workloads import SMALL, WORKLOADS, Workload
 from launch.config.loader import load_config
 from trainer.config import Config
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Plan
@@ -135,11 +135,11 @@ def measure(
     pinned = peers.device.type == "cuda"
     source = (
         train,
-        Order.for_training(config.data_spec, train.rows),
+        Sampler.for_training(config.data_spec, train.rows),
         Encoder.of(config.data_spec),
         splits.scaling,
     )
-    reader = Reader(*source, rank=peers.rank, workers=peers.size, pinned=pinned)
+    reader = DataLoader(*source, rank=peers.rank, workers=peers.size, pinned=pinned)
     batches = [StockBatch.of(config, batch) for batch in reader.epoch(0)]
     for variant in variants:
         stock.clear(peers.device)

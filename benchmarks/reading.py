@@ -21,8 +21,8 @@ from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.data.dataset import Dataset
 from trainer.data.discovery.opening import checked_files
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.sources.conversion import convert
 from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
 from trainer.data.sources.file_slice import FileSlice
@@ -79,11 +79,11 @@ def _epoch(config: Config, source: FileSlice) -> Callable[[], None]:
     dataset = Dataset([source])
     encoder = Encoder.of(config.data_spec)
     scaling = Scaling.fit(config.data, dataset, encoder)
-    order = Order.for_training(config.data_spec, source.rows)
+    order = Sampler.for_training(config.data_spec, source.rows)
 
     def read() -> None:
         keep_freed_memory()  # as a worker does, once its text is converted
-        deque(Reader(dataset, order, encoder, scaling).epoch(0), 0)
+        deque(DataLoader(dataset, order, encoder, scaling).epoch(0), 0)
 
     return read
 

@@ -26,8 +26,8 @@ from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.data.dataset import assemble
 from trainer.data.discovery.finding import find_data
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.splits import Splits
 from trainer.data.synthetic import generate
 from trainer.data.transforms.encoder import Encoder
@@ -87,8 +87,10 @@ def expected(config: Config, plan: Plan, splits: Splits, steps: int) -> Traffic:
     train = splits.datasets["train"]
     workers = len(plan.machines)
     encoder = Encoder.of(config.data_spec)
-    order = Order.for_training(config.data_spec, train.rows)
-    readers = (Reader(train, order, encoder, None, rank=r, workers=workers) for r in range(workers))
+    order = Sampler.for_training(config.data_spec, train.rows)
+    readers = (
+        DataLoader(train, order, encoder, None, rank=r, workers=workers) for r in range(workers)
+    )
     ids = Counter[str]()
     distinct = Counter[str]()
     for batch in (batch for reader in readers for batch in islice(reader.batches(), steps)):

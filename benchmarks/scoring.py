@@ -22,7 +22,7 @@ from benchmarks.stock_models import StockBatch
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.batch import Batch, pack
 from trainer.data.discovery.opening import checked_files
-from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
@@ -77,7 +77,7 @@ def compare(saved: CheckpointReader, data: list[str], variants: Sequence[stock.V
     encoder = Encoder.of(saved.config.data_spec)
     on_gpu = device.type == "cuda"
     (file,) = checked_files(data, ReadOptions(), encoder, "data", print)
-    samples = recut(file.read(encoder), size)
+    samples = rebatch(file.read(encoder), size)
     batches = [pack(part, size, saved.manifest.scaling, on_gpu) for part in samples]
     print(
         f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}; {len(batches)} batches of {size:,}."

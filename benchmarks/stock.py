@@ -28,7 +28,7 @@ from benchmarks.workloads import Workload
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.config import Config
 from trainer.embeddings.plan import Plan, TablePlan
-from trainer.inference.tables import Whole, load
+from trainer.inference.tables import FullTable, load
 from trainer.models.build import build_model
 from trainer.ops.initializer import fill_initial
 from trainer.planner.cache_sizing import CACHED_SHARE
@@ -196,7 +196,7 @@ def _fill_tables(config: Config, state: dict[str, Any], saved: CheckpointReader 
             rows = range(first, first + len(shard.tensor))
             columns = range(table.dim)
             if saved:
-                held[name] = [Whole(saved, name, columns, shard.tensor)]
+                held[name] = [FullTable(saved, name, columns, shard.tensor)]
             else:
                 fill_initial(shard.tensor, config.run.seed, name, table.init_scale, rows, columns)
     if saved:

@@ -20,8 +20,8 @@ from benchmarks.stock_models import StockBatch
 from trainer.config import Config
 from trainer.data.dataset import assemble
 from trainer.data.discovery.finding import find_data
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.transforms.encoder import Encoder
 
 VARIANT = stock.Variant("base", "bf16", "graphed")
@@ -54,8 +54,8 @@ class _Stock:
         torch.set_float32_matmul_precision("high")
         encoder = Encoder.of(config.data_spec)
         dataset = assemble(find_data(config.data_spec, print).files, {})["train"]
-        order = Order.for_training(config.data_spec, dataset.rows)
-        ours = Reader(dataset, order, encoder, None, pinned=on_gpu).epoch(0)
+        order = Sampler.for_training(config.data_spec, dataset.rows)
+        ours = DataLoader(dataset, order, encoder, None, pinned=on_gpu).epoch(0)
         self._batches = itertools.cycle(
             [StockBatch.of(config, batch) for batch in itertools.islice(ours, batches)]
         )

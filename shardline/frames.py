@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from trainer.core.errors import UserError
 from trainer.data.discovery.survey import HEAD_ROWS, Head, signed_labels
-from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources.parquet import PIECE_ROWS
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.data.transforms.values import plain
@@ -70,7 +70,7 @@ class Frame:
         names = encoder.locate(self.table.column_names, self.path)
         labels = self.table.select([names[label] for label in encoder.labels])
         encoder = replace(encoder, signed_labels=signed_labels(labels.to_batches(), encoder.labels))
-        for n, raw in enumerate(recut(self.table.to_batches(), PIECE_ROWS)):
+        for n, raw in enumerate(rebatch(self.table.to_batches(), PIECE_ROWS)):
             yield partial(encoder.encode, raw, names, self.path, n * PIECE_ROWS)
 
 

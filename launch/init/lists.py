@@ -10,7 +10,7 @@ from trainer.core.schema import FeatureConfig
 from trainer.data.transforms import notation
 from trainer.data.transforms.decimals import vectors_with_decimal_point
 from trainer.data.transforms.ids import feature_values
-from trainer.data.transforms.values import BadValue, numbers, plain
+from trainer.data.transforms.values import BadValueError, numbers, plain
 from trainer.data.transforms.vectors import vector_values, vector_width
 
 _VECTOR_WORDS = r"\b(emb|embed|embeddings?|vec|vectors?|onehot|multihot|hot)\b"
@@ -30,7 +30,7 @@ def as_vectors(
         if not (width := vector_width(values)):
             return None
         vectors = vector_values(values, width).flatten().to_numpy().reshape(len(values), width)
-    except BadValue:  # ids, or lists of several lengths
+    except BadValueError:  # ids, or lists of several lengths
         return None
     known = vectors[~np.isnan(vectors)]
     is_binary = ((known == 0) | (known == 1)).all()
@@ -44,12 +44,14 @@ def as_vectors(
 def list_notation(values: pa.Array, separator: str | None) -> FeatureConfig:
     """Return a feature with the keys that say how a column's ids are written, and no table yet."""
     if notation.are_unquoted_lists(values):
-        raise BadValue(0, "it seems to hold lists in brackets with no quotes. Save them as a|b|c")
+        raise BadValueError(
+            0, "it seems to hold lists in brackets with no quotes. Save them as a|b|c"
+        )
     pairs = notation.pair_separator_of(values, separator)
     feature = FeatureConfig(table="-", separator=separator, weight_separator=pairs)
     offsets, ids, weights = feature_values(values, feature)
     if np.diff(offsets).max(initial=0) > 1 and _are_measurements(ids):
-        raise BadValue(
+        raise BadValueError(
             0,
             "it holds lists of fractions, which differ in length. If they are the weights of a "
             "feature's ids, name it as that feature's `weights`",

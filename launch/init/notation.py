@@ -6,7 +6,7 @@ import pyarrow as pa
 from launch.init.sample import Sample
 from trainer.data.transforms.decimals import shows_comma, with_decimal_point
 from trainer.data.transforms.notation import share
-from trainer.data.transforms.values import BadValue, dense_values
+from trainer.data.transforms.values import BadValueError, dense_values
 
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d"
@@ -43,7 +43,7 @@ def as_numbers(values: pa.Array, sample: Sample, decimal: str | None) -> np.ndar
         values = with_decimal_point(values, sample.text.dialect.delimiter, decimal)
     try:
         return dense_values(values)
-    except BadValue:
+    except BadValueError:
         has_cents = share(values, _WITH_COMMA) >= 0.3 and not share(values, ",.*,")
         if has_cents or share(values, _DRESSED_UP) > 0.5 or share(values, _GROUPED) == 1:
             raise

@@ -27,7 +27,7 @@ from trainer.data.transforms.decimals import with_whole_ids
 from trainer.data.transforms.ids import feature_keys, feature_values, keep
 from trainer.data.transforms.notation import separator_of
 from trainer.data.transforms.printed_lists import is_printed_list
-from trainer.data.transforms.values import BadValue, plain
+from trainer.data.transforms.values import BadValueError, plain
 
 LONG_LIST = 200
 TELLING_ROWS = 50  # fewer may all differ, or follow the label, by chance
@@ -160,7 +160,7 @@ def _role_of(
         column = _Column(name, values, numbers, sample, labels, decimal)
         if numbers is None or not _is_dense(column, numbers):
             return _ids(column)
-    except BadValue as error:
+    except BadValueError as error:
         raise Unusable(error.problem.rstrip(".")) from None
     _refuse_if_outcome(column, np.where(np.isnan(numbers), 0, numbers))
     _refuse_if_outcome(column, ~np.isnan(numbers))  # where there is a value, it may be 0
@@ -204,7 +204,7 @@ def _trend(column: _Column, numbers: np.ndarray) -> Trend | None:
         return None
     try:
         as_ids = _ids(column)
-    except (BadValue, Unusable):  # such as values that never recur, which no table could learn
+    except (BadValueError, Unusable):  # such as values that never recur, which no table could learn
         return None
     beyond_trend = max(signal_beyond_trend(numbers, x) for x in column.sample.labels)
     return Trend(as_ids, beyond_trend > BEYOND_TREND or bool(re.search(_THING_WORDS, column.words)))

@@ -16,8 +16,8 @@ from benchmarks.workloads import WORKLOADS, Workload
 from launch.config.loader import load_config
 from tests.support.runs import ALONE, plan_for
 from tests.support.samples import load_splits
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.synthetic import generate
 from trainer.data.transforms.encoder import Encoder
 from trainer.training.trainer import Trainer
@@ -109,9 +109,9 @@ def test_the_peers_din_computes_what_ours_does(tmp_path):
     reports = Trainer(config, plan_for(config, 1), splits, ALONE).train(12)
     ours = [report.loss([1]) for report in reports]
 
-    reader = Reader(
+    reader = DataLoader(
         splits.datasets["train"],
-        Order.for_training(config.data_spec, 64),
+        Sampler.for_training(config.data_spec, 64),
         Encoder.of(config.data_spec),
         None,
     )

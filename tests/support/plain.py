@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.transforms.encoder import Encoder
 from trainer.models.build import build_model
 from trainer.models.interface import Inputs
@@ -40,8 +40,8 @@ class Plain:
     def batches(self, split):
         """The whole global batches, cut to their real samples. A bag is (ids, lengths, weights)."""
         dataset, features = self.splits.datasets[split], self.config.features.values()
-        order = Order.for_training(self.config.data_spec, dataset.rows)
-        for batch in Reader(
+        order = Sampler.for_training(self.config.data_spec, dataset.rows)
+        for batch in DataLoader(
             dataset, order, Encoder.of(self.config.data_spec), self.splits.scaling
         ).batches():
             real, bags, weights = int(batch.real), [], batch.id_weights

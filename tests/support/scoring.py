@@ -16,7 +16,7 @@ from trainer.checkpoint.whole_tensors import read_dense, read_table
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.options import Options
-from trainer.inference.placement import Held, Placement
+from trainer.inference.placement import Placement, ScoringShard
 from trainer.inference.scorer import Scorer
 from trainer.pipeline.lanes import make_lane
 from trainer.training.trainer import Trainer
@@ -104,11 +104,11 @@ def assert_scores(found, expected, tolerance=1e-6):
 
 def _all(whole):
     dims = {"user": 24, "item": 10, "tag": 5, "flag": 8}
-    return [Held(name, range(dim), whole) for name, dim in dims.items()]
+    return [ScoringShard(name, range(dim), whole) for name, dim in dims.items()]
 
 
 def _cut(name, start, stop):
-    return Held(name, range(start, stop), whole=True)
+    return ScoringShard(name, range(start, stop), whole=True)
 
 
 # For the click config's tables.
@@ -128,6 +128,6 @@ PLACEMENTS = {
     "four devices, host and disk": Placement(
         [[_cut("item", 8, 10)], [_cut("item", 0, 8)], [_cut("flag", 4, 8)], [_cut("flag", 0, 4)]],
         host=[_cut("tag", 0, 5)],
-        disk=[Held("user", range(24), whole=False)],
+        disk=[ScoringShard("user", range(24), whole=False)],
     ),
 }

@@ -2,4 +2,6 @@
 
 `manifest` and `tensor_file` define the format. Workers save through `writer` and `staging`, and
 load through `restore`. `reader` opens a checkpoint for scoring and export.
+
+The format is our own because `torch.distributed.checkpoint` cannot see the tiers or write deltas.
 """

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from trainer.core.errors import UserError
 from trainer.data.config import DataConfig, DataSpec
 from trainer.data.dataset import Dataset, assemble
-from trainer.data.discovery.finding import Found
-from trainer.data.loader.arrow_ops import recut
-from trainer.data.loader.sampler import Order, cut
+from trainer.data.discovery.finding import DiscoveredData
+from trainer.data.loader.arrow_ops import rebatch
+from trainer.data.loader.sampler import Sampler, cut
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
@@ -31,16 +31,16 @@ class Splits:
     bag_lengths: dict[str, float]  # each feature's mean, for the planner's costs
     lists: list[str]  # the features that come as lists, with no separator
     skipped: dict[str, int]  # the number of skipped bad rows, for each split that has any
-    # As in `discovery.finding.Found`. The checkpoints keep them.
+    # As in `discovery.finding.DiscoveredData`. The checkpoints keep them.
     signs_in_ids: dict[str, str] = field(default_factory=dict)
     table_versions: dict[str, int] = field(default_factory=dict)
 
     def epoch_steps(self, spec: DataSpec) -> int:
-        return Order.for_training(spec, self.datasets["train"].rows).batches
+        return Sampler.for_training(spec, self.datasets["train"].rows).batches
 
     @classmethod
     def of(
-        cls, found: Found, converted: dict[str, FileSlice], scaling: Scaling | None = None
+        cls, found: DiscoveredData, converted: dict[str, FileSlice], scaling: Scaling | None = None
     ) -> Self:
         """Make the splits of the found files. `converted` has the unseekable ones' caches."""
         splits = cls.measure(found.spec, assemble(found.files, converted), scaling)
@@ -77,7 +77,7 @@ class Splits:
 
 
 def first_rows(samples: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
-    return next(recut(samples, BAG_SAMPLE_ROWS))
+    return next(rebatch(samples, BAG_SAMPLE_ROWS))
 
 
 def bag_lengths(spec: DataSpec, samples: pa.RecordBatch) -> dict[str, float]:

@@ -19,8 +19,8 @@ from trainer.data.transforms.normalize import LIMIT
 from trainer.export.model import write_model
 from trainer.export.tables import Precision, write_table
 from trainer.export.vectors import write_vectors
-from trainer.inference.placement import Sizes
-from trainer.inference.tables import Stored, load
+from trainer.inference.placement import TableBytes
+from trainer.inference.tables import TrainedRows, load
 from trainer.ops.initializer import table_key
 
 SPEC = "spec.json"
@@ -43,9 +43,9 @@ def write_export(
     model = write_model(saved, folder / MODEL)
     tables = {}
     for name, table in saved.config.tables.items():
-        sizes = Sizes(saved, name)
+        sizes = TableBytes(saved, name)
         stem = quote(name, safe="")
-        stored = Stored(saved, name, str(folder) if sizes.stored > ram else None)
+        stored = TrainedRows(saved, name, str(folder) if sizes.stored > ram else None)
         load(saved, {name: [stored]})
         file_precision = precision or table.precision
         files = write_table(stored, name, table, sizes.is_worth_whole, file_precision, folder)

@@ -11,7 +11,7 @@ from trainer.checkpoint.tensor_file import FileLayout
 from trainer.core.errors import UserError
 from trainer.core.schema import TableConfig
 from trainer.embeddings.tables.row_layout import DTYPES
-from trainer.inference.tables import Stored
+from trainer.inference.tables import TrainedRows
 
 Precision = Literal["fp32", "fp16", "int8"]
 
@@ -19,7 +19,12 @@ CHUNK_VALUES = 2**25  # the most weights in one file
 
 
 def write_table(
-    stored: Stored, name: str, table: TableConfig, whole: bool, precision: Precision, folder: Path
+    stored: TrainedRows,
+    name: str,
+    table: TableConfig,
+    whole: bool,
+    precision: Precision,
+    folder: Path,
 ) -> list[str]:
     """Write all rows if `whole`, or else the trained ones with their ids, in ascending order.
 

@@ -22,7 +22,7 @@ from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_keys, feature_values
 from trainer.inference.columns import keeping
-from trainer.inference.tables import Stored
+from trainer.inference.tables import TrainedRows
 
 GROUP_VALUES = 2**24  # the most weights in one row group
 
@@ -30,7 +30,7 @@ GROUP_VALUES = 2**24  # the most weights in one row group
 _KEYED = pa.schema([("key", pa.int64()), ("text", pa.large_string())])
 
 
-def write_vectors(stored: Stored, dim: int, ids: pa.Table | None, path: Path) -> None:
+def write_vectors(stored: TrainedRows, dim: int, ids: pa.Table | None, path: Path) -> None:
     """Write the embeddings of `ids`, from `distinct_ids`, or else of every trained row."""
     wanted = pa.table({"row": stored.ids().numpy()}) if ids is None else ids
     vector = pa.list_(pa.float32(), dim)

@@ -15,7 +15,7 @@ import torch
 from trainer.core.errors import UserError
 from trainer.data.batch import Batch, pack
 from trainer.data.config import DataConfig
-from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.prefetch import in_order
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.inference.columns import score_names, scores_schema
@@ -44,7 +44,7 @@ def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterat
             columns = [np.ascontiguousarray(scores[:, label]) for label in label_indices]
             yield pa.record_batch([*kept.popleft(), *columns], schema=schema)
 
-    return recut(scored(), OUTPUT_ROWS)
+    return rebatch(scored(), OUTPUT_ROWS)
 
 
 def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def _batches(
     pinned = scorer.device.type != "cpu"
 
     def packers() -> Iterator[Callable[[], Batch]]:
-        for samples in recut(in_order(pieces, "encode"), scorer.batch_size):
+        for samples in rebatch(in_order(pieces, "encode"), scorer.batch_size):
             if on_samples:
                 on_samples(samples)
             size = scorer.dense.batch_size or max(len(samples), MIN_BATCH)

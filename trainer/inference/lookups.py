@@ -19,9 +19,9 @@ from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.row_layout import DTYPES, RowLayout
 from trainer.inference.all_to_one import ColumnSlice
-from trainer.inference.placement import Held
-from trainer.inference.tables import Stored, Whole
-from trainer.ops.gather import PADDING, is_real, take_rows
+from trainer.inference.placement import ScoringShard
+from trainer.inference.tables import FullTable, TrainedRows
+from trainer.ops.gather import PADDING, length_mask, take_rows
 from trainer.ops.jagged import Bags, offsets_of
 
 _NO_STATE = SparseOptimizerConfig(name="sgd")
@@ -40,7 +40,7 @@ def is_summed(feature: FeatureConfig) -> bool:
     return not (feature.is_sequence or feature.is_weighted)
 
 
-def row_layout_of(config: Config, held: Held) -> RowLayout:
+def row_layout_of(config: Config, held: ScoringShard) -> RowLayout:
     """Return the layout of a shard's rows, which have no optimizer state."""
     return RowLayout(_NO_STATE.name, len(held.columns), DTYPES[config.tables[held.table].precision])
 
@@ -49,7 +49,11 @@ class PooledLookup:
     """Pools the unweighted bags of some whole shards in one kernel, into [batch, padded widths]."""
 
     def __init__(
-        self, config: Config, shards: Sequence[Held], device: torch.device, dtype: torch.dtype
+        self,
+        config: Config,
+        shards: Sequence[ScoringShard],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         features = list(config.features.values())
         # The kernel's features in order, as (index in the config, index in `shards`).
@@ -90,7 +94,12 @@ class RowLookup:
     """Builds one feature from single rows, into [batch, columns] or [batch, length, columns]."""
 
     def __init__(
-        self, config: Config, feature: int, held: Held, table: Whole | Stored, dtype: torch.dtype
+        self,
+        config: Config,
+        feature: int,
+        held: ScoringShard,
+        table: FullTable | TrainedRows,
+        dtype: torch.dtype,
     ) -> None:
         self.slices = [ColumnSlice(feature, held.columns, 0)]
         self._feature = list(config.features.values())[feature]
@@ -102,7 +111,7 @@ class RowLookup:
         lengths = inputs.lengths[0]
         weights = inputs.weights
         if self._feature.is_sequence:
-            real = is_real(lengths, self._feature.max_length or 0)
+            real = length_mask(lengths, self._feature.max_length or 0)
             if weights is not None:
                 weights = weights.new_zeros(real.shape).masked_scatter_(real, weights)
             indices = indices.new_full(real.shape, PADDING).masked_scatter_(real, indices)

@@ -15,7 +15,7 @@ SMALL_TABLE_BYTES = 2**24
 INDEX_BYTES = 35  # in RAM, for each row of a table that is not whole
 
 
-class Held(NamedTuple):
+class ScoringShard(NamedTuple):
     """A scorer's shard: some columns of a table."""
 
     table: str
@@ -27,19 +27,23 @@ class Held(NamedTuple):
 class Placement:
     """The shards on each of a scorer's devices, in its RAM and on its disk."""
 
-    devices: list[list[Held]]  # the first also has the dense model
+    devices: list[list[ScoringShard]]  # the first also has the dense model
     on_gpu: bool = False
-    host: list[Held] = field(default_factory=list)
-    disk: list[Held] = field(default_factory=list)
+    host: list[ScoringShard] = field(default_factory=list)
+    disk: list[ScoringShard] = field(default_factory=list)
 
     def tables(self) -> dict[Tier, list[str]]:
         """Return the names of the tables in each tier."""
         on_devices = [held for device in self.devices for held in device]
-        tiers: dict[Tier, list[Held]] = {"device": on_devices, "host": self.host, "disk": self.disk}
+        tiers: dict[Tier, list[ScoringShard]] = {
+            "device": on_devices,
+            "host": self.host,
+            "disk": self.disk,
+        }
         return {tier: list(dict.fromkeys(h.table for h in held)) for tier, held in tiers.items()}
 
 
-class Sizes:
+class TableBytes:
     """The bytes that one table's weights take: a `column`, the `whole`, or only `stored` rows."""
 
     def __init__(self, saved: CheckpointReader, name: str) -> None:
@@ -61,7 +65,7 @@ def place(
     then the smallest. With no GPU, the CPU is the device, and the RAM is its memory.
     """
     saved.check_tables(asked, "storage")
-    sizes = {name: Sizes(saved, name) for name in saved.config.tables}
+    sizes = {name: TableBytes(saved, name) for name in saved.config.tables}
     free = [*gpus, ram]  # the last item is the RAM, which with no GPU is device 0 too
     devices = range(len(gpus) or 1)
     placement = Placement([[] for _ in devices], bool(gpus))
@@ -72,7 +76,7 @@ def place(
         columns_by_device = _split_columns(size, [free[n] for n in devices]) if wanted else None
         if columns_by_device:
             for device, columns in columns_by_device.items():
-                placement.devices[device].append(Held(name, columns, whole=True))
+                placement.devices[device].append(ScoringShard(name, columns, whole=True))
                 free[device] -= size.column * padded(len(columns))
             continue
         if tier == "device":
@@ -80,16 +84,16 @@ def place(
         whole = size.is_worth_whole and size.whole <= free[-1]
         needed = size.whole if whole else size.stored
         if tier != "disk" and needed <= free[-1]:
-            placement.host.append(Held(name, range(size.dim), whole))
+            placement.host.append(ScoringShard(name, range(size.dim), whole))
             free[-1] -= needed
         elif tier == "host":
             raise _no_room(name, needed, free[-1], tier)
         else:
-            placement.disk.append(Held(name, range(size.dim), whole=False))
+            placement.disk.append(ScoringShard(name, range(size.dim), whole=False))
     return placement
 
 
-def _split_columns(size: Sizes, free: Sequence[int]) -> dict[int, range] | None:
+def _split_columns(size: TableBytes, free: Sequence[int]) -> dict[int, range] | None:
     """Split a table's columns over as few devices as hold it, or return None if all cannot.
 
     Unlike blocks of rows, blocks of columns need no adding up: they lie side by side in the output.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from trainer.data.loader.prefetch import end_to_end
+from trainer.data.loader.prefetch import prefetch_chain
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
@@ -33,7 +33,7 @@ def shares(files: Sequence[UserFile], scorers: int = 1) -> list[Share]:
 def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
     """Yield a share's pieces in order, while threads read further on."""
     stretches = (stretch for file in share for stretch in _stretches(file, encoder))
-    return end_to_end(stretches, PIECES_AHEAD, "read")
+    return prefetch_chain(stretches, PIECES_AHEAD, "read")
 
 
 def _stretches(file: UserFile, encoder: Encoder) -> Iterable[Iterator[Piece]]:

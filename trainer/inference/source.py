@@ -16,8 +16,8 @@ from trainer.data.batch import Batch
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.tables.fbgemm_backend import family
 from trainer.inference.lookups import Ids, PooledLookup, RowLookup, is_summed, row_layout_of
-from trainer.inference.placement import Held
-from trainer.inference.tables import Stored, Whole
+from trainer.inference.placement import ScoringShard
+from trainer.inference.tables import FullTable, TrainedRows
 from trainer.ops.jagged import joined
 
 
@@ -27,7 +27,7 @@ class Source:
     def __init__(
         self,
         saved: CheckpointReader,
-        held: Sequence[Held],
+        held: Sequence[ScoringShard],
         device: torch.device,
         dtype: torch.dtype,
         folder: str | None = None,
@@ -38,7 +38,7 @@ class Source:
         features = list(config.features.values())
         self._weighted = [feature.is_weighted for feature in features]
         self._lookups: list[PooledLookup | RowLookup] = []
-        self.tables: dict[str, Whole | Stored] = {}
+        self.tables: dict[str, FullTable | TrainedRows] = {}
 
         # In config order, neighbouring features make one copy, both on the way in and out.
         used = [feature.table for feature in features]
@@ -50,17 +50,17 @@ class Source:
             layout = row_layout_of(config, shard)
             rows = config.tables[name].rows
             if not whole:
-                self.tables[name] = Stored(saved, name, folder)
+                self.tables[name] = TrainedRows(saved, name, folder)
             elif name in summed:
                 kernels[family(layout, Shard(name, 0, range(rows), columns))].append(shard)
             else:
                 weights = torch.empty(rows, len(columns), dtype=layout.dtype, device=device)
-                self.tables[name] = Whole(saved, name, columns, weights)
+                self.tables[name] = FullTable(saved, name, columns, weights)
         for shards in kernels.values():
             pooled = PooledLookup(config, shards, device, dtype)
             self._lookups.append(pooled)
             for n, (name, columns, _) in enumerate(shards):
-                self.tables[name] = Whole(saved, name, columns, pooled.weights(n))
+                self.tables[name] = FullTable(saved, name, columns, pooled.weights(n))
         self._lookups += [
             RowLookup(config, n, shard, self.tables[shard.table], dtype)
             for shard in held

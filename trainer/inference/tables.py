@@ -1,7 +1,7 @@
 """A checkpoint's tables as scoring and export hold them, with no optimizer state.
 
-A checkpoint has only the rows that were trained, as the others follow from the seed. `Whole` fills
-those in beforehand, and `Stored` computes them when asked.
+A checkpoint has only the rows that were trained, as the others follow from the seed. `FullTable`
+fills those in beforehand, and `TrainedRows` computes them when asked.
 """
 
 import mmap
@@ -24,7 +24,7 @@ from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import fill_initial, initial_rows, row_blocks
 
 
-class Whole:
+class FullTable:
     """Some columns of every row of a table, in a tensor [rows, columns] that it is given."""
 
     def __init__(self, saved: CheckpointReader, name: str, columns: range, weights: Tensor) -> None:
@@ -51,7 +51,7 @@ class Whole:
         return self._weights.index_select(0, ids).float(), torch.arange(len(ids), device=ids.device)
 
 
-class Stored:
+class TrainedRows:
     """Only a table's trained rows, behind an index: in RAM or, given a folder, in a file there."""
 
     def __init__(self, saved: CheckpointReader, name: str, folder: str | None = None) -> None:
@@ -107,7 +107,7 @@ class Stored:
         return torch.from_numpy(self._entries.find(ids.numpy() + 1))
 
 
-def load(saved: CheckpointReader, tables: Mapping[str, Sequence[Whole | Stored]]) -> None:
+def load(saved: CheckpointReader, tables: Mapping[str, Sequence[FullTable | TrainedRows]]) -> None:
     """Fill each table's shards with its trained rows, reading every chunk only once."""
     for name, ids, columns, weights in saved.rows(tables):
         for table in tables[name]:

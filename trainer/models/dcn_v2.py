@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from trainer.models.config import DcnV2Config
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, dims, side_by_side
+from trainer.models.layers import Top, bottom_mlp, concat_features, dims
 from trainer.ops.cross import can_fuse, cross
 
 
@@ -25,7 +25,7 @@ class DcnV2(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, labels]."""
-        crossed = first = side_by_side(self.bottom(inputs.dense), inputs)
+        crossed = first = concat_features(self.bottom(inputs.dense), inputs)
         if self.training and self.cross and can_fuse(first, self._rank):
             return self.top(self._fused(first))
         for layer in self.cross:

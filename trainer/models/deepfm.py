@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from trainer.models.config import DeepFmConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, dims, projection, side_by_side, vectors
+from trainer.models.layers import Top, bottom_mlp, concat_features, dims, projection, vectors
 
 
 class DeepFm(nn.Module):
@@ -28,7 +28,7 @@ class DeepFm(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, labels]."""
-        x = side_by_side(self.bottom(inputs.dense), inputs)
+        x = concat_features(self.bottom(inputs.dense), inputs)
         parts = zip(self.projections, vectors(inputs), strict=True)
         # In fp32, as the difference of two sums of squares would lose most of bf16's digits.
         stack = torch.stack([project(part) for project, part in parts], dim=1).float()

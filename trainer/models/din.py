@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainer.models.config import DinConfig
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.layers import Top, bottom_mlp, dims, mlp, projection
-from trainer.ops.gather import is_real
+from trainer.ops.gather import length_mask
 
 
 class Interest(nn.Module):
@@ -38,7 +38,7 @@ class Interest(nn.Module):
         # As a matrix product of one column, the last layer would not fuse with its neighbours.
         scores = (hidden * self.last.weight.to(hidden.dtype)).sum(dim=2, keepdim=True)
         if self.softmax:
-            padding = ~is_real(lengths, history.shape[1])[:, :, None]
+            padding = ~length_mask(lengths, history.shape[1])[:, :, None]
             scores = scores.masked_fill(padding, torch.finfo(scores.dtype).min).softmax(dim=1)
         else:
             scores = scores + self.last.bias

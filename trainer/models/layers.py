@@ -43,7 +43,7 @@ def vectors(inputs: Inputs) -> list[Tensor]:
     return [means.get(name, x).to(x.dtype) for name, x in inputs.features.items()]
 
 
-def side_by_side(bottom: Tensor, inputs: Inputs) -> Tensor:
+def concat_features(bottom: Tensor, inputs: Inputs) -> Tensor:
     """Return the bottom MLP's output and then every feature's vector, [batch, width]."""
     embeddings = vectors(inputs) if inputs.lengths else [inputs.pooled]
     return torch.cat([bottom.to(inputs.pooled.dtype), *embeddings], dim=1)

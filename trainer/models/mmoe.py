@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from trainer.models.config import MmoeConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, dims, mlp, side_by_side
+from trainer.models.layers import Top, bottom_mlp, concat_features, dims, mlp
 
 
 class Mmoe(nn.Module):
@@ -25,7 +25,7 @@ class Mmoe(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, labels]."""
-        x = side_by_side(self.bottom(inputs.dense), inputs)
+        x = concat_features(self.bottom(inputs.dense), inputs)
         experts = torch.stack([expert(x) for expert in self.experts], dim=1)
         gate_weights = self.gates(x).unflatten(1, (len(self.towers), -1)).softmax(dim=2)
         mixed = gate_weights @ experts  # [batch, labels, width]

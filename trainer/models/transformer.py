@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from trainer.models.config import TransformerConfig
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.layers import Top, bottom_mlp, projection
-from trainer.ops.gather import is_real
+from trainer.ops.gather import length_mask
 
 INIT_STD = 0.01  # about that of a table's rows
 
@@ -70,7 +70,7 @@ class Summary(nn.Module):
         ages = (lengths[:, None] - 1 - torch.arange(length, device=lengths.device)) % length
         items = self.project_item(history) + F.embedding(ages, self.ages)
         tokens = torch.cat([first[:, None], items], dim=1)
-        real = is_real(lengths + 1, length + 1)
+        real = length_mask(lengths + 1, length + 1)
         # Only the leading token's output is used, so the last block computes no other.
         for number, block in enumerate(self.blocks, 1):
             tokens = block(tokens, real, 1 if number == len(self.blocks) else length + 1)

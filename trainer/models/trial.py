@@ -8,7 +8,7 @@ from trainer.models.build import blank_batch, build_model, seeded, shapes_of, tr
 from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import blamed
 from trainer.models.interface import Shapes
-from trainer.ops.gather import is_real
+from trainer.ops.gather import length_mask
 
 _BATCH = "a small batch on the CPU, whose last sample has only empty bags and histories"
 
@@ -60,5 +60,5 @@ def _small_batch(shapes: Shapes) -> list[Tensor]:
         values[:-1].uniform_(0.01, 0.1)
     for sequence, lengths in zip(sequences, all_lengths, strict=True):
         lengths[-2:] = torch.tensor([1, 0])
-        sequence *= is_real(lengths, sequence.shape[1])[:, :, None]
+        sequence *= length_mask(lengths, sequence.shape[1])[:, :, None]
     return batch

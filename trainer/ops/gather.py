@@ -42,6 +42,6 @@ def add_rows(
     total[:, : values.shape[1]].index_add_(0, at.flatten()[real], added)
 
 
-def is_real(lengths: Tensor, max_length: int) -> Tensor:
+def length_mask(lengths: Tensor, max_length: int) -> Tensor:
     """Given `lengths` [batch], return a mask [batch, max_length] that is false for padding."""
     return torch.arange(max_length, device=lengths.device) < lengths[:, None]

@@ -16,7 +16,7 @@ from trainer.ops.fbgemm import ops
 MAX_JOINED_KEYS = 64
 
 
-class Selection:
+class KeyPermutation:
     """`KeyedJaggedTensor.permute` for a fixed list of keys, without a device synchronisation.
 
     The list may repeat keys and leave some out.
@@ -68,7 +68,7 @@ class Bags(NamedTuple):
     offsets: Tensor  # [features * batch + 1]
 
 
-def singly(ids: Tensor) -> Bags:
+def one_bag_per_id(ids: Tensor) -> Bags:
     """Put each id in a bag of its own. Kernels need a bag, so no ids give one empty bag."""
     return Bags(
         ids, torch.arange(len(ids) + 1, device=ids.device) if len(ids) else ids.new_zeros(2)

@@ -16,7 +16,7 @@ def copied(matrix: Tensor) -> Tensor:
     return _packed_view(matrix).clone(memory_format=torch.contiguous_format).view(matrix.dtype)
 
 
-class Columns:
+class ColumnPermutation:
     """`matrix.index_select(1, chosen)` for a fixed list of columns."""
 
     def __init__(self, chosen: Tensor) -> None:

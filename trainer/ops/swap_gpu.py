@@ -2,6 +2,8 @@
 
 The host knows only an upper bound on each list's length, so lists are padded with zeros and no call
 waits for the device. The kernels are in `triton/swap.py`.
+
+One kernel on pinned memory is over twice as fast as a gather on the host followed by DMA.
 """
 
 from collections.abc import Sequence

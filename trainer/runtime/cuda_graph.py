@@ -12,7 +12,8 @@ class Graph:
     """A captured function, which is called as the function would be.
 
     `inputs` become the graph's static input buffers. The function is run on them to warm up before
-    the capture, so it must not update any weights.
+    the capture, so it must not update any weights. Shapes are fixed, so the exchanges, whose number
+    of ids varies, stay outside.
     """
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:

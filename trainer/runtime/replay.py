@@ -8,7 +8,7 @@ from torch import Tensor
 from trainer.runtime.cuda_graph import Graph
 
 
-class Replay:
+class PaddedGraph:
     """Runs one function as a CUDA graph, padding its inputs to the captured lengths.
 
     Bookkeeping on ids is dozens of small kernels, which take longer to launch than to run. The

@@ -51,6 +51,7 @@ class Dense:
         self.warning: str | None = None  # why the model could not be captured
         self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
         self._differentiate: Callable[..., Sequence[Tensor]] = self._eager_differentiate
+        # On a CPU, compiling gains a few percent, which is not worth a slow start.
         if on_gpu and config.train.compile:
             self._take_fast_path()
 

@@ -22,8 +22,8 @@ from trainer.checkpoint.writer import Snapshot
 from trainer.config import Config
 from trainer.core.optimizer_config import ScheduleConfig
 from trainer.data.batch import Batch
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Plan
@@ -91,7 +91,7 @@ class Trainer:
         # All schedules share one lane of each name, and with it the memory that it has cached.
         self._lanes = cache(lambda spec: make_lane(spec, peers.device))
 
-        order = Order.for_training(config.data_spec, splits.datasets["train"].rows)
+        order = Sampler.for_training(config.data_spec, splits.datasets["train"].rows)
         reader = self._reader("train", order)
         batches = reader.repeated(self.step) if config.data.in_memory else reader.batches(self.step)
         # On a GPU, timing takes two events for each stage, which the host has to pay for.
@@ -129,7 +129,7 @@ class Trainer:
     def evaluate(self, split: str, barrier: StopBarrier | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
         rows = self._splits.datasets[split].rows
-        order = Order.for_evaluation(self._config.data_spec, rows, self._peers.size)
+        order = Sampler.for_evaluation(self._config.data_spec, rows, self._peers.size)
         batches = self._reader(split, order).epoch(0)
         meter = Meter(self._config.data, self._peers.device, training=False)
         return self._score(batches, order.batches, meter, barrier or StopBarrier())
@@ -214,8 +214,8 @@ class Trainer:
         traffic["stall_microseconds"] = round(1e6 * max(seconds_between(idle_at, ready_at), 0))
         return traffic
 
-    def _reader(self, split: str, order: Order) -> Reader:
-        return Reader(
+    def _reader(self, split: str, order: Sampler) -> DataLoader:
+        return DataLoader(
             self._splits.datasets[split],
             order,
             Encoder.of(self._config.data_spec),

@@ -217,7 +217,7 @@ def test_a_config_past_a_limit_is_refused(load):
             load(text=f"{MINIMAL}model: {deep}")
 
 
-def test_the_reference_is_that_of_the_types():
+def test_the_config_reference_matches_the_config_types():
     page = (ROOT / "docs/reference/config.md").read_text()
     assert page == with_reference(page), "run `make docs`"
     assert "| `profile.steps` | integer, up to 1,000 | `20` | How many are traced. |" in page

@@ -7,8 +7,8 @@ from tests.support.runs import plan_for, run, with_host_rows
 from tests.support.samples import click_config, load_splits, read_all, sharded, tiered
 from trainer.checkpoint.tensor_file import read_file
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.transforms.encoder import Encoder
 from trainer.io.folder import Folder
 
@@ -79,9 +79,9 @@ def test_a_delta_has_exactly_the_rows_trained_since_the_last_save(
     plan = with_host_rows(plan_for(config, group[1], group[0].device), 5)
     folder = run(*group, config, 29, 30, 33, 35, plan=plan).checkpoint
     splits = load_splits(config)
-    order = Order.for_training(config.data_spec, splits.datasets["train"].rows)
+    order = Sampler.for_training(config.data_spec, splits.datasets["train"].rows)
     batches = list(
-        Reader(splits.datasets["train"], order, Encoder.of(config.data_spec), None).epoch(0)
+        DataLoader(splits.datasets["train"], order, Encoder.of(config.data_spec), None).epoch(0)
     )
 
     spans = batches[:30], batches[30:33], batches[33:35]

@@ -8,7 +8,7 @@ from trainer.checkpoint.manifest import Chunk, SavedTable
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.embeddings.plan import padded
-from trainer.inference.placement import Held, place
+from trainer.inference.placement import ScoringShard, place
 
 GB = 10**9
 
@@ -28,16 +28,19 @@ def saved(**tables):
 def test_tables_spread_over_the_gpus_and_one_too_large_for_any_is_cut_by_columns():
     model = saved(big=(10**8, 64, 10**8), a=(10**6, 64, 5), b=(10**6, 64, 5))
     assert place(model, [20 * GB, 20 * GB], 0, {}).devices == [
-        [Held("a", range(64), True), Held("big", range(48), True)],
-        [Held("b", range(64), True), Held("big", range(48, 64), True)],
+        [ScoringShard("a", range(64), True), ScoringShard("big", range(48), True)],
+        [ScoringShard("b", range(64), True), ScoringShard("big", range(48, 64), True)],
     ]
 
 
 def test_what_no_gpu_holds_goes_to_ram_and_then_to_disk():
     model = saved(full=(10**8, 64, 10**8), rare=(10**10, 64, 10**6), vast=(10**10, 64, 10**9))
     placement = place(model, [20 * GB], 30 * GB, {})
-    assert placement.host == [Held("full", range(64), True), Held("rare", range(64), False)]
-    assert (placement.devices, placement.disk) == ([[]], [Held("vast", range(64), False)])
+    assert placement.host == [
+        ScoringShard("full", range(64), True),
+        ScoringShard("rare", range(64), False),
+    ]
+    assert (placement.devices, placement.disk) == ([[]], [ScoringShard("vast", range(64), False)])
 
 
 def test_a_cpu_makes_no_large_table_whole_that_is_mostly_untouched():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig, TableConfig
-from trainer.data.loader.prefetch import MAX_THREADS, end_to_end, in_order
+from trainer.data.loader.prefetch import MAX_THREADS, in_order, prefetch_chain
 from trainer.data.sources import parquet
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.transforms.encoder import Encoder
@@ -91,7 +91,9 @@ def test_an_error_in_reading_ahead_comes_after_all_that_was_read_before_it(good)
 
     found = []
     with pytest.raises(UserError, match="first"):
-        found.extend(in_order(end_to_end(map(stream, ["first", "second"]), 2, "read"), "encode"))
+        found.extend(
+            in_order(prefetch_chain(map(stream, ["first", "second"]), 2, "read"), "encode")
+        )
     assert found == [*range(good)]
 
 
@@ -105,7 +107,7 @@ def test_threads_go_only_so_far_into_endless_streams():
                 ahead.release()
             yield n
 
-    items = end_to_end((stream() for _ in count()), 4, "read")
+    items = prefetch_chain((stream() for _ in count()), 4, "read")
     assert [next(items) for _ in range(10)] == [*range(10)]
     assert all(ahead.acquire(timeout=60) for _ in range(2 * 4))
     items.close()

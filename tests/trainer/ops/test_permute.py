@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.ops.permute import Columns, copied
+from trainer.ops.permute import ColumnPermutation, copied
 
 EDGES = st.sampled_from([0, 1, 4, 8, 10, 16])
 
@@ -15,7 +15,7 @@ def test_packed_columns_move_as_single_columns_would(dtype, start, width, rest, 
     matrix = whole[:, start : start + width]
     order = data.draw(st.permutations(range(width // unit)))
     chosen = torch.tensor([unit * n + i for n in order for i in range(unit)], dtype=torch.int64)
-    assert torch.equal(Columns(chosen)(matrix), matrix[:, chosen])
+    assert torch.equal(ColumnPermutation(chosen)(matrix), matrix[:, chosen])
 
     copy, expected = copied(matrix), matrix.clone()
     whole.zero_()

@@ -18,7 +18,7 @@ from trainer.io.outage import storage_threads
 
 
 @dataclass(frozen=True)
-class Found:
+class DiscoveredData:
     """Each split's files, and what their first rows add to the config."""
 
     spec: DataSpec  # with `data.vectors` filled in
@@ -34,7 +34,7 @@ def find_data(
     note: Note,
     table_versions: Mapping[str, int] | None = None,
     checks_lists: bool = True,
-) -> Found:
+) -> DiscoveredData:
     """List each split's files, check their columns and first rows, and drop duplicates.
 
     `note` shows the user a message. A resumed run passes the `table_versions` that it started with,
@@ -45,7 +45,7 @@ def find_data(
     encoder = Encoder.of(spec)
     named = {split: getattr(data, split) for split in SPLITS if getattr(data, split)}
     if not named:  # the data is yet to be generated
-        return Found(spec, files={}, table_versions={}, signs_in_ids={})
+        return DiscoveredData(spec, files={}, table_versions={}, signs_in_ids={})
     listed = {split: lister.files(entries, f"data.{split}") for split, entries in named.items()}
     files = {
         split: open_files(found, data.read_options, encoder, f"data.{split}", note)
@@ -75,7 +75,7 @@ def find_data(
             files[split] = without_copies(checked, encoder, key, note)
             held_out += files[split]
     _check_targets(held_out, encoder)
-    return Found(spec, files, lister.versions, signs)
+    return DiscoveredData(spec, files, lister.versions, signs)
 
 
 def _check_targets(held_out: list[UserFile], encoder: Encoder) -> None:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from trainer.core.errors import MissingColumn, NotData, UserError
 from trainer.data.discovery.listing import Note, some_of
 from trainer.data.discovery.survey import HEAD_ROWS
-from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources.decoding import UTF8, text_stream
 from trainer.data.sources.options import compression_of, format_by_name
 from trainer.data.sources.parquet import ParquetSource
@@ -119,8 +119,8 @@ def _without_format(path: str) -> str:
 
 def _is_copy(file: UserFile, original: UserFile, encoder: Encoder) -> bool:
     """Compare the first samples. If they are alike but the numbers of rows differ, raise."""
-    first = next(recut(file.read(encoder), HEAD_ROWS), None)
-    second = next(recut(original.read(encoder), HEAD_ROWS), None)
+    first = next(rebatch(file.read(encoder), HEAD_ROWS), None)
+    second = next(rebatch(original.read(encoder), HEAD_ROWS), None)
     if first is None or second is None:
         return False
     shared = min(len(first), len(second))

@@ -18,7 +18,7 @@ from trainer.data.sources.source import UserFile
 from trainer.data.transforms import notation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_values
-from trainer.data.transforms.values import BadValue, blaming, label_numbers, plain
+from trainer.data.transforms.values import BadValueError, blaming, label_numbers, plain
 from trainer.data.transforms.vectors import vector_width
 from trainer.io.outage import storage_threads
 
@@ -98,7 +98,7 @@ def signed_labels(batches: Iterable[pa.RecordBatch], labels: Sequence[str]) -> t
             if not is_settled(seen[label]):
                 try:
                     numbers = pa.array(label_numbers(column), from_pandas=True)
-                except BadValue:  # the encoder will say where
+                except BadValueError:  # the encoder will say where
                     return ()
                 seen[label].update(numbers.drop_null().unique().to_pylist())
         if all(map(is_settled, seen.values())):
@@ -163,7 +163,7 @@ def _undeclared_notation(values: pa.Array, feature: FeatureConfig) -> _Notation 
         offsets, ids, _ = feature_values(values, feature)
         try:
             padding = notation.padding_of(offsets, ids)
-        except BadValue:  # the encoder will say where
+        except BadValueError:  # the encoder will say where
             return None
         if padding is not None:
             return _Notation(f"its lists seem to be padded with {padding}", "padding", padding)

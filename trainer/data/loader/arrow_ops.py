@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 
-def recut(pieces: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+def rebatch(pieces: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
     """Yield the same rows in batches of `rows`; the last may be short."""
     pending: list[pa.RecordBatch] = []
     missing = rows

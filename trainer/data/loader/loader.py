@@ -1,6 +1,6 @@
 """The data loader of training and evaluation: one worker's slice of every global batch.
 
-`sampler.Order` says which samples those are. For each stream that overlaps the worker's slice, a
+`sampler.Sampler` says which samples those are. For each stream that overlaps the worker's slice, a
 thread decodes and shuffles one window ahead. Other threads pack the samples into `Batch` tensors.
 """
 
@@ -16,9 +16,9 @@ import torch
 from trainer.core.ranges import local_batch_size
 from trainer.data.batch import Batch, pack
 from trainer.data.dataset import Dataset
-from trainer.data.loader.arrow_ops import recut, take
+from trainer.data.loader.arrow_ops import rebatch, take
 from trainer.data.loader.prefetch import in_order
-from trainer.data.loader.sampler import Order, cut, permutation
+from trainer.data.loader.sampler import Sampler, cut, permutation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
 
@@ -31,7 +31,7 @@ class _Stream(NamedTuple):
     length: int
 
 
-class Reader:
+class DataLoader:
     """Yields one worker's local batches, starting at any step.
 
     The global batches are the same for any number of `workers`. With `pinned`, the tensors are in
@@ -41,7 +41,7 @@ class Reader:
     def __init__(
         self,
         dataset: Dataset,
-        order: Order,
+        order: Sampler,
         encoder: Encoder,
         scaling: Scaling | None,
         *,
@@ -88,7 +88,7 @@ class Reader:
             stop = min(share.stop, self._positions.stop)
             if start < stop:
                 windows = self._windows(epoch, index, skip=first_batch * len(share))
-                shares = recut(windows, len(share))
+                shares = rebatch(windows, len(share))
                 streams.append(_Stream(shares, offset=start - share.start, length=stop - start))
         for _ in range(first_batch, self.order.batches):
             pieces = []
@@ -108,7 +108,7 @@ class Reader:
             ranges = order.ranges(epoch, stream, first_window * order.window)
             read = partial(self._dataset.read, self._encoder, threaded=self._threaded)
             pieces = (piece for start, stop in ranges for piece in read(start, stop))
-            for index, window in enumerate(recut(pieces, order.window), first_window):
+            for index, window in enumerate(rebatch(pieces, order.window), first_window):
                 if order.seed is not None:
                     shuffle = permutation(len(window), order.seed, epoch, stream, index)
                     window = take(window, shuffle)

@@ -36,7 +36,9 @@ def in_order(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def end_to_end(streams: Iterable[Iterator[Call[T]]], depth: int, name: str) -> Iterator[Call[T]]:
+def prefetch_chain(
+    streams: Iterable[Iterator[Call[T]]], depth: int, name: str
+) -> Iterator[Call[T]]:
     """Chain the streams, while threads prefetch the first `depth` calls of the next few."""
 
     def prefetched(stream: Iterator[Call[T]]) -> Iterator[Call[T]]:

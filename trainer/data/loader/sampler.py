@@ -35,7 +35,7 @@ def permutation(size: int, *key: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Order:
+class Sampler:
     """The sampler of one split: maps an epoch and a stream to ranges of the split's rows."""
 
     rows: int

@@ -10,7 +10,7 @@ from typing import Self
 
 import pyarrow as pa
 
-from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources.csv_checks import BadRowHandler
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder, Piece
@@ -51,7 +51,7 @@ def write(
     rows = 0
     options = pa.ipc.IpcWriteOptions(compression="zstd")
     with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, schema, options=options) as file:
-        for group in recut(samples, GROUP_ROWS):
+        for group in rebatch(samples, GROUP_ROWS):
             file.write_batch(group)
             rows += len(group)
         counts = {"rows": str(rows), "skipped": str(bad_rows.skipped)}

@@ -7,7 +7,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from trainer.data.loader.arrow_ops import recut
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources.parquet import PIECE_ROWS
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
@@ -42,7 +42,7 @@ class StreamedFile(UserFile):
         # With no column at all, the rows could not be counted.
         columns = [name for name in stored if name in names.values()] or stored[:1]
         for batch in self.batches(columns):
-            for raw in recut([batch], PIECE_ROWS):
+            for raw in rebatch([batch], PIECE_ROWS):
                 yield partial(self.encode, raw, encoder, names, row)
                 row += len(raw)
 
@@ -80,7 +80,7 @@ class ArrowFile(StreamedFile):
             reader = self._reader(handle)
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
                 reader = map(reader.get_batch, range(reader.num_record_batches))
-            yield from recut((batch.select(columns) for batch in reader), PIECE_ROWS)
+            yield from rebatch((batch.select(columns) for batch in reader), PIECE_ROWS)
 
     def _reader(self, handle: pa.NativeFile) -> pa.RecordBatchReader:
         is_file = handle.read(6) == b"ARROW1"

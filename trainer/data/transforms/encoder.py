@@ -17,7 +17,7 @@ from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.transforms.ids import bags, groups
 from trainer.data.transforms.values import (
-    BadValue,
+    BadValueError,
     as_type,
     blaming,
     dense_values,
@@ -156,7 +156,7 @@ class Encoder:
                 try:
                     inputs = [raw.column(names[n]) for n in (column.name, *column.extra_inputs)]
                     arrays.append(column.convert(*inputs))
-                except BadValue as error:
+                except BadValueError as error:
                     if error.index:  # another column may have an earlier bad row, to report first
                         self.encode(raw[: error.index], names, path, first_row)
                     raise

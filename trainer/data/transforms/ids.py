@@ -15,7 +15,14 @@ from numpy.typing import DTypeLike
 from trainer.core.hashing import NO_GROUP, hash_rows, text_keys
 from trainer.core.schema import MAX_BAG_LENGTH, NONE, FeatureConfig, TableConfig
 from trainer.data.transforms.printed_lists import is_printed_list, split_texts
-from trainer.data.transforms.values import BadValue, as_numpy, may_hold, plain, refuse, within_lists
+from trainer.data.transforms.values import (
+    BadValueError,
+    as_numpy,
+    may_hold,
+    plain,
+    refuse,
+    within_lists,
+)
 
 _INTEGER = r"^-?(0|[1-9]\d*)$"
 _WHOLE_FLOAT = r"^(-?(0|[1-9]\d*))\.0+$"
@@ -57,7 +64,7 @@ def bags(
     lengths = np.diff(offsets)
     if lengths.max(initial=0) > MAX_BAG_LENGTH:
         problem = f"it has {lengths.max():,} ids, and the limit is {MAX_BAG_LENGTH:,}."
-        raise BadValue(int(lengths.argmax()), f"{problem} Give the feature a max_length.")
+        raise BadValueError(int(lengths.argmax()), f"{problem} Give the feature a max_length.")
     rows = keys.astype(dtype) if table.ids == "direct" else hash_rows(keys, table.rows, dtype)
     return pa.LargeListArray.from_arrays(offsets, rows)
 
@@ -65,7 +72,9 @@ def bags(
 def groups(column: pa.Array) -> np.ndarray:
     """Return each sample's GAUC group as an int64 key, or NO_GROUP where it has no id."""
     if pa.types.is_nested(column.type):
-        raise BadValue(0, f"a value of type {column.type} is not a group. That is a single id.")
+        raise BadValueError(
+            0, f"a value of type {column.type} is not a group. That is a single id."
+        )
     keys, present = id_keys(plain(column), direct=False)
     return np.where(present, keys, NO_GROUP)
 
@@ -143,7 +152,9 @@ def id_keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
     """
     kind = ids.type
     if pa.types.is_nested(kind) or (pa.types.is_temporal(kind) and not pa.types.is_date(kind)):
-        raise BadValue(0, f"a value of type {kind} is not an id. Use integers, strings or lists.")
+        raise BadValueError(
+            0, f"a value of type {kind} is not an id. Use integers, strings or lists."
+        )
     if pa.types.is_floating(kind):
         return _float_keys(ids)
     beyond_int64 = kind == pa.uint64() and (pc.max(ids).as_py() or 0) >= 2**63
@@ -156,12 +167,12 @@ def id_keys(ids: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarray]:
     try:
         coded = ids.cast(pa.string()).fill_null("").dictionary_encode()
     except pa.ArrowInvalid:
-        raise BadValue(0, "its bytes are not UTF-8. Save binary ids as hexadecimal.") from None
+        raise BadValueError(0, "its bytes are not UTF-8. Save binary ids as hexadecimal.") from None
     # Each distinct text is parsed once.
     codes = coded.indices.to_numpy()
     try:
         keys, present = _string_keys(coded.dictionary, direct)
-    except BadValue as error:
+    except BadValueError as error:
         error.index = int(np.argmax(codes == error.index))
         raise
     return keys[codes], present[codes]

@@ -1,7 +1,7 @@
 """Parses labels, dense numbers and sample weights, in whatever type a file holds them.
 
-It also has how all transforms report bad data: they raise `BadValue` with an index, usually through
-`refuse`, and `blaming` turns that into a message with the file, row and column.
+It also has how all transforms report bad data: they raise `BadValueError` with an index, usually
+through `refuse`, and `blaming` turns that into a message with the file, row and column.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _NOT_A_LABEL = (
 )
 
 
-class BadValue(Exception):
+class BadValueError(Exception):
     """One value of an array is unusable. The caller knows which file and column it is from."""
 
     def __init__(self, index: int, problem: str) -> None:
@@ -40,7 +40,7 @@ def refuse(bad: pa.Array | np.ndarray, values: pa.Array, problem: str) -> None:
     if len(found):
         value = values[int(found[0])].as_py()
         shown = "an empty value" if value in (None, "") else f"{value!r:.60}"
-        raise BadValue(int(found[0]), f"{shown} {problem}")
+        raise BadValueError(int(found[0]), f"{shown} {problem}")
 
 
 @contextmanager
@@ -48,17 +48,17 @@ def blaming(path: str, first_row: int, column: str) -> Iterator[None]:
     """Tell the user where a bad value is, for an array that starts at `first_row` of a file."""
     try:
         yield
-    except BadValue as error:
+    except BadValueError as error:
         location = f"{path}, row {first_row + error.index + 1}, column {column!r}"
         raise UserError(f"{location}: {error.problem}") from None
 
 
 @contextmanager
 def within_lists(offsets: np.ndarray) -> Iterator[None]:
-    """Turn a `BadValue`'s index into flat values into the index of the list that holds it."""
+    """Turn a `BadValueError`'s index into flat values into the index of the list that holds it."""
     try:
         yield
-    except BadValue as error:
+    except BadValueError as error:
         error.index = int(np.searchsorted(offsets, error.index, side="right")) - 1
         raise
 
@@ -93,7 +93,7 @@ def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
     try:
         return values if values.type == kind else values.cast(kind)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise BadValue(0, f"it or a later value does not fit {kind}: {error}") from None
+        raise BadValueError(0, f"it or a later value does not fit {kind}: {error}") from None
 
 
 def numbers(values: pa.Array, problem: str) -> np.ndarray:
@@ -118,7 +118,7 @@ def numbers(values: pa.Array, problem: str) -> np.ndarray:
     try:
         return as_numpy(values.cast(pa.float64(), safe=False), np.nan)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-        raise BadValue(0, f"a value of type {values.type} {problem}") from None
+        raise BadValueError(0, f"a value of type {values.type} {problem}") from None
 
 
 def dense_values(values: pa.Array) -> np.ndarray:

@@ -9,7 +9,7 @@ from trainer.data.transforms.ids import flatten
 from trainer.data.transforms.printed_lists import is_printed_list
 from trainer.data.transforms.values import (
     FLOAT32_MAX,
-    BadValue,
+    BadValueError,
     numbers,
     plain,
     refuse,
@@ -31,7 +31,7 @@ def vector_values(column: pa.Array, width: int) -> pa.FixedSizeListArray:
     wrong = (lengths != width) & ~is_missing
     if wrong.any():
         row = int(wrong.argmax())
-        raise BadValue(
+        raise BadValueError(
             row,
             f"its length is {lengths[row]:,}, and the vectors of this column have {width:,} "
             "numbers. Lists of other lengths belong under features, if they hold ids.",
@@ -51,7 +51,7 @@ def vector_width(column: pa.Array) -> int | None:
         return None
     try:
         offsets, values = _numbers(column)
-    except BadValue:
+    except BadValueError:
         if is_list:
             raise
         has_commas = pc.match_substring(column, ",").true_count  # which may be decimal signs
@@ -96,5 +96,5 @@ def _is_missing(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _checked_width(width: int) -> int:
     if width > MAX_VECTOR_WIDTH:
-        raise BadValue(0, f"it has {width:,} numbers, and the limit is {MAX_VECTOR_WIDTH:,}.")
+        raise BadValueError(0, f"it has {width:,} numbers, and the limit is {MAX_VECTOR_WIDTH:,}.")
     return width

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from trainer.core.schema import FeatureConfig
 from trainer.data.transforms.ids import feature_keys, feature_values, flatten, keep
-from trainer.data.transforms.values import FLOAT32_MAX, BadValue, numbers, refuse, within_lists
+from trainer.data.transforms.values import FLOAT32_MAX, BadValueError, numbers, refuse, within_lists
 
 
 def bag_weights(
@@ -34,7 +34,7 @@ def bag_weights(
     unequal = (lengths != id_lengths) & (id_counts + weight_counts > 0)
     if unequal.any():
         row = int(unequal.argmax())
-        raise BadValue(
+        raise BadValueError(
             row,
             f"the list of weights has length {weight_counts[row]}, but features.{name} has length "
             f"{id_counts[row]}. Give each id one weight.",

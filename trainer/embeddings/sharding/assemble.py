@@ -15,7 +15,7 @@ from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan, padded
 from trainer.embeddings.sharding.layout import Layout
 from trainer.ops.jagged import joined
-from trainer.ops.permute import Columns
+from trainer.ops.permute import ColumnPermutation
 
 
 def dtype_of_sums(spec: EmbeddingSpec, plan: Plan, device: torch.device) -> torch.dtype:
@@ -70,8 +70,8 @@ class Merge:
         self._targets = torch.tensor(targets, device=device)
         # With no row shards to add up and no padding, the merge only moves columns.
         only_moves = len(targets) == self._width
-        self._sources = Columns(self._targets.argsort()) if only_moves else None
-        self._of_targets = Columns(self._targets)
+        self._sources = ColumnPermutation(self._targets.argsort()) if only_moves else None
+        self._of_targets = ColumnPermutation(self._targets)
 
         # A weighted mean needs no divisor, as its weights are already divided by their sum.
         means = torch.tensor([f.pooling == "mean" and not f.is_weighted for f in features])

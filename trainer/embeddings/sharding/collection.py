@@ -10,6 +10,10 @@ The pipeline calls the methods as separate stages, in this order:
 Each serves three kinds of table. Pooled tables send bags to their shards and get sums back
 (`pooled.py`). Unpooled tables, which serve sequences or weighted bags, fetch distinct rows
 (`unpooled_tables.py`). Data-parallel tables are looked up locally (`replicated.py`).
+
+TorchRec's sharded modules are not used. They exchange once for each sharding type and wait for the
+GPU, divide the wrong tables when row-wise means mix with other types, cannot cut a table with fewer
+rows than workers, and leave replicas out of the fused optimizer.
 """
 
 from collections.abc import Iterator
@@ -26,7 +30,7 @@ from trainer.embeddings.sharding.pooled import Exchange, Router
 from trainer.embeddings.sharding.replicated import Replicas
 from trainer.embeddings.sharding.unpooled_table import InverseIndices, UniqueIds
 from trainer.embeddings.sharding.unpooled_tables import UnpooledTables
-from trainer.embeddings.storage.cached_store import holder_of
+from trainer.embeddings.storage.cached_store import row_store_of
 from trainer.embeddings.storage.store import RowStore
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, LookupContext
 from trainer.embeddings.tables.table_group import TableGroup
@@ -61,7 +65,7 @@ class ShardedEmbeddings:
         ]
         replicated = [replicas.resident for replicas in self._replicas]
         self._resident = [*self._shards.resident, *replicated]
-        own: list[RowStore] = [*self._shards.resident, *map(holder_of, self.caches)]
+        own: list[RowStore] = [*self._shards.resident, *map(row_store_of, self.caches)]
         self.holders: list[RowStore] = [*own, *replicated]
         self.to_save = own if peers.rank else self.holders  # only rank 0 saves the replicas
         for shard, tensors in self.tensors():

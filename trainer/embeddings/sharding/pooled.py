@@ -17,7 +17,7 @@ from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.hierarchical import HierarchicalReduce
 from trainer.embeddings.sharding.layout import Layout
 from trainer.ops.fbgemm import ops
-from trainer.ops.jagged import Selection
+from trainer.ops.jagged import KeyPermutation
 from trainer.runtime.comm import Communicator
 
 
@@ -37,7 +37,7 @@ class Router:
         self._cut = [i for i, table in enumerate(tables) if table.cut_by_rows and i in pooled]
         self._buckets = max((len(tables[i].shards) for i in self._cut), default=0)
         self._block_sizes = torch.tensor([blocks[i] for i in self._cut], device=device)
-        self._select_cut = Selection(self._cut, device)
+        self._select_cut = KeyPermutation(self._cut, device)
 
         # The keys to pick from are the features, and then each bucket of the features cut by rows.
         keys = []
@@ -49,7 +49,7 @@ class Router:
             else:
                 keys.append(feature)
                 copies[feature] += 1
-        self._select = Selection(keys, device)
+        self._select = KeyPermutation(keys, device)
         self._copies = np.array([copies[feature] for feature in range(len(tables))])
 
     def route(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,7 @@ class Exchange:
         self._relay = HierarchicalReduce(layout, peers, batch, in_bf16) if layout.relayed else None
         self._pooled_here = [self._pooled[peers.rank]] * peers.size
         by_lookup = [worker * mine + i for i in range(mine) for worker in range(peers.size)]
-        self._by_lookup = Selection(by_lookup, peers.device)
+        self._by_lookup = KeyPermutation(by_lookup, peers.device)
 
     def lengths(self, outgoing: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Return lengths [workers * this worker's lookups, batch], and the `sizes` for `ids`.

@@ -8,7 +8,7 @@ from trainer.embeddings.sharding.layout import Lookup
 from trainer.embeddings.tables.dirty import Stamp
 from trainer.embeddings.tables.fbgemm_backend import detach_tape, sum_bags
 from trainer.embeddings.tables.stack import stacked
-from trainer.ops.jagged import Bags, Selection, offsets_of, singly
+from trainer.ops.jagged import Bags, KeyPermutation, offsets_of, one_bag_per_id
 from trainer.runtime.comm import Communicator
 
 
@@ -26,7 +26,7 @@ class Replicas:
         self.kernel, self.resident = stacked(spec, shards, device)
         self._unpooled = shards[0].table in spec.unpooled
         self._features = [lookup.feature for lookup in lookups]
-        self._select = Selection(self._features, device)
+        self._select = KeyPermutation(self._features, device)
         first_rows = [self.resident.starts[lookup.shard] for lookup in lookups]
         self._first_rows = torch.tensor(first_rows, device=device)
 
@@ -44,7 +44,7 @@ class Replicas:
         """Pick these tables' features from the local batch, with ids as rows of the stack."""
         lengths, ids = self._select(lengths, ids, counts.numpy())
         ids = ids + self._first_rows.repeat_interleave(lengths.sum(1), output_size=len(ids))
-        return singly(ids) if self._unpooled else Bags(ids, offsets_of(lengths))
+        return one_bag_per_id(ids) if self._unpooled else Bags(ids, offsets_of(lengths))
 
     def look_up(self, bags: Bags) -> tuple[Tensor, Tensor]:
         """Return sums [batch, features * padded width], and a context for `update`.

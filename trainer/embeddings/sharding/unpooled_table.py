@@ -14,9 +14,9 @@ from torch import Tensor
 
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import TablePlan, padded
-from trainer.ops.gather import PADDING, add_rows, is_real, take_rows
+from trainer.ops.gather import PADDING, add_rows, length_mask, take_rows
 from trainer.ops.jagged import index_type
-from trainer.runtime.replay import Replay
+from trainer.runtime.replay import PaddedGraph
 
 
 class UniqueIds(NamedTuple):
@@ -51,7 +51,7 @@ class UnpooledTable:
         self._all_features = len(spec.features)
         self.features = {n: f for n, f in enumerate(spec.features.values()) if f.table == name}
         self._is_sharded = plan.sharding != "data_parallel"
-        self._replay = Replay()
+        self._replay = PaddedGraph()
         edges = sorted({shard.rows.start for shard in plan.shards} | {table.rows})
         self._edges = torch.tensor(edges, dtype=index_type(table.rows), device=device)
 
@@ -112,9 +112,9 @@ class UnpooledTable:
         No shape depends on the data, so this never waits for the device and can be a CUDA graph.
         """
         lengths = lengths.view(self._all_features, -1)
-        # `Replay`'s padding becomes an id past the table's end, which counts for no shard.
+        # `PaddedGraph`'s padding becomes an id past the table's end, which counts for no shard.
         real = [
-            is_real(lengths[n].sum()[None], len(x))[0]
+            length_mask(lengths[n].sum()[None], len(x))[0]
             for n, x in zip(self.features, ids, strict=True)
         ]
         joined = torch.cat(ids).masked_fill_(~torch.cat(real), self._rows)
@@ -130,7 +130,7 @@ class UnpooledTable:
         tensors = []
         for (n, feature), found in zip(self.features.items(), rows, strict=True):
             if feature.is_sequence:
-                real = is_real(lengths[n], feature.max_length or 0)
+                real = length_mask(lengths[n], feature.max_length or 0)
                 tensors.append(found.new_full(real.shape, PADDING).masked_scatter_(real, found))
             else:
                 ends = lengths[n].cumsum(0)

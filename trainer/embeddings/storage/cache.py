@@ -24,7 +24,7 @@ from trainer.io.paths import absolute
 from trainer.ops.jagged import Bags
 from trainer.ops.swap import operators_for
 from trainer.runtime.host_memory import HostMemory
-from trainer.runtime.replay import Replay
+from trainer.runtime.replay import PaddedGraph
 
 
 class Cache:
@@ -43,7 +43,7 @@ class Cache:
         optimizer = spec.optimizer
         self._device = device
         self._operators = operators_for(device)
-        self._replay = Replay()
+        self._replay = PaddedGraph()
         self.keys = keys = Keys(spec, used, device)
         self.record = record = RowLayout.of(spec, used[0])
         self._table = used[0].table

@@ -17,7 +17,7 @@ from trainer.embeddings.storage.store import Rows, RowStore, row_bytes
 from trainer.embeddings.tables.dirty import Stamp
 
 
-def holder_of(cache: Cache) -> RowStore:
+def row_store_of(cache: Cache) -> RowStore:
     if isinstance(cache.store, HostStore):
         return _OnHost(cache, cache.store)
     return _OnDisk(cache, cache.store)

@@ -15,7 +15,7 @@ from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
 from trainer.ops.hash_table import HashTable, extended, zeros
 from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
-from trainer.runtime.replay import Replay
+from trainer.runtime.replay import PaddedGraph
 
 BUCKETS_PER_SLOT = 6  # at most a third are then in use, half of those stale
 OLDEST = 2**15 - 1  # ages, in batches, are capped so that they sort as 16 bits, in two passes
@@ -50,7 +50,7 @@ class Slots:
         self._keys = keys
         self._hold = hold
         self._operators = operators_for(device)
-        self._replay = Replay()
+        self._replay = PaddedGraph()
         self.directory = HashTable(count, BUCKETS_PER_SLOT, device)
         self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
         self._last_use = zeros(count + 1, torch.int32, device)
@@ -64,7 +64,7 @@ class Slots:
 
     def grow(self, count: int) -> None:
         self.count = count
-        self._replay = Replay()
+        self._replay = PaddedGraph()
         self.directory.grow(count)
         self._last_use = extended(self._last_use, count + 1)
         if self.stamps:

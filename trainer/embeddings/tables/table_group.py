@@ -18,7 +18,7 @@ from trainer.embeddings.tables.backend import backend_for
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, LookupContext
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.embeddings.tables.stack import stacked
-from trainer.ops.jagged import Bags, joined, offsets_of, singly
+from trainer.ops.jagged import Bags, joined, offsets_of, one_bag_per_id
 from trainer.ops.permute import copied
 
 
@@ -87,7 +87,9 @@ class TableGroup:
         for shifts in self._shifts:
             pairs = zip(islice(parts, len(shifts)), shifts, strict=True)
             bags.append(
-                singly(torch.cat([rows + shift if shift else rows for rows, shift in pairs]))
+                one_bag_per_id(
+                    torch.cat([rows + shift if shift else rows for rows, shift in pairs])
+                )
             )
         return bags
 

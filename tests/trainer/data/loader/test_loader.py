@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.dataset import Dataset
 from trainer.data.discovery.listing import Listed
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order, permutation
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler, permutation
 from trainer.data.sources import parquet
 from trainer.data.transforms.encoder import Encoder
 
@@ -61,7 +61,7 @@ def rows_in(batch):
 
 def global_batches(dataset, order, workers, start, stop):
     readers = [
-        Reader(dataset, order, ENCODER, None, rank=r, workers=workers) for r in range(workers)
+        DataLoader(dataset, order, ENCODER, None, rank=r, workers=workers) for r in range(workers)
     ]
     steps = zip(*(islice(reader.batches(start), stop - start) for reader in readers), strict=True)
     return [[row for batch in step for row in rows_in(batch)] for step in steps]
@@ -71,7 +71,7 @@ def global_batches(dataset, order, workers, start, stop):
 def orders(draw):
     batch_size = draw(st.integers(5, 130))
     streams, window = draw(st.integers(1, 5)), draw(st.integers(3, 60))
-    return Order(ROWS, batch_size, streams, window, draw(st.none() | st.integers(0, 9)))
+    return Sampler(ROWS, batch_size, streams, window, draw(st.none() | st.integers(0, 9)))
 
 
 @given(orders(), st.integers(1, 7), st.integers(0, 50), st.sampled_from([16, 2**20]))
@@ -92,7 +92,7 @@ def test_batches_are_the_same_for_any_workers_files_and_start(
 
 @pytest.mark.parametrize(("threads", "threaded"), [(4, False), (5, True)])
 def test_spare_threads_decode_a_streams_columns_and_change_no_batch(pieces, threads, threaded):
-    order = Order(ROWS, 20, 4, 9, 0)
+    order = Sampler(ROWS, 20, 4, 9, 0)
     expected = global_batches(pieces, order, 1, 0, 12)
     with (
         patch("torch.get_num_threads", return_value=threads),
@@ -103,14 +103,14 @@ def test_spare_threads_decode_a_streams_columns_and_change_no_batch(pieces, thre
 
 
 def test_each_epoch_and_seed_shuffles_anew(whole):
-    first, second = global_batches(whole, Order(ROWS, ROWS, 2, 60, 0), 1, 0, 2)
-    (reseeded,) = global_batches(whole, Order(ROWS, ROWS, 2, 60, 1), 1, 0, 1)
+    first, second = global_batches(whole, Sampler(ROWS, ROWS, 2, 60, 0), 1, 0, 2)
+    (reseeded,) = global_batches(whole, Sampler(ROWS, ROWS, 2, 60, 1), 1, 0, 1)
     for other in (second, reseeded, range(ROWS)):
         assert np.mean(np.equal(first, other)) < 0.1
 
 
 def test_without_shuffling_batches_follow_the_files(pieces):
-    batches = global_batches(pieces, Order(ROWS, 50, 1, 7, None), 3, 0, 3)
+    batches = global_batches(pieces, Sampler(ROWS, 50, 1, 7, None), 3, 0, 3)
     assert batches == [list(range(50)), list(range(50, 100)), [100, 101, 102]]
 
 
@@ -129,6 +129,6 @@ class Counting(Dataset):
 
 def test_a_worker_decodes_only_its_streams_and_nothing_before_its_start(whole):
     dataset = Counting(whole.sources)
-    reader = Reader(dataset, Order(ROWS, 8, 4, 4, 0), ENCODER, None, rank=1, workers=4)
+    reader = DataLoader(dataset, Sampler(ROWS, 8, 4, 4, 0), ENCODER, None, rank=1, workers=4)
     assert sum(len(rows_in(batch)) for batch in reader.epoch(0, first_batch=10)) == 6
     assert dataset.decoded == 6

@@ -12,8 +12,8 @@ from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.dataset import Dataset
 from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
-from trainer.data.loader.loader import Reader
-from trainer.data.loader.sampler import Order
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Sampler
 from trainer.data.sources import arrow_cache, csv_parser
 from trainer.data.sources.conversion import convert
 from trainer.data.sources.options import ReadOptions
@@ -111,5 +111,5 @@ def test_a_converted_file_is_read_from_any_row_and_without_its_features(tmp_path
 def test_a_feature_may_have_no_id_in_whole_groups(tmp_path, seed):
     lines = [line(n) if n >= 14 else line(n).rpartition('"')[0] for n in range(21)]
     dataset = Dataset([convert(written(tmp_path, lines), ENCODER, tmp_path)])
-    batches = Reader(dataset, Order(21, 7, 1, 7, seed), ENCODER, None).epoch(0)
+    batches = DataLoader(dataset, Sampler(21, 7, 1, 7, seed), ENCODER, None).epoch(0)
     assert [len(batch.ids) for batch in batches] == [0, 0, 7]

@@ -11,7 +11,7 @@ from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.batch import pack
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import bags
-from trainer.data.transforms.values import BadValue
+from trainer.data.transforms.values import BadValueError
 
 ROWS = 2**40 + 3
 
@@ -169,6 +169,6 @@ def test_a_separator_makes_text_the_same_as_a_list():
     ],
 )
 def test_an_unusable_id_is_refused_with_its_row(values, ids, message):
-    with pytest.raises(BadValue, match=message) as error:
+    with pytest.raises(BadValueError, match=message) as error:
         rows_of(values, rows=10, ids=ids)
     assert error.value.index == 1

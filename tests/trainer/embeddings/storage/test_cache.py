@@ -13,7 +13,7 @@ from trainer.config import Config
 from trainer.core.errors import RunError
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.cache import Cache
-from trainer.embeddings.storage.cached_store import holder_of
+from trainer.embeddings.storage.cached_store import row_store_of
 from trainer.ops import swap
 from trainer.ops.initializer import initial_rows
 from trainer.ops.jagged import Bags
@@ -124,7 +124,7 @@ def check_against_a_dictionary(device, examples, optimizers):
 
         write_back(cache)
         listed = []
-        for shard, rows, tensors in trained_rows(holder_of(cache)):
+        for shard, rows, tensors in trained_rows(row_store_of(cache)):
             for at, row in enumerate(rows.tolist()):
                 assert_holds(tensors, at, (shard, row))
                 listed.append((shard, row))
@@ -194,7 +194,7 @@ def test_rows_survive_the_pinning_of_more_memory_and_many_keys_at_once():
         cache.kernel.tensors(0)["sum"][bags.ids] += 1
         touches[torch.cat([ids[:20_000], ids[20_000:] + rows])] += 1
     listed = 0
-    for shard, ids, tensors in trained_rows(holder_of(cache)):
+    for shard, ids, tensors in trained_rows(row_store_of(cache)):
         assert torch.equal(tensors["sum"], touches.cpu()[ids])
         initial = initial_rows(SEED, shard.table, SCALE, ids, shard.columns)
         assert torch.equal(tensors["weights"], initial)
