@@ -25,7 +25,7 @@ run_folder() {
     python - "$@" <<'PYTHON'
 import sys
 from launch.config.loader import load_config
-from trainer.errors import UserError
+from trainer.core.errors import UserError
 try:
     print(load_config(sys.argv[1], sys.argv[2:]).run.dir or "")
 except UserError as error:
