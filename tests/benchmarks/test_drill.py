@@ -2,9 +2,12 @@ import re
 import sys
 from subprocess import PIPE
 
+import pytest
+
 from tests.support.command import environment, started
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_a_save_a_commit_and_a_restore_equals_an_undisturbed_one(tmp_path):
     command = [sys.executable, "-m", "benchmarks.drill", "--kills", "3"]
     with started(command, cwd=tmp_path, env=environment(tmp_path / "home"), stdout=PIPE) as drill:

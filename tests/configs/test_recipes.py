@@ -18,6 +18,7 @@ def on_real_data(folder, recipe, name, suffix, *overrides):
     return train(folder, recipe, *files, "wandb.mode=disabled", *overrides).summary()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "name", "suffix", "target"),
     [

@@ -114,6 +114,7 @@ def test_sigterm_ends_the_run_quietly_even_if_a_worker_has_frozen(tmp_path, conf
     assert [process for process in family if process.is_running()] == []
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced_up_to_the_limit_and_no_process_is_left(tmp_path, config):
     overrides = "cluster.max_restarts=1", "cluster.heartbeat_seconds=5"
     overrides += ("checkpoint.every_steps=400",)  # the second failure comes before the next save

@@ -12,6 +12,8 @@ from tests.support.nodes import ray_cluster
 from tests.support.samples import SMOOTH
 from trainer.checkpoint.whole_tensors import read_manifest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shared_cluster():
@@ -51,7 +53,6 @@ def test_a_job_that_loses_a_node_finishes_on_the_other(cluster, tmp_path, config
     assert_saved_plain_tables(finished, 340)
 
 
-@pytest.mark.slow
 def test_a_run_that_has_shrunk_grows_back_when_a_node_returns(cluster, tmp_path, config):
     def saved_by(workers):
         """Return the steps of the checkpoints that so many workers have saved."""
