@@ -7,10 +7,12 @@ import torch
 from hypothesis import settings
 
 from tests.support.notations import notated_config
+from tests.support.proxy import proxied_bucket
 from tests.support.ranks import Ranks
 from tests.support.runs import run
 from tests.support.samples import sharded
 from tests.support.scoring import Trained, rich_config
+from trainer.io.folder import Folder
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)  # other tests are running on the other cores
@@ -68,3 +70,16 @@ def trained(ranks, tmp_path_factory):
 def notated(tmp_path_factory):
     """A model with a vector, a padded list, pairs, and a list of words."""
     return Trained.alone(notated_config(tmp_path_factory.mktemp("notated")))
+
+
+@pytest.fixture(scope="module")
+def store():
+    """An empty bucket, and the proxy in front of it."""
+    with proxied_bucket() as (uri, variables, proxy), patch.dict("os.environ", variables):
+        yield Folder(uri), proxy
+
+
+@pytest.fixture
+def proxy(store):
+    yield store[1]
+    store[1].reset()

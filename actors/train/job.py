@@ -145,9 +145,8 @@ class Run:
                 if self._has_test() and not (self._interrupted() or self._earlier_best()):
                     self._test(workers)
             except (UserError, RunError) as error:
-                if not isinstance(
-                    error, WorkerLostError
-                ):  # a snapshot from before it is still good
+                # A snapshot from before the error is still good.
+                if not isinstance(error, WorkerLostError):
                     with suppress(RunError):
                         checkpointer.commit_pending()
                 raise

@@ -8,25 +8,11 @@ from unittest.mock import patch
 import pytest
 
 from launch.report.history import History
-from tests.support.proxy import proxied_bucket
 from tests.support.runs import catalog_of
 from tests.support.without_ray import train_here
 from trainer.io import metrics_log
-from trainer.io.folder import Folder
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def store():
-    with proxied_bucket() as (uri, variables, proxy), patch.dict("os.environ", variables):
-        yield Folder(uri), proxy
-
-
-@pytest.fixture
-def proxy(store):
-    yield store[1]
-    store[1].reset()
 
 
 @pytest.fixture

@@ -9,27 +9,13 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.command import wait_until
-from tests.support.proxy import proxied_bucket
 from tests.support.samples import click_config
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.pruner import THREADS, Pruner
 from trainer.core.errors import RunError, UserError
 from trainer.io import lock
-from trainer.io.folder import Folder
 
 MANIFEST = "checkpoints/step-000000000002/manifest.json"
-
-
-@pytest.fixture(scope="module")
-def store():
-    with proxied_bucket() as (uri, variables, proxy), patch.dict("os.environ", variables):
-        yield Folder(uri), proxy
-
-
-@pytest.fixture
-def proxy(store):
-    yield store[1]
-    store[1].reset()
 
 
 @pytest.fixture
