@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from launch.doctor.checks import Finding, Trial
-from trainer.config import ClusterConfig
 from trainer.core.errors import RunError, UserError
 from trainer.core.formatting import amount
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.runtime import gpus
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import pytest
 from launch.config.loader import load_config
 from launch.config.reference import with_reference
 from tests.support.command import ROOT
-from trainer.config import WandbConfig
 from trainer.core.errors import UserError
+from trainer.core.sections.wandb import WandbConfig
 
 MINIMAL = """\
 data: {train: clicks.parquet, label: label}

@@ -1,0 +1,49 @@
+"""The `run` and `checkpoint` sections of the config: where a run is saved, and how often."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainer.core.section import Count, CountOrZero, Positive, Section, Text
+
+DEFAULT_CHECKPOINT_MINUTES = 30
+
+
+class RunConfig(Section):
+    """A run's folder, its seed, and the checkpoint that it starts from."""
+
+    dir: Text | None = None
+    """The [run folder](formats.md#the-run-folder): a path or an `s3://` URI. If unset, a new one
+    under `runs/`. If it holds a checkpoint, the run [resumes](../guides/resuming.md)."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes the initial weights, the shuffle and generated data."""
+    init_from: Text | None = None
+    """A run or checkpoint to [start from](../guides/resuming.md#warm-starts). A relative path is
+    taken as for `dir`."""
+
+
+class CheckpointConfig(Section):
+    """When checkpoints are saved, and which of them are kept."""
+
+    every_steps: Count | None = None
+    """Save at each multiple of this step."""
+    every_minutes: Positive | None = None
+    """Counted from the last save. With neither key, it is 30."""
+    keep: Count = 2
+    """Older [checkpoints](../guides/resuming.md#checkpoints) are removed, except for a
+    [fallback](../guides/resuming.md#the-fallback). With 1, there is none."""
+    best: Literal["auc", "gauc", "logloss", "none"] = "auc"
+    """Also keep the checkpoint with the best such figure in validation."""
+    max_deltas: CountOrZero = 16
+    """The longest chain of [deltas](formats.md#deltas). 0 makes every save a full one."""
+    buffer_gb: Positive | None = None
+    """Each node's memory for snapshots that wait to be written. If unset, 10% of a GPU node's RAM
+    and 2% on CPU. It is cut to 40% of the RAM, and to about two full saves."""
+
+    @property
+    def every_seconds(self) -> float:
+        """The time between two saves. It is infinite if only `every_steps` is set."""
+        if self.every_minutes:
+            return 60 * self.every_minutes
+        return math.inf if self.every_steps else 60 * DEFAULT_CHECKPOINT_MINUTES
