@@ -1,4 +1,9 @@
-"""The checkpoints in a folder: which are whole, which to keep, and which files those need."""
+"""Lists the checkpoints in a folder: which are intact, which to keep, and which files they need.
+
+A checkpoint exists once its manifest does. It needs every file that the manifest lists, and for a
+delta some of those lie in earlier checkpoints' folders. A resume picks its checkpoint here, the
+`SaveCoordinator` adds new ones, and the `Pruner` removes the files that `retire` returns.
+"""
 
 import errno
 import math
@@ -18,8 +23,8 @@ from trainer.checkpoint.manifest import (
     Progress,
     folder_name,
 )
-from trainer.config import CheckpointConfig
 from trainer.core.errors import UserError
+from trainer.core.sections.run import CheckpointConfig
 from trainer.data.fingerprint import Fingerprints
 from trainer.io.folder import Folder
 from trainer.io.run_files import CHECKPOINT_FILE, CHECKPOINT_MANIFEST, CHECKPOINTS
@@ -28,9 +33,11 @@ _Saved = TypeVar("_Saved", bound=Progress)
 
 
 class Catalog:
-    """The checkpoints in one folder. It gives up only files that Shardline has written.
+    """The checkpoints in one folder. It never offers another tool's file for removal.
 
-    One thread may change it while others read `whole`, which is replaced and never altered.
+    `whole` has the manifests of the intact checkpoints, and `damage` a sentence on each damaged
+    file. One thread may change the catalog while others read `whole`, as that list is always
+    replaced and never altered.
     """
 
     def __init__(
@@ -40,35 +47,45 @@ class Catalog:
         only: str = "",
         write: Callable[[str, bytes], None] | None = None,
     ) -> None:
-        """Files are checked for their size here, and for their checksum as they are restored.
+        """Read the manifests whose names start with `only`, and check the sizes of their files.
 
-        A run gives `write`, which puts a manifest into the folder under its lock.
+        Checksums are checked later, as the files are restored. A run passes `write`, which puts a
+        manifest into the folder under the run's lock.
         """
         self.folder = folder
         self._warn = warn
         self._write = write or folder.write
         self.whole: list[Manifest] = []  # oldest first
         self.damage: list[str] = []
-        # By folder, the files of damaged checkpoints. A file may yet be put back.
-        self._passed_over: dict[str, set[str]] = {}
-        self._manifests: set[str] = set()  # the names of ours, damaged or not
+        # The files of each damaged checkpoint, by its folder. They are kept, as the user may yet
+        # put the faulty one back.
+        self._damaged: dict[str, set[str]] = {}
+        self._manifests: set[str] = set()  # the names of Shardline's own, damaged or not
         sizes = folder.sizes()
-        own_folders = _folders(set(filter(CHECKPOINT_FILE.fullmatch, sizes)))
+        own_folders = {_folder_of(name) for name in sizes if CHECKPOINT_FILE.fullmatch(name)}
         for name in sorted(filter(CHECKPOINT_MANIFEST.fullmatch, sizes)):
             if not name.startswith(only):
                 continue
             try:
                 self.whole.append(_decode(folder.read(name), name))
             except CorruptCheckpointError as damaged:
-                if (step := name.partition("/")[0]) not in own_folders:
-                    continue  # another tool's
-                self._pass_over(damaged, {step: set()})
+                step_folder = _folder_of(name)
+                if step_folder not in own_folders:
+                    continue  # another tool's manifest
+                self._mark_damaged(damaged, {step_folder: set()})
             self._manifests.add(name)
         self.has_all([file for manifest in self.whole for file in manifest.files], sizes)
 
     def has_all(self, files: list[File], sizes: dict[str, int] | None = None) -> bool:
-        """Return whether they are there, and discard what needs one that is not."""
-        sizes = self.folder.sizes() if sizes is None and files else sizes or {}
+        """Return whether all these files exist, with their right sizes.
+
+        Checkpoints that need a faulty one are discarded. `sizes` is the folder's listing, if the
+        caller already has it.
+        """
+        if not files:
+            return True
+        if sizes is None:
+            sizes = self.folder.sizes()
         faulty = [file for file in files if sizes.get(file.file) != file.bytes]
         for file in faulty:
             size = sizes.get(file.file)
@@ -77,31 +94,45 @@ class Catalog:
         return not faulty
 
     def discard(self, damaged: CorruptCheckpointError) -> None:
-        """Pass over every checkpoint that needs a file."""
-        names = {folder_name(m.step): {file.file for file in m.files} for m in self.whole}
-        if lost := {name: files for name, files in names.items() if damaged.args[0] in files}:
-            self.whole = [m for m in self.whole if folder_name(m.step) not in lost]
-            self._pass_over(damaged, lost)
+        """Mark as damaged every checkpoint that needs the file which the error names."""
+        lost = {}
+        for manifest in self.whole:
+            files = _file_names(manifest)
+            if damaged.args[0] in files:
+                lost[folder_name(manifest.step)] = files
+        if lost:
+            self.whole = [other for other in self.whole if folder_name(other.step) not in lost]
+            self._mark_damaged(damaged, lost)
+
+    def newest_folder(self) -> str:
+        """Return the name of the newest intact checkpoint's folder, or '' if there is none.
+
+        These names sort by step, so they can be compared.
+        """
+        return folder_name(self.whole[-1].step) if self.whole else ""
 
     def is_newest_damaged(self) -> bool:
         """Return whether a resume would go back to an earlier step than the last one saved."""
-        newest_whole = folder_name(self.whole[-1].step) if self.whole else ""
-        return any(name > newest_whole for name in self._passed_over)
+        newest_whole = self.newest_folder()
+        return any(name > newest_whole for name in self._damaged)
 
     def commit(self, manifest: Manifest) -> None:
-        """Add the newest checkpoint, or replace its manifest. Damaged ones up to it may now go."""
+        """Add the newest checkpoint, or replace its manifest.
+
+        Damaged checkpoints up to its step are no longer protected from pruning.
+        """
         if manifest.name not in self._manifests and self.folder.has(manifest.name):
             raise OSError(errno.EEXIST, "another tool's file has that name. Move it away")
         self._manifests.add(manifest.name)
         self._write(manifest.name, manifest.encode())
         self.whole = [*(other for other in self.whole if other.step < manifest.step), manifest]
         newest = folder_name(manifest.step)
-        self._passed_over = {name: x for name, x in self._passed_over.items() if name > newest}
+        self._damaged = {name: files for name, files in self._damaged.items() if name > newest}
 
     def best(self, metric: str, data: Fingerprints) -> Manifest | None:
-        """Of those validated on the same files, return the best."""
-        rivals = [m for m in self.whole if m.data.get("valid") == data.get("valid")]
-        return best_of(rivals, metric)
+        """Return the best checkpoint of those that were validated on the same files as `data`."""
+        comparable = [saved for saved in self.whole if saved.data.get("valid") == data.get("valid")]
+        return best_of(comparable, metric)
 
     def result(self) -> Manifest:
         """Return the run's model: the newest checkpoint or, under early stopping, the best."""
@@ -113,20 +144,23 @@ class Catalog:
     def retire(self, config: CheckpointConfig, is_saving: bool) -> list[str]:
         """Drop the checkpoints that are not kept, and return the files that none of the rest needs.
 
-        While the run `is_saving`, files from the newest checkpoint's step on may be the next's.
+        While the run `is_saving`, files from the newest checkpoint's step on are spared, as they
+        may belong to a save that is not committed yet.
         """
         best = self.best(config.best, self.whole[-1].data) if self.whole else None
         fallback = self._fallback() if config.keep > 1 else None
-        kept = {m.step for m in (*self.whole[-config.keep :], best, fallback) if m}
-        self.whole = [m for m in self.whole if m.step in kept]
-        needed = {m.name for m in self.whole} | {f.file for m in self.whole for f in m.files}
-        needed = needed.union(*self._passed_over.values())
-        newest = folder_name(self.whole[-1].step) if self.whole else ""
+        kept = {saved.step for saved in (*self.whole[-config.keep :], best, fallback) if saved}
+        self.whole = [manifest for manifest in self.whole if manifest.step in kept]
+
+        needed = {manifest.name for manifest in self.whole}
+        needed.update(*map(_file_names, self.whole), *self._damaged.values())
+        newest = self.newest_folder()
         unneeded = []
         for name in sorted(self.folder.sizes().keys() - needed):
-            step = name.partition("/")[0]
-            is_spared = step in self._passed_over or (is_saving and step >= newest)
-            if not is_spared and (name in self._manifests or CHECKPOINT_FILE.fullmatch(name)):
+            step_folder = _folder_of(name)
+            is_spared = step_folder in self._damaged or (is_saving and step_folder >= newest)
+            is_ours = name in self._manifests or CHECKPOINT_FILE.fullmatch(name)
+            if is_ours and not is_spared:
                 unneeded.append(name)
         return unneeded
 
@@ -136,18 +170,25 @@ class Catalog:
 
     def _fallback(self) -> Manifest | None:
         """Return the newest checkpoint that shares no file with the very newest."""
-        others = (m for m in reversed(self.whole) if first_step(m) != first_step(self.whole[-1]))
-        return next(others, None)
+        for manifest in reversed(self.whole):
+            if first_step(manifest) != first_step(self.whole[-1]):
+                return manifest
+        return None
 
-    def _pass_over(self, damaged: CorruptCheckpointError, lost: dict[str, set[str]]) -> None:
-        self._passed_over |= lost
+    def _mark_damaged(self, damaged: CorruptCheckpointError, lost: dict[str, set[str]]) -> None:
+        """Record and warn of a damaged file. `lost` has the files of each checkpoint it ruins."""
+        self._damaged |= lost
         name, fault = damaged.args
         self.damage.append(f"{self.folder.path(name)} {fault}")
         self._warn(f"{self.damage[-1]}, so {', '.join(lost)} cannot be used.")
 
 
 def find_catalog(named: Folder, warn: Callable[[str], None], key: str) -> Catalog:
-    """The folder is a run's, that of its checkpoints, or one checkpoint's."""
+    """Return the catalog of a folder that the user has named, or refuse it if there is none.
+
+    The folder may be a run's, its folder of checkpoints, or one checkpoint's. `key` is the setting
+    that named it, for the message.
+    """
     if not named.is_remote:
         named = Folder(Path(named.location).resolve())
     catalogs: Iterable[Catalog] = []
@@ -165,27 +206,29 @@ def find_catalog(named: Folder, warn: Callable[[str], None], key: str) -> Catalo
 
 
 def is_checkpoint(folder: Folder) -> bool:
+    """Return whether this is the folder of a single checkpoint."""
     return bool(re.fullmatch(r"step-\d+", folder.name)) and folder.has(MANIFEST)
 
 
 def first_step(manifest: Manifest) -> int:
-    """Return the step of the full save beneath a checkpoint.
+    """Return the step of the full save that a checkpoint's chain of deltas starts from.
 
-    Checkpoints that differ in it are of different chains, and share no file.
+    Checkpoints that differ in it belong to different chains, and share no file.
     """
-    folders = _folders({file.file for file in manifest.files})
+    folders = {_folder_of(file.file) for file in manifest.files}
     return min(int(folder.removeprefix("step-")) for folder in folders)
 
 
-def best_of(rivals: Iterable[_Saved], metric: str) -> _Saved | None:
-    """Return the best of those that have the metric, and the earliest of equals."""
-    best = max(rivals, key=lambda rival: score(rival.valid, metric), default=None)
+def best_of(candidates: Iterable[_Saved], metric: str) -> _Saved | None:
+    """Return the best of the candidates that have the metric. The first one wins a tie."""
+    best = max(candidates, key=lambda candidate: score(candidate.valid, metric), default=None)
     return best if best and score(best.valid, metric) > -math.inf else None
 
 
 def score(metrics: dict[str, Any] | None, metric: str) -> float:
-    """Higher is better, and lowest of all is none."""
-    if (value := (metrics or {}).get(metric)) is None:
+    """Return a metric's value, signed so that higher is better, or -inf if it is missing."""
+    value = (metrics or {}).get(metric)
+    if value is None:
         return -math.inf
     return -value if metric == "logloss" else value
 
@@ -211,5 +254,9 @@ def _has_flipped_format(data: bytes, name: str) -> bool:
     return False
 
 
-def _folders(names: set[str]) -> set[str]:
-    return {name.partition("/")[0] for name in names}
+def _file_names(manifest: Manifest) -> set[str]:
+    return {file.file for file in manifest.files}
+
+
+def _folder_of(name: str) -> str:
+    return name.partition("/")[0]

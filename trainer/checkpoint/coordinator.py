@@ -1,4 +1,10 @@
-"""The driver's part of saving: it orders each snapshot, and commits it once all is written."""
+"""The driver's half of saving a checkpoint.
+
+`begin` chooses between a full save and a delta, and returns the order for the workers. They write
+their files in the background while training goes on. Once all have finished, `commit` writes the
+manifest, which makes the checkpoint exist. Validation metrics that arrive later are added to the
+manifest by `validated` and `amend`.
+"""
 
 import threading
 import uuid
@@ -23,11 +29,11 @@ from trainer.io.folder import Folder
 
 @dataclass(frozen=True)
 class Save:
-    """The order to the workers: where to write, and from which stamp on to take rows."""
+    """The driver's order to the workers: where to write, and which rows."""
 
     folder: Folder
-    prefix: str  # is new each time, as a worker that was given up for lost may still be writing
-    since: Stamp
+    prefix: str  # unique to this save, as a worker that was given up for lost may still be writing
+    since: Stamp  # the kind of save: the rows with this stamp or a higher one are written
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,14 @@ class Pending:
 
     progress: Progress
     since: Stamp
-    chain: int  # the step of the full save beneath it
+    chain: int  # the step of the full save that it builds on
 
 
 class SaveCoordinator:
-    """Those of one group of workers, from its start on.
+    """Orders and commits the saves of one group of workers. A restart gets a new coordinator.
 
-    Only `commit` and `amend` call storage. They may run on another thread than the rest, and what
-    the rest returns does not wait for them.
+    Only `commit` and `amend` call storage. They may run on a background thread, and the other
+    methods never wait for that storage.
     """
 
     def __init__(
@@ -55,20 +61,26 @@ class SaveCoordinator:
         data: Callable[[], Fingerprints],
         start: RestorePoint | None,
     ) -> None:
-        """`data` gives the files' fingerprints, which gain their checksums as the run goes on."""
+        """Continue the chain of `start`, if the run resumes from it.
+
+        `data` returns the data files' fingerprints, which gain their checksums as the run goes on.
+        """
         self._catalog = catalog
         self._pruner = pruner
         self._config = config.checkpoint
         self._data = data
         self._layers = start.manifest.layers if start and start.resumes else []
-        self._sizes = [sum(chunk.bytes for chunk in layer) for layer in self._layers]
-        # The step of the full save beneath the newest save, be that committed or not.
+        # The bytes of each layer of the chain, including the layers of pending saves.
+        self._layer_bytes = [sum(chunk.bytes for chunk in layer) for layer in self._layers]
+        # The step of the full save that the newest save builds on, committed or not.
         self._chain = first_step(start.manifest) if start and start.resumes else 0
+        # The optimizer steps that the weights had before this run's step 0, after a warm start.
         self._earlier_updates = start.updates(config) - start.step if start else 0
         self.pending: deque[Pending] = deque()
         self._unamended: deque[Progress] = deque()  # what `amend` has yet to record
-        self._mutex = threading.Lock()  # for those two and the sizes
-        self._constant = {
+        self._mutex = threading.Lock()  # guards both queues and `_layer_bytes`
+        # The part of the manifest that is the same in every save.
+        self._fixed_fields = {
             "epoch_steps": splits.epoch_steps(config.data_spec),
             "seed": start.manifest.seed if start else config.run.seed,
             "tables": {name: SavedTable(**dict(table)) for name, table in config.tables.items()},
@@ -80,13 +92,16 @@ class SaveCoordinator:
         }
 
     def begin(self, progress: Progress, sizes: Sequence[Mapping[Stamp, int]]) -> Save:
-        """`sizes` has each worker's bytes for each kind of save."""
+        """Choose the kind of the next save, queue it, and return the order for the workers.
+
+        `sizes` has, for each worker, the bytes that each kind of save would write.
+        """
         total = {stamp: sum(size[stamp] for size in sizes) for stamp in Stamp}
         with self._mutex:
             since = self._choose(progress.step, total)
             if since == Stamp.IN_FULL:
                 self._chain = progress.step
-            self._sizes = [*self._sizes[kept_layers(since)], total[since]]
+            self._layer_bytes = [*self._layer_bytes[kept_layers(since)], total[since]]
             self.pending.append(Pending(progress.model_copy(), since, self._chain))
         prefix = f"{folder_name(progress.step)}/{uuid.uuid4().hex[:8]}"
         return Save(self._catalog.folder, prefix, since)
@@ -94,22 +109,23 @@ class SaveCoordinator:
     def commit(self, parts: Sequence[Written]) -> Manifest | None:
         """Commit the oldest pending save, given each worker's part.
 
-        None: it is a delta over files that have since gone, and the next save will be a full one.
+        Return None if it is a delta whose earlier layers have lost a file. It is then dropped, and
+        the next save is a full one.
         """
         oldest = self.pending[0]
         progress = oldest.progress
         layer = [chunk for part in parts for chunk in part.chunks]
-        beneath = self._layers[kept_layers(oldest.since)]
-        self._layers = [*beneath, layer]
-        with self._explained(progress):
-            if not self._catalog.has_all([chunk for earlier in beneath for chunk in earlier]):
+        base_layers = self._layers[kept_layers(oldest.since)]
+        self._layers = [*base_layers, layer]
+        with self._explaining_failure(progress):
+            if not self._catalog.has_all([chunk for earlier in base_layers for chunk in earlier]):
                 with self._mutex:
-                    self._sizes = []
+                    self._layer_bytes = []
                     self.pending.popleft()
                 return None
         manifest = Manifest.model_validate(
             dict(progress)
-            | self._constant
+            | self._fixed_fields
             | {
                 "updates": self._earlier_updates + progress.step,
                 "layers": self._layers,
@@ -122,44 +138,51 @@ class SaveCoordinator:
         return manifest
 
     def best(self) -> Progress | None:
-        """Return the save with the best validation, be it committed or not."""
+        """Return the save with the best validation metric, whether it is committed or not."""
         metric = self._config.best
         with self._mutex:
-            rivals = [self._catalog.best(metric, self._data()), *self._unamended]
-            rivals += (save.progress for save in self.pending)
-        return best_of(sorted(filter(None, rivals), key=lambda rival: rival.step), metric)
+            candidates = [self._catalog.best(metric, self._data()), *self._unamended]
+            candidates += (save.progress for save in self.pending)
+        oldest_first = sorted(filter(None, candidates), key=lambda candidate: candidate.step)
+        return best_of(oldest_first, metric)
 
     def would_be_best(self, metrics: dict[str, Any]) -> bool:
+        """Return whether a save with these validation metrics would beat all earlier ones."""
         metric = self._config.best
         best = self.best()
         return score(metrics, metric) > score(best.valid if best else None, metric)
 
     def validated(self, progress: Progress) -> None:
-        """Give the newest save the metrics of its own step. A call of `amend` must follow."""
+        """Record the validation metrics of the newest save's step. `amend` must follow."""
         with self._mutex:
             if self.pending:
                 self.pending[-1].progress.valid = progress.valid
             self._unamended.append(progress.model_copy())
 
     def amend(self) -> None:
-        """Write the newest manifest again, if it lacks its metrics or how they were measured."""
+        """Rewrite the newest manifest with its metrics, and the data and config behind them."""
         progress = self._unamended[0]
         changes = {
             "valid": progress.valid,
             "data": self._data(),
-            "config": self._constant["config"],
+            "config": self._fixed_fields["config"],
         }
-        # A save that is still being written takes them along when it is committed.
-        newest = next((m for m in self._catalog.whole[-1:] if m.step == progress.step), None)
-        if newest and (amended := newest.model_copy(update=changes)) != newest:
-            self._commit(amended, self._unamended)
-        else:
-            with self._mutex:
-                self._unamended.popleft()
+        # A save that is still being written needs no rewrite: its commit will include them.
+        committed = self._catalog.whole
+        if committed and committed[-1].step == progress.step:
+            amended = committed[-1].model_copy(update=changes)
+            if amended != committed[-1]:
+                self._commit(amended, self._unamended)
+                return
+        with self._mutex:
+            self._unamended.popleft()
 
     def _choose(self, step: int, sizes: Mapping[Stamp, int]) -> Stamp:
-        """Start a new chain where a fallback needs one, and otherwise go by the sizes."""
-        since = choose(self._sizes, sizes, self._config.max_deltas)
+        """Return the kind of the next save: by the sizes, unless the fallback needs a full one.
+
+        The fallback is a checkpoint of another chain, so it survives damage to the newest's files.
+        """
+        since = choose(self._layer_bytes, sizes, self._config.max_deltas)
         if self._config.keep == 1:
             return since
         chains = {*map(first_step, self._catalog.whole), *(save.chain for save in self.pending)}
@@ -169,15 +192,18 @@ class SaveCoordinator:
         return Stamp.IN_FULL if lacks_fallback or is_fallback_old else since
 
     def _commit(self, manifest: Manifest, queue: deque[Any]) -> None:
-        """It leaves its queue only once it is in the catalog, so `best` never misses it."""
-        with self._explained(manifest):
+        """Write a manifest, take its save off the queue, and prune.
+
+        The save leaves the queue only once it is in the catalog, so `best` never misses it.
+        """
+        with self._explaining_failure(manifest):
             self._catalog.commit(manifest)
         with self._mutex:
             queue.popleft()
         self._pruner.prune()
 
     @contextmanager
-    def _explained(self, progress: Progress) -> Iterator[None]:
+    def _explaining_failure(self, progress: Progress) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,8 @@
-"""Failures that are explained in a sentence, with no traceback."""
+"""The errors that the command prints as a message, with no traceback.
+
+A `UserError` ends it with exit code 2, and a `RunError` with 1. `nearest` and `suggest` help to
+word the message for a misspelt name.
+"""
 
 import difflib
 from collections.abc import Iterable
@@ -13,7 +17,7 @@ class NoData(UserError):
 
 
 class MissingColumn(UserError):
-    """Data lacks a column that is needed. `key` is the config's, which names it."""
+    """The data lacks a column that is needed. `key` is the config key that names the column."""
 
     def __init__(self, message: str, key: str = "") -> None:
         super().__init__(message)
@@ -21,7 +25,10 @@ class MissingColumn(UserError):
 
 
 class NotData(UserError):
-    """A file is no table, or lacks most of the columns. Beside data, it may be a side file."""
+    """A file is not a table, or lacks most of the columns.
+
+    If it lies beside data files, it may be a side file such as a README, which can be skipped.
+    """
 
 
 class MissingColumns(MissingColumn, NotData):
@@ -33,7 +40,17 @@ class RunError(RuntimeError):
 
 
 class WorkerLostError(RunError):
-    """A worker has died, frozen or been cut off. Unlike other failures, that need not recur."""
+    """A worker has died, frozen or been cut off. Unlike other failures, a restart may cure it."""
+
+
+class DivergedError(RunError):
+    """Training has diverged. The argument describes the symptom, and the remedy is appended."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} Lower optimizer.dense.lr or optimizer.sparse.lr; under "
+            "`dense_transform: none`, check the dense values too."
+        )
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
@@ -50,13 +67,3 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f"Did you mean {match!r}?"
     listed = ", ".join(repr(name[:40]) for name in names[:20])
     return f"Choose from {listed}{', ...' if len(names) > 20 else '.'}"
-
-
-class DivergedError(RunError):
-    """Training has wrecked the model. The argument says how that shows, and gets the remedy."""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} Lower optimizer.dense.lr or optimizer.sparse.lr; under "
-            "`dense_transform: none`, check the dense values too."
-        )

@@ -1,6 +1,12 @@
-"""Bytes, for people."""
+"""Formats sizes for messages and reports."""
 
 
 def amount(size: float) -> str:
-    unit, name = next((u for u in ((1e12, "TB"), (1e9, "GB")) if size >= u[0]), (1e6, "MB"))
-    return f"{size / unit:,.1f} {name}" if size >= 1e5 or not size else f"{size / 1e3:,.1f} kB"
+    """Format a number of bytes in decimal units, as in `1.5 GB`."""
+    if size >= 1e12:
+        return f"{size / 1e12:,.1f} TB"
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    if size >= 1e5 or size == 0:
+        return f"{size / 1e6:,.1f} MB"
+    return f"{size / 1e3:,.1f} kB"

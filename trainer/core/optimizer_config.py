@@ -11,6 +11,8 @@ from trainer.core.section import BelowOne, Count, CountOrZero, NotNegative, Posi
 
 
 class ScheduleConfig(Section):
+    """A learning-rate schedule: a linear warm-up, a constant stretch, and then a decay."""
+
     warmup_steps: CountOrZero = 0
     """The rate rises from 0 over these; see
     [schedules](../guides/training.md#learning-rate-schedules)."""
@@ -24,7 +26,7 @@ class ScheduleConfig(Section):
     """Of `lr`, where the decay ends."""
 
     def share(self, step: int, run_steps: int) -> float:
-        """Return the share of `lr` that a step takes. The first is step 1."""
+        """Return the factor on `lr` at a step, counted from 1. `run_steps` is all epochs' steps."""
         if step < self.warmup_steps:
             return step / self.warmup_steps
         if self.decay == "none":
@@ -37,10 +39,13 @@ class ScheduleConfig(Section):
 
     @property
     def follows_epochs(self) -> bool:
+        """Whether the length of the decay depends on `train.epochs`."""
         return self.decay != "none" and not self.decay_steps
 
 
 class _Optimizer(Section):
+    """The keys that the sparse and the dense optimizer share."""
+
     lr: Positive
     eps: Positive = 1e-8
     """Added to the root of the squared gradients."""
@@ -53,9 +58,13 @@ class _Optimizer(Section):
         return (self.lr * self.schedule.share(step, run_steps) for step in count(done + 1))
 
 
-# Tables have no clipping or decay: a row is updated before any norm is known, and FBGEMM's fp32
-# kernels for the CPU ignore weight decay.
 class SparseOptimizerConfig(_Optimizer):
+    """The optimizer of the embedding tables, which is fused into their backward pass.
+
+    It has no clipping, as a row is updated before any norm is known. It has no weight decay, as
+    FBGEMM's fp32 kernels for the CPU ignore it.
+    """
+
     name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
     """For the tables. `adam` needs a GPU."""
     lr: Positive = 0.05
@@ -65,6 +74,8 @@ class SparseOptimizerConfig(_Optimizer):
 
 
 class DenseOptimizerConfig(_Optimizer):
+    """The optimizer of every parameter outside the embedding tables."""
+
     name: Literal["sgd", "adagrad", "adam", "adamw"] = "adam"
     """For the dense model."""
     lr: Positive = 0.001
@@ -76,6 +87,8 @@ class DenseOptimizerConfig(_Optimizer):
 
 
 class OptimizerConfig(Section):
+    """A run's two optimizers: one for the tables, and one for the dense model."""
+
     sparse: SparseOptimizerConfig = SparseOptimizerConfig()
     dense: DenseOptimizerConfig = DenseOptimizerConfig()
 

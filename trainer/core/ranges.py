@@ -1,14 +1,19 @@
-"""Ranges of numbers, and even shares of them."""
+"""Integer arithmetic that the planner, the loader and the scorer have to agree on."""
 
 from collections.abc import Iterable
-from itertools import groupby
 
 
 def as_ranges(numbers: Iterable[int]) -> list[range]:
-    """[3, 4, 5, 0] -> [range(3, 6), range(0, 1)]"""
-    groups = (list(group) for _, group in groupby(enumerate(numbers), lambda x: x[1] - x[0]))
-    return [range(group[0][1], group[-1][1] + 1) for group in groups]
+    """Join consecutive numbers into ranges: [3, 4, 5, 0] gives [range(3, 6), range(0, 1)]."""
+    ranges: list[range] = []
+    for number in numbers:
+        if ranges and ranges[-1].stop == number:
+            ranges[-1] = range(ranges[-1].start, number + 1)
+        else:
+            ranges.append(range(number, number + 1))
+    return ranges
 
 
 def local_batch_size(batch_size: int, workers: int) -> int:
+    """Return the most samples that one worker gets of a global batch."""
     return -(-batch_size // workers)

@@ -14,11 +14,12 @@ Precision = Literal["fp32", "fp16"]
 MAX_FORWARD_WIDTH = 1024
 MAX_SEQUENCE_LENGTH = 2**16
 MAX_BAG_LENGTH = 1_000_000
-# As a separator or a padding: there is none, whatever the data looks like.
+# As a separator or a padding, this says that there is none, whatever the data looks like.
 NONE = "none"
 
 
 def _read_separator(text: str) -> str:
+    """Read `\\t` as a tab, and refuse the curly quotes that a word processor puts in."""
     if len(text) > 2 and text[0] in "\u201c\u2018":
         raise ValueError(f"{text} is in curly quotes. Use straight ones.")
     return text.replace("\\t", "\t")
@@ -36,6 +37,8 @@ Separator = Annotated[Text, AfterValidator(_read_separator)]
 
 
 class TableConfig(Section):
+    """One embedding table: its shape, how ids map to its rows, and where it is placed."""
+
     rows: Count
     """How many it has."""
     dim: Annotated[Count, Field(le=2048)]
@@ -55,6 +58,8 @@ class TableConfig(Section):
 
 
 class FeatureConfig(Section):
+    """One sparse feature: a column of ids, how they are written, and the table they look up."""
+
     table: Text
     """Features may share one."""
     pooling: Literal["sum", "mean", "sequence"] = "sum"
@@ -68,7 +73,6 @@ class FeatureConfig(Section):
     """Keeps a list's last ids. A sequence needs it, and at most 65,536."""
     weights: Text | None = None
     """The column with [a weight for each id](data.md#weighted-bags)."""
-
     weight_separator: Separator | None = None
     """Splits each pair such as `7:0.5` into an id and its weight. `none`: they are not pairs."""
 
@@ -90,14 +94,17 @@ class FeatureConfig(Section):
 
     @property
     def list_separator(self) -> str | None:
+        """`separator`, or None if it is unset or `none`."""
         return _unless_none(self.separator)
 
     @property
     def pair_separator(self) -> str | None:
+        """`weight_separator`, or None if it is unset or `none`."""
         return _unless_none(self.weight_separator)
 
     @property
     def padding_id(self) -> str | None:
+        """`padding`, or None if it is unset or `none`."""
         return _unless_none(self.padding)
 
 
@@ -114,6 +121,13 @@ class Schema:
 
     @property
     def unpooled(self) -> list[str]:
-        """The tables whose rows are looked up one by one, and pooled only in the merge."""
-        asking = (f.table for f in self.features.values() if f.is_sequence or f.is_weighted)
-        return list(dict.fromkeys(asking))
+        """The tables that serve a sequence or a weighted bag.
+
+        Their shards return single rows, and any pooling happens on the sample's own worker.
+        """
+        tables = (
+            feature.table
+            for feature in self.features.values()
+            if feature.is_sequence or feature.is_weighted
+        )
+        return list(dict.fromkeys(tables))

@@ -1,4 +1,4 @@
-"""What all sections of the config have in common."""
+"""The base class of the config's sections, and the types and validators that their keys share."""
 
 import re
 from decimal import Decimal
@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 
 def _read_count(value: Any) -> Any:
+    """Accept 2e6 as a whole number, and refuse 2.000, which may mean two or two thousand."""
     if isinstance(value, str) and re.fullmatch(r"\d{1,3}(\.\d{3})+", value):
         raise ValueError(f"{value} is ambiguous. Write it without the point.")
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
@@ -33,7 +34,11 @@ def listed(value: Any) -> Any:
 def switched(section: Any) -> Any:
     """Let `true` stand for a section with its defaults, and `false` for none."""
     word = str(section).lower() if isinstance(section, str | bool) else None
-    return {} if word == "true" else None if word == "false" else section
+    if word == "true":
+        return {}
+    if word == "false":
+        return None
+    return section
 
 
 def without_nulls(entries: Any) -> Any:
@@ -44,6 +49,8 @@ def without_nulls(entries: Any) -> Any:
 
 
 class Section(BaseModel):
+    """An immutable part of the config. It refuses unknown keys, and reads null as the default."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -51,4 +58,9 @@ class Section(BaseModel):
     def _null_means_default(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+        # An unknown key stays even if it is null, so that it is still refused.
+        return {
+            key: value
+            for key, value in values.items()
+            if value is not None or key not in cls.model_fields
+        }

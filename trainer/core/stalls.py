@@ -1,8 +1,12 @@
-"""How long this process's work has stood still, as it would forever on a dead mount.
+"""Detects work in this process that has stalled, as it would for ever on a dead mount.
 
-A call shows progress without knowing it: its thread computes, the process reads or writes a lot, or
-a checkpoint file gets done. A batch or a file has to finish, as a thread that waits for a hung GPU
-seems to compute too.
+An actor reports `longest_wait` with each heartbeat. Work is registered in one of two ways:
+
+- `watched` is for a call of any length. It makes progress whenever its thread uses the CPU, the
+  process reads or writes a lot, or some `timed` work finishes.
+- `timed` is for work that makes progress only by finishing, such as a checkpoint file. A thread
+  that waits for a hung GPU uses the CPU too, so activity proves nothing there. `next_batch` holds
+  each batch of a watched call to the same rule.
 """
 
 import sys
@@ -13,33 +17,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# Less is no sign of progress: a thread on a dead mount wakes now and then to resend its request,
+# Less than this is not progress: a thread on a dead mount wakes now and then to resend its request,
 # and an idle actor still answers its heartbeat.
 LEAST_CPU_SECONDS = 0.02
 LEAST_BYTES = 2**26
 
 
 class _Work:
-    """What one thread is busy with, and when that last moved."""
+    """What one thread is busy with, and when that last made progress."""
 
-    def __init__(self, name: str, effort_counts: bool) -> None:
+    def __init__(self, name: str, activity_counts: bool) -> None:
         self.name = name
-        self.effort_counts = effort_counts
+        self.activity_counts = activity_counts  # whether CPU time and I/O count as progress
         self.thread = threading.get_ident()
         self._clock = time.pthread_getcpuclockid(self.thread)
-        self.moved_at = time.monotonic()
+        self.progressed_at = time.monotonic()
         self._cpu_seconds = time.thread_time()
-        self._bytes = _bytes_moved() if effort_counts else 0
+        self._bytes = _io_bytes() if activity_counts else 0
 
-    def look_for_effort(self) -> None:
+    def check_activity(self) -> None:
         with suppress(OSError):  # the thread has just ended
             cpu_seconds = time.clock_gettime(self._clock)
-            moved = _bytes_moved()
+            io_bytes = _io_bytes()
             has_computed = cpu_seconds - self._cpu_seconds >= LEAST_CPU_SECONDS
-            if has_computed or moved - self._bytes >= LEAST_BYTES:
-                self.moved_at = time.monotonic()
+            if has_computed or io_bytes - self._bytes >= LEAST_BYTES:
+                self.progressed_at = time.monotonic()
                 self._cpu_seconds = cpu_seconds
-                self._bytes = moved
+                self._bytes = io_bytes
 
 
 _running: set[_Work] = set()
@@ -48,7 +52,8 @@ _running: set[_Work] = set()
 @contextmanager
 def watched(name: str) -> Iterator[None]:
     """Watch a call of any length for signs of progress."""
-    _running.add(work := _Work(name, effort_counts=True))
+    work = _Work(name, activity_counts=True)
+    _running.add(work)
     try:
         yield
     finally:
@@ -58,39 +63,43 @@ def watched(name: str) -> Iterator[None]:
 @contextmanager
 def timed(name: str = "a checkpoint file") -> Iterator[None]:
     """Time a piece of work that has to finish, however busy its thread seems."""
-    _running.add(work := _Work(name, effort_counts=False))
+    work = _Work(name, activity_counts=False)
+    _running.add(work)
     try:
         yield
     finally:
         _running.remove(work)
         for other in _running.copy():
-            if other.effort_counts:
-                other.moved_at = time.monotonic()
+            if other.activity_counts:
+                other.progressed_at = time.monotonic()
 
 
 def next_batch() -> None:
-    """From now on, this thread's call shows progress only by coming here again."""
+    """Record that this thread begins a batch. From now on, only that counts as its progress."""
     thread = threading.get_ident()
     for work in _running.copy():
         if work.thread == thread:
-            work.effort_counts = False
-            work.moved_at = time.monotonic()
+            work.activity_counts = False
+            work.progressed_at = time.monotonic()
 
 
 def longest_wait() -> float:
     """Return the most seconds for which any work has shown no progress."""
     running = _running.copy()
     for work in running:
-        if work.effort_counts:
-            work.look_for_effort()
+        if work.activity_counts:
+            work.check_activity()
     now = time.monotonic()
-    return now - min((work.moved_at for work in running), default=now)
+    return now - min((work.progressed_at for work in running), default=now)
 
 
 def slowest() -> tuple[str, str]:
     """Return the name of the work that has waited longest, and its stack. Both are '' if idle."""
-    work = min(_running.copy(), key=lambda work: work.moved_at, default=None)
-    if not work or not (innermost := sys._current_frames().get(work.thread)):
+    work = min(_running.copy(), key=lambda work: work.progressed_at, default=None)
+    if not work:
+        return "", ""
+    innermost = sys._current_frames().get(work.thread)
+    if not innermost:
         return "", ""
     # `traceback.format_stack` would read the sources, which may lie on the dead mount.
     lines = [
@@ -100,8 +109,11 @@ def slowest() -> tuple[str, str]:
     return work.name, "\n".join(reversed(lines))
 
 
-def _bytes_moved() -> int:
-    """Count all threads, as Arrow uploads a file on its own while the caller sleeps."""
+def _io_bytes() -> int:
+    """Return the bytes that the whole process has read and written.
+
+    All threads count, as Arrow uploads a file on threads of its own while the caller sleeps.
+    """
     counters = Path("/proc/self/io")
     if not counters.exists():  # a kernel may be built without them
         return 0

@@ -1,4 +1,4 @@
-"""Threads for calls to storage, which may never return."""
+"""A thread pool for calls to storage, which may never return."""
 
 import threading
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class DaemonThreads:
             threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
-        """Calls begin in the order in which they are submitted."""
+        """Queue a call. Calls begin in the order in which they are submitted."""
         future = Future[T]()
         self._calls.put((future, call))
         return future

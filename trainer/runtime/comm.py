@@ -1,4 +1,8 @@
-"""The workers of a run, as one of them sees them."""
+"""The collectives between workers, and how a lost peer is told from a fault of our own.
+
+A run restarts after losing a worker, but not after an error that would only recur. Gloo and NCCL
+raise the same types for both, so their messages have to decide.
+"""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +28,8 @@ _LOST_PEER = re.compile(
     r"|collective operation timeout|NCCL communicator was aborted|watchdog got stuck"
     r"|dump signal|remote error detected"
 )
-# NCCL's last error tells the cause, whatever kind of error it is reported under.
+# NCCL appends its last error to a message. If that shows a local cause, no peer is lost, whatever
+# kind of error NCCL calls it.
 _OWN_FAULT = re.compile(
     r"out of memory|Cannot allocate memory|Failed to (CUDA|malloc)|[Mm]essage truncated"
     r"|shared memory segment|Too many open files|no socket interface found"
@@ -34,7 +39,10 @@ _FRAME = re.compile(r"^(Exception raised from |frame #\d+: |<omitting python fra
 
 @dataclass(frozen=True)
 class Communicator:
-    """Collectives on the current stream. With one worker they cost nothing and need no group."""
+    """One worker's rank and process group. Its collectives run on the current stream.
+
+    With one worker they do nothing, and need no group.
+    """
 
     device: torch.device
     rank: int = 0
@@ -44,7 +52,11 @@ class Communicator:
     def all_to_all(
         self, values: Tensor, send: list[int], receive: list[int], in_bf16: bool = False
     ) -> Tensor:
-        """Send `send[w]` elements of a flat tensor to each worker w, and get `receive[w]` back."""
+        """Send `send[w]` elements of a flat tensor to each worker w, and get `receive[w]` back.
+
+        `values` is [sum(send)], and the result is [sum(receive)], of the same type. With `in_bf16`
+        they travel as bf16.
+        """
         if self.size == 1:
             return values
         sent = values.bfloat16() if in_bf16 else values
@@ -60,7 +72,7 @@ class Communicator:
                 dist.all_reduce(values, group=self.group)
 
     def first(self, values: Tensor) -> Tensor:
-        """Return the first worker's values, of any type and layout."""
+        """Broadcast rank 0's tensor, of any type and layout, and return it. `values` is kept."""
         if self.size == 1 or not values.numel():
             return values
         copy = values.clone(memory_format=torch.contiguous_format)
@@ -84,7 +96,10 @@ def exchanging() -> Iterator[None]:
 
 
 def tells_of_lost_peer(message: str) -> bool:
-    """Gloo raises a plain RuntimeError for everything, and NCCL a DistBackendError."""
+    """Return whether an error's message means that a peer has gone.
+
+    Its type does not tell: Gloo raises RuntimeError for everything, and NCCL DistBackendError.
+    """
     return bool(_LOST_PEER.search(message)) and not _OWN_FAULT.search(message)
 
 

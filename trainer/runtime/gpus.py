@@ -1,4 +1,7 @@
-"""Which of this machine's GPUs Shardline can use. Importing this loads neither torch nor CUDA."""
+"""Finds which of this machine's GPUs Shardline can use, and says why it cannot use the others.
+
+It asks NVIDIA's driver through ctypes. Importing this module loads neither torch nor CUDA.
+"""
 
 import ctypes
 import json
@@ -21,11 +24,11 @@ from trainer.core.errors import UserError
 SUPPORTED = "8.x, 9.0 and 10.0"
 LEAST_CUDA = 13
 LEAST_DRIVER = 580  # the first with that CUDA
-ASK_SECONDS = 120
+ASK_SECONDS = 120  # how long the driver may take to answer
 
 _LIBRARY = "libcuda.so.1"
 _NO_DEVICE_ERRORS = 34, 100  # the toolkit's stub library, and a driver with no visible GPU
-_CAPABILITY_ATTRIBUTES = 75, 76
+_CAPABILITY_ATTRIBUTES = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Survey:
-    """A machine's usable GPUs, and a sentence on each kind of GPU that is not."""
+    """A machine's usable GPUs, and a sentence on each kind of GPU that is not usable."""
 
     usable: tuple[Gpu, ...] = ()
     faults: tuple[str, ...] = ()
@@ -51,9 +54,9 @@ def has_kernels(major: int, minor: int) -> bool:
 
 
 def survey() -> Survey:
-    """Ask NVIDIA's driver, in another process, so that CUDA is not initialised in this one.
+    """Return this machine's GPUs. A child process asks, so that CUDA is not initialised here.
 
-    NVML would need no process, but it numbers unlike GPUs differently from CUDA, and knows
+    NVML would need no process, but it numbers GPUs of mixed models differently from CUDA, and knows
     nothing of a container's compatibility libraries.
     """
     return _survey(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("LD_LIBRARY_PATH"))
@@ -61,10 +64,11 @@ def survey() -> Survey:
 
 @cache
 def _survey(*settings: str | None) -> Survey:
-    """The `settings` are those on which the answer depends."""
+    """Make the survey. `settings` is only the cache's key: the variables that affect the answer."""
     try:
         # A server that embeds Python has no interpreter to start.
-        answer = _ask_in_child() if "python" in Path(sys.executable or "").name else _ask()
+        has_interpreter = "python" in Path(sys.executable or "").name
+        answer = _query_driver_in_child() if has_interpreter else _query_driver()
     except (subprocess.SubprocessError, OSError):
         return Survey(faults=("NVIDIA's driver hangs or crashes. See what nvidia-smi says.",))
     if error := answer.get("error"):
@@ -91,18 +95,22 @@ def _survey(*settings: str | None) -> Survey:
     return Survey(tuple(usable), tuple(dict.fromkeys(faults)))
 
 
-def _ask_in_child() -> dict[str, Any]:
+def _query_driver_in_child() -> dict[str, Any]:
     program = (
         "import json, sys; sys.path[:0] = sys.argv[1:]; "
-        "from trainer.runtime import gpus; print(json.dumps(gpus._ask()))"
+        "from trainer.runtime import gpus; print(json.dumps(gpus._query_driver()))"
     )
     command = [sys.executable, "-I", "-S", "-c", program, str(Path(__file__).parents[2])]
     done = subprocess.run(command, capture_output=True, timeout=ASK_SECONDS, check=True)
     return dict(json.loads(done.stdout))
 
 
-def _ask() -> dict[str, Any]:
-    """Return what the driver says."""
+def _query_driver() -> dict[str, Any]:
+    """Return the driver's answer, in a form that can be sent as JSON.
+
+    It has either "error", a CUDA error code, or "gpus", with [uuid, name, major, minor] for each.
+    If the driver has started, "cuda" is the major version of CUDA that it supports.
+    """
     try:
         cuda = ctypes.CDLL(_LIBRARY)
     except OSError:
@@ -110,28 +118,34 @@ def _ask() -> dict[str, Any]:
     if error := cuda.cuInit(0):
         return {"gpus": []} if error in _NO_DEVICE_ERRORS else {"error": error}
 
-    def number(function: Callable[..., int], *arguments: int) -> int:
+    def query_int(function: Callable[..., int], *arguments: int) -> int:
         value = ctypes.c_int()
         if error := function(ctypes.byref(value), *arguments):
             raise OSError(f"CUDA error {error}")
         return value.value
 
     gpus = []
-    for index in range(number(cuda.cuDeviceGetCount)):
-        device = number(cuda.cuDeviceGet, index)
+    for index in range(query_int(cuda.cuDeviceGetCount)):
+        device = query_int(cuda.cuDeviceGet, index)
         name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
         identifier = ctypes.create_string_buffer(16)
         cuda.cuDeviceGetUuid(identifier, device)
-        capability = [number(cuda.cuDeviceGetAttribute, n, device) for n in _CAPABILITY_ATTRIBUTES]
+        capability = [
+            query_int(cuda.cuDeviceGetAttribute, attribute, device)
+            for attribute in _CAPABILITY_ATTRIBUTES
+        ]
         gpus.append([f"GPU-{uuid.UUID(bytes=identifier.raw)}", name.value.decode(), *capability])
-    return {"cuda": number(cuda.cuDriverGetVersion) // 1000, "gpus": gpus}
+    return {"cuda": query_int(cuda.cuDriverGetVersion) // 1000, "gpus": gpus}
 
 
 def explain(
     usable: int, faults: Sequence[str], demanded_by: str | None, warn: Callable[[str], None]
 ) -> None:
-    """Say why some GPUs stay idle. If a setting demands GPUs and all are unfit, refuse it."""
+    """Warn of the GPUs that stay idle, given the number of usable ones and the others' faults.
+
+    `demanded_by` names the setting that insists on a GPU, if any. Having none is then an error.
+    """
     if not faults:
         return
     why = " ".join(faults)
@@ -144,7 +158,7 @@ def explain(
 
 
 def missing_build_tool() -> str | None:
-    """Triton compiles a Python extension at its first use. Say what that lacks here, if any."""
+    """Say what this machine lacks, if anything, to compile Triton's Python extension."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     compiler = next(filter(None, map(shutil.which, names)), None)
     if not compiler:

@@ -1,4 +1,7 @@
-"""How much memory a worker takes."""
+"""A worker's memory: how much it uses, how much its node allows, and when it is given back.
+
+`Usage` feeds the `memory/` metrics, and `node_ram` gives the planner its budget.
+"""
 
 import ctypes
 import os
@@ -15,6 +18,7 @@ from trainer.core import stalls
 
 # Above `memory.high`, a process that cannot swap is slowed to a halt.
 _LIMIT_FILES = "memory.max", "memory.high", "memory.limit_in_bytes"
+# The options of glibc's `mallopt`.
 _M_TRIM_THRESHOLD = -1
 _M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
@@ -22,7 +26,10 @@ _M_MMAP_THRESHOLD = -3
 
 @dataclass(frozen=True)
 class Usage:
-    """In bytes, on one worker or on the fullest of several. A CPU has only `resident`."""
+    """Bytes in use on one worker. A CPU worker has only `resident`.
+
+    Adding two gives the larger of each size, and the sum of their retries.
+    """
 
     resident: int
     allocated: int | None = None  # the peak since the last reading, as is `reserved`
@@ -31,6 +38,7 @@ class Usage:
 
     @classmethod
     def read(cls, device: torch.device) -> Self:
+        """Measure this process, and reset the device's peaks for the next reading."""
         resident = psutil.Process().memory_info().rss
         if device.type == "cpu":
             return cls(resident)
@@ -69,14 +77,14 @@ def cgroup_limits(root: Path) -> list[int]:
     limits = []
     for folder in _memory_cgroups(root):
         limits += [_read(folder / name).strip() for name in _LIMIT_FILES]
-        # Only v1 also tells of the ancestors that a container cannot see.
+        # cgroup v1 also reports the limit of ancestors that a container cannot see.
         limits += re.findall(r"hierarchical_memory_limit (\d+)", _read(folder / "memory.stat"))
     return [int(limit) for limit in limits if limit.isdigit()]
 
 
 def _memory_cgroups(root: Path) -> Iterator[Path]:
     """Yield the folders of this process's cgroup and its ancestors, as far as they are mounted."""
-    own = {}  # by the type of the file system
+    own = {}  # this process's cgroup, by the type of the file system
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
@@ -96,12 +104,15 @@ def _memory_cgroups(root: Path) -> Iterator[Path]:
 
 
 def _unescaped(path: str) -> str:
-    """mountinfo writes a space or a backslash in octal."""
+    """Decode a path from mountinfo, which writes a space or a backslash in octal."""
     return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
 
 
 def _read(path: Path) -> str:
-    """Each cgroup has only some of the files, and a sandbox may hide any."""
+    """Return a file's text, or '' if it cannot be read.
+
+    Each cgroup has only some of the files, and a sandbox may hide any.
+    """
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
@@ -109,10 +120,10 @@ def _read(path: Path) -> str:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from giving a step's temporaries back, only to fault each page in again.
+    """Stop glibc from returning a step's temporaries to the kernel, only to fault them in again.
 
-    Blocks of 32 MiB or more still go back at once. The padding is a thread's whole heap, which
-    would otherwise be unmapped when empty.
+    Blocks of 32 MiB or more still go back at once. The padding is as large as a thread's whole
+    heap, which would otherwise be unmapped when empty.
     """
     sizes = {_M_MMAP_THRESHOLD: 2**25, _M_TOP_PAD: 2**26, _M_TRIM_THRESHOLD: 2**27}
     for option, size in sizes.items():
@@ -120,7 +131,11 @@ def keep_freed_memory() -> None:
 
 
 def settle(device: torch.device) -> None:
-    """End a spell of work outside the lanes, which neither wait for it nor get what it freed."""
+    """Wait for the device, release its cached memory, and reset its peaks.
+
+    Call this after work outside the pipeline. The pipeline's streams do not wait for that work, and
+    cannot reuse the memory that it has freed, as cached blocks belong to one stream.
+    """
     if device.type != "cpu":
         with stalls.timed("a wait for the GPU"):
             torch.accelerator.synchronize(device)
