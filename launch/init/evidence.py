@@ -1,19 +1,24 @@
-"""What a sample tells of a column: how many values it has, and how it bears on the label."""
+"""Statistics of one sampled column: how many values it has, and how it relates to the label.
+
+`roles` and `outcomes` decide by these. Unless a docstring says otherwise, each array is [rows], and
+labels are 0 or 1.
+"""
 
 import math
 
 import numpy as np
 
-LEAST_NATS = 8  # a gain that noise hardly ever reaches
-SHARED_IDS = 50  # fewer are in common by chance
+MIN_GAIN_NATS = 8  # a drop in the summed log loss that noise hardly ever reaches
+MIN_SHARED_IDS = 50  # two columns may have fewer values in common by chance
 TREND_DEGREE = 5  # of the polynomial that stands for a smooth trend
-PROBES = 1000  # so many of a column's values tell how much of it another column has
+PROBES = 1000  # how many of a column's values are looked up in another, to measure their overlap
 
 
 def distinct_estimate(counts: np.ndarray, share: float) -> int:
-    """Given how often each value is in a share of the rows, return how many all rows have.
+    """Estimate the number of distinct values in all rows, from a sample of `share` of them.
 
-    This is the estimator of Chao and Lin (2012), for a sample without replacement.
+    `counts` [distinct] says how often each value occurs in the sample. This is the estimator of
+    Chao and Lin (2012), for a sample without replacement.
     """
     once = int((counts == 1).sum())
     twice = int((counts == 2).sum())
@@ -23,13 +28,16 @@ def distinct_estimate(counts: np.ndarray, share: float) -> int:
 
 
 def comes_in_runs(keys: np.ndarray) -> bool:
-    """Return whether the rows of each value lie together."""
+    """Return whether the rows of each value lie together, as in data that is sorted by it."""
     distinct = len(np.unique(keys))
     return 2 * distinct < len(keys) and int(np.count_nonzero(np.diff(keys))) < 1.1 * distinct
 
 
 def is_serial(numbers: np.ndarray, rows: int) -> bool:
-    """Return whether a sample's integers count the data's rows, in their order or another."""
+    """Return whether integers number the rows of the data, which has `rows` in all.
+
+    They do if they are distinct and fill a narrow range, or nearly distinct and nearly monotonic.
+    """
     distinct = len(np.unique(numbers))
     if distinct == len(numbers) and np.ptp(numbers) < 2 * rows:
         return True
@@ -37,9 +45,14 @@ def is_serial(numbers: np.ndarray, rows: int) -> bool:
 
 
 def is_smooth(numbers: np.ndarray, bins: np.ndarray, labels: np.ndarray) -> bool:
-    """Return whether ranges of a column predict the label, and do so better than its values."""
-    constant, by_range, by_value = (_loss(x, labels, 20) for x in (0 * bins, bins, numbers))
-    return by_range < min(by_value, constant - LEAST_NATS)
+    """Return whether a column's quantile bins predict the label, and better than its values do.
+
+    That is so for a quantity. An id's effect is lost when it is binned with its neighbours.
+    """
+    constant = _loss(np.zeros_like(bins), labels, smoothing=20)
+    by_range = _loss(bins, labels, smoothing=20)
+    by_value = _loss(numbers, labels, smoothing=20)
+    return by_range < min(by_value, constant - MIN_GAIN_NATS)
 
 
 def signal_beyond_trend(numbers: np.ndarray, labels: np.ndarray) -> float:
@@ -50,16 +63,18 @@ def signal_beyond_trend(numbers: np.ndarray, labels: np.ndarray) -> float:
     """
     is_known = ~np.isnan(numbers)
     labels = labels[is_known].astype(np.float64)
-    _, at, counts = np.unique(numbers[is_known], return_inverse=True, return_counts=True)
-    ranks = (2 * np.cumsum(counts) - counts) / len(at) - 1  # from -1 to 1
+    _, inverse, counts = np.unique(numbers[is_known], return_inverse=True, return_counts=True)
+    # The trend is a least-squares polynomial from each value's rank to its rate of positives.
+    ranks = (2 * np.cumsum(counts) - counts) / len(inverse) - 1  # from -1 to 1
     basis = np.polynomial.legendre.legvander(ranks, TREND_DEGREE)
     weights = np.sqrt(counts)
-    rates = np.bincount(at, labels) / counts
-    fit = np.linalg.lstsq(basis * weights[:, None], rates * weights)[0]
+    rates = np.bincount(inverse, labels) / counts
+    coefficients = np.linalg.lstsq(basis * weights[:, None], rates * weights)[0]
     margin = min(labels.mean(), 1 - labels.mean()) / 10
-    trend = np.clip(basis @ fit, margin, 1 - margin)
-    errors = labels - trend[at]
-    products = (np.bincount(at, errors) ** 2).sum() - (errors**2).sum()
+    trend = np.clip(basis @ coefficients, margin, 1 - margin)
+    errors = labels - trend[inverse]
+    # The sum, over all pairs of rows with the same value, of the product of their errors.
+    products = (np.bincount(inverse, errors) ** 2).sum() - (errors**2).sum()
     variance = 2 * (counts * (counts - 1) * (trend * (1 - trend)) ** 2).sum()
     return float(products / np.sqrt(variance)) if variance else 0
 
@@ -67,12 +82,13 @@ def signal_beyond_trend(numbers: np.ndarray, labels: np.ndarray) -> float:
 def shared_values(own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
     """Return the share of `own` that `other` has too, and the share that it would by chance.
 
-    Both are distinct integers, sorted. Chance goes by how densely `other` fills the range of
-    `own`: the ids 1 to 1,000 include every age, which says nothing.
+    Both hold distinct integers, sorted. The share by chance is how densely `other` fills the range
+    of `own`: the ids 1 to 1,000 include every age, which says nothing.
     """
-    if min(len(own), len(other)) < SHARED_IDS:
+    if min(len(own), len(other)) < MIN_SHARED_IDS:
         return 0, 0
-    probes = own[:: -(-len(own) // PROBES)]
+    stride = math.ceil(len(own) / PROBES)
+    probes = own[::stride]
     found = other[other.searchsorted(probes).clip(max=len(other) - 1)] == probes
     if not found.any():
         return 0, 0
@@ -98,16 +114,21 @@ def is_sorted_by(labels: np.ndarray) -> bool:
     return 0 < int(np.count_nonzero(np.diff(labels))) < if_mixed / 10
 
 
-def explained(codes: np.ndarray, labels: np.ndarray) -> float:
-    """Return the share of the label's entropy that the codes take away."""
+def explained_entropy(codes: np.ndarray, labels: np.ndarray) -> float:
+    """Return the share of the label's entropy that knowing a row's code removes."""
     if labels.min() == labels.max():
         return 0
-    return 1 - _loss(codes, labels, 1) / _loss(np.zeros(len(codes)), labels, 1)
+    return 1 - _loss(codes, labels, smoothing=1) / _loss(np.zeros(len(codes)), labels, smoothing=1)
 
 
-def _loss(codes: np.ndarray, labels: np.ndarray, caution: float) -> float:
-    """Return the log loss of predicting each row by the click rate of the others with its code."""
-    _, at, counts = np.unique(codes, return_inverse=True, return_counts=True)
+def _loss(codes: np.ndarray, labels: np.ndarray, smoothing: float) -> float:
+    """Return the summed log loss of predicting each row from the other rows with its code.
+
+    The prediction is their rate of positives, pulled towards the overall rate by `smoothing`
+    imaginary rows.
+    """
+    _, inverse, counts = np.unique(codes, return_inverse=True, return_counts=True)
     prior = (labels.sum(dtype=np.float64) + 1) / (len(labels) + 2)
-    rates = (np.bincount(at, labels)[at] - labels + caution * prior) / (counts[at] - 1 + caution)
+    other_positives = np.bincount(inverse, labels)[inverse] - labels
+    rates = (other_positives + smoothing * prior) / (counts[inverse] - 1 + smoothing)
     return float(-np.log(np.where(labels, rates, 1 - rates)).sum())

@@ -1,4 +1,4 @@
-"""Columns that hold several values in a row: lists of ids, and vectors."""
+"""Recognises columns with several values in a row: dense vectors, and lists of ids."""
 
 import re
 
@@ -20,29 +20,33 @@ _FRACTION = r"^[+-]?\d*\.\d*[1-9]\d*([eE][+-]?\d+)?$"
 def as_vectors(
     values: pa.Array, words: str, sample: Sample, decimal: str | None
 ) -> np.ndarray | None:
-    """Return [rows, width] if the column holds vectors. `words` is its name.
+    """Return the column as [rows, width] if it holds vectors, and otherwise None.
 
-    Whole numbers are ids, unless they are only 0 and 1, lie on both sides of 0, or are so named.
+    `words` is its name, split into lowercase words. Lists of whole numbers are ids, unless they
+    have only 0 and 1, lie on both sides of 0 as quantised values do, or are named as vectors.
     """
     if sample.text and values.type == pa.string():
         values = vectors_with_decimal_point(values, sample.text.dialect.delimiter, decimal)
     try:
-        if not (width := vector_width(values)):
+        width = vector_width(values)
+        if not width:
             return None
         vectors = vector_values(values, width).flatten().to_numpy().reshape(len(values), width)
     except BadValueError:  # ids, or lists of several lengths
         return None
     known = vectors[~np.isnan(vectors)]
     is_binary = ((known == 0) | (known == 1)).all()
-    is_quantised = 1 < -known.min(initial=0) <= 2**15 and 0 < known.max(initial=0) < 2**15
-    is_quantised = is_quantised and len(np.unique(known[known < 0])) > 1  # one may be padding
-    if (known % 1).any() or (width > 1 and (is_binary or is_quantised)):
+    has_fractions = (known % 1).any()
+    if has_fractions or (width > 1 and (is_binary or _seem_quantised(known))):
         return vectors
     return vectors if re.search(_VECTOR_WORDS, words) else None
 
 
 def list_notation(values: pa.Array, separator: str | None) -> FeatureConfig:
-    """Return a feature with the keys that say how a column's ids are written, and no table yet."""
+    """Return a feature with the separators, padding and pooling that suit a column of ids.
+
+    Its table is a placeholder. A column that cannot be read as ids raises `BadValueError`.
+    """
     if notation.are_unquoted_lists(values):
         raise BadValueError(
             0, "it seems to hold lists in brackets with no quotes. Save them as a|b|c"
@@ -62,7 +66,17 @@ def list_notation(values: pa.Array, separator: str | None) -> FeatureConfig:
     return feature.model_copy(update=keys)
 
 
+def _seem_quantised(numbers: np.ndarray) -> bool:
+    """Return whether whole numbers lie on both sides of 0, and within 16 bits."""
+    lowest = numbers.min(initial=0)
+    highest = numbers.max(initial=0)
+    if not (-(2**15) <= lowest < -1 and 0 < highest < 2**15):
+        return False
+    return len(np.unique(numbers[numbers < 0])) > 1  # a single negative value may be padding
+
+
 def _are_measurements(values: pa.Array) -> bool:
-    if pa.types.is_floating((values := plain(values)).type):
+    values = plain(values)
+    if pa.types.is_floating(values.type):
         return bool(np.nan_to_num(values.to_numpy(zero_copy_only=False) % 1).any())
     return notation.share(values, _FRACTION) > 0.5

@@ -1,6 +1,6 @@
-"""Columns that only exist after the label, such as a purchase or a dwell time after a click.
+"""Detects label leakage: columns that are set only after the label, as a purchase after a click.
 
-A model that is given one has a fine AUC in validation, and never gets the column in use.
+A model that is given one has a fine AUC in validation, but never gets the column when it serves.
 """
 
 import re
@@ -9,11 +9,11 @@ import numpy as np
 
 from launch.init.evidence import chance_of_missing
 
-# The most that chance may explain: of any column, and of one that is named as an outcome.
-SURE = 1e-6
-LIKELY = 0.2
-# Logs have faults, such as a purchase whose click was lost. Of the set rows that chance would put
-# where the label is 0, this share may be there.
+# A column is an outcome if chance would give its pattern with less than this probability.
+MAX_CHANCE = 1e-6
+MAX_CHANCE_IF_NAMED = 0.2  # if its name suggests an outcome too
+# Logs have faults, such as a purchase whose click was lost. So a column may be set in a few rows of
+# label 0: up to this share of the number expected if it were independent of the label.
 STRAY_SHARE = 0.005
 
 _OUTCOME_WORDS = (
@@ -27,7 +27,8 @@ _PAST_WORDS = r"\b(prior|prev|previous\w*|last|past|before|hist|history|recent\w
 def outcome_reason(words: str, codes: np.ndarray, labels: dict[str, np.ndarray]) -> str | None:
     """Say why a column seems to follow from a label, if it does.
 
-    `words` is its name. `codes` [rows] is equal where its values are, and 0 where it is empty.
+    `words` is the column's name, split into lowercase words. `codes` [rows] has equal numbers for
+    equal values, and 0 where the column is empty. `labels` has each label's values [rows].
     """
     is_named = re.search(_OUTCOME_WORDS, words) and not re.search(_PAST_WORDS, words)
     positives = {repr(name): values == 1 for name, values in labels.items()}
@@ -38,16 +39,17 @@ def outcome_reason(words: str, codes: np.ndarray, labels: dict[str, np.ndarray])
         if not 0 < negatives < len(codes):
             continue
         distinct, counts = np.unique(codes[~is_positive], return_counts=True)
-        is_set = (codes != 0) & (codes != distinct[counts.argmax()])
+        usual = distinct[counts.argmax()]  # stands for "nothing happened", as an empty value does
+        is_set = (codes != 0) & (codes != usual)
         rows = int(is_set.sum())
         strays = int((is_set & ~is_positive).sum())
         if strays > STRAY_SHARE * rows * negatives / len(codes):
             continue
         # One row of label 0 is no evidence, as the column's usual value is taken from those rows.
         chance = chance_of_missing(len(codes) - 1, rows - strays, negatives - strays - 1)
-        if chance < (LIKELY if is_named else SURE):
+        if chance < (MAX_CHANCE_IF_NAMED if is_named else MAX_CHANCE):
             but = f" but {strays:,}" if strays else ""
-            by_name = "" if chance < SURE else ", and is named as an outcome"
+            by_name = "" if chance < MAX_CHANCE else ", and is named as an outcome"
             return (
                 f"it gives the label away, as it is set only where {label} is 1 "
                 f"(all{but} of {rows:,} rows){by_name}. If it is known beforehand, add it"

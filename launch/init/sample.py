@@ -1,5 +1,10 @@
-"""Some rows of the training data, with all their columns as they are."""
+"""Reads a sample of the training rows, with every column as the files have it.
 
+The rows come from several stretches of the data, so that data which is sorted, or which changes
+over time, does not mislead.
+"""
+
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,9 +31,10 @@ from trainer.data.transforms.values import fold, plain
 from trainer.inference.columns import keeping
 from trainer.io.object_file import opened
 
-PLACES = 16
-ROWS, BYTES = 2**18, 2**28  # at most
-COUNTED_BYTES = 2**24  # of a text, to estimate its rows
+STRETCHES = 16  # at most, in the Parquet files and again in all others
+MAX_ROWS = 2**18
+MAX_BYTES = 2**28
+COUNTED_BYTES = 2**24  # how much of a text file is read to estimate its rows
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Sample:
     columns: dict[str, pa.Array]
     labels: np.ndarray  # [labels, rows]
     total: int  # rows of the whole data; for large files other than Parquet, an estimate
-    unusable: list[str]  # notes on the columns that cannot be named
+    unusable: list[str]  # notes on the columns that a config cannot name
     text: TextFile | None  # the first, if there are text files
 
     @property
@@ -47,31 +53,56 @@ class Sample:
 
 
 def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
-    """Parquet is read at places spread over all its rows, and other files from their starts."""
-    streamed = [file for file in files if not isinstance(file, ParquetSource)]
-    tables = Dataset(file for file in files if isinstance(file, ParquetSource))
-    stretches = (cut(tables.rows, PLACES, n) for n in range(PLACES if tables.rows else 0))
-    places: list[list[UserFile]] = [
-        [part for part in tables.between(s.start, s.stop) if isinstance(part, ParquetSource)]
-        for s in stretches
-    ]
-    places += [[file] for file in streamed[:: -(-len(streamed) // PLACES) or 1]]
+    """Sample the files. `labels` is an encoder of only the label columns.
 
-    names, unusable = _shared_columns((place[0] for place in places if place), labels)
-    parts = [part for place in places for part in _head(place, labels, names, len(places))]
-    columns = {name: _joined(name, [x[f"kept{n}"] for x in parts]) for n, name in enumerate(names)}
-    targets = np.stack(
-        [np.concatenate([x[f"label{n}"] for x in parts]) for n in range(len(labels.labels))]
-    )
+    Parquet is read at stretches spread over all its rows. Other files can only be read from their
+    starts, so the stretches there are spread over the files.
+    """
+    streamed = [file for file in files if not isinstance(file, ParquetSource)]
+    parquet = Dataset(file for file in files if isinstance(file, ParquetSource))
+    stretches = _parquet_stretches(parquet)
+    stride = max(math.ceil(len(streamed) / STRETCHES), 1)
+    stretches += [[file] for file in streamed[::stride]]
+
+    names, unusable = _shared_columns((stretch[0] for stretch in stretches if stretch), labels)
+    batches: list[pa.RecordBatch] = []
+    for stretch in stretches:
+        batches += _head(stretch, labels, names, len(stretches))
+    columns = {}
+    for index, name in enumerate(names):
+        columns[name] = _joined(name, [batch[f"kept{index}"] for batch in batches])
+    label_columns = [
+        np.concatenate([batch[f"label{index}"] for batch in batches])
+        for index in range(len(labels.labels))
+    ]
+
     by_kind = defaultdict(list)
     for file in streamed:
         by_kind[type(file), compression_of(file.path)].append(file)
-    total = max(tables.rows + sum(map(_estimated_rows, by_kind.values())), targets.shape[1])
-    text = next((file for file in files if isinstance(file, TextFile)), None)
-    return Sample(columns, targets, total, unusable, text)
+    estimated_rows = parquet.rows + sum(map(_estimated_rows, by_kind.values()))
+    return Sample(
+        columns=columns,
+        labels=np.stack(label_columns),
+        total=max(estimated_rows, len(label_columns[0])),
+        unusable=unusable,
+        text=next((file for file in files if isinstance(file, TextFile)), None),
+    )
+
+
+def _parquet_stretches(parquet: Dataset) -> list[list[UserFile]]:
+    """Cut the rows into even stretches, and return the parts of files that make up each."""
+    if not parquet.rows:
+        return []
+    stretches: list[list[UserFile]] = []
+    for index in range(STRETCHES):
+        rows = cut(parquet.rows, STRETCHES, index)
+        parts = parquet.between(rows.start, rows.stop)
+        stretches.append([part for part in parts if isinstance(part, ParquetSource)])
+    return stretches
 
 
 def _shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[str], list[str]]:
+    """Return the columns that every file has, apart from the labels, and notes on the others."""
     headers = [file.schema().names for file in files]
     counts = [Counter(map(fold, header)) for header in headers]
     names = []
@@ -89,17 +120,19 @@ def _shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[st
 
 
 def _head(
-    files: list[UserFile], labels: Encoder, names: list[str], shares: int
+    files: list[UserFile], labels: Encoder, names: list[str], stretches: int
 ) -> Iterator[pa.RecordBatch]:
-    rows = ROWS // shares
-    size = BYTES // shares
-    beginnings = [file.beginning(rows) for file in files]
-    for piece in (x for file in beginnings for x in file.read(keeping(labels, names, [file]))):
-        yield piece.slice(0, rows)
-        rows = rows - len(piece)
-        size = size - piece.nbytes
-        if min(rows, size) <= 0:
-            return
+    """Yield the first rows of one stretch, up to its even share of the sample's limits."""
+    rows_left = MAX_ROWS // stretches
+    bytes_left = MAX_BYTES // stretches
+    beginnings = [file.beginning(rows_left) for file in files]
+    for file in beginnings:
+        for batch in file.read(keeping(labels, names, [file])):
+            yield batch.slice(0, rows_left)
+            rows_left -= len(batch)
+            bytes_left -= batch.nbytes
+            if rows_left <= 0 or bytes_left <= 0:
+                return
 
 
 def _joined(name: str, parts: list[pa.Array]) -> pa.Array:
@@ -117,6 +150,7 @@ def _joined(name: str, parts: list[pa.Array]) -> pa.Array:
 
 
 def _as_text(values: pa.Array, separator: str) -> pa.Array:
+    """Cast values to text, and join each list with the separator."""
     if not hasattr(values.type, "value_field"):
         return values.cast(pa.string())
     offsets, flat = flatten(values, None)
@@ -125,7 +159,7 @@ def _as_text(values: pa.Array, separator: str) -> pa.Array:
 
 
 def _estimated_rows(files: Sequence[UserFile]) -> int:
-    """Go by the rows to each stored byte in the largest of some files of one kind."""
+    """Estimate the rows in files of one kind, from the rows per stored byte of the largest."""
     largest = max(files, key=lambda file: file.bytes)
     size = sum(file.bytes for file in files)
     if isinstance(largest, StreamedFile) and not isinstance(largest, JsonLinesFile):

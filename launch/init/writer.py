@@ -1,4 +1,7 @@
-"""Writes the config, with its reasons as comments."""
+"""Writes a starter config for some data, with the reason for each choice as a comment.
+
+The YAML is put together as text, since a YAML library would not write the comments.
+"""
 
 import json
 import math
@@ -7,14 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from launch.init.evidence import SHARED_IDS
+from launch.init.evidence import MIN_SHARED_IDS
 from launch.init.held_out import held_out
 from launch.init.notation import decimal_sign
 from launch.init.roles import IdColumn, find_roles
 from launch.init.sample import Sample, take_sample
 from launch.init.splits import find_splits
 from trainer.core.errors import UserError
-from trainer.core.schema import FeatureConfig
 from trainer.data.discovery.opening import checked_files
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.options import ReadOptions
@@ -23,76 +25,103 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
 
 DIM = 16
-EPOCH_STEPS = 230  # at least, as far as the batch size may fall
+EPOCH_STEPS = 230  # the batch size is the power of two that gives about this many, within limits
 
 
 def starter_config(
     entries: list[str], labels: Sequence[str], options: ReadOptions
 ) -> tuple[str, list[str]]:
-    """Return its text, and notes on all that it leaves out or is in doubt about."""
-    labels = [*{fold(label): label for label in labels}.values()]
+    """Return the config's text, and notes on all that it leaves out or is in doubt about.
+
+    `entries` are the files, folders and globs that the user has named.
+    """
+    labels = list({fold(label): label for label in labels}.values())  # each column only once
     encoder = Encoder(tuple(labels), (), ())
     splits, notes = find_splits(entries, options, encoder)
     files = checked_files(splits["train"], options, encoder, "DATA", notes.append)
     sample = take_sample(files, encoder)
-    notes += sample.unusable + _one_sided(labels, sample)
+    notes += sample.unusable + _check_classes(labels, sample)
     decimal = options.decimal or decimal_sign(sample)
     roles = find_roles(sample, labels, decimal)
-    dense = roles.dense
-    ids = roles.ids
-    notes += roles.notes
-    notes += [
-        f"{name!r} seems padded with {padding}. If that is an id, set its padding to none."
-        for name in ids
-        if (padding := ids[name].notation.padding) is not None
-    ]
-    if not ids:
+    notes += roles.notes + _padding_notes(roles.ids)
+    if not roles.ids:
         found = "".join(f"\n  {note}" for note in notes)
         raise UserError(f"The data has no column of ids, and a model needs one for a table.{found}")
 
     data = {split: _one_or_list(listed) for split, listed in splits.items()}
     if "valid" not in splits:
-        keys, lacking = held_out(sample, labels)
-        data |= keys
-        notes += lacking
-        notes += [
-            f"The rows are sorted by {name!r}, so the held-out ones are new to the model. "
-            "Shuffle the rows, or give data.valid."
-            for name in [name for name in ids if ids[name].is_sorted][:1]
-        ]
-    reading = {
-        "format": options.format,
-        "encoding": options.encoding and _quoted(options.encoding),
-        "columns": options.columns and _list(options.columns),
-        "quoting": options.quoting or _plain_quotes(files),
-        "decimal": "comma  # 1.234,5 is read as 1234.5" if decimal == "comma" else decimal,
-        "bad_rows": options.skips_bad_rows and "skip",
-    }
-    data |= {key: value for key, value in reading.items() if value}
-    data |= {"label": _one_or_list(labels)} | ({"dense": _list(dense)} if dense else {})
+        valid_keys, valid_notes = held_out(sample, labels)
+        data |= valid_keys
+        notes += valid_notes + _sorting_notes(roles.ids)
+    data |= _reading_keys(options, files, decimal)
+    data["label"] = _one_or_list(labels)
+    if roles.dense:
+        data["dense"] = _list(roles.dense)
     lines = [
         f"# Made by `shardline init`, from {sample.rows:,} of about {sample.total:,} rows.",
         *(f"# {_printable(note)}" for note in notes),
         "data:",
         *(f"  {key}: {value}" for key, value in data.items()),
-        *_tables_and_features(ids),
+        *_tables_and_features(roles.ids),
         *_training(sample.total),
     ]
     return "\n".join(lines) + "\n", notes
 
 
-def _plain_quotes(files: Sequence[UserFile]) -> str | None:
-    """What one file has shown then holds for those that do not show it, such as a short one."""
+def _padding_notes(ids: dict[str, IdColumn]) -> list[str]:
+    return [
+        f"{name!r} seems padded with {column.notation.padding}. If that is an id, set its padding "
+        "to none."
+        for name, column in ids.items()
+        if column.notation.padding is not None
+    ]
+
+
+def _sorting_notes(ids: dict[str, IdColumn]) -> list[str]:
+    """Return a note on the first column of ids that the rows are sorted by, if there is one."""
+    for name, column in ids.items():
+        if column.is_sorted:
+            return [
+                f"The rows are sorted by {name!r}, so the held-out ones are new to the model. "
+                "Shuffle the rows, or give data.valid."
+            ]
+    return []
+
+
+def _reading_keys(
+    options: ReadOptions, files: Sequence[UserFile], decimal: str | None
+) -> dict[str, str]:
+    """Return the keys of `data` that say how to read the files, as YAML. Defaults are left out."""
+    keys = {
+        "format": options.format,
+        "encoding": _quoted(options.encoding) if options.encoding else None,
+        "columns": _list(options.columns) if options.columns else None,
+        "quoting": options.quoting or _detected_quoting(files),
+        "decimal": "comma  # 1.234,5 is read as 1234.5" if decimal == "comma" else decimal,
+        "bad_rows": "skip" if options.skips_bad_rows else None,
+    }
+    return {key: value for key, value in keys.items() if value}
+
+
+def _detected_quoting(files: Sequence[UserFile]) -> str | None:
+    """Return "none" if all text files have tabs, and one shows that its quotes are plain text.
+
+    In the config, that then also holds for the files that do not show it, such as a short one.
+    """
     dialects = [file.dialect for file in files if isinstance(file, TextFile)]
     only_tabs = all(dialect.delimiter == "\t" for dialect in dialects)
     return "none" if only_tabs and any(dialect.open_quote_at for dialect in dialects) else None
 
 
-def _one_sided(labels: Sequence[str], sample: Sample) -> list[str]:
-    """A sample may have one class only because the data is sorted."""
-    pairs = zip(labels, sample.labels, strict=True)
+def _check_classes(labels: Sequence[str], sample: Sample) -> list[str]:
+    """Refuse a label that has only one class, or return notes if only the sample is known to.
+
+    A sample may have one class merely because the data is sorted.
+    """
     found = [
-        f"{label!r} is {x[0]:.0f} in all {len(x):,} rows" for label, x in pairs if not np.ptp(x)
+        f"{label!r} is {values[0]:.0f} in all {len(values):,} rows"
+        for label, values in zip(labels, sample.labels, strict=True)
+        if not np.ptp(values)
     ]
     if found and sample.rows == sample.total:
         raise UserError(f"--label: {found[0]}. A model needs rows of both 0 and 1.")
@@ -100,53 +129,71 @@ def _one_sided(labels: Sequence[str], sample: Sample) -> list[str]:
 
 
 def _tables_and_features(ids: dict[str, IdColumn]) -> Iterator[str]:
-    tables = {name: _table_of(name, ids) for name in ids}
+    """Yield the lines of both sections. A table is named after the column that owns it."""
+    table_of = {name: _table_of(name, ids) for name in ids}
     yield "tables:  # ids are hashed into more rows than there are ids, so that few share one"
-    for table in (name for name in ids if tables[name] == name):
-        distinct = max(ids[name].distinct for name in ids if tables[name] == table)
-        size = f"{{rows: {_rows(distinct):_}, dim: {DIM}}}"
+    tables = [name for name in ids if table_of[name] == name]
+    for table in tables:
+        distinct = max(column.distinct for name, column in ids.items() if table_of[name] == table)
+        size = f"{{rows: {_table_rows(distinct):_}, dim: {DIM}}}"
         yield f"  {_quoted(table)}: {size}  # about {distinct:,} ids"
     yield "features:"
-    for name, found in ids.items():
-        keys = {
-            "table": _quoted(tables[name]),
-            "pooling": found.is_list and found.notation.pooling,
-            **{key: text and _quoted(text) for key, text in _written(found.notation).items()},
-            "max_length": found.max_length,
-        }
-        given = ", ".join(f"{key}: {value}" for key, value in keys.items() if value)
-        yield f"  {_quoted(name)}: {{{given}}}" + "  # they have the same ids" * (
-            tables[name] != name
-        )
+    for name, column in ids.items():
+        comment = "" if table_of[name] == name else "  # they have the same ids"
+        yield f"  {_quoted(name)}: {_feature(column, table_of[name])}{comment}"
 
 
-def _written(feature: FeatureConfig) -> dict[str, str | None]:
-    return feature.model_dump(include={"separator", "padding", "weight_separator"})
+def _feature(column: IdColumn, table: str) -> str:
+    """Return a feature's keys as a YAML mapping on one line."""
+    keys = {"table": _quoted(table)}
+    if column.is_list:
+        keys["pooling"] = column.notation.pooling
+    for key in ("separator", "padding", "weight_separator"):
+        if text := getattr(column.notation, key):
+            keys[key] = _quoted(text)
+    if column.max_length:
+        keys["max_length"] = str(column.max_length)
+    pairs = ", ".join(f"{key}: {value}" for key, value in keys.items())
+    return f"{{{pairs}}}"
 
 
 def _table_of(name: str, ids: dict[str, IdColumn]) -> str:
-    """A list shares the table of the one single id that clearly has the same values."""
+    """Return the name of the column whose table this one uses.
 
-    def overlap(other: str) -> float:
-        common = len(np.intersect1d(ids[name].keys, ids[other].keys, assume_unique=True))
-        return (
-            common / (len(ids[name].keys) + len(ids[other].keys) - common) * (common >= SHARED_IDS)
-        )
-
-    singles = [other for other in ids if ids[name].is_list and not ids[other].is_list]
-    alike = [other for other in singles if overlap(other) > 0.5]
+    That is its own, unless it is a list and exactly one column of single ids has much the same
+    values, as a history of items has with the candidate item.
+    """
+    if not ids[name].is_list:
+        return name
+    alike = [
+        other
+        for other, column in ids.items()
+        if not column.is_list and _have_same_ids(ids[name], column)
+    ]
     return alike[0] if len(alike) == 1 else name
 
 
-def _rows(distinct: int) -> int:
-    """Ten times the ids or, where that would be costly, twice. Then 1, 2 or 5 and zeros."""
+def _have_same_ids(first: IdColumn, second: IdColumn) -> bool:
+    """Return whether over half of the ids in either column are in both."""
+    in_both = len(np.intersect1d(first.keys, second.keys, assume_unique=True))
+    in_either = len(first.keys) + len(second.keys) - in_both
+    return in_both >= MIN_SHARED_IDS and in_both / in_either > 0.5
+
+
+def _table_rows(distinct: int) -> int:
+    """Return ten times the ids or, where that would be costly, as few as twice.
+
+    The number is rounded up to 1, 2 or 5 times a power of ten.
+    """
     wanted = max(min(10 * distinct, 10**7), 2 * distinct, 1000)
     unit = 10 ** (len(str(wanted)) - 1)
     return next(step * unit for step in (1, 2, 5, 10) if step * unit >= wanted)
 
 
 def _training(rows: int) -> Iterator[str]:
-    batch = min(max(2 ** round(math.log2(max(rows / EPOCH_STEPS, 1))), 32), 8192)
+    """Yield the lines of the model, the training and the optimizers, for data with these rows."""
+    exponent = round(math.log2(max(rows / EPOCH_STEPS, 1)))
+    batch = min(max(2**exponent, 32), 8192)
     yield "model: {name: dcn_v2}"
     yield f"train: {{batch_size: {batch}, epochs: 1}}  # a second epoch often overfits"
     yield "optimizer:"
@@ -155,12 +202,13 @@ def _training(rows: int) -> Iterator[str]:
 
 
 def _quoted(text: str) -> str:
+    """Write text as a YAML scalar, in quotes only if it needs them."""
     is_plain = re.fullmatch(r"[\w./][\w./-]*", text, re.ASCII) and text.lower() != "null"
     return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
 
 
 def _printable(text: str) -> str:
-    """A line's end in a file's name would end its comment."""
+    """Escape text for a comment, which a line break in a file's name would otherwise end."""
     return text if text.isprintable() else json.dumps(text)
 
 
@@ -169,4 +217,4 @@ def _list(texts: Iterable[str]) -> str:
 
 
 def _one_or_list(texts: Sequence[str]) -> str:
-    return _list(texts) if texts[1:] else _quoted(texts[0])
+    return _list(texts) if len(texts) > 1 else _quoted(texts[0])

@@ -102,7 +102,7 @@ def test_each_column_gets_its_role_and_the_config_trains_well(shop, name):
 
 
 @pytest.mark.parametrize("form", ["${:,.2f}", "{:.1f} kg", "{:,.0f}"])
-def test_numbers_that_are_dressed_up_do_not_pass_for_ids(shop, form):
+def test_numbers_with_units_or_currencies_do_not_pass_for_ids(shop, form):
     shop[["Bought", "item"]].assign(cost=(7 * shop["stock"]).map(form.format)).to_csv("shop.csv")
     config, said = init("shop.csv")
     assert [*config.features] == ["item"]
@@ -156,7 +156,7 @@ def test_a_column_that_gives_a_second_label_away_is_left_out(shop):
     assert "'tip' is left out: it gives the label away" in said
 
 
-def test_torn_rows_are_skipped_if_asked(shop):
+def test_rows_with_the_wrong_number_of_fields_are_skipped_if_asked(shop):
     Path("shop.csv").write_text(shop[["Bought", "item"]].to_csv(index=False) + "1\n")
     refusal = shardline("init", "shop.csv", "--label", "bought", "--output", "x.yaml").refusal()
     assert f"line {ROWS + 2}" in refusal and "--skip-bad-rows" in refusal
@@ -164,7 +164,7 @@ def test_torn_rows_are_skipped_if_asked(shop):
 
 
 def test_rows_sorted_by_an_id_get_a_table_for_all_and_a_warning(monkeypatch):
-    monkeypatch.setattr(sample, "ROWS", 2**13)
+    monkeypatch.setattr(sample, "MAX_ROWS", 2**13)
     rows = np.arange(200_000)
     pd.DataFrame({"bought": rows % 2, "user": rows // 8}).to_csv("sorted.csv", index=False)
     config, said = init("sorted.csv")
@@ -174,7 +174,7 @@ def test_rows_sorted_by_an_id_get_a_table_for_all_and_a_warning(monkeypatch):
 
 @pytest.mark.parametrize("name", ["large.parquet", "large.csv.gz"])
 def test_a_sample_tells_rare_ids_from_row_ids_and_sizes_for_the_whole(name, monkeypatch):
-    monkeypatch.setattr(sample, "ROWS", 2**13)
+    monkeypatch.setattr(sample, "MAX_ROWS", 2**13)
     rng, rows = np.random.default_rng(0), 200_000
     columns = {"bought": rng.integers(2, size=rows), "user": rng.integers(40_000, size=rows)}
     frame = pd.DataFrame(columns | {"n": rng.integers(9, size=rows), "key": np.arange(rows)})

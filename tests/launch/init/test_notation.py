@@ -65,7 +65,7 @@ def test_a_history_however_it_is_written_gives_the_bags_of_plain_lists(name):
     assert_twins(config, init_with("clean.parquet", history=SEEN)[0])
 
 
-def test_lists_of_words_that_few_users_share_are_split_too():
+def test_lists_of_words_that_few_users_share_are_split_into_ids():
     interests = [[f"tag{n}" for n in SEEN[user]] for user in LOG["user_id"]]
     config, _ = init_with("a.csv", history=joined("^", interests))
     assert_twins(config, init_with("clean.parquet", history=interests)[0])
@@ -74,7 +74,7 @@ def test_lists_of_words_that_few_users_share_are_split_too():
 @pytest.mark.parametrize(
     ("sign", "weight", "pooling"), [("|", 0.25, "mean"), (",", 1, "mean"), (" ", -0.5, "sum")]
 )
-def test_pairs_become_ids_with_weights(sign, weight, pooling):
+def test_id_weight_pairs_become_a_weighted_feature(sign, weight, pooling):
     pairs = [[f"{x}:{weight * (1 + n % 3)}" for n, x in enumerate(ids)] for ids in SEEN]
     config, _ = init_with("a.csv", history=joined(sign, pairs))
     feature = config.features["history"]
@@ -201,7 +201,7 @@ def test_the_working_directory_may_be_the_data_and_hold_the_config():
 
 
 @pytest.mark.parametrize(("sign", "inner"), [("\x01", "\x02"), (";", ",")])
-def test_pairs_of_any_notation_are_split(sign, inner):
+def test_id_weight_pairs_of_any_notation_are_split(sign, inner):
     pairs = [[f"{x}{inner}0.{1 + n}" for n, x in enumerate(ids)] for ids in SEEN]
     feature = init_with("a.parquet", history=joined(sign, pairs))[0].features["history"]
     assert (feature.separator, feature.weight_separator) == (sign, inner)

@@ -252,7 +252,7 @@ def test_a_single_click_cannot_be_in_both_splits_and_a_note_says_so():
 
 
 def test_sorted_rows_beyond_the_sample_are_held_out_all_along(monkeypatch):
-    monkeypatch.setattr(sample, "ROWS", 2**10)
+    monkeypatch.setattr(sample, "MAX_ROWS", 2**10)
     config, text = init_with_clicks(rows=20_000, clicked=range(15_000, 20_000))
     assert config.data.valid_from == "spread"
     assert "seem sorted" in text
