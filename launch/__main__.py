@@ -1,3 +1,5 @@
+"""Lets `python -m launch` stand for the `shardline` command."""
+
 from launch.cli import main
 
 main()

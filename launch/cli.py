@@ -1,4 +1,4 @@
-"""The `shardline` command.
+"""The `shardline` command and its subcommands. Those that use a trained model are in `scoring`.
 
 Each command imports what it needs only once its arguments are checked: torch and Ray take seconds,
 which neither `--help` nor a mistake in the config should wait for.
@@ -23,8 +23,8 @@ from launch.flags import (
     Overwrite,
     Quoting,
     SkipBadRows,
-    names,
     read_options,
+    split_commas,
 )
 from trainer.core.errors import RunError, UserError
 from trainer.io.outage import warning_of_outages
@@ -55,20 +55,22 @@ def init(
 ) -> None:
     """Sample some data, and write a config that trains on it."""
     reading = read_options(locals())
-    if not names(label):
+    labels = split_commas(label)
+    if not labels:
         raise UserError("--label is empty. Name the column of labels, such as 0 and 1.")
     from launch.init.writer import starter_config
     from trainer.io.paths import absolute
     from trainer.outputs.atomic import new_file
 
     with new_file(absolute(output), overwrite, inputs=data) as partial:
-        text, notes = starter_config(data, names(label), reading)
+        text, notes = starter_config(data, labels, reading)
         partial.write_text(text, "utf-8")
-        load_config(str(partial))
+        load_config(str(partial))  # a config that does not load is never put in place
     print(*notes, f"Wrote {output}. Check it, and then run: shardline train {output}", sep="\n")
 
 
-def _described(text: str, least: float) -> Any:
+def _cluster_option(text: str, least: float) -> Any:
+    """Make one of the options with which `plan` is told of a cluster that is not at hand."""
     return Option(help=text, min=least, max=1e9, rich_help_panel="A cluster that is only described")
 
 
@@ -77,21 +79,33 @@ def plan(
     config: ConfigName,
     overrides: Overrides = None,
     as_json: Json = False,
-    nodes: Annotated[int | None, _described("Default: 1.", 1)] = None,
-    gpus: Annotated[int | None, _described("In each node. Default: 8.", 1)] = None,
-    gpu_gb: Annotated[float | None, _described("Of each GPU. Default: an H100's 85.", 0.1)] = None,
-    ram_gb: Annotated[float | None, _described("Of each node. Default: 2000.", 0.1)] = None,
-    disk_gb: Annotated[float | None, _described("Free on each node. Default: 30000.", 0.1)] = None,
+    nodes: Annotated[int | None, _cluster_option("Default: 1.", 1)] = None,
+    gpus: Annotated[int | None, _cluster_option("In each node. Default: 8.", 1)] = None,
+    gpu_gb: Annotated[
+        float | None, _cluster_option("Of each GPU. Default: an H100's 85.", 0.1)
+    ] = None,
+    ram_gb: Annotated[float | None, _cluster_option("Of each node. Default: 2000.", 0.1)] = None,
+    disk_gb: Annotated[
+        float | None, _cluster_option("Free on each node. Default: 30000.", 0.1)
+    ] = None,
 ) -> None:
     """Print where each table would go, and what each worker would need, without training."""
     checked = load_config(config, overrides or [])
-    if (nodes or 1) * (gpus or 8) > MAX_DESCRIBED_WORKERS:
+    is_described = any((nodes, gpus, gpu_gb, ram_gb, disk_gb))
+    nodes = nodes or 1
+    gpus = gpus or 8
+    if nodes * gpus > MAX_DESCRIBED_WORKERS:
         raise UserError(f"--nodes times --gpus may be at most {MAX_DESCRIBED_WORKERS:,}.")
     from actors.train import planning
 
-    sizes = nodes or 1, gpus or 8, gpu_gb or 85, ram_gb or 2000, disk_gb or 30_000
-    is_described = any((nodes, gpus, gpu_gb, ram_gb, disk_gb))
-    planning.plan(checked, planning.Described(*sizes) if is_described else None, as_json)
+    described = planning.Described(
+        nodes=nodes,
+        gpus=gpus,
+        gpu_gb=gpu_gb or 85,
+        ram_gb=ram_gb or 2000,
+        disk_gb=disk_gb or 30_000,
+    )
+    planning.plan(checked, described if is_described else None, as_json)
 
 
 @app.command()
@@ -139,13 +153,14 @@ def report(
     from trainer.outputs.atomic import new_file
     from trainer.outputs.ownership import is_own
 
-    record = History.read(folder := Folder(absolute(run)))
-    html = page(record)
+    folder = Folder(absolute(run))
+    history = History.read(folder)
+    html = page(history)
     target = absolute(output) if output else folder.path(REPORT)
     is_earlier_report = not output and is_own(folder, REPORT)
     with new_file(target, overwrite or is_earlier_report) as partial:
         partial.write_text(html, "utf-8")
-    print(" ".join(verdict(record)), f"Wrote {target}.", sep="\n")
+    print(" ".join(verdict(history)), f"Wrote {target}.", sep="\n")
 
 
 @app.command()
@@ -165,7 +180,8 @@ def doctor(
     """Check this machine and a cluster's workers, and name the remedy for each fault."""
     from launch.doctor.checks import Trial, doctor
 
-    sys.exit(0 if doctor(Trial(address, workers, device, gpus_per_worker, folder)) else 1)
+    trial = Trial(address, workers, device, gpus_per_worker, folder)
+    sys.exit(0 if doctor(trial) else 1)
 
 
 app.command()(scoring.evaluate)
@@ -174,6 +190,7 @@ app.command()(scoring.export)
 
 
 def main() -> None:
+    """Run the command. A `UserError` exits with 2 and a `RunError` with 1, with no traceback."""
     try:
         with warning_of_outages(lambda text: print(f"Warning: {text}", file=sys.stderr)):
             app(prog_name="shardline")

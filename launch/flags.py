@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The arguments and options that several commands share, as annotated types for typer."""
 
 from typing import Annotated, Any
 
@@ -17,25 +17,25 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def _reading(text: str, *flags: str, **more: Any) -> Any:
+def _reading_option(text: str, *flags: str, **more: Any) -> Any:
     return Option(*flags, help=text, rich_help_panel="Reading files", show_default=False, **more)
 
 
-Format = Annotated[options.Format | None, _reading("For files whose names do not tell.")]
-Encoding = Annotated[str | None, _reading("Of text that is not UTF-8.", metavar="NAME")]
+Format = Annotated[options.Format | None, _reading_option("For files whose names do not tell.")]
+Encoding = Annotated[str | None, _reading_option("Of text that is not UTF-8.", metavar="NAME")]
 Columns = Annotated[
-    list[str] | None, _reading("Of text with no header, in order.", metavar="A,B,...")
+    list[str] | None, _reading_option("Of text with no header, in order.", metavar="A,B,...")
 ]
-Quoting = Annotated[options.Quoting | None, _reading("none: a quote is plain text.")]
-Decimal = Annotated[options.DecimalSign | None, _reading("The decimal sign of text.")]
+Quoting = Annotated[options.Quoting | None, _reading_option("none: a quote is plain text.")]
+Decimal = Annotated[options.DecimalSign | None, _reading_option("The decimal sign of text.")]
 SkipBadRows = Annotated[
-    bool, _reading("Skip rows with the wrong number of fields.", "--skip-bad-rows")
+    bool, _reading_option("Skip rows with the wrong number of fields.", "--skip-bad-rows")
 ]
 
 
 def read_options(flags: dict[str, Any]) -> options.ReadOptions:
-    """Gather the flags above from a command's arguments."""
-    columns = [name.strip() for text in flags["columns"] or [] for name in text.split(",")]
+    """Check and gather the options for reading files. `flags` is a command's `locals()`."""
+    columns = _comma_separated(flags["columns"])
     if "" in columns or len(set(columns)) < len(columns):
         raise UserError("--columns: give each column a name of its own, also one that is not used.")
     try:
@@ -52,7 +52,10 @@ def read_options(flags: dict[str, Any]) -> options.ReadOptions:
     )
 
 
-def names(given: list[str] | None) -> list[str]:
-    """A flag may be repeated, or have commas."""
-    listed = (name.strip() for text in given or [] for name in text.split(","))
-    return list(dict.fromkeys(filter(None, listed)))
+def split_commas(given: list[str] | None) -> list[str]:
+    """Return the distinct names in an option that may be repeated, have commas, or both."""
+    return list(dict.fromkeys(name for name in _comma_separated(given) if name))
+
+
+def _comma_separated(given: list[str] | None) -> list[str]:
+    return [name.strip() for text in given or [] for name in text.split(",")]

@@ -1,4 +1,8 @@
-"""The commands that use a trained model. torch and Ray are imported once the flags are read."""
+"""The commands that use a trained model: `predict`, `evaluate` and `export`.
+
+They only read their flags, and leave the work to `actors.score`. That is imported late, as torch
+and Ray take seconds to load.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -14,8 +18,8 @@ from launch.flags import (
     Overwrite,
     Quoting,
     SkipBadRows,
-    names,
     read_options,
+    split_commas,
 )
 from trainer.core.errors import UserError
 from trainer.inference.options import Options
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
     from actors.score.commands import Job
 
 
-def _setting(text: str, **more: Any) -> Any:
+def _scorer_option(text: str, **more: Any) -> Any:
     return Option(help=text, rich_help_panel="Scorers", show_default=False, **more)
 
 
@@ -32,27 +36,33 @@ Run = Annotated[str, Argument(help="A run's folder, or one checkpoint's.", metav
 Data = Annotated[
     list[str], Option(help="Files, folders, globs or URIs, in order.", metavar="FILES")
 ]
-# A shell turns `--data *.parquet` into one value and many arguments.
+# A shell turns `--data *.parquet` into one value and many arguments, which this catches.
 More = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
 Separator = Annotated[
     str | None, Option(help="Of lists that are joined otherwise than in training.", metavar="SIGN")
 ]
 
-Scorers = Annotated[int | None, _setting("How many share the input. Default: one a GPU.", min=1)]
-Address = Annotated[str | None, _setting("A Ray head to run them on.", metavar="HOST:PORT")]
-Device = Annotated[Literal["auto", "cpu", "cuda"], _setting("Default: cuda if there is a GPU.")]
-Gpus = Annotated[float, _setting("GPUs that each spreads the tables over. Default: 1.")]
-BatchSize = Annotated[int | None, _setting("Default: that of a worker in training.")]
-Precision = Annotated[Literal["fp32", "bf16"] | None, _setting("Default: the run's.")]
+Scorers = Annotated[
+    int | None, _scorer_option("How many share the input. Default: one a GPU.", min=1)
+]
+Address = Annotated[str | None, _scorer_option("A Ray head to run them on.", metavar="HOST:PORT")]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"], _scorer_option("Default: cuda if there is a GPU.")
+]
+Gpus = Annotated[float, _scorer_option("GPUs that each spreads the tables over. Default: 1.")]
+BatchSize = Annotated[int | None, _scorer_option("Default: that of a worker in training.")]
+Precision = Annotated[Literal["fp32", "bf16"] | None, _scorer_option("Default: the run's.")]
 Compile = Annotated[
     bool,
     Option("--compile", help="On a GPU, replay one compiled graph.", rich_help_panel="Scorers"),
 ]
 Storage = Annotated[
-    list[str] | None, _setting("Put a table on device, host or disk.", metavar="TABLE=TIER")
+    list[str] | None, _scorer_option("Put a table on device, host or disk.", metavar="TABLE=TIER")
 ]
-StorageDir = Annotated[str | None, _setting("For tables on disk. Default: the temporary folder.")]
-HostGb = Annotated[float | None, _setting("RAM that each one's tables may take.")]
+StorageDir = Annotated[
+    str | None, _scorer_option("For tables on disk. Default: the temporary folder.")
+]
+HostGb = Annotated[float | None, _scorer_option("RAM that each one's tables may take.")]
 
 
 def predict(
@@ -83,12 +93,13 @@ def predict(
     host_gb: HostGb = None,
 ) -> None:
     """Score files, with or without labels: a row of Parquet for each of theirs, in order."""
+    # In `--keep a b`, the b arrives among the files.
     if keep and more and more[-1].isidentifier() and not Path(more[-1]).exists():
         raise UserError(f"{more[-1]!r} is no file. Separate the columns of --keep with commas.")
     job = _job(locals())
     from actors.score import commands
 
-    commands.predict(job, output, names(keep), overwrite)
+    commands.predict(job, output, split_commas(keep), overwrite)
 
 
 def evaluate(
@@ -154,10 +165,11 @@ def export(
     files = _files("--ids", ids or [], more)
     from actors.score import exporting
 
-    exporting.export(run, output, precision, names(parquet), files, reading, overwrite)
+    exporting.export(run, output, precision, split_commas(parquet), files, reading, overwrite)
 
 
 def _job(flags: dict[str, Any]) -> "Job":
+    """Check and gather what `predict` and `evaluate` share. `flags` is their `locals()`."""
     given = {name: flags[name] for name in Options.model_fields}
     given["storage"] = dict(map(_tier, flags["storage"] or []))
     given["storage_dir"] = flags["storage_dir"] and str(Path(flags["storage_dir"]).absolute())
@@ -167,18 +179,26 @@ def _job(flags: dict[str, Any]) -> "Job":
     from actors.score.scorer_group import Demand
 
     demand = Demand(options, flags["scorers"], flags["address"] or None)
-    return Job(flags["run"], data, read_options(flags), flags["separator"], demand)
+    return Job(
+        run=flags["run"],
+        data=data,
+        reading=read_options(flags),
+        separator=flags["separator"],
+        demand=demand,
+    )
 
 
 def _files(flag: str, given: list[str], more: list[str] | None) -> list[str]:
+    """Join a flag's values with the arguments that a shell has expanded after it."""
     if more and not given:
         raise UserError(f"{more[0]!r} belongs to no flag. Separate names with commas.")
-    if more and given[1:]:
+    if more and len(given) > 1:
         raise UserError(f"{flag}: the files' order is lost. List all after one {flag}.")
     return [*given, *(more or [])]
 
 
 def _tier(text: str) -> tuple[str, str]:
+    """Split TABLE=TIER."""
     table, _, tier = text.rpartition("=")
     if not table:
         raise UserError(f"--storage: write {text!r} as TABLE=TIER, such as user=disk.")

@@ -24,6 +24,7 @@ def explain(error: ValidationError) -> str:
 
 
 def _sentence(detail: ErrorDetails) -> str:
+    """Word one of pydantic's errors for the user."""
     path = [str(part) for part in detail["loc"]]
     # `model` is a tagged union, so pydantic puts the model's name in the path: model.dlrm.top.
     model = path.pop(1) if path[:1] == ["model"] and len(path) > 1 else None

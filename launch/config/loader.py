@@ -57,11 +57,8 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     if not isinstance(tree, dict):
         raise UserError(f"{path} is not a config: it needs the sections data, tables and features.")
     for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not key:
-            raise UserError(f"{override!r} is not an override. Write it as key.path=value.")
-        is_yaml = text in ("", "null", "~") or text.startswith(("[", "{", '"', "'"))
-        tree = _with_value(tree, key, _parse(text, key) if is_yaml else text)
+        key, value = _parse_override(override)
+        tree = _with_value(tree, key, value)
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
@@ -99,6 +96,15 @@ def _parse(source: bytes | str, origin: str) -> Any:
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{origin} is not a YAML text. Save it as UTF-8.") from None
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    """Split `key.path=value`. The value is plain text unless it is null, quoted or in brackets."""
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"{override!r} is not an override. Write it as key.path=value.")
+    is_yaml = text in ("", "null", "~") or text.startswith(("[", "{", '"', "'"))
+    return key, _parse(text, key) if is_yaml else text
 
 
 def _count_values(node: yaml.Node | None, known: dict[int, int], depth: int) -> int:

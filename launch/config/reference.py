@@ -21,36 +21,45 @@ from trainer.core.section import Section
 from trainer.models.config import BuiltInConfig
 
 MARK = "<!-- `make docs` writes the rest from the config's types. -->\n"
-_NAMES = {int: "integer", float: "number", str: "text", bool: "true or false"}
+_TYPE_NAMES = {int: "integer", float: "number", str: "text", bool: "true or false"}
 _SHOWN_BELOW = 2**62  # a bound above this only keeps a count within 64 bits
 
 
 def with_reference(page: str) -> str:
+    """Return the page with all that follows `MARK` written anew: a table for each section."""
     lines = []
     for name, field in Config.model_fields.items():
         rows = _model_rows() if name == "model" else _rows_below(field.annotation, "", {})
-        lines += ["", f"## {name}", *(["", text] if (text := _meaning(Config, name)) else [])]
+        lines += ["", f"## {name}"]
+        if text := _meaning(Config, name):
+            lines += ["", text]
         lines += ["", "| Key | Takes | Default | Meaning |", "|---|---|---|---|", *rows]
     return page.partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
 def _rows_below(annotation: Any, prefix: str, seen: dict[type, str]) -> Iterator[str]:
+    """Yield a table row for each key below a type, with `prefix` before its name.
+
+    `seen` has the prefix of each section that is listed already. A repeat only refers to it.
+    """
     for section in _sections(annotation):
         if section in seen:
             yield f"| `{prefix}*` | | | As `{seen[section]}*`. |"
             return
         seen[section] = prefix
-        for name, field in sorted(section.model_fields.items(), key=lambda item: item[0] != "name"):
+        name_first = sorted(section.model_fields.items(), key=lambda item: item[0] != "name")
+        for name, field in name_first:
             if not any(_sections(field.annotation)):
                 yield _row(f"`{prefix}{name}`", section, name)
                 continue
             if text := _meaning(section, name):
                 yield f"| `{prefix}{name}` | | off | {text} |"
-            any_name = "NAME." * (get_origin(field.annotation) is dict)
+            any_name = "NAME." if get_origin(field.annotation) is dict else ""
             yield from _rows_below(field.annotation, f"{prefix}{name}.{any_name}", seen)
 
 
 def _model_rows() -> Iterator[str]:
+    """Yield the keys that all built-in models share, and then those where a model differs."""
     common = BuiltInConfig.model_fields
     yield from (_row(f"`{name}`", BuiltInConfig, name) for name in common if name != "name")
     for model in _sections(Config.model_fields["model"].annotation):
@@ -70,6 +79,7 @@ def _row(key: str, section: type[Section], name: str) -> str:
 
 
 def _sections(annotation: Any) -> Iterator[type[Section]]:
+    """Yield the section classes in a type, looking inside unions and containers."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
     for argument in get_args(annotation):
@@ -77,28 +87,36 @@ def _sections(annotation: Any) -> Iterator[type[Section]]:
 
 
 def _takes(annotation: Any, bounds: list[Any]) -> str:
+    """Describe the values of a type in words. `bounds` has pydantic's constraints on it."""
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin is Annotated:
-        inner = (b for x in arguments[1:] if isinstance(x, FieldInfo) for b in x.metadata)
+        fields = [argument for argument in arguments[1:] if isinstance(argument, FieldInfo)]
+        inner = [bound for field in fields for bound in field.metadata]
         return _takes(arguments[0], [*inner, *bounds])
     if origin in (Union, UnionType):
-        return _takes(next(x for x in arguments if x is not NoneType), bounds)
+        return _takes(next(member for member in arguments if member is not NoneType), bounds)
     if origin is Literal:
         return ", ".join(f"`{choice}`" for choice in arguments)
     if origin in (list, tuple, dict):
         kind = _takes(arguments[-1], []).partition(",")[0]
         return {list: f"{kind}, or a list", tuple: f"two {kind}s", dict: f"{kind} by name"}[origin]
     most = min((bound.le for bound in bounds if hasattr(bound, "le")), default=_SHOWN_BELOW)
-    return _NAMES[annotation] + f", up to {most:,}" * (most < _SHOWN_BELOW)
+    name = _TYPE_NAMES[annotation]
+    return f"{name}, up to {most:,}" if most < _SHOWN_BELOW else name
 
 
 def _meaning(section: type, name: str) -> str:
-    return next(filter(None, (_docstrings(x).get(name) for x in section.__mro__[:-2])), "")
+    """Return a key's docstring, from its section or the nearest base class that has one."""
+    for owner in section.__mro__[:-2]:  # the last two are BaseModel and object
+        if text := _docstrings(owner).get(name):
+            return text
+    return ""
 
 
 @cache
 def _docstrings(section: type) -> dict[str, str]:
+    """Return the docstring under each key of a class. Python drops them, so parse its source."""
     (definition,) = ast.parse(inspect.getsource(section)).body
     assert isinstance(definition, ast.ClassDef)
     return {

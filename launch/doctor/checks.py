@@ -1,4 +1,8 @@
-"""Checks that this machine can train. It works however broken torch, FBGEMM or Ray are."""
+"""Checks that this machine can train, and prints each finding with its remedy.
+
+It has to work however broken torch, FBGEMM or Ray are, so it imports none of them. The checks that
+need them are in `probes`, and run in a child process.
+"""
 
 import json
 import os
@@ -27,14 +31,14 @@ PINNED = {
     "ray": "2.61",
     "wandb": "0.32",
 }
-LEAST_FREE = 10**9
-PROBE_SECONDS = 180  # of silence
+MIN_FREE_BYTES = 10**9
+PROBE_SECONDS = 180  # how long a probe may print nothing before it is killed
 
 _REINSTALL = "Install Shardline into a new virtual environment, with `make install` or pip."
 
 
 class Finding(NamedTuple):
-    """One line of the doctor's output."""
+    """One result of a check, which is one line of output. Only a fault makes the doctor fail."""
 
     level: Literal["ok", "warning", "fault"]
     text: str
@@ -42,7 +46,7 @@ class Finding(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """The workers to start, and the run folder that they are to share."""
+    """The run to try out: the workers to start, and the folder that they are to share."""
 
     address: str | None
     workers: int
@@ -58,22 +62,27 @@ def doctor(trial: Trial) -> bool:
     if re.match("https?://", trial.address or ""):
         raise UserError(
             "--address: that is Ray's dashboard, and the doctor has to run on the cluster. "
-            f"Send it there as a job:\n  {job_command(trial)}"
+            f"Send it there as a job:\n  {_job_command(trial)}"
         )
-    faults = 0
-    for topic, (level, text, remedy) in _findings(trial):
-        print(f"{level:8}{topic:10}{text}" + (remedy and f"\n{'':18}{remedy}"), flush=True)
-        faults += level == "fault"
-    return not faults
+    is_sound = True
+    for topic, finding in _findings(trial):
+        line = f"{finding.level:8}{topic:10}{finding.text}"
+        if finding.remedy:
+            line += f"\n{'':18}{finding.remedy}"
+        print(line, flush=True)
+        if finding.level == "fault":
+            is_sound = False
+    return is_sound
 
 
 def _findings(trial: Trial) -> Iterator[tuple[str, Finding]]:
+    """Run all checks in turn, and yield each finding with its topic."""
     here = {
-        "Python": python(),
-        "Packages": packages(),
-        "GPUs": driver(),
-        "Compiler": compiler(),
-        "Disk": disk(trial.folder or "runs"),
+        "Python": check_python(),
+        "Packages": check_packages(),
+        "GPUs": check_driver(),
+        "Compiler": check_compiler(),
+        "Disk": check_disk(trial.folder or "runs"),
     }
     for topic, findings in here.items():
         yield from ((topic, finding) for finding in findings)
@@ -81,8 +90,11 @@ def _findings(trial: Trial) -> Iterator[tuple[str, Finding]]:
     yield from probe("Ray", _ray_remedy(trial.address), "cluster", json.dumps(trial))
 
 
-def job_command(trial: Trial) -> str:
-    """Ray passes a job's words through a shell again, so odd text gets a placeholder."""
+def _job_command(trial: Trial) -> str:
+    """Return the command that runs this trial as a Ray job.
+
+    Ray passes a job's words through a shell again, so text that needs quoting gets a placeholder.
+    """
     assert trial.address
     url = trial.address if re.fullmatch(r"https?://[\w.:/-]+", trial.address) else "URL"
     flags = f"--workers {trial.workers}"
@@ -91,11 +103,12 @@ def job_command(trial: Trial) -> str:
     if trial.gpus_per_worker != 1:
         flags += f" --gpus-per-worker {trial.gpus_per_worker:g}"
     if trial.folder:
-        flags += f" --dir {trial.folder if shlex.quote(trial.folder) == trial.folder else 'FOLDER'}"
+        needs_quotes = shlex.quote(trial.folder) != trial.folder
+        flags += f" --dir {'FOLDER' if needs_quotes else trial.folder}"
     return f"ray job submit --address {url} -- python -m launch doctor {flags}"
 
 
-def python() -> Iterator[Finding]:
+def check_python() -> Iterator[Finding]:
     found = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     if not re.fullmatch(r"3\.1[12]\.\S+ on Linux x86_64", found):
         yield Finding("fault", found, "Use Python 3.11 or 3.12 on x86-64 Linux, or the Dockerfile.")
@@ -103,7 +116,8 @@ def python() -> Iterator[Finding]:
         yield Finding("ok", found)
 
 
-def packages() -> Iterator[Finding]:
+def check_packages() -> Iterator[Finding]:
+    """Compare the installed packages with the pinned versions."""
     found = {name: _version(name) for name in PINNED}
     wrong = [name for name, pin in PINNED.items() if not re.match(rf"{pin}($|[.+])", found[name])]
     for name in wrong:
@@ -115,7 +129,8 @@ def packages() -> Iterator[Finding]:
         yield Finding("ok", ", ".join(f"{name} {version}" for name, version in found.items()))
 
 
-def driver() -> Iterator[Finding]:
+def check_driver() -> Iterator[Finding]:
+    """List the usable GPUs. An unsupported model is a warning, and a bad driver is a fault."""
     found = gpus.survey()
     for fault in found.faults:
         idle = "The other GPUs are used." if found.usable else "Training here is on the CPU."
@@ -126,7 +141,8 @@ def driver() -> Iterator[Finding]:
         yield Finding("ok", "none, so training here is on the CPU")
 
 
-def compiler() -> Iterator[Finding]:
+def check_compiler() -> Iterator[Finding]:
+    """Look for a C compiler, which Triton needs, as does FBGEMM where there is no driver."""
     if gpus.survey().usable:
         if missing := gpus.missing_build_tool():
             yield Finding("fault", missing)
@@ -137,33 +153,37 @@ def compiler() -> Iterator[Finding]:
         yield Finding("fault", text, "Install gcc or clang.")
 
 
-def disk(folder: str) -> Iterator[Finding]:
-    places = {folder: "Choose another run.dir.", tempfile.gettempdir(): "Point TMPDIR elsewhere."}
+def check_disk(folder: str) -> Iterator[Finding]:
+    """Check the run folder unless it is a URI, the temporary folder, and shared memory."""
+    remedies = {folder: "Choose another run.dir.", tempfile.gettempdir(): "Point TMPDIR elsewhere."}
     if "://" in folder:
-        del places[folder]
-    for place, remedy in places.items():
-        existing, free, kind = disk_of(place)
+        del remedies[folder]
+    for path, remedy in remedies.items():
+        existing, free, file_system = disk_of(path)
         try:
             tempfile.TemporaryFile(dir=existing).close()
         except OSError as error:
             yield Finding("fault", f"cannot write to {existing}: {error.strerror}", remedy)
             continue
-        text = f"{amount(free)} free in {existing}, on {kind}"
-        yield (
-            Finding("fault", text, f"Free some space. {remedy}")
-            if free < LEAST_FREE
-            else Finding("ok", text)
-        )
-        if place == folder and (kind in ("tmpfs", "ramfs") or not _has_direct_io(existing)):
+        text = f"{amount(free)} free in {existing}, on {file_system}"
+        if free < MIN_FREE_BYTES:
+            yield Finding("fault", text, f"Free some space. {remedy}")
+        else:
+            yield Finding("ok", text)
+        if path == folder and (file_system in ("tmpfs", "ramfs") or not _has_direct_io(existing)):
             remedy = "For those, set storage.dir to a folder on a local SSD."
             yield Finding("warning", f"{existing} does not suit tables on disk", remedy)
-    if (shared := disk_of("/dev/shm").free) < LEAST_FREE:
+    free_shared = disk_of("/dev/shm").free
+    if free_shared < MIN_FREE_BYTES:
         remedy = "Ray and NCCL need more: give a container --shm-size=8g."
-        yield Finding("warning", f"{amount(shared)} free in /dev/shm", remedy)
+        yield Finding("warning", f"{amount(free_shared)} free in /dev/shm", remedy)
 
 
 def probe(topic: str, remedy: str, *arguments: str) -> Iterator[tuple[str, Finding]]:
-    """Run one of `probes` in a process of its own, which may crash or hang."""
+    """Run one of `probes` in a child process, and yield its findings with their topics.
+
+    If the child crashes or hangs, that is a fault with this `topic` and `remedy`.
+    """
     command = [sys.executable, "-m", "launch.doctor.probes", *arguments]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as errors,
@@ -185,7 +205,7 @@ def probe(topic: str, remedy: str, *arguments: str) -> Iterator[tuple[str, Findi
 
 
 def _lines(process: "subprocess.Popen[str]") -> Iterator[str]:
-    """Yield its output until it ends. Kill it if it stays silent for too long."""
+    """Yield a process's output until it ends. If it falls silent, kill it and time out."""
     assert process.stdout
     has_timed_out = threading.Event()
 
@@ -197,7 +217,8 @@ def _lines(process: "subprocess.Popen[str]") -> Iterator[str]:
         timer = threading.Timer(PROBE_SECONDS, give_up)
         timer.start()
         try:
-            if not (line := process.stdout.readline()):
+            line = process.stdout.readline()
+            if not line:
                 process.wait()
         finally:
             timer.cancel()

@@ -1,4 +1,8 @@
-"""The doctor's checks that need torch or Ray. Each prints its findings as JSON lines, or fails."""
+"""The doctor's checks that need torch or Ray, and so may crash or hang.
+
+`checks.probe` runs this module as a child process, with the argument `kernels`, or `cluster` and a
+`Trial` as JSON. It prints each finding as a JSON line: [topic, level, text, remedy].
+"""
 
 import json
 import sys
@@ -16,7 +20,7 @@ if TYPE_CHECKING:
     from actors.cluster.connection import Embedded
     from actors.train.checkup import Examiners
 
-STORE_SECONDS = 10  # of patience with an object store that does not answer
+STORE_SECONDS = 10  # how long to retry an object store that does not answer
 EXCHANGE_SECONDS = 120
 
 _NETWORK_REMEDY = (
@@ -32,13 +36,15 @@ def kernels() -> Iterator[tuple[str, Finding]]:
 
     from trainer.embeddings.tables.self_check import check_fbgemm, check_triton
 
-    if not (usable := gpus.survey().usable):
+    usable = gpus.survey().usable
+    if not usable:
         check_fbgemm(torch.device("cpu"))
         yield "Kernels", Finding("ok", "FBGEMM works on the CPU")
         return
     can_build = not gpus.missing_build_tool()  # the doctor has named that fault already
     for gpu in usable:
-        check_fbgemm(device := torch.device("cuda", gpu.index))
+        device = torch.device("cuda", gpu.index)
+        check_fbgemm(device)
         if can_build:
             check_triton(device)
     works = "FBGEMM and Triton work" if can_build else "FBGEMM works"
@@ -59,12 +65,12 @@ def cluster(trial: Trial) -> Iterator[tuple[str, Finding]]:
     )
     with connection.connect(config, ("--address", "--workers")) as embedded:
         try:
-            yield from _on_cluster(config, embedded, trial)
+            yield from _check_workers(config, embedded, trial)
         except UserError as error:  # Ray has answered, and the message has its own remedy
             yield "Ray", Finding("fault", _one_line(error))
 
 
-def _on_cluster(
+def _check_workers(
     config: ClusterConfig, embedded: "Embedded | None", trial: Trial
 ) -> Iterator[tuple[str, Finding]]:
     from actors.cluster import placement
@@ -77,19 +83,20 @@ def _on_cluster(
     with start_examiners(config, embedded) as examiners:
         devices = examiners.check_kernels()
         who = "a worker starts" if trial.workers == 1 else f"{trial.workers} workers start"
-        nodes = f"{examiners.nodes} node{'s' * (examiners.nodes > 1)}"
+        nodes = f"{examiners.nodes} node{'s' if examiners.nodes > 1 else ''}"
         where = "an embedded cluster" if embedded else f"{nodes} of the cluster"
         on = ", ".join(dict.fromkeys(devices))
         yield "Ray", Finding("ok", f"{who} on {where}, and kernels work on {on}")
         if trial.folder:
-            yield "Folder", _folder(examiners, trial.folder)
+            yield "Folder", _check_folder(examiners, trial.folder)
         elif trial.workers > 1 and not embedded:
             yield "Folder", Finding("warning", "is not checked", "Give --dir the run folder.")
         if trial.workers > 1:
-            yield from (("Network", finding) for finding in _network(examiners))
+            yield from (("Network", finding) for finding in _check_network(examiners))
 
 
-def _folder(examiners: "Examiners", location: str) -> Finding:
+def _check_folder(examiners: "Examiners", location: str) -> Finding:
+    """Check that all workers see the same folder, and can read and write it."""
     from actors.tracking.run_folder import lasting
     from trainer.io.folder import Folder, reason
 
@@ -103,7 +110,8 @@ def _folder(examiners: "Examiners", location: str) -> Finding:
     return Finding("ok", f"every worker's node reads and writes the same {folder}")
 
 
-def _network(examiners: "Examiners") -> Iterator[Finding]:
+def _check_network(examiners: "Examiners") -> Iterator[Finding]:
+    """Check and time the collectives between the workers, and name their transport."""
     try:
         timings, transports = examiners.exchange()
     except RunError as error:
@@ -133,10 +141,15 @@ def _report(topic: str, finding: Finding) -> None:
     print(json.dumps([topic, *finding]), flush=True)
 
 
-if __name__ == "__main__":
-    findings = kernels() if sys.argv[1] == "kernels" else cluster(Trial(*json.loads(sys.argv[2])))
+def main() -> None:
+    probe, *arguments = sys.argv[1:]
+    findings = kernels() if probe == "kernels" else cluster(Trial(*json.loads(arguments[0])))
     try:
-        for found in findings:
-            _report(*found)
+        for topic, finding in findings:
+            _report(topic, finding)
     except (UserError, RunError) as error:
-        sys.exit(_one_line(error))
+        sys.exit(_one_line(error))  # the doctor shows only the last line of stderr
+
+
+if __name__ == "__main__":
+    main()

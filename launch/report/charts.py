@@ -30,23 +30,26 @@ def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool) -> str:
     }
     if not drawn:
         return ""
-    steps, values = zip(*(point for _, points in drawn.values() for point in points), strict=True)
-    xs = _ticks(0, max(steps), whole=True)
-    ys = _ticks(min(0, *values) if from_zero else min(values), max(values))
+    all_points = [point for _, points in drawn.values() for point in points]
+    steps, values = zip(*all_points, strict=True)
+    x_ticks = _ticks(0, max(steps), whole=True)
+    y_ticks = _ticks(min(0, *values) if from_zero else min(values), max(values))
 
     def x(step: float) -> str:
-        return f"{LEFT + step / xs[-1] * (WIDTH - LEFT - RIGHT):.1f}"
+        return f"{LEFT + step / x_ticks[-1] * (WIDTH - LEFT - RIGHT):.1f}"
 
     def y(value: float) -> str:
-        return f"{TOP + (ys[-1] - value) / (ys[-1] - ys[0]) * (HEIGHT - TOP - BOTTOM):.1f}"
+        from_top = (y_ticks[-1] - value) / (y_ticks[-1] - y_ticks[0])
+        return f"{TOP + from_top * (HEIGHT - TOP - BOTTOM):.1f}"
 
     marks = [
         f'<path class="grid" d="M{LEFT} {y(tick)}H{WIDTH - RIGHT}"/>'
         f'<text x="{LEFT - 6}" y="{y(tick)}" dy="4" text-anchor="end">{short(tick)}</text>'
-        for tick in ys
+        for tick in y_ticks
     ]
     marks += [
-        f'<text x="{x(t)}" y="{HEIGHT - 5}" text-anchor="middle">{short(t)}</text>' for t in xs
+        f'<text x="{x(tick)}" y="{HEIGHT - 5}" text-anchor="middle">{short(tick)}</text>'
+        for tick in x_ticks
     ]
     legend = ""
     for colour, (name, points) in drawn.items():
@@ -77,7 +80,7 @@ def bar_chart(title: str, bars: Mapping[str, float]) -> str:
         if value > longest / 200
     )
     caption = f"<figcaption>{escape(title)}</figcaption>"
-    return rows and f'<figure>{caption}<div class="bars">{rows}</div></figure>'
+    return f'<figure>{caption}<div class="bars">{rows}</div></figure>' if rows else ""
 
 
 def short(value: float) -> str:
@@ -99,7 +102,9 @@ def _ticks(low: float, high: float, whole: bool = False) -> list[float]:
     """Return about five round numbers, from at most `low` to at least `high`."""
     span = max(high - low, abs(high) / 100) or 1
     unit = 10 ** math.floor(math.log10(span / 5))
-    step = max(next(unit * n for n in (1, 2, 5, 10) if unit * n * 5 >= span), whole)
+    step = next(unit * n for n in (1, 2, 5, 10) if unit * n * 5 >= span)
+    if whole:
+        step = max(step, 1)
     first = math.floor(low / step)
     last = max(math.ceil(high / step), first + 1)
     return [n * step for n in range(first, last + 1)]

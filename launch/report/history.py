@@ -35,6 +35,7 @@ class History:
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
+        """Read a run's folder, and refuse one that is no run's or is damaged."""
         try:
             for name in (CONFIG, PLAN, METRICS):
                 if not folder.has(name):
@@ -42,17 +43,7 @@ class History:
             config = str(folder.read(CONFIG), "utf-8", "replace")
             plan = json.loads(bytes(folder.read(PLAN)))
             summary = json.loads(bytes(folder.read(SUMMARY))) if folder.has(SUMMARY) else None
-            # A line with no end is still being written.
-            lines = (json.loads(x) for x in BytesIO(read_metrics(folder)) if x.endswith(b"\n"))
-            series = defaultdict[str, Series](lambda: Series(array("q"), array("d")))
-            checkpoints = []
-            for line in lines:
-                if "checkpoint/step" in line:
-                    checkpoints.append(line)
-                for key, value in line.items():
-                    if isinstance(value, int | float):
-                        series[key].steps.append(line["step"])
-                        series[key].values.append(value)
+            series, checkpoints = _read_series(folder)
         except OSError as error:
             raise failure(f"Cannot read {folder}", error) from None
         except ValueError as error:
@@ -60,7 +51,7 @@ class History:
                 raise
             raise UserError(f"RUN: a file in {folder} is damaged: {error}.") from None
         series |= _without_short_windows(series)
-        return cls(folder.name, config, plan, summary, dict(series), checkpoints)
+        return cls(folder.name, config, plan, summary, series, checkpoints)
 
     def typical(self, key: str) -> float:
         """Return a metric's median, or 0 if the run lacks it. The first value is warm-up."""
@@ -80,6 +71,23 @@ class History:
         return {key.removeprefix("stages/").removesuffix("_ms"): self.typical(key) for key in keys}
 
 
+def _read_series(folder: Folder) -> tuple[dict[str, Series], list[dict[str, Any]]]:
+    """Return each numeric metric in the run's log, and the lines that record a checkpoint."""
+    series = defaultdict[str, Series](lambda: Series(array("q"), array("d")))
+    checkpoints = []
+    for text in BytesIO(read_metrics(folder)):
+        if not text.endswith(b"\n"):  # it is still being written
+            continue
+        line = json.loads(text)
+        if "checkpoint/step" in line:
+            checkpoints.append(line)
+        for key, value in line.items():
+            if isinstance(value, int | float):
+                series[key].steps.append(line["step"])
+                series[key].values.append(value)
+    return dict(series), checkpoints
+
+
 def _without_short_windows(series: dict[str, Series]) -> dict[str, Series]:
     """Return the timing series without the values of unusually short logging windows.
 
@@ -90,9 +98,10 @@ def _without_short_windows(series: dict[str, Series]) -> dict[str, Series]:
     lengths = {end: end - start for start, end in pairwise([0, *steps])}
     min_length = median([*lengths.values()] or [0]) / 2
     found = {}
-    for key in (key for key in series if key.startswith(("samples_per_second", "time/"))):
-        kept = [lengths[step] >= min_length for step in series[key].steps]
-        logged_at, values = series[key]
+    for key, (logged_at, values) in series.items():
+        if not key.startswith(("samples_per_second", "time/")):
+            continue
+        kept = [lengths[step] >= min_length for step in logged_at]
         if any(kept):
             found[key] = Series(
                 array("q", compress(logged_at, kept)), array("d", compress(values, kept))

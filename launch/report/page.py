@@ -18,6 +18,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def page(history: History) -> str:
+    """Return the whole page as HTML, with its styles and charts inline."""
     bound, *explanation = verdict(history)
     body = [
         f"<h1>{escape(history.name)}</h1><p class='state'>{escape(_state(history))}</p>",
@@ -41,6 +42,7 @@ def page(history: History) -> str:
 
 
 def _state(history: History) -> str:
+    """Return the line under the title: how far the run is, its workers and its restarts."""
     workers = history.plan["workers"]
     device = "GPU" if workers[0]["device"] == "cuda" else "CPU"
     kind = f"{device} workers" if len(workers) > 1 else f"{device} worker"
@@ -99,10 +101,10 @@ def _speed(history: History) -> Iterator[str]:
 
 def _memory(history: History) -> Iterator[str]:
     kinds = {"RAM": "resident", "GPU reserved": "reserved", "GPU allocated": "allocated"}
-    yield _lines(history, "Fullest worker, GB", {k: f"memory/{x}_gb" for k, x in kinds.items()})
-    yield _lines(
-        history, "Hit rate", {x: f"tiers/{x}_hit_rate" for x in ("device", "host", "disk")}
-    )
+    sizes = {name: f"memory/{kind}_gb" for name, kind in kinds.items()}
+    yield _lines(history, "Fullest worker, GB", sizes)
+    hit_rates = {tier: f"tiers/{tier}_hit_rate" for tier in ("device", "host", "disk")}
+    yield _lines(history, "Hit rate", hit_rates)
     yield _lines(history, "Misses a step", {"misses": "tiers/misses_per_step"})
 
 

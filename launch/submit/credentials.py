@@ -1,4 +1,4 @@
-"""The submitter's keys for W&B and S3, which go to a job only with `--credentials`."""
+"""Finds the submitter's keys for W&B and S3, which go to a job only with `--credentials`."""
 
 import configparser
 import netrc
@@ -41,14 +41,17 @@ def wandb_key() -> Credentials | None:
     host = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
     path = os.environ.get("NETRC") or str(Path.home() / ".netrc")
     try:
-        with suppress(FileNotFoundError):
-            if (entry := netrc.netrc(path).hosts.get(host)) and entry[2]:
-                return Credentials(
-                    {WANDB_KEY: entry[2]}, f"from {path}. It lasts until you revoke it."
-                )
+        entry = netrc.netrc(path).hosts.get(host)
+    except FileNotFoundError:
+        return None
     except (netrc.NetrcParseError, OSError, UnicodeError):
         raise _unreadable(path) from None
-    return None
+    if not entry:
+        return None
+    _login, _account, password = entry
+    if not password:
+        return None
+    return Credentials({WANDB_KEY: password}, f"from {path}. It lasts until you revoke it.")
 
 
 def aws_keys() -> Credentials | None:
@@ -74,14 +77,16 @@ def aws_keys() -> Credentials | None:
     return None
 
 
-def hidden(text: str, secrets: dict[str, str]) -> str:
-    """Put each secret's name in its place. The longest goes first, as it may begin with another."""
+def redact(text: str, secrets: dict[str, str]) -> str:
+    """Replace each secret's value in a text by its name, as in <WANDB_API_KEY>."""
     names = {value: name for name, value in secrets.items()}
+    # The longest goes first, as it may begin with another.
     pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
     return re.sub(pattern, lambda found: f"<{names[found[0]]}>", text) if names else text
 
 
 def _checked_aws_keys(found: Mapping[str, str], source: str) -> Credentials:
+    """Return S3's keys with a note on their lifetime. Refuse them if incomplete or expired."""
     for name in _KEY_PAIR:
         if not found.get(name):
             raise UserError(f"--credentials: {source} has only half of S3's keys. Add {name}.")
@@ -106,14 +111,18 @@ def _checked_aws_keys(found: Mapping[str, str], source: str) -> Credentials:
 
 
 def _expiry(found: Mapping[str, str]) -> datetime | None:
-    """A time with no zone counts as unknown, as some tools mean UTC by it and others local time."""
+    """Return when a session's keys expire, if that is known.
+
+    A time with no zone counts as unknown, as some tools mean UTC by it and others local time.
+    """
     for name in _EXPIRY_NAMES:
         with suppress(KeyError, ValueError):
-            if (expiry := datetime.fromisoformat(found[name])).tzinfo:
+            expiry = datetime.fromisoformat(found[name])
+            if expiry.tzinfo:
                 return expiry
     return None
 
 
 def _unreadable(path: str) -> UserError:
-    """The parsers' own messages quote the file."""
+    """Make the error without the parser's own message, which would quote the file's secrets."""
     return UserError(f"{path} cannot be read. Mend it, or leave out --credentials.")

@@ -1,4 +1,8 @@
-"""The variables that go from the submitter's environment to a job, which by itself gets none."""
+"""Chooses the environment variables that go from the submitter to a job.
+
+A Ray job inherits none by itself. Settings of W&B, S3, NCCL and Gloo are passed on, and secrets
+only with `--credentials`, as Ray stores them with the job.
+"""
 
 import os
 import re
@@ -23,23 +27,28 @@ class JobEnvironment:
 
 
 def job_environment(config: Config, address: str, with_secrets: bool) -> JobEnvironment:
-    """Only what this run has a use for is passed on."""
+    """Gather the variables that this run has a use for. `address` is where they will be sent."""
     is_online = config.wandb.mode_in(os.environ) == "online"
     uses_s3 = _uses_s3(config)
     job = JobEnvironment()
-    keys = _add_settings(job, (*_WANDB, "WANDB_BASE_URL") if is_online else _WANDB, with_secrets)
+    wandb_names = (*_WANDB, "WANDB_BASE_URL") if is_online else _WANDB
+    keys = _add_settings(job, wandb_names, with_secrets)
     if uses_s3:
         keys += _add_settings(job, _AWS, with_secrets)
     _add_collective_settings(job)
 
+    # For each service in use: how to find its keys here, and what the cluster needs without them.
+    services = []
+    if uses_s3:
+        services.append((aws_keys, "a role or keys for S3 on every node"))
+    if is_online:
+        services.append((wandb_key, f"{WANDB_KEY} on the head, or else W&B logs offline"))
     needs = []
-    for is_used, find, need in (
-        (uses_s3, aws_keys, "a role or keys for S3 on every node"),
-        (is_online, wandb_key, f"{WANDB_KEY} on the head, or else W&B logs offline"),
-    ):
-        if is_used and with_secrets and (found := find()):
+    for find_keys, need in services:
+        found = find_keys() if with_secrets else None
+        if found:
             keys.append(found)
-        elif is_used:
+        else:
             needs.append(need)
     if keys:
         _add_secrets(job, keys, address)
@@ -52,19 +61,24 @@ def job_environment(config: Config, address: str, with_secrets: bool) -> JobEnvi
 def _uses_s3(config: Config) -> bool:
     data = config.data
     folders = (config.run.dir, config.run.init_from, data.cache_dir)
-    places = (*folders, *data.train, *data.valid, *data.test)
-    return any(str(place).startswith("s3://") for place in places)
+    locations = (*folders, *data.train, *data.valid, *data.test)
+    return any(str(location).startswith("s3://") for location in locations)
 
 
 def _add_settings(
     job: JobEnvironment, names: tuple[str, ...], with_secrets: bool
 ) -> list[Credentials]:
-    """Return those that are no mere settings: URLs with a user, a password or a query."""
+    """Add these variables to the job's settings, and return those that count as secrets instead.
+
+    A URL counts as a secret if it has a user, a password or a query.
+    """
     keys = []
     for name in names:
-        if not (value := os.environ.get(name)):
+        value = os.environ.get(name)
+        if not value:
             continue
-        if not ("_URL" in name and re.search("[@?#]", value)):
+        is_secret = "_URL" in name and re.search("[@?#]", value)
+        if not is_secret:
             job.settings[name] = value
         elif with_secrets:
             keys.append(Credentials({name: value}, "from the environment. It may hold a password."))
@@ -77,6 +91,7 @@ def _add_settings(
 
 
 def _add_collective_settings(job: JobEnvironment) -> None:
+    """Add the settings of NCCL and Gloo, except those that suit only this machine."""
     for name, value in sorted(network.settings(os.environ).items()):
         if not value:
             continue
@@ -93,6 +108,7 @@ def _add_collective_settings(job: JobEnvironment) -> None:
 
 
 def _add_secrets(job: JobEnvironment, keys: list[Credentials], address: str) -> None:
+    """Add the keys to the job, with notes on who will be able to read them."""
     for found in keys:
         job.secrets |= found.variables
         job.notes.append(f"Sending {', '.join(found.variables)}, {found.note}")

@@ -12,7 +12,7 @@ from ray.job_submission import JobStatus
 
 from launch.config.loader import load_config
 from launch.submit import bundle, submit
-from launch.submit.credentials import hidden
+from launch.submit.credentials import redact
 from launch.submit.environment import job_environment
 from tests.support.command import shardline
 from trainer.core import network
@@ -35,7 +35,7 @@ def bundled(*overrides, included=()):
     (folder := Path("job")).mkdir()
     bundle.bundle(load_config("movietweetings", overrides), included, folder)
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return {str(name) for name in names if name.parts[0] not in bundle.OURS}
+    return {str(name) for name in names if name.parts[0] not in bundle.SHARDLINE_PACKAGES}
 
 
 def test_the_models_package_goes_with_what_it_imports_and_nothing_hidden():
@@ -122,7 +122,7 @@ def test_no_secret_goes_by_default_and_a_line_says_what_the_cluster_needs(cluste
     export(SESSION | {"WANDB_API_KEY": "hunter2", "AWS_REGION": "here", "OTHER_TOKEN": "x"})
     write({".netrc": "not even read"})
     output = submitted("run.dir=s3://bucket/run").output()
-    assert cluster.variables == submit._JOB | {"AWS_REGION": "here"}
+    assert cluster.variables == submit._JOB_VARIABLES | {"AWS_REGION": "here"}
     assert not any(b"hunter2" in data or b"s%cret" in data for data in cluster.files)
     assert cluster.said == (
         "No keys are sent, so the cluster needs a role or keys for S3 on every node, and "
@@ -135,11 +135,11 @@ def test_nothing_is_said_of_keys_to_a_run_that_needs_none():
     assert environment_for("wandb.mode=offline", with_secrets=False).notes == []
 
 
-def test_before_keys_go_it_says_which_who_can_read_them_and_when_they_expire(cluster):
+def test_submit_says_which_keys_go_who_can_read_them_and_when_they_expire(cluster):
     expiry = datetime.now(UTC) + timedelta(hours=1)
     export(SESSION | {"AWS_CREDENTIAL_EXPIRATION": expiry.isoformat()})
     done = submitted(*IN_S3, "--credentials")
-    assert cluster.variables == submit._JOB | SESSION
+    assert cluster.variables == submit._JOB_VARIABLES | SESSION
     assert f"Sending {', '.join(SESSION)}, from the environment." in cluster.said
     assert f"expire at {expiry:%Y-%m-%d %H:%M} UTC" in cluster.said
     for fact in ("override the nodes' own role", "Whoever may use this cluster's", "unencrypted"):
@@ -204,7 +204,7 @@ def test_half_a_key_pair_is_refused():
         ("WANDB_BASE_URL", "http://127.0.0.1:1/?token=hunter2"),
     ],
 )
-def test_a_url_with_a_password_is_a_secret_too(name, url):
+def test_a_url_with_a_password_counts_as_a_secret(name, url):
     export({name: url})
     with pytest.raises(UserError, match=f"{name} may hold a password") as error:
         environment_for(IN_S3[0], with_secrets=False)
@@ -245,7 +245,7 @@ def test_a_chosen_profile_without_keys_is_refused(monkeypatch):
 
 def test_a_secret_that_begins_with_another_is_hidden_whole():
     keys = {"AWS_ACCESS_KEY_ID": "minio", "AWS_SECRET_ACCESS_KEY": "minio123"}
-    assert hidden("minio minio123", keys) == "<AWS_ACCESS_KEY_ID> <AWS_SECRET_ACCESS_KEY>"
+    assert redact("minio minio123", keys) == "<AWS_ACCESS_KEY_ID> <AWS_SECRET_ACCESS_KEY>"
 
 
 def test_a_broken_file_of_credentials_is_not_quoted():
