@@ -31,12 +31,12 @@ def test_a_sample_knows_only_strictly_earlier_ratings(tmp_path):
     ("ratings", "message"),
     [("7::1::8::30\n7,1,8,30\n", "line 2: expected user::"), ("7::3::8::30\n", "lacks movie 3")],
 )
-def test_a_bad_line_is_named(tmp_path, ratings, message):
+def test_a_bad_line_in_the_ratings_is_named(tmp_path, ratings, message):
     with pytest.raises(UserError, match=message):
         prepared(tmp_path, ratings)
 
 
-def test_a_file_in_the_way_is_refused_and_none_is_written(tmp_path):
+def test_an_existing_output_is_refused_and_no_split_is_written(tmp_path):
     (tmp_path / "test.parquet").write_text("mine")
     with pytest.raises(UserError, match=r"test\.parquet exists\. Add --overwrite"):
         prepared(tmp_path, "7::0000001::8::30\n")

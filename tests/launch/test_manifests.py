@@ -50,7 +50,7 @@ def mounts(group):
     }
 
 
-def test_versions_agree_with_the_lock_and_the_package():
+def test_the_manifests_versions_agree_with_the_lock_and_the_package():
     assert (
         f"\nray=={JOB['rayClusterSpec']['rayVersion']}\n" in (ROOT / "requirements.txt").read_text()
     )
@@ -96,7 +96,7 @@ def test_the_rayjob_fits_kuberays_schema():
         ("- groupName: gpu\n       ", "-"),
     ],
 )
-def test_kuberays_schema_refuses_a_slip(right, wrong):
+def test_kuberays_schema_refuses_a_mistake_in_the_rayjob(right, wrong):
     text = (ROOT / "launch/rayjob.yaml").read_text().replace(right, wrong)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(text), rayjob_schema())
@@ -123,7 +123,7 @@ def test_the_rayjob_trains_a_mounted_config_on_all_its_gpus_into_s3():
 
 
 @pytest.mark.parametrize("group", [HEAD, GPUS], ids=["head", "gpus"])
-def test_a_pod_starts_ray_with_room_in_shared_memory_and_no_inline_credential(group):
+def test_a_pod_starts_ray_with_enough_shared_memory_and_no_inline_credential(group):
     flags = [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
     store = ray_start(["ray", "start", *flags])["object_store_memory"]
     shm = mounts(group)["/dev/shm"]["emptyDir"]

@@ -26,7 +26,9 @@ def write_files(folder):
     return frame
 
 
-def test_they_lead_from_a_file_to_a_report_scores_and_an_export(tmp_path, monkeypatch):
+def test_the_readmes_commands_lead_from_a_file_to_a_report_scores_and_an_export(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     frame, said = write_files(tmp_path), {}
     for program, *arguments in map(shlex.split, readme_commands()):
@@ -56,7 +58,7 @@ def test_they_lead_from_a_file_to_a_report_scores_and_an_export(tmp_path, monkey
     assert (len(seen["charts"]), seen["clipped"]) == (6, 0)
 
 
-def test_the_others_are_run_elsewhere():
+def test_the_readmes_make_commands_run_the_quick_start_and_the_tests():
     """test_package.py runs the quick start, and test_head.py the line that submits."""
     others = [line for line in readme_commands() if not line.startswith("shardline ")]
     assert others == ["make quickstart", "make test", "source .venv/bin/activate"]

@@ -28,7 +28,7 @@ def read_rows(path):
     ("name", "test_file", "target"),
     [("movietweetings", "test.parquet", 0.775), ("criteo", "test.tsv.gz", 0.76)],
 )
-def test_every_command_runs_and_they_agree_on_the_auc(tmp_path, name, test_file, target):
+def test_all_commands_run_on_real_data_and_agree_on_the_auc(tmp_path, name, test_file, target):
     folder, config, run = real_data(name), tmp_path / "config.yaml", tmp_path / "run"
     shardline("init", folder, "--label", "label", "--output", config).output()
     auc = train(tmp_path, config, "wandb.mode=disabled", "cluster.device=cpu").summary()["test"][

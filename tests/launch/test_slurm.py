@@ -202,7 +202,9 @@ def test_training_does_not_start_without_every_node(tmp_path, settings, message,
         (["quickstart", "train.epoch=2"], {"REAL_PYTHON": sys.executable}, "Error: train.epoch"),
     ],
 )
-def test_a_mistake_is_refused_before_ray_starts(tmp_path, arguments, settings, message):
+def test_a_mistake_in_the_slurm_job_is_refused_before_ray_starts(
+    tmp_path, arguments, settings, message
+):
     with slurm_job(tmp_path, *arguments, **settings) as job:
         assert job.finish() == (2, False)
     assert message in job.errors

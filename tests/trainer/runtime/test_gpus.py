@@ -47,7 +47,7 @@ def test_the_supported_gpus_are_those_of_fbgemms_wheel():
             assert gpus.has_kernels(major, minor) == runs
 
 
-def test_each_kind_of_unfit_gpu_is_named_once(install):
+def test_each_kind_of_unusable_gpu_is_named_once(install):
     install(T4, H100, T4, ("NVIDIA GeForce RTX 5090", 12, 0), L40S)
     found = gpus.survey()
     assert [(gpu.index, gpu.uuid) for gpu in found.usable] == [(1, uuid_of(1)), (4, uuid_of(4))]
@@ -74,7 +74,7 @@ def test_an_old_broken_or_idle_driver_offers_no_gpu(install, driver, fault):
     assert [fault in text for text in found.faults] == [True] * bool(fault)
 
 
-def test_a_model_passes_an_unfit_gpu_over_or_refuses_it(install, notated):
+def test_a_loaded_model_skips_or_refuses_an_unusable_gpu(install, notated):
     install(T4)
     with pytest.warns(UserWarning, match="Using the CPU. Tesla T4") as caught:
         shardline.load(notated.checkpoint)

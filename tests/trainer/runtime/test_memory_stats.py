@@ -7,7 +7,7 @@ import torch
 from trainer.runtime.memory_stats import Usage, cgroup_limits, settle
 
 
-def test_workers_report_the_fullest_one_and_all_retries():
+def test_summed_usage_has_the_fullest_workers_sizes_and_all_retries():
     both = Usage(3e9, 1e9, 6e9, retries=1) + Usage(2e9, 4e9, 5e9, retries=2)
     assert both.metrics() == {
         "resident_gb": 3,
@@ -23,7 +23,7 @@ def test_a_cpu_reports_no_allocator():
 
 
 @pytest.mark.gpu
-def test_a_reading_has_the_peaks_since_the_last_and_counts_retries():
+def test_a_memory_reading_has_the_peaks_since_the_last_and_counts_retries():
     device, size = torch.device("cuda:0"), 2**28
     torch.zeros(1, device=device)  # starts the allocator
     settle(device)
@@ -127,7 +127,7 @@ def write_cgroup_tree(root, own, mounts, files):
 
 
 @pytest.mark.parametrize("tree", CGROUP_TREES)
-def test_the_limit_is_the_lowest_of_the_own_cgroup_and_its_ancestors(tmp_path, tree):
+def test_the_memory_limit_is_the_lowest_of_the_own_cgroup_and_its_ancestors(tmp_path, tree):
     write_cgroup_tree(tmp_path, *CGROUP_TREES[tree])
     assert min(cgroup_limits(tmp_path)) == 64
 
