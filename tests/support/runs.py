@@ -21,7 +21,6 @@ from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
 from trainer.embeddings.plan import Machine, Plan
-from trainer.embeddings.storage.cached_store import row_store_of
 from trainer.embeddings.tables.dirty import Stamp
 from trainer.io.folder import Folder
 from trainer.monitoring.meter import Report
@@ -175,7 +174,7 @@ def learn(trainer, *stops):
 def state_of(trainer):
     tables = [tensor for _, kinds in trainer.tables.tensors() for tensor in kinds.values()]
     for cache in trainer.tables.caches:  # these go by their first weight, wherever they lie
-        trained = trained_rows(row_store_of(cache))
+        trained = trained_rows(cache)
         rows = torch.cat([torch.column_stack([*kinds.values()]) for *_, kinds in trained])
         tables.append(rows[rows[:, 0].argsort()])
     return torch.cat([t.flatten().cpu() for t in [*tables, *trainer.dense.tensors().values()]])

@@ -16,7 +16,7 @@ from trainer.checkpoint.whole_tensors import read_dense, read_table
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.options import Options
-from trainer.inference.placement import Placement, ScoringShard
+from trainer.planner.inference import Placement, ScoringShard
 from trainer.inference.scorer import Scorer
 from trainer.pipeline.lanes import make_lane
 from trainer.training.trainer import Trainer

@@ -1,19 +1,26 @@
-"""Reads a trained model from a checkpoint, for scoring and export. Training uses `restore`."""
+"""Reads a trained model from a checkpoint, for scoring and export."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from torch import Tensor, nn
 
 from trainer.checkpoint.catalog import Catalog, find_catalog
 from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, Manifest, folder_name
-from trainer.checkpoint.tensor_file import read_ahead, read_file
+from trainer.checkpoint.restore import restore_rows
+from trainer.checkpoint.tensor_file import read_file
 from trainer.config import Config
 from trainer.core.errors import UserError, suggest
+from trainer.embeddings.plan import Shard
+from trainer.embeddings.storage.sparse import SparseStore
+from trainer.embeddings.storage.store import RowStore
+from trainer.embeddings.tables.row_layout import DTYPES
 from trainer.io.folder import Folder, failure
 from trainer.models.build import build_model, check_weights
+from trainer.ops.initializer import fill_initial, initial_rows
 
 READ_AHEAD_BYTES = 2**30
 
@@ -68,16 +75,30 @@ class CheckpointReader:
         rows = sum(c.rows for c in chunks if c.table == table and c.columns[0] == 0)
         return min(rows, self.manifest.tables[table].rows)
 
-    def rows(self, tables: Container[str]) -> Iterator[tuple[str, Tensor, range, Tensor]]:
-        """Yield (table, ids, columns, weights) for each chunk of these tables.
+    def shard(self, table: str, columns: range | None = None) -> Shard:
+        """Return the shard with all of a table's rows, and these columns or else all."""
+        saved = self.manifest.tables[table]
+        return Shard(table, 0, range(saved.rows), columns or range(saved.dim))
 
-        `weights` is [len(ids), len(columns)]. If a row comes more than once, its last value counts.
-        """
-        chunks = [c for layer in self.manifest.layers for c in layer if c.table in tables]
-        files = read_ahead(self.folder, chunks, READ_AHEAD_BYTES)
+    def initialize(self, shard: Shard, weights: Tensor) -> None:
+        """Fill `weights` [rows, columns] with the values that a shard had before training."""
+        scale = self.manifest.tables[shard.table].init_scale
+        fill_initial(weights, self.manifest.seed, shard.table, scale, shard.rows, shard.columns)
+
+    def sparse_store(self, table: str, folder: str | None = None) -> SparseStore:
+        """Return an empty store for a table's trained rows: in RAM, or on disk in a `folder`."""
+        saved = self.manifest.tables[table]
+        shard = self.shard(table)
+        seed = self.manifest.seed
+        initial = partial(initial_rows, seed, table, saved.init_scale, columns=shard.columns)
+        return SparseStore(shard, DTYPES[saved.precision], self.stored_rows(table), initial, folder)
+
+    def restore(self, stores: Sequence[RowStore]) -> None:
+        """Put the trained rows' weights into the stores, reading each file only once."""
         with self._explained():
-            for chunk, tensors in zip(chunks, files, strict=True):
-                yield chunk.table, tensors["ids"], range(*chunk.columns), tensors["weights"]
+            restore_rows(
+                self.folder, self.manifest, stores, with_state=False, memory=READ_AHEAD_BYTES
+            )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's rows into a worker's shards, whichever plan the checkpoint was saved under.
+"""Loads a checkpoint's rows into some shards, whichever plan the checkpoint was saved under.
 
 Each chunk goes to every shard that overlaps it. Row-wise Adagrad's state is one number for each row
 of a column shard. If the columns are now cut differently, it becomes the mean of the saved shards'
@@ -35,18 +35,18 @@ def restore_rows(
     Up to `memory` bytes are read ahead. Without `with_state`, only the weights are restored.
     """
     for number, layer in enumerate(manifest.layers):
-        stamp = Stamp.IN_DELTA if number else Stamp.IN_FULL
-        needed = list(_needed(manifest, layer, stores))
+        level = Stamp.IN_DELTA if number else Stamp.IN_FULL
+        needed = list(_needed(manifest, layer, stores, with_state))
         files = read_ahead(folder, [chunk for chunk, _ in needed], memory)
         for (chunk, targets), tensors in zip(needed, files, strict=True):
             ids = tensors.pop("ids")
             for target in targets:
                 kept = tensors if with_state else {"weights": tensors["weights"]}
-                _put(target, chunk, ids, kept, stamp)
+                _put(target, chunk, ids, kept, level)
 
 
 def _needed(
-    manifest: Manifest, layer: list[Chunk], stores: Sequence[RowStore]
+    manifest: Manifest, layer: list[Chunk], stores: Sequence[RowStore], with_state: bool
 ) -> Iterator[tuple[Chunk, list[_Target]]]:
     """Yield each chunk of a layer that these stores need, with its targets.
 
@@ -64,7 +64,7 @@ def _needed(
         for store, shard in shards[chunk.table]:
             if not _overlap(range(*chunk.ids), shard.rows):
                 continue
-            if is_rowwise and (shard.table, shard.columns) not in saved_columns:
+            if with_state and is_rowwise and (shard.table, shard.columns) not in saved_columns:
                 share = len(columns) / manifest.tables[shard.table].dim
                 targets.append(_Target(store, shard, share))
             elif _overlap(columns, shard.columns):
@@ -74,7 +74,7 @@ def _needed(
 
 
 def _put(
-    target: _Target, chunk: Chunk, ids: Tensor, tensors: dict[str, Tensor], stamp: Stamp
+    target: _Target, chunk: Chunk, ids: Tensor, tensors: dict[str, Tensor], level: Stamp
 ) -> None:
     """Write the part of a chunk that lies in the target's shard, keeping its other columns."""
     store, shard, share = target
@@ -83,7 +83,7 @@ def _put(
         ids = ids[in_shard]
         tensors = {name: tensor[in_shard] for name, tensor in tensors.items()}
     if range(*chunk.columns) == shard.columns:
-        store.put(shard, ids, tensors, stamp)
+        store.put(shard, ids, tensors, level)
         return
     rows = store.get(shard, ids)
     shared = _overlap(range(*chunk.columns), shard.columns)
@@ -93,7 +93,7 @@ def _put(
         elif shared:
             values = tensor[:, _within(shared, chunk.columns[0])]
             rows[name][:, _within(shared, shard.columns.start)] = values
-    store.put(shard, ids, rows, stamp)
+    store.put(shard, ids, rows, level)
 
 
 def _overlap(first: range, second: range) -> range:

@@ -87,5 +87,5 @@ class StagingBuffer:
         if not block.is_pinned:
             # Touch each page first, as page faults inside the CUDA driver would block other calls.
             block.records.numpy()[::64] = 0
-            block.pin(block.places)
+            block.pin(block.capacity)
         return block

@@ -68,7 +68,7 @@ class Snapshot:
         while start < len(rows.ids):
             capacity = self._buffer.reserve(HEADER_BYTES + size)
             end = start + (capacity - HEADER_BYTES) // size
-            self._add_chunk(rows._replace(ids=rows.ids[start:end], at=rows.at[start:end]))
+            self._add_chunk(rows._replace(ids=rows.ids[start:end], indices=rows.indices[start:end]))
             start = end
 
     def written(self) -> Written:
@@ -82,9 +82,9 @@ class Snapshot:
             views["ids"].copy_(rows.ids)
             for name, tensor in rows.tensors.items():
                 if tensor.is_cpu:
-                    torch.index_select(tensor, 0, rows.at, out=views[name])
+                    torch.index_select(tensor, 0, rows.indices, out=views[name])
                 else:
-                    views[name].copy_(tensor.index_select(0, rows.at))
+                    views[name].copy_(tensor.index_select(0, rows.indices))
 
         shard = rows.shard
         count = len(rows.ids)

@@ -93,6 +93,11 @@ class FeatureConfig(Section):
         return bool(self.weights or self.pair_separator)
 
     @property
+    def needs_divisor(self) -> bool:
+        """Whether to divide its sum by its length. A weighted mean's weights come divided."""
+        return self.pooling == "mean" and not self.is_weighted
+
+    @property
     def list_separator(self) -> str | None:
         """`separator`, or None if it is unset or `none`."""
         return _unless_none(self.separator)

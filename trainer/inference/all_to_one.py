@@ -11,16 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.embeddings.sharding.layout import ColumnSlice
 from trainer.inference.copies import copy_columns
 from trainer.models.interface import Shapes
-
-
-class ColumnSlice(NamedTuple):
-    """Some of a feature's columns, and where they lie in what a lookup returns."""
-
-    feature: int  # its index in the config
-    columns: range  # of the feature's embedding
-    start: int  # the first of them in the lookup's result
 
 
 class _Copy(NamedTuple):

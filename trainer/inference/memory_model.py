@@ -9,10 +9,10 @@ from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.ranges import local_batch_size
 from trainer.inference.options import Options
-from trainer.inference.placement import Placement, place
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
 from trainer.planner.budget import HOST_SHARE, USABLE_SHARE
+from trainer.planner.inference import Placement, TableBytes, place_tables
 from trainer.runtime import gpus
 
 # How many fp32 copies of a batch's embeddings to leave memory for. Each batch in flight has them as
@@ -54,6 +54,11 @@ def devices_here(options: Options) -> list[torch.device]:
     return [torch.device("cuda", gpu.index) for gpu in usable[: ceil(options.gpus)]]
 
 
+def table_bytes(saved: CheckpointReader, name: str) -> TableBytes:
+    table = saved.manifest.tables[name]
+    return TableBytes(table.rows, table.dim, table.precision, saved.stored_rows(name))
+
+
 def place_here(
     saved: CheckpointReader, options: Options, devices: list[torch.device], ram: int
 ) -> Placement:
@@ -70,4 +75,6 @@ def place_here(
                 int(USABLE_SHARE * min(free, total * options.gpus)) - embedding_bytes
             )
         gpu_budgets[0] -= 4 * sum(model_sizes(saved.config.model_spec, batch))
-    return place(saved, gpu_budgets, int(host_budget), options.storage)
+    saved.check_tables(options.storage, "storage")
+    sizes = {name: table_bytes(saved, name) for name in saved.config.tables}
+    return place_tables(sizes, gpu_budgets, int(host_budget), options.storage)

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Self
@@ -20,9 +20,8 @@ from trainer.inference.copies import connect
 from trainer.inference.dense import DenseModel
 from trainer.inference.memory_model import batch_size, devices_here, dtype_of, place_here
 from trainer.inference.options import Options
-from trainer.inference.placement import Placement
+from trainer.planner.inference import Placement
 from trainer.inference.source import Source
-from trainer.inference.tables import load
 from trainer.models.build import shapes_of
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import InlineLane, Lane, make_lane
@@ -62,11 +61,7 @@ class Scorer:
             for name, shards in held.items()
             if shards
         }
-        tables = defaultdict(list)
-        for source in self._sources.values():
-            for name, table in source.tables.items():
-                tables[name].append(table)
-        load(saved, tables)
+        saved.restore([store for source in self._sources.values() for store in source.stores])
         slices = [source.slices for source in self._sources.values()]
         self._merge = AllToOne(shapes_of(saved.config.model_spec), slices, self.device, dtype)
 

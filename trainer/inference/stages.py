@@ -16,7 +16,7 @@ from torch import Tensor
 from trainer.data.batch import Batch
 from trainer.inference.all_to_one import AllToOne
 from trainer.inference.dense import DenseModel
-from trainer.inference.lookups import Ids
+from trainer.ops.jagged import SparseFeatures
 from trainer.inference.source import Source
 from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Row, Schedule
 from trainer.pipeline.stage import Stage, State, stage
@@ -28,7 +28,7 @@ RESULTS = ("batch", "host_logits")
 
 # The merged input is allocated on a lane of its own, so that a source which waits for it waits for
 # nothing else.
-ALLOCATION = LaneSpec("room", LaneKind.STREAM)
+ALLOCATION = LaneSpec("allocation", LaneKind.STREAM)
 COPY = LaneSpec("copy", LaneKind.STREAM)
 COMPUTE = LaneSpec("compute", LaneKind.STREAM)
 
@@ -72,13 +72,13 @@ def copy_out(context: ScoringContext, logits: Tensor) -> Tensor:
 
 def stages(sources: Sequence[str]) -> tuple[Stage, ...]:
     """Return all stages of a scorer with these sources, which are in the order of its merge."""
-    parts = {f"places_{source}": "merged" for source in sources}
+    parts = {f"targets_{source}": "merged" for source in sources}
 
     @stage(writes=["merged", *parts], on_host=["batch"], parts=parts)
-    def make_room(context: ScoringContext, batch: Batch) -> tuple[Any, ...]:
+    def allocate(context: ScoringContext, batch: Batch) -> tuple[Any, ...]:
         return context.merge.allocate(len(batch.dense))
 
-    declared = [read, make_room, copy_in, score, copy_out]
+    declared = [read, allocate, copy_in, score, copy_out]
     for index, source in enumerate(sources):
         declared += _source_stages(index, source)
     return tuple(declared)
@@ -87,18 +87,18 @@ def stages(sources: Sequence[str]) -> tuple[Stage, ...]:
 def _source_stages(index: int, source: str) -> list[Stage]:
     ids = f"ids_{source}"
     found = f"found_{source}"
-    places = f"places_{source}"
+    views = f"targets_{source}"
     tables = State(f"tables_{source}")
 
     @stage(name=f"copy_in_{source}", writes=[ids], on_host=["batch"], views={ids: "batch"})
-    def copy_ids(context: ScoringContext, batch: Batch) -> list[Ids]:
+    def copy_ids(context: ScoringContext, batch: Batch) -> list[SparseFeatures]:
         return context.sources[source].copy_in(batch)
 
     @stage(name=f"look_up_{source}", reads=[ids], writes=[found], uses=[tables])
-    def look_up(context: ScoringContext, inputs: list[Ids]) -> list[Tensor]:
+    def look_up(context: ScoringContext, inputs: list[SparseFeatures]) -> list[Tensor]:
         return context.sources[source].look_up(inputs, pinned=context.device.type != "cpu")
 
-    @stage(name=f"send_{source}", reads=[found, places], changes=[places])
+    @stage(name=f"send_{source}", reads=[found, views], changes=[views])
     def send(context: ScoringContext, embeddings: list[Tensor], targets: list[Tensor]) -> None:
         context.merge.send(index, embeddings, targets)
 
@@ -112,7 +112,7 @@ def schedule(sources: Sequence[str]) -> Schedule:
     does that for it. Those threads therefore work a batch further ahead, and what they find is
     sent last, when the host has nothing else left to issue.
     """
-    rows = [Row("read", 2, HOST), Row("make_room", 2, ALLOCATION), Row("copy_in", 2, COPY)]
+    rows = [Row("read", 2, HOST), Row("allocate", 2, ALLOCATION), Row("copy_in", 2, COPY)]
     late_sends = []
     for source in sources:
         on_thread = source in ("host", "disk")

@@ -10,36 +10,41 @@ from torch import Tensor
 PADDING = -1  # the row index of a padded position
 
 
-def take_rows(rows: Tensor, at: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Return `rows[at] * weights` as [*at.shape, dim] in `dtype`, with zeros for padding.
+def take_rows(rows: Tensor, indices: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return `rows[indices] * weights` as [*indices.shape, dim] in `dtype`, with zeros for padding.
 
-    `rows` is [rows, dim]. `at` holds row indices or `PADDING`, and `weights` has its shape.
+    `rows` is [rows, dim]. `indices` holds row indices or `PADDING`, and `weights` has its shape.
     """
     if not rows.is_cpu:
         from trainer.ops.triton import gather as kernels  # Triton is slow to import
 
-        return kernels.take_rows(rows, at, weights, dtype)
-    taken = F.embedding(at + 1, F.pad(rows, (0, 0, 1, 0)))
+        return kernels.take_rows(rows, indices, weights, dtype)
+    taken = F.embedding(indices + 1, F.pad(rows, (0, 0, 1, 0)))
     return (taken if weights is None else taken * weights[..., None]).to(dtype)
 
 
 def add_rows(
-    total: Tensor, at: Tensor, weights: Tensor | None, values: Tensor, sources: Tensor | None
+    total: Tensor, indices: Tensor, weights: Tensor | None, values: Tensor, sources: Tensor | None
 ) -> None:
-    """The backward pass of `take_rows`: `total[at] += values[sources] * weights`, skipping padding.
+    """Add `values[sources] * weights` to `total[indices]`: the backward pass of `take_rows`.
 
     `total` is fp32 [rows, dim or more], and `values` is [n, dim]. `sources` has the row of `values`
-    for each element of `at`. If it is None, the two correspond in order.
+    for each element of `indices`. If it is None, the two correspond in order. Padding is skipped.
     """
     if not total.is_cpu:
         from trainer.ops.triton import gather as kernels
 
-        return kernels.add_rows(total, at, weights, values, sources)
-    (real,) = (at.flatten() != PADDING).nonzero(as_tuple=True)
+        return kernels.add_rows(total, indices, weights, values, sources)
+    (real,) = (indices.flatten() != PADDING).nonzero(as_tuple=True)
     added = values.index_select(0, real if sources is None else sources[real]).float()
     if weights is not None:
         added *= weights.flatten()[real, None]
-    total[:, : values.shape[1]].index_add_(0, at.flatten()[real], added)
+    total[:, : values.shape[1]].index_add_(0, indices.flatten()[real], added)
+
+
+def pad_sequences(values: Tensor, is_real: Tensor, padding: int) -> Tensor:
+    """Spread flat `values` over the true elements of `is_real` [batch, max_length], in order."""
+    return values.new_full(is_real.shape, padding).masked_scatter_(is_real, values)
 
 
 def length_mask(lengths: Tensor, max_length: int) -> Tensor:

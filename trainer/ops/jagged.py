@@ -16,6 +16,14 @@ from trainer.ops.fbgemm import ops
 MAX_JOINED_KEYS = 64
 
 
+class SparseFeatures(NamedTuple):
+    """Some features' ids for one batch: a `KeyedJaggedTensor` without the keys."""
+
+    lengths: Tensor  # [features, batch]
+    ids: Tensor  # [ids], int64
+    weights: Tensor | None  # [ids of the weighted features]
+
+
 class KeyPermutation:
     """`KeyedJaggedTensor.permute` for a fixed list of keys, without a device synchronisation.
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from trainer.core.errors import UserError
 from trainer.core.formatting import amount
 from trainer.embeddings.plan import CachePlan, Machine, Shard, TablePlan
-from trainer.embeddings.tables.fbgemm_backend import family
+from trainer.embeddings.tables.fbgemm_backend import group_key
 from trainer.planner.budget import Budget
 from trainer.planner.memory_model import DISK_BUFFER_BYTES, Footprint
 
@@ -42,7 +42,7 @@ def device_caches(
         alike = (
             stored[shard.table].storage,
             len(shard.columns),
-            family(footprint.row_layout(shard), shard),
+            group_key(footprint.row_layout(shard), shard),
         )
         can_share = footprint.on_gpu and shard.table not in unpooled
         groups[alike if can_share else shard].append(shard)

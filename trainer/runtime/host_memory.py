@@ -27,17 +27,17 @@ def round_up(size: int, unit: int) -> int:
 
 
 class HostMemory:
-    """A float32 array `records` [places + 1, floats] that is pinned piece by piece, on demand.
+    """A float32 array `records` [capacity + 1, floats] that is pinned piece by piece, on demand.
 
     Records count from 1, as users of the array take index 0 to mean none. A GPU may access only the
     records that `pin` has covered.
     """
 
-    def __init__(self, places: int, floats: int, device: torch.device) -> None:
-        self.places = places
+    def __init__(self, capacity: int, floats: int, device: torch.device) -> None:
+        self.capacity = capacity
         self._device = device
         self._record_bytes = 4 * floats
-        size = (places + 1) * self._record_bytes
+        size = (capacity + 1) * self._record_bytes
         self._bytes = aligned_zeros(round_up(size, HUGE_PAGE), HUGE_PAGE)
         self.records = torch.from_numpy(self._bytes[:size].view(np.float32)).view(-1, floats)
         self._pinned_bytes = 0
@@ -49,14 +49,15 @@ class HostMemory:
         """Whether the device can access every record, as a CPU always can."""
         return self._device.type == "cpu" or self._pinned_bytes == len(self._bytes)
 
-    def pin(self, places: int) -> None:
-        """Pin the records up to index `places`. That is slow, so it adds at least a quarter."""
-        needed = (min(places, self.places) + 1) * self._record_bytes
+    def pin(self, last: int) -> None:
+        """Pin the records up to index `last`. That is slow, so it adds at least a quarter."""
+        needed = (min(last, self.capacity) + 1) * self._record_bytes
         if self.is_pinned or needed <= self._pinned_bytes:
             return
         wanted = min(max(needed, self._pinned_bytes * 5 // 4), self.records.nbytes)
         piece = self._bytes[self._pinned_bytes : round_up(wanted, HUGE_PAGE)]
-        if int(error := torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)):
+        error = torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)
+        if int(error):
             raise RunError(
                 f"Cannot pin {wanted / 1e9:,.1f} GB of RAM for rows: "
                 f"{torch.cuda.CudaError(error)}. Free some RAM, or use `storage: disk`."

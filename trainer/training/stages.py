@@ -3,29 +3,33 @@
 A function's parameters name the buffers that it reads; `trainer.pipeline.stage.stage` explains the
 rest of a declaration. No stage knows about streams: `schedules` says when and where each runs.
 
-Bags that their shard sums travel as `pooled`. Unpooled tables send their `distinct` ids and get
-`rows`, which the merge lays out by their inverse indices, `places`. A run without such tables
-leaves those buffers empty. `tapes` are what a lookup keeps for its update. Most views arise on a
-lone worker, whose exchanges hand on what they were given.
+The tables' stages call `ShardedEmbeddings`, and most of their buffers are lists with an item for
+each of its shardings. Most views arise on a lone worker, whose exchanges hand on what they get.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.data.batch import Batch
-from trainer.embeddings.sharding.collection import ShardedEmbeddings
-from trainer.embeddings.sharding.unpooled_table import InverseIndices, UniqueIds
-from trainer.embeddings.tables.fbgemm_backend import LookupContext
-from trainer.ops.jagged import Bags
+from trainer.embeddings.sharding.collection import (
+    AllBags,
+    Contexts,
+    GroupTensors,
+    LookedUp,
+    Routed,
+    Routes,
+    ShardedEmbeddings,
+    Sizes,
+)
+from trainer.ops.jagged import SparseFeatures
 from trainer.pipeline.stage import State, stage
 from trainer.training.dense import Dense
 
 DATA_READER = State("reader")
-DIRTY_ROWS = State("stamps")  # which of the shards' rows the next checkpoint must save
+DIRTY_ROWS = State("dirty_rows")  # which of the shards' rows the next checkpoint must save
 # These three include their optimizer's state.
 SHARDS = State("shards")
 REPLICAS = State("replicas")
@@ -54,102 +58,72 @@ def read(context: StepContext) -> tuple[Batch, Tensor]:
     return batch, batch.counts
 
 
-@stage(writes=["dense", "labels", "sample_weights", "lengths", "ids", "id_weights"])
-def copy_in(context: StepContext, batch: Batch) -> list[Tensor | None]:
+@stage(writes=["dense", "labels", "sample_weights", "features"])
+def copy_in(context: StepContext, batch: Batch) -> tuple[Tensor, Tensor, Tensor, SparseFeatures]:
     def copy(tensor: Tensor) -> Tensor:
         return tensor.to(context.device, non_blocking=True, copy=True)
 
-    samples = map(copy, (batch.dense, batch.labels, batch.sample_weights, batch.lengths))
     id_weights = None if batch.id_weights is None else copy(batch.id_weights)
-    return [*samples, copy(batch.ids).long(), id_weights]
+    features = SparseFeatures(copy(batch.lengths), copy(batch.ids).long(), id_weights)
+    return copy(batch.dense), copy(batch.labels), copy(batch.sample_weights), features
 
 
 @stage(
-    writes=[
-        "outgoing_lengths",
-        "outgoing_ids",
-        "replica_bags",
-        "divisor",
-        "distinct",
-        "places",
-        "sequence_lengths",
-    ],
+    writes=["routes", "divisor", "sequence_lengths"],
     on_host=["counts"],
-    views={"outgoing_lengths": "lengths", "outgoing_ids": "ids", "places": "id_weights"},
+    views={"routes": "features"},
 )
-def route(
-    context: StepContext, lengths: Tensor, ids: Tensor, id_weights: Tensor | None, counts: Tensor
-) -> tuple[Any, ...]:
+def route(context: StepContext, features: SparseFeatures, counts: Tensor) -> Routed:
     """Sort the batch's ids by the worker that holds their rows."""
-    return context.tables.route(lengths, ids, id_weights, counts)
+    return context.tables.route(features, counts)
 
 
-@stage(
-    writes=["incoming_lengths", "sizes", "row_counts"],
-    on_host=["counts"],
-    views={"incoming_lengths": "outgoing_lengths"},
-    collective=True,
-)
-def exchange_lengths(
-    context: StepContext, outgoing_lengths: Tensor, distinct: list[UniqueIds], counts: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None]:
+@stage(writes=["sizes"], on_host=["counts"], views={"sizes": "routes"}, collective=True)
+def exchange_lengths(context: StepContext, routes: Routes, counts: Tensor) -> Sizes:
     """Tell each worker how many ids it will get. The sizes split the later exchanges."""
-    return context.tables.exchange_lengths(outgoing_lengths, distinct, counts)
+    return context.tables.sizes_dist(routes, counts)
 
 
 @stage(
     writes=["bags"],
-    on_host=["sizes", "row_counts"],
+    on_host=["sizes"],
     changes=[DIRTY_ROWS],
-    views={"bags": "outgoing_ids"},
+    views={"bags": "routes"},
     collective=True,
 )
-def exchange_ids(
-    context: StepContext,
-    outgoing_ids: Tensor,
-    incoming_lengths: Tensor,
-    sizes: Tensor,
-    distinct: list[UniqueIds],
-    row_counts: Tensor | None,
-) -> list[Bags]:
-    return context.tables.exchange_ids(
-        outgoing_ids, incoming_lengths, sizes, distinct, row_counts, training=context.training
-    )
+def exchange_ids(context: StepContext, routes: Routes, sizes: Sizes) -> AllBags:
+    return context.tables.input_dist(routes, sizes, training=context.training)
+
+
+@stage(writes=["sums", "rows", "lookups"], uses=[SHARDS, REPLICAS], views={"lookups": "bags"})
+def look_up(context: StepContext, bags: AllBags) -> LookedUp:
+    """Return the pooled tables' sums, the unpooled ones' rows, and what their update will need."""
+    return context.tables.lookup(bags)
 
 
 @stage(
-    writes=["pooled", "rows", "tapes", "replicated", "replica_tapes"],
-    uses=[SHARDS, REPLICAS],
-    views={"tapes": "bags", "replica_tapes": "replica_bags"},
-)
-def look_up(context: StepContext, bags: list[Bags], replica_bags: list[Bags]) -> tuple[Any, ...]:
-    return context.tables.look_up(bags, replica_bags)
-
-
-@stage(
-    writes=["received", "received_rows"],
-    on_host=["row_counts"],
-    views={"received": "pooled", "received_rows": "rows"},
+    writes=["received_sums", "received_rows"],
+    on_host=["sizes"],
+    views={"received_sums": "sums", "received_rows": "rows"},
     collective=True,
 )
 def exchange_embeddings(
-    context: StepContext, pooled: Tensor, rows: list[Tensor], row_counts: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    return context.tables.exchange_embeddings(pooled, rows, row_counts)
+    context: StepContext, sums: GroupTensors, rows: GroupTensors, sizes: Sizes
+) -> tuple[list[Tensor], list[Tensor]]:
+    return context.tables.output_dist(sums, rows, sizes)
 
 
-@stage(writes=["embeddings", "sequences"], on_host=["row_counts"], views={"embeddings": "received"})
+@stage(writes=["embeddings", "sequences"], on_host=["sizes"], views={"embeddings": "received_sums"})
 def merge(
     context: StepContext,
-    received: Tensor,
-    received_rows: Tensor | None,
-    replicated: list[Tensor],
+    received_sums: list[Tensor],
+    received_rows: list[Tensor],
+    routes: Routes,
+    sizes: Sizes,
     divisor: Tensor | None,
-    places: list[list[InverseIndices]],
-    row_counts: Tensor | None,
 ) -> tuple[Tensor, list[Tensor]]:
     """Return the pooled features [batch, pooled width], and each sequence [batch, length, dim]."""
-    return context.tables.merge(received, received_rows, replicated, divisor, places, row_counts)
+    return context.tables.merge(received_sums, received_rows, routes, sizes, divisor)
 
 
 @stage(
@@ -183,49 +157,40 @@ def score(
 
 
 @stage(
-    writes=["shard_gradient", "row_gradients", "replica_gradients"],
-    on_host=["row_counts"],
-    views={"shard_gradient": "gradient"},
+    writes=["table_gradients"],
+    on_host=["sizes"],
+    views={"table_gradients": "gradient"},
     collective=True,
 )
 def exchange_gradients(
     context: StepContext,
     gradient: Tensor,
     sequence_gradients: list[Tensor],
+    routes: Routes,
+    sizes: Sizes,
     divisor: Tensor | None,
-    places: list[list[InverseIndices]],
-    replica_bags: list[Bags],
-    row_counts: Tensor | None,
-) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    return context.tables.exchange_gradients(
-        gradient, sequence_gradients, divisor, places, replica_bags, row_counts
-    )
+) -> GroupTensors:
+    return context.tables.gradient_dist(gradient, sequence_gradients, routes, sizes, divisor)
 
 
-@stage(writes=["sorted_tapes"], views={"sorted_tapes": "tapes"})
-def sort_ids(context: StepContext, tapes: list[LookupContext]) -> list[LookupContext]:
+@stage(writes=["sorted_lookups"], views={"sorted_lookups": "lookups"})
+def sort_ids(context: StepContext, lookups: Contexts) -> Contexts:
     """Order the ids for the update. This needs no gradient, so it overlaps the dense pass."""
-    return context.tables.sort_ids(tapes)
+    return context.tables.sort(lookups)
 
 
 @stage(changes=[SHARDS])
 def update_shards(
-    context: StepContext,
-    sorted_tapes: list[LookupContext],
-    shard_gradient: Tensor,
-    row_gradients: list[Tensor],
+    context: StepContext, sorted_lookups: Contexts, table_gradients: GroupTensors
 ) -> None:
-    context.tables.update_shards(sorted_tapes, shard_gradient, row_gradients)
+    context.tables.update_shards(sorted_lookups, table_gradients)
 
 
 @stage(changes=[REPLICAS], collective=True)
 def update_replicas(
-    context: StepContext,
-    replica_bags: list[Bags],
-    replica_tapes: list[Tensor],
-    replica_gradients: list[Tensor],
+    context: StepContext, sorted_lookups: Contexts, table_gradients: GroupTensors
 ) -> None:
-    context.tables.update_replicas(replica_bags, replica_tapes, replica_gradients)
+    context.tables.update_replicas(sorted_lookups, table_gradients)
 
 
 @stage(

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from trainer.embeddings.storage.disk import DiskMoves, Fetched
-from trainer.embeddings.storage.slots import Moves
-from trainer.ops.jagged import Bags
+from trainer.embeddings.sharding.collection import AllBags
+from trainer.embeddings.storage.caches import AllMoves
+from trainer.embeddings.storage.disk import Fetched, Found
 from trainer.pipeline.clock import Moment, now
 from trainer.pipeline.stage import Pool, Stage, State, stage
 from trainer.training.stages import RESULTS, SHARDS, StepContext, look_up
 
-CACHE_INDEX = State("directories")  # which row is in which slot
+CACHE_INDEX = State("cache_index")  # which row is in which slot
 HOST_STORE = State("host")
 DISK_STORE = State("disk")
 
@@ -36,19 +36,19 @@ def start_clock(context: StepContext) -> Moment:
 
 
 @stage(writes=["slot_bags", "moves"], changes=[CACHE_INDEX], views={"slot_bags": "bags"})
-def assign(context: StepContext, bags: list[Bags]) -> tuple[list[Bags], list[Moves]]:
+def assign(context: StepContext, bags: AllBags) -> tuple[AllBags, AllMoves]:
     """Return the bags with slots in place of ids, and the moves that will fill those slots."""
     return context.tables.caches.assign(bags, training=context.training)
 
 
 @stage(writes=["found"], uses=[DISK_STORE], takes={SCRATCH_PAD: 2})
-def find(context: StepContext, moves: list[Moves]) -> list[DiskMoves]:
+def find(context: StepContext, moves: AllMoves) -> list[Found]:
     """Locate the missing rows on disk."""
     return context.tables.caches.find(moves)
 
 
 @stage(writes=["bytes_read"], holds=[SCRATCH_PAD])
-def read_ahead(context: StepContext, found: list[DiskMoves]) -> list[Tensor]:
+def read_ahead(context: StepContext, found: list[Found]) -> list[Tensor]:
     return context.tables.caches.read_ahead(found)
 
 
@@ -59,7 +59,7 @@ def read_ahead(context: StepContext, found: list[DiskMoves]) -> list[Tensor]:
     takes={STORED_ROWS: 1},
     holds=[SCRATCH_PAD],
 )
-def fetch(context: StepContext, found: list[DiskMoves], bytes_read: list[Tensor]) -> list[Fetched]:
+def fetch(context: StepContext, found: list[Found], bytes_read: list[Tensor]) -> list[Fetched]:
     """Complete the scratch pad, now that earlier batches have written their rows back."""
     return context.tables.caches.fetch(found, bytes_read)
 
@@ -71,7 +71,7 @@ def write_back(context: StepContext, evicted: list[Fetched]) -> Tensor:
 
 def _swap_with_host(depth: int) -> Stage:
     @stage(writes=["ready_at", "swapped"], changes=[HOST_STORE], takes={SLOTS: depth})
-    def swap(context: StepContext, moves: list[Moves]) -> tuple[Moment, list[Tensor]]:
+    def swap(context: StepContext, moves: AllMoves) -> tuple[Moment, list[Tensor]]:
         swapped = context.tables.caches.swap(moves)
         return now(context.device), swapped
 
@@ -87,7 +87,7 @@ def _swap_with_host_and_disk(depth: int) -> Stage:
         holds=[SCRATCH_PAD],
     )
     def swap(
-        context: StepContext, moves: list[Moves], fetched: list[Fetched]
+        context: StepContext, moves: AllMoves, fetched: list[Fetched]
     ) -> tuple[Moment, list[Tensor], list[Fetched]]:
         swapped = context.tables.caches.swap(moves, fetched)
         return now(context.device), swapped, fetched
@@ -111,11 +111,10 @@ def tier_results(disk: bool) -> tuple[str, ...]:
 
 
 def _on_slots(declared: Stage) -> Stage:
-    """Return the stage as it is when the shards' kernels work on cache slots."""
+    """Return the stage as it is when the shards' backends work on cache slots."""
     if declared == look_up:
-        views = dict(declared.views) | {"tapes": "slot_bags"}
-        reads = ("slot_bags", "replica_bags")
-        declared = replace(declared, reads=reads, views=tuple(views.items()))
+        views = dict(declared.views) | {"lookups": "slot_bags"}
+        declared = replace(declared, reads=("slot_bags",), views=tuple(views.items()))
     if SHARDS in declared.uses + declared.changes:
         declared = replace(declared, holds=(SLOTS,))
     return declared

@@ -13,8 +13,9 @@ from tests.support.audit import AuditedLane
 from tests.support.faults import faulty, held_back, released_early, without_waits
 from tests.support.scoring import CPU, PLACEMENTS, assert_scores
 from tests.support.simulation import Race, Simulation
+from trainer.embeddings.sharding.layout import ColumnSlice
 from trainer.inference import stages
-from trainer.inference.all_to_one import AllToOne, ColumnSlice
+from trainer.inference.all_to_one import AllToOne
 from trainer.inference.copies import block_of, copy_columns
 from trainer.models.interface import Shapes
 from trainer.pipeline.checker import check_run
@@ -96,12 +97,12 @@ SENDERS |= {"host": "host copy", "disk": "disk copy"}
 
 def test_no_source_waits_for_another(recorded):
     for source in SOURCES:
-        own = {f"copy_in_{source}", f"look_up_{source}", "read", "make_room"}
+        own = {f"copy_in_{source}", f"look_up_{source}", "read", "allocate"}
         # One thread launches both of these copies, each once it has seen the lookup end.
         seen = {"copy_in_host", "look_up_host"} if source == "disk" else set()
         for batch in range(BATCHES):
             lane, past, waits = recorded[f"send_{source}", batch]
-            assert (lane, waits) == (SENDERS[source], ["room"])
+            assert (lane, waits) == (SENDERS[source], ["allocation"])
             assert {name for name, of in past if of == batch} == own | seen
             _, past, _ = recorded[f"look_up_{source}", batch]
             assert {name for name, of in past if of == batch} == {f"copy_in_{source}", "read"}
@@ -123,11 +124,11 @@ def test_the_next_batch_is_looked_up_and_sent_during_the_dense_pass(recorded):
 
 def test_the_checker_refuses_the_program_without_any_one_wait_or_lifetime():
     instructions, declarations = sound()
-    for place in (n for n, i in enumerate(instructions) if i.action == "wait" and i.batch == 3):
+    for index in (n for n, i in enumerate(instructions) if i.action == "wait" and i.batch == 3):
         with pytest.raises(ScheduleError):
-            check_run(instructions[:place] + instructions[place + 1 :], declarations, BATCHES)
+            check_run(instructions[:index] + instructions[index + 1 :], declarations, BATCHES)
     early = released_early(instructions, declarations, chosen=lambda i: i.name == "merged")
-    with pytest.raises(ScheduleError, match="`merged`, written by make_room of batch 0"):
+    with pytest.raises(ScheduleError, match="`merged`, written by allocate of batch 0"):
         check_run(early, declarations, BATCHES)
 
 
@@ -165,7 +166,7 @@ def is_noticed(switch, trained, fault):
 
 
 def test_some_order_fails_without_the_wait_for_any_one_source_or_the_allocation(switch, trained):
-    for name in ("make_room", *(f"send_{source}" for source in SOURCES)):
+    for name in ("allocate", *(f"send_{source}" for source in SOURCES)):
         fault = partial(without_waits, chosen=lambda i, name=name: i.name == name)
         assert is_noticed(switch, trained, fault), name
 
@@ -189,11 +190,11 @@ def test_sources_fill_every_column_once_and_neighbours_share_a_copy():
         [ColumnSlice(1, range(4, 6), 0)],
     ]
     second = [[ColumnSlice(1, range(4), 0)], [ColumnSlice(3, range(4, 8), 0)]]
-    merged, *places = AllToOne(SHAPES, [first, second], CPU, torch.float32).allocate(5)
-    assert [[view.shape[-1] for view in views] for views in places] == [[6, 4, 2], [4, 4]]
+    merged, *targets = AllToOne(SHAPES, [first, second], CPU, torch.float32).allocate(5)
+    assert [[view.shape[-1] for view in views] for views in targets] == [[6, 4, 2], [4, 4]]
     for tensor in merged:
         tensor.zero_()
-    for view in (*places[0], *places[1]):
+    for view in (*targets[0], *targets[1]):
         view += 1
     assert [tensor.unique().tolist() for tensor in merged] == [[1], [1]]
 

@@ -80,8 +80,8 @@ def test_a_divisor_freed_early_is_named_with_its_stages():
 
 
 def test_embeddings_freed_under_the_compute_lane_are_named_with_their_stages():
-    assert complaint(SEMI_SYNC, released_early, lambda i: i[2:] == ("pooled", 4)) == (
-        "`pooled`, written by look_up of batch 4, is released after update_replicas of batch 3 "
+    assert complaint(SEMI_SYNC, released_early, lambda i: i[2:] == ("sums", 4)) == (
+        "`sums`, written by look_up of batch 4, is released after update_replicas of batch 3 "
         "while dense of batch 4 may still read it on the compute lane."
     )
 
@@ -111,10 +111,10 @@ def test_a_buffer_that_is_never_released_is_refused():
 @pytest.mark.parametrize(
     ("schedule", "message"),
     [
-        (moved(SYNC, "merge", lead=1), "`received` may be read by merge .* exchange_embeddings"),
+        (moved(SYNC, "merge", lead=1), "`received_sums` may be read by merge .* exchange_embeddings"),
         (
             moved(SYNC, "route", lead=0),
-            "`outgoing_lengths` may be read by exchange_lengths .* route",
+            "`routes` may be read by exchange_lengths .* route",
         ),
         (moved(SYNC, "all_reduce", lane=READER), "all_reduce is a collective"),
         (tuple(row for row in SYNC if row.stage != "update_dense"), "update_dense"),

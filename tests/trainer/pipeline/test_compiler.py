@@ -71,7 +71,7 @@ def test_only_a_delayed_all_reduce_overlaps_the_next_dense_pass():
 )
 def test_large_buffers_are_held_only_for_the_batches_that_overlap(schedule, copies):
     most = most_held(schedule)
-    assert [most[name] for name in ("pooled", "embeddings", "gradient")] == [copies] * 3
+    assert [most[name] for name in ("sums", "embeddings", "gradient")] == [copies] * 3
 
 
 @pytest.mark.parametrize("schedule", [SYNC, SEMI_SYNC, SEMI_SYNC_DELAYED])
@@ -81,6 +81,6 @@ def test_the_tables_have_one_stream_and_small_buffers_come_earlier_on_others(sch
         row = rows[stage.name]
         if {"shards", "replicas"} & {*stage.uses, *stage.changes}:
             assert row.lane == EMBEDDING
-        if {"ids", "divisor", "bags"} & {*stage.writes}:
+        if {"features", "divisor", "bags"} & {*stage.writes}:
             assert row.lead > rows["look_up"].lead
             assert row.lane not in (EMBEDDING, COMPUTE)

@@ -28,7 +28,7 @@ def refusal(schedule=SYNC, declared=TRAINING, results=RESULTS):
 
 def test_exchange_ids_with_misspelt_sizes_is_refused_as_the_host_would_not_wait_for_them():
     with pytest.raises(ScheduleError) as error:
-        stage(writes=["bags"], on_host=["size", "row_counts"])(stages.exchange_ids.function)
+        stage(writes=["bags"], on_host=["size"])(stages.exchange_ids.function)
     assert str(error.value) == (
         "exchange_ids has `size` in on_host, which is not a buffer that it reads."
     )

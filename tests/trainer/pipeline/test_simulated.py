@@ -86,7 +86,7 @@ def test_some_order_fails_without_any_one_lifetime(cases, pipeline):
     both = cases(pipeline)
     expected = [learn(Trainer(*case, ALONE), *STOPS) for case in both]
     # These have no memory of their own on a lone worker, so it is their bases that must last.
-    views = {"received", "received_rows", "summed_gradient"}
+    views = {"received_sums", "received_rows", "summed_gradient"}
     buffers = {i.name for i in held_back(*instructions_of(both[0]))} - views
     assert len(buffers) >= 12
     for name in sorted(buffers):
@@ -108,4 +108,4 @@ def test_a_divisor_freed_early_ends_in_nans(cases, pipeline):
 def test_embeddings_freed_while_the_compute_lane_reads_them_end_in_nans(cases, pipeline):
     merged, direct = cases(pipeline)
     assert ends_in_nans(merged, "embeddings")
-    assert ends_in_nans(direct, "pooled")  # here the model reads the kernel's own output
+    assert ends_in_nans(direct, "sums")  # here the model reads the kernel's own output

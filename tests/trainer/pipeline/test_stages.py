@@ -21,7 +21,7 @@ def audited(case, peers, stages=TRAINING):
         lane.name_state("replicas" if replicated else "shards", tensors.values())
     for holder in trainer.tables.holders:
         replicated = case.plan.tables[holder.shards[0].table].sharding == "data_parallel"
-        lane.name_state("replicas" if replicated else "stamps", [holder.stamps.values])
+        lane.name_state("replicas" if replicated else "dirty_rows", [holder.dirty.levels])
     return trainer
 
 
@@ -68,8 +68,8 @@ def test_the_audit_notices_any_state_left_undeclared(cases):
 def test_the_audit_notices_a_view_left_undeclared(cases):
     direct = cases("sync")[1:]
     merge, look_up = changed("merge", views=()), changed("look_up", views=())
-    assert is_refused(direct, merge, "merge returns a view of pooled")
-    assert is_refused(direct, look_up, "update_shards touches ids")
+    assert is_refused(direct, merge, "merge returns a view of sums")
+    assert is_refused(direct, look_up, "update_shards touches features")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tests.support.audit import AuditedLane, Undeclared
 from tests.support.faults import faulty, sound_with_tiers, without_waits
 from tests.support.runs import ALONE, learn, small_segments
 from tests.support.simulation import Race, Simulation
+from trainer.embeddings.storage.disk_cache import DiskCache
 from trainer.embeddings.storage.slots import Slots
 from trainer.pipeline.checker import check_run
 from trainer.pipeline.compiler import Program
@@ -50,21 +51,21 @@ def issued_last(*rows):
     return (*(row for row in with_tiers(SYNC) if row.stage not in moved), *rows)
 
 
-def complaint(schedule, hold):
-    declarations = Declarations(with_tier_stages(TRAINING, hold, True), tier_results(True))
+def complaint(schedule, depth):
+    declarations = Declarations(with_tier_stages(TRAINING, depth, True), tier_results(True))
     with pytest.raises(ScheduleError) as error:
         check_run(Program(schedule, declarations).instructions(BATCHES), declarations, BATCHES)
     return str(error.value)
 
 
 def test_the_checker_refuses_to_evict_before_the_backward_pass():
-    assert complaint(issued_last(Row("update_shards", 0, EMBEDDING)), hold=1) == (
+    assert complaint(issued_last(Row("update_shards", 0, EMBEDDING)), depth=1) == (
         "`slots` may be evicted by swap of batch 1 before update_shards of batch 0 is done with it."
     )
 
 
 def test_the_checker_refuses_to_reuse_the_scratch_pad_before_its_rows_are_stored():
-    assert complaint(issued_last(Row("write_back", 0, DISK)), hold=2) == (
+    assert complaint(issued_last(Row("write_back", 0, DISK)), depth=2) == (
         "`scratch_pad` may be evicted by find of batch 2 before write_back of batch 0 is done "
         "with it."
     )
@@ -72,7 +73,7 @@ def test_the_checker_refuses_to_reuse_the_scratch_pad_before_its_rows_are_stored
 
 def test_the_checker_refuses_to_read_the_store_before_the_rows_on_their_way_out_are_in_it():
     reads = Row("find", 2, DISK), Row("read_ahead", 2, DISK_READS)
-    assert complaint(issued_last(Row("write_back", 0, DISK), *reads), hold=2) == (
+    assert complaint(issued_last(Row("write_back", 0, DISK), *reads), depth=2) == (
         "`stored_rows` may be evicted by fetch of batch 1 before write_back of batch 0 is done "
         "with it."
     )
@@ -88,14 +89,14 @@ def test_every_single_wait_is_needed(schedule):
 
 @pytest.mark.parametrize("schedule", [SYNC, SEMI_SYNC], ids=["sync", "semi_sync"])
 def test_rows_come_in_during_a_dense_pass_and_the_host_never_waits_for_their_count(schedule):
-    hold = batches_held(schedule)
-    stages = with_tier_stages(TRAINING, hold, disk=False)
+    depth = batches_held(schedule)
+    stages = with_tier_stages(TRAINING, depth, disk=False)
     program = checked_program(rows_for(with_tiers(schedule), stages), stages, tier_results(False))
     steady = [i for i in program.instructions(30) if i.action in ("wait", "run")]
-    place = steady.index(("run", PREFETCH, "swap", 15))
-    waits = {i[2:] for i in steady[:place] if i[:2] == ("wait", PREFETCH)}
-    assert max(batch for stage, batch in waits if stage != "assign") == 15 - hold
-    assert not {i.name for i in steady[:place] if i[:2] == ("wait", HOST) and i.batch > 12} & {
+    index = steady.index(("run", PREFETCH, "swap", 15))
+    waits = {i[2:] for i in steady[:index] if i[:2] == ("wait", PREFETCH)}
+    assert max(batch for stage, batch in waits if stage != "assign") == 15 - depth
+    assert not {i.name for i in steady[:index] if i[:2] == ("wait", HOST) and i.batch > 12} & {
         "assign",
         "swap",
     }
@@ -139,7 +140,7 @@ def test_evicting_the_scratch_pads_rows_before_the_backward_pass_loses_updates(t
     case = case._replace(plan=replace(case.plan, caches=caches))
     expected = learn(Trainer(*case, ALONE), *STOPS)
 
-    def forgetful(count, keys, hold, *others):
+    def forgetful(count, keys, depth, *others):
         return Slots(count, keys, 1, *others)
 
     with patch("trainer.embeddings.storage.cache.Slots", forgetful):
@@ -178,17 +179,16 @@ def audited(case, stages):
     trainer = Trainer(*case, ALONE, lambda spec, device: lane)
     lane.name_state("weights", trainer.dense.tensors().values())
     for cache in trainer.tables.caches:
-        slots, store = cache.slots, cache.store
-        lane.name_state("slots", cache.kernel.parts(0).values())
-        lane.name_state(
-            "directories", tensors_of(slots, slots.directory, slots.stamps or store.stamps)
-        )
-        if cache.on_disk:
-            store.scratch_pad = [HostMemory(99, cache.record.floats, ALONE.device) for _ in "ab"]
+        store = cache.store
+        lane.name_state("slots", cache.backend.buffers.parts(0).values())
+        lane.name_state("cache_index", tensors_of(cache.slots, cache.slots.hash_table))
+        if isinstance(cache, DiskCache):
+            store.scratch_pad = [HostMemory(99, cache.layout.floats, ALONE.device) for _ in "ab"]
+            lane.name_state("cache_index", tensors_of(cache.dirty_slots))
             lane.name_state("scratch_pad", tensors_of(*store.scratch_pad))
-            lane.name_state("disk", tensors_of(store.entries._directory, store.entries.stamps))
+            lane.name_state("disk", tensors_of(store.index._hash_table, store.index.dirty))
         else:
-            lane.name_state("directories", tensors_of(store))
+            lane.name_state("cache_index", tensors_of(store, store.dirty))
             lane.name_state("host", tensors_of(store.memory))
     return trainer
 
@@ -204,7 +204,7 @@ def test_the_tiers_stages_touch_only_what_they_declare(tiered_case):
     assert torch.equal(learn(audited(case, stages), 6), learn(Trainer(*case, ALONE), 6))
 
     for name, fields, touched in [
-        ("assign", {"changes": ()}, "directories"),
+        ("assign", {"changes": ()}, "cache_index"),
         ("swap", {"changes": ()}, "host"),
         ("swap", {"takes": ()}, "slots"),
         ("look_up", {"holds": ()}, "slots"),

@@ -3,12 +3,14 @@
 Every worker derives the same order from the plan, so none has to be communicated.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trainer.embeddings.config import EmbeddingSpec
-from trainer.embeddings.plan import CachePlan, Plan, Shard, node_size, padded
-from trainer.embeddings.tables.fbgemm_backend import family
+from trainer.embeddings.plan import Plan, Shard, node_size, padded
+from trainer.embeddings.storage.table_group import GroupPlan
+from trainer.embeddings.tables.fbgemm_backend import GroupKey, group_key
 from trainer.embeddings.tables.row_layout import RowLayout
 
 
@@ -23,90 +25,133 @@ class Lookup(NamedTuple):
         return padded(len(self.shard.columns))
 
 
-def columns_of(among: list[Lookup], wanted: list[Lookup]) -> list[int]:
-    """Return the columns that `wanted` take when the outputs of `among` are concatenated."""
-    starts = dict(zip(among, accumulate((x.width for x in among), initial=0), strict=False))
-    return [starts[lookup] + column for lookup in wanted for column in range(lookup.width)]
+class ColumnSlice(NamedTuple):
+    """Some of a feature's columns, and where they lie in a `ColumnBlock`."""
+
+    feature: int  # its index in the config
+    columns: range  # of the feature's embedding
+    start: int  # the first of them in the block
 
 
-def features_by_table(spec: EmbeddingSpec) -> dict[str, list[int]]:
-    """Return the indices in the config of each table's features."""
-    features: dict[str, list[int]] = {}
-    for index, feature in enumerate(spec.features.values()):
-        features.setdefault(feature.table, []).append(index)
-    return features
+class ColumnBlock(NamedTuple):
+    """Describes a matrix [batch, width] of embeddings. Columns that no slice covers are padding."""
+
+    width: int
+    slices: list[ColumnSlice]
 
 
-class Served(NamedTuple):
-    """What one of this worker's backends looks up."""
-
-    cache: CachePlan | None  # None if the shards are resident
-    shards: list[Shard]  # the shard of each lookup, so one may repeat
-    unpooled: bool
+def column_block(lookups: Sequence[Lookup]) -> ColumnBlock:
+    """Describe the outputs of these lookups, side by side."""
+    *starts, width = accumulate((lookup.width for lookup in lookups), initial=0)
+    slices = [
+        ColumnSlice(lookup.feature, lookup.shard.columns, start)
+        for lookup, start in zip(lookups, starts, strict=True)
+    ]
+    return ColumnBlock(width, slices)
 
 
 class Layout:
-    """A plan as lists of lookups.
+    """A plan as lists of lookups. It is the same on every worker.
 
-    `sharded`, `unpooled` and `direct` are indexed by rank, and `relayed` by node. `kernels` and the
-    replicas' lists describe only the worker `rank`.
+    Attributes:
+        pooled: Each worker's pooled lookups, which serve the global batch.
+        direct: Those of `pooled` whose sums go straight to their sample's worker.
+        hierarchical: For each node, a lookup of each feature whose row shards' sums are first added
+            up inside it. It is empty unless there are several nodes of several workers.
+        unpooled: Each worker's shards of the tables that serve sequences or weighted bags.
     """
 
-    def __init__(self, spec: EmbeddingSpec, plan: Plan, rank: int) -> None:
-        # Each worker's pooled lookups, which serve the global batch, and its unpooled shards.
-        self.sharded: list[list[Lookup]] = [[] for _ in plan.machines]
+    def __init__(self, spec: EmbeddingSpec, plan: Plan) -> None:
+        self._spec = spec
+        self._plan = plan
+        self._unpooled_tables = set(spec.unpooled)
+        self._cache_of = {shard: n for n, cache in enumerate(plan.caches) for shard in cache.shards}
+        self._features: dict[str, list[int]] = {}  # by table
+        for index, feature in enumerate(spec.features.values()):
+            self._features.setdefault(feature.table, []).append(index)
+
+        self.pooled: list[list[Lookup]] = [[] for _ in plan.machines]
         self.unpooled: list[list[Shard]] = [[] for _ in plan.machines]
-        # This worker's lookups in data-parallel tables, which serve only its own batch: those of
-        # pooled tables, and those of each unpooled table.
-        self.replicated: list[Lookup] = []
-        self.unpooled_replicas: dict[str, list[Lookup]] = {}
-        unpooled = spec.unpooled
-        for name, indices in features_by_table(spec).items():
-            table = plan.tables[name]
-            if table.sharding == "data_parallel":
-                lookups = [Lookup(index, table.shards[rank]) for index in indices]
-                if name in unpooled:
-                    self.unpooled_replicas[name] = lookups
-                else:
-                    self.replicated += lookups
+        for name, features in self._features.items():
+            if plan.tables[name].sharding == "data_parallel":
                 continue
-            for shard in table.shards:
-                if name in unpooled:
+            for shard in plan.tables[name].shards:
+                if name in self._unpooled_tables:
                     self.unpooled[shard.worker].append(shard)
                 else:
-                    self.sharded[shard.worker] += [Lookup(index, shard) for index in indices]
+                    self.pooled[shard.worker] += [Lookup(index, shard) for index in features]
+        # Shards that share a backend go next to each other.
+        for lookups, shards in zip(self.pooled, self.unpooled, strict=True):
+            lookups.sort(key=lambda lookup: self._group_of(lookup.shard))
+            shards.sort(key=self._group_of)
 
-        # Shards that share a backend go next to each other. Each cache has its own backend.
-        caches = {shard: n for n, cache in enumerate(plan.caches) for shard in cache.shards}
+        self.node_size = node_size(plan.machines)
+        self.direct = self.pooled
+        self.hierarchical: list[list[Lookup]] = []
+        if 1 < self.node_size < len(plan.machines):
+            self._reduce_inside_nodes()
 
-        def kernel_of(shard: Shard) -> tuple[Any, ...]:
-            stack = len(shard.columns) * (shard.table in unpooled)
-            return caches.get(shard, -1), stack, family(RowLayout.of(spec, shard), shard)
+    def pooled_groups(self, rank: int) -> list[GroupPlan]:
+        return self._groups([lookup.shard for lookup in self.pooled[rank]], is_stacked=False)
 
-        for lookups, shards in zip(self.sharded, self.unpooled, strict=True):
-            lookups.sort(key=lambda lookup: kernel_of(lookup.shard))
-            shards.sort(key=kernel_of)
-        mine = [*(lookup.shard for lookup in self.sharded[rank]), *self.unpooled[rank]]
-        self.kernels = [
-            Served(None if cache < 0 else plan.caches[cache], list(shards), stack > 0)
-            for (cache, stack, _), shards in groupby(mine, kernel_of)
-        ]
+    def unpooled_groups(self, rank: int) -> list[GroupPlan]:
+        return self._groups(self.unpooled[rank], is_stacked=True)
+
+    def pooled_replicas(self, rank: int) -> list[list[Lookup]]:
+        """Return a worker's lookups in pooled data-parallel tables, by width and precision."""
 
         def stack_of(lookup: Lookup) -> tuple[int, str]:
-            return len(lookup.shard.columns), spec.tables[lookup.shard.table].precision
+            return len(lookup.shard.columns), self._spec.tables[lookup.shard.table].precision
 
-        self.replicated.sort(key=stack_of)
-        self.replica_stacks = [list(lookups) for _, lookups in groupby(self.replicated, stack_of)]
+        lookups = [
+            lookup
+            for name, of_table in self._replicas(rank).items()
+            if name not in self._unpooled_tables
+            for lookup in of_table
+        ]
+        return [list(stack) for _, stack in groupby(sorted(lookups, key=stack_of), stack_of)]
 
-        # Sums go directly to their sample's worker. With several nodes of several workers, those
-        # of row shards are relayed through `HierarchicalReduce` instead.
-        self.node_size = node_size(plan.machines)
-        self.direct = self.sharded
-        self.relayed: list[list[Lookup]] = []  # for each node, one lookup of each relayed feature
-        cut = {name for name, table in plan.tables.items() if table.cut_by_rows} - {*unpooled}
-        if cut and 1 < self.node_size < len(plan.machines):
-            self.direct = [[x for x in mine if x.shard.table not in cut] for mine in self.sharded]
-            for first in range(0, len(plan.machines), self.node_size):
-                node = [x for mine in self.sharded[first : first + self.node_size] for x in mine]
-                by_feature = {x.feature: x for x in node if x.shard.table in cut}
-                self.relayed.append(list(by_feature.values()))
+    def unpooled_replicas(self, rank: int) -> list[list[Lookup]]:
+        """Return a worker's lookups in each unpooled data-parallel table."""
+        replicas = self._replicas(rank)
+        return [lookups for name, lookups in replicas.items() if name in self._unpooled_tables]
+
+    def _replicas(self, rank: int) -> dict[str, list[Lookup]]:
+        tables = self._plan.tables
+        return {
+            name: [Lookup(index, tables[name].shards[rank]) for index in features]
+            for name, features in self._features.items()
+            if tables[name].sharding == "data_parallel"
+        }
+
+    def _groups(self, shards: list[Shard], is_stacked: bool) -> list[GroupPlan]:
+        groups = []
+        for (cache, _, _), members in groupby(shards, self._group_of):
+            cache_plan = None if cache < 0 else self._plan.caches[cache]
+            groups.append(GroupPlan(list(members), cache_plan, is_stacked))
+        return groups
+
+    def _group_of(self, shard: Shard) -> tuple[int, int, GroupKey]:
+        """Return what shards must share to share a backend. The first item is -1 for no cache."""
+        stack_width = len(shard.columns) if shard.table in self._unpooled_tables else 0
+        layout = RowLayout.of(self._spec, shard)
+        return self._cache_of.get(shard, -1), stack_width, group_key(layout, shard)
+
+    def _reduce_inside_nodes(self) -> None:
+        """Move the lookups of pooled row shards from `direct` to `hierarchical`."""
+        tables = self._plan.tables
+        row_sharded = {name for name in tables if tables[name].cut_by_rows} - self._unpooled_tables
+        if not row_sharded:
+            return
+        self.direct = [
+            [lookup for lookup in lookups if lookup.shard.table not in row_sharded]
+            for lookups in self.pooled
+        ]
+        for first in range(0, len(self.pooled), self.node_size):
+            by_feature = {
+                lookup.feature: lookup
+                for lookups in self.pooled[first : first + self.node_size]
+                for lookup in lookups
+                if lookup.shard.table in row_sharded
+            }
+            self.hierarchical.append(list(by_feature.values()))

@@ -1,150 +1,149 @@
-"""The input and output distribution of pooled tables: ids go to the shards, and sums come back.
+"""The `Sharding` of pooled tables: bags go to the shards, and their sums come back.
 
-All sharding types share the same four all-to-alls a step: lengths, ids, embeddings and gradients.
-Row shards on several nodes add those of `HierarchicalReduce`. A lookup is one feature on one shard,
-and `batch` is the local batch size.
+Table-wise, row-wise and column-wise shards all share the same four all-to-alls a step: lengths,
+ids, embeddings and gradients. Row shards on several nodes add those of `HierarchicalReduce`. A
+lookup is one feature on one shard, and `batch` is the local batch size.
 """
 
-from collections import Counter
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.core.ranges import local_batch_size
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
+from trainer.embeddings.sharding.all_to_all import AllToAll
 from trainer.embeddings.sharding.hierarchical import HierarchicalReduce
-from trainer.embeddings.sharding.layout import Layout
-from trainer.ops.fbgemm import ops
-from trainer.ops.jagged import KeyPermutation
+from trainer.embeddings.sharding.layout import Layout, column_block
+from trainer.embeddings.sharding.router import Router
+from trainer.embeddings.sharding.sharding import Embeddings, ShardLookups
+from trainer.embeddings.storage.table_group import TableGroup
+from trainer.embeddings.tables.backend import LookupContext
+from trainer.ops.jagged import Bags, KeyPermutation, SparseFeatures, joined, offsets_of
+from trainer.ops.permute import copied
 from trainer.runtime.comm import Communicator
 
 
-class Router:
-    """Arranges a batch's bags by the worker and the lookup that they go to.
+class PooledRoute(NamedTuple):
+    """The local batch's bags, by the worker and the lookup that they go to."""
 
-    A feature's ids are bucketized over row shards, and copied to each column shard.
-    """
+    lengths: Tensor  # [all workers' lookups, batch]
+    ids: Tensor  # relative to their shard's first row
+
+
+class PooledSizes(NamedTuple):
+    """The sizes of the bags that this worker will get."""
+
+    lengths: Tensor  # [workers * this worker's lookups, batch]
+    # On the host: the number of ids in each row of the lengths sent, and then in each row of those
+    # received. A lone worker has only the second part.
+    counts: Tensor
+
+
+class PooledSharding(ShardLookups):
+    """All of a run's pooled, model-parallel tables. `Sharding` documents the methods."""
 
     def __init__(
-        self, spec: EmbeddingSpec, plan: Plan, layout: Layout, device: torch.device
+        self,
+        spec: EmbeddingSpec,
+        plan: Plan,
+        layout: Layout,
+        comm: Communicator,
+        dtype: torch.dtype,
+        depth: int,
     ) -> None:
-        tables = [plan.tables[feature.table] for feature in spec.features.values()]
-        # A table's row shards all have the same size, except for the last.
-        blocks = [len(table.shards[0].rows) for table in tables]
-        pooled = {lookup.feature for lookups in layout.sharded for lookup in lookups}
-        self._cut = [i for i, table in enumerate(tables) if table.cut_by_rows and i in pooled]
-        self._buckets = max((len(tables[i].shards) for i in self._cut), default=0)
-        self._block_sizes = torch.tensor([blocks[i] for i in self._cut], device=device)
-        self._select_cut = KeyPermutation(self._cut, device)
+        """`dtype` is that of the sums, and `depth` the number of batches that a cache holds."""
+        device = comm.device
+        self._workers = workers = comm.size
+        self._batch = batch = local_batch_size(spec.batch_size, workers)
+        group_plans = layout.pooled_groups(comm.rank)
+        self.groups = [TableGroup(spec, group, device, dtype, depth) for group in group_plans]
+        self._group_lookups = [len(group.lookups) for group in group_plans]
+        self._no_sums = torch.empty(workers * batch, 0, device=device, dtype=dtype)
+        # A block comes from each worker and then, with a hierarchical reduce, from each node.
+        senders = [*layout.direct, *layout.hierarchical]
+        self.blocks = [column_block(lookups) for lookups in senders if lookups]
+        self.sequences: list[int] = []
 
-        # The keys to pick from are the features, and then each bucket of the features cut by rows.
-        keys = []
-        copies = Counter(self._cut)
-        for feature, shard in (lookup for lookups in layout.sharded for lookup in lookups):
-            if feature in self._cut:
-                bucket = shard.rows.start // blocks[feature]
-                keys.append(len(tables) + bucket * len(self._cut) + self._cut.index(feature))
-            else:
-                keys.append(feature)
-                copies[feature] += 1
-        self._select = KeyPermutation(keys, device)
-        self._copies = np.array([copies[feature] for feature in range(len(tables))])
+        all_lookups = [lookup for lookups in layout.pooled for lookup in lookups]
+        own = layout.pooled[comm.rank]
+        self._router = Router(spec, plan, all_lookups, device)
+        self._lookups = len(all_lookups)
+        self._own_features = np.array([lookup.feature for lookup in own], dtype=int)
+        by_lookup = [worker * len(own) + n for n in range(len(own)) for worker in range(workers)]
+        self._by_lookup = KeyPermutation(by_lookup, device)
 
-    def route(self, lengths: Tensor, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Return lengths [all workers' lookups, batch], and ids relative to their shard's start.
-
-        `lengths` is [features, batch], and `counts` [features] has its sums, on the host.
-        """
-        known = counts.numpy()
-        if not self._cut:
-            return self._select(lengths, ids, known)
-        if known[self._cut].any():
-            cut_lengths, cut_ids = self._select_cut(lengths, ids, known)
-            cut_lengths, cut_ids, *_ = ops.block_bucketize_sparse_features(
-                cut_lengths.flatten(), cut_ids, False, False, self._block_sizes, self._buckets
-            )
-            lengths = torch.cat([lengths, cut_lengths.view(-1, lengths.shape[1])])
-            ids = torch.cat([ids, cut_ids])
-        else:
-            lengths = torch.nn.functional.pad(lengths, (0, 0, 0, self._buckets * len(self._cut)))
-        return self._select.by_total(lengths, ids, int(known @ self._copies))
-
-
-class Exchange:
-    """The four all-to-alls. With `in_bf16`, embeddings and gradients travel as bf16."""
-
-    def __init__(self, layout: Layout, peers: Communicator, batch: int, in_bf16: bool) -> None:
-        self._peers = peers
-        self._batch = batch
-        self._floats = partial(peers.all_to_all, in_bf16=in_bf16)
-        self._lookups = [len(lookups) for lookups in layout.sharded]
-        self._mine = mine = self._lookups[peers.rank]
-        self._features = np.array([x.feature for x in layout.sharded[peers.rank]], dtype=int)
-        self._pooled = [batch * sum(x.width for x in lookups) for lookups in layout.direct]
-        self._relay = HierarchicalReduce(layout, peers, batch, in_bf16) if layout.relayed else None
-        self._pooled_here = [self._pooled[peers.rank]] * peers.size
-        by_lookup = [worker * mine + i for i in range(mine) for worker in range(peers.size)]
-        self._by_lookup = KeyPermutation(by_lookup, peers.device)
-
-    def lengths(self, outgoing: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Return lengths [workers * this worker's lookups, batch], and the `sizes` for `ids`.
-
-        `sizes` has the number of ids in each row of lengths sent, and then in each row received. It
-        is copied to the host asynchronously. A single worker gets only the second part.
-        """
-        peers = self._peers
-        batch = self._batch
-        if peers.size == 1:
-            return outgoing, torch.from_numpy(counts.numpy()[self._features])
-        send = [lookups * batch for lookups in self._lookups]
-        incoming = peers.all_to_all(outgoing.flatten(), send, [self._mine * batch] * peers.size)
-        incoming = incoming.view(peers.size * self._mine, batch)
-        return incoming, torch.cat([outgoing, incoming]).sum(1).to("cpu", non_blocking=True)
-
-    def ids(
-        self, outgoing: Tensor, lengths: Tensor, sizes: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Exchange the ids, and order them by lookup and then by sample of the global batch.
-
-        Return lengths [this worker's lookups, workers * batch], the ids, and each lookup's number
-        of ids, on the host.
-        """
-        workers = self._peers.size
-        if workers == 1:
-            return lengths, outgoing, sizes
-        *sent, received = np.split(sizes.numpy(), np.cumsum(self._lookups))
-        received = received.reshape(workers, self._mine)
-        ids = self._peers.all_to_all(
-            outgoing, [int(sizes.sum()) for sizes in sent], received.sum(axis=1).tolist()
+        self._all_to_all = AllToAll(comm, list(map(len, layout.pooled)), spec.exchanges_bf16)
+        direct = {lookup for lookups in layout.direct for lookup in lookups}
+        widths = np.array([lookup.width * (lookup in direct) for lookup in all_lookups], dtype=int)
+        own_widths = np.array([lookup.width * (lookup in direct) for lookup in own], dtype=int)
+        self._direct_width = int(own_widths.sum())
+        self._sum_splits = self._all_to_all.splits(
+            batch * widths, np.tile(batch * own_widths, (workers, 1))
         )
-        lengths, ids = self._by_lookup(lengths, ids, received.ravel())
-        counts = torch.from_numpy(received.sum(axis=0))
-        return lengths.view(self._mine, workers * self._batch), ids, counts
+        self._hierarchical = None
+        if layout.hierarchical:
+            self._hierarchical = HierarchicalReduce(layout, comm, self._all_to_all, batch)
 
-    def embeddings(self, pooled: Tensor) -> Tensor:
-        """Send the sums [workers * batch, this worker's width] to their samples' workers.
+    def route(self, features: SparseFeatures, counts: Tensor) -> PooledRoute:
+        return PooledRoute(*self._router.route(features.lengths, features.ids, counts.numpy()))
 
-        Return one flat tensor of blocks [batch, the sender's width]: a block from each worker, and
-        then, with a hierarchical reduce, one from each node.
-        """
-        totals = None
-        if self._relay:
-            pooled, totals = self._relay.embeddings(pooled)
-        received = self._floats(pooled.flatten(), self._pooled_here, self._pooled)
-        return received if totals is None else torch.cat([received, totals])
+    def sizes_dist(self, route: PooledRoute, counts: Tensor) -> PooledSizes:
+        if self._workers == 1:
+            return PooledSizes(route.lengths, torch.from_numpy(counts.numpy()[self._own_features]))
+        lengths = self._all_to_all.equal_pieces(route.lengths)
+        totals = torch.cat([route.lengths, lengths]).sum(1)
+        return PooledSizes(lengths, totals.to("cpu", non_blocking=True))
 
-    def gradients(self, gradient: Tensor) -> Tensor:
-        """Send the flat gradient of what `embeddings` returned back to the shards.
+    def input_dist(self, route: PooledRoute, sizes: PooledSizes) -> list[Bags]:
+        """Each group's bags are ordered by lookup, and then by sample of the global batch."""
+        if self._workers == 1:
+            return self._by_group(sizes.lengths, route.ids, sizes.counts.numpy())
+        own_lookups = len(self._own_features)
+        sent, received = np.split(sizes.counts.numpy(), [self._lookups])
+        received = received.reshape(self._workers, own_lookups)
+        ids = self._all_to_all.to_shards(route.ids, self._all_to_all.splits(sent, received))
+        lengths, ids = self._by_lookup(sizes.lengths, ids, received.ravel())
+        lengths = lengths.view(own_lookups, self._workers * self._batch)
+        return self._by_group(lengths, ids, received.sum(axis=0))
 
-        Return the gradient of this worker's sums, [workers * batch, its width].
-        """
-        if self._peers.size == 1:
-            return gradient.view(self._batch, self._pooled[0] // self._batch)
-        direct, totals = gradient.tensor_split([sum(self._pooled)])
-        returned = self._floats(direct, self._pooled, self._pooled_here)
-        returned = returned.view(
-            self._peers.size * self._batch, self._pooled_here[0] // self._batch
-        )
-        return self._relay.gradients(returned, totals) if self._relay else returned
+    def output_dist(self, embeddings: list[Tensor], sizes: PooledSizes) -> Tensor:
+        """Return the `blocks` one after another, in one flat tensor."""
+        sums = joined(embeddings or [self._no_sums], dim=1)
+        if not self._hierarchical:
+            return self._all_to_all.from_shards(sums.flatten(), self._sum_splits)
+        direct, totals = self._hierarchical.forward(sums)
+        return torch.cat([self._all_to_all.from_shards(direct.flatten(), self._sum_splits), totals])
+
+    def assemble(self, received: Tensor, route: PooledRoute, sizes: PooledSizes) -> Embeddings:
+        pieces = received.split_with_sizes([self._batch * block.width for block in self.blocks])
+        return Embeddings([piece.view(self._batch, -1) for piece in pieces], [])
+
+    def gradient_dist(
+        self, gradients: Embeddings, route: PooledRoute, sizes: PooledSizes
+    ) -> list[Tensor]:
+        flat = joined([block.flatten() for block in gradients.blocks])
+        if self._hierarchical:
+            flat, totals = flat.tensor_split([sum(self._sum_splits.send)])
+        gradient = self._all_to_all.to_shards(flat, self._sum_splits)
+        gradient = gradient.view(self._workers * self._batch, self._direct_width)
+        if self._hierarchical:
+            gradient = self._hierarchical.backward(gradient, totals)
+        if len(self.groups) <= 1:
+            return [gradient] * len(self.groups)
+        return list(gradient.split([group.backend.width for group in self.groups], dim=1))
+
+    def update(self, contexts: list[LookupContext], gradients: list[Tensor]) -> None:
+        # Several groups' gradients are columns of one matrix. `copied` beats a backend's own copy.
+        super().update(contexts, list(map(copied, gradients)) if gradients[1:] else gradients)
+
+    def _by_group(self, lengths: Tensor, ids: Tensor, counts: np.ndarray) -> list[Bags]:
+        """Split this worker's bags. `lengths` is [lookups, samples], and `counts` has its sums."""
+        if len(self.groups) <= 1:
+            return [Bags(ids, offsets_of(lengths)) for _ in self.groups]
+        of_groups = np.split(counts, np.cumsum(self._group_lookups[:-1]))
+        ids_of_groups = ids.split([int(part.sum()) for part in of_groups])
+        pairs = zip(ids_of_groups, lengths.split(self._group_lookups), strict=True)
+        return [Bags(its_ids, offsets_of(its_lengths)) for its_ids, its_lengths in pairs]

@@ -1,11 +1,11 @@
 """One table that serves sequences or weighted bags, on the side of the worker with the samples.
 
-`route` deduplicates a batch's ids, `merge` expands the fetched rows into features, and `split` is
-its backward pass. All features of the table share one lookup of single rows, so a row still gets
-one update a step.
+All features of the table share one lookup of single rows, so a row still gets one update a step.
+`deduplicate` finds the rows to fetch, `expand` turns them into features, and `row_gradient` is the
+backward pass of that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,11 @@ from torch import Tensor
 
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import TablePlan, padded
-from trainer.ops.gather import PADDING, add_rows, length_mask, take_rows
-from trainer.ops.jagged import index_type
+from trainer.embeddings.sharding.layout import ColumnBlock, ColumnSlice
+from trainer.embeddings.sharding.sharding import Embeddings
+from trainer.ops.gather import PADDING, add_rows, length_mask, pad_sequences, take_rows
+from trainer.ops.jagged import Bags, SparseFeatures, index_type
+from trainer.ops.pooling import sum_bags
 from trainer.runtime.replay import PaddedGraph
 
 
@@ -39,71 +42,76 @@ class InverseIndices(NamedTuple):
 class UnpooledTable:
     """The local work for one unpooled table. It holds no rows and does not communicate.
 
-    `features` has the table's features, by their index in the config.
+    `blocks` and `sequences` describe what `expand` returns, as those of a `Sharding` do.
     """
 
     def __init__(
         self, spec: EmbeddingSpec, name: str, plan: TablePlan, device: torch.device
     ) -> None:
         table = spec.tables[name]
+        features = dict(enumerate(spec.features.values()))  # by their index in the config
         self._dim = table.dim
         self._rows = table.rows
-        self._all_features = len(spec.features)
-        self.features = {n: f for n, f in enumerate(spec.features.values()) if f.table == name}
-        self._is_sharded = plan.sharding != "data_parallel"
-        self._replay = PaddedGraph()
-        edges = sorted({shard.rows.start for shard in plan.shards} | {table.rows})
-        self._edges = torch.tensor(edges, dtype=index_type(table.rows), device=device)
+        self._feature_count = len(features)
+        self._weighted = [n for n, feature in features.items() if feature.is_weighted]
+        self._features = {n: feature for n, feature in features.items() if feature.table == name}
+        self.sequences = [n for n, feature in self._features.items() if feature.is_sequence]
+        self.blocks = [
+            ColumnBlock(table.dim, [ColumnSlice(n, range(table.dim), 0)])
+            for n in self._features
+            if n not in self.sequences
+        ]
+        self._dtype = torch.bfloat16 if device.type in spec.bf16_devices else torch.float32
+        self._graph = PaddedGraph()
+        bounds = sorted({shard.rows.start for shard in plan.shards} | {table.rows})
+        self._shard_bounds = torch.tensor(bounds, dtype=index_type(table.rows), device=device)
 
-    def route(
-        self, lengths: Tensor, ids: Sequence[Tensor], weights: dict[int, Tensor]
-    ) -> tuple[UniqueIds | None, list[InverseIndices]]:
+    def deduplicate(
+        self, features: SparseFeatures, counts: list[int]
+    ) -> tuple[UniqueIds, list[InverseIndices]]:
         """Return the distinct ids to fetch, and the inverse indices of the table's features.
 
-        `lengths` [features, batch] and `ids` cover all the config's features, and `weights` the
-        weighted ones. A replicated table looks up every id, repeats too, so it has none to fetch.
+        `counts` has the number of ids of each of the config's features.
         """
-        mine = [ids[feature] for feature in self.features]
-        distinct = None
-        if self._is_sharded:
-            found = iter(self._replay(self._deduplicate, lengths.flatten(), *mine))
-            distinct = UniqueIds(next(found), next(found))
-        else:
-            numbers = torch.arange(sum(map(len, mine)), device=lengths.device)
-            found = iter(self._lay_out(lengths, numbers.split(list(map(len, mine)))))
-        places = []
-        for n, feature in self.features.items():
-            rows = next(found)
-            scales = weights.get(n)
-            count = len(ids[n])
-            if not feature.is_sequence:
-                places.append(
-                    InverseIndices(rows[:count], scales, next(found)[:count], next(found))
-                )
-                continue
-            if scales is not None:
-                scales = scales.new_zeros(rows.shape).masked_scatter_(rows != PADDING, scales)
-            places.append(InverseIndices(rows, scales))
-        return distinct, places
+        ids = features.ids.split_with_sizes(counts)
+        own_ids = [ids[n] for n in self._features]
+        distinct, shard_counts, *fields = self._graph(
+            self._deduplicate, features.lengths.flatten(), *own_ids
+        )
+        return UniqueIds(distinct, shard_counts), self._inverse(iter(fields), features, counts)
 
-    def merge(self, rows: Tensor, places: list[InverseIndices], dtype: torch.dtype) -> list[Tensor]:
+    def in_order(self, features: SparseFeatures, counts: list[int]) -> list[InverseIndices]:
+        """Return the inverse indices for rows that are looked up once for each id, repeats too."""
+        own_counts = [counts[n] for n in self._features]
+        rows = torch.arange(sum(own_counts), device=features.ids.device)
+        fields = self._lay_out(features.lengths, rows.split(own_counts))
+        return self._inverse(iter(fields), features, counts)
+
+    def expand(self, rows: Tensor, inverse: list[InverseIndices]) -> Embeddings:
         """Expand `rows` [looked up, padded width] into each of the table's features.
 
-        A sequence is [batch, max_length, dim] in `dtype`, and a bag's sums are fp32 [batch, dim].
+        A bag's sums are in fp32, and a sequence is in the dtype that the model computes in.
         """
         rows = rows[:, : self._dim]
-        return [
-            take_rows(rows, at.rows, at.weights, dtype)
-            if at.offsets is None
-            else _sum_bags(rows, at)
-            for at in places
-        ]
+        blocks = []
+        sequences = []
+        for indices in inverse:
+            if indices.offsets is None:
+                sequences.append(take_rows(rows, indices.rows, indices.weights, self._dtype))
+            else:
+                blocks.append(sum_bags(rows, Bags(indices.rows, indices.offsets), indices.weights))
+        return Embeddings(blocks, sequences)
 
-    def split(self, gradients: list[Tensor], places: list[InverseIndices], rows: int) -> Tensor:
-        """Given each feature's gradient, return the rows' [rows, padded width], summed in fp32."""
-        total = torch.zeros(rows, padded(self._dim), device=gradients[0].device)
-        for gradient, at in zip(gradients, places, strict=True):
-            add_rows(total, at.rows, at.weights, gradient.flatten(end_dim=-2), at.samples)
+    def row_gradient(
+        self, gradients: Embeddings, inverse: list[InverseIndices], rows: int
+    ) -> Tensor:
+        """Given the gradients of `expand`'s results, return that of its `rows`, summed in fp32."""
+        total = torch.zeros(rows, padded(self._dim), device=self._shard_bounds.device)
+        blocks = iter(gradients.blocks)
+        sequences = iter(gradients.sequences)
+        for indices in inverse:
+            gradient = next(sequences if indices.offsets is None else blocks).flatten(end_dim=-2)
+            add_rows(total, indices.rows, indices.weights, gradient, indices.samples)
         return total
 
     def _deduplicate(self, lengths: Tensor, *ids: Tensor) -> list[Tensor]:
@@ -111,44 +119,52 @@ class UnpooledTable:
 
         No shape depends on the data, so this never waits for the device and can be a CUDA graph.
         """
-        lengths = lengths.view(self._all_features, -1)
+        lengths = lengths.view(self._feature_count, -1)
         # `PaddedGraph`'s padding becomes an id past the table's end, which counts for no shard.
-        real = [
-            length_mask(lengths[n].sum()[None], len(x))[0]
-            for n, x in zip(self.features, ids, strict=True)
+        is_real = [
+            length_mask(lengths[n].sum()[None], len(its_ids))[0]
+            for n, its_ids in zip(self._features, ids, strict=True)
         ]
-        joined = torch.cat(ids).masked_fill_(~torch.cat(real), self._rows)
-        ordered, order = joined.to(self._edges.dtype).sort()
+        all_ids = torch.cat(ids).masked_fill_(~torch.cat(is_real), self._rows)
+        ordered, order = all_ids.to(self._shard_bounds.dtype).sort()
+        # The number of distinct ids up to and including each sorted one.
         seen = (ordered != F.pad(ordered, (1, 0), value=-1)[:-1]).cumsum(0)
-        distinct = torch.zeros_like(joined).scatter_(0, seen - 1, ordered.long())
-        counts = F.pad(seen, (1, 0))[torch.searchsorted(ordered, self._edges)].diff()
+        distinct = torch.zeros_like(all_ids).scatter_(0, seen - 1, ordered.long())
+        counts = F.pad(seen, (1, 0))[torch.searchsorted(ordered, self._shard_bounds)].diff()
         rows = torch.empty_like(seen).scatter_(0, order, seen - 1)
         return [distinct, counts, *self._lay_out(lengths, rows.split(list(map(len, ids))))]
 
     def _lay_out(self, lengths: Tensor, rows: Sequence[Tensor]) -> list[Tensor]:
         """Given each id's row, return the features' `InverseIndices` fields, flat, less weights."""
-        tensors = []
-        for (n, feature), found in zip(self.features.items(), rows, strict=True):
+        fields = []
+        for (n, feature), its_rows in zip(self._features.items(), rows, strict=True):
             if feature.is_sequence:
-                real = length_mask(lengths[n], feature.max_length or 0)
-                tensors.append(found.new_full(real.shape, PADDING).masked_scatter_(real, found))
+                is_real = length_mask(lengths[n], feature.max_length or 0)
+                fields.append(pad_sequences(its_rows, is_real, PADDING))
             else:
                 ends = lengths[n].cumsum(0)
-                positions = torch.arange(len(found), device=found.device)
-                tensors += [
-                    found,
-                    torch.bucketize(positions, ends, right=True),
-                    F.pad(ends, (1, 0)),
-                ]
-        return tensors
+                positions = torch.arange(len(its_rows), device=its_rows.device)
+                samples = torch.bucketize(positions, ends, right=True)
+                fields += [its_rows, samples, F.pad(ends, (1, 0))]
+        return fields
 
-
-def _sum_bags(rows: Tensor, at: InverseIndices) -> Tensor:
-    return F.embedding_bag(
-        at.rows,
-        rows,
-        at.offsets,
-        mode="sum",
-        per_sample_weights=at.weights,
-        include_last_offset=True,
-    )
+    def _inverse(
+        self, fields: Iterator[Tensor], features: SparseFeatures, counts: list[int]
+    ) -> list[InverseIndices]:
+        """Add the weights to what `_lay_out` returned, and cut off a graph's padding."""
+        weights_of = {}
+        if features.weights is not None:
+            parts = features.weights.split([counts[n] for n in self._weighted])
+            weights_of = dict(zip(self._weighted, parts, strict=True))
+        inverse = []
+        for n, feature in self._features.items():
+            rows = next(fields)
+            weights = weights_of.get(n)
+            if feature.is_sequence:
+                if weights is not None:
+                    weights = pad_sequences(weights, rows != PADDING, 0)
+                inverse.append(InverseIndices(rows, weights))
+            else:
+                samples = next(fields)[: counts[n]]
+                inverse.append(InverseIndices(rows[: counts[n]], weights, samples, next(fields)))
+        return inverse

@@ -1,6 +1,6 @@
-"""The host and disk tiers: tables that are trained through a cache on the device.
+"""Where a worker's rows live: on the device, or in host memory or on disk behind a cache.
 
 A `key` numbers a row among all the shards that share a cache. The row lies in a `slot` of the
-cache, or at a `place` in host memory. All three count from 1. Zero means none, and pads the lists
-whose true length only the device knows. Start at `cache.py`.
+cache, or in a `record` of host memory. All three count from 1. Zero means none, and pads the lists
+whose true length only the device knows. Start at `table_group.py` and `cache.py`.
 """

@@ -1,12 +1,15 @@
 """A software cache on the device, in which the rows of host and disk tables are trained.
 
 The backend sees a plain table whose rows are the cache's slots. For each batch, `assign` turns ids
-into slots, and `swap` brings the missing rows in and the evicted ones out, with their optimizer
-state. A row that no tier has yet is initialised in its slot.
+into slots, and a swap brings the missing rows in and the evicted ones out, with their optimizer
+state. A row that no tier has yet is initialised in its slot. `HostCache` and `DiskCache` add the
+store behind the slots.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,126 +17,142 @@ from torch import Tensor
 from trainer.core.errors import RunError
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import CachePlan, Shard
-from trainer.embeddings.storage.disk import DiskStore, Fetched
-from trainer.embeddings.storage.host import HostStore
-from trainer.embeddings.storage.keys import Keys
+from trainer.embeddings.storage.initial_rows import InitialRows
 from trainer.embeddings.storage.slots import Moves, Slots
-from trainer.embeddings.tables.backend import backend_for
+from trainer.embeddings.storage.store import Rows, row_bytes
+from trainer.embeddings.tables.buffers import ShardShape
+from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.id_index import IdIndex
 from trainer.embeddings.tables.row_layout import RowLayout
-from trainer.io.paths import absolute
+from trainer.embeddings.tables.selection import backend_for
 from trainer.ops.jagged import Bags
 from trainer.ops.swap import operators_for
 from trainer.runtime.host_memory import HostMemory
-from trainer.runtime.replay import PaddedGraph
 
 
-class Cache:
-    """The cache of one `CachePlan`: its slots, their backend `kernel`, and the `store` behind."""
+class RecordStore(Protocol):
+    """What lies behind a cache: a record [floats] for each key that was ever evicted or put."""
+
+    def get(self, keys: Tensor) -> Tensor:
+        """Return copies [keys, floats] of stored records."""
+
+    def put(self, keys: Tensor, records: Tensor, level: Stamp) -> None:
+        """Store the records of distinct keys that are not in the cache."""
+
+
+class Cache(ABC):
+    """The cache of one `CachePlan`, and the `TrainedRowStore` of its shards.
+
+    A row's current value is in its slot if it is cached, and otherwise in `store`.
+    """
+
+    store: RecordStore
 
     def __init__(
         self,
         spec: EmbeddingSpec,
         plan: CachePlan,
-        used: Sequence[Shard],
-        hold: int,
+        lookups: Sequence[Shard],
+        depth: int,
         device: torch.device,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype,
     ) -> None:
-        """`used` has the shard of each lookup, and `hold` is the number of batches in flight."""
-        optimizer = spec.optimizer
+        """`lookups` has the shard of each feature in the bags, and `dtype` is that of their sums.
+
+        `depth` is the number of batches whose rows the cache must hold at once.
+        """
         self._device = device
         self._operators = operators_for(device)
-        self._replay = PaddedGraph()
-        self.keys = keys = Keys(spec, used, device)
-        self.record = record = RowLayout.of(spec, used[0])
-        self._table = used[0].table
-        self.on_disk = plan.storage == "disk"
-        self.slots = Slots(plan.slots, keys.count, hold, self.on_disk, device)
-        shape = (plan.slots + 1, record)
-        self.kernel = backend_for([record], device)(
-            [shape], [0] * len(used), optimizer, device, dtype
-        )
-        self._parts = self.kernel.parts(0)
-        self.store: HostStore | DiskStore
-        if self.on_disk:
-            folder = spec.storage_dir and absolute(spec.storage_dir)
-            self.store = DiskStore(folder, record, plan.host_rows, device)
-        else:
-            self.store = HostStore(keys, record, device)
-            if spec.preallocates:
-                self.store.preallocate()
+        self.index = IdIndex(lookups, device, first_key=1)
+        self.shards = self.index.shards
+        self._initial_rows = InitialRows(spec, self.index, device)
+        self.layout = RowLayout.of(spec, lookups[0])
+        self.slots = Slots(plan.slots, self.index.count, depth, device)
+        shapes = [ShardShape(plan.slots + 1, self.layout)]
+        make_backend = backend_for([self.layout], device)
+        self.backend = make_backend(shapes, [0] * len(lookups), spec.optimizer, device, dtype)
+        self._row_bytes = row_bytes(self.backend.buffers.tensors(0))
 
-    def assign(self, bags: Bags, training: bool) -> tuple[Bags, Moves]:
-        """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
-        if (needed := self.slots.needed(len(bags.ids))) > self.slots.count:
-            self._grow(min(needed * 5 // 4, self.keys.count))
-        if training and isinstance(self.store, HostStore):
-            self.store.stamps.touch(bags, self.keys.first_of_lookup)
-        slots, moves = self.slots.assign(self.keys.of(bags), training)
-        if isinstance(self.store, HostStore):
-            # Done here because PCIe limits the step, so the swap's lane should only move rows.
-            self.store.make_room(len(moves.slots))
-            located = self._replay(self._locate_on_host, moves.incoming, moves.outgoing)
-            moves = moves._replace(located=located)
+    def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
+        return self.layout.views(self.store.get(self.index.keys_of(shard, ids)))
+
+    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: Stamp) -> None:
+        """Write to the store alone, as the slots are still empty during a restore."""
+        records = torch.zeros(len(ids), self.layout.floats)
+        views = self.layout.views(records)
+        for name, values in tensors.items():
+            views[name].copy_(values)
+        self.store.put(self.index.keys_of(shard, ids), records, level)
+
+    def sizes(self) -> Counter[Stamp]:
+        return Counter({since: self._count_dirty(since) * self._row_bytes for since in Stamp})
+
+    @abstractmethod
+    def take(self, since: Stamp) -> Iterator[Rows]: ...
+
+    @abstractmethod
+    def _count_dirty(self, since: Stamp) -> int: ...
+
+    def gauges(self) -> Counter[str]:
+        """Return the current sizes, for the `tiers/` metrics."""
+        return Counter(slots=self.slots.count)
+
+    def _assign_slots(self, bags: Bags) -> tuple[Bags, Moves]:
+        """Return the bags with slots for ids, and the moves that must precede their lookup."""
+        needed = self.slots.needed(len(bags.ids))
+        if needed > self.slots.count:
+            self._grow(min(needed * 5 // 4, self.index.count))
+        slots, moves = self.slots.assign(self.index.keys_of_bags(bags))
         return Bags(slots, bags.offsets), moves
 
-    def swap(self, moves: Moves, fetched: Fetched | None) -> Tensor:
-        """Make the moves. A disk cache also takes the rows that were `fetched` for them.
-
-        Return four counts, in an asynchronous copy to the host: the batch's distinct rows, its
-        misses, the rows loaded from the store, and the rows evicted to it.
-        """
-        if isinstance(self.store, HostStore):
-            memory = self.store.memory
-            located = moves.located
-            slots = moves.slots
-        else:
-            assert fetched
-            sources = fetched.sources.to(self._device, non_blocking=True)
-            targets = fetched.targets.to(self._device, non_blocking=True)
-            slots = moves.slots[: len(sources)]
-            incoming = moves.incoming[: len(sources)]
-            memory = self.store.scratch_pad[int(fetched.half)]
-            located = self._located(memory, incoming, sources, targets)
-        new, counts, *route = located
-        self._operators.swap(memory.records, list(self._parts.values()), slots, route)
-        typed = list(self.record.typed(self._parts).values())
-        self._operators.make_rows(typed, slots, new, self.keys)
-        return torch.cat([moves.distinct[None], counts]).to("cpu", non_blocking=True)
-
-    def levels(self) -> Counter[str]:
-        """Return the current sizes, for the `tiers/` metrics."""
-        levels = Counter(slots=self.slots.count)
-        if isinstance(self.store, DiskStore):
-            levels.update(stored_rows=self.store.entries.count, file_bytes=self.store.log.bytes)
-        return levels
-
-    def _locate_on_host(self, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
-        assert isinstance(self.store, HostStore)
-        return self._located(self.store.memory, incoming, *self.store.locate(incoming, outgoing))
-
-    def _located(
+    def _plan_swap(
         self, memory: HostMemory, incoming: Tensor, sources: Tensor, targets: Tensor
     ) -> list[Tensor]:
-        """Return the new keys, the counts of misses, loads and evictions, and the swap's route."""
+        """Work out `_swap`'s `plan`, from each move's records in `memory`. All lists are [moves].
+
+        The plan has the keys that need initial values, then the counts of misses, loads and
+        evictions, and then the swap operator's route. It is flat, so that a graph can return it.
+        """
         counts = torch.stack([incoming, sources, targets]).count_nonzero(1)
         route = self._operators.route(len(memory.records), sources, targets)
         return [incoming * (sources == 0), counts, *route]
 
+    def _swap(
+        self, memory: HostMemory, slots: Tensor, plan: Sequence[Tensor], distinct: Tensor
+    ) -> Tensor:
+        """Exchange the slots' rows with `memory`, and initialise the rows that are new.
+
+        Return four counts, in an asynchronous copy to the host: the batch's `distinct` rows, its
+        misses, the rows loaded from the store, and the rows evicted to it.
+        """
+        new_keys, counts, *route = plan
+        parts = self.backend.buffers.parts(0)
+        self._operators.swap(memory.records, list(parts.values()), slots, route)
+        typed = list(self.layout.typed(parts).values())
+        self._operators.make_rows(typed, slots, new_keys, self._initial_rows)
+        return torch.cat([distinct[None], counts]).to("cpu", non_blocking=True)
+
+    def _rows(self, keys: Tensor, tensors: dict[str, Tensor], indices: Tensor) -> Iterator[Rows]:
+        """Group keys by shard. The row of `keys[n]` is at `indices[n]` in the tensors."""
+        for shard, chosen, ids in self.index.by_shard(keys):
+            yield Rows(shard, ids, tensors, indices[chosen.to(indices.device)])
+
     def _grow(self, slots: int) -> None:
-        """Make room for more ids than were planned. The device must be idle while rows move."""
+        """Take more ids than were planned. The device must be idle while the rows move."""
         self._synchronize()
         try:
-            self.slots.grow(slots)
-            self.kernel.grow(slots + 1)
+            self._allocate_slots(slots)
         except torch.OutOfMemoryError:
             raise RunError(
-                f"tables.{self._table}: the batches in flight need a cache of {slots:,} rows, more "
-                "than planned, and the device has no room for it. Set its cache_rows to that, give "
-                "its features a max_length, or lower train.batch_size."
+                f"tables.{self.shards[0].table}: the batches in flight need a cache of {slots:,} "
+                "rows, more than planned, and the device has no room for it. Set its cache_rows to "
+                "that, give its features a max_length, or lower train.batch_size."
             ) from None
-        self._parts = self.kernel.parts(0)
         self._synchronize()
+
+    def _allocate_slots(self, slots: int) -> None:
+        self.slots.grow(slots)
+        self.backend.grow(slots + 1)
 
     def _synchronize(self) -> None:
         if self._device.type != "cpu":

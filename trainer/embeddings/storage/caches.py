@@ -1,78 +1,102 @@
 """All of a worker's caches, as the pipeline's stages call them.
 
 A batch goes through `assign` and `swap`. With disk tables, `find`, `read_ahead` and `fetch` come
-between the two, and `write_back` after. Their lists have an item for each disk cache only.
+between the two, and `write_back` after. Their lists have an item for each disk cache.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainer.embeddings.storage.cache import Cache
-from trainer.embeddings.storage.disk import DiskMoves, DiskStore, Fetched
-from trainer.embeddings.storage.slots import Moves
+from trainer.embeddings.storage.disk import Fetched, Found
+from trainer.embeddings.storage.disk_cache import DiskCache, DiskMoves
+from trainer.embeddings.storage.host import HostCache, HostMoves
+from trainer.embeddings.storage.table_group import TableGroup
 from trainer.ops.jagged import Bags
 
 
-class Caches(list[Cache]):
+class AllMoves(NamedTuple):
+    """One batch's moves, for each cache of each tier."""
+
+    host: list[HostMoves]
+    disk: list[DiskMoves]
+
+
+class Caches:
     """Applies each stage to every cache of a worker, which may have none."""
 
-    def __init__(self) -> None:
-        self._places: list[int] = []  # each cache's index in `TableGroup.kernels`
+    def __init__(self, groups: Sequence[Sequence[TableGroup]]) -> None:
+        """`groups` has each sharding's groups, as the `bags` of `assign` have their bags."""
+        # Each cache, by the indices of its sharding and its group.
+        self._host: dict[tuple[int, int], HostCache] = {}
+        self._disk: dict[tuple[int, int], DiskCache] = {}
+        for sharding, its_groups in enumerate(groups):
+            for index, group in enumerate(its_groups):
+                if isinstance(group.store, HostCache):
+                    self._host[sharding, index] = group.store
+                elif isinstance(group.store, DiskCache):
+                    self._disk[sharding, index] = group.store
 
-    def add(self, place: int, cache: Cache) -> None:
-        self._places.append(place)
-        self.append(cache)
+    def __iter__(self) -> Iterator[Cache]:
+        yield from self._host.values()
+        yield from self._disk.values()
 
-    def assign(self, bags: list[Bags], training: bool) -> tuple[list[Bags], list[Moves]]:
-        """Return every backend's bags, as slots where it has a cache, and each cache's moves."""
-        slot_bags = list(bags)
-        all_moves = []
-        for place, cache in zip(self._places, self, strict=True):
-            slot_bags[place], moves = cache.assign(bags[place], training)
-            all_moves.append(moves)
-        return slot_bags, all_moves
+    def assign(self, bags: list[list[Bags]], training: bool) -> tuple[list[list[Bags]], AllMoves]:
+        """Return every group's bags, as slots where it has a cache, and the caches' moves."""
+        slot_bags = [list(of_sharding) for of_sharding in bags]
+        moves = AllMoves([], [])
+        for (sharding, group), host in self._host.items():
+            slot_bags[sharding][group], host_moves = host.assign(bags[sharding][group], training)
+            moves.host.append(host_moves)
+        for (sharding, group), disk in self._disk.items():
+            slot_bags[sharding][group], disk_moves = disk.assign(bags[sharding][group], training)
+            moves.disk.append(disk_moves)
+        return slot_bags, moves
 
-    def find(self, moves: list[Moves]) -> list[DiskMoves]:
-        pairs = zip(self, moves, strict=True)
-        return [c.store.find(part) for c, part in pairs if isinstance(c.store, DiskStore)]
+    def find(self, moves: AllMoves) -> list[Found]:
+        return list(map(DiskCache.find, self._disk.values(), moves.disk))
 
-    def read_ahead(self, found: list[DiskMoves]) -> list[Tensor]:
-        return list(map(DiskStore.read_ahead, self._disks(), found))
+    def read_ahead(self, found: list[Found]) -> list[Tensor]:
+        pairs = zip(self._disk.values(), found, strict=True)
+        return [cache.store.read_ahead(rows) for cache, rows in pairs]
 
-    def fetch(self, found: list[DiskMoves], bytes_read: list[Tensor]) -> list[Fetched]:
-        return list(map(DiskStore.fetch, self._disks(), found, bytes_read))
+    def fetch(self, found: list[Found], bytes_read: list[Tensor]) -> list[Fetched]:
+        triples = zip(self._disk.values(), found, bytes_read, strict=True)
+        return [cache.store.fetch(rows, read) for cache, rows, read in triples]
 
-    def swap(self, moves: list[Moves], fetched: Sequence[Fetched] = ()) -> list[Tensor]:
-        pairs = zip(self, moves, strict=True)
-        rows = iter(fetched)
-        return [cache.swap(part, next(rows) if cache.on_disk else None) for cache, part in pairs]
+    def swap(self, moves: AllMoves, fetched: Sequence[Fetched] = ()) -> list[Tensor]:
+        """Make the moves, and return each cache's counts."""
+        return [
+            *map(HostCache.swap, self._host.values(), moves.host),
+            *map(DiskCache.swap, self._disk.values(), moves.disk, fetched),
+        ]
 
     def write_back(self, evicted: list[Fetched]) -> Tensor:
         """Store the evicted rows. Return the batch's rows read, bytes read and bytes written."""
         counts = torch.zeros(3, dtype=torch.int64)
-        for store, part in zip(self._disks(), evicted, strict=True):
-            store.write_back(part)
-            counts[:2] += part.read
-            counts[1:] += torch.tensor(store.log.take_bytes_moved())
+        for cache, rows in zip(self._disk.values(), evicted, strict=True):
+            cache.store.write_back(rows)
+            counts[:2] += rows.read
+            counts[1:] += torch.tensor(cache.store.log.take_bytes_moved())
         return counts
 
     def traffic(self, swapped: list[Tensor], on_disk: Tensor | None = None) -> Counter[str]:
         """Name what `swap` and `write_back` counted for one batch, for `tier_metrics`."""
         traffic = Counter(batches=1)
         for cache, counts in zip(self, swapped, strict=True):
-            distinct, misses, came, went = counts.tolist()
-            traffic.update(distinct=distinct, misses=misses, rows_in=came, rows_out=went)
-            traffic.update(bytes_in=came * cache.record.bytes, bytes_out=went * cache.record.bytes)
+            distinct, misses, rows_in, rows_out = counts.tolist()
+            size = cache.layout.bytes
+            traffic.update(distinct=distinct, misses=misses, rows_in=rows_in, rows_out=rows_out)
+            traffic.update(bytes_in=rows_in * size, bytes_out=rows_out * size)
         if on_disk is not None:
             rows, read, written = on_disk.tolist()
             traffic.update(disk_rows_read=rows, disk_bytes_read=read, disk_bytes_written=written)
         return traffic
 
     def levels(self) -> Counter[str]:
-        return sum((cache.levels() for cache in self), Counter(workers=1))
-
-    def _disks(self) -> list[DiskStore]:
-        return [cache.store for cache in self if isinstance(cache.store, DiskStore)]
+        """Return the caches' current sizes, for `tier_metrics`."""
+        return sum((cache.gauges() for cache in self), Counter(workers=1))

@@ -1,4 +1,4 @@
-"""The disk tier: a bounded host cache in front of an append-only log, and the scratch pad.
+"""The disk tier's store: a bounded host cache in front of an append-only log, and the scratch pad.
 
 The scratch pad is pinned memory through which rows pass to and from the device. Its two halves
 serve alternate batches. A batch goes through `find`, `read_ahead`, `fetch`, the cache's `swap` and
@@ -17,7 +17,6 @@ from torch import Tensor
 from trainer.core.errors import RunError
 from trainer.embeddings.storage.disk_index import CPU, DiskIndex
 from trainer.embeddings.storage.log import Log
-from trainer.embeddings.storage.slots import Moves
 from trainer.embeddings.tables.dirty import BLOCK, Stamp
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
@@ -28,25 +27,25 @@ SCAN_BYTES = 2**23  # of the log's rows are gathered for a save at a time
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class DiskMoves(NamedTuple):
-    """A batch's `Moves` on the host, unpadded. Move n uses record n + 1 of the scratch pad."""
+class Found(NamedTuple):
+    """A batch's moves on the host, unpadded. Move n uses record n + 1 of the scratch pad."""
 
     half: Tensor  # of the scratch pad: 0 or 1. The rest are [moves].
     incoming: Tensor  # keys
     outgoing: Tensor  # keys, or 0 where nothing needs storing
-    stamps: Tensor  # of the outgoing rows
+    levels: Tensor  # the dirty levels of the outgoing rows
     entries: Tensor  # of the incoming rows
     positions: Tensor  # of the incoming rows in the log, or 0 if they are not in its file
 
 
 class Fetched(NamedTuple):
-    """A batch whose incoming rows are in the scratch pad. Fields are as in `DiskMoves`."""
+    """A batch whose incoming rows are in the scratch pad. Fields are as in `Found`."""
 
     half: Tensor
-    sources: Tensor  # each incoming row's place in the scratch pad, or 0 for a new row
-    targets: Tensor  # each outgoing row's place there, or 0
+    sources: Tensor  # each incoming row's record in the scratch pad, or 0 for a new row
+    targets: Tensor  # each outgoing row's record there, or 0
     outgoing: Tensor
-    stamps: Tensor
+    levels: Tensor
     read: Tensor  # how many rows came from disk, and how many bytes were read ahead
 
 
@@ -60,132 +59,143 @@ class DiskStore:
     """
 
     def __init__(
-        self, folder: str | None, record: RowLayout, host_rows: int, device: torch.device
+        self, folder: str | None, layout: RowLayout, host_rows: int, device: torch.device
     ) -> None:
         self._folder = folder
         self._device = device
-        self._floats = record.floats
-        self._block = max(BLOCK_BYTES // record.bytes, 1)
-        self.scratch_pad = [HostMemory(0, record.floats, device) for _ in range(2)]
+        self._floats = layout.floats
+        self._block = max(BLOCK_BYTES // layout.bytes, 1)
+        self.scratch_pad = [HostMemory(0, layout.floats, device) for _ in range(2)]
         self._half = 0
         self._outgrown: list[HostMemory] = []
-        self.entries = DiskIndex()
-        self.log = Log(folder, record.floats, self.entries)
-        self._cache = HostMemory(host_rows, record.floats, CPU).records.numpy()
-        self._cached = np.zeros(host_rows + 1, np.int64)  # the entry at each place
+        self.index = DiskIndex()
+        self.log = Log(folder, layout.floats, self.index)
+        self._cache = HostMemory(host_rows, layout.floats, CPU).records.numpy()
+        self._cached = np.zeros(host_rows + 1, np.int64)  # the entry in each of its records
         self._admitted = 0
 
-    def find(self, moves: Moves) -> DiskMoves:
-        """Copy the moves to the host, which waits for the device, and look up the incoming rows."""
-        count = int(moves.incoming.count_nonzero())
+    def find(self, incoming: Tensor, outgoing: Tensor, levels: Tensor) -> Found:
+        """Copy a batch's moves to the host, which waits for the device, and locate their rows.
+
+        The arguments are as in `Found`, but on the device and padded with zeros.
+        """
+        count = int(incoming.count_nonzero())
+        incoming = incoming[:count].to(CPU, copy=True)
+        outgoing = outgoing[:count].to(CPU, copy=True)
+        levels = levels[:count].to(CPU, copy=True)
         self._half = 1 - self._half
-        assert moves.stamps is not None
-        lists = moves.incoming, moves.outgoing, moves.stamps
-        incoming, outgoing, stamps = (values[:count].to(CPU, copy=True) for values in lists)
-        if count > self.scratch_pad[self._half].places:
+        if count > self.scratch_pad[self._half].capacity:
             if self._device.type != "cpu":  # unpinning it would stop the whole device
                 self._outgrown.append(self.scratch_pad[self._half])
             self.scratch_pad[self._half] = HostMemory(4 * count, self._floats, self._device)
         self.scratch_pad[self._half].pin(count)
 
-        entries = self.entries.find(incoming.numpy())
-        where = self.entries.where[entries]
-        known = map(torch.from_numpy, (entries, where * self.log.in_file(where)))
-        return DiskMoves(torch.tensor(self._half), incoming, outgoing, stamps, *known)
+        entries = self.index.find(incoming.numpy())
+        where = self.index.where[entries]
+        positions = where * self.log.in_file(where)
+        return Found(
+            half=torch.tensor(self._half),
+            incoming=incoming,
+            outgoing=outgoing,
+            levels=levels,
+            entries=torch.from_numpy(entries),
+            positions=torch.from_numpy(positions),
+        )
 
-    def read_ahead(self, found: DiskMoves) -> Tensor:
+    def read_ahead(self, found: Found) -> Tensor:
         """Read the incoming rows that are on disk into the scratch pad. Return the bytes read."""
         entries = found.entries.numpy()
         positions = found.positions.numpy()
-        (at,) = positions.nonzero()
+        (indices,) = positions.nonzero()
         with self._explained("read"):
             return torch.tensor(
-                self.log.read_file(entries[at], positions[at], self._pad(found), at)
+                self.log.read_file(entries[indices], positions[indices], self._pad(found), indices)
             )
 
-    def fetch(self, found: DiskMoves, bytes_read: Tensor) -> Fetched:
+    def fetch(self, found: Found, bytes_read: Tensor) -> Fetched:
         """Add to the scratch pad the rows that were in memory, or have moved since `find`."""
         pad = self._pad(found)
         entries = found.entries.numpy().copy()
-        entries[entries == 0] = self.entries.find(found.incoming.numpy()[entries == 0])
-        where = self.entries.where[entries]
+        entries[entries == 0] = self.index.find(found.incoming.numpy()[entries == 0])
+        where = self.index.where[entries]
         self._load(entries * (where != found.positions.numpy()), pad)
 
-        places = torch.arange(1, len(entries) + 1)
-        sources = places * torch.from_numpy(entries != 0)
-        targets = places * (found.outgoing != 0)
+        numbers = torch.arange(1, len(entries) + 1)
+        sources = numbers * torch.from_numpy(entries != 0)
+        targets = numbers * (found.outgoing != 0)
         if self._device.type != "cpu":
             sources = sources.pin_memory()
             targets = targets.pin_memory()
         read = torch.tensor([np.count_nonzero(where > 0), int(bytes_read)])
-        return Fetched(found.half, sources, targets, found.outgoing, found.stamps, read)
+        return Fetched(found.half, sources, targets, found.outgoing, found.levels, read)
 
     def write_back(self, evicted: Fetched) -> None:
         """Store the evicted rows that the swap has left in the scratch pad."""
-        self._store(evicted.outgoing.numpy(), self._pad(evicted), evicted.stamps.numpy())
+        self._store(evicted.outgoing.numpy(), self._pad(evicted), evicted.levels.numpy())
 
     def get(self, keys: Tensor) -> Tensor:
         records = torch.zeros(len(keys), self._floats)
-        self._load(self.entries.find(keys.numpy()), records.numpy())
+        self._load(self.index.find(keys.numpy()), records.numpy())
         return records
 
-    def put(self, keys: Tensor, records: Tensor, stamp: Stamp) -> None:
-        self._store(keys.numpy(), records.numpy(), np.full(len(keys), stamp, np.uint8))
+    def put(self, keys: Tensor, records: Tensor, level: Stamp) -> None:
+        self._store(keys.numpy(), records.numpy(), np.full(len(keys), level, np.uint8))
 
-    def stamped(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yield (keys, records, at) for the rows with a stamp of at least `since`.
+    def dirty_records(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield (keys, records, indices) for the rows whose level is at least `since`.
 
-        The row of `keys[n]` is `records[at[n]]`. The next item may overwrite `records`.
+        The row of `keys[n]` is `records[indices[n]]`. The next item may overwrite `records`.
         """
-        stamps = self.entries.stamps.values.numpy()
+        levels = self.index.dirty.levels.numpy()
         block = BLOCK["cpu"]
         for start in range(0, min(self._admitted + 1, len(self._cached)), block):
-            places = np.flatnonzero(stamps[self._cached[start : start + block]] >= since) + start
-            keys = self.entries.keys(self._cached[places])
-            yield keys, torch.from_numpy(self._cache), torch.from_numpy(places)
+            numbers = np.flatnonzero(levels[self._cached[start : start + block]] >= since) + start
+            keys = self.index.keys(self._cached[numbers])
+            yield keys, torch.from_numpy(self._cache), torch.from_numpy(numbers)
 
         with self._explained("read"):
-            yield from self._stamped_in_log(since)
+            yield from self._dirty_in_log(since)
 
-    def _stamped_in_log(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Every item reuses one buffer, as new ones would fragment the heap."""
-        stamps = self.entries.stamps
+    def _dirty_in_log(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Do the log's part of `dirty_records` in one buffer, as more would fragment the heap."""
+        dirty = self.index.dirty
         size = SCAN_BYTES // (4 * self._floats) + self.log.per_segment
         entries = np.zeros(size, np.int64)
         count = 0
         records = zeros(size * self._floats, torch.float32, CPU).view(size, -1)
-        for found, floats in self.log.scan(map(np.asarray, stamps.find(since))):
+        for found, floats in self.log.scan(map(np.asarray, dirty.find(since))):
             if count + len(found) > size:
-                yield self.entries.keys(entries[:count]), records, torch.arange(count)
+                yield self.index.keys(entries[:count]), records, torch.arange(count)
                 count = 0
-            (chosen,) = np.nonzero(stamps.values.numpy()[found] >= since)
-            at = slice(count, count + len(chosen))
-            entries[at], records.numpy()[at] = found[chosen], floats[chosen]
-            count = at.stop
+            (chosen,) = np.nonzero(dirty.levels.numpy()[found] >= since)
+            filled = slice(count, count + len(chosen))
+            entries[filled] = found[chosen]
+            records.numpy()[filled] = floats[chosen]
+            count = filled.stop
         if count:
-            yield self.entries.keys(entries[:count]), records, torch.arange(count)
+            yield self.index.keys(entries[:count]), records, torch.arange(count)
 
     def _load(self, entries: np.ndarray, out: np.ndarray) -> None:
         """Copy the record of `entries[n]` to `out[n]`, skipping entries that are 0."""
-        where = self.entries.where[entries]
-        for at in self._blocks(where < 0):
-            out[at] = self._cache[-where[at]]
-        (at,) = np.nonzero(where > 0)
+        where = self.index.where[entries]
+        for indices in self._blocks(where < 0):
+            out[indices] = self._cache[-where[indices]]
+        (indices,) = np.nonzero(where > 0)
         with self._explained("read"):
-            self.log.read(entries[at], out, at)
+            self.log.read(entries[indices], out, indices)
 
-    def _store(self, keys: np.ndarray, records: np.ndarray, stamps: np.ndarray) -> None:
-        """Store each key's record and stamp, skipping keys that are 0."""
+    def _store(self, keys: np.ndarray, records: np.ndarray, levels: np.ndarray) -> None:
+        """Store each key's record and dirty level, skipping keys that are 0."""
         self.log.recycle()
         stored = np.zeros_like(keys)
-        stored[keys != 0] = self.entries.add(keys[keys != 0])
-        for at in self._blocks(keys != 0):
-            entries = stored[at]
-            self.entries.stamps.values.numpy()[entries] = stamps[at]
-            cached = self.entries.where[entries] < 0
-            self._cache[-self.entries.where[entries[cached]]] = records[at[cached]]
+        stored[keys != 0] = self.index.add(keys[keys != 0])
+        for indices in self._blocks(keys != 0):
+            entries = stored[indices]
+            self.index.dirty.levels.numpy()[entries] = levels[indices]
+            cached = self.index.where[entries] < 0
+            self._cache[-self.index.where[entries[cached]]] = records[indices[cached]]
             with self._explained("write"):
-                self._admit(entries[~cached], records[at[~cached]])
+                self._admit(entries[~cached], records[indices[~cached]])
 
     def _admit(self, entries: np.ndarray, floats: np.ndarray) -> None:
         """Put rows into the host cache, whose oldest go to the log, as do rows beyond its size."""
@@ -194,19 +204,24 @@ class DiskStore:
         self.log.append(entries[size:], floats[size:])
         entries = entries[:size]
         floats = floats[:size]
-        places = (self._admitted + np.arange(len(entries))) % max(size, 1) + 1
-        taken = places[self._cached[places] != 0]
+        numbers = (self._admitted + np.arange(len(entries))) % max(size, 1) + 1
+        taken = numbers[self._cached[numbers] != 0]
         self.log.append(self._cached[taken], self._cache[taken])
-        self._cache[places], self._cached[places] = floats, entries
-        self.entries.where[entries] = -places
+        self._cache[numbers] = floats
+        self._cached[numbers] = entries
+        self.index.where[entries] = -numbers
         self._admitted += len(entries)
 
-    def _pad(self, batch: DiskMoves | Fetched) -> np.ndarray:
+    def _pad(self, batch: Found | Fetched) -> np.ndarray:
+        """Return the batch's half of the scratch pad, [moves or more, floats]."""
         return self.scratch_pad[int(batch.half)].records.numpy()[1:]
 
     def _blocks(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
-        at = np.flatnonzero(chosen)
-        return (at[start : start + self._block] for start in range(0, len(at), self._block))
+        """Yield the indices at which the mask `chosen` is true, a block at a time."""
+        indices = np.flatnonzero(chosen)
+        return (
+            indices[start : start + self._block] for start in range(0, len(indices), self._block)
+        )
 
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:

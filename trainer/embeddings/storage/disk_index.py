@@ -13,21 +13,21 @@ BUCKETS_PER_ENTRY = 3
 
 
 class DiskIndex:
-    """Gives each key that is ever stored an entry number, from 1, with a location and a stamp.
+    """Gives each key that is ever stored an entry number from 1, a location and a dirty level.
 
     An entry takes 17 bytes, and 12 to 18 more in hash buckets: at most 35, even during growth.
     """
 
     def __init__(self) -> None:
         self.count = 0
-        self._directory = HashTable(FIRST_SIZE, BUCKETS_PER_ENTRY, CPU)
-        # An entry's position in the log or, negated, its place in the host cache.
+        self._hash_table = HashTable(FIRST_SIZE, BUCKETS_PER_ENTRY, CPU)
+        # An entry's position in the log or, negated, its record in the host cache.
         self.where = np.zeros(FIRST_SIZE + 1, np.int64)
-        self.stamps = DirtyTracker(FIRST_SIZE + 1, CPU)
+        self.dirty = DirtyTracker(FIRST_SIZE + 1, CPU)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Return each key's entry, or 0 if it has none."""
-        return self._directory.find(torch.from_numpy(keys)).numpy()
+        return self._hash_table.find(torch.from_numpy(keys)).numpy()
 
     def add(self, keys: np.ndarray) -> np.ndarray:
         """Return the entries of distinct keys, making those that are new."""
@@ -37,12 +37,13 @@ class DiskIndex:
         self.count += len(new)
         if self.count >= len(self.where):
             size = self.count * 3 // 2
-            self._directory.drop_buckets()
+            self._hash_table.drop_buckets()
             self.where = extended(torch.from_numpy(self.where), size + 1).numpy()
-            self.stamps.grow(size + 1)
-            self._directory.grow(size)
-        self._directory.put(torch.from_numpy(entries[new]), torch.from_numpy(keys[new]))
+            self.dirty.grow(size + 1)
+            self._hash_table.grow(size)
+        self._hash_table.put(torch.from_numpy(entries[new]), torch.from_numpy(keys[new]))
         return entries
 
     def keys(self, entries: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._directory.keys.numpy()[entries])
+        """Return the key of each entry."""
+        return torch.from_numpy(self._hash_table.keys.numpy()[entries])

@@ -1,51 +1,59 @@
-"""The host tier: the rows of a cache's shards that are not in the cache, in pinned RAM."""
+"""The host tier: a cache on the device, with its other rows in pinned RAM."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainer.embeddings.storage.keys import Keys
+from trainer.embeddings.config import EmbeddingSpec
+from trainer.embeddings.plan import CachePlan, Shard
+from trainer.embeddings.storage.cache import Cache
+from trainer.embeddings.storage.initial_rows import InitialRows
+from trainer.embeddings.storage.store import Rows
 from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks
-from trainer.ops.jagged import index_type
+from trainer.ops.jagged import Bags, index_type
 from trainer.runtime.host_memory import HostMemory
+from trainer.runtime.replay import PaddedGraph
 
 
 class HostStore:
-    """Records in `memory`, and an index on the device from each key to its record's place.
+    """Records in `memory`, and an array on the device with the number of each key's record.
 
     A GPU reads and writes the memory directly (UVA), so no separate scratch pad is needed. An
-    evicted row takes the place of the row that replaces it, so both cross the bus at once, through
+    evicted row takes the record of the row that replaces it, so both cross the bus at once, through
     one address translation. Memory grows only when a row is first touched.
     """
 
-    def __init__(self, keys: Keys, record: RowLayout, device: torch.device) -> None:
+    def __init__(self, keys: int, layout: RowLayout, device: torch.device) -> None:
         self._keys = keys
-        self._record = record
-        self.memory = HostMemory(keys.count, record.floats, device)
-        self._places = zeros(keys.count + 1, index_type(keys.count), device)  # of each key
-        self.stamps = DirtyTracker(keys.count + 1, device)  # of each key, cached or not
+        self._layout = layout
+        self._device = device
+        self.memory = HostMemory(keys, layout.floats, device)
+        self._record_of_key = zeros(keys + 1, index_type(keys), device)
+        self.dirty = DirtyTracker(keys + 1, device)  # of each key, cached or not
         self._used = torch.zeros((), dtype=torch.int64, device=device)
         # Memory must be pinned up to `_used`, which the host cannot read without waiting. So it
-        # counts as if every move added a place, and the device reports the excess asynchronously.
+        # counts as if every move added a record, and the device reports the excess asynchronously.
         # The excess only grows, so a stale value still gives an upper bound.
         self._moves = 0
         self._excess = torch.zeros((), dtype=torch.int64, pin_memory=device.type != "cpu")
 
-    def preallocate(self) -> None:
-        """Initialise and pin every row now, each at the place that equals its key."""
-        device = self._places.device
-        self.memory.pin(self._keys.count)
-        self._used.fill_(self._keys.count)
-        for block in row_blocks(self._keys.count, self._record.floats, device):
-            keys = torch.arange(block.start + 1, block.stop + 1, device=device)
-            records = torch.zeros(len(keys), self._record.floats, device=device)
-            self._record.views(records)["weights"].copy_(self._keys.initial(keys))
+    def preallocate(self, rows: InitialRows) -> None:
+        """Initialise and pin every row now, each in the record whose number is its key."""
+        self.memory.pin(self._keys)
+        self._used.fill_(self._keys)
+        for block in row_blocks(self._keys, self._layout.floats, self._device):
+            keys = torch.arange(block.start + 1, block.stop + 1, device=self._device)
+            records = torch.zeros(len(keys), self._layout.floats, device=self._device)
+            self._layout.views(records)["weights"].copy_(rows.initial(keys))
             self.memory.records[1:][block] = records
-            self._places[1:][block] = keys
+            self._record_of_key[1:][block] = keys
 
-    def make_room(self, moves: int) -> None:
+    def reserve(self, moves: int) -> None:
         """Pin enough memory for this many more moves."""
         if not self.memory.is_pinned:
             self._excess.copy_(self._moves - self._used, non_blocking=True)
@@ -53,34 +61,95 @@ class HostStore:
             self.memory.pin(self._moves - int(self._excess))
 
     def locate(self, incoming: Tensor, outgoing: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each incoming row's place and each outgoing row's new one, and update the index.
+        """Return each incoming key's record and each outgoing key's new one, and note the latter.
 
-        All four are [moves]. An incoming row that was never stored has place 0.
+        All four are [moves]. An incoming row that was never stored has record 0.
         """
-        sources = self._places[incoming].long()
+        sources = self._record_of_key[incoming].long()
         leaves = outgoing != 0
         adds = leaves & (sources == 0)
         targets = torch.where(adds, adds.cumsum(0) + self._used, sources * leaves)
         self._used += adds.sum()
-        self._places.index_fill_(0, incoming, 0)
-        self._places.index_copy_(0, outgoing, targets.to(self._places.dtype))
+        self._record_of_key.index_fill_(0, incoming, 0)
+        self._record_of_key.index_copy_(0, outgoing, targets.to(self._record_of_key.dtype))
         return sources, targets
 
-    def places_of(self, keys: Tensor) -> Tensor:
-        """Return the keys' places, as a CPU tensor."""
-        return self._places[keys.to(self._places.device)].long().cpu()
+    def find(self, keys: Tensor) -> Tensor:
+        """Return the number of each key's record, as a CPU tensor."""
+        return self._record_of_key[keys.to(self._device)].long().cpu()
 
     def get(self, keys: Tensor) -> Tensor:
-        return self.memory.records[self.places_of(keys)]
+        return self.memory.records[self.find(keys)]
 
-    def put(self, keys: Tensor, records: Tensor, stamp: Stamp) -> None:
-        """Store distinct rows that are not in the cache."""
-        places = self.places_of(keys)
-        added = int((new := places == 0).count_nonzero())
-        places[new] = torch.arange(1, added + 1) + int(self._used)
-        self.make_room(added)
+    def put(self, keys: Tensor, records: Tensor, level: Stamp) -> None:
+        numbers = self.find(keys)
+        is_new = numbers == 0
+        added = int(is_new.count_nonzero())
+        numbers[is_new] = torch.arange(1, added + 1) + int(self._used)
+        self.reserve(added)
         self._used += added
-        self.memory.records.index_copy_(0, places, records)
-        keys = keys.to(self._places.device)
-        self._places[keys] = places.to(self._places)
-        self.stamps.set(keys, stamp)
+        self.memory.records.index_copy_(0, numbers, records)
+        keys = keys.to(self._device)
+        self._record_of_key[keys] = numbers.to(self._record_of_key)
+        self.dirty.set(keys, level)
+
+
+class HostMoves(NamedTuple):
+    """A batch's moves, located in the host store."""
+
+    slots: Tensor  # [moves]
+    plan: Sequence[Tensor]  # from `Cache._plan_swap`
+    distinct: Tensor  # []: how many rows the batch has, hits included
+
+
+class HostCache(Cache):
+    """A cache over a `HostStore`. A batch goes through `assign` and `swap`."""
+
+    store: HostStore
+
+    def __init__(
+        self,
+        spec: EmbeddingSpec,
+        plan: CachePlan,
+        lookups: Sequence[Shard],
+        depth: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(spec, plan, lookups, depth, device, dtype)
+        self._graph = PaddedGraph()
+        self.store = HostStore(self.index.count, self.layout, device)
+        if spec.preallocates:
+            self.store.preallocate(self._initial_rows)
+
+    def assign(self, bags: Bags, training: bool) -> tuple[Bags, HostMoves]:
+        """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
+        slot_bags, moves = self._assign_slots(bags)
+        if training:
+            self.store.dirty.touch(bags, self.index.first_keys)
+        # Done here because PCIe limits the step, so the swap's lane should only move rows.
+        self.store.reserve(len(moves.slots))
+        plan = self._graph(self._locate, moves.incoming, moves.outgoing)
+        return slot_bags, HostMoves(moves.slots, plan, moves.distinct)
+
+    def swap(self, moves: HostMoves) -> Tensor:
+        """Make the moves, and return the counts that `Cache._swap` describes."""
+        return self._swap(self.store.memory, moves.slots, moves.plan, moves.distinct)
+
+    def take(self, since: Stamp) -> Iterator[Rows]:
+        cached = self.backend.buffers.tensors(0)
+        stored = self.layout.views(self.store.memory.records)
+        for keys in self.store.dirty.find(since):
+            slots = self.slots.hash_table.find(keys)
+            is_cached = slots != 0
+            evicted = keys[~is_cached]
+            yield from self._rows(keys[is_cached], cached, slots[is_cached])
+            yield from self._rows(evicted, stored, self.store.find(evicted))
+        self.store.dirty.mark_saved(since)
+
+    def _count_dirty(self, since: Stamp) -> int:
+        return self.store.dirty.count(since)
+
+    def _locate(self, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
+        sources, targets = self.store.locate(incoming, outgoing)
+        return self._plan_swap(self.store.memory, incoming, sources, targets)

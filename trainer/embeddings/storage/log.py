@@ -27,25 +27,27 @@ SPARE_SEGMENTS = 2
 
 
 class Log:
-    """Stores a record of `floats` for each entry, and keeps its position in `entries.where`.
+    """Stores a record of `floats` for each entry, and keeps its position in `index.where`.
 
     Positions count records from 1. The open segment is in memory until it is full.
     """
 
-    def __init__(self, folder: str | None, floats: int, entries: DiskIndex) -> None:
+    def __init__(self, folder: str | None, floats: int, index: DiskIndex) -> None:
         self._file = _open(folder)
-        self._entries = entries
+        self._index = index
         weakref.finalize(self, os.close, self._file)
         # Each record carries its entry, which compaction needs and which exposes a bad read.
         self._type = np.dtype([("floats", "f4", floats), ("entry", "i8")])
         self._size = max(SEGMENT_BYTES, round_up(self._type.itemsize, PAGE))
         self.per_segment = self._size // self._type.itemsize
         self._buffer = aligned_zeros(self._size, PAGE)
-        self._open, self._filled = 0, 0  # the segment in the buffer, and its records so far
+        self._open = 0  # the segment that is in the buffer
+        self._filled = 0  # its records so on_disk
         self._live = np.zeros(1, np.int64)  # the number of live records in each segment
         self._emptied: list[int] = []  # not yet free, as a read-ahead may still be reading them
         self._free: list[int] = []
-        self._bytes_read = self._bytes_written = 0
+        self._bytes_read = 0
+        self._bytes_written = 0
 
     @property
     def bytes(self) -> int:
@@ -57,7 +59,8 @@ class Log:
         Those of `scan`, and of direct calls to `read_file`, are not counted.
         """
         moved = self._bytes_read, self._bytes_written
-        self._bytes_read = self._bytes_written = 0
+        self._bytes_read = 0
+        self._bytes_written = 0
         return moved
 
     def in_file(self, positions: np.ndarray) -> np.ndarray:
@@ -87,22 +90,22 @@ class Log:
 
     def read(self, entries: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
         """Read the entries into `out[rows]`, from the file or from the open segment."""
-        positions = self._entries.where[entries]
-        far = self.in_file(positions)
-        self._bytes_read += self.read_file(entries[far], positions[far], out, rows[far])
-        within = (positions[~far] - 1) % self.per_segment
-        out[rows[~far]] = self._records(self._buffer)["floats"][within]
+        positions = self._index.where[entries]
+        on_disk = self.in_file(positions)
+        self._bytes_read += self.read_file(entries[on_disk], positions[on_disk], out, rows[on_disk])
+        within = (positions[~on_disk] - 1) % self.per_segment
+        out[rows[~on_disk]] = self._records(self._buffer)["floats"][within]
 
     def recycle(self) -> None:
-        """Let the segments that were emptied so far be written again."""
+        """Let the segments that were emptied so on_disk be written again."""
         self._free += self._emptied
         self._emptied = []
 
     def forget(self, entries: np.ndarray) -> None:
         """Mark the entries' records as dead."""
-        positions = self._entries.where[entries]
+        positions = self._index.where[entries]
         np.subtract.at(self._live, (positions[positions > 0] - 1) // self.per_segment, 1)
-        self._entries.where[entries] = 0
+        self._index.where[entries] = 0
 
     def append(self, entries: np.ndarray, floats: np.ndarray) -> None:
         """Add entries that are not in the log."""
@@ -111,8 +114,9 @@ class Log:
                 self._next_segment()
             count = min(self.per_segment - self._filled, len(entries))
             records = self._records(self._buffer)[self._filled : self._filled + count]
-            records["entry"], records["floats"] = entries[:count], floats[:count]
-            self._entries.where[entries[:count]] = self._numbers(self._open)[self._filled :][:count]
+            records["entry"] = entries[:count]
+            records["floats"] = floats[:count]
+            self._index.where[entries[:count]] = self._positions(self._open)[self._filled :][:count]
             self._filled += count
             self._live[self._open] += count
             entries = entries[count:]
@@ -123,7 +127,7 @@ class Log:
         buffer = aligned_zeros(self._size, PAGE)
         chosen = np.zeros(len(self._live), bool)
         for entries in wanted:
-            positions = self._entries.where[entries]
+            positions = self._index.where[entries]
             chosen[(positions[positions > 0] - 1) // self.per_segment] = True
         for segment in map(int, np.flatnonzero(chosen)):
             if segment == self._open:
@@ -142,7 +146,8 @@ class Log:
 
         in_use = np.delete(np.arange(len(self._live)), self._free + self._emptied)
         if not self._free:
-            self._free, self._live = [len(self._live)], np.append(self._live, 0)
+            self._free = [len(self._live)]
+            self._live = np.append(self._live, 0)
         self._open = self._free.pop()
         self._filled = 0
         if len(in_use) >= 2 * self._live.sum() / self.per_segment + SPARE_SEGMENTS:
@@ -161,8 +166,8 @@ class Log:
 
     def _living(self, segment: int, records: np.ndarray) -> np.ndarray:
         """Return those of a segment's records that the index still points to."""
-        positions = self._entries.where.take(records["entry"], mode="clip")
-        living = records[positions == self._numbers(segment)[: len(records)]]
+        positions = self._index.where.take(records["entry"], mode="clip")
+        living = records[positions == self._positions(segment)[: len(records)]]
         if len(living) != self._live[segment]:
             raise _corrupt()
         return living
@@ -170,7 +175,7 @@ class Log:
     def _records(self, buffer: np.ndarray) -> np.ndarray:
         return buffer[: self.per_segment * self._type.itemsize].view(self._type)
 
-    def _numbers(self, segment: int) -> np.ndarray:
+    def _positions(self, segment: int) -> np.ndarray:
         """Return the positions of a segment's records."""
         return np.arange(self.per_segment) + segment * self.per_segment + 1
 

@@ -4,14 +4,12 @@ On a GPU, all of it runs on the device, and the host never waits to learn how ma
 """
 
 from collections import deque
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
 from trainer.ops.hash_table import HashTable, extended, zeros
 from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
@@ -29,33 +27,24 @@ class Moves(NamedTuple):
 
     slots: Tensor
     incoming: Tensor  # keys
-    outgoing: Tensor  # keys; 0 if the slot is empty, or its row may be dropped
-    distinct: Tensor  # how many rows the batch has, hits included
-    stamps: Tensor | None = None  # of the outgoing rows, where slots have stamps
-    located: Sequence[Tensor] = ()  # with a host store, the result of `Cache._located`
+    outgoing: Tensor  # keys, or 0 if the slot is empty
+    distinct: Tensor  # []: how many rows the batch has, hits included
 
 
 class Slots:
     """The map from keys to a cache's `count` slots, and each slot's last use. It holds no rows."""
 
-    def __init__(
-        self, count: int, keys: int, hold: int, drops_clean: bool, device: torch.device
-    ) -> None:
-        """`keys` is the number of keys. A batch's rows stay for the next `hold - 1` batches.
-
-        With `drops_clean`, a slot gets a stamp when it is trained, and a row whose slot has none is
-        evicted without being stored.
-        """
+    def __init__(self, count: int, keys: int, depth: int, device: torch.device) -> None:
+        """`keys` is the number of keys. A batch's rows stay for the next `depth - 1` batches."""
         self.count = count
         self._keys = keys
-        self._hold = hold
+        self._depth = depth
         self._operators = operators_for(device)
-        self._replay = PaddedGraph()
-        self.directory = HashTable(count, BUCKETS_PER_SLOT, device)
+        self._graph = PaddedGraph()
+        self.hash_table = HashTable(count, BUCKETS_PER_SLOT, device)
         self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
         self._last_use = zeros(count + 1, torch.int32, device)
-        self.stamps = DirtyTracker(count + 1, device) if drops_clean else None
-        self._ids_held = deque[int](maxlen=hold - 1)
+        self._ids_held = deque[int](maxlen=depth - 1)
         self._most_ids = 1
 
     def needed(self, ids: int) -> int:
@@ -64,39 +53,33 @@ class Slots:
 
     def grow(self, count: int) -> None:
         self.count = count
-        self._replay = PaddedGraph()
-        self.directory.grow(count)
+        self._graph = PaddedGraph()
+        self.hash_table.grow(count)
         self._last_use = extended(self._last_use, count + 1)
-        if self.stamps:
-            self.stamps.grow(count + 1)
 
-    def assign(self, keys: Tensor, training: bool) -> tuple[Tensor, Moves]:
+    def assign(self, keys: Tensor) -> tuple[Tensor, Moves]:
         """Return the slot of each key, and the moves that must be made before they are used."""
         assert self.needed(len(keys)) <= self.count
         self._ids_held.append(len(keys))
-        slots, taken, incoming, outgoing, distinct = self._replay(self._assign, keys)
-        slots = slots[: len(keys)]
-        moves = Moves(taken, incoming, outgoing, distinct)
-        self.directory.tidy(len(moves.slots))
-        if self.stamps:
-            moves = moves._replace(stamps=(leaving := self.stamps.values[moves.slots]))
-            moves.outgoing.mul_(leaving != 0)
-            self.stamps.set(*((slots, Stamp.UNSAVED) if training else (moves.slots, 0)))
-        return slots, moves
+        slots, *fields = self._graph(self._assign, keys)
+        moves = Moves(*fields)
+        self.hash_table.tidy(len(moves.slots))
+        return slots[: len(keys)], moves
 
     def _assign(self, keys: Tensor) -> tuple[Tensor, ...]:
+        """Return each key's slot, and then the fields of `Moves`. On a GPU, this is a graph."""
         self._batch += 1
         ordered = keys.to(index_type(self._keys)).sort().values.long()
-        distinct = ordered * (ordered != F.pad(ordered, (1, 0))[:-1])
-        hits = self.directory.find(distinct)
+        distinct = ordered * (ordered != F.pad(ordered, (1, 0))[:-1])  # repeats become 0
+        hits = self.hash_table.find(distinct)
         self._last_use[hits] = self._batch
 
         incoming = self._operators.compact(distinct * (hits == 0), min(len(keys), self.count))
         taken = self._least_recent(len(incoming), len(keys)) * (incoming != 0)
         self._last_use[taken] = self._batch
-        outgoing = self.directory.keys[taken]
-        self.directory.put(taken, incoming)
-        return self.directory.find(keys), taken, incoming, outgoing, distinct.count_nonzero()
+        outgoing = self.hash_table.keys[taken]
+        self.hash_table.put(taken, incoming)
+        return self.hash_table.find(keys), taken, incoming, outgoing, distinct.count_nonzero()
 
     def _least_recent(self, wanted: int, ids: int) -> Tensor:
         """Return the `wanted` least recently used slots of one stripe, which batches take in turn.
@@ -105,7 +88,7 @@ class Slots:
         at least as many slots as the batches in flight can use, so its oldest are never theirs.
         """
         self._most_ids = max(self._most_ids, ids)
-        stripes = max(self.count // (max(self._hold, 2) * self._most_ids), 1)
+        stripes = max(self.count // (max(self._depth, 2) * self._most_ids), 1)
         stripe = (self._batch % stripes).long()
         by_stripe = self._last_use[1 : 1 + self.count - self.count % stripes].view(-1, stripes)
         ages = (self._batch - by_stripe.index_select(1, stripe)).flatten().clamp_(max=OLDEST)

@@ -1,24 +1,45 @@
-"""Chooses between FBGEMM and our Triton kernels for a group of shards."""
+"""`Backend`: the kernels that look up and train a group of shards on one device.
 
-from collections.abc import Sequence
+`FbgemmBackend` and `TritonBackend` implement it, and `selection.py` picks one. The optimizer is
+fused into the backward pass, as in FBGEMM. Unlike there, the two passes are separate calls, so that
+the pipeline can schedule them apart from the dense model.
+"""
 
-import torch
+from collections.abc import Iterator
+from typing import Protocol
 
-from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
-from trainer.embeddings.tables.row_layout import RowLayout
+from torch import Tensor
 
-MAX_TRITON_WIDTH = 256  # a warp must fit several rows in its registers
+from trainer.embeddings.tables.buffers import TableBuffers
+from trainer.ops.jagged import Bags
+
+# What a lookup leaves for its update. It is opaque to all but the backend that made it.
+LookupContext = Tensor | tuple[Tensor, Tensor]
 
 
-def backend_for(records: Sequence[RowLayout], device: torch.device) -> type[FbgemmBackend]:
-    """Return the fastest backend that can train shards with these row layouts.
+class Backend(Protocol):
+    """A table-batched embedding bag with its optimizer. Widths are padded to multiples of 4."""
 
-    Triton's needs a GPU, fp32 rows of one modest width, and an optimizer other than Adam.
-    """
-    record = records[0]
-    usual = record.optimizer != "adam" and record.dtype == torch.float32
-    if device.type != "cuda" or not usual or record.width > MAX_TRITON_WIDTH or len({*records}) > 1:
-        return FbgemmBackend
-    from trainer.embeddings.tables.triton_backend import TritonBackend  # Triton is slow to import
+    buffers: TableBuffers
+    width: int  # the total of all features' padded widths
 
-    return TritonBackend
+    def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
+        """Return the summed bags [batch, width], and a context for `sort` and then `update`."""
+
+    def sort(self, context: LookupContext) -> LookupContext:
+        """Do the part of the update that needs no gradient."""
+
+    def update(self, context: LookupContext, gradient: Tensor) -> None:
+        """Apply the optimizer once to each looked-up row, with the sum of its gradients.
+
+        `gradient` is [batch, width], and must be 0 in the padding columns.
+        """
+
+    def follow(self, rates: Iterator[float]) -> None:
+        """Follow a schedule: each training step takes the next of these learning rates."""
+
+    def set_updates(self, count: int) -> None:
+        """Set the step count for Adam's bias correction, as after a restore."""
+
+    def grow(self, rows: int) -> None:
+        """Enlarge the only shard to `rows`, in new `buffers`. Pending updates apply to those."""

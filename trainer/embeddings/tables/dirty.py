@@ -1,6 +1,6 @@
 """Tracks which rows changed since which save, so that a delta checkpoint writes only those.
 
-Each row has a one-byte `Stamp`. `checkpoint/chain.py` decides which stamps a save takes.
+Each row has a one-byte `Stamp`. `checkpoint/chain.py` decides which levels a save takes.
 """
 
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from torch import Tensor
 from trainer.ops.hash_table import extended, zeros
 from trainer.ops.jagged import Bags
 
-# The number of stamps searched at a time, which bounds the temporaries.
+# The number of rows searched at a time, which bounds the temporaries.
 BLOCK = {"cpu": 2**18, "cuda": 2**22}
 
 
 class Stamp(IntEnum):
-    """Where a row's current value is saved. A row that was never trained has 0.
+    """How recently a row changed, by where its current value is saved. An untrained row has 0.
 
-    A save is given a stamp `since`, and writes the rows whose stamp is at least that.
+    A save is given a level `since`, and writes the rows whose level is at least that.
     """
 
     IN_FULL = 1  # in the last full save
@@ -29,49 +29,51 @@ class Stamp(IntEnum):
 
 
 class DirtyTracker:
-    """The stamps of `count` rows, as the uint8 tensor `values`."""
+    """The dirty levels of `count` rows, as the uint8 tensor `levels`."""
 
     def __init__(self, count: int, device: torch.device) -> None:
-        self.values = zeros(count, torch.uint8, device)
+        self.levels = zeros(count, torch.uint8, device)
         self._block = BLOCK[device.type]
 
     def grow(self, count: int) -> None:
-        self.values = extended(self.values, count)
+        self.levels = extended(self.levels, count)
 
-    def set(self, rows: Tensor, stamp: int) -> None:
-        self.values.index_fill_(0, rows, stamp)
+    def set(self, rows: Tensor, level: int) -> None:
+        self.levels.index_fill_(0, rows, level)
 
-    def touch(self, bags: Bags, firsts: Tensor) -> None:
-        """Stamp a batch's rows as unsaved. An id of lookup n is the row `firsts[n] + id`."""
+    def touch(self, bags: Bags, first_rows: Tensor) -> None:
+        """Mark a batch's rows as unsaved. An id of lookup n is the row `first_rows[n] + id`."""
         if bags.ids.is_cpu:
-            bounds = bags.offsets.numpy()[:: (len(bags.offsets) - 1) // len(firsts)]
-            rows = bags.ids.numpy() + np.repeat(firsts.numpy(), np.diff(bounds))
-            self.values.numpy()[rows] = Stamp.UNSAVED
+            bounds = bags.offsets.numpy()[:: (len(bags.offsets) - 1) // len(first_rows)]
+            rows = bags.ids.numpy() + np.repeat(first_rows.numpy(), np.diff(bounds))
+            self.levels.numpy()[rows] = Stamp.UNSAVED
         else:
             from trainer.ops.triton.dirty import touch  # Triton is slow to import
 
-            touch(self.values, bags, firsts, Stamp.UNSAVED.value)
+            touch(self.levels, bags, first_rows, Stamp.UNSAVED.value)
 
     def count(self, since: Stamp, window: slice = slice(None)) -> int:
-        """Return how many rows in the window have a stamp of at least `since`."""
-        blocks = self.values[window].split(self._block)
+        """Return how many rows in the window have a level of at least `since`."""
+        blocks = self.levels[window].split(self._block)
         return sum(int((block >= since).count_nonzero()) for block in blocks)
 
     def find(self, since: Stamp, window: slice = slice(None)) -> Iterator[Tensor]:
-        """Yield the rows with a stamp of at least `since`, relative to the window's start.
+        """Yield the rows with a level of at least `since`, relative to the window's start.
 
         They come in rising order, in pieces of bounded size.
         """
-        values = self.values[window]
+        levels = self.levels[window]
         size = self._block
         found = list[Tensor]()
-        for start in range(0, len(values), size):
-            if len(rows := (values[start : start + size] >= since).nonzero().flatten()):
+        for start in range(0, len(levels), size):
+            rows = (levels[start : start + size] >= since).nonzero().flatten()
+            if len(rows):
                 found.append(rows + start)
-            if found and (sum(map(len, found)) >= size // 4 or start + size >= len(values)):
+            is_last = start + size >= len(levels)
+            if found and (is_last or sum(map(len, found)) >= size // 4):
                 yield torch.cat(found)
                 found = []
 
-    def saved(self, since: Stamp) -> None:
-        """Record that a save has written the rows with a stamp of at least `since`."""
-        self.values.clamp_(max=min(since, Stamp.IN_DELTA).value)
+    def mark_saved(self, since: Stamp) -> None:
+        """Record that a save has written the rows with a level of at least `since`."""
+        self.levels.clamp_(max=min(since, Stamp.IN_DELTA).value)

@@ -1,24 +1,26 @@
-"""Looks up and trains a worker's shards with FBGEMM's table-batched embedding bag (TBE).
+"""The `Backend` that runs FBGEMM's table-batched embedding bag (TBE), on a CPU or a GPU.
 
-FBGEMM fuses the optimizer into the backward pass. Here the two passes are separate calls, `look_up`
-and `update`, so that the pipeline can schedule them apart from the dense model. What the first
-hands to the second is a `LookupContext`, which variables call a `tape`.
+FBGEMM updates the rows in its backward pass. So a lookup's context is a handle on its autograd
+graph, and `update` runs that graph.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.core.schema import MAX_FORWARD_WIDTH
 from trainer.embeddings.plan import Shard, padded
+from trainer.embeddings.tables.backend import LookupContext
+from trainer.embeddings.tables.buffers import ShardShape, TableBuffers
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops import fbgemm
 from trainer.ops.jagged import Bags
+from trainer.ops.pooling import sum_features
 
 _OPTIMIZERS = {
     "sgd": fbgemm.EmbOptimType.EXACT_SGD,
@@ -27,23 +29,15 @@ _OPTIMIZERS = {
     "adam": fbgemm.EmbOptimType.ADAM,
 }
 
-
+# The attributes in which a TBE module keeps its rows.
 _MODULE_TENSORS = [
-    f"{kind}_{place}" for kind in ("weights", "momentum1", "momentum2") for place in ("dev", "host")
+    f"{part}_{memory}"
+    for part in ("weights", "momentum1", "momentum2")
+    for memory in ("dev", "host")
 ]
 
 
-# What a lookup leaves for its update. It is opaque to all but the backend that made it.
-LookupContext = Tensor | tuple[Tensor, Tensor]
-
-
-def sum_bags(weights: Tensor, bags: Bags, features: int) -> Tensor:
-    """Sum-pool the features of one table in plain PyTorch, into [batch, features * width]."""
-    pooled = F.embedding_bag(bags.ids, weights, bags.offsets, mode="sum", include_last_offset=True)
-    return pooled.unflatten(0, (features, -1)).transpose(0, 1).flatten(1)
-
-
-def detach_tape(pooled: Tensor) -> tuple[Tensor, Tensor]:
+def detach_graph(pooled: Tensor) -> tuple[Tensor, Tensor]:
     """Split a lookup's output into its values and a handle on its autograd graph.
 
     The handle has the values' shape but storage for one element. So the values can be freed after
@@ -54,56 +48,57 @@ def detach_tape(pooled: Tensor) -> tuple[Tensor, Tensor]:
     return values, pooled
 
 
-def family(record: RowLayout, shard: Shard) -> tuple[float, int, str]:
-    """Return a key that is equal for shards that can share a backend.
+class GroupKey(NamedTuple):
+    """Shards can share a TBE if their keys are equal."""
 
-    A shard wider than `MAX_FORWARD_WIDTH` shares with none.
-    """
-    alone = repr(shard) if record.width > MAX_FORWARD_WIDTH else ""
-    return _gain(record), record.dtype.itemsize, alone
+    gain: float
+    itemsize: int
+    alone: str  # names a shard that is wider than `MAX_FORWARD_WIDTH`, which shares with none
 
 
-def _gain(record: RowLayout) -> float:
+def group_key(layout: RowLayout, shard: Shard) -> GroupKey:
+    alone = repr(shard) if layout.width > MAX_FORWARD_WIDTH else ""
+    return GroupKey(_gain(layout), layout.dtype.itemsize, alone)
+
+
+def _gain(layout: RowLayout) -> float:
     """Return the factor that hides a shard's padding from the optimizer.
 
     FBGEMM's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
     gradient by this factor and dividing the learning rate by it gives the step and the state of the
     true width. A TBE has one learning rate, so its shards must share their gain.
     """
-    width = record.width
-    return math.sqrt(padded(width) / width) if record.optimizer == "rowwise_adagrad" else 1.0
+    width = layout.width
+    return math.sqrt(padded(width) / width) if layout.optimizer == "rowwise_adagrad" else 1.0
 
 
 class FbgemmBackend:
-    """One TBE module, with the weights and optimizer state of shards of one `family`.
-
-    Widths are padded to multiples of 4. `width` is the total of all features' padded widths.
-    """
+    """One TBE module, for shards of one `group_key`. `Backend` documents the methods."""
 
     def __init__(
         self,
-        shapes: Sequence[tuple[int, RowLayout]],
+        shapes: Sequence[ShardShape],
         shard_of_feature: list[int],
         optimizer: SparseOptimizerConfig,
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        """Allocate a shard of zeros for each (number of rows, layout) in `shapes`.
+        """Allocate a shard of zeros for each of `shapes`.
 
         `shard_of_feature` is FBGEMM's `feature_table_map`, and a shard's features must be adjacent.
         Rows are summed in fp32. `dtype` is that of the output and of its gradient.
         """
-        self._records = [record for _, record in shapes]
-        self._widths = [record.width for record in self._records]
-        ((self._gain, kept_as),) = {(_gain(record), record.dtype) for record in self._records}
-        self._too_wide = max(self._widths) > MAX_FORWARD_WIDTH
+        self._layouts = [shape.layout for shape in shapes]
+        (self._gain,) = {_gain(layout) for layout in self._layouts}
+        (weights_dtype,) = {layout.dtype for layout in self._layouts}
+        self._too_wide = max(layout.width for layout in self._layouts) > MAX_FORWARD_WIDTH
         self._rates: Iterator[float] | None = None
         self._features = len(shard_of_feature)
         self._counts_steps = optimizer.name == "adam"
-        self.width = sum(padded(self._widths[shard]) for shard in shard_of_feature)
-        self._place = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
+        self.width = sum(padded(self._layouts[shard].width) for shard in shard_of_feature)
+        self._location = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
         if device.type == "cpu":
-            self._place = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+            self._location = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
         self._new_module = partial(
             fbgemm.SplitTableBatchedEmbeddingBagsCodegen,
             feature_table_map=shard_of_feature,
@@ -112,86 +107,69 @@ class FbgemmBackend:
             eps=optimizer.eps,
             beta1=optimizer.betas[0],
             beta2=optimizer.betas[1],
-            weights_precision=fbgemm.SparseType.from_dtype(kept_as),
+            weights_precision=fbgemm.SparseType.from_dtype(weights_dtype),
             output_dtype=fbgemm.SparseType.from_dtype(dtype),
             stochastic_rounding=optimizer.stochastic_rounding,
             bounds_check_mode=fbgemm.BoundsCheckMode.NONE,  # the data loader checked every id
             device=device,
         )
-        self._build([rows for rows, _ in shapes])
+        self._allocate([shape.rows for shape in shapes])
         self._outgrown: list[torch.nn.Module] = []
 
-    def _build(self, rows: Sequence[int]) -> None:
-        shapes = zip(rows, self._widths, strict=True)
-        self._module = self._new_module([(n, padded(width), *self._place) for n, width in shapes])
-        self.padded_weights: list[Tensor] = self._module.split_embedding_weights()
-        for weights in self.padded_weights:
-            weights.zero_()
-
     def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
-        """Return the summed bags [batch, width], and a context for `sort` and then `update`."""
         if self._rates and torch.is_grad_enabled():
             # A new tensor, as the previous lookup's pending update still refers to the old one.
             self._module.learning_rate_tensor = torch.tensor(next(self._rates) / self._gain)
         pooled = self._module(bags.ids, bags.offsets)
-        if self._too_wide:
-            (weights,) = self.padded_weights
-            pooled.data.copy_(sum_bags(weights, bags, self._features))
+        if self._too_wide:  # FBGEMM's sums are then wrong on a GPU, though its update is right
+            pooled.data.copy_(sum_features(self.buffers.padded_weights(0), bags, self._features))
         if self._counts_steps and not torch.is_grad_enabled():
             # Adam's bias correction counts lookups, and an evaluation is not a step.
             self._module.iter_cpu -= 1
             self._module.iter -= 1
-        return detach_tape(pooled)
+        return detach_graph(pooled)
 
-    def sort(self, tape: LookupContext) -> LookupContext:
-        """Do the part of the update that needs no gradient. With FBGEMM there is none."""
-        return tape
+    def sort(self, context: LookupContext) -> LookupContext:
+        return context  # FBGEMM sorts in its backward pass
 
-    def update(self, tape: LookupContext, gradient: Tensor) -> None:
-        """Apply the optimizer once to each looked-up row, with the sum of its gradients.
-
-        `gradient` is [batch, width], and must be 0 in the padding columns.
-        """
-        assert isinstance(tape, Tensor)
+    def update(self, context: LookupContext, gradient: Tensor) -> None:
+        assert isinstance(context, Tensor)
         # Handing the call to autograd's own thread would cost more than the call.
         with torch.autograd.set_multithreading_enabled(False):
-            tape.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
+            context.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
 
     def follow(self, rates: Iterator[float]) -> None:
-        """Follow a schedule: each training lookup takes the next of these learning rates."""
         self._rates = rates
 
     def set_updates(self, count: int) -> None:
-        """Set the step count for Adam's bias correction, as after a restore."""
         self._module.iter.fill_(count)
         self._module.iter_cpu.fill_(count)
 
-    def tensors(self, shard: int) -> dict[str, Tensor]:
-        """Return views of a shard's weights and optimizer state, without the padding."""
-        return self._records[shard].trim(self.parts(shard))
-
-    def parts(self, shard: int) -> dict[str, Tensor]:
-        """Return padded float32 views [rows, floats] of a shard's weights and optimizer state.
-
-        They bypass autograd's version check, so they may be written while an update is pending.
-        """
-        names = self._records[shard].parts
-        states = self._module.split_optimizer_states()[shard] if len(names) > 1 else []
-        tensors = zip(names, [self.padded_weights[shard], *states], strict=True)
-        return {name: t.data.view(len(t), -1).view(torch.float32) for name, t in tensors}
-
     def grow(self, rows: int) -> None:
-        """Enlarge the only shard to `rows`. Pending updates will apply to the new memory."""
-        old = self._module
-        old_parts = self.parts(0)
+        old_module = self._module
+        old_buffers = self.buffers
         # Keep the old module alive: pending updates read its small tensors, maybe on another lane.
-        self._outgrown.append(old)
-        self._build([rows])
-        for part, old_part in zip(self.parts(0).values(), old_parts.values(), strict=True):
-            part[: len(old_part)] = old_part
-        self._module.iter.copy_(old.iter)
-        self._module.iter_cpu.copy_(old.iter_cpu)
+        self._outgrown.append(old_module)
+        self._allocate([rows])
+        self.buffers.copy_from(old_buffers)
+        self._module.iter.copy_(old_module.iter)
+        self._module.iter_cpu.copy_(old_module.iter_cpu)
+        # The autograd graphs of pending updates hold the old tensors, so point those at the new.
         for name in _MODULE_TENSORS:
-            if (held_by_tapes := getattr(old, name, None)) is not None:
-                held_by_tapes.data = getattr(self._module, name).data
-                setattr(self._module, name, held_by_tapes)
+            held_by_graphs = getattr(old_module, name, None)
+            if held_by_graphs is not None:
+                held_by_graphs.data = getattr(self._module, name).data
+                setattr(self._module, name, held_by_graphs)
+
+    def _allocate(self, rows: Sequence[int]) -> None:
+        """Build the module, which insists on allocating its own memory, and view that memory."""
+        specs = [
+            (count, padded(layout.width), *self._location)
+            for count, layout in zip(rows, self._layouts, strict=True)
+        ]
+        self._module = self._new_module(specs)
+        memory = [[weights.zero_()] for weights in self._module.split_embedding_weights()]
+        if len(self._layouts[0].parts) > 1:
+            for tensors, states in zip(memory, self._module.split_optimizer_states(), strict=True):
+                tensors += states
+        self.buffers = TableBuffers(self._layouts, memory)

@@ -47,7 +47,7 @@ class RowLayout:
 
     @property
     def device_bytes(self) -> int:
-        """The size of a row on the device, with its one-byte dirty stamp."""
+        """The size of a row on the device, with its one-byte dirty level."""
         return 4 * sum(self.parts.values()) + 1
 
     @property

@@ -4,6 +4,7 @@ import torch
 
 from trainer.core.errors import RunError
 from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.embeddings.tables.buffers import ShardShape
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.gather import PADDING, take_rows
@@ -11,19 +12,18 @@ from trainer.ops.jagged import Bags
 
 
 def check_fbgemm(device: torch.device) -> None:
-    kernel = FbgemmBackend(
-        [(2, RowLayout("sgd", 4))], [0], SparseOptimizerConfig(name="sgd"), device
-    )
-    kernel.tensors(0)["weights"].fill_(1)
+    shape = ShardShape(2, RowLayout("sgd", 4))
+    backend = FbgemmBackend([shape], [0], SparseOptimizerConfig(name="sgd"), device)
+    backend.buffers.tensors(0)["weights"].fill_(1)
     bag = Bags(*torch.tensor([[0, 1], [0, 2]], device=device).clone())
-    if kernel.look_up(bag)[0].tolist() != [[2] * 4]:
+    if backend.look_up(bag)[0].tolist() != [[2] * 4]:
         raise RunError(f"FBGEMM gives a wrong sum on {device}")
 
 
 def check_triton(gpu: torch.device) -> None:
     rows = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=gpu)
-    at = torch.tensor([1, PADDING, 0], device=gpu)
+    indices = torch.tensor([1, PADDING, 0], device=gpu)
     with torch.cuda.device(gpu):
-        taken = take_rows(rows, at, None, torch.float32)
+        taken = take_rows(rows, indices, None, torch.float32)
     if taken.tolist() != [[3, 4], [0, 0], [1, 2]]:
         raise RunError(f"A Triton kernel gives wrong rows on {gpu}")

@@ -12,43 +12,43 @@ IDS_AT_A_TIME = 1024
 SPREAD = 8
 
 
-def touch(stamps: Tensor, bags: Bags, firsts: Tensor, stamp: int) -> None:
-    """Set `stamps[firsts[n] + id] = stamp` for each id of each lookup n.
+def touch(levels: Tensor, bags: Bags, first_rows: Tensor, level: int) -> None:
+    """Set `levels[first_rows[n] + id] = level` for each id of each lookup n.
 
-    `stamps` is uint8 [rows], `firsts` is [lookups], and `bags` is ordered by lookup.
+    `levels` is uint8 [rows], `first_rows` is [lookups], and `bags` is ordered by lookup.
     """
     ids = bags.ids
     offsets = bags.offsets
-    lookups = firsts.numel()
+    lookups = first_rows.numel()
     each = min(SPREAD, lookups) * ids.numel() // (lookups * IDS_AT_A_TIME) + 1
-    arguments = stamps, ids, offsets, firsts, (offsets.numel() - 1) // lookups, each
-    _launch(lookups * each, *arguments, STAMP=stamp, BLOCK=IDS_AT_A_TIME)
+    arguments = levels, ids, offsets, first_rows, (offsets.numel() - 1) // lookups, each
+    _launch(lookups * each, *arguments, LEVEL=level, BLOCK=IDS_AT_A_TIME)
 
 
 @triton.jit(
     do_not_specialize=["samples", "programs"],
-    do_not_specialize_on_alignment=["stamps", "ids", "offsets", "firsts"],
+    do_not_specialize_on_alignment=["levels", "ids", "offsets", "first_rows"],
 )
 def _touch(
-    stamps: tl.tensor,
+    levels: tl.tensor,
     ids: tl.tensor,
     offsets: tl.tensor,
-    firsts: tl.tensor,
+    first_rows: tl.tensor,
     samples: tl.tensor,
     programs: tl.tensor,  # the number of programs for each lookup
-    STAMP: tl.constexpr,
+    LEVEL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     lookup = (tl.program_id(0) // programs).to(tl.int64)
     start = tl.load(offsets + lookup * samples) + tl.program_id(0) % programs * BLOCK
     end = tl.load(offsets + (lookup + 1) * samples)
-    first = tl.load(firsts + lookup)
+    first = tl.load(first_rows + lookup)
     while start < end:
         index = start + tl.arange(0, BLOCK)
-        at = stamps + first + tl.load(ids + index, index < end, 0)
+        at = levels + first + tl.load(ids + index, index < end, 0)
         # Read first: most ids are of hot rows, and writes to one byte contend while reads do not.
-        stale = tl.load(at, index < end, STAMP) != STAMP
-        tl.store(at, tl.full((BLOCK,), STAMP, tl.uint8), stale)
+        stale = tl.load(at, index < end, LEVEL) != LEVEL
+        tl.store(at, tl.full((BLOCK,), LEVEL, tl.uint8), stale)
         start += programs * BLOCK
 
 

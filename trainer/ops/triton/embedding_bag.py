@@ -1,7 +1,7 @@
 """Triton kernels for `TritonBackend`: a sum-pooled embedding bag, and its fused optimizer.
 
 The tables have one width and are stacked in `weights` [rows, WIDTH]. A `key` is a row's index
-there, and `first_keys` [features] is where each feature's table starts. A `place` is a bag's index
+there, and `first_keys` [features] is where each feature's table starts. A `bag_row` is a bag's row
 in the output [samples * features, WIDTH], and so in its gradient. `offsets` lists the bags the
 other way round, by feature and then by sample. `BLOCK` is WIDTH rounded up to a power of two.
 
@@ -59,8 +59,8 @@ def sum_bags(
         for n in tl.static_range(AHEAD):
             total += rows[n]
         done += AHEAD
-    place = (bag - feature * samples) * features + feature
-    tl.store(sums + place[:, None] * WIDTH + column, total, real[:, None] & (column < WIDTH))
+    bag_row = (bag - feature * samples) * features + feature
+    tl.store(sums + bag_row[:, None] * WIDTH + column, total, real[:, None] & (column < WIDTH))
 
 
 @triton.jit(
@@ -68,7 +68,7 @@ def sum_bags(
 )
 def label_ids(
     keys: tl.tensor,
-    places: tl.tensor,
+    bag_rows: tl.tensor,
     first_keys: tl.tensor,
     ids: tl.tensor,
     offsets: tl.tensor,
@@ -77,7 +77,7 @@ def label_ids(
     features: tl.tensor,
     IDS: tl.constexpr,
 ) -> None:
-    """Fill `keys` and `places` [count]. Each id's bag is found by a binary search in `offsets`."""
+    """Fill `keys` and `bag_rows` [count]. A binary search in `offsets` finds each id's bag."""
     index = tl.program_id(0).to(tl.int64) * IDS + tl.arange(0, IDS)
     bag = tl.zeros((IDS,), tl.int32)
     among = samples * features
@@ -88,7 +88,7 @@ def label_ids(
     feature = bag // samples
     real = index < count
     tl.store(keys + index, tl.load(first_keys + feature) + tl.load(ids + index, real, 0), real)
-    tl.store(places + index, bag % samples * features + feature, real)
+    tl.store(bag_rows + index, bag % samples * features + feature, real)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -101,7 +101,7 @@ def update_within_chunks(
     rate: tl.tensor,
     eps: tl.tensor,
     gradient: tl.tensor,
-    places: tl.tensor,
+    bag_rows: tl.tensor,
     OPTIMIZER: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -131,8 +131,8 @@ def update_within_chunks(
         for n in tl.static_range(AHEAD + 1):
             key += (tl.load(keys + at + n, at + n < count, NO_KEY),)
         for n in tl.static_range(AHEAD):
-            place = tl.load(places + at + n, at + n < count, 0).to(tl.int64)
-            parts += (tl.load(gradient + place * WIDTH + column, within, 0.0),)
+            bag_row = tl.load(bag_rows + at + n, at + n < count, 0).to(tl.int64)
+            parts += (tl.load(gradient + bag_row * WIDTH + column, within, 0.0),)
         for n in tl.static_range(AHEAD):
             steps = (key[n] != key[n + 1]) & (key[n] != inherited)
             row, old = _load(weights, state, key[n], steps, OPTIMIZER, WIDTH, BLOCK)

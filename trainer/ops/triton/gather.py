@@ -12,34 +12,36 @@ from torch import Tensor
 FLOATS_PER_PROGRAM = 2048
 
 
-def take_rows(rows: Tensor, at: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    taken = rows.new_empty(*at.shape, rows.shape[1], dtype=dtype)
-    grid, *shapes = _shapes(at, rows.shape[1])
-    _take_rows[grid](rows, at, weights, taken, at.numel(), rows.stride(0), *shapes)
+def take_rows(rows: Tensor, indices: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    taken = rows.new_empty(*indices.shape, rows.shape[1], dtype=dtype)
+    grid, *shapes = _shapes(indices, rows.shape[1])
+    _take_rows[grid](rows, indices, weights, taken, indices.numel(), rows.stride(0), *shapes)
     return taken
 
 
 def add_rows(
-    total: Tensor, at: Tensor, weights: Tensor | None, values: Tensor, sources: Tensor | None
+    total: Tensor, indices: Tensor, weights: Tensor | None, values: Tensor, sources: Tensor | None
 ) -> None:
-    if at.numel():
+    if indices.numel():
         assert values.stride(1) == 1 or values.shape[1] == 1
         strides = total.stride(0), values.stride(0)
-        grid, *shapes = _shapes(at, values.shape[1])
-        _add_rows[grid](total, at, weights, values, sources, at.numel(), *strides, *shapes)
+        grid, *shapes = _shapes(indices, values.shape[1])
+        _add_rows[grid](
+            total, indices, weights, values, sources, indices.numel(), *strides, *shapes
+        )
 
 
-def _shapes(at: Tensor, width: int) -> tuple[tuple[int], int, int, int]:
+def _shapes(indices: Tensor, width: int) -> tuple[tuple[int], int, int, int]:
     """Return the grid, and then the kernels' WIDTH, COLUMNS and BLOCK."""
     columns = 1 << (width - 1).bit_length()
     block = min(max(FLOATS_PER_PROGRAM // columns, 1), 256)
-    return (-(-at.numel() // block),), width, columns, block
+    return (-(-indices.numel() // block),), width, columns, block
 
 
 @triton.jit(do_not_specialize=["count"])
 def _take_rows(
     rows: tl.tensor,
-    at: tl.tensor,
+    indices: tl.tensor,
     weights: tl.tensor,
     taken: tl.tensor,
     count: tl.tensor,
@@ -48,19 +50,19 @@ def _take_rows(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    row = tl.load(at + place, place < count, -1)
+    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    row = tl.load(indices + position, position < count, -1)
     columns = tl.arange(0, COLUMNS)[None, :]
     values = tl.load(rows + row * STRIDE + columns, (row >= 0) & (columns < WIDTH), 0)
     if weights is not None:
-        values *= tl.load(weights + place, place < count, 0)
-    tl.store(taken + place * WIDTH + columns, values, (place < count) & (columns < WIDTH))
+        values *= tl.load(weights + position, position < count, 0)
+    tl.store(taken + position * WIDTH + columns, values, (position < count) & (columns < WIDTH))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _add_rows(
     total: tl.tensor,
-    at: tl.tensor,
+    indices: tl.tensor,
     weights: tl.tensor,
     values: tl.tensor,
     sources: tl.tensor,
@@ -71,14 +73,14 @@ def _add_rows(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    row = tl.load(at + place, place < count, -1)
+    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    row = tl.load(indices + position, position < count, -1)
     columns = tl.arange(0, COLUMNS)[None, :]
-    source = place
+    source = position
     real = (row >= 0) & (columns < WIDTH)
     if sources is not None:
-        source = tl.load(sources + place, place < count, 0)
+        source = tl.load(sources + position, position < count, 0)
     added = tl.load(values + source * STRIDE + columns, real, 0).to(tl.float32)
     if weights is not None:
-        added *= tl.load(weights + place, place < count, 0)
+        added *= tl.load(weights + position, position < count, 0)
     tl.atomic_add(total + row * TOTAL_STRIDE + columns, added, real, sem="relaxed")

@@ -184,8 +184,8 @@ def make_rows(
         row = key - tl.load(first_keys + shard) + tl.load(first_rows + shard)
         word = _mix(row.to(tl.uint64) * GOLDEN + tl.load(table_keys + shard).to(tl.uint64))
         columns = tl.arange(0, COLUMNS)[None, :]
-        places = tl.load(first_columns + shard)[:, None] + columns + 1
-        bits = _mix(word[:, None] + places.to(tl.uint64) * GOLDEN).to(tl.int64)
+        column_numbers = tl.load(first_columns + shard)[:, None] + columns + 1
+        bits = _mix(word[:, None] + column_numbers.to(tl.uint64) * GOLDEN).to(tl.int64)
         values = (bits >> 40).to(tl.float32) * tl.load(scales + shard)[:, None]
         _store(weights, slot, tl.where(columns < TRUE_WIDTH, values, 0.0), WIDTH, WIDTH)
         if first is not None:

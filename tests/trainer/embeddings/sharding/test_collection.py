@@ -3,6 +3,7 @@ import torch
 from tests.support.runs import plan_for
 from trainer.config import Config
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
+from trainer.ops.jagged import SparseFeatures
 
 
 def test_a_row_wise_mean_divides_no_other_table(group):
@@ -28,19 +29,17 @@ def test_a_row_wise_mean_divides_no_other_table(group):
     plan = plan_for(config, workers, ranks.device)
 
     def look_up_ones(peers):
-        tables = ShardedEmbeddings(config.embedding_spec, plan, peers, hold=1)
+        tables = ShardedEmbeddings(config.embedding_spec, plan, peers, depth=1)
         for _, tensors in tables.tensors():
             tensors["weights"].fill_(1)
         lengths = torch.full((4, 2), 4, dtype=torch.int32, device=peers.device)
         ids, counts = torch.tensor([0, 3, 7, 11] * 8, device=peers.device), torch.full((4,), 8)
-        lengths, ids, replica_bags, divisor, *_ = tables.route(lengths, ids, None, counts)
-        lengths, sizes, _ = tables.exchange_lengths(lengths, [], counts)
+        routes, divisor, _ = tables.route(SparseFeatures(lengths, ids, None), counts)
+        sizes = tables.sizes_dist(routes, counts)
         lengths.cpu()  # waits for the sizes too
-        bags = tables.exchange_ids(ids, lengths, sizes, [], None, training=True)
-        pooled, *_ = tables.look_up(bags, replica_bags)
-        return tables.merge(*tables.exchange_embeddings(pooled, [], None), [], divisor, [], None)[
-            0
-        ].tolist()
+        sums, rows, _ = tables.lookup(tables.input_dist(routes, sizes, training=True))
+        pooled, _ = tables.merge(*tables.output_dist(sums, rows, sizes), routes, sizes, divisor)
+        return pooled.tolist()
 
     expected = [1] * 4 + [4] * 4 + [4] * 4 + [1] * 4
     assert ranks.run(workers, look_up_ones) == [[expected] * 2] * workers

@@ -12,8 +12,8 @@ from tests.support.runs import small_segments, trained_rows
 from trainer.config import Config
 from trainer.core.errors import RunError
 from trainer.embeddings.plan import CachePlan, Shard
-from trainer.embeddings.storage.cache import Cache
-from trainer.embeddings.storage.cached_store import row_store_of
+from trainer.embeddings.storage.disk_cache import DiskCache
+from trainer.embeddings.storage.host import HostCache
 from trainer.ops import swap
 from trainer.ops.initializer import initial_rows
 from trainer.ops.jagged import Bags
@@ -21,7 +21,7 @@ from trainer.ops.jagged import Bags
 ROWS, SEED, SCALE = 40, 3, 0.3
 
 
-def cache_of(device, tier, optimizer, width, slots, host_rows=0, hold=1, rows=ROWS):
+def cache_of(device, tier, optimizer, width, slots, host_rows=0, depth=1, rows=ROWS):
     """Two shards, of which the second starts at neither its table's first row nor column."""
     table = {"rows": 2 * rows, "dim": 4 + width, "init_scale": SCALE}
     config = Config.model_validate(
@@ -37,14 +37,10 @@ def cache_of(device, tier, optimizer, width, slots, host_rows=0, hold=1, rows=RO
         Shard("a", 0, range(rows), range(width)),
         Shard("b", 0, range(rows, 2 * rows), range(4, 4 + width)),
     )
+    plan = CachePlan(tier, shards, slots, 0, host_rows)
+    make_cache = DiskCache if tier == "disk" else HostCache
     with small_segments():
-        return Cache(
-            config.embedding_spec,
-            CachePlan(tier, shards, slots, 0, host_rows),
-            shards,
-            hold,
-            device,
-        ), shards
+        return make_cache(config.embedding_spec, plan, shards, depth, device, torch.float32), shards
 
 
 def bring_in(cache, first, second, training, device):
@@ -52,14 +48,15 @@ def bring_in(cache, first, second, training, device):
     ids = torch.tensor([*first, *second], dtype=torch.int64, device=device)
     offsets = torch.tensor([0, len(first), len(ids)], device=device)
     slots, moves = cache.assign(Bags(ids, offsets), training)
-    store, fetched = cache.store, None
-    if cache.on_disk:
+    if isinstance(cache, DiskCache):
         # As in the pipeline, these rows are read before the last batch's are written back.
-        found = store.find(moves)
-        bytes_read = store.read_ahead(found)
+        found = cache.find(moves)
+        bytes_read = cache.store.read_ahead(found)
         write_back(cache)
-        fetched = cache.evicted = store.fetch(found, bytes_read)
-    counts = cache.swap(moves, fetched)
+        cache.evicted = cache.store.fetch(found, bytes_read)
+        counts = cache.swap(moves, cache.evicted)
+    else:
+        counts = cache.swap(moves)
     if device.type == "cuda":
         torch.cuda.synchronize()
     return slots.ids.tolist(), counts.tolist()
@@ -79,18 +76,18 @@ def check_against_a_dictionary(device, examples, optimizers):
         shape=st.sampled_from(optimizers),
         slots=st.sampled_from([1, 8, 30, 2 * ROWS]),
         host_rows=st.sampled_from([0, 3, 25]),
-        hold=st.integers(1, 3),
+        depth=st.integers(1, 3),
         batches=st.lists(st.tuples(bag, bag, st.booleans()), min_size=10, max_size=30),
     )
-    def check(tier, shape, slots, host_rows, hold, batches):
+    def check(tier, shape, slots, host_rows, depth, batches):
         optimizer, width = shape
-        cache, shards = cache_of(device, tier, optimizer, width, slots, host_rows, hold)
+        cache, shards = cache_of(device, tier, optimizer, width, slots, host_rows, depth)
         in_flight, updates, trained = deque(), {}, set()
 
         def expected(shard, row):
             weights = initial_rows(SEED, shard.table, SCALE, torch.tensor([row]), shard.columns)[0]
             state = torch.zeros(width if optimizer != "rowwise_adagrad" else ())
-            values = dict.fromkeys(cache.record.parts, state) | {"weights": weights}
+            values = dict.fromkeys(cache.layout.parts, state) | {"weights": weights}
             for update in updates.get((shard, row), []):
                 values = {name: x + update * len(name) for name, x in values.items()}
             return values
@@ -100,9 +97,9 @@ def check_against_a_dictionary(device, examples, optimizers):
                 assert torch.equal(tensors[name][at].cpu(), values), (key, name)
 
         def finish():
-            """As late as the hold allows, check a batch's slots and then train them."""
+            """As late as the depth allows, check a batch's slots and then train them."""
             number, slot_of, training = in_flight.popleft()
-            tensors = cache.kernel.tensors(0)
+            tensors = cache.backend.buffers.tensors(0)
             assert len(set(slot_of.values())) == len(slot_of)
             for key, slot in slot_of.items():
                 assert_holds(tensors, slot, key)
@@ -117,14 +114,14 @@ def check_against_a_dictionary(device, examples, optimizers):
             assert distinct == len(set(keys)) == len(set(zip(keys, found, strict=True)))
             in_flight.append((number, dict(zip(keys, found, strict=True)), training))
             trained |= set(keys) if training else set()
-            if len(in_flight) == hold:
+            if len(in_flight) == depth:
                 finish()
         while in_flight:
             finish()
 
         write_back(cache)
         listed = []
-        for shard, rows, tensors in trained_rows(row_store_of(cache)):
+        for shard, rows, tensors in trained_rows(cache):
             for at, row in enumerate(rows.tolist()):
                 assert_holds(tensors, at, (shard, row))
                 listed.append((shard, row))
@@ -161,7 +158,7 @@ def device(request):
 
 
 def test_a_cache_keeps_the_rows_that_are_in_use_and_moves_only_those_that_missed(device):
-    cache, _ = cache_of(device, "host", "sgd", 4, slots=1000, hold=2, rows=10**4)
+    cache, _ = cache_of(device, "host", "sgd", 4, slots=1000, depth=2, rows=10**4)
     hot = range(100)
     for step in range(150):
         cold = range(20 * step, 20 * step + 20)
@@ -183,18 +180,18 @@ def test_a_cache_that_cannot_grow_names_the_remedy():
 @pytest.mark.gpu
 def test_rows_survive_the_pinning_of_more_memory_and_many_keys_at_once():
     device, rows = torch.device("cuda:0"), 10**6
-    cache, _ = cache_of(device, "host", "rowwise_adagrad", 128, 10**5, hold=2, rows=rows)
+    cache, _ = cache_of(device, "host", "rowwise_adagrad", 128, 10**5, depth=2, rows=rows)
     touches, generator = torch.zeros(2 * rows, device=device), torch.Generator().manual_seed(0)
     for _ in range(60):
         ids = torch.randint(rows, (40_000,), generator=generator).to(device)
         bags, moves = cache.assign(
             Bags(ids, torch.tensor([0, 20_000, 40_000], device=device)), True
         )
-        cache.swap(moves, None)
-        cache.kernel.tensors(0)["sum"][bags.ids] += 1
+        cache.swap(moves)
+        cache.backend.buffers.tensors(0)["sum"][bags.ids] += 1
         touches[torch.cat([ids[:20_000], ids[20_000:] + rows])] += 1
     listed = 0
-    for shard, ids, tensors in trained_rows(row_store_of(cache)):
+    for shard, ids, tensors in trained_rows(cache):
         assert torch.equal(tensors["sum"], touches.cpu()[ids])
         initial = initial_rows(SEED, shard.table, SCALE, ids, shard.columns)
         assert torch.equal(tensors["weights"], initial)

@@ -63,7 +63,7 @@ def test_a_log_returns_the_latest_of_each_row_and_stays_near_twice_their_size(
 
 def test_a_read_finds_its_rows_after_a_round_of_writes_and_packing(tmp_path):
     log, entries, values = rewritten_log(tmp_path, 132, 300, rounds=9)
-    positions = log._entries.where[entries]
+    positions = log._index.where[entries]
     at = np.flatnonzero(log.in_file(positions))
     log.recycle()
     for _ in range(3):
@@ -101,7 +101,7 @@ from trainer.embeddings.storage.disk_index import DiskIndex
 index = DiskIndex()
 while index.count < 11e6:
     size, entries = len(index.where), index.add(np.arange(1, 2**15) + index.count)
-    index.where[entries] = index.stamps.values.numpy()[entries] = 1
+    index.where[entries] = index.dirty.levels.numpy()[entries] = 1
     if len(index.where) > size > 2**21:
         print(index.count, open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
@@ -111,7 +111,7 @@ while index.count < 11e6:
 
 
 @pytest.mark.parametrize("since", [Stamp.IN_FULL, Stamp.UNSAVED])
-def test_a_save_gets_each_stamped_row_once_through_a_block_that_is_reused(
+def test_a_save_gets_each_dirty_row_once_through_a_block_that_is_reused(
     tmp_path, spread_file, since
 ):
     config = click_config(spread_file, **tiered("disk"))
@@ -122,7 +122,7 @@ def test_a_save_gets_each_stamped_row_once_through_a_block_that_is_reused(
     store.put(keys, values, Stamp.IN_FULL)
     store.put(keys[::3], values[::3], Stamp.UNSAVED)
     with patch("trainer.embeddings.storage.disk.SCAN_BYTES", 4096):
-        pieces = [(found, records[at]) for found, records, at in store.stamped(since)]
+        pieces = [(found, records[at]) for found, records, at in store.dirty_records(since)]
     found, records = map(torch.cat, zip(*pieces, strict=True))
     assert len(pieces) > 2
     assert torch.equal(found.sort().values, keys[:: 3 if since == Stamp.UNSAVED else 1])

@@ -6,7 +6,7 @@ from trainer.ops.jagged import Bags
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_each_batch_stamps_its_rows_and_no_others(device):
+def test_each_batch_marks_its_rows_and_no_others(device):
     """A GPU keeps the first batch's kernel, whatever the sizes and addresses of the others."""
     generator, rows = torch.Generator().manual_seed(0), 10**6
     counts, firsts = torch.tensor([200_001, 0, 7, 1024]), torch.tensor([0, rows, 0, 2 * rows])
@@ -15,9 +15,9 @@ def test_each_batch_stamps_its_rows_and_no_others(device):
         lengths = (counts[:, None] + torch.arange(samples)) // samples
         offsets = torch.cat([torch.tensor([0]), lengths.flatten().cumsum(0)])
         there = [torch.cat([x[:shift], x]).to(device)[shift:] for x in (ids, offsets, firsts)]
-        stamps = DirtyTracker(3 * rows, torch.device(device))
-        stamps.touch(Bags(*there[:2]), there[2])
+        dirty = DirtyTracker(3 * rows, torch.device(device))
+        dirty.touch(Bags(*there[:2]), there[2])
 
         expected = (ids + firsts.repeat_interleave(counts)).unique()
-        assert torch.equal(torch.cat([*stamps.find(Stamp.UNSAVED)]).cpu(), expected)
-        assert stamps.count(Stamp.IN_FULL) == len(expected)
+        assert torch.equal(torch.cat([*dirty.find(Stamp.UNSAVED)]).cpu(), expected)
+        assert dirty.count(Stamp.IN_FULL) == len(expected)

@@ -8,7 +8,8 @@ import torch
 
 from trainer.core.optimizer_config import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
-from trainer.embeddings.tables.backend import backend_for
+from trainer.embeddings.tables.buffers import ShardShape
+from trainer.embeddings.tables.selection import backend_for
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.jagged import Bags, offsets_of
@@ -28,26 +29,26 @@ def bags_of(samples, longest, device):
 def check_against_fbgemm(name, width, batches, device, dtype=torch.float32):
     """Gradients are small whole numbers, whose sums are exact in any order."""
     torch.manual_seed(0)
-    optimizer, record = SparseOptimizerConfig(name=name), RowLayout(name, width)
-    made = [(rows, record) for rows in ROWS], SHARD_OF_FEATURE, optimizer, device, dtype
-    ours, theirs = both = backend_for([record], GPU)(*made), FbgemmBackend(*made)
+    optimizer, layout = SparseOptimizerConfig(name=name), RowLayout(name, width)
+    made = [ShardShape(rows, layout) for rows in ROWS], SHARD_OF_FEATURE, optimizer, device, dtype
+    ours, theirs = both = backend_for([layout], GPU)(*made), FbgemmBackend(*made)
     assert type(ours) is not FbgemmBackend
-    for kernel in both:
-        kernel.follow(1 / n for n in count(64))
+    for backend in both:
+        backend.follow(1 / n for n in count(64))
     for samples, longest in batches:
         for shard, rows in enumerate(ROWS):
             weights = torch.randint(-9, 10, (rows, width)) / 8
-            for kernel in both:
-                kernel.tensors(shard)["weights"].copy_(weights)
+            for backend in both:
+                backend.buffers.tensors(shard)["weights"].copy_(weights)
         bags = bags_of(samples, longest, device)
         gradient = torch.randint(-3, 4, (samples, len(SHARD_OF_FEATURE), padded(width)))
         gradient[..., width:] = 0
-        sums, tapes = zip(*(kernel.look_up(bags) for kernel in both), strict=True)
+        sums, contexts = zip(*(backend.look_up(bags) for backend in both), strict=True)
         assert torch.equal(*sums)
-        for kernel, tape in zip(both, tapes, strict=True):
-            kernel.update(kernel.sort(tape), gradient.flatten(1).to(device, dtype))
+        for backend, context in zip(both, contexts, strict=True):
+            backend.update(backend.sort(context), gradient.flatten(1).to(device, dtype))
         for shard in range(len(ROWS)):
-            torch.testing.assert_close(ours.parts(shard), theirs.parts(shard), atol=1e-6, rtol=2e-6)
+            torch.testing.assert_close(ours.buffers.parts(shard), theirs.buffers.parts(shard), atol=1e-6, rtol=2e-6)
 
 
 def test_interpreted_triton_kernels_match_fbgemm_wherever_chunks_cut_a_row(interpreter):
@@ -61,6 +62,33 @@ def test_interpreted_triton_kernels_match_fbgemm_wherever_chunks_cut_a_row(inter
     interpreter.run(1, work)
 
 
+def check_growth(make_backend, device):
+    """A cache grows while an update is pending, which must then reach the new memory."""
+    optimizer = SparseOptimizerConfig(name="adagrad", lr=1, eps=1e-12)
+    backend = make_backend([ShardShape(3, RowLayout("adagrad", 4))], [0], optimizer, device)
+    backend.buffers.tensors(0)["weights"].copy_(torch.arange(3.0)[:, None])
+    _, pending = backend.look_up(Bags(*torch.tensor([[1, 2], [0, 2]], device=device).clone()))
+    backend.grow(5)
+    backend.update(backend.sort(pending), torch.full((1, 4), 2.0, device=device))
+    tensors = backend.buffers.tensors(0)
+    assert tensors["weights"][:, 0].tolist() == pytest.approx([0, 0, 1, 0, 0], abs=1e-6)
+    assert tensors["sum"][:, 0].tolist() == [0, 4, 4, 0, 0]
+
+
+def test_each_backend_keeps_its_rows_and_pending_updates_as_it_grows(interpreter):
+    def work(peers):
+        for make_backend in (FbgemmBackend, backend_for([RowLayout("adagrad", 4)], GPU)):
+            check_growth(make_backend, peers.device)
+
+    interpreter.run(1, work)
+
+
+@pytest.mark.gpu
+def test_each_backend_grows_on_a_gpu():
+    for make_backend in (FbgemmBackend, backend_for([RowLayout("adagrad", 4)], GPU)):
+        check_growth(make_backend, GPU)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "width"), [*CASES, ("adagrad", 256)])
 def test_triton_kernels_match_fbgemm_on_a_gpu(name, width):
@@ -70,17 +98,17 @@ def test_triton_kernels_match_fbgemm_on_a_gpu(name, width):
 
 @pytest.mark.gpu
 def test_rows_past_two_to_the_31_floats_are_reached():
-    rows, record = 2**24 + 9, RowLayout("sgd", 128)
+    rows, layout = 2**24 + 9, RowLayout("sgd", 128)
     optimizer = SparseOptimizerConfig(name="sgd", lr=1)
-    kernel = backend_for([record], GPU)([(rows, record)], [0], optimizer, GPU)
+    backend = backend_for([layout], GPU)([ShardShape(rows, layout)], [0], optimizer, GPU)
     bags = Bags(torch.full((300,), rows - 1, device=GPU), torch.tensor([0, 300], device=GPU))
-    kernel.update(kernel.sort(kernel.look_up(bags)[1]), torch.ones(1, 128, device=GPU))
-    assert kernel.look_up(bags)[0].tolist() == [[-300 * 300] * 128]
-    assert not kernel.padded_weights[0][:-1].any()
+    backend.update(backend.sort(backend.look_up(bags)[1]), torch.ones(1, 128, device=GPU))
+    assert backend.look_up(bags)[0].tolist() == [[-300 * 300] * 128]
+    assert not backend.buffers.padded_weights(0)[:-1].any()
 
 
 @pytest.mark.parametrize(
-    "records",
+    "layouts",
     [
         [RowLayout("adam", 16)],
         [RowLayout("sgd", 16, torch.float16)],
@@ -88,5 +116,5 @@ def test_rows_past_two_to_the_31_floats_are_reached():
         [RowLayout("sgd", 16), RowLayout("sgd", 32)],
     ],
 )
-def test_tables_that_the_triton_backend_cannot_train_stay_with_fbgemm(records):
-    assert backend_for(records, GPU) is FbgemmBackend
+def test_tables_that_the_triton_backend_cannot_train_stay_with_fbgemm(layouts):
+    assert backend_for(layouts, GPU) is FbgemmBackend

@@ -1,13 +1,15 @@
-"""Which of a scorer's devices, or its RAM or its disk, holds which columns of which table."""
+"""Plans a scorer: which of its devices, its RAM or its disk holds which columns of which table.
+
+Unlike training's plan, this one is for a single process, with no optimizer state and no exchange.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.formatting import amount
-from trainer.core.schema import Tier
+from trainer.core.schema import Precision, Tier
 from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.row_layout import DTYPES
 
@@ -46,26 +48,23 @@ class Placement:
 class TableBytes:
     """The bytes that one table's weights take: a `column`, the `whole`, or only `stored` rows."""
 
-    def __init__(self, saved: CheckpointReader, name: str) -> None:
-        table = saved.manifest.tables[name]
-        stored_rows = saved.stored_rows(name)
-        self.dim = table.dim
-        self.column = table.rows * DTYPES[table.precision].itemsize
-        self.whole = self.column * padded(table.dim)
-        self.stored = stored_rows * (table.dim * DTYPES[table.precision].itemsize + INDEX_BYTES)
-        self.is_worth_whole = self.whole <= SMALL_TABLE_BYTES or 2 * stored_rows >= table.rows
+    def __init__(self, rows: int, dim: int, precision: Precision, stored_rows: int) -> None:
+        itemsize = DTYPES[precision].itemsize
+        self.dim = dim
+        self.column = rows * itemsize
+        self.whole = self.column * padded(dim)
+        self.stored = stored_rows * (dim * itemsize + INDEX_BYTES)
+        self.is_worth_whole = self.whole <= SMALL_TABLE_BYTES or 2 * stored_rows >= rows
 
 
-def place(
-    saved: CheckpointReader, gpus: Sequence[int], ram: int, asked: Mapping[str, Tier]
+def place_tables(
+    sizes: Mapping[str, TableBytes], gpus: Sequence[int], ram: int, asked: Mapping[str, Tier]
 ) -> Placement:
     """Put each table in the fastest tier that holds it, or in the one `asked` for.
 
     `gpus` and `ram` are the bytes that tables may take. Tables with a tier asked for go first, and
     then the smallest. With no GPU, the CPU is the device, and the RAM is its memory.
     """
-    saved.check_tables(asked, "storage")
-    sizes = {name: TableBytes(saved, name) for name in saved.config.tables}
     free = [*gpus, ram]  # the last item is the RAM, which with no GPU is device 0 too
     devices = range(len(gpus) or 1)
     placement = Placement([[] for _ in devices], bool(gpus))
@@ -80,14 +79,14 @@ def place(
                 free[device] -= size.column * padded(len(columns))
             continue
         if tier == "device":
-            raise _no_room(name, size.whole, sum(free[n] for n in devices), tier)
+            raise _too_large(name, size.whole, sum(free[n] for n in devices), tier)
         whole = size.is_worth_whole and size.whole <= free[-1]
         needed = size.whole if whole else size.stored
         if tier != "disk" and needed <= free[-1]:
             placement.host.append(ScoringShard(name, range(size.dim), whole))
             free[-1] -= needed
         elif tier == "host":
-            raise _no_room(name, needed, free[-1], tier)
+            raise _too_large(name, needed, free[-1], tier)
         else:
             placement.disk.append(ScoringShard(name, range(size.dim), whole=False))
     return placement
@@ -109,7 +108,7 @@ def _split_columns(size: TableBytes, free: Sequence[int]) -> dict[int, range] | 
     return columns_by_device if start == size.dim else None
 
 
-def _no_room(name: str, needed: int, left: int, tier: Tier) -> UserError:
+def _too_large(name: str, needed: int, left: int, tier: Tier) -> UserError:
     return UserError(
         f"storage: the table {name!r} needs {amount(needed)} of {tier} memory, and "
         f"{amount(max(left, 0))} is left. Leave its tier open, or choose disk."

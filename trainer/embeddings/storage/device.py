@@ -1,0 +1,77 @@
+"""The device tier: shards of which every row is in one device's memory. That may be a CPU."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from trainer.embeddings.plan import Shard
+from trainer.embeddings.storage.store import Rows, row_bytes
+from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
+from trainer.embeddings.tables.id_index import IdIndex
+
+
+class DenseStore:
+    """The `RowStore` of whole shards, given views [rows, ...] of each one's `tensors`."""
+
+    def __init__(self, tensors: dict[Shard, dict[str, Tensor]]) -> None:
+        self.tensors = tensors
+        self.shards = list(tensors)
+
+    def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
+        rows = self._rows(shard, ids)
+        return {name: tensor[rows].cpu() for name, tensor in self.tensors[shard].items()}
+
+    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: Stamp) -> None:
+        rows = self._rows(shard, ids)
+        for name, values in tensors.items():
+            held = self.tensors[shard][name]
+            held.index_copy_(0, rows, values.to(held))
+
+    def gather(self, shard: Shard, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return fp32 weights [some rows, width], and the index [ids] of each id among them.
+
+        `ids` are on the shard's device, and relative to its first row.
+        """
+        weights = self.tensors[shard]["weights"]
+        if not weights.is_cpu and weights.dtype == torch.float32:
+            return weights, ids
+        return weights.index_select(0, ids).float(), torch.arange(len(ids), device=ids.device)
+
+    def _rows(self, shard: Shard, ids: Tensor) -> Tensor:
+        return ids.to(self.tensors[shard]["weights"].device) - shard.rows.start
+
+
+class DeviceStore(DenseStore):
+    """The `TrainedRowStore` of whole shards. `dirty` goes by key, and ends in one spare row."""
+
+    def __init__(
+        self, tensors: dict[Shard, dict[str, Tensor]], index: IdIndex, device: torch.device
+    ) -> None:
+        super().__init__(tensors)
+        self._index = index
+        self._device = device
+        self.dirty = DirtyTracker(index.count + 1, device)
+
+    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: Stamp) -> None:
+        ids = ids.to(self._device)
+        super().put(shard, ids, tensors, level)
+        self.dirty.set(self._index.keys_of(shard, ids), level)
+
+    def sizes(self) -> Counter[Stamp]:
+        sizes = Counter[Stamp]()
+        for (shard, tensors), since in product(self.tensors.items(), Stamp):
+            sizes[since] += self.dirty.count(since, self._window(shard)) * row_bytes(tensors)
+        return sizes
+
+    def take(self, since: Stamp) -> Iterator[Rows]:
+        for shard, tensors in self.tensors.items():
+            for rows in self.dirty.find(since, self._window(shard)):
+                yield Rows(shard, rows + shard.rows.start, tensors, rows)
+        self.dirty.mark_saved(since)
+
+    def _window(self, shard: Shard) -> slice:
+        keys = self._index.key_range(shard)
+        return slice(keys.start, keys.stop)

@@ -1,0 +1,107 @@
+"""The device's side of the disk tier: a cache whose other rows are in a `DiskStore`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.embeddings.config import EmbeddingSpec
+from trainer.embeddings.plan import CachePlan, Shard
+from trainer.embeddings.storage.cache import Cache
+from trainer.embeddings.storage.disk import DiskStore, Fetched, Found
+from trainer.embeddings.storage.slots import Moves
+from trainer.embeddings.storage.store import Rows
+from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
+from trainer.io.paths import absolute
+from trainer.ops.jagged import Bags
+
+
+class DiskMoves(NamedTuple):
+    """A batch's moves, in which an evicted row that was only read has the outgoing key 0."""
+
+    moves: Moves
+    levels: Tensor  # [moves]: the dirty level of each evicted row
+
+
+class DiskCache(Cache):
+    """A batch goes through `assign`, `find`, the store's reads, `swap` and the store's write-back.
+
+    A disk table has too many keys to keep a dirty level for each, so a level moves with its row:
+    slots have levels, and so do the entries of the store's index.
+    """
+
+    store: DiskStore
+
+    def __init__(
+        self,
+        spec: EmbeddingSpec,
+        plan: CachePlan,
+        lookups: Sequence[Shard],
+        depth: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(spec, plan, lookups, depth, device, dtype)
+        self.dirty_slots = DirtyTracker(plan.slots + 1, device)
+        folder = spec.storage_dir and absolute(spec.storage_dir)
+        self.store = DiskStore(folder, self.layout, plan.host_rows, device)
+
+    def assign(self, bags: Bags, training: bool) -> tuple[Bags, DiskMoves]:
+        """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
+        slot_bags, moves = self._assign_slots(bags)
+        levels = self.dirty_slots.levels[moves.slots]
+        moves.outgoing.mul_(levels != 0)  # the store still has a row that was only read
+        if training:
+            self.dirty_slots.set(slot_bags.ids, Stamp.UNSAVED)
+        else:
+            self.dirty_slots.set(moves.slots, 0)
+        return slot_bags, DiskMoves(moves, levels)
+
+    def find(self, assigned: DiskMoves) -> Found:
+        """Locate the incoming rows in the store. This waits for the device."""
+        return self.store.find(assigned.moves.incoming, assigned.moves.outgoing, assigned.levels)
+
+    def swap(self, assigned: DiskMoves, fetched: Fetched) -> Tensor:
+        """Make the moves through the scratch pad. Return the counts of `Cache._swap`."""
+        moves = assigned.moves
+        sources = fetched.sources.to(self._device, non_blocking=True)
+        targets = fetched.targets.to(self._device, non_blocking=True)
+        count = len(sources)  # without the padding
+        scratch_pad = self.store.scratch_pad[int(fetched.half)]
+        plan = self._plan_swap(scratch_pad, moves.incoming[:count], sources, targets)
+        return self._swap(scratch_pad, moves.slots[:count], plan, moves.distinct)
+
+    def gauges(self) -> Counter[str]:
+        gauges = super().gauges()
+        gauges.update(stored_rows=self.store.index.count, file_bytes=self.store.log.bytes)
+        return gauges
+
+    def sizes(self) -> Counter[Stamp]:
+        self._clear_stale_copies()
+        return super().sizes()
+
+    def take(self, since: Stamp) -> Iterator[Rows]:
+        self._clear_stale_copies()
+        for slots in self.dirty_slots.find(since):
+            keys = self.slots.hash_table.keys[slots]
+            yield from self._rows(keys, self.backend.buffers.tensors(0), slots)
+        for keys, records, indices in self.store.dirty_records(since):
+            yield from self._rows(keys, self.layout.views(records), indices)
+        self.dirty_slots.mark_saved(since)
+        self.store.index.dirty.mark_saved(since)
+
+    def _count_dirty(self, since: Stamp) -> int:
+        return self.dirty_slots.count(since) + self.store.index.dirty.count(since)
+
+    def _clear_stale_copies(self) -> None:
+        """Keep a save from also taking the store's old copy of a row trained in its slot."""
+        index = self.store.index
+        for slots in self.dirty_slots.find(Stamp.IN_FULL):
+            keys = self.slots.hash_table.keys[slots].cpu().numpy()
+            index.dirty.set(torch.from_numpy(index.find(keys)), 0)
+
+    def _allocate_slots(self, slots: int) -> None:
+        self.dirty_slots.grow(slots + 1)
+        super()._allocate_slots(slots)
