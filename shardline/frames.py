@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.core.errors import UserError
-from trainer.data.discovery.survey import HEAD_ROWS, Head, signed_labels
+from trainer.data.discovery.survey import HEAD_ROWS, Head
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources.parquet import PIECE_ROWS
 from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.data.transforms.labels import signed_labels
 from trainer.data.transforms.values import plain
 
 

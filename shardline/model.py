@@ -30,6 +30,7 @@ from trainer.inference.reading import (
 )
 from trainer.inference.scorer import Scorer
 from trainer.io.paths import absolute
+from trainer.tasks.build import build_task
 
 
 def load(
@@ -72,7 +73,7 @@ class Model:
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
-        self._config = scorer.saved.config
+        self._task = build_task(scorer.saved.config.data)
         self._turn = threading.Lock()
         _MODELS.add(self)
 
@@ -82,7 +83,7 @@ class Model:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return tuple(self._config.data.label)
+        return self._task.labels
 
     def predict(
         self, data: Any, keep: str | Iterable[str] | None = None, *, separator: str | None = None
@@ -93,7 +94,7 @@ class Model:
         dict, a single value stands for every row.
         """
         names = [] if keep is None else list(map(str, listed(keep)))
-        check_kept(names, self.labels)
+        check_kept(names, self._task)
         encoder = for_prediction(self._scorer.saved)
         if not is_pandas(data):
             return self._predict(data, encoder, names, separator)
@@ -127,7 +128,7 @@ class Model:
         encoder = keeping(self._for_frame(encoder, frame, separator), keep, [frame])
         with self._turn, _for_fbgemm():
             scores = list(feed.predict(self._scorer, encoder, frame.pieces(encoder)))
-        return pa.Table.from_batches(scores, scores_schema(encoder, self.labels))
+        return pa.Table.from_batches(scores, scores_schema(encoder, self._task))
 
     def _for_frame(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:
         saved = self._scorer.saved

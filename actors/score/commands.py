@@ -34,6 +34,8 @@ from trainer.inference.reading import (
     with_separator,
 )
 from trainer.outputs.atomic import new_file
+from trainer.tasks.build import build_task
+from trainer.tasks.task import SCORE_COLUMN
 
 PROGRESS_SECONDS = 10
 
@@ -56,11 +58,11 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
     output = lasting(output)
     terminal = Terminal()
     signals = Signals()
-    labels = saved.config.data.label
+    task = build_task(saved.config.data)
     # Scores are matched to the input by their order, so no row is skipped unasked.
     options = replace(read_options(saved, job.reading), skips_bad_rows=job.reading.skips_bad_rows)
     files, encoder = _files(job, saved, for_prediction(saved), options, terminal.say)
-    check_kept(keep, labels)
+    check_kept(keep, task)
     encoder = keeping(encoder, keep, files)
 
     rows = undefined = 0
@@ -68,13 +70,13 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
         terminal.say(f"Checkpoint: {saved}")
         with (
             start_scorers(saved, job.demand, files, terminal, signals) as scorers,
-            pq.ParquetWriter(partial, scores_schema(encoder, labels)) as writer,
+            pq.ParquetWriter(partial, scores_schema(encoder, task)) as writer,
         ):
             said_at = time.monotonic()
             for scores in scorers("predict", encoder):
                 writer.write_batch(scores)
                 rows += len(scores)
-                undefined += pc.is_nan(scores["score"]).true_count
+                undefined += pc.is_nan(scores[SCORE_COLUMN]).true_count
                 if time.monotonic() - said_at > PROGRESS_SECONDS:
                     terminal.say(f"{rows:,} rows so far.")
                     said_at = time.monotonic()

@@ -22,6 +22,7 @@ from trainer.export.vectors import write_vectors
 from trainer.inference.placement import TableBytes
 from trainer.inference.tables import TrainedRows, load
 from trainer.ops.initializer import table_key
+from trainer.tasks.build import build_task
 
 SPEC = "spec.json"
 MODEL = "model.pt2"
@@ -87,7 +88,7 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
     return {
         "format": 2 if needs_format_2 else 1,
         "step": saved.manifest.step,
-        "labels": config.data.label,
+        **build_task(config.data).export_spec(),
         "dense": {"columns": config.data.dense, "vectors": vectors, "scaling": standard},
         "features": features,
         # In hexadecimal, as many readers of JSON would round them.

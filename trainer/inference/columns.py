@@ -8,6 +8,7 @@ import pyarrow as pa
 from trainer.core.errors import UserError
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
+from trainer.tasks.task import Task
 
 
 class HasColumns(Protocol):
@@ -19,21 +20,16 @@ class HasColumns(Protocol):
     def schema(self) -> pa.Schema: ...
 
 
-def score_names(labels: Sequence[str]) -> dict[str, int]:
-    """Return each score column with its label's index. `score` is always the first label's."""
-    each = {f"score_{label}": n for n, label in enumerate(labels)} if len(labels) > 1 else {}
-    return {"score": 0} | each
+def scores_schema(encoder: Encoder, task: Task) -> pa.Schema:
+    """Return the schema of predictions: the encoder's kept columns, and then the task's scores."""
+    return pa.schema([*encoder.kept, *task.score_fields])
 
 
-def scores_schema(encoder: Encoder, labels: Sequence[str]) -> pa.Schema:
-    """Return the schema of predictions: the encoder's kept columns, and then the scores."""
-    return pa.schema([*encoder.kept, *((name, pa.float64()) for name in score_names(labels))])
-
-
-def check_kept(keep: Sequence[str], labels: Sequence[str]) -> None:
+def check_kept(keep: Sequence[str], task: Task) -> None:
     """Refuse to keep a column whose name a score column has."""
+    taken = {fold(field.name) for field in task.score_fields}
     for name in keep:
-        if fold(name) in map(fold, score_names(labels)):
+        if fold(name) in taken:
             raise UserError(f"{name!r} cannot be kept, as the scores take that name. Rename it.")
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 
@@ -18,9 +17,10 @@ from trainer.data.config import DataConfig
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.prefetch import in_order
 from trainer.data.transforms.encoder import Encoder, Piece
-from trainer.inference.columns import score_names, scores_schema
+from trainer.inference.columns import scores_schema
 from trainer.inference.scorer import Scorer
 from trainer.monitoring.meter import Meter, Report
+from trainer.tasks.build import build_task
 
 OUTPUT_ROWS = 2**16  # in each record batch of predictions
 # A user's model may squeeze a batch of one into another shape.
@@ -29,20 +29,17 @@ MIN_BATCH = 2
 
 def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
     """Yield the kept columns and the scores, in the input's order."""
-    labels = scorer.saved.config.data.label
+    task = build_task(scorer.saved.config.data)
     kept = deque[list[pa.Array]]()  # the kept columns of each batch in flight
-    schema = scores_schema(encoder, labels)
-    label_indices = list(score_names(labels).values())
+    schema = scores_schema(encoder, task)
 
     def keep(samples: pa.RecordBatch) -> None:
         kept.append([samples[f"kept{n}"] for n in range(len(encoder.kept))])
 
     def scored() -> Iterator[pa.RecordBatch]:
         for batch, logits in scorer.logits(_batches(scorer, pieces, keep)):
-            # In fp32, confident scores would round to 1, and tie.
-            scores = logits[: int(batch.real)].double().sigmoid().numpy()
-            columns = [np.ascontiguousarray(scores[:, label]) for label in label_indices]
-            yield pa.record_batch([*kept.popleft(), *columns], schema=schema)
+            scores = task.scores(logits[: int(batch.real)])
+            yield pa.record_batch([*kept.popleft(), *scores], schema=schema)
 
     return rebatch(scored(), OUTPUT_ROWS)
 
@@ -59,7 +56,8 @@ def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
 
 def evaluate(scorer: Scorer, data: DataConfig, pieces: Iterable[Piece]) -> Report:
     """Score labelled samples. Reports on several shares of the input can be added up."""
-    meter = Meter(data, torch.device("cpu"), training=False)
+    weighted = bool(data.sample_weight)
+    meter = Meter(build_task(data), torch.device("cpu"), training=False, weighted=weighted)
     step = scorer.saved.manifest.step
     for batch, logits in scorer.logits(_batches(scorer, pieces)):
         meter.add(step, batch, logits)

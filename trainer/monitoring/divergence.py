@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from trainer.core.errors import DivergedError
-from trainer.tasks.grouped_auc import Scored
+from trainer.tasks.task import Scored, Task
 
 BLOCK_SAMPLES = 50  # a block is as few whole steps as hold so many
 WINDOW_BLOCKS = 12
@@ -52,9 +52,9 @@ class StepLosses:
     buckets: np.ndarray  # [steps, BUCKETS], the number of samples by a hash of their first logit
 
     @classmethod
-    def of(cls, scored: Scored, sizes: Sequence[int], label_weights: Sequence[float]) -> Self:
+    def of(cls, scored: Scored, sizes: Sequence[int], task: Task) -> Self:
         """Sum up samples that lie one step after another, with `sizes[n]` of them in step n."""
-        trained = np.flatnonzero(label_weights)
+        trained = np.flatnonzero(task.loss_weights)
         logits = scored.logits[:, trained]
         labels = scored.labels[:, trained]
         steps = np.repeat(np.arange(len(sizes)), sizes)
@@ -69,13 +69,13 @@ class StepLosses:
         return cls(
             weights=np.bincount(steps, weights, len(sizes)),
             positives=weighted_sums(labels),
-            losses=weighted_sums(_sample_losses(logits, labels)),
+            losses=weighted_sums(task.capped_losses(logits, labels, MAX_SAMPLE_LOSS)),
             extremes=weighted_sums(np.abs(logits) > EXTREME_LOGIT),
             buckets=buckets.reshape(-1, BUCKETS),
         )
 
     @classmethod
-    def in_turn(cls, parts: Sequence["StepLosses"]) -> Self:
+    def concatenate(cls, parts: Sequence["StepLosses"]) -> Self:
         """Join the steps of one worker."""
         return cls(
             np.concatenate([part.weights for part in parts]),
@@ -108,13 +108,6 @@ class StepLosses:
                 compared=max(int(samples[n]) - 1, 0),
                 alike=max(int(commonest[n]) - 1, 0),
             )
-
-
-def _sample_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return each sample's capped log loss. All three are [samples, labels]."""
-    wrongness = np.where(labels, -logits, logits)
-    capped = np.fmin(wrongness, MAX_SAMPLE_LOSS)  # which turns NaN into the maximum too
-    return np.asarray(np.log1p(np.exp(capped)))
 
 
 @dataclass(frozen=True)

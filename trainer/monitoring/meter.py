@@ -16,12 +16,10 @@ import torch
 from torch import Tensor
 
 from trainer.data.batch import Batch
-from trainer.data.config import DataConfig
 from trainer.monitoring.divergence import StepLosses
 from trainer.pipeline.trace import Times
 from trainer.runtime.memory_stats import Usage
-from trainer.tasks.grouped_auc import Scored, gauc, joined
-from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, AucState
+from trainer.tasks.task import MetricState, Scored, Task, joined
 
 MAX_PENDING_ROWS = 2**20  # samples that may collect before the meter's thread gets them
 
@@ -32,8 +30,7 @@ class Report:
 
     step: int
     seconds: float
-    tallies: list[AucState]  # of each label
-    grouped: list[Scored]  # every sample, in an evaluation with `data.group`
+    metric_states: Sequence[MetricState]  # of each label
     diverged_at: int | None  # the first step whose loss was not finite
     step_losses: StepLosses | None  # of each step, in training
     memory: Usage
@@ -49,70 +46,66 @@ class Report:
         if self.step_losses and other.step_losses:
             losses = self.step_losses + other.step_losses
         return Report(
-            self.step,
-            max(self.seconds, other.seconds),
-            list(map(operator.add, self.tallies, other.tallies)),
-            self.grouped + other.grouped,
-            min(steps, default=None),
-            losses,
-            self.memory + other.memory,
-            tiers,
-            self.times + other.times,
+            step=self.step,
+            seconds=max(self.seconds, other.seconds),
+            metric_states=list(map(operator.add, self.metric_states, other.metric_states)),
+            diverged_at=min(steps, default=None),
+            step_losses=losses,
+            memory=self.memory + other.memory,
+            tiers=tiers,
+            times=self.times + other.times,
         )
 
     @property
-    def tally(self) -> AucState:
-        """The first label's `AucState`."""
-        return self.tallies[0]
+    def tally(self) -> MetricState:
+        """The first label's metric state. Its `rows` and its `weight` are those of every label."""
+        return self.metric_states[0]
 
     def metrics(self, labels: Sequence[str]) -> dict[str, Any]:
         """Return the first label's metrics and, if there are several, all under `labels`."""
-        each = [tally.metrics() for tally in self.tallies]
-        if self.grouped:
-            scored = joined(self.grouped)
-            each = [metrics | {"gauc": gauc(scored, n)} for n, metrics in enumerate(each)]
+        each = [state.metrics() for state in self.metric_states]
         if len(each) == 1:
             return each[0]
         return each[0] | {"labels": dict(zip(labels, each, strict=True))}
 
     def loss(self, weights: Sequence[float]) -> float | None:
-        """Return the labels' mean log losses, added up by these weights. None without samples."""
-        total = float(self.tally.counts.sum())
-        losses = (weight * tally.loss for weight, tally in zip(weights, self.tallies, strict=True))
-        return sum(losses) / total if total else None
+        """Return the labels' mean losses, added up by these weights. None without samples."""
+        total = self.tally.weight
+        pairs = zip(weights, self.metric_states, strict=True)
+        return sum(weight * state.loss for weight, state in pairs) / total if total else None
 
 
 class Meter:
     """Collects one worker's finished batches, and reports on them when asked."""
 
-    def __init__(self, data: DataConfig, device: torch.device, *, training: bool) -> None:
+    def __init__(self, task: Task, device: torch.device, *, training: bool, weighted: bool) -> None:
+        """Unless the data is `weighted`, every sample counts as 1, which is faster to measure."""
         self._thread = ThreadPoolExecutor(1, "meter")
+        self._task = task
         self._device = device
-        self._score_limit = TRAINING_SCORES if training else EVALUATION_SCORES
-        self._weighted = bool(data.sample_weight)
-        self._groups = bool(data.group) and not training
         self._training = training
-        self._label_weights = data.loss_weights
+        self._weighted = weighted
         self._since = time.perf_counter()
         self._pending: list[tuple[int, Scored]] = []  # each with its step
         self._pending_rows = 0
         self.tiers = Counter[str]()  # since the last report
         self._accumulating: Future[None] | None = None
-        # These four belong to the meter's thread.
-        self._auc_states = [AucState(self._score_limit) for _ in data.label]
-        self._grouped: list[Scored] = []
+        # These three belong to the meter's thread.
+        self._metric_states = task.empty_states(training=training)
         self._diverged_at: int | None = None
         self._step_losses: list[StepLosses] = []
 
     def add(self, step: int, batch: Batch, logits: Tensor) -> None:
         """Take a batch and its logits [batch, labels], both on the host. Padding is left out."""
         real = int(batch.real)
+        # A metric by groups keeps every sample, so only an evaluation has one.
+        groups = None if self._training else batch.groups
         # Copies, so that the pinned buffers go back to their pool.
         scored = Scored(
-            logits.numpy()[:real].copy(),
-            batch.labels.numpy()[:real] != 0,
-            batch.sample_weights.numpy()[:real].copy() if self._weighted else None,
-            batch.groups.numpy() if self._groups and batch.groups is not None else None,
+            logits=logits.numpy()[:real].copy(),
+            labels=batch.labels.numpy()[:real].copy(),
+            weights=batch.sample_weights.numpy()[:real].copy() if self._weighted else None,
+            groups=None if groups is None else groups.numpy(),
         )
         self._pending.append((step, scored))
         self._pending_rows += len(logits)
@@ -145,13 +138,11 @@ class Meter:
         scored = joined([part for _, part in pending])
         if self._diverged_at is None and not np.isfinite(scored.logits).all():
             self._diverged_at = next(step for step, x in pending if not np.isfinite(x.logits).all())
-        for n, (logits, labels) in enumerate(zip(scored.logits.T, scored.labels.T, strict=True)):
-            self._auc_states[n] += AucState.of(logits, labels, self._score_limit, scored.weights)
+        states = self._task.metric_states(scored, training=self._training)
+        self._metric_states = list(map(operator.add, self._metric_states, states))
         if self._training:
             sizes = [len(part.logits) for _, part in pending]
-            self._step_losses.append(StepLosses.of(scored, sizes, self._label_weights))
-        if self._groups:
-            self._grouped.append(scored)
+            self._step_losses.append(StepLosses.of(scored, sizes, self._task))
 
     def _finish_report(
         self,
@@ -164,12 +155,17 @@ class Meter:
     ) -> Report:
         if accumulating:
             accumulating.result()
-        tallies = self._auc_states
-        self._auc_states = [AucState(self._score_limit) for _ in self._auc_states]
-        grouped = self._grouped
-        self._grouped = []
-        losses = StepLosses.in_turn(self._step_losses) if self._step_losses else None
+        states = self._metric_states
+        self._metric_states = self._task.empty_states(training=self._training)
+        losses = StepLosses.concatenate(self._step_losses) if self._step_losses else None
         self._step_losses = []
         return Report(
-            step, seconds, tallies, grouped, self._diverged_at, losses, memory, tiers, times
+            step=step,
+            seconds=seconds,
+            metric_states=states,
+            diverged_at=self._diverged_at,
+            step_losses=losses,
+            memory=memory,
+            tiers=tiers,
+            times=times,
         )

@@ -1,25 +1,36 @@
 """GAUC: the mean of each group's own AUC, weighted by its samples."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from trainer.core.hashing import NO_GROUP
+from trainer.tasks.task import Scored, joined
 
 
-class Scored(NamedTuple):
-    """Samples with their logits, without any padding."""
+@dataclass(frozen=True)
+class GaucState:
+    """Every sample of one binary label, since a group's samples may be in any batch.
 
-    logits: np.ndarray  # [samples, labels]
-    labels: np.ndarray  # [samples, labels], bool
-    weights: np.ndarray | None  # [samples]
-    groups: np.ndarray | None  # [samples]; NO_GROUP for a sample that is in none
+    States merge with `+`.
+    """
 
+    parts: tuple[Scored, ...] = ()
 
-def joined(parts: list[Scored]) -> Scored:
-    """Concatenate the samples of several batches or workers."""
-    columns = zip(*parts, strict=True)
-    return Scored._make(None if x[0] is None else np.concatenate(x) for x in columns)
+    @classmethod
+    def of(
+        cls, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, groups: np.ndarray
+    ) -> Self:
+        """Return the state of some samples. All four arrays are [samples]."""
+        return cls((Scored(logits[:, None], labels[:, None], weights, groups),))
+
+    def __add__(self, other: "GaucState") -> "GaucState":
+        return GaucState(self.parts + other.parts)
+
+    def metrics(self) -> dict[str, float | None]:
+        """Return `gauc`, or no metric at all if no samples came with groups."""
+        return {"gauc": gauc(joined(self.parts), 0)} if self.parts else {}
 
 
 def gauc(scored: Scored, label: int) -> float | None:
@@ -32,7 +43,7 @@ def gauc(scored: Scored, label: int) -> float | None:
     groups = scored.groups[order]
     scores = scored.logits[order, label]
     weights = (groups != NO_GROUP) * (1.0 if scored.weights is None else scored.weights[order])
-    positive = scored.labels[order, label]
+    positive = scored.labels[order, label].astype(bool, copy=False)
 
     # A tie is a run of equal scores within a group. The arrays below have an entry for each tie.
     new_group = np.r_[True, groups[1:] != groups[:-1]]

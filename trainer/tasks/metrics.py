@@ -1,9 +1,5 @@
-"""AUC, log loss, normalized entropy and calibration, in bounded memory.
+"""AUC in bounded memory, from a histogram that adds up over batches and workers."""
 
-Their state can be added up over batches and workers.
-"""
-
-import math
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -16,18 +12,15 @@ TRAINING_SCORES = 2**14
 
 @dataclass(frozen=True)
 class AucState:
-    """The sums and the histogram of scores from which one label's metrics are computed.
+    """The histogram of one binary label's logits, from which its AUC is computed.
 
     The histogram has a bin for each distinct logit. If those are more than `limit`, their lowest
     bits are dropped until they fit. States merge with `+`.
     """
 
     limit: int
-    rows: int = 0
-    loss: float = 0.0  # summed log loss; here and below, a sample counts by its weight
-    predicted: float = 0.0  # summed probability
     # `scores` [bins]: the distinct logits, ascending, as integers less their `dropped` lowest bits.
-    # `counts` [2, bins]: the negatives and the positives in each bin.
+    # `counts` [2, bins]: the weight of the negatives and of the positives in each bin.
     scores: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     counts: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
     dropped: int = 0
@@ -37,22 +30,17 @@ class AucState:
         cls, logits: np.ndarray, labels: np.ndarray, limit: int, weights: np.ndarray | None = None
     ) -> Self:
         """Return the state of float32 `logits`, `labels` of 0 and 1, and `weights`: [samples]."""
-        magnitudes = np.abs(logits)
-        weight = 1 if weights is None else weights.astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            softplus = np.maximum(logits, 0) + np.log1p(np.exp(-magnitudes))
-            loss = (weight * (softplus - labels * logits)).sum(dtype=np.float64)
-            predicted = (weight * np.exp(logits - softplus)).sum(dtype=np.float64)
         # Integers that sort as the logits do: the magnitude's bits, times a sign of 1 or -1. Here
         # and below, `where` and boolean indexing are avoided, as they would branch on each sample.
-        scores = magnitudes.view(np.int32) * (logits.view(np.int32) >> 31 | 1)
+        scores = np.abs(logits).view(np.int32) * (logits.view(np.int32) >> 31 | 1)
         distinct, dropped = _distinct(scores, limit)
         if weights is None:  # sorting is several times faster than searching
             by_label = (np.sort(scores.compress(labels == label)) >> dropped for label in (0, 1))
             counts = np.diff([part.searchsorted(distinct, "right") for part in by_label], prepend=0)
         else:
-            counts = _histogram(distinct, scores >> dropped, weight * (labels == [[0], [1]]))
-        return cls(limit, len(logits), float(loss), float(predicted), distinct, counts, dropped)
+            by_class = weights.astype(np.float64) * (labels == [[0], [1]])
+            counts = _histogram(distinct, scores >> dropped, by_class)
+        return cls(limit, distinct, counts, dropped)
 
     def __add__(self, other: "AucState") -> "AucState":
         dropped = max(self.dropped, other.dropped)
@@ -60,35 +48,22 @@ class AucState:
         distinct, more_dropped = _distinct(scores, self.limit)
         both = np.concatenate([self.counts, other.counts], axis=1)
         counts = _histogram(distinct, scores >> more_dropped, both)
-        return AucState(
-            limit=self.limit,
-            rows=self.rows + other.rows,
-            loss=self.loss + other.loss,
-            predicted=self.predicted + other.predicted,
-            scores=distinct,
-            counts=counts,
-            dropped=dropped + more_dropped,
-        )
+        return AucState(self.limit, distinct, counts, dropped + more_dropped)
+
+    def class_weights(self) -> tuple[float, float]:
+        """Return the total weight of the negatives, and that of the positives."""
+        negatives, positives = self.counts.astype(np.float64)
+        return float(negatives.sum()), float(positives.sum())
 
     def metrics(self) -> dict[str, float | None]:
-        """A metric is None where it is undefined, as AUC is for samples of one class."""
+        """Return `auc`, which is None unless there are samples of both classes."""
+        all_negatives, all_positives = self.class_weights()
+        if not (all_negatives and all_positives):
+            return {"auc": None}
         negatives, positives = self.counts.astype(np.float64)
-        clicks = float(positives.sum())
-        non_clicks = float(negatives.sum())
-        total = clicks + non_clicks
-        auc = None
-        entropy = None
-        if clicks and non_clicks:
-            outranked = np.cumsum(negatives) - negatives / 2
-            auc = float((positives * outranked).sum() / (clicks * non_clicks))
-            entropy = -sum(part / total * math.log(part / total) for part in (clicks, non_clicks))
-        return {
-            "auc": auc,
-            "logloss": self.loss / total if total else None,
-            "normalized_entropy": self.loss / total / entropy if entropy else None,
-            "calibration": self.predicted / clicks if clicks else None,
-            "rows": self.rows,
-        }
+        # A positive outranks the negatives of lower bins, and half of those in its own.
+        outranked = np.cumsum(negatives) - negatives / 2
+        return {"auc": float((positives * outranked).sum() / (all_positives * all_negatives))}
 
 
 def _histogram(distinct: np.ndarray, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:

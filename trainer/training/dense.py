@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.config import Config
@@ -19,34 +18,38 @@ from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
 from trainer.ops.permute import copied
 from trainer.runtime.comm import Communicator
+from trainer.tasks.task import Task
 from trainer.training.optimizer import DenseOptimizer
 
 
 class Dense:
-    """One worker's dense model, with its loss and its optimizer.
+    """One worker's dense model, with its optimizer. It is trained on the task's loss.
 
     A CUDA graph takes only tensors, so the private methods pass a batch as a flat list: labels,
     sample weights, dense features, pooled embeddings, each sequence, and each sequence's lengths.
     """
 
-    def __init__(self, config: Config, peers: Communicator, rates: Iterator[float]) -> None:
+    def __init__(
+        self, config: Config, task: Task, comm: Communicator, rates: Iterator[float]
+    ) -> None:
         """`rates` yields the learning rate of each step to come."""
         self._config = config
-        self._peers = peers
+        self._task = task
+        self._comm = comm
         self._spec = config.model_spec
         self._shapes = shapes_of(self._spec)
-        on_gpu = peers.device.type == "cuda"
+        on_gpu = comm.device.type == "cuda"
         self._dtype = torch.bfloat16 if config.train.uses_bf16(on_gpu) else torch.float32
-        self._loss_weights = torch.tensor(config.data.loss_weights, device=peers.device)
+        self._loss_weights = torch.tensor(task.loss_weights, device=comm.device)
         self._embedding_inputs = 1 + len(self._shapes.sequences)  # the pooled, and each sequence
 
-        self.model = build_model(self._spec).to(peers.device)
+        self.model = build_model(self._spec).to(comm.device)
         self._is_custom = isinstance(config.model, OwnModelConfig)
         if self._is_custom:  # it may have drawn from a generator that no seed reaches
             self._broadcast(state_of(self.model))
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(trained.values())
-        self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, peers.device)
+        self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, comm.device)
 
         self.warning: str | None = None  # why the model could not be captured
         self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
@@ -87,7 +90,7 @@ class Dense:
 
     def all_reduce(self, weight_gradient: Tensor) -> Tensor:
         """Sum the flat gradient over all workers, in place."""
-        self._peers.all_reduce(weight_gradient)
+        self._comm.all_reduce(weight_gradient)
         return weight_gradient
 
     def update(self, summed_gradient: Tensor) -> None:
@@ -121,8 +124,8 @@ class Dense:
 
     def _take_fast_path(self) -> None:
         """Compile the loss, and capture it with its backward. If that fails, stay eager."""
-        batch = local_batch_size(self._config.train.batch_size, self._peers.size)
-        with self._peers.device:
+        batch = local_batch_size(self._config.train.batch_size, self._comm.size)
+        with self._comm.device:
             targets = torch.zeros(batch, len(self._shapes.labels)), torch.zeros(batch)
             blank = [*targets, *blank_batch(self._shapes, batch, self._dtype)]
         # One launch then serves the small casts of many weights.
@@ -138,9 +141,9 @@ class Dense:
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with rank 0's."""
         for tensor in tensors:
-            tensor.data.copy_(self._peers.first(tensor.data))
-        if self._peers.device.type != "cpu":  # lanes do not wait for work issued outside them
-            torch.accelerator.synchronize(self._peers.device)
+            tensor.data.copy_(self._comm.first(tensor.data))
+        if self._comm.device.type != "cpu":  # lanes do not wait for work issued outside them
+            torch.accelerator.synchronize(self._comm.device)
 
     def _set_training(self, training: bool) -> None:
         if self.model.training != training:
@@ -150,11 +153,12 @@ class Dense:
         return forward(self.model, self._spec, self._shapes, self._dtype, *batch)
 
     def _eager_loss(self, labels: Tensor, weights: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        """Return this worker's part of the global batch's loss, and the logits."""
         logits = self._forward(*batch)
         weights = weights[:, None] * self._loss_weights
+        summed = self._task.loss(logits, labels, weights)
         # Dividing by the full global batch leaves a sample its weight, also in a short batch.
-        losses = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
-        return losses / self._config.train.batch_size, logits.detach()
+        return summed / self._config.train.batch_size, logits.detach()
 
     def _eager_differentiate(
         self, labels: Tensor, weights: Tensor, dense: Tensor, *rest: Tensor

@@ -39,6 +39,7 @@ from trainer.pipeline.stage import Stage
 from trainer.pipeline.timer import Stopwatch
 from trainer.runtime.comm import Communicator
 from trainer.runtime.memory_stats import settle
+from trainer.tasks.build import build_task
 from trainer.training.dense import Dense
 from trainer.training.schedules import SYNC, batches_held, rows_for, schedule_for, with_tiers
 from trainer.training.stages import EVALUATION, RESULTS, TRAINING, StepContext
@@ -65,6 +66,7 @@ class Trainer:
         self._plan = plan
         self._splits = splits
         self._peers = peers
+        self._task = build_task(config.data)
         self.step = start.step if start else 0  # how many steps are done
         self._staging = StagingBuffer(plan.buffers[peers.rank], peers.device)
         self._schedule = schedule_for(config.train)
@@ -75,7 +77,8 @@ class Trainer:
         settle(peers.device)
         epoch_steps = splits.epoch_steps(config.data_spec)
         last_step = config.train.epochs * epoch_steps
-        self.dense = Dense(config, peers, config.optimizer.dense.rates(self.step, last_step))
+        dense_rates = config.optimizer.dense.rates(self.step, last_step)
+        self.dense = Dense(config, self._task, peers, dense_rates)
         if config.optimizer.sparse.schedule != ScheduleConfig():
             for kernel in self.tables.kernels:
                 kernel.follow(config.optimizer.sparse.rates(self.step, last_step))
@@ -108,7 +111,7 @@ class Trainer:
         Yield a report every `train.log_every_steps`, and one for any steps left at the end. By
         then the pipeline has drained, so that an evaluation or a snapshot may follow.
         """
-        meter = Meter(self._config.data, self._peers.device, training=True)
+        meter = self._meter(training=True)
         reported = self.step
         reports: deque[Future[Report]] = deque()
         for batch, logits, *tier_statistics in self._steps(until, barrier or StopBarrier()):
@@ -131,7 +134,7 @@ class Trainer:
         rows = self._splits.datasets[split].rows
         order = Sampler.for_evaluation(self._config.data_spec, rows, self._peers.size)
         batches = self._reader(split, order).epoch(0)
-        meter = Meter(self._config.data, self._peers.device, training=False)
+        meter = self._meter(training=False)
         return self._score(batches, order.batches, meter, barrier or StopBarrier())
 
     def rescore(self, barrier: StopBarrier | None = None) -> StepLosses:
@@ -141,7 +144,7 @@ class Trainer:
         the present weights are fit to be saved.
         """
         device = self._peers.device
-        meter = Meter(self._config.data, device, training=True)
+        meter = self._meter(training=True)
         generators = random_state(device)  # a user's model may draw from them as it scores
         batches = self._latest_batches
         report = self._score(iter(batches), len(batches), meter, barrier or StopBarrier())
@@ -202,6 +205,10 @@ class Trainer:
     ) -> Iterator[list[Any]]:
         self._stopwatch.first_step = first + 1
         return executor.run(end - first, lambda batches: barrier.allows(first + batches))
+
+    def _meter(self, *, training: bool) -> Meter:
+        weighted = bool(self._config.data.sample_weight)
+        return Meter(self._task, self._peers.device, training=training, weighted=weighted)
 
     def _report(self, meter: Meter) -> Future[Report]:
         if self._plan.caches:

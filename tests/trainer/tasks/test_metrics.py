@@ -10,10 +10,11 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from trainer.core.hashing import NO_GROUP
 from trainer.data.batch import Batch
-from trainer.data.config import DataConfig
 from trainer.monitoring.meter import Meter
-from trainer.tasks.grouped_auc import Scored, gauc
-from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, AucState
+from trainer.tasks.binary import BinaryMetricState, BinaryTask
+from trainer.tasks.grouped_auc import gauc
+from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES
+from trainer.tasks.task import Scored
 
 
 def scored(rows, centre=-1.0, spread=1.0):
@@ -25,7 +26,7 @@ def scored(rows, centre=-1.0, spread=1.0):
 
 def in_parts(logits, labels, parts, limit):
     pairs = zip(np.array_split(logits, parts), np.array_split(labels, parts), strict=True)
-    return reduce(operator.add, (AucState.of(*pair, limit) for pair in pairs))
+    return reduce(operator.add, (BinaryMetricState.of(*pair, limit) for pair in pairs))
 
 
 @pytest.mark.parametrize("spread", [0, 1e-6, 1, 3])
@@ -47,9 +48,9 @@ def test_metrics_equal_scikit_learns(spread):
 @pytest.mark.parametrize(("centre", "spread"), [(0, 1), (-7, 0.01), (0, 50)])
 def test_auc_past_the_limit_of_bins_has_bounded_memory_and_stays_close(centre, spread):
     logits, labels = scored(300_000, centre, spread)
-    tally = in_parts(logits, labels, 7, TRAINING_SCORES)
-    assert len(tally.scores) <= TRAINING_SCORES
-    assert tally.metrics()["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-5)
+    state = in_parts(logits, labels, 7, TRAINING_SCORES)
+    assert len(state.auc.scores) <= TRAINING_SCORES
+    assert state.metrics()["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-5)
 
 
 @given(st.integers(1, 300), st.integers(2, 300))
@@ -61,12 +62,14 @@ def test_auc_does_not_depend_on_how_samples_are_dealt_out(parts, limit):
 def test_zeros_of_either_sign_tie_between_the_least_logits():
     logits, labels = np.array([-1e-45, -0.0, 0.0, 1e-45], np.float32), np.array([0, 1, 0, 1])
     assert (
-        AucState.of(logits, labels, 10).metrics()["auc"] == roc_auc_score(labels, logits) == 0.875
+        BinaryMetricState.of(logits, labels, 10).metrics()["auc"]
+        == roc_auc_score(labels, logits)
+        == 0.875
     )
 
 
 def test_one_class_leaves_auc_undefined():
-    metrics = AucState.of(np.zeros(4, np.float32), np.zeros(4), 10).metrics()
+    metrics = BinaryMetricState.of(np.zeros(4, np.float32), np.zeros(4), 10).metrics()
     assert metrics["auc"] is metrics["normalized_entropy"] is metrics["calibration"] is None
     assert metrics["logloss"] == pytest.approx(np.log(2))
 
@@ -75,8 +78,10 @@ def test_one_class_leaves_auc_undefined():
 def test_a_report_skips_padding_and_names_the_first_step_that_was_not_finite(bad):
     batch = Batch._make([None] * len(Batch._fields))
     batch = batch._replace(labels=torch.tensor([[1.0], [0]]), real=torch.tensor(1))
-    data = DataConfig(train="unused", label="label")
-    early, late = (Meter(data, torch.device("cpu"), training=True) for _ in range(2))
+    task = BinaryTask(("label",), (1.0,))
+    early, late = (
+        Meter(task, torch.device("cpu"), training=True, weighted=False) for _ in range(2)
+    )
     for step in range(1, 6):
         early.add(step, batch, torch.tensor([[bad if step >= 3 else 0.0], [bad]]))
         late.add(step, batch, torch.tensor([[bad if step >= 4 else 0.0], [bad]]))
@@ -89,13 +94,15 @@ def test_a_sample_of_weight_n_counts_as_n_samples(limit):
     logits, labels = scored(500)
     weights = np.random.default_rng(1).integers(1, 4, 500)
     halves = (slice(200), slice(200, None))
-    first, second = (AucState.of(logits[at], labels[at], limit, weights[at]) for at in halves)
-    repeated = AucState.of(logits.repeat(weights), labels.repeat(weights), limit).metrics()
+    first, second = (
+        BinaryMetricState.of(logits[at], labels[at], limit, weights[at]) for at in halves
+    )
+    repeated = BinaryMetricState.of(logits.repeat(weights), labels.repeat(weights), limit).metrics()
     assert (first + second).metrics() == pytest.approx(repeated | {"rows": 500})
 
 
 def test_samples_that_weigh_nothing_leave_every_metric_undefined():
-    metrics = AucState.of(*scored(10), 10, np.zeros(10, np.float32)).metrics()
+    metrics = BinaryMetricState.of(*scored(10), 10, np.zeros(10, np.float32)).metrics()
     assert set(metrics.values()) == {None, 10}
 
 

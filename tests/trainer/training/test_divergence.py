@@ -14,7 +14,8 @@ from trainer.config import Config
 from trainer.core.errors import DivergedError
 from trainer.monitoring.divergence import DIVERGED_BLOCKS, DivergenceWatch, StepLosses
 from trainer.runtime.comm import Communicator
-from trainer.tasks.grouped_auc import Scored
+from trainer.tasks.binary import BinaryTask
+from trainer.tasks.task import Scored
 from trainer.training.trainer import Trainer
 
 BATCH = 100
@@ -25,7 +26,8 @@ def losses_of(logits, labels, weights=None, label_weights=(1,), batch=BATCH):
     """`logits` and `labels` are [steps, BATCH], or [steps, BATCH, labels]. `batch` cuts anew."""
     shape = (-1, len(label_weights))
     scored = Scored(np.float32(logits).reshape(shape), labels.reshape(shape), weights, None)
-    return StepLosses.of(scored, [batch] * (len(scored.logits) // batch), label_weights)
+    task = BinaryTask(("label", "liked")[: len(label_weights)], tuple(label_weights))
+    return StepLosses.of(scored, [batch] * (len(scored.logits) // batch), task)
 
 
 def ordinary(steps, mean=-1):

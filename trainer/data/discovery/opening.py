@@ -12,7 +12,7 @@ from trainer.core.errors import MissingColumn, NotData, UserError
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.discovery.overlap import without_repeats
 from trainer.data.discovery.side_files import DataFiles, without_copies
-from trainer.data.discovery.survey import as_stored, signed_labels
+from trainer.data.discovery.survey import as_stored
 from trainer.data.sources import csv, parquet
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.decoding import encoding_of
@@ -22,6 +22,7 @@ from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import ArrowFile, OrcFile, StreamedFile
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.labels import signed_labels
 from trainer.data.transforms.values import fold
 from trainer.io.outage import storage_threads
 from trainer.io.version import Version

@@ -18,7 +18,7 @@ from trainer.data.sources.source import UserFile
 from trainer.data.transforms import notation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_values
-from trainer.data.transforms.values import BadValueError, blaming, label_numbers, plain
+from trainer.data.transforms.values import BadValueError, blaming, plain
 from trainer.data.transforms.vectors import vector_width
 from trainer.io.outage import storage_threads
 
@@ -81,29 +81,6 @@ def as_stored(file: UserFile, names: Sequence[str]) -> Iterable[pa.RecordBatch]:
     encoder = Encoder.of_kept(names)
     own = encoder.locate(schema.names, file.path)
     return file.read(encoder.keeping({name: schema.field(own[name]).type for name in names}))
-
-
-def signed_labels(batches: Iterable[pa.RecordBatch], labels: Sequence[str]) -> tuple[str, ...]:
-    """Given rows of just the labels, return those that show -1 and 1 before any other value.
-
-    Beside 0, or alone, -1 more likely marks a row with no label, and is refused.
-    """
-    seen: dict[str, set[float]] = {label: set() for label in labels}
-
-    def is_settled(values: set[float]) -> bool:
-        return len(values) > 1 or not values <= {-1, 1}
-
-    for rows in batches if labels else ():
-        for label, column in zip(labels, rows.columns, strict=True):
-            if not is_settled(seen[label]):
-                try:
-                    numbers = pa.array(label_numbers(column), from_pandas=True)
-                except BadValueError:  # the encoder will say where
-                    return ()
-                seen[label].update(numbers.drop_null().unique().to_pylist())
-        if all(map(is_settled, seen.values())):
-            break
-    return tuple(label for label in labels if seen[label] == {-1, 1})
 
 
 def vector_widths(first_rows: Sequence[Head], dense: Iterable[str]) -> dict[str, int]:

@@ -27,9 +27,8 @@ from trainer.data.transforms.decimals import (
     with_whole_ids,
 )
 from trainer.data.transforms.encoder import Encoder, Piece
-from trainer.data.transforms.values import LABEL_WORDS, blaming, may_hold, refuse
-
-_LABEL = "|".join([r"-?[01](\.0+)?", *LABEL_WORDS])
+from trainer.data.transforms.labels import LABEL_PATTERN, PLAIN_LABEL_PATTERN
+from trainer.data.transforms.values import blaming, may_hold, refuse
 
 
 @dataclass(frozen=True)
@@ -125,8 +124,8 @@ class TextFile(UserFile):
             def has_field(pattern: str) -> pa.Array:
                 return pc.match_substring_regex(cells, f"(?i){edge} *({pattern}) *({edge}|$)")
 
-            has_plain_label = has_field(r"-?[01](\.0+)?|true|false")
-            has_any_label = has_field(_LABEL)
+            has_plain_label = has_field(PLAIN_LABEL_PATTERN)
+            has_any_label = has_field(LABEL_PATTERN)
             looks_like_rows = pc.or_(has_plain_label, pc.and_(has_any_label, looks_like_rows))
         wide = pc.greater_equal(delimiters, per_row)
         return reduce(pc.and_, (pc.match_substring(cells, "\n"), wide, looks_like_rows))

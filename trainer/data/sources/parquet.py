@@ -17,6 +17,7 @@ from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.parquet_ranges import chunks_of, fetched_batches
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.data.transforms.labels import label_bounds
 from trainer.io.object_file import ObjectFile, opened_for
 
 PIECE_ROWS = 8192
@@ -73,7 +74,7 @@ class ParquetSource(FileSlice, UserFile):
     def _suspect_rows(self, file: pq.ParquetFile, encoder: Encoder) -> list[range]:
         names = self._locate(file, encoder)
         groups, starts = _row_groups(file)
-        labels = {names[x]: (-1 if x in self.signed_labels else 0, 1) for x in encoder.labels}
+        labels = {names[x]: label_bounds(x in self.signed_labels) for x in encoder.labels}
         direct = {
             names[name]: (0, table.rows - 1)
             for name, feature, table in encoder.features

@@ -16,13 +16,13 @@ from trainer.core.errors import MissingColumn, MissingColumns, UserError, sugges
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.transforms.ids import bags, groups
+from trainer.data.transforms.labels import label_values
 from trainer.data.transforms.values import (
     BadValueError,
     as_type,
     blaming,
     dense_values,
     fold,
-    label_values,
     sample_weights,
 )
 from trainer.data.transforms.vectors import vector_values

@@ -1,4 +1,4 @@
-"""Parses labels, dense numbers and sample weights, in whatever type a file holds them.
+"""Parses dense numbers and sample weights, in whatever type a file holds them.
 
 It also has how all transforms report bad data: they raise `BadValueError` with an index, usually
 through `refuse`, and `blaming` turns that into a message with the file, row and column.
@@ -15,14 +15,8 @@ from trainer.core.errors import UserError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-LABEL_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
-
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"])
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_NOT_A_LABEL = (
-    "is not a label. A column of labels has 0 and 1, -1 and 1, or words such as yes and no: "
-    "convert it, or change data.label."
-)
 
 
 class BadValueError(Exception):
@@ -131,28 +125,6 @@ def dense_values(values: pa.Array) -> np.ndarray:
             refuse(pc.greater(pc.list_value_length(values), 0), values, problem)
         return np.full(len(values), np.nan)
     return numbers(values, problem)
-
-
-def label_values(values: pa.Array, signed: bool = False) -> np.ndarray:
-    """Return 0 or 1 for each. A `signed` column has -1 in place of 0, and no 0."""
-    labels = label_numbers(values)
-    if signed:
-        problem = "is not a label, as the first rows have -1 and 1. Write every row's alike."
-        refuse(np.abs(labels) != 1, values, problem)
-    else:
-        refuse((labels != 0) & (labels != 1), values, _NOT_A_LABEL)
-    return (labels == 1).astype(np.float32)
-
-
-def label_numbers(values: pa.Array) -> np.ndarray:
-    """Return labels as the numbers that they are written as. Words such as yes are 1 and 0."""
-    values = plain(values)
-    if pa.types.is_string(values.type) and may_hold(values, b"tTyYfFnN"):
-        texts = pc.ascii_lower(pc.utf8_trim_whitespace(values))
-        word_indices = pc.index_in(texts, pa.array(LABEL_WORDS.keys()))
-        digits = pa.array(map(str, LABEL_WORDS.values())).take(word_indices)
-        values = pc.coalesce(digits, values)
-    return numbers(values, _NOT_A_LABEL)
 
 
 def sample_weights(values: pa.Array) -> np.ndarray:

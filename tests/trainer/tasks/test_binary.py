@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+
+from trainer.tasks.binary import BinaryTask
+from trainer.tasks.grouped_auc import gauc
+from trainer.tasks.task import Scored
+
+TASK = BinaryTask(("click", "like"), (1.0, 0.5))
+
+
+@pytest.fixture
+def scored():
+    rng = np.random.default_rng(0)
+    return Scored(
+        logits=rng.normal(scale=4, size=(200, 2)).astype(np.float32),
+        labels=rng.integers(2, size=(200, 2)).astype(np.float32),
+        weights=rng.random(200).astype(np.float32),
+        groups=rng.integers(9, size=200),
+    )
+
+
+def test_the_trained_loss_is_the_reported_one_and_the_one_that_tells_divergence(scored):
+    weights = scored.weights[:, None].repeat(2, axis=1)
+    trained = TASK.loss(*map(torch.from_numpy, (scored.logits, scored.labels, weights))).item()
+    reported = sum(state.loss for state in TASK.metric_states(scored, training=True))
+    capped = TASK.capped_losses(scored.logits, scored.labels, 50)
+    assert reported == pytest.approx(trained, rel=1e-5)
+    assert (weights * capped).sum() == pytest.approx(trained, rel=1e-5)
+
+
+def test_each_label_has_its_own_gauc_over_all_batches_and_none_without_groups(scored):
+    halves = (Scored._make(x[at] for x in scored) for at in (slice(70), slice(70, None)))
+    first, second = (TASK.metric_states(half, training=False) for half in halves)
+    for label in range(2):
+        assert (first[label] + second[label]).metrics()["gauc"] == gauc(scored, label)
+    ungrouped, _ = TASK.metric_states(scored._replace(groups=None), training=False)
+    assert "gauc" not in ungrouped.metrics()
+
+
+def test_score_is_the_first_labels_probability_and_several_labels_get_a_column_each():
+    logits = torch.tensor([[0.0, 20.0]])
+    names = [field.name for field in TASK.score_fields]
+    scores = dict(zip(names, np.concatenate(TASK.scores(logits)), strict=True))
+    assert scores == {"score": 0.5, "score_click": 0.5, "score_like": pytest.approx(1)}
+    assert scores["score_like"] < 1
+    assert [field.name for field in BinaryTask(("click",), (1.0,)).score_fields] == ["score"]
