@@ -13,10 +13,12 @@ from trainer.data.config import DataConfig, DataSpec
 from trainer.data.dataset import Dataset, assemble
 from trainer.data.discovery.finding import DiscoveredData
 from trainer.data.loader.arrow_ops import rebatch
+from trainer.data.loader.loader import DataLoader
 from trainer.data.loader.sampler import Sampler, cut
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
+from trainer.runtime.comm import Communicator
 
 BAG_SAMPLE_ROWS = 4096  # the first rows, on which bag lengths are measured
 SPREAD = 10  # under `valid_from: spread`, validation rows come from so many ranges
@@ -24,7 +26,7 @@ SPREAD = 10  # under `valid_from: spread`, validation rows come from so many ran
 
 @dataclass(frozen=True)
 class Splits:
-    """Each split's data set, and the statistics of the training data."""
+    """Each split's data set, and the statistics of the training data. It makes their loaders."""
 
     datasets: dict[str, Dataset]
     scaling: Scaling | None
@@ -37,6 +39,18 @@ class Splits:
 
     def epoch_steps(self, spec: DataSpec) -> int:
         return Sampler.for_training(spec, self.datasets["train"].rows).batches
+
+    def training_loader(self, spec: DataSpec, comm: Communicator) -> DataLoader:
+        """Return the loader of this worker's slice of every training batch."""
+        dataset = self.datasets["train"]
+        sampler = Sampler.for_training(spec, dataset.rows)
+        return self._loader(spec, dataset, sampler, comm, in_memory=spec.data.in_memory)
+
+    def evaluation_loader(self, spec: DataSpec, split: str, comm: Communicator) -> DataLoader:
+        """Return the loader of this worker's share of a split, in the files' order."""
+        dataset = self.datasets[split]
+        sampler = Sampler.for_evaluation(spec, dataset.rows, comm.size)
+        return self._loader(spec, dataset, sampler, comm, in_memory=False)
 
     @classmethod
     def of(
@@ -73,6 +87,25 @@ class Splits:
                 if spec.features[name].separator is None and lengths.max() > 1
             ],
             skipped={split: count for split, count in skipped.items() if count},
+        )
+
+    def _loader(
+        self,
+        spec: DataSpec,
+        dataset: Dataset,
+        sampler: Sampler,
+        comm: Communicator,
+        in_memory: bool,
+    ) -> DataLoader:
+        return DataLoader(
+            dataset,
+            sampler,
+            Encoder.of(spec),
+            self.scaling,
+            rank=comm.rank,
+            workers=comm.size,
+            pinned=comm.device.type != "cpu",
+            in_memory=in_memory,
         )
 
 

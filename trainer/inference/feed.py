@@ -1,21 +1,22 @@
 """Feeds a scorer from pieces of input, and returns its predictions or its metrics.
 
-Threads encode the pieces and pack them into batches, ahead of the scorer and in the input's order.
+Threads encode the pieces and collate them into batches, ahead of the scorer and in order.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from trainer.core.errors import UserError
-from trainer.data.batch import Batch, pack
+from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
 from trainer.data.loader.arrow_ops import rebatch
-from trainer.data.loader.prefetch import in_order
+from trainer.data.loader.collate import collate_ahead
+from trainer.data.loader.prefetch import prefetch
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.inference.columns import scores_schema
 from trainer.inference.scorer import Scorer
@@ -33,11 +34,12 @@ def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterat
     kept = deque[list[pa.Array]]()  # the kept columns of each batch in flight
     schema = scores_schema(encoder, task)
 
-    def keep(samples: pa.RecordBatch) -> None:
+    def keep(samples: pa.RecordBatch) -> pa.RecordBatch:
         kept.append([samples[f"kept{n}"] for n in range(len(encoder.kept))])
+        return samples
 
     def scored() -> Iterator[pa.RecordBatch]:
-        for batch, logits in scorer.logits(_batches(scorer, pieces, keep)):
+        for batch, logits in _logits(scorer, map(keep, _samples(scorer, pieces))):
             scores = task.scores(logits[: int(batch.real)])
             yield pa.record_batch([*kept.popleft(), *scores], schema=schema)
 
@@ -59,25 +61,22 @@ def evaluate(scorer: Scorer, data: DataConfig, pieces: Iterable[Piece]) -> Repor
     weighted = bool(data.sample_weight)
     meter = Meter(build_task(data), torch.device("cpu"), training=False, weighted=weighted)
     step = scorer.saved.manifest.step
-    for batch, logits in scorer.logits(_batches(scorer, pieces)):
+    for batch, logits in _logits(scorer, _samples(scorer, pieces)):
         meter.add(step, batch, logits)
     return meter.report(step).result()
 
 
-def _batches(
-    scorer: Scorer,
-    pieces: Iterable[Piece],
-    on_samples: Callable[[pa.RecordBatch], None] | None = None,
-) -> Iterator[Batch]:
-    """Pack the samples into batches, padded to the size of the scorer's graph if it has one."""
-    scaling = scorer.saved.manifest.scaling
-    pinned = scorer.device.type != "cpu"
+def _samples(scorer: Scorer, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
+    """Return each batch's samples, which threads encode ahead."""
+    return rebatch(prefetch(pieces, "encode"), scorer.batch_size)
 
-    def packers() -> Iterator[Callable[[], Batch]]:
-        for samples in rebatch(in_order(pieces, "encode"), scorer.batch_size):
-            if on_samples:
-                on_samples(samples)
-            size = scorer.dense.batch_size or max(len(samples), MIN_BATCH)
-            yield partial(pack, samples, size, scaling, pinned)
 
-    return in_order(packers(), "pack")
+def _logits(scorer: Scorer, samples: Iterable[pa.RecordBatch]) -> Iterator[tuple[Batch, Tensor]]:
+    """Score each batch of samples, padded to the size of the scorer's graph if it has one."""
+    batches = collate_ahead(
+        ([part] for part in samples),
+        min_size=scorer.dense.batch_size or MIN_BATCH,
+        scaling=scorer.saved.manifest.scaling,
+        pinned=scorer.device.type != "cpu",
+    )
+    return scorer.logits(batches)

@@ -22,10 +22,7 @@ from trainer.checkpoint.writer import Snapshot
 from trainer.config import Config
 from trainer.core.optimizer_config import ScheduleConfig
 from trainer.data.batch import Batch
-from trainer.data.loader.loader import DataLoader
-from trainer.data.loader.sampler import Sampler
-from trainer.data.splits import Splits
-from trainer.data.transforms.encoder import Encoder
+from trainer.data.loader.loader import LoaderFactory
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
 from trainer.embeddings.tables.dirty import Stamp
@@ -56,29 +53,30 @@ class Trainer:
         self,
         config: Config,
         plan: Plan,
-        splits: Splits,
-        peers: Communicator,
+        loaders: LoaderFactory,
+        comm: Communicator,
         make_lane: Callable[[LaneSpec, torch.device], Lane] = make_lane,
         start: RestorePoint | None = None,
     ) -> None:
         """`start` is a checkpoint to resume or to warm-start from. Tests replace `make_lane`."""
         self._config = config
         self._plan = plan
-        self._splits = splits
-        self._peers = peers
+        self._loaders = loaders
+        self._comm = comm
         self._task = build_task(config.data)
         self.step = start.step if start else 0  # how many steps are done
-        self._staging = StagingBuffer(plan.buffers[peers.rank], peers.device)
+        self._staging = StagingBuffer(plan.buffers[comm.rank], comm.device)
         self._schedule = schedule_for(config.train)
         self._depth = batches_held(self._schedule)
         seeded = start.seeded(config) if start else config
-        self.tables = ShardedEmbeddings(seeded.embedding_spec, plan, peers, self._depth)
+        self.tables = ShardedEmbeddings(seeded.embedding_spec, plan, comm, self._depth)
         # Free what initialising the rows took, or the dense weights would pin those blocks.
-        settle(peers.device)
-        epoch_steps = splits.epoch_steps(config.data_spec)
+        settle(comm.device)
+        self._loader = loaders.training_loader(config.data_spec, comm)
+        epoch_steps = self._loader.epoch_steps
         last_step = config.train.epochs * epoch_steps
         dense_rates = config.optimizer.dense.rates(self.step, last_step)
-        self.dense = Dense(config, self._task, peers, dense_rates)
+        self.dense = Dense(config, self._task, comm, dense_rates)
         if config.optimizer.sparse.schedule != ScheduleConfig():
             for kernel in self.tables.kernels:
                 kernel.follow(config.optimizer.sparse.rates(self.step, last_step))
@@ -86,21 +84,19 @@ class Trainer:
         self._unbounded = {n for n, t in self.dense.tensors().items() if not t.isfinite().all()}
         rescored = batches_to_rescore(config.train.batch_size)
         self._latest_batches: deque[Batch] = deque(maxlen=rescored)
-        seed_generators(config.run.seed, self.step, peers.rank)
+        seed_generators(config.run.seed, self.step, comm.rank)
         self._staging.wait_until_made()
         if start:
             self._restore(start)
-        settle(peers.device)
+        settle(comm.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.
-        self._lanes = cache(lambda spec: make_lane(spec, peers.device))
+        self._lanes = cache(lambda spec: make_lane(spec, comm.device))
 
-        order = Sampler.for_training(config.data_spec, splits.datasets["train"].rows)
-        reader = self._reader("train", order)
-        batches = reader.repeated(self.step) if config.data.in_memory else reader.batches(self.step)
+        batches = self._loader.batches()
         # On a GPU, timing takes two events for each stage, which the host has to pay for.
-        every = 1 if peers.device.type == "cpu" else min(TIMED_EVERY, config.train.log_every_steps)
+        every = 1 if comm.device.type == "cpu" else min(TIMED_EVERY, config.train.log_every_steps)
         profiled = config.train.profiled(self.step, epoch_steps)
-        self._stopwatch = Stopwatch(peers.device, every, profiled)
+        self._stopwatch = Stopwatch(comm.device, every, profiled)
         warm_up = SYNC if config.train.semi_sync.warmup_steps else self._schedule
         self._warm_up = self._executor(warm_up, batches, training=True)
         self._training = self._executor(self._schedule, batches, training=True)
@@ -131,11 +127,9 @@ class Trainer:
 
     def evaluate(self, split: str, barrier: StopBarrier | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
-        rows = self._splits.datasets[split].rows
-        order = Sampler.for_evaluation(self._config.data_spec, rows, self._peers.size)
-        batches = self._reader(split, order).epoch(0)
+        loader = self._loaders.evaluation_loader(self._config.data_spec, split, self._comm)
         meter = self._meter(training=False)
-        return self._score(batches, order.batches, meter, barrier or StopBarrier())
+        return self._score(loader.epoch(0), loader.epoch_steps, meter, barrier or StopBarrier())
 
     def rescore(self, barrier: StopBarrier | None = None) -> StepLosses:
         """Score the latest training batches again. Nothing about the training changes.
@@ -143,7 +137,7 @@ class Trainer:
         A step's loss is that of the weights before its update, so no loss has yet shown whether
         the present weights are fit to be saved.
         """
-        device = self._peers.device
+        device = self._comm.device
         meter = self._meter(training=True)
         generators = random_state(device)  # a user's model may draw from them as it scores
         batches = self._latest_batches
@@ -159,14 +153,16 @@ class Trainer:
 
     def snapshot(self, save: Save) -> Snapshot:
         """Copy out this worker's part of a checkpoint. Training may go on while it is written."""
-        snapshot = Snapshot(self._staging, save.folder, f"{save.prefix}-{self._peers.rank}")
-        snapshot.add_tensors("random", random_state(self._peers.device))
-        if self._peers.rank == 0:
+        # A checkpoint has only the step for the loader's state, so no batch may be in flight.
+        assert self._loader.state_dict() == {"step": self.step}
+        snapshot = Snapshot(self._staging, save.folder, f"{save.prefix}-{self._comm.rank}")
+        snapshot.add_tensors("random", random_state(self._comm.device))
+        if self._comm.rank == 0:
             snapshot.add_tensors("dense", self.dense.tensors(), self._unbounded)
         for holder in self.tables.to_save:
             for rows in holder.take(save.since):
                 snapshot.add_rows(rows)
-        settle(self._peers.device)
+        settle(self._comm.device)
         return snapshot
 
     def _score(
@@ -182,15 +178,16 @@ class Trainer:
     def _restore(self, start: RestorePoint) -> None:
         folder = start.folder
         manifest = start.manifest
-        peers = self._peers
+        comm = self._comm
+        self._loader.load_state_dict({"step": start.step})
         dense = read_file(folder, manifest.dense)
         self.dense.load(dense, start.keeps_state(self._config, "dense"), start.resumes)
         with_state = start.keeps_state(self._config, "sparse")
         restore_rows(folder, manifest, self.tables.holders, with_state, self._staging.size)
         for kernel in self.tables.kernels:
             kernel.set_updates(start.updates(self._config))
-        if start.resumes and len(manifest.random) == peers.size:
-            set_random_state(read_file(folder, manifest.random[peers.rank]), peers.device)
+        if start.resumes and len(manifest.random) == comm.size:
+            set_random_state(read_file(folder, manifest.random[comm.rank]), comm.device)
 
     def _steps(self, until: int, barrier: StopBarrier) -> Iterator[list[Any]]:
         """Yield each step's results. The warm-up of `semi_sync` is a pipeline run of its own."""
@@ -208,7 +205,7 @@ class Trainer:
 
     def _meter(self, *, training: bool) -> Meter:
         weighted = bool(self._config.data.sample_weight)
-        return Meter(self._task, self._peers.device, training=training, weighted=weighted)
+        return Meter(self._task, self._comm.device, training=training, weighted=weighted)
 
     def _report(self, meter: Meter) -> Future[Report]:
         if self._plan.caches:
@@ -221,17 +218,6 @@ class Trainer:
         traffic["stall_microseconds"] = round(1e6 * max(seconds_between(idle_at, ready_at), 0))
         return traffic
 
-    def _reader(self, split: str, order: Sampler) -> DataLoader:
-        return DataLoader(
-            self._splits.datasets[split],
-            order,
-            Encoder.of(self._config.data_spec),
-            self._splits.scaling,
-            rank=self._peers.rank,
-            workers=self._peers.size,
-            pinned=self._peers.device.type != "cpu",
-        )
-
     def _executor(self, schedule: Schedule, batches: Iterator[Batch], training: bool) -> Executor:
         stages: tuple[Stage, ...] = TRAINING if training else EVALUATION
         results: tuple[str, ...] = RESULTS
@@ -239,7 +225,7 @@ class Trainer:
             schedule = with_tiers(schedule)
             stages = with_tier_stages(stages, self._depth, self._plan.uses_disk)
             results = tier_results(self._plan.uses_disk)
-        context = StepContext(batches, self.tables, self.dense, self._peers.device, training)
+        context = StepContext(batches, self.tables, self.dense, self._comm.device, training)
         stopwatch = self._stopwatch if training else None
         return Executor(
             rows_for(schedule, stages), stages, results, context, self._lanes, stopwatch

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig, TableConfig
-from trainer.data.loader.prefetch import MAX_THREADS, in_order, prefetch_chain
+from trainer.data.loader.prefetch import MAX_THREADS, prefetch, prefetch_chain
 from trainer.data.sources import parquet
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.transforms.encoder import Encoder
@@ -92,7 +92,7 @@ def test_an_error_in_reading_ahead_comes_after_all_that_was_read_before_it(good)
     found = []
     with pytest.raises(UserError, match="first"):
         found.extend(
-            in_order(prefetch_chain(map(stream, ["first", "second"]), 2, "read"), "encode")
+            prefetch(prefetch_chain(map(stream, ["first", "second"]), 2, "read"), "encode")
         )
     assert found == [*range(good)]
 

@@ -10,14 +10,14 @@ from typing import TypeVar
 import torch
 
 # By kind of work. More threads would hold more rows in memory, and only contend for the GIL.
-MAX_THREADS = {"read": 4, "encode": 8, "pack": 4}
+MAX_THREADS = {"read": 4, "encode": 8, "collate": 4}
 
 T = TypeVar("T")
 Call = Callable[[], T]
 
 
-def in_order(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
-    """Yield each call's result, while threads work on the next few.
+def prefetch(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
+    """Yield each call's result in order, while threads work on the next few.
 
     An error is raised after all results before it. `name` is a key of `MAX_THREADS`.
     """
@@ -45,7 +45,7 @@ def prefetch_chain(
         calls = _with_deferred_error(stream)
         return chain(list(islice(calls, depth)), calls)
 
-    for stream in in_order((partial(prefetched, stream) for stream in streams), name):
+    for stream in prefetch((partial(prefetched, stream) for stream in streams), name):
         yield from stream
 
 

@@ -7,7 +7,7 @@ file and all of the config that affects the encoding.
 import hashlib
 from pathlib import Path
 
-from trainer.data.loader.prefetch import in_order
+from trainer.data.loader.prefetch import prefetch
 from trainer.data.sources.arrow_cache import Converted, write
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.csv_checks import BadRowHandler
@@ -30,7 +30,7 @@ def convert(file: UserFile, encoder: Encoder, cache: str | Path) -> FileSlice:
         else:
             pieces = file.pieces(encoder, threaded=True)
         with folder.making(name) as partial:
-            write(partial, encoder.schema, in_order(pieces, "encode"), bad_rows)
+            write(partial, encoder.schema, prefetch(pieces, "encode"), bad_rows)
     return Converted.open(folder.path(name))
 
 

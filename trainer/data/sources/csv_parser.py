@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 import torch
 
-from trainer.data.loader.prefetch import in_order
+from trainer.data.loader.prefetch import prefetch
 from trainer.data.sources.csv_checks import BadRowHandler
 from trainer.data.sources.csv_dialect import Dialect
 from trainer.data.sources.decoding import MAX_LINE_BYTES
@@ -61,7 +61,7 @@ class CsvParser:
         scale = min(-(-torch.get_num_threads() // THREADS_PER_SCALE), MAX_SCALE)
         chunks = whole_lines(stream, CHUNK_BYTES * scale)
         rows = 0
-        for chunk, parsed in in_order((partial(self._try_parse, x) for x in chunks), "read"):
+        for chunk, parsed in prefetch((partial(self._try_parse, x) for x in chunks), "read"):
             # A chunk with a bad row is parsed again here, in order, as the handler's decision
             # depends on the rows before it.
             bad_rows.rows_before = rows + bad_rows.skipped

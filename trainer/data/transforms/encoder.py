@@ -1,7 +1,7 @@
 """Encodes a file's columns as samples: labels, dense values and bags of table rows.
 
 Every reader in `sources` hands its raw Arrow rows to an `Encoder`, so all formats follow the same
-rules. `trainer.data.batch.pack` then turns the samples into tensors.
+rules. `trainer.data.loader.collate` then turns the samples into tensors.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -173,7 +173,7 @@ class Encoder:
                 yield _Column(field, "data.dense", name, partial(vector_values, width=width))
             else:
                 yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
-        # Until a batch is packed, table rows are only copied, which is faster in int32.
+        # Until a batch is collated, table rows are only copied, which is faster in int32.
         dtype = np.int32 if all(table.rows <= 2**31 for *_, table in self.features) else np.int64
         for n, (name, feature, table) in enumerate(self.features):
             field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))

@@ -59,47 +59,65 @@ def rows_in(batch):
     return rows
 
 
-def global_batches(dataset, order, workers, start, stop):
-    readers = [
-        DataLoader(dataset, order, ENCODER, None, rank=r, workers=workers) for r in range(workers)
+def global_batches(dataset, sampler, workers, start, stop):
+    loaders = [
+        DataLoader(dataset, sampler, ENCODER, None, rank=r, workers=workers) for r in range(workers)
     ]
-    steps = zip(*(islice(reader.batches(start), stop - start) for reader in readers), strict=True)
+    for loader in loaders:
+        loader.load_state_dict({"step": start})
+    steps = zip(*(islice(loader.batches(), stop - start) for loader in loaders), strict=True)
     return [[row for batch in step for row in rows_in(batch)] for step in steps]
 
 
 @st.composite
-def orders(draw):
+def samplers(draw):
     batch_size = draw(st.integers(5, 130))
     streams, window = draw(st.integers(1, 5)), draw(st.integers(3, 60))
     return Sampler(ROWS, batch_size, streams, window, draw(st.none() | st.integers(0, 9)))
 
 
-@given(orders(), st.integers(1, 7), st.integers(0, 50), st.sampled_from([16, 2**20]))
+@given(samplers(), st.integers(1, 7), st.integers(0, 50), st.sampled_from([16, 2**20]))
 def test_batches_are_the_same_for_any_workers_files_and_start(
-    whole, pieces, order, workers, start, block_rows
+    whole, pieces, sampler, workers, start, block_rows
 ):
-    steps = 2 * order.batches
+    steps = 2 * sampler.batches
     with patch("trainer.data.loader.sampler.BLOCK_ROWS", block_rows):
-        expected = global_batches(whole, order, 1, 0, steps)
+        expected = global_batches(whole, sampler, 1, 0, steps)
         assert (
-            global_batches(pieces, order, workers, start % steps, steps)
+            global_batches(pieces, sampler, workers, start % steps, steps)
             == expected[start % steps :]
         )
-    for epoch in (expected[: order.batches], expected[order.batches :]):
+    for epoch in (expected[: sampler.batches], expected[sampler.batches :]):
         assert sorted(row for batch in epoch for row in batch) == list(range(ROWS))
-        assert all(len(batch) == order.batch_size for batch in epoch[:-1])
+        assert all(len(batch) == sampler.batch_size for batch in epoch[:-1])
 
 
 @pytest.mark.parametrize(("threads", "threaded"), [(4, False), (5, True)])
 def test_spare_threads_decode_a_streams_columns_and_change_no_batch(pieces, threads, threaded):
-    order = Sampler(ROWS, 20, 4, 9, 0)
-    expected = global_batches(pieces, order, 1, 0, 12)
+    sampler = Sampler(ROWS, 20, 4, 9, 0)
+    expected = global_batches(pieces, sampler, 1, 0, 12)
     with (
         patch("torch.get_num_threads", return_value=threads),
         patch.object(pieces, "read", wraps=pieces.read) as read,
     ):
-        assert global_batches(pieces, order, 1, 0, 12) == expected
+        assert global_batches(pieces, sampler, 1, 0, 12) == expected
     assert {call.kwargs["threaded"] for call in read.call_args_list} == {threaded}
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize("taken", [0, 4, 6, 9])
+def test_a_loader_with_anothers_state_goes_on_with_its_next_batch(whole, in_memory, taken):
+    first, second = (
+        DataLoader(whole, Sampler(ROWS, 20, 4, 9, 0), ENCODER, None, in_memory=in_memory)
+        for _ in range(2)
+    )
+    batches = first.batches()
+    list(islice(batches, taken))
+    assert first.state_dict() == {"step": taken}  # though threads have read further
+    second.load_state_dict(first.state_dict())
+    expected = list(map(rows_in, islice(batches, 8)))
+    assert list(map(rows_in, islice(second.batches(), 8))) == expected
+    assert (expected[0] == expected[first.epoch_steps]) == in_memory
 
 
 def test_each_epoch_and_seed_shuffles_anew(whole):
@@ -129,6 +147,6 @@ class Counting(Dataset):
 
 def test_a_worker_decodes_only_its_streams_and_nothing_before_its_start(whole):
     dataset = Counting(whole.sources)
-    reader = DataLoader(dataset, Sampler(ROWS, 8, 4, 4, 0), ENCODER, None, rank=1, workers=4)
-    assert sum(len(rows_in(batch)) for batch in reader.epoch(0, first_batch=10)) == 6
+    loader = DataLoader(dataset, Sampler(ROWS, 8, 4, 4, 0), ENCODER, None, rank=1, workers=4)
+    assert sum(len(rows_in(batch)) for batch in loader.epoch(0, first_batch=10)) == 6
     assert dataset.decoded == 6
