@@ -9,7 +9,10 @@ from pathlib import Path
 
 
 def _check_not_hidden(package: str) -> None:
-    """Python puts a script's folder first on its path, and `trainer.py` is a common name."""
+    """Raise if a user's module would be imported in place of one of Shardline's packages.
+
+    Python puts a script's folder first on its path, and `trainer.py` is a common name.
+    """
     found = find_spec(package)
     ours = Path(__file__).parents[1] / package / "__init__.py"
     if found and found.origin and not ours.samefile(found.origin):

@@ -19,18 +19,23 @@ from trainer.data.transforms.values import plain
 
 
 def is_pandas(data: Any) -> bool:
+    """Tell a pandas DataFrame without importing pandas, which need not be installed."""
     return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
 
 
 @dataclass(frozen=True)
 class Frame:
-    """Only the columns that are needed, as the others may hold what Arrow cannot."""
+    """The caller's data as an Arrow table, which is read as a file would be.
+
+    It has only the columns that are needed, as the others may hold what Arrow cannot.
+    """
 
     table: pa.Table
     path = "The data"  # in messages
 
     @classmethod
     def of(cls, data: Any, encoder: Encoder) -> Self:
+        """Convert the encoder's columns of `data`. A single value is repeated for every row."""
         try:
             data = data if is_pandas(data) or isinstance(data, dict) else pa.table(data)
         except (TypeError, ValueError):
@@ -42,8 +47,8 @@ class Frame:
         else:
             named = [(str(name), column) for name, column in data.items()]
         header = [name for name, _ in named]
-        places = map(header.index, encoder.locate(header, cls.path).values())
-        columns = {header[at]: named[at][1] for at in places}
+        indices = map(header.index, encoder.locate(header, cls.path).values())
+        columns = dict(named[index] for index in indices)
         lists = {name: _as_arrow(name, x) for name, x in columns.items() if not _is_scalar(x)}
         lengths = {name: len(column) for name, column in lists.items()}
         if len(set(lengths.values())) > 1:
@@ -63,11 +68,15 @@ class Frame:
         return self.table.schema
 
     def head(self, names: list[str]) -> Head:
-        own = Encoder.of_kept(names).locate(self.table.column_names, self.path)
+        """Return the first rows of these columns, for the checks of their separators."""
+        located = Encoder.of_kept(names).locate(self.table.column_names, self.path)
         first = self.table[:HEAD_ROWS]
-        return Head(self.path, {name: plain(first[own[name]].combine_chunks()) for name in names})
+        return Head(
+            self.path, {name: plain(first[located[name]].combine_chunks()) for name in names}
+        )
 
     def pieces(self, encoder: Encoder) -> Iterator[Piece]:
+        """Yield the rows in pieces, which any thread may turn into samples."""
         names = encoder.locate(self.table.column_names, self.path)
         labels = self.table.select([names[label] for label in encoder.labels])
         encoder = replace(encoder, signed_labels=signed_labels(labels.to_batches(), encoder.labels))
@@ -76,7 +85,7 @@ class Frame:
 
 
 def _is_scalar(value: Any) -> bool:
-    """Text can be iterated too, but is one value. So is an array with no dimensions."""
+    """Return whether this is one value. Text and an array with no dimensions count as one."""
     is_single = isinstance(value, str | bytes | pa.Scalar) or getattr(value, "ndim", None) == 0
     return is_single or not isinstance(value, Iterable)
 
@@ -84,7 +93,7 @@ def _is_scalar(value: Any) -> bool:
 def _repeated(name: str, value: Any, rows: int) -> pa.Array:
     if isinstance(value, pa.Scalar):
         return pa.repeat(value, rows)
-    # An array's one element keeps its type in numpy, on which the digits of a float id depend.
+    # Going through numpy keeps the value's dtype, on which the digits of a float id depend.
     single = np.asarray(value)[None] if hasattr(value, "ndim") else [value]
     return pa.repeat(_as_arrow(name, single)[0], rows)
 

@@ -1,4 +1,4 @@
-"""A trained model in the caller's own process."""
+"""`load` and `Model`: a trained model that scores tables in the caller's process, without Ray."""
 
 import os
 import threading
@@ -58,31 +58,32 @@ def load(
         host_gb=host_gb,
     )
     explain_gpus(options, "device", partial(warnings.warn, stacklevel=4))
-    _repair_pool()
-    with _for_fbgemm():
-        scorer = Scorer.here(
-            CheckpointReader.open(absolute(os.fspath(run).removeprefix("file://"))), options
-        )
+    _rebuild_thread_pool()
+    with _no_inference_mode():
+        saved = CheckpointReader.open(absolute(os.fspath(run).removeprefix("file://")))
+        scorer = Scorer.here(saved, options)
     if scorer.dense.warning:
         warnings.warn(scorer.dense.warning, stacklevel=2)
     return Model(scorer)
 
 
 class Model:
-    """What `load` returns. Any thread may use it, and they take turns."""
+    """A trained model, as `load` returns it. It is thread-safe, and serves one call at a time."""
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
         self._task = build_task(scorer.saved.config.data)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         _MODELS.add(self)
 
     @property
     def step(self) -> int:
+        """The training step at which the checkpoint was saved."""
         return self._scorer.saved.manifest.step
 
     @property
     def labels(self) -> tuple[str, ...]:
+        """The labels that the model predicts. `score` is the first one's."""
         return self._task.labels
 
     def predict(
@@ -102,8 +103,8 @@ class Model:
         header = list(map(str, data.columns))
         kept = Encoder.of_kept(names).locate(header, Frame.path)
         result = self._predict(data, encoder, [], separator).to_pandas().set_axis(data.index)
-        for place, (name, own) in enumerate(kept.items()):
-            result.insert(place, name, data.iloc[:, header.index(own)])
+        for index, (name, name_in_data) in enumerate(kept.items()):
+            result.insert(index, name, data.iloc[:, header.index(name_in_data)])
         return result
 
     def evaluate(
@@ -114,23 +115,27 @@ class Model:
         sample_weight: str | None = None,
         separator: str | None = None,
     ) -> dict[str, Any]:
-        """Return the metrics, as a run's summary has them. An empty name stands for no column."""
+        """Return the metrics of labelled data, as a run's summary has them.
+
+        `group` and `sample_weight` name columns. None is the run's column, and "" is no column.
+        """
         config, encoder = for_evaluation(self._scorer.saved, group, sample_weight)
         frame = Frame.of(data, encoder)
-        pieces = frame.pieces(self._for_frame(encoder, frame, separator))
-        with self._turn, _for_fbgemm():
+        pieces = frame.pieces(self._with_separators(encoder, frame, separator))
+        with self._lock, _no_inference_mode():
             return feed.checked_metrics(feed.evaluate(self._scorer, config, pieces), config)
 
     def _predict(
         self, data: Any, encoder: Encoder, keep: list[str], separator: str | None
     ) -> pa.Table:
         frame = Frame.of(data, encoder.keeping(dict.fromkeys(keep, pa.null())))
-        encoder = keeping(self._for_frame(encoder, frame, separator), keep, [frame])
-        with self._turn, _for_fbgemm():
+        encoder = keeping(self._with_separators(encoder, frame, separator), keep, [frame])
+        with self._lock, _no_inference_mode():
             scores = list(feed.predict(self._scorer, encoder, frame.pieces(encoder)))
         return pa.Table.from_batches(scores, scores_schema(encoder, self._task))
 
-    def _for_frame(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:
+    def _with_separators(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:
+        """Return the encoder that splits this frame's lists, or refuse a wrong separator."""
         saved = self._scorer.saved
         head = frame.head(joined_features(saved, separator))
         encoder = with_separator(encoder, saved, [head], separator)
@@ -138,13 +143,16 @@ class Model:
         return encoder
 
 
-def _for_fbgemm() -> torch.inference_mode:
-    """Its kernels fail in the inference mode that a caller may have switched on."""
+def _no_inference_mode() -> torch.inference_mode:
+    """Leave any inference mode that the caller has switched on, as FBGEMM's kernels fail in it."""
     return torch.inference_mode(False)
 
 
-def _repair_pool() -> None:
-    """After a fork, a new thread's first use of torch rebuilds a pool. Two at once may fail."""
+def _rebuild_thread_pool() -> None:
+    """Have torch rebuild its thread pool now, in case this process is a fork.
+
+    It would do so at a new thread's first call, which may fail if two threads start at once.
+    """
     with ThreadPoolExecutor(1) as new_thread:
         new_thread.submit(torch.get_num_threads).result()
 
@@ -152,8 +160,9 @@ def _repair_pool() -> None:
 def _after_fork() -> None:
     """Let the models score in a child, which has none of its parent's other threads."""
     for model in _MODELS:
-        model._turn = threading.Lock()  # one of them may have held it
-        torch.set_num_threads(1)  # or OpenMP waits for them forever; this repairs the pool too
+        model._lock = threading.Lock()  # one of those threads may have held it
+        # Otherwise OpenMP waits for its missing threads forever. This rebuilds the pool too.
+        torch.set_num_threads(1)
 
 
 _MODELS = weakref.WeakSet[Model]()

@@ -1,4 +1,4 @@
-"""The stories of `predict` and `evaluate`."""
+"""The `predict` and `evaluate` commands: check the input, start scorers, and gather results."""
 
 import json
 import operator
@@ -42,16 +42,17 @@ PROGRESS_SECONDS = 10
 
 @dataclass(frozen=True)
 class Job:
-    """What `predict` and `evaluate` are both told."""
+    """The arguments that `predict` and `evaluate` have in common."""
 
-    run: str
-    data: list[str]
-    reading: ReadOptions  # as given; the run has the rest
-    separator: str | None
+    run: str  # a run's folder, or one of its checkpoints
+    data: list[str]  # files, folders and globs
+    reading: ReadOptions  # only what the user gave; the rest is as in the run
+    separator: str | None  # of lists in text, if it is not the run's
     demand: Demand
 
 
 def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None:
+    """Write one Parquet file with the columns to `keep` and the scores, in the input's order."""
     if output.endswith("/") or format_by_name(output) not in ("parquet", None):
         raise UserError(f"--output: the scores are one Parquet file, which {output} does not name.")
     saved = CheckpointReader.open(lasting(job.run))
@@ -61,40 +62,45 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
     task = build_task(saved.config.data)
     # Scores are matched to the input by their order, so no row is skipped unasked.
     options = replace(read_options(saved, job.reading), skips_bad_rows=job.reading.skips_bad_rows)
-    files, encoder = _files(job, saved, for_prediction(saved), options, terminal.say)
+    files, encoder = _checked_files(job, saved, for_prediction(saved), options, terminal.say)
     check_kept(keep, task)
     encoder = keeping(encoder, keep, files)
 
-    rows = undefined = 0
-    with signals.handled(), new_file(output, overwrite, (f.path for f in files)) as partial:
+    rows = 0
+    nan_scores = 0
+    with signals.handled(), new_file(output, overwrite, (f.path for f in files)) as temporary:
         terminal.say(f"Checkpoint: {saved}")
         with (
             start_scorers(saved, job.demand, files, terminal, signals) as scorers,
-            pq.ParquetWriter(partial, scores_schema(encoder, task)) as writer,
+            pq.ParquetWriter(temporary, scores_schema(encoder, task)) as writer,
         ):
-            said_at = time.monotonic()
+            reported_at = time.monotonic()
             for scores in scorers("predict", encoder):
                 writer.write_batch(scores)
                 rows += len(scores)
-                undefined += pc.is_nan(scores[SCORE_COLUMN]).true_count
-                if time.monotonic() - said_at > PROGRESS_SECONDS:
+                nan_scores += pc.is_nan(scores[SCORE_COLUMN]).true_count
+                if time.monotonic() - reported_at > PROGRESS_SECONDS:
                     terminal.say(f"{rows:,} rows so far.")
-                    said_at = time.monotonic()
-    if undefined:
-        terminal.warn(f"{undefined:,} scores are NaN. Look for huge or infinite dense values.")
+                    reported_at = time.monotonic()
+    if nan_scores:
+        terminal.warn(f"{nan_scores:,} scores are NaN. Look for huge or infinite dense values.")
     terminal.say(f"Wrote {rows:,} rows to {output}.")
 
 
 def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bool) -> None:
+    """Print the metrics. For `group` and `sample_weight`, None is the run's column and "" none."""
     saved = CheckpointReader.open(lasting(job.run))
     notes = Terminal(stderr=True)
     signals = Signals()
     data, encoder = for_evaluation(saved, group, sample_weight)
     try:
-        files, encoder = _files(job, saved, encoder, read_options(saved, job.reading), notes.say)
+        files, encoder = _checked_files(
+            job, saved, encoder, read_options(saved, job.reading), notes.say
+        )
     except MissingColumn as error:
         flag = {"data.group": "--group", "data.sample_weight": "--sample-weight"}.get(error.key)
-        raise UserError(f"{error}" + f" To do without, add {flag} ''." * bool(flag)) from None
+        remedy = f" To do without, add {flag} ''." if flag else ""
+        raise UserError(f"{error}{remedy}") from None
 
     notes.say(f"Checkpoint: {saved}")
     with signals.handled(), start_scorers(saved, job.demand, files, notes, signals) as scorers:
@@ -106,7 +112,7 @@ def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bo
         Terminal().evaluation("Metrics", report.step, metrics)
 
 
-def _files(
+def _checked_files(
     job: Job, saved: CheckpointReader, encoder: Encoder, options: ReadOptions, note: Note
 ) -> tuple[list[UserFile], Encoder]:
     """Return the job's checked files, and the encoder with their separators."""
@@ -116,6 +122,7 @@ def _files(
     check_each(files, joined, lambda head: check_separators(head, encoder, saved, job.separator))
     if options.skips_bad_rows:
         note("Rows with the wrong number of fields are skipped.")
+    # An input with no rows has no metrics, but it can be predicted.
     files = check_rows(files, encoder, "--data", job.data if encoder.labels else None)
     if not all(file.outright for file in files):
         files = without_copies(files, encoder, "--data", note)

@@ -1,4 +1,4 @@
-"""The story of `export`. It needs neither a GPU nor a cluster."""
+"""The `export` command. It needs neither a GPU nor a cluster."""
 
 from collections.abc import Sequence
 
@@ -29,6 +29,11 @@ def export(
     reading: ReadOptions,
     overwrite: bool,
 ) -> None:
+    """Export a run's model to the folder `output`.
+
+    The tables that `parquet` names are also written as Parquet. Their ids are read from the files,
+    folders and globs in `ids`, if there are any.
+    """
     saved = CheckpointReader.open(lasting(run))
     output = lasting(output)
     terminal = Terminal()
@@ -38,20 +43,23 @@ def export(
     options = read_options(saved, reading)
     files = _id_files(ids, options, terminal.say)
 
-    with Signals().handled(), new_folder(output, overwrite, SPEC, files_of) as partial:
+    with Signals().handled(), new_folder(output, overwrite, SPEC, files_of) as temporary:
         terminal.say(f"Checkpoint: {saved}")
         vectors = {
             name: distinct_ids(saved.config, name, files, options) if ids else None
             for name in parquet
         }
         ram = int(HOST_SHARE["cpu"] * node_ram())
-        write_export(saved, partial, precision, vectors, ram)
-        size = sum(Folder(partial).sizes().values())
+        write_export(saved, temporary, precision, vectors, ram)
+        size = sum(Folder(temporary).sizes().values())
     terminal.say(f"Wrote {amount(size)} to {output}.")
 
 
 def _id_files(entries: list[str], options: ReadOptions, note: Note) -> list[Listed]:
-    """Each may have another column, so only its name tells a side file."""
+    """List the files of `--ids`, without side files such as a README.
+
+    Each file may have other columns, so only its name can tell whether it holds data.
+    """
     files = Lister(note).files(entries, "--ids")
     side = [file.path for file in files if not (file.outright or format_by_name(file.path))]
     if options.format or len(side) in (0, len(files)):

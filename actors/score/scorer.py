@@ -1,4 +1,4 @@
-"""A scorer: it owns some GPUs or CPU cores, and needs no peer. On a cluster it is a Ray actor."""
+"""One scorer, which holds the whole model on its own GPUs or CPU cores and talks to no other."""
 
 from collections.abc import Iterator
 
@@ -17,11 +17,14 @@ from trainer.inference.scorer import Scorer
 from trainer.inference.shares import Share, pieces
 from trainer.monitoring.meter import Report
 
-THREADS = {"control": 1}
+THREADS = {"control": 1}  # beside the one that scores, a thread that always answers the driver
 
 
 class ScorerActor(Actor):
-    """Loads a checkpoint, and scores the shares that it is given."""
+    """Loads a checkpoint, and scores the shares of the input that it is given.
+
+    On a cluster it is a Ray actor. Without a `bundle`, it is a plain object in the driver.
+    """
 
     def __init__(self, bundle: Bundle | None = None, embedded: Embedded | None = None) -> None:
         self._neighbours = bundle.neighbours if bundle else 1
@@ -29,7 +32,7 @@ class ScorerActor(Actor):
             set_up_process(bundle, embedded)
 
     def build(self, saved: CheckpointReader, options: Options) -> tuple[Placement, str | None]:
-        """Return where the tables are, and any warning."""
+        """Load the model. Return where its tables are, and any warning from the graph's capture."""
         self._scorer = Scorer.here(saved, options, self._neighbours)
         return self._scorer.placement, self._scorer.dense.warning
 
@@ -37,4 +40,5 @@ class ScorerActor(Actor):
         yield from feed.predict(self._scorer, encoder, pieces(share, encoder))
 
     def evaluate(self, share: Share, encoder: Encoder, data: DataConfig) -> Iterator[Report]:
+        """Yield the share's one report, so that the driver gathers it as it does predictions."""
         yield feed.evaluate(self._scorer, data, pieces(share, encoder))

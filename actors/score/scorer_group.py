@@ -1,4 +1,4 @@
-"""Starts the scorers that a job needs, and deals its input out to them."""
+"""Starts the scorers that a job needs, and distributes the shares of its input among them."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ from trainer.inference.options import Options
 from trainer.inference.shares import Share, shares
 from trainer.runtime import gpus
 
-SHARES_AHEAD = 2  # for each scorer, of the one whose results are being taken
+SHARES_AHEAD = 2  # in flight for each scorer, which bounds the results that wait for their turn
 
 # Calls a scorer's method on every share, and yields all that they yield, in the input's order.
 Scorers = Callable[..., Iterator[Any]]
@@ -35,7 +35,7 @@ class Demand:
 
     options: Options
     scorers: int | None  # None: as many as there are GPUs and shares for
-    address: str | None
+    address: str | None  # of a Ray cluster
 
 
 @contextmanager
@@ -46,13 +46,16 @@ def start_scorers(
     terminal: Terminal,
     signals: Signals,
 ) -> Iterator[Scorers]:
-    """A lone scorer on this machine runs in this process, which spares it the start of Ray."""
+    """Start scorers for these files, and stop them on exit.
+
+    A single scorer on this machine runs in this process, which saves starting Ray.
+    """
     device = "cuda" if demand.options.uses_gpu(0) else demand.options.device
     config = ClusterConfig(address=demand.address, device=device)
-    is_here = not connection.address(config)
-    here = len(gpus.survey().usable) if is_here and device != "cpu" else 0
-    count, _ = _resolve(demand, files, here)
-    if count == 1 and is_here:
+    is_local = not connection.address(config)
+    local_gpus = len(gpus.survey().usable) if is_local and device != "cpu" else 0
+    count, _ = _resolve(demand, files, local_gpus)
+    if count == 1 and is_local:
         explain_gpus(demand.options, "--device", terminal.warn)
         scorer = ScorerActor()
         terminal.scorers(1, *scorer.build(saved, demand.options))
@@ -72,27 +75,31 @@ def start_scorers(
 
 
 def _resolve(demand: Demand, files: Sequence[UserFile], usable: int) -> tuple[int, Options]:
+    """Return how many scorers to start on the `usable` GPUs, and options with a set device."""
     on_gpu = demand.options.uses_gpu(usable)
     options = demand.options.model_copy(update={"device": "cuda" if on_gpu else "cpu"})
-    reservation = max(int(usable / options.gpus), 1) if on_gpu else 1
-    wanted = demand.scorers or min(reservation, len(shares(files))) or 1
+    capacity = max(int(usable / options.gpus), 1) if on_gpu else 1
+    wanted = demand.scorers or min(capacity, len(shares(files))) or 1
     return min(wanted, len(shares(files, wanted))) or 1, options
 
 
 @dataclass
 class _Task:
-    """A share whose results have not all been passed on."""
+    """A share whose results have not all been yielded."""
 
     share: Share
-    passed_on: int = 0  # results, over all attempts
-    # Of the present attempt:
-    rank: int | None = None
-    stream: Any = None
+    yielded: int = 0  # results, over all attempts
+    # The rest is of the present attempt.
+    rank: int | None = None  # None: no scorer has the share
+    stream: Any = None  # Ray's generator of the results
     received: int = 0
 
 
 class ScorerGroup:
-    """Scorers on Ray. The others redo a lost one's shares, or new ones if none is left."""
+    """Scorers as Ray actors.
+
+    If one is lost, the others redo its shares. If none is left, new ones are started.
+    """
 
     def __init__(
         self,
@@ -109,16 +116,18 @@ class ScorerGroup:
         self._saved = saved
         self._options = options
         self._terminal = terminal
-        self._needs = {"CPU": 1, "GPU": options.gpus} if options.device == "cuda" else {"CPU": 1.0}
+        self._resources = (
+            {"CPU": 1, "GPU": options.gpus} if options.device == "cuda" else {"CPU": 1.0}
+        )
         self._reservation = ExitStack()
-        self._losses = 0  # since the last result
+        self._losses = 0  # how many scorers were lost since the last result
 
     def start(self) -> None:
         """Return once there are scorers that have loaded the model."""
         reservation = self._reserve(self._count, self._config.wait_seconds)
         if not reservation:
             raise UserError(
-                f"--scorers: {placement.shortage(self._needs, f'{self._count} scorers')} Lower "
+                f"--scorers: {placement.shortage(self._resources, f'{self._count} scorers')} Lower "
                 "--scorers or --gpus, or choose --device cpu."
             )
         self._build(reservation)
@@ -126,11 +135,14 @@ class ScorerGroup:
     def close(self) -> None:
         self._reservation.close()
 
-    def in_order(self, dealt: list[Share], method: str, *arguments: Any) -> Iterator[Any]:
-        """Yield every share's results. Early ones wait in Ray's object store, which spills."""
-        tasks = deque(map(_Task, dealt))
+    def in_order(self, work: list[Share], method: str, *arguments: Any) -> Iterator[Any]:
+        """Call a scorer's `method` on each share, and yield the results in the shares' order.
+
+        Results that come early wait in Ray's object store, which spills to disk.
+        """
+        tasks = deque(map(_Task, work))
         while tasks:
-            self._deal(tasks, method, arguments)
+            self._assign(tasks, method, arguments)
             task = tasks[0]
             assert task.rank is not None
             try:
@@ -143,30 +155,34 @@ class ScorerGroup:
                 continue
             # Every attempt cuts a share into the same results, so they can be matched by number.
             task.received += 1
-            if task.received > task.passed_on:
-                task.passed_on += 1
+            if task.received > task.yielded:
+                task.yielded += 1
                 self._losses = 0
                 yield result
 
-    def _deal(self, tasks: deque[_Task], method: str, arguments: tuple[Any, ...]) -> None:
+    def _assign(self, tasks: deque[_Task], method: str, arguments: tuple[Any, ...]) -> None:
         """Give each of the next few shares that has no scorer to the one with the fewest."""
         ranks = self._calls.ranks
         ahead = list(islice(tasks, SHARES_AHEAD * len(ranks)))
         for task in ahead:
             if task.rank is None:
-                task.rank = min(ranks, key=Counter(other.rank for other in ahead).__getitem__)
+                load = Counter(other.rank for other in ahead)
+                task.rank = min(ranks, key=load.__getitem__)
                 task.stream = self._calls.call(task.rank, method, task.share, *arguments)
                 task.received = 0
 
     def _recover(self, lost: WorkerLostError, tasks: deque[_Task]) -> None:
+        """Free the lost scorers' shares for others, and start new scorers if none is left."""
         self._drop(lost)
         for task in tasks:
             if task.rank not in self._calls.ranks:
-                task.rank = task.stream = None
+                task.rank = None
+                task.stream = None
         if not self._calls.ranks:
-            self._build(self._new_room())
+            self._build(self._reserve_again())
 
     def _drop(self, lost: WorkerLostError) -> None:
+        """Go on without the failed scorers, unless too many have been lost in a row."""
         self._losses += 1
         if self._losses > self._config.max_restarts:
             raise RunError(
@@ -175,10 +191,11 @@ class ScorerGroup:
             ) from None
         self._calls.drop_failed()
         left = len(self._calls.ranks)
-        sequel = f"Scoring goes on with {left}." if left else "Starting new scorers."
-        self._terminal.warn(f"{lost}\n{sequel}")
+        outcome = f"Scoring goes on with {left}." if left else "Starting new scorers."
+        self._terminal.warn(f"{lost}\n{outcome}")
 
     def _build(self, reservation: placement.Reservation) -> None:
+        """Start an actor in each bundle, and wait until those that survive have the model."""
         actors = reservation.start(ScorerActor, THREADS, self._embedded)
         self._calls = Calls(
             self._config, actors, [bundle.node for bundle in reservation.bundles], "Scorer"
@@ -186,14 +203,16 @@ class ScorerGroup:
         builds = self._calls.send("build", self._saved, self._options)
         while builds:
             try:
-                return self._terminal.scorers(len(builds), *self._calls.gather(builds)[0])
+                table_placement, warning = self._calls.gather(builds)[0]
+                self._terminal.scorers(len(builds), table_placement, warning)
+                return
             except WorkerLostError as lost:
                 self._drop(lost)
                 builds = {call: rank for call, rank in builds.items() if rank in self._calls.ranks}
-        self._build(self._new_room())
+        self._build(self._reserve_again())
 
-    def _new_room(self) -> placement.Reservation:
-        """Take as many as before or, failing that, half as many, and so on."""
+    def _reserve_again(self) -> placement.Reservation:
+        """Reserve for as many scorers as at the start or, failing that, half as many, and so on."""
         count = self._count
         while count > 1:
             if reservation := self._reserve(count, self._config.wait_seconds):
@@ -202,9 +221,9 @@ class ScorerGroup:
         # Ray may take a minute to give up on a node, and until then it can place nothing.
         if reservation := self._reserve(1, self._config.timeout_seconds):
             return reservation
-        raise RunError(f"No scorer is left, with {placement.shortage(self._needs, '1 scorer')}")
+        raise RunError(f"No scorer is left, with {placement.shortage(self._resources, '1 scorer')}")
 
     def _reserve(self, count: int, seconds: float) -> placement.Reservation | None:
         self._reservation.close()
-        reservation = placement.reserved(self._needs, count, seconds, as_peers=False)
+        reservation = placement.reserved(self._resources, count, seconds, as_peers=False)
         return self._reservation.enter_context(reservation)

@@ -23,7 +23,7 @@ def model(trained):
     return shardline.load(trained.checkpoint.parent, device="cpu", storage={"item": "disk"})
 
 
-def test_an_arrow_table_needs_no_labels(model, trained):
+def test_predict_on_an_arrow_table_needs_no_labels(model, trained):
     scores = model.predict(trained.rows.drop_columns(TARGETS), keep=["item", "tags"])
     assert (model.step, model.labels) == (5, ("label", "liked"))
     assert scores.column_names == ["item", "tags", "score", "score_label", "score_liked"]
@@ -32,7 +32,7 @@ def test_an_arrow_table_needs_no_labels(model, trained):
     assert_scores(as_tensor(scores), trained.expected)
 
 
-def test_a_data_frame_gives_one_with_its_index_and_its_types(model, trained):
+def test_predict_on_a_data_frame_returns_one_with_its_index_and_its_types(model, trained):
     frame = trained.rows.to_pandas()  # in which the users' gaps make them floats
     frame = frame.set_axis([n // 2 for n in range(200)][::-1]).rename(columns={"item": " Item"})
     frame = frame.astype({" Item": "category", "flag": "Int8"}).assign(unrelated=object())
@@ -41,7 +41,7 @@ def test_a_data_frame_gives_one_with_its_index_and_its_types(model, trained):
     assert_scores(as_tensor(pa.Table.from_pandas(scores.iloc[:, 2:])), trained.expected)
 
 
-def test_any_chunks_a_stream_a_dict_and_no_rows_at_all(model, trained):
+def test_predict_takes_chunked_tables_streams_dicts_and_no_rows(model, trained):
     chunked = pa.Table.from_batches(trained.rows.to_batches(7)).slice(3)
     for data in (chunked, chunked.to_reader(), chunked.to_pydict()):
         assert_scores(as_tensor(model.predict(data)), trained.expected[3:])
@@ -102,7 +102,7 @@ def test_a_fork_scores_after_its_parent_did_on_several_threads(model, trained):
         torch.set_num_threads(1)
 
 
-def test_a_fork_scores_while_another_thread_has_its_turn(model, trained, monkeypatch):
+def test_a_fork_scores_while_another_thread_holds_the_models_lock(model, trained, monkeypatch):
     scoring, forked, logits = threading.Event(), threading.Event(), model._scorer.dense.logits
 
     def held_back_once(*inputs):

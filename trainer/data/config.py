@@ -1,4 +1,4 @@
-"""The `data` section of the config."""
+"""The `data` section of the config. The docstring under a key is its entry in the reference."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
@@ -14,10 +14,13 @@ SPLITS = ("train", "valid", "test")
 MAX_VECTOR_WIDTH = 16_384
 
 Texts = Annotated[list[Text], BeforeValidator(listed)]
+# A single label is written back as plain text, and not as a list of one.
 Labels = Annotated[Texts, Field(min_length=1), PlainSerializer(lambda x: x if x[1:] else x[0])]
 
 
 class GeneratedColumn(Section):
+    """One column of ids in generated data."""
+
     values: Annotated[Count, Field(le=2**32)]
     """How many distinct ids."""
     length: Count = 1
@@ -27,6 +30,8 @@ class GeneratedColumn(Section):
 
 
 class GenerateConfig(Section):
+    """Synthetic data with a planted signal, which a run makes for itself."""
+
     train_rows: Count
     """To train on."""
     valid_rows: Count | None = None
@@ -39,6 +44,8 @@ class GenerateConfig(Section):
 
 
 class DataConfig(Section):
+    """A run's files, how they are parsed, the roles of their columns, and the samples' order."""
+
     train: Texts = []
     """Files, folders, globs or URIs, relative to the working directory. Required, unless the data
     is generated."""
@@ -126,6 +133,7 @@ class DataConfig(Section):
 
     @property
     def loss_weights(self) -> list[float]:
+        """Each label's weight in the loss, in the order of `label`."""
         return [self.label_weights.get(name, 1.0) for name in self.label]
 
     @property
@@ -134,13 +142,13 @@ class DataConfig(Section):
 
     @property
     def dense_width(self) -> int:
-        """How many numbers the model gets for a sample: `standard` adds a gap flag a column."""
+        """The width of the model's dense input. `standard` adds a missing flag for each column."""
         values = sum(self.vectors.get(name, 1) for name in self.dense)
         return values + (len(self.dense) if self.dense_transform == "standard" else 0)
 
     @property
     def vector_widths(self) -> dict[str, int]:
-        """Those of `vectors` that are among the dense columns."""
+        """The entries of `vectors` whose columns are in `dense`."""
         return {name: self.vectors[name] for name in self.dense if name in self.vectors}
 
     @property

@@ -1,4 +1,9 @@
-"""Tells whether a run's files are those that it has read before, wherever they now lie."""
+"""Tells whether a resumed run has the files that it trained on before, even if they have moved.
+
+A checkpoint records each file's size, version and checksum. A file with the same size and version
+is taken to be unchanged, and any other is read for its checksum. A new run does not wait for the
+checksums of its training files: threads take them while it trains.
+"""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,45 +35,53 @@ class Fingerprint:
     path: str = field(compare=False)
     bytes: int
     checksum: str | None  # None: the checkpoint was saved before the whole file had been read
-    # As in `Version`. Without them, the checksum is one of `_checksum_of_ends`.
+    # As in `Version`. Old checkpoints lack them, and have a checksum from `_checksum_of_ends`.
     modified: int | None = field(default=None, compare=False)
     tag: str | None = field(default=None, compare=False)
-    constants: dict[str, str | None] = field(default_factory=dict)  # from its folders' names
+    constants: dict[str, str | None] = field(default_factory=dict)  # as in `UserFile`
 
 
 Fingerprints = dict[str, list[Fingerprint]]  # by split
 
 
 class Checksums:
-    """The fingerprints of a run's files. Those of new training files are taken while it trains."""
+    """The fingerprints of a run's files. Those of new training files are taken while it trains.
+
+    `change` describes how the training files differ from the recorded ones, if they do.
+    """
 
     def __init__(
         self, files: Mapping[str, Sequence[UserFile]], recorded: Fingerprints, note: Note = print
     ) -> None:
-        """Read the files whose size, time or tag is not as `recorded`, but no new training file."""
+        """Read the files whose size, time or tag is not as `recorded`, but no new training file.
+
+        `recorded` comes from the checkpoint that the run resumes from, and is empty in a new run.
+        """
         self._train = files["train"]
         self._known: Fingerprints = {}
         self._stop = threading.Event()
-        self._is_store_out = False  # for so long that no other file is worth a try
+        self._is_store_down = False  # an outage has lasted, so no other file is worth a try
         self._reads: list[Future[None]] = []
         self._note = note
         with self._threads() as pool:
             for split, listed in files.items():
                 earlier = recorded.get(split, [])
-                take = partial(self._fingerprint, among=len(earlier), may_wait=split == "train")
-                found = pool.map(take, listed, [*earlier, *[None] * len(listed)])
-                self._known[split] = list(found)
+                fingerprint = partial(
+                    self._fingerprint, split_files=len(earlier), may_defer=split == "train"
+                )
+                padded = [*earlier, *[None] * len(listed)]  # a new file has no earlier one
+                self._known[split] = list(pool.map(fingerprint, listed, padded))
         self.change = _first_change(recorded["train"], self._known["train"]) if recorded else None
 
     def fingerprints(self) -> Fingerprints:
-        """Return all that is known by now."""
+        """Return a copy of the fingerprints. A training file's may still lack its checksum."""
         return {split: list(known) for split, known in self._known.items()}
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Meanwhile, threads take the checksums that are still missing."""
+        """Within this context, threads take the checksums that are still missing."""
         with self._threads() as pool:
-            self._reads = [pool.submit(self._read, n) for n in self._unread()]
+            self._reads = [pool.submit(self._take_checksum, n) for n in self._unread()]
             yield
 
     @property
@@ -78,14 +91,14 @@ class Checksums:
     def finish(self) -> list[str]:
         """Wait for the checksums, and return the files that changed or failed as they were read."""
         wait(self._reads)
-        self._is_store_out = False
+        self._is_store_down = False
         for n in self._unread():  # a store that was out of reach may be back
-            self._read(n)
+            self._take_checksum(n)
         return [self._train[n].path for n in self._unread()]
 
     @contextmanager
     def _threads(self) -> Iterator[ThreadPoolExecutor]:
-        """They stop at their next block when this is left, so that Ctrl-C waits for no file."""
+        """Yield a pool whose reads stop at their next block on exit, so Ctrl-C is not delayed."""
         self._stop.clear()
         with storage_threads(THREADS, "checksum") as pool:
             try:
@@ -94,44 +107,51 @@ class Checksums:
                 self._stop.set()
 
     def _fingerprint(
-        self, file: UserFile, earlier: Fingerprint | None, among: int, may_wait: bool
+        self, file: UserFile, earlier: Fingerprint | None, split_files: int, may_defer: bool
     ) -> Fingerprint:
-        """Return a file's, which equals the `earlier` one in its place only if the content does."""
+        """Return a file's fingerprint, which equals the `earlier` one only if the content does.
+
+        `earlier` was recorded at the same index of the split, as one of `split_files`. With
+        `may_defer`, the checksum is left for later, unless the comparison needs it.
+        """
         unread = _with_checksum(file, None)
         if earlier and earlier.bytes == unread.bytes:
             if _has_same_version(earlier, unread):
                 return replace(unread, checksum=earlier.checksum)
-            if earlier.modified is None and earlier.checksum == _checksum_of_ends(file.path, among):
+            is_old_format = earlier.modified is None
+            if is_old_format and earlier.checksum == _checksum_of_ends(file.path, split_files):
                 return replace(earlier, path=file.path)
-            may_wait = may_wait and earlier.checksum is None
-        if may_wait:
+            may_defer = may_defer and earlier.checksum is None
+        if may_defer:
             return unread
         if unread.bytes >= NOTED_BYTES:
             self._note(f"Reading {file.path} for its checksum.")
         return _with_checksum(file, _checksum(file, self._stop))
 
     def _unread(self) -> list[int]:
+        """Return the indices of the training files that have no checksum of their whole content."""
         known = self._known["train"]
         return [n for n, x in enumerate(known) if x.checksum is None or x.modified is None]
 
-    def _read(self, n: int) -> None:
-        """The workers report a failure, if they still need the file."""
+    def _take_checksum(self, n: int) -> None:
+        """Take a training file's checksum. A failure is left for the workers to report."""
         try:
-            if not self._is_store_out and (checksum := _checksum(self._train[n], self._stop)):
+            if not self._is_store_down and (checksum := _checksum(self._train[n], self._stop)):
                 self._known["train"][n] = _with_checksum(self._train[n], checksum)
         except RunError:
-            self._is_store_out = True
+            self._is_store_down = True
         except UserError:
             return
 
 
 def _has_same_version(old: Fingerprint, new: Fingerprint) -> bool:
-    """An object's ETag is enough, as its time changes with each upload or copy."""
+    """Compare tags and times. For an object only the ETag counts, as a copy changes its time."""
     is_object = not local_path(new.path) and bool(new.tag)
     return old.tag == new.tag and (is_object or old.modified == new.modified)
 
 
 def _first_change(earlier: list[Fingerprint], now: list[Fingerprint]) -> str | None:
+    """Describe the first file that differs or may differ, for a message."""
     for old, new in zip_longest(earlier, now):
         if old != new:
             was, is_now = (f"{f.path} ({f.bytes:,} bytes)" if f else "no file" for f in (old, new))
@@ -154,7 +174,7 @@ def _with_checksum(file: UserFile, checksum: str | None) -> Fingerprint:
 
 
 def _checksum(file: UserFile, stop: threading.Event) -> str | None:
-    """Return that of the whole file, or None if it was stopped."""
+    """Return the checksum of the whole file, or None if `stop` was set before the end."""
     if stop.is_set():
         return None
     blocks = file.unchanged(blocks_of(file.path, file.version))
@@ -163,6 +183,7 @@ def _checksum(file: UserFile, stop: threading.Event) -> str | None:
 
 
 def blocks_of(path: str, version: Version | None = None) -> Iterator[bytes]:
+    """Yield a file's bytes in blocks, for `checksum_of`."""
     with opened(path, version) as handle:
         yield from iter(partial(handle.read, READ_BYTES), b"")
 
@@ -174,9 +195,9 @@ def checksum_of(blocks: Iterable[bytes]) -> str:
     return digest.hexdigest()
 
 
-def _checksum_of_ends(path: str, among: int) -> str:
-    """A checkpoint without files' times covers 256 MiB of a split: both ends of each file."""
-    share = max(2**28 // among, 2**16)
+def _checksum_of_ends(path: str, split_files: int) -> str:
+    """Return the checksum of old checkpoints: of both ends of each file, 256 MiB in a split."""
+    share = max(2**28 // split_files, 2**16)
     with opened(path) as file:
         size = file.size()
         head = min(size, share) // 2

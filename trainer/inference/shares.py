@@ -1,4 +1,4 @@
-"""Cuts the input into shares, which scorers take in turns."""
+"""Cuts a scoring job's input into shares, its units of work, which scorers take in turns."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,7 +9,7 @@ from trainer.data.transforms.encoder import Encoder, Piece
 
 SHARE_ROWS = 2**20
 TEXT_BYTES_PER_ROW = 128  # a guess, as a text file does not tell its length
-PIECES_AHEAD = 2  # that a thread reads of its stretch of a file before they are wanted
+PIECES_AHEAD = 2  # that a thread prefetches from its segment of a file
 
 
 # Files, or parts of files, that one scorer takes at a time.
@@ -32,13 +32,14 @@ def shares(files: Sequence[UserFile], scorers: int = 1) -> list[Share]:
 
 def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
     """Yield a share's pieces in order, while threads read further on."""
-    stretches = (stretch for file in share for stretch in _stretches(file, encoder))
-    return prefetch_chain(stretches, PIECES_AHEAD, "read")
+    segments = (segment for file in share for segment in _segments(file, encoder))
+    return prefetch_chain(segments, PIECES_AHEAD, "read")
 
 
-def _stretches(file: UserFile, encoder: Encoder) -> Iterable[Iterator[Piece]]:
+def _segments(file: UserFile, encoder: Encoder) -> Iterable[Iterator[Piece]]:
+    """Return the parts of a file that threads can read side by side."""
     if isinstance(file, ParquetSource):
-        return file.stretches(encoder)
+        return file.segments(encoder)
     return [file.pieces(encoder, threaded=True)]
 
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from trainer.core.errors import UserError
 from trainer.models.config import ModelSpec
-from trainer.models.custom import blamed, build_own
+from trainer.models.custom import as_user_error, build_own
 from trainer.models.dcn_v2 import DcnV2
 from trainer.models.deepfm import DeepFm
 from trainer.models.din import Din
@@ -54,7 +54,10 @@ def build_model(spec: ModelSpec) -> nn.Module:
         model = build(shapes_of(spec), spec.model)
         # Lazy modules make their weights in the first forward pass, which must be seeded too.
         if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
-            with torch.no_grad(), blamed(spec.model.name, "fails on a small batch on the CPU"):
+            with (
+                torch.no_grad(),
+                as_user_error(spec.model.name, "fails on a small batch on the CPU"),
+            ):
                 try_out(model.eval(), spec, blank_batch(shapes_of(spec), 2))
         return model.train()
 

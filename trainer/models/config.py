@@ -1,4 +1,4 @@
-"""The `model` section of the config."""
+"""The `model` section of the config. The docstring under a key is its entry in the reference."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,12 +10,14 @@ from trainer.core.errors import suggest
 from trainer.core.schema import Schema
 from trainer.core.section import BelowOne, Count, Section, Text, listed, without_nulls
 
-OWN = "own"
+OWN = "own"  # the tag of a user's own class, among the kinds of `ModelConfig`
 
 Widths = Annotated[list[Count], BeforeValidator(listed)]
 
 
 class BuiltInConfig(Section):
+    """The keys that all built-in models have."""
+
     name: str
     bottom: Widths = [64]
     """Layer widths of the MLP over the dense columns."""
@@ -26,10 +28,14 @@ class BuiltInConfig(Section):
 
 
 class DlrmConfig(BuiltInConfig):
+    """DLRM: the dot products of all pairs of features, and then an MLP."""
+
     name: Literal["dlrm"] = "dlrm"
 
 
 class DcnV2Config(BuiltInConfig):
+    """DCN-v2: low-rank cross layers, and then an MLP."""
+
     name: Literal["dcn_v2"] = "dcn_v2"
     cross_layers: Count = 2
     """How many there are."""
@@ -38,10 +44,14 @@ class DcnV2Config(BuiltInConfig):
 
 
 class DeepFmConfig(BuiltInConfig):
+    """DeepFM: a factorization machine beside an MLP."""
+
     name: Literal["deepfm"] = "deepfm"
 
 
 class MmoeConfig(BuiltInConfig):
+    """MMoE: shared experts, and a gate and a tower for each label."""
+
     name: Literal["mmoe"] = "mmoe"
     top: Widths = [64]
     """Layer widths of each label's tower."""
@@ -52,11 +62,16 @@ class MmoeConfig(BuiltInConfig):
 
 
 class AttentionConfig(BuiltInConfig):
+    """The keys of the models that attend over sequence features."""
+
     candidates: Annotated[dict[Text, Text], BeforeValidator(without_nulls)] = {}
     """By sequence, the feature that [attends over it](../guides/models.md#histories)."""
 
     def pairs(self, tables: Mapping[str, str], sequences: Collection[str]) -> dict[str, str | None]:
-        """Return each sequence's candidate, given every feature's table."""
+        """Return each sequence's candidate, given every feature's table.
+
+        Unless `candidates` names one, it is the pooled feature that shares the sequence's table.
+        """
         pooled = [name for name in tables if name not in sequences]
         if not sequences:
             raise ValueError(
@@ -90,6 +105,8 @@ class AttentionConfig(BuiltInConfig):
 
 
 class DinConfig(AttentionConfig):
+    """DIN: an MLP weighs each item of a history, given the candidate."""
+
     name: Literal["din"] = "din"
     attention: Annotated[Widths, Field(min_length=1)] = [64, 32]
     """Layer widths of the MLP that scores an item."""
@@ -98,6 +115,8 @@ class DinConfig(AttentionConfig):
 
 
 class TransformerConfig(AttentionConfig):
+    """A transformer encoder over each history."""
+
     name: Literal["transformer"] = "transformer"
     layers: Count = 2
     """How many blocks there are."""
@@ -114,14 +133,14 @@ class TransformerConfig(AttentionConfig):
 
 
 class OwnModelConfig(Section):
-    """Its other keys are the arguments of the user's class."""
+    """A user's class, named as package.module:Class. All other keys are its arguments."""
 
     model_config = ConfigDict(extra="allow")
     name: Text
 
 
 def _kind(section: Any) -> str:
-    """What is no section at all is left for the default model to refuse."""
+    """Return a section's tag. A value that is no section gets the default's, which refuses it."""
     name = section.get("name") if isinstance(section, dict) else getattr(section, "name", None)
     return OWN if {":", "."} & set(str(name)) or name == OWN else str(name or "dcn_v2")
 

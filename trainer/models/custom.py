@@ -35,12 +35,12 @@ _LIBRARY_PREFIXES = ("<", *(f"{folder}/" for folder in _LIBRARY_FOLDERS))
 def build_own(shapes: Shapes, config: OwnModelConfig) -> nn.Module:
     kind = _import(config.name)
     arguments = _arguments(kind, config)
-    with blamed(config.name, "cannot be built"):
+    with as_user_error(config.name, "cannot be built"):
         return kind(shapes, **arguments)
 
 
 @contextmanager
-def blamed(name: str, failure: str) -> Iterator[None]:
+def as_user_error(name: str, failure: str) -> Iterator[None]:
     """Report an error in the user's code as theirs, with the last line of it that ran."""
     try:
         yield
@@ -79,7 +79,7 @@ def _import(name: str) -> type[nn.Module]:
     is_here = Path(*module_name.split(".")).with_suffix(".py").exists()
     if is_here and loaded and Path(loaded).resolve() not in local:
         raise UserError(f"model.name: {name} is hidden by {loaded}. Rename your {package!r}.")
-    with blamed(name, f"cannot be imported, from {here} or from the installed packages"):
+    with as_user_error(name, f"cannot be imported, from {here} or from the installed packages"):
         module = importlib.import_module(module_name)
     classes = {
         key: value

@@ -6,7 +6,7 @@ from torch import Tensor
 from trainer.core.errors import UserError
 from trainer.models.build import blank_batch, build_model, seeded, shapes_of, try_out
 from trainer.models.config import ModelSpec, OwnModelConfig
-from trainer.models.custom import blamed
+from trainer.models.custom import as_user_error
 from trainer.models.interface import Shapes
 from trainer.ops.gather import length_mask
 
@@ -31,7 +31,7 @@ def check_own_model(spec: ModelSpec) -> None:
                 "trained ones must be float32: train.precision sets how they are computed with."
             )
 
-    with seeded(0), blamed(name, f"fails on {_BATCH}"):
+    with seeded(0), as_user_error(name, f"fails on {_BATCH}"):
         batch = _small_batch(shapes_of(spec))
         logits = try_out(model, spec, batch)
         if not logits.requires_grad:

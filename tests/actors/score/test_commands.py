@@ -228,7 +228,7 @@ def test_output_is_replaced_only_if_asked_and_only_by_a_whole_one(trained, valid
     assert "is among the input" in predict(trained, valid, output=valid).refusal()
 
 
-def test_a_signal_in_the_middle_leaves_nothing(trained, valid, tmp_path):
+def test_a_signal_during_predict_leaves_no_file(trained, valid, tmp_path):
     flags = "--data", *[valid] * 2000, "--output", "out/scores.parquet", "--batch-size", "2"
     command = [
         sys.executable,

@@ -45,7 +45,7 @@ def test_an_export_is_replaced_only_if_asked_and_then_wholly(export, small):
     assert json.loads(Path("model/spec.json").read_text())["tables"]["tag"]["precision"] == "int8"
 
 
-def test_no_other_file_is_ever_replaced(export, small):
+def test_export_never_replaces_a_file_that_is_not_an_exports(export, small):
     Path("notes").mkdir()
     Path("notes/spec.json").write_text('{"tables": 3}')
     before = contents()
@@ -56,7 +56,7 @@ def test_no_other_file_is_ever_replaced(export, small):
 
 
 @pytest.mark.parametrize("earlier", [False, True])
-def test_a_signal_in_the_middle_leaves_what_was_there(export, earlier):
+def test_a_signal_during_an_export_leaves_the_earlier_one(export, earlier):
     def write_and_stop(*arguments):
         write_table(*arguments)
         assert any(name.endswith(".safetensors") for name in contents().keys() - before.keys())
@@ -94,6 +94,6 @@ def test_an_export_that_was_cut_short_while_its_files_moved_in_is_simply_done_ag
         (["--parquet", "item", "--ids", "items.csv"], "--ids: there is no data file at"),
     ],
 )
-def test_a_mistake_gives_exit_code_2_and_no_folder(export, flags, message):
+def test_a_mistaken_export_gives_exit_code_2_and_no_folder(export, flags, message):
     assert message in export("model", *flags).refusal()
     assert [*Path().iterdir()] == []

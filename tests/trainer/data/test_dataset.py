@@ -149,7 +149,7 @@ def test_an_id_with_points_that_is_no_number_is_text_under_semicolons_too(tmp_pa
     assert samples(tmp_path / "a.csv") == samples(tmp_path / "b.csv")
 
 
-def test_misshapen_rows_are_skipped_and_counted_if_asked(tmp_path, expected):
+def test_rows_with_the_wrong_number_of_fields_are_skipped_and_counted_if_asked(tmp_path, expected):
     (path := tmp_path / "torn.csv").write_text(CSV.replace("\n0", "\n1,2\n\n0") + "0,1,2,3,4,5\n")
     for _ in ("converted", "from the cache"):
         assert samples(path, bad_rows="skip") == expected
@@ -157,7 +157,7 @@ def test_misshapen_rows_are_skipped_and_counted_if_asked(tmp_path, expected):
 
 
 @pytest.mark.parametrize("repeats", [1, 10**5])
-def test_skipping_hides_neither_a_short_header_nor_a_stray_quote(tmp_path, repeats):
+def test_skipping_bad_rows_hides_neither_a_short_header_nor_a_stray_quote(tmp_path, repeats):
     header, rows = SHORT_HEADER.split("\n", 1)
     (path := tmp_path / "short.csv").write_text(f"{header}\n{rows * repeats}")
     with pytest.raises(UserError, match=r"line 2: .* none is skipped.* the header lacks a name"):

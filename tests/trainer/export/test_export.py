@@ -56,7 +56,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_the_example_scores_without_shardline_ray_torchrec_or_fbgemm(trained, exported):
+def test_the_exported_script_scores_without_shardline_ray_torchrec_or_fbgemm(trained, exported):
     files = exported / "score.py", exported, trained.saved.config.data.valid[0]
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_US, *files], text=True)
     assert_scores(torch.from_numpy(np.loadtxt(printed.splitlines())), trained.expected, 1e-5)
@@ -193,14 +193,14 @@ def test_a_users_model_that_cannot_be_exported_is_named(tmp_path, name, capfd):
     ],
     ids=str,
 )
-def test_the_example_reads_an_id_as_training_does(ids):
+def test_the_exported_script_reads_an_id_as_training_does(ids):
     column = pa.array(ids)
     keys, present = id_keys(flatten(column, None)[1], direct=False)
     expected = [int(key) % 2**64 if real else None for key, real in zip(keys, present, strict=True)]
     assert list(map(score.key_of, column.to_pylist())) == expected
 
 
-def test_the_example_splits_text_as_training_does(tmp_path):
+def test_the_exported_script_splits_text_as_training_does(tmp_path):
     path = tmp_path / "clicks.parquet"
     columns = {
         "label": [0, 1, 1, 0],
@@ -231,7 +231,7 @@ def test_vectors_padding_and_pairs_need_format_2_and_score_alike(notated, export
     assert_scores(scores(folder, notated.rows), notated.expected, 1e-5)
 
 
-def test_the_example_refuses_lists_and_vectors_that_are_printed(notated, tmp_path):
+def test_the_exported_script_refuses_lists_and_vectors_that_are_printed(notated, tmp_path):
     served = score.Export(export(notated, tmp_path / "model"))
     for name in ("tags", "taste"):
         printed = [str(cell) for cell in notated.rows[name].to_pylist()]

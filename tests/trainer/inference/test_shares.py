@@ -55,9 +55,9 @@ def test_threads_decode_every_row_once_and_in_order(tmp_path_factory, group, sta
     assert found == 2 * [*range(100)][start : start + rows]
 
 
-def test_stretches_end_with_row_groups_and_name_a_bad_row_by_the_file(tmp_path):
+def test_segments_end_with_row_groups_and_name_a_bad_row_by_the_file(tmp_path):
     part = written(tmp_path, ["1"] * 57 + ["x"] + ["1"] * 42, group=10).part(5, 55)
-    sizes = [sum(len(piece()) for piece in stretch) for stretch in part.stretches(NUMBERS)]
+    sizes = [sum(len(piece()) for piece in segment) for segment in part.segments(NUMBERS)]
     assert sizes == [15, 20, 15]
     with pytest.raises(UserError, match="row 58, column 'n'"):
         [piece() for piece in pieces([part.part(0, 5), ParquetSource(part.path, 100)], NUMBERS)]

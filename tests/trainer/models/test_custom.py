@@ -41,7 +41,7 @@ def test_weights_of_any_kind_train_as_in_plain_torch(one_or_two, clicks_file, na
 def test_all_workers_start_from_the_first_ones_weights(ranks, clicks_file):
     config = own(clicks_file, "Unseeded")
     case = config, plan_for(config, 2), load_splits(config)
-    first, second = ranks.run(2, lambda peers: Trainer(*case, peers).dense.model.head.bias.item())
+    first, second = ranks.run(2, lambda comm: Trainer(*case, comm).dense.model.head.bias.item())
     assert first == second
 
 
@@ -71,7 +71,7 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why(
 ):
     config = own(clicks_file, name, train={"compile": True})
     case = config, plan_for(config, 1, "cuda"), load_splits(config)
-    (warning,) = gpu_ranks.run(1, lambda peers: Trainer(*case, peers).dense.warning)
+    (warning,) = gpu_ranks.run(1, lambda comm: Trainer(*case, comm).dense.warning)
     assert re.search(f"{name} cannot be compiled.*{why}", warning) if why else warning is None
     assert_matches_plain(run(gpu_ranks, 1, config, 20), config, 20)
 

@@ -85,9 +85,9 @@ def test_fused_cross_layers_learn_what_the_plain_ones_do(gpu_ranks, clicks_file)
         config = click_config(clicks_file, tables=tables, model=model, train=train, optimizer=BRISK)
         case = config, plan_for(config, 1, "cuda"), load_splits(config)
 
-        def work(peers):
+        def work(comm):
             with patch.object(cross, "_launch", wraps=cross._launch) as launch:
-                trainer = Trainer(*case, peers)
+                trainer = Trainer(*case, comm)
             before = state_of(trainer)
             list(trainer.train(5))
             return state_of(trainer) - before, launch.called
@@ -107,13 +107,13 @@ def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers):
     config = click_config(clicks_file, tables=tables, features=sums, **changes)
     case = config, plan_for(config, workers, "cuda"), load_splits(config)
 
-    def work(peers):
-        assert dtype_of_sums(config.embedding_spec, case[1], peers.device) == torch.bfloat16
+    def work(comm):
+        assert dtype_of_sums(config.embedding_spec, case[1], comm.device) == torch.bfloat16
         with patch(
             "trainer.embeddings.sharding.collection.dtype_of_sums", return_value=torch.float32
         ):
-            in_fp32 = learn(Trainer(*case, peers), 20)
-        assert torch.equal(learn(Trainer(*case, peers), 20), in_fp32)
+            in_fp32 = learn(Trainer(*case, comm), 20)
+        assert torch.equal(learn(Trainer(*case, comm), 20), in_fp32)
 
     gpu_ranks.run(workers, work)
 
@@ -130,8 +130,8 @@ def test_no_stage_of_a_step_synchronises_with_the_gpu(
     )
     splits, plan = load_splits(config), plan_for(config, workers, "cuda")
 
-    def work(peers):
-        trainer = Trainer(config, plan, splits, peers)
+    def work(comm):
+        trainer = Trainer(config, plan, splits, comm)
         list(trainer.train(17))  # in which the caches meet their longest batch
         torch.cuda.set_sync_debug_mode("error")
         try:

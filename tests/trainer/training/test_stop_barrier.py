@@ -19,7 +19,7 @@ def stopped_at(limit):
 
 
 @pytest.mark.parametrize("pipeline", ["serial", "sync", "semi_sync"])
-def test_a_stopped_run_is_one_that_was_meant_to_end_there(tiered_case, pipeline):
+def test_a_stopped_run_equals_one_that_was_planned_to_end_at_that_step(tiered_case, pipeline):
     case = tiered_case(pipeline)
     trainer = Trainer(*case, ALONE)
     assert [report.step for report in trainer.train(1000, stopped_at(21))] == [21]

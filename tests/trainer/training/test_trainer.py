@@ -35,7 +35,7 @@ def test_another_seed_gives_another_model(ranks, clicks_file):
         assert not torch.allclose(first.tensors()[name], second.tensors()[name], atol=0.01)
 
 
-def test_wild_dense_values_give_a_finite_loss(tmp_path):
+def test_huge_infinite_and_missing_dense_values_give_a_finite_loss(tmp_path):
     lines = (
         f"{n % 2},{value},{n}" for n, value in enumerate(["-3", "1e30", "inf", "", "-inf"] * 9)
     )

@@ -1,4 +1,8 @@
-"""The live files of a Delta Lake table. Its folder also keeps deleted and replaced ones."""
+"""Finds the live files of a Delta Lake table, whose folder also keeps deleted and replaced ones.
+
+The `deltalake` package only reads the log. The files are then read as plain Parquet, so a table is
+refused if it uses a feature under which that would give other rows.
+"""
 
 import os
 import re
@@ -14,7 +18,7 @@ from trainer.io.outage import Outage, patiently
 from trainer.io.paths import QUICK_RETRIES, local_path
 
 LOG = "_delta_log"
-COPY_IT = "Copy its rows to plain Parquet files, and name those."
+COPY_ADVICE = "Copy its rows to plain Parquet files, and name those."
 
 # The version to read of each table, by the table's id, which stays the same if the table moves.
 Versions = dict[str, int]
@@ -22,7 +26,7 @@ Versions = dict[str, int]
 # deltalake puts a coloured arrow on a new line in place of each colon of an error.
 _CAUSED_BY = re.compile(r"\s*(\x1b\[\d+m)?↳(\x1b\[0m)?\s*")
 # Reader features that change nothing in plain Parquet files, or whose use is checked below.
-_HARMLESS = {
+_SUPPORTED_FEATURES = {
     "columnMapping",
     "deletionVectors",
     "timestampNtz",
@@ -36,7 +40,7 @@ _HARMLESS = {
 
 @dataclass(frozen=True)
 class DeltaTable:
-    """One version of a table."""
+    """The columns and the live files of one version of a table."""
 
     root: str
     columns: tuple[str, ...]  # a file from before a column was added lacks it
@@ -44,8 +48,8 @@ class DeltaTable:
 
     @classmethod
     def load(cls, root: str, versions: Versions) -> Self:
-        """Read the version that `versions` names, or else the newest, and enter that there."""
-        import deltalake  # only those who have such a table wait for the import
+        """Read the version that `versions` pins. If it has none, read the newest and pin that."""
+        import deltalake  # slow to import, and most runs have no such table
 
         location = str(local_path(root) or root)
         options = {"max_retries": str(QUICK_RETRIES)} if "://" in location else None
@@ -65,7 +69,7 @@ class DeltaTable:
                     table.load_as_version(version)
                 if feature := _unsupported_feature(table):
                     raise UserError(
-                        f"{subject} uses {feature}, which Shardline cannot read. {COPY_IT}"
+                        f"{subject} uses {feature}, which Shardline cannot read. {COPY_ADVICE}"
                     )
                 actions = pa.table(table.get_add_actions(flatten=False))
             except (deltalake.exceptions.DeltaError, OSError) as error:
@@ -82,8 +86,9 @@ class DeltaTable:
 
 
 def _unsupported_feature(table: Any) -> str | None:
+    """Name a feature of a `deltalake.DeltaTable` that plain Parquet readers would get wrong."""
     features = set(table.protocol().reader_features or ())
-    if unknown := sorted(features - _HARMLESS):
+    if unknown := sorted(features - _SUPPORTED_FEATURES):
         return f"the feature {unknown[0]}"
     if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
         return "column mapping"
@@ -93,11 +98,12 @@ def _unsupported_feature(table: Any) -> str | None:
 
 
 def _live_files(root: str, actions: pa.Table) -> dict[str, dict[str, str | None]]:
+    """Return `DeltaTable.files`, given the log's `add` actions."""
     paths = [unquote(path) for path in actions["path"].to_pylist()]
     if any(path.startswith("/") or ":/" in path for path in paths):
         raise UserError(
             f"The Delta Lake table {root} has files outside its folder, as a shallow clone does, "
-            f"which Shardline cannot read. {COPY_IT}"
+            f"which Shardline cannot read. {COPY_ADVICE}"
         )
     partitions: list[dict[str, str | None]] = [{}] * len(paths)
     if "partition" in actions.column_names:

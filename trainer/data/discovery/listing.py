@@ -1,4 +1,8 @@
-"""From the files, folders and globs that a user names to a list of files."""
+"""Expands the files, folders and globs that a user names into a list of files.
+
+It works on disks and in object stores. In a Delta Lake table, only the files that its log calls
+live are listed. Hudi and Iceberg tables are refused.
+"""
 
 import glob
 import os
@@ -27,6 +31,7 @@ Constants = tuple[tuple[str, str | None], ...]
 
 MAX_NAMED = 3  # files in one note
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+# The subfolders that mark a folder as a table of these formats.
 _HUDI = ".hoodie"
 _ICEBERG = "metadata"
 _TABLE_MARKERS = (delta.LOG, _HUDI, _ICEBERG)
@@ -38,10 +43,11 @@ class Listed:
 
     path: str
     outright: bool  # it was named itself, not through a folder or a glob
+    # The Delta Lake table whose folder it is in.
     table: delta.DeltaTable | None = field(default=None, repr=False, compare=False)
 
     def identity(self) -> object:
-        """Return what is equal for all links to a file, and all spellings of its path."""
+        """Return a key that is equal for all links to a file, and all spellings of its path."""
         if local := local_path(self.path):
             with reading(self.path):
                 status = local.stat()
@@ -49,7 +55,10 @@ class Listed:
         return posixpath.normpath(self.path)
 
     def constants(self, stored: Iterable[str]) -> Constants:
-        """Return the columns of folders such as day=3/, and those that only a table's log has."""
+        """Return the columns from partition folders such as day=3/, and from a table's log.
+
+        A column that is `stored` in the file itself is left out.
+        """
         folders = (part for part in self.path.split("/")[:-1] if "=" in part[1:])
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
         values = {name: None if value == _HIVE_NULL else value for name, value in pairs}
@@ -63,51 +72,58 @@ class Lister:
     """Lists files for one command, which sees each Delta Lake table at one version."""
 
     def __init__(self, note: Note, versions: Mapping[str, int] | None = None) -> None:
+        """`versions` pins tables, by their ids. Any other is read at its newest, and added."""
         self._note = note
         self.versions = dict(versions or {})
-        self._tables: dict[str, delta.DeltaTable | None] = {}  # that each folder is part of
+        self._tables: dict[str, delta.DeltaTable | None] = {}  # by each folder seen so far
 
     def files(self, entries: Iterable[str], key: str) -> list[Listed]:
-        """List the files of each file, folder or glob, in the order given and then by name."""
+        """List the files of each file, folder or glob, in the order given and then by name.
+
+        `key` is the config key or the flag that the entries come from, for messages.
+        """
         found: list[Listed] = []
-        dead: list[str] = []
+        removed: list[str] = []  # in a table's folder, and not live in its log
         for entry in map(absolute, entries):
             with reading(entry):
                 matches = {file.path: file for file in self._matches(entry)}
             if not matches:
                 raise NoData(f"{key}: there is no data file at {entry}. Check the path.")
-            for path in sorted(matches, key=_natural):
+            for path in sorted(matches, key=_natural_key):
                 file = matches[path]
                 if file.table and path not in file.table.files:
-                    dead.append(path)
+                    removed.append(path)
                 else:
                     found.append(file)
-        if dead and not found:
+        if removed and not found:
             raise UserError(
-                f"{key}: {some_of(dead)} is in the folder of a Delta Lake table, whose log does "
+                f"{key}: {some_of(removed)} is in the folder of a Delta Lake table, whose log does "
                 "not list it as live. Name the table's folder."
             )
-        if dead:
-            self._note(f"{key} leaves out {some_of(dead)}: the Delta Lake table no longer has it.")
+        if removed:
+            self._note(
+                f"{key} leaves out {some_of(removed)}: the Delta Lake table no longer has it."
+            )
         return found
 
     def _matches(self, entry: str) -> Iterator[Listed]:
+        """Yield one entry's files. It counts as a glob only if nothing has that very name."""
         if re.fullmatch(r"\w+://[^/]+", entry):  # a whole bucket
             entry += "/"
         _, path = patiently(lambda: locate(entry))  # which may ask for a bucket's region
-        prefix = entry.removesuffix(path)
+        prefix = entry.removesuffix(path)  # such as s3://
         path = posixpath.normpath(path) if ".." not in path.split("/") else path.rstrip("/")
         kind = kind_of(prefix + path)
         if kind != fs.FileType.NotFound or Path(path).is_symlink():
-            yield from self._below(prefix + path, kind, outright=True)
+            yield from self._walk(prefix + path, kind, outright=True)
         elif glob.has_magic(path):
             parts = PurePosixPath(path).parts
-            fixed = next(i for i, part in enumerate(parts) if glob.has_magic(part))
-            folder = prefix + str(PurePosixPath(*parts[:fixed]))
-            for match, kind in _glob(folder, kind_of(folder), parts[fixed:]):
-                yield from self._below(match, kind, outright=False)
+            first_pattern = next(i for i, part in enumerate(parts) if glob.has_magic(part))
+            folder = prefix + str(PurePosixPath(*parts[:first_pattern]))
+            for match, kind in _glob(folder, kind_of(folder), parts[first_pattern:]):
+                yield from self._walk(match, kind, outright=False)
 
-    def _below(self, location: str, kind: fs.FileType, outright: bool) -> Iterator[Listed]:
+    def _walk(self, location: str, kind: fs.FileType, outright: bool) -> Iterator[Listed]:
         """Yield a file, or all files below a folder."""
         real = os.path.realpath(local) if (local := local_path(location)) else location
         if local and real != str(local) and self._table_of(posixpath.dirname(real)):
@@ -117,8 +133,9 @@ class Lister:
             if kind == fs.FileType.File or (local and local.is_symlink()):
                 yield Listed(location, outright, self._table_of(parent))
             return
-        names = _names(location)
-        if names.keys().isdisjoint(_TABLE_MARKERS):  # which spares a request for each
+        names = _list_folder(location)
+        # The listing may show that this is no table's root, which saves a request for each marker.
+        if names.keys().isdisjoint(_TABLE_MARKERS):
             self._tables.setdefault(location, self._table_of(parent))
         if table := self._table_of(location):
             live = (file for file in table.files if file.startswith(f"{location}/"))
@@ -126,14 +143,15 @@ class Lister:
         else:
             for name in filter(_is_visible, names.keys() - _run_files(set(names))):
                 child = f"{location}/{name}"
-                yield from self._below(child, names[name] or kind_of(child), outright=False)
+                yield from self._walk(child, names[name] or kind_of(child), outright=False)
 
     def _table_of(self, folder: str) -> delta.DeltaTable | None:
         """Return the Delta Lake table that a folder is part of. Other kinds are refused."""
-        if not folder.rpartition("://")[2].strip("/") or folder.endswith(":"):
+        is_root = not folder.rpartition("://")[2].strip("/") or folder.endswith(":")
+        if is_root:
             return None
         if folder not in self._tables:
-            if _has(folder, delta.LOG):
+            if _has_subfolder(folder, delta.LOG):
                 self._tables[folder] = delta.DeltaTable.load(folder, self.versions)
             else:
                 _refuse_other_tables(folder)
@@ -142,19 +160,19 @@ class Lister:
 
 
 def _refuse_other_tables(folder: str) -> None:
-    kind = "Hudi" if _has(folder, _HUDI) else None
-    if _has(folder, _ICEBERG):
-        names = _names(f"{folder}/{_ICEBERG}")
+    kind = "Hudi" if _has_subfolder(folder, _HUDI) else None
+    if _has_subfolder(folder, _ICEBERG):
+        names = _list_folder(f"{folder}/{_ICEBERG}")
         if any(re.match(r"(v\d+|\d+-.*)(\.gz)?\.metadata\.json", name) for name in names):
             kind = "Iceberg"
     if kind:
         raise UserError(
             f"{folder} is an Apache {kind} table, which Shardline cannot read: its folder also "
-            f"keeps deleted and replaced rows. {delta.COPY_IT}"
+            f"keeps deleted and replaced rows. {delta.COPY_ADVICE}"
         )
 
 
-def _has(folder: str, subfolder: str) -> bool:
+def _has_subfolder(folder: str, subfolder: str) -> bool:
     # A user may be allowed to read their data, and nothing in the folders above it.
     try:
         return bool(kind_of(f"{folder}/{subfolder}") == fs.FileType.Directory)
@@ -167,7 +185,7 @@ def _has(folder: str, subfolder: str) -> bool:
 
 
 def _run_files(names: set[str]) -> set[str]:
-    """Return the names that are a run's, if this is its folder. Data may lie there too."""
+    """Return the names of a run's own files, if `names` are those of a run's folder."""
     is_run = {run_files.CONFIG, run_files.PLAN, run_files.METRICS} <= names
     return run_files.NAMES if is_run else set()
 
@@ -182,18 +200,18 @@ def _glob(
         if parts[0] == "**":
             yield from _glob(location, kind, parts[1:])
         rest = parts if parts[0] == "**" else parts[1:]
-        for name, listed_kind in _names(location).items():
+        for name, listed_kind in _list_folder(location).items():
             if _is_visible(name) and (parts[0] == "**" or PurePosixPath(name).match(parts[0])):
                 child = posixpath.join(location, name)
                 yield from _glob(child, listed_kind or kind_of(child), rest)
 
 
-def _names(folder: str) -> dict[str, fs.FileType | None]:
+def _list_folder(folder: str) -> dict[str, fs.FileType | None]:
     """List a folder. An object store tells each entry's kind too, which spares a request."""
     if local := local_path(folder):  # pyarrow would leave out broken links
         return dict.fromkeys(path.name for path in local.iterdir())
     found = on_store(folder, lambda system, path: system.get_file_info(fs.FileSelector(path)))
-    # An object may have the name of a folder, and then wins.
+    # Where an object and a folder have the same name, the object comes last and is kept.
     return {x.base_name: x.type for x in sorted(found, key=lambda entry: entry.is_file)}
 
 
@@ -201,8 +219,8 @@ def _is_visible(name: str) -> bool:
     return not (name.startswith((".", "_")) or name.endswith(PARTIAL))
 
 
-def _natural(path: str) -> list[str]:
-    """Sort day_2 before day_10."""
+def _natural_key(path: str) -> list[str]:
+    """Return a sort key that puts day_2 before day_10."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), path), path]
 
 

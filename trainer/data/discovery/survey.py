@@ -18,7 +18,7 @@ from trainer.data.sources.source import UserFile
 from trainer.data.transforms import notation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_values
-from trainer.data.transforms.values import BadValueError, blaming, plain
+from trainer.data.transforms.values import BadValueError, locating_errors, plain
 from trainer.data.transforms.vectors import vector_width
 from trainer.io.outage import storage_threads
 
@@ -88,7 +88,7 @@ def vector_widths(first_rows: Sequence[Head], dense: Iterable[str]) -> dict[str,
     widths = {}
     for name in dense:
         for head in first_rows:
-            with blaming(head.path, 0, name):
+            with locating_errors(head.path, 0, name):
                 if width := vector_width(head.columns[name]):
                     widths[name] = width
                     break
@@ -99,7 +99,7 @@ def check_lists(first_rows: Sequence[Head], features: Mapping[str, FeatureConfig
     """Refuse lists that are evidently joined, paired or padded in a way that no key names."""
     for head in first_rows:
         for name, feature in features.items():
-            with blaming(head.path, 0, name):
+            with locating_errors(head.path, 0, name):
                 if feature.separator != NONE:
                     _check_brackets(head, name)
                     _check_are_ids(head, name, feature)
@@ -159,7 +159,7 @@ def signs_in_ids(
         if feature.list_separator:
             found = ""
             for head in first_rows:
-                with blaming(head.path, 0, name):
+                with locating_errors(head.path, 0, name):
                     if not notation.other_separator(head.columns[name], feature, None):
                         _, ids, _ = feature_values(head.columns[name], feature)
                         found += notation.signs_in(ids, notation.SIGNS)
@@ -176,7 +176,7 @@ def check_separator(
     """
     values = head.columns[name]
     location = f"{head.path}, column {name!r}"
-    with blaming(head.path, 0, name):
+    with locating_errors(head.path, 0, name):
         _check_brackets(head, name)
         pairs = notation.pair_separator_of(values, feature.separator)
         sign = notation.other_separator(values, feature, in_ids)

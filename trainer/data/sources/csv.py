@@ -28,7 +28,7 @@ from trainer.data.transforms.decimals import (
 )
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.data.transforms.labels import LABEL_PATTERN, PLAIN_LABEL_PATTERN
-from trainer.data.transforms.values import blaming, may_hold, refuse
+from trainer.data.transforms.values import locating_errors, may_hold, refuse
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class TextFile(UserFile):
         readers |= {names[name]: with_decimal_point for name in encoder.numbers}
         readers |= {names[name]: vectors_with_decimal_point for name, _ in encoder.vectors}
         for name in filter(readers.__contains__, header):
-            with blaming(self.path, first_row, name):
+            with locating_errors(self.path, first_row, name):
                 cells = readers[name](raw[name], self.dialect.delimiter, self.decimal)
             raw = raw.set_column(header.index(name), name, cells)
         samples = super().encode(raw, encoder, names, first_row)
@@ -98,7 +98,7 @@ class TextFile(UserFile):
 
     def _check_quotes(self, raw: pa.RecordBatch, first_row: int, labelled: bool) -> None:
         for name, cells in zip(self.dialect.columns, raw.columns, strict=True):
-            with blaming(self.path, first_row, name):
+            with locating_errors(self.path, first_row, name):
                 if may_hold(cells, b"\n"):
                     rows = self._holds_rows(cells, labelled)
                     refuse(rows, cells, f"seems to hold whole rows. {OPEN_QUOTE}")

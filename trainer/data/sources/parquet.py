@@ -1,4 +1,8 @@
-"""Parquet files as sources of samples that can be read from any row."""
+"""Parquet files as sources of samples that can be read from any row.
+
+A reader starts at the row group that holds its first row, and decodes only the encoder's columns.
+It hands the rows on in pieces, which other threads may encode.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -21,7 +25,7 @@ from trainer.data.transforms.labels import label_bounds
 from trainer.io.object_file import ObjectFile, opened_for
 
 PIECE_ROWS = 8192
-# Each piece costs the interpreter as much as any other, so threads that share it take longer ones.
+# A piece holds the GIL equally long whatever its size, so threaded readers take longer ones.
 LONG_PIECE_ROWS = 2**15
 LONG_PIECE_BYTES = 2**26
 # A row is reached by decoding its row group from the start, which is too slow in a larger one.
@@ -32,38 +36,39 @@ MAX_SEEKABLE_GROUP_ROWS = 2**22
 class ParquetSource(FileSlice, UserFile):
     """Consecutive rows of a Parquet file."""
 
-    seekable: bool = True
-    # Its footer gave no cause for suspicion when it was inspected, and need not be read again.
+    seekable: bool = True  # false if a row group is too large, so that training converts the file
+    # Its statistics showed no bad value when it was inspected, so `check_footer` has no work.
     looks_sound: bool = field(default=False, repr=False, compare=False)
 
     def beginning(self, rows: int) -> Self:
         return self.part(0, rows)
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
-        """Yield small pieces, or long ones whose columns threads decode."""
+        """Yield short pieces or, if `threaded`, long ones whose columns are decoded in parallel."""
         return self.unchanged(self._pieces(encoder, threaded))
 
-    def stretches(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
-        """Yield long pieces, in stretches that share no row group, for threads to decode."""
+    def segments(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
+        """Yield iterators of long pieces. No two share a row group, so each can have a thread."""
         with open_parquet(self.path) as file:
-            footer, (_, starts) = file.metadata, _row_groups(file)
+            footer = file.metadata
+            starts = _group_starts(file)
 
-        def stretch(start: int, stop: int) -> Iterator[Piece]:
+        def segment(start: int, stop: int) -> Iterator[Piece]:
             return self.unchanged(self.part(start, stop)._pieces(encoder, True, footer, starts))
 
         start = 0
         for stop in (row - self.first for row in starts):
             if start + LONG_PIECE_ROWS <= stop < self.rows:
-                yield stretch(start, stop)
+                yield segment(start, stop)
                 start = stop
-        yield stretch(start, self.rows)
+        yield segment(start, self.rows)
 
     def stored_schema(self) -> pa.Schema:
         with open_parquet(self.path) as file:
             return file.schema_arrow
 
     def check_footer(self, encoder: Encoder) -> None:
-        """Refuse the faults that the statistics of its row groups give away."""
+        """Refuse the bad labels and direct ids that the statistics of its row groups show."""
         if self.looks_sound:
             return
         with open_parquet(self.path) as file:
@@ -72,18 +77,19 @@ class ParquetSource(FileSlice, UserFile):
             deque(self.part(rows.start, rows.stop).read(encoder), maxlen=0)
 
     def _suspect_rows(self, file: pq.ParquetFile, encoder: Encoder) -> list[range]:
+        """Return the rows of each row group whose statistics suggest a bad label or direct id."""
         names = self._locate(file, encoder)
-        groups, starts = _row_groups(file)
+        starts = _group_starts(file)
         labels = {names[x]: label_bounds(x in self.signed_labels) for x in encoder.labels}
-        direct = {
+        direct_ids = {
             names[name]: (0, table.rows - 1)
             for name, feature, table in encoder.features
             if table.ids == "direct" and feature.padding_id is None
         }
         return [
             range(starts[index], starts[index + 1])
-            for index, group in enumerate(groups)
-            if _suspect(group, labels, direct | labels)
+            for index, group in enumerate(_row_groups(file))
+            if _is_suspect(group, labels, direct_ids | labels)
         ]
 
     def _locate(self, file: pq.ParquetFile, encoder: Encoder) -> dict[str, str]:
@@ -97,12 +103,12 @@ class ParquetSource(FileSlice, UserFile):
         footer: pq.FileMetaData | None = None,
         starts: list[int] | None = None,
     ) -> Iterator[Piece]:
-        """The footer and its groups' first rows are read anew unless they are given."""
+        """Yield this slice's pieces. Pass `footer` and its `_group_starts` to save reading them."""
         with _opened(self.path, footer) as (file, remote):
             if remote:
                 remote.watch(self.version)  # the check after the first rows covers the footer too
             names = self._locate(file, encoder)
-            starts = starts or _row_groups(file)[1]
+            starts = starts or _group_starts(file)
             wanted = set(names.values())
             columns = [name for name in file.schema_arrow.names if name in wanted]
             start = self.first
@@ -110,10 +116,10 @@ class ParquetSource(FileSlice, UserFile):
             groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
             size = PIECE_ROWS
             if threaded:
-                size = _long_piece(file, groups, columns, encoder)
+                size = _long_piece_rows(file, groups, columns, encoder)
             elif encoder.vectors or encoder.kept:  # whose rows may be thousands of numbers wide
-                size = min(size, _long_piece(file, groups, columns, encoder))
-            row = starts[groups.start]
+                size = min(size, _long_piece_rows(file, groups, columns, encoder))
+            row = starts[groups.start]  # in the file, of the next piece's first row
             if remote:
                 batches = fetched_batches(
                     remote, file.metadata, groups, columns, stop - row, size, threaded
@@ -132,36 +138,38 @@ class ParquetSource(FileSlice, UserFile):
 
 
 def inspect(listed: Listed, encoder: Encoder) -> ParquetSource | None:
-    """Check a file's columns. Return None if it has no rows."""
+    """Check that a file has the encoder's columns, and return it. None if it has no rows."""
     with open_parquet(listed.path) as file:
         if file.metadata.num_rows == 0:
             return None
-        groups, starts = _row_groups(file)
-        seekable = max(group.num_rows for group in groups) <= MAX_SEEKABLE_GROUP_ROWS
+        starts = _group_starts(file)
+        seekable = max(group.num_rows for group in _row_groups(file)) <= MAX_SEEKABLE_GROUP_ROWS
         constants = listed.constants(file.schema_arrow.names)
         source = ParquetSource(listed.path, starts[-1], seekable, constants=constants)
         return replace(source, looks_sound=not source._suspect_rows(file, encoder))
 
 
-def _suspect(
-    group: pq.RowGroupMetaData, labels: Container[str], ranges: dict[str, tuple[int, int]]
+def _is_suspect(
+    group: pq.RowGroupMetaData, labels: Container[str], bounds: dict[str, tuple[int, int]]
 ) -> bool:
-    """Return whether a label has gaps, or a column leaves its range, which includes both ends."""
+    """Return whether a label has nulls, or a column has values outside its inclusive bounds."""
     for column in map(group.column, range(group.num_columns)):
         name = column.path_in_schema.partition(".list.")[0]
-        if name not in ranges or (statistics := column.statistics) is None:
+        if name not in bounds or (statistics := column.statistics) is None:
             continue
         if name in labels and statistics.null_count:
             return True
+        least, greatest = bounds[name]
         low = statistics.min
         high = statistics.max
-        if isinstance(low, int | float) and (low < ranges[name][0] or high > ranges[name][1]):
+        if isinstance(low, int | float) and (low < least or high > greatest):
             return True
     return False
 
 
 @contextmanager
 def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
+    """Open a file on a disk or in an object store."""
     with _opened(path, None) as (file, _):
         yield file
 
@@ -177,14 +185,19 @@ def _opened(
         yield pq.ParquetFile(handle, metadata=footer, buffer_size=buffer, pre_buffer=False), remote
 
 
-def _row_groups(file: pq.ParquetFile) -> tuple[list[pq.RowGroupMetaData], list[int]]:
-    """Return the groups, and the number of each one's first row followed by the file's length."""
-    groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
-    return groups, [0, *accumulate(group.num_rows for group in groups)]
+def _row_groups(file: pq.ParquetFile) -> Iterator[pq.RowGroupMetaData]:
+    return map(file.metadata.row_group, range(file.num_row_groups))
 
 
-def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str], encoder: Encoder) -> int:
-    """Return how many rows fit a piece, were all as wide as the widest group's."""
+def _group_starts(file: pq.ParquetFile) -> list[int]:
+    """Return each row group's first row, followed by the file's length."""
+    return [0, *accumulate(group.num_rows for group in _row_groups(file))]
+
+
+def _long_piece_rows(
+    file: pq.ParquetFile, groups: range, columns: list[str], encoder: Encoder
+) -> int:
+    """Return the rows of a long piece, few enough for its bytes in the widest row group."""
     rows = LONG_PIECE_ROWS
     for group in map(file.metadata.row_group, groups):
         size = sum(
@@ -195,5 +208,6 @@ def _long_piece(file: pq.ParquetFile, groups: range, columns: list[str], encoder
             rows = min(rows, LONG_PIECE_BYTES * group.num_rows // size)
     # One odd row in a group of its own must not slow all the others down.
     rows = max(rows, LONG_PIECE_ROWS // 32, 1)
-    # The footer does not tell how long a text of many ids is once its dictionary is undone.
-    return min(rows, PIECE_ROWS) if any(f.list_separator for _, f, _ in encoder.features) else rows
+    # The footer does not tell how long a text of many ids is once its dictionary is decoded.
+    has_joined_ids = any(feature.list_separator for _, feature, _ in encoder.features)
+    return min(rows, PIECE_ROWS) if has_joined_ids else rows

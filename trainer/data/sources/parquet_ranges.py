@@ -11,22 +11,22 @@ import pyarrow.parquet as pq
 
 from trainer.io.object_file import ObjectFile
 
-REQUEST_BYTES = 2**25  # so much of small groups is fetched at once, and by one request
-HELD_BYTES = 2**27  # a larger group is read through a buffer for each column
-HOLE_BYTES = 2**18  # so much that is not needed costs less than another request
-BUFFER_BYTES = 2**18  # for each column, at least
-# Of a large group, no more is fetched than is read, if that is only this share of its rows.
-GLANCE_SHARE = 1 / 8
-GLANCE_BYTES = 2**23
+REQUEST_BYTES = 2**25  # small row groups are fetched together, in requests of up to this size
+HELD_BYTES = 2**27  # a larger row group is not held whole, but streamed through column buffers
+HOLE_BYTES = 2**18  # downloading a gap of up to this size costs less than another request
+BUFFER_BYTES = 2**18  # the least buffer for each streamed column
+# A row group of more than PEEK_BYTES is streamed too, if at most this share of its rows is wanted.
+PEEK_SHARE = 1 / 8
+PEEK_BYTES = 2**23
 
 
 @dataclass
 class _Fetch:
-    """Consecutive row groups, and the bytes of their wanted column chunks."""
+    """Consecutive row groups that are downloaded together."""
 
     groups: list[int] = field(default_factory=list)
-    chunks: list[range] = field(default_factory=list)
-    cost: int = 0  # their bytes, with those between them or the price of one more request
+    chunks: list[range] = field(default_factory=list)  # the wanted column chunks' byte ranges
+    cost: int = 0  # the chunks' bytes, plus each gap between them up to HOLE_BYTES
 
 
 def fetched_batches(
@@ -38,18 +38,18 @@ def fetched_batches(
     batch_rows: int,
     threaded: bool,
 ) -> Iterator[pa.RecordBatch]:
-    """Yield the groups' rows, of which the caller will take the first `rows`."""
+    """Yield these row groups' `columns` in batches. The caller will take only the first `rows`."""
     for fetch in _fetches(footer, groups, columns):
         size = sum(map(len, fetch.chunks))
         stored_rows = sum(footer.row_group(group).num_rows for group in fetch.groups)
         share = min(rows / max(stored_rows, 1), 1)
-        is_glance = len(fetch.groups) == 1 and share <= GLANCE_SHARE and size > GLANCE_BYTES
-        if size > HELD_BYTES or is_glance:
+        is_peek = len(fetch.groups) == 1 and share <= PEEK_SHARE and size > PEEK_BYTES
+        if size > HELD_BYTES or is_peek:
             buffer = max(int(min(share * size, HELD_BYTES)) // len(fetch.chunks), BUFFER_BYTES)
             file.hold([])
         else:
-            buffer = 0  # each chunk is a view of what is held
-            file.hold(_merged(fetch.chunks))
+            buffer = 0  # unbuffered reads are views of the bytes that are held
+            file.hold(_coalesced(fetch.chunks))
         handle = pa.PythonFile(file, "r")
         reader = pq.ParquetFile(handle, metadata=footer, buffer_size=buffer, pre_buffer=False)
         yield from reader.iter_batches(batch_rows, fetch.groups, columns, use_threads=threaded)
@@ -64,10 +64,11 @@ def chunks_of(group: pq.RowGroupMetaData, columns: list[str]) -> Iterator[pq.Col
 
 
 def _fetches(footer: pq.FileMetaData, groups: range, columns: list[str]) -> Iterator[_Fetch]:
+    """Gather row groups into fetches of up to REQUEST_BYTES. A larger group gets its own."""
     fetch = _Fetch()
     end = 0
     for group in groups:
-        chunks = list(map(_bytes_of, chunks_of(footer.row_group(group), columns)))
+        chunks = list(map(_byte_range, chunks_of(footer.row_group(group), columns)))
         cost = 0
         for chunk in chunks:
             cost += len(chunk) + min(abs(chunk.start - end), HOLE_BYTES)
@@ -81,14 +82,14 @@ def _fetches(footer: pq.FileMetaData, groups: range, columns: list[str]) -> Iter
     yield fetch
 
 
-def _bytes_of(chunk: pq.ColumnChunkMetaData) -> range:
+def _byte_range(chunk: pq.ColumnChunkMetaData) -> range:
     # Some writers give 0 for a page that is not there.
     start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
     return range(start, start + chunk.total_compressed_size)
 
 
-def _merged(chunks: Iterable[range]) -> list[range]:
-    """Join neighbouring chunks into requests."""
+def _coalesced(chunks: Iterable[range]) -> list[range]:
+    """Join byte ranges that lie close together into requests."""
     requests: list[range] = []
     for chunk in sorted(filter(None, chunks), key=lambda chunk: chunk.start):
         if (

@@ -20,9 +20,9 @@ from trainer.data.transforms.labels import label_values
 from trainer.data.transforms.values import (
     BadValueError,
     as_type,
-    blaming,
     dense_values,
     fold,
+    locating_errors,
     sample_weights,
 )
 from trainer.data.transforms.vectors import vector_values
@@ -152,7 +152,7 @@ class Encoder:
         """Encode the rows of a file that start at `first_row`. `names` comes from `locate`."""
         arrays = []
         for column in self._columns():
-            with reading(path), blaming(path, first_row, names[column.name]):
+            with reading(path), locating_errors(path, first_row, names[column.name]):
                 try:
                     inputs = [raw.column(names[n]) for n in (column.name, *column.extra_inputs)]
                     arrays.append(column.convert(*inputs))

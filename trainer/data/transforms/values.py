@@ -1,7 +1,7 @@
 """Parses dense numbers and sample weights, in whatever type a file holds them.
 
 It also has how all transforms report bad data: they raise `BadValueError` with an index, usually
-through `refuse`, and `blaming` turns that into a message with the file, row and column.
+through `refuse`, and `locating_errors` turns that into a message with the file, row and column.
 """
 
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def refuse(bad: pa.Array | np.ndarray, values: pa.Array, problem: str) -> None:
 
 
 @contextmanager
-def blaming(path: str, first_row: int, column: str) -> Iterator[None]:
+def locating_errors(path: str, first_row: int, column: str) -> Iterator[None]:
     """Tell the user where a bad value is, for an array that starts at `first_row` of a file."""
     try:
         yield

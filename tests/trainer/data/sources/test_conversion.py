@@ -91,7 +91,7 @@ def test_the_first_fault_is_named_by_its_position_in_the_file(tmp_path, fault, m
     assert not [*(tmp_path / "cache").iterdir()]
 
 
-def test_rows_of_earlier_chunks_count_against_the_misshapen_ones(tmp_path):
+def test_the_limit_on_skipped_rows_counts_the_good_rows_of_earlier_chunks(tmp_path):
     lines = [*map(line, range(1100)), *["1\t2"] * 1100]
     assert convert(written(tmp_path, lines, skips_bad_rows=True), ENCODER, tmp_path).skipped == 1100
     with pytest.raises(UserError, match=r"line 1101: .* none is skipped"):

@@ -185,7 +185,7 @@ def test_an_id_that_repeats_in_lists_of_any_length_is_no_padding(tmp_path, lists
     assert len(bags(tmp_path, lists)["bags0"].flatten()) == sum(map(len, lists))
 
 
-def test_lists_that_were_padded_batch_by_batch_are_refused_too(tmp_path):
+def test_lists_that_were_padded_batch_by_batch_are_refused(tmp_path):
     lists = [ids + [0] * (9 + n // 64 - len(ids)) for n, ids in enumerate(SEEN)]
     with pytest.raises(UserError, match="padded with 0"):
         bags(tmp_path, lists)

@@ -71,6 +71,6 @@ def test_a_bad_value_is_named_with_its_row(tmp_path, column, value, message):
         read(tmp_path, {column: [*COLUMNS[column][:3], value]}, pooling="mean")
 
 
-def test_a_list_is_no_group(tmp_path):
+def test_a_group_column_of_lists_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"column 'g': .* is not a group"):
         read(tmp_path, {"g": COLUMNS["ids"]})
