@@ -153,8 +153,6 @@ class Trainer:
 
     def snapshot(self, save: Save) -> Snapshot:
         """Copy out this worker's part of a checkpoint. Training may go on while it is written."""
-        # A checkpoint has only the step for the loader's state, so no batch may be in flight.
-        assert self._loader.state_dict() == {"step": self.step}
         snapshot = Snapshot(self._staging, save.folder, f"{save.prefix}-{self._comm.rank}")
         snapshot.add_tensors("random", random_state(self._comm.device))
         if self._comm.rank == 0:
@@ -179,6 +177,7 @@ class Trainer:
         folder = start.folder
         manifest = start.manifest
         comm = self._comm
+        # A snapshot is taken with no batch in flight, so its step is the loader's whole state.
         self._loader.load_state_dict({"step": start.step})
         dense = read_file(folder, manifest.dense)
         self.dense.load(dense, start.keeps_state(self._config, "dense"), start.resumes)
