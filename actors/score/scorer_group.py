@@ -84,7 +84,7 @@ def _resolve(demand: Demand, files: Sequence[UserFile], usable: int) -> tuple[in
 
 
 @dataclass
-class _Task:
+class _Assignment:
     """A share whose results have not all been yielded."""
 
     share: Share
@@ -116,9 +116,8 @@ class ScorerGroup:
         self._saved = saved
         self._options = options
         self._terminal = terminal
-        self._resources = (
-            {"CPU": 1, "GPU": options.gpus} if options.device == "cuda" else {"CPU": 1.0}
-        )
+        on_gpu = options.device == "cuda"
+        self._resources = {"CPU": 1, "GPU": options.gpus} if on_gpu else {"CPU": 1.0}  # for each
         self._reservation = ExitStack()
         self._losses = 0  # how many scorers were lost since the last result
 
@@ -140,44 +139,49 @@ class ScorerGroup:
 
         Results that come early wait in Ray's object store, which spills to disk.
         """
-        tasks = deque(map(_Task, work))
-        while tasks:
-            self._assign(tasks, method, arguments)
-            task = tasks[0]
-            assert task.rank is not None
+        assignments = deque(map(_Assignment, work))
+        while assignments:
+            self._assign(assignments, method, arguments)
+            assignment = assignments[0]
+            assert assignment.rank is not None
             try:
-                result = self._calls.next_item(self._calls.next_ready([task.stream]), task.rank)
+                ready = self._calls.next_ready([assignment.stream])
+                result = self._calls.next_item(ready, assignment.rank)
             except WorkerLostError as lost:
-                self._recover(lost, tasks)
+                self._recover(lost, assignments)
                 continue
             if result is None:
-                tasks.popleft()
+                assignments.popleft()
                 continue
             # Every attempt cuts a share into the same results, so they can be matched by number.
-            task.received += 1
-            if task.received > task.yielded:
-                task.yielded += 1
+            assignment.received += 1
+            if assignment.received > assignment.yielded:
+                assignment.yielded += 1
                 self._losses = 0
                 yield result
 
-    def _assign(self, tasks: deque[_Task], method: str, arguments: tuple[Any, ...]) -> None:
+    def _assign(
+        self, assignments: deque[_Assignment], method: str, arguments: tuple[Any, ...]
+    ) -> None:
         """Give each of the next few shares that has no scorer to the one with the fewest."""
         ranks = self._calls.ranks
-        ahead = list(islice(tasks, SHARES_AHEAD * len(ranks)))
-        for task in ahead:
-            if task.rank is None:
+        ahead = list(islice(assignments, SHARES_AHEAD * len(ranks)))
+        for assignment in ahead:
+            if assignment.rank is None:
                 load = Counter(other.rank for other in ahead)
-                task.rank = min(ranks, key=load.__getitem__)
-                task.stream = self._calls.call(task.rank, method, task.share, *arguments)
-                task.received = 0
+                assignment.rank = min(ranks, key=load.__getitem__)
+                assignment.stream = self._calls.call(
+                    assignment.rank, method, assignment.share, *arguments
+                )
+                assignment.received = 0
 
-    def _recover(self, lost: WorkerLostError, tasks: deque[_Task]) -> None:
+    def _recover(self, lost: WorkerLostError, assignments: deque[_Assignment]) -> None:
         """Free the lost scorers' shares for others, and start new scorers if none is left."""
         self._drop(lost)
-        for task in tasks:
-            if task.rank not in self._calls.ranks:
-                task.rank = None
-                task.stream = None
+        for assignment in assignments:
+            if assignment.rank not in self._calls.ranks:
+                assignment.rank = None
+                assignment.stream = None
         if not self._calls.ranks:
             self._build(self._reserve_again())
 

@@ -56,7 +56,7 @@ def test_export_never_replaces_a_file_that_is_not_an_exports(export, small):
 
 
 @pytest.mark.parametrize("earlier", [False, True])
-def test_a_signal_during_an_export_leaves_the_earlier_one(export, earlier):
+def test_a_signal_during_an_export_leaves_the_folder_as_it_was(export, earlier):
     def write_and_stop(*arguments):
         write_table(*arguments)
         assert any(name.endswith(".safetensors") for name in contents().keys() - before.keys())
