@@ -1,10 +1,14 @@
-"""S3's refusals of credentials, in words and with the remedy."""
+"""Explains an object store's refusals of credentials, each with its remedy.
+
+These errors have their own classes, so that a wrong key is never mistaken for a damaged file.
+"""
 
 import os
 import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.core.errors import UserError
@@ -19,37 +23,46 @@ _RENEWAL = (
     "Renew them, and run the command again. On a cluster, a role on the nodes renews itself, and "
     "session keys from a cluster secret or from `shardline submit --credentials` do not"
 )
-# S3's code, its other spellings in pyarrow's and other stores' errors, what it means, the remedy.
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    code: str  # S3's error code
+    aliases: str  # a regex of its other spellings, in pyarrow's and other stores' errors
+    meaning: str
+    remedy: str
+
+
 _REFUSALS = (
-    (
-        "ExpiredToken",
-        "TokenRefreshRequired",
-        "the S3 credentials on {node} have expired",
-        _RENEWAL,
+    _Refusal(
+        code="ExpiredToken",
+        aliases="TokenRefreshRequired",
+        meaning="the S3 credentials on {node} have expired",
+        remedy=_RENEWAL,
     ),
-    (
-        "InvalidToken",
-        "InvalidTokenId|INVALID_CLIENT_TOKEN_ID",
-        "the session token on {node} is wrong or has expired",
-        _RENEWAL,
+    _Refusal(
+        code="InvalidToken",
+        aliases="InvalidTokenId|INVALID_CLIENT_TOKEN_ID",
+        meaning="the session token on {node} is wrong or has expired",
+        remedy=_RENEWAL,
     ),
-    (
-        "InvalidAccessKeyId",
-        "INVALID_ACCESS_KEY_ID",
-        "S3 does not know the access key on {node}, which is wrong, revoked or has expired",
-        _REMEDY,
+    _Refusal(
+        code="InvalidAccessKeyId",
+        aliases="INVALID_ACCESS_KEY_ID",
+        meaning="S3 does not know the access key on {node}, which is wrong, revoked or has expired",
+        remedy=_REMEDY,
     ),
-    (
-        "SignatureDoesNotMatch",
-        "SIGNATURE_DOES_NOT_MATCH",
-        "the secret key on {node} does not belong to its access key",
-        _REMEDY,
+    _Refusal(
+        code="SignatureDoesNotMatch",
+        aliases="SIGNATURE_DOES_NOT_MATCH",
+        meaning="the secret key on {node} does not belong to its access key",
+        remedy=_REMEDY,
     ),
-    (
-        "RequestTimeTooSkewed",
-        "REQUEST_TIME_TOO_SKEWED",
-        "S3 refuses the signatures of {node}, whose clock is wrong",
-        "Set its clock",
+    _Refusal(
+        code="RequestTimeTooSkewed",
+        aliases="REQUEST_TIME_TOO_SKEWED",
+        meaning="S3 refuses the signatures of {node}, whose clock is wrong",
+        remedy="Set its clock",
     ),
 )
 _KEY_VARIABLES = (
@@ -67,12 +80,12 @@ class NoAccess(UserError):
 
 
 class Denied(NoAccess, OSError):
-    """The same, as a call to the store raises it: the message is only the reason."""
+    """`NoAccess` as a call to the store raises it. Its message is only the reason, with no path."""
 
 
 @contextmanager
 def suppress_damage(*others: type[Exception]) -> Iterator[None]:
-    """Pass over a file that cannot be read, unless the fault is in the credentials."""
+    """Suppress the `UserError`, and any `others`, of an unreadable file, but never `NoAccess`."""
     try:
         yield
     except Exception as error:
@@ -83,9 +96,9 @@ def suppress_damage(*others: type[Exception]) -> Iterator[None]:
 def denial(error: OSError) -> str | None:
     """Return the reason and the remedy, if the store has refused this process's credentials."""
     node = socket.gethostname()
-    for code, spellings, meaning, remedy in _REFUSALS:
-        if _has_code(error, f"{code}|{spellings}"):
-            return f"{meaning.format(node=node)} ({code}). {remedy}"
+    for refusal in _REFUSALS:
+        if _has_code(error, f"{refusal.code}|{refusal.aliases}"):
+            return f"{refusal.meaning.format(node=node)} ({refusal.code}). {refusal.remedy}"
     if not _has_code(error, f"{ACCESS_DENIED}|ACCESS_DENIED"):
         return None
     if any(map(os.environ.get, _KEY_VARIABLES)) or (Path.home() / ".aws").exists():
@@ -98,7 +111,7 @@ def denial(error: OSError) -> str | None:
 
 
 def is_unexplained(error: OSError) -> bool:
-    """Return whether this is a refusal of a HEAD request, whose answer has no room for why."""
+    """Return whether this is a refused HEAD request, whose response has no body to say why."""
     refused = r"AWS Error (ACCESS_DENIED|UNKNOWN \(HTTP status 400\)) during Head"
     return bool(re.search(refused, str(error)))
 

@@ -1,4 +1,8 @@
-"""A folder on a disk or in an object store, in which a file appears whole or not at all."""
+"""One interface to a folder on a disk or in an object store.
+
+A file that is written through it appears whole or not at all, and calls to an object store are
+retried during an outage.
+"""
 
 import os
 import tempfile
@@ -26,10 +30,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Folder:
-    """Names may have slashes. Whatever fails raises an OSError, such as `Outage` or `Denied`."""
+    """A local path or a URI. File names within it may contain slashes.
+
+    Every failure is an `OSError`, such as `Outage` or `Denied`.
+    """
 
     location: str | Path
-    patience: float = OUTAGE_SECONDS  # with an object store that does not answer
+    patience: float = OUTAGE_SECONDS  # seconds to keep retrying an object store that is out
 
     def __str__(self) -> str:
         return str(self.location).rstrip("/")
@@ -53,27 +60,29 @@ class Folder:
         return f"{self}/{name}"
 
     def has(self, name: str) -> bool:
-        return self._on(self.path(name), lambda system, path: system.get_file_info(path).is_file)
+        """Return whether there is a file of this name. A folder does not count."""
+        return self._call(self.path(name), lambda system, path: system.get_file_info(path).is_file)
 
     def is_taken(self, name: str) -> bool:
         """Return whether anything has this name: a file, a folder or even a broken link."""
         if not self.is_remote:
             return os.path.lexists(self.path(name))
-        found = self._on(self.path(name), lambda system, path: system.get_file_info(path))
+        found = self._call(self.path(name), lambda system, path: system.get_file_info(path))
         return bool(found.type != fs.FileType.NotFound)
 
     def names(self) -> list[str]:
-        """Return the files that lie directly in it."""
+        """Return the sorted names of the files directly in this folder."""
         return sorted(entry.base_name for entry in self._entries() if entry.is_file)
 
     def sizes(self) -> dict[str, int]:
-        """Return the bytes of every file, at any depth."""
+        """Return the size in bytes of every file at any depth, by its relative name."""
 
-        def listed(system: fs.FileSystem, path: str) -> dict[str, int]:
-            found = system.get_file_info(fs.FileSelector(path, True, recursive=True))
-            return {x.path.removeprefix(f"{path}/"): x.size for x in found if x.is_file}
+        def list_entries(system: fs.FileSystem, path: str) -> dict[str, int]:
+            selector = fs.FileSelector(path, allow_not_found=True, recursive=True)
+            files = (entry for entry in system.get_file_info(selector) if entry.is_file)
+            return {file.path.removeprefix(f"{path}/"): file.size for file in files}
 
-        return self._on(str(self), listed)
+        return self._call(str(self), list_entries)
 
     def read(self, name: str) -> memoryview:
         def download(system: fs.FileSystem, path: str) -> memoryview:
@@ -81,7 +90,7 @@ class Folder:
                 data = np.empty(file.size(), np.uint8).data
                 return data[: file.readinto(data)]
 
-        return self._on(self.path(name), download)
+        return self._call(self.path(name), download)
 
     def write(self, name: str, data: bytes | memoryview) -> None:
         def upload(system: fs.FileSystem, path: str) -> None:
@@ -89,16 +98,20 @@ class Folder:
                 file.write(data)
 
         if self.is_remote:
-            return self._on(self.path(name), upload)
+            return self._call(self.path(name), upload)
         with self.making(name) as partial:
             partial.write_bytes(data)
 
     @contextmanager
     def making(self, name: str) -> Iterator[Path]:
-        """Yield a local path to write to. Then the file gets its name, and outlasts a power cut."""
+        """Yield a local path to write to, which becomes the file `name` if the block succeeds.
+
+        By then the file is synced or uploaded, so it survives a power cut.
+        """
         if self.is_remote:
             with tempfile.TemporaryDirectory() as scratch:
-                yield (partial := Path(scratch, "file"))
+                partial = Path(scratch, "file")
+                yield partial
                 # `fs.copy_files` would return as if all were well after a failed upload.
                 with pa.memory_map(str(partial)) as file:
                     self.write(name, file.read_buffer())
@@ -116,13 +129,13 @@ class Folder:
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._on(self.path(name), lambda system, path: system.delete_file(path))
+            self._call(self.path(name), lambda system, path: system.delete_file(path))
 
     def rename(self, name: str, new_name: str) -> None:
         attempts = count()
 
         def move(system: fs.FileSystem, path: str) -> None:
-            target = locate(self.path(new_name))[1]
+            _, target = locate(self.path(new_name))
             is_repeated = next(attempts) > 0
             # An earlier attempt may have moved it, and only the answer have been lost.
             if not is_repeated or system.get_file_info(path).is_file:
@@ -130,7 +143,7 @@ class Folder:
             elif not system.get_file_info(target).is_file:
                 raise FileNotFoundError(path)
 
-        self._on(self.path(name), move)
+        self._call(self.path(name), move)
 
     def remove_if_empty(self) -> None:
         if not self.is_remote:
@@ -138,26 +151,30 @@ class Folder:
                 Path(self.location).rmdir()
         elif not self._entries():
             with suppress(FileNotFoundError):
-                self._on(str(self), lambda system, path: system.delete_dir(path))
+                self._call(str(self), lambda system, path: system.delete_dir(path))
 
     def _entries(self) -> list[fs.FileInfo]:
-        def listed(system: fs.FileSystem, path: str) -> list[fs.FileInfo]:
+        def list_entries(system: fs.FileSystem, path: str) -> list[fs.FileInfo]:
             if system.get_file_info(path).type != fs.FileType.Directory:
                 return []
             return list(system.get_file_info(fs.FileSelector(path)))
 
-        return self._on(str(self), listed)
+        return self._call(str(self), list_entries)
 
-    def _on(self, location: str, operation: Callable[[fs.FileSystem, str], T]) -> T:
+    def _call(self, location: str, operation: Callable[[fs.FileSystem, str], T]) -> T:
         return on_store(location, operation, self.patience)
 
 
 def reason(error: OSError) -> str:
+    """Return an error's message with no errno or final period, to be part of a sentence."""
     return (error.strerror or str(error)).rstrip(".")
 
 
 def failure(what: str, error: OSError, kind: type[Exception] = RunError) -> Exception:
-    """Return the error to show. An outage is never the user's mistake, and a wrong key always."""
+    """Return the error to show the user for a failed file operation, by default of class `kind`.
+
+    An outage is never the user's mistake and refused credentials always are, whatever `kind` is.
+    """
     if isinstance(error, Outage | Denied):
         kind = RunError if isinstance(error, Outage) else NoAccess
     return kind(f"{what}: {reason(error)}.")
@@ -170,6 +187,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

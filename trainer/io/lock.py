@@ -1,4 +1,8 @@
-"""Keeps a second run out of a live run's folder. The lock of a killed run holds up no one."""
+"""The lock that keeps a second run out of a live run's folder.
+
+On a disk it is an `flock`. In an object store it is a lease that the holder keeps renewing. Either
+way, the lock of a killed run frees itself.
+"""
 
 import fcntl
 import os
@@ -24,11 +28,13 @@ RELEASE_SECONDS = 3.0
 
 
 class Lock(Protocol):
-    """A run's hold on its folder. Once that has gone to another run, each method raises."""
+    """A run's hold on its folder. Each method raises if the folder has gone to another run."""
 
-    def confirm(self) -> None: ...
+    def confirm(self) -> None:
+        """Check that this run still holds the lock."""
 
-    def write(self, name: str, data: bytes) -> None: ...
+    def write(self, name: str, data: bytes) -> None:
+        """Write a file in the folder, only if this run still holds the lock."""
 
 
 def remove_if_held(folder: Folder, name: str, confirm: Callable[[], None]) -> None:
@@ -42,16 +48,17 @@ def remove_if_held(folder: Folder, name: str, confirm: Callable[[], None]) -> No
 
 
 def locked(folder: Folder) -> AbstractContextManager[Lock]:
-    return _leased(folder) if folder.is_remote else _locked_by_kernel(folder)
+    """Lock the folder for the duration of a block. Raise `UserError` if a live run has it."""
+    return _leased(folder) if folder.is_remote else _file_locked(folder)
 
 
-class _KernelLock:
+class _FileLock:
     def __init__(self, folder: Folder, file: IO[str]) -> None:
         self._folder = folder
         self._status = os.fstat(file.fileno())
 
     def confirm(self) -> None:
-        """Someone may have removed the folder, and begun another run in its place."""
+        """Check the lock file's inode: the folder may have been removed, and a new run begun."""
         path = Path(self._folder.path(LOCK))
         if not (path.exists() and os.path.samestat(path.stat(), self._status)):
             raise _taken_over(self._folder)
@@ -62,21 +69,21 @@ class _KernelLock:
 
 
 @contextmanager
-def _locked_by_kernel(folder: Folder) -> Iterator[Lock]:
+def _file_locked(folder: Folder) -> Iterator[Lock]:
     Path(folder.location).mkdir(parents=True, exist_ok=True)
     with Path(folder.path(LOCK)).open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _in_use(folder) from None
-        yield _KernelLock(folder, file)
+        yield _FileLock(folder, file)
 
 
 class _Lease:
     """The lock in an object store, where a request may arrive at any time after it was sent.
 
-    `lock` names the holder, and is written only to take the folder. The holder shows that it is
-    alive in a file of its own, so a late renewal replaces nothing of a successor's.
+    The file `lock` names the holder, and is written only to take the folder. The holder renews the
+    lease in a file of its own, so a late renewal cannot overwrite anything of a successor's.
 
     Writes are fenced. The holder uploads to a name of its own, confirms the lock, and then has the
     store move the file into place. A successor takes the lock, removes all such uploads, and only
@@ -85,14 +92,14 @@ class _Lease:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._hasty = replace(folder, patience=0)
+        self._without_retries = replace(folder, patience=0)
         self._id = uuid.uuid4().hex
 
     def take(self) -> None:
         self._wait_until_free()
         self.renew()
-        # Repeated after an outage, this could land on the lock of a run that has begun meanwhile.
-        self._hasty.write(LOCK, self._id.encode())
+        # A retry after an outage could overwrite the lock of a run that has begun meanwhile.
+        self._without_retries.write(LOCK, self._id.encode())
         time.sleep(RENEW_SECONDS / 2)  # of two runs that start together, the later writer wins
         if self._holder() != self._id:
             raise _in_use(self._folder)
@@ -100,16 +107,16 @@ class _Lease:
     def fence(self) -> None:
         """Remove what earlier holders have left, which makes their writes fail."""
         names = filter(HOLDER_FILE.fullmatch, self._folder.names())
-        self.confirm()  # after the listing, which then has nothing of a successor's
+        self.confirm()  # after the listing, to prove that no listed file is a successor's
         for name in names:
             if self._id not in name:
                 self._folder.remove(name)
 
     def renew(self) -> None:
-        self._hasty.write(holder_file(self._id), str(time.time()).encode())
+        self._without_retries.write(holder_file(self._id), str(time.time()).encode())
 
     def release(self) -> None:
-        self._hasty.remove(holder_file(self._id))
+        self._without_retries.remove(holder_file(self._id))
 
     def confirm(self) -> None:
         if self._holder() != self._id:
@@ -118,12 +125,12 @@ class _Lease:
     def write(self, name: str, data: bytes) -> None:
         def attempt() -> None:
             upload = holder_file(self._id, uuid.uuid4().hex)
-            self._hasty.write(upload, data)
+            self._without_retries.write(upload, data)
             try:
                 self.confirm()
-                self._hasty.rename(upload, name)
+                self._without_retries.rename(upload, name)
             except (OSError, RunError):
-                # Or the move might yet arrive, after a later write of the same name.
+                # Otherwise the move might still arrive, after a later write of the same name.
                 self._folder.remove(upload)
                 self.confirm()
                 raise
@@ -131,16 +138,18 @@ class _Lease:
         patiently(attempt)
 
     def _wait_until_free(self) -> None:
-        first = self._sign_of_life()
+        """Wait until the last holder's lease is released or expires. Raise if it is renewed."""
+        first = self._last_renewal()
         deadline = time.monotonic() + LEASE_SECONDS
         while first and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 4)
-            seen = self._sign_of_life()
+            seen = self._last_renewal()
             if seen and seen != first:
                 raise _in_use(self._folder)
             first = seen
 
-    def _sign_of_life(self) -> str:
+    def _last_renewal(self) -> str:
+        """Return the holder's last renewal time as text, or '' if nobody holds the lease."""
         holder = self._holder()
         return self._read(holder_file(holder)) if holder else ""
 
@@ -167,7 +176,7 @@ def _leased(folder: Folder) -> Iterator[Lock]:
         return lease
 
     def keep_alive() -> None:
-        # An impatient exit closes pyarrow's S3 under this thread.
+        # If the process exits without waiting for this thread, pyarrow's S3 is closed under it.
         with suppress(pa.ArrowInvalid):
             while not ended.wait(RENEW_SECONDS):
                 with suppress(OSError):

@@ -1,4 +1,8 @@
-"""A run's `metrics.jsonl`, which grows by a line at a time, on a disk or in an object store."""
+"""Reads and appends to a run's `metrics.jsonl`, on a disk or in an object store.
+
+An object cannot be appended to. So in a store, new lines are uploaded as hidden part files, which
+are merged into `metrics.jsonl` when the log is closed.
+"""
 
 import math
 import tempfile
@@ -16,44 +20,45 @@ MIN_PART_BYTES = 2**16
 
 
 class MetricsLog(Protocol):
-    """Whatever fails raises an OSError."""
+    """An open metrics log. Every failure is an `OSError`."""
 
-    def append(self, line: bytes) -> None: ...
+    def append(self, line: bytes) -> None:
+        """Add a line, which ends in a newline. It may be buffered until `flush`."""
 
     def flush(self) -> None:
-        """Make all lines outlast a kill."""
+        """Make all lines so far survive a kill of this process."""
 
     def close(self) -> None:
-        """Leave all lines in `metrics.jsonl` itself."""
+        """Put all lines in `metrics.jsonl` itself, and leave no parts."""
 
 
 def read_metrics(folder: Folder) -> bytes:
-    """Return all lines, with those of the parts that a live or killed run has beside the file."""
+    """Return the whole log, including the parts that a live or killed run has not merged yet."""
     parts = _parts(folder)
     text = bytearray(folder.read(METRICS) if folder.has(METRICS) else b"")
     for start, name in parts.items():
-        if start >= len(text):  # or an earlier part has taken it in
-            with suppress(FileNotFoundError):  # which a live run may do at any moment
+        if start >= len(text):  # otherwise it has been merged into an earlier part
+            with suppress(FileNotFoundError):  # a live run may merge it at any moment
                 text += folder.read(name)
     return bytes(text)
 
 
 def start_metrics(folder: Folder, text: bytes, lock: Lock) -> MetricsLog:
-    """Replace the log with `text`."""
+    """Replace the log with `text`, and open it for appending."""
     parts = _parts(folder)
     lock.write(METRICS, text)
     for name in parts.values():
         remove_if_held(folder, name, lock.confirm)
-    return _Uploaded(folder, text, lock) if folder.is_remote else _Appended(folder)
+    return _RemoteLog(folder, text, lock) if folder.is_remote else _LocalLog(folder)
 
 
 def _parts(folder: Folder) -> dict[int, str]:
-    """Return the parts in their order, by the byte of the log at which each starts."""
+    """Return the parts' names in order, keyed by the offset in the log at which each starts."""
     matches = map(METRICS_PART.fullmatch, folder.names())
     return {int(match[1]): match[0] for match in matches if match}
 
 
-class _Appended:
+class _LocalLog:
     def __init__(self, folder: Folder) -> None:
         self._path = Path(folder.path(METRICS))
 
@@ -62,18 +67,17 @@ class _Appended:
             file.write(line)
 
     def flush(self) -> None:
-        """The kernel has them already."""
+        """Do nothing, as `append` has handed each line to the kernel."""
 
     def close(self) -> None:
-        """They are there already."""
+        """Do nothing, as a local log has no parts."""
 
 
-class _Uploaded:
-    """An object cannot be appended to, so new lines go up as a part of their own.
+class _RemoteLog:
+    """Keeps the log in a local temporary file, and uploads its new lines as parts.
 
-    A part takes in each one before it that is not over twice its size, `metrics.jsonl` being the
-    first. So there are few parts, and a line goes up a number of times that grows with the
-    logarithm of the run's length.
+    A new part absorbs each preceding one that is at most twice its size, with `metrics.jsonl` as
+    the first. So there are few parts, and each line is uploaded O(log n) times.
     """
 
     def __init__(self, folder: Folder, text: bytes, lock: Lock) -> None:
@@ -81,14 +85,14 @@ class _Uploaded:
         self._lock = lock
         self._lines = tempfile.TemporaryFile()  # noqa: SIM115
         self._lines.write(text)
-        self._starts = [0]  # of the parts in the store
-        self._uploaded = len(text)
+        self._starts = [0]  # the offsets of the parts in the store
+        self._uploaded = len(text)  # bytes
         self._tried_at = -math.inf
 
     def append(self, line: bytes) -> None:
         self._lines.write(line)
         if time.monotonic() - self._tried_at > UPLOAD_SECONDS:
-            with suppress(OSError):  # an outage is no reason to stop; the next upload makes up
+            with suppress(OSError):  # an outage must not stop the run; the next upload catches up
                 self.flush()
 
     def flush(self) -> None:
@@ -108,14 +112,15 @@ class _Uploaded:
                 self._upload_from(0)
 
     def _upload_from(self, start: int) -> None:
+        """Upload the log from offset `start` as one part, and remove the parts that it covers."""
         self._lines.seek(start)
         text = self._lines.read()
         try:
             self._lock.write(metrics_part(start) if start else METRICS, text)
         finally:
             self._tried_at = time.monotonic()
-        taken_in = [later for later in self._starts if later > start]
+        merged = [later for later in self._starts if later > start]
         self._starts = [*(earlier for earlier in self._starts if earlier < start), start]
         self._uploaded = start + len(text)
-        for later in taken_in:
+        for later in merged:
             remove_if_held(self._folder, metrics_part(later), self._lock.confirm)

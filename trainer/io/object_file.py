@@ -1,4 +1,8 @@
-"""A file's stored bytes: straight from a disk, or from an object store in large, patient reads."""
+"""Opens data files for pyarrow's readers, on a disk or in an object store.
+
+A local file is opened directly. An object is read through `ObjectFile`, which makes large ranged
+requests, retries them during an outage, and detects an object that is replaced while it is read.
+"""
 
 import atexit
 import io
@@ -9,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
-from typing import Literal
+from typing import Literal, NamedTuple
 from weakref import WeakSet
 
 import pyarrow as pa
@@ -23,9 +27,22 @@ MIN_AHEAD_BYTES = 2**16
 MAX_AHEAD_BYTES = 2**23
 CONNECTIONS = 8  # for one object
 
-# How a reader moves. Whatever goes forwards or jumps is read ahead of, and for one that jumps, all
-# is kept until `release`. One that is exact says what it needs, with `hold` or with long reads.
+# A reader's access pattern:
+#   forwards: read ahead, and drop the bytes that the reader has passed;
+#   jumps: read ahead, and keep all bytes until `release`;
+#   exact: no read-ahead, as the reader says what it needs, with `hold` or with long reads.
 Access = Literal["forwards", "jumps", "exact"]
+
+
+class _Block(NamedTuple):
+    """Downloaded bytes, with their position in the object."""
+
+    offset: int
+    data: pa.Buffer
+
+    @property
+    def end(self) -> int:
+        return self.offset + len(self.data)
 
 
 class ObjectFile:
@@ -41,39 +58,43 @@ class ObjectFile:
     def __init__(self, path: str, access: Access) -> None:
         self._path = path
         self._access = access
-        self._context = copy_context()  # its owner's patience holds on pyarrow's threads too
+        # Reads run on pyarrow's threads, which must stop retrying when the opening thread would.
+        self._context = copy_context()
         self._handle = on_store(path, _open)
         self._version = Version.of_object(self._handle)
-        self._is_watched = False
+        self._checks_version = False
         self._position = 0
-        self._furthest = 0  # the end of the furthest read since `release`
-        self._ahead = 0 if access == "exact" else MIN_AHEAD_BYTES
-        self._blocks: list[tuple[int, pa.Buffer]] = []  # each with its offset, in order
+        self._furthest_read = 0  # the end of the furthest read since `release`
+        self._read_ahead = 0 if access == "exact" else MIN_AHEAD_BYTES
+        self._blocks: list[_Block] = []  # in the order of their offsets
         self._tail_start = max(self._version.bytes - TAIL_BYTES, 0)
         self._tail: pa.Buffer | None = None
-        self.failure: Exception | None = None
-        self.being_read = threading.Lock()
+        self.failure: Exception | None = None  # of a read, which pyarrow may report as another
+        self.read_lock = threading.Lock()
 
     def watch(self, version: Version | None) -> None:
         """Refuse any version but this one, and from now on check it after every download."""
         if version and not version.is_same_object(self._version):
             raise changed(self._path)
-        self._is_watched = bool(version)
+        self._checks_version = bool(version)
 
     def hold(self, ranges: Iterable[range]) -> None:
-        """Download these bytes side by side, in place of all that was held before."""
+        """Download these byte ranges in parallel, in place of all blocks that were held before."""
         self._blocks = []
-        held_from = self._version.bytes if self._tail is None else self._tail_start
-        wanted = sorted((x for x in ranges if x.start < held_from), key=lambda x: x.start)
-        self._blocks = list(zip((x.start for x in wanted), self._download(wanted), strict=True))
+        tail_start = self._version.bytes if self._tail is None else self._tail_start
+        wanted = [span for span in ranges if span.start < tail_start]
+        wanted.sort(key=lambda span: span.start)
+        downloads = zip(wanted, self._download(wanted), strict=True)
+        self._blocks = [_Block(span.start, data) for span, data in downloads]
 
     def release(self) -> None:
-        """Keep only what has been downloaded ahead of the reads since the last call."""
-        self._drop_before(self._furthest)
-        self._furthest = 0
+        """Drop the blocks that the reads since the last call have passed, and keep those ahead."""
+        self._drop_before(self._furthest_read)
+        self._furthest_read = 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> None:
-        self._position = offset + (0, self._position, self._version.bytes)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._version.bytes}
+        self._position = origins[whence] + offset
 
     def tell(self) -> int:
         return self._position
@@ -82,14 +103,14 @@ class ObjectFile:
         start = min(self._position, self._version.bytes)
         stop = min(start + size, self._version.bytes)
         try:
-            with self.being_read:
+            with self.read_lock:
                 parts = list(self._parts(start, stop))
         except Exception as error:
             self.failure = None if self.closed else error
             raise
         self._position = stop
         if start < self._tail_start:
-            self._furthest = max(self._furthest, stop)
+            self._furthest_read = max(self._furthest_read, stop)
         return parts[0] if len(parts) == 1 else pa.py_buffer(b"".join(parts))
 
     read_buffer = read
@@ -98,37 +119,44 @@ class ObjectFile:
         self.closed = True
 
     def _drop_before(self, offset: int) -> None:
-        self._blocks = [(at, data) for at, data in self._blocks if at + len(data) > offset]
+        self._blocks = [block for block in self._blocks if block.end > offset]
 
     def _parts(self, start: int, stop: int) -> Iterator[pa.Buffer]:
+        """Yield the bytes from `start` to `stop`, as slices of consecutive blocks."""
         if self._access == "forwards" and start < self._tail_start:
             self._drop_before(start)
         while start < stop:
-            offset, block = self._block_at(start, stop)
-            if not (part := block[start - offset : stop - offset]):
+            block = self._block_at(start, stop)
+            part = block.data[start - block.offset : stop - block.offset]
+            if not part:
                 raise changed(self._path)  # it has become shorter
             yield part
             start += len(part)
 
-    def _block_at(self, start: int, stop: int) -> tuple[int, pa.Buffer]:
-        """Return a block that holds the byte `start`, and its offset."""
-        index = bisect_right(self._blocks, start, key=lambda block: block[0])
-        if index and start < self._blocks[index - 1][0] + len(self._blocks[index - 1][1]):
+    def _block_at(self, start: int, stop: int) -> _Block:
+        """Return a block that holds the byte `start`, downloading it if there is none."""
+        index = bisect_right(self._blocks, start, key=lambda block: block.offset)
+        if index and start < self._blocks[index - 1].end:
             return self._blocks[index - 1]
         if start >= self._tail_start:
             if self._tail is None:
                 (self._tail,) = self._download([range(self._tail_start, self._version.bytes)])
-            return self._tail_start, self._tail
+            return _Block(self._tail_start, self._tail)
+        # The download stops where bytes that are already here begin.
         limit = self._version.bytes if self._tail is None else self._tail_start
         if index < len(self._blocks):
-            limit = self._blocks[index][0]
-        (data,) = self._download([range(start, min(max(stop, start + self._ahead), limit))])
-        if self._ahead:  # it grows, as many readers want only a file's first lines
-            insort(self._blocks, (start, data), key=lambda block: block[0])
-            self._ahead = min(4 * max(self._ahead, len(data)), MAX_AHEAD_BYTES)
-        return start, data
+            limit = self._blocks[index].offset
+        end = min(max(stop, start + self._read_ahead), limit)
+        (data,) = self._download([range(start, end)])
+        block = _Block(start, data)
+        if self._read_ahead:
+            insort(self._blocks, block, key=lambda block: block.offset)
+            # It starts small and grows, as many readers want only a file's first lines.
+            self._read_ahead = min(4 * max(self._read_ahead, len(data)), MAX_AHEAD_BYTES)
+        return block
 
     def _download(self, ranges: list[range]) -> list[pa.Buffer]:
+        """Download the ranges. A retry requests only those that have not arrived yet."""
         found: dict[range, pa.Buffer] = {}
         attempts = 0
 
@@ -141,23 +169,26 @@ class ObjectFile:
                 raise ValueError(f"{self._path} is closed")
             attempts += 1
             if attempts > 1:  # pyarrow takes the refusal of a short read for an internal failure
-                self._check(system, path)
+                self._check_version(system, path)
             missing = [span for span in ranges if span not in found]
             with ThreadPoolExecutor(CONNECTIONS, "download") as pool:
-                list((pool.map if missing[1:] else map)(get, missing))
-            if self._is_watched or attempts > 1:
-                self._check(system, path)
+                if len(missing) > 1:
+                    list(pool.map(get, missing))
+                elif missing:
+                    get(missing[0])
+            if self._checks_version or attempts > 1:
+                self._check_version(system, path)
 
         self._context.run(on_store, self._path, attempt)
         return [found[span] for span in ranges]
 
-    def _check(self, system: fs.FileSystem, path: str) -> None:
+    def _check_version(self, system: fs.FileSystem, path: str) -> None:
         if not self._version.is_same_object(Version.of_object(_open(system, path))):
             raise changed(self._path)
 
 
 def _open(system: fs.FileSystem, path: str) -> pa.NativeFile:
-    """In S3 this is one HEAD request, and leaves nothing to close."""
+    """Open a file. In S3 this is one HEAD request, and leaves nothing to close."""
     return system.open_input_file(path)
 
 
@@ -165,7 +196,7 @@ def _open(system: fs.FileSystem, path: str) -> pa.NativeFile:
 def opened_for(
     access: Access, path: str, version: Version | None = None
 ) -> Iterator[tuple[pa.NativeFile, ObjectFile | None]]:
-    """Yield what `opened` does and, unless the file is on a disk, the object behind that."""
+    """Open a file for an access pattern. Yield its handle, and its `ObjectFile` if it is remote."""
     with reading(path):
         if local_path(path):
             with _open(*locate(path)) as handle:
@@ -183,9 +214,10 @@ def opened_for(
 
 @contextmanager
 def opened(path: str, version: Version | None = None) -> Iterator[pa.NativeFile]:
-    """Open a file to read anywhere in it. Faults are reported as by `reading`.
+    """Open a file for random access. Errors are reported as by `reading`.
 
-    An object yields only the bytes of `version`. `UserFile.unchanged` watches a file on a disk.
+    An object yields only the bytes of `version`. For a file on a disk, `UserFile.unchanged` checks
+    that.
     """
     with opened_for("forwards", path, version) as (handle, _):
         yield handle
@@ -195,7 +227,7 @@ def opened(path: str, version: Version | None = None) -> Iterator[pa.NativeFile]
 def opened_stream(
     path: str, compression: str | None, version: Version | None = None
 ) -> Iterator[pa.NativeFile]:
-    """Like `opened`, to read from the start, and decompressed."""
+    """Open a file as `opened` does, but to be read from the start, and decompressed."""
     if local_path(path):
         system, inner = locate(path)
         with reading(path), system.open_input_stream(inner, compression) as stream:
@@ -203,30 +235,32 @@ def opened_stream(
         return
     with opened_for("forwards", path, version) as (handle, file):
         assert file
-        _streamed.add(file)
-        # Each read of the object takes the interpreter, and a decompressor's are short. The buffer
-        # also copies the bytes, so that pyarrow needs no interpreter to free them.
+        _open_streams.add(file)
+        # Each read of the object takes the GIL, and a decompressor makes many short ones. The
+        # buffer also copies the bytes, so that pyarrow can free them without the GIL.
         buffer = 2**20 if compression else MIN_AHEAD_BYTES
         yield pa.input_stream(handle, compression, buffer)
 
 
-_streamed: WeakSet[ObjectFile] = WeakSet()
+_open_streams: WeakSet[ObjectFile] = WeakSet()
 
 
 @atexit.register
-def _end_streams() -> None:
-    """The CSV reader reads ahead on a thread of pyarrow's, also once it has been dropped.
+def _close_streams_at_exit() -> None:
+    """Close all streams, and wait briefly until pyarrow has let go of them.
 
-    If that thread calls an interpreter that has ended, the process hangs.
+    The CSV reader reads ahead on one of pyarrow's threads, even after it has been dropped. If that
+    thread calls into an interpreter that has ended, the process hangs.
     """
-    _close(list(_streamed))
+    _close(list(_open_streams))
     deadline = time.monotonic() + 1
-    while _streamed and time.monotonic() < deadline:  # the thread lets go after its next read
+    while _open_streams and time.monotonic() < deadline:  # the thread lets go after its next read
         time.sleep(0.02)
 
 
 def _close(files: list[ObjectFile]) -> None:
+    """Close the files and wait for reads in progress. No reference to a file outlives this call."""
     for file in files:
         file.close()
-        with file.being_read:
+        with file.read_lock:
             file.failure = None  # whose traceback would keep it alive

@@ -1,7 +1,7 @@
-"""The one policy by which calls to an object store ride out an outage.
+"""The retry policy for all calls to an object store.
 
-A call is repeated while the store is overloaded, failing or silent. Any other fault is raised at
-once, and one that has to do with credentials is put into words.
+A call is retried while the store is overloaded, failing or silent, which is called an outage. Any
+other error is raised at once, and one about credentials is explained first.
 """
 
 import os
@@ -21,42 +21,43 @@ from trainer.io.access import Denied, denial
 
 # Half the default `cluster.timeout_seconds`, after which a worker that waits is given up.
 OUTAGE_SECONDS = 300
-FIRST_CONTACT_SECONDS = 2  # with an address where nothing has ever answered
+FIRST_CONTACT_SECONDS = 2  # the limit for an address that has never answered, and may be a typo
 FIRST_PAUSE_SECONDS = 0.25
 MAX_PAUSE_SECONDS = 8.0
 WARN_AFTER_SECONDS = 10
 
 _OUTAGE = re.compile(
-    # pyarrow's words. An upload is gone if the answer to its completion was lost.
+    # pyarrow's errors. An upload is gone if the answer to its completion was lost.
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING|INTERNAL_FAILURE"
     r"|REQUEST_TIMEOUT|NO_SUCH_UPLOAD|UNKNOWN \(HTTP status (408|429|5(?!01)\d\d))"
     r"|ExceptionName: (IncompleteBody|InternalError)"
     # Those of deltalake's client.
     r"|non-2xx status code: (408|429|5(?!01)\d\d)|HTTP error: (error sending|request or response)"
 )
-# curl found no such host, nobody at its port, or nobody who speaks the protocol.
-_NOBODY_THERE = re.compile(r"curlCode: (1|3|5|6|7|28|35|60|77),")
+# curl could not resolve the host, connect to its port, or speak the protocol with it.
+_NO_CONNECTION = re.compile(r"curlCode: (1|3|5|6|7|28|35|60|77),")
 
 T = TypeVar("T")
 
 
 class Outage(RunError, OSError):
-    """The store was out for longer than the patience. That says nothing about any file."""
+    """The store stayed out for longer than the caller would wait. No file is at fault."""
 
 
 @dataclass
 class _Process:
     """What the threads of this process share."""
 
-    answering: set[str] = field(default_factory=set)  # the addresses that are no typos
+    answering: set[str] = field(default_factory=set)  # addresses that are known to be right
     warn: Callable[[str], None] | None = None
-    warning: str | None = None
-    quiet_until: float = 0.0
+    warning: str | None = None  # the latest
+    quiet_until: float = 0.0  # until then, a failure is part of the outage that was warned of
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 _process = _Process()
-# A thread waits no longer once its pool has been left or, if it is of none, the process is ending.
+# A thread stops retrying when its event is set: that of its `storage_threads` pool, if it has one,
+# or else `_ending`.
 _abandoned: ContextVar[threading.Event] = ContextVar("abandoned")
 _ending = threading.Event()
 # `atexit` would be too late, as it runs only when all other threads have ended.
@@ -64,9 +65,9 @@ threading._register_atexit(_ending.set)  # type: ignore[attr-defined]
 
 
 def patiently(call: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
-    """Repeat a call while the store is out, with growing pauses, and then raise `Outage`.
+    """Retry a call with exponential back-off for up to `seconds`, and then raise `Outage`.
 
-    Raise `Denied` if the store refuses the credentials, or if nothing has ever answered there.
+    Raise `Denied` if the store refuses the credentials, or if its address has never answered.
     """
     began = time.monotonic()
     pause = FIRST_PAUSE_SECONDS
@@ -75,17 +76,17 @@ def patiently(call: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
             return call()
         except Denied:
             raise
-        except Outage as outage:  # of a call within, which may have had no patience of its own
+        except Outage as outage:  # from a nested call, which may not have retried at all
             cause = outage.__cause__
         except OSError as error:
-            if words := denial(error):
-                raise Denied(words) from None
+            if explanation := denial(error):
+                raise Denied(explanation) from None
             if not is_outage(error):
                 raise
             cause = error
         fault = str(cause).strip().rstrip(".")
         waited = time.monotonic() - began
-        if not _NOBODY_THERE.search(fault):
+        if not _NO_CONNECTION.search(fault):
             trust_address()
         if _address() not in _process.answering and waited >= min(seconds, FIRST_CONTACT_SECONDS):
             raise Denied(
@@ -102,7 +103,7 @@ def patiently(call: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
 
 
 def is_outage(error: OSError) -> bool:
-    """Return whether a store's error is of a kind that passes."""
+    """Return whether a store's error is transient."""
     return bool(_OUTAGE.search(str(error)))
 
 
@@ -113,7 +114,7 @@ def trust_address() -> None:
 
 @contextmanager
 def warning_of_outages(warn: Callable[[str], None]) -> Iterator[None]:
-    """Meanwhile, `warn` is called once when a long wait begins, on the thread that waits."""
+    """During the block, call `warn` once for each long outage, on the thread that waits."""
     outer = _process.warn
     _process.warn = warn
     _process.quiet_until = 0.0
@@ -125,17 +126,21 @@ def warning_of_outages(warn: Callable[[str], None]) -> Iterator[None]:
 
 @contextmanager
 def storage_threads(count: int, name: str) -> Iterator[ThreadPoolExecutor]:
-    """Yield threads that stop waiting for the store when this is left, as it is on Ctrl-C."""
-    left = threading.Event()
-    with ThreadPoolExecutor(count, name, _abandoned.set, (left,)) as pool:
+    """Yield a thread pool whose calls stop retrying once the block is left, as it is on Ctrl-C.
+
+    Leaving waits for the calls, so none touches the caller's state afterwards. For calls that may
+    never return and must not be waited for, use `DaemonThreads`.
+    """
+    abandoned = threading.Event()
+    with ThreadPoolExecutor(count, name, initializer=_abandoned.set, initargs=(abandoned,)) as pool:
         try:
             yield pool
         finally:
-            left.set()
+            abandoned.set()
 
 
 def current() -> str | None:
-    """Return the warning of an outage that a thread of this process has lately waited for."""
+    """Return the warning of an outage that a thread of this process is waiting out, if any."""
     return _process.warning if time.monotonic() < _process.quiet_until else None
 
 
@@ -143,10 +148,10 @@ def warn_once(text: str) -> None:
     """Tell the user of an outage, unless it is the one that they have been told of."""
     with _process.lock:
         _process.warning = text
-        is_news = time.monotonic() >= _process.quiet_until
+        is_new = time.monotonic() >= _process.quiet_until
         # It is the same outage for as long as some thread keeps failing.
         _process.quiet_until = time.monotonic() + 4 * MAX_PAUSE_SECONDS
-    if is_news and _process.warn:
+    if is_new and _process.warn:
         _process.warn(text)
 
 

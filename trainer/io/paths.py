@@ -1,4 +1,4 @@
-"""Where files are, on a disk or in an object store, and calls to either."""
+"""Resolves a path or URI to a pyarrow file system, and calls it with retries and clear errors."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -14,15 +14,20 @@ from trainer.core.errors import RunError, UserError
 from trainer.io.access import Denied, NoAccess, denial, is_unexplained
 from trainer.io.outage import OUTAGE_SECONDS, Outage, is_outage, patiently, trust_address
 
-QUICK_RETRIES = 3  # of one request, within 0.2 s, so that one failed part does not undo an upload
+# The SDK's own retries of one request, within 0.2 s, so that one failed part does not undo a whole
+# multipart upload. `patiently` handles anything longer.
+QUICK_RETRIES = 3
 
 T = TypeVar("T")
 
 
 def absolute(entry: str, base: Path | None = None) -> str:
     """Make a location mean the same in a process with another working directory."""
+    if "://" in entry:
+        return entry
     # Path.expanduser would raise on a name such as ~data.
-    return entry if "://" in entry else str((base or Path.cwd()) / os.path.expanduser(entry))  # noqa: PTH111
+    expanded = os.path.expanduser(entry)  # noqa: PTH111
+    return str((base or Path.cwd()) / expanded)
 
 
 def locate(path: str) -> tuple[fs.FileSystem, str]:
@@ -40,7 +45,7 @@ def _connect(uri: str) -> tuple[fs.FileSystem, str]:
     system, root = fs.FileSystem.from_uri(uri)
     if isinstance(system, fs.S3FileSystem):
         # By default it sends a failed request 30 more times in 6 s, with no back-off. A URI cannot
-        # change that, and only the pickled form tells all the options that the URI has led to.
+        # change that, and only the pickled form exposes all the options that the URI has set.
         rebuild, (options,) = system.__reduce__()
         system = rebuild(options | {"retry_strategy": fs.AwsDefaultS3RetryStrategy(QUICK_RETRIES)})
     return system, root
@@ -56,7 +61,7 @@ def local_path(path: str) -> Path | None:
 def on_store(
     location: str, operation: Callable[[fs.FileSystem, str], T], patience: float = OUTAGE_SECONDS
 ) -> T:
-    """Call an operation with what `locate` returns, and again while an object store is out."""
+    """Call `operation(file_system, path)`, retrying for `patience` seconds during an outage."""
     if local_path(location):
         return operation(*locate(location))
 
@@ -68,15 +73,15 @@ def on_store(
             trust_address()
             raise
         except OSError as error:
-            raise _explanation(system, path, error) from None
+            raise _with_cause(system, path, error) from None
         trust_address()
         return result
 
     return patiently(attempt, patience)
 
 
-def _explanation(system: fs.FileSystem, path: str, error: OSError) -> OSError:
-    """If an error lacks its cause, return that of a listing, which has one."""
+def _with_cause(system: fs.FileSystem, path: str, error: OSError) -> OSError:
+    """Return the error or, if it gives no cause, the error of a listing, which does give one."""
     if is_unexplained(error):
         try:
             system.get_file_info(fs.FileSelector(path, allow_not_found=True))
@@ -92,9 +97,10 @@ def kind_of(location: str) -> fs.FileType:
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
-    """Report a file that is missing, damaged or not of its format as the user's to mend.
+    """Turn the errors of reading `path` into messages for the user.
 
-    An outage is a `RunError`, and a wrong address or credential is `NoAccess`.
+    A file that is missing, damaged or of another format is a `UserError`. An outage is a
+    `RunError`, and a wrong address or credential is `NoAccess`.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""The names in a run's folder."""
+"""The names of the files and subfolders in a run's folder, and patterns that match them."""
 
 import re
 
@@ -16,7 +16,7 @@ GENERATED = "generated"
 CACHE = "cache"
 WORKER_LOGS = "worker_logs"
 
-# All but `cache/`, in which a user may keep data.
+# Every top-level name of a run but `cache/`, in which a user may keep data.
 NAMES = {CONFIG, PLAN, METRICS, SUMMARY, TRACE, REPORT, LOCK, WANDB_ID}
 NAMES |= {CHECKPOINTS, GENERATED, WORKER_LOGS, "wandb"}
 
@@ -26,7 +26,7 @@ PARTIAL_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # matches what a file's name gains w
 STEP_FOLDER = r"step-\d{12}"
 _TENSORS = r"[0-9a-f]{8}-\d+-(dense|random|rows\d+)\.safetensors"
 _MANIFEST = r"manifest\.json"
-# A name of the first kind tells that Shardline has written the file. A manifest's does not.
+# Only Shardline writes a name that matches `CHECKPOINT_FILE`. A manifest may be another tool's.
 CHECKPOINT_FILE = re.compile(
     rf"{STEP_FOLDER}/({_TENSORS}|({_TENSORS}|{_MANIFEST}){PARTIAL_SUFFIX})"
 )
@@ -38,13 +38,15 @@ METRICS_PART = re.compile(r"\.shardline-metrics-(\d{15})")
 
 
 def probe_name(token: str) -> str:
+    """Return the name of the file by which workers check that they share the run's folder."""
     return f".shardline-probe-{token}"
 
 
 def holder_file(holder: str, kind: str = "alive") -> str:
-    """Return the name of a lease holder's sign of life, or of one of its uploads."""
+    """Return the name of a lease holder's renewal file or, given an id as `kind`, of an upload."""
     return f".shardline-holder-{holder}-{kind}"
 
 
 def metrics_part(start: int) -> str:
+    """Return the name of the part of a remote metrics log that starts at this byte offset."""
     return f".shardline-metrics-{start:015}"

@@ -1,4 +1,8 @@
-"""A command's output. It appears whole or not at all, and replaces nothing unless asked to."""
+"""Writes a command's `--output`, which appears whole or not at all.
+
+Nothing is replaced without `--overwrite`. The destination is checked before the work begins, and
+again just before the output is moved into place.
+"""
 
 import re
 import shutil
@@ -15,35 +19,37 @@ from trainer.io.paths import absolute
 from trainer.io.run_files import PARTIAL_SUFFIX
 from trainer.outputs.ownership import run_that_needs
 
-_MOVING = f"shardline-files{PARTIAL}"  # tells a later attempt which files are left from this one
-_LITTER = re.compile(rf"__pycache__/|{PARTIAL_SUFFIX}(/|$)")  # is ignored, and never removed
+# Lists the files of a move that is under way, so that a later attempt may replace what it left.
+_MOVE_LIST = f"shardline-files{PARTIAL}"
+# Files that neither count as foreign nor are removed.
+_IGNORED = re.compile(rf"__pycache__/|{PARTIAL_SUFFIX}(/|$)")
 
 
 @contextmanager
 def new_file(location: str, overwrite: bool, inputs: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield a local path to write to.
+    """Yield a local path to write to, which becomes the file at `location` if the block succeeds.
 
     Not even `overwrite` replaces a run's own file, or one among the files, folders and globs that
     are the command's `inputs`.
     """
-    place = Folder(location)
-    with _explained(location, UserError):
-        if _is_input(place, inputs):
+    target = Folder(location)
+    with _reporting_errors(location, UserError):
+        if _is_input(target, inputs):
             raise UserError(f"--output: {location} is among the input. Name another file.")
         if run := run_that_needs(Folder(_resolved(location))):
             raise UserError(f"--output: {location} belongs to the run in {run}. Name another file.")
 
     def check() -> None:
-        if not place.is_remote and Path(location).exists() and not Path(location).is_file():
+        if not target.is_remote and Path(location).exists() and not Path(location).is_file():
             raise UserError(f"--output: {location} is a folder or a device. Name a file.")
-        if not overwrite and place.parent.is_taken(place.name):
-            raise _exists(location)
+        if not overwrite and target.parent.is_taken(target.name):
+            raise _exists_error(location)
 
-    with _explained(location, UserError):
+    with _reporting_errors(location, UserError):
         check()
-    with _explained(location, UserError), place.parent.making(place.name) as partial:
+    with _reporting_errors(location, UserError), target.parent.making(target.name) as partial:
         partial.touch()
-        with _explained(location, RunError):
+        with _reporting_errors(location, RunError):
             yield partial
         check()  # another command may have been quicker
 
@@ -52,41 +58,45 @@ def new_file(location: str, overwrite: bool, inputs: Iterable[str] = ()) -> Iter
 def new_folder(
     location: str, overwrite: bool, index: str, files_of: Callable[[bytes], set[str]]
 ) -> Iterator[Path]:
-    """Yield a local folder to fill. The file `index` marks it as finished.
+    """Yield a local folder to fill, whose files go to `location` if the block succeeds.
 
-    Only the files that an earlier index names are ever replaced.
+    The file named `index` marks the folder as finished, and `files_of` returns the names that an
+    index lists. Only the files that an earlier index lists are ever replaced.
     """
     folder = Folder(location) if "://" in location else Folder(Path(location).resolve())
 
-    def replaced() -> set[str]:
+    def files_to_replace() -> set[str]:
         if folder.parent.has(folder.name):
             raise UserError(f"--output: {location} is a file. Name a new folder.")
-        there = {name for name in folder.sizes() if not _LITTER.search(name)}
-        ours = files_of(bytes(folder.read(index))) if index in there else set()
-        if _MOVING in there:
-            ours |= {_MOVING, *str(folder.read(_MOVING), "utf-8", "replace").splitlines()}
-        if foreign := sorted(there - ours):
+        present = {name for name in folder.sizes() if not _IGNORED.search(name)}
+        ours = files_of(bytes(folder.read(index))) if index in present else set()
+        if _MOVE_LIST in present:
+            ours |= {_MOVE_LIST, *str(folder.read(_MOVE_LIST), "utf-8", "replace").splitlines()}
+        if foreign := sorted(present - ours):
             raise UserError(
                 f"--output: {location} holds {foreign[0]}, which is no part of a finished export. "
                 "Name a new folder."
             )
-        if index in there and not overwrite:
-            raise _exists(location)
-        return there
+        if index in present and not overwrite:
+            raise _exists_error(location)
+        return present
 
-    with _explained(location, UserError):
-        replaced()
+    with _reporting_errors(location, UserError):
+        files_to_replace()
         # A folder that exists may be a mount or someone's working directory, so it has to stay.
         is_new = not folder.is_remote and not Path(str(folder)).exists()
-        near = tempfile.gettempdir() if folder.is_remote else folder.parent if is_new else folder
-        partial = Path(f"{near}/{folder.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+        if folder.is_remote:
+            staging = tempfile.gettempdir()
+        else:
+            staging = str(folder.parent if is_new else folder)
+        partial = Path(f"{staging}/{folder.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
         partial.mkdir(parents=True)
     try:
-        with _explained(location, RunError):
+        with _reporting_errors(location, RunError):
             yield partial
-            old = replaced()
+            old = files_to_replace()
             if is_new and not old:
-                _rename(partial, Path(str(folder)))
+                _rename_durably(partial, Path(str(folder)))
             else:
                 _move_in(partial, folder, old, index)
     finally:
@@ -94,11 +104,12 @@ def new_folder(
 
 
 def _is_input(file: Folder, inputs: Iterable[str]) -> bool:
+    """Return whether the file is one of the `inputs`, or exists in a folder or glob among them."""
     target = _resolved(str(file))
     entries = {_resolved(entry) for entry in inputs}
     if target in entries:
         return True
-    # A config is no data, and often lies beside it.
+    # A config is not data, though it often lies in the same folder.
     if file.name.endswith((".yaml", ".yml")) or not file.parent.has(file.name):
         return False
     # A folder of the input may hold it, or a link to it.
@@ -111,12 +122,12 @@ def _is_input(file: Folder, inputs: Iterable[str]) -> bool:
 
 
 def _resolved(location: str) -> str:
-    """Return the one spelling of a path or URI."""
+    """Return the canonical spelling of a path or URI."""
     location = location.removeprefix("file://")
     return location.rstrip("/") if "://" in location else str(Path(absolute(location)).resolve())
 
 
-def _rename(partial: Path, target: Path) -> None:
+def _rename_durably(partial: Path, target: Path) -> None:
     for path in (*partial.rglob("*"), partial):
         sync(path)
     partial.rename(target)
@@ -124,23 +135,26 @@ def _rename(partial: Path, target: Path) -> None:
 
 
 def _move_in(partial: Path, folder: Folder, old: set[str], index: str) -> None:
-    """The index is the first to go and the last to come."""
+    """Replace the `old` files one by one.
+
+    The index is removed first and written last, so a half-filled folder never looks finished.
+    """
     new = Folder(partial).sizes()
-    folder.write(_MOVING, "\n".join(old | new.keys()).encode())
-    for name in sorted(old - {_MOVING}, key=lambda name: name != index):
+    folder.write(_MOVE_LIST, "\n".join(old | new.keys()).encode())
+    for name in sorted(old - {_MOVE_LIST}, key=lambda name: name != index):
         folder.remove(name)
     for name in sorted(new, key=lambda name: name == index):
         with folder.making(name) as local:
             (partial / name).rename(local)
-    folder.remove(_MOVING)
+    folder.remove(_MOVE_LIST)
 
 
-def _exists(location: str) -> UserError:
+def _exists_error(location: str) -> UserError:
     return UserError(f"--output: {location} exists. Add --overwrite to replace it.")
 
 
 @contextmanager
-def _explained(location: str, kind: type[Exception]) -> Iterator[None]:
+def _reporting_errors(location: str, kind: type[Exception]) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,7 +1,7 @@
-"""Tells a run's files from those of the user and of other tools, which have the same names.
+"""Tells a run's files from those of the user or of other tools that have the same names.
 
-It goes by what the files hold. A marker would be one more file to lose, and a user's config can be
-copied into a marked folder as well as into any other.
+It goes by the files' contents. A marker file would be one more file to lose, and a user's config
+can be copied into a marked folder as easily as into any other.
 """
 
 import json
@@ -33,8 +33,19 @@ from trainer.io.run_files import (
 
 GENERATED_FILES = {split: f"{GENERATED}/{split}.parquet" for split in SPLITS}
 
-_CONFIG_SECTIONS = {"run", "data", "tables", "features", "storage", "model", "train", "optimizer"}
-_CONFIG_SECTIONS |= {"cluster", "checkpoint", "wandb"}
+_CONFIG_SECTIONS = {
+    "run",
+    "data",
+    "tables",
+    "features",
+    "storage",
+    "model",
+    "train",
+    "optimizer",
+    "cluster",
+    "checkpoint",
+    "wandb",
+}
 _SUMMARY_KEYS = {"steps", "samples", "samples_per_second", "restarts", "resumed_from"}
 
 
@@ -60,13 +71,13 @@ def is_run(folder: Folder) -> bool:
         return True
     if not (is_own(folder, CONFIG) and is_own(folder, METRICS)):
         return False
-    # The plan is written last, and the folder may have moved since.
+    # Either sign will do: the plan is written last, and the folder may have moved since.
     written_for = yaml.safe_load(bytes(folder.read(CONFIG)))["run"].get("dir")
     return written_for == str(folder) or is_own(folder, PLAN)
 
 
 def run_that_needs(file: Folder) -> Folder | None:
-    """Return the run that this location is a file of, if any. Its report does not count."""
+    """Return the folder of the run that owns this file, if any. A run's report does not count."""
     folder = file.parent
     if folder.parent.name == CHECKPOINTS and re.fullmatch(STEP_FOLDER, folder.name):
         run = folder.parent.parent
@@ -85,7 +96,7 @@ def dump_config(tree: Any) -> str:
 
 
 def _is_config(data: bytes) -> bool:
-    """A run's has every section, and neither a comment nor a layout of anyone's own."""
+    """Recognize a run's config: it has every section, and is exactly as `dump_config` writes it."""
     try:
         tree = yaml.safe_load(data)
     except (yaml.YAMLError, ValueError):

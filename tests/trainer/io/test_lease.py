@@ -46,7 +46,7 @@ class Delay:
         wait_until(lambda: all(request.status for request in self.held))
 
 
-def test_a_live_lease_refuses_a_run_and_a_released_one_holds_up_no_one(folder):
+def test_a_live_lease_refuses_a_second_run_and_a_released_one_is_free_at_once(folder):
     with patch.object(lock, "LEASE_SECONDS", 3600):
         with lock.locked(folder) as first:
             with pytest.raises(UserError, match="another run is using"), lock.locked(folder):
@@ -114,7 +114,7 @@ def test_a_run_that_has_lost_its_lease_prunes_nothing(folder, proxy):
     assert checkpoints.sizes().keys() == names
 
 
-def test_the_lease_outlasts_an_outage_that_is_longer_than_it(folder, proxy):
+def test_the_lease_survives_an_outage_longer_than_its_term(folder, proxy):
     with lock.locked(folder) as lease, ThreadPoolExecutor(1) as pool:
         proxy.status = 503
         commit = pool.submit(lease.write, MANIFEST, b"at last")

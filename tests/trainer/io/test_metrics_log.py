@@ -33,7 +33,7 @@ def lines(steps):
     return [json.dumps({"step": 1000 + step}).encode() + b"\n" for step in steps]
 
 
-def test_the_bytes_sent_grow_hardly_faster_than_the_run(folder):
+def test_uploaded_metrics_bytes_grow_hardly_faster_than_the_log(folder):
     count, sent = 128, []
 
     def write(name, data):
@@ -66,7 +66,7 @@ def test_a_kill_before_merged_parts_are_removed_doubles_no_line(folder):
     assert (folder.names(), read_metrics(folder)) == (["metrics.jsonl"], kept)
 
 
-def test_the_lines_of_a_failed_upload_go_with_the_next(folder):
+def test_the_lines_of_a_failed_upload_go_with_the_next_upload(folder):
     def write(name, data):
         if data.endswith(second):
             raise OSError("out of reach")
