@@ -1,9 +1,9 @@
-"""All that knows Ray: the driver, the workers, their placement and the embedded cluster."""
+"""Everything that uses Ray: the driver, the workers, their placement and the embedded cluster."""
 
 import gc
 
-# The driver and every worker begin here. These imports make objects that last as long as the
-# process, and searching them for garbage again and again takes seconds, at the start and the exit.
+# The driver and every worker import this package first. The imports below create objects that live
+# as long as the process. Letting the garbage collector scan them costs seconds at start and exit.
 gc.disable()
 try:
     import ray  # noqa: F401

@@ -1,4 +1,8 @@
-"""What every actor has: a watch on each of its calls, and a heartbeat that reports on them."""
+"""The base class of training workers and scorers, and the actor's side of the heartbeat.
+
+Every call to an actor is watched for progress. The driver's `Heartbeat` asks for the result on a
+separate thread, so an actor answers even while its main thread is stuck.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -22,15 +26,18 @@ class HeartbeatReply:
     """An actor's answer to the heartbeat."""
 
     stalled_seconds: float
-    work: str  # the call or file that has stood still for so long; '' if the actor is idle
-    stack: str  # of that work's thread
+    work: str  # the call or file that has been stalled the longest; '' if the actor is idle
+    stack: str  # of the thread that does that work
     log_files: dict[str, str]  # the paths of stdout and stderr, on the actor's node
-    log: str | None  # their ends, if they have grown, in case the node is about to vanish
-    outage: str | None  # a warning for the user, while it waits for an object store
+    log_tail: str | None  # None unless they have grown; the driver keeps it in case the node dies
+    outage: str | None  # a warning for the user, while the actor waits for an object store
 
 
 class Actor:
-    """Every public method of a subclass is watched. The actor needs a thread named `control`."""
+    """An actor whose public methods are all watched for stalls.
+
+    It must be started with a concurrency group named `control`, which answers the heartbeat.
+    """
 
     _log_bytes = -1  # at the last heartbeat
 
@@ -46,14 +53,17 @@ class Actor:
             "stderr": global_worker.get_err_file_path(),
         }
         size = sum(path.stat().st_size for path in map(Path, files.values()) if path.is_file())
-        log = read_tails(files, HEARTBEAT_LOG_BYTES) if size != self._log_bytes else None
+        has_grown = size != self._log_bytes
+        log_tail = read_tails(files, HEARTBEAT_LOG_BYTES) if has_grown else None
         self._log_bytes = size
-        return HeartbeatReply(
-            stalls.longest_wait(), *stalls.slowest(), files, log, outage.current()
-        )
+        stalled_seconds = stalls.longest_wait()
+        work, stack = stalls.slowest()
+        return HeartbeatReply(stalled_seconds, work, stack, files, log_tail, outage.current())
 
 
 def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method so that `stalls` watches it. A generator is watched until it ends."""
+
     @wraps(method)
     def call(*arguments: Any, **options: Any) -> Any:
         with stalls.watched(method.__name__):

@@ -1,4 +1,8 @@
-"""Joins a Ray cluster, or embeds one that stays on this machine and ends with the run."""
+"""Connects the driver to Ray, by joining an existing cluster or by starting an embedded one.
+
+An embedded cluster listens only on loopback, and its processes and files go away when the run ends,
+even if the driver is killed.
+"""
 
 import ctypes
 import logging
@@ -30,15 +34,15 @@ MAX_WORKERS_PER_CORE = 4
 
 _PR_SET_CHILD_SUBREAPER = 36
 # A socket's path has at most 107 bytes. Ray's session takes 64 of them, and our folder's name 19.
-_LONGEST_TEMP = 107 - 64 - 19
-_STAY_ON_THIS_MACHINE = {
+_MAX_TEMP_PATH_BYTES = 107 - 64 - 19
+_LOCAL_ONLY_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this is what keeps Ray from swapping loopback for the outward address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Under `uv run`, Ray would otherwise download a second environment for its workers.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-_NOTHING_IDLE = {
+_SYSTEM_CONFIG = {
     # Workers have a runtime environment, and so cannot use processes started ahead of them.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
@@ -46,25 +50,25 @@ _NOTHING_IDLE = {
 }
 
 
-class _BareNode(node.Node):
-    """Leaves out three processes that a run has no use for, which `ray.init` cannot be told to."""
+class _MinimalNode(node.Node):
+    """A Ray node without three processes that a run never uses and `ray.init` cannot turn off."""
 
     def start_monitor(self) -> None:
-        """The autoscaler has no machine to add."""
+        """Skip the autoscaler, which has no machine to add."""
 
     def start_log_monitor(self) -> None:
-        """The workers' logs stay in their files."""
+        """Skip the log monitor, as the workers' logs stay in their files."""
 
     def start_api_server(self, **options: object) -> None:
-        """Without a dashboard it only reports usage, and yet Ray would wait for it."""
+        """Skip the API server. With no dashboard it only reports usage, yet Ray waits for it."""
 
 
 @dataclass(frozen=True)
 class Embedded:
     """What the workers of an embedded cluster need to know about it."""
 
-    user_home: Path  # Ray has a home of its own, but they need the user's credentials and caches
-    scratch: Path
+    user_home: Path  # Ray gets another HOME, but workers need the user's credentials and caches
+    scratch: Path  # a temporary folder that all workers share
 
 
 def address(config: ClusterConfig) -> str | None:
@@ -74,11 +78,15 @@ def address(config: ClusterConfig) -> str | None:
 
 
 def in_job() -> bool:
+    """Return whether this process was started as a Ray job."""
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def check_working_directory() -> None:
-    """Ray puts it first on the workers' path, whatever the driver's own path is."""
+    """Refuse a working directory with a module that would shadow one of Shardline's packages.
+
+    Ray puts the working directory first on the workers' path, whatever the driver's own path is.
+    """
     for package in ("actors", "trainer"):
         for path in (Path(f"{package}.py"), Path(package, "__init__.py")):
             if path.exists() and not path.samefile(str(sys.modules[package].__file__)):
@@ -92,11 +100,21 @@ def check_working_directory() -> None:
 def connect(
     config: ClusterConfig, keys: tuple[str, str] = ("cluster.address", "cluster.workers")
 ) -> Iterator[Embedded | None]:
-    """`keys` are what the user knows the address and the number of actors by."""
-    known = address(config)
-    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # those of workers that were given up
-    with _joined(known, keys[0]) if known else _embedded(config, keys[1]) as embedded:
-        yield embedded
+    """Connect to Ray for the duration of the block. Yield None if an existing cluster is joined.
+
+    `keys` are the config keys or flags for the address and for the number of actors, which error
+    messages name.
+    """
+    cluster_address = address(config)
+    address_key, workers_key = keys
+    # Or Ray would print the errors of workers that the driver has already given up on.
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
+    if cluster_address:
+        with _joined(cluster_address, address_key):
+            yield None
+    else:
+        with _embedded(config, workers_key) as embedded:
+            yield embedded
 
 
 @contextmanager
@@ -128,33 +146,34 @@ def _embedded(config: ClusterConfig, key: str) -> Iterator[Embedded]:
             f"{key}: this machine's {cores} cores hold at most "
             f"{MAX_WORKERS_PER_CORE * cores} workers, not {workers}. Lower it, or use a cluster."
         )
-    os.environ.update(_STAY_ON_THIS_MACHINE)
+    os.environ.update(_LOCAL_ONLY_VARIABLES)
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     # Ray read these two when it was imported.
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    found = gpus.Survey() if config.device == "cpu" else gpus.survey()
-    with _scratch() as home, _ending_new_processes():
-        # A signal to the driver's whole group must not end the workers before they have saved, so
-        # Ray gets another group. Its leader kills it when the driver's death closes the pipe: Ray's
-        # agents would go on for a minute, trying to report that their node has died.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    survey = gpus.Survey() if config.device == "cpu" else gpus.survey()
+    with _scratch_folder() as home, _killing_new_processes():
+        # A signal to the driver's process group must not end the workers before they have saved,
+        # so Ray gets a group of its own. When the driver dies, the pipe closes and the leader kills
+        # that group. Otherwise Ray's agents would try for a minute to report their node's death.
         leader = Popen("read _; kill -9 0", shell=True, stdin=PIPE, process_group=0)
         services.ConsolePopen = partial(services.ConsolePopen, process_group=leader.pid)  # type: ignore
-        node.Node = _BareNode  # type: ignore[misc]
+        node.Node = _MinimalNode  # type: ignore[misc]
         # Without this file, Ray asks the clouds' metadata addresses where it is running.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         # Ray's processes get another home, and see only the GPUs that can be used.
-        theirs = {"HOME": home}
-        if found.faults:
-            theirs["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in found.usable)
+        ray_variables = {"HOME": home}
+        if survey.faults:
+            ray_variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in survey.usable)
         os.environ["PYTHONUSERBASE"] = site.getuserbase()  # where `pip install --user` put Ray
-        with _environment(theirs):
-            _start(max(cores, workers), len(found.usable), home)
+        with _environment(ray_variables):
+            _start_ray(max(cores, workers), len(survey.usable), home)
         yield Embedded(Path.home(), Path(home))
 
 
-def _start(cpus: int, usable_gpus: int, scratch: str) -> None:
-    """Ray's session, with its logs, goes with the scratch folder, unless RAY_TMPDIR says where."""
-    is_kept = bool(os.environ.get("RAY_TMPDIR"))
+def _start_ray(cpus: int, usable_gpus: int, scratch: str) -> None:
+    """Start Ray. Its session and logs go in the scratch folder, unless RAY_TMPDIR is set."""
+    keeps_logs = bool(os.environ.get("RAY_TMPDIR"))
     try:
         ray.init(
             "local",
@@ -164,31 +183,31 @@ def _start(cpus: int, usable_gpus: int, scratch: str) -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
             log_to_driver=False,
-            _temp_dir=None if is_kept else scratch,
-            _system_config=dict(_NOTHING_IDLE),  # Ray adds to it
+            _temp_dir=None if keeps_logs else scratch,
+            _system_config=dict(_SYSTEM_CONFIG),  # Ray adds to it
         )
-    except Exception as error:  # Ray raises plain ones too
+    except Exception as error:  # Ray also raises bare `Exception`s
         remedy = (
             "Its logs are under ray/session_latest/logs in RAY_TMPDIR, which must be a short path."
-            if is_kept
+            if keeps_logs
             else "To keep its logs, set RAY_TMPDIR=/tmp."
         )
         raise RunError(f"Ray does not start on this machine: {error}\n{remedy}") from None
 
 
 @contextmanager
-def _scratch() -> Iterator[str]:
+def _scratch_folder() -> Iterator[str]:
     """Yield a folder with a short path, which is removed even if this process is killed."""
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
     folder = tempfile.mkdtemp(prefix="shardline-", dir=None if is_short else "/tmp")
-    # Our death closes its pipe. It then gives Ray's processes a moment to die too.
+    # The pipe closes when this process dies. The shell then gives Ray a second to die too.
     command = ["sh", "-c", 'read _; sleep 1; rm -rf -- "$0"', folder]
-    with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0) as sweeper:
+    with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0) as cleaner:
         try:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-            sweeper.kill()
+            cleaner.kill()
 
 
 @contextmanager
@@ -205,16 +224,16 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _ending_new_processes() -> Iterator[None]:
-    """Shut Ray down on the way out, and return only when all that was started inside is gone."""
-    # Orphans, such as a killed worker's compilers, become ours and not init's.
+def _killing_new_processes() -> Iterator[None]:
+    """On exit, shut Ray down, then kill and wait for every process started inside the block."""
+    # Orphans, such as a killed worker's compilers, become children of this process, not of init.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     me = psutil.Process()
     earlier = set(me.children(recursive=True))
     try:
         yield
     finally:
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # an impatient second Ctrl-C
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not skip this
         ray.shutdown()
         left = set(me.children(recursive=True)) - earlier
         for process in left:

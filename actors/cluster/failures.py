@@ -1,4 +1,8 @@
-"""What an actor's failure means: a loss, which a restart may mend, or an error that would recur."""
+"""Classifies an actor's failure, from its exception or from the log that it left when it died.
+
+A failure that a restart may cure (a killed process, a lost peer, a faulty GPU) becomes a
+`WorkerLostError`. Any other would only happen again, and ends the run.
+"""
 
 import re
 from dataclasses import dataclass
@@ -7,14 +11,14 @@ from enum import IntEnum, auto
 import torch
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
-from actors.cluster.log_files import masked
 from trainer.checkpoint.manifest import CorruptCheckpointError
 from trainer.core.errors import RunError, UserError, WorkerLostError
+from trainer.io.masking import mask_credentials
 from trainer.runtime.comm import tells_of_lost_peer, without_frames
 
 _GPU_ERROR = re.compile(r"CUDA error|Cuda failure|Triton Error \[CUDA\]")
-# Any other error of a GPU may be the hardware's.
-_OWN_GPU_ERROR = re.compile(
+# GPU errors that the program causes. Any other may be a fault of the hardware.
+_SOFTWARE_GPU_ERROR = re.compile(
     r"out of memory|device-side assert|no kernel image|invalid (argument|configuration)"
     r"|too many resources|captur"
 )
@@ -27,16 +31,16 @@ _UNCAUGHT = re.compile(
 _FATAL = re.compile(r"^Fatal Python error: (.+)", re.MULTILINE)
 
 
-class Kind(IntEnum):
-    """One failure brings on others. Of several, the first in this order is taken for the cause."""
+class FailureKind(IntEnum):
+    """How an actor failed. When several fail together, the lowest kind is taken as the cause."""
 
-    EXPLAINED = auto()  # by a message of ours
-    ABORTED = auto()  # by an error of its own, which only its log has
-    DIED = auto()  # after which its peers may raise anything
-    RAISED = auto()
-    GPU_ERROR = auto()
-    STUCK = auto()
-    LOST_PEER = auto()
+    EXPLAINED = auto()  # it raised one of Shardline's own errors, with a message for the user
+    ABORTED = auto()  # an uncaught C++ exception ended it, which only its log shows
+    DIED = auto()  # its process or node is gone, after which its peers may raise anything
+    RAISED = auto()  # it raised any other exception
+    GPU_ERROR = auto()  # the hardware may be at fault
+    STUCK = auto()  # it does not answer, or makes no progress
+    LOST_PEER = auto()  # a collective broke, most likely because another actor failed
 
 
 @dataclass(frozen=True)
@@ -44,65 +48,74 @@ class Failure:
     """One actor's failure. `error` is what the driver raises for it."""
 
     rank: int
-    kind: Kind
+    kind: FailureKind
     error: BaseException
     details: str = ""  # a stack, for the log
 
 
 def is_explained(error: RayError) -> bool:
+    """Return whether the actor raised an error that is already worded for the user."""
     cause = error.cause if isinstance(error, RayTaskError) else None
-    return isinstance(cause, UserError | RunError | CorruptCheckpointError) and not isinstance(
-        cause, WorkerLostError
-    )
+    if isinstance(cause, WorkerLostError):
+        return False
+    return isinstance(cause, UserError | RunError | CorruptCheckpointError)
 
 
-def of_exception(role: str, rank: int, error: RayTaskError) -> Failure:
-    """Judge an exception that one of the actor's methods has raised."""
+def classify_exception(role: str, rank: int, error: RayTaskError) -> Failure:
+    """Classify an exception that one of the actor's methods has raised."""
     cause = error.cause
     if is_explained(error):
-        return Failure(rank, Kind.EXPLAINED, type(cause)(*cause.args))
-    trace = _plain(str(error))
-    message = _plain(str(cause))
+        return Failure(rank, FailureKind.EXPLAINED, type(cause)(*cause.args))
+    trace = _cleaned(str(error))
+    message = _cleaned(str(cause))
     lost = WorkerLostError(f"{role} {rank} failed. {message}")
     if isinstance(cause, WorkerLostError):
-        return Failure(rank, Kind.LOST_PEER, lost, trace)
+        return Failure(rank, FailureKind.LOST_PEER, lost, trace)
     from_gpu = isinstance(cause, torch.AcceleratorError | torch.distributed.DistBackendError)
     if (from_gpu or message.startswith("Triton Error")) and _may_be_hardware(message):
-        return Failure(rank, Kind.GPU_ERROR, lost, trace)
-    return Failure(rank, Kind.RAISED, RunError(f"{role} {rank} failed:\n{trace}"), trace)
+        return Failure(rank, FailureKind.GPU_ERROR, lost, trace)
+    return Failure(rank, FailureKind.RAISED, RunError(f"{role} {rank} failed:\n{trace}"), trace)
 
 
-def of_death(role: str, rank: int, error: RayError, log: str) -> Failure:
-    """Judge the end of an actor's process. NCCL's watchdog, and Gloo's thread, abort it."""
-    details = _plain(str(error))
+def classify_death(role: str, rank: int, error: RayError, log: str) -> Failure:
+    """Classify the death of an actor's process.
+
+    NCCL's watchdog and Gloo's thread abort the process on an error, so the cause is often only in
+    the `log`.
+    """
+    details = _cleaned(str(error))
     if isinstance(error, RayActorError) and error.actor_init_failed:
-        return Failure(rank, Kind.RAISED, RunError(f"{role} {rank} failed:\n{details}"), details)
-    # Without the signal, the exception was that of a child process, which shares the log.
-    if not ("SIGABRT" in log and (uncaught := _UNCAUGHT.findall(log))):
-        cause = fatal[-1] if (fatal := _FATAL.findall(log)) else _gist(error)
         return Failure(
-            rank, Kind.DIED, WorkerLostError(f"{role} {rank} was lost: {cause}"), details
+            rank, FailureKind.RAISED, RunError(f"{role} {rank} failed:\n{details}"), details
         )
-    cause = _plain(uncaught[-1])
+    # Without SIGABRT, an uncaught exception came from a child process, which shares the log.
+    uncaught = _UNCAUGHT.findall(log) if "SIGABRT" in log else []
+    if not uncaught:
+        fatal = _FATAL.findall(log)
+        cause = fatal[-1] if fatal else _cause_of_death(error)
+        lost = WorkerLostError(f"{role} {rank} was lost: {cause}")
+        return Failure(rank, FailureKind.DIED, lost, details)
+    cause = _cleaned(uncaught[-1])
     lost = WorkerLostError(f"{role} {rank} was lost: {cause}")
     if tells_of_lost_peer(cause):
-        return Failure(rank, Kind.LOST_PEER, lost, details)
+        return Failure(rank, FailureKind.LOST_PEER, lost, details)
     if _may_be_hardware(cause):
-        return Failure(rank, Kind.GPU_ERROR, lost, details)
-    return Failure(rank, Kind.ABORTED, RunError(f"{role} {rank} aborted: {cause}"), details)
+        return Failure(rank, FailureKind.GPU_ERROR, lost, details)
+    return Failure(rank, FailureKind.ABORTED, RunError(f"{role} {rank} aborted: {cause}"), details)
 
 
 def _may_be_hardware(message: str) -> bool:
-    return bool(_GPU_ERROR.search(message)) and not _OWN_GPU_ERROR.search(message)
+    return bool(_GPU_ERROR.search(message)) and not _SOFTWARE_GPU_ERROR.search(message)
 
 
-def _plain(message: str) -> str:
-    return masked(without_frames(re.sub(r"\x1b\[\d+m", "", message)))
+def _cleaned(message: str) -> str:
+    """Strip colour codes and C++ stack frames, and mask credentials."""
+    return mask_credentials(without_frames(re.sub(r"\x1b\[\d+m", "", message)))
 
 
-def _gist(error: RayError) -> str:
-    """Ray's message has the actor's every detail, and the cause last, but for lack of memory."""
-    lines = _plain(str(error)).splitlines() or [type(error).__name__]
+def _cause_of_death(error: RayError) -> str:
+    """Pick the cause out of Ray's long message: the last line, or the first if memory ran out."""
+    lines = _cleaned(str(error)).splitlines() or [type(error).__name__]
     if isinstance(error, OutOfMemoryError):
         return lines[0]
     return lines[-1].strip().partition(" Worker exit detail:")[0]

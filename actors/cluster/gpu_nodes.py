@@ -1,7 +1,7 @@
-"""Which of a cluster's GPUs can be used, and which of them each actor gets.
+"""Finds which of a cluster's nodes have usable GPUs, and which GPU Ray has given each bundle.
 
-The tasks here are nested functions, which Ray sends by value. A function of this module would make
-its process import `actors`, and with it torch.
+The Ray tasks here are nested functions, which Ray pickles by value. A module-level function would
+make the task's process import `actors`, and with it torch.
 """
 
 import os
@@ -19,16 +19,16 @@ from ray.util.scheduling_strategies import (
 from trainer.core.errors import UserError
 from trainer.runtime import gpus
 
-ANSWER_SECONDS = gpus.ASK_SECONDS + 30
+TASK_TIMEOUT_SECONDS = gpus.ASK_SECONDS + 30
 # With this, Ray leaves a process's CUDA_VISIBLE_DEVICES as it finds it.
 KEEP_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
-_surveys: dict[str, gpus.Survey] = {}  # by node id, which no later node has again
+_surveys: dict[str, gpus.Survey] = {}  # cached by node id, as Ray never reuses one
 
 
 @dataclass(frozen=True)
 class GpuNode:
-    """A live node that offers GPUs. It is unfit if it has any fault."""
+    """A live node that offers GPUs. No GPU actor is placed on one that has any fault."""
 
     id: str
     address: str
@@ -37,33 +37,43 @@ class GpuNode:
 
 
 @dataclass(frozen=True, order=True)
-class Slot:
-    """The GPU that Ray has set aside for a bundle."""
+class AssignedGpu:
+    """The GPU that Ray has assigned to a bundle. These sort in the order of the node's GPUs."""
 
     position: int  # among those that the node offers
     id: str  # as CUDA_VISIBLE_DEVICES takes it: a number or a UUID
 
 
 def gpu_nodes() -> list[GpuNode]:
-    """Ray picks among a node's GPUs, so one that cannot be used rules the whole node out."""
-    nodes = {n["NodeID"]: n for n in ray.nodes() if n["Alive"] and n["Resources"].get("GPU")}
-    unanswered = _survey([node for node in nodes if node not in _surveys])
+    """Return the live nodes that offer GPUs, each with its faults.
+
+    Ray chooses among a node's GPUs by itself, so one unusable GPU rules out the whole node.
+    """
+    nodes = {
+        node["NodeID"]: node
+        for node in ray.nodes()
+        if node["Alive"] and node["Resources"].get("GPU")
+    }
+    unanswered = _survey_nodes([node_id for node_id in nodes if node_id not in _surveys])
     found = []
-    for name, node in nodes.items():
-        survey = unanswered.get(name) or _surveys[name]
+    for node_id, node in nodes.items():
+        survey = unanswered.get(node_id) or _surveys[node_id]
         faults = survey.faults
         if not (faults or survey.usable):
             faults = ("Ray counts GPUs there, but CUDA finds none.",)
         elif faults and survey.usable:
             faults += ("To use its other GPUs, list them in CUDA_VISIBLE_DEVICES for `ray start`.",)
-        found.append(
-            GpuNode(name, node["NodeManagerAddress"], int(node["Resources"]["GPU"]), faults)
-        )
+        count = int(node["Resources"]["GPU"])
+        found.append(GpuNode(node_id, node["NodeManagerAddress"], count, faults))
     return found
 
 
-def _survey(nodes: list[str]) -> dict[str, gpus.Survey]:
-    """Remember the nodes' answers. Return a fault for each that gives none, to be asked again."""
+def _survey_nodes(nodes: list[str]) -> dict[str, gpus.Survey]:
+    """Check the GPUs of each node, and cache the answers.
+
+    Return a survey with a fault for each node that gave no answer. Those are not cached, so the
+    node is asked again next time.
+    """
 
     @ray.remote(num_cpus=0, max_calls=1, max_retries=0)
     def survey() -> gpus.Survey:
@@ -75,7 +85,7 @@ def _survey(nodes: list[str]) -> dict[str, gpus.Survey]:
         ).remote()
         for node in nodes
     }
-    ray.wait(list(calls.values()), num_returns=len(calls), timeout=ANSWER_SECONDS)
+    ray.wait(list(calls.values()), num_returns=len(calls), timeout=TASK_TIMEOUT_SECONDS)
     unanswered = {}
     for node, call in calls.items():
         try:
@@ -86,26 +96,30 @@ def _survey(nodes: list[str]) -> dict[str, gpus.Survey]:
     return unanswered
 
 
-def unfit_nodes(needs: dict[str, float]) -> set[str]:
+def faulty_nodes(needs: dict[str, float]) -> set[str]:
     """Return the nodes on which an actor with these needs could not work."""
     return {node.id for node in gpu_nodes() if node.faults} if "GPU" in needs else set()
 
 
-def ask_for(needs: dict[str, float], count: int, unfit: set[str]) -> PlacementGroup:
-    """Ask Ray for so many bundles, on as few nodes as may be, and on none of the `unfit`."""
-    selector = {"ray.io/node-id": f"!in({','.join(sorted(unfit))})"}
-    selectors: Any = [selector] * count if unfit else None
+def request_placement_group(
+    needs: dict[str, float], count: int, excluded: set[str]
+) -> PlacementGroup:
+    """Request `count` bundles of `needs`, packed on few nodes, and on none of the `excluded`."""
+    selector = {"ray.io/node-id": f"!in({','.join(sorted(excluded))})"}
+    selectors: Any = [selector] * count if excluded else None
     return ray.util.placement_group([needs] * count, "PACK", bundle_label_selector=selectors)
 
 
-def slots(group: PlacementGroup, share: float) -> list[Slot] | None:
+def assigned_gpus(group: PlacementGroup, share: float) -> list[AssignedGpu] | None:
     """Return the GPU of each bundle, or None if a node is lost meanwhile.
 
-    An actor would learn its own too late: importing FBGEMM fixes which GPUs a process sees.
+    `share` is the fraction of a GPU in each bundle. A task asks ahead of the actors, which would
+    learn it too late: importing FBGEMM fixes which GPUs a process sees.
     """
 
     @ray.remote(num_cpus=0, num_gpus=share, max_retries=0, runtime_env={"env_vars": KEEP_VISIBLE})
-    def look() -> tuple[int, str, str | None]:
+    def find_gpu() -> tuple[int, str, str | None]:
+        # A plain tuple, as returning an `AssignedGpu` would import this module.
         (own,) = map(str, ray.get_gpu_ids())
         offered = os.environ.get("CUDA_VISIBLE_DEVICES")
         position = offered.split(",").index(own) if offered else int(own)
@@ -113,11 +127,13 @@ def slots(group: PlacementGroup, share: float) -> list[Slot] | None:
         return position, own, missing and f"on {ray.util.get_node_ip_address()}, {missing}"
 
     calls = [
-        look.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)).remote()
+        find_gpu.options(
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)
+        ).remote()
         for bundle in range(group.bundle_count)
     ]
     try:
-        answers = ray.get(calls, timeout=ANSWER_SECONDS)
+        answers = ray.get(calls, timeout=TASK_TIMEOUT_SECONDS)
     except ray.exceptions.RayTaskError:
         raise
     except RayError:
@@ -125,4 +141,4 @@ def slots(group: PlacementGroup, share: float) -> list[Slot] | None:
     for _, _, missing in answers:
         if missing:
             raise UserError(f"cluster.device: {missing} Or choose the device cpu.")
-    return [Slot(position, own) for position, own, _ in answers]
+    return [AssignedGpu(position, own) for position, own, _ in answers]

@@ -1,4 +1,4 @@
-"""The driver's view of its actors' logs, which outlasts their processes and even their nodes."""
+"""The driver's copy of its actors' logs, which survives their processes and even their nodes."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,22 +13,22 @@ from actors.cluster.actor import HeartbeatReply
 LOG_BYTES = 2**16  # of each file
 FETCH_SECONDS = 10
 
-# To import anything from this package, a fresh process would spend seconds on torch.
+# Sent by reference, it would make the task's process import `actors`, and spend seconds on torch.
 ray.cloudpickle.register_pickle_by_value(log_files)
 
 
 class Logs:
-    """Keeps what each actor's heartbeat last carried, and asks a failed one's node for more."""
+    """Keeps the log tail from each actor's heartbeat, and fetches a longer one after a failure."""
 
     def __init__(self, nodes: list[str]) -> None:
         self._nodes = nodes
         self._tails: dict[int, str] = {}
         self._unread_files: dict[int, dict[str, str]] = {}
 
-    def note(self, rank: int, reply: HeartbeatReply) -> None:
+    def record(self, rank: int, reply: HeartbeatReply) -> None:
         self._unread_files[rank] = reply.log_files
-        if reply.log is not None:
-            self._tails[rank] = reply.log
+        if reply.log_tail is not None:
+            self._tails[rank] = reply.log_tail
 
     def fetch(self, ranks: Iterable[int]) -> dict[int, str]:
         """Return these actors' logs. A node that does not answer is waited for only once."""
@@ -38,6 +38,7 @@ class Logs:
         return {rank: self._tails.get(rank, "") for rank in ranks}
 
     def _read(self, ranks: list[int]) -> None:
+        """Replace the kept tails with longer ones, read on each actor's node."""
         reads = {}
         for rank in ranks:
             files = self._unread_files.pop(rank)

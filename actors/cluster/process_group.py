@@ -1,4 +1,4 @@
-"""How an actor finds its device and its peers, and forms a process group with them."""
+"""How a worker picks its device, finds its peers and forms a `torch.distributed` process group."""
 
 import os
 import socket
@@ -25,7 +25,7 @@ Rendezvous = Path | tuple[str, int]
 
 
 class Member:
-    """One actor's end of the process group."""
+    """One worker's membership of the process group, with its device and its node's address."""
 
     def __init__(self, bundle: Bundle, config: ClusterConfig, embedded: Embedded | None) -> None:
         self._config = config
@@ -34,11 +34,11 @@ class Member:
         # Ray's address for a node may be a host name.
         self.address = str(socket.getaddrinfo(ray.util.get_node_ip_address(), None)[0][4][0])
         self.device = torch.device(f"cuda:{bundle.gpu}" if config.device == "cuda" else "cpu")
-        interfaces = psutil.net_if_addrs().keys() - {"lo"}  # which no other node could reach
+        interfaces = psutil.net_if_addrs().keys() - {"lo"}  # no other node can reach loopback
         os.environ.update(network.adopted(bundle.network, os.environ, interfaces))
 
     def open_rendezvous(self) -> Rendezvous:
-        """Only the first member does this."""
+        """Create the rendezvous. Only rank 0 does this, and the driver passes it on to all."""
         if self._embedded:
             # torch's TCP store would query the name server.
             return self._embedded.scratch / uuid.uuid4().hex
@@ -48,11 +48,11 @@ class Member:
         return self._listener.getsockname()[:2]
 
     def join(self, rendezvous: Rendezvous | None, size: int) -> Communicator:
-        """A lone member has no rendezvous, and forms no group."""
+        """Form the group with the other workers. A single worker has no rendezvous and no group."""
         if self.device.type == "cuda":
             use_in_every_thread(self.device)
         if rendezvous:
-            # NCCL polls for its peers without a timeout, which looks like computing.
+            # NCCL busy-polls for its peers with no timeout, which would pass for progress.
             with exchanging(), stalls.timed("forming the process group"):
                 self._form_group(rendezvous, size)
         return Communicator(self.device, self._rank, size)
@@ -73,9 +73,9 @@ class Member:
         if isinstance(rendezvous, Path):
             store = dist.FileStore(str(rendezvous), size)
         else:
-            host = self._rank == 0
-            listener = self._listener.detach() if host else None
-            store = dist.TCPStore(*rendezvous, size, host, timeout, master_listen_fd=listener)
+            is_master = self._rank == 0
+            listener = self._listener.detach() if is_master else None
+            store = dist.TCPStore(*rendezvous, size, is_master, timeout, master_listen_fd=listener)
         on_gpu = self.device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
@@ -88,10 +88,10 @@ class Member:
 
 
 def use_in_every_thread(gpu: torch.device) -> None:
-    """Make it the current device of this thread, and of all that Python starts from now on.
+    """Make `gpu` the current device of this thread, and of every thread that Python starts later.
 
     A new thread begins on GPU 0, which is another worker's. Pinning memory or polling an event
-    there would take a context's worth of that GPU's memory.
+    there would create a CUDA context, and take that much of the GPU's memory.
     """
 
     def before_first_call(*_: object) -> None:

@@ -1,4 +1,7 @@
-"""Ctrl-C, SIGTERM and SIGHUP end a run, but while it trains they first let it save."""
+"""The driver's handling of Ctrl-C, SIGTERM and SIGHUP.
+
+Each ends the command. During training the exit is deferred, so that the run can save first.
+"""
 
 import signal
 import sys
@@ -8,11 +11,11 @@ from contextlib import contextmanager
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # A launcher may send a signal both to its child and to their group. That is not a second Ctrl-C.
-ECHO_SECONDS = 0.5
+DUPLICATE_SECONDS = 0.5
 
 
 class Signals:
-    """Notes the first signal, and exits with its code at once or when the run has saved."""
+    """Records the first signal, and exits with its code, at once or when the run has saved."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -21,7 +24,7 @@ class Signals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """Replace the handler that `ray.init` sets, which may abort with a stack dump."""
+        """Install the handlers, replacing that of `ray.init`, which may abort with a stack dump."""
         for number in ENDINGS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
                 signal.signal(number, self._handle)
@@ -35,7 +38,7 @@ class Signals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Meanwhile a signal is only noted, unless it is a second Ctrl-C."""
+        """Only record a signal during the block. A second Ctrl-C still exits at once."""
         self._deferring = True
         try:
             yield
@@ -53,6 +56,6 @@ class Signals:
             self._received_at = now
             if self._deferring:
                 return
-        elif number != signal.SIGINT or now - self._received_at < ECHO_SECONDS:
+        elif number != signal.SIGINT or now - self._received_at < DUPLICATE_SECONDS:
             return
         self.exit_if_received()

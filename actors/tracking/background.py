@@ -1,4 +1,4 @@
-"""The driver's calls to storage while the workers train. Its loop waits for none of them."""
+"""Runs the driver's writes to the run folder on a thread, so slow storage cannot stall its loop."""
 
 import time
 from collections import deque
@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class Background:
-    """Runs calls in their order on one thread. After one has failed, it runs no later one."""
+    """Runs calls to storage in order, on one thread. After one has failed, it runs no later one.
+
+    The driver calls `poll` regularly. That is where results, errors and timeouts reach it.
+    """
 
     def __init__(self, folder: Folder, timeout_seconds: float) -> None:
         self._folder = folder
@@ -26,13 +29,13 @@ class Background:
         self._calls: deque[tuple[Future[Any], Callable[[Any], None] | None]] = deque()
         self._failure: Exception | None = None
         self._polled_at = time.monotonic()
-        self._waited = 0.0  # for the oldest call
+        self._waited_seconds = 0.0  # for the oldest call
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """What ends the command is being reported, and storage may be the very cause."""
+        """Wait only briefly for outstanding calls, as dead storage may be why the run is ending."""
         futures = [future for future, _ in self._calls]
         wait(futures, 0 if self._failure else CLOSE_SECONDS)
         for future in futures:
@@ -44,7 +47,7 @@ class Background:
         return not self._calls
 
     def submit(self, call: Callable[[], T], then: Callable[[T], None] | None = None) -> None:
-        """`then` gets the result, on the driver's own thread, during some later poll."""
+        """Queue a call. `then` gets its result on the driver's own thread, during a later poll."""
 
         def unless_failed() -> T:
             if self._failure:
@@ -58,18 +61,19 @@ class Background:
         self._calls.append((self._thread.submit(unless_failed), then))
 
     def poll(self) -> None:
-        """Follow up the calls that have ended, and raise if one has failed or is stuck."""
+        """Deliver the results of finished calls. Raise if one has failed, or has timed out."""
         now = time.monotonic()
-        # The driver may itself have stood still, as after Ctrl-Z.
-        self._waited += min(now - self._polled_at, 10 * POLL_SECONDS) if self._calls else 0
+        if self._calls:
+            # The cap leaves out time for which the driver itself was suspended, as by Ctrl-Z.
+            self._waited_seconds += min(now - self._polled_at, 10 * POLL_SECONDS)
         self._polled_at = now
         while self._calls and self._calls[0][0].done():
             future, then = self._calls.popleft()
-            self._waited = 0
+            self._waited_seconds = 0
             result = future.result()
             if then:
                 then(result)
-        if self._waited > self._timeout_seconds:
+        if self._waited_seconds > self._timeout_seconds:
             self._failure = RunError(
                 f"run.dir: {self._folder} has not answered for {self._timeout_seconds:g} s. "
                 "Saved checkpoints are unharmed."
@@ -77,7 +81,7 @@ class Background:
             raise self._failure
 
     def finish(self) -> None:
-        """Wait for all calls. That is for when there are no workers to watch."""
+        """Wait for all calls. Use this only when there are no workers to watch meanwhile."""
         while self._calls:
             wait([self._calls[0][0]], POLL_SECONDS)
             self.poll()

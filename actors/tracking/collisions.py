@@ -1,4 +1,7 @@
-"""Refuses a run's folder in which the run would replace or remove someone else's files."""
+"""Refuses a `run.dir` in which the run would replace or remove someone else's files.
+
+`RunFolder` calls this before it takes the lock, so a refused folder is left untouched.
+"""
 
 from actors.tracking.run_cache import RunCache
 from trainer.checkpoint.catalog import is_checkpoint
@@ -21,14 +24,15 @@ from trainer.io.run_files import (
 from trainer.outputs.ownership import GENERATED_FILES, is_own, is_run
 
 MAX_SHOWN = 10
-# W&B's client removes this as any run ends. It is written for `resume="auto"`, which ours are not.
+# W&B's client removes this file when any run ends. Only `resume="auto"` writes it, which Shardline
+# does not use, so it always belongs to someone else's run.
 WANDB_RESUME = "wandb/wandb-resume.json"
 
 
 def check_folder(folder: Folder, config: Config, uses_wandb: bool) -> None:
-    """Raise unless the folder is a run's, or has room for a new one. This only reads."""
+    """Raise unless the folder is a run's, or a new run would collide with nothing in it."""
     _refuse_if_within_a_run(folder)
-    taken = [] if is_run(folder) else _in_the_way_of_a_new_run(folder, config, uses_wandb)
+    taken = [] if is_run(folder) else _colliding_names(folder, config, uses_wandb)
     if uses_wandb and not folder.is_remote and folder.has(WANDB_RESUME):
         taken.append(WANDB_RESUME)
     if taken:
@@ -42,11 +46,13 @@ def check_folder(folder: Folder, config: Config, uses_wandb: bool) -> None:
 def generated_files(config: Config) -> list[str]:
     """Return the names under which this config's data is generated."""
     wanted = config.data.generate
-    files = GENERATED_FILES.items()
-    return [name for split, name in files if wanted and getattr(wanted, f"{split}_rows")]
+    if not wanted:
+        return []
+    return [name for split, name in GENERATED_FILES.items() if getattr(wanted, f"{split}_rows")]
 
 
-def _in_the_way_of_a_new_run(folder: Folder, config: Config, uses_wandb: bool) -> list[str]:
+def _colliding_names(folder: Folder, config: Config, uses_wandb: bool) -> list[str]:
+    """Return what the folder holds under the names that a new run would write."""
     results = [CONFIG, PLAN, SUMMARY]
     if config.train.profile:
         results.append(TRACE)
@@ -69,6 +75,7 @@ def _in_the_way_of_a_new_run(folder: Folder, config: Config, uses_wandb: bool) -
 
 
 def _is_left_over(folder: Folder, name: str) -> bool:
+    """Return whether the file is as an attempt that never trained would have left it."""
     if not is_own(folder, name):
         return False
     if name == METRICS:
@@ -79,7 +86,7 @@ def _is_left_over(folder: Folder, name: str) -> bool:
 
 
 def _refuse_if_within_a_run(folder: Folder) -> None:
-    """That is meant as a resume, and would start a new run."""
+    """Refuse a checkpoint as `run.dir`: the user means to resume, but would start a new run."""
     checkpoints = folder.parent if is_checkpoint(folder) else folder
     if checkpoints.name == CHECKPOINTS and is_run(checkpoints.parent):
         raise UserError(

@@ -20,7 +20,11 @@ from trainer.planner.summary import table_rows, worker_rows
 
 
 class Reporter(ExitStack):
-    """It outlasts the workers, and leaving it ends the W&B run."""
+    """Records a run's progress, and sends each event to the terminal, the run folder and W&B.
+
+    One reporter serves every group of workers that a run goes through. Use it as a context manager:
+    leaving it ends the W&B run.
+    """
 
     def __init__(self, folder: RunFolder, terminal: Terminal) -> None:
         super().__init__()
@@ -31,7 +35,11 @@ class Reporter(ExitStack):
         self._test: dict[str, Any] | None = None
 
     def begin(self, config: Config, plan: Plan, splits: Splits, start: RestorePoint | None) -> None:
-        """Workers are ready to go on from `start`. Nothing in the folder has changed until now."""
+        """Begin to report from `start`, once a group of workers is ready to train.
+
+        This drops the metrics of steps that will be trained again, and writes the config and the
+        plan. Until now, the folder's earlier results have not been touched.
+        """
         saved = start.manifest.progress if start and start.resumes else Progress()
         if not self._track:
             self._track = self.enter_context(track(config, self._folder, self._terminal))
@@ -42,24 +50,29 @@ class Reporter(ExitStack):
         self._skipped = splits.skipped
         self._epoch_steps = splits.epoch_steps(config.data_spec)
         self._profiled = config.train.profiled(saved.step, self._epoch_steps)
-        self._spans: list[list[TraceEvent]] = [[] for _ in plan.machines]
+        self._trace_events: list[list[TraceEvent]] = [[] for _ in plan.machines]
 
-        def stands(line: dict[str, Any]) -> bool:
-            again = "test/rows" in line or ("valid/rows" in line and not saved.valid)
-            return line["step"] < saved.step or (line["step"] == saved.step and not again)
+        def is_still_valid(line: dict[str, Any]) -> bool:
+            if line["step"] != saved.step:
+                return line["step"] < saved.step
+            # The test runs again, as does a validation that the checkpoint has not recorded.
+            is_repeated = "test/rows" in line or ("valid/rows" in line and not saved.valid)
+            return not is_repeated
 
-        self._folder.rewind(stands)
+        self._folder.rewind(is_still_valid)
         self._folder.write_config(config)
         self._folder.write_plan(plan)
-        whole = plan.to_dict()
-        self._track("plan", {"tables": table_rows(whole), "workers": worker_rows(whole)})
+        as_dict = plan.to_dict()
+        self._track("plan", {"tables": table_rows(as_dict), "workers": worker_rows(as_dict)})
 
     def training(self, report: Report) -> None:
+        """Advance the progress by the steps of one report, and record their metrics."""
         config = self._config
         progress = self.progress
         metrics = report.metrics(config.data.label)
         run_steps = config.train.epochs * self._epoch_steps
         del metrics["rows"]
+        # A validation is counted once training has moved past its step.
         progress.validations += bool(progress.valid)
         progress.step = report.step
         progress.valid = None
@@ -72,16 +85,20 @@ class Reporter(ExitStack):
             "samples_per_second": report.tally.rows / report.seconds,
             "restarts": progress.restarts,
             "loss": report.loss(config.data.loss_weights),
-        } | _quality("train", metrics)
-        rates = {part: next(x.rates(report.step - 1, run_steps)) for part, x in config.optimizer}
-        line |= _under("lr", rates)
-        line |= _under("memory", report.memory.metrics())
-        line |= _under("tiers", tier_metrics(report.tiers))
+        } | _quality_metrics("train", metrics)
+        rates = {
+            part: next(optimizer.rates(report.step - 1, run_steps))
+            for part, optimizer in config.optimizer
+        }
+        line |= _prefixed("lr", rates)
+        line |= _prefixed("memory", report.memory.metrics())
+        line |= _prefixed("tiers", tier_metrics(report.tiers))
         self._record(line | time_metrics(report.times, report.seconds))
         self._terminal.training(line)
-        self._keep_spans(report)
+        self._extend_trace(report)
 
     def evaluation(self, split: str, report: Report) -> dict[str, Any]:
+        """Record and return the metrics of a pass over the `valid` or `test` split."""
         if report.diverged_at is not None:
             raise DivergedError(f"The loss on data.{split} is not finite at step {report.step}.")
         metrics = report.metrics(self._config.data.label)
@@ -89,8 +106,9 @@ class Reporter(ExitStack):
             self.progress.valid = metrics
         else:
             self._test = metrics
+        # After early stopping, the test runs on an earlier step's model.
         restored = {"best_step": report.step} if report.step != self.progress.step else {}
-        line = _quality(split, metrics | {"seconds": report.seconds})
+        line = _quality_metrics(split, metrics | {"seconds": report.seconds})
         self._record({"step": self.progress.step} | restored | line)
         self._terminal.evaluation(split, report.step, metrics)
         metric = self._config.checkpoint.best
@@ -103,10 +121,10 @@ class Reporter(ExitStack):
         return metrics
 
     def checkpoint(self, **figures: Any) -> None:
+        """Record a committed checkpoint, with its step, kind, size and timings."""
         saved = self._folder.checkpoints / folder_name(figures["step"])
-        self._record(
-            {"step": self.progress.step} | _under("checkpoint", figures | {"path": str(saved)})
-        )
+        line = _prefixed("checkpoint", figures | {"path": str(saved)})
+        self._record({"step": self.progress.step} | line)
         assert self._track
         uri = saved.path(MANIFEST) if saved.is_remote else Path(saved.path(MANIFEST)).as_uri()
         self._track("checkpoint", figures | {"uri": uri})
@@ -117,7 +135,7 @@ class Reporter(ExitStack):
         self._terminal.warn(f"{lost}\nRestarting the workers ({number} of at most {limit}).")
 
     def finish(self, best: Progress | None) -> None:
-        """Under early stopping, the run's model is that of its `best` step."""
+        """Write the summary. Under early stopping, the run's model is that of the `best` step."""
         progress = self.progress
         summary: dict[str, Any] = {
             "steps": progress.step,
@@ -126,25 +144,27 @@ class Reporter(ExitStack):
             "restarts": progress.restarts,
             "resumed_from": self._resumed_from,
         }
-        others = {
+        optional = {
             "best_step": best and best.step,
             "valid": (best or progress).valid,
             "test": self._test,
             "skipped_rows": self._skipped,
         }
-        self._folder.write_summary(summary | {key: value for key, value in others.items() if value})
-        # Left to itself, W&B sums a run up by the last value of each metric.
-        chosen = _quality("valid", (best or progress).valid or {})
-        chosen |= _quality("test", self._test or {})
+        summary |= {key: value for key, value in optional.items() if value}
+        self._folder.write_summary(summary)
+        # W&B's default summary is each metric's last value, which may not be the chosen model's.
+        chosen = _quality_metrics("valid", (best or progress).valid or {})
+        chosen |= _quality_metrics("test", self._test or {})
         assert self._track
         self._track("summary", chosen | {"best_step": best and best.step})
         self._terminal.say(f"Trained on {progress.samples:,} samples in {progress.seconds:,.1f} s.")
 
-    def _keep_spans(self, report: Report) -> None:
-        for spans, times in zip(self._spans, report.times, strict=True):
+    def _extend_trace(self, report: Report) -> None:
+        """Add the report's profiled events to the trace, and write it again."""
+        for spans, times in zip(self._trace_events, report.times, strict=True):
             spans += times.spans
         if any(times.spans for times in report.times):
-            path = self._folder.write_trace(trace(self._spans))
+            path = self._folder.write_trace(trace(self._trace_events))
             if report.step >= self._profiled[-1]:
                 self._terminal.say(f"Trace: {path}, for ui.perfetto.dev.")
 
@@ -154,12 +174,13 @@ class Reporter(ExitStack):
         self._track("metrics", line)
 
 
-def _under(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
+def _prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{key}": value for key, value in metrics.items()}
 
 
-def _quality(split: str, metrics: dict[str, Any]) -> dict[str, Any]:
-    line = _under(split, {key: value for key, value in metrics.items() if key != "labels"})
+def _quality_metrics(split: str, metrics: dict[str, Any]) -> dict[str, Any]:
+    """Flatten a split's metrics to keys such as `valid/auc` and `valid/LABEL/auc`."""
+    line = _prefixed(split, {key: value for key, value in metrics.items() if key != "labels"})
     for label, own in metrics.get("labels", {}).items():
-        line |= _under(f"{split}/{label}", {key: own[key] for key in own if key != "rows"})
+        line |= _prefixed(f"{split}/{label}", {key: own[key] for key in own if key != "rows"})
     return line

@@ -1,4 +1,8 @@
-"""The converted data in a run's own `cache/`, a folder in which the user may have files too."""
+"""Manages the converted data in a run's own `cache/`, where the user may keep files too.
+
+Files that cannot be read in parallel, such as CSV, are converted to Arrow once. Each converted file
+gets a checksum beside it, which detects damage and also marks the file as Shardline's.
+"""
 
 import re
 
@@ -9,21 +13,21 @@ from trainer.io.folder import Folder
 from trainer.io.outage import storage_threads
 from trainer.io.run_files import PARTIAL_SUFFIX
 
-CHECKSUM = ".xxh3"  # a converted file's checksum lies beside it, under its name and this
+CHECKSUM_SUFFIX = ".xxh3"
 READERS = 8
 
 _CONVERTED = re.compile(r"[0-9a-f]{32}\.arrow")
-_OWN = re.compile(rf"{_CONVERTED.pattern}({re.escape(CHECKSUM)})?({PARTIAL_SUFFIX})?")
+_OWN = re.compile(rf"{_CONVERTED.pattern}({re.escape(CHECKSUM_SUFFIX)})?({PARTIAL_SUFFIX})?")
 
 
 class RunCache:
-    """It outlasts a run that is stopped, so that a resume need not convert the data again."""
+    """A run's converted files. They survive a stop, so that a resume need not convert again."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
 
     def foreign(self) -> list[str]:
-        """Return the files that are named as converted data is, with no sign that they are ours."""
+        """Return the files that are named like converted data, but are not recognizably that."""
         return [name for name in self._without_checksum() if not self._is_readable(name)]
 
     def record_checksums(self) -> None:
@@ -31,7 +35,7 @@ class RunCache:
 
         def record(name: str) -> None:
             if self._is_readable(name):
-                self._folder.write(name + CHECKSUM, self._checksum(name))
+                self._folder.write(name + CHECKSUM_SUFFIX, self._checksum(name))
 
         with storage_threads(READERS, "cache") as readers:
             list(readers.map(record, self._without_checksum()))
@@ -40,9 +44,9 @@ class RunCache:
         """Remove and return the files that have changed, which are then converted again."""
 
         def is_damaged(name: str) -> bool:
-            if not self._folder.has(name + CHECKSUM):
+            if not self._folder.has(name + CHECKSUM_SUFFIX):
                 return False
-            return self._folder.read(name + CHECKSUM) != self._checksum(name)
+            return self._folder.read(name + CHECKSUM_SUFFIX) != self._checksum(name)
 
         names = self._converted()
         with storage_threads(READERS, "cache") as readers:
@@ -50,7 +54,7 @@ class RunCache:
         damaged = [name for name, verdict in zip(names, verdicts, strict=True) if verdict]
         for name in damaged:
             self._folder.remove(name)
-            self._folder.remove(name + CHECKSUM)
+            self._folder.remove(name + CHECKSUM_SUFFIX)
         return damaged
 
     def remove(self) -> None:
@@ -67,7 +71,7 @@ class RunCache:
     def _without_checksum(self) -> list[str]:
         names = set(self._folder.names())
         converted = filter(_CONVERTED.fullmatch, sorted(names))
-        return [name for name in converted if name + CHECKSUM not in names]
+        return [name for name in converted if name + CHECKSUM_SUFFIX not in names]
 
     def _is_readable(self, name: str) -> bool:
         with suppress_damage(ValueError, LookupError, TypeError):

@@ -1,4 +1,8 @@
-"""A run's folder, and the files in it."""
+"""The driver's access to a run's folder: its lock, config, plan, metrics, summary and logs.
+
+The folder may be on a disk or in an object store. `trainer.io.run_files` has the files' names. The
+contents of `checkpoints/` are the business of `trainer.checkpoint`.
+"""
 
 import json
 import os
@@ -39,27 +43,30 @@ from trainer.io.run_files import (
 )
 from trainer.outputs.ownership import dump_config, is_own
 
-LITTER_SECONDS = 5
+CLEANUP_SECONDS = 5
 
 
 def lasting(location: str) -> str:
-    """Return the absolute form of a place for output. A job's working directory is temporary."""
+    """Make an output location absolute.
+
+    A Ray job's working directory is temporary, so there it is taken relative to `~/shardline`.
+    """
     base = Path.home() / "shardline" if in_job() else Path.cwd()
     return absolute(location.removeprefix("file://"), base).rstrip("/")
 
 
 def with_absolute_paths(config: Config) -> Config:
-    """Fix where the run reads and writes, choosing a new folder if the config names none."""
+    """Make every path in the config absolute, and name a new run folder if it has none."""
 
-    def fixed(folder: str | None) -> str | None:
+    def resolved(folder: str | None) -> str | None:
         return folder and lasting(folder)
 
     folder = config.run.dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     files = {split: list(map(absolute, getattr(config.data, split))) for split in SPLITS}
     changes: dict[str, dict[str, Any]] = {
-        "run": {"dir": fixed(folder), "init_from": fixed(config.run.init_from)},
-        "data": {"cache_dir": fixed(config.data.cache_dir), **files},
-        "storage": {"dir": fixed(config.storage.dir)},
+        "run": {"dir": resolved(folder), "init_from": resolved(config.run.init_from)},
+        "data": {"cache_dir": resolved(config.data.cache_dir), **files},
+        "storage": {"dir": resolved(config.storage.dir)},
     }
     sections = {name: getattr(config, name).model_copy(update=new) for name, new in changes.items()}
     return config.model_copy(update=sections)
@@ -67,22 +74,24 @@ def with_absolute_paths(config: Config) -> Config:
 
 @contextmanager
 def probe_in(folder: Folder) -> Iterator[str]:
-    """Yield the token of a new file, which only those who share the folder can read."""
+    """Write a probe file, and yield its token. A node that can read it shares the folder."""
     token = uuid.uuid4().hex
     folder.write(probe_name(token), token.encode())
     try:
         yield token
     finally:
-        with suppress(OSError):  # it is litter at worst, and not worth a long wait
-            replace(folder, patience=LITTER_SECONDS).remove(probe_name(token))
+        with suppress(OSError):  # a leftover probe is harmless, and not worth a long wait
+            replace(folder, patience=CLEANUP_SECONDS).remove(probe_name(token))
 
 
 class RunFolder:
-    """Writes a run's files. Whatever else has one of their names is moved aside, never replaced.
+    """Writes a run's files. A foreign file with one of their names is moved aside, not replaced.
 
-    It writes only while it is `locked`. What is written during training goes through `background`.
+    It writes only inside `locked`. Writes during training go through `background`, so that they do
+    not hold up the driver.
     """
 
+    # Both are set by `locked`.
     background: Background
     _lock: Lock
 
@@ -102,22 +111,22 @@ class RunFolder:
         """Take the folder for this run, or refuse it before anything in it has changed."""
         with ExitStack() as stack:
             try:
-                check_folder(
-                    self.root, self._config, self._config.wandb.mode_in(os.environ) != "disabled"
-                )
-                if self.root.is_remote:  # on a disk, nothing is written to the lock
-                    self._make_way(LOCK)
+                uses_wandb = self._config.wandb.mode_in(os.environ) != "disabled"
+                check_folder(self.root, self._config, uses_wandb)
+                if self.root.is_remote:  # on a disk, locking leaves the file's contents alone
+                    self._move_aside_if_foreign(LOCK)
                 self._lock = stack.enter_context(locked(self.root))
             except OSError as error:
                 raise failure(f"run.dir: cannot write to {self.root}", error, UserError) from None
             timeout = self._config.cluster.timeout_seconds
-            if self.root.is_remote:  # an outage is ridden out, however low that is set
+            if self.root.is_remote:  # wait out an outage, however low the timeout is set
                 timeout += self.root.patience
             self.background = stack.enter_context(Background(self.root, timeout))
             stack.callback(self._close_metrics)
             yield
 
     def confirm_lock(self) -> None:
+        """Raise if the folder has been removed, or taken over by another run."""
         self._lock.confirm()
 
     def write_manifest(self, name: str, data: bytes) -> None:
@@ -125,20 +134,22 @@ class RunFolder:
 
     @contextmanager
     def probe(self) -> Iterator[str]:
+        """Yield the token of a probe file, by which workers check that they share the folder."""
         with ExitStack() as stack:
-            with self._explained("write", probe_name("*")):
+            with self._reporting_errors("write", probe_name("*")):
                 token = stack.enter_context(probe_in(self.root))
             yield token
 
     def wandb_id(self) -> str:
-        """Every attempt logs to the W&B run that the first began."""
-        self._make_way(WANDB_ID)
+        """Return the id of the W&B run. A resumed run logs to the one that it began with."""
+        self._move_aside_if_foreign(WANDB_ID)
         return self._read(WANDB_ID).strip() or self.new_wandb_id()
 
     def new_wandb_id(self) -> str:
-        """Store the id that this attempt and later ones log to."""
-        self._write(WANDB_ID, (new := uuid.uuid4().hex[:12]) + "\n")
-        return new
+        """Store and return a new id, for this command and for later resumes."""
+        run_id = uuid.uuid4().hex[:12]
+        self._write(WANDB_ID, run_id + "\n")
+        return run_id
 
     def write_config(self, config: Config) -> None:
         self._replace(CONFIG, dump_config(config.model_dump(mode="json")))
@@ -147,46 +158,48 @@ class RunFolder:
         self._replace(PLAN, plan.to_json() + "\n")
 
     def write_trace(self, trace: dict[str, Any]) -> str:
+        """Write the trace in the background, and return its path."""
         self.background.submit(partial(self._replace, TRACE, json.dumps(trace)))
         return self.root.path(TRACE)
 
     def write_worker_log(self, step: int, rank: int, text: str) -> str:
+        """Write a failed worker's log in the background, and return its path."""
         name = f"{WORKER_LOGS}/step-{step}-worker-{rank}-{uuid.uuid4().hex[:8]}.log"
 
         def write() -> None:
             try:
                 self._write(name, text)
-            except RunError as error:  # which must neither hide the failure nor end the run
+            except RunError as error:  # this must not hide the worker's failure, or end the run
                 self._warn(str(error))
 
         self.background.submit(write)
         return self.root.path(name)
 
-    def rewind(self, keeps: Callable[[dict[str, Any]], bool]) -> None:
-        """Take back the summary, and the lines of metrics for what will be done again."""
+    def rewind(self, keep: Callable[[dict[str, Any]], bool]) -> None:
+        """Prepare to train on: remove the summary, and the metrics lines that `keep` rejects."""
         self.finish_writing()
         kept = []
-        with self._explained("read", METRICS):
+        with self._reporting_errors("read", METRICS):
             lines = str(read_metrics(self.root), "utf-8", "replace").splitlines()
         for line in lines:
             # A kill may have torn the last line, and damage may have spoilt any.
             with suppress(ValueError, LookupError, TypeError):
-                if keeps(json.loads(line)):
+                if keep(json.loads(line)):
                     kept.append(line + "\n")
-        self._make_way(SUMMARY)
-        with self._explained("remove", SUMMARY):
+        self._move_aside_if_foreign(SUMMARY)
+        with self._reporting_errors("remove", SUMMARY):
             remove_if_held(self.root, SUMMARY, self._lock.confirm)
-        self._make_way(METRICS)
-        with self._explained("write", METRICS):
+        self._move_aside_if_foreign(METRICS)
+        with self._reporting_errors("write", METRICS):
             self._metrics = start_metrics(self.root, "".join(kept).encode(), self._lock)
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         text = json.dumps(line, allow_nan=False).encode() + b"\n"
-        self.background.submit(lambda: self._on_metrics(lambda log: log.append(text)))
+        self.background.submit(lambda: self._with_metrics_log(lambda log: log.append(text)))
 
     def flush_metrics(self) -> None:
-        """This waits for the store, so it is for the background."""
-        self._on_metrics(lambda log: log.flush())
+        """Upload the metrics so far. This blocks, so call it only through `background`."""
+        self._with_metrics_log(lambda log: log.flush())
 
     def finish_writing(self) -> None:
         """Wait until all is written, and `metrics.jsonl` is whole."""
@@ -194,23 +207,23 @@ class RunFolder:
         self.background.finish()
 
     def summary(self) -> dict[str, Any] | None:
-        """Return that of the finished run. A damaged one counts as none, and is made again."""
-        with self._explained("read", SUMMARY):
+        """Return the finished run's summary, or None if it is missing or damaged."""
+        with self._reporting_errors("read", SUMMARY):
             return json.loads(self._read(SUMMARY)) if is_own(self.root, SUMMARY) else None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         self.finish_writing()
         self._replace(SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")
 
-    def make_way_for_generated(self) -> None:
+    def move_foreign_generated_aside(self) -> None:
         for name in generated_files(self._config):
-            self._make_way(name)
+            self._move_aside_if_foreign(name)
 
     def remove_damaged_cache(self) -> None:
-        """Have converted data that an earlier command left here made again, if it has changed."""
+        """Remove converted data that has changed since it was written, to be converted again."""
         if self._config.data.cache_dir:
             return
-        with self._explained("check", CACHE):
+        with self._reporting_errors("check", CACHE):
             for name in self._own_cache.foreign():
                 self._move_aside(f"{CACHE}/{name}")
             for name in self._own_cache.remove_damaged():
@@ -218,34 +231,34 @@ class RunFolder:
 
     def record_cache_checksums(self) -> None:
         if not self._config.data.cache_dir:
-            with self._explained("write", CACHE):
+            with self._reporting_errors("write", CACHE):
                 self._own_cache.record_checksums()
 
     def remove_own_cache(self) -> None:
-        """What `data.cache_dir` names is to be kept, even if that is this very folder."""
+        """Remove the converted data, unless `data.cache_dir` is set, even to this same folder."""
         if not self._config.data.cache_dir:
             with suppress(OSError):
                 self._own_cache.remove()
 
     def _close_metrics(self) -> None:
         def close() -> None:
-            self._on_metrics(lambda log: log.close())
+            self._with_metrics_log(lambda log: log.close())
             self._metrics = None
 
         self.background.submit(close)
 
-    def _on_metrics(self, operation: Callable[[MetricsLog], None]) -> None:
+    def _with_metrics_log(self, operation: Callable[[MetricsLog], None]) -> None:
         if self._metrics:
-            with self._explained("write", METRICS):
+            with self._reporting_errors("write", METRICS):
                 operation(self._metrics)
 
     def _replace(self, name: str, text: str) -> None:
-        self._make_way(name)
+        self._move_aside_if_foreign(name)
         self._write(name, text)
 
-    def _make_way(self, name: str) -> None:
-        """A file that is not ours may be a damaged one of ours, so it must not stop the run."""
-        with self._explained("move", name):
+    def _move_aside_if_foreign(self, name: str) -> None:
+        """Move an unrecognized file aside. It may be a damaged file of the run, so don't refuse."""
+        with self._reporting_errors("move", name):
             if self.root.has(name) and not is_own(self.root, name):
                 self._move_aside(name)
 
@@ -255,15 +268,15 @@ class RunFolder:
         self._warn(f"{self.root.path(name)} is damaged or not this run's. It is now {kept}.")
 
     def _read(self, name: str) -> str:
-        with self._explained("read", name):
+        with self._reporting_errors("read", name):
             return str(self.root.read(name), "utf-8", "replace") if self.root.has(name) else ""
 
     def _write(self, name: str, text: str) -> None:
-        with self._explained("write", name):
+        with self._reporting_errors("write", name):
             self._lock.write(name, text.encode())
 
     @contextmanager
-    def _explained(self, verb: str, name: str) -> Iterator[None]:
+    def _reporting_errors(self, verb: str, name: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

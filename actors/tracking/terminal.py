@@ -1,4 +1,4 @@
-"""What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
+"""What a command prints: a progress bar on a terminal, and plain lines anywhere else."""
 
 import os
 from collections.abc import Iterator
@@ -13,18 +13,18 @@ from trainer.core.schema import Tier
 from trainer.embeddings.plan import Plan
 from trainer.inference.placement import Placement
 
-_NAMES = {"auc": "AUC", "gauc": "GAUC", "logloss": "log loss", "normalized_entropy": "NE"}
-_TIERS: dict[Tier, str] = {"host": "in host memory", "disk": "on disk"}
+_METRIC_NAMES = {"auc": "AUC", "gauc": "GAUC", "logloss": "log loss", "normalized_entropy": "NE"}
+_TIER_PHRASES: dict[Tier, str] = {"host": "in host memory", "disk": "on disk"}
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends the `tee` that output is piped to. The run must still save."""
+        """Discard further output. Ctrl-C also ends a `tee` on the pipe, but the run must save."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 class Terminal:
-    """All that a command prints. A terminal that has hung up does not end the run."""
+    """Prints a command's messages and results. A terminal that hangs up does not end the run."""
 
     def __init__(self, stderr: bool = False) -> None:
         self._console = _Console(
@@ -46,9 +46,10 @@ class Terminal:
             self.warn(text)
 
     def table(self, rows: list[dict[str, str]]) -> None:
-        """No cell is cut short, however narrow the terminal is."""
+        """Print rows under their keys. No cell is cut short, however narrow the terminal is."""
         widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
-        for row in ({key: key for key in widths}, *rows):
+        header = {key: key for key in widths}
+        for row in (header, *rows):
             self.say("  ".join(row[key].ljust(width) for key, width in widths.items()).rstrip())
         self.say("")
 
@@ -68,7 +69,7 @@ class Terminal:
         device = "GPU" if plan.machines[0].device == "cuda" else "CPU"
         tables = ", ".join(f"{number} {sharding}" for sharding, number in plan.shardings.items())
         self.say(f"Plan: {count} {device} worker{'s' * (count > 1)}; tables: {tables}")
-        for tier, where in _TIERS.items():
+        for tier, where in _TIER_PHRASES.items():
             if names := [name for name, table in plan.tables.items() if table.storage == tier]:
                 self.say(f"Plan: {where}, behind a cache: {', '.join(names)}")
         for warning in plan.warnings:
@@ -81,7 +82,7 @@ class Terminal:
         tables = placement.tables()
         each = f"{gpus} GPU{'s' * (gpus > 1)}" if placement.on_gpu else "the CPU"
         self.say(f"Plan: {count} scorer{'s, each' * (count > 1)} on {each}")
-        for tier, where in _TIERS.items():
+        for tier, where in _TIER_PHRASES.items():
             if tables[tier]:
                 self.say(f"Plan: {where}: {', '.join(tables[tier])}")
         if warning:
@@ -89,6 +90,7 @@ class Terminal:
 
     @contextmanager
     def progress(self, step: int, steps: int) -> Iterator[None]:
+        """Show a progress bar from `step` to `steps` during the block, if on a terminal."""
         self._steps = steps
         if not self._console.is_interactive:
             yield
@@ -105,13 +107,13 @@ class Terminal:
                 self._bar.stop()
 
     def training(self, line: dict[str, Any]) -> None:
-        loss = f"loss {figure(line['loss'])}"
+        loss = f"loss {format_metric(line['loss'])}"
         speed = f"{line['samples_per_second']:,.0f} samples/s"
         if self._bar:
-            text = f"{loss}  {_figures(line, 'train/', ['auc'])}  {speed}"
+            text = f"{loss}  {_format_metrics(line, 'train/', ['auc'])}  {speed}"
             self._bar.update(self._task, completed=line["step"], description=text)
         else:
-            figures = _figures(line, "train/", ["auc", "normalized_entropy", "calibration"])
+            figures = _format_metrics(line, "train/", ["auc", "normalized_entropy", "calibration"])
             self.say(f"step {line['step']}/{self._steps}  {loss}  {figures}  {speed}")
 
     def checkpoint(self, figures: dict[str, Any]) -> None:
@@ -120,23 +122,20 @@ class Terminal:
         self.say(f"Saved step {figures['step']} ({figures['kind']}, {size}; paused {pause:.2f} s).")
 
     def evaluation(self, split: str, step: int, metrics: dict[str, Any]) -> None:
-        keys = [
-            "auc",
-            *["gauc"] * ("gauc" in metrics),
-            "logloss",
-            "normalized_entropy",
-            "calibration",
-        ]
+        aucs = ["auc", "gauc"] if "gauc" in metrics else ["auc"]
+        keys = [*aucs, "logloss", "normalized_entropy", "calibration"]
         for label, own in metrics.get("labels", {"": metrics}).items():
             heading = f"{split} at step {step}" + (label and f", {label}")
-            self.say(f"{heading}:  {_figures(own, '', keys)}  ({own['rows']:,} rows)")
+            self.say(f"{heading}:  {_format_metrics(own, '', keys)}  ({own['rows']:,} rows)")
 
 
-def _figures(values: dict[str, Any], prefix: str, keys: list[str]) -> str:
-    return "  ".join(f"{_NAMES.get(key, key)} {figure(values[prefix + key])}" for key in keys)
+def _format_metrics(values: dict[str, Any], prefix: str, keys: list[str]) -> str:
+    return "  ".join(
+        f"{_METRIC_NAMES.get(key, key)} {format_metric(values[prefix + key])}" for key in keys
+    )
 
 
-def figure(value: float | None) -> str:
+def format_metric(value: float | None) -> str:
     if value is None:
         return "undefined"
     return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.2e}"

@@ -1,8 +1,9 @@
-"""The run's one W&B run. It has a process of its own, so that it cannot hold training up.
+"""The driver's side of W&B logging.
 
-Messages go to a temporary file, the journal, which that process follows. If it dies, another
-reads the journal again and sends what W&B lacks. Ignoring signals would not do: Slurm sends
-SIGTERM to all of a job's processes, and the client's `wandb-core` always ends on it.
+W&B's client runs in a separate process, `wandb_process.py`, so that it cannot hold up training. The
+driver appends messages to a temporary file, the journal, which that process follows. If the process
+dies, a new one reads the journal again and sends what W&B lacks. Ignoring signals would not be
+enough: Slurm sends SIGTERM to all of a job's processes, and `wandb-core` always exits on it.
 """
 
 import json
@@ -29,9 +30,9 @@ Track = Callable[[str, Any], None]
 
 MAX_RESTARTS = 3  # of W&B's process, in one command
 
-_STILL_KEPT = "metrics.jsonl has all the metrics."
-_LOCAL_KEY = "Run `wandb login --relogin`, or set WANDB_API_KEY."
-_JOB_KEY = (
+_METRICS_ARE_KEPT = "metrics.jsonl has all the metrics."
+_LOCAL_KEY_REMEDY = "Run `wandb login --relogin`, or set WANDB_API_KEY."
+_JOB_KEY_REMEDY = (
     "A job does not get your key by itself: set WANDB_API_KEY on the head node from a cluster "
     "secret, or use `shardline submit --credentials`."
 )
@@ -39,6 +40,11 @@ _JOB_KEY = (
 
 @contextmanager
 def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Track]:
+    """Start or resume the W&B run, and yield a function that sends it a message.
+
+    Leaving the block waits for the last uploads. Leaving it by an exception marks the run as
+    failed.
+    """
     mode = config.wandb.mode_in(os.environ)
     if mode == "disabled":
         yield lambda kind, content: None
@@ -51,16 +57,16 @@ def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Tra
         journal = Journal(file.fileno(), terminal)
         journal.append("init", arguments)
         # The pipe closes when the run ends, even by a kill. That starts the process's deadline.
-        lifeline, held = os.pipe()
-        supervisor = Supervisor(mode, run_id, file.fileno(), lifeline, folder, terminal)
+        end_pipe, end_pipe_writer = os.pipe()
+        supervisor = Supervisor(mode, run_id, file.fileno(), end_pipe, folder, terminal)
         supervisor.start()
         try:
             yield journal.append
             journal.append("succeed", None)
         finally:
-            os.close(held)
+            os.close(end_pipe_writer)
             supervisor.join()
-            os.close(lifeline)
+            os.close(end_pipe)
 
 
 class Journal:
@@ -76,7 +82,7 @@ class Journal:
         line = json.dumps([kind, content]).encode() + b"\n"
         try:
             while line and not self._is_broken:
-                # The file's own offset is the reader's.
+                # `pwrite` leaves the file's offset alone, which the reading process shares.
                 written = os.pwrite(self._descriptor, line, self._size)
                 self._size += written
                 line = line[written:]
@@ -84,19 +90,19 @@ class Journal:
             self._is_broken = True
             self._terminal.warn(
                 f"W&B gets no more, as a temporary file cannot be written: {error.strerror}. "
-                f"Set TMPDIR to a folder with room. {_STILL_KEPT}"
+                f"Set TMPDIR to a folder with room. {_METRICS_ARE_KEPT}"
             )
 
 
 class Supervisor(threading.Thread):
-    """Starts W&B's process, passes on what it says, and replaces it if it ends early."""
+    """Starts W&B's process, prints what it reports, and replaces it if it ends early."""
 
     def __init__(
         self,
         mode: str,
         run_id: str,
         journal: int,
-        lifeline: int,
+        end_pipe: int,
         folder: RunFolder,
         terminal: Terminal,
     ) -> None:
@@ -110,8 +116,8 @@ class Supervisor(threading.Thread):
             "run_id": run_id,
             "first_row": None,
             "journal": journal,
-            "lifeline": lifeline,
-            "key_remedy": _JOB_KEY if in_job() else _LOCAL_KEY,
+            "end_pipe": end_pipe,
+            "key_remedy": _JOB_KEY_REMEDY if in_job() else _LOCAL_KEY_REMEDY,
             "in_job": in_job(),
         }
 
@@ -120,7 +126,7 @@ class Supervisor(threading.Thread):
             for restarts_left in reversed(range(MAX_RESTARTS + 1)):
                 ending, cause = self._run_process()
                 if ending == "finished":
-                    # The last offline run has all that the cut ones have.
+                    # The last offline run has replayed everything in the interrupted ones.
                     for path in self._offline_folders[:-1]:
                         shutil.rmtree(path, ignore_errors=True)
                     return
@@ -133,10 +139,10 @@ class Supervisor(threading.Thread):
                     self._terminal.warn(f"{cause} It is started again, and catches up.")
         except (OSError, RunError) as error:
             cause = str(error)
-        self._terminal.warn(f"W&B is given up. {_STILL_KEPT} {cause}")
+        self._terminal.warn(f"W&B is given up. {_METRICS_ARE_KEPT} {cause}")
 
     def _run_process(self) -> tuple[str, str]:
-        """Return how it ended, and why."""
+        """Run W&B's process to its end. Return the last event's kind, and its cause."""
         # An offline run must not call out, even to report an error.
         env = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", **os.environ}
         # Run by its path, it imports neither torch nor Ray. In its own session, it gets no Ctrl-C.
@@ -149,7 +155,7 @@ class Supervisor(threading.Thread):
             stdout=PIPE,
             stderr=DEVNULL,
             env=env,
-            pass_fds=(self._task["journal"], self._task["lifeline"]),
+            pass_fds=(self._task["journal"], self._task["end_pipe"]),
             start_new_session=True,
         ) as shell:
             shell.wait()

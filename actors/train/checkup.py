@@ -1,4 +1,8 @@
-"""Workers that examine a cluster for the doctor. They are placed and grouped as a run's are."""
+"""The workers that `shardline doctor` starts to check a cluster.
+
+They are placed and grouped just as a training run's are. They then check the kernels, the shared
+folder and the collectives.
+"""
 
 import os
 import re
@@ -31,7 +35,7 @@ REPEATS = 5
 
 @dataclass(frozen=True)
 class Timing:
-    """One collective, with the bandwidths that nccl-tests defines, in bytes a second."""
+    """The time of one collective, with bandwidths as nccl-tests defines them, in bytes a second."""
 
     name: str
     workers: int
@@ -44,16 +48,16 @@ class Timing:
 
     @property
     def bus_bandwidth(self) -> float:
-        """Scaled to what crosses each worker's link, so that it compares with the link's speed."""
+        """The rate on each worker's link, which can be compared with the link's speed."""
         passes = 2 if self.name == "all-reduce" else 1
         return self.algorithm_bandwidth * passes * (self.workers - 1) / self.workers
 
 
 class Examiner(Worker):
-    """A worker that trains nothing."""
+    """A worker that runs the doctor's checks instead of training."""
 
     def check_kernels(self) -> str:
-        """Return the name of its device."""
+        """Check the embedding kernels on this worker's device, and return the device's name."""
         device = self._member.device
         if device.type == "cpu":
             check_fbgemm(device)
@@ -100,7 +104,7 @@ class Examiner(Worker):
         size = self._peers.size
         pattern = self._pattern().view(size, -1)
         ranks = torch.arange(size, device=pattern.device)[:, None]
-        # A value tells its sender, its receiver and its place.
+        # Each value encodes its sender, its receiver and its position.
         sent = (pattern[0] + rank * size + ranks).flatten()
         splits = [pattern.shape[1]] * size
         received = self._peers.all_to_all(sent, splits, splits)
@@ -131,18 +135,20 @@ class Examiner(Worker):
             )
 
     def _time(self, name: str, message: Tensor, collective: Callable[[], object]) -> Timing:
-        self._peers.all_reduce(together := message.new_zeros(1))
-        together.item()
+        # A small all-reduce makes all workers start together.
+        barrier = message.new_zeros(1)
+        self._peers.all_reduce(barrier)
+        barrier.item()
         began = time.perf_counter()
         for _ in range(REPEATS):
             collective()
-        together.item()  # waits for the GPU
+        barrier.item()  # waits for the GPU
         seconds = (time.perf_counter() - began) / REPEATS
         return Timing(name, self._peers.size, message.nbytes, seconds)
 
 
 def nccl_transports(log: str) -> list[str]:
-    """Return how NCCL's log says that it has connected its peers, as `NET/IB over mlx5_0`."""
+    """Return the transports that NCCL's log names, such as `NET/IB over mlx5_0`."""
     found = set()
     for kind, variant in re.findall(r" via (P2P|SHM|NET|COLLNET)/([^/\n]+)", log):
         name = kind if kind == "SHM" else f"{kind}/{variant.strip()}"
@@ -155,7 +161,7 @@ def nccl_transports(log: str) -> list[str]:
 
 
 class Examiners:
-    """All examiners, as the doctor sees them."""
+    """The doctor's handle on all examiners. Each method runs one check on every one of them."""
 
     def __init__(self, calls: Calls, nodes: int) -> None:
         self._calls = calls
@@ -167,7 +173,7 @@ class Examiners:
 
     def try_folder(self, folder: Folder) -> list[str]:
         """Return what is wrong on each node that does not share it with the driver."""
-        with _leaving_no_folder(folder), probe_in(folder) as token:
+        with _removing_new_folders(folder), probe_in(folder) as token:
             faults = self._calls.each("try_folder", folder, token)
         return list(dict.fromkeys(filter(None, faults)))
 
@@ -182,6 +188,7 @@ class Examiners:
 
 @contextmanager
 def start_examiners(config: ClusterConfig, embedded: Embedded | None) -> Iterator[Examiners]:
+    """Start `config.workers` examiners, which end when the block is left."""
     assert config.workers
     needs = placement.worker_needs(config)
     with placement.reserved(needs, config.workers, config.wait_seconds) as reservation:
@@ -193,8 +200,8 @@ def start_examiners(config: ClusterConfig, embedded: Embedded | None) -> Iterato
 
 
 @contextmanager
-def _leaving_no_folder(folder: Folder) -> Iterator[None]:
-    """Remove it afterwards if it is new, and so with those above it."""
+def _removing_new_folders(folder: Folder) -> Iterator[None]:
+    """On exit, remove the folder and its parents, as far as they are new and empty."""
     new = []
     # The root and a bucket end the search.
     while str(folder) and not str(folder.parent).endswith(":"):

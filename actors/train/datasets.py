@@ -1,9 +1,9 @@
-"""A run's data files, from their names in the config to splits that the workers can read."""
+"""The driver's handling of a run's data, from the paths in the config to the workers' splits."""
 
 from contextlib import AbstractContextManager
 
 from actors.tracking.run_folder import RunFolder
-from actors.tracking.terminal import Terminal, figure
+from actors.tracking.terminal import Terminal, format_metric
 from actors.train.worker_group import Workers
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog
@@ -25,20 +25,23 @@ from trainer.tasks.metrics import EVALUATION_SCORES, AucState
 
 
 class Datasets:
-    """Finds, checks and converts a run's files, and knows whether they are still the same."""
+    """Finds, checks and converts a run's files, and detects whether they have changed.
+
+    The constructor checks the user's files before the run folder is locked, so that a mistake
+    leaves no folder behind.
+    """
 
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
-        """The user's files are checked here, so that a mistake leaves no folder behind."""
         self._folder = folder
         self._terminal = terminal
         newest = _newest_checkpoint(folder)
         versions = newest.table_versions if newest else None
         self._found = find_data(config.data_spec, terminal.say, versions, checks_lists=not newest)
-        # With what the data's first rows have added.
+        # The config, completed with what was inferred from the data's first rows.
         self.config = config.model_copy(update={"data": self._found.spec.data})
 
     def prepare(self, start: RestorePoint | None) -> None:
-        """Generate any data, and refuse training files that are not those of a resumed run."""
+        """Generate any synthetic data. Refuse a resume whose training files have changed."""
         recorded = start.manifest.data if start and start.resumes else {}
         if self.config.data.generate:
             self._generate(recorded)
@@ -51,11 +54,14 @@ class Datasets:
         return self._checksums.fingerprints()
 
     def taking_checksums(self) -> AbstractContextManager[None]:
+        """Compute the training files' checksums in the background during the block."""
         return self._checksums.reading()
 
     def splits(self, workers: Workers, start: RestorePoint | None) -> Splits:
-        self._terminal.converting(len(waiting := unseekable(self._found.files)))
-        converted = workers.convert(waiting, Encoder.of(self.config.data_spec), self._folder.cache)
+        """Have the workers convert the files that need it, and return the splits to read."""
+        files = unseekable(self._found.files)
+        self._terminal.converting(len(files))
+        converted = workers.convert(files, Encoder.of(self.config.data_spec), self._folder.cache)
         splits = Splits.of(self._found, converted, start.manifest.scaling if start else None)
         for split, count in splits.skipped.items():
             text = f"data.{split}: skipping rows with the wrong number of fields, {count:,} in all."
@@ -63,19 +69,21 @@ class Datasets:
         return splits
 
     def finish(self, catalog: Catalog) -> None:
+        """Clean up after a finished run, and give its last checkpoint the missing checksums."""
         data = self._found.spec.data
         if self.config.data.generate and data.test:
-            best = figure(best_auc(data.test[0], data.label[0]))
+            best = format_metric(best_auc(data.test[0], data.label[0]))
             self._terminal.say(
                 f"The best possible test AUC, that of the planted signal itself, is {best}."
             )
         self._folder.remove_own_cache()
-        # A short trial on large data must not wait for files that it has hardly read.
-        if (newest := catalog.whole[-1]).step >= newest.epoch_steps:
+        newest = catalog.whole[-1]
+        # A short trial on large data must not wait for checksums of files that it has hardly read.
+        if newest.step >= newest.epoch_steps:
             self._complete_checksums(catalog)
 
     def _complete_checksums(self, catalog: Catalog) -> None:
-        """Give the last checkpoint those that came too late for it, so that files may move."""
+        """Add late checksums to the last checkpoint, so it still knows the files if they move."""
         if self._checksums.is_reading:
             self._terminal.say("Taking the last checksums of the training files.")
         if unread := self._checksums.finish():
@@ -89,7 +97,7 @@ class Datasets:
                 self._terminal.warn(f"The checksums could not be saved: {reason(error)}.")
 
     def _generate(self, recorded: Fingerprints) -> None:
-        """Use the generated files of the run that is resumed, unless any is damaged."""
+        """Generate the synthetic data, or reuse that of a resumed run if it is undamaged."""
         if recorded:
             with suppress_damage():
                 self._find_generated(recorded, reuse=True)
@@ -98,9 +106,10 @@ class Datasets:
             self._terminal.warn(
                 f"{self._folder.generated} differs from the run's data, and is generated again."
             )
-        self._folder.make_way_for_generated()
+        self._folder.move_foreign_generated_aside()
         self._find_generated(recorded, reuse=False)
-        with self._checksums.reading():  # at once, or a damaged file could not be told later
+        # Take the checksums now, or later damage to a file could not be detected.
+        with self._checksums.reading():
             self._checksums.finish()
 
     def _find_generated(self, recorded: Fingerprints, reuse: bool) -> None:
@@ -116,7 +125,11 @@ class Datasets:
 
 
 def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
-    """Look before the folder is locked. A fault of the folder itself is reported after that."""
+    """Return the newest manifest, if any. This runs before the folder is locked.
+
+    Only an outage or refused credentials are raised here. Locking reports the folder's other
+    faults.
+    """
     try:
         whole = Catalog(folder.checkpoints, lambda _: None).whole
     except (Outage, Denied) as error:
@@ -128,8 +141,8 @@ def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
 
 def best_auc(path: str, label: str) -> float | None:
     """Return the AUC of the logits that a generated file's clicks were drawn from."""
-    tally = AucState(EVALUATION_SCORES)
+    state = AucState(EVALUATION_SCORES)
     with open_parquet(path) as file:
-        for piece in file.iter_batches(2**20, columns=[TRUE_LOGIT, label]):
-            tally += AucState.of(piece[TRUE_LOGIT].to_numpy(), piece[label].to_numpy(), tally.limit)
-    return tally.metrics()["auc"]
+        for batch in file.iter_batches(2**20, columns=[TRUE_LOGIT, label]):
+            state += AucState.of(batch[TRUE_LOGIT].to_numpy(), batch[label].to_numpy(), state.limit)
+    return state.metrics()["auc"]

@@ -1,4 +1,8 @@
-"""The driver: the story of a run. It needs no GPU, and no step waits for it."""
+"""The `train` command, from a checked config to a finished run.
+
+This process is the driver. It needs no GPU, and no training step waits for it. It prepares the
+folder, the data and the cluster, and hands over to `Run` in `job.py`.
+"""
 
 from actors.cluster import connection, placement
 from actors.cluster.signals import Signals
@@ -15,8 +19,10 @@ from trainer.models.trial import check_own_model
 
 
 def train(config: Config) -> None:
+    """Train the config's model in `run.dir`, resuming if that folder has a checkpoint."""
     connection.check_working_directory()
-    if connection.in_job():  # it may have been started again by the very outage that it now meets
+    if connection.in_job():
+        # An outage may be why the job was restarted, so a silent store is not taken for a typo.
         trust_address()
     config = with_absolute_paths(config)
     terminal = Terminal()
@@ -44,7 +50,7 @@ def train(config: Config) -> None:
                 config = config.model_copy(update={"cluster": resolved})
                 run = Run(config, folder, datasets, resume, reporter, terminal, signals)
                 try:
-                    run.until_finished(embedded)
+                    run.execute(embedded)
                 except RunError as error:
-                    raise RunError(f"{error}{resume.way_back()}") from None
+                    raise RunError(f"{error}{resume.resume_hint()}") from None
             datasets.finish(resume.catalog)

@@ -1,4 +1,8 @@
-"""Plans, trains, evaluates and saves, through as many groups of workers as that takes."""
+"""The driver's main loop: it plans, trains, evaluates and saves.
+
+A run may go through several groups of workers. When a worker is lost, a checkpoint turns out to be
+corrupt, or more workers become available, a new group starts from the newest checkpoint.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +15,7 @@ from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from actors.train.checkpointer import Checkpointer
 from actors.train.datasets import Datasets
-from actors.train.recovery import Restarts, Vacancies, vacancies
+from actors.train.recovery import MissingWorkers, Restarts, request_missing_workers
 from actors.train.resume import ResumePolicy
 from actors.train.triggers import Triggers
 from actors.train.worker_group import Workers, start_workers
@@ -28,8 +32,8 @@ from trainer.planner.planner import make_plan
 from trainer.training.schedules import pipeline_depth
 
 
-class _RoomToGrow(Exception):
-    """The run has saved its step, to go on with this many workers."""
+class _GrowthRequested(Exception):
+    """Raised once the run has saved its step, to restart it with this many workers."""
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
@@ -57,33 +61,41 @@ class Run:
         self._signals = signals
         self._restarts = Restarts(config.cluster.max_restarts)
 
-    def until_finished(self, embedded: connection.Embedded | None) -> None:
+    def execute(self, embedded: connection.Embedded | None) -> None:
+        """Train to the end, test the chosen model, and write the summary."""
         catalog = self._resume.catalog
         config = self._config.checkpoint
         with Pruner(catalog, config, self._folder.confirm_lock, self._terminal.warn) as pruner:
-            self._recovering(partial(self._train, pruner), embedded, again=False)
-            if self._has_test() and self._earlier_best():
-                # New workers, as a checkpoint leaves out the rows that only later steps touched.
-                self._recovering(self._test_best, embedded, again=True)
+            self._run_with_restarts(partial(self._train, pruner), embedded, recovering=False)
+            if self._has_test() and self._best_is_earlier():
+                # This needs new workers: restoring would not reset rows that only later steps
+                # touched, as the checkpoint does not contain them.
+                self._run_with_restarts(self._test_best, embedded, recovering=True)
             pruner.prune(is_saving=False)
             pruner.finish()
         self._reporter.finish(self._resume.best(self._datasets.fingerprints()))
 
-    def _recovering(
-        self, attempt: Callable[[Workers], None], embedded: connection.Embedded | None, again: bool
+    def _run_with_restarts(
+        self,
+        attempt: Callable[[Workers], None],
+        embedded: connection.Embedded | None,
+        recovering: bool,
     ) -> None:
-        """Any error but a lost worker or a damaged checkpoint would only come again."""
+        """Run `attempt` on a group of workers, and on a new group each time it can be retried.
+
+        Errors other than a lost worker or a corrupt checkpoint would only recur, and are raised.
+        """
         wanted = self._config.cluster
         while True:
             try:
-                with start_workers(wanted, embedded, again) as workers:
-                    return self._watched(attempt, workers)
-            except CorruptCheckpointError as damaged:
-                self._resume.discard(damaged)
-            except _RoomToGrow as grown:
+                with start_workers(wanted, embedded, recovering) as workers:
+                    return self._run_attempt(attempt, workers)
+            except CorruptCheckpointError as corrupt:
+                self._resume.discard(corrupt)
+            except _GrowthRequested as grown:
                 self._terminal.say(f"Growing to {grown.workers} workers.")
                 wanted = wanted.model_copy(update={"workers": grown.workers})
-                again = True
+                recovering = True
             except WorkerLostError as lost:
                 self._folder.background.finish()  # a commit may be under way
                 if self._signals.received:
@@ -92,35 +104,37 @@ class Run:
                 self._restarts.count(lost, self._resume.saved_step)
                 self._reporter.restart(lost, self._restarts.in_a_row, self._restarts.limit)
                 wanted = self._config.cluster
-                again = True
+                recovering = True
 
-    def _watched(self, attempt: Callable[[Workers], None], workers: Workers) -> None:
+    def _run_attempt(self, attempt: Callable[[Workers], None], workers: Workers) -> None:
+        """Run `attempt` and wait for its background writes. Keep the logs of workers that fail."""
         workers.on_every_poll(self._folder.background.poll)
         try:
             attempt(workers)
             workers.wait_until(lambda: self._folder.background.is_idle)
         except RunError:
-            # A node's own logs may go with it, as KubeRay deletes a pod.
+            # A node's own logs may vanish with it, as when KubeRay deletes a pod.
             for rank, text in workers.failure_logs().items():
                 path = self._folder.write_worker_log(self._reporter.progress.step, rank, text)
                 self._terminal.say(f"Worker {rank}'s log: {path}")
             raise
 
     def _build(self, workers: Workers, start: RestorePoint | None) -> tuple[Plan, Splits]:
+        """Prepare the data, make the plan, and have the workers build and restore the model."""
         with self._folder.probe() as token:
             workers.check_shared(self._folder.root, token)
         splits = self._datasets.splits(workers, start)
         self._folder.record_cache_checksums()
         machines = workers.describe(str(self._config.storage_dir))
-        plan = make_plan(
-            self._config, machines, splits.bag_lengths, pipeline_depth(self._config.train)
-        )
+        depth = pipeline_depth(self._config.train)
+        plan = make_plan(self._config, machines, splits.bag_lengths, depth)
         self._terminal.plan(plan, self._config.train.compile)
         if warning := workers.build(self._config, plan, splits, start):
             self._terminal.warn_once("model", warning)
         return plan, splits
 
     def _train(self, pruner: Pruner, workers: Workers) -> None:
+        """Train on one group of workers, from the newest checkpoint, and then run the test."""
         config = self._config
         resume = self._resume
         reporter = self._reporter
@@ -138,11 +152,14 @@ class Run:
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
         triggers = Triggers(config, splits.epoch_steps(config.data_spec))
-        with self._signals.deferred(), vacancies(config.cluster, len(plan.machines)) as vacant:
+        with (
+            self._signals.deferred(),
+            request_missing_workers(config.cluster, len(plan.machines)) as missing,
+        ):
             try:
-                if more := self._fit(workers, checkpointer, watch, triggers, vacant):
-                    raise _RoomToGrow(len(plan.machines) + more)
-                if self._has_test() and not (self._interrupted() or self._earlier_best()):
+                if extra := self._train_loop(workers, checkpointer, watch, triggers, missing):
+                    raise _GrowthRequested(len(plan.machines) + extra)
+                if self._has_test() and not (self._interrupted() or self._best_is_earlier()):
                     self._test(workers)
             except (UserError, RunError) as error:
                 # A snapshot from before the error is still good.
@@ -152,19 +169,23 @@ class Run:
                 raise
         if self._signals.received:
             self._folder.finish_writing()
-            self._terminal.say(f"Stopped at step {reporter.progress.step}.{resume.way_back()}")
+            self._terminal.say(f"Stopped at step {reporter.progress.step}.{resume.resume_hint()}")
             self._signals.exit_if_received()
         checkpointer.amend()
 
-    def _fit(
+    def _train_loop(
         self,
         workers: Workers,
         checkpointer: Checkpointer,
         watch: DivergenceWatch,
         triggers: Triggers,
-        vacant: Vacancies,
+        missing: MissingWorkers,
     ) -> int:
-        """Train until the end, a signal or room for more workers. Return for how many more."""
+        """Train until the end, a signal, or until more workers are available.
+
+        Return how many workers to add, or 0. Each turn of the loop is a pause, with any save and
+        validation that is due, and then training up to the next pause.
+        """
         reporter = self._reporter
         progress = self._reporter.progress
         interrupted = self._interrupted
@@ -173,48 +194,49 @@ class Run:
             return interrupted() or checkpointer.is_overdue()
 
         def growth() -> int:
-            return vacant.fillable() if checkpointer.may_save() else 0
+            return missing.available() if checkpointer.may_save() else 0
 
         def wants_pause() -> bool:
-            # A pause of its own would change what a semi-synchronous run learns.
+            # An extra pause just to grow would change what a semi-synchronous run learns.
             return wants_save() or (self._config.train.pipeline != "semi_sync" and growth() > 0)
 
         def save_if_due() -> None:
             if triggers.saves(progress.step) or wants_save():
                 checkpointer.save()
 
-        with self._terminal.progress(progress.step, triggers.last):
+        with self._terminal.progress(progress.step, triggers.last_step):
             while True:
-                # After a spike, the validation has a say in whether the model is fit to be saved.
+                # After a loss spike, validation helps to decide whether the model may be saved.
                 if not watch.awaits_validation:
                     save_if_due()
                 due = triggers.validates(progress.step) and not (progress.valid or interrupted())
-                if due and (scored := workers.evaluate("valid", interrupted)):
-                    watch.validated(reporter.evaluation("valid", scored)["logloss"])
+                if due and (report := workers.evaluate("valid", interrupted)):
+                    watch.validated(reporter.evaluation("valid", report)["logloss"])
                     checkpointer.validated()
                 save_if_due()
                 # Early stopping waits for a validation outside a spike, which may yet pass.
                 best = checkpointer.best() if progress.valid and not watch.is_spiking else None
                 if interrupted() or triggers.ends(progress, best):
                     break
-                if more := growth():
+                if extra := growth():
                     checkpointer.save()
                     if checkpointer.may_save() and checkpointer.finish(interrupted=False):
-                        return 0 if interrupted() else more
-                for report in workers.train(triggers.after(progress.step), wants_pause):
+                        return 0 if interrupted() else extra
+                for report in workers.train(triggers.next_pause(progress.step), wants_pause):
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains
                     reporter.training(report)
-        if progress.step < triggers.last and not interrupted() and (best := checkpointer.best()):
+        ended_early = progress.step < triggers.last_step and not interrupted()
+        if ended_early and (best := checkpointer.best()):
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")
         if not (checkpointer.finish(interrupted()) or interrupted()):
             raise watch.error(progress.step)
         return 0
 
     def _test(self, workers: Workers) -> None:
-        if scored := workers.evaluate("test", self._interrupted):
-            self._reporter.evaluation("test", scored)
+        if report := workers.evaluate("test", self._interrupted):
+            self._reporter.evaluation("test", report)
 
     def _test_best(self, workers: Workers) -> None:
         catalog = self._resume.catalog
@@ -223,7 +245,8 @@ class Run:
         self._build(workers, RestorePoint(catalog.folder, best))
         self._test(workers)
 
-    def _earlier_best(self) -> bool:
+    def _best_is_earlier(self) -> bool:
+        """Return whether early stopping has chosen a step before the current one."""
         best = self._resume.best(self._datasets.fingerprints())
         return bool(best and best.step < self._reporter.progress.step)
 

@@ -1,4 +1,7 @@
-"""The story of `plan`: for this machine, for a Ray cluster, or for one that is only described."""
+"""The `plan` command: prints the sharding plan that a config would get, without training.
+
+It plans for this machine, for a running Ray cluster, or for a cluster that flags describe.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,27 +35,34 @@ class Described:
     disk_gb: float
 
     def machines(self) -> list[Machine]:
-        gpu, ram, disk = (int(1e9 * size) for size in (self.gpu_gb, self.ram_gb, self.disk_gb))
-        nodes = (f"node{n}" for n in range(self.nodes) for _ in range(self.gpus))
-        return [Machine(node, "cuda", gpu, ram, disk, "unknown") for node in nodes]
+        """Return a `Machine` for each GPU, as each gets a worker."""
+        gpu = int(1e9 * self.gpu_gb)
+        ram = int(1e9 * self.ram_gb)
+        disk = int(1e9 * self.disk_gb)
+        return [
+            Machine(f"node{node}", "cuda", gpu, ram, disk, "unknown")
+            for node in range(self.nodes)
+            for _ in range(self.gpus)
+        ]
 
 
 def plan(config: Config, described: Described | None, as_json: bool) -> None:
+    """Print the plan as tables or as JSON. Notes and warnings go to standard error."""
     config = with_absolute_paths(config)
     notes = Terminal(stderr=True)
-    config, lengths = _surveyed(config, notes)
+    config, lengths = _survey_data(config, notes)
     check_own_model(config.model_spec)
     machines = described.machines() if described else _machines(config, notes.warn)
-    made = make_plan(config, machines, lengths, pipeline_depth(config.train))
-    for warning in made.warnings:
+    result = make_plan(config, machines, lengths, pipeline_depth(config.train))
+    for warning in result.warnings:
         notes.warn(warning)
     if as_json:
-        print(made.to_json())
+        print(result.to_json())
         return
     terminal = Terminal()
-    whole = made.to_dict()
-    terminal.table(table_rows(whole))
-    terminal.table(worker_rows(whole))
+    as_dict = result.to_dict()
+    terminal.table(table_rows(as_dict))
+    terminal.table(worker_rows(as_dict))
     terminal.say(
         "Bytes include optimizer state, and count every row as touched. A worker's RAM and disk "
         "stand beside its whole node's. Its libraries take about 1 GB more."
@@ -60,27 +70,28 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
 
 
 def _machines(config: Config, warn: Callable[[str], None]) -> list[Machine]:
+    """Describe the workers that a run would get. On a cluster, this starts them briefly."""
     if connection.address(config.cluster):
         with connection.connect(config.cluster) as embedded:
             resolved = placement.resolve_on_cluster(config.cluster, warn)
             with start_workers(resolved, embedded, recovering=False) as workers:
                 return workers.describe(str(config.storage_dir))
     usable = placement.usable_gpus_here(config.cluster, "cluster.device", warn)
-    here = placement.resolve(config.cluster, usable)
-    assert here.workers
-    if here.device == "cuda" and here.workers > usable * int(1 / here.gpus_per_worker):
+    resolved = placement.resolve(config.cluster, usable)
+    assert resolved.workers
+    if resolved.device == "cuda" and resolved.workers > usable * int(1 / resolved.gpus_per_worker):
         raise UserError(
-            f"cluster.workers: this machine's {usable} GPUs do not hold {here.workers}. To plan "
-            "for other machines, describe them with --nodes and --gpus."
+            f"cluster.workers: this machine's {usable} GPUs do not hold {resolved.workers}. "
+            "To plan for other machines, describe them with --nodes and --gpus."
         )
-    first = gpus.survey().usable[0].index if here.device == "cuda" else 0
-    machine = this_machine(here, "local", here.workers, str(config.storage_dir), first)
-    return [machine] * here.workers
+    first = gpus.survey().usable[0].index if resolved.device == "cuda" else 0
+    machine = this_machine(resolved, "local", resolved.workers, str(config.storage_dir), first)
+    return [machine] * resolved.workers
 
 
-def _surveyed(config: Config, notes: Terminal) -> tuple[Config, dict[str, float]]:
+def _survey_data(config: Config, notes: Terminal) -> tuple[Config, dict[str, float]]:
     """Return the config with its vectors' widths, and the mean length of each feature's bags."""
-    lengths = {name: float(f.max_length or 1) for name, f in config.features.items()}
+    lengths = {name: float(feature.max_length or 1) for name, feature in config.features.items()}
     if config.data.generate:
         for name, column in config.data.generate.columns.items():
             if feature := config.features.get(name):
@@ -96,6 +107,5 @@ def _surveyed(config: Config, notes: Terminal) -> tuple[Config, dict[str, float]
     encoder = Encoder.of(found.spec)
     samples = (rows for file in found.files["train"] for rows in file.read(encoder))
     data = config.data.model_copy(update={"vectors": found.spec.data.vectors})
-    return config.model_copy(update={"data": data}), bag_lengths(
-        config.data_spec, first_rows(samples)
-    )
+    lengths = bag_lengths(config.data_spec, first_rows(samples))
+    return config.model_copy(update={"data": data}), lengths

@@ -1,4 +1,4 @@
-"""When a run's workers are replaced: after a failure, and when there is room for more of them."""
+"""Decides when a run's workers are restarted: after a failure, and to regain lost workers."""
 
 import time
 from collections.abc import Iterator
@@ -8,27 +8,31 @@ from typing import Any
 import ray
 
 from actors.cluster import placement
-from actors.cluster.gpu_nodes import ask_for, unfit_nodes
+from actors.cluster.gpu_nodes import faulty_nodes, request_placement_group
 from trainer.config import ClusterConfig
 from trainer.core.errors import RunError, WorkerLostError
 
-LOOK_SECONDS = 1
+POLL_SECONDS = 1
 # Nodes come back one by one, and each growth costs a save and a restore.
 SETTLE_SECONDS = 60
 
 
 class Restarts:
-    """Counts the failures since the run last got further, so that any length of run can finish."""
+    """Enforces `cluster.max_restarts`.
+
+    The count starts again with each new checkpoint, so a long run survives any number of failures
+    as long as it makes progress.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.in_a_row = 0
-        self._furthest = 0
+        self._furthest_step = 0
 
     def count(self, lost: WorkerLostError, saved_step: int) -> None:
         """Raise if this failure is one too many. `saved_step` is where a restart would begin."""
-        if saved_step > self._furthest:
-            self._furthest = saved_step
+        if saved_step > self._furthest_step:
+            self._furthest_step = saved_step
             self.in_a_row = 0
         self.in_a_row += 1
         if self.in_a_row > self.limit:
@@ -38,20 +42,23 @@ class Restarts:
             ) from None
 
 
-class Vacancies:
-    """The workers that a shrunken run lacks. It asks Ray for their room while it trains on."""
+class MissingWorkers:
+    """Tracks the resources that Ray has found for the workers that a shrunken run lacks.
+
+    Each of the `requests` is an object ref that is ready once Ray has placed one worker's bundle.
+    """
 
     def __init__(self, requests: list[Any]) -> None:
-        """Each request is a call that ends once Ray has reserved room for one worker."""
         self._waiting = requests
         self._granted = 0
-        self._looked_at = self._granted_at = time.monotonic()
+        self._polled_at = time.monotonic()
+        self._granted_at = self._polled_at
 
-    def fillable(self) -> int:
+    def available(self) -> int:
         """Return how many more workers it is worth restarting for."""
         now = time.monotonic()
-        if self._waiting and now - self._looked_at > LOOK_SECONDS:
-            self._looked_at = now
+        if self._waiting and now - self._polled_at > POLL_SECONDS:
+            self._polled_at = now
             granted, self._waiting = ray.wait(
                 self._waiting, num_returns=len(self._waiting), timeout=0
             )
@@ -63,14 +70,18 @@ class Vacancies:
 
 
 @contextmanager
-def vacancies(config: ClusterConfig, workers: int) -> Iterator[Vacancies]:
-    """A request also has an autoscaler add a node. Unlike Ray's counts, it passes dead ones by."""
+def request_missing_workers(config: ClusterConfig, workers: int) -> Iterator[MissingWorkers]:
+    """Request resources for each worker that the config wants beyond the current `workers`.
+
+    A request also makes an autoscaler add a node. And unlike Ray's counts of free resources, it is
+    not misled by a dead node.
+    """
     assert config.workers
     needs = placement.worker_needs(config)
     with ExitStack() as stack:
         requests = []
         for _ in range(config.workers - workers):
-            group = ask_for(needs, 1, unfit_nodes(needs))
+            group = request_placement_group(needs, 1, faulty_nodes(needs))
             stack.callback(ray.util.remove_placement_group, group)
             requests.append(group.ready())
-        yield Vacancies(requests)
+        yield MissingWorkers(requests)

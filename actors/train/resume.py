@@ -1,4 +1,8 @@
-"""What a run starts from: its newest whole checkpoint, or else `run.init_from`, or else nothing."""
+"""Decides what a run starts from, and whether it has already finished.
+
+A run starts from its own newest complete checkpoint, or else from `run.init_from`, or else from
+scratch.
+"""
 
 from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
@@ -14,58 +18,68 @@ from trainer.io.folder import Folder, failure
 
 
 class ResumePolicy:
-    """Picks the checkpoint to start from, and refuses a config that does not go with it."""
+    """Picks the checkpoint to start from, and refuses a config that is not compatible with it."""
 
     def __init__(self, config: Config, folder: RunFolder, terminal: Terminal) -> None:
         self._config = config
         self._folder = folder
         self._terminal = terminal
-        self._other: Catalog | None = None
+        self._warm_start: Catalog | None = None  # the checkpoints of `run.init_from`
         try:
             self.catalog = Catalog(folder.checkpoints, terminal.warn, write=folder.write_manifest)
             if config.run.init_from and not (self.catalog.whole or self.catalog.damage):
-                self._other = find_catalog(
+                self._warm_start = find_catalog(
                     Folder(config.run.init_from), terminal.warn, "run.init_from"
                 )
         except OSError as error:
             raise failure("Cannot read the checkpoints", error) from None
 
     def start(self, data: Fingerprints | None = None) -> RestorePoint | None:
-        """Return it, having checked that the config fits. Metrics of other `data` do not count."""
-        catalog = self._source()
+        """Return the point to restore, or None for a new run. Raise if the config is incompatible.
+
+        If the checkpoint was validated on files other than those in `data`, or under another
+        `data.group`, its validation metrics are dropped.
+        """
+        catalog = self._source_catalog()
         if not catalog.whole:
             if catalog.damage:
                 raise UserError(
-                    f"{self._key(catalog)}: no checkpoint is whole, as {catalog.damage[-1]}. Put "
-                    "that file back, or choose another folder. A checkpoint may need files in the "
-                    "folders of earlier steps."
+                    f"{self._config_key(catalog)}: no checkpoint is whole, as "
+                    f"{catalog.damage[-1]}. Put that file back, or choose another folder. A "
+                    "checkpoint may need files in the folders of earlier steps."
                 )
             return None
         newest = catalog.whole[-1] if catalog is self.catalog else catalog.result()
-        if data and (data.get("valid") != newest.data.get("valid") or self._is_regrouped(newest)):
-            newest = newest.model_copy(update={"valid": None})
+        if data:
+            has_other_files = data.get("valid") != newest.data.get("valid")
+            if has_other_files or self._has_other_group(newest):
+                newest = newest.model_copy(update={"valid": None})
         start = RestorePoint(catalog.folder, newest, resumes=catalog is self.catalog)
         compatibility.check_config(self._config, start)
         return start
 
-    def discard(self, damaged: CorruptCheckpointError) -> None:
-        """Pass over what a worker could not restore, and raise if nothing is left."""
-        catalog, (name, fault) = self._source(), damaged.args
+    def discard(self, corrupt: CorruptCheckpointError) -> None:
+        """Drop a checkpoint that a worker could not restore, and raise if no other is left."""
+        catalog = self._source_catalog()
+        name, fault = corrupt.args
         if fault == MISSING and catalog.folder.has(name):
             raise UserError(
-                f"{self._key(catalog)}: a worker cannot see {catalog.folder.path(name)}. "
+                f"{self._config_key(catalog)}: a worker cannot see {catalog.folder.path(name)}. "
                 "Choose a folder that all nodes share."
             )
-        catalog.discard(damaged)
+        catalog.discard(corrupt)
         self.start()
 
     @property
     def saved_step(self) -> int:
+        """The step of the run's newest complete checkpoint, or 0."""
         whole = self.catalog.whole
         return whole[-1].step if whole else 0
 
-    def way_back(self) -> str:
-        if not (step := self.saved_step):
+    def resume_hint(self) -> str:
+        """Return a line that tells the user how to resume, or '' if nothing has been saved."""
+        step = self.saved_step
+        if not step:
             return ""
         return f"\nWith run.dir={self._folder.root}, the same command resumes from step {step}."
 
@@ -80,14 +94,14 @@ class ResumePolicy:
         best = self.best(data)
         if not Triggers(self._config, start.manifest.epoch_steps).ends(start.manifest, best):
             return None
-        compatibility.check_nothing_ignored(
-            self._config, start, self._keys_of_the_ending(start.manifest)
-        )
+        keys = self._keys_that_shape_the_result(start.manifest)
+        compatibility.check_nothing_ignored(self._config, start, keys)
         summary = self._folder.summary()
-        if not summary or start.manifest.data != data or self._is_regrouped(start.manifest):
+        if not summary or start.manifest.data != data or self._has_other_group(start.manifest):
             return None
-        reported = summary["steps"], summary.get("best_step")
-        return start.step if reported == (start.step, best and best.step) else None
+        best_step = best and best.step
+        is_current = summary["steps"] == start.step and summary.get("best_step") == best_step
+        return start.step if is_current else None
 
     def best(self, data: Fingerprints) -> Manifest | None:
         """Return the checkpoint that early stopping goes back to, if the config asks for that."""
@@ -104,10 +118,11 @@ class ResumePolicy:
         for note in compatibility.notes(self._config, start):
             self._terminal.say(f"Note: {note}.")
 
-    def _keys_of_the_ending(self, newest: Manifest) -> tuple[str, ...]:
-        """Return the keys beside those of the learning that would change a finished run's result.
+    def _keys_that_shape_the_result(self, newest: Manifest) -> tuple[str, ...]:
+        """Return the config keys that would change a finished run's result.
 
-        A run that was interrupted has none: lowering its length is the way to finish it early.
+        These are in addition to the keys that always affect learning. An interrupted run has none,
+        as lowering its length is the way to finish it early.
         """
         saved = Config.model_validate(newest.config)
         best = self.catalog.best(saved.checkpoint.best, newest.data)
@@ -119,7 +134,7 @@ class ResumePolicy:
             keys += ["train.epochs", "train.max_steps"]
         if any(optimizer.schedule.follows_epochs for _, optimizer in self._config.optimizer):
             keys += ["train.epochs"]
-        if train.pipeline == "semi_sync":  # each pause drains it
+        if train.pipeline == "semi_sync":  # each pause drains the pipeline
             keys += ["checkpoint.every_steps", "train.eval_every_steps"]
         if stopping := train.early_stopping:
             keys += ["checkpoint.best", "train.eval_every_steps"]
@@ -128,11 +143,12 @@ class ResumePolicy:
                 keys += ["train.early_stopping", "train.early_stopping.patience"]
         return tuple(keys)
 
-    def _is_regrouped(self, manifest: Manifest) -> bool:
+    def _has_other_group(self, manifest: Manifest) -> bool:
+        """Return whether `data.group` has changed, which makes the saved GAUC incomparable."""
         return manifest.config["data"].get("group") != self._config.data.group
 
-    def _source(self) -> Catalog:
-        return self._other if self._other and not self.catalog.whole else self.catalog
+    def _source_catalog(self) -> Catalog:
+        return self._warm_start if self._warm_start and not self.catalog.whole else self.catalog
 
-    def _key(self, catalog: Catalog) -> str:
+    def _config_key(self, catalog: Catalog) -> str:
         return "run.dir" if catalog is self.catalog else "run.init_from"

@@ -1,37 +1,46 @@
-"""The steps after which training pauses for the driver."""
+"""The steps at which training pauses to save or validate, and the step at which it ends."""
 
 from trainer.checkpoint.manifest import Progress
 from trainer.config import Config
 
 
 class Triggers:
-    """The last step always saves, and validates if there is data for that."""
+    """Answers from the config alone what is due at a step.
+
+    The last step always saves, and validates if there is data for that. Each epoch's end validates
+    too.
+    """
 
     def __init__(self, config: Config, epoch_steps: int) -> None:
         self._stopping = config.train.early_stopping
-        self.last = last = config.train.last_step(epoch_steps)
-        self._saves = [config.checkpoint.every_steps or last, last]
-        self._validations = [config.train.eval_every_steps or last, epoch_steps, last]
+        last = config.train.last_step(epoch_steps)
+        self.last_step = last
+        self._save_intervals = [config.checkpoint.every_steps or last, last]
+        self._validation_intervals = [config.train.eval_every_steps or last, epoch_steps, last]
         if not config.data.has_valid:
-            self._validations = []
+            self._validation_intervals = []
 
-    def after(self, step: int) -> int:
-        return min((step // every + 1) * every for every in self._saves + self._validations)
+    def next_pause(self, step: int) -> int:
+        """Return the first step after `step` at which a save or a validation is due."""
+        intervals = self._save_intervals + self._validation_intervals
+        return min((step // every + 1) * every for every in intervals)
 
     def ends(self, progress: Progress, best: Progress | None) -> bool:
         """Return whether training is over, given the save with the best validation so far."""
-        if progress.step >= self.last:
+        if progress.step >= self.last_step:
             return True
         if not (self._stopping and best):
             return False
+        # `validations` counts only those of earlier steps, so each side adds its own step's.
         since_best = progress.validations + bool(progress.valid) - (best.validations + 1)
         return since_best >= self._stopping.patience
 
     def saves(self, step: int) -> bool:
-        return self._is_due(step, self._saves)
+        return self._is_due(step, self._save_intervals)
 
     def validates(self, step: int) -> bool:
-        return self._is_due(step, self._validations)
+        return self._is_due(step, self._validation_intervals)
 
     def _is_due(self, step: int, intervals: list[int]) -> bool:
-        return step > 0 and any(step % every == 0 or step > self.last for every in intervals)
+        # A resumed run can be past its last step, if its length has been lowered.
+        return step > 0 and any(step % every == 0 or step > self.last_step for every in intervals)

@@ -1,4 +1,4 @@
-"""A worker: a thin Ray actor that owns one GPU, or some CPU cores, and runs a Trainer on it."""
+"""The training worker: a thin Ray actor that runs a `Trainer` on one GPU or some CPU cores."""
 
 import time
 from collections import deque
@@ -33,29 +33,34 @@ from trainer.runtime.memory_stats import keep_freed_memory
 from trainer.training.stop_barrier import StopBarrier
 from trainer.training.trainer import Trainer
 
-# Beside the one that trains: a thread that always answers, and one that waits for snapshots.
+# Concurrency groups, beside the main thread that trains. `control` answers at any time, and
+# `writing` waits for snapshots to be written.
 THREADS = {"control": 1, "writing": 1}
 SHARING_SECONDS = 5  # a network file system may show a new file late
 
 
 class Worker(Actor):
-    """One rank of a training run. `Workers` is the driver's end of these calls."""
+    """One rank of a training run. `Workers` is the driver's end of these calls.
+
+    Each call that runs batches has a `call_id`, by which `hold` and `release` stop it early.
+    """
 
     def __init__(self, bundle: Bundle, config: ClusterConfig, embedded: Embedded | None) -> None:
         self._config = config
         self._bundle = bundle
         self._member = Member(bundle, config, embedded)
         set_up_process(bundle, embedded)
-        self._barriers: dict[
-            int, StopBarrier
-        ] = {}  # by turn, as the driver may hold one before it begins
+        # By call id, as the driver's `hold` may arrive before the call itself has begun.
+        self._barriers: dict[int, StopBarrier] = {}
         self._snapshots: deque[Snapshot] = deque()
 
     def describe(self, storage_dir: str) -> Machine:
+        """Return this worker's device, memory and disk, for the planner."""
         bundle = self._bundle
         return this_machine(self._config, bundle.node, bundle.neighbours, storage_dir, bundle.gpu)
 
     def check_shared(self, folder: Folder, token: str) -> None:
+        """Raise unless this node can read the driver's probe file in the folder."""
         deadline = time.monotonic() + SHARING_SECONDS
         cause = ""
         while time.monotonic() < deadline:
@@ -88,20 +93,21 @@ class Worker(Actor):
         start: RestorePoint | None,
         rendezvous: Rendezvous | None,
     ) -> str | None:
-        if not plan.caches:  # tiers have a budget of RAM to keep to
+        """Join the process group and build the trainer. Return any warning about the model."""
+        if not plan.caches:  # with host or disk tiers, RAM has to stay within a budget
             keep_freed_memory()
         peers = self._member.join(rendezvous, len(plan.machines))
         self._trainer = Trainer(config, plan, splits, peers, start=start)
         return self._trainer.dense.warning
 
-    def train(self, until: int, turn: int) -> Iterator[Report]:
-        yield from self._trainer.train(until, self._barrier(turn))
+    def train(self, until: int, call_id: int) -> Iterator[Report]:
+        yield from self._trainer.train(until, self._barrier(call_id))
 
-    def evaluate(self, split: str, turn: int) -> Report:
-        return self._trainer.evaluate(split, self._barrier(turn))
+    def evaluate(self, split: str, call_id: int) -> Report:
+        return self._trainer.evaluate(split, self._barrier(call_id))
 
-    def rescore(self, turn: int) -> StepLosses:
-        return self._trainer.rescore(self._barrier(turn))
+    def rescore(self, call_id: int) -> StepLosses:
+        return self._trainer.rescore(self._barrier(call_id))
 
     def save_sizes(self) -> dict[Stamp, int]:
         return self._trainer.save_sizes()
@@ -111,16 +117,20 @@ class Worker(Actor):
 
     @ray.method(concurrency_group="writing")
     def written(self) -> Written:
+        """Wait until the oldest snapshot is written, and return this worker's part of the save."""
         return self._snapshots.popleft().written()
 
     @ray.method(concurrency_group="control")
-    def hold(self, turn: int) -> int:
-        return self._barriers.setdefault(turn, StopBarrier()).hold()
+    def hold(self, call_id: int) -> int:
+        """Keep the call from beginning more batches, and return the count that it must reach."""
+        return self._barriers.setdefault(call_id, StopBarrier()).hold()
 
     @ray.method(concurrency_group="control")
-    def release(self, turn: int, limit: int) -> None:
-        self._barriers[turn].release(limit)
+    def release(self, call_id: int, limit: int) -> None:
+        """Let the held call run up to `limit`, where it ends."""
+        self._barriers[call_id].release(limit)
 
-    def _barrier(self, turn: int) -> StopBarrier:
-        self._barriers.pop(turn - 1, None)
-        return self._barriers.setdefault(turn, StopBarrier())
+    def _barrier(self, call_id: int) -> StopBarrier:
+        """Return the call's stop barrier, and forget that of the call before."""
+        self._barriers.pop(call_id - 1, None)
+        return self._barriers.setdefault(call_id, StopBarrier())

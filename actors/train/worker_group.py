@@ -1,4 +1,4 @@
-"""All workers as the driver sees them: a call goes to each, and their answers come back as one."""
+"""The driver's handle on all training workers: a call goes to each, and the answers are merged."""
 
 import operator
 from collections import deque
@@ -25,18 +25,18 @@ from trainer.io.folder import Folder
 from trainer.monitoring.divergence import StepLosses
 from trainer.monitoring.meter import Report
 
-Stop = Callable[[], bool]
+Stop = Callable[[], bool]  # polled during a call; returns True to end it early
 
 
 @contextmanager
 def start_workers(
     config: ClusterConfig, embedded: Embedded | None, recovering: bool
 ) -> Iterator["Workers"]:
+    """Reserve resources and start the workers, which are killed when the block is left."""
     with placement.reserve(config, recovering) as reservation:
         actors = reservation.start(Worker, THREADS, config, embedded)
-        yield Workers(
-            len(actors), Calls(config, actors, [bundle.node for bundle in reservation.bundles])
-        )
+        nodes = [bundle.node for bundle in reservation.bundles]
+        yield Workers(len(actors), Calls(config, actors, nodes))
 
 
 class Workers:
@@ -45,7 +45,7 @@ class Workers:
     def __init__(self, size: int, calls: Calls) -> None:
         self._size = size
         self._calls = calls
-        self._turns = count()
+        self._call_ids = count()
 
     def describe(self, storage_dir: str) -> list[Machine]:
         return self._calls.each("describe", storage_dir)
@@ -54,7 +54,7 @@ class Workers:
         self._calls.each("check_shared", folder, token)
 
     def convert(self, files: list[UserFile], encoder: Encoder, cache: str) -> dict[str, FileSlice]:
-        """Deal the files out for conversion, and return the converted form of each path."""
+        """Convert the files on the workers, round-robin, and return the result for each path."""
         calls = {
             self._calls.call(rank, "convert", file, encoder, cache): rank
             for file, rank in zip(files, cycle(range(self._size)))
@@ -64,7 +64,7 @@ class Workers:
     def build(
         self, config: Config, plan: Plan, splits: Splits, start: RestorePoint | None
     ) -> str | None:
-        """Return a warning, if any worker has one."""
+        """Form the process group and build each trainer. Return a warning, if any has one."""
         rendezvous = None
         if self._size > 1:
             (rendezvous,) = self._calls.gather({self._calls.call(0, "open_rendezvous"): 0})
@@ -72,29 +72,34 @@ class Workers:
         return next(filter(None, warnings), None)
 
     def train(self, until: int, stop: Stop) -> Iterator[Report]:
-        """Yield reports as they come. The workers never wait for the driver to take them."""
-        turn, barrier = self._turn(stop)
-        streams = self._calls.send("train", until, turn)
+        """Train up to step `until`, or until `stop`, and yield reports summed over the workers.
+
+        The workers never wait for the driver to take a report.
+        """
+        call_id, check_stop = self._stoppable_call(stop)
+        streams = self._calls.send("train", until, call_id)
         arrived: list[deque[Report]] = [deque() for _ in range(self._size)]
         while streams:
-            barrier()
-            stream = self._calls.next_ready(list(streams), barrier)
-            if (report := self._calls.next_item(stream, streams[stream])) is None:
+            check_stop()
+            stream = self._calls.next_ready(list(streams), check_stop)
+            rank = streams[stream]
+            report = self._calls.next_item(stream, rank)
+            if report is None:
                 del streams[stream]
                 continue
-            arrived[streams[stream]].append(report)
+            arrived[rank].append(report)
             if all(arrived):
                 yield reduce(operator.add, [reports.popleft() for reports in arrived])
 
     def evaluate(self, split: str, stop: Stop) -> Report | None:
-        """None: it was stopped."""
-        turn, barrier = self._turn(stop)
-        reports = self._calls.gather(self._calls.send("evaluate", split, turn), barrier)
+        """Evaluate a split. Return the summed report, or None if `stop` has cut it short."""
+        call_id, check_stop = self._stoppable_call(stop)
+        reports = self._calls.gather(self._calls.send("evaluate", split, call_id), check_stop)
         return None if stop() else reduce(operator.add, reports)
 
     def rescore(self) -> StepLosses:
         """Return how the model now scores the batches that it has last trained on."""
-        return reduce(operator.add, self._calls.each("rescore", next(self._turns)))
+        return reduce(operator.add, self._calls.each("rescore", next(self._call_ids)))
 
     def save_sizes(self) -> list[dict[Stamp, int]]:
         return self._calls.each("save_sizes")
@@ -103,13 +108,15 @@ class Workers:
         self._calls.each("snapshot", save)
 
     def when_written(self, then: Callable[[list[Written]], None]) -> None:
+        """Call `then` with every worker's part of the latest snapshot, during a later wait."""
         self._calls.in_background("written", then)
 
     def finish_writing(self, leave: int = 0) -> None:
+        """Wait until at most `leave` snapshots are still being written."""
         self._calls.finish_background(leave)
 
-    def on_every_poll(self, chore: Callable[[], None]) -> None:
-        self._calls.on_every_poll(chore)
+    def on_every_poll(self, hook: Callable[[], None]) -> None:
+        self._calls.on_every_poll(hook)
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         self._calls.wait_until(condition)
@@ -118,15 +125,20 @@ class Workers:
         """Return the end of each failed worker's log, by rank. It is quick and never raises."""
         return self._calls.failure_logs()
 
-    def _turn(self, stop: Stop) -> tuple[int, Callable[[], None]]:
-        """Return a number for a run of batches, and a function that ends it once `stop` says so."""
-        turn = next(self._turns)
+    def _stoppable_call(self, stop: Stop) -> tuple[int, Callable[[], None]]:
+        """Return a new call id, and a function to poll that ends the call once `stop` is true.
+
+        All workers must stop after the same batch. So each is held where it is, and then all run on
+        to the furthest batch that any has begun.
+        """
+        call_id = next(self._call_ids)
         has_stopped = False
 
-        def barrier() -> None:
+        def check_stop() -> None:
             nonlocal has_stopped
             if not has_stopped and stop():
                 has_stopped = True
-                self._calls.each("release", turn, max(self._calls.each("hold", turn)))
+                furthest = max(self._calls.each("hold", call_id))
+                self._calls.each("release", call_id, furthest)
 
-        return turn, barrier
+        return call_id, check_stop

@@ -76,7 +76,7 @@ def autoscaling(folder, version, resources):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_auto_has_gpu_nodes_started_and_waits_for_them(tmp_path, version):
+def test_device_auto_has_the_autoscaler_start_gpu_nodes_and_waits_for_them(tmp_path, version):
     with autoscaling(tmp_path, version, {"CPU": 2, "GPU": 2}) as env:
         unset, too_many = drive(env, RESOLVE.format(asked=[{}, {"workers": 6}]))
     device, workers, resources, said = unset

@@ -5,9 +5,10 @@ import torch
 import torch.distributed as dist
 from ray.exceptions import ActorDiedError, RayTaskError
 
-from actors.cluster.failures import Kind, of_death, of_exception
-from actors.cluster.log_files import masked, read_tails
+from actors.cluster.failures import FailureKind, classify_death, classify_exception
+from actors.cluster.log_files import read_tails
 from trainer.core.errors import WorkerLostError
+from trainer.io.masking import mask_credentials
 from trainer.runtime.comm import exchanging
 
 GLOO = "/pytorch/third_party/gloo/gloo"
@@ -68,7 +69,7 @@ def raised_in_exchange(error):
     with pytest.raises(RuntimeError) as caught, exchanging():
         raise error
     trace = f'Traceback (most recent call last):\n  File "model.py", line 7\n{caught.value}'
-    return of_exception("Worker", 3, RayTaskError("train", trace, caught.value))
+    return classify_exception("Worker", 3, RayTaskError("train", trace, caught.value))
 
 
 def aborted_by(error, signal="*** SIGABRT received at time=1 on cpu 5 ***"):
@@ -77,7 +78,9 @@ def aborted_by(error, signal="*** SIGABRT received at time=1 on cpu 5 ***"):
         f"what(): Process group watchdog thread terminated with exception: {error}\n{FRAMES}\n"
         f"{signal}\nFatal Python error: Aborted\n"
     )
-    return of_death("Worker", 3, ActorDiedError(), log if signal else log.partition("Fatal")[0])
+    return classify_death(
+        "Worker", 3, ActorDiedError(), log if signal else log.partition("Fatal")[0]
+    )
 
 
 def last_line(error):
@@ -85,16 +88,16 @@ def last_line(error):
 
 
 @pytest.mark.parametrize("error", LOST_PEER + HARDWARE, ids=last_line)
-def test_lost_peer_or_failing_gpu_is_a_loss_with_the_whole_message(error):
+def test_lost_peer_or_failing_gpu_is_a_lost_worker_with_the_whole_message(error):
     failure = raised_in_exchange(error)
     assert isinstance(failure.error, WorkerLostError)
     assert str(failure.error).endswith(str(error))
 
 
 @pytest.mark.parametrize("error", OWN, ids=last_line)
-def test_own_error_is_no_loss_whether_raised_or_aborted_by(error):
+def test_program_error_is_not_a_lost_worker_whether_it_raises_or_aborts(error):
     raised, aborted = raised_in_exchange(error), aborted_by(error)
-    assert (raised.kind, aborted.kind) == (Kind.RAISED, Kind.ABORTED)
+    assert (raised.kind, aborted.kind) == (FailureKind.RAISED, FailureKind.ABORTED)
     assert "model.py" in str(raised.error)
     for failure in (raised, aborted):
         assert not isinstance(failure.error, WorkerLostError)
@@ -110,27 +113,29 @@ def test_own_error_is_no_loss_whether_raised_or_aborted_by(error):
     ],
     ids=last_line,
 )
-def test_watchdogs_abort_for_a_peer_or_a_gpu_is_a_loss_with_the_cause_from_the_log(error):
+def test_watchdog_abort_for_a_peer_or_gpu_is_a_lost_worker_with_the_logged_cause(error):
     lost = aborted_by(error).error
     assert isinstance(lost, WorkerLostError)
     assert str(lost).endswith(str(error))
 
 
 def test_exception_in_the_log_of_a_worker_that_was_killed_is_not_its_cause():
-    assert aborted_by("std::bad_alloc", signal="").kind == Kind.DIED
+    assert aborted_by("std::bad_alloc", signal="").kind == FailureKind.DIED
 
 
-def test_cause_after_a_cpp_stack_is_kept():
+def test_error_message_after_a_cpp_stack_is_kept():
     failure = raised_in_exchange(dist.DistNetworkError(f"recv failed\n{FRAMES}rank 0 has crashed"))
     assert str(failure.error).endswith("recv failed\nrank 0 has crashed")
 
 
-def test_credentials_are_masked_also_where_a_tail_would_cut_one(tmp_path, monkeypatch):
+def test_credentials_are_masked_even_where_a_log_tail_would_cut_one(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0123456789abcdef")
     monkeypatch.setenv("HF_TOKEN", "0123456789abcdef-longer")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "enabled")
     text = "enabled 0123456789abcdef-longer http://me:hunter2@proxy:80 0123456789abcdef"
-    assert masked(text) == "enabled <HF_TOKEN> http://me:<password>@proxy:80 <WANDB_API_KEY>"
+    assert (
+        mask_credentials(text) == "enabled <HF_TOKEN> http://me:<password>@proxy:80 <WANDB_API_KEY>"
+    )
     (tmp_path / "err").write_bytes(b"key 0123456789abcdef\nend \xff\n")
     tails = read_tails({"stderr": str(tmp_path / "err"), "stdout": str(tmp_path / "gone")}, 16)
     assert tails.startswith("--- stderr ---\nend \ufffd\n--- stdout ---\nThe file cannot be read")

@@ -145,7 +145,9 @@ def test_an_address_where_no_cluster_listens_is_refused(tmp_path, config):
             in_this_process(tmp_path, f"cluster.address=127.0.0.1:{reserved.getsockname()[1]}")
 
 
-def test_a_users_file_that_would_hide_ours_from_the_workers_is_refused(tmp_path, monkeypatch):
+def test_a_users_module_that_would_shadow_shardline_on_the_workers_is_refused(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "trainer").mkdir()  # a mere folder hides nothing
     check_working_directory()

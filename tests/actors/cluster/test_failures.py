@@ -62,7 +62,9 @@ def all_reduce(peers, size=100):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_own_error_in_a_collective_is_no_lost_worker_and_keeps_its_traceback(in_driver, device):
+def test_program_error_in_a_collective_is_not_a_lost_worker_and_keeps_its_traceback(
+    in_driver, device
+):
     def wrong_splits(peers):
         peers.all_to_all(torch.ones(4, device=peers.device), [2, 3], [2, 2])
 
@@ -86,7 +88,7 @@ def test_own_error_in_a_collective_is_no_lost_worker_and_keeps_its_traceback(in_
     assert "in out_of_memory" in memory.logs[1]
 
 
-def test_own_error_wins_over_the_broken_exchange_that_arrives_before_it(in_driver):
+def test_program_error_is_the_root_cause_of_a_peers_earlier_broken_collective(in_driver):
     def second_raises(peers):
         yield "a report, behind which the second worker's error waits"
         if peers.rank == 1:
@@ -120,7 +122,7 @@ def test_abort_by_a_mismatched_collective_is_explained_from_the_log(in_driver):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_killed_worker_is_named_and_its_last_words_are_kept_without_secrets(in_driver, device):
+def test_killed_worker_is_named_and_its_log_tail_is_kept_without_secrets(in_driver, device):
     def second_dies(peers):
         all_reduce(peers)
         if peers.rank == 1:
@@ -141,7 +143,7 @@ def test_killed_worker_is_named_and_its_last_words_are_kept_without_secrets(in_d
     assert len(failure.logs[1]) < 140_000
 
 
-def test_crash_on_another_node_is_a_loss_that_names_the_signal(in_driver):
+def test_crash_on_another_node_is_a_lost_worker_that_names_the_signal(in_driver):
     def story():
         with (
             joined_workers(1) as calls,
@@ -156,7 +158,7 @@ def test_crash_on_another_node_is_a_loss_that_names_the_signal(in_driver):
 
 
 @pytest.mark.gpu
-def test_abort_by_nccls_watchdog_is_a_loss_that_names_the_timeout(in_driver):
+def test_nccl_watchdog_abort_is_a_lost_worker_that_names_the_timeout(in_driver):
     def second_stays_away(peers):
         all_reduce(peers)
         if peers.rank == 0:
@@ -175,7 +177,7 @@ def test_abort_by_nccls_watchdog_is_a_loss_that_names_the_timeout(in_driver):
 
 
 @pytest.mark.gpu
-def test_bad_index_in_a_kernel_is_no_lost_worker(in_driver):
+def test_bad_index_in_a_kernel_is_not_a_lost_worker(in_driver):
     def bad_index(peers):
         if peers.rank == 1:
             values = torch.ones(4, device=peers.device)
@@ -191,7 +193,7 @@ def test_bad_index_in_a_kernel_is_no_lost_worker(in_driver):
     assert "device-side assert" in failure.text
 
 
-def test_long_call_goes_on_while_it_works_and_a_stuck_conversion_is_given_up(in_driver, tmp_path):
+def test_busy_call_outlasts_the_timeout_but_a_stuck_conversion_times_out(in_driver, tmp_path):
     config = click_config(write_clicks(tmp_path / "clicks.parquet", 10))
     encoder = Encoder.of(config.data_spec)
     clicks(10).to_pandas().to_json(path := tmp_path / "day.jsonl", orient="records", lines=True)
@@ -219,7 +221,7 @@ def test_long_call_goes_on_while_it_works_and_a_stuck_conversion_is_given_up(in_
     assert "trainer/data/sources/conversion.py" in stuck.logs[0]
 
 
-def test_batch_that_spins_and_call_that_never_begins_are_given_up(in_driver, tmp_path):
+def test_spinning_batch_and_undelivered_call_time_out(in_driver, tmp_path):
     def spin(_):
         stalls.next_batch()
         while not (tmp_path / "enough").exists():
@@ -243,7 +245,9 @@ def test_batch_that_spins_and_call_that_never_begins_are_given_up(in_driver, tmp
     assert "with a call unanswered" in unanswered.text
 
 
-def test_lost_scorers_shares_are_redone_and_a_deadly_one_ends_the_job(in_driver, tmp_path):
+def test_lost_scorers_shares_are_redone_and_a_share_that_keeps_killing_ends_the_job(
+    in_driver, tmp_path
+):
     model = {"name": "tests.support.own_models:Deadly", "folder": str(tmp_path)}
     config = click_config(
         write_clicks(tmp_path / "clicks.parquet", 80),

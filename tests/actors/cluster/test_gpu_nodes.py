@@ -39,7 +39,7 @@ PRELUDE = """
 """
 
 
-def test_workers_avoid_unfit_nodes_and_see_each_others_gpus_but_not_another_jobs(tmp_path):
+def test_workers_avoid_faulty_nodes_and_see_each_others_gpus_but_not_another_jobs(tmp_path):
     # As under Slurm, the second node offers only some of its GPUs.
     good = fake_gpus(tmp_path / "good", *[H100] * 3) | {"CUDA_VISIBLE_DEVICES": "5,9,10"}
     nodes = json.dumps({"old": fake_gpus(tmp_path / "old", *[T4] * 4), "good": good})

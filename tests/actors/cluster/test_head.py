@@ -39,7 +39,7 @@ def head(tmp_path_factory):
         yield env, f"127.0.0.1:{port}", f"http://127.0.0.1:{jobs}"
 
 
-def test_a_submitted_job_brings_its_model_and_key_takes_the_workers_there_are_and_keeps_its_output(
+def test_a_submitted_job_gets_its_model_and_key_runs_on_fewer_workers_and_keeps_its_output(
     head, tmp_path
 ):
     """The command is the README's, and the model is the example in the docs."""
@@ -85,7 +85,7 @@ def test_submit_exits_with_the_jobs_code(head, tmp_path):
     assert f"Error: data.train: there is no data file at {tmp_path}/data/" in job.stdout
 
 
-def test_two_scorers_there_add_their_metrics_up(head, tmp_path, trained):
+def test_two_scorers_on_a_joined_cluster_sum_their_metrics(head, tmp_path, trained):
     env, address, _ = head
     data = "--data", *trained.saved.config.data.valid, "--address", address, "--scorers", 2
     done = by_process(tmp_path, env, "evaluate", trained.checkpoint, *data, "--json")

@@ -26,7 +26,7 @@ def loopback(monkeypatch):
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
 
 
-def test_the_drivers_settings_win_except_where_a_node_describes_itself(loopback):
+def test_the_drivers_network_variables_win_except_those_for_a_nodes_hardware(loopback):
     drivers = {"NCCL_DEBUG": "INFO", "TORCH_NCCL_BLOCKING_WAIT": "1", "GLOO_X": "$HOME"}
     kept_back = {"NCCL_IB_HCA": "heads", "NCCL_HOSTID": "head", "AWS_SECRET_ACCESS_KEY": "x"}
     bundle = Bundle(0, 0, "a", 1, network=network.settings(drivers | kept_back))
@@ -48,7 +48,7 @@ def test_the_drivers_settings_win_except_where_a_node_describes_itself(loopback)
         ("GLOO_SOCKET_IFNAME", "ens5,eth0", False),
     ],
 )
-def test_the_drivers_interface_holds_only_on_a_node_that_has_it(name, value, holds):
+def test_the_drivers_network_interface_is_used_only_on_a_node_that_has_it(name, value, holds):
     assert bool(network.adopted({name: value}, {}, INTERFACES)) == holds
     assert network.adopted({name: value}, {name: "ib0"}, INTERFACES) == {}
 
@@ -90,7 +90,7 @@ def examiner(loopback, monkeypatch):
         yield checkup.Examiner(Bundle(0, 0, "a", 1), ClusterConfig(device="cpu"), None)
 
 
-def test_an_exchange_that_delivers_nothing_is_found_out(examiner, monkeypatch):
+def test_the_doctor_detects_an_all_to_all_that_delivers_nothing(examiner, monkeypatch):
     monkeypatch.setattr(Member, "join", lambda *_: Communicator(torch.device("cpu"), 0, 2))
     monkeypatch.setattr(Communicator, "all_to_all", lambda _, values, *splits: values)
     with pytest.raises(
@@ -104,7 +104,7 @@ def test_a_node_that_does_not_see_the_drivers_probe_is_named(examiner, tmp_path,
     assert examiner.try_folder(Folder(tmp_path), "token") == "127.0.0.1 cannot see it"
 
 
-def test_a_nodes_own_hardware_wins_over_a_submitters_and_that_over_the_heads():
+def test_hardware_variables_come_from_the_node_then_the_submitter_then_the_head():
     job = {network.name_in_job(name): "laptops" for name in ("NCCL_IB_HCA", "NCCL_DEBUG")}
     drivers = network.settings({"NCCL_IB_HCA": "heads"} | job)
     assert network.adopted(drivers, job, []) == {"NCCL_IB_HCA": "laptops", "NCCL_DEBUG": "laptops"}

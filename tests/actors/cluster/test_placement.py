@@ -5,8 +5,8 @@ import pytest
 import ray
 import torch
 
-from actors.cluster.gpu_nodes import Slot
-from actors.cluster.placement import Bundle, bundles, resolve, set_up_process, variables
+from actors.cluster.gpu_nodes import AssignedGpu
+from actors.cluster.placement import Bundle, actor_environment, bundles, resolve, set_up_process
 from trainer.config import ClusterConfig
 
 
@@ -21,20 +21,20 @@ def test_a_nodes_workers_get_consecutive_ranks():
 
 
 def numbered(*gpus):
-    return [Slot(gpu, str(gpu)) for gpu in gpus]
+    return [AssignedGpu(gpu, str(gpu)) for gpu in gpus]
 
 
-def devices(nodes, slots):
+def devices(nodes, gpus):
     """By rank: the bundle, what CUDA_VISIBLE_DEVICES is set to, and the index within that."""
-    found = bundles(nodes, slots)
-    assert [bundle.rank for bundle in found] == list(range(len(slots)))
+    found = bundles(nodes, gpus)
+    assert [bundle.rank for bundle in found] == list(range(len(gpus)))
     assert [bundle.visible[bundle.gpu] for bundle in found] == [
-        slots[bundle.index].id for bundle in found
+        gpus[bundle.index].id for bundle in found
     ]
-    return [(s.index, variables(s)["CUDA_VISIBLE_DEVICES"], s.gpu) for s in found]
+    return [(s.index, actor_environment(s)["CUDA_VISIBLE_DEVICES"], s.gpu) for s in found]
 
 
-def test_a_nodes_workers_see_the_same_gpus_and_their_ranks_follow_those():
+def test_a_nodes_workers_see_the_same_gpus_and_are_ranked_in_gpu_order():
     assert devices("babab", numbered(2, 1, 0, 0, 1)) == [
         (3, "0,1", 0),
         (1, "0,1", 1),
@@ -51,7 +51,10 @@ def test_another_jobs_gpus_stay_hidden_and_gpu_10_comes_after_gpu_2():
 @pytest.mark.parametrize(("first", "second"), [("7", "4"), ("GPU-f3", "GPU-0a")])
 def test_gpus_keep_the_order_of_a_preset_cuda_visible_devices(first, second):
     both = f"{first},{second}"
-    assert devices("aa", [Slot(1, second), Slot(0, first)]) == [(1, both, 0), (0, both, 1)]
+    assert devices("aa", [AssignedGpu(1, second), AssignedGpu(0, first)]) == [
+        (1, both, 0),
+        (0, both, 1),
+    ]
 
 
 def test_workers_that_share_a_gpu_list_it_once():
@@ -72,9 +75,9 @@ def test_torch_and_arrow_get_an_actors_share_of_the_cores(monkeypatch):
 
 def test_an_actors_threads_spin_only_if_the_user_says_so(monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    assert variables(Bundle(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "PASSIVE"}
+    assert actor_environment(Bundle(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "PASSIVE"}
     monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
-    assert variables(Bundle(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "ACTIVE"}
+    assert actor_environment(Bundle(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "ACTIVE"}
 
 
 @pytest.mark.parametrize(

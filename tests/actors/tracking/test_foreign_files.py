@@ -249,7 +249,9 @@ def test_export_does_not_take_a_users_file_for_its_list_of_files_to_replace(fold
 
 @pytest.mark.parametrize("harm", ["removed", "flipped", "unreadable"])
 @pytest.mark.parametrize("case", ["stopped", "finished and generated"])
-def test_a_run_gets_to_the_same_end_whichever_file_of_its_folder_is_harmed(folder, case, harm):
+def test_a_run_ends_with_the_same_result_whichever_file_of_its_folder_is_damaged(
+    folder, case, harm
+):
     options = (
         [f"data.valid={copy_of(folder / 'clicks.csv')}"] if case == "stopped" else [*GENERATED]
     )
@@ -276,7 +278,7 @@ def test_a_run_gets_to_the_same_end_whichever_file_of_its_folder_is_harmed(folde
         shutil.rmtree(folder / "run")
 
 
-def test_a_damaged_id_gives_way_to_a_new_wandb_run(folder):
+def test_a_damaged_wandb_id_starts_a_new_wandb_run(folder):
     train_here(folder, "train.max_steps=2").output()
     (folder / "run/wandb_id").write_text("0123/56789ab\n")
     said = train_here(folder, "wandb.mode=offline").output()

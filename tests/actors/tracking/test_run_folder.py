@@ -22,7 +22,7 @@ def test_a_full_disk_is_named_without_a_traceback(tmp_path):
             folder.finish_writing()
 
 
-def test_a_dead_mount_holds_no_caller_up_and_ends_the_run_at_the_deadline(tmp_path):
+def test_a_dead_mount_blocks_no_caller_and_ends_the_run_at_the_timeout(tmp_path):
     with (folder := folder_at(tmp_path, timeout_seconds=0.3)).locked():
         folder.rewind(lambda line: True)
         (path := tmp_path / "metrics.jsonl").unlink()
@@ -44,7 +44,7 @@ def test_a_run_whose_folder_was_replaced_may_not_commit(tmp_path):
     assert not (tmp_path / "run/checkpoints").exists()
 
 
-def test_rewinding_takes_back_later_lines_a_torn_one_and_the_summary(tmp_path):
+def test_rewind_removes_later_and_torn_metrics_lines_and_the_summary(tmp_path):
     with (folder := folder_at(tmp_path)).locked():
         (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 3}\n{"step": 1')
         folder.write_summary({"steps": 3})

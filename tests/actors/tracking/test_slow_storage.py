@@ -56,7 +56,7 @@ def test_a_run_trains_commits_and_saves_on_a_signal_while_its_pruning_is_stuck(
     assert not unneeded(run)
 
 
-def test_the_loop_takes_reports_while_a_commit_and_the_metrics_are_stuck(tmp_path, run, proxy):
+def test_the_driver_takes_reports_while_a_commit_and_the_metrics_are_stuck(tmp_path, run, proxy):
     training, last_step = threading.Event(), threading.Event()
     held = []
 
@@ -84,7 +84,7 @@ def test_the_loop_takes_reports_while_a_commit_and_the_metrics_are_stuck(tmp_pat
 def test_a_report_has_the_lines_that_are_not_yet_in_the_metrics_file(tmp_path, run):
     with (
         patch.multiple(metrics_log, UPLOAD_SECONDS=0, MIN_PART_BYTES=0),
-        patch.object(metrics_log._Uploaded, "close", lambda log: log._lines.close()),  # a kill
+        patch.object(metrics_log._RemoteLog, "close", lambda log: log._lines.close()),  # a kill
     ):
         train_here(tmp_path, f"run.dir={run}", "train.log_every_steps=1").output()
     assert b"checkpoint/step" not in bytes(run.read("metrics.jsonl"))

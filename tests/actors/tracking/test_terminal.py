@@ -1,7 +1,7 @@
 from actors.tracking.terminal import Terminal
 
 
-def test_a_terminal_gets_a_bar_and_users_text_stays_text(monkeypatch, capsys):
+def test_a_terminal_gets_a_progress_bar_and_user_text_is_not_read_as_markup(monkeypatch, capsys):
     for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
         monkeypatch.setenv(name, value)
     terminal = Terminal()

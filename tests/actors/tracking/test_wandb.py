@@ -116,7 +116,7 @@ def has_ended(process):
 
 
 @pytest.mark.slow
-def test_no_line_is_lost_to_outages_at_the_start_in_the_middle_and_at_the_end(tmp_path, server):
+def test_no_line_is_lost_to_wandb_outages_at_the_start_middle_or_end(tmp_path, server):
     server.status = 503
     with tracked(tmp_path, server) as session:
         session.log(range(500))  # more than a pipe holds, so this would block if it waited for W&B
@@ -139,7 +139,7 @@ def test_no_line_is_lost_to_outages_at_the_start_in_the_middle_and_at_the_end(tm
 
 
 @pytest.mark.slow
-def test_a_save_during_an_outage_arrives_after_it(tmp_path, server):
+def test_a_checkpoint_saved_during_a_wandb_outage_is_logged_after_it(tmp_path, server):
     with tracked(tmp_path, server, WANDB_HTTP_TIMEOUT="1") as session:
         session.log([0])
         wait_until(lambda: server.steps)
@@ -152,7 +152,7 @@ def test_a_save_during_an_outage_arrives_after_it(tmp_path, server):
 
 
 @pytest.mark.slow
-def test_a_run_that_never_gets_through_is_logged_offline(tmp_path):
+def test_a_run_that_never_reaches_wandb_is_logged_offline(tmp_path):
     with socket.socket() as closed:  # bound but not listening, so it refuses connections
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
@@ -174,7 +174,9 @@ def test_a_run_that_never_gets_through_is_logged_offline(tmp_path):
         ((409, "duplicate entry"), IMPATIENT, ["refuses the run", "duplicate entry"]),
     ],
 )
-def test_a_refusal_is_explained_and_not_tried_again(tmp_path, server, refusal, variables, words):
+def test_a_refusal_by_wandb_is_explained_and_not_retried(
+    tmp_path, server, refusal, variables, words
+):
     server.refusal = refusal
     with tracked(tmp_path, server, **PATIENT | variables) as session:
         session.log(range(10))
@@ -184,7 +186,7 @@ def test_a_refusal_is_explained_and_not_tried_again(tmp_path, server, refusal, v
     assert steps_on_disk(tmp_path, "offline-run") == 10
 
 
-def test_a_setting_that_the_client_rejects_is_not_called_offline(tmp_path, server):
+def test_a_setting_that_wandb_rejects_is_not_reported_as_offline(tmp_path, server):
     with tracked(tmp_path, server, WANDB_RUN_ID="a/b") as session:
         session.log(range(10))
     (warning,) = session.said
@@ -192,7 +194,9 @@ def test_a_setting_that_the_client_rejects_is_not_called_offline(tmp_path, serve
 
 
 @pytest.mark.slow
-def test_a_key_that_expires_in_mid_run_is_reported_then_and_loses_no_line(tmp_path, server):
+def test_a_wandb_key_that_expires_in_mid_run_is_reported_at_once_and_loses_no_line(
+    tmp_path, server
+):
     with tracked(tmp_path, server, **IN_JOB, **PATIENT) as session:
         session.log([0])
         wait_until(lambda: server.steps)
@@ -209,7 +213,7 @@ def test_a_key_that_expires_in_mid_run_is_reported_then_and_loses_no_line(tmp_pa
 
 
 @pytest.mark.slow
-def test_each_resume_appends_to_the_history_whether_offline_or_online(tmp_path, server):
+def test_each_resume_appends_to_the_wandb_history_whether_offline_or_online(tmp_path, server):
     def command(mode, steps):
         with tracked(tmp_path, server, WANDB_MODE=mode, **PATIENT) as session:
             session.log(steps)
@@ -227,7 +231,7 @@ def test_each_resume_appends_to_the_history_whether_offline_or_online(tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_deleted_run_gives_way_to_a_new_one_that_resumes_use(tmp_path, server):
+def test_a_deleted_wandb_run_is_replaced_and_resumes_log_to_the_new_one(tmp_path, server):
     with tracked(tmp_path, server) as session:
         session.log([0, 1])
         wait_until(lambda: len(server.steps) == 2)
@@ -249,7 +253,7 @@ def test_a_deleted_run_gives_way_to_a_new_one_that_resumes_use(tmp_path, server)
 
 
 @pytest.mark.slow
-def test_each_line_arrives_once_though_the_clients_processes_are_ended(tmp_path, server):
+def test_each_line_arrives_once_though_wandbs_processes_are_killed(tmp_path, server):
     with tracked(tmp_path, server, **PATIENT) as session:
         session.log([0, 1])
     with tracked(tmp_path, server, **PATIENT) as session:
@@ -273,7 +277,7 @@ def test_each_line_arrives_once_though_the_clients_processes_are_ended(tmp_path,
 
 
 @pytest.mark.slow
-def test_an_offline_run_is_whole_after_a_signal(tmp_path, server):
+def test_an_offline_wandb_run_is_complete_after_a_signal(tmp_path, server):
     with tracked(tmp_path, server, WANDB_MODE="offline") as session:
         session.log(range(100))
         wait_until(lambda: session.said)
@@ -283,7 +287,7 @@ def test_an_offline_run_is_whole_after_a_signal(tmp_path, server):
     assert steps_on_disk(tmp_path, "offline-run") == 110
 
 
-def test_a_process_that_keeps_dying_is_given_up(tmp_path, server, monkeypatch):
+def test_a_wandb_process_that_keeps_dying_is_given_up(tmp_path, server, monkeypatch):
     monkeypatch.setattr(sys, "executable", "false")
     with tracked(tmp_path, server) as session:
         session.log(range(500))
@@ -317,7 +321,9 @@ with folder.locked(), track(config, folder, Terminal()) as send:
 
 
 @pytest.mark.slow
-def test_the_last_lines_arrive_after_the_driver_and_its_descendants_are_killed(tmp_path, server):
+def test_the_last_lines_reach_wandb_after_the_driver_and_its_descendants_are_killed(
+    tmp_path, server
+):
     """That is what `ray job stop` does, 3 s after its SIGTERM."""
     env = client_environment(tmp_path, server) | PATIENT
     env["WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL"] = "600"

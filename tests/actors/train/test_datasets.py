@@ -36,7 +36,7 @@ def test_a_validation_file_in_the_training_folder_is_not_trained_on(tmp_path):
     assert "2.parquet, which data.valid has" in finished.stdout
 
 
-def test_files_may_move_between_commands_and_may_not_change(tmp_path):
+def test_training_files_may_move_before_a_resume_but_may_not_change(tmp_path):
     write_run(tmp_path)
     write_clicks(tmp_path / "log/a.parquet", 122)
     train_here(tmp_path).output()

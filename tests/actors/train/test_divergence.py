@@ -133,7 +133,7 @@ def write_simple_run(folder, rows=6000, seed=0, rate=None):
     ],
     ids=" ".join,
 )
-def test_a_new_run_that_ends_wrecked_saves_nothing(tmp_path, overrides):
+def test_a_new_run_that_ends_diverged_saves_nothing(tmp_path, overrides):
     write_simple_run(tmp_path)
     failed = train_here(tmp_path, *overrides)
     assert (failed.code, "Training has diverged" in failed.stderr) == (1, True)
@@ -162,7 +162,7 @@ def test_a_healthy_run_on_rare_labels_is_saved(tmp_path):
     assert train_here(tmp_path, "train.batch_size=512").summary()["valid"]["logloss"] < 0.05
 
 
-def test_a_lower_rate_resumes_a_diverged_run_as_if_nothing_had_happened(
+def test_a_lower_learning_rate_resumes_a_diverged_run_as_if_nothing_had_happened(
     extended, good_run, tmp_path
 ):
     assert extended(WRECKING).code == 1
@@ -173,7 +173,7 @@ def test_a_lower_rate_resumes_a_diverged_run_as_if_nothing_had_happened(
     assert summary["valid"] == straight.summary()["valid"]
 
 
-def test_the_verdict_does_not_depend_on_how_often_the_run_reports(extended):
+def test_divergence_detection_does_not_depend_on_how_often_the_run_reports(extended):
     errors = {
         extended("optimizer.dense.lr=2", f"train.log_every_steps={every}").stderr
         for every in (1, 7, 1000)
@@ -183,7 +183,7 @@ def test_the_verdict_does_not_depend_on_how_often_the_run_reports(extended):
 
 
 @pytest.mark.slow
-def test_two_workers_come_to_the_verdict_of_one(extended):
+def test_two_workers_detect_divergence_as_one_worker_does(extended):
     def with_ray(folder, *overrides):
         return train(folder, "config.yaml", *overrides)
 
@@ -233,7 +233,7 @@ def test_an_optimizer_state_that_overflows_under_finite_logits_is_not_saved(tmp_
 @pytest.mark.parametrize(
     "bad_steps", [[1, 2, 3, 4, 5], [40], [260], range(5, 261, 5)], ids=lambda steps: str(steps)
 )
-def test_batches_of_bad_rows_end_nothing_and_cost_no_checkpoint(tmp_path, bad_steps):
+def test_batches_of_bad_rows_neither_end_the_run_nor_cost_a_checkpoint(tmp_path, bad_steps):
     rows = ordinary_rows(260, price=prices_with_bad_batches(260, bad_steps))
     write_rows(tmp_path, rows, train={"log_every_steps": 1})
     done = train_here(tmp_path)
@@ -243,7 +243,7 @@ def test_batches_of_bad_rows_end_nothing_and_cost_no_checkpoint(tmp_path, bad_st
     assert saved == [*range(20, 261, 20)]
 
 
-def test_the_save_after_one_that_a_spike_left_out_has_every_row(tmp_path):
+def test_the_save_after_one_skipped_for_a_spike_has_every_row(tmp_path):
     rows = ordinary_rows(80, price=prices_with_bad_batches(80, range(55, 61)))
     write_rows(tmp_path, rows, tables={"user": {"rows": 5000}})
     done = train_here(tmp_path)
@@ -282,13 +282,13 @@ UNUSUAL = {
 
 
 @pytest.mark.parametrize("case", UNUSUAL)
-def test_unusual_labels_and_weights_end_nothing(tmp_path, case):
+def test_unusual_labels_and_weights_are_not_taken_for_divergence(tmp_path, case):
     columns, data = UNUSUAL[case]
     write_rows(tmp_path, ordinary_rows(260, **columns), data=data)
     assert train_here(tmp_path).summary()["steps"] == 260
 
 
-def test_a_warm_start_on_opposite_labels_ends_nothing(tmp_path):
+def test_a_warm_start_on_opposite_labels_is_not_taken_for_divergence(tmp_path):
     flags = clicks(ROWS)["flag"].to_numpy()
     write_rows(tmp_path, ordinary_rows(260, label=flags), optimizer={"dense": {"lr": 0.02}})
     train_here(tmp_path, "run.dir=before").output()

@@ -66,7 +66,7 @@ def test_the_run_learns_what_the_plain_model_does(finished):
     assert summary["test"]["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-4)
 
 
-def test_the_run_folder_tells_the_whole_run(finished):
+def test_the_run_folder_records_the_whole_run(finished):
     lines = finished.metrics()
     assert [x["step"] for x in lines if "loss" in x] == [10, 17, 20, 25, 30, 34, 40, 50, 51]
     assert [x["step"] for x in lines if "valid/auc" in x] == [17, 25, 34, 50, 51]
@@ -90,7 +90,7 @@ def test_the_run_folder_tells_the_whole_run(finished):
     assert [shard["columns"] for shard in user["shards"]] == [[0, 8], [8, 16], [16, 24]]
 
 
-def test_plan_foretells_the_runs_plan_and_the_trace_has_every_worker(finished):
+def test_the_plan_command_predicts_the_runs_plan_and_the_trace_has_every_worker(finished):
     foretold = json.loads(shardline("plan", finished.folder / "config.yaml", "--json").output())
     made = json.loads((finished.folder / "plan.json").read_text())
     assert (foretold["tables"], foretold["caches"]) == (made["tables"], made["caches"])

@@ -30,7 +30,7 @@ def stopped(tmp_path_factory):
     return train(folder, write_config(folder, tree))
 
 
-def test_the_run_stops_when_its_patience_is_out_and_tests_its_best_step(stopped):
+def test_early_stopping_ends_the_run_and_tests_its_best_step(stopped):
     summary = stopped.summary()
     losses = {x["step"]: x["valid/logloss"] for x in stopped.metrics() if "valid/logloss" in x}
     best = min(losses, key=losses.get)
@@ -43,7 +43,7 @@ def test_the_run_stops_when_its_patience_is_out_and_tests_its_best_step(stopped)
     assert (catalog.result().step, catalog.whole[-1].step) == (best, summary["steps"])
 
 
-def test_the_best_step_is_the_model_that_scores(stopped):
+def test_scoring_uses_the_best_step_after_early_stopping(stopped):
     data = stopped.folder.parent / "unseen.parquet"
     done = shardline("evaluate", stopped.folder, "--data", data, "--json", "--device", "cpu")
     found, summary = json.loads(done.output()), stopped.summary()
@@ -51,7 +51,7 @@ def test_the_best_step_is_the_model_that_scores(stopped):
     assert found["labels"]["liked"] == pytest.approx(summary["test"]["labels"]["liked"], abs=1e-6)
 
 
-def test_each_label_has_its_metrics_and_the_plain_keys_are_the_first_ones(stopped):
+def test_each_label_has_its_metrics_and_unprefixed_keys_are_the_first_labels(stopped):
     test, (first, *_, last) = stopped.summary()["test"], stopped.metrics()
     labels = test.pop("labels")
     assert last["best_step"] == stopped.summary()["best_step"]

@@ -96,7 +96,7 @@ def test_a_key_that_changes_no_result_finds_the_run_finished(finished, kind, ove
     assert "already finished" in train_here(finished(kind), override).output()
 
 
-def test_another_rate_is_refused_even_with_something_left_to_evaluate(finished):
+def test_another_learning_rate_is_refused_even_with_something_left_to_evaluate(finished):
     folder = finished("plain")
     rate = "optimizer.dense.lr=0.2"
     assert "optimizer.dense.lr" in train_here(folder, rate, "data.test=unseen.parquet").refusal()
@@ -104,7 +104,7 @@ def test_another_rate_is_refused_even_with_something_left_to_evaluate(finished):
     assert "optimizer.dense.lr" in train_here(folder, rate).refusal()
 
 
-def test_a_finished_run_is_extended_with_another_rate(finished):
+def test_a_finished_run_is_extended_with_another_learning_rate(finished):
     folder = finished("plain")
     further = "optimizer.dense.lr=0.2", "train.epochs=3"
     done = train_here(folder, *further)
@@ -174,7 +174,7 @@ def test_an_interrupted_run_is_finished_where_it_is_by_lowering_its_length(tmp_p
     assert "already finished" in train_here(tmp_path, "train.max_steps=1").output()
 
 
-def test_wandb_sums_a_run_that_stopped_early_up_by_its_chosen_model(tmp_path):
+def test_the_wandb_summary_of_a_run_that_stopped_early_is_that_of_its_best_step(tmp_path):
     write_run(tmp_path, "stopping")
     with wandb_server() as server:
         options = "wandb.mode=online", "data.test=unseen.parquet"

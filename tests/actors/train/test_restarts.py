@@ -21,7 +21,7 @@ def losing_workers_at(*steps):
     return after_report
 
 
-def test_a_run_that_gets_further_each_time_outlasts_any_number_of_failures(tmp_path, config):
+def test_a_new_checkpoint_resets_the_count_of_restarts(tmp_path, config):
     failures = losing_workers_at(5, 5, 5, 9, 9, 9, 13)
     done = train_here(tmp_path, *OPTIONS, after_report=failures)
     assert done.summary()["restarts"] == 7
@@ -30,7 +30,7 @@ def test_a_run_that_gets_further_each_time_outlasts_any_number_of_failures(tmp_p
     torch.testing.assert_close(read_table(ours, "user"), read_table(calm, "user"), atol=0, rtol=0)
 
 
-def test_the_fourth_failure_with_no_new_checkpoint_ends_it(tmp_path, config):
+def test_the_fourth_failure_with_no_new_checkpoint_ends_the_run(tmp_path, config):
     failed = train_here(tmp_path, *OPTIONS, after_report=losing_workers_at(5, 9, 9, 9, 9))
     assert failed.code == 1
     assert "allows only 3 with no new checkpoint" in failed.stderr

@@ -72,7 +72,7 @@ def test_a_damaged_chunk_is_named_and_the_checkpoint_before_it_resumes(story):
     assert_saved_plain_tables(story.resumed, story.last)
 
 
-def test_the_metrics_and_wandb_tell_of_one_run(story):
+def test_a_resumed_runs_metrics_and_wandb_history_are_those_of_one_run(story):
     steps = [line["step"] for line in story.resumed.metrics() if "loss" in line]
     assert steps == sorted(set(steps))
     assert steps[0] <= 5
@@ -105,7 +105,9 @@ def test_a_finished_run_says_so_wherever_its_data_has_moved(story, capsys, tmp_p
         ("data.train=[{same}, {other}]", r"other.parquet \(.*\) in place of no file"),
     ],
 )
-def test_what_does_not_fit_is_refused_with_the_difference(story, tmp_path, override, difference):
+def test_an_incompatible_resume_is_refused_with_the_difference(
+    story, tmp_path, override, difference
+):
     before, other = contents(story.resumed.folder), tmp_path / "other.parquet"
     pq.write_table(clicks(20_000, spread=5).sort_by("label"), other)
     with pytest.raises(UserError, match=difference):

@@ -38,7 +38,7 @@ def bucket():
         yield Folder(uri)
 
 
-def test_a_run_saves_there_on_ctrl_c_and_resumes_from_there(bucket, tmp_path):
+def test_a_run_saves_to_s3_on_ctrl_c_and_resumes_from_s3(bucket, tmp_path):
     csv.write_csv(clicks(20_000).select(["label", "price", "user"]), tmp_path / "clicks.csv")
     tree = click_tree(tmp_path / "clicks.csv", data={"valid": []}, train={"epochs": 1000})
     tree["tables"] = {"user": tree["tables"]["user"] | {"storage": "disk"}}
@@ -73,7 +73,7 @@ def test_a_run_saves_there_on_ctrl_c_and_resumes_from_there(bucket, tmp_path):
     torch.testing.assert_close(table["weights"], plain.tables["user"], atol=1e-5, rtol=0)
 
 
-def test_every_command_reads_from_there_and_writes_there(bucket, trained, tmp_path):
+def test_every_command_reads_from_s3_and_writes_to_s3(bucket, trained, tmp_path):
     pq.write_table(trained.rows, tmp_path / "valid.parquet")
     for name, source in {"run": trained.checkpoint.parent, "data": tmp_path}.items():
         for file in Folder(source).sizes():
@@ -96,7 +96,7 @@ def test_every_command_reads_from_there_and_writes_there(bucket, trained, tmp_pa
     assert not folder.has("item.parquet")
 
 
-def test_a_write_outlasts_an_outage(bucket):
+def test_a_write_to_s3_survives_an_outage(bucket):
     """This ends the server, so it comes last."""
     (server,) = (child for child in psutil.Process().children() if child.name() == "minio")
     command, env = server.cmdline(), server.environ()

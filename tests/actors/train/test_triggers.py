@@ -6,13 +6,13 @@ from trainer.checkpoint.manifest import Progress
 def listed(config, step=0):
     """Return (step, saves, validates) for each pause, with epochs of 10 steps."""
     triggers, found = Triggers(config, 10), []
-    while step < triggers.last:
-        step = triggers.after(step)
+    while step < triggers.last_step:
+        step = triggers.next_pause(step)
         found.append((step, triggers.saves(step), triggers.validates(step)))
     return found
 
 
-def test_without_validation_data_epochs_run_into_each_other():
+def test_without_validation_data_training_does_not_pause_between_epochs():
     config = click_config("unused", data={"valid": []}, train={"epochs": 3})
     assert listed(config) == [(30, True, False)]
 
