@@ -1,1 +1,1 @@
-"""Speed and quality, measured beside a peer."""
+"""Shardline's speed and quality, each beside a peer. `python -m benchmarks` lists the commands."""

@@ -1,51 +1,112 @@
-"""A 1 TB table on a CPU: its start-up, its memory, and its misses beside the disk's own rate.
+"""A 1 TB table on a CPU: its start, its RAM, and its misses beside the disk's rate by `fio`."""
 
-python -m benchmarks.disk [--dir FOLDER]    (needs fio)
-"""
-
-import argparse
 import json
 import subprocess
 import tempfile
 import time
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from statistics import linear_regression, median
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import yaml
 
-from benchmarks import command
+from benchmarks.harness import cli, command
+from benchmarks.harness.report import median_and_range, print_figures
 
 ROWS = 2_000_000_000
+BASELINE_ROWS = 1000  # of the run whose RAM is subtracted
 DIM = 128
 BATCH = 1024
-BAG = 32
-WINDOW = 8
+BAG_LENGTH = 32
+WINDOW = 8  # steps that are timed together
 TIMED_WINDOWS = 8
+ROW_BYTES = 4 * (DIM + 1)  # with its optimizer state
+INDEX_BYTES = 35  # of RAM that the docs allow for each stored row
+BUFFER_GB = 0.02  # for saves
+PAGE_BYTES = 4096
 FIO_SECONDS = 3
-DEPTHS = (32, 128, 512)
-ROW_BYTES, INDEX_BYTES = 4 * (DIM + 1), 35  # with its state; and what the docs allow for each
-BUFFER_GB = 0.02
+FIO_JOBS = (1, 4)
+FIO_DEPTHS = (32, 128, 512)
 
 
-class Run(NamedTuple):
-    lines: list[dict[str, Any]]  # of metrics
-    first_report: float  # seconds from the command's start
-    peak: int  # of the worker's RAM
-    peaks: dict[int, int]  # so far, at the steps whose reports were seen as they came
+@dataclass(frozen=True)
+class DiskRun:
+    """What one run logged, and its worker's RAM in bytes."""
+
+    lines: list[command.MetricsLine]  # one for each window
+    first_report_seconds: float  # from the command's start
+    peak_ram: int
+    peak_ram_by_step: dict[int, int]  # the peak so far, at the steps that were seen being logged
 
 
-def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, Any]:
-    """Ids are uniform, so nearly every one is a new row at first, and then a read from disk."""
-    column = {"values": rows, "length": BAG}
+def main() -> None:
+    parser = cli.new_parser(__doc__, takes_overrides=False)
+    parser.add_argument("--dir", help="a folder on the disk to measure")
+    parser.add_argument("--host-gb", type=float, default=0.5)
+    parser.add_argument("--batches", type=int, default=160, help="in an epoch")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(dir=options.dir) as scratch:
+        folder = Path(scratch)
+        large = _train(_recipe(ROWS, options.batches, options.host_gb, folder), folder / "large")
+        fio_rates = _fio_rates(folder, int(1e9 * large.lines[-1]["tiers/disk_gb"]))
+        small_recipe = _recipe(BASELINE_ROWS, options.batches, options.host_gb, folder)
+        baseline = _train(small_recipe, folder / "small")
+
+    first_report = f"{large.first_report_seconds:.0f} s"
+    print_figures(
+        {f"From the command's start to step {WINDOW}": first_report}
+        | _memory_figures(large, baseline, options.batches, options.host_gb * 1e9)
+        | _speed_figures(large, fio_rates)
+    )
+
+
+def _memory_figures(
+    large: DiskRun, baseline: DiskRun, batches: int, budget: float
+) -> dict[str, str]:
+    stored = large.lines[-1]["tiers/disk_stored_rows"]
+    extra = large.peak_ram - baseline.peak_ram
+    allowed = budget + BUFFER_GB * 1e9 + INDEX_BYTES * stored
+    figures = {
+        "Rows stored": f"{stored:,}, {stored * ROW_BYTES / budget:.1f} times the host budget",
+        "Peak RAM": f"{large.peak_ram / 1e6:,.0f} MB",
+        f"Beyond that with a table of {BASELINE_ROWS:,} rows": f"{extra / 1e6:,.0f} MB",
+        f"Allowed: the budget, the save's buffer and {INDEX_BYTES} bytes a row": (
+            f"{allowed / 1e6:,.0f} MB"
+        ),
+    }
+    growth = _ram_per_stored_row(large, batches, budget)
+    if growth is not None:
+        figures["Growth for each row stored, once the caches are full"] = f"{growth:.0f} bytes"
+    return figures
+
+
+def _speed_figures(large: DiskRun, fio_rates: list[float]) -> dict[str, str]:
+    timed = large.lines[-TIMED_WINDOWS - 1 : -1]  # the last window gains from the pipeline's drain
+    seconds = [WINDOW * BATCH / line["samples_per_second"] for line in timed]
+    rows_read = [line["tiers/disk_rows_read"] for line in timed]
+    rates = [rows / duration for rows, duration in zip(rows_read, seconds, strict=True)]
+    pages = sum(line["tiers/disk_bytes_read"] for line in timed) / PAGE_BYTES
+    return {
+        "A step": f"{1000 * median(seconds) / WINDOW:.0f} ms",
+        "Rows from disk a second (range)": median_and_range(rates, ",.0f"),
+        "Pages read for each": f"{pages / sum(rows_read):.2f}",
+        "fio's reads a second (range)": median_and_range(fio_rates, ",.0f"),
+        "Shardline's rows as a share of those": f"{median(rates) / median(fio_rates):.0%}",
+    }
+
+
+def _recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, Any]:
+    """Ids are uniform, so nearly each is a new row in the first epoch, and a read in the second."""
     return {
         "data": {
             "generate": {
                 "train_rows": batches * BATCH,
                 "exponent": 1e-6,
-                "columns": {"id": column},
+                "columns": {"id": {"values": rows, "length": BAG_LENGTH}},
             },
             "label": "label",
         },
@@ -64,46 +125,48 @@ def recipe(rows: int, batches: int, host_gb: float, folder: Path) -> dict[str, A
     }
 
 
-def run(settings: dict[str, Any], folder: Path) -> Run:
+def _train(recipe: dict[str, Any], folder: Path) -> DiskRun:
+    """Run `shardline train`, and follow its worker's RAM meanwhile."""
     folder.mkdir()
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(settings))
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     start = time.monotonic()
-    first_report = 0.0
+    first_report_seconds = 0.0
     peak = 0
-    peaks = dict[int, int]()
-    with command.started(str(folder / "recipe.yaml"), folder, []) as process:
+    peak_by_step = dict[int, int]()
+    with command.start(str(folder / "recipe.yaml"), folder, []) as process:
         while process.poll() is None:
-            peak = max(peak, _peak_of_worker(process.pid))
+            peak = max(peak, _worker_peak_ram(process.pid))
             if lines := command.metrics(folder, "loss"):
-                first_report = first_report or time.monotonic() - start
-                peaks.setdefault(lines[-1]["step"], peak)
+                first_report_seconds = first_report_seconds or time.monotonic() - start
+                peak_by_step.setdefault(lines[-1]["step"], peak)
             time.sleep(0.5)
-    if process.returncode:
-        raise SystemExit(process.returncode)
-    return Run(command.metrics(folder, "loss"), first_report, peak, peaks)
+    command.wait(process)
+    return DiskRun(command.metrics(folder, "loss"), first_report_seconds, peak, peak_by_step)
 
 
-def bytes_a_row(measured: Run, batches: int, budget: float) -> float | None:
-    """Return the slope of the peak over the stored rows, from full caches to the first epoch's end.
+def _ram_per_stored_row(run: DiskRun, batches: int, budget: float) -> float | None:
+    """Return the slope of peak RAM over the rows stored, from full caches to the first epoch's end.
 
-    Two runs' peaks would not do: their fixed costs differ by tens of MB, and by far more if one has
-    more data to shuffle.
+    The difference of two runs' peaks would not do: their fixed costs differ by tens of MB, and by
+    far more if one has more data to shuffle.
     """
     # The worker is ahead of its reports, and the second epoch's reads fill their buffers.
-    last = batches - 2 * WINDOW
-    filling = [
-        (stored, measured.peaks[line["step"]])
-        for line in measured.lines
-        if line["step"] <= last and line["step"] in measured.peaks
-        if (stored := line["tiers/disk_stored_rows"]) * ROW_BYTES > budget
-    ]
-    return linear_regression(*zip(*filling, strict=True)).slope if len(filling) > 1 else None
+    last_step = batches - 2 * WINDOW
+    stored_rows = []
+    peaks = []
+    for line in run.lines:
+        step = line["step"]
+        stored = line["tiers/disk_stored_rows"]
+        if step <= last_step and step in run.peak_ram_by_step and stored * ROW_BYTES > budget:
+            stored_rows.append(stored)
+            peaks.append(run.peak_ram_by_step[step])
+    return linear_regression(stored_rows, peaks).slope if len(peaks) > 1 else None
 
 
-def _peak_of_worker(driver: int) -> int:
-    """The kernel's own high-water mark, which misses no spike."""
+def _worker_peak_ram(driver_pid: int) -> int:
+    """Return the kernel's own high-water mark, which misses no spike, or 0 with no worker."""
     try:
-        if worker := command.worker_of(driver):
+        if worker := command.worker_of(driver_pid):
             status = Path(f"/proc/{worker.pid}/status").read_text()
             return 1024 * int(status.partition("VmHWM:")[2].split()[0])
     except (psutil.Error, OSError, IndexError):
@@ -111,16 +174,15 @@ def _peak_of_worker(driver: int) -> int:
     return 0
 
 
-def random_reads(folder: Path, size: int) -> list[float]:
-    """Return fio's rates at its best setting, for direct 4 KiB reads in a file of this size."""
+def _fio_rates(folder: Path, size: int) -> list[float]:
+    """Return fio's direct random reads a second at its best setting, in a file of `size` bytes."""
 
-    def rate(setting: tuple[int, int]) -> float:
-        jobs, depth = setting
+    def rate(jobs: int, depth: int) -> float:
         options = {
             "filename": folder / "fio",
             "size": size,
             "rw": "randread",
-            "bs": "4k",
+            "bs": PAGE_BYTES,
             "direct": 1,
             "ioengine": "libaio",
             "numjobs": jobs,
@@ -135,48 +197,8 @@ def random_reads(folder: Path, size: int) -> list[float]:
         job = ["fio", "--name=reads", *(f"--{key}={value}" for key, value in options.items())]
         return float(json.loads(subprocess.check_output(job))["jobs"][0]["read"]["iops"])
 
-    best = max(product((1, 4), DEPTHS), key=rate)
-    return [rate(best) for _ in range(TIMED_WINDOWS)]
-
-
-def _spread(rates: list[float]) -> str:
-    return f"{median(rates):,.0f} a second ({min(rates):,.0f} to {max(rates):,.0f})"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", help="a folder on the disk to measure")
-    parser.add_argument("--host-gb", type=float, default=0.5)
-    parser.add_argument("--batches", type=int, default=160)
-    options = parser.parse_args()
-
-    with tempfile.TemporaryDirectory(dir=options.dir) as scratch:
-        folder = Path(scratch)
-        settings = recipe(ROWS, options.batches, options.host_gb, folder)
-        lines, first_report, peak, _ = large = run(settings, folder / "large")
-        disk_rates = random_reads(folder, int(1e9 * lines[-1]["tiers/disk_gb"]))
-        bare = run(recipe(1000, options.batches, options.host_gb, folder), folder / "small").peak
-
-    # The last window gains from the pipeline's drain.
-    timed = lines[-TIMED_WINDOWS - 1 : -1]
-    stored = lines[-1]["tiers/disk_stored_rows"]
-    seconds = [WINDOW * BATCH / line["samples_per_second"] for line in timed]
-    rates = [x["tiers/disk_rows_read"] / s for x, s in zip(timed, seconds, strict=True)]
-    pages = sum(x["tiers/disk_bytes_read"] for x in timed) / 4096
-    extra = peak - bare
-    budget = options.host_gb * 1e9
-    allowed = budget + BUFFER_GB * 1e9 + INDEX_BYTES * stored
-    print(f"First report, after {WINDOW} steps: {first_report:.0f} s from the command's start")
-    print(f"Stored: {stored:,} rows, {stored * ROW_BYTES / budget:.1f} times the host budget")
-    print(f"Peak RAM: {peak / 1e6:,.0f} MB, and {bare / 1e6:,.0f} MB with a table of 1,000 rows")
-    print(f"  {extra / 1e6:,.0f} MB more, of {allowed / 1e6:,.0f} MB allowed:", end=" ")
-    print(f"the budget, the save's buffer and {INDEX_BYTES} bytes a row")
-    if (slope := bytes_a_row(large, options.batches, budget)) is not None:
-        print(f"  once the caches were full, it grew by {slope:.0f} bytes for each row stored")
-    print(f"Step: {1000 * median(seconds) / WINDOW:.0f} ms")
-    print(f"Rows from disk: {_spread(rates)}")
-    print(f"  {pages / sum(x['tiers/disk_rows_read'] for x in timed):.2f} pages read for each")
-    print(f"fio's reads: {_spread(disk_rates)}; ours is {median(rates) / median(disk_rates):.0%}")
+    best = max(product(FIO_JOBS, FIO_DEPTHS), key=lambda setting: rate(*setting))
+    return [rate(*best) for _ in range(TIMED_WINDOWS)]
 
 
 if __name__ == "__main__":

@@ -1,55 +1,79 @@
-"""The workloads of the speed benchmark: what differs from their recipe, and what is timed."""
+"""The workloads that the benchmarks train: what differs from their recipe, and what is timed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
+
+from actors.cluster.placement import resolve
 from launch.config.loader import load_config
 from trainer.config import Config
 
-LARGEST = ("C1", "C10", "C20", "C21", "C22")
-SMALL = ("cluster.device=cpu", "train.precision=bf16")
+LARGEST_TABLES = ("C1", "C10", "C20", "C21", "C22")  # of dcn, at 10M rows each
+
+# What `--small` changes.
+SMALL_SETTINGS = ("cluster.device=cpu", "train.precision=bf16")
 SMALL_ROWS = 100_000
+SMALL_BATCH_DIVISOR = 32
+SMALL_STEPS_DIVISOR = 4
 
 
 @dataclass(frozen=True)
 class Workload:
-    settings: tuple[str, ...] = ()
+    """A recipe with overrides, how long it is trained, and on which sides."""
+
+    settings: tuple[str, ...] = ()  # as key.path=value
     recipe: str = "mlperf_dcn_v2"
-    batches: int = 64  # distinct ones
+    batches: int = 64  # distinct ones, which are trained on again and again
     steps: int = 320
     window: int = 64  # steps that are timed together
-    warm_up: int = 1  # windows
+    warm_up: int = 1  # first windows that are left out
     drain: int = 0  # last windows that are left out, as the pipeline's drain would flatter them
-    pipelines: tuple[str, ...] = ("sync", "semi_sync")
-    peers: tuple[str, ...] = ("base", "sparse_dist", "semi_sync")
+    pipelines: tuple[str, ...] = ("sync", "semi_sync")  # Shardline's
+    peers: tuple[str, ...] = ("base", "sparse_dist", "semi_sync")  # stock TorchRec's pipelines
 
     @property
-    def timed(self) -> slice:
+    def timed_windows(self) -> slice:
         return slice(self.warm_up, self.steps // self.window - self.drain)
 
     def config(self) -> Config:
         return load_config(self.recipe, self.settings)
 
-    def changed(self, settings: Iterable[str]) -> Self:
+    def with_settings(self, settings: Iterable[str]) -> Self:
         return replace(self, settings=(*self.settings, *settings))
 
     def small(self) -> Self:
-        """The same model, with small tables, a 32nd of the batch and a quarter of the steps."""
+        """Return the same model with small tables, a smaller batch and fewer steps."""
         config = self.config()
         assert config.data.generate
-        caps = {f"tables.{name}.rows": table.rows for name, table in config.tables.items()}
-        columns = config.data.generate.columns.items()
-        caps |= {f"data.generate.columns.{name}.values": x.values for name, x in columns}
-        settings = [f"{key}={min(count, SMALL_ROWS)}" for key, count in caps.items()]
-        counts = {key: getattr(self, key) // 4 for key in ("batches", "steps", "window")}
-        settings.append(f"data.shuffle_window={config.data.shuffle_window // 128}")
-        fewer = replace(self, **counts, drain=1)  # in short windows, the drain counts for much
-        return fewer.changed([*settings, f"train.batch_size={config.train.batch_size // 32}"])
+        settings = []
+        for name, table in config.tables.items():
+            settings.append(f"tables.{name}.rows={min(table.rows, SMALL_ROWS)}")
+        for name, column in config.data.generate.columns.items():
+            settings.append(f"data.generate.columns.{name}.values={min(column.values, SMALL_ROWS)}")
+        rows_divisor = SMALL_BATCH_DIVISOR * SMALL_STEPS_DIVISOR
+        settings.append(f"data.shuffle_window={config.data.shuffle_window // rows_divisor}")
+        settings.append(f"train.batch_size={config.train.batch_size // SMALL_BATCH_DIVISOR}")
+        shorter = replace(
+            self,
+            batches=self.batches // SMALL_STEPS_DIVISOR,
+            steps=self.steps // SMALL_STEPS_DIVISOR,
+            window=self.window // SMALL_STEPS_DIVISOR,
+            drain=1,  # in short windows, the drain counts for much
+        )
+        return shorter.with_settings(settings)
+
+
+def device_for(config: Config) -> torch.device:
+    """Return the device that `shardline train` would give this config's first worker here."""
+    on_gpu = resolve(config.cluster, torch.cuda.device_count()).device == "cuda"
+    return torch.device("cuda:0" if on_gpu else "cpu")
 
 
 def _on_largest(*settings: str) -> tuple[str, ...]:
-    return tuple(setting.format(name) for name in LARGEST for setting in settings)
+    """Repeat the settings for each of the largest tables, with its name in place of {}."""
+    return tuple(setting.format(name) for name in LARGEST_TABLES for setting in settings)
 
 
 WORKLOADS = {

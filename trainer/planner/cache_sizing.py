@@ -26,8 +26,8 @@ def device_caches(
     """
     tables = footprint.config.tables
     unpooled = footprint.config.inputs.unpooled
-    shards = [s for name in tables if name in stored for s in stored[name].shards]
-    shards = [shard for shard in shards if shard.worker == worker]
+    plans = [stored[name] for name in tables if name in stored]  # in the config's order
+    shards = [shard for plan in plans for shard in plan.shards if shard.worker == worker]
     rows = {s: min(tables[s.table].cache_rows or 0, len(s.rows)) for s in shards}
     unset = [shard for shard in shards if not rows[shard]]
     wanted = [int(CACHED_SHARE * len(s.rows)) * footprint.slot(s) for s in unset]
@@ -74,14 +74,14 @@ def size_caches(
         allowed = budget.host(node, resident)
         max_per_worker = budget.capacity / 2
         if not footprint.on_gpu:
+            # The device's caches are in RAM too, and take at most a quarter of the tiers' share.
             smallest = [c for w in workers for c in device_caches(footprint, stored, w, 0)]
             spare = min(allowed / 4, allowed - _host_bytes(footprint, smallest))
             max_per_worker = min(spare / len(workers), MAX_CPU_CACHES)
-        node_caches = [
-            c
-            for w in workers
-            for c in device_caches(footprint, stored, w, min(left[w], max_per_worker))
-        ]
+        node_caches = []
+        for worker in workers:
+            for_caches = min(left[worker], max_per_worker)
+            node_caches += device_caches(footprint, stored, worker, for_caches)
 
         needed = _host_bytes(footprint, node_caches)
         if needed > budget.spare_ram(node, resident):
@@ -117,10 +117,13 @@ def _with_host_caches(
     footprint: Footprint, caches: list[CachePlan], allowed: int
 ) -> list[CachePlan]:
     """Share the `allowed` bytes of RAM among the disk caches, as their `host_rows`."""
-    sizes = [footprint.host_slot(cache.shards[0]) for cache in caches]
-    wanted = [c.rows * size * (c.storage == "disk") for c, size in zip(caches, sizes, strict=True)]
-    given = zip(caches, _fair_shares(allowed, wanted), sizes, strict=True)
-    return [replace(cache, host_rows=total // size) for cache, total, size in given]
+
+    def slot(cache: CachePlan) -> int:
+        return footprint.host_slot(cache.shards[0])
+
+    wanted = [cache.rows * slot(cache) if cache.storage == "disk" else 0 for cache in caches]
+    shares = zip(caches, _fair_shares(allowed, wanted), strict=True)
+    return [replace(cache, host_rows=share // slot(cache)) for cache, share in shares]
 
 
 def _short_of_ram(footprint: Footprint, caches: list[CachePlan], spare: int) -> str:

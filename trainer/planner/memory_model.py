@@ -71,14 +71,12 @@ class Footprint:
             if feature.table in config.inputs.unpooled
         )
         replicas = [t for t in config.tables.values() if t.sharding == "data_parallel"]
+        sequence_values = sum(map(prod, shapes.sequences.values()))
         return int(
             4 * weights * DENSE_COPIES[config.optimizer.dense.name]
             + activation_bytes * activations
             + 4 * batch * (shapes.pooled + unpooled_floats) * EMBEDDING_COPIES
-            + activation_bytes
-            * batch
-            * sum(map(prod, shapes.sequences.values()))
-            * EMBEDDING_COPIES
+            + activation_bytes * batch * sequence_values * EMBEDDING_COPIES
             + BYTES_PER_POSITION * batch * positions
             + BYTES_PER_ID * batch * sum(self.bag_lengths.values())
             + 4 * REPLICA_COPIES * sum(table.rows * padded(table.dim) for table in replicas)
@@ -98,7 +96,7 @@ class Footprint:
 
     def on_device(self, cache: CachePlan) -> int:
         """Return the device memory of a cache, with the index of its host store if it has one."""
-        index = self.host_index(cache.rows) * (cache.storage == "host")
+        index = self.host_index(cache.rows) if cache.storage == "host" else 0
         return cache.slots * self.slot(cache.shards[0]) + index
 
     def stored(self, shards: Sequence[Shard]) -> int:

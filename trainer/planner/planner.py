@@ -2,6 +2,7 @@
 
 `tiering` decides which tables leave the devices, `torchrec_search` shards those that stay, and
 `cache_sizing` spends the memory that is left. The result is an `embeddings.plan.Plan`.
+`memory_model` has the sizes that they go by, and `cost_model` what a step then costs.
 """
 
 from collections.abc import Mapping, Sequence
@@ -54,7 +55,8 @@ def make_plan(
         if placed is not None:
             break
     else:
-        raise UserError(_does_not_fit(budget, resident, [c for caches in smallest for c in caches]))
+        all_smallest = [cache for caches in smallest for cache in caches]
+        raise UserError(_does_not_fit(budget, resident, all_smallest))
 
     for table in placed.values():
         for shard in table.shards:
@@ -102,9 +104,9 @@ def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) 
     if table.sharding == "data_parallel":
         remedy = f"A data_parallel table needs five times its size: set tables.{name}.sharding=auto"
     elif budget.step > min(usable, sum(sizes.values())):
-        remedy = "Lower train.batch_size, or make the model smaller" + (
-            ", or the sequences' max_length" if footprint.config.inputs.sequences else ""
-        )
+        remedy = "Lower train.batch_size, or make the model smaller"
+        if footprint.config.inputs.sequences:
+            remedy += ", or the sequences' max_length"
     elif name in resident:
         remedy = f"Set tables.{name}.storage to auto, host or disk"
         if workers > 1 and table.sharding not in ("auto", "row_wise"):

@@ -1,10 +1,16 @@
-"""Summarises plan.json (`Plan.to_dict`) as two tables, for the terminal, W&B and the report."""
+"""Summarises a plan as tables of text, for the terminal, W&B and the report.
 
-from collections.abc import Iterable
+The tables' and the workers' rows need only plan.json (`Plan.to_dict`), which the report reads.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trainer.config import Config
 from trainer.core.formatting import amount
 from trainer.core.ranges import as_ranges
+from trainer.embeddings.plan import Plan
+from trainer.planner.cost_model import all_reduce_load, all_to_all_load, step_traffic
 
 Rows = list[dict[str, str]]
 
@@ -31,15 +37,40 @@ def worker_rows(plan: dict[str, Any]) -> Rows:
     RAM and disk show one worker's use, against its whole node's total.
     """
     alike: dict[tuple[tuple[str, str], ...], list[int]] = {}
-    for n, worker in enumerate(plan["workers"]):
+    for rank, worker in enumerate(plan["workers"]):
         needs = worker["needs"]
         on_gpu = worker["device"] == "cuda"
         ram = needs["ram"] + needs["device"] * (not on_gpu)
         row = {"GPU": f"{amount(needs['device'])} of {amount(worker['memory'])}"} if on_gpu else {}
         row["RAM"] = f"{amount(ram)} of {amount(worker['node_memory'])}"
         row["Disk"] = f"{amount(needs['disk'])} of {amount(worker['node_disk'])}"
-        alike.setdefault(tuple(row.items()), []).append(n)
+        alike.setdefault(tuple(row.items()), []).append(rank)
     return [{"Workers": _ranges(workers), **dict(row)} for row, workers in alike.items()]
+
+
+def traffic_rows(config: Config, plan: Plan, bag_lengths: Mapping[str, float]) -> Rows:
+    """Return a row of text cells for each kind of exchange in a step, and none for one worker.
+
+    A figure is the most that any one worker sends, or receives, over that kind of link.
+    """
+    machines = plan.machines
+    if len(machines) == 1:
+        return []
+    traffic = step_traffic(config, plan, bag_lengths)
+    both_ways = traffic.gradients + traffic.gradients.T
+    loads = {
+        "Lengths and ids": all_to_all_load(traffic.lengths + traffic.ids, machines),
+        "Embeddings and gradients": all_to_all_load(both_ways, machines),
+        "All-reduce": all_reduce_load(traffic.all_reduced, machines),
+    }
+    return [
+        {
+            "Busiest worker, each step": exchange,
+            "Within its node": amount(load.within_node),
+            "Between nodes": amount(load.between_nodes),
+        }
+        for exchange, load in loads.items()
+    ]
 
 
 def _ranges(numbers: Iterable[int]) -> str:

@@ -35,7 +35,8 @@ def resident_tables(budget: Budget, share: float) -> list[str]:
         size = min(rows, len(whole.rows)) * footprint.slot(whole)
         if footprint.on_gpu:
             return size + min(footprint.host_index(len(whole.rows)), reserved)
-        return size + footprint.stored([whole]) * (tables[name].storage == "host")
+        # On a CPU, the host tier takes the same RAM as the device's tables.
+        return size + (footprint.stored([whole]) if tables[name].storage == "host" else 0)
 
     chosen = [
         name

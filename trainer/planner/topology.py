@@ -18,4 +18,5 @@ def this_machine(
     memory = node_ram() // neighbours
     if config.device == "cuda":
         memory = int(torch.cuda.get_device_properties(gpu).total_memory * config.gpus_per_worker)
-    return Machine(node, config.device, memory, node_ram(), *disk_of(storage_dir)[1:])
+    disk = disk_of(storage_dir)
+    return Machine(node, config.device, memory, node_ram(), disk.free, disk.file_system)

@@ -61,6 +61,8 @@ logging.getLogger().addFilter(lambda record: "Sharding spec not found" not in st
 
 
 class _AllShardingTypes:
+    """Mixed into TorchRec's sharders, which are used only for planning."""
+
     def sharding_types(self, compute_device_type: str) -> list[str]:
         """Offer every type. TorchRec hides the row-wise ones on CPU, and one from sequences."""
         return list(get_args(Sharding))
@@ -106,20 +108,26 @@ def shard_on_devices(
         device.storage.ddr = size
     batch = local_batch_size(config.train.batch_size, workers)
     constraints = {aliases[n]: _constraints(config, n, workers, bag_lengths) for n in names}
-    mixes = GridSearchProposer(min(MAX_MIXES, MAX_MIXED_SHARDS // (workers * len(names))))
+    grid_search = GridSearchProposer(min(MAX_MIXES, MAX_MIXED_SHARDS // (workers * len(names))))
     planner = EmbeddingShardingPlanner(
         topology=topology,
         batch_size=batch,
         constraints=constraints,
         enumerator=_Enumerator(topology, batch, constraints),
-        proposer=[mixes, GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
+        proposer=[
+            grid_search,
+            GreedyProposer(),
+            GreedyProposer(use_depth=False),
+            UniformProposer(),
+        ],
         storage_reservation=FixedPercentageStorageReservation(0),
         stats=NoopEmbeddingStats(),
     )
     try:
-        chosen = ChainMap(*planner.plan(model, [_BagSharder(), _SequenceSharder()]).plan.values())
+        by_module = planner.plan(model, [_BagSharder(), _SequenceSharder()]).plan
     except PlannerError:
         return None
+    chosen = ChainMap(*by_module.values())
     return {n: _table_plan(n, config.tables[n], chosen[aliases[n]], workers) for n in names}
 
 
@@ -155,7 +163,7 @@ def shard_by_load(
         return TablePlan(sharding, tuple(Shard(name, next(owners), rows, cut) for cut in cuts))
     count = {"table_wise": 1, "table_row_wise": node_size(machines), "row_wise": workers}[sharding]
     first = min(range(0, workers, count), key=lambda first: load_from(first, count))
-    block = -(-table.rows // count)
+    block = -(-table.rows // count)  # rounded up
     cuts = (rows[start : start + block] for start in rows[::block])
     shards = (Shard(name, worker, cut, columns) for worker, cut in enumerate(cuts, first))
     return TablePlan(sharding, tuple(shards))

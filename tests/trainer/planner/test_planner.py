@@ -69,13 +69,13 @@ def test_real_memory_and_optimizer_state_decide_what_fits(device):
         plan_for(config_of("adagrad", big=table), 1, device, memory=80 * GB)
 
 
-def test_a_replica_needs_room_for_its_whole_gradient():
+def test_a_replica_needs_memory_for_its_whole_gradient():
     config = config_of(big={"rows": 40_000_000, "dim": 128, "sharding": "data_parallel"})
     with pytest.raises(UserError, match=r"tables\.big.*data_parallel"):
         plan_for(config, 2, "cuda", memory=80 * GB)
 
 
-def test_a_tie_is_not_decided_by_the_order_of_a_set():
+def test_a_tie_between_shardings_is_not_decided_by_the_order_of_a_set():
     class Reversed(set):
         def __and__(self, other):
             return [*super().__and__(other)][::-1]
@@ -100,7 +100,7 @@ def test_adam_is_refused_on_a_cpu():
         plan_for(config_of("adam", t={"rows": 10, "dim": 4}), 1)
 
 
-def test_the_saved_plan_gives_true_rows_and_columns():
+def test_plan_json_gives_each_shards_rows_and_columns_without_padding():
     plan = plan_for(config_of(t={"rows": 5, "dim": 3, "sharding": "row_wise"}), 2)
     assert json.loads(plan.to_json())["tables"]["t"]["shards"] == [
         {"worker": 0, "rows": [0, 3], "columns": [0, 3]},

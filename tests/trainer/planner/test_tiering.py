@@ -46,7 +46,7 @@ def plan_of_workload(name):
     )
 
 
-def test_the_least_used_of_the_largest_tables_leave_a_full_gpu():
+def test_the_large_tables_with_the_fewest_lookups_leave_a_full_gpu():
     tiers = tiers_of(plan_of_workload("dcn-full"))
     assert {name: tier for name, tier in tiers.items() if tier != "device"} == {
         "C1": "host",
@@ -82,7 +82,7 @@ def test_activations_count_against_device_memory():
     assert (tier(512), tier(2**21)) == ("device", "host")
 
 
-def test_on_a_cpu_what_does_not_fit_goes_to_disk_within_the_budget():
+def test_on_a_cpu_a_table_that_does_not_fit_goes_to_disk_within_the_host_budget():
     config = config_of("rowwise_adagrad", {"host_gb": 2}, big={"rows": 2e9})
     plan = plan_for(config, 2, memory=12 * GB, disk=(70 * GB, "ext4"))
     footprint = Footprint(config, 2, False, {"big": 2.0}, pipeline_depth(config.train))
@@ -152,7 +152,7 @@ def test_row_shards_stay_equal_beside_a_cache_on_one_worker():
     assert [len(shard.rows) for shard in plan.tables["b"].shards] == [500, 500]
 
 
-def test_caches_take_what_their_own_device_has_left():
+def test_a_cache_takes_the_memory_that_its_own_device_has_left():
     whole = {"rows": 120e6, "storage": "device", "sharding": "table_wise"}
     plan = plan_for(config_of(a=whole, b={"rows": 2e9, "storage": "disk"}), 2, **H100)
     sizes = sorted(cache.slots * 549 / GB for cache in plan.caches)
@@ -200,7 +200,7 @@ def test_on_a_cpu_all_tiers_and_processes_share_the_nodes_ram():
         ((2 * GB, "ext4"), 0.1, "not 100.0 MB"),
     ],
 )
-def test_a_disk_table_warns_of_too_little_room(disk, host_gb, warning):
+def test_a_disk_table_warns_of_too_little_disk_or_ram(disk, host_gb, warning):
     config = config_of(storage={"host_gb": host_gb}, t={"rows": 10**6, "storage": "disk"})
     warnings = plan_for(config, 1, disk=disk, **H100).warnings
     assert [warning in text for text in warnings] == [True] * bool(warning)
@@ -210,7 +210,7 @@ def test_a_disk_table_warns_of_too_little_room(disk, host_gb, warning):
     ("rows", "buffer_gb", "each"),
     [(1e8, None, 6.4), (1e8, 3, 1.5), (1e8, 999, 25.6), (1e6, 3, 0.52)],
 )
-def test_a_nodes_workers_share_a_buffer_for_snapshots(rows, buffer_gb, each):
+def test_a_nodes_workers_share_its_checkpoint_buffer(rows, buffer_gb, each):
     asked = {"checkpoint": {"buffer_gb": buffer_gb}}
     config = Config.model_validate(dict(config_of(t={"rows": rows})) | asked)
     assert plan_for(config, 2, **H100).buffers == pytest.approx([each * GB] * 2, rel=0.01)

@@ -1,0 +1,1 @@
+"""The cost of saving and restoring checkpoints."""

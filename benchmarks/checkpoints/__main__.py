@@ -1,0 +1,32 @@
+"""What checkpoints cost dcn on one worker, beside `torch.distributed.checkpoint`."""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.checkpoints import peer
+from benchmarks.checkpoints.runs import FILE_BATCHES, Runs
+from benchmarks.harness import cli
+
+PARTS = ("pauses", "steps", "stock")
+
+
+def main() -> None:
+    parser = cli.new_parser(__doc__)
+    parser.add_argument("--recipe", default="mlperf_dcn_v2")
+    parser.add_argument("--part", action="append", choices=PARTS, help="by default all")
+    parser.add_argument("--data", type=Path, help="keeps the 10 GB of batches, off the timed disk")
+    options = parser.parse_args()
+    parts = options.part or PARTS
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        runs = Runs(options.recipe, options.overrides, options.data or scratch, scratch)
+        if "pauses" in parts:
+            runs.measure_pauses().print()
+        if "stock" in parts:
+            peer.measure(runs.config_over(FILE_BATCHES), scratch).print()
+        if "steps" in parts:  # last, as this process then holds the tables
+            runs.measure_steps().print()
+
+
+if __name__ == "__main__":
+    main()

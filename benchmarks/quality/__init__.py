@@ -1,0 +1,1 @@
+"""Test AUC on real data: MovieTweetings and a sample of Criteo."""

@@ -1,0 +1,173 @@
+"""One rank's part of `host_time`: it trains as Shardline and as each peer, under a `HostClock`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, pairwise
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.harness.batches import training_loader
+from benchmarks.harness.report import progress
+from benchmarks.scaling.host_clock import HostClock, Seconds, sleep_in_waits
+from benchmarks.stock import pipelines as stock
+from benchmarks.stock.models import StockBatch
+from benchmarks.stock.variants import Variant
+from benchmarks.workloads import Workload
+from trainer.config import Config
+from trainer.data.splits import Splits
+from trainer.embeddings.plan import Plan
+from trainer.pipeline.schedule import HOST
+from trainer.runtime.comm import Communicator
+from trainer.runtime.memory_stats import keep_freed_memory, settle
+from trainer.training.trainer import Trainer
+
+WORKERS = 2
+BATCHES = 8
+WINDOWS = 4  # of which the first is the warm-up
+TRACED_STEPS = 4
+
+
+@dataclass(frozen=True)
+class HostSide:
+    """What one rank measured of Shardline, or of one variant of stock TorchRec."""
+
+    name: str
+    windows: list[Seconds]  # the mean step of each window after the warm-up
+    losses: list[float]  # the mean of each window
+    stage_seconds: dict[str, float] = field(default_factory=dict)  # the host's, in a traced step
+    missed_waits: set[str] = field(default_factory=set)  # FILE:LINE where the clock did not stop
+
+    def step_ms(self, clock: str) -> list[float]:
+        """Return the step of each window by one clock, which is a field of `Seconds`."""
+        return [1000 * getattr(window, clock) for window in self.windows]
+
+
+class _Reading(NamedTuple):
+    step: int
+    seconds: Seconds
+
+
+def config_of(workload: Workload, window: int) -> Config:
+    """Return the config for all ranks. The workload's batch size is that of one rank.
+
+    Shardline trains for one more window than is timed, in which its pipeline drains and is traced.
+    """
+    batch = WORKERS * workload.config().train.batch_size
+    steps = (WINDOWS + 1) * window
+    settings = [
+        f"data.generate.train_rows={BATCHES * batch}",
+        f"train.batch_size={batch}",
+        f"train.epochs={steps}",
+        f"train.max_steps={steps}",
+        f"train.log_every_steps={window}",
+        f"train.profile.after_steps={steps - TRACED_STEPS}",
+        f"train.profile.steps={TRACED_STEPS}",
+        "train.pipeline=sync",
+        "checkpoint.buffer_gb=0.1",  # nothing is saved, and pinning gigabytes takes seconds
+    ]
+    return workload.with_settings(settings).config()
+
+
+def run_rank(
+    config: Config,
+    plan: Plan,
+    splits: Splits,
+    variants: Sequence[Variant],
+    communicator: Communicator,
+) -> list[HostSide]:
+    """Set up a process of its own as a worker's is, and `measure` in it."""
+    keep_freed_memory()
+    # Cut at DDP's buckets, the dense model would be several graphs for the host to launch.
+    torch._dynamo.config.optimize_ddp = False
+    rank = communicator.rank
+    if communicator.device.type == "cuda":
+        cpu_share = sleep_in_waits(communicator.device)
+        progress(f"Rank {rank}: a wait for the GPU is {cpu_share:.0%} CPU time.")
+    sides = []
+    for side in measure(config, plan, splits, variants, communicator):
+        clocks = {clock: [round(ms, 2) for ms in side.step_ms(clock)] for clock in Seconds._fields}
+        losses = [round(loss, 4) for loss in side.losses]
+        progress(f"Rank {rank}: {side.name}: ms a step {clocks}, losses {losses}")
+        sides.append(side)
+    return sides
+
+
+def measure(
+    config: Config,
+    plan: Plan,
+    splits: Splits,
+    variants: Sequence[Variant],
+    communicator: Communicator,
+) -> Iterator[HostSide]:
+    """Yield Shardline's side, and then each variant's."""
+    yield _measure_shardline(config, plan, splits, communicator)
+    loader = training_loader(
+        config,
+        splits.datasets["train"],
+        splits.scaling,
+        rank=communicator.rank,
+        workers=communicator.size,
+        pinned=communicator.device.type == "cuda",
+    )
+    batches = [StockBatch.of(config, batch) for batch in loader.epoch(0)]
+    for variant in variants:
+        stock.clear(communicator.device)
+        yield _measure_stock(config, plan, variant, batches, communicator)
+
+
+def _measure_shardline(
+    config: Config, plan: Plan, splits: Splits, communicator: Communicator
+) -> HostSide:
+    trainer = Trainer(config, plan, splits, communicator)
+    clock = HostClock(communicator.device)
+    readings = []
+    reports = []
+    with clock.without_waits():
+        for report in trainer.train((WINDOWS + 1) * config.train.log_every_steps):
+            readings.append(_Reading(trainer.step, clock.read()))  # a report may come a step late
+            reports.append(report)
+    settle(communicator.device)
+    stage_seconds = defaultdict[str, float](float)
+    for span in reports[-1].times[0].spans:
+        if span.lane == HOST.name and not span.name.startswith("wait for"):
+            stage_seconds[span.name] += span.seconds / TRACED_STEPS
+    losses = [report.loss(config.data.loss_weights) or 0 for report in reports[:WINDOWS]]
+    return HostSide("Shardline sync", _per_step(readings[:WINDOWS]), losses, dict(stage_seconds))
+
+
+def _measure_stock(
+    config: Config,
+    plan: Plan,
+    variant: Variant,
+    batches: list[StockBatch],
+    communicator: Communicator,
+) -> HostSide:
+    device = communicator.device
+    on_gpu = device.type == "cuda"
+    window = config.train.log_every_steps
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")
+    pipeline = stock.build_pipeline(config, variant, device, plan=plan, group=communicator.group)
+    stream = cycle(batches)
+    clock = HostClock(device)
+    losses = [pipeline.progress(stream) for _ in range(window)]  # the warm-up, which compiles
+    readings = [_Reading(len(losses), clock.read())]
+    with clock.without_waits():
+        for _ in range(WINDOWS - 1):
+            losses += [pipeline.progress(stream) for _ in range(window)]
+            readings.append(_Reading(len(losses), clock.read()))
+    missed = clock.missed_waits(lambda: pipeline.progress(stream)) if on_gpu else set()
+    settle(device)
+    mean_losses = torch.stack(losses).view(WINDOWS, window).mean(1).tolist()
+    return HostSide(f"TorchRec {variant}", _per_step(readings), mean_losses, missed_waits=missed)
+
+
+def _per_step(readings: Sequence[_Reading]) -> list[Seconds]:
+    """Return the mean step between each reading and the next, on every clock."""
+    windows = []
+    for before, after in pairwise(readings):
+        steps = after.step - before.step
+        clocks = zip(before.seconds, after.seconds, strict=True)
+        windows.append(Seconds(*((end - start) / steps for start, end in clocks)))
+    return windows

@@ -1,0 +1,34 @@
+"""Times the first pass of `shardline train` over Criteo text: its conversion, then its training."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.data import criteo_text
+from benchmarks.harness import command
+
+
+def first_pass(rows: int, batch_size: int, overrides: list[str], scratch: Path) -> str:
+    """Return a sentence with the rates."""
+    cache = scratch / "cache"
+    folder = scratch / "run"
+    settings = [
+        f"data.train={criteo_text.write_text(scratch, rows)}",
+        "data.valid=null",
+        "data.test=null",
+        f"data.cache_dir={cache}",
+        f"train.batch_size={batch_size}",
+        "cluster.workers=1",
+    ]
+    process = command.start(criteo_text.RECIPE, folder, [*settings, *overrides])
+    # The conversion makes the cache's folder first, and gives its file that suffix last.
+    began, ended = command.wait(process, cache.exists, lambda: any(cache.glob("*.arrow")))
+    converting_seconds = ended - began
+    lines = command.metrics(folder, "loss")
+    samples = np.diff([0, *(line["samples"] for line in lines)])
+    training_seconds = float(sum(samples / [line["samples_per_second"] for line in lines]))
+    return (
+        f"Criteo text, {rows:,} rows: {rows / (converting_seconds + training_seconds):,.0f} a "
+        f"second in the first pass. They are converted at {rows / converting_seconds:,.0f} and "
+        f"trained on at {rows / training_seconds:,.0f}."
+    )

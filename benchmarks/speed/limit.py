@@ -1,0 +1,49 @@
+"""The least time that a step could take, if each part ran at the device's best measured rate."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from trainer.config import Config
+from trainer.planner.cost_model import least_row_bytes, matrix_flops
+
+TRIES = 10
+
+
+@dataclass(frozen=True)
+class PeakRates:
+    """What a device does in a second, at its best."""
+
+    flops: float  # in a large matrix product
+    bytes: float  # read and written in a large copy
+
+    @classmethod
+    def measure(cls, device: torch.device, dtype: torch.dtype) -> Self:
+        on_gpu = device.type == "cuda"
+        side = 8192 if on_gpu else 1024
+        size = 2**31 if on_gpu else 2**28
+        square = torch.randn(side, side, device=device).to(dtype)  # zeros would run faster
+        source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
+        product_seconds = _least_seconds(lambda: square @ square, device)
+        copy_seconds = _least_seconds(lambda: target.copy_(source), device)
+        return cls(flops=2 * side**3 / product_seconds, bytes=2 * size / copy_seconds)
+
+    def limit_ms(self, config: Config, distinct_ids: Mapping[str, float]) -> float:
+        """Return the time for a step's matrix products, and for each table's distinct rows."""
+        products = matrix_flops(config) / self.flops
+        rows = least_row_bytes(config, distinct_ids) / self.bytes
+        return 1000 * (products + rows)
+
+
+def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
+    def once() -> float:
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter() - start
+
+    return min(once() for _ in range(TRIES))

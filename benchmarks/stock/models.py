@@ -1,0 +1,223 @@
+"""The peer's models: TorchRec's collections of tables under a dense head with our weights.
+
+The head is a separate module, so that it can be compiled as a whole. TorchRec's pipelines trace the
+rest with torch.fx. A model returns its loss, or in evaluation its logits, and a copy of that.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.ops import fbgemm
+
+# isort: split
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    JaggedTensor,
+    KeyedJaggedTensor,
+    KeyedTensor,
+)
+from torchrec.models.dlrm import DLRM_DCN
+from torchrec.streamable import Pipelineable
+
+from trainer.config import Config
+from trainer.data.batch import Batch
+from trainer.models.build import shapes_of
+from trainer.models.config import DcnV2Config
+from trainer.models.interface import as_inputs
+
+META = torch.device("meta")
+
+
+@dataclass
+class StockBatch(Pipelineable):
+    """A batch in TorchRec's types. Each collection gets only its own ids, so it picks none out."""
+
+    dense: Tensor  # [batch, dense width]
+    labels: Tensor  # [batch]
+    bags: KeyedJaggedTensor  # the ids of pooled tables
+    unpooled: KeyedJaggedTensor | None  # the ids of the others
+
+    @classmethod
+    def of(cls, config: Config, batch: Batch) -> Self:
+        """Convert one of Shardline's batches. If that is pinned, so is this."""
+        names = list(config.features)
+        ids = batch.ids.split(batch.counts.tolist())
+        is_unpooled = [f.table in config.inputs.unpooled for f in config.features.values()]
+
+        def keyed(unpooled: bool) -> KeyedJaggedTensor | None:
+            features = [n for n in range(len(names)) if is_unpooled[n] == unpooled]
+            if not features:
+                return None
+            values = torch.cat([ids[n] for n in features])
+            lengths = batch.lengths[features].flatten()
+            if batch.ids.is_pinned():
+                values = values.pin_memory()
+                lengths = lengths.pin_memory()
+            keys = [names[n] for n in features]
+            # Given the counts on the host, TorchRec need not wait for the GPU to learn them.
+            counts = batch.counts[features].tolist()
+            return KeyedJaggedTensor(keys, values, lengths=lengths, length_per_key=counts)
+
+        return cls(batch.dense, batch.labels[:, 0], keyed(unpooled=False), keyed(unpooled=True))
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "StockBatch":
+        """The ids cross the bus in as few bits as Shardline's, and are widened beyond it."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        def widened(ids: KeyedJaggedTensor | None) -> KeyedJaggedTensor | None:
+            if ids is None:
+                return None
+            values = moved(ids.values()).long()
+            lengths = moved(ids.lengths())
+            counts = ids.length_per_key()
+            return KeyedJaggedTensor(ids.keys(), values, lengths=lengths, length_per_key=counts)
+
+        return StockBatch(
+            moved(self.dense), moved(self.labels), widened(self.bags), widened(self.unpooled)
+        )
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for part in vars(self).values():
+            if part is not None:
+                part.record_stream(stream)
+
+
+def _table_configs(config: Config, unpooled: bool) -> list[Any]:
+    """Return TorchRec's configs of the pooled tables, or of the unpooled ones."""
+    kind = EmbeddingConfig if unpooled else EmbeddingBagConfig
+    return [
+        kind(
+            table.rows,
+            table.dim,
+            name,
+            feature_names=[n for n, f in config.features.items() if f.table == name],
+        )
+        for name, table in config.tables.items()
+        if (name in config.inputs.unpooled) == unpooled
+    ]
+
+
+def _side_by_side(pooled: KeyedTensor, names: list[str]) -> Tensor:
+    """Return the named features' embeddings in that order, as [batch, the sum of their dims]."""
+    in_order = list(pooled.keys()) == names
+    return pooled.values() if in_order else KeyedTensor.regroup([pooled], [names])[0]
+
+
+def _loss_or_logits(head: nn.Module, logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean loss in training, and otherwise the logits [batch, 1]."""
+    if not head.training:
+        return logits
+    return F.binary_cross_entropy_with_logits(logits.squeeze(1), labels)
+
+
+class _DcnHead(nn.Module):
+    """TorchRec's DLRM_DCN after its lookup."""
+
+    def __init__(
+        self, config: Config, ours: nn.Module, tables: EmbeddingBagCollection, bf16: bool
+    ) -> None:
+        super().__init__()
+        shape = config.model
+        assert isinstance(shape, DcnV2Config)
+        dense = config.data.dense_width
+        top = [*shape.top, 1]
+        dlrm = DLRM_DCN(tables, dense, shape.bottom, top, shape.cross_layers, shape.cross_rank)
+        self.bottom = dlrm.dense_arch
+        self.cross = dlrm.inter_arch
+        self.top = dlrm.over_arch
+        self._bf16 = bf16
+        # Copy Shardline's weights, in the order in which its model has them.
+        net = self.cross.crossnet
+        cross = zip(net.V_kernels, net.W_kernels, net.bias, strict=True)
+        targets = [*self.bottom.parameters(), *itertools.chain(*cross), *self.top.parameters()]
+        for target, source in zip(targets, ours.parameters(), strict=True):
+            target.data.copy_(source)
+
+    def forward(self, dense: Tensor, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """`embeddings` is [batch, features, dim]."""
+        with torch.autocast(dense.device.type, torch.bfloat16, self._bf16):
+            logits = self.top(self.cross(self.bottom(dense), embeddings))
+        return _loss_or_logits(self, logits.float(), labels)
+
+
+@torch.fx.wrap  # a compiled module cannot be traced
+def _dcn_loss(head: nn.Module, names: list[str], pooled: KeyedTensor, batch: StockBatch) -> Tensor:
+    embeddings = _side_by_side(pooled, names).unflatten(1, (len(names), -1))
+    return head(batch.dense, embeddings, batch.labels)
+
+
+class StockDcn(nn.Module):
+    """DLRM-DCNv2. `ours` is Shardline's dense model, whose weights it starts from."""
+
+    def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
+        super().__init__()
+        self.bags = EmbeddingBagCollection(_table_configs(config, unpooled=False), device=META)
+        self.head = _DcnHead(config, ours, self.bags, bf16)
+        self._names = list(config.features)
+
+    def forward(self, batch: StockBatch) -> tuple[Tensor, Tensor]:
+        loss = _dcn_loss(self.head, self._names, self.bags(batch.bags), batch)
+        return loss, loss.detach().clone()  # a graph's next replay overwrites its outputs
+
+
+class _DinHead(nn.Module):
+    """TorchRec has no DIN, so this is Shardline's own module."""
+
+    def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
+        super().__init__()
+        self.din = ours
+        self._shapes = shapes_of(config.model_spec)
+        self._bf16 = bf16
+
+    def forward(self, batch: list[Tensor]) -> Tensor:
+        """`item` is [batch, dim], and `history` is [batch, max_length, dim]."""
+        dense, labels, bags, item, history, lengths = batch
+        dtype = torch.bfloat16 if self._bf16 else torch.float32
+        with torch.autocast(dense.device.type, torch.bfloat16, self._bf16):
+            pooled = torch.cat([bags, item], dim=1).to(dtype)
+            logits = self.din(as_inputs(self._shapes, dense, pooled, [history.to(dtype), lengths]))
+        return _loss_or_logits(self, logits, labels)
+
+
+@torch.fx.wrap
+def _din_loss(
+    head: nn.Module,
+    names: list[str],
+    max_length: int,
+    pooled: KeyedTensor,
+    rows: dict[str, JaggedTensor],
+    batch: StockBatch,
+) -> Tensor:
+    *others, item, history = names
+    jagged = rows[history]
+    padded = fbgemm.ops.jagged_to_padded_dense(jagged.values(), [jagged.offsets()], [max_length])
+    bags = _side_by_side(pooled, others)
+    return head([batch.dense, batch.labels, bags, rows[item].values(), padded, jagged.lengths()])
+
+
+class StockDin(nn.Module):
+    """DIN. The config's last two features must be the candidate, a single id, and the history."""
+
+    def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
+        super().__init__()
+        self.bags = EmbeddingBagCollection(_table_configs(config, unpooled=False), device=META)
+        self.unpooled = EmbeddingCollection(_table_configs(config, unpooled=True), META)
+        self.head = _DinHead(config, ours, bf16)
+        self._names = list(config.features)
+        self._max_length = config.features[self._names[-1]].max_length or 0
+
+    def forward(self, batch: StockBatch) -> tuple[Tensor, Tensor]:
+        pooled = self.bags(batch.bags)
+        rows = self.unpooled(batch.unpooled)
+        loss = _din_loss(self.head, self._names, self._max_length, pooled, rows, batch)
+        return loss, loss.detach().clone()

@@ -1,0 +1,45 @@
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from benchmarks.scaling.traffic import counted_bytes, predicted_bytes
+from tests.support.runs import plan_for
+from tests.support.samples import (
+    MIXED,
+    UNPOOLED,
+    click_config,
+    load_splits,
+    sharded,
+    write_clicks,
+)
+
+STEPS = 2
+
+
+@pytest.fixture(scope="module")
+def clicks_file(tmp_path_factory):
+    return write_clicks(tmp_path_factory.mktemp("clicks") / "clicks.parquet", STEPS * 12_000)
+
+
+@pytest.mark.parametrize(
+    ("workers", "nodes", "types", "features", "exchange"),
+    [
+        (2, 1, ("table_wise", "column_wise"), {}, "exact"),
+        (3, 1, MIXED, {}, "bf16"),
+        (3, 1, ("row_wise", "column_wise"), UNPOOLED, "exact"),
+        (4, 2, MIXED, {}, "exact"),
+    ],
+)
+def test_the_sockets_carry_the_bytes_that_the_cost_model_predicts(
+    ranks, clicks_file, workers, nodes, types, features, exchange
+):
+    """The batch and the model are large enough for gloo's own headers not to matter."""
+    train = {"batch_size": 12_000, "exchange": exchange}
+    changes = {"features": features, "train": train, "model": {"top": [512, 1024]}}
+    config = click_config(clicks_file, tables=sharded(*types), **changes)
+    plan = plan_for(config, workers, nodes=nodes)
+    splits = load_splits(config)
+    by_rank = ranks.run(workers, partial(counted_bytes, config, plan, splits, STEPS))
+    counted = {collective: size / STEPS for collective, size in sum(by_rank, Counter()).items()}
+    assert counted == pytest.approx(predicted_bytes(config, plan, splits, STEPS), rel=0.01)
