@@ -11,7 +11,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trainer.core.errors import suggest
-from trainer.core.optimizer_config import OptimizerConfig
+from trainer.core.sections.optimizer import OptimizerConfig
 from trainer.core.schema import (
     MAX_FORWARD_WIDTH,
     MAX_SEQUENCE_LENGTH,
@@ -87,7 +87,7 @@ class Config(Section):
         )
 
     @property
-    def inputs(self) -> Schema:
+    def input_schema(self) -> Schema:
         """The tables and features, without the rest of the config."""
         return Schema(self.tables, self.features)
 
@@ -130,7 +130,7 @@ class Config(Section):
                     f"data.label: {label!r} is an input too, which gives the answer away. "
                     "Remove it from data.dense and features."
                 )
-        for column, feature in self.inputs.sequences.items():
+        for column, feature in self.input_schema.sequences.items():
             if not 0 < (feature.max_length or 0) <= MAX_SEQUENCE_LENGTH:
                 raise ValueError(
                     f"features.{column}.max_length: a sequence is padded to a fixed length. "
@@ -138,7 +138,7 @@ class Config(Section):
                 )
         if isinstance(self.model, AttentionConfig):
             table_of = {column: feature.table for column, feature in self.features.items()}
-            self.model.pairs(table_of, self.inputs.sequences)  # called only for its checks
+            self.model.pairs(table_of, self.input_schema.sequences)  # called only for its checks
         return self
 
     @model_validator(mode="after")

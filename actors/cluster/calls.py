@@ -18,7 +18,7 @@ from actors.cluster import failures
 from actors.cluster.failures import Failure, FailureKind
 from actors.cluster.heartbeat import Faults, Heartbeat
 from actors.cluster.logs import Logs
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import WorkerLostError
 from trainer.io.masking import mask_credentials
 

@@ -26,7 +26,7 @@ import ray
 from ray._private import node, ray_constants, services
 from ray._private.utils import get_num_cpus
 
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import RunError, UserError
 from trainer.runtime import gpus
 

@@ -14,7 +14,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskErr
 from trainer.checkpoint.manifest import CorruptCheckpointError
 from trainer.core.errors import RunError, UserError, WorkerLostError
 from trainer.io.masking import mask_credentials
-from trainer.runtime.comm import tells_of_lost_peer, without_frames
+from trainer.runtime.comm import is_lost_peer_message, without_frames
 
 _GPU_ERROR = re.compile(r"CUDA error|Cuda failure|Triton Error \[CUDA\]")
 # GPU errors that the program causes. Any other may be a fault of the hardware.
@@ -97,7 +97,7 @@ def classify_death(role: str, rank: int, error: RayError, log: str) -> Failure:
         return Failure(rank, FailureKind.DIED, lost, details)
     cause = _cleaned(uncaught[-1])
     lost = WorkerLostError(f"{role} {rank} was lost: {cause}")
-    if tells_of_lost_peer(cause):
+    if is_lost_peer_message(cause):
         return Failure(rank, FailureKind.LOST_PEER, lost, details)
     if _may_be_hardware(cause):
         return Failure(rank, FailureKind.GPU_ERROR, lost, details)

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import (
 from trainer.core.errors import UserError
 from trainer.runtime import gpus
 
-TASK_TIMEOUT_SECONDS = gpus.ASK_SECONDS + 30
+TASK_TIMEOUT_SECONDS = gpus.QUERY_SECONDS + 30
 # With this, Ray leaves a process's CUDA_VISIBLE_DEVICES as it finds it.
 KEEP_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 

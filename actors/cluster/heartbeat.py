@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from actors.cluster.actor import HeartbeatReply
 from actors.cluster.failures import Failure, FailureKind
 from actors.cluster.logs import Logs
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import WorkerLostError
 from trainer.io import outage
 

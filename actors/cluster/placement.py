@@ -28,7 +28,7 @@ from actors.cluster.gpu_nodes import (
     gpu_nodes,
     request_placement_group,
 )
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.core import network
 from trainer.core.errors import RunError, UserError
 from trainer.io.outage import trust_address
@@ -137,7 +137,7 @@ def usable_gpus(config: ClusterConfig, key: str, warn: Callable[[str], None]) ->
             addresses[" ".join(node.faults)].append(node.address)
     faults = [f"On {', '.join(where)}: {fault}" for fault, where in addresses.items()]
     usable = sum(node.gpus for node in nodes if not node.faults)
-    gpus.explain(usable, faults, key if config.device == "cuda" else None, warn)
+    gpus.report_unusable(usable, faults, key if config.device == "cuda" else None, warn)
     return usable
 
 
@@ -146,7 +146,7 @@ def usable_gpus_here(config: ClusterConfig, key: str, warn: Callable[[str], None
     if config.device == "cpu":
         return 0
     found = gpus.survey()
-    gpus.explain(len(found.usable), found.faults, key if config.device == "cuda" else None, warn)
+    gpus.report_unusable(len(found.usable), found.faults, key if config.device == "cuda" else None, warn)
     return len(found.usable)
 
 

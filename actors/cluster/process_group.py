@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from actors.cluster.connection import Embedded
 from actors.cluster.placement import Bundle
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.core import network, stalls
-from trainer.runtime.comm import Communicator, exchanging
+from trainer.runtime.comm import Communicator, detecting_lost_peers
 
 # Where the workers find each other: a file, or the first worker's address and port.
 Rendezvous = Path | tuple[str, int]
@@ -53,7 +53,7 @@ class Member:
             use_in_every_thread(self.device)
         if rendezvous:
             # NCCL busy-polls for its peers with no timeout, which would pass for progress.
-            with exchanging(), stalls.timed("forming the process group"):
+            with detecting_lost_peers(), stalls.timed("forming the process group"):
                 self._form_group(rendezvous, size)
         return Communicator(self.device, self._rank, size)
 

@@ -15,7 +15,7 @@ from actors.score.scorer_group import Demand, start_scorers
 from actors.tracking.run_folder import lasting
 from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.core.errors import MissingColumn, UserError
+from trainer.core.errors import MissingColumnError, UserError
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
@@ -97,7 +97,7 @@ def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bo
         files, encoder = _checked_files(
             job, saved, encoder, read_options(saved, job.reading), notes.say
         )
-    except MissingColumn as error:
+    except MissingColumnError as error:
         flag = {"data.group": "--group", "data.sample_weight": "--sample-weight"}.get(error.key)
         remedy = f" To do without, add {flag} ''." if flag else ""
         raise UserError(f"{error}{remedy}") from None

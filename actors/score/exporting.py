@@ -7,7 +7,7 @@ from actors.tracking.run_folder import lasting
 from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.export.export import SPEC, files_of, write_export
@@ -52,7 +52,7 @@ def export(
         ram = int(HOST_SHARE["cpu"] * node_ram())
         write_export(saved, temporary, precision, vectors, ram)
         size = sum(Folder(temporary).sizes().values())
-    terminal.say(f"Wrote {amount(size)} to {output}.")
+    terminal.say(f"Wrote {format_bytes(size)} to {output}.")
 
 
 def _id_files(entries: list[str], options: ReadOptions, note: Note) -> list[Listed]:

@@ -12,7 +12,7 @@ from trainer.data.config import DataConfig
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.options import Options
-from trainer.inference.placement import Placement
+from trainer.planner.inference import Placement
 from trainer.inference.scorer import Scorer
 from trainer.inference.shares import Share, pieces
 from trainer.monitoring.meter import Report

@@ -77,12 +77,12 @@ class Reporter(ExitStack):
         progress.step = report.step
         progress.valid = None
         progress.seconds += report.seconds
-        progress.samples += report.tally.rows
+        progress.samples += report.totals.rows
         line = {
             "step": report.step,
             "epoch": report.step / self._epoch_steps,
             "samples": progress.samples,
-            "samples_per_second": report.tally.rows / report.seconds,
+            "samples_per_second": report.totals.rows / report.seconds,
             "restarts": progress.restarts,
             "loss": report.loss(config.data.loss_weights),
         } | _quality_metrics("train", metrics)

@@ -8,10 +8,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.core.schema import Tier
 from trainer.embeddings.plan import Plan
-from trainer.inference.placement import Placement
+from trainer.planner.inference import Placement
 
 _METRIC_NAMES = {"auc": "AUC", "gauc": "GAUC", "logloss": "log loss", "normalized_entropy": "NE"}
 _TIER_PHRASES: dict[Tier, str] = {"host": "in host memory", "disk": "on disk"}
@@ -117,7 +117,7 @@ class Terminal:
             self.say(f"step {line['step']}/{self._steps}  {loss}  {figures}  {speed}")
 
     def checkpoint(self, figures: dict[str, Any]) -> None:
-        size = amount(1e9 * figures["gb"])
+        size = format_bytes(1e9 * figures["gb"])
         pause = figures["pause_seconds"]
         self.say(f"Saved step {figures['step']} ({figures['kind']}, {size}; paused {pause:.2f} s).")
 

@@ -13,10 +13,10 @@ from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from actors.train.worker_group import Workers
 from trainer.checkpoint.chain import KINDS
-from trainer.checkpoint.coordinator import Save, SaveCoordinator
+from trainer.checkpoint.coordinator import SaveOrder, SaveCoordinator
 from trainer.checkpoint.manifest import Manifest, Progress
 from trainer.checkpoint.writer import Written
-from trainer.config import CheckpointConfig
+from trainer.core.sections.run import CheckpointConfig
 from trainer.monitoring.divergence import DivergenceWatch
 
 MAX_PENDING = 2  # uncommitted saves; this bounds how far checkpoints lag when storage is slow
@@ -122,7 +122,7 @@ class Checkpointer:
         self._workers.when_written(partial(self._commit, progress.step, save, pause))
         return True
 
-    def _commit(self, step: int, save: Save, pause: float, parts: list[Written]) -> None:
+    def _commit(self, step: int, save: SaveOrder, pause: float, parts: list[Written]) -> None:
         """Commit the workers' `parts` in the background, and then report the checkpoint."""
 
         def report(manifest: Manifest | None) -> None:

@@ -77,7 +77,7 @@ class Datasets:
                 f"The best possible test AUC, that of the planted signal itself, is {best}."
             )
         self._folder.remove_own_cache()
-        newest = catalog.whole[-1]
+        newest = catalog.intact[-1]
         # A short trial on large data must not wait for checksums of files that it has hardly read.
         if newest.step >= newest.epoch_steps:
             self._complete_checksums(catalog)
@@ -88,7 +88,7 @@ class Datasets:
             self._terminal.say("Taking the last checksums of the training files.")
         if unread := self._checksums.finish():
             self._terminal.warn(f"{some_of(unread)} has changed, or can no longer be read.")
-        newest = catalog.whole[-1]
+        newest = catalog.intact[-1]
         train = self.fingerprints()["train"]
         if newest.data["train"] != train:
             try:
@@ -131,7 +131,7 @@ def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
     faults.
     """
     try:
-        whole = Catalog(folder.checkpoints, lambda _: None).whole
+        whole = Catalog(folder.checkpoints, lambda _: None).intact
     except (Outage, Denied) as error:
         raise failure(f"run.dir: cannot read {folder.root}", error) from None
     except OSError:

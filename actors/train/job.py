@@ -240,7 +240,7 @@ class Run:
 
     def _test_best(self, workers: Workers) -> None:
         catalog = self._resume.catalog
-        best = self._resume.best(self._datasets.fingerprints()) or catalog.whole[-1]
+        best = self._resume.best(self._datasets.fingerprints()) or catalog.intact[-1]
         self._terminal.say(f"Restoring step {best.step}, the best on validation.")
         self._build(workers, RestorePoint(catalog.folder, best))
         self._test(workers)

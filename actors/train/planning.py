@@ -11,7 +11,7 @@ from actors.tracking.run_folder import with_absolute_paths
 from actors.tracking.terminal import Terminal
 from actors.train.worker_group import start_workers
 from trainer.config import Config
-from trainer.core.errors import NoData, UserError
+from trainer.core.errors import NoDataError, UserError
 from trainer.data.discovery.finding import find_data
 from trainer.data.splits import bag_lengths, first_rows
 from trainer.data.transforms.encoder import Encoder
@@ -101,7 +101,7 @@ def _survey_data(config: Config, notes: Terminal) -> tuple[Config, dict[str, flo
     only_train = config.data.model_copy(update={"valid": [], "test": []})
     try:
         found = find_data(config.model_copy(update={"data": only_train}).data_spec, notes.say)
-    except NoData as error:
+    except NoDataError as error:
         notes.warn(f"{error} Each bag is taken to hold its max_length of ids, or else one.")
         return config, lengths
     encoder = Encoder.of(found.spec)

@@ -9,7 +9,7 @@ import ray
 
 from actors.cluster import placement
 from actors.cluster.gpu_nodes import faulty_nodes, request_placement_group
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import RunError, WorkerLostError
 
 POLL_SECONDS = 1

@@ -27,7 +27,7 @@ class ResumePolicy:
         self._warm_start: Catalog | None = None  # the checkpoints of `run.init_from`
         try:
             self.catalog = Catalog(folder.checkpoints, terminal.warn, write=folder.write_manifest)
-            if config.run.init_from and not (self.catalog.whole or self.catalog.damage):
+            if config.run.init_from and not (self.catalog.intact or self.catalog.damage):
                 self._warm_start = find_catalog(
                     Folder(config.run.init_from), terminal.warn, "run.init_from"
                 )
@@ -41,7 +41,7 @@ class ResumePolicy:
         `data.group`, its validation metrics are dropped.
         """
         catalog = self._source_catalog()
-        if not catalog.whole:
+        if not catalog.intact:
             if catalog.damage:
                 raise UserError(
                     f"{self._config_key(catalog)}: no checkpoint is whole, as "
@@ -49,7 +49,7 @@ class ResumePolicy:
                     "checkpoint may need files in the folders of earlier steps."
                 )
             return None
-        newest = catalog.whole[-1] if catalog is self.catalog else catalog.result()
+        newest = catalog.intact[-1] if catalog is self.catalog else catalog.result()
         if data:
             has_other_files = data.get("valid") != newest.data.get("valid")
             if has_other_files or self._has_other_group(newest):
@@ -73,7 +73,7 @@ class ResumePolicy:
     @property
     def saved_step(self) -> int:
         """The step of the run's newest complete checkpoint, or 0."""
-        whole = self.catalog.whole
+        whole = self.catalog.intact
         return whole[-1].step if whole else 0
 
     def resume_hint(self) -> str:
@@ -126,7 +126,7 @@ class ResumePolicy:
         """
         saved = Config.model_validate(newest.config)
         best = self.catalog.best(saved.checkpoint.best, newest.data)
-        if not Triggers(saved, newest.epoch_steps).ends(self.catalog.whole[-1], best):
+        if not Triggers(saved, newest.epoch_steps).ends(self.catalog.intact[-1], best):
             return ()
         train = self._config.train
         keys = ["run.init_from"]
@@ -148,7 +148,7 @@ class ResumePolicy:
         return manifest.config["data"].get("group") != self._config.data.group
 
     def _source_catalog(self) -> Catalog:
-        return self._warm_start if self._warm_start and not self.catalog.whole else self.catalog
+        return self._warm_start if self._warm_start and not self.catalog.intact else self.catalog
 
     def _config_key(self, catalog: Catalog) -> str:
         return "run.dir" if catalog is self.catalog else "run.init_from"

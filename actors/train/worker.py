@@ -10,10 +10,11 @@ from actors.cluster.actor import Actor
 from actors.cluster.connection import Embedded
 from actors.cluster.placement import Bundle, set_up_process
 from actors.cluster.process_group import Member, Rendezvous
-from trainer.checkpoint.coordinator import Save
+from trainer.checkpoint.coordinator import SaveOrder
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Snapshot, Written
-from trainer.config import ClusterConfig, Config
+from trainer.config import Config
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import UserError
 from trainer.data.sources.conversion import convert
 from trainer.data.sources.file_slice import FileSlice
@@ -21,7 +22,7 @@ from trainer.data.sources.source import UserFile
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine, Plan
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.access import Denied
 from trainer.io.folder import Folder, failure, reason
 from trainer.io.outage import Outage
@@ -96,8 +97,8 @@ class Worker(Actor):
         """Join the process group and build the trainer. Return any warning about the model."""
         if not plan.caches:  # with host or disk tiers, RAM has to stay within a budget
             keep_freed_memory()
-        peers = self._member.join(rendezvous, len(plan.machines))
-        self._trainer = Trainer(config, plan, splits, peers, start=start)
+        comm = self._member.join(rendezvous, len(plan.machines))
+        self._trainer = Trainer(config, plan, splits, comm, start=start)
         return self._trainer.dense.warning
 
     def train(self, until: int, call_id: int) -> Iterator[Report]:
@@ -109,10 +110,10 @@ class Worker(Actor):
     def rescore(self, call_id: int) -> StepLosses:
         return self._trainer.rescore(self._barrier(call_id))
 
-    def save_sizes(self) -> dict[Stamp, int]:
+    def save_sizes(self) -> dict[DirtyLevel, int]:
         return self._trainer.save_sizes()
 
-    def snapshot(self, save: Save) -> None:
+    def snapshot(self, save: SaveOrder) -> None:
         self._snapshots.append(self._trainer.snapshot(save))
 
     @ray.method(concurrency_group="writing")

@@ -11,16 +11,17 @@ from actors.cluster import placement
 from actors.cluster.calls import Calls
 from actors.cluster.connection import Embedded
 from actors.train.worker import THREADS, Worker
-from trainer.checkpoint.coordinator import Save
+from trainer.checkpoint.coordinator import SaveOrder
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Written
-from trainer.config import ClusterConfig, Config
+from trainer.config import Config
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.source import UserFile
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine, Plan
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
 from trainer.monitoring.divergence import StepLosses
 from trainer.monitoring.meter import Report
@@ -101,10 +102,10 @@ class Workers:
         """Return how the model now scores the batches that it has last trained on."""
         return reduce(operator.add, self._calls.each("rescore", next(self._call_ids)))
 
-    def save_sizes(self) -> list[dict[Stamp, int]]:
+    def save_sizes(self) -> list[dict[DirtyLevel, int]]:
         return self._calls.each("save_sizes")
 
-    def snapshot(self, save: Save) -> None:
+    def snapshot(self, save: SaveOrder) -> None:
         self._calls.each("snapshot", save)
 
     def when_written(self, then: Callable[[list[Written]], None]) -> None:

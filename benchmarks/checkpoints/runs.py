@@ -23,7 +23,7 @@ from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.data.synthetic import generate
 from trainer.embeddings.plan import Machine
-from trainer.embeddings.tables.table_group import TableGroup
+from trainer.embeddings.storage.table_group import TableGroup
 from trainer.io.run_files import PLAN
 from trainer.planner.planner import make_plan
 from trainer.runtime.comm import Communicator
@@ -157,7 +157,7 @@ def _cost_of_dirty_tracking(config: Config) -> dict[str, str]:
     steps = 2 * WINDOW
     step_ms = []
     for window in range(TRACKING_WINDOWS):
-        untracked = patch.object(TableGroup, "stamp", lambda *_: None)
+        untracked = patch.object(TableGroup, "mark_dirty", lambda *_: None)
         with untracked if window % 2 else nullcontext():
             reports = list(trainer.train(trainer.step + steps))
         step_ms.append(1000 * sum(report.seconds for report in reports) / steps)

@@ -103,7 +103,7 @@ def _hook_driver(killer: Killer) -> None:
 def _hook_worker(killer: Killer) -> None:
     from trainer.checkpoint import restore
     from trainer.checkpoint.manifest import MANIFEST
-    from trainer.embeddings.tables.dirty import Stamp
+    from trainer.embeddings.tables.dirty import DirtyLevel
     from trainer.training import trainer
 
     doomed_saves: list[str] = []  # the prefixes of the files of the saves to strike in
@@ -150,11 +150,11 @@ def _hook_worker(killer: Killer) -> None:
     def _snapshot(snapshot: Any, self: Any, save: Any) -> Any:
         nonlocal has_deltas
         compactions = (
-            {Stamp.IN_DELTA: KillKind.MERGED, Stamp.IN_FULL: KillKind.FULL} if has_deltas else {}
+            {DirtyLevel.IN_DELTA: KillKind.MERGED, DirtyLevel.IN_FULL: KillKind.FULL} if has_deltas else {}
         )
         if killer.is_due(compactions.get(save.since, KillKind.SAVE)):
             doomed_saves.append(save.folder.path(save.prefix))
-        has_deltas = save.since is not Stamp.IN_FULL
+        has_deltas = save.since is not DirtyLevel.IN_FULL
         return snapshot(self, save)
 
     @_before_renames

@@ -20,7 +20,7 @@ from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.pipeline.schedule import HOST
 from trainer.runtime.comm import Communicator
-from trainer.runtime.memory_stats import keep_freed_memory, settle
+from trainer.runtime.memory_stats import keep_freed_memory, synchronize_and_release
 from trainer.training.trainer import Trainer
 
 WORKERS = 2
@@ -128,7 +128,7 @@ def _measure_shardline(
         for report in trainer.train((WINDOWS + 1) * config.train.log_every_steps):
             readings.append(_Reading(trainer.step, clock.read()))  # a report may come a step late
             reports.append(report)
-    settle(communicator.device)
+    synchronize_and_release(communicator.device)
     stage_seconds = defaultdict[str, float](float)
     for span in reports[-1].times[0].spans:
         if span.lane == HOST.name and not span.name.startswith("wait for"):
@@ -158,7 +158,7 @@ def _measure_stock(
             losses += [pipeline.progress(stream) for _ in range(window)]
             readings.append(_Reading(len(losses), clock.read()))
     missed = clock.missed_waits(lambda: pipeline.progress(stream)) if on_gpu else set()
-    settle(device)
+    synchronize_and_release(device)
     mean_losses = torch.stack(losses).view(WINDOWS, window).mean(1).tolist()
     return HostSide(f"TorchRec {variant}", _per_step(readings), mean_losses, missed_waits=missed)
 

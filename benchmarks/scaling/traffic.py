@@ -21,7 +21,7 @@ from benchmarks.harness.report import Row, print_table
 from benchmarks.scaling.projection import describe_shardings
 from benchmarks.workloads import WORKLOADS
 from trainer.config import Config
-from trainer.core.ranges import local_batch_size
+from trainer.core.sections.train import local_batch_size
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.planner.cost_model import step_traffic

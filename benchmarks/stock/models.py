@@ -50,7 +50,7 @@ class StockBatch(Pipelineable):
         """Convert one of Shardline's batches. If that is pinned, so is this."""
         names = list(config.features)
         ids = batch.ids.split(batch.counts.tolist())
-        is_unpooled = [f.table in config.inputs.unpooled for f in config.features.values()]
+        is_unpooled = [f.table in config.input_schema.unpooled for f in config.features.values()]
 
         def keyed(unpooled: bool) -> KeyedJaggedTensor | None:
             features = [n for n in range(len(names)) if is_unpooled[n] == unpooled]
@@ -103,7 +103,7 @@ def _table_configs(config: Config, unpooled: bool) -> list[Any]:
             feature_names=[n for n, f in config.features.items() if f.table == name],
         )
         for name, table in config.tables.items()
-        if (name in config.inputs.unpooled) == unpooled
+        if (name in config.input_schema.unpooled) == unpooled
     ]
 
 

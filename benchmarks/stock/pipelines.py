@@ -28,11 +28,11 @@ from benchmarks.workloads import Workload
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.config import Config
 from trainer.embeddings.plan import Plan, TablePlan
-from trainer.inference.tables import FullTable, load
+from trainer.embeddings.storage.device import DenseStore
 from trainer.models.build import build_model
 from trainer.ops.initializer import fill_initial
 from trainer.planner.cache_sizing import CACHED_SHARE
-from trainer.runtime.memory_stats import settle
+from trainer.runtime.memory_stats import synchronize_and_release
 
 PIPELINES = {
     "base": train_pipelines.TrainPipelineBase,
@@ -90,7 +90,7 @@ def measure(
     losses = []
     for window in range(workload.steps // workload.window):
         if window <= 1:  # what building and compiling have left in the cache does not count
-            settle(device)
+            synchronize_and_release(device)
         synchronize()
         start = time.perf_counter()
         step_losses = [pipeline.progress(stream) for _ in range(workload.window)]
@@ -143,7 +143,7 @@ def build_pipeline(
         placed = {
             name: _placement(plan.tables[name] if plan else None, COMPUTE_KERNELS[table.storage])
             for name, table in config.tables.items()
-            if (name in config.inputs.unpooled) == (path == "unpooled")
+            if (name in config.input_schema.unpooled) == (path == "unpooled")
         }
         tables = getattr(model, path)
         plans[path] = construct_module_sharding_plan(
@@ -176,7 +176,7 @@ def _sharders(config: Config, variant: Variant, device: torch.device) -> dict[st
     if variant.pipeline == "prefetch":
         fused |= {"prefetch_pipeline": True, "cache_load_factor": CACHED_SHARE}
     sharders = {"bags": EmbeddingBagCollectionSharder(fused_params=fused)}
-    if config.inputs.unpooled:
+    if config.input_schema.unpooled:
         # With deduplication, TorchRec would also add up repeats' gradients in bf16, and lose some.
         in_bf16 = variant.precision == "bf16" and device.type == "cuda" and not variant.deduplicates
         sharders["unpooled"] = EmbeddingCollectionSharder(
@@ -199,19 +199,21 @@ def _placement(table: TablePlan | None, kernel: str) -> Any:
 @torch.no_grad()
 def _fill_tables(config: Config, state: dict[str, Any], saved: CheckpointReader | None) -> None:
     """Give this worker's shards Shardline's initial rows, or those of the checkpoint."""
-    to_load = {}
+    stores = []
     for name, table in config.tables.items():
-        prefix = "unpooled.embeddings" if name in config.inputs.unpooled else "bags.embedding_bags"
+        prefix = "unpooled.embeddings" if name in config.input_schema.unpooled else "bags.embedding_bags"
         for shard in state[f"{prefix}.{name}.weight"].local_shards():
             first = shard.metadata.shard_offsets[0]
             rows = range(first, first + len(shard.tensor))
             columns = range(table.dim)
             if saved:
-                to_load[name] = [FullTable(saved, name, columns, shard.tensor)]
+                whole = saved.shard(name)  # only a lone worker scores
+                saved.initialize(whole, shard.tensor)
+                stores.append(DenseStore({whole: {"weights": shard.tensor}}))
             else:
                 fill_initial(shard.tensor, config.run.seed, name, table.init_scale, rows, columns)
     if saved:
-        load(saved, to_load)
+        saved.restore(stores)
 
 
 def gpu_busy_ms(pipeline: Any, stream: Iterator[StockBatch]) -> float:

@@ -31,7 +31,7 @@ def variants_of(workload: Workload) -> list[Variant]:
     on_gpu = device_for(config).type == "cuda"
     modes = [mode for mode in MODES if on_gpu or mode != "graphed"]
     pipelines = [name for name in workload.peers if on_gpu or name in CPU_PIPELINES]
-    deduplication = (False, True) if on_gpu and config.inputs.unpooled else (False,)
+    deduplication = (False, True) if on_gpu and config.input_schema.unpooled else (False,)
     return [
         Variant(pipeline, precision, mode, deduplicates)
         for mode in modes

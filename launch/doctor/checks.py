@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from trainer.core.errors import UserError
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.io.disks import disk_of
 from trainer.runtime import gpus
 
@@ -165,7 +165,7 @@ def check_disk(folder: str) -> Iterator[Finding]:
         except OSError as error:
             yield Finding("fault", f"cannot write to {existing}: {error.strerror}", remedy)
             continue
-        text = f"{amount(free)} free in {existing}, on {file_system}"
+        text = f"{format_bytes(free)} free in {existing}, on {file_system}"
         if free < MIN_FREE_BYTES:
             yield Finding("fault", text, f"Free some space. {remedy}")
         else:
@@ -176,7 +176,7 @@ def check_disk(folder: str) -> Iterator[Finding]:
     free_shared = disk_of("/dev/shm").free
     if free_shared < MIN_FREE_BYTES:
         remedy = "Ray and NCCL need more: give a container --shm-size=8g."
-        yield Finding("warning", f"{amount(free_shared)} free in /dev/shm", remedy)
+        yield Finding("warning", f"{format_bytes(free_shared)} free in /dev/shm", remedy)
 
 
 def probe(topic: str, remedy: str, *arguments: str) -> Iterator[tuple[str, Finding]]:

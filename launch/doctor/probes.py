@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from launch.doctor.checks import Finding, Trial
 from trainer.core.errors import RunError, UserError
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.runtime import gpus
 
@@ -120,8 +120,8 @@ def _check_network(examiners: "Examiners") -> Iterator[Finding]:
     for timing in timings:
         yield Finding(
             "ok",
-            f"{timing.name} of {amount(timing.bytes)} is right, at a bus bandwidth of "
-            f"{amount(timing.bus_bandwidth)}/s (algorithm {amount(timing.algorithm_bandwidth)}/s)",
+            f"{timing.name} of {format_bytes(timing.bytes)} is right, at a bus bandwidth of "
+            f"{format_bytes(timing.bus_bandwidth)}/s (algorithm {format_bytes(timing.algorithm_bandwidth)}/s)",
         )
     if transports:
         yield Finding("ok", f"the transport is {'; '.join(transports)}")

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from launch.init.entries import Member, members_of, shortest_entries
 from launch.init.split_names import REMEDY, named_splits
-from trainer.core.errors import MissingColumn, NotData, UserError
+from trainer.core.errors import MissingColumnError, NotDataError, UserError
 from trainer.data.config import SPLITS
 from trainer.data.discovery.opening import inspect
 from trainer.data.sources.options import ReadOptions, format_by_name
@@ -100,7 +100,7 @@ def _data_among(members: list[Member], options: ReadOptions, labels: Encoder) ->
             try:
                 inspect(member.files[0], options, labels)
                 data.add(member)
-            except NotData:
+            except NotDataError:
                 doubtful.append(member)
     endings = set(map(_ending, data))  # beside train.txt, test.txt is data that has no label
     data.update(member for member in doubtful if _ending(member) in endings)
@@ -151,7 +151,7 @@ def _has_labels(member: Member, options: ReadOptions, labels: Encoder) -> bool:
     try:
         for file in member.files:
             inspect(file, options, labels)
-    except MissingColumn:
+    except MissingColumnError:
         return False
     return True
 

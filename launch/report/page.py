@@ -8,7 +8,7 @@ from pathlib import Path
 from launch.report.charts import bar_chart, line_chart, short
 from launch.report.history import History, Series
 from launch.report.verdict import verdict
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.planner.summary import Rows, table_rows, worker_rows
 
 SHOWN_CHECKPOINTS = 20
@@ -113,7 +113,7 @@ def _checkpoints(history: History) -> str:
         {
             "Step": f"{line['checkpoint/step']:,}",
             "Kind": line["checkpoint/kind"],
-            "Bytes": amount(1e9 * line["checkpoint/gb"]),
+            "Bytes": format_bytes(1e9 * line["checkpoint/gb"]),
             "Pause": f"{line['checkpoint/pause_seconds']:.2f} s",
             "Write": f"{line['checkpoint/write_seconds']:.2f} s",
             "Folder": line.get("checkpoint/path", ""),

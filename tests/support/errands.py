@@ -10,7 +10,7 @@ from actors.cluster import connection, placement
 from actors.cluster.calls import Calls
 from actors.train.worker import THREADS, Worker
 from tests.support.ranks import Ranks
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 
 SECRET = "wJalrXUtnFEMI-not-a-real-key"
 

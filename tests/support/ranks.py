@@ -33,7 +33,7 @@ class Ranks:
         self._processes = []
 
     def run(self, workers, function):
-        """Return function(peers) from each of the first `workers` processes."""
+        """Return function(comm) from each of the first `workers` processes."""
         if not self._processes:
             self._start()
         pipes = self._pipes[:workers]

@@ -21,7 +21,7 @@ from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
 from trainer.embeddings.plan import Machine, Plan
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
 from trainer.monitoring.meter import Report
 from trainer.planner.planner import make_plan
@@ -71,7 +71,7 @@ def plan_for(
 
 def small_segments():
     """With segments of one page, even a few rows reach the disk, and are packed there."""
-    return patch("trainer.embeddings.storage.log.SEGMENT_BYTES", 4096)
+    return patch("trainer.embeddings.storage.disk.log.SEGMENT_BYTES", 4096)
 
 
 def with_host_rows(plan, rows):
@@ -84,7 +84,7 @@ def catalog_of(root, warn=pytest.fail):
 
 def committed(root):
     """List the folders of the whole checkpoints under `root`, oldest first."""
-    return [Path(root, folder_name(manifest.step)) for manifest in catalog_of(root).whole]
+    return [Path(root, folder_name(manifest.step)) for manifest in catalog_of(root).intact]
 
 
 def start_at(checkpoint, resumes=True):
@@ -140,34 +140,34 @@ def run(ranks, workers, config, *stops, plan=None, start=None, scored=False):
     return Outcome(plan, root / folder_name(stop), training, valid, held)
 
 
-def _build(config, plan, splits, start, peers):
+def _build(config, plan, splits, start, comm):
     with small_segments():
-        _process.trainer = Trainer(config, plan, splits, peers, start=start)
+        _process.trainer = Trainer(config, plan, splits, comm, start=start)
 
 
-def _train(stop, evaluates, peers):
+def _train(stop, evaluates, comm):
     trainer = _process.trainer
     return list(trainer.train(stop)), evaluates and trainer.evaluate("valid"), trainer.save_sizes()
 
 
-def _snapshot(order, peers):
+def _snapshot(order, comm):
     return _process.trainer.snapshot(order).written()
 
 
-def _give_up(peers):
+def _give_up(comm):
     tensors = vars(_process).pop("trainer").tables.tensors()
     return {shard: {kind: t.cpu() for kind, t in kinds.items()} for shard, kinds in tensors}
 
 
-def trained_rows(holder, since=Stamp.IN_FULL):
+def trained_rows(store, since=DirtyLevel.IN_FULL):
     """Yield (shard, ids, tensors) on the host. The rows then count as saved."""
-    for shard, ids, tensors, at in holder.take(since):
+    for shard, ids, tensors, at in store.take_dirty(since):
         yield shard, ids.cpu(), {kind: tensor[at].cpu() for kind, tensor in tensors.items()}
 
 
 def learn(trainer, *stops):
     """Return one worker's losses and all its weights and optimizer state, as one flat tensor."""
-    losses = [report.tally.loss for stop in stops for report in trainer.train(stop)]
+    losses = [report.totals.loss for stop in stops for report in trainer.train(stop)]
     return torch.cat([torch.tensor(losses), state_of(trainer)])
 
 

@@ -55,7 +55,7 @@ class Catalog:
         self.folder = folder
         self._warn = warn
         self._write = write or folder.write
-        self.whole: list[Manifest] = []  # oldest first
+        self.intact: list[Manifest] = []  # oldest first
         self.damage: list[str] = []
         # The files of each damaged checkpoint, by its folder. They are kept, as the user may yet
         # put the faulty one back.
@@ -67,14 +67,14 @@ class Catalog:
             if not name.startswith(only):
                 continue
             try:
-                self.whole.append(_decode(folder.read(name), name))
+                self.intact.append(_decode(folder.read(name), name))
             except CorruptCheckpointError as damaged:
                 step_folder = _folder_of(name)
                 if step_folder not in own_folders:
                     continue  # another tool's manifest
                 self._mark_damaged(damaged, {step_folder: set()})
             self._manifests.add(name)
-        self.has_all([file for manifest in self.whole for file in manifest.files], sizes)
+        self.has_all([file for manifest in self.intact for file in manifest.files], sizes)
 
     def has_all(self, files: list[File], sizes: dict[str, int] | None = None) -> bool:
         """Return whether all these files exist, with their right sizes.
@@ -96,12 +96,12 @@ class Catalog:
     def discard(self, damaged: CorruptCheckpointError) -> None:
         """Mark as damaged every checkpoint that needs the file which the error names."""
         lost = {}
-        for manifest in self.whole:
+        for manifest in self.intact:
             files = _file_names(manifest)
             if damaged.args[0] in files:
                 lost[folder_name(manifest.step)] = files
         if lost:
-            self.whole = [other for other in self.whole if folder_name(other.step) not in lost]
+            self.intact = [other for other in self.intact if folder_name(other.step) not in lost]
             self._mark_damaged(damaged, lost)
 
     def newest_folder(self) -> str:
@@ -109,7 +109,7 @@ class Catalog:
 
         These names sort by step, so they can be compared.
         """
-        return folder_name(self.whole[-1].step) if self.whole else ""
+        return folder_name(self.intact[-1].step) if self.intact else ""
 
     def is_newest_damaged(self) -> bool:
         """Return whether a resume would go back to an earlier step than the last one saved."""
@@ -125,18 +125,18 @@ class Catalog:
             raise OSError(errno.EEXIST, "another tool's file has that name. Move it away")
         self._manifests.add(manifest.name)
         self._write(manifest.name, manifest.encode())
-        self.whole = [*(other for other in self.whole if other.step < manifest.step), manifest]
+        self.intact = [*(other for other in self.intact if other.step < manifest.step), manifest]
         newest = folder_name(manifest.step)
         self._damaged = {name: files for name, files in self._damaged.items() if name > newest}
 
     def best(self, metric: str, data: Fingerprints) -> Manifest | None:
         """Return the best checkpoint of those that were validated on the same files as `data`."""
-        comparable = [saved for saved in self.whole if saved.data.get("valid") == data.get("valid")]
+        comparable = [saved for saved in self.intact if saved.data.get("valid") == data.get("valid")]
         return best_of(comparable, metric)
 
     def result(self) -> Manifest:
         """Return the run's model: the newest checkpoint or, under early stopping, the best."""
-        newest = self.whole[-1]
+        newest = self.intact[-1]
         if not newest.config["train"].get("early_stopping"):
             return newest
         return self.best(newest.config["checkpoint"]["best"], newest.data) or newest
@@ -147,13 +147,13 @@ class Catalog:
         While the run `is_saving`, files from the newest checkpoint's step on are spared, as they
         may belong to a save that is not committed yet.
         """
-        best = self.best(config.best, self.whole[-1].data) if self.whole else None
+        best = self.best(config.best, self.intact[-1].data) if self.intact else None
         fallback = self._fallback() if config.keep > 1 else None
-        kept = {saved.step for saved in (*self.whole[-config.keep :], best, fallback) if saved}
-        self.whole = [manifest for manifest in self.whole if manifest.step in kept]
+        kept = {saved.step for saved in (*self.intact[-config.keep :], best, fallback) if saved}
+        self.intact = [manifest for manifest in self.intact if manifest.step in kept]
 
-        needed = {manifest.name for manifest in self.whole}
-        needed.update(*map(_file_names, self.whole), *self._damaged.values())
+        needed = {manifest.name for manifest in self.intact}
+        needed.update(*map(_file_names, self.intact), *self._damaged.values())
         newest = self.newest_folder()
         unneeded = []
         for name in sorted(self.folder.sizes().keys() - needed):
@@ -170,8 +170,8 @@ class Catalog:
 
     def _fallback(self) -> Manifest | None:
         """Return the newest checkpoint that shares no file with the very newest."""
-        for manifest in reversed(self.whole):
-            if first_step(manifest) != first_step(self.whole[-1]):
+        for manifest in reversed(self.intact):
+            if chain_start(manifest) != chain_start(self.intact[-1]):
                 return manifest
         return None
 
@@ -197,7 +197,7 @@ def find_catalog(named: Folder, warn: Callable[[str], None], key: str) -> Catalo
     elif named.is_remote or Path(named.location).is_dir():
         catalogs = (Catalog(folder, warn) for folder in (named / CHECKPOINTS, named))
     for catalog in catalogs:
-        if catalog.whole or catalog.damage:
+        if catalog.intact or catalog.damage:
             return catalog
     raise UserError(
         f"{key}: there is no checkpoint in {named}. Name a run's folder, or the folder "
@@ -210,7 +210,7 @@ def is_checkpoint(folder: Folder) -> bool:
     return bool(re.fullmatch(r"step-\d+", folder.name)) and folder.has(MANIFEST)
 
 
-def first_step(manifest: Manifest) -> int:
+def chain_start(manifest: Manifest) -> int:
     """Return the step of the full save that a checkpoint's chain of deltas starts from.
 
     Checkpoints that differ in it belong to different chains, and share no file.

@@ -88,7 +88,7 @@ def check_config(config: Config, start: RestorePoint) -> None:
         keys += ("data.label",)
     if config.model.name == "transformer":  # it has weights for each position
         keys += tuple(
-            f"features.{glob.escape(name)}.max_length" for name in config.inputs.sequences
+            f"features.{glob.escape(name)}.max_length" for name in config.input_schema.sequences
         )
     differences += _differences(saved, config, keys, ignored=_free_model_keys(saved, config))
     _refuse(start, differences)

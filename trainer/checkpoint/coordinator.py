@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.checkpoint.catalog import Catalog, best_of, first_step, score
+from trainer.checkpoint.catalog import Catalog, best_of, chain_start, score
 from trainer.checkpoint.chain import choose, kept_layers
 from trainer.checkpoint.manifest import Manifest, Progress, SavedTable, folder_name
 from trainer.checkpoint.pruner import Pruner
@@ -23,17 +23,17 @@ from trainer.checkpoint.writer import Written, cannot_save
 from trainer.config import Config
 from trainer.data.fingerprint import Fingerprints
 from trainer.data.splits import Splits
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
 
 
 @dataclass(frozen=True)
-class Save:
+class SaveOrder:
     """The driver's order to the workers: where to write, and which rows."""
 
     folder: Folder
     prefix: str  # unique to this save, as a worker that was given up for lost may still be writing
-    since: Stamp  # the kind of save: the rows with this stamp or a higher one are written
+    since: DirtyLevel  # the kind of save: the rows with this level or a higher one are written
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Pending:
     """A save whose files are being written."""
 
     progress: Progress
-    since: Stamp
+    since: DirtyLevel
     chain: int  # the step of the full save that it builds on
 
 
@@ -73,7 +73,7 @@ class SaveCoordinator:
         # The bytes of each layer of the chain, including the layers of pending saves.
         self._layer_bytes = [sum(chunk.bytes for chunk in layer) for layer in self._layers]
         # The step of the full save that the newest save builds on, committed or not.
-        self._chain = first_step(start.manifest) if start and start.resumes else 0
+        self._chain = chain_start(start.manifest) if start and start.resumes else 0
         # The optimizer steps that the weights had before this run's step 0, after a warm start.
         self._earlier_updates = start.updates(config) - start.step if start else 0
         self.pending: deque[Pending] = deque()
@@ -91,20 +91,20 @@ class SaveCoordinator:
             "config": config.model_dump(mode="json"),
         }
 
-    def begin(self, progress: Progress, sizes: Sequence[Mapping[Stamp, int]]) -> Save:
+    def begin(self, progress: Progress, sizes: Sequence[Mapping[DirtyLevel, int]]) -> SaveOrder:
         """Choose the kind of the next save, queue it, and return the order for the workers.
 
         `sizes` has, for each worker, the bytes that each kind of save would write.
         """
-        total = {stamp: sum(size[stamp] for size in sizes) for stamp in Stamp}
+        total = {level: sum(size[level] for size in sizes) for level in DirtyLevel}
         with self._mutex:
             since = self._choose(progress.step, total)
-            if since == Stamp.IN_FULL:
+            if since == DirtyLevel.IN_FULL:
                 self._chain = progress.step
             self._layer_bytes = [*self._layer_bytes[kept_layers(since)], total[since]]
             self.pending.append(Pending(progress.model_copy(), since, self._chain))
         prefix = f"{folder_name(progress.step)}/{uuid.uuid4().hex[:8]}"
-        return Save(self._catalog.folder, prefix, since)
+        return SaveOrder(self._catalog.folder, prefix, since)
 
     def commit(self, parts: Sequence[Written]) -> Manifest | None:
         """Commit the oldest pending save, given each worker's part.
@@ -168,7 +168,7 @@ class SaveCoordinator:
             "config": self._fixed_fields["config"],
         }
         # A save that is still being written needs no rewrite: its commit will include them.
-        committed = self._catalog.whole
+        committed = self._catalog.intact
         if committed and committed[-1].step == progress.step:
             amended = committed[-1].model_copy(update=changes)
             if amended != committed[-1]:
@@ -177,7 +177,7 @@ class SaveCoordinator:
         with self._mutex:
             self._unamended.popleft()
 
-    def _choose(self, step: int, sizes: Mapping[Stamp, int]) -> Stamp:
+    def _choose(self, step: int, sizes: Mapping[DirtyLevel, int]) -> DirtyLevel:
         """Return the kind of the next save: by the sizes, unless the fallback needs a full one.
 
         The fallback is a checkpoint of another chain, so it survives damage to the newest's files.
@@ -185,11 +185,11 @@ class SaveCoordinator:
         since = choose(self._layer_bytes, sizes, self._config.max_deltas)
         if self._config.keep == 1:
             return since
-        chains = {*map(first_step, self._catalog.whole), *(save.chain for save in self.pending)}
+        chains = {*map(chain_start, self._catalog.intact), *(save.chain for save in self.pending)}
         lacks_fallback = chains <= {self._chain}
         # Merging could keep one chain going for ever, while the fallback stays where it is.
-        is_fallback_old = since == Stamp.IN_DELTA and step >= 2 * self._chain
-        return Stamp.IN_FULL if lacks_fallback or is_fallback_old else since
+        is_fallback_old = since == DirtyLevel.IN_DELTA and step >= 2 * self._chain
+        return DirtyLevel.IN_FULL if lacks_fallback or is_fallback_old else since
 
     def _commit(self, manifest: Manifest, queue: deque[Any]) -> None:
         """Write a manifest, take its save off the queue, and prune.

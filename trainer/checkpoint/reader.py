@@ -119,15 +119,15 @@ def _remedy(checkpoints: Folder, altered: CorruptCheckpointError | None = None) 
     catalog = Catalog(checkpoints, lambda _: None)
     if altered:
         catalog.discard(altered)
-    if not catalog.whole:
+    if not catalog.intact:
         return "No checkpoint is whole. Put that file back, or train again in another run.dir."
-    whole = ", ".join(checkpoints.path(folder_name(m.step)) for m in catalog.whole)
+    whole = ", ".join(checkpoints.path(folder_name(m.step)) for m in catalog.intact)
     remedy = f"Put that file back, or name a checkpoint that is whole: {whole}."
     if catalog.is_newest_damaged():
         # On a finished run, `train` checks only that each file is there and has its size.
         removal = "remove that file and " if altered else ""
         remedy += (
             f" To repair the run, {removal}run its `train` command again, which resumes from "
-            f"step {catalog.whole[-1].step}."
+            f"step {catalog.intact[-1].step}."
         )
     return remedy

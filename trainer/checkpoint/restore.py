@@ -14,7 +14,7 @@ from trainer.checkpoint.manifest import Chunk, Manifest
 from trainer.checkpoint.tensor_file import read_ahead
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import RowStore
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
 
 
@@ -35,7 +35,7 @@ def restore_rows(
     Up to `memory` bytes are read ahead. Without `with_state`, only the weights are restored.
     """
     for number, layer in enumerate(manifest.layers):
-        level = Stamp.IN_DELTA if number else Stamp.IN_FULL
+        level = DirtyLevel.IN_DELTA if number else DirtyLevel.IN_FULL
         needed = list(_needed(manifest, layer, stores, with_state))
         files = read_ahead(folder, [chunk for chunk, _ in needed], memory)
         for (chunk, targets), tensors in zip(needed, files, strict=True):
@@ -74,7 +74,7 @@ def _needed(
 
 
 def _put(
-    target: _Target, chunk: Chunk, ids: Tensor, tensors: dict[str, Tensor], level: Stamp
+    target: _Target, chunk: Chunk, ids: Tensor, tensors: dict[str, Tensor], level: DirtyLevel
 ) -> None:
     """Write the part of a chunk that lies in the target's shard, keeping its other columns."""
     store, shard, share = target

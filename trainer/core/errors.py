@@ -12,11 +12,11 @@ class UserError(ValueError):
     """A mistake in the config, the data or the cluster. The message names it and the remedy."""
 
 
-class NoData(UserError):
+class NoDataError(UserError):
     """There is no file where data should be."""
 
 
-class MissingColumn(UserError):
+class MissingColumnError(UserError):
     """The data lacks a column that is needed. `key` is the config key that names the column."""
 
     def __init__(self, message: str, key: str = "") -> None:
@@ -24,14 +24,14 @@ class MissingColumn(UserError):
         self.key = key
 
 
-class NotData(UserError):
+class NotDataError(UserError):
     """A file is not a table, or lacks most of the columns.
 
     If it lies beside data files, it may be a side file such as a README, which can be skipped.
     """
 
 
-class MissingColumns(MissingColumn, NotData):
+class MissingColumnsError(MissingColumnError, NotDataError):
     """A file lacks most of the columns that are needed."""
 
 

@@ -1,7 +1,7 @@
 """Formats sizes for messages and reports."""
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     """Format a number of bytes in decimal units, as in `1.5 GB`."""
     if size >= 1e12:
         return f"{size / 1e12:,.1f} TB"

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trainer.core.section import Count, NotNegative, Section, Text
 
-Sharding = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
+ShardingType = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
 Tier = Literal["device", "host", "disk"]
 Precision = Literal["fp32", "fp16"]
 # Past this width, FBGEMM's forward kernel gives wrong sums on a GPU. The backward kernel is sound.
@@ -49,7 +49,7 @@ class TableConfig(Section):
     """Rows start uniform between minus and plus this."""
     precision: Precision = "fp32"
     """The [type](../guides/training.md#narrow-types) of its weights."""
-    sharding: Literal["auto", Sharding] = "auto"
+    sharding: Literal["auto", ShardingType] = "auto"
     """How it is [cut](../internals/architecture.md#sharding)."""
     storage: Literal["auto", Tier] = "auto"
     """Its [tier](../guides/large-tables.md)."""

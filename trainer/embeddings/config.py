@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.core.schema import Schema
 from trainer.core.section import Positive, Section, Text
 

@@ -7,10 +7,11 @@ plan.json. A `worker` is a rank.
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from trainer.core.schema import Sharding, Tier
+from trainer.core.schema import ShardingType, Tier
 
 
 def padded(width: int) -> int:
@@ -32,7 +33,7 @@ class Shard:
 class TablePlan:
     """How one table is sharded, and the tier of all its shards."""
 
-    sharding: Sharding
+    sharding: ShardingType
     shards: tuple[Shard, ...]  # by row and then by column; under data_parallel, the replicas
     storage: Tier = "device"
 
@@ -112,7 +113,7 @@ class Plan:
         return any(cache.storage == "disk" for cache in self.caches)
 
     @property
-    def shardings(self) -> Counter[Sharding]:
+    def shardings(self) -> Counter[ShardingType]:
         """The number of tables of each sharding type."""
         return Counter(table.sharding for table in self.tables.values())
 
@@ -153,3 +154,14 @@ class Plan:
             "tables": {name: table(name, placed) for name, placed in self.tables.items()},
             "caches": list(map(cache, self.caches)),
         }
+
+
+def as_ranges(numbers: Iterable[int]) -> list[range]:
+    """Join consecutive numbers into ranges: [3, 4, 5, 0] gives [range(3, 6), range(0, 1)]."""
+    ranges: list[range] = []
+    for number in numbers:
+        if ranges and ranges[-1].stop == number:
+            ranges[-1] = range(ranges[-1].start, number + 1)
+        else:
+            ranges.append(range(number, number + 1))
+    return ranges

@@ -19,8 +19,7 @@ from trainer.data.transforms.normalize import LIMIT
 from trainer.export.model import write_model
 from trainer.export.tables import Precision, write_table
 from trainer.export.vectors import write_vectors
-from trainer.inference.placement import TableBytes
-from trainer.inference.tables import TrainedRows, load
+from trainer.inference.memory_model import table_bytes
 from trainer.ops.initializer import table_key
 from trainer.tasks.build import build_task
 
@@ -44,10 +43,10 @@ def write_export(
     model = write_model(saved, folder / MODEL)
     tables = {}
     for name, table in saved.config.tables.items():
-        sizes = TableBytes(saved, name)
+        sizes = table_bytes(saved, name)
         stem = quote(name, safe="")
-        stored = TrainedRows(saved, name, str(folder) if sizes.stored > ram else None)
-        load(saved, {name: [stored]})
+        stored = saved.sparse_store(name, str(folder) if sizes.stored > ram else None)
+        saved.restore([stored])
         file_precision = precision or table.precision
         files = write_table(stored, name, table, sizes.is_worth_whole, file_precision, folder)
         # With this key, a server computes the initial value of any row that is not in the files.

@@ -11,7 +11,7 @@ from trainer.checkpoint.tensor_file import FileLayout
 from trainer.core.errors import UserError
 from trainer.core.schema import TableConfig
 from trainer.embeddings.tables.row_layout import DTYPES
-from trainer.inference.tables import TrainedRows
+from trainer.embeddings.storage.sparse import SparseStore
 
 Precision = Literal["fp32", "fp16", "int8"]
 
@@ -19,7 +19,7 @@ CHUNK_VALUES = 2**25  # the most weights in one file
 
 
 def write_table(
-    stored: TrainedRows,
+    stored: SparseStore,
     name: str,
     table: TableConfig,
     whole: bool,

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import torch
 
 from trainer.config import Config
-from trainer.core.errors import MissingColumn, UserError
+from trainer.core.errors import MissingColumnError, UserError
 from trainer.core.hashing import hash_rows, text_keys
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.discovery.listing import Listed
@@ -22,7 +22,7 @@ from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_keys, feature_values
 from trainer.inference.columns import keeping
-from trainer.inference.tables import TrainedRows
+from trainer.embeddings.storage.sparse import SparseStore
 
 GROUP_VALUES = 2**24  # the most weights in one row group
 
@@ -30,7 +30,7 @@ GROUP_VALUES = 2**24  # the most weights in one row group
 _KEYED = pa.schema([("key", pa.int64()), ("text", pa.large_string())])
 
 
-def write_vectors(stored: TrainedRows, dim: int, ids: pa.Table | None, path: Path) -> None:
+def write_vectors(stored: SparseStore, dim: int, ids: pa.Table | None, path: Path) -> None:
     """Write the embeddings of `ids`, from `distinct_ids`, or else of every trained row."""
     wanted = pa.table({"row": stored.ids().numpy()}) if ids is None else ids
     vector = pa.list_(pa.float32(), dim)
@@ -79,7 +79,7 @@ def _ids_in(
         encoder = Encoder(labels=(), dense=(), features=((column, unweighted, table),))
         try:
             file = inspect(listed, options, encoder)
-        except MissingColumn as error:
+        except MissingColumnError as error:
             missing.append(error)
             continue
         if not file:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.core.schema import FeatureConfig
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.sharding.layout import ColumnSlice, Lookup, column_block

@@ -7,7 +7,7 @@ import torch
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
-from trainer.core.ranges import local_batch_size
+from trainer.core.sections.train import local_batch_size
 from trainer.inference.options import Options
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
@@ -38,7 +38,7 @@ def explain_gpus(options: Options, key: str, warn: Callable[[str], None]) -> Non
     """Say which of this machine's GPUs cannot be used. `key` is the user's name for the device."""
     if options.device != "cpu":
         found = gpus.survey()
-        gpus.explain(len(found.usable), found.faults, key if options.uses_gpu(0) else None, warn)
+        gpus.report_unusable(len(found.usable), found.faults, key if options.uses_gpu(0) else None, warn)
 
 
 def devices_here(options: Options) -> list[torch.device]:

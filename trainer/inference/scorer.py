@@ -27,7 +27,7 @@ from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import InlineLane, Lane, make_lane
 from trainer.pipeline.schedule import LaneSpec
 from trainer.runtime.gpus import missing_build_tool
-from trainer.runtime.memory_stats import node_ram, settle
+from trainer.runtime.memory_stats import node_ram, synchronize_and_release
 
 CPU = torch.device("cpu")
 
@@ -70,7 +70,7 @@ class Scorer:
                 self.dense.capture(self.batch_size)
         for device in reversed(devices):
             connect(device, self.device)
-            settle(device)
+            synchronize_and_release(device)
         self._lanes: dict[LaneSpec, Lane] = {}
         self._make_lane = lambda spec: make_lane(spec, devices[spec.device])
         self._process = os.getpid()

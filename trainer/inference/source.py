@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.core.ranges import as_ranges
+from trainer.embeddings.plan import as_ranges
 from trainer.data.batch import Batch
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.sharding.layout import Lookup

@@ -18,7 +18,7 @@ from torch import Tensor
 from trainer.data.batch import Batch
 from trainer.monitoring.divergence import StepLosses
 from trainer.pipeline.trace import Times
-from trainer.runtime.memory_stats import Usage
+from trainer.runtime.memory_stats import MemoryUsage
 from trainer.tasks.task import MetricState, Scored, Task, joined
 
 MAX_PENDING_ROWS = 2**20  # samples that may collect before the meter's thread gets them
@@ -33,7 +33,7 @@ class Report:
     metric_states: Sequence[MetricState]  # of each label
     diverged_at: int | None  # the first step whose loss was not finite
     step_losses: StepLosses | None  # of each step, in training
-    memory: Usage
+    memory: MemoryUsage
     tiers: Counter[str]  # what `tier_metrics` reads; empty if all tables are on the device
     times: list[Times]  # each worker's, in training
 
@@ -57,7 +57,7 @@ class Report:
         )
 
     @property
-    def tally(self) -> MetricState:
+    def totals(self) -> MetricState:
         """The first label's metric state. Its `rows` and its `weight` are those of every label."""
         return self.metric_states[0]
 
@@ -70,7 +70,7 @@ class Report:
 
     def loss(self, weights: Sequence[float]) -> float | None:
         """Return the labels' mean losses, added up by these weights. None without samples."""
-        total = self.tally.weight
+        total = self.totals.weight
         pairs = zip(weights, self.metric_states, strict=True)
         return sum(weight * state.loss for weight, state in pairs) / total if total else None
 
@@ -118,7 +118,7 @@ class Meter:
         seconds = now - self._since
         self._since = now
         self._flush()
-        memory = Usage.read(self._device)
+        memory = MemoryUsage.read(self._device)
         tiers = self.tiers
         self.tiers = Counter()
         return self._thread.submit(
@@ -148,7 +148,7 @@ class Meter:
         self,
         step: int,
         seconds: float,
-        memory: Usage,
+        memory: MemoryUsage,
         tiers: Counter[str],
         times: list[Times],
         accumulating: Future[None] | None,

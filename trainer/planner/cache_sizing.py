@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from trainer.core.errors import UserError
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.embeddings.plan import CachePlan, Machine, Shard, TablePlan
 from trainer.embeddings.tables.fbgemm_backend import group_key
 from trainer.planner.budget import Budget
@@ -25,7 +25,7 @@ def device_caches(
     With 0 allowed, these are the smallest caches that can hold the batches in flight.
     """
     tables = footprint.config.tables
-    unpooled = footprint.config.inputs.unpooled
+    unpooled = footprint.config.input_schema.unpooled
     plans = [stored[name] for name in tables if name in stored]  # in the config's order
     shards = [shard for plan in plans for shard in plan.shards if shard.worker == worker]
     rows = {s: min(tables[s.table].cache_rows or 0, len(s.rows)) for s in shards}
@@ -88,7 +88,7 @@ def size_caches(
             raise UserError(_short_of_ram(footprint, node_caches, budget.spare_ram(node, resident)))
         if needed > allowed:
             warnings.append(
-                f"storage.host_gb: a node's tiers take {amount(needed)}, not {amount(allowed)}, "
+                f"storage.host_gb: a node's tiers take {format_bytes(needed)}, not {format_bytes(allowed)}, "
                 "with their buffers and the rows in flight. That leaves no host cache. Raise it."
             )
         caches += _with_host_caches(footprint, node_caches, allowed - needed)
@@ -133,9 +133,9 @@ def _short_of_ram(footprint: Footprint, caches: list[CachePlan], spare: int) -> 
     if largest.storage == "host":
         remedy = f"Set tables.{name}.storage=disk"
     return (
-        f"The model does not fit. A node's tiers need {amount(_host_bytes(footprint, caches))} of "
-        f"RAM, and it can spare {amount(spare)}. The largest part is for tables.{name}: "
-        f"{amount(_host_bytes(footprint, [largest]))}. {remedy}; or add nodes."
+        f"The model does not fit. A node's tiers need {format_bytes(_host_bytes(footprint, caches))} of "
+        f"RAM, and it can spare {format_bytes(spare)}. The largest part is for tables.{name}: "
+        f"{format_bytes(_host_bytes(footprint, [largest]))}. {remedy}; or add nodes."
     )
 
 
@@ -146,8 +146,8 @@ def _disk_warnings(footprint: Footprint, machine: Machine, caches: list[CachePla
     nominal = footprint.stored(shards)
     if 2 * nominal > machine.node_disk:  # up to half of a log is dead records
         warnings.append(
-            f"{names}: if every row were touched, a node would keep {amount(nominal)}, in up to "
-            f"twice that space. storage.dir has {amount(machine.node_disk)} free."
+            f"{names}: if every row were touched, a node would keep {format_bytes(nominal)}, in up to "
+            f"twice that space. storage.dir has {format_bytes(machine.node_disk)} free."
         )
     if shards and machine.file_system in ("tmpfs", "ramfs"):
         warnings.append(

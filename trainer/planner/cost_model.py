@@ -14,7 +14,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.config import Config
-from trainer.core.ranges import local_batch_size
+from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.plan import Machine, Plan, node_size, padded
 from trainer.embeddings.sharding.assemble import dtype_of_sums
 from trainer.models.build import BUILT_IN, blank_batch, build_model, shapes_of, try_out
@@ -94,7 +94,7 @@ def step_traffic(
     workers = len(plan.machines)
     batch = local_batch_size(config.train.batch_size, workers)
     local_size = node_size(plan.machines)
-    unpooled = set(config.inputs.unpooled)
+    unpooled = set(config.input_schema.unpooled)
     features_of = Counter(feature.table for feature in config.features.values())
     ids_of = dict.fromkeys(config.tables, 0.0)
     for name, feature in config.features.items():

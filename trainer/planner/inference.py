@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainer.core.errors import UserError
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.core.schema import Precision, Tier
 from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.row_layout import DTYPES
@@ -110,6 +110,6 @@ def _split_columns(size: TableBytes, free: Sequence[int]) -> dict[int, range] | 
 
 def _too_large(name: str, needed: int, left: int, tier: Tier) -> UserError:
     return UserError(
-        f"storage: the table {name!r} needs {amount(needed)} of {tier} memory, and "
-        f"{amount(max(left, 0))} is left. Leave its tier open, or choose disk."
+        f"storage: the table {name!r} needs {format_bytes(needed)} of {tier} memory, and "
+        f"{format_bytes(max(left, 0))} is left. Leave its tier open, or choose disk."
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from trainer.config import Config
-from trainer.core.ranges import local_batch_size
+from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.plan import CachePlan, Shard, padded
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
@@ -68,7 +68,7 @@ class Footprint:
         unpooled_floats = sum(
             self.bag_lengths[column] * padded(config.tables[feature.table].dim)
             for column, feature in config.features.items()
-            if feature.table in config.inputs.unpooled
+            if feature.table in config.input_schema.unpooled
         )
         replicas = [t for t in config.tables.values() if t.sharding == "data_parallel"]
         sequence_values = sum(map(prod, shapes.sequences.values()))
@@ -91,7 +91,7 @@ class Footprint:
         return self.row_layout(shard).bytes + 8
 
     def host_index(self, rows: int) -> int:
-        """Return what the device keeps for a host table: each row's index and its dirty stamp."""
+        """Return what the device keeps for a host table: each row's index and its dirty level."""
         return rows * (index_type(rows).itemsize + 1)
 
     def on_device(self, cache: CachePlan) -> int:

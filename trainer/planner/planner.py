@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.embeddings.plan import CachePlan, Machine, Needs, Plan
 from trainer.planner.budget import Budget
 from trainer.planner.cache_sizing import device_caches, size_caches, store_bytes
@@ -105,7 +105,7 @@ def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) 
         remedy = f"A data_parallel table needs five times its size: set tables.{name}.sharding=auto"
     elif budget.step > min(usable, sum(sizes.values())):
         remedy = "Lower train.batch_size, or make the model smaller"
-        if footprint.config.inputs.sequences:
+        if footprint.config.input_schema.sequences:
             remedy += ", or the sequences' max_length"
     elif name in resident:
         remedy = f"Set tables.{name}.storage to auto, host or disk"
@@ -117,8 +117,8 @@ def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) 
         remedy = f"Lower tables.{name}.cache_rows, or train.batch_size"
     each = f"Each of {workers} workers" if workers > 1 else "The worker"
     return (
-        f"The model does not fit. {each} may use {amount(usable)} of its device's memory, and "
-        f"needs {amount(budget.step)} for a step. With optimizer state, the tables and caches on "
-        f"the devices need {amount(sum(sizes.values()))}. The largest part is for tables.{name}: "
-        f"{amount(sizes[name])}. {remedy}; or add machines."
+        f"The model does not fit. {each} may use {format_bytes(usable)} of its device's memory, and "
+        f"needs {format_bytes(budget.step)} for a step. With optimizer state, the tables and caches on "
+        f"the devices need {format_bytes(sum(sizes.values()))}. The largest part is for tables.{name}: "
+        f"{format_bytes(sizes[name])}. {remedy}; or add machines."
     )

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainer.config import Config
-from trainer.core.formatting import amount
-from trainer.core.ranges import as_ranges
+from trainer.core.formatting import format_bytes
+from trainer.embeddings.plan import as_ranges
 from trainer.embeddings.plan import Plan
 from trainer.planner.cost_model import all_reduce_load, all_to_all_load, step_traffic
 
@@ -24,7 +24,7 @@ def table_rows(plan: dict[str, Any]) -> Rows:
             "Dim": str(table["shards"][-1]["columns"][1]),
             "Sharding": table["sharding"],
             "Tier": table["storage"],
-            "Bytes": amount(table["bytes"]),
+            "Bytes": format_bytes(table["bytes"]),
             "Workers": _ranges(shard["worker"] for shard in table["shards"]),
         }
         for name, table in plan["tables"].items()
@@ -41,9 +41,9 @@ def worker_rows(plan: dict[str, Any]) -> Rows:
         needs = worker["needs"]
         on_gpu = worker["device"] == "cuda"
         ram = needs["ram"] + needs["device"] * (not on_gpu)
-        row = {"GPU": f"{amount(needs['device'])} of {amount(worker['memory'])}"} if on_gpu else {}
-        row["RAM"] = f"{amount(ram)} of {amount(worker['node_memory'])}"
-        row["Disk"] = f"{amount(needs['disk'])} of {amount(worker['node_disk'])}"
+        row = {"GPU": f"{format_bytes(needs['device'])} of {format_bytes(worker['memory'])}"} if on_gpu else {}
+        row["RAM"] = f"{format_bytes(ram)} of {format_bytes(worker['node_memory'])}"
+        row["Disk"] = f"{format_bytes(needs['disk'])} of {format_bytes(worker['node_disk'])}"
         alike.setdefault(tuple(row.items()), []).append(rank)
     return [{"Workers": _ranges(workers), **dict(row)} for row, workers in alike.items()]
 
@@ -66,8 +66,8 @@ def traffic_rows(config: Config, plan: Plan, bag_lengths: Mapping[str, float]) -
     return [
         {
             "Busiest worker, each step": exchange,
-            "Within its node": amount(load.within_node),
-            "Between nodes": amount(load.between_nodes),
+            "Within its node": format_bytes(load.within_node),
+            "Between nodes": format_bytes(load.between_nodes),
         }
         for exchange, load in loads.items()
     ]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from trainer.core.errors import UserError
-from trainer.core.formatting import amount
+from trainer.core.formatting import format_bytes
 from trainer.embeddings.plan import TablePlan, node_size
 from trainer.planner.budget import Budget
 from trainer.planner.cache_sizing import CACHED_SHARE
@@ -101,9 +101,9 @@ def _host_shortage(
             ram = budget.machines[workers[0]].node_memory
             could_rise = needed - left + allowed <= budget.spare_ram(node, resident)
             return (
-                f"tables.{name}: with optimizer state it needs {amount(needed)} of a node's host "
-                f"memory, and {amount(left)} is left of the {amount(allowed)} that tiers may take; "
-                f"the node has {amount(ram)}. Set tables.{name}.storage=disk, or "
+                f"tables.{name}: with optimizer state it needs {format_bytes(needed)} of a node's host "
+                f"memory, and {format_bytes(left)} is left of the {format_bytes(allowed)} that tiers may take; "
+                f"the node has {format_bytes(ram)}. Set tables.{name}.storage=disk, or "
                 f"{'raise storage.host_gb' if could_rise else 'add nodes'}."
             )
     return None

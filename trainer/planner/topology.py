@@ -2,7 +2,7 @@
 
 import torch
 
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.embeddings.plan import Machine
 from trainer.io.disks import disk_of
 from trainer.runtime.memory_stats import node_ram

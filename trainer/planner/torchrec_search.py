@@ -38,8 +38,8 @@ from torchrec.distributed.types import ParameterSharding
 from torchrec.optim import RowWiseAdagrad
 
 from trainer.config import Config
-from trainer.core.ranges import local_batch_size
-from trainer.core.schema import Sharding, TableConfig
+from trainer.core.sections.train import local_batch_size
+from trainer.core.schema import ShardingType, TableConfig
 from trainer.embeddings.plan import Machine, Shard, TablePlan, node_size, padded
 
 # Every step all-reduces the whole of a data-parallel table, so `auto` replicates only small ones.
@@ -65,7 +65,7 @@ class _AllShardingTypes:
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         """Offer every type. TorchRec hides the row-wise ones on CPU, and one from sequences."""
-        return list(get_args(Sharding))
+        return list(get_args(ShardingType))
 
 
 class _BagSharder(_AllShardingTypes, EmbeddingBagCollectionSharder):
@@ -79,7 +79,7 @@ class _SequenceSharder(_AllShardingTypes, EmbeddingCollectionSharder):
 class _Enumerator(EmbeddingEnumerator):
     def _filter_sharding_types(self, *arguments: Any) -> list[str]:
         """Sort them. TorchRec takes them from a set, whose order would break ties by chance."""
-        return sorted(super()._filter_sharding_types(*arguments), key=get_args(Sharding).index)
+        return sorted(super()._filter_sharding_types(*arguments), key=get_args(ShardingType).index)
 
 
 def shard_on_devices(
@@ -187,7 +187,7 @@ def _meta_model(config: Config, aliases: dict[str, str]) -> torch.nn.ModuleList:
         )
 
     meta = torch.device("meta")
-    unpooled = [name for name in config.inputs.unpooled if name in aliases]
+    unpooled = [name for name in config.input_schema.unpooled if name in aliases]
     model = torch.nn.ModuleList(
         EmbeddingCollection([table_config(EmbeddingConfig, name)], meta) for name in unpooled
     )

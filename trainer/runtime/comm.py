@@ -61,41 +61,41 @@ class Communicator:
             return values
         sent = values.bfloat16() if in_bf16 else values
         received = sent.new_empty(sum(receive))
-        with exchanging():
+        with detecting_lost_peers():
             dist.all_to_all_single(received, sent, receive, send, self.group)
         return received.to(values.dtype)
 
     def all_reduce(self, values: Tensor) -> None:
         """Sum over the workers, in place."""
         if self.size > 1:
-            with exchanging():
+            with detecting_lost_peers():
                 dist.all_reduce(values, group=self.group)
 
-    def first(self, values: Tensor) -> Tensor:
+    def broadcast(self, values: Tensor) -> Tensor:
         """Broadcast rank 0's tensor, of any type and layout, and return it. `values` is kept."""
         if self.size == 1 or not values.numel():
             return values
         copy = values.clone(memory_format=torch.contiguous_format)
-        with exchanging():
+        with detecting_lost_peers():
             dist.broadcast(copy.view(-1).view(torch.uint8), group=self.group, group_src=0)
         return copy
 
 
 @contextmanager
-def exchanging() -> Iterator[None]:
+def detecting_lost_peers() -> Iterator[None]:
     """Raise `WorkerLostError` if a peer has gone. Any other error is ours, and stays as it is."""
     try:
         yield
     except RuntimeError as error:
         is_rendezvous = isinstance(error, dist.DistNetworkError | dist.DistStoreError)
-        if not (is_rendezvous or tells_of_lost_peer(str(error))):
+        if not (is_rendezvous or is_lost_peer_message(str(error))):
             raise
         raise WorkerLostError(
             f"An exchange between workers failed: {without_frames(str(error))}"
         ) from error
 
 
-def tells_of_lost_peer(message: str) -> bool:
+def is_lost_peer_message(message: str) -> bool:
     """Return whether an error's message means that a peer has gone.
 
     Its type does not tell: Gloo raises RuntimeError for everything, and NCCL DistBackendError.

@@ -24,7 +24,7 @@ from trainer.core.errors import UserError
 SUPPORTED = "8.x, 9.0 and 10.0"
 LEAST_CUDA = 13
 LEAST_DRIVER = 580  # the first with that CUDA
-ASK_SECONDS = 120  # how long the driver may take to answer
+QUERY_SECONDS = 120  # how long the driver may take to answer
 
 _LIBRARY = "libcuda.so.1"
 _NO_DEVICE_ERRORS = 34, 100  # the toolkit's stub library, and a driver with no visible GPU
@@ -101,7 +101,7 @@ def _query_driver_in_child() -> dict[str, Any]:
         "from trainer.runtime import gpus; print(json.dumps(gpus._query_driver()))"
     )
     command = [sys.executable, "-I", "-S", "-c", program, str(Path(__file__).parents[2])]
-    done = subprocess.run(command, capture_output=True, timeout=ASK_SECONDS, check=True)
+    done = subprocess.run(command, capture_output=True, timeout=QUERY_SECONDS, check=True)
     return dict(json.loads(done.stdout))
 
 
@@ -139,7 +139,7 @@ def _query_driver() -> dict[str, Any]:
     return {"cuda": query_int(cuda.cuDriverGetVersion) // 1000, "gpus": gpus}
 
 
-def explain(
+def report_unusable(
     usable: int, faults: Sequence[str], demanded_by: str | None, warn: Callable[[str], None]
 ) -> None:
     """Warn of the GPUs that stay idle, given the number of usable ones and the others' faults.

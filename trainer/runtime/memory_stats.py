@@ -1,6 +1,6 @@
 """A worker's memory: how much it uses, how much its node allows, and when it is given back.
 
-`Usage` feeds the `memory/` metrics, and `node_ram` gives the planner its budget.
+`MemoryUsage` feeds the `memory/` metrics, and `node_ram` gives the planner its budget.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ _M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
-class Usage:
+class MemoryUsage:
     """Bytes in use on one worker. A CPU worker has only `resident`.
 
     Adding two gives the larger of each size, and the sum of their retries.
@@ -48,8 +48,8 @@ class Usage:
         reserved = stats["reserved_bytes.all.peak"]
         return cls(resident, allocated, reserved, stats["num_alloc_retries"])
 
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
+    def __add__(self, other: "MemoryUsage") -> "MemoryUsage":
+        return MemoryUsage(
             max(self.resident, other.resident),
             self.allocated and max(self.allocated, other.allocated or 0),
             self.reserved and max(self.reserved, other.reserved or 0),
@@ -130,7 +130,7 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, size)
 
 
-def settle(device: torch.device) -> None:
+def synchronize_and_release(device: torch.device) -> None:
     """Wait for the device, release its cached memory, and reset its peaks.
 
     Call this after work outside the pipeline. The pipeline's streams do not wait for that work, and

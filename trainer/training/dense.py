@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.core.ranges import local_batch_size
+from trainer.core.sections.train import local_batch_size
 from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
 from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
@@ -141,7 +141,7 @@ class Dense:
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with rank 0's."""
         for tensor in tensors:
-            tensor.data.copy_(self._comm.first(tensor.data))
+            tensor.data.copy_(self._comm.broadcast(tensor.data))
         if self._comm.device.type != "cpu":  # lanes do not wait for work issued outside them
             torch.accelerator.synchronize(self._comm.device)
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from trainer.core.optimizer_config import DenseOptimizerConfig
+from trainer.core.sections.optimizer import DenseOptimizerConfig
 
 ALIGNMENT = 64  # floats; matrix products are slow on weights that start anywhere
 ADAMW_DECAY = 0.01

@@ -4,7 +4,7 @@ In each tick the host issues the rows from top to bottom, each for the batch tha
 The stages are in `stages` and `tier_stages`. Evaluation runs those rows for which it has stages.
 """
 
-from trainer.config import TrainConfig
+from trainer.core.sections.train import TrainConfig
 from trainer.pipeline.schedule import LaneKind, LaneSpec, Row, Schedule
 from trainer.pipeline.stage import Stage
 from trainer.training.stages import TRAINING

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainer.embeddings.sharding.collection import AllBags
 from trainer.embeddings.storage.caches import AllMoves
-from trainer.embeddings.storage.disk import Fetched, Found
+from trainer.embeddings.storage.disk.store import Fetched, Found
 from trainer.pipeline.clock import Moment, now
 from trainer.pipeline.stage import Pool, Stage, State, stage
 from trainer.training.stages import RESULTS, SHARDS, StepContext, look_up

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoint.coordinator import Save
+from trainer.checkpoint.coordinator import SaveOrder
 from trainer.checkpoint.restore import restore_rows
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.rng import random_state, seed_generators, set_random_state
@@ -20,12 +20,12 @@ from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.tensor_file import read_file
 from trainer.checkpoint.writer import Snapshot
 from trainer.config import Config
-from trainer.core.optimizer_config import ScheduleConfig
+from trainer.core.sections.optimizer import ScheduleConfig
 from trainer.data.batch import Batch
 from trainer.data.loader.loader import LoaderFactory
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.monitoring.divergence import StepLosses, batches_to_rescore
 from trainer.monitoring.meter import Meter, Report
 from trainer.pipeline.clock import Moment, seconds_between
@@ -35,7 +35,7 @@ from trainer.pipeline.schedule import LaneSpec, Schedule
 from trainer.pipeline.stage import Stage
 from trainer.pipeline.timer import Stopwatch
 from trainer.runtime.comm import Communicator
-from trainer.runtime.memory_stats import settle
+from trainer.runtime.memory_stats import synchronize_and_release
 from trainer.tasks.build import build_task
 from trainer.training.dense import Dense
 from trainer.training.schedules import SYNC, batches_held, rows_for, schedule_for, with_tiers
@@ -71,15 +71,15 @@ class Trainer:
         seeded = start.seeded(config) if start else config
         self.tables = ShardedEmbeddings(seeded.embedding_spec, plan, comm, self._depth)
         # Free what initialising the rows took, or the dense weights would pin those blocks.
-        settle(comm.device)
+        synchronize_and_release(comm.device)
         self._loader = loaders.training_loader(config.data_spec, comm)
         epoch_steps = self._loader.epoch_steps
         last_step = config.train.epochs * epoch_steps
         dense_rates = config.optimizer.dense.rates(self.step, last_step)
         self.dense = Dense(config, self._task, comm, dense_rates)
         if config.optimizer.sparse.schedule != ScheduleConfig():
-            for kernel in self.tables.kernels:
-                kernel.follow(config.optimizer.sparse.rates(self.step, last_step))
+            for backend in self.tables.backends:
+                backend.follow(config.optimizer.sparse.rates(self.step, last_step))
         # A user's model may hold infinities by design, as an attention mask does.
         self._unbounded = {n for n, t in self.dense.tensors().items() if not t.isfinite().all()}
         rescored = batches_to_rescore(config.train.batch_size)
@@ -88,7 +88,7 @@ class Trainer:
         self._staging.wait_until_made()
         if start:
             self._restore(start)
-        settle(comm.device)
+        synchronize_and_release(comm.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.
         self._lanes = cache(lambda spec: make_lane(spec, comm.device))
 
@@ -146,21 +146,21 @@ class Trainer:
         assert report.step_losses
         return report.step_losses
 
-    def save_sizes(self) -> dict[Stamp, int]:
-        """Return the bytes of this worker's rows in a checkpoint, for each `Save.since`."""
-        sizes = [holder.sizes() for holder in self.tables.to_save]
-        return {since: sum(size[since] for size in sizes) for since in Stamp}
+    def save_sizes(self) -> dict[DirtyLevel, int]:
+        """Return the bytes of this worker's rows in a checkpoint, for each `SaveOrder.since`."""
+        sizes = [store.dirty_bytes() for store in self.tables.saved_stores]
+        return {since: sum(size[since] for size in sizes) for since in DirtyLevel}
 
-    def snapshot(self, save: Save) -> Snapshot:
+    def snapshot(self, save: SaveOrder) -> Snapshot:
         """Copy out this worker's part of a checkpoint. Training may go on while it is written."""
         snapshot = Snapshot(self._staging, save.folder, f"{save.prefix}-{self._comm.rank}")
         snapshot.add_tensors("random", random_state(self._comm.device))
         if self._comm.rank == 0:
             snapshot.add_tensors("dense", self.dense.tensors(), self._unbounded)
-        for holder in self.tables.to_save:
-            for rows in holder.take(save.since):
+        for store in self.tables.saved_stores:
+            for rows in store.take_dirty(save.since):
                 snapshot.add_rows(rows)
-        settle(self._comm.device)
+        synchronize_and_release(self._comm.device)
         return snapshot
 
     def _score(
@@ -182,9 +182,9 @@ class Trainer:
         dense = read_file(folder, manifest.dense)
         self.dense.load(dense, start.keeps_state(self._config, "dense"), start.resumes)
         with_state = start.keeps_state(self._config, "sparse")
-        restore_rows(folder, manifest, self.tables.holders, with_state, self._staging.size)
-        for kernel in self.tables.kernels:
-            kernel.set_updates(start.updates(self._config))
+        restore_rows(folder, manifest, self.tables.stores, with_state, self._staging.size)
+        for backend in self.tables.backends:
+            backend.set_updates(start.updates(self._config))
         if start.resumes and len(manifest.random) == comm.size:
             set_random_state(read_file(folder, manifest.random[comm.rank]), comm.device)
 
@@ -208,7 +208,7 @@ class Trainer:
 
     def _report(self, meter: Meter) -> Future[Report]:
         if self._plan.caches:
-            meter.tiers.update(self.tables.caches.levels())
+            meter.tiers.update(self.tables.caches.gauges())
         return meter.report(self.step, [self._stopwatch.take()])
 
     def _traffic(self, idle_at: Moment, ready_at: Moment, *counts: Any) -> Counter[str]:

@@ -15,7 +15,7 @@ RESOLVE = """
     import json
     from actors.cluster import connection
     from actors.cluster import placement
-    from trainer.config import ClusterConfig
+    from trainer.core.sections.cluster import ClusterConfig
 
     found = []
     with connection.connect(ClusterConfig()):

@@ -9,7 +9,7 @@ from actors.cluster.failures import FailureKind, classify_death, classify_except
 from actors.cluster.log_files import read_tails
 from trainer.core.errors import WorkerLostError
 from trainer.io.masking import mask_credentials
-from trainer.runtime.comm import exchanging
+from trainer.runtime.comm import detecting_lost_peers
 
 GLOO = "/pytorch/third_party/gloo/gloo"
 FRAMES = "Exception raised from check at /pytorch/NCCLUtils.cpp:1 (most recent call first):\n" + (
@@ -66,7 +66,7 @@ HARDWARE = [
 
 
 def raised_in_exchange(error):
-    with pytest.raises(RuntimeError) as caught, exchanging():
+    with pytest.raises(RuntimeError) as caught, detecting_lost_peers():
         raise error
     trace = f'Traceback (most recent call last):\n  File "model.py", line 7\n{caught.value}'
     return classify_exception("Worker", 3, RayTaskError("train", trace, caught.value))

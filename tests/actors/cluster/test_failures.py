@@ -24,7 +24,7 @@ from actors.train.worker_group import Workers
 from tests.support.errands import SECRET, driver_process, embedded, joined_workers
 from tests.support.samples import click_config, clicks, files_at, write_clicks
 from tests.support.scoring import Trained
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.core import stalls
 from trainer.core.errors import RunError, WorkerLostError
 from trainer.data.transforms.encoder import Encoder
@@ -55,9 +55,9 @@ def failure_in(calls, function):
     return failure_of(calls, lambda: calls.each("run", function))
 
 
-def all_reduce(peers, size=100):
-    values = torch.ones(size, device=peers.device)
-    peers.all_reduce(values)
+def all_reduce(comm, size=100):
+    values = torch.ones(size, device=comm.device)
+    comm.all_reduce(values)
     return values.sum().item()
 
 
@@ -65,13 +65,13 @@ def all_reduce(peers, size=100):
 def test_program_error_in_a_collective_is_not_a_lost_worker_and_keeps_its_traceback(
     in_driver, device
 ):
-    def wrong_splits(peers):
-        peers.all_to_all(torch.ones(4, device=peers.device), [2, 3], [2, 2])
+    def wrong_splits(comm):
+        comm.all_to_all(torch.ones(4, device=comm.device), [2, 3], [2, 2])
 
-    def out_of_memory(peers):
-        if peers.rank == 1:
-            torch.empty(2**46, device=peers.device)
-        all_reduce(peers)
+    def out_of_memory(comm):
+        if comm.rank == 1:
+            torch.empty(2**46, device=comm.device)
+        all_reduce(comm)
 
     def story():
         with joined_workers(device=device) as calls:
@@ -89,12 +89,12 @@ def test_program_error_in_a_collective_is_not_a_lost_worker_and_keeps_its_traceb
 
 
 def test_program_error_is_the_root_cause_of_a_peers_earlier_broken_collective(in_driver):
-    def second_raises(peers):
+    def second_raises(comm):
         yield "a report, behind which the second worker's error waits"
-        if peers.rank == 1:
+        if comm.rank == 1:
             raise KeyError("a planted fault")
         torch.distributed.group.WORLD.set_timeout(timedelta(seconds=1))
-        all_reduce(peers)
+        all_reduce(comm)
 
     def story():
         with joined_workers() as make_calls:
@@ -113,7 +113,7 @@ def test_program_error_is_the_root_cause_of_a_peers_earlier_broken_collective(in
 def test_abort_by_a_mismatched_collective_is_explained_from_the_log(in_driver):
     def story():
         with joined_workers() as calls:
-            return failure_in(calls(), lambda peers: all_reduce(peers, 100 + 100 * peers.rank))
+            return failure_in(calls(), lambda comm: all_reduce(comm, 100 + 100 * comm.rank))
 
     failure = in_driver(story)
     assert not failure.is_lost
@@ -123,13 +123,13 @@ def test_abort_by_a_mismatched_collective_is_explained_from_the_log(in_driver):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_killed_worker_is_named_and_its_log_tail_is_kept_without_secrets(in_driver, device):
-    def second_dies(peers):
-        all_reduce(peers)
-        if peers.rank == 1:
+    def second_dies(comm):
+        all_reduce(comm)
+        if comm.rank == 1:
             print("filler\n" * 100_000, f"signing with {SECRET}", flush=True)
             print("last words", file=sys.stderr, flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
-        all_reduce(peers)
+        all_reduce(comm)
 
     def story():
         with joined_workers(device=device) as calls:
@@ -159,10 +159,10 @@ def test_crash_on_another_node_is_a_lost_worker_that_names_the_signal(in_driver)
 
 @pytest.mark.gpu
 def test_nccl_watchdog_abort_is_a_lost_worker_that_names_the_timeout(in_driver):
-    def second_stays_away(peers):
-        all_reduce(peers)
-        if peers.rank == 0:
-            all_reduce(peers)
+    def second_stays_away(comm):
+        all_reduce(comm)
+        if comm.rank == 0:
+            all_reduce(comm)
         time.sleep(300)
 
     def story():
@@ -178,11 +178,11 @@ def test_nccl_watchdog_abort_is_a_lost_worker_that_names_the_timeout(in_driver):
 
 @pytest.mark.gpu
 def test_bad_index_in_a_kernel_is_not_a_lost_worker(in_driver):
-    def bad_index(peers):
-        if peers.rank == 1:
-            values = torch.ones(4, device=peers.device)
-            values[torch.tensor([9], device=peers.device)].item()
-        all_reduce(peers)
+    def bad_index(comm):
+        if comm.rank == 1:
+            values = torch.ones(4, device=comm.device)
+            values[torch.tensor([9], device=comm.device)].item()
+        all_reduce(comm)
 
     def story():
         with joined_workers(device="cuda") as calls:

@@ -16,7 +16,7 @@ PRELUDE = """
     import json, os, ray
     from actors.cluster import connection
     from actors.cluster import placement
-    from trainer.config import ClusterConfig
+    from trainer.core.sections.cluster import ClusterConfig
     from trainer.core.errors import UserError
 
     class Witness:

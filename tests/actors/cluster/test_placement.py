@@ -7,7 +7,7 @@ import torch
 
 from actors.cluster.gpu_nodes import AssignedGpu
 from actors.cluster.placement import Bundle, actor_environment, bundles, resolve, set_up_process
-from trainer.config import ClusterConfig
+from trainer.core.sections.cluster import ClusterConfig
 
 
 def test_a_nodes_workers_get_consecutive_ranks():

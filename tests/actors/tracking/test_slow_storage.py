@@ -25,7 +25,7 @@ def is_pruning(request):
 
 
 def unneeded(run):
-    kept = catalog_of(run / "checkpoints").whole
+    kept = catalog_of(run / "checkpoints").intact
     needed = {m.name for m in kept} | {file.file for m in kept for file in m.files}
     return (run / "checkpoints").sizes().keys() - needed
 
@@ -45,7 +45,7 @@ def test_a_run_trains_commits_and_saves_on_a_signal_while_its_pruning_is_stuck(
     try:
         stopped = train_here(tmp_path, *options, after_report=stop)
         assert stopped.code == 143, stopped.stderr
-        assert catalog_of(run / "checkpoints").whole[-1].step >= 13
+        assert catalog_of(run / "checkpoints").intact[-1].step >= 13
         removals = list(filter(is_pruning, proxy.requests))
         assert len(removals) > 1  # at once
         assert not any(request.status for request in removals)
@@ -78,7 +78,7 @@ def test_the_driver_takes_reports_while_a_commit_and_the_metrics_are_stuck(tmp_p
     assert all(held)
     lines = map(json.loads, bytes(run.read("metrics.jsonl")).splitlines())
     assert [line["step"] for line in lines if "loss" in line] == list(range(1, 18))
-    assert all(manifest.valid for manifest in catalog_of(run / "checkpoints").whole)
+    assert all(manifest.valid for manifest in catalog_of(run / "checkpoints").intact)
 
 
 def test_a_report_has_the_lines_that_are_not_yet_in_the_metrics_file(tmp_path, run):

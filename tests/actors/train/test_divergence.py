@@ -49,7 +49,7 @@ def extended(good_run, tmp_path):
         done = trains(tmp_path, "train.epochs=20", *overrides, **options)
         after = contents(tmp_path / "run/checkpoints")
         assert before.items() <= after.items()
-        assert [m.step for m in catalog_of(tmp_path / "run/checkpoints").whole] == [20, 40]
+        assert [m.step for m in catalog_of(tmp_path / "run/checkpoints").intact] == [20, 40]
         assert not (tmp_path / "run/summary.json").exists()
         return done
 

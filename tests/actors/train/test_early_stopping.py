@@ -40,7 +40,7 @@ def test_early_stopping_ends_the_run_and_tests_its_best_step(stopped):
     assert f"Restoring step {best}" in stopped.stdout
 
     catalog = catalog_of(stopped.folder / "checkpoints")
-    assert (catalog.result().step, catalog.whole[-1].step) == (best, summary["steps"])
+    assert (catalog.result().step, catalog.intact[-1].step) == (best, summary["steps"])
 
 
 def test_scoring_uses_the_best_step_after_early_stopping(stopped):

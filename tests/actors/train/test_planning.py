@@ -76,6 +76,6 @@ def test_a_workers_bytes_grow_by_what_its_tables_really_take(tmp_path):
         plan = plan_for(config, 1)
         tables = Trainer(config, plan, load_splits(config), ALONE).tables
         weights = sum(t.nbytes for _, tensors in tables.tensors() for t in tensors.values())
-        found.append((plan.needs[0].device, weights + rows))  # a row's stamp is one byte
+        found.append((plan.needs[0].device, weights + rows))  # a row's dirty level is one byte
     (small_plan, small), (large_plan, large) = found
     assert large_plan - small_plan == large - small

@@ -43,7 +43,7 @@ def story(tmp_path_factory):
         os.killpg(running.process.pid, signal.SIGTERM)  # as `timeout`, systemd and Slurm do
         told.stopped = running.finish()
     told.trained = [line["step"] for line in told.stopped.metrics() if "loss" in line][-1]
-    *_, told.previous, told.newest = catalog_of(root).whole
+    *_, told.previous, told.newest = catalog_of(root).intact
 
     told.damaged = root / told.newest.layers[-1][0].file
     told.damaged.write_bytes(told.damaged.read_bytes()[:-4] + b"oops")

@@ -52,14 +52,14 @@ def test_a_run_saves_to_s3_on_ctrl_c_and_resumes_from_s3(bucket, tmp_path):
         running.interrupt()
         stopped = running.finish()
     assert (stopped.code, stopped.stderr) == (130, "")
-    saved = catalog_of(run.path("checkpoints")).whole[-1].step
+    saved = catalog_of(run.path("checkpoints")).intact[-1].step
     resumed = train(tmp_path, config, *options, f"train.max_steps={saved + 9}")
     assert resumed.code == 0, resumed.stderr
 
     assert json.loads(bytes(run.read("summary.json")))["resumed_from"] == saved
     lines = map(json.loads, bytes(run.read("metrics.jsonl")).splitlines())
     assert {20, saved, saved + 9} <= {line["step"] for line in lines if "loss" in line}
-    kept = catalog_of(run.path("checkpoints")).whole
+    kept = catalog_of(run.path("checkpoints")).intact
     needed = {m.name for m in kept} | {file.file for m in kept for file in m.files}
     assert "bounds this run" in shardline("report", run).output()
     others = {"lock", "report.html", "config.yaml", "plan.json", "metrics.jsonl", "summary.json"}

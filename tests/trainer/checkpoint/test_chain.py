@@ -26,7 +26,7 @@ from trainer.checkpoint.chain import choose, kept_layers
 from trainer.checkpoint.manifest import CorruptCheckpointError, Progress
 from trainer.checkpoint.whole_tensors import read_manifest, read_table
 from trainer.core.errors import UserError
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
 from trainer.training.trainer import Trainer
 
@@ -36,8 +36,8 @@ def test_a_chain_stays_short_and_within_twice_a_full_save(intervals, max_deltas)
     layers, ever = [], set()
     for rows in intervals:
         ever |= rows
-        taken = dict(zip(Stamp, (set(ever), rows.union(*layers[1:]), rows), strict=True))
-        sizes = {stamp: len(part) for stamp, part in taken.items()}
+        taken = dict(zip(DirtyLevel, (set(ever), rows.union(*layers[1:]), rows), strict=True))
+        sizes = {level: len(part) for level, part in taken.items()}
         since = choose(list(map(len, layers)), sizes, max_deltas)
         layers = [*layers[kept_layers(since)], taken[since]]
         assert len(layers) <= 1 + max_deltas
@@ -64,7 +64,7 @@ class Saving:
         self.saves.amend()
 
     def steps(self):
-        return [manifest.step for manifest in catalog_of(self.root).whole]
+        return [manifest.step for manifest in catalog_of(self.root).intact]
 
     def files(self):
         return set(Folder(self.root).sizes())
@@ -157,7 +157,7 @@ def test_a_lost_chunk_is_named_and_costs_only_the_checkpoints_that_need_it(
     run, warnings = saving(keep=3), []
     harm(path := run.root / read_manifest(run.at(19, 20, 21, 22)).layers[layer][0].file)
     catalog = Catalog(Folder(run.root), warnings.append)
-    assert [manifest.step for manifest in catalog.whole] == left
+    assert [manifest.step for manifest in catalog.intact] == left
     (warning,) = warnings
     assert warning.startswith(f"{path} {fault}")
 
@@ -167,11 +167,11 @@ def test_a_damaged_checkpoint_can_be_mended_until_the_run_has_passed_it(saving):
     lost = run.root / read_manifest(run.at(18, 20, 21, 23)).layers[1][0].file
     aside = lost.rename(run.root / "aside")
     catalog = Catalog(Folder(run.root), print)
-    catalog.commit(catalog.whole[-1].model_copy(update={"step": 19}))
+    catalog.commit(catalog.intact[-1].model_copy(update={"step": 19}))
     pruner_of(catalog, run.config).prune(is_saving=False)
     aside.rename(lost)
     assert run.steps()[-2:] == [21, 23]
-    catalog.commit(catalog.whole[-1].model_copy(update={"step": 23}))
+    catalog.commit(catalog.intact[-1].model_copy(update={"step": 23}))
     pruner_of(catalog, run.config).prune(is_saving=False)
     assert not lost.exists()
 
@@ -208,7 +208,7 @@ def test_a_damaged_manifest_is_passed_over(saving, harm):
     run, warnings = saving(), []
     path = run.at(20, 21) / "manifest.json"
     path.write_text(harm(path.read_text()))
-    assert [manifest.step for manifest in Catalog(Folder(run.root), warnings.append).whole] == [20]
+    assert [manifest.step for manifest in Catalog(Folder(run.root), warnings.append).intact] == [20]
     assert str(path) in warnings[0]
 
 

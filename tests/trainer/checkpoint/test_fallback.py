@@ -9,11 +9,11 @@ import pytest
 
 from tests.support.runs import ALONE, catalog_of, plan_for, pruner_of, saves_of
 from tests.support.samples import click_config, load_splits, tiered
-from trainer.checkpoint.catalog import Catalog, first_step
+from trainer.checkpoint.catalog import Catalog, chain_start
 from trainer.checkpoint.manifest import CorruptCheckpointError, Progress
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.tensor_file import read_file
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
 from trainer.training.trainer import Trainer
 
@@ -38,9 +38,9 @@ def harmed(path, harm):
 def resumed_catalog(root):
     """Pass over checkpoints as a resume does, until all files of the newest can be read."""
     catalog = Catalog(Folder(root), lambda _: None)
-    while catalog.whole:
+    while catalog.intact:
         try:
-            for file in catalog.whole[-1].files:
+            for file in catalog.intact[-1].files:
                 read_file(catalog.folder, file)
             break
         except CorruptCheckpointError as damaged:
@@ -49,7 +49,7 @@ def resumed_catalog(root):
 
 
 def restorable(root):
-    whole = resumed_catalog(root).whole
+    whole = resumed_catalog(root).intact
     return whole[-1] if whole else None
 
 
@@ -78,7 +78,7 @@ class Series:
     def resume(self):
         """Begin as a new command would, which forgets the saves that were pending."""
         catalog = resumed_catalog(self.root)
-        start = RestorePoint(catalog.folder, catalog.whole[-1]) if catalog.whole else None
+        start = RestorePoint(catalog.folder, catalog.intact[-1]) if catalog.intact else None
         splits = load_splits(self.config)
         self.trainer = Trainer(self.config, plan_for(self.config, 1), splits, ALONE, start=start)
         pruner_of(catalog, self.config).prune(is_saving=False)
@@ -113,10 +113,10 @@ def test_no_single_file_is_needed_at_any_point_of_a_long_series(
             series.resume()
         if number - lag >= 2:
             fallback = worst_fallback(tmp_path)
-            chain = first_step(catalog_of(tmp_path).whole[-1])
+            chain = chain_start(catalog_of(tmp_path).intact[-1])
             assert fallback in (chain - 1, chain - 2)  # a resume may have lost a pending save
-    assert set(series.kinds) == set(Stamp)
-    assert series.kinds.count(Stamp.IN_FULL) == 3
+    assert set(series.kinds) == set(DirtyLevel)
+    assert series.kinds.count(DirtyLevel.IN_FULL) == 3
 
 
 def test_merged_deltas_do_not_leave_the_fallback_behind_for_ever(tmp_path, spread_file):
@@ -125,8 +125,8 @@ def test_merged_deltas_do_not_leave_the_fallback_behind_for_ever(tmp_path, sprea
     for step in range(300, 1500, 20):
         series.trainer.step = step - 1  # so little is trained that merging always pays
         series.save(step)
-        assert catalog_of(tmp_path).whole[0].step >= step / 2 - 4 * 20
-    assert series.kinds.count(Stamp.IN_FULL) == 4
+        assert catalog_of(tmp_path).intact[0].step >= step / 2 - 4 * 20
+    assert series.kinds.count(DirtyLevel.IN_FULL) == 4
 
 
 def test_a_single_chain_as_earlier_releases_kept_gets_a_fallback_with_the_next_save(
@@ -138,7 +138,7 @@ def test_a_single_chain_as_earlier_releases_kept_gets_a_fallback_with_the_next_s
     series.config = one_table(spread_file)
     series.resume()
     series.save(32)
-    assert series.kinds == [Stamp.IN_FULL, Stamp.UNSAVED, Stamp.IN_FULL]
+    assert series.kinds == [DirtyLevel.IN_FULL, DirtyLevel.UNSAVED, DirtyLevel.IN_FULL]
     assert worst_fallback(tmp_path) == 31
 
 
@@ -146,7 +146,7 @@ def test_both_checkpoints_that_the_last_release_wrote_are_of_one_chain_and_stay(
     shutil.copytree(FORMAT_1 / "checkpoints", tmp_path, dirs_exist_ok=True)
     catalog = catalog_of(tmp_path)
     pruner_of(catalog, click_config("unused")).prune(is_saving=False)
-    assert [first_step(manifest) for manifest in catalog.whole] == [6, 6]
+    assert [chain_start(manifest) for manifest in catalog.intact] == [6, 6]
     assert Folder(tmp_path).sizes() == Folder(FORMAT_1 / "checkpoints").sizes()
 
 
@@ -159,7 +159,7 @@ def test_a_run_that_has_used_its_fallback_makes_a_new_one_with_its_next_save(tmp
     series.resume()
     assert series.trainer.step == 30
     series.save(40)
-    assert series.kinds[-1] == Stamp.IN_FULL
+    assert series.kinds[-1] == DirtyLevel.IN_FULL
     assert worst_fallback(tmp_path) == 30
 
 

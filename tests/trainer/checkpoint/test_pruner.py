@@ -14,5 +14,5 @@ def test_a_commit_spares_a_pending_save_of_the_same_step(tmp_path, clicks_file):
     orders = [saves.begin(Progress(step=3), [trainer.save_sizes()]) for _ in range(2)]
     for written in [trainer.snapshot(order).written() for order in orders]:
         saves.commit([written])
-    (manifest,) = catalog_of(tmp_path).whole
+    (manifest,) = catalog_of(tmp_path).intact
     assert manifest.dense.file.startswith(orders[1].prefix)

@@ -123,8 +123,8 @@ def with_dropout(spec):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=gpu)])
 def test_a_model_that_draws_random_numbers_goes_on_drawing_the_same(tmp_path, clicks_file, device):
     config = click_config(clicks_file, train={"compile": True})
-    peers = Communicator(torch.device(device))
-    parts = config, plan_for(config, 1, peers.device.type), load_splits(config), peers
+    comm = Communicator(torch.device(device))
+    parts = config, plan_for(config, 1, comm.device.type), load_splits(config), comm
     with patch("trainer.training.dense.build_model", with_dropout):
         list((first := Trainer(*parts)).train(4))
         checkpoint = save(first, saves_in(tmp_path, config))

@@ -11,12 +11,11 @@ from trainer.data.discovery.listing import Listed
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.ids import bags
 from trainer.export.vectors import distinct_ids, write_vectors
-from trainer.inference.tables import TrainedRows, load
 
 
 def vectors(trained, name, ids, tmp_path):
-    stored, table = TrainedRows(trained.saved, name), trained.saved.config.tables[name]
-    load(trained.saved, {name: [stored]})
+    stored, table = trained.saved.sparse_store(name), trained.saved.config.tables[name]
+    trained.saved.restore([stored])
     write_vectors(stored, table.dim, ids, tmp_path / "vectors.parquet")
     found = pq.read_table(tmp_path / "vectors.parquet").to_pydict()
     expected = read_table(trained.checkpoint, name)["weights"][found["row"]].float()

@@ -17,7 +17,8 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.memory_model import place_here
 from trainer.inference.options import Options
-from trainer.inference.placement import place
+from trainer.inference.memory_model import place_here
+from trainer.inference.options import Options
 from trainer.inference.reading import for_evaluation
 
 GPU = torch.device("cuda:0")
@@ -133,7 +134,8 @@ def test_a_table_on_disk_leaves_no_file_and_an_unusable_folder_is_named(trained,
 
 
 def automatic(trained):
-    return trained.predict(trained.scorer(place(trained.saved, [], 2**30, {})))
+    placement = place_here(trained.saved, Options(host_gb=1), [torch.device("cpu")], ram=2**31)
+    return trained.predict(trained.scorer(placement))
 
 
 def test_a_warm_started_model_makes_unseen_rows_by_its_parents_seed(ranks, trained, tmp_path):

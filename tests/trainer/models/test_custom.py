@@ -52,7 +52,7 @@ def test_all_workers_evaluate_with_the_batch_statistics_that_are_saved(one_or_tw
     restored = Trainer(
         config, plan_for(config, 1), load_splits(config), ALONE, start=outcome.start()
     )
-    assert restored.evaluate("valid").tally.loss == pytest.approx(outcome.valid.tally.loss)
+    assert restored.evaluate("valid").totals.loss == pytest.approx(outcome.valid.totals.loss)
 
 
 @pytest.mark.gpu

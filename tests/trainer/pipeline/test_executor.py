@@ -76,7 +76,7 @@ def test_looked_up_embeddings_are_freed_before_the_backward_pass(group, cases):
     ranks, workers = group
     case = cases("sync", workers, ranks.device)[0]
 
-    def work(peers):
+    def work(comm):
         sums, freed = [], []
 
         def watched(spec, device):
@@ -93,7 +93,7 @@ def test_looked_up_embeddings_are_freed_before_the_backward_pass(group, cases):
             lane.run = watch if spec == EMBEDDING else run
             return lane
 
-        learn(Trainer(*case, peers, watched), 3)
+        learn(Trainer(*case, comm, watched), 3)
         return freed
 
     assert ranks.run(workers, work)[0] == [True] * 3

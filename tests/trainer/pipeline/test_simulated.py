@@ -26,15 +26,15 @@ def test_no_legal_order_changes_a_bit(ranks, cases, pipeline, workers, orders):
     for config, plan, _ in in_order:
         assert_matches_plain(run(ranks, workers, config, *STOPS, plan=plan), config, *STOPS)
 
-    def work(peers):
+    def work(comm):
         # Each process has seeds of its own, and some to spare, as a few give the same order.
-        seeds = range(peers.rank, orders * 23 // 20, 2)
-        peers = peers if workers > 1 else ALONE
-        expected = [learn(Trainer(*case, peers), *STOPS) for case in in_order]
+        seeds = range(comm.rank, orders * 23 // 20, 2)
+        comm = comm if workers > 1 else ALONE
+        expected = [learn(Trainer(*case, comm), *STOPS) for case in in_order]
         seen = set()
         for turn, seed in enumerate(seeds):
             simulation = Simulation(seed, workers)
-            learnt = learn(Trainer(*hostile[turn % 2], peers, simulation.lane), *STOPS)
+            learnt = learn(Trainer(*hostile[turn % 2], comm, simulation.lane), *STOPS)
             assert torch.equal(learnt, expected[turn % 2]), f"seed {seed}"
             seen.add(tuple(simulation.order))
         return seen
@@ -44,10 +44,10 @@ def test_no_legal_order_changes_a_bit(ranks, cases, pipeline, workers, orders):
 
 def test_an_evaluation_scores_the_same_in_any_order(cases):
     case = cases("semi_sync")[0]
-    expected = Trainer(*case, ALONE).evaluate("valid").tally.metrics()
+    expected = Trainer(*case, ALONE).evaluate("valid").totals.metrics()
     for seed in range(5):
         trainer = Trainer(*case, ALONE, Simulation(seed).lane)
-        assert trainer.evaluate("valid").tally.metrics() == expected
+        assert trainer.evaluate("valid").totals.metrics() == expected
 
 
 def outcomes(cases, fault):

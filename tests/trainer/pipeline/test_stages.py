@@ -12,16 +12,16 @@ from trainer.training.stages import EVALUATION, RESULTS, TRAINING
 from trainer.training.trainer import Trainer
 
 
-def audited(case, peers, stages=TRAINING):
+def audited(case, comm, stages=TRAINING):
     lane = AuditedLane(Declarations(stages, RESULTS))
-    trainer = Trainer(*case, peers, lambda spec, device: lane)
+    trainer = Trainer(*case, comm, lambda spec, device: lane)
     lane.name_state("weights", trainer.dense.tensors().values())
     for shard, tensors in trainer.tables.tensors():
         replicated = case.plan.tables[shard.table].sharding == "data_parallel"
         lane.name_state("replicas" if replicated else "shards", tensors.values())
-    for holder in trainer.tables.holders:
-        replicated = case.plan.tables[holder.shards[0].table].sharding == "data_parallel"
-        lane.name_state("replicas" if replicated else "dirty_rows", [holder.dirty.levels])
+    for store in trainer.tables.stores:
+        replicated = case.plan.tables[store.shards[0].table].sharding == "data_parallel"
+        lane.name_state("replicas" if replicated else "dirty_rows", [store.dirty.levels])
     return trainer
 
 
@@ -37,10 +37,10 @@ def test_stages_touch_only_what_they_declare(ranks, cases, workers):
         for case in cases("semi_sync", workers)
     ]
 
-    def work(peers):
+    def work(comm):
         for case in both:
-            assert torch.equal(learn(audited(case, peers), 3), learn(Trainer(*case, peers), 3))
-            assert audited(case, peers, EVALUATION).evaluate("valid").tally.rows
+            assert torch.equal(learn(audited(case, comm), 3), learn(Trainer(*case, comm), 3))
+            assert audited(case, comm, EVALUATION).evaluate("valid").totals.rows
 
     ranks.run(workers, work)
 
@@ -79,8 +79,8 @@ def test_the_audit_notices_a_view_left_undeclared(cases):
 def test_the_audit_notices_what_an_all_reduce_does(ranks, cases, fields, message):
     case = cases("sync", 2)[0]
 
-    def work(peers):
+    def work(comm):
         with pytest.raises(Undeclared, match=f"all_reduce {message}"):
-            learn(audited(case, peers, changed("all_reduce", **fields)), 1)
+            learn(audited(case, comm, changed("all_reduce", **fields)), 1)
 
     ranks.run(2, work)

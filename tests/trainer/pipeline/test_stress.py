@@ -55,35 +55,35 @@ class Ending(NamedTuple):
     share_in_use: float
 
 
-def train(case, steps, peers, lanes=make_lane):
+def train(case, steps, comm, lanes=make_lane):
     with small_segments():
-        trainer = Trainer(*case, peers, lanes)
+        trainer = Trainer(*case, comm, lanes)
     reports = list(trainer.train(steps))
     free, total = torch.cuda.mem_get_info()
-    losses, reserved = [r.tally.loss for r in reports], [r.memory.reserved for r in reports]
+    losses, reserved = [r.totals.loss for r in reports], [r.memory.reserved for r in reports]
     return Ending(state_of(trainer), losses, reserved, 1 - free / total)
 
 
-def train_under_stress(case, steps, protected, peers):
+def train_under_stress(case, steps, protected, comm):
     def lanes(spec, device):
         if spec.kind is not LaneKind.STREAM:
             return make_lane(spec, device)
-        return StressedLane(device, f"{spec.name} {peers.rank}")
+        return StressedLane(device, f"{spec.name} {comm.rank}")
 
     unprotect = partial(released_early, chosen=lambda release: release.name in FLOATS)
-    with ballast(peers), nullcontext() if protected else faulty(unprotect):
-        return train(case, steps, peers, lanes)
+    with ballast(comm), nullcontext() if protected else faulty(unprotect):
+        return train(case, steps, comm, lanes)
 
 
 @contextmanager
-def ballast(peers):
+def ballast(comm):
     """The first worker leaves a twelfth of the GPU free, until all workers are done."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    size = max(free - total // 12, 0) if peers.rank == 0 else 0
-    held = torch.empty(size, dtype=torch.uint8, device=peers.device)
+    size = max(free - total // 12, 0) if comm.rank == 0 else 0
+    held = torch.empty(size, dtype=torch.uint8, device=comm.device)
     yield
-    peers.all_reduce(torch.zeros(1, device=peers.device))
+    comm.all_reduce(torch.zeros(1, device=comm.device))
     torch.cuda.synchronize()
     del held
     torch.cuda.empty_cache()

@@ -11,7 +11,7 @@ from tests.support.audit import AuditedLane, Undeclared
 from tests.support.faults import faulty, sound_with_tiers, without_waits
 from tests.support.runs import ALONE, learn, small_segments
 from tests.support.simulation import Race, Simulation
-from trainer.embeddings.storage.disk_cache import DiskCache
+from trainer.embeddings.storage.disk.cache import DiskCache
 from trainer.embeddings.storage.slots import Slots
 from trainer.pipeline.checker import check_run
 from trainer.pipeline.compiler import Program
@@ -109,12 +109,12 @@ def test_rows_come_in_during_a_dense_pass_and_the_host_never_waits_for_their_cou
 def test_no_legal_order_changes_a_bit(ranks, tiered_case, pipeline, workers, orders):
     case = tiered_case(pipeline, workers)
 
-    def work(peers):
+    def work(comm):
         with small_segments():
-            expected = learn(Trainer(*case, peers), *STOPS)
+            expected = learn(Trainer(*case, comm), *STOPS)
             for seed in range(orders):
-                simulation = Simulation(f"{seed} {peers.rank}", workers)
-                learnt = learn(Trainer(*case, peers, simulation.lane), *STOPS)
+                simulation = Simulation(f"{seed} {comm.rank}", workers)
+                learnt = learn(Trainer(*case, comm, simulation.lane), *STOPS)
                 assert torch.equal(learnt, expected), f"seed {seed}"
 
     ranks.run(workers, work)

@@ -163,9 +163,8 @@ def test_shards_too_wide_to_share_a_kernel_share_no_cache():
     table = {"rows": 10**6, "dim": 2048, "storage": "host"}
     config = config_of(a=table, b=table)
     plan = plan_for(config, 1, **H100)
-    assert [served.cache for served in Layout(config.embedding_spec, plan, 0).kernels] == list(
-        plan.caches
-    )
+    groups = Layout(config.embedding_spec, plan).pooled_groups(0)
+    assert [group.cache for group in groups] == list(plan.caches)
     assert [cache.slots for cache in plan.caches] == [10**5] * 2
 
 

@@ -4,11 +4,11 @@ import sys
 import pytest
 import torch
 
-from trainer.runtime.memory_stats import Usage, cgroup_limits, settle
+from trainer.runtime.memory_stats import MemoryUsage, cgroup_limits, synchronize_and_release
 
 
 def test_summed_usage_has_the_fullest_workers_sizes_and_all_retries():
-    both = Usage(3e9, 1e9, 6e9, retries=1) + Usage(2e9, 4e9, 5e9, retries=2)
+    both = MemoryUsage(3e9, 1e9, 6e9, retries=1) + MemoryUsage(2e9, 4e9, 5e9, retries=2)
     assert both.metrics() == {
         "resident_gb": 3,
         "allocated_gb": 4,
@@ -18,7 +18,7 @@ def test_summed_usage_has_the_fullest_workers_sizes_and_all_retries():
 
 
 def test_a_cpu_reports_no_allocator():
-    usage = Usage.read(torch.device("cpu"))
+    usage = MemoryUsage.read(torch.device("cpu"))
     assert (usage + usage).metrics().keys() == {"resident_gb"}
 
 
@@ -26,16 +26,16 @@ def test_a_cpu_reports_no_allocator():
 def test_a_memory_reading_has_the_peaks_since_the_last_and_counts_retries():
     device, size = torch.device("cuda:0"), 2**28
     torch.zeros(1, device=device)  # starts the allocator
-    settle(device)
-    before = Usage.read(device)
+    synchronize_and_release(device)
+    before = MemoryUsage.read(device)
     torch.empty(size, dtype=torch.uint8, device=device)
-    peak, after = Usage.read(device), Usage.read(device)
+    peak, after = MemoryUsage.read(device), MemoryUsage.read(device)
     assert (peak.allocated, after.allocated) == (before.allocated + size, before.allocated)
     assert peak.reserved == after.reserved == before.reserved + size
 
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(2**42, dtype=torch.uint8, device=device)
-    assert Usage.read(device).retries > before.retries
+    assert MemoryUsage.read(device).retries > before.retries
 
 
 def test_a_worker_reuses_the_pages_of_a_threads_freed_temporaries():

@@ -86,7 +86,7 @@ def test_a_report_skips_padding_and_names_the_first_step_that_was_not_finite(bad
         early.add(step, batch, torch.tensor([[bad if step >= 3 else 0.0], [bad]]))
         late.add(step, batch, torch.tensor([[bad if step >= 4 else 0.0], [bad]]))
     report = late.report(5).result() + early.report(5).result()
-    assert (report.diverged_at, report.tally.rows) == (3, 10)
+    assert (report.diverged_at, report.totals.rows) == (3, 10)
 
 
 @pytest.mark.parametrize("limit", [EVALUATION_SCORES, 50])

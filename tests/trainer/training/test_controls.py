@@ -28,7 +28,7 @@ from tests.support.samples import (
     tiered,
 )
 from trainer.core.errors import UserError
-from trainer.core.optimizer_config import DenseOptimizerConfig
+from trainer.core.sections.optimizer import DenseOptimizerConfig
 from trainer.training.trainer import Trainer
 
 SCHEDULE = {"warmup_steps": 4, "hold_steps": 2, "decay": "cosine", "final_share": 0.1}
@@ -102,7 +102,7 @@ def test_dropout_acts_only_in_training_and_resumes_exactly(one_or_two, clicks_fi
     assert not torch.allclose(outcome.tensors()["user/weights"], without.tables["user"], atol=1e-3)
 
     restored = Trainer(config, plan_for(config, 1), splits, ALONE, start=outcome.start())
-    assert restored.evaluate("valid").tally.loss == pytest.approx(outcome.valid.tally.loss)
+    assert restored.evaluate("valid").totals.loss == pytest.approx(outcome.valid.totals.loss)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])

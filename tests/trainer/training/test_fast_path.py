@@ -67,7 +67,7 @@ def test_bf16_learns_what_fp32_does(gpu_ranks, clicks_file, workers, model):
     def metrics(**train):
         changes = {"model": {"name": model}, "features": SEQUENCE if model != "dcn_v2" else {}}
         config = click_config(clicks_file, tables=MIXED, train=train, **changes)
-        return run(gpu_ranks, workers, config, 51, scored=True).valid.tally.metrics()
+        return run(gpu_ranks, workers, config, 51, scored=True).valid.totals.metrics()
 
     fast, exact = metrics(compile=True, precision="auto"), metrics()
     assert fast["logloss"] != exact["logloss"]

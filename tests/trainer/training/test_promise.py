@@ -14,10 +14,10 @@ from tests.support.plain import Plain
 from tests.support.runs import assert_identical, assert_matches_plain, plan_for, run
 from tests.support.samples import MIXED, click_config, clicks, load_splits, sharded
 from trainer.config import Config
-from trainer.core.schema import Sharding
+from trainer.core.schema import ShardingType
 
 
-@pytest.mark.parametrize("sharding", [*get_args(Sharding), "auto"])
+@pytest.mark.parametrize("sharding", [*get_args(ShardingType), "auto"])
 def test_every_sharding_matches_the_plain_model(group, clicks_file, sharding):
     config = click_config(clicks_file, tables=sharded(sharding))
     assert_matches_plain(run(*group, config, 20), config, 20)
@@ -25,7 +25,7 @@ def test_every_sharding_matches_the_plain_model(group, clicks_file, sharding):
 
 @pytest.mark.parametrize("shift", range(5))
 def test_mixed_plans_match_the_plain_model(group, clicks_file, shift):
-    types = get_args(Sharding)
+    types = get_args(ShardingType)
     config = click_config(clicks_file, tables=sharded(*types[shift:], *types[:shift]))
     assert_matches_plain(run(*group, config, 20), config, 20)
 
@@ -53,7 +53,7 @@ def test_log_loss_after_an_epoch_matches_with_any_optimizer(group, clicks_file, 
     config = click_config(clicks_file, tables=sharded(*MIXED), optimizer=optimizer)
     logits, labels = Plain(config, load_splits(config)).train(17).score("valid")
     expected = float(F.binary_cross_entropy_with_logits(logits, labels))
-    metrics = run(*group, config, 17, scored=True).valid.tally.metrics()
+    metrics = run(*group, config, 17, scored=True).valid.totals.metrics()
     assert metrics["logloss"] == pytest.approx(expected, abs=1e-3)
 
 
@@ -113,10 +113,10 @@ def test_batches_without_a_single_id_train(group, tmp_path):
 def test_three_epochs_count_every_sample_once(group, clicks_file):
     config = click_config(clicks_file, tables=sharded(*MIXED))
     outcome = run(*group, config, 3 * 17, scored=True)
-    assert sum(report.tally.rows for report in outcome.training) == 3003
+    assert sum(report.totals.rows for report in outcome.training) == 3003
 
     logits, labels = Plain(config, load_splits(config)).train(3 * 17).score("valid")
-    metrics = outcome.valid.tally.metrics()
+    metrics = outcome.valid.totals.metrics()
     assert metrics["rows"] == 1001
     assert metrics["auc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-4)
     assert metrics["logloss"] == pytest.approx(log_loss(labels, logits.sigmoid()), abs=1e-5)

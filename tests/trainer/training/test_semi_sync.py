@@ -8,7 +8,7 @@ import torch
 from tests.support.plain import Plain
 from tests.support.runs import assert_identical, assert_matches_plain, run
 from tests.support.samples import BRISK, MIXED, click_config, load_splits, merged, sharded
-from trainer.core.schema import Sharding
+from trainer.core.schema import ShardingType
 
 
 def semi_sync(path, *, warmup_steps=0, delay_dense=False, types=MIXED, **changes):
@@ -18,7 +18,7 @@ def semi_sync(path, *, warmup_steps=0, delay_dense=False, types=MIXED, **changes
     return click_config(path, **merged(tree, changes))
 
 
-@pytest.mark.parametrize("sharding", get_args(Sharding))
+@pytest.mark.parametrize("sharding", get_args(ShardingType))
 def test_every_sharding_matches_the_plain_stale_model(group, clicks_file, sharding):
     config = semi_sync(clicks_file, types=[sharding])
     assert_matches_plain(run(*group, config, 20), config, 20)
@@ -37,7 +37,7 @@ def test_no_update_is_lost_in_a_drain_and_replicas_stay_identical(
     stops = (1, 3, 9, 17, 20)
     outcome = run(*group, config, *stops)
     assert_matches_plain(outcome, config, *stops)
-    assert sum(report.tally.rows for report in outcome.training) == 1001 + 3 * 61
+    assert sum(report.totals.rows for report in outcome.training) == 1001 + 3 * 61
     replicas = [t for held in outcome.held for shard, t in held.items() if shard.table == "item"]
     assert len(replicas) == group[1]
     torch.testing.assert_close(replicas, [replicas[0]] * group[1], atol=0, rtol=0)

@@ -18,7 +18,7 @@ def test_the_defaults_learn_a_planted_signal(tmp_path, model):
         config, plan_for(config, 1), load_splits(config), Communicator(torch.device("cpu"))
     )
     list(trainer.train(300))
-    auc = trainer.evaluate("valid").tally.metrics()["auc"]
+    auc = trainer.evaluate("valid").totals.metrics()["auc"]
     assert auc > best_auc(config.data.valid[0], "click") - 0.03
 
 

@@ -80,3 +80,8 @@ class TrainConfig(Section):
 
     def uses_bf16(self, on_gpu: bool) -> bool:
         return self.precision == "bf16" or (self.precision == "auto" and on_gpu)
+
+
+def local_batch_size(batch_size: int, workers: int) -> int:
+    """Return the most samples that one worker gets of a global batch."""
+    return -(-batch_size // workers)

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from pyarrow import fs
 
-from trainer.core.errors import NoData, UserError
+from trainer.core.errors import NoDataError, UserError
 from trainer.data.discovery import delta
 from trainer.data.transforms.values import fold
 from trainer.io import run_files
@@ -88,7 +88,7 @@ class Lister:
             with reading(entry):
                 matches = {file.path: file for file in self._matches(entry)}
             if not matches:
-                raise NoData(f"{key}: there is no data file at {entry}. Check the path.")
+                raise NoDataError(f"{key}: there is no data file at {entry}. Check the path.")
             for path in sorted(matches, key=_natural_key):
                 file = matches[path]
                 if file.table and path not in file.table.files:

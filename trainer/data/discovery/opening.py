@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainer.core.errors import MissingColumn, NotData, UserError
+from trainer.core.errors import MissingColumnError, NotDataError, UserError
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.discovery.overlap import without_repeats
 from trainer.data.discovery.side_files import DataFiles, without_copies
@@ -53,17 +53,17 @@ def open_files(
 ) -> list[UserFile]:
     """Check each file's columns, and return those that are data."""
 
-    def attempt(file: Listed) -> UserFile | NotData | MissingColumn | None:
+    def attempt(file: Listed) -> UserFile | NotDataError | MissingColumnError | None:
         try:
             return inspect(file, options, encoder)
-        except (NotData, MissingColumn) as error:
+        except (NotDataError, MissingColumnError) as error:
             return error
 
     with storage_threads(THREADS, "check") as pool:
         outcomes = list(pool.map(attempt, listed))
     has_json = any(isinstance(found, JsonLinesFile) for found in outcomes)
     for n, found in enumerate(outcomes):
-        if isinstance(found, MissingColumn) and not isinstance(found, NotData):
+        if isinstance(found, MissingColumnError) and not isinstance(found, NotDataError):
             # A writer of JSON may omit nulls, and so a whole column in one small part.
             if not (has_json and _format_of(listed[n], options) == "jsonl"):
                 raise found
@@ -72,7 +72,7 @@ def open_files(
     unread = {
         file: error
         for file, error in zip(listed, outcomes, strict=True)
-        if isinstance(error, NotData)
+        if isinstance(error, NotDataError)
     }
     _leave_out_side_files(unread, files, encoder, key, note)
     _note_plain_quotes(files, note)
@@ -80,7 +80,7 @@ def open_files(
 
 
 def _leave_out_side_files(
-    unread: dict[Listed, NotData], files: list[UserFile], encoder: Encoder, key: str, note: Note
+    unread: dict[Listed, NotDataError], files: list[UserFile], encoder: Encoder, key: str, note: Note
 ) -> None:
     """Raise unless every file that could not be read is evidently a side file of `files`."""
     data = DataFiles(files, encoder.names)
@@ -124,14 +124,14 @@ def inspect(
     by_name = format_by_name(listed.path)
     kind = _format_of(listed, options)
     if not kind:
-        raise NotData(f"{path}: its name does not tell its format. Set data.format, or --format.")
+        raise NotDataError(f"{path}: its name does not tell its format. Set data.format, or --format.")
     version = Version.of(path)
     try:
         file = _inspect_as(kind, listed, options, encoder, may_omit)
     except UserError as error:
         # A file that is not in the declared format, and is not named so, may be a side file.
         if type(error) is UserError and by_name != kind and kind in ("parquet", "orc", "arrow"):
-            raise NotData(*error.args) from None
+            raise NotDataError(*error.args) from None
         raise
     return file and replace(file, version=version, outright=listed.outright)
 

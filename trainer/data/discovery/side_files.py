@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 import numpy as np
 import pyarrow as pa
 
-from trainer.core.errors import MissingColumn, NotData, UserError
+from trainer.core.errors import MissingColumnError, NotDataError, UserError
 from trainer.data.discovery.listing import Note, some_of
 from trainer.data.discovery.survey import HEAD_ROWS
 from trainer.data.loader.arrow_ops import rebatch
@@ -36,7 +36,7 @@ class DataFiles:
         self._patterns = {_pattern(file.path) for file in files}
         self._endings = {_ending(file.path) for file in files}
 
-    def is_side_file(self, path: str, error: NotData) -> bool:
+    def is_side_file(self, path: str, error: NotDataError) -> bool:
         """Return whether a file that could not be read shows no sign of holding rows."""
         if _ending(path) in self._endings:
             return False
@@ -49,7 +49,7 @@ class DataFiles:
             )
             if is_packed or _pattern(path) in self._patterns:
                 return False
-        return isinstance(error, MissingColumn) or not self._starts_like_data(path)
+        return isinstance(error, MissingColumnError) or not self._starts_like_data(path)
 
     def _starts_like_data(self, path: str) -> bool:
         """Go by a format's first bytes, or a first line that could be a header or a row."""

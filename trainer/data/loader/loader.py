@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, TypedDict
 import pyarrow as pa
 import torch
 
-from trainer.core.ranges import local_batch_size
+from trainer.core.sections.train import local_batch_size
 from trainer.data.batch import Batch
 from trainer.data.config import DataSpec
 from trainer.data.dataset import Dataset

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 
-from trainer.core.errors import NotData, UserError
+from trainer.core.errors import NotDataError, UserError
 from trainer.data.sources.decoding import (
     HEAD_BYTES,
     MAX_LINE_BYTES,
@@ -85,9 +85,9 @@ def find_dialect(path: str, options: ReadOptions, encoder: Encoder) -> Dialect |
 
 def _check_is_text(path: str, number: int, line: str) -> None:
     if len(line) >= MAX_LINE_BYTES:
-        raise NotData(f"{path}, line {number}: it is over 4 MiB, the limit. Is it a table?")
+        raise NotDataError(f"{path}, line {number}: it is over 4 MiB, the limit. Is it a table?")
     if "\0" in line:
-        raise NotData(
+        raise NotDataError(
             f"{path} is not UTF-8 text. If it is compressed, end its name in .gz, .zst or .bz2. "
             "If not, name its encoding, such as utf-16-le, with data.encoding or --encoding."
         )
@@ -157,13 +157,13 @@ def _without_header(
     is_first_row = len(fields) > 1 and _has_number(fields)
     if is_first_row and _has_number(_fields(first, delimiter)):
         if options.columns:
-            raise NotData(
+            raise NotDataError(
                 f"{path}, line {number}: it has {len(_fields(first, delimiter))} fields, but "
                 f"{_GIVEN} names {len(options.columns)}. {NAME_THE_COLUMNS}"
             )
         if declared == "criteo":
             return _criteo(lines, encoding)
-        raise NotData(
+        raise NotDataError(
             f"{path} seems to have no header, as line {number} is {first.strip()!r:.60}. "
             f"{NAME_THE_COLUMNS}"
         )

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as arrow_json
 
-from trainer.core.errors import NotData, UserError
+from trainer.core.errors import NotDataError, UserError
 from trainer.data.sources.csv_parser import whole_lines
 from trainer.data.sources.decoding import (
     MAX_LINE_BYTES,
@@ -53,9 +53,9 @@ class JsonLinesFile(StreamedFile):
     def _check_first_line(self) -> None:
         number, line = next(numbered_lines(self.path, self.encoding), (0, "{}"))
         if len(line) >= MAX_LINE_BYTES and line.startswith("{"):
-            raise NotData(f"{self.path}, line {number}: it is over 4 MiB, the limit.")
+            raise NotDataError(f"{self.path}, line {number}: it is over 4 MiB, the limit.")
         if not _is_object(line):
-            raise NotData(
+            raise NotDataError(
                 f"{self.path} is not JSON Lines, as line {number} is no whole object. Save one "
                 "object on each line, as pandas does under `orient='records', lines=True`."
             )

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from trainer.core.errors import MissingColumn, MissingColumns, UserError, suggest
+from trainer.core.errors import MissingColumnError, MissingColumnsError, UserError, suggest
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.transforms.ids import bags, groups
@@ -136,7 +136,7 @@ class Encoder:
             matches = matches or [column for column in header if fold(column) == fold(name)]
             if not matches:
                 lacking = set(map(fold, self.names)) - set(map(fold, header))
-                error_type = MissingColumns if 2 * len(lacking) > len(self.names) else MissingColumn
+                error_type = MissingColumnsError if 2 * len(lacking) > len(self.names) else MissingColumnError
                 raise error_type(
                     f"{path} has no column {name!r}, which {key} names. {suggest(name, header)}",
                     key,

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trainer.core.ranges import local_batch_size
+from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan, Shard
 from trainer.embeddings.sharding.assemble import Merge, dtype_of_sums
@@ -62,9 +62,9 @@ class ShardedEmbeddings:
     """Builds and initialises this worker's part of a plan. `Sharding` documents the stages.
 
     Attributes:
-        kernels: Every backend here.
-        holders: The row stores that a checkpoint restores into.
-        to_save: Those that this worker saves. Only rank 0 saves the replicas.
+        backends: Every backend here.
+        stores: The row stores that a checkpoint restores into.
+        saved_stores: Those that this worker saves. Only rank 0 saves the replicas.
         caches: The extra stages of host and disk tables.
     """
 
@@ -92,9 +92,9 @@ class ShardedEmbeddings:
         shards = [group for n in self._model_parallel for group in self._shardings[n].groups]
         replicas = [group for n in self._replicated for group in self._shardings[n].groups]
         self._groups = [*shards, *replicas]
-        self.kernels = [group.backend for group in self._groups]
-        self.holders = [group.store for group in self._groups]
-        self.to_save = [group.store for group in (shards if comm.rank else self._groups)]
+        self.backends = [group.backend for group in self._groups]
+        self.stores = [group.store for group in self._groups]
+        self.saved_stores = [group.store for group in (shards if comm.rank else self._groups)]
         # Only now, or small tables would be allocated in the memory that this frees, and pin it.
         for group in self._groups:
             group.initialize()

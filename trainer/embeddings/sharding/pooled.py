@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.core.ranges import local_batch_size
+from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.all_to_all import AllToAll

@@ -17,7 +17,7 @@ from trainer.embeddings.sharding.sharding import Embeddings
 from trainer.embeddings.sharding.unpooled_table import InverseIndices, UnpooledTable
 from trainer.embeddings.storage.table_group import GroupPlan, TableGroup
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.embeddings.tables.fbgemm_backend import detach_graph
 from trainer.ops.jagged import Bags, KeyPermutation, SparseFeatures, offsets_of, one_bag_per_id
 from trainer.ops.pooling import sum_features
@@ -126,7 +126,7 @@ class ReplicatedSharding:
         # move it even on a zero gradient.
         rows = torch.where(summed[:, -1] > 0, self._row_numbers[:-1], self._spare_row)
         assert self._group.resident
-        self._group.resident.dirty.set(rows, Stamp.UNSAVED)
+        self._group.resident.dirty.set(rows, DirtyLevel.UNSAVED)
         backend = self._group.backend
         _, row_context = backend.look_up(Bags(rows, self._row_numbers))
         backend.update(backend.sort(row_context), summed[:, :-1])

@@ -21,7 +21,7 @@ from trainer.embeddings.storage.initial_rows import InitialRows
 from trainer.embeddings.storage.slots import Moves, Slots
 from trainer.embeddings.storage.store import Rows, row_bytes
 from trainer.embeddings.tables.buffers import ShardShape
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.embeddings.tables.id_index import IdIndex
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.embeddings.tables.selection import backend_for
@@ -36,7 +36,7 @@ class RecordStore(Protocol):
     def get(self, keys: Tensor) -> Tensor:
         """Return copies [keys, floats] of stored records."""
 
-    def put(self, keys: Tensor, records: Tensor, level: Stamp) -> None:
+    def put(self, keys: Tensor, records: Tensor, level: DirtyLevel) -> None:
         """Store the records of distinct keys that are not in the cache."""
 
 
@@ -76,7 +76,7 @@ class Cache(ABC):
     def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
         return self.layout.views(self.store.get(self.index.keys_of(shard, ids)))
 
-    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: Stamp) -> None:
+    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel) -> None:
         """Write to the store alone, as the slots are still empty during a restore."""
         records = torch.zeros(len(ids), self.layout.floats)
         views = self.layout.views(records)
@@ -84,14 +84,14 @@ class Cache(ABC):
             views[name].copy_(values)
         self.store.put(self.index.keys_of(shard, ids), records, level)
 
-    def sizes(self) -> Counter[Stamp]:
-        return Counter({since: self._count_dirty(since) * self._row_bytes for since in Stamp})
+    def dirty_bytes(self) -> Counter[DirtyLevel]:
+        return Counter({since: self._count_dirty(since) * self._row_bytes for since in DirtyLevel})
 
     @abstractmethod
-    def take(self, since: Stamp) -> Iterator[Rows]: ...
+    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]: ...
 
     @abstractmethod
-    def _count_dirty(self, since: Stamp) -> int: ...
+    def _count_dirty(self, since: DirtyLevel) -> int: ...
 
     def gauges(self) -> Counter[str]:
         """Return the current sizes, for the `tiers/` metrics."""

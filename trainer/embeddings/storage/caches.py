@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trainer.embeddings.storage.cache import Cache
-from trainer.embeddings.storage.disk import Fetched, Found
-from trainer.embeddings.storage.disk_cache import DiskCache, DiskMoves
+from trainer.embeddings.storage.disk.store import Fetched, Found
+from trainer.embeddings.storage.disk.cache import DiskCache, DiskMoves
 from trainer.embeddings.storage.host import HostCache, HostMoves
 from trainer.embeddings.storage.table_group import TableGroup
 from trainer.ops.jagged import Bags
@@ -97,6 +97,6 @@ class Caches:
             traffic.update(disk_rows_read=rows, disk_bytes_read=read, disk_bytes_written=written)
         return traffic
 
-    def levels(self) -> Counter[str]:
+    def gauges(self) -> Counter[str]:
         """Return the caches' current sizes, for `tier_metrics`."""
         return sum((cache.gauges() for cache in self), Counter(workers=1))

@@ -11,7 +11,7 @@ from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.initial_rows import InitialRows
 from trainer.embeddings.storage.store import Rows
-from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
+from trainer.embeddings.tables.dirty import DirtyTracker, DirtyLevel
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks
@@ -81,7 +81,7 @@ class HostStore:
     def get(self, keys: Tensor) -> Tensor:
         return self.memory.records[self.find(keys)]
 
-    def put(self, keys: Tensor, records: Tensor, level: Stamp) -> None:
+    def put(self, keys: Tensor, records: Tensor, level: DirtyLevel) -> None:
         numbers = self.find(keys)
         is_new = numbers == 0
         added = int(is_new.count_nonzero())
@@ -136,7 +136,7 @@ class HostCache(Cache):
         """Make the moves, and return the counts that `Cache._swap` describes."""
         return self._swap(self.store.memory, moves.slots, moves.plan, moves.distinct)
 
-    def take(self, since: Stamp) -> Iterator[Rows]:
+    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
         cached = self.backend.buffers.tensors(0)
         stored = self.layout.views(self.store.memory.records)
         for keys in self.store.dirty.find(since):
@@ -147,7 +147,7 @@ class HostCache(Cache):
             yield from self._rows(evicted, stored, self.store.find(evicted))
         self.store.dirty.mark_saved(since)
 
-    def _count_dirty(self, since: Stamp) -> int:
+    def _count_dirty(self, since: DirtyLevel) -> int:
         return self.store.dirty.count(since)
 
     def _locate(self, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from trainer.core.errors import UserError
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.storage.disk_index import CPU, DiskIndex
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.storage.disk.index import CPU, DiskIndex
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.embeddings.tables.id_index import IdIndex
 from trainer.io.folder import reason
 from trainer.ops.hash_table import zeros
@@ -54,7 +54,7 @@ class SparseStore:
     def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
         return {"weights": self.rows(ids)}
 
-    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: Stamp) -> None:
+    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel) -> None:
         entries = self._entries.add(self._keys.keys_of(shard, ids).numpy())
         if self._file:
             self._file.reserve(self._weights[: self._entries.count + 1].nbytes)

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.tables.dirty import DirtyLevel
 
 ID_BYTES = 8
 
@@ -36,17 +36,17 @@ class RowStore(Protocol):
     def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
         """Return copies, on the host, of rows that were `put`. Others may have any value."""
 
-    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: Stamp) -> None:
+    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel) -> None:
         """Set distinct rows from tensors on the host, before the first batch."""
 
 
 class TrainedRowStore(RowStore, Protocol):
     """A store whose rows are being trained, and which knows those that changed since each save."""
 
-    def sizes(self) -> Counter[Stamp]:
-        """Return the bytes that `take` would yield, for each value of `since`."""
+    def dirty_bytes(self) -> Counter[DirtyLevel]:
+        """Return the bytes that `take_dirty` would yield, for each value of `since`."""
 
-    def take(self, since: Stamp) -> Iterator[Rows]:
+    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
         """Yield once each row whose level is at least `since`, and then mark them as saved."""
 
 

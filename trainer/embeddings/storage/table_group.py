@@ -9,7 +9,7 @@ from torch import Tensor
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.device import DeviceStore
-from trainer.embeddings.storage.disk_cache import DiskCache
+from trainer.embeddings.storage.disk.cache import DiskCache
 from trainer.embeddings.storage.host import HostCache
 from trainer.embeddings.storage.store import TrainedRowStore
 from trainer.embeddings.tables.backend import Backend

@@ -1,6 +1,6 @@
 """Tracks which rows changed since which save, so that a delta checkpoint writes only those.
 
-Each row has a one-byte `Stamp`. `checkpoint/chain.py` decides which levels a save takes.
+Each row has a one-byte `DirtyLevel`. `checkpoint/chain.py` decides which levels a save takes.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from trainer.ops.jagged import Bags
 BLOCK = {"cpu": 2**18, "cuda": 2**22}
 
 
-class Stamp(IntEnum):
+class DirtyLevel(IntEnum):
     """How recently a row changed, by where its current value is saved. An untrained row has 0.
 
     A save is given a level `since`, and writes the rows whose level is at least that.
@@ -46,18 +46,18 @@ class DirtyTracker:
         if bags.ids.is_cpu:
             bounds = bags.offsets.numpy()[:: (len(bags.offsets) - 1) // len(first_rows)]
             rows = bags.ids.numpy() + np.repeat(first_rows.numpy(), np.diff(bounds))
-            self.levels.numpy()[rows] = Stamp.UNSAVED
+            self.levels.numpy()[rows] = DirtyLevel.UNSAVED
         else:
             from trainer.ops.triton.dirty import touch  # Triton is slow to import
 
-            touch(self.levels, bags, first_rows, Stamp.UNSAVED.value)
+            touch(self.levels, bags, first_rows, DirtyLevel.UNSAVED.value)
 
-    def count(self, since: Stamp, window: slice = slice(None)) -> int:
+    def count(self, since: DirtyLevel, window: slice = slice(None)) -> int:
         """Return how many rows in the window have a level of at least `since`."""
         blocks = self.levels[window].split(self._block)
         return sum(int((block >= since).count_nonzero()) for block in blocks)
 
-    def find(self, since: Stamp, window: slice = slice(None)) -> Iterator[Tensor]:
+    def find(self, since: DirtyLevel, window: slice = slice(None)) -> Iterator[Tensor]:
         """Yield the rows with a level of at least `since`, relative to the window's start.
 
         They come in rising order, in pieces of bounded size.
@@ -74,6 +74,6 @@ class DirtyTracker:
                 yield torch.cat(found)
                 found = []
 
-    def mark_saved(self, since: Stamp) -> None:
+    def mark_saved(self, since: DirtyLevel) -> None:
         """Record that a save has written the rows with a level of at least `since`."""
-        self.levels.clamp_(max=min(since, Stamp.IN_DELTA).value)
+        self.levels.clamp_(max=min(since, DirtyLevel.IN_DELTA).value)

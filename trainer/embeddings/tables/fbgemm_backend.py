@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.core.schema import MAX_FORWARD_WIDTH
 from trainer.embeddings.plan import Shard, padded
 from trainer.embeddings.tables.backend import LookupContext

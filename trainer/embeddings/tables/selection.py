@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.embeddings.tables.backend import Backend
 from trainer.embeddings.tables.buffers import ShardShape
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend

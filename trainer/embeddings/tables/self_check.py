@@ -3,7 +3,7 @@
 import torch
 
 from trainer.core.errors import RunError
-from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.embeddings.tables.buffers import ShardShape
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.row_layout import RowLayout

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.backend import LookupContext
 from trainer.embeddings.tables.buffers import ShardShape, TableBuffers

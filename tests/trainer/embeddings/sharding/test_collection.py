@@ -28,12 +28,12 @@ def test_a_row_wise_mean_divides_no_other_table(group):
     )
     plan = plan_for(config, workers, ranks.device)
 
-    def look_up_ones(peers):
-        tables = ShardedEmbeddings(config.embedding_spec, plan, peers, depth=1)
+    def look_up_ones(comm):
+        tables = ShardedEmbeddings(config.embedding_spec, plan, comm, depth=1)
         for _, tensors in tables.tensors():
             tensors["weights"].fill_(1)
-        lengths = torch.full((4, 2), 4, dtype=torch.int32, device=peers.device)
-        ids, counts = torch.tensor([0, 3, 7, 11] * 8, device=peers.device), torch.full((4,), 8)
+        lengths = torch.full((4, 2), 4, dtype=torch.int32, device=comm.device)
+        ids, counts = torch.tensor([0, 3, 7, 11] * 8, device=comm.device), torch.full((4,), 8)
         routes, divisor, _ = tables.route(SparseFeatures(lengths, ids, None), counts)
         sizes = tables.sizes_dist(routes, counts)
         lengths.cpu()  # waits for the sizes too

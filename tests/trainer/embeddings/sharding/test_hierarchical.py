@@ -31,7 +31,7 @@ def test_a_table_row_wise_sum_leaves_its_node_once(ranks, clicks_file):
     config = click_config(clicks_file, tables=sharded("table_row_wise"), train={"batch_size": 40})
     plan, splits = plan_for(config, 4, nodes=2), load_splits(config)
 
-    def floats_sent_to_the_other_node(peers):
+    def floats_sent_to_the_other_node(comm):
         sent = []
 
         class Counting(Communicator):
@@ -40,7 +40,7 @@ def test_a_table_row_wise_sum_leaves_its_node_once(ranks, clicks_file):
                     sent.extend(n for w, n in enumerate(send) if w // 2 != self.rank // 2)
                 return super().all_to_all(values, send, receive, in_bf16)
 
-        list(Trainer(config, plan, splits, Counting(**vars(peers))).train(1))
+        list(Trainer(config, plan, splits, Counting(**vars(comm))).train(1))
         return sum(sent)
 
     # Each feature's padded width, for the half of the batch that is on the other node, both ways.

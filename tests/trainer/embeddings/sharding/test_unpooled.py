@@ -138,7 +138,7 @@ def test_a_repeated_id_is_exchanged_once(ranks, clicks_file, exchange, dtype):
     config = click_config(clicks_file, tables=tables, features=features, train=train)
     plan, splits = plan_for(config, 2), load_splits(config)
 
-    def sent(peers):
+    def sent(comm):
         sizes, real = [], torch.distributed.all_to_all_single
 
         def counting(received, values, *rest):
@@ -147,7 +147,7 @@ def test_a_repeated_id_is_exchanged_once(ranks, clicks_file, exchange, dtype):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.distributed, "all_to_all_single", counting)
-            list(Trainer(config, plan, splits, peers).train(1))
+            list(Trainer(config, plan, splits, comm).train(1))
         return [size for size in sizes if size[1]]
 
     ((_, bags, *_),) = islice(Plain(config, splits).batches("train"), 1)

@@ -12,7 +12,7 @@ from tests.support.runs import small_segments, trained_rows
 from trainer.config import Config
 from trainer.core.errors import RunError
 from trainer.embeddings.plan import CachePlan, Shard
-from trainer.embeddings.storage.disk_cache import DiskCache
+from trainer.embeddings.storage.disk.cache import DiskCache
 from trainer.embeddings.storage.host import HostCache
 from trainer.ops import swap
 from trainer.ops.initializer import initial_rows
@@ -144,10 +144,10 @@ def test_a_cache_on_a_gpu_keeps_every_row_as_a_dictionary_would():
 
 
 def test_interpreted_gpu_kernels_keep_every_row_as_a_dictionary_would(interpreter):
-    def work(peers):
+    def work(comm):
         on_gpu = swap.operators_for(torch.device("cuda"))
         with patch.object(swap, "swap_cpu", on_gpu), patch.object(on_gpu, "SWAP_FLOATS", 256):
-            check_against_a_dictionary(peers.device, 4, SHAPES)
+            check_against_a_dictionary(comm.device, 4, SHAPES)
 
     interpreter.run(1, work)
 

@@ -13,10 +13,10 @@ from tests.support.runs import ALONE, committed, plan_for, save, saves_in, small
 from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import RunError, UserError
-from trainer.embeddings.storage.disk import DiskStore
-from trainer.embeddings.storage.disk_index import CPU, DiskIndex
-from trainer.embeddings.storage.log import SPARE_SEGMENTS, Log
-from trainer.embeddings.tables.dirty import Stamp
+from trainer.embeddings.storage.disk.store import DiskStore
+from trainer.embeddings.storage.disk.index import CPU, DiskIndex
+from trainer.embeddings.storage.disk.log import SPARE_SEGMENTS, Log
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.training.trainer import Trainer
 
@@ -96,7 +96,7 @@ def test_an_index_takes_at_most_35_bytes_an_entry_even_as_it_grows():
     """In a process of its own, for the kernel's high-water mark right after each growth."""
     script = """
 import numpy as np
-from trainer.embeddings.storage.disk_index import DiskIndex
+from trainer.embeddings.storage.disk.index import DiskIndex
 
 index = DiskIndex()
 while index.count < 11e6:
@@ -110,7 +110,7 @@ while index.count < 11e6:
     assert 1024 * (peaks[-1] - peaks[0]) <= 35 * (counts[-1] - counts[0]) + 2**24  # the heap varies
 
 
-@pytest.mark.parametrize("since", [Stamp.IN_FULL, Stamp.UNSAVED])
+@pytest.mark.parametrize("since", [DirtyLevel.IN_FULL, DirtyLevel.UNSAVED])
 def test_a_save_gets_each_dirty_row_once_through_a_block_that_is_reused(
     tmp_path, spread_file, since
 ):
@@ -119,13 +119,13 @@ def test_a_save_gets_each_dirty_row_once_through_a_block_that_is_reused(
     with small_segments():
         store = DiskStore(str(tmp_path), record, 0, CPU)
     keys, values = torch.arange(1, 2001), torch.rand(2000, record.floats)
-    store.put(keys, values, Stamp.IN_FULL)
-    store.put(keys[::3], values[::3], Stamp.UNSAVED)
-    with patch("trainer.embeddings.storage.disk.SCAN_BYTES", 4096):
+    store.put(keys, values, DirtyLevel.IN_FULL)
+    store.put(keys[::3], values[::3], DirtyLevel.UNSAVED)
+    with patch("trainer.embeddings.storage.disk.store.SCAN_BYTES", 4096):
         pieces = [(found, records[at]) for found, records, at in store.dirty_records(since)]
     found, records = map(torch.cat, zip(*pieces, strict=True))
     assert len(pieces) > 2
-    assert torch.equal(found.sort().values, keys[:: 3 if since == Stamp.UNSAVED else 1])
+    assert torch.equal(found.sort().values, keys[:: 3 if since == DirtyLevel.UNSAVED else 1])
     assert torch.equal(records, values[found - 1])
 
 

@@ -31,7 +31,7 @@ def assert_same_as_on_device(one_or_two, path, tiers, host_rows=5, planned_as=No
     assert not expected.training[0].tiers
     tolerance = 0 if ranks.device == "cpu" else 1e-5
     torch.testing.assert_close(actual.tensors(), expected.tensors(), atol=tolerance, rtol=tolerance)
-    losses = actual.valid.tally.loss, expected.valid.tally.loss
+    losses = actual.valid.totals.loss, expected.valid.totals.loss
     assert losses[0] == pytest.approx(losses[1], abs=0, rel=tolerance)
     return sum((report.tiers for report in actual.training), Counter())
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
+from trainer.embeddings.tables.dirty import DirtyTracker, DirtyLevel
 from trainer.ops.jagged import Bags
 
 
@@ -19,5 +19,5 @@ def test_each_batch_marks_its_rows_and_no_others(device):
         dirty.touch(Bags(*there[:2]), there[2])
 
         expected = (ids + firsts.repeat_interleave(counts)).unique()
-        assert torch.equal(torch.cat([*dirty.find(Stamp.UNSAVED)]).cpu(), expected)
-        assert dirty.count(Stamp.IN_FULL) == len(expected)
+        assert torch.equal(torch.cat([*dirty.find(DirtyLevel.UNSAVED)]).cpu(), expected)
+        assert dirty.count(DirtyLevel.IN_FULL) == len(expected)

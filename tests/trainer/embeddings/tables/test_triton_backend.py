@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from trainer.core.optimizer_config import SparseOptimizerConfig
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.buffers import ShardShape
 from trainer.embeddings.tables.selection import backend_for
@@ -52,12 +52,12 @@ def check_against_fbgemm(name, width, batches, device, dtype=torch.float32):
 
 
 def test_interpreted_triton_kernels_match_fbgemm_wherever_chunks_cut_a_row(interpreter):
-    def work(peers):
+    def work(comm):
         from trainer.embeddings.tables import triton_backend
 
         with patch.multiple(triton_backend, CHUNK=8, EDGES_AHEAD=2):
             for case in CASES:
-                check_against_fbgemm(*case, [(1, 2), (3, 0), (9, 8)], peers.device)
+                check_against_fbgemm(*case, [(1, 2), (3, 0), (9, 8)], comm.device)
 
     interpreter.run(1, work)
 
@@ -76,9 +76,9 @@ def check_growth(make_backend, device):
 
 
 def test_each_backend_keeps_its_rows_and_pending_updates_as_it_grows(interpreter):
-    def work(peers):
+    def work(comm):
         for make_backend in (FbgemmBackend, backend_for([RowLayout("adagrad", 4)], GPU)):
-            check_growth(make_backend, peers.device)
+            check_growth(make_backend, comm.device)
 
     interpreter.run(1, work)
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.cache import Cache
-from trainer.embeddings.storage.disk import DiskStore, Fetched, Found
+from trainer.embeddings.storage.disk.store import DiskStore, Fetched, Found
 from trainer.embeddings.storage.slots import Moves
 from trainer.embeddings.storage.store import Rows
-from trainer.embeddings.tables.dirty import DirtyTracker, Stamp
+from trainer.embeddings.tables.dirty import DirtyTracker, DirtyLevel
 from trainer.io.paths import absolute
 from trainer.ops.jagged import Bags
 
@@ -54,7 +54,7 @@ class DiskCache(Cache):
         levels = self.dirty_slots.levels[moves.slots]
         moves.outgoing.mul_(levels != 0)  # the store still has a row that was only read
         if training:
-            self.dirty_slots.set(slot_bags.ids, Stamp.UNSAVED)
+            self.dirty_slots.set(slot_bags.ids, DirtyLevel.UNSAVED)
         else:
             self.dirty_slots.set(moves.slots, 0)
         return slot_bags, DiskMoves(moves, levels)
@@ -78,11 +78,11 @@ class DiskCache(Cache):
         gauges.update(stored_rows=self.store.index.count, file_bytes=self.store.log.bytes)
         return gauges
 
-    def sizes(self) -> Counter[Stamp]:
+    def dirty_bytes(self) -> Counter[DirtyLevel]:
         self._clear_stale_copies()
-        return super().sizes()
+        return super().dirty_bytes()
 
-    def take(self, since: Stamp) -> Iterator[Rows]:
+    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
         self._clear_stale_copies()
         for slots in self.dirty_slots.find(since):
             keys = self.slots.hash_table.keys[slots]
@@ -92,13 +92,13 @@ class DiskCache(Cache):
         self.dirty_slots.mark_saved(since)
         self.store.index.dirty.mark_saved(since)
 
-    def _count_dirty(self, since: Stamp) -> int:
+    def _count_dirty(self, since: DirtyLevel) -> int:
         return self.dirty_slots.count(since) + self.store.index.dirty.count(since)
 
     def _clear_stale_copies(self) -> None:
         """Keep a save from also taking the store's old copy of a row trained in its slot."""
         index = self.store.index
-        for slots in self.dirty_slots.find(Stamp.IN_FULL):
+        for slots in self.dirty_slots.find(DirtyLevel.IN_FULL):
             keys = self.slots.hash_table.keys[slots].cpu().numpy()
             index.dirty.set(torch.from_numpy(index.find(keys)), 0)
 

@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from trainer.core.errors import UserError
-from trainer.embeddings.storage.aio import PAGE, read_records
-from trainer.embeddings.storage.disk_index import DiskIndex
+from trainer.embeddings.storage.disk.aio import PAGE, read_records
+from trainer.embeddings.storage.disk.index import DiskIndex
 from trainer.runtime.host_memory import aligned_zeros, round_up
 
 SEGMENT_BYTES = 2**21
@@ -78,7 +78,7 @@ class Log:
         This is the only method that may run concurrently with the others.
         """
 
-        def take(at: np.ndarray, data: np.ndarray) -> None:
+        def take_dirty(at: np.ndarray, data: np.ndarray) -> None:
             records = data.view(self._type)[:, 0]
             if (records["entry"] != entries[at]).any():
                 raise _corrupt()

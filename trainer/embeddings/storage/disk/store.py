@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import RunError
-from trainer.embeddings.storage.disk_index import CPU, DiskIndex
-from trainer.embeddings.storage.log import Log
-from trainer.embeddings.tables.dirty import BLOCK, Stamp
+from trainer.embeddings.storage.disk.index import CPU, DiskIndex
+from trainer.embeddings.storage.disk.log import Log
+from trainer.embeddings.tables.dirty import BLOCK, DirtyLevel
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.runtime.host_memory import HostMemory
@@ -138,10 +138,10 @@ class DiskStore:
         self._load(self.index.find(keys.numpy()), records.numpy())
         return records
 
-    def put(self, keys: Tensor, records: Tensor, level: Stamp) -> None:
+    def put(self, keys: Tensor, records: Tensor, level: DirtyLevel) -> None:
         self._store(keys.numpy(), records.numpy(), np.full(len(keys), level, np.uint8))
 
-    def dirty_records(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def dirty_records(self, since: DirtyLevel) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield (keys, records, indices) for the rows whose level is at least `since`.
 
         The row of `keys[n]` is `records[indices[n]]`. The next item may overwrite `records`.
@@ -156,7 +156,7 @@ class DiskStore:
         with self._explained("read"):
             yield from self._dirty_in_log(since)
 
-    def _dirty_in_log(self, since: Stamp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _dirty_in_log(self, since: DirtyLevel) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Do the log's part of `dirty_records` in one buffer, as more would fragment the heap."""
         dirty = self.index.dirty
         size = SCAN_BYTES // (4 * self._floats) + self.log.per_segment
