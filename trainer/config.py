@@ -11,7 +11,6 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from trainer.core.errors import suggest
-from trainer.core.sections.optimizer import OptimizerConfig
 from trainer.core.schema import (
     MAX_FORWARD_WIDTH,
     MAX_SEQUENCE_LENGTH,
@@ -21,6 +20,7 @@ from trainer.core.schema import (
 )
 from trainer.core.section import Section, Text, without_nulls
 from trainer.core.sections.cluster import ClusterConfig
+from trainer.core.sections.optimizer import OptimizerConfig
 from trainer.core.sections.run import CheckpointConfig, RunConfig
 from trainer.core.sections.train import SemiSyncConfig, TrainConfig
 from trainer.core.sections.wandb import WandbConfig

@@ -18,8 +18,8 @@ from actors.cluster import failures
 from actors.cluster.failures import Failure, FailureKind
 from actors.cluster.heartbeat import Faults, Heartbeat
 from actors.cluster.logs import Logs
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import WorkerLostError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.io.masking import mask_credentials
 
 POLL_SECONDS = 0.1

@@ -26,8 +26,8 @@ import ray
 from ray._private import node, ray_constants, services
 from ray._private.utils import get_num_cpus
 
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import RunError, UserError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.runtime import gpus
 
 MAX_WORKERS_PER_CORE = 4

@@ -13,8 +13,8 @@ from ray.exceptions import RayError
 from actors.cluster.actor import HeartbeatReply
 from actors.cluster.failures import Failure, FailureKind
 from actors.cluster.logs import Logs
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import WorkerLostError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.io import outage
 
 INTERVAL_SECONDS = 0.5

@@ -28,9 +28,9 @@ from actors.cluster.gpu_nodes import (
     gpu_nodes,
     request_placement_group,
 )
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core import network
 from trainer.core.errors import RunError, UserError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.io.outage import trust_address
 from trainer.runtime import gpus
 
@@ -146,7 +146,9 @@ def usable_gpus_here(config: ClusterConfig, key: str, warn: Callable[[str], None
     if config.device == "cpu":
         return 0
     found = gpus.survey()
-    gpus.report_unusable(len(found.usable), found.faults, key if config.device == "cuda" else None, warn)
+    gpus.report_unusable(
+        len(found.usable), found.faults, key if config.device == "cuda" else None, warn
+    )
     return len(found.usable)
 
 

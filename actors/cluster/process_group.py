@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from actors.cluster.connection import Embedded
 from actors.cluster.placement import Bundle
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core import network, stalls
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.runtime.comm import Communicator, detecting_lost_peers
 
 # Where the workers find each other: a file, or the first worker's address and port.

@@ -12,10 +12,10 @@ from trainer.data.config import DataConfig
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.options import Options
-from trainer.planner.inference import Placement
 from trainer.inference.scorer import Scorer
 from trainer.inference.shares import Share, pieces
 from trainer.monitoring.meter import Report
+from trainer.planner.inference import Placement
 
 THREADS = {"control": 1}  # beside the one that scores, a thread that always answers the driver
 

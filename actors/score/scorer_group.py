@@ -15,8 +15,8 @@ from actors.cluster.signals import Signals
 from actors.score.scorer import THREADS, ScorerActor
 from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import RunError, UserError, WorkerLostError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.sources.source import UserFile
 from trainer.inference.memory_model import explain_gpus
 from trainer.inference.options import Options

@@ -13,7 +13,7 @@ from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from actors.train.worker_group import Workers
 from trainer.checkpoint.chain import KINDS
-from trainer.checkpoint.coordinator import SaveOrder, SaveCoordinator
+from trainer.checkpoint.coordinator import SaveCoordinator, SaveOrder
 from trainer.checkpoint.manifest import Manifest, Progress
 from trainer.checkpoint.writer import Written
 from trainer.core.sections.run import CheckpointConfig

@@ -22,9 +22,9 @@ from actors.cluster.connection import Embedded
 from actors.cluster.process_group import Rendezvous
 from actors.tracking.run_folder import probe_in
 from actors.train.worker import THREADS, Worker
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core import stalls
 from trainer.core.errors import RunError, UserError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.embeddings.tables.self_check import check_fbgemm, check_triton
 from trainer.io.access import NoAccess
 from trainer.io.folder import Folder, reason

@@ -18,7 +18,7 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine
 from trainer.models.trial import check_own_model
 from trainer.planner.planner import make_plan
-from trainer.planner.summary import table_rows, worker_rows
+from trainer.planner.summary import table_rows, traffic_rows, worker_rows
 from trainer.planner.topology import this_machine
 from trainer.runtime import gpus
 from trainer.training.schedules import pipeline_depth
@@ -67,6 +67,8 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
         "Bytes include optimizer state, and count every row as touched. A worker's RAM and disk "
         "stand beside its whole node's. Its libraries take about 1 GB more."
     )
+    if traffic := traffic_rows(config, result, lengths):
+        terminal.table(traffic)
 
 
 def _machines(config: Config, warn: Callable[[str], None]) -> list[Machine]:

@@ -9,8 +9,8 @@ import ray
 
 from actors.cluster import placement
 from actors.cluster.gpu_nodes import faulty_nodes, request_placement_group
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import RunError, WorkerLostError
+from trainer.core.sections.cluster import ClusterConfig
 
 POLL_SECONDS = 1
 # Nodes come back one by one, and each growth costs a save and a restore.

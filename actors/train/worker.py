@@ -14,8 +14,8 @@ from trainer.checkpoint.coordinator import SaveOrder
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Snapshot, Written
 from trainer.config import Config
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.errors import UserError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.sources.conversion import convert
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.source import UserFile

@@ -123,7 +123,7 @@ def _hook_worker(killer: Killer) -> None:
     def _restore(restore_rows: Any, folder: Any, manifest: Any, stores: Any, *rest: Any) -> None:
         nonlocal has_deltas, chunks, fatal_chunk
         has_deltas = len(manifest.layers) > 1
-        by_layer = (restore._needed(manifest, layer, stores) for layer in manifest.layers)
+        by_layer = (restore._needed(manifest, layer, stores, True) for layer in manifest.layers)
         chunks = sum(len(uses) for needed in by_layer for _, uses in needed)
         fatal_chunk = killer.random.randrange(1, chunks)
         restore_rows(folder, manifest, stores, *rest)
@@ -150,7 +150,9 @@ def _hook_worker(killer: Killer) -> None:
     def _snapshot(snapshot: Any, self: Any, save: Any) -> Any:
         nonlocal has_deltas
         compactions = (
-            {DirtyLevel.IN_DELTA: KillKind.MERGED, DirtyLevel.IN_FULL: KillKind.FULL} if has_deltas else {}
+            {DirtyLevel.IN_DELTA: KillKind.MERGED, DirtyLevel.IN_FULL: KillKind.FULL}
+            if has_deltas
+            else {}
         )
         if killer.is_due(compactions.get(save.since, KillKind.SAVE)):
             doomed_saves.append(save.folder.path(save.prefix))

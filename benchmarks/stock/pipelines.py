@@ -201,7 +201,9 @@ def _fill_tables(config: Config, state: dict[str, Any], saved: CheckpointReader 
     """Give this worker's shards Shardline's initial rows, or those of the checkpoint."""
     stores = []
     for name, table in config.tables.items():
-        prefix = "unpooled.embeddings" if name in config.input_schema.unpooled else "bags.embedding_bags"
+        prefix = (
+            "unpooled.embeddings" if name in config.input_schema.unpooled else "bags.embedding_bags"
+        )
         for shard in state[f"{prefix}.{name}.weight"].local_shards():
             first = shard.metadata.shard_offsets[0]
             rows = range(first, first + len(shard.tensor))

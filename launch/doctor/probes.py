@@ -121,7 +121,8 @@ def _check_network(examiners: "Examiners") -> Iterator[Finding]:
         yield Finding(
             "ok",
             f"{timing.name} of {format_bytes(timing.bytes)} is right, at a bus bandwidth of "
-            f"{format_bytes(timing.bus_bandwidth)}/s (algorithm {format_bytes(timing.algorithm_bandwidth)}/s)",
+            f"{format_bytes(timing.bus_bandwidth)}/s "
+            f"(algorithm {format_bytes(timing.algorithm_bandwidth)}/s)",
         )
     if transports:
         yield Finding("ok", f"the transport is {'; '.join(transports)}")

@@ -16,9 +16,9 @@ from trainer.checkpoint.whole_tensors import read_dense, read_table
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.options import Options
-from trainer.planner.inference import Placement, ScoringShard
 from trainer.inference.scorer import Scorer
 from trainer.pipeline.lanes import make_lane
+from trainer.planner.inference import Placement, ScoringShard
 from trainer.training.trainer import Trainer
 
 CPU = torch.device("cpu")

@@ -131,7 +131,9 @@ class Catalog:
 
     def best(self, metric: str, data: Fingerprints) -> Manifest | None:
         """Return the best checkpoint of those that were validated on the same files as `data`."""
-        comparable = [saved for saved in self.intact if saved.data.get("valid") == data.get("valid")]
+        comparable = [
+            saved for saved in self.intact if saved.data.get("valid") == data.get("valid")
+        ]
         return best_of(comparable, metric)
 
     def result(self) -> Manifest:

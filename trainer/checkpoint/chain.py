@@ -12,7 +12,11 @@ from collections.abc import Mapping
 
 from trainer.embeddings.tables.dirty import DirtyLevel
 
-KINDS = {DirtyLevel.IN_FULL: "full", DirtyLevel.IN_DELTA: "merged delta", DirtyLevel.UNSAVED: "delta"}
+KINDS = {
+    DirtyLevel.IN_FULL: "full",
+    DirtyLevel.IN_DELTA: "merged delta",
+    DirtyLevel.UNSAVED: "delta",
+}
 
 
 def choose(layers: list[int], sizes: Mapping[DirtyLevel, int], max_deltas: int) -> DirtyLevel:

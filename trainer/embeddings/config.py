@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.core.schema import Schema
 from trainer.core.section import Positive, Section, Text
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 
 
 class StorageConfig(Section):

@@ -7,8 +7,7 @@ plan.json. A `worker` is a rank.
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
 from trainer.core.schema import ShardingType, Tier

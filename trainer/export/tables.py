@@ -10,8 +10,8 @@ from torch import Tensor
 from trainer.checkpoint.tensor_file import FileLayout
 from trainer.core.errors import UserError
 from trainer.core.schema import TableConfig
-from trainer.embeddings.tables.row_layout import DTYPES
 from trainer.embeddings.storage.sparse import SparseStore
+from trainer.embeddings.tables.row_layout import DTYPES
 
 Precision = Literal["fp32", "fp16", "int8"]
 

@@ -21,8 +21,8 @@ from trainer.data.discovery.opening import inspect
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_keys, feature_values
-from trainer.inference.columns import keeping
 from trainer.embeddings.storage.sparse import SparseStore
+from trainer.inference.columns import keeping
 
 GROUP_VALUES = 2**24  # the most weights in one row group
 

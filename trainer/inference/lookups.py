@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.core.schema import FeatureConfig
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.sharding.layout import ColumnSlice, Lookup, column_block
 from trainer.embeddings.storage.device import DenseStore

@@ -38,7 +38,9 @@ def explain_gpus(options: Options, key: str, warn: Callable[[str], None]) -> Non
     """Say which of this machine's GPUs cannot be used. `key` is the user's name for the device."""
     if options.device != "cpu":
         found = gpus.survey()
-        gpus.report_unusable(len(found.usable), found.faults, key if options.uses_gpu(0) else None, warn)
+        gpus.report_unusable(
+            len(found.usable), found.faults, key if options.uses_gpu(0) else None, warn
+        )
 
 
 def devices_here(options: Options) -> list[torch.device]:

@@ -20,12 +20,12 @@ from trainer.inference.copies import connect
 from trainer.inference.dense import DenseModel
 from trainer.inference.memory_model import batch_size, devices_here, dtype_of, place_here
 from trainer.inference.options import Options
-from trainer.planner.inference import Placement
 from trainer.inference.source import Source
 from trainer.models.build import shapes_of
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import InlineLane, Lane, make_lane
 from trainer.pipeline.schedule import LaneSpec
+from trainer.planner.inference import Placement
 from trainer.runtime.gpus import missing_build_tool
 from trainer.runtime.memory_stats import node_ram, synchronize_and_release
 

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.embeddings.plan import as_ranges
 from trainer.data.batch import Batch
-from trainer.embeddings.plan import Shard
+from trainer.embeddings.plan import Shard, as_ranges
 from trainer.embeddings.sharding.layout import Lookup
 from trainer.embeddings.storage.device import DenseStore
 from trainer.embeddings.storage.sparse import SparseStore

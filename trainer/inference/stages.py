@@ -16,8 +16,8 @@ from torch import Tensor
 from trainer.data.batch import Batch
 from trainer.inference.all_to_one import AllToOne
 from trainer.inference.dense import DenseModel
-from trainer.ops.jagged import SparseFeatures
 from trainer.inference.source import Source
+from trainer.ops.jagged import SparseFeatures
 from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Row, Schedule
 from trainer.pipeline.stage import Stage, State, stage
 

@@ -88,8 +88,9 @@ def size_caches(
             raise UserError(_short_of_ram(footprint, node_caches, budget.spare_ram(node, resident)))
         if needed > allowed:
             warnings.append(
-                f"storage.host_gb: a node's tiers take {format_bytes(needed)}, not {format_bytes(allowed)}, "
-                "with their buffers and the rows in flight. That leaves no host cache. Raise it."
+                f"storage.host_gb: a node's tiers take {format_bytes(needed)}, not "
+                f"{format_bytes(allowed)}, with their buffers and the rows in flight. That leaves "
+                "no host cache. Raise it."
             )
         caches += _with_host_caches(footprint, node_caches, allowed - needed)
         warnings += _disk_warnings(footprint, budget.machines[workers[0]], node_caches)
@@ -132,8 +133,9 @@ def _short_of_ram(footprint: Footprint, caches: list[CachePlan], spare: int) -> 
     remedy = f"Lower tables.{name}.cache_rows, or train.batch_size"
     if largest.storage == "host":
         remedy = f"Set tables.{name}.storage=disk"
+    needed = _host_bytes(footprint, caches)
     return (
-        f"The model does not fit. A node's tiers need {format_bytes(_host_bytes(footprint, caches))} of "
+        f"The model does not fit. A node's tiers need {format_bytes(needed)} of "
         f"RAM, and it can spare {format_bytes(spare)}. The largest part is for tables.{name}: "
         f"{format_bytes(_host_bytes(footprint, [largest]))}. {remedy}; or add nodes."
     )
@@ -146,8 +148,8 @@ def _disk_warnings(footprint: Footprint, machine: Machine, caches: list[CachePla
     nominal = footprint.stored(shards)
     if 2 * nominal > machine.node_disk:  # up to half of a log is dead records
         warnings.append(
-            f"{names}: if every row were touched, a node would keep {format_bytes(nominal)}, in up to "
-            f"twice that space. storage.dir has {format_bytes(machine.node_disk)} free."
+            f"{names}: if every row were touched, a node would keep {format_bytes(nominal)}, in "
+            f"up to twice that space. storage.dir has {format_bytes(machine.node_disk)} free."
         )
     if shards and machine.file_system in ("tmpfs", "ramfs"):
         warnings.append(

@@ -117,8 +117,8 @@ def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) 
         remedy = f"Lower tables.{name}.cache_rows, or train.batch_size"
     each = f"Each of {workers} workers" if workers > 1 else "The worker"
     return (
-        f"The model does not fit. {each} may use {format_bytes(usable)} of its device's memory, and "
-        f"needs {format_bytes(budget.step)} for a step. With optimizer state, the tables and caches on "
-        f"the devices need {format_bytes(sum(sizes.values()))}. The largest part is for tables.{name}: "
-        f"{format_bytes(sizes[name])}. {remedy}; or add machines."
+        f"The model does not fit. {each} may use {format_bytes(usable)} of its device's memory, "
+        f"and needs {format_bytes(budget.step)} for a step. With optimizer state, the tables and "
+        f"caches on the devices need {format_bytes(sum(sizes.values()))}. The largest part is for "
+        f"tables.{name}: {format_bytes(sizes[name])}. {remedy}; or add machines."
     )

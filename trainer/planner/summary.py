@@ -8,8 +8,7 @@ from typing import Any
 
 from trainer.config import Config
 from trainer.core.formatting import format_bytes
-from trainer.embeddings.plan import as_ranges
-from trainer.embeddings.plan import Plan
+from trainer.embeddings.plan import Plan, as_ranges
 from trainer.planner.cost_model import all_reduce_load, all_to_all_load, step_traffic
 
 Rows = list[dict[str, str]]
@@ -41,7 +40,11 @@ def worker_rows(plan: dict[str, Any]) -> Rows:
         needs = worker["needs"]
         on_gpu = worker["device"] == "cuda"
         ram = needs["ram"] + needs["device"] * (not on_gpu)
-        row = {"GPU": f"{format_bytes(needs['device'])} of {format_bytes(worker['memory'])}"} if on_gpu else {}
+        row = (
+            {"GPU": f"{format_bytes(needs['device'])} of {format_bytes(worker['memory'])}"}
+            if on_gpu
+            else {}
+        )
         row["RAM"] = f"{format_bytes(ram)} of {format_bytes(worker['node_memory'])}"
         row["Disk"] = f"{format_bytes(needs['disk'])} of {format_bytes(worker['node_disk'])}"
         alike.setdefault(tuple(row.items()), []).append(rank)

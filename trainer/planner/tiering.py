@@ -101,9 +101,10 @@ def _host_shortage(
             ram = budget.machines[workers[0]].node_memory
             could_rise = needed - left + allowed <= budget.spare_ram(node, resident)
             return (
-                f"tables.{name}: with optimizer state it needs {format_bytes(needed)} of a node's host "
-                f"memory, and {format_bytes(left)} is left of the {format_bytes(allowed)} that tiers may take; "
-                f"the node has {format_bytes(ram)}. Set tables.{name}.storage=disk, or "
+                f"tables.{name}: with optimizer state it needs {format_bytes(needed)} of a node's "
+                f"host memory, and {format_bytes(left)} is left of the {format_bytes(allowed)} "
+                f"that tiers may take; the node has {format_bytes(ram)}. "
+                f"Set tables.{name}.storage=disk, or "
                 f"{'raise storage.host_gb' if could_rise else 'add nodes'}."
             )
     return None

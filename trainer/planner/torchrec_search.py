@@ -38,8 +38,8 @@ from torchrec.distributed.types import ParameterSharding
 from torchrec.optim import RowWiseAdagrad
 
 from trainer.config import Config
-from trainer.core.sections.train import local_batch_size
 from trainer.core.schema import ShardingType, TableConfig
+from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.plan import Machine, Shard, TablePlan, node_size, padded
 
 # Every step all-reduces the whole of a data-parallel table, so `auto` replicates only small ones.

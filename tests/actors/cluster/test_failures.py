@@ -24,9 +24,9 @@ from actors.train.worker_group import Workers
 from tests.support.errands import SECRET, driver_process, embedded, joined_workers
 from tests.support.samples import click_config, clicks, files_at, write_clicks
 from tests.support.scoring import Trained
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core import stalls
 from trainer.core.errors import RunError, WorkerLostError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference.feed import OUTPUT_ROWS
 from trainer.inference.options import Options

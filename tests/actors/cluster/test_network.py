@@ -12,9 +12,9 @@ import torch
 from actors.cluster.placement import Bundle
 from actors.cluster.process_group import Member, use_in_every_thread
 from actors.train import checkup
-from trainer.core.sections.cluster import ClusterConfig
 from trainer.core import network
 from trainer.core.errors import RunError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.io.folder import Folder
 from trainer.runtime.comm import Communicator
 

@@ -23,6 +23,7 @@ def test_plan_prints_each_table_and_worker_and_leaves_nothing(config, tmp_path, 
     rows = [line.split() for line in shardline("plan", config, *overrides).output().splitlines()]
     assert ["user", "1,000,000,000", "24", "row_wise", "disk", "97.0", "GB", "0-1"] in rows
     assert ["Workers", "RAM", "Disk"] in rows
+    assert any(row[:1] == ["All-reduce"] and row[3:] == ["0.0", "MB"] for row in rows)  # one node
     assert sum(w["needs"]["disk"] for w in planned(config, *overrides)["workers"]) == 96 * 10**9
     assert set(tmp_path.rglob("*")) == before
 

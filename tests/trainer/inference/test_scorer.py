@@ -17,8 +17,6 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.memory_model import place_here
 from trainer.inference.options import Options
-from trainer.inference.memory_model import place_here
-from trainer.inference.options import Options
 from trainer.inference.reading import for_evaluation
 
 GPU = torch.device("cuda:0")

@@ -111,7 +111,10 @@ def test_a_buffer_that_is_never_released_is_refused():
 @pytest.mark.parametrize(
     ("schedule", "message"),
     [
-        (moved(SYNC, "merge", lead=1), "`received_sums` may be read by merge .* exchange_embeddings"),
+        (
+            moved(SYNC, "merge", lead=1),
+            "`received_sums` may be read by merge .* exchange_embeddings",
+        ),
         (
             moved(SYNC, "route", lead=0),
             "`routes` may be read by exchange_lengths .* route",

@@ -66,4 +66,6 @@ def test_every_column_is_held_once_and_no_gpu_is_overfilled(shapes, budgets):
             *range(dim)
         ]
     for shards, budget in zip(placement.devices, budgets or [50_000], strict=True):
-        assert sum(4 * tables[s.table][0] * padded(len(s.columns)) for s in shards) <= max(budget, 0)
+        assert sum(4 * tables[s.table][0] * padded(len(s.columns)) for s in shards) <= max(
+            budget, 0
+        )

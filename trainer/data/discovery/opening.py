@@ -80,7 +80,11 @@ def open_files(
 
 
 def _leave_out_side_files(
-    unread: dict[Listed, NotDataError], files: list[UserFile], encoder: Encoder, key: str, note: Note
+    unread: dict[Listed, NotDataError],
+    files: list[UserFile],
+    encoder: Encoder,
+    key: str,
+    note: Note,
 ) -> None:
     """Raise unless every file that could not be read is evidently a side file of `files`."""
     data = DataFiles(files, encoder.names)
@@ -124,7 +128,9 @@ def inspect(
     by_name = format_by_name(listed.path)
     kind = _format_of(listed, options)
     if not kind:
-        raise NotDataError(f"{path}: its name does not tell its format. Set data.format, or --format.")
+        raise NotDataError(
+            f"{path}: its name does not tell its format. Set data.format, or --format."
+        )
     version = Version.of(path)
     try:
         file = _inspect_as(kind, listed, options, encoder, may_omit)

@@ -136,7 +136,11 @@ class Encoder:
             matches = matches or [column for column in header if fold(column) == fold(name)]
             if not matches:
                 lacking = set(map(fold, self.names)) - set(map(fold, header))
-                error_type = MissingColumnsError if 2 * len(lacking) > len(self.names) else MissingColumnError
+                error_type = (
+                    MissingColumnsError
+                    if 2 * len(lacking) > len(self.names)
+                    else MissingColumnError
+                )
                 raise error_type(
                     f"{path} has no column {name!r}, which {key} names. {suggest(name, header)}",
                     key,

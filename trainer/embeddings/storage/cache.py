@@ -76,7 +76,9 @@ class Cache(ABC):
     def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
         return self.layout.views(self.store.get(self.index.keys_of(shard, ids)))
 
-    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel) -> None:
+    def put(
+        self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel
+    ) -> None:
         """Write to the store alone, as the slots are still empty during a restore."""
         records = torch.zeros(len(ids), self.layout.floats)
         views = self.layout.views(records)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trainer.embeddings.storage.cache import Cache
-from trainer.embeddings.storage.disk.store import Fetched, Found
 from trainer.embeddings.storage.disk.cache import DiskCache, DiskMoves
+from trainer.embeddings.storage.disk.store import Fetched, Found
 from trainer.embeddings.storage.host import HostCache, HostMoves
 from trainer.embeddings.storage.table_group import TableGroup
 from trainer.ops.jagged import Bags

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import Rows, row_bytes
-from trainer.embeddings.tables.dirty import DirtyTracker, DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
 from trainer.embeddings.tables.id_index import IdIndex
 
 
@@ -24,7 +24,9 @@ class DenseStore:
         rows = self._rows(shard, ids)
         return {name: tensor[rows].cpu() for name, tensor in self.tensors[shard].items()}
 
-    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel) -> None:
+    def put(
+        self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel
+    ) -> None:
         rows = self._rows(shard, ids)
         for name, values in tensors.items():
             held = self.tensors[shard][name]
@@ -55,7 +57,9 @@ class DeviceStore(DenseStore):
         self._device = device
         self.dirty = DirtyTracker(index.count + 1, device)
 
-    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel) -> None:
+    def put(
+        self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel
+    ) -> None:
         ids = ids.to(self._device)
         super().put(shard, ids, tensors, level)
         self.dirty.set(self._index.keys_of(shard, ids), level)

@@ -11,7 +11,7 @@ from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.initial_rows import InitialRows
 from trainer.embeddings.storage.store import Rows
-from trainer.embeddings.tables.dirty import DirtyTracker, DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks

@@ -54,7 +54,9 @@ class SparseStore:
     def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
         return {"weights": self.rows(ids)}
 
-    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel) -> None:
+    def put(
+        self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel
+    ) -> None:
         entries = self._entries.add(self._keys.keys_of(shard, ids).numpy())
         if self._file:
             self._file.reserve(self._weights[: self._entries.count + 1].nbytes)

@@ -36,7 +36,9 @@ class RowStore(Protocol):
     def get(self, shard: Shard, ids: Tensor) -> dict[str, Tensor]:
         """Return copies, on the host, of rows that were `put`. Others may have any value."""
 
-    def put(self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel) -> None:
+    def put(
+        self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel
+    ) -> None:
         """Set distinct rows from tensors on the host, before the first batch."""
 
 

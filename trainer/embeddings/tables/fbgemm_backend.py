@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.core.schema import MAX_FORWARD_WIDTH
+from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.embeddings.plan import Shard, padded
 from trainer.embeddings.tables.backend import LookupContext
 from trainer.embeddings.tables.buffers import ShardShape, TableBuffers

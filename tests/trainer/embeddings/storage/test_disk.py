@@ -13,9 +13,9 @@ from tests.support.runs import ALONE, committed, plan_for, save, saves_in, small
 from tests.support.samples import click_config, load_splits, tiered
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import RunError, UserError
-from trainer.embeddings.storage.disk.store import DiskStore
 from trainer.embeddings.storage.disk.index import CPU, DiskIndex
 from trainer.embeddings.storage.disk.log import SPARE_SEGMENTS, Log
+from trainer.embeddings.storage.disk.store import DiskStore
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.training.trainer import Trainer

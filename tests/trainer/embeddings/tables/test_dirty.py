@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainer.embeddings.tables.dirty import DirtyTracker, DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
 from trainer.ops.jagged import Bags
 
 

@@ -9,9 +9,9 @@ import torch
 from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.buffers import ShardShape
-from trainer.embeddings.tables.selection import backend_for
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.row_layout import RowLayout
+from trainer.embeddings.tables.selection import backend_for
 from trainer.ops.jagged import Bags, offsets_of
 
 GPU = torch.device("cuda:0")
@@ -48,7 +48,9 @@ def check_against_fbgemm(name, width, batches, device, dtype=torch.float32):
         for backend, context in zip(both, contexts, strict=True):
             backend.update(backend.sort(context), gradient.flatten(1).to(device, dtype))
         for shard in range(len(ROWS)):
-            torch.testing.assert_close(ours.buffers.parts(shard), theirs.buffers.parts(shard), atol=1e-6, rtol=2e-6)
+            torch.testing.assert_close(
+                ours.buffers.parts(shard), theirs.buffers.parts(shard), atol=1e-6, rtol=2e-6
+            )
 
 
 def test_interpreted_triton_kernels_match_fbgemm_wherever_chunks_cut_a_row(interpreter):

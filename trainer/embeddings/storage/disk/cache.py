@@ -13,7 +13,7 @@ from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.disk.store import DiskStore, Fetched, Found
 from trainer.embeddings.storage.slots import Moves
 from trainer.embeddings.storage.store import Rows
-from trainer.embeddings.tables.dirty import DirtyTracker, DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
 from trainer.io.paths import absolute
 from trainer.ops.jagged import Bags
 

@@ -78,7 +78,7 @@ class Log:
         This is the only method that may run concurrently with the others.
         """
 
-        def take_dirty(at: np.ndarray, data: np.ndarray) -> None:
+        def take(at: np.ndarray, data: np.ndarray) -> None:
             records = data.view(self._type)[:, 0]
             if (records["entry"] != entries[at]).any():
                 raise _corrupt()
