@@ -86,9 +86,10 @@ def test_looked_up_embeddings_are_freed_before_the_backward_pass(group, cases):
             def watch(work):
                 run(work)
                 if work.stage.name == "look_up":
-                    sums.append(StorageWeakRef(work.results[0].value.untyped_storage()))
+                    tensors = [x for of_sharding in work.results[0].value for x in of_sharding]
+                    sums.append([StorageWeakRef(x.untyped_storage()) for x in tensors])
                 elif work.stage.name == "exchange_gradients":
-                    freed.append(sums[-1].expired())
+                    freed.append({storage.expired() for storage in sums[-1]})
 
             lane.run = watch if spec == EMBEDDING else run
             return lane
@@ -96,7 +97,7 @@ def test_looked_up_embeddings_are_freed_before_the_backward_pass(group, cases):
         learn(Trainer(*case, comm, watched), 3)
         return freed
 
-    assert ranks.run(workers, work)[0] == [True] * 3
+    assert ranks.run(workers, work)[0] == [{True}] * 3
 
 
 def test_an_error_on_a_thread_reaches_the_caller():

@@ -27,7 +27,7 @@ from tests.support.samples import (
     sharded,
     tiered,
 )
-from trainer.core.schema import Sharding
+from trainer.core.schema import ShardingType
 from trainer.training.trainer import Trainer
 
 DIN = {"name": "din", "attention": [8]}
@@ -35,7 +35,7 @@ DIN = {"name": "din", "attention": [8]}
 ROWWISE = {"sparse": {"name": "rowwise_adagrad", "lr": 0.02, "eps": 1e-4}}
 
 
-@pytest.mark.parametrize("sharding", [*get_args(Sharding), "auto"])
+@pytest.mark.parametrize("sharding", [*get_args(ShardingType), "auto"])
 def test_every_sharding_matches_the_plain_model(group, clicks_file, sharding):
     config = click_config(clicks_file, tables=sharded(sharding), features=UNPOOLED, model=DIN)
     assert_matches_plain(run(*group, config, 20), config, 20)
