@@ -53,7 +53,7 @@ class Checkpointer:
         return not (self._watch.is_spiking or self._skipped_step == self._reporter.progress.step)
 
     def is_overdue(self) -> bool:
-        """Return whether `checkpoint.every_seconds` has passed, and a save could begin now."""
+        """Return whether `checkpoint.every_minutes` have passed, and a save could begin now."""
         elapsed = time.monotonic() - self._saved_at
         return elapsed >= self._config.every_seconds and self.may_save() and not self._saves.pending
 

@@ -131,12 +131,12 @@ def _newest_checkpoint(folder: RunFolder) -> Manifest | None:
     faults.
     """
     try:
-        whole = Catalog(folder.checkpoints, lambda _: None).intact
+        intact = Catalog(folder.checkpoints, lambda _: None).intact
     except (Outage, Denied) as error:
         raise failure(f"run.dir: cannot read {folder.root}", error) from None
     except OSError:
         return None
-    return whole[-1] if whole else None
+    return intact[-1] if intact else None
 
 
 def best_auc(path: str, label: str) -> float | None:

@@ -73,8 +73,8 @@ class ResumePolicy:
     @property
     def saved_step(self) -> int:
         """The step of the run's newest complete checkpoint, or 0."""
-        whole = self.catalog.intact
-        return whole[-1].step if whole else 0
+        intact = self.catalog.intact
+        return intact[-1].step if intact else 0
 
     def resume_hint(self) -> str:
         """Return a line that tells the user how to resume, or '' if nothing has been saved."""

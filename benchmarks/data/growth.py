@@ -21,7 +21,8 @@ from benchmarks.harness.command import SHARDLINE
 from benchmarks.harness.report import Row, print_figures, print_table
 from launch.config.loader import load_config
 from trainer.data.synthetic import generate
-from trainer.tasks.grouped_auc import Scored, gauc, joined
+from trainer.tasks.grouped_auc import gauc
+from trainer.tasks.task import Scored, joined
 
 POLL_SECONDS = 0.5
 TRAIN_SETTINGS = (

@@ -3,7 +3,6 @@
 import configparser
 import netrc
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -75,14 +74,6 @@ def aws_keys() -> Credentials | None:
             "export-credentials --format env` prints, or leave out --credentials."
         )
     return None
-
-
-def redact(text: str, secrets: dict[str, str]) -> str:
-    """Replace each secret's value in a text by its name, as in <WANDB_API_KEY>."""
-    names = {value: name for name, value in secrets.items()}
-    # The longest goes first, as it may begin with another.
-    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    return re.sub(pattern, lambda found: f"<{names[found[0]]}>", text) if names else text
 
 
 def _checked_aws_keys(found: Mapping[str, str], source: str) -> Credentials:

@@ -16,11 +16,11 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from launch.submit.bundle import CONFIG, bundle
-from launch.submit.credentials import redact
 from launch.submit.environment import job_environment
 from trainer.config import Config
 from trainer.core.errors import RunError, UserError
 from trainer.core.network import name_in_job
+from trainer.io.masking import mask_secrets
 
 OUTAGE_SECONDS = 300  # how long to keep reconnecting to a dashboard that does not answer
 _JOB_VARIABLES = {
@@ -56,7 +56,7 @@ def submit(config: Config, address: str, included: list[str], with_secrets: bool
                 runtime_env={"working_dir": folder, "env_vars": _JOB_VARIABLES | variables},
             )
         except _CLIENT_ERRORS as error:
-            cause = redact(str(error), secrets)
+            cause = mask_secrets(str(error), secrets)
             raise UserError(f"--address: cannot submit to {address}. {cause:.600}") from None
     sent = ", ".join(["the config", *user_files, *environment.settings, *secrets])
     print(f"Job {job}, with {sent}.", flush=True)
@@ -65,12 +65,14 @@ def submit(config: Config, address: str, included: list[str], with_secrets: bool
         f"\n  ray job {verb} {job} --address {address}" for verb in ("logs -f", "stop")
     )
     try:
-        ended = _follow(client, job, lambda text: print(redact(text, secrets), end="", flush=True))
+        ended = _follow(
+            client, job, lambda text: print(mask_secrets(text, secrets), end="", flush=True)
+        )
     except KeyboardInterrupt:
         print(f"\nThe job goes on. To follow or to stop it:{commands}", file=sys.stderr)
         return 128 + signal.SIGINT
     except _CLIENT_ERRORS as error:
-        cause = redact(str(error), secrets)
+        cause = mask_secrets(str(error), secrets)
         raise RunError(
             f"Lost touch with the job, which may go on: {cause:.300}{commands}"
         ) from None
@@ -84,7 +86,7 @@ def _exit_code(ended: JobDetails, secrets: dict[str, str]) -> int:
     code = ended.driver_exit_code
     if code is None:
         if ended.status != JobStatus.SUCCEEDED:
-            raise RunError(redact(f"The job has failed: {ended.message}", secrets))
+            raise RunError(mask_secrets(f"The job has failed: {ended.message}", secrets))
         return 0
     return 128 - code if code < 0 else code
 

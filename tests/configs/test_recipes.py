@@ -1,8 +1,8 @@
 import pyarrow.parquet as pq
 import pytest
-from benchmarks.export import exported_scores, read_as_typed
 from sklearn.metrics import log_loss, roc_auc_score
 
+from benchmarks.quality.export import exported_scores, read_as_typed
 from launch.config.loader import load_config
 from tests.support.command import real_data, shardline, train
 

@@ -35,8 +35,8 @@ _Saved = TypeVar("_Saved", bound=Progress)
 class Catalog:
     """The checkpoints in one folder. It never offers another tool's file for removal.
 
-    `whole` has the manifests of the intact checkpoints, and `damage` a sentence on each damaged
-    file. One thread may change the catalog while others read `whole`, as that list is always
+    `intact` has the manifests of the undamaged checkpoints, and `damage` a sentence on each damaged
+    file. One thread may change the catalog while others read `intact`, as that list is always
     replaced and never altered.
     """
 

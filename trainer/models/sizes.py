@@ -1,5 +1,7 @@
 """Counts a model's weights and activations for the planner, without running it at full size."""
 
+from contextlib import nullcontext
+
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
@@ -22,6 +24,12 @@ def model_sizes(spec: ModelSpec, batch: int) -> tuple[int, int]:
         at_three = _activations(model, spec, 3)
     per_sample = max(at_three - at_two, 0)
     return _weights(model), at_two + per_sample * max(batch - 2, 0)
+
+
+def trained_weights(spec: ModelSpec) -> int:
+    """Count the weights that get a gradient. A user's model may freeze some."""
+    with nullcontext() if isinstance(spec.model, OwnModelConfig) else FakeTensorMode():
+        return sum(p.numel() for p in build_model(spec).parameters() if p.requires_grad)
 
 
 def _weights(model: nn.Module) -> int:

@@ -17,8 +17,8 @@ from trainer.config import Config
 from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.plan import Machine, Plan, node_size, padded
 from trainer.embeddings.sharding.assemble import dtype_of_sums
-from trainer.models.build import BUILT_IN, blank_batch, build_model, shapes_of, try_out
-from trainer.models.sizes import model_sizes
+from trainer.models.build import blank_batch, build_model, shapes_of, try_out
+from trainer.models.sizes import trained_weights
 
 LENGTH_BYTES = 4  # of a bag's length
 ID_BYTES = 8
@@ -126,13 +126,14 @@ def step_traffic(
             nodes = list({shard.worker // local_size for shard in placed.shards})
             node_floats[nodes] += bags * padded(table.dim)
 
-    senders = np.ones((workers, 1))
-    gradient_floats = senders * floats + _hierarchical_floats(node_floats, local_size)
+    pairs = workers, workers
+    dense_floats = trained_weights(config.model_spec)
+    gradient_floats = floats + _hierarchical_floats(node_floats, local_size)
     return Traffic(
-        lengths=senders * length_bytes,
-        ids=senders * ids * ID_BYTES,
+        lengths=np.broadcast_to(length_bytes, pairs),
+        ids=np.broadcast_to(ids * ID_BYTES, pairs),
         gradients=gradient_floats * _exchanged_float_bytes(config, plan),
-        all_reduced=FLOAT_BYTES * (_trained_weights(config) + _replica_floats(config, plan)),
+        all_reduced=FLOAT_BYTES * (dense_floats + _replica_floats(config, plan)),
     )
 
 
@@ -142,8 +143,7 @@ def all_to_all_load(sent: np.ndarray, machines: Sequence[Machine]) -> LinkLoad:
     same_node = nodes[:, None] == nodes
 
     def busiest(pairs: np.ndarray) -> float:
-        carried = sent * pairs
-        return float(max(carried.sum(axis=0).max(), carried.sum(axis=1).max()))
+        return float(max(sent.sum(axis, where=pairs).max() for axis in (0, 1)))
 
     to_itself = np.eye(len(machines), dtype=bool)
     return LinkLoad(busiest(same_node & ~to_itself), busiest(~same_node))
@@ -222,15 +222,6 @@ def _exchanged_float_bytes(config: Config, plan: Plan) -> int:
         return torch.bfloat16.itemsize
     device = torch.device(plan.machines[0].device)
     return dtype_of_sums(config.embedding_spec, plan, device).itemsize
-
-
-def _trained_weights(config: Config) -> int:
-    """Count the dense weights that get a gradient. Only a user's own model can freeze some."""
-    spec = config.model_spec
-    if spec.model.name in BUILT_IN:
-        weights, _ = model_sizes(spec, batch=2)  # which allocates none of them
-        return weights
-    return sum(p.numel() for p in build_model(spec).parameters() if p.requires_grad)
 
 
 def _replica_floats(config: Config, plan: Plan) -> int:

@@ -12,11 +12,11 @@ from ray.job_submission import JobStatus
 
 from launch.config.loader import load_config
 from launch.submit import bundle, submit
-from launch.submit.credentials import redact
 from launch.submit.environment import job_environment
 from tests.support.command import shardline
 from trainer.core import network
 from trainer.core.errors import UserError
+from trainer.io.masking import mask_secrets
 
 
 @pytest.fixture(autouse=True)
@@ -245,7 +245,7 @@ def test_a_chosen_profile_without_keys_is_refused(monkeypatch):
 
 def test_a_secret_that_begins_with_another_is_hidden_whole():
     keys = {"AWS_ACCESS_KEY_ID": "minio", "AWS_SECRET_ACCESS_KEY": "minio123"}
-    assert redact("minio minio123", keys) == "<AWS_ACCESS_KEY_ID> <AWS_SECRET_ACCESS_KEY>"
+    assert mask_secrets("minio minio123", keys) == "<AWS_ACCESS_KEY_ID> <AWS_SECRET_ACCESS_KEY>"
 
 
 def test_a_broken_file_of_credentials_is_not_quoted():

@@ -13,13 +13,15 @@ from tests.support.runs import small_segments, state_of
 from tests.support.simulation import tensors_in
 from trainer.pipeline.lanes import StreamLane, make_lane
 from trainer.pipeline.schedule import LaneKind
+from trainer.training.stages import TRAINING
 from trainer.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 
 LONGEST_STALL = 20_000_000  # clock cycles: about 10 ms, which outlasts the issuing of a step
 # Ids and offsets keep their protection, as bad ones would crash the process.
-FLOATS = {"dense", "labels", "sample_weights", "divisor", "pooled", "embeddings", "gradient"}
+FLOATS = {"dense", "labels", "sample_weights", "divisor", "sums", "embeddings", "gradient"}
+assert {name for stage in TRAINING for name in stage.writes} >= FLOATS
 # At the other tests' brisk rates, plain SGD itself may diverge after some hundreds of steps.
 STEADY = {"sparse": {"lr": 0.5}, "dense": {"lr": 0.1}}
 

@@ -109,9 +109,14 @@ class PooledSharding(ShardLookups):
         lengths = lengths.view(own_lookups, self._workers * self._batch)
         return self._by_group(lengths, ids, received.sum(axis=0))
 
+    def lookup(self, bags: list[Bags]) -> tuple[list[Tensor], list[LookupContext]]:
+        """Return all groups' sums as one matrix. Joining them here frees the parts at once."""
+        sums, contexts = super().lookup(bags)
+        return [joined(sums or [self._no_sums], dim=1)], contexts
+
     def output_dist(self, embeddings: list[Tensor], sizes: PooledSizes) -> Tensor:
         """Return the `blocks` one after another, in one flat tensor."""
-        sums = joined(embeddings or [self._no_sums], dim=1)
+        (sums,) = embeddings
         if not self._hierarchical:
             return self._all_to_all.from_shards(sums.flatten(), self._sum_splits)
         direct, totals = self._hierarchical.forward(sums)

@@ -55,7 +55,7 @@ class Sharding(Protocol[Route, Sizes]):
         """Send the ids to their shards. Return the bags that each of `groups` is to look up."""
 
     def lookup(self, bags: list[Bags]) -> tuple[list[Tensor], list[LookupContext]]:
-        """Return each group's embeddings [bags of a feature, width], and its context."""
+        """Return matrices [bags of a feature, width] of embeddings, and each group's context."""
 
     def output_dist(self, embeddings: list[Tensor], sizes: Sizes) -> Tensor:
         """Send the embeddings to the workers that asked for them. Return those received."""

@@ -4,7 +4,7 @@ Rewriting a record in place would cost a read and a write of its page. Here it i
 old copy is dead. Once half the file is dead, it is compacted as it goes: each new segment starts
 with the live records of the emptiest one, which is then freed.
 
-RocksDB and LMDB read and wrote back a third as many rows a second, or fewer.
+A key-value store such as RocksDB or LMDB is several times slower for reading and writing back rows.
 """
 
 import errno
