@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import pyarrow as pa
 from trainer.core.errors import UserError
 from trainer.data.discovery.survey import HEAD_ROWS, Head
 from trainer.data.loader.arrow_ops import rebatch
+from trainer.data.loader.prefetch import samples_of
 from trainer.data.sources.parquet import PIECE_ROWS
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.data.transforms.labels import signed_labels
@@ -75,11 +76,14 @@ class Frame:
             self.path, {name: plain(first[located[name]].combine_chunks()) for name in names}
         )
 
-    def pieces(self, encoder: Encoder) -> Iterator[Piece]:
-        """Yield the rows in pieces, which any thread may turn into samples."""
+    def samples(self, encoder: Encoder) -> Iterator[pa.RecordBatch]:
+        """Return the rows as records, which threads encode ahead if there are many."""
+        return samples_of(self._pieces(encoder.packing()), threaded=len(self.table) > PIECE_ROWS)
+
+    def _pieces(self, encoder: Encoder) -> Iterator[Piece]:
         names = encoder.locate(self.table.column_names, self.path)
         labels = self.table.select([names[label] for label in encoder.labels])
-        encoder = replace(encoder, signed_labels=signed_labels(labels.to_batches(), encoder.labels))
+        encoder = encoder.signed(signed_labels(labels.to_batches(), encoder.labels))
         for n, raw in enumerate(rebatch(self.table.to_batches(), PIECE_ROWS)):
             yield partial(encoder.encode, raw, names, self.path, n * PIECE_ROWS)
 

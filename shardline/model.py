@@ -121,9 +121,10 @@ class Model:
         """
         config, encoder = for_evaluation(self._scorer.saved, group, sample_weight)
         frame = Frame.of(data, encoder)
-        pieces = frame.pieces(self._with_separators(encoder, frame, separator))
+        samples = frame.samples(self._with_separators(encoder, frame, separator))
         with self._lock, _no_inference_mode():
-            return feed.checked_metrics(feed.evaluate(self._scorer, config, pieces), config)
+            report = feed.evaluate(self._scorer, config, encoder, samples)
+        return feed.checked_metrics(report, config)
 
     def _predict(
         self, data: Any, encoder: Encoder, keep: list[str], separator: str | None
@@ -131,7 +132,7 @@ class Model:
         frame = Frame.of(data, encoder.keeping(dict.fromkeys(keep, pa.null())))
         encoder = keeping(self._with_separators(encoder, frame, separator), keep, [frame])
         with self._lock, _no_inference_mode():
-            scores = list(feed.predict(self._scorer, encoder, frame.pieces(encoder)))
+            scores = list(feed.predict(self._scorer, encoder, frame.samples(encoder)))
         return pa.Table.from_batches(scores, scores_schema(encoder, self._task))
 
     def _with_separators(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:

@@ -178,8 +178,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_steps(self) -> Self:
-        if (self.data.streams or 1) > self.train.batch_size:
-            raise ValueError("data.streams: it may be at most train.batch_size. Lower it.")
         if self.train.pipeline != "semi_sync" and self.train.semi_sync != SemiSyncConfig():
             raise ValueError(
                 f"train.semi_sync: it has no effect under the {self.train.pipeline} pipeline. "

@@ -90,17 +90,18 @@ def actor_environment(bundle: Bundle) -> dict[str, str]:
     return found
 
 
-def set_up_process(bundle: Bundle, embedded: connection.Embedded | None) -> None:
-    """Give an actor's process the user's home, and its share of the node's cores."""
+def set_up_process(node_id: str, neighbours: int, embedded: connection.Embedded | None) -> int:
+    """Give an actor's process the user's home, and its share of the node's cores. Return that."""
     trust_address()  # the driver has already reached the object store
     if embedded:
         os.environ["HOME"] = str(embedded.user_home)
-    node = next(node for node in ray.nodes() if node["NodeID"] == bundle.node)
+    node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
     cores = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
-    share = max(cores // bundle.neighbours, 1)
+    share = max(cores // neighbours, 1)
     # Both libraries have sized their thread pools by Ray's OMP_NUM_THREADS=1.
     torch.set_num_threads(share)
     pa.set_cpu_count(share)
+    return share
 
 
 def resolve(config: ClusterConfig, usable: int) -> ClusterConfig:

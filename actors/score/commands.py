@@ -3,15 +3,16 @@
 import json
 import operator
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import TypeVar
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from actors.cluster.signals import Signals
-from actors.score.scorer_group import Demand, start_scorers
+from actors.score.scorer_group import Demand, Scorers, start_scorers
 from actors.tracking.run_folder import lasting
 from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
@@ -20,6 +21,7 @@ from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
 from trainer.data.discovery.survey import check_each, heads
+from trainer.data.sources.csv_parts import SplitError
 from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
@@ -33,11 +35,14 @@ from trainer.inference.reading import (
     read_options,
     with_separator,
 )
+from trainer.monitoring.meter import Report
 from trainer.outputs.atomic import new_file
 from trainer.tasks.build import build_task
 from trainer.tasks.task import SCORE_COLUMN
 
 PROGRESS_SECONDS = 10
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -66,15 +71,12 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
     check_kept(keep, task)
     encoder = keeping(encoder, keep, files)
 
-    rows = 0
-    nan_scores = 0
-    with signals.handled(), new_file(output, overwrite, (f.path for f in files)) as temporary:
-        terminal.say(f"Checkpoint: {saved}")
-        with (
-            start_scorers(saved, job.demand, files, terminal, signals) as scorers,
-            pq.ParquetWriter(temporary, scores_schema(encoder, task)) as writer,
-        ):
-            reported_at = time.monotonic()
+    def write(scorers: Scorers) -> tuple[int, int]:
+        """Return the number of rows, and of NaN scores."""
+        rows = 0
+        nan_scores = 0
+        reported_at = time.monotonic()
+        with pq.ParquetWriter(temporary, scores_schema(encoder, task)) as writer:
             for scores in scorers("predict", encoder):
                 writer.write_batch(scores)
                 rows += len(scores)
@@ -82,6 +84,11 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
                 if time.monotonic() - reported_at > PROGRESS_SECONDS:
                     terminal.say(f"{rows:,} rows so far.")
                     reported_at = time.monotonic()
+        return rows, nan_scores
+
+    with signals.handled(), new_file(output, overwrite, (f.path for f in files)) as temporary:
+        terminal.say(f"Checkpoint: {saved}")
+        rows, nan_scores = _score(write, saved, job.demand, files, terminal, signals)
     if nan_scores:
         terminal.warn(f"{nan_scores:,} scores are NaN. Look for huge or infinite dense values.")
     terminal.say(f"Wrote {rows:,} rows to {output}.")
@@ -103,13 +110,35 @@ def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bo
         raise UserError(f"{error}{remedy}") from None
 
     notes.say(f"Checkpoint: {saved}")
-    with signals.handled(), start_scorers(saved, job.demand, files, notes, signals) as scorers:
-        report = reduce(operator.add, scorers("evaluate", encoder, data))
+
+    def total(scorers: Scorers) -> Report:
+        return reduce(operator.add, scorers("evaluate", encoder, data))
+
+    with signals.handled():
+        report = _score(total, saved, job.demand, files, notes, signals)
     metrics = checked_metrics(report, data)
     if as_json:
         print(json.dumps({"step": report.step} | metrics, indent=2, allow_nan=False))
     else:
         Terminal().evaluation("Metrics", report.step, metrics)
+
+
+def _score(
+    work: Callable[[Scorers], T],
+    saved: CheckpointReader,
+    demand: Demand,
+    files: Sequence[UserFile],
+    terminal: Terminal,
+    signals: Signals,
+) -> T:
+    """Do `work` with scorers, and again with whole files if text cannot be read in parts."""
+    try:
+        with start_scorers(saved, demand, files, terminal, signals, cuts_text=True) as scorers:
+            return work(scorers)
+    except SplitError as error:
+        terminal.say(f"{error} cannot be read in parts. Starting again, with each file as a whole.")
+    with start_scorers(saved, demand, files, terminal, signals, cuts_text=False) as scorers:
+        return work(scorers)
 
 
 def _checked_files(

@@ -9,15 +9,18 @@ from actors.cluster.connection import Embedded
 from actors.cluster.placement import Bundle, set_up_process
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.config import DataConfig
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
+from trainer.inference.interleaving import Interleaving
 from trainer.inference.options import Options
 from trainer.inference.scorer import Scorer
-from trainer.inference.shares import Share, pieces
+from trainer.inference.shares import Share
 from trainer.monitoring.meter import Report
 from trainer.planner.inference import Placement
 
 THREADS = {"control": 1}  # beside the one that scores, a thread that always answers the driver
+OUTPUT_ROWS = 2**16  # in each record batch of predictions
 
 
 class ScorerActor(Actor):
@@ -29,7 +32,7 @@ class ScorerActor(Actor):
     def __init__(self, bundle: Bundle | None = None, embedded: Embedded | None = None) -> None:
         self._neighbours = bundle.neighbours if bundle else 1
         if bundle:
-            set_up_process(bundle, embedded)
+            set_up_process(bundle.node, bundle.neighbours, embedded)
 
     def build(self, saved: CheckpointReader, options: Options) -> tuple[Placement, str | None]:
         """Load the model. Return where its tables are, and any warning from the graph's capture."""
@@ -37,8 +40,12 @@ class ScorerActor(Actor):
         return self._scorer.placement, self._scorer.dense.warning
 
     def predict(self, share: Share, encoder: Encoder) -> Iterator[pa.RecordBatch]:
-        yield from feed.predict(self._scorer, encoder, pieces(share, encoder))
+        files = Interleaving(share, encoder)
+        scores = feed.predict(self._scorer, encoder, files.samples())
+        yield from rebatch(files.in_order(scores), OUTPUT_ROWS)
 
     def evaluate(self, share: Share, encoder: Encoder, data: DataConfig) -> Iterator[Report]:
         """Yield the share's one report, so that the driver gathers it as it does predictions."""
-        yield feed.evaluate(self._scorer, data, pieces(share, encoder))
+        yield feed.evaluate(
+            self._scorer, data, encoder, Interleaving(share, encoder, is_ordered=False).samples()
+        )

@@ -45,21 +45,25 @@ def start_scorers(
     files: Sequence[UserFile],
     terminal: Terminal,
     signals: Signals,
+    cuts_text: bool,
 ) -> Iterator[Scorers]:
     """Start scorers for these files, and stop them on exit.
 
-    A single scorer on this machine runs in this process, which saves starting Ray.
+    A single scorer on this machine runs in this process, which saves starting Ray. `cuts_text` is
+    as for `shares`.
     """
     device = "cuda" if demand.options.uses_gpu(0) else demand.options.device
     config = ClusterConfig(address=demand.address, device=device)
     is_local = not connection.address(config)
     local_gpus = len(gpus.survey().usable) if is_local and device != "cpu" else 0
-    count, _ = _resolve(demand, files, local_gpus)
+    shares_for = partial(shares, files, cuts_text=cuts_text)
+    count, _ = _resolve(demand, shares_for, local_gpus)
     if count == 1 and is_local:
         explain_gpus(demand.options, "--device", terminal.warn)
         scorer = ScorerActor()
         terminal.scorers(1, *scorer.build(saved, demand.options))
-        yield lambda method, *arguments: getattr(scorer, method)(files, *arguments)
+        everything = [part for share in shares_for(1) for part in share]
+        yield lambda method, *arguments: getattr(scorer, method)(everything, *arguments)
         return
 
     connection.check_working_directory()
@@ -67,20 +71,22 @@ def start_scorers(
     with connection.connect(config, ("--address", "--scorers")) as embedded, signals.handled():
         wanted = config.model_copy(update={"workers": ceil(count * demand.options.gpus)})
         usable = placement.usable_gpus(wanted, "--device", terminal.warn)
-        count, options = _resolve(demand, files, usable)
+        count, options = _resolve(demand, shares_for, usable)
         config = config.model_copy(update={"workers": count})
         with closing(ScorerGroup(config, embedded, saved, options, terminal)) as group:
             group.start()
-            yield partial(group.in_order, shares(files, count))
+            yield partial(group.in_order, shares_for(count))
 
 
-def _resolve(demand: Demand, files: Sequence[UserFile], usable: int) -> tuple[int, Options]:
+def _resolve(
+    demand: Demand, shares_for: Callable[[int], list[Share]], usable: int
+) -> tuple[int, Options]:
     """Return how many scorers to start on the `usable` GPUs, and options with a set device."""
     on_gpu = demand.options.uses_gpu(usable)
     options = demand.options.model_copy(update={"device": "cuda" if on_gpu else "cpu"})
     capacity = max(int(usable / options.gpus), 1) if on_gpu else 1
-    wanted = demand.scorers or min(capacity, len(shares(files))) or 1
-    return min(wanted, len(shares(files, wanted))) or 1, options
+    wanted = demand.scorers or min(capacity, len(shares_for(1))) or 1
+    return min(wanted, len(shares_for(wanted))) or 1, options
 
 
 @dataclass

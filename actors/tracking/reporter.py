@@ -1,7 +1,9 @@
 """Turns the workers' reports into metrics, for the terminal, the run folder and W&B."""
 
+from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from actors.tracking.run_folder import RunFolder
@@ -14,9 +16,12 @@ from trainer.core.errors import DivergedError, WorkerLostError
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.storage.stats import tier_metrics
+from trainer.monitoring.input_bound import NOTABLE_WAIT, input_advice
 from trainer.monitoring.meter import Report
 from trainer.pipeline.trace import TraceEvent, time_metrics, trace
 from trainer.planner.summary import table_rows, worker_rows
+
+WAITING_REPORTS = 3
 
 
 class Reporter(ExitStack):
@@ -33,6 +38,7 @@ class Reporter(ExitStack):
         self._track: Track | None = None
         self.progress = Progress()
         self._test: dict[str, Any] | None = None
+        self._data_waits = deque[float](maxlen=WAITING_REPORTS)  # as shares of a step
 
     def begin(self, config: Config, plan: Plan, splits: Splits, start: RestorePoint | None) -> None:
         """Begin to report from `start`, once a group of workers is ready to train.
@@ -48,7 +54,7 @@ class Reporter(ExitStack):
         self._config = config
         self._resumed_from = saved.step
         self._skipped = splits.skipped
-        self._epoch_steps = splits.epoch_steps(config.data_spec)
+        self._epoch_steps = splits.epoch_steps
         self._profiled = config.train.profiled(saved.step, self._epoch_steps)
         self._trace_events: list[list[TraceEvent]] = [[] for _ in plan.machines]
 
@@ -65,7 +71,7 @@ class Reporter(ExitStack):
         as_dict = plan.to_dict()
         self._track("plan", {"tables": table_rows(as_dict), "workers": worker_rows(as_dict)})
 
-    def training(self, report: Report) -> None:
+    def training(self, report: Report, decoding_cores: int) -> None:
         """Advance the progress by the steps of one report, and record their metrics."""
         config = self._config
         progress = self.progress
@@ -93,8 +99,10 @@ class Reporter(ExitStack):
         line |= _prefixed("lr", rates)
         line |= _prefixed("memory", report.memory.metrics())
         line |= _prefixed("tiers", tier_metrics(report.tiers))
-        self._record(line | time_metrics(report.times, report.seconds))
+        line |= {"data/cores": decoding_cores} | time_metrics(report.times, report.seconds)
+        self._record(line)
         self._terminal.training(line)
+        self._watch_input(line)
         self._extend_trace(report)
 
     def evaluation(self, split: str, report: Report) -> dict[str, Any]:
@@ -158,6 +166,13 @@ class Reporter(ExitStack):
         assert self._track
         self._track("summary", chosen | {"best_step": best and best.step})
         self._terminal.say(f"Trained on {progress.samples:,} samples in {progress.seconds:,.1f} s.")
+
+    def _watch_input(self, line: dict[str, Any]) -> None:
+        """Say once that input bounds the run, if it does so for some reports in a row."""
+        self._data_waits.append(line["time/data_wait_ms"] / line["time/step_ms"])
+        if len(self._data_waits) == WAITING_REPORTS and min(self._data_waits) > NOTABLE_WAIT:
+            advice = input_advice(median(self._data_waits), line["data/cores"])
+            self._terminal.warn_once("input", f"Reading the data bounds this run. {advice}")
 
     def _extend_trace(self, report: Report) -> None:
         """Add the report's profiled events to the trace, and write it again."""

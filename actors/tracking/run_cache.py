@@ -1,13 +1,13 @@
 """Manages the converted data in a run's own `cache/`, where the user may keep files too.
 
-Files that cannot be read in parallel, such as CSV, are converted to Arrow once. Each converted file
+Files that cannot be read in parallel are converted once, and ordered data is shuffled. Each file
 gets a checksum beside it, which detects damage and also marks the file as Shardline's.
 """
 
 import re
 
 from trainer.data.fingerprint import blocks_of, checksum_of
-from trainer.data.sources.arrow_cache import Converted
+from trainer.data.sources.arrow_cache import Counts
 from trainer.io.access import suppress_damage
 from trainer.io.folder import Folder
 from trainer.io.outage import storage_threads
@@ -75,7 +75,7 @@ class RunCache:
 
     def _is_readable(self, name: str) -> bool:
         with suppress_damage(ValueError, LookupError, TypeError):
-            Converted.open(self._folder.path(name))
+            Counts.read(self._folder.path(name))
             return True
         return False
 

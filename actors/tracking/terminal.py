@@ -60,10 +60,6 @@ class Terminal:
             "choose another run.dir."
         )
 
-    def converting(self, files: int) -> None:
-        if files:
-            self.say(f"Converting {files} file{'s' * (files > 1)} for reading in parallel.")
-
     def plan(self, plan: Plan, compiled: bool) -> None:
         count = len(plan.machines)
         device = "GPU" if plan.machines[0].device == "cuda" else "CPU"

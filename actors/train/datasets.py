@@ -10,14 +10,13 @@ from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
-from trainer.data.dataset import unseekable
 from trainer.data.discovery.finding import find_data
 from trainer.data.discovery.listing import some_of
 from trainer.data.fingerprint import Checksums, Fingerprints
+from trainer.data.preparation.prepare import prepare
 from trainer.data.sources.parquet import open_parquet
 from trainer.data.splits import Splits
 from trainer.data.synthetic import TRUE_LOGIT, generate
-from trainer.data.transforms.encoder import Encoder
 from trainer.io.access import Denied, suppress_damage
 from trainer.io.folder import failure, reason
 from trainer.io.outage import Outage
@@ -58,11 +57,15 @@ class Datasets:
         return self._checksums.reading()
 
     def splits(self, workers: Workers, start: RestorePoint | None) -> Splits:
-        """Have the workers convert the files that need it, and return the splits to read."""
-        files = unseekable(self._found.files)
-        self._terminal.converting(len(files))
-        converted = workers.convert(files, Encoder.of(self.config.data_spec), self._folder.cache)
-        splits = Splits.of(self._found, converted, start.manifest.scaling if start else None)
+        """Have the workers convert and shuffle what needs it, and return the splits to read."""
+        splits = prepare(
+            self._found,
+            self._folder.cache,
+            self._terminal.say,
+            workers.run_jobs,
+            scaling=start.manifest.scaling if start else None,
+            valid_from=start.valid_from if start else None,
+        )
         for split, count in splits.skipped.items():
             text = f"data.{split}: skipping rows with the wrong number of fields, {count:,} in all."
             self._terminal.warn_once(split, text)

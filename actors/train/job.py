@@ -129,7 +129,8 @@ class Run:
         depth = pipeline_depth(self._config.train)
         plan = make_plan(self._config, machines, splits.bag_lengths, depth)
         self._terminal.plan(plan, self._config.train.compile)
-        if warning := workers.build(self._config, plan, splits, start):
+        workers.open_data(splits, self._terminal.warn)
+        if warning := workers.build(self._config, plan, start):
             self._terminal.warn_once("model", warning)
         return plan, splits
 
@@ -151,7 +152,7 @@ class Run:
         checkpointer = Checkpointer(
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
-        triggers = Triggers(config, splits.epoch_steps(config.data_spec))
+        triggers = Triggers(config, splits.epoch_steps)
         with (
             self._signals.deferred(),
             request_missing_workers(config.cluster, len(plan.machines)) as missing,
@@ -226,7 +227,7 @@ class Run:
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains
-                    reporter.training(report)
+                    reporter.training(report, workers.decoding_cores)
         ended_early = progress.step < triggers.last_step and not interrupted()
         if ended_early and (best := checkpointer.best()):
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")

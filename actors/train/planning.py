@@ -13,7 +13,8 @@ from actors.train.worker_group import start_workers
 from trainer.config import Config
 from trainer.core.errors import NoDataError, UserError
 from trainer.data.discovery.finding import find_data
-from trainer.data.splits import bag_lengths, first_rows
+from trainer.data.preparation.prepare import first_rows
+from trainer.data.preparation.probes import mean_lengths
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine
 from trainer.models.trial import check_own_model
@@ -109,5 +110,5 @@ def _survey_data(config: Config, notes: Terminal) -> tuple[Config, dict[str, flo
     encoder = Encoder.of(found.spec)
     samples = (rows for file in found.files["train"] for rows in file.read(encoder))
     data = config.data.model_copy(update={"vectors": found.spec.data.vectors})
-    lengths = bag_lengths(config.data_spec, first_rows(samples))
+    lengths = mean_lengths(encoder, first_rows(samples))
     return config.model_copy(update={"data": data}), lengths

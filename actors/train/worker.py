@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import ray
 
@@ -10,17 +11,19 @@ from actors.cluster.actor import Actor
 from actors.cluster.connection import Embedded
 from actors.cluster.placement import Bundle, set_up_process
 from actors.cluster.process_group import Member, Rendezvous
+from actors.train.readers import fetch_from
 from trainer.checkpoint.coordinator import SaveOrder
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Snapshot, Written
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.sections.cluster import ClusterConfig
-from trainer.data.sources.conversion import convert
-from trainer.data.sources.file_slice import FileSlice
-from trainer.data.sources.source import UserFile
+from trainer.data.jobs import Job, run_here
+from trainer.data.loader.loader import MAX_FETCHES
+from trainer.data.loader.loaders import Loaders
+from trainer.data.loader.sampler import Part
+from trainer.data.records.records import Records
 from trainer.data.splits import Splits
-from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.access import Denied
@@ -34,9 +37,9 @@ from trainer.runtime.memory_stats import keep_freed_memory
 from trainer.training.stop_barrier import StopBarrier
 from trainer.training.trainer import Trainer
 
-# Concurrency groups, beside the main thread that trains. `control` answers at any time, and
-# `writing` waits for snapshots to be written.
-THREADS = {"control": 1, "writing": 1}
+# Concurrency groups, beside the main thread that trains. `control` answers at any time, `writing`
+# waits for snapshots to be written, and `data` decodes samples for other workers.
+THREADS = {"control": 1, "writing": 1, "data": MAX_FETCHES}
 SHARING_SECONDS = 5  # a network file system may show a new file late
 
 
@@ -50,7 +53,7 @@ class Worker(Actor):
         self._config = config
         self._bundle = bundle
         self._member = Member(bundle, config, embedded)
-        set_up_process(bundle, embedded)
+        self._cores = set_up_process(bundle.node, bundle.neighbours, embedded)
         # By call id, as the driver's `hold` may arrive before the call itself has begun.
         self._barriers: dict[int, StopBarrier] = {}
         self._snapshots: deque[Snapshot] = deque()
@@ -80,8 +83,29 @@ class Worker(Actor):
             "Choose a folder that all nodes share, or an s3:// URI that they all may use."
         )
 
-    def convert(self, file: UserFile, encoder: Encoder, cache: str) -> FileSlice:
-        return convert(file, encoder, cache)
+    def prepare_data(self, jobs: Sequence[Job]) -> list[Any]:
+        return run_here(jobs)
+
+    def open_data(self, splits: Splits, workers: list[Any], readers: list[Any]) -> int:
+        """Have the `readers` decode the data or, if there are none, all `workers` together.
+
+        Return this worker's number of cores.
+        """
+
+        def fetch(index: int, *arguments: Any) -> Records:
+            if readers:
+                return fetch_from(readers[index], f"Reader {index}", *arguments)
+            if index == self._bundle.rank:
+                return self._loaders.part(*arguments)
+            return fetch_from(workers[index], f"Worker {index}", *arguments)
+
+        self._loaders = Loaders(splits, len(readers or workers), fetch)
+        return self._cores
+
+    @ray.method(concurrency_group="data")
+    def part(self, split: str, part: Part, first_window: int) -> Records:
+        """Decode a part of one of this worker's streams, for another worker."""
+        return self._loaders.part(split, part, first_window)
 
     def open_rendezvous(self) -> Rendezvous:
         return self._member.open_rendezvous()
@@ -90,7 +114,6 @@ class Worker(Actor):
         self,
         config: Config,
         plan: Plan,
-        splits: Splits,
         start: RestorePoint | None,
         rendezvous: Rendezvous | None,
     ) -> str | None:
@@ -98,7 +121,7 @@ class Worker(Actor):
         if not plan.caches:  # with host or disk tiers, RAM has to stay within a budget
             keep_freed_memory()
         comm = self._member.join(rendezvous, len(plan.machines))
-        self._trainer = Trainer(config, plan, splits, comm, start=start)
+        self._trainer = Trainer(config, plan, self._loaders, comm, start=start)
         return self._trainer.dense.warning
 
     def train(self, until: int, call_id: int) -> Iterator[Report]:

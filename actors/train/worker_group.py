@@ -1,25 +1,25 @@
 """The driver's handle on all training workers: a call goes to each, and the answers are merged."""
 
 import operator
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from itertools import count, cycle
+from itertools import count
+from typing import Any
 
 from actors.cluster import placement
 from actors.cluster.calls import Calls
 from actors.cluster.connection import Embedded
+from actors.train.readers import Readers, reader_nodes
 from actors.train.worker import THREADS, Worker
 from trainer.checkpoint.coordinator import SaveOrder
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Written
 from trainer.config import Config
 from trainer.core.sections.cluster import ClusterConfig
-from trainer.data.sources.file_slice import FileSlice
-from trainer.data.sources.source import UserFile
+from trainer.data.jobs import Job
 from trainer.data.splits import Splits
-from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
@@ -37,15 +37,32 @@ def start_workers(
     with placement.reserve(config, recovering) as reservation:
         actors = reservation.start(Worker, THREADS, config, embedded)
         nodes = [bundle.node for bundle in reservation.bundles]
-        yield Workers(len(actors), Calls(config, actors, nodes))
+        workers = Workers(config, actors, nodes, embedded, recovering)
+        try:
+            yield workers
+        finally:
+            workers.stop_readers()
 
 
 class Workers:
     """The workers of one attempt at a run. Any call may raise `WorkerLostError`."""
 
-    def __init__(self, size: int, calls: Calls) -> None:
-        self._size = size
-        self._calls = calls
+    def __init__(
+        self,
+        config: ClusterConfig,
+        actors: list[Any],
+        nodes: list[str],
+        embedded: Embedded | None,
+        recovering: bool,
+    ) -> None:
+        self._config = config
+        self._actors = actors
+        self._nodes = nodes
+        self._embedded = embedded
+        self._recovering = recovering
+        self._size = len(actors)
+        self._calls = Calls(config, actors, nodes)
+        self._readers: Readers | None = None
         self._call_ids = count()
 
     def describe(self, storage_dir: str) -> list[Machine]:
@@ -54,22 +71,38 @@ class Workers:
     def check_shared(self, folder: Folder, token: str) -> None:
         self._calls.each("check_shared", folder, token)
 
-    def convert(self, files: list[UserFile], encoder: Encoder, cache: str) -> dict[str, FileSlice]:
-        """Convert the files on the workers, round-robin, and return the result for each path."""
-        calls = {
-            self._calls.call(rank, "convert", file, encoder, cache): rank
-            for file, rank in zip(files, cycle(range(self._size)))
-        }
-        return dict(zip((file.path for file in files), self._calls.gather(calls), strict=True))
+    def run_jobs(self, jobs: Sequence[Job]) -> list[Any]:
+        """The `Runner` that deals jobs on the data out to the workers."""
+        ranks = range(min(self._size, len(jobs)))
+        calls = {self._calls.call(n, "prepare_data", jobs[n :: self._size]): n for n in ranks}
+        by_rank = self._calls.gather(calls)
+        return [by_rank[n % self._size][n // self._size] for n in range(len(jobs))]
 
-    def build(
-        self, config: Config, plan: Plan, splits: Splits, start: RestorePoint | None
-    ) -> str | None:
+    def open_data(self, splits: Splits, warn: Callable[[str], None]) -> None:
+        """Start any readers, and tell each worker where its samples come from."""
+        if self._config.readers:
+            nodes = reader_nodes(self._config, self._nodes, self._recovering, warn)
+            neighbours = Counter(self._nodes)
+            self._readers = Readers(self._config, nodes, neighbours, splits, self._embedded, warn)
+            self.on_every_poll(self._readers.poll)
+        readers = self._readers.actors if self._readers else []
+        self._cores = sum(self._calls.each("open_data", splits, self._actors, readers))
+
+    @property
+    def decoding_cores(self) -> int:
+        """The cores of the readers or, if there are none, of the workers."""
+        return (self._readers and self._readers.cores) or self._cores
+
+    def stop_readers(self) -> None:
+        if self._readers:
+            self._readers.close()
+
+    def build(self, config: Config, plan: Plan, start: RestorePoint | None) -> str | None:
         """Form the process group and build each trainer. Return a warning, if any has one."""
         rendezvous = None
         if self._size > 1:
             (rendezvous,) = self._calls.gather({self._calls.call(0, "open_rendezvous"): 0})
-        warnings = self._calls.each("build", config, plan, splits, start, rendezvous)
+        warnings = self._calls.each("build", config, plan, start, rendezvous)
         return next(filter(None, warnings), None)
 
     def train(self, until: int, stop: Stop) -> Iterator[Report]:

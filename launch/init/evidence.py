@@ -108,12 +108,6 @@ def chance_of_missing(rows: int, marked: int, drawn: int) -> float:
     return math.exp(free - math.lgamma(rows + 1) + math.lgamma(rows - drawn + 1))
 
 
-def is_sorted_by(labels: np.ndarray) -> bool:
-    """Return whether the label changes from row to row far less often than if they were mixed."""
-    if_mixed = 2 * float(labels.sum()) * (1 - float(labels.mean()))
-    return 0 < int(np.count_nonzero(np.diff(labels))) < if_mixed / 10
-
-
 def explained_entropy(codes: np.ndarray, labels: np.ndarray) -> float:
     """Return the share of the label's entropy that knowing a row's code removes."""
     if labels.min() == labels.max():

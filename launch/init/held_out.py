@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from launch.init.evidence import is_sorted_by
 from launch.init.sample import Sample
-from trainer.data.splits import SPREAD, held_out_rows
+from trainer.data.config import ValidFrom
+from trainer.data.preparation.evidence import is_sorted_by_class
+from trainer.data.preparation.held_out import HeldOut
 
 VALID_SHARE = 0.1
 MAX_VALID_ROWS = 10**6
@@ -18,7 +19,7 @@ class _Choice(NamedTuple):
     """One way to hold rows out."""
 
     share: float
-    stretches: int  # 1 for the last rows, or `SPREAD` for stretches all along the data
+    way: ValidFrom
 
 
 def held_out(sample: Sample, labels: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -29,26 +30,24 @@ def held_out(sample: Sample, labels: Sequence[str]) -> tuple[dict[str, str], lis
     """
     is_whole = sample.rows == sample.total  # otherwise the sample only hints at the held-out rows
     shares = (VALID_SHARE, *OTHER_SHARES) if is_whole else (VALID_SHARE,)
-    choices = [_Choice(share, stretches) for share in shares for stretches in (1, SPREAD)]
+    is_sorted = is_sorted_by_class(sample.labels[0])
+    ways: list[ValidFrom] = ["random"] if is_sorted else ["end", "random"]
+    # What the sample lacks, the rest may have. So training decides, which probes all the data.
+    choices = [_Choice(share, way) for share in shares for way in (ways if is_whole else ways[:1])]
     covered = {choice: _has_both_classes(sample.labels, choice) for choice in choices}
     # Lists compare item by item, so earlier labels count more. The earliest choice wins a tie.
     best = max(choices, key=lambda choice: covered[choice])
-    share, stretches = best
+    share, way = best
     lacking = [name for name, has_both in zip(labels, covered[best], strict=True) if not has_both]
 
     reason = "so that training and validation both have rows of 0 and of 1"
-    if not is_whole and labels[0] in lacking:  # the rest of the data may have what the sample lacks
-        stretches = SPREAD
-        reason = "the sample's last rows, or all the others, have only one class"
-    if is_sorted_by(sample.labels[0]):
-        reason = "the rows seem sorted by their label"
-
     capped_share = min(share, MAX_VALID_ROWS / sample.total)
     shown = np.format_float_positional(capped_share, precision=1, fractional=False)
-    if stretches == SPREAD:
-        keys = {"valid_share": shown, "valid_from": f"spread  # {reason}"}
+    if way == "random":
+        reason = "the rows seem sorted by their label" if is_sorted else reason
+        keys = {"valid_share": shown, "valid_from": f"random  # {reason}"}
     elif share == VALID_SHARE:
-        keys = {"valid_share": f"{shown}  # the last rows are held out for validation"}
+        keys = {"valid_share": f"{shown}  # of the rows are held out for validation"}
     else:
         keys = {"valid_share": f"{shown}  # of the last rows; {reason}"}
     notes = [
@@ -62,9 +61,8 @@ def held_out(sample: Sample, labels: Sequence[str]) -> tuple[dict[str, str], lis
 
 def _has_both_classes(labels: np.ndarray, choice: _Choice) -> list[bool]:
     """Return, for each of `labels` [labels, rows], whether both splits would have a 0 and a 1."""
-    is_held = np.zeros(labels.shape[1], bool)
-    for rows in held_out_rows(len(is_held), choice.share, choice.stretches):
-        is_held[rows.start : rows.stop] = True
+    rows = labels.shape[1]
+    is_held = HeldOut(rows, round(choice.share * rows), choice.way).mask(0, rows)
     return [_is_mixed(label[is_held]) and _is_mixed(label[~is_held]) for label in labels]
 
 

@@ -125,7 +125,7 @@ def _check_classes(labels: Sequence[str], sample: Sample) -> list[str]:
     ]
     if found and sample.rows == sample.total:
         raise UserError(f"--label: {found[0]}. A model needs rows of both 0 and 1.")
-    return [f"{text} of the sample. If the rows are sorted by it, shuffle them." for text in found]
+    return [f"{text} of the sample. Check it, unless the rows are sorted by it." for text in found]
 
 
 def _tables_and_features(ids: dict[str, IdColumn]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from launch.report.history import History
+from trainer.monitoring.input_bound import NOTABLE_WAIT, input_advice
 
 NOTABLE = 0.2  # the share of a step from which a wait is worth naming
 IDLE = 0.1  # a host that waits for its GPU for a smaller share of a step does not keep it busy
@@ -75,12 +76,8 @@ def _bottleneck(history: History, step: float, seconds: float) -> tuple[str, str
     row_wait = max(
         history.typical("time/disk_wait_ms") / step, history.total("tiers/stall_seconds") / seconds
     )
-    if data_wait > max(NOTABLE, row_wait):
-        return "Reading the data", (
-            f"A worker waits for its batch for {min(data_wait, 1):.0%} of a step. Give the workers "
-            "more cores, or faster storage; a small data set can stay in memory, with "
-            "data.in_memory."
-        )
+    if data_wait > max(NOTABLE_WAIT, row_wait):
+        return "Reading the data", input_advice(data_wait, history.last("data/cores"))
     if row_wait > NOTABLE:
         return "Fetching rows into the caches", (
             f"Lookups wait for rows for {min(row_wait, 1):.0%} of a step, and "

@@ -7,12 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.data.loader.loader import DataLoader
-from trainer.data.loader.sampler import Sampler
-from trainer.data.transforms.encoder import Encoder
 from trainer.models.build import build_model
 from trainer.models.interface import Inputs
 from trainer.ops.initializer import initial_rows
+from trainer.runtime.comm import Communicator
 
 
 class Plain:
@@ -39,11 +37,8 @@ class Plain:
 
     def batches(self, split):
         """The whole global batches, cut to their real samples. A bag is (ids, lengths, weights)."""
-        dataset, features = self.splits.datasets[split], self.config.features.values()
-        order = Sampler.for_training(self.config.data_spec, dataset.rows)
-        for batch in DataLoader(
-            dataset, order, Encoder.of(self.config.data_spec), self.splits.scaling
-        ).batches():
+        features = self.config.features.values()
+        for batch in self.splits.loader(split, Communicator(torch.device("cpu"))).batches():
             real, bags, weights = int(batch.real), [], batch.id_weights
             parts = zip(
                 features, batch.ids.long().split(batch.counts.tolist()), batch.lengths, strict=True
@@ -103,7 +98,7 @@ class Plain:
         return values.half().float() if self.config.tables[table].precision == "fp16" else values
 
     def _rate(self, optimizer, step):
-        steps = self.config.train.epochs * self.splits.epoch_steps(self.config.data_spec)
+        steps = self.config.train.epochs * self.splits.epoch_steps
         return optimizer.lr * optimizer.schedule.share(step, steps)
 
     def _update_model(self, gradients, step):

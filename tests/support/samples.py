@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.config import Config
-from trainer.data.dataset import unseekable
 from trainer.data.discovery.finding import find_data
 from trainer.data.discovery.opening import checked_files
-from trainer.data.sources.conversion import convert
+from trainer.data.loader.loaders import Loaders
+from trainer.data.preparation.prepare import prepare
+from trainer.data.records.collation import Collator
+from trainer.data.records.records import Records
 from trainer.data.sources.options import ReadOptions
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
@@ -142,13 +144,23 @@ def files_at(entries, encoder, **options):
     return checked_files(list(map(str, entries)), ReadOptions(**options), encoder, "data", print)
 
 
-def load_splits(config):
+class LocalSplits(Splits):
+    """Splits that a trainer can be given, in any process. Each worker decodes for itself."""
+
+    def loader(self, split, comm):
+        return Loaders(self).loader(split, comm)
+
+
+def load_splits(config, note=print, **options):
     data = found(config)
-    encoder, files = Encoder.of(data.spec), data.files
-    converted = {
-        f.path: convert(f, encoder, Path(f.path).parent / ".cache") for f in unseekable(files)
-    }
-    return Splits.of(data, converted)
+    cache = config.data.cache_dir or Path(data.files["train"][0].path).parent / ".cache"
+    return LocalSplits(**vars(prepare(data, str(cache), note, **options)))
+
+
+def batch_of(config, samples, size=None, scaling=None):
+    """Collate a record batch of the config's records."""
+    collator = Collator(Encoder.of(config.data_spec).layout, scaling, pinned=False)
+    return collator(Records.of(samples["record"]), size or len(samples))
 
 
 def read_all(config, split="train"):

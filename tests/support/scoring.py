@@ -89,7 +89,9 @@ class Trained:
     def predict(self, scorer):
         encoder = Encoder.of(self.saved.config.data_spec).only_inputs()
         (file,) = files_at(self.saved.config.data.valid, encoder)
-        return as_tensor(pa.Table.from_batches(feed.predict(scorer, encoder, file.pieces(encoder))))
+        return as_tensor(
+            pa.Table.from_batches(feed.predict(scorer, encoder, file.read(encoder.packing())))
+        )
 
 
 def as_tensor(scores):

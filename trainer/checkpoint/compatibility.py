@@ -10,9 +10,11 @@ from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.core.errors import UserError
+from trainer.data.loader.sampler import ORDER
 from trainer.models.config import OwnModelConfig
 
 MAX_SHOWN = 10
@@ -38,15 +40,12 @@ RUN_KEYS = (
     "data.label",
     "data.sample_weight",
     "data.valid_share",
-    "data.valid_from",
     "data.encoding",
     "data.columns",
     "data.quoting",
     "data.decimal",
     "data.generate.*",
     "data.shuffle",
-    "data.shuffle_window",
-    "data.streams",
     "data.in_memory",
     "train.batch_size",
     "optimizer.*.name",
@@ -89,6 +88,12 @@ def check_config(config: Config, start: RestorePoint) -> None:
     if config.model.name == "transformer":  # it has weights for each position
         keys += tuple(
             f"features.{glob.escape(name)}.max_length" for name in config.input_schema.sequences
+        )
+    held_from = start.valid_from
+    if held_from and config.data.valid_from not in ("auto", held_from):
+        differences.append(
+            f'data.valid_from: the checkpoint has "{held_from}"; '
+            f'the config has "{config.data.valid_from}"'
         )
     differences += _differences(saved, config, keys, ignored=_free_model_keys(saved, config))
     _refuse(start, differences)
@@ -137,11 +142,24 @@ def notes(config: Config, start: RestorePoint) -> list[str]:
             keys += ("train.epochs",)
         if config.train.early_stopping:
             keys += ("checkpoint.best",)
-        return _differences(Config.model_validate(start.manifest.config), config, keys)
+        saved = Config.model_validate(start.manifest.config)
+        return _differences(saved, config, keys) + _changed_order(start.manifest)
     return [
         f"optimizer.{part} is not the checkpoint's, so its state starts afresh"
         for part in ("sparse", "dense")
         if not start.keeps_state(config, part)
+    ]
+
+
+def _changed_order(manifest: Manifest) -> list[str]:
+    """Return a line if the checkpoint is from the middle of an epoch that had another order."""
+    data = manifest.config["data"]
+    was_in_order = not data["shuffle"] and (data.get("streams") or 1) == 1
+    if manifest.order == ORDER or was_in_order or manifest.step % manifest.epoch_steps == 0:
+        return []
+    return [
+        "an earlier release began this epoch, in another order. It is finished in the new one, so "
+        "some of its rows are left out and others come twice"
     ]
 
 

@@ -22,6 +22,7 @@ from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Written, cannot_save
 from trainer.config import Config
 from trainer.data.fingerprint import Fingerprints
+from trainer.data.loader.sampler import ORDER
 from trainer.data.splits import Splits
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
@@ -81,13 +82,15 @@ class SaveCoordinator:
         self._mutex = threading.Lock()  # guards both queues and `_layer_bytes`
         # The part of the manifest that is the same in every save.
         self._fixed_fields = {
-            "epoch_steps": splits.epoch_steps(config.data_spec),
+            "epoch_steps": splits.epoch_steps,
             "seed": start.manifest.seed if start else config.run.seed,
             "tables": {name: SavedTable(**dict(table)) for name, table in config.tables.items()},
             "scaling": splits.scaling,
             "lists": splits.lists,
             "signs_in_ids": splits.signs_in_ids,
             "table_versions": splits.table_versions,
+            "order": ORDER,
+            "valid_from": splits.valid_from,
             "config": config.model_dump(mode="json"),
         }
 

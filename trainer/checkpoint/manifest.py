@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from trainer.core.errors import UserError
 from trainer.core.schema import Precision
+from trainer.data.config import ValidFrom
 from trainer.data.fingerprint import Fingerprints
 from trainer.data.transforms.normalize import Scaling
 
@@ -93,6 +94,8 @@ class Manifest(Progress):
     # For each feature, the characters that could be separators but occurred inside its ids.
     signs_in_ids: dict[str, str] = {}
     table_versions: dict[str, int] = {}  # of each Delta Lake table, by its id
+    order: int = 1  # the version of the samples' order, as `ORDER` in the sampler
+    valid_from: ValidFrom | None = None  # what `data.valid_from: auto` came to
     data: Fingerprints
     config: dict[str, Any]
 

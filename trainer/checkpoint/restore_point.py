@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainer.checkpoint.manifest import Manifest
 from trainer.config import Config
+from trainer.data.config import ValidFrom
 from trainer.io.folder import Folder
 
 
@@ -19,6 +20,14 @@ class RestorePoint:
     def step(self) -> int:
         """The step that training starts from."""
         return self.manifest.step if self.resumes else 0
+
+    @property
+    def valid_from(self) -> ValidFrom | None:
+        """How a resumed run has held out rows for validation, if it has."""
+        data = self.manifest.config["data"]
+        if not (self.resumes and data.get("valid_share")):
+            return None
+        return self.manifest.valid_from or data.get("valid_from", "end")
 
     def seeded(self, config: Config) -> Config:
         """Return the config with the checkpoint's seed, which initialises the unsaved rows."""

@@ -69,9 +69,14 @@ def timed(name: str = "a checkpoint file") -> Iterator[None]:
         yield
     finally:
         _running.remove(work)
-        for other in _running.copy():
-            if other.activity_counts:
-                other.progressed_at = time.monotonic()
+        progressed()
+
+
+def progressed() -> None:
+    """Record that some work has finished, for which a watched call may have been waiting."""
+    for work in _running.copy():
+        if work.activity_counts:
+            work.progressed_at = time.monotonic()
 
 
 def next_batch() -> None:

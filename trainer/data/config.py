@@ -1,7 +1,7 @@
 """The `data` section of the config. The docstring under a key is its entry in the reference."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
@@ -12,7 +12,9 @@ from trainer.data.sources.options import DecimalSign, Format, Quoting, ReadOptio
 
 SPLITS = ("train", "valid", "test")
 MAX_VECTOR_WIDTH = 16_384
+RETIRED_KEYS = ("shuffle_window", "streams")  # stored configs have them
 
+ValidFrom = Literal["end", "spread", "random"]
 Texts = Annotated[list[Text], BeforeValidator(listed)]
 # A single label is written back as plain text, and not as a list of one.
 Labels = Annotated[Texts, Field(min_length=1), PlainSerializer(lambda x: x if x[1:] else x[0])]
@@ -56,8 +58,9 @@ class DataConfig(Section):
     valid_share: Annotated[float, Field(gt=0, lt=1)] | None = None
     """In place of `valid`, [hold out](data.md#validation-from-the-training-files) this share of the
     training rows."""
-    valid_from: Literal["end", "spread"] = "end"
-    """The last rows, or the last of each tenth of the data."""
+    valid_from: Literal["auto", ValidFrom] = "auto"
+    """The last rows, the last of each tenth of the data, or rows at random. `auto` takes the last
+    unless the files are grouped by the label or an id."""
     generate: GenerateConfig | None = None
     """[Generated data](recipes.md#generated-data), in place of files."""
     format: Format | None = None
@@ -93,15 +96,18 @@ class DataConfig(Section):
     """How those are [scaled](data.md#dense-values)."""
     shuffle: bool = True
     """See the [order](data.md#order)."""
-    shuffle_window: Count = 32_768
-    """Rows that a stream shuffles at a time."""
-    streams: Count | None = None
-    """Logical data streams. If unset, one for each 2,048 samples of the batch and at least 8, or 1
-    without shuffling."""
     in_memory: bool = False
     """Keep the first epoch's batches in memory, and repeat them in the same order."""
     cache_dir: Text | None = None
-    """Where converted text is kept. If unset, in the run folder, until the run ends."""
+    """Keeps the [cache](data.md#the-cache) for later runs, and has Parquet cached too. If unset, it
+    is in the run folder, until the run ends."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_retired_keys(cls, tree: Any) -> Any:
+        if isinstance(tree, dict):
+            return {key: value for key, value in tree.items() if key not in RETIRED_KEYS}
+        return tree
 
     @model_validator(mode="after")
     def _check(self) -> Self:

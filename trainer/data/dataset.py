@@ -1,9 +1,10 @@
 """The files of a split, as one sequence of samples with random access."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
+import numpy as np
 import pyarrow as pa
 
 from trainer.data.sources.file_slice import FileSlice
@@ -19,6 +20,15 @@ class Dataset:
         self.sources = list(sources)
         self._starts = [0, *accumulate(source.rows for source in self.sources)]
         self.rows = self._starts[-1]
+
+    def blocks(self) -> np.ndarray:
+        """Return the first row of each block, and then the number of rows."""
+        starts = [
+            base + np.maximum(source.block_starts() - source.first, 0)
+            for base, source in zip(self._starts, self.sources, strict=False)
+            if source.rows
+        ]
+        return np.concatenate([*starts, [self.rows]])
 
     def read(
         self, encoder: Encoder, start: int, stop: int, threaded: bool = False
@@ -48,9 +58,12 @@ def unseekable(files: dict[str, list[UserFile]]) -> list[UserFile]:
 
 
 def assemble(
-    files: dict[str, list[UserFile]], converted: dict[str, FileSlice]
+    files: dict[str, list[UserFile]], converted: Mapping[str, Sequence[FileSlice]]
 ) -> dict[str, Dataset]:
     """Make each split's data set, given the converted form of each unseekable file's path."""
-    as_is = {f.path: f for split in files.values() for f in split if isinstance(f, ParquetSource)}
-    sources = as_is | converted
-    return {split: Dataset(sources[f.path] for f in listed) for split, listed in files.items()}
+    as_is = {f.path: [f] for split in files.values() for f in split if isinstance(f, ParquetSource)}
+    sources = {**as_is, **converted}
+    return {
+        split: Dataset(source for file in listed for source in sources[file.path])
+        for split, listed in files.items()
+    }

@@ -83,7 +83,7 @@ class Needs:
     """The bytes that one worker needs once every row has been touched. On CPU, `device` is RAM."""
 
     device: int
-    ram: int  # for its host and disk tiers and its checkpoint staging buffer
+    ram: int  # for its host and disk tiers, its data loader and its checkpoint staging buffer
     disk: int
 
 

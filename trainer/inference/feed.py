@@ -1,6 +1,6 @@
-"""Feeds a scorer from pieces of input, and returns its predictions or its metrics.
+"""Feeds a scorer from records, and returns its predictions or its metrics.
 
-Threads encode the pieces and collate them into batches, ahead of the scorer and in order.
+`samples` are always those of an encoder that packs. Threads collate them ahead of the scorer.
 """
 
 from collections import deque
@@ -16,34 +16,37 @@ from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.collate import collate_ahead
-from trainer.data.loader.prefetch import prefetch
-from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.data.records.collation import Collator
+from trainer.data.records.records import RecordReader
+from trainer.data.transforms.encoder import Encoder
 from trainer.inference.columns import scores_schema
 from trainer.inference.scorer import Scorer
 from trainer.monitoring.meter import Meter, Report
 from trainer.tasks.build import build_task
 
-OUTPUT_ROWS = 2**16  # in each record batch of predictions
 # A user's model may squeeze a batch of one into another shape.
 MIN_BATCH = 2
 
+Samples = Iterable[pa.RecordBatch]
 
-def predict(scorer: Scorer, encoder: Encoder, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
-    """Yield the kept columns and the scores, in the input's order."""
+
+def predict(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[pa.RecordBatch]:
+    """Yield the kept columns and the scores of each batch, in the samples' order."""
     task = build_task(scorer.saved.config.data)
-    kept = deque[list[pa.Array]]()  # the kept columns of each batch in flight
     schema = scores_schema(encoder, task)
+    unscored = deque[pa.RecordBatch]()  # the kept columns of the samples in flight
 
-    def keep(samples: pa.RecordBatch) -> pa.RecordBatch:
-        kept.append([samples[f"kept{n}"] for n in range(len(encoder.kept))])
-        return samples
+    def keep(piece: pa.RecordBatch) -> pa.RecordBatch:
+        if encoder.kept:
+            unscored.append(piece.remove_column(0))
+        return piece
 
-    def scored() -> Iterator[pa.RecordBatch]:
-        for batch, logits in _logits(scorer, map(keep, _samples(scorer, pieces))):
-            scores = task.scores(logits[: int(batch.real)])
-            yield pa.record_batch([*kept.popleft(), *scores], schema=schema)
-
-    return rebatch(scored(), OUTPUT_ROWS)
+    # It is advanced only for rows that were read, so the queue runs empty only at the end.
+    kept = rebatch(iter(lambda: unscored.popleft() if unscored else None, None), scorer.batch_size)
+    for batch, logits in _logits(scorer, encoder, map(keep, samples)):
+        scores = task.scores(logits[: int(batch.real)])
+        columns = next(kept).columns if encoder.kept else []
+        yield pa.record_batch([*columns, *scores], schema=schema)
 
 
 def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
@@ -56,27 +59,20 @@ def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
     return report.metrics(data.label)
 
 
-def evaluate(scorer: Scorer, data: DataConfig, pieces: Iterable[Piece]) -> Report:
+def evaluate(scorer: Scorer, data: DataConfig, encoder: Encoder, samples: Samples) -> Report:
     """Score labelled samples. Reports on several shares of the input can be added up."""
     weighted = bool(data.sample_weight)
     meter = Meter(build_task(data), torch.device("cpu"), training=False, weighted=weighted)
     step = scorer.saved.manifest.step
-    for batch, logits in _logits(scorer, _samples(scorer, pieces)):
+    for batch, logits in _logits(scorer, encoder, samples):
         meter.add(step, batch, logits)
     return meter.report(step).result()
 
 
-def _samples(scorer: Scorer, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
-    """Return each batch's samples, which threads encode ahead."""
-    return rebatch(prefetch(pieces, "encode"), scorer.batch_size)
-
-
-def _logits(scorer: Scorer, samples: Iterable[pa.RecordBatch]) -> Iterator[tuple[Batch, Tensor]]:
+def _logits(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[tuple[Batch, Tensor]]:
     """Score each batch of samples, padded to the size of the scorer's graph if it has one."""
-    batches = collate_ahead(
-        ([part] for part in samples),
-        min_size=scorer.dense.batch_size or MIN_BATCH,
-        scaling=scorer.saved.manifest.scaling,
-        pinned=scorer.device.type != "cpu",
-    )
-    return scorer.logits(batches)
+    reader = RecordReader(samples)
+    batches = iter(lambda: reader.read(scorer.batch_size) or None, None)
+    pinned = scorer.device.type != "cpu"
+    collator = Collator(encoder.layout, scorer.saved.manifest.scaling, pinned)
+    return scorer.logits(collate_ahead(batches, collator, scorer.dense.batch_size or MIN_BATCH))

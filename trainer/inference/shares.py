@@ -1,53 +1,52 @@
 """Cuts a scoring job's input into shares, its units of work, which scorers take in turns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
-from trainer.data.loader.prefetch import prefetch_chain
+from trainer.data.sources.csv import TextFile
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
-from trainer.data.transforms.encoder import Encoder, Piece
 
 SHARE_ROWS = 2**20
+SHARE_BLOCKS = 16  # a share of large row groups has more rows, so that its scorer's cores have work
 TEXT_BYTES_PER_ROW = 128  # a guess, as a text file does not tell its length
-PIECES_AHEAD = 2  # that a thread prefetches from its segment of a file
 
-
-# Files, or parts of files, that one scorer takes at a time.
+# Files, or parts of files, that one scorer takes at a time. Threads can read them side by side.
 Share = list[UserFile]
 
 
-def shares(files: Sequence[UserFile], scorers: int = 1) -> list[Share]:
-    """Group small files, and cut a large one if it can be read from any row. Keep their order."""
-    size = min(SHARE_ROWS, -(-sum(map(_rows, files)) // scorers))
+def shares(files: Sequence[UserFile], scorers: int = 1, cuts_text: bool = True) -> list[Share]:
+    """Group small files and cut large ones, and keep their order.
+
+    With `cuts_text`, reading a share may raise `SplitError`.
+    """
+    even_size = -(-sum(map(_rows, files)) // scorers)
     found: list[Share] = []
-    rows = size  # in the last share, so that the first part starts a new one
-    for part in (part for file in files for part in _parts(file, size)):
-        if rows + _rows(part) > size:
-            found.append([])
-            rows = 0
-        found[-1].append(part)
+    rows = 0  # in the last share
+    for part in (part for file in files for part in _parts(file, even_size, cuts_text)):
         rows += _rows(part)
+        is_full = not found or (rows > SHARE_ROWS and len(found[-1]) >= SHARE_BLOCKS)
+        if is_full or rows > even_size:
+            found.append([])
+            rows = _rows(part)
+        found[-1].append(part)
     return found
 
 
-def pieces(share: Share, encoder: Encoder) -> Iterator[Piece]:
-    """Yield a share's pieces in order, while threads read further on."""
-    segments = (segment for file in share for segment in _segments(file, encoder))
-    return prefetch_chain(segments, PIECES_AHEAD, "read")
-
-
-def _segments(file: UserFile, encoder: Encoder) -> Iterable[Iterator[Piece]]:
-    """Return the parts of a file that threads can read side by side."""
-    if isinstance(file, ParquetSource):
-        return file.segments(encoder)
-    return [file.pieces(encoder, threaded=True)]
-
-
-def _parts(file: UserFile, size: int) -> list[UserFile]:
-    if isinstance(file, ParquetSource) and file.seekable:
-        return [file.part(start, start + size) for start in range(0, file.rows, size)]
-    return [file]
+def _parts(file: UserFile, most_rows: int, cuts_text: bool) -> Sequence[UserFile]:
+    if isinstance(file, TextFile) and cuts_text:
+        return file.parts()
+    if not isinstance(file, ParquetSource):
+        return [file]
+    # A part of a row group is reached by decoding the rows before it, so that is the last resort.
+    return [
+        block.part(start, start + most_rows)
+        for block in file.blocks()
+        for start in range(0, block.rows, most_rows)
+    ]
 
 
 def _rows(file: UserFile) -> int:
-    return file.rows if isinstance(file, ParquetSource) else file.bytes // TEXT_BYTES_PER_ROW + 1
+    if isinstance(file, ParquetSource):
+        return file.rows
+    span = file.span if isinstance(file, TextFile) else None
+    return (len(span) if span else file.bytes) // TEXT_BYTES_PER_ROW + 1

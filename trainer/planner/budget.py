@@ -29,6 +29,7 @@ class Budget:
         self.footprint = footprint
         self.machines = machines
         self.step = footprint.step()
+        self.loader = footprint.loader()
         # The bytes that each worker's device has for tables and caches, beside a step's own.
         self.capacity = int(USABLE_SHARE * min(machine.memory for machine in machines)) - self.step
         self.nodes: dict[str, list[int]] = {}  # the ranks on each node
@@ -49,6 +50,7 @@ class Budget:
         """Return the most RAM that a node could give its host and disk tiers."""
         workers = self.nodes[node]
         spare = USABLE_SHARE * self.machines[workers[0]].node_memory - self.buffer(node)
+        spare -= len(workers) * self.loader
         if not self.footprint.on_gpu:
             tables = sum(map(self.footprint.table, resident)) / len(self.machines)
             spare -= len(workers) * (self.step + tables)

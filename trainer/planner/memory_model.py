@@ -6,6 +6,8 @@ from math import prod
 
 from trainer.config import Config
 from trainer.core.sections.train import local_batch_size
+from trainer.data.loader.windows import WindowShape
+from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import CachePlan, Shard, padded
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
@@ -81,6 +83,13 @@ class Footprint:
             + BYTES_PER_ID * batch * sum(self.bag_lengths.values())
             + 4 * REPLICA_COPIES * sum(table.rows * padded(table.dim) for table in replicas)
         )
+
+    def loader(self) -> int:
+        """Return the RAM of a worker's data loader. Readers take only the decoding from it."""
+        spec = self.config.data_spec
+        shape = WindowShape.of(Encoder.of(spec), spec.batch_size, self.bag_lengths)
+        is_remote = any("://" in path for path in spec.data.train)
+        return shape.memory(self.workers, is_remote)
 
     def slot(self, shard: Shard) -> int:
         """Return the size of one row in a device cache, with its bookkeeping."""

@@ -81,7 +81,7 @@ def _needs(
     host_caches = sum(cache.host_rows * footprint.host_slot(cache.shards[0]) for cache in caches)
     return Needs(
         device=budget.step + budget.capacity - left + grown,
-        ram=store_bytes(footprint, caches) + host_caches + buffer,
+        ram=store_bytes(footprint, caches) + host_caches + buffer + budget.loader,
         disk=sum(footprint.stored(cache.shards) for cache in caches if cache.storage == "disk"),
     )
 

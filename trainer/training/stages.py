@@ -58,14 +58,17 @@ def read(context: StepContext) -> tuple[Batch, Tensor]:
     return batch, batch.counts
 
 
-@stage(writes=["dense", "labels", "sample_weights", "features"])
-def copy_in(context: StepContext, batch: Batch) -> tuple[Tensor, Tensor, Tensor, SparseFeatures]:
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.to(context.device, non_blocking=True, copy=True)
+_INPUTS = ("dense", "labels", "sample_weights", "features")
 
-    id_weights = None if batch.id_weights is None else copy(batch.id_weights)
-    features = SparseFeatures(copy(batch.lengths), copy(batch.ids).long(), id_weights)
-    return copy(batch.dense), copy(batch.labels), copy(batch.sample_weights), features
+
+@stage(writes=["inputs", *_INPUTS], views=dict.fromkeys(_INPUTS, "inputs"))
+def copy_in(
+    context: StepContext, batch: Batch
+) -> tuple[Tensor, Tensor, Tensor, Tensor, SparseFeatures]:
+    """Bring the batch to the device in one copy, of which the other buffers are views."""
+    there = batch.copied_to(context.device)
+    features = SparseFeatures(there.lengths, there.ids.long(), there.id_weights)
+    return there.buffer, there.dense, there.labels, there.sample_weights, features
 
 
 @stage(

@@ -72,7 +72,7 @@ class Trainer:
         self.tables = ShardedEmbeddings(seeded.embedding_spec, plan, comm, self._depth)
         # Free what initialising the rows took, or the dense weights would pin those blocks.
         synchronize_and_release(comm.device)
-        self._loader = loaders.training_loader(config.data_spec, comm)
+        self._loader = loaders.loader("train", comm)
         epoch_steps = self._loader.epoch_steps
         last_step = config.train.epochs * epoch_steps
         dense_rates = config.optimizer.dense.rates(self.step, last_step)
@@ -127,7 +127,7 @@ class Trainer:
 
     def evaluate(self, split: str, barrier: StopBarrier | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
-        loader = self._loaders.evaluation_loader(self._config.data_spec, split, self._comm)
+        loader = self._loaders.loader(split, self._comm)
         meter = self._meter(training=False)
         return self._score(loader.epoch(0), loader.epoch_steps, meter, barrier or StopBarrier())
 

@@ -97,7 +97,7 @@ def test_each_column_gets_its_role_and_the_config_trains_well(shop, name):
     splits = load_splits(config)
     assert (splits.datasets["train"].rows, splits.datasets["valid"].rows) == (5400, 600)
     trainer = Trainer(config, plan_for(config, 1), splits, ALONE)
-    list(trainer.train(splits.epoch_steps(config.data_spec)))
+    list(trainer.train(splits.epoch_steps))
     assert trainer.evaluate("valid").totals.metrics()["auc"] > 0.8
 
 

@@ -35,7 +35,7 @@ def cases(clicks_file):
         train |= PIPELINES[pipeline]
         changes = {"tables": sharded(*MIXED), "train": train, "optimizer": optimizer}
         changes["features"] = UNPOOLED if unpooled else {}
-        mixed = click_tree(clicks_file, data={"streams": 1}, **changes)
+        mixed = click_tree(clicks_file, **changes)
         direct = mixed | {
             "tables": {"user": mixed["tables"]["user"] | {"sharding": "table_wise"}},
             "features": {"user": {"table": "user"}},
@@ -53,7 +53,7 @@ def tiered_case(spread_file):
     def make(pipeline, workers=1, device="cpu", optimizer=BRISK, tiers=("disk", "host")):
         train = PIPELINES[pipeline] | {"batch_size": 13}
         changes = tiered(*tiers, train=train, optimizer=optimizer, cache_rows=1)
-        tree = click_tree(spread_file, data={"streams": 1}, **changes)
+        tree = click_tree(spread_file, **changes)
         tree["tables"] = {name: tree["tables"][name] | {"rows": 50} for name in ("user", "item")}
         tree["features"] = {name: {"table": name} for name in ("user", "item")}
         config = Config.model_validate(tree)

@@ -15,6 +15,9 @@ class ClusterConfig(Section):
     embeds one whatever `RAY_ADDRESS` says."""
     workers: Count | None = None
     """If unset, one for each GPU, or one on CPU."""
+    readers: CountOrZero = 0
+    """Actors that [decode the data](../guides/clusters.md#add-readers) for the workers, if possible
+    on other nodes."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the [GPUs that work](commands.md#gpus), if the cluster has any or its autoscaler
     can add them."""

@@ -1,28 +1,31 @@
 """The data loader of training and evaluation: one worker's slice of every global batch.
 
-`sampler.Sampler` says which samples those are. For each stream that overlaps the worker's slice, a
-thread decodes and shuffles one window ahead. Other threads collate the samples into tensors.
+`sampler.Sampler` says which parts of which streams those are, and a `Decoder` makes each part: in
+this process, or in another one. Threads fetch the parts of the next windows, and others collate.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, Protocol, TypedDict
 
-import pyarrow as pa
-import torch
+import numpy as np
 
 from trainer.core.sections.train import local_batch_size
 from trainer.data.batch import Batch
-from trainer.data.config import DataSpec
-from trainer.data.dataset import Dataset
-from trainer.data.loader.arrow_ops import rebatch, take
 from trainer.data.loader.collate import collate_ahead
-from trainer.data.loader.sampler import Sampler, cut, permutation
-from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.normalize import Scaling
+from trainer.data.loader.prefetch import prefetch
+from trainer.data.loader.sampler import Part, Sampler, cut
+from trainer.data.loader.windows import WINDOWS_AHEAD
+from trainer.data.records.collation import Collator
+from trainer.data.records.records import Records
 from trainer.runtime.comm import Communicator
+
+MAX_FETCHES = 32  # parts that are being decoded, or are on their way, at once
+
+# Returns a part's records, as `Decoder.part` does.
+Fetch = Callable[[Part, int], Records]
 
 
 class LoaderState(TypedDict):
@@ -31,47 +34,38 @@ class LoaderState(TypedDict):
     step: int  # how many batches have been handed out, over all epochs
 
 
-class _Stream(NamedTuple):
-    """A stream's share of each global batch, and the part of a share that this worker takes."""
+class _Window(NamedTuple):
+    """This worker's samples of a window, batch after batch."""
 
-    shares: Iterator[pa.RecordBatch]
-    offset: int
-    length: int
+    records: Records
+    sizes: list[int]  # of each batch
 
 
 class DataLoader:
     """Yields one worker's local batches, from any position on.
 
-    The global batches are the same for any number of `workers`. With `pinned`, the tensors are in
-    page-locked memory, ready for an asynchronous copy to the GPU. With `in_memory`, the first
-    epoch's batches are kept, and every later epoch repeats them.
+    The global batches are the same for any number of `workers`. With `in_memory`, the first epoch's
+    batches are kept, and every later epoch repeats them.
     """
 
     def __init__(
         self,
-        dataset: Dataset,
         sampler: Sampler,
-        encoder: Encoder,
-        scaling: Scaling | None,
+        fetch: Fetch,
+        collator: Collator,
         *,
         rank: int = 0,
         workers: int = 1,
-        pinned: bool = False,
         in_memory: bool = False,
     ) -> None:
-        self._dataset = dataset
         self._sampler = sampler
-        self._encoder = encoder
-        self._scaling = scaling
+        self._fetch = fetch
+        self._collator = collator
         self._positions = cut(sampler.batch_size, workers, rank)  # its slice of a global batch
         self._local_batch_size = local_batch_size(sampler.batch_size, workers)
-        self._pinned = pinned
         self._in_memory = in_memory
         self._step = 0
-        # Decoding with several threads needs long pieces, which take memory. It pays only if one
-        # thread for each stream would leave cores idle.
-        self._threaded = torch.get_num_threads() * workers > sampler.streams
-        self._decoders = ThreadPoolExecutor(torch.get_num_threads(), "decode")
+        self._fetches = ThreadPoolExecutor(MAX_FETCHES, "fetch")
 
     @property
     def epoch_steps(self) -> int:
@@ -92,16 +86,15 @@ class DataLoader:
     def batches(self) -> Iterator[Batch]:
         """Yield batches from the position on, epoch after epoch, and advance the position.
 
-        It gets there without reading the earlier batches.
+        It gets there without reading the earlier windows.
         """
-        first_epoch, first_batch = divmod(self._step, self.epoch_steps)
+        epoch, first_batch = divmod(self._step, self.epoch_steps)
         batches: Iterator[Batch]
         if self._in_memory:
             skipped = itertools.islice(self.epoch(0), first_batch)
             batches = itertools.cycle(itertools.chain(self.epoch(0, first_batch), skipped))
         else:
-            later = itertools.chain.from_iterable(map(self.epoch, itertools.count(first_epoch + 1)))
-            batches = itertools.chain(self.epoch(first_epoch, first_batch), later)
+            batches = self._from(epoch, first_batch, last_epoch=None)
         for batch in batches:
             self._step += 1
             yield batch
@@ -111,60 +104,34 @@ class DataLoader:
 
         The last batch may be padded.
         """
-        samples = self._samples(epoch, first_batch)
-        return collate_ahead(samples, self._local_batch_size, self._scaling, self._pinned)
+        return self._from(epoch, first_batch, last_epoch=epoch)
 
-    def _samples(self, epoch: int, first_batch: int) -> Iterator[list[pa.RecordBatch]]:
-        """Yield each local batch's samples, with a part from each stream that has any."""
-        streams = []
-        for index in range(self._sampler.streams):
-            share = self._sampler.share(index)
-            start = max(share.start, self._positions.start)
-            stop = min(share.stop, self._positions.stop)
-            if start < stop:
-                windows = self._windows(epoch, index, skip=first_batch * len(share))
-                shares = rebatch(windows, len(share))
-                streams.append(_Stream(shares, offset=start - share.start, length=stop - start))
-        for _ in range(first_batch, self.epoch_steps):
-            parts = []
-            for stream in streams:
-                # In an epoch's last batch, a stream's share may be short or missing.
-                samples = next(stream.shares, None)
-                if samples is not None:
-                    parts.append(samples.slice(min(stream.offset, len(samples)), stream.length))
-            yield parts or [pa.RecordBatch.from_pylist([], self._encoder.schema)]
-
-    def _windows(self, epoch: int, stream: int, skip: int) -> Iterator[pa.RecordBatch]:
-        """Return a stream's samples after the first `skip`, decoded one window ahead."""
+    def _from(self, epoch: int, first_batch: int, last_epoch: int | None) -> Iterator[Batch]:
         sampler = self._sampler
-        first_window, offset = divmod(skip, sampler.window)
+        index, skipped = divmod(first_batch, sampler.steps)
+        first = epoch * sampler.windows + index
+        windows: Iterable[int] = itertools.count(first)
+        if last_epoch is not None:
+            windows = range(first, (last_epoch + 1) * sampler.windows)
+        calls = (partial(self._window, window, first) for window in windows)
+        samples = _by_batch(prefetch(calls, "window", WINDOWS_AHEAD))
+        wanted = itertools.islice(samples, skipped, None)
+        return collate_ahead(wanted, self._collator, self._local_batch_size)
 
-        def decode() -> Iterator[pa.RecordBatch]:
-            ranges = sampler.ranges(epoch, stream, first_window * sampler.window)
-            read = partial(self._dataset.read, self._encoder, threaded=self._threaded)
-            pieces = (piece for start, stop in ranges for piece in read(start, stop))
-            for index, window in enumerate(rebatch(pieces, sampler.window), first_window):
-                if sampler.seed is not None:
-                    shuffle = permutation(len(window), sampler.seed, epoch, stream, index)
-                    window = take(window, shuffle)
-                yield window.slice(offset if index == first_window else 0)
+    def _window(self, window: int, first_window: int) -> _Window:
+        parts = self._sampler.parts(window, self._positions)
+        fetched = self._fetches.map(self._fetch, parts, itertools.repeat(first_window))
+        dealt = self._sampler.dealt(window, self._positions)
+        return _Window(Records.joined(fetched).take(np.concatenate(dealt)), list(map(len, dealt)))
 
-        # Submitted outside the generator below, so that all streams start decoding at once.
-        windows = decode()
-        prefetched = self._decoders.submit(next, windows, None)
 
-        def collect() -> Iterator[pa.RecordBatch]:
-            nonlocal prefetched
-            while (window := prefetched.result()) is not None:
-                prefetched = self._decoders.submit(next, windows, None)
-                yield window
-
-        return collect()
+def _by_batch(windows: Iterable[_Window]) -> Iterator[Records]:
+    for records, sizes in windows:
+        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            yield records[start:stop]
 
 
 class LoaderFactory(Protocol):
-    """Makes a worker's loaders, for the rank and device of `comm`. A run's `Splits` is one."""
+    """Makes a worker's loaders, for the rank and device of `comm`."""
 
-    def training_loader(self, spec: DataSpec, comm: Communicator) -> DataLoader: ...
-
-    def evaluation_loader(self, spec: DataSpec, split: str, comm: Communicator) -> DataLoader: ...
+    def loader(self, split: str, comm: Communicator) -> DataLoader: ...

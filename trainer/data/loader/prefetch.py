@@ -7,27 +7,34 @@ from functools import partial
 from itertools import chain, islice
 from typing import TypeVar
 
+import pyarrow as pa
 import torch
 
-# By kind of work. More threads would hold more rows in memory, and only contend for the GIL.
-MAX_THREADS = {"read": 4, "encode": 8, "collate": 4}
+from trainer.data.transforms.encoder import Piece
+
+MAX_ENCODING_THREADS = 8  # more would hold more rows in memory, and only wait for the reader
+FILES_AHEAD = 4  # these threads mostly wait, so their number does not go by the cores
 
 T = TypeVar("T")
 Call = Callable[[], T]
 
 
-def prefetch(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
-    """Yield each call's result in order, while threads work on the next few.
+def cores(at_most: int) -> int:
+    """Return how many threads to compute on: this process's share of the cores, within a limit."""
+    return max(min(torch.get_num_threads(), at_most), 1)
 
-    An error is raised after all results before it. `name` is a key of `MAX_THREADS`.
+
+def prefetch(calls: Iterable[Call[T]], name: str, threads: int) -> Iterator[T]:
+    """Yield each call's result in order, while so many threads work on the next ones.
+
+    An error is raised after all results before it.
     """
     pending = deque[Future[T]]()
-    count = min(torch.get_num_threads(), MAX_THREADS[name])
-    pool = ThreadPoolExecutor(count, name)
+    pool = ThreadPoolExecutor(threads, name)
     try:
         for call in _with_deferred_error(calls):
             pending.append(pool.submit(call))
-            if len(pending) > count:
+            if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -36,17 +43,22 @@ def prefetch(calls: Iterable[Call[T]], name: str) -> Iterator[T]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def prefetch_chain(
-    streams: Iterable[Iterator[Call[T]]], depth: int, name: str
-) -> Iterator[Call[T]]:
-    """Chain the streams, while threads prefetch the first `depth` calls of the next few."""
+def samples_of(pieces: Iterable[Piece], threaded: bool) -> Iterator[pa.RecordBatch]:
+    """Encode the pieces in order: ahead on other threads, or else on this one."""
+    if threaded:
+        return prefetch(pieces, "encode", cores(MAX_ENCODING_THREADS))
+    return (encode() for encode in pieces)
 
-    def prefetched(stream: Iterator[Call[T]]) -> Iterator[Call[T]]:
-        calls = _with_deferred_error(stream)
-        return chain(list(islice(calls, depth)), calls)
 
-    for stream in prefetch((partial(prefetched, stream) for stream in streams), name):
-        yield from stream
+def prefetch_chain(files: Iterable[Iterator[Piece]]) -> Iterator[Piece]:
+    """Chain the files' pieces, while threads open the next few files and read their first piece."""
+
+    def opened(pieces: Iterator[Piece]) -> Iterator[Piece]:
+        calls = _with_deferred_error(pieces)
+        return chain(list(islice(calls, 1)), calls)
+
+    for pieces in prefetch((partial(opened, pieces) for pieces in files), "read", FILES_AHEAD):
+        yield from pieces
 
 
 def _with_deferred_error(calls: Iterable[Call[T]]) -> Iterator[Call[T]]:

@@ -1,24 +1,32 @@
 """The order of samples: which row is at which position of which global batch.
 
-An epoch visits the data in shuffled blocks of a million rows. That sequence is split into one
-contiguous range for each logical stream, and a stream shuffles its range a window at a time. Every
-global batch is a fixed share from each stream, concatenated, and each worker takes an even slice of
-it. So the order is the same at any worker count, a worker decodes only the streams that overlap its
-slice, and the position of any step can be computed without reading.
+    block    consecutive rows that can be read without those before them, such as a row group
+    stream   a sequence of blocks, which one thread decodes
+    window   the samples of some consecutive steps
 
-A resumed run relies on this order, so it must never change.
+Each epoch deals the blocks to the streams in a new order. Every stream gives each window a part
+that is in proportion to its length, so that all end together. A part is shuffled, and a window's
+parts are laid end to end. Its samples are then dealt to its batches like cards: the first few take
+position 0 of each batch, the next few position 1, and so on.
+
+So every batch has an even share of every stream, and a worker's slice of the positions is one
+range of the window, which comes from few streams. None of this depends on the number of workers,
+and any window can be found without reading.
+
+A resumed run relies on this order. If it ever changes, `ORDER` must too.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from trainer.core.hashing import GOLDEN, mix
-from trainer.data.config import DataSpec
+from trainer.data.dataset import Dataset
+from trainer.data.loader.windows import WindowShape
 
-BLOCK_ROWS = 2**20
+ORDER = 2  # the version of this order, which checkpoints record
 
 
 def cut(total: int, parts: int, index: int) -> range:
@@ -26,65 +34,149 @@ def cut(total: int, parts: int, index: int) -> range:
     return range(total * index // parts, total * (index + 1) // parts)
 
 
-def permutation(size: int, *key: int) -> np.ndarray:
-    """Return a shuffle that depends on `key` alone, and not on numpy's release."""
+def random_words(values: np.ndarray, *key: int) -> np.ndarray:
+    """Hash integers under a key, to uint64. Unlike numpy's generators, this never changes."""
     state = np.zeros(1, np.uint64)
     for part in key:
         state = mix(state + np.uint64(part) + np.uint64(GOLDEN))
-    return np.argsort(mix(state + np.arange(size, dtype=np.uint64) * np.uint64(GOLDEN)))
+    return mix(state + values.astype(np.uint64) * np.uint64(GOLDEN))
 
 
-@dataclass(frozen=True)
+def spread_permutation(size: int, *key: int) -> np.ndarray:
+    """Return a random order of range(size), of which any stretch is spread evenly over the range.
+
+    It is van der Corput's sequence under Owen's scrambling. A plain shuffle would let the share of
+    each part of the data vary from one window to the next.
+    """
+    indices = np.arange(size, dtype=np.uint64)
+    ranks = np.zeros(size, np.uint64)
+    for bit in range((size - 1).bit_length()):
+        flips = random_words(np.arange(((size - 1) >> (bit + 1)) + 1), *key, bit)
+        ranks = (ranks << 1) | (((indices >> bit) ^ flips[indices >> (bit + 1)]) & 1)
+    return np.argsort(ranks)
+
+
+class Part(NamedTuple):
+    """Some samples of a window: rows [start, stop) of one stream's shuffled part of it."""
+
+    window: int  # counted over all epochs
+    stream: int
+    start: int
+    stop: int
+
+
 class Sampler:
-    """The sampler of one split: maps an epoch and a stream to ranges of the split's rows."""
+    """The order of one data set. Its windows are counted from 0, through all epochs."""
 
-    rows: int
-    batch_size: int  # of the global batch
-    streams: int
-    window: int  # the rows that a stream shuffles at a time
-    seed: int | None  # None: no shuffling
+    def __init__(
+        self, blocks: np.ndarray, batch_size: int, streams: int, steps: int, seed: int | None
+    ) -> None:
+        """`blocks` has each block's first row, and then the number of rows.
+
+        A window has `steps` batches. Without a `seed`, nothing is shuffled, and a single stream
+        keeps the rows' order.
+        """
+        self._blocks = blocks
+        self.rows = int(blocks[-1])
+        self.batch_size = batch_size
+        self.streams = min(streams, len(blocks) - 1)
+        self.steps = steps
+        self.seed = seed
+        self.batches = -(-self.rows // batch_size)  # in an epoch; only the last can be short
+        self.windows = -(-self.batches // steps)  # in an epoch
+        self._streams_of = lru_cache(4)(self._deal_blocks)
+        self._rows_before = lru_cache(16)(self._apportion)
 
     @classmethod
-    def for_training(cls, spec: DataSpec, rows: int) -> Self:
-        data = spec.data
-        batch_size = spec.batch_size
-        if not data.shuffle:
-            return cls(rows, batch_size, data.streams or 1, data.shuffle_window, None)
-        # Streams grow with the batch, as workers do, so each worker keeps decoding a few.
-        streams = data.streams or min(batch_size, max(8, batch_size // 2048))
-        return cls(rows, batch_size, streams, data.shuffle_window, spec.seed)
+    def of(cls, dataset: Dataset, shape: WindowShape, seed: int | None, in_order: bool) -> Self:
+        """`in_order` keeps the rows' order, which takes a single stream."""
+        blocks = dataset.blocks()
+        # Data that fits in a window is one block, so that it is shuffled as a whole.
+        if in_order or shape.holds(dataset.rows):
+            blocks = blocks[[0, -1]]
+        streams = min(shape.streams, len(blocks) - 1)
+        return cls(blocks, shape.batch_size, streams, shape.steps(streams), seed)
 
-    @classmethod
-    def for_evaluation(cls, spec: DataSpec, rows: int, workers: int) -> Self:
-        """Metrics do not depend on the order, so each worker reads one contiguous range."""
-        return cls(rows, spec.batch_size, workers, spec.data.shuffle_window, None)
+    def window_rows(self, window: int) -> int:
+        """Return how many samples a window has. An epoch's last may have fewer."""
+        index = window % self.windows
+        return self._position(index + 1) - self._position(index)
 
-    @property
-    def batches(self) -> int:
-        """The number of batches in an epoch. Only the last can be short."""
-        return -(-self.rows // self.batch_size)
+    def part_rows(self, window: int) -> np.ndarray:
+        """Return how many samples each stream gives a window: [streams]."""
+        epoch, index = divmod(window, self.windows)
+        return self._rows_before(epoch, index + 1) - self._rows_before(epoch, index)
 
-    def share(self, stream: int) -> range:
-        """Return the positions in every global batch that a stream fills."""
-        return cut(self.batch_size, self.streams, stream)
+    def parts(self, window: int, positions: range) -> list[Part]:
+        """Return the samples that fill these positions of a window's batches."""
+        start, stop = self._first_at(window, np.array([positions.start, positions.stop])).tolist()
+        ends = np.cumsum(self.part_rows(window))
+        found = []
+        for stream in range(np.searchsorted(ends, start, "right"), self.streams):
+            base = int(ends[stream - 1]) if stream else 0
+            if base >= stop:
+                break
+            part = Part(window, stream, max(start - base, 0), min(stop, int(ends[stream])) - base)
+            if part.start < part.stop:
+                found.append(part)
+        return found
 
-    def ranges(self, epoch: int, stream: int, skip: int) -> Iterator[tuple[int, int]]:
-        """Yield the row ranges that a stream reads in an epoch, less its first `skip` rows."""
-        full_batches, last_batch = divmod(self.rows, self.batch_size)
-        share = self.share(stream)
-        # `start`, `stop` and `position` count rows in the epoch's sequence of shuffled blocks.
-        start = full_batches * share.start + min(last_batch, share.start) + skip
-        stop = full_batches * share.stop + min(last_batch, share.stop)
-        position = 0
-        for block in self._blocks(epoch):
-            base = block * BLOCK_ROWS
-            size = min(BLOCK_ROWS, self.rows - base)
-            if max(start, position) < min(stop, position + size):
-                yield base + max(start - position, 0), base + min(stop - position, size)
-            position += size
+    def dealt(self, window: int, positions: range) -> list[np.ndarray]:
+        """Return, for each of a window's batches, its samples' indices in all of `parts`."""
+        full_batches, rest = divmod(self.window_rows(window), self.batch_size)
+        firsts = self._first_at(window, np.arange(positions.start, positions.stop + 1))
+        firsts = firsts[:-1] - firsts[0]
+        batches = list(np.arange(full_batches)[:, None] + firsts)
+        if rest:
+            batches.append(firsts[: max(rest - positions.start, 0)] + full_batches)
+        return batches
 
-    def _blocks(self, epoch: int) -> list[int]:
-        count = -(-self.rows // BLOCK_ROWS)
-        if self.seed is None:
-            return list(range(count))
-        return permutation(count, self.seed, epoch).tolist()
+    def ranges(self, window: int, stream: int) -> Iterator[tuple[int, int]]:
+        """Yield the ranges of rows that a stream reads, from this window to its epoch's end."""
+        epoch, index = divmod(window, self.windows)
+        blocks = self._streams_of(epoch)[0][stream]
+        starts = self._blocks[blocks]
+        stops = self._blocks[blocks + 1]
+        left = np.cumsum(stops - starts) - self._rows_before(epoch, index)[stream]
+        for n in range(np.searchsorted(left, 0, "right"), len(blocks)):
+            yield int(max(starts[n], stops[n] - left[n])), int(stops[n])
+
+    def _position(self, index: int) -> int:
+        """Return how many of an epoch's samples come before one of its windows."""
+        return min(index * self.steps * self.batch_size, self.rows)
+
+    def _first_at(self, window: int, positions: np.ndarray) -> np.ndarray:
+        """Return the index in a window of the first sample that is dealt to each position."""
+        full_batches, rest = divmod(self.window_rows(window), self.batch_size)
+        return positions * full_batches + np.minimum(positions, rest)
+
+    def _deal_blocks(self, epoch: int) -> tuple[list[np.ndarray], list[int]]:
+        """Return each stream's blocks in an epoch, and its number of rows."""
+        count = len(self._blocks) - 1
+        order = np.arange(count)
+        turns, streams = np.divmod(order, self.streams)
+        if self.seed is not None:
+            order = spread_permutation(count, self.seed, epoch)
+            # Each turn begins at another stream, or a stream would keep to one part of the data.
+            shifts = (random_words(turns, self.seed, epoch) % self.streams).astype(np.int64)
+            streams = (streams + shifts) % self.streams
+        by_stream = order[np.argsort(streams, kind="stable")]
+        ends = np.cumsum(np.bincount(streams, minlength=self.streams))
+        blocks = np.split(by_stream, ends[:-1])
+        sizes = np.diff(self._blocks)
+        return blocks, [int(sizes[of_stream].sum()) for of_stream in blocks]
+
+    def _apportion(self, epoch: int, index: int) -> np.ndarray:
+        """Return how many rows each stream has given before one of an epoch's windows.
+
+        Each takes its share of what the streams before it have left. Unlike rounding each share
+        by itself, this adds up, and never falls from one window to the next.
+        """
+        wanted = self._position(index)
+        rows = self.rows
+        given = []
+        for length in self._streams_of(epoch)[1]:
+            given.append(wanted * length // rows)
+            wanted -= given[-1]
+            rows -= length
+        return np.array(given)

@@ -1,58 +1,167 @@
-"""The file format of the conversion cache: encoded samples in a compressed Arrow IPC file.
+"""The files of the cache: samples that are already encoded, and can be read from any row.
 
-Arrow's own threads compress it in parallel. `conversion.convert` decides when one is written.
+A file is in Arrow's IPC format. Each of its record batches is one group of records, compressed with
+LZ4. Last comes an empty batch, whose metadata has the numbers of rows.
 """
 
-from collections.abc import Iterable, Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Self
+from itertools import chain
+from typing import NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
+import xxhash
 
+from trainer.core.errors import UserError
 from trainer.data.loader.arrow_ops import rebatch
-from trainer.data.sources.csv_checks import BadRowHandler
+from trainer.data.loader.prefetch import MAX_ENCODING_THREADS, cores, prefetch
+from trainer.data.records.layout import byte_offsets
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder, Piece
-from trainer.io.object_file import opened
+from trainer.io.folder import Folder, failure
+from trainer.io.object_file import opened_for
 
-GROUP_ROWS = 2**15
+VERSION = 6  # part of every file's name: raise it whenever the encoding of samples changes
+GROUP_BYTES = 2**22
+MAX_GROUP_ROWS = 2**15
+
+_GROUP = pa.schema([("offsets", pa.large_binary()), ("records", pa.large_binary())])
+_CODEC = pa.Codec("lz4_raw")
 
 
-class Converted(FileSlice):
-    """A cached file of samples that are already encoded, which can be read from any row.
+class Counts(NamedTuple):
+    """What a cached file says of itself."""
 
-    It has record batches of `GROUP_ROWS` samples, and then an empty one whose metadata has the
-    numbers of rows and of skipped rows.
-    """
+    rows: int
+    group_rows: int  # of every group but the last
+    skipped: int  # the bad rows that were left out
 
     @classmethod
-    def open(cls, path: str) -> Self:
-        with opened(path) as handle:
+    def read(cls, path: str) -> Self:
+        with opened_for("exact", path) as (handle, _):
             file = pa.ipc.open_file(handle)
-            _, counts = file.get_batch_with_custom_metadata(file.num_record_batches - 1)
-        return cls(path, int(counts["rows"]), skipped=int(counts["skipped"]))
+            _, metadata = file.get_batch_with_custom_metadata(file.num_record_batches - 1)
+        return cls(*(int(metadata[name]) for name in cls._fields))
+
+
+@dataclass(frozen=True)
+class Converted(FileSlice):
+    """Consecutive rows of a cached file."""
+
+    group_rows: int
+    encoder: Encoder = field(repr=False, compare=False)  # that made its records
+
+    @classmethod
+    def open(cls, path: str, encoder: Encoder) -> Self:
+        counts = Counts.read(path)
+        return cls(path, counts.rows, counts.group_rows, encoder, skipped=counts.skipped)
+
+    def block_starts(self) -> np.ndarray:
+        first_group = self.first // self.group_rows * self.group_rows
+        return np.arange(first_group, self.first + self.rows, self.group_rows)
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
-        start = self.first
-        stop = self.first + self.rows
-        with opened(self.path) as handle:
+        """`encoder` is the file's own or, unless it packs, has some of that one's columns."""
+        with opened_for("exact", self.path) as (handle, _):
             file = pa.ipc.open_file(handle)
-            for group in range(start // GROUP_ROWS, -(-stop // GROUP_ROWS)):
-                base = group * GROUP_ROWS
-                samples = file.get_batch(group)[max(start - base, 0) : stop - base]
-                yield partial(samples.select, encoder.schema.names)
+            for start in self.block_starts().tolist():
+                group, metadata = file.get_batch_with_custom_metadata(start // self.group_rows)
+                rows = slice(max(self.first - start, 0), self.first + self.rows - start)
+                yield partial(self._samples, group, metadata, rows, encoder)
+
+    def _samples(
+        self, group: pa.RecordBatch, metadata: pa.KeyValueMetadata, rows: slice, encoder: Encoder
+    ) -> pa.RecordBatch:
+        blobs = [column[0].as_buffer() for column in group.columns]
+        count = int(metadata["rows"])
+        # Compiled code trusts the lengths in a record, so damage must not reach it.
+        if _checksum(count, blobs) != metadata["checksum"].decode():
+            raise UserError(f"{self.path} is damaged. Remove it, and it will be made again.")
+        offsets = _CODEC.decompress(blobs[0], 8 * (count + 1))
+        data = _CODEC.decompress(blobs[1], int(np.frombuffer(offsets, np.int64)[-1]))
+        records = pa.Array.from_buffers(pa.large_binary(), count, [None, offsets, data])[rows]
+        if encoder.packs:
+            return pa.record_batch([records], schema=encoder.schema)
+        return self.encoder.unpack(records, encoder)
 
 
-def write(
-    path: Path, schema: pa.Schema, samples: Iterable[pa.RecordBatch], bad_rows: BadRowHandler
-) -> None:
-    """Write a file that `Converted` reads. `bad_rows` has its count once `samples` has ended."""
+def name_for(encoder: Encoder, *origin: object) -> str:
+    """Return the name of the file of these samples. The reprs of `origin` say where they are from.
+
+    Settings that leave the samples as they are, such as a table's dim, do not change the name.
+    """
+    features = [
+        (
+            name,
+            feature.model_dump(exclude={"table", "pooling"}),
+            feature.is_weighted and feature.pooling,  # a mean's weights are stored normalised
+            table.rows,
+            table.ids,
+        )
+        for name, feature, table in encoder.features
+    ]
+    key = (VERSION, origin, encoder.packing().without_features(), features)
+    return f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
+
+
+def written(
+    folder: Folder,
+    name: str,
+    samples: Iterable[pa.RecordBatch],
+    threaded: bool,
+    group_bytes: int = GROUP_BYTES,
+    skipped: Callable[[], int] = int,
+) -> Iterator[pa.RecordBatch]:
+    """Write records to a file of the cache, and yield them again. It appears once they have ended.
+
+    By then, `skipped` returns the number of bad rows.
+    """
+    pieces = filter(len, samples)
+    first = next(pieces, None)
+    mean_bytes = 1 if first is None else first.nbytes / len(first)
+    group_rows = min(max(int(group_bytes / mean_bytes), 1), MAX_GROUP_ROWS)
+    groups = rebatch(chain(filter(None, [first]), pieces), group_rows)
+    calls = (partial(_compressed, group) for group in groups)
+    threads = cores(MAX_ENCODING_THREADS)
+    compressed = prefetch(calls, "compress", threads) if threaded else (call() for call in calls)
     rows = 0
-    options = pa.ipc.IpcWriteOptions(compression="zstd")
-    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, schema, options=options) as file:
-        for group in rebatch(samples, GROUP_ROWS):
-            file.write_batch(group)
-            rows += len(group)
-        counts = {"rows": str(rows), "skipped": str(bad_rows.skipped)}
-        file.write_batch(pa.RecordBatch.from_pylist([], schema), counts)
+    try:
+        with (
+            folder.making(name) as partial_file,
+            pa.OSFile(str(partial_file), "wb") as sink,
+            pa.ipc.new_file(sink, _GROUP) as file,
+        ):
+            for group, stored, metadata in compressed:
+                file.write_batch(stored, metadata)
+                rows += len(group)
+                yield group
+            counts = Counts(rows, group_rows, skipped())._asdict()
+            metadata = {key: str(value) for key, value in counts.items()}
+            file.write_batch(pa.RecordBatch.from_pylist([], _GROUP), metadata)
+    except OSError as error:
+        raise failure(f"data.cache_dir: cannot write to {folder}", error) from None
+
+
+def _compressed(group: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch, dict[str, str]]:
+    """Return a group, the record batch that stores it, and that one's metadata."""
+    records = group.column(0)
+    offsets = byte_offsets(records)
+    _, _, data = records.buffers()
+    plain = pa.py_buffer(offsets - offsets[0]), data[offsets[0] : offsets[-1]]
+    blobs = list(map(_CODEC.compress, plain))
+    columns = [
+        pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(np.array([0, blob.size])), blob])
+        for kind, blob in zip(_GROUP.types, blobs, strict=True)
+    ]
+    metadata = {"rows": str(len(group)), "checksum": _checksum(len(group), blobs)}
+    return group, pa.record_batch(columns, schema=_GROUP), metadata
+
+
+def _checksum(rows: int, blobs: list[pa.Buffer]) -> str:
+    digest = xxhash.xxh3_64(seed=rows)
+    for blob in blobs:
+        digest.update(blob)
+    return digest.hexdigest()

@@ -1,50 +1,98 @@
-"""Converts a sequential file, such as CSV, to a cached one that can be read from any row.
+"""Puts users' files into the cache, from where their samples are read fast, and from any row.
 
-Shuffling and resuming need random access. The cache holds encoded samples, so its key covers the
-file and all of the config that affects the encoding.
+A sequential file, such as CSV, is converted before training, since shuffling and resuming need
+random access. Parquet has that already, and is cached as it is read, if the user keeps a cache.
 """
 
-import hashlib
-from pathlib import Path
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-from trainer.data.loader.prefetch import prefetch
-from trainer.data.sources.arrow_cache import Converted, write
+import numpy as np
+
+from trainer.data.jobs import Runner
+from trainer.data.loader.prefetch import samples_of
+from trainer.data.sources.arrow_cache import Converted, name_for, written
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.csv_checks import BadRowHandler
+from trainer.data.sources.csv_parts import SplitError
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.source import UserFile
-from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.folder import Folder
 
-VERSION = 5  # part of the cache key: raise it whenever the encoding of samples changes
+
+def convert_all(
+    files: Sequence[UserFile], encoder: Encoder, cache: str, run: Runner
+) -> dict[str, list[Converted]]:
+    """Return each file's cached samples by its path, making them first if need be.
+
+    Large text is converted in parts, side by side. If that fails for a file, it is converted from
+    its start, which can follow a quote over any number of lines and count the rows for a message.
+    """
+    parts = [part for file in files for part in _parts(file, encoder, cache)]
+    results = run([partial(_convert_part, part, encoder, cache) for part in parts])
+    converted: dict[str, list[Converted]] = {file.path: [] for file in files}
+    failed = set()
+    for part, result in zip(parts, results, strict=True):
+        if result:
+            converted[part.path].append(result)
+        else:
+            failed.add(part.path)
+    whole = [file for file in files if file.path in failed]
+    results = run([partial(convert, file, encoder, cache) for file in whole])
+    return converted | {file.path: [result] for file, result in zip(whole, results, strict=True)}
 
 
-def convert(file: UserFile, encoder: Encoder, cache: str | Path) -> FileSlice:
-    """Return the file's cached samples, making them first if need be."""
+def convert(file: UserFile, encoder: Encoder, cache: str, threaded: bool) -> Converted:
+    """Return the cached samples of a file or a part of one, making them first if need be."""
     folder = Folder(cache)
-    name = _cache_name(file, encoder)
+    encoder = encoder.packing()
+    name = name_for(encoder, file)
     if not folder.has(name):
         bad_rows = BadRowHandler(isinstance(file, TextFile) and file.skips_bad_rows)
         if isinstance(file, TextFile):
-            pieces = file.pieces(encoder, threaded=True, bad_rows=bad_rows)
+            pieces = file.pieces(encoder, threaded, bad_rows)
         else:
-            pieces = file.pieces(encoder, threaded=True)
-        with folder.making(name) as partial:
-            write(partial, encoder.schema, prefetch(pieces, "encode"), bad_rows)
-    return Converted.open(folder.path(name))
+            pieces = file.pieces(encoder, threaded)
+        samples = samples_of(pieces, threaded)
+        deque(written(folder, name, samples, threaded, skipped=lambda: bad_rows.skipped), maxlen=0)
+    return Converted.open(folder.path(name), encoder)
 
 
-def _cache_name(file: UserFile, encoder: Encoder) -> str:
-    """Settings that leave the samples as they are, such as a table's dim, are not in the key."""
-    features = [
-        (
-            name,
-            feature.model_dump(exclude={"table", "pooling"}),
-            feature.is_weighted and feature.pooling,  # a mean's weights are stored normalised
-            table.rows,
-            table.ids,
-        )
-        for name, feature, table in encoder.features
-    ]
-    key = (VERSION, file, encoder.without_features(), features)
-    return f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
+def _parts(file: UserFile, encoder: Encoder, cache: str) -> Sequence[UserFile]:
+    parts = file.parts() if isinstance(file, TextFile) else [file]
+    has_failed_before = len(parts) > 1 and Folder(cache).has(name_for(encoder, file))
+    return [file] if has_failed_before else parts
+
+
+def _convert_part(part: UserFile, encoder: Encoder, cache: str, threaded: bool) -> Converted | None:
+    try:
+        return convert(part, encoder, cache, threaded)
+    except SplitError:
+        return None
+
+
+@dataclass(frozen=True)
+class CachedBlock(FileSlice):
+    """Rows of one block of Parquet, which goes into the cache when it is first read in full."""
+
+    block: FileSlice
+    cache: str
+
+    def block_starts(self) -> np.ndarray:
+        return np.zeros(1, np.int64)
+
+    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
+        folder = Folder(self.cache)
+        name = name_for(encoder, self.block)
+        stop = self.first + self.rows
+        if folder.has(name):
+            cached = Converted.open(folder.path(name), encoder)
+            yield from cached.part(self.first, stop).pieces(encoder)
+        elif self.rows < self.block.rows:
+            yield from self.block.part(self.first, stop).pieces(encoder, threaded)
+        else:
+            samples = samples_of(self.block.pieces(encoder, threaded), threaded)
+            yield from (group.slice for group in written(folder, name, samples, threaded))

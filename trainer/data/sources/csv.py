@@ -6,9 +6,10 @@ rows with the wrong number of fields. This module checks the cells and hands the
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import islice
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,8 +19,9 @@ from trainer.data.discovery.listing import Listed
 from trainer.data.sources.csv_checks import OPEN_QUOTE, BadRowHandler
 from trainer.data.sources.csv_dialect import CRITEO_COLUMNS, Dialect, find_dialect, open_quote
 from trainer.data.sources.csv_parser import CsvParser
-from trainer.data.sources.decoding import numbered_lines, text_stream, wrong_encoding
-from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.csv_parts import SplitError, byte_ranges, rows_between
+from trainer.data.sources.decoding import UTF8, numbered_lines, text_stream, wrong_encoding
+from trainer.data.sources.options import ReadOptions, compression_of
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.decimals import (
     vectors_with_decimal_point,
@@ -33,11 +35,18 @@ from trainer.data.transforms.values import locating_errors, may_hold, refuse
 
 @dataclass(frozen=True)
 class TextFile(UserFile):
-    """Delimited text, which can only be read from its start."""
+    """Delimited text, or one of its `parts`, which can only be read from its start."""
 
     dialect: Dialect
     decimal: str | None = None
     skips_bad_rows: bool = False
+    span: range | None = None  # a part has the lines that begin within these bytes
+
+    def parts(self) -> list[Self]:
+        """Cut a large file of plain UTF-8 into parts. Reading one may raise `SplitError`."""
+        is_plain = self.dialect.encoding == UTF8 and not compression_of(self.path)
+        spans = byte_ranges(self.bytes) if is_plain else []
+        return [replace(self, span=span) for span in spans] if len(spans) > 1 else [self]
 
     def stored_schema(self) -> pa.Schema:
         return pa.schema([(name, pa.string()) for name in self.dialect.columns])
@@ -47,7 +56,33 @@ class TextFile(UserFile):
     ) -> Iterator[Piece]:
         """Yield the rows in pieces. Pass `bad_rows` to learn how many rows were skipped."""
         bad_rows = bad_rows or BadRowHandler(self.skips_bad_rows)
+        if self.span:
+            return self.unchanged(self._pieces_of_part(self.span, encoder, bad_rows))
         return self.unchanged(self._pieces(encoder, threaded, bad_rows))
+
+    def _pieces_of_part(
+        self, span: range, encoder: Encoder, bad_rows: BadRowHandler
+    ) -> Iterator[Piece]:
+        names = encoder.locate(self.schema().names, self.path)
+        parser = CsvParser(self.dialect, list(names.values()))
+        raw_batches = rows_between(self.path, self.version, span, parser, bad_rows)
+        if span.stop == self.bytes and not (self.dialect.is_criteo or encoder.labels):
+            raw_batches = _without_trailing_empty_rows(raw_batches)
+
+        def encode(raw: pa.RecordBatch) -> pa.RecordBatch:
+            try:
+                return self.encode(raw, encoder, names, 0)
+            except UserError:  # its message has the wrong row
+                raise SplitError(self.path) from None
+
+        rows = 0
+        for raw in raw_batches:
+            rows += len(raw)
+            yield partial(encode, raw)
+        bad_rows.check(rows)
+        # With no row here, the empty ones at the file's end may begin in an earlier part.
+        if bad_rows.refused or not rows:
+            raise SplitError(self.path)
 
     def _pieces(self, encoder: Encoder, threaded: bool, bad_rows: BadRowHandler) -> Iterator[Piece]:
         dialect = self.dialect
@@ -84,15 +119,18 @@ class TextFile(UserFile):
         # Empty rows get a dummy label and are dropped only after encoding, so that errors have the
         # right row numbers. Without labels they stay, to be scored.
         empty = _is_empty(raw)
-        for name in {names[required] for required in encoder.required} & {*header}:
+        required = {names[name] for name in encoder.required} if empty.true_count else set()
+        for name in required & {*header}:
             raw = raw.set_column(header.index(name), name, pc.if_else(empty, "1", raw[name]))
         readers = {names[name]: with_whole_ids for name in encoder.single_ids}
         readers |= {names[name]: with_decimal_point for name in encoder.numbers}
         readers |= {names[name]: vectors_with_decimal_point for name, _ in encoder.vectors}
         for name in filter(readers.__contains__, header):
             with locating_errors(self.path, first_row, name):
-                cells = readers[name](raw[name], self.dialect.delimiter, self.decimal)
-            raw = raw.set_column(header.index(name), name, cells)
+                cells = raw[name]
+                read = readers[name](cells, self.dialect.delimiter, self.decimal)
+            if read is not cells:
+                raw = raw.set_column(header.index(name), name, read)
         samples = super().encode(raw, encoder, names, first_row)
         return samples.filter(pc.invert(empty)) if encoder.labels and empty.true_count else samples
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 import torch
 
-from trainer.data.loader.prefetch import prefetch
+from trainer.data.loader.prefetch import cores, prefetch
 from trainer.data.sources.csv_checks import BadRowHandler
 from trainer.data.sources.csv_dialect import Dialect
 from trainer.data.sources.decoding import MAX_LINE_BYTES
@@ -20,6 +20,7 @@ CHUNK_BYTES = 2**24  # of whole lines, for one thread
 # A chunk takes the GIL equally often whatever its size, so with more threads chunks are scaled up.
 THREADS_PER_SCALE = 4
 MAX_SCALE = 4
+MAX_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class CsvParser:
         scale = min(-(-torch.get_num_threads() // THREADS_PER_SCALE), MAX_SCALE)
         chunks = whole_lines(stream, CHUNK_BYTES * scale)
         rows = 0
-        for chunk, parsed in prefetch((partial(self._try_parse, x) for x in chunks), "read"):
+        calls = (partial(self._try_parse, chunk) for chunk in chunks)
+        for chunk, parsed in prefetch(calls, "parse", cores(MAX_THREADS)):
             # A chunk with a bad row is parsed again here, in order, as the handler's decision
             # depends on the rows before it.
             bad_rows.rows_before = rows + bad_rows.skipped

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import pairwise
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 
 from trainer.data.transforms.encoder import Encoder, Piece
@@ -23,6 +25,18 @@ class FileSlice(ABC):
     def part(self, start: int, stop: int) -> Self:
         """Return rows [start, stop) of this slice. `stop` may lie past its end."""
         return replace(self, first=self.first + start, rows=min(stop, self.rows) - start)
+
+    def blocks(self) -> list[Self]:
+        """Cut the slice at its `block_starts`."""
+        bounds = [0, *(self.block_starts()[1:] - self.first).tolist(), self.rows]
+        return [self.part(start, stop) for start, stop in pairwise(bounds)]
+
+    @abstractmethod
+    def block_starts(self) -> np.ndarray:
+        """Return the file's rows at which the slice's blocks begin, the first perhaps before it.
+
+        Reading can begin there without decoding any earlier row.
+        """
 
     def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
         return (encode() for encode in self.pieces(encoder, threaded))

@@ -9,10 +9,11 @@ from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import accumulate
+from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -23,11 +24,13 @@ from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.data.transforms.labels import label_bounds
 from trainer.io.object_file import ObjectFile, opened_for
+from trainer.io.version import Version
 
 PIECE_ROWS = 8192
-# A piece holds the GIL equally long whatever its size, so threaded readers take longer ones.
 LONG_PIECE_ROWS = 2**15
-LONG_PIECE_BYTES = 2**26
+PIECE_BYTES = 2**24
+MIN_BLOCK_ROWS = 2**15  # smaller row groups are read together
+REMEMBERED_FOOTERS = 32  # of files that are read a block at a time
 # A row is reached by decoding its row group from the start, which is too slow in a larger one.
 MAX_SEEKABLE_GROUP_ROWS = 2**22
 
@@ -39,29 +42,20 @@ class ParquetSource(FileSlice, UserFile):
     seekable: bool = True  # false if a row group is too large, so that training converts the file
     # Its statistics showed no bad value when it was inspected, so `check_footer` has no work.
     looks_sound: bool = field(default=False, repr=False, compare=False)
+    starts: tuple[int, ...] = field(default=(0,), repr=False)  # of the whole file's blocks
+    # The row groups in which the first label has one value, by their statistics.
+    one_class_rows: tuple[range, ...] = field(default=(), repr=False)
 
     def beginning(self, rows: int) -> Self:
         return self.part(0, rows)
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
-        """Yield short pieces or, if `threaded`, long ones whose columns are decoded in parallel."""
+        """If `threaded`, each piece's columns are decoded in parallel."""
         return self.unchanged(self._pieces(encoder, threaded))
 
-    def segments(self, encoder: Encoder) -> Iterator[Iterator[Piece]]:
-        """Yield iterators of long pieces. No two share a row group, so each can have a thread."""
-        with open_parquet(self.path) as file:
-            footer = file.metadata
-            starts = _group_starts(file)
-
-        def segment(start: int, stop: int) -> Iterator[Piece]:
-            return self.unchanged(self.part(start, stop)._pieces(encoder, True, footer, starts))
-
-        start = 0
-        for stop in (row - self.first for row in starts):
-            if start + LONG_PIECE_ROWS <= stop < self.rows:
-                yield segment(start, stop)
-                start = stop
-        yield segment(start, self.rows)
+    def block_starts(self) -> np.ndarray:
+        first = bisect_right(self.starts, self.first) - 1
+        return np.array(self.starts[first : bisect_left(self.starts, self.first + self.rows)])
 
     def stored_schema(self) -> pa.Schema:
         with open_parquet(self.path) as file:
@@ -96,29 +90,20 @@ class ParquetSource(FileSlice, UserFile):
         header = [*file.schema_arrow.names, *(name for name, _ in self.constants)]
         return encoder.locate(header, self.path)
 
-    def _pieces(
-        self,
-        encoder: Encoder,
-        threaded: bool,
-        footer: pq.FileMetaData | None = None,
-        starts: list[int] | None = None,
-    ) -> Iterator[Piece]:
-        """Yield this slice's pieces. Pass `footer` and its `_group_starts` to save reading them."""
+    def _pieces(self, encoder: Encoder, threaded: bool) -> Iterator[Piece]:
+        has_blocks = self.version and len(self.starts) > 1
+        footer = _footer(self.path, self.version) if has_blocks else None
         with _opened(self.path, footer) as (file, remote):
             if remote:
                 remote.watch(self.version)  # the check after the first rows covers the footer too
             names = self._locate(file, encoder)
-            starts = starts or _group_starts(file)
+            starts = _group_starts(file)
             wanted = set(names.values())
             columns = [name for name in file.schema_arrow.names if name in wanted]
             start = self.first
             stop = self.first + self.rows
             groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
-            size = PIECE_ROWS
-            if threaded:
-                size = _long_piece_rows(file, groups, columns, encoder)
-            elif encoder.vectors or encoder.kept:  # whose rows may be thousands of numbers wide
-                size = min(size, _long_piece_rows(file, groups, columns, encoder))
+            size = _piece_rows(file, groups, columns, encoder)
             row = starts[groups.start]  # in the file, of the next piece's first row
             if remote:
                 batches = fetched_batches(
@@ -146,7 +131,29 @@ def inspect(listed: Listed, encoder: Encoder) -> ParquetSource | None:
         seekable = max(group.num_rows for group in _row_groups(file)) <= MAX_SEEKABLE_GROUP_ROWS
         constants = listed.constants(file.schema_arrow.names)
         source = ParquetSource(listed.path, starts[-1], seekable, constants=constants)
-        return replace(source, looks_sound=not source._suspect_rows(file, encoder))
+        block_starts = [0]
+        for start in starts:
+            if block_starts[-1] + MIN_BLOCK_ROWS <= start < starts[-1]:
+                block_starts.append(start)
+        label = source._locate(file, encoder)[encoder.labels[0]] if encoder.labels else None
+        return replace(
+            source,
+            looks_sound=not source._suspect_rows(file, encoder),
+            starts=tuple(block_starts),
+            one_class_rows=tuple(_constant_groups(file, label)),
+        )
+
+
+def _constant_groups(file: pq.ParquetFile, column: str | None) -> Iterator[range]:
+    """Yield the rows of each row group whose statistics show one value in a column."""
+    paths = [leaf.path for leaf in file.schema]
+    if column in paths:
+        for group, (start, stop) in zip(
+            _row_groups(file), pairwise(_group_starts(file)), strict=True
+        ):
+            statistics = group.column(paths.index(column)).statistics
+            if statistics and statistics.has_min_max and statistics.min == statistics.max:
+                yield range(start, stop)
 
 
 def _is_suspect(
@@ -174,6 +181,15 @@ def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
         yield file
 
 
+@lru_cache(REMEMBERED_FOOTERS)
+def _footer(path: str, version: Version) -> pq.FileMetaData:
+    """Read a footer once, as it can take longer than one of its many blocks."""
+    with _opened(path, None) as (file, remote):
+        if remote:
+            remote.watch(version)
+        return file.metadata
+
+
 @contextmanager
 def _opened(
     path: str, footer: pq.FileMetaData | None
@@ -194,20 +210,17 @@ def _group_starts(file: pq.ParquetFile) -> list[int]:
     return [0, *accumulate(group.num_rows for group in _row_groups(file))]
 
 
-def _long_piece_rows(
-    file: pq.ParquetFile, groups: range, columns: list[str], encoder: Encoder
-) -> int:
-    """Return the rows of a long piece, few enough for its bytes in the widest row group."""
-    rows = LONG_PIECE_ROWS
+def _piece_rows(file: pq.ParquetFile, groups: range, columns: list[str], encoder: Encoder) -> int:
+    """Return the rows of a piece, few enough for its bytes in the widest row group."""
+    # A piece of records takes the GIL equally often whatever its size, so they are longer. But the
+    # footer does not tell how long a text of many ids is once its dictionary is decoded.
+    has_joined_ids = any(feature.list_separator for _, feature, _ in encoder.features)
+    rows = LONG_PIECE_ROWS if encoder.packs and not has_joined_ids else PIECE_ROWS
     for group in map(file.metadata.row_group, groups):
         size = sum(
             max(8 * chunk.num_values, chunk.total_uncompressed_size)
             for chunk in chunks_of(group, columns)
         )
-        if size and group.num_rows:
-            rows = min(rows, LONG_PIECE_BYTES * group.num_rows // size)
-    # One odd row in a group of its own must not slow all the others down.
-    rows = max(rows, LONG_PIECE_ROWS // 32, 1)
-    # The footer does not tell how long a text of many ids is once its dictionary is decoded.
-    has_joined_ids = any(feature.list_separator for _, feature, _ in encoder.features)
-    return min(rows, PIECE_ROWS) if has_joined_ids else rows
+        if size > PIECE_BYTES:
+            rows = min(rows, max(PIECE_BYTES * group.num_rows // size, 1))
+    return rows

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Self, TypeVar
 
 import pyarrow as pa
@@ -63,7 +63,7 @@ class UserFile(ABC):
             if name in names.values():
                 raw = raw.append_column(name, pa.repeat(_scalar(value), len(raw)))
         if self.signed_labels:
-            encoder = replace(encoder, signed_labels=self.signed_labels)
+            encoder = encoder.signed(self.signed_labels)
         return encoder.encode(raw, names, self.path, first_row)
 
     def unchanged(self, pieces: Iterable[T]) -> Iterator[T]:

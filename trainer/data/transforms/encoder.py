@@ -1,13 +1,14 @@
 """Encodes a file's columns as samples: labels, dense values and bags of table rows.
 
 Every reader in `sources` hands its raw Arrow rows to an `Encoder`, so all formats follow the same
-rules. `trainer.data.loader.collate` then turns the samples into tensors.
+rules. For a model, the samples are packed into records, which are then collated into tensors.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ import pyarrow as pa
 from trainer.core.errors import MissingColumnError, MissingColumnsError, UserError, suggest
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
+from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.transforms.ids import bags, groups
 from trainer.data.transforms.labels import label_values
 from trainer.data.transforms.values import (
@@ -28,6 +30,11 @@ from trainer.data.transforms.values import (
 from trainer.data.transforms.vectors import vector_values
 from trainer.data.transforms.weights import bag_weights
 from trainer.io.paths import reading
+
+if TYPE_CHECKING:
+    from trainer.data.records.packing import Packer
+
+MAX_REMEMBERED = 16  # headers and schemas, for which the work that they take is kept
 
 # Rows that have been read but not yet encoded. Calling it returns their samples, on any thread.
 Piece = Callable[[], pa.RecordBatch]
@@ -54,6 +61,8 @@ class Encoder:
     - sample_weight and group, if the config names them.
     - keptN: one of the file's own columns, unchanged.
 
+    Under `packs`, all but the kept ones are packed into one column of records.
+
     Its repr is part of the key of the conversion cache.
     """
 
@@ -66,6 +75,7 @@ class Encoder:
     lists: tuple[str, ...] = ()  # features trained on lists, for which unsplit text is refused
     vectors: tuple[tuple[str, int], ...] = ()  # dense columns, each with its width
     signed_labels: tuple[str, ...] = ()  # written as -1 and 1
+    packs: bool = False
 
     @classmethod
     def of(cls, spec: DataSpec) -> Self:
@@ -85,6 +95,16 @@ class Encoder:
         """Return an encoder that is only good to `locate` these columns."""
         return cls(labels=(), dense=(), features=()).keeping(dict.fromkeys(names, pa.null()))
 
+    def packing(self) -> Self:
+        """Return the encoder that makes records of the same samples."""
+        return self if self.packs else replace(self, packs=True)
+
+    def signed(self, labels: tuple[str, ...]) -> Self:
+        """Return the encoder for a file that writes these labels as -1 and 1."""
+        if labels not in self._signed:
+            self._signed[labels] = replace(self, signed_labels=labels)
+        return self._signed[labels]
+
     def without_features(self) -> Self:
         return replace(self, features=())
 
@@ -99,7 +119,7 @@ class Encoder:
     @property
     def names(self) -> list[str]:
         """The file's columns, as the config spells them."""
-        return list(dict.fromkeys(column.name for column in self._columns()))
+        return list(dict.fromkeys(column.name for column in self._columns))
 
     def only_targets(self) -> Self:
         """Return the encoder of what the metrics need: labels, sample weights and groups."""
@@ -124,12 +144,28 @@ class Encoder:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return pa.schema([column.field for column in self._columns()])
+        fields = [column.field for column in self._columns]
+        return pa.schema([RECORD, *fields[len(self.layout.slots) :]] if self.packs else fields)
+
+    @cached_property
+    def layout(self) -> RecordLayout:
+        """The layout of the samples as records."""
+        return RecordLayout(column.field for column in self._columns if column.key != "keep")
+
+    def unpack(self, records: pa.LargeBinaryArray, wanted: "Encoder") -> pa.RecordBatch:
+        """Return this encoder's records as the samples of one that has some of its columns."""
+        unpacked = self.layout.unpack(records)
+        found = {(x.key, x.name): unpacked[x.field.name] for x in self._columns}
+        arrays = [found[x.key, x.name].cast(x.field.type) for x in wanted._columns]
+        return pa.record_batch(arrays, schema=wanted.schema)
 
     def locate(self, header: list[str], path: str) -> dict[str, str]:
         """Map each column of the config to its name in a file. Case and spaces may differ."""
+        for known, names in self._headers.copy():
+            if known == header:
+                return names
         found = {}
-        for wanted in self._columns():
+        for wanted in self._columns:
             name = wanted.name
             key = wanted.key
             matches = [column for column in header if column == name]
@@ -148,25 +184,68 @@ class Encoder:
             if len(matches) > 1:
                 raise UserError(f"{path} has {len(matches)} columns {name!r}. Rename all but one.")
             found[name] = matches[0]
+        self._headers.append((list(header), found))
         return found
 
     def encode(
         self, raw: pa.RecordBatch, names: dict[str, str], path: str, first_row: int
     ) -> pa.RecordBatch:
         """Encode the rows of a file that start at `first_row`. `names` comes from `locate`."""
-        arrays = []
-        for column in self._columns():
+
+        def convert(index: int) -> pa.Array:
+            column = self._columns[index]
             with reading(path), locating_errors(path, first_row, names[column.name]):
                 try:
                     inputs = [raw.column(names[n]) for n in (column.name, *column.extra_inputs)]
-                    arrays.append(column.convert(*inputs))
+                    values = column.convert(*inputs)
                 except BadValueError as error:
                     if error.index:  # another column may have an earlier bad row, to report first
                         self.encode(raw[: error.index], names, path, first_row)
                     raise
-        return pa.record_batch(arrays, schema=self.schema)
+            return values if isinstance(values, pa.Array) else pa.array(values)
 
-    def _columns(self) -> Iterator[_Column]:
+        indices = range(len(self._columns))
+        if not self.packs:
+            return pa.record_batch(list(map(convert, indices)), schema=self.schema)
+        records = self._packer(raw.schema, names).pack(raw, convert)
+        kept = map(convert, indices[len(self.layout.slots) :])
+        return pa.record_batch([records, *kept], schema=self.schema)
+
+    def _packer(self, schema: pa.Schema, names: dict[str, str]) -> "Packer":
+        # Numba takes long to import, and the commands that only check files do without.
+        from trainer.data.records.packing import Packer, Source
+
+        for known, known_names, packer in self._packers.copy():
+            if known.equals(schema) and known_names == names:
+                return packer
+        features = {name: (feature, table) for name, feature, table in self.features}
+        sources = []
+        for column in self._columns[: len(self.layout.slots)]:
+            name = column.name
+            feature, table = features[name] if column.key == "features" else (None, None)
+            is_signed = name in self.signed_labels
+            sources.append(Source(names[name], is_signed, feature, table, name in self.lists))
+        packer = Packer(self.layout, sources, schema)
+        self._packers.append((schema, names, packer))
+        return packer
+
+    @cached_property
+    def _packers(self) -> "deque[tuple[pa.Schema, dict[str, str], Packer]]":
+        return deque(maxlen=MAX_REMEMBERED)
+
+    @cached_property
+    def _headers(self) -> deque[tuple[list[str], dict[str, str]]]:
+        return deque(maxlen=MAX_REMEMBERED)
+
+    @cached_property
+    def _signed(self) -> dict[tuple[str, ...], Self]:
+        return {}
+
+    @cached_property
+    def _columns(self) -> list[_Column]:
+        return list(self._list_columns())
+
+    def _list_columns(self) -> Iterator[_Column]:
         for n, name in enumerate(self.labels):
             labels = partial(label_values, signed=name in self.signed_labels)
             yield _Column(pa.field(f"label{n}", pa.float32()), "data.label", name, labels)
@@ -177,7 +256,7 @@ class Encoder:
                 yield _Column(field, "data.dense", name, partial(vector_values, width=width))
             else:
                 yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
-        # Until a batch is collated, table rows are only copied, which is faster in int32.
+        # Until a batch is on the device, table rows are only copied, which is faster in int32.
         dtype = np.int32 if all(table.rows <= 2**31 for *_, table in self.features) else np.int64
         for n, (name, feature, table) in enumerate(self.features):
             field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))

@@ -2,7 +2,8 @@
 
 Each id first becomes an int64 key: an integer is its own key however it is written, and any other
 text is hashed. The key is then the row (`ids: direct`) or is hashed to one (`ids: hash`). Stored
-tables depend on this mapping, so it must never change. `trainer/export/score.py` repeats it.
+tables depend on this mapping, so it must never change. `trainer/export/score.py` repeats it,
+and `records/packing_kernels.py` does for the plainest values.
 
 Lists are jagged, as in TorchRec: `offsets` [samples + 1] into flat values [ids].
 """
@@ -29,7 +30,7 @@ _WHOLE_FLOAT = r"^(-?(0|[1-9]\d*))\.0+$"
 # How programs print a large float. Hexadecimal ids such as 12e45678 have no point and no plus.
 _EXPONENT = r"^-?\d(\.\d+[eE]\+?|[eE]\+)\d+$"
 # How programs print booleans and nulls. NA and None stay ids, as they often are.
-_SPELLINGS = {"false": "0", "true": "1", "null": "", "nan": "", "<na>": "", "\\n": ""}
+SPELLINGS = {"false": "0", "true": "1", "null": "", "nan": "", "<na>": "", "\\n": ""}
 _SAFE_DIGITS = 18  # so many always fit an int64
 _LOST_DIGITS = "is a large float, and may have lost digits. Save ids as integers or text."
 
@@ -207,9 +208,9 @@ def _string_keys(strings: pa.Array, direct: bool) -> tuple[np.ndarray, np.ndarra
 def _canonical(strings: pa.Array) -> pa.Array:
     """Return each id in its canonical spelling, and a missing id as an empty string."""
     texts = pc.utf8_trim_whitespace(strings)
-    words = pc.index_in(pc.ascii_lower(texts), pa.array(_SPELLINGS.keys()))
+    words = pc.index_in(pc.ascii_lower(texts), pa.array(SPELLINGS.keys()))
     if words.null_count < len(words):
-        texts = pc.coalesce(pa.array(_SPELLINGS.values()).take(words), texts)
+        texts = pc.coalesce(pa.array(SPELLINGS.values()).take(words), texts)
     if not may_hold(texts, b".+"):
         return texts
     refuse(pc.match_substring_regex(texts, _EXPONENT), texts, _LOST_DIGITS)

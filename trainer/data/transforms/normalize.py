@@ -1,4 +1,4 @@
-"""Normalises dense features: fitted once on the training data, and applied to every batch."""
+"""Normalises dense features. It is fitted here once, and `records/collation.py` applies it."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -64,26 +64,6 @@ class Scaling:
             mean.append(float(logs.mean()) if len(logs) else 0.0)
             std.append(float(logs.std()) if len(logs) and np.ptp(logs) > 0 else 1.0)
         return cls(mean, std, vectors)
-
-    def apply(self, raw: np.ndarray) -> np.ndarray:
-        """[samples, values] with NaN where missing -> [samples, values + columns]."""
-        missing = np.isnan(raw)
-        if not self.vectors:
-            scaled = _standardised(raw, np.array(self.mean), np.array(self.std))
-            return np.concatenate([np.where(missing, 0, scaled), missing], axis=1)
-        widths = [self.vectors.get(n, 1) for n in range(len(self.mean))]
-        starts = np.cumsum([0, *widths[:-1]])
-        scalars = [n for n in range(len(widths)) if n not in self.vectors]
-        scaled = raw / np.repeat(self.std, widths)
-        scaled[:, starts[scalars]] = _standardised(
-            raw[:, starts[scalars]], np.take(self.mean, scalars), np.take(self.std, scalars)
-        )
-        flags = np.logical_or.reduceat(missing, starts, axis=1)
-        return np.concatenate([np.where(missing, 0, scaled), flags], axis=1)
-
-
-def _standardised(raw: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-    return np.clip((_signed_log(raw) - mean) / std, -LIMIT, LIMIT)
 
 
 def _signed_log(values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,145 @@
+"""The compiled packing must give the samples, and the refusals, of the plain transforms."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.samples import UNPOOLED, click_config, clicks
+from trainer.core.errors import UserError
+from trainer.core.schema import FeatureConfig, TableConfig
+from trainer.data.transforms.encoder import Encoder
+
+INTEGER_TYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+TRICKY_TEXTS = [
+    *("", " ", "7", "-7", "07", "0", "-0", "-", "+7", "7.0", "7.5", "7.", ".5", "1.2.3", "1.5e3"),
+    *("1e5", "1e+5", "1E+5", "12e45678", "NULL", "nan", "True", "false", "<NA>", "\\N", "None"),
+    *("[1, 2]", "{}", "[Rec]", " a", "a\t", "\u00a0a", "a\u3000", "a\u2028", "é", "あ", "a\0"),
+    *("9223372036854775807", "9223372036854775808", "-9223372036854775808", "-9223372036854775809"),
+    *("18446744073709551623", "12345678", "abcdefgh", "abcdefghi", "0.1234567890123456789", "inf"),
+]
+TEXTS = st.sampled_from(TRICKY_TEXTS) | st.text("0123456789-.eE+", max_size=21) | st.text()
+
+
+def outcome(encoder, raw):
+    """Return the samples as text, in which NaN equals itself, or else the refusal."""
+    names = encoder.locate(raw.column_names, "data")
+    try:
+        samples = encoder.encode(raw, names, "data", 0)
+    except UserError as error:
+        return str(error)
+    if encoder.packs:
+        samples = encoder.unpack(samples["record"], replace(encoder, packs=False))
+    return repr(samples.to_pydict())
+
+
+def assert_packs_alike(encoder, raw):
+    assert outcome(encoder.packing(), raw) == outcome(encoder, raw)
+
+
+def encoder_of(table=None, **feature):
+    table = TableConfig(**{"rows": 1000, "dim": 4} | (table or {}))
+    return Encoder((), (), (("x", FeatureConfig(table="t", **feature), table),))
+
+
+@st.composite
+def values_and_type(draw):
+    kind = draw(st.sampled_from([*INTEGER_TYPES, "bool", "float32", "float64", *["string"] * 6]))
+    if kind in INTEGER_TYPES:
+        limits = np.iinfo(kind)
+        values = st.integers(0, 9) | st.integers(int(limits.min), int(limits.max))
+    elif kind.startswith("float"):
+        values = st.integers(-1, 9).map(float) | st.floats(width=int(kind[5:]))
+    else:
+        values = st.booleans() if kind == "bool" else st.sampled_from("01a") | TEXTS
+        kind = draw(st.sampled_from([kind, "large_string"])) if kind == "string" else kind
+    return st.none() | values, pa.type_for_alias(kind)
+
+
+@st.composite
+def columns(draw, nested=True):
+    values, kind = draw(values_and_type())
+    if "string" in str(kind) and draw(st.booleans()):
+        kind = pa.dictionary(draw(st.sampled_from([pa.int8(), pa.int32()])), pa.string())
+    nesting = draw(st.sampled_from([None, pa.list_, pa.large_list, 2])) if nested else None
+    if nesting == 2:
+        values, kind = st.none() | st.lists(values, min_size=2, max_size=2), pa.list_(kind, 2)
+    elif nesting:
+        values, kind = st.none() | st.lists(values, max_size=4), nesting(kind)
+    column = pa.array(draw(st.lists(values, max_size=6)), kind)
+    return column[draw(st.integers(0, min(len(column), 2))) :]
+
+
+@settings(max_examples=1500)
+@given(
+    columns(),
+    st.sampled_from([{}, {"ids": "direct"}, {"rows": 1}, {"rows": 2**31}, {"rows": 2**47 - 115}]),
+    st.sampled_from([None, 1, 2]),
+    st.sampled_from([None, None, "0", "a"]),
+)
+def test_ids_of_any_type_pack_as_they_are_converted(column, table, max_length, padding):
+    encoder = encoder_of(table, max_length=max_length, padding=padding)
+    assert_packs_alike(encoder, pa.record_batch({"x": column}))
+
+
+@pytest.mark.parametrize("text", TRICKY_TEXTS)
+def test_a_tricky_text_packs_as_it_is_converted(text):
+    raw = pa.record_batch({"x": [text]})
+    assert_packs_alike(encoder_of({"rows": 2**40}), raw)
+    assert_packs_alike(encoder_of({"ids": "direct"}), raw)
+    assert_packs_alike(Encoder((), ("x",), ()), raw)
+
+
+@settings(max_examples=600)
+@given(
+    columns(nested=False),
+    st.sampled_from(
+        [
+            Encoder(("x",), (), ()),
+            Encoder(("x",), (), (), signed_labels=("x",)),
+            Encoder((), ("x",), ()),
+            Encoder((), (), (), sample_weight="x"),
+            Encoder((), (), (), group="x"),
+        ]
+    ),
+)
+def test_numbers_of_any_type_pack_as_they_are_converted(column, encoder):
+    assert_packs_alike(encoder, pa.record_batch({"x": column}))
+
+
+@given(st.lists(st.from_regex(r"-?[0-9]{1,8}(\.[0-9]{0,8})?", fullmatch=True), min_size=1))
+def test_decimals_are_rounded_as_arrow_rounds_them(texts):
+    assert_packs_alike(Encoder((), ("x",), ()), pa.record_batch({"x": texts}))
+
+
+def test_many_rows_of_every_kind_of_column_pack_as_they_are_converted():
+    data = {"label": ["label", "liked"], "sample_weight": "importance", "group": "user"}
+    data |= {"dense": ["price", "vector"], "vectors": {"vector": 3}}
+    config = click_config("clicks.parquet", features=UNPOOLED, data=data)
+    vectors = [None if row % 7 == 0 else [row, 0.5, None] for row in range(1000)]
+    (raw,) = clicks(1000).append_column("vector", pa.array(vectors)).to_batches()
+    assert_packs_alike(Encoder.of(config.data_spec), raw[3:])
+
+
+def test_common_columns_need_no_conversion():
+    (raw,) = clicks(300).to_batches()
+    raw = raw.set_column(3, "item", raw["item"].dictionary_encode())
+    converters = ("bags", "label_values", "dense_values")
+    with patch.multiple(Encoder.__module__, **dict.fromkeys(converters, pytest.fail)):
+        encoder = Encoder.of(click_config("clicks.parquet").data_spec).packing()
+        assert len(encoder.encode(raw, encoder.locate(raw.column_names, ""), "", 0)) == 300
+
+
+def test_a_bag_over_the_limit_is_refused():
+    raw = pa.record_batch({"x": pa.ListArray.from_arrays([0, 1, 10**6 + 2], np.ones(10**6 + 2))})
+    assert "row 2, column 'x': it has 1,000,001 ids" in outcome(encoder_of().packing(), raw)
+
+
+def test_padding_takes_no_memory():
+    encoder = encoder_of(padding="0").packing()
+    raw = pa.record_batch({"x": [[7] + [0] * 999] * 100})
+    assert encoder.encode(raw, {"x": "x"}, "", 0).get_total_buffer_size() < 2000

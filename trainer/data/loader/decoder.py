@@ -1,0 +1,122 @@
+"""Decodes a data set's streams into shuffled records, for whichever workers ask for them."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, count
+
+import numpy as np
+import torch
+
+from trainer.data.dataset import Dataset
+from trainer.data.loader.prefetch import prefetch_chain, samples_of
+from trainer.data.loader.sampler import Part, Sampler
+from trainer.data.loader.windows import WINDOWS_AHEAD
+from trainer.data.records.records import RecordReader, Records
+from trainer.data.transforms.encoder import Encoder
+
+# A stream opens the next few files ahead if its blocks are smaller than this, on average. In an
+# object store it would otherwise spend its time waiting for answers.
+SMALL_BLOCK_BYTES = 2**23
+# Workers stay within a few windows of each other. A part that lies further back was given up.
+FORGOTTEN_AFTER = 16
+
+
+@dataclass
+class _Held:
+    """A stream's part of a window, until the workers have taken all of it."""
+
+    records: Records
+    untaken: int
+
+
+@dataclass
+class _Stream:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    parts: Iterator[Records] | None = None  # one for each window from `window` on
+    window: int = 0
+    held: dict[int, _Held] = field(default_factory=dict)  # by window
+
+
+class Decoder:
+    """Serves the parts of a sampler's windows, in any order and on any thread.
+
+    It decodes only what is asked for. A stream is read once if its parts are asked for about in
+    turn, and is otherwise opened again, so a new decoder can take over from a lost one.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        sampler: Sampler,
+        encoder: Encoder,
+        record_bytes: float,
+        decoders: int = 1,
+    ) -> None:
+        """`decoders` is the number of processes that share the streams out."""
+        self._dataset = dataset
+        self._sampler = sampler
+        self._encoder = encoder.packing()
+        self._streams = [_Stream() for _ in range(sampler.streams)]
+        # A stream has one thread, unless that would leave cores idle.
+        self._threaded = 2 * -(-sampler.streams // decoders) <= torch.get_num_threads()
+        block_bytes = record_bytes * dataset.rows / (len(dataset.blocks()) - 1)
+        self._opens_ahead = self._threaded or block_bytes < SMALL_BLOCK_BYTES
+
+    def part(self, part: Part, first_window: int) -> Records:
+        """Return a part's records. Its asker has begun at `first_window`, and needs none before."""
+        stream = self._streams[part.stream]
+        with stream.lock:
+            if part.window not in stream.held:
+                self._advance(stream, part, first_window)
+            held = stream.held[part.window]
+            held.untaken -= part.stop - part.start
+            if held.untaken <= 0:
+                del stream.held[part.window]
+        return held.records[part.start : part.stop]
+
+    def _advance(self, stream: _Stream, part: Part, first_window: int) -> None:
+        """Decode a stream up to the part's window. Earlier ones may yet be asked for."""
+        is_on_the_way = 0 <= part.window - stream.window <= FORGOTTEN_AFTER
+        if not (stream.parts and is_on_the_way and stream.window >= first_window):
+            stream.window = max(first_window, part.window - WINDOWS_AHEAD)
+            stream.parts = self._parts(part.stream, stream.window)
+        recent = range(part.window - FORGOTTEN_AFTER, part.window + FORGOTTEN_AFTER)
+        stream.held = {window: held for window, held in stream.held.items() if window in recent}
+        while stream.window <= part.window:
+            try:
+                records = next(stream.parts)
+            except BaseException:
+                stream.parts = None
+                raise
+            stream.held.setdefault(stream.window, _Held(records, len(records)))
+            stream.window += 1
+
+    def _parts(self, stream: int, first_window: int) -> Iterator[Records]:
+        """Yield a stream's part of each window from `first_window` on, through all epochs."""
+        sampler = self._sampler
+        reader = self._read(stream, first_window)
+        for window in count(first_window):
+            records = reader.read(int(sampler.part_rows(window)[stream]))
+            if (window + 1) % sampler.windows == 0:
+                reader.read(1)  # there is none, but a file is checked for changes as it ends
+                reader = self._read(stream, window + 1)
+            yield self._arranged(records, stream, window)
+
+    def _read(self, stream: int, window: int) -> RecordReader:
+        files = (
+            source.pieces(self._encoder, self._threaded)
+            for start, stop in self._sampler.ranges(window, stream)
+            for source in self._dataset.between(start, stop)
+        )
+        pieces = prefetch_chain(files) if self._opens_ahead else chain.from_iterable(files)
+        return RecordReader(samples_of(pieces, self._threaded))
+
+    def _arranged(self, records: Records, stream: int, window: int) -> Records:
+        sampler = self._sampler
+        if sampler.seed is not None:
+            records.shuffle((sampler.seed, window, stream))
+        elif sampler.streams == 1:  # so that dealing them out gives the rows' own order
+            dealt = np.concatenate(sampler.dealt(window, range(sampler.batch_size)))
+            records.spans[dealt] = records.spans.copy()
+        return records

@@ -1,0 +1,76 @@
+"""`Loaders`: a process's decoders for a run's splits, and the loaders that draw on them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from trainer.data.dataset import Dataset
+from trainer.data.loader.decoder import Decoder
+from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.sampler import Part
+from trainer.data.records.collation import Collator
+from trainer.data.records.records import Records
+from trainer.data.sources.conversion import CachedBlock
+from trainer.data.sources.file_slice import FileSlice
+from trainer.data.sources.parquet import ParquetSource
+from trainer.data.splits import Splits
+from trainer.data.transforms.encoder import Encoder
+from trainer.runtime.comm import Communicator
+
+# Calls `Loaders.part` in the process with this index, with the arguments that follow.
+Remote = Callable[[int, str, Part, int], Records]
+
+
+class Loaders:
+    """The `LoaderFactory` of a run.
+
+    Each stream is decoded by one of `decoders` processes, which `remote` reaches: the workers, or
+    else the readers. With no `remote`, this process decodes all that its worker needs.
+    """
+
+    def __init__(self, splits: Splits, decoders: int = 1, remote: Remote | None = None) -> None:
+        self._splits = splits
+        self._count = decoders
+        self._remote = remote
+        self._encoder = Encoder.of(splits.spec).packing()
+        self._samplers = {split: splits.sampler(split) for split in splits.datasets}
+        self._decoders = {}
+        for split, dataset in splits.datasets.items():
+            if cache := splits.spec.data.cache_dir:
+                dataset = _cached(dataset, cache)
+            size = splits.shapes[split].record_bytes
+            sampler = self._samplers[split]
+            self._decoders[split] = Decoder(dataset, sampler, self._encoder, size, decoders)
+
+    def loader(self, split: str, comm: Communicator) -> DataLoader:
+        """Return the loader of this worker's slice of each of a split's batches."""
+        splits = self._splits
+        return DataLoader(
+            self._samplers[split],
+            partial(self._fetch, split),
+            Collator(self._encoder.layout, splits.scaling, pinned=comm.device.type != "cpu"),
+            rank=comm.rank,
+            workers=comm.size,
+            in_memory=split == "train" and splits.spec.data.in_memory,
+        )
+
+    def part(self, split: str, part: Part, first_window: int) -> Records:
+        """Decode a part here."""
+        return self._decoders[split].part(part, first_window)
+
+    def _fetch(self, split: str, part: Part, first_window: int) -> Records:
+        if not self._remote:
+            return self.part(split, part, first_window)
+        # Streams fill a batch in their order, so this worker takes the most of the stream itself.
+        owner = (2 * part.stream + 1) * self._count // (2 * self._samplers[split].streams)
+        return self._remote(owner, split, part, first_window)
+
+
+def _cached(dataset: Dataset, cache: str) -> Dataset:
+    """Return the data set with the same blocks, of which those of Parquet go through the cache."""
+    sources = list[FileSlice]()
+    for source in dataset.sources:
+        if isinstance(source, ParquetSource):
+            sources += [CachedBlock(x.path, x.rows, x, cache) for x in source.blocks()]
+        else:
+            sources.append(source)
+    return Dataset(sources)

@@ -1,0 +1,116 @@
+"""Makes a run's splits: converts files, holds out rows, shuffles ordered data, and measures it."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.data.config import DataSpec, ValidFrom
+from trainer.data.dataset import assemble, unseekable
+from trainer.data.discovery.finding import DiscoveredData
+from trainer.data.discovery.listing import Note
+from trainer.data.jobs import Runner, run_here
+from trainer.data.loader.arrow_ops import rebatch
+from trainer.data.loader.windows import WindowShape
+from trainer.data.preparation.copies import Selection, copied
+from trainer.data.preparation.evidence import ordered_by
+from trainer.data.preparation.held_out import HeldOut, held_out_count, spoils_the_end
+from trainer.data.preparation.probes import Probes, longest_bags, mean_lengths, read_probes
+from trainer.data.sources.conversion import convert_all
+from trainer.data.splits import Splits
+from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.normalize import Scaling
+
+HEAD_ROWS = 4096  # the first rows, on which the planner's bag lengths are measured
+
+
+def prepare(
+    found: DiscoveredData,
+    cache_dir: str,
+    note: Note,
+    run: Runner = run_here,
+    scaling: Scaling | None = None,
+    valid_from: ValidFrom | None = None,
+) -> Splits:
+    """Return the splits of the found files. All that takes long goes through `run`.
+
+    A trained model passes its own `scaling`, as it expects dense values on that scale. A resumed
+    run passes how it has held out its rows, as `valid_from`.
+    """
+    spec = found.spec
+    data = spec.data
+    encoder = Encoder.of(spec)
+    if files := unseekable(found.files):
+        note(f"Converting {len(files)} file{'s' * (len(files) > 1)} for reading in parallel.")
+    datasets = assemble(found.files, convert_all(files, encoder, cache_dir, run))
+    skipped = {split: sum(x.skipped for x in rows.sources) for split, rows in datasets.items()}
+
+    whole = datasets["train"]
+    head = first_rows(whole.read(encoder, 0, min(whole.rows, HEAD_ROWS)))
+    (lengths,) = run([lambda _: {name: longest_bags(x, encoder) for name, x in datasets.items()}])
+    shapes = {split: WindowShape.of(encoder, spec.batch_size, lengths[split]) for split in datasets}
+    shape = shapes["train"]
+    copy = partial(
+        copied, encoder=encoder, record_bytes=shape.record_bytes, cache=cache_dir, run=run
+    )
+
+    @cache
+    def probes() -> Probes:
+        (result,) = run([lambda _: read_probes(whole, encoder, lengths["train"])])
+        return result
+
+    held_out = None
+    if data.valid_share:
+        way = valid_from or _way_to_hold_out(found, probes, note)
+        held_out = HeldOut(whole.rows, held_out_count(whole.rows, data.valid_share), way)
+        shapes["valid"] = shape
+
+    shuffles = False
+    train_rows = whole.rows - (held_out.count if held_out else 0)
+    if data.shuffle and not shape.holds(train_rows) and (column := ordered_by(probes())):
+        note(f"The rows are not mixed, as {column!r} shows. Shuffling them into {cache_dir}.")
+        shuffles = True
+
+    if held_out and held_out.way == "random":
+        datasets["train"] = copy(whole, Selection(shuffles, held_out))
+        datasets["valid"] = copy(whole, Selection(False, held_out, is_valid=True))
+    else:
+        if held_out:
+            datasets["train"], datasets["valid"] = held_out.split(whole)
+        if shuffles:
+            datasets["train"] = copy(datasets["train"], Selection(shuffles))
+
+    return Splits(
+        spec=spec,
+        datasets=datasets,
+        shapes=shapes,
+        scaling=scaling or Scaling.fit(data, datasets["train"], encoder),
+        bag_lengths=mean_lengths(encoder, head),
+        lists=_lists(spec, head),
+        skipped={split: count for split, count in skipped.items() if count},
+        valid_from=held_out.way if held_out else None,
+        signs_in_ids=found.signs_in_ids,
+        table_versions=found.table_versions,
+    )
+
+
+def first_rows(samples: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
+    return next(rebatch(samples, HEAD_ROWS))
+
+
+def _way_to_hold_out(found: DiscoveredData, probes: Callable[[], Probes], note: Note) -> ValidFrom:
+    asked = found.spec.data.valid_from
+    if asked != "auto":
+        return asked
+    column = spoils_the_end(probes(), found.is_in_time_order, len(found.files["train"]) > 1)
+    if column:
+        note(f"The rows are grouped by {column!r}, so those for validation are taken at random.")
+    return "random" if column else "end"
+
+
+def _lists(spec: DataSpec, samples: pa.RecordBatch) -> list[str]:
+    """Return the features that come as lists, with no separator."""
+    longest = (pc.max(pc.list_value_length(samples[f"bags{n}"])) for n in range(len(spec.features)))
+    pairs = zip(spec.features.items(), longest, strict=True)
+    return [name for (name, feature), most in pairs if not feature.separator and most.as_py() > 1]

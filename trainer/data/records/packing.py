@@ -1,0 +1,166 @@
+"""Packs a file's raw columns into records.
+
+Compiled code reads the common types and notations directly. A column that has anything else is
+first converted by `trainer.data.transforms`, which knows them all and words the errors.
+"""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.core.schema import MAX_BAG_LENGTH, FeatureConfig, TableConfig
+from trainer.data.records import packing_kernels as kernels
+from trainer.data.records.arrow_arrays import Kind
+from trainer.data.records.layout import RecordLayout, Slot
+from trainer.data.records.packing_kernels import STEP, Nesting, Role
+from trainer.data.transforms.ids import SPELLINGS, id_keys
+
+_KINDS = {pa.type_for_alias(kind.name.lower()): kind for kind in Kind}
+_TEXTS = (Kind.STRING, Kind.LARGE_STRING)
+_NESTINGS = {
+    pa.ListType: Nesting.LIST,
+    pa.LargeListType: Nesting.LARGE_LIST,
+    pa.FixedSizeListType: Nesting.FIXED_SIZE_LIST,
+}
+_SPELLINGS = np.array([int.from_bytes(text.encode(), "little") for text in SPELLINGS])
+_UNLIMITED = 2**62
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Source(NamedTuple):
+    """The raw column that one slot of the records is made from."""
+
+    name: str
+    is_signed: bool = False  # a label that is written as -1 and 1
+    feature: FeatureConfig | None = None
+    table: TableConfig | None = None
+    needs_lists: bool = False  # a feature for which text that is no list is refused
+
+
+class Packer:
+    """Packs record batches of one `schema`. `sources` has an item for each slot of the layout."""
+
+    def __init__(self, layout: RecordLayout, sources: Sequence[Source], schema: pa.Schema) -> None:
+        self._header_bytes = layout.header_bytes
+        slots = list(layout.slots.values())
+        self._converted_steps = np.array(list(map(_converted_step, slots)), STEP)
+        self._raw_steps = self._converted_steps.copy()
+        self._unreadable = np.ones(len(slots), bool)
+        for n, (slot, source) in enumerate(zip(slots, sources, strict=True)):
+            index = schema.get_field_index(source.name)
+            step = _raw_step(slot, source, schema.field(index).type)
+            if step is not None:
+                step["column"] = index
+                self._raw_steps[n] = step
+                self._unreadable[n] = False
+
+    def pack(self, raw: pa.RecordBatch, convert: Callable[[int], pa.Array]) -> pa.LargeBinaryArray:
+        """Return a record for each row. `convert(n)` returns the samples' column for slot n."""
+        steps = self._raw_steps.copy()
+        declined = self._unreadable.copy()
+        offsets = np.zeros(len(raw) + 1, np.int64)
+        while True:
+            if declined.any():
+                (indices,) = declined.nonzero()
+                steps[indices] = self._converted_steps[indices]
+                steps["column"][indices] = raw.num_columns + np.arange(len(indices))
+                columns = [*raw.columns, *map(convert, indices.tolist())]
+                raw = pa.record_batch(columns, names=[""] * len(columns))
+                declined[:] = False
+            _, capsule = raw.__arrow_c_array__()
+            batch = _capsule_pointer(capsule, b"arrow_array")
+            most_bytes = kernels.measure(batch, steps, self._header_bytes, offsets[1:])
+            data = pa.allocate_buffer(most_bytes, resizable=True)
+            address = data.address
+            kernels.fill(batch, steps, self._header_bytes, offsets, address, _SPELLINGS, declined)
+            if not declined.any():
+                if offsets[-1] < 0.9 * most_bytes:  # as where lists are mostly padding
+                    data.resize(offsets[-1], shrink_to_fit=True)
+                buffers = [None, pa.py_buffer(offsets), data]
+                return pa.Array.from_buffers(pa.large_binary(), len(raw), buffers)
+
+
+def _step(role: Role, slot: Slot, column_type: pa.DataType) -> np.ndarray | None:
+    """Return the step that reads a column of this type, or None if the kernels cannot."""
+    step = np.zeros((), STEP)
+    step["role"] = role
+    step["offset"] = slot.offset
+    step["value_bytes"] = slot.values.byte_width
+    step["max_length"] = _UNLIMITED
+    step["most_ids"] = MAX_BAG_LENGTH
+    step["rows"] = np.iinfo(np.int64).max
+    step["index_kind"] = -1
+    if nesting := _NESTINGS.get(type(column_type)):
+        step["nesting"] = nesting
+        step["list_size"] = getattr(column_type, "list_size", 0)
+        column_type = column_type.value_type
+    if pa.types.is_dictionary(column_type) and _kind(column_type.value_type) in _TEXTS:
+        step["index_kind"] = _KINDS[column_type.index_type]
+        column_type = column_type.value_type
+    kind = _kind(column_type)
+    if kind is None:
+        return None
+    step["kind"] = kind
+    return step
+
+
+def _kind(values: pa.DataType) -> Kind | None:
+    # An extension type need not be hashable.
+    return None if isinstance(values, pa.BaseExtensionType) else _KINDS.get(values)
+
+
+def _converted_step(slot: Slot) -> np.ndarray:
+    """Return the step for a column that the transforms have made, and which is only copied."""
+    if slot.width:
+        step = _step(Role.COPY, slot, slot.field.type)
+    elif slot.field.name.startswith("bags"):
+        step = _step(Role.DIRECT_IDS, slot, slot.field.type)
+    else:
+        step = _step(Role.ID_WEIGHTS, slot, pa.large_list(pa.int32()))
+    assert step is not None
+    return step
+
+
+def _raw_step(slot: Slot, source: Source, column_type: pa.DataType) -> np.ndarray | None:
+    """Return the step for a file's own column, or None if it always has to be converted."""
+    feature = source.feature
+    if feature and source.table:
+        role = Role.DIRECT_IDS if source.table.ids == "direct" else Role.HASHED_IDS
+        step = _step(role, slot, column_type)
+        if step is None or feature.is_weighted:
+            return None
+        is_one_text = step["kind"] in _TEXTS and step["nesting"] == Nesting.NONE
+        if is_one_text and (feature.list_separator or source.needs_lists):
+            return None
+        step["rows"] = source.table.rows
+        step["max_length"] = feature.max_length or _UNLIMITED
+        if feature.padding_id is not None:
+            step["is_padded"] = True
+            step["padding"] = _key_of(feature.padding_id)
+        return step
+
+    name = slot.field.name
+    if name.startswith("label"):
+        role = Role.SIGNED_LABEL if source.is_signed else Role.LABEL
+    elif name == "sample_weight":
+        role = Role.SAMPLE_WEIGHT
+    elif slot.field.type == pa.float64():
+        role = Role.NUMBER
+    else:
+        return None
+    step = _step(role, slot, column_type)
+    is_flat = step is not None and step["nesting"] == Nesting.NONE and step["index_kind"] < 0
+    return step if is_flat else None
+
+
+@lru_cache
+def _key_of(text: str) -> int:
+    keys, _ = id_keys(pa.array([text]), direct=False)
+    return int(keys[0])
