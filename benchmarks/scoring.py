@@ -18,17 +18,20 @@ from benchmarks.stock import pipelines as stock
 from benchmarks.stock.models import StockBatch
 from benchmarks.stock.variants import MODES, PRECISIONS, Variant, matching
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.data.batch import Batch, pack
+from trainer.data.batch import Batch
 from trainer.data.discovery.opening import checked_files
 from trainer.data.loader.arrow_ops import rebatch
+from trainer.data.records.collation import Collator
+from trainer.data.records.records import Records
 from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
+from trainer.inference.interleaving import Interleaving
 from trainer.inference.memory_model import batch_size, devices_here
 from trainer.inference.options import Options
 from trainer.inference.scorer import Scorer
-from trainer.inference.shares import pieces
+from trainer.inference.shares import whole_input
 
 TIMED_PASSES = 4  # over the batches in memory
 # One pass before those warms up, and one after them keeps the pipeline's drain out of the times.
@@ -82,8 +85,9 @@ def compare(saved: CheckpointReader, data: list[str], variants: Sequence[Variant
     encoder = Encoder.of(saved.config.data_spec)
     on_gpu = device.type == "cuda"
     (file,) = checked_files(data, ReadOptions(), encoder, "data", print)
-    parts = rebatch(file.read(encoder), size)
-    batches = [pack(part, size, saved.manifest.scaling, on_gpu) for part in parts]
+    collate = Collator(encoder.layout, saved.manifest.scaling, pinned=on_gpu)
+    parts = rebatch(file.read(encoder.packing()), size)
+    batches = [collate(Records.of(part.column(0)), size) for part in parts]
     device_name = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(f"{device_name}; {len(batches)} batches of {size:,}.\n")
 
@@ -135,7 +139,8 @@ def _measure_shardline(
     rates = []
     for _ in range(FILE_PASSES):
         began = time.perf_counter()
-        parts = list(feed.predict(scorer, encoder, pieces([file], encoder)))
+        blocks = Interleaving(whole_input([file]), encoder)
+        parts = list(blocks.in_order(feed.predict(scorer, encoder, blocks.samples())))
         rates.append(sum(map(len, parts)) / (time.perf_counter() - began))
     scores = torch.cat([torch.tensor(part["score"].to_numpy()) for part in parts])
     return [from_memory, ScoringSide(f"{name}, from Parquet", rates, scores)]

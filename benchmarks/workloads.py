@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -32,6 +33,9 @@ class Workload:
     drain: int = 0  # last windows that are left out, as the pipeline's drain would flatter them
     pipelines: tuple[str, ...] = ("sync", "semi_sync")  # Shardline's
     peers: tuple[str, ...] = ("base", "sparse_dist", "semi_sync")  # stock TorchRec's pipelines
+    from_files: bool = False  # Parquet with pyarrow's defaults, which the peer reads too
+    text_ids: bool = False
+    is_cached: bool = False  # under `data.cache_dir`
 
     @property
     def timed_windows(self) -> slice:
@@ -52,8 +56,6 @@ class Workload:
             settings.append(f"tables.{name}.rows={min(table.rows, SMALL_ROWS)}")
         for name, column in config.data.generate.columns.items():
             settings.append(f"data.generate.columns.{name}.values={min(column.values, SMALL_ROWS)}")
-        rows_divisor = SMALL_BATCH_DIVISOR * SMALL_STEPS_DIVISOR
-        settings.append(f"data.shuffle_window={config.data.shuffle_window // rows_divisor}")
         settings.append(f"train.batch_size={config.train.batch_size // SMALL_BATCH_DIVISOR}")
         shorter = replace(
             self,
@@ -76,19 +78,35 @@ def _on_largest(*settings: str) -> tuple[str, ...]:
     return tuple(setting.format(name) for name in LARGEST_TABLES for setting in settings)
 
 
+def _from_files(workload: Workload, steps: int, *settings: str) -> Workload:
+    """Return the workload as one epoch from Parquet. `steps` should take 20 s on an H100."""
+    return replace(
+        workload.with_settings(["data.in_memory=false", *settings]),
+        batches=steps,
+        steps=steps,
+        window=512,
+        drain=1,
+        pipelines=("sync",),
+        peers=("sparse_dist",),
+        from_files=True,
+    )
+
+
+_EVERYDAY = Workload(recipe=str(Path(__file__).with_name("everyday.yaml")), steps=1280, window=256)
+_EVERYDAY_FILES = _from_files(_EVERYDAY, 12_288)
+_DCN_FILES = _from_files(Workload(), 6144, *(f"tables.C{n}.ids=hash" for n in range(1, 27)))
+
 WORKLOADS = {
     "dcn": Workload(),
     "dcn-65536": Workload(
         ("train.batch_size=65536",), batches=16, steps=80, window=16, pipelines=("sync",)
     ),
-    # One epoch, in whose last window nothing is left to decode.
-    "dcn-files": Workload(
-        (*(f"tables.C{n}.ids=hash" for n in range(1, 27)), "data.in_memory=false"),
-        batches=320,
-        drain=1,
-        pipelines=("sync",),
-        peers=(),
-    ),
+    "dcn-files": _DCN_FILES,
+    # The first epoch fills the cache, and is not timed.
+    "dcn-cached": replace(_DCN_FILES, batches=1024, warm_up=2, is_cached=True, peers=()),
+    "everyday": _EVERYDAY,
+    "everyday-files": _EVERYDAY_FILES,
+    "everyday-text-files": replace(_EVERYDAY_FILES, text_ids=True),
     "din": Workload(recipe="long_history", pipelines=("sync",), peers=("base", "sparse_dist")),
     # An epoch touches more than twice the rows that the cache holds.
     "dcn-host": Workload(

@@ -141,6 +141,11 @@ def _joined(address: str, key: str) -> Iterator[None]:
 def _embedded(config: ClusterConfig, key: str) -> Iterator[Embedded]:
     workers = config.workers or config.min_workers or 1
     cores = max(int(get_num_cpus(override_docker_cpu_warning=True)), 1)
+    if config.readers > MAX_WORKERS_PER_CORE * cores:
+        raise UserError(
+            f"cluster.readers: this machine's {cores} cores hold at most "
+            f"{MAX_WORKERS_PER_CORE * cores} readers. Lower it, or use a cluster."
+        )
     if workers > MAX_WORKERS_PER_CORE * cores:
         raise UserError(
             f"{key}: this machine's {cores} cores hold at most "
@@ -167,7 +172,7 @@ def _embedded(config: ClusterConfig, key: str) -> Iterator[Embedded]:
             ray_variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in survey.usable)
         os.environ["PYTHONUSERBASE"] = site.getuserbase()  # where `pip install --user` put Ray
         with _environment(ray_variables):
-            _start_ray(max(cores, workers), len(survey.usable), home)
+            _start_ray(max(cores, workers + config.readers), len(survey.usable), home)
         yield Embedded(Path.home(), Path(home))
 
 

@@ -20,7 +20,7 @@ from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.sources.source import UserFile
 from trainer.inference.memory_model import explain_gpus
 from trainer.inference.options import Options
-from trainer.inference.shares import Share, shares
+from trainer.inference.shares import Share, shares, whole_input, worthwhile_scorers
 from trainer.runtime import gpus
 
 SHARES_AHEAD = 2  # in flight for each scorer, which bounds the results that wait for their turn
@@ -56,13 +56,12 @@ def start_scorers(
     config = ClusterConfig(address=demand.address, device=device)
     is_local = not connection.address(config)
     local_gpus = len(gpus.survey().usable) if is_local and device != "cpu" else 0
-    shares_for = partial(shares, files, cuts_text=cuts_text)
-    count, _ = _resolve(demand, shares_for, local_gpus)
+    count, _ = _resolve(demand, files, local_gpus, cuts_text)
     if count == 1 and is_local:
         explain_gpus(demand.options, "--device", terminal.warn)
         scorer = ScorerActor()
         terminal.scorers(1, *scorer.build(saved, demand.options))
-        everything = [part for share in shares_for(1) for part in share]
+        everything = whole_input(files, cuts_text)
         yield lambda method, *arguments: getattr(scorer, method)(everything, *arguments)
         return
 
@@ -71,22 +70,22 @@ def start_scorers(
     with connection.connect(config, ("--address", "--scorers")) as embedded, signals.handled():
         wanted = config.model_copy(update={"workers": ceil(count * demand.options.gpus)})
         usable = placement.usable_gpus(wanted, "--device", terminal.warn)
-        count, options = _resolve(demand, shares_for, usable)
+        count, options = _resolve(demand, files, usable, cuts_text)
         config = config.model_copy(update={"workers": count})
         with closing(ScorerGroup(config, embedded, saved, options, terminal)) as group:
             group.start()
-            yield partial(group.in_order, shares_for(count))
+            yield partial(group.in_order, shares(files, count, cuts_text))
 
 
 def _resolve(
-    demand: Demand, shares_for: Callable[[int], list[Share]], usable: int
+    demand: Demand, files: Sequence[UserFile], usable: int, cuts_text: bool
 ) -> tuple[int, Options]:
     """Return how many scorers to start on the `usable` GPUs, and options with a set device."""
     on_gpu = demand.options.uses_gpu(usable)
     options = demand.options.model_copy(update={"device": "cuda" if on_gpu else "cpu"})
     capacity = max(int(usable / options.gpus), 1) if on_gpu else 1
-    wanted = demand.scorers or min(capacity, len(shares_for(1))) or 1
-    return min(wanted, len(shares_for(wanted))) or 1, options
+    wanted = demand.scorers or min(capacity, worthwhile_scorers(files)) or 1
+    return min(wanted, len(shares(files, wanted, cuts_text))) or 1, options
 
 
 @dataclass

@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from benchmarks.checkpoints.results import Results, SaveCost
-from benchmarks.harness.batches import datasets_of, training_loader
+from benchmarks.harness.batches import splits_of, training_loader
 from benchmarks.harness.report import progress
 from benchmarks.stock import pipelines as stock
 from benchmarks.stock.models import StockBatch
@@ -61,12 +61,12 @@ def _in_new_process(
 class _StockTrainer:
     """Stock TorchRec as this process's only worker, training on so many `batches` over and over."""
 
-    def __init__(self, config: Config, batches: int) -> None:
+    def __init__(self, config: Config, cache: Path, batches: int) -> None:
         self._on_gpu = torch.cuda.is_available()
         device = torch.device("cuda:0" if self._on_gpu else "cpu")
         stock.start_lone_group(device)
         torch.set_float32_matmul_precision("high")
-        epoch = training_loader(config, datasets_of(config)["train"], pinned=self._on_gpu).epoch(0)
+        epoch = training_loader(splits_of(config, cache), device).epoch(0)
         self._batches = itertools.cycle(
             [StockBatch.of(config, batch) for batch in itertools.islice(epoch, batches)]
         )
@@ -103,7 +103,7 @@ class _StockTrainer:
 
 
 def _train_and_save(config: Config, folder: Path, parent: Connection) -> None:
-    trainer = _StockTrainer(config, WINDOW)
+    trainer = _StockTrainer(config, folder.parent, WINDOW)
     between = [trainer.train(WINDOW) for _ in range(WINDOWS)][WARM_UP_WINDOWS:]
     figures = {"a step between saves": f"{median(between):.3f} ms"}
     saves = []
@@ -131,7 +131,7 @@ def _train_and_save(config: Config, folder: Path, parent: Connection) -> None:
 
 
 def _restore_and_step(config: Config, folder: Path, parent: Connection) -> None:
-    trainer = _StockTrainer(config, batches=2)
+    trainer = _StockTrainer(config, folder.parent, batches=2)
     dcp.load(trainer.state(), checkpoint_id=folder, no_dist=True)
     trainer.train(1)
     parent.send(None)

@@ -21,6 +21,7 @@ from benchmarks.harness.batches import splits_of
 from benchmarks.harness.report import progress
 from launch.config.loader import load_config
 from trainer.config import Config
+from trainer.data.loader.loaders import Loaders
 from trainer.data.synthetic import generate
 from trainer.embeddings.plan import Machine
 from trainer.embeddings.storage.table_group import TableGroup
@@ -107,7 +108,7 @@ class Runs:
             "a step while writing": f"{mean(during):.3f} ms",
         }
         progress(figures)
-        figures |= _cost_of_dirty_tracking(load_config(self._recipe, settings))
+        figures |= _cost_of_dirty_tracking(load_config(self._recipe, settings), self._scratch)
         return Results("Shardline", [_save(committed, SAVE_AT)], figures)
 
     def _generate(self, batches: int) -> list[str]:
@@ -142,18 +143,18 @@ class Runs:
         return [*self._overrides, "data.generate=null", f"data.train={files}", "train.epochs=1000"]
 
 
-def _cost_of_dirty_tracking(config: Config) -> dict[str, str]:
+def _cost_of_dirty_tracking(config: Config, scratch: Path) -> dict[str, str]:
     """Time a trainer in this process, with and without marking the rows that a step changes.
 
     That is all that a step does for checkpoints. No config key turns it off, so it is patched out.
     """
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    splits = splits_of(config)
+    splits = splits_of(config, scratch)
     machine = Machine("node", device.type, 2**40, 2**40, 2**40, "unknown")
     small_buffer = config.checkpoint.model_copy(update={"buffer_gb": 0.1})
     config = config.model_copy(update={"checkpoint": small_buffer})
     plan = make_plan(config, [machine], splits.bag_lengths, pipeline_depth(config.train))
-    trainer = Trainer(config, plan, splits, Communicator(device))
+    trainer = Trainer(config, plan, Loaders(splits), Communicator(device))
     steps = 2 * WINDOW
     step_ms = []
     for window in range(TRACKING_WINDOWS):

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
+from benchmarks.data.files import as_hex
 from launch.config.loader import load_config
-from trainer.core.hashing import hash_rows
 from trainer.data.synthetic import generate
 
 RECIPE = "criteo_kaggle"  # which reads such text
@@ -34,17 +34,16 @@ def write_text(folder: Path, rows: int) -> Path:
     def as_counts(values: pa.Array) -> pa.Array:
         return with_gaps(pa.array((4 * values.to_numpy() ** 2).astype(int)), MISSING_COUNT_SHARE)
 
-    def as_hex(ids: pa.Array) -> pa.Array:
-        digits = hash_rows(ids.to_numpy(), 2**32, np.uint32).tobytes().hex().encode()
-        return with_gaps(pa.array(np.frombuffer(digits, "S8"), pa.string()), MISSING_ID_SHARE)
-
     path = folder / "day_0"
     options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
     with path.open("wb") as file:
         for piece in pq.ParquetFile(parquet).iter_batches():
             columns = {"label": piece["label"]}
             columns |= {name: as_counts(piece[name]) for name in data.dense}
-            columns |= {name: as_hex(piece[name]) for name in data.generate.columns}
+            columns |= {
+                name: with_gaps(as_hex(piece[name]), MISSING_ID_SHARE)
+                for name in data.generate.columns
+            }
             csv.write_csv(pa.record_batch(columns), file, options)
     Path(parquet).unlink()
     return path

@@ -1,42 +1,39 @@
 """A config's data and batches, for benchmarks that train or read in their own process."""
 
-from typing import Any
+from pathlib import Path
 
 import torch
 
+from benchmarks.harness.report import progress
 from trainer.config import Config
 from trainer.data.batch import Batch
-from trainer.data.dataset import Dataset, assemble
 from trainer.data.discovery.finding import find_data
 from trainer.data.loader.loader import DataLoader
-from trainer.data.loader.sampler import Sampler
+from trainer.data.loader.loaders import Loaders
+from trainer.data.preparation.prepare import prepare
 from trainer.data.splits import Splits
 from trainer.data.synthetic import generate
-from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.normalize import Scaling
+from trainer.runtime.comm import Communicator
+
+CPU = torch.device("cpu")
 
 
-def datasets_of(config: Config) -> dict[str, Dataset]:
-    """Return the config's data by split. Its files must be Parquet, which needs no conversion."""
-    return assemble(find_data(config.data_spec, print).files, {})
-
-
-def splits_of(config: Config) -> Splits:
-    return Splits.measure(config.data_spec, datasets_of(config))
+def splits_of(config: Config, cache: str | Path) -> Splits:
+    """`cache` is used only if the data must be converted or shuffled."""
+    return prepare(find_data(config.data_spec, progress), str(cache), progress)
 
 
 def generated_splits(config: Config, folder: str) -> Splits:
     """Write the files that `data.generate` describes into `folder`, and open them."""
     data = generate(config.data, config.run.seed, folder)
-    return splits_of(config.model_copy(update={"data": data}))
+    return splits_of(config.model_copy(update={"data": data}), folder)
 
 
 def training_loader(
-    config: Config, dataset: Dataset, scaling: Scaling | None = None, **options: Any
+    splits: Splits, device: torch.device = CPU, rank: int = 0, workers: int = 1
 ) -> DataLoader:
-    """Return a loader of the batches that training gets, in its order. `options` are its own."""
-    sampler = Sampler.for_training(config.data_spec, dataset.rows)
-    return DataLoader(dataset, sampler, Encoder.of(config.data_spec), scaling, **options)
+    """Return a loader of the batches that training gets, in its order."""
+    return Loaders(splits).loader("train", Communicator(device, rank, workers))
 
 
 def distinct_ids(config: Config, batch: Batch) -> dict[str, int]:

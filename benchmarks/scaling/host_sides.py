@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.harness.batches import training_loader
 from benchmarks.harness.report import progress
 from benchmarks.scaling.host_clock import HostClock, Seconds, sleep_in_waits
 from benchmarks.stock import pipelines as stock
@@ -16,6 +15,7 @@ from benchmarks.stock.models import StockBatch
 from benchmarks.stock.variants import Variant
 from benchmarks.workloads import Workload
 from trainer.config import Config
+from trainer.data.loader.loaders import Loaders
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.pipeline.schedule import HOST
@@ -103,14 +103,7 @@ def measure(
 ) -> Iterator[HostSide]:
     """Yield Shardline's side, and then each variant's."""
     yield _measure_shardline(config, plan, splits, communicator)
-    loader = training_loader(
-        config,
-        splits.datasets["train"],
-        splits.scaling,
-        rank=communicator.rank,
-        workers=communicator.size,
-        pinned=communicator.device.type == "cuda",
-    )
+    loader = Loaders(splits).loader("train", communicator)
     batches = [StockBatch.of(config, batch) for batch in loader.epoch(0)]
     for variant in variants:
         stock.clear(communicator.device)
@@ -120,7 +113,7 @@ def measure(
 def _measure_shardline(
     config: Config, plan: Plan, splits: Splits, communicator: Communicator
 ) -> HostSide:
-    trainer = Trainer(config, plan, splits, communicator)
+    trainer = Trainer(config, plan, Loaders(splits), communicator)
     clock = HostClock(communicator.device)
     readings = []
     reports = []

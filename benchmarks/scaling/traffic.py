@@ -22,6 +22,7 @@ from benchmarks.scaling.projection import describe_shardings
 from benchmarks.workloads import WORKLOADS
 from trainer.config import Config
 from trainer.core.sections.train import local_batch_size
+from trainer.data.loader.loaders import Loaders
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.planner.cost_model import step_traffic
@@ -91,7 +92,7 @@ def predicted_bytes(config: Config, plan: Plan, splits: Splits, steps: int) -> d
     ids = Counter[str]()
     distinct = Counter[str]()
     for rank in range(workers):
-        loader = training_loader(config, splits.datasets["train"], rank=rank, workers=workers)
+        loader = training_loader(splits, rank=rank, workers=workers)
         for batch in islice(loader.batches(), steps):
             ids.update(dict(zip(config.features, batch.counts.tolist(), strict=True)))
             distinct.update(distinct_ids(config, batch))
@@ -108,7 +109,7 @@ def counted_bytes(
 ) -> Counter[str]:
     """Train for so many steps, and return what this rank wrote to its sockets, by collective."""
     counting = CountingCommunicator(**vars(communicator))
-    list(Trainer(config, plan, splits, counting).train(steps))
+    list(Trainer(config, plan, Loaders(splits), counting).train(steps))
     return counting.written
 
 

@@ -20,7 +20,15 @@ from trainer.runtime.memory_stats import keep_freed_memory
 TEXT = "criteo-text"  # has no peer and no windows, so it is not among the `WORKLOADS`
 TEXT_ROWS = 2**23
 TEXT_BATCH = 8192
-DEFAULT_WORKLOADS = ("dcn", "dcn-65536", "dcn-host", "dcn-files", TEXT)
+DEFAULT_WORKLOADS = (
+    "dcn",
+    "dcn-65536",
+    "dcn-host",
+    "dcn-files",
+    "everyday",
+    "everyday-files",
+    TEXT,
+)
 
 
 def main() -> None:
@@ -87,10 +95,14 @@ def table(comparisons: Mapping[str, Comparison]) -> list[Row]:
 def notes(comparisons: Mapping[str, Comparison]) -> Iterator[str]:
     for name, comparison in comparisons.items():
         yield from (f"{name}: {note}" for note in comparison.notes)
-    if {"dcn", "dcn-files"} <= comparisons.keys():
-        from_memory = comparisons["dcn"].ours["sync"].step_ms
-        from_files = comparisons["dcn-files"].ours["sync"].step_ms
-        yield f"From Parquet, dcn trains at {from_memory / from_files:.0%} of its rate from memory."
+        step_ms = comparison.ours["sync"].step_ms
+        if rate := comparison.decoding_rate:
+            share = 1000 * comparison.batch_size / step_ms / rate
+            yield f"{name} trains at {share:.0%} of the {rate:,.0f} rows/s of pyarrow alone."
+        base, _, kind = name.partition("-")
+        if kind.endswith(("files", "cached")) and base in comparisons:
+            share = comparisons[base].ours["sync"].step_ms / step_ms
+            yield f"{name} trains at {share:.0%} of {base}'s rate from memory."
 
 
 def _row(name: str, comparison: Comparison, side: Measurement) -> Row:

@@ -2,27 +2,30 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from statistics import mean, median
 
 import torch
 
+from benchmarks.data.files import pyarrow_rate, write_files
 from benchmarks.harness import command
-from benchmarks.harness.batches import distinct_ids, training_loader
+from benchmarks.harness.batches import distinct_ids, splits_of, training_loader
 from benchmarks.harness.measurement import Measurement, losses_agree
 from benchmarks.harness.report import progress
 from benchmarks.speed.limit import PeakRates
 from benchmarks.stock import pipelines as stock
+from benchmarks.stock.loader import batches_from
 from benchmarks.stock.models import StockBatch
 from benchmarks.stock.variants import Variant
 from benchmarks.workloads import Workload, device_for
 from launch.config.loader import load_config
 from trainer.data.batch import Batch
-from trainer.data.dataset import Dataset
-from trainer.data.sources.parquet import ParquetSource
 from trainer.data.synthetic import generate
 from trainer.io.run_files import PLAN
+
+PEER_DIVISOR = 4
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,18 @@ class Comparison:
     peers: list[Measurement]  # the fastest first
     limit_ms: float  # the hardware's, for a step
     notes: list[str]
+    decoding_rate: float | None = None  # from files: the rows a second of pyarrow alone
 
     def loss_mismatches(self) -> Iterator[str]:
         """Describe each peer whose losses differ from Shardline's under the same algorithm."""
         for peer in self.peers:
             ours = self.ours["semi_sync" if "semi_sync" in peer.name else "sync"]
-            if not losses_agree(ours.losses, peer.losses):
+            # From files, the peer has its own order and fewer steps. Its fourth window ends where
+            # Shardline's first does.
+            losses = ours.losses, peer.losses
+            if self.decoding_rate:
+                losses = ours.losses[:1], [mean(peer.losses[:PEER_DIVISOR])]
+            if not losses_agree(*losses):
                 yield f"{peer.name} has the losses {peer.losses}, and {ours.name} {ours.losses}."
 
 
@@ -49,11 +58,17 @@ def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> C
     rows = workload.batches * batch_size
     settings = [*workload.settings, f"data.generate.train_rows={rows}"]
     config = load_config(workload.recipe, settings)
-    (data,) = generate(config.data, config.run.seed, scratch).train
+    data = scratch / "data"
+    if workload.from_files:
+        data.mkdir()
+        paths = write_files(config, rows, data, workload.text_ids)
+    else:
+        paths = list(map(Path, generate(config.data, config.run.seed, data).train))
     overrides = [
         *settings,
         "data.generate=null",
         f"data.train={data}",
+        *([f"data.cache_dir={scratch}/cache"] if workload.is_cached else []),
         f"train.epochs={workload.steps}",
         f"train.max_steps={workload.steps}",
         f"train.log_every_steps={workload.window}",
@@ -74,8 +89,10 @@ def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> C
 
     device = device_for(config)
     on_gpu = device.type == "cuda"
-    epoch = training_loader(config, Dataset([ParquetSource(data, rows)]), pinned=on_gpu).epoch(0)
-    batches: list[Batch] = list(epoch) if variants else [next(epoch)]
+    splits = splits_of(load_config(workload.recipe, overrides), str(scratch))
+    epoch = training_loader(splits, device).epoch(0)
+    batches: list[Batch] = list(epoch) if variants and not workload.from_files else [next(epoch)]
+    del epoch  # which ends its threads
     distinct = distinct_ids(config, batches[0])
     torch.set_float32_matmul_precision("highest")  # an earlier peer may have changed it
     dtype = torch.bfloat16 if config.train.uses_bf16(on_gpu) else torch.float32
@@ -90,11 +107,23 @@ def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> C
     with stock.lone_group(device):
         stock.clear(device)
         for variant in variants:
-            peers.append(stock.measure(config, variant, stock_batches, workload, device))
+            stream: Iterator[StockBatch] = cycle(stock_batches)
+            timed = workload
+            if workload.from_files:  # it is slower, and a shorter run times it as long
+                stream = batches_from(config, paths, splits.scaling, on_gpu)
+                timed = replace(
+                    workload,
+                    window=workload.window // PEER_DIVISOR,
+                    steps=workload.steps // PEER_DIVISOR,
+                )
+            peers.append(stock.measure(config, variant, stream, timed, device))
+            del stream
             progress(peers[-1])
             stock.clear(device)
     peers.sort(key=lambda peer: peer.step_ms)
-    return Comparison(batch_size, ours, peers, rates.limit_ms(config, distinct), notes)
+    decoding_rate = pyarrow_rate(paths) if workload.from_files and not workload.is_cached else None
+    limit_ms = rates.limit_ms(config, distinct)
+    return Comparison(batch_size, ours, peers, limit_ms, notes, decoding_rate)
 
 
 def _measure_shardline(

@@ -6,14 +6,16 @@ import numpy as np
 
 from benchmarks.data import criteo_text
 from benchmarks.harness import command
+from trainer.data.sources.csv_parts import byte_ranges
 
 
 def first_pass(rows: int, batch_size: int, overrides: list[str], scratch: Path) -> str:
     """Return a sentence with the rates."""
     cache = scratch / "cache"
     folder = scratch / "run"
+    text = criteo_text.write_text(scratch, rows)
     settings = [
-        f"data.train={criteo_text.write_text(scratch, rows)}",
+        f"data.train={text}",
         "data.valid=null",
         "data.test=null",
         f"data.cache_dir={cache}",
@@ -21,8 +23,11 @@ def first_pass(rows: int, batch_size: int, overrides: list[str], scratch: Path) 
         "cluster.workers=1",
     ]
     process = command.start(criteo_text.RECIPE, folder, [*settings, *overrides])
-    # The conversion makes the cache's folder first, and gives its file that suffix last.
-    began, ended = command.wait(process, cache.exists, lambda: any(cache.glob("*.arrow")))
+    # The conversion makes the cache's folder first, and its last file is there when it ends.
+    parts = len(byte_ranges(text.stat().st_size))
+    began, ended = command.wait(
+        process, cache.exists, lambda: len([*cache.glob("*.arrow")]) == parts
+    )
     converting_seconds = ended - began
     lines = command.metrics(folder, "loss")
     samples = np.diff([0, *(line["samples"] for line in lines)])

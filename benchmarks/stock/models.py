@@ -24,7 +24,8 @@ from torchrec import (
     KeyedJaggedTensor,
     KeyedTensor,
 )
-from torchrec.models.dlrm import DLRM_DCN
+from torchrec.models.dlrm import DenseArch, OverArch
+from torchrec.modules.crossnet import LowRankCrossNet
 from torchrec.streamable import Pipelineable
 
 from trainer.config import Config
@@ -58,7 +59,7 @@ class StockBatch(Pipelineable):
                 return None
             values = torch.cat([ids[n] for n in features])
             lengths = batch.lengths[features].flatten()
-            if batch.ids.is_pinned():
+            if batch.buffer.is_pinned():
                 values = values.pin_memory()
                 lengths = lengths.pin_memory()
             keys = [names[n] for n in features]
@@ -121,39 +122,34 @@ def _loss_or_logits(head: nn.Module, logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class _DcnHead(nn.Module):
-    """TorchRec's DLRM_DCN after its lookup."""
+    """The modules of TorchRec's DLRM_DCN, which itself needs a bottom as wide as the tables."""
 
-    def __init__(
-        self, config: Config, ours: nn.Module, tables: EmbeddingBagCollection, bf16: bool
-    ) -> None:
+    def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
         super().__init__()
         shape = config.model
         assert isinstance(shape, DcnV2Config)
-        dense = config.data.dense_width
-        top = [*shape.top, 1]
-        dlrm = DLRM_DCN(tables, dense, shape.bottom, top, shape.cross_layers, shape.cross_rank)
-        self.bottom = dlrm.dense_arch
-        self.cross = dlrm.inter_arch
-        self.top = dlrm.over_arch
+        width = shape.bottom[-1] + shapes_of(config.model_spec).pooled
+        self.bottom = DenseArch(config.data.dense_width, shape.bottom)
+        self.cross = LowRankCrossNet(width, shape.cross_layers, shape.cross_rank)
+        self.top = OverArch(width, [*shape.top, 1])
         self._bf16 = bf16
         # Copy Shardline's weights, in the order in which its model has them.
-        net = self.cross.crossnet
+        net = self.cross
         cross = zip(net.V_kernels, net.W_kernels, net.bias, strict=True)
         targets = [*self.bottom.parameters(), *itertools.chain(*cross), *self.top.parameters()]
         for target, source in zip(targets, ours.parameters(), strict=True):
             target.data.copy_(source)
 
     def forward(self, dense: Tensor, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """`embeddings` is [batch, features, dim]."""
+        """`embeddings` is [batch, the sum of the features' dims]."""
         with torch.autocast(dense.device.type, torch.bfloat16, self._bf16):
-            logits = self.top(self.cross(self.bottom(dense), embeddings))
+            logits = self.top(self.cross(torch.cat([self.bottom(dense), embeddings], dim=1)))
         return _loss_or_logits(self, logits.float(), labels)
 
 
 @torch.fx.wrap  # a compiled module cannot be traced
 def _dcn_loss(head: nn.Module, names: list[str], pooled: KeyedTensor, batch: StockBatch) -> Tensor:
-    embeddings = _side_by_side(pooled, names).unflatten(1, (len(names), -1))
-    return head(batch.dense, embeddings, batch.labels)
+    return head(batch.dense, _side_by_side(pooled, names), batch.labels)
 
 
 class StockDcn(nn.Module):
@@ -162,7 +158,7 @@ class StockDcn(nn.Module):
     def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
         super().__init__()
         self.bags = EmbeddingBagCollection(_table_configs(config, unpooled=False), device=META)
-        self.head = _DcnHead(config, ours, self.bags, bf16)
+        self.head = _DcnHead(config, ours, bf16)
         self._names = list(config.features)
 
     def forward(self, batch: StockBatch) -> tuple[Tensor, Tensor]:

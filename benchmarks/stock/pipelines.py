@@ -1,10 +1,9 @@
 """Builds and times the peer: TorchRec's `DistributedModelParallel` under one of its pipelines."""
 
 import gc
-import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,7 +73,7 @@ def clear(device: torch.device) -> None:
 def measure(
     config: Config,
     variant: Variant,
-    batches: Sequence[StockBatch],
+    stream: Iterator[StockBatch],
     workload: Workload,
     device: torch.device,
 ) -> Measurement:
@@ -84,7 +83,6 @@ def measure(
     synchronize: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
     left_by_others = torch.cuda.memory_reserved() if on_gpu else 0
     pipeline = build_pipeline(config, variant, device)
-    stream = itertools.cycle(batches)
 
     step_ms = []
     losses = []

@@ -157,9 +157,9 @@ def load_splits(config, note=print, **options):
     return LocalSplits(**vars(prepare(data, str(cache), note, **options)))
 
 
-def batch_of(config, samples, size=None, scaling=None):
-    """Collate a record batch of the config's records."""
-    collator = Collator(Encoder.of(config.data_spec).layout, scaling, pinned=False)
+def batch_of(encoder, samples, size=None, scaling=None):
+    """Collate a record batch of the encoder's records."""
+    collator = Collator(encoder.layout, scaling, pinned=False)
     return collator(Records.of(samples["record"]), size or len(samples))
 
 
@@ -167,3 +167,11 @@ def read_all(config, split="train"):
     """A split's encoded samples, in file order."""
     dataset = load_splits(config).datasets[split]
     return pa.concat_batches(list(dataset.read(Encoder.of(found(config).spec), 0, dataset.rows)))
+
+
+def dense_inputs(config):
+    """The model's dense input for all training rows, in file order."""
+    splits = load_splits(config)
+    dataset, encoder = splits.datasets["train"], Encoder.of(splits.spec).packing()
+    samples = pa.concat_batches(list(dataset.read(encoder, 0, dataset.rows)))
+    return batch_of(encoder, samples, scaling=splits.scaling).dense.numpy()

@@ -11,7 +11,8 @@ from actors.cluster import connection, placement
 from actors.train import job
 from tests.support.command import environment, shardline
 from tests.support.runs import ALONE
-from trainer.data.sources.conversion import convert
+from trainer.data.jobs import run_here
+from trainer.data.loader.loaders import Loaders
 from trainer.embeddings.plan import Machine
 from trainer.io.run_files import probe_name
 from trainer.training.stop_barrier import StopBarrier
@@ -20,6 +21,8 @@ from trainer.training.trainer import Trainer
 
 class LoneWorker:
     """Stands in for `Workers`. Each save stays pending for as long as it may."""
+
+    decoding_cores = 2
 
     def __init__(self, after_report):
         self._after_report = after_report
@@ -33,11 +36,14 @@ class LoneWorker:
     def check_shared(self, folder, token):
         assert folder.read(probe_name(token)) == token.encode()
 
-    def convert(self, files, encoder, cache):
-        return {file.path: convert(file, encoder, cache) for file in files}
+    def run_jobs(self, jobs):
+        return run_here(jobs)
 
-    def build(self, config, plan, splits, start):
-        self._trainer = Trainer(config, plan, splits, ALONE, start=start)
+    def open_data(self, splits, warn):
+        self._loaders = Loaders(splits)
+
+    def build(self, config, plan, start):
+        self._trainer = Trainer(config, plan, self._loaders, ALONE, start=start)
 
     def train(self, until, stop):
         barrier = StopBarrier()

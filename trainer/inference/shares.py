@@ -32,6 +32,16 @@ def shares(files: Sequence[UserFile], scorers: int = 1, cuts_text: bool = True) 
     return found
 
 
+def whole_input(files: Sequence[UserFile], cuts_text: bool = True) -> Share:
+    """Return all shares as one, for a lone scorer."""
+    return [part for share in shares(files, 1, cuts_text) for part in share]
+
+
+def worthwhile_scorers(files: Sequence[UserFile]) -> int:
+    """Return how many scorers would each have enough rows to make up for their start."""
+    return -(-sum(map(_rows, files)) // SHARE_ROWS)
+
+
 def _parts(file: UserFile, most_rows: int, cuts_text: bool) -> Sequence[UserFile]:
     if isinstance(file, TextFile) and cuts_text:
         return file.parts()

@@ -9,7 +9,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
-from functools import reduce
+from functools import partial, reduce
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -19,16 +19,16 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from actors.score.scorer import OUTPUT_ROWS
 from actors.score.scorer_group import ScorerGroup
-from actors.train.worker_group import Workers
 from tests.support.errands import SECRET, driver_process, embedded, joined_workers
 from tests.support.samples import click_config, clicks, files_at, write_clicks
 from tests.support.scoring import Trained
 from trainer.core import stalls
 from trainer.core.errors import RunError, WorkerLostError
 from trainer.core.sections.cluster import ClusterConfig
+from trainer.data.sources.conversion import convert
 from trainer.data.transforms.encoder import Encoder
-from trainer.inference.feed import OUTPUT_ROWS
 from trainer.inference.options import Options
 from trainer.inference.shares import shares
 
@@ -201,6 +201,8 @@ def test_busy_call_outlasts_the_timeout_but_a_stuck_conversion_times_out(in_driv
     path.unlink()
     os.mkfifo(path)  # to open it blocks, as on a dead mount
 
+    job = partial(convert, files[0], encoder, str(tmp_path))
+
     def compute(_):
         deadline = time.monotonic() + TIMEOUT + 2
         while time.monotonic() < deadline:
@@ -210,14 +212,13 @@ def test_busy_call_outlasts_the_timeout_but_a_stuck_conversion_times_out(in_driv
     def story():
         with joined_workers(1) as make_calls:
             calls = make_calls(timeout_seconds=TIMEOUT)
-            workers = Workers(1, calls)
             long = calls.each("run", compute)
-            return long, failure_of(workers, lambda: workers.convert(files, encoder, str(tmp_path)))
+            return long, failure_of(calls, lambda: calls.each("prepare_data", [job]))
 
     long, stuck = in_driver(story)
     assert long == ["done"]
     assert stuck.is_lost
-    assert stuck.text.startswith("Worker 0 has made no progress in convert for ")
+    assert stuck.text.startswith("Worker 0 has made no progress in prepare_data for ")
     assert "trainer/data/sources/conversion.py" in stuck.logs[0]
 
 

@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import pytest
 
 from benchmarks.harness.batches import training_loader
@@ -21,11 +23,11 @@ def test_stock_torchrecs_din_has_the_losses_of_shardlines(tmp_path):
     reports = Trainer(config, plan_for(config, 1), splits, ALONE).train(12)
     ours = [report.loss([1]) for report in reports]
 
-    loader = training_loader(config, splits.datasets["train"])
+    loader = training_loader(splits)
     batches = [StockBatch.of(config, batch) for batch in loader.epoch(0)]
     variant = Variant("sparse_dist", "tf32", "eager")
     workload = Workload(steps=12, window=4)
     with stock.lone_group(ALONE.device):
-        theirs = stock.measure(config, variant, batches, workload, ALONE.device).losses
+        theirs = stock.measure(config, variant, cycle(batches), workload, ALONE.device).losses
     assert ours[-1] < ours[0] - 0.05
     assert theirs == pytest.approx(ours, abs=1e-3)

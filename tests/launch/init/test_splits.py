@@ -225,13 +225,13 @@ def init_with_clicks(rows=2000, **ones):
 @pytest.mark.parametrize(
     ("ones", "valid_from", "share", "is_sorted"),
     [
-        ({"clicked": range(400, 2000, 3)}, "end", 0.1, False),
-        ({"clicked": [30, 595, 1111, 1500]}, "spread", 0.1, False),
-        ({"clicked": [30, 500, 1111, 1700]}, "end", 0.2, False),
-        ({"clicked": range(0, 2000, 3), "bought": [33, 393, 900]}, "spread", 0.1, False),
-        ({"clicked": range(1400, 2000)}, "spread", 0.1, True),
-        ({"clicked": range(600)}, "spread", 0.1, True),
-        ({"clicked": range(1985, 2000)}, "spread", 0.05, True),
+        ({"clicked": range(400, 2000, 3)}, "auto", 0.1, False),
+        ({"clicked": [30, 595, 1111, 1500]}, "random", 0.1, False),
+        ({"clicked": [30, 500, 1111, 1700]}, "auto", 0.2, False),
+        ({"clicked": range(0, 2000, 3), "bought": [33, 393, 900]}, "random", 0.1, False),
+        ({"clicked": range(1400, 2000)}, "random", 0.1, True),
+        ({"clicked": range(600)}, "random", 0.1, True),
+        ({"clicked": range(1985, 2000)}, "random", 0.05, True),
     ],
 )
 def test_held_out_rows_get_both_classes_and_only_sorted_ones_are_called_so(
@@ -254,5 +254,5 @@ def test_a_single_click_cannot_be_in_both_splits_and_a_note_says_so():
 def test_sorted_rows_beyond_the_sample_are_held_out_all_along(monkeypatch):
     monkeypatch.setattr(sample, "MAX_ROWS", 2**10)
     config, text = init_with_clicks(rows=20_000, clicked=range(15_000, 20_000))
-    assert config.data.valid_from == "spread"
+    assert config.data.valid_from == "random"
     assert "seem sorted" in text

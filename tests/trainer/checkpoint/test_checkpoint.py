@@ -3,13 +3,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.plain import Plain
-from tests.support.runs import plan_for, run, with_host_rows
+from tests.support.runs import ALONE, plan_for, run, with_host_rows
 from tests.support.samples import click_config, load_splits, read_all, sharded, tiered
 from trainer.checkpoint.tensor_file import read_file
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
-from trainer.data.loader.loader import DataLoader
-from trainer.data.loader.sampler import Sampler
-from trainer.data.transforms.encoder import Encoder
 from trainer.io.folder import Folder
 
 ADAPTIVE = {"sparse": {"name": "rowwise_adagrad"}, "dense": {"name": "adam"}}
@@ -78,11 +75,7 @@ def test_a_delta_has_exactly_the_rows_trained_since_the_last_save(
     config = click_config(spread_file, **changes, data={"valid": few_clicks})
     plan = with_host_rows(plan_for(config, group[1], group[0].device), 5)
     folder = run(*group, config, 29, 30, 33, 35, plan=plan).checkpoint
-    splits = load_splits(config)
-    order = Sampler.for_training(config.data_spec, splits.datasets["train"].rows)
-    batches = list(
-        DataLoader(splits.datasets["train"], order, Encoder.of(config.data_spec), None).epoch(0)
-    )
+    batches = list(load_splits(config).loader("train", ALONE).epoch(0))
 
     spans = batches[:30], batches[30:33], batches[33:35]
     for layer, span in zip(read_manifest(folder).layers, spans, strict=True):

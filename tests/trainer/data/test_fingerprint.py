@@ -123,7 +123,7 @@ def test_a_file_that_is_replaced_after_the_checks_is_not_read(tmp_path, name):
     (file,) = found(config).files["train"]
     write([0, 1, 0])
     with pytest.raises(UserError, match=f"{name} has changed since the command began"):
-        convert(file, Encoder.of(config.data_spec), tmp_path / "cache")
+        convert(file, Encoder.of(config.data_spec), tmp_path / "cache", threaded=True)
 
 
 def test_no_row_is_passed_on_after_a_file_is_rewritten_in_place(tmp_path):
@@ -141,7 +141,10 @@ def test_the_cache_does_not_serve_a_file_that_was_edited_at_the_same_size_and_ti
 
     def cached():
         return convert(
-            found(config).files["train"][0], Encoder.of(config.data_spec), folder.parent
+            found(config).files["train"][0],
+            Encoder.of(config.data_spec),
+            folder.parent,
+            threaded=True,
         ).path
 
     first = cached()

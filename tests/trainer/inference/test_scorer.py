@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from tests.support.runs import run
-from tests.support.samples import BRISK, click_config, files_at, write_clicks
+from tests.support.samples import BRISK, batch_of, click_config, files_at, write_clicks
 from tests.support.scoring import CPU, PLACEMENTS, Trained, assert_scores, rich_config
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
-from trainer.data.batch import pack
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.memory_model import place_here
@@ -41,7 +40,9 @@ def test_any_placement_gives_the_plain_scores_and_the_runs_metrics(trained, devi
     assert_scores(trained.predict(scorer), trained.expected)
 
     data, encoder = for_evaluation(trained.saved)
-    report = feed.evaluate(scorer, data, valid_file(trained, encoder).pieces(encoder))
+    report = feed.evaluate(
+        scorer, data, encoder, valid_file(trained, encoder).read(encoder.packing())
+    )
     for label, metrics in report.metrics(data.label)["labels"].items():
         assert metrics == pytest.approx(trained.valid["labels"][label], abs=1e-5)
 
@@ -91,13 +92,14 @@ def test_a_users_model_that_cannot_be_captured_scores_eagerly(tmp_path):
 @pytest.fixture(scope="module")
 def samples(trained):
     encoder = Encoder.of(trained.saved.config.data_spec)
-    return next(valid_file(trained, encoder).read(encoder))
+    return next(valid_file(trained, encoder).read(encoder.packing()))
 
 
 def one_by_one(trained, samples, count):
     """Many of these have no id at all for some feature."""
+    encoder = Encoder.of(trained.saved.config.data_spec)
     for n in range(count):
-        yield pack(samples.slice(n, 1), 2, trained.saved.manifest.scaling, pinned=False)
+        yield batch_of(encoder, samples.slice(n, 1), 2, trained.saved.manifest.scaling)
 
 
 @pytest.mark.parametrize("name", ["device", "four devices, host and disk", "disk"])

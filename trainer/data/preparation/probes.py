@@ -4,7 +4,6 @@ The work is bounded, whatever the data's size, and the rows depend on the data a
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -15,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.data.dataset import Dataset
-from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.prefetch import prefetch
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.transforms.encoder import Encoder
@@ -137,16 +135,13 @@ def _read_block(
     dataset: Dataset, encoder: Encoder, starts: list[int], size: int
 ) -> list[pa.RecordBatch]:
     """Read the probes that begin in one block, in one pass."""
-
-    def wanted() -> Iterator[pa.RecordBatch]:
-        row = starts[0]
-        for samples in dataset.read(encoder, row, starts[-1] + size):
-            for start in starts:
-                if start < row + len(samples) and row < start + size:
-                    yield samples[max(start - row, 0) : start + size - row]
-            row += len(samples)
-
-    return [pa.concat_batches([probe]) for probe in rebatch(wanted(), size)]
+    samples = list[pa.RecordBatch]()
+    base = starts[0]
+    for source in dataset.between(base, starts[-1] + size):  # the last may run into other files
+        ranges = (range(max(x - base, 0), min(x + size - base, source.rows)) for x in starts)
+        samples += source.read_ranges(encoder, list(filter(None, ranges)))
+        base += source.rows
+    return samples
 
 
 def _last_ids(bags: pa.LargeListArray) -> np.ndarray:

@@ -8,19 +8,17 @@ import pyarrow as pa
 import torch
 
 from trainer.data.batch import ALIGNMENT, Batch, aligned
+from trainer.data.records.dense import dense_slots, write_dense
 from trainer.data.records.layout import RecordLayout
 from trainer.data.records.pointers import compiled, copy_bytes, kernel, load, prefetch, store
 from trainer.data.records.records import Records
-from trainer.data.transforms.normalize import LIMIT, Scaling
+from trainer.data.transforms.normalize import Scaling
 
-_DENSE = np.dtype(
-    [("offset", "i8"), ("vector_width", "i8"), ("mean", "f8"), ("std", "f8"), ("limit", "f8")]
-)
 _LIST = np.dtype([("offset", "i8"), ("value_bytes", "i8"), ("feature", "i8")])  # -1: weights
 
+_TILE_ROWS = 64
 _LINE_BYTES = 64
-_PREFETCHED_RECORDS = 8  # shuffled records lie all over the memory
-_PREFETCHED_BYTES = 2048  # of each; the CPU follows a longer one by itself
+_PREFETCHED_BYTES = 2048  # of each record; the CPU follows a longer one by itself
 
 
 class Collator:
@@ -35,12 +33,7 @@ class Collator:
 
         dense = layout.of_kind("dense")
         self._is_scaled = scaling is not None
-        self._dense = np.zeros(len(dense), _DENSE)
-        self._dense["offset"] = [slot.offset for slot in dense]
-        self._dense["vector_width"] = [getattr(slot.field.type, "list_size", 0) for slot in dense]
-        self._dense["mean"] = scaling.mean if scaling else 0
-        self._dense["std"] = scaling.std if scaling else 1
-        self._dense["limit"] = LIMIT
+        self._dense = dense_slots(dense, scaling)
         self._dense_width = sum(slot.width + self._is_scaled for slot in dense)
 
         bags = layout.of_kind("bags")
@@ -109,22 +102,29 @@ def _collate(
     spans: np.ndarray, header_bytes: int, slots: Any, outputs: Any, ids_address: int, alignment: int
 ) -> tuple[int, int]:
     """Fill the `outputs`, and write the ids and then their weights. Return how many of each."""
-    label_offsets, weight_offset, group_offset, dense_slots, is_scaled, lists = slots
+    label_offsets, weight_offset, group_offset, dense_columns, is_scaled, lists = slots
     labels, sample_weights, groups, dense, lengths, counts = outputs
     real = len(spans)
     totals = np.zeros(len(lists), np.int64)
-    for sample in range(real):
-        _prefetch_ahead(spans, sample, header_bytes)
-        record = spans[sample, 0]
-        for n in range(len(label_offsets)):
-            labels[sample, n] = load(record + label_offsets[n], np.float32)
-        has_weight = weight_offset >= 0
-        sample_weights[sample] = load(record + weight_offset, np.float32) if has_weight else 1
-        if group_offset >= 0:
-            groups[sample] = load(record + group_offset, np.int64)
-        _scale(record, dense_slots, is_scaled, dense, sample)
+    scratch = np.empty(_TILE_ROWS)
+    for first in range(0, real, _TILE_ROWS):
+        stop = min(first + _TILE_ROWS, real)
+        for sample in range(first, stop):
+            _prefetch_ahead(spans, sample, header_bytes)
+            record = spans[sample, 0]
+            for n in range(len(label_offsets)):
+                labels[sample, n] = load(record + label_offsets[n], np.float32)
+            has_weight = weight_offset >= 0
+            sample_weights[sample] = load(record + weight_offset, np.float32) if has_weight else 1
+            if group_offset >= 0:
+                groups[sample] = load(record + group_offset, np.int64)
+        write_dense(spans[first:stop], dense_columns, is_scaled, dense[first:stop], scratch)
         for n in range(len(lists)):
-            totals[n] += load(record + lists[n].offset, np.int32)
+            offset = lists[n].offset
+            total = 0
+            for sample in range(first, stop):
+                total += load(spans[sample, 0] + offset, np.int32)
+            totals[n] += total
     labels[real:] = 0
     sample_weights[real:] = 0
     dense[real:] = 0
@@ -148,12 +148,11 @@ def _collate(
 
     # A list at a time for a few samples. Writing to all features in turn would have them evict each
     # other from the cache, as their rows lie a power of two apart.
-    tile = 2 * _PREFETCHED_RECORDS
-    sources = np.empty(tile, np.int64)
-    for first in range(0, real, tile):
-        stop = min(first + tile, real)
+    sources = np.empty(_TILE_ROWS, np.int64)
+    for first in range(0, real, _TILE_ROWS):
+        stop = min(first + _TILE_ROWS, real)
         for sample in range(first, stop):
-            _prefetch_ahead(spans, sample + _PREFETCHED_RECORDS, _PREFETCHED_BYTES)
+            _prefetch_ahead(spans, sample, _PREFETCHED_BYTES)
             sources[sample - first] = spans[sample, 0] + header_bytes
         for n in range(len(lists)):
             offset = lists[n].offset
@@ -177,32 +176,8 @@ def _collate(
 
 @compiled
 def _prefetch_ahead(spans: np.ndarray, sample: int, most_bytes: int) -> None:
-    later = sample + _PREFETCHED_RECORDS
+    """Start to fetch a record of the next tile, as shuffled ones lie all over the memory."""
+    later = sample + _TILE_ROWS
     if later < len(spans):
         for offset in range(0, min(spans[later, 1], most_bytes) + _LINE_BYTES - 1, _LINE_BYTES):
             prefetch(spans[later, 0] + offset)
-
-
-@compiled
-def _scale(record: int, slots: np.ndarray, is_scaled: bool, dense: np.ndarray, sample: int) -> None:
-    """Write a sample's dense input, as `Scaling` describes it. A missing value is 0."""
-    column = 0
-    first_flag = dense.shape[1] - len(slots)
-    for n in range(len(slots)):
-        slot = slots[n]
-        is_missing = False
-        if slot.vector_width:
-            for index in range(slot.vector_width):
-                value: Any = np.float64(load(record + slot.offset + 4 * index, np.float32))
-                is_missing |= np.isnan(value)
-                dense[sample, column + index] = 0 if np.isnan(value) else value / slot.std
-        else:
-            value = load(record + slot.offset, np.float64)
-            is_missing = np.isnan(value)
-            if is_scaled:
-                value = (np.copysign(np.log1p(np.abs(value)), value) - slot.mean) / slot.std
-                value = min(max(value, -slot.limit), slot.limit)
-            dense[sample, column] = 0 if is_missing else value
-        column += max(slot.vector_width, 1)
-        if is_scaled:
-            dense[sample, first_flag + n] = is_missing

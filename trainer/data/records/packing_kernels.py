@@ -81,7 +81,7 @@ STEP = np.dtype(
     ]
 )
 
-TILE_ROWS = 128  # all columns are written to so many records at a time, which stay in the cache
+TILE_ROWS = 384  # all columns are written to so many records at a time, which stay in the cache
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -229,14 +229,16 @@ def _read_numbers(
 
 @compiled
 def _write_numbers(step: Any, numbers: np.ndarray, records: np.ndarray, rows: int) -> bool:
-    negative_label = -1 if step.role == Role.SIGNED_LABEL else 0
+    role = step.role
+    offset = step.offset
+    negative_label = -1 if role == Role.SIGNED_LABEL else 0
     is_fine = True
     for row in range(rows):
         value = numbers[row]
-        target = records[row] + step.offset
-        if step.role == Role.NUMBER:
+        target = records[row] + offset
+        if role == Role.NUMBER:
             store(target, value)
-        elif step.role == Role.SAMPLE_WEIGHT:
+        elif role == Role.SAMPLE_WEIGHT:
             is_fine &= (value >= 0) & (value <= _FLOAT32_MAX)
             store(target, np.float32(value))
         else:
@@ -262,10 +264,8 @@ def _read_keys(
     """
     first = offset_of(array) + start
     validity = validity_of(array)
-    is_id[:count] = True
-    if validity:
-        for n in range(count):
-            is_id[n] = bit_at(validity, first + n)
+    for n in range(count):
+        is_id[n] = not validity or bit_at(validity, first + n) == 1
     kind = step.kind
     if kind < Kind.FLOAT64:
         read_integers(array, kind, start, count, keys)
@@ -348,20 +348,28 @@ def _write_lists(
     ends: np.ndarray,
 ) -> bool:
     """Append each row's last `max_length` ids to its record. Return False if one has too many."""
+    size = step.value_bytes
+    offset = step.offset
+    max_length = step.max_length
+    if step.nesting == Nesting.NONE and size == 4:
+        for row in range(rows):  # a record has space for the id even if it is missing
+            store(ends[row], np.int32(keys[row]))
+            store(records[row] + offset, np.int32(is_id[row]))
+            ends[row] += 4 * is_id[row]
+        return True
     validity = validity_of(array)
     base = _list_start(array, step, first)
-    size = step.value_bytes
     stop = 0
     for row in range(rows):
         start = stop
         stop = _list_start(array, step, first + row + 1) - base
         if validity and not bit_at(validity, offset_of(array) + first + row):
             start = stop
-        if stop - start > step.max_length:
+        if stop - start > max_length:
             lowest = start
             start = stop
             kept = 0
-            while start > lowest and kept < step.max_length:
+            while start > lowest and kept < max_length:
                 start -= 1
                 kept += is_id[start]
         end = ends[row]
@@ -375,6 +383,6 @@ def _write_lists(
         length = (end - ends[row]) >> (2 if size == 4 else 3)
         if length > step.most_ids:
             return False
-        store(records[row] + step.offset, np.int32(length))
+        store(records[row] + offset, np.int32(length))
         ends[row] = end
     return True

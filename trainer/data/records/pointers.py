@@ -15,8 +15,8 @@ from trainer.core.hashing import GOLDEN, MIX_LAST_SHIFT, MIX_ROUNDS
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
-# A function that only kernels call.
-compiled: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# A function that only kernels call. It may not allocate, and so counts no references to arrays.
+compiled: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, _nrt=False)
 
 SIGNED_GOLDEN = np.uint64(GOLDEN).view(np.int64)
 (_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2) = np.array(MIX_ROUNDS, np.uint64)

@@ -13,6 +13,8 @@ INTEGER = 2
 TEXT = 3
 DECLINED = 4
 
+_EACH_BYTE = 0x0101010101010101
+_TOP_BITS = np.int64(_EACH_BYTE) << 7
 _LOWER_CASE = 0x2020202020
 _ZERO, _NINE, _MINUS, _PLUS, _POINT, _SPACE, _E, _BRACE = b"09-+. e{"
 
@@ -63,6 +65,22 @@ def parse_id(text: int, size: int, data_end: int, spellings: np.ndarray) -> tupl
     ):
         return 0, DECLINED
 
+    key: Any = size
+    word = 0
+    letters = 0
+    signs = 0
+    for n in range((size + 7) // 8):
+        word = _word(text + 8 * n, min(size - 8 * n, 8), data_end)
+        key += mix(word + (n + 1) * SIGNED_GOLDEN)
+        letters |= word & (0x40 * _EACH_BYTE)
+        signs |= _has_byte(word, _POINT) | _has_byte(word, _PLUS)
+    if size <= 5:
+        for n in range(len(spellings)):
+            if word | _LOWER_CASE == spellings[n] | _LOWER_CASE:
+                return 0, DECLINED
+    if letters and not signs:  # no number, which spares most texts the branches below
+        return key, TEXT
+
     digits = text + (first == _MINUS)
     after = digits
     magnitude = np.uint64(0)
@@ -76,17 +94,14 @@ def parse_id(text: int, size: int, data_end: int, spellings: np.ndarray) -> tupl
             return -np.int64(magnitude) if first == _MINUS else np.int64(magnitude), INTEGER
     elif after > digits and _may_be_float(after, end):
         return 0, DECLINED
-
-    key: Any = size
-    word = 0
-    for n in range((size + 7) // 8):
-        word = _word(text + 8 * n, min(size - 8 * n, 8), data_end)
-        key += mix(word + (n + 1) * SIGNED_GOLDEN)
-    if size <= 5:
-        for spelling in spellings:
-            if word | _LOWER_CASE == spelling | _LOWER_CASE:
-                return 0, DECLINED
     return key, TEXT
+
+
+@compiled
+def _has_byte(word: Any, byte: int) -> Any:
+    """Return a word that is 0 unless one of this word's bytes is `byte`."""
+    differences = word ^ (byte * _EACH_BYTE)
+    return (differences - _EACH_BYTE) & ~differences & _TOP_BITS
 
 
 @compiled

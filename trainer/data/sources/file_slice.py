@@ -1,7 +1,7 @@
 """The interface of files with random access, from which a `Dataset` is made."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Self
@@ -40,6 +40,11 @@ class FileSlice(ABC):
 
     def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
         return (encode() for encode in self.pieces(encoder, threaded))
+
+    def read_ranges(self, encoder: Encoder, wanted: Sequence[range]) -> Iterator[pa.RecordBatch]:
+        """Yield the samples of some rising ranges of its rows, which are near each other."""
+        for rows in wanted:
+            yield from self.part(rows.start, rows.stop).read(encoder)
 
     @abstractmethod
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:

@@ -6,7 +6,7 @@ It hands the rows on in pieces, which other threads may encode.
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -29,10 +29,13 @@ from trainer.io.version import Version
 PIECE_ROWS = 8192
 LONG_PIECE_ROWS = 2**15
 PIECE_BYTES = 2**24
+DICTIONARY_BYTES = 2**18  # as stored
 MIN_BLOCK_ROWS = 2**15  # smaller row groups are read together
 REMEMBERED_FOOTERS = 32  # of files that are read a block at a time
 # A row is reached by decoding its row group from the start, which is too slow in a larger one.
 MAX_SEEKABLE_GROUP_ROWS = 2**22
+
+_Chunks = list[list[pq.ColumnChunkMetaData]]  # those that are read, of each row group
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,10 @@ class ParquetSource(FileSlice, UserFile):
 
     def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
         """If `threaded`, each piece's columns are decoded in parallel."""
-        return self.unchanged(self._pieces(encoder, threaded))
+        return self.unchanged(self._pieces(encoder, threaded, [range(self.rows)]))
+
+    def read_ranges(self, encoder: Encoder, wanted: Sequence[range]) -> Iterator[pa.RecordBatch]:
+        return (encode() for encode in self.unchanged(self._pieces(encoder, False, wanted)))
 
     def block_starts(self) -> np.ndarray:
         first = bisect_right(self.starts, self.first) - 1
@@ -90,33 +96,41 @@ class ParquetSource(FileSlice, UserFile):
         header = [*file.schema_arrow.names, *(name for name, _ in self.constants)]
         return encoder.locate(header, self.path)
 
-    def _pieces(self, encoder: Encoder, threaded: bool) -> Iterator[Piece]:
+    def _pieces(self, encoder: Encoder, threaded: bool, wanted: Sequence[range]) -> Iterator[Piece]:
+        """Yield the pieces of these rising ranges of the slice's rows, in one pass."""
         has_blocks = self.version and len(self.starts) > 1
         footer = _footer(self.path, self.version) if has_blocks else None
-        with _opened(self.path, footer) as (file, remote):
+        with opened_for("exact", self.path) as (handle, remote):
+            file = _parquet_file(handle, remote, footer)
             if remote:
                 remote.watch(self.version)  # the check after the first rows covers the footer too
+            footer = file.metadata
             names = self._locate(file, encoder)
             starts = _group_starts(file)
-            wanted = set(names.values())
-            columns = [name for name in file.schema_arrow.names if name in wanted]
-            start = self.first
-            stop = self.first + self.rows
-            groups = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
-            size = _piece_rows(file, groups, columns, encoder)
+            used = set(names.values())
+            columns = [name for name in file.schema_arrow.names if name in used]
+            stop = self.first + wanted[-1].stop
+            first_group = bisect_right(starts, self.first + wanted[0].start) - 1
+            groups = range(first_group, bisect_left(starts, stop))
+            chunks = [list(chunks_of(footer.row_group(group), columns)) for group in groups]
+            size = _piece_rows(np.diff(starts[groups.start : groups.stop + 1]), chunks, encoder)
+            ids = {names[name] for name, *_ in encoder.features if encoder.packs}
+            coded = _with_small_dictionaries(chunks, ids)
             row = starts[groups.start]  # in the file, of the next piece's first row
             if remote:
                 batches = fetched_batches(
-                    remote, file.metadata, groups, columns, stop - row, size, threaded
+                    remote, footer, groups, columns, coded, stop - row, size, threaded
                 )
             else:
+                file = _parquet_file(handle, remote, footer, coded) if coded else file
                 batches = file.iter_batches(size, list(groups), columns, use_threads=threaded)
             for piece in batches:
-                first = max(start, row)
-                last = min(stop, row + len(piece))
-                if first < last:
-                    raw = piece.slice(first - row, last - first)
-                    yield partial(self.encode, raw, encoder, names, first)
+                for rows in wanted:
+                    first = max(self.first + rows.start, row)
+                    last = min(self.first + rows.stop, row + len(piece))
+                    if first < last:
+                        raw = piece.slice(first - row, last - first)
+                        yield partial(self.encode, raw, encoder, names, first)
                 row += len(piece)
                 if row >= stop:
                     return
@@ -175,30 +189,30 @@ def _is_suspect(
 
 
 @contextmanager
-def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
-    """Open a file on a disk or in an object store."""
-    with _opened(path, None) as (file, _):
-        yield file
+def open_parquet(path: str, version: Version | None = None) -> Iterator[pq.ParquetFile]:
+    """Open a file on a disk or in an object store. An object must be of this `version`."""
+    with opened_for("exact", path, version) as (handle, remote):
+        yield _parquet_file(handle, remote)
 
 
 @lru_cache(REMEMBERED_FOOTERS)
 def _footer(path: str, version: Version) -> pq.FileMetaData:
     """Read a footer once, as it can take longer than one of its many blocks."""
-    with _opened(path, None) as (file, remote):
-        if remote:
-            remote.watch(version)
+    with open_parquet(path, version) as file:
         return file.metadata
 
 
-@contextmanager
-def _opened(
-    path: str, footer: pq.FileMetaData | None
-) -> Iterator[tuple[pq.ParquetFile, ObjectFile | None]]:
-    """Yield the file and, unless it is on a disk, the object that it is read from."""
-    with opened_for("exact", path) as (handle, remote):
-        # Buffered reads keep memory at a page for each column, however large a row group is.
-        buffer = 2**22 if remote else 2**18
-        yield pq.ParquetFile(handle, metadata=footer, buffer_size=buffer, pre_buffer=False), remote
+def _parquet_file(
+    handle: pa.NativeFile,
+    remote: ObjectFile | None,
+    footer: pq.FileMetaData | None = None,
+    coded: list[str] | None = None,
+) -> pq.ParquetFile:
+    # Buffered reads keep memory at a page for each column, however large a row group is.
+    buffer = 2**22 if remote else 2**18
+    return pq.ParquetFile(
+        handle, metadata=footer, read_dictionary=coded, buffer_size=buffer, pre_buffer=False
+    )
 
 
 def _row_groups(file: pq.ParquetFile) -> Iterator[pq.RowGroupMetaData]:
@@ -210,17 +224,32 @@ def _group_starts(file: pq.ParquetFile) -> list[int]:
     return [0, *accumulate(group.num_rows for group in _row_groups(file))]
 
 
-def _piece_rows(file: pq.ParquetFile, groups: range, columns: list[str], encoder: Encoder) -> int:
+def _piece_rows(group_rows: Iterable[int], chunks: _Chunks, encoder: Encoder) -> int:
     """Return the rows of a piece, few enough for its bytes in the widest row group."""
     # A piece of records takes the GIL equally often whatever its size, so they are longer. But the
     # footer does not tell how long a text of many ids is once its dictionary is decoded.
     has_joined_ids = any(feature.list_separator for _, feature, _ in encoder.features)
     rows = LONG_PIECE_ROWS if encoder.packs and not has_joined_ids else PIECE_ROWS
-    for group in map(file.metadata.row_group, groups):
-        size = sum(
-            max(8 * chunk.num_values, chunk.total_uncompressed_size)
-            for chunk in chunks_of(group, columns)
-        )
+    for count, group in zip(group_rows, chunks, strict=True):
+        size = sum(max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in group)
         if size > PIECE_BYTES:
-            rows = min(rows, max(PIECE_BYTES * group.num_rows // size, 1))
+            rows = min(rows, max(PIECE_BYTES * int(count) // size, 1))
     return rows
+
+
+def _with_small_dictionaries(chunks: _Chunks, columns: set[str]) -> list[str]:
+    """Return those columns of text that are best read as a dictionary and indices into it.
+
+    Each text is then hashed once for each piece, and not each time that it occurs. A writer gives
+    up on a large dictionary, and pyarrow would have to build one from the plain values after that.
+    """
+
+    def is_coded(chunk: pq.ColumnChunkMetaData) -> bool:
+        if chunk.physical_type != "BYTE_ARRAY" or not chunk.dictionary_page_offset:
+            return False
+        is_small = chunk.data_page_offset - chunk.dictionary_page_offset <= DICTIONARY_BYTES
+        return bool(is_small and chunk.total_uncompressed_size <= 2**20 + 3 * chunk.num_values)
+
+    for group in chunks:
+        columns &= {chunk.path_in_schema for chunk in group if is_coded(chunk)}
+    return sorted(columns)

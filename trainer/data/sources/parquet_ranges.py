@@ -34,11 +34,15 @@ def fetched_batches(
     footer: pq.FileMetaData,
     groups: range,
     columns: list[str],
+    coded: list[str],
     rows: int,
     batch_rows: int,
     threaded: bool,
 ) -> Iterator[pa.RecordBatch]:
-    """Yield these row groups' `columns` in batches. The caller will take only the first `rows`."""
+    """Yield these row groups' `columns` in batches, and the `coded` ones as dictionaries.
+
+    The caller will take only the first `rows`.
+    """
     for fetch in _fetches(footer, groups, columns):
         size = sum(map(len, fetch.chunks))
         stored_rows = sum(footer.row_group(group).num_rows for group in fetch.groups)
@@ -51,7 +55,9 @@ def fetched_batches(
             buffer = 0  # unbuffered reads are views of the bytes that are held
             file.hold(_coalesced(fetch.chunks))
         handle = pa.PythonFile(file, "r")
-        reader = pq.ParquetFile(handle, metadata=footer, buffer_size=buffer, pre_buffer=False)
+        reader = pq.ParquetFile(
+            handle, metadata=footer, read_dictionary=coded, buffer_size=buffer, pre_buffer=False
+        )
         yield from reader.iter_batches(batch_rows, fetch.groups, columns, use_threads=threaded)
         rows -= stored_rows
 

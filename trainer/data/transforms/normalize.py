@@ -1,4 +1,4 @@
-"""Normalises dense features. It is fitted here once, and `records/collation.py` applies it."""
+"""Normalises dense features. It is fitted here once, and `records/dense.py` applies it."""
 
 from dataclasses import dataclass, field
 from typing import Self

@@ -7,15 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.samples import batch_of
 from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig, TableConfig
-from trainer.data.dataset import Dataset
 from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
-from trainer.data.loader.loader import DataLoader
-from trainer.data.loader.sampler import Sampler
-from trainer.data.sources import arrow_cache, csv_parser
-from trainer.data.sources.conversion import convert
+from trainer.data.sources import arrow_cache, conversion, csv_parser
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
 
@@ -29,9 +26,13 @@ CHUNK_BYTES = 600  # a dozen lines
 def small_parts():
     with (
         patch.multiple(csv_parser, BLOCK_BYTES=CHUNK_BYTES // 4, CHUNK_BYTES=CHUNK_BYTES),
-        patch.object(arrow_cache, "GROUP_ROWS", 7),
+        patch.object(arrow_cache, "MAX_GROUP_ROWS", 7),
     ):
         yield
+
+
+def convert(file, encoder, folder):
+    return conversion.convert(file, encoder, folder, threaded=True)
 
 
 def line(number, label=None):
@@ -107,9 +108,7 @@ def test_a_converted_file_is_read_from_any_row_and_without_its_features(tmp_path
     assert rows(source.part(6, 7), ENCODER.without_features()) == [{"label0": 0, "dense0": 6}]
 
 
-@pytest.mark.parametrize("seed", [0, None])
-def test_a_feature_may_have_no_id_in_whole_groups(tmp_path, seed):
+def test_a_feature_may_have_no_id_in_whole_groups(tmp_path):
     lines = [line(n) if n >= 14 else line(n).rpartition('"')[0] for n in range(21)]
-    dataset = Dataset([convert(written(tmp_path, lines), ENCODER, tmp_path)])
-    batches = DataLoader(dataset, Sampler(21, 7, 1, 7, seed), ENCODER, None).epoch(0)
-    assert [len(batch.ids) for batch in batches] == [0, 0, 7]
+    groups = convert(written(tmp_path, lines), ENCODER, tmp_path).read(ENCODER.packing())
+    assert [len(batch_of(ENCODER, group).ids) for group in groups] == [0, 0, 7]

@@ -127,7 +127,7 @@ def test_a_conversion_and_its_cache_outlast_faults(remote, proxy):
     table = noise(ROWS)
     file, encoder = uploaded(remote, "a.csv", stored(table, "a.csv"))
     each_fails_once(proxy, 503)
-    converted = convert(file, encoder, remote.path("cache"))
+    converted = convert(file, encoder, remote.path("cache"), threaded=True)
     each_fails_once(proxy, 503)
     np.testing.assert_equal(values(converted.read(encoder)), np.stack(table.columns))
 

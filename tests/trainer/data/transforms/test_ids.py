@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.samples import batch_of
 from trainer.core.schema import FeatureConfig, TableConfig
-from trainer.data.batch import pack
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import bags
 from trainer.data.transforms.values import BadValueError
@@ -73,8 +73,9 @@ def test_a_tables_last_row_reaches_the_batch_beside_a_small_tables(rows):
         for name, count in tables.items()
     )
     raw = pa.record_batch({name: [count - 1] for name, count in tables.items()})
-    samples = Encoder((), (), features).encode(raw, {name: name for name in tables}, "file", 0)
-    assert pack(samples, 2, None, pinned=False).ids.tolist() == [1, rows - 1]
+    encoder = Encoder((), (), features).packing()
+    samples = encoder.encode(raw, {name: name for name in tables}, "file", 0)
+    assert batch_of(encoder, samples, 2).ids.tolist() == [1, rows - 1]
 
 
 @given(st.lists(st.text(max_size=40).map(lambda text: f"x{text}y"), min_size=1))

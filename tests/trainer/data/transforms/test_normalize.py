@@ -3,13 +3,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.samples import click_config, clicks, load_splits
+from tests.support.samples import click_config, clicks, dense_inputs
 
 
 def scaled(folder, values):
     table = clicks(len(values)).set_column(1, "price", pa.array(values, pa.float64()))
     pq.write_table(table, folder / "a.parquet")
-    return load_splits(click_config(folder / "a.parquet")).scaling.apply(np.array(values)[:, None])
+    return dense_inputs(click_config(folder / "a.parquet"))
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1e-12), (0, -1e30), (1.7e9, 60)])

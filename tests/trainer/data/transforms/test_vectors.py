@@ -6,10 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import csv
 
-from tests.support.samples import found, load_splits, read_all
+from tests.support.samples import dense_inputs, found
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.data.batch import pack
 
 ROWS = 40
 VECTORS = (np.random.default_rng(0).normal(size=(ROWS, 3)) * [1, 50, 0.1] + 2).round(3)
@@ -35,8 +34,7 @@ def config_for(path, vectors, **data):
 
 def dense(path, vectors, **data):
     config = config_for(path, vectors, **data)
-    samples = read_all(config)
-    inputs = pack(samples, len(samples), load_splits(config).scaling, pinned=False).dense.numpy()
+    inputs = dense_inputs(config)
     assert inputs.shape[1] == found(config).spec.data.dense_width
     return inputs
 

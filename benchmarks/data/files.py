@@ -1,0 +1,78 @@
+"""Writes a workload's rows as Parquet with pyarrow's defaults, and times pyarrow alone on them."""
+
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainer.config import Config
+from trainer.core.hashing import hash_rows
+from trainer.data.synthetic import TRUE_LOGIT, generate
+
+FILE_ROWS = 2**20  # one row group of pyarrow's
+DISTINCT_ROWS = 2**22  # later files repeat the first ones, as drawing rows takes long
+DECODED_ROWS = 2**14  # at a time, by each thread
+
+
+def write_files(
+    config: Config,
+    rows: int,
+    folder: Path,
+    text_ids: bool = False,
+    file_rows: int = FILE_ROWS,
+) -> list[Path]:
+    """Write at least `rows` of the config's generated data, each file as one row group."""
+    assert config.data.generate
+    file_rows = min(file_rows, rows)
+    distinct_files = max(min(rows, DISTINCT_ROWS) // file_rows, 1)
+    drawn = config.data.generate.model_copy(update={"train_rows": distinct_files * file_rows})
+    (source,) = generate(config.data.model_copy(update={"generate": drawn}), 0, folder).train
+    table = pq.read_table(source).drop_columns([TRUE_LOGIT])
+    Path(source).unlink()
+    for name in config.features if text_ids else ():
+        table = table.set_column(table.column_names.index(name), name, as_hex(table[name]))
+    paths = [folder / f"part-{n:05}.parquet" for n in range(-(-rows // file_rows))]
+
+    def write(n: int) -> None:
+        pq.write_table(table.slice(n * file_rows, file_rows), paths[n], row_group_size=file_rows)
+
+    def copy(n: int) -> None:
+        shutil.copyfile(paths[n % distinct_files], paths[n])
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(distinct_files)))
+        list(pool.map(copy, range(distinct_files, len(paths))))
+    return paths
+
+
+def as_hex(ids: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Write integer ids as Criteo does, in eight hexadecimal digits."""
+    digits = hash_rows(ids.to_numpy(), 2**32, np.uint32).tobytes().hex().encode()
+    return pa.array(np.frombuffer(digits, "S8"), pa.string())
+
+
+def decode_with_pyarrow(paths: Sequence[Path | str]) -> None:
+    """Decode the files as fast as pyarrow can: a file to a thread, or else by columns."""
+    cores = len(os.sched_getaffinity(0))
+
+    def decode(path: Path | str) -> None:
+        for _ in pq.ParquetFile(path).iter_batches(DECODED_ROWS, use_threads=len(paths) < cores):
+            pass
+
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(decode, paths))
+
+
+def pyarrow_rate(paths: Sequence[Path]) -> float:
+    """Return the rows a second that pyarrow decodes, with two files for each core if there are."""
+    paths = paths[: 2 * len(os.sched_getaffinity(0))]
+    began = time.perf_counter()
+    decode_with_pyarrow(paths)
+    seconds = time.perf_counter() - began
+    return float(sum(pq.read_metadata(path).num_rows for path in paths) / seconds)
