@@ -39,7 +39,8 @@ Data = Annotated[
 # A shell turns `--data *.parquet` into one value and many arguments, which this catches.
 More = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
 Separator = Annotated[
-    str | None, Option(help="Of lists that are joined otherwise than in training.", metavar="SIGN")
+    str | None,
+    Option(help="The sign between a list's ids, if it is not the one in training.", metavar="SIGN"),
 ]
 
 Scorers = Annotated[

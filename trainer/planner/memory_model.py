@@ -89,7 +89,7 @@ class Footprint:
         spec = self.config.data_spec
         shape = WindowShape.of(Encoder.of(spec), spec.batch_size, self.bag_lengths)
         is_remote = any("://" in path for path in spec.data.train)
-        return shape.memory(self.workers, is_remote)
+        return shape.memory(self.workers, is_remote=is_remote, in_order=not spec.data.shuffle)
 
     def slot(self, shard: Shard) -> int:
         """Return the size of one row in a device cache, with its bookkeeping."""

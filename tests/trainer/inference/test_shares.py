@@ -58,7 +58,7 @@ def test_results_come_out_in_the_files_order(tmp_path_factory, cuts, batch_size,
         assert [n for batch in results for n in batch["kept0"].to_pylist()] == list(range(100))
 
 
-@pytest.mark.parametrize(("budget", "early_rows"), [(1, 7), (2**20, 40)])
+@pytest.mark.parametrize(("budget", "early_rows"), [(1, 3), (2**20, 40)])
 def test_later_files_are_read_early_only_while_their_results_fit(tmp_path, budget, early_rows):
     with patch.object(interleaving, "WINDOW_BYTES", budget):
         samples = Interleaving(blocks_of(tmp_path, range(100), (0, 60)), NUMBERS).samples()

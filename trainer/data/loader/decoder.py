@@ -1,9 +1,8 @@
 """Decodes a data set's streams into shuffled records, for whichever workers ask for them."""
 
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import chain
 
 import numpy as np
 import torch
@@ -32,9 +31,11 @@ class _Held:
 
 @dataclass
 class _Stream:
+    """How far a stream has been decoded in one epoch."""
+
+    window: int  # that `reader` has come to
+    reader: RecordReader | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
-    parts: Iterator[Records] | None = None  # one for each window from `window` on
-    window: int = 0
     held: dict[int, _Held] = field(default_factory=dict)  # by window
 
 
@@ -57,7 +58,8 @@ class Decoder:
         self._dataset = dataset
         self._sampler = sampler
         self._encoder = encoder.packing()
-        self._streams = [_Stream() for _ in range(sampler.streams)]
+        self._streams: dict[tuple[int, int], _Stream] = {}  # by epoch and stream
+        self._lock = threading.Lock()
         # A stream has one thread, unless that would leave cores idle.
         self._threaded = 2 * -(-sampler.streams // decoders) <= torch.get_num_threads()
         block_bytes = record_bytes * dataset.rows / (len(dataset.blocks()) - 1)
@@ -65,7 +67,7 @@ class Decoder:
 
     def part(self, part: Part, first_window: int) -> Records:
         """Return a part's records. Its asker has begun at `first_window`, and needs none before."""
-        stream = self._streams[part.stream]
+        stream = self._stream_of(part)
         with stream.lock:
             if part.window not in stream.held:
                 self._advance(stream, part, first_window)
@@ -75,33 +77,37 @@ class Decoder:
                 del stream.held[part.window]
         return held.records[part.start : part.stop]
 
+    def _stream_of(self, part: Part) -> _Stream:
+        """Return the state of the part's stream in its epoch, and forget those of long ago."""
+        key = part.window // self._sampler.windows, part.stream
+        with self._lock:
+            self._streams = {
+                other: stream
+                for other, stream in self._streams.items()
+                if other[0] == key[0] or abs(stream.window - part.window) <= FORGOTTEN_AFTER
+            }
+            return self._streams.setdefault(key, _Stream(part.window))
+
     def _advance(self, stream: _Stream, part: Part, first_window: int) -> None:
         """Decode a stream up to the part's window. Earlier ones may yet be asked for."""
-        is_on_the_way = 0 <= part.window - stream.window <= FORGOTTEN_AFTER
-        if not (stream.parts and is_on_the_way and stream.window >= first_window):
+        first_window = max(first_window, part.window - part.window % self._sampler.windows)
+        is_on_the_way = max(first_window, part.window - FORGOTTEN_AFTER) <= stream.window
+        if not (stream.reader and is_on_the_way and stream.window <= part.window):
             stream.window = max(first_window, part.window - WINDOWS_AHEAD)
-            stream.parts = self._parts(part.stream, stream.window)
+            stream.reader = self._read(part.stream, stream.window)
         recent = range(part.window - FORGOTTEN_AFTER, part.window + FORGOTTEN_AFTER)
         stream.held = {window: held for window, held in stream.held.items() if window in recent}
+        reader = stream.reader
+        stream.reader = None  # after an error it is opened again, and raises the same
         while stream.window <= part.window:
-            try:
-                records = next(stream.parts)
-            except BaseException:
-                stream.parts = None
-                raise
+            records = reader.read(int(self._sampler.part_rows(stream.window)[part.stream]))
+            if (stream.window + 1) % self._sampler.windows == 0:
+                reader.read(1)  # there is none, but a file is checked for changes as it ends
+            self._arrange(records, part.stream, stream.window)
             stream.held.setdefault(stream.window, _Held(records, len(records)))
             stream.window += 1
-
-    def _parts(self, stream: int, first_window: int) -> Iterator[Records]:
-        """Yield a stream's part of each window from `first_window` on, through all epochs."""
-        sampler = self._sampler
-        reader = self._read(stream, first_window)
-        for window in count(first_window):
-            records = reader.read(int(sampler.part_rows(window)[stream]))
-            if (window + 1) % sampler.windows == 0:
-                reader.read(1)  # there is none, but a file is checked for changes as it ends
-                reader = self._read(stream, window + 1)
-            yield self._arranged(records, stream, window)
+        if stream.window % self._sampler.windows:
+            stream.reader = reader
 
     def _read(self, stream: int, window: int) -> RecordReader:
         files = (
@@ -112,11 +118,11 @@ class Decoder:
         pieces = prefetch_chain(files) if self._opens_ahead else chain.from_iterable(files)
         return RecordReader(samples_of(pieces, self._threaded))
 
-    def _arranged(self, records: Records, stream: int, window: int) -> Records:
+    def _arrange(self, records: Records, stream: int, window: int) -> None:
+        """Put a stream's part of a window in the order in which it is dealt out, in place."""
         sampler = self._sampler
         if sampler.seed is not None:
             records.shuffle((sampler.seed, window, stream))
         elif sampler.streams == 1:  # so that dealing them out gives the rows' own order
             dealt = np.concatenate(sampler.dealt(window, range(sampler.batch_size)))
             records.spans[dealt] = records.spans.copy()
-        return records

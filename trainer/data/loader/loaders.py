@@ -60,8 +60,7 @@ class Loaders:
     def _fetch(self, split: str, part: Part, first_window: int) -> Records:
         if not self._remote:
             return self.part(split, part, first_window)
-        # Streams fill a batch in their order, so this worker takes the most of the stream itself.
-        owner = (2 * part.stream + 1) * self._count // (2 * self._samplers[split].streams)
+        owner = self._samplers[split].owner(part, self._count)
         return self._remote(owner, split, part, first_window)
 
 

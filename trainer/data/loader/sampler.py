@@ -131,6 +131,15 @@ class Sampler:
             batches.append(firsts[: max(rest - positions.start, 0)] + full_batches)
         return batches
 
+    def owner(self, part: Part, decoders: int) -> int:
+        """Return which of so many processes decodes a part's stream in its epoch.
+
+        If they are the workers, that is the one whose slice of the batches has the stream's middle.
+        """
+        lengths = self._streams_of(part.window // self.windows)[1]
+        twice_middle = 2 * sum(lengths[: part.stream]) + lengths[part.stream]
+        return twice_middle * decoders // (2 * self.rows)
+
     def ranges(self, window: int, stream: int) -> Iterator[tuple[int, int]]:
         """Yield the ranges of rows that a stream reads, from this window to its epoch's end."""
         epoch, index = divmod(window, self.windows)

@@ -54,22 +54,28 @@ class WindowShape:
 
     def steps(self, streams: int) -> int:
         """Return the steps in a window of so many streams. It has one, however large that is."""
-        rows = min(self._scale, streams) * min(WINDOW_ROWS, WINDOW_BYTES / self.record_bytes)
-        return max(int(rows) // self.batch_size, 1)
+        rows = min(self._scale, streams) * self._window_rows
+        return max(rows // self.batch_size, 1)
 
     def holds(self, rows: int) -> bool:
         """Return whether so many rows fit in the window of a single stream."""
         return rows <= self.steps(1) * self.batch_size
 
-    def memory(self, workers: int, is_remote: bool) -> int:
+    def memory(self, workers: int, *, is_remote: bool, in_order: bool) -> int:
         """Return the most RAM that one worker's loader of training data takes."""
         sample_bytes = self.record_bytes + POINTER_BYTES
-        # A worker holds its share of each window or, if the data has one stream, all of it.
-        steps = max(self.steps(self.streams) / workers, self.steps(1))
-        windows = (WINDOWS_AHEAD + 1) * steps * self.batch_size * sample_bytes
+        # A worker holds its share of each window or, if there is one stream, all of it. Shuffled
+        # data has one only if it is small.
+        lone_rows = self.steps(1) * self.batch_size if in_order else self._window_rows
+        rows = max(self.steps(self.streams) * self.batch_size / workers, lone_rows)
+        windows = (WINDOWS_AHEAD + 1) * rows * sample_bytes
         batches = BATCHES_HELD * self.batch_size / workers * self.record_bytes
         stream = self._stream_bytes + HELD_BYTES * is_remote
         return int(windows + batches + -(-self.streams // workers) * stream)
+
+    @property
+    def _window_rows(self) -> int:
+        return min(WINDOW_ROWS, int(WINDOW_BYTES / self.record_bytes))
 
     @property
     def _scale(self) -> int:

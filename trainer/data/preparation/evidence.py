@@ -5,6 +5,7 @@ Each asks for an effect that is both beyond chance and large enough to matter. E
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -64,18 +65,19 @@ def is_sorted_by(ids: np.ndarray, table_rows: int) -> bool:
     return len(np.unique(ids)) >= 0.9 * expected_distinct
 
 
-def is_partitioned_by(ids: np.ndarray, table_rows: int, files: list[str]) -> bool:
+def is_partitioned_by(ids: np.ndarray, table_rows: int, files: list[str | None]) -> bool:
     """Return whether each id keeps to one file, within which the rows are mixed.
 
     In a log, ids come and go: near rows share more of them than far rows, also across two files.
     """
-    borders = [n for n in range(1, len(files)) if files[n - 1] != files[n]]
+    inside = [n for n, file in enumerate(files) if file]
+    borders = [(a, b) for a, b in pairwise(inside) if files[a] != files[b]]
     if not borders:
         return False
     half = ids.shape[1] // 2
     near = np.mean([_match_rate(probe[:half:2], probe[1:half:2]) for probe in ids])
     far = np.mean([_match_rate(probe[:half], probe[half:]) for probe in ids])
-    across = np.mean([_match_rate(ids[n - 1], ids[n]) for n in borders])
+    across = np.mean([_match_rate(ids[a], ids[b]) for a, b in borders])
     matches = far * half**2 * len(ids)
     by_hashing = 1 / table_rows
     is_evident = matches >= 100 and far >= max(0.8 * near, 1.5 * by_hashing)

@@ -71,7 +71,8 @@ def loaders_of(dataset, sampler, workers=1, decoders=1, **options):
     shared = [Decoder(dataset, sampler, ENCODER, 30, decoders) for _ in range(decoders)]
 
     def fetch(part, first_window):
-        return pickle.loads(pickle.dumps(shared[part.stream % decoders].part(part, first_window)))
+        decoder = shared[sampler.owner(part, decoders)]
+        return pickle.loads(pickle.dumps(decoder.part(part, first_window)))
 
     return [
         DataLoader(sampler, fetch, COLLATOR, rank=rank, workers=workers, **options)
@@ -156,7 +157,7 @@ def test_without_shuffling_batches_follow_the_files(pieces):
 
 def test_the_order_is_the_one_that_checkpoints_of_its_version_have(pieces):
     sampler = Sampler(pieces.blocks(), 8, 3, 2, 5)
-    assert global_batches(pieces, sampler, 14, 15) == [[0]]
+    assert global_batches(pieces, sampler, 14, 15) == [[28, 68, 70, 69, 25, 19, 23, 24]]
 
 
 def test_any_stretch_of_the_blocks_order_is_spread_over_the_data():
@@ -194,10 +195,11 @@ def test_a_resume_reads_nothing_before_its_window(pieces):
     assert sum(map(len, dataset.ranges)) == ROWS - 80
 
 
-def test_a_worker_takes_its_slice_from_few_of_many_streams():
+def test_a_worker_decodes_most_of_its_own_slice():
     sampler = Sampler(np.arange(0, 10**9 + 1, 10**5), 2**19, 512, 8, 0)
     parts = sampler.parts(7, range(8192 * 9, 8192 * 10))
-    assert 8 <= len(parts) <= 9
+    own = [part for part in parts if sampler.owner(part, 64) == 9]
+    assert sum(part.stop - part.start for part in own) > 7 * 8192
     assert sum(part.stop - part.start for part in parts) == 8 * 8192
 
 
@@ -226,4 +228,4 @@ def test_a_bad_value_is_raised_after_the_batches_of_earlier_windows(tmp_path):
 @pytest.mark.parametrize("workers", [1, 8, 512])
 def test_a_workers_memory_is_bounded_in_bytes_or_by_a_few_batches(record_bytes, workers):
     shape = WindowShape(8192 * workers, record_bytes, columns=300)
-    assert shape.memory(workers, is_remote=False) < 2.2e9 + 16 * 8192 * record_bytes
+    assert shape.memory(workers, is_remote=False, in_order=False) < 2.2e9 + 16 * 8192 * record_bytes

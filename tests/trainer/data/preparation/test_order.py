@@ -203,4 +203,4 @@ def test_random_rows_are_as_many_as_asked_however_the_data_is_cut(rows, share, d
 
 
 def test_random_rows_never_change():
-    assert np.flatnonzero(HeldOut(100, 5, "random").mask(0, 100)).tolist() == [0]
+    assert np.flatnonzero(HeldOut(100, 5, "random").mask(0, 100)).tolist() == [0, 27, 50, 79, 82]

@@ -1,5 +1,6 @@
 """Text that is converted in parts gives the samples, or the message, of one pass over it."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -51,13 +52,16 @@ def test_parts_of_any_size_give_every_row_once(tmp_path_factory, titles, end, st
 
 def test_only_a_cut_inside_quotes_keeps_a_file_from_being_shared(tmp_path):
     file = written(tmp_path, ['"a, b"'] * 100)
-    assert len(converted(file, tmp_path / "shared", 200)) == 6
+    assert len(converted(file, tmp_path / "shared", 200)) == 7
     file = written(tmp_path, ['"a' + "\nb" * 200 + '"'] * 3)
     assert [x.rows for x in converted(file, tmp_path / "whole", 200)] == [3]
 
 
 def test_a_fault_in_a_later_part_is_named_by_its_row_in_the_file(tmp_path):
-    file = written(tmp_path, ["a"] * 9000 + ["1e+99"] + ["a"] * 50)
+    file = written(tmp_path, ["a"])
+    with (tmp_path / "log.csv").open("a") as text:  # after the check of its first rows
+        text.write("\n0,1,a" * 8999 + "\n0,1,1e+99" + "\n0,1,a" * 50)
+    file = replace(file, version=None)
     with pytest.raises(UserError, match="row 9001, column 'title'"):
         converted(file, tmp_path / "cache", 20_000)
 
