@@ -1,9 +1,7 @@
 """Turns the workers' reports into metrics, for the terminal, the run folder and W&B."""
 
-from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from actors.tracking.run_folder import RunFolder
@@ -22,6 +20,7 @@ from trainer.pipeline.trace import TraceEvent, time_metrics, trace
 from trainer.planner.summary import table_rows, worker_rows
 
 WAITING_REPORTS = 3
+WAITED_SECONDS = 2
 
 
 class Reporter(ExitStack):
@@ -38,7 +37,9 @@ class Reporter(ExitStack):
         self._track: Track | None = None
         self.progress = Progress()
         self._test: dict[str, Any] | None = None
-        self._data_waits = deque[float](maxlen=WAITING_REPORTS)  # as shares of a step
+        # The latest reports in a row in which the workers waited for data, and for how long.
+        self._waiting_reports = 0
+        self._waited_seconds = 0.0
 
     def begin(self, config: Config, plan: Plan, splits: Splits, start: RestorePoint | None) -> None:
         """Begin to report from `start`, once a group of workers is ready to train.
@@ -102,7 +103,7 @@ class Reporter(ExitStack):
         line |= {"data/cores": decoding_cores} | time_metrics(report.times, report.seconds)
         self._record(line)
         self._terminal.training(line)
-        self._watch_input(line)
+        self._watch_input(line, report.seconds)
         self._extend_trace(report)
 
     def evaluation(self, split: str, report: Report) -> dict[str, Any]:
@@ -167,11 +168,14 @@ class Reporter(ExitStack):
         self._track("summary", chosen | {"best_step": best and best.step})
         self._terminal.say(f"Trained on {progress.samples:,} samples in {progress.seconds:,.1f} s.")
 
-    def _watch_input(self, line: dict[str, Any]) -> None:
+    def _watch_input(self, line: dict[str, Any], seconds: float) -> None:
         """Say once that input bounds the run, if it does so for some reports in a row."""
-        self._data_waits.append(line["time/data_wait_ms"] / line["time/step_ms"])
-        if len(self._data_waits) == WAITING_REPORTS and min(self._data_waits) > NOTABLE_WAIT:
-            advice = input_advice(median(self._data_waits), line["data/cores"])
+        wait = line["time/data_wait_ms"] / line["time/step_ms"]
+        is_notable = wait > NOTABLE_WAIT
+        self._waiting_reports = (self._waiting_reports + 1) * is_notable
+        self._waited_seconds = (self._waited_seconds + wait * seconds) * is_notable
+        if self._waiting_reports >= WAITING_REPORTS and self._waited_seconds >= WAITED_SECONDS:
+            advice = input_advice(wait, line["data/cores"])
             self._terminal.warn_once("input", f"Reading the data bounds this run. {advice}")
 
     def _extend_trace(self, report: Report) -> None:

@@ -5,19 +5,32 @@ gets a checksum beside it, which detects damage and also marks the file as Shard
 """
 
 import re
+import time
+from contextlib import suppress
+from pathlib import Path
 
 from trainer.data.fingerprint import blocks_of, checksum_of
 from trainer.data.sources.arrow_cache import Counts
 from trainer.io.access import suppress_damage
-from trainer.io.folder import Folder
+from trainer.io.folder import PARTIAL, Folder
 from trainer.io.outage import storage_threads
+from trainer.io.paths import local_path
 from trainer.io.run_files import PARTIAL_SUFFIX
 
 CHECKSUM_SUFFIX = ".xxh3"
 READERS = 8
+ABANDONED_SECONDS = 24 * 3600  # no run that lives leaves a file untouched for so long
 
 _CONVERTED = re.compile(r"[0-9a-f]{32}\.arrow")
 _OWN = re.compile(rf"{_CONVERTED.pattern}({re.escape(CHECKSUM_SUFFIX)})?({PARTIAL_SUFFIX})?")
+
+
+def remove_abandoned(cache: str) -> None:
+    """Remove what killed runs have left half written in a cache on a disk, which runs may share."""
+    for path in Path(cache).glob(f"*{PARTIAL}") if local_path(cache) else ():
+        with suppress(OSError):
+            if _OWN.fullmatch(path.name) and time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                path.unlink()
 
 
 class RunCache:

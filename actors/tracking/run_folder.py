@@ -18,7 +18,7 @@ from typing import Any
 from actors.cluster.connection import in_job
 from actors.tracking.background import Background
 from actors.tracking.collisions import check_folder, generated_files
-from actors.tracking.run_cache import RunCache
+from actors.tracking.run_cache import RunCache, remove_abandoned
 from trainer.config import Config
 from trainer.core.errors import RunError, UserError
 from trainer.data.config import SPLITS
@@ -222,6 +222,7 @@ class RunFolder:
     def remove_damaged_cache(self) -> None:
         """Remove converted data that has changed since it was written, to be converted again."""
         if self._config.data.cache_dir:
+            remove_abandoned(self.cache)
             return
         with self._reporting_errors("check", CACHE):
             for name in self._own_cache.foreign():

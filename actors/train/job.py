@@ -142,7 +142,7 @@ class Run:
         start = resume.start(self._datasets.fingerprints())
         plan, splits = self._build(workers, start)
 
-        resume.announce(start)
+        resume.announce(start, splits.order)
         reporter.begin(config, plan, splits, start)
         pruner.prune(is_saving=False)  # a save that was cut short may fill the disk
         saves = SaveCoordinator(

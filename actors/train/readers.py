@@ -22,9 +22,9 @@ from actors.cluster.connection import Embedded
 from actors.cluster.heartbeat import INTERVAL_SECONDS
 from trainer.core.errors import UserError, WorkerLostError
 from trainer.core.sections.cluster import ClusterConfig
-from trainer.data.loader.loader import MAX_FETCHES
 from trainer.data.loader.loaders import Loaders
 from trainer.data.loader.sampler import Part
+from trainer.data.loader.windows import MAX_FETCHES
 from trainer.data.records.records import Records
 from trainer.data.splits import Splits
 

@@ -108,14 +108,17 @@ class ResumePolicy:
         stops = self._config.train.early_stopping
         return self.catalog.best(self._config.checkpoint.best, data) if stops else None
 
-    def announce(self, start: RestorePoint | None) -> None:
+    def announce(self, start: RestorePoint | None, order: str) -> None:
+        """Say what the run starts from. `order` is that of its samples, as in `Splits`."""
         if not start:
             return
         name = start.folder.path(folder_name(start.manifest.step))
         self._terminal.say(
             f"Resumed from step {start.step}." if start.resumes else f"Warm start from {name}."
         )
-        for note in compatibility.notes(self._config, start):
+        for note in compatibility.notes(self._config, start) + compatibility.order_notes(
+            order, start
+        ):
             self._terminal.say(f"Note: {note}.")
 
     def _keys_that_shape_the_result(self, newest: Manifest) -> tuple[str, ...]:

@@ -19,9 +19,9 @@ from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.jobs import Job, run_here
-from trainer.data.loader.loader import MAX_FETCHES
 from trainer.data.loader.loaders import Loaders
 from trainer.data.loader.sampler import Part
+from trainer.data.loader.windows import MAX_FETCHES
 from trainer.data.records.records import Records
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Machine, Plan

@@ -8,6 +8,8 @@ from functools import reduce
 from itertools import count
 from typing import Any
 
+import ray
+
 from actors.cluster import placement
 from actors.cluster.calls import Calls
 from actors.cluster.connection import Embedded
@@ -86,7 +88,9 @@ class Workers:
             self._readers = Readers(self._config, nodes, neighbours, splits, self._embedded, warn)
             self.on_every_poll(self._readers.poll)
         readers = self._readers.actors if self._readers else []
-        self._cores = sum(self._calls.each("open_data", splits, self._actors, readers))
+        # Put once, or each call would pickle all files and all handles anew.
+        arguments = map(ray.put, (splits, [] if readers else self._actors, readers))
+        self._cores = sum(self._calls.each("open_data", *arguments))
 
     @property
     def decoding_cores(self) -> int:

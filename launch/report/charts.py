@@ -22,6 +22,7 @@ def line_chart(title: str, lines: Mapping[str, Series], from_zero: bool) -> str:
     """Return a figure of values by step, or an empty string if no line has any.
 
     A line's colour follows its index in `lines`, so pass an empty series for one that a run lacks.
+    With `from_zero`, the vertical axis includes 0. `page.css` has the classes.
     """
     drawn = {
         colour: (name, list(_points(series)))
@@ -99,7 +100,10 @@ def _points(series: Series) -> Iterator[tuple[int, float]]:
 
 
 def _ticks(low: float, high: float, whole: bool = False) -> list[float]:
-    """Return about five round numbers, from at most `low` to at least `high`."""
+    """Return about five round numbers, from at most `low` to at least `high`.
+
+    With `whole`, they are integers.
+    """
     span = max(high - low, abs(high) / 100) or 1
     unit = 10 ** math.floor(math.log10(span / 5))
     step = next(unit * n for n in (1, 2, 5, 10) if unit * n * 5 >= span)

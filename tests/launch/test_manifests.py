@@ -72,7 +72,9 @@ def test_the_build_context_holds_all_that_the_package_is_built_from():
         ROOT / PROJECT["project"]["readme"],
     }
     for package in PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]:
-        needed |= {path for path in (ROOT / package).rglob("*.*") if path.suffix != ".pyc"}
+        needed |= {
+            path for path in (ROOT / package).rglob("*.*") if path.parent.name != "__pycache__"
+        }
     for_clusters = {ROOT / "launch" / name for name in ("cluster.yaml", "rayjob.yaml", "slurm.sh")}
     assert context == needed - for_clusters
 

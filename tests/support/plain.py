@@ -1,7 +1,7 @@
 """The oracle: one plain, unsharded PyTorch model, with the optimizers written out."""
 
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,9 @@ from trainer.runtime.comm import Communicator
 
 
 class Plain:
-    def __init__(self, config, splits):
-        self.config, self.splits = config, splits
+    def __init__(self, config, splits, first_batches=()):
+        """`first_batches` take the place of the first steps' own."""
+        self.config, self.splits, self.first_batches = config, splits, first_batches
         self.model = build_model(config.model_spec)
         self.tables = {
             name: self._rounded(
@@ -38,7 +39,9 @@ class Plain:
     def batches(self, split):
         """The whole global batches, cut to their real samples. A bag is (ids, lengths, weights)."""
         features = self.config.features.values()
-        for batch in self.splits.loader(split, Communicator(torch.device("cpu"))).batches():
+        first = self.first_batches if split == "train" else ()
+        loader = self.splits.loader(split, Communicator(torch.device("cpu")))
+        for batch in chain(first, islice(loader.batches(), len(first), None)):
             real, bags, weights = int(batch.real), [], batch.id_weights
             parts = zip(
                 features, batch.ids.long().split(batch.counts.tolist()), batch.lengths, strict=True

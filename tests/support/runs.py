@@ -188,8 +188,8 @@ def _trained_plain(config, stops):
     return _plain_models[key]
 
 
-def assert_matches_plain(outcome, config, *stops, tolerance=1e-5):
-    plain = _trained_plain(config, stops)
+def assert_matches_plain(outcome, config, *stops, tolerance=1e-5, plain=None):
+    plain = plain or _trained_plain(config, stops)
     actual = outcome.tensors()
     for name, weights in plain.model.state_dict().items():
         torch.testing.assert_close(actual[f"model/{name}"], weights, atol=tolerance, rtol=0)

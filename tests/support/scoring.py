@@ -75,9 +75,6 @@ class Trained:
     def expected(self):
         """The plain model's scores of the validation rows, [rows, labels]."""
         config = self.saved.config
-        config = config.model_copy(
-            update={"data": config.data.model_copy(update={"shuffle": False})}
-        )
         plain, dense = Plain(config, load_splits(config)), read_dense(self.checkpoint)
         plain.tables = {n: read_table(self.checkpoint, n)["weights"].float() for n in plain.tables}
         plain.model.load_state_dict({n: dense[f"model/{n}"] for n in plain.model.state_dict()})

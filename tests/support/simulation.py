@@ -98,6 +98,7 @@ class Simulation:
         borrowed = {0, *map(address, given)}  # an empty tensor's address is 0
         for buffer in work.results:
             self._made[buffer] = [t for t in tensors_in(buffer.value) if address(t) not in borrowed]
+            borrowed.update(map(address, self._made[buffer]))  # later results may be views of it
 
 
 class _Lane:

@@ -10,11 +10,10 @@ from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.data.loader.sampler import ORDER
+from trainer.data.splits import FILES_ORDER
 from trainer.models.config import OwnModelConfig
 
 MAX_SHOWN = 10
@@ -143,7 +142,7 @@ def notes(config: Config, start: RestorePoint) -> list[str]:
         if config.train.early_stopping:
             keys += ("checkpoint.best",)
         saved = Config.model_validate(start.manifest.config)
-        return _differences(saved, config, keys) + _changed_order(start.manifest)
+        return _differences(saved, config, keys)
     return [
         f"optimizer.{part} is not the checkpoint's, so its state starts afresh"
         for part in ("sparse", "dense")
@@ -151,15 +150,18 @@ def notes(config: Config, start: RestorePoint) -> list[str]:
     ]
 
 
-def _changed_order(manifest: Manifest) -> list[str]:
-    """Return a line if the checkpoint is from the middle of an epoch that had another order."""
+def order_notes(order: str, start: RestorePoint) -> list[str]:
+    """Return a line if a run resumes in the middle of an epoch that began in another order."""
+    manifest = start.manifest
     data = manifest.config["data"]
-    was_in_order = not data["shuffle"] and (data.get("streams") or 1) == 1
-    if manifest.order == ORDER or was_in_order or manifest.step % manifest.epoch_steps == 0:
+    was_in_files_order = not data["shuffle"] and (data.get("streams") or 1) == 1
+    earlier = manifest.order or (FILES_ORDER if was_in_files_order else None)
+    if not start.resumes or earlier == order or manifest.step % manifest.epoch_steps == 0:
         return []
+    cause = "other settings" if manifest.order else "an earlier release"
     return [
-        "an earlier release began this epoch, in another order. It is finished in the new one, so "
-        "some of its rows are left out and others come twice"
+        f"this epoch began in another order, under {cause}. It is finished in the new one, so some "
+        "of its rows are left out and others come twice"
     ]
 
 

@@ -22,7 +22,6 @@ from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Written, cannot_save
 from trainer.config import Config
 from trainer.data.fingerprint import Fingerprints
-from trainer.data.loader.sampler import ORDER
 from trainer.data.splits import Splits
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
@@ -89,7 +88,7 @@ class SaveCoordinator:
             "lists": splits.lists,
             "signs_in_ids": splits.signs_in_ids,
             "table_versions": splits.table_versions,
-            "order": ORDER,
+            "order": splits.order,
             "valid_from": splits.valid_from,
             "config": config.model_dump(mode="json"),
         }

@@ -94,7 +94,7 @@ class Manifest(Progress):
     # For each feature, the characters that could be separators but occurred inside its ids.
     signs_in_ids: dict[str, str] = {}
     table_versions: dict[str, int] = {}  # of each Delta Lake table, by its id
-    order: int = 1  # the version of the samples' order, as `ORDER` in the sampler
+    order: str | None = None  # as `Splits.order`
     valid_from: ValidFrom | None = None  # what `data.valid_from: auto` came to
     data: Fingerprints
     config: dict[str, Any]

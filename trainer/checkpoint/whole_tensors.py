@@ -1,6 +1,8 @@
 """Reads a checkpoint as whole, unsharded tensors, whichever plan wrote it.
 
-`checkpoint` is the folder of one step. A table is built in full, so it must fit in RAM.
+`checkpoint` is the folder of one step. A table is built in full, so it must fit in RAM. Rows
+that were never trained are in no file, and get their initial values. The saves of a chain, which
+the manifest calls layers, are then applied in order.
 """
 
 from pathlib import Path

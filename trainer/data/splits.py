@@ -8,6 +8,8 @@ from trainer.data.loader.sampler import Sampler
 from trainer.data.loader.windows import WindowShape
 from trainer.data.transforms.normalize import Scaling
 
+FILES_ORDER = "files"
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -28,6 +30,11 @@ class Splits:
     @property
     def epoch_steps(self) -> int:
         return -(-self.datasets["train"].rows // self.spec.batch_size)
+
+    @property
+    def order(self) -> str:
+        """Identifies the order of the training samples, for a resumed run to compare."""
+        return self.sampler("train").digest if self.spec.data.shuffle else FILES_ORDER
 
     def sampler(self, split: str) -> Sampler:
         """Return a split's order. Metrics depend on none, so only training's is shuffled."""

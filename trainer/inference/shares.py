@@ -7,7 +7,9 @@ from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 
 SHARE_ROWS = 2**20
-SHARE_BLOCKS = 16  # a share of large row groups has more rows, so that its scorer's cores have work
+# A share of large row groups has more rows, so that its scorer's cores have work.
+SHARE_BLOCKS = 16
+MAX_SHARE_ROWS = 2**24  # its results may have to wait for their turn
 TEXT_BYTES_PER_ROW = 128  # a guess, as a text file does not tell its length
 
 # Files, or parts of files, that one scorer takes at a time. Threads can read them side by side.
@@ -25,7 +27,7 @@ def shares(files: Sequence[UserFile], scorers: int = 1, cuts_text: bool = True) 
     for part in (part for file in files for part in _parts(file, even_size, cuts_text)):
         rows += _rows(part)
         is_full = not found or (rows > SHARE_ROWS and len(found[-1]) >= SHARE_BLOCKS)
-        if is_full or rows > even_size:
+        if is_full or rows > min(even_size, MAX_SHARE_ROWS):
             found.append([])
             rows = _rows(part)
         found[-1].append(part)

@@ -108,5 +108,5 @@ def reading(path: str) -> Iterator[None]:
         raise RunError(f"{path} cannot be read: {error}.") from None
     except Denied as error:
         raise NoAccess(f"{path} cannot be read: {error}.") from None
-    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+    except (OSError, pa.ArrowInvalid, pa.ArrowIndexError, pa.ArrowNotImplementedError) as error:
         raise UserError(f"{path} cannot be read: {str(error).strip():.300}") from None

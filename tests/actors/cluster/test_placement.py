@@ -66,7 +66,7 @@ def test_torch_and_arrow_get_an_actors_share_of_the_cores(monkeypatch):
     monkeypatch.setattr(ray, "nodes", lambda: [{"NodeID": "a", "Resources": {"CPU": 64}}])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(14))
     before = torch.get_num_threads(), pa.cpu_count()
-    set_up_process(Bundle(0, 0, "a", 2), None)
+    assert set_up_process("a", 2, None) == 7
     found = torch.get_num_threads(), pa.cpu_count()
     torch.set_num_threads(before[0])
     pa.set_cpu_count(before[1])

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from subprocess import PIPE
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,9 @@ from pyarrow import csv
 from sklearn.metrics import log_loss, roc_auc_score
 
 from tests.support.command import by_process, environment, shardline, started, wait_until
-from tests.support.samples import click_config, write_clicks
+from tests.support.samples import click_config, clicks, write_clicks
 from tests.support.scoring import Trained, as_tensor, assert_scores, rich_clicks
+from trainer.data.sources import csv_parts
 
 
 @pytest.fixture
@@ -245,3 +247,22 @@ def test_a_signal_during_predict_leaves_no_file(trained, valid, tmp_path):
         os.kill(process.pid, signal.SIGTERM)
         _, errors = process.communicate(timeout=100)
     assert (process.returncode, errors, list(tmp_path.glob("out/*"))) == (143, "", [])
+
+
+@pytest.mark.parametrize(("note", "starts_again"), [("a, b", False), ("a" + "\nb" * 300, True)])
+def test_text_in_parts_gives_the_scores_of_the_whole_file(tmp_path, note, starts_again):
+    features = {"history": {"separator": "|"}, "tags": {"separator": "|"}}
+    trained = Trained.alone(
+        click_config(write_clicks(tmp_path / "a.parquet", 80), features=features)
+    )
+    rows = clicks(60).select(["price", "user", "item", "flag"])
+    for name, cell in {"history": "item-1|item-2", "tags": "3|4", "note": note}.items():
+        rows = rows.append_column(name, [[cell] * 60])
+    csv.write_csv(rows, "day.csv")
+    expected = scores(trained, "day.csv", flags=["--keep", "user"])
+    with patch.object(csv_parts, "PART_BYTES", 1000):
+        said = predict(trained, "day.csv", flags=["--overwrite", "--keep", "user"]).output()
+    found = pq.read_table("scores.parquet")
+    assert ("Starting again" in said) == starts_again
+    assert found["user"] == expected["user"]
+    np.testing.assert_allclose(found["score"], expected["score"], atol=1e-6)

@@ -1,8 +1,11 @@
 """What a run makes of its files from one command to the next."""
 
 import json
+import os
+import re
 import shutil
 import threading
+import time
 from unittest.mock import patch
 
 import pyarrow.parquet as pq
@@ -15,6 +18,8 @@ from tests.support.samples import click_tree, clicks, merged, write_clicks
 from tests.support.without_ray import train_here
 from trainer.checkpoint.whole_tensors import read_manifest
 from trainer.data import fingerprint
+from trainer.data.loader import collate as collating
+from trainer.data.records.collation import Collator
 
 
 def write_run(folder, train="log", **changes):
@@ -102,3 +107,49 @@ def test_a_warm_start_on_vectors_of_another_width_is_refused(tmp_path):
     pq.write_table(narrow, tmp_path / "log/a.parquet")
     refusal = train_here(tmp_path, "run.dir=next", "run.init_from=run").refusal()
     assert "data.vectors.taste: the checkpoint has 5; the config has 2" in refusal
+
+
+def test_a_run_of_the_last_release_keeps_its_held_out_rows_and_its_retired_keys_load(tmp_path):
+    write_run(tmp_path, data={"valid_share": 0.2})
+    pq.write_table(clicks(400).sort_by("label"), tmp_path / "log/a.parquet")
+    fresh = train_here(tmp_path, "run.dir=fresh")
+    assert "grouped by 'label', so those for validation are drawn at random" in fresh.output()
+
+    train_here(tmp_path, "data.valid_from=end", "train.max_steps=2").output()
+    manifest = newest(tmp_path)
+    manifest.config["data"] |= {"shuffle_window": 32_768, "streams": None}
+    old = manifest.model_copy(update={"order": None, "valid_from": None})
+    (tmp_path / "run/checkpoints" / old.name).write_bytes(old.encode())
+    assert 'has "end"' in train_here(tmp_path, "data.valid_from=random").refusal()
+    resumed = train_here(tmp_path, "data.streams=8")
+    assert "this epoch began in another order, under an earlier release" in resumed.output()
+    assert resumed.summary()["valid"]["auc"] is None  # the end has one class
+    assert newest(tmp_path).valid_from == "end"
+
+
+def test_half_written_files_in_a_shared_cache_go_only_once_they_are_abandoned(tmp_path):
+    write_run(tmp_path, data={"cache_dir": "cache"})
+    write_clicks(tmp_path / "log/a.parquet", 100)
+    (tmp_path / "cache").mkdir()
+    live, old = (tmp_path / f"cache/{'0' * 32}.arrow.{digit * 8}.partial" for digit in "12")
+    for path in (live, old, foreign := tmp_path / "cache/notes.partial"):
+        path.touch()
+    for path in (old, foreign):
+        os.utime(path, (0, 0))
+    train_here(tmp_path).output()
+    assert [path.exists() for path in (live, old, foreign)] == [True, False, True]
+
+
+def test_the_terminal_says_once_that_input_bounds_the_run(tmp_path):
+    write_run(tmp_path, data={"shuffle": False})
+    write_clicks(tmp_path / "log/a.parquet", 1000)
+    collate = Collator.__call__
+
+    def slowly(*arguments):
+        time.sleep(0.3)
+        return collate(*arguments)
+
+    with patch.object(Collator, "__call__", slowly), patch.object(collating, "MAX_THREADS", 1):
+        said = train_here(tmp_path, "train.log_every_steps=2", "train.max_steps=12").output()
+    assert said.count("Reading the data bounds this run") == 1
+    assert re.search(r"About \d+ cores would keep up, in place of 2", said)

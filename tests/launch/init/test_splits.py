@@ -226,12 +226,12 @@ def init_with_clicks(rows=2000, **ones):
     ("ones", "valid_from", "share", "is_sorted"),
     [
         ({"clicked": range(400, 2000, 3)}, "auto", 0.1, False),
-        ({"clicked": [30, 595, 1111, 1500]}, "random", 0.1, False),
+        ({"clicked": [30, 595, 1111, 1500]}, "random", 0.2, False),
         ({"clicked": [30, 500, 1111, 1700]}, "auto", 0.2, False),
-        ({"clicked": range(0, 2000, 3), "bought": [33, 393, 900]}, "random", 0.1, False),
+        ({"clicked": range(0, 2000, 3), "bought": [33, 393, 900]}, "random", 0.5, False),
         ({"clicked": range(1400, 2000)}, "random", 0.1, True),
         ({"clicked": range(600)}, "random", 0.1, True),
-        ({"clicked": range(1985, 2000)}, "random", 0.05, True),
+        ({"clicked": range(1985, 2000)}, "random", 0.1, True),
     ],
 )
 def test_held_out_rows_get_both_classes_and_only_sorted_ones_are_called_so(

@@ -52,6 +52,10 @@ def report(tmp_path, plan):
             {"time/data_wait_ms": 7},
             "Reading the data bounds this run. A worker waits for its batch for 70%",
         ),
+        (
+            {"time/data_wait_ms": 7.5, "data/cores": 16},
+            "About 64 cores would keep up, in place of 16",
+        ),
         ({"time/disk_wait_ms": 7, "time/data_wait_ms": 3}, "Fetching rows into the caches bounds"),
         ({"tiers/stall_seconds": 0.2, "tiers/device_hit_rate": 0.6}, "for 40% of a step, and 60%"),
         ({"time/imbalance": 0.5}, "The busiest worker bounds this run. It has 50% more"),

@@ -10,7 +10,9 @@ from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Listed
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.ids import bags
+from trainer.embeddings.tables.row_layout import DTYPES
 from trainer.export.vectors import distinct_ids, write_vectors
+from trainer.ops.initializer import initial_rows
 
 
 def vectors(trained, name, ids, tmp_path):
@@ -42,7 +44,13 @@ def test_exported_vectors_list_each_id_once_with_its_row_and_trained_flag(traine
     assert found["id"] == sorted(seen | set(trained.rows["user"].drop_null().to_pylist()))
     rows = bags(pa.array(found["id"]), config.features["user"], config.tables["user"])
     assert found["row"] == rows.flatten().to_pylist()
-    assert found["trained"] == [user in seen for user in found["id"]]
+    table = config.tables["user"]
+    initial = initial_rows(
+        0, "user", table.init_scale, torch.tensor(found["row"]), range(table.dim)
+    )
+    has_moved = (torch.tensor(found["embedding"]) != initial.to(DTYPES[table.precision])).any(1)
+    assert found["trained"] == has_moved.tolist()
+    assert set(found["trained"]) == {True, False}
 
 
 def test_ids_come_from_whichever_of_the_tables_features_a_file_has(trained, tmp_path):

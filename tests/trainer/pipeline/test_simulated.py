@@ -87,6 +87,7 @@ def test_some_order_fails_without_any_one_lifetime(cases, pipeline):
     expected = [learn(Trainer(*case, ALONE), *STOPS) for case in both]
     # These have no memory of their own on a lone worker, so it is their bases that must last.
     views = {"received_sums", "received_rows", "summed_gradient"}
+    views |= {"dense", "labels", "sample_weights"}
     buffers = {i.name for i in held_back(*instructions_of(both[0]))} - views
     assert len(buffers) >= 12
     for name in sorted(buffers):

@@ -74,6 +74,15 @@ def test_auto_takes_the_fastest_tier_that_holds_a_table_and_its_state(optimizer,
     assert tiers_of(plan) == {"big": tier, "small": "device"}
 
 
+def test_the_loader_counts_against_ram_by_the_size_of_its_samples():
+    def ram(bag_length):
+        config = config_of(t={"rows": 1000}, train={"batch_size": 8192})
+        plan = plan_for(config, 1, bag_length=bag_length, **H100)
+        return plan.needs[0].ram - plan.buffers[0]
+
+    assert 0.5 * GB < ram(1) < ram(1000) < 1.5 * GB < ram(10_000)
+
+
 def test_activations_count_against_device_memory():
     def tier(batch_size):
         config = config_of(t={"rows": 130e6}, train={"batch_size": batch_size})
@@ -136,7 +145,7 @@ def test_host_tables_spread_over_the_nodes_that_have_room(sharding):
             None,
             r"72\.2 GB .* tables\.t: 109\.8 GB\. Lower tables\.t\.cache_rows",
         ),
-        ({"rows": 300e6, "storage": "host"}, {"host_gb": 1000}, r"96\.0 GB .*disk, or add nodes"),
+        ({"rows": 300e6, "storage": "host"}, {"host_gb": 1000}, r"95\.\d GB .*disk, or add nodes"),
         ({"rows": 2**62, "storage": "disk"}, None, r"tables\.t\.rows: .* 2\^62"),
     ],
     ids=["host", "budget", "device", "cache", "ram", "rows"],
@@ -186,7 +195,9 @@ def test_on_a_cpu_all_tiers_and_processes_share_the_nodes_ram():
     assert tiers_of(plan(a={"rows": 29e6})) == {"a": "device"}
     assert tiers_of(plan(a={"rows": 29e6}, b=host)) == {"a": "disk", "b": "host"}
     assert tiers_of(plan(3, a={"rows": 38e6})) == {"a": "disk"}
-    with pytest.raises(UserError, match=r"need 29\.\d GB of RAM.* 19\.9 GB.*tables\.a\.cache_rows"):
+    with pytest.raises(
+        UserError, match=r"need 29\.\d GB of RAM.* 19\.[0-3] GB.*tables\.a\.cache_rows"
+    ):
         plan(a={"rows": 2e9, "storage": "disk", "cache_rows": 34e6}, b=host)
 
 

@@ -10,7 +10,6 @@ from trainer.data.discovery.listing import Lister, Note
 from trainer.data.discovery.opening import THREADS, check_rows, open_files
 from trainer.data.discovery.overlap import kept_apart
 from trainer.data.discovery.side_files import without_copies
-from trainer.data.discovery.time_order import is_in_time_order
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
@@ -28,7 +27,6 @@ class DiscoveredData:
     # By feature, the possible separators that occur inside its ids. Scoring needs them to tell a
     # wrong separator from part of an id.
     signs_in_ids: dict[str, str]
-    is_in_time_order: bool = False  # found only if the choice of held-out rows goes by it
 
 
 def find_data(
@@ -64,9 +62,6 @@ def find_data(
         every_file = [file for split in files.values() for file in split]
         survey.check_each(every_file, signs, lambda head: _check_separators(head, spec, signs))
 
-    chooses_rows = bool(data.valid_share) and data.valid_from == "auto"
-    is_log = chooses_rows and is_in_time_order(files["train"])
-
     encoder = Encoder.of(spec)
     used = set(map(fold, encoder.names))
     held_out: list[UserFile] = []
@@ -80,7 +75,7 @@ def find_data(
             files[split] = without_copies(checked, encoder, key, note)
             held_out += files[split]
     _check_targets(held_out, encoder)
-    return DiscoveredData(spec, files, lister.versions, signs, is_log)
+    return DiscoveredData(spec, files, lister.versions, signs)
 
 
 def _check_targets(held_out: list[UserFile], encoder: Encoder) -> None:

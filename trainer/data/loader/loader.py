@@ -17,12 +17,10 @@ from trainer.data.batch import Batch
 from trainer.data.loader.collate import collate_ahead
 from trainer.data.loader.prefetch import prefetch
 from trainer.data.loader.sampler import Part, Sampler, cut
-from trainer.data.loader.windows import WINDOWS_AHEAD
+from trainer.data.loader.windows import MAX_FETCHES, WINDOWS_AHEAD
 from trainer.data.records.collation import Collator
 from trainer.data.records.records import Records
 from trainer.runtime.comm import Communicator
-
-MAX_FETCHES = 32  # parts that are being decoded, or are on their way, at once
 
 # Returns a part's records, as `Decoder.part` does.
 Fetch = Callable[[Part, int], Records]

@@ -13,7 +13,7 @@ So every batch has an even share of every stream, and a worker's slice of the po
 range of the window, which comes from few streams. None of this depends on the number of workers,
 and any window can be found without reading.
 
-A resumed run relies on this order. If it ever changes, `ORDER` must too.
+A resumed run relies on this order. If it ever changes, `VERSION` must too.
 """
 
 from collections.abc import Iterator
@@ -21,12 +21,13 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
+import xxhash
 
 from trainer.core.hashing import GOLDEN, mix
 from trainer.data.dataset import Dataset
 from trainer.data.loader.windows import WindowShape
 
-ORDER = 2  # the version of this order, which checkpoints record
+VERSION = 2  # of this order
 
 
 def cut(total: int, parts: int, index: int) -> range:
@@ -96,6 +97,12 @@ class Sampler:
             blocks = blocks[[0, -1]]
         streams = min(shape.streams, len(blocks) - 1)
         return cls(blocks, shape.batch_size, streams, shape.steps(streams), seed)
+
+    @property
+    def digest(self) -> str:
+        """Two shuffling samplers with one seed, one batch size and one digest have one order."""
+        shape = np.array([VERSION, self.streams, min(self.steps, self.batches)])
+        return xxhash.xxh3_64_hexdigest(np.concatenate([shape, self._blocks]).tobytes())
 
     def window_rows(self, window: int) -> int:
         """Return how many samples a window has. An epoch's last may have fewer."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from trainer.data.loader.prefetch import FILES_AHEAD, MAX_ENCODING_THREADS
 from trainer.data.sources.parquet import PIECE_BYTES
 from trainer.data.sources.parquet_ranges import HELD_BYTES
 from trainer.data.transforms.encoder import Encoder
@@ -18,8 +19,10 @@ SCALE_BATCH = 16_384
 WINDOW_BYTES = 2**27
 WINDOW_ROWS = 2**20
 STREAMS = 16
-STREAMS_BYTES = 3 * 2**29  # wide files get fewer streams, which decode their columns in parallel
+STREAMS_BYTES = 5 * 2**28  # wide files get fewer streams, which decode their columns in parallel
+MAX_STREAMS = 1024  # at any batch size
 
+MAX_FETCHES = 32  # parts that a worker has being decoded, or on their way, at once
 WINDOWS_AHEAD = 2  # that are decoded while one is being used
 BATCHES_HELD = 12  # collated ahead, or in the pipeline
 POINTER_BYTES = 56  # for each record of a window: its offset, and its pointers in three orders
@@ -50,7 +53,8 @@ class WindowShape:
     @property
     def streams(self) -> int:
         """The most streams. Data of fewer blocks has one for each."""
-        return self._scale * min(STREAMS, max(STREAMS_BYTES // self._stream_bytes, 1))
+        at_scale_one = min(STREAMS, max(STREAMS_BYTES // self._stream_bytes, 1))
+        return min(self._scale * at_scale_one, MAX_STREAMS)
 
     def steps(self, streams: int) -> int:
         """Return the steps in a window of so many streams. It has one, however large that is."""
@@ -71,7 +75,9 @@ class WindowShape:
         windows = (WINDOWS_AHEAD + 1) * rows * sample_bytes
         batches = BATCHES_HELD * self.batch_size / workers * self.record_bytes
         stream = self._stream_bytes + HELD_BYTES * is_remote
-        return int(windows + batches + -(-self.streams // workers) * stream)
+        streams = 1 if in_order else -(-self.streams // workers)
+        raw_pieces = max(min(streams, MAX_FETCHES), MAX_ENCODING_THREADS) * PIECE_BYTES
+        return int(windows + batches + max(streams, FILES_AHEAD + 1) * stream + raw_pieces)
 
     @property
     def _window_rows(self) -> int:
@@ -83,5 +89,5 @@ class WindowShape:
 
     @property
     def _stream_bytes(self) -> int:
-        """A stream holds its columns' pages, a raw piece, and that piece's records."""
-        return self.columns * COLUMN_BYTES + 2 * PIECE_BYTES
+        """A stream holds its columns' pages, and what is left of a piece's records."""
+        return self.columns * COLUMN_BYTES + PIECE_BYTES

@@ -5,7 +5,6 @@ Each asks for an effect that is both beyond chance and large enough to matter. E
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 
@@ -30,7 +29,7 @@ def _ordered_columns(probes: Probes) -> Iterator[str]:
         if is_constant(labels) or _varies_between_runs(labels):
             yield name
     for name, ids in probes.ids.items():
-        if _repeats_nearby(ids) or _varies_between_runs(ids % 2):
+        if is_clustered(ids):
             yield name
     for name, values in probes.dense.items():
         missing = np.isnan(values)
@@ -43,45 +42,15 @@ def is_constant(values: np.ndarray) -> bool:
     return bool((values == values.flat[0]).all())
 
 
+def is_clustered(ids: np.ndarray) -> bool:
+    """Return whether the rows of an id lie nearer to each other than they would by chance."""
+    return _repeats_nearby(ids) or _varies_between_runs(ids % 2)
+
+
 def is_sorted_by_class(labels: np.ndarray) -> bool:
     """Return whether the label changes from row to row far less often than if they were mixed."""
     if_mixed = 2 * float(labels.sum()) * (1 - float(labels.mean()))
     return 0 < _changes(labels) < if_mixed / 10
-
-
-def _comes_in_runs(values: np.ndarray) -> bool:
-    """Return whether neighbours differ less than half as often as rows at random would."""
-    _, counts = np.unique(values, return_counts=True)
-    expected = values.size * (1 - np.square(counts / values.size).sum())
-    return _changes(values) < expected / 2 - SIGMAS / 2 * np.sqrt(expected)
-
-
-def is_sorted_by(ids: np.ndarray, table_rows: int) -> bool:
-    """Return whether the rows of each id lie together, but for those that share a table's row."""
-    runs = _changes(ids) + 1
-    if not _comes_in_runs(ids) or runs > 2 * table_rows:
-        return False
-    expected_distinct = -table_rows * np.expm1(-runs / table_rows)
-    return len(np.unique(ids)) >= 0.9 * expected_distinct
-
-
-def is_partitioned_by(ids: np.ndarray, table_rows: int, files: list[str | None]) -> bool:
-    """Return whether each id keeps to one file, within which the rows are mixed.
-
-    In a log, ids come and go: near rows share more of them than far rows, also across two files.
-    """
-    inside = [n for n, file in enumerate(files) if file]
-    borders = [(a, b) for a, b in pairwise(inside) if files[a] != files[b]]
-    if not borders:
-        return False
-    half = ids.shape[1] // 2
-    near = np.mean([_match_rate(probe[:half:2], probe[1:half:2]) for probe in ids])
-    far = np.mean([_match_rate(probe[:half], probe[half:]) for probe in ids])
-    across = np.mean([_match_rate(ids[a], ids[b]) for a, b in borders])
-    matches = far * half**2 * len(ids)
-    by_hashing = 1 / table_rows
-    is_evident = matches >= 100 and far >= max(0.8 * near, 1.5 * by_hashing)
-    return bool(is_evident and across < 1.2 * by_hashing + 0.05 * far)
 
 
 def _varies_between_runs(values: np.ndarray) -> bool:
@@ -106,10 +75,3 @@ def _repeats_nearby(ids: np.ndarray) -> bool:
 def _changes(values: np.ndarray) -> int:
     """Count the rows that differ from the one before."""
     return int(np.count_nonzero(np.diff(values.ravel())))
-
-
-def _match_rate(first: np.ndarray, second: np.ndarray) -> float:
-    """Return the share of all pairs, with one row from each, that have the same id."""
-    known = np.sort(first[first >= 0])
-    matches = np.searchsorted(known, second, "right") - np.searchsorted(known, second)
-    return float(matches.sum() / max(len(first) * len(second), 1))

@@ -10,10 +10,7 @@ import numpy as np
 from trainer.core.errors import UserError
 from trainer.data.config import ValidFrom
 from trainer.data.dataset import Dataset
-from trainer.data.discovery.time_order import is_named_like_time
 from trainer.data.loader.sampler import cut, random_words
-from trainer.data.preparation import evidence
-from trainer.data.preparation.probes import Probes
 from trainer.data.sources.file_slice import FileSlice
 
 SPREAD = 10  # under `valid_from: spread`, validation rows come from so many ranges
@@ -76,24 +73,3 @@ def held_out_count(rows: int, share: float) -> int:
             f"{'train' if count else 'validate'} on. Change it."
         )
     return count
-
-
-def spoils_the_end(probes: Probes, is_in_time_order: bool, has_several_files: bool) -> str | None:
-    """Return a column by which the rows are grouped, so that the last would not stand for the rest.
-
-    A log in the order of time has none, as its end is what a model should be judged on.
-    """
-    for name, labels in probes.labels.items():
-        if evidence.is_sorted_by_class(labels):
-            return name
-    if is_in_time_order:
-        return None
-    for name, ids in probes.ids.items():
-        table_rows = probes.table_rows[name]
-        if not is_named_like_time(name) and (
-            evidence.is_sorted_by(ids, table_rows)
-            or (has_several_files and evidence.is_partitioned_by(ids, table_rows, probes.files))
-        ):
-            return name
-    name, labels = next(iter(probes.labels.items()))
-    return name if evidence.is_constant(labels) else None

@@ -1,6 +1,6 @@
 """Makes a run's splits: converts files, holds out rows, shuffles ordered data, and measures it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, partial
 
 import pyarrow as pa
@@ -15,7 +15,8 @@ from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.windows import WindowShape
 from trainer.data.preparation.copies import Selection, copied
 from trainer.data.preparation.evidence import ordered_by
-from trainer.data.preparation.held_out import HeldOut, held_out_count, spoils_the_end
+from trainer.data.preparation.grouping import grouped_by
+from trainer.data.preparation.held_out import HeldOut, held_out_count
 from trainer.data.preparation.probes import Probes, longest_bags, mean_lengths, read_probes
 from trainer.data.sources.conversion import convert_all
 from trainer.data.splits import Splits
@@ -62,8 +63,18 @@ def prepare(
 
     held_out = None
     if data.valid_share:
-        way = valid_from or _way_to_hold_out(found, probes, note)
-        held_out = HeldOut(whole.rows, held_out_count(whole.rows, data.valid_share), way)
+        count = held_out_count(whole.rows, data.valid_share)
+        way = valid_from or data.valid_from
+        if way == "auto":
+            (key,) = run(
+                [partial(grouped_by, whole, count, found.files["train"], encoder, probes())]
+            )
+            way = "random" if key else "end"
+            if key:
+                note(
+                    f"The rows are grouped by {key!r}, so those for validation are drawn at random."
+                )
+        held_out = HeldOut(whole.rows, count, way)
         shapes["valid"] = shape
 
     shuffles = False
@@ -97,16 +108,6 @@ def prepare(
 
 def first_rows(samples: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
     return next(rebatch(samples, HEAD_ROWS))
-
-
-def _way_to_hold_out(found: DiscoveredData, probes: Callable[[], Probes], note: Note) -> ValidFrom:
-    asked = found.spec.data.valid_from
-    if asked != "auto":
-        return asked
-    column = spoils_the_end(probes(), found.is_in_time_order, len(found.files["train"]) > 1)
-    if column:
-        note(f"The rows are grouped by {column!r}, so those for validation are taken at random.")
-    return "random" if column else "end"
 
 
 def _lists(spec: DataSpec, samples: pa.RecordBatch) -> list[str]:

@@ -35,8 +35,6 @@ class Probes(NamedTuple):
     labels: dict[str, np.ndarray]
     dense: dict[str, np.ndarray]
     ids: dict[str, np.ndarray]  # each bag's last table row, or -1
-    table_rows: dict[str, int]  # by feature
-    files: list[str | None]  # that each probe lies in, unless it spans several
 
 
 def read_probes(dataset: Dataset, encoder: Encoder, bag_lengths: dict[str, float]) -> Probes:
@@ -65,8 +63,6 @@ def read_probes(dataset: Dataset, encoder: Encoder, bag_lengths: dict[str, float
         labels=by_name("label", list(encoder.labels)),
         dense=by_name("dense", list(encoder.dense)),
         ids=by_name("bags", [name for name, *_ in encoder.features]),
-        table_rows={name: table.rows for name, _, table in encoder.features},
-        files=[_file_of(dataset, row, row + size) for row in chain.from_iterable(by_block)],
     )
 
 
@@ -142,11 +138,6 @@ def _read_block(
         samples += source.read_ranges(encoder, list(filter(None, ranges)))
         base += source.rows
     return samples
-
-
-def _file_of(dataset: Dataset, start: int, stop: int) -> str | None:
-    first, *others = dataset.between(start, stop)
-    return None if others else first.path
 
 
 def _last_ids(bags: pa.LargeListArray) -> np.ndarray:

@@ -296,6 +296,8 @@ def _read_keys(
             if not is_id[n]:
                 continue
             index = keys[n] if is_coded else start + n
+            if is_coded and not 0 <= index < len(memo):  # Parquet's reader does not check
+                return False
             if is_coded and memo[index, 1] != UNSEEN:
                 key = memo[index, 0]
                 state = memo[index, 1]

@@ -30,7 +30,11 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     It may use only the constants of this folder and of the hash, as a change to others is missed.
     """
-    dispatcher = njit(nogil=True, cache=True, error_model="numpy")(function)
+    dispatcher = njit(nogil=True, error_model="numpy")(function)
+    try:
+        dispatcher.enable_caching()
+    except RuntimeError:  # neither this folder nor the home is writable, so each process compiles
+        return dispatcher
     # Numba would watch only the function's own file, and keep stale code of those that it calls.
     dispatcher._cache._cache_file._source_stamp = xxhash.xxh3_64_intdigest(_SOURCES)
     return dispatcher

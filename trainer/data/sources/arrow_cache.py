@@ -27,6 +27,7 @@ from trainer.io.object_file import opened_for
 VERSION = 6  # part of every file's name: raise it whenever the encoding of samples changes
 GROUP_BYTES = 2**22
 MAX_GROUP_ROWS = 2**15
+MEASURED_ROWS = 1024
 
 _GROUP = pa.schema([("offsets", pa.large_binary()), ("records", pa.large_binary())])
 _CODEC = pa.Codec("lz4_raw")
@@ -119,11 +120,9 @@ def written(
 
     By then, `skipped` returns the number of bad rows.
     """
-    pieces = filter(len, samples)
-    first = next(pieces, None)
-    mean_bytes = 1 if first is None else first.nbytes / len(first)
+    pieces, mean_bytes = _measured(iter(samples))
     group_rows = min(max(int(group_bytes / mean_bytes), 1), MAX_GROUP_ROWS)
-    groups = rebatch(chain(filter(None, [first]), pieces), group_rows)
+    groups = rebatch(pieces, group_rows)
     calls = (partial(_compressed, group) for group in groups)
     threads = cores(MAX_ENCODING_THREADS)
     compressed = prefetch(calls, "compress", threads) if threaded else (call() for call in calls)
@@ -143,6 +142,22 @@ def written(
             file.write_batch(pa.RecordBatch.from_pylist([], _GROUP), metadata)
     except OSError as error:
         raise failure(f"data.cache_dir: cannot write to {folder}", error) from None
+
+
+def _measured(pieces: Iterator[pa.RecordBatch]) -> tuple[Iterator[pa.RecordBatch], float]:
+    """Return the pieces, and the mean bytes of their first records.
+
+    Groups are the sampler's blocks, so their size must not depend on how the rows come in pieces.
+    """
+    first = []
+    rows = 0
+    size = 0
+    while rows < MEASURED_ROWS and (piece := next(pieces, None)) is not None:
+        first.append(piece)
+        if measured := piece.column(0)[: MEASURED_ROWS - rows]:
+            rows += len(measured)
+            size += int(np.ptp(byte_offsets(measured)))
+    return chain(iter(first), pieces), size / rows if rows else 1
 
 
 def _compressed(group: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch, dict[str, str]]:

@@ -82,6 +82,7 @@ ORDERS = {
     "by user": lambda x: [x.sort_by("user")],
     "by item": lambda x: [x.sort_by("item")],
     "users in files": lambda x: parted(x, x["user"].to_numpy() % 20),
+    "users in small files": lambda x: parted(x, x["user"].to_numpy() % 300),
     "by price": lambda x: [x.sort_by("price")],
     "sessions": lambda x: [in_sessions(x)],
     "clicks added": lambda x: [
@@ -132,7 +133,7 @@ def test_mixed_data_is_not_copied(tmp_path, rate, files, options):
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])
-@pytest.mark.parametrize("order", list(ORDERS)[:6])
+@pytest.mark.parametrize("order", list(ORDERS)[:7])
 def test_held_out_rows_of_grouped_data_have_both_classes_and_known_users(tmp_path, order, suffix):
     config = config_of(tmp_path, *ORDERS[order](log()), suffix=suffix, valid_share=0.1)
     train, valid = (read_all(config, split) for split in ("train", "valid"))
@@ -148,6 +149,12 @@ LOGS = {
     "sessions": lambda x: [in_sessions(x)],
     "sessions in daily files": lambda x: parted(in_sessions(x), np.arange(ROWS) // 40_000),
     "each day by user": lambda x: [y.sort_by("user") for y in parted(x, np.arange(ROWS) % 4)],
+    "requests of returning users": lambda x: [
+        x.set_column(1, "user", [np.repeat(x["user"].to_numpy()[::10], 10)])
+    ],
+    "new users each day": lambda x: [
+        x.sort_by("user").append_column("day", [np.arange(ROWS) // 10**5])
+    ],
     "one user after another in time": lambda x: [with_time(x.sort_by("user"))],
 }
 
@@ -159,8 +166,11 @@ def test_a_log_in_the_order_of_time_holds_out_its_end(tmp_path, kind):
     assert valid["dense1"].to_pylist() == pa.concat_tables(files)["row"][-ROWS // 10 :].to_pylist()
 
 
-def test_times_that_rise_only_within_each_user_do_not_make_a_log(tmp_path):
-    rows = with_time(log()).sort_by([("user", "ascending"), ("eventTime", "ascending")])
+@pytest.mark.parametrize("key", ["user", "item"])
+def test_times_that_do_not_rise_from_event_to_event_make_no_log(tmp_path, key):
+    rows = with_time(log()).sort_by([(key, "ascending"), ("eventTime", "ascending")])
+    rows = rows.append_column("watch_time", [rows["flag"]])
+    rows = rows.append_column(f"{key}_created_at", [rows[key]])
     assert load_splits(config_of(tmp_path, rows, valid_share=0.1)).valid_from == "random"
 
 

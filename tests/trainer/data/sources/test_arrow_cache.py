@@ -3,6 +3,7 @@
 from itertools import islice
 from unittest.mock import patch
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -11,7 +12,10 @@ from tests.support.runs import ALONE
 from tests.support.samples import click_config, clicks, load_splits
 from trainer.core.errors import UserError
 from trainer.data.loader import windows
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources import parquet
+from trainer.data.sources.arrow_cache import written
+from trainer.io.folder import Folder
 
 
 @pytest.fixture
@@ -45,3 +49,11 @@ def test_a_damaged_file_of_the_cache_is_refused(path):
     file.write_bytes(content)
     with pytest.raises(UserError, match=f"{file.name} is damaged. Remove it"):
         list(islice(cached.loader("train", ALONE).batches(), 10))
+
+
+def test_a_file_is_the_same_however_its_rows_come_in_pieces(tmp_path):
+    records = pa.array([b"four" * (1 + n // 100) for n in range(3000)], pa.large_binary())
+    for rows in (7, 1500):
+        pieces = rebatch([pa.record_batch({"record": records})], rows)
+        list(written(Folder(tmp_path), str(rows), pieces, threaded=False, group_bytes=5000))
+    assert (tmp_path / "7").read_bytes() == (tmp_path / "1500").read_bytes()

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.sources import parquet
 from trainer.data.sources.parquet import ParquetSource
@@ -49,3 +50,11 @@ def test_text_with_a_small_dictionary_is_read_as_one_and_gives_the_same_rows(
     assert {pa.types.is_dictionary(piece.args[0]["n"].type) for piece in pieces} == {is_coded}
     found = pa.concat_batches([encoder.unpack(piece()["record"], encoder) for piece in pieces])
     assert found == pa.concat_batches(list(source.read(encoder)))
+
+
+def test_an_index_beyond_its_dictionary_is_refused():
+    indices = pa.array([0, 7], pa.int32())
+    raw = pa.record_batch({"n": pa.DictionaryArray.from_arrays(indices, ["a", "b"], safe=False)})
+    feature = "n", FeatureConfig(table="t"), TableConfig(rows=9, dim=4)
+    with pytest.raises(UserError, match="file cannot be read"):
+        Encoder((), (), (feature,)).packing().encode(raw, {"n": "n"}, "file", 0)

@@ -15,7 +15,8 @@ BUCKETS_PER_ENTRY = 3
 class DiskIndex:
     """Gives each key that is ever stored an entry number from 1, a location and a dirty level.
 
-    An entry takes 17 bytes, and 12 to 18 more in hash buckets: at most 35, even during growth.
+    The level says which kinds of save still lack the row. An entry takes 17 bytes, and 12 to 18
+    more in hash buckets: at most 35, even during growth, as unused capacity is never touched.
     """
 
     def __init__(self) -> None:
