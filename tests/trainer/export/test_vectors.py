@@ -5,14 +5,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from tests.trainer.checkpoint.test_checkpoint import stored_ids
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Listed
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.ids import bags
-from trainer.embeddings.tables.row_layout import DTYPES
 from trainer.export.vectors import distinct_ids, write_vectors
-from trainer.ops.initializer import initial_rows
 
 
 def vectors(trained, name, ids, tmp_path):
@@ -44,12 +43,9 @@ def test_exported_vectors_list_each_id_once_with_its_row_and_trained_flag(traine
     assert found["id"] == sorted(seen | set(trained.rows["user"].drop_null().to_pylist()))
     rows = bags(pa.array(found["id"]), config.features["user"], config.tables["user"])
     assert found["row"] == rows.flatten().to_pylist()
-    table = config.tables["user"]
-    initial = initial_rows(
-        0, "user", table.init_scale, torch.tensor(found["row"]), range(table.dim)
-    )
-    has_moved = (torch.tensor(found["embedding"]) != initial.to(DTYPES[table.precision])).any(1)
-    assert found["trained"] == has_moved.tolist()
+    layers = trained.saved.manifest.layers
+    saved = {row for x in layers for row in stored_ids(trained.checkpoint, x, "user")}
+    assert found["trained"] == [row in saved for row in found["row"]]
     assert set(found["trained"]) == {True, False}
 
 

@@ -86,7 +86,7 @@ def test_the_loader_counts_against_ram_by_the_size_of_its_samples():
 def test_activations_count_against_device_memory():
     def tier(batch_size):
         config = config_of(t={"rows": 130e6}, train={"batch_size": batch_size})
-        return plan_for(config, 1, **H100).tables["t"].storage
+        return plan_for(config, 1, **H100 | {"ram": 256 * GB}).tables["t"].storage
 
     assert (tier(512), tier(2**21)) == ("device", "host")
 

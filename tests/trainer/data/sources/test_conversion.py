@@ -89,7 +89,7 @@ def test_the_first_fault_is_named_by_its_position_in_the_file(tmp_path, fault, m
     lines = [*map(line, range(40)), fault, *map(line, range(20)), "0", line(0, label="3")]
     with pytest.raises(UserError, match=message):
         convert(written(tmp_path, lines), ENCODER, tmp_path / "cache")
-    assert not [*(tmp_path / "cache").iterdir()]
+    assert not [*tmp_path.glob("cache/*")]
 
 
 def test_the_limit_on_skipped_rows_counts_the_good_rows_of_earlier_chunks(tmp_path):
