@@ -8,14 +8,15 @@ import numpy as np
 import torch
 
 from trainer.data.dataset import Dataset
-from trainer.data.loader.prefetch import prefetch_chain, samples_of
+from trainer.data.loader.prefetch import cores, prefetch_chain, samples_of
 from trainer.data.loader.sampler import Part, Sampler
-from trainer.data.loader.windows import WINDOWS_AHEAD
+from trainer.data.loader.windows import MAX_FETCHES, WINDOWS_AHEAD
 from trainer.data.records.records import RecordReader, Records
 from trainer.data.transforms.encoder import Encoder
+from trainer.io.paths import local_path
 
-# A stream opens the next few files ahead if its blocks are smaller than this, on average. In an
-# object store it would otherwise spend its time waiting for answers.
+# In an object store, a stream opens the next few files ahead if its blocks are smaller than this
+# on average. It would otherwise spend its time waiting for answers.
 SMALL_BLOCK_BYTES = 2**23
 # Workers stay within a few windows of each other. A part that lies further back was given up.
 FORGOTTEN_AFTER = 16
@@ -63,14 +64,18 @@ class Decoder:
         # A stream has one thread, unless that would leave cores idle.
         self._threaded = 2 * -(-sampler.streams // decoders) <= torch.get_num_threads()
         block_bytes = record_bytes * dataset.rows / (len(dataset.blocks()) - 1)
-        self._opens_ahead = self._threaded or block_bytes < SMALL_BLOCK_BYTES
+        is_remote = not all(local_path(source.path) for source in dataset.sources)
+        self._opens_ahead = self._threaded or (is_remote and block_bytes < SMALL_BLOCK_BYTES)
+        # Threads beyond the cores would only crowd the CPU's caches, unless they wait for a store.
+        self._turns = threading.Semaphore(MAX_FETCHES if is_remote else cores(MAX_FETCHES))
 
     def part(self, part: Part, first_window: int) -> Records:
         """Return a part's records. Its asker has begun at `first_window`, and needs none before."""
         stream = self._stream_of(part)
         with stream.lock:
             if part.window not in stream.held:
-                self._advance(stream, part, first_window)
+                with self._turns:
+                    self._advance(stream, part, first_window)
             held = stream.held[part.window]
             held.untaken -= part.stop - part.start
             if held.untaken <= 0:

@@ -78,7 +78,7 @@ class ParquetSource(FileSlice, UserFile):
 
     def _suspect_rows(self, file: pq.ParquetFile, encoder: Encoder) -> list[range]:
         """Return the rows of each row group whose statistics suggest a bad label or direct id."""
-        names = self._locate(file, encoder)
+        names = self._locate(file.schema_arrow.names, encoder)
         starts = _group_starts(file)
         labels = {names[x]: label_bounds(x in self.signed_labels) for x in encoder.labels}
         direct_ids = {
@@ -92,8 +92,8 @@ class ParquetSource(FileSlice, UserFile):
             if _is_suspect(group, labels, direct_ids | labels)
         ]
 
-    def _locate(self, file: pq.ParquetFile, encoder: Encoder) -> dict[str, str]:
-        header = [*file.schema_arrow.names, *(name for name, _ in self.constants)]
+    def _locate(self, stored: list[str], encoder: Encoder) -> dict[str, str]:
+        header = [*stored, *(name for name, _ in self.constants)]
         return encoder.locate(header, self.path)
 
     def _pieces(self, encoder: Encoder, threaded: bool, wanted: Sequence[range]) -> Iterator[Piece]:
@@ -105,10 +105,11 @@ class ParquetSource(FileSlice, UserFile):
             if remote:
                 remote.watch(self.version)  # the check after the first rows covers the footer too
             footer = file.metadata
-            names = self._locate(file, encoder)
+            stored = file.schema_arrow.names
+            names = self._locate(stored, encoder)
             starts = _group_starts(file)
             used = set(names.values())
-            columns = [name for name in file.schema_arrow.names if name in used]
+            columns = [name for name in stored if name in used]
             stop = self.first + wanted[-1].stop
             first_group = bisect_right(starts, self.first + wanted[0].start) - 1
             groups = range(first_group, bisect_left(starts, stop))
@@ -149,7 +150,11 @@ def inspect(listed: Listed, encoder: Encoder) -> ParquetSource | None:
         for start in starts:
             if block_starts[-1] + MIN_BLOCK_ROWS <= start < starts[-1]:
                 block_starts.append(start)
-        label = source._locate(file, encoder)[encoder.labels[0]] if encoder.labels else None
+        label = (
+            source._locate(file.schema_arrow.names, encoder)[encoder.labels[0]]
+            if encoder.labels
+            else None
+        )
         return replace(
             source,
             looks_sound=not source._suspect_rows(file, encoder),

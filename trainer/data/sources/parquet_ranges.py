@@ -64,9 +64,12 @@ def fetched_batches(
 
 def chunks_of(group: pq.RowGroupMetaData, columns: list[str]) -> Iterator[pq.ColumnChunkMetaData]:
     """Yield the chunks of these columns. A nested one has a chunk for each leaf."""
+    names = set(columns)
     prefixes = tuple(f"{name}." for name in columns)
-    chunks = map(group.column, range(group.num_columns))
-    return (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+    for chunk in map(group.column, range(group.num_columns)):
+        path = chunk.path_in_schema
+        if path in names or path.startswith(prefixes):
+            yield chunk
 
 
 def _fetches(footer: pq.FileMetaData, groups: range, columns: list[str]) -> Iterator[_Fetch]:
