@@ -101,7 +101,7 @@ def _parquet_passes(
         settings = ("data.generate=null", f"data.train={data}", *settings)
         return _loader_pass(workload.with_settings(settings).config(), scratch)
 
-    passes = {
+    passes: dict[str, Pass] = {
         "pyarrow decodes it": partial(decode_with_pyarrow, paths),
         "to batches": reading(folder),
     }
