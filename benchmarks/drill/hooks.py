@@ -64,14 +64,14 @@ def _hook_driver(killer: Killer) -> None:
         arm_next_kill()
 
     @_around(Reporter, "training")
-    def _training(training: Any, reporter: Reporter, report: Any) -> None:
+    def _training(training: Any, reporter: Reporter, report: Any, *rest: Any) -> None:
         if killer.is_armed_for(KillKind.STARTING):
             killer.strike("at the end of a start")
         was_due = killer.is_due(KillKind.RUNNING)
         killer.step = report.step
         if killer.is_due(KillKind.RUNNING) and not was_due:
             killer.strike_within(DRIVER_SECONDS, f"after step {report.step}")
-        training(reporter, report)
+        training(reporter, report, *rest)
 
     @_before_renames
     def _rename(partial: Path, target: Path) -> None:
