@@ -124,8 +124,10 @@ def test_each_format_resumes_reading_after_a_storage_fault(remote, proxy, name):
 
 
 def test_a_conversion_and_its_cache_outlast_faults(remote, proxy):
-    table = noise(ROWS)
-    file, encoder = uploaded(remote, "a.csv", stored(table, "a.csv"))
+    table = pa.table({name: np.arange(ROWS) * n for n, name in enumerate("abcd")})
+    remote.write("a.csv", stored(table, "a.csv"))
+    encoder = Encoder((), tuple("abcd"), ())
+    (file,) = files_at([remote.path("a.csv")], encoder)
     each_fails_once(proxy, 503)
     converted = convert(file, encoder, remote.path("cache"), threaded=True)
     each_fails_once(proxy, 503)
@@ -162,7 +164,8 @@ def test_outputs_outlast_faults(remote, proxy):
 def test_no_row_comes_from_an_object_that_is_replaced_as_it_is_read(remote, proxy, name, fault):
     table = noise(3 * ROWS)
     file, encoder = uploaded(remote, name, stored(table, name, ROWS))
-    newer, gets = stored(noise(3 * ROWS, seed=1), name, ROWS), count()
+    newer = stored(noise(3 * ROWS, seed=1), name, ROWS)
+    gets = count(1 if "parq" in name else 0)  # its footer is remembered, so one request is left
 
     def replace(request):
         if request.method == "GET" and (number := next(gets)) in (1, 2):
@@ -317,7 +320,8 @@ def test_credentials_that_fail_in_the_middle_of_a_file_are_explained(
 ):
     file, encoder = uploaded(remote, name, stored(noise(3 * ROWS), name))
     proxy.reset()
-    proxy.before = lambda request: fault if len(proxy.requests) > 3 - ("parq" in name) else None
+    served = 1 if "parq" in name else 3  # the requests before one for rows
+    proxy.before = lambda request: fault if len(proxy.requests) > served else None
     with pytest.raises(NoAccess, match=f"^{file.path} cannot be read: .*{words}"):
         list(file.read(encoder))
     assert sum(request.status >= 400 for request in proxy.requests) <= 3  # one asks for the cause
