@@ -87,7 +87,7 @@ def compare(saved: CheckpointReader, data: list[str], variants: Sequence[Variant
     (file,) = checked_files(data, ReadOptions(), encoder, "data", print)
     collate = Collator(encoder.layout, saved.manifest.scaling, pinned=on_gpu)
     parts = rebatch(file.read(encoder.packing()), size)
-    batches = [collate(Records.of(part.column(0)), size) for part in parts]
+    batches = [x for part in parts for x in collate(Records.of(part.column(0)), [len(part)], size)]
     device_name = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(f"{device_name}; {len(batches)} batches of {size:,}.\n")
 

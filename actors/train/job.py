@@ -127,7 +127,8 @@ class Run:
         self._folder.record_cache_checksums()
         machines = workers.describe(str(self._config.storage_dir))
         depth = pipeline_depth(self._config.train)
-        plan = make_plan(self._config, machines, splits.bag_lengths, depth)
+        rows = splits.datasets["train"].rows
+        plan = make_plan(self._config, machines, splits.bag_lengths, depth, rows)
         self._terminal.plan(plan, self._config.train.compile)
         workers.open_data(splits, self._terminal.warn)
         if warning := workers.build(self._config, plan, start):

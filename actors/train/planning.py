@@ -15,6 +15,7 @@ from trainer.core.errors import NoDataError, UserError
 from trainer.data.discovery.finding import find_data
 from trainer.data.preparation.prepare import first_rows
 from trainer.data.preparation.probes import mean_lengths
+from trainer.data.sources.file_slice import FileSlice
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine
 from trainer.models.trial import check_own_model
@@ -51,10 +52,10 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
     """Print the plan as tables or as JSON. Notes and warnings go to standard error."""
     config = with_absolute_paths(config)
     notes = Terminal(stderr=True)
-    config, lengths = _survey_data(config, notes)
+    config, lengths, rows = _survey_data(config, notes)
     check_own_model(config.model_spec)
     machines = described.machines() if described else _machines(config, notes.warn)
-    result = make_plan(config, machines, lengths, pipeline_depth(config.train))
+    result = make_plan(config, machines, lengths, pipeline_depth(config.train), rows)
     for warning in result.warnings:
         notes.warn(warning)
     if as_json:
@@ -92,23 +93,28 @@ def _machines(config: Config, warn: Callable[[str], None]) -> list[Machine]:
     return [machine] * resolved.workers
 
 
-def _survey_data(config: Config, notes: Terminal) -> tuple[Config, dict[str, float]]:
-    """Return the config with its vectors' widths, and the mean length of each feature's bags."""
+def _survey_data(config: Config, notes: Terminal) -> tuple[Config, dict[str, float], int | None]:
+    """Return the config with its vectors' widths, each feature's mean bag length, and the rows.
+
+    Those are None unless the files say how many they have.
+    """
     lengths = {name: float(feature.max_length or 1) for name, feature in config.features.items()}
     if config.data.generate:
         for name, column in config.data.generate.columns.items():
             if feature := config.features.get(name):
                 mean = column.length / (1 + column.ragged)
                 lengths[name] = min(mean, feature.max_length or mean)
-        return config, lengths
+        return config, lengths, config.data.generate.train_rows
     only_train = config.data.model_copy(update={"valid": [], "test": []})
     try:
         found = find_data(config.model_copy(update={"data": only_train}).data_spec, notes.say)
     except NoDataError as error:
         notes.warn(f"{error} Each bag is taken to hold its max_length of ids, or else one.")
-        return config, lengths
+        return config, lengths, None
     encoder = Encoder.of(found.spec)
     samples = (rows for file in found.files["train"] for rows in file.read(encoder))
     data = config.data.model_copy(update={"vectors": found.spec.data.vectors})
     lengths = mean_lengths(encoder, first_rows(samples))
-    return config.model_copy(update={"data": data}), lengths
+    counts = [file.rows for file in found.files["train"] if isinstance(file, FileSlice)]
+    rows = sum(counts) if len(counts) == len(found.files["train"]) else None
+    return config.model_copy(update={"data": data}), lengths, rows

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from trainer.config import Config
 from trainer.core.hashing import hash_rows
-from trainer.data.synthetic import TRUE_LOGIT, generate
+from trainer.data.synthetic import TRUE_LOGIT, drawn_groups
 
 FILE_ROWS = 2**20  # one row group of pyarrow's
 DISTINCT_ROWS = 2**22  # later files repeat the first ones, as drawing rows takes long
@@ -28,15 +28,14 @@ def write_files(
     file_rows: int = FILE_ROWS,
 ) -> list[Path]:
     """Write at least `rows` of the config's generated data, each file as one row group."""
-    assert config.data.generate
     file_rows = min(file_rows, rows)
     distinct_files = max(min(rows, DISTINCT_ROWS) // file_rows, 1)
-    drawn = config.data.generate.model_copy(update={"train_rows": distinct_files * file_rows})
-    (source,) = generate(config.data.model_copy(update={"generate": drawn}), 0, folder).train
-    table = pq.read_table(source).drop_columns([TRUE_LOGIT])
-    Path(source).unlink()
-    for name in config.features if text_ids else ():
-        table = table.set_column(table.column_names.index(name), name, as_hex(table[name]))
+    groups = drawn_groups(config.data, distinct_files * file_rows, [0, 0])
+    table = pa.Table.from_batches(groups).drop_columns([TRUE_LOGIT])
+    with ThreadPoolExecutor() as pool:
+        names = list(config.features) if text_ids else []
+        for name, ids in zip(names, pool.map(as_hex, table.select(names).columns), strict=True):
+            table = table.set_column(table.column_names.index(name), name, ids)
     paths = [folder / f"part-{n:05}.parquet" for n in range(-(-rows // file_rows))]
 
     def write(n: int) -> None:

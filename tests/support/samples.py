@@ -160,7 +160,8 @@ def load_splits(config, note=print, **options):
 def batch_of(encoder, samples, size=None, scaling=None):
     """Collate a record batch of the encoder's records."""
     collator = Collator(encoder.layout, scaling, pinned=False)
-    return collator(Records.of(samples["record"]), size or len(samples))
+    (batch,) = collator(Records.of(samples["record"]), [len(samples)], size or 0)
+    return batch
 
 
 def read_all(config, split="train"):

@@ -1,6 +1,7 @@
 """A generated click log with a planted signal, for the recipes that need no download."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ import pyarrow.parquet as pq
 
 from trainer.core.hashing import hash_rows
 from trainer.data.config import SPLITS, DataConfig, GeneratedColumn
+from trainer.data.loader.prefetch import cores, prefetch
 from trainer.io.folder import Folder
 
 TRUE_LOGIT = "true_logit"
 GROUP_ROWS = 65_536
+MAX_THREADS = 16
 SCATTER = 4_294_967_311  # a prime above any column's count of values
 
 
@@ -33,17 +36,22 @@ def generate(data: DataConfig, seed: int, folder: str | Path, reuse: bool = Fals
         if rows := getattr(data.generate, f"{split}_rows"):
             name = f"{split}.parquet"
             if not (reuse and target.has(name)):
-                with target.making(name) as partial:
-                    _write(partial, data, rows, [seed, index])
+                with target.making(name) as path:
+                    _write(path, drawn_groups(data, rows, [seed, index]))
             paths[split] = [target.path(name)]
     return data.model_copy(update=paths | {"generate": None, "format": "parquet"})
 
 
-def _write(path: Path, data: DataConfig, rows: int, key: list[int]) -> None:
-    groups = (
-        _draw_group(data, min(GROUP_ROWS, rows - start), [*key, start])
+def drawn_groups(data: DataConfig, rows: int, key: list[int]) -> Iterator[pa.RecordBatch]:
+    """Yield so many rows of `data.generate`, a row group at a time. `key` seeds them."""
+    calls = (
+        partial(_draw_group, data, min(GROUP_ROWS, rows - start), [*key, start])
         for start in range(0, rows, GROUP_ROWS)
     )
+    return prefetch(calls, "draw", cores(MAX_THREADS))
+
+
+def _write(path: Path, groups: Iterator[pa.RecordBatch]) -> None:
     first = next(groups)
     with pq.ParquetWriter(path, first.schema, use_dictionary=False) as writer:
         writer.write_batch(first)
@@ -58,12 +66,11 @@ def _draw_group(data: DataConfig, rows: int, key: list[int]) -> pa.RecordBatch:
     exponent = data.generate.exponent
     rng = np.random.default_rng(key)
 
-    def draw(salt: int, spec: GeneratedColumn, rng: np.random.Generator) -> _Drawn:
-        return _draw_ids(spec, exponent, salt, rows, rng)
-
-    with ThreadPoolExecutor() as pool:
-        ids = pool.map(draw, range(len(specs)), specs.values(), rng.spawn(len(specs)))
-        columns = dict(zip(specs, ids, strict=True))
+    own_rngs = rng.spawn(len(specs))
+    columns = {
+        name: _draw_ids(spec, exponent, salt, rows, own_rngs[salt])
+        for salt, (name, spec) in enumerate(specs.items())
+    }
     for name in data.dense:
         normal = rng.standard_normal(rows)
         columns[name] = _Drawn(pa.array(np.exp(normal).astype(np.float32)), normal / 2)

@@ -15,7 +15,7 @@ from trainer.core.errors import UserError
 from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
 from trainer.data.loader.arrow_ops import rebatch
-from trainer.data.loader.collate import collate_ahead
+from trainer.data.loader.collate import Uncollated, collate_ahead
 from trainer.data.records.collation import Collator
 from trainer.data.records.records import RecordReader
 from trainer.data.transforms.encoder import Encoder
@@ -72,7 +72,8 @@ def evaluate(scorer: Scorer, data: DataConfig, encoder: Encoder, samples: Sample
 def _logits(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[tuple[Batch, Tensor]]:
     """Score each batch of samples, padded to the size of the scorer's graph if it has one."""
     reader = RecordReader(samples)
-    batches = iter(lambda: reader.read(scorer.batch_size) or None, None)
+    parts = iter(lambda: reader.read(scorer.batch_size) or None, None)
+    batches = (Uncollated(records, [len(records)]) for records in parts)
     pinned = scorer.device.type != "cpu"
     collator = Collator(encoder.layout, scorer.saved.manifest.scaling, pinned)
     return scorer.logits(collate_ahead(batches, collator, scorer.dense.batch_size or MIN_BATCH))

@@ -53,9 +53,9 @@ def _connect(uri: str) -> tuple[fs.FileSystem, str]:
 
 def local_path(path: str) -> Path | None:
     """Return where a file is on this machine, or None if it is in an object store."""
-    if "://" in path and not path.startswith("file://"):
-        return None
-    return Path(locate(path)[1])
+    if "://" not in path:
+        return Path(path)
+    return Path(locate(path)[1]) if path.startswith("file://") else None
 
 
 def on_store(

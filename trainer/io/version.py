@@ -1,7 +1,9 @@
 """Detects that a file has changed, from its metadata and without reading it."""
 
+import os
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Self
@@ -52,6 +54,11 @@ class Version:
 
     def holds_for(self, path: str) -> bool:
         """Return whether the file is still the one that was seen."""
+        with suppress(OSError):  # a short way for the usual case, as this is asked for every piece
+            status = os.stat(path)  # noqa: PTH116
+            seen = self.bytes, self.modified, self.inode
+            if (status.st_size, status.st_mtime_ns, status.st_ino) == seen:
+                return True
         current = Version.of(path)
         if not local_path(path):
             return self.is_same_object(current)

@@ -34,6 +34,7 @@ class Footprint:
     on_gpu: bool
     bag_lengths: Mapping[str, float]  # the mean number of ids of each feature
     pipeline_depth: int  # the batches that hold slots of a cache at once
+    train_rows: int | None = None  # None: as many as make the loader take the most
 
     def row_layout(self, shard: Shard) -> RowLayout:
         return RowLayout.of(self.config.embedding_spec, shard)
@@ -89,7 +90,8 @@ class Footprint:
         spec = self.config.data_spec
         shape = WindowShape.of(Encoder.of(spec), spec.batch_size, self.bag_lengths)
         is_remote = any("://" in path for path in spec.data.train)
-        return shape.memory(self.workers, is_remote=is_remote, in_order=not spec.data.shuffle)
+        in_order = not spec.data.shuffle
+        return shape.memory(self.workers, self.train_rows, is_remote=is_remote, in_order=in_order)
 
     def slot(self, shard: Shard) -> int:
         """Return the size of one row in a device cache, with its bookkeeping."""

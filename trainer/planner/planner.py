@@ -27,11 +27,13 @@ def make_plan(
     machines: Sequence[Machine],
     bag_lengths: Mapping[str, float],
     pipeline_depth: int,
+    train_rows: int | None = None,
 ) -> Plan:
     """Return a plan for these workers, or raise a `UserError` that says what does not fit.
 
     `machines` has one item for each worker, node by node. `bag_lengths` is the mean number of ids
     of each feature, and `pipeline_depth` the number of batches that hold cache slots at once.
+    With few `train_rows`, less is set aside for the loader.
     """
     on_gpu = machines[0].device == "cuda"
     workers = range(len(machines))
@@ -44,7 +46,7 @@ def make_plan(
         raise UserError(
             "optimizer.sparse.stochastic_rounding: FBGEMM has it only on a GPU. Set it to false."
         )
-    footprint = Footprint(config, len(machines), on_gpu, bag_lengths, pipeline_depth)
+    footprint = Footprint(config, len(machines), on_gpu, bag_lengths, pipeline_depth, train_rows)
     budget = Budget(footprint, machines)
     for share in RESIDENT_SHARES:
         resident = resident_tables(budget, share)

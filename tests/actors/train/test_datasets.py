@@ -149,7 +149,8 @@ def test_the_terminal_says_once_that_input_bounds_the_run(tmp_path):
         time.sleep(0.3)
         return collate(*arguments)
 
-    with patch.object(Collator, "__call__", slowly), patch.object(collating, "MAX_THREADS", 1):
+    one_by_one = patch.multiple(collating, MAX_COLLATING_THREADS=1, MAX_COLLATED_BATCHES=1)
+    with patch.object(Collator, "__call__", slowly), one_by_one:
         said = train_here(tmp_path, "train.log_every_steps=2", "train.max_steps=12").output()
     assert said.count("Reading the data bounds this run") == 1
     assert re.search(r"About \d+ cores would keep up, in place of 2", said)

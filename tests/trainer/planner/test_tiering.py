@@ -80,13 +80,13 @@ def test_the_loader_counts_against_ram_by_the_size_of_its_samples():
         plan = plan_for(config, 1, bag_length=bag_length, **H100)
         return plan.needs[0].ram - plan.buffers[0]
 
-    assert 0.5 * GB < ram(1) < ram(1000) < 1.5 * GB < ram(10_000)
+    assert 0.5 * GB < ram(1) < ram(1000) < 4 * GB < ram(10_000)
 
 
 def test_activations_count_against_device_memory():
     def tier(batch_size):
         config = config_of(t={"rows": 130e6}, train={"batch_size": batch_size})
-        return plan_for(config, 1, **H100 | {"ram": 256 * GB}).tables["t"].storage
+        return plan_for(config, 1, **H100 | {"ram": 512 * GB}).tables["t"].storage
 
     assert (tier(512), tier(2**21)) == ("device", "host")
 
@@ -145,7 +145,7 @@ def test_host_tables_spread_over_the_nodes_that_have_room(sharding):
             None,
             r"72\.2 GB .* tables\.t: 109\.8 GB\. Lower tables\.t\.cache_rows",
         ),
-        ({"rows": 300e6, "storage": "host"}, {"host_gb": 1000}, r"95\.\d GB .*disk, or add nodes"),
+        ({"rows": 300e6, "storage": "host"}, {"host_gb": 1000}, r"93\.\d GB .*disk, or add nodes"),
         ({"rows": 2**62, "storage": "disk"}, None, r"tables\.t\.rows: .* 2\^62"),
     ],
     ids=["host", "budget", "device", "cache", "ram", "rows"],
@@ -196,7 +196,7 @@ def test_on_a_cpu_all_tiers_and_processes_share_the_nodes_ram():
     assert tiers_of(plan(a={"rows": 29e6}, b=host)) == {"a": "disk", "b": "host"}
     assert tiers_of(plan(3, a={"rows": 38e6})) == {"a": "disk"}
     with pytest.raises(
-        UserError, match=r"need 29\.\d GB of RAM.* 19\.[0-3] GB.*tables\.a\.cache_rows"
+        UserError, match=r"need 29\.\d GB of RAM.* 17\.\d GB.*tables\.a\.cache_rows"
     ):
         plan(a={"rows": 2e9, "storage": "disk", "cache_rows": 34e6}, b=host)
 

@@ -5,16 +5,35 @@ Training, evaluation and scoring all get their batches from `collate_ahead`.
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 from trainer.data.batch import Batch
-from trainer.data.loader.prefetch import cores, prefetch
+from trainer.data.loader.prefetch import Call, cores, prefetch
+from trainer.data.loader.windows import COLLATED_BYTES, MAX_COLLATED_BATCHES, MAX_COLLATING_THREADS
 from trainer.data.records.collation import Collator
 from trainer.data.records.records import Records
 
-MAX_THREADS = 6
+
+class Uncollated(NamedTuple):
+    """The samples of some batches, one batch after another."""
+
+    records: Records
+    counts: list[int]  # of each batch's samples
 
 
-def collate_ahead(batches: Iterable[Records], collator: Collator, min_size: int) -> Iterator[Batch]:
-    """Yield a `Batch` for each of `batches` in order, padded if it has fewer than `min_size`."""
-    calls = (partial(collator, records, max(len(records), min_size)) for records in batches)
-    return prefetch(calls, "collate", cores(MAX_THREADS))
+def collate_ahead(
+    samples: Iterable[Uncollated], collator: Collator, min_size: int
+) -> Iterator[Batch]:
+    """Yield each batch in order, padded if it has fewer samples than `min_size`."""
+
+    def calls() -> Iterator[Call[list[Batch]]]:
+        for records, counts in samples:
+            fitting = COLLATED_BYTES * len(counts) // max(records.bytes(), 1)
+            at_once = min(max(fitting, 1), MAX_COLLATED_BATCHES)
+            for first in range(0, len(counts), at_once):
+                some = counts[first : first + at_once]
+                yield partial(collator, records[: sum(some)], some, min_size)
+                records = records[sum(some) :]
+
+    return chain.from_iterable(prefetch(calls(), "collate", cores(MAX_COLLATING_THREADS)))

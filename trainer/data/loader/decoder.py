@@ -4,7 +4,6 @@ import threading
 from dataclasses import dataclass, field
 from itertools import chain
 
-import numpy as np
 import torch
 
 from trainer.data.dataset import Dataset
@@ -67,7 +66,8 @@ class Decoder:
         is_remote = not all(local_path(source.path) for source in dataset.sources)
         self._opens_ahead = self._threaded or (is_remote and block_bytes < SMALL_BLOCK_BYTES)
         # Threads beyond the cores would only crowd the CPU's caches, unless they wait for a store.
-        self._turns = threading.Semaphore(MAX_FETCHES if is_remote else cores(MAX_FETCHES))
+        self.threads = MAX_FETCHES if is_remote else cores(MAX_FETCHES)
+        self._turns = threading.Semaphore(self.threads)
 
     def part(self, part: Part, first_window: int) -> Records:
         """Return a part's records. Its asker has begun at `first_window`, and needs none before."""
@@ -129,5 +129,5 @@ class Decoder:
         if sampler.seed is not None:
             records.shuffle((sampler.seed, window, stream))
         elif sampler.streams == 1:  # so that dealing them out gives the rows' own order
-            dealt = np.concatenate(sampler.dealt(window, range(sampler.batch_size)))
+            dealt, _ = sampler.dealt(window, range(sampler.batch_size))
             records.spans[dealt] = records.spans.copy()

@@ -8,13 +8,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple, Protocol, TypedDict
-
-import numpy as np
+from typing import Protocol, TypedDict
 
 from trainer.core.sections.train import local_batch_size
 from trainer.data.batch import Batch
-from trainer.data.loader.collate import collate_ahead
+from trainer.data.loader.collate import Uncollated, collate_ahead
 from trainer.data.loader.prefetch import prefetch
 from trainer.data.loader.sampler import Part, Sampler, cut
 from trainer.data.loader.windows import MAX_FETCHES, WINDOWS_AHEAD
@@ -32,18 +30,11 @@ class LoaderState(TypedDict):
     step: int  # how many batches have been handed out, over all epochs
 
 
-class _Window(NamedTuple):
-    """This worker's samples of a window, batch after batch."""
-
-    records: Records
-    sizes: list[int]  # of each batch
-
-
 class DataLoader:
     """Yields one worker's local batches, from any position on.
 
     The global batches are the same for any number of `workers`. With `in_memory`, the first epoch's
-    batches are kept, and every later epoch repeats them.
+    batches are kept, and every later epoch repeats them. At most `fetches` parts are on their way.
     """
 
     def __init__(
@@ -55,6 +46,7 @@ class DataLoader:
         rank: int = 0,
         workers: int = 1,
         in_memory: bool = False,
+        fetches: int = MAX_FETCHES,
     ) -> None:
         self._sampler = sampler
         self._fetch = fetch
@@ -63,7 +55,7 @@ class DataLoader:
         self._local_batch_size = local_batch_size(sampler.batch_size, workers)
         self._in_memory = in_memory
         self._step = 0
-        self._fetches = ThreadPoolExecutor(MAX_FETCHES, "fetch")
+        self._fetches = ThreadPoolExecutor(fetches, "fetch")
 
     @property
     def epoch_steps(self) -> int:
@@ -111,22 +103,20 @@ class DataLoader:
         windows: Iterable[int] = itertools.count(first)
         if last_epoch is not None:
             windows = range(first, (last_epoch + 1) * sampler.windows)
-        calls = (partial(self._window, window, first) for window in windows)
-        samples = _by_batch(prefetch(calls, "window", WINDOWS_AHEAD))
-        wanted = itertools.islice(samples, skipped, None)
-        return collate_ahead(wanted, self._collator, self._local_batch_size)
+        calls = (
+            partial(self._window, window, first, skipped if window == first else 0)
+            for window in windows
+        )
+        samples = prefetch(calls, "window", WINDOWS_AHEAD)
+        return collate_ahead(samples, self._collator, self._local_batch_size)
 
-    def _window(self, window: int, first_window: int) -> _Window:
+    def _window(self, window: int, first_window: int, skipped: int) -> Uncollated:
+        """Return this worker's samples of a window, without its `skipped` first batches."""
         parts = self._sampler.parts(window, self._positions)
         fetched = self._fetches.map(self._fetch, parts, itertools.repeat(first_window))
-        dealt = self._sampler.dealt(window, self._positions)
-        return _Window(Records.joined(fetched).take(np.concatenate(dealt)), list(map(len, dealt)))
-
-
-def _by_batch(windows: Iterable[_Window]) -> Iterator[Records]:
-    for records, sizes in windows:
-        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
-            yield records[start:stop]
+        indices, counts = self._sampler.dealt(window, self._positions)
+        records = Records.joined(fetched).take(indices[sum(counts[:skipped]) :])
+        return Uncollated(records, counts[skipped:])
 
 
 class LoaderFactory(Protocol):

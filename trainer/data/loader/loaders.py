@@ -7,6 +7,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.loader.decoder import Decoder
 from trainer.data.loader.loader import DataLoader
 from trainer.data.loader.sampler import Part
+from trainer.data.loader.windows import MAX_FETCHES
 from trainer.data.records.collation import Collator
 from trainer.data.records.records import Records
 from trainer.data.sources.conversion import CachedBlock
@@ -44,6 +45,8 @@ class Loaders:
     def loader(self, split: str, comm: Communicator) -> DataLoader:
         """Return the loader of this worker's slice of each of a split's batches."""
         splits = self._splits
+        # Each thread that decodes holds on to memory, so there are few unless they wait for others.
+        own_threads = min(2 * self._decoders[split].threads, MAX_FETCHES)
         return DataLoader(
             self._samplers[split],
             partial(self._fetch, split),
@@ -51,6 +54,7 @@ class Loaders:
             rank=comm.rank,
             workers=comm.size,
             in_memory=split == "train" and splits.spec.data.in_memory,
+            fetches=MAX_FETCHES if self._remote else own_threads,
         )
 
     def part(self, split: str, part: Part, first_window: int) -> Records:

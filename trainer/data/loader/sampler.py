@@ -128,15 +128,15 @@ class Sampler:
                 found.append(part)
         return found
 
-    def dealt(self, window: int, positions: range) -> list[np.ndarray]:
-        """Return, for each of a window's batches, its samples' indices in all of `parts`."""
+    def dealt(self, window: int, positions: range) -> tuple[np.ndarray, list[int]]:
+        """Return the samples' indices in all of `parts`, batch by batch, and the batches' sizes."""
         full_batches, rest = divmod(self.window_rows(window), self.batch_size)
         firsts = self._first_at(window, np.arange(positions.start, positions.stop + 1))
         firsts = firsts[:-1] - firsts[0]
-        batches = list(np.arange(full_batches)[:, None] + firsts)
+        counts = [len(positions)] * full_batches
         if rest:
-            batches.append(firsts[: max(rest - positions.start, 0)] + full_batches)
-        return batches
+            counts.append(len(positions[: max(rest - positions.start, 0)]))
+        return (np.arange(len(counts))[:, None] + firsts).ravel()[: sum(counts)], counts
 
     def owner(self, part: Part, decoders: int) -> int:
         """Return which of so many processes decodes a part's stream in its epoch.

@@ -52,35 +52,36 @@ class Packer:
         slots = list(layout.slots.values())
         self._converted_steps = np.array(list(map(_converted_step, slots)), STEP)
         self._raw_steps = self._converted_steps.copy()
-        self._unreadable = np.ones(len(slots), bool)
+        self._unreadable = []
         for n, (slot, source) in enumerate(zip(slots, sources, strict=True)):
             index = schema.get_field_index(source.name)
             step = _raw_step(slot, source, schema.field(index).type)
-            if step is not None:
+            if step is None:
+                self._unreadable.append(n)
+            else:
                 step["column"] = index
                 self._raw_steps[n] = step
-                self._unreadable[n] = False
 
     def pack(self, raw: pa.RecordBatch, convert: Callable[[int], pa.Array]) -> pa.LargeBinaryArray:
         """Return a record for each row. `convert(n)` returns the samples' column for slot n."""
-        steps = self._raw_steps.copy()
-        declined = self._unreadable.copy()
-        offsets = np.zeros(len(raw) + 1, np.int64)
+        steps = self._raw_steps
+        declined = self._unreadable
+        offsets = np.empty(len(raw) + 1, np.int64)
         while True:
-            if declined.any():
-                (indices,) = declined.nonzero()
-                steps[indices] = self._converted_steps[indices]
-                steps["column"][indices] = raw.num_columns + np.arange(len(indices))
-                columns = [*raw.columns, *map(convert, indices.tolist())]
+            if declined:
+                steps = steps.copy()
+                steps[declined] = self._converted_steps[declined]
+                steps["column"][declined] = raw.num_columns + np.arange(len(declined))
+                columns = [*raw.columns, *map(convert, declined)]
                 raw = pa.record_batch(columns, names=[""] * len(columns))
-                declined[:] = False
             _, capsule = raw.__arrow_c_array__()
             batch = _capsule_pointer(capsule, b"arrow_array")
-            most_bytes = kernels.measure(batch, steps, self._header_bytes, offsets[1:])
+            most_bytes = kernels.measure(batch, steps, self._header_bytes, offsets)
             data = pa.allocate_buffer(most_bytes, resizable=True)
-            address = data.address
-            kernels.fill(batch, steps, self._header_bytes, offsets, address, _SPELLINGS, declined)
-            if not declined.any():
+            found = kernels.fill(
+                batch, steps, self._header_bytes, offsets, data.address, _SPELLINGS
+            )
+            if not (declined := found.tolist()):
                 if offsets[-1] < 0.9 * most_bytes:  # as where lists are mostly padding
                     data.resize(offsets[-1], shrink_to_fit=True)
                 buffers = [None, pa.py_buffer(offsets), data]

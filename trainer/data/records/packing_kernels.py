@@ -30,7 +30,6 @@ from trainer.data.records.pointers import (
     SIGNED_GOLDEN,
     compiled,
     copy_bytes,
-    high_product,
     kernel,
     mix,
     store,
@@ -87,10 +86,11 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @kernel
-def measure(batch: int, steps: np.ndarray, header_bytes: int, sizes: np.ndarray) -> Any:
-    """Fill in the records' `sizes` [rows], as if all values were ids, and return their total."""
+def measure(batch: int, steps: np.ndarray, header_bytes: int, offsets: np.ndarray) -> Any:
+    """Write 0 and then each record's size, as if all values were ids. Return their total."""
     fixed_bytes = header_bytes
-    sizes[:] = 0
+    offsets[:] = 0
+    sizes = offsets[1:]
     for step in steps:
         if step.role < Role.HASHED_IDS:
             continue
@@ -118,11 +118,10 @@ def fill(
     offsets: np.ndarray,
     data: int,
     spellings: np.ndarray,
-    declined: np.ndarray,
-) -> None:
-    """Write the records to `data`, and set `declined` [steps] for the columns that need more care.
+) -> np.ndarray:
+    """Write the records to `data`, and return the steps whose columns need more care.
 
-    `offsets` [rows + 1] comes as 0 and the sizes from `measure`, and becomes the byte offsets.
+    `offsets` [rows + 1] comes as `measure` leaves it, and becomes the records' byte offsets.
     `spellings` has the short texts with a meaning of their own, such as `null`, each as one word.
     """
     # Each entry of a dictionary is parsed once: `memo` has its key and its state.
@@ -132,7 +131,9 @@ def fill(
         entries = length_of(dictionary_of(values)) if steps[n].index_kind >= 0 else 0
         memo_starts[n + 1] = memo_starts[n] + entries
     memo = np.zeros((memo_starts[-1], 2), np.int64)
+    declined = np.zeros(len(steps), np.bool_)
     keys = np.empty(TILE_ROWS, np.int64)
+    narrow = np.empty(TILE_ROWS, np.int32)
     numbers = np.empty(TILE_ROWS, np.float64)
     is_id = np.empty(TILE_ROWS, np.bool_)
     records = np.empty(TILE_ROWS, np.int64)
@@ -161,18 +162,20 @@ def fill(
             else:
                 if count > len(keys):
                     keys = np.empty(2 * count, np.int64)
+                    narrow = np.empty(2 * count, np.int32)
                     is_id = np.empty(2 * count, np.bool_)
                 own_memo = memo[memo_starts[n] : memo_starts[n + 1]]
                 declined[n] = not (
                     _read_keys(values, step, start, count, spellings, own_memo, keys, is_id)
                     and _keys_to_rows(step, count, keys, is_id)
-                    and _write_lists(array, step, first, rows, keys, is_id, records, ends)
+                    and _write_lists(array, step, first, rows, keys, is_id, narrow, records, ends)
                 )
         for row in range(rows):  # close the gaps that missing ids have left
             target = data + offsets[first + row]
             if target != records[row]:
                 copy_bytes(target, records[row], ends[row] - records[row])
             offsets[first + row + 1] = offsets[first + row] + ends[row] - records[row]
+    return np.flatnonzero(declined)
 
 
 @compiled
@@ -329,13 +332,29 @@ def _keys_to_rows(step: Any, count: int, keys: np.ndarray, is_id: np.ndarray) ->
         for n in range(count):
             is_fine &= (np.uint64(keys[n]) < np.uint64(rows)) | (not is_id[n])
     elif step.role == Role.HASHED_IDS:
-        # A product takes the place of the division. Its quotient is at most one too low.
-        reciprocal = np.int64(np.uint64(2**64 - 1) // np.uint64(rows))
+        reciprocal = np.uint64(2**64 - 1) // np.uint64(rows)
         for n in range(count):
-            word = np.int64(np.uint64(mix(keys[n] + SIGNED_GOLDEN)) >> np.uint64(1))
-            remainder = word - high_product(word, reciprocal) * rows
-            keys[n] = remainder - rows * (remainder >= rows)
+            word = np.uint64(mix(keys[n] + SIGNED_GOLDEN)) >> np.uint64(1)
+            keys[n] = _remainder(word, np.uint64(rows), reciprocal)
     return is_fine
+
+
+@compiled
+def _remainder(word: Any, divisor: Any, reciprocal: Any) -> Any:
+    """Return word % divisor for a word of 63 bits, given (2^64 - 1) // divisor. All are uint64.
+
+    Vector instructions cannot divide integers, but can multiply their halves. The quotient that
+    this gives is at most 3 too low.
+    """
+    half = np.uint64(32)
+    low_bits = np.uint64(2**32 - 1)
+    quotient = (word >> half) * (reciprocal >> half)
+    quotient += ((word >> half) * (reciprocal & low_bits)) >> half
+    quotient += ((word & low_bits) * (reciprocal >> half)) >> half
+    rest = word - quotient * divisor
+    # A difference below zero wraps around, and so is never the lesser.
+    rest = min(rest, rest - divisor - divisor)
+    return min(rest, rest - divisor)
 
 
 @compiled
@@ -346,6 +365,7 @@ def _write_lists(
     rows: int,
     keys: np.ndarray,
     is_id: np.ndarray,
+    narrow: np.ndarray,
     records: np.ndarray,
     ends: np.ndarray,
 ) -> bool:
@@ -361,6 +381,14 @@ def _write_lists(
         return True
     validity = validity_of(array)
     base = _list_start(array, step, first)
+    count = _list_start(array, step, first + rows) - base
+    found = 0
+    for n in range(count):
+        found += is_id[n]
+    has_gaps = found < count
+    for n in range(count if size == 4 else 0):
+        narrow[n] = keys[n]
+    source = np.int64(narrow.ctypes.data if size == 4 else keys.ctypes.data)
     stop = 0
     for row in range(rows):
         start = stop
@@ -375,13 +403,17 @@ def _write_lists(
                 start -= 1
                 kept += is_id[start]
         end = ends[row]
-        for n in range(start, stop):
-            if is_id[n]:
-                if size == 4:
-                    store(end, np.int32(keys[n]))
-                else:
-                    store(end, keys[n])
-                end += size
+        if has_gaps:
+            for n in range(start, stop):
+                if is_id[n]:
+                    if size == 4:
+                        store(end, narrow[n])
+                    else:
+                        store(end, keys[n])
+                    end += size
+        else:
+            copy_bytes(end, source + size * start, size * (stop - start))
+            end += size * (stop - start)
         length = (end - ends[row]) >> (2 if size == 4 else 3)
         if length > step.most_ids:
             return False

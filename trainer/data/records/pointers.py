@@ -26,7 +26,7 @@ _INT32 = ir.IntType(32)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Make an entry point, which Python calls. It is compiled on first use, and then kept on disk.
+    """Make a function that may return arrays, and that Python may call. It is compiled only once.
 
     It may use only the constants of this folder and of the hash, as a change to others is missed.
     """

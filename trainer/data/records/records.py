@@ -29,12 +29,12 @@ class Records:
     @classmethod
     def _in(cls, data: pa.Buffer | np.ndarray, offsets: np.ndarray) -> Self:
         buffer = pa.py_buffer(data) if isinstance(data, np.ndarray) else data
-        return cls(np.column_stack([buffer.address + offsets[:-1], np.diff(offsets)]), (buffer,))
+        return cls(_spans(buffer.address, offsets), (buffer,))
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
         parts = list(parts)
-        spans = np.concatenate([np.empty((0, 2), np.int64), *(part.spans for part in parts)])
+        spans = np.concatenate([part.spans for part in parts] or [np.empty((0, 2), np.int64)])
         return cls(spans, tuple(buffer for part in parts for buffer in part.buffers))
 
     def __len__(self) -> int:
@@ -42,6 +42,9 @@ class Records:
 
     def __getitem__(self, rows: slice) -> Self:
         return type(self)(self.spans[rows], self.buffers)
+
+    def bytes(self) -> int:
+        return int(_total_bytes(np.ascontiguousarray(self.spans)))
 
     def take(self, indices: np.ndarray) -> Self:
         return type(self)(self.spans.take(indices, axis=0), self.buffers)
@@ -81,6 +84,21 @@ class RecordReader:
             self._rest = rest[count:]
             count -= len(taken[-1])
         return Records.joined(taken)
+
+
+# These two are compiled since numpy would take several calls, and give up the GIL in each.
+@kernel
+def _spans(address: int, offsets: np.ndarray) -> np.ndarray:
+    spans = np.empty((len(offsets) - 1, 2), np.int64)
+    for n in range(len(spans)):
+        spans[n, 0] = address + offsets[n]
+        spans[n, 1] = offsets[n + 1] - offsets[n]
+    return spans
+
+
+@kernel
+def _total_bytes(spans: np.ndarray) -> Any:
+    return spans[:, 1].sum()
 
 
 @kernel

@@ -1,7 +1,8 @@
 """The files of the cache: samples that are already encoded, and can be read from any row.
 
-A file is in Arrow's IPC format. Each of its record batches is one group of records, compressed with
-LZ4. Last comes an empty batch, whose metadata has the numbers of rows.
+A file is in Arrow's IPC format. Each of its record batches is one group: its records' offsets and
+then the records, compressed with LZ4. Last comes an empty batch, whose metadata has the numbers of
+rows.
 """
 
 import hashlib
@@ -24,12 +25,12 @@ from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.folder import Folder, failure
 from trainer.io.object_file import opened_for
 
-VERSION = 6  # part of every file's name: raise it whenever the encoding of samples changes
+VERSION = 7  # part of every file's name: raise it whenever the encoding of samples changes
 GROUP_BYTES = 2**22
 MAX_GROUP_ROWS = 2**15
 MEASURED_ROWS = 1024
 
-_GROUP = pa.schema([("offsets", pa.large_binary()), ("records", pa.large_binary())])
+_GROUP = pa.schema([("compressed", pa.uint8())])
 _CODEC = pa.Codec("lz4_raw")
 
 
@@ -76,14 +77,13 @@ class Converted(FileSlice):
     def _samples(
         self, group: pa.RecordBatch, metadata: pa.KeyValueMetadata, rows: slice, encoder: Encoder
     ) -> pa.RecordBatch:
-        blobs = [column[0].as_buffer() for column in group.columns]
-        count = int(metadata["rows"])
+        _, blob = group.column(0).buffers()
+        count, plain_bytes, checksum = map(int, metadata["group"].split())
         # Compiled code trusts the lengths in a record, so damage must not reach it.
-        if _checksum(count, blobs) != metadata["checksum"].decode():
+        if _checksum(blob, count, plain_bytes) != checksum:
             raise UserError(f"{self.path} is damaged. Remove it, and it will be made again.")
-        offsets = _CODEC.decompress(blobs[0], 8 * (count + 1))
-        data = _CODEC.decompress(blobs[1], int(np.frombuffer(offsets, np.int64)[-1]))
-        records = pa.Array.from_buffers(pa.large_binary(), count, [None, offsets, data])[rows]
+        plain = _CODEC.decompress(blob, plain_bytes)
+        records = pa.Array.from_buffers(pa.large_binary(), count, [None, plain, plain])[rows]
         if encoder.packs:
             return pa.record_batch([records], schema=encoder.schema)
         return self.encoder.unpack(records, encoder)
@@ -165,18 +165,14 @@ def _compressed(group: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch, 
     records = group.column(0)
     offsets = byte_offsets(records)
     _, _, data = records.buffers()
-    plain = pa.py_buffer(offsets - offsets[0]), data[offsets[0] : offsets[-1]]
-    blobs = list(map(_CODEC.compress, plain))
-    columns = [
-        pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(np.array([0, blob.size])), blob])
-        for kind, blob in zip(_GROUP.types, blobs, strict=True)
-    ]
-    metadata = {"rows": str(len(group)), "checksum": _checksum(len(group), blobs)}
-    return group, pa.record_batch(columns, schema=_GROUP), metadata
+    values = np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]]
+    plain = np.concatenate([(offsets - offsets[0] + offsets.nbytes).view(np.uint8), values])
+    blob = _CODEC.compress(plain)
+    stored = pa.Array.from_buffers(pa.uint8(), blob.size, [None, blob])
+    counts = len(group), len(plain)
+    metadata = {"group": " ".join(map(str, [*counts, _checksum(blob, *counts)]))}
+    return group, pa.record_batch([stored], schema=_GROUP), metadata
 
 
-def _checksum(rows: int, blobs: list[pa.Buffer]) -> str:
-    digest = xxhash.xxh3_64(seed=rows)
-    for blob in blobs:
-        digest.update(blob)
-    return digest.hexdigest()
+def _checksum(blob: pa.Buffer, rows: int, plain_bytes: int) -> int:
+    return xxhash.xxh3_64_intdigest(blob, seed=(rows << 40) + plain_bytes)

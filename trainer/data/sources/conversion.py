@@ -22,6 +22,9 @@ from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.folder import Folder
 
+# A cached block is read from its start, so its groups can be large, which makes them cheaper.
+BLOCK_GROUP_BYTES = 2**24
+
 
 def convert_all(
     files: Sequence[UserFile], encoder: Encoder, cache: str, run: Runner
@@ -95,4 +98,5 @@ class CachedBlock(FileSlice):
             yield from self.block.part(self.first, stop).pieces(encoder, threaded)
         else:
             samples = samples_of(self.block.pieces(encoder, threaded), threaded)
-            yield from (group.slice for group in written(folder, name, samples, threaded))
+            groups = written(folder, name, samples, threaded, BLOCK_GROUP_BYTES)
+            yield from (group.slice for group in groups)

@@ -27,8 +27,8 @@ from trainer.io.object_file import ObjectFile, opened_for
 from trainer.io.version import Version
 
 PIECE_ROWS = 8192
-LONG_PIECE_ROWS = 2**15
-PIECE_BYTES = 2**24
+LONG_PIECE_ROWS = 2**16
+PIECE_BYTES = 2**25
 DICTIONARY_BYTES = 2**18  # as stored
 MIN_BLOCK_ROWS = 2**15  # smaller row groups are read together
 REMEMBERED_FOOTERS = 32  # of files that are read a block at a time
@@ -130,7 +130,8 @@ class ParquetSource(FileSlice, UserFile):
                     first = max(self.first + rows.start, row)
                     last = min(self.first + rows.stop, row + len(piece))
                     if first < last:
-                        raw = piece.slice(first - row, last - first)
+                        is_whole = last - first == len(piece)  # slicing goes through every column
+                        raw = piece if is_whole else piece.slice(first - row, last - first)
                         yield partial(self.encode, raw, encoder, names, first)
                 row += len(piece)
                 if row >= stop:

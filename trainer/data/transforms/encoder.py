@@ -212,12 +212,12 @@ class Encoder:
         return pa.record_batch([records, *kept], schema=self.schema)
 
     def _packer(self, schema: pa.Schema, names: dict[str, str]) -> "Packer":
-        # Numba takes long to import, and the commands that only check files do without.
-        from trainer.data.records.packing import Packer, Source
-
         for known, known_names, packer in self._packers.copy():
             if known.equals(schema) and known_names == names:
                 return packer
+        # Numba takes long to import, and the commands that only check files do without.
+        from trainer.data.records.packing import Packer, Source
+
         features = {name: (feature, table) for name, feature, table in self.features}
         sources = []
         for column in self._columns[: len(self.layout.slots)]:

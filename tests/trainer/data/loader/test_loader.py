@@ -1,5 +1,6 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from unittest.mock import patch
 
@@ -228,4 +229,7 @@ def test_a_bad_value_is_raised_after_the_batches_of_earlier_windows(tmp_path):
 @pytest.mark.parametrize("workers", [1, 8, 512])
 def test_a_workers_memory_is_bounded_in_bytes_or_by_a_few_batches(record_bytes, workers):
     shape = WindowShape(8192 * workers, record_bytes, columns=300)
-    assert shape.memory(workers, is_remote=False, in_order=False) < 2.2e9 + 16 * 8192 * record_bytes
+    memory = partial(shape.memory, workers, is_remote=False, in_order=False)
+    batches = 8192 * record_bytes
+    assert memory(None) == memory(10**10) < 7e9 + 28 * batches
+    assert memory(100) < 1e6 + 80 * batches

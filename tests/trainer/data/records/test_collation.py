@@ -9,6 +9,8 @@ import torch
 
 from tests.support.samples import UNPOOLED, batch_of, click_config, clicks
 from trainer.data.records import pointers
+from trainer.data.records.collation import Collator
+from trainer.data.records.records import Records
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
 
@@ -57,6 +59,21 @@ def test_a_batch_comes_to_a_device_whole_and_in_one_buffer(encoder, device):
         assert tensor.data_ptr() % 16 == 0
         assert tensor.untyped_storage().data_ptr() == there.buffer.data_ptr()
     assert there.buffer.data_ptr() != batch.buffer.data_ptr()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_batches_that_are_collated_together_equal_those_collated_alone(encoder, device):
+    samples = encoded(encoder.packing(), clicks(200).to_batches()[0])
+    counts = [70, 0, 129, 1]
+    collator = Collator(encoder.layout, None, pinned=device == "cuda")
+    batches = collator(Records.of(samples["record"]), counts, 80)
+    for batch, count, stop in zip(batches, counts, np.cumsum(counts), strict=True):
+        alone = batch_of(encoder, samples[stop - count : stop], 80)
+        there = batch.copied_to(torch.device(device))
+        assert batch.buffer.is_pinned() == (device == "cuda")
+        assert len(batch.buffer) == len(alone.buffer)
+        for name in set(batch._fields) - {"buffer"}:
+            assert torch.equal(getattr(there, name).cpu(), getattr(alone, name)), name
 
 
 @pytest.mark.parametrize("center", [0, 1e-300, 1e-9, 0.41, 1, 1.7e9, 1e300, -3.5])

@@ -86,6 +86,12 @@ def test_ids_of_any_type_pack_as_they_are_converted(column, table, max_length, p
     assert_packs_alike(encoder, pa.record_batch({"x": column}))
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3, 7, 10**7, 2**31 - 1, 2**32, 2**32 + 1, 2**47 - 115])
+def test_the_compiled_hash_gives_the_same_rows_for_a_table_of_any_size(rows):
+    keys = np.random.default_rng(0).integers(-(2**63), 2**63, 20_000)
+    assert_packs_alike(encoder_of({"rows": rows}), pa.record_batch({"x": keys}))
+
+
 @pytest.mark.parametrize("text", TRICKY_TEXTS)
 def test_a_tricky_text_packs_as_it_is_converted(text):
     raw = pa.record_batch({"x": [text]})
