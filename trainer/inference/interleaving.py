@@ -8,18 +8,22 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import pyarrow as pa
 
 from trainer.data.loader.prefetch import FILES_AHEAD, cores, samples_of
-from trainer.data.loader.windows import STREAMS, WINDOW_BYTES
+from trainer.data.loader.windows import STREAMS
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 
 SCORE_BYTES = 32  # allowed for each row's scores
+# A file is read before its turn while it and those before it hold less than this in results. That
+# is room for `STREAMS` row groups of pyarrow's size.
+EARLY_BYTES = STREAMS * 2**20 * SCORE_BYTES
 
 
-@dataclass
+@dataclass(eq=False)
 class _File:
     """One of the files, from when it is opened until its results are out."""
 
@@ -62,8 +66,7 @@ class Interleaving:
                         self._unfinished.append(reading[-1])
                 first = reading[0]
                 first.early_bytes = 0
-                may_run_ahead = sum(file.early_bytes for file in self._unfinished) < WINDOW_BYTES
-                for file in reading if may_run_ahead else [first]:
+                for file in self._with_room(reading):
                     if file is first or not file.upcoming.exception():
                         yield from self._next_piece(file, pool)
                 reading = [file for file in reading if not file.is_read]
@@ -82,6 +85,16 @@ class Interleaving:
                 batch = batch[rows:]
             yield from self._due()
         yield from self._due()
+
+    def _with_room(self, reading: list[_File]) -> list[_File]:
+        """Return the open files that may be read on.
+
+        The earliest get the room. If all shared it, each would have most of its rows left when its
+        turn came, and those would be decoded by a single thread.
+        """
+        totals = accumulate(file.early_bytes for file in self._unfinished)
+        full = {file for file, n in zip(self._unfinished, totals, strict=True) if n >= EARLY_BYTES}
+        return [file for file in reading if file is reading[0] or file not in full]
 
     def _next_piece(self, file: _File, pool: ThreadPoolExecutor) -> Iterator[pa.RecordBatch]:
         samples = file.upcoming.result()

@@ -1,4 +1,5 @@
-from unittest.mock import patch
+from itertools import pairwise
+from unittest.mock import Mock, patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -53,17 +54,36 @@ def blocks_of(folder, values, starts):
 def test_results_come_out_in_the_files_order(tmp_path_factory, cuts, batch_size, budget):
     blocks = blocks_of(tmp_path_factory.mktemp("rows"), range(100), (0, *sorted(cuts)))
     files = Interleaving(blocks, NUMBERS)
-    with patch.object(interleaving, "WINDOW_BYTES", budget):
+    with patch.object(interleaving, "EARLY_BYTES", budget):
         results = files.in_order(rebatch(files.samples(), batch_size))
         assert [n for batch in results for n in batch["kept0"].to_pylist()] == list(range(100))
 
 
 @pytest.mark.parametrize(("budget", "early_rows"), [(1, 3), (2**20, 40)])
 def test_later_files_are_read_early_only_while_their_results_fit(tmp_path, budget, early_rows):
-    with patch.object(interleaving, "WINDOW_BYTES", budget):
+    with patch.object(interleaving, "EARLY_BYTES", budget):
         samples = Interleaving(blocks_of(tmp_path, range(100), (0, 60)), NUMBERS).samples()
         read = [n for piece in samples for n in piece["kept0"].to_pylist()]
     assert read.index(59) - 59 == early_rows
+
+
+@pytest.mark.parametrize(("kept_bytes", "at_least"), [(0, 16), (96, 7)])
+def test_row_groups_of_a_million_rows_are_decoded_side_by_side(kept_bytes, at_least):
+    def row_group(number):
+        kept = pa.repeat(pa.scalar(bytes(kept_bytes), pa.binary(kept_bytes)), 2**14)
+        piece = pa.record_batch({"record": pa.repeat(number, 2**14), "kept0": kept})
+        return Mock(pieces=lambda *_: [piece.slice] * 64)
+
+    def noted(piece):
+        numbers.append(piece["record"][0].as_py())
+        return piece
+
+    numbers = []
+    files = Interleaving([*map(row_group, range(16))], NUMBERS)
+    with patch.object(interleaving, "cores", lambda at_most: at_most):
+        assert sum(map(len, files.in_order(map(noted, files.samples())))) == 2**24
+    turns = 1 + sum(later <= earlier for earlier, later in pairwise(numbers))
+    assert len(numbers) / turns >= at_least
 
 
 def test_the_first_bad_row_is_named_though_a_later_one_is_met_first(tmp_path):
