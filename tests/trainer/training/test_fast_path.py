@@ -11,6 +11,7 @@ from tests.support.samples import (
     BRISK,
     PIPELINES,
     SEQUENCE,
+    SMOOTH,
     UNPOOLED,
     click_config,
     load_splits,
@@ -65,7 +66,9 @@ def test_the_replayed_graph_matches_the_plain_model_with_sequences(gpu_ranks, cl
 @pytest.mark.parametrize(("workers", "model"), list(zip(cycle([1, 2]), BUILT_IN)))
 def test_bf16_learns_what_fp32_does(gpu_ranks, clicks_file, workers, model):
     def metrics(**train):
-        changes = {"model": {"name": model}, "features": SEQUENCE if model != "dcn_v2" else {}}
+        # Behind a transformer, rounding flips enough ReLUs to move the AUC by up to 0.006.
+        section = {"name": model} | (SMOOTH if model == "transformer" else {})
+        changes = {"model": section, "features": SEQUENCE if model != "dcn_v2" else {}}
         config = click_config(clicks_file, tables=MIXED, train=train, **changes)
         return run(gpu_ranks, workers, config, 51, scored=True).valid.totals.metrics()
 
