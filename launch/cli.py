@@ -4,6 +4,7 @@ Each command imports what it needs only once its arguments are checked: torch an
 which neither `--help` nor a mistake in the config should wait for.
 """
 
+import os
 import sys
 from typing import Annotated, Any, Literal
 
@@ -26,6 +27,7 @@ from launch.flags import (
     read_options,
     split_commas,
 )
+from trainer.core.environment import ARROW, unless_set
 from trainer.core.errors import RunError, UserError
 from trainer.io.outage import warning_of_outages
 from trainer.io.run_files import REPORT
@@ -191,6 +193,7 @@ app.command()(scoring.export)
 
 def main() -> None:
     """Run the command. A `UserError` exits with 2 and a `RunError` with 1, with no traceback."""
+    os.environ.update(unless_set(ARROW))
     try:
         with warning_of_outages(lambda text: print(f"Warning: {text}", file=sys.stderr)):
             app(prog_name="shardline")

@@ -29,6 +29,7 @@ from actors.cluster.gpu_nodes import (
     request_placement_group,
 )
 from trainer.core import network
+from trainer.core.environment import ARROW, OPENMP, unless_set
 from trainer.core.errors import RunError, UserError
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.io.outage import trust_address
@@ -82,9 +83,7 @@ class Reservation:
 
 def actor_environment(bundle: Bundle) -> dict[str, str]:
     """Return what an actor's process must have in its environment before it imports torch."""
-    # Threads that spin while they wait can make a busy machine twenty times slower, and even a
-    # bounded spin nine times.
-    found = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY") or "PASSIVE"}
+    found = unless_set(ARROW | OPENMP)
     if bundle.visible:
         found |= KEEP_VISIBLE | {"CUDA_VISIBLE_DEVICES": ",".join(bundle.visible)}
     return found

@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from actors.cluster import autoscaler, connection, failures, placement
 from actors.cluster.connection import Embedded
 from actors.cluster.heartbeat import INTERVAL_SECONDS
+from trainer.core.environment import ARROW, unless_set
 from trainer.core.errors import UserError, WorkerLostError
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.loader.loaders import Loaders
@@ -102,7 +103,8 @@ class Readers:
         sharing = neighbours + Counter(nodes)
         self.actors = [
             kind.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),
+                runtime_env={"env_vars": unless_set(ARROW)},
             ).remote(splits, len(nodes), sharing[node], embedded)
             for node in nodes
         ]

@@ -75,9 +75,11 @@ def test_torch_and_arrow_get_an_actors_share_of_the_cores(monkeypatch):
 
 def test_an_actors_threads_spin_only_if_the_user_says_so(monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    assert actor_environment(Bundle(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "PASSIVE"}
+    monkeypatch.delenv("MIMALLOC_PURGE_DELAY", raising=False)
+    arrow = {"MIMALLOC_PURGE_DELAY": "10000"}
+    assert actor_environment(Bundle(0, 0, "a", 1)) == arrow | {"OMP_WAIT_POLICY": "PASSIVE"}
     monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
-    assert actor_environment(Bundle(0, 0, "a", 1)) == {"OMP_WAIT_POLICY": "ACTIVE"}
+    assert actor_environment(Bundle(0, 0, "a", 1)) == arrow | {"OMP_WAIT_POLICY": "ACTIVE"}
 
 
 @pytest.mark.parametrize(
