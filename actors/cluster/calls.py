@@ -81,8 +81,8 @@ class Calls:
         self._pending |= ranks
         results: dict[Any, Any] = {}
         while waiting := [call for call in ranks if call not in results]:
-            call = self.next_ready(waiting, on_poll)
-            results[call] = self.get(call, ranks[call])
+            for call in self.ready(waiting, on_poll):
+                results[call] = self.get(call, ranks[call])
         return [results[call] for call in ranks]
 
     def in_background(self, method: str, then: OnResults) -> None:
@@ -107,12 +107,12 @@ class Calls:
         while len(self._background) > leave:
             self._poll([])
 
-    def next_ready(self, calls: list[Any], on_poll: Callable[[], None] | None = None) -> Any:
-        """Wait until one of the calls has a result, or a stream an item, and return that call."""
+    def ready(self, calls: list[Any], on_poll: Callable[[], None] | None = None) -> list[Any]:
+        """Wait until some of the calls have a result, or streams an item, and return those."""
         while not (ready := self._poll(calls)):
             if on_poll:
                 on_poll()
-        return ready[0]
+        return ready
 
     def get(self, call: Any, rank: int) -> Any:
         """Return the result of a call that is ready."""
@@ -167,7 +167,8 @@ class Calls:
             self._heartbeat.idle_seconds = 0
         elif self._heartbeat.idle_seconds > self._config.timeout_seconds:
             raise self._undelivered(watched[0])
-        return [call for call in ready if call in calls]
+        # A wait takes time for each of its calls, so one more collects all that are ready.
+        return ray.wait(calls, num_returns=len(calls), timeout=0)[0] if ready and calls else []
 
     def _advance_background(self) -> list[Any]:
         """Complete the oldest background call if all actors are done, or return what it awaits."""

@@ -7,7 +7,9 @@ A failure that a restart may cure (a killed process, a lost peer, a faulty GPU) 
 import re
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from typing import Any
 
+import ray
 import torch
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
@@ -59,6 +61,18 @@ def is_explained(error: RayError) -> bool:
     if isinstance(cause, WorkerLostError):
         return False
     return isinstance(cause, UserError | RunError | CorruptCheckpointError)
+
+
+def result_from_peer(call: Any, lost: str) -> Any:
+    """Wait in one actor for a call to another. `lost` is the message if that one has gone."""
+    try:
+        return ray.get(call)
+    except RayTaskError as error:
+        if is_explained(error):
+            raise error.cause from None
+        raise
+    except RayError:
+        raise WorkerLostError(lost) from None
 
 
 def classify_exception(role: str, rank: int, error: RayTaskError) -> Failure:

@@ -150,7 +150,7 @@ class ScorerGroup:
             assignment = assignments[0]
             assert assignment.rank is not None
             try:
-                ready = self._calls.next_ready([assignment.stream])
+                (ready,) = self._calls.ready([assignment.stream])
                 result = self._calls.next_item(ready, assignment.rank)
             except WorkerLostError as lost:
                 self._recover(lost, assignments)

@@ -14,14 +14,14 @@ from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors.cluster import autoscaler, connection, failures, placement
 from actors.cluster.connection import Embedded
 from actors.cluster.heartbeat import INTERVAL_SECONDS
 from trainer.core.environment import ARROW, unless_set
-from trainer.core.errors import UserError, WorkerLostError
+from trainer.core.errors import UserError
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.loader.loaders import Loaders
 from trainer.data.loader.sampler import Part
@@ -35,14 +35,8 @@ THREADS = {"control": 1, "data": MAX_FETCHES}
 
 def fetch_from(actor: Any, who: str, *arguments: Any) -> Records:
     """Call `part` on a worker or a reader, which messages call `who`."""
-    try:
-        records = ray.get(actor.part.remote(*arguments))
-    except RayTaskError as error:
-        if failures.is_explained(error):
-            raise error.cause from None
-        raise
-    except RayError:
-        raise WorkerLostError(f"{who} was lost as it read data for others.") from None
+    lost = f"{who} was lost as it read data for others."
+    records = failures.result_from_peer(actor.part.remote(*arguments), lost)
     return Records.of(records.copied())  # the object store may be too small to hold whole windows
 
 

@@ -3,12 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import ray
 
 from actors.cluster.actor import Actor
 from actors.cluster.connection import Embedded
+from actors.cluster.failures import result_from_peer
 from actors.cluster.placement import Bundle, set_up_process
 from actors.cluster.process_group import Member, Rendezvous
 from actors.train.readers import fetch_from
@@ -32,14 +34,16 @@ from trainer.io.outage import Outage
 from trainer.io.run_files import probe_name
 from trainer.monitoring.divergence import StepLosses
 from trainer.monitoring.meter import Report
+from trainer.monitoring.report_tree import Parents, ReportTree
 from trainer.planner.topology import this_machine
 from trainer.runtime.memory_stats import keep_freed_memory
 from trainer.training.stop_barrier import StopBarrier
 from trainer.training.trainer import Trainer
 
 # Concurrency groups, beside the main thread that trains. `control` answers at any time, `writing`
-# waits for snapshots to be written, and `data` decodes samples for other workers.
-THREADS = {"control": 1, "writing": 1, "data": MAX_FETCHES}
+# waits for snapshots to be written, `data` decodes samples for other workers, and `reports` takes
+# in theirs.
+THREADS = {"control": 1, "writing": 1, "data": MAX_FETCHES, "reports": 1}
 SHARING_SECONDS = 5  # a network file system may show a new file late
 
 
@@ -107,6 +111,19 @@ class Worker(Actor):
         """Decode a part of one of this worker's streams, for another worker."""
         return self._loaders.part(split, part, first_window)
 
+    def join_report_tree(self, workers: list[Any], parents: Parents) -> None:
+        rank = self._bundle.rank
+
+        def send(parent: int, report: Report) -> None:
+            call = workers[parent].receive_report.remote(rank, report)
+            result_from_peer(call, f"Worker {parent} was lost as it added up reports.")
+
+        self._tree = ReportTree(rank, parents, send)
+
+    @ray.method(concurrency_group="reports")
+    def receive_report(self, child: int, report: Report) -> None:
+        self._tree.receive(child, report)
+
     def open_rendezvous(self) -> Rendezvous:
         return self._member.open_rendezvous()
 
@@ -125,10 +142,13 @@ class Worker(Actor):
         return self._trainer.dense.warning
 
     def train(self, until: int, call_id: int) -> Iterator[Report]:
-        yield from self._trainer.train(until, self._barrier(call_id))
+        yield from self._trainer.train(until, self._barrier(call_id), self._tree)
 
-    def evaluate(self, split: str, call_id: int) -> Report:
-        return self._trainer.evaluate(split, self._barrier(call_id))
+    def evaluate(self, split: str, call_id: int) -> Report | None:
+        """Return the sum of this worker's branch if it is a root of the tree, and else None."""
+        own = Future[Report]()
+        own.set_result(self._trainer.evaluate(split, self._barrier(call_id)))
+        return self._tree.add(own).result()
 
     def rescore(self, call_id: int) -> StepLosses:
         return self._trainer.rescore(self._barrier(call_id))

@@ -27,6 +27,7 @@ from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
 from trainer.monitoring.divergence import StepLosses
 from trainer.monitoring.meter import Report
+from trainer.monitoring.report_tree import parents_of
 
 Stop = Callable[[], bool]  # polled during a call; returns True to end it early
 
@@ -66,6 +67,7 @@ class Workers:
         self._calls = Calls(config, actors, nodes)
         self._readers: Readers | None = None
         self._call_ids = count()
+        self._parents = parents_of(self._size)
 
     def describe(self, storage_dir: str) -> list[Machine]:
         return self._calls.each("describe", storage_dir)
@@ -103,6 +105,7 @@ class Workers:
 
     def build(self, config: Config, plan: Plan, start: RestorePoint | None) -> str | None:
         """Form the process group and build each trainer. Return a warning, if any has one."""
+        self._calls.each("join_report_tree", ray.put(self._actors), self._parents)
         rendezvous = None
         if self._size > 1:
             (rendezvous,) = self._calls.gather({self._calls.call(0, "open_rendezvous"): 0})
@@ -116,24 +119,25 @@ class Workers:
         """
         call_id, check_stop = self._stoppable_call(stop)
         streams = self._calls.send("train", until, call_id)
-        arrived: list[deque[Report]] = [deque() for _ in range(self._size)]
+        roots = (rank for rank, parent in enumerate(self._parents) if parent is None)
+        arrived = {rank: deque[Report]() for rank in roots}
         while streams:
             check_stop()
-            stream = self._calls.next_ready(list(streams), check_stop)
-            rank = streams[stream]
-            report = self._calls.next_item(stream, rank)
-            if report is None:
-                del streams[stream]
-                continue
-            arrived[rank].append(report)
-            if all(arrived):
-                yield reduce(operator.add, [reports.popleft() for reports in arrived])
+            for stream in self._calls.ready(list(streams), check_stop):
+                rank = streams[stream]
+                report = self._calls.next_item(stream, rank)
+                if report is None:
+                    del streams[stream]
+                    continue
+                arrived[rank].append(report)
+                if all(arrived.values()):
+                    yield reduce(operator.add, [queue.popleft() for queue in arrived.values()])
 
     def evaluate(self, split: str, stop: Stop) -> Report | None:
         """Evaluate a split. Return the summed report, or None if `stop` has cut it short."""
         call_id, check_stop = self._stoppable_call(stop)
         reports = self._calls.gather(self._calls.send("evaluate", split, call_id), check_stop)
-        return None if stop() else reduce(operator.add, reports)
+        return None if stop() else reduce(operator.add, filter(None, reports))
 
     def rescore(self) -> StepLosses:
         """Return how the model now scores the batches that it has last trained on."""

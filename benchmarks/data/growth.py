@@ -21,8 +21,7 @@ from benchmarks.harness.command import SHARDLINE
 from benchmarks.harness.report import Row, print_figures, print_table
 from launch.config.loader import load_config
 from trainer.data.synthetic import generate
-from trainer.tasks.grouped_auc import gauc
-from trainer.tasks.task import Scored, joined
+from trainer.tasks.grouped_auc import GaucState
 
 POLL_SECONDS = 0.5
 TRAIN_SETTINGS = (
@@ -116,10 +115,9 @@ def _gauc_peak(rows: int) -> int:
     """Return the most bytes that GAUC holds, for one label and groups of about ten rows."""
     random = np.random.default_rng(0)
     tracemalloc.start()
-    logits = random.random((rows, 1), np.float32)
-    labels = random.random((rows, 1)) < 0.5
-    parts = [Scored(logits, labels, None, random.integers(rows // 10, size=rows))]
-    gauc(joined(parts), 0)
+    logits = random.random(rows, np.float32)
+    labels = random.random(rows) < 0.5
+    GaucState.of(logits, labels, None, random.integers(rows // 10, size=rows)).metrics()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak

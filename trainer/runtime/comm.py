@@ -4,16 +4,20 @@ A run restarts after losing a worker, but not after an error that would only rec
 raise the same types for both, so their messages have to decide.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from trainer.core.errors import WorkerLostError
+
+TRADED_BYTES = 2**24  # that a worker sends, or receives, in one all-to-all of `trade`
 
 _LOST_PEER = re.compile(
     # Gloo. A check that fails begins with "[enforce fail at", and so does not match.
@@ -64,6 +68,31 @@ class Communicator:
         with detecting_lost_peers():
             dist.all_to_all_single(received, sent, receive, send, self.group)
         return received.to(values.dtype)
+
+    def trade(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Send worker w the next `counts[w]` rows of an array on the host. Return those that come.
+
+        They come by rank, and then in their order. The host waits for them, and they pass through
+        the device a bounded number of bytes at a time.
+        """
+        row_bytes = rows.itemsize * math.prod(rows.shape[1:])
+        outgoing = np.split(rows.ravel().view(np.uint8), row_bytes * np.cumsum(counts)[:-1])
+        # Each worker learns what it will get, and the most that any two exchange.
+        told = torch.tensor([[len(x), row_bytes * counts.max()] for x in outgoing])
+        pairs = [2] * self.size
+        heard = self.all_to_all(told.ravel().to(self.device), pairs, pairs).cpu().numpy()
+        received = np.empty(heard[::2].sum(), np.uint8)
+        incoming = np.split(received, np.cumsum(heard[::2])[:-1])
+        step = max(TRADED_BYTES // self.size, 1)
+        for start in range(0, heard[1::2].max(), step):
+            sources = [x[start : start + step] for x in outgoing]
+            targets = [x[start : start + step] for x in incoming]
+            sizes = [*map(len, targets)]
+            sent = torch.from_numpy(np.concatenate(sources)).to(self.device)
+            came = self.all_to_all(sent, [*map(len, sources)], sizes).cpu()
+            for target, part in zip(targets, came.split(sizes), strict=True):
+                target[:] = part.numpy()
+        return received.view(rows.dtype).reshape(-1, *rows.shape[1:])
 
     def all_reduce(self, values: Tensor) -> None:
         """Sum over the workers, in place."""

@@ -6,7 +6,7 @@ ways in which a file may write such a label.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import pyarrow as pa
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.runtime.comm import Communicator
 from trainer.tasks.grouped_auc import GaucState
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, AucState
 from trainer.tasks.task import SCORE_COLUMN, Scored
@@ -112,6 +113,9 @@ class BinaryMetricState:
             loss=self.loss + other.loss,
             predicted=self.predicted + other.predicted,
         )
+
+    def settled(self, comm: Communicator) -> "BinaryMetricState":
+        return replace(self, gauc=self.gauc.settled(comm))
 
     def metrics(self) -> dict[str, float | None]:
         negatives, positives = self.auc.class_weights()

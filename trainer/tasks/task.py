@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from trainer.runtime.comm import Communicator
+
 SCORE_COLUMN = "score"  # every task's predictions have it, for the first label
 
 
@@ -44,6 +46,9 @@ class MetricState(Protocol):
         """The sum of the samples' losses, each times its weight."""
 
     def __add__(self, other: Self) -> Self: ...
+
+    def settled(self, comm: Communicator) -> Self:
+        """Return a state of bounded size, to be added to the other workers'. All must call it."""
 
     def metrics(self) -> dict[str, float | None]:
         """Return each metric by its name, with None for one that these samples leave undefined."""

@@ -7,6 +7,7 @@ order, since most of them issue collectives.
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -28,6 +29,7 @@ from trainer.embeddings.sharding.collection import ShardedEmbeddings
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.monitoring.divergence import StepLosses, batches_to_rescore
 from trainer.monitoring.meter import Meter, Report
+from trainer.monitoring.report_tree import ReportTree
 from trainer.pipeline.clock import Moment, seconds_between
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import Lane, make_lane
@@ -101,15 +103,23 @@ class Trainer:
         self._warm_up = self._executor(warm_up, batches, training=True)
         self._training = self._executor(self._schedule, batches, training=True)
 
-    def train(self, until: int, barrier: StopBarrier | None = None) -> Iterator[Report]:
+    def train(
+        self, until: int, barrier: StopBarrier | None = None, tree: ReportTree | None = None
+    ) -> Iterator[Report]:
         """Train up to the global step `until`, or until the barrier stops the run.
 
         Yield a report every `train.log_every_steps`, and one for any steps left at the end. By
-        then the pipeline has drained, so that an evaluation or a snapshot may follow.
+        then the pipeline has drained, so that an evaluation or a snapshot may follow. In a `tree`,
+        only a root yields reports, which are the sums of its branch.
         """
         meter = self._meter(training=True)
         reported = self.step
-        reports: deque[Future[Report]] = deque()
+        reports: deque[Future[Report] | Future[Report | None]] = deque()
+
+        def start_report() -> None:
+            own = self._report(meter)
+            reports.append(tree.add(own) if tree else own)
+
         for batch, logits, *tier_statistics in self._steps(until, barrier or StopBarrier()):
             self.step += 1
             meter.add(self.step, batch, logits)
@@ -117,19 +127,22 @@ class Trainer:
             if tier_statistics:
                 meter.tiers.update(self._traffic(*tier_statistics))
             if self.step % self._config.train.log_every_steps == 0:
-                reports.append(self._report(meter))
+                start_report()
                 reported = self.step
             while reports and reports[0].done():
-                yield reports.popleft().result()
+                if report := reports.popleft().result():
+                    yield report
         if reported < self.step:
-            reports.append(self._report(meter))
-        yield from (report.result() for report in reports)
+            start_report()
+        yield from (total for pending in reports if (total := pending.result()))
 
     def evaluate(self, split: str, barrier: StopBarrier | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
         loader = self._loaders.loader(split, self._comm)
         meter = self._meter(training=False)
-        return self._score(loader.epoch(0), loader.epoch_steps, meter, barrier or StopBarrier())
+        report = self._score(loader.epoch(0), loader.epoch_steps, meter, barrier or StopBarrier())
+        states = [state.settled(self._comm) for state in report.metric_states]
+        return replace(report, metric_states=states)
 
     def rescore(self, barrier: StopBarrier | None = None) -> StepLosses:
         """Score the latest training batches again. Nothing about the training changes.

@@ -100,8 +100,8 @@ def test_program_error_is_the_root_cause_of_a_peers_earlier_broken_collective(in
         with joined_workers() as make_calls:
             calls = make_calls()
             first, _ = calls.send("stream", second_raises)
-            calls.next_item(calls.next_ready([first]), 0)
-            return failure_of(calls, lambda: calls.next_item(calls.next_ready([first]), 0))
+            calls.next_item(*calls.ready([first]), 0)
+            return failure_of(calls, lambda: calls.next_item(*calls.ready([first]), 0))
 
     failure = in_driver(story)
     assert not failure.is_lost

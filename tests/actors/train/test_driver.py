@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import struct
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -234,3 +235,24 @@ def test_a_users_mistake_gives_exit_code_2(tmp_path, config, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     failed = train(tmp_path, config, "cluster.device=cuda", "cluster.workers=2")
     assert "no room for 2 workers of 1 CPU and 1 GPU" in failed.refusal()
+
+
+@pytest.mark.slow
+def test_workers_that_add_up_each_others_reports_give_a_lone_workers_metrics(tmp_path):
+    """With two branches to a level, worker 0 adds up 1's reports, and the driver 0's and 2's."""
+    code = (
+        "from trainer.monitoring import report_tree; report_tree.FAN_IN = 2; import launch.__main__"
+    )
+    path = write_clicks(tmp_path / "clicks.parquet", 1001)
+    tree = click_tree(path, data={"group": "user"}, train={"epochs": 2, "log_every_steps": 5})
+    config = write_config(tmp_path, tree | {"wandb": {"mode": "disabled"}})
+    lines = []
+    for workers in (1, 3):
+        (folder := tmp_path / str(workers)).mkdir()
+        cluster = f"cluster={{workers: {workers}, device: cpu}}"
+        finished = train(folder, tmp_path / config, cluster, program=(sys.executable, "-c", code))
+        assert finished.summary()["steps"] == 34
+        keys = ("step", "samples", "loss", "train/auc", "valid/auc", "valid/gauc", "valid/rows")
+        scored = (line for line in finished.metrics() if "loss" in line or "valid/auc" in line)
+        lines.append([line[key] for line in scored for key in keys if key in line])
+    assert lines[1] == pytest.approx(lines[0], abs=1e-3)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from trainer.core.hashing import NO_GROUP
 from trainer.tasks.binary import BinaryTask
-from trainer.tasks.grouped_auc import gauc
+from trainer.tasks.grouped_auc import GaucState
 from trainer.tasks.task import Scored
 
 TASK = BinaryTask(("click", "like"), (1.0, 0.5))
@@ -33,7 +34,9 @@ def test_each_label_has_its_own_gauc_over_all_batches_and_none_without_groups(sc
     halves = (Scored._make(x[at] for x in scored) for at in (slice(70), slice(70, None)))
     first, second = (TASK.metric_states(half, training=False) for half in halves)
     for label in range(2):
-        assert (first[label] + second[label]).metrics()["gauc"] == gauc(scored, label)
+        columns = scored.logits[:, label], scored.labels[:, label]
+        whole = GaucState.of(*columns, scored.weights, scored.groups)
+        assert (first[label] + second[label]).metrics()["gauc"] == whole.metrics()["gauc"]
     ungrouped, _ = TASK.metric_states(scored._replace(groups=None), training=False)
     assert "gauc" not in ungrouped.metrics()
 
@@ -45,3 +48,20 @@ def test_score_is_the_first_labels_probability_and_several_labels_get_a_column_e
     assert scores == {"score": 0.5, "score_click": 0.5, "score_like": pytest.approx(1)}
     assert scores["score_like"] < 1
     assert [field.name for field in BinaryTask(("click",), (1.0,)).score_fields] == ["score"]
+
+
+@pytest.mark.parametrize("groups", [0, 1, 9])
+def test_workers_settle_gauc_among_themselves_and_keep_no_sample(ranks, scored, groups):
+    scored = scored._replace(groups=np.where(scored.groups < groups, scored.groups, NO_GROUP))
+
+    def settled(comm):
+        own = (slice(70), slice(0), slice(70, None))[comm.rank]
+        state, _ = TASK.metric_states(Scored._make(x[own] for x in scored), training=False)
+        return state.settled(comm)
+
+    first, second, third = ranks.run(3, settled)
+    total = first + second + third
+    whole, _ = TASK.metric_states(scored, training=False)
+    assert not total.gauc.parts
+    assert total.metrics()["gauc"] == pytest.approx(whole.metrics()["gauc"], abs=1e-12)
+    assert (total.metrics()["gauc"] is None) == (groups == 0)

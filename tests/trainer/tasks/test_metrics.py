@@ -12,9 +12,8 @@ from trainer.core.hashing import NO_GROUP
 from trainer.data.batch import Batch
 from trainer.monitoring.meter import Meter
 from trainer.tasks.binary import BinaryMetricState, BinaryTask
-from trainer.tasks.grouped_auc import gauc
+from trainer.tasks.grouped_auc import GaucState
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES
-from trainer.tasks.task import Scored
 
 
 def scored(rows, centre=-1.0, spread=1.0):
@@ -117,5 +116,5 @@ def test_gauc_is_the_weighted_mean_of_scikit_learns_auc_in_each_group(seed, coun
         if len(set(labels[at := (groups == group) & (weights > 0)])) == 2:
             aucs.append(roc_auc_score(labels[at], logits[at], sample_weight=weights[at]))
             sizes.append(weights[at].sum())
-    found = gauc(Scored(logits[:, None], labels[:, None], weights if weighted else None, groups), 0)
+    found = GaucState.of(logits, labels, weights if weighted else None, groups).metrics()["gauc"]
     assert found == (pytest.approx(np.average(aucs, weights=sizes)) if aucs else None)
