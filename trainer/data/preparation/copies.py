@@ -1,9 +1,12 @@
 """Copies a data set into the cache: to shuffle it, or to part held-out rows from the others.
 
 The loader mixes only the few blocks that its streams are in, which is not enough for ordered data.
-A shuffled copy is made in one pass and in bounded memory. Chunks of the data are shuffled each by
-itself, and stored in small blocks. A block is then a random sample of its chunk, and the sampler
-fills every window with blocks from all over the copy.
+A shuffled copy is made in bounded memory. Chunks of the data are shuffled each by itself, and
+stored in small blocks. A block is then a random sample of its chunk, and the sampler fills every
+window with blocks from all over the copy.
+
+With many chunks, a window has too few blocks to take its share of each. A second pass then makes
+new chunks of blocks from all over the first copy, so that a window draws on thousands of places.
 """
 
 from collections import deque
@@ -17,6 +20,7 @@ import pyarrow as pa
 from trainer.data.dataset import Dataset
 from trainer.data.jobs import Runner
 from trainer.data.loader.prefetch import prefetch_chain, samples_of
+from trainer.data.loader.sampler import spread_permutation
 from trainer.data.preparation.held_out import HeldOut
 from trainer.data.records.records import RecordReader
 from trainer.data.sources.arrow_cache import GROUP_BYTES, Converted, name_for, written
@@ -26,7 +30,8 @@ from trainer.io.folder import Folder
 
 CHUNK_BYTES = 2**26
 CHUNK_ROWS = 2**20
-BLOCKS_IN_CHUNK = 64  # so a window has at least twice as many
+BLOCKS_IN_CHUNK = 64  # so a window has at least as many
+ONE_PASS_CHUNKS = 4  # the most; a window then has 16 blocks of each
 
 
 @dataclass(frozen=True)
@@ -48,18 +53,32 @@ def copied(
 ) -> Dataset:
     """Return the copy, making whatever of it the cache lacks."""
     chunk_rows = max(min(int(CHUNK_BYTES / record_bytes), CHUNK_ROWS), BLOCKS_IN_CHUNK)
-    # A job is some whole blocks, with about a chunk's rows unless one block has more.
-    blocks = dataset.blocks()
-    cuts = blocks[np.searchsorted(blocks, np.arange(0, dataset.rows, chunk_rows))]
     group_bytes = GROUP_BYTES
     if selection.shuffles:
         group_bytes = int(chunk_rows * record_bytes / BLOCKS_IN_CHUNK)
-    options = selection, chunk_rows, group_bytes, encoder.packing(), cache
-    jobs = [
-        _Copy(tuple(dataset.between(start, stop)), start, *options)
-        for start, stop in pairwise(np.union1d(cuts, [dataset.rows]).tolist())
-    ]
-    return Dataset(file for file in run(jobs) if file.rows)
+
+    def one_pass(source: Dataset, selection: Selection) -> Dataset:
+        # A job is some whole blocks, with about a chunk's rows unless one block has more.
+        blocks = source.blocks()
+        cuts = blocks[np.searchsorted(blocks, np.arange(0, source.rows, chunk_rows))]
+        options = selection, chunk_rows, group_bytes, encoder.packing(), cache
+        jobs = [
+            _Copy(tuple(source.between(start, stop)), start, *options)
+            for start, stop in pairwise(np.union1d(cuts, [source.rows]).tolist())
+        ]
+        return Dataset(file for file in run(jobs) if file.rows)
+
+    copy = one_pass(dataset, selection)
+    if selection.shuffles and copy.rows > ONE_PASS_CHUNKS * chunk_rows:
+        return one_pass(_with_blocks_spread(copy), Selection(shuffles=True))
+    return copy
+
+
+def _with_blocks_spread(dataset: Dataset) -> Dataset:
+    """Reorder the blocks, so that any stretch of them comes evenly from the whole data set."""
+    blocks = dataset.blocks().tolist()
+    order = spread_permutation(len(blocks) - 1).tolist()
+    return Dataset(part for n in order for part in dataset.between(blocks[n], blocks[n + 1]))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ BATCH = 2000
 
 @pytest.fixture(autouse=True)
 def small_windows():
-    with patch.object(windows, "WINDOW_ROWS", 20_000), patch.object(copies, "CHUNK_ROWS", 10_000):
+    chunks = patch.multiple(copies, CHUNK_ROWS=10_000, ONE_PASS_CHUNKS=40)
+    with patch.object(windows, "WINDOW_ROWS", 20_000), chunks:
         yield
 
 
@@ -112,6 +113,20 @@ def test_ordered_data_is_shuffled_into_batches_like_random_ones(tmp_path, order)
     # Neighbours in the files are as far apart as any two rows, which is a third of the epoch.
     step = np.argsort(first.ravel()) // BATCH
     assert np.abs(np.diff(step)).mean() > 0.3 * len(first)
+
+
+def test_data_of_more_chunks_than_a_window_has_blocks_is_mixed_as_well(tmp_path):
+    rows = log().sort_by("user")
+    config = config_of(tmp_path, rows, cache_dir=str(tmp_path / "cache"))
+    with patch.object(windows, "WINDOW_ROWS", BATCH), patch.object(copies, "CHUNK_ROWS", 2048):
+        batches = list(load_splits(config).loader("train", ALONE).epoch(0))
+        with patch.object(copies, "written", pytest.fail):
+            load_splits(config)
+    position = np.argsort(rows["row"].to_numpy())
+    epoch = np.stack([position[batch.dense[:, 1].long()] for batch in batches])
+    assert np.array_equal(np.sort(epoch.ravel()), np.arange(ROWS))
+    # One pass would give a batch rows from a third of the 196 chunks.
+    assert np.mean([len(np.unique(batch // 2048)) for batch in epoch]) > 190
 
 
 @pytest.mark.parametrize(
