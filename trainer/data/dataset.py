@@ -2,15 +2,19 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 
+from trainer.data.loader.prefetch import prefetch
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
+
+PROBE_THREADS = 8  # they mostly wait, if the data is in an object store
 
 
 class Dataset:
@@ -36,6 +40,14 @@ class Dataset:
         """Yield samples [start, stop)."""
         for source in self.between(start, stop):
             yield from source.read(encoder, threaded)
+
+    def read_short(self, encoder: Encoder, ranges: Iterable[range]) -> list[pa.RecordBatch]:
+        """Return the samples of each of some short ranges, which are read side by side."""
+
+        def read(rows: range) -> pa.RecordBatch:
+            return pa.concat_batches(list(self.read(encoder, rows.start, rows.stop)))
+
+        return list(prefetch((partial(read, rows) for rows in ranges), "probe", PROBE_THREADS))
 
     def between(self, start: int, stop: int) -> Iterator[FileSlice]:
         """Yield the slices of files that make up samples [start, stop)."""

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 from weakref import WeakSet
 
@@ -25,7 +26,9 @@ from trainer.io.version import Version, changed
 TAIL_BYTES = 2**16  # where a footer is looked for
 MIN_AHEAD_BYTES = 2**16
 MAX_AHEAD_BYTES = 2**23
-CONNECTIONS = 8  # for one object
+MIN_WINDOW_BYTES = 2**18  # of a range that is held in part
+PLENTY_BYTES = 2**21  # a column's dictionary and a page, which are read in one go
+CONNECTIONS = 16  # for one object
 
 # A reader's access pattern:
 #   forwards: read ahead, and drop the bytes that the reader has passed;
@@ -43,6 +46,22 @@ class _Block(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + len(self.data)
+
+
+@dataclass
+class _Window:
+    """The bytes that are held of a range, just ahead of where it is being read."""
+
+    span: range
+    size: int
+    read_to: int
+    held_to: int
+
+    def refill(self, least: int) -> range:
+        """Return the next bytes to download, at least so many, unless plenty are still unread."""
+        if self.held_to - self.read_to >= max(self.size, PLENTY_BYTES):
+            return range(0)
+        return range(self.held_to, min(self.held_to + max(self.size, least), self.span.stop))
 
 
 class ObjectFile:
@@ -67,6 +86,7 @@ class ObjectFile:
         self._furthest_read = 0  # the end of the furthest read since `release`
         self._read_ahead = 0 if access == "exact" else MIN_AHEAD_BYTES
         self._blocks: list[_Block] = []  # in the order of their offsets
+        self._windows: list[_Window] = []  # likewise
         self._tail_start = max(self._version.bytes - TAIL_BYTES, 0)
         self._tail: pa.Buffer | None = None
         self.failure: Exception | None = None  # of a read, which pyarrow may report as another
@@ -78,14 +98,22 @@ class ObjectFile:
             raise changed(self._path)
         self._checks_version = bool(version)
 
-    def hold(self, ranges: Iterable[range]) -> None:
-        """Download these byte ranges in parallel, in place of all blocks that were held before."""
+    def hold(self, ranges: Iterable[range], share: float = 1) -> None:
+        """Download these byte ranges in parallel, in place of all blocks that were held before.
+
+        With a `share` below 1, each is to be read from its start, and only so much of it is held.
+        When one runs out, all are refilled at once: a reader of many columns waits for the store
+        once, and not once for each.
+        """
         self._blocks = []
         tail_start = self._version.bytes if self._tail is None else self._tail_start
         wanted = [span for span in ranges if span.start < tail_start]
         wanted.sort(key=lambda span: span.start)
-        downloads = zip(wanted, self._download(wanted), strict=True)
-        self._blocks = [_Block(span.start, data) for span, data in downloads]
+        self._windows = [
+            _Window(span, max(round(share * len(span)), MIN_WINDOW_BYTES), span.start, span.start)
+            for span in wanted
+        ]
+        self._refill()
 
     def release(self) -> None:
         """Drop the blocks that the reads since the last call have passed, and keep those ahead."""
@@ -132,6 +160,26 @@ class ObjectFile:
                 raise changed(self._path)  # it has become shorter
             yield part
             start += len(part)
+        if window := self._window_at(stop - 1):
+            window.read_to = max(window.read_to, stop)
+
+    def _window_at(self, offset: int) -> _Window | None:
+        index = bisect_right(self._windows, offset, key=lambda window: window.span.start)
+        window = self._windows[index - 1] if index else None
+        return window if window and offset in window.span else None
+
+    def _refill(self, least: int = 0) -> None:
+        """Drop the windows' blocks that have been read, and top up those that run low."""
+        self._blocks = [
+            block
+            for block in self._blocks
+            if (window := self._window_at(block.offset)) and block.end > window.read_to
+        ]
+        due = [(window, span) for window in self._windows if (span := window.refill(least))]
+        downloads = self._download([span for _, span in due])
+        for (window, span), data in zip(due, downloads, strict=True):
+            window.held_to = span.stop
+            insort(self._blocks, _Block(span.start, data), key=lambda block: block.offset)
 
     def _block_at(self, start: int, stop: int) -> _Block:
         """Return a block that holds the byte `start`, downloading it if there is none."""
@@ -142,6 +190,10 @@ class ObjectFile:
             if self._tail is None:
                 (self._tail,) = self._download([range(self._tail_start, self._version.bytes)])
             return _Block(self._tail_start, self._tail)
+        if (window := self._window_at(start)) and start >= window.held_to:
+            window.read_to = start
+            self._refill(stop - window.held_to)  # the others are likely to need as much next
+            return self._block_at(start, stop)
         # The download stops where bytes that are already here begin.
         limit = self._version.bytes if self._tail is None else self._tail_start
         if index < len(self._blocks):

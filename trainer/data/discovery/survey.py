@@ -47,7 +47,8 @@ def heads(files: Sequence[UserFile], names: Iterable[str]) -> list[Head]:
     names = list(dict.fromkeys(names))
     count = min(len(files), HEAD_FILES)
     chosen = (files[n * (len(files) - 1) // max(count - 1, 1)] for n in range(count))
-    return [head for file in chosen if (head := _head(file, names))]
+    with storage_threads(HEAD_FILES, "survey") as pool:
+        return list(filter(None, pool.map(lambda file: _head(file, names), chosen)))
 
 
 def check_each(

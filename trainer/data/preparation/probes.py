@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import PROBE_THREADS, Dataset
 from trainer.data.loader.prefetch import prefetch
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.transforms.encoder import Encoder
@@ -26,7 +26,6 @@ SKIPPED_VALUES = 2**26
 SHORT_BAG = 2  # longer bags are left out, as they take most of the decoding
 LENGTH_PROBES = 8
 LENGTH_ROWS = 1024
-THREADS = 8
 
 
 class Probes(NamedTuple):
@@ -52,7 +51,8 @@ def read_probes(dataset: Dataset, encoder: Encoder, bag_lengths: dict[str, float
     size = min(PROBE_ROWS, dataset.rows)
     by_block = _starts_by_block(dataset, size, SKIPPED_VALUES // len(encoder.names))
     calls = (partial(_read_block, dataset, encoder, starts, size) for starts in by_block)
-    samples = pa.concat_batches(list(chain.from_iterable(prefetch(calls, "probe", THREADS))))
+    blocks = prefetch(calls, "probe", PROBE_THREADS)
+    samples = pa.concat_batches(list(chain.from_iterable(blocks)))
 
     def by_name(kind: str, names: list[str]) -> dict[str, np.ndarray]:
         columns = (samples[f"{kind}{n}"] for n in range(len(names)))
@@ -70,12 +70,8 @@ def longest_bags(dataset: Dataset, encoder: Encoder) -> dict[str, float]:
     """Return each feature's mean number of ids, at the start of the block where that is highest."""
     blocks = dataset.blocks()[:-1]
     starts = np.unique(blocks[np.linspace(0, len(blocks) - 1, LENGTH_PROBES).astype(int)])
-
-    def at(start: int) -> dict[str, float]:
-        stop = min(start + LENGTH_ROWS, dataset.rows)
-        return mean_lengths(encoder, pa.concat_batches(list(dataset.read(encoder, start, stop))))
-
-    found = list(prefetch((partial(at, start) for start in starts.tolist()), "probe", THREADS))
+    ranges = (range(x, min(x + LENGTH_ROWS, dataset.rows)) for x in starts.tolist())
+    found = [mean_lengths(encoder, samples) for samples in dataset.read_short(encoder, ranges)]
     return {name: max(lengths[name] for lengths in found) for name, *_ in encoder.features}
 
 

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from trainer.io.object_file import ObjectFile
 
 REQUEST_BYTES = 2**25  # small row groups are fetched together, in requests of up to this size
-HELD_BYTES = 2**27  # a larger row group is not held whole, but streamed through column buffers
+HELD_BYTES = 2**27  # a larger row group is not held whole, but streamed
 HOLE_BYTES = 2**18  # downloading a gap of up to this size costs less than another request
-BUFFER_BYTES = 2**18  # the least buffer for each streamed column
+BUFFER_BYTES = 2**16  # without a buffer, pyarrow would ask for each column whole
 # A row group of more than PEEK_BYTES is streamed too, if at most this share of its rows is wanted.
 PEEK_SHARE = 1 / 8
 PEEK_BYTES = 2**23
@@ -49,8 +49,9 @@ def fetched_batches(
         share = min(rows / max(stored_rows, 1), 1)
         is_peek = len(fetch.groups) == 1 and share <= PEEK_SHARE and size > PEEK_BYTES
         if size > HELD_BYTES or is_peek:
-            buffer = max(int(min(share * size, HELD_BYTES)) // len(fetch.chunks), BUFFER_BYTES)
-            file.hold([])
+            buffer = BUFFER_BYTES
+            # A block is held until all of it has been read, so a window may take twice its size.
+            file.hold(fetch.chunks, min(share, HELD_BYTES / 2 / size))
         else:
             buffer = 0  # unbuffered reads are views of the bytes that are held
             file.hold(_coalesced(fetch.chunks))

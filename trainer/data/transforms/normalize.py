@@ -42,11 +42,8 @@ class Scaling:
             return None
         encoder = encoder.without_features()
         rows = min(SAMPLE_ROWS, SAMPLE_VALUES // max(data.vector_widths.values(), default=1))
-        pieces: list[pa.RecordBatch] = []
-        for index in range(SAMPLE_RANGES):
-            sampled = cut(dataset.rows, SAMPLE_RANGES, index)[:rows]
-            pieces += dataset.read(encoder, sampled.start, sampled.stop)
-        samples = pa.concat_batches(pieces)
+        ranges = (cut(dataset.rows, SAMPLE_RANGES, n)[:rows] for n in range(SAMPLE_RANGES))
+        samples = pa.concat_batches(dataset.read_short(encoder, filter(None, ranges)))
         mean = []
         std = []
         vectors = {data.dense.index(name): width for name, width in data.vector_widths.items()}

@@ -61,6 +61,11 @@ def downloads(proxy):
     return [request.response_bytes for request in proxy.requests if request.method == "GET"]
 
 
+def waits(proxy):
+    """Each round of downloads ends with a check of the version. One more request opens the file."""
+    return sum(request.method == "HEAD" for request in proxy.requests) - 1
+
+
 def test_a_parquet_file_on_s3_gives_the_same_samples_as_on_disk(remote, clicks_file):
     remote.write("clicks.parquet", Path(clicks_file).read_bytes())
     samples = read_all(click_config(remote.path("clicks.parquet"), data={"valid": []}))
@@ -107,7 +112,22 @@ def test_a_large_file_or_row_group_is_never_held_whole(remote, proxy, group_rows
         first = next(batches)
         assert sum(downloads(proxy)) <= 2**21 + 2**17
         np.testing.assert_equal(values([first, *batches]), np.stack(table.columns))
-    assert len(downloads(proxy)) <= 17
+    assert waits(proxy) <= 10
+    assert sum(downloads(proxy)) <= len(sink.getvalue()) + 2**17
+
+
+@pytest.mark.parametrize("rows", [1000, 2**18])
+def test_a_streamed_row_group_waits_for_all_of_its_columns_at_once(remote, proxy, rows):
+    rng = np.random.default_rng(0)
+    table = pa.table({name: rng.integers(2**17, size=2**18) for name in "abcdefghijkl"})
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    file, encoder = uploaded(remote, "a.parquet", sink.getvalue(), table.column_names)
+    proxy.reset()
+    with patch.object(parquet_ranges, "HELD_BYTES", 2**23):
+        found = values(file.part(0, rows).read(encoder))
+    np.testing.assert_equal(found, np.stack(table[:rows].columns))
+    assert waits(proxy) <= 5
 
 
 def test_the_first_rows_of_a_large_row_group_cost_only_its_first_pages(remote, proxy):
