@@ -16,7 +16,7 @@ from trainer.data.loader.prefetch import samples_of
 from trainer.data.sources.parquet import PIECE_ROWS
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.data.transforms.labels import signed_labels
-from trainer.data.transforms.values import plain
+from trainer.data.transforms.values import fold, plain
 
 
 def is_pandas(data: Any) -> bool:
@@ -35,8 +35,11 @@ class Frame:
     path = "The data"  # in messages
 
     @classmethod
-    def of(cls, data: Any, encoder: Encoder) -> Self:
-        """Convert the encoder's columns of `data`. A single value is repeated for every row."""
+    def of(cls, data: Any, encoder: Encoder, optional: Iterable[str]) -> Self:
+        """Convert the encoder's columns of `data`. A single value is repeated for every row.
+
+        The `optional` columns that it lacks are null.
+        """
         try:
             data = data if is_pandas(data) or isinstance(data, dict) else pa.table(data)
         except (TypeError, ValueError):
@@ -47,6 +50,8 @@ class Frame:
             named = list(zip(data.column_names, data.columns, strict=True))
         else:
             named = [(str(name), column) for name, column in data.items()]
+        given = {fold(name) for name, _ in named}
+        named += [(name, None) for name in optional if fold(name) not in given]
         header = [name for name, _ in named]
         indices = map(header.index, encoder.locate(header, cls.path).values())
         columns = dict(named[index] for index in indices)

@@ -120,7 +120,7 @@ class Model:
         `group` and `sample_weight` name columns. None is the run's column, and "" is no column.
         """
         config, encoder = for_evaluation(self._scorer.saved, group, sample_weight)
-        frame = Frame.of(data, encoder)
+        frame = Frame.of(data, encoder, config.optional)
         samples = frame.samples(self._with_separators(encoder, frame, separator))
         with self._lock, _no_inference_mode():
             report = feed.evaluate(self._scorer, config, encoder, samples)
@@ -129,7 +129,8 @@ class Model:
     def _predict(
         self, data: Any, encoder: Encoder, keep: list[str], separator: str | None
     ) -> pa.Table:
-        frame = Frame.of(data, encoder.keeping(dict.fromkeys(keep, pa.null())))
+        optional = self._scorer.saved.config.data.optional
+        frame = Frame.of(data, encoder.keeping(dict.fromkeys(keep, pa.null())), optional)
         encoder = keeping(self._with_separators(encoder, frame, separator), keep, [frame])
         with self._lock, _no_inference_mode():
             scores = list(feed.predict(self._scorer, encoder, frame.samples(encoder)))

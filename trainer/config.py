@@ -122,8 +122,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_features(self) -> Self:
-        weights = [feature.weights for feature in self.features.values() if feature.weights]
-        inputs = {name.casefold() for name in (*self.data.dense, *self.features, *weights)}
+        inputs = {name.casefold() for name in self._input_columns}
         for label in self.data.label:
             if label.casefold() in inputs:
                 raise ValueError(
@@ -140,6 +139,22 @@ class Config(Section):
             table_of = {column: feature.table for column, feature in self.features.items()}
             self.model.pairs(table_of, self.input_schema.sequences)  # called only for its checks
         return self
+
+    @model_validator(mode="after")
+    def _check_optional(self) -> Self:
+        inputs = self._input_columns
+        for name in self.data.optional:
+            if name not in inputs:
+                raise ValueError(
+                    f"data.optional: {name!r} is not among the model's inputs, and only they may "
+                    f"be empty. {suggest(name, inputs)}"
+                )
+        return self
+
+    @property
+    def _input_columns(self) -> list[str]:
+        weights = (feature.weights for feature in self.features.values() if feature.weights)
+        return [*self.data.dense, *self.features, *weights]
 
     @model_validator(mode="after")
     def _check_precision(self) -> Self:

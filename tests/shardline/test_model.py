@@ -9,11 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import shardline
-from tests.support.scoring import as_tensor, assert_scores
+from tests.support.scoring import Trained, as_tensor, assert_scores, rich_config
+from trainer.data.discovery.opening import checked_files
+from trainer.data.sources.options import ReadOptions
+from trainer.inference.reading import for_prediction, read_options
 
 TARGETS = ["label", "liked", "importance"]
 
@@ -47,6 +51,23 @@ def test_predict_takes_chunked_tables_streams_dicts_and_no_rows(model, trained):
         assert_scores(as_tensor(model.predict(data)), trained.expected[3:])
     assert model.predict(trained.rows.slice(0, 0)).shape == (0, 3)
     assert model.predict(trained.rows.to_pandas()[:0], keep="user").shape == (0, 4)
+
+
+def test_a_table_or_a_file_may_lack_the_runs_optional_columns(tmp_path):
+    optional = ["price", "recent", "recency"]
+    trained = Trained.alone(rich_config(tmp_path, data={"optional": optional}), steps=1)
+    model = shardline.load(trained.checkpoint.parent, device="cpu")
+    lacking = empty = trained.rows.drop_columns(optional)
+    for name in optional:
+        empty = empty.append_column(name, pa.nulls(len(empty), trained.rows[name].type))
+    assert model.predict(lacking) == model.predict(empty) != model.predict(trained.rows)
+    assert model.evaluate(lacking) == model.evaluate(empty)
+
+    pq.write_table(lacking, path := tmp_path / "old.parquet")
+    options = read_options(trained.saved, ReadOptions())
+    encoder = for_prediction(trained.saved)
+    (file,) = checked_files([str(path)], options, encoder, "data", print)
+    assert not next(file.read(encoder))["dense0"].is_nan().false_count
 
 
 def test_threads_get_their_own_scores(model, trained):

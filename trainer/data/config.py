@@ -76,6 +76,9 @@ class DataConfig(Section):
     """The [decimal sign](data.md#text) of text whose fields are not separated by commas."""
     bad_rows: Literal["refuse", "skip"] = "refuse"
     """For rows of text with the wrong number of fields. Skipped ones are counted."""
+    optional: Texts = []
+    """Inputs that [some files lack](data.md#columns-that-older-files-lack), and that count as empty
+    there."""
     label: Labels
     """The column of [labels](data.md#labels), or
     [several](../guides/training.md#several-labels)."""
@@ -166,6 +169,7 @@ class DataConfig(Section):
             quoting=self.quoting,
             decimal=self.decimal,
             skips_bad_rows=self.bad_rows == "skip",
+            optional=tuple(self.optional),
         )
 
 

@@ -24,6 +24,7 @@ def read_options(saved: CheckpointReader, given: ReadOptions) -> ReadOptions:
         quoting=given.quoting or run.quoting,
         decimal=given.decimal or run.decimal,
         skips_bad_rows=given.skips_bad_rows or run.skips_bad_rows,
+        optional=run.optional,
     )
 
 

@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from trainer.core.errors import UserError, suggest
 from trainer.data.config import SPLITS, DataSpec
 from trainer.data.discovery import survey
-from trainer.data.discovery.listing import Lister, Note
+from trainer.data.discovery.listing import Lister, Note, some_of
 from trainer.data.discovery.opening import THREADS, check_rows, open_files
 from trainer.data.discovery.overlap import kept_apart
 from trainer.data.discovery.side_files import without_copies
@@ -53,6 +54,8 @@ def find_data(
     }
 
     first_rows = survey.heads(files["train"], [*data.dense, *spec.features])
+    for name in data.optional:
+        first_rows += _head_with(name, files["train"], spec, note)
     unknown = [name for name in data.dense if name not in data.vectors]
     widths = data.vector_widths | survey.vector_widths(first_rows, unknown)
     spec = replace(spec, data=data.model_copy(update={"vectors": widths}))
@@ -76,6 +79,21 @@ def find_data(
             held_out += files[split]
     _check_targets(held_out, encoder)
     return DiscoveredData(spec, files, lister.versions, signs)
+
+
+def _head_with(name: str, files: list[UserFile], spec: DataSpec, note: Note) -> list[survey.Head]:
+    """Say which files lack an optional column, and return the head of the last that has it."""
+    lacking = [file.path for file in files if file.lacks(name)]
+    if not lacking:
+        return []
+    if len(lacking) == len(files):
+        stored = [x for x in files[-1].stored_schema().names if x != name]
+        raise UserError(
+            f"data.optional: no training file has a column {name!r}. {suggest(name, stored)}"
+        )
+    note(f"{name!r} counts as empty in {some_of(lacking)}.")
+    having = [file for file in files if not file.lacks(name)]
+    return survey.heads(having[-1:], [*spec.data.dense, *spec.features])
 
 
 def _check_targets(held_out: list[UserFile], encoder: Encoder) -> None:

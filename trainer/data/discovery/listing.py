@@ -45,6 +45,7 @@ class Listed:
     outright: bool  # it was named itself, not through a folder or a glob
     # The Delta Lake table whose folder it is in.
     table: delta.DeltaTable | None = field(default=None, repr=False, compare=False)
+    optional: tuple[str, ...] = field(default=(), repr=False, compare=False)  # it may lack them
 
     def identity(self) -> object:
         """Return a key that is equal for all links to a file, and all spellings of its path."""
@@ -57,13 +58,16 @@ class Listed:
     def constants(self, stored: Iterable[str]) -> Constants:
         """Return the columns from partition folders such as day=3/, and from a table's log.
 
-        A column that is `stored` in the file itself is left out.
+        A column that is `stored` in the file itself is left out. An optional one that is nowhere
+        to be found is null.
         """
         folders = (part for part in self.path.split("/")[:-1] if "=" in part[1:])
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
         values = {name: None if value == _HIVE_NULL else value for name, value in pairs}
         if self.table:
             values = dict.fromkeys(self.table.columns) | values | self.table.files[self.path]
+        given = set(map(fold, values))
+        values |= {name: None for name in self.optional if fold(name) not in given}
         taken = set(map(fold, stored))
         return tuple((name, value) for name, value in values.items() if fold(name) not in taken)
 

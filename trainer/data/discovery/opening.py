@@ -23,7 +23,6 @@ from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import ArrowFile, OrcFile, StreamedFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.labels import signed_labels
-from trainer.data.transforms.values import fold
 from trainer.io.outage import storage_threads
 from trainer.io.version import Version
 
@@ -145,21 +144,23 @@ def inspect(
 def _inspect_as(
     kind: Format, listed: Listed, options: ReadOptions, encoder: Encoder, may_omit: bool
 ) -> UserFile | None:
+    if kind != "jsonl":  # in which a column may begin on any line, and so is never a constant
+        listed = replace(listed, optional=options.optional)
     if kind == "parquet":
         return parquet.inspect(listed, encoder)
     if kind in ("csv", "criteo"):
         return csv.inspect(listed, options, encoder)
     file: StreamedFile
     if kind == "jsonl":
-        constant = {fold(name) for name, _ in listed.constants(())}
-        expected = tuple(name for name in encoder.names if may_omit and fold(name) not in constant)
-        file = JsonLinesFile(listed.path, encoding_of(listed.path, options.encoding), expected)
+        file = JsonLinesFile(listed.path, encoding_of(listed.path, options.encoding))
     else:
         file = OrcFile(listed.path) if kind == "orc" else ArrowFile(listed.path)
     stored = file.read_schema()
     if not stored.names:
         return None
     file = replace(file, stored=stored, constants=listed.constants(stored.names))
+    if isinstance(file, JsonLinesFile):
+        file = file.expecting(encoder.names if may_omit else options.optional)
     encoder.locate(file.schema().names, listed.path)
     return file
 

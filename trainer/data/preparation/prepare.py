@@ -66,9 +66,10 @@ def prepare(
         count = held_out_count(whole.rows, data.valid_share)
         way = valid_from or data.valid_from
         if way == "auto":
-            (key,) = run(
-                [partial(grouped_by, whole, count, found.files["train"], encoder, probes())]
-            )
+            # A column that only the newer files have sets their rows apart, but by time.
+            ids = {name: x for name, x in probes().ids.items() if name not in data.optional}
+            always = probes()._replace(ids=ids)
+            (key,) = run([partial(grouped_by, whole, count, found.files["train"], encoder, always)])
             way = "random" if key else "end"
             if key:
                 note(

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +23,8 @@ from trainer.data.sources.decoding import (
 from trainer.data.sources.streamed import StreamedFile
 from trainer.data.transforms.values import fold
 
+MAX_ROW_BYTES = 10**6  # pyarrow's parser takes no longer
+_TOO_LONG = "over 1 MB, the limit in JSON Lines"
 _TEXT_OR_NAN = re.compile(rb"""("(?:[^"\\]++|\\.)*+")|NaN""")
 
 
@@ -33,16 +36,23 @@ class JsonLinesFile(StreamedFile):
     """
 
     encoding: str
-    expected: tuple[str, ...] = ()  # columns that it has, though its first chunk may omit them
+    omitted: tuple[str, ...] = ()  # columns that its first chunk lacks, and later lines may have
 
     def read_schema(self) -> pa.Schema:
         """Return the columns of the first chunk, in which one that is all null counts as text."""
         self._check_first_line()
         first = next(self._tables(), pa.table({}))
-        found = [(field.name, _as_text(field.type, pa.types.is_null)) for field in first.schema]
-        taken = set(map(fold, first.column_names))
-        omitted = [(name, pa.string()) for name in self.expected if fold(name) not in taken]
-        return pa.schema(found + omitted)
+        return pa.schema((x.name, _as_text(x.type, pa.types.is_null)) for x in first.schema)
+
+    def expecting(self, names: Iterable[str]) -> Self:
+        """Return the file with these columns too, which are null on the lines that omit them."""
+        taken = set(map(fold, self.schema().names))
+        omitted = tuple(name for name in names if fold(name) not in taken)
+        stored = pa.schema([*self.stored, *(pa.field(name, pa.string()) for name in omitted)])
+        return replace(self, stored=stored, omitted=omitted)
+
+    def lacks(self, name: str) -> bool:
+        return name in self.omitted or super().lacks(name)
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         for table in self._tables():
@@ -53,7 +63,7 @@ class JsonLinesFile(StreamedFile):
     def _check_first_line(self) -> None:
         number, line = next(numbered_lines(self.path, self.encoding), (0, "{}"))
         if len(line) >= MAX_LINE_BYTES and line.startswith("{"):
-            raise NotDataError(f"{self.path}, line {number}: it is over 4 MiB, the limit.")
+            raise NotDataError(f"{self.path}, line {number}: it is {_TOO_LONG}.")
         if not _is_object(line):
             raise NotDataError(
                 f"{self.path} is not JSON Lines, as line {number} is no whole object. Save one "
@@ -65,9 +75,7 @@ class JsonLinesFile(StreamedFile):
         with text_stream(self.path, self.encoding, self.version) as stream:
             for chunk in whole_lines(stream, MAX_LINE_BYTES):
                 if chunk.size == MAX_LINE_BYTES and chunk[-1] not in b"\r\n":
-                    raise UserError(
-                        f"{self.path}, after row {rows}: a row is over 4 MiB, the limit."
-                    )
+                    raise UserError(f"{self.path}, after row {rows}: a row is {_TOO_LONG}.")
                 try:
                     table = _parsed(chunk)
                     table.validate(full=True)
@@ -82,6 +90,8 @@ class JsonLinesFile(StreamedFile):
             return wrong_encoding(self.path, self.encoding)
         lines = filter(bytes.strip, chunk.to_pybytes().splitlines())
         for row, line in enumerate(lines, rows + 1):
+            if len(line) >= MAX_ROW_BYTES:
+                return UserError(f"{self.path}, row {row}: it is {_TOO_LONG}.")
             if not _is_object(line, on_constant=_only_nan):
                 shown = line.decode(errors="replace")
                 return UserError(f"{self.path}, row {row}: {shown!r:.80} is not a JSON object.")

@@ -26,7 +26,7 @@ _ENDINGS: dict[Format, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The keys of `data` that `init`, `predict` and `evaluate` also take as flags."""
+    """The keys of `data` that say how to read a file. Most are flags of other commands too."""
 
     format: Format | None = None  # of every file, whatever its name
     default_format: Format | None = None  # of the files whose names do not tell
@@ -35,6 +35,7 @@ class ReadOptions:
     quoting: Quoting | None = None
     decimal: DecimalSign | None = None
     skips_bad_rows: bool = False
+    optional: tuple[str, ...] = ()  # columns that a file may lack
 
 
 def checked_encoding(name: str) -> str:

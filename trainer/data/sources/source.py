@@ -48,6 +48,10 @@ class UserFile(ABC):
         added = [(name, _scalar(value).type) for name, value in self.constants]
         return pa.schema([*self.stored_schema(), *added])
 
+    def lacks(self, name: str) -> bool:
+        """Return whether an optional column is not in the file."""
+        return (name, None) in self.constants
+
     def beginning(self, rows: int) -> Self:
         """Return this file for a reader that stops after `rows`, so that no more is downloaded."""
         return self

@@ -1,6 +1,7 @@
 """Normalises dense features. It is fitted here once, and `records/dense.py` applies it."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -44,11 +45,18 @@ class Scaling:
         rows = min(SAMPLE_ROWS, SAMPLE_VALUES // max(data.vector_widths.values(), default=1))
         ranges = (cut(dataset.rows, SAMPLE_RANGES, n)[:rows] for n in range(SAMPLE_RANGES))
         samples = pa.concat_batches(dataset.read_short(encoder, filter(None, ranges)))
+
+        @cache
+        def last_rows() -> pa.RecordBatch:
+            return dataset.read_short(encoder, [range(dataset.rows)[-rows:]])[0]
+
         mean = []
         std = []
         vectors = {data.dense.index(name): width for name, width in data.vector_widths.items()}
         for n in range(len(data.dense)):
             column = samples[f"dense{n}"]
+            if np.isnan(column.flatten() if n in vectors else column).all():  # it may be a new one
+                column = last_rows()[f"dense{n}"]
             if n in vectors:
                 values = column.flatten().to_numpy()
                 squares = np.square(values[np.isfinite(values)], dtype=np.float64)
