@@ -27,6 +27,7 @@ from trainer.models.dlrm import Dlrm
 from trainer.models.interface import Inputs, Shapes, as_inputs
 from trainer.models.mmoe import Mmoe
 from trainer.models.transformer import Transformer
+from trainer.models.wiring import Span, WeightLayout, Wiring
 
 BUILT_IN: dict[str, Callable[[Shapes, Any], nn.Module]] = {
     "dlrm": Dlrm,
@@ -60,6 +61,16 @@ def build_model(spec: ModelSpec) -> nn.Module:
             ):
                 try_out(model.eval(), spec, blank_batch(shapes_of(spec), 2))
         return model.train()
+
+
+def weight_layouts(spec: ModelSpec, dense: list[Span]) -> dict[str, WeightLayout]:
+    """Return what each weight of a built-in model is for, given the spans of its dense input."""
+    shapes = shapes_of(spec)
+    with torch.device("meta"):  # the weights' values are not needed
+        model: Any = BUILT_IN[spec.model.name](shapes, spec.model)
+    wiring = Wiring(shapes, dense)
+    model.wire(wiring)
+    return wiring.layouts(model)
 
 
 @contextmanager

@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from trainer.models.config import DcnV2Config
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, concat_features, dims
+from trainer.models.layers import Top, bottom_mlp, concat_features, dims, wire_bottom
+from trainer.models.wiring import Wiring
 from trainer.ops.cross import can_fuse, cross
 
 
@@ -31,6 +32,14 @@ class DcnV2(nn.Module):
         for layer in self.cross:
             crossed = first * layer(crossed) + crossed
         return self.top(crossed)
+
+    def wire(self, wiring: Wiring) -> None:
+        x = wire_bottom(wiring, self.bottom) + wiring.features()
+        for layer in self.cross:
+            down, up = layer.children()
+            wiring.reads(down, x)
+            wiring.writes(up, x)
+        self.top.wire(wiring, x)
 
     def _fused(self, first: Tensor) -> Tensor:
         """All cross layers by the fused kernels: x[0] -> the last x, both [batch, width]."""

@@ -5,7 +5,17 @@ from torch import Tensor, nn
 
 from trainer.models.config import DeepFmConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, concat_features, dims, projection, vectors
+from trainer.models.layers import (
+    Top,
+    bottom_mlp,
+    concat_features,
+    dims,
+    projection,
+    vectors,
+    wire_bottom,
+    wire_projections,
+)
+from trainer.models.wiring import Wiring
 
 
 class DeepFm(nn.Module):
@@ -35,3 +45,11 @@ class DeepFm(nn.Module):
         # Over all pairs, the sum of dot products is ((sum of x)^2 - sum of x^2) / 2: [batch, 1].
         pairs = (stack.sum(dim=1).square() - stack.square().sum(dim=1)).sum(dim=1, keepdim=True) / 2
         return self.top(x) + self.linear(x) + self.pair_weights * pairs
+
+    def wire(self, wiring: Wiring) -> None:
+        x = wire_bottom(wiring, self.bottom) + wiring.features()
+        wire_projections(wiring, self.projections)
+        wiring.reads(self.linear, x)
+        wiring.writes(self.linear, wiring.labels())
+        wiring.writes(self.pair_weights, wiring.labels())
+        self.top.wire(wiring, x)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from trainer.models.config import DinConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, dims, mlp, projection
+from trainer.models.layers import Top, bottom_mlp, dims, mlp, projection, wire_bottom
+from trainer.models.wiring import Span, Wiring, feature_key
 from trainer.ops.gather import length_mask
 
 
@@ -45,6 +46,12 @@ class Interest(nn.Module):
         # Padding is zeros, so it adds nothing to the sum.
         return (scores.to(history.dtype) * history).sum(dim=1)
 
+    def wire(self, wiring: Wiring, sequence: str, candidate: str) -> Span:
+        """Declare whose history it attends over, and return the span of its output."""
+        wiring.serves(self, feature_key(sequence))
+        wiring.serves(self.project, feature_key(candidate))
+        return Span((feature_key(sequence), "interest"), wiring.shapes.features[sequence][-1])
+
 
 class Din(nn.Module):
     """An MLP over bottom(dense), the pooled features, and each sequence's interest."""
@@ -68,3 +75,10 @@ class Din(nn.Module):
             for attend, (sequence, candidate) in zip(self.interests, self.pairs, strict=True)
         ]
         return self.top(torch.cat([self.bottom(inputs.dense), inputs.pooled, *interests], dim=1))
+
+    def wire(self, wiring: Wiring) -> None:
+        x = wire_bottom(wiring, self.bottom) + wiring.features(pooled_only=True)
+        for attend, pair in zip(self.interests, self.pairs, strict=True):
+            assert isinstance(attend, Interest)
+            x.append(attend.wire(wiring, *pair))
+        self.top.wire(wiring, x)

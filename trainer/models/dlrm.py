@@ -1,11 +1,22 @@
 """DLRM (Naumov et al., 2019)."""
 
+from itertools import combinations
+
 import torch
 from torch import Tensor, nn
 
 from trainer.models.config import DlrmConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, dims, projection, vectors
+from trainer.models.layers import (
+    Top,
+    bottom_mlp,
+    dims,
+    projection,
+    vectors,
+    wire_bottom,
+    wire_projections,
+)
+from trainer.models.wiring import ALL_DENSE, Span, Wiring, feature_key
 
 
 class Dlrm(nn.Module):
@@ -39,3 +50,16 @@ class Dlrm(nn.Module):
         stack = torch.cat([summary[:, None], stack], dim=1)  # [batch, vectors, width]
         products = (stack @ stack.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         return self.top(torch.cat([summary, products], dim=1))
+
+    def wire(self, wiring: Wiring) -> None:
+        wire_projections(wiring, self.projections)
+        if self.bottom is None:
+            summary_key = "sum of the features"
+            summary = [Span((summary_key,), max(dims(wiring.shapes)))]
+        else:
+            summary_key = ALL_DENSE
+            summary = wire_bottom(wiring, self.bottom)
+        keys = [summary_key, *map(feature_key, wiring.shapes.features)]
+        # Sorted, as a dot product is the same whichever of the two comes first.
+        products = [Span(tuple(sorted(pair)), 1) for pair in combinations(keys, 2)]
+        self.top.wire(wiring, summary + products)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainer.models.config import BuiltInConfig
 from trainer.models.interface import Inputs, Shapes
+from trainer.models.wiring import ALL_DENSE, Span, Wiring, feature_key
 
 
 def mlp(widths: Sequence[int], dropout: float = 0) -> nn.Sequential:
@@ -24,9 +25,26 @@ def bottom_mlp(config: BuiltInConfig, shapes: Shapes) -> tuple[nn.Sequential, in
     return mlp(widths), widths[-1]
 
 
+def wire_bottom(wiring: Wiring, bottom: nn.Module) -> list[Span]:
+    """Declare the layers over the dense columns, if there are any. Return their output's spans."""
+    widths = [layer.out_features for layer in bottom.modules() if isinstance(layer, nn.Linear)]
+    if not widths:
+        return list(wiring.dense)
+    wiring.serves(bottom, ALL_DENSE)
+    wiring.reads(bottom, wiring.dense)
+    # With other layers, even an output of the same width means something else.
+    return [Span((ALL_DENSE, f"through {widths}"), widths[-1])]
+
+
 def projection(width: int, target: int) -> nn.Module:
     """A linear map from `width` to `target`, or the identity if they are equal."""
     return nn.Identity() if width == target else nn.Linear(width, target, bias=False)
+
+
+def wire_projections(wiring: Wiring, projections: nn.ModuleList) -> None:
+    """Declare a list that has a projection for each feature."""
+    for name, project in zip(wiring.shapes.features, projections, strict=True):
+        wiring.serves(project, feature_key(name))
 
 
 def dims(shapes: Shapes) -> list[int]:
@@ -62,3 +80,8 @@ class Top(nn.Module):
         # Logits in bf16 would take so few values that ties would cost AUC.
         with torch.autocast(hidden.device.type, enabled=False):
             return self.head(hidden.float())
+
+    def wire(self, wiring: Wiring, features: Sequence[Span]) -> None:
+        """Declare that it reads `features`, and has all the labels' heads."""
+        wiring.reads(self, features)
+        wiring.writes(self.head, wiring.labels())

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from trainer.models.config import MmoeConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, concat_features, dims, mlp
+from trainer.models.layers import Top, bottom_mlp, concat_features, dims, mlp, wire_bottom
+from trainer.models.wiring import Wiring, label_key
 
 
 class Mmoe(nn.Module):
@@ -30,3 +31,11 @@ class Mmoe(nn.Module):
         gate_weights = self.gates(x).unflatten(1, (len(self.towers), -1)).softmax(dim=2)
         mixed = gate_weights @ experts  # [batch, labels, width]
         return torch.cat([tower(mixed[:, t]) for t, tower in enumerate(self.towers)], dim=1)
+
+    def wire(self, wiring: Wiring) -> None:
+        x = wire_bottom(wiring, self.bottom) + wiring.features()
+        for layer in (*self.experts, self.gates):
+            wiring.reads(layer, x)
+        wiring.writes(self.gates, wiring.labels(width=len(self.experts)))
+        for label, tower in zip(wiring.shapes.labels, self.towers, strict=True):
+            wiring.serves(tower, label_key(label))

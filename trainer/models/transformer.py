@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from trainer.models.config import TransformerConfig
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, projection
+from trainer.models.layers import Top, bottom_mlp, projection, wire_bottom
+from trainer.models.wiring import Span, Wiring, feature_key
 from trainer.ops.gather import length_mask
 
 INIT_STD = 0.01  # about that of a table's rows
@@ -76,6 +77,15 @@ class Summary(nn.Module):
             tokens = block(tokens, real, 1 if number == len(self.blocks) else length + 1)
         return self.norm(tokens[:, 0])
 
+    def wire(self, wiring: Wiring, sequence: str, candidate: str | None) -> Span:
+        """Declare whose history it encodes, and return the span of its output."""
+        wiring.serves(self, feature_key(sequence))
+        if candidate:
+            wiring.serves(self.project_candidate, feature_key(candidate))
+        # Each position has a span of its own, so that `max_length` may change.
+        wiring.writes(self.ages, [Span((f"age {age}",), 1) for age in range(len(self.ages))])
+        return Span((feature_key(sequence), "summary"), len(self.first))
+
 
 class Transformer(nn.Module):
     """An MLP over bottom(dense), the pooled features, and each sequence's summary."""
@@ -104,3 +114,10 @@ class Transformer(nn.Module):
             for summary, (sequence, candidate) in zip(self.summaries, self.pairs, strict=True)
         ]
         return self.top(torch.cat([self.bottom(inputs.dense), inputs.pooled, *summaries], dim=1))
+
+    def wire(self, wiring: Wiring) -> None:
+        x = wire_bottom(wiring, self.bottom) + wiring.features(pooled_only=True)
+        for summary, pair in zip(self.summaries, self.pairs, strict=True):
+            assert isinstance(summary, Summary)
+            x.append(summary.wire(wiring, *pair))
+        self.top.wire(wiring, x)
