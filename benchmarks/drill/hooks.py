@@ -123,7 +123,8 @@ def _hook_worker(killer: Killer) -> None:
     def _restore(restore_rows: Any, folder: Any, manifest: Any, stores: Any, *rest: Any) -> None:
         nonlocal has_deltas, chunks, fatal_chunk
         has_deltas = len(manifest.layers) > 1
-        by_layer = (restore._needed(manifest, layer, stores, True) for layer in manifest.layers)
+        once = dict.fromkeys(manifest.tables, 1)
+        by_layer = (restore._needed(manifest, x, stores, True, once) for x in manifest.layers)
         chunks = sum(len(uses) for needed in by_layer for _, uses in needed)
         fatal_chunk = killer.random.randrange(1, chunks)
         restore_rows(folder, manifest, stores, *rest)

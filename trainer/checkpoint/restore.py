@@ -3,19 +3,26 @@
 Each chunk goes to every shard that overlaps it. Row-wise Adagrad's state is one number for each row
 of a column shard. If the columns are now cut differently, it becomes the mean of the saved shards'
 states, weighted by their widths.
+
+A hashed table may have grown to a multiple of its saved rows. An id's row is its hash modulo the
+rows, so the ids of the saved row r are now in r, r + saved rows, r + 2 * saved rows and so on. Each
+of those gets a copy.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from trainer.checkpoint.manifest import Chunk, Manifest
 from trainer.checkpoint.tensor_file import read_ahead
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.storage.store import RowStore
+from trainer.embeddings.storage.store import RowStore, row_bytes
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
+
+COPY_BYTES = 2**22  # a smaller chunk's copies are put together, up to this size
 
 
 class _Target(NamedTuple):
@@ -25,28 +32,43 @@ class _Target(NamedTuple):
     shard: Shard
     # The chunk's weight in the shard's row-wise state. Below 1, that is a mean over column shards.
     share: float
+    offsets: range  # added to the chunk's ids, one for each copy that reaches into the shard
 
 
 def restore_rows(
-    folder: Folder, manifest: Manifest, stores: Sequence[RowStore], with_state: bool, memory: int
+    folder: Folder,
+    manifest: Manifest,
+    stores: Sequence[RowStore],
+    with_state: bool,
+    memory: int,
+    copies: Mapping[str, int] | None = None,
 ) -> None:
     """Apply the layers in order, reading only the chunks that these stores need.
 
     Up to `memory` bytes are read ahead. Without `with_state`, only the weights are restored.
+    `copies` names the tables to restore, with how many rows each saved row becomes. By default,
+    all tables are restored as they were.
     """
+    if copies is None:
+        copies = dict.fromkeys(manifest.tables, 1)
     for number, layer in enumerate(manifest.layers):
         level = DirtyLevel.IN_DELTA if number else DirtyLevel.IN_FULL
-        needed = list(_needed(manifest, layer, stores, with_state))
+        needed = list(_needed(manifest, layer, stores, with_state, copies))
         files = read_ahead(folder, [chunk for chunk, _ in needed], memory)
         for (chunk, targets), tensors in zip(needed, files, strict=True):
             ids = tensors.pop("ids")
+            kept = tensors if with_state else {"weights": tensors["weights"]}
             for target in targets:
-                kept = tensors if with_state else {"weights": tensors["weights"]}
-                _put(target, chunk, ids, kept, level)
+                for its_ids, its_tensors in _rows_for(target, ids, kept):
+                    _put(target, chunk, its_ids, its_tensors, level)
 
 
 def _needed(
-    manifest: Manifest, layer: list[Chunk], stores: Sequence[RowStore], with_state: bool
+    manifest: Manifest,
+    layer: list[Chunk],
+    stores: Sequence[RowStore],
+    with_state: bool,
+    copies: Mapping[str, int],
 ) -> Iterator[tuple[Chunk, list[_Target]]]:
     """Yield each chunk of a layer that these stores need, with its targets.
 
@@ -56,32 +78,55 @@ def _needed(
     shards: dict[str, list[tuple[RowStore, Shard]]] = {name: [] for name in manifest.tables}
     for store in stores:
         for shard in store.shards:
-            shards[shard.table].append((store, shard))
+            if shard.table in copies:
+                shards[shard.table].append((store, shard))
     is_rowwise = manifest.config["optimizer"]["sparse"]["name"] == "rowwise_adagrad"
     for chunk in sorted(layer, key=lambda chunk: chunk.columns):
         targets = []
         columns = range(*chunk.columns)
         for store, shard in shards[chunk.table]:
-            if not _overlap(range(*chunk.ids), shard.rows):
+            offsets = _offsets(chunk, shard, manifest.tables[chunk.table].rows, copies[chunk.table])
+            if not offsets:
                 continue
             if with_state and is_rowwise and (shard.table, shard.columns) not in saved_columns:
                 share = len(columns) / manifest.tables[shard.table].dim
-                targets.append(_Target(store, shard, share))
+                targets.append(_Target(store, shard, share, offsets))
             elif _overlap(columns, shard.columns):
-                targets.append(_Target(store, shard, 1))
+                targets.append(_Target(store, shard, 1, offsets))
         if targets:
             yield chunk, targets
+
+
+def _offsets(chunk: Chunk, shard: Shard, saved_rows: int, copies: int) -> range:
+    """Return the multiples of `saved_rows` that shift the chunk's range of ids onto the shard."""
+    lowest = chunk.ids[0]
+    highest = chunk.ids[1] - 1
+    first = max(-((highest - shard.rows.start) // saved_rows), 0)
+    return range(first * saved_rows, min(shard.rows.stop - lowest, copies * saved_rows), saved_rows)
+
+
+def _rows_for(
+    target: _Target, ids: Tensor, tensors: dict[str, Tensor]
+) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """Yield the ids and tensors of a chunk's rows that lie in the shard, a few copies at a time."""
+    rows = target.shard.rows
+    at_once = max(COPY_BYTES // (len(ids) * row_bytes(tensors)), 1)
+    for start in range(0, len(target.offsets), at_once):
+        offsets = target.offsets[start : start + at_once]
+        shifted = torch.tensor(offsets)[:, None] + ids  # [copies, the chunk's rows]
+        in_shard = (shifted >= rows.start) & (shifted < rows.stop)
+        if len(offsets) == 1 and in_shard.all():  # the usual case, which copies no tensor
+            yield shifted[0], tensors
+        else:
+            _, sources = in_shard.nonzero(as_tuple=True)
+            yield shifted[in_shard], {name: tensor[sources] for name, tensor in tensors.items()}
 
 
 def _put(
     target: _Target, chunk: Chunk, ids: Tensor, tensors: dict[str, Tensor], level: DirtyLevel
 ) -> None:
-    """Write the part of a chunk that lies in the target's shard, keeping its other columns."""
-    store, shard, share = target
-    if _overlap(range(*chunk.ids), shard.rows) != range(*chunk.ids):
-        in_shard = (ids >= shard.rows.start) & (ids < shard.rows.stop)
-        ids = ids[in_shard]
-        tensors = {name: tensor[in_shard] for name, tensor in tensors.items()}
+    """Write some of a chunk's rows to the target's shard, keeping its other columns."""
+    store, shard, share, _ = target
     if range(*chunk.columns) == shard.columns:
         store.put(shard, ids, tensors, level)
         return
