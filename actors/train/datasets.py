@@ -1,6 +1,7 @@
 """The driver's handling of a run's data, from the paths in the config to the workers' splits."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal, format_metric
@@ -9,6 +10,7 @@ from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.restore_point import RestorePoint
+from trainer.checkpoint.warm_start.changes import Changes
 from trainer.config import Config
 from trainer.data.discovery.finding import find_data
 from trainer.data.discovery.listing import some_of
@@ -63,9 +65,14 @@ class Datasets:
             self._folder.cache,
             self._terminal.say,
             workers.run_jobs,
-            scaling=start.manifest.scaling if start else None,
+            scaling=start.manifest.scaling if start and start.resumes else None,
             valid_from=start.valid_from if start else None,
         )
+        if start and not start.resumes:
+            scaling = Changes(start.config, self.config).scaling(
+                start.manifest.scaling, splits.scaling
+            )
+            splits = replace(splits, scaling=scaling)
         for split, count in splits.skipped.items():
             text = f"data.{split}: skipping rows with the wrong number of fields, {count:,} in all."
             self._terminal.warn_once(split, text)

@@ -11,6 +11,7 @@ from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog, find_catalog
 from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, Manifest, folder_name
 from trainer.checkpoint.restore_point import RestorePoint
+from trainer.checkpoint.warm_start.report import describe_warm_start
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.fingerprint import Fingerprints
@@ -25,6 +26,7 @@ class ResumePolicy:
         self._folder = folder
         self._terminal = terminal
         self._warm_start: Catalog | None = None  # the checkpoints of `run.init_from`
+        self._warm_reports: dict[int, list[str]] = {}  # what each of those loads, by its step
         try:
             self.catalog = Catalog(folder.checkpoints, terminal.warn, write=folder.write_manifest)
             if config.run.init_from and not (self.catalog.intact or self.catalog.damage):
@@ -55,7 +57,14 @@ class ResumePolicy:
             if has_other_files or self._has_other_group(newest):
                 newest = newest.model_copy(update={"valid": None})
         start = RestorePoint(catalog.folder, newest, resumes=catalog is self.catalog)
-        compatibility.check_config(self._config, start)
+        if start.resumes:
+            compatibility.check_config(self._config, start)
+        elif newest.step not in self._warm_reports:
+            try:
+                self._warm_reports[newest.step] = describe_warm_start(self._config, start)
+            except CorruptCheckpointError as corrupt:
+                catalog.discard(corrupt)
+                return self.start(data)
         return start
 
     def discard(self, corrupt: CorruptCheckpointError) -> None:
@@ -112,13 +121,14 @@ class ResumePolicy:
         """Say what the run starts from. `order` is that of its samples, as in `Splits`."""
         if not start:
             return
-        name = start.folder.path(folder_name(start.manifest.step))
-        self._terminal.say(
-            f"Resumed from step {start.step}." if start.resumes else f"Warm start from {name}."
-        )
-        for note in compatibility.notes(self._config, start) + compatibility.order_notes(
-            order, start
-        ):
+        if not start.resumes:
+            step = start.manifest.step
+            self._terminal.say(f"Warm start from {start.folder.path(folder_name(step))}.")
+            self._terminal.say("\n".join(self._warm_reports[step]))
+            return
+        self._terminal.say(f"Resumed from step {start.step}.")
+        notes = compatibility.notes(self._config, start) + compatibility.order_notes(order, start)
+        for note in notes:
             self._terminal.say(f"Note: {note}.")
 
     def _keys_that_shape_the_result(self, newest: Manifest) -> tuple[str, ...]:

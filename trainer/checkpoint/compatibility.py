@@ -1,10 +1,9 @@
-"""Checks a config against the checkpoint that a run starts from, and explains what differs.
+"""Checks a config against the checkpoint that a run resumes from, and explains what differs.
 
-A warm start (`run.init_from`) must agree on `MODEL_KEYS`, and a resume on `RUN_KEYS` as well. A
-resume may change `NOTED_KEYS`, and the user is told. In these patterns, `*` is any name.
+The two must agree on `FIXED_KEYS`. `NOTED_KEYS` may change, and the user is told. In these
+patterns, `*` is any name. A warm start has none of these rules: see `warm_start`.
 """
 
-import glob
 import json
 from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
@@ -18,25 +17,21 @@ from trainer.models.config import OwnModelConfig
 
 MAX_SHOWN = 10
 
-# These give the saved weights their meaning.
-MODEL_KEYS = (
+FIXED_KEYS = (
+    # These give the saved weights their meaning.
     "tables.*.rows",
     "tables.*.dim",
     "tables.*.ids",
     "tables.*.init_scale",
-    "features.*.table",
-    "features.*.pooling",
+    "features.*.*",
     "model.*",
+    "data.label",
     "data.dense",
     "data.dense_transform",
     "data.vectors.*",
-)
-# These make a resumed run take the same next step as an uninterrupted one.
-RUN_KEYS = (
+    # These make a resumed run take the same next step as an uninterrupted one.
     "run.seed",
     "tables.*.precision",
-    "features.*.*",
-    "data.label",
     "data.sample_weight",
     "data.valid_share",
     "data.encoding",
@@ -62,8 +57,8 @@ NOTED_KEYS = (
 
 
 def check_config(config: Config, start: RestorePoint) -> None:
-    """Raise a `UserError` that lists the differences, if the config cannot start from `start`."""
-    saved = Config.model_validate(start.manifest.config)
+    """Raise a `UserError` that lists the differences, if the config cannot resume from `start`."""
+    saved = start.config
     differences = []
     # The order of the features matters, as it is that of the model's inputs.
     for section, arranged in (("tables", sorted), ("features", list)):
@@ -73,21 +68,11 @@ def check_config(config: Config, start: RestorePoint) -> None:
             differences.append(
                 f"{section}: the checkpoint has {', '.join(old)}; the config has {', '.join(new)}"
             )
-    keys: tuple[str, ...] = MODEL_KEYS
-    if start.resumes:
-        keys += RUN_KEYS
-    if start.resumes and config.run.init_from:  # a resume would silently ignore a new value
+    keys: tuple[str, ...] = FIXED_KEYS
+    if config.run.init_from:  # a resume would silently ignore a new value
         keys += ("run.init_from",)
-    if start.resumes and config.checkpoint.best == "gauc" and saved.data.group:
+    if config.checkpoint.best == "gauc" and saved.data.group:
         keys += ("data.group",)  # GAUCs over different groups cannot be compared
-    if (
-        len(config.data.label) + len(saved.data.label) > 2
-    ):  # each of several labels has its own head
-        keys += ("data.label",)
-    if config.model.name == "transformer":  # it has weights for each position
-        keys += tuple(
-            f"features.{glob.escape(name)}.max_length" for name in config.input_schema.sequences
-        )
     held_from = start.valid_from
     if held_from and config.data.valid_from not in ("auto", held_from):
         differences.append(
@@ -118,7 +103,7 @@ def check_nothing_ignored(config: Config, start: RestorePoint, more_keys: tuple[
 
     `more_keys` are compared in addition to `NOTED_KEYS`.
     """
-    saved = Config.model_validate(start.manifest.config)
+    saved = start.config
     differences = _differences(saved, config, NOTED_KEYS + more_keys)
     if "train.early_stopping" in more_keys and not saved.train.early_stopping:
         differences.append("train.early_stopping: the checkpoint has null; the config has it on")
@@ -134,20 +119,12 @@ def check_nothing_ignored(config: Config, start: RestorePoint, more_keys: tuple[
 
 def notes(config: Config, start: RestorePoint) -> list[str]:
     """Return a line for each allowed difference that the user should be told of."""
-    if start.resumes:
-        decays = any(optimizer.schedule.follows_epochs for _, optimizer in config.optimizer)
-        keys: tuple[str, ...] = NOTED_KEYS
-        if decays:
-            keys += ("train.epochs",)
-        if config.train.early_stopping:
-            keys += ("checkpoint.best",)
-        saved = Config.model_validate(start.manifest.config)
-        return _differences(saved, config, keys)
-    return [
-        f"optimizer.{part} is not the checkpoint's, so its state starts afresh"
-        for part in ("sparse", "dense")
-        if not start.keeps_state(config, part)
-    ]
+    keys: tuple[str, ...] = NOTED_KEYS
+    if any(optimizer.schedule.follows_epochs for _, optimizer in config.optimizer):
+        keys += ("train.epochs",)
+    if config.train.early_stopping:
+        keys += ("checkpoint.best",)
+    return _differences(start.config, config, keys)
 
 
 def order_notes(order: str, start: RestorePoint) -> list[str]:
@@ -156,7 +133,7 @@ def order_notes(order: str, start: RestorePoint) -> list[str]:
     data = manifest.config["data"]
     was_in_files_order = not data["shuffle"] and (data.get("streams") or 1) == 1
     earlier = manifest.order or (FILES_ORDER if was_in_files_order else None)
-    if not start.resumes or earlier == order or manifest.step % manifest.epoch_steps == 0:
+    if earlier == order or manifest.step % manifest.epoch_steps == 0:
         return []
     cause = "other settings" if manifest.order else "an earlier release"
     return [
@@ -198,16 +175,10 @@ def _leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 def _refuse(start: RestorePoint, differences: list[str]) -> None:
     if not differences:
         return
-    key = "run.init_from"
-    remedy = "Undo that, or remove run.init_from."
-    if start.resumes:
-        key = "run.dir"
-        remedy = (
-            "Undo that to resume, or choose another run.dir. With run.init_from set to this one, a "
-            "new run takes the trained model to other data or settings."
-        )
     listed = "".join(f"  {line}\n" for line in differences[:MAX_SHOWN])
     raise UserError(
-        f"{key}: this run does not fit the checkpoint of step {start.manifest.step} in "
-        f"{start.folder}.\n{listed}{remedy}"
+        f"run.dir: this run does not fit the checkpoint of step {start.manifest.step} in "
+        f"{start.folder}.\n{listed}Undo that to resume, or choose another run.dir. With "
+        "run.init_from set to this one, a new run takes the trained model to other data, features "
+        "or settings."
     )

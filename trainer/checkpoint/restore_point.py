@@ -22,6 +22,11 @@ class RestorePoint:
         return self.manifest.step if self.resumes else 0
 
     @property
+    def config(self) -> Config:
+        """The config of the run that saved the checkpoint."""
+        return Config.model_validate(self.manifest.config)
+
+    @property
     def valid_from(self) -> ValidFrom | None:
         """How a resumed run has held out rows for validation, if it has."""
         data = self.manifest.config["data"]
@@ -41,8 +46,7 @@ class RestorePoint:
 
     def gains(self, config: Config) -> list[float]:
         """Return the saved `Progress.gains`, if this is a resume with the same loss weights."""
-        saved = Config.model_validate(self.manifest.config)
-        if self.resumes and saved.data.loss_weights == config.data.loss_weights:
+        if self.resumes and self.config.data.loss_weights == config.data.loss_weights:
             return self.manifest.gains
         return []
 

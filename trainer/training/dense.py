@@ -113,13 +113,11 @@ class Dense:
         parts = {"model": self.model.state_dict(), "optimizer": self._optimizer.state()}
         return {f"{part}/{name}": t for part, state in parts.items() for name, t in state.items()}
 
-    def load(self, saved: Mapping[str, Tensor], with_state: bool, resumes: bool) -> None:
-        """Copy in what `tensors` returned: the weights, and optionally the optimizer state."""
-        key = "run.dir" if resumes else "run.init_from"
-        check_weights(self.model, saved, f"{key}: {self._config.model.name}")
+    def load(self, saved: Mapping[str, Tensor]) -> None:
+        """Copy in all the weights and any optimizer state, named as `tensors` names them."""
+        check_weights(self.model, saved, f"run.dir: {self._config.model.name}")
         for name, tensor in self.tensors().items():
-            # A weight that was frozen until now has no optimizer state.
-            if name in saved and (with_state or name.startswith("model/")):
+            if name in saved:  # a weight that is new, or was frozen until now, has no state
                 tensor.copy_(saved[name])
 
     def _take_fast_path(self) -> None:

@@ -19,6 +19,8 @@ from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.rng import random_state, seed_generators, set_random_state
 from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.tensor_file import read_file
+from trainer.checkpoint.warm_start.changes import Changes
+from trainer.checkpoint.warm_start.weights import WeightMatch
 from trainer.checkpoint.writer import Snapshot
 from trainer.config import Config
 from trainer.core.sections.optimizer import ScheduleConfig
@@ -193,9 +195,15 @@ class Trainer:
         # A snapshot is taken with no batch in flight, so its step is the loader's whole state.
         self._loader.load_state_dict({"step": start.step})
         dense = read_file(folder, manifest.dense)
-        self.dense.load(dense, start.keeps_state(self._config, "dense"), start.resumes)
+        copies = None
+        if not start.resumes:
+            changes = Changes(start.config, self._config)
+            match = WeightMatch(changes, dense, self.dense.tensors())
+            dense = match.tensors(with_state=start.keeps_state(self._config, "dense"))
+            copies = changes.copies
+        self.dense.load(dense)
         with_state = start.keeps_state(self._config, "sparse")
-        restore_rows(folder, manifest, self.tables.stores, with_state, self._staging.size)
+        restore_rows(folder, manifest, self.tables.stores, with_state, self._staging.size, copies)
         for backend in self.tables.backends:
             backend.set_updates(start.updates(self._config))
         if start.resumes and len(manifest.random) == comm.size:

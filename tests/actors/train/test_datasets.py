@@ -99,14 +99,14 @@ def test_padded_lists_refuse_a_new_run_before_it_has_a_folder(tmp_path):
     assert newest(tmp_path).config["data"]["vectors"] == {"taste": 5}
 
 
-def test_a_warm_start_on_vectors_of_another_width_is_refused(tmp_path):
+def test_a_warm_start_takes_vectors_of_another_width_for_a_new_column(tmp_path):
     write_run(tmp_path, **NOTATIONS)
     pq.write_table(rows := notated_clicks(122), tmp_path / "log/a.parquet")
     train_here(tmp_path).output()
     narrow = rows.drop_columns("taste").append_column("taste", [[[0.5, 1.5]] * 122])
     pq.write_table(narrow, tmp_path / "log/a.parquet")
-    refusal = train_here(tmp_path, "run.dir=next", "run.init_from=run").refusal()
-    assert "data.vectors.taste: the checkpoint has 5; the config has 2" in refusal
+    output = train_here(tmp_path, "run.dir=next", "run.init_from=run").output()
+    assert "Dense columns: kept price; fresh taste (it was a vector of 5)." in output
 
 
 def test_a_run_of_the_last_release_keeps_its_held_out_rows_and_its_retired_keys_load(tmp_path):

@@ -132,15 +132,12 @@ def test_a_run_folder_among_a_runs_checkpoints_is_refused(story, tmp_path):
             in_this_process(story.folder, f"run.dir={folder}")
 
 
-def test_a_warm_start_needs_a_checkpoint_of_the_same_model(story, tmp_path):
+def test_a_warm_start_needs_a_checkpoint(story, tmp_path):
     new = f"run.dir={tmp_path}/new"
     (oldest := tmp_path / "link").symlink_to(committed(story.resumed.folder / "checkpoints")[0])
     for wrong in (tmp_path, oldest / "manifest.json"):
         with pytest.raises(UserError, match=r"run\.init_from: there is no checkpoint in"):
             in_this_process(story.folder, new, f"run.init_from={wrong}")
-    step = read_manifest(oldest).step
-    with pytest.raises(UserError, match=rf"(?s)run\.init_from: .* step {step} .*tables\.user\.dim"):
-        in_this_process(story.folder, new, f"run.init_from={oldest}", "tables.user.dim=8")
 
 
 def test_a_warm_start_trains_the_model_on_new_data(story, tmp_path):

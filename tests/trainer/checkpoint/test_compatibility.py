@@ -1,4 +1,4 @@
-"""Which changes to the config a resume and a warm start take."""
+"""Which changes to the config a resume takes."""
 
 import pytest
 
@@ -34,30 +34,30 @@ def verdict(config, start, key):
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "on_resuming", "on_a_warm_start"),
+    ("key", "value", "expected"),
     [
-        ("train.early_stopping.patience", 2, "free", "free"),
-        ("data.group", "flag", "free", "free"),
-        ("train.epochs", 2, "noted", "free"),
-        ("train.exchange", "bf16", "noted", "free"),
-        ("model.dropout", 0.1, "noted", "free"),
-        ("data.label_weights.liked", 2, "noted", "free"),
-        ("optimizer.dense.schedule.warmup_steps", 2, "noted", "free"),
-        ("data.sample_weight", "importance", "refused", "free"),
-        ("features.tags.weights", "strength", "refused", "free"),
-        ("tables.item.precision", "fp16", "refused", "free"),
-        ("data.label", ["liked", "label"], "refused", "refused"),
-        ("features.tags.max_length", 3, "refused", "free"),
-        ("features.history.max_length", 3, "refused", "refused"),
-        ("model.layers", 3, "refused", "refused"),
-        ("model.name", "deepfm", "refused", "refused"),
+        ("train.early_stopping.patience", 2, "free"),
+        ("data.group", "flag", "free"),
+        ("train.epochs", 2, "noted"),
+        ("train.exchange", "bf16", "noted"),
+        ("model.dropout", 0.1, "noted"),
+        ("data.label_weights.liked", 2, "noted"),
+        ("optimizer.dense.schedule.warmup_steps", 2, "noted"),
+        ("data.sample_weight", "importance", "refused"),
+        ("features.tags.weights", "strength", "refused"),
+        ("tables.item.precision", "fp16", "refused"),
+        ("data.label", ["liked", "label"], "refused"),
+        ("tables.user.rows", 202, "refused"),
+        ("data.dense", ["price", "importance"], "refused"),
+        ("features.tags.pooling", "mean", "refused"),
+        ("features.tags.max_length", 3, "refused"),
+        ("features.history.max_length", 3, "refused"),
+        ("model.layers", 3, "refused"),
+        ("model.name", "deepfm", "refused"),
     ],
 )
-def test_each_config_change_is_refused_noted_or_allowed_as_documented(
-    saved, key, value, on_resuming, on_a_warm_start
-):
+def test_each_config_change_is_refused_noted_or_allowed_as_documented(saved, key, value, expected):
     for part in reversed(key.split(".")):
         value = {part: value}
     config = click_config("unused", **merged(BASE, value))
-    assert verdict(config, saved.start(), key) == on_resuming
-    assert verdict(config, saved.start(resumes=False), key) == on_a_warm_start
+    assert verdict(config, saved.start(), key) == expected

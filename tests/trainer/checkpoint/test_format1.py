@@ -12,6 +12,7 @@ from launch.config.loader import load_config
 from tests.support.plain import Plain
 from tests.support.runs import Outcome, assert_matches_plain, committed, plan_for, run, start_at
 from tests.support.samples import batch_of, copy_of, found, load_splits
+from tests.support.warm import assert_same_scores, changed, reversed_inputs
 from trainer.checkpoint import compatibility
 from trainer.data.fingerprint import Checksums
 from trainer.data.transforms.encoder import Encoder
@@ -57,6 +58,21 @@ def test_format_1_checkpoints_hold_the_model_and_resume_on_a_cpu(ranks, tmp_path
     resumed = run(ranks, 1, config, 15, start=start)
     assert_matches_plain(resumed, config, plain=trained_plain(config, 15))
     assert not compatibility.order_notes(load_splits(config).order, resumed.start())
+
+
+def test_format_1_checkpoints_warm_start_a_model_with_other_inputs(ranks, tmp_path):
+    shutil.copytree(Path(__file__).parent / "format1", tmp_path, dirs_exist_ok=True)
+    data = str(tmp_path / "clicks.csv")
+    overrides = [f"data.train={data}", f"data.valid={copy_of(data)}"]
+    config = load_config(str(tmp_path / "config.yaml"), overrides)
+    more = {
+        "tables": {"tag": {"rows": 50}, "price": {"rows": 16, "dim": 4}},
+        "features": {"price": {"table": "price"}},
+        "data": {"dense": ["price", "user"]},
+    }
+    start = start_at(committed(tmp_path / "checkpoints")[-1], resumes=False)
+    outcome = run(ranks, 1, reversed_inputs(changed(config, **more)), 0, start=start)
+    assert_same_scores(outcome.checkpoint, trained_plain(config, 8))
 
 
 def test_format_1_checkpoints_and_their_export_score(tmp_path):
