@@ -175,7 +175,7 @@ def _rewind_adam(
     """Turn back Adam's step count, and scale the moments so that their corrected values stay.
 
     All weights share the count. A high one leaves a fresh weight's moments, which start at 0, with
-    no bias correction, and at the default betas it would move by up to 6.5 times the rate. From a
+    no bias correction, and at the default betas it would move by up to 6.6 times the rate. From a
     count of 1 / (1 - beta1), the first moment's shortfall offsets the second's, and that is 1.13.
     """
     step = next((float(count) for name, count in state.items() if name.endswith("/step")), 0)

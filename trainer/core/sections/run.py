@@ -19,8 +19,8 @@ class RunConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the initial weights, the shuffle and generated data."""
     init_from: Text | None = None
-    """A run or checkpoint to [start from](../guides/resuming.md#warm-starts). A relative path is
-    taken as for `dir`."""
+    """A run or checkpoint to [start from](../guides/resuming.md#warm-starts). What matches by name
+    is loaded, and the rest starts fresh. A relative path is taken as for `dir`."""
 
 
 class CheckpointConfig(Section):

@@ -87,6 +87,13 @@ def test_copies_of_a_row_start_from_the_mean_of_its_column_shards_state(ranks, s
     torch.testing.assert_close(after[:, 0], saved.tensors()["user/sum"].mean(dim=1).repeat(3))
 
 
+def test_a_smaller_direct_table_keeps_the_rows_that_it_still_has(ranks, clicks_file, source):
+    config = config_of(clicks_file, ["host"], ["row_wise"])
+    config = changed(config, tables={"tag": {"rows": 40}})
+    after = run(ranks, 2, config, 0, start=source.start(resumes=False)).tensors()
+    assert torch.equal(after["tag/weights"], source.tensors()["tag/weights"][:40])
+
+
 class CountingStore:
     def __init__(self, shard):
         self.shards = [shard]

@@ -203,6 +203,18 @@ def test_adam_keeps_its_corrected_moments_and_does_not_hurl_fresh_weights(ranks,
     assert unchanged["optimizer/bottom.0.weight/step"] == 30
 
 
+def test_changes_under_kept_weights_are_noted(saved):
+    config, source = saved("dcn_v2")
+    other = changed(
+        config,
+        tables={"user": {"init_scale": 0}},
+        features={"flag": {"pooling": "sum"}, "city": {"table": "user"}},
+    )
+    lines = describe_warm_start(other, source.start(resumes=False))
+    noted = [line.split()[1] for line in lines if line.startswith("Note: ")]
+    assert noted == ["tables.user.init_scale", "features.flag.pooling", "features.city"]
+
+
 def test_a_users_model_goes_by_name_and_shape(ranks, clicks_file):
     config = click_config(clicks_file, optimizer=BASE["optimizer"])
     tree = config.model_dump(mode="json") | {"model": {"name": "tests.support.own_models:Untidy"}}
