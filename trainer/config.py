@@ -92,6 +92,11 @@ class Config(Section):
         return Schema(self.tables, self.features)
 
     @property
+    def pretrained(self) -> dict[str, str]:
+        """The `init_from` of each table that has one."""
+        return {name: table.init_from for name, table in self.tables.items() if table.init_from}
+
+    @property
     def local_dir(self) -> str | None:
         """The folder for files that cannot live in an object store, such as W&B's."""
         return "~/shardline" if "://" in (self.run.dir or "") else self.run.dir
@@ -208,6 +213,7 @@ class Config(Section):
             "data.cache_dir": self.data.cache_dir,
         }
         files = [(f"data.{split}", path) for split in SPLITS for path in getattr(self.data, split)]
+        files += [(f"tables.{name}.init_from", path) for name, path in self.pretrained.items()]
         for key, location in (*files, *folders.items()):
             # The config is saved and sent to W&B, so a credential must not get into it.
             if re.match(r"\w+://[^/@]*:[^@]*@", location or ""):

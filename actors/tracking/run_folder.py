@@ -69,7 +69,11 @@ def with_absolute_paths(config: Config) -> Config:
         "storage": {"dir": resolved(config.storage.dir)},
     }
     sections = {name: getattr(config, name).model_copy(update=new) for name, new in changes.items()}
-    return config.model_copy(update=sections)
+    tables = config.tables | {
+        name: config.tables[name].model_copy(update={"init_from": absolute(location)})
+        for name, location in config.pretrained.items()
+    }
+    return config.model_copy(update=sections | {"tables": tables})
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from actors.tracking.terminal import Terminal
 from actors.train.datasets import Datasets
 from actors.train.job import Run
 from actors.train.resume import ResumePolicy
+from trainer.checkpoint.pretrained.loading import check_pretrained
 from trainer.config import Config
 from trainer.core.errors import RunError
 from trainer.io.outage import trust_address
@@ -35,7 +36,9 @@ def train(config: Config) -> None:
 
     with folder.locked():
         resume = ResumePolicy(config, folder, terminal)
-        datasets.prepare(resume.start())
+        start = resume.start()
+        check_pretrained(config, start, terminal.say)
+        datasets.prepare(start)
         if step := resume.finished_at(datasets.fingerprints()):
             terminal.finished(step)
             return

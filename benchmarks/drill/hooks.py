@@ -124,7 +124,7 @@ def _hook_worker(killer: Killer) -> None:
         nonlocal has_deltas, chunks, fatal_chunk
         has_deltas = len(manifest.layers) > 1
         once = dict.fromkeys(manifest.tables, 1)
-        by_layer = (restore._needed(manifest, x, stores, True, once) for x in manifest.layers)
+        by_layer = (restore._needed(manifest, x, stores, once, once) for x in manifest.layers)
         chunks = sum(len(uses) for needed in by_layer for _, uses in needed)
         fatal_chunk = killer.random.randrange(1, chunks)
         restore_rows(folder, manifest, stores, *rest)

@@ -48,6 +48,8 @@ def _write_config(config: Config, path: Path) -> None:
     tree = config.model_dump(mode="json")
     for split in SPLITS:
         tree["data"][split] = [absolute(entry) for entry in tree["data"][split]]
+    for name, location in config.pretrained.items():
+        tree["tables"][name]["init_from"] = absolute(location)
     tree["cluster"]["address"] = None
     path.write_text(yaml.safe_dump(tree, sort_keys=False))
 

@@ -114,12 +114,15 @@ class Plain:
 
     def _update_tables(self, gradients, bags, step):
         for (name, weights), gradient in zip(self.tables.items(), gradients, strict=True):
+            table = self.config.tables[name]
+            if table.frozen:
+                continue
             features = zip(self.config.features.values(), bags, strict=True)
             rows = torch.cat([ids for f, (ids, *_) in features if f.table == name]).unique()
-            self._update(weights.detach(), gradient[rows], self.states[name], rows, step)
+            self._update(weights.detach(), gradient[rows], self.states[name], rows, step, table.lr)
             weights.data = self._rounded(name, weights.data)
 
-    def _update(self, weights, gradient, state, rows, step):
+    def _update(self, weights, gradient, state, rows, step, own_rate):
         def moved(kind, decay, increment):
             values = state.setdefault(kind, torch.zeros_like(weights))
             values[rows] = decay * values[rows] + increment
@@ -136,7 +139,8 @@ class Plain:
             mean = moved("exp_avg", first, (1 - first) * gradient) / (1 - first**step)
             square = moved("exp_avg_sq", second, (1 - second) * gradient**2) / (1 - second**step)
             gradient = mean / (square.sqrt() + sparse.eps)
-        weights[rows] -= self._rate(sparse, step) * gradient
+        factor = own_rate / sparse.lr if own_rate else 1
+        weights[rows] -= factor * self._rate(sparse, step) * gradient
 
     @torch.no_grad()
     def score(self, split):

@@ -4,6 +4,7 @@ The two must agree on `FIXED_KEYS`. `NOTED_KEYS` may change, and the user is tol
 patterns, `*` is any name. A warm start has none of these rules: see `warm_start`.
 """
 
+import glob
 import json
 from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
@@ -32,6 +33,7 @@ FIXED_KEYS = (
     # These make a resumed run take the same next step as an uninterrupted one.
     "run.seed",
     "tables.*.precision",
+    "tables.*.frozen",
     "data.sample_weight",
     "data.valid_share",
     "data.encoding",
@@ -47,6 +49,7 @@ FIXED_KEYS = (
 # These change what is learnt after the resume, which is often why they were changed.
 NOTED_KEYS = (
     "optimizer.*.*",
+    "tables.*.lr",
     "model.*",
     "data.label_weights.*",
     "train.pipeline",
@@ -71,6 +74,9 @@ def check_config(config: Config, start: RestorePoint) -> None:
     keys: tuple[str, ...] = FIXED_KEYS
     if config.run.init_from:  # a resume would silently ignore a new value
         keys += ("run.init_from",)
+    for name, table in config.tables.items():
+        if table.init_from:
+            keys += (f"tables.{glob.escape(name)}.init_*",)
     if config.checkpoint.best == "gauc" and saved.data.group:
         keys += ("data.group",)  # GAUCs over different groups cannot be compared
     held_from = start.valid_from

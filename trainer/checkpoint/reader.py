@@ -96,9 +96,7 @@ class CheckpointReader:
     def restore(self, stores: Sequence[RowStore]) -> None:
         """Put the trained rows' weights into the stores, reading each file only once."""
         with self._explained():
-            restore_rows(
-                self.folder, self.manifest, stores, with_state=False, memory=READ_AHEAD_BYTES
-            )
+            restore_rows(self.folder, self.manifest, stores, with_state=(), memory=READ_AHEAD_BYTES)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

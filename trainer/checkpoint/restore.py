@@ -9,7 +9,7 @@ rows, so the ids of the saved row r are now in r, r + saved rows, r + 2 * saved 
 of those gets a copy.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,13 +39,13 @@ def restore_rows(
     folder: Folder,
     manifest: Manifest,
     stores: Sequence[RowStore],
-    with_state: bool,
+    with_state: Container[str],
     memory: int,
     copies: Mapping[str, int] | None = None,
 ) -> None:
     """Apply the layers in order, reading only the chunks that these stores need.
 
-    Up to `memory` bytes are read ahead. Without `with_state`, only the weights are restored.
+    Up to `memory` bytes are read ahead. Only the tables in `with_state` get more than weights.
     `copies` names the tables to restore, with how many rows each saved row becomes. By default,
     all tables are restored as they were.
     """
@@ -57,7 +57,7 @@ def restore_rows(
         files = read_ahead(folder, [chunk for chunk, _ in needed], memory)
         for (chunk, targets), tensors in zip(needed, files, strict=True):
             ids = tensors.pop("ids")
-            kept = tensors if with_state else {"weights": tensors["weights"]}
+            kept = tensors if chunk.table in with_state else {"weights": tensors["weights"]}
             for target in targets:
                 for its_ids, its_tensors in _rows_for(target, ids, kept):
                     _put(target, chunk, its_ids, its_tensors, level)
@@ -67,7 +67,7 @@ def _needed(
     manifest: Manifest,
     layer: list[Chunk],
     stores: Sequence[RowStore],
-    with_state: bool,
+    with_state: Container[str],
     copies: Mapping[str, int],
 ) -> Iterator[tuple[Chunk, list[_Target]]]:
     """Yield each chunk of a layer that these stores need, with its targets.
@@ -88,7 +88,8 @@ def _needed(
             offsets = _offsets(chunk, shard, manifest.tables[chunk.table].rows, copies[chunk.table])
             if not offsets:
                 continue
-            if with_state and is_rowwise and (shard.table, shard.columns) not in saved_columns:
+            is_recut = (shard.table, shard.columns) not in saved_columns
+            if is_rowwise and is_recut and shard.table in with_state:
                 share = len(columns) / manifest.tables[shard.table].dim
                 targets.append(_Target(store, shard, share, offsets))
             elif _overlap(columns, shard.columns):

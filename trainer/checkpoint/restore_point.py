@@ -44,6 +44,13 @@ class RestorePoint:
         saved = self.manifest.config["optimizer"][part]["name"]
         return saved == getattr(config.optimizer, part).name
 
+    def tables_with_state(self, config: Config) -> set[str]:
+        """Return the tables whose optimizer state was saved, and is of use under this config."""
+        if not self.keeps_state(config, "sparse"):
+            return set()
+        trained = {name for name, table in self.config.tables.items() if not table.frozen}
+        return {name for name, table in config.tables.items() if not table.frozen} & trained
+
     def gains(self, config: Config) -> list[float]:
         """Return the saved `Progress.gains`, if this is a resume with the same loss weights."""
         if self.resumes and self.config.data.loss_weights == config.data.loss_weights:

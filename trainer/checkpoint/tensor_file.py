@@ -20,7 +20,7 @@ from trainer.io.outage import storage_threads
 ALIGNMENT = 64
 READERS = 8
 
-_DTYPES = {
+DTYPE_CODES = {
     "I64": torch.int64,
     "F64": torch.float64,
     "I32": torch.int32,
@@ -32,7 +32,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_NAMES = {dtype: name for name, dtype in DTYPE_CODES.items()}
 
 
 class FileLayout:
@@ -93,5 +93,5 @@ def _views(memory: Tensor) -> dict[str, Tensor]:
     for name, entry in json.loads(bytes(data[8:start])).items():
         begin, end = entry["data_offsets"]
         raw = memory[start + begin : start + end]
-        views[name] = raw.view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+        views[name] = raw.view(DTYPE_CODES[entry["dtype"]]).view(entry["shape"])
     return views

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from trainer.core.section import Count, NotNegative, Section, Text
+from trainer.core.section import Count, NotNegative, Positive, Section, Text
 
 ShardingType = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
 Tier = Literal["device", "host", "disk"]
@@ -16,6 +16,7 @@ MAX_SEQUENCE_LENGTH = 2**16
 MAX_BAG_LENGTH = 1_000_000
 # As a separator or a padding, this says that there is none, whatever the data looks like.
 NONE = "none"
+STATE_DICT_ENDINGS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
 def _read_separator(text: str) -> str:
@@ -47,6 +48,15 @@ class TableConfig(Section):
     """`direct` takes integer ids as rows, and refuses any out of range."""
     init_scale: NotNegative = 0.01
     """Rows start uniform between minus and plus this."""
+    init_from: Text | None = None
+    """[Vectors or weights](../guides/pretrained.md) to start from: files with the columns `id` and
+    `embedding`, or a state dict."""
+    init_key: Text | None = None
+    """Its key in that state dict. If unset, the only matrix, or the one named after the table."""
+    frozen: bool = False
+    """Its rows are never updated, and have no optimizer state."""
+    lr: Positive | None = None
+    """Its own learning rate, in place of `optimizer.sparse.lr`. The schedule applies to it too."""
     precision: Precision = "fp32"
     """The [type](../guides/training.md#narrow-types) of its weights."""
     sharding: Literal["auto", ShardingType] = "auto"
@@ -55,6 +65,25 @@ class TableConfig(Section):
     """Its [tier](../guides/large-tables.md)."""
     cache_rows: Count | None = None
     """For each shard off the device, the rows cached there. If unset, up to a tenth."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.frozen and self.lr:
+            raise ValueError("lr has no effect on a frozen table. Remove one of them.")
+        if self.init_key and not self.has_state_dict:
+            endings = ", ".join(STATE_DICT_ENDINGS)
+            raise ValueError(f"init_key needs a state dict as init_from, which ends in {endings}.")
+        if self.has_state_dict and self.ids != "direct":
+            raise ValueError(
+                "init_from is a state dict, whose row n belongs to the id n. Set ids to direct, or "
+                "save the ids and their embeddings as Parquet."
+            )
+        return self
+
+    @property
+    def has_state_dict(self) -> bool:
+        """Whether `init_from` names a state dict, and not files of vectors."""
+        return (self.init_from or "").lower().endswith(STATE_DICT_ENDINGS)
 
 
 class FeatureConfig(Section):

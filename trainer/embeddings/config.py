@@ -29,3 +29,10 @@ class EmbeddingSpec(Schema):
     exchanges_bf16: bool
     storage_dir: str | None
     preallocates: bool
+
+    def optimizer_of(self, table: str) -> SparseOptimizerConfig:
+        """Return a table's optimizer. A frozen table's has no state, and a rate of 0."""
+        own = self.tables[table]
+        if own.frozen:
+            return self.optimizer.model_copy(update={"name": "sgd", "lr": 0.0})
+        return self.optimizer.model_copy(update={"lr": own.lr}) if own.lr else self.optimizer

@@ -43,6 +43,7 @@ def device_caches(
             stored[shard.table].storage,
             len(shard.columns),
             group_key(footprint.row_layout(shard), shard),
+            footprint.config.embedding_spec.optimizer_of(shard.table).lr,
         )
         can_share = footprint.on_gpu and shard.table not in unpooled
         groups[alike if can_share else shard].append(shard)

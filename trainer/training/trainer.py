@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from trainer.checkpoint.coordinator import SaveOrder
+from trainer.checkpoint.pretrained.loading import load_pretrained
 from trainer.checkpoint.restore import restore_rows
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.rng import random_state, seed_generators, set_random_state
@@ -82,8 +83,8 @@ class Trainer:
         dense_rates = config.optimizer.dense.rates(self.step, last_step)
         self.dense = Dense(config, self._task, comm, dense_rates)
         if config.optimizer.sparse.schedule != ScheduleConfig():
-            for backend in self.tables.backends:
-                backend.follow(config.optimizer.sparse.rates(self.step, last_step))
+            for group in self.tables.groups:
+                group.backend.follow(group.optimizer.rates(self.step, last_step))
         # A user's model may hold infinities by design, as an attention mask does.
         self._unbounded = {n for n, t in self.dense.tensors().items() if not t.isfinite().all()}
         rescored = batches_to_rescore(config.train.batch_size)
@@ -92,6 +93,7 @@ class Trainer:
         self._staging.wait_until_made()
         if start:
             self._restore(start)
+        load_pretrained(config, start, self.tables.stores)
         synchronize_and_release(comm.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.
         self._lanes = cache(lambda spec: make_lane(spec, comm.device))
@@ -202,10 +204,10 @@ class Trainer:
             dense = match.tensors(with_state=start.keeps_state(self._config, "dense"))
             copies = changes.copies
         self.dense.load(dense)
-        with_state = start.keeps_state(self._config, "sparse")
+        with_state = start.tables_with_state(self._config)
         restore_rows(folder, manifest, self.tables.stores, with_state, self._staging.size, copies)
-        for backend in self.tables.backends:
-            backend.set_updates(start.updates(self._config))
+        for group in self.tables.groups:
+            group.backend.set_updates(start.updates(self._config))
         if start.resumes and len(manifest.random) == comm.size:
             set_random_state(read_file(folder, manifest.random[comm.rank]), comm.device)
 

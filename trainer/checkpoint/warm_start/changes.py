@@ -45,7 +45,8 @@ class Changes:
         self._zero_inputs = {
             feature_key(name)
             for name, feature in new.features.items()
-            if feature.table in self.tables.fresh and not new.tables[feature.table].init_scale
+            if feature.table in self.tables.fresh
+            and not (new.tables[feature.table].init_scale or feature.table in new.pretrained)
         }
 
     @property

@@ -62,7 +62,7 @@ class ShardedEmbeddings:
     """Builds and initialises this worker's part of a plan. `Sharding` documents the stages.
 
     Attributes:
-        backends: Every backend here.
+        groups: Every group of shards here, each with its backend.
         stores: The row stores that a checkpoint restores into.
         saved_stores: Those that this worker saves. Only rank 0 saves the replicas.
         caches: The extra stages of host and disk tables.
@@ -91,17 +91,16 @@ class ShardedEmbeddings:
         self.caches = Caches([sharding.groups for sharding in self._shardings])
         shards = [group for n in self._model_parallel for group in self._shardings[n].groups]
         replicas = [group for n in self._replicated for group in self._shardings[n].groups]
-        self._groups = [*shards, *replicas]
-        self.backends = [group.backend for group in self._groups]
-        self.stores = [group.store for group in self._groups]
-        self.saved_stores = [group.store for group in (shards if comm.rank else self._groups)]
+        self.groups = [*shards, *replicas]
+        self.stores = [group.store for group in self.groups]
+        self.saved_stores = [group.store for group in (shards if comm.rank else self.groups)]
         # Only now, or small tables would be allocated in the memory that this frees, and pin it.
-        for group in self._groups:
+        for group in self.groups:
             group.initialize()
 
     def tensors(self) -> Iterator[tuple[Shard, dict[str, Tensor]]]:
         """Yield each resident shard or replica, with views of its weights and optimizer state."""
-        for group in self._groups:
+        for group in self.groups:
             if group.resident:
                 yield from group.resident.tensors.items()
 

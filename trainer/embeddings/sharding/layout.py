@@ -98,10 +98,12 @@ class Layout:
         return self._groups(self.unpooled[rank], is_stacked=True)
 
     def pooled_replicas(self, rank: int) -> list[list[Lookup]]:
-        """Return a worker's lookups in pooled data-parallel tables, by width and precision."""
+        """Return a worker's lookups in pooled data-parallel tables, stack by stack."""
 
-        def stack_of(lookup: Lookup) -> tuple[int, str]:
-            return len(lookup.shard.columns), self._spec.tables[lookup.shard.table].precision
+        def stack_of(lookup: Lookup) -> tuple[int, str, float]:
+            name = lookup.shard.table
+            rate = self._spec.optimizer_of(name).lr
+            return len(lookup.shard.columns), self._spec.tables[name].precision, rate
 
         lookups = [
             lookup
@@ -126,16 +128,17 @@ class Layout:
 
     def _groups(self, shards: list[Shard], is_stacked: bool) -> list[GroupPlan]:
         groups = []
-        for (cache, _, _), members in groupby(shards, self._group_of):
+        for (cache, *_), members in groupby(shards, self._group_of):
             cache_plan = None if cache < 0 else self._plan.caches[cache]
             groups.append(GroupPlan(list(members), cache_plan, is_stacked))
         return groups
 
-    def _group_of(self, shard: Shard) -> tuple[int, int, GroupKey]:
+    def _group_of(self, shard: Shard) -> tuple[int, int, GroupKey, float]:
         """Return what shards must share to share a backend. The first item is -1 for no cache."""
         stack_width = len(shard.columns) if shard.table in self._unpooled_tables else 0
         layout = RowLayout.of(self._spec, shard)
-        return self._cache_of.get(shard, -1), stack_width, group_key(layout, shard)
+        rate = self._spec.optimizer_of(shard.table).lr
+        return self._cache_of.get(shard, -1), stack_width, group_key(layout, shard), rate
 
     def _reduce_inside_nodes(self) -> None:
         """Move the lookups of pooled row shards from `direct` to `hierarchical`."""

@@ -39,7 +39,7 @@ class _ReplicaContext(NamedTuple):
 
 
 class ReplicatedSharding:
-    """Pooled tables of one width and precision, stacked into one, or a single unpooled table.
+    """Pooled tables of one width, precision and rate, stacked into one, or one unpooled table.
 
     `Sharding` documents the methods. There are no sizes to tell.
     """
@@ -116,6 +116,8 @@ class ReplicatedSharding:
 
     def update(self, contexts: list[LookupContext], gradients: list[Tensor]) -> None:
         """All-reduce the gradient, and apply the optimizer to the rows that any worker touched."""
+        if self._group.is_frozen:
+            return
         (context,) = contexts
         assert isinstance(context, _ReplicaContext)
         (gradient,) = torch.autograd.grad(context.graph, self._leaf, gradients[0])

@@ -85,8 +85,9 @@ class ShardLookups:
 
     def sort(self, contexts: list[LookupContext]) -> list[LookupContext]:
         pairs = zip(self.groups, contexts, strict=True)
-        return [group.backend.sort(context) for group, context in pairs]
+        return [x if group.is_frozen else group.backend.sort(x) for group, x in pairs]
 
     def update(self, contexts: list[LookupContext], gradients: list[Tensor]) -> None:
         for group, context, gradient in zip(self.groups, contexts, gradients, strict=True):
-            group.backend.update(context, gradient)
+            if not group.is_frozen:
+                group.backend.update(context, gradient)

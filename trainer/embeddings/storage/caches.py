@@ -31,6 +31,7 @@ class Caches:
 
     def __init__(self, groups: Sequence[Sequence[TableGroup]]) -> None:
         """`groups` has each sharding's groups, as the `bags` of `assign` have their bags."""
+        self._groups = groups
         # Each cache, by the indices of its sharding and its group.
         self._host: dict[tuple[int, int], HostCache] = {}
         self._disk: dict[tuple[int, int], DiskCache] = {}
@@ -50,10 +51,12 @@ class Caches:
         slot_bags = [list(of_sharding) for of_sharding in bags]
         moves = AllMoves([], [])
         for (sharding, group), host in self._host.items():
-            slot_bags[sharding][group], host_moves = host.assign(bags[sharding][group], training)
+            trains = training and not self._groups[sharding][group].is_frozen
+            slot_bags[sharding][group], host_moves = host.assign(bags[sharding][group], trains)
             moves.host.append(host_moves)
         for (sharding, group), disk in self._disk.items():
-            slot_bags[sharding][group], disk_moves = disk.assign(bags[sharding][group], training)
+            trains = training and not self._groups[sharding][group].is_frozen
+            slot_bags[sharding][group], disk_moves = disk.assign(bags[sharding][group], trains)
             moves.disk.append(disk_moves)
         return slot_bags, moves
 

@@ -57,6 +57,9 @@ class TableGroup:
         `depth` is the number of batches whose rows a cache must hold at once.
         """
         self._spec = spec
+        # All of a group's tables have the same.
+        self.optimizer = spec.optimizer_of(plan.lookups[0].table)
+        self.is_frozen = spec.tables[plan.lookups[0].table].frozen
         self.index = IdIndex(plan.lookups, device)
         # The key of each feature's id 0. A stack's bags are one feature, whose ids are keys.
         self._first_keys = self.index.first_keys[:1] if plan.is_stacked else self.index.first_keys
@@ -85,7 +88,7 @@ class TableGroup:
 
     def mark_dirty(self, bags: Bags) -> None:
         """Mark a batch's rows as unsaved. A cache marks its own, as it assigns their slots."""
-        if self.resident:
+        if self.resident and not self.is_frozen:
             self.resident.dirty.touch(bags, self._first_keys)
 
 
@@ -99,7 +102,8 @@ def _side_by_side(
     """Return a backend with a table for each shard, and each shard's tensors."""
     shapes = [ShardShape(len(shard.rows), RowLayout.of(spec, shard)) for shard in shards]
     make_backend = backend_for([shape.layout for shape in shapes], device)
-    backend = make_backend(shapes, list(map(shards.index, lookups)), spec.optimizer, device, dtype)
+    optimizer = spec.optimizer_of(shards[0].table)
+    backend = make_backend(shapes, list(map(shards.index, lookups)), optimizer, device, dtype)
     return backend, [backend.buffers.tensors(n) for n in range(len(shards))]
 
 
@@ -109,6 +113,6 @@ def _stacked(
     """Return a backend with one table for shards of one row layout, and each shard's tensors."""
     sizes = [*(len(shard.rows) for shard in shards), 1]
     shape = ShardShape(sum(sizes), RowLayout.of(spec, shards[0]))
-    backend = FbgemmBackend([shape], [0], spec.optimizer, device)
+    backend = FbgemmBackend([shape], [0], spec.optimizer_of(shards[0].table), device)
     pieces = {name: tensor.split(sizes) for name, tensor in backend.buffers.tensors(0).items()}
     return backend, [{name: pieces[name][n] for name in pieces} for n in range(len(shards))]

@@ -35,7 +35,7 @@ class RowLayout:
     @classmethod
     def of(cls, spec: EmbeddingSpec, shard: Shard) -> Self:
         dtype = DTYPES[spec.tables[shard.table].precision]
-        return cls(spec.optimizer.name, len(shard.columns), dtype)
+        return cls(spec.optimizer_of(shard.table).name, len(shard.columns), dtype)
 
     @property
     def parts(self) -> dict[str, int]:

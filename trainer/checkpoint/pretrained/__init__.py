@@ -1,0 +1,1 @@
+"""Tables from elsewhere: the rows that `tables.NAME.init_from` names."""

@@ -1,0 +1,103 @@
+"""Puts pretrained rows into a new run's tables, a block at a time.
+
+They then count as trained, so the run's checkpoints hold them, and a resume needs no source.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.pretrained.state_dict import StoredMatrix
+from trainer.checkpoint.pretrained.vectors import VectorFiles
+from trainer.checkpoint.restore_point import RestorePoint
+from trainer.checkpoint.warm_start.changes import Changes
+from trainer.config import Config
+from trainer.core.errors import UserError
+from trainer.data.discovery.listing import Note
+from trainer.embeddings.plan import Shard
+from trainer.embeddings.storage.store import RowStore
+from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.embeddings.tables.row_layout import RowLayout
+
+
+class Pretrained(Protocol):
+    """The source of one table's rows. Opening it checks that it fits the table."""
+
+    def summary(self) -> str:
+        """Say what it holds, for the user."""
+
+    def blocks(self, rows: range) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield distinct table rows [n] and their vectors [n, dim], at least all within `rows`.
+
+        Where a row comes in several blocks, the last counts.
+        """
+
+
+def check_pretrained(config: Config, start: RestorePoint | None, note: Note) -> None:
+    """Say what each table's `init_from` gives this run, or raise if one does not fit."""
+    if start and start.resumes:
+        return
+    loaded = _tables_to_load(config, start)
+    for name, location in config.pretrained.items():
+        if name in loaded:
+            note(f"tables.{name} starts from {_opened(config, name, note).summary()}.")
+        else:
+            note(f"tables.{name} keeps the rows of run.init_from, which began from {location}.")
+
+
+def load_pretrained(config: Config, start: RestorePoint | None, stores: Sequence[RowStore]) -> None:
+    """Overwrite the rows that these stores have of each source, and clear their optimizer state."""
+    for name in _tables_to_load(config, start):
+        targets = [(store, x) for store in stores for x in store.shards if x.table == name]
+        if not targets:
+            continue
+        first = min(shard.rows.start for _, shard in targets)
+        stop = max(shard.rows.stop for _, shard in targets)
+        source = _opened(config, name, lambda _: None)  # the driver has shown the notes
+        for ids, vectors in source.blocks(range(first, stop)):
+            for store, shard in targets:
+                _put(config, store, shard, ids, vectors)
+
+
+def _tables_to_load(config: Config, start: RestorePoint | None) -> list[str]:
+    """Leave out the tables whose checkpoint began from the same source, and has trained on."""
+    if not start:
+        return list(config.pretrained)
+    if start.resumes:
+        return []
+    saved = start.config
+    kept = Changes(saved, config).tables.kept
+
+    def has_same_source(name: str) -> bool:
+        old = saved.tables[name]
+        new = config.tables[name]
+        return old.init_from == new.init_from and old.init_key == new.init_key
+
+    return [name for name in config.pretrained if not (name in kept and has_same_source(name))]
+
+
+def _opened(config: Config, name: str, note: Note) -> Pretrained:
+    table = config.tables[name]
+    location = config.pretrained[name]
+    if table.has_state_dict:
+        return StoredMatrix.find(location, name, table)
+    return VectorFiles(location, name, table, note)
+
+
+def _put(config: Config, store: RowStore, shard: Shard, ids: Tensor, vectors: Tensor) -> None:
+    in_shard = (ids >= shard.rows.start) & (ids < shard.rows.stop)
+    ids = ids[in_shard]
+    if not len(ids):
+        return
+    layout = RowLayout.of(config.embedding_spec, shard)
+    tensors = layout.views(torch.zeros(len(ids), layout.floats))
+    tensors["weights"].copy_(vectors[in_shard, shard.columns.start : shard.columns.stop])
+    is_bad = ~tensors["weights"].isfinite().all(dim=1)
+    if is_bad.any():
+        raise UserError(
+            f"tables.{shard.table}.init_from: the vector for row {int(ids[is_bad][0]):,} has a "
+            f"value that is no finite number in {config.tables[shard.table].precision}."
+        )
+    store.put(shard, ids, tensors, DirtyLevel.UNSAVED)
