@@ -138,12 +138,12 @@ def _hook_worker(killer: Killer) -> None:
             killer.strike(f"after {chunks_put} of {chunks} chunks")
 
     @_around(trainer.Trainer, "train")
-    def _train(train: Any, self: Any, until: int, barrier: Any) -> Iterator[Any]:
+    def _train(train: Any, self: Any, until: int, *rest: Any) -> Iterator[Any]:
         killer.step = until
         timer = None
         if killer.is_due(KillKind.TRAINING):
             timer = killer.strike_within(TRAINING_SECONDS, f"into steps {self.step + 1} to {until}")
-        yield from train(self, until, barrier)
+        yield from train(self, until, *rest)
         if timer:
             timer.cancel()
 
