@@ -128,7 +128,7 @@ class Run:
         machines = workers.describe(str(self._config.storage_dir))
         depth = pipeline_depth(self._config.train)
         rows = splits.datasets["train"].rows
-        plan = make_plan(self._config, machines, splits.bag_lengths, depth, rows)
+        plan = make_plan(self._config, machines, splits.id_statistics, depth, rows)
         self._terminal.plan(plan, self._config.train.compile)
         workers.open_data(splits, self._terminal.warn)
         if warning := workers.build(self._config, plan, start):

@@ -1,10 +1,11 @@
-"""The `plan` command: prints the sharding plan that a config would get, without training.
+"""The `plan` command: prints a config's sharding plan and its predicted step, without training.
 
 It plans for this machine, for a running Ray cluster, or for a cluster that flags describe.
 """
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from actors.cluster import connection, placement
 from actors.tracking.run_folder import with_absolute_paths
@@ -13,14 +14,16 @@ from actors.train.worker_group import start_workers
 from trainer.config import Config
 from trainer.core.errors import NoDataError, UserError
 from trainer.data.discovery.finding import find_data
-from trainer.data.preparation.prepare import first_rows
-from trainer.data.preparation.probes import mean_lengths
+from trainer.data.id_statistics import IdStatistics
+from trainer.data.preparation.prepare import HEAD_ROWS, first_rows
 from trainer.data.sources.file_slice import FileSlice
+from trainer.data.synthetic import drawn_groups
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine
 from trainer.models.trial import check_own_model
+from trainer.planner.costs.step_time import CostModel
 from trainer.planner.planner import make_plan
-from trainer.planner.summary import table_rows, traffic_rows, worker_rows
+from trainer.planner.summary import step_rows, table_rows, traffic_rows, worker_rows
 from trainer.planner.topology import this_machine
 from trainer.runtime import gpus
 from trainer.training.schedules import pipeline_depth
@@ -52,25 +55,39 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
     """Print the plan as tables or as JSON. Notes and warnings go to standard error."""
     config = with_absolute_paths(config)
     notes = Terminal(stderr=True)
-    config, lengths, rows = _survey_data(config, notes)
+    config, statistics, rows = _survey_data(config, notes)
     check_own_model(config.model_spec)
     machines = described.machines() if described else _machines(config, notes.warn)
-    result = make_plan(config, machines, lengths, pipeline_depth(config.train), rows)
+    result = make_plan(config, machines, statistics, pipeline_depth(config.train), rows)
     for warning in result.warnings:
         notes.warn(warning)
+    costs = CostModel.of(config, machines, statistics)
+    # The cost model's rates are a GPU's, and say nothing of a CPU's step.
+    step = costs.predict(result) if machines[0].device == "cuda" else None
+    as_dict = result.to_dict()
     if as_json:
-        print(result.to_json())
+        prediction = {
+            "step_ms": step and 1000 * step.seconds,
+            "samples_per_second": step and config.train.batch_size / step.seconds,
+            "bound_by": step and step.bound_by,
+        }
+        print(json.dumps(as_dict | prediction, indent=2))
         return
     terminal = Terminal()
-    as_dict = result.to_dict()
     terminal.table(table_rows(as_dict))
     terminal.table(worker_rows(as_dict))
     terminal.say(
         "Bytes include optimizer state, and count every row as touched. A worker's RAM and disk "
         "stand beside its whole node's. Its libraries take about 1 GB more."
     )
-    if traffic := traffic_rows(config, result, lengths):
-        terminal.table(traffic)
+    if len(machines) > 1:
+        terminal.table(traffic_rows(costs.traffic(result)))
+    if step:
+        terminal.table(step_rows(step, config.train.batch_size))
+        terminal.say(
+            "The prediction is for an H100 to each worker, with data that is always ready. It was "
+            "fitted to runs on one GPU, and has not been compared with several."
+        )
 
 
 def _machines(config: Config, warn: Callable[[str], None]) -> list[Machine]:
@@ -93,28 +110,40 @@ def _machines(config: Config, warn: Callable[[str], None]) -> list[Machine]:
     return [machine] * resolved.workers
 
 
-def _survey_data(config: Config, notes: Terminal) -> tuple[Config, dict[str, float], int | None]:
-    """Return the config with its vectors' widths, each feature's mean bag length, and the rows.
+def _survey_data(config: Config, notes: Terminal) -> tuple[Config, IdStatistics, int | None]:
+    """Return the config with its vectors' widths, the statistics of its ids, and the rows.
 
     Those are None unless the files say how many they have.
     """
-    lengths = {name: float(feature.max_length or 1) for name, feature in config.features.items()}
     if config.data.generate:
-        for name, column in config.data.generate.columns.items():
-            if feature := config.features.get(name):
-                mean = column.length / (1 + column.ragged)
-                lengths[name] = min(mean, feature.max_length or mean)
-        return config, lengths, config.data.generate.train_rows
+        return config, generated_statistics(config), config.data.generate.train_rows
     only_train = config.data.model_copy(update={"valid": [], "test": []})
     try:
         found = find_data(config.model_copy(update={"data": only_train}).data_spec, notes.say)
     except NoDataError as error:
         notes.warn(f"{error} Each bag is taken to hold its max_length of ids, or else one.")
-        return config, lengths, None
+        lengths = {name: float(x.max_length or 1) for name, x in config.features.items()}
+        return config, IdStatistics(lengths), None
     encoder = Encoder.of(found.spec)
     samples = (rows for file in found.files["train"] for rows in file.read(encoder))
     data = config.data.model_copy(update={"vectors": found.spec.data.vectors})
-    lengths = mean_lengths(encoder, first_rows(samples))
+    statistics = IdStatistics.measure(encoder, first_rows(samples))
     counts = [file.rows for file in found.files["train"] if isinstance(file, FileSlice)]
     rows = sum(counts) if len(counts) == len(found.files["train"]) else None
-    return config.model_copy(update={"data": data}), lengths, rows
+    return config.model_copy(update={"data": data}), statistics, rows
+
+
+def generated_statistics(config: Config) -> IdStatistics:
+    """Measure some rows of `data.generate`, without writing them. The bags' lengths are known."""
+    generate = config.data.generate
+    assert generate
+    (drawn,) = drawn_groups(config.data, min(generate.train_rows, HEAD_ROWS), [config.run.seed])
+    encoder = Encoder.of(config.data_spec)
+    names = encoder.locate(drawn.schema.names, "data.generate")
+    measured = IdStatistics.measure(encoder, encoder.encode(drawn, names, "data.generate", 0))
+    lengths = {}
+    for name, feature in config.features.items():
+        column = generate.columns[names[name]]
+        mean = column.length / (1 + column.ragged)
+        lengths[name] = min(mean, feature.max_length or mean)
+    return replace(measured, bag_lengths=lengths)

@@ -153,7 +153,7 @@ def _cost_of_dirty_tracking(config: Config, scratch: Path) -> dict[str, str]:
     machine = Machine("node", device.type, 2**40, 2**40, 2**40, "unknown")
     small_buffer = config.checkpoint.model_copy(update={"buffer_gb": 0.1})
     config = config.model_copy(update={"checkpoint": small_buffer})
-    plan = make_plan(config, [machine], splits.bag_lengths, pipeline_depth(config.train))
+    plan = make_plan(config, [machine], splits.id_statistics, pipeline_depth(config.train))
     trainer = Trainer(config, plan, Loaders(splits), Communicator(device))
     steps = 2 * WINDOW
     step_ms = []

@@ -1,1 +1,1 @@
-"""What several workers cost: the host's time, the bytes exchanged, and a projection from those."""
+"""What several workers cost: the host's time, the bytes exchanged, and the time to plan."""

@@ -17,7 +17,7 @@ from benchmarks.harness.ranks import on_ranks
 from benchmarks.harness.report import Row, median_and_range, print_table
 from benchmarks.scaling.host_clock import cpu_clock_tick
 from benchmarks.scaling.host_sides import WORKERS, HostSide, config_of, run_rank
-from benchmarks.scaling.projection import describe_shardings
+from benchmarks.scaling.traffic import describe_shardings
 from benchmarks.stock.variants import matching, variants_of
 from benchmarks.workloads import SMALL_SETTINGS, WORKLOADS, device_for
 from trainer.planner.planner import make_plan
@@ -66,7 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         splits = generated_splits(config, scratch)
         machines = [this_machine(cluster, "local", WORKERS, scratch)] * WORKERS
-        plan = make_plan(config, machines, splits.bag_lengths, pipeline_depth(config.train))
+        plan = make_plan(config, machines, splits.id_statistics, pipeline_depth(config.train))
         by_rank = on_ranks(devices, partial(run_rank, config, plan, splits, variants))
 
     ours, *peers = zip(*by_rank, strict=True)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,17 +14,15 @@ from torch import Tensor
 
 from actors.train.planning import Described
 from benchmarks.harness import cli
-from benchmarks.harness.batches import distinct_ids, generated_splits, training_loader
+from benchmarks.harness.batches import generated_splits
 from benchmarks.harness.ranks import on_ranks
 from benchmarks.harness.report import Row, print_table
-from benchmarks.scaling.projection import describe_shardings
 from benchmarks.workloads import WORKLOADS
 from trainer.config import Config
-from trainer.core.sections.train import local_batch_size
 from trainer.data.loader.loaders import Loaders
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
-from trainer.planner.cost_model import step_traffic
+from trainer.planner.costs.step_time import CostModel
 from trainer.planner.planner import make_plan
 from trainer.runtime.comm import Communicator
 from trainer.training.schedules import pipeline_depth
@@ -83,25 +80,11 @@ def main() -> None:
     print_table([_measure(case) for case in CASES])
 
 
-def predicted_bytes(config: Config, plan: Plan, splits: Splits, steps: int) -> dict[str, float]:
-    """Return what the cost model says that all workers send in a step, by collective.
-
-    It is given the ids that the workers' batches really hold in the first `steps` steps.
-    """
-    workers = len(plan.machines)
-    ids = Counter[str]()
-    distinct = Counter[str]()
-    for rank in range(workers):
-        loader = training_loader(splits, rank=rank, workers=workers)
-        for batch in islice(loader.batches(), steps):
-            ids.update(dict(zip(config.features, batch.counts.tolist(), strict=True)))
-            distinct.update(distinct_ids(config, batch))
-    batches = workers * steps
-    samples = batches * local_batch_size(config.train.batch_size, workers)
-    bag_lengths = {feature: count / samples for feature, count in ids.items()}
-    distinct_per_batch = {table: count / batches for table, count in distinct.items()}
-    traffic = step_traffic(config, plan, bag_lengths, distinct_per_batch)
-    return {ALL_TO_ALL: traffic.all_to_all_total, ALL_REDUCE: traffic.all_reduce_total}
+def predicted_bytes(config: Config, plan: Plan, splits: Splits) -> dict[str, float]:
+    """Return what the cost model says that all workers send in a step, by collective."""
+    traffic = CostModel.of(config, plan.machines, splits.id_statistics).traffic(plan)
+    all_to_all = traffic.ids.sent + traffic.embeddings_and_gradients.sent
+    return {ALL_TO_ALL: all_to_all.sum(), ALL_REDUCE: traffic.all_reduce.sent.sum()}
 
 
 def counted_bytes(
@@ -121,8 +104,8 @@ def _measure(case: Case) -> Row:
     machines = [replace(machine, device="cpu") for machine in described.machines()]
     with tempfile.TemporaryDirectory() as scratch:
         splits = generated_splits(config, scratch)
-        plan = make_plan(config, machines, splits.bag_lengths, pipeline_depth(config.train))
-        predicted = predicted_bytes(config, plan, splits, STEPS)
+        plan = make_plan(config, machines, splits.id_statistics, pipeline_depth(config.train))
+        predicted = predicted_bytes(config, plan, splits)
         devices = [torch.device("cpu")] * workers
         by_rank = on_ranks(devices, partial(counted_bytes, config, plan, splits, STEPS))
 
@@ -137,6 +120,11 @@ def _measure(case: Case) -> Row:
         row[f"{collective} MB, predicted"] = f"{size / 1e6:.2f}"
         row[f"{collective} MB, counted"] = f"{counted / 1e6:.2f} ({counted / size - 1:+.2%})"
     return row
+
+
+def describe_shardings(plan: Plan) -> str:
+    """Return the number of tables of each sharding type, the commonest first."""
+    return ", ".join(f"{count} `{sharding}`" for sharding, count in plan.shardings.most_common())
 
 
 def _bytes_written() -> int:

@@ -8,9 +8,11 @@ from typing import Self
 import torch
 
 from trainer.config import Config
-from trainer.planner.cost_model import least_row_bytes, matrix_flops
+from trainer.embeddings.tables.row_layout import DTYPES
+from trainer.planner.costs.dense import sample_flops
 
 TRIES = 10
+ROW_PASSES = 3  # a row is read for its lookup, and read and written for its update
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,12 @@ class PeakRates:
 
     def limit_ms(self, config: Config, distinct_ids: Mapping[str, float]) -> float:
         """Return the time for a step's matrix products, and for each table's distinct rows."""
-        products = matrix_flops(config) / self.flops
-        rows = least_row_bytes(config, distinct_ids) / self.bytes
-        return 1000 * (products + rows)
+        flops = config.train.batch_size * sample_flops(config.model_spec)
+        row_bytes = sum(
+            distinct_ids[name] * table.dim * DTYPES[table.precision].itemsize
+            for name, table in config.tables.items()
+        )
+        return 1000 * (flops / self.flops + ROW_PASSES * row_bytes / self.bytes)
 
 
 def _least_seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -20,6 +20,7 @@ from trainer.checkpoint.manifest import Progress, folder_name
 from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
+from trainer.data.id_statistics import IdStatistics
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
@@ -64,9 +65,8 @@ def plan_for(
 ):
     sizes = memory, ram or memory * workers // nodes, *disk
     machines = [Machine(f"node{w * nodes // workers}", device, *sizes) for w in range(workers)]
-    return make_plan(
-        config, machines, dict.fromkeys(config.features, bag_length), pipeline_depth(config.train)
-    )
+    statistics = IdStatistics(dict.fromkeys(config.features, bag_length))
+    return make_plan(config, machines, statistics, pipeline_depth(config.train))
 
 
 def small_segments():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainer.data.config import DataSpec, ValidFrom
 from trainer.data.dataset import Dataset
+from trainer.data.id_statistics import IdStatistics
 from trainer.data.loader.sampler import Sampler
 from trainer.data.loader.windows import WindowShape
 from trainer.data.transforms.normalize import Scaling
@@ -19,7 +20,7 @@ class Splits:
     datasets: dict[str, Dataset]
     shapes: dict[str, WindowShape]
     scaling: Scaling | None
-    bag_lengths: dict[str, float]  # each feature's mean, for the planner's costs
+    id_statistics: IdStatistics  # for the planner
     lists: list[str]  # the features that come as lists, with no separator
     skipped: dict[str, int]  # the number of skipped bad rows, for each split that has any
     valid_from: ValidFrom | None  # how rows were held out, if any were

@@ -30,6 +30,8 @@ class Budget:
         self.machines = machines
         self.step = footprint.step()
         self.loader = footprint.loader()
+        self._table_bytes = {name: footprint.table(name) for name in footprint.config.tables}
+        self._save_bytes = sum(self._table_bytes.values()) + self.step
         # The bytes that each worker's device has for tables and caches, beside a step's own.
         self.capacity = int(USABLE_SHARE * min(machine.memory for machine in machines)) - self.step
         self.nodes: dict[str, list[int]] = {}  # the ranks on each node
@@ -39,11 +41,9 @@ class Budget:
     def buffer(self, node: str) -> int:
         """Return the bytes of a node's checkpoint staging buffers. Two full saves are enough."""
         machine = self.machines[self.nodes[node][0]]
-        config = self.footprint.config
-        asked = config.checkpoint.buffer_gb
+        asked = self.footprint.config.checkpoint.buffer_gb
         wanted = asked * 1e9 if asked else BUFFER_SHARE[machine.device] * machine.node_memory
-        two_saves = 2 * (sum(map(self.footprint.table, config.tables)) + self.step)
-        useful = max(two_saves, LEAST_USEFUL_BUFFER * len(self.nodes[node]))
+        useful = max(2 * self._save_bytes, LEAST_USEFUL_BUFFER * len(self.nodes[node]))
         return int(min(wanted, useful, MAX_BUFFER_SHARE * machine.node_memory))
 
     def spare_ram(self, node: str, resident: list[str]) -> int:
@@ -52,7 +52,7 @@ class Budget:
         spare = USABLE_SHARE * self.machines[workers[0]].node_memory - self.buffer(node)
         spare -= len(workers) * self.loader
         if not self.footprint.on_gpu:
-            tables = sum(map(self.footprint.table, resident)) / len(self.machines)
+            tables = sum(self._table_bytes[name] for name in resident) / len(self.machines)
             spare -= len(workers) * (self.step + tables)
         return max(int(spare), 0)
 

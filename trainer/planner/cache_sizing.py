@@ -17,17 +17,26 @@ CACHED_SHARE = 0.1  # of a shard's rows, unless `cache_rows` is set or memory is
 MAX_CPU_CACHES = 2**30  # bytes; larger ones cost start-up time, and gain little on a host cache
 
 
-def device_caches(
-    footprint: Footprint, stored: dict[str, TablePlan], worker: int, allowed: float
-) -> list[CachePlan]:
-    """Return a worker's caches. Its shards without `cache_rows` share the `allowed` bytes.
+def smallest_caches(footprint: Footprint, stored: dict[str, TablePlan]) -> list[list[CachePlan]]:
+    """Return each worker's smallest caches that can hold the batches in flight."""
+    by_worker = _shards_by_worker(footprint, stored)
+    return [_device_caches(footprint, stored, shards, 0) for shards in by_worker]
 
-    With 0 allowed, these are the smallest caches that can hold the batches in flight.
-    """
+
+def _shards_by_worker(footprint: Footprint, stored: dict[str, TablePlan]) -> list[list[Shard]]:
+    """Return each worker's shards, in the config's order."""
+    by_worker: list[list[Shard]] = [[] for _ in range(footprint.workers)]
+    for name in filter(stored.__contains__, footprint.config.tables):
+        for shard in stored[name].shards:
+            by_worker[shard.worker].append(shard)
+    return by_worker
+
+
+def _device_caches(
+    footprint: Footprint, stored: dict[str, TablePlan], shards: list[Shard], allowed: float
+) -> list[CachePlan]:
+    """Return the caches of a worker's shards. Those without `cache_rows` share `allowed` bytes."""
     tables = footprint.config.tables
-    unpooled = footprint.config.input_schema.unpooled
-    plans = [stored[name] for name in tables if name in stored]  # in the config's order
-    shards = [shard for plan in plans for shard in plan.shards if shard.worker == worker]
     rows = {s: min(tables[s.table].cache_rows or 0, len(s.rows)) for s in shards}
     unset = [shard for shard in shards if not rows[shard]]
     wanted = [int(CACHED_SHARE * len(s.rows)) * footprint.slot(s) for s in unset]
@@ -45,7 +54,7 @@ def device_caches(
             group_key(footprint.row_layout(shard), shard),
             footprint.config.embedding_spec.optimizer_of(shard.table).lr,
         )
-        can_share = footprint.on_gpu and shard.table not in unpooled
+        can_share = footprint.on_gpu and shard.table not in footprint.unpooled
         groups[alike if can_share else shard].append(shard)
     caches = []
     for group in groups.values():
@@ -71,18 +80,19 @@ def size_caches(
     footprint = budget.footprint
     caches = []
     warnings = []
+    shards = _shards_by_worker(footprint, stored)
     for node, workers in budget.nodes.items():
         allowed = budget.host(node, resident)
         max_per_worker = budget.capacity / 2
         if not footprint.on_gpu:
             # The device's caches are in RAM too, and take at most a quarter of the tiers' share.
-            smallest = [c for w in workers for c in device_caches(footprint, stored, w, 0)]
+            smallest = [c for w in workers for c in _device_caches(footprint, stored, shards[w], 0)]
             spare = min(allowed / 4, allowed - _host_bytes(footprint, smallest))
             max_per_worker = min(spare / len(workers), MAX_CPU_CACHES)
         node_caches = []
         for worker in workers:
             for_caches = min(left[worker], max_per_worker)
-            node_caches += device_caches(footprint, stored, worker, for_caches)
+            node_caches += _device_caches(footprint, stored, shards[worker], for_caches)
 
         needed = _host_bytes(footprint, node_caches)
         if needed > budget.spare_ram(node, resident):

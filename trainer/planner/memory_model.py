@@ -1,11 +1,11 @@
 """Estimates the memory that each part of a training run takes, from shapes alone."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from math import prod
 
 from trainer.config import Config
 from trainer.core.sections.train import local_batch_size
+from trainer.data.id_statistics import IdStatistics
 from trainer.data.loader.windows import WindowShape
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import CachePlan, Shard, padded
@@ -13,7 +13,10 @@ from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
 from trainer.ops.jagged import index_type
+from trainer.planner.cuts import Cut
 
+FLOAT_BYTES = 4
+ID_BYTES = 8
 # The weights, their gradient in pieces and in one, and the optimizer's state.
 DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's embeddings: looked up, exchanged, merged, and as gradients
@@ -25,19 +28,46 @@ DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a w
 BAG_MARGIN = 1.25  # a batch may have this many times the mean number of ids
 
 
-@dataclass(frozen=True)
 class Footprint:
-    """Sizes for one config and number of workers: in bytes unless noted, with optimizer state."""
+    """Sizes for one config and number of workers: in bytes unless noted, with optimizer state.
 
-    config: Config
-    workers: int
-    on_gpu: bool
-    bag_lengths: Mapping[str, float]  # the mean number of ids of each feature
-    pipeline_depth: int  # the batches that hold slots of a cache at once
-    train_rows: int | None = None  # None: as many as make the loader take the most
+    `pipeline_depth` is the number of batches that hold slots of a cache at once. Without
+    `train_rows`, there are taken to be as many as make the loader take the most.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        workers: int,
+        on_gpu: bool,
+        statistics: IdStatistics,
+        pipeline_depth: int,
+        train_rows: int | None = None,
+    ) -> None:
+        self.config = config
+        self.workers = workers
+        self.on_gpu = on_gpu
+        self.batch = local_batch_size(config.train.batch_size, workers)
+        self.unpooled = set(config.input_schema.unpooled)
+        self.model_sizes = model_sizes(config.model_spec, self.batch)
+        self.activation_bytes = 2 if config.train.uses_bf16(on_gpu) else FLOAT_BYTES
+        self._statistics = statistics
+        self._pipeline_depth = pipeline_depth
+        self._train_rows = train_rows
+        self._spec = config.embedding_spec
+        self._layouts: dict[tuple[str, int], RowLayout] = {}  # by table and width
+        # By table, in one sample:
+        self._bags = dict.fromkeys(config.tables, 0)
+        self._ids = dict.fromkeys(config.tables, 0.0)
+        for name, feature in config.features.items():
+            self._bags[feature.table] += 1
+            self._ids[feature.table] += statistics.bag_lengths[name]
 
     def row_layout(self, shard: Shard) -> RowLayout:
-        return RowLayout.of(self.config.embedding_spec, shard)
+        key = shard.table, len(shard.columns)
+        if key not in self._layouts:
+            self._layouts[key] = RowLayout.of(self._spec, shard)
+        return self._layouts[key]
 
     def whole_table(self, name: str) -> Shard:
         """Return the table as a single shard."""
@@ -46,52 +76,86 @@ class Footprint:
 
     def table(self, name: str) -> int:
         """Return the size of a whole table that is resident on the devices."""
-        return self.config.tables[name].rows * self.row_layout(self.whole_table(name)).device_bytes
+        return self.resident(self.whole_table(name))
+
+    def resident(self, shard: Shard) -> int:
+        """Return the size of a shard that is resident on its device."""
+        return len(shard.rows) * self.row_layout(shard).device_bytes
 
     def ids(self, shard: Shard) -> float:
         """Return how many ids of a global batch go to a shard."""
-        features = self.config.features.items()
-        length = sum(self.bag_lengths[column] for column, f in features if f.table == shard.table)
         share = len(shard.rows) / self.config.tables[shard.table].rows
-        return self.config.train.batch_size * length * share
+        return self.config.train.batch_size * self._ids[shard.table] * share
+
+    def local_ids(self, name: str) -> float:
+        """Return how many ids one worker's batch has for a table."""
+        return self.batch * self._ids[name]
+
+    def local_bags(self, name: str) -> int:
+        """Return how many bags one worker's batch has for a table."""
+        return self.batch * self._bags[name]
+
+    def distinct_rows(self, name: str, samples: float) -> float:
+        """Return how many of a table's rows so many samples look up."""
+        rows = self.config.tables[name].rows
+        return self._statistics.distinct(name, rows, samples * self._ids[name])
 
     def rows_in_flight(self, shards: Sequence[Shard]) -> int:
         """Return the slots that the batches in flight need, if none of their ids repeats."""
-        ids = self.pipeline_depth * sum(map(self.ids, shards))
+        ids = self._pipeline_depth * sum(map(self.ids, shards))
         return min(int(BAG_MARGIN * ids) + 1, sum(len(shard.rows) for shard in shards))
 
     def step(self) -> int:
         """Return what a worker needs for the dense model, activations and batches in flight."""
         config = self.config
-        batch = local_batch_size(self.config.train.batch_size, self.workers)
+        batch = self.batch
+        bag_lengths = self._statistics.bag_lengths
         shapes = shapes_of(config.model_spec)
-        weights, activations = model_sizes(config.model_spec, batch)
-        activation_bytes = 2 if config.train.uses_bf16(self.on_gpu) else 4
+        weights, activations = self.model_sizes
         positions = sum(length for length, _ in shapes.sequences.values())
         unpooled_floats = sum(
-            self.bag_lengths[column] * padded(config.tables[feature.table].dim)
+            bag_lengths[column] * padded(config.tables[feature.table].dim)
             for column, feature in config.features.items()
-            if feature.table in config.input_schema.unpooled
+            if feature.table in self.unpooled
         )
-        replicas = [t for t in config.tables.values() if t.sharding == "data_parallel"]
+        replicas = [name for name, t in config.tables.items() if t.sharding == "data_parallel"]
         sequence_values = sum(map(prod, shapes.sequences.values()))
         return int(
             4 * weights * DENSE_COPIES[config.optimizer.dense.name]
-            + activation_bytes * activations
+            + self.activation_bytes * activations
             + 4 * batch * (shapes.pooled + unpooled_floats) * EMBEDDING_COPIES
-            + activation_bytes * batch * sequence_values * EMBEDDING_COPIES
+            + self.activation_bytes * batch * sequence_values * EMBEDDING_COPIES
             + BYTES_PER_POSITION * batch * positions
-            + BYTES_PER_ID * batch * sum(self.bag_lengths.values())
-            + 4 * REPLICA_COPIES * sum(table.rows * padded(table.dim) for table in replicas)
+            + BYTES_PER_ID * batch * sum(bag_lengths.values())
+            + sum(map(self._replica_temporaries, replicas))
         )
+
+    def step_on_shard(self, cut: Cut) -> int:
+        """Return what a step takes on the worker of each of these shards, beyond `step`.
+
+        That is the other workers' ids, and their embeddings and gradients.
+        """
+        name = cut.name
+        if cut.sharding == "data_parallel":
+            return self._replica_temporaries(name) if cut.table.sharding == "auto" else 0
+        ids = self.local_ids(name) / cut.row_blocks
+        embeddings: float = self.local_bags(name)
+        if name in self.unpooled:
+            ids = embeddings = self.distinct_rows(name, self.batch) / cut.row_blocks
+        each = ID_BYTES * ids + 2 * FLOAT_BYTES * embeddings * padded(cut.columns)
+        return int((self.workers - 1) * each)
+
+    def _replica_temporaries(self, name: str) -> int:
+        table = self.config.tables[name]
+        return FLOAT_BYTES * REPLICA_COPIES * table.rows * padded(table.dim)
 
     def loader(self) -> int:
         """Return the RAM of a worker's data loader. Readers take only the decoding from it."""
         spec = self.config.data_spec
-        shape = WindowShape.of(Encoder.of(spec), spec.batch_size, self.bag_lengths)
+        shape = WindowShape.of(Encoder.of(spec), spec.batch_size, self._statistics.bag_lengths)
         is_remote = any("://" in path for path in spec.data.train)
         in_order = not spec.data.shuffle
-        return shape.memory(self.workers, self.train_rows, is_remote=is_remote, in_order=in_order)
+        return shape.memory(self.workers, self._train_rows, is_remote=is_remote, in_order=in_order)
 
     def slot(self, shard: Shard) -> int:
         """Return the size of one row in a device cache, with its bookkeeping."""

@@ -1,42 +1,52 @@
 """The planner's entry point. It chooses each table's tier, then its shards, and last the caches.
 
-`tiering` decides which tables leave the devices, `torchrec_search` shards those that stay, and
+`tiering` decides which tables leave the devices, `search` chooses shardings and workers, and
 `cache_sizing` spends the memory that is left. The result is an `embeddings.plan.Plan`.
-`memory_model` has the sizes that they go by, and `cost_model` what a step then costs.
+`memory_model` has the sizes that they go by, and `costs` the times.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, groupby, starmap
+
+import numpy as np
 
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
-from trainer.embeddings.plan import CachePlan, Machine, Needs, Plan
+from trainer.data.id_statistics import IdStatistics
+from trainer.embeddings.plan import CachePlan, Machine, Needs, Plan, TablePlan, node_size
 from trainer.planner.budget import Budget
-from trainer.planner.cache_sizing import device_caches, size_caches, store_bytes
-from trainer.planner.memory_model import Footprint
+from trainer.planner.cache_sizing import size_caches, smallest_caches, store_bytes
+from trainer.planner.costs.step_time import CostModel
+from trainer.planner.cuts import Cut
+from trainer.planner.memory_model import DISK_BUFFER_BYTES, Footprint
+from trainer.planner.search.mixes import Search
+from trainer.planner.search.options import Option, Options
+from trainer.planner.search.placement import Capacity
 from trainer.planner.tiering import place_in_stores, resident_tables
-from trainer.planner.torchrec_search import shard_on_devices
 
 # Tables whose total fits may still not pack onto the workers. So each attempt lets the resident
 # tables fill a smaller share of the devices.
 RESIDENT_SHARES = (1, 0.9, 0.75, 0.5, 0.25, 0)
+# Nor would tables that are given to single nodes pack into the whole host budget. They may fill the
+# first share of it, and the second in a last attempt.
+HOST_SHARES = (0.85, 0.4)
 
 
 def make_plan(
     config: Config,
     machines: Sequence[Machine],
-    bag_lengths: Mapping[str, float],
+    statistics: IdStatistics,
     pipeline_depth: int,
     train_rows: int | None = None,
 ) -> Plan:
     """Return a plan for these workers, or raise a `UserError` that says what does not fit.
 
-    `machines` has one item for each worker, node by node. `bag_lengths` is the mean number of ids
-    of each feature, and `pipeline_depth` the number of batches that hold cache slots at once.
-    With few `train_rows`, less is set aside for the loader.
+    `machines` has one item for each worker, node by node. `pipeline_depth` is the number of
+    batches that hold cache slots at once. With few `train_rows`, less is set aside for the loader.
     """
     on_gpu = machines[0].device == "cuda"
-    workers = range(len(machines))
     if not on_gpu and config.optimizer.sparse.name == "adam":
         raise UserError(
             "optimizer.sparse.name: FBGEMM has adam only on a GPU. Use rowwise_adagrad or adagrad. "
@@ -46,32 +56,114 @@ def make_plan(
         raise UserError(
             "optimizer.sparse.stochastic_rounding: FBGEMM has it only on a GPU. Set it to false."
         )
-    footprint = Footprint(config, len(machines), on_gpu, bag_lengths, pipeline_depth, train_rows)
+    footprint = Footprint(config, len(machines), on_gpu, statistics, pipeline_depth, train_rows)
     budget = Budget(footprint, machines)
-    for share in RESIDENT_SHARES:
-        resident = resident_tables(budget, share)
+    costs = CostModel(footprint, machines)
+    options = Options(budget, costs)
+    for resident, host_share in _attempts(budget):
         stored = place_in_stores(budget, resident)
-        smallest = [device_caches(footprint, stored, worker, 0) for worker in workers]
-        left = [budget.capacity - sum(map(footprint.on_device, caches)) for caches in smallest]
-        placed = shard_on_devices(config, resident, machines, left, bag_lengths)
-        if placed is not None:
-            break
-    else:
-        all_smallest = [cache for caches in smallest for cache in caches]
-        raise UserError(_does_not_fit(budget, resident, all_smallest))
+        choices = {name: options.of_resident(name) for name in resident}
+        plans = [_plan(budget, costs, choices, stored)]
+        # Only a whole plan shows what its caches miss, so one is made for each way.
+        if stored and costs.counter.has_hierarchy:
+            looser = place_in_stores(budget, resident, host_share)
+            with suppress(UserError):  # a node is short of RAM, which a later attempt may mend
+                plans.append(_plan(budget, costs, choices | options.of_stored(looser), looser))
+        fitting = list(filter(None, plans))
+        if len(fitting) > 1:
+            return min(fitting, key=lambda plan: costs.predict(plan).device)
+        if fitting:
+            return fitting[0]
+    raise UserError(_does_not_fit(budget, costs, resident, stored))
 
-    for table in placed.values():
-        for shard in table.shards:
-            left[shard.worker] -= len(shard.rows) * footprint.row_layout(shard).device_bytes
+
+def _attempts(budget: Budget) -> Iterator[tuple[list[str], float]]:
+    """Yield ever fewer tables to keep on the devices, each time with a share of the host budget."""
+    usual, last = HOST_SHARES
+    for resident, _ in groupby(resident_tables(budget, share) for share in RESIDENT_SHARES):
+        yield resident, usual
+    yield resident, last
+
+
+def _plan(
+    budget: Budget, costs: CostModel, choices: dict[str, list[Option]], stored: dict[str, TablePlan]
+) -> Plan | None:
+    """Return the best plan found, or None if the devices are too small.
+
+    Tables that have no `choices` stay as they are in `stored`.
+    """
+    footprint = budget.footprint
+    machines = budget.machines
+    resident = [name for name in choices if name not in stored]
+    tables = {name: plan for name, plan in stored.items() if name not in choices}
+    cuts = (costs.counter.cut(name, plan.sharding) for name, plan in tables.items())
+    if _steps_on_shards(footprint, cuts) > len(machines) * budget.capacity:
+        return None  # which is quicker to tell than what their caches take
+    if choices:
+        work = costs.counter.of_tables(tables)
+        capacity = Capacity(
+            node_size(machines),
+            device_bytes=np.array(_left(budget, costs, tables), dtype=float),
+            host_bytes=_host_left(budget, tables, resident),
+            busy_seconds=work @ costs.prices,
+        )
+        best = Search(list(choices.values()), capacity, costs, work).best()
+        if not best:
+            return None
+        for option, workers in zip(best.options, best.workers, strict=True):
+            tables[option.cut.name] = option.cut.on(workers.tolist(), option.storage)
+    tables = {name: tables[name] for name in footprint.config.tables}
+    left = _left(budget, costs, tables)
+    if min(left) < 0:
+        return None
+
+    stored = {name: tables[name] for name in stored}
+    smallest = smallest_caches(footprint, stored)
     caches, warnings = size_caches(budget, stored, resident, left)
-    tables = {name: placed.get(name) or stored[name] for name in config.tables}
+    by_worker: list[list[CachePlan]] = [[] for _ in machines]
+    for cache in caches:
+        by_worker[cache.worker].append(cache)
     buffers = tuple(budget.buffer(m.node) // len(budget.nodes[m.node]) for m in machines)
     needs = tuple(
-        _needs(budget, left[w], buffers[w], smallest[w], [c for c in caches if c.worker == w])
-        for w in workers
+        _needs(budget, *of_worker)
+        for of_worker in zip(left, buffers, smallest, by_worker, strict=True)
     )
     sizes = {name: footprint.table(name) for name in tables}
     return Plan(tuple(machines), tables, buffers, needs, sizes, tuple(caches), tuple(warnings))
+
+
+def _host_left(budget: Budget, tables: dict[str, TablePlan], resident: list[str]) -> np.ndarray:
+    """Return each worker's even share [workers] of the host budget that these tables leave.
+
+    Any worker may come to need the buffers of disk tables.
+    """
+    taken = np.full(len(budget.machines), float(DISK_BUFFER_BYTES))
+    for plan in tables.values():
+        if plan.storage == "host":
+            for shard in plan.shards:
+                taken[shard.worker] += budget.footprint.stored([shard])
+    left = np.zeros_like(taken)
+    for node, workers in budget.nodes.items():
+        left[workers] = (budget.host(node, resident) - taken[workers].sum()) // len(workers)
+    return left
+
+
+def _steps_on_shards(footprint: Footprint, cuts: Iterable[Cut]) -> int:
+    """Return what a step takes on all shards of these cuts together, beyond `Footprint.step`."""
+    return sum(footprint.step_on_shard(cut) * cut.shards for cut in cuts)
+
+
+def _left(budget: Budget, costs: CostModel, tables: dict[str, TablePlan]) -> list[int]:
+    """Return the bytes that each device has left beside these tables and their smallest caches."""
+    footprint = budget.footprint
+    stored = {name: plan for name, plan in tables.items() if plan.storage != "device"}
+    smallest = smallest_caches(footprint, stored)
+    left = [budget.capacity - sum(map(footprint.on_device, caches)) for caches in smallest]
+    for name, plan in tables.items():
+        in_a_step = footprint.step_on_shard(costs.counter.cut(name, plan.sharding))
+        for shard in plan.shards:
+            left[shard.worker] -= in_a_step + (0 if name in stored else footprint.resident(shard))
+    return left
 
 
 def _needs(
@@ -88,13 +180,15 @@ def _needs(
     )
 
 
-def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) -> str:
+def _does_not_fit(
+    budget: Budget, costs: CostModel, resident: list[str], stored: dict[str, TablePlan]
+) -> str:
     """Return the error message, with a remedy for whatever takes the most device memory."""
     footprint = budget.footprint
     workers = len(budget.machines)
     sizes = {name: footprint.table(name) for name in resident}
     indexes = dict[str, int]()
-    for cache in caches:
+    for cache in chain.from_iterable(smallest_caches(footprint, stored)):
         name = max(cache.shards, key=lambda shard: len(shard.rows)).table
         sizes[name] = sizes.get(name, 0) + footprint.on_device(cache)
         index = footprint.host_index(cache.rows) if cache.storage == "host" else 0
@@ -102,9 +196,19 @@ def _does_not_fit(budget: Budget, resident: list[str], caches: list[CachePlan]) 
     name = max(sizes, key=sizes.__getitem__)
     table = footprint.config.tables[name]
     usable = budget.capacity + budget.step
+    # Of all shardings, `table_wise` takes the least for a step.
+    asked = {name: footprint.config.tables[name].sharding for name in resident}
+    shardings = {name: "table_wise" if x == "auto" else x for name, x in asked.items()}
+    shardings |= {name: plan.sharding for name, plan in stored.items()}
+    in_steps = _steps_on_shards(footprint, starmap(costs.counter.cut, shardings.items()))
 
     if table.sharding == "data_parallel":
         remedy = f"A data_parallel table needs five times its size: set tables.{name}.sharding=auto"
+    elif in_steps > max(sum(sizes.values()), workers * budget.step):
+        remedy = (
+            f"The shards would take {format_bytes(in_steps)} more for the global batch's ids and "
+            "embeddings. Lower train.batch_size, or cut fewer tables by rows"
+        )
     elif budget.step > min(usable, sum(sizes.values())):
         remedy = "Lower train.batch_size, or make the model smaller"
         if footprint.config.input_schema.sequences:

@@ -3,15 +3,23 @@
 The tables' and the workers' rows need only plan.json (`Plan.to_dict`), which the report reads.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from trainer.config import Config
 from trainer.core.formatting import format_bytes
-from trainer.embeddings.plan import Plan, as_ranges
-from trainer.planner.cost_model import all_reduce_load, all_to_all_load, step_traffic
+from trainer.embeddings.plan import as_ranges
+from trainer.planner.costs.step_time import StepTime
+from trainer.planner.costs.traffic import Traffic
 
 Rows = list[dict[str, str]]
+
+STEP_PARTS = {
+    "dense": "the dense model",
+    "tables": "the busiest worker's tables",
+    "exchanges": "waiting for exchanges",
+    "cache_misses": "waiting for cache misses",
+    "host": "the host's time to issue it",
+}
 
 
 def table_rows(plan: dict[str, Any]) -> Rows:
@@ -51,29 +59,36 @@ def worker_rows(plan: dict[str, Any]) -> Rows:
     return [{"Workers": _ranges(workers), **dict(row)} for row, workers in alike.items()]
 
 
-def traffic_rows(config: Config, plan: Plan, bag_lengths: Mapping[str, float]) -> Rows:
-    """Return a row of text cells for each kind of exchange in a step, and none for one worker.
+def traffic_rows(traffic: Traffic) -> Rows:
+    """Return a row of text cells for each kind of exchange in a step.
 
     A figure is the most that any one worker sends, or receives, over that kind of link.
     """
-    machines = plan.machines
-    if len(machines) == 1:
-        return []
-    traffic = step_traffic(config, plan, bag_lengths)
-    both_ways = traffic.gradients + traffic.gradients.T
-    loads = {
-        "Lengths and ids": all_to_all_load(traffic.lengths + traffic.ids, machines),
-        "Embeddings and gradients": all_to_all_load(both_ways, machines),
-        "All-reduce": all_reduce_load(traffic.all_reduced, machines),
+    flows = {
+        "Lengths and ids": traffic.ids,
+        "Embeddings and gradients": traffic.embeddings_and_gradients,
+        "All-reduce": traffic.all_reduce,
     }
     return [
         {
             "Busiest worker, each step": exchange,
-            "Within its node": format_bytes(load.within_node),
-            "Between nodes": format_bytes(load.between_nodes),
+            "Within its node": format_bytes(flow.busiest[0]),
+            "Between nodes": format_bytes(flow.busiest[1]),
         }
-        for exchange, load in loads.items()
+        for exchange, flow in flows.items()
     ]
+
+
+def step_rows(step: StepTime, batch_size: int) -> Rows:
+    """Return a row of text cells for a predicted step, and one for each of its parts."""
+    parts = step._asdict()
+    values = {
+        "Step": f"{1000 * step.seconds:,.2f} ms",
+        "Samples a second": f"{batch_size / step.seconds:,.0f}",
+        "Bound by": STEP_PARTS[step.bound_by],
+        **{f"  {STEP_PARTS[x]}": f"{1000 * parts[x]:,.2f} ms" for x in parts if parts[x]},
+    }
+    return [{"Predicted for H100s": name, "": value} for name, value in values.items()]
 
 
 def _ranges(numbers: Iterable[int]) -> str:

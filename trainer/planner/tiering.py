@@ -1,13 +1,16 @@
 """Decides which tables stay resident on the devices, and shards the rest over host and disk."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from itertools import cycle, islice
 
 from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
-from trainer.embeddings.plan import TablePlan, node_size
+from trainer.core.schema import ShardingType
+from trainer.embeddings.plan import Machine, TablePlan, node_size
 from trainer.planner.budget import Budget
 from trainer.planner.cache_sizing import CACHED_SHARE
-from trainer.planner.torchrec_search import shard_by_load
+from trainer.planner.cuts import Cut
 
 # Of a device's capacity: the most that `auto` reserves for a table's cache, or for its host index.
 RESERVED_SHARE = 0.05
@@ -58,53 +61,83 @@ def resident_tables(budget: Budget, share: float) -> list[str]:
     return [name for name in tables if name in chosen]
 
 
-def place_in_stores(budget: Budget, resident: list[str]) -> dict[str, TablePlan]:
+def place_in_stores(
+    budget: Budget, resident: list[str], host_share: float = 1
+) -> dict[str, TablePlan]:
     """Choose a tier and shards for each table that is not resident.
 
     Tables with an explicit tier are placed first. On a GPU, the hottest `auto` tables then go to
-    host memory while it lasts. The rest go to disk.
+    host memory, until they fill `host_share` of its budget. The rest go to disk. `auto` shards
+    row-wise, which spreads both the bytes and the cache misses.
     """
     footprint = budget.footprint
     machines = budget.machines
     tables = footprint.config.tables
+    by_default: ShardingType = "row_wise" if len(machines) > 1 else "table_wise"
+    allowed = {node: budget.host(node, resident) for node in budget.nodes}
+    for_auto = host_share * sum(allowed.values())
     placed = {}
     loads = {tier: [0] * len(machines) for tier in ("host", "disk")}
     names = [name for name in _hottest_first(budget) if name not in resident]
     for name in sorted(names, key=lambda name: tables[name].storage == "auto"):
-        asked = tables[name].storage
-        plan = shard_by_load(name, tables[name], machines, loads["host"])
-        shortage = _host_shortage(budget, plan, loads["host"], resident)
-        if asked == "host" and shortage:
+        table = tables[name]
+        sharding = by_default if table.sharding == "auto" else table.sharding
+        cut = Cut.of(name, table, sharding, len(machines), node_size(machines))
+        plan = cut.on(_least_loaded(cut, machines, loads["host"]), "host")
+        shortage = _host_shortage(budget, plan, loads["host"], allowed, resident)
+        if table.storage == "host" and shortage:
             raise UserError(shortage)
-        index = footprint.host_index(len(plan.shards[0].rows))
-        suits_host = footprint.on_gpu and index <= RESERVED_SHARE * budget.capacity and not shortage
-        if asked == "host" or (asked == "auto" and suits_host):
-            placed[name] = replace(plan, storage="host")
-        else:
-            plan = shard_by_load(name, tables[name], machines, loads["disk"])
-            placed[name] = replace(plan, storage="disk")
+        index = footprint.host_index(cut.rows)
+        size = footprint.stored([footprint.whole_table(name)])
+        has_room = not shortage and sum(loads["host"]) + size <= for_auto
+        suits_host = footprint.on_gpu and index <= RESERVED_SHARE * budget.capacity and has_room
+        if table.storage == "disk" or (table.storage == "auto" and not suits_host):
+            plan = cut.on(_least_loaded(cut, machines, loads["disk"]), "disk")
+        placed[name] = plan
         for shard in plan.shards:
-            loads[placed[name].storage][shard.worker] += footprint.stored([shard])
+            loads[plan.storage][shard.worker] += footprint.stored([shard])
     return placed
 
 
+def _least_loaded(cut: Cut, machines: Sequence[Machine], loads: list[int]) -> list[int]:
+    """Return a worker for each place of the cut. `loads` has the bytes that each holds already."""
+    workers = len(machines)
+    node_loads = Counter[str]()
+    for machine, load in zip(machines, loads, strict=True):
+        node_loads[machine.node] += load
+
+    def load_from(first: int, count: int = 1) -> tuple[int, int]:
+        """Rank `count` workers from `first`: by their node's load, and then by their own.
+
+        A node's workers share its RAM and its disk, but each has a PCIe link of its own.
+        """
+        return node_loads[machines[first].node], sum(loads[first : first + count])
+
+    if cut.sharding == "column_wise":
+        return list(islice(cycle(sorted(range(workers), key=load_from)), cut.places))
+    first = min(range(0, workers, cut.places), key=lambda first: load_from(first, cut.places))
+    return list(range(first, first + cut.places))
+
+
 def _host_shortage(
-    budget: Budget, plan: TablePlan, loads: list[int], resident: list[str]
+    budget: Budget, plan: TablePlan, loads: list[int], allowed: dict[str, int], resident: list[str]
 ) -> str | None:
     """Return an error message if the table does not fit in some node's RAM beside `loads`."""
+    needs = Counter[str]()
+    for shard in plan.shards:
+        needs[budget.machines[shard.worker].node] += budget.footprint.stored([shard])
     for node, workers in budget.nodes.items():
-        needed = budget.footprint.stored([s for s in plan.shards if s.worker in workers])
-        allowed = budget.host(node, resident)
-        left = allowed - sum(loads[worker] for worker in workers)
+        needed = needs[node]
+        left = allowed[node] - sum(loads[worker] for worker in workers)
         if needed > left:
             name = plan.shards[0].table
             ram = budget.machines[workers[0]].node_memory
-            could_rise = needed - left + allowed <= budget.spare_ram(node, resident)
+            could_rise = needed - left + allowed[node] <= budget.spare_ram(node, resident)
             return (
                 f"tables.{name}: with optimizer state it needs {format_bytes(needed)} of a node's "
-                f"host memory, and {format_bytes(left)} is left of the {format_bytes(allowed)} "
-                f"that tiers may take; the node has {format_bytes(ram)}. "
-                f"Set tables.{name}.storage=disk, or "
+                f"host memory, and {format_bytes(left)} is left of the "
+                f"{format_bytes(allowed[node])} that tiers may take; the node has "
+                f"{format_bytes(ram)}. Set tables.{name}.storage=disk, or "
                 f"{'raise storage.host_gb' if could_rise else 'add nodes'}."
             )
     return None

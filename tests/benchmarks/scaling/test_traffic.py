@@ -42,4 +42,4 @@ def test_the_sockets_carry_the_bytes_that_the_cost_model_predicts(
     splits = load_splits(config)
     by_rank = ranks.run(workers, partial(counted_bytes, config, plan, splits, STEPS))
     counted = {collective: size / STEPS for collective, size in sum(by_rank, Counter()).items()}
-    assert counted == pytest.approx(predicted_bytes(config, plan, splits, STEPS), rel=0.01)
+    assert counted == pytest.approx(predicted_bytes(config, plan, splits), rel=0.01)

@@ -1,13 +1,12 @@
 import json
-from unittest.mock import patch
 
 import pytest
 
 from tests.support.runs import plan_for
 from trainer.config import Config
 from trainer.core.errors import UserError
+from trainer.data.id_statistics import IdStatistics
 from trainer.embeddings.plan import Machine
-from trainer.planner import torchrec_search
 from trainer.planner.planner import make_plan
 
 GB = 10**9
@@ -47,7 +46,7 @@ def test_column_wise_makes_several_shards_where_it_can(device, dim, workers, wid
 def test_table_row_wise_keeps_a_table_on_one_node(nodes):
     table = {"rows": 1000, "dim": 8, "sharding": "table_row_wise"}
     machines = [Machine(node, "cuda", GB, GB, GB, "ext4") for node in nodes]
-    plan = make_plan(config_of(x=table, y=table), machines, {"x_id": 1, "y_id": 1}, 1)
+    plan = make_plan(config_of(x=table, y=table), machines, IdStatistics({"x_id": 1, "y_id": 1}), 1)
     for placed in plan.tables.values():
         assert len({nodes[shard.worker] for shard in placed.shards}) == 1
         assert [row for shard in placed.shards for row in shard.rows] == list(range(1000))
@@ -73,26 +72,6 @@ def test_a_replica_needs_memory_for_its_whole_gradient():
     config = config_of(big={"rows": 40_000_000, "dim": 128, "sharding": "data_parallel"})
     with pytest.raises(UserError, match=r"tables\.big.*data_parallel"):
         plan_for(config, 2, "cuda", memory=80 * GB)
-
-
-def test_a_tie_between_shardings_is_not_decided_by_the_order_of_a_set():
-    class Reversed(set):
-        def __and__(self, other):
-            return [*super().__and__(other)][::-1]
-
-    config = config_of(**{name: {"rows": 1000, "dim": 16} for name in "ab"})
-    plan = plan_for(config, 2, "cuda")
-    with patch("torchrec.distributed.planner.enumerators.set", Reversed, create=True):
-        assert plan_for(config, 2, "cuda") == plan
-
-
-@pytest.mark.parametrize(("workers", "tables", "tries_all"), [(2, 3, True), (256, 5, False)])
-def test_every_mix_of_shardings_is_tried_only_where_that_is_quick(workers, tables, tries_all):
-    config = config_of(**{f"t{n}": {"rows": 1000, "dim": 16} for n in range(tables)})
-    search = torchrec_search.GridSearchProposer
-    with patch.object(search, "feedback", autospec=True, side_effect=search.feedback) as tried:
-        plan_for(config, workers, "cuda", nodes=workers // 2, memory=80 * GB)
-    assert tried.called == tries_all
 
 
 def test_adam_is_refused_on_a_cpu():

@@ -8,6 +8,7 @@ from launch.config.loader import load_config
 from tests.support.runs import plan_for
 from trainer.config import Config
 from trainer.core.errors import UserError
+from trainer.data.id_statistics import IdStatistics
 from trainer.embeddings.plan import Machine
 from trainer.embeddings.sharding.layout import Layout
 from trainer.planner.memory_model import Footprint
@@ -41,7 +42,7 @@ def plan_of_workload(name):
     return make_plan(
         config,
         [Machine("node", "cuda", 85 * GB, 128 * GB, 60 * GB, "ext4")],
-        lengths,
+        IdStatistics(lengths),
         pipeline_depth(config.train),
     )
 
@@ -94,7 +95,9 @@ def test_activations_count_against_device_memory():
 def test_on_a_cpu_a_table_that_does_not_fit_goes_to_disk_within_the_host_budget():
     config = config_of("rowwise_adagrad", {"host_gb": 2}, big={"rows": 2e9})
     plan = plan_for(config, 2, memory=12 * GB, disk=(70 * GB, "ext4"))
-    footprint = Footprint(config, 2, False, {"big": 2.0}, pipeline_depth(config.train))
+    footprint = Footprint(
+        config, 2, False, IdStatistics({"big": 2.0}), pipeline_depth(config.train)
+    )
     taken = sum(footprint.on_device(cache) + 536 * cache.host_rows for cache in plan.caches)
     assert plan.tables["big"].sharding == "row_wise"
     assert 1.5 * GB < taken < 2 * GB

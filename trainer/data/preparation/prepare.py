@@ -10,6 +10,7 @@ from trainer.data.config import DataSpec, ValidFrom
 from trainer.data.dataset import assemble, unseekable
 from trainer.data.discovery.finding import DiscoveredData
 from trainer.data.discovery.listing import Note
+from trainer.data.id_statistics import IdStatistics
 from trainer.data.jobs import Runner, run_here
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.windows import WindowShape
@@ -17,13 +18,13 @@ from trainer.data.preparation.copies import Selection, copied
 from trainer.data.preparation.evidence import ordered_by
 from trainer.data.preparation.grouping import grouped_by
 from trainer.data.preparation.held_out import HeldOut, held_out_count
-from trainer.data.preparation.probes import Probes, longest_bags, mean_lengths, read_probes
+from trainer.data.preparation.probes import Probes, longest_bags, read_probes
 from trainer.data.sources.conversion import convert_all
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
 
-HEAD_ROWS = 4096  # the first rows, on which the planner's bag lengths are measured
+HEAD_ROWS = 4096  # the first rows, on which the planner's `IdStatistics` are measured
 
 
 def prepare(
@@ -98,7 +99,7 @@ def prepare(
         datasets=datasets,
         shapes=shapes,
         scaling=scaling or Scaling.fit(data, datasets["train"], encoder),
-        bag_lengths=mean_lengths(encoder, head),
+        id_statistics=IdStatistics.measure(encoder, head),
         lists=_lists(spec, head),
         skipped={split: count for split, count in skipped.items() if count},
         valid_from=held_out.way if held_out else None,

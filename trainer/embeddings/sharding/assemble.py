@@ -21,13 +21,18 @@ def dtype_of_sums(spec: EmbeddingSpec, plan: Plan, device: torch.device) -> torc
     It does if the model rounds its input to bf16 anyway, and no arithmetic comes between the lookup
     and the model. That halves the largest buffers of a step, and the all-to-all.
     """
-    needs_no_arithmetic = (
-        all(f.pooling == "sum" and not f.is_weighted for f in spec.features.values())
+    adds_up = any(t.cut_by_rows or t.sharding == "data_parallel" for t in plan.tables.values())
+    return torch.bfloat16 if allows_bf16_sums(spec, device.type) and not adds_up else torch.float32
+
+
+def allows_bf16_sums(spec: EmbeddingSpec, device_type: str) -> bool:
+    """Return whether the sums are in bf16 under a plan with no row shards and no replicas."""
+    return (
+        device_type == "cuda"
+        and "cuda" in spec.bf16_devices
+        and all(f.pooling == "sum" and not f.is_weighted for f in spec.features.values())
         and all(table.dim == padded(table.dim) for table in spec.tables.values())
-        and not any(t.cut_by_rows or t.sharding == "data_parallel" for t in plan.tables.values())
     )
-    model_rounds = device.type == "cuda" and "cuda" in spec.bf16_devices
-    return torch.bfloat16 if needs_no_arithmetic and model_rounds else torch.float32
 
 
 class Merge:

@@ -6,6 +6,7 @@ tiers they lie side by side as one `record` of float32 words, so that a row move
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -45,7 +46,7 @@ class RowLayout:
         weights = width * self.dtype.itemsize // 4
         return {"weights": weights} | dict.fromkeys(_STATES[self.optimizer], state)
 
-    @property
+    @cached_property
     def device_bytes(self) -> int:
         """The size of a row on the device, with its one-byte dirty level."""
         return 4 * sum(self.parts.values()) + 1
@@ -55,7 +56,7 @@ class RowLayout:
         """The length of a record, padded so that a GPU can move it in aligned 16-byte loads."""
         return padded(sum(self.parts.values()))
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return 4 * self.floats
 

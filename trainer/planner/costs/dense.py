@@ -1,0 +1,56 @@
+"""Counts what the dense model does in one worker's step, without running it at full size."""
+
+from contextlib import nullcontext
+from math import prod
+from typing import NamedTuple, Self
+
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from trainer.models.build import blank_batch, build_model, seeded, shapes_of, try_out
+from trainer.models.config import ModelSpec, OwnModelConfig
+from trainer.models.sizes import trained_weights
+from trainer.planner.memory_model import DENSE_COPIES, EMBEDDING_COPIES, FLOAT_BYTES, Footprint
+
+# How often memory is read or written, for each byte that the model holds.
+ACTIVATION_PASSES = 5  # of what the forward pass keeps for the backward pass
+OPTIMIZER_PASSES = 3  # of the weights, their gradient and their state
+
+
+class DenseWork(NamedTuple):
+    """The dense model's part of a step, which is the same on every worker."""
+
+    flops: float  # of the matrix products, forward and backward
+    activation_bytes: float  # read and written in those two passes
+    optimizer_bytes: float
+    all_reduced: float  # bytes
+
+    @classmethod
+    def of(cls, footprint: Footprint) -> Self:
+        config = footprint.config
+        _, activations = footprint.model_sizes
+        gradient = FLOAT_BYTES * trained_weights(config.model_spec)
+        sequences = footprint.batch * sum(
+            map(prod, shapes_of(config.model_spec).sequences.values())
+        )
+        # Each copy of a padded sequence is written and read once.
+        values = ACTIVATION_PASSES * activations + 2 * EMBEDDING_COPIES * sequences
+        return cls(
+            flops=footprint.batch * sample_flops(config.model_spec),
+            activation_bytes=values * footprint.activation_bytes,
+            optimizer_bytes=OPTIMIZER_PASSES * DENSE_COPIES[config.optimizer.dense.name] * gradient,
+            all_reduced=gradient,
+        )
+
+
+def sample_flops(spec: ModelSpec) -> int:
+    """Return the FLOPs of the matrix products in one sample's forward and backward passes."""
+    samples = 2
+    # A user's model may branch on its values, so it cannot take fake tensors.
+    with nullcontext() if isinstance(spec.model, OwnModelConfig) else FakeTensorMode():
+        model = build_model(spec)
+        # The counter does not know the CPU's fused attention.
+        with seeded(0), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            try_out(model, spec, blank_batch(shapes_of(spec), samples)).sum().backward()
+    return counter.get_total_flops() // samples

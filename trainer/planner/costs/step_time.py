@@ -1,0 +1,148 @@
+"""Predicts the time of a step on H100s, one for each worker, and says what bounds it.
+
+docs/benchmarks.md says which measurements the rates here, and the passes in `work` and `dense`,
+were fitted to. Latency, congestion, hot rows and the data loader are left out.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from trainer.config import Config
+from trainer.data.id_statistics import IdStatistics
+from trainer.embeddings.plan import Machine, Plan, node_size
+from trainer.embeddings.sharding.assemble import allows_bf16_sums
+from trainer.planner.costs.dense import DenseWork
+from trainer.planner.costs.traffic import Flow, Links, Traffic
+from trainer.planner.costs.work import Work, WorkCounter
+from trainer.planner.memory_model import FLOAT_BYTES, Footprint
+
+# Each a second. These are measured on one H100:
+BF16_FLOPS = 780e12
+MEMORY_BYTES = 3e12
+SWAPPED_BYTES = 18e9  # each way, between a cache and host memory
+DISK_READS = 400e3  # of one node
+# These are rated:
+FP32_FLOPS = 67e12
+LINK_BYTES = np.array([450e9, 50e9])  # each way: NVLink, and a card of 400 Gb/s for each GPU
+
+# What the host takes to issue a step.
+LONE_HOST_SECONDS = 1.46e-3
+HOST_SECONDS = 5.57e-3  # with collectives
+
+BF16_BYTES = 2
+
+
+class StepTime(NamedTuple):
+    """The parts of a step, in seconds. All but the host's follow one another."""
+
+    dense: float  # the forward and backward passes, and the optimizer
+    tables: float  # lookups, updates and copies, on the worker that has the most
+    exchanges: float  # the collectives, less what the dense passes hide
+    cache_misses: float  # likewise
+    host: float
+
+    @property
+    def device(self) -> float:
+        """The step that an ideal host would give."""
+        return self.dense + self.tables + self.exchanges + self.cache_misses
+
+    @property
+    def seconds(self) -> float:
+        return max(self.device, self.host)
+
+    @property
+    def bound_by(self) -> str:
+        """The host if the devices wait for it, and else the name of the largest part."""
+        if self.host > self.device:
+            return "host"
+        return max(self._fields[:-1], key=self._asdict().__getitem__)
+
+
+class CostModel:
+    """Prices plans for one config and cluster. `work` is [workers, fields], from the `counter`."""
+
+    def __init__(self, footprint: Footprint, machines: Sequence[Machine]) -> None:
+        self.counter = WorkCounter(footprint, node_size(machines))
+        self._config = footprint.config
+        self._workers = len(machines)
+        self._links = Links(machines)
+        self._allows_bf16_sums = allows_bf16_sums(self._config.embedding_spec, machines[0].device)
+        self._dense = DenseWork.of(footprint)
+        flops = BF16_FLOPS if self._config.train.uses_bf16(footprint.on_gpu) else FP32_FLOPS
+        self._dense_passes = self._dense.flops / flops + self._dense.activation_bytes / MEMORY_BYTES
+
+    @classmethod
+    def of(cls, config: Config, machines: Sequence[Machine], statistics: IdStatistics) -> Self:
+        """Return the model for plans that are made already, as are their caches."""
+        on_gpu = machines[0].device == "cuda"
+        return cls(Footprint(config, len(machines), on_gpu, statistics, pipeline_depth=1), machines)
+
+    def predict(self, plan: Plan) -> StepTime:
+        return self.step_time(self.counter.of_plan(plan))
+
+    def traffic(self, plan: Plan) -> Traffic:
+        return self._traffic(self.counter.of_plan(plan))
+
+    def step_time(self, work: np.ndarray, overlaps: bool = True) -> StepTime:
+        """Without `overlaps`, nothing is hidden, whatever the config's pipeline."""
+        train = self._config.train
+        each = Work(*work.T)
+        memory_bytes = np.max(each.memory_bytes + self._sum_bytes(each) * each.memory_values)
+
+        traffic = self._traffic(work)
+        ids = _seconds(traffic.ids)
+        embeddings = 2 * sum(map(_seconds, traffic.gradients))
+        all_reduce = _seconds(traffic.all_reduce)
+        # What the schedule runs beside the dense passes, which hide it for as long as they last.
+        beside = ids
+        beside += embeddings * (train.pipeline == "semi_sync")
+        beside += all_reduce * train.semi_sync.delay_dense
+        cover = self._dense_passes if overlaps and train.pipeline != "serial" else 0
+
+        swaps = np.max(each.swapped_bytes) / SWAPPED_BYTES
+        reads = np.max(self._links.node_totals(np.asarray(each.disk_reads))) / DISK_READS
+        return StepTime(
+            dense=self._dense_passes + self._dense.optimizer_bytes / MEMORY_BYTES,
+            tables=float(memory_bytes) / MEMORY_BYTES,
+            exchanges=ids + embeddings + all_reduce - min(beside, cover),
+            cache_misses=max(float(swaps + reads) - cover, 0),
+            host=HOST_SECONDS if self._workers > 1 else LONE_HOST_SECONDS,
+        )
+
+    @cached_property
+    def prices(self) -> np.ndarray:
+        """The seconds [fields] that each unit of `Work` adds, if every worker does it."""
+
+        def seconds(work: np.ndarray) -> float:
+            everywhere = np.tile(work + Work(fp32_tables=1), (self._workers, 1))
+            return self.step_time(everywhere, overlaps=False).device
+
+        amount = 1e9  # enough not to be lost in the rounding of the dense model's time
+        units = amount * np.eye(len(Work._fields))
+        return (np.array([seconds(unit) for unit in units]) - seconds(0 * units[0])) / amount
+
+    def _sum_bytes(self, each: Work) -> int:
+        """Return the size of a value of the sums or their gradient, as in `dtype_of_sums`."""
+        in_bf16 = self._allows_bf16_sums and not np.any(each.fp32_tables)
+        return BF16_BYTES if in_bf16 else FLOAT_BYTES
+
+    def _traffic(self, work: np.ndarray) -> Traffic:
+        each = Work(*work.T)
+        value_bytes = BF16_BYTES if self._config.train.exchange == "bf16" else self._sum_bytes(each)
+        links = self._links
+        return Traffic(
+            ids=links.all_to_all(each.length_bytes + each.id_bytes),
+            gradients=[
+                links.all_to_all(value_bytes * each.values),
+                *links.hierarchical(value_bytes * each.node_values),
+            ],
+            all_reduce=links.all_reduce(self._dense.all_reduced + np.max(each.all_reduced)),
+        )
+
+
+def _seconds(flow: Flow) -> float:
+    """A collective takes as long as its busiest link. The two kinds work at the same time."""
+    return float(np.max(flow.busiest / LINK_BYTES))
