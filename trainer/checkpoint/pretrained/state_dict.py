@@ -127,8 +127,9 @@ def _torch_index(file: pa.NativeFile, path: str) -> _Index:
     except RuntimeError as error:
         raise UserError(f"{path} cannot be read: {error!s:.200}") from None
     for key, like in _tensors(tree):
-        start = like.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
-        yield key, start + like.storage_offset() * like.element_size(), like
+        start = like.untyped_storage()._checkpoint_offset
+        assert start is not None
+        yield key, start + int(like.storage_offset()) * like.element_size(), like
 
 
 def _tensors(tree: Any, key: str = "") -> Iterator[tuple[str, Tensor]]:

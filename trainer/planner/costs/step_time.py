@@ -134,10 +134,10 @@ class CostModel:
         value_bytes = BF16_BYTES if self._config.train.exchange == "bf16" else self._sum_bytes(each)
         links = self._links
         return Traffic(
-            ids=links.all_to_all(each.length_bytes + each.id_bytes),
+            ids=links.all_to_all(np.add(each.length_bytes, each.id_bytes)),
             gradients=[
-                links.all_to_all(value_bytes * each.values),
-                *links.hierarchical(value_bytes * each.node_values),
+                links.all_to_all(np.multiply(value_bytes, each.values)),
+                *links.hierarchical(np.multiply(value_bytes, each.node_values)),
             ],
             all_reduce=links.all_reduce(self._dense.all_reduced + np.max(each.all_reduced)),
         )
