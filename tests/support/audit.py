@@ -1,5 +1,7 @@
 """A lane that watches every torch operator of a stage, and holds it to its declaration."""
 
+from unittest.mock import patch
+
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -74,7 +76,9 @@ class AuditedLane(InlineLane):
         watch.see([buffer.value for buffer in work.arguments])
         # FBGEMM's kernels change state without saying so, and might do it without an operator.
         state = [(_bytes(t), _bytes(t).clone()) for t in self._state]
-        with watch, saved_tensors_hooks(watch.save, lambda tensor: tensor):
+        # Memory is told apart by its allocation, so each batch needs one of its own.
+        alone = patch("trainer.data.loader.collate.MAX_COLLATED_BATCHES", 1)
+        with alone, watch, saved_tensors_hooks(watch.save, lambda tensor: tensor):
             work()
 
         def what(tensor):

@@ -86,7 +86,7 @@ def test_a_config_saved_on_windows_loads_the_same(load, encoding):
         ("tables.user.dims=4", "Did you mean tables.user.dim?"),
         ("model.cross_layer=1", "Did you mean model.cross_layers?"),
         ("epochs=2", "Did you mean train.epochs?"),
-        ("train.lr=1", "Did you mean optimizer.sparse.lr or optimizer.dense.lr?"),
+        ("train.lr=1", "Did you mean tables.*.lr or optimizer.sparse.lr or optimizer.dense.lr?"),
         ("tables.user.sharding=rowwise", "Did you mean 'row_wise'?"),
         ("model.name=dcnv2", "model.name: 'dcnv2' is not a choice. Did you mean 'dcn_v2'?"),
         ("model={name: dlrm, cross_rank: 8}", "model.cross_rank is not a config key of dlrm"),

@@ -24,12 +24,7 @@ class Records:
     @classmethod
     def of(cls, array: pa.LargeBinaryArray) -> Self:
         _, _, data = array.buffers()
-        return cls._in(data, byte_offsets(array))
-
-    @classmethod
-    def _in(cls, data: pa.Buffer | np.ndarray, offsets: np.ndarray) -> Self:
-        buffer = pa.py_buffer(data) if isinstance(data, np.ndarray) else data
-        return cls(_spans(buffer.address, offsets), (buffer,))
+        return cls(_spans(data.address, byte_offsets(array)), (data,))
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
@@ -66,7 +61,13 @@ class Records:
         # As numpy arrays, which Ray puts into shared memory and the receiver reads in place.
         array = self.copied()
         _, _, data = array.buffers()
-        return self._in, (np.frombuffer(data, np.uint8), byte_offsets(array))
+        return _unpickled, (np.frombuffer(data, np.uint8), byte_offsets(array))
+
+
+def _unpickled(data: np.ndarray, offsets: np.ndarray) -> Records:
+    """Not a method, as cloudpickle would send its code too, and the kernel that it calls."""
+    buffer = pa.py_buffer(data)
+    return Records(_spans(buffer.address, offsets), (buffer,))
 
 
 class RecordReader:

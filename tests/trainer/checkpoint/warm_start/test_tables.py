@@ -108,7 +108,7 @@ def test_a_table_grows_a_few_copies_at_a_time(source):
     chunks = [x for layer in start.manifest.layers for x in layer if x.table == "item"]
     store = CountingStore(Shard("item", 0, range(400 * 1000), range(10)))
     with patch.object(restore, "COPY_BYTES", 2**16):
-        restore.restore_rows(start.folder, start.manifest, [store], False, 2**20, {"item": 1000})
+        restore.restore_rows(start.folder, start.manifest, [store], (), 2**20, {"item": 1000})
     assert sum(store.counts) == 1000 * sum(chunk.rows for chunk in chunks)
     assert max(store.counts) * (8 + 4 * 10) <= 2**16
     assert len(store.counts) < 1000

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from shutil import copyfile
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -101,3 +102,11 @@ def test_a_kernel_is_compiled_again_when_a_file_that_it_calls_has_changed(tmp_pa
         printed = subprocess.check_output([sys.executable, tmp_path / "caller.py"], text=True)
         assert printed.strip() == value
         assert list(tmp_path.rglob("caller.*.nbi"))
+
+
+def test_records_are_sent_without_any_code():
+    """Ray uses cloudpickle, and threads that pickle a kernel at once trip over each other."""
+    array = pa.array([b"abcd", b"efghijkl"], pa.large_binary())
+    sent = cloudpickle.dumps(Records.of(array))
+    assert b"numba" not in sent
+    assert cloudpickle.loads(sent).copied() == array
