@@ -53,7 +53,8 @@ class Workload:
         assert config.data.generate
         settings = []
         for name, table in config.tables.items():
-            settings.append(f"tables.{name}.rows={min(table.rows, SMALL_ROWS)}")
+            if table.rows:
+                settings.append(f"tables.{name}.rows={min(table.rows, SMALL_ROWS)}")
         for name, column in config.data.generate.columns.items():
             settings.append(f"data.generate.columns.{name}.values={min(column.values, SMALL_ROWS)}")
         settings.append(f"train.batch_size={config.train.batch_size // SMALL_BATCH_DIVISOR}")

@@ -25,6 +25,7 @@ from trainer.data.sources.csv_parts import SplitError
 from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
+from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference.columns import check_kept, keeping, scores_schema
 from trainer.inference.feed import checked_metrics
 from trainer.inference.reading import (
@@ -71,26 +72,31 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
     check_kept(keep, task)
     encoder = keeping(encoder, keep, files)
 
-    def write(scorers: Scorers) -> tuple[int, int]:
-        """Return the number of rows, and of NaN scores."""
+    def write(scorers: Scorers) -> tuple[int, int, IdCounts]:
+        """Return the number of rows and of NaN scores, and the counts of the ids."""
+        ids = IdCounts()
         rows = 0
         nan_scores = 0
         reported_at = time.monotonic()
         with pq.ParquetWriter(temporary, scores_schema(encoder, task)) as writer:
             for scores in scorers("predict", encoder):
+                if isinstance(scores, IdCounts):
+                    ids += scores
+                    continue
                 writer.write_batch(scores)
                 rows += len(scores)
                 nan_scores += pc.is_nan(scores[SCORE_COLUMN]).true_count
                 if time.monotonic() - reported_at > PROGRESS_SECONDS:
                     terminal.say(f"{rows:,} rows so far.")
                     reported_at = time.monotonic()
-        return rows, nan_scores
+        return rows, nan_scores, ids
 
     with signals.handled(), new_file(output, overwrite, (f.path for f in files)) as temporary:
         terminal.say(f"Checkpoint: {saved}")
-        rows, nan_scores = _score(write, saved, job.demand, files, terminal, signals)
+        rows, nan_scores, ids = _score(write, saved, job.demand, files, terminal, signals)
     if nan_scores:
         terminal.warn(f"{nan_scores:,} scores are NaN. Look for huge or infinite dense values.")
+    terminal.unknown_ids(ids.unknown_shares())
     terminal.say(f"Wrote {rows:,} rows to {output}.")
 
 

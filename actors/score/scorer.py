@@ -11,6 +11,7 @@ from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.config import DataConfig
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.transforms.encoder import Encoder
+from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import feed
 from trainer.inference.interleaving import Interleaving
 from trainer.inference.options import Options
@@ -39,10 +40,14 @@ class ScorerActor(Actor):
         self._scorer = Scorer.here(saved, options, self._neighbours)
         return self._scorer.placement, self._scorer.dense.warning
 
-    def predict(self, share: Share, encoder: Encoder) -> Iterator[pa.RecordBatch]:
+    def predict(self, share: Share, encoder: Encoder) -> Iterator[pa.RecordBatch | IdCounts]:
+        """Yield the share's scores and then, if some tables are keyed, the counts of their ids."""
         files = Interleaving(share, encoder)
-        scores = feed.predict(self._scorer, encoder, files.samples())
+        counts = IdCounts()
+        scores = feed.predict(self._scorer, encoder, files.samples(), counts)
         yield from rebatch(files.in_order(scores), OUTPUT_ROWS)
+        if counts.ids:
+            yield counts
 
     def evaluate(self, share: Share, encoder: Encoder, data: DataConfig) -> Iterator[Report]:
         """Yield the share's one report, so that the driver gathers it as it does predictions."""

@@ -7,7 +7,7 @@ from typing import Any
 from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from actors.tracking.wandb_client import Track, track
-from trainer.checkpoint.manifest import MANIFEST, Progress, folder_name
+from trainer.checkpoint.manifest import MANIFEST, Progress, SavedTable, folder_name
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.core.errors import DivergedError, WorkerLostError
@@ -21,6 +21,7 @@ from trainer.planner.summary import table_rows, worker_rows
 
 WAITING_REPORTS = 3
 WAITED_SECONDS = 2
+NOTABLE_FILL = 0.5  # of a hashed table's rows, which is also the chance that an id shares its row
 
 
 class Reporter(ExitStack):
@@ -37,6 +38,7 @@ class Reporter(ExitStack):
         self._track: Track | None = None
         self.progress = Progress()
         self._test: dict[str, Any] | None = None
+        self._fills: dict[str, float] = {}  # of the hashed tables, at the last save
         # The latest reports in a row in which the workers waited for data, and for how long.
         self._waiting_reports = 0
         self._waited_seconds = 0.0
@@ -100,6 +102,8 @@ class Reporter(ExitStack):
         line |= _prefixed("lr", rates)
         line |= _prefixed("memory", report.memory.metrics())
         line |= _prefixed("tiers", tier_metrics(report.tiers))
+        table_of = {name: feature.table for name, feature in config.features.items()}
+        line |= _prefixed("tables", report.ids.table_metrics(table_of))
         line |= {"data/cores": decoding_cores} | time_metrics(report.times, report.seconds)
         self._record(line)
         self._terminal.training(line)
@@ -110,7 +114,7 @@ class Reporter(ExitStack):
         """Record and return the metrics of a pass over the `valid` or `test` split."""
         if report.diverged_at is not None:
             raise DivergedError(f"The loss on data.{split} is not finite at step {report.step}.")
-        metrics = report.metrics(self._config.data.label)
+        metrics = report.evaluated(self._config.data.label)
         if split == "valid":
             self.progress.valid = metrics
         else:
@@ -129,10 +133,19 @@ class Reporter(ExitStack):
             )
         return metrics
 
-    def checkpoint(self, **figures: Any) -> None:
-        """Record a committed checkpoint, with its step, kind, size and timings."""
+    def checkpoint(self, tables: dict[str, SavedTable], **figures: Any) -> None:
+        """Record a committed checkpoint, with its step, kind, size and timings.
+
+        Only a save counts a table's trained rows, so this also records how full each one is.
+        """
+        self._fills = {
+            name: (table.trained_rows or 0) / table.rows
+            for name, table in tables.items()
+            if not table.horizon and self._config.tables[name].ids == "hash"
+        }
         saved = self._folder.checkpoints / folder_name(figures["step"])
         line = _prefixed("checkpoint", figures | {"path": str(saved)})
+        line |= {f"tables/{name}/fill": fill for name, fill in self._fills.items()}
         self._record({"step": self.progress.step} | line)
         assert self._track
         uri = saved.path(MANIFEST) if saved.is_remote else Path(saved.path(MANIFEST)).as_uri()
@@ -166,6 +179,11 @@ class Reporter(ExitStack):
         chosen |= _quality_metrics("test", self._test or {})
         assert self._track
         self._track("summary", chosen | {"best_step": best and best.step})
+        if full := [f"{name} {x:.0%}" for name, x in self._fills.items() if x > NOTABLE_FILL]:
+            self._terminal.say(
+                f"Hashed tables in which most ids share a row: {', '.join(full)}. Raise their "
+                "rows, or remove that key."
+            )
         self._terminal.say(f"Trained on {progress.samples:,} samples in {progress.seconds:,.1f} s.")
 
     def _watch_input(self, line: dict[str, Any], seconds: float) -> None:
@@ -199,7 +217,9 @@ def _prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
 
 def _quality_metrics(split: str, metrics: dict[str, Any]) -> dict[str, Any]:
     """Flatten a split's metrics to keys such as `valid/auc` and `valid/LABEL/auc`."""
-    line = _prefixed(split, {key: value for key, value in metrics.items() if key != "labels"})
+    nested = ("labels", "unknown_share")
+    line = _prefixed(split, {key: value for key, value in metrics.items() if key not in nested})
+    line |= _prefixed(f"{split}/unknown_share", metrics.get("unknown_share", {}))
     for label, own in metrics.get("labels", {}).items():
         line |= _prefixed(f"{split}/{label}", {key: own[key] for key in own if key != "rows"})
     return line

@@ -123,6 +123,12 @@ class Terminal:
         for label, own in metrics.get("labels", {"": metrics}).items():
             heading = f"{split} at step {step}" + (label and f", {label}")
             self.say(f"{heading}:  {_format_metrics(own, '', keys)}  ({own['rows']:,} rows)")
+        self.unknown_ids(metrics.get("unknown_share", {}))
+
+    def unknown_ids(self, shares: dict[str, float | None]) -> None:
+        """Print the share of each feature's ids that had no row in a keyed table."""
+        if listed := [f"{name} {share:.1%}" for name, share in shares.items() if share is not None]:
+            self.say(f"Unknown ids: {', '.join(listed)}")
 
 
 def _format_metrics(values: dict[str, Any], prefix: str, keys: list[str]) -> str:

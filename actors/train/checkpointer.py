@@ -133,6 +133,7 @@ class Checkpointer:
                 return
             files = [manifest.dense, *manifest.random, *manifest.layers[-1]]
             self._reporter.checkpoint(
+                manifest.tables,
                 step=manifest.step,
                 kind=KINDS[save.since],
                 gb=sum(file.bytes for file in files) / 1e9,

@@ -1,11 +1,14 @@
 """The driver's main loop: it plans, trains, evaluates and saves.
 
 A run may go through several groups of workers. When a worker is lost, a checkpoint turns out to be
-corrupt, or more workers become available, a new group starts from the newest checkpoint.
+corrupt, more workers become available, or keyed tables outgrow the plan, a new group starts from
+the newest checkpoint.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from actors.cluster import connection
@@ -21,6 +24,7 @@ from actors.train.triggers import Triggers
 from actors.train.worker_group import Workers, start_workers
 from trainer.checkpoint.coordinator import SaveCoordinator
 from trainer.checkpoint.manifest import CorruptCheckpointError
+from trainer.checkpoint.pretrained.loading import pretrained_ids
 from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
@@ -28,6 +32,7 @@ from trainer.core.errors import RunError, UserError, WorkerLostError
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.monitoring.divergence import DivergenceWatch
+from trainer.planner.growth import GrowthWatch
 from trainer.planner.planner import make_plan
 from trainer.training.schedules import pipeline_depth
 
@@ -37,6 +42,10 @@ class _GrowthRequested(Exception):
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
+
+
+class _PlanOutgrown(Exception):
+    """Raised once the run has saved its step, to restart it under a new plan."""
 
 
 class Run:
@@ -96,6 +105,9 @@ class Run:
                 self._terminal.say(f"Growing to {grown.workers} workers.")
                 wanted = wanted.model_copy(update={"workers": grown.workers})
                 recovering = True
+            except _PlanOutgrown:
+                self._terminal.say("The keyed tables have outgrown the plan. Planning again.")
+                recovering = True
             except WorkerLostError as lost:
                 self._folder.background.finish()  # a commit may be under way
                 if self._signals.received:
@@ -119,7 +131,9 @@ class Run:
                 self._terminal.say(f"Worker {rank}'s log: {path}")
             raise
 
-    def _build(self, workers: Workers, start: RestorePoint | None) -> tuple[Plan, Splits]:
+    def _build(
+        self, workers: Workers, start: RestorePoint | None
+    ) -> tuple[Plan, Splits, GrowthWatch]:
         """Prepare the data, make the plan, and have the workers build and restore the model."""
         with self._folder.probe() as token:
             workers.check_shared(self._folder.root, token)
@@ -128,12 +142,16 @@ class Run:
         machines = workers.describe(str(self._config.storage_dir))
         depth = pipeline_depth(self._config.train)
         rows = splits.datasets["train"].rows
-        plan = make_plan(self._config, machines, splits.id_statistics, depth, rows)
+        held = Counter(pretrained_ids(self._config, start))
+        if start:
+            held.update({name: x.rows for name, x in start.manifest.tables.items() if x.horizon})
+        statistics = replace(splits.id_statistics, held=held)
+        plan = make_plan(self._config, machines, statistics, depth, rows)
         self._terminal.plan(plan, self._config.train.compile)
         workers.open_data(splits, self._terminal.warn)
         if warning := workers.build(self._config, plan, start):
             self._terminal.warn_once("model", warning)
-        return plan, splits
+        return plan, splits, GrowthWatch(self._config, plan, statistics, depth, rows)
 
     def _train(self, pruner: Pruner, workers: Workers) -> None:
         """Train on one group of workers, from the newest checkpoint, and then run the test."""
@@ -141,7 +159,7 @@ class Run:
         resume = self._resume
         reporter = self._reporter
         start = resume.start(self._datasets.fingerprints())
-        plan, splits = self._build(workers, start)
+        plan, splits, tables = self._build(workers, start)
 
         resume.announce(start, splits.order)
         reporter.begin(config, plan, splits, start)
@@ -159,7 +177,8 @@ class Run:
             request_missing_workers(config.cluster, len(plan.machines)) as missing,
         ):
             try:
-                if extra := self._train_loop(workers, checkpointer, watch, triggers, missing):
+                extra = self._train_loop(workers, checkpointer, watch, triggers, missing, tables)
+                if extra:
                     raise _GrowthRequested(len(plan.machines) + extra)
                 if self._has_test() and not (self._interrupted() or self._best_is_earlier()):
                     self._test(workers)
@@ -182,8 +201,9 @@ class Run:
         watch: DivergenceWatch,
         triggers: Triggers,
         missing: MissingWorkers,
+        tables: GrowthWatch,
     ) -> int:
-        """Train until the end, a signal, or until more workers are available.
+        """Train until the end, a signal, or until the run needs other workers or another plan.
 
         Return how many workers to add, or 0. Each turn of the loop is a pause, with any save and
         validation that is due, and then training up to the next pause.
@@ -198,9 +218,14 @@ class Run:
         def growth() -> int:
             return missing.available() if checkpointer.may_save() else 0
 
+        def is_outgrown() -> bool:
+            return tables.is_outgrown and checkpointer.may_save()
+
         def wants_pause() -> bool:
+            if wants_save() or is_outgrown():
+                return True
             # An extra pause just to grow would change what a semi-synchronous run learns.
-            return wants_save() or (self._config.train.pipeline != "semi_sync" and growth() > 0)
+            return self._config.train.pipeline != "semi_sync" and growth() > 0
 
         def save_if_due() -> None:
             if triggers.saves(progress.step) or wants_save():
@@ -220,14 +245,17 @@ class Run:
                 best = checkpointer.best() if progress.valid and not watch.is_spiking else None
                 if interrupted() or triggers.ends(progress, best):
                     break
-                if extra := growth():
+                if (extra := growth()) or is_outgrown():
                     checkpointer.save()
                     if checkpointer.may_save() and checkpointer.finish(interrupted=False):
+                        if not (extra or interrupted()):
+                            raise _PlanOutgrown
                         return 0 if interrupted() else extra
                 for report in workers.train(triggers.next_pause(progress.step), wants_pause):
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains
+                    tables.observe(report.ids.rows)
                     reporter.training(report, workers.decoding_cores)
         ended_early = progress.step < triggers.last_step and not interrupted()
         if ended_early and (best := checkpointer.best()):

@@ -131,6 +131,7 @@ class Runs:
         table = pq.read_table(like).slice(0, samples)
         for column, feature in self._config.features.items():
             rows = self._config.tables[feature.table].rows
+            assert rows, "A keyed table has no last row to touch."
             bag_length = -(-rows // samples)  # rounded up
             ids = np.arange(samples * bag_length) % rows
             bags = pa.LargeListArray.from_arrays(np.arange(samples + 1) * bag_length, ids)

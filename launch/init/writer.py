@@ -131,12 +131,11 @@ def _check_classes(labels: Sequence[str], sample: Sample) -> list[str]:
 def _tables_and_features(ids: dict[str, IdColumn]) -> Iterator[str]:
     """Yield the lines of both sections. A table is named after the column that owns it."""
     table_of = {name: _table_of(name, ids) for name in ids}
-    yield "tables:  # ids are hashed into more rows than there are ids, so that few share one"
+    yield "tables:  # with no `rows`, each id that comes again gets a row of its own"
     tables = [name for name in ids if table_of[name] == name]
     for table in tables:
         distinct = max(column.distinct for name, column in ids.items() if table_of[name] == table)
-        size = f"{{rows: {_table_rows(distinct):_}, dim: {DIM}}}"
-        yield f"  {_quoted(table)}: {size}  # about {distinct:,} ids"
+        yield f"  {_quoted(table)}: {{dim: {DIM}}}  # about {distinct:,} ids"
     yield "features:"
     for name, column in ids.items():
         comment = "" if table_of[name] == name else "  # they have the same ids"
@@ -178,16 +177,6 @@ def _have_same_ids(first: IdColumn, second: IdColumn) -> bool:
     in_both = len(np.intersect1d(first.keys, second.keys, assume_unique=True))
     in_either = len(first.keys) + len(second.keys) - in_both
     return in_both >= MIN_SHARED_IDS and in_both / in_either > 0.5
-
-
-def _table_rows(distinct: int) -> int:
-    """Return ten times the ids or, where that would be costly, as few as twice.
-
-    The number is rounded up to 1, 2 or 5 times a power of ten.
-    """
-    wanted = max(min(10 * distinct, 10**7), 2 * distinct, 1000)
-    unit = 10 ** (len(str(wanted)) - 1)
-    return next(step * unit for step in (1, 2, 5, 10) if step * unit >= wanted)
 
 
 def _training(rows: int) -> Iterator[str]:

@@ -12,6 +12,7 @@ from trainer.core.formatting import format_bytes
 from trainer.planner.summary import Rows, table_rows, worker_rows
 
 SHOWN_CHECKPOINTS = 20
+CHARTED_TABLES = 3  # the largest keyed ones, as there are so many colours
 SPLITS = ("train", "valid", "test")
 _QUALITY = {"auc": "AUC", "gauc": "GAUC", "logloss": "Log loss", "calibration": "Calibration"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -27,6 +28,7 @@ def page(history: History) -> str:
         _charts("Quality", *_quality(history)),
         _charts("Speed", *_speed(history)),
         _charts("Memory and caches", *_memory(history)),
+        _ids(history),
         f"<h2>Plan</h2>{_table(table_rows(history.plan))}{_table(worker_rows(history.plan))}",
         _checkpoints(history),
         f"<details><summary>Config</summary><pre>{escape(history.config)}</pre></details>",
@@ -106,6 +108,38 @@ def _memory(history: History) -> Iterator[str]:
     hit_rates = {tier: f"tiers/{tier}_hit_rate" for tier in ("device", "host", "disk")}
     yield _lines(history, "Hit rate", hit_rates)
     yield _lines(history, "Misses a step", {"misses": "tiers/misses_per_step"})
+
+
+def _ids(history: History) -> str:
+    """Return how the keyed tables have grown, and how full the hashed ones are."""
+
+    def shown(name: str, metric: str, form: str, total: bool = False) -> str:
+        key = f"tables/{name}/{metric}"
+        value = history.total(key) if total else history.last(key)
+        return format(value, form) if key in history.series else ""
+
+    tables = history.plan["tables"]
+    rows = [
+        {
+            "Table": name,
+            "Rows": shown(name, "rows", ",.0f"),
+            "Admitted": shown(name, "admitted", ",.0f", total=True),
+            "Evicted": shown(name, "evicted", ",.0f", total=True),
+            "Unknown ids, lately": shown(name, "unknown_share", ".1%"),
+            "Hashed rows in use": shown(name, "fill", ".1%"),
+        }
+        for name in tables
+    ]
+    columns = [key for key in rows[0] if any(row[key] for row in rows)]
+    if len(columns) == 1:
+        return ""
+    largest = sorted(tables, key=lambda name: -(history.last(f"tables/{name}/rows") or 0))
+    charts = (
+        _lines(history, title, {name: f"tables/{name}/{key}" for name in largest[:CHARTED_TABLES]})
+        for key, title in (("rows", "Rows"), ("unknown_share", "Share of unknown ids"))
+    )
+    listed = _table([{key: row[key] for key in columns} for row in rows])
+    return f"{_charts('Ids', *charts) or '<h2>Ids</h2>'}{listed}"
 
 
 def _checkpoints(history: History) -> str:

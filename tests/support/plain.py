@@ -1,7 +1,8 @@
 """The oracle: one plain, unsharded PyTorch model, with the optimizers written out."""
 
+from collections import Counter
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,43 @@ from trainer.models.interface import Inputs
 from trainer.ops.initializer import initial_rows
 from trainer.runtime.comm import Communicator
 
+KEYED_ROWS = 3000
+
+
+class PlainVocabulary:
+    """A keyed table's ids, in dicts. Row 0 is the unknown one, and no row is ever used twice."""
+
+    def __init__(self, table, batch_size):
+        self.table = table
+        self.rows, self.counts, self.last_seen = {}, Counter(), {}
+        self.admitted = self.evicted = 0
+        steps = min(table.ttl_steps or 10_000, (table.max_rows or 10**18) // batch_size)
+        self.interval = max(steps // 16, 1)
+
+    def admit(self, ids, step):
+        for key in torch.cat(ids).tolist():
+            self.last_seen[key] = step
+            if key not in self.rows:
+                self.counts[key] += 1
+                if self.counts[key] >= self.table.admission_count:
+                    self.admitted += 1
+                    self.rows[key] = self.admitted
+                    del self.counts[key]
+                    yield key
+
+    def evict(self, step):
+        if step % self.interval:
+            return
+        ttl = self.table.ttl_steps
+        gone = {key for key, seen in self.last_seen.items() if ttl and seen <= step - ttl}
+        oldest = sorted((self.last_seen[key], key) for key in self.rows)
+        if self.table.max_rows and len(oldest) > self.table.max_rows:
+            limit = oldest[-self.table.max_rows - 1]
+            gone |= {key for key, seen in self.last_seen.items() if (seen, key) <= limit}
+        self.evicted += len(gone & self.rows.keys())
+        for key, known in product(gone, (self.rows, self.counts, self.last_seen)):
+            known.pop(key, None)
+
 
 class Plain:
     def __init__(self, config, splits, first_batches=()):
@@ -21,11 +59,18 @@ class Plain:
         self.tables = {
             name: self._rounded(
                 name,
-                initial_rows(
+                torch.zeros(KEYED_ROWS, t.dim)
+                if t.is_keyed
+                else initial_rows(
                     config.run.seed, name, t.init_scale, torch.arange(t.rows), range(t.dim)
                 ),
             ).requires_grad_()
             for name, t in config.tables.items()
+        }
+        self.vocabularies = {
+            name: PlainVocabulary(t, config.train.batch_size)
+            for name, t in config.tables.items()
+            if t.is_keyed
         }
         self.states = {name: {} for name in self.tables}
         dense = config.optimizer.dense
@@ -53,6 +98,24 @@ class Plain:
                 weights = weights[len(ids) :] if feature.is_weighted else weights
             yield batch.dense[:real], bags, batch.labels[:real], batch.sample_weights[:real]
 
+    def with_rows(self, bags, step=None):
+        """Turn keys into rows. In a training `step`, admit before that, and evict after."""
+        tables = [feature.table for feature in self.config.features.values()]
+        bags = list(bags)
+        for name, vocabulary in self.vocabularies.items():
+            own, table = [n for n, x in enumerate(tables) if x == name], self.config.tables[name]
+            trains = step and not table.frozen
+            for key in vocabulary.admit([bags[n][0] for n in own], step) if trains else ():
+                arguments = table.init_scale, torch.tensor([key]), range(table.dim)
+                row = initial_rows(self.config.run.seed, name, *arguments)
+                self.tables[name].data[vocabulary.rows[key]] = self._rounded(name, row[0])
+            for n in own:
+                rows = [vocabulary.rows.get(key, 0) for key in bags[n][0].tolist()]
+                bags[n] = torch.tensor(rows, dtype=torch.int64), *bags[n][1:]
+            if trains:
+                vocabulary.evict(step)
+        return bags
+
     def logits(self, dense, bags):
         features, sizes, pooled = {}, {}, [dense[:, :0]]
         for (name, f), (ids, lengths, weights) in zip(
@@ -78,6 +141,7 @@ class Plain:
         batches = islice(self.batches("train"), stops[-1])
         self.model.train()
         for step, (dense, bags, labels, sample_weights) in enumerate(batches, 1):
+            bags = self.with_rows(bags, step)
             losses = F.binary_cross_entropy_with_logits(
                 self.logits(dense, bags), labels, reduction="none"
             )
@@ -148,5 +212,7 @@ class Plain:
         self.model.eval()
         count = -(-self.splits.datasets[split].rows // self.config.train.batch_size)
         batches = list(islice(self.batches(split), count))
-        logits = torch.cat([self.logits(dense, bags) for dense, bags, *_ in batches])
+        logits = torch.cat(
+            [self.logits(dense, self.with_rows(bags)) for dense, bags, *_ in batches]
+        )
         return logits.squeeze(1), torch.cat([labels for _, _, labels, _ in batches]).squeeze(1)

@@ -194,12 +194,24 @@ def assert_matches_plain(outcome, config, *stops, tolerance=1e-5, plain=None):
     for name, weights in plain.model.state_dict().items():
         torch.testing.assert_close(actual[f"model/{name}"], weights, atol=tolerance, rtol=0)
     for name, weights in plain.tables.items():
+        rows = _assert_same_ids(actual, name, plain) if name in plain.vocabularies else slice(None)
         found = actual[f"{name}/weights"].float()
-        torch.testing.assert_close(found, weights, atol=tolerance, rtol=0)
+        torch.testing.assert_close(found, weights[rows], atol=tolerance, rtol=0)
         for kind, state in plain.states[name].items():
             limit = 1e-4 * float(state.abs().max())
-            torch.testing.assert_close(actual[f"{name}/{kind}"], state, atol=limit, rtol=1e-3)
+            torch.testing.assert_close(actual[f"{name}/{kind}"], state[rows], atol=limit, rtol=1e-3)
     return plain
+
+
+def _assert_same_ids(actual, name, plain):
+    """Return the oracle's rows of a keyed table, in the checkpoint's order."""
+    vocabulary = plain.vocabularies[name]
+    keys, seen = sorted(vocabulary.rows), vocabulary.last_seen
+    assert actual[f"{name}/ids"].tolist() == keys
+    assert actual[f"{name}/last_seen"].tolist() == [seen[key] for key in keys]
+    counted = [[key, count, seen[key]] for key, count in sorted(vocabulary.counts.items())]
+    assert actual[f"{name}/counted"].tolist() == counted
+    return [0, *map(vocabulary.rows.get, keys)]
 
 
 def assert_identical(first, second):

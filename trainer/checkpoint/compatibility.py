@@ -50,6 +50,9 @@ FIXED_KEYS = (
 NOTED_KEYS = (
     "optimizer.*.*",
     "tables.*.lr",
+    "tables.*.min_count",
+    "tables.*.ttl_steps",
+    "tables.*.max_rows",
     "model.*",
     "data.label_weights.*",
     "train.pipeline",

@@ -68,6 +68,7 @@ class SaveCoordinator:
         self._catalog = catalog
         self._pruner = pruner
         self._config = config.checkpoint
+        self._tables = config.tables
         self._data = data
         self._layers = start.manifest.layers if start and start.resumes else []
         # The bytes of each layer of the chain, including the layers of pending saves.
@@ -81,9 +82,10 @@ class SaveCoordinator:
         self._mutex = threading.Lock()  # guards both queues and `_layer_bytes`
         # The part of the manifest that is the same in every save.
         self._fixed_fields = {
+            "format": 2 if config.input_schema.keyed else 1,
             "epoch_steps": splits.epoch_steps,
             "seed": start.manifest.seed if start else config.run.seed,
-            "tables": {name: SavedTable(**dict(table)) for name, table in config.tables.items()},
+            "earlier_steps": start.earlier_steps if start else 0,
             "scaling": splits.scaling,
             "lists": splits.lists,
             "signs_in_ids": splits.signs_in_ids,
@@ -130,6 +132,7 @@ class SaveCoordinator:
             | self._fixed_fields
             | {
                 "updates": self._earlier_updates + progress.step,
+                "tables": {name: self._saved_table(name, parts) for name in self._tables},
                 "layers": self._layers,
                 "data": self._data(),
                 "dense": parts[0].others["dense"],
@@ -178,6 +181,18 @@ class SaveCoordinator:
                 return
         with self._mutex:
             self._unamended.popleft()
+
+    def _saved_table(self, name: str, parts: Sequence[Written]) -> SavedTable:
+        table = self._tables[name]
+        trained = sum(part.trained_rows[name] for part in parts)
+        return SavedTable(
+            rows=table.rows or trained,
+            dim=table.dim,
+            init_scale=table.init_scale,
+            precision=table.precision,
+            trained_rows=trained,
+            horizon=parts[0].horizons.get(name),
+        )
 
     def _choose(self, step: int, sizes: Mapping[DirtyLevel, int]) -> DirtyLevel:
         """Return the kind of the next save: by the sizes, unless the fallback needs a full one.

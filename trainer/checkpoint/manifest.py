@@ -16,9 +16,11 @@ from trainer.data.config import ValidFrom
 from trainer.data.fingerprint import Fingerprints
 from trainer.data.transforms.normalize import Scaling
 
-FORMAT = 1
+FORMAT = 2  # only a model with keyed tables needs more than 1
 MANIFEST = "manifest.json"
 MISSING = "is missing"
+
+ChunkKind = Literal["rows", "unknown", "counts", "texts"]
 
 
 class CorruptCheckpointError(Exception):
@@ -42,21 +44,32 @@ class File(BaseModel):
 
 
 class Chunk(File):
-    """A file with some rows of one table: their `ids`, `weights` and optimizer state."""
+    """A file with some rows of one table: their `ids`, `weights` and optimizer state.
+
+    A keyed table also has chunks of other kinds, which `keyed.py` describes.
+    """
 
     table: str
+    kind: ChunkKind = "rows"
     rows: int  # how many it has
-    ids: tuple[int, int]  # a half-open range that contains all its ids
+    ids: tuple[int, int]  # a half-open range that contains all its ids or, if keyed, hashes
     columns: tuple[int, int]  # half-open
 
 
 class SavedTable(BaseModel):
     """A table's shape and initialiser. A row in no chunk has its initial value and zero state."""
 
-    rows: int
+    rows: int  # if it is keyed, the ids that have a row
     dim: int
     init_scale: float
     precision: Precision = "fp32"
+    trained_rows: int | None = None
+    horizon: tuple[int, int, int] | None = None  # only a keyed table has one, as in `Horizon`
+
+    @property
+    def scored_rows(self) -> int:
+        """The rows that a scorer numbers. A keyed table's first is that of the unknown ids."""
+        return self.rows + 1 if self.horizon else self.rows
 
 
 class Progress(BaseModel):
@@ -81,9 +94,10 @@ class Progress(BaseModel):
 class Manifest(Progress):
     """Everything needed to restore or score a checkpoint, apart from the tensors themselves."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     epoch_steps: int
     updates: int  # the sparse optimizer's steps, including those before a warm start
+    earlier_steps: int = 0  # of the runs that warm starts have led from to this one
     seed: int  # of the rows' initial values
     tables: dict[str, SavedTable]
     layers: list[list[Chunk]]  # a full save, and then the deltas to apply in order

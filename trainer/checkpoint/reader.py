@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 from torch import Tensor, nn
 
 from trainer.checkpoint.catalog import Catalog, find_catalog
+from trainer.checkpoint.keyed import restore_keyed
 from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, Manifest, folder_name
 from trainer.checkpoint.restore import restore_rows
 from trainer.checkpoint.tensor_file import read_file
 from trainer.config import Config
 from trainer.core.errors import UserError, suggest
+from trainer.embeddings.keyed.hash_ranges import HASHES
+from trainer.embeddings.keyed.store import KeyedStore
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.sparse import SparseStore
 from trainer.embeddings.storage.store import RowStore
@@ -70,6 +73,8 @@ class CheckpointReader:
 
     def stored_rows(self, table: str) -> int:
         """Return an upper bound on the table's trained rows, as deltas may repeat some."""
+        if self.config.tables[table].is_keyed:
+            return self.manifest.tables[table].scored_rows
         chunks = (chunk for layer in self.manifest.layers for chunk in layer)
         # Column shards repeat a row, so only the first one counts.
         rows = sum(c.rows for c in chunks if c.table == table and c.columns[0] == 0)
@@ -78,7 +83,7 @@ class CheckpointReader:
     def shard(self, table: str, columns: range | None = None) -> Shard:
         """Return the shard with all of a table's rows, and these columns or else all."""
         saved = self.manifest.tables[table]
-        return Shard(table, 0, range(saved.rows), columns or range(saved.dim))
+        return Shard(table, 0, range(saved.scored_rows), columns or range(saved.dim))
 
     def initialize(self, shard: Shard, weights: Tensor) -> None:
         """Fill `weights` [rows, columns] with the values that a shard had before training."""
@@ -93,10 +98,24 @@ class CheckpointReader:
         initial = partial(initial_rows, seed, table, saved.init_scale, columns=shard.columns)
         return SparseStore(shard, DTYPES[saved.precision], self.stored_rows(table), initial, folder)
 
-    def restore(self, stores: Sequence[RowStore]) -> None:
-        """Put the trained rows' weights into the stores, reading each file only once."""
+    def restore(self, stores: Sequence[RowStore], with_texts: bool = False) -> list[KeyedStore]:
+        """Put the trained rows' weights into the stores, reading each file only once.
+
+        Return, for each shard of a keyed table, the store that knows which id has which row.
+        """
+        names = self.config.input_schema.keyed
+        keyed = [
+            KeyedStore([replace(shard, rows=range(HASHES))], store, shard, {shard.table: 0})
+            for store in stores
+            for shard in store.shards
+            if shard.table in names
+        ]
+        others = dict.fromkeys(self.config.tables.keys() - names, 1)
+        kinds = ["rows", "unknown", *["texts"] * with_texts]
         with self._explained():
-            restore_rows(self.folder, self.manifest, stores, with_state=(), memory=READ_AHEAD_BYTES)
+            restore_rows(self.folder, self.manifest, stores, (), READ_AHEAD_BYTES, others)
+            restore_keyed(self.folder, self.manifest, keyed, names, (), READ_AHEAD_BYTES, kinds)
+        return keyed
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

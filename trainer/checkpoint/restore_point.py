@@ -22,6 +22,11 @@ class RestorePoint:
         return self.manifest.step if self.resumes else 0
 
     @property
+    def earlier_steps(self) -> int:
+        """The steps that the model was trained for before this run's step 0."""
+        return self.manifest.earlier_steps + self.manifest.step - self.step
+
+    @property
     def config(self) -> Config:
         """The config of the run that saved the checkpoint."""
         return Config.model_validate(self.manifest.config)

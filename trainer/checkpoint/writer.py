@@ -5,18 +5,23 @@ The driver collects every worker's `Written`, and then commits the manifest.
 
 import math
 import time
-from collections.abc import Callable, Container, Mapping
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.manifest import Chunk, File, checksum
+from trainer.checkpoint.manifest import Chunk, ChunkKind, File, checksum
 from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.tensor_file import FileLayout
 from trainer.core import stalls
 from trainer.core.errors import DivergedError, RunError
+from trainer.embeddings.keyed.vocabulary import Horizon
+from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import Rows, row_bytes
 from trainer.io.folder import Folder, reason
 
@@ -32,6 +37,8 @@ class Written:
     chunks: list[Chunk]
     others: dict[str, File]  # by the name given to `add_tensors`
     seconds: float
+    trained_rows: Counter[str]  # by table, whether this save has them or an earlier one
+    horizons: dict[str, Horizon]  # of the keyed tables
 
 
 class Snapshot:
@@ -49,51 +56,97 @@ class Snapshot:
         self._chunks: list[tuple[Future[File], dict[str, object]]] = []
         self._others: dict[str, Future[File]] = {}
         self._failure: RunError | None = None
+        self.trained_rows = Counter[str]()
+        self.horizons: dict[str, Horizon] = {}
 
     def add_tensors(
         self, name: str, tensors: Mapping[str, Tensor], unbounded: Container[str] = ()
     ) -> None:
         """Save these tensors as one file. Those named in `unbounded` need not be finite."""
-
-        def copy(views: dict[str, Tensor]) -> None:
-            for key, view in views.items():
-                view.copy_(tensors[key])
-
+        copy = partial(_copy, tensors)
         self._others[name] = self._add(name, tensors, copy, f"the {name} model", unbounded)
 
     def add_rows(self, rows: Rows) -> None:
         """Save a shard's rows, cut into chunks that fill the buffer's blocks."""
-        size = row_bytes(rows.tensors)
+        for part in self._cut(len(rows.ids), row_bytes(rows.tensors)):
+            first, last = map(int, rows.ids[part].aminmax())
+            self._add_chunk("rows", rows, part, range(first, last + 1), {})
+
+    def add_keyed(self, kind: ChunkKind, rows: Rows, last_seen: Tensor | None = None) -> None:
+        """Save rows whose `ids` are keys, with any `last_seen` [ids]."""
+        more = {} if last_seen is None else {"last_seen": last_seen}
+        for part in self._cut(len(rows.ids), row_bytes({**rows.tensors, **more})):
+            self._add_chunk(kind, rows, part, rows.shard.rows, more)
+
+    def add_texts(
+        self, shard: Shard, keys: np.ndarray, lengths: np.ndarray, data: np.ndarray
+    ) -> None:
+        """Save the texts of keys, given each one's length [keys] and all their bytes."""
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        starts = offsets + (keys.itemsize + lengths.itemsize) * np.arange(len(offsets))
         start = 0
-        while start < len(rows.ids):
-            capacity = self._buffer.reserve(HEADER_BYTES + size)
-            end = start + (capacity - HEADER_BYTES) // size
-            self._add_chunk(rows._replace(ids=rows.ids[start:end], indices=rows.indices[start:end]))
+        while start < len(keys):
+            least = int(starts[start + 1] - starts[start])
+            capacity = self._buffer.reserve(HEADER_BYTES + least) - HEADER_BYTES
+            fitting = int(starts.searchsorted(starts[start] + capacity, "right")) - 1
+            end = max(fitting, start + 1)  # a text that is larger than a block gets its own file
+            texts = data[offsets[start] : offsets[end]]
+            arrays = {"ids": keys[start:end], "lengths": lengths[start:end], "texts": texts}
+            tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+            file = self._add(self._chunk_name(), tensors, partial(_copy, tensors), "the ids")
+            self._list_chunk(file, "texts", shard, end - start, shard.rows)
             start = end
 
     def written(self) -> Written:
         """Wait for the files, and raise the error of any that failed. Any thread may call this."""
         chunks = [Chunk.model_validate(dict(file.result()) | rest) for file, rest in self._chunks]
         others = {name: file.result() for name, file in self._others.items()}
-        return Written(chunks, others, time.monotonic() - self._began)
+        return Written(
+            chunks, others, time.monotonic() - self._began, self.trained_rows, self.horizons
+        )
 
-    def _add_chunk(self, rows: Rows) -> None:
+    def _cut(self, count: int, size: int) -> Iterator[slice]:
+        """Cut `count` rows of `size` bytes into parts. Add each before taking the next."""
+        start = 0
+        while start < count:
+            capacity = self._buffer.reserve(HEADER_BYTES + size)
+            end = start + (capacity - HEADER_BYTES) // size
+            yield slice(start, end)
+            start = end
+
+    def _add_chunk(
+        self, kind: ChunkKind, rows: Rows, part: slice, ids: range, more: Mapping[str, Tensor]
+    ) -> None:
+        """Stage a part of the rows, and of `more` tensors that have an item for each id."""
+        by_id = {name: tensor[part] for name, tensor in {"ids": rows.ids, **more}.items()}
+        indices = rows.indices[part]
+
         def gather(views: dict[str, Tensor]) -> None:
-            views["ids"].copy_(rows.ids)
+            _copy(by_id, views)
             for name, tensor in rows.tensors.items():
                 if tensor.is_cpu:
-                    torch.index_select(tensor, 0, rows.indices, out=views[name])
+                    torch.index_select(tensor, 0, indices, out=views[name])
                 else:
-                    views[name].copy_(tensor.index_select(0, rows.indices))
+                    views[name].copy_(tensor.index_select(0, indices))
 
         shard = rows.shard
-        count = len(rows.ids)
+        count = len(indices)
         like = {name: t[0].expand(count, *t.shape[1:]) for name, t in rows.tensors.items()}
         owner = f"the table {shard.table!r}"
-        file = self._add(f"rows{len(self._chunks)}", {"ids": rows.ids} | like, gather, owner)
-        first, last = map(int, rows.ids.aminmax())
-        ranges = {"ids": (first, last + 1), "columns": (shard.columns.start, shard.columns.stop)}
-        self._chunks.append((file, {"table": shard.table, "rows": count, **ranges}))
+        file = self._add(self._chunk_name(), by_id | like, gather, owner)
+        self._list_chunk(file, kind, shard, count, ids)
+
+    def _chunk_name(self) -> str:
+        return f"rows{len(self._chunks)}"
+
+    def _list_chunk(
+        self, file: Future[File], kind: ChunkKind, shard: Shard, count: int, ids: range
+    ) -> None:
+        ranges = {
+            "ids": (ids.start, ids.stop),
+            "columns": (shard.columns.start, shard.columns.stop),
+        }
+        self._chunks.append((file, {"table": shard.table, "kind": kind, "rows": count, **ranges}))
 
     def _add(
         self,
@@ -131,6 +184,11 @@ class Snapshot:
             return File(file=file, bytes=len(data), checksum=checksum(data))
 
         return self._buffer.add(layout.bytes, place, write)
+
+
+def _copy(tensors: Mapping[str, Tensor], views: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        views[name].copy_(tensor)
 
 
 def is_finite(tensor: Tensor) -> bool:

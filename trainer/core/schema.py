@@ -16,6 +16,7 @@ MAX_SEQUENCE_LENGTH = 2**16
 MAX_BAG_LENGTH = 1_000_000
 # As a separator or a padding, this says that there is none, whatever the data looks like.
 NONE = "none"
+DEFAULT_MIN_COUNT = 2
 STATE_DICT_ENDINGS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
@@ -40,12 +41,19 @@ Separator = Annotated[Text, AfterValidator(_read_separator)]
 class TableConfig(Section):
     """One embedding table: its shape, how ids map to its rows, and where it is placed."""
 
-    rows: Count
-    """How many it has."""
+    rows: Count | None = None
+    """How many it has, into which ids are hashed. If unset, the table is
+    [keyed](../guides/keyed-tables.md): each id gets a row of its own."""
     dim: Annotated[Count, Field(le=2048)]
     """The width of a row. FBGEMM takes no wider."""
     ids: Literal["hash", "direct"] = "hash"
     """`direct` takes integer ids as rows, and refuses any out of range."""
+    min_count: Annotated[Count, Field(le=10**9)] | None = None
+    """In a keyed table, an id gets its row once it has come this often. If unset, twice."""
+    ttl_steps: Count | None = None
+    """In a keyed table, an id loses its row this many steps after it last came."""
+    max_rows: Count | None = None
+    """Beyond this many rows, a keyed table evicts the ids that are the longest unseen."""
     init_scale: NotNegative = 0.01
     """Rows start uniform between minus and plus this."""
     init_from: Text | None = None
@@ -68,6 +76,7 @@ class TableConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self._check_keyed()
         if self.frozen and self.lr:
             raise ValueError("lr has no effect on a frozen table. Remove one of them.")
         if self.init_key and not self.has_state_dict:
@@ -75,10 +84,34 @@ class TableConfig(Section):
             raise ValueError(f"init_key needs a state dict as init_from, which ends in {endings}.")
         if self.has_state_dict and self.ids != "direct":
             raise ValueError(
-                "init_from is a state dict, whose row n belongs to the id n. Set ids to direct, or "
-                "save the ids and their embeddings as Parquet."
+                "init_from is a state dict, whose row n belongs to the id n. Set rows, and ids to "
+                "direct, or save the ids and their embeddings as Parquet."
             )
         return self
+
+    def _check_keyed(self) -> None:
+        given = [key for key in ("min_count", "ttl_steps", "max_rows") if getattr(self, key)]
+        if given and self.rows:
+            raise ValueError(f"{given[0]} is for a keyed table, which has no rows. Remove one.")
+        if given and self.frozen:
+            raise ValueError(f"{given[0]} has no effect on a frozen table. Remove one of them.")
+        if self.rows:
+            return
+        if self.ids == "direct":
+            raise ValueError("ids: direct needs rows. Without either, each id gets a row too.")
+        if self.sharding in ("column_wise", "data_parallel"):
+            raise ValueError(
+                f"a keyed table cannot be {self.sharding}. Give it rows, or another sharding."
+            )
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.rows is None
+
+    @property
+    def admission_count(self) -> int:
+        """`min_count`, or its default."""
+        return self.min_count or DEFAULT_MIN_COUNT
 
     @property
     def has_state_dict(self) -> bool:
@@ -152,6 +185,11 @@ class Schema:
     @property
     def sequences(self) -> dict[str, FeatureConfig]:
         return {name: feature for name, feature in self.features.items() if feature.is_sequence}
+
+    @property
+    def keyed(self) -> list[str]:
+        """The tables in which each id has a row of its own."""
+        return [name for name, table in self.tables.items() if table.is_keyed]
 
     @property
     def unpooled(self) -> list[str]:

@@ -26,6 +26,8 @@ class IdStatistics:
 
     bag_lengths: dict[str, float]  # each feature's mean number of ids
     repeats: dict[str, Repeats] = field(default_factory=dict)  # by table
+    text_bytes: float = 0  # that the text ids of keyed tables add to a mean record
+    held: dict[str, int] = field(default_factory=dict)  # the rows that each keyed table has by now
 
     @classmethod
     def measure(cls, encoder: Encoder, samples: pa.RecordBatch) -> Self:
@@ -49,7 +51,7 @@ class IdStatistics:
         """
         values = ids
         if seen := self.repeats.get(table):
-            if seen.distinct == rows:
+            if seen.distinct >= rows:
                 return min(ids, rows)
             filled = seen.distinct / rows
             seen_values = -rows * math.log1p(-filled)  # as many as fill that share of the rows

@@ -106,6 +106,7 @@ class Plan:
     table_bytes: dict[str, int]  # with optimizer state
     caches: tuple[CachePlan, ...] = ()
     warnings: tuple[str, ...] = ()
+    keyed: tuple[str, ...] = ()  # tables whose shards have the rows that there is room for so far
 
     @property
     def uses_disk(self) -> bool:
@@ -134,6 +135,7 @@ class Plan:
         def table(name: str, table: TablePlan) -> dict[str, object]:
             placement = {"sharding": table.sharding, "storage": table.storage}
             return placement | {
+                "keyed": name in self.keyed,
                 "bytes": self.table_bytes[name],
                 "shards": [*map(shard, table.shards)],
             }

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 import pyarrow as pa
+import torch
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core import hashing
@@ -18,7 +19,7 @@ from trainer.core.schema import FeatureConfig
 from trainer.data.transforms.normalize import LIMIT
 from trainer.export.model import write_model
 from trainer.export.tables import Precision, write_table
-from trainer.export.vectors import write_vectors
+from trainer.export.vectors import keyed_ids, write_vectors
 from trainer.inference.memory_model import table_bytes
 from trainer.ops.initializer import table_key
 from trainer.tasks.build import build_task
@@ -41,29 +42,56 @@ def write_export(
     table is held at a time: in `ram` bytes or, if it is larger, on the folder's disk.
     """
     model = write_model(saved, folder / MODEL)
-    tables = {}
-    for name, table in saved.config.tables.items():
-        sizes = table_bytes(saved, name)
-        stem = quote(name, safe="")
-        stored = saved.sparse_store(name, str(folder) if sizes.stored > ram else None)
-        saved.restore([stored])
-        file_precision = precision or table.precision
-        files = write_table(stored, name, table, sizes.is_worth_whole, file_precision, folder)
-        # With this key, a server computes the initial value of any row that is not in the files.
-        key = table_key(saved.manifest.seed, name) % 2**64
-        tables[name] = table.model_dump(include={"rows", "dim", "ids"}) | {
-            "precision": file_precision,
-            "whole": sizes.is_worth_whole,
-            "files": files,
-            "initial": {"key": hex(key), "scale": table.init_scale, "precision": table.precision},
-        }
-        if name in vectors:
-            write_vectors(stored, table.dim, vectors[name], folder / f"{stem}.parquet")
-            tables[name]["vectors"] = f"{stem}.parquet"
-        del stored  # before the next table is allocated
+    tables = {
+        name: _export_table(saved, name, folder, precision or table.precision, vectors, ram)
+        for name, table in saved.config.tables.items()
+    }
     shutil.copyfile(Path(__file__).with_name(EXAMPLE), folder / EXAMPLE)
     spec = _spec(saved) | {"model": {"file": MODEL} | model, "tables": tables}
     (folder / SPEC).write_text(json.dumps(spec, indent=1) + "\n")
+
+
+def _export_table(
+    saved: CheckpointReader,
+    name: str,
+    folder: Path,
+    precision: Precision,
+    vectors: Mapping[str, pa.Table | None],
+    ram: int,
+) -> dict[str, Any]:
+    """Write a table's files, and return its entry in the spec."""
+    table = saved.config.tables[name]
+    sizes = table_bytes(saved, name)
+    stored = saved.sparse_store(name, str(folder) if sizes.stored > ram else None)
+    keyed = saved.restore([stored], with_texts=name in vectors)
+    entry = table.model_dump(include={"rows", "dim", "ids"}) | {"precision": precision}
+    listed = vectors.get(name)
+    if keyed:
+        (store,) = keyed
+        rows = store.rows_of(store.shards[0])
+        rows = rows[store.keys[rows].argsort()]
+        keys = torch.from_numpy(store.keys[rows])
+        entry |= {
+            "rows": len(rows),
+            "ids": "keyed",
+            "whole": False,
+            "files": write_table(stored, name, torch.from_numpy(rows), keys, precision, folder),
+            "unknown": stored.rows(torch.tensor([store.unknown_rows[name]]))[0].tolist(),
+        }
+        listed = keyed_ids(store, listed) if name in vectors else None
+    else:
+        trained = None if sizes.is_worth_whole else stored.ids()
+        # With this key, a server computes the initial value of any row that is not in the files.
+        key = table_key(saved.manifest.seed, name) % 2**64
+        entry |= {
+            "whole": sizes.is_worth_whole,
+            "files": write_table(stored, name, trained, trained, precision, folder),
+            "initial": {"key": hex(key), "scale": table.init_scale, "precision": table.precision},
+        }
+    if name in vectors:
+        entry["vectors"] = f"{quote(name, safe='')}.parquet"
+        write_vectors(stored, listed, table.is_keyed, folder / entry["vectors"])
+    return entry
 
 
 def files_of(spec: bytes) -> set[str]:
@@ -83,7 +111,8 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
     features = [_feature(name, feature) for name, feature in config.features.items()]
     vectors = config.data.vector_widths
     # Format 2 is declared only where it is needed, so that servers for format 1 keep working.
-    needs_format_2 = vectors or any(f["padding"] or f["weight_separator"] for f in features)
+    has_notation = any(f["padding"] or f["weight_separator"] for f in features)
+    needs_format_2 = vectors or has_notation or config.input_schema.keyed
     return {
         "format": 2 if needs_format_2 else 1,
         "step": saved.manifest.step,

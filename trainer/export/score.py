@@ -88,7 +88,7 @@ def vectors_of(column: pa.ChunkedArray, width: int) -> np.ndarray:
 
 
 class Table:
-    """An embedding table. A row that is not in its files still has its initial value."""
+    """An embedding table. A row that is not in its files is the unknown one, or as it began."""
 
     def __init__(self, folder: Path, spec: dict[str, Any]) -> None:
         files = [load_file(folder / name) for name in spec["files"]]
@@ -99,14 +99,16 @@ class Table:
         """Return the float32 embeddings [ids, dim] of uint64 `keys` [ids]."""
         spec = self.spec
         tensors = self.tensors
-        initial = self.spec["initial"]
-        rows = keys if spec["ids"] == "direct" else (mix(keys + GOLDEN) >> 1) % spec["rows"]
-        if (rows >= spec["rows"]).any():
+        rows = (mix(keys + GOLDEN) >> 1) % spec["rows"] if spec["ids"] == "hash" else keys
+        if spec["ids"] == "direct" and (rows >= spec["rows"]).any():
             raise ValueError(f"A direct id is not one of its table's {spec['rows']} rows.")
-        # Initial values are a function of the table's key and the row.
-        bits = mix(mix(rows * GOLDEN + int(initial["key"], 16))[:, None] + steps(spec["dim"]))
-        values = (bits.view(np.int64) >> 40).astype("f4") * np.float32(initial["scale"] / 2**23)
-        values = values.astype("f2" if initial["precision"] == "fp16" else "f4").astype("f4")
+        if spec["ids"] == "keyed":
+            values = np.tile(np.array(spec["unknown"], "f4"), (len(rows), 1))
+        else:  # initial values are a function of the table's key and the row
+            initial = spec["initial"]
+            bits = mix(mix(rows * GOLDEN + int(initial["key"], 16))[:, None] + steps(spec["dim"]))
+            values = (bits.view(np.int64) >> 40).astype("f4") * np.float32(initial["scale"] / 2**23)
+            values = values.astype("f2" if initial["precision"] == "fp16" else "f4").astype("f4")
 
         # Stored rows replace them.
         rows = rows.view(np.int64)

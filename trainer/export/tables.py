@@ -9,7 +9,6 @@ from torch import Tensor
 
 from trainer.checkpoint.tensor_file import FileLayout
 from trainer.core.errors import UserError
-from trainer.core.schema import TableConfig
 from trainer.embeddings.storage.sparse import SparseStore
 from trainer.embeddings.tables.row_layout import DTYPES
 
@@ -21,28 +20,28 @@ CHUNK_VALUES = 2**25  # the most weights in one file
 def write_table(
     stored: SparseStore,
     name: str,
-    table: TableConfig,
-    whole: bool,
+    rows: Tensor | None,
+    ids: Tensor | None,
     precision: Precision,
     folder: Path,
 ) -> list[str]:
-    """Write all rows if `whole`, or else the trained ones with their ids, in ascending order.
+    """Write some `rows` under their `ids`, which ascend. Without those, write the whole table.
 
     Returns the files' paths, relative to `folder`. Even a table with no trained row has one file.
     """
-    trained = stored.ids()
-    rows_per_file = CHUNK_VALUES // table.dim
-    count = table.rows if whole else len(trained)
+    (shard,) = stored.shards
+    rows_per_file = CHUNK_VALUES // len(shard.columns)
+    count = len(shard.rows if rows is None else rows)
     files = list[str]()
     (folder / "tables").mkdir(exist_ok=True)
     for start in range(0, max(count, 1), rows_per_file):
         stop = min(start + rows_per_file, count)
-        ids = torch.arange(start, stop) if whole else trained[start:stop]
-        tensors = _encoded(stored.rows(ids).float(), precision)
+        chosen = torch.arange(start, stop) if rows is None else rows[start:stop]
+        tensors = _encoded(stored.rows(chosen).float(), precision)
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise UserError(f"The table {name!r} has a value that {precision} cannot hold.")
         files.append(f"tables/{quote(name, safe='')}-{len(files):05}.safetensors")
-        _write(tensors if whole else {"ids": ids} | tensors, folder / files[-1])
+        _write(tensors if ids is None else {"ids": ids[start:stop]} | tensors, folder / files[-1])
     return files
 
 

@@ -1,6 +1,7 @@
 """Exports an embedding table as Parquet, for a vector index.
 
-Hashing cannot be undone, so the ids that the rows stand for are read from the user's files.
+A keyed table knows its ids. Hashing cannot be undone, so those of a hashed table are read from the
+user's files.
 """
 
 from collections.abc import Iterator
@@ -14,13 +15,14 @@ import torch
 
 from trainer.config import Config
 from trainer.core.errors import MissingColumnError, UserError
-from trainer.core.hashing import hash_rows, text_keys
+from trainer.core.hashing import hash_rows
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.ids import feature_keys, feature_values
+from trainer.data.transforms.ids import feature_keys, feature_values, id_texts
+from trainer.embeddings.keyed.store import KeyedStore
 from trainer.embeddings.storage.sparse import SparseStore
 from trainer.inference.columns import keeping
 
@@ -30,22 +32,47 @@ GROUP_VALUES = 2**24  # the most weights in one row group
 _KEYED = pa.schema([("key", pa.int64()), ("text", pa.large_string())])
 
 
-def write_vectors(stored: SparseStore, dim: int, ids: pa.Table | None, path: Path) -> None:
-    """Write the embeddings of `ids`, from `distinct_ids`, or else of every trained row."""
+def write_vectors(stored: SparseStore, ids: pa.Table | None, is_keyed: bool, path: Path) -> None:
+    """Write the embeddings of `ids`, which has `id` and `row`, or else of every trained row.
+
+    A keyed table's row numbers mean nothing outside, and its row 0 is that of the unknown ids.
+    """
+    dim = len(stored.shards[0].columns)
     wanted = pa.table({"row": stored.ids().numpy()}) if ids is None else ids
     vector = pa.list_(pa.float32(), dim)
-    schema = pa.schema([*wanted.schema, ("trained", pa.bool_()), ("embedding", vector)])
+    shown = ["id"] if is_keyed else wanted.column_names
+    schema = pa.schema(
+        [*wanted.select(shown).schema, ("trained", pa.bool_()), ("embedding", vector)]
+    )
     with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
         for part in wanted.to_batches(GROUP_VALUES // dim):
             rows = torch.tensor(part["row"].to_numpy())
             values = pa.array(stored.rows(rows).float().flatten().numpy())
-            trained = stored.has(rows).numpy()
+            trained = (rows != 0 if is_keyed else stored.has(rows)).numpy()
             embeddings = pa.FixedSizeListArray.from_arrays(values, dim)
-            writer.write_batch(pa.record_batch([*part.columns, trained, embeddings], schema=schema))
+            columns = [*part.select(shown).columns, trained, embeddings]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
+
+
+def keyed_ids(store: KeyedStore, listed: pa.Table | None) -> pa.Table:
+    """Return the `id` and `row` of the ids from `distinct_ids`, or else of all that have a row."""
+    (shard,) = store.shards
+    if listed is None:
+        rows = store.rows_of(shard)
+        texts = store.texts.get(rows)
+        return _listed(
+            pa.array(store.keys[rows]), pc.if_else(pc.equal(texts, ""), None, texts), rows
+        )
+    rows = np.empty(len(listed), np.int64)
+    store.vocabularies[shard].find(np.array(listed["row"]), store.unknown_rows[shard.table], rows)
+    return pa.table({"id": listed["id"], "row": rows})
 
 
 def distinct_ids(config: Config, name: str, files: list[Listed], options: ReadOptions) -> pa.Table:
-    """Return the `id` and `row` of each id that any feature of a table has in these files."""
+    """Return the `id` and `row` of each id that any feature of a table has in these files.
+
+    For a keyed table, `row` is the id's key.
+    """
     table = config.tables[name]
     features = {column: f for column, f in config.features.items() if f.table == name}
     parts = [_KEYED.empty_table()]
@@ -63,7 +90,14 @@ def distinct_ids(config: Config, name: str, files: list[Listed], options: ReadOp
     keys, texts = _distinct(parts).columns
     if not len(keys):
         raise UserError(f"--ids: the files have no id of the table {name!r}.")
-    rows = keys if table.ids == "direct" else hash_rows(keys.to_numpy(), table.rows)
+    rows = keys.to_numpy()
+    return _listed(
+        keys, texts, hash_rows(rows, table.rows) if table.rows and table.ids == "hash" else rows
+    )
+
+
+def _listed(keys: pa.Array, texts: pa.Array, rows: np.ndarray) -> pa.Table:
+    """Return the table of `id` and `row`. The ids are integers unless some have a text."""
     all_integers = texts.null_count == len(texts)
     ids = keys if all_integers else pc.coalesce(texts, keys.cast(texts.type))
     return pa.table({"id": ids, "row": rows}).sort_by("id")
@@ -93,9 +127,7 @@ def _ids_in(
 
 def _keyed(values: pa.Array, feature: FeatureConfig, direct: bool) -> pa.Table:
     keys, present = feature_keys(values, feature, direct)
-    texts = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
-    texts = pc.if_else(text_keys(texts) == keys, texts, None)
-    return pa.table([keys, texts], schema=_KEYED).filter(present)
+    return pa.table([keys, id_texts(values, keys)], schema=_KEYED).filter(present)
 
 
 def _distinct(parts: list[pa.Table]) -> pa.Table:

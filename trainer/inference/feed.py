@@ -19,6 +19,7 @@ from trainer.data.loader.collate import Uncollated, collate_ahead
 from trainer.data.records.collation import Collator
 from trainer.data.records.records import RecordReader
 from trainer.data.transforms.encoder import Encoder
+from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference.columns import scores_schema
 from trainer.inference.scorer import Scorer
 from trainer.monitoring.meter import Meter, Report
@@ -30,8 +31,13 @@ MIN_BATCH = 2
 Samples = Iterable[pa.RecordBatch]
 
 
-def predict(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[pa.RecordBatch]:
-    """Yield the kept columns and the scores of each batch, in the samples' order."""
+def predict(
+    scorer: Scorer, encoder: Encoder, samples: Samples, counts: IdCounts | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Yield the kept columns and the scores of each batch, in the samples' order.
+
+    The ids of keyed tables are added to the `counts`.
+    """
     task = build_task(scorer.saved.config.data)
     schema = scores_schema(encoder, task)
     unscored = deque[pa.RecordBatch]()  # the kept columns of the samples in flight
@@ -43,7 +49,7 @@ def predict(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[pa.R
 
     # It is advanced only for rows that were read, so the queue runs empty only at the end.
     kept = rebatch(iter(lambda: unscored.popleft() if unscored else None, None), scorer.batch_size)
-    for batch, logits in _logits(scorer, encoder, map(keep, samples)):
+    for batch, logits in _logits(scorer, encoder, map(keep, samples), counts or IdCounts()):
         scores = task.scores(logits[: int(batch.real)])
         columns = next(kept).columns if encoder.kept else []
         yield pa.record_batch([*columns, *scores], schema=schema)
@@ -56,7 +62,7 @@ def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
             "Some logits are not finite, so there are no metrics. Look for huge or infinite dense "
             "values."
         )
-    return report.metrics(data.label)
+    return report.evaluated(data.label)
 
 
 def evaluate(scorer: Scorer, data: DataConfig, encoder: Encoder, samples: Samples) -> Report:
@@ -64,16 +70,19 @@ def evaluate(scorer: Scorer, data: DataConfig, encoder: Encoder, samples: Sample
     weighted = bool(data.sample_weight)
     meter = Meter(build_task(data), torch.device("cpu"), training=False, weighted=weighted)
     step = scorer.saved.manifest.step
-    for batch, logits in _logits(scorer, encoder, samples):
+    for batch, logits in _logits(scorer, encoder, samples, meter.ids):
         meter.add(step, batch, logits)
     return meter.report(step).result()
 
 
-def _logits(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[tuple[Batch, Tensor]]:
+def _logits(
+    scorer: Scorer, encoder: Encoder, samples: Samples, counts: IdCounts
+) -> Iterator[tuple[Batch, Tensor]]:
     """Score each batch of samples, padded to the size of the scorer's graph if it has one."""
     reader = RecordReader(samples)
     parts = iter(lambda: reader.read(scorer.batch_size) or None, None)
     batches = (Uncollated(records, [len(records)]) for records in parts)
     pinned = scorer.device.type != "cpu"
     collator = Collator(encoder.layout, scorer.saved.manifest.scaling, pinned)
-    return scorer.logits(collate_ahead(batches, collator, scorer.dense.batch_size or MIN_BATCH))
+    collated = collate_ahead(batches, collator, scorer.dense.batch_size or MIN_BATCH)
+    return scorer.logits(scorer.keys.translate(batch, counts) for batch in collated)

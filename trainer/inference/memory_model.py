@@ -58,7 +58,7 @@ def devices_here(options: Options) -> list[torch.device]:
 
 def table_bytes(saved: CheckpointReader, name: str) -> TableBytes:
     table = saved.manifest.tables[name]
-    return TableBytes(table.rows, table.dim, table.precision, saved.stored_rows(name))
+    return TableBytes(table.scored_rows, table.dim, table.precision, saved.stored_rows(name))
 
 
 def place_here(

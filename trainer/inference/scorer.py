@@ -18,6 +18,7 @@ from trainer.inference import stages
 from trainer.inference.all_to_one import AllToOne
 from trainer.inference.copies import connect
 from trainer.inference.dense import DenseModel
+from trainer.inference.keys import KeyLookup
 from trainer.inference.memory_model import batch_size, devices_here, dtype_of, place_here
 from trainer.inference.options import Options
 from trainer.inference.source import Source
@@ -61,7 +62,8 @@ class Scorer:
             for name, shards in held.items()
             if shards
         }
-        saved.restore([store for source in self._sources.values() for store in source.stores])
+        stores = [store for source in self._sources.values() for store in source.stores]
+        self.keys = KeyLookup(saved.config, saved.restore(stores))
         slices = [source.slices for source in self._sources.values()]
         self._merge = AllToOne(shapes_of(saved.config.model_spec), slices, self.device, dtype)
 
@@ -88,7 +90,10 @@ class Scorer:
         return cls(saved, options, devices, placement)
 
     def logits(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor]]:
-        """Yield each batch with its logits, [batch, labels] and on the host, in order."""
+        """Yield each batch with its logits, [batch, labels] and on the host, in order.
+
+        A keyed table's ids must have gone through `keys`.
+        """
         if self._process != os.getpid():  # a fork has none of the lanes' threads
             self._lanes = {}
             self._process = os.getpid()

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.batch import Batch
+from trainer.embeddings.keyed.stats import IdCounts
 from trainer.monitoring.divergence import StepLosses
 from trainer.pipeline.trace import Times
 from trainer.runtime.memory_stats import MemoryUsage
@@ -36,6 +37,7 @@ class Report:
     memory: MemoryUsage
     tiers: Counter[str]  # what `tier_metrics` reads; empty if all tables are on the device
     times: list[Times]  # each worker's, in training
+    ids: IdCounts = field(default_factory=IdCounts)  # of keyed tables
 
     def __add__(self, other: "Report") -> "Report":
         assert self.step == other.step
@@ -54,6 +56,7 @@ class Report:
             memory=self.memory + other.memory,
             tiers=tiers,
             times=self.times + other.times,
+            ids=self.ids + other.ids,
         )
 
     @property
@@ -67,6 +70,11 @@ class Report:
         if len(each) == 1:
             return each[0]
         return each[0] | {"labels": dict(zip(labels, each, strict=True))}
+
+    def evaluated(self, labels: Sequence[str]) -> dict[str, Any]:
+        """Return `metrics`, with the share of unknown ids of each feature of a keyed table."""
+        shares = self.ids.unknown_shares()
+        return self.metrics(labels) | ({"unknown_share": shares} if shares else {})
 
     def loss(self, weights: Sequence[float]) -> float | None:
         """Return the labels' mean losses, added up by these weights. None without samples."""
@@ -88,7 +96,8 @@ class Meter:
         self._since = time.perf_counter()
         self._pending: list[tuple[int, Scored]] = []  # each with its step
         self._pending_rows = 0
-        self.tiers = Counter[str]()  # since the last report
+        self.tiers = Counter[str]()  # these two are since the last report
+        self.ids = IdCounts()
         self._accumulating: Future[None] | None = None
         # These three belong to the meter's thread.
         self._metric_states = task.empty_states(training=training)
@@ -121,8 +130,10 @@ class Meter:
         memory = MemoryUsage.read(self._device)
         tiers = self.tiers
         self.tiers = Counter()
+        ids = self.ids
+        self.ids = IdCounts()
         return self._thread.submit(
-            self._finish_report, step, seconds, memory, tiers, [*times], self._accumulating
+            self._finish_report, step, seconds, memory, tiers, ids, [*times], self._accumulating
         )
 
     def _flush(self) -> None:
@@ -150,6 +161,7 @@ class Meter:
         seconds: float,
         memory: MemoryUsage,
         tiers: Counter[str],
+        ids: IdCounts,
         times: list[Times],
         accumulating: Future[None] | None,
     ) -> Report:
@@ -168,4 +180,5 @@ class Meter:
             memory=memory,
             tiers=tiers,
             times=times,
+            ids=ids,
         )

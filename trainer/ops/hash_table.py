@@ -36,6 +36,13 @@ def extended(values: Tensor, size: int) -> Tensor:
     return longer
 
 
+def grown(values: np.ndarray, size: int) -> np.ndarray:
+    """Return a 1-D array as it is if it has `size` items, and else `extended` by half at least."""
+    if len(values) >= size:
+        return values
+    return extended(torch.from_numpy(values), max(int(size), len(values) * 3 // 2)).numpy()
+
+
 class HashTable:
     """Open addressing with linear probing. Keys and positions count from 1, and 0 means none.
 

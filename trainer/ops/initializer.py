@@ -7,25 +7,38 @@ Checkpoints leave out the rows that training has not touched, so this function c
     value = float32(the top 24 bits, signed) * float32(scale / 2**23)
 
 `mix` and `GOLDEN` are those of `core/hashing.py`. The values are uniform in [-scale, scale), and
-the same bit for bit on every device.
+the same bit for bit on every device. In a keyed table, an id's 64-bit key stands for `row`.
 """
 
 import hashlib
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.core.hashing import GOLDEN, MIX_LAST_SHIFT, MIX_ROUNDS
 
+Rows = TypeVar("Rows", Tensor, np.ndarray)
+
 
 def initial_rows(seed: int, table: str, scale: float, rows: Tensor, columns: range) -> Tensor:
     """Return [len(rows), len(columns)] float32 values, on the device of the int64 `rows`."""
-    key = table_key(seed, table)
-    column_numbers = torch.arange(columns.start + 1, columns.stop + 1, device=rows.device)
-    bits = _mix(_mix(rows * _signed(GOLDEN) + key)[:, None] + column_numbers * _signed(GOLDEN))
-    return (bits >> 40).float() * (scale / 2**23)
+    return initial_values(row_seeds(seed, table, rows), scale, columns)
+
+
+def row_seeds(seed: int, table: str, rows: Rows) -> Rows:
+    """Return `key + row * GOLDEN` for int64 `rows`, which is all that their values depend on."""
+    return rows * _signed(GOLDEN) + table_key(seed, table)
+
+
+def initial_values(seeds: Tensor, scale: float | Tensor, columns: range) -> Tensor:
+    """Return the rows of these `row_seeds`. A `scale` for each is float64, and [rows, 1]."""
+    column_numbers = torch.arange(columns.start + 1, columns.stop + 1, device=seeds.device)
+    bits = _mix(_mix(seeds.clone())[:, None] + column_numbers * _signed(GOLDEN))
+    unit = scale / 2**23
+    return (bits >> 40).float() * (unit.float() if isinstance(unit, Tensor) else unit)
 
 
 def fill_initial(

@@ -9,6 +9,10 @@ from torch import Event, Tensor
 from trainer.pipeline.stage import Stage
 
 
+class Tensorless:
+    """Marks a class whose objects hold no tensor, so that a buffer may hold them too."""
+
+
 @dataclass(slots=True, eq=False)
 class Buffer:
     """Holds a tensor, or a sequence of them, from its stage's run to its release."""
@@ -40,4 +44,4 @@ class Work:
 def _only_tensors(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_only_tensors, value))
-    return value is None or isinstance(value, Tensor | Event)  # an event has no memory
+    return value is None or isinstance(value, Tensor | Event | Tensorless)

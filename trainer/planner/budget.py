@@ -29,7 +29,7 @@ class Budget:
         self.footprint = footprint
         self.machines = machines
         self.step = footprint.step()
-        self.loader = footprint.loader()
+        self.beside_tables = footprint.loader() + footprint.vocabularies()  # of a worker's RAM
         self._table_bytes = {name: footprint.table(name) for name in footprint.config.tables}
         self._save_bytes = sum(self._table_bytes.values()) + self.step
         # The bytes that each worker's device has for tables and caches, beside a step's own.
@@ -50,7 +50,7 @@ class Budget:
         """Return the most RAM that a node could give its host and disk tiers."""
         workers = self.nodes[node]
         spare = USABLE_SHARE * self.machines[workers[0]].node_memory - self.buffer(node)
-        spare -= len(workers) * self.loader
+        spare -= len(workers) * self.beside_tables
         if not self.footprint.on_gpu:
             tables = sum(self._table_bytes[name] for name in resident) / len(self.machines)
             spare -= len(workers) * (self.step + tables)

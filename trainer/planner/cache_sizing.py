@@ -37,7 +37,8 @@ def _device_caches(
 ) -> list[CachePlan]:
     """Return the caches of a worker's shards. Those without `cache_rows` share `allowed` bytes."""
     tables = footprint.config.tables
-    rows = {s: min(tables[s.table].cache_rows or 0, len(s.rows)) for s in shards}
+    rows = {s: tables[s.table].cache_rows or 0 for s in shards}
+    rows |= {s: min(rows[s], len(s.rows)) for s in shards if not tables[s.table].is_keyed}
     unset = [shard for shard in shards if not rows[shard]]
     wanted = [int(CACHED_SHARE * len(s.rows)) * footprint.slot(s) for s in unset]
     sizes = _fair_shares(allowed, wanted)
@@ -48,13 +49,15 @@ def _device_caches(
     # features. An unpooled shard always has its own, as its number of bags changes in every step.
     groups: dict[object, list[Shard]] = defaultdict(list)
     for shard in shards:
+        is_keyed = tables[shard.table].is_keyed  # such shards always share, also on the device
         alike = (
+            is_keyed,
             stored[shard.table].storage,
             len(shard.columns),
             group_key(footprint.row_layout(shard), shard),
             footprint.config.embedding_spec.optimizer_of(shard.table).lr,
         )
-        can_share = footprint.on_gpu and shard.table not in footprint.unpooled
+        can_share = (footprint.on_gpu or is_keyed) and shard.table not in footprint.unpooled
         groups[alike if can_share else shard].append(shard)
     caches = []
     for group in groups.values():

@@ -15,6 +15,7 @@ class Cut:
 
     name: str
     table: TableConfig
+    table_rows: int  # for a keyed table, those that the plan has room for
     sharding: ShardingType
     # The places that it takes, each on one worker. A table of few rows leaves the last ones empty.
     places: int
@@ -23,19 +24,25 @@ class Cut:
 
     @classmethod
     def of(
-        cls, name: str, table: TableConfig, sharding: ShardingType, workers: int, node_size: int
+        cls,
+        name: str,
+        table: TableConfig,
+        rows: int,
+        sharding: ShardingType,
+        workers: int,
+        node_size: int,
     ) -> Self:
         if sharding == "data_parallel":
-            return cls(name, table, sharding, workers, table.rows, table.dim)
+            return cls(name, table, rows, sharding, workers, rows, table.dim)
         if sharding == "column_wise":
             blocks = _column_blocks(padded(table.dim), workers)
-            return cls(name, table, sharding, blocks, table.rows, padded(table.dim) // blocks)
+            return cls(name, table, rows, sharding, blocks, rows, padded(table.dim) // blocks)
         blocks = {"table_wise": 1, "table_row_wise": node_size, "row_wise": workers}[sharding]
-        return cls(name, table, sharding, blocks, -(-table.rows // blocks), table.dim)
+        return cls(name, table, rows, sharding, blocks, -(-rows // blocks), table.dim)
 
     @property
     def row_blocks(self) -> int:
-        return -(-self.table.rows // self.rows)
+        return -(-self.table_rows // self.rows)
 
     @property
     def shards(self) -> int:
@@ -48,7 +55,7 @@ class Cut:
 
     def on(self, workers: Iterable[int], storage: Tier = "device") -> TablePlan:
         """Give the shards to these `workers`, of which there is one for each place."""
-        rows = range(self.table.rows)
+        rows = range(self.table_rows)
         columns = range(self.table.dim)
         blocks = list(
             product(

@@ -9,6 +9,7 @@ from trainer.data.id_statistics import IdStatistics
 from trainer.data.loader.windows import WindowShape
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import CachePlan, Shard, padded
+from trainer.embeddings.storage.table_group import GROWTH
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
@@ -26,6 +27,19 @@ REPLICA_COPIES = 5  # the temporaries of a pass over a data-parallel table
 BYTES_PER_SLOT = 36  # a cache's hash table and LRU ages
 DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
 BAG_MARGIN = 1.25  # a batch may have this many times the mean number of ids
+
+# A plan has room for so many rows of a keyed table or, once it has those, for the next rung up.
+FIRST_PLANNED_ROWS = 2**16
+PLANNED_GROWTH = 1.5
+BYTES_PER_KEY = 100  # of RAM for each row: its id's entry, and that of about one id without a row
+
+
+def planned_rows(held: int) -> int:
+    """Return the rows to make room for, for a keyed table that has `held` of them."""
+    rows = FIRST_PLANNED_ROWS
+    while rows <= held:
+        rows = int(PLANNED_GROWTH * rows)
+    return rows
 
 
 class Footprint:
@@ -46,6 +60,10 @@ class Footprint:
     ) -> None:
         self.config = config
         self.workers = workers
+        self.rows = {
+            name: table.rows or planned_rows(statistics.held.get(name, 0))
+            for name, table in config.tables.items()
+        }
         self.on_gpu = on_gpu
         self.batch = local_batch_size(config.train.batch_size, workers)
         self.unpooled = set(config.input_schema.unpooled)
@@ -71,8 +89,7 @@ class Footprint:
 
     def whole_table(self, name: str) -> Shard:
         """Return the table as a single shard."""
-        table = self.config.tables[name]
-        return Shard(name, 0, range(table.rows), range(table.dim))
+        return Shard(name, 0, range(self.rows[name]), range(self.config.tables[name].dim))
 
     def table(self, name: str) -> int:
         """Return the size of a whole table that is resident on the devices."""
@@ -80,11 +97,18 @@ class Footprint:
 
     def resident(self, shard: Shard) -> int:
         """Return the size of a shard that is resident on its device."""
-        return len(shard.rows) * self.row_layout(shard).device_bytes
+        size = len(shard.rows) * self.row_layout(shard).device_bytes
+        # As a keyed table grows, its old rows and the new ones are there at once.
+        return int((1 + GROWTH) * size) if self.config.tables[shard.table].is_keyed else size
+
+    def vocabularies(self) -> int:
+        """Return the RAM that knows the keyed tables' ids, as one worker's even share."""
+        rows = sum(self.rows[name] for name in self.config.input_schema.keyed)
+        return BYTES_PER_KEY * rows // self.workers
 
     def ids(self, shard: Shard) -> float:
         """Return how many ids of a global batch go to a shard."""
-        share = len(shard.rows) / self.config.tables[shard.table].rows
+        share = len(shard.rows) / self.rows[shard.table]
         return self.config.train.batch_size * self._ids[shard.table] * share
 
     def local_ids(self, name: str) -> float:
@@ -97,8 +121,7 @@ class Footprint:
 
     def distinct_rows(self, name: str, samples: float) -> float:
         """Return how many of a table's rows so many samples look up."""
-        rows = self.config.tables[name].rows
-        return self._statistics.distinct(name, rows, samples * self._ids[name])
+        return self._statistics.distinct(name, self.rows[name], samples * self._ids[name])
 
     def rows_in_flight(self, shards: Sequence[Shard]) -> int:
         """Return the slots that the batches in flight need, if none of their ids repeats."""
@@ -146,13 +169,14 @@ class Footprint:
         return int((self.workers - 1) * each)
 
     def _replica_temporaries(self, name: str) -> int:
-        table = self.config.tables[name]
-        return FLOAT_BYTES * REPLICA_COPIES * table.rows * padded(table.dim)
+        dim = self.config.tables[name].dim
+        return FLOAT_BYTES * REPLICA_COPIES * self.rows[name] * padded(dim)
 
     def loader(self) -> int:
         """Return the RAM of a worker's data loader. Readers take only the decoding from it."""
         spec = self.config.data_spec
-        shape = WindowShape.of(Encoder.of(spec), spec.batch_size, self._statistics.bag_lengths)
+        sizes = self._statistics.bag_lengths, self._statistics.text_bytes
+        shape = WindowShape.of(Encoder.of(spec), spec.batch_size, *sizes)
         is_remote = any("://" in path for path in spec.data.train)
         in_order = not spec.data.shuffle
         return shape.memory(self.workers, self._train_rows, is_remote=is_remote, in_order=in_order)

@@ -77,6 +77,30 @@ def make_plan(
     raise UserError(_does_not_fit(budget, costs, resident, stored))
 
 
+def still_fits(
+    config: Config,
+    plan: Plan,
+    statistics: IdStatistics,
+    pipeline_depth: int,
+    train_rows: int | None,
+) -> bool:
+    """Return whether each table can stay where it is, now that keyed ones hold more rows."""
+    machines = plan.machines
+    on_gpu = machines[0].device == "cuda"
+    footprint = Footprint(config, len(machines), on_gpu, statistics, pipeline_depth, train_rows)
+    budget = Budget(footprint, machines)
+    costs = CostModel(footprint, machines)
+    tables = {}
+    for name, placed in plan.tables.items():
+        cut = costs.counter.cut(name, placed.sharding)
+        tables[name] = cut.on((shard.worker for shard in placed.shards), placed.storage)
+    resident = [name for name, placed in tables.items() if placed.storage == "device"]
+    has_host_tables = any(placed.storage == "host" for placed in tables.values())
+    if has_host_tables and _host_left(budget, tables, resident).min() + DISK_BUFFER_BYTES < 0:
+        return False
+    return min(_left(budget, costs, tables)) >= 0
+
+
 def _attempts(budget: Budget) -> Iterator[tuple[list[str], float]]:
     """Yield ever fewer tables to keep on the devices, each time with a share of the host budget."""
     usual, last = HOST_SHARES
@@ -129,7 +153,10 @@ def _plan(
         for of_worker in zip(left, buffers, smallest, by_worker, strict=True)
     )
     sizes = {name: footprint.table(name) for name in tables}
-    return Plan(tuple(machines), tables, buffers, needs, sizes, tuple(caches), tuple(warnings))
+    keyed = tuple(footprint.config.input_schema.keyed)
+    return Plan(
+        tuple(machines), tables, buffers, needs, sizes, tuple(caches), tuple(warnings), keyed
+    )
 
 
 def _host_left(budget: Budget, tables: dict[str, TablePlan], resident: list[str]) -> np.ndarray:
@@ -175,7 +202,7 @@ def _needs(
     host_caches = sum(cache.host_rows * footprint.host_slot(cache.shards[0]) for cache in caches)
     return Needs(
         device=budget.step + budget.capacity - left + grown,
-        ram=store_bytes(footprint, caches) + host_caches + buffer + budget.loader,
+        ram=store_bytes(footprint, caches) + host_caches + buffer + budget.beside_tables,
         disk=sum(footprint.stored(cache.shards) for cache in caches if cache.storage == "disk"),
     )
 

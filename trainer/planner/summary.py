@@ -27,7 +27,8 @@ def table_rows(plan: dict[str, Any]) -> Rows:
     return [
         {
             "Table": name,
-            "Rows": f"{table['shards'][-1]['rows'][1]:,}",
+            "Rows": f"{table['shards'][-1]['rows'][1]:,}"
+            + ", and grows" * table.get("keyed", False),
             "Dim": str(table["shards"][-1]["columns"][1]),
             "Sharding": table["sharding"],
             "Tier": table["storage"],

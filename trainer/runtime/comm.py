@@ -69,6 +69,15 @@ class Communicator:
             dist.all_to_all_single(received, sent, receive, send, self.group)
         return received.to(values.dtype)
 
+    def all_to_all_on_host(
+        self, values: np.ndarray, send: np.ndarray, receive: np.ndarray
+    ) -> np.ndarray:
+        """`all_to_all` for an array, which passes through the device. The host waits for it."""
+        if self.size == 1:
+            return values
+        sent = torch.tensor(values, device=self.device)
+        return self.all_to_all(sent, send.tolist(), receive.tolist()).cpu().numpy()
+
     def trade(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Send worker w the next `counts[w]` rows of an array on the host. Return those that come.
 
@@ -78,20 +87,19 @@ class Communicator:
         row_bytes = rows.itemsize * math.prod(rows.shape[1:])
         outgoing = np.split(rows.ravel().view(np.uint8), row_bytes * np.cumsum(counts)[:-1])
         # Each worker learns what it will get, and the most that any two exchange.
-        told = torch.tensor([[len(x), row_bytes * counts.max()] for x in outgoing])
-        pairs = [2] * self.size
-        heard = self.all_to_all(told.ravel().to(self.device), pairs, pairs).cpu().numpy()
+        told = np.array([[len(x), row_bytes * counts.max()] for x in outgoing])
+        pairs = np.full(self.size, 2)
+        heard = self.all_to_all_on_host(told.ravel(), pairs, pairs)
         received = np.empty(heard[::2].sum(), np.uint8)
         incoming = np.split(received, np.cumsum(heard[::2])[:-1])
         step = max(TRADED_BYTES // self.size, 1)
         for start in range(0, heard[1::2].max(), step):
             sources = [x[start : start + step] for x in outgoing]
             targets = [x[start : start + step] for x in incoming]
-            sizes = [*map(len, targets)]
-            sent = torch.from_numpy(np.concatenate(sources)).to(self.device)
-            came = self.all_to_all(sent, [*map(len, sources)], sizes).cpu()
-            for target, part in zip(targets, came.split(sizes), strict=True):
-                target[:] = part.numpy()
+            send, receive = (np.array([*map(len, parts)]) for parts in (sources, targets))
+            came = self.all_to_all_on_host(np.concatenate(sources), send, receive)
+            for target, part in zip(targets, np.split(came, receive.cumsum()[:-1]), strict=True):
+                target[:] = part
         return received.view(rows.dtype).reshape(-1, *rows.shape[1:])
 
     def all_reduce(self, values: Tensor) -> None:

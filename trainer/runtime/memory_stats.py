@@ -130,6 +130,11 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, size)
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
 def synchronize_and_release(device: torch.device) -> None:
     """Wait for the device, release its cached memory, and reset its peaks.
 
@@ -138,6 +143,6 @@ def synchronize_and_release(device: torch.device) -> None:
     """
     if device.type != "cpu":
         with stalls.timed("a wait for the GPU"):
-            torch.accelerator.synchronize(device)
+            synchronize(device)
         torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats(device)

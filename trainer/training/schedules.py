@@ -1,7 +1,8 @@
 """The schedules of training, as tables of stages, leads and lanes.
 
 In each tick the host issues the rows from top to bottom, each for the batch that is `lead` ahead.
-The stages are in `stages` and `tier_stages`. Evaluation runs those rows for which it has stages.
+The stages are in `stages`, `tier_stages` and `keyed_stages`. Evaluation runs those rows for which
+it has stages.
 """
 
 from trainer.core.sections.train import TrainConfig
@@ -137,6 +138,17 @@ def with_tiers(schedule: Schedule) -> Schedule:
         Row("swap", lead + 1, PREFETCH),
         Row("write_back", lead + 1, DISK),
     )
+
+
+def with_keyed_tables(schedule: Schedule) -> Schedule:
+    """Add the stages of keyed tables, each right before the stage that needs it."""
+    added = {"copy_in": "admit", "look_up": "reset_rows"}
+    rows = []
+    for row in schedule:
+        if row.stage in added:
+            rows.append(row._replace(stage=added[row.stage]))
+        rows.append(row)
+    return tuple(rows)
 
 
 def rows_for(schedule: Schedule, stages: tuple[Stage, ...]) -> Schedule:

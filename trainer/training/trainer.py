@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from trainer.checkpoint.coordinator import SaveOrder
+from trainer.checkpoint.keyed import keyed_bytes, restore_keyed, save_keyed
 from trainer.checkpoint.pretrained.loading import load_pretrained
 from trainer.checkpoint.restore import restore_rows
 from trainer.checkpoint.restore_point import RestorePoint
@@ -27,6 +28,7 @@ from trainer.config import Config
 from trainer.core.sections.optimizer import ScheduleConfig
 from trainer.data.batch import Batch
 from trainer.data.loader.loader import LoaderFactory
+from trainer.embeddings.keyed.vocabulary import Horizon
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
 from trainer.embeddings.tables.dirty import DirtyLevel
@@ -43,7 +45,15 @@ from trainer.runtime.comm import Communicator
 from trainer.runtime.memory_stats import synchronize_and_release
 from trainer.tasks.build import build_task
 from trainer.training.dense import Dense
-from trainer.training.schedules import SYNC, batches_held, rows_for, schedule_for, with_tiers
+from trainer.training.keyed_stages import KEYED_RESULTS, with_keyed_stages
+from trainer.training.schedules import (
+    SYNC,
+    batches_held,
+    rows_for,
+    schedule_for,
+    with_keyed_tables,
+    with_tiers,
+)
 from trainer.training.stages import EVALUATION, RESULTS, TRAINING, StepContext
 from trainer.training.stop_barrier import StopBarrier
 from trainer.training.tier_stages import tier_results, with_tier_stages
@@ -69,6 +79,7 @@ class Trainer:
         self._loaders = loaders
         self._comm = comm
         self._task = build_task(config.data)
+        self._is_keyed = bool(config.input_schema.keyed)
         self.step = start.step if start else 0  # how many steps are done
         self._staging = StagingBuffer(plan.buffers[comm.rank], comm.device)
         self._schedule = schedule_for(config.train)
@@ -93,7 +104,7 @@ class Trainer:
         self._staging.wait_until_made()
         if start:
             self._restore(start)
-        load_pretrained(config, start, self.tables.stores)
+        load_pretrained(config, start, self.tables.stores, self.tables.admission)
         synchronize_and_release(comm.device)
         # All schedules share one lane of each name, and with it the memory that it has cached.
         self._lanes = cache(lambda spec: make_lane(spec, comm.device))
@@ -124,12 +135,14 @@ class Trainer:
             own = self._report(meter)
             reports.append(tree.add(own) if tree else own)
 
-        for batch, logits, *tier_statistics in self._steps(until, barrier or StopBarrier()):
+        for batch, logits, *statistics in self._steps(until, barrier or StopBarrier()):
             self.step += 1
             meter.add(self.step, batch, logits)
+            if self._is_keyed:
+                meter.ids.extend(statistics.pop())
             self._latest_batches.append(batch)
-            if tier_statistics:
-                meter.tiers.update(self._traffic(*tier_statistics))
+            if statistics:
+                meter.tiers.update(self._traffic(*statistics))
             if self.step % self._config.train.log_every_steps == 0:
                 start_report()
                 reported = self.step
@@ -166,6 +179,7 @@ class Trainer:
     def save_sizes(self) -> dict[DirtyLevel, int]:
         """Return the bytes of this worker's rows in a checkpoint, for each `SaveOrder.since`."""
         sizes = [store.dirty_bytes() for store in self.tables.saved_stores]
+        sizes += (keyed_bytes(x, group.store) for group, x in self.tables.admission.stores.items())
         return {since: sum(size[since] for size in sizes) for since in DirtyLevel}
 
     def snapshot(self, save: SaveOrder) -> Snapshot:
@@ -175,8 +189,16 @@ class Trainer:
         if self._comm.rank == 0:
             snapshot.add_tensors("dense", self.dense.tensors(), self._unbounded)
         for store in self.tables.saved_stores:
+            for shard, count in store.trained_rows().items():
+                # Column shards repeat a row, so only the first one counts.
+                snapshot.trained_rows[shard.table] += 0 if shard.columns.start else count
             for rows in store.take_dirty(save.since):
                 snapshot.add_rows(rows)
+        admission = self.tables.admission
+        for group, keyed in admission.stores.items():
+            save_keyed(snapshot, keyed, group.store, save.since, admission.step)
+        snapshot.trained_rows.update(admission.rows())
+        snapshot.horizons = dict(admission.horizons)
         synchronize_and_release(self._comm.device)
         return snapshot
 
@@ -186,8 +208,10 @@ class Trainer:
         self.dense.share_statistics()
         executor = self._executor(self._schedule, batches, training=False)
         with torch.no_grad():
-            for batch, logits, *_ in executor.run(count, barrier.allows):
+            for batch, logits, *statistics in executor.run(count, barrier.allows):
                 meter.add(self.step, batch, logits)
+                if self._is_keyed:
+                    meter.ids.extend(statistics.pop())
         return meter.report(self.step).result()
 
     def _restore(self, start: RestorePoint) -> None:
@@ -206,6 +230,13 @@ class Trainer:
         self.dense.load(dense)
         with_state = start.tables_with_state(self._config)
         restore_rows(folder, manifest, self.tables.stores, with_state, self._staging.size, copies)
+        admission = self.tables.admission
+        kept = manifest.tables if copies is None else copies
+        stores = list(admission.stores.values())
+        restore_keyed(folder, manifest, stores, kept, with_state, self._staging.size)
+        admission.step = start.earlier_steps + start.step
+        for name in admission.horizons.keys() & kept:
+            admission.horizons[name] = Horizon(*manifest.tables[name].horizon or ())
         for group in self.tables.groups:
             group.backend.set_updates(start.updates(self._config))
         if start.resumes and len(manifest.random) == comm.size:
@@ -243,10 +274,15 @@ class Trainer:
     def _executor(self, schedule: Schedule, batches: Iterator[Batch], training: bool) -> Executor:
         stages: tuple[Stage, ...] = TRAINING if training else EVALUATION
         results: tuple[str, ...] = RESULTS
+        if self._is_keyed:
+            stages = with_keyed_stages(stages)
         if self._plan.caches:
             schedule = with_tiers(schedule)
             stages = with_tier_stages(stages, self._depth, self._plan.uses_disk)
             results = tier_results(self._plan.uses_disk)
+        if self._is_keyed:
+            schedule = with_keyed_tables(schedule)
+            results += KEYED_RESULTS
         context = StepContext(batches, self.tables, self.dense, self._comm.device, training)
         stopwatch = self._stopwatch if training else None
         return Executor(

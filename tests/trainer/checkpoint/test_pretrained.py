@@ -253,7 +253,7 @@ def test_a_source_that_does_not_fit_is_refused(tmp_path, name, write, message):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({"init_from": "a.pt"}, "Set ids to direct"),
+        ({"init_from": "a.pt"}, "ids to direct"),
         ({"init_from": "a.parquet", "init_key": "a"}, "init_key needs a state dict"),
         ({"frozen": True, "lr": 1}, "no effect on a frozen table"),
         ({"init_from": "s3://key:secret@bucket/a.parquet"}, "move the URI's password"),

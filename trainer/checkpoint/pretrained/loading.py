@@ -6,6 +6,7 @@ They then count as trained, so the run's checkpoints hold them, and a resume nee
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from trainer.checkpoint.warm_start.changes import Changes
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Note
+from trainer.embeddings.keyed.admission import Admission
+from trainer.embeddings.keyed.hash_ranges import is_held
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import RowStore
 from trainer.embeddings.tables.dirty import DirtyLevel
@@ -47,9 +50,20 @@ def check_pretrained(config: Config, start: RestorePoint | None, note: Note) -> 
             note(f"tables.{name} keeps the rows of run.init_from, which began from {location}.")
 
 
-def load_pretrained(config: Config, start: RestorePoint | None, stores: Sequence[RowStore]) -> None:
-    """Overwrite the rows that these stores have of each source, and clear their optimizer state."""
+def pretrained_ids(config: Config, start: RestorePoint | None) -> dict[str, int]:
+    """Return how many ids each keyed table will get from its source, as far as that is known."""
+    keyed = (name for name in _tables_to_load(config, start) if config.tables[name].is_keyed)
+    return {name: _vector_files(config, name, lambda _: None).count() or 0 for name in keyed}
+
+
+def load_pretrained(
+    config: Config, start: RestorePoint | None, stores: Sequence[RowStore], admission: Admission
+) -> None:
+    """Overwrite the rows that this worker has of each source, and clear their optimizer state."""
     for name in _tables_to_load(config, start):
+        if config.tables[name].is_keyed:
+            _load_keyed(config, name, admission)
+            continue
         targets = [(store, x) for store in stores for x in store.shards if x.table == name]
         if not targets:
             continue
@@ -59,6 +73,19 @@ def load_pretrained(config: Config, start: RestorePoint | None, stores: Sequence
         for ids, vectors in source.blocks(range(first, stop)):
             for store, shard in targets:
                 _put(config, store, shard, ids, vectors)
+
+
+def _load_keyed(config: Config, name: str, admission: Admission) -> None:
+    """Every id gets a row at once, and counts as seen in the run's first step."""
+    shards = ((store, x) for store in admission.stores.values() for x in store.shards)
+    for store, shard in ((store, x) for store, x in shards if x.table == name):
+        for ids, vectors, texts in _vector_files(config, name, lambda _: None).keyed_blocks():
+            held = is_held(shard, ids.numpy())
+            keys = ids.numpy()[held]
+            tensors = _as_rows(config, shard, ids[held], vectors[held])
+            last_seen = np.full(len(keys), admission.step + 1)
+            store.put_rows(shard, keys, last_seen, tensors, DirtyLevel.UNSAVED)
+            store.put_texts(shard, keys, texts.filter(held), DirtyLevel.UNSAVED)
 
 
 def _tables_to_load(config: Config, start: RestorePoint | None) -> list[str]:
@@ -80,24 +107,31 @@ def _tables_to_load(config: Config, start: RestorePoint | None) -> list[str]:
 
 def _opened(config: Config, name: str, note: Note) -> Pretrained:
     table = config.tables[name]
-    location = config.pretrained[name]
     if table.has_state_dict:
-        return StoredMatrix.find(location, name, table)
-    return VectorFiles(location, name, table, note)
+        return StoredMatrix.find(config.pretrained[name], name, table)
+    return _vector_files(config, name, note)
+
+
+def _vector_files(config: Config, name: str, note: Note) -> VectorFiles:
+    return VectorFiles(config.pretrained[name], name, config.tables[name], note)
 
 
 def _put(config: Config, store: RowStore, shard: Shard, ids: Tensor, vectors: Tensor) -> None:
     in_shard = (ids >= shard.rows.start) & (ids < shard.rows.stop)
     ids = ids[in_shard]
-    if not len(ids):
-        return
+    if len(ids):
+        store.put(shard, ids, _as_rows(config, shard, ids, vectors[in_shard]), DirtyLevel.UNSAVED)
+
+
+def _as_rows(config: Config, shard: Shard, ids: Tensor, vectors: Tensor) -> dict[str, Tensor]:
+    """Return the shard's columns of the vectors [ids, dim], with zeros as their state."""
     layout = RowLayout.of(config.embedding_spec, shard)
     tensors = layout.views(torch.zeros(len(ids), layout.floats))
-    tensors["weights"].copy_(vectors[in_shard, shard.columns.start : shard.columns.stop])
+    tensors["weights"].copy_(vectors[:, shard.columns.start : shard.columns.stop])
     is_bad = ~tensors["weights"].isfinite().all(dim=1)
     if is_bad.any():
         raise UserError(
             f"tables.{shard.table}.init_from: the vector for row {int(ids[is_bad][0]):,} has a "
             f"value that is no finite number in {config.tables[shard.table].precision}."
         )
-    store.put(shard, ids, tensors, DirtyLevel.UNSAVED)
+    return tensors

@@ -67,7 +67,7 @@ class StoredMatrix:
         subject = f"tables.{name}.init_from: {self.key!r} in {self.path}"
         if dim != table.dim:
             raise UserError(f"{subject} is {dim} wide. Set tables.{name}.dim to that.")
-        if rows > table.rows:
+        if rows > (table.rows or 0):
             raise UserError(f"{subject} has {rows:,} rows. Raise tables.{name}.rows to that.")
         if not self.like.is_contiguous():
             raise UserError(f"{subject} is a view of another tensor. Save its `.contiguous()`.")

@@ -21,6 +21,7 @@ from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.ids import id_texts
 
 EMBEDDING = "embedding"
 TRAINED = "trained"  # false where an export lists an id's initial value
@@ -45,12 +46,19 @@ class VectorFiles:
                 f"tables.{name}.dim to that."
             )
 
-    def summary(self) -> str:
+    def count(self) -> int | None:
+        """Return the number of vectors, unless the files would have to be read for that."""
         counts = [file.rows for file in self._files if isinstance(file, ParquetSource)]
-        if len(counts) < len(self._files):  # other formats would have to be read for that
+        return sum(counts) if len(counts) == len(self._files) else None
+
+    def summary(self) -> str:
+        count = self.count()
+        if count is None:
             return f"the vectors in {self._location}"
-        text = f"the {sum(counts):,} vectors in {self._location}"
-        load = sum(counts) / self._table.rows
+        text = f"the {count:,} vectors in {self._location}"
+        if not self._table.rows:
+            return text
+        load = count / self._table.rows
         overwritten = 1 + math.expm1(-load) / load  # if the ids fall on the rows at random
         if self._table.ids == "hash" and overwritten >= NOTED_COLLISIONS:
             text += (
@@ -60,19 +68,34 @@ class VectorFiles:
         return text
 
     def blocks(self, rows: range) -> Iterator[tuple[Tensor, Tensor]]:
+        for ids, vectors, _ in self._blocks(with_ids=False):
+            yield ids, vectors
+
+    def keyed_blocks(self) -> Iterator[tuple[Tensor, Tensor, pa.LargeStringArray]]:
+        """Yield distinct keys [n], their vectors [n, dim], and their texts, or "" for integers."""
+        for keys, vectors, ids in self._blocks(with_ids=True):
+            yield keys, vectors, id_texts(ids, keys.numpy()).fill_null("")
+
+    def _blocks(self, with_ids: bool) -> Iterator[tuple[Tensor, Tensor, pa.Array | None]]:
+        """Under `with_ids`, also yield each row's id as text."""
         for file in self._files:
-            for samples in self._samples(file):
+            kept = {"id": pa.large_string()} if with_ids else {}
+            has_flags = any(x.name == TRAINED and x.type == pa.bool_() for x in file.schema())
+            encoder = self._encoder.keeping(kept | ({TRAINED: pa.bool_()} if has_flags else {}))
+            for samples in filter(len, file.read(encoder, threaded=True)):
                 bags = samples["bags0"]
                 vectors = samples["dense0"].flatten().to_numpy().reshape(len(samples), -1)
                 lengths = np.diff(bags.offsets)
                 if lengths.max() > 1:
                     raise UserError(f"{self._key}: {file.path} has several ids in one row.")
                 is_wanted = (lengths == 1) & ~np.isnan(vectors).all(axis=1)
-                if "kept0" in samples.schema.names:
-                    is_wanted &= np.asarray(samples["kept0"].fill_null(True))
+                if has_flags:
+                    is_wanted &= np.asarray(samples.columns[-1].fill_null(True))
                 backwards = np.flatnonzero(is_wanted)[::-1]  # `unique` finds a row's first sample
                 ids, lasts = np.unique(bags.take(backwards).flatten(), return_index=True)
-                yield torch.from_numpy(ids).long(), torch.from_numpy(vectors[backwards[lasts]])
+                chosen = backwards[lasts]
+                texts = samples["kept0"].take(chosen) if with_ids else None
+                yield torch.from_numpy(ids).long(), torch.from_numpy(vectors[chosen]), texts
 
     def _find(self, note: Note) -> tuple[Encoder, list[UserFile]]:
         """List the files. An export without ids has `row`, which is the id in a direct table."""
@@ -88,11 +111,6 @@ class VectorFiles:
                 files = found_files([self._location], ReadOptions(), encoder, self._key, note)
                 return encoder, files
         raise UserError(
-            f"{self._key}: the files at {self._location} need the columns 'id' and 'embedding'. An "
-            "export has ids only under --ids."
+            f"{self._key}: the files at {self._location} need the columns 'id' and 'embedding'. A "
+            "hashed table's export has ids only under --ids."
         )
-
-    def _samples(self, file: UserFile) -> Iterator[pa.RecordBatch]:
-        has_flags = any(x.name == TRAINED and x.type == pa.bool_() for x in file.schema())
-        encoder = self._encoder.keeping({TRAINED: pa.bool_()} if has_flags else {})
-        return filter(len, file.read(encoder, threaded=True))

@@ -55,7 +55,10 @@ class Changes:
         copies = {}
         for name in self.tables.kept:
             table = self.new.tables[name]
-            copies[name] = table.rows // self.saved.tables[name].rows if table.ids == "hash" else 1
+            saved_rows = self.saved.tables[name].rows
+            copies[name] = 1
+            if table.rows and saved_rows and table.ids == "hash":
+                copies[name] = table.rows // saved_rows
         return copies
 
     def keeps(self, key: Key) -> bool:
@@ -87,9 +90,11 @@ class Changes:
         new = self.new.tables[name]
         if saved.dim != new.dim:
             return f"its dim was {saved.dim}"
+        if saved.is_keyed != new.is_keyed:
+            return "it was keyed" if saved.is_keyed else f"it had {saved.rows:,} rows"
         if saved.ids != new.ids:
             return f"it had ids: {saved.ids}"
-        if new.ids == "hash" and new.rows % saved.rows:
+        if new.rows and saved.rows and new.ids == "hash" and new.rows % saved.rows:
             return f"{new.rows:,} rows are not a multiple of its {saved.rows:,}"
         return None
 

@@ -58,7 +58,7 @@ def _resized_tables(changes: Changes) -> dict[str, str]:
     for name in changes.tables.kept:
         before = changes.saved.tables[name].rows
         after = changes.new.tables[name].rows
-        if before != after:
+        if before and after and before != after:
             remarks[name] = f"{'grown' if after > before else 'cut'} from {before:,} rows"
     return remarks
 

@@ -35,7 +35,7 @@ ALLOCATOR_FACTOR = 1.5  # Arrow's allocator keeps freed memory for each thread
 
 
 def record_bytes(encoder: Encoder, bag_lengths: Mapping[str, float]) -> float:
-    """Return the mean size of a record, given the mean number of ids of each feature."""
+    """Return the mean size of a record without its texts, given each feature's mean ids."""
     layout = encoder.layout
     size = float(layout.header_bytes)
     for (name, feature, _), slot in zip(encoder.features, layout.of_kind("bags"), strict=True):
@@ -52,8 +52,14 @@ class WindowShape:
     columns: int
 
     @classmethod
-    def of(cls, encoder: Encoder, batch_size: int, bag_lengths: Mapping[str, float]) -> Self:
-        return cls(batch_size, record_bytes(encoder, bag_lengths), len(encoder.names))
+    def of(
+        cls,
+        encoder: Encoder,
+        batch_size: int,
+        bag_lengths: Mapping[str, float],
+        text_bytes: float = 0,
+    ) -> Self:
+        return cls(batch_size, record_bytes(encoder, bag_lengths) + text_bytes, len(encoder.names))
 
     @property
     def streams(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainer.core.hashing import hash_rows
 from trainer.data.dataset import Dataset
 from trainer.data.preparation import evidence
 from trainer.data.preparation.probes import Probes
@@ -52,7 +53,8 @@ def grouped_by(
     at_end = _ids_in(dataset, dataset.rows - held, dataset.rows, only_ids, threaded)
     for (name, _, table), earlier, later in zip(features, before, at_end, strict=True):
         # Where ids share bits, a new one finds its bit set as often as any bit is.
-        fill = earlier.mean() if table.ids == "hash" or table.rows > MAX_BITS else 0
+        is_exact = table.ids == "direct" and table.rows == len(earlier)
+        fill = 0 if is_exact else earlier.mean()
         known = np.count_nonzero(earlier & later) - 1  # one id may lie across the border
         if fill < MAX_FILL and known < (fill + MIN_KNOWN * (1 - fill)) * (later.sum() - 1):
             return name
@@ -63,8 +65,9 @@ def _ids_in(
     dataset: Dataset, start: int, stop: int, encoder: Encoder, threaded: bool
 ) -> list[np.ndarray]:
     """Return, for each feature, a mask of the table rows that these samples look up."""
-    masks = [np.zeros(min(table.rows, MAX_BITS), bool) for *_, table in encoder.features]
+    masks = [np.zeros(min(t.rows or MAX_BITS, MAX_BITS), bool) for *_, t in encoder.features]
     for samples in dataset.read(encoder, start, stop, threaded):
-        for n, mask in enumerate(masks):
-            mask[samples[f"bags{n}"].flatten().to_numpy().astype(np.int64) % len(mask)] = True
+        for n, (mask, (*_, table)) in enumerate(zip(masks, encoder.features, strict=True)):
+            ids = samples[f"bags{n}"].flatten().to_numpy().astype(np.int64)
+            mask[hash_rows(ids, len(mask)) if table.is_keyed else ids % len(mask)] = True
     return masks

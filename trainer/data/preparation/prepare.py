@@ -1,19 +1,20 @@
 """Makes a run's splits: converts files, holds out rows, shuffles ordered data, and measures it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.data.config import DataSpec, ValidFrom
-from trainer.data.dataset import assemble, unseekable
+from trainer.data.dataset import Dataset, assemble, unseekable
 from trainer.data.discovery.finding import DiscoveredData
 from trainer.data.discovery.listing import Note
 from trainer.data.id_statistics import IdStatistics
 from trainer.data.jobs import Runner, run_here
 from trainer.data.loader.arrow_ops import rebatch
-from trainer.data.loader.windows import WindowShape
+from trainer.data.loader.windows import WindowShape, record_bytes
 from trainer.data.preparation.copies import Selection, copied
 from trainer.data.preparation.evidence import ordered_by
 from trainer.data.preparation.grouping import grouped_by
@@ -51,7 +52,15 @@ def prepare(
     whole = datasets["train"]
     head = first_rows(whole.read(encoder, 0, min(whole.rows, HEAD_ROWS)))
     (lengths,) = run([lambda _: {name: longest_bags(x, encoder) for name, x in datasets.items()}])
-    shapes = {split: WindowShape.of(encoder, spec.batch_size, lengths[split]) for split in datasets}
+    statistics = IdStatistics.measure(encoder, head)
+    if spec.keyed:
+        (size,) = run([lambda _: _mean_record(whole, encoder, len(head))])
+        text_bytes = round(size - record_bytes(encoder, statistics.bag_lengths))
+        statistics = replace(statistics, text_bytes=text_bytes)
+    shapes = {
+        split: WindowShape.of(encoder, spec.batch_size, lengths[split], statistics.text_bytes)
+        for split in datasets
+    }
     shape = shapes["train"]
     copy = partial(
         copied, encoder=encoder, record_bytes=shape.record_bytes, cache=cache_dir, run=run
@@ -99,7 +108,7 @@ def prepare(
         datasets=datasets,
         shapes=shapes,
         scaling=scaling or Scaling.fit(data, datasets["train"], encoder),
-        id_statistics=IdStatistics.measure(encoder, head),
+        id_statistics=statistics,
         lists=_lists(spec, head),
         skipped={split: count for split, count in skipped.items() if count},
         valid_from=held_out.way if held_out else None,
@@ -110,6 +119,12 @@ def prepare(
 
 def first_rows(samples: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
     return next(rebatch(samples, HEAD_ROWS))
+
+
+def _mean_record(dataset: Dataset, encoder: Encoder, rows: int) -> float:
+    """Return the mean bytes of the first `rows` records."""
+    pieces = dataset.read(encoder.packing(), 0, rows)
+    return sum(pc.sum(pc.binary_length(x.column(0)), min_count=0).as_py() for x in pieces) / rows
 
 
 def _lists(spec: DataSpec, samples: pa.RecordBatch) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.records.pointers import compiled, copy_bytes, load
+from trainer.runtime.pointers import compiled, copy_bytes, load
 
 
 class Kind(IntEnum):

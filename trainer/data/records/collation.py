@@ -11,6 +11,7 @@ from torch import Tensor
 from trainer.data.batch import ALIGNMENT, Batch
 from trainer.data.records.collation_kernels import BUFFERED_TENSORS, EXTENT, LIST, collate
 from trainer.data.records.dense import dense_slots
+from trainer.data.records.id_texts import IdTexts
 from trainer.data.records.layout import RecordLayout
 from trainer.data.records.records import Records
 from trainer.data.transforms.normalize import Scaling
@@ -67,11 +68,17 @@ class Collator:
             (extents, memory, id_counts, groups),
         )
         buffers = buffer.tensor_split(extents["end"].tolist())
-        named = (dict(zip(EXTENT.names or (), extent, strict=True)) for extent in extents.tolist())
-        return [
+        named = [dict(zip(EXTENT.names or (), extent, strict=True)) for extent in extents.tolist()]
+        batches = [
             self._batch(extent, memory, groups, id_counts[n], buffers[n])
             for n, extent in enumerate(named)
         ]
+        id_bytes = np.dtype(self._id_type).itemsize
+        if list_bytes == sum(id_bytes * x["id_count"] + 4 * x["weight_count"] for x in named):
+            return batches  # the records hold no texts
+        of_batches = (records[x["first"] : x["first"] + x["real"]] for x in named)
+        texts = (IdTexts(own, self._header_bytes, self._lists) for own in of_batches)
+        return [batch._replace(id_texts=own) for batch, own in zip(batches, texts, strict=True)]
 
     def _batch(
         self,

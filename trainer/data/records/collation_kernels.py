@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainer.data.records.dense import write_dense
-from trainer.data.records.pointers import compiled, copy_bytes, kernel, load, prefetch, store
+from trainer.runtime.pointers import compiled, copy_bytes, kernel, load, prefetch, store
 
 # One of a record's lists. A `feature` of -1 means weights.
 LIST = np.dtype([("offset", "i8"), ("value_bytes", "i8"), ("feature", "i8")])
@@ -174,6 +174,8 @@ def _copy_lists(
                 size = value_bytes * load(tile[row, 0] + offset, np.int32)
             if size == 4:
                 store(target, load(sources[row], np.int32))
+            elif size == 8:
+                store(target, load(sources[row], np.int64))
             else:
                 copy_bytes(target, sources[row], size)
             sources[row] += size

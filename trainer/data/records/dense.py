@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from trainer.data.records.layout import Slot
-from trainer.data.records.pointers import compiled, load
 from trainer.data.transforms.normalize import LIMIT, Scaling
+from trainer.runtime.pointers import compiled, load
 
 _SLOT = np.dtype(
     [("offset", "i8"), ("vector_width", "i8"), ("mean", "f8"), ("std", "f8"), ("limit", "f8")]

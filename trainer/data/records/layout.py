@@ -2,6 +2,7 @@
 
     header   every column of a fixed size, and for each list its length as an int32
     lists    their values, one list after another
+    texts    for each text id of a keyed table, its length as an int32 and then its UTF-8
 
 Every value starts at a multiple of 4 bytes. Records are the first column of a record batch, of the
 type large_binary.

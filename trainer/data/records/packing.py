@@ -17,7 +17,7 @@ from trainer.data.records import packing_kernels as kernels
 from trainer.data.records.arrow_arrays import Kind
 from trainer.data.records.layout import RecordLayout, Slot
 from trainer.data.records.packing_kernels import STEP, Nesting, Role
-from trainer.data.transforms.ids import SPELLINGS, id_keys
+from trainer.data.transforms.ids import SPELLINGS, bag_texts, id_keys
 
 _KINDS = {pa.type_for_alias(kind.name.lower()): kind for kind in Kind}
 _TEXTS = (Kind.STRING, Kind.LARGE_STRING)
@@ -49,22 +49,32 @@ class Packer:
 
     def __init__(self, layout: RecordLayout, sources: Sequence[Source], schema: pa.Schema) -> None:
         self._header_bytes = layout.header_bytes
-        slots = list(layout.slots.values())
-        self._converted_steps = np.array(list(map(_converted_step, slots)), STEP)
+        slots = self._slots = list(layout.slots.values())
+        self._converted_steps = np.array(list(map(_converted_step, slots, sources)), STEP)
         self._raw_steps = self._converted_steps.copy()
         self._unreadable = []
+        self._keyed: dict[int, tuple[int, FeatureConfig]] = {}  # by slot, with the raw column
         for n, (slot, source) in enumerate(zip(slots, sources, strict=True)):
             index = schema.get_field_index(source.name)
+            if source.feature and source.table and source.table.is_keyed:
+                self._keyed[n] = index, source.feature
             step = _raw_step(slot, source, schema.field(index).type)
             if step is None:
                 self._unreadable.append(n)
             else:
                 step["column"] = index
                 self._raw_steps[n] = step
+        # One for each slot, of which only those with the role TEXTS are used.
+        self._text_steps = self._raw_steps.copy()
+        has_texts = (self._raw_steps["role"] == Role.KEYS) & np.isin(
+            self._raw_steps["kind"], _TEXTS
+        )
+        self._text_steps["role"][has_texts] = Role.TEXTS
 
     def pack(self, raw: pa.RecordBatch, convert: Callable[[int], pa.Array]) -> pa.LargeBinaryArray:
         """Return a record for each row. `convert(n)` returns the samples' column for slot n."""
         steps = self._raw_steps
+        text_steps = self._text_steps
         declined = self._unreadable
         offsets = np.empty(len(raw) + 1, np.int64)
         while True:
@@ -73,19 +83,39 @@ class Packer:
                 steps[declined] = self._converted_steps[declined]
                 steps["column"][declined] = raw.num_columns + np.arange(len(declined))
                 columns = [*raw.columns, *map(convert, declined)]
+                text_steps = self._with_converted_texts(text_steps, declined, columns)
                 raw = pa.record_batch(columns, names=[""] * len(columns))
+            all_steps = steps
+            if self._keyed:
+                all_steps = np.concatenate([steps, text_steps[text_steps["role"] == Role.TEXTS]])
             _, capsule = raw.__arrow_c_array__()
             batch = _capsule_pointer(capsule, b"arrow_array")
-            most_bytes = kernels.measure(batch, steps, self._header_bytes, offsets)
+            most_bytes = kernels.measure(batch, all_steps, self._header_bytes, offsets)
             data = pa.allocate_buffer(most_bytes, resizable=True)
             found = kernels.fill(
-                batch, steps, self._header_bytes, offsets, data.address, _SPELLINGS
+                batch, all_steps, self._header_bytes, offsets, data.address, _SPELLINGS
             )
             if not (declined := found.tolist()):
                 if offsets[-1] < 0.9 * most_bytes:  # as where lists are mostly padding
                     data.resize(offsets[-1], shrink_to_fit=True)
                 buffers = [None, pa.py_buffer(offsets), data]
                 return pa.Array.from_buffers(pa.large_binary(), len(raw), buffers)
+
+    def _with_converted_texts(
+        self, steps: np.ndarray, declined: list[int], columns: list[pa.Array]
+    ) -> np.ndarray:
+        """Add the texts of the declined slots to `columns`, and return steps that read those."""
+        steps = steps.copy()
+        for n in self._keyed.keys() & declined:
+            column, feature = self._keyed[n]
+            texts = bag_texts(columns[column], feature)
+            if texts is None:
+                steps["role"][n] = Role.KEYS
+            else:
+                steps[n] = _step(Role.TEXTS, self._slots[n], texts.type)
+                steps["column"][n] = len(columns)
+                columns.append(texts)
+        return steps
 
 
 def _step(role: Role, slot: Slot, column_type: pa.DataType) -> np.ndarray | None:
@@ -117,12 +147,12 @@ def _kind(values: pa.DataType) -> Kind | None:
     return None if isinstance(values, pa.BaseExtensionType) else _KINDS.get(values)
 
 
-def _converted_step(slot: Slot) -> np.ndarray:
+def _converted_step(slot: Slot, source: Source) -> np.ndarray:
     """Return the step for a column that the transforms have made, and which is only copied."""
     if slot.width:
         step = _step(Role.COPY, slot, slot.field.type)
-    elif slot.field.name.startswith("bags"):
-        step = _step(Role.DIRECT_IDS, slot, slot.field.type)
+    elif source.table:
+        step = _step(Role.KEYS if source.table.is_keyed else Role.DIRECT_IDS, slot, slot.field.type)
     else:
         step = _step(Role.ID_WEIGHTS, slot, pa.large_list(pa.int32()))
     assert step is not None
@@ -134,13 +164,13 @@ def _raw_step(slot: Slot, source: Source, column_type: pa.DataType) -> np.ndarra
     feature = source.feature
     if feature and source.table:
         role = Role.DIRECT_IDS if source.table.ids == "direct" else Role.HASHED_IDS
-        step = _step(role, slot, column_type)
+        step = _step(Role.KEYS if source.table.is_keyed else role, slot, column_type)
         if step is None or feature.is_weighted:
             return None
         is_one_text = step["kind"] in _TEXTS and step["nesting"] == Nesting.NONE
         if is_one_text and (feature.list_separator or source.needs_lists):
             return None
-        step["rows"] = source.table.rows
+        step["rows"] = source.table.rows or 0
         step["max_length"] = feature.max_length or _UNLIMITED
         if feature.padding_id is not None:
             step["is_padded"] = True

@@ -26,7 +26,17 @@ from trainer.data.records.arrow_arrays import (
     read_integers,
     validity_of,
 )
-from trainer.data.records.pointers import (
+from trainer.data.records.layout import LENGTH_BYTES
+from trainer.data.records.text_parsing import (
+    INTEGER,
+    MISSING,
+    TEXT,
+    UNSEEN,
+    parse_id,
+    parse_number,
+    text_entry_bytes,
+)
+from trainer.runtime.pointers import (
     SIGNED_GOLDEN,
     compiled,
     copy_bytes,
@@ -34,7 +44,6 @@ from trainer.data.records.pointers import (
     mix,
     store,
 )
-from trainer.data.records.text_parsing import INTEGER, MISSING, TEXT, UNSEEN, parse_id, parse_number
 
 
 class Role(IntEnum):
@@ -49,6 +58,8 @@ class Role(IntEnum):
     HASHED_IDS = 5
     DIRECT_IDS = 6
     ID_WEIGHTS = 7
+    KEYS = 8
+    TEXTS = 9  # of the ids that a step with KEYS reads; these steps come last
 
 
 class Nesting(IntEnum):
@@ -91,8 +102,12 @@ def measure(batch: int, steps: np.ndarray, header_bytes: int, offsets: np.ndarra
     fixed_bytes = header_bytes
     offsets[:] = 0
     sizes = offsets[1:]
+    index = np.empty(1, np.int64)
     for step in steps:
         if step.role < Role.HASHED_IDS:
+            continue
+        if step.role == Role.TEXTS:
+            _measure_texts(child_of(batch, step.column), step, index, sizes)
             continue
         if step.nesting == Nesting.NONE:
             fixed_bytes += step.value_bytes
@@ -128,7 +143,8 @@ def fill(
     memo_starts = np.zeros(len(steps) + 1, np.int64)
     for n in range(len(steps)):
         values = _values(child_of(batch, steps[n].column), steps[n])
-        entries = length_of(dictionary_of(values)) if steps[n].index_kind >= 0 else 0
+        has_memo = steps[n].index_kind >= 0 and steps[n].role != Role.TEXTS
+        entries = length_of(dictionary_of(values)) if has_memo else 0
         memo_starts[n + 1] = memo_starts[n] + entries
     memo = np.zeros((memo_starts[-1], 2), np.int64)
     declined = np.zeros(len(steps), np.bool_)
@@ -156,6 +172,8 @@ def fill(
             count = _list_start(array, step, first + rows) - start
             if step.role == Role.COPY:
                 _copy(values, step, start, records, rows)
+            elif step.role == Role.TEXTS:
+                _write_texts(array, step, first, rows, spellings, keys, ends)
             elif step.role < Role.COPY:
                 is_fine = _read_numbers(values, step.kind, start, count, numbers, keys)
                 declined[n] = not (is_fine and _write_numbers(step, numbers, records, rows))
@@ -379,6 +397,12 @@ def _write_lists(
             store(records[row] + offset, np.int32(is_id[row]))
             ends[row] += 4 * is_id[row]
         return True
+    if step.nesting == Nesting.NONE:
+        for row in range(rows):
+            store(ends[row], keys[row])
+            store(records[row] + offset, np.int32(is_id[row]))
+            ends[row] += 8 * is_id[row]
+        return True
     validity = validity_of(array)
     base = _list_start(array, step, first)
     count = _list_start(array, step, first + rows) - base
@@ -420,3 +444,60 @@ def _write_lists(
         store(records[row] + offset, np.int32(length))
         ends[row] = end
     return True
+
+
+@compiled
+def _text_at(array: int, step: Any, n: int, index: np.ndarray) -> tuple[Any, Any]:
+    """Return the address and size of a value's text, or 0 for a null. `index` is scratch."""
+    if validity_of(array) and not bit_at(validity_of(array), offset_of(array) + n):
+        return 0, 0
+    if step.index_kind >= 0:
+        read_integers(array, step.index_kind, n, 1, index)
+        array = dictionary_of(array)
+        n = index[0]
+        if not 0 <= n < length_of(array):  # the step that reads the keys declines this
+            return 0, 0
+    is_large = step.kind == Kind.LARGE_STRING
+    begin = bound_at(buffer_of(array, 1), is_large, offset_of(array) + n)
+    end = bound_at(buffer_of(array, 1), is_large, offset_of(array) + n + 1)
+    return buffer_of(array, 2) + begin, end - begin
+
+
+@compiled
+def _measure_texts(array: int, step: Any, index: np.ndarray, sizes: np.ndarray) -> None:
+    for row in range(len(sizes)):
+        for n in range(_list_start(array, step, row), _list_start(array, step, row + 1)):
+            sizes[row] += text_entry_bytes(_text_at(_values(array, step), step, n, index)[1])
+
+
+@compiled
+def _write_texts(
+    array: int,
+    step: Any,
+    first: int,
+    rows: int,
+    spellings: np.ndarray,
+    index: np.ndarray,
+    ends: np.ndarray,
+) -> None:
+    """Append to each record those of its last `max_length` ids that are text, the last first."""
+    validity = validity_of(array)
+    for row in range(rows):
+        if validity and not bit_at(validity, offset_of(array) + first + row):
+            continue
+        lowest = _list_start(array, step, first + row)
+        n = _list_start(array, step, first + row + 1)
+        kept = 0
+        while n > lowest and kept < step.max_length:
+            n -= 1
+            text, size = _text_at(_values(array, step), step, n, index)
+            key, state = parse_id(text, size, text + size, spellings)
+            if state == MISSING or (step.is_padded and key == step.padding):
+                continue
+            kept += 1
+            if state != INTEGER:
+                end = ends[row] + text_entry_bytes(size)
+                store(end - 4, np.int32(0))  # so that equal samples have equal bytes
+                store(ends[row], np.int32(size))
+                copy_bytes(ends[row] + LENGTH_BYTES, text, size)
+                ends[row] = end

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.data.records.layout import byte_offsets
-from trainer.data.records.pointers import SIGNED_GOLDEN, copy_bytes, high_product, kernel, mix
+from trainer.runtime.pointers import SIGNED_GOLDEN, copy_bytes, high_product, kernel, mix
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.records.pointers import SIGNED_GOLDEN, compiled, load, mix
+from trainer.data.records.layout import LENGTH_BYTES
+from trainer.runtime.pointers import SIGNED_GOLDEN, compiled, load, mix
 
 # The state of a text, as an id.
 UNSEEN = 0
@@ -95,6 +96,22 @@ def parse_id(text: int, size: int, data_end: int, spellings: np.ndarray) -> tupl
     elif after > digits and _may_be_float(after, end):
         return 0, DECLINED
     return key, TEXT
+
+
+@compiled
+def text_key(text: int, size: int) -> Any:
+    """Return the key of a text that is known to be no integer."""
+    key: Any = size
+    for n in range((size + 7) // 8):
+        word = _word(text + 8 * n, min(size - 8 * n, 8), text + size)
+        key += mix(word + (n + 1) * SIGNED_GOLDEN)
+    return key
+
+
+@compiled
+def text_entry_bytes(size: int) -> int:
+    """Return what a text takes in a record, with its length and its padding."""
+    return LENGTH_BYTES + (size + 3) // 4 * 4
 
 
 @compiled

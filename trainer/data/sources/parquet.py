@@ -84,7 +84,7 @@ class ParquetSource(FileSlice, UserFile):
         direct_ids = {
             names[name]: (0, table.rows - 1)
             for name, feature, table in encoder.features
-            if table.ids == "direct" and feature.padding_id is None
+            if table.rows and table.ids == "direct" and feature.padding_id is None
         }
         return [
             range(starts[index], starts[index + 1])

@@ -56,7 +56,7 @@ class Encoder:
 
     - labelN: float32, 0 or 1.
     - denseN: float64 with NaN where missing or, for a vector, a float32 list of fixed size.
-    - bagsN: the list of table rows that feature N looks up.
+    - bagsN: the list of table rows that feature N looks up or, in a keyed table, of keys.
     - weightsN: if feature N is weighted, a list with a weight for each of those rows.
     - sample_weight and group, if the config names them.
     - keptN: one of the file's own columns, unchanged.
@@ -257,7 +257,8 @@ class Encoder:
             else:
                 yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
         # Until a batch is on the device, table rows are only copied, which is faster in int32.
-        dtype = np.int32 if all(table.rows <= 2**31 for *_, table in self.features) else np.int64
+        is_narrow = all(table.rows and table.rows <= 2**31 for *_, table in self.features)
+        dtype = np.int32 if is_narrow else np.int64
         for n, (name, feature, table) in enumerate(self.features):
             field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))
             is_list = name in self.lists

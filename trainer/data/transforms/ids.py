@@ -1,9 +1,9 @@
 """Turns a column of ids, of any type, into bags of table rows.
 
 Each id first becomes an int64 key: an integer is its own key however it is written, and any other
-text is hashed. The key is then the row (`ids: direct`) or is hashed to one (`ids: hash`). Stored
-tables depend on this mapping, so it must never change. `trainer/export/score.py` repeats it,
-and `records/packing_kernels.py` does for the plainest values.
+text is hashed. The key is then the row (`ids: direct`), is hashed to one (`ids: hash`), or stays
+as it is for a keyed table. Stored tables depend on this mapping, so it must never change.
+`trainer/export/score.py` repeats it, and `records/packing_kernels.py` does for the plainest values.
 
 Lists are jagged, as in TorchRec: `offsets` [samples + 1] into flat values [ids].
 """
@@ -42,7 +42,7 @@ def bags(
     is_list: bool = False,
     dtype: DTypeLike = np.int64,
 ) -> pa.LargeListArray:
-    """Return each sample's table rows. Nulls, NaNs, empty strings and padding are not ids.
+    """Return each sample's table rows, or keys. Nulls, NaNs, empty strings and padding are no ids.
 
     `is_list` says that the model was trained on lists, so plain text is refused.
     """
@@ -54,7 +54,7 @@ def bags(
     offsets, ids, _ = feature_values(column, feature)
     with within_lists(offsets):
         keys, present = feature_keys(ids, feature, table.ids == "direct")
-        if table.ids == "direct":
+        if table.rows and table.ids == "direct":
             refuse(
                 present & ((keys < 0) | (keys >= table.rows)),
                 ids,
@@ -66,8 +66,25 @@ def bags(
     if lengths.max(initial=0) > MAX_BAG_LENGTH:
         problem = f"it has {lengths.max():,} ids, and the limit is {MAX_BAG_LENGTH:,}."
         raise BadValueError(int(lengths.argmax()), f"{problem} Give the feature a max_length.")
-    rows = keys.astype(dtype) if table.ids == "direct" else hash_rows(keys, table.rows, dtype)
-    return pa.LargeListArray.from_arrays(offsets, rows)
+    if table.rows and table.ids == "hash":
+        keys = hash_rows(keys, table.rows, dtype)
+    return pa.LargeListArray.from_arrays(offsets, keys.astype(dtype, copy=False))
+
+
+def bag_texts(column: pa.Array, feature: FeatureConfig) -> pa.LargeListArray | None:
+    """Return the texts of the ids that `bags` keeps, or None if the column has only numbers."""
+    offsets, ids, _ = feature_values(column, feature)
+    if pa.types.is_signed_integer(ids.type) or pa.types.is_floating(ids.type):
+        return None
+    keys, present = feature_keys(ids, feature, direct=False)
+    offsets, kept = keep(offsets, np.arange(len(ids)), present, feature.max_length)
+    return pa.LargeListArray.from_arrays(offsets, id_texts(ids, keys).take(kept))
+
+
+def id_texts(ids: pa.Array, keys: np.ndarray) -> pa.LargeStringArray:
+    """Return the text that each of the ids' `keys` is the hash of, or null for an integer id."""
+    texts = pc.utf8_trim_whitespace(ids.cast(pa.large_string()).fill_null(""))
+    return pc.if_else(text_keys(texts) == keys, texts, None)
 
 
 def groups(column: pa.Array) -> np.ndarray:

@@ -18,6 +18,8 @@ from torch import Tensor
 
 from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.config import EmbeddingSpec
+from trainer.embeddings.keyed.admission import Admission
+from trainer.embeddings.keyed.hash_ranges import with_hash_ranges
 from trainer.embeddings.plan import Plan, Shard
 from trainer.embeddings.sharding.assemble import Merge, dtype_of_sums
 from trainer.embeddings.sharding.layout import Layout
@@ -63,13 +65,15 @@ class ShardedEmbeddings:
 
     Attributes:
         groups: Every group of shards here, each with its backend.
-        stores: The row stores that a checkpoint restores into.
+        stores: The row stores that a checkpoint restores into, but for those of keyed tables.
         saved_stores: Those that this worker saves. Only rank 0 saves the replicas.
+        admission: The extra stages of keyed tables, and their stores.
         caches: The extra stages of host and disk tables.
     """
 
     def __init__(self, spec: EmbeddingSpec, plan: Plan, comm: Communicator, depth: int) -> None:
         """`depth` is the number of batches whose rows a cache must hold at once."""
+        plan = with_hash_ranges(plan)
         layout = Layout(spec, plan)
         self._shardings: list[Sharding[Any, Any]] = []
         self._model_parallel: list[int] = []  # these two index the shardings
@@ -92,8 +96,10 @@ class ShardedEmbeddings:
         shards = [group for n in self._model_parallel for group in self._shardings[n].groups]
         replicas = [group for n in self._replicated for group in self._shardings[n].groups]
         self.groups = [*shards, *replicas]
-        self.stores = [group.store for group in self.groups]
-        self.saved_stores = [group.store for group in (shards if comm.rank else self.groups)]
+        self.admission = Admission(spec, plan, shards, comm)
+        saved = shards if comm.rank else self.groups
+        self.stores = [group.store for group in self.groups if not group.keyed_shards]
+        self.saved_stores = [group.store for group in saved if not group.keyed_shards]
         # Only now, or small tables would be allocated in the memory that this frees, and pin it.
         for group in self.groups:
             group.initialize()

@@ -133,12 +133,16 @@ class Layout:
             groups.append(GroupPlan(list(members), cache_plan, is_stacked))
         return groups
 
-    def _group_of(self, shard: Shard) -> tuple[int, int, GroupKey, float]:
+    def _group_of(self, shard: Shard) -> tuple[int, int, GroupKey, float, str]:
         """Return what shards must share to share a backend. The first item is -1 for no cache."""
         stack_width = len(shard.columns) if shard.table in self._unpooled_tables else 0
         layout = RowLayout.of(self._spec, shard)
         rate = self._spec.optimizer_of(shard.table).lr
-        return self._cache_of.get(shard, -1), stack_width, group_key(layout, shard), rate
+        # Keyed shards of one width become one table, but an unpooled one stays alone.
+        keyed = ""
+        if self._spec.tables[shard.table].is_keyed:
+            keyed = shard.table if stack_width else str(layout.width)
+        return self._cache_of.get(shard, -1), stack_width, group_key(layout, shard), rate, keyed
 
     def _reduce_inside_nodes(self) -> None:
         """Move the lookups of pooled row shards from `direct` to `hierarchical`."""

@@ -51,7 +51,7 @@ class UnpooledTable:
         table = spec.tables[name]
         features = dict(enumerate(spec.features.values()))  # by their index in the config
         self._dim = table.dim
-        self._rows = table.rows
+        self._rows = plan.shards[-1].rows.stop
         self._feature_count = len(features)
         self._weighted = [n for n, feature in features.items() if feature.is_weighted]
         self._features = {n: feature for n, feature in features.items() if feature.table == name}
@@ -63,8 +63,8 @@ class UnpooledTable:
         ]
         self._dtype = torch.bfloat16 if device.type in spec.bf16_devices else torch.float32
         self._graph = PaddedGraph()
-        bounds = sorted({shard.rows.start for shard in plan.shards} | {table.rows})
-        self._shard_bounds = torch.tensor(bounds, dtype=index_type(table.rows), device=device)
+        bounds = sorted({shard.rows.start for shard in plan.shards} | {self._rows})
+        self._shard_bounds = torch.tensor(bounds, dtype=index_type(self._rows), device=device)
 
     def deduplicate(
         self, features: SparseFeatures, counts: list[int]

@@ -28,6 +28,7 @@ from trainer.embeddings.tables.selection import backend_for
 from trainer.ops.jagged import Bags
 from trainer.ops.swap import operators_for
 from trainer.runtime.host_memory import HostMemory
+from trainer.runtime.memory_stats import synchronize
 
 
 class RecordStore(Protocol):
@@ -91,10 +92,16 @@ class Cache(ABC):
         return Counter({since: self._count_dirty(since) * self._row_bytes for since in DirtyLevel})
 
     @abstractmethod
+    def trained_rows(self) -> Counter[Shard]: ...
+
+    @abstractmethod
     def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]: ...
 
     @abstractmethod
     def _count_dirty(self, since: DirtyLevel) -> int: ...
+
+    def reserve(self, rows: int) -> None:  # noqa: B027 (a store on disk grows by itself)
+        """Make room for the first `rows` of a keyed table."""
 
     def gauges(self) -> Counter[str]:
         """Return the current sizes, for the `tiers/` metrics."""
@@ -142,7 +149,7 @@ class Cache(ABC):
 
     def _grow(self, slots: int) -> None:
         """Take more ids than were planned. The device must be idle while the rows move."""
-        self._synchronize()
+        synchronize(self._device)
         try:
             self._allocate_slots(slots)
         except torch.OutOfMemoryError:
@@ -151,12 +158,8 @@ class Cache(ABC):
                 "rows, more than planned, and the device has no room for it. Set its cache_rows to "
                 "that, give its features a max_length, or lower train.batch_size."
             ) from None
-        self._synchronize()
+        synchronize(self._device)
 
     def _allocate_slots(self, slots: int) -> None:
         self.slots.grow(slots)
         self.backend.grow(slots + 1)
-
-    def _synchronize(self) -> None:
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import product
 
 import torch
@@ -55,7 +56,16 @@ class DeviceStore(DenseStore):
         super().__init__(tensors)
         self._index = index
         self._device = device
-        self.dirty = DirtyTracker(index.count + 1, device)
+        self.dirty = DirtyTracker(self.rows + 1, device)
+
+    @property
+    def rows(self) -> int:
+        return sum(len(tensors["weights"]) for tensors in self.tensors.values())
+
+    def move_to(self, tensors: dict[str, Tensor]) -> None:
+        """Follow the only shard into larger tensors."""
+        self.tensors[self.shards[0]] = tensors
+        self.dirty.grow(self.rows + 1)
 
     def put(
         self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel
@@ -69,6 +79,10 @@ class DeviceStore(DenseStore):
         for (shard, tensors), since in product(self.tensors.items(), DirtyLevel):
             sizes[since] += self.dirty.count(since, self._window(shard)) * row_bytes(tensors)
         return sizes
+
+    def trained_rows(self) -> Counter[Shard]:
+        count = partial(self.dirty.count, DirtyLevel.IN_FULL)
+        return Counter({shard: count(self._window(shard)) for shard in self.shards})
 
     def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
         for shard, tensors in self.tensors.items():

@@ -1,11 +1,13 @@
 """The host tier: a cache on the device, with its other rows in pinned RAM."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trainer.core.errors import RunError
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.cache import Cache
@@ -13,11 +15,14 @@ from trainer.embeddings.storage.initial_rows import InitialRows
 from trainer.embeddings.storage.store import Rows
 from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
 from trainer.embeddings.tables.row_layout import RowLayout
-from trainer.ops.hash_table import zeros
+from trainer.ops.hash_table import extended, zeros
 from trainer.ops.initializer import row_blocks
 from trainer.ops.jagged import Bags, index_type
 from trainer.runtime.host_memory import HostMemory
+from trainer.runtime.memory_stats import node_ram, synchronize
 from trainer.runtime.replay import PaddedGraph
+
+MAPPED_SHARE = 0.9  # of the RAM: the addresses that are set aside for rows of keyed tables
 
 
 class HostStore:
@@ -28,12 +33,15 @@ class HostStore:
     one address translation. Memory grows only when a row is first touched.
     """
 
-    def __init__(self, keys: int, layout: RowLayout, device: torch.device) -> None:
-        self._keys = keys
+    def __init__(
+        self, keys: int, layout: RowLayout, device: torch.device, most_keys: int | None = None
+    ) -> None:
+        """With `most_keys`, it may `grow` to so many."""
+        self.keys = keys
         self._layout = layout
         self._device = device
-        self.memory = HostMemory(keys, layout.floats, device)
-        self._record_of_key = zeros(keys + 1, index_type(keys), device)
+        self.memory = HostMemory(most_keys or keys, layout.floats, device)
+        self._record_of_key = zeros(keys + 1, index_type(most_keys or keys), device)
         self.dirty = DirtyTracker(keys + 1, device)  # of each key, cached or not
         self._used = torch.zeros((), dtype=torch.int64, device=device)
         # Memory must be pinned up to `_used`, which the host cannot read without waiting. So it
@@ -42,11 +50,16 @@ class HostStore:
         self._moves = 0
         self._excess = torch.zeros((), dtype=torch.int64, pin_memory=device.type != "cpu")
 
+    def grow(self, keys: int) -> None:
+        self.keys = keys
+        self._record_of_key = extended(self._record_of_key, keys + 1)
+        self.dirty.grow(keys + 1)
+
     def preallocate(self, rows: InitialRows) -> None:
         """Initialise and pin every row now, each in the record whose number is its key."""
-        self.memory.pin(self._keys)
-        self._used.fill_(self._keys)
-        for block in row_blocks(self._keys, self._layout.floats, self._device):
+        self.memory.pin(self.keys)
+        self._used.fill_(self.keys)
+        for block in row_blocks(self.keys, self._layout.floats, self._device):
             keys = torch.arange(block.start + 1, block.stop + 1, device=self._device)
             records = torch.zeros(len(keys), self._layout.floats, device=self._device)
             self._layout.views(records)["weights"].copy_(rows.initial(keys))
@@ -118,9 +131,25 @@ class HostCache(Cache):
     ) -> None:
         super().__init__(spec, plan, lookups, depth, device, dtype)
         self._graph = PaddedGraph()
+        if spec.tables[lookups[0].table].is_keyed:
+            most_rows = int(MAPPED_SHARE * node_ram()) // self.layout.bytes
+            self.store = HostStore(1, self.layout, device, most_rows)
+            return
         self.store = HostStore(self.index.count, self.layout, device)
         if spec.preallocates:
             self.store.preallocate(self._initial_rows)
+
+    def reserve(self, rows: int) -> None:
+        if rows > self.store.memory.capacity:
+            raise RunError(
+                f"tables.{self.shards[0].table}: its rows have outgrown the node's RAM. Give it a "
+                "max_rows, or set its storage to disk."
+            )
+        if rows > self.store.keys:
+            synchronize(self._device)
+            self.store.grow(2 * rows)
+            self._graph = PaddedGraph()
+            synchronize(self._device)
 
     def assign(self, bags: Bags, training: bool) -> tuple[Bags, HostMoves]:
         """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
@@ -135,6 +164,13 @@ class HostCache(Cache):
     def swap(self, moves: HostMoves) -> Tensor:
         """Make the moves, and return the counts that `Cache._swap` describes."""
         return self._swap(self.store.memory, moves.slots, moves.plan, moves.distinct)
+
+    def trained_rows(self) -> Counter[Shard]:
+        counts = Counter[Shard]()
+        for shard in self.shards:
+            keys = self.index.key_range(shard)
+            counts[shard] = self.store.dirty.count(DirtyLevel.IN_FULL, slice(keys.start, keys.stop))
+        return counts
 
     def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
         cached = self.backend.buffers.tensors(0)

@@ -48,6 +48,9 @@ class TrainedRowStore(RowStore, Protocol):
     def dirty_bytes(self) -> Counter[DirtyLevel]:
         """Return the bytes that `take_dirty` would yield, for each value of `since`."""
 
+    def trained_rows(self) -> Counter[Shard]:
+        """Return how many rows of each shard a full save would hold."""
+
     def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
         """Yield once each row whose level is at least `since`, and then mark them as saved."""
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.core.errors import RunError
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import CachePlan, Shard
+from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.device import DeviceStore
 from trainer.embeddings.storage.disk.cache import DiskCache
 from trainer.embeddings.storage.host import HostCache
@@ -20,8 +22,13 @@ from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.embeddings.tables.selection import backend_for
 from trainer.ops.initializer import fill_initial
 from trainer.ops.jagged import Bags
+from trainer.runtime.memory_stats import synchronize
 
 _CACHE_OF_TIER: dict[str, type[HostCache | DiskCache]] = {"host": HostCache, "disk": DiskCache}
+
+# How a keyed table grows on the device: by a factor, and by at least so many rows.
+GROWTH = 1.25
+LEAST_GROWTH = 2**14
 
 
 class GroupPlan(NamedTuple):
@@ -38,11 +45,13 @@ class TableGroup:
     """A `backend`, and the `store` through which checkpoints reach its rows.
 
     `resident` is that same store if the rows are all on the device, and None if they are cached.
+    `keyed_shards` share one table, which grows. The store knows it as the first of them.
     """
 
     backend: Backend
     store: TrainedRowStore
     resident: DeviceStore | None = None
+    _cache: Cache | None = None
 
     def __init__(
         self,
@@ -60,6 +69,11 @@ class TableGroup:
         # All of a group's tables have the same.
         self.optimizer = spec.optimizer_of(plan.lookups[0].table)
         self.is_frozen = spec.tables[plan.lookups[0].table].frozen
+        self._device = device
+        self.keyed_shards: list[Shard] = []
+        if spec.tables[plan.lookups[0].table].is_keyed:
+            self.keyed_shards = list(dict.fromkeys(plan.lookups))
+            plan = GroupPlan(plan.lookups[:1] * len(plan.lookups), plan.cache)
         self.index = IdIndex(plan.lookups, device)
         # The key of each feature's id 0. A stack's bags are one feature, whose ids are keys.
         self._first_keys = self.index.first_keys[:1] if plan.is_stacked else self.index.first_keys
@@ -67,7 +81,7 @@ class TableGroup:
             make_cache = _CACHE_OF_TIER[plan.cache.storage]
             cache = make_cache(spec, plan.cache, plan.lookups, depth, device, dtype)
             self.backend = cache.backend
-            self.store = cache
+            self.store = self._cache = cache
             return
         shards = self.index.shards
         if plan.is_stacked:
@@ -79,12 +93,37 @@ class TableGroup:
 
     def initialize(self) -> None:
         """Give every row its initial value. A cache makes a row only when it is first needed."""
-        if not self.resident:
+        if not self.resident or self.keyed_shards:
             return
         seed = self._spec.seed
         for shard, tensors in self.resident.tensors.items():
             scale = self._spec.tables[shard.table].init_scale
             fill_initial(tensors["weights"], seed, shard.table, scale, shard.rows, shard.columns)
+
+    def reserve(self, rows: int) -> None:
+        """Make room for so many rows of keyed shards. The device must be idle while rows move."""
+        if self._cache:
+            self._cache.reserve(rows)
+        elif self.resident and rows > self.resident.rows:
+            synchronize(self._device)
+            try:
+                self.backend.grow(max(int(GROWTH * rows), rows + LEAST_GROWTH))
+            except torch.OutOfMemoryError:
+                raise RunError(
+                    f"tables.{self.keyed_shards[0].table}: the device has no room for {rows:,} "
+                    "rows. Give it a max_rows, or set its storage to host or disk."
+                ) from None
+            self.resident.move_to(self.backend.buffers.tensors(0))
+            synchronize(self._device)
+
+    def reset(self, rows: Tensor, weights: Tensor) -> None:
+        """Give rows of keyed shards these weights, and no state. A cache must hold them by now."""
+        if self._cache:
+            rows = self._cache.slots.hash_table.find(rows + self._cache.index.first_keys[0])
+        for part in self.backend.buffers.parts(0).values():
+            part.index_fill_(0, rows, 0)
+        held = self.backend.buffers.tensors(0)["weights"]
+        held.index_copy_(0, rows, weights.to(held.dtype))
 
     def mark_dirty(self, bags: Bags) -> None:
         """Mark a batch's rows as unsaved. A cache marks its own, as it assigns their slots."""
@@ -100,7 +139,8 @@ def _side_by_side(
     dtype: torch.dtype,
 ) -> tuple[Backend, list[dict[str, Tensor]]]:
     """Return a backend with a table for each shard, and each shard's tensors."""
-    shapes = [ShardShape(len(shard.rows), RowLayout.of(spec, shard)) for shard in shards]
+    is_keyed = spec.tables[shards[0].table].is_keyed
+    shapes = [ShardShape(1 if is_keyed else len(x.rows), RowLayout.of(spec, x)) for x in shards]
     make_backend = backend_for([shape.layout for shape in shapes], device)
     optimizer = spec.optimizer_of(shards[0].table)
     backend = make_backend(shapes, list(map(shards.index, lookups)), optimizer, device, dtype)

@@ -73,7 +73,9 @@ class WorkCounter:
 
     def cut(self, name: str, sharding: ShardingType) -> Cut:
         table = self._footprint.config.tables[name]
-        return Cut.of(name, table, sharding, self._workers, self._node_size)
+        return Cut.of(
+            name, table, self._footprint.rows[name], sharding, self._workers, self._node_size
+        )
 
     def of_plan(self, plan: Plan) -> np.ndarray:
         """Return the work [workers, fields]."""
@@ -188,7 +190,7 @@ class WorkCounter:
         def rows_in(steps: float) -> float:
             samples = steps * config.train.batch_size
             return sum(
-                footprint.distinct_rows(name, samples) * rows / config.tables[name].rows
+                footprint.distinct_rows(name, samples) * rows / footprint.rows[name]
                 for name, rows in shards
             )
 

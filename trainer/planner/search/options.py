@@ -80,11 +80,14 @@ class Options:
             return [asked]
         if self._footprint.workers == 1:
             return ["table_wise"]
-        shardings: list[ShardingType] = ["table_wise", "row_wise", "data_parallel"]
+        shardings: list[ShardingType] = ["table_wise", "row_wise"]
+        is_keyed = config.tables[name].is_keyed
+        if not is_keyed:
+            shardings.append("data_parallel")
         if self._counter.has_hierarchy:  # or else it is the same as one of the others
             shardings.append("table_row_wise")
         # Row-wise Adagrad would average over each shard's columns, and learn something else.
-        if config.optimizer.sparse.name != "rowwise_adagrad":
+        if config.optimizer.sparse.name != "rowwise_adagrad" and not is_keyed:
             shardings.append("column_wise")
         return shardings
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tests.support.samples import UNPOOLED, batch_of, click_config, clicks
-from trainer.data.records import pointers
 from trainer.data.records.collation import Collator
 from trainer.data.records.records import Records
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
+from trainer.runtime import pointers
 
 DATA = {"label": ["label", "liked"], "sample_weight": "importance", "group": "user"}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

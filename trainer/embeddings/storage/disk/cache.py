@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -81,6 +82,16 @@ class DiskCache(Cache):
     def dirty_bytes(self) -> Counter[DirtyLevel]:
         self._clear_stale_copies()
         return super().dirty_bytes()
+
+    def trained_rows(self) -> Counter[Shard]:
+        self._clear_stale_copies()
+        index = self.store.index
+        cached = (self.slots.hash_table.keys[x] for x in self.dirty_slots.find(DirtyLevel.IN_FULL))
+        stored = (index.keys(x.numpy()) for x in index.dirty.find(DirtyLevel.IN_FULL))
+        counts = Counter[Shard]()
+        for keys in chain(cached, stored):
+            counts.update({shard: len(ids) for shard, _, ids in self.index.by_shard(keys)})
+        return counts
 
     def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
         self._clear_stale_copies()

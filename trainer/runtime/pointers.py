@@ -1,6 +1,7 @@
 """Raw memory access and 64-bit hashing, for Numba's kernels. An address is an int64."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from trainer.core.hashing import GOLDEN, MIX_LAST_SHIFT, MIX_ROUNDS
-
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 # A function that only kernels call. It may not allocate, and so counts no references to arrays.
 compiled: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, _nrt=False)
@@ -28,16 +27,22 @@ _INT32 = ir.IntType(32)
 def kernel(function: Callable[..., Any]) -> Any:
     """Make a function that may return arrays, and that Python may call. It is compiled only once.
 
-    It may use only the constants of this folder and of the hash, as a change to others is missed.
+    It may use only the constants of its folder and of the hash, as a change to others is missed.
     """
     dispatcher = njit(nogil=True, error_model="numpy")(function)
     try:
         dispatcher.enable_caching()
-    except RuntimeError:  # neither this folder nor the home is writable, so each process compiles
+    except RuntimeError:  # neither its folder nor the home is writable, so each process compiles
         return dispatcher
     # Numba would watch only the function's own file, and keep stale code of those that it calls.
-    dispatcher._cache._cache_file._source_stamp = xxhash.xxh3_64_intdigest(_SOURCES)
+    dispatcher._cache._cache_file._source_stamp = _stamp(Path(function.__code__.co_filename).parent)
     return dispatcher
+
+
+@cache
+def _stamp(folder: Path) -> int:
+    sources = [Path(__file__), *sorted(folder.glob("*.py"))]
+    return xxhash.xxh3_64_intdigest(b"".join(path.read_bytes() for path in sources))
 
 
 def _load(_: Any, address: Any, dtype: Any) -> Any:

@@ -1,0 +1,161 @@
+"""Saves and restores keyed tables. A checkpoint knows their rows by key, and never by number.
+
+A layer has what has changed since the one before, in chunks of four kinds:
+
+    rows     ids, last_seen, and the weights and optimizer state
+    unknown  the row that all other ids share
+    counts   ids, last_seen and counts, of the ids that have no row yet
+    texts    ids, lengths, and the texts' bytes, of text ids that have got a row
+
+Removals take no chunk. A saved id is gone if its `last_seen` lies beyond the table's `Horizon`.
+"""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.manifest import Chunk, Manifest
+from trainer.checkpoint.tensor_file import read_ahead
+from trainer.checkpoint.writer import Snapshot
+from trainer.embeddings.keyed.hash_ranges import is_held
+from trainer.embeddings.keyed.store import FREE, KeyedStore
+from trainer.embeddings.keyed.texts import as_arrays, from_arrays
+from trainer.embeddings.keyed.vocabulary import Horizon
+from trainer.embeddings.plan import Shard
+from trainer.embeddings.storage.store import Rows, TrainedRowStore
+from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.io.folder import Folder
+
+COUNT_BYTES = 16  # of an id without a row
+TEXT_BYTES = 24  # a guess for each text, which only decides the kind of a save
+
+
+def keyed_bytes(store: KeyedStore, rows: TrainedRowStore) -> Counter[DirtyLevel]:
+    """Return about how many bytes each kind of save would write. `rows` lies behind `store`."""
+    sizes = rows.dirty_bytes()
+    for since in DirtyLevel:
+        sizes[since] += TEXT_BYTES * store.texts.dirty.count(since)
+    for since, vocabulary in product(DirtyLevel, store.vocabularies.values()):
+        counted = vocabulary.counts(store.counts_saved[since])
+        sizes[since] += COUNT_BYTES * sum(len(keys) for keys, *_ in counted)
+    return sizes
+
+
+def save_keyed(
+    snapshot: Snapshot, store: KeyedStore, rows: TrainedRowStore, since: DirtyLevel, step: int
+) -> None:
+    """Add all that has changed to a snapshot, and mark it as saved. `step` is the admission's."""
+    for dirty in rows.take_dirty(since):
+        _save_rows(snapshot, store, dirty)
+    for found in store.texts.dirty.find(since):
+        for shard, chosen in _by_shard(store, found.numpy()):
+            own = found.numpy()[chosen]
+            snapshot.add_texts(shard, store.keys[own], *as_arrays(store.texts.get(own)))
+    store.texts.dirty.mark_saved(since)
+    for shard, vocabulary in store.vocabularies.items():
+        for arrays in vocabulary.counts(store.counts_saved[since]):
+            keys, counts, last_seen = map(torch.from_numpy, arrays)
+            tensors = {"counts": counts, "last_seen": last_seen}
+            snapshot.add_keyed("counts", Rows(shard, keys, tensors, torch.arange(len(keys))))
+    store.counts_saved[DirtyLevel.UNSAVED] = step
+    if since == DirtyLevel.IN_FULL:
+        store.counts_saved[DirtyLevel.IN_DELTA] = step
+
+
+def _save_rows(snapshot: Snapshot, store: KeyedStore, dirty: Rows) -> None:
+    numbers = dirty.ids.cpu().numpy() - dirty.shard.rows.start
+
+    def indices(chosen: np.ndarray) -> Tensor:
+        return dirty.indices[torch.from_numpy(chosen).to(dirty.indices.device)]
+
+    for shard, chosen in _by_shard(store, numbers):
+        keys = store.keys[numbers[chosen]]
+        last_seen = torch.from_numpy(store.vocabularies[shard].last_seen(keys))
+        rows = Rows(shard, torch.from_numpy(keys), dirty.tensors, indices(chosen))
+        snapshot.add_keyed("rows", rows, last_seen)
+    reserved = np.flatnonzero(numbers < len(store.unknown_rows))
+    for shard in store.shards:
+        chosen = reserved[numbers[reserved] == store.unknown_rows[shard.table]]
+        if len(chosen):
+            ids = torch.zeros(1, dtype=torch.int64)
+            first = replace(shard, rows=range(1))
+            snapshot.add_keyed("unknown", Rows(first, ids, dirty.tensors, indices(chosen)))
+
+
+def _by_shard(store: KeyedStore, rows: np.ndarray) -> Iterator[tuple[Shard, np.ndarray]]:
+    """Yield each shard that has some of these rows, with their indices. Free rows are left out."""
+    owners = store.owners[rows]
+    order = owners.argsort(kind="stable")
+    numbers, starts = np.unique(owners[order], return_index=True)
+    for number, chosen in zip(numbers.tolist(), np.split(order, starts[1:]), strict=True):
+        if number != FREE:
+            yield store.shard_of(number), chosen
+
+
+def restore_keyed(
+    folder: Folder,
+    manifest: Manifest,
+    stores: Sequence[KeyedStore],
+    tables: Container[str],
+    with_state: Container[str],
+    memory: int,
+    kinds: Container[str] = ("rows", "unknown", "counts", "texts"),
+) -> None:
+    """Load those of the stores' shards that are of these `tables`, as `restore_rows` does."""
+    shards: dict[str, list[tuple[KeyedStore, Shard]]] = {name: [] for name in manifest.tables}
+    for store in stores:
+        for shard in store.shards:
+            if shard.table in tables:
+                shards[shard.table].append((store, shard))
+    needed = []
+    for number, layer in enumerate(manifest.layers):
+        level = DirtyLevel.IN_DELTA if number else DirtyLevel.IN_FULL
+        for chunk in layer:
+            first, stop = chunk.ids
+            found = [x for x in shards[chunk.table] if x[1].rows.start < stop]
+            targets = [x for x in found if first < x[1].rows.stop]
+            if targets and chunk.kind in kinds:
+                needed.append((chunk, level, targets))
+    # An id's text is saved only once, and its row may be in any later layer.
+    needed.sort(key=lambda item: item[0].kind == "texts")
+    files = read_ahead(folder, [chunk for chunk, *_ in needed], memory)
+    for (chunk, level, targets), tensors in zip(needed, files, strict=True):
+        horizon = Horizon(*manifest.tables[chunk.table].horizon or ())
+        for store, shard in targets:
+            _put(store, shard, chunk, dict(tensors), horizon, level, chunk.table in with_state)
+
+
+def _put(
+    store: KeyedStore,
+    shard: Shard,
+    chunk: Chunk,
+    tensors: dict[str, Tensor],
+    horizon: Horizon,
+    level: DirtyLevel,
+    with_state: bool,
+) -> None:
+    keys = tensors.pop("ids").numpy()
+    if chunk.kind == "texts":
+        texts = from_arrays(tensors["lengths"].numpy(), tensors["texts"].numpy())
+        store.put_texts(shard, keys, texts, level)
+        return
+
+    def rows(chosen: np.ndarray | slice) -> dict[str, Tensor]:
+        if with_state:
+            return {name: tensor[chosen] for name, tensor in tensors.items()}
+        return {"weights": tensors["weights"][chosen, shard.columns.start : shard.columns.stop]}
+
+    if chunk.kind == "unknown":
+        store.put_unknown(shard, rows(slice(None)), level)
+        return
+    last_seen = tensors.pop("last_seen").numpy()
+    kept = is_held(shard, keys) & horizon.keeps(keys, last_seen, have_rows=chunk.kind == "rows")
+    if chunk.kind == "rows":
+        store.put_rows(shard, keys[kept], last_seen[kept], rows(kept), level)
+    else:
+        store.put_counts(shard, keys[kept], tensors["counts"].numpy()[kept], last_seen[kept], level)

@@ -1,0 +1,81 @@
+"""Decides when a keyed table evicts, and which ids: by the global batch and step alone."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from trainer.core.schema import TableConfig
+from trainer.embeddings.keyed.vocabulary import MAX_KEY, Horizon, Vocabulary
+from trainer.runtime.comm import Communicator
+
+COUNT_STEPS = 10_000  # that a count lasts in a table without `ttl_steps`
+# An eviction passes over all ids, so there are only this many in `ttl_steps`, or in as many samples
+# as `max_rows`.
+EVICTIONS = 16
+PROBES = 256  # values that one all-reduce of a search tries
+
+
+def eviction_interval(table: TableConfig, batch_size: int) -> int:
+    """Return n such that the table evicts after every nth step."""
+    steps = table.ttl_steps or COUNT_STEPS
+    if table.max_rows:
+        steps = min(steps, table.max_rows // batch_size)
+    return max(steps // EVICTIONS, 1)
+
+
+def next_horizon(
+    table: TableConfig,
+    horizon: Horizon,
+    step: int,
+    vocabulary: Vocabulary | None,
+    comm: Communicator,
+) -> Horizon:
+    """Return the horizon after `step`. All workers call this, with their shard's ids if any."""
+    limits = [(horizon.step, horizon.key)]
+    if table.ttl_steps:
+        limits.append((step - table.ttl_steps, MAX_KEY))
+    if table.max_rows:
+        (rows,) = _summed(np.array([vocabulary.rows if vocabulary else 0]), comm)
+        if rows > table.max_rows:
+            limits.append(_nth_oldest(int(rows) - table.max_rows, vocabulary, comm))
+    count_step = horizon.count_step
+    if not table.ttl_steps and table.admission_count > 1:
+        count_step = max(count_step, step - COUNT_STEPS)
+    return Horizon(*max(limits), count_step)
+
+
+def _nth_oldest(n: int, vocabulary: Vocabulary | None, comm: Communicator) -> tuple[int, int]:
+    """Return the nth least pair of a last step and a key, among all shards' ids with rows."""
+    nothing = np.zeros(0, np.int64)
+
+    def counter(values: np.ndarray) -> Callable[[list[int]], np.ndarray]:
+        """Return what counts, over all workers, the values that are at most each of some limits."""
+        values.sort()
+        return lambda limits: _summed(
+            values.searchsorted(np.array(limits, values.dtype), "right"), comm
+        )
+
+    ages = counter(vocabulary.ages() if vocabulary else nothing)
+    step = _least_reaching(n, ages, 0, 2**31 - 1)
+    (older,) = ages([step - 1])
+    keys = counter(vocabulary.keys_seen_at(step) if vocabulary else nothing)
+    return step, _least_reaching(n - int(older), keys, -MAX_KEY - 1, MAX_KEY)
+
+
+def _least_reaching(n: int, count: Callable[[list[int]], np.ndarray], low: int, high: int) -> int:
+    """Return the least limit from `low` to `high` whose `count` is at least n."""
+    while low < high:
+        stride = -(-(high - low + 1) // PROBES)
+        limits = [*range(low + stride - 1, high, stride), high]
+        high = limits[int(count(limits).searchsorted(n))]
+        low = max(low, high - stride + 1)
+    return low
+
+
+def _summed(counts: np.ndarray, comm: Communicator) -> np.ndarray:
+    if comm.size == 1:
+        return counts
+    total = torch.from_numpy(counts).to(comm.device)
+    comm.all_reduce(total)
+    return total.cpu().numpy()
