@@ -23,6 +23,8 @@ from trainer.outputs.atomic import new_file
 
 LIKED = 8
 HISTORY = 20
+DAYS = 8  # a week to train on, and the day after it
+SECONDS_A_DAY = 86_400
 RATING = re.compile(r"(\d+)::(\d+)::(\d|10)::(\d+)")  # user, movie, rating, time
 MOVIE = re.compile(r"(\d+)::.*?(?:\((\d{4})\)\s*)?::([^:]*)")  # movie, title (year), genres
 SCHEMA = pa.schema(
@@ -40,9 +42,15 @@ SCHEMA = pa.schema(
 )
 
 
-def prepare(ratings: Path, movies: Path, output: Path, overwrite: bool = False) -> None:
-    """Split by time, 80/10/10, so that the model is judged on its future."""
-    paths = [str(output.absolute() / f"{split}.parquet") for split in ("train", "valid", "test")]
+def prepare(
+    ratings: Path, movies: Path, output: Path, overwrite: bool = False, daily: bool = False
+) -> None:
+    """Split by time, 80/10/10, so that the model is judged on its future.
+
+    With `daily`, each of the last whole days gets a file, and day 0 has all before them.
+    """
+    names = [f"day{n}" for n in range(DAYS + 1)] if daily else ["train", "valid", "test"]
+    paths = [str(output.absolute() / f"{name}.parquet") for name in names]
     inputs = [str(ratings), str(movies)]
     with ExitStack() as stack:  # so that none is written if any is refused
         partials = [stack.enter_context(new_file(path, overwrite, inputs)) for path in paths]
@@ -50,6 +58,9 @@ def prepare(ratings: Path, movies: Path, output: Path, overwrite: bool = False) 
         if not table:
             raise UserError(f"{ratings} holds no ratings.")
         cuts = [0, len(table) * 8 // 10, len(table) * 9 // 10, len(table)]
+        if daily:
+            days = table["timestamp"].to_numpy() // SECONDS_A_DAY
+            cuts = [0, *days.searchsorted(range(days[-1] - DAYS, days[-1] + 1))]
         for path, partial, start, stop in zip(paths, partials, cuts, cuts[1:], strict=False):
             pq.write_table(table[start:stop], partial)
             print(f"{path}: {stop - start:,} rows")
@@ -103,6 +114,7 @@ def main() -> None:
     parser.add_argument("movies", type=Path, help="movies.dat, gzipped or not")
     parser.add_argument("--output", type=Path, default=Path("data/movietweetings"))
     parser.add_argument("--overwrite", action="store_true", help="replace the files in --output")
+    parser.add_argument("--daily", action="store_true", help="write a file for each last day")
     try:
         prepare(**vars(parser.parse_args()))
     except (UserError, RunError, OSError) as error:

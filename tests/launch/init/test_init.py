@@ -86,7 +86,7 @@ def test_each_column_gets_its_role_and_the_config_trains_well(shop, name):
         "seen": "item",
         "tags": "tags",
     }
-    assert (config.tables["item"].rows, config.tables["tags"].rows) == (5000, 1000)
+    assert config.input_schema.keyed == list(config.tables)
     reasons = {"order": "a row id", "token": "a row id", "when": "a time", "created_at": "a time"}
     for column, reason in (reasons | {"shop": "only one value", "refunded": "label away"}).items():
         (note,) = (line for line in said.splitlines() if line.startswith(repr(column)))
@@ -163,12 +163,17 @@ def test_rows_with_the_wrong_number_of_fields_are_skipped_if_asked(shop):
     assert load_splits(init("shop.csv", "--skip-bad-rows")[0]).skipped == {"train": 1}
 
 
-def test_rows_sorted_by_an_id_get_a_table_for_all_and_a_warning(monkeypatch):
+def estimated_ids(table):
+    (count,) = re.findall(rf"  {table}: .*# about ([\d,]+) ids", Path("shop.yaml").read_text())
+    return int(count.replace(",", ""))
+
+
+def test_rows_sorted_by_an_id_get_an_estimate_for_all_and_a_warning(monkeypatch):
     monkeypatch.setattr(sample, "MAX_ROWS", 2**13)
     rows = np.arange(200_000)
     pd.DataFrame({"bought": rows % 2, "user": rows // 8}).to_csv("sorted.csv", index=False)
-    config, said = init("sorted.csv")
-    assert config.tables["user"].rows == 500_000
+    _, said = init("sorted.csv")
+    assert estimated_ids("user") == pytest.approx(25_000, rel=0.1)
     assert "sorted by 'user'" in said
 
 
@@ -180,7 +185,8 @@ def test_a_sample_tells_rare_ids_from_row_ids_and_sizes_for_the_whole(name, monk
     frame = pd.DataFrame(columns | {"n": rng.integers(9, size=rows), "key": np.arange(rows)})
     frame.to_parquet(name) if "parquet" in name else frame.to_csv(name, index=False)
     config, said = init(name)
-    assert (config.tables["user"].rows, config.train.batch_size) == (500_000, 1024)
+    assert estimated_ids("user") == pytest.approx(40_000, rel=0.2)
+    assert config.train.batch_size == 1024
     assert "'key' is left out: it is a row id" in said
     assert "from 8,192 of about 200,00" in Path("shop.yaml").read_text()
 

@@ -5,14 +5,18 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.support.samples import UNPOOLED, click_config, clicks
+from tests.support.samples import UNPOOLED, batch_of, click_config, clicks
 from trainer.core.errors import UserError
+from trainer.core.hashing import text_keys
 from trainer.core.schema import FeatureConfig, TableConfig
+from trainer.data.records import packing
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.ids import feature_values
 
 INTEGER_TYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 TRICKY_TEXTS = [
@@ -77,13 +81,37 @@ def columns(draw, nested=True):
 @settings(max_examples=1500)
 @given(
     columns(),
-    st.sampled_from([{}, {"ids": "direct"}, {"rows": 1}, {"rows": 2**31}, {"rows": 2**47 - 115}]),
+    st.sampled_from(
+        [{"ids": "direct"}, *({"rows": n} for n in (None, 1, 1000, 2**31, 2**47 - 115))]
+    ),
     st.sampled_from([None, 1, 2]),
     st.sampled_from([None, None, "0", "a"]),
 )
 def test_ids_of_any_type_pack_as_they_are_converted(column, table, max_length, padding):
     encoder = encoder_of(table, max_length=max_length, padding=padding)
     assert_packs_alike(encoder, pa.record_batch({"x": column}))
+
+
+@settings(max_examples=500)
+@given(columns(), st.sampled_from([None, 1, 2]), st.sampled_from([None, "0", "a"]))
+def test_a_keyed_tables_records_have_the_text_of_every_text_id(column, max_length, padding):
+    encoder = encoder_of({"rows": None}, max_length=max_length, padding=padding)
+    raw = pa.record_batch({"x": column})
+    assume(len(raw) and outcome(encoder, raw).startswith("{"))
+    samples = encoder.packing().encode(raw, {"x": "x"}, "data", 0)
+    batch = batch_of(encoder, samples)
+    keys = batch.ids.numpy()
+    texts = batch.texts_of(np.arange(len(keys))) if batch.id_texts else pa.array([""] * len(keys))
+    written = [text or str(key) for text, key in zip(texts.to_pylist(), keys, strict=True)]
+    _, ids, _ = feature_values(column, encoder.features[0][1])
+    trimmed = pc.utf8_trim_whitespace(ids.cast(pa.string()).fill_null(""))
+    hashed = dict(zip(text_keys(trimmed), trimmed.to_pylist(), strict=True))
+    assert written == [hashed.get(key) or str(key) for key in keys]
+
+    # The compiled way and the converted one give the same bytes.
+    with patch.object(packing, "_raw_step", return_value=None):
+        converted = replace(encoder, packs=True).encode(raw, {"x": "x"}, "data", 0)
+    assert converted == samples
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 7, 10**7, 2**31 - 1, 2**32, 2**32 + 1, 2**47 - 115])
