@@ -41,9 +41,7 @@ class GrowthWatch:
         self._checked = planned
         statistics = replace(self._statistics, held=dict(held))
         has_small_cache = any(
-            rows >= CACHE_LAG * self._at_start[name]
-            and self._plan.tables[name].storage != "device"
-            and not self._config.tables[name].cache_rows
+            rows >= CACHE_LAG * self._at_start[name] and self._plan.tables[name].storage != "device"
             for name, rows in planned.items()
         )
         if has_small_cache or not still_fits(
