@@ -25,7 +25,7 @@ def main() -> None:
     for ids in (options.ids, 10 * options.ids):
         tables: dict[str, dict[str, object]] = {"hashed, `device`": {"rows": ids}}
         for tier in ("device", "host", "disk"):
-            tables[f"keyed, `{tier}`"] = {"min_count": 1, "storage": tier, "cache_rows": 10**5}
+            tables[f"keyed, `{tier}`"] = {"storage": tier, "cache_rows": 10**5}
         with tempfile.TemporaryDirectory() as scratch:
             data = _write_ids(Path(scratch), ids)
             for name, table in tables.items():

@@ -131,7 +131,7 @@ def _check_classes(labels: Sequence[str], sample: Sample) -> list[str]:
 def _tables_and_features(ids: dict[str, IdColumn]) -> Iterator[str]:
     """Yield the lines of both sections. A table is named after the column that owns it."""
     table_of = {name: _table_of(name, ids) for name in ids}
-    yield "tables:  # with no `rows`, each id that comes again gets a row of its own"
+    yield "tables:  # with no `rows`, each id gets a row of its own"
     tables = [name for name in ids if table_of[name] == name]
     for table in tables:
         distinct = max(column.distinct for name, column in ids.items() if table_of[name] == table)

@@ -57,7 +57,6 @@ def test_a_week_of_warm_starts_beats_cold_ones_and_a_small_hashed_table(tmp_path
     hashed = week(tmp_path / "hashed", commands, *(f"tables.{x}" for x in HASHED))
     cold = week(tmp_path / "cold", commands[1:], "run.init_from=null")
     found = [next_days_auc(side) for side in (days, hashed, cold)]
-    print(found)
     assert found[0] > max(found[1:]) + 0.01
     stated = re.findall(r"\| \**(0\.\d+)\** \|", PAGE)
     assert found == pytest.approx([*map(float, stated)], abs=0.01)

@@ -139,8 +139,8 @@ def tiered(*tiers, cache_rows=8, sharding=("table_wise",), **changes):
 def keyed(*tiers, sharding=("table_wise",), **changes):
     """Like `tiered`, with three keyed tables that keep admitting and evicting, two of one width."""
     rules = {
-        "user": {"ttl_steps": 12, "dim": 10},
-        "item": {"max_rows": 40, "min_count": 1},
+        "user": {"min_count": 2, "ttl_steps": 12, "dim": 10},
+        "item": {"max_rows": 40},
         "tag": {"ids": "hash", "min_count": 3, "ttl_steps": 33, "max_rows": 30},
     }
     tables = {name: {"rows": None} | rule for name, rule in rules.items()}

@@ -16,7 +16,6 @@ MAX_SEQUENCE_LENGTH = 2**16
 MAX_BAG_LENGTH = 1_000_000
 # As a separator or a padding, this says that there is none, whatever the data looks like.
 NONE = "none"
-DEFAULT_MIN_COUNT = 2
 STATE_DICT_ENDINGS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
@@ -49,7 +48,7 @@ class TableConfig(Section):
     ids: Literal["hash", "direct"] = "hash"
     """`direct` takes integer ids as rows, and refuses any out of range."""
     min_count: Annotated[Count, Field(le=10**9)] | None = None
-    """In a keyed table, an id gets its row once it has come this often. If unset, twice."""
+    """In a keyed table, an id gets its row once it has come this often. If unset, at once."""
     ttl_steps: Count | None = None
     """In a keyed table, an id loses its row this many steps after it last came."""
     max_rows: Count | None = None
@@ -111,7 +110,7 @@ class TableConfig(Section):
     @property
     def admission_count(self) -> int:
         """`min_count`, or its default."""
-        return self.min_count or DEFAULT_MIN_COUNT
+        return self.min_count or 1
 
     @property
     def has_state_dict(self) -> bool:

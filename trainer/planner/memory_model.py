@@ -98,8 +98,11 @@ class Footprint:
     def resident(self, shard: Shard) -> int:
         """Return the size of a shard that is resident on its device."""
         size = len(shard.rows) * self.row_layout(shard).device_bytes
-        # As a keyed table grows, its old rows and the new ones are there at once.
-        return int((1 + GROWTH) * size) if self.config.tables[shard.table].is_keyed else size
+        if not self.config.tables[shard.table].is_keyed:
+            return size
+        # As it grows on a GPU, the old rows and the new are there at once. A CPU's are in RAM, with
+        # their ids.
+        return int((1 + GROWTH) * size) if self.on_gpu else size + BYTES_PER_KEY * len(shard.rows)
 
     def vocabularies(self) -> int:
         """Return the RAM that knows the keyed tables' ids, as one worker's even share."""

@@ -52,7 +52,7 @@ def test_the_metrics_and_the_report_show_each_tables_ids(folder):
 
 @pytest.mark.parametrize("tier", ["device", "host", "disk"])
 def test_a_hashed_tables_fill_is_its_share_of_trained_rows(folder, tier):
-    hashed = "rows=1000", "ttl_steps=null", f"storage={tier}", "init_scale=0"
+    hashed = "rows=1000", "min_count=null", "ttl_steps=null", f"storage={tier}", "init_scale=0"
     finished = train_here(folder, *(f"tables.user.{x}" for x in hashed), "storage.host_gb=1")
     trained = newest(finished.folder, "user")["weights"].any(dim=1)
     (line,) = (line for line in finished.metrics() if "tables/user/fill" in line)
@@ -92,7 +92,8 @@ def test_a_table_that_outgrows_its_tier_moves_to_the_next_and_learns_the_same(fo
 
 def test_a_warm_start_keeps_no_rows_between_a_keyed_table_and_a_hashed_one(folder):
     train_here(folder, "run.dir=first", "train.max_steps=5").output()
-    changes = "tables.user.ttl_steps=null", "tables.user.rows=50", "tables.flag.rows=null"
+    changes = [f"tables.user.{x}" for x in ("min_count=null", "ttl_steps=null", "rows=50")]
+    changes.append("tables.flag.rows=null")
     output = train_here(folder, "run.init_from=first", "train.max_steps=2", *changes).output()
     assert "kept item, tag; fresh user (it was keyed), flag (it had 2 rows)." in output
 
@@ -100,9 +101,9 @@ def test_a_warm_start_keeps_no_rows_between_a_keyed_table_and_a_hashed_one(folde
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("tables.user.rows=9", "ttl_steps is for a keyed table, which has no rows"),
+        ("tables.item.rows=9", "max_rows is for a keyed table, which has no rows"),
         ("tables.user.ids=direct", "ids: direct needs rows"),
-        ("tables.user.frozen=true", "ttl_steps has no effect on a frozen table"),
+        ("tables.user.frozen=true", "min_count has no effect on a frozen table"),
         ("tables.user.sharding=data_parallel", "a keyed table cannot be data_parallel"),
         ("tables.user.sharding=column_wise", "a keyed table cannot be column_wise"),
         ("tables.user.min_count=0", "tables.user.min_count"),

@@ -3,8 +3,10 @@
 It lives in RAM, whatever the table's tier. Steps count on through warm starts.
 """
 
+import mmap
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,10 @@ from trainer.embeddings.keyed.kernels import ENTRY
 MAX_KEY = 2**63 - 1
 MAX_LOAD = 0.7  # the share of the buckets that may be in use
 MIN_BUCKETS = 1024
+# Getting fresh pages can take ten times as long as moving the entries. So once a table of many ids
+# is nearly full, a thread gets those of the next.
+NEARLY_FULL = 0.6
+MANY_IDS = 10**6
 SCANNED_BUCKETS = 2**20  # at a time, which bounds the temporaries
 
 
@@ -40,6 +46,7 @@ class Vocabulary:
         self._used = 0  # buckets
         self._batch = 0  # the most keys that were counted at once
         self._entries = np.zeros(MIN_BUCKETS, ENTRY)
+        self._next: Future[np.ndarray] | None = None  # the larger table, while it is made ready
         # Keys that came in another table's order would pile up, if both had the same hash.
         self._salt = secrets.randbits(63)
 
@@ -100,11 +107,21 @@ class Vocabulary:
     def _reserve(self, more: int) -> None:
         if self._used + more > MAX_LOAD * len(self._entries):
             self._rebuild(self._used + more, Horizon())
+        elif self._used > max(NEARLY_FULL * len(self._entries), MANY_IDS) and not self._next:
+            self._next = ThreadPoolExecutor(1, "vocabulary").submit(
+                _paged_in, 2 * len(self._entries)
+            )
 
     def _rebuild(self, entries: int, horizon: Horizon) -> np.ndarray:
         """Move into a table with room for so many entries. Return the rows that this frees."""
         old = self._entries
-        self._entries = np.zeros(max(2 ** int(entries / MAX_LOAD).bit_length(), MIN_BUCKETS), ENTRY)
+        buckets = max(2 ** int(entries / MAX_LOAD).bit_length(), MIN_BUCKETS)
+        if self._next and buckets == 2 * len(old):
+            self._entries = self._next.result()
+        else:
+            self._entries = np.zeros(buckets, ENTRY)
+        if buckets != len(old):
+            self._next = None
         freed = np.empty(self.rows, np.int64)
         self._used, count = kernels.move(old, self._entries, self._salt, tuple(horizon), freed)
         self.rows -= count
@@ -113,3 +130,9 @@ class Vocabulary:
     def _blocks(self) -> Iterator[np.ndarray]:
         starts = range(0, len(self._entries), SCANNED_BUCKETS)
         return (self._entries[start : start + SCANNED_BUCKETS] for start in starts)
+
+
+def _paged_in(buckets: int) -> np.ndarray:
+    entries = np.zeros(buckets, ENTRY)
+    entries.view(np.uint8)[:: mmap.PAGESIZE] = 0
+    return entries

@@ -19,8 +19,10 @@ from trainer.embeddings.tables.backend import LookupContext
 from trainer.embeddings.tables.buffers import ShardShape, TableBuffers
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops import fbgemm
+from trainer.ops.hash_table import zeros
 from trainer.ops.jagged import Bags
 from trainer.ops.pooling import sum_features
+from trainer.runtime.memory_stats import mappable_bytes
 
 _OPTIMIZERS = {
     "sgd": fbgemm.EmbOptimType.EXACT_SGD,
@@ -30,11 +32,8 @@ _OPTIMIZERS = {
 }
 
 # The attributes in which a TBE module keeps its rows.
-_MODULE_TENSORS = [
-    f"{part}_{memory}"
-    for part in ("weights", "momentum1", "momentum2")
-    for memory in ("dev", "host")
-]
+_PARTS = ("weights", "momentum1", "momentum2")
+_MODULE_TENSORS = [f"{part}_{memory}" for part in _PARTS for memory in ("dev", "host")]
 
 
 def detach_graph(pooled: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,6 +114,7 @@ class FbgemmBackend:
         )
         self._allocate([shape.rows for shape in shapes])
         self._outgrown: list[torch.nn.Module] = []
+        self._mappings: list[Tensor] = []
 
     def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
         if self._rates and torch.is_grad_enabled():
@@ -146,6 +146,9 @@ class FbgemmBackend:
         self._module.iter_cpu.fill_(count)
 
     def grow(self, rows: int) -> None:
+        if self._location[0] == fbgemm.EmbeddingLocation.HOST:
+            self._grow_in_place(rows)
+            return
         old_module = self._module
         old_buffers = self.buffers
         # Keep the old module alive: pending updates read its small tensors, maybe on another lane.
@@ -160,6 +163,27 @@ class FbgemmBackend:
             if held_by_graphs is not None:
                 held_by_graphs.data = getattr(self._module, name).data
                 setattr(self._module, name, held_by_graphs)
+
+    def _grow_in_place(self, rows: int) -> None:
+        """On a CPU, show the module more of a mapping as large as the RAM, so that no row moves."""
+        module = self._module
+        before = len(self.buffers.padded_weights(0))
+        held = [getattr(module, f"{part}_host") for part in _PARTS[: len(self._layouts[0].parts)]]
+        if not self._mappings:
+            self._mappings = [
+                zeros(mappable_bytes() // x.itemsize, x.dtype, x.device) for x in held
+            ]
+            for mapping, tensor in zip(self._mappings, held, strict=True):
+                mapping[: len(tensor)] = tensor.data
+        for mapping, tensor in zip(self._mappings, held, strict=True):
+            size = len(tensor) // before * rows
+            if size > len(mapping):
+                raise torch.OutOfMemoryError
+            # The graphs of pending updates hold this tensor too. Its storage is only the slice.
+            tensor.data = torch.from_numpy(mapping.numpy()[:size])
+        module.hash_size_cumsum.data[-1] = rows
+        module.total_hash_size_bits = rows.bit_length()
+        self.buffers = TableBuffers(self._layouts, [[x.data.view(rows, -1) for x in held]])
 
     def _allocate(self, rows: Sequence[int]) -> None:
         """Build the module, which insists on allocating its own memory, and view that memory."""

@@ -107,7 +107,7 @@ def test_a_frozen_table_has_just_the_vectors_that_it_was_given(ranks, tmp_path, 
     pq.write_table(clicks(70), tmp_path / "clicks.parquet")
     given = pa.table({"id": ["item-1", "item-2", "7", "é"], "embedding": np.eye(4, 10).tolist()})
     pq.write_table(given, tmp_path / "vectors.parquet")
-    item = {"max_rows": None, "min_count": None, "frozen": True}
+    item = {"max_rows": None, "frozen": True}
     item |= {"init_from": str(tmp_path / "vectors.parquet")}
     changes = keyed(tier, sharding=["row_wise"], tables={"item": item}, model=SMOOTH)
     outcome = run(ranks, 2, click_config(tmp_path / "clicks.parquet", **changes), 5)
