@@ -1,0 +1,50 @@
+"""Checkpoints of format 2, and exports with keyed tables, must always load."""
+
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import csv
+
+import shardline
+from launch.config.loader import load_config
+from tests.support import command
+from tests.support.plain import Plain
+from tests.support.runs import Outcome, assert_matches_plain, committed, plan_for, run, start_at
+from tests.support.samples import copy_of, load_splits
+from trainer.checkpoint import compatibility
+from trainer.export.score import Export
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """The folder, its config, and its checkpoint: a full save and a delta."""
+    folder = Path(shutil.copytree(Path(__file__).parent / "format2", tmp_path / "run"))
+    data = str(folder / "clicks.csv")
+    overrides = [f"data.train={data}", f"data.valid={copy_of(data)}"]
+    (checkpoint,) = committed(folder / "checkpoints")
+    return folder, load_config(str(folder / "config.yaml"), overrides), checkpoint
+
+
+def test_they_hold_the_model_with_its_counts_and_ages_and_resume(ranks, stored):
+    _, config, checkpoint = stored
+    assert_matches_plain(Outcome(plan_for(config, 1), checkpoint, [], None, []), config, 10)
+    start = start_at(checkpoint)
+    assert (start.manifest.format, len(start.manifest.layers)) == (2, 2)
+    compatibility.check_config(config, start)
+    assert_matches_plain(run(ranks, 3, config, 20, start=start), config, 20)
+
+
+def test_they_and_their_export_score_and_know_their_text_ids(stored, tmp_path):
+    folder, config, _ = stored
+    expected = Plain(config, load_splits(config)).train(10).score("valid")[0].sigmoid().numpy()
+    rows = csv.read_csv(folder / "clicks.csv")
+    scores = shardline.load(folder, device="cpu").predict(rows)["score"].to_numpy()
+    assert scores == pytest.approx(expected, abs=1e-5)
+    assert Export(folder / "export").score(rows)[:, 0] == pytest.approx(expected, abs=1e-5)
+
+    command.shardline("export", folder, "--output", tmp_path / "new", "--parquet", "item").output()
+    items = pq.read_table(tmp_path / "new/item.parquet")
+    assert items == pq.read_table(folder / "export/item.parquet")
+    assert len({*items["id"].to_pylist()} & {*rows["item"].to_pylist()}) == 25
