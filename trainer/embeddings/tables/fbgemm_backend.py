@@ -74,6 +74,8 @@ def _gain(layout: RowLayout) -> float:
 class FbgemmBackend:
     """One TBE module, for shards of one `group_key`. `Backend` documents the methods."""
 
+    buffers: TableBuffers
+
     def __init__(
         self,
         shapes: Sequence[ShardShape],
