@@ -11,7 +11,7 @@ Removals take no chunk. A saved id is gone if its `last_seen` lies beyond the ta
 """
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -20,8 +20,10 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.manifest import Chunk, Manifest
+from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.tensor_file import read_ahead
 from trainer.checkpoint.writer import Snapshot
+from trainer.embeddings.keyed.admission import Admission
 from trainer.embeddings.keyed.hash_ranges import is_held
 from trainer.embeddings.keyed.store import FREE, KeyedStore
 from trainer.embeddings.keyed.texts import as_arrays, from_arrays
@@ -35,21 +37,31 @@ COUNT_BYTES = 16  # of an id without a row
 TEXT_BYTES = 24  # a guess for each text, which only decides the kind of a save
 
 
-def keyed_bytes(store: KeyedStore, rows: TrainedRowStore) -> Counter[DirtyLevel]:
-    """Return about how many bytes each kind of save would write. `rows` lies behind `store`."""
-    sizes = rows.dirty_bytes()
-    for since in DirtyLevel:
-        sizes[since] += TEXT_BYTES * store.texts.dirty.count(since)
-    for since, vocabulary in product(DirtyLevel, store.vocabularies.values()):
-        counted = vocabulary.counts(store.counts_saved[since])
-        sizes[since] += COUNT_BYTES * sum(len(keys) for keys, *_ in counted)
+def keyed_bytes(admission: Admission) -> Counter[DirtyLevel]:
+    """Return about how many bytes of a worker's keyed shards each kind of save would write."""
+    sizes = Counter[DirtyLevel]()
+    for group, store in admission.stores.items():
+        sizes.update(group.store.dirty_bytes())
+        for since in DirtyLevel:
+            sizes[since] += TEXT_BYTES * store.texts.dirty.count(since)
+        for since, vocabulary in product(DirtyLevel, store.vocabularies.values()):
+            counted = vocabulary.counts(store.counts_saved[since])
+            sizes[since] += COUNT_BYTES * sum(len(keys) for keys, *_ in counted)
     return sizes
 
 
-def save_keyed(
+def save_keyed(snapshot: Snapshot, admission: Admission, since: DirtyLevel) -> None:
+    """Add all that has changed in a worker's keyed shards to a snapshot, and mark it as saved."""
+    for group, store in admission.stores.items():
+        _save_store(snapshot, store, group.store, since, admission.step)
+    snapshot.trained_rows.update(admission.rows())
+    snapshot.horizons = dict(admission.horizons)
+
+
+def _save_store(
     snapshot: Snapshot, store: KeyedStore, rows: TrainedRowStore, since: DirtyLevel, step: int
 ) -> None:
-    """Add all that has changed to a snapshot, and mark it as saved. `step` is the admission's."""
+    """`rows` lies behind `store`, and `step` is the admission's."""
     for dirty in rows.take_dirty(since):
         _save_rows(snapshot, store, dirty)
     for found in store.texts.dirty.find(since):
@@ -95,6 +107,21 @@ def _by_shard(store: KeyedStore, rows: np.ndarray) -> Iterator[tuple[Shard, np.n
     for number, chosen in zip(numbers.tolist(), np.split(order, starts[1:]), strict=True):
         if number != FREE:
             yield store.shard_of(number), chosen
+
+
+def restore_admission(
+    start: RestorePoint,
+    admission: Admission,
+    tables: Collection[str],
+    with_state: Container[str],
+    memory: int,
+) -> None:
+    """Load a worker's shards of these `tables`, and go on from the checkpoint's step."""
+    stores = list(admission.stores.values())
+    restore_keyed(start.folder, start.manifest, stores, tables, with_state, memory)
+    admission.step = start.earlier_steps + start.step
+    for name in admission.horizons.keys() & tables:
+        admission.horizons[name] = Horizon(*start.manifest.tables[name].horizon or ())
 
 
 def restore_keyed(

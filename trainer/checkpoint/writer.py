@@ -22,7 +22,8 @@ from trainer.core import stalls
 from trainer.core.errors import DivergedError, RunError
 from trainer.embeddings.keyed.vocabulary import Horizon
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.storage.store import Rows, row_bytes
+from trainer.embeddings.storage.store import Rows, TrainedRowStore, row_bytes
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder, reason
 
 HEADER_BYTES = 1024  # of a chunk, at most
@@ -65,6 +66,14 @@ class Snapshot:
         """Save these tensors as one file. Those named in `unbounded` need not be finite."""
         copy = partial(_copy, tensors)
         self._others[name] = self._add(name, tensors, copy, f"the {name} model", unbounded)
+
+    def add_store(self, store: TrainedRowStore, since: DirtyLevel) -> None:
+        """Save the rows that have at least this level, and count all that are trained."""
+        for shard, count in store.trained_rows().items():
+            if not shard.columns.start:  # the other column shards have the same rows
+                self.trained_rows[shard.table] += count
+        for rows in store.take_dirty(since):
+            self.add_rows(rows)
 
     def add_rows(self, rows: Rows) -> None:
         """Save a shard's rows, cut into chunks that fill the buffer's blocks."""

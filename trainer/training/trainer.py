@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from trainer.checkpoint.coordinator import SaveOrder
-from trainer.checkpoint.keyed import keyed_bytes, restore_keyed, save_keyed
+from trainer.checkpoint.keyed import keyed_bytes, restore_admission, save_keyed
 from trainer.checkpoint.pretrained.loading import load_pretrained
 from trainer.checkpoint.restore import restore_rows
 from trainer.checkpoint.restore_point import RestorePoint
@@ -28,7 +28,6 @@ from trainer.config import Config
 from trainer.core.sections.optimizer import ScheduleConfig
 from trainer.data.batch import Batch
 from trainer.data.loader.loader import LoaderFactory
-from trainer.embeddings.keyed.vocabulary import Horizon
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
 from trainer.embeddings.tables.dirty import DirtyLevel
@@ -179,7 +178,7 @@ class Trainer:
     def save_sizes(self) -> dict[DirtyLevel, int]:
         """Return the bytes of this worker's rows in a checkpoint, for each `SaveOrder.since`."""
         sizes = [store.dirty_bytes() for store in self.tables.saved_stores]
-        sizes += (keyed_bytes(x, group.store) for group, x in self.tables.admission.stores.items())
+        sizes.append(keyed_bytes(self.tables.admission))
         return {since: sum(size[since] for size in sizes) for since in DirtyLevel}
 
     def snapshot(self, save: SaveOrder) -> Snapshot:
@@ -189,16 +188,8 @@ class Trainer:
         if self._comm.rank == 0:
             snapshot.add_tensors("dense", self.dense.tensors(), self._unbounded)
         for store in self.tables.saved_stores:
-            for shard, count in store.trained_rows().items():
-                # Column shards repeat a row, so only the first one counts.
-                snapshot.trained_rows[shard.table] += 0 if shard.columns.start else count
-            for rows in store.take_dirty(save.since):
-                snapshot.add_rows(rows)
-        admission = self.tables.admission
-        for group, keyed in admission.stores.items():
-            save_keyed(snapshot, keyed, group.store, save.since, admission.step)
-        snapshot.trained_rows.update(admission.rows())
-        snapshot.horizons = dict(admission.horizons)
+            snapshot.add_store(store, save.since)
+        save_keyed(snapshot, self.tables.admission, save.since)
         synchronize_and_release(self._comm.device)
         return snapshot
 
@@ -230,13 +221,8 @@ class Trainer:
         self.dense.load(dense)
         with_state = start.tables_with_state(self._config)
         restore_rows(folder, manifest, self.tables.stores, with_state, self._staging.size, copies)
-        admission = self.tables.admission
         kept = manifest.tables if copies is None else copies
-        stores = list(admission.stores.values())
-        restore_keyed(folder, manifest, stores, kept, with_state, self._staging.size)
-        admission.step = start.earlier_steps + start.step
-        for name in admission.horizons.keys() & kept:
-            admission.horizons[name] = Horizon(*manifest.tables[name].horizon or ())
+        restore_admission(start, self.tables.admission, kept, with_state, self._staging.size)
         for group in self.tables.groups:
             group.backend.set_updates(start.updates(self._config))
         if start.resumes and len(manifest.random) == comm.size:

@@ -57,6 +57,9 @@ def prepare(
         (size,) = run([lambda _: _mean_record(whole, encoder, len(head))])
         text_bytes = round(size - record_bytes(encoder, statistics.bag_lengths))
         statistics = replace(statistics, text_bytes=text_bytes)
+    # The first rows may be from files that lack a column.
+    optional = {name: x for name, x in lengths["train"].items() if name in data.optional}
+    statistics = replace(statistics, bag_lengths=statistics.bag_lengths | optional)
     shapes = {
         split: WindowShape.of(encoder, spec.batch_size, lengths[split], statistics.text_bytes)
         for split in datasets

@@ -126,3 +126,14 @@ def test_the_width_of_vectors_is_found_in_the_one_file_that_has_them(tmp_path):
         table = day(10, n, lists=True)
         write(table if n == 1 else table.drop_columns(NEW), tmp_path / f"{n}.parquet")
     assert find_data(config_of(tmp_path, None).data_spec, print).spec.data.vectors == {"look": 3}
+
+
+def test_the_plan_counts_the_ids_of_a_column_that_only_later_files_have(tmp_path):
+    write(day(5000, 0).drop_columns("tags"), tmp_path / "days/1.parquet")
+    write(day(100, 1), tmp_path / "days/2.parquet")
+    config = Config(
+        data={"train": str(tmp_path / "days"), "label": "label", "optional": ["tags"]},
+        tables={"t": {"rows": 100, "dim": 4}},
+        features={"user": {"table": "t"}, "tags": {"table": "t", "separator": "|"}},
+    )
+    assert load_splits(config).id_statistics.bag_lengths == {"user": 1, "tags": 2}
