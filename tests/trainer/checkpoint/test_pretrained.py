@@ -153,6 +153,16 @@ def test_an_exported_table_comes_back_without_its_untrained_rows(tmp_path):
         loaded("tag", init_from=str(folder / "tag.parquet"), ids="hash")
 
 
+def test_text_files_mark_untrained_rows_too_and_files_with_no_usable_row_are_refused(tmp_path):
+    path = tmp_path / "vectors.csv"
+    path.write_text('id,embedding,Trained\n1,"[1, 1]",True\n2,"[2, 2]",False\n')
+    weights, _ = loaded("tag", range(3), dim=2, init_from=str(path))
+    assert weights.nan_to_num().tolist() == [[0, 0], [1, 1], [0, 0]]
+    path.write_text('id,embedding\n,"[1, 1]"\n')
+    with pytest.raises(UserError, match="has an id and a trained vector"):
+        loaded("tag", range(3), dim=2, init_from=str(path))
+
+
 def test_the_last_vector_of_a_row_counts_and_incomplete_rows_are_passed_over(tmp_path):
     (tmp_path / "1.csv").write_text('ID,Embedding\n1,"[1, 1]"\n2,"[2, 2]"\n1,"[3, 3]"\n0,\n')
     write_vectors(tmp_path / "2.parquet", [None, 2], torch.tensor([[4.0, 4], [5, 5]]))

@@ -22,6 +22,7 @@ from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import id_texts
+from trainer.data.transforms.values import fold
 
 EMBEDDING = "embedding"
 TRAINED = "trained"  # false where an export lists an id's initial value
@@ -78,9 +79,10 @@ class VectorFiles:
 
     def _blocks(self, with_ids: bool) -> Iterator[tuple[Tensor, Tensor, pa.Array | None]]:
         """Under `with_ids`, also yield each row's id as text."""
+        found = 0
         for file in self._files:
             kept = {"id": pa.large_string()} if with_ids else {}
-            has_flags = any(x.name == TRAINED and x.type == pa.bool_() for x in file.schema())
+            has_flags = TRAINED in map(fold, file.schema().names)
             encoder = self._encoder.keeping(kept | ({TRAINED: pa.bool_()} if has_flags else {}))
             for samples in filter(len, file.read(encoder, threaded=True)):
                 bags = samples["bags0"]
@@ -95,7 +97,12 @@ class VectorFiles:
                 ids, lasts = np.unique(bags.take(backwards).flatten(), return_index=True)
                 chosen = backwards[lasts]
                 texts = samples["kept0"].take(chosen) if with_ids else None
+                found += len(ids)
                 yield torch.from_numpy(ids).long(), torch.from_numpy(vectors[chosen]), texts
+        if not found:
+            raise UserError(
+                f"{self._key}: no row of {self._location} has an id and a trained vector."
+            )
 
     def _find(self, note: Note) -> tuple[Encoder, list[UserFile]]:
         """List the files. An export without ids has `row`, which is the id in a direct table."""
