@@ -5,7 +5,6 @@ corrupt, more workers become available, or keyed tables outgrow the plan, a new 
 the newest checkpoint.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +23,7 @@ from actors.train.triggers import Triggers
 from actors.train.worker_group import Workers, start_workers
 from trainer.checkpoint.coordinator import SaveCoordinator
 from trainer.checkpoint.manifest import CorruptCheckpointError
-from trainer.checkpoint.pretrained.loading import pretrained_ids
+from trainer.checkpoint.pretrained.loading import first_rows_held
 from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
@@ -142,10 +141,7 @@ class Run:
         machines = workers.describe(str(self._config.storage_dir))
         depth = pipeline_depth(self._config.train)
         rows = splits.datasets["train"].rows
-        held = Counter(pretrained_ids(self._config, start))
-        if start:
-            held.update({name: x.rows for name, x in start.manifest.tables.items() if x.horizon})
-        statistics = replace(splits.id_statistics, held=held)
+        statistics = replace(splits.id_statistics, held=first_rows_held(self._config, start))
         plan = make_plan(self._config, machines, statistics, depth, rows)
         self._terminal.plan(plan, self._config.train.compile)
         workers.open_data(splits, self._terminal.warn)

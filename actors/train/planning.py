@@ -11,6 +11,7 @@ from actors.cluster import connection, placement
 from actors.tracking.run_folder import with_absolute_paths
 from actors.tracking.terminal import Terminal
 from actors.train.worker_group import start_workers
+from trainer.checkpoint.pretrained.loading import first_rows_held
 from trainer.config import Config
 from trainer.core.errors import NoDataError, UserError
 from trainer.data.discovery.finding import find_data
@@ -56,6 +57,7 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
     config = with_absolute_paths(config)
     notes = Terminal(stderr=True)
     config, statistics, rows = _survey_data(config, notes)
+    statistics = replace(statistics, held=first_rows_held(config, None))
     check_own_model(config.model_spec)
     machines = described.machines() if described else _machines(config, notes.warn)
     result = make_plan(config, machines, statistics, pipeline_depth(config.train), rows)

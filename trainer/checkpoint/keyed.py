@@ -122,6 +122,8 @@ def restore_admission(
     admission.step = start.earlier_steps + start.step
     for name in admission.horizons.keys() & tables:
         admission.horizons[name] = Horizon(*start.manifest.tables[name].horizon or ())
+        if not start.resumes and start.config.tables[name].frozen:
+            admission.thaw(name)
 
 
 def restore_keyed(

@@ -4,9 +4,6 @@ It maps rows to the slots of a cache, and to the entries of a disk store. Its si
 the number of positions, not on the range of the keys.
 """
 
-import mmap
-from contextlib import suppress
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,19 +11,14 @@ from torch import Tensor
 from trainer.ops.initializer import row_blocks
 from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
-
-MAPPED_BYTES = 2**20
+from trainer.runtime.host_memory import MAPPED_BYTES, mapped_zeros
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Like `torch.zeros`, but a large CPU array takes RAM only from its first write until freed."""
     if device.type != "cpu" or size * dtype.itemsize < MAPPED_BYTES:
         return torch.zeros(size, dtype=dtype, device=device)
-    # malloc would keep outgrown arrays of up to 32 MiB, and no later one would fit in their place.
-    memory = mmap.mmap(-1, size * dtype.itemsize, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel may have no huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.from_numpy(np.frombuffer(memory, np.uint8)).view(dtype)
+    return torch.from_numpy(mapped_zeros(size * dtype.itemsize)).view(dtype)
 
 
 def extended(values: Tensor, size: int) -> Tensor:

@@ -31,13 +31,22 @@ BAG_MARGIN = 1.25  # a batch may have this many times the mean number of ids
 # A plan has room for so many rows of a keyed table or, once it has those, for the next rung up.
 FIRST_PLANNED_ROWS = 2**16
 PLANNED_GROWTH = 1.5
+# It starts lower if `max_rows` is, or if the first samples have few distinct ids.
+UNSEEN_FACTOR = 32
+LEAST_PLANNED_ROWS = 1024
 BYTES_PER_KEY = 100  # of RAM for each row: its id's entry, and that of about one id without a row
 
 
-def planned_rows(held: int) -> int:
-    """Return the rows to make room for, for a keyed table that has `held` of them."""
-    rows = FIRST_PLANNED_ROWS
-    while rows <= held:
+def planned_rows(config: Config, statistics: IdStatistics, name: str) -> int:
+    """Return a table's rows or, if it is keyed, those to make room for."""
+    table = config.tables[name]
+    if table.rows:
+        return table.rows
+    rows = min(FIRST_PLANNED_ROWS, table.max_rows or FIRST_PLANNED_ROWS)
+    if seen := statistics.repeats.get(name):
+        rows = min(rows, UNSEEN_FACTOR * seen.distinct)
+    rows = max(rows, LEAST_PLANNED_ROWS)
+    while rows < statistics.held.get(name, 0):
         rows = int(PLANNED_GROWTH * rows)
     return rows
 
@@ -60,10 +69,7 @@ class Footprint:
     ) -> None:
         self.config = config
         self.workers = workers
-        self.rows = {
-            name: table.rows or planned_rows(statistics.held.get(name, 0))
-            for name, table in config.tables.items()
-        }
+        self.rows = {name: planned_rows(config, statistics, name) for name in config.tables}
         self.on_gpu = on_gpu
         self.batch = local_batch_size(config.train.batch_size, workers)
         self.unpooled = set(config.input_schema.unpooled)

@@ -3,7 +3,9 @@
 It backs the host tier, the disk tier's scratch pad and the staging buffer of checkpoints.
 """
 
+import mmap
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -11,14 +13,31 @@ import torch
 from trainer.core.errors import RunError
 
 HUGE_PAGE = 2**21
+MAPPED_BYTES = 2**20
+# Without it, Linux counts untouched pages too, and may refuse to fork.
+MAP_NORESERVE = 0x4000
+
+
+def mapped_zeros(size: int) -> np.ndarray:
+    """Return `size` zero bytes, which take RAM only from their first write until they are freed."""
+    if size < MAPPED_BYTES:
+        return np.zeros(size, np.uint8)
+    # malloc would keep outgrown arrays of up to 32 MiB, and no later one would fit in their place.
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE)
+    except OSError as error:
+        raise RunError(
+            f"Cannot set aside {size / 1e9:,.1f} GB of addresses for rows: {error.strerror}. Lift "
+            "`ulimit -v`, set vm.overcommit_memory to 0, or give each table `rows`."
+        ) from None
+    with suppress(OSError):  # a kernel may have none; they spare a GPU most address translations
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def aligned_zeros(size: int, alignment: int) -> np.ndarray:
-    """Return `size` zero bytes at an aligned address, which take no RAM until they are written.
-
-    numpy asks for huge pages for large arrays, which spares a GPU most address translations.
-    """
-    whole = np.zeros(size + alignment, np.uint8)
+    """Like `mapped_zeros`, at an aligned address."""
+    whole = mapped_zeros(size + alignment)
     return whole[-whole.ctypes.data % alignment :][:size]
 
 

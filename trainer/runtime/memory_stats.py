@@ -69,14 +69,6 @@ def node_ram() -> int:
     return min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
 
 
-def mappable_bytes() -> int:
-    """Return how many addresses to set aside for an array that may grow to fill the RAM.
-
-    They cost nothing until written, but Linux refuses a mapping that is larger than the RAM.
-    """
-    return int(0.9 * node_ram())
-
-
 def cgroup_limits(root: Path) -> list[int]:
     """Return the memory limits of this process's cgroup and its ancestors, in bytes.
 

@@ -70,13 +70,13 @@ def test_a_table_that_outgrows_its_tier_moves_to_the_next_and_learns_the_same(fo
     def small_machine(worker, folder):
         return [replace(machine, memory=2 * 10**8) for machine in describe(worker, folder)]
 
-    def as_if_a_thousand_times_more(held):
-        return planned_rows(1000 * held * (held > 100))
+    def as_if_a_thousand_times_more(config, statistics, name):
+        held = {name: 1000 * rows * (rows > 100) for name, rows in statistics.held.items()}
+        return planned_rows(config, replace(statistics, held=held), name)
 
     planned_rows = memory_model.planned_rows
     with (
         patch.object(LoneWorker, "describe", small_machine),
-        patch.object(memory_model, "FIRST_PLANNED_ROWS", 1000),
         patch.object(memory_model, "planned_rows", as_if_a_thousand_times_more),
         patch("trainer.planner.growth.planned_rows", as_if_a_thousand_times_more),
     ):
@@ -106,6 +106,7 @@ def test_a_warm_start_keeps_no_rows_between_a_keyed_table_and_a_hashed_one(folde
         ("tables.user.frozen=true", "min_count has no effect on a frozen table"),
         ("tables.user.sharding=data_parallel", "a keyed table cannot be data_parallel"),
         ("tables.user.sharding=column_wise", "a keyed table cannot be column_wise"),
+        ("tables.flag={dim: 4, frozen: true}", "admits no ids, and this one starts with none"),
         ("tables.user.min_count=0", "tables.user.min_count"),
     ],
 )

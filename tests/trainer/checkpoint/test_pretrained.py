@@ -75,7 +75,7 @@ def loaded(name, rows=None, **table):
     notes = []
     check_pretrained(config, None, notes.append)
     shard = Shard(name, 0, rows, range(table.dim))
-    load_pretrained(config, None, [DenseStore({shard: {"weights": weights}})])
+    load_pretrained(config, None, [DenseStore({shard: {"weights": weights}})], admission=None)
     return weights, "".join(notes)
 
 

@@ -42,18 +42,36 @@ def check_pretrained(config: Config, start: RestorePoint | None, note: Note) -> 
     """Say what each table's `init_from` gives this run, or raise if one does not fit."""
     if start and start.resumes:
         return
+    for name, table in config.tables.items():
+        needs_rows = table.is_keyed and table.frozen and not table.init_from
+        if needs_rows and name not in _kept_tables(config, start):
+            raise UserError(
+                f"tables.{name}.frozen: a frozen keyed table admits no ids, and this one starts "
+                "with none. Give it init_from, or remove frozen."
+            )
     loaded = _tables_to_load(config, start)
     for name, location in config.pretrained.items():
         if name in loaded:
             note(f"tables.{name} starts from {_opened(config, name, note).summary()}.")
+            if config.tables[name].ttl_steps or config.tables[name].max_rows:
+                note("Those are evicted like any rows, if their ids do not come in training.")
         else:
             note(f"tables.{name} keeps the rows of run.init_from, which began from {location}.")
 
 
-def pretrained_ids(config: Config, start: RestorePoint | None) -> dict[str, int]:
-    """Return how many ids each keyed table will get from its source, as far as that is known."""
-    keyed = (name for name in _tables_to_load(config, start) if config.tables[name].is_keyed)
-    return {name: _vector_files(config, name, lambda _: None).count() or 0 for name in keyed}
+def first_rows_held(config: Config, start: RestorePoint | None) -> dict[str, int]:
+    """Return about how many rows each keyed table starts with, from a checkpoint or its source."""
+    held = dict.fromkeys(config.input_schema.keyed, 0)
+    if start and held:
+        kept = held.keys() & _kept_tables(config, start)
+        held |= {name: start.manifest.tables[name].rows for name in kept}
+    for name in held.keys() & _tables_to_load(config, start):
+        held[name] = max(held[name], _vector_files(config, name, lambda _: None).count() or 0)
+    return held
+
+
+def _kept_tables(config: Config, start: RestorePoint | None) -> list[str]:
+    return Changes(start.config, config).tables.kept if start else []
 
 
 def load_pretrained(
@@ -76,14 +94,14 @@ def load_pretrained(
 
 
 def _load_keyed(config: Config, name: str, admission: Admission) -> None:
-    """Every id gets a row at once, and counts as seen in the run's first step."""
+    """Every id gets a row at once, and counts as seen just before the run."""
     shards = ((store, x) for store in admission.stores.values() for x in store.shards)
     for store, shard in ((store, x) for store, x in shards if x.table == name):
         for ids, vectors, texts in _vector_files(config, name, lambda _: None).keyed_blocks():
             held = is_held(shard, ids.numpy())
             keys = ids.numpy()[held]
             tensors = _as_rows(config, shard, ids[held], vectors[held])
-            last_seen = np.full(len(keys), admission.step + 1)
+            last_seen = np.full(len(keys), admission.arrival_step(name))
             store.put_rows(shard, keys, last_seen, tensors, DirtyLevel.UNSAVED)
             store.put_texts(shard, keys, texts.filter(held), DirtyLevel.UNSAVED)
 
@@ -95,7 +113,7 @@ def _tables_to_load(config: Config, start: RestorePoint | None) -> list[str]:
     if start.resumes:
         return []
     saved = start.config
-    kept = Changes(saved, config).tables.kept
+    kept = _kept_tables(config, start)
 
     def has_same_source(name: str) -> bool:
         old = saved.tables[name]

@@ -32,24 +32,29 @@ class IdTexts(Tensorless):
 def _find(
     spans: np.ndarray, header_bytes: int, lists: np.ndarray, keys: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    offsets = np.zeros(len(keys) + 1, np.int64)
+    sizes = np.zeros(len(keys), np.int64)
     addresses = np.zeros(len(keys), np.int64)
-    for n in range(len(keys)):
+    entry = 0
+    # A list's texts lie last first. Going backwards too, each search starts where the last ended.
+    for n in range(len(keys) - 1, -1, -1):
         record = spans[n, 0]
-        entry = record + header_bytes
+        end = record + spans[n, 1]
+        first = record + header_bytes
         for its_list in lists:
-            entry += its_list.value_bytes * load(record + its_list.offset, np.int32)
-        offsets[n + 1] = offsets[n]
-        while entry < record + spans[n, 1]:
+            first += its_list.value_bytes * load(record + its_list.offset, np.int32)
+        searched = 0
+        while searched < end - first and not addresses[n]:
+            if not first <= entry < end:
+                entry = first
             size = np.int64(load(entry, np.int32))
             if text_key(entry + LENGTH_BYTES, size) == keys[n]:
                 addresses[n] = entry + LENGTH_BYTES
-                offsets[n + 1] += size
-                break
+                sizes[n] = size
             entry += text_entry_bytes(size)
+            searched += text_entry_bytes(size)
+    offsets = np.zeros(len(keys) + 1, np.int64)
+    offsets[1:] = sizes.cumsum()
     data = np.empty(offsets[-1], np.uint8)
     for n in range(len(keys)):
-        copy_bytes(
-            np.int64(data.ctypes.data) + offsets[n], addresses[n], offsets[n + 1] - offsets[n]
-        )
+        copy_bytes(np.int64(data.ctypes.data) + offsets[n], addresses[n], sizes[n])
     return offsets, data

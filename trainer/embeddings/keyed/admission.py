@@ -101,6 +101,16 @@ class Admission:
                 stats.unknown[name] = int(np.count_nonzero(is_unknown))
         return [self._new_rows(store, admitted) for store in self.stores.values()], stats
 
+    def arrival_step(self, table: str) -> int:
+        """Return the age to give ids that come from outside: the present, and past the horizon."""
+        return max(self.step, self.horizons[table].step + 1)
+
+    def thaw(self, table: str) -> None:
+        """Make a table's ids young again, as their ages were not kept up while it was frozen."""
+        for shard, store in self._store_of.items():
+            if shard.table == table:
+                store.vocabularies[shard].refresh(self.arrival_step(table))
+
     def rows(self) -> dict[str, int]:
         """Return how many ids have a row here, in each table of which this worker has a shard."""
         return {x.table: store.vocabularies[x].rows for x, store in self._store_of.items()}
@@ -163,7 +173,9 @@ class Admission:
             vocabulary = self._store_of[shard].vocabularies[shard] if shard else None
             table = self._spec.tables[name]
             horizon = next_horizon(table, self.horizons[name], self.step, vocabulary, self._comm)
-            if shard and horizon != self.horizons[name]:
+            has_moved = horizon[:2] != self.horizons[name][:2]
+            counts_expire = vocabulary and vocabulary.has_counts and horizon != self.horizons[name]
+            if shard and (has_moved or counts_expire):
                 stats.evicted[name] = self._store_of[shard].evict(shard, horizon, self.step)
             self.horizons[name] = horizon
 

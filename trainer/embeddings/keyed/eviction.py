@@ -40,7 +40,7 @@ def next_horizon(
         if rows > table.max_rows:
             limits.append(_nth_oldest(int(rows) - table.max_rows, vocabulary, comm))
     count_step = horizon.count_step
-    if not table.ttl_steps and table.admission_count > 1:
+    if not table.ttl_steps:
         count_step = max(count_step, step - COUNT_STEPS)
     return Horizon(*max(limits), count_step)
 

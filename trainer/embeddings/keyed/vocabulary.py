@@ -74,6 +74,15 @@ class Vocabulary:
         """Set the counts of distinct keys that have no rows."""
         self._put(keys, -counts, last_seen)
 
+    @property
+    def has_counts(self) -> bool:
+        return self._used > self.rows
+
+    def refresh(self, step: int) -> None:
+        """Have every id with a row count as seen in this step."""
+        for block in self._blocks():
+            block["last_seen"][block["value"] > 0] = step
+
     def last_seen(self, keys: np.ndarray) -> np.ndarray:
         return kernels.last_seen_of(self._entries, self._salt, keys)
 

@@ -19,7 +19,7 @@ from trainer.ops.hash_table import extended, zeros
 from trainer.ops.initializer import row_blocks
 from trainer.ops.jagged import Bags, index_type
 from trainer.runtime.host_memory import HostMemory
-from trainer.runtime.memory_stats import mappable_bytes, synchronize
+from trainer.runtime.memory_stats import node_ram, synchronize
 from trainer.runtime.replay import PaddedGraph
 
 
@@ -130,7 +130,7 @@ class HostCache(Cache):
         super().__init__(spec, plan, lookups, depth, device, dtype)
         self._graph = PaddedGraph()
         if spec.tables[lookups[0].table].is_keyed:
-            most_rows = mappable_bytes() // self.layout.bytes
+            most_rows = node_ram() // self.layout.bytes
             self.store = HostStore(1, self.layout, device, most_rows)
             return
         self.store = HostStore(self.index.count, self.layout, device)

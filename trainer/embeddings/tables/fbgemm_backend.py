@@ -22,7 +22,7 @@ from trainer.ops import fbgemm
 from trainer.ops.hash_table import zeros
 from trainer.ops.jagged import Bags
 from trainer.ops.pooling import sum_features
-from trainer.runtime.memory_stats import mappable_bytes
+from trainer.runtime.memory_stats import node_ram
 
 _OPTIMIZERS = {
     "sgd": fbgemm.EmbOptimType.EXACT_SGD,
@@ -172,9 +172,7 @@ class FbgemmBackend:
         before = len(self.buffers.padded_weights(0))
         held = [getattr(module, f"{part}_host") for part in _PARTS[: len(self._layouts[0].parts)]]
         if not self._mappings:
-            self._mappings = [
-                zeros(mappable_bytes() // x.itemsize, x.dtype, x.device) for x in held
-            ]
+            self._mappings = [zeros(node_ram() // x.itemsize, x.dtype, x.device) for x in held]
             for mapping, tensor in zip(self._mappings, held, strict=True):
                 mapping[: len(tensor)] = tensor.data
         for mapping, tensor in zip(self._mappings, held, strict=True):

@@ -1,6 +1,8 @@
 """Keyed tables against the plain model, whose ids are in Python dicts."""
 
 import operator
+import subprocess
+from dataclasses import replace
 from functools import reduce
 from unittest.mock import patch
 
@@ -18,6 +20,8 @@ from tests.support.runs import (
     committed,
     plan_for,
     run,
+    save,
+    saves_in,
     start_at,
     trained_rows,
 )
@@ -35,6 +39,7 @@ from tests.support.simulation import Simulation
 from trainer.checkpoint.manifest import folder_name
 from trainer.checkpoint.whole_tensors import read_manifest, read_table
 from trainer.embeddings.storage import table_group
+from trainer.planner.memory_model import planned_rows
 from trainer.training.trainer import Trainer
 
 STEPS = 40
@@ -171,6 +176,48 @@ def test_a_delta_has_only_the_ids_of_its_own_steps(ranks, spread_file):
 def test_an_evaluation_admits_and_refreshes_nothing(ranks, spread_file):
     config = config_of(spread_file)
     assert_identical(run(ranks, 2, config, 5, 11, 20), run(ranks, 2, config, 20))
+
+
+def test_a_table_that_was_frozen_has_not_aged(ranks, spread_file):
+    config = config_of(spread_file)
+    first = run(ranks, 1, config, 20)
+    rules = dict.fromkeys(["min_count", "ttl_steps"]) | {"frozen": True}
+    frozen_config = config_of(spread_file, tables={"user": rules})
+    frozen = run(ranks, 1, frozen_config, 30, start=first.start(resumes=False))
+    thawed = run(ranks, 2, config, 11, start=frozen.start(resumes=False))
+    assert torch.isin(first.tensors()["user/ids"], thawed.tensors()["user/ids"]).all()
+
+
+def test_counts_expire_after_min_count_is_lowered(spread_file):
+    config = config_of(spread_file, tables={"user": {"ttl_steps": None}})
+    trainer = Trainer(config, plan_for(config, 1), load_splits(config), ALONE)
+    list(trainer.train(10))
+    saved = save(trainer, saves_in(spread_file + ".lowered", config))
+    assert len(read_table(saved, "user")["counted"])
+    config = config_of(spread_file, tables={"user": {"ttl_steps": None, "min_count": None}})
+    start = start_at(saved)
+    with patch("trainer.embeddings.keyed.eviction.COUNT_STEPS", 5):
+        trainer = Trainer(config, plan_for(config, 1), load_splits(config), ALONE, start=start)
+        list(trainer.train(15))
+    saved = save(trainer, saves_in(spread_file + ".lowered", config, start))
+    assert not len(read_table(saved, "user")["counted"])
+
+
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_a_process_with_keyed_tables_can_fork(spread_file, tier):
+    config = config_of(spread_file, tier, optimizer=ADAGRAD)
+    trainer = Trainer(config, plan_for(config, 1), load_splits(config), ALONE)
+    list(trainer.train(2))
+    assert subprocess.run(["true"], preexec_fn=lambda: None).returncode == 0
+
+
+def test_a_plan_makes_little_room_for_a_small_keyed_table(spread_file):
+    tables = {"item": {"max_rows": 2000}, "tag": {"max_rows": None}}
+    config = config_of(spread_file, tables=tables)
+    statistics = load_splits(config).id_statistics
+    assert planned_rows(config, statistics, "item") == 2000
+    assert planned_rows(config, statistics, "tag") == 32 * statistics.repeats["tag"].distinct
+    assert planned_rows(config, replace(statistics, held={"item": 3001}), "item") == 4500
 
 
 def test_ages_go_on_through_a_warm_start(ranks, spread_file):
