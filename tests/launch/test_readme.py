@@ -55,7 +55,7 @@ def test_the_readmes_commands_lead_from_a_file_to_a_report_scores_and_an_export(
     seen = seen_in_browser(tmp_path / "runs/clicks/report.html", 1200)
     assert said["report"].splitlines()[0] in seen["text"]
     assert ("<script>" in seen["cells"], "script" in seen["tags"]) == (True, False)
-    assert (len(seen["charts"]), seen["clipped"]) == (6, 0)
+    assert (len(seen["charts"]), seen["clipped"]) == (8, 0)
 
 
 def test_the_readmes_make_commands_run_the_quick_start_and_the_tests():

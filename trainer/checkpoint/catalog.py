@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -247,9 +248,9 @@ def _decode(data: memoryview, name: str) -> Manifest:
 
 def _has_flipped_format(data: bytes, name: str) -> bool:
     """Return whether the checksum is right once one bit of the format's digit is flipped back."""
-    for bit in range(4):
-        flipped = b'"format": %d,' % (FORMAT ^ (1 << bit))
-        mended = data.replace(flipped, b'"format": %d,' % FORMAT, 1)
+    for known, bit in product(range(1, FORMAT + 1), range(4)):
+        flipped = b'"format": %d,' % (known ^ (1 << bit))
+        mended = data.replace(flipped, b'"format": %d,' % known, 1)
         with suppress(UserError, CorruptCheckpointError):
             Manifest.decode(memoryview(mended), name)
             return True

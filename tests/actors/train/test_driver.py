@@ -117,7 +117,8 @@ def test_output_without_a_terminal_is_plain_lines_and_no_noise(finished):
     assert lines[0] == f"Run folder: {finished.folder}"
     assert all(
         re.match(
-            r"Plan: |Warning: .* on tmpfs|W&B: offline|step |Saved |valid |test |Trained |Trace: ",
+            r"Plan: |Warning: .* on tmpfs|W&B: offline|step |Saved |valid |test |Trained |Trace: "
+            "|Hashed tables ",
             x,
         )
         for x in lines[1:]

@@ -215,6 +215,6 @@ def test_a_damaged_manifest_is_passed_over(saving, harm):
 def test_a_later_format_is_refused_and_not_taken_for_damage(saving):
     run = saving()
     path = run.at(1) / "manifest.json"
-    path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(UserError, match=r"has format 2.*Upgrade"):
+    path.write_text(path.read_text().replace('"format": 1', '"format": 4'))
+    with pytest.raises(UserError, match=r"has format 4.*Upgrade"):
         catalog_of(run.root)

@@ -13,6 +13,7 @@ from trainer.checkpoint.catalog import Catalog, chain_start
 from trainer.checkpoint.manifest import CorruptCheckpointError, Progress
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.tensor_file import read_file
+from trainer.checkpoint.whole_tensors import read_manifest
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
 from trainer.training.trainer import Trainer
@@ -163,13 +164,14 @@ def test_a_run_that_has_used_its_fallback_makes_a_new_one_with_its_next_save(tmp
     assert worst_fallback(tmp_path) == 30
 
 
-def test_no_flipped_bit_at_the_head_of_a_manifest_stops_a_resume(tmp_path, spread_file):
+@pytest.mark.parametrize("version", [1, 2])
+def test_no_flipped_bit_at_the_head_of_a_manifest_stops_a_resume(tmp_path, spread_file, version):
     """That is where its format is, and a later format is refused."""
     series = Series(tmp_path, one_table(spread_file), lag=0)
     series.save(1)
     series.save(2)
     path = tmp_path / "step-000000000002/manifest.json"
-    data = path.read_bytes()
+    data = read_manifest(path.parent).model_copy(update={"format": version}).encode()
     for bit in range(8 * data.index(b'"samples"')):
         flipped = bytearray(data)
         flipped[bit // 8] ^= 1 << bit % 8

@@ -20,6 +20,7 @@ from tests.support.scoring import Trained, assert_scores
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
 from trainer.data.transforms.ids import flatten, id_keys
+from trainer.embeddings.plan import Shard
 from trainer.export import score
 from trainer.export.export import files_of, write_export
 from trainer.export.tables import write_table
@@ -114,22 +115,19 @@ def test_fp16_and_int8_exports_are_as_accurate_as_their_type_allows(
 class Fixed:
     def __init__(self, *rows):
         self._rows = torch.tensor(rows)
-
-    def ids(self):
-        return torch.arange(len(self._rows))
+        self.shards = [Shard("flag", 0, *map(range, self._rows.shape))]
 
     def rows(self, ids):
         return self._rows[ids]
 
 
-def test_int8_keeps_a_constant_row_and_fp16_refuses_to_overflow(trained, tmp_path):
-    table = trained.saved.config.tables["flag"]
-    (file,) = write_table(Fixed([0.0, 0.0], [3.0, 3.0]), "../a/b", table, False, "int8", tmp_path)
+def test_int8_keeps_a_constant_row_and_fp16_refuses_to_overflow(tmp_path):
+    (file,) = write_table(Fixed([0.0, 0.0], [3.0, 3.0]), "../a/b", None, None, "int8", tmp_path)
     found = load_file(tmp_path / file)
     assert (file, found["offset"].tolist()) == ("tables/..%2Fa%2Fb-00000.safetensors", [0, 3])
     assert found["weights"].count_nonzero() == 0
     with pytest.raises(UserError, match="'flag' has a value that fp16 cannot hold"):
-        write_table(Fixed([1e5, 0.0]), "flag", table, False, "fp16", tmp_path)
+        write_table(Fixed([1e5, 0.0]), "flag", None, None, "fp16", tmp_path)
 
 
 def trained_with(tmp_path, **changes):

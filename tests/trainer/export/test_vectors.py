@@ -15,9 +15,9 @@ from trainer.export.vectors import distinct_ids, write_vectors
 
 
 def vectors(trained, name, ids, tmp_path):
-    stored, table = trained.saved.sparse_store(name), trained.saved.config.tables[name]
+    stored = trained.saved.sparse_store(name)
     trained.saved.restore([stored])
-    write_vectors(stored, table.dim, ids, tmp_path / "vectors.parquet")
+    write_vectors(stored, ids, False, tmp_path / "vectors.parquet")
     found = pq.read_table(tmp_path / "vectors.parquet").to_pydict()
     expected = read_table(trained.checkpoint, name)["weights"][found["row"]].float()
     assert torch.equal(torch.tensor(found["embedding"]), expected)

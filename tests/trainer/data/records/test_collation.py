@@ -73,7 +73,7 @@ def test_batches_that_are_collated_together_equal_those_collated_alone(encoder, 
         there = batch.copied_to(torch.device(device))
         assert batch.buffer.is_pinned() == (device == "cuda")
         assert len(batch.buffer) == len(alone.buffer)
-        for name in set(batch._fields) - {"buffer"}:
+        for name in set(batch._fields) - {"buffer", "id_texts"}:
             assert torch.equal(getattr(there, name).cpu(), getattr(alone, name)), name
 
 
