@@ -7,6 +7,7 @@ from tests.support.command import ROOT, environment, train
 from trainer.models import interface
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_runs_the_quick_start_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
     site = tmp_path / "site"

@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from tests.support.browser import seen_in_browser
 from tests.support.command import ROOT, by_process, environment, readme_commands, shardline
@@ -26,6 +27,7 @@ def write_files(folder):
     return frame
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_lead_from_a_file_to_a_report_scores_and_an_export(
     tmp_path, monkeypatch
 ):

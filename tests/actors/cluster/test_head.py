@@ -39,6 +39,7 @@ def head(tmp_path_factory):
         yield env, f"127.0.0.1:{port}", f"http://127.0.0.1:{jobs}"
 
 
+@pytest.mark.slow
 def test_a_submitted_job_gets_its_model_and_key_runs_on_fewer_workers_and_keeps_its_output(
     head, tmp_path
 ):

@@ -52,9 +52,9 @@ def config_of(path, *tiers, **changes):
 
 
 @pytest.mark.parametrize("tier", ["device", "host", "disk"])
-def test_the_same_ids_have_the_same_rows_on_any_workers_and_tier(group, spread_file, tier):
+def test_the_same_ids_have_the_same_rows_on_any_workers_and_tier(one_or_two, spread_file, tier):
     config = config_of(spread_file, tier, sharding=MIXED, optimizer=ADAGRAD)
-    outcome = run(*group, config, 17, STEPS, scored=True)
+    outcome = run(*one_or_two, config, 17, STEPS, scored=True)
     plain = assert_matches_plain(outcome, config, 17, STEPS)
 
     logits, labels = plain.score("valid")
