@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import shardline
 from tests.support.command import ROOT, environment, train
 from trainer.models import interface
