@@ -8,7 +8,6 @@ would. For any other value it declines the whole column, which the transforms th
 refuse.
 """
 
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,8 @@ from trainer.data.records.arrow_arrays import (
     read_integers,
     validity_of,
 )
-from trainer.data.records.layout import LENGTH_BYTES
+from trainer.data.records.packing_steps import Nesting, Role, list_start, values_of
+from trainer.data.records.packing_texts import measure_texts, write_texts
 from trainer.data.records.text_parsing import (
     INTEGER,
     MISSING,
@@ -34,7 +34,6 @@ from trainer.data.records.text_parsing import (
     UNSEEN,
     parse_id,
     parse_number,
-    text_entry_bytes,
 )
 from trainer.runtime.pointers import (
     SIGNED_GOLDEN,
@@ -43,52 +42,6 @@ from trainer.runtime.pointers import (
     kernel,
     mix,
     store,
-)
-
-
-class Role(IntEnum):
-    """What a column's values become."""
-
-    LABEL = 0
-    SIGNED_LABEL = 1
-    SAMPLE_WEIGHT = 2
-    NUMBER = 3
-    COPY = 4  # values of a fixed size, which are already as the record has them
-    # The rest become lists.
-    HASHED_IDS = 5
-    DIRECT_IDS = 6
-    ID_WEIGHTS = 7
-    KEYS = 8
-    TEXTS = 9  # of the ids that a step with KEYS reads; these steps come last
-
-
-class Nesting(IntEnum):
-    NONE = 0
-    LIST = 1
-    LARGE_LIST = 2
-    FIXED_SIZE_LIST = 3
-
-
-# How to pack one column.
-STEP = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "role",
-            "column",  # its index in the record batch
-            "nesting",
-            "list_size",  # under FIXED_SIZE_LIST
-            "kind",  # of the values, or of their dictionary's
-            "index_kind",  # of a dictionary's indices, or -1
-            "offset",  # in the record's header
-            "value_bytes",  # of one value in the record
-            "rows",  # of the table
-            "max_length",
-            "most_ids",  # the limit of a bag
-            "is_padded",
-            "padding",  # the key that is no id
-        )
-    ]
 )
 
 TILE_ROWS = 384  # all columns are written to so many records at a time, which stay in the cache
@@ -107,15 +60,15 @@ def measure(batch: int, steps: np.ndarray, header_bytes: int, offsets: np.ndarra
         if step.role < Role.HASHED_IDS:
             continue
         if step.role == Role.TEXTS:
-            _measure_texts(child_of(batch, step.column), step, index, sizes)
+            measure_texts(child_of(batch, step.column), step, index, sizes)
             continue
         if step.nesting == Nesting.NONE:
             fixed_bytes += step.value_bytes
             continue
         array = child_of(batch, step.column)
-        start = _list_start(array, step, 0)
+        start = list_start(array, step, 0)
         for row in range(len(sizes)):
-            stop = _list_start(array, step, row + 1)
+            stop = list_start(array, step, row + 1)
             sizes[row] += step.value_bytes * min(stop - start, step.max_length)
             start = stop
     total = 0
@@ -142,7 +95,7 @@ def fill(
     # Each entry of a dictionary is parsed once: `memo` has its key and its state.
     memo_starts = np.zeros(len(steps) + 1, np.int64)
     for n in range(len(steps)):
-        values = _values(child_of(batch, steps[n].column), steps[n])
+        values = values_of(child_of(batch, steps[n].column), steps[n])
         has_memo = steps[n].index_kind >= 0 and steps[n].role != Role.TEXTS
         entries = length_of(dictionary_of(values)) if has_memo else 0
         memo_starts[n + 1] = memo_starts[n] + entries
@@ -167,13 +120,13 @@ def fill(
                 continue
             step = steps[n]
             array = child_of(batch, step.column)
-            values = _values(array, step)
-            start = _list_start(array, step, first)
-            count = _list_start(array, step, first + rows) - start
+            values = values_of(array, step)
+            start = list_start(array, step, first)
+            count = list_start(array, step, first + rows) - start
             if step.role == Role.COPY:
                 _copy(values, step, start, records, rows)
             elif step.role == Role.TEXTS:
-                _write_texts(array, step, first, rows, spellings, keys, ends)
+                write_texts(array, step, first, rows, spellings, keys, ends)
             elif step.role < Role.COPY:
                 is_fine = _read_numbers(values, step.kind, start, count, numbers, keys)
                 declined[n] = not (is_fine and _write_numbers(step, numbers, records, rows))
@@ -194,22 +147,6 @@ def fill(
                 copy_bytes(target, records[row], ends[row] - records[row])
             offsets[first + row + 1] = offsets[first + row] + ends[row] - records[row]
     return np.flatnonzero(declined)
-
-
-@compiled
-def _values(array: int, step: Any) -> Any:
-    return array if step.nesting == Nesting.NONE else child_of(array, 0)
-
-
-@compiled
-def _list_start(array: int, step: Any, row: int) -> Any:
-    """Return the index of a row's first value in `_values`. A scalar counts as a list of one."""
-    if step.nesting == Nesting.NONE:
-        return row
-    index = offset_of(array) + row
-    if step.nesting == Nesting.FIXED_SIZE_LIST:
-        return index * step.list_size
-    return bound_at(buffer_of(array, 1), step.nesting == Nesting.LARGE_LIST, index)
 
 
 @compiled
@@ -404,8 +341,8 @@ def _write_lists(
             ends[row] += 8 * is_id[row]
         return True
     validity = validity_of(array)
-    base = _list_start(array, step, first)
-    count = _list_start(array, step, first + rows) - base
+    base = list_start(array, step, first)
+    count = list_start(array, step, first + rows) - base
     found = 0
     for n in range(count):
         found += is_id[n]
@@ -416,7 +353,7 @@ def _write_lists(
     stop = 0
     for row in range(rows):
         start = stop
-        stop = _list_start(array, step, first + row + 1) - base
+        stop = list_start(array, step, first + row + 1) - base
         if validity and not bit_at(validity, offset_of(array) + first + row):
             start = stop
         if stop - start > max_length:
@@ -444,60 +381,3 @@ def _write_lists(
         store(records[row] + offset, np.int32(length))
         ends[row] = end
     return True
-
-
-@compiled
-def _text_at(array: int, step: Any, n: int, index: np.ndarray) -> tuple[Any, Any]:
-    """Return the address and size of a value's text, or 0 for a null. `index` is scratch."""
-    if validity_of(array) and not bit_at(validity_of(array), offset_of(array) + n):
-        return 0, 0
-    if step.index_kind >= 0:
-        read_integers(array, step.index_kind, n, 1, index)
-        array = dictionary_of(array)
-        n = index[0]
-        if not 0 <= n < length_of(array):  # the step that reads the keys declines this
-            return 0, 0
-    is_large = step.kind == Kind.LARGE_STRING
-    begin = bound_at(buffer_of(array, 1), is_large, offset_of(array) + n)
-    end = bound_at(buffer_of(array, 1), is_large, offset_of(array) + n + 1)
-    return buffer_of(array, 2) + begin, end - begin
-
-
-@compiled
-def _measure_texts(array: int, step: Any, index: np.ndarray, sizes: np.ndarray) -> None:
-    for row in range(len(sizes)):
-        for n in range(_list_start(array, step, row), _list_start(array, step, row + 1)):
-            sizes[row] += text_entry_bytes(_text_at(_values(array, step), step, n, index)[1])
-
-
-@compiled
-def _write_texts(
-    array: int,
-    step: Any,
-    first: int,
-    rows: int,
-    spellings: np.ndarray,
-    index: np.ndarray,
-    ends: np.ndarray,
-) -> None:
-    """Append to each record those of its last `max_length` ids that are text, the last first."""
-    validity = validity_of(array)
-    for row in range(rows):
-        if validity and not bit_at(validity, offset_of(array) + first + row):
-            continue
-        lowest = _list_start(array, step, first + row)
-        n = _list_start(array, step, first + row + 1)
-        kept = 0
-        while n > lowest and kept < step.max_length:
-            n -= 1
-            text, size = _text_at(_values(array, step), step, n, index)
-            key, state = parse_id(text, size, text + size, spellings)
-            if state == MISSING or (step.is_padded and key == step.padding):
-                continue
-            kept += 1
-            if state != INTEGER:
-                end = ends[row] + text_entry_bytes(size)
-                store(end - 4, np.int32(0))  # so that equal samples have equal bytes
-                store(ends[row], np.int32(size))
-                copy_bytes(ends[row] + LENGTH_BYTES, text, size)
-                ends[row] = end
