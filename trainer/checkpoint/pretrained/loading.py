@@ -80,7 +80,8 @@ def load_pretrained(
     """Overwrite the rows that this worker has of each source, and clear their optimizer state."""
     for name in _tables_to_load(config, start):
         if config.tables[name].is_keyed:
-            _load_keyed(config, name, admission)
+            if name in admission.held:
+                _load_keyed(config, name, admission)
             continue
         targets = [(store, x) for store in stores for x in store.shards if x.table == name]
         if not targets:
@@ -95,15 +96,14 @@ def load_pretrained(
 
 def _load_keyed(config: Config, name: str, admission: Admission) -> None:
     """Every id gets a row at once, and counts as seen just before the run."""
-    shards = ((store, x) for store in admission.stores.values() for x in store.shards)
-    for store, shard in ((store, x) for store, x in shards if x.table == name):
-        for ids, vectors, texts in _vector_files(config, name, lambda _: None).keyed_blocks():
-            held = is_held(shard, ids.numpy())
-            keys = ids.numpy()[held]
-            tensors = _as_rows(config, shard, ids[held], vectors[held])
-            last_seen = np.full(len(keys), admission.arrival_step(name))
-            store.put_rows(shard, keys, last_seen, tensors, DirtyLevel.UNSAVED)
-            store.put_texts(shard, keys, texts.filter(held), DirtyLevel.UNSAVED)
+    store, shard = admission.held[name]
+    for ids, vectors, texts in _vector_files(config, name, lambda _: None).keyed_blocks():
+        held = is_held(shard, ids.numpy())
+        keys = ids.numpy()[held]
+        tensors = _as_rows(config, shard, ids[held], vectors[held])
+        last_seen = np.full(len(keys), admission.arrival_step(name))
+        store.put_rows(shard, keys, last_seen, tensors, DirtyLevel.UNSAVED)
+        store.put_texts(shard, keys, texts.filter(held), DirtyLevel.UNSAVED)
 
 
 def _tables_to_load(config: Config, start: RestorePoint | None) -> list[str]:

@@ -50,6 +50,7 @@ class Admission:
         step: The last step that was admitted, counted on through warm starts.
         horizons: What each table has forgotten by then.
         stores: The store of each of this worker's groups of keyed shards.
+        held: For each keyed table of which this worker has a shard, that shard's store and itself.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Admission:
         self.horizons = dict.fromkeys(spec.keyed, Horizon())
         self._unknown_rows = {name: row for row, name in enumerate(spec.keyed)}
         self.stores = {group: self._new_store(group) for group in groups if group.keyed_shards}
-        self._store_of = {shard: store for store in self.stores.values() for shard in store.shards}
+        self.held = {x.table: (store, x) for store in self.stores.values() for x in store.shards}
         self._intervals = {
             name: eviction_interval(spec.tables[name], spec.batch_size)
             for name in spec.keyed
@@ -107,13 +108,13 @@ class Admission:
 
     def thaw(self, table: str) -> None:
         """Make a table's ids young again, as their ages were not kept up while it was frozen."""
-        for shard, store in self._store_of.items():
-            if shard.table == table:
-                store.vocabularies[shard].refresh(self.arrival_step(table))
+        if table in self.held:
+            store, shard = self.held[table]
+            store.vocabularies[shard].refresh(self.arrival_step(table))
 
     def rows(self) -> dict[str, int]:
         """Return how many ids have a row here, in each table of which this worker has a shard."""
-        return {x.table: store.vocabularies[x].rows for x, store in self._store_of.items()}
+        return {name: store.vocabularies[x].rows for name, (store, x) in self.held.items()}
 
     def initialize(self, new_rows: list[NewRows]) -> None:
         """Give new rows their initial weights, which depend on their keys, and no state."""
@@ -139,7 +140,7 @@ class Admission:
         self, shard: Shard, keys: np.ndarray, training: bool, admitted: list[_Admitted]
     ) -> np.ndarray:
         """Return each key's id in the whole table, or `UNKNOWN`, and add to `admitted`."""
-        store = self._store_of[shard]
+        store, _ = self.held[shard.table]
         table = self._spec.tables[shard.table]
         new = np.zeros(0, np.int64)
         if training and not table.frozen:
@@ -163,20 +164,21 @@ class Admission:
         by_shard = self._exchange.send_texts(route, is_new, texts)
         for shard, _, rows in admitted:
             if shard in by_shard:
-                self._store_of[shard].texts.put(rows, by_shard[shard], DirtyLevel.UNSAVED)
+                store, _ = self.held[shard.table]
+                store.texts.put(rows, by_shard[shard], DirtyLevel.UNSAVED)
 
     def _evict(self, stats: IdCounts) -> None:
         for name, interval in self._intervals.items():
             if self.step % interval:
                 continue
-            shard = next((shard for shard in self._store_of if shard.table == name), None)
-            vocabulary = self._store_of[shard].vocabularies[shard] if shard else None
+            store, shard = self.held.get(name, (None, None))
+            vocabulary = store.vocabularies[shard] if store and shard else None
             table = self._spec.tables[name]
             horizon = next_horizon(table, self.horizons[name], self.step, vocabulary, self._comm)
             has_moved = horizon[:2] != self.horizons[name][:2]
             counts_expire = vocabulary and vocabulary.has_counts and horizon != self.horizons[name]
-            if shard and (has_moved or counts_expire):
-                stats.evicted[name] = self._store_of[shard].evict(shard, horizon, self.step)
+            if store and shard and (has_moved or counts_expire):
+                stats.evicted[name] = store.evict(shard, horizon, self.step)
             self.horizons[name] = horizon
 
     def _new_rows(self, store: KeyedStore, admitted: list[_Admitted]) -> NewRows:
@@ -184,7 +186,7 @@ class Admission:
         seeds = [np.zeros(0, np.int64)]
         scales = [np.zeros(0)]
         for shard, keys, its_rows in admitted:
-            if self._store_of[shard] is store:
+            if shard in store.vocabularies:
                 rows.append(its_rows)
                 seeds.append(row_seeds(self._spec.seed, shard.table, keys))
                 scales.append(np.full(len(keys), self._spec.tables[shard.table].init_scale))
