@@ -35,6 +35,9 @@ class TablePlan:
     sharding: ShardingType
     shards: tuple[Shard, ...]  # by row and then by column; under data_parallel, the replicas
     storage: Tier = "device"
+    # Whether its shards get distinct ids and return single rows, though its bags could be pooled
+    # there. Tables of sequences and of weighted bags always do.
+    by_rows: bool = False
 
     @property
     def cut_by_rows(self) -> bool:
