@@ -134,6 +134,12 @@ class Config(Section):
                     f"data.label: {label!r} is an input too, which gives the answer away. "
                     "Remove it from data.dense and features."
                 )
+        for name in self.input_schema.unpooled:
+            if self.tables[name].exchange == "pooled":
+                raise ValueError(
+                    f"tables.{name}.exchange: it serves a sequence or a weighted bag, which its "
+                    "shards cannot pool. Set it to rows, or remove it."
+                )
         for column, feature in self.input_schema.sequences.items():
             if not 0 < (feature.max_length or 0) <= MAX_SEQUENCE_LENGTH:
                 raise ValueError(

@@ -68,6 +68,9 @@ class TableConfig(Section):
     """The [type](../guides/training.md#narrow-types) of its weights."""
     sharding: Literal["auto", ShardingType] = "auto"
     """How it is [cut](../internals/architecture.md#sharding)."""
+    exchange: Literal["auto", "pooled", "rows"] = "auto"
+    """What its shards send back: each bag's sum (`pooled`), or each distinct id's row (`rows`),
+    which costs a worker the same on any number of them."""
     storage: Literal["auto", Tier] = "auto"
     """Its [tier](../guides/large-tables.md)."""
     cache_rows: Count | None = None
@@ -78,6 +81,11 @@ class TableConfig(Section):
         self._check_keyed()
         if self.frozen and self.lr:
             raise ValueError("lr has no effect on a frozen table. Remove one of them.")
+        if self.exchange == "rows" and self.sharding == "data_parallel":
+            raise ValueError(
+                "exchange: rows needs shards to ask for them, and a data_parallel table is whole "
+                "on every worker. Remove one of the two."
+            )
         if self.init_key and not self.has_state_dict:
             endings = ", ".join(STATE_DICT_ENDINGS)
             raise ValueError(f"init_key needs a state dict as init_from, which ends in {endings}.")

@@ -110,6 +110,14 @@ class Plan:
     caches: tuple[CachePlan, ...] = ()
     warnings: tuple[str, ...] = ()
     keyed: tuple[str, ...] = ()  # tables whose shards have the rows that there is room for so far
+    unpooled: tuple[str, ...] = ()  # tables of sequences or weighted bags
+
+    def exchange(self, name: str) -> str:
+        """Return what a table's shards send back: `pooled` sums, `rows`, or `none` for replicas."""
+        table = self.tables[name]
+        if table.sharding == "data_parallel":
+            return "none"
+        return "rows" if table.by_rows or name in self.unpooled else "pooled"
 
     @property
     def uses_disk(self) -> bool:
@@ -136,8 +144,10 @@ class Plan:
             }
 
         def table(name: str, table: TablePlan) -> dict[str, object]:
-            placement = {"sharding": table.sharding, "storage": table.storage}
-            return placement | {
+            return {
+                "sharding": table.sharding,
+                "exchange": self.exchange(name),
+                "storage": table.storage,
                 "keyed": name in self.keyed,
                 "bytes": self.table_bytes[name],
                 "shards": [*map(shard, table.shards)],

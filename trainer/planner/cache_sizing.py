@@ -46,7 +46,7 @@ def _device_caches(
 
     # On a GPU, similar shards share a cache, which saves launches and gives hot ones more slots.
     # On a CPU each has its own, as FBGEMM's CPU kernel rounds differently for a table of several
-    # features. An unpooled shard always has its own, as its number of bags changes in every step.
+    # features. A shard that returns single rows always has its own, as its bags are single ids.
     groups: dict[object, list[Shard]] = defaultdict(list)
     for shard in shards:
         is_keyed = tables[shard.table].is_keyed  # such shards always share, also on the device
@@ -57,7 +57,8 @@ def _device_caches(
             group_key(footprint.row_layout(shard), shard),
             footprint.config.embedding_spec.optimizer_of(shard.table).lr,
         )
-        can_share = (footprint.on_gpu or is_keyed) and shard.table not in footprint.unpooled
+        returns_rows = shard.table in footprint.unpooled or stored[shard.table].by_rows
+        can_share = (footprint.on_gpu or is_keyed) and not returns_rows
         groups[alike if can_share else shard].append(shard)
     caches = []
     for group in groups.values():

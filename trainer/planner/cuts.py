@@ -21,6 +21,7 @@ class Cut:
     places: int
     rows: int  # of a block
     columns: int
+    by_rows: bool = False  # as in `TablePlan`
 
     @classmethod
     def of(
@@ -67,7 +68,7 @@ class Cut:
             blocks *= self.places
         pairs = zip(workers, blocks, strict=False)
         shards = tuple(Shard(self.name, worker, *block) for worker, block in pairs)
-        return TablePlan(self.sharding, shards, storage)
+        return TablePlan(self.sharding, shards, storage, self.by_rows)
 
     def workers_in(self, plan: TablePlan) -> list[int]:
         """Return the worker of each place, given what `on` made."""

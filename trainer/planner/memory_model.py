@@ -1,9 +1,11 @@
 """Estimates the memory that each part of a training run takes, from shapes alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from trainer.config import Config
+from trainer.core.schema import ShardingType
 from trainer.core.sections.train import local_batch_size
 from trainer.data.id_statistics import IdStatistics
 from trainer.data.loader.windows import WindowShape
@@ -86,6 +88,13 @@ class Footprint:
         for name, feature in config.features.items():
             self._bags[feature.table] += 1
             self._ids[feature.table] += statistics.bag_lengths[name]
+
+    def cut(self, name: str, sharding: ShardingType, node_size: int, by_rows: bool = False) -> Cut:
+        """Cut a table. Its config may ask for `by_rows` too. An unpooled one needs no mark."""
+        table = self.config.tables[name]
+        cut = Cut.of(name, table, self.rows[name], sharding, self.workers, node_size)
+        by_rows = (by_rows or table.exchange == "rows") and name not in self.unpooled
+        return replace(cut, by_rows=by_rows)
 
     def row_layout(self, shard: Shard) -> RowLayout:
         key = shard.table, len(shard.columns)

@@ -153,9 +153,17 @@ def _plan(
         for of_worker in zip(left, buffers, smallest, by_worker, strict=True)
     )
     sizes = {name: footprint.table(name) for name in tables}
-    keyed = tuple(footprint.config.input_schema.keyed)
+    schema = footprint.config.input_schema
     return Plan(
-        tuple(machines), tables, buffers, needs, sizes, tuple(caches), tuple(warnings), keyed
+        tuple(machines),
+        tables,
+        buffers,
+        needs,
+        sizes,
+        tuple(caches),
+        tuple(warnings),
+        keyed=tuple(schema.keyed),
+        unpooled=tuple(schema.unpooled),
     )
 
 

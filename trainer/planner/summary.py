@@ -31,6 +31,7 @@ def table_rows(plan: dict[str, Any]) -> Rows:
             + ", and grows" * table.get("keyed", False),
             "Dim": str(table["shards"][-1]["columns"][1]),
             "Sharding": table["sharding"],
+            **({"Exchange": table["exchange"]} if "exchange" in table else {}),  # or an older plan
             "Tier": table["storage"],
             "Bytes": format_bytes(table["bytes"]),
             "Workers": _ranges(shard["worker"] for shard in table["shards"]),

@@ -82,9 +82,7 @@ def place_in_stores(
     for name in sorted(names, key=lambda name: tables[name].storage == "auto"):
         table = tables[name]
         sharding = by_default if table.sharding == "auto" else table.sharding
-        cut = Cut.of(
-            name, table, footprint.rows[name], sharding, len(machines), node_size(machines)
-        )
+        cut = footprint.cut(name, sharding, node_size(machines))
         plan = cut.on(_least_loaded(cut, machines, loads["host"]), "host")
         shortage = _host_shortage(budget, plan, loads["host"], allowed, resident)
         if table.storage == "host" and shortage:

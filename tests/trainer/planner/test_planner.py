@@ -8,6 +8,7 @@ from trainer.core.errors import UserError
 from trainer.data.id_statistics import IdStatistics
 from trainer.embeddings.plan import Machine
 from trainer.planner.planner import make_plan
+from trainer.planner.summary import table_rows
 
 GB = 10**9
 
@@ -85,3 +86,26 @@ def test_plan_json_gives_each_shards_rows_and_columns_without_padding():
         {"worker": 0, "rows": [0, 3], "columns": [0, 3]},
         {"worker": 1, "rows": [3, 5], "columns": [0, 3]},
     ]
+
+
+@pytest.mark.parametrize("storage", ["device", "host"])
+@pytest.mark.parametrize("exchange", ["pooled", "rows"])
+def test_a_table_is_exchanged_as_its_config_asks(exchange, storage):
+    table = {"rows": 1000, "dim": 8, "sharding": "row_wise", "storage": storage}
+    plan = plan_for(config_of(**dict.fromkeys("ab", table | {"exchange": exchange})), 2, "cuda")
+    assert plan.tables["a"].by_rows == (exchange == "rows")
+    assert plan.to_dict()["tables"]["a"]["exchange"] == exchange
+    assert table_rows(plan.to_dict())[0]["Exchange"] == exchange
+    assert all(len(cache.shards) == (1 if exchange == "rows" else 2) for cache in plan.caches)
+
+
+def test_an_exchange_that_cannot_hold_is_refused():
+    table = {"rows": 10, "dim": 4}
+    with pytest.raises(ValueError, match="data_parallel table is whole on every worker"):
+        config_of(t=table | {"sharding": "data_parallel", "exchange": "rows"})
+    with pytest.raises(ValueError, match=r"tables\.t\.exchange: it serves a sequence"):
+        Config(
+            data={"train": "unused", "label": "label"},
+            tables={"t": table | {"exchange": "pooled"}},
+            features={"ids": {"table": "t", "pooling": "sequence", "max_length": 3}},
+        )

@@ -71,11 +71,8 @@ class WorkCounter:
         # The caches of a table's row shards are nearly all alike.
         self._cached_misses = cache(self._count_misses)
 
-    def cut(self, name: str, sharding: ShardingType) -> Cut:
-        table = self._footprint.config.tables[name]
-        return Cut.of(
-            name, table, self._footprint.rows[name], sharding, self._workers, self._node_size
-        )
+    def cut(self, name: str, sharding: ShardingType, by_rows: bool = False) -> Cut:
+        return self._footprint.cut(name, sharding, self._node_size, by_rows)
 
     def of_plan(self, plan: Plan) -> np.ndarray:
         """Return the work [workers, fields]."""

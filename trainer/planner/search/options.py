@@ -82,7 +82,7 @@ class Options:
             return ["table_wise"]
         shardings: list[ShardingType] = ["table_wise", "row_wise"]
         is_keyed = config.tables[name].is_keyed
-        if not is_keyed:
+        if not is_keyed and config.tables[name].exchange != "rows":
             shardings.append("data_parallel")
         if self._counter.has_hierarchy:  # or else it is the same as one of the others
             shardings.append("table_row_wise")
