@@ -12,7 +12,6 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from trainer.core.errors import suggest
 from trainer.core.schema import (
-    MAX_FORWARD_WIDTH,
     MAX_SEQUENCE_LENGTH,
     FeatureConfig,
     Schema,
@@ -171,17 +170,6 @@ class Config(Section):
     def _check_precision(self) -> Self:
         sparse = self.optimizer.sparse
         fp16_tables = [name for name, table in self.tables.items() if table.precision == "fp16"]
-        for name in fp16_tables:
-            if sparse.name == "adam":
-                raise ValueError(
-                    f"tables.{name}.precision: FBGEMM's adam cannot train an fp16 table. Use fp32, "
-                    "or another optimizer.sparse.name."
-                )
-            if self.tables[name].dim > MAX_FORWARD_WIDTH:
-                raise ValueError(
-                    f"tables.{name}.precision: an fp16 table may be at most {MAX_FORWARD_WIDTH} "
-                    "wide. Use fp32, or lower its dim."
-                )
         if sparse.stochastic_rounding and not fp16_tables:
             raise ValueError(
                 "optimizer.sparse.stochastic_rounding: it has no effect on fp32 tables. Give one "

@@ -10,8 +10,6 @@ from trainer.core.section import Count, NotNegative, Positive, Section, Text
 ShardingType = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
 Tier = Literal["device", "host", "disk"]
 Precision = Literal["fp32", "fp16"]
-# Past this width, FBGEMM's forward kernel gives wrong sums on a GPU. The backward kernel is sound.
-MAX_FORWARD_WIDTH = 1024
 MAX_SEQUENCE_LENGTH = 2**16
 MAX_BAG_LENGTH = 1_000_000
 # As a separator or a padding, this says that there is none, whatever the data looks like.

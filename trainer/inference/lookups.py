@@ -1,8 +1,8 @@
 """A scorer's lookups: from ids to finished embeddings, on the device that holds their rows.
 
-They are built from training's backend, stores and pooling, read-only. FBGEMM pools the unweighted
-bags of whole tables. Everything else is made from single rows: sequences, weighted bags, and tables
-of which only the trained rows are kept. Each lookup is given only its own features.
+They are built from training's backend, stores and pooling, read-only. The backend pools the
+unweighted bags of whole tables. Everything else is made from single rows: sequences, weighted bags,
+and tables of which only the trained rows are kept. Each lookup is given only its own features.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from trainer.embeddings.sharding.layout import ColumnSlice, Lookup, column_block
 from trainer.embeddings.storage.device import DenseStore
 from trainer.embeddings.storage.sparse import SparseStore
 from trainer.embeddings.tables.buffers import ShardShape
-from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.row_layout import DTYPES, RowLayout
+from trainer.embeddings.tables.selection import backend_for
 from trainer.ops.gather import PADDING, length_mask, pad_sequences, take_rows
 from trainer.ops.jagged import Bags, SparseFeatures, offsets_of
 from trainer.ops.pooling import MeanPooling, sum_bags
@@ -28,7 +28,7 @@ _NO_STATE = SparseOptimizerConfig(name="sgd")
 
 
 def is_summed(feature: FeatureConfig) -> bool:
-    """Return whether a feature is an unweighted bag, which FBGEMM's kernel can pool."""
+    """Return whether a feature is an unweighted bag, which a backend can pool."""
     return not (feature.is_sequence or feature.is_weighted)
 
 
@@ -62,7 +62,7 @@ class PooledLookup:
         sum_dtype = torch.float32 if any(is_mean) or device.type == "cpu" else dtype
         shapes = [ShardShape(len(shard.rows), row_layout_of(config, shard)) for shard in shards]
         shard_of_feature = [shards.index(lookup.shard) for lookup in lookups]
-        self._backend = FbgemmBackend(shapes, shard_of_feature, _NO_STATE, device, sum_dtype)
+        self._backend = backend_for(device)(shapes, shard_of_feature, _NO_STATE, device, sum_dtype)
         buffers = self._backend.buffers
         self.weights = {shard: buffers.tensors(n)["weights"] for n, shard in enumerate(shards)}
 

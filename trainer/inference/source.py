@@ -16,7 +16,7 @@ from trainer.embeddings.plan import Shard, as_ranges
 from trainer.embeddings.sharding.layout import Lookup
 from trainer.embeddings.storage.device import DenseStore
 from trainer.embeddings.storage.sparse import SparseStore
-from trainer.embeddings.tables.fbgemm_backend import GroupKey, group_key
+from trainer.embeddings.tables.selection import GroupKey, group_key
 from trainer.inference.lookups import PooledLookup, RowLookup, is_summed, row_layout_of
 from trainer.ops.jagged import SparseFeatures, joined
 from trainer.planner.inference import ScoringShard
@@ -56,7 +56,7 @@ class Source:
             if not is_whole:
                 sparse[shard] = saved.sparse_store(name, folder)
             elif name in summed:
-                groups[group_key(layout, shard)].append(shard)
+                groups[group_key(layout, shard, device.type)].append(shard)
             else:
                 size = len(shard.rows), len(columns)
                 whole[shard] = torch.empty(size, dtype=layout.dtype, device=device)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
 from trainer.embeddings.plan import CachePlan, Machine, Shard, TablePlan
-from trainer.embeddings.tables.fbgemm_backend import group_key
+from trainer.embeddings.tables.selection import group_key
 from trainer.planner.budget import Budget
 from trainer.planner.memory_model import DISK_BUFFER_BYTES, Footprint
 
@@ -54,7 +54,7 @@ def _device_caches(
             is_keyed,
             stored[shard.table].storage,
             len(shard.columns),
-            group_key(footprint.row_layout(shard), shard),
+            group_key(footprint.row_layout(shard), shard, "cuda" if footprint.on_gpu else "cpu"),
             footprint.config.embedding_spec.optimizer_of(shard.table).lr,
         )
         returns_rows = shard.table in footprint.unpooled or stored[shard.table].by_rows

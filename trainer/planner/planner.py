@@ -49,12 +49,12 @@ def make_plan(
     on_gpu = machines[0].device == "cuda"
     if not on_gpu and config.optimizer.sparse.name == "adam":
         raise UserError(
-            "optimizer.sparse.name: FBGEMM has adam only on a GPU. Use rowwise_adagrad or adagrad. "
+            "optimizer.sparse.name: tables get adam only on a GPU. Use rowwise_adagrad or adagrad. "
             "A model that was trained with adam gets there through run.init_from."
         )
     if not on_gpu and config.optimizer.sparse.stochastic_rounding:
         raise UserError(
-            "optimizer.sparse.stochastic_rounding: FBGEMM has it only on a GPU. Set it to false."
+            "optimizer.sparse.stochastic_rounding: it works only on a GPU. Set it to false."
         )
     footprint = Footprint(config, len(machines), on_gpu, statistics, pipeline_depth, train_rows)
     budget = Budget(footprint, machines)

@@ -5,13 +5,14 @@ are returned for other stages to apply. With `train.compile` on a GPU, forward a
 compiled and replayed as one CUDA graph.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.config import Config
+from trainer.core.sections.optimizer import Rates
 from trainer.core.sections.train import local_batch_size
 from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
 from trainer.models.capture import capture, state_of
@@ -29,9 +30,7 @@ class Dense:
     sample weights, dense features, pooled embeddings, each sequence, and each sequence's lengths.
     """
 
-    def __init__(
-        self, config: Config, task: Task, comm: Communicator, rates: Iterator[float]
-    ) -> None:
+    def __init__(self, config: Config, task: Task, comm: Communicator, rates: Rates) -> None:
         """`rates` yields the learning rate of each step to come."""
         self._config = config
         self._task = task

@@ -4,7 +4,7 @@ That makes one all-reduce, which adds up the same way every run, and an optimize
 kernels that the host issues fast.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from trainer.core.sections.optimizer import DenseOptimizerConfig
+from trainer.core.sections.optimizer import DenseOptimizerConfig, Rates
+from trainer.ops.learning_rate import DeviceRates
 
 ALIGNMENT = 64  # floats; matrix products are slow on weights that start anywhere
 ADAMW_DECAY = 0.01
@@ -28,13 +29,16 @@ class DenseOptimizer:
         self,
         config: DenseOptimizerConfig,
         parameters: Mapping[str, nn.Parameter],
-        rates: Iterator[float],
+        rates: Rates,
         device: torch.device,
     ) -> None:
         """`rates` yields the learning rate of each step to come."""
         self._config = config
         self._parameters = parameters
-        self._rates = rates
+        # A graph would replay a float as a constant, so on a GPU a rate that changes is a tensor.
+        self._rates: Rates | DeviceRates = rates
+        if device.type != "cpu" and not rates.schedule.is_constant:
+            self._rates = DeviceRates(rates, device)
         # Each parameter's floats in the flat tensor, rounded up to the alignment.
         self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in parameters.values()]
         self._weights = torch.zeros(sum(self._sizes), device=device)
@@ -76,14 +80,20 @@ class DenseOptimizer:
         """
         config = self._config
         weights = self._weights
-        rate = next(self._rates)
+        rates = self._rates
+        rate = next(rates) if isinstance(rates, Rates) else rates.advance().float()
         if config.clip_norm:
             gradient = gradient * (config.clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
         decay = config.weight_decay
         if decay is None:
             decay = ADAMW_DECAY if config.name == "adamw" else 0
         if config.name == "sgd":
-            weights.add_(gradient.add(weights, alpha=decay) if decay else gradient, alpha=-rate)
+            if decay:
+                gradient = gradient.add(weights, alpha=decay)
+            if isinstance(rate, Tensor):
+                weights.addcmul_(gradient, rate, value=-1)
+            else:
+                weights.add_(gradient, alpha=-rate)
             return
         *state, step = ([tensor] for tensor in self._state.values())
         step[0].add_(1)

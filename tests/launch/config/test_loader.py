@@ -133,7 +133,6 @@ def test_a_config_saved_on_windows_loads_the_same(load, encoding):
         ("optimizer.dense.warmup_steps=9", "optimizer.dense.schedule.warmup_steps"),
         ("optimizer.sparse.weight_decay=1", "Did you mean optimizer.dense.weight_decay?"),
         ("optimizer.sparse.stochastic_rounding=true", "no effect on fp32 tables"),
-        ("tables.user={rows: 1, dim: 1025, precision: fp16}", "at most 1024 wide"),
         ("train.epochs", "Write it as key.path=value"),
     ],
 )
@@ -150,7 +149,6 @@ def test_a_mistake_names_its_key_and_the_remedy(load, override, message):
         (["features.friend.table=user"], "features.seen: .* user_id and friend all share"),
         (["model.candidates.sen=user_id"], "'sen' is not a sequence feature. Did you mean 'seen'"),
         (["model.candidates.seen=user"], "'user' is not a pooled feature. Did you mean 'user_id'"),
-        (["tables.user.precision=fp16", "optimizer.sparse.name=adam"], "cannot train an fp16"),
         (["data.valid=v", "train.early_stopping={}", "checkpoint.best=none"], "Name a metric"),
     ],
 )

@@ -36,7 +36,7 @@ def test_adaptive_optimizers_match_in_weights_and_state(
     group, clicks_file, short_valid, name, types
 ):
     if name == "adam" and group[0].device == "cpu":
-        pytest.skip("FBGEMM has Adam only on a GPU")
+        pytest.skip("tables have Adam only on a GPU")
     # A larger eps keeps rounding in a gradient near zero from deciding the sign of a whole step.
     sparse = {"name": name, "lr": 0.02, "eps": 1e-4}
     config = click_config(

@@ -1,13 +1,17 @@
 """The `optimizer` section of the config, and the learning rates that follow from it."""
 
 import math
-from collections.abc import Iterator
-from itertools import count
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from trainer.core.section import BelowOne, Count, CountOrZero, NotNegative, Positive, Section
+
+
+def _clamp(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)
 
 
 class ScheduleConfig(Section):
@@ -25,22 +29,51 @@ class ScheduleConfig(Section):
     final_share: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Of `lr`, where the decay ends."""
 
-    def share(self, step: int, run_steps: int) -> float:
-        """Return the factor on `lr` at a step, counted from 1. `run_steps` is all epochs' steps."""
-        if step < self.warmup_steps:
-            return step / self.warmup_steps
+    def share(
+        self,
+        step: Any,
+        run_steps: int,
+        clamp: Callable[..., Any] = _clamp,
+        cos: Callable[..., Any] = math.cos,
+    ) -> Any:
+        """Return the factor on `lr` at a step, counted from 1. `run_steps` is all epochs' steps.
+
+        With torch's `clamp` and `cos`, the step and the factor are tensors.
+        """
+        risen = clamp(step / self.warmup_steps, 0.0, 1.0) if self.warmup_steps else 1.0
         if self.decay == "none":
-            return 1.0
+            return risen
         start = self.warmup_steps + self.hold_steps
         length = self.decay_steps or max(run_steps - start, 1)
-        done = min(max((step - 1 - start) / length, 0), 1)
-        left = 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return self.final_share + (1 - self.final_share) * left
+        done = clamp((step - (start + 1)) / length, 0.0, 1.0)
+        left = 1 - done if self.decay == "linear" else (1 + cos(math.pi * done)) / 2
+        return risen * (self.final_share + (1 - self.final_share) * left)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.warmup_steps and self.decay == "none"
 
     @property
     def follows_epochs(self) -> bool:
         """Whether the length of the decay depends on `train.epochs`."""
         return self.decay != "none" and not self.decay_steps
+
+
+@dataclass
+class Rates:
+    """An iterator over the learning rates of the steps after the first `done`."""
+
+    lr: float
+    schedule: ScheduleConfig
+    done: int
+    run_steps: int  # of all epochs
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> float:
+        self.done += 1
+        return self.lr * self.schedule.share(self.done, self.run_steps)
 
 
 class _Optimizer(Section):
@@ -53,9 +86,9 @@ class _Optimizer(Section):
     """For Adam."""
     schedule: ScheduleConfig = ScheduleConfig()
 
-    def rates(self, done: int, run_steps: int) -> Iterator[float]:
-        """Yield the rate of each step after the first `done`. `run_steps` is all epochs' steps."""
-        return (self.lr * self.schedule.share(step, run_steps) for step in count(done + 1))
+    def rates(self, done: int, run_steps: int) -> Rates:
+        """Return the rates of the steps after the first `done`, of `run_steps` in all epochs."""
+        return Rates(self.lr, self.schedule, done, run_steps)
 
 
 class SparseOptimizerConfig(_Optimizer):

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan, Shard, node_size, padded
 from trainer.embeddings.storage.table_group import GroupPlan
-from trainer.embeddings.tables.fbgemm_backend import GroupKey, group_key
 from trainer.embeddings.tables.row_layout import RowLayout
+from trainer.embeddings.tables.selection import GroupKey, group_key
 
 
 class Lookup(NamedTuple):
@@ -142,7 +142,8 @@ class Layout:
         keyed = ""
         if self._spec.tables[shard.table].is_keyed:
             keyed = shard.table if stack_width else str(layout.width)
-        return self._cache_of.get(shard, -1), stack_width, group_key(layout, shard), rate, keyed
+        key = group_key(layout, shard, self._plan.machines[0].device)
+        return self._cache_of.get(shard, -1), stack_width, key, rate, keyed
 
     def _reduce_inside_nodes(self) -> None:
         """Move the lookups of pooled row shards from `direct` to `hierarchical`."""

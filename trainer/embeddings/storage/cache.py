@@ -70,7 +70,7 @@ class Cache(ABC):
         self.layout = RowLayout.of(spec, lookups[0])
         self.slots = Slots(plan.slots, self.index.count, depth, device)
         shapes = [ShardShape(plan.slots + 1, self.layout)]
-        make_backend = backend_for([self.layout], device)
+        make_backend = backend_for(device)
         optimizer = spec.optimizer_of(lookups[0].table)
         self.backend = make_backend(shapes, [0] * len(lookups), optimizer, device, dtype)
         self._row_bytes = row_bytes(self.backend.buffers.tensors(0))

@@ -16,7 +16,6 @@ from trainer.embeddings.storage.host import HostCache
 from trainer.embeddings.storage.store import TrainedRowStore
 from trainer.embeddings.tables.backend import Backend
 from trainer.embeddings.tables.buffers import ShardShape
-from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.id_index import IdIndex
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.embeddings.tables.selection import backend_for
@@ -141,7 +140,7 @@ def _side_by_side(
     """Return a backend with a table for each shard, and each shard's tensors."""
     is_keyed = spec.tables[shards[0].table].is_keyed
     shapes = [ShardShape(1 if is_keyed else len(x.rows), RowLayout.of(spec, x)) for x in shards]
-    make_backend = backend_for([shape.layout for shape in shapes], device)
+    make_backend = backend_for(device)
     optimizer = spec.optimizer_of(shards[0].table)
     backend = make_backend(shapes, list(map(shards.index, lookups)), optimizer, device, dtype)
     return backend, [backend.buffers.tensors(n) for n in range(len(shards))]
@@ -153,6 +152,7 @@ def _stacked(
     """Return a backend with one table for shards of one row layout, and each shard's tensors."""
     sizes = [*(len(shard.rows) for shard in shards), 1]
     shape = ShardShape(sum(sizes), RowLayout.of(spec, shards[0]))
-    backend = FbgemmBackend([shape], [0], spec.optimizer_of(shards[0].table), device)
+    optimizer = spec.optimizer_of(shards[0].table)
+    backend = backend_for(device)([shape], [0], optimizer, device, torch.float32)
     pieces = {name: tensor.split(sizes) for name, tensor in backend.buffers.tensors(0).items()}
     return backend, [{name: pieces[name][n] for name in pieces} for n in range(len(shards))]

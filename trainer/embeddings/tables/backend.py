@@ -1,15 +1,15 @@
 """`Backend`: the kernels that look up and train a group of shards on one device.
 
-`FbgemmBackend` and `TritonBackend` implement it, and `selection.py` picks one. The optimizer is
+`FbgemmBackend` implements it on a CPU, and `TritonBackend` on a GPU. The optimizer is
 fused into the backward pass, as in FBGEMM. Unlike there, the two passes are separate calls, so that
 the pipeline can schedule them apart from the dense model.
 """
 
-from collections.abc import Iterator
 from typing import Protocol
 
 from torch import Tensor
 
+from trainer.core.sections.optimizer import Rates
 from trainer.embeddings.tables.buffers import TableBuffers
 from trainer.ops.jagged import Bags
 
@@ -24,7 +24,10 @@ class Backend(Protocol):
     width: int  # the total of all features' padded widths
 
     def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
-        """Return the summed bags [batch, width], and a context for `sort` and then `update`."""
+        """Return the summed bags [batch, width], and a context for `sort` and then `update`.
+
+        Ids past the last offset are padding, and may have any value.
+        """
 
     def sort(self, context: LookupContext) -> LookupContext:
         """Do the part of the update that needs no gradient."""
@@ -35,11 +38,11 @@ class Backend(Protocol):
         `gradient` is [batch, width], and must be 0 in the padding columns.
         """
 
-    def follow(self, rates: Iterator[float]) -> None:
+    def follow(self, rates: Rates) -> None:
         """Follow a schedule: each training step takes the next of these learning rates."""
 
     def set_updates(self, count: int) -> None:
-        """Set the step count for Adam's bias correction, as after a restore."""
+        """Set the step count of Adam's bias correction and stochastic rounding, after a restore."""
 
     def grow(self, rows: int) -> None:
         """Enlarge the only shard to `rows`, in new `buffers`. Pending updates apply to those."""

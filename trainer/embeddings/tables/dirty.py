@@ -45,7 +45,7 @@ class DirtyTracker:
         """Mark a batch's rows as unsaved. An id of lookup n is the row `first_rows[n] + id`."""
         if bags.ids.is_cpu:
             bounds = bags.offsets.numpy()[:: (len(bags.offsets) - 1) // len(first_rows)]
-            rows = bags.ids.numpy() + np.repeat(first_rows.numpy(), np.diff(bounds))
+            rows = bags.ids.numpy()[: bounds[-1]] + np.repeat(first_rows.numpy(), np.diff(bounds))
             self.levels.numpy()[rows] = DirtyLevel.UNSAVED
         else:
             from trainer.ops.triton.dirty import touch  # Triton is slow to import

@@ -1,39 +1,34 @@
-"""The `Backend` that runs FBGEMM's table-batched embedding bag (TBE), on a CPU or a GPU.
+"""The `Backend` of a CPU: FBGEMM's table-batched embedding bag (TBE).
 
 FBGEMM updates the rows in its backward pass. So a lookup's context is a handle on its autograd
 graph, and `update` runs that graph.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from trainer.core.schema import MAX_FORWARD_WIDTH
-from trainer.core.sections.optimizer import SparseOptimizerConfig
-from trainer.embeddings.plan import Shard, padded
+from trainer.core.sections.optimizer import Rates, SparseOptimizerConfig
+from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.backend import LookupContext
 from trainer.embeddings.tables.buffers import ShardShape, TableBuffers
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops import fbgemm
 from trainer.ops.hash_table import zeros
 from trainer.ops.jagged import Bags
-from trainer.ops.pooling import sum_features
+from trainer.ops.pooling import without_padding
 from trainer.runtime.memory_stats import node_ram
 
 _OPTIMIZERS = {
     "sgd": fbgemm.EmbOptimType.EXACT_SGD,
     "adagrad": fbgemm.EmbOptimType.EXACT_ADAGRAD,
     "rowwise_adagrad": fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-    "adam": fbgemm.EmbOptimType.ADAM,
 }
 
 # The attributes in which a TBE module keeps its rows.
-_PARTS = ("weights", "momentum1", "momentum2")
-_MODULE_TENSORS = [f"{part}_{memory}" for part in _PARTS for memory in ("dev", "host")]
+_PARTS = ("weights_host", "momentum1_host")
 
 
 def detach_graph(pooled: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,20 +42,7 @@ def detach_graph(pooled: Tensor) -> tuple[Tensor, Tensor]:
     return values, pooled
 
 
-class GroupKey(NamedTuple):
-    """Shards can share a TBE if their keys are equal."""
-
-    gain: float
-    itemsize: int
-    alone: str  # names a shard that is wider than `MAX_FORWARD_WIDTH`, which shares with none
-
-
-def group_key(layout: RowLayout, shard: Shard) -> GroupKey:
-    alone = repr(shard) if layout.width > MAX_FORWARD_WIDTH else ""
-    return GroupKey(_gain(layout), layout.dtype.itemsize, alone)
-
-
-def _gain(layout: RowLayout) -> float:
+def gain_of(layout: RowLayout) -> float:
     """Return the factor that hides a shard's padding from the optimizer.
 
     FBGEMM's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
@@ -90,46 +72,36 @@ class FbgemmBackend:
         Rows are summed in fp32. `dtype` is that of the output and of its gradient.
         """
         self._layouts = [shape.layout for shape in shapes]
-        (self._gain,) = {_gain(layout) for layout in self._layouts}
+        (self._gain,) = {gain_of(layout) for layout in self._layouts}
         (weights_dtype,) = {layout.dtype for layout in self._layouts}
-        self._too_wide = max(layout.width for layout in self._layouts) > MAX_FORWARD_WIDTH
-        self._rates: Iterator[float] | None = None
-        self._features = len(shard_of_feature)
-        self._counts_steps = optimizer.name == "adam"
+        self._rates: Rates | None = None
         self.width = sum(padded(self._layouts[shard].width) for shard in shard_of_feature)
-        self._location = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
-        if device.type == "cpu":
-            self._location = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
-        self._new_module = partial(
-            fbgemm.SplitTableBatchedEmbeddingBagsCodegen,
+        location = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+        self._module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+            [(shape.rows, padded(shape.layout.width), *location) for shape in shapes],
             feature_table_map=shard_of_feature,
             optimizer=_OPTIMIZERS[optimizer.name],
             learning_rate=optimizer.lr / self._gain,
             eps=optimizer.eps,
-            beta1=optimizer.betas[0],
-            beta2=optimizer.betas[1],
             weights_precision=fbgemm.SparseType.from_dtype(weights_dtype),
             output_dtype=fbgemm.SparseType.from_dtype(dtype),
-            stochastic_rounding=optimizer.stochastic_rounding,
+            stochastic_rounding=False,
             bounds_check_mode=fbgemm.BoundsCheckMode.NONE,  # the data loader checked every id
             device=device,
         )
-        self._allocate([shape.rows for shape in shapes])
-        self._outgrown: list[torch.nn.Module] = []
+        # The module insists on allocating its own memory, so the buffers are views of that.
+        memory = [[weights.zero_()] for weights in self._module.split_embedding_weights()]
+        if len(self._layouts[0].parts) > 1:
+            for tensors, states in zip(memory, self._module.split_optimizer_states(), strict=True):
+                tensors += states
+        self.buffers = TableBuffers(self._layouts, memory)
         self._mappings: list[Tensor] = []
 
     def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
         if self._rates and torch.is_grad_enabled():
             # A new tensor, as the previous lookup's pending update still refers to the old one.
             self._module.learning_rate_tensor = torch.tensor(next(self._rates) / self._gain)
-        pooled = self._module(bags.ids, bags.offsets)
-        if self._too_wide:  # FBGEMM's sums are then wrong on a GPU, though its update is right
-            pooled.data.copy_(sum_features(self.buffers.padded_weights(0), bags, self._features))
-        if self._counts_steps and not torch.is_grad_enabled():
-            # Adam's bias correction counts lookups, and an evaluation is not a step.
-            self._module.iter_cpu -= 1
-            self._module.iter -= 1
-        return detach_graph(pooled)
+        return detach_graph(self._module(*without_padding(bags)))
 
     def sort(self, context: LookupContext) -> LookupContext:
         return context  # FBGEMM sorts in its backward pass
@@ -140,37 +112,17 @@ class FbgemmBackend:
         with torch.autograd.set_multithreading_enabled(False):
             context.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
 
-    def follow(self, rates: Iterator[float]) -> None:
+    def follow(self, rates: Rates) -> None:
         self._rates = rates
 
     def set_updates(self, count: int) -> None:
-        self._module.iter.fill_(count)
-        self._module.iter_cpu.fill_(count)
+        """Do nothing, as no optimizer of a CPU counts its steps."""
 
     def grow(self, rows: int) -> None:
-        if self._location[0] == fbgemm.EmbeddingLocation.HOST:
-            self._grow_in_place(rows)
-            return
-        old_module = self._module
-        old_buffers = self.buffers
-        # Keep the old module alive: pending updates read its small tensors, maybe on another lane.
-        self._outgrown.append(old_module)
-        self._allocate([rows])
-        self.buffers.copy_from(old_buffers)
-        self._module.iter.copy_(old_module.iter)
-        self._module.iter_cpu.copy_(old_module.iter_cpu)
-        # The autograd graphs of pending updates hold the old tensors, so point those at the new.
-        for name in _MODULE_TENSORS:
-            held_by_graphs = getattr(old_module, name, None)
-            if held_by_graphs is not None:
-                held_by_graphs.data = getattr(self._module, name).data
-                setattr(self._module, name, held_by_graphs)
-
-    def _grow_in_place(self, rows: int) -> None:
-        """On a CPU, show the module more of a mapping as large as the RAM, so that no row moves."""
+        """Show the module more of a mapping as large as the RAM, so that no row moves."""
         module = self._module
         before = len(self.buffers.padded_weights(0))
-        held = [getattr(module, f"{part}_host") for part in _PARTS[: len(self._layouts[0].parts)]]
+        held = [getattr(module, part) for part in _PARTS[: len(self._layouts[0].parts)]]
         if not self._mappings:
             self._mappings = [zeros(node_ram() // x.itemsize, x.dtype, x.device) for x in held]
             for mapping, tensor in zip(self._mappings, held, strict=True):
@@ -184,16 +136,3 @@ class FbgemmBackend:
         module.hash_size_cumsum.data[-1] = rows
         module.total_hash_size_bits = rows.bit_length()
         self.buffers = TableBuffers(self._layouts, [[x.data.view(rows, -1) for x in held]])
-
-    def _allocate(self, rows: Sequence[int]) -> None:
-        """Build the module, which insists on allocating its own memory, and view that memory."""
-        specs = [
-            (count, padded(layout.width), *self._location)
-            for count, layout in zip(rows, self._layouts, strict=True)
-        ]
-        self._module = self._new_module(specs)
-        memory = [[weights.zero_()] for weights in self._module.split_embedding_weights()]
-        if len(self._layouts[0].parts) > 1:
-            for tensors, states in zip(memory, self._module.split_optimizer_states(), strict=True):
-                tensors += states
-        self.buffers = TableBuffers(self._layouts, memory)

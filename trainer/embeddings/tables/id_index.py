@@ -46,13 +46,18 @@ class IdIndex:
         return ids + (self._keys[shard].start - shard.rows.start)
 
     def keys_of_bags(self, bags: Bags) -> Tensor:
-        """Return the key of each id. The bags are ordered by lookup, with ids local to a shard."""
+        """Return the key of each id. The bags are ordered by lookup, with ids local to a shard.
+
+        Padding gets the key 0, which means none to an index that counts from 1.
+        """
+        positions = torch.arange(len(bags.ids), device=bags.ids.device)
         if len(self.shards) == 1:
-            return bags.ids + self._keys[self.shards[0]].start
-        samples = len(bags.offsets[1:]) // len(self.first_keys)
-        ends = bags.offsets[samples::samples].contiguous()
-        positions = torch.arange(len(bags.ids), device=ends.device)
-        return bags.ids + self.first_keys[torch.bucketize(positions, ends, right=True)]
+            keys = bags.ids + self._keys[self.shards[0]].start
+        else:
+            samples = (len(bags.offsets) - 1) // len(self.first_keys)
+            starts = bags.offsets[samples:-1:samples].contiguous()
+            keys = bags.ids + self.first_keys[torch.bucketize(positions, starts, right=True)]
+        return keys.masked_fill_(positions >= bags.offsets[-1], 0)
 
     def by_shard(self, keys: Tensor) -> Iterator[ShardIds]:
         """Turn keys back into ids, for each shard that has any of them."""

@@ -1,16 +1,16 @@
-"""Chooses between FBGEMM and our Triton kernels for a group of shards."""
+"""Chooses a device's backend, and says which shards can share one."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from trainer.core.sections.optimizer import SparseOptimizerConfig
+from trainer.embeddings.plan import Shard
 from trainer.embeddings.tables.backend import Backend
 from trainer.embeddings.tables.buffers import ShardShape
-from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
+from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, gain_of
 from trainer.embeddings.tables.row_layout import RowLayout
-
-MAX_TRITON_WIDTH = 256  # a warp must fit several rows in its registers
 
 # A backend's constructor. `FbgemmBackend` documents the arguments.
 BackendType = Callable[
@@ -18,18 +18,24 @@ BackendType = Callable[
 ]
 
 
-def backend_for(layouts: Sequence[RowLayout], device: torch.device) -> BackendType:
-    """Return the fastest backend that can train shards with these row layouts."""
-    layout = layouts[0]
-    suits_triton = (
-        device.type == "cuda"
-        and len(set(layouts)) == 1
-        and layout.optimizer != "adam"
-        and layout.dtype == torch.float32
-        and layout.width <= MAX_TRITON_WIDTH
-    )
-    if not suits_triton:
+def backend_for(device: torch.device) -> BackendType:
+    """Return FBGEMM's backend for a CPU, and our own Triton kernels for a GPU."""
+    if device.type == "cpu":
         return FbgemmBackend
     from trainer.embeddings.tables.triton_backend import TritonBackend  # Triton is slow to import
 
     return TritonBackend
+
+
+class GroupKey(NamedTuple):
+    """Shards under one optimizer can share a backend if their keys are equal."""
+
+    gain: float  # FBGEMM's, on a CPU
+    itemsize: int
+    width: int  # 0 on a CPU, where a backend takes any mix of widths
+
+
+def group_key(layout: RowLayout, shard: Shard, device_type: str) -> GroupKey:
+    if device_type == "cpu":
+        return GroupKey(gain_of(layout), layout.dtype.itemsize, 0)
+    return GroupKey(1.0, layout.dtype.itemsize, len(shard.columns))

@@ -51,7 +51,7 @@ def test_tiered_tables_learn_the_same_weights_and_state_as_resident_ones(
 ):
     """Over the cases, each table takes each sharding, and over the worker counts each tier."""
     if optimizer == "adam" and one_or_two[0].device == "cpu":
-        pytest.skip("FBGEMM has Adam only on a GPU")
+        pytest.skip("tables have Adam only on a GPU")
     counts = assert_same_as_on_device(
         one_or_two,
         spread_file,

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.support.bags import with_padding
 from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
 from trainer.ops.jagged import Bags
 
@@ -14,7 +15,8 @@ def test_each_batch_marks_its_rows_and_no_others(device):
         ids = torch.randint(rows, (int(counts.sum()),), generator=generator)
         lengths = (counts[:, None] + torch.arange(samples)) // samples
         offsets = torch.cat([torch.tensor([0]), lengths.flatten().cumsum(0)])
-        there = [torch.cat([x[:shift], x]).to(device)[shift:] for x in (ids, offsets, firsts)]
+        inputs = with_padding(ids, 1000 * shift), offsets, firsts
+        there = [torch.cat([x[:shift], x]).to(device)[shift:] for x in inputs]
         dirty = DirtyTracker(3 * rows, torch.device(device))
         dirty.touch(Bags(*there[:2]), there[2])
 

@@ -1,67 +1,171 @@
-"""Our own lookup and update, beside FBGEMM's."""
+"""Both backends' lookup and update on padded bags, beside plain PyTorch."""
 
-from itertools import count
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from tests.support.bags import random_bags, real_ids, to
 from trainer.core.sections.optimizer import SparseOptimizerConfig
-from trainer.embeddings.plan import padded
+from trainer.embeddings.plan import Shard, padded
 from trainer.embeddings.tables.buffers import ShardShape
 from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
 from trainer.embeddings.tables.row_layout import RowLayout
-from trainer.embeddings.tables.selection import backend_for
-from trainer.ops.jagged import Bags, offsets_of
+from trainer.embeddings.tables.selection import backend_for, group_key
+from trainer.ops.jagged import Bags
 
-GPU = torch.device("cuda:0")
+CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 ROWS, SHARD_OF_FEATURE = (1, 3, 1000), [0, 1, 2, 2]
-CASES = [("sgd", 4), ("adagrad", 18), ("rowwise_adagrad", 5), ("rowwise_adagrad", 128)]
+FEATURES, FIRST_KEYS = len(SHARD_OF_FEATURE), torch.tensor([0, 1, 4, 4])
+SCHEDULE = {"warmup_steps": 4, "decay": "cosine", "decay_steps": 5}
+DONE = 2  # steps, as after a restore
+WITHOUT_ADAM = [
+    RowLayout("sgd", 4),
+    RowLayout("adagrad", 18),
+    RowLayout("rowwise_adagrad", 5),
+    RowLayout("rowwise_adagrad", 128),
+    RowLayout("rowwise_adagrad", 2044, torch.float16),
+]
+LAYOUTS = [*WITHOUT_ADAM, RowLayout("adam", 6), RowLayout("adam", 520, torch.float16)]
 
 
-def bags_of(samples, longest, device):
-    lengths = torch.randint(longest + 1, (len(SHARD_OF_FEATURE), samples))
-    pairs = zip(SHARD_OF_FEATURE, lengths.sum(1).tolist(), strict=True)
-    ids = torch.cat([(torch.rand(n) ** 4 * ROWS[shard]).long() for shard, n in pairs])
-    return Bags(ids.to(device), offsets_of(lengths.to(device)))
+def plain_update(optimizer, tensors, keys, gradient, step):
+    def moved(name, decay, increment):
+        tensors[name][keys] = decay * tensors[name][keys] + increment
+        return tensors[name][keys]
+
+    beta1, beta2 = optimizer.betas
+    if optimizer.name == "adagrad":
+        gradient = gradient / (moved("sum", 1, gradient**2).sqrt() + optimizer.eps)
+    elif optimizer.name == "rowwise_adagrad":
+        gradient = (
+            gradient / (moved("sum", 1, (gradient**2).mean(1)).sqrt() + optimizer.eps)[:, None]
+        )
+    elif optimizer.name == "adam":
+        means = moved("exp_avg", beta1, (1 - beta1) * gradient) / (1 - beta1**step)
+        squares = moved("exp_avg_sq", beta2, (1 - beta2) * gradient**2) / (1 - beta2**step)
+        gradient = means / (squares.sqrt() + optimizer.eps)
+    weights = tensors["weights"]
+    weights[keys] = (weights[keys] - next(optimizer.rates(step - 1, 0)) * gradient).to(weights)
 
 
-def check_against_fbgemm(name, width, batches, device, dtype=torch.float32):
-    """Gradients are small whole numbers, whose sums are exact in any order."""
+def train(backend, bags, gradient):
+    sums, context = backend.look_up(bags)
+    backend.update(backend.sort(context), gradient)
+    return sums
+
+
+def check_training(make_backend, layout, batches, device, dtype=torch.float32, train=train):
+    """Weights and gradients are small multiples of an eighth, whose sums are exact in any order."""
     torch.manual_seed(0)
-    optimizer, layout = SparseOptimizerConfig(name=name), RowLayout(name, width)
-    made = [ShardShape(rows, layout) for rows in ROWS], SHARD_OF_FEATURE, optimizer, device, dtype
-    ours, theirs = both = backend_for([layout], GPU)(*made), FbgemmBackend(*made)
-    assert type(ours) is not FbgemmBackend
-    for backend in both:
-        backend.follow(1 / n for n in count(64))
-    for samples, longest in batches:
-        for shard, rows in enumerate(ROWS):
-            weights = torch.randint(-9, 10, (rows, width)) / 8
-            for backend in both:
-                backend.buffers.tensors(shard)["weights"].copy_(weights)
-        bags = bags_of(samples, longest, device)
-        gradient = torch.randint(-3, 4, (samples, len(SHARD_OF_FEATURE), padded(width)))
+    width = layout.width
+    optimizer = SparseOptimizerConfig(
+        name=layout.optimizer, lr=1 / 64, betas=(0.75, 0.875), schedule=SCHEDULE
+    )
+    shapes = [ShardShape(rows, layout) for rows in ROWS]
+    backend = make_backend(shapes, SHARD_OF_FEATURE, optimizer, device, dtype)
+    backend.follow(optimizer.rates(DONE, 0))
+    backend.set_updates(DONE)
+    shards = [backend.buffers.tensors(n) for n in range(len(ROWS))]
+
+    def stacked():
+        return {name: torch.cat([shard[name] for shard in shards]).cpu() for name in shards[0]}
+
+    for step, batch in enumerate(batches, DONE + 1):
+        for shard in shards:
+            shard["weights"].copy_(torch.randint(-9, 10, shard["weights"].shape) / 8)
+        expected = stacked()
+        bags = random_bags([ROWS[shard] for shard in SHARD_OF_FEATURE], *batch)
+        ids, sample, feature = real_ids(bags, FEATURES)
+        keys = ids + FIRST_KEYS[feature]
+        gradient = torch.randint(-3, 4, (batch[0], FEATURES, padded(width))).float()
         gradient[..., width:] = 0
-        sums, contexts = zip(*(backend.look_up(bags) for backend in both), strict=True)
-        assert torch.equal(*sums)
-        for backend, context in zip(both, contexts, strict=True):
-            backend.update(backend.sort(context), gradient.flatten(1).to(device, dtype))
-        for shard in range(len(ROWS)):
-            torch.testing.assert_close(
-                ours.buffers.parts(shard), theirs.buffers.parts(shard), atol=1e-6, rtol=2e-6
-            )
+        sums = torch.zeros_like(gradient)
+        taken = expected["weights"][keys].float()
+        sums[..., :width].index_put_((sample, feature), taken, accumulate=True)
+        total = torch.zeros(sum(ROWS), width).index_add_(0, keys, gradient[sample, feature, :width])
+        plain_update(optimizer, expected, keys.unique(), total[keys.unique()], step)
+
+        with torch.no_grad():
+            backend.look_up(to(device, bags))  # an evaluation is not a step
+        found = train(backend, to(device, bags), gradient.flatten(1).to(device, dtype))
+        assert torch.equal(found.cpu(), sums.flatten(1).to(dtype))
+        for name, values in stacked().items():
+            error = 1e-3 if values.dtype == torch.float16 else 4e-6
+            torch.testing.assert_close(values, expected[name], atol=error, rtol=error)
 
 
-def test_interpreted_triton_kernels_match_fbgemm_wherever_chunks_cut_a_row(interpreter):
+@pytest.mark.parametrize("layout", WITHOUT_ADAM, ids=str)
+def test_fbgemm_trains_as_plain_pytorch_does(layout):
+    check_training(FbgemmBackend, layout, [(1, 2, 0), (3, 0, 5), (9, 8, 20)], CPU)
+
+
+def test_interpreted_triton_kernels_train_as_plain_pytorch_does(interpreter):
     def work(comm):
-        from trainer.embeddings.tables import triton_backend
+        from trainer.ops.triton import row_update
 
-        with patch.multiple(triton_backend, CHUNK=8, EDGES_AHEAD=2):
-            for case in CASES:
-                check_against_fbgemm(*case, [(1, 2), (3, 0), (9, 8)], comm.device)
+        with patch.multiple(row_update, CHUNK=8, NARROW_CHUNK=4, SPAN=2, EDGES_AHEAD=2):
+            for layout in LAYOUTS:
+                check_training(backend_for(GPU), layout, [(1, 2, 0), (2, 0, 5), (4, 6, 9)], CPU)
 
     interpreter.run(1, work)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [*LAYOUTS, RowLayout("adagrad", 256)], ids=str)
+def test_triton_kernels_train_as_plain_pytorch_does(layout):
+    dtype = torch.bfloat16 if layout.width % 128 == 0 else torch.float32
+    batches = [(1, 2, 1), (3, 0, 5), (77, 9, 0), (1000, 40, 9000)]
+    check_training(backend_for(GPU), layout, batches, GPU, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [RowLayout("rowwise_adagrad", 128), RowLayout("adam", 6)])
+def test_a_replayed_graph_follows_the_ids_the_schedule_and_the_step_count(layout):
+    held = {}
+
+    def replay(backend, bags, gradient):
+        if not held:  # the first step is eager, which compiles the kernels
+            held["inputs"] = inputs = bags.ids.new_full((20_000,), -5), bags.offsets, gradient
+            inputs[0][: len(bags.ids)] = bags.ids
+            sums = train(backend, Bags(*inputs[:2]), gradient)
+            held["graph"] = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(held["graph"]):
+                held["sums"] = train(backend, Bags(*inputs[:2]), gradient)
+            return sums
+        for buffer, values in zip(held["inputs"], (*bags, gradient), strict=True):
+            buffer[: len(values)] = values
+        held["graph"].replay()
+        return held["sums"]
+
+    batches = [(200, longest, 7) for longest in (5, 20, 0, 1, 20, 9, 3)]
+    check_training(backend_for(GPU), layout, batches, GPU, train=replay)
+
+
+def check_rounding(device):
+    """Steps of a quarter of fp16's spacing, from a normal value and from a subnormal one."""
+    for start, spacing in ((-1.5, 2**-10), (2**-20, 2**-24)):
+        for stochastic in (False, True):
+            optimizer = SparseOptimizerConfig(name="sgd", lr=1, stochastic_rounding=stochastic)
+            shape = ShardShape(1, RowLayout("sgd", 2048, torch.float16))
+            backend = backend_for(GPU)([shape], [0], optimizer, device)
+            weights = backend.buffers.tensors(0)["weights"].fill_(start)
+            bags = to(device, Bags(torch.tensor([0]), torch.tensor([0, 1])))
+            for _ in range(2):
+                train(backend, bags, torch.full((1, 2048), spacing / 4, device=device))
+            moves = (start - weights.float()) / spacing
+            shares = [float((moves == n).float().mean()) for n in range(3)]
+            binomial = pytest.approx([9 / 16, 6 / 16, 1 / 16], abs=0.04)
+            assert shares == (binomial if stochastic else [1, 0, 0])
+
+
+def test_interpreted_stochastic_rounding_is_unbiased_and_new_in_each_step(interpreter):
+    interpreter.run(1, lambda comm: check_rounding(comm.device))
+
+
+@pytest.mark.gpu
+def test_stochastic_rounding_is_unbiased_and_new_in_each_step():
+    check_rounding(GPU)
 
 
 def check_growth(make_backend, device):
@@ -79,44 +183,32 @@ def check_growth(make_backend, device):
 
 def test_each_backend_keeps_its_rows_and_pending_updates_as_it_grows(interpreter):
     def work(comm):
-        for make_backend in (FbgemmBackend, backend_for([RowLayout("adagrad", 4)], GPU)):
-            check_growth(make_backend, comm.device)
+        for device in (CPU, GPU):
+            check_growth(backend_for(device), comm.device)
 
     interpreter.run(1, work)
 
 
 @pytest.mark.gpu
-def test_each_backend_grows_on_a_gpu():
-    for make_backend in (FbgemmBackend, backend_for([RowLayout("adagrad", 4)], GPU)):
-        check_growth(make_backend, GPU)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "width"), [*CASES, ("adagrad", 256)])
-def test_triton_kernels_match_fbgemm_on_a_gpu(name, width):
-    dtype = torch.bfloat16 if width % 128 == 0 else torch.float32
-    check_against_fbgemm(name, width, [(1, 2), (3, 0), (77, 9), (1000, 40)], GPU, dtype)
+def test_the_backend_grows_on_a_gpu():
+    check_growth(backend_for(GPU), GPU)
 
 
 @pytest.mark.gpu
 def test_rows_past_two_to_the_31_floats_are_reached():
     rows, layout = 2**24 + 9, RowLayout("sgd", 128)
     optimizer = SparseOptimizerConfig(name="sgd", lr=1)
-    backend = backend_for([layout], GPU)([ShardShape(rows, layout)], [0], optimizer, GPU)
+    backend = backend_for(GPU)([ShardShape(rows, layout)], [0], optimizer, GPU)
     bags = Bags(torch.full((300,), rows - 1, device=GPU), torch.tensor([0, 300], device=GPU))
-    backend.update(backend.sort(backend.look_up(bags)[1]), torch.ones(1, 128, device=GPU))
+    train(backend, bags, torch.ones(1, 128, device=GPU))
     assert backend.look_up(bags)[0].tolist() == [[-300 * 300] * 128]
     assert not backend.buffers.padded_weights(0)[:-1].any()
 
 
-@pytest.mark.parametrize(
-    "layouts",
-    [
-        [RowLayout("adam", 16)],
-        [RowLayout("sgd", 16, torch.float16)],
-        [RowLayout("sgd", 260)],
-        [RowLayout("sgd", 16), RowLayout("sgd", 32)],
-    ],
-)
-def test_tables_that_the_triton_backend_cannot_train_stay_with_fbgemm(layouts):
-    assert backend_for(layouts, GPU) is FbgemmBackend
+@pytest.mark.parametrize(("device_type", "groups"), [("cpu", 1), ("cuda", 2)])
+def test_shards_of_two_widths_share_a_backend_only_on_a_cpu(device_type, groups):
+    keys = {
+        group_key(RowLayout("sgd", width), Shard(name, 0, range(9), range(width)), device_type)
+        for name, width in (("a", 16), ("b", 16), ("c", 32))
+    }
+    assert len(keys) == groups

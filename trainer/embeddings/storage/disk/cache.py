@@ -46,6 +46,7 @@ class DiskCache(Cache):
     ) -> None:
         super().__init__(spec, plan, lookups, depth, device, dtype)
         self.dirty_slots = DirtyTracker(plan.slots + 1, device)
+        self._first_slot = torch.zeros(1, dtype=torch.int64, device=device)
         folder = spec.storage_dir and absolute(spec.storage_dir)
         self.store = DiskStore(folder, self.layout, plan.host_rows, device)
 
@@ -55,7 +56,7 @@ class DiskCache(Cache):
         levels = self.dirty_slots.levels[moves.slots]
         moves.outgoing.mul_(levels != 0)  # the store still has a row that was only read
         if training:
-            self.dirty_slots.set(slot_bags.ids, DirtyLevel.UNSAVED)
+            self.dirty_slots.touch(slot_bags, self._first_slot)
         else:
             self.dirty_slots.set(moves.slots, 0)
         return slot_bags, DiskMoves(moves, levels)
