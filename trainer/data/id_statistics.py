@@ -18,6 +18,8 @@ class Repeats(NamedTuple):
     ids: int
     distinct: int  # the rows that they look up
     once: int  # those of the rows that are looked up only once
+    hottest_row: int = 0  # the row, or a keyed table's key, that is looked up most often
+    hottest_ids: int = 0  # how often that is
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,15 @@ class IdStatistics:
             by_table[feature.table].append(samples[f"bags{n}"].flatten().to_numpy())
         repeats = {}
         for table, ids in by_table.items():
-            _, counts = np.unique(np.concatenate(ids), return_counts=True)
+            rows, counts = np.unique(np.concatenate(ids), return_counts=True)
             if len(counts):
-                repeats[table] = Repeats(int(counts.sum()), len(counts), int(np.sum(counts == 1)))
+                repeats[table] = Repeats(
+                    ids=int(counts.sum()),
+                    distinct=len(counts),
+                    once=int(np.sum(counts == 1)),
+                    hottest_row=int(rows[counts.argmax()]),
+                    hottest_ids=int(counts.max()),
+                )
         return cls(mean_lengths(encoder, samples), repeats)
 
     def distinct(self, table: str, rows: int, ids: float) -> float:

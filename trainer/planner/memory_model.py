@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from statistics import NormalDist
+
+import numpy as np
 
 from trainer.config import Config
 from trainer.core.schema import ShardingType
@@ -20,6 +23,7 @@ from trainer.planner.cuts import Cut
 
 FLOAT_BYTES = 4
 ID_BYTES = 8
+LENGTH_BYTES = 4  # of a bag's length
 # The weights, their gradient in pieces and in one, and the optimizer's state.
 DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's embeddings: looked up, exchanged, merged, and as gradients
@@ -29,6 +33,10 @@ REPLICA_COPIES = 5  # the temporaries of a pass over a data-parallel table
 BYTES_PER_SLOT = 36  # a cache's hash table and LRU ages
 DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
 BAG_MARGIN = 1.25  # a batch may have this many times the mean number of ids
+# On a GPU, a message has room for this share more than the largest so far, and for so many standard
+# deviations.
+MESSAGE_MARGIN = 1 / 16
+MESSAGE_DEVIATIONS = 3
 
 # A plan has room for so many rows of a keyed table or, once it has those, for the next rung up.
 FIRST_PLANNED_ROWS = 2**16
@@ -80,6 +88,8 @@ class Footprint:
         self._statistics = statistics
         self._pipeline_depth = pipeline_depth
         self._train_rows = train_rows
+        # The expected largest of so many normal deviates, by Blom's formula.
+        self._largest_deviation = NormalDist().inv_cdf((workers - 0.375) / (workers + 0.25))
         self._spec = config.embedding_spec
         self._layouts: dict[tuple[str, int], RowLayout] = {}  # by table and width
         # By table, in one sample:
@@ -141,6 +151,37 @@ class Footprint:
         """Return how many of a table's rows so many samples look up."""
         return self._statistics.distinct(name, self.rows[name], samples * self._ids[name])
 
+    def returns_rows(self, cut: Cut) -> bool:
+        """Return whether these shards get distinct ids and return single rows."""
+        return cut.by_rows or cut.name in self.unpooled
+
+    def asked_rows(self, cut: Cut) -> float:
+        """Return how many distinct ids one worker's batch has for one of these shards."""
+        return self.distinct_rows(cut.name, self.batch) / cut.row_blocks
+
+    def hottest_shard(self, cut: Cut) -> tuple[int, float]:
+        """Return which row shard has a table's hottest row, and that row's share of its ids.
+
+        The share is 0 unless the table is cut by rows. A keyed table's is taken to be the first.
+        """
+        seen = self._statistics.repeats.get(cut.name)
+        if not seen or cut.row_blocks == 1:
+            return 0, 0
+        return (
+            0 if cut.table.is_keyed else seen.hottest_row // cut.rows,
+            seen.hottest_ids / seen.ids,
+        )
+
+    def padding(self, ids: float | np.ndarray) -> np.ndarray:
+        """Return the factor by which padding lengthens messages of so many `ids` on average.
+
+        All workers' messages for a target are as long as the longest. Their lengths are taken to
+        vary as independent counts do.
+        """
+        margin = MESSAGE_MARGIN * self.on_gpu
+        deviations = self._largest_deviation + MESSAGE_DEVIATIONS * self.on_gpu
+        return np.asarray(1 + margin + deviations / np.sqrt(np.maximum(ids, 1)))
+
     def rows_in_flight(self, shards: Sequence[Shard]) -> int:
         """Return the slots that the batches in flight need, if none of their ids repeats."""
         ids = self._pipeline_depth * sum(map(self.ids, shards))
@@ -174,17 +215,30 @@ class Footprint:
     def step_on_shard(self, cut: Cut) -> int:
         """Return what a step takes on the worker of each of these shards, beyond `step`.
 
-        That is the other workers' ids, and their embeddings and gradients.
+        That is the other workers' padded ids, and their embeddings and gradients.
         """
         name = cut.name
         if cut.sharding == "data_parallel":
             return self._replica_temporaries(name) if cut.table.sharding == "auto" else 0
-        ids = self.local_ids(name) / cut.row_blocks
-        embeddings: float = self.local_bags(name)
-        if name in self.unpooled:
-            ids = embeddings = self.distinct_rows(name, self.batch) / cut.row_blocks
-        each = ID_BYTES * ids + 2 * FLOAT_BYTES * embeddings * padded(cut.columns)
+        row = 2 * FLOAT_BYTES * padded(cut.columns)
+        if self.returns_rows(cut):
+            each = self._padded(self.asked_rows(cut)) * (BYTES_PER_ID + row)
+            return int((self.workers - (not cut.by_rows)) * each)  # `step` has a sequence's own
+        ids = self._padded(self.local_ids(name) / cut.row_blocks)
+        each = BYTES_PER_ID * ids + (LENGTH_BYTES + row) * self.local_bags(name)
         return int((self.workers - 1) * each)
+
+    def step_everywhere(self, cut: Cut) -> int:
+        """Return what a step takes on every worker, beyond `step`: the rows that it asks for."""
+        rows = self._padded(self.asked_rows(cut)) * cut.shards if cut.by_rows else 0
+        return int(2 * FLOAT_BYTES * padded(cut.columns) * rows)
+
+    def _padded(self, ids: float) -> float:
+        """Return a shard's `ids` with their padding, were they a message of their own.
+
+        They usually share one with other tables', so they count for at most twice their number.
+        """
+        return ids * min(float(self.padding(ids)), 2)
 
     def _replica_temporaries(self, name: str) -> int:
         dim = self.config.tables[name].dim

@@ -65,8 +65,9 @@ def make_plan(
         choices = {name: options.of_resident(name) for name in resident}
         plans = [_plan(budget, costs, choices, stored)]
         # Only a whole plan shows what its caches miss, so one is made for each way.
-        if stored and costs.counter.has_hierarchy:
-            looser = place_in_stores(budget, resident, host_share)
+        if stored and len(machines) > 1:
+            has_hierarchy = costs.counter.has_hierarchy
+            looser = place_in_stores(budget, resident, host_share) if has_hierarchy else stored
             with suppress(UserError):  # a node is short of RAM, which a later attempt may mend
                 plans.append(_plan(budget, costs, choices | options.of_stored(looser), looser))
         fitting = list(filter(None, plans))
@@ -92,7 +93,7 @@ def still_fits(
     costs = CostModel(footprint, machines)
     tables = {}
     for name, placed in plan.tables.items():
-        cut = costs.counter.cut(name, placed.sharding)
+        cut = costs.counter.cut(name, placed.sharding, placed.by_rows)
         tables[name] = cut.on((shard.worker for shard in placed.shards), placed.storage)
     resident = [name for name, placed in tables.items() if placed.storage == "device"]
     has_host_tables = any(placed.storage == "host" for placed in tables.values())
@@ -194,11 +195,14 @@ def _left(budget: Budget, costs: CostModel, tables: dict[str, TablePlan]) -> lis
     stored = {name: plan for name, plan in tables.items() if plan.storage != "device"}
     smallest = smallest_caches(footprint, stored)
     left = [budget.capacity - sum(map(footprint.on_device, caches)) for caches in smallest]
+    everywhere = 0
     for name, plan in tables.items():
-        in_a_step = footprint.step_on_shard(costs.counter.cut(name, plan.sharding))
+        cut = costs.counter.cut(name, plan.sharding, plan.by_rows)
+        in_a_step = footprint.step_on_shard(cut)
+        everywhere += footprint.step_everywhere(cut)
         for shard in plan.shards:
             left[shard.worker] -= in_a_step + (0 if name in stored else footprint.resident(shard))
-    return left
+    return [size - everywhere for size in left]
 
 
 def _needs(

@@ -21,7 +21,17 @@ def test_plan_prints_each_table_and_worker_and_leaves_nothing(config, tmp_path, 
     before = set(tmp_path.rglob("*"))
     overrides = "cluster.workers=2", "tables.user={rows: 1e9, dim: 24, storage: disk}"
     rows = [line.split() for line in shardline("plan", config, *overrides).output().splitlines()]
-    assert ["user", "1,000,000,000", "24", "row_wise", "disk", "97.0", "GB", "0-1"] in rows
+    assert [
+        "user",
+        "1,000,000,000",
+        "24",
+        "row_wise",
+        "pooled",
+        "disk",
+        "97.0",
+        "GB",
+        "0-1",
+    ] in rows
     assert ["Workers", "RAM", "Disk"] in rows
     assert ["Predicted", "for", "H100s"] not in rows
     assert any(row[:1] == ["All-reduce"] and row[3:] == ["0.0", "MB"] for row in rows)  # one node
@@ -32,11 +42,11 @@ def test_plan_prints_each_table_and_worker_and_leaves_nothing(config, tmp_path, 
 def test_a_step_is_predicted_for_gpus_and_not_for_cpus(config):
     arguments = "quickstart", "train.batch_size=4096", "--gpus", 2
     plan = planned(*arguments)
-    assert (plan["step_ms"], plan["bound_by"]) == (pytest.approx(5.57), "host")
-    assert plan["samples_per_second"] == pytest.approx(4096 / 5.57e-3)
+    assert (plan["step_ms"], plan["bound_by"]) == (pytest.approx(0.4), "host")
+    assert plan["samples_per_second"] == pytest.approx(4096 / 0.4e-3)
     rows = [line.split() for line in shardline("plan", *arguments).output().splitlines()]
-    assert ["Step", "5.57", "ms"] in rows
-    assert ["Samples", "a", "second", "735,368"] in rows
+    assert ["Step", "0.40", "ms"] in rows
+    assert ["Samples", "a", "second", "10,240,000"] in rows
     assert planned(config)["step_ms"] is None
 
 

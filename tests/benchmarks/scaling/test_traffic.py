@@ -37,7 +37,9 @@ def test_the_sockets_carry_the_bytes_that_the_cost_model_predicts(
     """The batch and the model are large enough for gloo's own headers not to matter."""
     train = {"batch_size": 12_000, "exchange": exchange}
     changes = {"features": features, "train": train, "model": {"top": [512, 1024]}}
-    config = click_config(clicks_file, tables=sharded(*types), **changes)
+    pooled = {} if features else {"exchange": "pooled"}
+    tables = {name: table | pooled for name, table in sharded(*types).items()}
+    config = click_config(clicks_file, tables=tables, **changes)
     plan = plan_for(config, workers, nodes=nodes)
     splits = load_splits(config)
     by_rank = ranks.run(workers, partial(counted_bytes, config, plan, splits, STEPS))

@@ -16,6 +16,8 @@ from trainer.embeddings.sharding.assemble import dtype_of_sums
 from trainer.planner.costs.dense import sample_flops
 from trainer.planner.costs.step_time import CostModel
 from trainer.planner.costs.traffic import Links
+from trainer.planner.costs.work import Work
+from trainer.planner.memory_model import Footprint
 from trainer.planner.planner import make_plan
 from trainer.planner.summary import traffic_rows
 from trainer.training.schedules import pipeline_depth
@@ -26,9 +28,10 @@ def links_of(nodes):
 
 
 def one_table(local_batch, workers, table=None, train=None, model=None, **feature):
+    exchange = {} if feature.get("pooling") == "sequence" else {"exchange": "pooled"}
     return Config(
         data={"train": "unused", "label": "label"},
-        tables={"t": {"rows": 100, "dim": 8, "sharding": "table_wise"} | (table or {})},
+        tables={"t": {"rows": 100, "dim": 8, "sharding": "table_wise"} | exchange | (table or {})},
         features={"ids": {"table": "t", **feature}},
         train={"batch_size": local_batch * workers} | (train or {}),
         model=model,
@@ -61,12 +64,41 @@ def test_an_unpooled_table_gets_each_workers_distinct_ids():
     config = one_table(64, 2, {"rows": 1000}, pooling="sequence", max_length=10)
     plan = plan_for(config, 2)
     traffic = costs_of(config, plan, 10, t=Repeats(ids=640, distinct=30, once=5)).traffic(plan)
-    assert traffic.ids.sent.sum() == pytest.approx(8 + 8 * 30)
-    assert traffic.gradients[0].sent.sum() == pytest.approx(4 * 8 * 30)
+    longest = 30 + 0.56 * 30**0.5  # of two messages of about 30 ids
+    assert traffic.ids.sent.sum() == pytest.approx(8 * longest, rel=0.01)
+    assert traffic.gradients[1].sent.sum() == pytest.approx(4 * 8 * longest, rel=0.01)
+
+
+def test_padding_is_near_that_of_the_longest_of_real_messages():
+    config = one_table(1, 64)
+    footprint = Footprint(config, 64, False, IdStatistics({"ids": 1}), 1)
+    messages = np.random.default_rng(0).poisson(400, (1000, 64))
+    assert 400 * footprint.padding(400) == pytest.approx(messages.max(axis=1).mean(), rel=0.01)
+
+
+@pytest.mark.parametrize(("exchange", "low", "high"), [("rows", 1, 1.2), ("pooled", 6, 9)])
+def test_only_a_pooled_shards_work_grows_with_the_cluster(exchange, low, high):
+    def tables(workers):
+        table = {"rows": 10**7, "dim": 128, "sharding": "row_wise", "exchange": exchange}
+        config = one_table(8192, workers, table)
+        plan = plan_for(config, workers, "cuda", memory=2**37)
+        return costs_of(config, plan, 2).predict(plan).tables
+
+    assert low < tables(512) / tables(64) < high
+
+
+def test_the_pooled_shard_with_the_hottest_row_is_the_busiest():
+    config = one_table(4096, 4, {"rows": 1000, "sharding": "row_wise", "exchange": "pooled"})
+    plan = plan_for(config, 4, "cuda")
+    repeats = Repeats(ids=1000, distinct=300, once=100, hottest_row=600, hottest_ids=200)
+    costs = costs_of(config, plan, 10, t=repeats)
+    assert costs.busiest_worker(plan) == 2
+    ids = Work(*costs.counter.of_plan(plan).T).ids
+    assert ids / 40_960 == pytest.approx([0.2, 0.2, 0.4, 0.2])
 
 
 def test_ids_that_repeat_make_the_update_cheaper():
-    config = one_table(4096, 1, {"rows": 10**6})
+    config = one_table(2**16, 1, {"rows": 10**6, "dim": 128})
     plan = plan_for(config, 1, "cuda")
     hot = costs_of(config, plan, 10, t=Repeats(ids=1000, distinct=10, once=0))
     assert hot.predict(plan).tables < 0.8 * costs_of(config, plan, 10).predict(plan).tables
@@ -135,7 +167,7 @@ def test_the_plans_summary_gives_the_busiest_workers_bytes_on_each_kind_of_link(
         ("dcn-65536", 19.2, "dense"),
         ("din", 4.17, "dense"),
         ("dcn-host", 4.92, "cache_misses"),
-        ("everyday", 1.46, "host"),
+        ("everyday", 0.5, "dense"),  # the time for which its GPU is busy
     ],
 )
 def test_the_prediction_stays_near_the_steps_that_it_was_fitted_to(workload, measured_ms, bound_by):

@@ -5,8 +5,9 @@ from unittest.mock import patch
 
 import pytest
 
-from actors.train.planning import Described
+from actors.train.planning import Described, generated_statistics
 from benchmarks.scaling.planning import Case, many_tables
+from benchmarks.workloads import WORKLOADS
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.id_statistics import IdStatistics
@@ -18,12 +19,13 @@ from trainer.planner.search import mixes
 GB = 10**9
 
 
-def planned(nodes, gpus, lengths, gpu_gb=85, **tables):
+def planned(nodes, gpus, lengths, gpu_gb=85, exchange="pooled", **tables):
     """Return the plan and its step's seconds. Each table has a feature of its own name."""
     machines = Described(nodes, gpus, gpu_gb, ram_gb=2000, disk_gb=30_000).machines()
+    usual = {"rows": 10**7, "dim": 128, "exchange": exchange}
     config = Config(
         data={"train": "unused", "label": "label"},
-        tables={name: {"rows": 10**7, "dim": 128} | table for name, table in tables.items()},
+        tables={name: usual | table for name, table in tables.items()},
         features={name: {"table": name} for name in tables},
         train={"batch_size": 8192 * len(machines)},
         model={"name": "dlrm", "top": [8]},
@@ -46,6 +48,44 @@ def test_no_forced_pair_of_shardings_beats_the_search():
 def test_a_feature_leaves_its_node_only_if_its_ids_outweigh_the_further_sums(length, sharding):
     plan, _ = planned(16, 8, {"a": length}, a={}, b={})
     assert plan.tables["a"].sharding == sharding
+
+
+def test_no_forced_pair_of_exchanges_beats_the_search():
+    def seconds(long, short):
+        return planned(1, 8, {"a": 300}, a={"exchange": long}, b={"exchange": short})[1]
+
+    forced = product(("pooled", "rows"), repeat=2)
+    assert seconds("auto", "auto") == pytest.approx(min(seconds(*pair) for pair in forced))
+
+
+@pytest.mark.parametrize("storage", ["device", "host"])
+@pytest.mark.parametrize(("nodes", "length", "by_rows"), [(1, 100, False), (16, 3, True)])
+def test_rows_are_exchanged_where_the_global_batchs_sums_cost_more(nodes, length, by_rows, storage):
+    plan, _ = planned(nodes, 8, {"a": length}, exchange="auto", a={"storage": storage})
+    assert plan.tables["a"].by_rows == by_rows
+
+
+def test_every_worker_has_room_for_the_rows_that_it_asks_for():
+    def needs(exchange):
+        plan, _ = planned(1, 2, {"a": 100}, exchange=exchange, a={"sharding": "table_wise"})
+        return min(needs.device for needs in plan.needs)
+
+    assert needs("rows") - needs("pooled") > 2 * 0.9 * 8192 * 100 * 128 * 4
+
+
+def test_dcn_keeps_all_of_512_workers_about_as_busy_as_each_of_8():
+    def busy(nodes):
+        machines = Described(nodes, 8, 85, ram_gb=2000, disk_gb=1000).machines()
+        config = WORKLOADS["dcn"].with_settings([f"train.batch_size={nodes * 2**16}"]).config()
+        statistics = generated_statistics(config)
+        with patch.object(mixes, "EFFORT", 0):
+            plan = make_plan(config, machines, statistics, 2)
+        costs = CostModel.of(config, machines, statistics)
+        return costs.predict(plan).gpu, costs.counter.of_plan(plan) @ costs.prices
+
+    seconds, by_worker = busy(64)
+    assert seconds < 1.2 * busy(1)[0]
+    assert by_worker.min() > 0.85 * by_worker.max()
 
 
 def test_a_small_table_is_replicated_where_that_spares_a_busy_worker():
@@ -86,7 +126,7 @@ def test_many_tables_that_outgrow_the_gpus_get_a_valid_plan_from_few_placements(
         patch.object(mixes, "place", side_effect=mixes.place) as place,
     ):
         plan = make_plan(config, machines, IdStatistics(lengths), 2)
-        assert place.call_count < 100  # changing every table once would take 200
+        assert place.call_count < 100  # changing every table once would take 300
         assert make_plan(config, machines, IdStatistics(lengths), 2) == plan
 
     assert {placed.storage for placed in plan.tables.values()} == {"device", "host", "disk"}

@@ -11,10 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from trainer.models.build import blank_batch, build_model, seeded, shapes_of, try_out
 from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.sizes import trained_weights
-from trainer.planner.memory_model import DENSE_COPIES, EMBEDDING_COPIES, FLOAT_BYTES, Footprint
+from trainer.planner.memory_model import DENSE_COPIES, FLOAT_BYTES, Footprint
 
 # How often memory is read or written, for each byte that the model holds.
-ACTIVATION_PASSES = 5  # of what the forward pass keeps for the backward pass
+ACTIVATION_PASSES = 4  # of what the forward pass keeps for the backward pass
+SEQUENCE_PASSES = 22  # of a padded sequence, which is expanded and masked, and of its gradient
 OPTIMIZER_PASSES = 3  # of the weights, their gradient and their state
 
 
@@ -34,8 +35,7 @@ class DenseWork(NamedTuple):
         sequences = footprint.batch * sum(
             map(prod, shapes_of(config.model_spec).sequences.values())
         )
-        # Each copy of a padded sequence is written and read once.
-        values = ACTIVATION_PASSES * activations + 2 * EMBEDDING_COPIES * sequences
+        values = ACTIVATION_PASSES * activations + SEQUENCE_PASSES * sequences
         return cls(
             flops=footprint.batch * sample_flops(config.model_spec),
             activation_bytes=values * footprint.activation_bytes,

@@ -1,7 +1,7 @@
 """Predicts the time of a step on H100s, one for each worker, and says what bounds it.
 
 docs/benchmarks.md says which measurements the rates here, and the passes in `work` and `dense`,
-were fitted to. Latency, congestion, hot rows and the data loader are left out.
+were fitted to. Congestion and the data loader are left out.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from trainer.embeddings.sharding.assemble import allows_bf16_sums
 from trainer.planner.costs.dense import DenseWork
 from trainer.planner.costs.traffic import Flow, Links, Traffic
 from trainer.planner.costs.work import Work, WorkCounter
-from trainer.planner.memory_model import FLOAT_BYTES, Footprint
+from trainer.planner.memory_model import FLOAT_BYTES, ID_BYTES, LENGTH_BYTES, Footprint
 
 # Each a second. These are measured on one H100:
 BF16_FLOPS = 780e12
@@ -28,10 +28,18 @@ DISK_READS = 400e3  # of one node
 FP32_FLOPS = 67e12
 LINK_BYTES = np.array([450e9, 50e9])  # each way: NVLink, and a card of 400 Gb/s for each GPU
 
-# What the host takes to issue a step.
-LONE_HOST_SECONDS = 1.46e-3
-HOST_SECONDS = 5.57e-3  # with collectives
+# What a step's many small kernels take, however little work they have:
+DENSE_SECONDS = 0.22e-3
+LOOKUP_SECONDS = 0.1e-3  # of a lookup, with its sort and update; also of a cache
+# Assumed, for one collective with nothing to carry: inside a node, and between nodes.
+LATENCY_SECONDS = 10e-6, 30e-6
 
+# What the host takes to replay a step's graph.
+LONE_HOST_SECONDS = 0.3e-3
+HOST_SECONDS = 0.4e-3  # with collectives
+
+COPY_PASSES = 2  # a collective reads and writes device memory once for each byte that it delivers
+SIZE_COLLECTIVES = 2  # in which the workers agree on their buffers' and messages' capacities
 BF16_BYTES = 2
 
 
@@ -40,14 +48,19 @@ class StepTime(NamedTuple):
 
     dense: float  # the forward and backward passes, and the optimizer
     tables: float  # lookups, updates and copies, on the worker that has the most
-    exchanges: float  # the collectives, less what the dense passes hide
+    exchanges: float  # the collectives, less what other work hides
     cache_misses: float  # likewise
     host: float
 
     @property
+    def gpu(self) -> float:
+        """The busiest worker's own step, if its exchanges took no longer than a local copy."""
+        return self.dense + self.tables + self.cache_misses
+
+    @property
     def device(self) -> float:
         """The step that an ideal host would give."""
-        return self.dense + self.tables + self.exchanges + self.cache_misses
+        return self.gpu + self.exchanges
 
     @property
     def seconds(self) -> float:
@@ -66,13 +79,20 @@ class CostModel:
 
     def __init__(self, footprint: Footprint, machines: Sequence[Machine]) -> None:
         self.counter = WorkCounter(footprint, node_size(machines))
+        self._footprint = footprint
         self._config = footprint.config
         self._workers = len(machines)
         self._links = Links(machines)
         self._allows_bf16_sums = allows_bf16_sums(self._config.embedding_spec, machines[0].device)
         self._dense = DenseWork.of(footprint)
         flops = BF16_FLOPS if self._config.train.uses_bf16(footprint.on_gpu) else FP32_FLOPS
-        self._dense_passes = self._dense.flops / flops + self._dense.activation_bytes / MEMORY_BYTES
+        self._dense_passes = (
+            DENSE_SECONDS + self._dense.flops / flops + self._dense.activation_bytes / MEMORY_BYTES
+        )
+        self._latency = LATENCY_SECONDS[self._links.spans_nodes] * (self._workers > 1)
+        self._dense_all_reduce = self._latency + _seconds(
+            self._links.all_reduce(self._dense.all_reduced)
+        )
 
     @classmethod
     def of(cls, config: Config, machines: Sequence[Machine], statistics: IdStatistics) -> Self:
@@ -86,29 +106,44 @@ class CostModel:
     def traffic(self, plan: Plan) -> Traffic:
         return self._traffic(self.counter.of_plan(plan))
 
+    def busiest_worker(self, plan: Plan) -> int:
+        """Return the rank whose tables take the longest."""
+        work = self.counter.of_plan(plan)
+        return int(self._table_seconds(Work(*work.T), self._traffic(work)).argmax())
+
     def step_time(self, work: np.ndarray, overlaps: bool = True) -> StepTime:
         """Without `overlaps`, nothing is hidden, whatever the config's pipeline."""
         train = self._config.train
         each = Work(*work.T)
-        memory_bytes = np.max(each.memory_bytes + self._sum_bytes(each) * each.memory_values)
-
         traffic = self._traffic(work)
-        ids = _seconds(traffic.ids)
-        embeddings = 2 * sum(map(_seconds, traffic.gradients))
-        all_reduce = _seconds(traffic.all_reduce)
+        tables = self._table_seconds(each, traffic)
+        busiest = Work(*work[tables.argmax()])
+
+        # Collectives never overlap each other, so their times add up.
+        stacks = _row_stacks(busiest)
+        is_pooled = busiest.pooled_tables > 0
+        hops = is_pooled + stacks + 2 * bool(np.any(each.node_values))
+        ids = _seconds(traffic.ids) + self._latency * (SIZE_COLLECTIVES + 2 * is_pooled + stacks)
+        embeddings = 2 * (sum(map(_seconds, traffic.gradients)) + self._latency * hops)
+        all_reduce = _seconds(traffic.all_reduce) + self._latency * (1 + (busiest.replicas > 0))
+
         # What the schedule runs beside the dense passes, which hide it for as long as they last.
         beside = ids
         beside += embeddings * (train.pipeline == "semi_sync")
-        beside += all_reduce * train.semi_sync.delay_dense
+        beside += self._dense_all_reduce * train.semi_sync.delay_dense
         cover = self._dense_passes if overlaps and train.pipeline != "serial" else 0
+        hidden = min(beside, cover)
+        if overlaps and train.pipeline == "sync":
+            hidden += min(self._dense_all_reduce, busiest.update_bytes / MEMORY_BYTES)
 
+        dense = self._dense_passes + self._dense.optimizer_bytes / MEMORY_BYTES
         swaps = np.max(each.swapped_bytes) / SWAPPED_BYTES
         reads = np.max(self._links.node_totals(np.asarray(each.disk_reads))) / DISK_READS
         return StepTime(
-            dense=self._dense_passes + self._dense.optimizer_bytes / MEMORY_BYTES,
-            tables=float(memory_bytes) / MEMORY_BYTES,
-            exchanges=ids + embeddings + all_reduce - min(beside, cover),
-            cache_misses=max(float(swaps + reads) - cover, 0),
+            dense=dense,
+            tables=float(tables.max()),
+            exchanges=float(ids + embeddings + all_reduce - hidden),
+            cache_misses=max(float(swaps + reads) - dense * bool(cover), 0),
             host=HOST_SECONDS if self._workers > 1 else LONE_HOST_SECONDS,
         )
 
@@ -117,7 +152,7 @@ class CostModel:
         """The seconds [fields] that each unit of `Work` adds, if every worker does it."""
 
         def seconds(work: np.ndarray) -> float:
-            everywhere = np.tile(work + Work(fp32_tables=1), (self._workers, 1))
+            everywhere = np.tile(work + Work(pooled_row_tables=1), (self._workers, 1))
             return self.step_time(everywhere, overlaps=False).device
 
         amount = 1e9  # enough not to be lost in the rounding of the dense model's time
@@ -126,21 +161,42 @@ class CostModel:
 
     def _sum_bytes(self, each: Work) -> int:
         """Return the size of a value of the sums or their gradient, as in `dtype_of_sums`."""
-        in_bf16 = self._allows_bf16_sums and not np.any(each.fp32_tables)
+        in_bf16 = self._allows_bf16_sums and not np.any(each.pooled_row_tables)
         return BF16_BYTES if in_bf16 else FLOAT_BYTES
+
+    def _table_seconds(self, each: Work, traffic: Traffic) -> np.ndarray:
+        """Return what each worker's tables take [workers], with the collectives' own copies."""
+        delivered = (traffic.ids.received + traffic.embeddings_and_gradients.received).sum(axis=0)
+        delivered += (self._dense.all_reduced + each.all_reduced) * (self._workers > 1)
+        memory_bytes = each.memory_bytes + self._sum_bytes(each) * each.memory_values
+        # Rows are looked up twice: by their owner, and by the worker that asked for them.
+        lookups = 2 * _row_stacks(each) + (each.lengths > 0) + (each.replicas > 0) + each.caches
+        return np.asarray(
+            (memory_bytes + COPY_PASSES * delivered) / MEMORY_BYTES + LOOKUP_SECONDS * lookups
+        )
 
     def _traffic(self, work: np.ndarray) -> Traffic:
         each = Work(*work.T)
-        value_bytes = BF16_BYTES if self._config.train.exchange == "bf16" else self._sum_bytes(each)
+        is_narrowed = self._config.train.exchange == "bf16"
+        sum_bytes = BF16_BYTES if is_narrowed else self._sum_bytes(each)
+        row_padding = self._footprint.padding(each.row_ids)
+        row_bytes = row_padding * (BF16_BYTES if is_narrowed else FLOAT_BYTES)
+        ids = each.ids * self._footprint.padding(each.ids) + each.row_ids * row_padding
         links = self._links
         return Traffic(
-            ids=links.all_to_all(np.add(each.length_bytes, each.id_bytes)),
+            ids=links.all_to_all(LENGTH_BYTES * each.lengths + ID_BYTES * ids),
             gradients=[
-                links.all_to_all(np.multiply(value_bytes, each.values)),
-                *links.hierarchical(np.multiply(value_bytes, each.node_values)),
+                links.all_to_all(np.multiply(sum_bytes, each.values)),
+                links.all_to_all(row_bytes * each.row_values),
+                *links.hierarchical(np.multiply(sum_bytes, each.node_values)),
             ],
             all_reduce=links.all_reduce(self._dense.all_reduced + np.max(each.all_reduced)),
         )
+
+
+def _row_stacks(work: Work) -> float:
+    """Return how many stacks exchange rows. By-rows tables are taken to be of one width."""
+    return (work.by_rows_tables > 0) + work.unpooled_tables
 
 
 def _seconds(flow: Flow) -> float:

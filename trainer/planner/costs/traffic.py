@@ -24,7 +24,7 @@ class Traffic(NamedTuple):
     """A step's collectives. Embeddings take the routes of their gradients, the other way."""
 
     ids: Flow  # with their lengths
-    gradients: list[Flow]  # the direct all-to-all, and the two of a hierarchical reduce
+    gradients: list[Flow]  # of pooled sums, of single rows, and the two of a hierarchical reduce
     all_reduce: Flow
 
     @property
@@ -45,6 +45,10 @@ class Links:
         self._group_size = node_size(machines)
         self._groups = self._workers // self._group_size
         self._neighbours = self.node_totals(np.ones(self._workers))
+
+    @property
+    def spans_nodes(self) -> bool:
+        return bool(self._node.any())
 
     def node_totals(self, amounts: np.ndarray) -> np.ndarray:
         """Given an amount [workers] for each worker, return that of its whole node [workers]."""

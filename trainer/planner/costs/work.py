@@ -1,7 +1,7 @@
 """Counts what the tables make each worker do in a step: the bytes that it moves and exchanges.
 
 The counts follow `embeddings.sharding` and the kernels, from shapes and the ids' statistics. They
-take a table's ids to spread evenly over its row shards, as hashed ids do.
+take a table's ids to spread evenly over its row shards, as hashed ids do, but for its hottest row.
 """
 
 from collections.abc import Mapping
@@ -13,35 +13,47 @@ import numpy as np
 from trainer.core.schema import ShardingType
 from trainer.embeddings.plan import CachePlan, Plan, TablePlan, padded
 from trainer.planner.cuts import Cut
-from trainer.planner.memory_model import FLOAT_BYTES, ID_BYTES, REPLICA_COPIES, Footprint
+from trainer.planner.memory_model import FLOAT_BYTES, Footprint
 
-LENGTH_BYTES = 4  # of a bag's length
-COUNT_BYTES = 8  # of the number of ids that a worker asks of an unpooled shard
-SORT_BYTES = 128  # read and written to label and sort one id
-# How often a value is read or written on its way to the model and its gradient's way back:
-SHARD_PASSES = 4  # on its shard's worker, by the lookup and the all-to-alls
-HIERARCHICAL_PASSES = 24  # the same, if `HierarchicalReduce` sums it inside its node
-MERGE_PASSES = 24  # on its sample's worker, by the all-to-alls and `Merge`
+# Read and written on the device:
+SORT_BYTES = 128  # to label and sort one id
+DEDUPLICATION_BYTES = 48  # to find a sorted id's place among the distinct ones
+PACKING_BYTES = 32  # to put an id into its message, and to take it out
+BAG_BYTES = 24  # to pack a bag's length, and to turn it into an offset
+# How often a value is read or written on its way to the model and its gradient's way back, without
+# the collectives' own copies:
+MERGE_PASSES = 2  # for each value that the merge reads, and for each that it writes
+HIERARCHICAL_PASSES = 20  # on its shard's node, if `HierarchicalReduce` sums it there
+REPLICA_PASSES = 6  # of a replica's rows: its dense gradient, and the update from that
 LONGEST_RUN = 2.0**40  # steps; a cache that takes longer to fill never evicts
 
 
 class Work(NamedTuple):
     """One worker's work for the tables in a step. It adds up, so it is kept as an array [fields].
 
-    Embeddings and their gradients count as `values`, since their type depends on the whole plan.
+    Embeddings and their gradients count as values, since their type depends on the whole plan.
     """
 
     memory_bytes: float = 0  # read and written on the device
-    memory_values: float = 0
-    # What it gets from each worker. As many embeddings go back as gradients come.
-    length_bytes: float = 0
-    id_bytes: float = 0
+    memory_values: float = 0  # the same, for pooled sums and their gradients
+    update_bytes: float = 0  # the part of those two that is the update of its shards
+    # What it gets from each worker, before padding. As many values go back as gradients come.
+    lengths: float = 0
+    ids: float = 0
     values: float = 0
     node_values: float = 0  # what its whole node gets from each, for a hierarchical reduce
+    row_ids: float = 0  # distinct ids, whose rows go back
+    row_values: float = 0
     all_reduced: float = 0  # bytes
     swapped_bytes: float = 0  # into its caches, and as many out
     disk_reads: float = 0
-    fp32_tables: float = 0  # replicated or cut by rows; any one keeps all sums in fp32
+    caches: float = 0
+    # The plan's tables of each kind, on every worker.
+    pooled_tables: float = 0
+    pooled_row_tables: float = 0  # those that are cut by rows; any one keeps all sums in fp32
+    by_rows_tables: float = 0
+    unpooled_tables: float = 0
+    replicas: float = 0
 
 
 class TableWork(NamedTuple):
@@ -51,12 +63,17 @@ class TableWork(NamedTuple):
     shard: np.ndarray  # on each worker that holds a shard
     place: np.ndarray  # on each worker that has one of the cut's places, even an empty one
     everywhere: np.ndarray  # on every worker, for its own samples
+    hottest: np.ndarray  # what the shard with the hottest row does more
+    hottest_shard: int
 
     def add_to(self, work: np.ndarray, workers: np.ndarray, times: int = 1) -> None:
         """Add it to `work` [workers, fields], given the worker of each of the cut's places."""
-        if self.cut.sharding != "data_parallel":
-            np.add.at(work, workers[: self.cut.shards], times * self.shard)
-            np.add.at(work, workers, times * self.place)
+        if self.cut.sharding == "column_wise":  # a worker may have several shards
+            np.add.at(work, workers, times * self.shard)
+        elif self.cut.sharding != "data_parallel":
+            work[workers[: self.cut.shards]] += times * self.shard
+            work[workers] += times * self.place
+            work[workers[self.hottest_shard]] += times * self.hottest
         work += times * self.everywhere
 
 
@@ -85,7 +102,7 @@ class WorkCounter:
         """Return the work [workers, fields], without the misses of any caches."""
         work = np.zeros((self._workers, len(Work._fields)))
         for name, placed in tables.items():
-            cut = self.cut(name, placed.sharding)
+            cut = self.cut(name, placed.sharding, placed.by_rows)
             self.of_table(cut).add_to(work, np.array(cut.workers_in(placed)))
         return work
 
@@ -95,85 +112,113 @@ class WorkCounter:
         misses = self._cached_misses(shards, plan.slots)
         on_disk = plan.storage == "disk"
         reads = self._cached_misses(shards, plan.slots + plan.host_rows) if on_disk else 0
-        return Work(swapped_bytes=misses * row_bytes, disk_reads=reads)
+        return Work(swapped_bytes=misses * row_bytes, disk_reads=reads, caches=1)
 
     def of_table(self, cut: Cut) -> TableWork:
         """Count all but the misses of its caches, if it has any."""
+        hottest_shard = 0
         if cut.sharding == "data_parallel":
-            parts = Work(), Work(), self._replica(cut)
-        elif cut.name in self._footprint.unpooled:
-            parts = self._unpooled(cut)
+            parts = Work(), Work(), self._replica(cut), Work()
+        elif self._footprint.returns_rows(cut):
+            parts = self._row_shard(cut), Work(), self._asking_for_rows(cut), Work()
         else:
-            parts = self._pooled(cut)
-        shard, place, everywhere = (np.array(part, dtype=float) for part in parts)
-        everywhere += Work(fp32_tables=cut.row_blocks > 1 or cut.sharding == "data_parallel")
-        return TableWork(cut, shard, place, everywhere)
+            hottest_shard, share = self._footprint.hottest_shard(cut)
+            shard = self._pooled_shard(cut, (1 - share) / cut.row_blocks)
+            hottest = self._pooled_shard(cut, (1 - share) / cut.row_blocks + share)
+            parts = shard, *self._pooled_sums(cut), Work(*np.subtract(hottest, shard))
+        shard_work, place, everywhere, more = np.array(parts, dtype=float)
+        return TableWork(cut, shard_work, place, everywhere, more, hottest_shard)
 
-    def _pooled(self, cut: Cut) -> tuple[Work, Work, Work]:
-        """A shard gets a bag for every sample of the global batch, however few ids it holds."""
+    def _pooled_shard(self, cut: Cut, share: float) -> Work:
+        """A shard gets a bag for each sample of the global batch, and this `share` of their ids."""
         footprint = self._footprint
         workers = self._workers
         width = padded(cut.columns)
         bags = footprint.local_bags(cut.name)
-        ids = footprint.local_ids(cut.name) / cut.row_blocks
-        is_hierarchical = cut.row_blocks > 1 and self.has_hierarchy
-        sums = bags * width
-        shard = Work(
-            memory_bytes=self._kernel_bytes(cut, workers * ids),
-            # The update reads its bag's gradient for each id.
-            memory_values=workers * (ids * width + SHARD_PASSES * sums * (not is_hierarchical)),
-            length_bytes=LENGTH_BYTES * bags,
-            id_bytes=ID_BYTES * ids,
-            values=0 if is_hierarchical else sums,
+        ids = share * footprint.local_ids(cut.name)
+        gradients = workers * ids * width  # the update reads its bag's for each id
+        packing = PACKING_BYTES * ids + BAG_BYTES * bags
+        return Work(
+            memory_bytes=self._kernel_bytes(cut, workers * ids) + workers * packing,
+            memory_values=gradients + workers * bags * width,
+            update_bytes=self._rewritten_bytes(cut) + footprint.activation_bytes * gradients,
+            lengths=bags,
+            ids=ids,
+            values=0 if self._is_hierarchical(cut) else bags * width,
         )
-        if is_hierarchical:
-            place = Work(memory_values=HIERARCHICAL_PASSES * workers * sums, node_values=sums)
-            nodes = -(-cut.shards // self._node_size)
-            return shard, place, Work(memory_values=MERGE_PASSES * sums * nodes)
-        # A lone worker's sums are the model's input as they are.
-        return shard, Work(), Work(memory_values=MERGE_PASSES * sums * cut.shards * (workers > 1))
 
-    def _unpooled(self, cut: Cut) -> tuple[Work, Work, Work]:
-        """Each worker asks for its own batch's distinct rows, and expands them itself."""
-        footprint = self._footprint
+    def _pooled_sums(self, cut: Cut) -> tuple[Work, Work]:
+        """Return the work with a pooled table's sums on each of its places, and on every worker."""
+        sums = self._footprint.local_bags(cut.name) * padded(cut.columns)
+        place = Work()
+        senders = cut.shards
+        if self._is_hierarchical(cut):
+            place = Work(memory_values=HIERARCHICAL_PASSES * self._workers * sums, node_values=sums)
+            senders = -(-cut.shards // self._node_size)
+        merged = sums * senders + self._local_sums(cut)
+        return place, Work(
+            # A lone worker's sums are the model's input as they are.
+            memory_values=MERGE_PASSES * merged * (self._workers > 1),
+            pooled_tables=1,
+            pooled_row_tables=cut.row_blocks > 1,
+        )
+
+    def _row_shard(self, cut: Cut) -> Work:
+        """A shard copies out each row that a worker asks for, and gets a gradient for it."""
         width = padded(cut.columns)
-        asked = footprint.distinct_rows(cut.name, footprint.batch) / cut.row_blocks
-        shard = Work(
-            memory_bytes=self._kernel_bytes(cut, self._workers * asked),
-            memory_values=SHARD_PASSES * self._workers * asked * width,
-            length_bytes=COUNT_BYTES,
-            id_bytes=ID_BYTES * asked,
-            values=asked * width,
+        asked = self._footprint.asked_rows(cut)
+        rows = self._workers * asked * FLOAT_BYTES * width
+        return Work(
+            memory_bytes=self._kernel_bytes(cut, self._workers * asked) + 2 * rows,
+            update_bytes=self._rewritten_bytes(cut) + rows,
+            row_ids=asked,
+            row_values=asked * width,
         )
-        everywhere = Work(
-            memory_bytes=self._local_bytes(cut),
-            memory_values=MERGE_PASSES * asked * width * cut.shards,
+
+    def _asking_for_rows(self, cut: Cut) -> Work:
+        """A worker deduplicates its ids, pools the rows that come, and sums their gradients."""
+        footprint = self._footprint
+        gradients = footprint.asked_rows(cut) * cut.shards * FLOAT_BYTES * padded(cut.columns)
+        deduplication = DEDUPLICATION_BYTES * footprint.local_ids(cut.name)
+        return Work(
+            memory_bytes=self._local_bytes(cut) + deduplication + gradients,
+            by_rows_tables=cut.by_rows,
+            unpooled_tables=not cut.by_rows,
         )
-        return shard, Work(), everywhere
 
     def _replica(self, cut: Cut) -> Work:
         """Every row gets a gradient, with one more column: whether any worker touched it."""
         gradient = FLOAT_BYTES * cut.rows * (padded(cut.columns) + 1)
-        sums = self._footprint.local_bags(cut.name) * padded(cut.columns)
         return Work(
-            # Each temporary is written and read once.
-            memory_bytes=self._local_bytes(cut) + 2 * REPLICA_COPIES * gradient,
-            memory_values=MERGE_PASSES * sums,
-            all_reduced=gradient,
+            memory_bytes=self._local_bytes(cut) + REPLICA_PASSES * gradient,
+            all_reduced=gradient * (not cut.table.frozen),
+            replicas=1,
         )
+
+    def _is_hierarchical(self, cut: Cut) -> bool:
+        return cut.row_blocks > 1 and self.has_hierarchy
 
     def _kernel_bytes(self, cut: Cut, ids: float) -> float:
         """A shard sorts its `ids` and reads a row for each. It rewrites each distinct row once."""
+        row = FLOAT_BYTES * self._footprint.row_layout(cut.largest_shard).parts["weights"]
+        return ids * (SORT_BYTES + row) + self._rewritten_bytes(cut)
+
+    def _rewritten_bytes(self, cut: Cut) -> float:
         footprint = self._footprint
-        layout = footprint.row_layout(cut.largest_shard)
         distinct = footprint.distinct_rows(cut.name, footprint.config.train.batch_size)
-        lookups = ids * (SORT_BYTES + FLOAT_BYTES * layout.parts["weights"])
-        return lookups + 2 * layout.device_bytes * distinct / cut.row_blocks
+        return 2 * footprint.row_layout(cut.largest_shard).device_bytes * distinct / cut.row_blocks
 
     def _local_bytes(self, cut: Cut) -> float:
-        """A worker sorts its own ids, reads a row for each, and adds a gradient to that row's."""
-        row = FLOAT_BYTES * padded(cut.table.dim)
-        return self._footprint.local_ids(cut.name) * (SORT_BYTES + 3 * row)
+        """A worker sorts its own ids, and reads a row and a gradient for each."""
+        footprint = self._footprint
+        value_bytes = footprint.activation_bytes
+        each = SORT_BYTES + (FLOAT_BYTES + value_bytes) * padded(cut.table.dim)
+        sums = (1 + 2 * MERGE_PASSES) * value_bytes * self._local_sums(cut)
+        return footprint.local_ids(cut.name) * each + sums
+
+    def _local_sums(self, cut: Cut) -> int:
+        """Return the values that a table adds to the model's input, with one bag for a sequence."""
+        return self._footprint.local_bags(cut.name) * padded(cut.table.dim)
 
     def _count_misses(self, shards: tuple[tuple[str, int], ...], slots: int) -> float:
         """Return the rows that a full LRU cache misses in a step. `shards` has tables and rows.

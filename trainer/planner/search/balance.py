@@ -95,4 +95,5 @@ def _add(
 ) -> None:
     """Add an option to `work`, and take its bytes from `free` [workers, device and host]."""
     option.work.add_to(work, workers, times)
+    free[:, 0] -= times * option.shared_bytes
     np.subtract.at(free, workers, (times * option.device_bytes, times * option.host_bytes))

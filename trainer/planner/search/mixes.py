@@ -1,9 +1,9 @@
 """Chooses an option for each table, so that the predicted step is short and everything fits.
 
 Placing a mix of options costs a pass over all tables and workers, so few mixes are placed. A rough
-estimate picks some promising ones, and the one that takes the least memory joins them. The best is
-then changed one table at a time, for as long as the cluster's size allows, and last its workers are
-evened out. Nothing depends on a clock, so the outcome is reproducible.
+estimate picks some promising ones, and the one that takes the least memory joins them. The best few
+are then changed one table at a time, for as long as the cluster's size allows, and last their
+workers are evened out. Nothing depends on a clock, so the outcome is reproducible.
 """
 
 from collections.abc import Iterator
@@ -16,13 +16,20 @@ from trainer.planner.search.balance import Placed
 from trainer.planner.search.options import Option
 from trainer.planner.search.placement import Capacity, place
 
-# Some shardings are best used alone, which no single table's cost shows. Sums travel in bf16 only
-# without row shards and replicas. Direct and hierarchical exchanges take turns.
+# Some kinds of option are best used alone, which no single table's cost shows. Sums travel in bf16
+# only without pooled row shards. Direct and hierarchical exchanges, and those of rows, take turns.
+_WHOLE_ROWS = {"table_wise", "column_wise"}
+_ROW_SHARDS = {"table_row_wise", "row_wise"}
+_FLAT = {"row_wise by rows", "data_parallel"}  # these cost a worker the same in any cluster
 FAMILIES = (
-    {"table_wise", "column_wise"},
-    {"table_wise", "column_wise", "data_parallel"},
-    {"table_row_wise", "row_wise", "data_parallel"},
-    {"table_wise", "column_wise", "table_row_wise", "row_wise", "data_parallel"},
+    _WHOLE_ROWS,
+    _WHOLE_ROWS | {"data_parallel"},
+    _WHOLE_ROWS | {"row_wise by rows"},
+    _WHOLE_ROWS | _FLAT,
+    _FLAT,
+    _ROW_SHARDS | {"data_parallel"},
+    _WHOLE_ROWS | _ROW_SHARDS,
+    _WHOLE_ROWS | _ROW_SHARDS | _FLAT | {"table_wise by rows"},
 )
 # How much the time of a table's own shards counts, beside the time that it takes from all workers:
 # fully where every worker is busy, and hardly at all where many are idle.
@@ -33,8 +40,9 @@ TIME_LIMITS = 24  # on one shard, that are tried
 MEMORY_SHARES = (1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.05, 0)
 # Placing a mix takes about as long as tables * (workers + OVERHEAD_WORKERS) units of effort. So
 # many units may go to changing single tables, which is a few seconds.
-EFFORT = 2_000_000
+EFFORT = 4_500_000
 OVERHEAD_WORKERS = 256
+FINALISTS = 3  # the mixes that share that effort
 
 
 class Search:
@@ -63,9 +71,11 @@ class Search:
             proposals = [self._proposal(allowed, family) for family in FAMILIES]
             proposals.append([min(of_table, key=_total_bytes) for of_table in allowed])
             if mixes := list(filter(None, map(self._try, filter(None, proposals)))):
-                best = self._improved(min(mixes, key=lambda mix: mix.seconds))
-                best.balance()
-                return best
+                mixes.sort(key=lambda mix: mix.seconds)
+                finalists = [self._improved(mix) for mix in mixes[:FINALISTS]]
+                for mix in finalists:
+                    mix.balance()
+                return min(finalists, key=lambda mix: mix.seconds)
         return None
 
     def _try(self, options: list[Option]) -> Placed | None:
@@ -116,7 +126,7 @@ class Search:
         The estimate takes the shards to be balanced perfectly, unless one alone takes longer. Each
         mix has every table's cheapest option under some limit on the time of a shard.
         """
-        options = [[x for x in row if x.cut.sharding in family] or row for row in allowed]
+        options = [[x for x in row if x.kind in family] or row for row in allowed]
         # [tables, options], in which a table with fewer options repeats its first.
         width = max(map(len, options))
         grid = [row + row[:1] * (width - len(row)) for row in options]
@@ -151,7 +161,7 @@ class Search:
 
     def _improved(self, best: Placed) -> Placed:
         """Keep each change of one table's option that helps, until none does or effort runs out."""
-        tries = EFFORT // (len(self._options) * (self._workers + OVERHEAD_WORKERS))
+        tries = EFFORT // FINALISTS // (len(self._options) * (self._workers + OVERHEAD_WORKERS))
         previous = None
         while best is not previous:
             previous = best
@@ -172,5 +182,4 @@ class Search:
 
 
 def _total_bytes(option: Option) -> int:
-    """Return what an option takes on all devices together."""
-    return option.device_bytes * option.cut.places
+    return option.total_bytes

@@ -15,7 +15,7 @@ from trainer.planner.cuts import Cut
 
 @dataclass(frozen=True, eq=False)
 class Option:
-    """One table under one sharding, not yet placed.
+    """One table under one sharding and exchange, not yet placed.
 
     Its seconds hide nothing and take the sums to be in fp32. They are good for ranking options,
     and `CostModel.step_time` judges whole plans.
@@ -25,6 +25,8 @@ class Option:
     storage: Tier
     own_seconds: float  # that each of its shards adds to its worker's step
     shared_seconds: float  # that it adds to every worker's step
+    shared_bytes: int  # that it takes on every device
+    total_bytes: int  # on all devices together
     # For each place:
     device_bytes: int
     host_bytes: int
@@ -32,6 +34,11 @@ class Option:
     @property
     def cut(self) -> Cut:
         return self.work.cut
+
+    @property
+    def kind(self) -> str:
+        """Its sharding type, and whether it is exchanged by rows."""
+        return self.cut.sharding + " by rows" * self.cut.by_rows
 
     @property
     def is_everywhere(self) -> bool:
@@ -50,8 +57,7 @@ class Options:
 
     def of_resident(self, name: str) -> list[Option]:
         options = []
-        for sharding in self._shardings(name):
-            cut = self._counter.cut(name, sharding)
+        for cut in self._cuts(name, self._shardings(name)):
             size = self._footprint.resident(cut.largest_shard)
             options.append(self._priced(self._counter.of_table(cut), "device", size, 0))
         return options
@@ -60,18 +66,35 @@ class Options:
         """Return the options of those host and disk tables that need not stay as they are.
 
         `tiering` cuts an `auto` table over all workers, each of which then gets a bag for every
-        sample of the global batch. On several nodes, it may be far cheaper to give it to one.
+        sample of the global batch. It may be far cheaper to exchange its rows or, on several nodes,
+        to give it to one.
         """
         footprint = self._footprint
         least_disk = min(machine.node_disk for machine in self._budget.machines)
-        shardings: list[ShardingType] = ["row_wise", "table_row_wise"]
         options = {}
         for name, plan in stored.items():
             log_bytes = 2 * footprint.stored([footprint.whole_table(name)])
             fills_a_disk = plan.storage == "disk" and log_bytes > least_disk
-            if footprint.config.tables[name].sharding == "auto" and not fills_a_disk:
-                options[name] = [self._cached(name, x, plan.storage) for x in shardings]
+            shardings: list[ShardingType] = ["row_wise"] if plan.sharding == "row_wise" else []
+            is_auto = footprint.config.tables[name].sharding == "auto"
+            if is_auto and self._counter.has_hierarchy and not fills_a_disk:
+                shardings.append("table_row_wise")
+            cuts = self._cuts(name, shardings)
+            if len(cuts) > 1:
+                options[name] = [self._cached(cut, plan.storage) for cut in cuts]
         return options
+
+    def _cuts(self, name: str, shardings: list[ShardingType]) -> list[Cut]:
+        """Cut a table in each of these ways, for each exchange that it may have."""
+        footprint = self._footprint
+        table = footprint.config.tables[name]
+        cuts = [self._counter.cut(name, sharding) for sharding in shardings]
+        if table.exchange != "auto" or name in footprint.unpooled or footprint.workers == 1:
+            return cuts
+        # Rows cost the same on any number of shards, so the other cuts would gain nothing.
+        useful = ("row_wise", "table_wise", table.sharding)
+        by_rows = [x for x in shardings if x in useful and x != "data_parallel"]
+        return cuts + [self._counter.cut(name, sharding, by_rows=True) for sharding in by_rows]
 
     def _shardings(self, name: str) -> list[ShardingType]:
         config = self._footprint.config
@@ -91,16 +114,16 @@ class Options:
             shardings.append("column_wise")
         return shardings
 
-    def _cached(self, name: str, sharding: ShardingType, storage: Tier) -> Option:
+    def _cached(self, cut: Cut, storage: Tier) -> Option:
         """It needs room for its smallest cache, and is priced with a cache of the usual size."""
         footprint = self._footprint
-        cut = self._counter.cut(name, sharding)
         shards = (cut.largest_shard,)
         asked = min(cut.table.cache_rows or 0, cut.rows)
         least = max(asked, footprint.rows_in_flight(shards))
         usual = max(asked or int(CACHED_SHARE * cut.rows), least)
         work = self._counter.of_table(cut)
         misses = self._counter.of_cache(CachePlan(storage, shards, usual, 0))
+        misses = misses._replace(caches=cut.by_rows)  # pooled shards share one
         smallest = CachePlan(storage, shards, least, 0)
         return self._priced(
             work._replace(shard=work.shard + np.array(misses)),
@@ -110,11 +133,16 @@ class Options:
         )
 
     def _priced(self, work: TableWork, storage: Tier, device_bytes: int, host_bytes: int) -> Option:
+        cut = work.cut
+        device_bytes += self._footprint.step_on_shard(cut)
+        shared_bytes = self._footprint.step_everywhere(cut)
         return Option(
             work,
             storage,
-            own_seconds=float(self._prices @ (work.shard + work.place)),
+            own_seconds=float(self._prices @ (work.shard + work.place + work.hottest)),
             shared_seconds=float(self._prices @ work.everywhere),
-            device_bytes=device_bytes + self._footprint.step_on_shard(work.cut),
+            shared_bytes=shared_bytes,
+            total_bytes=device_bytes * cut.places + shared_bytes * self._footprint.workers,
+            device_bytes=device_bytes,
             host_bytes=host_bytes,
         )

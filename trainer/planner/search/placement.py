@@ -38,6 +38,7 @@ def place(options: Sequence[Option], capacity: Capacity) -> list[np.ndarray] | N
     workers = np.arange(len(capacity.device_bytes))
     everywhere = [option for option in options if option.is_everywhere]
     device_bytes = capacity.device_bytes - sum(option.device_bytes for option in everywhere)
+    device_bytes -= sum(option.shared_bytes for option in options)
     if device_bytes.min() < 0:
         return None
     # Whether those fit in RAM is for `tiering` and `cache_sizing` to say, with their remedies.
