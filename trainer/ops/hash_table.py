@@ -60,11 +60,11 @@ class HashTable:
         self._operators.insert(self._buckets, positions, keys)
 
     def tidy(self, replaced: int) -> None:
-        """Rebuild the buckets if need be. Call it after each `put` that replaces up to so many."""
-        self._stale += replaced
+        """Rebuild the buckets in place if need be, before a `put` that replaces up to so many."""
         if self._stale + replaced > len(self.keys):
             self._buckets.zero_()
             self._insert_all(len(self.keys))
+        self._stale += replaced
 
     def drop_buckets(self) -> None:
         """Free the buckets, to lower peak memory while other arrays grow. `grow` must follow."""

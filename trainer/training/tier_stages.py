@@ -38,6 +38,7 @@ def start_clock(context: StepContext) -> Moment:
 @stage(writes=["slot_bags", "moves"], changes=[CACHE_INDEX], views={"slot_bags": "bags"})
 def assign(context: StepContext, bags: AllBags) -> tuple[AllBags, AllMoves]:
     """Return the bags with slots in place of ids, and the moves that will fill those slots."""
+    context.tables.caches.make_room([[len(x.ids) for x in of_groups] for of_groups in bags])
     return context.tables.caches.assign(bags, training=context.training)
 
 
@@ -69,10 +70,14 @@ def write_back(context: StepContext, evicted: list[Fetched]) -> Tensor:
     return context.tables.caches.write_back(evicted)
 
 
+def _to_host(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+
+
 def _swap_with_host(depth: int) -> Stage:
     @stage(writes=["ready_at", "swapped"], changes=[HOST_STORE], takes={SLOTS: depth})
     def swap(context: StepContext, moves: AllMoves) -> tuple[Moment, list[Tensor]]:
-        swapped = context.tables.caches.swap(moves)
+        swapped = _to_host(context.tables.caches.swap(moves))
         return now(context.device), swapped
 
     return swap
@@ -89,7 +94,7 @@ def _swap_with_host_and_disk(depth: int) -> Stage:
     def swap(
         context: StepContext, moves: AllMoves, fetched: list[Fetched]
     ) -> tuple[Moment, list[Tensor], list[Fetched]]:
-        swapped = context.tables.caches.swap(moves, fetched)
+        swapped = _to_host(context.tables.caches.swap(moves, fetched))
         return now(context.device), swapped, fetched
 
     return swap

@@ -1,9 +1,9 @@
 """A software cache on the device, in which the rows of host and disk tables are trained.
 
-The backend sees a plain table whose rows are the cache's slots. For each batch, `assign` turns ids
-into slots, and a swap brings the missing rows in and the evicted ones out, with their optimizer
-state. A row that no tier has yet is initialised in its slot. `HostCache` and `DiskCache` add the
-store behind the slots.
+The backend sees a plain table whose rows are the cache's slots. For each batch, the host first
+makes room, `assign` turns ids into slots, and a swap brings the missing rows in and the evicted
+ones out, with their optimizer state. A row that no tier has yet is initialised in its slot.
+`HostCache` and `DiskCache` add the store behind the slots.
 """
 
 from abc import ABC, abstractmethod
@@ -45,6 +45,7 @@ class Cache(ABC):
     """The cache of one `CachePlan`, and the `TrainedRowStore` of its shards.
 
     A row's current value is in its slot if it is cached, and otherwise in `store`.
+    `reallocations` counts the times that its memory on the device has moved.
     """
 
     store: RecordStore
@@ -64,6 +65,7 @@ class Cache(ABC):
         """
         self._device = device
         self._operators = operators_for(device)
+        self.reallocations = 0
         self.index = IdIndex(lookups, device, first_key=1)
         self.shards = self.index.shards
         self._initial_rows = InitialRows(spec, self.index, device)
@@ -107,11 +109,15 @@ class Cache(ABC):
         """Return the current sizes, for the `tiers/` metrics."""
         return Counter(slots=self.slots.count)
 
-    def _assign_slots(self, bags: Bags) -> tuple[Bags, Moves]:
-        """Return the bags with slots for ids, and the moves that must precede their lookup."""
-        needed = self.slots.needed(len(bags.ids))
+    def _make_room_in_slots(self, ids: int) -> int:
+        """Grow if need be, for a batch of this many ids. Return the most moves that it can need."""
+        needed = self.slots.needed(ids)
         if needed > self.slots.count:
             self._grow(min(needed * 5 // 4, self.index.count))
+        return self.slots.make_room(ids)
+
+    def _assign_slots(self, bags: Bags) -> tuple[Bags, Moves]:
+        """Return the bags with slots for ids, and the moves that must precede their lookup."""
         slots, moves = self.slots.assign(self.index.keys_of_bags(bags))
         return Bags(slots, bags.offsets), moves
 
@@ -121,7 +127,7 @@ class Cache(ABC):
         """Work out `_swap`'s `plan`, from each move's records in `memory`. All lists are [moves].
 
         The plan has the keys that need initial values, then the counts of misses, loads and
-        evictions, and then the swap operator's route. It is flat, so that a graph can return it.
+        evictions, and then the swap operator's route.
         """
         counts = torch.stack([incoming, sources, targets]).count_nonzero(1)
         route = self._operators.route(len(memory.records), sources, targets)
@@ -132,15 +138,15 @@ class Cache(ABC):
     ) -> Tensor:
         """Exchange the slots' rows with `memory`, and initialise the rows that are new.
 
-        Return four counts, in an asynchronous copy to the host: the batch's `distinct` rows, its
-        misses, the rows loaded from the store, and the rows evicted to it.
+        Return four counts, on the device: the batch's `distinct` rows, its misses, the rows loaded
+        from the store, and the rows evicted to it.
         """
         new_keys, counts, *route = plan
         parts = self.backend.buffers.parts(0)
         self._operators.swap(memory.records, list(parts.values()), slots, route)
         typed = list(self.layout.typed(parts).values())
         self._operators.make_rows(typed, slots, new_keys, self._initial_rows)
-        return torch.cat([distinct[None], counts]).to("cpu", non_blocking=True)
+        return torch.cat([distinct[None], counts])
 
     def _rows(self, keys: Tensor, tensors: dict[str, Tensor], indices: Tensor) -> Iterator[Rows]:
         """Group keys by shard. The row of `keys[n]` is at `indices[n]` in the tensors."""
@@ -158,6 +164,7 @@ class Cache(ABC):
                 "rows, more than planned, and the device has no room for it. Set its cache_rows to "
                 "that, give its features a max_length, or lower train.batch_size."
             ) from None
+        self.reallocations += 1
         synchronize(self._device)
 
     def _allocate_slots(self, slots: int) -> None:

@@ -1,7 +1,8 @@
 """All of a worker's caches, as the pipeline's stages call them.
 
-A batch goes through `assign` and `swap`. With disk tables, `find`, `read_ahead` and `fetch` come
-between the two, and `write_back` after. Their lists have an item for each disk cache.
+A batch goes through `make_room`, `assign` and `swap`. With disk tables, `find`, `read_ahead` and
+`fetch` come before the swap, and `write_back` after. Their lists have an item for each disk cache.
+Without disk tables, `assign` and `swap` are device work alone, which a CUDA graph can replay.
 """
 
 from collections import Counter
@@ -46,6 +47,16 @@ class Caches:
         yield from self._host.values()
         yield from self._disk.values()
 
+    def make_room(self, id_capacities: list[list[int]]) -> None:
+        """Do the host's part of the next `assign`, given the `len(bags.ids)` of each group.
+
+        Call it once for each batch, outside any graph, on the stream of `assign`, and after the
+        batch before has had its `assign` issued. Memory moves only within `depth` batches of a
+        change of the capacities, and `TableGroup.moves` then rises. Disk caches need no call.
+        """
+        for (sharding, group), host in self._host.items():
+            host.make_room(id_capacities[sharding][group])
+
     def assign(self, bags: list[list[Bags]], training: bool) -> tuple[list[list[Bags]], AllMoves]:
         """Return every group's bags, as slots where it has a cache, and the caches' moves."""
         slot_bags = [list(of_sharding) for of_sharding in bags]
@@ -72,7 +83,7 @@ class Caches:
         return [cache.store.fetch(rows, read) for cache, rows, read in triples]
 
     def swap(self, moves: AllMoves, fetched: Sequence[Fetched] = ()) -> list[Tensor]:
-        """Make the moves, and return each cache's counts."""
+        """Make the moves, and return each cache's counts, on the device."""
         return [
             *map(HostCache.swap, self._host.values(), moves.host),
             *map(DiskCache.swap, self._disk.values(), moves.disk, fetched),

@@ -20,7 +20,6 @@ from trainer.ops.initializer import row_blocks
 from trainer.ops.jagged import Bags, index_type
 from trainer.runtime.host_memory import HostMemory
 from trainer.runtime.memory_stats import node_ram, synchronize
-from trainer.runtime.replay import PaddedGraph
 
 
 class HostStore:
@@ -114,7 +113,10 @@ class HostMoves(NamedTuple):
 
 
 class HostCache(Cache):
-    """A cache over a `HostStore`. A batch goes through `assign` and `swap`."""
+    """A cache over a `HostStore`. A batch goes through `make_room`, `assign` and `swap`.
+
+    A CUDA graph can replay the last two, until `reallocations` rises or the batch's size changes.
+    """
 
     store: HostStore
 
@@ -128,7 +130,6 @@ class HostCache(Cache):
         dtype: torch.dtype,
     ) -> None:
         super().__init__(spec, plan, lookups, depth, device, dtype)
-        self._graph = PaddedGraph()
         if spec.tables[lookups[0].table].is_keyed:
             most_rows = node_ram() // self.layout.bytes
             self.store = HostStore(1, self.layout, device, most_rows)
@@ -146,8 +147,15 @@ class HostCache(Cache):
         if rows > self.store.keys:
             synchronize(self._device)
             self.store.grow(2 * rows)
-            self._graph = PaddedGraph()
+            self.reallocations += 1
             synchronize(self._device)
+
+    def make_room(self, ids: int) -> None:
+        """Prepare for a batch of this many ids, padding included, on the stream of `assign`.
+
+        Call it once for each batch, after the `assign` of the batch before has been issued.
+        """
+        self.store.reserve(self._make_room_in_slots(ids))
 
     def assign(self, bags: Bags, training: bool) -> tuple[Bags, HostMoves]:
         """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
@@ -155,8 +163,8 @@ class HostCache(Cache):
         if training:
             self.store.dirty.touch(bags, self.index.first_keys)
         # Done here because PCIe limits the step, so the swap's lane should only move rows.
-        self.store.reserve(len(moves.slots))
-        plan = self._graph(self._locate, moves.incoming, moves.outgoing)
+        sources, targets = self.store.locate(moves.incoming, moves.outgoing)
+        plan = self._plan_swap(self.store.memory, moves.incoming, sources, targets)
         return slot_bags, HostMoves(moves.slots, plan, moves.distinct)
 
     def swap(self, moves: HostMoves) -> Tensor:
@@ -183,7 +191,3 @@ class HostCache(Cache):
 
     def _count_dirty(self, since: DirtyLevel) -> int:
         return self.store.dirty.count(since)
-
-    def _locate(self, incoming: Tensor, outgoing: Tensor) -> list[Tensor]:
-        sources, targets = self.store.locate(incoming, outgoing)
-        return self._plan_swap(self.store.memory, incoming, sources, targets)

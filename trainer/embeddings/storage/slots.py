@@ -1,6 +1,7 @@
 """Assigns rows to the slots of a device cache, which is fully associative and roughly LRU.
 
-On a GPU, all of it runs on the device, and the host never waits to learn how many rows missed.
+On a GPU, the host never waits to learn how many rows missed. It keeps its own accounts in
+`make_room`, which leaves `assign` with only such work as a CUDA graph can replay.
 """
 
 from collections import deque
@@ -13,7 +14,6 @@ from torch import Tensor
 from trainer.ops.hash_table import HashTable, extended, zeros
 from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
-from trainer.runtime.replay import PaddedGraph
 
 BUCKETS_PER_SLOT = 6  # at most a third are then in use, half of those stale
 OLDEST = 2**15 - 1  # ages, in batches, are capped so that they sort as 16 bits, in two passes
@@ -40,7 +40,6 @@ class Slots:
         self._keys = keys
         self._depth = depth
         self._operators = operators_for(device)
-        self._graph = PaddedGraph()
         self.hash_table = HashTable(count, BUCKETS_PER_SLOT, device)
         self._batch = torch.full((1,), OLDEST, dtype=torch.int32, device=device)
         self._last_use = zeros(count + 1, torch.int32, device)
@@ -53,21 +52,24 @@ class Slots:
 
     def grow(self, count: int) -> None:
         self.count = count
-        self._graph = PaddedGraph()
         self.hash_table.grow(count)
         self._last_use = extended(self._last_use, count + 1)
 
-    def assign(self, keys: Tensor) -> tuple[Tensor, Moves]:
-        """Return the slot of each key, and the moves that must be made before they are used."""
-        assert self.needed(len(keys)) <= self.count
-        self._ids_held.append(len(keys))
-        slots, *fields = self._graph(self._assign, keys)
-        moves = Moves(*fields)
-        self.hash_table.tidy(len(moves.slots))
-        return slots[: len(keys)], moves
+    def make_room(self, ids: int) -> int:
+        """Prepare to `assign` a batch of this many keys. Return the most moves that it can need."""
+        assert self.needed(ids) <= self.count
+        self._ids_held.append(ids)
+        self._most_ids = max(self._most_ids, ids)
+        most_moves = min(ids, self.count)
+        self.hash_table.tidy(most_moves)
+        return most_moves
 
-    def _assign(self, keys: Tensor) -> tuple[Tensor, ...]:
-        """Return each key's slot, and then the fields of `Moves`. On a GPU, this is a graph."""
+    def assign(self, keys: Tensor) -> tuple[Tensor, Moves]:
+        """Return the slot of each key, and the moves that must be made before they are used.
+
+        The key 0 is padding, and gets the slot 0.
+        """
+        assert len(keys) <= self._most_ids, "`make_room` comes first"
         self._batch += 1
         ordered = keys.to(index_type(self._keys)).sort().values.long()
         distinct = ordered * (ordered != F.pad(ordered, (1, 0))[:-1])  # repeats become 0
@@ -75,19 +77,19 @@ class Slots:
         self._last_use[hits] = self._batch
 
         incoming = self._operators.compact(distinct * (hits == 0), min(len(keys), self.count))
-        taken = self._least_recent(len(incoming), len(keys)) * (incoming != 0)
+        taken = self._least_recent(len(incoming)) * (incoming != 0)
         self._last_use[taken] = self._batch
         outgoing = self.hash_table.keys[taken]
         self.hash_table.put(taken, incoming)
-        return self.hash_table.find(keys), taken, incoming, outgoing, distinct.count_nonzero()
+        moves = Moves(taken, incoming, outgoing, distinct.count_nonzero())
+        return self.hash_table.find(keys), moves
 
-    def _least_recent(self, wanted: int, ids: int) -> Tensor:
+    def _least_recent(self, wanted: int) -> Tensor:
         """Return the `wanted` least recently used slots of one stripe, which batches take in turn.
 
         Searching a stripe makes the cost follow the batch's size and not the cache's. A stripe has
         at least as many slots as the batches in flight can use, so its oldest are never theirs.
         """
-        self._most_ids = max(self._most_ids, ids)
         stripes = max(self.count // (max(self._depth, 2) * self._most_ids), 1)
         stripe = (self._batch % stripes).long()
         by_stripe = self._last_use[1 : 1 + self.count - self.count % stripes].view(-1, stripes)

@@ -69,6 +69,7 @@ class TableGroup:
         self.optimizer = spec.optimizer_of(plan.lookups[0].table)
         self.is_frozen = spec.tables[plan.lookups[0].table].frozen
         self._device = device
+        self._reallocations = 0
         self.keyed_shards: list[Shard] = []
         if spec.tables[plan.lookups[0].table].is_keyed:
             self.keyed_shards = list(dict.fromkeys(plan.lookups))
@@ -89,6 +90,11 @@ class TableGroup:
             self.backend, views = _side_by_side(spec, shards, plan.lookups, device, dtype)
         self.resident = DeviceStore(dict(zip(shards, views, strict=True)), self.index, device)
         self.store = self.resident
+
+    @property
+    def moves(self) -> int:
+        """How often the group's device memory was reallocated. Each time voids captured graphs."""
+        return self._cache.reallocations if self._cache else self._reallocations
 
     def initialize(self) -> None:
         """Give every row its initial value. A cache makes a row only when it is first needed."""
@@ -113,6 +119,7 @@ class TableGroup:
                     "rows. Give it a max_rows, or set its storage to host or disk."
                 ) from None
             self.resident.move_to(self.backend.buffers.tensors(0))
+            self._reallocations += 1
             synchronize(self._device)
 
     def reset(self, rows: Tensor, weights: Tensor) -> None:

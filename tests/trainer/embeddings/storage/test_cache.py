@@ -8,12 +8,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.bags import to, with_padding
 from tests.support.runs import small_segments, trained_rows
 from trainer.config import Config
 from trainer.core.errors import RunError
 from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.disk.cache import DiskCache
 from trainer.embeddings.storage.host import HostCache
+from trainer.embeddings.storage.store import row_bytes
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.ops import swap
 from trainer.ops.initializer import initial_rows
 from trainer.ops.jagged import Bags
@@ -43,11 +46,17 @@ def cache_of(device, tier, optimizer, width, slots, host_rows=0, depth=1, rows=R
         return make_cache(config.embedding_spec, plan, shards, depth, device, torch.float32), shards
 
 
-def bring_in(cache, first, second, training, device):
+def bags_of(first, second, device, padding):
+    ids = torch.tensor([*first, *second], dtype=torch.int64)
+    return to(device, Bags(with_padding(ids, padding), torch.tensor([0, len(first), len(ids)])))
+
+
+def bring_in(cache, first, second, training, device, padding=1):
     """Return the slots of the two shards' rows, and what the swap counted."""
-    ids = torch.tensor([*first, *second], dtype=torch.int64, device=device)
-    offsets = torch.tensor([0, len(first), len(ids)], device=device)
-    slots, moves = cache.assign(Bags(ids, offsets), training)
+    bags = bags_of(first, second, device, padding)
+    if isinstance(cache, HostCache):
+        cache.make_room(len(bags.ids))
+    slots, moves = cache.assign(bags, training)
     if isinstance(cache, DiskCache):
         # As in the pipeline, these rows are read before the last batch's are written back.
         found = cache.find(moves)
@@ -59,7 +68,7 @@ def bring_in(cache, first, second, training, device):
         counts = cache.swap(moves)
     if device.type == "cuda":
         torch.cuda.synchronize()
-    return slots.ids.tolist(), counts.tolist()
+    return slots.ids[:-padding].tolist(), counts.tolist()
 
 
 def write_back(cache):
@@ -77,7 +86,9 @@ def check_against_a_dictionary(device, examples, optimizers):
         slots=st.sampled_from([1, 8, 30, 2 * ROWS]),
         host_rows=st.sampled_from([0, 3, 25]),
         depth=st.integers(1, 3),
-        batches=st.lists(st.tuples(bag, bag, st.booleans()), min_size=10, max_size=30),
+        batches=st.lists(
+            st.tuples(bag, bag, st.booleans(), st.integers(1, 6)), min_size=10, max_size=30
+        ),
     )
     def check(tier, shape, slots, host_rows, depth, batches):
         optimizer, width = shape
@@ -108,9 +119,9 @@ def check_against_a_dictionary(device, examples, optimizers):
                     for name, tensor in tensors.items():
                         tensor[slot] += number * len(name)
 
-        for number, (first, second, training) in enumerate(batches, 1):
+        for number, (first, second, training, padding) in enumerate(batches, 1):
             keys = [(shards[0], r) for r in first] + [(shards[1], ROWS + r) for r in second]
-            found, (distinct, *_) = bring_in(cache, first, second, training, device)
+            found, (distinct, *_) = bring_in(cache, first, second, training, device, padding)
             assert distinct == len(set(keys)) == len(set(zip(keys, found, strict=True)))
             in_flight.append((number, dict(zip(keys, found, strict=True)), training))
             trained |= set(keys) if training else set()
@@ -120,6 +131,8 @@ def check_against_a_dictionary(device, examples, optimizers):
             finish()
 
         write_back(cache)
+        dirty_bytes = cache.dirty_bytes()[DirtyLevel.IN_FULL]
+        assert dirty_bytes == len(trained) * row_bytes(cache.backend.buffers.tensors(0))
         listed = []
         for shard, rows, tensors in trained_rows(cache):
             for at, row in enumerate(rows.tolist()):
@@ -168,6 +181,54 @@ def test_a_cache_keeps_the_rows_that_are_in_use_and_moves_only_those_that_missed
     assert bring_in(cache, hot, range(20), True, device)[1] == [120, 20, 20, 20]
 
 
+def test_a_cache_moves_its_memory_only_within_its_depth_of_a_larger_batch(device):
+    cache, _ = cache_of(device, "host", "sgd", 4, slots=30, depth=3, rows=1000)
+    moved = []
+    for step in range(40):
+        before = cache.reallocations, cache.backend.buffers.padded_weights(0).data_ptr()
+        bring_in(cache, range(8 * step, 8 * step + 8), [], True, device, 2 if step < 20 else 22)
+        if cache.reallocations > before[0]:
+            moved.append(step)
+        else:
+            assert cache.backend.buffers.padded_weights(0).data_ptr() == before[1]
+    assert moved == [20, 21, 22]
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_assign_and_swap():
+    device, rows, capacity = torch.device("cuda:0"), 5000, 400
+    cache, _ = cache_of(device, "host", "rowwise_adagrad", 128, 2 * capacity, depth=2, rows=rows)
+    touches, generator = torch.zeros(2 * rows), torch.Generator().manual_seed(0)
+    held = bags_of([], [], device, capacity)
+
+    def step():
+        bags, moves = cache.assign(held, True)
+        cache.swap(moves)
+        cache.backend.buffers.tensors(0)["sum"][bags.ids] += 1
+
+    cache.make_room(capacity)
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    for count in range(0, 200, 2):
+        first, second = torch.randint(rows, (2, count), generator=generator)
+        bags = bags_of(first.tolist(), second.tolist(), device, capacity - 2 * count)
+        for buffer, values in zip(held, bags, strict=True):
+            buffer.copy_(values)
+        cache.make_room(capacity)
+        graph.replay()
+        touches[torch.cat([first, second + rows])] += 1
+    torch.cuda.synchronize()
+    found = torch.zeros_like(touches)
+    for shard, ids, tensors in trained_rows(cache):
+        found[ids] = tensors["sum"]
+        initial = initial_rows(SEED, shard.table, SCALE, ids, shard.columns)
+        assert torch.equal(tensors["weights"], initial)
+    assert torch.equal(found, touches)
+    assert cache.reallocations == 0
+
+
 @pytest.mark.gpu
 def test_a_cache_that_cannot_grow_names_the_remedy():
     device = torch.device("cuda:0")
@@ -184,6 +245,7 @@ def test_rows_survive_the_pinning_of_more_memory_and_many_keys_at_once():
     touches, generator = torch.zeros(2 * rows, device=device), torch.Generator().manual_seed(0)
     for _ in range(60):
         ids = torch.randint(rows, (40_000,), generator=generator).to(device)
+        cache.make_room(len(ids))
         bags, moves = cache.assign(
             Bags(ids, torch.tensor([0, 20_000, 40_000], device=device)), True
         )

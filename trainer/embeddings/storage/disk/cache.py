@@ -52,6 +52,7 @@ class DiskCache(Cache):
 
     def assign(self, bags: Bags, training: bool) -> tuple[Bags, DiskMoves]:
         """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
+        self._make_room_in_slots(len(bags.ids))
         slot_bags, moves = self._assign_slots(bags)
         levels = self.dirty_slots.levels[moves.slots]
         moves.outgoing.mul_(levels != 0)  # the store still has a row that was only read

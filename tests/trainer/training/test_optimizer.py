@@ -1,0 +1,49 @@
+"""Learning rates that advance on the device, beside those of the host."""
+
+from itertools import islice
+
+import pytest
+import torch
+
+from trainer.core.sections.optimizer import DenseOptimizerConfig
+from trainer.ops.learning_rate import DeviceRates
+from trainer.training.optimizer import DenseOptimizer
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
+SCHEDULES = [
+    {"warmup_steps": 5},
+    {"decay": "linear"},
+    {"warmup_steps": 4, "hold_steps": 2, "decay": "cosine", "decay_steps": 3, "final_share": 0.1},
+]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_rates_on_the_device_are_those_of_the_host(schedule):
+    config = DenseOptimizerConfig(schedule=schedule)
+    rates = DeviceRates(config.rates(2, 11), CPU)
+    expected = list(islice(config.rates(2, 11), 12))
+    assert [float(rates.advance()) for _ in expected] == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", [{}, SCHEDULES[-1]])
+@pytest.mark.parametrize("name", ["sgd", "adagrad", "adam", "adamw"])
+def test_a_replayed_dense_step_follows_its_schedule(name, schedule):
+    config = DenseOptimizerConfig(name=name, lr=0.1, schedule=schedule, clip_norm=5)
+    weights = [torch.nn.Parameter(torch.ones(64, device=device)) for device in (CPU, GPU)]
+    on_cpu, on_gpu = (
+        DenseOptimizer(config, {"w": w}, config.rates(0, 11), w.device) for w in weights
+    )
+    first, *later = gradients = torch.randn(11, 64, generator=torch.Generator().manual_seed(0))
+    for gradient in gradients:
+        on_cpu.step(gradient)
+
+    held = first.to(GPU)
+    on_gpu.step(held)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        on_gpu.step(held)
+    for gradient in later:
+        held.copy_(gradient)
+        graph.replay()
+    torch.testing.assert_close(weights[1].cpu(), weights[0], atol=1e-5, rtol=1e-5)
