@@ -1,7 +1,7 @@
 """The dense model's trained weights as one flat tensor, and their optimizer.
 
 That makes one all-reduce, which adds up the same way every run, and an optimizer step of a few
-kernels that the host issues fast.
+kernels. On a GPU its step count and learning rate are on the device, so a graph can replay it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,6 @@ from trainer.core.sections.optimizer import DenseOptimizerConfig, Rates
 from trainer.ops.learning_rate import DeviceRates
 
 ALIGNMENT = 64  # floats; matrix products are slow on weights that start anywhere
-ADAMW_DECAY = 0.01
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _STATES = {"sgd": (), "adagrad": ("sum",), "adam": _MOMENTS, "adamw": _MOMENTS}
@@ -35,10 +34,7 @@ class DenseOptimizer:
         """`rates` yields the learning rate of each step to come."""
         self._config = config
         self._parameters = parameters
-        # A graph would replay a float as a constant, so on a GPU a rate that changes is a tensor.
-        self._rates: Rates | DeviceRates = rates
-        if device.type != "cpu" and not rates.schedule.is_constant:
-            self._rates = DeviceRates(rates, device)
+        self._rates = rates if device.type == "cpu" else DeviceRates(rates, device)
         # Each parameter's floats in the flat tensor, rounded up to the alignment.
         self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in parameters.values()]
         self._weights = torch.zeros(sum(self._sizes), device=device)
@@ -74,29 +70,28 @@ class DenseOptimizer:
         return torch.cat(tuple(pieces), out=torch.from_numpy(memory))
 
     def step(self, gradient: Tensor) -> None:
-        """Apply a flat gradient.
-
-        Fused kernels are called directly, as `torch.optim` launches them five times slower.
-        """
+        """Apply a flat gradient."""
         config = self._config
-        weights = self._weights
-        rates = self._rates
-        rate = next(rates) if isinstance(rates, Rates) else rates.advance().float()
         if config.clip_norm:
             gradient = gradient * (config.clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
-        decay = config.weight_decay
-        if decay is None:
-            decay = ADAMW_DECAY if config.name == "adamw" else 0
+        if self._state:
+            self._state["step"].add_(1)
+        if isinstance(self._rates, Rates):
+            self._step_on_cpu(gradient, next(self._rates))
+        else:
+            from trainer.ops.triton.dense_update import update_dense  # Triton is slow to import
+
+            update_dense(config, self._weights, gradient, self._state, self._rates.advance())
+
+    def _step_on_cpu(self, gradient: Tensor, rate: float) -> None:
+        """Fused kernels are called directly, as `torch.optim` launches them five times slower."""
+        config = self._config
+        weights = self._weights
+        decay = config.decay
         if config.name == "sgd":
-            if decay:
-                gradient = gradient.add(weights, alpha=decay)
-            if isinstance(rate, Tensor):
-                weights.addcmul_(gradient, rate, value=-1)
-            else:
-                weights.add_(gradient, alpha=-rate)
+            weights.add_(gradient.add(weights, alpha=decay) if decay else gradient, alpha=-rate)
             return
         *state, step = ([tensor] for tensor in self._state.values())
-        step[0].add_(1)
         options: dict[str, Any] = {"lr": rate, "weight_decay": decay, "eps": config.eps}
         if config.name == "adagrad":
             (sums,) = state

@@ -1,6 +1,6 @@
-"""Learning rates that advance on the device, beside those of the host."""
+"""A GPU's learning rates and dense optimizer, beside those of a CPU."""
 
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 import torch
@@ -10,7 +10,9 @@ from trainer.ops.learning_rate import DeviceRates
 from trainer.training.optimizer import DenseOptimizer
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
+NAMES = ["sgd", "adagrad", "adam", "adamw"]
 SCHEDULES = [
+    {},
     {"warmup_steps": 5},
     {"decay": "linear"},
     {"warmup_steps": 4, "hold_steps": 2, "decay": "cosine", "decay_steps": 3, "final_share": 0.1},
@@ -25,9 +27,27 @@ def test_rates_on_the_device_are_those_of_the_host(schedule):
     assert [float(rates.advance()) for _ in expected] == pytest.approx(expected, rel=1e-12)
 
 
+def test_the_interpreted_dense_kernel_steps_as_a_cpu_does(interpreter):
+    def work(comm):
+        for name, options in product(NAMES, [{}, {"weight_decay": 0.3, "betas": (0, 0.9)}]):
+            config = DenseOptimizerConfig(name=name, lr=0.1, schedule=SCHEDULES[-1], **options)
+            weights = [torch.nn.Parameter(torch.ones(1088)) for _ in range(2)]
+            plain, ours = (
+                DenseOptimizer(config, {"w": w}, config.rates(5, 9), CPU) for w in weights
+            )
+            ours._rates = DeviceRates(config.rates(5, 9), CPU)
+            for gradient in torch.randn(4, 1088, generator=torch.Generator().manual_seed(0)):
+                plain.step(gradient)
+                ours.step(gradient)
+            torch.testing.assert_close(*weights, atol=2e-6, rtol=2e-6)
+            torch.testing.assert_close(ours.state(), plain.state())
+
+    interpreter.run(1, work)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("schedule", [{}, SCHEDULES[-1]])
-@pytest.mark.parametrize("name", ["sgd", "adagrad", "adam", "adamw"])
+@pytest.mark.parametrize("schedule", SCHEDULES[::3])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_replayed_dense_step_follows_its_schedule(name, schedule):
     config = DenseOptimizerConfig(name=name, lr=0.1, schedule=schedule, clip_norm=5)
     weights = [torch.nn.Parameter(torch.ones(64, device=device)) for device in (CPU, GPU)]

@@ -9,6 +9,8 @@ from pydantic import Field, model_validator
 
 from trainer.core.section import BelowOne, Count, CountOrZero, NotNegative, Positive, Section
 
+ADAMW_DECAY = 0.01
+
 
 def _clamp(value: float, least: float, most: float) -> float:
     return min(max(value, least), most)
@@ -117,6 +119,13 @@ class DenseOptimizerConfig(_Optimizer):
     """If unset, 0.01 for `adamw`, and 0 for the others."""
     clip_norm: Positive | None = None
     """[Clips](../guides/training.md#regularisation) the dense gradient."""
+
+    @property
+    def decay(self) -> float:
+        """The weight decay in effect."""
+        if self.weight_decay is None:
+            return ADAMW_DECAY if self.name == "adamw" else 0.0
+        return self.weight_decay
 
 
 class OptimizerConfig(Section):
