@@ -182,7 +182,7 @@ def state_of(trainer):
 
 def _trained_plain(config, stops):
     """It has no shards, so one serves every sharding and number of workers."""
-    key = config.model_dump_json(exclude={"tables": {"__all__": {"sharding"}}}), stops
+    key = config.model_dump_json(exclude={"tables": {"__all__": {"sharding", "exchange"}}}), stops
     if key not in _plain_models:
         _plain_models[key] = Plain(config, load_splits(config)).train(*stops)
     return _plain_models[key]

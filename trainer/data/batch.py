@@ -1,11 +1,14 @@
 """`Batch`, the tensors that a step takes."""
 
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+
+from trainer.pipeline.work import Tensorless
 
 if TYPE_CHECKING:
     from trainer.data.records.id_texts import IdTexts
@@ -39,9 +42,18 @@ class Batch(NamedTuple):
     buffer: Tensor  # [bytes]
     id_texts: "IdTexts | None" = None  # unless all ids of keyed tables are integers
 
-    def copied_to(self, device: torch.device) -> Self:
-        """Return the batch on a device, in one copy that the host does not wait for."""
-        return self._viewing(self.buffer.to(device, non_blocking=True, copy=True))
+    def copied_to(self, device: torch.device, layout: "BufferLayout") -> Tensor:
+        """Return the buffer on a device, in a layout that may have room to spare.
+
+        That takes one copy, or two if there are weights. The host does not wait for them.
+        """
+        there = torch.empty(layout.bytes, dtype=torch.uint8, device=device)
+        ids_end = layout.starts[_IDS] + self.ids.nbytes
+        there[:ids_end].copy_(self.buffer[:ids_end], non_blocking=True)
+        if self.id_weights is not None:
+            source = self.buffer[aligned(ids_end) :][: self.id_weights.nbytes]
+            there[layout.starts[_IDS + 1] :][: len(source)].copy_(source, non_blocking=True)
+        return there
 
     def texts_of(self, indices: np.ndarray) -> pa.LargeStringArray:
         """Return the text of each of these `ids` of keyed tables, or "" for an integer."""
@@ -53,18 +65,33 @@ class Batch(NamedTuple):
         """Return a copy on the host, which is pinned if this batch is."""
         buffer = torch.empty_like(self.buffer, pin_memory=self.buffer.is_pinned())
         buffer.numpy()[:] = self.buffer.numpy()
-        return self._viewing(buffer)
+        weights = 0 if self.id_weights is None else len(self.id_weights)
+        views = self.layout(len(self.ids), weights).views(buffer)
+        return self._replace(buffer=buffer, **dict(zip(self._fields, views, strict=False)))
 
-    def _viewing(self, buffer: Tensor) -> Self:
-        typed: dict[torch.dtype, Tensor] = {}
-        views: dict[str, Any] = {}
-        start = 0
-        for name, tensor in zip(self._fields[: self._fields.index("counts")], self, strict=False):
-            if isinstance(tensor, Tensor):
-                if tensor.dtype not in typed:
-                    typed[tensor.dtype] = buffer.view(tensor.dtype)
-                strides = (*tensor.shape[1:], 1)
-                first = start // tensor.itemsize
-                views[name] = typed[tensor.dtype].as_strided(tensor.shape, strides, first)
-                start += aligned(tensor.nbytes)
-        return self._replace(buffer=buffer, **views)
+    def layout(self, ids: int, weights: int) -> "BufferLayout":
+        """Return that of a buffer for such batches, with room for so many ids and weights."""
+        tensors = self.dense, self.labels, self.sample_weights, self.lengths
+        parts = [*((x.dtype, x.shape) for x in tensors), (self.ids.dtype, torch.Size([ids]))]
+        if self.id_weights is not None:
+            parts.append((self.id_weights.dtype, torch.Size([weights])))
+        return BufferLayout(parts)
+
+
+_IDS = Batch._fields.index("ids")
+
+
+class BufferLayout(Tensorless):
+    """Where the tensors of a `Batch` lie in a buffer of so many `bytes`."""
+
+    def __init__(self, parts: list[tuple[torch.dtype, torch.Size]]) -> None:
+        self._parts = parts
+        sizes = (aligned(dtype.itemsize * shape.numel()) for dtype, shape in parts)
+        *self.starts, self.bytes = accumulate(sizes, initial=0)
+
+    def views(self, buffer: Tensor) -> list[Any]:
+        """Return them in the order of the batch's fields, up to `id_weights` if there are any."""
+        return [
+            buffer[start : start + dtype.itemsize * shape.numel()].view(dtype).view(shape)
+            for (dtype, shape), start in zip(self._parts, self.starts, strict=True)
+        ]

@@ -1,19 +1,20 @@
 """Operations on jagged ids, laid out as in TorchRec's `KeyedJaggedTensor`.
 
-`lengths` is [keys, batch], and the flat `ids` are ordered by key and then by sample.
+`lengths` is [keys, batch], and the flat `ids` are ordered by key and then by sample. Only the
+device knows how many ids there are. The host gives each result a capacity, and what lies beyond the
+last id is padding. So no operation waits for the device, and all can be captured in a graph.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.ops.fbgemm import ops
+from trainer.runtime.pointers import kernel
 
-# Up to this many keys, `split` and `cat` take less host time than launching FBGEMM's permutation.
-MAX_JOINED_KEYS = 64
+NO_ID = -1  # pads a list of ids that has no lengths
 
 
 class SparseFeatures(NamedTuple):
@@ -24,39 +25,80 @@ class SparseFeatures(NamedTuple):
     weights: Tensor | None  # [ids of the weighted features]
 
 
-class KeyPermutation:
-    """`KeyedJaggedTensor.permute` for a fixed list of keys, without a device synchronisation.
+class Bags(NamedTuple):
+    """The input of a table-batched lookup: flat ids, and the offset at which each bag starts.
 
-    The list may repeat keys and leave some out.
+    The ids from `offsets[-1]` on are padding, and may have any value.
     """
 
-    def __init__(self, keys: Sequence[int], device: torch.device) -> None:
-        self._keys = torch.tensor(keys, dtype=torch.int32, device=device)
-        self._chosen = [*keys]
-        self._is_prefix = list(keys) == list(range(len(keys)))
+    ids: Tensor
+    offsets: Tensor  # [features * batch + 1]
 
-    def __call__(self, lengths: Tensor, ids: Tensor, counts: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return the chosen keys' lengths [chosen, batch] and ids.
 
-        `counts` [keys] is the number of ids of each key.
-        """
-        if self._is_prefix or max(len(counts), len(self._chosen)) > MAX_JOINED_KEYS:
-            return self.by_total(lengths, ids, int(counts[self._chosen].sum()))
-        parts = ids.split_with_sizes(counts.tolist())
-        return lengths.index_select(0, self._keys), torch.cat([parts[n] for n in self._chosen])
+class Spans(NamedTuple):
+    """Stretches of a flat tensor, such as each feature's ids. Both are int64 [spans]."""
 
-    def by_total(self, lengths: Tensor, ids: Tensor, total: int) -> tuple[Tensor, Tensor]:
-        """Like calling the selection, when the host knows only the `total` of the chosen ids."""
-        if self._is_prefix:
-            count = len(self._chosen)
-            return (lengths, ids) if count == lengths.shape[0] else (lengths[:count], ids[:total])
-        lengths, ids, _ = ops.permute_2D_sparse_data(self._keys, lengths, ids, None, total)
-        return lengths, ids
+    starts: Tensor
+    sizes: Tensor
+
+    @classmethod
+    def end_to_end(cls, sizes: Tensor) -> "Spans":
+        return cls(sizes.cumsum(0) - sizes, sizes)
+
+    def chosen(self, indices: Tensor) -> "Spans":
+        return Spans(self.starts.index_select(0, indices), self.sizes.index_select(0, indices))
+
+
+def copy_spans(
+    values: Tensor,
+    spans: Spans,
+    capacity: int,
+    targets: Tensor | None = None,
+    fill: float = 0,
+    added: Tensor | None = None,
+) -> Tensor:
+    """Return a tensor [capacity] with each span of `values` at its target, and `fill` elsewhere.
+
+    `targets` [spans] must rise, and by default put the spans end to end. `added` [spans] is added
+    to each span's values.
+    """
+    if targets is None:
+        targets = Spans.end_to_end(spans.sizes).starts
+    if not values.is_cpu:
+        from trainer.ops.triton import jagged as kernels  # Triton is slow to import
+
+        return kernels.copy_spans(values, spans, capacity, targets, fill, added)
+    copied = values.new_full((capacity,), fill)
+    shifts = torch.zeros_like(targets) if added is None else added
+    arrays = (x.contiguous().numpy() for x in (values, *spans, targets, shifts))
+    _copy_spans(copied.numpy(), *arrays)
+    return copied
+
+
+@kernel
+def _copy_spans(
+    copied: np.ndarray, values: np.ndarray, starts: Any, sizes: Any, targets: Any, added: Any
+) -> None:
+    for n in range(len(starts)):
+        source = values[starts[n] : starts[n] + sizes[n]]
+        target = copied[targets[n] : targets[n] + sizes[n]]
+        assert len(source) == len(target) == sizes[n]
+        for index in range(len(source)):
+            target[index] = source[index] + added[n]
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """Return the int64 offsets [lengths.numel() + 1] of the bags, starting with 0."""
-    return ops.asynchronous_complete_cumsum(lengths.reshape(-1).long())
+    return ops.asynchronous_complete_cumsum(lengths.long().reshape(-1))
+
+
+def one_bag_per_id(ids: Tensor) -> Bags:
+    """Put each of `ids` [n] in a bag of its own. That of a `NO_ID` is empty."""
+    is_real = ids != NO_ID
+    offsets = offsets_of(is_real)
+    # Every `NO_ID` goes to one spare place at the end.
+    places = torch.where(is_real, offsets[:-1], len(ids))
+    return Bags(ids.new_zeros(len(ids) + 1).scatter_(0, places, ids)[:-1], offsets)
 
 
 def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
@@ -67,17 +109,3 @@ def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
 def index_type(largest: int) -> torch.dtype:
     """Return int32 if it holds `largest`. It takes half the memory, and half a sort's passes."""
     return torch.int32 if largest < 2**31 else torch.int64
-
-
-class Bags(NamedTuple):
-    """The input of a table-batched lookup: flat ids, and the offset at which each bag starts."""
-
-    ids: Tensor
-    offsets: Tensor  # [features * batch + 1]
-
-
-def one_bag_per_id(ids: Tensor) -> Bags:
-    """Put each id in a bag of its own. Kernels need a bag, so no ids give one empty bag."""
-    return Bags(
-        ids, torch.arange(len(ids) + 1, device=ids.device) if len(ids) else ids.new_zeros(2)
-    )

@@ -9,15 +9,15 @@ from collections.abc import Iterable
 from itertools import product, starmap
 from typing import NamedTuple
 
-from trainer.pipeline.compiler import Instruction, Program
-from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Schedule
+from trainer.pipeline.compiler import Item, Program, Segment
+from trainer.pipeline.schedule import GRAPHS, HOST, LaneKind, LaneSpec, Schedule
 from trainer.pipeline.stage import Declarations, Memory, ScheduleError
 
 
 def check_names(schedule: Schedule, declarations: Declarations) -> None:
     """Refuse any name that refers to nothing. The compiler relies on this."""
     _check_buffers(declarations)
-    lanes = {HOST.name: HOST}
+    lanes = {HOST.name: HOST, GRAPHS.name: GRAPHS}
     for stage, _, lane in schedule:
         if stage not in declarations.stages:
             raise ScheduleError(f"The schedule has a row for {stage}, which is not a stage.")
@@ -52,13 +52,14 @@ def check(program: Program) -> None:
         check_run(program.instructions(batches), program.declarations, batches)
 
 
-def check_run(
-    instructions: Iterable[Instruction], declarations: Declarations, batches: int
-) -> None:
+def check_run(instructions: Iterable[Item], declarations: Declarations, batches: int) -> None:
     """Raise a `ScheduleError` at the first fault in the instructions for so many batches."""
     replay = _Replay(declarations)
-    for action, lane, name, batch in instructions:
-        getattr(replay, action)(lane, name, batch)
+    for item in instructions:
+        if isinstance(item, Segment):
+            replay.segment(item)
+        else:
+            getattr(replay, item.action)(item.lane, item.name, item.batch)
     replay.finish(batches)
 
 
@@ -71,7 +72,7 @@ class _Task(NamedTuple):
 
 
 class _Replay:
-    """Has a method for each action of an instruction."""
+    """Has a method for a segment, and for each action of an instruction."""
 
     def __init__(self, declarations: Declarations) -> None:
         self._declarations = declarations
@@ -83,6 +84,31 @@ class _Replay:
         self._touched: dict[Memory, list[tuple[_Task, bool]]] = defaultdict(list)
         self._released: dict[Memory, str] = {}  # and when, in words
         self._delivered: list[int] = []
+        # The stream lanes that run anything in segments, and those that do outside them.
+        self._in_segments: dict[bool, set[LaneSpec]] = {True: set(), False: set()}
+        self._is_in_segment = False
+
+    def segment(self, segment: Segment) -> None:
+        """A replay repeats only the streams' work, and has no waits but those among its stages."""
+        inside: list[_Task] = []
+        for lane in segment.lanes:
+            self._done[lane] |= self._done[GRAPHS]
+        self._is_in_segment = True
+        for action, lane, name, batch in segment.instructions():
+            task = _Task(name, batch)
+            if action != "release" and lane not in segment.lanes:
+                raise ScheduleError(f"A graph cannot hold the {lane} lane's {action} of {task}.")
+            if action == "wait" and task not in inside:
+                raise ScheduleError(f"A graph cannot wait for {task}, which is outside it.")
+            if action == "run":
+                if self._declarations.stages[name].eager or lane.kind is not LaneKind.STREAM:
+                    raise ScheduleError(f"{task} needs the host, but is in a graph.")
+                inside.append(task)
+            getattr(self, action)(lane, name, batch)
+        self._is_in_segment = False
+        done = self._done[GRAPHS].union(*(self._done[lane] for lane in segment.lanes))
+        self._done.update({lane: set(done) for lane in (*segment.lanes, GRAPHS)})
+        self._done_with.update(dict.fromkeys(inside, done))
 
     def wait(self, lane: LaneSpec, stage: str, batch: int) -> None:
         task = _Task(stage, batch)
@@ -97,6 +123,9 @@ class _Replay:
             raise ScheduleError(f"{task} runs twice.")
         if declared.collective and lane.is_thread:
             raise ScheduleError(f"{stage} is a collective, which only the host may issue.")
+        if lane in self._in_segments[not self._is_in_segment]:  # a replay bypasses its stream
+            raise ScheduleError(f"The {lane} lane runs stages both in graphs and outside them.")
+        self._in_segments[self._is_in_segment].add(lane)
         done = self._done[lane] | self._done[HOST]
         for name in declared.reads:
             writer = _Task(self._declarations.writers[name], batch)

@@ -2,28 +2,31 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from itertools import islice
 from typing import Any
 
 from trainer.pipeline.checker import check, check_names
-from trainer.pipeline.compiler import Program, always
+from trainer.pipeline.compiler import Instruction, Program, Segment, always
 from trainer.pipeline.lanes import Lane, Mark
-from trainer.pipeline.schedule import HOST, LaneSpec, Schedule
+from trainer.pipeline.replay import Replayer
+from trainer.pipeline.schedule import GRAPHS, HOST, LaneSpec, Schedule
 from trainer.pipeline.stage import Declarations, Stage
 from trainer.pipeline.timer import Stopwatch
-from trainer.pipeline.work import Buffer, Work
+from trainer.pipeline.work import Buffer, InFlight, Work
+
+_Marks = dict[int, dict[str, Mark]]  # the ends of stages, by batch and name
 
 
 @cache
 def checked_program(
-    schedule: Schedule, stages: tuple[Stage, ...], results: tuple[str, ...]
+    schedule: Schedule, stages: tuple[Stage, ...], results: tuple[str, ...], graphed: bool = False
 ) -> Program:
     """Compile a schedule. Raise a `ScheduleError` if it has an unknown name or a race."""
     declarations = Declarations(stages, results)
     check_names(schedule, declarations)
-    program = Program(schedule, declarations)
+    program = Program(schedule, declarations, graphed)
     check(program)
     return program
 
@@ -39,16 +42,19 @@ class Executor:
         context: object,
         lanes: Callable[[LaneSpec], Lane],
         stopwatch: Stopwatch | None = None,
+        shapes: Callable[[], Hashable] | None = None,
     ) -> None:
         """`results` names the buffers to yield, and `context` is each stage's first argument.
 
-        `lanes` must return the same lane whenever it gets the same spec.
+        `lanes` must return the same lane whenever it gets the same spec. With `shapes`, a long run
+        is replayed as CUDA graphs; `Replayer` says what that function must return.
         """
-        self._program = checked_program(schedule, stages, results)
+        self._program = checked_program(schedule, stages, results, shapes is not None)
         # The cached program may stem from equal declarations with other functions.
         self._functions = {stage.name: partial(stage.function, context) for stage in stages}
         self._lanes = lanes
         self._stopwatch = stopwatch
+        self._shapes = shapes
 
     def stream(self, has_another: Callable[[], bool]) -> Iterator[list[Any]]:
         """Run while `has_another()` is true. It is called once a batch, before the first stage."""
@@ -59,34 +65,71 @@ class Executor:
         return self.run(sys.maxsize, lambda count: count <= settled or has_another())
 
     def run(self, batches: int, allows: Callable[[int], bool] = always) -> Iterator[list[Any]]:
-        """Fill, run and drain the pipeline. Yield each batch's results once it is wholly done."""
-        declarations = self._program.declarations
+        """Fill, run and drain the pipeline. Yield each batch's results once it is wholly done.
+
+        What a graph has made is overwritten by a later replay, so use or copy it before going on.
+        """
+        program = self._program
+        in_flight: InFlight = defaultdict(dict)
+        marks: _Marks = defaultdict(dict)
+        if self._shapes:
+            graphs = self._lanes(GRAPHS)
+            issue = partial(self._issue_segment, in_flight)
+            replayer = Replayer(
+                program, batches, in_flight, graphs, issue, self._shapes, self._stopwatch
+            )
+        for item in program.instructions(batches, allows):
+            if isinstance(item, Segment):
+                replayer.run(item)
+                end = graphs.mark()
+                for action, _, name, lead in item.body:
+                    if action == "run":
+                        marks[item.tick + lead][name] = end
+            elif item.action == "deliver":
+                buffers = in_flight.pop(item.batch)
+                marks.pop(item.batch)
+                if self._stopwatch:
+                    self._stopwatch.deliver(item.batch)
+                yield [buffers[result].value for result in program.declarations.results]
+            else:
+                self._issue(item, in_flight, marks, item.name in program.awaited)
+
+    def _issue(
+        self, instruction: Instruction, in_flight: InFlight, marks: _Marks, is_awaited: bool
+    ) -> None:
+        action, spec, name, batch = instruction
         watch = self._stopwatch
-        in_flight: dict[int, dict[str, Buffer]] = defaultdict(dict)
-        marks: dict[int, dict[str, Mark]] = defaultdict(dict)
-        for action, spec, name, batch in self._program.instructions(batches, allows):
-            lane = self._lanes(spec)
-            buffers = in_flight[batch]
-            match action:
-                case "release":
-                    lane.release(buffers.pop(name))
-                case "wait" if watch and spec == HOST:
-                    with watch.waiting(name, batch):
-                        lane.wait(marks[batch][name])
-                case "wait":
+        lane = self._lanes(spec)
+        buffers = in_flight[batch]
+        match action:
+            case "release":
+                lane.release(buffers.pop(name))
+            case "wait" if watch and spec == HOST:
+                with watch.waiting(name, batch):
                     lane.wait(marks[batch][name])
-                case "run":
-                    stage = declarations.stages[name]
-                    arguments = [buffers[argument] for argument in stage.reads]
-                    results = [buffers.setdefault(n, Buffer(n)) for n in stage.writes]
-                    function: Callable[..., Any] = self._functions[name]
-                    if watch:
-                        function = watch.timing(function, stage, batch, spec)
-                    lane.run(Work(stage, batch, function, arguments, results))
-                    if name in self._program.awaited:
-                        marks[batch][name] = lane.mark()
-                case "deliver":
-                    del in_flight[batch], marks[batch]
-                    if watch:
-                        watch.deliver(batch)
-                    yield [buffers[result].value for result in declarations.results]
+            case "wait":
+                lane.wait(marks[batch][name])
+            case "run":
+                stage = self._program.declarations.stages[name]
+                arguments = [buffers[argument] for argument in stage.reads]
+                results = [buffers.setdefault(n, Buffer(n)) for n in stage.writes]
+                function: Callable[..., Any] = self._functions[name]
+                if watch:
+                    function = watch.timing(function, stage, batch, spec)
+                lane.run(Work(stage, batch, function, arguments, results))
+                if is_awaited:
+                    marks[batch][name] = lane.mark()
+
+    def _issue_segment(self, in_flight: InFlight, segment: Segment) -> None:
+        """Fork the lanes from that of the graphs, which may be capturing, and join them again."""
+        graphs = self._lanes(GRAPHS)
+        lanes = list(map(self._lanes, segment.lanes))
+        start = graphs.mark()
+        for lane in lanes:
+            lane.wait(start)
+        awaited = {each.name for each in segment.body if each.action == "wait"}
+        marks: _Marks = defaultdict(dict)
+        for instruction in segment.instructions():
+            self._issue(instruction, in_flight, marks, instruction.name in awaited)
+        for lane in lanes:
+            graphs.wait(lane.mark())

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from trainer.pipeline.schedule import LaneKind, LaneSpec
-from trainer.pipeline.work import Buffer, Work
+from trainer.pipeline.work import Buffer
 
 # The end of some work on a lane. None: it is already done.
 Mark = torch.Event | Future[None] | None
@@ -20,7 +20,7 @@ Mark = torch.Event | Future[None] | None
 class Lane(Protocol):
     """A queue of work, as the executor sees it."""
 
-    def run(self, work: Work) -> None:
+    def run(self, work: Callable[[], None]) -> None:
         """Queue the work. It may not be done when this returns."""
 
     def mark(self) -> Mark:
@@ -36,7 +36,7 @@ class Lane(Protocol):
 class InlineLane:
     """The issuing thread itself: the host, which also stands in for streams on a CPU."""
 
-    def run(self, work: Work) -> None:
+    def run(self, work: Callable[[], None]) -> None:
         work()
 
     def mark(self) -> Mark:
@@ -46,7 +46,7 @@ class InlineLane:
         _block(mark)
 
     def release(self, buffer: Buffer) -> None:
-        buffer.value = None
+        buffer.value = buffer.fed_from = None
 
 
 class ThreadLane(InlineLane):

@@ -33,6 +33,8 @@ class LaneSpec(NamedTuple):
 
 # Every pipeline has this lane, and no other of its kind.
 HOST = LaneSpec("host", LaneKind.HOST)
+# The stream on which a graphed program launches its graphs. No schedule names it.
+GRAPHS = LaneSpec("graphs", LaneKind.STREAM)
 
 
 class Row(NamedTuple):

@@ -40,6 +40,7 @@ class Stage:
     holds: tuple[Pool, ...]
     collective: bool
     loads_data: bool
+    eager: bool
 
     def __post_init__(self) -> None:
         overwritten = [name for name in self.changes if not isinstance(name, State)]
@@ -83,6 +84,7 @@ def stage(
     holds: list[Pool] | None = None,
     collective: bool = False,
     loads_data: bool = False,
+    eager: bool = False,
 ) -> Callable[[Callable[..., Any]], Stage]:
     """Declare a function as a stage. It gets the executor's context, and then its batch's buffers.
 
@@ -100,6 +102,7 @@ def stage(
         holds: Pools in which it needs its batch's share to stay as it is.
         collective: Whether it communicates with other workers.
         loads_data: Whether it gets the next batch, so that time spent on it is a wait for data.
+        eager: Whether its Python must run for every batch, so that no graph can stand in for it.
     """
 
     def declare(function: Callable[..., Any]) -> Stage:
@@ -121,6 +124,7 @@ def stage(
             holds=tuple(holds or ()),
             collective=collective,
             loads_data=loads_data,
+            eager=eager,
         )
 
     return declare
@@ -149,6 +153,11 @@ class Declarations:
     def behind(self, buffer: str) -> list[str]:
         """Return a buffer, and all those whose memory it may be a view of."""
         return [buffer, *self.behind(self._bases[buffer])] if buffer in self._bases else [buffer]
+
+    def read_on_device(self, stage: str) -> list[str]:
+        """Return the buffers that a stage reads, less those that the host looks at."""
+        declared = self.stages[stage]
+        return [name for name in declared.reads if name not in declared.on_host]
 
     def holders(self, pool: str) -> list[str]:
         """Return the stages that hold a pool."""

@@ -20,9 +20,13 @@ from trainer.pipeline.trace import Times, TraceEvent, WaitKind
 class _Timed(NamedTuple):
     stage: Stage
     lane: LaneSpec
-    began: float  # by the clock of the thread that ran the function
-    ended: float
+    # When the function began and ended, by its thread's clock. None if a graph stood in for it.
+    on_thread: tuple[float, float] | None
     on_stream: tuple[Moment, Moment] | None  # when the stream began and ended its kernels
+
+
+# The stages that a graph times, each with its batch.
+Recorded = list[tuple[int, _Timed]]
 
 
 class Stopwatch:
@@ -39,6 +43,7 @@ class Stopwatch:
         self._to_wall_clock = time.time() - time.perf_counter()
         self._origin: tuple[Moment, float] | None = None  # one moment, by device and by host
         self._wait_kinds: dict[str, WaitKind] = {}  # what a wait for each stage counts as
+        self._recorded: Recorded | None = None  # while a graph is captured
 
     def timing(
         self, function: Callable[..., Any], stage: Stage, batch: int, lane: LaneSpec
@@ -48,22 +53,44 @@ class Stopwatch:
             "data" if stage.loads_data else "thread" if lane.is_thread else "device"
         )
         step = self.first_step + batch
-        if step % self._every and step not in self._profiled:
+        recorded = self._recorded
+        may_be_profiled = recorded is not None and step < self._profiled.stop
+        if not (self._is_timed(step) or may_be_profiled):
             return function
         has_stream = self._device.type != "cpu" and lane.kind is LaneKind.STREAM
-        if has_stream and not self._origin and step in self._profiled:
-            self._origin = self._moment()
-        timed = self._timed[step]
 
         def run(*arguments: Any) -> Any:
             start = now(self._device) if has_stream else None
             began = time.perf_counter()
             results = function(*arguments)
             on_stream = None if start is None else (start, now(self._device))
-            timed.append(_Timed(stage, lane, began, time.perf_counter(), on_stream))
+            if recorded is None:
+                on_thread = began, time.perf_counter()
+                self._timed[step].append(_Timed(stage, lane, on_thread, on_stream))
+            else:
+                recorded.append((batch, _Timed(stage, lane, None, on_stream)))
             return results
 
         return run
+
+    @contextmanager
+    def recording(self) -> Iterator[Recorded]:
+        """Have the stages of a graph, which is captured meanwhile, time each of its replays.
+
+        The graph must be replayed at intervals that are multiples of `every`.
+        """
+        self._recorded = []
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = None
+
+    def replayed(self, recorded: Recorded, later: int) -> None:
+        """Note a graph's replay, for batches that are so much `later` than those of its capture."""
+        for batch, timed in recorded:
+            step = self.first_step + batch + later
+            if self._is_timed(step):
+                self._timed[step].append(timed)
 
     @contextmanager
     def waiting(self, stage: str, batch: int) -> Iterator[None]:
@@ -80,7 +107,10 @@ class Stopwatch:
         step = self.first_step + batch
         times.steps += 1
         times.timed_steps += step in self._timed
-        for stage, lane, began, ended, on_stream in self._timed.pop(step, ()):
+        if step in self._profiled and self._device.type != "cpu" and not self._origin:
+            self._origin = self._moment()
+        for stage, lane, on_thread, on_stream in self._timed.pop(step, ()):
+            began, ended = on_thread or (0, 0)
             seconds = seconds_between(*on_stream) if on_stream else ended - began
             if stage.loads_data and not lane.is_thread:  # the host itself loads
                 seconds = ended - began
@@ -88,7 +118,8 @@ class Stopwatch:
             times.stages[stage.name] += seconds
             if not (stage.collective or lane.is_thread or stage.loads_data):
                 times.own += seconds
-            self._keep(stage.name, HOST if on_stream else lane, step, began, ended)
+            if on_thread:
+                self._keep(stage.name, HOST if on_stream else lane, step, began, ended)
             if on_stream and self._origin:
                 device_origin, host_origin = self._origin
                 start = host_origin + seconds_between(device_origin, on_stream[0])
@@ -100,10 +131,13 @@ class Stopwatch:
         self._times = Times()
         return times
 
+    def _is_timed(self, step: int) -> bool:
+        return step % self._every == 0 or step in self._profiled
+
     def _moment(self) -> tuple[Moment, float]:
         """Return now by both clocks. The default stream is idle, so its event comes at once."""
         event = now(self._device)
-        assert isinstance(event, torch.Event)
+        assert isinstance(event, torch.cuda.Event)
         event.synchronize()
         return event, time.perf_counter()
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Event, Tensor
+from torch import Tensor
+from torch.cuda import Event
 
 from trainer.pipeline.stage import Stage
 
@@ -19,6 +20,11 @@ class Buffer:
 
     name: str
     value: Any = None
+    in_graphs: bool = False  # whether a segment has used it, so that later ones find it in place
+    fed_from: Any = None  # what it held before that was copied into a graph's memory
+
+
+InFlight = dict[int, dict[str, Buffer]]  # by batch and name
 
 
 @dataclass(slots=True)

@@ -108,6 +108,12 @@ class Communicator:
             with detecting_lost_peers():
                 dist.all_reduce(values, group=self.group)
 
+    def all_reduce_max(self, values: Tensor) -> None:
+        """Take the largest of the workers' values, in place."""
+        if self.size > 1:
+            with detecting_lost_peers():
+                dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
+
     def broadcast(self, values: Tensor) -> Tensor:
         """Broadcast rank 0's tensor, of any type and layout, and return it. `values` is kept."""
         if self.size == 1 or not values.numel():

@@ -1,19 +1,21 @@
-"""Captures a function of fixed-shape tensors as one CUDA graph, to save its launch overhead."""
+"""CUDA graphs, which save the host from launching each kernel: of a function, or of a pipeline."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 WARM_UP_CALLS = 2
 
+T = TypeVar("T")
+
 
 class Graph:
     """A captured function, which is called as the function would be.
 
     `inputs` become the graph's static input buffers. The function is run on them to warm up before
-    the capture, so it must not update any weights. Shapes are fixed, so the exchanges, whose number
-    of ids varies, stay outside.
+    the capture, so it must not update any weights.
     """
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
@@ -34,3 +36,54 @@ class Graph:
             buffer.copy_(values)
         self._graph.replay()
         return self._outputs
+
+
+class GraphPool:
+    """Graphs that share their memory, and so must be replayed in the order of their capture.
+
+    They cannot use what the allocator has cached, nor it theirs, so each is given back in turn.
+    """
+
+    def __init__(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        self._handle = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def capture(self, issue: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        """Capture what `issue` puts on the current stream. Return its replay, and its result."""
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        # `to_host` allocates pinned memory meanwhile, which a stricter mode forbids.
+        graph.capture_begin(self._handle, capture_error_mode="relaxed")
+        try:
+            return graph.replay, issue()
+        finally:
+            graph.capture_end()
+
+    def close(self) -> None:
+        torch.cuda.synchronize()
+        for graph in self._graphs:
+            graph.reset()
+        torch.cuda.empty_cache()
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """Return a view that does not keep a GPU's memory allocated. Host memory is kept."""
+    if tensor.is_cpu:
+        return tensor
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        owner.data_ptr(), tensor.device, owner.nbytes()
+    )
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """Return a copy in host memory, without waiting for it."""
+    if tensor.is_cpu or not torch.cuda.is_current_stream_capturing():
+        return tensor.to("cpu", non_blocking=True, copy=True)
+    # torch never frees pinned memory that a capturing stream has allocated.
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return pinned.copy_(tensor, non_blocking=True)

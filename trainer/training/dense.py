@@ -2,10 +2,10 @@
 
 Every worker has a full copy of the dense model. Autograd stops at the embeddings, whose gradients
 are returned for other stages to apply. With `train.compile` on a GPU, forward and backward are
-compiled and replayed as one CUDA graph.
+compiled.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from trainer.core.sections.train import local_batch_size
 from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
 from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
-from trainer.ops.permute import copied
 from trainer.runtime.comm import Communicator
 from trainer.tasks.task import Task
 from trainer.training.optimizer import DenseOptimizer
@@ -52,10 +51,12 @@ class Dense:
 
         self.warning: str | None = None  # why the model could not be captured
         self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
-        self._differentiate: Callable[..., Sequence[Tensor]] = self._eager_differentiate
-        # On a CPU, compiling gains a few percent, which is not worth a slow start.
-        if on_gpu and config.train.compile:
-            self._take_fast_path()
+        if config.train.is_graphed(on_gpu):
+            self._compile()
+
+    def can_be_captured(self, training: bool) -> bool:
+        """Return whether a graph may stand in for it. A user's model is tried only in training."""
+        return not self._is_custom or (training and not self.warning)
 
     def forward_backward(
         self,
@@ -78,14 +79,8 @@ class Dense:
         )
         if self._is_custom:
             self._optimizer.gather()
-        same_type = pooled_grad.dtype == pooled.dtype
-        # All are copies, as the graph's next replay overwrites its outputs.
-        return (
-            logits.clone(),
-            copied(pooled_grad) if same_type else pooled_grad.to(pooled.dtype),
-            [x.clone(memory_format=torch.contiguous_format) for x in rest[: len(sequences)]],
-            self._optimizer.flat(rest[len(sequences) :]),
-        )
+        sequence_grads = [gradient.contiguous() for gradient in rest[: len(sequences)]]
+        return logits, pooled_grad, sequence_grads, self._optimizer.flat(rest[len(sequences) :])
 
     def all_reduce(self, weight_gradient: Tensor) -> Tensor:
         """Sum the flat gradient over all workers, in place."""
@@ -119,8 +114,8 @@ class Dense:
             if name in saved:  # a weight that is new, or was frozen until now, has no state
                 tensor.copy_(saved[name])
 
-    def _take_fast_path(self) -> None:
-        """Compile the loss, and capture it with its backward. If that fails, stay eager."""
+    def _compile(self) -> None:
+        """Compile the loss and its backward, and try to capture them. If that fails, stay eager."""
         batch = local_batch_size(self._config.train.batch_size, self._comm.size)
         with self._comm.device:
             targets = torch.zeros(batch, len(self._shapes.labels)), torch.zeros(batch)
@@ -128,10 +123,8 @@ class Dense:
         # One launch then serves the small casts of many weights.
         options: dict[str, Any] = {"combo_kernels": not self._is_custom}
         self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False, options=options)
-        graph, self.warning = capture(self._eager_differentiate, blank, self.model, self._spec)
-        if graph:
-            self._differentiate = graph
-        else:
+        _, self.warning = capture(self._differentiate, blank, self.model, self._spec)
+        if self.warning:
             self._loss = self._eager_loss
         self._optimizer.gather()
 
@@ -157,7 +150,7 @@ class Dense:
         # Dividing by the full global batch leaves a sample its weight, also in a short batch.
         return summed / self._config.train.batch_size, logits.detach()
 
-    def _eager_differentiate(
+    def _differentiate(
         self, labels: Tensor, weights: Tensor, dense: Tensor, *rest: Tensor
     ) -> list[Tensor]:
         """Return the logits, each embedding input's gradient, and the flat gradient's pieces."""

@@ -24,6 +24,7 @@ KEYED_RESULTS = ("id_counts",)
     on_host=["batch"],
     changes=[VOCABULARIES],
     collective=True,
+    eager=True,
 )
 def admit(context: StepContext, batch: Batch) -> tuple[Batch, list[NewRows], IdCounts]:
     """Return a copy of the batch with rows for keys. A table that grows waits for the device."""
@@ -35,11 +36,11 @@ def admit(context: StepContext, batch: Batch) -> tuple[Batch, list[NewRows], IdC
     return rows, new_rows, counts
 
 
-@stage(on_host=["new_rows"], uses=[CACHE_INDEX], changes=[SHARDS])
+@stage(on_host=["new_rows"], uses=[CACHE_INDEX], changes=[SHARDS], eager=True)
 def reset_rows(context: StepContext, new_rows: list[NewRows]) -> None:
     context.tables.admission.initialize(new_rows)
 
 
 def with_keyed_stages(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
-    on_rows = (replace(x, reads=("row_batch",)) if x == copy_in else x for x in stages)
+    on_rows = (replace(x, reads=("row_batch", "layout")) if x == copy_in else x for x in stages)
     return (*on_rows, admit, reset_rows)

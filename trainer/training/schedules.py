@@ -3,10 +3,13 @@
 In each tick the host issues the rows from top to bottom, each for the batch that is `lead` ahead.
 The stages are in `stages`, `tier_stages` and `keyed_stages`. Evaluation runs those rows for which
 it has stages.
+
+The eager stages come first, so that the rest of a tick is one graph.
 """
 
 from trainer.core.sections.train import TrainConfig
-from trainer.pipeline.schedule import LaneKind, LaneSpec, Row, Schedule
+from trainer.pipeline.compiler import RUN_AHEAD
+from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Row, Schedule
 from trainer.pipeline.stage import Stage
 from trainer.training.stages import TRAINING
 from trainer.training.tier_stages import with_tier_stages
@@ -26,9 +29,11 @@ SERIAL: Schedule = tuple(
     Row(stage, 0, COMPUTE)
     for stage in (
         "read",
+        "fit_counts",
         "copy_in",
         "route",
-        "exchange_lengths",
+        "agree_on_sizes",
+        "fit_sizes",
         "exchange_ids",
         "look_up",
         "exchange_embeddings",
@@ -44,54 +49,63 @@ SERIAL: Schedule = tuple(
     )
 )
 
+# The host reads what the workers agree on so many ticks later. It has waited for that tick already.
+AGREEMENT_TICKS = RUN_AHEAD + 1
+
 # The same arithmetic, with later batches prepared during this one's dense pass. Their exchanges
-# come after this batch's embeddings, as collectives run in the order issued. A batch's ids follow
-# its lengths by a tick, so that their sizes have reached the host by then.
+# come after this batch's embeddings, as collectives run in the order issued.
 # fmt: off
 SYNC: Schedule = (
     #   stage                  lead  lane
     Row("read",                   6, READER),
+    Row("fit_counts",             4, HOST),
+    Row("copy_in",                4, COPY),
+    Row("fit_sizes",              1, HOST),
     Row("look_up",                0, EMBEDDING),
     Row("exchange_embeddings",    0, EMBEDDING),
     Row("merge",                  0, EMBEDDING),
     Row("dense",                  0, COMPUTE),
     Row("sort_ids",               0, EMBEDDING),
     Row("exchange_ids",           1, IDS),
-    Row("route",                  2, IDS),
-    Row("exchange_lengths",       2, IDS),
+    Row("route",                  4, IDS),
+    Row("agree_on_sizes",         4, IDS),
     Row("exchange_gradients",     0, EMBEDDING),
     Row("all_reduce",             0, COMPUTE),
     Row("update_shards",          0, EMBEDDING),
     Row("update_replicas",        0, EMBEDDING),
     Row("update_dense",           0, COMPUTE),
     Row("copy_out",               0, COMPUTE),
-    Row("copy_in",                3, COPY),
 )
 
 # The next batch is looked up during this one's dense pass. Its lookup is issued before this
 # batch's update and after the last one's, so it misses exactly one.
 SEMI_SYNC: Schedule = (
     Row("read",                   7, READER),
+    Row("fit_counts",             5, HOST),
+    Row("copy_in",                5, COPY),
+    Row("fit_sizes",              2, HOST),
     Row("dense",                  0, COMPUTE),
     Row("look_up",                1, EMBEDDING),
     Row("exchange_embeddings",    1, EMBEDDING),
     Row("merge",                  1, EMBEDDING),
     Row("sort_ids",               0, EMBEDDING),
     Row("exchange_ids",           2, IDS),
-    Row("route",                  3, IDS),
-    Row("exchange_lengths",       3, IDS),
+    Row("route",                  5, IDS),
+    Row("agree_on_sizes",         5, IDS),
     Row("all_reduce",             0, COMPUTE),
     Row("update_dense",           0, COMPUTE),
     Row("copy_out",               0, COMPUTE),
     Row("exchange_gradients",     0, EMBEDDING),
     Row("update_shards",          0, EMBEDDING),
     Row("update_replicas",        0, EMBEDDING),
-    Row("copy_in",                4, COPY),
 )
 
 # The dense weights miss the same update, so their all-reduce overlaps the next dense pass too.
 SEMI_SYNC_DELAYED: Schedule = (
     Row("read",                   7, READER),
+    Row("fit_counts",             5, HOST),
+    Row("copy_in",                5, COPY),
+    Row("fit_sizes",              2, HOST),
     Row("dense",                  0, COMPUTE),
     Row("copy_out",               0, COMPUTE),
     Row("update_dense",          -1, COMPUTE),
@@ -100,15 +114,24 @@ SEMI_SYNC_DELAYED: Schedule = (
     Row("merge",                  1, EMBEDDING),
     Row("sort_ids",               0, EMBEDDING),
     Row("exchange_ids",           2, IDS),
-    Row("route",                  3, IDS),
-    Row("exchange_lengths",       3, IDS),
+    Row("route",                  5, IDS),
+    Row("agree_on_sizes",         5, IDS),
     Row("exchange_gradients",     0, EMBEDDING),
     Row("all_reduce",             0, REDUCE),
     Row("update_shards",          0, EMBEDDING),
     Row("update_replicas",        0, EMBEDDING),
-    Row("copy_in",                4, COPY),
 )
 # fmt: on
+def with_peers(schedule: Schedule) -> Schedule:
+    """Add the stages by which several workers agree on a batch's counts before it is copied in."""
+    if _is_serial(schedule):
+        added = Row("copy_counts", 0, COMPUTE), Row("agree_on_counts", 0, COMPUTE)
+        return _inserted(schedule, "fit_counts", *added)
+    read, fit_counts, *rest = schedule
+    lead = fit_counts.lead + AGREEMENT_TICKS
+    ahead = read._replace(lead=read.lead + AGREEMENT_TICKS)
+    rows = ahead, Row("copy_counts", lead, COPY), fit_counts, *rest
+    return _inserted(rows, "agree_on_sizes", Row("agree_on_counts", lead, IDS))
 
 
 def with_tiers(schedule: Schedule) -> Schedule:
@@ -116,20 +139,20 @@ def with_tiers(schedule: Schedule) -> Schedule:
 
     They come last in a tick, so that the device has its work before the host waits for the disk.
     """
-    (index,) = (n for n, row in enumerate(schedule) if row.stage == "look_up")
-    if schedule == SERIAL:
-        return (
-            *schedule[:index],
-            *(Row(stage, 0, COMPUTE) for stage in ("start_clock", "assign")),
+    if _is_serial(schedule):
+        return _inserted(
+            schedule,
+            "look_up",
+            *(Row(stage, 0, COMPUTE) for stage in ("start_clock", "make_room", "assign")),
             *(Row(stage, 0, DISK) for stage in ("find", "read_ahead", "fetch")),
             Row("swap", 0, COMPUTE),
             Row("write_back", 0, DISK),
-            *schedule[index:],
         )
-    lead = schedule[index].lead
+    (lead,) = (row.lead for row in schedule if row.stage == "look_up")
+    # What precedes the lookup moves further ahead, to leave a tick each for the slots and the swap.
+    ahead = tuple(row._replace(lead=row.lead + 2) if row.lead > lead else row for row in schedule)
     return (
-        # What precedes the lookup moves a tick further ahead, to leave one for the swap.
-        *(row._replace(lead=row.lead + 1) if row.lead > lead else row for row in schedule),
+        *_inserted(ahead, "fit_sizes", Row("make_room", lead + 2, IDS)),
         Row("start_clock", lead + 1, EMBEDDING),
         Row("assign", lead + 2, IDS),
         Row("find", lead + 2, DISK),
@@ -141,14 +164,20 @@ def with_tiers(schedule: Schedule) -> Schedule:
 
 
 def with_keyed_tables(schedule: Schedule) -> Schedule:
-    """Add the stages of keyed tables, each right before the stage that needs it."""
-    added = {"copy_in": "admit", "look_up": "reset_rows"}
-    rows = []
-    for row in schedule:
-        if row.stage in added:
-            rows.append(row._replace(stage=added[row.stage]))
-        rows.append(row)
-    return tuple(rows)
+    """Add the stages of keyed tables, each in the tick of the stage that needs it."""
+    rows = {row.stage: row for row in schedule}
+    schedule = _inserted(schedule, "copy_in", rows["copy_in"]._replace(stage="admit"))
+    later = "look_up" if _is_serial(schedule) else "fit_sizes"
+    return _inserted(schedule, later, rows["look_up"]._replace(stage="reset_rows"))
+
+
+def _is_serial(schedule: Schedule) -> bool:
+    return not any(row.lead for row in schedule)
+
+
+def _inserted(schedule: Schedule, before: str, *rows: Row) -> Schedule:
+    index = [row.stage for row in schedule].index(before)
+    return (*schedule[:index], *rows, *schedule[index:])
 
 
 def rows_for(schedule: Schedule, stages: tuple[Stage, ...]) -> Schedule:

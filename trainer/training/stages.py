@@ -5,30 +5,38 @@ rest of a declaration. No stage knows about streams: `schedules` says when and w
 
 The tables' stages call `ShardedEmbeddings`, and most of their buffers are lists with an item for
 each of its shardings. Most views arise on a lone worker, whose exchanges hand on what they get.
+
+The workers agree twice on a batch's sizes: on its features' ids before it is copied in, and on its
+messages before they are sent. No other shape varies, so graphs can stand in for most stages.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.data.batch import Batch
+from trainer.data.batch import Batch, BufferLayout
 from trainer.embeddings.sharding.collection import (
     AllBags,
+    AllIndices,
     Contexts,
     GroupTensors,
     LookedUp,
-    Routed,
     Routes,
     ShardedEmbeddings,
-    Sizes,
 )
 from trainer.ops.jagged import SparseFeatures
-from trainer.pipeline.stage import State, stage
+from trainer.pipeline.capacities import Capacities
+from trainer.pipeline.stage import Stage, State, stage
+from trainer.runtime.comm import Communicator
+from trainer.runtime.cuda_graph import to_host
 from trainer.training.dense import Dense
 
 DATA_READER = State("reader")
+FEATURE_CAPACITIES = State("feature_capacities")
+MESSAGE_CAPACITIES = State("message_capacities")
 DIRTY_ROWS = State("dirty_rows")  # which of the shards' rows the next checkpoint must save
 # These three include their optimizer's state.
 SHARDS = State("shards")
@@ -46,62 +54,111 @@ class StepContext:
     batches: Iterator[Batch]
     tables: ShardedEmbeddings
     dense: Dense
-    device: torch.device
+    comm: Communicator
     training: bool
+    weighted: list[int]  # the features that have weights
+    # All workers keep these alike.
+    feature_capacities: Capacities  # of each feature's ids in a local batch
+    message_capacities: Capacities  # of a worker's ids for each target
+
+    @property
+    def device(self) -> torch.device:
+        return self.comm.device
+
+    def shapes(self) -> Hashable:
+        """Return what changes, on all workers at once, whenever graphs of the stages go stale."""
+        capacities = self.feature_capacities.version, self.message_capacities.version
+        return capacities, self.tables.admission.moves
 
 
 @stage(
-    writes=["batch", "counts"], changes=[DATA_READER], views={"counts": "batch"}, loads_data=True
+    writes=["batch", "counts"],
+    changes=[DATA_READER],
+    views={"counts": "batch"},
+    loads_data=True,
+    eager=True,
 )
 def read(context: StepContext) -> tuple[Batch, Tensor]:
     batch = next(context.batches)
     return batch, batch.counts
 
 
-_INPUTS = ("dense", "labels", "sample_weights", "features")
+@stage(writes=["own_counts"], eager=True)
+def copy_counts(context: StepContext, counts: Tensor) -> Tensor:
+    return counts.to(context.device, non_blocking=True, copy=True)
 
 
-@stage(writes=["inputs", *_INPUTS], views=dict.fromkeys(_INPUTS, "inputs"))
-def copy_in(
-    context: StepContext, batch: Batch
-) -> tuple[Tensor, Tensor, Tensor, Tensor, SparseFeatures]:
-    """Bring the batch to the device in one copy, of which the other buffers are views."""
-    there = batch.copied_to(context.device)
-    features = SparseFeatures(there.lengths, there.ids.long(), there.id_weights)
-    return there.buffer, there.dense, there.labels, there.sample_weights, features
+def _most(context: StepContext, values: Tensor) -> Tensor:
+    """Return the largest of all workers' values. They reach the host some ticks later."""
+    if context.comm.size > 1 and len(values):
+        values = values.clone()
+        context.comm.all_reduce_max(values)
+    return to_host(values)
+
+
+@stage(writes=["most_counts"], collective=True)
+def agree_on_counts(context: StepContext, own_counts: Tensor) -> Tensor:
+    return _most(context, own_counts)
 
 
 @stage(
-    writes=["routes", "divisor", "sequence_lengths"],
-    on_host=["counts"],
-    views={"routes": "features"},
+    writes=["layout", "capacities"], on_host=["counts"], changes=[FEATURE_CAPACITIES], eager=True
 )
-def route(context: StepContext, features: SparseFeatures, counts: Tensor) -> Routed:
-    """Sort the batch's ids by the worker that holds their rows."""
-    return context.tables.route(features, counts)
+def fit_counts(context: StepContext, batch: Batch, counts: Tensor) -> tuple[BufferLayout, Tensor]:
+    """Lay out the batch's buffer on the device, with room for `counts` ids of each feature."""
+    capacities = context.feature_capacities.fit(counts)
+    sizes = capacities.numpy()
+    return batch.layout(sizes.sum(), sizes[context.weighted].sum()), capacities
 
 
-@stage(writes=["sizes"], on_host=["counts"], views={"sizes": "routes"}, collective=True)
-def exchange_lengths(context: StepContext, routes: Routes, counts: Tensor) -> Sizes:
-    """Tell each worker how many ids it will get. The sizes split the later exchanges."""
-    return context.tables.sizes_dist(routes, counts)
+@stage(writes=["inputs"], on_host=["layout"], eager=True)
+def copy_in(context: StepContext, batch: Batch, layout: BufferLayout) -> Tensor:
+    return batch.copied_to(context.device, layout)
+
+
+_INPUTS = ("dense", "labels", "sample_weights", "routes")
 
 
 @stage(
-    writes=["bags"],
+    writes=[*_INPUTS, "needs", "divisor", "sequence_lengths"],
+    on_host=["layout", "capacities"],
+    views=dict.fromkeys(_INPUTS, "inputs"),
+)
+def route(
+    context: StepContext, inputs: Tensor, layout: BufferLayout, capacities: Tensor
+) -> tuple[Any, ...]:
+    """Unpack the batch, and sort its ids by the worker that holds their rows."""
+    dense, labels, sample_weights, lengths, ids, *weights = layout.views(inputs)
+    features = SparseFeatures(lengths, ids.long(), weights[0] if weights else None)
+    return dense, labels, sample_weights, *context.tables.route(features, capacities)
+
+
+@stage(writes=["most_needs"], collective=True)
+def agree_on_sizes(context: StepContext, needs: Tensor) -> Tensor:
+    return _most(context, needs)
+
+
+@stage(writes=["sizes"], on_host=["most_needs"], changes=[MESSAGE_CAPACITIES], eager=True)
+def fit_sizes(context: StepContext, most_needs: Tensor) -> Tensor:
+    """Return the sizes of the batch's messages, which split all its exchanges."""
+    return context.message_capacities.fit(most_needs)
+
+
+@stage(
+    writes=["bags", "indices"],
     on_host=["sizes"],
     changes=[DIRTY_ROWS],
-    views={"bags": "routes"},
+    views={"bags": "routes", "indices": "routes"},
     collective=True,
 )
-def exchange_ids(context: StepContext, routes: Routes, sizes: Sizes) -> AllBags:
+def exchange_ids(context: StepContext, routes: Routes, sizes: Tensor) -> tuple[AllBags, AllIndices]:
     return context.tables.input_dist(routes, sizes, training=context.training)
 
 
 @stage(writes=["sums", "rows", "lookups"], uses=[SHARDS, REPLICAS], views={"lookups": "bags"})
-def look_up(context: StepContext, bags: AllBags) -> LookedUp:
+def look_up(context: StepContext, bags: AllBags, indices: AllIndices) -> LookedUp:
     """Return the pooled tables' sums, the unpooled ones' rows, and what their update will need."""
-    return context.tables.lookup(bags)
+    return context.tables.lookup(bags, indices)
 
 
 @stage(
@@ -111,22 +168,24 @@ def look_up(context: StepContext, bags: AllBags) -> LookedUp:
     collective=True,
 )
 def exchange_embeddings(
-    context: StepContext, sums: GroupTensors, rows: GroupTensors, sizes: Sizes
-) -> tuple[list[Tensor], list[Tensor]]:
+    context: StepContext, sums: GroupTensors, rows: GroupTensors, sizes: Tensor
+) -> tuple[GroupTensors, GroupTensors]:
     return context.tables.output_dist(sums, rows, sizes)
 
 
-@stage(writes=["embeddings", "sequences"], on_host=["sizes"], views={"embeddings": "received_sums"})
+@stage(
+    writes=["embeddings", "sequences"],
+    views={"embeddings": "received_sums", "sequences": "received_sums"},
+)
 def merge(
     context: StepContext,
-    received_sums: list[Tensor],
-    received_rows: list[Tensor],
-    routes: Routes,
-    sizes: Sizes,
+    received_sums: GroupTensors,
+    received_rows: GroupTensors,
+    indices: AllIndices,
     divisor: Tensor | None,
 ) -> tuple[Tensor, list[Tensor]]:
     """Return the pooled features [batch, pooled width], and each sequence [batch, length, dim]."""
-    return context.tables.merge(received_sums, received_rows, routes, sizes, divisor)
+    return context.tables.merge(received_sums, received_rows, indices, divisor)
 
 
 @stage(
@@ -169,11 +228,11 @@ def exchange_gradients(
     context: StepContext,
     gradient: Tensor,
     sequence_gradients: list[Tensor],
-    routes: Routes,
-    sizes: Sizes,
+    indices: AllIndices,
+    sizes: Tensor,
     divisor: Tensor | None,
 ) -> GroupTensors:
-    return context.tables.gradient_dist(gradient, sequence_gradients, routes, sizes, divisor)
+    return context.tables.gradient_dist(gradient, sequence_gradients, indices, sizes, divisor)
 
 
 @stage(writes=["sorted_lookups"], views={"sorted_lookups": "lookups"})
@@ -189,7 +248,7 @@ def update_shards(
     context.tables.update_shards(sorted_lookups, table_gradients)
 
 
-@stage(changes=[REPLICAS], collective=True)
+@stage(changes=[REPLICAS, "table_gradients"], collective=True)
 def update_replicas(
     context: StepContext, sorted_lookups: Contexts, table_gradients: GroupTensors
 ) -> None:
@@ -213,14 +272,16 @@ def update_dense(context: StepContext, summed_gradient: Tensor) -> None:
 
 @stage(writes=["host_logits"])
 def copy_out(context: StepContext, logits: Tensor) -> Tensor:
-    return logits.to("cpu", non_blocking=True, copy=True)
+    return to_host(logits)
 
 
 _FORWARD = (
     read,
+    fit_counts,
     copy_in,
     route,
-    exchange_lengths,
+    agree_on_sizes,
+    fit_sizes,
     exchange_ids,
     look_up,
     exchange_embeddings,
@@ -238,3 +299,14 @@ TRAINING = (
     all_reduce,
     update_dense,
 )
+
+
+def with_peer_stages(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+    """Have each of several workers leave room for the batch of any."""
+    for_all = replace(fit_counts, reads=("batch", "most_counts"), on_host=("most_counts",))
+    return (*(for_all if x == fit_counts else x for x in stages), copy_counts, agree_on_counts)
+
+
+def made_eager(stages: tuple[Stage, ...], *names: str) -> tuple[Stage, ...]:
+    """Keep these stages out of graphs."""
+    return tuple(replace(x, eager=True) if x.name in names else x for x in stages)

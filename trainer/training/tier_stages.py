@@ -14,7 +14,8 @@ from trainer.embeddings.storage.caches import AllMoves
 from trainer.embeddings.storage.disk.store import Fetched, Found
 from trainer.pipeline.clock import Moment, now
 from trainer.pipeline.stage import Pool, Stage, State, stage
-from trainer.training.stages import RESULTS, SHARDS, StepContext, look_up
+from trainer.runtime.cuda_graph import to_host
+from trainer.training.stages import RESULTS, SHARDS, StepContext, look_up, made_eager
 
 CACHE_INDEX = State("cache_index")  # which row is in which slot
 HOST_STORE = State("host")
@@ -35,10 +36,15 @@ def start_clock(context: StepContext) -> Moment:
     return now(context.device)
 
 
+@stage(changes=[CACHE_INDEX], eager=True)
+def make_room(context: StepContext, bags: AllBags) -> None:
+    """Do the host's part of `assign`, for which it needs only the bags' capacities."""
+    context.tables.caches.make_room([[len(x.ids) for x in of_groups] for of_groups in bags])
+
+
 @stage(writes=["slot_bags", "moves"], changes=[CACHE_INDEX], views={"slot_bags": "bags"})
 def assign(context: StepContext, bags: AllBags) -> tuple[AllBags, AllMoves]:
     """Return the bags with slots in place of ids, and the moves that will fill those slots."""
-    context.tables.caches.make_room([[len(x.ids) for x in of_groups] for of_groups in bags])
     return context.tables.caches.assign(bags, training=context.training)
 
 
@@ -70,14 +76,10 @@ def write_back(context: StepContext, evicted: list[Fetched]) -> Tensor:
     return context.tables.caches.write_back(evicted)
 
 
-def _to_host(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-
-
 def _swap_with_host(depth: int) -> Stage:
     @stage(writes=["ready_at", "swapped"], changes=[HOST_STORE], takes={SLOTS: depth})
     def swap(context: StepContext, moves: AllMoves) -> tuple[Moment, list[Tensor]]:
-        swapped = _to_host(context.tables.caches.swap(moves))
+        swapped = [*map(to_host, context.tables.caches.swap(moves))]
         return now(context.device), swapped
 
     return swap
@@ -94,7 +96,7 @@ def _swap_with_host_and_disk(depth: int) -> Stage:
     def swap(
         context: StepContext, moves: AllMoves, fetched: list[Fetched]
     ) -> tuple[Moment, list[Tensor], list[Fetched]]:
-        swapped = _to_host(context.tables.caches.swap(moves, fetched))
+        swapped = [*map(to_host, context.tables.caches.swap(moves, fetched))]
         return now(context.device), swapped, fetched
 
     return swap
@@ -102,11 +104,12 @@ def _swap_with_host_and_disk(depth: int) -> Stage:
 
 def with_tier_stages(stages: tuple[Stage, ...], depth: int, disk: bool) -> tuple[Stage, ...]:
     """Add the tiers' stages to a step's, for caches in which `depth` batches have slots at once."""
-    if disk:
-        moving = [find, read_ahead, fetch, _swap_with_host_and_disk(depth), write_back]
-    else:
-        moving = [_swap_with_host(depth)]
-    return (*map(_on_slots, stages), start_clock, assign, *moving)
+    stages = (*map(_on_slots, stages), start_clock, make_room, assign)
+    if not disk:
+        return (*stages, _swap_with_host(depth))
+    moving = find, read_ahead, fetch, _swap_with_host_and_disk(depth), write_back
+    # The host counts the rows that go to and from the disk.
+    return made_eager((*stages, *moving), "assign", "swap")
 
 
 def tier_results(disk: bool) -> tuple[str, ...]:
@@ -119,7 +122,7 @@ def _on_slots(declared: Stage) -> Stage:
     """Return the stage as it is when the shards' backends work on cache slots."""
     if declared == look_up:
         views = dict(declared.views) | {"lookups": "slot_bags"}
-        declared = replace(declared, reads=("slot_bags",), views=tuple(views.items()))
+        declared = replace(declared, reads=("slot_bags", "indices"), views=tuple(views.items()))
     if SHARDS in declared.uses + declared.changes:
         declared = replace(declared, holds=(SLOTS,))
     return declared

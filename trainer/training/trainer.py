@@ -34,9 +34,11 @@ from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.monitoring.divergence import StepLosses, batches_to_rescore
 from trainer.monitoring.meter import Meter, Report
 from trainer.monitoring.report_tree import ReportTree
+from trainer.pipeline.capacities import Capacities
 from trainer.pipeline.clock import Moment, seconds_between
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import Lane, make_lane
+from trainer.pipeline.replay import CYCLE
 from trainer.pipeline.schedule import LaneSpec, Schedule
 from trainer.pipeline.stage import Stage
 from trainer.pipeline.timer import Stopwatch
@@ -51,13 +53,19 @@ from trainer.training.schedules import (
     rows_for,
     schedule_for,
     with_keyed_tables,
+    with_peers,
     with_tiers,
 )
-from trainer.training.stages import EVALUATION, RESULTS, TRAINING, StepContext
+from trainer.training.stages import (
+    EVALUATION,
+    RESULTS,
+    TRAINING,
+    StepContext,
+    made_eager,
+    with_peer_stages,
+)
 from trainer.training.stop_barrier import StopBarrier
 from trainer.training.tier_stages import tier_results, with_tier_stages
-
-TIMED_EVERY = 16  # steps
 
 
 class Trainer:
@@ -79,6 +87,7 @@ class Trainer:
         self._comm = comm
         self._task = build_task(config.data)
         self._is_keyed = bool(config.input_schema.keyed)
+        self._is_graphed = config.train.is_graphed(comm.device.type != "cpu")
         self.step = start.step if start else 0  # how many steps are done
         self._staging = StagingBuffer(plan.buffers[comm.rank], comm.device)
         self._schedule = schedule_for(config.train)
@@ -110,12 +119,15 @@ class Trainer:
 
         batches = self._loader.batches()
         # On a GPU, timing takes two events for each stage, which the host has to pay for.
-        every = 1 if comm.device.type == "cpu" else min(TIMED_EVERY, config.train.log_every_steps)
+        # Each report gets a timed step, and those of graphs keep their place in the cycle.
+        intervals = (n for n in range(1, config.train.log_every_steps + 1)[:CYCLE] if not CYCLE % n)
+        every = 1 if comm.device.type == "cpu" else max(intervals)
         profiled = config.train.profiled(self.step, epoch_steps)
         self._stopwatch = Stopwatch(comm.device, every, profiled)
         warm_up = SYNC if config.train.semi_sync.warmup_steps else self._schedule
-        self._warm_up = self._executor(warm_up, batches, training=True)
-        self._training = self._executor(self._schedule, batches, training=True)
+        context = self._context(batches, training=True)
+        self._warm_up = self._executor(warm_up, context)
+        self._training = self._executor(self._schedule, context)
 
     def train(
         self, until: int, barrier: StopBarrier | None = None, tree: ReportTree | None = None
@@ -197,7 +209,7 @@ class Trainer:
         self, batches: Iterator[Batch], count: int, meter: Meter, barrier: StopBarrier
     ) -> Report:
         self.dense.share_statistics()
-        executor = self._executor(self._schedule, batches, training=False)
+        executor = self._executor(self._schedule, self._context(batches, training=False))
         with torch.no_grad():
             for batch, logits, *statistics in executor.run(count, barrier.allows):
                 meter.add(self.step, batch, logits)
@@ -257,9 +269,27 @@ class Trainer:
         traffic["stall_microseconds"] = round(1e6 * max(seconds_between(idle_at, ready_at), 0))
         return traffic
 
-    def _executor(self, schedule: Schedule, batches: Iterator[Batch], training: bool) -> Executor:
-        stages: tuple[Stage, ...] = TRAINING if training else EVALUATION
+    def _context(self, batches: Iterator[Batch], training: bool) -> StepContext:
+        features = self._config.features.values()
+        return StepContext(
+            batches,
+            self.tables,
+            self.dense,
+            self._comm,
+            training,
+            weighted=[n for n, feature in enumerate(features) if feature.is_weighted],
+            feature_capacities=Capacities(self._comm.device, lasting=self._is_graphed),
+            message_capacities=Capacities(self._comm.device, lasting=self._is_graphed),
+        )
+
+    def _executor(self, schedule: Schedule, context: StepContext) -> Executor:
+        stages: tuple[Stage, ...] = TRAINING if context.training else EVALUATION
         results: tuple[str, ...] = RESULTS
+        if not self.dense.can_be_captured(context.training):
+            stages = made_eager(stages, "dense")
+        if self._comm.size > 1:
+            schedule = with_peers(schedule)
+            stages = with_peer_stages(stages)
         if self._is_keyed:
             stages = with_keyed_stages(stages)
         if self._plan.caches:
@@ -269,8 +299,8 @@ class Trainer:
         if self._is_keyed:
             schedule = with_keyed_tables(schedule)
             results += KEYED_RESULTS
-        context = StepContext(batches, self.tables, self.dense, self._comm.device, training)
-        stopwatch = self._stopwatch if training else None
+        stopwatch = self._stopwatch if context.training else None
+        shapes = context.shapes if self._is_graphed else None
         return Executor(
-            rows_for(schedule, stages), stages, results, context, self._lanes, stopwatch
+            rows_for(schedule, stages), stages, results, context, self._lanes, stopwatch, shapes
         )

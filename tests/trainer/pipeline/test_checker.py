@@ -74,7 +74,7 @@ def test_every_single_lifetime_across_lanes_is_needed(name):
 
 def test_a_divisor_freed_early_is_named_with_its_stages():
     assert complaint(SYNC, released_early, lambda i: i[2:] == ("divisor", 4)) == (
-        "`divisor`, written by route of batch 4, is released after exchange_lengths of batch 6 "
+        "`divisor`, written by route of batch 4, is released after agree_on_sizes of batch 8 "
         "while merge of batch 4 may still read it on the embedding lane."
     )
 
@@ -117,11 +117,11 @@ def test_a_buffer_that_is_never_released_is_refused():
         ),
         (
             moved(SYNC, "route", lead=0),
-            "`routes` may be read by exchange_lengths .* route",
+            "`needs` may be read by agree_on_sizes .* route",
         ),
         (moved(SYNC, "all_reduce", lane=READER), "all_reduce is a collective"),
         (tuple(row for row in SYNC if row.stage != "update_dense"), "update_dense"),
-        ((*SYNC, SYNC[-1]), "copy_in of batch 0 runs twice"),
+        ((*SYNC, SYNC[-1]), "copy_out of batch 0 runs twice"),
     ],
     ids=["early", "late", "thread", "missing", "twice"],
 )

@@ -51,7 +51,7 @@ def test_serial_overlaps_nothing():
 
 def test_sync_prepares_later_batches_but_looks_none_up():
     beside = overlaps(SYNC, "dense", 15)
-    assert {("read", 20), ("copy_in", 18), ("route", 17), ("exchange_ids", 16)} <= beside
+    assert {("read", 21), ("copy_in", 19), ("route", 19), ("exchange_ids", 16)} <= beside
     assert not {stage for stage, _ in beside} & {"look_up", "update_shards"}
 
 
@@ -81,6 +81,6 @@ def test_the_tables_have_one_stream_and_small_buffers_come_earlier_on_others(sch
         row = rows[stage.name]
         if {"shards", "replicas"} & {*stage.uses, *stage.changes}:
             assert row.lane == EMBEDDING
-        if {"features", "divisor", "bags"} & {*stage.writes}:
+        if {"inputs", "divisor", "bags"} & {*stage.writes}:
             assert row.lead > rows["look_up"].lead
             assert row.lane not in (EMBEDDING, COMPUTE)

@@ -8,12 +8,12 @@ import torch
 from tests.support.audit import AuditedLane, Undeclared
 from tests.support.runs import ALONE, learn
 from trainer.pipeline.stage import Declarations
-from trainer.training.stages import EVALUATION, RESULTS, TRAINING
+from trainer.training.stages import EVALUATION, RESULTS, TRAINING, with_peer_stages
 from trainer.training.trainer import Trainer
 
 
 def audited(case, comm, stages=TRAINING):
-    lane = AuditedLane(Declarations(stages, RESULTS))
+    lane = AuditedLane(Declarations(with_peer_stages(stages) if comm.size > 1 else stages, RESULTS))
     trainer = Trainer(*case, comm, lambda spec, device: lane)
     lane.name_state("weights", trainer.dense.tensors().values())
     for shard, tensors in trainer.tables.tensors():
@@ -56,7 +56,7 @@ def is_refused(cases, stages, message):
 
 def test_the_audit_notices_any_state_left_undeclared(cases):
     both = cases("sync")
-    for stage in TRAINING[1:]:  # the reader's state is no tensor
+    for stage in (stage for stage in TRAINING if not stage.eager):  # their state is no tensor
         for state in stage.uses:
             stages = changed(stage.name, uses=tuple({*stage.uses} - {state}))
             assert is_refused(both, stages, f"{stage.name} touches {state}")
@@ -69,7 +69,7 @@ def test_the_audit_notices_a_view_left_undeclared(cases):
     direct = cases("sync")[1:]
     merge, look_up = changed("merge", views=()), changed("look_up", views=())
     assert is_refused(direct, merge, "merge returns a view of sums")
-    assert is_refused(direct, look_up, "update_shards touches features")
+    assert is_refused(direct, look_up, "update_shards touches routes")
 
 
 @pytest.mark.parametrize(

@@ -111,10 +111,8 @@ def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers):
     case = config, plan_for(config, workers, "cuda"), load_splits(config)
 
     def work(comm):
-        assert dtype_of_sums(config.embedding_spec, case[1], comm.device) == torch.bfloat16
-        with patch(
-            "trainer.embeddings.sharding.collection.dtype_of_sums", return_value=torch.float32
-        ):
+        assert dtype_of_sums(config.embedding_spec, comm.device) == torch.bfloat16
+        with patch("trainer.embeddings.sharding.assemble.allows_bf16_sums", return_value=False):
             in_fp32 = learn(Trainer(*case, comm), 20)
         assert torch.equal(learn(Trainer(*case, comm), 20), in_fp32)
 

@@ -52,7 +52,8 @@ class TrainConfig(Section):
     """The [type](../guides/training.md#narrow-types) of the embeddings and gradients that workers
     exchange."""
     compile: bool = True
-    """On a GPU, compile the dense model and replay it as a CUDA graph."""
+    """On a GPU, compile the dense model and replay whole steps as
+    [CUDA graphs](../internals/pipeline.md#graphs)."""
     log_every_steps: Count = 50
     """Between two reports of [metrics](metrics.md)."""
     eval_every_steps: Count | None = None
@@ -77,6 +78,10 @@ class TrainConfig(Section):
             return range(0)
         end = min(done + self.profile.after_steps + self.profile.steps, self.last_step(epoch_steps))
         return range(max(end - self.profile.steps, done) + 1, end + 1)
+
+    def is_graphed(self, on_gpu: bool) -> bool:
+        """On a CPU, compiling gains a few percent, which is not worth a slow start."""
+        return self.compile and on_gpu
 
     def uses_bf16(self, on_gpu: bool) -> bool:
         return self.precision == "bf16" or (self.precision == "auto" and on_gpu)

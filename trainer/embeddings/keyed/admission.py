@@ -48,6 +48,7 @@ class Admission:
 
     Attributes:
         step: The last step that was admitted, counted on through warm starts.
+        moves: Rises on all workers once any has moved a table on its GPU, to make it larger.
         horizons: What each table has forgotten by then.
         stores: The store of each of this worker's groups of keyed shards.
         held: For each keyed table of which this worker has a shard, that shard's store and itself.
@@ -60,6 +61,8 @@ class Admission:
         self._comm = comm
         self._exchange = KeyExchange(spec, plan, comm)
         self.step = 0
+        self.moves = 0
+        self._own_moves = 0
         self.horizons = dict.fromkeys(spec.keyed, Horizon())
         self._unknown_rows = {name: row for row, name in enumerate(spec.keyed)}
         self.stores = {group: self._new_store(group) for group in groups if group.keyed_shards}
@@ -89,6 +92,7 @@ class Admission:
         if training:
             self._keep_texts(route, rows >= NEW, texts, admitted)
             self._evict(stats)
+            self._count_moves()
             stats.admitted.update({shard.table: len(keys) for shard, keys, _ in admitted})
         stats.rows.update(self.rows())
 
@@ -180,6 +184,14 @@ class Admission:
             if store and shard and (has_moved or counts_expire):
                 stats.evicted[name] = store.evict(shard, horizon, self.step)
             self.horizons[name] = horizon
+
+    def _count_moves(self) -> None:
+        before = self._own_moves
+        self._own_moves = sum(group.moves for group in self.stores)
+        has_moved = np.full(self._comm.size, self._own_moves > before, np.int64)
+        if self._comm.device.type != "cpu":
+            ones = np.ones_like(has_moved)
+            self.moves += int(self._comm.all_to_all_on_host(has_moved, ones, ones).any())
 
     def _new_rows(self, store: KeyedStore, admitted: list[_Admitted]) -> NewRows:
         rows = [np.zeros(0, np.int64)]

@@ -1,10 +1,12 @@
 """`AllToAll`, through which the model-parallel shardings communicate, and which sizes each message.
 
-Each worker serves some `targets`: its pooled lookups, or its unpooled shards. A worker sends a
-piece to every target, and gets a piece back from it. Lists of all targets go worker by worker.
+Each worker serves some `targets`, such as its groups of shards. A worker sends a piece to every
+target, and gets a piece back from it. All workers' pieces for one target have the same size, so a
+piece of varying content is padded. Lists of all targets go worker by worker.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -21,35 +23,23 @@ class Splits(NamedTuple):
 
 
 class AllToAll:
-    """One sharding's exchanges. With `in_bf16`, floats travel as bf16."""
+    """One sharding's exchanges. With `in_bf16`, floats travel as bf16.
+
+    `own` picks this worker's targets from a list of all.
+    """
 
     def __init__(self, comm: Communicator, targets: Sequence[int], in_bf16: bool) -> None:
         """`targets` has the number of targets that each worker serves."""
         self._comm = comm
         self._in_bf16 = in_bf16
-        self._targets = targets
-        self._own_targets = targets[comm.rank]
-        self._bounds = np.cumsum([0, *targets])
+        self._bounds = list(accumulate(targets, initial=0))
+        self.own = slice(*self._bounds[comm.rank : comm.rank + 2])
 
-    def splits(self, sent: np.ndarray, received: np.ndarray) -> Splits:
-        """Add up the sizes of the pieces for each worker.
-
-        `sent` [all targets] has the size of this worker's piece for each target, and `received`
-        [workers, own targets] that of each worker's piece for each target here.
-        """
-        ends = np.concatenate([[0], np.cumsum(sent, dtype=np.int64)])
-        return Splits(np.diff(ends[self._bounds]).tolist(), received.sum(axis=1).tolist())
-
-    def equal_pieces(self, values: Tensor) -> Tensor:
-        """Send a row of `values` [all targets, n] to each target, which needs no sizes first.
-
-        Return the rows received, [workers * own targets, n].
-        """
-        workers = self._comm.size
-        size = values.shape[1]
-        send = [size * count for count in self._targets]
-        splits = Splits(send, [size * self._own_targets] * workers)
-        return self.to_shards(values.flatten(), splits).view(workers * self._own_targets, size)
+    def splits(self, sizes: np.ndarray) -> Splits:
+        """Add up the `sizes` [all targets] of the pieces for each worker."""
+        ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        send = np.diff(ends[self._bounds]).tolist()
+        return Splits(send, [send[self._comm.rank]] * self._comm.size)
 
     def to_shards(self, values: Tensor, splits: Splits) -> Tensor:
         """Send flat ids or gradients, and return those received, worker by worker."""

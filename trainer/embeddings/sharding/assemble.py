@@ -4,29 +4,21 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.embeddings.config import EmbeddingSpec
-from trainer.embeddings.plan import Plan, padded
+from trainer.embeddings.plan import padded
 from trainer.embeddings.sharding.layout import ColumnBlock
-from trainer.ops.jagged import joined
-from trainer.ops.permute import ColumnPermutation
+from trainer.ops.columns import ColumnMap, Columns
 from trainer.ops.pooling import MeanPooling
 
 
-def dtype_of_sums(spec: EmbeddingSpec, plan: Plan, device: torch.device) -> torch.dtype:
-    """Return the dtype of the pooled sums: bf16 if that gives the model the same bits, else fp32.
+def allows_bf16_sums(spec: EmbeddingSpec, device_type: str) -> bool:
+    """Return whether sums in bf16 give the model the same bits, unless row shards add theirs up.
 
-    It does if the model rounds its input to bf16 anyway, and no arithmetic comes between the lookup
+    They do if the model rounds its input to bf16 anyway, and no arithmetic comes between the lookup
     and the model. That halves the largest buffers of a step, and the all-to-all.
     """
-    adds_up = any(t.cut_by_rows or t.sharding == "data_parallel" for t in plan.tables.values())
-    return torch.bfloat16 if allows_bf16_sums(spec, device.type) and not adds_up else torch.float32
-
-
-def allows_bf16_sums(spec: EmbeddingSpec, device_type: str) -> bool:
-    """Return whether the sums are in bf16 under a plan with no row shards and no replicas."""
     return (
         device_type == "cuda"
         and "cuda" in spec.bf16_devices
@@ -35,59 +27,76 @@ def allows_bf16_sums(spec: EmbeddingSpec, device_type: str) -> bool:
     )
 
 
+def dtype_of_sums(spec: EmbeddingSpec, device: torch.device) -> torch.dtype:
+    """Return the dtype of the sums of whole bags."""
+    return torch.bfloat16 if allows_bf16_sums(spec, device.type) else torch.float32
+
+
 class Merge:
     """Puts looked-up columns into config order, drops padding, adds row shards and takes means.
 
-    `batch` is the local batch size. The output's `width` is the total of the pooled features' dims.
+    Each sharding's sums are one flat tensor, in which its blocks [batch, some width] follow one
+    another. `batch` is the local batch size, and `width` the total of the pooled features' dims.
     """
 
     def __init__(
-        self, spec: EmbeddingSpec, blocks: Sequence[ColumnBlock], batch: int, device: torch.device
+        self,
+        spec: EmbeddingSpec,
+        blocks: Sequence[Sequence[ColumnBlock]],
+        dtypes: Sequence[torch.dtype],
+        batch: int,
+        device: torch.device,
     ) -> None:
+        """`blocks` and `dtypes` are those of each sharding that has any blocks."""
         features = list(spec.features.values())
         dims = [0 if f.is_sequence else spec.tables[f.table].dim for f in features]
         *starts, self._width = accumulate(dims, initial=0)
         self._batch = batch
         self._device = device
-        self._block_widths = [block.width for block in blocks]
-        self.means = MeanPooling([feature.needs_divisor for feature in features], dims, device)
+        self._dtypes = dtypes
+        self._sizes = [batch * sum(block.width for block in own) for own in blocks]
+        # The model would cast it anyway.
+        in_bf16 = device.type == "cuda" and "cuda" in spec.bf16_devices
+        self._dtype = torch.bfloat16 if in_bf16 else torch.float32
+        is_mean = [feature.needs_divisor for feature in features]
+        self.means = MeanPooling(is_mean, dims, device)
 
-        # The output column of each looked-up column. Padding goes to a spare one past the end.
-        targets = []
-        for block in blocks:
-            of_block = [self._width] * block.width
-            for feature, columns, start in block.slices:
-                of_block[start : start + len(columns)] = [starts[feature] + n for n in columns]
-            targets += of_block
+        columns = [_columns_of(own, starts, batch) for own in blocks]
+        self._maps = [ColumnMap(own, device) for own in columns]
         # As is usual with one worker, a single block may already be the model's input.
-        self._is_identity = len(blocks) == 1 and targets == list(range(self._width))
-        self._targets = torch.tensor(targets, dtype=torch.int64, device=device)
-        # With no row shards to add up and no padding, the merge only moves columns.
-        only_moves = len(targets) == self._width
-        self._to_output = ColumnPermutation(self._targets.argsort()) if only_moves else None
-        self._from_output = ColumnPermutation(self._targets)
+        self._is_identity = (
+            list(dtypes) == [self._dtype]
+            and self._sizes == [batch * self._width]
+            and all(each.places == [(each.start, self._width)] for each in columns[0])
+            and not any(is_mean)
+        )
 
-    def forward(self, blocks: list[Tensor], divisor: Tensor | None) -> Tensor:
-        """Return the pooled features [batch, width], given each block [batch, its width]."""
-        if not blocks:  # every feature is a sequence
-            return torch.empty(self._batch, 0, device=self._device)
-        looked_up = joined(blocks, dim=1)
+    def forward(self, sums: list[Tensor], divisor: Tensor | None) -> Tensor:
+        """Return the pooled features [batch, width]."""
         if self._is_identity:
-            merged = looked_up
-        elif self._to_output:
-            merged = self._to_output(looked_up)
-        else:
-            zeros = looked_up.new_zeros(self._batch, self._width + 1)
-            merged = zeros.index_add_(1, self._targets, looked_up)[:, :-1]
-        return self.means.divide(merged, divisor)
+            return sums[0].view(self._batch, self._width)
+        merged = torch.empty(self._batch, self._width, dtype=self._dtype, device=self._device)
+        for column_map, flat in zip(self._maps, sums, strict=True):
+            column_map.gather(merged, flat, divisor)
+        return merged
 
-    def backward(self, gradient: Tensor, divisor: Tensor | None) -> Sequence[Tensor]:
-        """Given the gradient of the pooled features, return that of each block."""
-        if not self._block_widths:
-            return []
-        gradient = self.means.divide(gradient, divisor)
-        if self._is_identity:
-            return [gradient.contiguous()]
-        if not self._to_output:
-            gradient = F.pad(gradient, (0, 1))
-        return self._from_output(gradient).split_with_sizes(self._block_widths, dim=1)
+    def backward(self, gradient: Tensor, divisor: Tensor | None) -> list[Tensor]:
+        """Given the gradient of the pooled features, return that of each sharding's sums."""
+        if self._is_identity and gradient.is_contiguous():
+            return [gradient.view(-1)]
+        pairs = zip(self._sizes, self._dtypes, strict=True)
+        gradients = [gradient.new_empty(size, dtype=dtype) for size, dtype in pairs]
+        for column_map, flat in zip(self._maps, gradients, strict=True):
+            column_map.spread(gradient, flat, divisor)
+        return gradients
+
+
+def _columns_of(blocks: Sequence[ColumnBlock], starts: list[int], batch: int) -> list[Columns]:
+    """`starts` has each feature's first column in the model's input."""
+    found: dict[tuple[int, range], Columns] = {}
+    offsets = accumulate((batch * block.width for block in blocks), initial=0)
+    for block, offset in zip(blocks, offsets, strict=False):
+        for feature, columns, start in block.slices:
+            new = Columns(starts[feature] + columns.start, len(columns), feature, [])
+            found.setdefault((feature, columns), new).places.append((offset + start, block.width))
+    return list(found.values())

@@ -3,7 +3,7 @@
 It makes the shardings that a plan calls for, and runs each stage of a step on them all. The
 pipeline calls the methods in this order:
 
-    forward    route, sizes_dist, input_dist, lookup, output_dist, merge
+    forward    route, input_dist, lookup, output_dist, merge
     backward   gradient_dist, sort, update_shards, update_replicas
 
 TorchRec's sharded modules are not used. They exchange once for each sharding type and wait for the
@@ -12,6 +12,7 @@ rows than workers, and leave replicas out of the fused optimizer.
 """
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,21 +22,21 @@ from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.keyed.admission import Admission
 from trainer.embeddings.keyed.hash_ranges import with_hash_ranges
 from trainer.embeddings.plan import Plan, Shard
-from trainer.embeddings.sharding.assemble import Merge, dtype_of_sums
+from trainer.embeddings.sharding.assemble import Merge
 from trainer.embeddings.sharding.layout import Layout
 from trainer.embeddings.sharding.pooled import PooledSharding
 from trainer.embeddings.sharding.replicated import ReplicatedSharding
-from trainer.embeddings.sharding.sharding import Embeddings, Sharding
+from trainer.embeddings.sharding.sharding import Embeddings, LocalIds, Sharding
 from trainer.embeddings.sharding.unpooled import UnpooledSharding
 from trainer.embeddings.storage.caches import Caches
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.ops.jagged import Bags, SparseFeatures
+from trainer.ops.jagged import Bags, Spans, SparseFeatures, joined
 from trainer.runtime.comm import Communicator
 
 # What passes between stages. Each list has an item for each sharding, whose type only that knows.
 Routes = list[Any]
-Sizes = list[Any]
-# These have a list for each sharding, with an item for each of its groups.
+AllIndices = list[Any]
+# These have a list for each sharding, which as a rule has an item for each of its groups.
 AllBags = list[list[Bags]]
 Contexts = list[list[LookupContext]]
 GroupTensors = list[list[Tensor]]
@@ -45,12 +46,13 @@ class Routed(NamedTuple):
     """What `route` works out from a local batch."""
 
     routes: Routes
+    needs: Tensor  # [all shardings' targets]: the ids for each
     divisor: Tensor | None  # of mean pooling
     sequence_lengths: list[Tensor]  # [batch] for each sequence
 
 
 class LookedUp(NamedTuple):
-    """The embeddings of the pooled shardings and of the unpooled ones, and all their contexts.
+    """The embeddings of the pooled and replicated shardings, those of the others, and all contexts.
 
     The model may read `sums` in place. `rows` stay apart, so that they are freed after the merge.
     """
@@ -62,6 +64,8 @@ class LookedUp(NamedTuple):
 
 class ShardedEmbeddings:
     """Builds and initialises this worker's part of a plan. `Sharding` documents the stages.
+
+    Their `sizes` are on the host, and at least every worker's `Routed.needs`.
 
     Attributes:
         groups: Every group of shards here, each with its backend.
@@ -79,18 +83,23 @@ class ShardedEmbeddings:
         self._model_parallel: list[int] = []  # these two index the shardings
         self._replicated: list[int] = []
         if any(layout.pooled):
-            dtype = dtype_of_sums(spec, plan, comm.device)
-            self._add(PooledSharding(spec, plan, layout, comm, dtype, depth), self._model_parallel)
-        for lookups in layout.pooled_replicas(comm.rank):
-            self._add(ReplicatedSharding(spec, plan, lookups, comm), self._replicated)
+            self._add(PooledSharding(spec, plan, layout, comm, depth), self._model_parallel)
+        for lookups in layout.replicas(comm.rank):
+            self._add(ReplicatedSharding(spec, lookups, comm), self._replicated)
         self._first_unpooled = len(self._shardings)
-        if any(layout.unpooled):
-            self._add(UnpooledSharding(spec, plan, layout, comm, depth), self._model_parallel)
-        for lookups in layout.unpooled_replicas(comm.rank):
-            self._add(ReplicatedSharding(spec, plan, lookups, comm), self._replicated)
+        for stack in layout.stacks:
+            self._add(UnpooledSharding(spec, layout, stack, comm, depth), self._model_parallel)
+        bounds = accumulate((sharding.targets for sharding in self._shardings), initial=0)
+        self._targets = [slice(*pair) for pair in pairwise(bounds)]
 
-        blocks = [block for sharding in self._shardings for block in sharding.blocks]
-        self._merge = Merge(spec, blocks, local_batch_size(spec.batch_size, comm.size), comm.device)
+        with_sums = [sharding for sharding in self._shardings if sharding.blocks]
+        self._merge = Merge(
+            spec,
+            [sharding.blocks for sharding in with_sums],
+            [sharding.dtype for sharding in with_sums],
+            local_batch_size(spec.batch_size, comm.size),
+            comm.device,
+        )
         self._sequences = [n for n, f in enumerate(spec.features.values()) if f.is_sequence]
         self.caches = Caches([sharding.groups for sharding in self._shardings])
         shards = [group for n in self._model_parallel for group in self._shardings[n].groups]
@@ -110,27 +119,31 @@ class ShardedEmbeddings:
             if group.resident:
                 yield from group.resident.tensors.items()
 
-    def route(self, features: SparseFeatures, counts: Tensor) -> Routed:
+    def route(self, features: SparseFeatures, capacities: Tensor) -> Routed:
+        """No feature has more ids than its `capacities` [features], which are on the host."""
+        local = LocalIds(features, Spans.end_to_end(features.lengths.sum(1)), capacities.numpy())
+        routed = [sharding.route(local) for sharding in self._shardings]
         return Routed(
-            routes=[sharding.route(features, counts) for sharding in self._shardings],
+            routes=[route for route, _ in routed],
+            needs=joined([needs for _, needs in routed]),
             divisor=self._merge.means.divisor(features.lengths),
             sequence_lengths=[features.lengths[n].long() for n in self._sequences],
         )
 
-    def sizes_dist(self, routes: Routes, counts: Tensor) -> Sizes:
-        return [x.sizes_dist(routes[n], counts) for n, x in enumerate(self._shardings)]
-
-    def input_dist(self, routes: Routes, sizes: Sizes, training: bool) -> AllBags:
-        """Return each group's bags. In training, mark the shards' rows for the next checkpoint."""
-        bags = [x.input_dist(routes[n], sizes[n]) for n, x in enumerate(self._shardings)]
+    def input_dist(
+        self, routes: Routes, sizes: Tensor, training: bool
+    ) -> tuple[AllBags, AllIndices]:
+        """In training, also mark the shards' rows for the next checkpoint."""
+        sent = [x.input_dist(routes[n], own) for n, x, own in self._with_sizes(sizes)]
+        bags = [of_groups for of_groups, _ in sent]
         if training:
             for n in self._model_parallel:
                 for group, its_bags in zip(self._shardings[n].groups, bags[n], strict=True):
                     group.mark_dirty(its_bags)
-        return bags
+        return bags, [indices for _, indices in sent]
 
-    def lookup(self, bags: AllBags) -> LookedUp:
-        found = [sharding.lookup(bags[n]) for n, sharding in enumerate(self._shardings)]
+    def lookup(self, bags: AllBags, indices: AllIndices) -> LookedUp:
+        found = [x.lookup(bags[n], indices[n]) for n, x in enumerate(self._shardings)]
         embeddings = [of_groups for of_groups, _ in found]
         return LookedUp(
             sums=embeddings[: self._first_unpooled],
@@ -139,49 +152,48 @@ class ShardedEmbeddings:
         )
 
     def output_dist(
-        self, sums: GroupTensors, rows: GroupTensors, sizes: Sizes
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the sums that each pooled sharding received, and each unpooled one's rows."""
+        self, sums: GroupTensors, rows: GroupTensors, sizes: Tensor
+    ) -> tuple[GroupTensors, GroupTensors]:
+        """Return what this worker has received of each."""
         embeddings = sums + rows
-        received = [x.output_dist(embeddings[n], sizes[n]) for n, x in enumerate(self._shardings)]
+        received = [x.output_dist(embeddings[n], own) for n, x, own in self._with_sizes(sizes)]
         return received[: self._first_unpooled], received[self._first_unpooled :]
 
     def merge(
-        self,
-        sums: list[Tensor],
-        rows: list[Tensor],
-        routes: Routes,
-        sizes: Sizes,
-        divisor: Tensor | None,
+        self, sums: GroupTensors, rows: GroupTensors, indices: AllIndices, divisor: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the pooled features [batch, width], and each sequence [batch, max_length, dim]."""
         received = sums + rows
-        blocks = list[Tensor]()
-        sequences: dict[int, Tensor] = {}
+        flat_sums = []
+        column_blocks: dict[int, list[Tensor]] = {feature: [] for feature in self._sequences}
         for n, sharding in enumerate(self._shardings):
-            embeddings = sharding.assemble(received[n], routes[n], sizes[n])
-            blocks += embeddings.blocks
-            sequences.update(zip(sharding.sequences, embeddings.sequences, strict=True))
-        return self._merge.forward(blocks, divisor), [sequences[n] for n in self._sequences]
+            embeddings = sharding.assemble(received[n], indices[n])
+            if embeddings.sums is not None:
+                flat_sums.append(embeddings.sums)
+            for lookup, block in zip(sharding.sequences, embeddings.sequences, strict=True):
+                column_blocks[lookup.feature].append(block)
+        sequences = [joined(blocks, dim=2) for blocks in column_blocks.values()]
+        return self._merge.forward(flat_sums, divisor), sequences
 
     def gradient_dist(
         self,
         gradient: Tensor,
         sequence_gradients: list[Tensor],
-        routes: Routes,
-        sizes: Sizes,
+        indices: AllIndices,
+        sizes: Tensor,
         divisor: Tensor | None,
     ) -> GroupTensors:
         """Given the gradients of `merge`'s results, return those of what `lookup` found."""
-        blocks = iter(self._merge.backward(gradient, divisor))
-        sequences = dict(zip(self._sequences, sequence_gradients, strict=True))
+        flat_sums = iter(self._merge.backward(gradient, divisor))
+        of_feature = dict(zip(self._sequences, sequence_gradients, strict=True))
         of_groups = []
-        for n, sharding in enumerate(self._shardings):
-            own = Embeddings(
-                blocks=[next(blocks) for _ in sharding.blocks],
-                sequences=[sequences[feature] for feature in sharding.sequences],
-            )
-            of_groups.append(sharding.gradient_dist(own, routes[n], sizes[n]))
+        for n, sharding, own_sizes in self._with_sizes(sizes):
+            sequences = [
+                of_feature[feature].narrow(2, shard.columns.start, len(shard.columns))
+                for feature, shard in sharding.sequences
+            ]
+            own = Embeddings(next(flat_sums) if sharding.blocks else None, sequences)
+            of_groups.append(sharding.gradient_dist(own, indices[n], own_sizes))
         return of_groups
 
     def sort(self, contexts: Contexts) -> Contexts:
@@ -198,3 +210,8 @@ class ShardedEmbeddings:
     def _add(self, sharding: Sharding[Any, Any], kind: list[int]) -> None:
         kind.append(len(self._shardings))
         self._shardings.append(sharding)
+
+    def _with_sizes(self, sizes: Tensor) -> Iterator[tuple[int, Sharding[Any, Any], Tensor]]:
+        """Yield each sharding, after its index and before its part of the sizes."""
+        for n, sharding in enumerate(self._shardings):
+            yield n, sharding, sizes[self._targets[n]]

@@ -3,7 +3,7 @@
 Every worker derives the same order from the plan, so none has to be communicated.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -50,6 +50,16 @@ def column_block(lookups: Sequence[Lookup]) -> ColumnBlock:
     return ColumnBlock(width, slices)
 
 
+class Stack(NamedTuple):
+    """Tables that are looked up row by row, as one. Each block of columns counts as a table.
+
+    Those of one width form a stack, except that one which serves a sequence or weights is alone.
+    """
+
+    lookups: list[Lookup]  # each has its table's first row shard
+    shards: list[Shard]  # by table, and then by row
+
+
 class Layout:
     """A plan as lists of lookups. It is the same on every worker.
 
@@ -58,32 +68,40 @@ class Layout:
         direct: Those of `pooled` whose sums go straight to their sample's worker.
         hierarchical: For each node, a lookup of each feature whose row shards' sums are first added
             up inside it. It is empty unless there are several nodes of several workers.
-        unpooled: Each worker's shards of the tables that serve sequences or weighted bags.
+        stacks: The model-parallel tables that are exchanged by rows.
+        travels_in_bf16: Whether kernels may round what they send at once, as the exchange would.
     """
 
     def __init__(self, spec: EmbeddingSpec, plan: Plan) -> None:
         self._spec = spec
         self._plan = plan
-        self._unpooled_tables = set(spec.unpooled)
+        self._alone = set(spec.unpooled)
+        self._by_rows = self._alone | {name for name, x in plan.tables.items() if x.by_rows}
         self._cache_of = {shard: n for n, cache in enumerate(plan.caches) for shard in cache.shards}
         self._features: dict[str, list[int]] = {}  # by table
         for index, feature in enumerate(spec.features.values()):
             self._features.setdefault(feature.table, []).append(index)
+        on_gpus = len(plan.machines) > 1 and plan.machines[0].device == "cuda"
+        self.travels_in_bf16 = spec.exchanges_bf16 and on_gpus
 
         self.pooled: list[list[Lookup]] = [[] for _ in plan.machines]
-        self.unpooled: list[list[Shard]] = [[] for _ in plan.machines]
+        stacks: dict[Hashable, Stack] = {}
         for name, features in self._features.items():
             if plan.tables[name].sharding == "data_parallel":
                 continue
             for shard in plan.tables[name].shards:
-                if name in self._unpooled_tables:
-                    self.unpooled[shard.worker].append(shard)
-                else:
-                    self.pooled[shard.worker] += [Lookup(index, shard) for index in features]
+                lookups = [Lookup(index, shard) for index in features]
+                if name not in self._by_rows:
+                    self.pooled[shard.worker] += lookups
+                    continue
+                stack = stacks.setdefault(self._stack_of(shard), Stack([], []))
+                stack.shards.append(shard)
+                if not shard.rows.start:
+                    stack.lookups.extend(lookups)
+        self.stacks = list(stacks.values())
         # Shards that share a backend go next to each other.
-        for lookups, shards in zip(self.pooled, self.unpooled, strict=True):
+        for lookups in self.pooled:
             lookups.sort(key=lambda lookup: self._group_of(lookup.shard))
-            shards.sort(key=self._group_of)
 
         self.node_size = node_size(plan.machines)
         self.direct = self.pooled
@@ -94,37 +112,27 @@ class Layout:
     def pooled_groups(self, rank: int) -> list[GroupPlan]:
         return self._groups([lookup.shard for lookup in self.pooled[rank]], is_stacked=False)
 
-    def unpooled_groups(self, rank: int) -> list[GroupPlan]:
-        return self._groups(self.unpooled[rank], is_stacked=True)
+    def stacked_groups(self, stack: Stack) -> list[list[GroupPlan]]:
+        """Return each worker's groups of a stack's shards."""
+        by_worker: list[list[Shard]] = [[] for _ in self._plan.machines]
+        for shard in sorted(stack.shards, key=self._group_of):
+            by_worker[shard.worker].append(shard)
+        return [self._groups(shards, is_stacked=True) for shards in by_worker]
 
-    def pooled_replicas(self, rank: int) -> list[list[Lookup]]:
-        """Return a worker's lookups in pooled data-parallel tables, stack by stack."""
+    def replicas(self, rank: int) -> list[list[Lookup]]:
+        """Return a worker's lookups in data-parallel tables, stack by stack."""
+        stacks: dict[Hashable, list[Lookup]] = {}
+        for name, features in self._features.items():
+            table = self._plan.tables[name]
+            if table.sharding == "data_parallel":
+                shard = table.shards[rank]
+                rate = self._spec.optimizer_of(name).lr
+                key = self._stack_of(shard), self._spec.tables[name].precision, rate
+                stacks.setdefault(key, []).extend(Lookup(index, shard) for index in features)
+        return list(stacks.values())
 
-        def stack_of(lookup: Lookup) -> tuple[int, str, float]:
-            name = lookup.shard.table
-            rate = self._spec.optimizer_of(name).lr
-            return len(lookup.shard.columns), self._spec.tables[name].precision, rate
-
-        lookups = [
-            lookup
-            for name, of_table in self._replicas(rank).items()
-            if name not in self._unpooled_tables
-            for lookup in of_table
-        ]
-        return [list(stack) for _, stack in groupby(sorted(lookups, key=stack_of), stack_of)]
-
-    def unpooled_replicas(self, rank: int) -> list[list[Lookup]]:
-        """Return a worker's lookups in each unpooled data-parallel table."""
-        replicas = self._replicas(rank)
-        return [lookups for name, lookups in replicas.items() if name in self._unpooled_tables]
-
-    def _replicas(self, rank: int) -> dict[str, list[Lookup]]:
-        tables = self._plan.tables
-        return {
-            name: [Lookup(index, tables[name].shards[rank]) for index in features]
-            for name, features in self._features.items()
-            if tables[name].sharding == "data_parallel"
-        }
+    def _stack_of(self, shard: Shard) -> Hashable:
+        return (shard.table, shard.columns) if shard.table in self._alone else len(shard.columns)
 
     def _groups(self, shards: list[Shard], is_stacked: bool) -> list[GroupPlan]:
         groups = []
@@ -135,7 +143,7 @@ class Layout:
 
     def _group_of(self, shard: Shard) -> tuple[int, int, GroupKey, float, str]:
         """Return what shards must share to share a backend. The first item is -1 for no cache."""
-        stack_width = len(shard.columns) if shard.table in self._unpooled_tables else 0
+        stack_width = len(shard.columns) if shard.table in self._by_rows else 0
         layout = RowLayout.of(self._spec, shard)
         rate = self._spec.optimizer_of(shard.table).lr
         # Keyed shards of one width become one table, but an unpooled one stays alone.
@@ -148,7 +156,7 @@ class Layout:
     def _reduce_inside_nodes(self) -> None:
         """Move the lookups of pooled row shards from `direct` to `hierarchical`."""
         tables = self._plan.tables
-        row_sharded = {name for name in tables if tables[name].cut_by_rows} - self._unpooled_tables
+        row_sharded = {name for name in tables if tables[name].cut_by_rows} - self._by_rows
         if not row_sharded:
             return
         self.direct = [

@@ -5,6 +5,7 @@ ids, embeddings and gradients. Row shards on several nodes add those of `Hierarc
 lookup is one feature on one shard, and `batch` is the local batch size.
 """
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +16,14 @@ from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.all_to_all import AllToAll
+from trainer.embeddings.sharding.assemble import dtype_of_sums
 from trainer.embeddings.sharding.hierarchical import HierarchicalReduce
-from trainer.embeddings.sharding.layout import Layout, column_block
+from trainer.embeddings.sharding.layout import Layout, Lookup, column_block
 from trainer.embeddings.sharding.router import Router
-from trainer.embeddings.sharding.sharding import Embeddings, ShardLookups
+from trainer.embeddings.sharding.sharding import Embeddings, LocalIds, ShardLookups
 from trainer.embeddings.storage.table_group import TableGroup
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.ops.jagged import Bags, KeyPermutation, SparseFeatures, joined, offsets_of
-from trainer.ops.permute import copied
+from trainer.ops.jagged import Bags, Spans, copy_spans, joined, offsets_of
 from trainer.runtime.comm import Communicator
 
 
@@ -31,105 +32,110 @@ class PooledRoute(NamedTuple):
 
     lengths: Tensor  # [all workers' lookups, batch]
     ids: Tensor  # relative to their shard's first row
+    spans: Spans  # of each lookup's ids
 
 
-class PooledSizes(NamedTuple):
-    """The sizes of the bags that this worker will get."""
+class _Messages:
+    """The layout of messages to some groups: each has its lookups' ids end to end, then padding."""
 
-    lengths: Tensor  # [workers * this worker's lookups, batch]
-    # On the host: the number of ids in each row of the lengths sent, and then in each row of those
-    # received. A lone worker has only the second part.
-    counts: Tensor
+    def __init__(self, lookups: list[int], device: torch.device) -> None:
+        """`lookups` has each group's number of them."""
+        self._bounds = torch.tensor([0, *accumulate(lookups)], device=device)
+        # For each lookup: its group, and that group's first lookup.
+        self._group = torch.repeat_interleave(self._bounds.diff())
+        self._first = self._bounds[self._group]
+
+    def counts(self, sizes: Tensor) -> Tensor:
+        """Given each lookup's ids [lookups], return each group's [groups]."""
+        return offsets_of(sizes).index_select(0, self._bounds).diff()
+
+    def starts(self, sizes: Tensor, capacities: Tensor) -> Tensor:
+        """Given each lookup's ids [..., lookups], return where they begin, in the same shape."""
+        packed = sizes.cumsum(-1) - sizes
+        of_groups = Spans.end_to_end(capacities).starts.index_select(0, self._group)
+        return of_groups + packed - packed.index_select(-1, self._first)
 
 
 class PooledSharding(ShardLookups):
     """All of a run's pooled, model-parallel tables. `Sharding` documents the methods."""
 
     def __init__(
-        self,
-        spec: EmbeddingSpec,
-        plan: Plan,
-        layout: Layout,
-        comm: Communicator,
-        dtype: torch.dtype,
-        depth: int,
+        self, spec: EmbeddingSpec, plan: Plan, layout: Layout, comm: Communicator, depth: int
     ) -> None:
-        """`dtype` is that of the sums, and `depth` the number of batches that a cache holds."""
-        device = comm.device
+        """`depth` is the number of batches whose rows a cache must hold at once."""
+        self._device = device = comm.device
         self._workers = workers = comm.size
         self._batch = batch = local_batch_size(spec.batch_size, workers)
-        group_plans = layout.pooled_groups(comm.rank)
-        self.groups = [TableGroup(spec, group, device, dtype, depth) for group in group_plans]
-        self._group_lookups = [len(group.lookups) for group in group_plans]
-        self._no_sums = torch.empty(workers * batch, 0, device=device, dtype=dtype)
+        all_lookups = [lookup for lookups in layout.pooled for lookup in lookups]
+        adds_up = any(lookup.shard.rows.start for lookup in all_lookups)
+        self.dtype = torch.float32 if adds_up else dtype_of_sums(spec, device)
+        if layout.travels_in_bf16 and not layout.hierarchical:
+            self.dtype = torch.bfloat16
+
+        all_groups = [layout.pooled_groups(worker) for worker in range(workers)]
+        own_groups = all_groups[comm.rank]
+        self.groups = [TableGroup(spec, group, device, self.dtype, depth) for group in own_groups]
+        self.targets = sum(map(len, all_groups))
+        self._no_sums = torch.empty(workers * batch, 0, device=device, dtype=self.dtype)
         # A block comes from each worker and then, with a hierarchical reduce, from each node.
         senders = [*layout.direct, *layout.hierarchical]
         self.blocks = [column_block(lookups) for lookups in senders if lookups]
-        self.sequences: list[int] = []
+        self.sequences: list[Lookup] = []
 
-        all_lookups = [lookup for lookups in layout.pooled for lookup in lookups]
-        own = layout.pooled[comm.rank]
         self._router = Router(spec, plan, all_lookups, device)
-        self._lookups = len(all_lookups)
-        self._own_features = np.array([lookup.feature for lookup in own], dtype=int)
-        by_lookup = [worker * len(own) + n for n in range(len(own)) for worker in range(workers)]
-        self._by_lookup = KeyPermutation(by_lookup, device)
+        groups = [group for of_worker in all_groups for group in of_worker]
+        lookups = np.array([len(group.lookups) for group in groups])
+        self._all_to_all = AllToAll(comm, list(map(len, all_groups)), spec.exchanges_bf16)
+        own_lookups = lookups[self._all_to_all.own].tolist()
+        self._sent = _Messages(lookups.tolist(), device)
+        self._received = _Messages(own_lookups, device)
+        self._lookups_of_groups = [slice(*x) for x in pairwise([0, *accumulate(own_lookups)])]
+        self._length_splits = self._all_to_all.splits(batch * lookups)
 
-        self._all_to_all = AllToAll(comm, list(map(len, layout.pooled)), spec.exchanges_bf16)
-        direct = {lookup for lookups in layout.direct for lookup in lookups}
-        widths = np.array([lookup.width * (lookup in direct) for lookup in all_lookups], dtype=int)
-        own_widths = np.array([lookup.width * (lookup in direct) for lookup in own], dtype=int)
-        self._direct_width = int(own_widths.sum())
-        self._sum_splits = self._all_to_all.splits(
-            batch * widths, np.tile(batch * own_widths, (workers, 1))
-        )
+        widths = [sum(lookup.width for lookup in direct) for direct in layout.direct]
+        self._direct_width = widths[comm.rank]
+        by_worker = AllToAll(comm, [1] * workers, spec.exchanges_bf16)
+        self._sum_splits = by_worker.splits(batch * np.array(widths))
         self._hierarchical = None
         if layout.hierarchical:
             self._hierarchical = HierarchicalReduce(layout, comm, self._all_to_all, batch)
 
-    def route(self, features: SparseFeatures, counts: Tensor) -> PooledRoute:
-        return PooledRoute(*self._router.route(features.lengths, features.ids, counts.numpy()))
+    def route(self, ids: LocalIds) -> tuple[PooledRoute, Tensor]:
+        route = PooledRoute(*self._router.route(ids))
+        return route, self._sent.counts(route.spans.sizes)
 
-    def sizes_dist(self, route: PooledRoute, counts: Tensor) -> PooledSizes:
-        if self._workers == 1:
-            return PooledSizes(route.lengths, torch.from_numpy(counts.numpy()[self._own_features]))
-        lengths = self._all_to_all.equal_pieces(route.lengths)
-        totals = torch.cat([route.lengths, lengths]).sum(1)
-        return PooledSizes(lengths, totals.to("cpu", non_blocking=True))
-
-    def input_dist(self, route: PooledRoute, sizes: PooledSizes) -> list[Bags]:
+    def input_dist(self, route: PooledRoute, sizes: Tensor) -> tuple[list[Bags], None]:
         """Each group's bags are ordered by lookup, and then by sample of the global batch."""
-        if self._workers == 1:
-            return self._by_group(sizes.lengths, route.ids, sizes.counts.numpy())
-        own_lookups = len(self._own_features)
-        sent, received = np.split(sizes.counts.numpy(), [self._lookups])
-        received = received.reshape(self._workers, own_lookups)
-        ids = self._all_to_all.to_shards(route.ids, self._all_to_all.splits(sent, received))
-        lengths, ids = self._by_lookup(sizes.lengths, ids, received.ravel())
-        lengths = lengths.view(own_lookups, self._workers * self._batch)
-        return self._by_group(lengths, ids, received.sum(axis=0))
+        if self._workers == 1 and self.targets == 1 and self._router.is_identity:
+            return [Bags(route.ids, offsets_of(route.lengths))], None
+        lengths, ids, spans = self._exchange_ids(route, sizes)
+        bags = []
+        capacities = sizes[self._all_to_all.own].tolist()
+        for lookups, capacity in zip(self._lookups_of_groups, capacities, strict=True):
+            by_lookup = Spans(*(x[:, lookups].T.flatten() for x in spans))
+            its_ids = copy_spans(ids, by_lookup, self._workers * capacity)
+            bags.append(Bags(its_ids, offsets_of(lengths[:, lookups].transpose(0, 1))))
+        return bags, None
 
-    def lookup(self, bags: list[Bags]) -> tuple[list[Tensor], list[LookupContext]]:
+    def lookup(self, bags: list[Bags], indices: object) -> tuple[list[Tensor], list[LookupContext]]:
         """Return all groups' sums as one matrix. Joining them here frees the parts at once."""
-        sums, contexts = super().lookup(bags)
+        sums, contexts = super().lookup(bags, indices)
         return [joined(sums or [self._no_sums], dim=1)], contexts
 
-    def output_dist(self, embeddings: list[Tensor], sizes: PooledSizes) -> Tensor:
-        """Return the `blocks` one after another, in one flat tensor."""
+    def output_dist(self, embeddings: list[Tensor], sizes: Tensor) -> list[Tensor]:
         (sums,) = embeddings
         if not self._hierarchical:
-            return self._all_to_all.from_shards(sums.flatten(), self._sum_splits)
+            return [self._all_to_all.from_shards(sums.flatten(), self._sum_splits)]
         direct, totals = self._hierarchical.forward(sums)
-        return torch.cat([self._all_to_all.from_shards(direct.flatten(), self._sum_splits), totals])
+        received = self._all_to_all.from_shards(direct.flatten(), self._sum_splits)
+        return [torch.cat([received, totals])]
 
-    def assemble(self, received: Tensor, route: PooledRoute, sizes: PooledSizes) -> Embeddings:
-        pieces = received.split_with_sizes([self._batch * block.width for block in self.blocks])
-        return Embeddings([piece.view(self._batch, -1) for piece in pieces], [])
+    def assemble(self, received: list[Tensor], indices: None) -> Embeddings:
+        return Embeddings(received[0], [])
 
-    def gradient_dist(
-        self, gradients: Embeddings, route: PooledRoute, sizes: PooledSizes
-    ) -> list[Tensor]:
-        flat = joined([block.flatten() for block in gradients.blocks])
+    def gradient_dist(self, gradients: Embeddings, indices: None, sizes: Tensor) -> list[Tensor]:
+        flat = gradients.sums
+        assert flat is not None
         if self._hierarchical:
             flat, totals = flat.tensor_split([sum(self._sum_splits.send)])
         gradient = self._all_to_all.to_shards(flat, self._sum_splits)
@@ -140,15 +146,20 @@ class PooledSharding(ShardLookups):
             return [gradient] * len(self.groups)
         return list(gradient.split([group.backend.width for group in self.groups], dim=1))
 
-    def update(self, contexts: list[LookupContext], gradients: list[Tensor]) -> None:
-        # Several groups' gradients are columns of one matrix. `copied` beats a backend's own copy.
-        super().update(contexts, list(map(copied, gradients)) if gradients[1:] else gradients)
+    def _exchange_ids(self, route: PooledRoute, sizes: Tensor) -> tuple[Tensor, Tensor, Spans]:
+        """Return lengths [workers, own lookups, batch], ids, and spans [workers, own lookups]."""
+        workers = self._workers
+        if workers == 1:
+            return route.lengths[None], route.ids, Spans(*(x[None] for x in route.spans))
+        capacities = sizes.to(self._device, non_blocking=True)
+        splits = self._all_to_all.splits(sizes.numpy())
+        targets = self._sent.starts(route.spans.sizes, capacities)
+        outgoing = copy_spans(route.ids, route.spans, sum(splits.send), targets)
+        lengths = self._all_to_all.to_shards(route.lengths.flatten(), self._length_splits)
+        ids = self._all_to_all.to_shards(outgoing, splits)
 
-    def _by_group(self, lengths: Tensor, ids: Tensor, counts: np.ndarray) -> list[Bags]:
-        """Split this worker's bags. `lengths` is [lookups, samples], and `counts` has its sums."""
-        if len(self.groups) <= 1:
-            return [Bags(ids, offsets_of(lengths)) for _ in self.groups]
-        of_groups = np.split(counts, np.cumsum(self._group_lookups[:-1]))
-        ids_of_groups = ids.split([int(part.sum()) for part in of_groups])
-        pairs = zip(ids_of_groups, lengths.split(self._group_lookups), strict=True)
-        return [Bags(its_ids, offsets_of(its_lengths)) for its_ids, its_lengths in pairs]
+        lengths = lengths.view(workers, len(lengths) // (workers * self._batch), self._batch)
+        counts = lengths.sum(2)
+        senders = splits.receive[0] * torch.arange(workers, device=self._device)
+        starts = senders[:, None] + self._received.starts(counts, capacities[self._all_to_all.own])
+        return lengths, ids, Spans(starts, counts)

@@ -5,111 +5,73 @@ all-reduced, and applied by the same fused kernel that trains shards, so the opt
 the same.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from trainer.embeddings.config import EmbeddingSpec
-from trainer.embeddings.plan import Plan
-from trainer.embeddings.sharding.layout import Lookup, column_block
-from trainer.embeddings.sharding.sharding import Embeddings
-from trainer.embeddings.sharding.unpooled_table import InverseIndices, UnpooledTable
+from trainer.embeddings.sharding.layout import Lookup
+from trainer.embeddings.sharding.local_pooling import LocalPooling, RowIndices
+from trainer.embeddings.sharding.sharding import Embeddings, LocalIds
 from trainer.embeddings.storage.table_group import GroupPlan, TableGroup
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.embeddings.tables.dirty import DirtyLevel
-from trainer.embeddings.tables.fbgemm_backend import detach_graph
-from trainer.ops.jagged import Bags, KeyPermutation, SparseFeatures, offsets_of, one_bag_per_id
-from trainer.ops.pooling import sum_features
+from trainer.ops.jagged import NO_ID, Bags, one_bag_per_id
+from trainer.ops.pooling import sort_bags
 from trainer.runtime.comm import Communicator
 
 
-class ReplicatedRoute(NamedTuple):
-    """The local batch's ids for a stack of replicas."""
-
-    bags: Bags  # with keys for ids
-    inverse: list[InverseIndices]  # for each feature of an unpooled table
-
-
-class _ReplicaContext(NamedTuple):
-    """What a lookup leaves for its update."""
-
-    graph: Tensor  # from `detach_graph`
-    keys: Tensor  # [ids]
-
-
 class ReplicatedSharding:
-    """Pooled tables of one width, precision and rate, stacked into one, or one unpooled table.
+    """One stack of replicas. `Sharding` documents the methods. It has no targets.
 
-    `Sharding` documents the methods. There are no sizes to tell.
+    Its route is already the `RowIndices`, and `lookup` makes the features straight from the rows.
     """
 
-    def __init__(
-        self, spec: EmbeddingSpec, plan: Plan, lookups: list[Lookup], comm: Communicator
-    ) -> None:
-        device = comm.device
+    targets = 0
+
+    def __init__(self, spec: EmbeddingSpec, lookups: list[Lookup], comm: Communicator) -> None:
         self._comm = comm
-        self._group = TableGroup(
-            spec, GroupPlan([lookup.shard for lookup in lookups], is_stacked=True), device
-        )
+        self._pooling = pooling = LocalPooling(spec, lookups, comm.device)
+        self.blocks = pooling.blocks
+        self.dtype = pooling.dtype
+        self.sequences = pooling.sequences
+        plan = GroupPlan([lookup.shard for lookup in pooling.lookups], is_stacked=True)
+        self._group = TableGroup(spec, plan, comm.device)
         self.groups = [self._group]
-        self._select = KeyPermutation([lookup.feature for lookup in lookups], device)
-        name = lookups[0].shard.table
-        self._unpooled = None
-        if name in spec.unpooled:
-            self._unpooled = UnpooledTable(spec, name, plan.tables[name], device)
-        self.blocks = self._unpooled.blocks if self._unpooled else [column_block(lookups)]
-        self.sequences = self._unpooled.sequences if self._unpooled else []
-        self._bag_features = 1 if self._unpooled else len(lookups)
+        self._rows = self._group.index.count
+        self._row_numbers = torch.arange(self._rows, device=comm.device)
+        self._weights = self._group.backend.buffers.padded_weights(0)
 
-        # The stack's spare row takes the zero gradients of the rows that nobody touched.
-        self._spare_row = self._group.index.count
-        self._weights = self._group.backend.buffers.padded_weights(0)[: self._spare_row].detach()
-        self._row_numbers = torch.arange(self._spare_row + 1, device=device)
-        # The tensor that the gradient is taken for. Adding zeros to fp16 rows makes their sums and
-        # their gradient fp32.
-        self._leaf = self._weights
-        if self._weights.dtype != torch.float32:
-            self._leaf = torch.zeros((), device=device).expand(self._weights.shape)
-        self._leaf.requires_grad_()
+    def route(self, ids: LocalIds) -> tuple[RowIndices, Tensor]:
+        pooling = self._pooling
+        own = pooling.select(ids, self._group.index.first_keys, padding=self._rows)
+        by_row = sort_bags(own.bags, len(pooling.lookups), self._rows) if pooling.sorts else None
+        return RowIndices(own, by_row), self._row_numbers.new_empty(0)
 
-    def route(self, features: SparseFeatures, counts: Tensor) -> ReplicatedRoute:
-        lengths, ids = self._select(features.lengths, features.ids, counts.numpy())
-        first_keys = self._group.index.first_keys
-        keys = ids + first_keys.repeat_interleave(lengths.sum(1), output_size=len(ids))
-        if self._unpooled:
-            inverse = self._unpooled.in_order(features, counts.tolist())
-            return ReplicatedRoute(one_bag_per_id(keys), inverse)
-        return ReplicatedRoute(Bags(keys, offsets_of(lengths)), [])
+    def input_dist(self, route: RowIndices, sizes: Tensor) -> tuple[list[Bags], RowIndices]:
+        return [route.ids.bags], route
 
-    def sizes_dist(self, route: ReplicatedRoute, counts: Tensor) -> None:
-        return None
+    def lookup(
+        self, bags: list[Bags], indices: RowIndices
+    ) -> tuple[list[Tensor], list[LookupContext]]:
+        sums, sequences = self._pooling.expand(self._weights.float(), indices)
+        return [*sequences] if sums is None else [*sequences, sums], []
 
-    def input_dist(self, route: ReplicatedRoute, sizes: None) -> list[Bags]:
-        return [route.bags]
+    def output_dist(self, embeddings: list[Tensor], sizes: Tensor) -> list[Tensor]:
+        return embeddings
 
-    def lookup(self, bags: list[Bags]) -> tuple[list[Tensor], list[LookupContext]]:
-        """PyTorch does the lookup, as its backward pass gives a dense gradient to all-reduce."""
-        (own,) = bags
-        weights = self._leaf if self._leaf is self._weights else self._leaf + self._weights
-        embeddings, graph = detach_graph(sum_features(weights, own, self._bag_features))
-        return [embeddings], [_ReplicaContext(graph, own.ids)]
-
-    def output_dist(self, embeddings: list[Tensor], sizes: None) -> Tensor:
-        return embeddings[0]
-
-    def assemble(self, received: Tensor, route: ReplicatedRoute, sizes: None) -> Embeddings:
-        if self._unpooled:
-            return self._unpooled.expand(received, route.inverse)
-        return Embeddings([received], [])
+    def assemble(self, received: list[Tensor], indices: RowIndices) -> Embeddings:
+        return Embeddings(received[-1] if self.blocks else None, received[: len(self.sequences)])
 
     def gradient_dist(
-        self, gradients: Embeddings, route: ReplicatedRoute, sizes: None
+        self, gradients: Embeddings, indices: RowIndices, sizes: Tensor
     ) -> list[Tensor]:
-        if self._unpooled:
-            rows = len(route.bags.offsets) - 1
-            return [self._unpooled.row_gradient(gradients, route.inverse, rows)]
-        return list(gradients.blocks)
+        """Return one flat tensor: each row's gradient, and then a 1 for each that was looked up."""
+        # The padding of the ids marks one spare row.
+        size = self._rows * (self._weights.shape[1] + 1) + 1
+        flat = torch.zeros(size, device=self._comm.device)
+        gradient, touched = self._split(flat)
+        self._pooling.add_up(gradient, gradients, indices)
+        touched.index_fill_(0, indices.ids.bags.ids, 1)
+        return [flat[:-1]]
 
     def sort(self, contexts: list[LookupContext]) -> list[LookupContext]:
         return contexts  # the rows to update are known only after the all-reduce
@@ -118,17 +80,15 @@ class ReplicatedSharding:
         """All-reduce the gradient, and apply the optimizer to the rows that any worker touched."""
         if self._group.is_frozen:
             return
-        (context,) = contexts
-        assert isinstance(context, _ReplicaContext)
-        (gradient,) = torch.autograd.grad(context.graph, self._leaf, gradients[0])
-        touched = gradient.new_zeros(len(gradient), 1).index_fill_(0, context.keys, 1)
-        summed = torch.cat([gradient, touched], dim=1)
-        self._comm.all_reduce(summed)
-        # One bag for each row. An untouched row's points to the spare row instead, as Adam would
-        # move it even on a zero gradient.
-        rows = torch.where(summed[:, -1] > 0, self._row_numbers[:-1], self._spare_row)
-        assert self._group.resident
-        self._group.resident.dirty.set(rows, DirtyLevel.UNSAVED)
+        self._comm.all_reduce(gradients[0])
+        gradient, touched = self._split(gradients[0])
+        # Adam would move an untouched row even on a zero gradient.
+        bags = one_bag_per_id(torch.where(touched > 0, self._row_numbers, NO_ID))
+        self._group.mark_dirty(bags)
         backend = self._group.backend
-        _, row_context = backend.look_up(Bags(rows, self._row_numbers))
-        backend.update(backend.sort(row_context), summed[:, :-1])
+        _, context = backend.look_up(bags)
+        backend.update(backend.sort(context), gradient)
+
+    def _split(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        floats = self._rows * self._weights.shape[1]
+        return flat[:floats].view(self._rows, -1), flat[floats:]

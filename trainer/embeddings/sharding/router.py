@@ -1,21 +1,21 @@
-"""Sorts a batch's pooled bags by the worker and the lookup that they go to, before the exchange."""
+"""Finds the ids of a batch's pooled bags for each lookup of every worker, before the exchange."""
 
-from collections import Counter
-
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.layout import Lookup
+from trainer.embeddings.sharding.sharding import LocalIds
 from trainer.ops.fbgemm import ops
-from trainer.ops.jagged import KeyPermutation
+from trainer.ops.jagged import Spans, copy_spans
 
 
 class Router:
-    """Bucketizes a feature's ids over its row shards, and copies them to each column shard."""
+    """Bucketizes a feature's ids over its row shards. Its column shards all get the same.
+
+    `is_identity` says whether the lookups are just the features, whole and in their order.
+    """
 
     def __init__(
         self, spec: EmbeddingSpec, plan: Plan, lookups: list[Lookup], device: torch.device
@@ -27,37 +27,44 @@ class Router:
         features = sorted({lookup.feature for lookup in lookups})
         row_sharded = [feature for feature in features if tables[feature].cut_by_rows]
         self._row_sharded = row_sharded
+        self._row_sharded_on_device = torch.tensor(row_sharded, device=device)
         self._buckets = max((len(tables[feature].shards) for feature in row_sharded), default=0)
         self._block_sizes = torch.tensor([block_sizes[n] for n in row_sharded], device=device)
-        self._select_row_sharded = KeyPermutation(row_sharded, device)
 
         # The keys to pick from are the features, and then each bucket of the row-sharded ones.
         keys = []
-        copies = Counter(row_sharded)  # how often each feature's ids are sent
         for feature, shard in lookups:
             if feature in row_sharded:
                 bucket = shard.rows.start // block_sizes[feature]
                 keys.append(len(tables) + bucket * len(row_sharded) + row_sharded.index(feature))
             else:
                 keys.append(feature)
-                copies[feature] += 1
-        self._select = KeyPermutation(keys, device)
-        self._copies = np.array([copies[feature] for feature in range(len(tables))])
+        self._keys = torch.tensor(keys, device=device)
+        self.is_identity = keys == list(range(len(tables)))
 
-    def route(self, lengths: Tensor, ids: Tensor, counts: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return lengths [lookups, batch], and ids relative to their shard's first row.
-
-        `lengths` is [features, batch], and `counts` [features] has its sums.
-        """
-        if not self._row_sharded:
-            return self._select(lengths, ids, counts)
-        if counts[self._row_sharded].any():
-            chosen_lengths, chosen_ids = self._select_row_sharded(lengths, ids, counts)
+    def route(self, local: LocalIds) -> tuple[Tensor, Tensor, Spans]:
+        """Return lengths [lookups, batch], ids relative to their shard, and each lookup's span."""
+        lengths, ids, _ = local.features
+        spans = local.spans
+        if self.is_identity:
+            return lengths, ids, spans
+        if self._row_sharded:
+            chosen = self._row_sharded_on_device
+            capacity = int(local.capacities[self._row_sharded].sum())
+            if ids.is_cpu:  # FBGEMM takes padding only on a GPU
+                capacity = int(spans.sizes[chosen].sum())
             bucket_lengths, bucket_ids, *_ = ops.block_bucketize_sparse_features(
-                chosen_lengths.flatten(), chosen_ids, False, False, self._block_sizes, self._buckets
+                lengths.index_select(0, chosen).flatten(),
+                copy_spans(ids, spans.chosen(chosen), capacity),
+                False,
+                False,
+                self._block_sizes,
+                self._buckets,
             )
-            lengths = torch.cat([lengths, bucket_lengths.view(-1, lengths.shape[1])])
+            bucket_lengths = bucket_lengths.view(-1, lengths.shape[1])
+            buckets = Spans.end_to_end(bucket_lengths.sum(1))
+            starts = torch.cat([spans.starts, len(ids) + buckets.starts])
+            spans = Spans(starts, torch.cat([spans.sizes, buckets.sizes]))
+            lengths = torch.cat([lengths, bucket_lengths])
             ids = torch.cat([ids, bucket_ids])
-        else:
-            lengths = F.pad(lengths, (0, 0, 0, self._buckets * len(self._row_sharded)))
-        return self._select.by_total(lengths, ids, int(counts @ self._copies))
+        return lengths.index_select(0, self._keys), ids, spans.chosen(self._keys)

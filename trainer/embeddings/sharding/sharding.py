@@ -8,62 +8,75 @@ There are three:
 
 Each method is one stage of the pipeline, which may run it on another stream than the one before.
 So all that a batch needs later is handed on as tensors, in the sharding's two typed contexts.
-`batch` in a shape is the local batch size.
+
+Every shape follows from capacities that all workers have agreed on, and none from a batch's own
+ids, so that a step can be captured in a graph. `batch` in a shape is the local batch size.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from trainer.embeddings.sharding.layout import ColumnBlock
+from trainer.embeddings.sharding.layout import ColumnBlock, Lookup
 from trainer.embeddings.storage.table_group import TableGroup
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.ops.jagged import Bags, SparseFeatures
+from trainer.ops.jagged import Bags, Spans, SparseFeatures
 
 Route = TypeVar("Route")  # what the worker with the samples has worked out from their ids
-Sizes = TypeVar("Sizes")  # what the workers have told each other about the batch's size
+Indices = TypeVar("Indices")  # what it keeps once they are sent, to make use of the answer
+
+
+class LocalIds(NamedTuple):
+    """The ids of one worker's samples."""
+
+    features: SparseFeatures
+    spans: Spans  # of each feature's ids
+    capacities: np.ndarray  # [features]: no feature has more ids
 
 
 class Embeddings(NamedTuple):
     """A sharding's part of the model's input, or the gradient of that."""
 
-    blocks: Sequence[Tensor]  # [batch, width] for each of `Sharding.blocks`
-    sequences: Sequence[Tensor]  # [batch, max_length, dim] for each of `Sharding.sequences`
+    sums: Tensor | None  # flat: [batch, width] for each of `Sharding.blocks`, if it has any
+    sequences: Sequence[Tensor]  # [batch, max_length, columns] for each of `Sharding.sequences`
 
 
-class Sharding(Protocol[Route, Sizes]):
-    """The stages of a step for some tables. All workers call them in the same order."""
+class Sharding(Protocol[Route, Indices]):
+    """The stages of a step for some tables. All workers call them in the same order.
+
+    `sizes` [targets] is on the host, and has the capacity of a worker's message to each target.
+    """
 
     groups: list[TableGroup]  # this worker's shards, of which it may have none
+    targets: int  # how many groups of all workers together get ids from each
     blocks: list[ColumnBlock]  # the pooled features that `assemble` returns
-    sequences: list[int]  # its sequence features, by their index in the config
+    dtype: torch.dtype  # of their sums
+    sequences: list[Lookup]  # the columns of sequence features that it returns
 
-    def route(self, features: SparseFeatures, counts: Tensor) -> Route:
-        """Arrange the local batch's ids by destination, without any communication.
+    def route(self, ids: LocalIds) -> tuple[Route, Tensor]:
+        """Arrange the ids by destination, without any communication.
 
-        `counts` [features] has the number of each feature's ids, on the host.
+        Also return how many [targets] each target will get.
         """
 
-    def sizes_dist(self, route: Route, counts: Tensor) -> Sizes:
-        """Tell each worker how many ids it will get.
-
-        The sizes reach the host asynchronously, so wait for this stage before a later one.
-        """
-
-    def input_dist(self, route: Route, sizes: Sizes) -> list[Bags]:
+    def input_dist(self, route: Route, sizes: Tensor) -> tuple[list[Bags], Indices]:
         """Send the ids to their shards. Return the bags that each of `groups` is to look up."""
 
-    def lookup(self, bags: list[Bags]) -> tuple[list[Tensor], list[LookupContext]]:
-        """Return matrices [bags of a feature, width] of embeddings, and each group's context."""
+    def lookup(
+        self, bags: list[Bags], indices: Indices
+    ) -> tuple[list[Tensor], list[LookupContext]]:
+        """Return the embeddings, and each group's context."""
 
-    def output_dist(self, embeddings: list[Tensor], sizes: Sizes) -> Tensor:
+    def output_dist(self, embeddings: list[Tensor], sizes: Tensor) -> list[Tensor]:
         """Send the embeddings to the workers that asked for them. Return those received."""
 
-    def assemble(self, received: Tensor, route: Route, sizes: Sizes) -> Embeddings:
+    def assemble(self, received: list[Tensor], indices: Indices) -> Embeddings:
         """Lay out what `output_dist` returned by sample."""
 
-    def gradient_dist(self, gradients: Embeddings, route: Route, sizes: Sizes) -> list[Tensor]:
+    def gradient_dist(self, gradients: Embeddings, indices: Indices, sizes: Tensor) -> list[Tensor]:
         """The backward pass of the last two. Return the gradient of each group's embeddings."""
 
     def sort(self, contexts: list[LookupContext]) -> list[LookupContext]:
@@ -78,7 +91,7 @@ class ShardLookups:
 
     groups: list[TableGroup]
 
-    def lookup(self, bags: list[Bags]) -> tuple[list[Tensor], list[LookupContext]]:
+    def lookup(self, bags: list[Bags], indices: object) -> tuple[list[Tensor], list[LookupContext]]:
         pairs = zip(self.groups, bags, strict=True)
         found = [group.backend.look_up(its_bags) for group, its_bags in pairs]
         return [embeddings for embeddings, _ in found], [context for _, context in found]

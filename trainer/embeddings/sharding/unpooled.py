@@ -1,196 +1,138 @@
-"""The `Sharding` of tables that serve sequences or weighted bags: distinct ids out, rows back.
+"""The `Sharding` that exchanges by rows: distinct ids go out, and single rows come back.
 
-All such tables share four all-to-alls a step: counts, ids, rows and gradients. `UnpooledTable` does
-each table's local work. A `row range` is the rows of one row shard, or of all column shards of a
-table. Distinct ids are sorted, so those in a row range are a slice of them.
+What a worker sends and gets depends on its own samples alone, however many workers there are. It
+serves one stack, with three all-to-alls a step: ids, rows and gradients.
+
+The stack's rows are numbered shard by shard, in the order of the targets. So one sort of these
+`keys` finds the distinct ids, and leaves each target's together. A `slot` is a place in the
+messages to all targets, and so also a row of the answers.
 """
 
-from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.embeddings.config import EmbeddingSpec
-from trainer.embeddings.plan import Plan, padded
 from trainer.embeddings.sharding.all_to_all import AllToAll, Splits
-from trainer.embeddings.sharding.layout import Layout
-from trainer.embeddings.sharding.sharding import Embeddings, ShardLookups
-from trainer.embeddings.sharding.unpooled_table import InverseIndices, UniqueIds, UnpooledTable
+from trainer.embeddings.sharding.layout import Layout, Stack
+from trainer.embeddings.sharding.local_pooling import LocalPooling, RowIndices, StackIds
+from trainer.embeddings.sharding.sharding import Embeddings, LocalIds, ShardLookups
 from trainer.embeddings.storage.table_group import TableGroup
-from trainer.ops.jagged import Bags, SparseFeatures, joined, one_bag_per_id
+from trainer.ops.jagged import NO_ID, Bags, index_type, joined, offsets_of, one_bag_per_id
+from trainer.ops.pooling import SortedIds, bag_rows
 from trainer.runtime.comm import Communicator
-
-MAX_BATCHES_IN_FLIGHT = 8
 
 
 class UnpooledRoute(NamedTuple):
-    """The rows that the local batch needs. Both lists have an item for each table."""
+    """The local batch's keys in rising order. Padding has the key past the last row."""
 
-    unique_ids: list[UniqueIds]
-    inverse: list[list[InverseIndices]]  # for each of the table's features
-
-
-class _Sizes(NamedTuple):
-    """All sizes of one batch's exchanges, worked out on the host."""
-
-    row_ranges: list[list[int]]  # the rows that this worker wants of each table's row ranges
-    wanted_rows: np.ndarray  # [workers, this worker's shards]: what each worker wants of each
-    wanted_floats: np.ndarray  # the same in floats
-    shard_floats: list[int]  # that this worker wants of every shard
-    group_floats: list[int]  # that each of this worker's groups looks up
-    id_splits: Splits
-    float_splits: Splits
+    ids: StackIds
+    keys: Tensor  # [ids]
+    order: Tensor  # [ids]: where each key came from
+    distinct: Tensor  # [ids + 1]: how many distinct keys there are before each place
+    before: Tensor  # [targets + 1]: the same before each target's keys
 
 
 class UnpooledSharding(ShardLookups):
-    """All of a run's unpooled, model-parallel tables. `Sharding` documents the methods.
-
-    Its `sizes` are one tensor on the host: this worker's number of distinct ids in each row range,
-    and then each worker's number for each shard here.
-    """
+    """One stack of model-parallel tables. `Sharding` documents the methods."""
 
     def __init__(
-        self, spec: EmbeddingSpec, plan: Plan, layout: Layout, comm: Communicator, depth: int
+        self, spec: EmbeddingSpec, layout: Layout, stack: Stack, comm: Communicator, depth: int
     ) -> None:
         """`depth` is the number of batches whose rows a cache must hold at once."""
-        device = comm.device
-        self._comm = comm
-        self._all_to_all = AllToAll(comm, list(map(len, layout.unpooled)), spec.exchanges_bf16)
-        group_plans = layout.unpooled_groups(comm.rank)
-        self.groups = [TableGroup(spec, group, device, depth=depth) for group in group_plans]
-        names = [name for name in spec.unpooled if plan.tables[name].sharding != "data_parallel"]
-        self._plans = [plan.tables[name] for name in names]
-        self._tables = [UnpooledTable(spec, name, plan.tables[name], device) for name in names]
-        self.blocks = [block for table in self._tables for block in table.blocks]
-        self.sequences = [feature for table in self._tables for feature in table.sequences]
+        self._device = device = comm.device
+        self._workers = comm.size
+        self._pooling = pooling = LocalPooling(spec, stack.lookups, device)
+        self.blocks = pooling.blocks
+        self.dtype = pooling.dtype
+        self.sequences = pooling.sequences
+        self._width = stack.lookups[0].width
+        in_bf16 = layout.travels_in_bf16 and pooling.sorts
+        self._row_dtype = torch.bfloat16 if in_bf16 else torch.float32
 
-        # Row ranges are numbered table by table.
-        ranges = [(shard.table, shard.rows) for table in self._plans for shard in table.shards]
-        range_numbers = {key: n for n, key in enumerate(dict.fromkeys(ranges))}
-        self._range_count = len(range_numbers)
-        self._ranges_of_table = [
-            [number for (table, _), number in range_numbers.items() if table == name]
-            for name in names
-        ]
-        # Shards are numbered worker by worker, which is the order of every exchange.
-        shards = [shard for of_worker in layout.unpooled for shard in of_worker]
-        shard_numbers = {shard: n for n, shard in enumerate(shards)}
-        self._shards_of_table = [[shard_numbers[x] for x in table.shards] for table in self._plans]
-        self._range_of_shard = [range_numbers[shard.table, shard.rows] for shard in shards]
-        self._range_of_shard_on_device = torch.tensor(self._range_of_shard, device=device)
-        self._widths = [padded(len(shard.columns)) for shard in shards]
-        own_widths = [padded(len(shard.columns)) for shard in layout.unpooled[comm.rank]]
-        self._own_widths = np.array(own_widths, dtype=int)
-        self._group_bounds = np.cumsum([0, *(len(group.lookups) for group in group_plans)])
-        # Four stages of a batch need its sizes, and only tensors may be handed between stages.
-        self._cached_sizes = lru_cache(MAX_BATCHES_IN_FLIGHT)(self._work_out_sizes)
+        all_groups = layout.stacked_groups(stack)
+        own_groups = all_groups[comm.rank]
+        self.groups = [TableGroup(spec, x, device, self._row_dtype, depth) for x in own_groups]
+        self.targets = sum(map(len, all_groups))
+        self._all_to_all = AllToAll(comm, list(map(len, all_groups)), spec.exchanges_bf16)
 
-    def route(self, features: SparseFeatures, counts: Tensor) -> UnpooledRoute:
-        route = UnpooledRoute([], [])
-        for table in self._tables:
-            unique_ids, inverse = table.deduplicate(features, counts.tolist())
-            route.unique_ids.append(unique_ids)
-            route.inverse.append(inverse)
-        return route
+        targets = [group.lookups for of_worker in all_groups for group in of_worker]
+        by_target = [shard for shards in targets for shard in shards]
+        *starts, self._rows = accumulate((len(shard.rows) for shard in by_target), initial=0)
+        first_key = dict(zip(by_target, starts, strict=True))
+        bounds = [*(first_key[shards[0]] for shards in targets), self._rows]
+        self._bounds = torch.tensor(bounds, dtype=index_type(self._rows), device=device)
+        # An id is first numbered with the tables end to end, which tells its shard.
+        *starts, _ = accumulate((len(shard.rows) for shard in stack.shards), initial=0)
+        first_number = dict(zip(stack.shards, starts, strict=True))
+        numbers = [first_number[lookup.shard] for lookup in pooling.lookups]
+        shifts = [first_key[shard] - first_number[shard] for shard in stack.shards]
+        self._first_numbers = torch.tensor(numbers, device=device)
+        self._shard_ends = torch.tensor([*starts[1:], self._rows], device=device)
+        self._shifts = torch.tensor([*shifts, 0], device=device) if any(shifts) else None
 
-    def sizes_dist(self, route: UnpooledRoute, counts: Tensor) -> Tensor:
-        of_ranges = joined([table.counts for table in route.unique_ids])
-        of_shards = of_ranges.index_select(0, self._range_of_shard_on_device)
-        received = self._all_to_all.equal_pieces(of_shards[:, None]).flatten()
-        return torch.cat([of_ranges, received]).to("cpu", non_blocking=True)
+    def route(self, ids: LocalIds) -> tuple[UnpooledRoute, Tensor]:
+        own = self._pooling.select(ids, self._first_numbers, padding=self._rows)
+        keys = own.bags.ids
+        if self._shifts is not None:
+            shards = torch.bucketize(keys, self._shard_ends, out_int32=True, right=True)
+            keys = keys + self._shifts.index_select(0, shards)
+        keys, order = keys.to(self._bounds.dtype).sort(stable=True)
+        is_first = torch.ones_like(keys, dtype=torch.bool)
+        torch.ne(keys[1:], keys[:-1], out=is_first[1:])
+        distinct = offsets_of(is_first)
+        before = distinct.index_select(0, torch.searchsorted(keys, self._bounds))
+        return UnpooledRoute(own, keys, order, distinct, before), before.diff()
 
-    def input_dist(self, route: UnpooledRoute, sizes: Tensor) -> list[Bags]:
-        """Each id is a bag of its own. They are ordered by shard, and then by asking worker."""
-        known = self._sizes(sizes)
-        of_ranges = list[Tensor]()
-        for table, counts in zip(route.unique_ids, known.row_ranges, strict=True):
-            padding = len(table.ids) - sum(counts)
-            of_ranges += table.ids.split_with_sizes([*counts, padding])[:-1]
-        outgoing = joined([of_ranges[number] for number in self._range_of_shard])
-        ids = _transposed(self._all_to_all.to_shards(outgoing, known.id_splits), known.wanted_rows)
-        of_shards = iter(ids.split_with_sizes(known.wanted_rows.sum(axis=0).tolist()))
-        bags = []
-        for group in self.groups:
-            keys = [group.index.keys_of(shard, next(of_shards)) for shard in group.index.shards]
-            bags.append(one_bag_per_id(joined(keys)))
-        return bags
+    def input_dist(self, route: UnpooledRoute, sizes: Tensor) -> tuple[list[Bags], RowIndices]:
+        """Each slot is a bag of its own, which is empty if the slot is padding."""
+        splits = self._all_to_all.splits(sizes.numpy())
+        capacity = sum(splits.send)
+        # The padding is one more target, with one spare slot.
+        first_slots = offsets_of(sizes.to(self._device, non_blocking=True))
+        target = torch.bucketize(route.keys, self._bounds[1:], out_int32=True, right=True)
+        slots = route.distinct[1:] + (first_slots - route.before - 1).index_select(0, target)
+        rows = route.keys - self._bounds.index_select(0, target)
+        outgoing = rows.new_full((capacity + 1,), NO_ID).scatter_(0, slots, rows)[:-1]
 
-    def output_dist(self, embeddings: list[Tensor], sizes: Tensor) -> Tensor:
-        """Return the rows that this worker asked for, flat and shard by shard."""
-        known = self._sizes(sizes)
-        # A group that got no ids has looked up one empty bag, which is not sent.
-        pairs = zip(embeddings, known.group_floats, strict=True)
-        flat = [rows.flatten() for rows, floats in pairs if floats]
-        by_shard = joined(flat or [torch.empty(0, device=self._comm.device)])
-        by_worker = _transposed(by_shard, known.wanted_floats.T)
-        return self._all_to_all.from_shards(by_worker, known.float_splits)
+        received = self._all_to_all.to_shards(outgoing, splits).long()
+        bags = [one_bag_per_id(ids) for ids in self._of_groups(received, sizes, 1)]
+        inverse = torch.empty_like(slots).scatter_(0, route.order, slots)
+        own = route.ids._replace(bags=Bags(inverse, route.ids.bags.offsets))
+        if not self._pooling.sorts:
+            return bags, RowIndices(own, None)
+        its_bags = bag_rows(own.bags, len(self._pooling.lookups)).gather(0, route.order)
+        by_row = SortedIds(torch.where(slots < capacity, slots, NO_ID).int(), its_bags)
+        return bags, RowIndices(own, by_row)
 
-    def assemble(self, received: Tensor, route: UnpooledRoute, sizes: Tensor) -> Embeddings:
-        of_shards = received.split_with_sizes(self._sizes(sizes).shard_floats)
-        blocks = list[Tensor]()
-        sequences = list[Tensor]()
-        for n, table in enumerate(self._tables):
-            pieces = [of_shards[x].view(-1, self._widths[x]) for x in self._shards_of_table[n]]
-            rows = joined(pieces, dim=0 if self._plans[n].cut_by_rows else 1)
-            expanded = table.expand(rows, route.inverse[n])
-            blocks += expanded.blocks
-            sequences += expanded.sequences
-        return Embeddings(blocks, sequences)
+    def output_dist(self, embeddings: list[Tensor], sizes: Tensor) -> list[Tensor]:
+        """Return the rows [slots, padded width] that this worker asked for."""
+        by_worker = [rows.view(self._workers, -1) for rows in embeddings]
+        none = torch.empty(0, 0, dtype=self._row_dtype, device=self._device)
+        outgoing = joined(by_worker or [none], dim=1).flatten()
+        rows = self._all_to_all.from_shards(outgoing, self._float_splits(sizes))
+        return [rows.view(-1, self._width)]
+
+    def assemble(self, received: list[Tensor], indices: RowIndices) -> Embeddings:
+        return self._pooling.expand(received[0], indices)
 
     def gradient_dist(
-        self, gradients: Embeddings, route: UnpooledRoute, sizes: Tensor
+        self, gradients: Embeddings, indices: RowIndices, sizes: Tensor
     ) -> list[Tensor]:
-        known = self._sizes(sizes)
-        blocks = iter(gradients.blocks)
-        sequences = iter(gradients.sequences)
-        of_shards: dict[int, Tensor] = {}
-        for n, table in enumerate(self._tables):
-            own = Embeddings(
-                [next(blocks) for _ in table.blocks], [next(sequences) for _ in table.sequences]
-            )
-            total = table.row_gradient(own, route.inverse[n], rows=sum(known.row_ranges[n]))
-            shards = self._shards_of_table[n]
-            if self._plans[n].cut_by_rows:
-                pieces = total.split_with_sizes(known.row_ranges[n], dim=0)
-            else:
-                pieces = total.split_with_sizes([self._widths[x] for x in shards], dim=1)
-            of_shards.update(zip(shards, pieces, strict=True))
-        outgoing = joined([of_shards[n].flatten() for n in range(len(of_shards))])
-        by_worker = self._all_to_all.to_shards(outgoing, known.float_splits)
-        of_groups = _transposed(by_worker, known.wanted_floats).split_with_sizes(known.group_floats)
-        widths = [group.backend.width for group in self.groups]
-        # The empty bag of a group that got no ids needs a gradient too.
-        return [
-            flat.view(-1, width) if len(flat) else flat.new_zeros(1, width)
-            for flat, width in zip(of_groups, widths, strict=True)
-        ]
+        # No shard reads the gradient of a slot that is padding.
+        make = torch.empty if self._pooling.sorts else torch.zeros
+        total = make(int(sizes.sum()), self._width, dtype=self._row_dtype, device=self._device)
+        self._pooling.add_up(total, gradients, indices)
+        received = self._all_to_all.to_shards(total.flatten(), self._float_splits(sizes))
+        return [x.view(-1, self._width) for x in self._of_groups(received, sizes, self._width)]
 
-    def _sizes(self, sizes: Tensor) -> _Sizes:
-        return self._cached_sizes(sizes.numpy().tobytes())
+    def _float_splits(self, sizes: Tensor) -> Splits:
+        return self._all_to_all.splits(self._width * sizes.numpy())
 
-    def _work_out_sizes(self, sizes: bytes) -> _Sizes:
-        of_ranges, received = np.split(np.frombuffer(sizes, np.int64), [self._range_count])
-        wanted_rows = received.reshape(self._comm.size, len(self._own_widths))
-        wanted_floats = wanted_rows * self._own_widths
-        shard_rows = of_ranges[self._range_of_shard]
-        shard_floats = shard_rows * self._widths
-        ends = np.concatenate([[0], wanted_floats.sum(axis=0).cumsum()])
-        return _Sizes(
-            row_ranges=[of_ranges[numbers].tolist() for numbers in self._ranges_of_table],
-            wanted_rows=wanted_rows,
-            wanted_floats=wanted_floats,
-            shard_floats=shard_floats.tolist(),
-            group_floats=np.diff(ends[self._group_bounds]).tolist(),
-            id_splits=self._all_to_all.splits(shard_rows, wanted_rows),
-            float_splits=self._all_to_all.splits(shard_floats, wanted_floats),
-        )
-
-
-def _transposed(flat: Tensor, sizes: np.ndarray) -> Tensor:
-    """Reorder the pieces of `flat`, whose `sizes` form a matrix, from row- to column-major."""
-    if min(sizes.shape) <= 1:
-        return flat
-    pieces = flat.split(sizes.flatten().tolist())
-    return torch.cat([pieces[n] for n in np.arange(sizes.size).reshape(sizes.shape).T.flat])
+    def _of_groups(self, received: Tensor, sizes: Tensor, width: int) -> list[Tensor]:
+        """Split all workers' messages, with `width` values in a slot, into each group's slots."""
+        by_worker = received.view(self._workers, len(received) // self._workers)
+        bounds = accumulate((width * sizes[self._all_to_all.own]).tolist(), initial=0)
+        return [by_worker[:, start:end].flatten() for start, end in pairwise(bounds)]

@@ -52,14 +52,16 @@ def test_a_batch_has_the_plain_samples_by_feature_and_then_padding(encoder, rows
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_batch_comes_to_a_device_whole_and_in_one_buffer(encoder, device):
     batch = batch_of(encoder, encoded(encoder.packing(), clicks(77).to_batches()[0]), 80)
-    there = batch.copied_to(torch.device(device))
-    for name in ("dense", "labels", "sample_weights", "lengths", "ids", "id_weights"):
-        tensor = getattr(there, name)
-        assert torch.equal(tensor.cpu(), getattr(batch, name))
+    layout = batch.layout(1000, 700)
+    buffer = batch.copied_to(torch.device(device), layout)
+    there = layout.views(buffer)
+    assert [len(tensor) for tensor in there[-2:]] == [1000, 700]
+    for tensor, original in zip(there, batch[:6], strict=True):
+        assert torch.equal(tensor[: len(original)].cpu(), original)
         assert tensor.is_contiguous()
         assert tensor.data_ptr() % 16 == 0
-        assert tensor.untyped_storage().data_ptr() == there.buffer.data_ptr()
-    assert there.buffer.data_ptr() != batch.buffer.data_ptr()
+        assert tensor.untyped_storage().data_ptr() == buffer.data_ptr()
+    assert buffer.data_ptr() != batch.buffer.data_ptr()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -70,8 +72,8 @@ def test_batches_that_are_collated_together_equal_those_collated_alone(encoder, 
     batches = collator(Records.of(samples["record"]), counts, 80)
     for batch, count, stop in zip(batches, counts, np.cumsum(counts), strict=True):
         alone = batch_of(encoder, samples[stop - count : stop], 80)
-        there = batch.copied_to(torch.device(device))
-        assert batch.buffer.is_pinned() == (device == "cuda")
+        there = batch.cloned()
+        assert there.buffer.is_pinned() == batch.buffer.is_pinned() == (device == "cuda")
         assert len(batch.buffer) == len(alone.buffer)
         for name in set(batch._fields) - {"buffer", "id_texts"}:
             assert torch.equal(getattr(there, name).cpu(), getattr(alone, name)), name

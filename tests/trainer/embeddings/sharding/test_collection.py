@@ -34,11 +34,11 @@ def test_a_row_wise_mean_divides_no_other_table(group):
             tensors["weights"].fill_(1)
         lengths = torch.full((4, 2), 4, dtype=torch.int32, device=comm.device)
         ids, counts = torch.tensor([0, 3, 7, 11] * 8, device=comm.device), torch.full((4,), 8)
-        routes, divisor, _ = tables.route(SparseFeatures(lengths, ids, None), counts)
-        sizes = tables.sizes_dist(routes, counts)
-        lengths.cpu()  # waits for the sizes too
-        sums, rows, _ = tables.lookup(tables.input_dist(routes, sizes, training=True))
-        pooled, _ = tables.merge(*tables.output_dist(sums, rows, sizes), routes, sizes, divisor)
+        routes, needs, divisor, _ = tables.route(SparseFeatures(lengths, ids, None), counts)
+        sizes = needs.cpu()  # every worker has the same ids
+        bags, indices = tables.input_dist(routes, sizes, training=True)
+        sums, rows, _ = tables.lookup(bags, indices)
+        pooled, _ = tables.merge(*tables.output_dist(sums, rows, sizes), indices, divisor)
         return pooled.tolist()
 
     expected = [1] * 4 + [4] * 4 + [4] * 4 + [1] * 4

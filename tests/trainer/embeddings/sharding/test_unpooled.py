@@ -152,8 +152,10 @@ def test_a_repeated_id_is_exchanged_once(ranks, clicks_file, exchange, dtype):
 
     ((_, bags, *_),) = islice(Plain(config, splits).batches("train"), 1)
     halves = [ids.tensor_split([int(lengths[:30].sum())]) for ids, lengths, _ in bags]
-    for (_, ids, rows, gradients), *mine in zip(ranks.run(2, sent), *halves, strict=True):
-        distinct = len(torch.cat(mine).unique())
-        assert distinct < len(torch.cat(mine)) / 2
-        assert (ids[1], rows[2], gradients[1]) == (distinct, 12 * distinct, 12 * distinct)
+    own_ids = [torch.cat(mine) for mine in zip(*halves, strict=True)]
+    # Each of the two row shards gets room for the worker that has the most for it.
+    slots = sum(max(len(x[x // 25 == shard].unique()) for x in own_ids) for shard in range(2))
+    assert slots < len(own_ids[0]) / 2
+    for ids, rows, gradients in ranks.run(2, sent):
+        assert (ids[1], rows[2], gradients[1]) == (slots, 12 * slots, 12 * slots)
         assert rows[0] == gradients[0] == dtype
