@@ -60,5 +60,7 @@ class Capacities:
     def _set(self, sizes: np.ndarray) -> Tensor:
         self.version += 1
         self._array = sizes
-        self._sizes = torch.tensor(sizes, pin_memory=self._pinned)
+        self._sizes = torch.from_numpy(sizes)
+        if self._pinned:
+            self._sizes = self._sizes.pin_memory()
         return self._sizes
