@@ -20,6 +20,7 @@ compiled: Any = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=T
 SIGNED_GOLDEN = np.uint64(GOLDEN).view(np.int64)
 (_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2) = np.array(MIX_ROUNDS, np.uint64)
 
+_LINE_BYTES = 64
 _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
@@ -105,6 +106,12 @@ store: Any = intrinsic(_store)
 copy_bytes: Any = intrinsic(_copy_bytes)
 prefetch: Any = intrinsic(_prefetch)
 high_product: Any = intrinsic(_high_product)
+
+
+@compiled
+def prefetch_range(start: int, stop: int) -> None:
+    for line in range(start // _LINE_BYTES * _LINE_BYTES, stop, _LINE_BYTES):
+        prefetch(line)
 
 
 @compiled

@@ -23,15 +23,15 @@ STREAMS_BYTES = 5 * 2**29  # wide files get fewer streams, which decode their co
 MAX_STREAMS = 1024  # at any batch size
 
 MAX_FETCHES = 32  # parts that a worker has being decoded, or on their way, at once
-WINDOWS_AHEAD = 4  # that are decoded while one is being used; a piece may last for two or three
+WINDOWS_AHEAD = 4  # that are decoded while one is being used; a piece may last for as many
 COLLATED_BYTES = 2**25  # of the records that one thread collates at once, unless a batch has more
-MAX_COLLATED_BATCHES = 8
+MAX_COLLATED_BATCHES = 12
 MAX_COLLATING_THREADS = 8
 BATCHES_HELD = 12  # in the pipeline
 POINTER_BYTES = 56  # for each record of a window: its offset, and its pointers in three orders
 COLUMN_BYTES = 2**21  # what Parquet's reader holds of a column: a page and a dictionary
 EPOCHS_HELD = 2 * (WINDOWS_AHEAD + 1)  # at most, raw or as records, where a window is a whole epoch
-ALLOCATOR_FACTOR = 1.5  # Arrow's allocator keeps freed memory for each thread
+ALLOCATOR_FACTOR = 1.5  # the allocators keep freed memory for each thread
 
 
 def record_bytes(encoder: Encoder, bag_lengths: Mapping[str, float]) -> float:
@@ -82,17 +82,18 @@ class WindowShape:
         # data has one only if it is small.
         lone_rows = self.steps(1) * self.batch_size if in_order else self._window_rows
         window_rows = max(self.steps(self.streams) * self.batch_size / workers, lone_rows)
-        windows = (WINDOWS_AHEAD + 1) * window_rows * (self.record_bytes + POINTER_BYTES)
         batch_bytes = self.batch_size / workers * self.record_bytes
         collated = min(max(COLLATED_BYTES, batch_bytes), MAX_COLLATED_BATCHES * batch_bytes)
-        batches = BATCHES_HELD * batch_bytes + MAX_COLLATING_THREADS * collated
+        collating = MAX_COLLATING_THREADS * collated  # as records, and again as batches
+        batches = BATCHES_HELD * batch_bytes + collating
+        windows = (WINDOWS_AHEAD + 1) * window_rows * (self.record_bytes + POINTER_BYTES)
         stream = self._stream_bytes + HELD_BYTES * is_remote
         streams = 1 if in_order else -(-self.streams // workers)
         raw_pieces = max(min(streams, MAX_FETCHES), MAX_ENCODING_THREADS) * PIECE_BYTES
-        decoding = windows + max(streams, FILES_AHEAD + 1) * stream + raw_pieces
+        decoding = windows + collating + max(streams, FILES_AHEAD + 1) * stream + raw_pieces
         if rows is not None:
             decoding = min(decoding, EPOCHS_HELD * rows * (self.record_bytes + POINTER_BYTES))
-        return int(ALLOCATOR_FACTOR * decoding + batches)
+        return int(ALLOCATOR_FACTOR * (decoding + batches))
 
     @property
     def _window_rows(self) -> int:

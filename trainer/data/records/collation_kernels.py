@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainer.data.records.dense import write_dense
-from trainer.runtime.pointers import compiled, copy_bytes, kernel, load, prefetch, store
+from trainer.runtime.pointers import compiled, copy_bytes, kernel, load, prefetch_range, store
 
 # One of a record's lists. A `feature` of -1 means weights.
 LIST = np.dtype([("offset", "i8"), ("value_bytes", "i8"), ("feature", "i8")])
@@ -33,7 +33,6 @@ EXTENT = np.dtype(
 )
 
 _TILE_ROWS = 64
-_LINE_BYTES = 64
 _PREFETCHED_BYTES = 2048  # of each record's lists; the CPU follows longer ones by itself
 
 
@@ -70,7 +69,6 @@ def collate(spans: np.ndarray, numbers: Any, slots: Any, outputs: Any) -> None:
         for low in range(0, real, _TILE_ROWS):
             tile = own[low : low + _TILE_ROWS]
             for row in range(len(tile)):
-                _prefetch_ahead(own, low + row, 0, header_bytes)
                 record = tile[row, 0]
                 for n in range(len(label_offsets)):
                     labels[low + row, n] = load(record + label_offsets[n], np.float32)
@@ -79,7 +77,8 @@ def collate(spans: np.ndarray, numbers: Any, slots: Any, outputs: Any) -> None:
                 if group_offset >= 0:
                     groups[first + low + row] = load(record + group_offset, np.int64)
             write_dense(tile, dense_slots, is_scaled, dense[low:], values)
-            _read_lengths(tile, lists, lengths, low, totals)
+            later = own[low + _TILE_ROWS : low + 2 * _TILE_ROWS]
+            _read_lengths(tile, later, header_bytes, lists, lengths, low, totals)
         labels[real:] = 0
         sample_weights[real:] = 0
         dense[real:] = 0
@@ -90,9 +89,9 @@ def collate(spans: np.ndarray, numbers: Any, slots: Any, outputs: Any) -> None:
         for low in range(0, real, _TILE_ROWS):
             tile = own[low : low + _TILE_ROWS]
             for row in range(len(tile)):
-                _prefetch_ahead(own, low + row, header_bytes, header_bytes + _PREFETCHED_BYTES)
                 sources[row] = tile[row, 0] + header_bytes
-            _copy_lists(tile, lists, lengths, low, sources, targets)
+            later = own[low + _TILE_ROWS : low + 2 * _TILE_ROWS]
+            _copy_lists(tile, later, header_bytes, lists, lengths, low, sources, targets)
         first += real
         start = extent.end
 
@@ -110,12 +109,19 @@ def _matrix(memory: np.ndarray, rows: int, columns: int, dtype: Any) -> np.ndarr
 
 @compiled
 def _read_lengths(
-    tile: np.ndarray, lists: np.ndarray, lengths: np.ndarray, low: int, totals: np.ndarray
+    tile: np.ndarray,
+    later: np.ndarray,
+    header_bytes: int,
+    lists: np.ndarray,
+    lengths: np.ndarray,
+    low: int,
+    totals: np.ndarray,
 ) -> None:
     """Write the tile's columns of `lengths`, from `low` on, and add to each list's total."""
     for n in range(len(lists)):
         offset = lists[n].offset
         feature = lists[n].feature
+        _prefetch_share(later, n, len(lists), 0, header_bytes)
         total = 0
         for row in range(len(tile)):
             length = load(tile[row, 0] + offset, np.int32)
@@ -155,6 +161,8 @@ def _place_lists(
 @compiled
 def _copy_lists(
     tile: np.ndarray,
+    later: np.ndarray,
+    header_bytes: int,
     lists: np.ndarray,
     lengths: np.ndarray,
     low: int,
@@ -162,33 +170,49 @@ def _copy_lists(
     targets: np.ndarray,
 ) -> None:
     """Copy the tile's lists from each record's source to each list's target, and advance both."""
+    skipped = 0  # bytes by which all sources have yet to be advanced
     for n in range(len(lists)):
         offset = lists[n].offset
         feature = lists[n].feature
         value_bytes = lists[n].value_bytes
+        _prefetch_share(later, n, len(lists), header_bytes, header_bytes + _PREFETCHED_BYTES)
         target = targets[n]
+        if feature >= 0 and value_bytes == 4 and _are_ones(lengths[feature, low : low + len(tile)]):
+            for row in range(len(tile)):
+                store(target + 4 * row, load(sources[row] + skipped, np.int32))
+            skipped += 4
+            targets[n] += 4 * len(tile)
+            continue
         for row in range(len(tile)):
+            source = sources[row] + skipped
             if feature >= 0:  # which spares fetching the header again
                 size = value_bytes * lengths[np.uint64(feature), np.uint64(low + row)]
             else:
                 size = value_bytes * load(tile[row, 0] + offset, np.int32)
             if size == 4:
-                store(target, load(sources[row], np.int32))
+                store(target, load(source, np.int32))
             elif size == 8:
-                store(target, load(sources[row], np.int64))
+                store(target, load(source, np.int64))
             else:
-                copy_bytes(target, sources[row], size)
+                copy_bytes(target, source, size)
             sources[row] += size
             target += size
         targets[n] = target
 
 
 @compiled
-def _prefetch_ahead(spans: np.ndarray, sample: int, start: int, stop: int) -> None:
-    """Start to fetch some bytes of a record of the next tile, as shuffled ones lie far apart."""
-    later = sample + _TILE_ROWS
-    if later < len(spans):
-        record = spans[later, 0]
-        first_line = (record + start) // _LINE_BYTES * _LINE_BYTES
-        for line in range(first_line, record + min(spans[later, 1], stop), _LINE_BYTES):
-            prefetch(line)
+def _are_ones(lengths: np.ndarray) -> bool:
+    differing = 0
+    for n in range(len(lengths)):
+        differing |= lengths[n] ^ 1
+    return differing == 0
+
+
+@compiled
+def _prefetch_share(later: np.ndarray, share: int, shares: int, start: int, stop: int) -> None:
+    """Start to fetch some bytes of a share of the next tile, as shuffled records lie far apart.
+
+    Asking for all at once would stall until most have come.
+    """
+    for row in range(share, len(later), shares):
+        prefetch_range(later[row, 0] + start, later[row, 0] + min(later[row, 1], stop))

@@ -41,10 +41,11 @@ from trainer.runtime.pointers import (
     copy_bytes,
     kernel,
     mix,
+    prefetch_range,
     store,
 )
 
-TILE_ROWS = 384  # all columns are written to so many records at a time, which stay in the cache
+TILE_ROWS = 128  # all columns are written to so many records at a time, which stay in the cache
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -115,10 +116,13 @@ def fill(
             records[row] = address
             address += offsets[first + row + 1]
             ends[row] = records[row] + header_bytes
+        share = (address - records[0]) // len(steps)
         for n in range(len(steps)):
             if declined[n]:
                 continue
             step = steps[n]
+            # Each column fetches a share of the next tile, so that the waits overlap with work.
+            prefetch_range(address + n * share, address + (n + 1) * share)
             array = child_of(batch, step.column)
             values = values_of(array, step)
             start = list_start(array, step, first)
@@ -165,6 +169,10 @@ def _read_numbers(
     first = offset_of(array) + start
     validity = validity_of(array)
     data = buffer_of(array, 1)
+    if not validity and kind in (Kind.FLOAT64, Kind.FLOAT32):  # by vector instructions
+        for n in range(count):
+            found[n] = float_at(data, kind, first + n)
+        return True
     if kind < Kind.FLOAT64:
         read_integers(array, kind, start, count, scratch)
     for n in range(count):

@@ -29,6 +29,8 @@ class Records:
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
         parts = list(parts)
+        if len(parts) == 1:
+            return parts[0]
         spans = np.concatenate([part.spans for part in parts] or [np.empty((0, 2), np.int64)])
         return cls(spans, tuple(buffer for part in parts for buffer in part.buffers))
 

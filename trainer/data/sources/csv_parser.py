@@ -29,6 +29,7 @@ class CsvParser:
 
     dialect: Dialect
     used: list[str]  # the columns that must be UTF-8
+    is_ascii: bool = False  # all the text is, which spares checking each cell
 
     def rows(
         self, stream: pa.NativeFile, bad_rows: BadRowHandler | None
@@ -49,7 +50,7 @@ class CsvParser:
         )
         # Everything is read as text: inferring types would make 007 and 7 one id.
         types = dict.fromkeys(dialect.columns, pa.binary()) | dict.fromkeys(self.used, pa.string())
-        convert_options = arrow_csv.ConvertOptions(column_types=types)
+        convert_options = arrow_csv.ConvertOptions(column_types=types, check_utf8=not self.is_ascii)
         yield from arrow_csv.open_csv(stream, read_options, parse_options, convert_options)
 
     def threaded_rows(

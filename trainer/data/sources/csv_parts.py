@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 
 from trainer.core.errors import UserError
@@ -47,6 +48,7 @@ def rows_between(
         file.seek(start)
         text = file.read(stop - start)
     dialect = parser.dialect
+    parser = replace(parser, is_ascii=bool(np.frombuffer(text, np.uint8).max(initial=0) < 128))
     if start:
         parser = replace(parser, dialect=replace(dialect, skip_lines=0))
     # A row that is added to the text comes out as a row of its own only if no quote is open.

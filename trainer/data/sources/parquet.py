@@ -27,7 +27,7 @@ from trainer.io.object_file import ObjectFile, opened_for
 from trainer.io.version import Version
 
 PIECE_ROWS = 8192
-LONG_PIECE_ROWS = 2**16
+LONG_PIECE_ROWS = 2**17
 PIECE_BYTES = 2**25
 DICTIONARY_BYTES = 2**18  # as stored
 MIN_BLOCK_ROWS = 2**15  # smaller row groups are read together
@@ -45,6 +45,8 @@ class ParquetSource(FileSlice, UserFile):
     seekable: bool = True  # false if a row group is too large, so that training converts the file
     # Its statistics showed no bad value when it was inspected, so `check_footer` has no work.
     looks_sound: bool = field(default=False, repr=False, compare=False)
+    # All its rows fit in a short piece, so that its column chunks need not be looked at again.
+    is_one_piece: bool = field(default=False, repr=False, compare=False)
     starts: tuple[int, ...] = field(default=(0,), repr=False)  # of the whole file's blocks
     # The row groups in which the first label has one value, by their statistics.
     one_class_rows: tuple[range, ...] = field(default=(), repr=False)
@@ -113,10 +115,13 @@ class ParquetSource(FileSlice, UserFile):
             stop = self.first + wanted[-1].stop
             first_group = bisect_right(starts, self.first + wanted[0].start) - 1
             groups = range(first_group, bisect_left(starts, stop))
-            chunks = [list(chunks_of(footer.row_group(group), columns)) for group in groups]
-            size = _piece_rows(np.diff(starts[groups.start : groups.stop + 1]), chunks, encoder)
-            ids = {names[name] for name, *_ in encoder.features if encoder.packs}
-            coded = _with_small_dictionaries(chunks, ids)
+            size = PIECE_ROWS
+            coded = []
+            if not self.is_one_piece:
+                chunks = [list(chunks_of(footer.row_group(group), columns)) for group in groups]
+                size = _piece_rows(np.diff(starts[groups.start : groups.stop + 1]), chunks, encoder)
+                ids = {names[name] for name, *_ in encoder.features if encoder.packs}
+                coded = _with_small_dictionaries(chunks, ids)
             row = starts[groups.start]  # in the file, of the next piece's first row
             if remote:
                 batches = fetched_batches(
@@ -159,6 +164,7 @@ def inspect(listed: Listed, encoder: Encoder) -> ParquetSource | None:
         return replace(
             source,
             looks_sound=not source._suspect_rows(file, encoder),
+            is_one_piece=_is_one_piece(file),
             starts=tuple(block_starts),
             one_class_rows=tuple(_constant_groups(file, label)),
         )
@@ -237,10 +243,19 @@ def _piece_rows(group_rows: Iterable[int], chunks: _Chunks, encoder: Encoder) ->
     has_joined_ids = any(feature.list_separator for _, feature, _ in encoder.features)
     rows = LONG_PIECE_ROWS if encoder.packs and not has_joined_ids else PIECE_ROWS
     for count, group in zip(group_rows, chunks, strict=True):
-        size = sum(max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in group)
+        size = _decoded_bytes(group)
         if size > PIECE_BYTES:
             rows = min(rows, max(PIECE_BYTES * int(count) // size, 1))
     return rows
+
+
+def _is_one_piece(file: pq.ParquetFile) -> bool:
+    chunks = (group.column(n) for group in _row_groups(file) for n in range(group.num_columns))
+    return file.metadata.num_rows <= PIECE_ROWS and _decoded_bytes(chunks) <= PIECE_BYTES
+
+
+def _decoded_bytes(chunks: Iterable[pq.ColumnChunkMetaData]) -> int:
+    return sum(max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
 
 
 def _with_small_dictionaries(chunks: _Chunks, columns: set[str]) -> list[str]:

@@ -231,5 +231,5 @@ def test_a_workers_memory_is_bounded_in_bytes_or_by_a_few_batches(record_bytes, 
     shape = WindowShape(8192 * workers, record_bytes, columns=300)
     memory = partial(shape.memory, workers, is_remote=False, in_order=False)
     batches = 8192 * record_bytes
-    assert memory(None) == memory(10**10) < 7e9 + 28 * batches
-    assert memory(100) < 1e6 + 80 * batches
+    assert memory(None) == memory(10**10) < 7.5e9 + 50 * batches
+    assert memory(100) < 1e6 + 170 * batches

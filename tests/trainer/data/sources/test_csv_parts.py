@@ -66,6 +66,14 @@ def test_a_fault_in_a_later_part_is_named_by_its_row_in_the_file(tmp_path):
         converted(file, tmp_path / "cache", 20_000)
 
 
+def test_a_later_part_that_is_not_utf8_is_refused(tmp_path):
+    file = written(tmp_path, ["a"])
+    with (tmp_path / "log.csv").open("ab") as text:
+        text.write(b"\n0,1,a" * 8999 + "\n0,1,café au lait".encode("latin-1"))
+    with pytest.raises(UserError, match="is not UTF-8"):
+        converted(replace(file, version=None), tmp_path / "cache", 20_000)
+
+
 def test_bad_rows_are_counted_over_all_parts(tmp_path):
     file = written(tmp_path, ["a", "b", "c,d"] * 100, skips_bad_rows=True)
     parts = converted(file, tmp_path / "cache", 500)

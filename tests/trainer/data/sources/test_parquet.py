@@ -6,6 +6,7 @@ import pytest
 
 from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig, TableConfig
+from trainer.data.discovery.listing import Listed
 from trainer.data.sources import parquet
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.transforms.encoder import Encoder
@@ -29,6 +30,17 @@ def test_only_wide_rows_that_are_read_come_in_shorter_pieces(tmp_path, wide):
     with patch.object(parquet, "PIECE_BYTES", 4800):
         assert sizes(NUMBERS) == [24]
         assert sizes(NUMBERS.keeping({"n2": table["n2"].type})) == [4] * 6
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(2, [24]), (120, [4] * 6)])
+def test_a_small_file_is_one_piece_unless_its_rows_are_wide(tmp_path, length, sizes):
+    table = pa.table({"n": [1] * 24, "ids": [[7] * length] * 24})
+    pq.write_table(table, path := tmp_path / "small.parquet")
+    encoder = NUMBERS.keeping({"ids": table["ids"].type})
+    with patch.object(parquet, "PIECE_BYTES", 4800):
+        source = parquet.inspect(Listed(str(path), outright=True), encoder)
+        assert source.is_one_piece == (sizes == [24])
+        assert [len(piece) for piece in source.read(encoder)] == sizes
 
 
 def test_texts_of_many_ids_come_in_short_pieces_however_well_they_are_packed(tmp_path):
