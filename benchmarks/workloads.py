@@ -18,6 +18,7 @@ SMALL_SETTINGS = ("cluster.device=cpu", "train.precision=bf16")
 SMALL_ROWS = 100_000
 SMALL_BATCH_DIVISOR = 32
 SMALL_STEPS_DIVISOR = 4
+SMALL_FILES_DIVISOR = 64  # of the steps from files, which are far more
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Workload:
     from_files: bool = False  # Parquet with pyarrow's defaults, which the peer reads too
     text_ids: bool = False
     is_cached: bool = False  # under `data.cache_dir`
+    is_scored: bool = False  # its files go through `predict` as well
 
     @property
     def timed_windows(self) -> slice:
@@ -46,6 +48,10 @@ class Workload:
 
     def with_settings(self, settings: Iterable[str]) -> Self:
         return replace(self, settings=(*self.settings, *settings))
+
+    def reading(self, data: object) -> Self:
+        """Return the workload on this folder's files, in place of generated data."""
+        return self.with_settings(["data.generate=null", f"data.train={data}"])
 
     def small(self) -> Self:
         """Return the same model with small tables, a smaller batch and fewer steps."""
@@ -58,11 +64,12 @@ class Workload:
         for name, column in config.data.generate.columns.items():
             settings.append(f"data.generate.columns.{name}.values={min(column.values, SMALL_ROWS)}")
         settings.append(f"train.batch_size={config.train.batch_size // SMALL_BATCH_DIVISOR}")
+        divisor = SMALL_FILES_DIVISOR if self.from_files else SMALL_STEPS_DIVISOR
         shorter = replace(
             self,
-            batches=self.batches // SMALL_STEPS_DIVISOR,
-            steps=self.steps // SMALL_STEPS_DIVISOR,
-            window=self.window // SMALL_STEPS_DIVISOR,
+            batches=self.batches // divisor,
+            steps=self.steps // divisor,
+            window=self.window // divisor,
             drain=1,  # in short windows, the drain counts for much
         )
         return shorter.with_settings(settings)
@@ -80,10 +87,13 @@ def _on_largest(*settings: str) -> tuple[str, ...]:
 
 
 def _from_files(workload: Workload, steps: int, *settings: str) -> Workload:
-    """Return the workload as one epoch from Parquet. `steps` should take 20 s on an H100."""
+    """Return the workload from 16 files, which every epoch decodes anew.
+
+    The timed ones of the `steps` should take 20 s on an H100.
+    """
     return replace(
         workload.with_settings(["data.in_memory=false", *settings]),
-        batches=steps,
+        batches=2048,
         steps=steps,
         window=512,
         drain=1,
@@ -94,20 +104,22 @@ def _from_files(workload: Workload, steps: int, *settings: str) -> Workload:
 
 
 _EVERYDAY = Workload(recipe=str(Path(__file__).with_name("everyday.yaml")), steps=1280, window=256)
-_EVERYDAY_FILES = _from_files(_EVERYDAY, 12_288)
 _DCN_FILES = _from_files(Workload(), 6144, *(f"tables.C{n}.ids=hash" for n in range(1, 27)))
+
+FROM_FILES = {
+    "dcn-files": replace(_DCN_FILES, is_scored=True),
+    # The first epoch fills the cache, and is not timed.
+    "dcn-cached": replace(_DCN_FILES, batches=1024, warm_up=2, is_cached=True, peers=()),
+    "everyday-files": _from_files(_EVERYDAY, 25_600),
+    "everyday-text-files": replace(_from_files(_EVERYDAY, 20_480), text_ids=True),
+}
 
 WORKLOADS = {
     "dcn": Workload(),
     "dcn-65536": Workload(
         ("train.batch_size=65536",), batches=16, steps=80, window=16, pipelines=("sync",)
     ),
-    "dcn-files": _DCN_FILES,
-    # The first epoch fills the cache, and is not timed.
-    "dcn-cached": replace(_DCN_FILES, batches=1024, warm_up=2, is_cached=True, peers=()),
     "everyday": _EVERYDAY,
-    "everyday-files": _EVERYDAY_FILES,
-    "everyday-text-files": replace(_EVERYDAY_FILES, text_ids=True),
     "din": Workload(recipe="long_history", pipelines=("sync",), peers=("base", "sparse_dist")),
     # An epoch touches more than twice the rows that the cache holds.
     "dcn-host": Workload(

@@ -1,7 +1,6 @@
 """Writes a workload's rows as Parquet with pyarrow's defaults, and times pyarrow alone on them."""
 
 import os
-import shutil
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from trainer.core.hashing import hash_rows
 from trainer.data.synthetic import TRUE_LOGIT, drawn_groups
 
 FILE_ROWS = 2**20  # one row group of pyarrow's
-DISTINCT_ROWS = 2**22  # later files repeat the first ones, as drawing rows takes long
+DISTINCT_ROWS = 2**22  # more rows repeat these, as drawing them takes long
 DECODED_ROWS = 2**14  # at a time, by each thread
 
 
@@ -27,26 +26,30 @@ def write_files(
     text_ids: bool = False,
     file_rows: int = FILE_ROWS,
 ) -> list[Path]:
-    """Write at least `rows` of the config's generated data, each file as one row group."""
+    """Write at least `rows` of the config's generated data, each file as one row group.
+
+    Where rows repeat, each file starts at another one. Copies of a file would be read side by side,
+    and the same sample would come several times in a batch.
+    """
     file_rows = min(file_rows, rows)
-    distinct_files = max(min(rows, DISTINCT_ROWS) // file_rows, 1)
-    groups = drawn_groups(config.data, distinct_files * file_rows, [0, 0])
+    files = -(-rows // file_rows)
+    distinct = min(files * file_rows, DISTINCT_ROWS)
+    groups = drawn_groups(config.data, distinct, [0, 0])
     table = pa.Table.from_batches(groups).drop_columns([TRUE_LOGIT])
     with ThreadPoolExecutor() as pool:
         names = list(config.features) if text_ids else []
         for name, ids in zip(names, pool.map(as_hex, table.select(names).columns), strict=True):
             table = table.set_column(table.column_names.index(name), name, ids)
-    paths = [folder / f"part-{n:05}.parquet" for n in range(-(-rows // file_rows))]
+    looped = pa.concat_tables([table] * (file_rows // distinct + 2))
 
-    def write(n: int) -> None:
-        pq.write_table(table.slice(n * file_rows, file_rows), paths[n], row_group_size=file_rows)
+    def write(n: int) -> Path:
+        path = folder / f"part-{n:05}.parquet"
+        own = looped.slice(n * distinct // files, file_rows)
+        pq.write_table(own, path, row_group_size=file_rows)
+        return path
 
-    def copy(n: int) -> None:
-        shutil.copyfile(paths[n % distinct_files], paths[n])
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(write, range(distinct_files)))
-        list(pool.map(copy, range(distinct_files, len(paths))))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        paths = list(pool.map(write, range(files)))
     return paths
 
 

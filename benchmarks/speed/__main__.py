@@ -6,36 +6,22 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import torch
-
 from benchmarks.harness import cli
 from benchmarks.harness.measurement import Measurement
-from benchmarks.harness.report import Row, median_and_range, optional, print_table, progress
-from benchmarks.speed.comparison import Comparison, compare
-from benchmarks.speed.first_pass import first_pass
+from benchmarks.harness.report import Row, median_and_range, optional, print_table
+from benchmarks.speed.comparison import Comparison, compare, compiler_cache, print_machine
 from benchmarks.stock.variants import matching, variants_of
-from benchmarks.workloads import SMALL_BATCH_DIVISOR, SMALL_SETTINGS, WORKLOADS
+from benchmarks.workloads import SMALL_SETTINGS, WORKLOADS
 from trainer.runtime.memory_stats import keep_freed_memory
 
-TEXT = "criteo-text"  # has no peer and no windows, so it is not among the `WORKLOADS`
-TEXT_ROWS = 2**23
-TEXT_BATCH = 8192
-DEFAULT_WORKLOADS = (
-    "dcn",
-    "dcn-65536",
-    "dcn-host",
-    "dcn-files",
-    "everyday",
-    "everyday-files",
-    TEXT,
-)
+DEFAULT_WORKLOADS = ("dcn", "dcn-65536", "dcn-host", "everyday")
 
 
 def main() -> None:
     parser = cli.new_parser(__doc__)
     cli.add_small(parser)
     cli.add_stock(parser)
-    parser.add_argument("--workload", action="append", choices=[*WORKLOADS, TEXT])
+    parser.add_argument("--workload", action="append", choices=list(WORKLOADS))
     parser.add_argument("--compiled", type=Path, help="a folder that keeps the compiler's cache")
     options = parser.parse_args()
     names = options.workload or DEFAULT_WORKLOADS
@@ -44,7 +30,7 @@ def main() -> None:
 
     workloads = {}
     peers = {}
-    for name in (name for name in names if name != TEXT):
+    for name in names:
         workload = WORKLOADS[name].small() if options.small else WORKLOADS[name]
         workloads[name] = workload.with_settings(overrides)
         known = variants_of(workloads[name])
@@ -56,24 +42,13 @@ def main() -> None:
     if options.small:  # the peer's threads spin between operations, so the workers' do too
         os.environ.setdefault("OMP_WAIT_POLICY", "ACTIVE")
     comparisons = {}
-    text_notes = []
-    with tempfile.TemporaryDirectory() as empty_cache:
-        # The first run then has to compile, and the others show what its cache saves.
-        cache = Path(options.compiled or empty_cache).absolute()
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
+    with compiler_cache(options.compiled):
         for name in names:
             with tempfile.TemporaryDirectory() as scratch:
-                if name == TEXT:
-                    divisor = SMALL_BATCH_DIVISOR if options.small else 1
-                    rows = TEXT_ROWS // divisor
-                    batch_size = TEXT_BATCH // divisor
-                    text_notes.append(first_pass(rows, batch_size, overrides, Path(scratch)))
-                    progress(text_notes[-1])
-                else:
-                    comparisons[name] = compare(workloads[name], peers[name], Path(scratch))
+                comparisons[name] = compare(workloads[name], peers[name], Path(scratch))
 
-    _print_machine()
-    print_table(table(comparisons), [*notes(comparisons), *text_notes])
+    print_machine()
+    print_table(table(comparisons), notes(comparisons))
     mismatches = [
         f"{name}: {mismatch}"
         for name, comparison in comparisons.items()
@@ -95,14 +70,6 @@ def table(comparisons: Mapping[str, Comparison]) -> list[Row]:
 def notes(comparisons: Mapping[str, Comparison]) -> Iterator[str]:
     for name, comparison in comparisons.items():
         yield from (f"{name}: {note}" for note in comparison.notes)
-        step_ms = comparison.ours["sync"].step_ms
-        if rate := comparison.decoding_rate:
-            share = 1000 * comparison.batch_size / step_ms / rate
-            yield f"{name} trains at {share:.0%} of the {rate:,.0f} rows/s of pyarrow alone."
-        base, _, kind = name.partition("-")
-        if kind.endswith(("files", "cached")) and base in comparisons:
-            share = comparisons[base].ours["sync"].step_ms / step_ms
-            yield f"{name} trains at {share:.0%} of {base}'s rate from memory."
 
 
 def _row(name: str, comparison: Comparison, side: Measurement) -> Row:
@@ -119,14 +86,6 @@ def _row(name: str, comparison: Comparison, side: Measurement) -> Row:
         "First step, s": optional(side.first_step_seconds, ".1f"),
         "Last loss": f"{side.losses[-1]:.4f}",
     }
-
-
-def _print_machine() -> None:
-    on_gpu = torch.cuda.is_initialized()
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {os.cpu_count()} cores.")
-    if policy := os.environ.get("OMP_WAIT_POLICY"):
-        print(f"OMP_WAIT_POLICY={policy}. By default, our threads sleep and the peer's spin.")
-    print()
 
 
 if __name__ == "__main__":

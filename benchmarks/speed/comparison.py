@@ -1,31 +1,28 @@
 """Trains one workload on one worker: through `shardline train`, and then on stock TorchRec."""
 
 import json
+import os
+import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from statistics import mean, median
 
 import torch
 
-from benchmarks.data.files import pyarrow_rate, write_files
 from benchmarks.harness import command
 from benchmarks.harness.batches import distinct_ids, splits_of, training_loader
 from benchmarks.harness.measurement import Measurement, losses_agree
 from benchmarks.harness.report import progress
 from benchmarks.speed.limit import PeakRates
 from benchmarks.stock import pipelines as stock
-from benchmarks.stock.loader import batches_from
 from benchmarks.stock.models import StockBatch
 from benchmarks.stock.variants import Variant
 from benchmarks.workloads import Workload, device_for
-from launch.config.loader import load_config
-from trainer.data.batch import Batch
 from trainer.data.synthetic import generate
 from trainer.io.run_files import PLAN
-
-PEER_DIVISOR = 4
 
 
 @dataclass(frozen=True)
@@ -37,43 +34,20 @@ class Comparison:
     peers: list[Measurement]  # the fastest first
     limit_ms: float  # the hardware's, for a step
     notes: list[str]
-    decoding_rate: float | None = None  # from files: the rows a second of pyarrow alone
 
     def loss_mismatches(self) -> Iterator[str]:
         """Describe each peer whose losses differ from Shardline's under the same algorithm."""
         for peer in self.peers:
             ours = self.ours["semi_sync" if "semi_sync" in peer.name else "sync"]
-            # From files, the peer has its own order and fewer steps. Its fourth window ends where
-            # Shardline's first does.
-            losses = ours.losses, peer.losses
-            if self.decoding_rate:
-                losses = ours.losses[:1], [mean(peer.losses[:PEER_DIVISOR])]
-            if not losses_agree(*losses):
+            if not losses_agree(ours.losses, peer.losses):
                 yield f"{peer.name} has the losses {peer.losses}, and {ours.name} {ours.losses}."
 
 
 def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> Comparison:
     """Generate the workload's data in `scratch`, and train every side on it."""
-    batch_size = workload.config().train.batch_size
-    rows = workload.batches * batch_size
-    settings = [*workload.settings, f"data.generate.train_rows={rows}"]
-    config = load_config(workload.recipe, settings)
+    config = workload.config()
     data = scratch / "data"
-    if workload.from_files:
-        data.mkdir()
-        paths = write_files(config, rows, data, workload.text_ids)
-    else:
-        paths = list(map(Path, generate(config.data, config.run.seed, data).train))
-    overrides = [
-        *settings,
-        "data.generate=null",
-        f"data.train={data}",
-        *([f"data.cache_dir={scratch}/cache"] if workload.is_cached else []),
-        f"train.epochs={workload.steps}",
-        f"train.max_steps={workload.steps}",
-        f"train.log_every_steps={workload.window}",
-        "cluster.workers=1",
-    ]
+    write_data(workload, data)
 
     pipelines = list(workload.pipelines)
     if "semi_sync" not in pipelines and any(v.pipeline == "semi_sync" for v in variants):
@@ -82,16 +56,16 @@ def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> C
     notes = []
     for pipeline in pipelines:
         folder = scratch / pipeline
-        ours[pipeline] = _measure_shardline(workload, pipeline, folder, overrides)
+        ours[pipeline] = measure_shardline(workload, data, folder, pipeline)
         run_notes = list(_run_notes(workload, ours[pipeline], folder))
         progress("\n".join([str(ours[pipeline]), *run_notes]))
         notes += run_notes
 
     device = device_for(config)
     on_gpu = device.type == "cuda"
-    splits = splits_of(load_config(workload.recipe, overrides), str(scratch))
+    splits = splits_of(workload.reading(data).config(), str(scratch))
     epoch = training_loader(splits, device).epoch(0)
-    batches: list[Batch] = list(epoch) if variants and not workload.from_files else [next(epoch)]
+    batches = list(epoch) if variants else [next(epoch)]
     del epoch  # which ends its threads
     distinct = distinct_ids(config, batches[0])
     torch.set_float32_matmul_precision("highest")  # an earlier peer may have changed it
@@ -107,30 +81,34 @@ def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> C
     with stock.lone_group(device):
         stock.clear(device)
         for variant in variants:
-            stream: Iterator[StockBatch] = cycle(stock_batches)
-            timed = workload
-            if workload.from_files:  # it is slower, and a shorter run times it as long
-                stream = batches_from(config, paths, splits.scaling, on_gpu)
-                timed = replace(
-                    workload,
-                    window=workload.window // PEER_DIVISOR,
-                    steps=workload.steps // PEER_DIVISOR,
-                )
-            peers.append(stock.measure(config, variant, stream, timed, device))
-            del stream
+            peers.append(stock.measure(config, variant, cycle(stock_batches), workload, device))
             progress(peers[-1])
             stock.clear(device)
     peers.sort(key=lambda peer: peer.step_ms)
-    decoding_rate = pyarrow_rate(paths) if workload.from_files and not workload.is_cached else None
     limit_ms = rates.limit_ms(config, distinct)
-    return Comparison(batch_size, ours, peers, limit_ms, notes, decoding_rate)
+    return Comparison(config.train.batch_size, ours, peers, limit_ms, notes)
 
 
-def _measure_shardline(
-    workload: Workload, pipeline: str, folder: Path, overrides: list[str]
+def write_data(workload: Workload, folder: Path) -> None:
+    """Write the workload's distinct batches, as its recipe generates them."""
+    rows = workload.batches * workload.config().train.batch_size
+    config = workload.with_settings([f"data.generate.train_rows={rows}"]).config()
+    generate(config.data, config.run.seed, folder)
+
+
+def measure_shardline(
+    workload: Workload, data: Path, folder: Path, pipeline: str = "sync"
 ) -> Measurement:
     """Run `shardline train`, and take the times from its metrics: a line for each window."""
-    process = command.start(workload.recipe, folder, [*overrides, f"train.pipeline={pipeline}"])
+    overrides = [
+        *workload.reading(data).settings,
+        f"train.epochs={workload.steps}",
+        f"train.max_steps={workload.steps}",
+        f"train.log_every_steps={workload.window}",
+        f"train.pipeline={pipeline}",
+        "cluster.workers=1",
+    ]
+    process = command.start(workload.recipe, folder, overrides)
     (first_report_seconds,) = command.wait(process, lambda: command.metrics(folder))
     lines = command.metrics(folder, "loss")
     batch_size = lines[0]["samples"] / lines[0]["step"]
@@ -145,6 +123,23 @@ def _measure_shardline(
         reserved_gb=max(reserved_gb, default=None),
         first_step_seconds=first_report_seconds - rest_of_window_seconds,
     )
+
+
+@contextmanager
+def compiler_cache(folder: Path | None) -> Iterator[None]:
+    """Have all runs share a cache. In a new one, the first compiles and the others need not."""
+    with tempfile.TemporaryDirectory() as empty:
+        cache = Path(folder or empty).absolute()
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=f"{cache}/triton")
+        yield
+
+
+def print_machine() -> None:
+    on_gpu = torch.cuda.is_initialized()
+    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {os.cpu_count()} cores.")
+    if policy := os.environ.get("OMP_WAIT_POLICY"):
+        print(f"OMP_WAIT_POLICY={policy}. By default, our threads sleep and the peer's spin.")
+    print()
 
 
 def _run_notes(workload: Workload, measured: Measurement, folder: Path) -> Iterator[str]:

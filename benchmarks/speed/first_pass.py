@@ -10,7 +10,7 @@ from trainer.data.sources.csv_parts import byte_ranges
 
 
 def first_pass(rows: int, batch_size: int, overrides: list[str], scratch: Path) -> str:
-    """Return a sentence with the rates."""
+    """Return the rows a second in all, and those of each of the two phases."""
     cache = scratch / "cache"
     folder = scratch / "run"
     text = criteo_text.write_text(scratch, rows)
@@ -33,7 +33,6 @@ def first_pass(rows: int, batch_size: int, overrides: list[str], scratch: Path) 
     samples = np.diff([0, *(line["samples"] for line in lines)])
     training_seconds = float(sum(samples / [line["samples_per_second"] for line in lines]))
     return (
-        f"Criteo text, {rows:,} rows: {rows / (converting_seconds + training_seconds):,.0f} a "
-        f"second in the first pass. They are converted at {rows / converting_seconds:,.0f} and "
-        f"trained on at {rows / training_seconds:,.0f}."
+        f"{rows / (converting_seconds + training_seconds):,.0f} in the first pass: converted at "
+        f"{rows / converting_seconds:,.0f}, and then trained on at {rows / training_seconds:,.0f}"
     )

@@ -62,9 +62,9 @@ class _ParquetBatches(IterableDataset[_Arrays]):
             lengths.append(np.diff(column.offsets) if is_list else np.ones(len(rows)))
             values = column.flatten() if is_list else column
             keys = text_keys(values) if pa.types.is_string(values.type) else values.to_numpy()
-            rows = config.tables[feature.table].rows
-            assert rows, "The peer has no keyed tables."
-            ids.append(hash_rows(keys, rows, np.int32))
+            table_rows = config.tables[feature.table].rows
+            assert table_rows, "The peer has no keyed tables."
+            ids.append(hash_rows(keys, table_rows, np.int32))
         return (
             torch.from_numpy(dense.astype(np.float32)),
             torch.from_numpy(rows[config.data.label[0]].to_numpy().astype(np.float32)),

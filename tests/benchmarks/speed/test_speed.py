@@ -1,6 +1,5 @@
 import os
 from collections import Counter
-from dataclasses import replace
 from itertools import pairwise
 from unittest.mock import ANY, Mock, patch
 
@@ -63,19 +62,12 @@ def test_the_speed_table_gives_ratios_to_the_fastest_peer_and_to_the_limit():
 
     fast = Measurement("fast", [5], [0.5], reserved_gb=30, gpu_busy_ms=3)
     wrong = Measurement("wrong", [10], [0.52], reserved_gb=30, gpu_busy_ms=3)
-    found = {
-        "dcn": compared([1, 2, 9], fast, wrong),
-        "dcn-files": replace(compared([8]), decoding_rate=250_000),
-    }
+    found = {"dcn": compared([1, 2, 9], fast, wrong), "alone": compared([8])}
     assert [" | ".join(row.values()) for row in speed.table(found)] == [
         "`dcn` | ours | 2.00 (1.00 to 9.00) | 500,000 | 2.50 | 1.60 |  | 29.00 | 12.0 | 0.5000",
         "`dcn` | fast | 5.00 (5.00 to 5.00) | 200,000 | 1.00 | 4.00 | 3.00 | 30.00 |  | 0.5000",
         ANY,
-        "`dcn-files` | ours | 8.00 (8.00 to 8.00) | 125,000 |  | 6.40 |  | 29.00 | 12.0 | 0.5000",
-    ]
-    assert [*speed.notes(found)] == [
-        "dcn-files trains at 50% of the 250,000 rows/s of pyarrow alone.",
-        "dcn-files trains at 25% of dcn's rate from memory.",
+        "`alone` | ours | 8.00 (8.00 to 8.00) | 125,000 |  | 6.40 |  | 29.00 | 12.0 | 0.5000",
     ]
     assert [text.split()[0] for text in found["dcn"].loss_mismatches()] == ["wrong"]
 
