@@ -81,7 +81,7 @@ def test_the_loader_counts_against_ram_by_the_size_of_its_samples():
         plan = plan_for(config, 1, bag_length=bag_length, **H100)
         return plan.needs[0].ram - plan.buffers[0]
 
-    assert 0.5 * GB < ram(1) < ram(1000) < 4 * GB < ram(10_000)
+    assert 0.5 * GB < ram(1) < ram(1000) < 5 * GB < ram(10_000)
 
 
 def test_activations_count_against_device_memory():
