@@ -16,11 +16,12 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from trainer.core.errors import DivergedError
+from trainer.runtime.pointers import kernel
 from trainer.tasks.task import Scored, Task
 
 BLOCK_SAMPLES = 50  # a block is the fewest whole steps that hold this many samples
@@ -64,23 +65,10 @@ class StepLosses:
         trained = np.flatnonzero(task.loss_weights)
         logits = scored.logits[:, trained]
         labels = scored.labels[:, trained]
-        steps = np.repeat(np.arange(len(sizes)), sizes)
-        weights = np.ones(len(steps)) if scored.weights is None else scored.weights.astype(float)
-
-        def weighted_sums(values: np.ndarray) -> np.ndarray:
-            sums = [np.bincount(steps, weights * column, len(sizes)) for column in values.T]
-            return np.stack(sums, axis=1)
-
-        # Counts by a hash, unlike a set of distinct logits, can be added up over the workers.
-        cells = steps * BUCKETS + logits[:, 0].view(np.uint32) % BUCKETS
-        buckets = np.bincount(cells[weights > 0], minlength=len(sizes) * BUCKETS)
-        return cls(
-            weights=np.bincount(steps, weights, len(sizes)),
-            positives=weighted_sums(labels),
-            losses=weighted_sums(task.capped_losses(logits, labels, MAX_SAMPLE_LOSS)),
-            extremes=weighted_sums(np.abs(logits) > EXTREME_LOGIT),
-            buckets=buckets.reshape(-1, BUCKETS),
-        )
+        weights = np.ones(len(logits), np.float32) if scored.weights is None else scored.weights
+        losses = task.capped_losses(logits, labels, MAX_SAMPLE_LOSS)
+        arrays = map(np.ascontiguousarray, (weights, logits, labels, losses))
+        return cls(*_sum_steps(np.array(sizes), *arrays))
 
     @classmethod
     def concatenate(cls, parts: Sequence["StepLosses"]) -> Self:
@@ -288,3 +276,25 @@ class DivergenceWatch:
             return False
         before = np.maximum(self.gains or 0, 0)
         return bool(np.all(pooled.gains() >= before - np.maximum(before / 2, GAIN_SLACK)))
+
+
+@kernel
+def _sum_steps(sizes: Any, weights: Any, logits: Any, labels: Any, losses: Any) -> Any:
+    """Return the fields of `StepLosses`. numpy would take longer than a small model's step."""
+    totals = np.zeros(len(sizes))
+    sums = np.zeros((3, len(sizes), logits.shape[1]))
+    buckets = np.zeros((len(sizes), BUCKETS), np.int64)
+    bits = logits.view(np.uint32)
+    start = 0
+    for step, size in enumerate(sizes):
+        for sample in range(start, start + size):
+            weight = np.float64(weights[sample])
+            totals[step] += weight
+            # Counts by a hash, unlike a set of distinct logits, can be added up over the workers.
+            buckets[step, bits[sample, 0] % BUCKETS] += weight > 0
+            for label in range(logits.shape[1]):
+                sums[0, step, label] += weight * labels[sample, label]
+                sums[1, step, label] += weight * losses[sample, label]
+                sums[2, step, label] += weight * (abs(logits[sample, label]) > EXTREME_LOGIT)
+        start += size
+    return totals, sums[0], sums[1], sums[2], buckets

@@ -101,7 +101,7 @@ def stage(
             the share of any batch that is at least n before its own.
         holds: Pools in which it needs its batch's share to stay as it is.
         collective: Whether it communicates with other workers.
-        loads_data: Whether it gets the next batch, so that time spent on it is a wait for data.
+        loads_data: Whether it gets the next batch, on the host, which then waits for data.
         eager: Whether its Python must run for every batch, so that no graph can stand in for it.
     """
 

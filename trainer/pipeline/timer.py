@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,15 +50,16 @@ class Stopwatch:
         self, function: Callable[..., Any], stage: Stage, batch: int, lane: LaneSpec
     ) -> Callable[..., Any]:
         """Return the function, or one that also notes when it runs."""
-        self._wait_kinds[stage.name] = (
-            "data" if stage.loads_data else "thread" if lane.is_thread else "device"
-        )
+        self._wait_kinds[stage.name] = "thread" if lane.is_thread else "device"
+        if stage.loads_data:
+            function = partial(self._loading, function)
         step = self.first_step + batch
         recorded = self._recorded
         may_be_profiled = recorded is not None and step < self._profiled.stop
         if not (self._is_timed(step) or may_be_profiled):
             return function
-        has_stream = self._device.type != "cpu" and lane.kind is LaneKind.STREAM
+        on_device = lane.kind is LaneKind.STREAM and not stage.loads_data
+        has_stream = on_device and self._device.type != "cpu"
 
         def run(*arguments: Any) -> Any:
             start = now(self._device) if has_stream else None
@@ -112,9 +114,6 @@ class Stopwatch:
         for stage, lane, on_thread, on_stream in self._timed.pop(step, ()):
             began, ended = on_thread or (0, 0)
             seconds = seconds_between(*on_stream) if on_stream else ended - began
-            if stage.loads_data and not lane.is_thread:  # the host itself loads
-                seconds = ended - began
-                times.inline_loading += seconds
             times.stages[stage.name] += seconds
             if not (stage.collective or lane.is_thread or stage.loads_data):
                 times.own += seconds
@@ -130,6 +129,12 @@ class Stopwatch:
         times = self._times
         self._times = Times()
         return times
+
+    def _loading(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.perf_counter()
+        results = function(*arguments)
+        self._times.waits["data"] += time.perf_counter() - began
+        return results
 
     def _is_timed(self, step: int) -> bool:
         return step % self._every == 0 or step in self._profiled

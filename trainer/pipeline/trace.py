@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-# What the host waits for: the next batch, any other work of a thread, or a stream.
+# What the host waits for: the next batch, a thread, or a stream.
 WaitKind = Literal["data", "thread", "device"]
 
 
@@ -29,15 +29,11 @@ class Times:
     waits: dict[WaitKind, float] = field(default_factory=lambda: defaultdict(float))
     stages: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     own: float = 0  # in the stages on its device that wait for no other worker
-    inline_loading: float = 0  # in loading data on the host itself, which is a wait for data too
     spans: list[TraceEvent] = field(default_factory=list)
 
     def wait(self, kind: WaitKind) -> float:
         """Return the mean wait of a step."""
-        seconds = self.waits[kind] / self.steps
-        if kind == "data" and self.inline_loading:
-            seconds += self.inline_loading / self.timed_steps
-        return seconds
+        return self.waits[kind] / self.steps
 
     def stage(self, name: str) -> float:
         """Return a stage's mean time in a step."""

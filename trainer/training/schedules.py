@@ -14,7 +14,6 @@ from trainer.pipeline.stage import Stage
 from trainer.training.stages import TRAINING
 from trainer.training.tier_stages import with_tier_stages
 
-READER = LaneSpec("reader", LaneKind.THREAD)
 COPY = LaneSpec("copy", LaneKind.STREAM)
 IDS = LaneSpec("ids", LaneKind.STREAM)
 EMBEDDING = LaneSpec("embedding", LaneKind.STREAM)
@@ -57,7 +56,7 @@ AGREEMENT_TICKS = RUN_AHEAD + 1
 # fmt: off
 SYNC: Schedule = (
     #   stage                  lead  lane
-    Row("read",                   6, READER),
+    Row("read",                   4, HOST),
     Row("fit_counts",             4, HOST),
     Row("copy_in",                4, COPY),
     Row("fit_sizes",              1, HOST),
@@ -80,7 +79,7 @@ SYNC: Schedule = (
 # The next batch is looked up during this one's dense pass. Its lookup is issued before this
 # batch's update and after the last one's, so it misses exactly one.
 SEMI_SYNC: Schedule = (
-    Row("read",                   7, READER),
+    Row("read",                   5, HOST),
     Row("fit_counts",             5, HOST),
     Row("copy_in",                5, COPY),
     Row("fit_sizes",              2, HOST),
@@ -102,7 +101,7 @@ SEMI_SYNC: Schedule = (
 
 # The dense weights miss the same update, so their all-reduce overlaps the next dense pass too.
 SEMI_SYNC_DELAYED: Schedule = (
-    Row("read",                   7, READER),
+    Row("read",                   5, HOST),
     Row("fit_counts",             5, HOST),
     Row("copy_in",                5, COPY),
     Row("fit_sizes",              2, HOST),
@@ -127,10 +126,9 @@ def with_peers(schedule: Schedule) -> Schedule:
     if _is_serial(schedule):
         added = Row("copy_counts", 0, COMPUTE), Row("agree_on_counts", 0, COMPUTE)
         return _inserted(schedule, "fit_counts", *added)
-    read, fit_counts, *rest = schedule
-    lead = fit_counts.lead + AGREEMENT_TICKS
-    ahead = read._replace(lead=read.lead + AGREEMENT_TICKS)
-    rows = ahead, Row("copy_counts", lead, COPY), fit_counts, *rest
+    read, *rest = schedule
+    lead = read.lead + AGREEMENT_TICKS
+    rows = read._replace(lead=lead), Row("copy_counts", lead, COPY), *rest
     return _inserted(rows, "agree_on_sizes", Row("agree_on_counts", lead, IDS))
 
 

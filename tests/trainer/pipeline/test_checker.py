@@ -11,8 +11,8 @@ from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec
 from trainer.pipeline.stage import ScheduleError
 from trainer.training.schedules import (
     COMPUTE,
+    DISK,
     EMBEDDING,
-    READER,
     SEMI_SYNC,
     SEMI_SYNC_DELAYED,
     SERIAL,
@@ -119,7 +119,7 @@ def test_a_buffer_that_is_never_released_is_refused():
             moved(SYNC, "route", lead=0),
             "`needs` may be read by agree_on_sizes .* route",
         ),
-        (moved(SYNC, "all_reduce", lane=READER), "all_reduce is a collective"),
+        (moved(SYNC, "all_reduce", lane=DISK), "all_reduce is a collective"),
         (tuple(row for row in SYNC if row.stage != "update_dense"), "update_dense"),
         ((*SYNC, SYNC[-1]), "copy_out of batch 0 runs twice"),
     ],
@@ -139,8 +139,8 @@ STREAMS = [LaneSpec(name, LaneKind.STREAM) for name in "abcd"]
 @given(st.lists(st.sampled_from(STREAMS), min_size=len(SYNC), max_size=len(SYNC)))
 def test_stages_may_be_put_on_any_streams(lanes):
     schedule = tuple(
-        row if row.stage == "read" else row._replace(lane=lane)
+        row if row.lane == HOST else row._replace(lane=lane)
         for row, lane in zip(SEMI_SYNC_DELAYED, lanes, strict=True)
     )
     instructions, _ = sound(schedule, BATCHES)
-    assert {i.lane for i in instructions} <= {*lanes, READER, HOST}
+    assert {i.lane for i in instructions} <= {*lanes, HOST}

@@ -12,11 +12,11 @@ from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import make_lane
 from trainer.pipeline.schedule import LaneKind, LaneSpec, Row
 from trainer.pipeline.stage import stage
-from trainer.training.schedules import COMPUTE, EMBEDDING, READER
+from trainer.training.schedules import COMPUTE, DISK, EMBEDDING
 from trainer.training.trainer import Trainer
 
 OTHER = LaneSpec("other", LaneKind.STREAM)
-SCHEDULE = (Row("read", 2, READER), Row("double", 0, COMPUTE), Row("finish", 0, OTHER))
+SCHEDULE = (Row("read", 2, DISK), Row("double", 0, COMPUTE), Row("finish", 0, OTHER))
 
 
 def executor(read, double=lambda x: 2 * x, finish=lambda y: y + 1, device="cpu", schedule=SCHEDULE):

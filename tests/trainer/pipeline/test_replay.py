@@ -14,7 +14,7 @@ from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import make_lane
 from trainer.pipeline.schedule import Row
 from trainer.pipeline.stage import State, stage
-from trainer.training.schedules import COMPUTE, COPY, IDS, READER
+from trainer.training.schedules import COMPUTE, COPY, DISK, IDS
 from trainer.training.stages import made_eager
 
 CPU = torch.device("cpu")
@@ -110,7 +110,7 @@ def add_up(model, passed, same):
 
 STAGES = read, copy_in, square, pass_on, add_up
 SCHEDULE = (
-    Row("read", 5, READER),
+    Row("read", 5, DISK),
     Row("copy_in", 4, COPY),
     Row("add_up", 0, COMPUTE),
     Row("pass_on", 2, IDS),

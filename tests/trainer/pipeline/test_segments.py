@@ -60,7 +60,7 @@ def test_a_tick_is_one_graph_and_the_host_waits_for_no_recent_one(schedule, tier
     assert {"agree_on_sizes", "exchange_ids", "dense", "all_reduce", "update_dense"} <= {*captured}
     assert tier is None or {"assign", "swap"} <= {*captured}
     for _, _, stage, batch in (x for x in items if x[:2] == ("wait", HOST)):
-        assert stage == "read" or batch - captured[stage] <= tick - RUN_AHEAD
+        assert batch - captured[stage] <= tick - RUN_AHEAD
 
 
 def test_an_eager_stage_runs_between_two_graphs():

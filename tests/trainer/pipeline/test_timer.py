@@ -15,7 +15,7 @@ from trainer.pipeline.lanes import InlineLane
 from trainer.pipeline.schedule import HOST, Row
 from trainer.pipeline.stage import stage
 from trainer.pipeline.trace import time_metrics, trace
-from trainer.training.schedules import COMPUTE, READER
+from trainer.training.schedules import COMPUTE, DISK
 from trainer.training.stages import TRAINING
 
 
@@ -69,22 +69,18 @@ def times_of(monkeypatch):
 
 
 def test_stages_are_means_and_the_imbalance_leaves_out_waiting_for_others(times_of):
-    workers = [times_of(READER, 2, every=5, late=0.5), times_of(READER, 6, every=5)]
+    workers = [times_of(DISK, 2, every=5, late=0.5), times_of(DISK, 6, every=5)]
     assert [times.timed_steps for times in workers] == [2, 2]
     assert time_metrics(workers, seconds=120) == {
         "time/step_ms": 10_000,
-        "time/data_wait_ms": 500,
-        "time/disk_wait_ms": 0,
+        "time/data_wait_ms": 1000,
+        "time/disk_wait_ms": 500,
         "time/device_wait_ms": 0,
         "time/imbalance": 0.5,
         "stages/load_ms": 1000,
         "stages/dense_ms": 4000,
         "stages/all_reduce_ms": 5000,
     }
-
-
-def test_a_host_that_reads_for_itself_waits_for_all_of_it(times_of):
-    assert time_metrics([times_of(COMPUTE, 2)], 120)["time/data_wait_ms"] == 1000
 
 
 def test_a_report_with_no_timed_step_has_only_the_waits(times_of):
@@ -101,7 +97,7 @@ def lanes_of(events):
 
 
 def test_the_trace_has_the_profiled_steps_on_named_lanes(times_of):
-    spans = times_of(READER, 2, every=50, profiled=range(4, 6)).spans
+    spans = times_of(DISK, 2, every=50, profiled=range(4, 6)).spans
     lanes = lanes_of(trace([spans])["traceEvents"])
     found = [
         (e["name"], e["args"]["step"], e["ts"], e["dur"]) for e in lanes["worker 0", "compute"]
@@ -140,7 +136,7 @@ def test_a_real_run_times_every_stage_and_no_lane_does_two_things_at_once(one_or
 
     spans = [[x for report in reports for x in report.times[n].spans] for n in range(workers)]
     lanes = lanes_of(json.loads(json.dumps(trace(spans)))["traceEvents"])
-    names = "host", "reader", "copy", "ids", "embedding", "compute"
+    names = "host", "copy", "ids", "embedding", "compute"
     assert lanes.keys() == {(f"worker {n}", name) for n in range(workers) for name in names}
     for events in lanes.values():
         ends = torch.tensor([[e["ts"], e["ts"] + e["dur"]] for e in events], dtype=torch.float64)

@@ -30,7 +30,7 @@ from trainer.embeddings.sharding.sharding import Embeddings, LocalIds, Sharding
 from trainer.embeddings.sharding.unpooled import UnpooledSharding
 from trainer.embeddings.storage.caches import Caches
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.ops.jagged import Bags, Spans, SparseFeatures, joined
+from trainer.ops.jagged import Bags, SparseFeatures, joined
 from trainer.runtime.comm import Communicator
 
 # What passes between stages. Each list has an item for each sharding, whose type only that knows.
@@ -121,7 +121,7 @@ class ShardedEmbeddings:
 
     def route(self, features: SparseFeatures, capacities: Tensor) -> Routed:
         """No feature has more ids than its `capacities` [features], which are on the host."""
-        local = LocalIds(features, Spans.end_to_end(features.lengths.sum(1)), capacities.numpy())
+        local = LocalIds(features, capacities.numpy())
         routed = [sharding.route(local) for sharding in self._shardings]
         return Routed(
             routes=[route for route, _ in routed],

@@ -75,7 +75,6 @@ class PooledSharding(ShardLookups):
         all_groups = [layout.pooled_groups(worker) for worker in range(workers)]
         own_groups = all_groups[comm.rank]
         self.groups = [TableGroup(spec, group, device, self.dtype, depth) for group in own_groups]
-        self.targets = sum(map(len, all_groups))
         self._no_sums = torch.empty(workers * batch, 0, device=device, dtype=self.dtype)
         # A block comes from each worker and then, with a hierarchical reduce, from each node.
         senders = [*layout.direct, *layout.hierarchical]
@@ -84,6 +83,9 @@ class PooledSharding(ShardLookups):
 
         self._router = Router(spec, plan, all_lookups, device)
         groups = [group for of_worker in all_groups for group in of_worker]
+        # A lone worker's only group may take the batch as it is, with no message.
+        is_direct = workers == 1 and len(groups) == 1 and self._router.is_identity
+        self.targets = 0 if is_direct else len(groups)
         lookups = np.array([len(group.lookups) for group in groups])
         self._all_to_all = AllToAll(comm, list(map(len, all_groups)), spec.exchanges_bf16)
         own_lookups = lookups[self._all_to_all.own].tolist()
@@ -100,14 +102,17 @@ class PooledSharding(ShardLookups):
         if layout.hierarchical:
             self._hierarchical = HierarchicalReduce(layout, comm, self._all_to_all, batch)
 
-    def route(self, ids: LocalIds) -> tuple[PooledRoute, Tensor]:
+    def route(self, ids: LocalIds) -> tuple[PooledRoute | Bags, Tensor]:
+        if not self.targets:
+            lengths, own, _ = ids.features
+            return Bags(own, offsets_of(lengths)), own.new_empty(0)
         route = PooledRoute(*self._router.route(ids))
         return route, self._sent.counts(route.spans.sizes)
 
-    def input_dist(self, route: PooledRoute, sizes: Tensor) -> tuple[list[Bags], None]:
+    def input_dist(self, route: PooledRoute | Bags, sizes: Tensor) -> tuple[list[Bags], None]:
         """Each group's bags are ordered by lookup, and then by sample of the global batch."""
-        if self._workers == 1 and self.targets == 1 and self._router.is_identity:
-            return [Bags(route.ids, offsets_of(route.lengths))], None
+        if isinstance(route, Bags):
+            return [route], None
         lengths, ids, spans = self._exchange_ids(route, sizes)
         bags = []
         capacities = sizes[self._all_to_all.own].tolist()

@@ -46,8 +46,6 @@ class Router:
         """Return lengths [lookups, batch], ids relative to their shard, and each lookup's span."""
         lengths, ids, _ = local.features
         spans = local.spans
-        if self.is_identity:
-            return lengths, ids, spans
         if self._row_sharded:
             chosen = self._row_sharded_on_device
             capacity = int(local.capacities[self._row_sharded].sum())

@@ -14,6 +14,8 @@ ids, so that a step can be captured in a graph. `batch` in a shape is the local 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -29,12 +31,17 @@ Route = TypeVar("Route")  # what the worker with the samples has worked out from
 Indices = TypeVar("Indices")  # what it keeps once they are sent, to make use of the answer
 
 
-class LocalIds(NamedTuple):
+@dataclass(frozen=True)
+class LocalIds:
     """The ids of one worker's samples."""
 
     features: SparseFeatures
-    spans: Spans  # of each feature's ids
     capacities: np.ndarray  # [features]: no feature has more ids
+
+    @cached_property
+    def spans(self) -> Spans:
+        """Those of each feature's ids."""
+        return Spans.end_to_end(self.features.lengths.sum(1))
 
 
 class Embeddings(NamedTuple):
