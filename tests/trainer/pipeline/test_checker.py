@@ -93,9 +93,9 @@ def test_a_read_before_its_write_is_named_with_its_stages():
 
 
 def test_a_missing_wait_for_shared_state_is_named_with_its_stages():
-    schedule = moved(SYNC, "update_shards", lane=LaneSpec("other", LaneKind.STREAM))
-    assert first_race(schedule, lambda i: i[1:3] == (EMBEDDING, "update_shards")) == (
-        "`shards` may be touched at once by update_shards of batch 0 and look_up of batch 1, "
+    schedule = moved(SYNC, "update_replicas", lane=LaneSpec("other", LaneKind.STREAM))
+    assert first_race(schedule, lambda i: i[1:3] == (EMBEDDING, "update_replicas")) == (
+        "`replicas` may be touched at once by update_replicas of batch 0 and look_up of batch 1, "
         "and one of them changes it."
     )
 

@@ -51,7 +51,7 @@ def test_serial_overlaps_nothing():
 
 def test_sync_prepares_later_batches_but_looks_none_up():
     beside = overlaps(SYNC, "dense", 15)
-    assert {("read", 19), ("copy_in", 19), ("route", 19), ("exchange_ids", 16)} <= beside
+    assert {("copy_in", 19), ("route", 19), ("exchange_ids", 16)} <= beside
     assert not {stage for stage, _ in beside} & {"look_up", "update_shards"}
 
 

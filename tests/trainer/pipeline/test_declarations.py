@@ -87,7 +87,7 @@ def test_a_stage_with_an_unknown_name_cannot_be_declared(declaration, message):
         ),
         (
             tuple(replace(each, takes=((Pool("slots"), 1),)) for each in TRAINING),
-            "`slots` is taken by read and copy_in.",
+            "`slots` is taken by read and fit_counts.",
         ),
         ((*TRAINING, stages.score), "Two stages are called dense."),
     ],
@@ -104,7 +104,7 @@ def test_stages_whose_names_do_not_match_make_no_program(declared, message):
         (SYNC[1:], "has no row for read"),
         (on_lane("compute"), "dense is on 'compute', which is not a LaneSpec"),
         (on_lane(LaneSpec("other", "tread")), "which is not a LaneSpec with a LaneKind"),
-        (on_lane(LaneSpec("reader", LaneKind.STREAM)), "Two different lanes are called reader"),
+        (on_lane(LaneSpec("copy", LaneKind.THREAD)), "Two different lanes are called copy"),
         (on_lane(LaneSpec("hots", LaneKind.HOST)), "there is only one host lane"),
     ],
     ids=["row", "no row", "lane", "kind", "two kinds", "host"],

@@ -75,7 +75,7 @@ def test_some_order_fails_without_any_one_wait(cases, pipeline):
     both = cases(pipeline)
     expected = [learn(Trainer(*case, ALONE), *STOPS) for case in both]
     waits = {(i.lane, i.name) for i in instructions_of(both[0])[0] if i.action == "wait"}
-    assert len(waits) >= 8
+    assert len(waits) >= 7
     for wait in sorted(waits):
         fault = partial(without_waits, chosen=lambda i, wait=wait: (i.lane, i.name) == wait)
         assert is_noticed(both, expected, fault), wait
