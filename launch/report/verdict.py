@@ -29,7 +29,8 @@ _PARTS = {
     ),
     _EXCHANGE: _Part(
         (
-            "exchange_lengths",
+            "agree_on_counts",
+            "agree_on_sizes",
             "exchange_ids",
             "exchange_embeddings",
             "exchange_gradients",
