@@ -101,7 +101,7 @@ def compare(saved: CheckpointReader, data: list[str], variants: Sequence[Variant
         for variant in variants:
             peers.append(_measure_stock(saved, variant, stock_batches, device))
             stock.clear(device)
-    _report(ours, peers, size, samples=sum(int(batch.real) for batch in batches))
+    _report(ours, peers, size, samples=sum(batch.real for batch in batches))
 
 
 def _report(ours: list[ScoringSide], peers: list[ScoringSide], size: int, samples: int) -> None:

@@ -50,7 +50,7 @@ def predict(
     # It is advanced only for rows that were read, so the queue runs empty only at the end.
     kept = rebatch(iter(lambda: unscored.popleft() if unscored else None, None), scorer.batch_size)
     for batch, logits in _logits(scorer, encoder, map(keep, samples), counts or IdCounts()):
-        scores = task.scores(logits[: int(batch.real)])
+        scores = task.scores(logits[: batch.real])
         columns = next(kept).columns if encoder.kept else []
         yield pa.record_batch([*columns, *scores], schema=schema)
 

@@ -23,7 +23,7 @@ class KeyLookup:
         if not self._stores:
             return batch
         batch = batch.cloned()
-        by_feature = np.split(batch.ids.numpy(), batch.counts.numpy().cumsum())
+        by_feature = np.split(batch.array("ids"), batch.counts.numpy().cumsum())
         for (name, feature), ids in zip(self._features.items(), by_feature, strict=False):
             if store := self._stores.get(feature.table):
                 (vocabulary,) = store.vocabularies.values()

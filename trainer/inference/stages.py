@@ -76,7 +76,7 @@ def stages(sources: Sequence[str]) -> tuple[Stage, ...]:
 
     @stage(writes=["merged", *parts], on_host=["batch"], parts=parts)
     def allocate(context: ScoringContext, batch: Batch) -> tuple[Any, ...]:
-        return context.merge.allocate(len(batch.dense))
+        return context.merge.allocate(batch.layout.samples)
 
     declared = [read, allocate, copy_in, score, copy_out]
     for index, source in enumerate(sources):

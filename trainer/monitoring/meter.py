@@ -106,14 +106,14 @@ class Meter:
 
     def add(self, step: int, batch: Batch, logits: Tensor) -> None:
         """Take a batch and its logits [batch, labels], both on the host. Padding is left out."""
-        real = int(batch.real)
+        real = batch.real
         # A metric by groups keeps every sample, so only an evaluation has one.
         groups = None if self._training else batch.groups
         # Copies, so that the pinned buffers go back to their pool.
         scored = Scored(
             logits=logits.numpy()[:real].copy(),
-            labels=batch.labels.numpy()[:real].copy(),
-            weights=batch.sample_weights.numpy()[:real].copy() if self._weighted else None,
+            labels=batch.array("labels")[:real].copy(),
+            weights=batch.array("sample_weights")[:real].copy() if self._weighted else None,
             groups=None if groups is None else groups.numpy(),
         )
         self._pending.append((step, scored))

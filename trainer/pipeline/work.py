@@ -47,7 +47,10 @@ class Work:
             buffer.value = value
 
 
+_ALLOWED = (Tensor, Event, Tensorless, int)
+
+
 def _only_tensors(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return all(map(_only_tensors, value))
-    return value is None or isinstance(value, Tensor | Event | Tensorless)
+    return value is None or isinstance(value, _ALLOWED)

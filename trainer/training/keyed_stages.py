@@ -31,7 +31,7 @@ def admit(context: StepContext, batch: Batch) -> tuple[Batch, list[NewRows], IdC
     rows = batch.cloned()
     texts = batch.texts_of if batch.id_texts else None
     new_rows, counts = context.tables.admission.translate(
-        rows.ids.numpy(), batch.counts.numpy(), texts, context.training
+        rows.array("ids"), batch.counts.numpy(), texts, context.training
     )
     return rows, new_rows, counts
 

@@ -107,8 +107,9 @@ def agree_on_counts(context: StepContext, own_counts: Tensor) -> Tensor:
 def fit_counts(context: StepContext, batch: Batch, counts: Tensor) -> tuple[BufferLayout, Tensor]:
     """Lay out the batch's buffer on the device, with room for `counts` ids of each feature."""
     capacities = context.feature_capacities.fit(counts)
-    sizes = capacities.numpy()
-    return batch.layout(sizes.sum(), sizes[context.weighted].sum()), capacities
+    sizes = capacities.tolist()
+    weights = sum(sizes[n] for n in context.weighted)
+    return batch.layout.with_room_for(sum(sizes), weights), capacities
 
 
 @stage(writes=["inputs"], on_host=["layout"], eager=True)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
 from trainer.core.hashing import NO_GROUP
-from trainer.data.batch import Batch
+from trainer.data.batch import Batch, BufferLayout
 from trainer.monitoring.meter import Meter
 from trainer.tasks.binary import BinaryMetricState, BinaryTask
 from trainer.tasks.grouped_auc import GaucState
@@ -75,8 +75,9 @@ def test_one_class_leaves_auc_undefined():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_report_skips_padding_and_names_the_first_step_that_was_not_finite(bad):
-    batch = Batch._make([None] * len(Batch._fields))
-    batch = batch._replace(labels=torch.tensor([[1.0], [0]]), real=torch.tensor(1))
+    layout = BufferLayout(2, dense_width=0, labels=1, features=0, id_bytes=4, ids=0, weights=None)
+    batch = Batch(torch.zeros(128, dtype=torch.uint8), layout, torch.zeros(0), real=1, groups=None)
+    batch.labels[0] = 1
     task = BinaryTask(("label",), (1.0,))
     early, late = (
         Meter(task, torch.device("cpu"), training=True, weighted=False) for _ in range(2)

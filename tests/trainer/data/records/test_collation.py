@@ -52,11 +52,12 @@ def test_a_batch_has_the_plain_samples_by_feature_and_then_padding(encoder, rows
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_batch_comes_to_a_device_whole_and_in_one_buffer(encoder, device):
     batch = batch_of(encoder, encoded(encoder.packing(), clicks(77).to_batches()[0]), 80)
-    layout = batch.layout(1000, 700)
+    layout = batch.layout.with_room_for(1000, 700)
     buffer = batch.copied_to(torch.device(device), layout)
     there = layout.views(buffer)
     assert [len(tensor) for tensor in there[-2:]] == [1000, 700]
-    for tensor, original in zip(there, batch[:6], strict=True):
+    for tensor, name in zip(there, layout.parts, strict=True):
+        original = getattr(batch, name)
         assert torch.equal(tensor[: len(original)].cpu(), original)
         assert tensor.is_contiguous()
         assert tensor.data_ptr() % 16 == 0
@@ -75,7 +76,8 @@ def test_batches_that_are_collated_together_equal_those_collated_alone(encoder, 
         there = batch.cloned()
         assert there.buffer.is_pinned() == batch.buffer.is_pinned() == (device == "cuda")
         assert len(batch.buffer) == len(alone.buffer)
-        for name in set(batch._fields) - {"buffer", "id_texts"}:
+        assert there.real == alone.real
+        for name in (*batch.layout.parts, "counts", "groups"):
             assert torch.equal(getattr(there, name).cpu(), getattr(alone, name)), name
 
 
