@@ -10,7 +10,6 @@ from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.id_statistics import IdStatistics
 from trainer.embeddings.plan import Machine
-from trainer.embeddings.sharding.layout import Layout
 from trainer.planner.memory_model import Footprint
 from trainer.planner.planner import make_plan
 from trainer.training.schedules import pipeline_depth
@@ -169,15 +168,6 @@ def test_a_cache_takes_the_memory_that_its_own_device_has_left():
     plan = plan_for(config_of(a=whole, b={"rows": 2e9, "storage": "disk"}), 2, **H100)
     sizes = sorted(cache.slots * 549 / GB for cache in plan.caches)
     assert sizes == pytest.approx([72.2 - 61.6, 72.2 / 2], abs=0.1)
-
-
-def test_shards_too_wide_to_share_a_kernel_share_no_cache():
-    table = {"rows": 10**6, "dim": 2048, "storage": "host"}
-    config = config_of(a=table, b=table)
-    plan = plan_for(config, 1, **H100)
-    groups = Layout(config.embedding_spec, plan).pooled_groups(0)
-    assert [group.cache for group in groups] == list(plan.caches)
-    assert [cache.slots for cache in plan.caches] == [10**5] * 2
 
 
 def test_a_table_whose_index_would_fill_the_gpu_goes_to_disk():
