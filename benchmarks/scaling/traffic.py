@@ -123,8 +123,12 @@ def _measure(case: Case) -> Row:
 
 
 def describe_shardings(plan: Plan) -> str:
-    """Return the number of tables of each sharding type, the commonest first."""
-    return ", ".join(f"{count} `{sharding}`" for sharding, count in plan.shardings.most_common())
+    """Return the number of tables of each sharding type and exchange, the commonest first."""
+    kinds = Counter(
+        f"`{table.sharding}`" + " by rows" * (plan.exchange(name) == "rows")
+        for name, table in plan.tables.items()
+    )
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
 
 
 def _bytes_written() -> int:

@@ -19,24 +19,22 @@ from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
 from trainer.ops.jagged import index_type
+from trainer.pipeline.capacities import DEVIATIONS, MARGIN
 from trainer.planner.cuts import Cut
 
 FLOAT_BYTES = 4
 ID_BYTES = 8
+ROW_ID_BYTES = 4  # of a distinct id in its message, in a stack of fewer than 2^31 rows
 LENGTH_BYTES = 4  # of a bag's length
 # The weights, their gradient in pieces and in one, and the optimizer's state.
 DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's embeddings: looked up, exchanged, merged, and as gradients
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
 BYTES_PER_POSITION = 40  # of a padded sequence, in all batches in flight
-REPLICA_COPIES = 5  # the temporaries of a pass over a data-parallel table
+REPLICA_COPIES = 3  # of a data-parallel table in a step: its gradient, and what its update reads
 BYTES_PER_SLOT = 36  # a cache's hash table and LRU ages
 DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
 BAG_MARGIN = 1.25  # a batch may have this many times the mean number of ids
-# On a GPU, a message has room for this share more than the largest so far, and for so many standard
-# deviations.
-MESSAGE_MARGIN = 1 / 16
-MESSAGE_DEVIATIONS = 3
 
 # A plan has room for so many rows of a keyed table or, once it has those, for the next rung up.
 FIRST_PLANNED_ROWS = 2**16
@@ -88,6 +86,7 @@ class Footprint:
         self._statistics = statistics
         self._pipeline_depth = pipeline_depth
         self._train_rows = train_rows
+        self._has_margins = config.train.is_graphed(on_gpu)
         # The expected largest of so many normal deviates, by Blom's formula.
         self._largest_deviation = NormalDist().inv_cdf((workers - 0.375) / (workers + 0.25))
         self._spec = config.embedding_spec
@@ -176,10 +175,10 @@ class Footprint:
         """Return the factor by which padding lengthens messages of so many `ids` on average.
 
         All workers' messages for a target are as long as the longest. Their lengths are taken to
-        vary as independent counts do.
+        vary as independent counts do. Under graphs, `Capacities` adds its margin.
         """
-        margin = MESSAGE_MARGIN * self.on_gpu
-        deviations = self._largest_deviation + MESSAGE_DEVIATIONS * self.on_gpu
+        margin = MARGIN * self._has_margins
+        deviations = self._largest_deviation + DEVIATIONS * self._has_margins
         return np.asarray(1 + margin + deviations / np.sqrt(np.maximum(ids, 1)))
 
     def rows_in_flight(self, shards: Sequence[Shard]) -> int:

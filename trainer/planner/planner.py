@@ -242,7 +242,7 @@ def _does_not_fit(
     in_steps = _steps_on_shards(footprint, starmap(costs.counter.cut, shardings.items()))
 
     if table.sharding == "data_parallel":
-        remedy = f"A data_parallel table needs five times its size: set tables.{name}.sharding=auto"
+        remedy = f"A data_parallel table needs four times its size: set tables.{name}.sharding=auto"
     elif in_steps > max(sum(sizes.values()), workers * budget.step):
         remedy = (
             f"The shards would take {format_bytes(in_steps)} more for the global batch's ids and "

@@ -65,7 +65,7 @@ def test_an_unpooled_table_gets_each_workers_distinct_ids():
     plan = plan_for(config, 2)
     traffic = costs_of(config, plan, 10, t=Repeats(ids=640, distinct=30, once=5)).traffic(plan)
     longest = 30 + 0.56 * 30**0.5  # of two messages of about 30 ids
-    assert traffic.ids.sent.sum() == pytest.approx(8 * longest, rel=0.01)
+    assert traffic.ids.sent.sum() == pytest.approx(4 * longest, rel=0.01)
     assert traffic.gradients[1].sent.sum() == pytest.approx(4 * 8 * longest, rel=0.01)
 
 

@@ -17,7 +17,13 @@ from trainer.embeddings.sharding.assemble import allows_bf16_sums
 from trainer.planner.costs.dense import DenseWork
 from trainer.planner.costs.traffic import Flow, Links, Traffic
 from trainer.planner.costs.work import Work, WorkCounter
-from trainer.planner.memory_model import FLOAT_BYTES, ID_BYTES, LENGTH_BYTES, Footprint
+from trainer.planner.memory_model import (
+    FLOAT_BYTES,
+    ID_BYTES,
+    LENGTH_BYTES,
+    ROW_ID_BYTES,
+    Footprint,
+)
 
 # Each a second. These are measured on one H100:
 BF16_FLOPS = 780e12
@@ -181,10 +187,11 @@ class CostModel:
         sum_bytes = BF16_BYTES if is_narrowed else self._sum_bytes(each)
         row_padding = self._footprint.padding(each.row_ids)
         row_bytes = row_padding * (BF16_BYTES if is_narrowed else FLOAT_BYTES)
-        ids = each.ids * self._footprint.padding(each.ids) + each.row_ids * row_padding
+        ids = ID_BYTES * each.ids * self._footprint.padding(each.ids)
+        ids += ROW_ID_BYTES * each.row_ids * row_padding
         links = self._links
         return Traffic(
-            ids=links.all_to_all(LENGTH_BYTES * each.lengths + ID_BYTES * ids),
+            ids=links.all_to_all(LENGTH_BYTES * each.lengths + ids),
             gradients=[
                 links.all_to_all(np.multiply(sum_bytes, each.values)),
                 links.all_to_all(row_bytes * each.row_values),
