@@ -1,6 +1,5 @@
 """One rank's part of `host_time`: it trains as Shardline and as each peer, under a `HostClock`."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, pairwise
@@ -13,20 +12,21 @@ from benchmarks.scaling.host_clock import HostClock, Seconds, sleep_in_waits
 from benchmarks.stock import pipelines as stock
 from benchmarks.stock.models import StockBatch
 from benchmarks.stock.variants import Variant
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, device_for
 from trainer.config import Config
 from trainer.data.loader.loaders import Loaders
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
-from trainer.pipeline.schedule import HOST
 from trainer.runtime.comm import Communicator
 from trainer.runtime.memory_stats import keep_freed_memory, synchronize_and_release
 from trainer.training.trainer import Trainer
 
 WORKERS = 2
 BATCHES = 8
-WINDOWS = 4  # of which the first is the warm-up
-TRACED_STEPS = 4
+WINDOWS = 4  # of a peer, of which the first is the warm-up
+# Each of Shardline's windows is as long as all of those, and ends in a report, as 50 steps do by
+# default. Its graphs are captured before the timed ones.
+CAPTURING_WINDOWS = 2
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ class HostSide:
 
     name: str
     windows: list[Seconds]  # the mean step of each window after the warm-up
-    losses: list[float]  # the mean of each window
-    stage_seconds: dict[str, float] = field(default_factory=dict)  # the host's, in a traced step
+    loss: float  # the mean over the steps that all sides take
     missed_waits: set[str] = field(default_factory=set)  # FILE:LINE where the clock did not stop
 
     def step_ms(self, clock: str) -> list[float]:
@@ -52,18 +51,18 @@ class _Reading(NamedTuple):
 def config_of(workload: Workload, window: int) -> Config:
     """Return the config for all ranks. The workload's batch size is that of one rank.
 
-    Shardline trains for one more window than is timed, in which its pipeline drains and is traced.
+    `window` is a peer's. Shardline's pipeline drains in one such, after its own windows.
     """
-    batch = WORKERS * workload.config().train.batch_size
-    steps = (WINDOWS + 1) * window
+    local = workload.config()
+    batch = WORKERS * local.train.batch_size
+    warm_up = CAPTURING_WINDOWS if device_for(local).type == "cuda" else 1
+    steps = ((warm_up + WINDOWS - 1) * WINDOWS + 1) * window
     settings = [
         f"data.generate.train_rows={BATCHES * batch}",
         f"train.batch_size={batch}",
         f"train.epochs={steps}",
         f"train.max_steps={steps}",
-        f"train.log_every_steps={window}",
-        f"train.profile.after_steps={steps - TRACED_STEPS}",
-        f"train.profile.steps={TRACED_STEPS}",
+        f"train.log_every_steps={WINDOWS * window}",
         "train.pipeline=sync",
         "checkpoint.buffer_gb=0.1",  # nothing is saved, and pinning gigabytes takes seconds
     ]
@@ -88,8 +87,7 @@ def run_rank(
     sides = []
     for side in measure(config, plan, splits, variants, communicator):
         clocks = {clock: [round(ms, 2) for ms in side.step_ms(clock)] for clock in Seconds._fields}
-        losses = [round(loss, 4) for loss in side.losses]
-        progress(f"Rank {rank}: {side.name}: ms a step {clocks}, losses {losses}")
+        progress(f"Rank {rank}: {side.name}: ms a step {clocks}, loss {side.loss:.4f}")
         sides.append(side)
     return sides
 
@@ -117,17 +115,14 @@ def _measure_shardline(
     clock = HostClock(communicator.device)
     readings = []
     reports = []
+    assert config.train.max_steps
     with clock.without_waits():
-        for report in trainer.train((WINDOWS + 1) * config.train.log_every_steps):
+        for report in trainer.train(config.train.max_steps):
             readings.append(_Reading(trainer.step, clock.read()))  # a report may come a step late
             reports.append(report)
     synchronize_and_release(communicator.device)
-    stage_seconds = defaultdict[str, float](float)
-    for span in reports[-1].times[0].spans:
-        if span.lane == HOST.name and not span.name.startswith("wait for"):
-            stage_seconds[span.name] += span.seconds / TRACED_STEPS
-    losses = [report.loss(config.data.loss_weights) or 0 for report in reports[:WINDOWS]]
-    return HostSide("Shardline sync", _per_step(readings[:WINDOWS]), losses, dict(stage_seconds))
+    loss = reports[0].loss(config.data.loss_weights) or 0
+    return HostSide("Shardline sync", _per_step(readings[-1 - WINDOWS : -1]), loss)
 
 
 def _measure_stock(
@@ -139,7 +134,7 @@ def _measure_stock(
 ) -> HostSide:
     device = communicator.device
     on_gpu = device.type == "cuda"
-    window = config.train.log_every_steps
+    window = config.train.log_every_steps // WINDOWS
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")
     pipeline = stock.build_pipeline(config, variant, device, plan=plan, group=communicator.group)
     stream = cycle(batches)
@@ -152,8 +147,8 @@ def _measure_stock(
             readings.append(_Reading(len(losses), clock.read()))
     missed = clock.missed_waits(lambda: pipeline.progress(stream)) if on_gpu else set()
     synchronize_and_release(device)
-    mean_losses = torch.stack(losses).view(WINDOWS, window).mean(1).tolist()
-    return HostSide(f"TorchRec {variant}", _per_step(readings), mean_losses, missed_waits=missed)
+    loss = torch.stack(losses).mean().item()
+    return HostSide(f"TorchRec {variant}", _per_step(readings), loss, missed_waits=missed)
 
 
 def _per_step(readings: Sequence[_Reading]) -> list[Seconds]:

@@ -36,7 +36,7 @@ def main() -> None:
     parser = cli.new_parser(f"{__doc__} train.batch_size is that of one rank.")
     cli.add_small(parser)
     cli.add_stock(parser, default=" and ".join(DEFAULT_PEERS))
-    parser.add_argument("--window", type=int, default=LEAST_WINDOW, help="steps timed together")
+    parser.add_argument("--window", type=int, default=LEAST_WINDOW, help="a peer's timed steps")
     options = parser.parse_args()
     if options.window < LEAST_WINDOW:
         parser.error(f"--window must be at least {LEAST_WINDOW}")
@@ -76,7 +76,7 @@ def main() -> None:
         f"Tables: {describe_shardings(plan)}. "
         "Stock has those that are not cut by rows whole, where their first shard is.\n"
     )
-    print_table(table(ours, peers), notes(ours, peers))
+    print_table(table(ours, peers), notes(peers))
     if mismatches := list(loss_mismatches(ours, peers)):
         sys.exit("\n".join(mismatches))
 
@@ -92,38 +92,33 @@ def table(ours: Ranks, peers: Sequence[Ranks]) -> list[Row]:
             row[f"{heading}, ms a step (range)"] = median_and_range(step_ms, ".2f")
             row[f"{heading}, over stock's best"] = f"{median(step_ms) / best_peer_ms:.2f}"
         row["Wall, ms"] = f"{median(_slowest_rank_ms(ranks, 'wall')):.1f}"
-        row["Last loss"] = f"{_mean_losses(ranks)[-1]:.4f}"
+        row["Mean loss"] = f"{_mean_loss(ranks):.4f}"
         rows.append(row)
     return rows
 
 
-def notes(ours: Ranks, peers: Sequence[Ranks]) -> Iterator[str]:
-    """Say where Shardline's time goes, and where a peer waited without the clock stopping."""
-    stages = max((side.stage_seconds for side in ours), key=lambda stages: sum(stages.values()))
-    if stages:
-        each = ", ".join(f"{name} {1000 * seconds:.2f}" for name, seconds in stages.items())
-        yield f"Shardline's stages, {1000 * sum(stages.values()):.2f} ms when traced: {each}."
+def notes(peers: Sequence[Ranks]) -> Iterator[str]:
+    """Say where a peer waited without the clock stopping."""
     for ranks in peers:
         if missed := ", ".join(sorted({line for side in ranks for line in side.missed_waits})):
             yield f"{ranks[0].name}'s wall time outside waits is too high, by those at {missed}."
 
 
 def loss_mismatches(ours: Ranks, peers: Sequence[Ranks]) -> Iterator[str]:
-    """Describe each peer whose losses differ from Shardline's."""
-    our_losses = _mean_losses(ours)
+    """Describe each peer whose loss differs from Shardline's."""
+    our_loss = _mean_loss(ours)
     for ranks in peers:
-        losses = _mean_losses(ranks)
-        if not losses_agree(our_losses, losses):
-            yield f"{ranks[0].name} has the losses {losses}, and Shardline {our_losses}."
+        loss = _mean_loss(ranks)
+        if not losses_agree([our_loss], [loss]):
+            yield f"{ranks[0].name} has the loss {loss}, and Shardline {our_loss}."
 
 
 def _slowest_rank_ms(ranks: Ranks, clock: str) -> list[float]:
     return max((side.step_ms(clock) for side in ranks), key=median)
 
 
-def _mean_losses(ranks: Ranks) -> list[float]:
-    """Return each window's loss, as the mean over the ranks."""
-    return [mean(window) for window in zip(*(side.losses for side in ranks), strict=True)]
+def _mean_loss(ranks: Ranks) -> float:
+    return mean(side.loss for side in ranks)
 
 
 if __name__ == "__main__":

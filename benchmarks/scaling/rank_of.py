@@ -26,7 +26,7 @@ from trainer.runtime.memory_stats import keep_freed_memory, synchronize_and_rele
 
 NAMES = ("dcn", "everyday", "din")
 WORKERS = (1, 8, 64, 512)
-WINDOW = 3 * CYCLE  # steps; capturing must end within the first
+WINDOW = 96  # steps; capturing must end within the first
 SMALL_WINDOW = 2
 SHOWN_KERNELS = 20
 NAME_LENGTH = 100

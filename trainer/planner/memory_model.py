@@ -182,9 +182,14 @@ class Footprint:
         return np.asarray(1 + margin + deviations / np.sqrt(np.maximum(ids, 1)))
 
     def rows_in_flight(self, shards: Sequence[Shard]) -> int:
-        """Return the slots that the batches in flight need, if none of their ids repeats."""
-        ids = self._pipeline_depth * sum(map(self.ids, shards))
-        return min(int(BAG_MARGIN * ids) + 1, sum(len(shard.rows) for shard in shards))
+        """Return the slots that the batches in flight need, if none of their ids repeats.
+
+        A cache makes room for its messages' padding too, as the host knows only their capacity.
+        """
+        ids = sum(map(self.ids, shards))
+        margin = max(BAG_MARGIN, float(self.padding(ids / self.workers)))
+        slots = int(margin * self._pipeline_depth * ids) + 1
+        return min(slots, sum(len(shard.rows) for shard in shards))
 
     def step(self) -> int:
         """Return what a worker needs for the dense model, activations and batches in flight."""

@@ -28,12 +28,13 @@ def test_stock_torchrec_on_two_ranks_has_the_losses_of_shardline(ranks, tmp_path
 
     by_rank = ranks.run(2, measure)
     for ours, *others in by_rank:
-        assert all(side.losses == pytest.approx(ours.losses, abs=1e-4) for side in others)
+        assert all(side.loss == pytest.approx(ours.loss, abs=1e-4) for side in others)
+        assert len(ours.windows) == len(others[0].windows) == 3
 
     ours, *peers = zip(*by_rank, strict=True)
     assert len(host_time.table(ours, peers)) == 3
     waiting = [replace(side, missed_waits={"a.py:7"}) for side in peers[0]]
-    assert "a.py:7" in list(host_time.notes(ours, [waiting]))[-1]
+    assert "a.py:7" in list(host_time.notes([waiting]))[-1]
     assert not list(host_time.loss_mismatches(ours, peers))
-    other = [replace(side, losses=[loss + 0.02 for loss in side.losses]) for side in peers[0]]
+    other = [replace(side, loss=side.loss + 0.02) for side in peers[0]]
     assert list(host_time.loss_mismatches(ours, [other]))
