@@ -15,7 +15,7 @@ import torch
 from benchmarks.harness import cli, command
 from benchmarks.harness.measurement import Measurement
 from benchmarks.harness.report import Row, median_and_range, optional, print_table, progress
-from benchmarks.speed.comparison import measure_shardline
+from benchmarks.speed.comparison import measure_shardline, write_data
 from benchmarks.workloads import SMALL_SETTINGS, WORKLOADS, Workload
 
 NAMES = ("dcn", "everyday", "din")
@@ -65,21 +65,17 @@ def measure(workload: Workload, workers: int) -> tuple[Measurement, dict[str, An
     """Return a run on so many workers, and what `shardline plan --json` says of it."""
     config = workload.config()
     batch_size = workers * config.train.batch_size
-    overrides = [
-        *workload.settings,
-        f"cluster.workers={workers}",
-        f"train.batch_size={batch_size}",
-        f"data.generate.train_rows={BATCHES * batch_size}",
-        f"train.epochs={workload.steps}",
-        f"train.max_steps={workload.steps}",
-        f"train.log_every_steps={workload.window}",
-    ]
+    workload = replace(workload, batches=BATCHES).with_settings([f"train.batch_size={batch_size}"])
+    overrides = [*workload.settings, f"cluster.workers={workers}"]
     arguments = [*command.SHARDLINE, "plan", workload.recipe, *overrides, "--json"]
     planned = subprocess.run(arguments, stdout=subprocess.PIPE, check=False)
     if planned.returncode:
         raise SystemExit(planned.returncode)
     with tempfile.TemporaryDirectory() as scratch:
-        measured = measure_shardline(workload, config.train.pipeline, Path(scratch), overrides)
+        data = Path(scratch, "data")
+        write_data(workload, data)
+        pipeline = config.train.pipeline
+        measured = measure_shardline(workload, data, Path(scratch, "run"), pipeline, workers)
     return measured, json.loads(planned.stdout)
 
 

@@ -97,7 +97,7 @@ def write_data(workload: Workload, folder: Path) -> None:
 
 
 def measure_shardline(
-    workload: Workload, data: Path, folder: Path, pipeline: str = "sync"
+    workload: Workload, data: Path, folder: Path, pipeline: str = "sync", workers: int = 1
 ) -> Measurement:
     """Run `shardline train`, and take the times from its metrics: a line for each window."""
     overrides = [
@@ -106,7 +106,7 @@ def measure_shardline(
         f"train.max_steps={workload.steps}",
         f"train.log_every_steps={workload.window}",
         f"train.pipeline={pipeline}",
-        "cluster.workers=1",
+        f"cluster.workers={workers}",
     ]
     process = command.start(workload.recipe, folder, overrides)
     (first_report_seconds,) = command.wait(process, lambda: command.metrics(folder))

@@ -19,7 +19,7 @@ from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
 from trainer.ops.jagged import index_type
-from trainer.pipeline.capacities import DEVIATIONS, MARGIN
+from trainer.pipeline.capacities import DEVIATIONS, FEW, MARGIN
 from trainer.planner.cuts import Cut
 
 FLOAT_BYTES = 4
@@ -177,9 +177,10 @@ class Footprint:
         All workers' messages for a target are as long as the longest. Their lengths are taken to
         vary as independent counts do. Under graphs, `Capacities` adds its margin.
         """
-        margin = MARGIN * self._has_margins
-        deviations = self._largest_deviation + DEVIATIONS * self._has_margins
-        return np.asarray(1 + margin + deviations / np.sqrt(np.maximum(ids, 1)))
+        mean = np.maximum(ids, 1)
+        longest = mean + self._largest_deviation * np.sqrt(mean)
+        margin = MARGIN * longest + DEVIATIONS * np.sqrt(longest) + FEW
+        return np.asarray((longest + self._has_margins * margin) / mean)
 
     def rows_in_flight(self, shards: Sequence[Shard]) -> int:
         """Return the slots that the batches in flight need, if none of their ids repeats.

@@ -109,7 +109,8 @@ def test_ids_that_repeat_make_the_update_cheaper():
 def test_sums_travel_in_the_type_that_training_gives_them(sharding, pooling):
     config = one_table(64, 2, {"sharding": sharding}, pooling=pooling)
     plan = plan_for(config, 2, "cuda")
-    size = dtype_of_sums(config.embedding_spec, plan, torch.device("cuda")).itemsize
+    whole = dtype_of_sums(config.embedding_spec, torch.device("cuda")).itemsize
+    size = 4 if sharding == "row_wise" else whole  # partial sums are added up in fp32
     assert costs_of(config, plan, 1).traffic(plan).gradients[0].busiest[0] == 64 * 8 * size
 
 
@@ -178,3 +179,13 @@ def test_the_prediction_stays_near_the_steps_that_it_was_fitted_to(workload, mea
     step = CostModel.of(config, machines, statistics).predict(plan)
     assert 1000 * step.seconds == pytest.approx(measured_ms, rel=0.16)
     assert step.bound_by == bound_by
+
+
+def test_a_row_is_priced_as_the_step_counts_it():
+    table = {"rows": 10**7, "dim": 128, "sharding": "row_wise", "exchange": "rows"}
+    config = one_table(2**16, 16, table, train={"pipeline": "serial"})
+    plan = plan_for(config, 16, "cuda", nodes=2, memory=2**37)
+    costs = costs_of(config, plan, 50)
+    step = costs.predict(plan)
+    priced = costs.counter.of_plan(plan)[0] @ costs.prices
+    assert priced == pytest.approx(step.tables + step.exchanges, rel=0.05)

@@ -2,6 +2,7 @@ import json
 from collections import Counter
 
 import pytest
+import torch
 
 from benchmarks.workloads import WORKLOADS
 from launch.config.loader import load_config
@@ -10,6 +11,7 @@ from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.id_statistics import IdStatistics
 from trainer.embeddings.plan import Machine
+from trainer.pipeline.capacities import Capacities
 from trainer.planner.memory_model import Footprint
 from trainer.planner.planner import make_plan
 from trainer.training.schedules import pipeline_depth
@@ -168,6 +170,17 @@ def test_a_cache_takes_the_memory_that_its_own_device_has_left():
     plan = plan_for(config_of(a=whole, b={"rows": 2e9, "storage": "disk"}), 2, **H100)
     sizes = sorted(cache.slots * 549 / GB for cache in plan.caches)
     assert sizes == pytest.approx([72.2 - 61.6, 72.2 / 2], abs=0.1)
+
+
+def test_a_cache_has_slots_for_the_padding_of_its_messages():
+    table = {"rows": 10**6, "storage": "host", "exchange": "rows", "cache_rows": 1}
+    config = config_of(t=table | {"sharding": "row_wise"})
+    plan = plan_for(config, 8, bag_length=2, **H100)
+    capacities = Capacities(torch.device("cpu"), lasting=True)
+    message = 2 * config.train.batch_size // 8 // 8
+    capacities.fit(torch.tensor([message]))
+    (size,) = capacities.fit(torch.tensor([message + 1]))
+    assert plan.caches[0].slots >= pipeline_depth(config.train) * 8 * size
 
 
 def test_a_table_whose_index_would_fill_the_gpu_goes_to_disk():

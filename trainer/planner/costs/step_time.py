@@ -156,12 +156,13 @@ class CostModel:
     @cached_property
     def prices(self) -> np.ndarray:
         """The seconds [fields] that each unit of `Work` adds, if every worker does it."""
+        amount = 1e9  # enough not to be lost in the rounding of the dense model's time
+        usual = Work(pooled_row_tables=1, row_ids=amount)  # sums in fp32, and long messages
 
         def seconds(work: np.ndarray) -> float:
-            everywhere = np.tile(work + Work(pooled_row_tables=1), (self._workers, 1))
+            everywhere = np.tile(work + usual, (self._workers, 1))
             return self.step_time(everywhere, overlaps=False).device
 
-        amount = 1e9  # enough not to be lost in the rounding of the dense model's time
         units = amount * np.eye(len(Work._fields))
         return (np.array([seconds(unit) for unit in units]) - seconds(0 * units[0])) / amount
 

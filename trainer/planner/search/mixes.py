@@ -29,6 +29,7 @@ FAMILIES = (
     _FLAT,
     _ROW_SHARDS | {"data_parallel"},
     _WHOLE_ROWS | _ROW_SHARDS,
+    _WHOLE_ROWS | _ROW_SHARDS | {"data_parallel"},
     _WHOLE_ROWS | _ROW_SHARDS | _FLAT | {"table_wise by rows"},
 )
 # How much the time of a table's own shards counts, beside the time that it takes from all workers:
