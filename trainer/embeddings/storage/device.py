@@ -48,7 +48,7 @@ class DenseStore:
 
 
 class DeviceStore(DenseStore):
-    """The `TrainedRowStore` of whole shards. `dirty` goes by key, and ends in one spare row."""
+    """The `TrainedRowStore` of whole shards. `dirty` goes by key."""
 
     def __init__(
         self, tensors: dict[Shard, dict[str, Tensor]], index: IdIndex, device: torch.device
@@ -56,7 +56,7 @@ class DeviceStore(DenseStore):
         super().__init__(tensors)
         self._index = index
         self._device = device
-        self.dirty = DirtyTracker(self.rows + 1, device)
+        self.dirty = DirtyTracker(self.rows, device)
 
     @property
     def rows(self) -> int:
@@ -65,7 +65,7 @@ class DeviceStore(DenseStore):
     def move_to(self, tensors: dict[str, Tensor]) -> None:
         """Follow the only shard into larger tensors."""
         self.tensors[self.shards[0]] = tensors
-        self.dirty.grow(self.rows + 1)
+        self.dirty.grow(self.rows)
 
     def put(
         self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel

@@ -35,8 +35,8 @@ class GroupPlan(NamedTuple):
 
     lookups: list[Shard]  # the shard of each feature in its bags, so a shard may repeat
     cache: CachePlan | None = None  # None if the shards are on the device
-    # Whether the shards lie end to end as one table, which ends in a spare row. As separate tables
-    # of a backend, they would all need the same number of bags. A cached stack has only one shard.
+    # Whether the shards lie end to end as one table. As separate tables of a backend, they would
+    # all need the same number of bags. A cached stack has only one shard.
     is_stacked: bool = False
 
 
@@ -85,7 +85,7 @@ class TableGroup:
             return
         shards = self.index.shards
         if plan.is_stacked:
-            self.backend, views = _stacked(spec, shards, device)
+            self.backend, views = _stacked(spec, shards, device, dtype)
         else:
             self.backend, views = _side_by_side(spec, shards, plan.lookups, device, dtype)
         self.resident = DeviceStore(dict(zip(shards, views, strict=True)), self.index, device)
@@ -154,12 +154,12 @@ def _side_by_side(
 
 
 def _stacked(
-    spec: EmbeddingSpec, shards: Sequence[Shard], device: torch.device
+    spec: EmbeddingSpec, shards: Sequence[Shard], device: torch.device, dtype: torch.dtype
 ) -> tuple[Backend, list[dict[str, Tensor]]]:
     """Return a backend with one table for shards of one row layout, and each shard's tensors."""
-    sizes = [*(len(shard.rows) for shard in shards), 1]
+    sizes = [len(shard.rows) for shard in shards]
     shape = ShardShape(sum(sizes), RowLayout.of(spec, shards[0]))
     optimizer = spec.optimizer_of(shards[0].table)
-    backend = backend_for(device)([shape], [0], optimizer, device, torch.float32)
+    backend = backend_for(device)([shape], [0], optimizer, device, dtype)
     pieces = {name: tensor.split(sizes) for name, tensor in backend.buffers.tensors(0).items()}
     return backend, [{name: pieces[name][n] for name in pieces} for n in range(len(shards))]
