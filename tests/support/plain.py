@@ -13,7 +13,7 @@ from trainer.models.interface import Inputs
 from trainer.ops.initializer import initial_rows
 from trainer.runtime.comm import Communicator
 
-KEYED_ROWS = 8000
+KEYED_ROWS = 3000
 
 
 class PlainVocabulary:

@@ -63,8 +63,11 @@ class StepLosses:
     def of(cls, scored: Scored, sizes: Sequence[int], task: Task) -> Self:
         """Sum up samples that lie one step after another, with `sizes[n]` of them in step n."""
         trained = np.flatnonzero(task.loss_weights)
-        logits = scored.logits[:, trained]
-        labels = scored.labels[:, trained]
+        logits = scored.logits
+        labels = scored.labels
+        if len(trained) < logits.shape[1]:
+            logits = logits[:, trained]
+            labels = labels[:, trained]
         weights = np.ones(len(logits), np.float32) if scored.weights is None else scored.weights
         losses = task.capped_losses(logits, labels, MAX_SAMPLE_LOSS)
         arrays = map(np.ascontiguousarray, (weights, logits, labels, losses))

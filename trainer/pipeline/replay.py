@@ -230,13 +230,13 @@ def _borrowed(name: str, lead: int, buffer: Buffer) -> _Value:
 
 def _copy(targets: list[Any], sources: list[Any]) -> None:
     """Copy the tensors of buffers. Several buffers may hold the same one."""
-    done = set()
+    pairs = {}
     for target, source in zip(_tensors(targets), _tensors(sources), strict=True):
         assert target.shape == source.shape, "a shape has changed, but `shapes()` has not"
-        place = target.data_ptr(), target.shape, target.stride(), target.dtype
-        if place not in done:
-            done.add(place)
-            target.copy_(source)
+        pairs[target.data_ptr(), target.shape, target.stride(), target.dtype] = target, source
+    if pairs:
+        targets, sources = map(list, zip(*pairs.values(), strict=True))
+        torch._foreach_copy_(targets, sources)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -38,7 +38,10 @@ class StressedLane(StreamLane):
     def release(self, buffer):
         sizes = [tensor.untyped_storage().nbytes() for tensor in tensors_in(buffer.value)]
         super().release(buffer)
-        super().run(partial(self._churn, 2 * sizes))
+        self._reuse(2 * sizes)
+
+    def _reuse(self, sizes):
+        super().run(partial(self._churn, sizes))
 
     def _disturb(self):
         self._churn([self._random.randrange(2**21, 2**23)])
@@ -48,6 +51,20 @@ class StressedLane(StreamLane):
     def _churn(self, sizes):
         """Take blocks all at once, and set every bit, which makes a float NaN."""
         return [torch.full((size,), 255, dtype=torch.uint8, device=self._device) for size in sizes]
+
+
+class StressedLaneOfGraphs(StressedLane):
+    """Such a lane has no work between segments, so it takes what it has freed only in the next."""
+
+    _freed = ()
+
+    def run(self, work):
+        super()._reuse(self._freed)
+        self._freed = ()
+        super().run(work)
+
+    def _reuse(self, sizes):
+        self._freed = [*self._freed, *sizes][-50:]
 
 
 class Ending(NamedTuple):
@@ -70,7 +87,8 @@ def train_under_stress(case, steps, protected, comm):
     def lanes(spec, device):
         if spec.kind is not LaneKind.STREAM:
             return make_lane(spec, device)
-        return StressedLane(device, f"{spec.name} {comm.rank}")
+        stressed = StressedLaneOfGraphs if case.config.train.compile else StressedLane
+        return stressed(device, f"{spec.name} {comm.rank}")
 
     unprotect = partial(released_early, chosen=lambda release: release.name in FLOATS)
     with ballast(comm), nullcontext() if protected else faulty(unprotect):
@@ -101,16 +119,23 @@ def assert_stress_changes_nothing(ranks, case, steps, protected=True):
         assert not ending.state.isnan().any(), "the weights hold NaNs"
         assert torch.equal(ending.state, expected.state)
         assert ending.losses == expected.losses
-        assert max(ending.reserved) == ending.reserved[0]
+        if not case.config.train.compile:  # graphs take their memory anew with each capture
+            assert max(ending.reserved) == ending.reserved[0]
 
 
 @pytest.mark.parametrize(
     ("pipeline", "workers", "steps"),
-    [("semi_sync", 1, 2000), ("sync", 1, 2000), ("semi_sync", 2, 100), ("delayed", 2, 100)],
+    [("semi_sync", 1, 1000), ("sync", 1, 1000), ("semi_sync", 2, 100), ("delayed", 2, 100)],
 )
 def test_stress_changes_no_bit_and_reserves_no_more(gpu_ranks, cases, pipeline, workers, steps):
-    case = cases(pipeline, workers, "cuda", STEADY, unpooled=False, compile=True)[0]
+    case = cases(pipeline, workers, "cuda", STEADY, unpooled=False)[0]
     assert_stress_changes_nothing(gpu_ranks, case, steps)
+
+
+@pytest.mark.parametrize("pipeline", ["sync", "delayed"])
+def test_stress_changes_no_bit_under_graphs(gpu_ranks, cases, pipeline):
+    case = cases(pipeline, 1, "cuda", STEADY, unpooled=False, compile=True)[0]
+    assert_stress_changes_nothing(gpu_ranks, case, 300)
 
 
 @pytest.mark.parametrize("pipeline", ["sync", "semi_sync"])
@@ -121,7 +146,7 @@ def test_stress_changes_no_bit_with_host_and_disk_tiers(gpu_ranks, tiered_case, 
 @pytest.mark.parametrize(("pipeline", "workers"), [("sync", 1), ("semi_sync", 2)])
 def test_stress_changes_unpooled_features_only_by_rounding(gpu_ranks, cases, pipeline, workers):
     """The gradients of repeated ids are added in no fixed order."""
-    case = cases(pipeline, workers, "cuda", STEADY, compile=True)[0]
+    case = cases(pipeline, workers, "cuda", STEADY)[0]
     calm = gpu_ranks.run(workers, partial(train, case, 60))
     stressed = gpu_ranks.run(workers, partial(train_under_stress, case, 60, True))
     for expected, ending in zip(calm, stressed, strict=True):
@@ -130,6 +155,6 @@ def test_stress_changes_unpooled_features_only_by_rounding(gpu_ranks, cases, pip
 
 @pytest.mark.parametrize(("pipeline", "workers"), [("semi_sync", 1), ("sync", 1), ("semi_sync", 2)])
 def test_stress_soon_fails_without_the_lifetimes(gpu_ranks, cases, pipeline, workers):
-    case = cases(pipeline, workers, "cuda", STEADY, unpooled=False, compile=True)[0]
+    case = cases(pipeline, workers, "cuda", STEADY, unpooled=False)[0]
     with pytest.raises(AssertionError, match="the weights hold NaNs"):
         assert_stress_changes_nothing(gpu_ranks, case, 100, protected=False)

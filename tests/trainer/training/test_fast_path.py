@@ -1,4 +1,4 @@
-"""What only a GPU does: streams, the compiled graph and bf16."""
+"""What only a GPU does: streams, the compiled model and bf16."""
 
 from itertools import cycle
 from unittest.mock import patch
@@ -34,7 +34,7 @@ CONTROLS = {
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("pipeline", PIPELINES)
-def test_the_replayed_graph_matches_the_plain_model(gpu_ranks, clicks_file, workers, pipeline):
+def test_the_compiled_model_matches_the_plain_model(gpu_ranks, clicks_file, workers, pipeline):
     train = PIPELINES[pipeline] | {"compile": True}
     config = click_config(clicks_file, tables=MIXED, train=train, optimizer=BRISK)
     assert_matches_plain(run(gpu_ranks, workers, config, 7, 20), config, 7, 20)
@@ -57,7 +57,7 @@ def test_tables_trained_by_the_triton_kernels_match_the_plain_model(
 
 
 @pytest.mark.parametrize("model", ["din", "transformer"])
-def test_the_replayed_graph_matches_the_plain_model_with_sequences(gpu_ranks, clicks_file, model):
+def test_the_compiled_model_matches_the_plain_model_with_sequences(gpu_ranks, clicks_file, model):
     changes = {"features": UNPOOLED, "model": {"name": model}, "train": {"compile": True}}
     config = click_config(clicks_file, tables=sharded("row_wise"), **changes)
     assert_matches_plain(run(gpu_ranks, 2, config, 20), config, 20)
@@ -102,9 +102,11 @@ def test_fused_cross_layers_learn_what_the_plain_ones_do(gpu_ranks, clicks_file)
     assert (fused - plain).norm() < 0.1 * plain.norm()
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers):
-    tables = {name: table | {"dim": 16} for name, table in sharded("table_wise").items()}
+@pytest.mark.parametrize(("workers", "exchange"), [(1, "pooled"), (2, "pooled"), (2, "rows")])
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
+def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers, exchange, sharding):
+    alike = {"dim": 16, "exchange": exchange}
+    tables = {name: table | alike for name, table in sharded(sharding).items()}
     sums = {"history": {"pooling": "sum"}, "flag": {"pooling": "sum"}}
     changes = {"train": {"precision": "bf16"}, "optimizer": {"sparse": {"name": "rowwise_adagrad"}}}
     config = click_config(clicks_file, tables=tables, features=sums, **changes)

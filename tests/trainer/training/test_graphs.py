@@ -13,6 +13,7 @@ from tests.support import runs
 from tests.support.runs import assert_matches_plain, learn, plan_for, run
 from tests.support.samples import (
     PIPELINES,
+    SEQUENCE,
     SMOOTH,
     UNPOOLED,
     click_config,
@@ -23,6 +24,7 @@ from tests.support.samples import (
     sharded,
     tiered,
 )
+from trainer.models.build import BUILT_IN
 from trainer.pipeline.capacities import Capacities
 from trainer.runtime.cuda_graph import GraphPool
 from trainer.training.trainer import Trainer
@@ -45,6 +47,7 @@ for name, table in EXCHANGES["pooled"]["tables"].items():
     table["exchange"] = "pooled"
     EXCHANGES["rows"]["tables"][name] |= {"exchange": "rows", "dim": 10 if name == "tag" else 8}
 BRANCHING = {"name": "tests.support.own_models:Branching", "bottom": None, "top": None}
+CALM = {name: {"max_rows": None, "ttl_steps": 40} for name in ("user", "item", "tag")}
 CONTROLS = {
     "sparse": {"lr": 0.2, "schedule": {"warmup_steps": 30, "decay": "cosine"}},
     "dense": {"lr": 0.05, "clip_norm": 1, "schedule": {"decay": "linear"}},
@@ -133,10 +136,13 @@ def graphed(ranks, workers, config, *stops, **options):
 
     def begin(comm):
         closing = patch.object(GraphPool, "close", autospec=True, side_effect=GraphPool.close)
-        runs._process.closing = closing, closing.start()
+        growth = patch("trainer.embeddings.storage.table_group.LEAST_GROWTH", 60)
+        runs._process.patches = closing, growth, closing.start()
+        growth.start()
 
     def end(comm):
-        closing, calls = vars(runs._process).pop("closing")
+        closing, growth, calls = vars(runs._process).pop("patches")
+        growth.stop()
         closing.stop()
         return calls.call_count
 
@@ -174,11 +180,12 @@ def test_graphs_match_the_plain_model(gpu_ranks, rough_file, exchange, pipeline,
         (tiered("host"), "sync", 1),
         (tiered("host", features=UNPOOLED), "semi_sync", 2),
         (tiered("host", "disk"), "sync", 1),
-        (keyed("device", "host"), "sync", 1),
-        (keyed("device", sharding=["row_wise"]), "semi_sync", 2),
+        (keyed("device", "host", tables=CALM), "sync", 1),
+        (keyed("device", sharding=["row_wise"], tables=CALM), "semi_sync", 2),
+        ({"tables": {"user": {"rows": None, "min_count": 8}}}, "sync", 2),
         ({"model": BRANCHING}, "delayed", 1),
     ],
-    ids=["host", "host sequences", "disk", "keyed", "keyed shards", "eager model"],
+    ids=["host", "host sequences", "disk", "keyed", "keyed shards", "growing", "eager model"],
 )
 def test_graphs_around_the_hosts_stages_match_the_plain_model(
     gpu_ranks, rough_file, changes, pipeline, workers
@@ -210,3 +217,25 @@ def test_graphs_change_no_bit_and_time_their_stages(gpu_ranks, rough_file, worke
         assert all(each.timed_steps and 0 < each.stage("dense") < 1 for each in times)
         spans = [x for each in times for x in each.spans if x.name == "look_up"]
         assert [(x.lane, x.step) for x in spans] == [("embedding", n) for n in range(41, 46)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", [*BUILT_IN, "tests.support.own_models:Untidy"])
+def test_every_model_trains_and_scores_in_graphs_as_it_does_without(gpu_ranks, rough_file, model):
+    """Compiling would only take time here."""
+    section = {"name": model} | ({} if model in BUILT_IN else {"bottom": None, "top": None})
+    changes = {"model": section, "features": SEQUENCE if model != "dcn_v2" else {}}
+
+    configs = [config_of(rough_file(LONG), "sync", on, **changes) for on in (False, True)]
+
+    def work(comm):
+        scores = []
+        for config in configs:
+            with patch("trainer.training.dense.Dense._compile"):
+                trainer = Trainer(config, plan_for(config, 1, "cuda"), load_splits(config), comm)
+            list(trainer.train(LONG))
+            scores.append(trainer.evaluate("valid").totals.metrics()["logloss"])
+        return scores
+
+    ((without, graphed),) = gpu_ranks.run(1, work)
+    assert graphed == pytest.approx(without, abs=1e-4)

@@ -47,7 +47,7 @@ class Merge:
         batch: int,
         device: torch.device,
     ) -> None:
-        """`blocks` and `dtypes` are those of each sharding that has any blocks."""
+        """For each sharding that has any `blocks`, `dtypes` has the type of their gradient."""
         features = list(spec.features.values())
         dims = [0 if f.is_sequence else spec.tables[f.table].dim for f in features]
         *starts, self._width = accumulate(dims, initial=0)
@@ -73,7 +73,7 @@ class Merge:
 
     def forward(self, sums: list[Tensor], divisor: Tensor | None) -> Tensor:
         """Return the pooled features [batch, width]."""
-        if self._is_identity:
+        if self._is_identity and sums[0].dtype == self._dtype:
             return sums[0].view(self._batch, self._width)
         merged = torch.empty(self._batch, self._width, dtype=self._dtype, device=self._device)
         for column_map, flat in zip(self._maps, sums, strict=True):

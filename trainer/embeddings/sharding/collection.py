@@ -96,7 +96,7 @@ class ShardedEmbeddings:
         self._merge = Merge(
             spec,
             [sharding.blocks for sharding in with_sums],
-            [sharding.dtype for sharding in with_sums],
+            [sharding.gradient_dtype for sharding in with_sums],
             local_batch_size(spec.batch_size, comm.size),
             comm.device,
         )

@@ -39,7 +39,8 @@ class LocalPooling:
     Attributes:
         lookups: The stack's, in the order of `StackIds`.
         sorts: Whether it has only bags without weights, whose gradients are summed by row.
-        blocks, dtype, sequences: What `expand` returns, as described by those of a `Sharding`.
+        blocks, sequences: What `expand` returns, as described by those of a `Sharding`.
+        dtype: That of the sums and of their gradient.
     """
 
     def __init__(

@@ -67,15 +67,17 @@ class PooledSharding(ShardLookups):
         self._workers = workers = comm.size
         self._batch = batch = local_batch_size(spec.batch_size, workers)
         all_lookups = [lookup for lookups in layout.pooled for lookup in lookups]
+        # Row shards' sums are added up before they are rounded, but their gradient is only copied.
+        self.gradient_dtype = dtype_of_sums(spec, device)
         adds_up = any(lookup.shard.rows.start for lookup in all_lookups)
-        self.dtype = torch.float32 if adds_up else dtype_of_sums(spec, device)
+        dtype = torch.float32 if adds_up else self.gradient_dtype
         if layout.travels_in_bf16 and not layout.hierarchical:
-            self.dtype = torch.bfloat16
+            dtype = self.gradient_dtype = torch.bfloat16
 
         all_groups = [layout.pooled_groups(worker) for worker in range(workers)]
         own_groups = all_groups[comm.rank]
-        self.groups = [TableGroup(spec, group, device, self.dtype, depth) for group in own_groups]
-        self._no_sums = torch.empty(workers * batch, 0, device=device, dtype=self.dtype)
+        self.groups = [TableGroup(spec, group, device, dtype, depth) for group in own_groups]
+        self._no_sums = torch.empty(workers * batch, 0, device=device, dtype=dtype)
         # A block comes from each worker and then, with a hierarchical reduce, from each node.
         senders = [*layout.direct, *layout.hierarchical]
         self.blocks = [column_block(lookups) for lookups in senders if lookups]

@@ -31,7 +31,7 @@ class ReplicatedSharding:
         self._comm = comm
         self._pooling = pooling = LocalPooling(spec, lookups, comm.device)
         self.blocks = pooling.blocks
-        self.dtype = pooling.dtype
+        self.gradient_dtype = pooling.dtype
         self.sequences = pooling.sequences
         plan = GroupPlan([lookup.shard for lookup in pooling.lookups], is_stacked=True)
         self._group = TableGroup(spec, plan, comm.device)

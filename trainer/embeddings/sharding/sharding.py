@@ -60,7 +60,7 @@ class Sharding(Protocol[Route, Indices]):
     groups: list[TableGroup]  # this worker's shards, of which it may have none
     targets: int  # how many groups of all workers together get ids from each
     blocks: list[ColumnBlock]  # the pooled features that `assemble` returns
-    dtype: torch.dtype  # of their sums
+    gradient_dtype: torch.dtype  # in which it takes their gradient
     sequences: list[Lookup]  # the columns of sequence features that it returns
 
     def route(self, ids: LocalIds) -> tuple[Route, Tensor]:

@@ -46,7 +46,7 @@ class UnpooledSharding(ShardLookups):
         self._workers = comm.size
         self._pooling = pooling = LocalPooling(spec, stack.lookups, device)
         self.blocks = pooling.blocks
-        self.dtype = pooling.dtype
+        self.gradient_dtype = pooling.dtype
         self.sequences = pooling.sequences
         self._width = stack.lookups[0].width
         in_bf16 = layout.travels_in_bf16 and pooling.sorts

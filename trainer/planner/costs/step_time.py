@@ -167,9 +167,9 @@ class CostModel:
         return (np.array([seconds(unit) for unit in units]) - seconds(0 * units[0])) / amount
 
     def _sum_bytes(self, each: Work) -> int:
-        """Return the size of a value of the sums or their gradient, as in `dtype_of_sums`."""
-        in_bf16 = self._allows_bf16_sums and not np.any(each.pooled_row_tables)
-        return BF16_BYTES if in_bf16 else FLOAT_BYTES
+        """Return the mean size of a pooled sum and its gradient, as `PooledSharding` has them."""
+        gradient = BF16_BYTES if self._allows_bf16_sums else FLOAT_BYTES
+        return (gradient + (FLOAT_BYTES if np.any(each.pooled_row_tables) else gradient)) // 2
 
     def _table_seconds(self, each: Work, traffic: Traffic) -> np.ndarray:
         """Return what each worker's tables take [workers], with the collectives' own copies."""
