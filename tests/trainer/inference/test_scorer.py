@@ -117,8 +117,8 @@ def test_any_number_of_batches_comes_out_whole_and_in_order(trained, samples, de
 def test_a_scorer_outlives_a_failed_lane_and_a_caller_that_stops(trained, samples, device):
     scorer = scorer_on(trained, device, "disk")
     batches = list(one_by_one(trained, samples, 12))
-    batches[5] = batches[5]._replace(ids=None)
-    with pytest.raises(TypeError):
+    batches[5] = batches[5]._replace(counts=None)
+    with pytest.raises(AttributeError):
         list(scorer.logits(batches))
     next(scorer.logits(one_by_one(trained, samples, 12)))
     assert_scores(trained.predict(scorer), trained.expected)

@@ -111,8 +111,8 @@ def test_sums_travel_in_the_type_that_training_gives_them(sharding, pooling):
     plan = plan_for(config, 2, "cuda")
     whole = dtype_of_sums(config.embedding_spec, torch.device("cuda")).itemsize
     size = 4 if sharding == "row_wise" else whole  # partial sums are added up in fp32
-    both_ways = costs_of(config, plan, 1).traffic(plan).embeddings_and_gradients
-    assert both_ways.busiest[0] == 64 * 8 * (size + whole)
+    one_way = costs_of(config, plan, 1).traffic(plan).gradients[0]
+    assert one_way.busiest[0] == 64 * 8 * (size + whole) / 2
 
 
 def test_each_pipeline_hides_more_of_the_exchanges_than_the_one_before():
