@@ -33,7 +33,8 @@ def _sentence(detail: ErrorDetails) -> str:
     context = detail.get("ctx", {})
     match detail["type"]:
         case "value_error":
-            if isinstance(given, dict):  # a section's own checks name their keys
+            # A section's own checks name their keys. A table's or feature's do not know its name.
+            if isinstance(given, dict) and path[:1] not in (["tables"], ["features"]):
                 return str(context["error"])
             return f"{key}: {context['error']}"
         case "missing":

@@ -42,7 +42,7 @@ class TableConfig(Section):
     """How many it has, into which ids are hashed. If unset, the table is
     [keyed](../guides/keyed-tables.md): each id gets a row of its own."""
     dim: Annotated[Count, Field(le=2048)]
-    """The width of a row. FBGEMM takes no wider."""
+    """The width of a row."""
     ids: Literal["hash", "direct"] = "hash"
     """`direct` takes integer ids as rows, and refuses any out of range."""
     min_count: Annotated[Count, Field(le=10**9)] | None = None
@@ -68,7 +68,8 @@ class TableConfig(Section):
     """How it is [cut](../internals/architecture.md#sharding)."""
     exchange: Literal["auto", "pooled", "rows"] = "auto"
     """What its shards send back: each bag's sum (`pooled`), or each distinct id's row (`rows`),
-    which costs a worker the same on any number of them."""
+    which costs a worker the same on any number of them. Replicas send neither, and `pooled` still
+    lets the planner choose them."""
     storage: Literal["auto", Tier] = "auto"
     """Its [tier](../guides/large-tables.md)."""
     cache_rows: Count | None = None
@@ -81,8 +82,8 @@ class TableConfig(Section):
             raise ValueError("lr has no effect on a frozen table. Remove one of them.")
         if self.exchange == "rows" and self.sharding == "data_parallel":
             raise ValueError(
-                "exchange: rows needs shards to ask for them, and a data_parallel table is whole "
-                "on every worker. Remove one of the two."
+                "a data_parallel table is whole on every worker, and exchanges no rows. Remove its "
+                "exchange or its sharding."
             )
         if self.init_key and not self.has_state_dict:
             endings = ", ".join(STATE_DICT_ENDINGS)

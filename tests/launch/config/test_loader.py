@@ -98,6 +98,14 @@ def test_a_config_saved_on_windows_loads_the_same(load, encoding):
         ("features.user_id.separator=\u201c|\u201d", "curly quotes"),
         ("features.user_id=null", "features: "),
         ("tables.user.dim=1.5", "tables.user.dim: input should be a valid integer"),
+        (
+            "tables.user={rows: 9, dim: 8, sharding: data_parallel, exchange: rows}",
+            "tables.user: a data_parallel table is whole on every worker",
+        ),
+        (
+            "features.user_id={table: user, weights: w, weight_separator: ':'}",
+            "features.user_id: weights and weight_separator both",
+        ),
         ("tables.user.dim=2049", "less than or equal to 2048"),
         ("optimizer.sparse.lr=nan", "optimizer.sparse.lr: input should be a finite number"),
         ("data.label=null", "data.label is missing"),
