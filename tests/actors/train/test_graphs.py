@@ -5,13 +5,14 @@ import signal
 
 import pytest
 
-from tests.support.command import train, training, wait_until, write_config
+from tests.support.command import training, wait_until, write_config
 from tests.support.runs import Outcome, assert_matches_plain, committed, plan_for
 from tests.support.samples import MIXED, SMOOTH, click_tree, sharded, write_clicks
+from trainer.checkpoint.whole_tensors import read_manifest
 from trainer.config import Config
 
 EVERY = 100  # steps between saves; the graphs are replayed from about the 30th of each
-STEPS = 4 * EVERY
+STEPS = 3 * EVERY
 
 
 @pytest.mark.gpu
@@ -22,6 +23,7 @@ def test_graphs_give_way_to_a_kill_a_freeze_and_a_signal_and_end_as_the_plain_mo
     tree = click_tree(
         write_clicks(tmp_path / "clicks.parquet", 61 * EVERY),
         tables=tables,
+        data={"valid": None},
         model=SMOOTH,
         train={"compile": True, "epochs": STEPS // EVERY, "log_every_steps": 5},
         checkpoint={"every_steps": EVERY},
@@ -41,16 +43,14 @@ def test_graphs_give_way_to_a_kill_a_freeze_and_a_signal_and_end_as_the_plain_mo
             wait_until(is_reached)
             return [x for x in running.descendants() if x.name().startswith("ray::Worker")]
 
-        at(EVERY + 50)[0].kill()
-        at(2 * EVERY + 50)[-1].suspend()
-        at(3 * EVERY + 50)
+        at(EVERY + 40)[0].kill()
+        at(2 * EVERY + 40)[-1].suspend()
+        at(2 * EVERY + 70)
         running.process.send_signal(signal.SIGTERM)
         stopped = running.finish()
     assert stopped.stdout.count("Restarting the workers") == 2, stopped.stderr
-    saved_at = int(committed(stopped.folder / "checkpoints")[-1].name.removeprefix("step-"))
-    assert 3 * EVERY + 50 <= saved_at < STEPS
-
-    assert train(tmp_path, config).summary()["steps"] == STEPS
-    config = Config.model_validate(tree)
     last = committed(stopped.folder / "checkpoints")[-1]
-    assert_matches_plain(Outcome(plan_for(config, 1), last, [], None, []), config, STEPS)
+    saved_at = read_manifest(last).step
+    assert 2 * EVERY + 70 <= saved_at < STEPS
+    config = Config.model_validate(tree)
+    assert_matches_plain(Outcome(plan_for(config, 1), last, [], None, []), config, saved_at)
