@@ -81,9 +81,7 @@ class Scorer:
     def here(cls, saved: CheckpointReader, options: Options, neighbours: int = 1) -> Self:
         """Load onto this machine, whose RAM is shared by `neighbours` scorers in all."""
         devices = devices_here(options)
-        has_sequences = any(feature.is_sequence for feature in saved.config.features.values())
-        uses_triton = devices[0] != CPU and (options.compile or has_sequences)
-        missing = missing_build_tool() if uses_triton else None
+        missing = missing_build_tool() if devices[0] != CPU else None  # Triton needs them
         if missing:
             raise UserError(f"{missing} Or choose the device cpu.")
         placement = place_here(saved, options, devices, node_ram() // neighbours)

@@ -93,6 +93,8 @@ class Executor:
                 yield [buffers[result].value for result in program.declarations.results]
             else:
                 self._issue(item, in_flight, marks, item.name in program.awaited)
+        if self._shapes:
+            replayer.close()  # a schedule without leads ends in its steady state
 
     def _issue(
         self, instruction: Instruction, in_flight: InFlight, marks: _Marks, is_awaited: bool

@@ -95,14 +95,19 @@ class Replayer:
         if has_changed:
             self._last_shapes = shapes
             self._changed_at = tick
-        if self._pool and (has_changed or not segment.repeats):
-            self._lane.run(self._leave)
+        if has_changed or not segment.repeats:
+            self.close()
         elif not self._pool and self._may_begin(segment):
             self._begin(tick)
         if self._pool:
             self._lane.run(partial(self._replay, segment))
         else:
             self._issue_and_flag(segment)
+
+    def close(self) -> None:
+        """Free the graphs, if there are any."""
+        if self._pool:
+            self._lane.run(self._leave)
 
     def _may_begin(self, segment: Segment) -> bool:
         """All batches in flight must have the same shapes, for which every kernel has then run."""

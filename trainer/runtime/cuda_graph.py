@@ -1,6 +1,7 @@
 """CUDA graphs, which save the host from launching each kernel: of a function, or of a pipeline."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -57,9 +58,13 @@ class GraphPool:
         # `to_host` allocates pinned memory meanwhile, which a stricter mode forbids.
         graph.capture_begin(self._handle, capture_error_mode="relaxed")
         try:
-            return graph.replay, issue()
-        finally:
-            graph.capture_end()
+            result = issue()
+        except BaseException:
+            with suppress(RuntimeError):  # its complaint of streams left unjoined would hide this
+                graph.capture_end()
+            raise
+        graph.capture_end()
+        return graph.replay, result
 
     def close(self) -> None:
         torch.cuda.synchronize()

@@ -158,6 +158,7 @@ def graphed(ranks, workers, config, *stops, **options):
     ("exchange", "pipeline", "workers", "nodes"),
     [
         ("pooled", "sync", 1, 1),
+        ("pooled", "serial", 1, 1),
         ("rows", "semi_sync", 1, 1),
         ("sequences", "delayed", 1, 1),
         ("pooled", "delayed", 2, 1),
