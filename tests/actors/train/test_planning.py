@@ -42,10 +42,10 @@ def test_plan_prints_each_table_and_worker_and_leaves_nothing(config, tmp_path, 
 def test_a_step_is_predicted_for_gpus_and_not_for_cpus(config):
     arguments = "quickstart", "train.batch_size=4096", "--gpus", 2
     plan = planned(*arguments)
-    assert (plan["step_ms"], plan["bound_by"]) == (pytest.approx(0.4), "host")
-    assert plan["samples_per_second"] == pytest.approx(4096 / 0.4e-3)
+    assert (plan["step_ms"], plan["bound_by"]) == (pytest.approx(0.8), "host")
+    assert plan["samples_per_second"] == pytest.approx(4096 / 0.8e-3)
     rows = [line.split() for line in shardline("plan", *arguments).output().splitlines()]
-    assert ["Step", "0.40", "ms"] in rows
+    assert ["Step", "0.80", "ms"] in rows
     assert ["Samples", "a", "second", "10,240,000"] in rows
     assert planned(config)["step_ms"] is None
 

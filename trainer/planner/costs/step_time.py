@@ -35,15 +35,14 @@ FP32_FLOPS = 67e12
 LINK_BYTES = np.array([450e9, 50e9])  # each way: NVLink, and a card of 400 Gb/s for each GPU
 
 # What a step's many small kernels take, however little work they have:
-DENSE_SECONDS = 0.25e-3
+DENSE_SECONDS = 0.2e-3
 LOOKUP_SECONDS = 0.1e-3  # of a lookup, with its sort and update; also of a cache
-PACKING_SECONDS = 0.08e-3  # of packing and merging, if there are several workers
 # Assumed, for one collective with nothing to carry: inside a node, and between nodes.
 LATENCY_SECONDS = 10e-6, 30e-6
 
 # What the host takes to replay a step's graph.
-LONE_HOST_SECONDS = 0.3e-3
-HOST_SECONDS = 0.4e-3  # with collectives
+LONE_HOST_SECONDS = 0.25e-3
+HOST_SECONDS = 0.8e-3  # with collectives
 
 COPY_PASSES = 2  # a collective reads and writes device memory once for each byte that it delivers
 SIZE_COLLECTIVES = 2  # in which the workers agree on their buffers' and messages' capacities
@@ -179,8 +178,9 @@ class CostModel:
         memory_bytes = each.memory_bytes + self._sum_bytes(each) * each.memory_values
         # Rows are looked up twice: by their owner, and by the worker that asked for them.
         lookups = 2 * _row_stacks(each) + (each.lengths > 0) + (each.replicas > 0) + each.caches
-        small_kernels = LOOKUP_SECONDS * lookups + PACKING_SECONDS * (self._workers > 1)
-        return np.asarray((memory_bytes + COPY_PASSES * delivered) / MEMORY_BYTES + small_kernels)
+        return np.asarray(
+            (memory_bytes + COPY_PASSES * delivered) / MEMORY_BYTES + LOOKUP_SECONDS * lookups
+        )
 
     def _traffic(self, work: np.ndarray) -> Traffic:
         each = Work(*work.T)

@@ -23,7 +23,7 @@ BAG_BYTES = 24  # to pack a bag's length, and to turn it into an offset
 # How often a value is read or written on its way to the model and its gradient's way back, without
 # the collectives' own copies:
 MERGE_PASSES = 2  # for each value that the merge reads, and for each that it writes
-HIERARCHICAL_PASSES = 20  # on its shard's node, if `HierarchicalReduce` sums it there
+HIERARCHICAL_PASSES = 14  # on its shard's node, if `HierarchicalReduce` sums it there
 REPLICA_PASSES = 6  # of a replica's rows: its dense gradient, and the update from that
 LONGEST_RUN = 2.0**40  # steps; a cache that takes longer to fill never evicts
 
