@@ -32,8 +32,13 @@ class _Watch(TorchDispatchMode):
 
     def see(self, value):
         for tensor in tensors_in(value):
-            if (at := address(tensor)) and at not in self.made and at not in self.found:
+            if (at := address(tensor)) and at not in self.made and not self.holder_of(at):
                 self.found[at] = _bytes(tensor), _bytes(tensor).clone()
+
+    def holder_of(self, at):
+        """Return where the found tensor begins that has this address, which a numpy view hides."""
+        starts = (start for start, (x, _) in self.found.items() if start <= at < start + len(x))
+        return next(starts, None)
 
     def save(self, tensor):
         self.saved.add(address(tensor))
@@ -41,12 +46,15 @@ class _Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.collective |= operator.namespace == "c10d"
-        if operator is torch.ops.aten.lift_fresh.default and address(args[0]) not in self._known:
+        is_new = (
+            operator is torch.ops.aten.lift_fresh.default and address(args[0]) not in self._known
+        )
+        if is_new and not self.holder_of(address(args[0])):
             self.made[address(args[0])] = _bytes(args[0])  # numpy has made it
         self.see([args, list((kwargs or {}).values())])
         result = operator(*args, **kwargs or {})
         for tensor in tensors_in(result):
-            if address(tensor) not in self.found:
+            if not self.holder_of(address(tensor)):
                 self.made[address(tensor)] = _bytes(tensor)
         return result
 
@@ -100,7 +108,8 @@ class AuditedLane(InlineLane):
         for buffer in work.results:
             behind = [Memory(x, work.batch) for x in self._declarations.behind(buffer.name)]
             for tensor in filter(address, tensors_in(buffer.value)):
-                memory, _ = self._known.setdefault(address(tensor), (behind[0], _bytes(tensor)))
+                at = watch.holder_of(address(tensor)) or address(tensor)
+                memory, _ = self._known.setdefault(at, (behind[0], _bytes(tensor)))
                 if memory not in behind:
                     raise Undeclared(f"{name} returns a view of {memory.name}")
                 if tensor.grad_fn:

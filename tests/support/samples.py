@@ -118,10 +118,10 @@ def click_config(path, **changes):
     return Config.model_validate(click_tree(path, **changes))
 
 
-def sharded(*types):
+def sharded(*types, **alike):
     """Changes that give the click config's tables these sharding types, or all the same one."""
     names = ["user", "item", "tag", "flag"]
-    return {name: {"sharding": types[i % len(types)]} for i, name in enumerate(names)}
+    return {name: {"sharding": types[i % len(types)]} | alike for i, name in enumerate(names)}
 
 
 def tiered(*tiers, cache_rows=8, sharding=("table_wise",), **changes):

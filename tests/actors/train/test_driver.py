@@ -154,11 +154,12 @@ def test_one_offline_wandb_run_holds_every_metric_and_the_config(finished):
     ours = [{k: v for k, v in line.items() if not k.startswith("_")} for line in history]
     assert ours[2:] == finished.metrics()  # after the plan's two tables
     (table,) = path.parent.glob("files/media/table/plan/tables*.json")
-    assert json.loads(table.read_text())["data"][0][:5] == [
+    assert json.loads(table.read_text())["data"][0][:6] == [
         "user",
         "101",
         "24",
         "column_wise",
+        "pooled",
         "host",
     ]
     artifacts = [r.artifact for r in records if r.artifact.type == "checkpoint"]

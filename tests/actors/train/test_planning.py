@@ -46,7 +46,7 @@ def test_a_step_is_predicted_for_gpus_and_not_for_cpus(config):
     assert plan["samples_per_second"] == pytest.approx(4096 / 0.8e-3)
     rows = [line.split() for line in shardline("plan", *arguments).output().splitlines()]
     assert ["Step", "0.80", "ms"] in rows
-    assert ["Samples", "a", "second", "10,240,000"] in rows
+    assert ["Samples", "a", "second", "5,120,000"] in rows
     assert planned(config)["step_ms"] is None
 
 

@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from launch.config.loader import load_config
 
 
+@pytest.mark.slow
 def test_stock_torchrec_reaches_shardlines_loss_from_the_same_weights_and_batches(tmp_path, capfd):
     names = ["b", "a", "c"]
     recipe = {

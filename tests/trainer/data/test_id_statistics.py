@@ -25,7 +25,7 @@ def measured(**columns):
 def test_a_tables_ids_are_counted_over_all_its_features():
     statistics = measured(item=[1, 2], history=[[1, 1, 3], []])
     assert statistics.bag_lengths == {"item": 1, "history": 1.5}
-    assert statistics.repeats == {"t": (5, 3, 2)}
+    assert statistics.repeats == {"t": (5, 3, 2, 1, 3)}
 
 
 @pytest.mark.parametrize("exponent", [0, 0.7, 1.05, 1.5])

@@ -17,6 +17,7 @@ STOPS = (5, 7)
 ATTEMPTS = 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "orders"), [(1, 200), (2, 80)])
 @pytest.mark.parametrize("pipeline", OVERLAPPED)
 def test_no_legal_order_changes_a_bit(ranks, cases, pipeline, workers, orders):

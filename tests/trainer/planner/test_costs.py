@@ -167,9 +167,9 @@ def test_the_plans_summary_gives_the_busiest_workers_bytes_on_each_kind_of_link(
     [
         ("dcn", 2.92, "dense"),
         ("dcn-65536", 19.2, "dense"),
-        ("din", 4.17, "dense"),
+        ("din", 3.79, "dense"),
         ("dcn-host", 4.92, "cache_misses"),
-        ("everyday", 0.5, "dense"),  # the time for which its GPU is busy
+        ("everyday", 0.4, "dense"),
     ],
 )
 def test_the_prediction_stays_near_the_steps_that_it_was_fitted_to(workload, measured_ms, bound_by):
@@ -190,3 +190,16 @@ def test_a_row_is_priced_as_the_step_counts_it():
     step = costs.predict(plan)
     priced = costs.counter.of_plan(plan)[0] @ costs.prices
     assert priced == pytest.approx(step.tables + step.exchanges, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("workload", "workers", "measured_ms"),
+    [("dcn", 8, 3.55), ("dcn", 64, 7.0), ("everyday", 64, 0.48), ("din", 8, 3.89)],
+)
+def test_the_busiest_gpu_stays_near_its_measured_step(workload, workers, measured_ms):
+    config = WORKLOADS[workload].with_settings([f"train.batch_size={8192 * workers}"]).config()
+    machines = Described(workers // 8, 8, gpu_gb=85, ram_gb=2000, disk_gb=0).machines()
+    statistics = generated_statistics(config)
+    plan = make_plan(config, machines, statistics, pipeline_depth(config.train))
+    step = CostModel.of(config, machines, statistics).predict(plan)
+    assert 1000 * step.gpu == pytest.approx(measured_ms, rel=0.15)

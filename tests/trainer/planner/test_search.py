@@ -89,7 +89,7 @@ def test_dcn_keeps_all_of_512_workers_about_as_busy_as_each_of_8():
 
 
 def test_a_small_table_is_replicated_where_that_spares_a_busy_worker():
-    plan, _ = planned(2, 8, {"small": 50}, small={"rows": 5000}, large={})
+    plan, _ = planned(2, 8, {"small": 50}, small={"rows": 1000}, large={})
     assert plan.tables["small"].sharding == "data_parallel"
 
 

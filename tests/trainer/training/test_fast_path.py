@@ -105,8 +105,7 @@ def test_fused_cross_layers_learn_what_the_plain_ones_do(gpu_ranks, clicks_file)
 @pytest.mark.parametrize(("workers", "exchange"), [(1, "pooled"), (2, "pooled"), (2, "rows")])
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
 def test_sums_carried_in_bf16_change_no_bit(gpu_ranks, clicks_file, workers, exchange, sharding):
-    alike = {"dim": 16, "exchange": exchange}
-    tables = {name: table | alike for name, table in sharded(sharding).items()}
+    tables = sharded(sharding, dim=16, exchange=exchange)
     sums = {"history": {"pooling": "sum"}, "flag": {"pooling": "sum"}}
     changes = {"train": {"precision": "bf16"}, "optimizer": {"sparse": {"name": "rowwise_adagrad"}}}
     config = click_config(clicks_file, tables=tables, features=sums, **changes)

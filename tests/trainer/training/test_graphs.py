@@ -35,17 +35,23 @@ SHORT = 12
 LISTS = ("history", "tags")
 # Each kind of exchange.
 EXCHANGES = {
-    "pooled": {"tables": sharded("row_wise", "table_wise", "column_wise", "table_row_wise")},
-    "rows": {"tables": sharded("row_wise", "column_wise", "table_wise", "row_wise")},
+    "pooled": {
+        "tables": sharded(
+            "row_wise", "table_wise", "column_wise", "table_row_wise", exchange="pooled"
+        )
+    },
+    "rows": {
+        "tables": sharded(
+            "row_wise", "column_wise", "table_wise", "row_wise", exchange="rows", dim=8
+        )
+    },
     "replicas": {"tables": sharded("data_parallel")},
     "sequences": {
         "tables": sharded("table_wise", "row_wise", "data_parallel"),
         "features": UNPOOLED,
     },
 }
-for name, table in EXCHANGES["pooled"]["tables"].items():
-    table["exchange"] = "pooled"
-    EXCHANGES["rows"]["tables"][name] |= {"exchange": "rows", "dim": 10 if name == "tag" else 8}
+EXCHANGES["rows"]["tables"]["tag"]["dim"] = 10  # a second stack, with padding
 BRANCHING = {"name": "tests.support.own_models:Branching", "bottom": None, "top": None}
 CALM = {name: {"max_rows": None, "ttl_steps": 40} for name in ("user", "item", "tag")}
 CONTROLS = {

@@ -17,9 +17,16 @@ from trainer.config import Config
 from trainer.core.schema import ShardingType
 
 
-@pytest.mark.parametrize("sharding", [*get_args(ShardingType), "auto"])
-def test_every_sharding_matches_the_plain_model(group, clicks_file, sharding):
-    config = click_config(clicks_file, tables=sharded(sharding))
+@pytest.mark.parametrize(
+    ("sharding", "exchange"),
+    [
+        *((sharding, "pooled") for sharding in get_args(ShardingType)),
+        *((sharding, "rows") for sharding in ("table_wise", "row_wise", "column_wise")),
+        ("auto", "auto"),
+    ],
+)
+def test_every_sharding_matches_the_plain_model(group, clicks_file, sharding, exchange):
+    config = click_config(clicks_file, tables=sharded(sharding, exchange=exchange))
     assert_matches_plain(run(*group, config, 20), config, 20)
 
 

@@ -21,14 +21,16 @@ from trainer.training.trainer import Trainer
 def test_hierarchically_reduced_sums_match_the_plain_model(request, clicks_file, fixture, types):
     ranks, config = (
         request.getfixturevalue(fixture),
-        click_config(clicks_file, tables=sharded(*types)),
+        click_config(clicks_file, tables=sharded(*types, exchange="pooled")),
     )
     plan = plan_for(config, 4, ranks.device, nodes=2)
     assert_matches_plain(run(ranks, 4, config, 20, plan=plan), config, 20)
 
 
 def test_a_table_row_wise_sum_leaves_its_node_once(ranks, clicks_file):
-    config = click_config(clicks_file, tables=sharded("table_row_wise"), train={"batch_size": 40})
+    config = click_config(
+        clicks_file, tables=sharded("table_row_wise", exchange="pooled"), train={"batch_size": 40}
+    )
     plan, splits = plan_for(config, 4, nodes=2), load_splits(config)
 
     def floats_sent_to_the_other_node(comm):
