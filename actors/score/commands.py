@@ -21,8 +21,8 @@ from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
 from trainer.data.discovery.survey import check_each, heads
-from trainer.data.sources.csv_parts import SplitError
 from trainer.data.sources.options import ReadOptions, format_by_name
+from trainer.data.sources.parts import SplitError
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts

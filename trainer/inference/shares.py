@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from trainer.data.sources.csv import TextFile
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 
@@ -45,10 +44,8 @@ def worthwhile_scorers(files: Sequence[UserFile]) -> int:
 
 
 def _parts(file: UserFile, most_rows: int, cuts_text: bool) -> Sequence[UserFile]:
-    if isinstance(file, TextFile) and cuts_text:
-        return file.parts()
     if not isinstance(file, ParquetSource):
-        return [file]
+        return file.parts() if cuts_text else [file]
     # A part of a row group is reached by decoding the rows before it, so that is the last resort.
     return [
         block.part(start, start + most_rows)
@@ -60,5 +57,4 @@ def _parts(file: UserFile, most_rows: int, cuts_text: bool) -> Sequence[UserFile
 def _rows(file: UserFile) -> int:
     if isinstance(file, ParquetSource):
         return file.rows
-    span = file.span if isinstance(file, TextFile) else None
-    return (len(span) if span else file.bytes) // TEXT_BYTES_PER_ROW + 1
+    return (len(file.span) if file.span else file.bytes) // TEXT_BYTES_PER_ROW + 1

@@ -17,7 +17,6 @@ from sklearn.metrics import log_loss, roc_auc_score
 from tests.support.command import by_process, environment, shardline, started, wait_until
 from tests.support.samples import click_config, clicks, write_clicks
 from tests.support.scoring import Trained, as_tensor, assert_scores, rich_clicks
-from trainer.data.sources import csv_parts
 
 
 @pytest.fixture
@@ -260,7 +259,7 @@ def test_text_in_parts_gives_the_scores_of_the_whole_file(tmp_path, note, starts
         rows = rows.append_column(name, [[cell] * 60])
     csv.write_csv(rows, "day.csv")
     expected = scores(trained, "day.csv", flags=["--keep", "user"])
-    with patch.object(csv_parts, "PART_BYTES", 1000):
+    with patch("trainer.data.sources.parts.PART_BYTES", 1000):
         said = predict(trained, "day.csv", flags=["--overwrite", "--keep", "user"]).output()
     found = pq.read_table("scores.parquet")
     assert ("Starting again" in said) == starts_again

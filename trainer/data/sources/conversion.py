@@ -16,8 +16,8 @@ from trainer.data.loader.prefetch import samples_of
 from trainer.data.sources.arrow_cache import Converted, name_for, written
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.csv_checks import BadRowHandler
-from trainer.data.sources.csv_parts import SplitError
 from trainer.data.sources.file_slice import FileSlice
+from trainer.data.sources.parts import SplitError
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.folder import Folder
@@ -65,7 +65,7 @@ def convert(file: UserFile, encoder: Encoder, cache: str, threaded: bool) -> Con
 
 
 def _parts(file: UserFile, encoder: Encoder, cache: str) -> Sequence[UserFile]:
-    parts = file.parts() if isinstance(file, TextFile) else [file]
+    parts = file.parts()
     has_failed_before = len(parts) > 1 and Folder(cache).has(name_for(encoder, file))
     return [file] if has_failed_before else parts
 

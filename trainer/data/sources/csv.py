@@ -6,10 +6,9 @@ rows with the wrong number of fields. This module checks the cells and hands the
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice
-from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,9 +18,10 @@ from trainer.data.discovery.listing import Listed
 from trainer.data.sources.csv_checks import OPEN_QUOTE, BadRowHandler
 from trainer.data.sources.csv_dialect import CRITEO_COLUMNS, Dialect, find_dialect, open_quote
 from trainer.data.sources.csv_parser import CsvParser
-from trainer.data.sources.csv_parts import SplitError, byte_ranges, rows_between
+from trainer.data.sources.csv_parts import rows_between
 from trainer.data.sources.decoding import UTF8, numbered_lines, text_stream, wrong_encoding
 from trainer.data.sources.options import ReadOptions, compression_of
+from trainer.data.sources.parts import SplitError
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.decimals import (
     vectors_with_decimal_point,
@@ -40,13 +40,9 @@ class TextFile(UserFile):
     dialect: Dialect
     decimal: str | None = None
     skips_bad_rows: bool = False
-    span: range | None = None  # a part has the lines that begin within these bytes
 
-    def parts(self) -> list[Self]:
-        """Cut a large file of plain UTF-8 into parts. Reading one may raise `SplitError`."""
-        is_plain = self.dialect.encoding == UTF8 and not compression_of(self.path)
-        spans = byte_ranges(self.bytes) if is_plain else []
-        return [replace(self, span=span) for span in spans] if len(spans) > 1 else [self]
+    def has_plain_lines(self) -> bool:
+        return self.dialect.encoding == UTF8 and not compression_of(self.path)
 
     def stored_schema(self) -> pa.Schema:
         return pa.schema([(name, pa.string()) for name in self.dialect.columns])

@@ -16,11 +16,15 @@ from trainer.core.errors import NotDataError, UserError
 from trainer.data.sources.csv_parser import whole_lines
 from trainer.data.sources.decoding import (
     MAX_LINE_BYTES,
+    UTF8,
     numbered_lines,
     text_stream,
     wrong_encoding,
 )
+from trainer.data.sources.options import compression_of
+from trainer.data.sources.parts import SplitError, lines_between
 from trainer.data.sources.streamed import StreamedFile
+from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.data.transforms.values import fold
 
 MAX_ROW_BYTES = 10**6  # pyarrow's parser takes no longer
@@ -54,11 +58,27 @@ class JsonLinesFile(StreamedFile):
     def lacks(self, name: str) -> bool:
         return name in self.omitted or super().lacks(name)
 
+    def has_plain_lines(self) -> bool:
+        return self.encoding == UTF8 and not compression_of(self.path)
+
+    def pieces(self, encoder: Encoder, threaded: bool = False) -> Iterator[Piece]:
+        return self.unchanged(self._pieces_of_part(encoder) if self.span else self._pieces(encoder))
+
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         for table in self._tables():
             for name in set(columns) - set(table.column_names):  # a writer may omit nulls
                 table = table.append_column(name, pa.nulls(len(table)))
             yield from table.select(columns).combine_chunks().to_batches()
+
+    def _pieces_of_part(self, encoder: Encoder) -> Iterator[Piece]:
+        """A fault's message would have the wrong row, so it is left to a pass over the file."""
+        try:
+            encoded = [encode() for encode in self._pieces(encoder)]
+        except UserError:
+            raise SplitError(self.path) from None
+        if not encoded:
+            raise SplitError(self.path)
+        yield from (samples.slice for samples in encoded)
 
     def _check_first_line(self) -> None:
         number, line = next(numbered_lines(self.path, self.encoding), (0, "{}"))
@@ -72,7 +92,11 @@ class JsonLinesFile(StreamedFile):
 
     def _tables(self) -> Iterator[pa.Table]:
         rows = 0
-        with text_stream(self.path, self.encoding, self.version) as stream:
+        if self.span:
+            text = pa.BufferReader(lines_between(self.path, self.version, self.span)[0])
+        else:
+            text = text_stream(self.path, self.encoding, self.version)
+        with text as stream:
             for chunk in whole_lines(stream, MAX_LINE_BYTES):
                 if chunk.size == MAX_LINE_BYTES and chunk[-1] not in b"\r\n":
                     raise UserError(f"{self.path}, after row {rows}: a row is {_TOO_LONG}.")

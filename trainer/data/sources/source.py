@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Self, TypeVar
 
 import pyarrow as pa
 
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Constants
+from trainer.data.sources.parts import byte_ranges
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.paths import local_path
 from trainer.io.version import Version
@@ -29,6 +30,7 @@ class UserFile(ABC):
     constants: Constants = ()  # columns with one value for the whole file, such as partition keys
     outright: bool = field(default=False, repr=False)  # named itself, not through a folder or glob
     signed_labels: tuple[str, ...] = ()  # the labels that it writes as -1 and 1
+    span: range | None = None  # one of its `parts` has the lines that begin within these bytes
 
     @abstractmethod
     def stored_schema(self) -> pa.Schema:
@@ -42,6 +44,15 @@ class UserFile(ABC):
     def bytes(self) -> int:
         """Its size as stored."""
         return (self.version or Version.of(self.path)).bytes
+
+    def has_plain_lines(self) -> bool:
+        """Return whether it is text in which a line can be found from any byte."""
+        return False
+
+    def parts(self) -> list[Self]:
+        """Cut a large file of plain lines into parts. Reading one may raise `SplitError`."""
+        spans = byte_ranges(self.bytes) if self.has_plain_lines() else []
+        return [replace(self, span=span) for span in spans] if len(spans) > 1 else [self]
 
     def schema(self) -> pa.Schema:
         """Return the stored columns, and then the constant ones."""

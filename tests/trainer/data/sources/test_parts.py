@@ -1,5 +1,6 @@
 """Text that is converted in parts gives the samples, or the message, of one pass over it."""
 
+import json
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -12,7 +13,7 @@ from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.dataset import Dataset
 from trainer.data.jobs import run_here
-from trainer.data.sources import csv_parts
+from trainer.data.sources import parts
 from trainer.data.sources.conversion import convert_all
 from trainer.data.transforms.encoder import Encoder
 
@@ -29,7 +30,7 @@ def written(folder, titles, end="\n", start="", **options):
 
 
 def converted(file, cache, part_bytes):
-    with patch.object(csv_parts, "PART_BYTES", part_bytes):
+    with patch.object(parts, "PART_BYTES", part_bytes):
         return convert_all([file], ENCODER, str(cache), run_here)[file.path]
 
 
@@ -79,3 +80,32 @@ def test_bad_rows_are_counted_over_all_parts(tmp_path):
     parts = converted(file, tmp_path / "cache", 500)
     assert len(parts) > 1
     assert (sum(x.rows for x in parts), sum(x.skipped for x in parts)) == (200, 100)
+
+
+def json_lines(folder, titles, end="\n", start=""):
+    rows = ({"label": n % 2, "row": n, "title": title} for n, title in enumerate(titles))
+    (folder / "log.jsonl").write_text(start + end.join(map(json.dumps, rows)), newline="")
+    (file,) = files_at([folder / "log.jsonl"], ENCODER)
+    return file
+
+
+@given(
+    st.lists(st.sampled_from(["plain", "two\nlines", "7", 7, "2024-01-02", None]), max_size=20),
+    st.sampled_from(["\n", "\r\n", "\n\n"]),
+    st.sampled_from(["", "\ufeff"]),
+    st.integers(30, 200),
+)
+def test_parts_of_json_lines_give_every_row_once(tmp_path_factory, titles, end, start, part_bytes):
+    folder = tmp_path_factory.mktemp("json")
+    file = json_lines(folder, ["first", *titles], end, start)
+    dataset = Dataset(converted(file, folder / "cache", part_bytes))
+    assert rows(dataset.read(ENCODER, 0, dataset.rows)) == rows(file.read(ENCODER))
+
+
+def test_json_lines_are_shared_and_a_fault_is_named_by_its_row_in_the_file(tmp_path):
+    file = json_lines(tmp_path, ["a"] * 100)
+    assert [x.rows for x in converted(file, tmp_path / "cache", 1000)] == [26, 25, 25, 24]
+    with (tmp_path / "log.jsonl").open("a") as text:
+        text.write("\n{broken")
+    with pytest.raises(UserError, match=r"row 101: .{broken. is not a JSON object"):
+        converted(replace(file, version=None), tmp_path / "other", 1000)
