@@ -19,6 +19,11 @@ RECENT_BATCHES = 1024
 LEAST_USE = 0.75
 
 
+def margin_of(size: np.ndarray) -> np.ndarray:
+    """Return the spare room that a size gets if it varies."""
+    return MARGIN * size + DEVIATIONS * np.sqrt(size) + FEW
+
+
 class Capacities:
     """Turns each batch's needs into sizes. Workers that give it the same needs get the same sizes.
 
@@ -54,8 +59,7 @@ class Capacities:
         return self._sizes
 
     def _with_margin(self, most: np.ndarray) -> np.ndarray:
-        margin = MARGIN * most + DEVIATIONS * np.sqrt(most) + FEW
-        return most + self._varies * np.ceil(margin).astype(np.int64)
+        return most + self._varies * np.ceil(margin_of(most)).astype(np.int64)
 
     def _set(self, sizes: np.ndarray) -> Tensor:
         self.version += 1

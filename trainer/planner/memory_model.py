@@ -19,7 +19,7 @@ from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
 from trainer.models.sizes import model_sizes
 from trainer.ops.jagged import index_type
-from trainer.pipeline.capacities import DEVIATIONS, FEW, MARGIN
+from trainer.pipeline.capacities import margin_of
 from trainer.planner.cuts import Cut
 
 FLOAT_BYTES = 4
@@ -179,8 +179,7 @@ class Footprint:
         """
         mean = np.maximum(ids, 1)
         longest = mean + self._largest_deviation * np.sqrt(mean)
-        margin = MARGIN * longest + DEVIATIONS * np.sqrt(longest) + FEW
-        return np.asarray((longest + self._has_margins * margin) / mean)
+        return np.asarray((longest + self._has_margins * margin_of(longest)) / mean)
 
     def rows_in_flight(self, shards: Sequence[Shard]) -> int:
         """Return the slots that the batches in flight need, if none of their ids repeats.
