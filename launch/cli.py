@@ -198,5 +198,5 @@ def main() -> None:
         with warning_of_outages(lambda text: print(f"Warning: {text}", file=sys.stderr)):
             app(prog_name="shardline")
     except (UserError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

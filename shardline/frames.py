@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -40,12 +41,7 @@ class Frame:
 
         The `optional` columns that it lacks are null.
         """
-        try:
-            data = data if is_pandas(data) or isinstance(data, dict) else pa.table(data)
-        except (TypeError, ValueError):
-            raise TypeError(
-                f"Give an Arrow table, a DataFrame or a dict of columns, not {type(data).__name__}."
-            ) from None
+        data = _tabular(data)
         if isinstance(data, pa.Table):
             named = list(zip(data.column_names, data.columns, strict=True))
         else:
@@ -91,6 +87,32 @@ class Frame:
         encoder = encoder.signed(signed_labels(labels.to_batches(), encoder.labels))
         for n, raw in enumerate(rebatch(self.table.to_batches(), PIECE_ROWS)):
             yield partial(encoder.encode, raw, names, self.path, n * PIECE_ROWS)
+
+
+def whole_table(data: Any, encoder: Encoder, optional: Iterable[str]) -> pa.Table:
+    """Convert all columns but those that Arrow cannot hold, of which the encoder must need none.
+
+    Training also looks at others than the encoder's, to tell whether rows are in order of time.
+    """
+    data = _tabular(data)
+    if isinstance(data, pa.Table):
+        return data
+    needed = Frame.of(data, encoder, optional).table
+    for name, column in data.items():
+        if str(name) not in needed.column_names and not _is_scalar(column):
+            with suppress(UserError, pa.ArrowException):
+                needed = needed.append_column(str(name), _as_arrow(str(name), column))
+    return needed
+
+
+def _tabular(data: Any) -> Any:
+    """Return a pandas DataFrame or a dict as it is, and anything else as an Arrow table."""
+    try:
+        return data if is_pandas(data) or isinstance(data, dict) else pa.table(data)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"Give an Arrow table, a DataFrame or a dict of columns, not {type(data).__name__}."
+        ) from None
 
 
 def _is_scalar(value: Any) -> bool:

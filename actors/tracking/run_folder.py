@@ -45,6 +45,8 @@ from trainer.outputs.ownership import dump_config, is_own
 
 CLEANUP_SECONDS = 5
 
+OnMetrics = Callable[[dict[str, Any]], None]  # is told of each line of the metrics
+
 
 def lasting(location: str) -> str:
     """Make an output location absolute.
@@ -99,10 +101,16 @@ class RunFolder:
     background: Background
     _lock: Lock
 
-    def __init__(self, config: Config, warn: Callable[[str], None] = print) -> None:
+    def __init__(
+        self,
+        config: Config,
+        warn: Callable[[str], None] = print,
+        on_metrics: OnMetrics | None = None,
+    ) -> None:
         assert config.run.dir
         self._config = config
         self._warn = warn
+        self._on_metrics = on_metrics
         self.root = Folder(config.run.dir)
         self.checkpoints = self.root / CHECKPOINTS
         self.generated = self.root.path(GENERATED)
@@ -200,6 +208,8 @@ class RunFolder:
     def append_metrics(self, line: dict[str, Any]) -> None:
         text = json.dumps(line, allow_nan=False).encode() + b"\n"
         self.background.submit(lambda: self._with_metrics_log(lambda log: log.append(text)))
+        if self._on_metrics:
+            self._on_metrics(line)
 
     def flush_metrics(self) -> None:
         """Upload the metrics so far. This blocks, so call it only through `background`."""

@@ -51,6 +51,7 @@ def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Tra
         return
     run_id = folder.wandb_id()
     arguments = config.wandb.model_dump(exclude={"mode"})
+    arguments["tags"] = config.wandb.tags or None  # an empty list would override WANDB_TAGS
     arguments["dir"] = absolute(str(config.local_dir))
     arguments["config"] = config.model_dump(mode="json")
     with TemporaryFile() as file:

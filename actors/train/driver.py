@@ -4,10 +4,13 @@ This process is the driver. It needs no GPU, and no training step waits for it. 
 folder, the data and the cluster, and hands over to `Run` in `job.py`.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
 from actors.cluster import connection, placement
 from actors.cluster.signals import Signals
 from actors.tracking.reporter import Reporter
-from actors.tracking.run_folder import RunFolder, with_absolute_paths
+from actors.tracking.run_folder import OnMetrics, RunFolder, with_absolute_paths
 from actors.tracking.terminal import Terminal
 from actors.train.datasets import Datasets
 from actors.train.job import Run
@@ -15,20 +18,31 @@ from actors.train.resume import ResumePolicy
 from trainer.checkpoint.pretrained.loading import check_pretrained
 from trainer.config import Config
 from trainer.core.errors import RunError
+from trainer.core.sections.cluster import ClusterConfig
 from trainer.io.outage import trust_address
 from trainer.models.trial import check_own_model
 
+Connect = Callable[[ClusterConfig], AbstractContextManager[connection.Embedded | None]]
 
-def train(config: Config) -> None:
-    """Train the config's model in `run.dir`, resuming if that folder has a checkpoint."""
+
+def train(
+    config: Config,
+    terminal: Terminal | None = None,
+    connect: Connect = connection.connect,
+    on_metrics: OnMetrics | None = None,
+) -> None:
+    """Train the config's model in `run.dir`, resuming if that folder has a checkpoint.
+
+    The other arguments are for `service.py`, which reports to a caller and keeps its cluster.
+    """
     connection.check_working_directory()
     if connection.in_job():
         # An outage may be why the job was restarted, so a silent store is not taken for a typo.
         trust_address()
     config = with_absolute_paths(config)
-    terminal = Terminal()
+    terminal = terminal or Terminal()
     signals = Signals()
-    folder = RunFolder(config, terminal.warn)
+    folder = RunFolder(config, terminal.warn, on_metrics)
     terminal.say(f"Run folder: {folder.root}")
     datasets = Datasets(config, folder, terminal)
     config = datasets.config
@@ -45,7 +59,7 @@ def train(config: Config) -> None:
         folder.remove_damaged_cache()
         with datasets.taking_checksums():
             with (
-                connection.connect(config.cluster) as embedded,
+                connect(config.cluster) as embedded,
                 signals.handled(),
                 Reporter(folder, terminal) as reporter,
             ):
@@ -55,5 +69,7 @@ def train(config: Config) -> None:
                 try:
                     run.execute(embedded)
                 except RunError as error:
-                    raise RunError(f"{error}{resume.resume_hint()}") from None
+                    if hint := resume.resume_hint():
+                        error.add_note(hint.strip())
+                    raise
             datasets.finish(resume.catalog)

@@ -45,9 +45,26 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    """Load a YAML file, or the recipe of that name, and apply `key.path=value` overrides."""
-    path = _locate(name)
+def load_config(
+    source: str | dict[str, Any], overrides: Sequence[str] | dict[str, Any] = ()
+) -> Config:
+    """Load a YAML file, the recipe of that name or a parsed tree, and apply the overrides.
+
+    Those are texts of the form `key.path=value`, or values by their dotted keys.
+    """
+    tree = source if isinstance(source, dict) else _read(_locate(source))
+    pairs = overrides.items() if isinstance(overrides, dict) else map(_parse_override, overrides)
+    for key, value in pairs:
+        tree = _with_value(tree, key, value)
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
+    config.wandb.check(os.environ)
+    return config
+
+
+def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise UserError(f"{path} is over 1 MiB, the limit for a config. Is it a data file?")
     try:
@@ -56,15 +73,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} is not a config: it needs the sections data, tables and features.")
-    for override in overrides:
-        key, value = _parse_override(override)
-        tree = _with_value(tree, key, value)
-    try:
-        config = Config.model_validate(tree)
-    except ValidationError as error:
-        raise UserError(explain(error)) from None
-    config.wandb.check(os.environ)
-    return config
+    return tree
 
 
 def _locate(name: str) -> Path:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
 
 from trainer.core.errors import UserError, suggest
-from trainer.core.section import Section, Text
+from trainer.core.section import Section, Text, listed
 
 
 class WandbConfig(Section):
@@ -17,6 +19,10 @@ class WandbConfig(Section):
     """If unset, your default one."""
     name: Text | None = None
     """If unset, W&B makes one up."""
+    group: Text | None = None
+    """Shows related runs together, such as those of one search. If unset, `WANDB_RUN_GROUP`."""
+    tags: Annotated[list[Text], BeforeValidator(listed)] = []
+    """Words to find the run by, of up to 64 characters each. If unset, `WANDB_TAGS`."""
     mode: Literal["online", "offline", "disabled"] | None = None
     """If unset, `WANDB_MODE`, or else `online`. Without a key, `online` runs offline and says
     so."""
@@ -40,6 +46,10 @@ class WandbConfig(Section):
         _check_name("wandb.entity", self.entity or "")
         for variable in ("WANDB_PROJECT", "WANDB_ENTITY"):
             _check_name(variable, environment.get(variable, ""))
+        if len(self.group or "") > 128:
+            raise UserError("wandb.group: W&B takes at most 128 characters. Shorten it.")
+        if any(len(tag) > 64 for tag in self.tags):
+            raise UserError("wandb.tags: W&B takes at most 64 characters in each. Shorten them.")
         tags = environment["WANDB_TAGS"].split(",") if "WANDB_TAGS" in environment else []
         if not all(0 < len(tag) <= 64 for tag in tags):
             raise UserError("WANDB_TAGS: W&B takes tags of 1 to 64 characters, between commas.")
