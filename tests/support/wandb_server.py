@@ -22,6 +22,8 @@ OTHER_ANSWERS = {
     "project": None,
     "createArtifact": {"artifact": {"id": "1", "state": "COMMITTED"}},  # so nothing is uploaded
     "createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []},
+    "upsertSweep": {"sweep": {"name": "search", "project": PROJECT}},
+    "createAgent": {"agent": {"id": "1"}},
 }
 
 
@@ -31,6 +33,7 @@ class StoredRun:
 
     files: dict = field(default_factory=lambda: defaultdict(dict))
     exit_code: int | None = None
+    settings: dict = field(default_factory=dict)  # such as its group, its tags and its sweep
 
     def lines(self, name):
         return [line for _, line in sorted(self.files[name].copy().items())]
@@ -89,6 +92,7 @@ class WandbServer(ThreadingHTTPServer):
         self.deleted = set()  # of ids
         self.runs = {}
         self.checkpoints = []  # the `step` of each artifact that was announced
+        self.trials = []  # the configs that a sweep's agent has yet to be given
 
     @property
     def steps(self):
@@ -111,6 +115,8 @@ class WandbServer(ThreadingHTTPServer):
             artifact = request["variables"]["input"]
             if artifact["artifactTypeName"] == "checkpoint":
                 self.checkpoints.append(json.loads(artifact["metadata"])["step"])
+        if "agentHeartbeat" in request.get("query", ""):
+            return 200, {"data": {"agentHeartbeat": {"commands": json.dumps(self.next_trial())}}}
         if request.get("operationName") != "UpsertBucket":
             return 200, {"data": OTHER_ANSWERS}
         if name in self.deleted:
@@ -118,9 +124,16 @@ class WandbServer(ThreadingHTTPServer):
         if self.refusal:
             return error(*self.refusal)
         if name:
-            self.runs.setdefault(name, StoredRun())
+            given = {key: value for key, value in request["variables"].items() if value}
+            self.runs.setdefault(name, StoredRun()).settings |= given
         bucket = {"id": "1", "name": name, "displayName": "run", "project": PROJECT}
         return 200, {"data": {"upsertBucket": {"bucket": bucket}}}
+
+    def next_trial(self):
+        if not self.trials:
+            return []
+        arguments = {key: {"value": value} for key, value in self.trials.pop(0).items()}
+        return [{"type": "run", "run_id": f"trial{len(self.trials)}", "args": arguments}]
 
     def stream(self, name, request):
         if name in self.deleted:
