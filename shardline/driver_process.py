@@ -50,8 +50,9 @@ class Setting:
         dropped = ("WANDB_", *_RAY_SESSION)  # each run is sent its own `wandb_variables`
         environment = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
         # The working directory is left out, as loading a user's own model adds it to the path.
-        others = [x for x in map(Path.absolute, map(Path, sys.path)) if x != Path.cwd()]
-        folders = dict.fromkeys(map(str, [*others, Path(__file__).parents[1]]))
+        ours = Path(__file__).parents[1]
+        path = [Path(entry).absolute() for entry in [*sys.path, ours]]
+        folders = dict.fromkeys(str(x) for x in path if x == ours or x != Path.cwd())
         environment["PYTHONPATH"] = os.pathsep.join(folders)
         sizes = {"address", "device", "workers", "min_workers", "readers"}
         return cls(Path.cwd(), environment | unless_set(ARROW), cluster.model_dump(include=sizes))
