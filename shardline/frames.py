@@ -83,8 +83,9 @@ class Frame:
 
     def _pieces(self, encoder: Encoder) -> Iterator[Piece]:
         names = encoder.locate(self.table.column_names, self.path)
-        labels = self.table.select([names[label] for label in encoder.labels])
-        encoder = encoder.signed(signed_labels(labels.to_batches(), encoder.labels))
+        binary = encoder.labels_of("binary")
+        labels = self.table.select([names[label] for label in binary])
+        encoder = encoder.signed(signed_labels(labels.to_batches(), binary))
         for n, raw in enumerate(rebatch(self.table.to_batches(), PIECE_ROWS)):
             yield partial(encoder.encode, raw, names, self.path, n * PIECE_ROWS)
 

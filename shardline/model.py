@@ -72,7 +72,7 @@ class Model:
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
-        self._task = build_task(scorer.saved.config.data)
+        self._task = build_task(scorer.saved.config)
         self._lock = threading.Lock()
         _MODELS.add(self)
 

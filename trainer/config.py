@@ -8,7 +8,7 @@ torch nor Ray, so a mistake in the config is reported at once.
 import re
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from trainer.core.errors import suggest
 from trainer.core.schema import (
@@ -21,6 +21,7 @@ from trainer.core.section import Section, Text, without_nulls
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.sections.optimizer import OptimizerConfig
 from trainer.core.sections.run import CheckpointConfig, RunConfig
+from trainer.core.sections.tasks import TaskConfig, best_key, check_best, check_tasks, is_by_group
 from trainer.core.sections.train import SemiSyncConfig, TrainConfig
 from trainer.core.sections.wandb import WandbConfig
 from trainer.data.config import SPLITS, DataConfig, DataSpec
@@ -37,6 +38,10 @@ class Config(Section):
     run: RunConfig = RunConfig()
     data: DataConfig
     """[Data](data.md) explains these."""
+    tasks: Annotated[dict[Text, TaskConfig], BeforeValidator(without_nulls)] = Field(
+        {}, exclude_if=lambda tasks: not tasks
+    )
+    """Each entry is a label's [task](../guides/tasks.md). A label that has none is binary."""
     tables: Annotated[dict[Text, TableConfig], Field(min_length=1), BeforeValidator(without_nulls)]
     """Each entry is a table, under a name of your choice."""
     features: Annotated[
@@ -52,12 +57,29 @@ class Config(Section):
     """The loss is the mean over a full global batch. A sparse optimizer moves only the rows that a
     batch touched. Adam's bias correction counts the run's steps, not a row's."""
     cluster: ClusterConfig = ClusterConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
+    checkpoint: CheckpointConfig = Field(CheckpointConfig(), validate_default=True)
     wandb: WandbConfig = WandbConfig()
 
     @property
     def data_spec(self) -> DataSpec:
-        return DataSpec(self.tables, self.features, self.data, self.train.batch_size, self.run.seed)
+        return DataSpec(
+            self.tables, self.features, self.data, self.train.batch_size, self.run.seed, self.tasks
+        )
+
+    @property
+    def label_tasks(self) -> dict[str, TaskConfig]:
+        """Every label's task, in the order of `data.label`, with any NDCG that picks the best."""
+        tasks = {label: self.tasks.get(label, TaskConfig()) for label in self.data.label}
+        label, metric, _ = best_key(self.checkpoint.best)
+        label = label or self.data.label[0]
+        if (cutoff := re.fullmatch(r"ndcg@([1-9]\d{0,8})", metric)) and label in tasks:
+            cutoffs = sorted({*tasks[label].ndcg_at, int(cutoff[1])})
+            tasks[label] = tasks[label].model_copy(update={"ndcg_at": cutoffs})
+        return tasks
+
+    @property
+    def loss_weights(self) -> list[float]:
+        return self.data.loss_weights
 
     @property
     def model_spec(self) -> ModelSpec:
@@ -67,6 +89,7 @@ class Config(Section):
             model=self.model,
             dense_width=self.data.dense_width,
             labels=tuple(self.data.label),
+            classes={name: tuple(x.classes) for name, x in self.tasks.items() if x.classes},
             seed=self.run.seed,
         )
 
@@ -104,6 +127,25 @@ class Config(Section):
     def storage_dir(self) -> str | None:
         """The folder for the tables in the `disk` tier."""
         return self.storage.dir or self.local_dir
+
+    @field_validator("checkpoint")
+    @classmethod
+    def _with_default_best(
+        cls, section: CheckpointConfig, info: ValidationInfo
+    ) -> CheckpointConfig:
+        if section.best != "auto" or not {"data", "tasks"} <= info.data.keys():
+            return section
+        first = info.data["tasks"].get(info.data["data"].label[0], TaskConfig())
+        return section.model_copy(update={"best": first.metrics()[0]})
+
+    @model_validator(mode="after")
+    def _check_tasks(self) -> Self:
+        check_tasks(self.tasks, self.data.label)
+        check_best(self.checkpoint.best, self.label_tasks)
+        for label, task in self.tasks.items():
+            if self.data.generate and task.kind != "binary":
+                raise ValueError(f"tasks.{label}.kind: data.generate makes only binary labels.")
+        return self
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -186,8 +228,9 @@ class Config(Section):
             raise ValueError(
                 "train.early_stopping: it goes by checkpoint.best, which is none. Name a metric."
             )
-        if self.checkpoint.best == "gauc" and not self.data.group:
-            raise ValueError("checkpoint.best: gauc needs a column to group by. Set data.group.")
+        best = self.checkpoint.best
+        if is_by_group(best) and not self.data.group:
+            raise ValueError(f"checkpoint.best: {best} needs a column to group by. Set data.group.")
         return self
 
     @model_validator(mode="after")

@@ -65,7 +65,7 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
     output = lasting(output)
     terminal = Terminal()
     signals = Signals()
-    task = build_task(saved.config.data)
+    task = build_task(saved.config)
     # Scores are matched to the input by their order, so no row is skipped unasked.
     options = replace(read_options(saved, job.reading), skips_bad_rows=job.reading.skips_bad_rows)
     files, encoder = _checked_files(job, saved, for_prediction(saved), options, terminal.say)
@@ -85,7 +85,7 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
                     continue
                 writer.write_batch(scores)
                 rows += len(scores)
-                nan_scores += pc.is_nan(scores[SCORE_COLUMN]).true_count
+                nan_scores += pc.is_null(scores[SCORE_COLUMN], nan_is_null=True).true_count
                 if time.monotonic() - reported_at > PROGRESS_SECONDS:
                     terminal.say(f"{rows:,} rows so far.")
                     reported_at = time.monotonic()

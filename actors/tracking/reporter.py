@@ -11,6 +11,7 @@ from trainer.checkpoint.manifest import MANIFEST, Progress, SavedTable, folder_n
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.core.errors import DivergedError, WorkerLostError
+from trainer.core.sections.tasks import metric_value
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.storage.stats import tier_metrics
@@ -86,14 +87,15 @@ class Reporter(ExitStack):
         progress.step = report.step
         progress.valid = None
         progress.seconds += report.seconds
-        progress.samples += report.totals.rows
+        progress.samples += report.samples.rows
         line = {
             "step": report.step,
             "epoch": report.step / self._epoch_steps,
             "samples": progress.samples,
-            "samples_per_second": report.totals.rows / report.seconds,
+            "samples_per_second": report.samples.rows / report.seconds,
             "restarts": progress.restarts,
             "loss": report.loss(config.data.loss_weights),
+            **report.samples.own_means(of_loss=True),
         } | _quality_metrics("train", metrics)
         rates = {
             part: next(optimizer.rates(report.step - 1, run_steps))
@@ -110,8 +112,8 @@ class Reporter(ExitStack):
         self._watch_input(line, report.seconds)
         self._extend_trace(report)
 
-    def evaluation(self, split: str, report: Report) -> dict[str, Any]:
-        """Record and return the metrics of a pass over the `valid` or `test` split."""
+    def evaluation(self, split: str, report: Report) -> None:
+        """Record the metrics of a pass over the `valid` or `test` split."""
         if report.diverged_at is not None:
             raise DivergedError(f"The loss on data.{split} is not finite at step {report.step}.")
         metrics = report.evaluated(self._config.data.label)
@@ -125,13 +127,14 @@ class Reporter(ExitStack):
         self._record({"step": self.progress.step} | restored | line)
         self._terminal.evaluation(split, report.step, metrics)
         metric = self._config.checkpoint.best
-        if split == "valid" and self._config.train.early_stopping and metrics[metric] is None:
+        is_undefined = metric_value(metrics, metric) is None
+        if split == "valid" and self._config.train.early_stopping and is_undefined:
             self._terminal.warn_once(
                 "stopping",
                 f"train.early_stopping cannot act, as {metric} is undefined on data.valid. AUC "
-                "needs both classes, and GAUC a group with both. Try checkpoint.best=logloss.",
+                "needs both classes, GAUC a group with both, and NDCG a group of several rows and "
+                "no negative label. Try checkpoint.best=logloss, or rmse.",
             )
-        return metrics
 
     def checkpoint(self, tables: dict[str, SavedTable], **figures: Any) -> None:
         """Record a committed checkpoint, with its step, kind, size and timings.
@@ -222,4 +225,6 @@ def _quality_metrics(split: str, metrics: dict[str, Any]) -> dict[str, Any]:
     line |= _prefixed(f"{split}/unknown_share", metrics.get("unknown_share", {}))
     for label, own in metrics.get("labels", {}).items():
         line |= _prefixed(f"{split}/{label}", {key: own[key] for key in own if key != "rows"})
+        if own["rows"] != metrics.get("rows", own["rows"]):  # some samples lack a label
+            line[f"{split}/{label}/rows"] = own["rows"]
     return line

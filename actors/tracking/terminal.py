@@ -1,6 +1,7 @@
 """What a command prints: a progress bar on a terminal, and plain lines anywhere else."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,7 +14,11 @@ from trainer.core.schema import Tier
 from trainer.embeddings.plan import Plan
 from trainer.planner.inference import Placement
 
-_METRIC_NAMES = {"auc": "AUC", "gauc": "GAUC", "logloss": "log loss", "normalized_entropy": "NE"}
+_METRIC_NAMES = {"logloss": "log loss", "normalized_entropy": "NE", "pr_auc": "PR-AUC"}
+_ACRONYMS = r"g?auc|rmse|mae|ndcg@\d+"
+# What a line of progress shows for each kind of first label. The bar has only the first.
+_PROGRESS_METRICS = (["auc", "normalized_entropy", "calibration"], ["rmse", "mae"], ["accuracy"])
+_BINARY_METRICS = ["auc", "gauc", "logloss", "normalized_entropy", "calibration"]  # these go first
 _TIER_PHRASES: dict[Tier, str] = {"host": "in host memory", "disk": "on disk"}
 
 
@@ -105,11 +110,12 @@ class Terminal:
     def training(self, line: dict[str, Any]) -> None:
         loss = f"loss {format_metric(line['loss'])}"
         speed = f"{line['samples_per_second']:,.0f} samples/s"
+        keys = next(keys for keys in _PROGRESS_METRICS if f"train/{keys[0]}" in line)
         if self._bar:
-            text = f"{loss}  {_format_metrics(line, 'train/', ['auc'])}  {speed}"
+            text = f"{loss}  {_format_metrics(line, 'train/', keys[:1])}  {speed}"
             self._bar.update(self._task, completed=line["step"], description=text)
         else:
-            figures = _format_metrics(line, "train/", ["auc", "normalized_entropy", "calibration"])
+            figures = _format_metrics(line, "train/", keys)
             self.say(f"step {line['step']}/{self._steps}  {loss}  {figures}  {speed}")
 
     def checkpoint(self, figures: dict[str, Any]) -> None:
@@ -118,9 +124,11 @@ class Terminal:
         self.say(f"Saved step {figures['step']} ({figures['kind']}, {size}; paused {pause:.2f} s).")
 
     def evaluation(self, split: str, step: int, metrics: dict[str, Any]) -> None:
-        aucs = ["auc", "gauc"] if "gauc" in metrics else ["auc"]
-        keys = [*aucs, "logloss", "normalized_entropy", "calibration"]
-        for label, own in metrics.get("labels", {"": metrics}).items():
+        by_label = dict(metrics.get("labels", {"": metrics}))
+        by_label[next(iter(by_label))] = metrics  # which adds the model's own to the first label's
+        for label, own in by_label.items():
+            figures = [key for key, value in own.items() if isinstance(value, float | None)]
+            keys = list(dict.fromkeys([*(x for x in _BINARY_METRICS if x in own), *figures]))
             heading = f"{split} at step {step}" + (label and f", {label}")
             self.say(f"{heading}:  {_format_metrics(own, '', keys)}  ({own['rows']:,} rows)")
         self.unknown_ids(metrics.get("unknown_share", {}))
@@ -132,12 +140,14 @@ class Terminal:
 
 
 def _format_metrics(values: dict[str, Any], prefix: str, keys: list[str]) -> str:
-    return "  ".join(
-        f"{_METRIC_NAMES.get(key, key)} {format_metric(values[prefix + key])}" for key in keys
-    )
+    return "  ".join(f"{metric_name(key)} {format_metric(values[prefix + key])}" for key in keys)
+
+
+def metric_name(key: str) -> str:
+    return key.upper() if re.fullmatch(_ACRONYMS, key) else _METRIC_NAMES.get(key, key)
 
 
 def format_metric(value: float | None) -> str:
     if value is None:
         return "undefined"
-    return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.2e}"
+    return f"{value:.4f}" if 1e-4 <= abs(value) < 1e6 or not value else f"{value:.2e}"

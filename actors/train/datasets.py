@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal, format_metric
@@ -11,6 +12,7 @@ from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.warm_start.changes import Changes
+from trainer.checkpoint.warm_start.tasks import resumed_tasks, warm_started_tasks
 from trainer.config import Config
 from trainer.data.discovery.finding import find_data
 from trainer.data.discovery.listing import some_of
@@ -37,9 +39,13 @@ class Datasets:
         self._terminal = terminal
         newest = _newest_checkpoint(folder)
         versions = newest.table_versions if newest else None
-        self._found = find_data(config.data_spec, terminal.say, versions, checks_lists=not newest)
-        # The config, completed with what was inferred from the data's first rows.
-        self.config = config.model_copy(update={"data": self._found.spec.data})
+        if newest:
+            config = config.model_copy(update={"tasks": resumed_tasks(config, newest)})
+        continued = partial(warm_started_tasks, config)
+        self._found = find_data(config.data_spec, terminal.say, versions, not newest, continued)
+        # The config, completed with what was inferred from the data.
+        spec = self._found.spec
+        self.config = config.model_copy(update={"data": spec.data, "tasks": spec.tasks})
 
     def prepare(self, start: RestorePoint | None) -> None:
         """Generate any synthetic data. Refuse a resume whose training files have changed."""

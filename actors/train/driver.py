@@ -20,7 +20,8 @@ from trainer.config import Config
 from trainer.core.errors import RunError
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.io.outage import trust_address
-from trainer.models.trial import check_own_model
+from trainer.models.trial import check_own_model, check_own_objective
+from trainer.tasks.build import build_task
 
 Connect = Callable[[ClusterConfig], AbstractContextManager[connection.Embedded | None]]
 
@@ -47,6 +48,7 @@ def train(
     datasets = Datasets(config, folder, terminal)
     config = datasets.config
     check_own_model(config.model_spec)
+    check_own_objective(config.model_spec, build_task(config), config.checkpoint.best)
 
     with folder.locked():
         resume = ResumePolicy(config, folder, terminal)

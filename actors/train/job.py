@@ -234,7 +234,8 @@ class Run:
                     save_if_due()
                 due = triggers.validates(progress.step) and not (progress.valid or interrupted())
                 if due and (report := workers.evaluate("valid", interrupted)):
-                    watch.validated(reporter.evaluation("valid", report)["logloss"])
+                    reporter.evaluation("valid", report)
+                    watch.validated(report.watched_loss)
                     checkpointer.validated()
                 save_if_due()
                 # Early stopping waits for a validation outside a spike, which may yet pass.

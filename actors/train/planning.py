@@ -21,12 +21,13 @@ from trainer.data.sources.file_slice import FileSlice
 from trainer.data.synthetic import drawn_groups
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import Machine
-from trainer.models.trial import check_own_model
+from trainer.models.trial import check_own_model, check_own_objective
 from trainer.planner.costs.step_time import CostModel
 from trainer.planner.planner import make_plan
 from trainer.planner.summary import step_rows, table_rows, traffic_rows, worker_rows
 from trainer.planner.topology import this_machine
 from trainer.runtime import gpus
+from trainer.tasks.build import build_task
 from trainer.training.schedules import pipeline_depth
 
 
@@ -59,6 +60,7 @@ def plan(config: Config, described: Described | None, as_json: bool) -> None:
     config, statistics, rows = _survey_data(config, notes)
     statistics = replace(statistics, held=first_rows_held(config, None))
     check_own_model(config.model_spec)
+    check_own_objective(config.model_spec, build_task(config), config.checkpoint.best)
     machines = described.machines() if described else _machines(config, notes.warn)
     result = make_plan(config, machines, statistics, pipeline_depth(config.train), rows)
     for warning in result.warnings:
@@ -113,7 +115,7 @@ def _machines(config: Config, warn: Callable[[str], None]) -> list[Machine]:
 
 
 def _survey_data(config: Config, notes: Terminal) -> tuple[Config, IdStatistics, int | None]:
-    """Return the config with its vectors' widths, the statistics of its ids, and the rows.
+    """Return the config as the data completes it, the statistics of its ids, and the rows.
 
     Those are None unless the files say how many they have.
     """
@@ -125,14 +127,20 @@ def _survey_data(config: Config, notes: Terminal) -> tuple[Config, IdStatistics,
     except NoDataError as error:
         notes.warn(f"{error} Each bag is taken to hold its max_length of ids, or else one.")
         lengths = {name: float(x.max_length or 1) for name, x in config.features.items()}
-        return config, IdStatistics(lengths), None
+        # The plan hardly depends on these.
+        assumed = {"center": 1.0, "scale": 1.0, "classes": ["0", "1"]}
+        tasks = {
+            label: task.model_copy(update={key: assumed[key] for key in task.unfitted})
+            for label, task in config.tasks.items()
+        }
+        return config.model_copy(update={"tasks": tasks}), IdStatistics(lengths), None
     encoder = Encoder.of(found.spec)
     samples = (rows for file in found.files["train"] for rows in file.read(encoder))
     data = config.data.model_copy(update={"vectors": found.spec.data.vectors})
     statistics = IdStatistics.measure(encoder, first_rows(samples))
     counts = [file.rows for file in found.files["train"] if isinstance(file, FileSlice)]
     rows = sum(counts) if len(counts) == len(found.files["train"]) else None
-    return config.model_copy(update={"data": data}), statistics, rows
+    return config.model_copy(update={"data": data, "tasks": found.spec.tasks}), statistics, rows
 
 
 def generated_statistics(config: Config) -> IdStatistics:

@@ -21,7 +21,8 @@ from benchmarks.harness.command import SHARDLINE
 from benchmarks.harness.report import Row, print_figures, print_table
 from launch.config.loader import load_config
 from trainer.data.synthetic import generate
-from trainer.tasks.grouped_auc import GaucState
+from trainer.tasks.grouped import GroupedState
+from trainer.tasks.head import Scored
 
 POLL_SECONDS = 0.5
 TRAIN_SETTINGS = (
@@ -112,12 +113,13 @@ def _cost(arguments: list[str]) -> Cost:
 
 
 def _gauc_peak(rows: int) -> int:
-    """Return the most bytes that GAUC holds, for one label and groups of about ten rows."""
+    """Return the most bytes that GAUC and NDCG hold, for one label and groups of about ten rows."""
     random = np.random.default_rng(0)
     tracemalloc.start()
     logits = random.random(rows, np.float32)
     labels = random.random(rows) < 0.5
-    GaucState.of(logits, labels, None, random.integers(rows // 10, size=rows)).metrics()
+    scored = Scored(logits, labels, None, random.integers(rows // 10, size=rows))
+    GroupedState.of(scored, cutoffs=(10,), has_auc=True).metrics()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak

@@ -121,7 +121,7 @@ def main() -> None:
 
 def _report(config: Config, batch: Batch, training: bool) -> Report:
     """Return one worker's report on logits that are drawn at random."""
-    meter = Meter(build_task(config.data), CPU, training=training, weighted=False)
+    meter = Meter(build_task(config), CPU, training=training, weighted=False)
     steps = REPORT_STEPS if training else EVALUATION_STEPS
     for step in range(steps):
         meter.add(step, batch, torch.randn(batch.labels.shape))

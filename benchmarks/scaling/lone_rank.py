@@ -84,7 +84,7 @@ class LoneRank:
         ]
         self._peers = PeerBatches(config, device)
         rates = config.optimizer.dense.rates(0, ENDLESS * batches)
-        self._dense = _SharedDense(config, build_task(config.data), Communicator(device), rates)
+        self._dense = _SharedDense(config, build_task(config), Communicator(device), rates)
         if self._dense.warning:
             raise RuntimeError(self._dense.warning)
 

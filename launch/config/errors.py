@@ -34,7 +34,7 @@ def _sentence(detail: ErrorDetails) -> str:
     match detail["type"]:
         case "value_error":
             # A section's own checks name their keys. A table's or feature's do not know its name.
-            if isinstance(given, dict) and path[:1] not in (["tables"], ["features"]):
+            if isinstance(given, dict) and path[:1] not in (["tables"], ["features"], ["tasks"]):
                 return str(context["error"])
             return f"{key}: {context['error']}"
         case "missing":

@@ -116,7 +116,7 @@ class Plain:
                 vocabulary.evict(step)
         return bags
 
-    def logits(self, dense, bags):
+    def inputs(self, dense, bags):
         features, sizes, pooled = {}, {}, [dense[:, :0]]
         for (name, f), (ids, lengths, weights) in zip(
             self.config.features.items(), bags, strict=True
@@ -132,8 +132,16 @@ class Plain:
             if f.pooling == "mean" and weights is None:  # the reader has divided the weights
                 features[name] = features[name] / lengths.clamp(min=1)[:, None]
             pooled.append(features[name])
-        logits = self.model(Inputs(dense, torch.cat(pooled, dim=1), features, sizes))
-        return logits.view(len(dense), -1)
+        return Inputs(dense, torch.cat(pooled, dim=1), features, sizes)
+
+    def logits(self, dense, bags):
+        return self.model(self.inputs(dense, bags)).view(len(dense), -1)
+
+    def loss(self, dense, bags, labels, sample_weights):
+        """The sum over a batch, for binary labels."""
+        logits = self.logits(dense, bags)
+        losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        return sample_weights @ losses @ torch.tensor(self.config.data.loss_weights)
 
     def train(self, *stops):
         """Under semi_sync an update waits until the next gradient is in, or training stops."""
@@ -142,11 +150,7 @@ class Plain:
         self.model.train()
         for step, (dense, bags, labels, sample_weights) in enumerate(batches, 1):
             bags = self.with_rows(bags, step)
-            losses = F.binary_cross_entropy_with_logits(
-                self.logits(dense, bags), labels, reduction="none"
-            )
-            loss = sample_weights @ losses @ torch.tensor(self.config.data.loss_weights)
-            loss = loss / self.config.train.batch_size
+            loss = self.loss(dense, bags, labels, sample_weights) / self.config.train.batch_size
             found = torch.autograd.grad(
                 loss, [*self.weights, *self.tables.values()], materialize_grads=True
             )

@@ -26,6 +26,7 @@ from trainer.checkpoint.manifest import (
 )
 from trainer.core.errors import UserError
 from trainer.core.sections.run import CheckpointConfig
+from trainer.core.sections.tasks import best_key, metric_value
 from trainer.data.fingerprint import Fingerprints
 from trainer.io.folder import Folder
 from trainer.io.run_files import CHECKPOINT_FILE, CHECKPOINT_MANIFEST, CHECKPOINTS
@@ -230,10 +231,11 @@ def best_of(candidates: Iterable[_Saved], metric: str) -> _Saved | None:
 
 def score(metrics: dict[str, Any] | None, metric: str) -> float:
     """Return a metric's value, signed so that higher is better, or -inf if it is missing."""
-    value = (metrics or {}).get(metric)
+    value = metric_value(metrics or {}, metric)
     if value is None:
         return -math.inf
-    return -value if metric == "logloss" else value
+    *_, sign = best_key(metric)
+    return sign * value
 
 
 def _decode(data: memoryview, name: str) -> Manifest:

@@ -13,6 +13,7 @@ from typing import Any
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.core.errors import UserError
+from trainer.core.sections.tasks import is_by_group
 from trainer.data.splits import FILES_ORDER
 from trainer.models.config import OwnModelConfig
 
@@ -27,6 +28,11 @@ FIXED_KEYS = (
     "features.*.*",
     "model.*",
     "data.label",
+    "tasks.*.kind",
+    "tasks.*.loss",
+    "tasks.*.center",
+    "tasks.*.scale",
+    "tasks.*.classes",
     "data.dense",
     "data.dense_transform",
     "data.vectors.*",
@@ -55,6 +61,9 @@ NOTED_KEYS = (
     "tables.*.max_rows",
     "model.*",
     "data.label_weights.*",
+    "tasks.*.delta",
+    "tasks.*.power",
+    "tasks.*.negative_rate",
     "train.pipeline",
     "train.semi_sync.*",
     "train.precision",
@@ -80,8 +89,8 @@ def check_config(config: Config, start: RestorePoint) -> None:
     for name, table in config.tables.items():
         if table.init_from:
             keys += (f"tables.{glob.escape(name)}.init_*",)
-    if config.checkpoint.best == "gauc" and saved.data.group:
-        keys += ("data.group",)  # GAUCs over different groups cannot be compared
+    if is_by_group(config.checkpoint.best) and saved.data.group:
+        keys += ("data.group",)  # metrics over different groups cannot be compared
     held_from = start.valid_from
     if held_from and config.data.valid_from not in ("auto", held_from):
         differences.append(
@@ -155,7 +164,7 @@ def _differences(
     saved: Config, config: Config, patterns: tuple[str, ...], ignored: Container[str] = ()
 ) -> list[str]:
     """Return a line for each key that matches one of the `patterns` and has changed."""
-    old, new = (dict(_leaves(c.model_dump(mode="json"))) for c in (saved, config))
+    old, new = (dict(_leaves(_with_all_tasks(c))) for c in (saved, config))
     # A key that only one side has counts only under these prefixes. Elsewhere it follows from
     # another difference, such as a new table, which is reported anyway.
     optional: tuple[str, ...] = ("data.label_weights.", "data.vectors.")
@@ -170,6 +179,11 @@ def _differences(
         and key not in ignored
         and any(fnmatchcase(key, pattern) for pattern in patterns)
     ]
+
+
+def _with_all_tasks(config: Config) -> dict[str, Any]:
+    """Return the config's tree, in which a label with no task has that of a binary one."""
+    return config.model_copy(update={"tasks": config.label_tasks}).model_dump(mode="json")
 
 
 def _leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -82,7 +82,7 @@ class SaveCoordinator:
         self._mutex = threading.Lock()  # guards both queues and `_layer_bytes`
         # The part of the manifest that is the same in every save.
         self._fixed_fields = {
-            "format": 2 if config.input_schema.keyed else 1,
+            "format": 2 if config.input_schema.keyed or config.tasks else 1,
             "epoch_steps": splits.epoch_steps,
             "seed": start.manifest.seed if start else config.run.seed,
             "earlier_steps": start.earlier_steps if start else 0,

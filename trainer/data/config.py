@@ -1,6 +1,6 @@
 """The `data` section of the config. The docstring under a key is its entry in the reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, mo
 from trainer.core.errors import suggest
 from trainer.core.schema import Schema
 from trainer.core.section import Count, NotNegative, Positive, Section, Text, listed, without_nulls
+from trainer.core.sections.tasks import TaskConfig
 from trainer.data.sources.options import DecimalSign, Format, Quoting, ReadOptions, checked_encoding
 
 SPLITS = ("train", "valid", "test")
@@ -87,7 +88,7 @@ class DataConfig(Section):
     sample_weight: Text | None = None
     """The column of [sample weights](../guides/training.md#sample-weights)."""
     group: Text | None = None
-    """The column to group by for [GAUC](../guides/training.md#gauc)."""
+    """The column to group by for [GAUC and NDCG](../guides/training.md#gauc-and-ndcg)."""
     dense: Texts = []
     """Columns of numbers, or of [vectors](data.md#vectors)."""
     vectors: Annotated[
@@ -180,3 +181,4 @@ class DataSpec(Schema):
     data: DataConfig
     batch_size: int
     seed: int
+    tasks: dict[str, TaskConfig] = field(default_factory=dict)

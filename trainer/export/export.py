@@ -112,11 +112,12 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
     vectors = config.data.vector_widths
     # Format 2 is declared only where it is needed, so that servers for format 1 keep working.
     has_notation = any(f["padding"] or f["weight_separator"] for f in features)
-    needs_format_2 = vectors or has_notation or config.input_schema.keyed
+    outputs = build_task(config).export_spec()
+    needs_format_2 = vectors or has_notation or config.input_schema.keyed or "tasks" in outputs
     return {
         "format": 2 if needs_format_2 else 1,
         "step": saved.manifest.step,
-        **build_task(config.data).export_spec(),
+        **outputs,
         "dense": {"columns": config.data.dense, "vectors": vectors, "scaling": standard},
         "features": features,
         # In hexadecimal, as many readers of JSON would round them.

@@ -132,9 +132,36 @@ class Export:
         self.spec = json.loads(Path(folder, "spec.json").read_text())
         self.model = torch.export.load(Path(folder, self.spec["model"]["file"])).module()
         self.tables = {name: Table(Path(folder), t) for name, t in self.spec["tables"].items()}
+        plain = [{"kind": "binary", "offset": 0}] * len(self.spec["labels"])
+        self.tasks = self.spec.get("tasks", plain)
 
     def score(self, data: pa.Table) -> np.ndarray:
-        """Return probabilities [rows, labels]."""
+        """Return [rows, outputs]: each label's probability or value, or that of each class."""
+        logits = self.logits(data)
+        scores = []
+        for task in self.tasks:
+            own, logits = logits.tensor_split([len(task.get("classes", ())) or 1], dim=1)
+            if task["kind"] == "multiclass":
+                scores.append(own.double().softmax(dim=1))
+            elif task["kind"] == "binary":
+                scores.append((own + task["offset"]).double().sigmoid())
+            else:
+                values = task["offset"] + task["scale"] * own.double()
+                scores.append(values.exp() if task["link"] == "log" else values)
+        return torch.cat(scores, dim=1).numpy()
+
+    def predict(self, data: pa.Table) -> dict[str, np.ndarray]:
+        """Return each label's score [rows]: a probability, a value, or the likeliest class."""
+        scores = self.score(data)
+        found = {}
+        for label, task in zip(self.spec["labels"], self.tasks, strict=True):
+            classes = task.get("classes")
+            own, scores = np.hsplit(scores, [len(classes) if classes else 1])
+            found[label] = np.array(classes)[own.argmax(axis=1)] if classes else own[:, 0]
+        return found
+
+    def logits(self, data: pa.Table) -> torch.Tensor:
+        """Return the dense model's output [rows, outputs]."""
         pooled = [np.zeros((len(data), 0), "f4")]
         sequences = []
         lengths = []
@@ -146,8 +173,7 @@ class Export:
             else:
                 pooled.append(embeddings)
         inputs = self.dense(data), np.hstack(pooled), *sequences, *lengths
-        logits = self.model(*map(torch.from_numpy, inputs))
-        return logits.detach().double().sigmoid().numpy()
+        return self.model(*map(torch.from_numpy, inputs)).detach()
 
     def dense(self, data: pa.Table) -> np.ndarray:
         """Return [rows, width]: the dense values and, if scaled, each column's missing flag."""

@@ -38,7 +38,7 @@ def predict(
 
     The ids of keyed tables are added to the `counts`.
     """
-    task = build_task(scorer.saved.config.data)
+    task = build_task(scorer.saved.config)
     schema = scores_schema(encoder, task)
     unscored = deque[pa.RecordBatch]()  # the kept columns of the samples in flight
 
@@ -68,7 +68,8 @@ def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
 def evaluate(scorer: Scorer, data: DataConfig, encoder: Encoder, samples: Samples) -> Report:
     """Score labelled samples. Reports on several shares of the input can be added up."""
     weighted = bool(data.sample_weight)
-    meter = Meter(build_task(data), torch.device("cpu"), training=False, weighted=weighted)
+    task = build_task(scorer.saved.config)
+    meter = Meter(task, torch.device("cpu"), training=False, weighted=weighted)
     step = scorer.saved.manifest.step
     for batch, logits in _logits(scorer, encoder, samples, meter.ids):
         meter.add(step, batch, logits)

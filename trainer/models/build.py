@@ -29,6 +29,8 @@ from trainer.models.mmoe import Mmoe
 from trainer.models.transformer import Transformer
 from trainer.models.wiring import Span, WeightLayout, Wiring
 
+LOGITS = "logits"  # their key, if a model returns a dict
+
 BUILT_IN: dict[str, Callable[[Shapes, Any], nn.Module]] = {
     "dlrm": Dlrm,
     "dcn_v2": DcnV2,
@@ -45,7 +47,7 @@ def shapes_of(spec: ModelSpec) -> Shapes:
         dim = spec.tables[feature.table].dim
         features[name] = (feature.max_length or 0, dim) if feature.is_sequence else (dim,)
     tables = {name: feature.table for name, feature in spec.features.items()}
-    return Shapes(spec.dense_width, features, tables, spec.labels)
+    return Shapes(spec.dense_width, features, tables, spec.labels, spec.classes)
 
 
 def build_model(spec: ModelSpec) -> nn.Module:
@@ -109,26 +111,36 @@ def check_weights(model: nn.Module, saved: Mapping[str, Tensor], subject: str) -
 def forward(
     model: nn.Module, spec: ModelSpec, shapes: Shapes, dtype: torch.dtype, *batch: Tensor
 ) -> Tensor:
-    """Return the fp32 logits [batch, labels] of a flat batch, computed in `dtype`."""
+    """Return the fp32 logits [batch, outputs] of a flat batch, computed in `dtype`."""
     dense, pooled, *rest = batch
-    mixed = dtype != torch.float32
-    # Autocast's cache of cast weights would outlive a graph's capture.
-    with torch.autocast(dense.device.type, torch.bfloat16, mixed, cache_enabled=False):
+    with computing_in(dtype, dense.device):
         return logits_of(model, as_inputs(shapes, dense, pooled.to(dtype), rest), spec)
 
 
+def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    # Autocast's cache of cast weights would outlive a graph's capture.
+    return torch.autocast(device.type, torch.bfloat16, dtype != torch.float32, cache_enabled=False)
+
+
 def logits_of(model: nn.Module, inputs: Inputs, spec: ModelSpec) -> Tensor:
-    """Return [batch, labels] in fp32. For a single label, the model may give [batch]."""
-    logits = model(inputs)
-    batch = inputs.dense.shape[0]
-    labels = len(spec.labels)
-    if isinstance(logits, Tensor) and labels == 1 and logits.shape == (batch,):
+    return checked_logits(model(inputs), inputs.dense.shape[0], spec)
+
+
+def checked_logits(outputs: Any, batch: int, spec: ModelSpec) -> Tensor:
+    """Return [batch, outputs] in fp32, of what a model has returned.
+
+    That may be [batch] for a single output, and a dict with more than the logits.
+    """
+    logits = outputs.get(LOGITS, outputs) if isinstance(outputs, Mapping) else outputs
+    width = sum(len(spec.classes.get(label, ())) or 1 for label in spec.labels)
+    if isinstance(logits, Tensor) and width == 1 and logits.shape == (batch,):
         logits = logits[:, None]
-    if not isinstance(logits, Tensor) or logits.shape != (batch, labels):
+    if not isinstance(logits, Tensor) or logits.shape != (batch, width):
         found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
         raise UserError(
             f"model.name: {spec.model.name} returned {found} for a batch of {batch}. It must "
-            f"return a tensor of logits, one for each sample and label: shape [{batch}, {labels}]."
+            f"return a tensor of logits, one for each sample and label: shape [{batch}, {width}]. "
+            f"Classes have one each, as in `shapes.outputs`, and a dict has them as {LOGITS!r}."
         )
     return logits.float()
 

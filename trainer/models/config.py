@@ -164,4 +164,5 @@ class ModelSpec(Schema):
     model: ModelConfig
     dense_width: int
     labels: tuple[str, ...]
+    classes: dict[str, tuple[str, ...]]  # of each multiclass label
     seed: int

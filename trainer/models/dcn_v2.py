@@ -22,10 +22,10 @@ class DcnV2(nn.Module):
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(config.cross_layers)
         )
-        self.top = Top([width, *config.top], len(shapes.labels), config.dropout)
+        self.top = Top([width, *config.top], shapes.outputs, config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Return logits [batch, labels]."""
+        """Return logits [batch, outputs]."""
         crossed = first = concat_features(self.bottom(inputs.dense), inputs)
         if self.training and self.cross and can_fuse(first, self._rank):
             return self.top(self._fused(first))

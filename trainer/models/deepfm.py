@@ -22,7 +22,7 @@ class DeepFm(nn.Module):
     """logit = w x + a * (the sum of every pair of features' dot product) + MLP(x).
 
     x is [bottom(dense), embeddings], so an id's first-order weight is a linear function of its
-    row and needs no table of its own. Each label has its own w and a. For the products, narrower
+    row and needs no table of its own. Each logit has its own w and a. For the products, narrower
     tables are projected to the widest one's width.
     """
 
@@ -30,14 +30,14 @@ class DeepFm(nn.Module):
         super().__init__()
         self.bottom, bottom_width = bottom_mlp(config, shapes)
         widths = dims(shapes)
-        labels = len(shapes.labels)
+        outputs = shapes.outputs
         self.projections = nn.ModuleList(projection(dim, max(widths)) for dim in widths)
-        self.linear = nn.Linear(bottom_width + sum(widths), labels, bias=False)
-        self.pair_weights = nn.Parameter(torch.ones(labels))
-        self.top = Top([bottom_width + sum(widths), *config.top], labels, config.dropout)
+        self.linear = nn.Linear(bottom_width + sum(widths), outputs, bias=False)
+        self.pair_weights = nn.Parameter(torch.ones(outputs))
+        self.top = Top([bottom_width + sum(widths), *config.top], outputs, config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Return logits [batch, labels]."""
+        """Return logits [batch, outputs]."""
         x = concat_features(self.bottom(inputs.dense), inputs)
         parts = zip(self.projections, vectors(inputs), strict=True)
         # In fp32, as the difference of two sums of squares would lose most of bf16's digits.
@@ -50,6 +50,6 @@ class DeepFm(nn.Module):
         x = wire_bottom(wiring, self.bottom) + wiring.features()
         wire_projections(wiring, self.projections)
         wiring.reads(self.linear, x)
-        wiring.writes(self.linear, wiring.labels())
-        wiring.writes(self.pair_weights, wiring.labels())
+        wiring.writes(self.linear, wiring.outputs())
+        wiring.writes(self.pair_weights, wiring.outputs())
         self.top.wire(wiring, x)

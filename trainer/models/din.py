@@ -66,10 +66,10 @@ class Din(nn.Module):
             for sequence, candidate in self.pairs
         )
         width = bottom_width + sum(dims(shapes))
-        self.top = Top([width, *config.top], len(shapes.labels), config.dropout)
+        self.top = Top([width, *config.top], shapes.outputs, config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Return logits [batch, labels]."""
+        """Return logits [batch, outputs]."""
         interests = [
             attend(inputs.features[sequence], inputs.lengths[sequence], inputs.features[candidate])
             for attend, (sequence, candidate) in zip(self.interests, self.pairs, strict=True)

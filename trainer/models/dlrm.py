@@ -40,10 +40,10 @@ class Dlrm(nn.Module):
         count = len(shapes.features) + 1
         first, second = torch.triu_indices(count, count, offset=1)
         self.register_buffer("pairs", first * count + second, persistent=False)
-        self.top = Top([width + len(self.pairs), *config.top], len(shapes.labels), config.dropout)
+        self.top = Top([width + len(self.pairs), *config.top], shapes.outputs, config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Return logits [batch, labels]."""
+        """Return logits [batch, outputs]."""
         parts = zip(self.projections, vectors(inputs), strict=True)
         stack = torch.stack([project(part) for project, part in parts], dim=1)
         summary = stack.sum(dim=1) if self.bottom is None else self.bottom(inputs.dense)

@@ -1,12 +1,17 @@
-"""What every model is given, be it built in or a user's. Both classes are public.
+"""What every model is given, be it built in or a user's. Its classes are public.
 
-A model is built as `Model(shapes, ...)`, and `forward(inputs)` returns logits [batch, labels].
+A model is built as `Model(shapes, ...)`, and `forward(inputs)` returns logits [batch, outputs].
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torchrec import JaggedTensor, KeyedTensor
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,44 @@ class Inputs:
     features: dict[str, Tensor]  # each [batch, dim] or, if a sequence, [batch, max_length, dim]
     lengths: dict[str, Tensor]  # of each sequence, [batch]; zeros follow its last id
 
+    @property
+    def keyed_tensor(self) -> "KeyedTensor":
+        """The pooled features, as TorchRec's `EmbeddingBagCollection` returns them."""
+        from trainer.ops.torchrec_types import KeyedTensor  # TorchRec is slow to import
+
+        names = [name for name in self.features if name not in self.lengths]
+        return KeyedTensor(names, [self.features[name].shape[1] for name in names], self.pooled)
+
+    @property
+    def jagged_tensors(self) -> dict[str, "JaggedTensor"]:
+        """Each sequence, as TorchRec's `EmbeddingCollection` returns them.
+
+        So that no shape varies, the values are [batch * max_length, dim], and end in zeros.
+        """
+        from trainer.ops.torchrec_types import JaggedTensor
+
+        jagged = {}
+        for name, lengths in self.lengths.items():
+            padded = self.features[name]
+            offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(dim=0)])
+            is_padding = torch.arange(padded.shape[1], device=padded.device) >= lengths[:, None]
+            order = is_padding.flatten().byte().argsort(stable=True)
+            values = padded.flatten(0, 1).index_select(0, order)
+            jagged[name] = JaggedTensor(values, lengths=lengths, offsets=offsets)
+        return jagged
+
+
+@dataclass(frozen=True)
+class Targets:
+    """One worker's batch with its labels, as a model's own `loss` and `metrics` are given it."""
+
+    inputs: Inputs
+    labels: Tensor  # [batch, labels], float32; a class is its index, and a missing label is 0
+    known: Tensor  # [batch, labels], true where a real sample has the label
+    mask: Tensor  # [batch], true for the real samples: neither padding, nor of weight 0
+    weights: Tensor  # [batch]; 1 unless the data says otherwise, and 0 for padding
+    task_loss: Tensor  # [batch], what each sample's loss is if the model has none of its own
+
 
 @dataclass(frozen=True)
 class Shapes:
@@ -27,6 +70,17 @@ class Shapes:
     features: dict[str, tuple[int, ...]]  # in config order, each (dim,) or (max_length, dim)
     tables: dict[str, str]  # of each feature
     labels: tuple[str, ...]
+    classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each multiclass label
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """How many logits each label has: one for each of its classes, or else one."""
+        return {name: len(self.classes.get(name, ())) or 1 for name in self.labels}
+
+    @property
+    def outputs(self) -> int:
+        """The width of the model's output, which has each label's logits in turn."""
+        return sum(self.widths.values())
 
     @property
     def pooled(self) -> int:

@@ -68,12 +68,12 @@ def concat_features(bottom: Tensor, inputs: Inputs) -> Tensor:
 
 
 class Top(nn.Module):
-    """An MLP that ends in a head for each label: [batch, widths[0]] -> [batch, labels]."""
+    """An MLP that ends in a head for each label: [batch, widths[0]] -> [batch, outputs]."""
 
-    def __init__(self, widths: Sequence[int], labels: int, dropout: float) -> None:
+    def __init__(self, widths: Sequence[int], outputs: int, dropout: float) -> None:
         super().__init__()
         self.hidden = mlp(widths, dropout)
-        self.head = nn.Linear(widths[-1], labels)
+        self.head = nn.Linear(widths[-1], outputs)
 
     def forward(self, features: Tensor) -> Tensor:
         hidden = self.hidden(features)
@@ -84,4 +84,4 @@ class Top(nn.Module):
     def wire(self, wiring: Wiring, features: Sequence[Span]) -> None:
         """Declare that it reads `features`, and has all the labels' heads."""
         wiring.reads(self, features)
-        wiring.writes(self.head, wiring.labels())
+        wiring.writes(self.head, wiring.outputs())

@@ -21,11 +21,12 @@ class Mmoe(nn.Module):
         )
         self.gates = nn.Linear(width, len(shapes.labels) * config.experts, bias=False)
         self.towers = nn.ModuleList(
-            Top([config.expert[-1], *config.top], 1, config.dropout) for _ in shapes.labels
+            Top([config.expert[-1], *config.top], outputs, config.dropout)
+            for outputs in shapes.widths.values()
         )
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Return logits [batch, labels]."""
+        """Return logits [batch, outputs]."""
         x = concat_features(self.bottom(inputs.dense), inputs)
         experts = torch.stack([expert(x) for expert in self.experts], dim=1)
         gate_weights = self.gates(x).unflatten(1, (len(self.towers), -1)).softmax(dim=2)
@@ -39,3 +40,5 @@ class Mmoe(nn.Module):
         wiring.writes(self.gates, wiring.labels(width=len(self.experts)))
         for label, tower in zip(wiring.shapes.labels, self.towers, strict=True):
             wiring.serves(tower, label_key(label))
+            assert isinstance(tower, Top)
+            wiring.writes(tower.head, wiring.outputs([label]))

@@ -101,10 +101,10 @@ class Transformer(nn.Module):
             for sequence, candidate in self.pairs
         )
         width = bottom_width + shapes.pooled + len(self.pairs) * config.width
-        self.top = Top([width, *config.top], len(shapes.labels), config.dropout)
+        self.top = Top([width, *config.top], shapes.outputs, config.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Return logits [batch, labels]."""
+        """Return logits [batch, outputs]."""
         summaries = [
             summary(
                 inputs.features[sequence],

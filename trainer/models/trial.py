@@ -1,13 +1,17 @@
 """Tries a user's model on a small CPU batch, to find its mistakes before the run starts."""
 
+import re
+
 import torch
 from torch import Tensor
 
-from trainer.core.errors import UserError
+from trainer.core.errors import UserError, suggest
+from trainer.core.sections.tasks import RESERVED_METRICS
 from trainer.models.build import blank_batch, build_model, seeded, shapes_of, try_out
 from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import as_user_error
 from trainer.models.interface import Shapes
+from trainer.models.objective import LOSS, LabelLosses, Objective
 from trainer.ops.gather import length_mask
 
 _BATCH = "a small batch on the CPU, whose last sample has only empty bags and histories"
@@ -47,12 +51,66 @@ def check_own_model(spec: ModelSpec) -> None:
         )
 
 
+def own_columns(spec: ModelSpec, task: LabelLosses) -> tuple[str, ...]:
+    """Return the names of the model's own `Objective` columns, and raise if they are unusable.
+
+    In this trial, the real samples lack every label that they may lack.
+    """
+    if not isinstance(spec.model, OwnModelConfig):
+        return ()
+    name = spec.model.name
+    model = build_model(spec)
+    shapes = shapes_of(spec)
+    objective = Objective.of(model, spec, shapes, task)
+    if not objective:
+        return ()
+    with seeded(0), torch.enable_grad(), as_user_error(name, f"fails on {_BATCH}"):
+        batch = _small_batch(shapes)
+        weights = torch.ones(len(batch[0]))
+        weights[-1] = 0
+        labels = torch.zeros(len(weights), len(spec.labels))
+        labels[:-1, [label in task.optional for label in spec.labels]] = torch.nan
+        _, columns = objective(torch.float32, labels, weights, *batch)
+        if objective.has_loss:
+            _check_loss(name, columns[LOSS], [x for x in model.parameters() if x.requires_grad])
+        model.eval()
+        _, metrics = objective(torch.float32, labels, weights, *batch)
+    for metric in metrics:
+        if not re.fullmatch(r"[\w@.-]+", str(metric)) or re.fullmatch(RESERVED_METRICS, metric):
+            raise UserError(
+                f"model.name: {name} cannot call a metric {metric!r}. Give it a name of letters, "
+                "digits and underscores that no built-in one has."
+            )
+    if list(metrics) != [key for key in columns if key.partition("/")[0] != LOSS]:
+        raise UserError(f"model.name: {name} must return the same metrics in both modes.")
+    return tuple(columns)
+
+
+def check_own_objective(spec: ModelSpec, task: LabelLosses, best: str) -> None:
+    """Raise if a model's own loss or metrics are unusable, or lack the one that `best` names."""
+    metrics = [name for name in own_columns(spec, task) if name.partition("/")[0] != LOSS]
+    if best.startswith(("min:", "max:")) and best[4:] not in metrics:
+        remedy = suggest(best[4:], metrics) if metrics else "Give it a method `metrics`."
+        raise UserError(f"checkpoint.best: the model has no metric {best[4:]!r}. {remedy}")
+
+
+def _check_loss(name: str, losses: Tensor, trained: list[Tensor]) -> None:
+    if not losses.requires_grad:
+        raise UserError(f"model.name: {name} returns a loss that has no gradient.")
+    gradients = torch.autograd.grad(losses.sum(), trained, materialize_grads=True)
+    if not all(x.to_dense().isfinite().all() for x in (losses, *gradients)):
+        raise UserError(
+            f"model.name: {name} has a loss or gradients that are not finite on {_BATCH}. All its "
+            "labels are 0, or missing where they may be. Clamp a count before you divide by it."
+        )
+
+
 def _small_batch(shapes: Shapes) -> list[Tensor]:
     """Return a flat batch of random values, whose last sample is empty.
 
-    It has more samples than labels, or transposed logits would pass.
+    It has more samples than outputs, or transposed logits would pass.
     """
-    batch = blank_batch(shapes, len(shapes.labels) + 2)
+    batch = blank_batch(shapes, shapes.outputs + 2)
     dense, pooled, *rest = batch
     sequences = rest[: len(shapes.sequences)]
     all_lengths = rest[len(shapes.sequences) :]

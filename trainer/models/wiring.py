@@ -67,9 +67,17 @@ class Wiring:
             if not (pooled_only and name in self.shapes.sequences)
         ]
 
-    def labels(self, width: int = 1) -> list[Span]:
+    def labels(self, width: int) -> list[Span]:
         """Return a span of `width` outputs for each label."""
         return [Span((label_key(name),), width) for name in self.shapes.labels]
+
+    def outputs(self, labels: Sequence[str] = ()) -> list[Span]:
+        """Return a span for each logit of these labels, or of all. A class's goes by its name."""
+        return [
+            Span((label_key(label), f"class {name}"), 1)
+            for label in labels or self.shapes.labels
+            for name in self.shapes.classes.get(label) or [""]
+        ]
 
     def reads(self, layer: nn.Module, spans: Sequence[Span]) -> None:
         """Declare the inputs of the first linear layer in `layer`: the columns of its weight."""

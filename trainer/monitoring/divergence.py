@@ -10,6 +10,8 @@ and a `DivergenceWatch` judges them, in these terms:
 - A model's gain is how far its log loss is below that of always predicting the base rate.
 - A spike begins when many of the window's blocks are abnormal. It ends when few are, and the others
   have most of the gain from before it. A spike that does not end is a divergence.
+
+Labels that are not binary come in those terms too, as `Watched`.
 """
 
 import math
@@ -22,7 +24,8 @@ import numpy as np
 
 from trainer.core.errors import DivergedError
 from trainer.runtime.pointers import kernel
-from trainer.tasks.task import Scored, Task
+from trainer.tasks.head import COIN_FLIP, Scored, Watched
+from trainer.tasks.task import Task
 
 BLOCK_SAMPLES = 50  # a block is the fewest whole steps that hold this many samples
 WINDOW_BLOCKS = 12
@@ -60,17 +63,19 @@ class StepLosses:
     buckets: np.ndarray  # [steps, BUCKETS], the number of samples by a hash of their first logit
 
     @classmethod
-    def of(cls, scored: Scored, sizes: Sequence[int], task: Task) -> Self:
-        """Sum up samples that lie one step after another, with `sizes[n]` of them in step n."""
-        trained = np.flatnonzero(task.loss_weights)
-        logits = scored.logits
-        labels = scored.labels
-        if len(trained) < logits.shape[1]:
-            logits = logits[:, trained]
-            labels = labels[:, trained]
-        weights = np.ones(len(logits), np.float32) if scored.weights is None else scored.weights
-        losses = task.capped_losses(logits, labels, MAX_SAMPLE_LOSS)
-        arrays = map(np.ascontiguousarray, (weights, logits, labels, losses))
+    def of(cls, scored: Scored, sizes: Sequence[int], task: Task | None) -> Self:
+        """Sum up samples that lie one step after another, with `sizes[n]` of them in step n.
+
+        There is no `task` to judge by if the model has its own loss, under which any logit may be
+        sound. Every sample then counts as a coin flip.
+        """
+        count = len(scored.logits)
+        if task:
+            watched = task.watched(scored, MAX_SAMPLE_LOSS)
+        else:
+            watched = Watched._make(np.full((count, 1), x, np.float32) for x in (0, 0.5, COIN_FLIP))
+        weights = np.ones(count, np.float32) if scored.weights is None else scored.weights
+        arrays = map(np.ascontiguousarray, (weights, *watched))
         return cls(*_sum_steps(np.array(sizes), *arrays))
 
     @classmethod
@@ -192,7 +197,7 @@ class DivergenceWatch:
                 raise self.error(step)
 
     def validated(self, log_loss: float | None) -> None:
-        """Take in a validation's log loss, which counts only after a spike.
+        """Take in a validation's `Report.watched_loss`, which counts only after a spike.
 
         The model may then fit the rows that it has seen, and be far off on all others.
         """

@@ -6,7 +6,7 @@ The metrics are computed on a thread of their own, so that they do not hold up t
 import operator
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,12 +17,46 @@ from torch import Tensor
 
 from trainer.data.batch import Batch
 from trainer.embeddings.keyed.stats import IdCounts
+from trainer.models.objective import LOSS
 from trainer.monitoring.divergence import StepLosses
 from trainer.pipeline.trace import Times
 from trainer.runtime.memory_stats import MemoryUsage
-from trainer.tasks.task import MetricState, Scored, Task, joined
+from trainer.tasks.head import MetricState, Scored, joined
+from trainer.tasks.task import Task
 
 MAX_PENDING_ROWS = 2**20  # samples that may collect before the meter's thread gets them
+MAX_PENDING_LOGITS = 2**24  # and their logits, of which many classes make many
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What is counted over all samples, whichever labels they have. It adds up with `+`."""
+
+    rows: int = 0
+    weight: float = 0
+    # For each column of a user's model: its weighted sum, and the weight of the samples in it.
+    own: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, scored: Scored, columns: Mapping[str, np.ndarray]) -> "Totals":
+        """`columns` are [samples]. A sample whose value is NaN is left out of that one."""
+        own = {}
+        for name, values in columns.items():
+            counts = ~np.isnan(values)
+            own[name] = np.array([scored.total(np.where(counts, values, 0)), scored.total(counts)])
+        return cls(len(scored.labels), scored.total(1), own)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        added = {name: sums + self.own.get(name, 0) for name, sums in other.own.items()}
+        return Totals(self.rows + other.rows, self.weight + other.weight, self.own | added)
+
+    def own_means(self, *, of_loss: bool) -> dict[str, float | None]:
+        """Return the means of the model's own metrics, or else of its loss and that one's terms."""
+        return {
+            name: float(total / weight) if weight and np.isfinite(total) else None
+            for name, (total, weight) in self.own.items()
+            if (name.partition("/")[0] == LOSS) == of_loss
+        }
 
 
 @dataclass(frozen=True)
@@ -38,6 +72,7 @@ class Report:
     tiers: Counter[str]  # what `tier_metrics` reads; empty if all tables are on the device
     times: list[Times]  # each worker's, in training
     ids: IdCounts = field(default_factory=IdCounts)  # of keyed tables
+    samples: Totals = field(default_factory=Totals)
 
     def __add__(self, other: "Report") -> "Report":
         assert self.step == other.step
@@ -57,19 +92,24 @@ class Report:
             tiers=tiers,
             times=self.times + other.times,
             ids=self.ids + other.ids,
+            samples=self.samples + other.samples,
         )
 
     @property
     def totals(self) -> MetricState:
-        """The first label's metric state. Its `rows` and its `weight` are those of every label."""
+        """The first label's metric state."""
         return self.metric_states[0]
 
+    @property
+    def watched_loss(self) -> float | None:
+        """The first label's mean loss, on the scale of a binary label's log loss."""
+        return self.totals.watched_loss / self.totals.weight if self.totals.weight else None
+
     def metrics(self, labels: Sequence[str]) -> dict[str, Any]:
-        """Return the first label's metrics and, if there are several, all under `labels`."""
+        """Return the first label's metrics and the model's own, and several under `labels`."""
         each = [state.metrics() for state in self.metric_states]
-        if len(each) == 1:
-            return each[0]
-        return each[0] | {"labels": dict(zip(labels, each, strict=True))}
+        first = each[0] | self.samples.own_means(of_loss=False)
+        return first | {"labels": dict(zip(labels, each, strict=True))} if each[1:] else first
 
     def evaluated(self, labels: Sequence[str]) -> dict[str, Any]:
         """Return `metrics`, with the share of unknown ids of each feature of a keyed table."""
@@ -77,8 +117,10 @@ class Report:
         return self.metrics(labels) | ({"unknown_share": shares} if shares else {})
 
     def loss(self, weights: Sequence[float]) -> float | None:
-        """Return the labels' mean losses, added up by these weights. None without samples."""
-        total = self.totals.weight
+        """Return the mean loss: the model's own, or the labels' by these weights, or None."""
+        if LOSS in self.samples.own:
+            return self.samples.own_means(of_loss=True)[LOSS]
+        total = self.samples.weight
         pairs = zip(weights, self.metric_states, strict=True)
         return sum(weight * state.loss for weight, state in pairs) / total if total else None
 
@@ -86,26 +128,40 @@ class Report:
 class Meter:
     """Collects one worker's finished batches, and reports on them when asked."""
 
-    def __init__(self, task: Task, device: torch.device, *, training: bool, weighted: bool) -> None:
-        """Unless the data is `weighted`, every sample counts as 1, which is faster to measure."""
+    def __init__(
+        self,
+        task: Task,
+        device: torch.device,
+        *,
+        training: bool,
+        weighted: bool,
+        own_columns: Sequence[str] = (),
+    ) -> None:
+        """Unless the data is `weighted`, every sample counts as 1, which is faster to measure.
+
+        `own_columns` names what a user's model puts after its logits, as in `Objective`.
+        """
         self._thread = ThreadPoolExecutor(1, "meter")
         self._task = task
         self._device = device
         self._training = training
         self._weighted = weighted
+        self._own_columns = own_columns
+        self._max_pending_rows = min(MAX_PENDING_ROWS, MAX_PENDING_LOGITS // task.outputs)
         self._since = time.perf_counter()
         self._pending: list[tuple[int, Scored]] = []  # each with its step
         self._pending_rows = 0
         self.tiers = Counter[str]()  # these two are since the last report
         self.ids = IdCounts()
         self._accumulating: Future[None] | None = None
-        # These three belong to the meter's thread.
+        # These four belong to the meter's thread.
         self._metric_states = task.empty_states(training=training)
+        self._samples = Totals()
         self._diverged_at: int | None = None
         self._step_losses: list[StepLosses] = []
 
     def add(self, step: int, batch: Batch, logits: Tensor) -> None:
-        """Take a batch and its logits [batch, labels], both on the host. Padding is left out."""
+        """Take a batch and its logits [batch, outputs], both on the host. Padding is left out."""
         real = batch.real
         # A metric by groups keeps every sample, so only an evaluation has one.
         groups = None if self._training else batch.groups
@@ -118,7 +174,7 @@ class Meter:
         )
         self._pending.append((step, scored))
         self._pending_rows += len(logits)
-        if self._pending_rows >= MAX_PENDING_ROWS:
+        if self._pending_rows >= self._max_pending_rows:
             self._flush()
 
     def report(self, step: int, times: Sequence[Times] = ()) -> Future[Report]:
@@ -147,13 +203,20 @@ class Meter:
 
     def _accumulate(self, pending: list[tuple[int, Scored]]) -> None:
         scored = joined([part for _, part in pending])
-        if self._diverged_at is None and not np.isfinite(scored.logits).all():
-            self._diverged_at = next(step for step, x in pending if not np.isfinite(x.logits).all())
+        logits, rest = np.hsplit(scored.logits, [self._task.outputs])
+        scored = scored._replace(logits=logits)
+        columns = dict(zip(self._own_columns, rest.T, strict=False))  # scoring gives no loss
+        sizes = [len(part.logits) for _, part in pending]
+        checked = np.column_stack([logits, columns[LOSS]]) if LOSS in columns else logits
+        if self._diverged_at is None and not np.isfinite(checked).all():
+            first = np.isfinite(checked).all(axis=1).argmin()
+            self._diverged_at = pending[np.cumsum(sizes).searchsorted(first, "right")][0]
+        self._samples += Totals.of(scored, columns)
         states = self._task.metric_states(scored, training=self._training)
         self._metric_states = list(map(operator.add, self._metric_states, states))
         if self._training:
-            sizes = [len(part.logits) for _, part in pending]
-            self._step_losses.append(StepLosses.of(scored, sizes, self._task))
+            judge = None if LOSS in self._own_columns else self._task
+            self._step_losses.append(StepLosses.of(scored, sizes, judge))
 
     def _finish_report(
         self,
@@ -169,6 +232,8 @@ class Meter:
             accumulating.result()
         states = self._metric_states
         self._metric_states = self._task.empty_states(training=self._training)
+        samples = self._samples
+        self._samples = Totals()
         losses = StepLosses.concatenate(self._step_losses) if self._step_losses else None
         self._step_losses = []
         return Report(
@@ -181,4 +246,5 @@ class Meter:
             tiers=tiers,
             times=times,
             ids=ids,
+            samples=samples,
         )

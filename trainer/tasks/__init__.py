@@ -1,4 +1,5 @@
 """What a model predicts: the loss, the scores and the metrics of its labels.
 
-`task` has the interface, `binary` implements it, and `build` makes a run's task.
+A run's `Task` has a `Head` for each label, which `binary`, `regression` or `multiclass` implements.
+`build` makes it from the config.
 """

@@ -1,12 +1,12 @@
 """Binary classification: a label is 0 or 1, and its logit is the log odds of a 1.
 
-The loss is the log loss, and a score is a probability. The metrics are AUC, log loss, normalized
-entropy, calibration and, for samples with groups, GAUC. `trainer.data.transforms.labels` has the
-ways in which a file may write such a label.
+The loss is the log loss, and a score is a probability. A soft label y counts as a positive of
+weight y and a negative of weight 1 - y. `trainer.data.transforms.labels` has the ways in which a
+file may write such a label.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,67 +15,68 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.runtime.comm import Communicator
-from trainer.tasks.grouped_auc import GaucState
+from trainer.tasks.grouped import GroupedState
+from trainer.tasks.head import Scored, Watched
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, AucState
-from trainer.tasks.task import SCORE_COLUMN, Scored
 
 
 @dataclass(frozen=True)
-class BinaryTask:
-    """The `Task` of one or more binary labels, with one logit each."""
+class BinaryHead:
+    """The `Head` of a binary label."""
 
-    labels: tuple[str, ...]
-    loss_weights: tuple[float, ...]
+    soft: bool = False
+    # Keeping a share r of the negatives divides the odds by r, which adding log r takes back.
+    offset: float = 0
+    cutoffs: tuple[int, ...] = ()  # of NDCG
 
-    @property
-    def score_fields(self) -> list[pa.Field]:
-        return [pa.field(name, pa.float64()) for name in self._score_columns()]
+    width = 1
+    score_type = pa.float64()
 
-    def loss(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits[:, 0], labels, reduction="none")
 
-    def capped_losses(self, logits: np.ndarray, labels: np.ndarray, cap: float) -> np.ndarray:
-        # The log loss is the softplus of the wrong class's log odds. Capping those first keeps
-        # `exp` from overflowing, and `fmin` turns NaN into the cap too.
-        wrong_log_odds = np.where(labels != 0, -logits, logits)
-        return np.asarray(np.log1p(np.exp(np.fmin(wrong_log_odds, cap))))
+    def unscaled(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def watched(self, logits: np.ndarray, labels: np.ndarray, cap: float) -> Watched:
+        def softplus(log_odds: np.ndarray) -> np.ndarray:
+            # Capping first keeps `exp` from overflowing, and `fmin` turns NaN into the cap too.
+            return np.asarray(np.log1p(np.exp(np.fmin(log_odds, cap))))
+
+        logits = logits[:, 0]
+        if self.soft:
+            losses = labels * softplus(-logits) + (1 - labels) * softplus(logits)
+        else:
+            losses = softplus(np.where(labels != 0, -logits, logits))
+        return Watched(logits, labels, losses)
 
     def scores(self, logits: Tensor) -> list[np.ndarray]:
         # In fp32, confident scores would round to 1, and tie.
-        probabilities = logits.double().sigmoid().numpy()
-        return [np.ascontiguousarray(probabilities[:, n]) for n in self._score_columns().values()]
+        return [(logits[:, 0] + self.offset).double().sigmoid().numpy()]
 
-    def empty_states(self, *, training: bool) -> list["BinaryMetricState"]:
-        return [BinaryMetricState(AucState(_auc_bins(training))) for _ in self.labels]
-
-    def metric_states(self, scored: Scored, *, training: bool) -> list["BinaryMetricState"]:
-        is_positive = scored.labels != 0
-        bins = _auc_bins(training)
-        return [
-            BinaryMetricState.of(logits, labels, bins, scored.weights, scored.groups)
-            for logits, labels in zip(scored.logits.T, is_positive.T, strict=True)
-        ]
+    def metric_state(self, scored: Scored, *, training: bool) -> "BinaryMetricState":
+        logits = scored.logits[:, 0] + np.float32(self.offset)
+        labels = scored.labels if self.soft else scored.labels != 0
+        bins = TRAINING_SCORES if training else EVALUATION_SCORES
+        return BinaryMetricState.of(
+            logits, labels, bins, scored.weights, scored.groups, self.cutoffs
+        )
 
     def export_spec(self) -> dict[str, Any]:
-        return {"labels": list(self.labels)}
-
-    def _score_columns(self) -> dict[str, int]:
-        """Return each score column with its label's index. Several labels each get their own."""
-        columns = {SCORE_COLUMN: 0}
-        if len(self.labels) > 1:
-            columns |= {f"{SCORE_COLUMN}_{label}": n for n, label in enumerate(self.labels)}
-        return columns
+        return {"kind": "binary", "offset": self.offset}
 
 
 @dataclass(frozen=True)
 class BinaryMetricState:
-    """The `MetricState` of one binary label. Only GAUC takes more memory with more samples."""
+    """The `MetricState` of one binary label. Only groups take more memory with more samples."""
 
     auc: AucState
-    gauc: GaucState = field(default_factory=GaucState)
-    rows: int = 0
-    loss: float = 0.0  # the weighted sum of the log losses
-    predicted: float = 0.0  # the weighted sum of the probabilities
+    grouped: GroupedState
+    rows: int
+    # These are weighted sums.
+    loss: float
+    predicted: float  # of the probabilities
+    correct: float  # of the samples whose label is on their score's side of a half
 
     @classmethod
     def of(
@@ -85,37 +86,45 @@ class BinaryMetricState:
         auc_bins: int,
         weights: np.ndarray | None = None,
         groups: np.ndarray | None = None,
+        cutoffs: tuple[int, ...] = (),
     ) -> "BinaryMetricState":
-        """Return the state of float32 `logits` and `labels` of 0 and 1. Arrays are [samples]."""
-        weight = 1 if weights is None else weights.astype(np.float64)
-        # `BinaryTask.loss` in numpy, which sums in float64 and starts no threads beside training.
+        """Return the state of float32 `logits` and `labels` from 0 to 1. Arrays are [samples]."""
+        scored = Scored(logits, labels, weights, groups)
+        auc = AucState.of(logits, labels, auc_bins, weights)
+        # `BinaryHead.losses` in numpy, which sums in float64 and starts no threads beside training.
         with np.errstate(invalid="ignore"):
             softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
-            loss = (weight * (softplus - labels * logits)).sum(dtype=np.float64)
-            predicted = (weight * np.exp(logits - softplus)).sum(dtype=np.float64)
-        return cls(
-            auc=AucState.of(logits, labels, auc_bins, weights),
-            gauc=GaucState() if groups is None else GaucState.of(logits, labels, weights, groups),
-            rows=len(logits),
-            loss=float(loss),
-            predicted=float(predicted),
-        )
+            is_low = logits <= 0
+            agrees = labels ^ is_low if labels.dtype == bool else np.abs(labels - is_low)
+            return cls(
+                auc=auc,
+                grouped=GroupedState.of(scored, cutoffs, has_auc=True),
+                rows=len(logits),
+                loss=scored.total(softplus - labels * logits),
+                predicted=scored.total(np.exp(logits - softplus)),
+                correct=scored.total(agrees),
+            )
 
     @property
     def weight(self) -> float:
         return float(self.auc.counts.sum())
 
+    @property
+    def watched_loss(self) -> float:
+        return self.loss
+
     def __add__(self, other: "BinaryMetricState") -> "BinaryMetricState":
         return BinaryMetricState(
             auc=self.auc + other.auc,
-            gauc=self.gauc + other.gauc,
+            grouped=self.grouped + other.grouped,
             rows=self.rows + other.rows,
             loss=self.loss + other.loss,
             predicted=self.predicted + other.predicted,
+            correct=self.correct + other.correct,
         )
 
     def settled(self, comm: Communicator) -> "BinaryMetricState":
-        return replace(self, gauc=self.gauc.settled(comm))
+        return replace(self, grouped=self.grouped.settled(comm))
 
     def metrics(self) -> dict[str, float | None]:
         negatives, positives = self.auc.class_weights()
@@ -128,10 +137,7 @@ class BinaryMetricState:
             "logloss": self.loss / total if total else None,
             "normalized_entropy": self.loss / total / entropy if entropy else None,
             "calibration": self.predicted / positives if positives else None,
+            "accuracy": self.correct / total if total else None,
             "rows": self.rows,
-            **self.gauc.metrics(),
+            **self.grouped.metrics(),
         }
-
-
-def _auc_bins(training: bool) -> int:
-    return TRAINING_SCORES if training else EVALUATION_SCORES

@@ -1,20 +1,48 @@
 """Makes a run's `Task` from its config."""
 
+import math
 from typing import Protocol
 
-from trainer.tasks.binary import BinaryTask
+from trainer.core.sections.tasks import DEFAULT_POWER, TaskConfig
+from trainer.tasks.binary import BinaryHead
+from trainer.tasks.head import Head
+from trainer.tasks.multiclass import MulticlassHead
+from trainer.tasks.regression import RegressionHead
 from trainer.tasks.task import Task
 
 
 class LabelConfig(Protocol):
-    """The keys of the config's `data` section that a task is made from."""
+    """What a task is made from, of a run's config."""
 
     @property
-    def label(self) -> list[str]: ...
+    def label_tasks(self) -> dict[str, TaskConfig]: ...
 
     @property
     def loss_weights(self) -> list[float]: ...
 
 
 def build_task(config: LabelConfig) -> Task:
-    return BinaryTask(tuple(config.label), tuple(config.loss_weights))
+    """The config must have been completed from the data, as that of a checkpoint is."""
+    tasks = config.label_tasks
+    return Task(
+        labels=tuple(tasks),
+        heads=tuple(map(_head, tasks.values())),
+        loss_weights=tuple(config.loss_weights),
+        optional=tuple(label for label, task in tasks.items() if task.missing == "skip"),
+    )
+
+
+def _head(task: TaskConfig) -> Head:
+    assert not task.unfitted, task
+    if task.kind == "multiclass":
+        return MulticlassHead(tuple(task.classes))
+    if task.kind == "binary":
+        return BinaryHead(task.soft, math.log(task.negative_rate or 1), tuple(task.ndcg_at))
+    assert task.center is not None and task.scale
+    return RegressionHead(
+        center=task.center,
+        scale=task.scale,
+        delta=(task.delta or task.scale) if task.loss == "huber" else None,
+        power={"poisson": 1, "tweedie": task.power or DEFAULT_POWER}.get(task.loss),
+        cutoffs=tuple(task.ndcg_at),
+    )

@@ -1,4 +1,4 @@
-"""AUC in bounded memory, from a histogram that adds up over batches and workers."""
+"""AUC and PR-AUC in bounded memory, from a histogram that adds up over batches and workers."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -29,16 +29,17 @@ class AucState:
     def of(
         cls, logits: np.ndarray, labels: np.ndarray, limit: int, weights: np.ndarray | None = None
     ) -> Self:
-        """Return the state of float32 `logits`, `labels` of 0 and 1, and `weights`: [samples]."""
+        """Return the state of float32 `logits`, `labels` from 0 to 1, and `weights`: [samples]."""
         # Integers that sort as the logits do: the magnitude's bits, times a sign of 1 or -1. Here
         # and below, `where` and boolean indexing are avoided, as they would branch on each sample.
         scores = np.abs(logits).view(np.int32) * (logits.view(np.int32) >> 31 | 1)
         distinct, dropped = _distinct(scores, limit)
-        if weights is None:  # sorting is several times faster than searching
+        if weights is None and labels.dtype.kind != "f":  # sorting is much faster than searching
             by_label = (np.sort(scores.compress(labels == label)) >> dropped for label in (0, 1))
             counts = np.diff([part.searchsorted(distinct, "right") for part in by_label], prepend=0)
         else:
-            by_class = weights.astype(np.float64) * (labels == [[0], [1]])
+            shares = labels.astype(np.float64)
+            by_class = np.stack([1 - shares, shares]) * (1 if weights is None else weights)
             counts = _histogram(distinct, scores >> dropped, by_class)
         return cls(limit, distinct, counts, dropped)
 
@@ -56,14 +57,21 @@ class AucState:
         return float(negatives.sum()), float(positives.sum())
 
     def metrics(self) -> dict[str, float | None]:
-        """Return `auc`, which is None unless there are samples of both classes."""
+        """Return `auc` and `pr_auc`, which are None unless there are samples of both classes."""
         all_negatives, all_positives = self.class_weights()
         if not (all_negatives and all_positives):
-            return {"auc": None}
+            return {"auc": None, "pr_auc": None}
         negatives, positives = self.counts.astype(np.float64)
         # A positive outranks the negatives of lower bins, and half of those in its own.
         outranked = np.cumsum(negatives) - negatives / 2
-        return {"auc": float((positives * outranked).sum() / (all_positives * all_negatives))}
+        # Average precision: each positive gets the precision of its bin and all higher ones.
+        hits = np.cumsum(positives[::-1])
+        flagged = hits + np.cumsum(negatives[::-1])
+        precisions = hits / np.where(flagged > 0, flagged, 1)
+        return {
+            "auc": float((positives * outranked).sum() / (all_positives * all_negatives)),
+            "pr_auc": float((positives[::-1] * precisions).sum() / all_positives),
+        }
 
 
 def _histogram(distinct: np.ndarray, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -17,16 +17,20 @@ from trainer.core.sections.train import local_batch_size
 from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
 from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
+from trainer.models.objective import LOSS, Objective, beside
+from trainer.models.trial import own_columns
 from trainer.runtime.comm import Communicator
 from trainer.tasks.task import Task
 from trainer.training.optimizer import DenseOptimizer
 
 
 class Dense:
-    """One worker's dense model, with its optimizer. It is trained on the task's loss.
+    """One worker's dense model, with its optimizer. It is trained on its own loss, or the task's.
 
     A CUDA graph takes only tensors, so the private methods pass a batch as a flat list: labels,
     sample weights, dense features, pooled embeddings, each sequence, and each sequence's lengths.
+
+    Wherever it returns logits, any `own_columns` follow them, as in `Objective`.
     """
 
     def __init__(self, config: Config, task: Task, comm: Communicator, rates: Rates) -> None:
@@ -45,6 +49,8 @@ class Dense:
         self._is_custom = isinstance(config.model, OwnModelConfig)
         if self._is_custom:  # it may have drawn from a generator that no seed reaches
             self._broadcast(state_of(self.model))
+        self._objective = Objective.of(self.model, self._spec, self._shapes, task)
+        self.own_columns = own_columns(self._spec, task) if self._objective else ()
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(trained.values())
         self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, comm.device)
@@ -67,7 +73,7 @@ class Dense:
         labels: Tensor,
         sample_weights: Tensor,
     ) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
-        """Return the logits [batch, labels] and the gradients of `pooled`, `sequences` and weights.
+        """Return the logits [batch, outputs], and the gradients of the embeddings and weights.
 
         `dense` is [batch, dense width], `pooled` [batch, pooled width], each sequence
         [batch, length, dim] with its lengths [batch], `labels` [batch, labels] and
@@ -91,11 +97,20 @@ class Dense:
         self._optimizer.step(summed_gradient)
 
     def score(
-        self, dense: Tensor, pooled: Tensor, sequences: list[Tensor], lengths: list[Tensor]
+        self,
+        dense: Tensor,
+        pooled: Tensor,
+        sequences: list[Tensor],
+        lengths: list[Tensor],
+        labels: Tensor,
+        sample_weights: Tensor,
     ) -> Tensor:
-        """Return the logits [batch, labels] in eval mode, for inputs as in `forward_backward`."""
+        """Return the logits [batch, outputs] in eval mode, for inputs as in `forward_backward`."""
         self._set_training(False)
-        return self._forward(dense, pooled, *sequences, *lengths)
+        batch = dense, pooled, *sequences, *lengths
+        if self._objective:
+            return beside(*self._objective(self._dtype, labels, sample_weights, *batch))
+        return self._forward(*batch)
 
     def share_statistics(self) -> None:
         """Give all workers rank 0's buffers, such as batch statistics, which checkpoints save."""
@@ -144,11 +159,18 @@ class Dense:
 
     def _eager_loss(self, labels: Tensor, weights: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
         """Return this worker's part of the global batch's loss, and the logits."""
-        logits = self._forward(*batch)
-        weights = weights[:, None] * self._loss_weights
-        summed = self._task.loss(logits, labels, weights)
+        columns: dict[str, Tensor] = {}
+        if self._objective:
+            logits, columns = self._objective(self._dtype, labels, weights, *batch)
+        else:
+            logits = self._forward(*batch)
+        if LOSS in columns:
+            summed = (weights * columns[LOSS]).sum()
+        else:
+            summed = self._task.loss(logits, labels, weights[:, None] * self._loss_weights)
+        results = beside(logits, columns) if columns else logits.detach()
         # Dividing by the full global batch leaves a sample its weight, also in a short batch.
-        return summed / self._config.train.batch_size, logits.detach()
+        return summed / self._config.train.batch_size, results
 
     def _differentiate(
         self, labels: Tensor, weights: Tensor, dense: Tensor, *rest: Tensor

@@ -215,8 +215,12 @@ def score(
     embeddings: Tensor,
     sequences: list[Tensor],
     sequence_lengths: list[Tensor],
+    labels: Tensor,
+    sample_weights: Tensor,
 ) -> Tensor:
-    return context.dense.score(dense, embeddings, sequences, sequence_lengths)
+    return context.dense.score(
+        dense, embeddings, sequences, sequence_lengths, labels, sample_weights
+    )
 
 
 @stage(

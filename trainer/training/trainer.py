@@ -85,7 +85,7 @@ class Trainer:
         self._plan = plan
         self._loaders = loaders
         self._comm = comm
-        self._task = build_task(config.data)
+        self._task = build_task(config)
         self._is_keyed = bool(config.input_schema.keyed)
         self._is_graphed = config.train.is_graphed(comm.device.type != "cpu")
         self.step = start.step if start else 0  # how many steps are done
@@ -167,7 +167,8 @@ class Trainer:
     def evaluate(self, split: str, barrier: StopBarrier | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
         loader = self._loaders.loader(split, self._comm)
-        meter = self._meter(training=False)
+        is_held_out = split == "valid" and bool(self._config.data.valid_share)
+        meter = self._meter(training=False, is_held_out=is_held_out)
         report = self._score(loader.epoch(0), loader.epoch_steps, meter, barrier or StopBarrier())
         states = [state.settled(self._comm) for state in report.metric_states]
         return replace(report, metric_states=states)
@@ -254,9 +255,14 @@ class Trainer:
         self._stopwatch.first_step = first + 1
         return executor.run(end - first, lambda batches: barrier.allows(first + batches))
 
-    def _meter(self, *, training: bool) -> Meter:
-        weighted = bool(self._config.data.sample_weight)
-        return Meter(self._task, self._comm.device, training=training, weighted=weighted)
+    def _meter(self, *, training: bool, is_held_out: bool = False) -> Meter:
+        return Meter(
+            self._task.as_sampled() if training or is_held_out else self._task,
+            self._comm.device,
+            training=training,
+            weighted=bool(self._config.data.sample_weight),
+            own_columns=self.dense.own_columns,
+        )
 
     def _report(self, meter: Meter) -> Future[Report]:
         if self._plan.caches:

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from trainer.core.hashing import NO_GROUP
-from trainer.tasks.binary import BinaryTask
-from trainer.tasks.grouped_auc import GaucState
-from trainer.tasks.task import Scored
+from trainer.tasks.binary import BinaryHead
+from trainer.tasks.grouped import GroupedState
+from trainer.tasks.task import Scored, Task
 
-TASK = BinaryTask(("click", "like"), (1.0, 0.5))
+TASK = Task(("click", "like"), (BinaryHead(),) * 2, (1.0, 0.5))
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def test_the_trained_loss_is_the_reported_one_and_the_one_that_tells_divergence(
     weights = scored.weights[:, None].repeat(2, axis=1)
     trained = TASK.loss(*map(torch.from_numpy, (scored.logits, scored.labels, weights))).item()
     reported = sum(state.loss for state in TASK.metric_states(scored, training=True))
-    capped = TASK.capped_losses(scored.logits, scored.labels, 50)
+    capped = TASK.watched(scored, 50).losses
     assert reported == pytest.approx(trained, rel=1e-5)
     assert (weights * capped).sum() == pytest.approx(trained, rel=1e-5)
 
@@ -35,7 +35,7 @@ def test_each_label_has_its_own_gauc_over_all_batches_and_none_without_groups(sc
     first, second = (TASK.metric_states(half, training=False) for half in halves)
     for label in range(2):
         columns = scored.logits[:, label], scored.labels[:, label]
-        whole = GaucState.of(*columns, scored.weights, scored.groups)
+        whole = GroupedState.of(Scored(*columns, scored.weights, scored.groups), (), has_auc=True)
         assert (first[label] + second[label]).metrics()["gauc"] == whole.metrics()["gauc"]
     ungrouped, _ = TASK.metric_states(scored._replace(groups=None), training=False)
     assert "gauc" not in ungrouped.metrics()
@@ -47,7 +47,8 @@ def test_score_is_the_first_labels_probability_and_several_labels_get_a_column_e
     scores = dict(zip(names, np.concatenate(TASK.scores(logits)), strict=True))
     assert scores == {"score": 0.5, "score_click": 0.5, "score_like": pytest.approx(1)}
     assert scores["score_like"] < 1
-    assert [field.name for field in BinaryTask(("click",), (1.0,)).score_fields] == ["score"]
+    alone = Task(("click",), (BinaryHead(),), (1.0,))
+    assert [field.name for field in alone.score_fields] == ["score"]
 
 
 @pytest.mark.parametrize("groups", [0, 1, 9])
@@ -62,6 +63,6 @@ def test_workers_settle_gauc_among_themselves_and_keep_no_sample(ranks, scored, 
     first, second, third = ranks.run(3, settled)
     total = first + second + third
     whole, _ = TASK.metric_states(scored, training=False)
-    assert not total.gauc.parts
+    assert not total.grouped.parts
     assert total.metrics()["gauc"] == pytest.approx(whole.metrics()["gauc"], abs=1e-12)
     assert (total.metrics()["gauc"] is None) == (groups == 0)

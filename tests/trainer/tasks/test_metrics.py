@@ -6,14 +6,21 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import (
+    accuracy_score,
+    average_precision_score,
+    log_loss,
+    ndcg_score,
+    roc_auc_score,
+)
 
 from trainer.core.hashing import NO_GROUP
 from trainer.data.batch import Batch, BufferLayout
 from trainer.monitoring.meter import Meter
-from trainer.tasks.binary import BinaryMetricState, BinaryTask
-from trainer.tasks.grouped_auc import GaucState
+from trainer.tasks.binary import BinaryHead, BinaryMetricState
+from trainer.tasks.grouped import GroupedState
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES
+from trainer.tasks.task import Scored, Task
 
 
 def scored(rows, centre=-1.0, spread=1.0):
@@ -36,6 +43,8 @@ def test_metrics_equal_scikit_learns(spread):
     assert in_parts(logits, labels, 3, EVALUATION_SCORES).metrics() == pytest.approx(
         {
             "auc": roc_auc_score(labels, logits),
+            "pr_auc": average_precision_score(labels, logits),
+            "accuracy": accuracy_score(labels, logits > 0),
             "logloss": loss,
             "normalized_entropy": loss / log_loss(labels, np.full(1001, labels.mean(dtype=float))),
             "calibration": probabilities.sum() / labels.sum(),
@@ -78,7 +87,7 @@ def test_a_report_skips_padding_and_names_the_first_step_that_was_not_finite(bad
     layout = BufferLayout(2, dense_width=0, labels=1, features=0, id_bytes=4, ids=0, weights=None)
     batch = Batch(torch.zeros(128, dtype=torch.uint8), layout, torch.zeros(0), real=1, groups=None)
     batch.labels[0] = 1
-    task = BinaryTask(("label",), (1.0,))
+    task = Task(("label",), (BinaryHead(),), (1.0,))
     early, late = (
         Meter(task, torch.device("cpu"), training=True, weighted=False) for _ in range(2)
     )
@@ -117,5 +126,26 @@ def test_gauc_is_the_weighted_mean_of_scikit_learns_auc_in_each_group(seed, coun
         if len(set(labels[at := (groups == group) & (weights > 0)])) == 2:
             aucs.append(roc_auc_score(labels[at], logits[at], sample_weight=weights[at]))
             sizes.append(weights[at].sum())
-    found = GaucState.of(logits, labels, weights if weighted else None, groups).metrics()["gauc"]
+    samples = Scored(logits, labels, weights if weighted else None, groups)
+    found = GroupedState.of(samples, (), has_auc=True).metrics()["gauc"]
     assert found == (pytest.approx(np.average(aucs, weights=sizes)) if aucs else None)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 12), st.integers(1, 8), st.booleans())
+def test_ndcg_is_the_mean_of_scikit_learns_in_each_group(seed, count, k, weighted):
+    rng = np.random.default_rng(seed)
+    logits, gains = rng.integers([[4], [3]], size=(2, 24)).astype(np.float32)
+    groups = np.where(rng.random(24) < 0.1, NO_GROUP, rng.integers(count, size=24))
+    weights = rng.integers(3, size=24).astype(np.float32) if weighted else np.ones(24)
+    masks = [(groups == group) & (weights > 0) for group in set(groups) - {NO_GROUP}]
+    masks = [at for at in masks if at.sum() > 1]
+    ndcgs = [ndcg_score([gains[at]], [logits[at]], k=k) for at in masks]
+    expected = np.average(ndcgs, weights=[weights[at].mean() for at in masks])
+    samples = Scored(logits, gains, weights if weighted else None, groups)
+    found = GroupedState.of(samples, (k,), has_auc=False).metrics()
+    assert found == {f"ndcg@{k}": pytest.approx(expected)}
+
+
+def test_a_negative_gain_leaves_ndcg_undefined():
+    samples = Scored(np.float32([1, 2]), np.float32([3, -1]), None, np.zeros(2, np.int64))
+    assert GroupedState.of(samples, (10,), has_auc=False).metrics() == {"ndcg@10": None}

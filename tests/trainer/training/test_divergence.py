@@ -14,8 +14,8 @@ from trainer.config import Config
 from trainer.core.errors import DivergedError
 from trainer.monitoring.divergence import DIVERGED_BLOCKS, DivergenceWatch, StepLosses
 from trainer.runtime.comm import Communicator
-from trainer.tasks.binary import BinaryTask
-from trainer.tasks.task import Scored
+from trainer.tasks.binary import BinaryHead
+from trainer.tasks.task import Scored, Task
 from trainer.training.trainer import Trainer
 
 BATCH = 100
@@ -26,7 +26,8 @@ def losses_of(logits, labels, weights=None, label_weights=(1,), batch=BATCH):
     """`logits` and `labels` are [steps, BATCH], or [steps, BATCH, labels]. `batch` cuts anew."""
     shape = (-1, len(label_weights))
     scored = Scored(np.float32(logits).reshape(shape), labels.reshape(shape), weights, None)
-    task = BinaryTask(("label", "liked")[: len(label_weights)], tuple(label_weights))
+    count = len(label_weights)
+    task = Task(("label", "liked")[:count], (BinaryHead(),) * count, tuple(label_weights))
     return StepLosses.of(scored, [batch] * (len(scored.logits) // batch), task)
 
 

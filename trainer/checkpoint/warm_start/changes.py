@@ -4,13 +4,16 @@ Each is matched by its name. One that has the saved name and another meaning, su
 ids would land on other rows, starts fresh as a new one does.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from trainer.config import Config
+from trainer.core.sections.tasks import MAX_CLASSES, TaskConfig, sorted_classes
 from trainer.data.config import DataConfig
 from trainer.data.transforms.normalize import Scaling
-from trainer.models.wiring import ALL_DENSE, Key, Span, dense_key, feature_key
+from trainer.models.wiring import ALL_DENSE, Key, Span, dense_key, feature_key, label_key
+
+MAX_SCALE_CHANGE = 2  # beyond this factor, a regression's label is taken to have other units
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,13 @@ class Changes:
         # A lone label needs no name to find its head, so its column may be renamed.
         is_lone = len(saved.data.label) == len(new.data.label) == 1
         self.saved_labels = new.data.label if is_lone else saved.data.label
-        self.labels = _match(self.saved_labels, new.data.label, lambda _: None)
+        self.saved_tasks = dict(zip(self.saved_labels, saved.label_tasks.values(), strict=True))
+        self.labels = _match(self.saved_labels, new.data.label, self._label_misfit)
 
         self._fresh_inputs = {
             *map(feature_key, self.features.fresh),
             *map(dense_key, self.dense.fresh),
+            *map(label_key, self.labels.fresh),
         }
         if not self.dense.kept:
             self._fresh_inputs.add(ALL_DENSE)
@@ -85,6 +90,34 @@ class Changes:
             std[target] = saved.std[source]
         return replace(fitted, mean=mean, std=std)
 
+    def tasks(self, given: Mapping[str, TaskConfig]) -> dict[str, TaskConfig]:
+        """Return the new tasks, with what the `given` ones left to the data taken over if it fits.
+
+        A kept head then predicts as it did: on its saved scale, and with all its saved classes.
+        """
+        tasks = dict(self.new.tasks)
+        for label in tasks.keys() & self.labels.kept:
+            saved = self.saved_tasks[label]
+            new = tasks[label]
+            keys = given[label].unfitted
+            classes = sorted_classes({*saved.classes, *new.classes})
+            if "classes" in keys and len(classes) <= MAX_CLASSES:
+                tasks[label] = new.model_copy(update={"classes": classes})
+            elif new.kind == "regression" and _has_same_units(saved, new):
+                tasks[label] = new.model_copy(update=saved.model_dump(include=set(keys)))
+        return tasks
+
+    def _label_misfit(self, name: str) -> str | None:
+        saved = self.saved_tasks[name]
+        new = self.new.label_tasks[name]
+        if saved.kind != new.kind:
+            return f"its kind was {saved.kind}"
+        if saved.has_log_link != new.has_log_link:
+            return f"its loss was {saved.loss}"
+        if saved.classes and set(saved.classes).isdisjoint(new.classes):
+            return "it had other classes"
+        return None
+
     def _table_misfit(self, name: str) -> str | None:
         saved = self.saved.tables[name]
         new = self.new.tables[name]
@@ -121,6 +154,12 @@ def dense_spans(data: DataConfig) -> list[Span]:
     if data.dense_transform == "standard":
         spans += [Span((dense_key(name), "is missing"), 1) for name in data.dense]
     return spans
+
+
+def _has_same_units(saved: TaskConfig, new: TaskConfig) -> bool:
+    assert saved.scale and new.scale and saved.center is not None and new.center is not None
+    is_near = abs(new.center - saved.center) <= saved.scale
+    return is_near and 1 / MAX_SCALE_CHANGE <= new.scale / saved.scale <= MAX_SCALE_CHANGE
 
 
 def _match(

@@ -104,6 +104,16 @@ def _notes(changes: Changes, match: WeightMatch, start: RestorePoint) -> Iterato
                 f"features.{name} learns only if it has ids whose rows get trained otherwise, as "
                 f"tables.{table}.init_scale is 0"
             )
+    for name in changes.labels.kept:
+        before = changes.saved_tasks[name]
+        after = new.label_tasks[name]
+        if (before.center, before.scale) != (after.center, after.scale):
+            yield (
+                f"tasks.{name} had the center {before.center:g} and the scale {before.scale:g}. "
+                f"Its head now predicts around {after.center:g}, in units of {after.scale:g}"
+            )
+        if added := [x for x in after.classes if x not in before.classes]:
+            yield f"tasks.{name} has new classes, which start fresh: {', '.join(added):.200}"
     if match.is_by_name and match.transfers and _positions(saved) != _positions(new):
         yield (
             "the inputs or labels have changed, and your own model's weights go by name and shape "
@@ -115,4 +125,5 @@ def _positions(config: Config) -> tuple[object, ...]:
     """Return what decides where a model finds each input, and where it puts each label's logit."""
     labels = config.data.label
     features = list(shapes_of(config.model_spec).features.items())
-    return features, dense_spans(config.data), labels if labels[1:] else []
+    tasks = [(task.kind, task.classes) for task in config.label_tasks.values()]
+    return features, dense_spans(config.data), labels if labels[1:] else [], tasks

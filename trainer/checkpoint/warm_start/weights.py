@@ -91,7 +91,9 @@ class WeightMatch:
     def _wired_layouts(self) -> tuple[Layouts, Layouts]:
         saved = self._changes.saved
         new = self._changes.new
-        saved_spec = replace(saved.model_spec, labels=tuple(self._changes.saved_labels))
+        tasks = self._changes.saved_tasks
+        classes = {label: tuple(task.classes) for label, task in tasks.items() if task.classes}
+        saved_spec = replace(saved.model_spec, labels=tuple(tasks), classes=classes)
         return (
             weight_layouts(saved_spec, dense_spans(saved.data)),
             weight_layouts(new.model_spec, dense_spans(new.data)),

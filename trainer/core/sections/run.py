@@ -1,7 +1,7 @@
 """The `run` and `checkpoint` sections of the config: where a run is saved, and how often."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -33,8 +33,9 @@ class CheckpointConfig(Section):
     keep: Count = 2
     """Older [checkpoints](../guides/resuming.md#checkpoints) are removed, except for a
     [fallback](../guides/resuming.md#the-fallback). With 1, there is none."""
-    best: Literal["auc", "gauc", "logloss", "none"] = "auc"
-    """Also keep the checkpoint with the best such figure in validation."""
+    best: Text = "auto"
+    """Also keep the checkpoint with the best such [metric](../guides/tasks.md#the-best-checkpoint)
+    in validation, or `none`. `auto` is the first label's `auc`, `rmse` or `logloss`."""
     max_deltas: CountOrZero = 16
     """The longest chain of [deltas](formats.md#deltas). 0 makes every save a full one."""
     buffer_gb: Positive | None = None

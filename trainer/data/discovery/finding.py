@@ -1,12 +1,14 @@
 """Finds and checks a run's data files before Ray starts, so that bad data fails early."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from trainer.core.errors import UserError, suggest
+from trainer.core.sections.tasks import TaskConfig, check_tasks
 from trainer.data.config import SPLITS, DataSpec
 from trainer.data.discovery import survey
+from trainer.data.discovery.label_fitting import fit_tasks
 from trainer.data.discovery.listing import Lister, Note, some_of
 from trainer.data.discovery.opening import THREADS, check_rows, open_files
 from trainer.data.discovery.overlap import kept_apart
@@ -22,7 +24,7 @@ from trainer.io.outage import storage_threads
 class DiscoveredData:
     """Each split's files, and what their first rows add to the config."""
 
-    spec: DataSpec  # with `data.vectors` filled in
+    spec: DataSpec  # with `data.vectors` and the tasks filled in
     files: dict[str, list[UserFile]]
     table_versions: dict[str, int]  # of each Delta Lake table, by its id
     # By feature, the possible separators that occur inside its ids. Scoring needs them to tell a
@@ -35,11 +37,13 @@ def find_data(
     note: Note,
     table_versions: Mapping[str, int] | None = None,
     checks_lists: bool = True,
+    continued: Callable[[dict[str, TaskConfig]], dict[str, TaskConfig]] = dict,
 ) -> DiscoveredData:
     """List each split's files, check their columns and first rows, and drop duplicates.
 
     `note` shows the user a message. A resumed run passes the `table_versions` that it started with,
-    and turns `checks_lists` off, as it has settled how its lists are written.
+    and turns `checks_lists` off, as it has settled how its lists are written. A warm start has
+    the tasks that were fitted to the data `continued` from its checkpoint's.
     """
     data = spec.data
     lister = Lister(note, table_versions)
@@ -77,7 +81,13 @@ def find_data(
         else:
             files[split] = without_copies(checked, encoder, key, note)
             held_out += files[split]
-    _check_targets(held_out, encoder)
+    tasks = continued(fit_tasks(spec.tasks, files["train"], encoder, note))
+    try:
+        check_tasks(tasks, data.label)  # again, now that the classes are known
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    spec = replace(spec, tasks=tasks)
+    _check_targets(held_out, Encoder.of(spec))
     return DiscoveredData(spec, files, lister.versions, signs)
 
 

@@ -172,8 +172,8 @@ def check_rows(
 
     Files with no row at all are refused by their `entries`, unless that is None.
     """
-    labels = (rows for file in files for rows in as_stored(file, encoder.labels))
-    signed = signed_labels(labels, encoder.labels)
+    binary = encoder.labels_of("binary")
+    signed = signed_labels((rows for file in files for rows in as_stored(file, binary)), binary)
     files = [replace(file, signed_labels=signed) for file in files]
     with storage_threads(THREADS, "check") as pool:
         tables = (file for file in files if isinstance(file, ParquetSource))

@@ -17,6 +17,7 @@ from trainer.data.dataset import PROBE_THREADS, Dataset
 from trainer.data.loader.prefetch import prefetch
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.labels import as_two_classes
 
 PROBES = 64
 PROBE_ROWS = 2048
@@ -31,7 +32,7 @@ LENGTH_ROWS = 1024
 class Probes(NamedTuple):
     """Runs of consecutive rows, in the data's order. The arrays are [probes, rows of each]."""
 
-    labels: dict[str, np.ndarray]
+    labels: dict[str, np.ndarray]  # as 0 and 1, whatever their kind
     dense: dict[str, np.ndarray]
     ids: dict[str, np.ndarray]  # each bag's last table row, or -1
 
@@ -60,7 +61,7 @@ def read_probes(dataset: Dataset, encoder: Encoder, bag_lengths: dict[str, float
         return {name: x.reshape(-1, size) for name, x in zip(names, arrays, strict=True)}
 
     return Probes(
-        labels=by_name("label", list(encoder.labels)),
+        labels={name: as_two_classes(x) for name, x in by_name("label", [*encoder.labels]).items()},
         dense=by_name("dense", list(encoder.dense)),
         ids=by_name("bags", [name for name, *_ in encoder.features]),
     )

@@ -42,6 +42,7 @@ class Source(NamedTuple):
     feature: FeatureConfig | None = None
     table: TableConfig | None = None
     needs_lists: bool = False  # a feature for which text that is no list is refused
+    is_binary: bool = True  # the kernels read no other labels
 
 
 class Packer:
@@ -178,7 +179,7 @@ def _raw_step(slot: Slot, source: Source, column_type: pa.DataType) -> np.ndarra
         return step
 
     name = slot.field.name
-    if name.startswith("label"):
+    if name.startswith("label") and source.is_binary:
         role = Role.SIGNED_LABEL if source.is_signed else Role.LABEL
     elif name == "sample_weight":
         role = Role.SAMPLE_WEIGHT

@@ -115,9 +115,10 @@ class TextFile(UserFile):
         # Empty rows get a dummy label and are dropped only after encoding, so that errors have the
         # right row numbers. Without labels they stay, to be scored.
         empty = _is_empty(raw)
-        required = {names[name] for name in encoder.required} if empty.true_count else set()
-        for name in required & {*header}:
-            raw = raw.set_column(header.index(name), name, pc.if_else(empty, "1", raw[name]))
+        for required in encoder.required if empty.true_count else ():
+            if (name := names[required]) in header:
+                filled = pc.if_else(empty, encoder.format_of(required).example, raw[name])
+                raw = raw.set_column(header.index(name), name, filled)
         readers = {names[name]: with_whole_ids for name in encoder.single_ids}
         readers |= {names[name]: with_decimal_point for name in encoder.numbers}
         readers |= {names[name]: vectors_with_decimal_point for name, _ in encoder.vectors}

@@ -6,7 +6,7 @@ It hands the rows on in pieces, which other threads may encode.
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -22,7 +22,6 @@ from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.parquet_ranges import chunks_of, fetched_batches
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
-from trainer.data.transforms.labels import label_bounds
 from trainer.io.object_file import ObjectFile, opened_for
 from trainer.io.version import Version
 
@@ -82,7 +81,9 @@ class ParquetSource(FileSlice, UserFile):
         """Return the rows of each row group whose statistics suggest a bad label or direct id."""
         names = self._locate(file.schema_arrow.names, encoder)
         starts = _group_starts(file)
-        labels = {names[x]: label_bounds(x in self.signed_labels) for x in encoder.labels}
+        formats = {x: encoder.format_of(x) for x in encoder.labels}
+        labels = {names[x]: format.bounds(x in self.signed_labels) for x, format in formats.items()}
+        required = {names[x] for x, format in formats.items() if not format.is_optional}
         direct_ids = {
             names[name]: (0, table.rows - 1)
             for name, feature, table in encoder.features
@@ -91,7 +92,7 @@ class ParquetSource(FileSlice, UserFile):
         return [
             range(starts[index], starts[index + 1])
             for index, group in enumerate(_row_groups(file))
-            if _is_suspect(group, labels, direct_ids | labels)
+            if _is_suspect(group, required, direct_ids | labels)
         ]
 
     def _locate(self, stored: list[str], encoder: Encoder) -> dict[str, str]:
@@ -183,7 +184,7 @@ def _constant_groups(file: pq.ParquetFile, column: str | None) -> Iterator[range
 
 
 def _is_suspect(
-    group: pq.RowGroupMetaData, labels: Container[str], bounds: dict[str, tuple[int, int]]
+    group: pq.RowGroupMetaData, labels: Container[str], bounds: Mapping[str, tuple[float, float]]
 ) -> bool:
     """Return whether a label has nulls, or a column has values outside its inclusive bounds."""
     for column in map(group.column, range(group.num_columns)):

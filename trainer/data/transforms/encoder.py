@@ -18,7 +18,7 @@ from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.transforms.ids import bags, groups
-from trainer.data.transforms.labels import label_values
+from trainer.data.transforms.labels import BINARY, LabelFormat, label_values
 from trainer.data.transforms.values import (
     BadValueError,
     as_type,
@@ -54,7 +54,7 @@ class _Column(NamedTuple):
 class Encoder:
     """Turns raw rows into samples, which are record batches with these columns:
 
-    - labelN: float32, 0 or 1.
+    - labelN: float32, as `labels` has it for each kind of task.
     - denseN: float64 with NaN where missing or, for a vector, a float32 list of fixed size.
     - bagsN: the list of table rows that feature N looks up or, in a keyed table, of keys.
     - weightsN: if feature N is weighted, a list with a weight for each of those rows.
@@ -75,6 +75,7 @@ class Encoder:
     lists: tuple[str, ...] = ()  # features trained on lists, for which unsplit text is refused
     vectors: tuple[tuple[str, int], ...] = ()  # dense columns, each with its width
     signed_labels: tuple[str, ...] = ()  # written as -1 and 1
+    label_formats: tuple[tuple[str, LabelFormat], ...] = ()  # a label with none is `BINARY`
     packs: bool = False
 
     @classmethod
@@ -88,6 +89,7 @@ class Encoder:
             sample_weight=data.sample_weight,
             group=data.group,
             vectors=tuple(data.vector_widths.items()),
+            label_formats=tuple((name, LabelFormat.of(x)) for name, x in spec.tasks.items()),
         )
 
     @classmethod
@@ -125,22 +127,29 @@ class Encoder:
         """Return the encoder of what the metrics need: labels, sample weights and groups."""
         return replace(self, features=(), dense=(), vectors=())
 
+    def format_of(self, label: str) -> LabelFormat:
+        return dict(self.label_formats).get(label, BINARY)
+
+    def labels_of(self, kind: str) -> tuple[str, ...]:
+        """Return the labels whose `LabelFormat` is of this kind."""
+        return tuple(name for name in self.labels if self.format_of(name).kind == kind)
+
     @property
     def required(self) -> tuple[str, ...]:
-        """The file's columns that may have no missing values."""
+        """The file's columns that may have no missing values, unless a label's task allows it."""
         return (*self.labels, *filter(None, [self.sample_weight]))
 
     @property
     def numbers(self) -> tuple[str, ...]:
         """The file's columns that hold one number."""
-        vectors = dict(self.vectors)
-        return (*(name for name in self.dense if name not in vectors), *self.required)
+        others = {*dict(self.vectors), *self.labels_of("class")}
+        return tuple(name for name in (*self.dense, *self.required) if name not in others)
 
     @property
     def single_ids(self) -> tuple[str, ...]:
         """The file's columns of ids that no separator splits."""
         unsplit = (name for name, feature, _ in self.features if not feature.list_separator)
-        return (*unsplit, *filter(None, [self.group]))
+        return (*unsplit, *self.labels_of("class"), *filter(None, [self.group]))
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -224,7 +233,8 @@ class Encoder:
             name = column.name
             feature, table = features[name] if column.key == "features" else (None, None)
             is_signed = name in self.signed_labels
-            sources.append(Source(names[name], is_signed, feature, table, name in self.lists))
+            source = Source(names[name], is_signed, feature, table, name in self.lists)
+            sources.append(source._replace(is_binary=self.format_of(name).kind == "binary"))
         packer = Packer(self.layout, sources, schema)
         self._packers.append((schema, names, packer))
         return packer
@@ -247,8 +257,9 @@ class Encoder:
 
     def _list_columns(self) -> Iterator[_Column]:
         for n, name in enumerate(self.labels):
-            labels = partial(label_values, signed=name in self.signed_labels)
-            yield _Column(pa.field(f"label{n}", pa.float32()), "data.label", name, labels)
+            format = self.format_of(name)
+            labels = partial(label_values, signed=name in self.signed_labels, format=format)
+            yield _Column(pa.field(f"label{n}", format.type), "data.label", name, labels)
         widths = dict(self.vectors)
         for n, name in enumerate(self.dense):
             if width := widths.get(name):

@@ -1,0 +1,31 @@
+"""Carries what was measured on a checkpoint's labels over to the run that starts from it."""
+
+from trainer.checkpoint.catalog import find_catalog
+from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.warm_start.changes import Changes
+from trainer.config import Config
+from trainer.core.sections.tasks import TaskConfig
+from trainer.io.folder import Folder, failure
+
+
+def resumed_tasks(config: Config, newest: Manifest) -> dict[str, TaskConfig]:
+    """Return the config's tasks, with the checkpoint's values for the keys that they leave open."""
+    saved = Config.model_validate(newest.config).label_tasks
+    return {
+        label: task.model_copy(update=saved.get(label, task).model_dump(include={*task.unfitted}))
+        for label, task in config.tasks.items()
+    }
+
+
+def warm_started_tasks(config: Config, fitted: dict[str, TaskConfig]) -> dict[str, TaskConfig]:
+    """Return the tasks that were `fitted` to the new data, as `run.init_from` has them continue."""
+    if not config.run.init_from or fitted == config.tasks:
+        return fitted
+    try:
+        catalog = find_catalog(Folder(config.run.init_from), lambda _: None, "run.init_from")
+    except OSError as error:
+        raise failure("Cannot read the checkpoints", error) from None
+    if not catalog.intact:  # the run will say what is damaged
+        return fitted
+    saved = Config.model_validate(catalog.result().config)
+    return Changes(saved, config.model_copy(update={"tasks": fitted})).tasks(config.tasks)

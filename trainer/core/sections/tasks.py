@@ -1,0 +1,191 @@
+"""The `tasks` section of the config, which says what kind of thing each label is."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from trainer.core.errors import suggest
+from trainer.core.section import Count, Positive, Section, Text
+
+MAX_CLASSES = 1000  # each has a logit for every sample, and a column of scores
+DEFAULT_POWER = 1.5
+SCORE_COLUMN = "score"  # every model's predictions have it, for the first label
+# What a user's model may not call a metric of its own, as a regular expression.
+RESERVED_METRICS = (
+    r"(pr_|g)?auc|(log)?loss|normalized_entropy|calibration|accuracy|rmse|mae|deviance|ndcg@\d+"
+    r"|rows|seconds|step|labels|unknown_share"
+)
+
+_KEYS_OF_KINDS = {
+    "soft": ("binary",),
+    "negative_rate": ("binary",),
+    "loss": ("regression",),
+    "delta": ("regression",),
+    "power": ("regression",),
+    "center": ("regression",),
+    "scale": ("regression",),
+    "classes": ("multiclass",),
+    "ndcg_at": ("binary", "regression"),
+}
+
+
+def class_name(value: Any) -> str:
+    """Return one spelling for a class, be it stored as text, an integer, a float or a boolean."""
+    text = str(value).strip()
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    whole = re.fullmatch(r"(-?\d+)\.0+", text)
+    return whole[1] if whole else text
+
+
+def are_integers(classes: Collection[str]) -> bool:
+    return all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in classes)
+
+
+def sorted_classes(classes: Collection[str]) -> list[str]:
+    return sorted(classes, key=int) if are_integers(classes) else sorted(classes)
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+_Class = Annotated[
+    Text, BeforeValidator(lambda x: class_name(x) if isinstance(x, str | int | float) else x)
+]
+_Cutoffs = Annotated[
+    list[Count], BeforeValidator(_as_list), AfterValidator(lambda x: sorted(set(x)))
+]
+
+
+class TaskConfig(Section):
+    """What one label holds, and how the model is trained to predict it."""
+
+    kind: Literal["binary", "regression", "multiclass"] = "binary"
+    """Its `score` is a probability, a value, or a class."""
+    missing: Literal["refuse", "skip"] = "refuse"
+    """For rows without this label. Skipped ones count in neither its loss nor its metrics."""
+    soft: bool = False
+    """Binary: the label may be any number from 0 to 1."""
+    negative_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Binary: the share of the negatives that the training files
+    [have kept](../guides/tasks.md#downsampled-negatives). Scores are corrected for it."""
+    loss: Literal["squared", "huber", "poisson", "tweedie"] = "squared"
+    """Regression: the [loss](../guides/tasks.md#regression)."""
+    delta: Positive | None = None
+    """Huber: the error, in the label's units, beyond which the loss is linear. If unset,
+    `scale`."""
+    power: Annotated[float, Field(gt=1, lt=2)] | None = None
+    """Tweedie: its power, between 1 and 2. If unset, 1.5."""
+    center: float | None = None
+    """Regression: the value that an output of 0 stands for. If unset, the training labels' mean."""
+    scale: Positive | None = None
+    """Regression: the unit in which errors are trained. If unset, their standard deviation."""
+    classes: Annotated[list[_Class], Field(max_length=MAX_CLASSES)] = []
+    """Multiclass: all classes, at most 1,000. If unset, those of the training files, sorted."""
+    ndcg_at: _Cutoffs = [10]
+    """With `data.group`, each k for which NDCG@k is reported."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_weight(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "weight" in values:
+            raise ValueError("its weight in the loss belongs under data.label_weights.")
+        return values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, kinds in _KEYS_OF_KINDS.items():
+            if (
+                self.kind not in kinds
+                and getattr(self, key) != TaskConfig.model_fields[key].default
+            ):
+                raise ValueError(f"{key} is for the kind {kinds[0]}. Set that, or remove {key}.")
+        for key, loss in (("delta", "huber"), ("power", "tweedie")):
+            if getattr(self, key) and self.loss != loss:
+                raise ValueError(f"{key} is for the loss {loss}. Set that, or remove {key}.")
+        if self.has_log_link and self.center is not None and self.center <= 0:
+            raise ValueError(f"center must be above 0, as all predictions under {self.loss} are.")
+        if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
+            raise ValueError("classes must name two or more, each once.")
+        return self
+
+    @property
+    def has_log_link(self) -> bool:
+        """Whether the model predicts the logarithm of the label's mean."""
+        return self.loss in ("poisson", "tweedie")
+
+    @property
+    def unfitted(self) -> list[str]:
+        """The keys that are yet to be measured on the training labels."""
+        keys = {"binary": [], "regression": ["center", "scale"], "multiclass": ["classes"]}
+        return [key for key in keys[self.kind] if getattr(self, key) in (None, [])]
+
+    def metrics(self) -> list[str]:
+        """Return the metrics that may choose the best checkpoint. The first is the default."""
+        if self.kind == "multiclass":
+            return ["logloss", "accuracy"]
+        by_group = [f"ndcg@{k}" for k in self.ndcg_at]
+        if self.kind == "regression":
+            return ["rmse", "mae", *["deviance"] * self.has_log_link, *by_group]
+        return ["auc", "pr_auc", "logloss", "normalized_entropy", "accuracy", "gauc", *by_group]
+
+
+def score_column(label: str, of_class: str | None = None) -> str:
+    """Return the name of the column with a label's score, or with the probability of a class."""
+    return "_".join(filter(None, [SCORE_COLUMN, label, of_class]))
+
+
+def check_tasks(tasks: Mapping[str, TaskConfig], labels: Sequence[str]) -> None:
+    """Raise a `ValueError` for the task of no label, and for score columns of one name."""
+    columns = {score_column(label) for label in labels}
+    for label, task in tasks.items():
+        if label not in labels:
+            raise ValueError(f"tasks: {label!r} is not in data.label. {suggest(label, labels)}")
+        own = {score_column(label, name) for name in task.classes}
+        if shared := own & columns:
+            raise ValueError(
+                f"tasks.{label}: the scores of a class would be named {min(shared)}, as those of "
+                "another label are. Rename a label."
+            )
+        columns |= own
+
+
+def check_best(best: str, tasks: Mapping[str, TaskConfig]) -> None:
+    """Raise a `ValueError` unless `checkpoint.best` names a metric of one of these labels."""
+    if best == "none" or best.startswith(("min:", "max:")):  # the model's trial checks those
+        return
+    label, metric, _ = best_key(best)
+    if label and label not in tasks:
+        raise ValueError(f"checkpoint.best: {label!r} is not a label. {suggest(label, tasks)}")
+    label = label or next(iter(tasks))
+    if metric not in tasks[label].metrics():
+        raise ValueError(
+            f"checkpoint.best: {metric!r:.60} is not a metric of the {tasks[label].kind} label "
+            f"{label!r}. {suggest(metric, tasks[label].metrics())} Another label's is written "
+            "LABEL/METRIC, and your own model's min:NAME or max:NAME."
+        )
+
+
+def best_key(best: str) -> tuple[str, str, int]:
+    """Split `checkpoint.best` into its label or "", its metric, and 1 if higher is better or -1."""
+    if best.startswith(("min:", "max:")):
+        return "", best[4:], 1 if best.startswith("max:") else -1
+    label, _, metric = best.rpartition("/")
+    is_error = metric in ("logloss", "normalized_entropy", "rmse", "mae", "deviance")
+    return label, metric, -1 if is_error else 1
+
+
+def metric_value(metrics: Mapping[str, Any], best: str) -> float | None:
+    """Return what `checkpoint.best` names among an evaluation's metrics, if it is defined."""
+    label, metric, _ = best_key(best)
+    value: float | None = metrics.get("labels", {}).get(label, metrics).get(metric)
+    return value
+
+
+def is_by_group(best: str) -> bool:
+    """Return whether the metric that `checkpoint.best` names depends on `data.group`."""
+    _, metric, _ = best_key(best)
+    return metric == "gauc" or metric.startswith("ndcg@")
