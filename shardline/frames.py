@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.core.errors import UserError
-from trainer.data.discovery.survey import HEAD_ROWS, Head
+from trainer.data.discovery.survey import Head
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.prefetch import samples_of
 from trainer.data.sources.parquet import PIECE_ROWS
-from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.data.transforms.encoder import ColumnReader, Encoder, Piece
 from trainer.data.transforms.labels import signed_labels
-from trainer.data.transforms.values import fold, plain
+from trainer.data.transforms.structs import holders
 
 
 def is_pandas(data: Any) -> bool:
@@ -46,8 +46,9 @@ class Frame:
             named = list(zip(data.column_names, data.columns, strict=True))
         else:
             named = [(str(name), column) for name, column in data.items()]
-        given = {fold(name) for name, _ in named}
-        named += [(name, None) for name in optional if fold(name) not in given]
+        optional = list(optional)
+        given = [name for name, _ in named]
+        named += [(name, None) for name in optional if not holders(name, given)]
         header = [name for name, _ in named]
         indices = map(header.index, encoder.locate(header, cls.path).values())
         columns = dict(named[index] for index in indices)
@@ -64,28 +65,31 @@ class Frame:
             name: lists[name] if name in lists else _repeated(name, value, rows)
             for name, value in columns.items()
         }
-        return cls(pa.table(arrays))
+        table = pa.table(arrays)
+        encoder.check_columns(table.schema, cls.path, optional)
+        return cls(table)
 
     def schema(self) -> pa.Schema:
         return self.table.schema
 
-    def head(self, names: list[str]) -> Head:
-        """Return the first rows of these columns, for the checks of their separators."""
-        located = Encoder.of_kept(names).locate(self.table.column_names, self.path)
-        first = self.table[:HEAD_ROWS]
-        return Head(
-            self.path, {name: plain(first[located[name]].combine_chunks()) for name in names}
-        )
+    def head(self, reader: ColumnReader) -> Head:
+        """Return the first rows of the reader's columns, for the checks of their separators."""
+        first = next(filter(len, self._read(reader)), None) if reader.shown else None
+        if first is None:
+            return Head(self.path, {name: pa.array([], pa.string()) for name, _ in reader.shown})
+        return Head.of(self.path, first)
 
     def samples(self, encoder: Encoder) -> Iterator[pa.RecordBatch]:
         """Return the rows as records, which threads encode ahead if there are many."""
         return samples_of(self._pieces(encoder.packing()), threaded=len(self.table) > PIECE_ROWS)
 
+    def _read(self, reader: ColumnReader) -> Iterator[pa.RecordBatch]:
+        return (read() for read in self._pieces(reader))
+
     def _pieces(self, encoder: Encoder) -> Iterator[Piece]:
         names = encoder.locate(self.table.column_names, self.path)
-        binary = encoder.labels_of("binary")
-        labels = self.table.select([names[label] for label in binary])
-        encoder = encoder.signed(signed_labels(labels.to_batches(), binary))
+        if binary := encoder.labels_of("binary"):
+            encoder = encoder.signed(signed_labels(self._read(encoder.reading(binary)), binary))
         for n, raw in enumerate(rebatch(self.table.to_batches(), PIECE_ROWS)):
             yield partial(encoder.encode, raw, names, self.path, n * PIECE_ROWS)
 

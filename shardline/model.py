@@ -139,7 +139,7 @@ class Model:
     def _with_separators(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:
         """Return the encoder that splits this frame's lists, or refuse a wrong separator."""
         saved = self._scorer.saved
-        head = frame.head(joined_features(saved, separator))
+        head = frame.head(encoder.reading_features(joined_features(saved, separator)))
         encoder = with_separator(encoder, saved, [head], separator)
         check_separators(head, encoder, saved, separator)
         return encoder

@@ -81,6 +81,12 @@ class Config(Section):
     def loss_weights(self) -> list[float]:
         return self.data.loss_weights
 
+    def with_data_spec(self, spec: DataSpec) -> Self:
+        """Return the config with what has been filled into its `data_spec` from the data."""
+        return self.model_copy(
+            update={"data": spec.data, "features": spec.features, "tasks": spec.tasks}
+        )
+
     @property
     def model_spec(self) -> ModelSpec:
         return ModelSpec(
@@ -193,9 +199,23 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _give_buckets_their_rows(self) -> Self:
+        """Make a table of only buckets `direct` by default, as a hash would merge some of them."""
+        for name, table in self.tables.items():
+            counts = [x.bucket_count or 0 for x in self.features.values() if x.table == name]
+            if table.rows and all(counts) and "ids" not in table.model_fields_set:
+                table = self.tables[name] = table.model_copy(update={"ids": "direct"})
+            if table.ids == "direct" and max(counts) > (table.rows or 0):
+                raise ValueError(
+                    f"tables.{name}.rows: it serves {max(counts)} buckets. Give it a row for each."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_optional(self) -> Self:
         inputs = self._input_columns
-        for name in self.data.optional:
+        # What expressions read is known only once they are parsed, and is checked with the files.
+        for name in () if self.data.has_expressions else self.data.optional:
             if name not in inputs:
                 raise ValueError(
                     f"data.optional: {name!r} is not among the model's inputs, and only they may "
@@ -206,7 +226,8 @@ class Config(Section):
     @property
     def _input_columns(self) -> list[str]:
         weights = (feature.weights for feature in self.features.values() if feature.weights)
-        return [*self.data.dense, *self.features, *weights]
+        ids = (feature.column_or(name) for name, feature in self.features.items())
+        return [*self.data.dense, *ids, *weights]
 
     @model_validator(mode="after")
     def _check_precision(self) -> Self:

@@ -152,7 +152,7 @@ def _checked_files(
 ) -> tuple[list[UserFile], Encoder]:
     """Return the job's checked files, and the encoder with their separators."""
     files = found_files(job.data, options, encoder, "--data", note)
-    joined = joined_features(saved, job.separator)
+    joined = encoder.reading_features(joined_features(saved, job.separator))
     encoder = with_separator(encoder, saved, heads(files, joined), job.separator)
     check_each(files, joined, lambda head: check_separators(head, encoder, saved, job.separator))
     if options.skips_bad_rows:

@@ -139,7 +139,7 @@ def _survey_data(config: Config, notes: Terminal) -> tuple[Config, IdStatistics,
     data = config.data.model_copy(update={"vectors": found.spec.data.vectors})
     statistics = IdStatistics.measure(encoder, first_rows(samples))
     counts = [file.rows for file in found.files["train"] if isinstance(file, FileSlice)]
-    rows = sum(counts) if len(counts) == len(found.files["train"]) else None
+    rows = sum(counts) if len(counts) == len(found.files["train"]) and not data.where else None
     return config.model_copy(update={"data": data, "tasks": found.spec.tasks}), statistics, rows
 
 
@@ -148,12 +148,12 @@ def generated_statistics(config: Config) -> IdStatistics:
     generate = config.data.generate
     assert generate
     (drawn,) = drawn_groups(config.data, min(generate.train_rows, HEAD_ROWS), [config.run.seed])
-    encoder = Encoder.of(config.data_spec)
+    encoder = Encoder.of(find_data(config.data_spec, lambda _: None).spec)
     names = encoder.locate(drawn.schema.names, "data.generate")
     measured = IdStatistics.measure(encoder, encoder.encode(drawn, names, "data.generate", 0))
-    lengths = {}
+    lengths = dict(measured.bag_lengths)
     for name, feature in config.features.items():
-        column = generate.columns[names[name]]
-        mean = column.length / (1 + column.ragged)
-        lengths[name] = min(mean, feature.max_length or mean)
+        if column := generate.columns.get(names.get(feature.column_or(name), "")):
+            mean = column.length / (1 + column.ragged)
+            lengths[name] = min(mean, feature.max_length or mean)
     return replace(measured, bag_lengths=lengths)

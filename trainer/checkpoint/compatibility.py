@@ -36,11 +36,14 @@ FIXED_KEYS = (
     "data.dense",
     "data.dense_transform",
     "data.vectors.*",
+    "data.derive.*",
+    "data.types.*",
     # These make a resumed run take the same next step as an uninterrupted one.
     "run.seed",
     "tables.*.precision",
     "tables.*.frozen",
     "data.sample_weight",
+    "data.where",
     "data.valid_share",
     "data.encoding",
     "data.columns",
@@ -167,7 +170,7 @@ def _differences(
     old, new = (dict(_leaves(_with_all_tasks(c))) for c in (saved, config))
     # A key that only one side has counts only under these prefixes. Elsewhere it follows from
     # another difference, such as a new table, which is reported anyway.
-    optional: tuple[str, ...] = ("data.label_weights.", "data.vectors.")
+    optional: tuple[str, ...] = ("data.label_weights.", "data.vectors.", "data.derive.")
     if saved.model.name == config.model.name:
         optional += ("model.",)
     keys = (key for key in new | old if (key in old and key in new) or key.startswith(optional))

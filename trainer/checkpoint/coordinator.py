@@ -80,9 +80,10 @@ class SaveCoordinator:
         self.pending: deque[Pending] = deque()
         self._unamended: deque[Progress] = deque()  # what `amend` has yet to record
         self._mutex = threading.Lock()  # guards both queues and `_layer_bytes`
+        is_format_2 = config.input_schema.keyed or config.tasks or config.data_spec.computes_columns
         # The part of the manifest that is the same in every save.
         self._fixed_fields = {
-            "format": 2 if config.input_schema.keyed or config.tasks else 1,
+            "format": 2 if is_format_2 else 1,
             "epoch_steps": splits.epoch_steps,
             "seed": start.manifest.seed if start else config.run.seed,
             "earlier_steps": start.earlier_steps if start else 0,

@@ -16,7 +16,7 @@ from trainer.data.config import ValidFrom
 from trainer.data.fingerprint import Fingerprints
 from trainer.data.transforms.normalize import Scaling
 
-FORMAT = 2  # only a model with keyed tables or `tasks` needs more than 1
+FORMAT = 2  # only a model with keyed tables, `tasks` or computed columns needs more than 1
 MANIFEST = "manifest.json"
 MISSING = "is missing"
 

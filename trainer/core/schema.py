@@ -12,6 +12,7 @@ Tier = Literal["device", "host", "disk"]
 Precision = Literal["fp32", "fp16"]
 MAX_SEQUENCE_LENGTH = 2**16
 MAX_BAG_LENGTH = 1_000_000
+MAX_BUCKETS = 2**14
 # As a separator or a padding, this says that there is none, whatever the data looks like.
 NONE = "none"
 STATE_DICT_ENDINGS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -130,6 +131,15 @@ class FeatureConfig(Section):
 
     table: Text
     """Features may share one."""
+    column: Text | None = None
+    """The column that it reads, which [other features may read too](../guides/derived-columns.md).
+    If unset, the one of its own name."""
+    buckets: Annotated[Count, Field(ge=2, le=MAX_BUCKETS)] | None = None
+    """Makes ids of numbers, by [so many quantiles](../guides/derived-columns.md#buckets) of the
+    training data."""
+    boundaries: Annotated[list[float], Field(min_length=1, max_length=MAX_BUCKETS)] | None = None
+    """The largest number of each bucket but the last, in rising order. If unset, `buckets` measures
+    them at the start."""
     pooling: Literal["sum", "mean", "sequence"] = "sum"
     """A [`sequence`](data.md#sequences) is not pooled."""
     separator: Separator | None = None
@@ -150,7 +160,28 @@ class FeatureConfig(Section):
             raise ValueError("weights and weight_separator both give the weights. Remove one.")
         if self.pair_separator and self.pair_separator == self.list_separator:
             raise ValueError("separator and weight_separator are the same. Change one.")
+        self._check_buckets()
         return self
+
+    def _check_buckets(self) -> None:
+        if self.bucket_count and (self.padding_id or self.pair_separator):
+            raise ValueError("buckets take plain numbers, with no padding or weight_separator.")
+        if self.boundaries and self.boundaries != sorted(self.boundaries):
+            raise ValueError("its boundaries must rise. Sort them.")
+        if self.buckets and self.buckets != self.bucket_count:
+            raise ValueError(
+                f"its boundaries make {self.bucket_count} buckets, and not {self.buckets}. Remove "
+                "them, or buckets."
+            )
+
+    def column_or(self, name: str) -> str:
+        """Return the column that the feature of this `name` reads."""
+        return self.column or name
+
+    @property
+    def bucket_count(self) -> int | None:
+        """How many buckets it has, or None if its column holds ids."""
+        return len(self.boundaries) + 1 if self.boundaries else self.buckets
 
     @property
     def is_sequence(self) -> bool:

@@ -14,8 +14,24 @@ from trainer.data.sources.options import DecimalSign, Format, Quoting, ReadOptio
 SPLITS = ("train", "valid", "test")
 MAX_VECTOR_WIDTH = 16_384
 RETIRED_KEYS = ("shuffle_window", "streams")  # stored configs have them
+COLUMN_TYPES = ("bigint", "ubigint", "float", "double", "boolean", "varchar", "date", "timestamp")
+
+
+def _checked_type(name: str) -> str:
+    if name.lower().removesuffix("[]") not in COLUMN_TYPES:
+        raise ValueError(f"{name!r} is not a type. {suggest(name, COLUMN_TYPES)}")
+    return name.lower()
+
+
+def _as_sql(value: Any) -> Any:
+    if isinstance(value, list):
+        raise ValueError("YAML has read it as a list. Put the expression in quotes.")
+    return str(value) if isinstance(value, int | float) else value
+
 
 ValidFrom = Literal["end", "spread", "random"]
+ColumnType = Annotated[Text, AfterValidator(_checked_type)]
+Expression = Annotated[Text, BeforeValidator(_as_sql)]
 Texts = Annotated[list[Text], BeforeValidator(listed)]
 # A single label is written back as plain text, and not as a list of one.
 Labels = Annotated[Texts, Field(min_length=1), PlainSerializer(lambda x: x if x[1:] else x[0])]
@@ -80,6 +96,14 @@ class DataConfig(Section):
     optional: Texts = []
     """Inputs that [some files lack](data.md#columns-that-older-files-lack), and that count as empty
     there."""
+    derive: Annotated[dict[Text, Expression], BeforeValidator(without_nulls)] = {}
+    """New columns by their names, each as an [SQL expression](../guides/derived-columns.md) of its
+    own row."""
+    where: Expression | None = None
+    """Training and evaluation take only the rows for which this SQL expression is true."""
+    types: Annotated[dict[Text, ColumnType], BeforeValidator(without_nulls)] = {}
+    """The [type](../guides/derived-columns.md#types) as which expressions read a column, by its
+    name. If unset, as in the first training rows."""
     label: Labels
     """The column of [labels](data.md#labels), or
     [several](../guides/training.md#several-labels)."""
@@ -135,6 +159,10 @@ class DataConfig(Section):
                 raise ValueError(
                     f"data.label_weights: {name!r} is not a label. {suggest(name, self.label)}"
                 )
+        derived = [name.strip().casefold() for name in self.derive]
+        for name, folded in zip(self.derive, derived, strict=True):
+            if derived.count(folded) > 1:
+                raise ValueError(f"data.derive names {name!r} twice, as case does not count.")
         if self.generate and self.vector_widths:
             raise ValueError("data.vectors: data.generate makes no vectors. Remove one of them.")
         if not any(self.loss_weights):
@@ -145,6 +173,10 @@ class DataConfig(Section):
     def loss_weights(self) -> list[float]:
         """Each label's weight in the loss, in the order of `label`."""
         return [self.label_weights.get(name, 1.0) for name in self.label]
+
+    @property
+    def has_expressions(self) -> bool:
+        return bool(self.derive or self.where)
 
     @property
     def has_valid(self) -> bool:
@@ -182,3 +214,9 @@ class DataSpec(Schema):
     batch_size: int
     seed: int
     tasks: dict[str, TaskConfig] = field(default_factory=dict)
+
+    @property
+    def computes_columns(self) -> bool:
+        """Whether it has expressions, buckets, or features that are not named as their columns."""
+        features = self.features.values()
+        return self.data.has_expressions or any(x.column or x.bucket_count for x in features)

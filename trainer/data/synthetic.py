@@ -1,9 +1,10 @@
 """A generated click log with a planted signal, for the recipes that need no download."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 from trainer.core.hashing import hash_rows
 from trainer.data.config import SPLITS, DataConfig, GeneratedColumn
 from trainer.data.loader.prefetch import cores, prefetch
+from trainer.data.sources.streamed import StreamedFile
 from trainer.io.folder import Folder
 
 TRUE_LOGIT = "true_logit"
@@ -25,6 +27,27 @@ class _Drawn(NamedTuple):
 
     values: pa.Array
     effect: np.ndarray  # on each sample's logit, with a variance of about 1
+
+
+@dataclass(frozen=True)
+class DrawnFile(StreamedFile):
+    """The first training rows of `data.generate`, to look at before the files are written."""
+
+    data: DataConfig
+    seed: int
+
+    @classmethod
+    def of(cls, data: DataConfig, seed: int) -> Self:
+        file = cls("data.generate", data, seed)
+        return replace(file, stored=file.read_schema())
+
+    def read_schema(self) -> pa.Schema:
+        return _draw_group(self.data, 1, [self.seed]).schema
+
+    def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        assert self.data.generate
+        rows = min(self.data.generate.train_rows, GROUP_ROWS)
+        yield _draw_group(self.data, rows, [self.seed, 0, 0]).select(columns)
 
 
 def generate(data: DataConfig, seed: int, folder: str | Path, reuse: bool = False) -> DataConfig:

@@ -16,6 +16,8 @@ import torch
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core import hashing
 from trainer.core.schema import FeatureConfig
+from trainer.data import sql
+from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import LIMIT
 from trainer.export.model import write_model
 from trainer.export.tables import Precision, write_table
@@ -27,6 +29,8 @@ from trainer.tasks.build import build_task
 SPEC = "spec.json"
 MODEL = "model.pt2"
 EXAMPLE = "score.py"
+SQL = "shardline_sql"  # the folder with a copy of `trainer.data.sql`, which the example imports
+SQL_FILES = ("__init__.py", "column_types.py", "engine.py", "guard.py", "query.py")
 
 
 def write_export(
@@ -41,13 +45,18 @@ def write_export(
     `vectors` has the tables that also go out as Parquet, each with its ids if they are known. One
     table is held at a time: in `ram` bytes or, if it is larger, on the folder's disk.
     """
+    spec = _spec(saved)
     model = write_model(saved, folder / MODEL)
     tables = {
         name: _export_table(saved, name, folder, precision or table.precision, vectors, ram)
         for name, table in saved.config.tables.items()
     }
     shutil.copyfile(Path(__file__).with_name(EXAMPLE), folder / EXAMPLE)
-    spec = _spec(saved) | {"model": {"file": MODEL} | model, "tables": tables}
+    if spec["derive"]:
+        (folder / SQL).mkdir()
+        for name in SQL_FILES:
+            shutil.copyfile(Path(sql.__file__).with_name(name), folder / SQL / name)
+    spec |= {"model": {"file": MODEL} | model, "tables": tables}
     (folder / SPEC).write_text(json.dumps(spec, indent=1) + "\n")
 
 
@@ -99,7 +108,8 @@ def files_of(spec: bytes) -> set[str]:
     try:
         tables = json.loads(spec)["tables"].values()
         named = (name for table in tables for name in [*table["files"], table.get("vectors", SPEC)])
-        return {SPEC, MODEL, EXAMPLE, *named}
+        copied = (f"{SQL}/{name}" for name in SQL_FILES if json.loads(spec).get("derive"))
+        return {SPEC, MODEL, EXAMPLE, *named, *copied}
     except (ValueError, LookupError, TypeError, AttributeError):
         return set()
 
@@ -114,10 +124,14 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
     has_notation = any(f["padding"] or f["weight_separator"] for f in features)
     outputs = build_task(config).export_spec()
     needs_format_2 = vectors or has_notation or config.input_schema.keyed or "tasks" in outputs
+    # Only what the model's inputs need. A label's expression, and `where`, stay behind.
+    query = Encoder.of(config.data_spec).only_inputs().query
     return {
-        "format": 2 if needs_format_2 else 1,
+        "format": 2 if needs_format_2 or config.data_spec.computes_columns else 1,
         "step": saved.manifest.step,
         **outputs,
+        "derive": query.expressions,
+        "types": {name: kind for name in query.inputs if (kind := query.type_of(name))},
         "dense": {"columns": config.data.dense, "vectors": vectors, "scaling": standard},
         "features": features,
         # In hexadecimal, as many readers of JSON would round them.
@@ -129,11 +143,13 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
     }
 
 
-def _feature(column: str, feature: FeatureConfig) -> dict[str, Any]:
+def _feature(name: str, feature: FeatureConfig) -> dict[str, Any]:
     """Return a feature's entry in the spec, which has null where the config says `none`."""
     resolved = {
+        "column": feature.column_or(name),
+        "buckets": feature.bucket_count,
         "separator": feature.list_separator,
         "padding": feature.padding_id,
         "weight_separator": feature.pair_separator,
     }
-    return {"column": column} | feature.model_dump() | resolved
+    return {"name": name} | feature.model_dump() | resolved

@@ -79,6 +79,33 @@ def bag_of(cell: Any, weights: Any, feature: dict[str, Any]) -> list[tuple[int, 
     return [(key, float(weights[n])) for key, n in bag]
 
 
+def bucket_of(value: Any, boundaries: np.ndarray) -> int | None:
+    """Return how many float32 `boundaries` lie below a number, or None for a gap."""
+    number = np.float32(np.nan if value in (None, "") else value)
+    return None if np.isnan(number) else int(boundaries.searchsorted(number))
+
+
+def column_of(data: pa.Table, name: str) -> pa.Array:
+    """Return a column or, as in `user.age`, a field of a struct. Case does not count."""
+    while True:
+        alike = [column for column in data.column_names if column.lower() == name.lower()]
+        if alike:
+            return data[name if name in alike else alike[0]].combine_chunks()
+        if not any(map(pa.types.is_struct, data.schema.types)):
+            raise ValueError(f"The data has no column {name!r}.")
+        data = data.flatten()
+
+
+def query_of(spec: dict[str, Any]) -> Any:
+    """Return the spec's expressions as a function, having refused any that is not harmless."""
+    if __package__:
+        from trainer.data.sql.query import Query
+    else:  # an export has a copy of that package beside this file
+        sys.path.append(str(Path(__file__).parent))
+        from shardline_sql.query import Query  # type: ignore[import-not-found, no-redef]
+    return Query(spec["derive"], spec["types"], spec["derive"])
+
+
 def vectors_of(column: pa.ChunkedArray, width: int) -> np.ndarray:
     """Return [rows, width] from lists of numbers, with NaN where one is missing."""
     if not pa.types.is_nested(column.type) and column.null_count < len(column):
@@ -130,6 +157,7 @@ class Export:
 
     def __init__(self, folder: str | Path) -> None:
         self.spec = json.loads(Path(folder, "spec.json").read_text())
+        self.query = query_of(self.spec) if self.spec.get("derive") else None
         self.model = torch.export.load(Path(folder, self.spec["model"]["file"])).module()
         self.tables = {name: Table(Path(folder), t) for name, t in self.spec["tables"].items()}
         plain = [{"kind": "binary", "offset": 0}] * len(self.spec["labels"])
@@ -162,6 +190,7 @@ class Export:
 
     def logits(self, data: pa.Table) -> torch.Tensor:
         """Return the dense model's output [rows, outputs]."""
+        data = self.columns(data)
         pooled = [np.zeros((len(data), 0), "f4")]
         sequences = []
         lengths = []
@@ -174,6 +203,19 @@ class Export:
                 pooled.append(embeddings)
         inputs = self.dense(data), np.hstack(pooled), *sequences, *lengths
         return self.model(*map(torch.from_numpy, inputs)).detach()
+
+    def columns(self, data: pa.Table) -> pa.Table:
+        """Return the columns that the model reads, stored or derived, given the raw ones."""
+        derived = {}
+        if self.query:
+            inputs = {name: column_of(data, name) for name in self.query.inputs}
+            derived = {name.lower(): x for name, x in self.query(inputs, len(data)).items()}
+        features = self.spec["features"]
+        names = [feature[key] for feature in features for key in ("column", "weights")]
+        names = [*self.spec["dense"]["columns"], *filter(None, names)]
+        return pa.table(
+            {x: derived[x.lower()] if x.lower() in derived else column_of(data, x) for x in names}
+        )
 
     def dense(self, data: pa.Table) -> np.ndarray:
         """Return [rows, width]: the dense values and, if scaled, each column's missing flag."""
@@ -202,7 +244,10 @@ class Export:
         """Return [rows, dim], or [rows, max_length, dim] for a sequence, and the lengths [rows]."""
         found = []  # for each id: its sample, its index in the bag, its key and its weight
         weights = data[feature["weights"] or feature["column"]].to_pylist()
+        boundaries = np.array(feature.get("boundaries") or [], "f4")
         for sample, cell in enumerate(data[feature["column"]].to_pylist()):
+            if len(boundaries):
+                cell = [bucket_of(x, boundaries) for x in listed(cell, feature["separator"])]
             bag = bag_of(cell, weights[sample], feature)
             total = sum(weight for _, weight in bag) if feature["pooling"] == "mean" else 1
             found += [(sample, n, key, w / (total or 1)) for n, (key, w) in enumerate(bag)]

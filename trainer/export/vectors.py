@@ -5,6 +5,7 @@ user's files.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +17,16 @@ import torch
 from trainer.config import Config
 from trainer.core.errors import MissingColumnError, UserError
 from trainer.core.hashing import hash_rows
-from trainer.core.schema import FeatureConfig, TableConfig
+from trainer.core.schema import FeatureConfig
 from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
 from trainer.data.sources.options import ReadOptions
+from trainer.data.transforms.buckets import bucket_ids
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.ids import feature_keys, feature_values, id_texts
+from trainer.data.transforms.ids import bags, feature_keys, feature_values, id_texts
+from trainer.data.transforms.values import locating_errors
 from trainer.embeddings.keyed.store import KeyedStore
 from trainer.embeddings.storage.sparse import SparseStore
-from trainer.inference.columns import keeping
 
 GROUP_VALUES = 2**24  # the most weights in one row group
 
@@ -79,7 +81,7 @@ def distinct_ids(config: Config, name: str, files: list[Listed], options: ReadOp
     limit = 0
     held = 0
     for file in files:
-        for part in _ids_in(file, options, features, table):
+        for part in _ids_in(file, options, features, config):
             parts.append(part)
             held += len(part)
             # Deduplicating whenever the ids have doubled bounds both memory and time.
@@ -104,22 +106,27 @@ def _listed(keys: pa.Array, texts: pa.Array, rows: np.ndarray) -> pa.Table:
 
 
 def _ids_in(
-    listed: Listed, options: ReadOptions, features: dict[str, FeatureConfig], table: TableConfig
+    listed: Listed, options: ReadOptions, features: dict[str, FeatureConfig], config: Config
 ) -> Iterator[pa.Table]:
     """Yield a file's ids as `_KEYED` tables. It must have the column of at least one feature."""
     missing = []
-    for column, feature in features.items():
-        unweighted = feature.model_copy(update={"weights": None})
-        encoder = Encoder(labels=(), dense=(), features=((column, unweighted, table),))
+    encoder = Encoder.of(config.data_spec).only_inputs()
+    for name, feature in features.items():
+        table = config.tables[feature.table]
+        # Knowing the feature, the reader of text mends ids with a decimal comma.
+        reader = replace(encoder.reading_features([name]), features=((name, feature, table),))
         try:
-            file = inspect(listed, options, encoder)
+            file = inspect(listed, options, reader)
         except MissingColumnError as error:
             missing.append(error)
             continue
-        if not file:
-            continue
-        for samples in file.read(keeping(encoder, [column], [file])):
-            _, ids, _ = feature_values(samples["kept0"], feature)
+        row = 0
+        for rows in file.read(reader) if file else ():
+            with locating_errors(listed.path, row, feature.column_or(name)):
+                column = bucket_ids(rows[0], feature) if feature.bucket_count else rows[0]
+                bags(column, feature, table)  # called only for its checks
+            row += len(rows)
+            _, ids, _ = feature_values(column, feature)
             yield _keyed(ids, feature, direct=table.ids == "direct")
     if len(missing) == len(features):
         raise missing[0]

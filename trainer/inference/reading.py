@@ -66,7 +66,8 @@ def with_separator(
     for name in joined_features(saved, given):
         own = saved.config.features[name].list_separator
         in_ids = saved.manifest.signs_in_ids.get(name)
-        columns = [head.columns[name] for head in first_rows]
+        column = saved.config.features[name].column_or(name)
+        columns = [head.columns[column] for head in first_rows]
         is_given = given and (not own or _is_joined_by(given, own, in_ids, columns))
         separators[name] = given if is_given else own
     features = []
@@ -81,9 +82,10 @@ def check_separators(
 ) -> None:
     """Refuse lists that the encoder of `with_separator` would not split rightly."""
     given = _unescaped(given)
+    joined = joined_features(saved, given)
     for name, feature, _ in encoder.features:
         own = saved.config.features[name].list_separator
-        if name in head.columns and given != own:
+        if name in joined and given != own:
             remedy = "Give --separator {}, or `separator` in Python."
             if own:
                 remedy += f" If that sign is part of the ids, give {own!r} there."

@@ -38,7 +38,8 @@ class VectorFiles:
         self._table = table
         self._key = f"tables.{name}.init_from"
         self._encoder, self._files = self._find(note)
-        widths = survey.vector_widths(survey.heads(self._files, [EMBEDDING]), [EMBEDDING])
+        first_rows = survey.heads(self._files, self._encoder.reading([EMBEDDING]))
+        widths = survey.vector_widths(first_rows, [EMBEDDING])
         if EMBEDDING not in widths:
             raise UserError(f"{self._key}: the first rows of {location} have no vectors.")
         if widths[EMBEDDING] != table.dim:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from trainer.config import Config
 from trainer.core.sections.tasks import MAX_CLASSES, TaskConfig, sorted_classes
 from trainer.data.config import DataConfig
+from trainer.data.discovery.completion import is_redefined
 from trainer.data.transforms.normalize import Scaling
 from trainer.models.wiring import ALL_DENSE, Key, Span, dense_key, feature_key, label_key
 
@@ -129,13 +130,30 @@ class Changes:
             return f"it had ids: {saved.ids}"
         if new.rows and saved.rows and new.ids == "hash" and new.rows % saved.rows:
             return f"{new.rows:,} rows are not a multiple of its {saved.rows:,}"
+        features = [x for x, feature in self.new.features.items() if feature.table == name]
+        if all(map(self._has_other_buckets, features)):
+            return "it had other buckets"
         return None
 
     def _feature_misfit(self, name: str) -> str | None:
         saved_table = self.saved.features[name].table
         if saved_table != self.new.features[name].table:
             return f"its table was {saved_table}"
-        return "its table starts fresh" if saved_table in self.tables.fresh else None
+        if saved_table in self.tables.fresh:
+            return "its table starts fresh"
+        if self._has_other_buckets(name):
+            return "it had other buckets"
+        saved, new = (x.features[name].column_or(name) for x in (self.saved, self.new))
+        return self._column_misfit(saved, new)
+
+    def _has_other_buckets(self, name: str) -> bool:
+        saved = self.saved.features.get(name)
+        return bool(saved and saved.boundaries != self.new.features[name].boundaries)
+
+    def _column_misfit(self, saved: str, new: str) -> str | None:
+        if is_redefined(saved, self.saved.data_spec, new, self.new.data_spec):
+            return "it was derived otherwise"
+        return None
 
     def _dense_misfit(self, name: str) -> str | None:
         saved = self.saved.data
@@ -145,7 +163,7 @@ class Changes:
         width = saved.vectors.get(name)
         if width != new.vectors.get(name):
             return f"it was a vector of {width}" if width else "it was a number"
-        return None
+        return self._column_misfit(name, name)
 
 
 def dense_spans(data: DataConfig) -> list[Span]:

@@ -19,13 +19,18 @@ def resumed_tasks(config: Config, newest: Manifest) -> dict[str, TaskConfig]:
 
 def warm_started_tasks(config: Config, fitted: dict[str, TaskConfig]) -> dict[str, TaskConfig]:
     """Return the tasks that were `fitted` to the new data, as `run.init_from` has them continue."""
-    if not config.run.init_from or fitted == config.tasks:
+    if fitted == config.tasks or not (saved := warm_start_config(config)):
         return fitted
+    return Changes(saved, config.model_copy(update={"tasks": fitted})).tasks(config.tasks)
+
+
+def warm_start_config(config: Config) -> Config | None:
+    """Return the config of the checkpoint that `run.init_from` leads to, if there is one."""
+    if not config.run.init_from:
+        return None
     try:
         catalog = find_catalog(Folder(config.run.init_from), lambda _: None, "run.init_from")
     except OSError as error:
         raise failure("Cannot read the checkpoints", error) from None
-    if not catalog.intact:  # the run will say what is damaged
-        return fitted
-    saved = Config.model_validate(catalog.result().config)
-    return Changes(saved, config.model_copy(update={"tasks": fitted})).tasks(config.tasks)
+    # With none that is intact, the run will say what is damaged.
+    return Config.model_validate(catalog.result().config) if catalog.intact else None

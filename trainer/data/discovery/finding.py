@@ -8,6 +8,7 @@ from trainer.core.errors import UserError, suggest
 from trainer.core.sections.tasks import TaskConfig, check_tasks
 from trainer.data.config import SPLITS, DataSpec
 from trainer.data.discovery import survey
+from trainer.data.discovery.completion import completed
 from trainer.data.discovery.label_fitting import fit_tasks
 from trainer.data.discovery.listing import Lister, Note, some_of
 from trainer.data.discovery.opening import THREADS, check_rows, open_files
@@ -15,6 +16,8 @@ from trainer.data.discovery.overlap import kept_apart
 from trainer.data.discovery.side_files import without_copies
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
+from trainer.data.synthetic import DrawnFile
+from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
 from trainer.io.outage import storage_threads
@@ -24,7 +27,7 @@ from trainer.io.outage import storage_threads
 class DiscoveredData:
     """Each split's files, and what their first rows add to the config."""
 
-    spec: DataSpec  # with `data.vectors` and the tasks filled in
+    spec: DataSpec  # with `data.vectors`, `data.types`, the boundaries and the tasks filled in
     files: dict[str, list[UserFile]]
     table_versions: dict[str, int]  # of each Delta Lake table, by its id
     # By feature, the possible separators that occur inside its ids. Scoring needs them to tell a
@@ -46,10 +49,12 @@ def find_data(
     the tasks that were fitted to the data `continued` from its checkpoint's.
     """
     data = spec.data
+    _check_expressions(spec)
     lister = Lister(note, table_versions)
     encoder = Encoder.of(spec)
     named = {split: getattr(data, split) for split in SPLITS if getattr(data, split)}
     if not named:  # the data is yet to be generated
+        spec = completed(spec, [DrawnFile.of(data, spec.seed)])
         return DiscoveredData(spec, files={}, table_versions={}, signs_in_ids={})
     listed = {split: lister.files(entries, f"data.{split}") for split, entries in named.items()}
     files = {
@@ -57,17 +62,25 @@ def find_data(
         for split, found in kept_apart(listed, note).items()
     }
 
-    first_rows = survey.heads(files["train"], [*data.dense, *spec.features])
-    for name in data.optional:
-        first_rows += _head_with(name, files["train"], spec, note)
+    newest = [_last_with(name, files["train"], note) for name in data.optional]
+    spec = completed(spec, files["train"])
+    data = spec.data
+    encoder = Encoder.of(spec)
+    columns = [feature.column_or(name) for name, feature in spec.features.items()]
+    reader = encoder.reading([*data.dense, *columns])
+    first_rows = survey.heads(files["train"], reader)
+    for file in filter(None, newest):
+        first_rows += survey.heads([file], reader)
     unknown = [name for name in data.dense if name not in data.vectors]
     widths = data.vector_widths | survey.vector_widths(first_rows, unknown)
     spec = replace(spec, data=data.model_copy(update={"vectors": widths}))
     signs = survey.signs_in_ids(first_rows, spec.features)
     if checks_lists:
-        survey.check_lists(first_rows, spec.features)
+        of_ids = {name: x for name, x in spec.features.items() if not x.bucket_count}
+        survey.check_lists(first_rows, of_ids)
         every_file = [file for split in files.values() for file in split]
-        survey.check_each(every_file, signs, lambda head: _check_separators(head, spec, signs))
+        joined = encoder.reading_features(signs)
+        survey.check_each(every_file, joined, lambda head: _check_separators(head, spec, signs))
 
     encoder = Encoder.of(spec)
     used = set(map(fold, encoder.names))
@@ -91,32 +104,44 @@ def find_data(
     return DiscoveredData(spec, files, lister.versions, signs)
 
 
-def _head_with(name: str, files: list[UserFile], spec: DataSpec, note: Note) -> list[survey.Head]:
-    """Say which files lack an optional column, and return the head of the last that has it."""
+def _check_expressions(spec: DataSpec) -> None:
+    """Refuse any that is not allowed, and optional columns that neither they nor the model read."""
+    inputs = [*Derivation.of(spec.data).whole_query().inputs, *Encoder.of(spec).only_inputs().names]
+    for name in spec.data.optional:
+        if fold(name) not in map(fold, inputs):
+            raise UserError(
+                f"data.optional: {name!r} is not among the stored columns that the model or an "
+                f"expression reads, and only they may be empty. {suggest(name, inputs)}"
+            )
+
+
+def _last_with(name: str, files: list[UserFile], note: Note) -> UserFile | None:
+    """If some files lack an optional column, say which, and return the last that has it."""
     lacking = [file.path for file in files if file.lacks(name)]
     if not lacking:
-        return []
+        return None
     if len(lacking) == len(files):
         stored = [x for x in files[-1].stored_schema().names if x != name]
         raise UserError(
             f"data.optional: no training file has a column {name!r}. {suggest(name, stored)}"
         )
     note(f"{name!r} counts as empty in {some_of(lacking)}.")
-    having = [file for file in files if not file.lacks(name)]
-    return survey.heads(having[-1:], [*spec.data.dense, *spec.features])
+    return [file for file in files if not file.lacks(name)][-1]
 
 
 def _check_targets(held_out: list[UserFile], encoder: Encoder) -> None:
     """Read all held-out labels now, or a bad one would be met only after hours of training.
 
-    Only Parquet needs it, as other formats are converted, and so read, before training.
+    Only Parquet needs it, as other formats and filtered rows are converted, and so read, before
+    training.
     """
 
     def read_all(file: UserFile) -> None:
         deque(file.read(encoder.only_targets()), maxlen=0)
 
     with storage_threads(THREADS, "check") as pool:
-        list(pool.map(read_all, (file for file in held_out if isinstance(file, ParquetSource))))
+        tables = (file for file in held_out if isinstance(file, ParquetSource))
+        list(pool.map(read_all, () if encoder.filters else tables))
 
 
 def _check_separators(head: survey.Head, spec: DataSpec, signs: dict[str, str]) -> None:

@@ -12,7 +12,6 @@ from trainer.core.errors import MissingColumnError, NotDataError, UserError
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.discovery.overlap import without_repeats
 from trainer.data.discovery.side_files import DataFiles, without_copies
-from trainer.data.discovery.survey import as_stored
 from trainer.data.sources import csv, parquet
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.decoding import encoding_of
@@ -23,6 +22,7 @@ from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import ArrowFile, OrcFile, StreamedFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.labels import signed_labels
+from trainer.data.transforms.structs import column_names
 from trainer.io.outage import storage_threads
 from trainer.io.version import Version
 
@@ -158,10 +158,10 @@ def _inspect_as(
     stored = file.read_schema()
     if not stored.names:
         return None
-    file = replace(file, stored=stored, constants=listed.constants(stored.names))
+    file = replace(file, stored=stored, constants=listed.constants(column_names(stored)))
     if isinstance(file, JsonLinesFile):
         file = file.expecting(encoder.names if may_omit else options.optional)
-    encoder.locate(file.schema().names, listed.path)
+    encoder.check_columns(file.schema(), listed.path)
     return file
 
 
@@ -173,13 +173,16 @@ def check_rows(
     Files with no row at all are refused by their `entries`, unless that is None.
     """
     binary = encoder.labels_of("binary")
-    signed = signed_labels((rows for file in files for rows in as_stored(file, binary)), binary)
+    reader = encoder.reading(binary)
+    signed = signed_labels((rows for file in files for rows in file.read(reader)), binary)
     files = [replace(file, signed_labels=signed) for file in files]
     with storage_threads(THREADS, "check") as pool:
         tables = (file for file in files if isinstance(file, ParquetSource))
         deque(pool.map(lambda file: file.check_footer(encoder), tables), maxlen=0)
-    beginnings = (file.beginning(parquet.PIECE_ROWS) for file in files)
-    has_rows = any(len(samples) for file in beginnings for samples in file.read(encoder))
-    if not has_rows and entries is not None:
-        raise UserError(f"{key} is empty: {some_of(entries)} has no rows.")
+    first = (
+        samples for file in files for samples in file.read_beginning(encoder, parquet.PIECE_ROWS)
+    )
+    if not any(map(len, first)) and entries is not None:
+        which = " for which data.where is true" if encoder.filters else ""
+        raise UserError(f"{key} is empty: {some_of(entries)} has no rows{which}.")
     return files

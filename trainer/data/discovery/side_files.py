@@ -146,6 +146,6 @@ def _are_alike(first: pa.Array, second: pa.Array) -> bool:
 
 
 def _rows(file: UserFile, encoder: Encoder) -> int:
-    if isinstance(file, ParquetSource):
+    if isinstance(file, ParquetSource) and not encoder.filters:
         return file.rows
     return sum(map(len, file.read(encoder.only_targets() if encoder.labels else encoder)))

@@ -8,7 +8,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ from trainer.core.errors import UserError
 from trainer.core.schema import NONE, FeatureConfig
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms import notation
-from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.encoder import ColumnReader, Encoder
 from trainer.data.transforms.ids import feature_values
 from trainer.data.transforms.values import BadValueError, locating_errors, plain
 from trainer.data.transforms.vectors import vector_width
@@ -25,13 +25,20 @@ from trainer.io.outage import storage_threads
 HEAD_ROWS = 4096
 HEAD_FILES = 8  # spread over a split
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Head:
-    """The first rows of a file or a table: some of its columns, as it holds them."""
+    """The first rows of a file or a table: some of its columns, stored or derived."""
 
     path: str
     columns: dict[str, pa.Array]  # by their names in the config
+
+    @classmethod
+    def of(cls, path: str, rows: pa.RecordBatch) -> Self:
+        """`rows` come from a `ColumnReader`."""
+        return cls(path, {name: plain(rows[name][:HEAD_ROWS]) for name in rows.schema.names})
 
 
 class _Notation(NamedTuple):
@@ -42,38 +49,37 @@ class _Notation(NamedTuple):
     value: str
 
 
-def heads(files: Sequence[UserFile], names: Iterable[str]) -> list[Head]:
-    """Return these columns' first rows in up to `HEAD_FILES` files, evenly spread."""
-    names = list(dict.fromkeys(names))
-    count = min(len(files), HEAD_FILES)
-    chosen = (files[n * (len(files) - 1) // max(count - 1, 1)] for n in range(count))
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """Return up to `most` items, evenly spread from the first to the last."""
+    count = min(len(items), most)
+    return [items[n * (len(items) - 1) // max(count - 1, 1)] for n in range(count)]
+
+
+def heads(files: Sequence[UserFile], reader: ColumnReader) -> list[Head]:
+    """Return the first rows of the reader's columns in up to `HEAD_FILES` files, evenly spread."""
+    chosen = spread(files, HEAD_FILES)
     with storage_threads(HEAD_FILES, "survey") as pool:
-        return list(filter(None, pool.map(lambda file: _head(file, names), chosen)))
+        return list(filter(None, pool.map(lambda file: _head(file, reader), chosen)))
 
 
 def check_each(
-    files: Sequence[UserFile], names: Iterable[str], check: Callable[[Head], None]
+    files: Sequence[UserFile], reader: ColumnReader, check: Callable[[Head], None]
 ) -> None:
     """Check the head of every file, without holding them all."""
-    names = list(names)
 
     def look_at(file: UserFile) -> None:
-        if head := _head(file, names):
+        if head := _head(file, reader):
             check(head)
 
     with storage_threads(HEAD_FILES, "survey") as pool:
-        deque(pool.map(look_at, files if names else ()), maxlen=0)
+        deque(pool.map(look_at, files if reader.shown else ()), maxlen=0)
 
 
-def _head(file: UserFile, names: list[str]) -> Head | None:
-    if not names:
+def _head(file: UserFile, reader: ColumnReader) -> Head | None:
+    if not reader.shown:
         return None
-    batches = as_stored(file.beginning(HEAD_ROWS), names)
-    rows = next(filter(len, batches), None)
-    if rows is None:
-        return None
-    columns = (plain(column[:HEAD_ROWS]) for column in rows.columns)
-    return Head(file.path, dict(zip(names, columns, strict=True)))
+    rows = next(filter(len, file.read_beginning(reader, HEAD_ROWS)), None)
+    return None if rows is None else Head.of(file.path, rows)
 
 
 def as_stored(file: UserFile, names: Sequence[str]) -> Iterable[pa.RecordBatch]:
@@ -100,23 +106,25 @@ def check_lists(first_rows: Sequence[Head], features: Mapping[str, FeatureConfig
     """Refuse lists that are evidently joined, paired or padded in a way that no key names."""
     for head in first_rows:
         for name, feature in features.items():
-            with locating_errors(head.path, 0, name):
+            column = feature.column_or(name)
+            with locating_errors(head.path, 0, column):
                 if feature.separator != NONE:
-                    _check_brackets(head, name)
-                    _check_are_ids(head, name, feature)
-                found = _undeclared_notation(head.columns[name], feature)
+                    _check_brackets(head, name, feature)
+                    _check_are_ids(head, column, feature)
+                found = _undeclared_notation(head.columns[column], feature)
             if found:
                 value = json.dumps(found.value)
                 remedy = f"Set features.{name}.{found.key} to {value} if so, or to none."
-                raise UserError(f"{head.path}, column {name!r}: {found.evidence}. {remedy}")
+                raise UserError(f"{head.path}, column {column!r}: {found.evidence}. {remedy}")
 
 
-def _check_brackets(head: Head, name: str) -> None:
-    if notation.are_unquoted_lists(head.columns[name]):
+def _check_brackets(head: Head, name: str, feature: FeatureConfig) -> None:
+    column = feature.column_or(name)
+    if notation.are_unquoted_lists(head.columns[column]):
         raise UserError(
-            f"{head.path}, column {name!r}: it seems to hold lists in brackets, whose ids have no "
-            "quotes. Save them without brackets, joined by a separator, or as lists in Parquet. If "
-            f"each text is one id, train with features.{name}.separator=none."
+            f"{head.path}, column {column!r}: it seems to hold lists in brackets, whose ids have "
+            "no quotes. Save them without brackets, joined by a separator, or as lists in Parquet. "
+            f"If each text is one id, train with features.{name}.separator=none."
         )
 
 
@@ -159,10 +167,11 @@ def signs_in_ids(
     for name, feature in features.items():
         if feature.list_separator:
             found = ""
+            column = feature.column_or(name)
             for head in first_rows:
-                with locating_errors(head.path, 0, name):
-                    if not notation.other_separator(head.columns[name], feature, None):
-                        _, ids, _ = feature_values(head.columns[name], feature)
+                with locating_errors(head.path, 0, column):
+                    if not notation.other_separator(head.columns[column], feature, None):
+                        _, ids, _ = feature_values(head.columns[column], feature)
                         found += notation.signs_in(ids, notation.SIGNS)
             signs[name] = "".join(sorted(set(found)))
     return signs
@@ -175,10 +184,11 @@ def check_separator(
 
     `in_ids` is the feature's entry of `signs_in_ids`, if known. `remedy` has {} for the separator.
     """
-    values = head.columns[name]
-    location = f"{head.path}, column {name!r}"
-    with locating_errors(head.path, 0, name):
-        _check_brackets(head, name)
+    column = feature.column_or(name)
+    values = head.columns[column]
+    location = f"{head.path}, column {column!r}"
+    with locating_errors(head.path, 0, column):
+        _check_brackets(head, name, feature)
         pairs = notation.pair_separator_of(values, feature.separator)
         sign = notation.other_separator(values, feature, in_ids)
     if pairs and in_ids is not None and pairs not in in_ids and not feature.weight_separator:

@@ -48,7 +48,7 @@ def grouped_by(
     # A user's attributes are clustered too, and the id itself has the most values.
     clustered.sort(key=lambda name: -len(np.unique(probes.ids[name])))
     features = tuple(x for x in encoder.features if x[0] in clustered[:MAX_FEATURES])
-    only_ids = Encoder((), (), features)
+    only_ids = Encoder((), (), features, derivation=encoder.derivation)
     before = _ids_in(dataset, 0, dataset.rows - held, only_ids, threaded)
     at_end = _ids_in(dataset, dataset.rows - held, dataset.rows, only_ids, threaded)
     for (name, _, table), earlier, later in zip(features, before, at_end, strict=True):

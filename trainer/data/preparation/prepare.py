@@ -45,7 +45,8 @@ def prepare(
     data = spec.data
     encoder = Encoder.of(spec)
     if files := unseekable(found.files):
-        note(f"Converting {len(files)} file{'s' * (len(files) > 1)} for reading in parallel.")
+        purpose = "to the rows of data.where" if data.where else "for reading in parallel"
+        note(f"Converting {len(files)} file{'s' * (len(files) > 1)} {purpose}.")
     datasets = assemble(found.files, convert_all(files, encoder, cache_dir, run))
     skipped = {split: sum(x.skipped for x in rows.sources) for split, rows in datasets.items()}
 

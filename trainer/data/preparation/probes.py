@@ -50,7 +50,7 @@ def read_probes(dataset: Dataset, encoder: Encoder, bag_lengths: dict[str, float
         group=None,
     )
     size = min(PROBE_ROWS, dataset.rows)
-    by_block = _starts_by_block(dataset, size, SKIPPED_VALUES // len(encoder.names))
+    by_block = _starts_by_block(dataset, size, SKIPPED_VALUES // max(len(encoder.names), 1))
     calls = (partial(_read_block, dataset, encoder, starts, size) for starts in by_block)
     blocks = prefetch(calls, "probe", PROBE_THREADS)
     samples = pa.concat_batches(list(chain.from_iterable(blocks)))

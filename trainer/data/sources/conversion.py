@@ -2,12 +2,14 @@
 
 A sequential file, such as CSV, is converted before training, since shuffling and resuming need
 random access. Parquet has that already, and is cached as it is read, if the user keeps a cache.
+Under `data.where` it is converted too, as its footer no longer tells where a sample lies.
 """
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from trainer.data.sources.arrow_cache import Converted, name_for, written
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.csv_checks import BadRowHandler
 from trainer.data.sources.file_slice import FileSlice
+from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.parts import SplitError
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
@@ -24,6 +27,7 @@ from trainer.io.folder import Folder
 
 # A cached block is read from its start, so its groups can be large, which makes them cheaper.
 BLOCK_GROUP_BYTES = 2**24
+PART_ROWS = 2**20  # of Parquet that is filtered, for one job
 
 
 def convert_all(
@@ -65,6 +69,11 @@ def convert(file: UserFile, encoder: Encoder, cache: str, threaded: bool) -> Con
 
 
 def _parts(file: UserFile, encoder: Encoder, cache: str) -> Sequence[UserFile]:
+    if isinstance(file, ParquetSource):
+        blocks = np.append(file.block_starts(), file.rows)
+        cuts = np.union1d(blocks[blocks.searchsorted(range(0, file.rows, PART_ROWS))], [file.rows])
+        # Without a filter it is converted for its large row groups, and keeps its samples' order.
+        return [file.part(*x) for x in pairwise(cuts.tolist())] if encoder.filters else [file]
     parts = file.parts()
     has_failed_before = len(parts) > 1 and Folder(cache).has(name_for(encoder, file))
     return [file] if has_failed_before else parts

@@ -104,32 +104,31 @@ class TextFile(UserFile):
             raise self._with_quote_hint(message, bad_rows.last_line)
 
     def encode(
-        self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
+        self,
+        raw: pa.RecordBatch,
+        encoder: Encoder,
+        names: dict[str, str],
+        first_row: int,
+        wanted: pa.BooleanArray | None = None,
     ) -> pa.RecordBatch:
         header = self.dialect.columns
         if self.dialect.quoted:
             try:
-                self._check_quotes(raw, first_row, labelled=bool(encoder.labels))
+                self._check_quotes(raw, first_row, labelled=bool({*encoder.labels} & {*names}))
             except UserError as error:
                 raise self._with_quote_hint(str(error)) from None
-        # Empty rows get a dummy label and are dropped only after encoding, so that errors have the
-        # right row numbers. Without labels they stay, to be scored.
-        empty = _is_empty(raw)
-        for required in encoder.required if empty.true_count else ():
-            if (name := names[required]) in header:
-                filled = pc.if_else(empty, encoder.format_of(required).example, raw[name])
-                raw = raw.set_column(header.index(name), name, filled)
+        if encoder.labels:  # without labels, empty rows stay, to be scored
+            wanted = pc.invert(_is_empty(raw))
         readers = {names[name]: with_whole_ids for name in encoder.single_ids}
         readers |= {names[name]: with_decimal_point for name in encoder.numbers}
-        readers |= {names[name]: vectors_with_decimal_point for name, _ in encoder.vectors}
+        readers |= {names[name]: vectors_with_decimal_point for name in encoder.stored_vectors}
         for name in filter(readers.__contains__, header):
             with locating_errors(self.path, first_row, name):
                 cells = raw[name]
                 read = readers[name](cells, self.dialect.delimiter, self.decimal)
             if read is not cells:
                 raw = raw.set_column(header.index(name), name, read)
-        samples = super().encode(raw, encoder, names, first_row)
-        return samples.filter(pc.invert(empty)) if encoder.labels and empty.true_count else samples
+        return super().encode(raw, encoder, names, first_row, wanted)
 
     def _check_quotes(self, raw: pa.RecordBatch, first_row: int, labelled: bool) -> None:
         for name, cells in zip(self.dialect.columns, raw.columns, strict=True):
@@ -205,7 +204,7 @@ def inspect(listed: Listed, options: ReadOptions, encoder: Encoder) -> TextFile 
         subject = f"The header of {path} (line {dialect.skip_lines})"
     elif dialect.is_criteo:
         subject = path if dialect.columns == CRITEO_COLUMNS else f"{path}, with 39 columns,"
-    encoder.locate(file.schema().names, subject)
+    encoder.check_columns(file.schema(), subject)
     has_rows = any(at > dialect.skip_lines for at, _ in numbered_lines(path, dialect.encoding))
     return file if has_rows else None
 

@@ -25,6 +25,7 @@ from trainer.data.sources.options import compression_of
 from trainer.data.sources.parts import SplitError, lines_between
 from trainer.data.sources.streamed import StreamedFile
 from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.data.transforms.structs import column_names, field_of, holders
 from trainer.data.transforms.values import fold
 
 MAX_ROW_BYTES = 10**6  # pyarrow's parser takes no longer
@@ -50,7 +51,7 @@ class JsonLinesFile(StreamedFile):
 
     def expecting(self, names: Iterable[str]) -> Self:
         """Return the file with these columns too, which are null on the lines that omit them."""
-        taken = set(map(fold, self.schema().names))
+        taken = set(map(fold, column_names(self.schema())))
         omitted = tuple(name for name in names if fold(name) not in taken)
         stored = pa.schema([*self.stored, *(pa.field(name, pa.string()) for name in omitted)])
         return replace(self, stored=stored, omitted=omitted)
@@ -67,8 +68,15 @@ class JsonLinesFile(StreamedFile):
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         for table in self._tables():
             for name in set(columns) - set(table.column_names):  # a writer may omit nulls
-                table = table.append_column(name, pa.nulls(len(table)))
+                table = table.append_column(name, self._omitted_column(table, name))
             yield from table.select(columns).combine_chunks().to_batches()
+
+    def _omitted_column(self, table: pa.Table, name: str) -> pa.Array:
+        """Return nulls, unless the name is that of a field which these lines have after all."""
+        for column in holders(name, table.column_names):
+            if pa.types.is_struct(table[column].type):
+                return field_of(table[column].combine_chunks(), name, column)
+        return pa.nulls(len(table))
 
     def _pieces_of_part(self, encoder: Encoder) -> Iterator[Piece]:
         """A fault's message would have the wrong row, so it is left to a pass over the file."""

@@ -22,6 +22,7 @@ from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.parquet_ranges import chunks_of, fetched_batches
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder, Piece
+from trainer.data.transforms.structs import column_names
 from trainer.io.object_file import ObjectFile, opened_for
 from trainer.io.version import Version
 
@@ -41,7 +42,8 @@ _Chunks = list[list[pq.ColumnChunkMetaData]]  # those that are read, of each row
 class ParquetSource(FileSlice, UserFile):
     """Consecutive rows of a Parquet file."""
 
-    seekable: bool = True  # false if a row group is too large, so that training converts the file
+    # False if a row group is too large, or `data.where` leaves rows out. Training then converts it.
+    seekable: bool = True
     # Its statistics showed no bad value when it was inspected, so `check_footer` has no work.
     looks_sound: bool = field(default=False, repr=False, compare=False)
     # All its rows fit in a short piece, so that its column chunks need not be looked at again.
@@ -79,15 +81,16 @@ class ParquetSource(FileSlice, UserFile):
 
     def _suspect_rows(self, file: pq.ParquetFile, encoder: Encoder) -> list[range]:
         """Return the rows of each row group whose statistics suggest a bad label or direct id."""
-        names = self._locate(file.schema_arrow.names, encoder)
+        names = encoder.as_written(self._locate(file.schema_arrow.names, encoder))
         starts = _group_starts(file)
-        formats = {x: encoder.format_of(x) for x in encoder.labels}
+        formats = {x: encoder.format_of(x) for x in encoder.labels if x in names}
         labels = {names[x]: format.bounds(x in self.signed_labels) for x, format in formats.items()}
         required = {names[x] for x, format in formats.items() if not format.is_optional}
         direct_ids = {
-            names[name]: (0, table.rows - 1)
+            names[column]: (0, table.rows - 1)
             for name, feature, table in encoder.features
             if table.rows and table.ids == "direct" and feature.padding_id is None
+            if not feature.bucket_count and (column := feature.column_or(name)) in names
         }
         return [
             range(starts[index], starts[index + 1])
@@ -121,7 +124,8 @@ class ParquetSource(FileSlice, UserFile):
             if not self.is_one_piece:
                 chunks = [list(chunks_of(footer.row_group(group), columns)) for group in groups]
                 size = _piece_rows(np.diff(starts[groups.start : groups.stop + 1]), chunks, encoder)
-                ids = {names[name] for name, *_ in encoder.features if encoder.packs}
+                own = (feature.column_or(name) for name, feature, _ in encoder.features)
+                ids = {names[name] for name in own if encoder.packs and name in names}
                 coded = _with_small_dictionaries(chunks, ids)
             row = starts[groups.start]  # in the file, of the next piece's first row
             if remote:
@@ -151,17 +155,17 @@ def inspect(listed: Listed, encoder: Encoder) -> ParquetSource | None:
             return None
         starts = _group_starts(file)
         seekable = max(group.num_rows for group in _row_groups(file)) <= MAX_SEEKABLE_GROUP_ROWS
-        constants = listed.constants(file.schema_arrow.names)
-        source = ParquetSource(listed.path, starts[-1], seekable, constants=constants)
+        constants = listed.constants(column_names(file.schema_arrow))
+        source = ParquetSource(
+            listed.path, starts[-1], seekable and not encoder.filters, constants=constants
+        )
+        encoder.check_columns(source.with_constants(file.schema_arrow), listed.path)
         block_starts = [0]
         for start in starts:
             if block_starts[-1] + MIN_BLOCK_ROWS <= start < starts[-1]:
                 block_starts.append(start)
-        label = (
-            source._locate(file.schema_arrow.names, encoder)[encoder.labels[0]]
-            if encoder.labels
-            else None
-        )
+        names = encoder.as_written(source._locate(file.schema_arrow.names, encoder))
+        label = names.get(encoder.labels[0]) if encoder.labels else None
         return replace(
             source,
             looks_sound=not source._suspect_rows(file, encoder),

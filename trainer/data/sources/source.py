@@ -56,8 +56,11 @@ class UserFile(ABC):
 
     def schema(self) -> pa.Schema:
         """Return the stored columns, and then the constant ones."""
+        return self.with_constants(self.stored_schema())
+
+    def with_constants(self, stored: pa.Schema) -> pa.Schema:
         added = [(name, _scalar(value).type) for name, value in self.constants]
-        return pa.schema([*self.stored_schema(), *added])
+        return pa.schema([*stored, *added])
 
     def lacks(self, name: str) -> bool:
         """Return whether an optional column is not in the file."""
@@ -67,19 +70,28 @@ class UserFile(ABC):
         """Return this file for a reader that stops after `rows`, so that no more is downloaded."""
         return self
 
+    def read_beginning(self, encoder: Encoder, rows: int) -> Iterator[pa.RecordBatch]:
+        """Like `read`, for a reader that stops after `rows`. Filtered ones may lie anywhere."""
+        return (self if encoder.filters else self.beginning(rows)).read(encoder)
+
     def read(self, encoder: Encoder, threaded: bool = False) -> Iterator[pa.RecordBatch]:
         return (encode() for encode in self.pieces(encoder, threaded))
 
     def encode(
-        self, raw: pa.RecordBatch, encoder: Encoder, names: dict[str, str], first_row: int
+        self,
+        raw: pa.RecordBatch,
+        encoder: Encoder,
+        names: dict[str, str],
+        first_row: int,
+        wanted: pa.BooleanArray | None = None,
     ) -> pa.RecordBatch:
-        """Turn stored rows into samples. `names` comes from the encoder's `locate`."""
+        """Turn stored rows into samples, as `Encoder.encode` does."""
         for name, value in self.constants:
             if name in names.values():
                 raw = raw.append_column(name, pa.repeat(_scalar(value), len(raw)))
         if self.signed_labels:
             encoder = encoder.signed(self.signed_labels)
-        return encoder.encode(raw, names, self.path, first_row)
+        return encoder.encode(raw, names, self.path, first_row, wanted)
 
     def unchanged(self, pieces: Iterable[T]) -> Iterator[T]:
         """Yield `pieces`, and raise as soon as the file has changed since start-up.

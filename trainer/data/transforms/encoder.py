@@ -13,18 +13,22 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from trainer.core.errors import MissingColumnError, MissingColumnsError, UserError, suggest
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
+from trainer.data.sql.query import Query
+from trainer.data.transforms.buckets import bucket_ids
+from trainer.data.transforms.derivation import Derivation, FileRows, evaluated
 from trainer.data.transforms.ids import bags, groups
 from trainer.data.transforms.labels import BINARY, LabelFormat, label_values
+from trainer.data.transforms.locator import MAX_REMEMBERED, Locator
+from trainer.data.transforms.structs import is_field
 from trainer.data.transforms.values import (
     BadValueError,
     as_type,
     dense_values,
-    fold,
     locating_errors,
+    plain,
     sample_weights,
 )
 from trainer.data.transforms.vectors import vector_values
@@ -34,7 +38,8 @@ from trainer.io.paths import reading
 if TYPE_CHECKING:
     from trainer.data.records.packing import Packer
 
-MAX_REMEMBERED = 16  # headers and schemas, for which the work that they take is kept
+NUMBERS = ("bigint", "ubigint", "float", "double")  # of `data.types`
+NO_DERIVATION = Derivation()
 
 # Rows that have been read but not yet encoded. Calling it returns their samples, on any thread.
 Piece = Callable[[], pa.RecordBatch]
@@ -45,9 +50,15 @@ class _Column(NamedTuple):
 
     field: pa.Field
     key: str  # the config key that names the file's column
-    name: str  # of the file's column, as the config spells it
+    name: str  # of that column, which may be a field or be derived, as the config spells it
     convert: Callable[..., object]
-    extra_inputs: tuple[str, ...] = ()  # further columns of the file that `convert` takes
+    ids: "_Column | None" = None  # for weights, their feature's, whose input `convert` takes too
+    feature: tuple[str, FeatureConfig, TableConfig] | None = None  # whose bags these are
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """What tells it from the other columns, in any encoder of the same config."""
+        return self.key, self.feature[0] if self.feature else self.name
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,7 @@ class Encoder:
     vectors: tuple[tuple[str, int], ...] = ()  # dense columns, each with its width
     signed_labels: tuple[str, ...] = ()  # written as -1 and 1
     label_formats: tuple[tuple[str, LabelFormat], ...] = ()  # a label with none is `BINARY`
+    derivation: Derivation = NO_DERIVATION
     packs: bool = False
 
     @classmethod
@@ -90,12 +102,29 @@ class Encoder:
             group=data.group,
             vectors=tuple(data.vector_widths.items()),
             label_formats=tuple((name, LabelFormat.of(x)) for name, x in spec.tasks.items()),
+            derivation=Derivation.of(data),
         )
 
     @classmethod
     def of_kept(cls, names: Iterable[str]) -> Self:
         """Return an encoder that is only good to `locate` these columns."""
         return cls(labels=(), dense=(), features=()).keeping(dict.fromkeys(names, pa.null()))
+
+    @staticmethod
+    def of_stored(keys: Mapping[str, str]) -> "ColumnReader":
+        """Return a reader of these stored columns. Each comes with the config key that names it."""
+        return ColumnReader((), (), (), shown=tuple(keys.items()))
+
+    def reading(self, columns: Iterable[str]) -> "ColumnReader":
+        """Return a reader of these columns as they are before encoding, stored or derived."""
+        keys = {column.name: column.key for column in self._columns}
+        shown = {name: keys.get(name, "keep") for name in columns}
+        return ColumnReader((), (), (), derivation=self.derivation, shown=tuple(shown.items()))
+
+    def reading_features(self, names: Iterable[str]) -> "ColumnReader":
+        """Return a reader of the columns of these features."""
+        columns = {name: feature.column_or(name) for name, feature, _ in self.features}
+        return self.reading(columns[name] for name in names)
 
     def packing(self) -> Self:
         """Return the encoder that makes records of the same samples."""
@@ -111,8 +140,9 @@ class Encoder:
         return replace(self, features=())
 
     def only_inputs(self) -> Self:
-        """Return the encoder of what a model needs to score."""
-        return replace(self, labels=(), sample_weight=None, group=None)
+        """Return the encoder of what a model needs to score, which leaves out no row."""
+        derivation = replace(self.derivation, where=None)
+        return replace(self, labels=(), sample_weight=None, group=None, derivation=derivation)
 
     def keeping(self, types: Mapping[str, pa.DataType]) -> Self:
         """Return an encoder that also passes these columns through, cast to their `types`."""
@@ -120,8 +150,13 @@ class Encoder:
 
     @property
     def names(self) -> list[str]:
-        """The file's columns, as the config spells them."""
-        return list(dict.fromkeys(column.name for column in self._columns))
+        """The file's columns and fields that are read, as the config spells them."""
+        return list(self._locator.keys)
+
+    @property
+    def filters(self) -> bool:
+        """Whether `data.where` may leave rows out."""
+        return bool(self.derivation.where)
 
     def only_targets(self) -> Self:
         """Return the encoder of what the metrics need: labels, sample weights and groups."""
@@ -135,21 +170,32 @@ class Encoder:
         return tuple(name for name in self.labels if self.format_of(name).kind == kind)
 
     @property
-    def required(self) -> tuple[str, ...]:
-        """The file's columns that may have no missing values, unless a label's task allows it."""
-        return (*self.labels, *filter(None, [self.sample_weight]))
-
-    @property
     def numbers(self) -> tuple[str, ...]:
         """The file's columns that hold one number."""
         others = {*dict(self.vectors), *self.labels_of("class")}
-        return tuple(name for name in (*self.dense, *self.required) if name not in others)
+        single = (name for name in (*self.dense, *self.labels) if name not in others)
+        bucketed = (
+            f.column_or(n) for n, f, _ in self.features if f.bucket_count and not f.separator
+        )
+        own = self._stored([*single, *bucketed, self.sample_weight])
+        query = self._whole_query
+        return (*own, *(name for name in query.inputs if query.type_of(name) in NUMBERS))
 
     @property
     def single_ids(self) -> tuple[str, ...]:
         """The file's columns of ids that no separator splits."""
-        unsplit = (name for name, feature, _ in self.features if not feature.list_separator)
-        return (*unsplit, *self.labels_of("class"), *filter(None, [self.group]))
+        unsplit = (f.column_or(name) for name, f, _ in self.features if not f.list_separator)
+        return self._stored([*unsplit, *self.labels_of("class"), self.group])
+
+    @property
+    def stored_vectors(self) -> tuple[str, ...]:
+        """The file's columns that hold vectors."""
+        return self._stored(dict(self.vectors))
+
+    def as_written(self, names: dict[str, str]) -> dict[str, str]:
+        """Of the `names` from `locate`, keep the columns that are encoded whole, as they are."""
+        whole = [name for name in self._stored(names) if not is_field(name, names[name])]
+        return {} if self.filters else {name: names[name] for name in whole}
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -164,87 +210,133 @@ class Encoder:
     def unpack(self, records: pa.LargeBinaryArray, wanted: "Encoder") -> pa.RecordBatch:
         """Return this encoder's records as the samples of one that has some of its columns."""
         unpacked = self.layout.unpack(records)
-        found = {(x.key, x.name): unpacked[x.field.name] for x in self._columns}
-        arrays = [found[x.key, x.name].cast(x.field.type) for x in wanted._columns]
+        found = {x.identity: unpacked[x.field.name] for x in self._columns}
+        arrays = [found[x.identity].cast(x.field.type) for x in wanted._columns]
         return pa.record_batch(arrays, schema=wanted.schema)
 
     def locate(self, header: list[str], path: str) -> dict[str, str]:
-        """Map each column of the config to its name in a file. Case and spaces may differ."""
-        for known, names in self._headers.copy():
-            if known == header:
-                return names
-        found = {}
-        for wanted in self._columns:
-            name = wanted.name
-            key = wanted.key
-            matches = [column for column in header if column == name]
-            matches = matches or [column for column in header if fold(column) == fold(name)]
-            if not matches:
-                lacking = set(map(fold, self.names)) - set(map(fold, header))
-                error_type = (
-                    MissingColumnsError
-                    if 2 * len(lacking) > len(self.names)
-                    else MissingColumnError
-                )
-                raise error_type(
-                    f"{path} has no column {name!r}, which {key} names. {suggest(name, header)}",
-                    key,
-                )
-            if len(matches) > 1:
-                raise UserError(f"{path} has {len(matches)} columns {name!r}. Rename all but one.")
-            found[name] = matches[0]
-        self._headers.append((list(header), found))
-        return found
+        """Map each of `names` to the file's column that holds it. Case and spaces may differ."""
+        return self._locator.locate(header, path)
+
+    def check_columns(self, schema: pa.Schema, path: str, optional: Iterable[str] = ()) -> None:
+        """Refuse a file that lacks one of `names`, unless that is an `optional` field."""
+        self._locator.check(schema, path, optional)
 
     def encode(
-        self, raw: pa.RecordBatch, names: dict[str, str], path: str, first_row: int
+        self,
+        raw: pa.RecordBatch,
+        names: dict[str, str],
+        path: str,
+        first_row: int,
+        wanted: pa.BooleanArray | None = None,
     ) -> pa.RecordBatch:
-        """Encode the rows of a file that start at `first_row`. `names` comes from `locate`."""
+        """Encode the rows of a file that start at `first_row`. `names` comes from `locate`.
+
+        Rows that are not `wanted`, or that `data.where` leaves out, give no sample and no error.
+        """
+        rows = FileRows(raw, names, path, first_row)
+        with reading(path):
+            if wanted is not None:
+                rows = rows.filter(wanted)
+            return self._samples(self.derivation.filtered(rows))
+
+    def _samples(self, rows: FileRows) -> pa.RecordBatch:
+        if self._computes or any(is_field(name, rows.names[name]) for name in self._dotted):
+            return self._converted(self._inputs(rows), rows, lambda column: column.field.name)
+        return self._converted(rows.raw, rows, lambda column: rows.names[column.name])
+
+    def _inputs(self, rows: FileRows) -> pa.RecordBatch:
+        """Return what each of `_columns` is converted from, under the name of its field."""
+        derived = evaluated(self.query, rows)
+        inputs = {}
+        for column in self._columns:
+            name = self._derived(column)
+            values = derived[name] if name else rows.column(column.name)
+            if column.feature and column.feature[1].bucket_count:
+                with locating_errors(rows.path, rows.rows, column.name):
+                    values = bucket_ids(values, column.feature[1])
+            inputs[column.field.name] = values
+        return pa.record_batch(inputs)
+
+    def _converted(
+        self, inputs: pa.RecordBatch, rows: FileRows, source: Callable[[_Column], str]
+    ) -> pa.RecordBatch:
+        """Return the samples. `source` names the one of the `inputs` that a column is made from."""
 
         def convert(index: int) -> pa.Array:
             column = self._columns[index]
-            with reading(path), locating_errors(path, first_row, names[column.name]):
+            shown = source(column) if inputs is rows.raw else column.name
+            with locating_errors(rows.path, rows.rows, shown):
                 try:
-                    inputs = [raw.column(names[n]) for n in (column.name, *column.extra_inputs)]
-                    values = column.convert(*inputs)
+                    read = filter(None, (column, column.ids))
+                    values = column.convert(*(inputs.column(source(x)) for x in read))
                 except BadValueError as error:
                     if error.index:  # another column may have an earlier bad row, to report first
-                        self.encode(raw[: error.index], names, path, first_row)
+                        self._samples(replace(rows, raw=rows.raw[: error.index]))
                     raise
             return values if isinstance(values, pa.Array) else pa.array(values)
 
         indices = range(len(self._columns))
         if not self.packs:
             return pa.record_batch(list(map(convert, indices)), schema=self.schema)
-        records = self._packer(raw.schema, names).pack(raw, convert)
+        records = self._packer(inputs.schema, rows.names, source).pack(inputs, convert)
         kept = map(convert, indices[len(self.layout.slots) :])
         return pa.record_batch([records, *kept], schema=self.schema)
 
-    def _packer(self, schema: pa.Schema, names: dict[str, str]) -> "Packer":
+    def _packer(
+        self, schema: pa.Schema, names: dict[str, str], source: Callable[[_Column], str]
+    ) -> "Packer":
         for known, known_names, packer in self._packers.copy():
             if known.equals(schema) and known_names == names:
                 return packer
         # Numba takes long to import, and the commands that only check files do without.
         from trainer.data.records.packing import Packer, Source
 
-        features = {name: (feature, table) for name, feature, table in self.features}
         sources = []
         for column in self._columns[: len(self.layout.slots)]:
-            name = column.name
-            feature, table = features[name] if column.key == "features" else (None, None)
+            name, feature, table = column.feature or (column.name, None, None)
             is_signed = name in self.signed_labels
-            source = Source(names[name], is_signed, feature, table, name in self.lists)
-            sources.append(source._replace(is_binary=self.format_of(name).kind == "binary"))
+            found = Source(source(column), is_signed, feature, table, name in self.lists)
+            sources.append(found._replace(is_binary=self.format_of(name).kind == "binary"))
         packer = Packer(self.layout, sources, schema)
         self._packers.append((schema, names, packer))
         return packer
 
-    @cached_property
-    def _packers(self) -> "deque[tuple[pa.Schema, dict[str, str], Packer]]":
-        return deque(maxlen=MAX_REMEMBERED)
+    def _derived(self, column: _Column) -> str | None:
+        """Return the derived column that one is made from, if any. A kept one is the file's own."""
+        return None if column.key == "keep" else self.derivation.derived(column.name)
+
+    def _stored(self, names: Iterable[str | None]) -> tuple[str, ...]:
+        return tuple(name for name in names if name and not self.derivation.derived(name))
 
     @cached_property
-    def _headers(self) -> deque[tuple[list[str], dict[str, str]]]:
+    def query(self) -> Query:
+        """The query of the derived columns that it encodes."""
+        return self.derivation.query(filter(None, map(self._derived, self._columns)))
+
+    @cached_property
+    def _whole_query(self) -> Query:
+        """`query` and `data.where` together, which is never run, and says what both read."""
+        return self.derivation.query(self.query.expressions, filters=True)
+
+    @cached_property
+    def _locator(self) -> Locator:
+        keys: dict[str, str] = {}
+        own = ((column.name, column.key) for column in self._columns if not self._derived(column))
+        for name, key in (*own, *self._whole_query.inputs.items()):
+            keys.setdefault(name, key)
+        return Locator(keys, dict(self.derivation.derive))
+
+    @cached_property
+    def _dotted(self) -> list[str]:
+        return [name for name in self.names if "." in name]
+
+    @cached_property
+    def _computes(self) -> bool:
+        return bool(self.query.expressions) or any(x.bucket_count for _, x, _ in self.features)
+
+    @cached_property
+    def _packers(self) -> "deque[tuple[pa.Schema, dict[str, str], Packer]]":
         return deque(maxlen=MAX_REMEMBERED)
 
     @cached_property
@@ -274,12 +366,15 @@ class Encoder:
             field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))
             is_list = name in self.lists
             convert = partial(bags, feature=feature, table=table, is_list=is_list, dtype=dtype)
-            yield _Column(field, "features", name, convert)
+            ids = _Column(
+                field, "features", feature.column_or(name), convert, None, self.features[n]
+            )
+            yield ids
             if feature.is_weighted:
                 field = pa.field(f"weights{n}", pa.large_list(pa.float32()))
                 weigh = partial(bag_weights, name=name, feature=feature)
                 key = f"features.{name}.weights"
-                yield _Column(field, key, feature.weights or name, weigh, (name,))
+                yield _Column(field, key, feature.weights or ids.name, weigh, ids)
         if self.sample_weight:
             field = pa.field("sample_weight", pa.float32())
             yield _Column(field, "data.sample_weight", self.sample_weight, sample_weights)
@@ -287,3 +382,19 @@ class Encoder:
             yield _Column(pa.field("group", pa.int64()), "data.group", self.group, groups)
         for n, (name, kind) in enumerate(self.kept):
             yield _Column(pa.field(f"kept{n}", kind), "keep", name, partial(as_type, kind=kind))
+
+
+@dataclass(frozen=True)
+class ColumnReader(Encoder):
+    """An encoder that encodes nothing, for looking at columns. They keep their names and types."""
+
+    shown: tuple[tuple[str, str], ...] = ()  # each column, with the config key that names it
+
+    def _samples(self, rows: FileRows) -> pa.RecordBatch:
+        return self._inputs(rows)
+
+    def _derived(self, column: _Column) -> str | None:
+        return self.derivation.derived(column.name)
+
+    def _list_columns(self) -> Iterator[_Column]:
+        return (_Column(pa.field(name, pa.null()), key, name, plain) for name, key in self.shown)

@@ -65,11 +65,6 @@ class LabelFormat(NamedTuple):
         """The type of what `label_values` returns."""
         return pa.string() if self.kind == "class" and not self.classes else pa.float32()
 
-    @property
-    def example(self) -> str:
-        """A valid label, as text."""
-        return self.classes[0] if self.classes else "1"
-
     def bounds(self, signed: bool) -> tuple[float, float]:
         """Return the least and the greatest number that the column may hold."""
         if self.kind == "binary":

@@ -6,6 +6,7 @@ through `refuse`, and `locating_errors` turns that into a message with the file,
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,14 +38,22 @@ def refuse(bad: pa.Array | np.ndarray, values: pa.Array, problem: str) -> None:
         raise BadValueError(int(found[0]), f"{shown} {problem}")
 
 
+def row_number(rows: int | np.ndarray, index: Any) -> Any:
+    """Return the file's row at an `index` of an array, or at several. See `locating_errors`."""
+    return rows[index] if isinstance(rows, np.ndarray) else rows + index
+
+
 @contextmanager
-def locating_errors(path: str, first_row: int, column: str) -> Iterator[None]:
-    """Tell the user where a bad value is, for an array that starts at `first_row` of a file."""
+def locating_errors(path: str, rows: int | np.ndarray | None, column: str) -> Iterator[None]:
+    """Tell the user where a bad value is.
+
+    `rows` is the file's row that the array starts at, or that of each value, or None if unknown.
+    """
     try:
         yield
     except BadValueError as error:
-        location = f"{path}, row {first_row + error.index + 1}, column {column!r}"
-        raise UserError(f"{location}: {error.problem}") from None
+        row = "" if rows is None else f", row {row_number(rows, error.index) + 1}"
+        raise UserError(f"{path}{row}, column {column!r}: {error.problem}") from None
 
 
 @contextmanager
