@@ -30,7 +30,6 @@ from launch.flags import (
 from trainer.core.environment import ARROW, unless_set
 from trainer.core.errors import RunError, UserError
 from trainer.io.outage import warning_of_outages
-from trainer.io.run_files import REPORT
 
 MAX_DESCRIBED_WORKERS = 4096
 
@@ -140,29 +139,17 @@ def submit(
 
 @app.command()
 def report(
-    run: Annotated[str, Argument(help="A run's folder.", metavar="RUN")],
+    runs: Annotated[list[str], Argument(help="The folders of one or more runs.", metavar="RUN...")],
     output: Annotated[
-        str | None, Option(help="Default: report.html in that folder.", metavar="FILE")
+        str | None,
+        Option(help="Default: report.html in a lone run's folder, or else here.", metavar="FILE"),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Draw a run as one HTML page, and say what bounds it."""
-    from launch.report.history import History
-    from launch.report.page import page
-    from launch.report.verdict import verdict
-    from trainer.io.folder import Folder
-    from trainer.io.paths import absolute
-    from trainer.outputs.atomic import new_file
-    from trainer.outputs.ownership import is_own
+    """Draw a run as one HTML page and say what bounds it, or compare several."""
+    from launch.report import command
 
-    folder = Folder(absolute(run))
-    history = History.read(folder)
-    html = page(history)
-    target = absolute(output) if output else folder.path(REPORT)
-    is_earlier_report = not output and is_own(folder, REPORT)
-    with new_file(target, overwrite or is_earlier_report) as partial:
-        partial.write_text(html, "utf-8")
-    print(" ".join(verdict(history)), f"Wrote {target}.", sep="\n")
+    command.report(runs, output, overwrite)
 
 
 @app.command()

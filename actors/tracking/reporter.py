@@ -124,6 +124,8 @@ class Reporter(ExitStack):
         # After early stopping, the test runs on an earlier step's model.
         restored = {"best_step": report.step} if report.step != self.progress.step else {}
         line = _quality_metrics(split, metrics | {"seconds": report.seconds})
+        for label, state in zip(self._config.data.label, report.metric_states, strict=True):
+            line[f"{split}/calibration_curve/{label}"] = state.calibration_curve()
         self._record({"step": self.progress.step} | restored | line)
         self._terminal.evaluation(split, report.step, metrics)
         metric = self._config.checkpoint.best

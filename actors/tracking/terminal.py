@@ -1,7 +1,6 @@
 """What a command prints: a progress bar on a terminal, and plain lines anywhere else."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,13 +8,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from trainer.core.formatting import format_bytes
+from trainer.core.formatting import format_bytes, format_metric, metric_name, table_lines
 from trainer.core.schema import Tier
 from trainer.embeddings.plan import Plan
 from trainer.planner.inference import Placement
 
-_METRIC_NAMES = {"logloss": "log loss", "normalized_entropy": "NE", "pr_auc": "PR-AUC"}
-_ACRONYMS = r"g?auc|rmse|mae|ndcg@\d+"
 # What a line of progress shows for each kind of first label. The bar has only the first.
 _PROGRESS_METRICS = (["auc", "normalized_entropy", "calibration"], ["rmse", "mae"], ["accuracy"])
 _BINARY_METRICS = ["auc", "gauc", "logloss", "normalized_entropy", "calibration"]  # these go first
@@ -52,11 +49,7 @@ class Terminal:
 
     def table(self, rows: list[dict[str, str]]) -> None:
         """Print rows under their keys. No cell is cut short, however narrow the terminal is."""
-        widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
-        header = {key: key for key in widths}
-        for row in (header, *rows):
-            self.say("  ".join(row[key].ljust(width) for key, width in widths.items()).rstrip())
-        self.say("")
+        self.say("\n".join([*table_lines(rows), ""]))
 
     def finished(self, step: int) -> None:
         self.say(
@@ -141,13 +134,3 @@ class Terminal:
 
 def _format_metrics(values: dict[str, Any], prefix: str, keys: list[str]) -> str:
     return "  ".join(f"{metric_name(key)} {format_metric(values[prefix + key])}" for key in keys)
-
-
-def metric_name(key: str) -> str:
-    return key.upper() if re.fullmatch(_ACRONYMS, key) else _METRIC_NAMES.get(key, key)
-
-
-def format_metric(value: float | None) -> str:
-    if value is None:
-        return "undefined"
-    return f"{value:.4f}" if 1e-4 <= abs(value) < 1e6 or not value else f"{value:.2e}"

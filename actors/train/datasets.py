@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from actors.tracking.run_folder import RunFolder
-from actors.tracking.terminal import Terminal, format_metric
+from actors.tracking.terminal import Terminal
 from actors.train.worker_group import Workers
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog
@@ -14,6 +14,7 @@ from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.warm_start.changes import Changes
 from trainer.checkpoint.warm_start.tasks import resumed_tasks, warm_started_tasks
 from trainer.config import Config
+from trainer.core.formatting import format_metric
 from trainer.data.discovery.finding import find_data
 from trainer.data.discovery.listing import some_of
 from trainer.data.fingerprint import Checksums, Fingerprints

@@ -1,6 +1,7 @@
 """Reads a run's folder for the report. The run may still be training."""
 
 import json
+import re
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from io import BytesIO
 from itertools import compress, pairwise
 from statistics import median
 from typing import Any, NamedTuple, Self
+
+import yaml
 
 from trainer.core.errors import UserError
 from trainer.io.folder import Folder, failure
@@ -22,16 +25,21 @@ class Series(NamedTuple):
     values: "array[float]"
 
 
+Curve = list[list[float]]  # of calibration: the mean prediction and the mean label of each bin
+
+
 @dataclass(frozen=True)
 class History:
     """All that a run has written so far: its config, plan, metrics and summary."""
 
     name: str
     config: str  # as YAML
+    settings: dict[str, Any]  # the config's values, by their dotted keys
     plan: dict[str, Any]
     summary: dict[str, Any] | None  # None until the run has finished
     series: dict[str, Series]  # each metric that is a number
     checkpoints: list[dict[str, Any]]  # their lines of metrics
+    calibration: dict[str, dict[int, dict[str, Curve]]]  # by split, step and label
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
@@ -41,17 +49,22 @@ class History:
                 if not folder.has(name):
                     raise UserError(f"RUN: {folder} has no {name}. Name a run that has started.")
             config = str(folder.read(CONFIG), "utf-8", "replace")
+            settings = _flattened(yaml.safe_load(config))
             plan = json.loads(bytes(folder.read(PLAN)))
             summary = json.loads(bytes(folder.read(SUMMARY))) if folder.has(SUMMARY) else None
-            series, checkpoints = _read_series(folder)
+            series, checkpoints, calibration = _read_metrics(folder)
         except OSError as error:
             raise failure(f"Cannot read {folder}", error) from None
-        except ValueError as error:
+        except (ValueError, yaml.YAMLError) as error:
             if isinstance(error, UserError):
                 raise
             raise UserError(f"RUN: a file in {folder} is damaged: {error}.") from None
         series |= _without_short_windows(series)
-        return cls(folder.name, config, plan, summary, series, checkpoints)
+        return cls(folder.name, config, settings, plan, summary, series, checkpoints, calibration)
+
+    def get(self, key: str) -> Series:
+        """Return a metric's series, which is empty if the run lacks it."""
+        return self.series.get(key) or _empty_series()
 
     def typical(self, key: str) -> float:
         """Return a metric's median, or 0 if the run lacks it. The first value is warm-up."""
@@ -71,10 +84,23 @@ class History:
         return {key.removeprefix("stages/").removesuffix("_ms"): self.typical(key) for key in keys}
 
 
-def _read_series(folder: Folder) -> tuple[dict[str, Series], list[dict[str, Any]]]:
-    """Return each numeric metric in the run's log, and the lines that record a checkpoint."""
-    series = defaultdict[str, Series](lambda: Series(array("q"), array("d")))
+def _empty_series() -> Series:
+    return Series(array("q"), array("d"))
+
+
+def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items() if isinstance(tree, dict) else ():
+        name = f"{prefix}{key}"
+        flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def _read_metrics(folder: Folder) -> tuple[dict[str, Series], list[dict[str, Any]], dict[str, Any]]:
+    """Return a `History`'s series, checkpoints and calibration."""
+    series = defaultdict[str, Series](_empty_series)
     checkpoints = []
+    calibration: dict[str, Any] = {"valid": {}, "test": {}}
     for text in BytesIO(read_metrics(folder)):
         if not text.endswith(b"\n"):  # it is still being written
             continue
@@ -85,7 +111,9 @@ def _read_series(folder: Folder) -> tuple[dict[str, Series], list[dict[str, Any]
             if isinstance(value, int | float):
                 series[key].steps.append(line["step"])
                 series[key].values.append(value)
-    return dict(series), checkpoints
+            elif curve := re.fullmatch(r"(valid|test)/calibration_curve/(.+)", key, re.DOTALL):
+                calibration[curve[1]].setdefault(line["step"], {})[curve[2]] = value
+    return dict(series), checkpoints, calibration
 
 
 def _without_short_windows(series: dict[str, Series]) -> dict[str, Series]:

@@ -1,21 +1,19 @@
-"""Lays out a run's history as one HTML page, which has no script and may load nothing."""
+"""Lays out a run's history as one HTML page."""
 
 from array import array
 from collections.abc import Iterator
 from html import escape
-from pathlib import Path
 
-from launch.report.charts import bar_chart, line_chart, short
+from launch.report import quality
+from launch.report.charts import bar_chart, calibration_chart, line_chart, short
 from launch.report.history import History, Series
+from launch.report.layout import document, section, table
 from launch.report.verdict import verdict
-from trainer.core.formatting import format_bytes
-from trainer.planner.summary import Rows, table_rows, worker_rows
+from trainer.core.formatting import format_bytes, format_metric
+from trainer.planner.summary import table_rows, worker_rows
 
 SHOWN_CHECKPOINTS = 20
 CHARTED_TABLES = 3  # the largest keyed ones, as there are so many colours
-SPLITS = ("train", "valid", "test")
-_QUALITY = {"auc": "AUC", "gauc": "GAUC", "logloss": "Log loss", "calibration": "Calibration"}
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def page(history: History) -> str:
@@ -25,22 +23,16 @@ def page(history: History) -> str:
         f"<h1>{escape(history.name)}</h1><p class='state'>{escape(_state(history))}</p>",
         f"<div class='figures'>{''.join(_figures(history))}</div>",
         f"<p class='verdict'><b>{escape(bound)}</b> {escape(' '.join(explanation))}</p>",
-        _charts("Quality", *_quality(history)),
-        _charts("Speed", *_speed(history)),
-        _charts("Memory and caches", *_memory(history)),
+        section("Quality", *_quality(history), note=quality.about_best_step(history)),
+        section("Calibration", *_calibration(history), note=quality.ABOUT_CALIBRATION),
+        section("Speed", *_speed(history)),
+        section("Memory and caches", *_memory(history)),
         _ids(history),
-        f"<h2>Plan</h2>{_table(table_rows(history.plan))}{_table(worker_rows(history.plan))}",
+        f"<h2>Plan</h2>{table(table_rows(history.plan))}{table(worker_rows(history.plan))}",
         _checkpoints(history),
         f"<details><summary>Config</summary><pre>{escape(history.config)}</pre></details>",
     ]
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(history.name)} · Shardline</title>"
-        f"<style>{Path(__file__).with_name('page.css').read_text()}</style>"
-        f"<main>{''.join(body)}</main></html>\n"
-    )
+    return document(history.name, body)
 
 
 def _state(history: History) -> str:
@@ -58,36 +50,38 @@ def _state(history: History) -> str:
 
 def _figures(history: History) -> Iterator[str]:
     """Return the headline figures at the top of the page."""
-    summary = history.summary or {}
     shown = {}
-    for split, name in (("valid", "Validation"), ("test", "Test")):
-        for key in ("auc", "logloss"):
-            value = summary[split][key] if split in summary else history.last(f"{split}/{key}")
-            if value is not None:
-                shown[f"{name} {'AUC' if key == 'auc' else 'log loss'}"] = f"{value:.4f}"
+    for split, name in quality.EVALUATIONS.items():
+        for metric in quality.headline_metrics(history):
+            if (value := quality.result(history, split, metric)) is not None:
+                shown[f"{name} {metric.name}"] = format_metric(value)
+    if best := quality.best(history):
+        shown["Best step"] = f"{best.step:,}"
     shown["Samples"] = short(history.last("samples") or 0)
     shown["Samples a second"] = short(round(history.typical("samples_per_second")))
-    return (f"<div><b>{value}</b>{name}</div>" for name, value in shown.items())
+    return (f"<div><b>{value}</b>{escape(name)}</div>" for name, value in shown.items())
 
 
-def _lines(history: History, title: str, keys: dict[str, str], from_zero: bool = True) -> str:
+def _lines(history: History, title: str, keys: dict[str, str]) -> str:
     """Return a line chart. `keys` maps each line's name to its metric."""
-    nothing = Series(array("q"), array("d"))
-    lines = {name: history.series.get(key, nothing) for name, key in keys.items()}
-    return line_chart(title, lines, from_zero)
+    return line_chart(title, {name: history.get(key) for name, key in keys.items()}, from_zero=True)
 
 
 def _quality(history: History) -> Iterator[str]:
-    """Yield a chart for each label and metric."""
-    named = (key for key in history.series if key.startswith("train/") and key.endswith("/logloss"))
-    labels = [key.removeprefix("train/").removesuffix("logloss") for key in named]
-    # `labels` has key prefixes: "" and then, with several labels, one such as "click/" for each.
-    # The keys with no prefix only repeat the first label's.
-    for label in labels[1:] or [""]:
-        for metric, title in _QUALITY.items():
-            keys = {split: f"{split}/{label}{metric}" for split in SPLITS}
-            caption = f"{title} of {label[:-1]}" if label else title
-            yield _lines(history, caption, keys, from_zero=False)
+    """Yield a chart for each label and metric, in which the best step is marked."""
+    best = quality.best(history)
+    for metric in quality.metrics(history):
+        lines = {split: history.get(metric.key(split)) for split in quality.SPLITS}
+        if (restored := quality.restored_step(history)) and lines["test"].steps:
+            lines["test"] = Series(array("q", [restored]), lines["test"].values[-1:])
+        yield line_chart(metric.title, lines, from_zero=False, marked_step=best and best.step)
+    yield line_chart("Training loss", {"loss": history.get("loss")}, from_zero=False)
+
+
+def _calibration(history: History) -> Iterator[str]:
+    curves = {split: quality.calibration(history, split) for split in quality.SPLITS}
+    for label in curves["valid"] | curves["test"]:
+        yield calibration_chart(label, {split: of.get(label, []) for split, of in curves.items()})
 
 
 def _speed(history: History) -> Iterator[str]:
@@ -138,8 +132,8 @@ def _ids(history: History) -> str:
         _lines(history, title, {name: f"tables/{name}/{key}" for name in largest[:CHARTED_TABLES]})
         for key, title in (("rows", "Rows"), ("unknown_share", "Share of unknown ids"))
     )
-    listed = _table([{key: row[key] for key in columns} for row in rows])
-    return f"{_charts('Ids', *charts) or '<h2>Ids</h2>'}{listed}"
+    listed = table([{key: row[key] for key in columns} for row in rows])
+    return f"{section('Ids', *charts) or '<h2>Ids</h2>'}{listed}"
 
 
 def _checkpoints(history: History) -> str:
@@ -154,14 +148,4 @@ def _checkpoints(history: History) -> str:
         }
         for line in history.checkpoints[-SHOWN_CHECKPOINTS:]
     ]
-    return f"<h2>Latest saves</h2>{_table(rows)}" if rows else ""
-
-
-def _charts(heading: str, *charts: str) -> str:
-    return f"<h2>{heading}</h2><div class='charts'>{''.join(charts)}</div>" if any(charts) else ""
-
-
-def _table(rows: Rows) -> str:
-    head = "".join(f"<th>{escape(key)}</th>" for key in rows[0])
-    cells = ("".join(f"<td>{escape(cell)}</td>" for cell in row.values()) for row in rows)
-    return f"<div class='table'><table><tr>{head}<tr>{'<tr>'.join(cells)}</table></div>"
+    return f"<h2>Latest saves</h2>{table(rows)}" if rows else ""

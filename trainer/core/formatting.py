@@ -1,4 +1,9 @@
-"""Formats sizes for messages and reports."""
+"""Formats sizes, metrics and tables for messages and reports."""
+
+import re
+
+_METRIC_NAMES = {"logloss": "log loss", "normalized_entropy": "NE", "pr_auc": "PR-AUC"}
+_ACRONYMS = r"g?auc|rmse|mae|ndcg@\d+"
 
 
 def format_bytes(size: float) -> str:
@@ -10,3 +15,21 @@ def format_bytes(size: float) -> str:
     if size >= 1e5 or size == 0:
         return f"{size / 1e6:,.1f} MB"
     return f"{size / 1e3:,.1f} kB"
+
+
+def metric_name(key: str) -> str:
+    return key.upper() if re.fullmatch(_ACRONYMS, key) else _METRIC_NAMES.get(key, key)
+
+
+def format_metric(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.4f}" if 1e-4 <= abs(value) < 1e6 or not value else f"{value:.2e}"
+
+
+def table_lines(rows: list[dict[str, str]]) -> list[str]:
+    """Return the rows' keys and then each row, as lines whose columns are aligned."""
+    widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
+    header = {key: key for key in widths}
+    cells = ((row[key].ljust(width) for key, width in widths.items()) for row in (header, *rows))
+    return ["  ".join(row).rstrip() for row in cells]

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.runtime.comm import Communicator
+from trainer.tasks.calibration import Curve, curve_of
 from trainer.tasks.grouped import GroupedState
 from trainer.tasks.head import Scored, Watched
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES, AucState
@@ -141,3 +142,9 @@ class BinaryMetricState:
             "rows": self.rows,
             **self.grouped.metrics(),
         }
+
+    def calibration_curve(self) -> Curve:
+        negatives, positives = self.auc.counts.astype(np.float64)
+        weights = negatives + positives
+        probabilities = np.exp(-np.logaddexp(0, -self.auc.middles()))
+        return curve_of(weights, weights * probabilities, positives)

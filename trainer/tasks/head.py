@@ -8,6 +8,7 @@ import pyarrow as pa
 from torch import Tensor
 
 from trainer.runtime.comm import Communicator
+from trainer.tasks.calibration import Curve
 
 COIN_FLIP = float(np.log(2))  # the log loss of a model that knows nothing
 
@@ -73,6 +74,9 @@ class MetricState(Protocol):
 
     def metrics(self) -> dict[str, float | None]:
         """Return each metric by its name, with None for one that these samples leave undefined."""
+
+    def calibration_curve(self) -> Curve:
+        """Return the curve of an evaluation's samples."""
 
 
 class Head(Protocol):

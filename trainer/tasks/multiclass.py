@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trainer.core.sections.tasks import are_integers
 from trainer.runtime.comm import Communicator
+from trainer.tasks.calibration import CalibrationState, Curve
 from trainer.tasks.head import Scored, Watched
 
 
@@ -51,12 +52,19 @@ class MulticlassHead:
 
     def metric_state(self, scored: Scored, *, training: bool) -> "MulticlassMetricState":
         loss = scored.total(_log_losses(scored.logits, scored.labels))
+        likeliest = scored.logits.argmax(axis=1)
+        is_correct = likeliest == scored.labels
+        calibration = CalibrationState.empty()
+        if not training:
+            sure = np.exp(-_log_losses(scored.logits, likeliest))
+            calibration = CalibrationState.of(sure.astype("f4"), sure, is_correct, scored.weights)
         return MulticlassMetricState(
+            calibration=calibration,
             rows=len(scored.labels),
             weight=scored.total(1),
             loss=loss,
             watched_loss=loss / math.log2(self.width),
-            correct=scored.total(scored.logits.argmax(axis=1) == scored.labels),
+            correct=scored.total(is_correct),
         )
 
     def export_spec(self) -> dict[str, Any]:
@@ -70,6 +78,7 @@ class MulticlassHead:
 class MulticlassMetricState:
     """The `MetricState` of one label with classes."""
 
+    calibration: CalibrationState  # of the likeliest class; empty in training
     rows: int
     weight: float
     # These are weighted sums.
@@ -79,6 +88,7 @@ class MulticlassMetricState:
 
     def __add__(self, other: "MulticlassMetricState") -> "MulticlassMetricState":
         return MulticlassMetricState(
+            calibration=self.calibration + other.calibration,
             rows=self.rows + other.rows,
             weight=self.weight + other.weight,
             loss=self.loss + other.loss,
@@ -95,6 +105,9 @@ class MulticlassMetricState:
             "logloss": self.loss / self.weight if self.weight else None,
             "rows": self.rows,
         }
+
+    def calibration_curve(self) -> Curve:
+        return self.calibration.curve()
 
 
 def _log_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from trainer.runtime.comm import Communicator
+from trainer.tasks.calibration import CalibrationState, Curve
 from trainer.tasks.grouped import GroupedState
 from trainer.tasks.head import Scored, Watched
 
@@ -74,6 +75,9 @@ class RegressionHead:
             loss = scored.total(self._losses(np, ranked.logits.astype(np.float64), labels))
             return RegressionMetricState(
                 grouped=GroupedState.of(ranked, self.cutoffs, has_auc=False),
+                calibration=CalibrationState.empty()
+                if training
+                else CalibrationState.of(ranked.logits, values, labels, scored.weights),
                 rows=len(labels),
                 weight=scored.total(1),
                 loss=loss,
@@ -123,6 +127,7 @@ class RegressionMetricState:
     """The `MetricState` of one number. Only groups take more memory with more samples."""
 
     grouped: GroupedState
+    calibration: CalibrationState  # empty in training
     rows: int
     weight: float
     # These are weighted sums.
@@ -135,6 +140,7 @@ class RegressionMetricState:
     def __add__(self, other: "RegressionMetricState") -> "RegressionMetricState":
         return RegressionMetricState(
             grouped=self.grouped + other.grouped,
+            calibration=self.calibration + other.calibration,
             rows=self.rows + other.rows,
             weight=self.weight + other.weight,
             loss=self.loss + other.loss,
@@ -159,3 +165,6 @@ class RegressionMetricState:
             "rows": self.rows,
             **self.grouped.metrics(),
         }
+
+    def calibration_curve(self) -> Curve:
+        return self.calibration.curve()

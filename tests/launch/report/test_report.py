@@ -33,7 +33,7 @@ def plan():
 @pytest.fixture
 def report(tmp_path, plan):
     def report(changes, lines=20, more=""):
-        (tmp_path / "config.yaml").write_text(f"features: {WICKED}</pre>")
+        (tmp_path / "config.yaml").write_text(f"data: {{label: [a, b]}}\nfeatures: {WICKED}</pre>")
         (tmp_path / "plan.json").write_text(plan)
         metrics = (BALANCED | changes | {"step": 50 * n} for n in range(1, lines + 1))
         (tmp_path / "metrics.jsonl").write_text(

@@ -174,8 +174,14 @@ def best_key(best: str) -> tuple[str, str, int]:
     if best.startswith(("min:", "max:")):
         return "", best[4:], 1 if best.startswith("max:") else -1
     label, _, metric = best.rpartition("/")
-    is_error = metric in ("logloss", "normalized_entropy", "rmse", "mae", "deviance")
-    return label, metric, -1 if is_error else 1
+    return label, metric, direction_of(metric)
+
+
+def direction_of(metric: str) -> int:
+    """Return 1 if a higher value is better, -1 if a lower one is, and 0 for any other metric."""
+    if metric in ("logloss", "normalized_entropy", "rmse", "mae", "deviance"):
+        return -1
+    return 1 if re.fullmatch(r"(pr_|g)?auc|accuracy|ndcg@\d+", metric) else 0
 
 
 def metric_value(metrics: Mapping[str, Any], best: str) -> float | None:
