@@ -55,7 +55,7 @@ def main() -> None:
             scheduler=ASHAScheduler(),  # it compares the trials at their validations
             reuse_actors=True,  # so a trial also reuses the cluster of the one before
         ),
-        run_config=tune.RunConfig(name="tune", storage_path=str(folder)),
+        run_config=tune.RunConfig(name=f"{folder.name}-tune", storage_path=str(folder.parent)),
     ).fit()
     best = results.get_best_result()
     assert best.metrics

@@ -51,7 +51,7 @@ class Setting:
         environment = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
         # The working directory is left out, as loading a user's own model adds it to the path.
         ours = Path(__file__).parents[1]
-        path = [Path(entry).absolute() for entry in [*sys.path, ours]]
+        path = [Path(entry).absolute() for entry in [*sys.path, str(ours)]]
         folders = dict.fromkeys(str(x) for x in path if x == ours or x != Path.cwd())
         environment["PYTHONPATH"] = os.pathsep.join(folders)
         sizes = {"address", "device", "workers", "min_workers", "readers"}
