@@ -22,7 +22,7 @@ from launch.flags import (
     split_commas,
 )
 from trainer.core.errors import UserError
-from trainer.inference.options import Options
+from trainer.inference.options import IMPORTANCE_ROWS, Options
 
 if TYPE_CHECKING:
     from actors.score.commands import Job
@@ -94,9 +94,7 @@ def predict(
     host_gb: HostGb = None,
 ) -> None:
     """Score files, with or without labels: a row of Parquet for each of theirs, in order."""
-    # In `--keep a b`, the b arrives among the files.
-    if keep and more and more[-1].isidentifier() and not Path(more[-1]).exists():
-        raise UserError(f"{more[-1]!r} is no file. Separate the columns of --keep with commas.")
+    _check_commas("--keep", keep, more)
     job = _job(locals())
     from actors.score import commands
 
@@ -108,6 +106,16 @@ def evaluate(
     data: Data,
     more: More = None,
     as_json: Json = False,
+    by: Annotated[
+        list[str] | None,
+        Option(help="Also by each of these columns' values, and by known ids.", metavar="A,B"),
+    ] = None,
+    importance: Annotated[
+        bool, Option("--importance", help="Rank the inputs by what shuffling each one costs.")
+    ] = False,
+    importance_rows: Annotated[
+        int | None, Option(help=f"In that ranking's sample. Default: {IMPORTANCE_ROWS:,}.", min=2)
+    ] = None,
     group: Annotated[
         str | None, Option(help="GAUC's column, or '' for none. Default: the run's.")
     ] = None,
@@ -133,10 +141,14 @@ def evaluate(
     host_gb: HostGb = None,
 ) -> None:
     """Print a model's metrics on labelled files."""
+    _check_commas("--by", by, more)
+    if by and not split_commas(by):
+        raise UserError("--by is empty. Name a column.")
+    sampled = importance_rows or (IMPORTANCE_ROWS if importance else None)
     job = _job(locals())
     from actors.score import commands
 
-    commands.evaluate(job, group, sample_weight, as_json)
+    commands.evaluate(job, group, sample_weight, split_commas(by), sampled, as_json)
 
 
 def export(
@@ -187,6 +199,12 @@ def _job(flags: dict[str, Any]) -> "Job":
         separator=flags["separator"],
         demand=demand,
     )
+
+
+def _check_commas(flag: str, columns: list[str] | None, more: list[str] | None) -> None:
+    """Refuse `--keep a b`, in which the b arrives among the files."""
+    if columns and more and more[-1].isidentifier() and not Path(more[-1]).exists():
+        raise UserError(f"{more[-1]!r} is no file. Separate the columns of {flag} with commas.")
 
 
 def _files(flag: str, given: list[str], more: list[str] | None) -> list[str]:

@@ -14,13 +14,15 @@ import torch
 
 from shardline.frames import Frame, is_pandas
 from trainer.checkpoint.reader import CheckpointReader
+from trainer.core.errors import UserError
 from trainer.core.schema import Tier
 from trainer.core.section import listed
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
+from trainer.inference import importance as shuffling
 from trainer.inference.columns import check_kept, keeping, scores_schema
 from trainer.inference.memory_model import explain_gpus
-from trainer.inference.options import Options
+from trainer.inference.options import IMPORTANCE_ROWS, Options
 from trainer.inference.reading import (
     check_separators,
     for_evaluation,
@@ -29,6 +31,7 @@ from trainer.inference.reading import (
     with_separator,
 )
 from trainer.inference.scorer import Scorer
+from trainer.inference.slices import naming_columns, slicing_by
 from trainer.io.paths import absolute
 from trainer.tasks.build import build_task
 
@@ -94,7 +97,7 @@ class Model:
         A pandas DataFrame gives one with the same index. Anything else gives an Arrow table. In a
         dict, a single value stands for every row.
         """
-        names = [] if keep is None else list(map(str, listed(keep)))
+        names = _names(keep)
         check_kept(names, self._task)
         encoder = for_prediction(self._scorer.saved)
         if not is_pandas(data):
@@ -114,17 +117,36 @@ class Model:
         group: str | None = None,
         sample_weight: str | None = None,
         separator: str | None = None,
+        by: str | Iterable[str] | None = None,
+        importance: bool | int = False,
     ) -> dict[str, Any]:
         """Return the metrics of labelled data, as a run's summary has them.
 
         `group` and `sample_weight` name columns. None is the run's column, and "" is no column.
+        `by` and `importance` are `shardline evaluate`'s flags. A number is the latter's rows.
         """
         config, encoder = for_evaluation(self._scorer.saved, group, sample_weight)
-        frame = Frame.of(data, encoder, config.optional)
-        samples = frame.samples(self._with_separators(encoder, frame, separator))
+        rows = IMPORTANCE_ROWS if importance is True else importance
+        if rows and rows < 2:
+            raise UserError("importance: give True, or a number of rows from 2 on.")
+        names = _names(by)
+        with naming_columns("by"):
+            frame = Frame.of(
+                data, encoder.keeping(dict.fromkeys(names, pa.null())), config.optional
+            )
+        encoder = self._with_separators(encoder, frame, separator)
+        scorer = self._scorer
+        slicing, encoder = slicing_by(names, "by", scorer.saved, encoder, [frame])
         with self._lock, _no_inference_mode():
-            report = feed.evaluate(self._scorer, config, encoder, samples)
-        return feed.checked_metrics(report, config)
+            evaluation = feed.evaluate(scorer, config, encoder, frame.samples(encoder), slicing)
+            metrics = evaluation.metrics(config)
+            if rows and len(frame.table):
+                plain = shuffling.sampling(encoder)
+                sample = shuffling.draw(frame.samples(plain), rows)
+                trials = shuffling.trials(scorer.saved.config)
+                reports = (shuffling.evaluate(scorer, x, config, plain, sample) for x in trials)
+                metrics["importance"] = shuffling.ranking(reports, scorer.saved.config, config)
+        return metrics
 
     def _predict(
         self, data: Any, encoder: Encoder, keep: list[str], separator: str | None
@@ -143,6 +165,10 @@ class Model:
         encoder = with_separator(encoder, saved, [head], separator)
         check_separators(head, encoder, saved, separator)
         return encoder
+
+
+def _names(columns: str | Iterable[str] | None) -> list[str]:
+    return [] if columns is None else list(map(str, listed(columns)))
 
 
 def _no_inference_mode() -> torch.inference_mode:

@@ -6,28 +6,31 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from actors.cluster.signals import Signals
 from actors.score.scorer_group import Demand, Scorers, start_scorers
+from actors.score.tables import breakdown
 from actors.tracking.run_folder import lasting
 from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import MissingColumnError, UserError
+from trainer.core.formatting import table_lines
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
 from trainer.data.discovery.survey import check_each, heads
+from trainer.data.loader.prefetch import prefetch_chain, samples_of
 from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.data.sources.parts import SplitError
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
+from trainer.inference import importance
 from trainer.inference.columns import check_kept, keeping, scores_schema
-from trainer.inference.feed import checked_metrics
 from trainer.inference.reading import (
     check_separators,
     for_evaluation,
@@ -36,7 +39,7 @@ from trainer.inference.reading import (
     read_options,
     with_separator,
 )
-from trainer.monitoring.meter import Report
+from trainer.inference.slices import slicing_by
 from trainer.outputs.atomic import new_file
 from trainer.tasks.build import build_task
 from trainer.tasks.task import SCORE_COLUMN
@@ -79,7 +82,7 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
         nan_scores = 0
         reported_at = time.monotonic()
         with pq.ParquetWriter(temporary, scores_schema(encoder, task)) as writer:
-            for scores in scorers("predict", encoder):
+            for scores in scorers.in_order(scorers.shares, "predict", encoder):
                 if isinstance(scores, IdCounts):
                     ids += scores
                     continue
@@ -100,8 +103,18 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
     terminal.say(f"Wrote {rows:,} rows to {output}.")
 
 
-def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bool) -> None:
-    """Print the metrics. For `group` and `sample_weight`, None is the run's column and "" none."""
+def evaluate(
+    job: Job,
+    group: str | None,
+    sample_weight: str | None,
+    by: Sequence[str],
+    importance_rows: int | None,
+    as_json: bool,
+) -> None:
+    """Print the metrics, those of the slices `by` some columns, and the inputs' importance.
+
+    For `group` and `sample_weight`, None is the run's column and "" none.
+    """
     saved = CheckpointReader.open(lasting(job.run))
     notes = Terminal(stderr=True)
     signals = Signals()
@@ -115,18 +128,31 @@ def evaluate(job: Job, group: str | None, sample_weight: str | None, as_json: bo
         remedy = f" To do without, add {flag} ''." if flag else ""
         raise UserError(f"{error}{remedy}") from None
 
+    slicing, encoder = slicing_by(by, "--by", saved, encoder, files)
     notes.say(f"Checkpoint: {saved}")
 
-    def total(scorers: Scorers) -> Report:
-        return reduce(operator.add, scorers("evaluate", encoder, data))
+    def measure(scorers: Scorers) -> dict[str, Any]:
+        parts = scorers.in_order(scorers.shares, "evaluate", encoder, data, slicing)
+        metrics: dict[str, Any] = reduce(operator.add, parts).metrics(data)
+        if importance_rows:
+            plain = importance.sampling(encoder)
+            pieces = prefetch_chain(file.pieces(plain, True) for file in files)
+            sample = importance.draw(samples_of(pieces, threaded=True), importance_rows)
+            trials = importance.trials(saved.config)
+            notes.say(f"Shuffling each of {len(trials) - 1} inputs among {len(sample):,} rows.")
+            reports = scorers.in_order(trials, "evaluate_shuffled", plain, data, sample)
+            metrics["importance"] = importance.ranking(reports, saved.config, data)
+        return metrics
 
     with signals.handled():
-        report = _score(total, saved, job.demand, files, notes, signals)
-    metrics = checked_metrics(report, data)
+        metrics = _score(measure, saved, job.demand, files, notes, signals)
     if as_json:
-        print(json.dumps({"step": report.step} | metrics, indent=2, allow_nan=False))
-    else:
-        Terminal().evaluation("Metrics", report.step, metrics)
+        print(json.dumps({"step": saved.manifest.step} | metrics, indent=2, allow_nan=False))
+        return
+    terminal = Terminal()
+    terminal.evaluation("Metrics", saved.manifest.step, metrics)
+    for title, rows in breakdown(metrics):
+        terminal.say("\n".join(["", title, *(table_lines(rows) if rows else [])]))
 
 
 def _score(

@@ -12,11 +12,13 @@ from trainer.data.config import DataConfig
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
-from trainer.inference import feed
+from trainer.inference import feed, importance
+from trainer.inference.importance import Input
 from trainer.inference.interleaving import Interleaving
 from trainer.inference.options import Options
 from trainer.inference.scorer import Scorer
 from trainer.inference.shares import Share
+from trainer.inference.slices import Slicing
 from trainer.monitoring.meter import Report
 from trainer.planner.inference import Placement
 
@@ -49,8 +51,14 @@ class ScorerActor(Actor):
         if counts.ids:
             yield counts
 
-    def evaluate(self, share: Share, encoder: Encoder, data: DataConfig) -> Iterator[Report]:
-        """Yield the share's one report, so that the driver gathers it as it does predictions."""
-        yield feed.evaluate(
-            self._scorer, data, encoder, Interleaving(share, encoder, is_ordered=False).samples()
-        )
+    def evaluate(
+        self, share: Share, encoder: Encoder, data: DataConfig, slicing: Slicing | None
+    ) -> Iterator[feed.Evaluation]:
+        """Yield the share's one result, so that the driver gathers it as it does predictions."""
+        samples = Interleaving(share, encoder, is_ordered=False).samples()
+        yield feed.evaluate(self._scorer, data, encoder, samples, slicing)
+
+    def evaluate_shuffled(
+        self, shuffled: Input | None, encoder: Encoder, data: DataConfig, sample: pa.RecordBatch
+    ) -> Iterator[Report]:
+        yield importance.evaluate(self._scorer, shuffled, data, encoder, sample)

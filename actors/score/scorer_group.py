@@ -4,7 +4,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -25,8 +24,15 @@ from trainer.runtime import gpus
 
 SHARES_AHEAD = 2  # in flight for each scorer, which bounds the results that wait for their turn
 
-# Calls a scorer's method on every share, and yields all that they yield, in the input's order.
-Scorers = Callable[..., Iterator[Any]]
+
+@dataclass(frozen=True)
+class Scorers:
+    """A job's scorers, whether one in this process or several on Ray, and its input."""
+
+    shares: list[Share]
+    # Takes units of work such as the shares, a scorer's method, and the method's other arguments.
+    # It calls the method on every unit, and yields all that those yield, in the units' order.
+    in_order: Callable[..., Iterator[Any]]
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,12 @@ def start_scorers(
         explain_gpus(demand.options, "--device", terminal.warn)
         scorer = ScorerActor()
         terminal.scorers(1, *scorer.build(saved, demand.options))
-        everything = whole_input(files, cuts_text)
-        yield lambda method, *arguments: getattr(scorer, method)(everything, *arguments)
+
+        def here(work: Sequence[Any], method: str, *arguments: Any) -> Iterator[Any]:
+            for unit in work:
+                yield from getattr(scorer, method)(unit, *arguments)
+
+        yield Scorers([whole_input(files, cuts_text)], here)
         return
 
     connection.check_working_directory()
@@ -74,7 +84,7 @@ def start_scorers(
         config = config.model_copy(update={"workers": count})
         with closing(ScorerGroup(config, embedded, saved, options, terminal)) as group:
             group.start()
-            yield partial(group.in_order, shares(files, count, cuts_text))
+            yield Scorers(shares(files, count, cuts_text), group.in_order)
 
 
 def _resolve(
@@ -92,7 +102,7 @@ def _resolve(
 class _Assignment:
     """A share whose results have not all been yielded."""
 
-    share: Share
+    share: Any  # a `Share`, or another unit of work
     yielded: int = 0  # results, over all attempts
     # The rest is of the present attempt.
     rank: int | None = None  # None: no scorer has the share
@@ -139,7 +149,7 @@ class ScorerGroup:
     def close(self) -> None:
         self._reservation.close()
 
-    def in_order(self, work: list[Share], method: str, *arguments: Any) -> Iterator[Any]:
+    def in_order(self, work: Sequence[Any], method: str, *arguments: Any) -> Iterator[Any]:
         """Call a scorer's `method` on each share, and yield the results in the shares' order.
 
         Results that come early wait in Ray's object store, which spills to disk.

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from trainer.checkpoint.catalog import Catalog, find_catalog
 from trainer.checkpoint.keyed import restore_keyed
 from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, Manifest, folder_name
 from trainer.checkpoint.restore import restore_rows
-from trainer.checkpoint.tensor_file import read_file
+from trainer.checkpoint.tensor_file import read_ahead, read_file
 from trainer.config import Config
 from trainer.core.errors import UserError, suggest
 from trainer.embeddings.keyed.hash_ranges import HASHES
@@ -79,6 +80,17 @@ class CheckpointReader:
         # Column shards repeat a row, so only the first one counts.
         rows = sum(c.rows for c in chunks if c.table == table and c.columns[0] == 0)
         return min(rows, self.manifest.tables[table].rows)
+
+    def trained_rows(self, table: str) -> np.ndarray:
+        """Return the rows of a hashed table that training has touched, sorted. Some may repeat."""
+        chunks = (chunk for layer in self.manifest.layers for chunk in layer)
+        own = [chunk for chunk in chunks if chunk.table == table and chunk.columns[0] == 0]
+        with self._explained():
+            files = read_ahead(self.folder, own, READ_AHEAD_BYTES)
+            rows = [
+                tensors["ids"].numpy().copy() for tensors in files
+            ]  # a view would hold its file
+        return np.sort(np.concatenate([np.zeros(0, np.int64), *rows]))
 
     def shard(self, table: str, columns: range | None = None) -> Shard:
         """Return the shard with all of a table's rows, and these columns or else all."""

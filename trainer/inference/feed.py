@@ -5,6 +5,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference.columns import scores_schema
 from trainer.inference.scorer import Scorer
+from trainer.inference.slices import SliceMeter, Slices, Slicing
 from trainer.monitoring.meter import Meter, Report
 from trainer.tasks.build import build_task
 
@@ -29,6 +31,22 @@ from trainer.tasks.build import build_task
 MIN_BATCH = 2
 
 Samples = Iterable[pa.RecordBatch]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The outcome of scoring labelled samples. Those of an input's shares add up with `+`."""
+
+    report: Report
+    slices: Slices | None
+
+    def __add__(self, other: "Evaluation") -> "Evaluation":
+        slices = self.slices + other.slices if self.slices and other.slices else None
+        return Evaluation(self.report + other.report, slices)
+
+    def metrics(self, data: DataConfig) -> dict[str, Any]:
+        whole = checked_metrics(self.report, data)
+        return whole | (self.slices.metrics(data.label) if self.slices else {})
 
 
 def predict(
@@ -40,19 +58,8 @@ def predict(
     """
     task = build_task(scorer.saved.config)
     schema = scores_schema(encoder, task)
-    unscored = deque[pa.RecordBatch]()  # the kept columns of the samples in flight
-
-    def keep(piece: pa.RecordBatch) -> pa.RecordBatch:
-        if encoder.kept:
-            unscored.append(piece.remove_column(0))
-        return piece
-
-    # It is advanced only for rows that were read, so the queue runs empty only at the end.
-    kept = rebatch(iter(lambda: unscored.popleft() if unscored else None, None), scorer.batch_size)
-    for batch, logits in _logits(scorer, encoder, map(keep, samples), counts or IdCounts()):
-        scores = task.scores(logits[: batch.real])
-        columns = next(kept).columns if encoder.kept else []
-        yield pa.record_batch([*columns, *scores], schema=schema)
+    for batch, logits, kept in _with_kept(scorer, encoder, samples, counts or IdCounts()):
+        yield pa.record_batch([*kept, *task.scores(logits[: batch.real])], schema=schema)
 
 
 def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
@@ -65,25 +72,58 @@ def checked_metrics(report: Report, data: DataConfig) -> dict[str, Any]:
     return report.evaluated(data.label)
 
 
-def evaluate(scorer: Scorer, data: DataConfig, encoder: Encoder, samples: Samples) -> Report:
-    """Score labelled samples. Reports on several shares of the input can be added up."""
-    weighted = bool(data.sample_weight)
-    task = build_task(scorer.saved.config)
-    meter = Meter(task, torch.device("cpu"), training=False, weighted=weighted)
+def evaluate(
+    scorer: Scorer,
+    data: DataConfig,
+    encoder: Encoder,
+    samples: Samples,
+    slicing: Slicing | None = None,
+) -> Evaluation:
+    """Score labelled samples. With `slicing`, the encoder keeps the columns to slice by."""
+    meter = new_meter(scorer, data)
     step = scorer.saved.manifest.step
-    for batch, logits in _logits(scorer, encoder, samples, meter.ids):
-        meter.add(step, batch, logits)
-    return meter.report(step).result()
+    sliced = slicing and SliceMeter(slicing, [name for name, _ in encoder.kept], scorer, meter)
+    for batch, logits, kept in _with_kept(scorer, encoder, samples, meter.ids):
+        scored = meter.add(step, batch, logits)
+        if sliced:
+            sliced.add(batch, scored, kept)
+    return Evaluation(meter.report(step).result(), sliced.slices() if sliced else None)
 
 
-def _logits(
-    scorer: Scorer, encoder: Encoder, samples: Samples, counts: IdCounts
-) -> Iterator[tuple[Batch, Tensor]]:
-    """Score each batch of samples, padded to the size of the scorer's graph if it has one."""
+def new_meter(scorer: Scorer, data: DataConfig) -> Meter:
+    task = build_task(scorer.saved.config)
+    return Meter(task, torch.device("cpu"), training=False, weighted=bool(data.sample_weight))
+
+
+def batches(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[Batch]:
+    """Collate the samples, padded to the size of the scorer's graph if it has one."""
     reader = RecordReader(samples)
     parts = iter(lambda: reader.read(scorer.batch_size) or None, None)
-    batches = (Uncollated(records, [len(records)]) for records in parts)
+    uncollated = (Uncollated(records, [len(records)]) for records in parts)
     pinned = scorer.device.type != "cpu"
     collator = Collator(encoder.layout, scorer.saved.manifest.scaling, pinned)
-    collated = collate_ahead(batches, collator, scorer.dense.batch_size or MIN_BATCH)
+    return collate_ahead(uncollated, collator, scorer.dense.batch_size or MIN_BATCH)
+
+
+def score(
+    scorer: Scorer, collated: Iterable[Batch], counts: IdCounts
+) -> Iterator[tuple[Batch, Tensor]]:
+    """Yield each batch, now with rows for keys, and its logits. Its ids are added to `counts`."""
     return scorer.logits(scorer.keys.translate(batch, counts) for batch in collated)
+
+
+def _with_kept(
+    scorer: Scorer, encoder: Encoder, samples: Samples, counts: IdCounts
+) -> Iterator[tuple[Batch, Tensor, list[pa.Array]]]:
+    """Score the samples, and yield each batch with its logits and its kept columns."""
+    unscored = deque[pa.RecordBatch]()  # the kept columns of the samples in flight
+
+    def keep(piece: pa.RecordBatch) -> pa.RecordBatch:
+        if encoder.kept:
+            unscored.append(piece.remove_column(0))
+        return piece
+
+    # It is advanced only for rows that were read, so the queue runs empty only at the end.
+    kept = rebatch(iter(lambda: unscored.popleft() if unscored else None, None), scorer.batch_size)
+    for batch, logits in score(scorer, batches(scorer, encoder, map(keep, samples)), counts):
+        yield batch, logits, next(kept).columns if encoder.kept else []

@@ -16,6 +16,9 @@ def _whole_or_a_share(gpus: float) -> float:
     return gpus
 
 
+IMPORTANCE_ROWS = 200_000  # in the sample on which the inputs are shuffled
+
+
 class Options(Section):
     """A user's choices for scoring. A `batch_size` or `precision` of None follows the run's."""
 

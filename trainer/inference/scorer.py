@@ -5,6 +5,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Self
 
 import torch
@@ -64,6 +65,7 @@ class Scorer:
         }
         stores = [store for source in self._sources.values() for store in source.stores]
         self.keys = KeyLookup(saved.config, saved.restore(stores))
+        self.trained_rows = cache(saved.trained_rows)  # read only if slices ask for them
         slices = [source.slices for source in self._sources.values()]
         self._merge = AllToOne(shapes_of(saved.config.model_spec), slices, self.device, dtype)
 

@@ -160,8 +160,8 @@ class Meter:
         self._diverged_at: int | None = None
         self._step_losses: list[StepLosses] = []
 
-    def add(self, step: int, batch: Batch, logits: Tensor) -> None:
-        """Take a batch and its logits [batch, outputs], both on the host. Padding is left out."""
+    def add(self, step: int, batch: Batch, logits: Tensor) -> Scored:
+        """Take a batch and its logits [batch, outputs], both on the host. Return its samples."""
         real = batch.real
         # A metric by groups keeps every sample, so only an evaluation has one.
         groups = None if self._training else batch.groups
@@ -176,6 +176,22 @@ class Meter:
         self._pending_rows += len(logits)
         if self._pending_rows >= self._max_pending_rows:
             self._flush()
+        return scored
+
+    def measure(self, step: int, scored: Scored) -> Report:
+        """Return a report on these samples alone, which are among those that `add` has returned."""
+        scored, columns = self._separated(scored)
+        return Report(
+            step=step,
+            seconds=0,
+            metric_states=self._task.metric_states(scored, training=self._training),
+            diverged_at=None,
+            step_losses=None,
+            memory=MemoryUsage(resident=0),
+            tiers=Counter(),
+            times=[],
+            samples=Totals.of(scored, columns),
+        )
 
     def report(self, step: int, times: Sequence[Times] = ()) -> Future[Report]:
         """Start on the report of all that was added since the last one."""
@@ -201,11 +217,15 @@ class Meter:
         self._pending = []
         self._pending_rows = 0
 
-    def _accumulate(self, pending: list[tuple[int, Scored]]) -> None:
-        scored = joined([part for _, part in pending])
+    def _separated(self, scored: Scored) -> tuple[Scored, dict[str, np.ndarray]]:
+        """Split a user's model's own columns off the logits."""
         logits, rest = np.hsplit(scored.logits, [self._task.outputs])
-        scored = scored._replace(logits=logits)
         columns = dict(zip(self._own_columns, rest.T, strict=False))  # scoring gives no loss
+        return scored._replace(logits=logits), columns
+
+    def _accumulate(self, pending: list[tuple[int, Scored]]) -> None:
+        scored, columns = self._separated(joined([part for _, part in pending]))
+        logits = scored.logits
         sizes = [len(part.logits) for _, part in pending]
         checked = np.column_stack([logits, columns[LOSS]]) if LOSS in columns else logits
         if self._diverged_at is None and not np.isfinite(checked).all():

@@ -40,10 +40,10 @@ def test_any_placement_gives_the_plain_scores_and_the_runs_metrics(trained, devi
     assert_scores(trained.predict(scorer), trained.expected)
 
     data, encoder = for_evaluation(trained.saved)
-    report = feed.evaluate(
+    evaluation = feed.evaluate(
         scorer, data, encoder, valid_file(trained, encoder).read(encoder.packing())
     )
-    for label, metrics in report.metrics(data.label)["labels"].items():
+    for label, metrics in evaluation.report.metrics(data.label)["labels"].items():
         assert metrics == pytest.approx(trained.valid["labels"][label], abs=1e-5)
 
 

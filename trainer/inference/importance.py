@@ -1,0 +1,151 @@
+"""Permutation importance: how much the loss rises when one input is shuffled among the rows.
+
+It is measured on a uniform sample of the whole input. That bounds the memory, lets a value move to
+any row even in files that are sorted by it, and leaves nothing to depend on the scorers.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from trainer.config import Config
+from trainer.core.hashing import GOLDEN, mix
+from trainer.data.batch import Batch
+from trainer.data.config import DataConfig
+from trainer.data.transforms.encoder import Encoder
+from trainer.inference import feed
+from trainer.inference.scorer import Scorer
+from trainer.monitoring.meter import Report
+
+
+class Input(NamedTuple):
+    """One of a model's inputs: a feature, with any weights of its ids, or a dense column."""
+
+    kind: Literal["feature", "dense"]
+    name: str
+
+
+def trials(config: Config) -> list[Input | None]:
+    """Return what to shuffle in each pass over the sample. The first pass shuffles nothing."""
+    features = [Input("feature", name) for name in config.features]
+    return [None, *features, *(Input("dense", name) for name in config.data.dense)]
+
+
+def sampling(encoder: Encoder) -> Encoder:
+    """Return the encoder of the sample, which has no groups, as it would tear them apart."""
+    return replace(encoder, group=None, kept=()).packing()
+
+
+def draw(samples: feed.Samples, rows: int) -> pa.RecordBatch:
+    """Return up to `rows` of the records, chosen and ordered at random by their positions alone."""
+    held: list[tuple[np.ndarray, pa.RecordBatch]] = []  # the lots and the records of each piece
+    held_rows = 0
+    highest = np.uint64(2**64 - 1)  # a higher lot can no longer be among the lowest `rows`
+    position = 0
+
+    def lowest() -> tuple[np.ndarray, pa.RecordBatch]:
+        lots = np.concatenate([lots for lots, _ in held])
+        order = lots.argsort()[:rows]
+        return lots[order], pa.concat_batches([records for _, records in held]).take(order)
+
+    for piece in samples:
+        lots = mix(np.arange(position + 1, position + 1 + len(piece), dtype=np.uint64) * GOLDEN)
+        position += len(piece)
+        (drawn,) = (lots <= highest).nonzero()
+        held.append((lots[drawn], piece.take(drawn)))
+        held_rows += len(drawn)
+        if held_rows > 2 * rows:
+            held = [lowest()]
+            held_rows = rows
+            highest = held[0][0][-1]
+    return lowest()[1]
+
+
+def evaluate(
+    scorer: Scorer,
+    shuffled: Input | None,
+    data: DataConfig,
+    encoder: Encoder,
+    sample: pa.RecordBatch,
+) -> Report:
+    """Score the sample, with each row's `shuffled` input taken from the next, a random one."""
+    batches = feed.batches(scorer, encoder, [sample])
+    if shuffled:
+        donors = feed.batches(scorer, encoder, [sample[1:], sample[:1]])
+        batches = _mixed(batches, donors, shuffled, scorer.saved.config)
+    meter = feed.new_meter(scorer, data)
+    for batch, logits in feed.score(scorer, batches, meter.ids):
+        meter.add(scorer.saved.manifest.step, batch, logits)
+    return meter.report(scorer.saved.manifest.step).result()
+
+
+def ranking(reports: Iterable[Report], config: Config, data: DataConfig) -> dict[str, Any]:
+    """Given the report on each of the `trials`, return the inputs, the costliest first."""
+    figures = []
+    for report in reports:
+        metrics = feed.checked_metrics(report, data)
+        metrics.pop("unknown_share", None)
+        figures.append({"loss": report.loss(data.loss_weights)} | metrics)
+    baseline = figures[0]
+    inputs = [
+        {"name": trial.name, "kind": trial.kind, "cost": _cost(own["loss"], baseline["loss"])} | own
+        for trial, own in zip(trials(config), figures, strict=True)
+        if trial
+    ]
+    return {"baseline": baseline, "ranking": sorted(inputs, key=lambda x: -(x["cost"] or 0))}
+
+
+def _cost(loss: float | None, baseline: float | None) -> float | None:
+    return None if loss is None or baseline is None else loss - baseline
+
+
+def _mixed(
+    batches: Iterable[Batch], donors: Iterable[Batch], shuffled: Input, config: Config
+) -> Iterator[Batch]:
+    for batch, donor in zip(batches, donors, strict=True):
+        if shuffled.kind == "dense":
+            columns = _dense_columns(config.data, shuffled.name)
+            batch.array("dense")[:, columns] = donor.array("dense")[:, columns]
+            yield batch
+        else:
+            weighted = [feature.is_weighted for feature in config.features.values()]
+            yield _with_bags_of(donor, batch, list(config.features).index(shuffled.name), weighted)
+
+
+def _dense_columns(data: DataConfig, name: str) -> list[int]:
+    """Return where a dense column lies in the model's input: its values, and any flag for gaps."""
+    index = data.dense.index(name)
+    widths = [data.vectors.get(column, 1) for column in data.dense]
+    start = sum(widths[:index])
+    flags = range(sum(widths), data.dense_width)
+    return [*range(start, start + widths[index]), *flags[index : index + 1]]
+
+
+def _with_bags_of(donor: Batch, batch: Batch, feature: int, weighted: Sequence[bool]) -> Batch:
+    """Return the batch with the donor's bags of one feature. `weighted` goes by feature."""
+
+    def spliced(name: str, has_values: Sequence[bool]) -> np.ndarray:
+        own, donated = (
+            np.split(x.array(name), (x.counts.numpy() * has_values).cumsum())
+            for x in (batch, donor)
+        )
+        return np.concatenate([*own[:feature], donated[feature], *own[feature + 1 :]])
+
+    arrays = {name: batch.array(name) for name in batch.layout.parts}
+    arrays["lengths"][feature] = donor.array("lengths")[feature]
+    arrays["ids"] = spliced("ids", [True] * len(weighted))
+    if any(weighted):
+        arrays["id_weights"] = spliced("id_weights", weighted)
+    layout = batch.layout.with_room_for(len(arrays["ids"]), len(arrays.get("id_weights", ())))
+    size = max(part.stop for part in layout.parts.values())
+    counts = batch.counts.clone()
+    counts[feature] = donor.counts[feature]
+    buffer = torch.empty(size, dtype=torch.uint8, pin_memory=batch.buffer.is_pinned())
+    mixed = Batch(buffer, layout, counts, batch.real, groups=None)
+    for name, values in arrays.items():
+        mixed.array(name)[...] = values
+    return mixed

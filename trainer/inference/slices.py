@@ -1,0 +1,240 @@
+"""An evaluation's metrics for each value of some columns, and for known against unknown ids.
+
+Each slice has a `Report` of its own, so slices add up over batches and scorers as the whole does.
+Their memory does not grow with the rows: they are few, they share a budget for AUC's histograms,
+and they have no metric by groups.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.checkpoint.reader import CheckpointReader
+from trainer.core.errors import MissingColumnError, UserError
+from trainer.core.sections.tasks import class_name
+from trainer.data.batch import Batch
+from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.values import fold
+from trainer.inference.columns import HasColumns, keeping
+from trainer.inference.scorer import Scorer
+from trainer.monitoring.meter import Meter, Report
+from trainer.tasks.binary import BinaryMetricState
+from trainer.tasks.head import MetricState, Scored, joined
+
+MAX_SLICES = 1000  # of one column
+# The bins of AUC's histograms that a column's slices share, as do all slices by ids.
+SHARED_BINS = 2**23
+MAX_PENDING_VALUES = 2**22  # logits and slice numbers that collect before they are measured
+
+MISSING = ""  # the value of a row that has none
+# A row's ids of one feature: the model has a trained row for all, lacks one, or there are none.
+ID_SLICES = ("known", "unknown", "missing")
+
+Reports = dict[str, Report]  # by the slice's name
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """What an evaluation is sliced by: each feature's ids, and its encoder's kept columns."""
+
+    key: str  # the flag or argument that has named the columns, for messages
+    ids: frozenset[str]  # the columns of features, which may have too many values to list
+
+
+@dataclass(frozen=True)
+class Slices:
+    """The reports on some samples' slices. They add up with `+`."""
+
+    slicing: Slicing
+    columns: dict[str, Reports | None]  # None for a column of ids with too many values
+    ids: dict[str, Reports]  # by feature
+
+    def __add__(self, other: "Slices") -> "Slices":
+        columns: dict[str, Reports | None] = {}
+        for name, mine in self.columns.items():
+            theirs = other.columns[name]
+            if mine is None or theirs is None or _is_too_many(mine | theirs, name, self.slicing):
+                columns[name] = None
+            else:
+                columns[name] = _added(mine, theirs, len(mine | theirs))
+        count = len(ID_SLICES) * len(self.ids)
+        ids = {name: _added(mine, other.ids[name], count) for name, mine in self.ids.items()}
+        return Slices(self.slicing, columns, ids)
+
+    def metrics(self, labels: Sequence[str]) -> dict[str, Any]:
+        """Return `slices`, by column and value, and `ids`, by feature and one of `ID_SLICES`."""
+
+        def measured(reports: Reports, names: Iterable[str]) -> dict[str, Any]:
+            return {name: reports[name].metrics(labels) for name in names if name in reports}
+
+        return {
+            "slices": {
+                column: None if reports is None else measured(reports, _in_order(reports))
+                for column, reports in self.columns.items()
+            },
+            "ids": {name: measured(reports, ID_SLICES) for name, reports in self.ids.items()},
+        }
+
+
+def slicing_by(
+    names: Sequence[str],
+    key: str,
+    saved: CheckpointReader,
+    encoder: Encoder,
+    inputs: Sequence[HasColumns],
+) -> tuple[Slicing | None, Encoder]:
+    """Check the columns to slice by, and return the encoder that keeps those with single values."""
+    if not names:
+        return None, encoder
+    features = saved.config.features
+    columns = {fold(name): name for name in features}
+    with naming_columns(key):
+        types = dict(keeping(encoder, names, inputs).kept)
+    for name in names:
+        feature = columns.get(fold(name))
+        is_list = feature and (features[feature].list_separator or feature in saved.manifest.lists)
+        if pa.types.is_nested(types[name]) and not feature:
+            raise UserError(f"{key}: {name!r} holds {types[name]}. Name a column of single values.")
+        if is_list or pa.types.is_nested(types[name]):
+            del types[name]
+    return Slicing(key, frozenset(x for x in types if fold(x) in columns)), encoder.keeping(types)
+
+
+@contextmanager
+def naming_columns(key: str) -> Iterator[None]:
+    """Have the error for a missing column name `key`, where the encoder knows it as a kept one."""
+    try:
+        yield
+    except MissingColumnError as error:
+        if error.key != "keep":
+            raise
+        raise MissingColumnError(str(error).replace("keep names", f"{key} names"), key) from None
+
+
+class SliceMeter:
+    """Collects a scorer's finished batches, and measures each slice of them as `meter` would."""
+
+    def __init__(
+        self, slicing: Slicing, columns: Sequence[str], scorer: Scorer, meter: Meter
+    ) -> None:
+        self._scorer = scorer
+        self._meter = meter
+        self._features = scorer.saved.config.features
+        self._slices = Slices(slicing, {x: {} for x in columns}, {x: {} for x in self._features})
+        self._pending: list[tuple[Scored, np.ndarray, Sequence[pa.Array]]] = []
+        self._pending_values = 0
+
+    def add(self, batch: Batch, scored: Scored, columns: Sequence[pa.Array]) -> None:
+        """Take a batch whose keys have become rows, its samples, and their columns to slice by."""
+        ids = np.stack(list(self._id_slices(batch)))[:, : batch.real]
+        self._pending.append((scored._replace(groups=None), ids, columns))
+        self._pending_values += scored.logits.size + ids.size + batch.real * len(columns)
+        if self._pending_values >= MAX_PENDING_VALUES:
+            self._flush()
+
+    def slices(self) -> Slices:
+        self._flush()
+        return self._slices
+
+    def _id_slices(self, batch: Batch) -> Iterator[np.ndarray]:
+        """Yield for each feature its samples' indices into `ID_SLICES`: [batch]."""
+        config = self._scorer.saved.config
+        by_feature = np.split(batch.array("ids"), batch.counts.numpy().cumsum())
+        bags = zip(self._features.values(), by_feature, batch.array("lengths"), strict=False)
+        for feature, rows, lengths in bags:
+            if config.tables[feature.table].is_keyed:
+                is_unknown = rows == 0
+            else:
+                trained = self._scorer.trained_rows(feature.table)
+                is_unknown = trained.searchsorted(rows) == trained.searchsorted(rows, "right")
+            slices = np.where(lengths, np.int8(0), np.int8(2))
+            slices[np.arange(len(lengths)).repeat(lengths)[is_unknown]] = 1
+            yield slices
+
+    def _flush(self) -> None:
+        if not self._pending:
+            return
+        parts, ids, kept = zip(*self._pending, strict=True)
+        self._pending = []
+        self._pending_values = 0
+        scored = joined(parts)
+        slicing = self._slices.slicing
+        columns: dict[str, Reports | None] = dict.fromkeys(self._slices.columns)
+        for name, chunks in zip(columns, zip(*kept, strict=True), strict=True):
+            if self._slices.columns[name] is not None:
+                values, indices = _values(pa.concat_arrays(chunks), name, slicing.key)
+                if not _is_too_many(values, name, slicing):
+                    columns[name] = self._reports(scored, list(values), indices)
+        by_feature = zip(self._features, np.concatenate(ids, axis=1), strict=True)
+        by_ids = {name: self._reports(scored, ID_SLICES, indices) for name, indices in by_feature}
+        self._slices += Slices(slicing, columns, by_ids)
+
+    def _reports(self, scored: Scored, names: Sequence[str], indices: np.ndarray) -> Reports:
+        """Return the report on each slice that has samples. `indices` [samples] go into `names`."""
+        ends = np.bincount(indices, minlength=len(names)).cumsum()
+        members = np.split(indices.argsort(kind="stable"), ends)
+        step = self._scorer.saved.manifest.step
+        pairs = zip(names, members, strict=False)
+        return {
+            name: self._meter.measure(step, scored.rows(rows)) for name, rows in pairs if len(rows)
+        }
+
+
+def _values(column: pa.Array, name: str, key: str) -> tuple[dict[str, int], np.ndarray]:
+    """Number a column's distinct values, and return them with each row's number.
+
+    A value has one spelling, be it stored as text or as a number.
+    """
+    try:
+        encoded = column.cast(pa.string()).fill_null(MISSING).dictionary_encode()
+    except pa.ArrowException as error:
+        raise UserError(f"{key}: the values of {name!r} are no text. {error!s:.200}") from None
+    texts = encoded.dictionary
+    if pa.types.is_floating(column.type):
+        texts = pc.replace_substring(texts, "nan", MISSING)
+    values: dict[str, int] = {}
+    numbers = [values.setdefault(class_name(text), len(values)) for text in texts.to_pylist()]
+    return values, np.array(numbers)[encoded.indices.to_numpy()]
+
+
+def _is_too_many(values: Mapping[str, object], column: str, slicing: Slicing) -> bool:
+    """Return whether a column of ids has too many values to list, and refuse any other that has."""
+    if len(values) > MAX_SLICES and column not in slicing.ids:
+        raise UserError(
+            f"{slicing.key}: {column!r} has more than {MAX_SLICES:,} values. Slice by a coarser "
+            "column."
+        )
+    return len(values) > MAX_SLICES
+
+
+def _added(first: Reports, second: Reports, sharing: int) -> Reports:
+    """Add up the slices' reports, each with the bins that it gets as one of `sharing`.
+
+    More slices only ever lower that, so the outcome does not depend on the order of the sums.
+    """
+    total = first | {name: first[name] + x if name in first else x for name, x in second.items()}
+    bins = SHARED_BINS // max(sharing, 1)
+
+    def bounded(state: MetricState) -> MetricState:
+        if isinstance(state, BinaryMetricState):
+            return replace(state, auc=state.auc.within(bins))
+        return state
+
+    return {
+        name: replace(report, metric_states=list(map(bounded, report.metric_states)))
+        for name, report in total.items()
+    }
+
+
+def _in_order(values: Iterable[str]) -> list[str]:
+    """Sort the values as numbers if all are, and else as text. `MISSING` comes last."""
+    texts = sorted(set(values) - {MISSING})
+    try:
+        return [*sorted(texts, key=float), MISSING]
+    except ValueError:
+        return [*texts, MISSING]
