@@ -1,9 +1,13 @@
 """Recognises numbers and times in a sampled column, and the decimal sign of a text file."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 
 from launch.init.sample import Sample
+from trainer.data.sources.csv import TextFile
+from trainer.data.sources.options import DecimalSign
 from trainer.data.transforms.decimals import shows_comma, with_decimal_point
 from trainer.data.transforms.notation import share
 from trainer.data.transforms.values import BadValueError, dense_values
@@ -21,11 +25,11 @@ _FRACTION = r"^[+-]?(\d+{0}(\d\d?|\d{{4,}})|(0|\d{{4,}}){0}\d{{3}})$"
 _GROUPED = r"^\d{1,3}([,\pZ]\d{3}){0,3}$"  # more groups make a list
 
 
-def decimal_sign(sample: Sample) -> str | None:
+def decimal_sign(file: TextFile | None, columns: Iterable[pa.Array]) -> DecimalSign | None:
     """Return "comma" if some value must have a decimal comma, and no column a decimal point."""
-    if not sample.text or sample.text.dialect.delimiter == ",":
+    if not file or file.dialect.delimiter == ",":
         return None
-    texts = [column for column in sample.columns.values() if column.type == pa.string()]
+    texts = [column for column in columns if column.type == pa.string()]
     decimal_comma = _FRACTION.format(",") + r"|\..*,"  # 1,5 or 1.234,567
     has_comma = any(shows_comma(text) and share(text, decimal_comma) for text in texts)
     has_point = any(share(text, _FRACTION.format(r"\.")) > 0.5 for text in texts)

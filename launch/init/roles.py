@@ -16,7 +16,6 @@ import pyarrow.compute as pc
 from launch.init.evidence import (
     comes_in_runs,
     distinct_estimate,
-    explained_entropy,
     is_serial,
     is_smooth,
     shared_values,
@@ -24,7 +23,7 @@ from launch.init.evidence import (
 )
 from launch.init.lists import as_vectors, list_notation
 from launch.init.notation import as_numbers, is_time
-from launch.init.outcomes import outcome_reason
+from launch.init.outcomes import gives_away, outcome_reason
 from launch.init.sample import STRETCHES, Sample
 from launch.init.split_names import words_of
 from trainer.core.schema import FeatureConfig
@@ -304,7 +303,7 @@ def _constant_error(sample: Sample) -> _UnusableColumnError:
 
 def _refuse_if_outcome(column: _Column, codes: np.ndarray) -> None:
     """Refuse a column whose `codes` [rows] are set only where a label is 1."""
-    labels = dict(zip(column.labels, column.sample.labels, strict=True))
+    labels = dict(zip(column.labels, column.sample.values, strict=True))
     if reason := outcome_reason(column.words, codes, labels):
         raise _UnusableColumnError(reason)
 
@@ -313,5 +312,5 @@ def _refuse_if_label_copy(codes: np.ndarray, sample: Sample) -> None:
     """Refuse a column whose `codes` [rows] all but determine a label."""
     if len(codes) < MIN_ROWS:
         return
-    if max(explained_entropy(codes, labels) for labels in sample.labels) > 0.95:
+    if any(gives_away(codes, values) for values in sample.values):
         raise _UnusableColumnError("it gives the label away. If it is known beforehand, add it")

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ import pyarrow.compute as pc
 
 from trainer.core.errors import UserError
 from trainer.data.dataset import Dataset
+from trainer.data.discovery.label_fitting import class_names
 from trainer.data.loader.sampler import cut
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.json_lines import JsonLinesFile
@@ -26,8 +28,9 @@ from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import StreamedFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import flatten
+from trainer.data.transforms.labels import as_two_classes
 from trainer.data.transforms.notation import separator_of
-from trainer.data.transforms.values import fold, plain
+from trainer.data.transforms.values import as_numpy, fold, plain
 from trainer.inference.columns import keeping
 from trainer.io.object_file import opened
 
@@ -42,28 +45,31 @@ class Sample:
     """The rows that `init` judges the columns by."""
 
     columns: dict[str, pa.Array]
-    labels: np.ndarray  # [labels, rows]
+    values: np.ndarray  # [labels, rows]; a class is an index, and a missing label NaN
     total: int  # rows of the whole data; for large files other than Parquet, an estimate
     unusable: list[str]  # notes on the columns that a config cannot name
     text: TextFile | None  # the first, if there are text files
 
     @property
     def rows(self) -> int:
-        return self.labels.shape[1]
+        return self.values.shape[1]
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The `values` as 0 and 1, which the evidence about other columns goes by."""
+        return np.stack(list(map(as_two_classes, self.values)))
+
+
+def label_texts(files: Sequence[UserFile], labels: Encoder) -> list[pa.Array]:
+    """Return each label's values in the sample's rows. The encoder must read them as `text`."""
+    stretches = _stretches(files)
+    batches = [rows for x in stretches for rows in _head(x, labels, [], len(stretches))]
+    return list(pa.concat_batches(batches).columns)
 
 
 def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
-    """Sample the files. `labels` is an encoder of only the label columns.
-
-    Parquet is read at stretches spread over all its rows. Other files can only be read from their
-    starts, so the stretches there are spread over the files.
-    """
-    streamed = [file for file in files if not isinstance(file, ParquetSource)]
-    parquet = Dataset(file for file in files if isinstance(file, ParquetSource))
-    stretches = _parquet_stretches(parquet)
-    stride = max(math.ceil(len(streamed) / STRETCHES), 1)
-    stretches += [[file] for file in streamed[::stride]]
-
+    """Sample the files. `labels` is an encoder of only the label columns."""
+    stretches = _stretches(files)
     names, unusable = _shared_columns((stretch[0] for stretch in stretches if stretch), labels)
     batches: list[pa.RecordBatch] = []
     for stretch in stretches:
@@ -72,21 +78,45 @@ def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
     for index, name in enumerate(names):
         columns[name] = _joined(name, [batch[f"kept{index}"] for batch in batches])
     label_columns = [
-        np.concatenate([batch[f"label{index}"] for batch in batches])
+        _as_values(pa.concat_arrays([batch[f"label{index}"] for batch in batches]))
         for index in range(len(labels.labels))
     ]
 
     by_kind = defaultdict(list)
-    for file in streamed:
-        by_kind[type(file), compression_of(file.path)].append(file)
-    estimated_rows = parquet.rows + sum(map(_estimated_rows, by_kind.values()))
+    parquet_rows = 0
+    for file in files:
+        if isinstance(file, ParquetSource):
+            parquet_rows += file.rows
+        else:
+            by_kind[type(file), compression_of(file.path)].append(file)
+    estimated_rows = parquet_rows + sum(map(_estimated_rows, by_kind.values()))
     return Sample(
         columns=columns,
-        labels=np.stack(label_columns),
+        values=np.stack(label_columns),
         total=max(estimated_rows, len(label_columns[0])),
         unusable=unusable,
         text=next((file for file in files if isinstance(file, TextFile)), None),
     )
+
+
+def _as_values(labels: pa.Array) -> np.ndarray:
+    """Number the classes, which come by their names."""
+    if labels.type == pa.string():
+        classes = pa.array(class_names(labels.unique().to_pylist()), pa.string())
+        labels = pc.index_in(labels, classes).cast(pa.float32())
+    return as_numpy(labels, np.nan)
+
+
+def _stretches(files: Sequence[UserFile]) -> list[list[UserFile]]:
+    """Return the stretches to read from, each as parts of files.
+
+    Those of Parquet are spread over all its rows. Other files can only be read from their starts,
+    so the stretches there are spread over the files.
+    """
+    streamed = [file for file in files if not isinstance(file, ParquetSource)]
+    parquet = Dataset(file for file in files if isinstance(file, ParquetSource))
+    stride = max(math.ceil(len(streamed) / STRETCHES), 1)
+    return _parquet_stretches(parquet) + [[file] for file in streamed[::stride]]
 
 
 def _parquet_stretches(parquet: Dataset) -> list[list[UserFile]]:

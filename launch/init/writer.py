@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,14 +15,17 @@ from launch.init.evidence import MIN_SHARED_IDS
 from launch.init.held_out import held_out
 from launch.init.notation import decimal_sign
 from launch.init.roles import IdColumn, find_roles
-from launch.init.sample import Sample, take_sample
+from launch.init.sample import Sample, label_texts, take_sample
 from launch.init.splits import find_splits
+from launch.init.tasks import guess_task
 from trainer.core.errors import UserError
+from trainer.core.sections.tasks import TaskConfig
 from trainer.data.discovery.opening import checked_files
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.labels import LabelFormat
 from trainer.data.transforms.values import fold
 
 DIM = 16
@@ -36,12 +40,24 @@ def starter_config(
     `entries` are the files, folders and globs that the user has named.
     """
     labels = list({fold(label): label for label in labels}.values())  # each column only once
-    encoder = Encoder(tuple(labels), (), ())
+    as_text = tuple((label, LabelFormat("text", is_optional=True)) for label in labels)
+    encoder = Encoder(tuple(labels), (), (), label_formats=as_text)
     splits, notes = find_splits(entries, options, encoder)
     files = checked_files(splits["train"], options, encoder, "DATA", notes.append)
+    texts = label_texts(files, encoder)
+    text_file = next((file for file in files if isinstance(file, TextFile)), None)
+    options = replace(options, decimal=options.decimal or decimal_sign(text_file, texts))
+    guesses = {x: guess_task(x, y, options.decimal) for x, y in zip(labels, texts, strict=True)}
+    tasks = {label: guess for label, guess in guesses.items() if guess.task != TaskConfig()}
+
+    # The labels are now read as training will read them.
+    formats = tuple((label, LabelFormat.of(guess.task)) for label, guess in tasks.items())
+    encoder = replace(encoder, label_formats=formats)
+    files = checked_files(splits["train"], options, encoder, "DATA", lambda _: None)
     sample = take_sample(files, encoder)
     notes += sample.unusable + _check_classes(labels, sample)
-    decimal = options.decimal or decimal_sign(sample)
+    notes += [f"{x!r} has the task {_task(y.task)}: {y.reason}." for x, y in tasks.items()]
+    decimal = options.decimal or decimal_sign(text_file, sample.columns.values())
     roles = find_roles(sample, labels, decimal)
     notes += roles.notes + _padding_notes(roles.ids)
     if not roles.ids:
@@ -62,10 +78,17 @@ def starter_config(
         *(f"# {_printable(note)}" for note in notes),
         "data:",
         *(f"  {key}: {value}" for key, value in data.items()),
+        *["tasks:"] * bool(tasks),
+        *(f"  {_quoted(label)}: {_task(guess.task)}" for label, guess in tasks.items()),
         *_tables_and_features(roles.ids),
         *_training(sample.total),
     ]
     return "\n".join(lines) + "\n", notes
+
+
+def _task(task: TaskConfig) -> str:
+    """Return the keys that are set, as a YAML mapping on one line."""
+    return json.dumps(task.model_dump(exclude_defaults=True)).replace('"', "")
 
 
 def _padding_notes(ids: dict[str, IdColumn]) -> list[str]:
@@ -118,13 +141,14 @@ def _check_classes(labels: Sequence[str], sample: Sample) -> list[str]:
 
     A sample may have one class merely because the data is sorted.
     """
+    known = (values[~np.isnan(values)] for values in sample.values)
     found = [
-        f"{label!r} is {values[0]:.0f} in all {len(values):,} rows"
-        for label, values in zip(labels, sample.labels, strict=True)
-        if not np.ptp(values)
+        f"{label!r} is {values[0]:g} in all {len(values):,} rows"
+        for label, values in zip(labels, known, strict=True)
+        if len(values) and not np.ptp(values)
     ]
     if found and sample.rows == sample.total:
-        raise UserError(f"--label: {found[0]}. A model needs rows of both 0 and 1.")
+        raise UserError(f"--label: {found[0]}. A model needs rows with different labels.")
     return [f"{text} of the sample. Check it, unless the rows are sorted by it." for text in found]
 
 

@@ -211,7 +211,7 @@ def test_criteos_integers_are_numbers():
     ("columns", "label", "message"),
     [
         (["Bought", "item"], "bough", "no column 'bough'.*Did you mean 'Bought'"),
-        (["Bought", "item"], "item", "row 1, column 'item': .* is not a label"),
+        (["token", "item"], "token", "'token' is not a label: it has 6,000 different texts"),
         (["never", "item"], "never", "'never' is 0 in all 6,000 rows"),
         (["Bought", "discount", "order"], "bought", "no column of ids.*\n  'order' is left out"),
     ],

@@ -93,7 +93,7 @@ def test_labels_become_numbers_with_nan_for_a_missing_one(tmp_path, task, values
         (NUMBERS | {"loss": "poisson"}, pa.array([1, -2]), "row 2.*from 0 up"),
         (CLASSES, ["a", "a", ""], "have only a"),
         (CLASSES, pa.array(range(1001)), "over 1,000 classes"),
-        (CLASSES, pa.array([[1], [2]]), "is not a class"),
+        (CLASSES, pa.array([[1], [2]]), "is not a label"),
         (CLASSES | {"classes": ["like", "wow"]}, ["wow", "Like"], "row 2.*Did you mean 'like'"),
     ],
 )

@@ -172,7 +172,7 @@ class Encoder:
     @property
     def numbers(self) -> tuple[str, ...]:
         """The file's columns that hold one number."""
-        others = {*dict(self.vectors), *self.labels_of("class")}
+        others = {*dict(self.vectors), *self.labels_of("class"), *self.labels_of("text")}
         single = (name for name in (*self.dense, *self.labels) if name not in others)
         bucketed = (
             f.column_or(n) for n, f, _ in self.features if f.bucket_count and not f.separator

@@ -47,7 +47,8 @@ _BOUNDS = {"soft": (0, 1), "number": (-FLOAT32_MAX, FLOAT32_MAX), "count": (0, F
 class LabelFormat(NamedTuple):
     """All of a label's task that decides how its column is read."""
 
-    kind: Literal["binary", "soft", "number", "count", "class"] = "binary"
+    # `text` takes any value as it is written, for `init` to judge.
+    kind: Literal["binary", "soft", "number", "count", "class", "text"] = "binary"
     is_optional: bool = False
     classes: tuple[str, ...] = ()  # until they are known, a class is read as its name
 
@@ -63,7 +64,7 @@ class LabelFormat(NamedTuple):
     @property
     def type(self) -> pa.DataType:
         """The type of what `label_values` returns."""
-        return pa.string() if self.kind == "class" and not self.classes else pa.float32()
+        return pa.string() if self.kind in ("class", "text") and not self.classes else pa.float32()
 
     def bounds(self, signed: bool) -> tuple[float, float]:
         """Return the least and the greatest number that the column may hold."""
@@ -79,7 +80,7 @@ def label_values(
     values: pa.Array, signed: bool = False, format: LabelFormat = BINARY
 ) -> np.ndarray | pa.Array:
     """Return a column's labels. A value that does not fit the format is refused."""
-    if format.kind == "class":
+    if format.kind in ("class", "text"):
         return _class_values(values, format)
     problem = _PROBLEMS[format.kind]
     is_probability = format.kind in ("binary", "soft")
@@ -133,11 +134,13 @@ def as_two_classes(labels: np.ndarray) -> np.ndarray:
 def _class_values(values: pa.Array, format: LabelFormat) -> np.ndarray | pa.Array:
     values = plain(values)
     if pa.types.is_nested(values.type):
-        raise BadValueError(0, f"a value of type {values.type} is not a class. Give each row one.")
+        raise BadValueError(0, f"a value of type {values.type} is not a label. Give each row one.")
     try:
         texts = values.cast(pa.string()).fill_null("").dictionary_encode()
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        raise BadValueError(0, "it or a later value is no text or number, as a class is.") from None
+        raise BadValueError(0, "it or a later value is no text or number, as a label is.") from None
+    if format.kind == "text":
+        return texts.dictionary_decode()
     names = pa.array(map(class_name, texts.dictionary.to_pylist()), pa.string())
     if not format.classes:
         return names.take(texts.indices)
