@@ -31,7 +31,7 @@ from trainer.inference.reading import (
     with_separator,
 )
 from trainer.inference.scorer import Scorer
-from trainer.inference.slices import naming_columns, slicing_by
+from trainer.inference.slices import slicing_by
 from trainer.io.paths import absolute
 from trainer.tasks.build import build_task
 
@@ -129,18 +129,14 @@ class Model:
         rows = IMPORTANCE_ROWS if importance is True else importance
         if rows and rows < 2:
             raise UserError("importance: give True, or a number of rows from 2 on.")
-        names = _names(by)
-        with naming_columns("by"):
-            frame = Frame.of(
-                data, encoder.keeping(dict.fromkeys(names, pa.null())), config.optional
-            )
-        encoder = self._with_separators(encoder, frame, separator)
         scorer = self._scorer
-        slicing, encoder = slicing_by(names, "by", scorer.saved, encoder, [frame])
+        slicing, encoder = slicing_by(_names(by), "by", scorer.saved, encoder)
+        frame = Frame.of(data, encoder, config.optional)
+        encoder = self._with_separators(encoder, frame, separator)
         with self._lock, _no_inference_mode():
             evaluation = feed.evaluate(scorer, config, encoder, frame.samples(encoder), slicing)
             metrics = evaluation.metrics(config)
-            if rows and len(frame.table):
+            if rows and evaluation.report.samples.rows:
                 plain = shuffling.sampling(encoder)
                 sample = shuffling.draw(frame.samples(plain), rows)
                 trials = shuffling.trials(scorer.saved.config)

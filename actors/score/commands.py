@@ -31,6 +31,7 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import importance
 from trainer.inference.columns import check_kept, keeping, scores_schema
+from trainer.inference.feed import Evaluation
 from trainer.inference.reading import (
     check_separators,
     for_evaluation,
@@ -119,6 +120,7 @@ def evaluate(
     notes = Terminal(stderr=True)
     signals = Signals()
     data, encoder = for_evaluation(saved, group, sample_weight)
+    slicing, encoder = slicing_by(by, "--by", saved, encoder)
     try:
         files, encoder = _checked_files(
             job, saved, encoder, read_options(saved, job.reading), notes.say
@@ -128,12 +130,14 @@ def evaluate(
         remedy = f" To do without, add {flag} ''." if flag else ""
         raise UserError(f"{error}{remedy}") from None
 
-    slicing, encoder = slicing_by(by, "--by", saved, encoder, files)
     notes.say(f"Checkpoint: {saved}")
 
     def measure(scorers: Scorers) -> dict[str, Any]:
         parts = scorers.in_order(scorers.shares, "evaluate", encoder, data, slicing)
-        metrics: dict[str, Any] = reduce(operator.add, parts).metrics(data)
+        evaluation: Evaluation = reduce(operator.add, parts)
+        if not evaluation.report.samples.rows:
+            raise UserError("--data: the run's data.where leaves none of its rows.")
+        metrics = evaluation.metrics(data)
         if importance_rows:
             plain = importance.sampling(encoder)
             pieces = prefetch_chain(file.pieces(plain, True) for file in files)

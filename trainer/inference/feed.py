@@ -79,10 +79,10 @@ def evaluate(
     samples: Samples,
     slicing: Slicing | None = None,
 ) -> Evaluation:
-    """Score labelled samples. With `slicing`, the encoder keeps the columns to slice by."""
+    """Score labelled samples. With `slicing`, the encoder reads the columns to slice by."""
     meter = new_meter(scorer, data)
     step = scorer.saved.manifest.step
-    sliced = slicing and SliceMeter(slicing, [name for name, _ in encoder.kept], scorer, meter)
+    sliced = slicing and SliceMeter(slicing, [name for name, _ in encoder.by], scorer, meter)
     for batch, logits, kept in _with_kept(scorer, encoder, samples, meter.ids):
         scored = meter.add(step, batch, logits)
         if sliced:
@@ -115,15 +115,16 @@ def score(
 def _with_kept(
     scorer: Scorer, encoder: Encoder, samples: Samples, counts: IdCounts
 ) -> Iterator[tuple[Batch, Tensor, list[pa.Array]]]:
-    """Score the samples, and yield each batch with its logits and its kept columns."""
+    """Score the samples, and yield each batch with its logits and its other columns."""
+    has_columns = bool(encoder.kept or encoder.by)
     unscored = deque[pa.RecordBatch]()  # the kept columns of the samples in flight
 
     def keep(piece: pa.RecordBatch) -> pa.RecordBatch:
-        if encoder.kept:
+        if has_columns:
             unscored.append(piece.remove_column(0))
         return piece
 
     # It is advanced only for rows that were read, so the queue runs empty only at the end.
     kept = rebatch(iter(lambda: unscored.popleft() if unscored else None, None), scorer.batch_size)
     for batch, logits in score(scorer, batches(scorer, encoder, map(keep, samples)), counts):
-        yield batch, logits, next(kept).columns if encoder.kept else []
+        yield batch, logits, next(kept).columns if has_columns else []

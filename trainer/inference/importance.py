@@ -37,7 +37,7 @@ def trials(config: Config) -> list[Input | None]:
 
 def sampling(encoder: Encoder) -> Encoder:
     """Return the encoder of the sample, which has no groups, as it would tear them apart."""
-    return replace(encoder, group=None, kept=()).packing()
+    return replace(encoder, group=None, by=()).packing()
 
 
 def draw(samples: feed.Samples, rows: int) -> pa.RecordBatch:

@@ -6,21 +6,19 @@ and they have no metric by groups.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.core.errors import MissingColumnError, UserError
+from trainer.core.errors import UserError
 from trainer.core.sections.tasks import class_name
 from trainer.data.batch import Batch
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
-from trainer.inference.columns import HasColumns, keeping
+from trainer.inference.reading import joined_features
 from trainer.inference.scorer import Scorer
 from trainer.monitoring.meter import Meter, Report
 from trainer.tasks.binary import BinaryMetricState
@@ -40,7 +38,7 @@ Reports = dict[str, Report]  # by the slice's name
 
 @dataclass(frozen=True)
 class Slicing:
-    """What an evaluation is sliced by: each feature's ids, and its encoder's kept columns."""
+    """What an evaluation is sliced by: each feature's ids, and its encoder's columns `by`."""
 
     key: str  # the flag or argument that has named the columns, for messages
     ids: frozenset[str]  # the columns of features, which may have too many values to list
@@ -82,38 +80,21 @@ class Slices:
 
 
 def slicing_by(
-    names: Sequence[str],
-    key: str,
-    saved: CheckpointReader,
-    encoder: Encoder,
-    inputs: Sequence[HasColumns],
+    names: Sequence[str], key: str, saved: CheckpointReader, encoder: Encoder
 ) -> tuple[Slicing | None, Encoder]:
-    """Check the columns to slice by, and return the encoder that keeps those with single values."""
+    """Return the slicing by these columns or features, and the encoder that also reads them."""
     if not names:
         return None, encoder
     features = saved.config.features
-    columns = {fold(name): name for name in features}
-    with naming_columns(key):
-        types = dict(keeping(encoder, names, inputs).kept)
-    for name in names:
-        feature = columns.get(fold(name))
-        is_list = feature and (features[feature].list_separator or feature in saved.manifest.lists)
-        if pa.types.is_nested(types[name]) and not feature:
-            raise UserError(f"{key}: {name!r} holds {types[name]}. Name a column of single values.")
-        if is_list or pa.types.is_nested(types[name]):
-            del types[name]
-    return Slicing(key, frozenset(x for x in types if fold(x) in columns)), encoder.keeping(types)
-
-
-@contextmanager
-def naming_columns(key: str) -> Iterator[None]:
-    """Have the error for a missing column name `key`, where the encoder knows it as a kept one."""
-    try:
-        yield
-    except MissingColumnError as error:
-        if error.key != "keep":
-            raise
-        raise MissingColumnError(str(error).replace("keep names", f"{key} names"), key) from None
+    column_of = {fold(name): feature.column_or(name) for name, feature in features.items()}
+    # A bag has no one value, so it is sliced only by whether its ids are known.
+    bags = {
+        fold(column_of[fold(x)]) for x in [*joined_features(saved, None), *saved.manifest.lists]
+    }
+    wanted = dict.fromkeys(column_of.get(fold(name), name) for name in names)
+    columns = [name for name in wanted if fold(name) not in bags]
+    ids = frozenset(name for name in columns if fold(name) in map(fold, column_of.values()))
+    return Slicing(key, ids), replace(encoder, by=tuple((name, key) for name in columns))
 
 
 class SliceMeter:
@@ -167,7 +148,7 @@ class SliceMeter:
         columns: dict[str, Reports | None] = dict.fromkeys(self._slices.columns)
         for name, chunks in zip(columns, zip(*kept, strict=True), strict=True):
             if self._slices.columns[name] is not None:
-                values, indices = _values(pa.concat_arrays(chunks), name, slicing.key)
+                values, indices = _values(pa.concat_arrays(chunks))
                 if not _is_too_many(values, name, slicing):
                     columns[name] = self._reports(scored, list(values), indices)
         by_feature = zip(self._features, np.concatenate(ids, axis=1), strict=True)
@@ -185,20 +166,16 @@ class SliceMeter:
         }
 
 
-def _values(column: pa.Array, name: str, key: str) -> tuple[dict[str, int], np.ndarray]:
+def _values(texts: pa.Array) -> tuple[dict[str, int], np.ndarray]:
     """Number a column's distinct values, and return them with each row's number.
 
     A value has one spelling, be it stored as text or as a number.
     """
-    try:
-        encoded = column.cast(pa.string()).fill_null(MISSING).dictionary_encode()
-    except pa.ArrowException as error:
-        raise UserError(f"{key}: the values of {name!r} are no text. {error!s:.200}") from None
-    texts = encoded.dictionary
-    if pa.types.is_floating(column.type):
-        texts = pc.replace_substring(texts, "nan", MISSING)
+    encoded = texts.dictionary_encode()
     values: dict[str, int] = {}
-    numbers = [values.setdefault(class_name(text), len(values)) for text in texts.to_pylist()]
+    numbers = [
+        values.setdefault(class_name(x), len(values)) for x in encoded.dictionary.to_pylist()
+    ]
     return values, np.array(numbers)[encoded.indices.to_numpy()]
 
 

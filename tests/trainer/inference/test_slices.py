@@ -16,6 +16,7 @@ import shardline
 from shardline.frames import Frame
 from tests.support import command
 from tests.support.samples import click_config, clicks
+from tests.support.samples import found as found_data
 from tests.support.scoring import Trained
 from trainer.inference import feed, importance, slices
 from trainer.inference.reading import for_evaluation
@@ -35,6 +36,7 @@ def mixed(tmp_path_factory):
     pq.write_table(with_more(clicks(1200)), folder / "train.parquet")
     pq.write_table(with_more(clicks(600, seed=1, spread=2)), folder / "valid.parquet")
     data = {"label": ["label", "size", "kind"], "sample_weight": "importance", "group": "user"}
+    data["derive"] = {"is_cheap": "price < 50"}
     config = click_config(
         folder / "train.parquet",
         data=data | {"valid": str(folder / "valid.parquet")},
@@ -46,7 +48,7 @@ def mixed(tmp_path_factory):
         train={"batch_size": 60},
         optimizer={"sparse": {"lr": 5}},
     )
-    return Trained.alone(config, steps=20)
+    return Trained.alone(config.model_copy(update={"data": found_data(config).spec.data}), steps=20)
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +73,10 @@ def assert_as_scikit_learn(found, rows):
 
 
 def test_each_value_and_known_and_unknown_ids_have_the_metrics_of_their_rows(mixed, model):
-    found = model.evaluate(mixed.rows, by=["country", "tags"])
+    found = model.evaluate(mixed.rows, by=["country", "tags", "is_cheap"])
     rows = model.predict(mixed.rows.to_pandas(), keep=mixed.rows.column_names)
-    assert list(found["slices"]) == ["country"]
+    assert list(found["slices"]) == ["country", "is_cheap"]
+    assert_as_scikit_learn(found["slices"]["is_cheap"]["true"], rows[rows.price < 50])
     assert list(found["slices"]["country"]) == [*map(str, range(12)), ""]
     for value, metrics in found["slices"]["country"].items():
         assert_as_scikit_learn(metrics, rows[rows.country.fillna(-1) == int(value or -1)])
@@ -95,9 +98,7 @@ def test_each_value_and_known_and_unknown_ids_have_the_metrics_of_their_rows(mix
 
 def test_slices_stay_within_their_bins_and_come_out_the_same_from_any_shares(mixed, model):
     data, encoder = for_evaluation(mixed.saved)
-    slicing, encoder = slices.slicing_by(
-        ["country"], "by", mixed.saved, encoder, [Frame(mixed.rows)]
-    )
+    slicing, encoder = slices.slicing_by(["country"], "by", mixed.saved, encoder)
 
     def evaluation(*cuts):
         shares = (Frame(mixed.rows[cut]).samples(encoder) for cut in cuts)
@@ -115,7 +116,7 @@ def test_slices_stay_within_their_bins_and_come_out_the_same_from_any_shares(mix
 def test_a_column_that_cannot_be_sliced_is_named_and_one_of_many_ids_is_not_listed(mixed, model):
     with pytest.raises(shardline.UserError, match="'countyr', which by names"):
         model.evaluate(mixed.rows, by="countyr")
-    with pytest.raises(shardline.UserError, match="by: 'dwell' holds list"):
+    with pytest.raises(shardline.UserError, match="column 'dwell': it holds list"):
         model.evaluate(mixed.rows, by="dwell")
     with patch.object(slices, "MAX_SLICES", 12):
         with pytest.raises(shardline.UserError, match="by: 'country' has more than 12 values"):

@@ -25,6 +25,7 @@ from trainer.data.transforms.locator import MAX_REMEMBERED, Locator
 from trainer.data.transforms.structs import is_field
 from trainer.data.transforms.values import (
     BadValueError,
+    as_text,
     as_type,
     dense_values,
     locating_errors,
@@ -71,8 +72,9 @@ class Encoder:
     - weightsN: if feature N is weighted, a list with a weight for each of those rows.
     - sample_weight and group, if the config names them.
     - keptN: one of the file's own columns, unchanged.
+    - byN: a column to slice metrics by, as text.
 
-    Under `packs`, all but the kept ones are packed into one column of records.
+    Under `packs`, all but those last two kinds are packed into one column of records.
 
     Its repr is part of the key of the conversion cache.
     """
@@ -83,6 +85,7 @@ class Encoder:
     sample_weight: str | None = None
     group: str | None = None
     kept: tuple[tuple[str, pa.DataType], ...] = ()
+    by: tuple[tuple[str, str], ...] = ()  # each with the flag or argument that names it
     lists: tuple[str, ...] = ()  # features trained on lists, for which unsplit text is refused
     vectors: tuple[tuple[str, int], ...] = ()  # dense columns, each with its width
     signed_labels: tuple[str, ...] = ()  # written as -1 and 1
@@ -205,7 +208,8 @@ class Encoder:
     @cached_property
     def layout(self) -> RecordLayout:
         """The layout of the samples as records."""
-        return RecordLayout(column.field for column in self._columns if column.key != "keep")
+        packed = self._columns[: len(self._columns) - len(self.kept) - len(self.by)]
+        return RecordLayout(column.field for column in packed)
 
     def unpack(self, records: pa.LargeBinaryArray, wanted: "Encoder") -> pa.RecordBatch:
         """Return this encoder's records as the samples of one that has some of its columns."""
@@ -382,6 +386,8 @@ class Encoder:
             yield _Column(pa.field("group", pa.int64()), "data.group", self.group, groups)
         for n, (name, kind) in enumerate(self.kept):
             yield _Column(pa.field(f"kept{n}", kind), "keep", name, partial(as_type, kind=kind))
+        for n, (name, key) in enumerate(self.by):
+            yield _Column(pa.field(f"by{n}", pa.string()), key, name, as_text)
 
 
 @dataclass(frozen=True)
