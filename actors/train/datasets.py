@@ -12,9 +12,10 @@ from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.warm_start.changes import Changes
-from trainer.checkpoint.warm_start.tasks import resumed_tasks, warm_started_tasks
+from trainer.checkpoint.warm_start.tasks import resumed_tasks, warm_start_config, warm_started_tasks
 from trainer.config import Config
 from trainer.core.formatting import format_metric
+from trainer.data.discovery.completion import inheriting
 from trainer.data.discovery.finding import find_data
 from trainer.data.discovery.listing import some_of
 from trainer.data.fingerprint import Checksums, Fingerprints
@@ -42,11 +43,14 @@ class Datasets:
         versions = newest.table_versions if newest else None
         if newest:
             config = config.model_copy(update={"tasks": resumed_tasks(config, newest)})
+        spec = config.data_spec
+        if spec.computes_columns:
+            earlier = Config.model_validate(newest.config) if newest else warm_start_config(config)
+            spec = inheriting(spec, earlier.data_spec) if earlier else spec
         continued = partial(warm_started_tasks, config)
-        self._found = find_data(config.data_spec, terminal.say, versions, not newest, continued)
+        self._found = find_data(spec, terminal.say, versions, not newest, continued)
         # The config, completed with what was inferred from the data.
-        spec = self._found.spec
-        self.config = config.model_copy(update={"data": spec.data, "tasks": spec.tasks})
+        self.config = config.with_data_spec(self._found.spec)
 
     def prepare(self, start: RestorePoint | None) -> None:
         """Generate any synthetic data. Refuse a resume whose training files have changed."""
@@ -88,7 +92,7 @@ class Datasets:
     def finish(self, catalog: Catalog) -> None:
         """Clean up after a finished run, and give its last checkpoint the missing checksums."""
         data = self._found.spec.data
-        if self.config.data.generate and data.test:
+        if self.config.data.generate and data.test and not data.has_expressions:
             best = format_metric(best_auc(data.test[0], data.label[0]))
             self._terminal.say(
                 f"The best possible test AUC, that of the planted signal itself, is {best}."
