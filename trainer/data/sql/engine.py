@@ -22,6 +22,13 @@ _SETTINGS = {
 }
 # Both would otherwise follow the machine's environment.
 _LOCALE = "SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'"
+# On a time with a zone, these would go through a calendar that takes ten times as long. In UTC, the
+# time without its zone gives the same.
+QUICK_PARTS = ("minute", "hour", "day", "dayofweek", "weekday", "isodow", "month", "year")
+_QUICK_PART = """CREATE MACRO {0}
+    (t TIMESTAMPTZ) AS system.main.{0}(make_timestamp(epoch_us(t))),
+    (t TIMESTAMP) AS system.main.{0}(t),
+    (t) AS system.main.{0}(t)"""
 
 
 class EngineError(ValueError):
@@ -53,5 +60,6 @@ def _database(process: int) -> Any:
     import duckdb
 
     database = duckdb.connect(":memory:", config=dict[str, Any](_SETTINGS))
-    database.execute(f"{_LOCALE}; SET lock_configuration = true").fetchall()
+    statements = [_LOCALE, *map(_QUICK_PART.format, QUICK_PARTS), "SET lock_configuration = true"]
+    database.execute("; ".join(statements)).fetchall()
     return database

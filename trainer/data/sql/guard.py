@@ -147,7 +147,8 @@ def _catalog() -> dict[str, list[dict[str, str | None]]]:
     found = defaultdict(list)
     for overload in run(
         "SELECT lower(function_name) AS name, function_type, stability, macro_definition "
-        "FROM duckdb_functions() WHERE schema_name = 'main' AND function_type != 'table_macro'"
+        "FROM duckdb_functions() WHERE database_name = 'system' AND schema_name = 'main' "
+        "AND function_type != 'table_macro'"
     ).to_pylist():
         found[overload["name"]].append(overload)
     return dict(found)

@@ -3,10 +3,12 @@
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from trainer.data.config import COLUMN_TYPES
+from trainer.data.sql import engine
 from trainer.data.sql.column_types import TYPES
 from trainer.data.sql.guard import ExpressionError
 from trainer.data.sql.query import Query, RowError
@@ -87,6 +89,16 @@ def test_a_failure_names_the_expression_and_the_row():
     assert caught.value.index == 2
     with pytest.raises(ExpressionError, match=r"data.derive.y: .*It reads a as varchar"):
         evaluate({"x": "1", "y": "a > 1"}, {"a": "varchar"}, a=["1"])
+
+
+@pytest.mark.parametrize("part", engine.QUICK_PARTS)
+def test_a_quick_part_of_a_time_equals_duckdbs_own(part):
+    seconds = [*np.random.default_rng(0).uniform(-6e10, 2e11, 500), -0.5, 0, None]
+    for kind in ("TIMESTAMPTZ", "TIMESTAMP", "DATE"):
+        time = f"to_timestamp(s)::{kind}"
+        sql = f"SELECT {part}({time}) AS a, system.main.{part}({time}) AS b FROM {engine.TABLE}"
+        found = engine.run(sql, pa.table({"s": seconds}))
+        assert found["a"].equals(found["b"])
 
 
 def test_the_config_takes_every_type():
