@@ -23,6 +23,8 @@ class Comparison:
     """Some runs, the best first, by the metric that the first one given is judged by."""
 
     def __init__(self, folders: Sequence[str], histories: Sequence[History]) -> None:
+        if len({str(history.settings.get("data.label")) for history in histories}) > 1:
+            histories = list(map(quality.labelled, histories))
         self._leader = histories[0]
         self._headlines = list(dict.fromkeys(chain(*map(quality.headline_metrics, histories))))
         named = zip(_short_names(folders), histories, strict=True)
@@ -150,7 +152,7 @@ def _calibration(runs: dict[str, History]) -> Iterator[str]:
     curves = {name: quality.calibration(run, "valid") for name, run in runs.items()}
     for label in dict.fromkeys(chain(*curves.values())):
         lines = {name: by_label.get(label, []) for name, by_label in curves.items()}
-        yield calibration_chart(f"{label}, in validation", lines, has_legend=False)
+        yield calibration_chart(f"Of {label}, in validation", lines, has_legend=False)
 
 
 def _stretched(series: Series, factor: int) -> Series:

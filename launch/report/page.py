@@ -81,7 +81,9 @@ def _quality(history: History) -> Iterator[str]:
 def _calibration(history: History) -> Iterator[str]:
     curves = {split: quality.calibration(history, split) for split in quality.SPLITS}
     for label in curves["valid"] | curves["test"]:
-        yield calibration_chart(label, {split: of.get(label, []) for split, of in curves.items()})
+        yield calibration_chart(
+            f"Of {label}", {split: of.get(label, []) for split, of in curves.items()}
+        )
 
 
 def _speed(history: History) -> Iterator[str]:

@@ -3,12 +3,14 @@
 The metrics are those that the run has logged, so any kind of task and a user's own are covered.
 """
 
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from launch.report.history import Curve, History
 from trainer.checkpoint.manifest import folder_name
 from trainer.core.formatting import format_metric, metric_name
-from trainer.core.sections.tasks import best_key, direction_of
+from trainer.core.sections.tasks import RESERVED_METRICS, best_key, direction_of
 from trainer.io.run_files import CHECKPOINTS
 
 SPLITS = ("train", "valid", "test")
@@ -62,6 +64,25 @@ def metrics(history: History) -> list[Metric]:
     first = _first_label(history)
     kept = [x for x in found if x.label or not (first and Metric(first, x.measure) in found)]
     return sorted(kept, key=lambda metric: [*labels, ""].index(metric.label))
+
+
+def labelled(history: History) -> History:
+    """Name a lone label in its metrics' keys as several are, to compare it with other labels."""
+    label = history.settings.get("data.label")
+    if not isinstance(label, str):
+        return history
+    series = history.series | {
+        Metric(label, metric.measure).key(split): history.series[metric.key(split)]
+        for metric in metrics(history)
+        for split in SPLITS
+        if metric.key(split) in history.series and re.fullmatch(RESERVED_METRICS, metric.measure)
+    }
+    summary = history.summary and {
+        key: value | {"labels": {label: value}} if key in EVALUATIONS else value
+        for key, value in history.summary.items()
+    }
+    settings = history.settings | {"data.label": [label]}
+    return replace(history, series=series, summary=summary, settings=settings)
 
 
 def headline_metrics(history: History) -> list[Metric]:
@@ -135,6 +156,6 @@ def restored_step(history: History) -> int | None:
 
 
 def _first_label(history: History) -> str:
-    """Return the first of several labels, or "" if there is only one."""
+    """Return the first of the labels that the keys name, or "" if they name none."""
     labels = history.settings.get("data.label")
-    return labels[0] if isinstance(labels, list) and labels[1:] else ""
+    return labels[0] if isinstance(labels, list) else ""

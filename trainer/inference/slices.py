@@ -7,10 +7,12 @@ and they have no metric by groups.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
@@ -18,7 +20,6 @@ from trainer.core.sections.tasks import class_name
 from trainer.data.batch import Batch
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
-from trainer.inference.reading import joined_features
 from trainer.inference.scorer import Scorer
 from trainer.monitoring.meter import Meter, Report
 from trainer.tasks.binary import BinaryMetricState
@@ -27,7 +28,9 @@ from trainer.tasks.head import MetricState, Scored, joined
 MAX_SLICES = 1000  # of one column
 # The bins of AUC's histograms that a column's slices share, as do all slices by ids.
 SHARED_BINS = 2**23
-MAX_PENDING_VALUES = 2**22  # logits and slice numbers that collect before they are measured
+MAX_PENDING_VALUES = (
+    2**22
+)  # logits, and numbers and words of slices, that collect before they are measured
 
 MISSING = ""  # the value of a row that has none
 # A row's ids of one feature: the model has a trained row for all, lacks one, or there are none.
@@ -87,12 +90,7 @@ def slicing_by(
         return None, encoder
     features = saved.config.features
     column_of = {fold(name): feature.column_or(name) for name, feature in features.items()}
-    # A bag has no one value, so it is sliced only by whether its ids are known.
-    bags = {
-        fold(column_of[fold(x)]) for x in [*joined_features(saved, None), *saved.manifest.lists]
-    }
-    wanted = dict.fromkeys(column_of.get(fold(name), name) for name in names)
-    columns = [name for name in wanted if fold(name) not in bags]
+    columns = dict.fromkeys(column_of.get(fold(name), name) for name in names)
     ids = frozenset(name for name in columns if fold(name) in map(fold, column_of.values()))
     return Slicing(key, ids), replace(encoder, by=tuple((name, key) for name in columns))
 
@@ -114,7 +112,7 @@ class SliceMeter:
         """Take a batch whose keys have become rows, its samples, and their columns to slice by."""
         ids = np.stack(list(self._id_slices(batch)))[:, : batch.real]
         self._pending.append((scored._replace(groups=None), ids, columns))
-        self._pending_values += scored.logits.size + ids.size + batch.real * len(columns)
+        self._pending_values += scored.logits.size + ids.size + sum(x.nbytes // 8 for x in columns)
         if self._pending_values >= MAX_PENDING_VALUES:
             self._flush()
 
@@ -148,35 +146,39 @@ class SliceMeter:
         columns: dict[str, Reports | None] = dict.fromkeys(self._slices.columns)
         for name, chunks in zip(columns, zip(*kept, strict=True), strict=True):
             if self._slices.columns[name] is not None:
-                values, indices = _values(pa.concat_arrays(chunks))
+                values, numbers, samples = _members(pa.concat_arrays(chunks))
                 if not _is_too_many(values, name, slicing):
-                    columns[name] = self._reports(scored, list(values), indices)
-        by_feature = zip(self._features, np.concatenate(ids, axis=1), strict=True)
-        by_ids = {name: self._reports(scored, ID_SLICES, indices) for name, indices in by_feature}
+                    members = np.split(samples, np.bincount(numbers).cumsum())
+                    columns[name] = self._reports(scored, zip(values, members, strict=False))
+        by_ids = {
+            name: self._reports(
+                scored, ((x, np.flatnonzero(of == n)) for n, x in enumerate(ID_SLICES))
+            )
+            for name, of in zip(self._features, np.concatenate(ids, axis=1), strict=True)
+        }
         self._slices += Slices(slicing, columns, by_ids)
 
-    def _reports(self, scored: Scored, names: Sequence[str], indices: np.ndarray) -> Reports:
-        """Return the report on each slice that has samples. `indices` [samples] go into `names`."""
-        ends = np.bincount(indices, minlength=len(names)).cumsum()
-        members = np.split(indices.argsort(kind="stable"), ends)
-        step = self._scorer.saved.manifest.step
-        pairs = zip(names, members, strict=False)
-        return {
-            name: self._meter.measure(step, scored.rows(rows)) for name, rows in pairs if len(rows)
-        }
+    def _reports(self, scored: Scored, members: Iterable[tuple[str, np.ndarray]]) -> Reports:
+        """Return the report on each slice that has samples, given its name and their indices."""
+        measure = partial(self._meter.measure, self._scorer.saved.manifest.step)
+        return {name: measure(scored.rows(rows)) for name, rows in members if len(rows)}
 
 
-def _values(texts: pa.Array) -> tuple[dict[str, int], np.ndarray]:
-    """Number a column's distinct values, and return them with each row's number.
+def _members(lists: pa.LargeListArray) -> tuple[dict[str, int], np.ndarray, np.ndarray]:
+    """Number the lists' distinct values. Return them, and each pair of a number and a sample.
 
-    A value has one spelling, be it stored as text or as a number.
+    A value has one spelling, be it stored as text or as a number. An empty list has `MISSING`.
     """
-    encoded = texts.dictionary_encode()
+    lists = pc.if_else(pc.equal(lists.value_lengths(), 0), pa.scalar([MISSING], lists.type), lists)
+    encoded = lists.flatten().dictionary_encode()
     values: dict[str, int] = {}
     numbers = [
         values.setdefault(class_name(x), len(values)) for x in encoded.dictionary.to_pylist()
     ]
-    return values, np.array(numbers)[encoded.indices.to_numpy()]
+    samples = lists.value_parent_indices().to_numpy()
+    # A list may have a value twice.
+    pairs = np.unique(np.array(numbers)[encoded.indices.to_numpy()] * len(lists) + samples)
+    return values, *np.divmod(pairs, len(lists))
 
 
 def _is_too_many(values: Mapping[str, object], column: str, slicing: Slicing) -> bool:

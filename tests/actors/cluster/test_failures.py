@@ -273,8 +273,8 @@ def test_lost_scorers_shares_are_redone_and_a_share_that_keeps_killing_ends_the_
         return pa.Table.from_batches([first, *results])
 
     def evaluate(group):
-        reports = group.in_order(dealt, "evaluate", encoder, config.data)
-        return reduce(operator.add, reports).metrics(config.data.label)
+        reports = group.in_order(dealt, "evaluate", encoder, config.data, None)
+        return reduce(operator.add, reports).metrics(config.data)
 
     def story():
         cluster = ClusterConfig(workers=2, max_restarts=2)

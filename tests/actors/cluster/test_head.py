@@ -5,12 +5,14 @@ import re
 import shlex
 import subprocess
 
+import pandas as pd
 import pytest
 
 from tests.support.command import (
     ROOT,
     by_process,
     readme_commands,
+    shardline,
     started,
     train,
     wait_until,
@@ -88,11 +90,19 @@ def test_submit_exits_with_the_jobs_code(head, tmp_path):
 
 def test_two_scorers_on_a_joined_cluster_sum_their_metrics(head, tmp_path, trained):
     env, address, _ = head
-    data = "--data", *trained.saved.config.data.valid, "--address", address, "--scorers", 2
-    done = by_process(tmp_path, env, "evaluate", trained.checkpoint, *data, "--json")
+    command = "evaluate", trained.checkpoint, "--data", *trained.saved.config.data.valid, "--json"
+    command += "--by", "flag,tags", "--importance-rows", 80, "--precision", "fp32"
+    done = by_process(tmp_path, env, *command, "--address", address, "--scorers", 2)
     assert "Plan: 2 scorers" in done.stderr
-    for label, metrics in json.loads(done.output())["labels"].items():
+    shared = json.loads(done.output())
+    for label, metrics in shared["labels"].items():
         assert metrics == pytest.approx(trained.valid["labels"][label], abs=1e-6)
+    alone = json.loads(shardline(*command, "--device", "cpu").output())
+    for metrics in (shared, alone):
+        metrics |= {entry["name"]: entry for entry in metrics["importance"].pop("ranking")}
+    found, expected = (pd.json_normalize(x).iloc[0].to_dict() for x in (shared, alone))
+    assert {"slices.tags.7.auc", "ids.user.unknown.auc", "price.cost"} < found.keys()
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_more_workers_than_the_cluster_holds_are_refused(head, tmp_path, config):

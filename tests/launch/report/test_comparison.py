@@ -97,6 +97,18 @@ def test_runs_are_ranked_and_only_the_keys_that_differ_are_listed(run, tmp_path)
     assert "has no config.yaml" in shardline("report", *runs, "x").refusal()
 
 
+def test_a_labels_metrics_are_compared_only_with_the_same_labels(run):
+    two = run("two", "label/auc", [0.8], finished=False, data={"label": ["liked", "label"]})
+    other = run("other", "auc", [0.9], data={"label": "liked"})
+    lines = table_in(shardline("report", run("one", "auc", [0.7]), two, other).output())
+    assert lines[5].startswith("Run Validation AUC of label Validation AUC of liked")
+    assert [line.split()[:2] for line in lines[6:9]] == [
+        ["two", "0.8000"],
+        ["one", "0.7000"],
+        ["other", "0.9000"],
+    ]
+
+
 def test_in_a_browser_many_runs_of_any_kind_fit_and_their_names_stay_text(run, tmp_path):
     wicked = WICKED.replace("/", "")
     runs = [run(f"run{n}", "auc", [0.5, 0.5 + n / 100]) for n in range(10)]

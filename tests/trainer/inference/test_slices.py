@@ -75,7 +75,9 @@ def assert_as_scikit_learn(found, rows):
 def test_each_value_and_known_and_unknown_ids_have_the_metrics_of_their_rows(mixed, model):
     found = model.evaluate(mixed.rows, by=["country", "tags", "is_cheap"])
     rows = model.predict(mixed.rows.to_pandas(), keep=mixed.rows.column_names)
-    assert list(found["slices"]) == ["country", "is_cheap"]
+    assert list(found["slices"]) == ["country", "tags", "is_cheap"]
+    assert_as_scikit_learn(found["slices"]["tags"]["7"], rows[[7 in x for x in rows.tags]])
+    assert_as_scikit_learn(found["slices"]["tags"][""], rows[rows.tags.map(len) == 0])
     assert_as_scikit_learn(found["slices"]["is_cheap"]["true"], rows[rows.price < 50])
     assert list(found["slices"]["country"]) == [*map(str, range(12)), ""]
     for value, metrics in found["slices"]["country"].items():
@@ -116,8 +118,8 @@ def test_slices_stay_within_their_bins_and_come_out_the_same_from_any_shares(mix
 def test_a_column_that_cannot_be_sliced_is_named_and_one_of_many_ids_is_not_listed(mixed, model):
     with pytest.raises(shardline.UserError, match="'countyr', which by names"):
         model.evaluate(mixed.rows, by="countyr")
-    with pytest.raises(shardline.UserError, match="column 'dwell': it holds list"):
-        model.evaluate(mixed.rows, by="dwell")
+    with pytest.raises(shardline.UserError, match=r"column 'pair': .* does not fit string"):
+        model.evaluate(mixed.rows.append_column("pair", [[{"a": 1}] * 600]), by="pair")
     with patch.object(slices, "MAX_SLICES", 12):
         with pytest.raises(shardline.UserError, match="by: 'country' has more than 12 values"):
             model.evaluate(mixed.rows, by="country")

@@ -19,15 +19,15 @@ from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import Query
 from trainer.data.transforms.buckets import bucket_ids
 from trainer.data.transforms.derivation import Derivation, FileRows, evaluated
-from trainer.data.transforms.ids import bags, groups
+from trainer.data.transforms.ids import bags, groups, slice_texts
 from trainer.data.transforms.labels import BINARY, LabelFormat, label_values
 from trainer.data.transforms.locator import MAX_REMEMBERED, Locator
 from trainer.data.transforms.structs import is_field
 from trainer.data.transforms.values import (
     BadValueError,
-    as_text,
     as_type,
     dense_values,
+    fold,
     locating_errors,
     plain,
     sample_weights,
@@ -72,7 +72,7 @@ class Encoder:
     - weightsN: if feature N is weighted, a list with a weight for each of those rows.
     - sample_weight and group, if the config names them.
     - keptN: one of the file's own columns, unchanged.
-    - byN: a column to slice metrics by, as text.
+    - byN: the list of texts that a column to slice metrics by has.
 
     Under `packs`, all but those last two kinds are packed into one column of records.
 
@@ -386,8 +386,14 @@ class Encoder:
             yield _Column(pa.field("group", pa.int64()), "data.group", self.group, groups)
         for n, (name, kind) in enumerate(self.kept):
             yield _Column(pa.field(f"kept{n}", kind), "keep", name, partial(as_type, kind=kind))
+        bag_of = {
+            fold(feature.column_or(name)): feature
+            for name, feature, _ in self.features
+            if (feature.list_separator or name in self.lists) and not feature.bucket_count
+        }
         for n, (name, key) in enumerate(self.by):
-            yield _Column(pa.field(f"by{n}", pa.string()), key, name, as_text)
+            field = pa.field(f"by{n}", pa.large_list(pa.string()))
+            yield _Column(field, key, name, partial(slice_texts, bag=bag_of.get(fold(name))))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from trainer.data.transforms.printed_lists import is_printed_list, split_texts
 from trainer.data.transforms.values import (
     BadValueError,
     as_numpy,
+    as_type,
     may_hold,
     plain,
     refuse,
@@ -95,6 +96,19 @@ def groups(column: pa.Array) -> np.ndarray:
         )
     keys, present = id_keys(plain(column), direct=False)
     return np.where(present, keys, NO_GROUP)
+
+
+def slice_texts(column: pa.Array, bag: FeatureConfig | None) -> pa.LargeListArray:
+    """Return each sample's values to slice metrics by: its one, a list's, or the ids of a `bag`."""
+    offsets, values = feature_values(column, bag)[:2] if bag else flatten(column, NONE)
+    with within_lists(offsets):
+        texts = as_type(values, pa.string())
+        if bag:
+            _, present = feature_keys(values, bag, direct=False)
+        else:
+            present = ~as_numpy(values.is_null(nan_is_null=True), True)
+    offsets, kept = keep(offsets, np.arange(len(texts)), present, bag.max_length if bag else None)
+    return pa.LargeListArray.from_arrays(offsets, texts.take(kept))
 
 
 def keep(

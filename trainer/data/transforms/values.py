@@ -99,14 +99,6 @@ def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
         raise BadValueError(0, f"it or a later value does not fit {kind}: {error}") from None
 
 
-def as_text(values: pa.Array) -> pa.Array:
-    """Return a column of single values as text, which is empty for a null or a NaN."""
-    values = plain(values)
-    if pa.types.is_nested(values.type):
-        raise BadValueError(0, f"it holds {values.type}. Name a column of single values.")
-    return pc.if_else(values.is_null(nan_is_null=True), "", as_type(values, pa.string()))
-
-
 def numbers(values: pa.Array, problem: str) -> np.ndarray:
     """Return a column as float64, with NaN where it is missing. True and false are 1 and 0.
 
