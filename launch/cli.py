@@ -25,7 +25,6 @@ from launch.flags import (
     Quoting,
     SkipBadRows,
     read_options,
-    split_commas,
 )
 from trainer.core.environment import ARROW, unless_set
 from trainer.core.errors import RunError, UserError
@@ -44,7 +43,9 @@ def shardline() -> None:
 @app.command()
 def init(
     data: Annotated[list[str], Argument(help="Files, globs or URIs, or a folder of splits.")],
-    label: Annotated[list[str], Option(help="The column of labels.", metavar="COLUMN")],
+    label: Annotated[
+        list[str], Option(help="The column of labels, or NAME=SQL.", metavar="COLUMN")
+    ],
     output: Annotated[str, Option(help="The YAML file to write.", metavar="CONFIG")],
     format: Format = None,
     encoding: Encoding = None,
@@ -56,15 +57,12 @@ def init(
 ) -> None:
     """Sample some data, and write a config that trains on it."""
     reading = read_options(locals())
-    labels = split_commas(label)
-    if not labels:
-        raise UserError("--label is empty. Name the column of labels, such as 0 and 1.")
     from launch.init.writer import starter_config
     from trainer.io.paths import absolute
     from trainer.outputs.atomic import new_file
 
     with new_file(absolute(output), overwrite, inputs=data) as partial:
-        text, notes = starter_config(data, labels, reading)
+        text, notes = starter_config(data, label, reading)
         partial.write_text(text, "utf-8")
         load_config(str(partial))  # a config that does not load is never put in place
     print(*notes, f"Wrote {output}. Check it, and then run: shardline train {output}", sep="\n")

@@ -1,8 +1,8 @@
 """Decides what each sampled column is to a model: a dense input, a sparse feature, both or neither.
 
 Text and lists are ids, and fractions and vectors are dense. Whole numbers are the hard case: they
-are ids unless their name or the label shows that their size matters. Times, constants, row ids and
-columns that leak the label are left out, each with a note that says why.
+are ids unless their name or the label shows that their size matters. A time gives its hour and
+weekday. Constants, row ids and columns that leak the label are left out, each with a note.
 """
 
 import re
@@ -21,6 +21,7 @@ from launch.init.evidence import (
     shared_values,
     signal_beyond_trend,
 )
+from launch.init.expressions import TimePart, time_parts
 from launch.init.lists import as_vectors, list_notation
 from launch.init.notation import as_numbers, is_time
 from launch.init.outcomes import gives_away, outcome_reason
@@ -53,11 +54,17 @@ _NUMBER_WORDS = (
     r"|length|size|quantity|qty|views|clicks|visits)\b"
 )
 _TIME_WORDS = r"\b(time|timestamp|datetime|date|ts|epoch|at|when|day|hour)\b"
-_TIME_REASON = "it is a time, and later ones would all be new"
 
 
 class _UnusableColumnError(Exception):
     """A column has to be left out. The argument says why, in words for the user."""
+
+
+class _TimeError(Exception):
+    """A column is a time, of which later ones would all be new. A Unix time has its `numbers`."""
+
+    def __init__(self, numbers: np.ndarray | None = None) -> None:
+        self.numbers = numbers
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,7 @@ class Roles:
 
     dense: list[str]
     ids: dict[str, IdColumn]
+    derived: dict[str, TimePart]  # those of the `ids` that are no column of the data
     notes: list[str]  # for the user, on the columns that are left out or in doubt
 
 
@@ -112,10 +120,13 @@ def find_roles(sample: Sample, labels: Sequence[str], decimal: str | None) -> Ro
     that are clearly ids, as sharing their values suggests ids too.
     """
     found: dict[str, IdColumn | _Trend | None] = {}
-    roles = Roles(dense=[], ids={}, notes=[])
+    roles = Roles(dense=[], ids={}, derived={}, notes=[])
     for name in sample.columns:
         try:
-            found[name] = _role_of(name, sample, labels, decimal)
+            try:
+                found[name] = _role_of(name, sample, labels, decimal)
+            except _TimeError as time:
+                found |= _parts_of_time(name, time.numbers, sample, labels, roles)
         except _UnusableColumnError as reason:
             roles.notes.append(f"{name!r} is left out: {reason}.")
     clear_ids = {name: role for name, role in found.items() if isinstance(role, IdColumn)}
@@ -127,6 +138,27 @@ def find_roles(sample: Sample, labels: Sequence[str], decimal: str | None) -> Ro
         else:
             _add_trend(name, role, clear_ids, roles)
     return roles
+
+
+def _parts_of_time(
+    name: str, numbers: np.ndarray | None, sample: Sample, labels: Sequence[str], roles: Roles
+) -> dict[str, IdColumn]:
+    """Return a time's hour and weekday as ids, as far as they vary, and add them to the derived."""
+    taken = [*sample.columns, *labels, *roles.derived]
+    parts = time_parts(name, plain(sample.columns[name]), numbers, taken)
+    if not parts:
+        raise _UnusableColumnError(
+            "it is a time, in a form that is not certain. Derive its hour under data.derive"
+        )
+    ids = {}
+    for new, part in parts.items():
+        if len(part.values.drop_null().unique()) > 1:
+            ids[new] = _as_ids(_Column(name, part.values, None, sample, labels, None))
+    if not ids:
+        raise _UnusableColumnError("it is a time, whose hour and weekday do not vary")
+    roles.derived.update({new: parts[new] for new in ids})
+    roles.notes.append(f"{name!r} is a time, and gives {' and '.join(map(repr, ids))}, in UTC.")
+    return ids
 
 
 def _add_trend(name: str, trend: _Trend, clear_ids: dict[str, IdColumn], roles: Roles) -> None:
@@ -157,7 +189,7 @@ def _role_of(
     """Judge one column by itself. Return None if it is only dense, as a number or a vector."""
     values = plain(sample.columns[name])
     if is_time(values):
-        raise _UnusableColumnError(_TIME_REASON)
+        raise _TimeError
     vectors = as_vectors(values, _words(name), sample, decimal)
     if vectors is not None:
         vectors = np.nan_to_num(vectors)
@@ -188,7 +220,7 @@ def _is_dense(column: _Column, numbers: np.ndarray) -> bool:
     if is_constant and not is_rounded:
         raise _constant_error(sample)
     if re.search(_TIME_WORDS, words) and np.quantile(known, 0.5, method="lower") > 1e7:  # Unix time
-        raise _UnusableColumnError(_TIME_REASON)
+        raise _TimeError(numbers)
     if _is_criteo(sample):
         return column.name.startswith("I")
     if is_rounded and (is_constant or not re.search(_NUMBER_WORDS, words)):

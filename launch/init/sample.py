@@ -30,6 +30,7 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import flatten
 from trainer.data.transforms.labels import as_two_classes
 from trainer.data.transforms.notation import separator_of
+from trainer.data.transforms.structs import column_names, holders
 from trainer.data.transforms.values import as_numpy, fold, plain
 from trainer.inference.columns import keeping
 from trainer.io.object_file import opened
@@ -132,8 +133,8 @@ def _parquet_stretches(parquet: Dataset) -> list[list[UserFile]]:
 
 
 def _shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[str], list[str]]:
-    """Return the columns that every file has, apart from the labels, and notes on the others."""
-    headers = [file.schema().names for file in files]
+    """Return the columns and fields that every file has, but no label, and notes on the others."""
+    headers = [list(column_names(file.schema(), with_structs=False)) for file in files]
     counts = [Counter(map(fold, header)) for header in headers]
     names = []
     notes = []
@@ -144,6 +145,10 @@ def _shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[st
             notes.append(f"{name!r} is left out: it is an index that pandas has saved.")
         elif any(count[fold(name)] != 1 for count in counts):
             notes.append(f"{name!r} is left out: not every file has exactly one such column.")
+        elif any(holders(name, [x]) for x in labels.query.inputs):
+            notes.append(
+                f"{name!r} is left out: a label is made from it. If it is known beforehand, add it."
+            )
         elif fold(name) not in map(fold, labels.labels):
             names.append(name.strip())
     return names, notes

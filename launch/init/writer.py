@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from launch.init.evidence import MIN_SHARED_IDS
+from launch.init.expressions import parse_labels, with_types
 from launch.init.held_out import held_out
 from launch.init.notation import decimal_sign
 from launch.init.roles import IdColumn, find_roles
@@ -24,30 +25,35 @@ from trainer.data.discovery.opening import checked_files
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
+from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.labels import LabelFormat
-from trainer.data.transforms.values import fold
 
 DIM = 16
 EPOCH_STEPS = 230  # the batch size is the power of two that gives about this many, within limits
 
 
 def starter_config(
-    entries: list[str], labels: Sequence[str], options: ReadOptions
+    entries: list[str], given: list[str], options: ReadOptions
 ) -> tuple[str, list[str]]:
     """Return the config's text, and notes on all that it leaves out or is in doubt about.
 
-    `entries` are the files, folders and globs that the user has named.
+    `entries` are the files, folders and globs that the user has named, and `given` the `--label`s.
     """
-    labels = list({fold(label): label for label in labels}.values())  # each column only once
+    labels, derive = parse_labels(given)
     as_text = tuple((label, LabelFormat("text", is_optional=True)) for label in labels)
-    encoder = Encoder(tuple(labels), (), (), label_formats=as_text)
+    derivation = Derivation(tuple(derive.items()))
+    encoder = Encoder(tuple(labels), (), (), label_formats=as_text, derivation=derivation)
     splits, notes = find_splits(entries, options, encoder)
+    encoder, options = with_types(encoder, splits["train"], options)
     files = checked_files(splits["train"], options, encoder, "DATA", notes.append)
     texts = label_texts(files, encoder)
     text_file = next((file for file in files if isinstance(file, TextFile)), None)
     options = replace(options, decimal=options.decimal or decimal_sign(text_file, texts))
-    guesses = {x: guess_task(x, y, options.decimal) for x, y in zip(labels, texts, strict=True)}
+    guesses = {
+        label: guess_task(label, text, None if label in derive else options.decimal)
+        for label, text in zip(labels, texts, strict=True)
+    }
     tasks = {label: guess for label, guess in guesses.items() if guess.task != TaskConfig()}
 
     # The labels are now read as training will read them.
@@ -70,6 +76,9 @@ def starter_config(
         data |= valid_keys
         notes += valid_notes + _sorting_notes(roles.ids)
     data |= _reading_keys(options, files, decimal)
+    derive |= {name: part.sql for name, part in roles.derived.items()}
+    types = {name: kind for part in roles.derived.values() for name, kind in part.types.items()}
+    data |= {key: _block(x) for key, x in (("derive", derive), ("types", types)) if x}
     data["label"] = _one_or_list(labels)
     if roles.dense:
         data["dense"] = _list(roles.dense)
@@ -77,7 +86,7 @@ def starter_config(
         f"# Made by `shardline init`, from {sample.rows:,} of about {sample.total:,} rows.",
         *(f"# {_printable(note)}" for note in notes),
         "data:",
-        *(f"  {key}: {value}" for key, value in data.items()),
+        *(f"  {key}: {value}".replace(": \n", ":\n") for key, value in data.items()),
         *["tasks:"] * bool(tasks),
         *(f"  {_quoted(label)}: {_task(guess.task)}" for label, guess in tasks.items()),
         *_tables_and_features(roles.ids),
@@ -223,6 +232,16 @@ def _quoted(text: str) -> str:
 def _printable(text: str) -> str:
     """Escape text for a comment, which a line break in a file's name would otherwise end."""
     return text if text.isprintable() else json.dumps(text)
+
+
+def _block(texts: dict[str, str]) -> str:
+    """Write a mapping under a key of `data`, with a line for each entry."""
+
+    def scalar(text: str) -> str:
+        is_plain = re.fullmatch(r"[a-z][\w ()\"'.,<>=!*/+-]*", text, re.ASCII)
+        return text if is_plain and text != "null" else _quoted(text)
+
+    return "".join(f"\n    {_quoted(name)}: {scalar(text)}" for name, text in texts.items())
 
 
 def _list(texts: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from trainer.core.errors import UserError
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.structs import field_of
 from trainer.data.transforms.values import fold
 from trainer.tasks.task import Task
 
@@ -40,8 +41,9 @@ def keeping(encoder: Encoder, keep: Sequence[str], inputs: Iterable[HasColumns])
     for source in inputs if keep else ():
         path = source.path
         schema = source.schema()
+        only_kept.check_columns(schema, path)
         for name, name_in_file in only_kept.locate(schema.names, path).items():
-            kind = schema.field(name_in_file).type
+            kind = field_of(pa.nulls(0, schema.field(name_in_file).type), name, name_in_file).type
             kind = kind.value_type if pa.types.is_dictionary(kind) else kind
             both = [pa.schema([(name, either)]) for either in (types[name], kind)]
             try:

@@ -81,7 +81,8 @@ def test_each_column_gets_its_role_and_the_config_trains_well(shop, name):
     config, said = init(name)
     assert config.data.dense == ["stock", "n_visits", "discount"]
     singles = {"region", "customerID", "zip", "item", "city", "null", "a: #b"}
-    assert config.features.keys() == singles | {"seen", "tags"}
+    times = {"when_hour", "when_weekday"}
+    assert config.features.keys() == singles | times | {"seen", "tags"}
     assert {n: f.table for n, f in config.features.items() if f.pooling == "mean"} == {
         "seen": "item",
         "tags": "tags",
@@ -145,7 +146,7 @@ def test_a_stray_value_or_a_first_word_does_not_decide_a_role(shop):
         **{"Unnamed: 0": np.arange(ROWS) % 100},
     )
     assert config.data.dense == ["income", "rebate", "user_id_count"]
-    assert [*config.features] == ["item", "user", "ip"]
+    assert [*config.features] == ["item", "user", "ip", "ts_hour", "ts_weekday"]
 
 
 def test_a_column_that_gives_a_second_label_away_is_left_out(shop):

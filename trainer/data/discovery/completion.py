@@ -4,7 +4,7 @@ Both are then part of the config that checkpoints save, so scoring never looks a
 resumes and warm starts inherit them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.core.errors import UserError, suggest
-from trainer.data.config import DataSpec
+from trainer.data.config import DataConfig, DataSpec
 from trainer.data.discovery.survey import HEAD_FILES, HEAD_ROWS, heads, spread
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.json_lines import JsonLinesFile
@@ -87,7 +87,7 @@ def is_redefined(earlier: str, saved: DataSpec, column: str, spec: DataSpec) -> 
 def completed(spec: DataSpec, files: Sequence[UserFile]) -> DataSpec:
     """Return the spec with its types and boundaries, having tried every expression on the files."""
     if spec.data.has_expressions:
-        types = _types(spec, files)
+        types = _types(spec.data, files)
         spec = replace(spec, data=spec.data.model_copy(update={"types": types}))
         # Also those that nothing uses, so that no mistake waits for the day when something does.
         heads(files[:1], Encoder.of(spec).reading(spec.data.derive or Encoder.of(spec).labels))
@@ -95,29 +95,35 @@ def completed(spec: DataSpec, files: Sequence[UserFile]) -> DataSpec:
     return _with_boundaries(spec, unmeasured, files) if unmeasured else spec
 
 
-def _types(spec: DataSpec, files: Sequence[UserFile]) -> dict[str, str]:
-    """Return `data.types` with an entry for each input that a type of those can hold."""
-    given = spec.data.types
-    inputs = Derivation.of(spec.data).whole_query().inputs
-    for name in given:
+def _types(data: DataConfig, files: Sequence[UserFile]) -> dict[str, str]:
+    """Return `data.types`, with an entry for each input that one of those types can hold."""
+    inputs = Derivation.of(data).whole_query().inputs
+    for name in data.types:
         if fold(name) not in map(fold, inputs):
             raise UserError(f"data.types: no expression reads {name!r}. {suggest(name, inputs)}")
-    reader = Encoder.of_stored(inputs)
+    given = set(map(fold, data.types))
+    unknown = {name: key for name, key in inputs.items() if fold(name) not in given}
+    return data.types | input_types(unknown, files)
+
+
+def input_types(inputs: Mapping[str, str], files: Sequence[UserFile]) -> dict[str, str]:
+    """Tell these columns' types from the first rows. Each comes with the key that names it."""
+    if not inputs:
+        return {}
     chosen = spread(files, HEAD_FILES)
-    for name in filter(spec.data.optional.__contains__, inputs):
-        chosen += [file for file in files if not file.lacks(name)][-1:]
+    for name in inputs:
+        if all(file.lacks(name) for file in chosen):
+            chosen += [file for file in files if not file.lacks(name)][-1:]
     with storage_threads(HEAD_FILES, "survey") as pool:
-        told = list(pool.map(partial(_types_in, reader=reader), chosen)) if inputs else []
-    types = {fold(name): (name, kind) for name, kind in given.items()}
+        told = list(pool.map(partial(_types_in, reader=Encoder.of_stored(inputs)), chosen))
+    types = {}
     for name in inputs:
         found = [types_of_file[name] for types_of_file in told if name in types_of_file]
         # A file that states a type is believed before one whose text suggests another.
         kinds = [kind for kind, is_stated in found if is_stated] or [kind for kind, _ in found]
         if all(kinds):
-            types.setdefault(
-                fold(name), (name, max(map(str, kinds), key=_width, default="varchar"))
-            )
-    return dict(types.values())
+            types[name] = max(map(str, kinds), key=_width, default="varchar")
+    return types
 
 
 def _width(kind: str) -> tuple[bool, int]:

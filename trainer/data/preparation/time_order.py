@@ -22,7 +22,7 @@ MIN_CORRELATION = 0.95  # with the position, as a share of the most possible; ro
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _TIME_WORDS = {"time", "timestamp", "datetime", "ts", "date", "dt", "ds", "day", "hour", "week"}
-_TIME_WORDS |= {"month", "year", "created", "at"}
+_TIME_WORDS |= {"month", "year", "weekday", "created", "at"}
 # A time of the user or the item rises with its id, and says nothing of when the row happened.
 _OTHER_WORDS = {"user", "account", "customer", "item", "product", "signup", "registered", "birth"}
 _OTHER_WORDS |= {"registration", "release", "join", "joined"}

@@ -8,12 +8,14 @@ import pyarrow.compute as pc
 from trainer.data.transforms.values import BadValueError, fold
 
 
-def column_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+def column_names(fields: Iterable[pa.Field], with_structs: bool = True) -> Iterator[str]:
     """Yield all that can be named in a schema: its columns, and their fields at any depth."""
     for field in fields:
-        yield prefix + field.name
-        if pa.types.is_struct(field.type):
-            yield from column_names(field.type, f"{prefix}{field.name}.")
+        is_struct = pa.types.is_struct(field.type)
+        if with_structs or not is_struct:
+            yield field.name
+        if is_struct:
+            yield from (f"{field.name}.{x}" for x in column_names(field.type, with_structs))
 
 
 def holders(name: str, header: list[str]) -> list[str]:
