@@ -12,7 +12,7 @@ from shardline.driver_process import shutdown  # noqa: E402
 from shardline.model import Model, load  # noqa: E402
 from shardline.training import Run, train  # noqa: E402
 from trainer.core.errors import DivergedError, RunError, UserError  # noqa: E402
-from trainer.models.interface import Inputs, Shapes  # noqa: E402
+from trainer.models.interface import Inputs, Shapes, Targets  # noqa: E402
 
 __all__ = [
     "DivergedError",
@@ -21,6 +21,7 @@ __all__ = [
     "Run",
     "RunError",
     "Shapes",
+    "Targets",
     "UserError",
     "load",
     "shutdown",

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 import torch
@@ -34,6 +34,9 @@ from trainer.inference.scorer import Scorer
 from trainer.inference.slices import slicing_by
 from trainer.io.paths import absolute
 from trainer.tasks.build import build_task
+
+if TYPE_CHECKING:
+    from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 
 
 def load(
@@ -143,6 +146,26 @@ class Model:
                 reports = (shuffling.evaluate(scorer, x, config, plain, sample) for x in trials)
                 metrics["importance"] = shuffling.ranking(reports, scorer.saved.config, config)
         return metrics
+
+    def embedding_bag_collection(self) -> "EmbeddingBagCollection":
+        """Return a copy of the hashed tables for TorchRec, whole and in fp32 on the CPU."""
+        from trainer.export import torchrec_tables  # TorchRec is slow to import
+
+        with _no_inference_mode():
+            return torchrec_tables.embedding_bag_collection(self._scorer.saved)
+
+    def keyed_jagged_tensor(
+        self, data: Any, *, separator: str | None = None
+    ) -> "KeyedJaggedTensor":
+        """Return the data's ids as rows of those tables, which is the input of that collection."""
+        from trainer.export import torchrec_tables
+
+        config = self._scorer.saved.config
+        encoder = for_prediction(self._scorer.saved)
+        frame = Frame.of(data, encoder, config.data.optional)
+        encoder = self._with_separators(encoder, frame, separator)
+        batches = feed.batches(self._scorer, encoder, frame.samples(encoder))
+        return torchrec_tables.keyed_jagged_tensor(config, batches)
 
     def _predict(
         self, data: Any, encoder: Encoder, keep: list[str], separator: str | None

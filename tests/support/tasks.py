@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from tests.support.plain import Plain
 from tests.support.samples import click_tree, clicks, found, merged
 from trainer.config import Config
+from trainer.tasks.build import build_task
+from trainer.training.dense import Dense
 
 TASKS = {
     "minutes": {"kind": "regression", "loss": "huber", "delta": 900, "missing": "skip"},
@@ -64,6 +66,10 @@ def task_config(*arguments, **changes):
     """The config as a run completes it from the data."""
     config = Config.model_validate(task_tree(*arguments, **changes))
     return config.model_copy(update={"tasks": found(config, lambda _: None).spec.tasks})
+
+
+def dense_of(config, comm):
+    return Dense(config, build_task(config), comm, config.optimizer.dense.rates(0, 1))
 
 
 class PlainTasks(Plain):

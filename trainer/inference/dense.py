@@ -9,6 +9,9 @@ from torch import Tensor
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.models.build import blank_batch, forward, shapes_of
 from trainer.models.capture import capture
+from trainer.models.objective import Objective, beside
+from trainer.models.trial import own_columns
+from trainer.tasks.build import build_task
 
 MAX_MODELS = 256  # that one process may compile
 
@@ -21,6 +24,10 @@ class DenseModel:
         self._shapes = shapes_of(self._spec)
         self._dtype = dtype
         self._model = saved.model().to(device)
+        task = build_task(saved.config)
+        self._objective = Objective.of(self._model, self._spec, self._shapes, task)
+        has_metrics = self._objective and self._objective.has_metrics
+        self.own_columns = own_columns(self._spec, task) if has_metrics else ()
         self._device = device
         self._forward: Callable[..., Sequence[Tensor]] = self._eager
         self.batch_size: int | None = None  # that of the graph, if there is one
@@ -42,12 +49,18 @@ class DenseModel:
             self.batch_size = batch_size
 
     @torch.no_grad()
-    def logits(self, dense: Tensor, merged: list[Tensor], lengths: list[Tensor]) -> Tensor:
-        """Return the logits [batch, labels].
+    def logits(
+        self, dense: Tensor, merged: list[Tensor], lengths: list[Tensor], labelled: list[Tensor]
+    ) -> Tensor:
+        """Return the logits [batch, outputs].
 
         `dense` is [batch, dense width]. `merged` has the pooled features [batch, pooled width] and
-        then each sequence [batch, length, dim], whose `lengths` are [batch].
+        then each sequence [batch, length, dim], whose `lengths` are [batch]. If the labels and the
+        sample weights are in `labelled`, the model's own metrics follow the logits.
         """
+        if self._objective and labelled:
+            labels, weights = labelled
+            return beside(*self._objective(self._dtype, labels, weights, dense, *merged, *lengths))
         (logits,) = self._forward(dense, *merged, *lengths)
         return logits.clone()  # the graph's next replay overwrites its output
 

@@ -92,7 +92,13 @@ def evaluate(
 
 def new_meter(scorer: Scorer, data: DataConfig) -> Meter:
     task = build_task(scorer.saved.config)
-    return Meter(task, torch.device("cpu"), training=False, weighted=bool(data.sample_weight))
+    return Meter(
+        task,
+        torch.device("cpu"),
+        training=False,
+        weighted=bool(data.sample_weight),
+        own_columns=scorer.dense.own_columns,
+    )
 
 
 def batches(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[Batch]:

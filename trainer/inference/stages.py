@@ -50,19 +50,31 @@ def read(context: ScoringContext) -> Batch:
     return context.batches.popleft()
 
 
-@stage(writes=["dense", "lengths"], on_host=["batch"])
-def copy_in(context: ScoringContext, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-    """Return the dense features [batch, dense width], and each sequence's lengths [batch]."""
-    wanted = batch.dense, *(batch.lengths[n] for n in context.sequence_features)
-    dense, *lengths = (x.to(context.device, non_blocking=True, copy=True) for x in wanted)
-    return dense, [length.long() for length in lengths]
+@stage(writes=["dense", "lengths", "labelled"], on_host=["batch"])
+def copy_in(context: ScoringContext, batch: Batch) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """Return the dense features [batch, dense width], and each sequence's lengths [batch].
+
+    The labels and the sample weights follow only if the model's own metrics need them.
+    """
+
+    def copied(values: Tensor) -> Tensor:
+        return values.to(context.device, non_blocking=True, copy=True)
+
+    lengths = [copied(batch.lengths[n]).long() for n in context.sequence_features]
+    is_measured = context.dense.own_columns and batch.layout.labels
+    labelled = [copied(batch.labels), copied(batch.sample_weights)] if is_measured else []
+    return copied(batch.dense), lengths, labelled
 
 
 @stage(name="dense", writes=["logits"], uses=[DENSE_WEIGHTS])
 def score(
-    context: ScoringContext, dense: Tensor, merged: list[Tensor], lengths: list[Tensor]
+    context: ScoringContext,
+    dense: Tensor,
+    merged: list[Tensor],
+    lengths: list[Tensor],
+    labelled: list[Tensor],
 ) -> Tensor:
-    return context.dense.logits(dense, merged, lengths)
+    return context.dense.logits(dense, merged, lengths, labelled)
 
 
 @stage(writes=["host_logits"])

@@ -79,6 +79,8 @@ def _import(name: str) -> type[nn.Module]:
     is_here = Path(*module_name.split(".")).with_suffix(".py").exists()
     if is_here and loaded and Path(loaded).resolve() not in local:
         raise UserError(f"model.name: {name} is hidden by {loaded}. Rename your {package!r}.")
+    # The module may import TorchRec, which needs this first on a machine with no GPU driver.
+    importlib.import_module("trainer.ops.fbgemm")
     with as_user_error(name, f"cannot be imported, from {here} or from the installed packages"):
         module = importlib.import_module(module_name)
     classes = {

@@ -45,6 +45,8 @@ class Inputs:
             offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(dim=0)])
             is_padding = torch.arange(padded.shape[1], device=padded.device) >= lengths[:, None]
             order = is_padding.flatten().byte().argsort(stable=True)
+            # Whatever gradient an operator leaves beyond the last offset must reach no table.
+            padded = padded.masked_fill(is_padding[:, :, None], 0)
             values = padded.flatten(0, 1).index_select(0, order)
             jagged[name] = JaggedTensor(values, lengths=lengths, offsets=offsets)
         return jagged
