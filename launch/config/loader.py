@@ -61,6 +61,10 @@ def load_config(
     except ValidationError as error:
         raise UserError(explain(error)) from None
     config.wandb.check(os.environ)
+    if config.data.has_expressions:  # only then is it worth the import
+        from trainer.data.transforms.derivation import Derivation
+
+        Derivation.of(config.data).whole_query()  # called only for its checks
     return config
 
 

@@ -1,6 +1,7 @@
 """A run with expressions and buckets: its resumes, its warm starts and all ways to score it."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -161,6 +162,32 @@ def test_a_warm_start_keeps_buckets_and_types_unless_their_meaning_changes(run, 
     assert "band (it had other buckets)" in output
     assert "price (it was derived otherwise)" in output
     assert saved_config(tmp_path / "other")["features"]["band"] != before["features"]["band"]
+
+
+def test_labels_of_any_kind_weights_and_groups_may_be_derived(tmp_path):
+    derive = {
+        "mood": "if(rating > 5, 'good', 'bad')",
+        "half": "rating / 2",
+        "weight": "1 + hour % 2",
+    }
+    data = {"label": ["mood", "half"], "sample_weight": "weight", "group": "user_year"}
+    tasks = {"mood": {"kind": "multiclass"}, "half": {"kind": "regression"}}
+    train_here(set_up(tmp_path, data=data | {"derive": derive}, tasks=tasks)).output()
+    saved = saved_config(tmp_path / "run")["tasks"]
+    assert saved["mood"]["classes"] == ["bad", "good"]
+    assert saved["half"]["center"] == pytest.approx(ratings().to_pandas().rating.mean() / 2)
+    assert set(scores(tmp_path / "run")) <= {"bad", "good"}
+
+
+def test_the_guides_config_trains_and_its_expressions_are_taken(tmp_path):
+    page = (command.ROOT / "docs/guides/derived-columns.md").read_text()
+    (tmp_path / "config.yaml").write_text(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
+    more = {"history": [[1, 2]] * 300, "movie_id": 1, "payload": '{"device": "a"}', "zip": "x"}
+    ratings().to_pandas().assign(**more).to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    examples = re.findall(r"\| `(.*)` \|\n", page.split("## Expressions")[1].split("###")[0])
+    assert len(examples) == 8
+    added = [f"data.derive.x{n}={sql}" for n, sql in enumerate(examples)]
+    train_here(tmp_path, "data.train=a.jsonl", "wandb.mode=disabled", *added).output()
 
 
 def test_generated_data_can_be_derived_from_filtered_and_planned(tmp_path):

@@ -25,7 +25,7 @@ _REFUSED_NODES = {"SUBQUERY": "a subquery", "WINDOW": "a window", "STAR": "a * o
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 # DuckDB lists these as consistent, but they look at the engine, or take SQL or its own state.
 _INTERNAL = re.compile(
-    r"__.*|json_(de)?serialize_.*|version|index_key|combine|finalize|to_aggregate_state"
+    r"__.*|json_(de)?serialize_.*|version|index_key|make_type|combine|finalize|to_aggregate_state"
 )
 _LIST_AGGREGATES = {"aggregate", "array_aggr", "array_aggregate", "list_aggr", "list_aggregate"}
 # With no date, a zone's offset is that of today.
@@ -91,8 +91,12 @@ def _walk(node: Any, bound: frozenset[str]) -> Iterator[Path]:
         _check_call(node)
     elif kind == "TYPE" and node["type_name"].lower() in _TIMES_WITH_ZONE:
         raise _RefusedError(f"a time with a zone needs a date too. {_SAME_VALUE}")
-    elif kind == "LAMBDA" and node["syntax_type"] == "LAMBDA_KEYWORD":  # -> is JSON's operator
-        bound |= {path[0].lower() for path in _walk(node["lhs"], frozenset())}
+    elif kind == "LAMBDA":
+        left = {path[0].lower() for path in _walk(node["lhs"], frozenset())}
+        if node["syntax_type"] == "LAMBDA_KEYWORD":
+            bound |= left
+        elif left & {path[0].lower() for path in _walk(node["expr"], bound)}:
+            raise _RefusedError("-> is for JSON. Write a function as `lambda x: x + 1`.")
     elif kind == "COLUMN_REF":
         path = tuple(node.get("column_names", [""]))
         if path[0].lower() in _CLOCKS:

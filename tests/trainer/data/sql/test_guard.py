@@ -50,6 +50,7 @@ from trainer.data.sql.query import Query
         ("read_text('x')", "not among"),
         ("getenv('HOME')", "not among"),
         ("st_area(a)", "not among"),
+        ("list_transform(a, x -> x + 1)", "lambda x"),
         ("a from b", "single expression"),
         ("a where b", "single expression"),
         ("a, b", "single expression"),
