@@ -18,6 +18,7 @@ from trainer.core.errors import UserError
 from trainer.core.schema import Tier
 from trainer.core.section import listed
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.structs import field_of, is_field
 from trainer.inference import feed
 from trainer.inference import importance as shuffling
 from trainer.inference.columns import check_kept, keeping, scores_schema
@@ -110,7 +111,11 @@ class Model:
         kept = Encoder.of_kept(names).locate(header, Frame.path)
         result = self._predict(data, encoder, [], separator).to_pandas().set_axis(data.index)
         for index, (name, name_in_data) in enumerate(kept.items()):
-            result.insert(index, name, data.iloc[:, header.index(name_in_data)])
+            column = data.iloc[:, header.index(name_in_data)]
+            if is_field(name, name_in_data):
+                structs = Frame.of(data, Encoder.of_kept([name]), ()).table[0].combine_chunks()
+                column = field_of(structs, name, name_in_data).to_pandas().array
+            result.insert(index, name, column)
         return result
 
     def evaluate(

@@ -89,6 +89,9 @@ def test_raw_columns_of_any_type_score_as_the_stored_results_do(run, expected):
 def test_kept_columns_are_the_stored_ones_and_evaluation_takes_the_filtered_rows(run, expected):
     model = shardline.load(run, device="cpu")
     assert model.predict(RAW, keep="price")["price"].equals(RAW["price"])
+    with_struct = RAW.append_column("more", [[{"n": n} for n in range(len(RAW))]])
+    for rows in (with_struct, with_struct.to_pandas().rename(index=lambda n: -n)):
+        assert np.array(model.predict(rows, keep="more.n")["more.n"]).tolist() == [*range(len(RAW))]
     frame = by_pandas(NEW).assign(score=expected).dropna(subset="rating")
     logloss = -np.log(np.where(frame.liked, frame.score, 1 - frame.score)).mean()
     assert model.evaluate(NEW)["logloss"] == pytest.approx(logloss, abs=1e-5)
