@@ -16,6 +16,7 @@ def test_an_installed_wheel_runs_the_quick_start_outside_the_checkout(tmp_path):
     subprocess.run([*pip, "--no-build-isolation", "--target", site, ROOT], check=True)
     assert (site / "configs" / "quickstart.yaml").exists()
     assert (site / "shardline" / "model.py").exists()
+    assert (site / "shardline" / "py.typed").exists()
     env = environment(tmp_path / "home", PYTHONPATH=str(site))
     finished = train(tmp_path, "quickstart", env=env, program=[site / "bin" / "shardline"])
 
