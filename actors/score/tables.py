@@ -10,7 +10,7 @@ Metrics = dict[str, Any]
 Table = list[dict[str, str]]
 
 # Left to `--json`, so that a table fits a terminal.
-_UNSHOWN = ("rows", "labels", "normalized_entropy", "name", "kind", "cost", "loss")
+_UNSHOWN = ("rows", "labels", "normalized_entropy", "loss")
 
 
 def breakdown(metrics: Metrics) -> Iterator[tuple[str, Table]]:
@@ -58,7 +58,7 @@ def _importance(baseline: Metrics, ranking: list[Metrics]) -> tuple[str, Table]:
     keys = ["loss", *(key for key in baseline if key not in _UNSHOWN)]
     rows = [
         {"input": shuffled["name"], "kind": shuffled["kind"]}
-        | {metric_name(key): change(shuffled, key) for key in keys}
+        | {metric_name(key): change(shuffled["metrics"], key) for key in keys}
         for shuffled in ranking
     ]
     return f"What shuffling each input changes, over {baseline['rows']:,} rows:", rows

@@ -100,6 +100,16 @@ def test_a_mistake_in_the_config_is_raised_before_any_process_starts(overrides, 
         shardline.train("quickstart", overrides)
 
 
+def test_a_driver_that_dies_is_a_run_error_with_its_last_words(tmp_path):
+    program = "import os; raise SystemExit('no room for ' + os.environ['SOME_TOKEN'])"
+    with (
+        patch("shardline.driver_process._PROGRAM", program),
+        patch.dict(os.environ, SOME_TOKEN="a-secret"),
+        pytest.raises(shardline.RunError, match=r"code 1\..*\nno room for <SOME_TOKEN>"),
+    ):
+        shardline.train("quickstart", {"run.dir": tmp_path})
+
+
 def test_a_notebook_gets_one_bar_and_a_log_gets_lines(capsys):
     def shown(quiet):
         display = Display(quiet)

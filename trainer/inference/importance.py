@@ -25,14 +25,14 @@ from trainer.monitoring.meter import Report
 class Input(NamedTuple):
     """One of a model's inputs: a feature, with any weights of its ids, or a dense column."""
 
-    kind: Literal["feature", "dense"]
     name: str
+    kind: Literal["feature", "dense"]
 
 
 def trials(config: Config) -> list[Input | None]:
     """Return what to shuffle in each pass over the sample. The first pass shuffles nothing."""
-    features = [Input("feature", name) for name in config.features]
-    return [None, *features, *(Input("dense", name) for name in config.data.dense)]
+    features = [Input(name, "feature") for name in config.features]
+    return [None, *features, *(Input(name, "dense") for name in config.data.dense)]
 
 
 def sampling(encoder: Encoder) -> Encoder:
@@ -91,8 +91,8 @@ def ranking(reports: Iterable[Report], config: Config, data: DataConfig) -> dict
         metrics.pop("unknown_share", None)
         figures.append({"loss": report.loss(data.loss_weights)} | metrics)
     baseline = figures[0]
-    inputs = [
-        {"name": trial.name, "kind": trial.kind, "cost": _cost(own["loss"], baseline["loss"])} | own
+    inputs: list[dict[str, Any]] = [
+        trial._asdict() | {"cost": _cost(own["loss"], baseline["loss"]), "metrics": own}
         for trial, own in zip(trials(config), figures, strict=True)
         if trial
     ]

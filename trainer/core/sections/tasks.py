@@ -15,7 +15,7 @@ SCORE_COLUMN = "score"  # every model's predictions have it, for the first label
 # What a user's model may not call a metric of its own, as a regular expression.
 RESERVED_METRICS = (
     r"(pr_|g)?auc|(log)?loss|normalized_entropy|calibration|accuracy|rmse|mae|deviance|ndcg@\d+"
-    r"|rows|seconds|step|labels|unknown_share"
+    r"|rows|seconds|step|labels|unknown_share|slices|ids|importance"
 )
 
 _KEYS_OF_KINDS = {
