@@ -116,7 +116,8 @@ def _has_keys(data: bytes, keys: set[str]) -> bool:
 
 
 def _is_metrics(data: bytes) -> bool:
-    return not data or b'/normalized_entropy": ' in data or b'"checkpoint/pause_seconds": ' in data
+    keys = b'/normalized_entropy": ', b'"lr/sparse": ', b'"checkpoint/pause_seconds": '
+    return not data or any(key in data for key in keys)
 
 
 def _is_trace(data: bytes) -> bool:

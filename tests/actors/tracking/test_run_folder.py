@@ -44,6 +44,14 @@ def test_a_run_whose_folder_was_replaced_may_not_commit(tmp_path):
     assert not (tmp_path / "run/checkpoints").exists()
 
 
+def test_the_metrics_of_a_regression_that_has_not_yet_saved_are_its_own(tmp_path):
+    line = '{"step": 1, "train/rmse": 2.5, "lr/sparse": 0.1}\n'
+    with (folder := folder_at(tmp_path)).locked():
+        (tmp_path / "metrics.jsonl").write_text(line)
+        folder.rewind(lambda _: False)
+    assert not list(tmp_path.glob("*.kept"))
+
+
 def test_rewind_removes_later_and_torn_metrics_lines_and_the_summary(tmp_path):
     with (folder := folder_at(tmp_path)).locked():
         (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 3}\n{"step": 1')
