@@ -26,8 +26,9 @@ from trainer.checkpoint.writer import Snapshot
 from trainer.embeddings.keyed.admission import Admission
 from trainer.embeddings.keyed.hash_ranges import is_held
 from trainer.embeddings.keyed.store import FREE, KeyedStore
+from trainer.embeddings.keyed.text_exchange import indices_by_value
 from trainer.embeddings.keyed.texts import as_arrays, from_arrays
-from trainer.embeddings.keyed.vocabulary import Horizon
+from trainer.embeddings.keyed.vocabulary import Entries, Horizon
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import Rows, TrainedRowStore
 from trainer.embeddings.tables.dirty import DirtyLevel
@@ -62,16 +63,17 @@ def _save_store(
     snapshot: Snapshot, store: KeyedStore, rows: TrainedRowStore, since: DirtyLevel, step: int
 ) -> None:
     """`rows` lies behind `store`, and `step` is the admission's."""
+    ids = store.ids_by_row()
     for dirty in rows.take_dirty(since):
-        _save_rows(snapshot, store, dirty)
+        _save_rows(snapshot, store, ids, dirty)
     for found in store.texts.dirty.find(since):
-        for shard, chosen in _by_shard(store, found.numpy()):
-            own = found.numpy()[chosen]
-            snapshot.add_texts(shard, store.keys[own], *as_arrays(store.texts.get(own)))
+        for shard, chosen, keys, _ in _by_shard(store, ids, found):
+            texts = store.texts.get(found.numpy()[chosen])
+            snapshot.add_texts(shard, keys.numpy(), *as_arrays(texts))
     store.texts.dirty.mark_saved(since)
     for shard, vocabulary in store.vocabularies.items():
-        for arrays in vocabulary.counts(store.counts_saved[since]):
-            keys, counts, last_seen = map(torch.from_numpy, arrays)
+        for found_counts in vocabulary.counts(store.counts_saved[since]):
+            keys, counts, last_seen = (x.cpu() for x in found_counts)
             tensors = {"counts": counts, "last_seen": last_seen}
             snapshot.add_keyed("counts", Rows(shard, keys, tensors, torch.arange(len(keys))))
     store.counts_saved[DirtyLevel.UNSAVED] = step
@@ -79,34 +81,34 @@ def _save_store(
         store.counts_saved[DirtyLevel.IN_DELTA] = step
 
 
-def _save_rows(snapshot: Snapshot, store: KeyedStore, dirty: Rows) -> None:
+def _save_rows(snapshot: Snapshot, store: KeyedStore, ids: Tensor, dirty: Rows) -> None:
     numbers = dirty.ids.cpu().numpy() - dirty.shard.rows.start
 
     def indices(chosen: np.ndarray) -> Tensor:
         return dirty.indices[torch.from_numpy(chosen).to(dirty.indices.device)]
 
-    for shard, chosen in _by_shard(store, numbers):
-        keys = store.keys[numbers[chosen]]
-        last_seen = torch.from_numpy(store.vocabularies[shard].last_seen(keys))
-        rows = Rows(shard, torch.from_numpy(keys), dirty.tensors, indices(chosen))
-        snapshot.add_keyed("rows", rows, last_seen)
+    for shard, chosen, keys, last_seen in _by_shard(store, ids, torch.from_numpy(numbers)):
+        snapshot.add_keyed("rows", Rows(shard, keys, dirty.tensors, indices(chosen)), last_seen)
     reserved = np.flatnonzero(numbers < len(store.unknown_rows))
     for shard in store.shards:
         chosen = reserved[numbers[reserved] == store.unknown_rows[shard.table]]
         if len(chosen):
-            ids = torch.zeros(1, dtype=torch.int64)
+            zero = torch.zeros(1, dtype=torch.int64)
             first = replace(shard, rows=range(1))
-            snapshot.add_keyed("unknown", Rows(first, ids, dirty.tensors, indices(chosen)))
+            snapshot.add_keyed("unknown", Rows(first, zero, dirty.tensors, indices(chosen)))
 
 
-def _by_shard(store: KeyedStore, rows: np.ndarray) -> Iterator[tuple[Shard, np.ndarray]]:
-    """Yield each shard that has some of these rows, with their indices. Free rows are left out."""
-    owners = store.owners[rows]
-    order = owners.argsort(kind="stable")
-    numbers, starts = np.unique(owners[order], return_index=True)
-    for number, chosen in zip(numbers.tolist(), np.split(order, starts[1:]), strict=True):
+def _by_shard(
+    store: KeyedStore, ids: Tensor, rows: Tensor
+) -> Iterator[tuple[Shard, np.ndarray, Tensor, Tensor]]:
+    """Yield each shard that has some of these rows, with their indices, keys and last steps.
+
+    `ids` is the store's `ids_by_row`. Free rows are left out.
+    """
+    keys, owners, last_seen = Entries.of(ids.index_select(0, rows.to(ids.device)).cpu())
+    for number, chosen in indices_by_value(owners.numpy()):
         if number != FREE:
-            yield store.shard_of(number), chosen
+            yield store.shard_of(number), chosen, keys[chosen], last_seen[chosen]
 
 
 def restore_admission(
@@ -119,7 +121,7 @@ def restore_admission(
     """Load a worker's shards of these `tables`, and go on from the checkpoint's step."""
     stores = list(admission.stores.values())
     restore_keyed(start.folder, start.manifest, stores, tables, with_state, memory)
-    admission.step = start.earlier_steps + start.step
+    admission.start_at(start.earlier_steps + start.step)
     for name in admission.horizons.keys() & tables:
         admission.horizons[name] = Horizon(*start.manifest.tables[name].horizon or ())
         if not start.resumes and start.config.tables[name].frozen:

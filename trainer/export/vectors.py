@@ -23,6 +23,7 @@ from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_keys, feature_values, id_texts
 from trainer.embeddings.keyed.store import KeyedStore
+from trainer.embeddings.keyed.vocabulary import Entries
 from trainer.embeddings.storage.sparse import SparseStore
 from trainer.inference.columns import keeping
 
@@ -58,13 +59,12 @@ def keyed_ids(store: KeyedStore, listed: pa.Table | None) -> pa.Table:
     """Return the `id` and `row` of the ids from `distinct_ids`, or else of all that have a row."""
     (shard,) = store.shards
     if listed is None:
-        rows = store.rows_of(shard)
+        by_row = Entries.of(store.ids_by_row())
+        rows = np.flatnonzero(by_row.values.numpy())
         texts = store.texts.get(rows)
-        return _listed(
-            pa.array(store.keys[rows]), pc.if_else(pc.equal(texts, ""), None, texts), rows
-        )
-    rows = np.empty(len(listed), np.int64)
-    store.vocabularies[shard].find(np.array(listed["row"]), store.unknown_rows[shard.table], rows)
+        keys = pa.array(by_row.keys.numpy()[rows])
+        return _listed(keys, pc.if_else(pc.equal(texts, ""), None, texts), rows)
+    rows = store.vocabularies[shard].find(np.array(listed["row"]))
     return pa.table({"id": listed["id"], "row": rows})
 
 

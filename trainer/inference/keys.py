@@ -28,5 +28,6 @@ class KeyLookup:
             if store := self._stores.get(feature.table):
                 (vocabulary,) = store.vocabularies.values()
                 counts.ids[name] += len(ids)
-                counts.unknown[name] += vocabulary.find(ids, store.unknown_rows[feature.table], ids)
+                ids[:] = vocabulary.find(ids)  # a scorer's unknown row is row 0
+                counts.unknown[name] += len(ids) - int(np.count_nonzero(ids))
         return batch

@@ -12,29 +12,26 @@ the same bit for bit on every device. In a keyed table, an id's 64-bit key stand
 
 import hashlib
 from collections.abc import Iterator
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.core.hashing import GOLDEN, MIX_LAST_SHIFT, MIX_ROUNDS
 
-Rows = TypeVar("Rows", Tensor, np.ndarray)
-
 
 def initial_rows(seed: int, table: str, scale: float, rows: Tensor, columns: range) -> Tensor:
     """Return [len(rows), len(columns)] float32 values, on the device of the int64 `rows`."""
-    return initial_values(row_seeds(seed, table, rows), scale, columns)
+    return initial_values(seeds_of(table_key(seed, table), rows), scale, columns)
 
 
-def row_seeds(seed: int, table: str, rows: Rows) -> Rows:
+def seeds_of(key: int | Tensor, rows: Tensor) -> Tensor:
     """Return `key + row * GOLDEN` for int64 `rows`, which is all that their values depend on."""
-    return rows * _signed(GOLDEN) + table_key(seed, table)
+    return rows * _signed(GOLDEN) + key
 
 
 def initial_values(seeds: Tensor, scale: float | Tensor, columns: range) -> Tensor:
-    """Return the rows of these `row_seeds`. A `scale` for each is float64, and [rows, 1]."""
+    """Return the rows of these `seeds_of`. A `scale` for each is float64, and [rows, 1]."""
     column_numbers = torch.arange(columns.start + 1, columns.stop + 1, device=seeds.device)
     bits = _mix(_mix(seeds.clone())[:, None] + column_numbers * _signed(GOLDEN))
     unit = scale / 2**23
@@ -60,6 +57,11 @@ def row_blocks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
     """Split `range(rows)` into slices whose temporaries stay small, and on a CPU fit its cache."""
     step = max((2**17 if device.type == "cpu" else 2**24) // width, 1)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def id_hashes(keys: Tensor) -> Tensor:
+    """Return `hashing.hash_rows` before its remainder is taken, on the device of the `keys`."""
+    return _shift_right(_mix(keys + _signed(GOLDEN)), 1)
 
 
 def _mix(words: Tensor) -> Tensor:

@@ -55,19 +55,19 @@ def swap(records: Tensor, parts: list[Tensor], slots: Tensor, route: Sequence[Te
     _swap(
         SWAP_PROGRAMS,
         records,
-        *_pointers(parts),
+        *part_pointers(parts),
         slots,
         *route,
         RECORD=records.shape[1],
-        **_shapes(parts, SWAP_FLOATS // len([part for part in parts if part.shape[1] > 1])),
+        **block_shapes(parts, SWAP_FLOATS // len([part for part in parts if part.shape[1] > 1])),
     )
 
 
 def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) -> None:
-    shapes = _shapes(parts, MAKE_FLOATS)
+    shapes = block_shapes(parts, MAKE_FLOATS)
     _make_rows(
         -(-len(new) // shapes["ROWS"]),
-        *_pointers(parts),
+        *part_pointers(parts),
         slots,
         new,
         len(new),
@@ -79,12 +79,12 @@ def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) 
     )
 
 
-def _pointers(parts: list[Tensor]) -> list[Tensor | None]:
+def part_pointers(parts: list[Tensor]) -> list[Tensor | None]:
     """The kernels take the weights and two optimizer states, with None for an absent state."""
     return [*parts, None, None][:3]
 
 
-def _shapes(parts: list[Tensor], floats: int) -> dict[str, int]:
+def block_shapes(parts: list[Tensor], floats: int) -> dict[str, int]:
     """Return a kernel's widths, and power-of-two block sizes for about `floats` per program."""
     width = parts[0].shape[1]
     state = parts[-1].shape[1]

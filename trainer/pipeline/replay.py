@@ -24,7 +24,7 @@ from trainer.pipeline.timer import Recorded, Stopwatch
 from trainer.pipeline.work import Buffer, InFlight
 from trainer.runtime.cuda_graph import GraphPool, borrowed
 
-# Ticks. No batch may be in flight for longer.
+# Ticks. A cycle is a multiple of this if a batch is in flight for longer.
 CYCLE = 16
 # Capturing a tick takes longer than issuing it, so it pays only with this many still to come.
 LEAST_TICKS = 3 * CYCLE
@@ -70,7 +70,7 @@ class Replayer:
         stopwatch: Stopwatch | None,
     ) -> None:
         """`lane` is that of the graphs, and `issue` runs a segment stage by stage."""
-        assert program.depth <= CYCLE
+        self._cycle = CYCLE * -(-program.depth // CYCLE)
         self._declarations = declarations = program.declarations
         self._depth = program.depth
         self._batches = batches
@@ -134,7 +134,7 @@ class Replayer:
     def _replay(self, segment: Segment) -> None:
         tick = segment.tick
         in_flight = self._in_flight
-        key = (tick - self._first_tick) % CYCLE, segment.number
+        key = (tick - self._first_tick) % self._cycle, segment.number
         recording = self._recordings.get(key)
         if not recording:
             recording = self._recordings[key] = self._capture(segment)

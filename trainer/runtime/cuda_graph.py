@@ -1,7 +1,8 @@
 """CUDA graphs, which save the host from launching each kernel: of a function, or of a pipeline."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
@@ -28,7 +29,8 @@ class Graph:
             for _ in range(WARM_UP_CALLS):
                 function(*inputs)
         # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local")
+        with _without_collection(), capture:
             self._outputs = function(*inputs)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -56,14 +58,15 @@ class GraphPool:
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
         # `to_host` allocates pinned memory meanwhile, which a stricter mode forbids.
-        graph.capture_begin(self._handle, capture_error_mode="relaxed")
-        try:
-            result = issue()
-        except BaseException:
-            with suppress(RuntimeError):  # its complaint of streams left unjoined would hide this
-                graph.capture_end()
-            raise
-        graph.capture_end()
+        with _without_collection():
+            graph.capture_begin(self._handle, capture_error_mode="relaxed")
+            try:
+                result = issue()
+            except BaseException:
+                with suppress(RuntimeError):  # its complaint of unjoined streams would hide this
+                    graph.capture_end()
+                raise
+            graph.capture_end()
         return graph.replay, result
 
     def close(self) -> None:
@@ -71,6 +74,18 @@ class GraphPool:
         for graph in self._graphs:
             graph.reset()
         torch.cuda.empty_cache()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing pinned or mapped memory waits for the device, which would ruin a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def borrowed(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from trainer.core import stalls
+from trainer.runtime.growing_tensor import mapped_bytes
 
 # Above `memory.high`, a process that cannot swap is slowed to a halt.
 _LIMIT_FILES = "memory.max", "memory.high", "memory.limit_in_bytes"
@@ -44,8 +45,8 @@ class MemoryUsage:
             return cls(resident)
         stats = torch.accelerator.memory_stats(device)
         torch.accelerator.reset_peak_memory_stats(device)
-        allocated = stats["allocated_bytes.all.peak"]
-        reserved = stats["reserved_bytes.all.peak"]
+        allocated = stats["allocated_bytes.all.peak"] + mapped_bytes[device]
+        reserved = stats["reserved_bytes.all.peak"] + mapped_bytes[device]
         return cls(resident, allocated, reserved, stats["num_alloc_retries"])
 
     def __add__(self, other: "MemoryUsage") -> "MemoryUsage":
@@ -67,6 +68,12 @@ class MemoryUsage:
 def node_ram() -> int:
     """Return the machine's whole RAM or, in a container or a Slurm job, its limit."""
     return min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return node_ram()
+    return torch.cuda.get_device_properties(device).total_memory
 
 
 def cgroup_limits(root: Path) -> list[int]:

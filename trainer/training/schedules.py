@@ -11,6 +11,7 @@ from trainer.core.sections.train import TrainConfig
 from trainer.pipeline.compiler import RUN_AHEAD
 from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Row, Schedule
 from trainer.pipeline.stage import Stage
+from trainer.training.keyed_stages import with_keyed_stages
 from trainer.training.stages import TRAINING
 from trainer.training.tier_stages import with_tier_stages
 
@@ -121,6 +122,8 @@ SEMI_SYNC_DELAYED: Schedule = (
     Row("update_replicas",        0, EMBEDDING),
 )
 # fmt: on
+
+
 def with_peers(schedule: Schedule) -> Schedule:
     """Add the stages by which several workers agree on a batch's counts before it is copied in."""
     if _is_serial(schedule):
@@ -162,11 +165,29 @@ def with_tiers(schedule: Schedule) -> Schedule:
 
 
 def with_keyed_tables(schedule: Schedule) -> Schedule:
-    """Add the stages of keyed tables, each in the tick of the stage that needs it."""
+    """Add the stages of keyed tables. Several workers agree on the keys that they will exchange."""
     rows = {row.stage: row for row in schedule}
-    schedule = _inserted(schedule, "copy_in", rows["copy_in"]._replace(stage="admit"))
-    later = "look_up" if _is_serial(schedule) else "fit_sizes"
-    return _inserted(schedule, later, rows["look_up"]._replace(stage="reset_rows"))
+    schedule = _inserted(schedule, "look_up", rows["look_up"]._replace(stage="reset_rows"))
+    if _is_serial(schedule):
+        stages = "route_keys", "agree_on_keys", "fit_keys", "reserve_keys", "admit", "evict"
+        added = (Row(stage, 0, COMPUTE) for stage in (*stages, "grow_tables"))
+        return _inserted(schedule, "route", *added)
+    lead = rows["route"].lead
+    early = lead + AGREEMENT_TICKS * ("agree_on_counts" in rows)
+    before_route = "read", "copy_counts", "agree_on_counts", "fit_counts", "copy_in"
+    schedule = tuple(
+        row._replace(lead=row.lead + early - lead) if row.stage in before_route else row
+        for row in schedule
+    )
+    on_host = (
+        Row("grow_tables", lead - AGREEMENT_TICKS, HOST),
+        Row("evict", lead - 1, IDS),
+        Row("fit_keys", lead, HOST),
+        Row("reserve_keys", lead, IDS),
+    )
+    on_device = Row("route_keys", early, IDS), Row("agree_on_keys", early, IDS)
+    schedule = _inserted(schedule, "fit_sizes", *on_host)
+    return _inserted(schedule, "route", *on_device, Row("admit", lead, IDS))
 
 
 def _is_serial(schedule: Schedule) -> bool:
@@ -183,7 +204,8 @@ def rows_for(schedule: Schedule, stages: tuple[Stage, ...]) -> Schedule:
 
     A row that names no stage of any run stays, for the checker to refuse.
     """
-    every_stage = with_tier_stages(TRAINING, depth=1, disk=True)
+    keyed = with_keyed_stages(TRAINING, training=True, peers=True)
+    every_stage = with_tier_stages(keyed, depth=1, disk=True)
     unused = {stage.name for stage in every_stage} - {stage.name for stage in stages}
     return tuple(row for row in schedule if row.stage not in unused)
 

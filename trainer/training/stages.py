@@ -60,6 +60,7 @@ class StepContext:
     # All workers keep these alike.
     feature_capacities: Capacities  # of each feature's ids in a local batch
     message_capacities: Capacities  # of a worker's ids for each target
+    key_capacities: Capacities  # of a worker's keys for each worker
 
     @property
     def device(self) -> torch.device:
@@ -67,8 +68,8 @@ class StepContext:
 
     def shapes(self) -> Hashable:
         """Return what changes, on all workers at once, whenever graphs of the stages go stale."""
-        capacities = self.feature_capacities.version, self.message_capacities.version
-        return capacities, self.tables.admission.moves
+        capacities = self.feature_capacities, self.message_capacities, self.key_capacities
+        return tuple(each.version for each in capacities)
 
 
 @stage(
@@ -88,7 +89,7 @@ def copy_counts(context: StepContext, counts: Tensor) -> Tensor:
     return counts.to(context.device, non_blocking=True, copy=True)
 
 
-def _most(context: StepContext, values: Tensor) -> Tensor:
+def most_of_all(context: StepContext, values: Tensor) -> Tensor:
     """Return the largest of all workers' values. They reach the host some ticks later."""
     if context.comm.size > 1 and len(values):
         values = values.clone()
@@ -98,7 +99,7 @@ def _most(context: StepContext, values: Tensor) -> Tensor:
 
 @stage(writes=["most_counts"], collective=True)
 def agree_on_counts(context: StepContext, own_counts: Tensor) -> Tensor:
-    return _most(context, own_counts)
+    return most_of_all(context, own_counts)
 
 
 @stage(
@@ -136,7 +137,7 @@ def route(
 
 @stage(writes=["most_needs"], collective=True)
 def agree_on_sizes(context: StepContext, needs: Tensor) -> Tensor:
-    return _most(context, needs)
+    return most_of_all(context, needs)
 
 
 @stage(writes=["sizes"], on_host=["most_needs"], changes=[MESSAGE_CAPACITIES], eager=True)

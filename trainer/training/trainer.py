@@ -28,6 +28,7 @@ from trainer.config import Config
 from trainer.core.sections.optimizer import ScheduleConfig
 from trainer.data.batch import Batch
 from trainer.data.loader.loader import LoaderFactory
+from trainer.embeddings.keyed.stats import IdTally, KeyCounts
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
 from trainer.embeddings.tables.dirty import DirtyLevel
@@ -46,7 +47,7 @@ from trainer.runtime.comm import Communicator
 from trainer.runtime.memory_stats import synchronize_and_release
 from trainer.tasks.build import build_task
 from trainer.training.dense import Dense
-from trainer.training.keyed_stages import KEYED_RESULTS, with_keyed_stages
+from trainer.training.keyed_stages import keyed_results, with_keyed_stages
 from trainer.training.schedules import (
     SYNC,
     batches_held,
@@ -66,6 +67,8 @@ from trainer.training.stages import (
 )
 from trainer.training.stop_barrier import StopBarrier
 from trainer.training.tier_stages import tier_results, with_tier_stages
+
+TEXT_STEPS = 128  # between deliveries of new ids' texts, for which the device must be idle
 
 
 class Trainer:
@@ -139,10 +142,12 @@ class Trainer:
         only a root yields reports, which are the sums of its branch.
         """
         meter = self._meter(training=True)
+        tally = self._tally()
         reported = self.step
         reports: deque[Future[Report] | Future[Report | None]] = deque()
 
         def start_report() -> None:
+            meter.ids = tally.take()
             own = self._report(meter)
             reports.append(tree.add(own) if tree else own)
 
@@ -150,7 +155,9 @@ class Trainer:
             self.step += 1
             meter.add(self.step, batch, logits)
             if self._is_keyed:
-                meter.ids.extend(statistics.pop())
+                *statistics, key_counts, evicted = statistics
+                tally.add(batch.counts, key_counts, evicted)
+                self._keep_texts(batch, key_counts)
             self._latest_batches.append(batch)
             if statistics:
                 meter.tiers.update(self._traffic(*statistics))
@@ -160,6 +167,8 @@ class Trainer:
             while reports and reports[0].done():
                 if report := reports.popleft().result():
                     yield report
+        if self._is_keyed:
+            self.tables.admission.deliver_texts()
         if reported < self.step:
             start_report()
         yield from (total for pending in reports if (total := pending.result()))
@@ -210,12 +219,25 @@ class Trainer:
     ) -> Report:
         self.dense.share_statistics()
         executor = self._executor(self._schedule, self._context(batches, training=False))
+        tally = self._tally()
         with torch.no_grad():
             for batch, logits, *statistics in executor.run(count, barrier.allows):
                 meter.add(self.step, batch, logits)
                 if self._is_keyed:
-                    meter.ids.extend(statistics.pop())
+                    tally.add(batch.counts, statistics[-1])
+        meter.ids = tally.take()
         return meter.report(self.step).result()
+
+    def _tally(self) -> IdTally:
+        return IdTally(self._config.input_schema, self.tables.admission.rows())
+
+    def _keep_texts(self, batch: Batch, counts: KeyCounts) -> None:
+        admission = self.tables.admission
+        if batch.id_texts:
+            arrays = batch.array("ids"), batch.counts.numpy(), counts.is_new.numpy()
+            admission.texts.collect(*arrays, batch.texts_of)
+        if self.step % TEXT_STEPS == 0:
+            admission.deliver_texts()
 
     def _restore(self, start: RestorePoint) -> None:
         folder = start.folder
@@ -280,6 +302,7 @@ class Trainer:
             weighted=[n for n, feature in enumerate(features) if feature.is_weighted],
             feature_capacities=Capacities(self._comm.device, lasting=self._is_graphed),
             message_capacities=Capacities(self._comm.device, lasting=self._is_graphed),
+            key_capacities=Capacities(self._comm.device, lasting=self._is_graphed),
         )
 
     def _executor(self, schedule: Schedule, context: StepContext) -> Executor:
@@ -291,14 +314,14 @@ class Trainer:
             schedule = with_peers(schedule)
             stages = with_peer_stages(stages)
         if self._is_keyed:
-            stages = with_keyed_stages(stages)
+            stages = with_keyed_stages(stages, context.training, self._comm.size > 1)
         if self._plan.caches:
             schedule = with_tiers(schedule)
             stages = with_tier_stages(stages, self._depth, self._plan.uses_disk)
             results = tier_results(self._plan.uses_disk)
         if self._is_keyed:
             schedule = with_keyed_tables(schedule)
-            results += KEYED_RESULTS
+            results += keyed_results(context.training)
         stopwatch = self._stopwatch if context.training else None
         shapes = context.shapes if self._is_graphed else None
         return Executor(

@@ -5,10 +5,9 @@ import pytest
 from trainer.pipeline.checker import check_run
 from trainer.pipeline.compiler import RUN_AHEAD, Instruction, Segment
 from trainer.pipeline.executor import checked_program
-from trainer.pipeline.replay import CYCLE
 from trainer.pipeline.schedule import GRAPHS, HOST
 from trainer.pipeline.stage import ScheduleError
-from trainer.training.keyed_stages import KEYED_RESULTS, with_keyed_stages
+from trainer.training.keyed_stages import keyed_results, with_keyed_stages
 from trainer.training.schedules import (
     COMPUTE,
     COPY,
@@ -23,19 +22,19 @@ from trainer.training.schedules import (
 from trainer.training.stages import RESULTS, TRAINING, made_eager, with_peer_stages
 from trainer.training.tier_stages import tier_results, with_tier_stages
 
-BATCHES = 22
+BATCHES = 25
 
 
 def graphed(schedule, tier=None, keyed=False, eager=()):
     stages, results = with_peer_stages(made_eager(TRAINING, *eager)), RESULTS
     rows = with_peers(schedule)
     if keyed:
-        stages = with_keyed_stages(stages)
+        stages = with_keyed_stages(stages, training=True, peers=True)
     if tier:
         stages = with_tier_stages(stages, batches_held(schedule), tier == "disk")
         rows, results = with_tiers(rows), tier_results(tier == "disk")
     if keyed:
-        rows, results = with_keyed_tables(rows), results + KEYED_RESULTS
+        rows, results = with_keyed_tables(rows), results + keyed_results(True)
     return checked_program(rows_for(rows, stages), stages, results, graphed=True)
 
 
@@ -53,12 +52,12 @@ def steady_tick(program):
 )
 def test_a_tick_is_one_graph_and_the_host_waits_for_no_recent_one(schedule, tier, keyed):
     program = graphed(schedule, tier, keyed)
-    assert program.depth <= CYCLE
     tick, items = steady_tick(program)
     (segment,) = (item for item in items if isinstance(item, Segment))
     captured = {x.name: x.batch for x in segment.body if x.action == "run"}
     assert {"agree_on_sizes", "exchange_ids", "dense", "all_reduce", "update_dense"} <= {*captured}
     assert tier is None or {"assign", "swap"} <= {*captured}
+    assert not keyed or {"route_keys", "admit", "reset_rows"} <= {*captured}
     for _, _, stage, batch in (x for x in items if x[:2] == ("wait", HOST)):
         assert batch - captured[stage] <= tick - RUN_AHEAD
 

@@ -2,11 +2,21 @@
 
 Each key goes to the worker of its shard, which sees all keys of the global batch before it answers.
 So an id is admitted in the same step under any plan, and its whole batch reads its new row. An id
-without a row gets its table's unknown row. All of this runs on the host.
+without a row gets its table's unknown row.
+
+A training batch goes through these methods:
+
+    reserve     on the host: room in the vocabularies, as if all its keys were new
+    translate   on the device
+    evict       on the host, which waits for the device only in a step that evicts
+    grow        on the host, once it has learnt how many rows were given out
+    initialize  on the device, right before the lookup
+
+Growth changes no address that a kernel is given, so a CUDA graph can replay the device's part.
 """
 
+from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,33 +24,29 @@ from torch import Tensor
 
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.keyed.eviction import eviction_interval, next_horizon
-from trainer.embeddings.keyed.key_exchange import FindTexts, KeyExchange, KeyRoute
-from trainer.embeddings.keyed.stats import IdCounts
+from trainer.embeddings.keyed.key_exchange import KeyExchange, KeyRoute
+from trainer.embeddings.keyed.stats import KeyCounts
 from trainer.embeddings.keyed.store import KeyedStore
+from trainer.embeddings.keyed.supply import end_of
+from trainer.embeddings.keyed.text_exchange import TextExchange
 from trainer.embeddings.keyed.vocabulary import Horizon
 from trainer.embeddings.plan import Plan, Shard
 from trainer.embeddings.storage.table_group import TableGroup
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.embeddings.tables.row_layout import RowLayout
-from trainer.ops.initializer import initial_values, row_seeds
+from trainer.ops.initializer import table_key
+from trainer.ops.keys.interface import (
+    FIELDS,
+    GIVEN,
+    HEADER,
+    USED,
+    Answers,
+    Keys,
+    NewRows,
+    operators_for,
+)
 from trainer.runtime.comm import Communicator
-
-UNKNOWN = -1  # a shard's answer for a key without a row
-NEW = 2**62  # added to its answer for one occurrence of each key that it admits
-
-
-class NewRows(NamedTuple):
-    """The rows of one store that a batch has admitted, on the host. All fields are [rows]."""
-
-    rows: Tensor
-    seeds: Tensor  # from `row_seeds`
-    scales: Tensor  # their tables' `init_scale`
-
-
-class _Admitted(NamedTuple):
-    shard: Shard
-    keys: np.ndarray
-    rows: np.ndarray
+from trainer.runtime.cuda_graph import to_host
 
 
 class Admission:
@@ -48,10 +54,10 @@ class Admission:
 
     Attributes:
         step: The last step that was admitted, counted on through warm starts.
-        moves: Rises on all workers once any has moved a table on its GPU, to make it larger.
         horizons: What each table has forgotten by then.
         stores: The store of each of this worker's groups of keyed shards.
         held: For each keyed table of which this worker has a shard, that shard's store and itself.
+        texts: Those of new ids, until `deliver_texts`.
     """
 
     def __init__(
@@ -59,52 +65,100 @@ class Admission:
     ) -> None:
         self._spec = spec
         self._comm = comm
-        self._exchange = KeyExchange(spec, plan, comm)
+        self._operators = operators_for(comm.device)
+        self.exchange = KeyExchange(spec, plan, comm)
+        self.texts = TextExchange(self.exchange, comm)
         self.step = 0
-        self.moves = 0
-        self._own_moves = 0
+        self._step_on_device = torch.zeros((), dtype=torch.int32, device=comm.device)
         self.horizons = dict.fromkeys(spec.keyed, Horizon())
         self._unknown_rows = {name: row for row, name in enumerate(spec.keyed)}
-        self.stores = {group: self._new_store(group) for group in groups if group.keyed_shards}
-        self.held = {x.table: (store, x) for store in self.stores.values() for x in store.shards}
+        self.stores = {x: self._new_store(x, plan) for x in groups if x.keyed_shards}
+        store_of = {shard: store for store in self.stores.values() for shard in store.shards}
+        self.held = {shard.table: (store_of[shard], shard) for shard in self.exchange.own}
+        self._vocabularies = [store.vocabularies[shard] for store, shard in self.held.values()]
+        self._shards = self._describe_shards()
         self._intervals = {
             name: eviction_interval(spec.tables[name], spec.batch_size)
             for name in spec.keyed
             if not spec.tables[name].frozen
         }
+        self._next_eviction = 0
+        # By shard: whether it counts, its entries when the host last heard, and the most that each
+        # batch since then can have added.
+        self._is_counting = np.array([name in self._intervals for name in self.held], np.int64)
+        self._used = np.zeros(len(self.held), np.int64)
+        self._unheard = deque[np.ndarray]()
+        self._limits = np.full(len(self.held), -1)
+
+    def start_at(self, step: int) -> None:
+        self.step = step
+        self._step_on_device.fill_(step)
+
+    def reserve(self, needs: Tensor) -> None:
+        """Prepare for a step's `translate`. `KeyExchange.most_keys` explains `needs`."""
+        if not self._unheard:
+            self._used = self._shards[:-1, USED].cpu().numpy().copy()
+        self.step += 1
+        self._unheard.append(self._is_counting * self.exchange.most_keys(needs.numpy()))
+        more = np.sum(self._unheard, axis=0)
+        for n in np.flatnonzero(self._used + more > self._limits):
+            self._vocabularies[n].reserve(int(more[n]))
+            self._limits[n] = self._vocabularies[n].limit
+        for store in self.stores.values():
+            store.supply.prepare(self.step)
 
     def translate(
-        self, ids: np.ndarray, counts: np.ndarray, texts: FindTexts | None, training: bool
-    ) -> tuple[list[NewRows], IdCounts]:
-        """Replace the keys among a batch's `ids` by rows. `counts` has each feature's ids.
+        self, route: KeyRoute, ids: Tensor, sizes: Tensor, training: bool
+    ) -> tuple[NewRows | None, KeyCounts]:
+        """Overwrite the keys among a batch's `ids` with rows. `KeyExchange` explains the rest.
 
-        Return each store's new rows, which `initialize` must get before the batch's lookup.
+        Return the rows that `initialize` must get, and counts that are on their way to the host.
         """
-        self.step += training
-        stats = IdCounts()
-        route, keys_by_shard = self._exchange.send_keys(ids, counts)
-        admitted = list[_Admitted]()
-        answers = {
-            shard: self._answer(shard, keys, training, admitted)
-            for shard, keys in keys_by_shard.items()
-        }
-        rows = self._exchange.send_answers(route, answers)
-        if training:
-            self._keep_texts(route, rows >= NEW, texts, admitted)
-            self._evict(stats)
-            self._count_moves()
-            stats.admitted.update({shard.table: len(keys) for shard, keys, _ in admitted})
-        stats.rows.update(self.rows())
+        keys, slots = self.exchange.send_keys(route, ids, sizes)
+        step = self._step_on_device.add_(1) if training else None
+        answers = self._operators.count(self._shards, keys, step)
+        new_rows = self._give_rows(keys, answers) if training else None
+        is_new = self.exchange.send_answers(route, ids, sizes, slots, answers.ids, answers.is_new)
+        unknown = (ids < len(self._unknown_rows)).cumsum(0, dtype=torch.int32)
+        unknown = unknown.index_select(0, (route.ends - 1).clamp_(min=0)) * (route.ends > 0)
+        states = [store.supply.state for store in self.stores.values()]
+        supplies = torch.stack(states) if states else unknown[:0]
+        headers = self._shards[:-1, :HEADER].contiguous()
+        return new_rows, KeyCounts(*map(to_host, (headers, supplies, unknown, is_new)))
 
-        ids[route.indices] = np.where(rows >= NEW, rows - NEW, rows)
-        pairs = zip(self._spec.features.items(), np.split(ids, counts.cumsum()), strict=False)
-        for (name, feature), own in pairs:
-            if feature.table in self._unknown_rows:
-                is_unknown = own == UNKNOWN
-                own[is_unknown] = self._unknown_rows[feature.table]
-                stats.ids[name] = len(own)
-                stats.unknown[name] = int(np.count_nonzero(is_unknown))
-        return [self._new_rows(store, admitted) for store in self.stores.values()], stats
+    def evict(self) -> list[int]:
+        """End a step. Return how many rows each shard here has lost, or nothing if none was due."""
+        if self.step < self._next_eviction:
+            return []
+        evicted = dict.fromkeys(self.held, 0)
+        for name, interval in self._intervals.items():
+            if self.step % interval == 0 and (count := self._evict(name)):
+                evicted[name] = count
+        waits = (interval - self.step % interval for interval in self._intervals.values())
+        self._next_eviction = self.step + min(waits, default=1)
+        self._limits[:] = [vocabulary.limit for vocabulary in self._vocabularies]
+        return [*evicted.values()]
+
+    def grow(self, counts: KeyCounts) -> None:
+        """Make the stores hold the rows that a step has given out."""
+        self._used = counts.headers.numpy()[:, USED].copy()
+        self._unheard.popleft()
+        for store, state in zip(self.stores.values(), counts.supplies.tolist(), strict=True):
+            store.grow_to(end_of(state))
+
+    def initialize(self, new: NewRows) -> None:
+        """Give new rows their initial weights, which depend on their keys, and no state."""
+        for number, group in enumerate(self.stores):
+            layout = RowLayout.of(self._spec, group.keyed_shards[0])
+            parts = list(layout.typed(group.backend.buffers.parts(0)).values())
+            slots = group.places_of(new.rows)
+            self._operators.reset(self._shards, new, number, slots, parts, layout.width)
+
+    def deliver_texts(self) -> None:
+        """Give the shards all texts that were collected. All workers call this at the same step."""
+        for shard, keys, texts in self.texts.deliver():
+            store, _ = self.held[shard.table]
+            store.put_texts(shard, keys, texts, DirtyLevel.UNSAVED)
 
     def arrival_step(self, table: str) -> int:
         """Return the age to give ids that come from outside: the present, and past the horizon."""
@@ -120,19 +174,12 @@ class Admission:
         """Return how many ids have a row here, in each table of which this worker has a shard."""
         return {name: store.vocabularies[x].rows for name, (store, x) in self.held.items()}
 
-    def initialize(self, new_rows: list[NewRows]) -> None:
-        """Give new rows their initial weights, which depend on their keys, and no state."""
-        for group, new in zip(self.stores, new_rows, strict=True):
-            if len(new.rows):
-                rows, seeds, scales = (x.to(self._comm.device, non_blocking=True) for x in new)
-                columns = group.keyed_shards[0].columns
-                group.reset(rows, initial_values(seeds, scales[:, None], columns))
-
-    def _new_store(self, group: TableGroup) -> KeyedStore:
+    def _new_store(self, group: TableGroup, plan: Plan) -> KeyedStore:
         (table,) = group.store.shards
-        store = KeyedStore(
-            group.keyed_shards, group.store, table, self._unknown_rows, group.reserve
-        )
+        # A table on disk may have more ids than a GPU could index.
+        in_ram = plan.tables[table.table].storage == "disk"
+        arguments = self._unknown_rows, group.reserve, self._comm.device, in_ram
+        store = KeyedStore(group.keyed_shards, group.store, table, *arguments)
         layout = RowLayout.of(self._spec, table)
         for shard in store.shards:
             if not shard.rows.start:
@@ -140,66 +187,48 @@ class Admission:
                 store.put_unknown(shard, zeros, DirtyLevel.UNSAVED)
         return store
 
-    def _answer(
-        self, shard: Shard, keys: np.ndarray, training: bool, admitted: list[_Admitted]
-    ) -> np.ndarray:
-        """Return each key's id in the whole table, or `UNKNOWN`, and add to `admitted`."""
-        store, _ = self.held[shard.table]
+    def _describe_shards(self) -> Tensor:
+        """Return the operators' `shards`, and have the vocabularies keep their headers in it."""
+        rows = [[0] * HEADER + self._rules(*held) for held in self.held.values()]
+        shards = torch.tensor([*rows, [0] * FIELDS], device=self._comm.device)
+        for vocabulary, row in zip(self._vocabularies, shards, strict=False):
+            vocabulary.header = row[:HEADER].copy_(vocabulary.header)
+        return shards
+
+    def _rules(self, store: KeyedStore, shard: Shard) -> list[int]:
+        """Return a shard's fields from MIN_COUNT on."""
         table = self._spec.tables[shard.table]
-        new = np.zeros(0, np.int64)
-        if training and not table.frozen:
-            new, rows = store.admit(shard, keys, self.step, table.admission_count)
-            if len(new):
-                admitted.append(_Admitted(shard, keys[new], rows))
-        answers = np.empty_like(keys)
-        store.vocabularies[shard].find(keys, UNKNOWN - shard.rows.start, answers)
-        answers += shard.rows.start
-        answers[new] += NEW
-        return answers
+        return [
+            0 if table.frozen else table.admission_count,
+            shard.rows.start,
+            self._unknown_rows[shard.table],
+            list(self.stores.values()).index(store),
+            table_key(self._spec.seed, shard.table),
+            int(np.float64(table.init_scale).view(np.int64)),
+        ]
 
-    def _keep_texts(
-        self,
-        route: KeyRoute,
-        is_new: np.ndarray,
-        texts: FindTexts | None,
-        admitted: list[_Admitted],
-    ) -> None:
-        """Have the workers whose samples have the new ids send their texts."""
-        by_shard = self._exchange.send_texts(route, is_new, texts)
-        for shard, _, rows in admitted:
-            if shard in by_shard:
-                store, _ = self.held[shard.table]
-                store.texts.put(rows, by_shard[shard], DirtyLevel.UNSAVED)
+    def _give_rows(self, keys: Keys, answers: Answers) -> NewRows:
+        new = NewRows(
+            rows=torch.zeros_like(keys.keys),
+            keys=torch.empty_like(keys.keys),
+            shards=torch.empty_like(keys.shards),
+            bounds=keys.keys.new_zeros(len(self.stores) + 1),
+        )
+        for n, store in enumerate(self.stores.values()):
+            self._operators.give_rows(self._shards, keys, answers, n, store.supply.state, new)
+        for store, given in zip(self.stores.values(), new.bounds.diff(), strict=True):
+            store.supply.state[GIVEN].add_(given)
+        self._operators.answer_waiting(self._shards, keys, answers)
+        return new
 
-    def _evict(self, stats: IdCounts) -> None:
-        for name, interval in self._intervals.items():
-            if self.step % interval:
-                continue
-            store, shard = self.held.get(name, (None, None))
-            vocabulary = store.vocabularies[shard] if store and shard else None
-            table = self._spec.tables[name]
-            horizon = next_horizon(table, self.horizons[name], self.step, vocabulary, self._comm)
-            has_moved = horizon[:2] != self.horizons[name][:2]
-            counts_expire = vocabulary and vocabulary.has_counts and horizon != self.horizons[name]
-            if store and shard and (has_moved or counts_expire):
-                stats.evicted[name] = store.evict(shard, horizon, self.step)
-            self.horizons[name] = horizon
-
-    def _count_moves(self) -> None:
-        before = self._own_moves
-        self._own_moves = sum(group.moves for group in self.stores)
-        has_moved = np.full(self._comm.size, self._own_moves > before, np.int64)
-        if self._comm.device.type != "cpu":
-            ones = np.ones_like(has_moved)
-            self.moves += int(self._comm.all_to_all_on_host(has_moved, ones, ones).any())
-
-    def _new_rows(self, store: KeyedStore, admitted: list[_Admitted]) -> NewRows:
-        rows = [np.zeros(0, np.int64)]
-        seeds = [np.zeros(0, np.int64)]
-        scales = [np.zeros(0)]
-        for shard, keys, its_rows in admitted:
-            if shard in store.vocabularies:
-                rows.append(its_rows)
-                seeds.append(row_seeds(self._spec.seed, shard.table, keys))
-                scales.append(np.full(len(keys), self._spec.tables[shard.table].init_scale))
-        return NewRows(*(torch.from_numpy(np.concatenate(x)) for x in (rows, seeds, scales)))
+    def _evict(self, name: str) -> int:
+        store, shard = self.held.get(name, (None, None))
+        vocabulary = store.vocabularies[shard] if store and shard else None
+        before = self.horizons[name]
+        horizon = next_horizon(self._spec.tables[name], before, self.step, vocabulary, self._comm)
+        self.horizons[name] = horizon
+        if not (store and shard and vocabulary) or horizon == before:
+            return 0
+        if horizon[:2] == before[:2] and not vocabulary.has_counts:
+            return 0
+        return store.evict(shard, horizon, self.step)

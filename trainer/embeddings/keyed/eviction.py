@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainer.core.schema import TableConfig
-from trainer.embeddings.keyed.vocabulary import MAX_KEY, Horizon, Vocabulary
+from trainer.embeddings.keyed.vocabulary import MAX_KEY, Entries, Horizon, Vocabulary
 from trainer.runtime.comm import Communicator
 
 COUNT_STEPS = 10_000  # that a count lasts in a table without `ttl_steps`
@@ -47,20 +48,28 @@ def next_horizon(
 
 def _nth_oldest(n: int, vocabulary: Vocabulary | None, comm: Communicator) -> tuple[int, int]:
     """Return the nth least pair of a last step and a key, among all shards' ids with rows."""
-    nothing = np.zeros(0, np.int64)
 
-    def counter(values: np.ndarray) -> Callable[[list[int]], np.ndarray]:
-        """Return what counts, over all workers, the values that are at most each of some limits."""
-        values.sort()
-        return lambda limits: _summed(
-            values.searchsorted(np.array(limits, values.dtype), "right"), comm
-        )
+    def counter(pick: Callable[[Entries], Tensor]) -> Callable[[list[int]], np.ndarray]:
+        """Return what counts, over all workers, the picked values up to each of some limits."""
+        parts = [pick(Entries.of(x)) for x in vocabulary.with_rows()] if vocabulary else []
+        values = _sorted(torch.cat(parts or [torch.zeros(0, dtype=torch.int64)]))
 
-    ages = counter(vocabulary.ages() if vocabulary else nothing)
+        def count(limits: list[int]) -> np.ndarray:
+            found = torch.searchsorted(values, values.new_tensor(limits), right=True)
+            return _summed(found.cpu().numpy(), comm)
+
+        return count
+
+    ages = counter(lambda entries: entries.last_seen.contiguous())
     step = _least_reaching(n, ages, 0, 2**31 - 1)
     (older,) = ages([step - 1])
-    keys = counter(vocabulary.keys_seen_at(step) if vocabulary else nothing)
+    keys = counter(lambda entries: entries.keys[entries.last_seen == step])
     return step, _least_reaching(n - int(older), keys, -MAX_KEY - 1, MAX_KEY)
+
+
+def _sorted(values: Tensor) -> Tensor:
+    """On a CPU, numpy sorts many times as fast as torch."""
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
 
 
 def _least_reaching(n: int, count: Callable[[list[int]], np.ndarray], low: int, high: int) -> int:

@@ -8,20 +8,22 @@ a batch, row n of the shard's store is the id `rows.start + n`. Checkpoints reco
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from trainer.core.hashing import hash_rows
 from trainer.embeddings.plan import Plan, Shard
+from trainer.ops.initializer import id_hashes
 
 HASHES = 2**44
 
 
-def hashes_of(keys: np.ndarray) -> np.ndarray:
-    return hash_rows(keys, HASHES)
+def hashes_of(keys: Tensor) -> Tensor:
+    return id_hashes(keys).bitwise_and_(HASHES - 1)
 
 
 def is_held(shard: Shard, keys: np.ndarray) -> np.ndarray:
     """Return a mask [keys] of those that belong to a shard."""
-    hashes = hashes_of(keys)
+    hashes = hash_rows(keys, HASHES)
     return (hashes >= shard.rows.start) & (hashes < shard.rows.stop)
 
 

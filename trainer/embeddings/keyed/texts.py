@@ -40,7 +40,6 @@ class RowTexts:
         self._offsets = np.zeros(2, np.int64)  # entry 0 is the empty text
         self._data = np.zeros(0, np.uint8)
         self._entries = 1
-        self._stale = 0
 
     def get(self, rows: np.ndarray) -> pa.LargeStringArray:
         self._cover(rows)
@@ -57,16 +56,14 @@ class RowTexts:
 
     def remove(self, rows: np.ndarray) -> None:
         rows = rows[rows < len(self._entry_of_row)]
-        self._stale += int(np.count_nonzero(self._entry_of_row[rows]))
         self._entry_of_row[rows] = 0
         self.dirty.levels.numpy()[rows] = 0
-        if 2 * self._stale > self._entries:
+        if 2 * (np.count_nonzero(self._entry_of_row) + 1) < self._entries:
             kept = np.flatnonzero(self._entry_of_row)
             lengths, data = as_arrays(self.get(kept))
             self._offsets = np.zeros(2, np.int64)
             self._data = np.zeros(0, np.uint8)
             self._entries = 1
-            self._stale = 0
             self._append(kept, lengths, data)
 
     def _cover(self, rows: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """`Vocabulary`: the ids that one shard of a keyed table knows, with their rows, counts and ages.
 
-It lives in RAM, whatever the table's tier. Steps count on through warm starts.
+A batch reaches it through `ops/keys`. The methods here are for the times in between, and wait for
+the current stream. Steps count on through warm starts.
 """
 
 import mmap
@@ -10,18 +11,29 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from trainer.embeddings.keyed import kernels
-from trainer.embeddings.keyed.kernels import ENTRY
+from trainer.ops.initializer import row_blocks
+from trainer.ops.keys.interface import (
+    ENTRY_BYTES,
+    HEADER,
+    LAST_SEEN,
+    ROWS,
+    USED,
+    VALUE,
+    operators_for,
+)
+from trainer.runtime.host_memory import HostMemory
 
+CPU = torch.device("cpu")
 MAX_KEY = 2**63 - 1
 MAX_LOAD = 0.7  # the share of the buckets that may be in use
 MIN_BUCKETS = 1024
-# Getting fresh pages can take ten times as long as moving the entries. So once a table of many ids
-# is nearly full, a thread gets those of the next.
+# Getting fresh pages of RAM can take ten times as long as moving the entries. So once a table of
+# many ids is nearly full, a thread gets those of the next.
 NEARLY_FULL = 0.6
 MANY_IDS = 10**6
-SCANNED_BUCKETS = 2**20  # at a time, which bounds the temporaries
 
 
 class Horizon(NamedTuple):
@@ -38,110 +50,145 @@ class Horizon(NamedTuple):
         return is_later if have_rows else is_later & (last_seen > self.count_step)
 
 
-class Vocabulary:
-    """A hash table of keys. Its rows are positive, and `rows` says how many it has."""
+class Entries(NamedTuple):
+    """Views of some entries of a hash table. All are [entries]."""
 
-    def __init__(self) -> None:
-        self.rows = 0
-        self._used = 0  # buckets
-        self._batch = 0  # the most keys that were counted at once
-        self._entries = np.zeros(MIN_BUCKETS, ENTRY)
-        self._next: Future[np.ndarray] | None = None  # the larger table, while it is made ready
+    keys: Tensor
+    values: Tensor  # int32: a row if positive, minus a count if negative, and 0 for no id
+    last_seen: Tensor  # int32
+
+    @classmethod
+    def of(cls, entries: Tensor) -> "Entries":
+        halves = entries.view(torch.int32)
+        return cls(entries[:, 0], halves[:, VALUE], halves[:, LAST_SEEN])
+
+
+class _Table(NamedTuple):
+    entries: Tensor  # [buckets, 2]
+    pinned: HostMemory | None = None  # what keeps them within a GPU's reach, if they are in RAM
+
+
+class Vocabulary:
+    """A hash table of keys, for the kernels of a `device`. Its rows are positive.
+
+    It lies in that device's memory or, with `in_ram`, where a GPU reaches it over the bus.
+
+    Attributes:
+        header: Tells the kernels where the table is, and holds their counts of its entries.
+        limit: Once it may have more entries than this, `reserve` must be called.
+    """
+
+    def __init__(self, device: torch.device = CPU, in_ram: bool = False) -> None:
+        self._device = device
+        self.home = CPU if in_ram else device
+        self._operators = operators_for(self.home)
+        self._spare = 0  # the most entries that were reserved at once
+        self._next: Future[_Table] | None = None  # the larger table, while it is made ready
         # Keys that came in another table's order would pile up, if both had the same hash.
         self._salt = secrets.randbits(63)
+        self.header = torch.zeros(HEADER, dtype=torch.int64, device=device)
+        self._adopt(self._empty_table(MIN_BUCKETS), used=0, rows=0)
 
-    def find(self, keys: np.ndarray, unknown: int, rows: np.ndarray) -> int:
-        """Write each key's row, or else `unknown`, to `rows` [keys]. Return how many have none."""
-        return kernels.find(self._entries, self._salt, keys, unknown, rows)
-
-    def count(self, keys: np.ndarray, step: int, min_count: int) -> np.ndarray:
-        """Note that the keys have come. Return an index for each one that now earns a row.
-
-        `put_rows` must give them those before the next call.
-        """
-        self._batch = max(self._batch, len(keys))
-        self._reserve(len(keys))
-        added, admitted = kernels.count(self._entries, self._salt, keys, step, min_count)
-        self._used += added
-        return admitted
-
-    def put_rows(self, keys: np.ndarray, rows: np.ndarray, last_seen: np.ndarray, new: int) -> None:
-        """Set the rows of distinct keys, of which `new` had none."""
-        self._put(keys, rows, last_seen)
-        self.rows += new
-
-    def put_counts(self, keys: np.ndarray, counts: np.ndarray, last_seen: np.ndarray) -> None:
-        """Set the counts of distinct keys that have no rows."""
-        self._put(keys, -counts, last_seen)
+    @property
+    def rows(self) -> int:
+        return int(self.header[ROWS])
 
     @property
     def has_counts(self) -> bool:
-        return self._used > self.rows
+        return int(self.header[USED]) > self.rows
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Return each key's row, or 0 if it has none."""
+        buckets = self._operators.locate(self._entries, self._salt, self._at_home(keys), False)
+        return Entries.of(self._entries).values[buckets].clamp_(min=0).long().cpu().numpy()
+
+    def put(self, keys: np.ndarray, values: np.ndarray, last_seen: np.ndarray) -> None:
+        """Set the entries of distinct keys. Their `values` are rows, or minus their counts."""
+        self._make_room(len(keys))
+        given = Entries(*map(self._at_home, (keys, values, last_seen)))
+        buckets = self._operators.locate(self._entries, self._salt, given.keys, True)
+        held = Entries.of(self._entries)
+        before = held.values[buckets]
+        for column, new in zip(held, given, strict=True):
+            column[buckets] = new.to(column.dtype)
+        self.header[USED] += int((before == 0).sum())
+        self.header[ROWS] += int((given.values > 0).sum() - (before > 0).sum())
+
+    def reserve(self, more: int) -> None:
+        """Make room for so many more entries, and keep that much spare after evictions too."""
+        self._spare = max(self._spare, more)
+        self._make_room(more)
+
+    def forget(self, horizon: Horizon) -> Tensor:
+        """Drop the ids beyond the horizon, and return their rows in rising order."""
+        return self._rebuild(int(self.header[USED]) + self._spare, horizon).sort().values
 
     def refresh(self, step: int) -> None:
         """Have every id with a row count as seen in this step."""
         for block in self._blocks():
-            block["last_seen"][block["value"] > 0] = step
+            block.last_seen.masked_fill_(block.values > 0, step)
 
-    def last_seen(self, keys: np.ndarray) -> np.ndarray:
-        return kernels.last_seen_of(self._entries, self._salt, keys)
-
-    def counts(self, after: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def counts(self, after: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the keys, counts and last steps of ids without rows that came `after` a step."""
-        for block in self._blocks():
-            found = block[(block["value"] < 0) & (block["last_seen"] > after)]
+        for block in self._blocks() if self.has_counts else ():
+            (found,) = ((block.values < 0) & (block.last_seen > after)).nonzero(as_tuple=True)
             if len(found):
-                yield found["key"].copy(), -found["value"], found["last_seen"].copy()
+                yield block.keys[found], -block.values[found], block.last_seen[found]
 
-    def ages(self) -> np.ndarray:
-        """Return the last step [rows] of each id that has a row."""
-        return np.concatenate([x["last_seen"][x["value"] > 0] for x in self._blocks()])
+    def with_rows(self) -> Iterator[Tensor]:
+        """Yield copies [some, 2] of the entries that have rows, in no order."""
+        for block in self._entries.split(self._block_size()):
+            yield block.index_select(0, (Entries.of(block).values > 0).nonzero().flatten())
 
-    def keys_seen_at(self, step: int) -> np.ndarray:
-        """Return the keys of the ids with rows that last came in this step."""
-        blocks = self._blocks()
-        return np.concatenate(
-            [x["key"][(x["value"] > 0) & (x["last_seen"] == step)] for x in blocks]
-        )
+    def _at_home(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.home)
 
-    def forget(self, horizon: Horizon) -> np.ndarray:
-        """Drop the ids beyond the horizon, and return their rows in rising order."""
-        return np.sort(self._rebuild(self._used + self._batch, horizon))
+    def _make_room(self, more: int) -> None:
+        needed = int(self.header[USED]) + more
+        buckets = len(self._entries)
+        if needed > MAX_LOAD * buckets:
+            self._rebuild(needed, Horizon())
+        elif needed > self.limit:
+            self._next = ThreadPoolExecutor(1, "vocabulary").submit(self._empty_table, 2 * buckets)
+            self.limit = int(MAX_LOAD * buckets)
 
-    def _put(self, keys: np.ndarray, values: np.ndarray, last_seen: np.ndarray) -> None:
-        self._reserve(len(keys))
-        as_stored = (x.astype(np.int32, copy=False) for x in (values, last_seen))
-        self._used += kernels.put(self._entries, self._salt, keys, *as_stored)
-
-    def _reserve(self, more: int) -> None:
-        if self._used + more > MAX_LOAD * len(self._entries):
-            self._rebuild(self._used + more, Horizon())
-        elif self._used > max(NEARLY_FULL * len(self._entries), MANY_IDS) and not self._next:
-            self._next = ThreadPoolExecutor(1, "vocabulary").submit(
-                _paged_in, 2 * len(self._entries)
-            )
-
-    def _rebuild(self, entries: int, horizon: Horizon) -> np.ndarray:
+    def _rebuild(self, entries: int, horizon: Horizon) -> Tensor:
         """Move into a table with room for so many entries. Return the rows that this frees."""
-        old = self._entries
         buckets = max(2 ** int(entries / MAX_LOAD).bit_length(), MIN_BUCKETS)
-        if self._next and buckets == 2 * len(old):
-            self._entries = self._next.result()
-        else:
-            self._entries = np.zeros(buckets, ENTRY)
-        if buckets != len(old):
+        is_prepared = buckets == 2 * len(self._entries)
+        new = self._next.result() if self._next and is_prepared else self._empty_table(buckets)
+        if buckets != len(self._entries):
             self._next = None
-        freed = np.empty(self.rows, np.int64)
-        self._used, count = kernels.move(old, self._entries, self._salt, tuple(horizon), freed)
-        self.rows -= count
+        rows = self.rows
+        freed = torch.empty(rows, dtype=torch.int64, device=self.home)
+        used, count = self._operators.move(
+            self._entries, new.entries, self._salt, tuple(horizon), freed
+        )
+        self._adopt(new, used, rows - count)
         return freed[:count]
 
-    def _blocks(self) -> Iterator[np.ndarray]:
-        starts = range(0, len(self._entries), SCANNED_BUCKETS)
-        return (self._entries[start : start + SCANNED_BUCKETS] for start in starts)
+    def _adopt(self, table: _Table, used: int, rows: int) -> None:
+        self._entries, self._pinned = table
+        buckets = len(self._entries)
+        header = self._entries.data_ptr(), buckets, self._salt, used, rows
+        self.header.copy_(torch.tensor(header))
+        prepares = self.home == CPU and NEARLY_FULL * buckets > MANY_IDS and not self._next
+        self.limit = int((NEARLY_FULL if prepares else MAX_LOAD) * buckets)
 
+    def _empty_table(self, buckets: int) -> _Table:
+        if self.home != CPU:
+            return _Table(torch.zeros(buckets, 2, dtype=torch.int64, device=self.home))
+        if self._device == CPU:
+            entries = np.zeros((buckets, 2), np.int64)
+            entries[:: mmap.PAGESIZE // ENTRY_BYTES] = 0  # which gets the pages
+            return _Table(torch.from_numpy(entries))
+        memory = HostMemory(buckets - 1, ENTRY_BYTES // 4, self._device)
+        with torch.cuda.device(self._device):
+            memory.pin(buckets)
+        return _Table(memory.records.view(torch.int64), memory)
 
-def _paged_in(buckets: int) -> np.ndarray:
-    entries = np.zeros(buckets, ENTRY)
-    entries.view(np.uint8)[:: mmap.PAGESIZE] = 0
-    return entries
+    def _block_size(self) -> int:
+        return next(row_blocks(len(self._entries), 1, self.home)).stop
+
+    def _blocks(self) -> Iterator[Entries]:
+        return map(Entries.of, self._entries.split(self._block_size()))

@@ -45,7 +45,6 @@ class Cache(ABC):
     """The cache of one `CachePlan`, and the `TrainedRowStore` of its shards.
 
     A row's current value is in its slot if it is cached, and otherwise in `store`.
-    `reallocations` counts the times that its memory on the device has moved.
     """
 
     store: RecordStore
@@ -65,7 +64,6 @@ class Cache(ABC):
         """
         self._device = device
         self._operators = operators_for(device)
-        self.reallocations = 0
         self.index = IdIndex(lookups, device, first_key=1)
         self.shards = self.index.shards
         self._initial_rows = InitialRows(spec, self.index, device)
@@ -164,7 +162,6 @@ class Cache(ABC):
                 "rows, more than planned, and the device has no room for it. Set its cache_rows to "
                 "that, give its features a max_length, or lower train.batch_size."
             ) from None
-        self.reallocations += 1
         synchronize(self._device)
 
     def _allocate_slots(self, slots: int) -> None:

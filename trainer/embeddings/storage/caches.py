@@ -52,7 +52,7 @@ class Caches:
 
         Call it once for each batch, outside any graph, on the stream of `assign`, and after the
         batch before has had its `assign` issued. Memory moves only within `depth` batches of a
-        change of the capacities, and `TableGroup.moves` then rises. Disk caches need no call.
+        change of the capacities. Disk caches need no call.
         """
         for (sharding, group), host in self._host.items():
             host.make_room(id_capacities[sharding][group])

@@ -51,18 +51,23 @@ class DeviceStore(DenseStore):
     """The `TrainedRowStore` of whole shards. `dirty` goes by key."""
 
     def __init__(
-        self, tensors: dict[Shard, dict[str, Tensor]], index: IdIndex, device: torch.device
+        self,
+        tensors: dict[Shard, dict[str, Tensor]],
+        index: IdIndex,
+        device: torch.device,
+        most_rows: int | None = None,
     ) -> None:
+        """With `most_rows`, its only shard may grow to so many."""
         super().__init__(tensors)
         self._index = index
         self._device = device
-        self.dirty = DirtyTracker(self.rows, device)
+        self.dirty = DirtyTracker(self.rows, device, most_rows)
 
     @property
     def rows(self) -> int:
         return sum(len(tensors["weights"]) for tensors in self.tensors.values())
 
-    def move_to(self, tensors: dict[str, Tensor]) -> None:
+    def grow_into(self, tensors: dict[str, Tensor]) -> None:
         """Follow the only shard into larger tensors."""
         self.tensors[self.shards[0]] = tensors
         self.dirty.grow(self.rows)

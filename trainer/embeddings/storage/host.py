@@ -15,11 +15,12 @@ from trainer.embeddings.storage.initial_rows import InitialRows
 from trainer.embeddings.storage.store import Rows
 from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
 from trainer.embeddings.tables.row_layout import RowLayout
-from trainer.ops.hash_table import extended, zeros
+from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks
 from trainer.ops.jagged import Bags, index_type
+from trainer.runtime.growing_tensor import GrowingTensor
 from trainer.runtime.host_memory import HostMemory
-from trainer.runtime.memory_stats import node_ram, synchronize
+from trainer.runtime.memory_stats import node_ram
 
 
 class HostStore:
@@ -33,13 +34,19 @@ class HostStore:
     def __init__(
         self, keys: int, layout: RowLayout, device: torch.device, most_keys: int | None = None
     ) -> None:
-        """With `most_keys`, it may `grow` to so many."""
+        """With `most_keys`, it may `grow` to so many, and nothing moves."""
         self.keys = keys
         self._layout = layout
         self._device = device
         self.memory = HostMemory(most_keys or keys, layout.floats, device)
-        self._record_of_key = zeros(keys + 1, index_type(most_keys or keys), device)
-        self.dirty = DirtyTracker(keys + 1, device)  # of each key, cached or not
+        if most_keys:
+            self._growing = GrowingTensor((most_keys + 1,), index_type(most_keys), device)
+            self._growing.grow(keys + 1)
+            self._record_of_key = self._growing.whole  # a graph would keep a shorter view's bounds
+        else:
+            self._record_of_key = zeros(keys + 1, index_type(keys), device)
+        # Of each key, cached or not.
+        self.dirty = DirtyTracker(keys + 1, device, most_keys and most_keys + 1)
         self._used = torch.zeros((), dtype=torch.int64, device=device)
         # Memory must be pinned up to `_used`, which the host cannot read without waiting. So it
         # counts as if every move added a record, and the device reports the excess asynchronously.
@@ -49,7 +56,7 @@ class HostStore:
 
     def grow(self, keys: int) -> None:
         self.keys = keys
-        self._record_of_key = extended(self._record_of_key, keys + 1)
+        self._growing.grow(keys + 1)
         self.dirty.grow(keys + 1)
 
     def preallocate(self, rows: InitialRows) -> None:
@@ -115,7 +122,7 @@ class HostMoves(NamedTuple):
 class HostCache(Cache):
     """A cache over a `HostStore`. A batch goes through `make_room`, `assign` and `swap`.
 
-    A CUDA graph can replay the last two, until `reallocations` rises or the batch's size changes.
+    A CUDA graph can replay the last two, until the batch's size changes.
     """
 
     store: HostStore
@@ -145,10 +152,7 @@ class HostCache(Cache):
                 "max_rows, or set its storage to disk."
             )
         if rows > self.store.keys:
-            synchronize(self._device)
-            self.store.grow(2 * rows)
-            self.reallocations += 1
-            synchronize(self._device)
+            self.store.grow(min(2 * rows, self.store.memory.capacity))
 
     def make_room(self, ids: int) -> None:
         """Prepare for a batch of this many ids, padding included, on the stream of `assign`.

@@ -21,12 +21,12 @@ from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.embeddings.tables.selection import backend_for
 from trainer.ops.initializer import fill_initial
 from trainer.ops.jagged import Bags
-from trainer.runtime.memory_stats import synchronize
+from trainer.runtime.memory_stats import total_memory
 
 _CACHE_OF_TIER: dict[str, type[HostCache | DiskCache]] = {"host": HostCache, "disk": DiskCache}
 
 # How a keyed table grows on the device: by a factor, and by at least so many rows.
-GROWTH = 1.25
+GROWTH = 1.125
 LEAST_GROWTH = 2**14
 
 
@@ -68,8 +68,6 @@ class TableGroup:
         # All of a group's tables have the same.
         self.optimizer = spec.optimizer_of(plan.lookups[0].table)
         self.is_frozen = spec.tables[plan.lookups[0].table].frozen
-        self._device = device
-        self._reallocations = 0
         self.keyed_shards: list[Shard] = []
         if spec.tables[plan.lookups[0].table].is_keyed:
             self.keyed_shards = list(dict.fromkeys(plan.lookups))
@@ -88,13 +86,13 @@ class TableGroup:
             self.backend, views = _stacked(spec, shards, device, dtype)
         else:
             self.backend, views = _side_by_side(spec, shards, plan.lookups, device, dtype)
-        self.resident = DeviceStore(dict(zip(shards, views, strict=True)), self.index, device)
-        self.store = self.resident
-
-    @property
-    def moves(self) -> int:
-        """How often the group's device memory was reallocated. Each time voids captured graphs."""
-        return self._cache.reallocations if self._cache else self._reallocations
+        most_rows = None
+        if self.keyed_shards:
+            self.backend.grow(LEAST_GROWTH)  # after which its rows stay where they are
+            views = [self.backend.buffers.tensors(0)]
+            most_rows = total_memory(device) // RowLayout.of(spec, shards[0]).bytes
+        tensors = dict(zip(shards, views, strict=True))
+        self.store = self.resident = DeviceStore(tensors, self.index, device, most_rows)
 
     def initialize(self) -> None:
         """Give every row its initial value. A cache makes a row only when it is first needed."""
@@ -106,30 +104,24 @@ class TableGroup:
             fill_initial(tensors["weights"], seed, shard.table, scale, shard.rows, shard.columns)
 
     def reserve(self, rows: int) -> None:
-        """Make room for so many rows of keyed shards. The device must be idle while rows move."""
-        if self._cache:
-            self._cache.reserve(rows)
-        elif self.resident and rows > self.resident.rows:
-            synchronize(self._device)
-            try:
+        """Make room for so many rows of keyed shards. The device may go on working meanwhile."""
+        try:
+            if self._cache:
+                self._cache.reserve(rows)
+            elif self.resident and rows > self.resident.rows:
                 self.backend.grow(max(int(GROWTH * rows), rows + LEAST_GROWTH))
-            except torch.OutOfMemoryError:
-                raise RunError(
-                    f"tables.{self.keyed_shards[0].table}: the device has no room for {rows:,} "
-                    "rows. Give it a max_rows, or set its storage to host or disk."
-                ) from None
-            self.resident.move_to(self.backend.buffers.tensors(0))
-            self._reallocations += 1
-            synchronize(self._device)
+                self.resident.grow_into(self.backend.buffers.tensors(0))
+        except torch.OutOfMemoryError:
+            raise RunError(
+                f"tables.{self.keyed_shards[0].table}: the device has no room for {rows:,} rows. "
+                "Give it a max_rows, or set its storage to a lower tier."
+            ) from None
 
-    def reset(self, rows: Tensor, weights: Tensor) -> None:
-        """Give rows of keyed shards these weights, and no state. A cache must hold them by now."""
-        if self._cache:
-            rows = self._cache.slots.hash_table.find(rows + self._cache.index.first_keys[0])
-        for part in self.backend.buffers.parts(0).values():
-            part.index_fill_(0, rows, 0)
-        held = self.backend.buffers.tensors(0)["weights"]
-        held.index_copy_(0, rows, weights.to(held.dtype))
+    def places_of(self, rows: Tensor) -> Tensor:
+        """Return where the backend has these rows of keyed shards. A cache must hold them."""
+        if not self._cache:
+            return rows
+        return self._cache.slots.hash_table.find(rows + self._cache.index.first_keys[0])
 
     def mark_dirty(self, bags: Bags) -> None:
         """Mark a batch's rows as unsaved. A cache marks its own, as it assigns their slots."""

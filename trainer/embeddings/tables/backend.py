@@ -45,4 +45,7 @@ class Backend(Protocol):
         """Set the step count of Adam's bias correction and stochastic rounding, after a restore."""
 
     def grow(self, rows: int) -> None:
-        """Enlarge the only shard to `rows`, in new `buffers`. Pending updates apply to those."""
+        """Enlarge the only shard to `rows`, in new `buffers`. Pending updates apply to those.
+
+        The device must be idle the first time. After that, no row moves.
+        """

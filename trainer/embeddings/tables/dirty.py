@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainer.ops.hash_table import extended, zeros
 from trainer.ops.jagged import Bags
+from trainer.runtime.growing_tensor import GrowingTensor
 
 # The number of rows searched at a time, which bounds the temporaries.
 BLOCK = {"cpu": 2**18, "cuda": 2**22}
@@ -29,14 +30,20 @@ class DirtyLevel(IntEnum):
 
 
 class DirtyTracker:
-    """The dirty levels of `count` rows, as the uint8 tensor `levels`."""
+    """The dirty levels of `count` rows, as the uint8 tensor `levels`.
 
-    def __init__(self, count: int, device: torch.device) -> None:
-        self.levels = zeros(count, torch.uint8, device)
+    With `most`, it can grow to so many rows without moving.
+    """
+
+    def __init__(self, count: int, device: torch.device, most: int | None = None) -> None:
+        self._memory = GrowingTensor((most,), torch.uint8, device) if most else None
+        self.levels = (
+            self._memory.grow(count) if self._memory else zeros(count, torch.uint8, device)
+        )
         self._block = BLOCK[device.type]
 
     def grow(self, count: int) -> None:
-        self.levels = extended(self.levels, count)
+        self.levels = self._memory.grow(count) if self._memory else extended(self.levels, count)
 
     def set(self, rows: Tensor, level: int) -> None:
         self.levels.index_fill_(0, rows, level)

@@ -20,6 +20,8 @@ from trainer.ops.learning_rate import DeviceRates
 from trainer.ops.pooling import SortedIds
 from trainer.ops.triton.embedding_bag import sort_bags, sum_features
 from trainer.ops.triton.row_update import Step, update_rows
+from trainer.runtime.growing_tensor import GrowingTensor
+from trainer.runtime.memory_stats import total_memory
 
 
 class TritonBackend:
@@ -54,7 +56,12 @@ class TritonBackend:
             settings=torch.tensor(settings, dtype=torch.float32, device=device),
             seed=self._updates if is_stochastic else None,
         )
-        self._allocate(rows)
+        self._growing: dict[str, GrowingTensor] = {}
+        words = {
+            name: torch.zeros(sum(rows), floats, dtype=torch.float32, device=device)
+            for name, floats in self._layout.parts.items()
+        }
+        self._lay_out(words, rows)
 
     def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
         weights = self._parts[0]
@@ -78,9 +85,18 @@ class TritonBackend:
         self._updates.fill_(count)
 
     def grow(self, rows: int) -> None:
-        old_buffers = self.buffers
-        self._allocate([rows])
-        self.buffers.copy_from(old_buffers)
+        """The rows move only the first time, to addresses that would do for the whole device."""
+        old_buffers = None
+        if not self._growing:
+            most = total_memory(self._device) // self._layout.bytes
+            self._growing = {
+                name: GrowingTensor((most, floats), torch.float32, self._device)
+                for name, floats in self._layout.parts.items()
+            }
+            old_buffers = self.buffers
+        self._lay_out({name: part.grow(rows) for name, part in self._growing.items()}, [rows])
+        if old_buffers:
+            self.buffers.copy_from(old_buffers)
 
     def _advance(self) -> None:
         """Bring the settings to the next step. Those that cannot change cost no kernel."""
@@ -94,12 +110,8 @@ class TritonBackend:
             _, betas, corrections = settings.split(2)
             corrections.copy_(1 - betas.double() ** self._updates)
 
-    def _allocate(self, rows: list[int]) -> None:
+    def _lay_out(self, words: dict[str, Tensor], rows: list[int]) -> None:
         """Lay the shards end to end, as the kernels address a row by its key."""
-        words = {
-            name: torch.zeros(sum(rows), floats, dtype=torch.float32, device=self._device)
-            for name, floats in self._layout.parts.items()
-        }
         self._parts = list(self._layout.typed(words).values())
         by_shard = list(zip(*(part.split(rows) for part in words.values()), strict=True))
         self.buffers = TableBuffers([self._layout] * len(rows), by_shard)

@@ -24,7 +24,7 @@ def _mix(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _first_bucket(keys: tl.tensor, size: tl.tensor) -> tl.tensor:
+def first_bucket(keys: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Scale a key's hash to [0, size) by a high multiply, which is far cheaper than a modulo."""
     hashed = _mix(keys.to(tl.uint64))
     return tl.umulhi(hashed, tl.zeros_like(hashed) + size.to(tl.uint64)).to(tl.int64)
@@ -42,7 +42,7 @@ def find(
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     key = tl.load(wanted + index, index < count, 0)
-    at = _first_bucket(key, size)
+    at = first_bucket(key, size)
     probing = key != 0
     position = tl.zeros_like(key)
     while tl.max(probing.to(tl.int32)) > 0:
@@ -65,7 +65,7 @@ def insert(
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     key = tl.load(keys + index, index < count, 0)
     position = tl.load(positions + index, index < count, 0).to(buckets.dtype.element_ty)
-    at = _first_bucket(key, size)
+    at = first_bucket(key, size)
     waiting = key != 0
     while tl.max(waiting.to(tl.int32)) > 0:
         # The larger position keeps the bucket, and the smaller probes on. Triton's
@@ -175,20 +175,42 @@ def make_rows(
     STATE_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Write `initializer.initial_rows`, bit for bit, into the slot of each non-zero `new` key."""
+    """Initialise the slot of each non-zero `new` key."""
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     key = tl.load(new + index, index < count, 0)
     if tl.max(key) > 0:
         slot = tl.load(slots + index, key != 0, 0)
         shard = tl.load(shards + index, key != 0, 0)
         row = key - tl.load(first_keys + shard) + tl.load(first_rows + shard)
-        word = _mix(row.to(tl.uint64) * GOLDEN + tl.load(table_keys + shard).to(tl.uint64))
-        columns = tl.arange(0, COLUMNS)[None, :]
-        column_numbers = tl.load(first_columns + shard)[:, None] + columns + 1
-        bits = _mix(word[:, None] + column_numbers.to(tl.uint64) * GOLDEN).to(tl.int64)
-        values = (bits >> 40).to(tl.float32) * tl.load(scales + shard)[:, None]
-        _store(weights, slot, tl.where(columns < TRUE_WIDTH, values, 0.0), WIDTH, WIDTH)
-        if first is not None:
-            _store(first, slot, tl.zeros((ROWS, STATE_COLUMNS), tl.float32), STATE, STATE)
-        if second is not None:
-            _store(second, slot, tl.zeros((ROWS, STATE_COLUMNS), tl.float32), STATE, STATE)
+        seed = row.to(tl.uint64) * GOLDEN + tl.load(table_keys + shard).to(tl.uint64)
+        store_initial(
+            weights, first, second, slot, seed, tl.load(first_columns + shard),
+            tl.load(scales + shard), TRUE_WIDTH, WIDTH, COLUMNS, STATE, STATE_COLUMNS,
+        )  # fmt: skip
+
+
+@triton.jit
+def store_initial(
+    weights: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    slot: tl.tensor,
+    seed: tl.tensor,
+    first_column: tl.tensor,
+    unit: tl.tensor,
+    TRUE_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STATE: tl.constexpr,
+    STATE_COLUMNS: tl.constexpr,
+) -> None:
+    """Give each slot `initializer.initial_values`, bit for bit, and zero state."""
+    columns = tl.arange(0, COLUMNS)[None, :]
+    column_numbers = first_column[:, None] + columns + 1
+    bits = _mix(_mix(seed)[:, None] + column_numbers.to(tl.uint64) * GOLDEN).to(tl.int64)
+    values = (bits >> 40).to(tl.float32) * unit[:, None]
+    _store(weights, slot, tl.where(columns < TRUE_WIDTH, values, 0.0), WIDTH, WIDTH)
+    if first is not None:
+        _store(first, slot, tl.zeros((slot.shape[0], STATE_COLUMNS), tl.float32), STATE, STATE)
+    if second is not None:
+        _store(second, slot, tl.zeros((slot.shape[0], STATE_COLUMNS), tl.float32), STATE, STATE)

@@ -126,7 +126,7 @@ def test_a_count_expires_in_a_table_without_a_ttl(ranks, spread_file):
     stores = trainer.tables.admission.stores.values()
     (users,) = (x for store in stores for s, x in store.vocabularies.items() if s.table == "user")
     ((_, _, last_seen),) = users.counts(after=-1)
-    assert set(last_seen) == set(range(STEPS - 4, STEPS + 1))
+    assert set(last_seen.tolist()) == set(range(STEPS - 4, STEPS + 1))
     assert users.rows == reports[-1].ids.admitted["user"] > 0
 
 

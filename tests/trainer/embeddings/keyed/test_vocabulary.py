@@ -4,6 +4,8 @@ from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+import pytest
+import torch
 
 from trainer.embeddings.keyed import vocabulary
 from trainer.embeddings.keyed.texts import RowTexts
@@ -11,27 +13,29 @@ from trainer.embeddings.keyed.vocabulary import MAX_KEY, Horizon, Vocabulary
 from trainer.embeddings.tables.dirty import DirtyLevel
 
 
-def test_a_vocabulary_keeps_its_rows_as_it_grows_and_shrinks():
+@pytest.mark.parametrize(
+    ("device", "in_ram"),
+    [("cpu", False), *(pytest.param("cuda:0", x, marks=pytest.mark.gpu) for x in (False, True))],
+)
+def test_a_vocabulary_keeps_its_rows_as_it_grows_and_shrinks(device, in_ram):
     keys = np.random.default_rng(0).integers(-(2**63), 2**63, (100, 500))
+    keys[-1, :4] = 0, -1, MAX_KEY, -MAX_KEY - 1
     rows = np.arange(1, keys.size + 1).reshape(keys.shape)
-    table = Vocabulary()
-
-    def found():
-        result = np.empty(keys.size, np.int64)
-        table.find(keys.ravel(), 0, result)
-        return result.reshape(keys.shape)
-
+    table = Vocabulary(torch.device(device), in_ram)
     with patch.object(vocabulary, "MANY_IDS", 2000):
         for step, (batch, its_rows) in enumerate(zip(keys, rows, strict=True)):
-            assert table.count(np.tile(batch, 2), step, min_count=2).tolist() == [*range(500, 1000)]
-            table.put_rows(batch, its_rows, np.full(500, step), new=500)
-    assert np.array_equal(found(), rows)
+            table.put(batch, np.full(500, -2), np.full(500, step))
+            assert table.has_counts
+            table.put(batch, its_rows, np.full(500, step))
+    assert not table.has_counts
+    assert np.array_equal(table.find(keys.ravel()), rows.ravel())
 
     large = table._entries.nbytes
-    assert np.array_equal(table.forget(Horizon(94, MAX_KEY)), rows[:95].ravel())
+    assert table.forget(Horizon(94, MAX_KEY)).tolist() == rows[:95].ravel().tolist()
     assert not len(table.forget(Horizon(94, MAX_KEY)))
     assert table._entries.nbytes < large / 8
-    assert np.array_equal(found(), rows * (np.arange(100) > 94)[:, None])
+    kept = rows * (np.arange(100) > 94)[:, None]
+    assert np.array_equal(table.find(keys.ravel()), kept.ravel())
     assert table.rows == 2500
 
 

@@ -185,9 +185,9 @@ def test_a_cache_moves_its_memory_only_within_its_depth_of_a_larger_batch(device
     cache, _ = cache_of(device, "host", "sgd", 4, slots=30, depth=3, rows=1000)
     moved = []
     for step in range(40):
-        before = cache.reallocations, cache.backend.buffers.padded_weights(0).data_ptr()
+        before = cache.slots.count, cache.backend.buffers.padded_weights(0).data_ptr()
         bring_in(cache, range(8 * step, 8 * step + 8), [], True, device, 2 if step < 20 else 22)
-        if cache.reallocations > before[0]:
+        if cache.slots.count > before[0]:
             moved.append(step)
         else:
             assert cache.backend.buffers.padded_weights(0).data_ptr() == before[1]
@@ -226,7 +226,7 @@ def test_a_graph_replays_assign_and_swap():
         initial = initial_rows(SEED, shard.table, SCALE, ids, shard.columns)
         assert torch.equal(tensors["weights"], initial)
     assert torch.equal(found, touches)
-    assert cache.reallocations == 0
+    assert cache.slots.count == 2 * capacity
 
 
 @pytest.mark.gpu
