@@ -1,4 +1,4 @@
-"""A keyed table that grows on a CPU: its step beside a hashed table's, its pauses and its RAM."""
+"""A keyed table that grows: its step beside a hashed table's, its pauses and its memory."""
 
 import tempfile
 from pathlib import Path
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from benchmarks.harness import cli, command
-from benchmarks.harness.report import Row, print_table
+from benchmarks.harness.report import Row, optional, print_table
 
 BATCH = 8192
 DIM = 16
@@ -52,7 +52,7 @@ def _measure(data: Path, table: dict[str, object], overrides: list[str]) -> Row:
         "train": {"batch_size": BATCH, "log_every_steps": 1},
         "storage": {"host_gb": 0.5 if table.get("storage") == "disk" else 8},
         "checkpoint": {"buffer_gb": 0.1},
-        "cluster": {"device": "cpu"},
+        "cluster": {"workers": 1},
         "wandb": {"mode": "disabled"},
     }
     with tempfile.TemporaryDirectory() as scratch:
@@ -61,10 +61,12 @@ def _measure(data: Path, table: dict[str, object], overrides: list[str]) -> Row:
         lines = command.train(str(path), Path(scratch, "run"), overrides)
     steps = [line for line in lines if "loss" in line][WARM_UP_STEPS:]
     milliseconds = [line["time/step_ms"] for line in steps]
+    on_gpu = [line["memory/reserved_gb"] for line in steps if "memory/reserved_gb" in line]
     return {
-        "Median step, ms": f"{median(milliseconds):.1f}",
+        "Median step, ms": f"{median(milliseconds):.2f}",
         "Longest step, ms": f"{max(milliseconds):,.0f}",
         "The worker's RAM, GB": f"{max(line['memory/resident_gb'] for line in steps):.2f}",
+        "Its GPU's memory, GB": optional(max(on_gpu, default=None), ".2f"),
     }
 
 

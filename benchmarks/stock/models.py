@@ -159,10 +159,12 @@ class StockDcn(nn.Module):
         super().__init__()
         self.bags = EmbeddingBagCollection(_table_configs(config, unpooled=False), device=META)
         self.head = _DcnHead(config, ours, bf16)
+        self.remap: nn.Module | None = None  # turns raw ids into rows
         self._names = list(config.features)
 
     def forward(self, batch: StockBatch) -> tuple[Tensor, Tensor]:
-        loss = _dcn_loss(self.head, self._names, self.bags(batch.bags), batch)
+        rows = self.remap(batch.bags) if self.remap else batch.bags
+        loss = _dcn_loss(self.head, self._names, self.bags(rows), batch)
         return loss, loss.detach().clone()  # a graph's next replay overwrites its outputs
 
 

@@ -21,6 +21,7 @@ from torchrec.distributed.train_pipeline import train_pipelines
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from benchmarks.harness.measurement import Measurement
+from benchmarks.stock.collision_free import collision_free
 from benchmarks.stock.models import StockBatch, StockDcn, StockDin
 from benchmarks.stock.variants import Variant
 from benchmarks.workloads import Workload
@@ -132,6 +133,10 @@ def build_pipeline(
     if variant.mode != "eager":
         mode = "reduce-overhead" if variant.mode == "graphed" else "default"
         model.head = torch.compile(model.head, dynamic=False, mode=mode)
+
+    if variant.collision_free:
+        tables = model.bags.embedding_bag_configs()
+        model.remap = collision_free(variant.collision_free, tables, device)
 
     sharders = _sharders(config, variant, device)
     # TorchRec expects worker w on the GPU w % local_size, also where workers share one.

@@ -19,9 +19,10 @@ class Variant:
     precision: str
     mode: str
     deduplicates: bool = False  # the ids of sequences; TorchRec has that only on a GPU
+    collision_free: str = ""  # the kind of table that stands in for a keyed one
 
     def __str__(self) -> str:
-        suffix = "+dedup" if self.deduplicates else ""
+        suffix = "".join(f"+{x}" for x in ("dedup" * self.deduplicates, self.collision_free) if x)
         return f"{self.pipeline}/{self.precision}/{self.mode}{suffix}"
 
 
@@ -32,12 +33,14 @@ def variants_of(workload: Workload) -> list[Variant]:
     modes = [mode for mode in MODES if on_gpu or mode != "graphed"]
     pipelines = [name for name in workload.peers if on_gpu or name in CPU_PIPELINES]
     deduplication = (False, True) if on_gpu and config.input_schema.unpooled else (False,)
+    kinds = ("mpzch", "zch") if on_gpu else ("zch",)  # the first cannot insert on a CPU
     return [
-        Variant(pipeline, precision, mode, deduplicates)
+        Variant(pipeline, precision, mode, deduplicates, kind)
         for mode in modes
         for pipeline in pipelines
         for precision in PRECISIONS
         for deduplicates in deduplication
+        for kind in (kinds if workload.raw_ids else ("",))
     ]
 
 

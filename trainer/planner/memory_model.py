@@ -30,6 +30,7 @@ LENGTH_BYTES = 4  # of a bag's length
 DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's embeddings: looked up, exchanged, merged, and as gradients
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
+BYTES_PER_KEYED_ID = 256  # more: its spare entries, and its answers in all batches in flight
 BYTES_PER_POSITION = 40  # of a padded sequence, in all batches in flight
 REPLICA_COPIES = 3  # of a data-parallel table in a step: its gradient, and what its update reads
 BYTES_PER_SLOT = 36  # a cache's hash table and LRU ages
@@ -42,7 +43,7 @@ PLANNED_GROWTH = 1.5
 # It starts lower if `max_rows` is, or if the first samples have few distinct ids.
 UNSEEN_FACTOR = 32
 LEAST_PLANNED_ROWS = 1024
-BYTES_PER_KEY = 100  # of RAM for each row: its id's entry, and that of about one id without a row
+BYTES_PER_KEY = 100  # for each row: its id's entry, and that of about one id without a row
 
 
 def planned_rows(config: Config, statistics: IdStatistics, name: str) -> int:
@@ -124,12 +125,11 @@ class Footprint:
         size = len(shard.rows) * self.row_layout(shard).device_bytes
         if not self.config.tables[shard.table].is_keyed:
             return size
-        # As it grows on a GPU, the old rows and the new are there at once. A CPU's are in RAM, with
-        # their ids.
-        return int((1 + GROWTH) * size) if self.on_gpu else size + BYTES_PER_KEY * len(shard.rows)
+        # Its ids lie beside it. On a CPU, rows take no memory until they are used.
+        return int((GROWTH if self.on_gpu else 1) * size) + BYTES_PER_KEY * len(shard.rows)
 
     def vocabularies(self) -> int:
-        """Return the RAM that knows the keyed tables' ids, as one worker's even share."""
+        """Return the most RAM that the keyed tables' ids can take, as one worker's even share."""
         rows = sum(self.rows[name] for name in self.config.input_schema.keyed)
         return BYTES_PER_KEY * rows // self.workers
 
@@ -213,6 +213,7 @@ class Footprint:
             + self.activation_bytes * batch * sequence_values * EMBEDDING_COPIES
             + BYTES_PER_POSITION * batch * positions
             + BYTES_PER_ID * batch * sum(bag_lengths.values())
+            + BYTES_PER_KEYED_ID * sum(map(self.local_ids, config.input_schema.keyed))
             + sum(map(self._replica_temporaries, replicas))
         )
 

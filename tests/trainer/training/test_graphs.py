@@ -137,6 +137,15 @@ def test_caches_take_padded_batches(ranks, rough_file, exchange):
     assert_matches_plain(outcome, config, SHORT)
 
 
+@pytest.mark.parametrize("workers", [1, 3])
+def test_keyed_tables_take_padded_batches(ranks, rough_file, workers):
+    changes = keyed("device", "host", sharding=["row_wise", "table_wise"])
+    config = config_of(rough_file(SHORT), **changes)
+    with with_lasting_sizes(ranks, workers):
+        outcome = run(ranks, workers, config, SHORT)
+    assert_matches_plain(outcome, config, SHORT)
+
+
 def graphed(ranks, workers, config, *stops, **options):
     """Return a run's outcome, having checked that graphs took it up again after its long bag."""
 
@@ -189,12 +198,24 @@ def test_graphs_match_the_plain_model(gpu_ranks, rough_file, exchange, pipeline,
         (tiered("host", "disk"), "sync", 1),
         (keyed("device", "host", tables=CALM), "sync", 1),
         (keyed("device", sharding=["row_wise"], tables=CALM), "semi_sync", 2),
+        (keyed("disk", "device", features=UNPOOLED, tables=CALM), "serial", 1),
+        (keyed("host", "device", sharding=["row_wise"], tables=CALM), "delayed", 3),
         ({"tables": {"user": {"rows": None, "min_count": 8}}}, "sync", 2),
         ({"model": BRANCHING}, "delayed", 1),
     ],
-    ids=["host", "host sequences", "disk", "keyed", "keyed shards", "growing", "eager model"],
+    ids=[
+        "host",
+        "host sequences",
+        "disk",
+        "keyed",
+        "keyed shards",
+        "keyed serial",
+        "keyed deep",
+        "growing",
+        "eager model",
+    ],
 )
-def test_graphs_around_the_hosts_stages_match_the_plain_model(
+def test_graphs_with_tiers_keys_and_eager_stages_match_the_plain_model(
     gpu_ranks, rough_file, changes, pipeline, workers
 ):
     config = config_of(rough_file(LONG), pipeline, True, **changes)

@@ -72,7 +72,7 @@ class Admission:
         self._step_on_device = torch.zeros((), dtype=torch.int32, device=comm.device)
         self.horizons = dict.fromkeys(spec.keyed, Horizon())
         self._unknown_rows = {name: row for row, name in enumerate(spec.keyed)}
-        self.stores = {x: self._new_store(x, plan) for x in groups if x.keyed_shards}
+        self.stores = {x: self._new_store(x) for x in groups if x.keyed_shards}
         store_of = {shard: store for store in self.stores.values() for shard in store.shards}
         self.held = {shard.table: (store_of[shard], shard) for shard in self.exchange.own}
         self._vocabularies = [store.vocabularies[shard] for store, shard in self.held.values()]
@@ -174,10 +174,9 @@ class Admission:
         """Return how many ids have a row here, in each table of which this worker has a shard."""
         return {name: store.vocabularies[x].rows for name, (store, x) in self.held.items()}
 
-    def _new_store(self, group: TableGroup, plan: Plan) -> KeyedStore:
+    def _new_store(self, group: TableGroup) -> KeyedStore:
         (table,) = group.store.shards
-        # A table on disk may have more ids than a GPU could index.
-        in_ram = plan.tables[table.table].storage == "disk"
+        in_ram = not group.resident  # such a table may have more ids than a GPU could index
         arguments = self._unknown_rows, group.reserve, self._comm.device, in_ram
         store = KeyedStore(group.keyed_shards, group.store, table, *arguments)
         layout = RowLayout.of(self._spec, table)

@@ -1,0 +1,30 @@
+"""TorchRec's two kinds of collision-free table, as modules that turn raw ids into rows.
+
+Both have a fixed size. They are used unsharded, which spares a lone worker their exchanges.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+from torchrec.modules.mc_modules import (
+    LRU_EvictionPolicy,
+    ManagedCollisionCollection,
+    MCHManagedCollisionModule,
+)
+
+# Steps between admissions to a sorted table. Each sorts all of it, so this favours the peer.
+SORTED_INTERVAL = 64
+
+
+def collision_free(kind: str, tables: Sequence[Any], device: torch.device) -> nn.Module:
+    """`kind` is `mpzch`, a hash table with linear probing, or `zch`, a sorted list of the ids."""
+
+    def module(rows: int) -> nn.Module:
+        if kind == "mpzch":
+            return HashZchManagedCollisionModule(rows, device, total_num_buckets=1)
+        return MCHManagedCollisionModule(rows, device, LRU_EvictionPolicy(), SORTED_INTERVAL)
+
+    return ManagedCollisionCollection({x.name: module(x.num_embeddings) for x in tables}, tables)
