@@ -38,8 +38,6 @@ class Workload:
     text_ids: bool = False
     is_cached: bool = False  # under `data.cache_dir`
     is_scored: bool = False  # its files go through `predict` as well
-    raw_ids: bool = False  # random 64-bit ones, for keyed tables
-    new_share: float = 0  # of each batch's distinct ids that are unseen, after the first `batches`
 
     @property
     def timed_windows(self) -> slice:
@@ -108,18 +106,6 @@ def _from_files(workload: Workload, steps: int, *settings: str) -> Workload:
 _EVERYDAY = Workload(recipe=str(Path(__file__).with_name("everyday.yaml")), steps=1280, window=256)
 _DCN_FILES = _from_files(Workload(), 6144, *(f"tables.C{n}.ids=hash" for n in range(1, 27)))
 
-_DCN_KEYED = Workload(
-    (
-        *(f"tables.C{n}.{key}" for n in range(1, 27) for key in ("rows=null", "ids=hash")),
-        "data.shuffle=false",
-    ),
-    steps=448,
-    warm_up=2,
-    pipelines=("sync",),
-    peers=("base",),
-    raw_ids=True,
-)
-
 FROM_FILES = {
     "dcn-files": replace(_DCN_FILES, is_scored=True),
     # The first epoch fills the cache, and is not timed.
@@ -133,12 +119,7 @@ WORKLOADS = {
     "dcn-65536": Workload(
         ("train.batch_size=65536",), batches=16, steps=80, window=16, pipelines=("sync",)
     ),
-    "dcn-keyed": _DCN_KEYED,
-    "dcn-keyed-new": replace(_DCN_KEYED, new_share=0.1),
     "everyday": _EVERYDAY,
-    "everyday-keyed": replace(
-        _EVERYDAY.with_settings(f"tables.C{n}.rows=null" for n in range(1, 27)), peers=()
-    ),
     "din": Workload(recipe="long_history", pipelines=("sync",), peers=("base", "sparse_dist")),
     # An epoch touches more than twice the rows that the cache holds.
     "dcn-host": Workload(

@@ -17,12 +17,10 @@ from benchmarks.harness.batches import distinct_ids, splits_of, training_loader
 from benchmarks.harness.measurement import Measurement, losses_agree
 from benchmarks.harness.report import progress
 from benchmarks.speed.limit import PeakRates
-from benchmarks.speed.raw_ids import write_raw_ids
 from benchmarks.stock import pipelines as stock
 from benchmarks.stock.models import StockBatch
 from benchmarks.stock.variants import Variant
 from benchmarks.workloads import Workload, device_for
-from trainer.config import Config
 from trainer.data.synthetic import generate
 from trainer.io.run_files import PLAN
 
@@ -39,8 +37,7 @@ class Comparison:
 
     def loss_mismatches(self) -> Iterator[str]:
         """Describe each peer whose losses differ from Shardline's under the same algorithm."""
-        # A sorted table admits its ids many steps late, and so learns something else.
-        for peer in (x for x in self.peers if not x.name.endswith("+zch")):
+        for peer in self.peers:
             ours = self.ours["semi_sync" if "semi_sync" in peer.name else "sync"]
             if not losses_agree(ours.losses, peer.losses):
                 yield f"{peer.name} has the losses {peer.losses}, and {ours.name} {ours.losses}."
@@ -79,8 +76,6 @@ def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> C
         f"The limit is at {rates.flops / 1e12:.3g} TFLOP/s and {rates.bytes / 1e12:.3g} TB/s."
     )
 
-    if workload.raw_ids:
-        config = _with_fixed_tables(workload, scratch / "sync")
     peers = []
     stock_batches = [StockBatch.of(config, batch) for batch in batches]
     with stock.lone_group(device):
@@ -96,8 +91,6 @@ def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> C
 
 def write_data(workload: Workload, folder: Path) -> None:
     """Write the workload's distinct batches, as its recipe generates them."""
-    if workload.raw_ids:
-        return write_raw_ids(workload, folder)
     rows = workload.batches * workload.config().train.batch_size
     config = workload.with_settings([f"data.generate.train_rows={rows}"]).config()
     generate(config.data, config.run.seed, folder)
@@ -149,27 +142,13 @@ def print_machine() -> None:
     print()
 
 
-def _with_fixed_tables(workload: Workload, folder: Path) -> Config:
-    """Return the peer's config, in which the ids of the run in `folder` fill half of each table."""
-    last = command.metrics(folder, "loss")[-1]
-    rows = {name: 2 * last[f"tables/{name}/rows"] for name in workload.config().tables}
-    return workload.with_settings(f"tables.{x}.rows={n}" for x, n in rows.items()).config()
-
-
 def _run_notes(workload: Workload, measured: Measurement, folder: Path) -> Iterator[str]:
-    """Say how far the plan's GPU memory was from the peak, and what the tables and tiers did."""
-    lines = command.metrics(folder, "loss")[workload.timed_windows]
-    if keyed := workload.config().input_schema.keyed:
-        rows = sum(lines[-1][f"tables/{name}/rows"] for name in keyed)
-        admitted = mean(sum(line[f"tables/{name}/admitted"] for name in keyed) for line in lines)
-        yield (
-            f"{measured.name}: {admitted / workload.window:,.0f} ids were admitted a step, to end "
-            f"with {rows:,} rows. The mean step took {mean(measured.window_step_ms):.2f} ms."
-        )
-    elif peak := measured.reserved_gb:
+    """Say how far the plan's GPU memory was from the peak, and what the tiers did."""
+    if peak := measured.reserved_gb:
         (worker,) = json.loads((folder / PLAN).read_text())["workers"]
         planned = worker["needs"]["device"] / 1e9
         yield f"{measured.name}: {planned:.2f} GB planned, {planned / peak - 1:+.1%} of the peak."
+    lines = command.metrics(folder, "loss")[workload.timed_windows]
     for key in lines[0]:
         if not key.startswith("tiers/"):
             continue

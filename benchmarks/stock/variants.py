@@ -19,7 +19,7 @@ class Variant:
     precision: str
     mode: str
     deduplicates: bool = False  # the ids of sequences; TorchRec has that only on a GPU
-    collision_free: str = ""  # the kind of table that stands in for a keyed one
+    collision_free: str = ""  # the kind of table that takes raw ids, if any does
 
     def __str__(self) -> str:
         suffix = "".join(f"+{x}" for x in ("dedup" * self.deduplicates, self.collision_free) if x)
@@ -33,14 +33,12 @@ def variants_of(workload: Workload) -> list[Variant]:
     modes = [mode for mode in MODES if on_gpu or mode != "graphed"]
     pipelines = [name for name in workload.peers if on_gpu or name in CPU_PIPELINES]
     deduplication = (False, True) if on_gpu and config.input_schema.unpooled else (False,)
-    kinds = ("mpzch", "zch") if on_gpu else ("zch",)  # the first cannot insert on a CPU
     return [
-        Variant(pipeline, precision, mode, deduplicates, kind)
+        Variant(pipeline, precision, mode, deduplicates)
         for mode in modes
         for pipeline in pipelines
         for precision in PRECISIONS
         for deduplicates in deduplication
-        for kind in (kinds if workload.raw_ids else ("",))
     ]
 
 

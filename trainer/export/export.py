@@ -68,9 +68,10 @@ def _export_table(
     listed = vectors.get(name)
     if keyed:
         (store,) = keyed
-        rows = store.rows_of(store.shards[0])
-        rows = rows[store.keys[rows].argsort()]
-        keys = torch.from_numpy(store.keys[rows])
+        rows, by_row = store.rows_and_keys()
+        order = by_row.argsort()
+        rows = rows[order]
+        keys = torch.from_numpy(by_row[order])
         entry |= {
             "rows": len(rows),
             "ids": "keyed",

@@ -23,7 +23,6 @@ from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.ids import feature_keys, feature_values, id_texts
 from trainer.embeddings.keyed.store import KeyedStore
-from trainer.embeddings.keyed.vocabulary import Entries
 from trainer.embeddings.storage.sparse import SparseStore
 from trainer.inference.columns import keeping
 
@@ -59,11 +58,9 @@ def keyed_ids(store: KeyedStore, listed: pa.Table | None) -> pa.Table:
     """Return the `id` and `row` of the ids from `distinct_ids`, or else of all that have a row."""
     (shard,) = store.shards
     if listed is None:
-        by_row = Entries.of(store.ids_by_row())
-        rows = np.flatnonzero(by_row.values.numpy())
+        rows, keys = store.rows_and_keys()
         texts = store.texts.get(rows)
-        keys = pa.array(by_row.keys.numpy()[rows])
-        return _listed(keys, pc.if_else(pc.equal(texts, ""), None, texts), rows)
+        return _listed(pa.array(keys), pc.if_else(pc.equal(texts, ""), None, texts), rows)
     rows = store.vocabularies[shard].find(np.array(listed["row"]))
     return pa.table({"id": listed["id"], "row": rows})
 

@@ -161,6 +161,9 @@ class Replayer:
         stages = [self._declarations.stages[x.name] for x in segment.body if x.action == "run"]
         looked_at = {name for stage in stages for name in stage.on_host}
         on_host = [x.value for (name, _), x in before.items() if name in looked_at]
+        # Freeing pinned memory records an event on the streams that have used it, and no event of
+        # a capturing stream may be asked about.
+        pinned = [x for x in _tensors([x.value for x in before.values()]) if x.is_cpu]
 
         def issue() -> list[_Value]:
             for buffer in to_feed.values():
@@ -174,6 +177,7 @@ class Replayer:
         with ExitStack() as stack:
             timed = stack.enter_context(self._stopwatch.recording()) if self._stopwatch else []
             replay, fed = self._pool.capture(issue)
+        del pinned
         _copy([each.value for each in fed], sources)
         replay()
         after = dict(self._buffers())

@@ -49,7 +49,8 @@ class _GpuAddresses:
     """A range of a GPU's virtual addresses, whose first `mapped` bytes have memory behind them."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        from cuda.bindings import driver  # which only a GPU's worker needs
+        # Only a GPU's worker needs it. It comes with torch.
+        from cuda.bindings import driver  # type: ignore[import-untyped]
 
         torch.cuda.synchronize(device)  # gives this thread the device's context
         self._driver = driver

@@ -65,10 +65,8 @@ def check_steps(operators, device, buckets, size):
         listed = list(zip(new.shards.tolist(), new.keys.tolist(), strict=True))[: len(earned)]
         assert sorted(listed) == earned
         rows |= dict(zip(listed, new.rows.tolist(), strict=False))
-        expected = [
-            key if n == NO_SHARD else RULES[n][1] + rows[n, key] if (n, key) in rows else RULES[n][2]
-            for n, key in pairs
-        ]  # fmt: skip
+        ids = {(n, key): RULES[n][1] + row for (n, key), row in rows.items()}
+        expected = [key if n == NO_SHARD else ids.get((n, key), RULES[n][2]) for n, key in pairs]
         assert answers.ids.tolist() == expected
         assert operators.count(shards, keys, None).ids.tolist() == expected
         every_answer += expected
@@ -80,8 +78,8 @@ def check_steps(operators, device, buckets, size):
         sizes = [sum(x[0] == n for x in known) for known in (counts, rows)]
         assert shards[n, [USED, ROWS]].tolist() == sizes
     check_reset(operators, shards, new)
-    check_move(operators, tables[1], {k: (rows.get((n, k), -counts[n, k]), seen)
-                                      for (n, k), seen in last_seen.items() if n == 1})  # fmt: skip
+    known = {x[1]: (rows.get(x, -counts[x]), seen) for x, seen in last_seen.items() if x[0] == 1}
+    check_move(operators, tables[1], known)
     return every_answer
 
 

@@ -61,7 +61,7 @@ class KeyExchange:
 
         # By feature, and then for the padding: where its shards begin in `by_table`, and the
         # hashes that each has. What has no shard gets the number that follows the last.
-        tables = [*(feature.table for feature in spec.features.values()), None]
+        tables = [*(feature.table for feature in spec.features.values()), ""]
         sizes = (len(plan.tables[name].shards) for name in spec.keyed)
         firsts = dict(zip(spec.keyed, accumulate(sizes, initial=0), strict=False))
         starts = [firsts.get(name, count) for name in tables]

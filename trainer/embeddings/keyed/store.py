@@ -80,6 +80,12 @@ class KeyedStore:
                 by_row.index_copy_(0, rows, entries)
         return by_row
 
+    def rows_and_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows that ids have, in rising order, and those ids' keys."""
+        keys, owners, _ = Entries.of(self.ids_by_row().cpu())
+        rows = np.flatnonzero(owners.numpy() != FREE)
+        return rows, keys.numpy()[rows]
+
     def shard_of(self, number: int) -> Shard:
         """Return the shard that a number from `ids_by_row` stands for."""
         return self.shards[number - 1]

@@ -4,6 +4,7 @@ Only the worker whose sample has an id knows its text, and only a save needs it.
 collects them on other threads, and all deliver theirs now and then.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -46,6 +47,9 @@ class TextExchange:
         self._comm = comm
         self._threads = ThreadPoolExecutor(THREADS, "texts")
         self._found: list[Future[_Found]] = []
+        # The batches that the threads may be reading. Were a thread to free a batch's pinned
+        # memory, it could spoil a graph that is being captured.
+        self._in_use = deque[FindTexts](maxlen=BATCHES_BEHIND + 1)
 
     def collect(
         self, ids: np.ndarray, counts: np.ndarray, is_new: np.ndarray, find: FindTexts
@@ -60,6 +64,7 @@ class TextExchange:
             return _Found(features, ids[indices], *as_arrays(find(indices)))
 
         if len(indices):
+            self._in_use.append(find)
             self._found.append(self._threads.submit(found))
 
     def deliver(self) -> Iterator[tuple[Shard, np.ndarray, pa.LargeStringArray]]:

@@ -78,6 +78,8 @@ class Vocabulary:
         limit: Once it may have more entries than this, `reserve` must be called.
     """
 
+    limit: int
+
     def __init__(self, device: torch.device = CPU, in_ram: bool = False) -> None:
         self._device = device
         self.home = CPU if in_ram else device
@@ -161,9 +163,7 @@ class Vocabulary:
             self._next = None
         rows = self.rows
         freed = torch.empty(rows, dtype=torch.int64, device=self.home)
-        used, count = self._operators.move(
-            self._entries, new.entries, self._salt, tuple(horizon), freed
-        )
+        used, count = self._operators.move(self._entries, new.entries, self._salt, horizon, freed)
         self._adopt(new, used, rows - count)
         return freed[:count]
 

@@ -44,7 +44,8 @@ def locate(entries: Tensor, salt: int, keys: Tensor, claims: bool) -> Tensor:
 def move(
     old: Tensor, new: Tensor, salt: int, horizon: tuple[int, int, int], freed: Tensor
 ) -> tuple[int, int]:
-    return _move(old.data_ptr(), len(old), new.data_ptr(), len(new), salt, horizon, freed.numpy())
+    tables = old.data_ptr(), len(old), new.data_ptr(), len(new)
+    return _move(*tables, salt, tuple(horizon), freed.numpy())
 
 
 def count(shards: Tensor, keys: Keys, step: Tensor | None) -> Answers:

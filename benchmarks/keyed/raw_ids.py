@@ -15,30 +15,29 @@ from trainer.data.synthetic import MAX_THREADS, drawn_groups
 SHARES = 10_000  # into which a batch's distinct ids are hashed, to pick those that are new
 
 
-def write_raw_ids(workload: Workload, folder: Path) -> None:
-    """Write a file for each batch: the distinct ones and, if ids are to be new, one for each step.
+def write_raw_ids(workload: Workload, new_share: float, folder: Path) -> list[Path]:
+    """Write a file for each step, beginning with the workload's distinct batches.
 
-    A later batch is one of the first with that share of its distinct ids replaced by unseen ones.
+    A later batch is one of those, with that share of its distinct ids replaced by unseen ones.
     """
     config = workload.config()
     assert config.data.generate
     size = config.train.batch_size
     groups = drawn_groups(config.data, workload.batches * size, [config.run.seed, 0])
     samples = pa.Table.from_batches(groups)
-    folder.mkdir()
 
-    def write(number: int) -> None:
+    def write(number: int) -> Path:
         batch = samples.slice(number % workload.batches * size, size)
-        share = workload.new_share if number >= workload.batches else 0
+        share = new_share if number >= workload.batches else 0
         for salt, name in enumerate(config.features):
             column = _with_raw_ids(batch[name].combine_chunks(), salt, number, share)
             batch = batch.set_column(batch.column_names.index(name), name, column)
         path = folder / f"{number:05}.parquet"
         pq.write_table(batch, path, use_dictionary=False, compression="none")
+        return path
 
-    batches = range(workload.steps if workload.new_share else workload.batches)
-    for _ in prefetch((partial(write, n) for n in batches), "write", cores(MAX_THREADS)):
-        pass
+    calls = (partial(write, number) for number in range(workload.steps))
+    return list(prefetch(calls, "write", cores(MAX_THREADS)))
 
 
 def _with_raw_ids(column: pa.Array, salt: int, batch: int, new_share: float) -> pa.Array:

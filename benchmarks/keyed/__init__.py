@@ -1,0 +1,1 @@
+"""Keyed tables: the speed of a step, and what growing costs."""

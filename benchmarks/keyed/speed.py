@@ -1,0 +1,173 @@
+"""A step on random 64-bit ids: keyed tables, hashed ones, and TorchRec's collision-free ones."""
+
+import gc
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle, pairwise
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+
+from actors.train.planning import Described
+from benchmarks.harness import cli
+from benchmarks.harness.batches import distinct_ids, splits_of, training_loader
+from benchmarks.harness.measurement import Measurement, losses_agree
+from benchmarks.harness.report import Row, median_and_range, optional, print_table, progress
+from benchmarks.keyed.raw_ids import write_raw_ids
+from benchmarks.speed.comparison import print_machine
+from benchmarks.stock import pipelines as stock
+from benchmarks.stock.models import StockBatch
+from benchmarks.stock.variants import Variant
+from benchmarks.workloads import SMALL_SETTINGS, WORKLOADS, Workload, device_for
+from trainer.data.batch import Batch
+from trainer.embeddings.keyed.stats import IdCounts
+from trainer.planner.planner import make_plan
+from trainer.runtime.comm import Communicator
+from trainer.runtime.memory_stats import keep_freed_memory, synchronize_and_release
+from trainer.training.schedules import pipeline_depth
+from trainer.training.trainer import Trainer
+
+NEW_SHARE = 0.1
+PEERS = ("mpzch", "zch")
+
+
+@dataclass(frozen=True)
+class Preloaded:
+    """Stands in for a trainer's `LoaderFactory` and its loader, with batches that wait in memory.
+
+    `data.in_memory` would not do, as a batch with new ids can be trained on only once.
+    """
+
+    held: list[Batch]
+
+    def loader(self, split: str, comm: Communicator) -> Any:
+        return self
+
+    @property
+    def epoch_steps(self) -> int:
+        return len(self.held)
+
+    def batches(self) -> Iterator[Batch]:
+        return cycle(self.held)
+
+
+def main() -> None:
+    parser = cli.new_parser(__doc__)
+    cli.add_small(parser)
+    parser.add_argument("--workload", default="dcn", choices=["dcn", "everyday"])
+    parser.add_argument("--peer", action="append", choices=[*PEERS, "none"], help="by default all")
+    options = parser.parse_args()
+    workload = WORKLOADS[options.workload]
+    workload = replace(workload, steps=8 * workload.window, warm_up=2, drain=1)
+    if options.small:
+        workload = workload.small().with_settings(SMALL_SETTINGS)
+    workload = workload.with_settings(["data.shuffle=false", "checkpoint.buffer_gb=0.1"])
+    workload = workload.with_settings(options.overrides)
+    # The first kind cannot insert on a CPU.
+    usable = PEERS[device_for(workload.config()).type == "cpu" :]
+    peers = [x for x in options.peer or usable if x != "none"]
+
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as scratch:
+        rows, mismatches = compare(workload, peers, Path(scratch))
+    print_machine()
+    print_table(rows)
+    if mismatches:
+        sys.exit("\n".join(mismatches))
+
+
+def compare(workload: Workload, peers: list[str], scratch: Path) -> tuple[list[Row], list[str]]:
+    """Return a row for each side and stream of ids, and where the peer's losses differ."""
+    files = write_raw_ids(workload, NEW_SHARE, scratch)
+    tables = workload.config().tables
+    hashed = workload.with_settings(f"tables.{name}.ids=hash" for name in tables)
+    keyed = hashed.with_settings(f"tables.{name}.rows=null" for name in tables)
+    known = f"[{', '.join(map(str, files[: workload.batches]))}]"
+    baseline, _, _ = measure("Shardline, hashed", hashed.reading(known), scratch)
+    rows = [_row("known", baseline, baseline)]
+    mismatches = []
+    for ids, data in (("known", known), ("a tenth new", scratch / "*.parquet")):
+        ours, counts, batches = measure("Shardline, keyed", keyed.reading(data), scratch)
+        distinct = sum(distinct_ids(keyed.config(), batches[-1]).values())
+        admitted = counts.admitted.total() / workload.window
+        figures = {"Rows": f"{counts.rows.total():,}", "New": f"{admitted / distinct:.1%}"}
+        rows.append(_row(ids, ours, baseline) | figures)
+        # The peer's tables have a fixed size, which the ids fill half of in the end.
+        fixed = hashed.with_settings(f"tables.{x}.rows={2 * n}" for x, n in counts.rows.items())
+        for kind in peers:
+            peer = measure_peer(kind, fixed, batches)
+            rows.append(_row(ids, peer, baseline))
+            # A sorted table admits its ids many steps late, and so learns something else.
+            if kind != "zch" and not losses_agree(ours.losses, peer.losses):
+                mismatches.append(f"{peer.name} has the losses {peer.losses}, not {ours.losses}.")
+    return rows, mismatches
+
+
+def measure(
+    name: str, workload: Workload, scratch: Path
+) -> tuple[Measurement, IdCounts, list[Batch]]:
+    """Also return the last window's counts of ids, and the batches."""
+    config = workload.with_settings([f"train.log_every_steps={workload.window}"]).config()
+    device = device_for(config)
+    splits = splits_of(config, scratch)
+    batches = list(training_loader(splits, device).epoch(0))
+    (machine,) = Described(1, 1, gpu_gb=85, ram_gb=128, disk_gb=100).machines()
+    machines = [replace(machine, device=device.type)]
+    plan = make_plan(config, machines, splits.id_statistics, pipeline_depth(config.train))
+    trainer = Trainer(config, plan, Preloaded(batches), Communicator(device))
+    readings = [(0, time.perf_counter())]
+    reports = []
+    for report in trainer.train(workload.steps):
+        readings.append((trainer.step, time.perf_counter()))  # a report may come a step late
+        reports.append(report)
+    del trainer
+    gc.collect()
+    synchronize_and_release(device)
+    windows = list(pairwise(readings))[workload.timed_windows]
+    reserved = reports[-1].memory.reserved
+    measured = Measurement(
+        name=name,
+        window_step_ms=[1000 * (t1 - t0) / (n1 - n0) for (n0, t0), (n1, t1) in windows],
+        losses=[report.loss(config.data.loss_weights) or 0 for report in reports],
+        reserved_gb=reserved and reserved / 1e9,
+    )
+    progress(measured)
+    return measured, reports[-1].ids, batches
+
+
+def measure_peer(kind: str, workload: Workload, batches: list[Batch]) -> Measurement:
+    config = workload.config()
+    device = device_for(config)
+    mode = "graphed" if device.type == "cuda" else "eager"
+    variant = Variant("base", "bf16", mode, collision_free=kind)
+    stream = cycle([StockBatch.of(config, batch) for batch in batches])
+    with stock.lone_group(device):
+        measured = stock.measure(config, variant, stream, workload, device)
+        stock.clear(device)
+    torch.set_float32_matmul_precision("highest")
+    progress(measured)
+    return measured
+
+
+def _row(ids: str, side: Measurement, hashed: Measurement) -> Row:
+    """The ratio is of the means, so that a pause for growth counts."""
+    return {
+        "Ids": ids,
+        "Side": side.name,
+        "ms a step (range)": median_and_range(side.window_step_ms, ".2f"),
+        "Mean over hashed": f"{mean(side.window_step_ms) / mean(hashed.window_step_ms):.2f}",
+        "GPU busy, ms": optional(side.gpu_busy_ms, ".2f"),
+        "Peak reserved, GB": optional(side.reserved_gb, ".2f"),
+        "Last loss": f"{side.losses[-1]:.4f}",
+        "Rows": "",
+        "New": "",
+    }
+
+
+if __name__ == "__main__":
+    main()
