@@ -15,20 +15,21 @@ from benchmarks.harness.report import Row, optional, print_table
 BATCH = 8192
 DIM = 16
 WARM_UP_STEPS = 10
+TABLES = ("hashed", "device", "host", "disk")  # the last three are keyed, in those tiers
 
 
 def main() -> None:
     parser = cli.new_parser(__doc__)
-    parser.add_argument("--ids", type=int, default=2_000_000, help="of the smaller data")
+    parser.add_argument("--ids", type=int, action="append", help="by default 2M, and then 20M")
+    parser.add_argument("--table", action="append", choices=TABLES, help="by default all")
     options = parser.parse_args()
     rows = []
-    for ids in (options.ids, 10 * options.ids):
-        tables: dict[str, dict[str, object]] = {"hashed, `device`": {"rows": ids}}
-        for tier in ("device", "host", "disk"):
-            tables[f"keyed, `{tier}`"] = {"storage": tier, "cache_rows": 10**5}
+    for ids in options.ids or (2_000_000, 20_000_000):
         with tempfile.TemporaryDirectory() as scratch:
             data = _write_ids(Path(scratch), ids)
-            for name, table in tables.items():
+            for name in options.table or TABLES:
+                keyed = {"storage": name, "cache_rows": 10**5}
+                table = {"rows": ids} if name == "hashed" else keyed
                 figures = _measure(data, table, options.overrides)
                 rows.append({"Ids": f"{ids:,}", "Table": name} | figures)
     print_table(rows)

@@ -145,9 +145,11 @@ def measure_peer(kind: str, workload: Workload, batches: list[Batch]) -> Measure
     device = device_for(config)
     mode = "graphed" if device.type == "cuda" else "eager"
     variant = Variant("base", "bf16", mode, collision_free=kind)
-    stream = cycle([StockBatch.of(config, batch) for batch in batches])
+    converted = [StockBatch.of(config, batch) for batch in batches]
+    # The ids of the warm-up start from our values. A sorted table would not keep them.
+    admitted = converted[: workload.batches] if kind == "mpzch" else []
     with stock.lone_group(device):
-        measured = stock.measure(config, variant, stream, workload, device)
+        measured = stock.measure(config, variant, cycle(converted), workload, device, admitted)
         stock.clear(device)
     torch.set_float32_matmul_precision("highest")
     progress(measured)

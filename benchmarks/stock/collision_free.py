@@ -3,7 +3,7 @@
 Both have a fixed size. They are used unsharded, which spares a lone worker their exchanges.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,10 @@ from torchrec.modules.mc_modules import (
     ManagedCollisionCollection,
     MCHManagedCollisionModule,
 )
+
+from benchmarks.stock.models import StockBatch
+from trainer.config import Config
+from trainer.ops.initializer import initial_rows
 
 # Steps between admissions to a sorted table. Each sorts all of it, so this favours the peer.
 SORTED_INTERVAL = 64
@@ -28,3 +32,18 @@ def collision_free(kind: str, tables: Sequence[Any], device: torch.device) -> nn
         return MCHManagedCollisionModule(rows, device, LRU_EvictionPolicy(), SORTED_INTERVAL)
 
     return ManagedCollisionCollection({x.name: module(x.num_embeddings) for x in tables}, tables)
+
+
+@torch.no_grad()
+def admit(config: Config, model: Any, batches: Iterable[StockBatch], device: torch.device) -> None:
+    """Give the batches' ids their rows in a sharded model, with Shardline's initial values."""
+    state = model.state_dict()
+    for batch in batches:
+        keys = batch.to(device).bags
+        rows = model.module.remap(keys)
+        for name, feature in config.features.items():
+            table = config.tables[feature.table]
+            (shard,) = state[f"bags.embedding_bags.{feature.table}.weight"].local_shards()
+            arguments = table.init_scale, keys[name].values(), range(table.dim)
+            initial = initial_rows(config.run.seed, feature.table, *arguments)
+            shard.tensor[rows[name].values()] = initial

@@ -3,7 +3,7 @@
 import gc
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ from torchrec.distributed.train_pipeline import train_pipelines
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from benchmarks.harness.measurement import Measurement
-from benchmarks.stock.collision_free import collision_free
+from benchmarks.stock.collision_free import admit, collision_free
 from benchmarks.stock.models import StockBatch, StockDcn, StockDin
 from benchmarks.stock.variants import Variant
 from benchmarks.workloads import Workload
@@ -77,13 +77,19 @@ def measure(
     stream: Iterator[StockBatch],
     workload: Workload,
     device: torch.device,
+    admitted: Sequence[StockBatch] = (),
 ) -> Measurement:
-    """Train for the workload's steps, timing each window. Needs a `lone_group`."""
+    """Train for the workload's steps, timing each window. Needs a `lone_group`.
+
+    Collision-free tables start with the ids of the `admitted` batches.
+    """
     on_gpu = device.type == "cuda"
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")
     synchronize: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
     left_by_others = torch.cuda.memory_reserved() if on_gpu else 0
     pipeline = build_pipeline(config, variant, device)
+    if admitted:
+        admit(config, pipeline._model, admitted, device)
 
     step_ms = []
     losses = []

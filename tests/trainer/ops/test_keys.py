@@ -104,9 +104,10 @@ def check_move(operators, table, known):
     kept = {key: x for key, x in later.items() if x[0] > 0 or x[1] > 3}
     lost = sorted(x[0] for key, x in known.items() if x[0] > 0 and key not in later)
     assert (moved, sorted(freed[:found].tolist())) == (len(kept), lost)
-    buckets = operators.locate(new, 7, table.new_tensor([*known]), False)
+    buckets, values = operators.locate(new, 7, table.new_tensor([*known]), False)
     entries = new.view(torch.int32)[buckets, 2:].tolist()
     assert entries == [list(kept.get(key, (0, 0))) for key in known]
+    assert values.tolist() == [value for value, _ in entries]
 
 
 def test_the_cpus_operators():

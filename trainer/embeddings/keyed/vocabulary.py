@@ -101,17 +101,15 @@ class Vocabulary:
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Return each key's row, or 0 if it has none."""
-        buckets = self._operators.locate(self._entries, self._salt, self._at_home(keys), False)
-        return Entries.of(self._entries).values[buckets].clamp_(min=0).long().cpu().numpy()
+        _, values = self._operators.locate(self._entries, self._salt, self._at_home(keys), False)
+        return np.maximum(values.cpu().numpy(), 0)
 
     def put(self, keys: np.ndarray, values: np.ndarray, last_seen: np.ndarray) -> None:
         """Set the entries of distinct keys. Their `values` are rows, or minus their counts."""
         self._make_room(len(keys))
         given = Entries(*map(self._at_home, (keys, values, last_seen)))
-        buckets = self._operators.locate(self._entries, self._salt, given.keys, True)
-        held = Entries.of(self._entries)
-        before = held.values[buckets]
-        for column, new in zip(held, given, strict=True):
+        buckets, before = self._operators.locate(self._entries, self._salt, given.keys, True)
+        for column, new in zip(Entries.of(self._entries), given, strict=True):
             column[buckets] = new.to(column.dtype)
         self.header[USED] += int((before == 0).sum())
         self.header[ROWS] += int((given.values > 0).sum() - (before > 0).sum())
@@ -143,7 +141,7 @@ class Vocabulary:
             yield block.index_select(0, (Entries.of(block).values > 0).nonzero().flatten())
 
     def _at_home(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.home)
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.home)
 
     def _make_room(self, more: int) -> None:
         needed = int(self.header[USED]) + more

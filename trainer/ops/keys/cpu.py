@@ -37,8 +37,9 @@ _ADMITTED = -(2**31)  # the value of an id that is about to get its row
 _AHEAD = 12  # keys whose buckets are on their way into the processor's cache
 
 
-def locate(entries: Tensor, salt: int, keys: Tensor, claims: bool) -> Tensor:
-    return torch.from_numpy(_locate(entries.data_ptr(), len(entries), salt, keys.numpy(), claims))
+def locate(entries: Tensor, salt: int, keys: Tensor, claims: bool) -> tuple[Tensor, Tensor]:
+    found, values = _locate(entries.data_ptr(), len(entries), salt, keys.numpy(), claims)
+    return torch.from_numpy(found), torch.from_numpy(values)
 
 
 def move(
@@ -80,8 +81,11 @@ def reset(
 
 
 @kernel
-def _locate(table: int, buckets: int, salt: int, keys: np.ndarray, claims: bool) -> np.ndarray:
+def _locate(
+    table: int, buckets: int, salt: int, keys: np.ndarray, claims: bool
+) -> tuple[np.ndarray, np.ndarray]:
     found = np.empty(len(keys), np.int64)
+    values = np.empty(len(keys), np.int64)
     for n in range(len(keys)):
         if n + _AHEAD < len(keys):
             prefetch(_first_entry(table, buckets, salt, keys[n + _AHEAD]))
@@ -90,7 +94,8 @@ def _locate(table: int, buckets: int, salt: int, keys: np.ndarray, claims: bool)
             write(entry, keys[n])
             write(entry + _LAST_SEEN, np.int32(-1))
         found[n] = (entry - table) // ENTRY_BYTES
-    return found
+        values[n] = load(entry + _VALUE, np.int32)
+    return found, values
 
 
 @kernel

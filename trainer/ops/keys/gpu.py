@@ -18,9 +18,9 @@ KEYS_PER_WARP = 128
 RESET_PROGRAMS = 1024
 
 
-def locate(entries: Tensor, salt: int, keys: Tensor, claims: bool) -> Tensor:
-    found = torch.empty_like(keys)
-    _launch(kernels.locate, len(keys), entries, len(entries), salt, keys, found, CLAIMS=claims)
+def locate(entries: Tensor, salt: int, keys: Tensor, claims: bool) -> tuple[Tensor, Tensor]:
+    found = torch.empty_like(keys), torch.empty_like(keys)
+    _launch(kernels.locate, len(keys), entries, len(entries), salt, keys, *found, CLAIMS=claims)
     return found
 
 

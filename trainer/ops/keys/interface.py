@@ -68,8 +68,10 @@ class NewRows(NamedTuple):
 class Operators(Protocol):
     """On a GPU, none of the last four waits for the device, and their results are repeatable."""
 
-    def locate(self, entries: Tensor, salt: int, keys: Tensor, claims: bool) -> Tensor:
-        """Return each key's bucket or, if it has none, an empty one.
+    def locate(
+        self, entries: Tensor, salt: int, keys: Tensor, claims: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return each key's bucket or, if it has none, an empty one; and its value, as int64.
 
         With `claims`, each of the distinct keys takes its own, which the caller must then fill.
         """

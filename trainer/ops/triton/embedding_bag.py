@@ -21,6 +21,7 @@ from torch import Tensor
 
 from trainer.ops import pooling
 from trainer.ops.jagged import Bags, index_type
+from trainer.ops.triton.jagged import last_start
 from trainer.runtime.triton_launcher import Launcher
 
 NO_KEY = tl.constexpr(pooling.NO_KEY)
@@ -143,13 +144,8 @@ def _label_ids(
 ) -> None:
     """Fill `keys` and `bag_rows` [count]. A binary search in `offsets` finds each id's bag."""
     index = tl.program_id(0).to(tl.int64) * IDS + tl.arange(0, IDS)
-    bag = tl.zeros((IDS,), tl.int32)
-    among = samples * features
-    real = index < tl.load(offsets + among)
-    while among > 1:
-        half = among // 2
-        bag = tl.where(tl.load(offsets + bag + half) <= index, bag + half, bag)
-        among -= half
+    real = index < tl.load(offsets + samples * features)
+    bag = last_start(offsets, samples * features, index)
     feature = bag // samples
     tl.store(bag_rows + index, tl.where(real, bag % samples * features + feature, 0), index < count)
     if keys is not None:

@@ -21,6 +21,17 @@ def copy_spans(
     return copied
 
 
+@triton.jit
+def last_start(starts: tl.tensor, among: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """Return which of `among` rising `starts` is the last at or before each place, or else 0."""
+    found = tl.zeros(place.shape, tl.int32)
+    while among > 1:
+        half = among // 2
+        found = tl.where(tl.load(starts + found + half) <= place, found + half, found)
+        among -= half
+    return found
+
+
 @triton.jit(
     do_not_specialize=["spans", "capacity", "fill"],
     do_not_specialize_on_alignment=["values", "starts", "sizes", "targets", "added"],
@@ -37,14 +48,8 @@ def _copy_spans(
     fill: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A binary search finds the last span that begins at or before each place."""
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    span = tl.zeros((BLOCK,), tl.int32)
-    among = spans
-    while among > 1:
-        half = among // 2
-        span = tl.where(tl.load(targets + span + half) <= place, span + half, span)
-        among -= half
+    span = last_start(targets, spans, place)
     index = place - tl.load(targets + span)
     real = (index >= 0) & (index < tl.load(sizes + span))
     value = tl.load(values + tl.load(starts + span) + index, real, 0)

@@ -116,13 +116,15 @@ def locate(
     salt: tl.tensor,
     keys: tl.tensor,
     found: tl.tensor,
+    values: tl.tensor,
     CLAIMS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = _indices(BLOCK)
     real = index < size
-    bucket, _, _ = _probe(entries, buckets, salt, keys, index, real, real & CLAIMS)
+    bucket, word, _ = _probe(entries, buckets, salt, keys, index, real, real & CLAIMS)
     tl.store(found + index, bucket, real)
+    tl.store(values + index, word.to(tl.int32), real)
 
 
 @triton.jit(do_not_specialize=["size", "buckets", "salt"])
