@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from benchmarks.harness import cli, command
-from benchmarks.harness.report import Row, optional, print_table
+from benchmarks.harness.report import Row, optional, print_table, progress
 
 BATCH = 8192
 DIM = 16
@@ -32,6 +32,7 @@ def main() -> None:
                 table = {"rows": ids} if name == "hashed" else keyed
                 figures = _measure(data, table, options.overrides)
                 rows.append({"Ids": f"{ids:,}", "Table": name} | figures)
+                progress(rows[-1])
     print_table(rows)
 
 

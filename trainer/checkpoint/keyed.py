@@ -24,9 +24,8 @@ from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.tensor_file import read_ahead
 from trainer.checkpoint.writer import Snapshot
 from trainer.embeddings.keyed.admission import Admission
-from trainer.embeddings.keyed.hash_ranges import is_held
+from trainer.embeddings.keyed.hash_ranges import by_shard, is_held
 from trainer.embeddings.keyed.store import FREE, KeyedStore
-from trainer.embeddings.keyed.text_exchange import indices_by_value
 from trainer.embeddings.keyed.texts import as_arrays, from_arrays
 from trainer.embeddings.keyed.vocabulary import Entries, Horizon
 from trainer.embeddings.plan import Shard
@@ -67,7 +66,7 @@ def _save_store(
     for dirty in rows.take_dirty(since):
         _save_rows(snapshot, store, ids, dirty)
     for found in store.texts.dirty.find(since):
-        for shard, chosen, keys, _ in _by_shard(store, ids, found):
+        for shard, chosen, keys, _ in _ids_of(store, ids, found):
             texts = store.texts.get(found.numpy()[chosen])
             snapshot.add_texts(shard, keys.numpy(), *as_arrays(texts))
     store.texts.dirty.mark_saved(since)
@@ -87,7 +86,7 @@ def _save_rows(snapshot: Snapshot, store: KeyedStore, ids: Tensor, dirty: Rows) 
     def indices(chosen: np.ndarray) -> Tensor:
         return dirty.indices[torch.from_numpy(chosen).to(dirty.indices.device)]
 
-    for shard, chosen, keys, last_seen in _by_shard(store, ids, torch.from_numpy(numbers)):
+    for shard, chosen, keys, last_seen in _ids_of(store, ids, torch.from_numpy(numbers)):
         snapshot.add_keyed("rows", Rows(shard, keys, dirty.tensors, indices(chosen)), last_seen)
     reserved = np.flatnonzero(numbers < len(store.unknown_rows))
     for shard in store.shards:
@@ -98,7 +97,7 @@ def _save_rows(snapshot: Snapshot, store: KeyedStore, ids: Tensor, dirty: Rows) 
             snapshot.add_keyed("unknown", Rows(first, zero, dirty.tensors, indices(chosen)))
 
 
-def _by_shard(
+def _ids_of(
     store: KeyedStore, ids: Tensor, rows: Tensor
 ) -> Iterator[tuple[Shard, np.ndarray, Tensor, Tensor]]:
     """Yield each shard that has some of these rows, with their indices, keys and last steps.
@@ -106,7 +105,7 @@ def _by_shard(
     `ids` is the store's `ids_by_row`. Free rows are left out.
     """
     keys, owners, last_seen = Entries.of(ids.index_select(0, rows.to(ids.device)).cpu())
-    for number, chosen in indices_by_value(owners.numpy()):
+    for number, chosen in by_shard(owners.numpy()):
         if number != FREE:
             yield store.shard_of(number), chosen, keys[chosen], last_seen[chosen]
 

@@ -5,6 +5,7 @@ a batch, row n of the shard's store is the id `rows.start + n`. Checkpoints reco
 `HASHES` can never change.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,14 @@ def is_held(shard: Shard, keys: np.ndarray) -> np.ndarray:
     """Return a mask [keys] of those that belong to a shard."""
     hashes = hash_rows(keys, HASHES)
     return (hashes >= shard.rows.start) & (hashes < shard.rows.stop)
+
+
+def by_shard(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each number of a shard that occurs, with the indices at which it does."""
+    counts = np.bincount(numbers)
+    order = numbers.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")  # by radix
+    present = np.flatnonzero(counts)
+    return zip(present.tolist(), np.split(order, counts[present].cumsum()), strict=False)
 
 
 def with_hash_ranges(plan: Plan) -> Plan:

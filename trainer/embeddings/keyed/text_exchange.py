@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from trainer.embeddings.keyed.hash_ranges import hashes_of
+from trainer.embeddings.keyed.hash_ranges import by_shard, hashes_of
 from trainer.embeddings.keyed.key_exchange import KeyExchange
 from trainer.embeddings.keyed.texts import as_arrays, from_arrays
 from trainer.embeddings.plan import Shard
@@ -84,7 +84,7 @@ class TextExchange:
         texts = from_arrays(lengths, data)
         if comm.size > 1:
             shards, keys, texts = self._traded(shards, keys, texts)
-        for number, chosen in indices_by_value(shards):
+        for number, chosen in by_shard(shards):
             yield self._keys.shards[number], keys[chosen], texts.take(chosen)
 
     def _traded(
@@ -98,10 +98,3 @@ class TextExchange:
         shards, keys, its_lengths = comm.trade(heads, np.bincount(workers, None, comm.size)).T
         data = comm.trade(data, np.bincount(workers, lengths, comm.size).astype(np.int64))
         return shards, keys, from_arrays(its_lengths, data)
-
-
-def indices_by_value(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield each of a few distinct values, with the indices at which it stands."""
-    order = values.argsort(kind="stable")
-    distinct, starts = np.unique(values[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
