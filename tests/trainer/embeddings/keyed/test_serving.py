@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +12,14 @@ import torch
 
 import shardline
 from tests.support import command
-from tests.support.runs import run
-from tests.support.samples import SMOOTH, click_config, clicks, keyed
+from tests.support.runs import ALONE, plan_for, run
+from tests.support.samples import SMOOTH, click_config, clicks, keyed, load_splits
 from tests.support.scoring import PLACEMENTS, Trained, assert_scores, rich_config
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.hashing import text_keys
+from trainer.embeddings.keyed.vocabulary import Entries
 from trainer.export.score import Export
+from trainer.training.trainer import Trainer
 
 TABLES = {
     "user": {"rows": None, "min_count": 3},
@@ -125,3 +128,14 @@ def test_texts_last_through_evictions_resumes_and_other_plans(ranks, spread_file
     folder = exported(Trained(outcome.checkpoint), tmp_path / "model", "--parquet", "item")
     ids = pq.read_table(Path(folder, "item.parquet"))["id"].combine_chunks()
     assert sorted(text_keys(ids)) == read_table(outcome.checkpoint, "item")["ids"].tolist()
+
+
+def test_texts_that_are_delivered_while_batches_are_in_flight_reach_their_rows(spread_file):
+    config = click_config(spread_file, **keyed("device"))
+    trainer = Trainer(config, plan_for(config, 1), load_splits(config), ALONE)
+    store, shard = trainer.tables.admission.held["item"]
+    with patch("trainer.training.trainer.TEXT_STEPS", 3):
+        list(trainer.train(25))
+    entries = torch.cat([*store.vocabularies[shard].with_rows()])
+    keys, rows, _ = Entries.of(entries)
+    assert text_keys(store.texts.get(rows.numpy())).tolist() == keys.tolist() != []

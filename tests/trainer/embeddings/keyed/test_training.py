@@ -2,8 +2,10 @@
 
 import operator
 import subprocess
+from collections import Counter
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 from unittest.mock import patch
 
 import numpy as np
@@ -100,6 +102,41 @@ def test_growth_and_any_order_of_the_lanes_change_nothing(spread_file, pipeline,
     expected = losses()
     with patch.object(table_group, "LEAST_GROWTH", 1):
         assert [losses(Simulation(seed).lane) for seed in range(3)] == [expected] * 3
+
+
+def test_keys_that_mingle_in_the_sort_or_have_wide_labels_are_counted_alike(ranks, spread_file):
+    config = config_of(spread_file, sharding=MIXED)
+    case = config, plan_for(config, 2), load_splits(config)
+
+    def work(comm):
+        results = []
+        for labels in [(), (0, torch.int32), (32, torch.int64)]:
+            trainer = Trainer(*case, comm)
+            exchange = trainer.tables.admission.exchange
+            if labels:
+                exchange._hash_bits, exchange._label_type = labels
+            results.append([(x.totals.loss, x.ids) for x in trainer.train(8)])
+        assert results == results[:1] * 3
+
+    ranks.run(2, work)
+
+
+def test_unknown_ids_are_counted_by_feature(one_or_two, spread_file):
+    config = config_of(spread_file, sharding=MIXED)
+    outcome = run(*one_or_two, config, 5, scored=True)
+    plain = assert_matches_plain(outcome, config, 5)
+    ids, unknown = Counter(), Counter()
+    for _, bags, *_ in islice(
+        plain.batches("valid"), load_splits(config).loader("valid", ALONE).epoch_steps
+    ):
+        for (name, feature), (rows, *_) in zip(
+            config.features.items(), plain.with_rows(bags), strict=True
+        ):
+            if config.tables[feature.table].is_keyed:
+                ids[name] += len(rows)
+                unknown[name] += int((rows == 0).sum())
+    assert (outcome.valid.ids.ids, outcome.valid.ids.unknown) == (ids, unknown)
+    assert 0 < unknown.total() < ids.total()
 
 
 def test_half_precision_and_a_rate_of_its_own(ranks, spread_file):
