@@ -19,9 +19,10 @@ class Variant:
     precision: str
     mode: str
     deduplicates: bool = False  # the ids of sequences; TorchRec has that only on a GPU
+    collision_free: str = ""  # the kind of table that takes raw ids, if any does
 
     def __str__(self) -> str:
-        suffix = "+dedup" if self.deduplicates else ""
+        suffix = "".join(f"+{x}" for x in ("dedup" * self.deduplicates, self.collision_free) if x)
         return f"{self.pipeline}/{self.precision}/{self.mode}{suffix}"
 
 

@@ -60,13 +60,10 @@ def keyed_ids(store: KeyedStore, listed: pa.Table | None) -> pa.Table:
     """Return the `id` and `row` of the ids from `distinct_ids`, or else of all that have a row."""
     (shard,) = store.shards
     if listed is None:
-        rows = store.rows_of(shard)
+        rows, keys = store.rows_and_keys()
         texts = store.texts.get(rows)
-        return _listed(
-            pa.array(store.keys[rows]), pc.if_else(pc.equal(texts, ""), None, texts), rows
-        )
-    rows = np.empty(len(listed), np.int64)
-    store.vocabularies[shard].find(np.array(listed["row"]), store.unknown_rows[shard.table], rows)
+        return _listed(pa.array(keys), pc.if_else(pc.equal(texts, ""), None, texts), rows)
+    rows = store.vocabularies[shard].find(np.array(listed["row"]))
     return pa.table({"id": listed["id"], "row": rows})
 
 

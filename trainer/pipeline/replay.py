@@ -24,7 +24,7 @@ from trainer.pipeline.timer import Recorded, Stopwatch
 from trainer.pipeline.work import Buffer, InFlight
 from trainer.runtime.cuda_graph import GraphPool, borrowed
 
-# Ticks. No batch may be in flight for longer.
+# Ticks. A cycle is a multiple of this if a batch is in flight for longer.
 CYCLE = 16
 # Capturing a tick takes longer than issuing it, so it pays only with this many still to come.
 LEAST_TICKS = 3 * CYCLE
@@ -70,7 +70,7 @@ class Replayer:
         stopwatch: Stopwatch | None,
     ) -> None:
         """`lane` is that of the graphs, and `issue` runs a segment stage by stage."""
-        assert program.depth <= CYCLE
+        self._cycle = CYCLE * -(-program.depth // CYCLE)
         self._declarations = declarations = program.declarations
         self._depth = program.depth
         self._batches = batches
@@ -134,7 +134,7 @@ class Replayer:
     def _replay(self, segment: Segment) -> None:
         tick = segment.tick
         in_flight = self._in_flight
-        key = (tick - self._first_tick) % CYCLE, segment.number
+        key = (tick - self._first_tick) % self._cycle, segment.number
         recording = self._recordings.get(key)
         if not recording:
             recording = self._recordings[key] = self._capture(segment)
@@ -161,6 +161,9 @@ class Replayer:
         stages = [self._declarations.stages[x.name] for x in segment.body if x.action == "run"]
         looked_at = {name for stage in stages for name in stage.on_host}
         on_host = [x.value for (name, _), x in before.items() if name in looked_at]
+        # Freeing pinned memory records an event on the streams that have used it, and no event of
+        # a capturing stream may be asked about.
+        pinned = [x for x in _tensors([x.value for x in before.values()]) if x.is_cpu]
 
         def issue() -> list[_Value]:
             for buffer in to_feed.values():
@@ -174,6 +177,7 @@ class Replayer:
         with ExitStack() as stack:
             timed = stack.enter_context(self._stopwatch.recording()) if self._stopwatch else []
             replay, fed = self._pool.capture(issue)
+        del pinned
         _copy([each.value for each in fed], sources)
         replay()
         after = dict(self._buffers())
