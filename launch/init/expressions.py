@@ -40,7 +40,7 @@ class TimePart(NamedTuple):
 def parse_labels(given: list[str]) -> tuple[list[str], dict[str, str]]:
     """Return the names in the `--label` options, and the SQL of those written as NAME=SQL."""
     labels: dict[str, str] = {}
-    derive = {}
+    derive: dict[str, str] = {}
     for text in given:
         before, equals, sql = text.partition("=")
         names = split_commas([before])

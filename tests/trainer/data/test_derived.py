@@ -200,6 +200,9 @@ def test_a_filter_may_leave_out_the_beginning_of_a_file_but_not_all_of_it(tmp_pa
     nothing = {"data": {"where": "row < 0"}, "features": {"band": {"buckets": None}}}
     with pytest.raises(UserError, match=r"data.train is empty.*for which data.where is true"):
         found(config_for(tmp_path / "a.parquet", **nothing))
+    (tmp_path / "empty.csv").touch()
+    with pytest.raises(UserError, match=r"data.train is empty"):
+        found(config_for(tmp_path / "empty.csv"))
 
 
 @pytest.mark.parametrize(

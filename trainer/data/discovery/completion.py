@@ -37,7 +37,7 @@ HELD_VALUES = 2**26  # at most, of all features together
 
 # What text may stand for, in the order in which that is tried. A leading zero marks a code.
 _WHOLE = r"(0|[1-9]\d*)"
-_DATE = r"\d{4}-\d\d-\d\d"
+_DATE = r"\d{4}[-/]\d\d?[-/]\d\d?"
 _WRITTEN_AS = {
     "bigint": rf"[+-]?{_WHOLE}",
     "ubigint": _WHOLE,
@@ -86,6 +86,8 @@ def is_redefined(earlier: str, saved: DataSpec, column: str, spec: DataSpec) -> 
 
 def completed(spec: DataSpec, files: Sequence[UserFile]) -> DataSpec:
     """Return the spec with its types and boundaries, having tried every expression on the files."""
+    if not files:  # they are all empty, which is reported later
+        return spec
     if spec.data.has_expressions:
         types = _types(spec.data, files)
         spec = replace(spec, data=spec.data.model_copy(update={"types": types}))

@@ -46,6 +46,7 @@ def run(sql: str, rows: pa.Table | None = None, parameters: list[str] | None = N
             return cursor.sql(sql, params=parameters).to_arrow_table()
     except duckdb.Error as error:
         gist = str(error).partition("\n")[0].split(" Error: ", 1)[-1]
+        gist = gist.removesuffix(" You might need to add explicit type casts.")
         raise EngineError(f"{gist.rstrip('.!'):.300}.") from None
 
 

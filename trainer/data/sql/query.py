@@ -71,11 +71,12 @@ class Query:
 
     def __call__(self, inputs: Mapping[str, pa.Array], rows: int) -> dict[str, pa.Array]:
         """Return each wanted column [rows], given each of `inputs` [rows]."""
-        table = self._table({name: self._typed(name, inputs[name]) for name in self.inputs}, rows)
+        typed = {name: self._typed(name, inputs[name]) for name in self.inputs}
+        table = self._table(typed, rows)
         try:
             columns = run(self._sql, table).columns
         except EngineError as error:
-            raise self._explained(table, error) from None
+            raise self._explained(typed, table, error) from None
         arrays = (x.chunk(0) if x.num_chunks == 1 else x.combine_chunks() for x in columns)
         return dict(zip(self._wanted, arrays, strict=True))
 
@@ -146,7 +147,9 @@ class Query:
         # With no column at all, the rows could not be counted.
         return pa.Table.from_struct_array(_struct(tree or {TABLE: pa.nulls(rows, pa.bool_())}))
 
-    def _explained(self, table: pa.Table, error: EngineError) -> ValueError:
+    def _explained(
+        self, inputs: dict[str, pa.Array], table: pa.Table, error: EngineError
+    ) -> ValueError:
         """Find the first expression that fails, and the row unless it fails on any."""
         order = [name for level in self._levels for name in level]
         for count, name in enumerate(order, 1):
@@ -159,10 +162,18 @@ class Query:
                 if index >= 0:
                     return RowError(index, f"{key} fails: {cause}")
                 names = (".".join(path) for path in self._steps[name].inputs)
-                typed = ", ".join(f"{x} as {self.type_of(x)}" for x in names if self.type_of(x))
+                typed = ", ".join(self._described(x, inputs[x]) for x in names if self.type_of(x))
                 hint = f" It reads {typed}, which data.types can change." if typed else ""
                 return ExpressionError(f"{key}: {cause}{hint}")
         return ExpressionError(f"data.derive: {error}")
+
+    def _described(self, name: str, values: pa.Array) -> str:
+        """Say an input's type and, of text, a value that has kept it from being numbers."""
+        text = f"{name} as {self.type_of(name)}"
+        if self.type_of(name) != "varchar":
+            return text
+        index, error = _first_failure(partial(converted, name="double"), values)
+        return f"{text} (it has {values[index].as_py()!r:.40})" if error else text
 
 
 def _alias(name: str) -> str:

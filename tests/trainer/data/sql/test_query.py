@@ -87,8 +87,10 @@ def test_a_failure_names_the_expression_and_the_row():
     with pytest.raises(RowError, match=r"data.derive.y fails: Could not convert") as caught:
         evaluate({"z": "y + 1", "x": "upper(a)", "y": "x::int"}, a=["1", "2", "b", "c"])
     assert caught.value.index == 2
-    with pytest.raises(ExpressionError, match=r"data.derive.y: .*It reads a as varchar"):
-        evaluate({"x": "1", "y": "a > 1"}, {"a": "varchar"}, a=["1"])
+    with pytest.raises(
+        ExpressionError, match=r"data.derive.y: .*It reads a as varchar .it has '#REF!'"
+    ):
+        evaluate({"x": "1", "y": "a > 1"}, {"a": "varchar"}, a=["1", "#REF!", "2"])
 
 
 @pytest.mark.parametrize("part", engine.QUICK_PARTS)
