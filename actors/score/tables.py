@@ -19,7 +19,7 @@ def breakdown(metrics: Metrics) -> Iterator[tuple[str, Table]]:
         if slices is None:
             yield f"{column} has over {MAX_SLICES:,} values, which are not listed.", []
             continue
-        named = [({"value": "(none)" if x == MISSING else x}, of) for x, of in slices.items()]
+        named = [({"value": _shown(x)}, of) for x, of in slices.items()]
         yield from _by_label(f"By {column}", named)
     if "ids" in metrics:
         named = [
@@ -31,6 +31,13 @@ def breakdown(metrics: Metrics) -> Iterator[tuple[str, Table]]:
         yield from _by_label("By ids", named) if named else [("All ids are known.", [])]
     if "importance" in metrics:
         yield _importance(**metrics["importance"])
+
+
+def _shown(value: str) -> str:
+    """Escape line breaks and the terminal's control codes, which a file's text may have."""
+    if value == MISSING:
+        return "(none)"
+    return value if value.isprintable() else repr(value)
 
 
 def _by_label(

@@ -55,9 +55,9 @@ def test_the_readmes_commands_lead_from_a_file_to_a_report_scores_and_an_export(
     np.testing.assert_allclose(names["scores"]["score"], written["score"], atol=1e-6)
 
     seen = seen_in_browser(tmp_path / "runs/clicks/report.html", 1200)
-    assert said["report"].splitlines()[0] in seen["text"]
+    assert all(line in seen["text"] for line in said["report"].splitlines()[:2])
     assert ("<script>" in seen["cells"], "script" in seen["tags"]) == (True, False)
-    assert (len(seen["charts"]), seen["clipped"]) == (8, 0)
+    assert (len(seen["charts"]), seen["clipped"]) == (13, 0)
 
 
 def test_the_readmes_make_commands_run_the_quick_start_and_the_tests():

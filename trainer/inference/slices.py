@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -171,10 +172,9 @@ def _members(lists: pa.LargeListArray) -> tuple[dict[str, int], np.ndarray, np.n
     """
     lists = pc.if_else(pc.equal(lists.value_lengths(), 0), pa.scalar([MISSING], lists.type), lists)
     encoded = lists.flatten().dictionary_encode()
+    spellings = (class_name(normalize("NFC", x)) for x in encoded.dictionary.to_pylist())
     values: dict[str, int] = {}
-    numbers = [
-        values.setdefault(class_name(x), len(values)) for x in encoded.dictionary.to_pylist()
-    ]
+    numbers = [values.setdefault(x, len(values)) for x in spellings]
     samples = lists.value_parent_indices().to_numpy()
     # A list may have a value twice.
     pairs = np.unique(np.array(numbers)[encoded.indices.to_numpy()] * len(lists) + samples)

@@ -13,6 +13,7 @@ import pytest
 from sklearn.metrics import accuracy_score, mean_absolute_error, roc_auc_score
 
 import shardline
+from actors.score.tables import breakdown
 from shardline.frames import Frame
 from tests.support import command
 from tests.support.samples import click_config, clicks
@@ -125,6 +126,14 @@ def test_a_column_that_cannot_be_sliced_is_named_and_one_of_many_ids_is_not_list
             model.evaluate(mixed.rows, by="country")
         found = model.evaluate(mixed.rows, by="user")
     assert (found["slices"], len(found["ids"]["user"])) == ({"user": None}, 3)
+
+
+def test_a_value_has_one_spelling_and_its_control_codes_do_not_reach_the_terminal(mixed, model):
+    texts = ["caf\u00e9", " cafe\u0301", "7", "7.0", "a\x1b[2J", ""]
+    found = model.evaluate(mixed.rows.append_column("shop", [texts * 100]), by="shop")
+    (_, rows), *_ = breakdown(found)
+    expected = {"7": "200", r"'a\x1b[2J'": "100", "caf\u00e9": "200", "(none)": "100"}
+    assert {row["value"]: row["rows"] for row in rows} == expected
 
 
 def drawn(rows, count, piece_rows):
