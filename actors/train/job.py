@@ -22,6 +22,7 @@ from actors.train.resume import ResumePolicy
 from actors.train.triggers import Triggers
 from actors.train.worker_group import Workers, start_workers
 from trainer.checkpoint.coordinator import SaveCoordinator
+from trainer.checkpoint.keyed import saved_counts
 from trainer.checkpoint.manifest import CorruptCheckpointError
 from trainer.checkpoint.pretrained.loading import first_rows_held
 from trainer.checkpoint.pruner import Pruner
@@ -104,8 +105,8 @@ class Run:
                 self._terminal.say(f"Growing to {grown.workers} workers.")
                 wanted = wanted.model_copy(update={"workers": grown.workers})
                 recovering = True
-            except _PlanOutgrown:
-                self._terminal.say("The keyed tables have outgrown the plan. Planning again.")
+            except _PlanOutgrown as change:
+                self._terminal.say(f"{change} Planning again.")
                 recovering = True
             except WorkerLostError as lost:
                 self._folder.background.finish()  # a commit may be under way
@@ -141,7 +142,9 @@ class Run:
         machines = workers.describe(str(self._config.storage_dir))
         depth = pipeline_depth(self._config.train)
         rows = splits.datasets["train"].rows
-        statistics = replace(splits.id_statistics, held=first_rows_held(self._config, start))
+        held = first_rows_held(self._config, start)
+        counted = saved_counts(start.manifest) if start else {}
+        statistics = replace(splits.id_statistics, held=held, counted=counted)
         plan = make_plan(self._config, machines, statistics, depth, rows)
         self._terminal.plan(plan, self._config.train.compile)
         workers.open_data(splits, self._terminal.warn)
@@ -215,7 +218,7 @@ class Run:
             return missing.available() if checkpointer.may_save() else 0
 
         def is_outgrown() -> bool:
-            return tables.is_outgrown and checkpointer.may_save()
+            return bool(tables.change) and checkpointer.may_save()
 
         def wants_pause() -> bool:
             if wants_save() or is_outgrown():
@@ -246,13 +249,13 @@ class Run:
                     checkpointer.save()
                     if checkpointer.may_save() and checkpointer.finish(interrupted=False):
                         if not (extra or interrupted()):
-                            raise _PlanOutgrown
+                            raise _PlanOutgrown(tables.change)
                         return 0 if interrupted() else extra
                 for report in workers.train(triggers.next_pause(progress.step), wants_pause):
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains
-                    tables.observe(report.ids.rows)
+                    tables.observe(report.ids.rows, report.ids.counted)
                     reporter.training(report, workers.decoding_cores)
         ended_early = progress.step < triggers.last_step and not interrupted()
         if ended_early and (best := checkpointer.best()):

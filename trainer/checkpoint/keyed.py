@@ -13,7 +13,7 @@ Removals take no chunk. A saved id is gone if its `last_seen` lies beyond the ta
 from collections import Counter
 from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -108,6 +108,14 @@ def _ids_of(
     for number, chosen in by_shard(owners.numpy()):
         if number != FREE:
             yield store.shard_of(number), chosen, keys[chosen], last_seen[chosen]
+
+
+def saved_counts(manifest: Manifest) -> dict[str, int]:
+    """Return at most how many ids without rows each table has, as deltas may repeat some."""
+    counts = Counter[str]()
+    for chunk in chain.from_iterable(manifest.layers):
+        counts[chunk.table] += chunk.rows * (chunk.kind == "counts")
+    return counts
 
 
 def restore_admission(

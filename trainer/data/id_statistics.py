@@ -30,6 +30,7 @@ class IdStatistics:
     repeats: dict[str, Repeats] = field(default_factory=dict)  # by table
     text_bytes: float = 0  # that the text ids of keyed tables add to a mean record
     held: dict[str, int] = field(default_factory=dict)  # the rows that each keyed table has by now
+    counted: dict[str, int] = field(default_factory=dict)  # and its ids without a row
 
     @classmethod
     def measure(cls, encoder: Encoder, samples: pa.RecordBatch) -> Self:

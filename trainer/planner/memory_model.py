@@ -60,6 +60,15 @@ def planned_rows(config: Config, statistics: IdStatistics, name: str) -> int:
     return rows
 
 
+def planned_counts(statistics: IdStatistics, name: str) -> int:
+    """Return the ids without rows to make room for, beyond the one that each row allows for."""
+    needed = statistics.counted.get(name, 0) - statistics.held.get(name, 0)
+    counts = 0
+    while counts < needed:
+        counts = max(int(PLANNED_GROWTH * counts), FIRST_PLANNED_ROWS)
+    return counts
+
+
 class Footprint:
     """Sizes for one config and number of workers: in bytes unless noted, with optimizer state.
 
@@ -79,6 +88,7 @@ class Footprint:
         self.config = config
         self.workers = workers
         self.rows = {name: planned_rows(config, statistics, name) for name in config.tables}
+        self._counts = {name: planned_counts(statistics, name) for name in config.tables}
         self.on_gpu = on_gpu
         self.batch = local_batch_size(config.train.batch_size, workers)
         self.unpooled = set(config.input_schema.unpooled)
@@ -126,12 +136,16 @@ class Footprint:
         if not self.config.tables[shard.table].is_keyed:
             return size
         # Its ids lie beside it. On a CPU, rows take no memory until they are used.
-        return int((GROWTH if self.on_gpu else 1) * size) + BYTES_PER_KEY * len(shard.rows)
+        return int((GROWTH if self.on_gpu else 1) * size) + self._index(shard)
 
     def vocabularies(self) -> int:
         """Return the most RAM that the keyed tables' ids can take, as one worker's even share."""
-        rows = sum(self.rows[name] for name in self.config.input_schema.keyed)
-        return BYTES_PER_KEY * rows // self.workers
+        tables = map(self.whole_table, self.config.input_schema.keyed)
+        return sum(map(self._index, tables)) // self.workers
+
+    def _index(self, shard: Shard) -> int:
+        counts = self._counts[shard.table] * len(shard.rows) // self.rows[shard.table]
+        return BYTES_PER_KEY * (len(shard.rows) + counts)
 
     def ids(self, shard: Shard) -> float:
         """Return how many ids of a global batch go to a shard."""

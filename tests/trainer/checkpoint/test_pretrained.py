@@ -1,5 +1,6 @@
 """Tables that start from vectors or a state dict, are frozen, or have their own rate."""
 
+import shutil
 from fractions import Fraction
 from unittest.mock import patch
 
@@ -120,7 +121,10 @@ def test_a_warm_start_keeps_what_it_trained_unless_the_source_is_another(ranks, 
     first = run(ranks, 1, with_sources(tmp_path), 3)
     trained = first.tensors()
     save_file({"tag": TAGS[:2] + 1}, other := tmp_path / "other.safetensors")
-    tables = {"item": {"frozen": True}, "tag": {"frozen": True, "init_from": str(other)}}
+    (tmp_path / "moved").mkdir()
+    moved = shutil.copy(with_sources(tmp_path).tables["item"].init_from, tmp_path / "moved")
+    sources = {"item": moved, "tag": str(other)}
+    tables = {name: {"frozen": True, "init_from": path} for name, path in sources.items()}
     second = run(ranks, 2, with_sources(tmp_path, tables=tables), 1, start=first.start(False))
     found = second.tensors()
     assert found["item/weights"].equal(trained["item/weights"])

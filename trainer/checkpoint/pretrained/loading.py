@@ -4,6 +4,7 @@ They then count as trained, so the run's checkpoints hold them, and a resume nee
 """
 
 from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import Protocol
 
 import numpy as np
@@ -56,7 +57,10 @@ def check_pretrained(config: Config, start: RestorePoint | None, note: Note) -> 
             if config.tables[name].ttl_steps or config.tables[name].max_rows:
                 note("Those are evicted like any rows, if their ids do not come in training.")
         else:
-            note(f"tables.{name} keeps the rows of run.init_from, which began from {location}.")
+            note(
+                f"tables.{name} keeps the rows of run.init_from, which began from a file named as "
+                f"{location} is. To load that over them, give it another name."
+            )
 
 
 def first_rows_held(config: Config, start: RestorePoint | None) -> dict[str, int]:
@@ -107,7 +111,10 @@ def _load_keyed(config: Config, name: str, admission: Admission) -> None:
 
 
 def _tables_to_load(config: Config, start: RestorePoint | None) -> list[str]:
-    """Leave out the tables whose checkpoint began from the same source, and has trained on."""
+    """Leave out the tables whose checkpoint began from the same source, and has trained on.
+
+    A source goes by its name alone, as a project's folder may move between two runs.
+    """
     if not start:
         return list(config.pretrained)
     if start.resumes:
@@ -118,7 +125,8 @@ def _tables_to_load(config: Config, start: RestorePoint | None) -> list[str]:
     def has_same_source(name: str) -> bool:
         old = saved.tables[name]
         new = config.tables[name]
-        return old.init_from == new.init_from and old.init_key == new.init_key
+        old_name, new_name = (PurePosixPath(x.init_from or "").name for x in (old, new))
+        return old_name == new_name and old.init_key == new.init_key
 
     return [name for name in config.pretrained if not (name in kept and has_same_source(name))]
 

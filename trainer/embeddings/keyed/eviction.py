@@ -14,6 +14,7 @@ COUNT_STEPS = 10_000  # that a count lasts in a table without `ttl_steps`
 # An eviction passes over all ids, so there are only this many in `ttl_steps`, or in as many samples
 # as `max_rows`.
 EVICTIONS = 16
+NEVER = 2**31 - 1
 PROBES = 256  # values that one all-reduce of a search tries
 
 
@@ -51,7 +52,7 @@ def _nth_oldest(n: int, vocabulary: Vocabulary | None, comm: Communicator) -> tu
 
     def counter(pick: Callable[[Entries], Tensor]) -> Callable[[list[int]], np.ndarray]:
         """Return what counts, over all workers, the picked values up to each of some limits."""
-        parts = [pick(Entries.of(x)) for x in vocabulary.with_rows()] if vocabulary else []
+        parts = list(map(pick, vocabulary.blocks())) if vocabulary else []
         values = _sorted(torch.cat(parts or [torch.zeros(0, dtype=torch.int64)]))
 
         def count(limits: list[int]) -> np.ndarray:
@@ -60,16 +61,20 @@ def _nth_oldest(n: int, vocabulary: Vocabulary | None, comm: Communicator) -> tu
 
         return count
 
-    ages = counter(lambda entries: entries.last_seen.contiguous())
-    step = _least_reaching(n, ages, 0, 2**31 - 1)
+    # Giving the other buckets an age that no step reaches is faster than leaving them out.
+    ages = counter(lambda x: torch.where(x.values > 0, x.last_seen, NEVER))
+    step = _least_reaching(n, ages, 0, NEVER - 1)
     (older,) = ages([step - 1])
-    keys = counter(lambda entries: entries.keys[entries.last_seen == step])
+    keys = counter(lambda x: x.keys[(x.last_seen == step) & (x.values > 0)])
     return step, _least_reaching(n - int(older), keys, -MAX_KEY - 1, MAX_KEY)
 
 
 def _sorted(values: Tensor) -> Tensor:
-    """On a CPU, numpy sorts many times as fast as torch."""
-    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+    """On a CPU, numpy sorts many times as fast as torch, and in place."""
+    if not values.is_cpu:
+        return values.sort().values
+    values.numpy().sort()
+    return values
 
 
 def _least_reaching(n: int, count: Callable[[list[int]], np.ndarray], low: int, high: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from trainer.core.schema import Schema
-from trainer.ops.keys.interface import ROWS
+from trainer.ops.keys.interface import HEADER, ROWS, USED
 
 
 class KeyCounts(NamedTuple):
@@ -27,6 +27,7 @@ class IdCounts:
 
     # By table:
     rows: Counter[str] = field(default_factory=Counter)  # after the last batch
+    counted: Counter[str] = field(default_factory=Counter)  # ids without a row, likewise
     admitted: Counter[str] = field(default_factory=Counter)
     evicted: Counter[str] = field(default_factory=Counter)
     # By feature:
@@ -72,6 +73,7 @@ class IdTally:
         }
         self._tables = list(rows)
         self._rows = self._rows_before = np.array([*rows.values()], np.int64)
+        self._headers = np.zeros((len(rows), HEADER), np.int64)
         self._evicted = np.zeros_like(self._rows)
         self._ids = np.zeros(len(schema.features), np.int64)
         self._unknown = np.zeros_like(self._ids)
@@ -80,7 +82,8 @@ class IdTally:
         """Take a batch's `ids` [features], and the rows that each shard then lost, if any did."""
         self._ids += ids.numpy()
         self._unknown += counts.unknown.numpy()
-        self._rows = counts.headers.numpy()[:, ROWS].copy()
+        self._headers = counts.headers.numpy().copy()
+        self._rows = self._headers[:, ROWS].copy()
         if evicted:
             self._rows -= evicted
             self._evicted += evicted
@@ -96,6 +99,7 @@ class IdTally:
 
         counts = IdCounts(
             rows=by_table(self._rows),
+            counted=by_table(self._headers[:, USED] - self._headers[:, ROWS]),
             admitted=by_table(self._rows - self._rows_before + self._evicted),
             evicted=by_table(self._evicted),
             ids=by_feature(self._ids),

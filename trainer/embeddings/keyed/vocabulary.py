@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.core.errors import RunError
 from trainer.ops.initializer import row_blocks
 from trainer.ops.keys.interface import (
     ENTRY_BYTES,
@@ -117,7 +118,11 @@ class Vocabulary:
     def reserve(self, more: int) -> None:
         """Make room for so many more entries, and keep that much spare after evictions too."""
         self._spare = max(self._spare, more)
-        self._make_room(more)
+        needed = self._make_room(more)
+        if needed > self.limit:
+            buckets = len(self._entries)
+            self._next = ThreadPoolExecutor(1, "vocabulary").submit(self._empty_table, 2 * buckets)
+            self.limit = int(MAX_LOAD * buckets)
 
     def forget(self, horizon: Horizon) -> Tensor:
         """Drop the ids beyond the horizon, and return their rows in rising order."""
@@ -125,15 +130,19 @@ class Vocabulary:
 
     def refresh(self, step: int) -> None:
         """Have every id with a row count as seen in this step."""
-        for block in self._blocks():
+        for block in self.blocks():
             block.last_seen.masked_fill_(block.values > 0, step)
 
     def counts(self, after: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the keys, counts and last steps of ids without rows that came `after` a step."""
-        for block in self._blocks() if self.has_counts else ():
+        for block in self.blocks() if self.has_counts else ():
             (found,) = ((block.values < 0) & (block.last_seen > after)).nonzero(as_tuple=True)
             if len(found):
                 yield block.keys[found], -block.values[found], block.last_seen[found]
+
+    def blocks(self) -> Iterator[Entries]:
+        """Yield all buckets, in pieces that bound a scan's temporaries."""
+        return map(Entries.of, self._entries.split(self._block_size()))
 
     def with_rows(self) -> Iterator[Tensor]:
         """Yield copies [some, 2] of the entries that have rows, in no order."""
@@ -143,39 +152,46 @@ class Vocabulary:
     def _at_home(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.home)
 
-    def _make_room(self, more: int) -> None:
+    def _make_room(self, more: int) -> int:
+        """Return the entries that there is now room for."""
         needed = int(self.header[USED]) + more
-        buckets = len(self._entries)
-        if needed > MAX_LOAD * buckets:
+        if needed > MAX_LOAD * len(self._entries):
             self._rebuild(needed, Horizon())
-        elif needed > self.limit:
-            self._next = ThreadPoolExecutor(1, "vocabulary").submit(self._empty_table, 2 * buckets)
-            self.limit = int(MAX_LOAD * buckets)
+        return needed
 
     def _rebuild(self, entries: int, horizon: Horizon) -> Tensor:
         """Move into a table with room for so many entries. Return the rows that this frees."""
         buckets = max(2 ** int(entries / MAX_LOAD).bit_length(), MIN_BUCKETS)
-        is_prepared = buckets == 2 * len(self._entries)
-        new = self._next.result() if self._next and is_prepared else self._empty_table(buckets)
-        if buckets != len(self._entries):
-            self._next = None
+        # Waiting has this thread free a table of the wrong size. Another might do so in a capture.
+        new = self._next.result() if self._next else None
+        self._next = None
+        if not new or len(new.entries) != buckets:
+            new = self._empty_table(buckets)
         rows = self.rows
         freed = torch.empty(rows, dtype=torch.int64, device=self.home)
         used, count = self._operators.move(self._entries, new.entries, self._salt, horizon, freed)
-        self._adopt(new, used, rows - count)
+        # A table that evicts may never need to double.
+        self._adopt(new, used, rows - count, is_growing=horizon == Horizon())
         return freed[:count]
 
-    def _adopt(self, table: _Table, used: int, rows: int) -> None:
+    def _adopt(self, table: _Table, used: int, rows: int, is_growing: bool = True) -> None:
         self._entries, self._pinned = table
         buckets = len(self._entries)
         header = self._entries.data_ptr(), buckets, self._salt, used, rows
         self.header.copy_(torch.tensor(header))
-        prepares = self.home == CPU and NEARLY_FULL * buckets > MANY_IDS and not self._next
+        prepares = is_growing and self.home == CPU and NEARLY_FULL * buckets > MANY_IDS
         self.limit = int((NEARLY_FULL if prepares else MAX_LOAD) * buckets)
 
     def _empty_table(self, buckets: int) -> _Table:
         if self.home != CPU:
-            return _Table(torch.zeros(buckets, 2, dtype=torch.int64, device=self.home))
+            try:
+                return _Table(torch.zeros(buckets, 2, dtype=torch.int64, device=self.home))
+            except torch.OutOfMemoryError:
+                raise RunError(
+                    "The device has no room for a keyed table's index of "
+                    f"{buckets * ENTRY_BYTES / 1e9:,.1f} GB. Lower its ttl_steps, give it a "
+                    "max_rows, or set its storage to host."
+                ) from None
         if self._device == CPU:
             entries = np.zeros((buckets, 2), np.int64)
             entries[:: mmap.PAGESIZE // ENTRY_BYTES] = 0  # which gets the pages
@@ -187,6 +203,3 @@ class Vocabulary:
 
     def _block_size(self) -> int:
         return next(row_blocks(len(self._entries), 1, self.home)).stop
-
-    def _blocks(self) -> Iterator[Entries]:
-        return map(Entries.of, self._entries.split(self._block_size()))
