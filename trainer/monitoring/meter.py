@@ -44,7 +44,7 @@ class Totals:
         for name, values in columns.items():
             counts = ~np.isnan(values)
             own[name] = np.array([scored.total(np.where(counts, values, 0)), scored.total(counts)])
-        return cls(len(scored.labels), scored.total(1), own)
+        return cls(len(scored.labels), scored.weight, own)
 
     def __add__(self, other: "Totals") -> "Totals":
         added = {name: sums + self.own.get(name, 0) for name, sums in other.own.items()}

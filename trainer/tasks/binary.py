@@ -56,7 +56,9 @@ class BinaryHead:
         return [(logits[:, 0] + self.offset).double().sigmoid().numpy()]
 
     def metric_state(self, scored: Scored, *, training: bool) -> "BinaryMetricState":
-        logits = scored.logits[:, 0] + np.float32(self.offset)
+        logits = scored.logits[:, 0]
+        if self.offset:
+            logits = logits + np.float32(self.offset)
         labels = scored.labels if self.soft else scored.labels != 0
         bins = TRAINING_SCORES if training else EVALUATION_SCORES
         return BinaryMetricState.of(

@@ -25,10 +25,16 @@ class Scored(NamedTuple):
         """Return the samples that an index, a mask or a slice picks."""
         return Scored._make(None if x is None else x[index] for x in self)
 
-    def total(self, values: np.ndarray | float) -> float:
-        """Return the sum of a value for each sample, times its weight, in float64."""
-        weights = 1 if self.weights is None else self.weights.astype(np.float64)
-        return float(np.broadcast_to(weights * values, len(self.labels)).sum(dtype=np.float64))
+    @property
+    def weight(self) -> float:
+        """The sum of the samples' weights."""
+        return float(len(self.labels) if self.weights is None else self.weights.sum(dtype="f8"))
+
+    def total(self, values: np.ndarray) -> float:
+        """Return the sum of `values` [samples], each times its sample's weight, in float64."""
+        if self.weights is not None:
+            values = self.weights.astype(np.float64) * values
+        return float(np.count_nonzero(values) if values.dtype == bool else values.sum(dtype="f8"))
 
 
 def joined(parts: Sequence[Scored]) -> Scored:

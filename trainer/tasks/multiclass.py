@@ -61,7 +61,7 @@ class MulticlassHead:
         return MulticlassMetricState(
             calibration=calibration,
             rows=len(scored.labels),
-            weight=scored.total(1),
+            weight=scored.weight,
             loss=loss,
             watched_loss=loss / math.log2(self.width),
             correct=scored.total(is_correct),

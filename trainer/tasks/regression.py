@@ -79,7 +79,7 @@ class RegressionHead:
                 if training
                 else CalibrationState.of(ranked.logits, values, labels, scored.weights),
                 rows=len(labels),
-                weight=scored.total(1),
+                weight=scored.weight,
                 loss=loss,
                 watched_loss=scored.total(self._watched_losses(errors)),
                 squared=scored.total(errors**2),

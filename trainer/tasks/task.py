@@ -86,6 +86,8 @@ class Task:
             logits, labels, losses = head.watched(scored.logits[:, at], np.nan_to_num(labels), cap)
             flipped = np.where(missing, 0.5, labels), np.where(missing, COIN_FLIP, losses)
             each.append(Watched(logits, *flipped))
+        if len(each) == 1:  # copies would slow down the meter of a small model
+            return Watched._make(x.astype(np.float32, copy=False)[:, None] for x in each[0])
         return Watched._make(np.stack(x, axis=1, dtype=np.float32) for x in zip(*each, strict=True))
 
     def scores(self, logits: Tensor) -> list[Any]:

@@ -54,6 +54,7 @@ def read(config):
         (["wow", "none", "", "NA"], ["NA", "none", "wow"], [2, 1, NAN, 0]),
         (pa.array(["b", None, "a"]).dictionary_encode(), ["a", "b"], [1, NAN, 0]),
         (pa.array([True, False]), ["false", "true"], [1, 0]),
+        (["caf\u00e9", "bar", "cafe\u0301"], ["bar", "caf\u00e9"], [1, 0, 1]),
         (["True", "FALSE"], ["false", "true"], [1, 0]),
     ],
 )
@@ -91,6 +92,7 @@ def test_labels_become_numbers_with_nan_for_a_missing_one(tmp_path, task, values
         (NUMBERS, ["1", "3 min"], "row 2.*'3 min' is not a label"),
         (NUMBERS, pa.array([3, 3]), "3 in all training rows"),
         (NUMBERS | {"loss": "poisson"}, pa.array([1, -2]), "row 2.*from 0 up"),
+        (CLASSES, ["like", "wow", "LIKE"], "'LIKE' and 'like' seem to be one class"),
         (CLASSES, ["a", "a", ""], "have only a"),
         (CLASSES, pa.array(range(1001)), "over 1,000 classes"),
         (CLASSES, pa.array([[1], [2]]), "is not a label"),

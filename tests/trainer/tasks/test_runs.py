@@ -67,6 +67,7 @@ def test_one_huge_outlier_does_not_set_the_huber_losss_scale(tmp_path):
 
 
 @pytest.mark.parametrize("task", [{"kind": "regression"}, {"kind": "multiclass"}])
+@pytest.mark.slow
 def test_a_rate_that_is_far_too_high_ends_the_run_as_diverged(tmp_path, task):
     configure(tmp_path, ["stars"], tasks={"stars": task}, optimizer=ADAGRAD)
     finished = train_here(tmp_path, "optimizer.dense.lr=30")
@@ -75,6 +76,7 @@ def test_a_rate_that_is_far_too_high_ends_the_run_as_diverged(tmp_path, task):
     assert not list(tmp_path.glob("run/checkpoints/*/manifest.json"))
 
 
+@pytest.mark.slow
 def test_scores_are_calibrated_after_negatives_were_downsampled(tmp_path):
     write_label(tmp_path, lambda odd, rng: rng.random(len(odd)) < 0.02 + 0.1 * odd, rows=12_000)
     rows = pq.read_table(tmp_path / "train.parquet")
@@ -95,6 +97,7 @@ def test_scores_are_calibrated_after_negatives_were_downsampled(tmp_path):
         ("ndcg@3",) * 2 + (max,),
     ],
 )
+@pytest.mark.slow
 def test_any_metric_chooses_the_best_checkpoint(tmp_path, best, key, pick):
     configure(tmp_path, ["stars", "reaction"], data={"group": "user"}, checkpoint={"best": best})
     stopping = "train.early_stopping.patience=9", "train.eval_every_steps=2"
@@ -107,6 +110,7 @@ def test_any_metric_chooses_the_best_checkpoint(tmp_path, best, key, pick):
     assert "RMSE" in finished.output()
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_what_was_fitted_and_refuses_another_task(tmp_path):
     configure(tmp_path, ["stars", "reaction", "liked"])
     assert "has 3 classes: like, none, wow" in train_here(tmp_path, "train.max_steps=2").output()
@@ -121,6 +125,7 @@ def test_a_resume_keeps_what_was_fitted_and_refuses_another_task(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["deepfm", "mmoe"])
+@pytest.mark.slow
 def test_a_warm_start_keeps_the_heads_that_still_fit_and_their_scores(tmp_path, model):
     configure(tmp_path, ["stars", "reaction", "views", "minutes"], model={"name": model})
     train_here(tmp_path, "run.dir=first", "train.max_steps=3").output()

@@ -93,6 +93,7 @@ def test_a_mix_of_all_kinds_matches_the_plain_model(outcomes, config, plain, wor
 
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("label", ["minutes", "bought", "share", "spend", "reaction"])
+@pytest.mark.slow
 def test_a_lone_label_of_each_kind_matches_the_plain_model(ranks, folder, label, workers):
     config = task_config(folder, [label])
     plain = PlainTasks(config, load_splits(config)).train(4)

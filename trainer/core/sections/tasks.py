@@ -1,6 +1,7 @@
 """The `tasks` section of the config, which says what kind of thing each label is."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -33,7 +34,7 @@ _KEYS_OF_KINDS = {
 
 def class_name(value: Any) -> str:
     """Return one spelling for a class, be it stored as text, an integer, a float or a boolean."""
-    text = str(value).strip()
+    text = unicodedata.normalize("NFC", str(value).strip())
     if text.lower() in ("true", "false"):
         return text.lower()
     whole = re.fullmatch(r"(-?\d+)\.0+", text)

@@ -3,6 +3,7 @@
 The result goes into the config, so that the checkpoint carries it and a resume reads nothing.
 """
 
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -116,6 +117,16 @@ def _classes(label: str, seen: _Seen) -> dict[str, Any]:
             f"tasks.{label}: the training files have {found}. A model needs two or more. If later "
             f"data has others, list them all in tasks.{label}.classes."
         )
+    spellings: dict[str, str] = {}
+    for name in classes:
+        first = spellings.setdefault(
+            unicodedata.normalize("NFKC", name).casefold().strip("."), name
+        )
+        if first != name:
+            raise UserError(
+                f"tasks.{label}: {first!r} and {name!r} seem to be one class. Write them alike or, "
+                f"if they are two, list all classes in tasks.{label}.classes."
+            )
     return {"classes": classes}
 
 
