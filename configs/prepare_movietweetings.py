@@ -43,18 +43,25 @@ SCHEMA = pa.schema(
 
 
 def prepare(
-    ratings: Path, movies: Path, output: Path, overwrite: bool = False, daily: bool = False
+    ratings: Path,
+    movies: Path,
+    output: Path,
+    overwrite: bool = False,
+    daily: bool = False,
+    with_rating: bool = False,
 ) -> None:
     """Split by time, 80/10/10, so that the model is judged on its future.
 
     With `daily`, each of the last whole days gets a file, and day 0 has all before them.
+    `with_rating` adds the rating itself, which would give the label away to any other model.
     """
     names = [f"day{n}" for n in range(DAYS + 1)] if daily else ["train", "valid", "test"]
     paths = [str(output.absolute() / f"{name}.parquet") for name in names]
     inputs = [str(ratings), str(movies)]
     with ExitStack() as stack:  # so that none is written if any is refused
         partials = [stack.enter_context(new_file(path, overwrite, inputs)) for path in paths]
-        table = pa.Table.from_pylist(list(_samples(ratings, movies)), SCHEMA)
+        schema = SCHEMA.append(pa.field("rating", pa.int8())) if with_rating else SCHEMA
+        table = pa.Table.from_pylist(list(_samples(ratings, movies)), schema)
         if not table:
             raise UserError(f"{ratings} holds no ratings.")
         cuts = [0, len(table) * 8 // 10, len(table) * 9 // 10, len(table)]
@@ -86,6 +93,7 @@ def _samples(ratings: Path, movies: Path) -> Iterator[dict[str, Any]]:
             count = len(seen[user])
             yield details[movie] | {
                 "label": int(rating >= LIKED),
+                "rating": rating,
                 "user_id": user,
                 "movie_id": movie,
                 "history": seen[user][-HISTORY:],
@@ -115,6 +123,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("data/movietweetings"))
     parser.add_argument("--overwrite", action="store_true", help="replace the files in --output")
     parser.add_argument("--daily", action="store_true", help="write a file for each last day")
+    parser.add_argument("--with-rating", action="store_true", help="add the column `rating`")
     try:
         prepare(**vars(parser.parse_args()))
     except (UserError, RunError, OSError) as error:

@@ -55,7 +55,9 @@ def main() -> None:
     for arguments in QUICK_COMMANDS:
         seconds = median(_seconds_to_answer(arguments) for _ in range(QUICK_TRIES))
         figures[f"`shardline {' '.join(arguments)}`"] = f"{seconds:.2f} s"
-    figures["GAUC, at its peak"] = f"{_gauc_peak(options.rows) / options.rows:.0f} bytes a row"
+    figures["GAUC and NDCG, at their peak"] = (
+        f"{_gauc_peak(options.rows) / options.rows:.0f} bytes a row"
+    )
     print_figures(figures)
 
 

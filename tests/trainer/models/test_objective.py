@@ -1,5 +1,7 @@
 """A user's model with its own loss and metrics."""
 
+import re
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -7,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import shardline
-from tests.support.command import write_config
+from tests.support.command import ROOT, write_config
 from tests.support.runs import ALONE, assert_matches_plain, run
 from tests.support.samples import load_splits
 from tests.support.tasks import PlainTasks, dense_of, task_config, task_tree
@@ -88,6 +90,7 @@ def test_an_own_loss_compiles_as_one_graph_that_reads_no_value(tmp_path):
     torch.testing.assert_close(traced(*batch), dense._eager_loss(*batch), equal_nan=True)
 
 
+@pytest.mark.slow
 def test_a_run_logs_each_term_and_an_own_metric_chooses_the_best_checkpoint(tmp_path):
     tree = task_tree(tmp_path, ["stars", "bought"], model=own("Auxiliary"))
     write_config(tmp_path, tree | {"checkpoint": {"best": "min:error"}})
@@ -106,6 +109,17 @@ def test_a_run_logs_each_term_and_an_own_metric_chooses_the_best_checkpoint(tmp_
     assert "  recall 0." in finished.output()
 
 
+@pytest.mark.slow
+def test_the_guides_example_trains(tmp_path):
+    guide = (ROOT / "docs/guides/models.md").read_text()
+    (code,) = (x for x in re.findall(r"```python\n(.*?)```", guide, re.DOTALL) if "def loss" in x)
+    (tmp_path / "denoising.py").write_text(code)
+    model = own("Linear") | {"name": "denoising:Denoising"}
+    write_config(tmp_path, task_tree(tmp_path, ["liked"], model=model))
+    assert {"loss/denoising", "train/recall"} < train_here(tmp_path).metrics()[0].keys()
+
+
+@pytest.mark.slow
 def test_logits_that_are_no_log_odds_are_no_divergence_under_an_own_loss(tmp_path):
     write_config(tmp_path, task_tree(tmp_path, ["liked"], model=own("Uncalibrated")))
     assert train_here(tmp_path).summary()["valid"]["logloss"] > 100
