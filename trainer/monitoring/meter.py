@@ -122,7 +122,9 @@ class Report:
             return self.samples.own_means(of_loss=True)[LOSS]
         total = self.samples.weight
         pairs = zip(weights, self.metric_states, strict=True)
-        return sum(weight * state.loss for weight, state in pairs) / total if total else None
+        summed = sum(weight * state.loss for weight, state in pairs)
+        # A Poisson loss overflows while its logits are still finite.
+        return summed / total if total and np.isfinite(summed) else None
 
 
 class Meter:

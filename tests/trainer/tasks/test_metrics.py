@@ -20,6 +20,7 @@ from trainer.monitoring.meter import Meter
 from trainer.tasks.binary import BinaryHead, BinaryMetricState
 from trainer.tasks.grouped import GroupedState
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES
+from trainer.tasks.regression import RegressionHead
 from trainer.tasks.task import Scored, Task
 
 
@@ -149,3 +150,10 @@ def test_ndcg_is_the_mean_of_scikit_learns_in_each_group(seed, count, k, weighte
 def test_a_negative_gain_leaves_ndcg_undefined():
     samples = Scored(np.float32([1, 2]), np.float32([3, -1]), None, np.zeros(2, np.int64))
     assert GroupedState.of(samples, (10,), has_auc=False).metrics() == {"ndcg@10": None}
+
+
+def test_a_loss_that_overflows_is_logged_as_undefined():
+    task = Task(("views",), (RegressionHead(1, 1, power=1),), (1.0,))
+    meter = Meter(task, torch.device("cpu"), training=True, weighted=False)
+    report = meter.measure(1, Scored(np.float32([[800]]), np.float32([[1]]), None, None))
+    assert report.loss([1]) is report.metrics(["views"])["rmse"] is None
