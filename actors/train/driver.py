@@ -29,7 +29,7 @@ Connect = Callable[[ClusterConfig], AbstractContextManager[connection.Embedded |
 def train(
     config: Config,
     terminal: Terminal | None = None,
-    connect: Connect = connection.connect,
+    connect: Connect | None = None,
     on_metrics: OnMetrics | None = None,
 ) -> None:
     """Train the config's model in `run.dir`, resuming if that folder has a checkpoint.
@@ -42,6 +42,7 @@ def train(
         trust_address()
     config = with_absolute_paths(config)
     terminal = terminal or Terminal()
+    connect = connect or connection.connect
     signals = Signals()
     folder = RunFolder(config, terminal.warn, on_metrics)
     terminal.say(f"Run folder: {folder.root}")
