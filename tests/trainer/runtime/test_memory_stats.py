@@ -24,10 +24,11 @@ def test_a_cpu_reports_no_allocator():
 
 @pytest.mark.gpu
 def test_a_memory_reading_has_the_peaks_since_the_last_and_counts_retries():
-    device, size = torch.device("cuda:0"), 2**28
+    device = torch.device("cuda:0")
     torch.zeros(1, device=device)  # starts the allocator
     synchronize_and_release(device)
     before = MemoryUsage.read(device)
+    size = before.reserved + 2**28  # more than any gap that earlier tests have left
     torch.empty(size, dtype=torch.uint8, device=device)
     peak, after = MemoryUsage.read(device), MemoryUsage.read(device)
     assert (peak.allocated, after.allocated) == (before.allocated + size, before.allocated)
