@@ -1,10 +1,13 @@
 """Splits delimited text into record batches of unparsed cells, with pyarrow's CSV reader."""
 
+import atexit
 import mmap
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakSet
 
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
@@ -22,6 +25,10 @@ THREADS_PER_SCALE = 4
 MAX_SCALE = 4
 MAX_THREADS = 4
 
+_Handler = Callable[[arrow_csv.InvalidRow], str]
+# Each reader has a handler of its own. These are of readers that have ended, until they are freed.
+_ended_handlers: WeakSet[_Handler] = WeakSet()
+
 
 @dataclass(frozen=True)
 class CsvParser:
@@ -35,6 +42,16 @@ class CsvParser:
         self, stream: pa.NativeFile, bad_rows: BadRowHandler | None
     ) -> Iterator[pa.RecordBatch]:
         """Parse on this thread. With no handler, a bad row raises `pa.ArrowInvalid`."""
+
+        def handler(row: arrow_csv.InvalidRow) -> str:
+            return bad_rows(row) if bad_rows else "error"
+
+        try:
+            yield from self._reader(stream, handler)
+        finally:
+            _ended_handlers.add(handler)
+
+    def _reader(self, stream: pa.NativeFile, handler: _Handler) -> arrow_csv.CSVStreamingReader:
         dialect = self.dialect
         read_options = arrow_csv.ReadOptions(
             column_names=dialect.columns,
@@ -46,12 +63,12 @@ class CsvParser:
             delimiter=dialect.delimiter,
             quote_char='"' if dialect.quoted else False,
             newlines_in_values=dialect.quoted,
-            invalid_row_handler=bad_rows,
+            invalid_row_handler=handler,
         )
         # Everything is read as text: inferring types would make 007 and 7 one id.
         types = dict.fromkeys(dialect.columns, pa.binary()) | dict.fromkeys(self.used, pa.string())
         convert_options = arrow_csv.ConvertOptions(column_types=types, check_utf8=not self.is_ascii)
-        yield from arrow_csv.open_csv(stream, read_options, parse_options, convert_options)
+        return arrow_csv.open_csv(stream, read_options, parse_options, convert_options)
 
     def threaded_rows(
         self, stream: pa.NativeFile, bad_rows: BadRowHandler
@@ -78,6 +95,18 @@ class CsvParser:
             if blocks := list(self.rows(pa.BufferReader(chunk), None)):
                 return chunk, [pa.concat_batches(blocks)]
         return chunk, []
+
+
+@atexit.register
+def _wait_for_ended_readers() -> None:
+    """Wait briefly until pyarrow has freed the readers that have ended.
+
+    About one in ten is freed on a thread of pyarrow's, which needs the GIL for the handler. If it
+    is still waiting for that when the interpreter ends, the process aborts.
+    """
+    deadline = time.monotonic() + 1
+    while _ended_handlers and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def whole_lines(stream: pa.NativeFile, max_bytes: int) -> Iterator[pa.Buffer]:
