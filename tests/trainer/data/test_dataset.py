@@ -16,6 +16,7 @@ from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Lister
 from trainer.data.sources.arrow_cache import Converted
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.labels import LabelFormat
 
 TABLE = pa.table(
     {
@@ -234,6 +235,16 @@ def test_a_stray_quote_is_noticed_without_labels_too(tmp_path):
     for text in ('a,note,b\n5,"x,6\n7,y,8\n\n9,z",3\n', 'a,b,note\n5,6,"x\r\n7,8,y\r\n'):
         with pytest.raises(UserError, match=r"row 1, column 'note'.*closing quote"):
             rows(text)
+
+
+@pytest.mark.parametrize(("kind", "label"), [("number", "7"), ("class", "sad"), ("binary", "")])
+def test_a_stray_quote_is_noticed_where_labels_are_not_0_and_1(tmp_path, kind, label):
+    formats = (("label", LabelFormat(kind, is_optional=True)),)
+    encoder = Encoder(("label",), ("a",), (), label_formats=formats)
+    path = tmp_path / "rows.csv"
+    path.write_text(f'label,note,a\n0,a,5\n1,"b,6\n{label},c,7\n{label},d",8\n')
+    with pytest.raises(UserError, match=r"row 2, column 'note'.*closing quote"):
+        list(files_at([path], encoder)[0].read(encoder))
 
 
 def test_criteo_text_without_labels_is_refused(tmp_path):

@@ -29,7 +29,7 @@ from trainer.data.transforms.decimals import (
     with_whole_ids,
 )
 from trainer.data.transforms.encoder import Encoder, Piece
-from trainer.data.transforms.labels import LABEL_PATTERN, PLAIN_LABEL_PATTERN
+from trainer.data.transforms.labels import BINARY, LABEL_PATTERN, PLAIN_LABEL_PATTERN
 from trainer.data.transforms.values import locating_errors, may_hold, refuse
 
 
@@ -113,8 +113,11 @@ class TextFile(UserFile):
     ) -> pa.RecordBatch:
         header = self.dialect.columns
         if self.dialect.quoted:
+            # Only a label that every row writes as yes or no can be recognized in another cell.
+            stored = (x for x in encoder.labels if not encoder.derivation.derived(x))
+            labelled = BINARY in map(encoder.format_of, stored)
             try:
-                self._check_quotes(raw, first_row, labelled=bool({*encoder.labels} & {*names}))
+                self._check_quotes(raw, first_row, labelled)
             except UserError as error:
                 raise self._with_quote_hint(str(error)) from None
         if encoder.labels:  # without labels, empty rows stay, to be scored
@@ -143,7 +146,7 @@ class TextFile(UserFile):
     def _holds_rows(self, cells: pa.Array, labelled: bool) -> pa.Array:
         """Return a mask of the cells in which a stray quote seems to have swallowed whole rows.
 
-        Unlike real text of several lines, such a cell contains labels. In data without labels, the
+        Unlike real text of several lines, such a cell contains labels. If it is not `labelled`, the
         only evidence is that each of its lines has as many fields as a row.
         """
         delimiter = self.dialect.delimiter
