@@ -19,7 +19,10 @@ from tests.support.samples import SEQUENCE, click_config, write_clicks
 from tests.support.scoring import Trained, assert_scores
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
+from trainer.core.schema import FeatureConfig
+from trainer.data.transforms.buckets import bucket_ids, quantiles
 from trainer.data.transforms.ids import flatten, id_keys
+from trainer.data.transforms.values import FLOAT32_MAX
 from trainer.embeddings.plan import Shard
 from trainer.export import score
 from trainer.export.export import files_of, write_export
@@ -196,6 +199,14 @@ def test_the_exported_script_reads_an_id_as_training_does(ids):
     keys, present = id_keys(flatten(column, None)[1], direct=False)
     expected = [int(key) % 2**64 if real else None for key, real in zip(keys, present, strict=True)]
     assert list(map(score.key_of, column.to_pylist())) == expected
+
+
+def test_the_exported_script_puts_infinite_numbers_into_the_buckets_of_training():
+    values = [-np.inf, 1.0, 1e300, np.inf]
+    feature = FeatureConfig(table="t", boundaries=quantiles(np.float32([1, FLOAT32_MAX] * 2), 3))
+    boundaries = np.array(feature.boundaries, "f4")
+    expected = bucket_ids(pa.array(values), feature).flatten().to_pylist()
+    assert [score.bucket_of(x, boundaries) for x in values] == expected == [0, 0, 1, 1]
 
 
 def test_the_exported_script_splits_text_as_training_does(tmp_path):
