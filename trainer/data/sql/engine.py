@@ -29,6 +29,9 @@ _QUICK_PART = """CREATE MACRO {0}
     (t TIMESTAMPTZ) AS system.main.{0}(make_timestamp(epoch_us(t))),
     (t TIMESTAMP) AS system.main.{0}(t),
     (t) AS system.main.{0}(t)"""
+# A division by zero gives null. Otherwise 0 / 0 is NaN, which DuckDB puts above every number, and a
+# row with no views has `clicks / views > 0.5`.
+_DIVISION = 'CREATE MACRO "/"(a, b) AS system.main."/"(a, nullif(b, 0))'
 
 
 class EngineError(ValueError):
@@ -61,6 +64,7 @@ def _database(process: int) -> Any:
     import duckdb
 
     database = duckdb.connect(":memory:", config=dict[str, Any](_SETTINGS))
-    statements = [_LOCALE, *map(_QUICK_PART.format, QUICK_PARTS), "SET lock_configuration = true"]
+    macros = [_DIVISION, *map(_QUICK_PART.format, QUICK_PARTS)]
+    statements = [_LOCALE, *macros, "SET lock_configuration = true"]
     database.execute("; ".join(statements)).fetchall()
     return database

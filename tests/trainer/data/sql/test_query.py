@@ -32,6 +32,12 @@ def test_a_name_means_the_derived_column_except_in_its_own_expression():
     }
 
 
+def test_a_division_by_zero_is_null_and_so_above_no_threshold():
+    expressions = {"share": "watched / length", "finished": "watched / length > 0.9"}
+    found = evaluate(expressions, watched=[0, 5, 5], length=[0, 0, 10])
+    assert found == {"share": [None, None, 0.5], "finished": [None, None, False]}
+
+
 def test_expressions_that_need_each_other_are_refused():
     with pytest.raises(ExpressionError, match=r"data.derive.a: it needs b, which needs a\."):
         Query({"a": "b + 1", "b": "a + 1"}, {}, ["a"])
