@@ -1,8 +1,9 @@
-"""Checkpoints of format 2, and exports with keyed tables, must always load."""
+"""Checkpoints of format 2, and exports with keyed tables, tasks or SQL, must always load."""
 
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from pyarrow import csv
@@ -13,6 +14,8 @@ from tests.support import command
 from tests.support.plain import Plain
 from tests.support.runs import Outcome, assert_matches_plain, committed, plan_for, run, start_at
 from tests.support.samples import copy_of, load_splits
+from tests.support.tasks import PlainTasks
+from tests.support.without_ray import train_here
 from trainer.checkpoint import compatibility
 from trainer.export.score import Export
 
@@ -48,3 +51,31 @@ def test_they_and_their_export_score_and_know_their_text_ids(stored, tmp_path):
     items = pq.read_table(tmp_path / "new/item.parquet")
     assert items == pq.read_table(folder / "export/item.parquet")
     assert len({*items["id"].to_pylist()} & {*rows["item"].to_pylist()}) == 25
+
+
+@pytest.fixture
+def with_tasks(tmp_path):
+    """A run's folder, with every kind of task, expressions, a filter and buckets."""
+    return Path(shutil.copytree(Path(__file__).parent / "format2_tasks", tmp_path / "run"))
+
+
+def test_stored_tasks_expressions_and_buckets_score_raw_columns_as_they_did(with_tasks):
+    rows = csv.read_csv(with_tasks / "ratings.csv")
+    raw = rows.select(["user_id", "year", "timestamp", "price"])
+    expected = pq.read_table(with_tasks / "scores.parquet")
+    found = shardline.load(with_tasks, device="cpu").predict(raw)
+    assert found.column_names == expected.column_names
+    assert found["score_reaction"] == expected["score_reaction"]
+    found, expected = (x.drop_columns(["score", "score_reaction"]) for x in (found, expected))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    np.testing.assert_allclose(Export(with_tasks / "export").score(raw), expected, rtol=1e-5)
+
+
+def test_stored_tasks_expressions_and_buckets_resume_to_the_plain_model(with_tasks):
+    overrides = [f"data.train={with_tasks / 'ratings.csv'}", "train.max_steps=10"]
+    resumed = train_here(with_tasks.parent, *overrides, config="run/config.yaml")
+    assert resumed.summary()["resumed_from"] == 5
+    checkpoint = committed(with_tasks / "checkpoints")[-1]
+    config = start_at(checkpoint).config
+    outcome = Outcome(plan_for(config, 1), checkpoint, [], None, [])
+    assert_matches_plain(outcome, config, plain=PlainTasks(config, load_splits(config)).train(10))
