@@ -46,7 +46,10 @@ def init(
     label: Annotated[
         list[str], Option(help="The column of labels, or NAME=SQL.", metavar="COLUMN")
     ],
-    output: Annotated[str, Option(help="The YAML file to write.", metavar="CONFIG")],
+    output: Annotated[
+        str | None,
+        Option(help="The YAML file. Default: ratings.yaml for ratings.csv.", metavar="CONFIG"),
+    ] = None,
     format: Format = None,
     encoding: Encoding = None,
     columns: Columns = None,
@@ -57,10 +60,11 @@ def init(
 ) -> None:
     """Sample some data, and write a config that trains on it."""
     reading = read_options(locals())
-    from launch.init.writer import starter_config
+    from launch.init.writer import config_name, starter_config
     from trainer.io.paths import absolute
     from trainer.outputs.atomic import new_file
 
+    output = config_name(data) if output is None else output
     with new_file(absolute(output), overwrite, inputs=data) as partial:
         text, notes = starter_config(data, label, reading)
         partial.write_text(text, "utf-8")

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -93,6 +94,13 @@ def starter_config(
         *_training(sample.total),
     ]
     return "\n".join(lines) + "\n", notes
+
+
+def config_name(entries: list[str]) -> str:
+    """Name a config after its one file or folder of data, if that has a plain name."""
+    stem = PurePosixPath(entries[0]).name.partition(".")[0]
+    is_plain = len(entries) == 1 and re.fullmatch(r"\w[\w-]*", stem)
+    return f"{stem if is_plain else 'config'}.yaml"
 
 
 def _task(task: TaskConfig) -> str:

@@ -45,6 +45,15 @@ def test_the_kind_and_the_loss_follow_the_column(tmp_path, label, values, task, 
     assert (tasks[label].model_dump(exclude_defaults=True) if tasks else None) == task
 
 
+@pytest.mark.parametrize(("data", "name"), [("ratings.csv", "ratings"), ("r*.csv", "config")])
+def test_data_and_a_label_are_enough_and_no_config_is_replaced(tmp_path, monkeypatch, data, name):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame({"movie_id": MOVIE, "rating": RATING}).to_csv("ratings.csv", index=False)
+    assert f"train {name}.yaml" in shardline("init", data, "--label", "rating").output()
+    assert load_config(f"{name}.yaml").tasks["rating"].kind == "regression"
+    assert "--overwrite" in shardline("init", data, "--label", "rating").refusal()
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
