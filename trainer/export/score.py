@@ -82,8 +82,8 @@ def bag_of(cell: Any, weights: Any, feature: dict[str, Any]) -> list[tuple[int, 
 def bucket_of(value: Any, boundaries: np.ndarray) -> int | None:
     """Return how many float32 `boundaries` lie below a number, or None for a gap."""
     largest = np.finfo("f4").max  # which is a boundary where many numbers are infinite
-    number = np.float64(np.nan if value in (None, "") else value)
-    number = number.clip(-largest, largest).astype("f4")
+    given = np.float64(np.nan if value in (None, "") else value)
+    number = np.float32(np.clip(given, -largest, largest))
     return None if np.isnan(number) else int(boundaries.searchsorted(number))
 
 
