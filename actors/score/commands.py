@@ -18,7 +18,7 @@ from actors.tracking.run_folder import lasting
 from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import MissingColumnError, UserError
-from trainer.core.formatting import table_lines
+from trainer.core.formatting import printable, table_lines
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
@@ -156,7 +156,7 @@ def evaluate(
     terminal = Terminal()
     terminal.evaluation("Metrics", saved.manifest.step, metrics)
     for title, rows in breakdown(metrics):
-        terminal.say("\n".join(["", title, *(table_lines(rows) if rows else [])]))
+        terminal.say("\n".join(["", printable(title), *(table_lines(rows) if rows else [])]))
 
 
 def _score(

@@ -19,7 +19,7 @@ def breakdown(metrics: Metrics) -> Iterator[tuple[str, Table]]:
         if slices is None:
             yield f"{column} has over {MAX_SLICES:,} values, which are not listed.", []
             continue
-        named = [({"value": _shown(x)}, of) for x, of in slices.items()]
+        named = [({"value": "(none)" if x == MISSING else x}, of) for x, of in slices.items()]
         yield from _by_label(f"By {column}", named)
     if "ids" in metrics:
         named = [
@@ -31,13 +31,6 @@ def breakdown(metrics: Metrics) -> Iterator[tuple[str, Table]]:
         yield from _by_label("By ids", named) if named else [("All ids are known.", [])]
     if "importance" in metrics:
         yield _importance(**metrics["importance"])
-
-
-def _shown(value: str) -> str:
-    """Escape line breaks and the terminal's control codes, which a file's text may have."""
-    if value == MISSING:
-        return "(none)"
-    return value if value.isprintable() else repr(value)
 
 
 def _by_label(
@@ -57,15 +50,18 @@ def _by_label(
         yield f"{title}{label and f', for {label}'}:", rows
 
 
-def _importance(baseline: Metrics, ranking: list[Metrics]) -> tuple[str, Table]:
+def _importance(rows: int, baseline: Metrics, ranking: list[Metrics]) -> tuple[str, Table]:
     def change(shuffled: Metrics, key: str) -> str:
         is_defined = shuffled[key] is not None and baseline[key] is not None
         return f"{shuffled[key] - baseline[key]:+.4f}" if is_defined else format_metric(None)
 
     keys = ["loss", *(key for key in baseline if key not in _UNSHOWN)]
-    rows = [
+    table = [
         {"input": shuffled["name"], "kind": shuffled["kind"]}
         | {metric_name(key): change(shuffled["metrics"], key) for key in keys}
         for shuffled in ranking
     ]
-    return f"What shuffling each input changes, over {baseline['rows']:,} rows:", rows
+    title = f"What shuffling each input changes, over {rows:,} rows"
+    if labels := list(baseline.get("labels", ())):
+        title += f". The loss is of all labels, and the rest for {labels[0]}"
+    return f"{title}:", table

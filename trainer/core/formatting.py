@@ -27,9 +27,14 @@ def format_metric(value: float | None) -> str:
     return f"{value:.4f}" if 1e-4 <= abs(value) < 1e6 or not value else f"{value:.2e}"
 
 
+def printable(text: str) -> str:
+    """Escape line breaks and the terminal's control codes, which a user's text may have."""
+    return text if text.isprintable() else repr(text)
+
+
 def table_lines(rows: list[dict[str, str]]) -> list[str]:
-    """Return the rows' keys and then each row, as lines whose columns are aligned."""
-    widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
-    header = {key: key for key in widths}
-    cells = ((row[key].ljust(width) for key, width in widths.items()) for row in (header, *rows))
-    return ["  ".join(row).rstrip() for row in cells]
+    """Return the rows' keys and then each row, as `printable` lines whose columns are aligned."""
+    header = {key: key for key in rows[0]}
+    cells = [[printable(row[key]) for key in header] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -90,13 +90,15 @@ def ranking(reports: Iterable[Report], config: Config, data: DataConfig) -> dict
         metrics = feed.checked_metrics(report, data)
         metrics.pop("unknown_share", None)
         figures.append({"loss": report.loss(data.loss_weights)} | metrics)
+        rows = report.samples.rows  # the metrics count only those that have their label
     baseline = figures[0]
     inputs: list[dict[str, Any]] = [
         trial._asdict() | {"cost": _cost(own["loss"], baseline["loss"]), "metrics": own}
         for trial, own in zip(trials(config), figures, strict=True)
         if trial
     ]
-    return {"baseline": baseline, "ranking": sorted(inputs, key=lambda x: -(x["cost"] or 0))}
+    inputs.sort(key=lambda x: -(x["cost"] or 0))
+    return {"rows": rows, "baseline": baseline, "ranking": inputs}
 
 
 def _cost(loss: float | None, baseline: float | None) -> float | None:

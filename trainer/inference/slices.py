@@ -29,9 +29,8 @@ from trainer.tasks.head import MetricState, Scored, joined
 MAX_SLICES = 1000  # of one column
 # The bins of AUC's histograms that a column's slices share, as do all slices by ids.
 SHARED_BINS = 2**23
-MAX_PENDING_VALUES = (
-    2**22
-)  # logits, and numbers and words of slices, that collect before they are measured
+# The logits, and the numbers and words of slices, that collect before they are measured.
+MAX_PENDING_VALUES = 2**22
 
 MISSING = ""  # the value of a row that has none
 # A row's ids of one feature: the model has a trained row for all, lacks one, or there are none.
@@ -46,6 +45,14 @@ class Slicing:
 
     key: str  # the flag or argument that has named the columns, for messages
     ids: frozenset[str]  # the columns of features, which may have too many values to list
+    boundaries: dict[str, list[float]]  # of each feature that is sliced by its buckets
+
+    def name(self, column: str, value: str) -> str:
+        """Return a slice's name: its value or, for a bucket's index, the interval of numbers."""
+        if column not in self.boundaries or value == MISSING:
+            return value
+        ends = ["-inf", *map(class_name, self.boundaries[column]), "inf"]
+        return f"({ends[int(value)]}, {ends[int(value) + 1]}]"
 
 
 @dataclass(frozen=True)
@@ -74,9 +81,13 @@ class Slices:
         def measured(reports: Reports, names: Iterable[str]) -> dict[str, Any]:
             return {name: reports[name].metrics(labels) for name in names if name in reports}
 
+        def by_value(column: str, reports: Reports) -> dict[str, Any]:
+            found = measured(reports, _in_order(reports))
+            return {self.slicing.name(column, value): of for value, of in found.items()}
+
         return {
             "slices": {
-                column: None if reports is None else measured(reports, _in_order(reports))
+                column: None if reports is None else by_value(column, reports)
                 for column, reports in self.columns.items()
             },
             "ids": {name: measured(reports, ID_SLICES) for name, reports in self.ids.items()},
@@ -86,14 +97,19 @@ class Slices:
 def slicing_by(
     names: Sequence[str], key: str, saved: CheckpointReader, encoder: Encoder
 ) -> tuple[Slicing | None, Encoder]:
-    """Return the slicing by these columns or features, and the encoder that also reads them."""
+    """Return the slicing by these columns or features, and the encoder that also reads them.
+
+    A feature stands for its column or, if it has buckets, for those.
+    """
     if not names:
         return None, encoder
     features = saved.config.features
-    column_of = {fold(name): feature.column_or(name) for name, feature in features.items()}
+    boundaries = {name: x.boundaries for name, x in features.items() if x.boundaries}
+    column_of = {fold(n): n if n in boundaries else x.column_or(n) for n, x in features.items()}
     columns = dict.fromkeys(column_of.get(fold(name), name) for name in names)
     ids = frozenset(name for name in columns if fold(name) in map(fold, column_of.values()))
-    return Slicing(key, ids), replace(encoder, by=tuple((name, key) for name in columns))
+    slicing = Slicing(key, ids, boundaries)
+    return slicing, replace(encoder, by=tuple((name, key) for name in columns))
 
 
 class SliceMeter:

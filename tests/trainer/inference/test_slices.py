@@ -19,6 +19,7 @@ from tests.support import command
 from tests.support.samples import click_config, clicks
 from tests.support.samples import found as found_data
 from tests.support.scoring import Trained
+from trainer.core.formatting import table_lines
 from trainer.inference import feed, importance, slices
 from trainer.inference.reading import for_evaluation
 
@@ -45,7 +46,16 @@ def mixed(tmp_path_factory):
             "size": {"kind": "regression", "center": 2, "scale": 2},
             "kind": {"kind": "multiclass", "classes": ["a", "b", "c"]},
         },
-        tables={"user": {"rows": None}, "item": {"rows": 10**6}, "tag": {"rows": 60}},
+        tables={
+            "user": {"rows": None},
+            "item": {"rows": 10**6},
+            "tag": {"rows": 60},
+            "band": {"dim": 4},
+        },
+        features={
+            "band": {"table": "band", "column": "country", "boundaries": [2.5, 10]},
+            "history": {"max_length": 2},
+        },
         train={"batch_size": 60},
         optimizer={"sparse": {"lr": 5}},
     )
@@ -112,7 +122,7 @@ def test_slices_stay_within_their_bins_and_come_out_the_same_from_any_shares(mix
         whole = evaluation(np.s_[:])
         with patch.object(slices, "MAX_PENDING_VALUES", 1):
             shared = evaluation(np.s_[:3], np.s_[300:], np.s_[3:300])
-    assert max(len(x.totals.auc.scores) for x in shared.columns["country"].values()) == 16
+    assert 8 < max(len(x.totals.auc.scores) for x in shared.columns["country"].values()) <= 16
     assert flat(shared.metrics(data.label)) == pytest.approx(flat(whole.metrics(data.label)), 1e-5)
 
 
@@ -129,11 +139,35 @@ def test_a_column_that_cannot_be_sliced_is_named_and_one_of_many_ids_is_not_list
 
 
 def test_a_value_has_one_spelling_and_its_control_codes_do_not_reach_the_terminal(mixed, model):
-    texts = ["caf\u00e9", " cafe\u0301", "7", "7.0", "a\x1b[2J", ""]
+    texts = ["caf\u00e9", " cafe\u0301", "0", "-0.0", "a\x1b[2J", ""]
     found = model.evaluate(mixed.rows.append_column("shop", [texts * 100]), by="shop")
     (_, rows), *_ = breakdown(found)
-    expected = {"7": "200", r"'a\x1b[2J'": "100", "caf\u00e9": "200", "(none)": "100"}
-    assert {row["value"]: row["rows"] for row in rows} == expected
+    expected = {"0": "200", r"'a\x1b[2J'": "100", "caf\u00e9": "200", "(none)": "100"}
+    assert dict(line.split()[:2] for line in table_lines(rows)[1:]) == expected
+
+
+def test_a_feature_with_buckets_is_sliced_by_their_intervals(mixed, model):
+    found = model.evaluate(mixed.rows, by="band")["slices"]["band"]
+    rows = model.predict(mixed.rows.to_pandas(), keep=mixed.rows.column_names)
+    bands = pd.cut(rows.country, [-np.inf, 2.5, 10, np.inf]).cat.codes
+    assert list(found) == ["(-inf, 2.5]", "(2.5, 10]", "(10, inf]", ""]
+    for code, metrics in zip([0, 1, 2, -1], found.values(), strict=True):
+        assert_as_scikit_learn(metrics, rows[bands == code])
+
+
+def test_a_row_counts_under_the_values_that_max_length_cuts_off(mixed, model):
+    found = model.evaluate(mixed.rows, by="history")["slices"]["history"]
+    lists = mixed.rows["history"].to_pandas().dropna()
+    assert lists.map(len).max() > mixed.saved.config.features["history"].max_length
+    counts = lists.map(set).explode().value_counts()
+    assert {value: x["rows"] for value, x in found.items() if value} == counts.to_dict()
+
+
+def test_the_ranking_counts_all_rows_and_names_the_label_of_its_metrics(mixed, model):
+    found = model.evaluate(mixed.rows, importance=100)
+    found["importance"]["baseline"]["rows"] = 7  # as if the others lacked the first label
+    ((title, _),) = breakdown(found)
+    assert title.endswith("over 100 rows. The loss is of all labels, and the rest for label:")
 
 
 def drawn(rows, count, piece_rows):

@@ -38,7 +38,8 @@ def class_name(value: Any) -> str:
     if text.lower() in ("true", "false"):
         return text.lower()
     whole = re.fullmatch(r"(-?\d+)\.0+", text)
-    return whole[1] if whole else text
+    text = whole[1] if whole else text
+    return "0" if text == "-0" else text  # what rounding a small negative float gives
 
 
 def are_integers(classes: Collection[str]) -> bool:

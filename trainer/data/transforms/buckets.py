@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.core.schema import FeatureConfig
-from trainer.data.transforms.ids import flatten
+from trainer.data.transforms.ids import flatten, slice_texts
 from trainer.data.transforms.values import FLOAT32_MAX, numbers, within_lists
 
 
@@ -25,6 +25,11 @@ def bucket_ids(column: pa.Array, feature: FeatureConfig) -> pa.LargeListArray:
     offsets, values = bucket_numbers(column, feature)
     ids = np.array(feature.boundaries, np.float32).searchsorted(values)
     return pa.LargeListArray.from_arrays(offsets, pa.array(ids, mask=np.isnan(values)))
+
+
+def bucket_texts(column: pa.Array, feature: FeatureConfig) -> pa.LargeListArray:
+    """Return each sample's buckets as the texts to slice metrics by."""
+    return slice_texts(bucket_ids(column, feature), None)
 
 
 def quantiles(values: np.ndarray, buckets: int) -> list[float]:

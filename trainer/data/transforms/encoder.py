@@ -17,7 +17,7 @@ from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import Query
-from trainer.data.transforms.buckets import bucket_ids
+from trainer.data.transforms.buckets import bucket_ids, bucket_texts
 from trainer.data.transforms.derivation import Derivation, FileRows, evaluated
 from trainer.data.transforms.ids import bags, groups, slice_texts
 from trainer.data.transforms.labels import BINARY, LabelFormat, label_values
@@ -72,7 +72,7 @@ class Encoder:
     - weightsN: if feature N is weighted, a list with a weight for each of those rows.
     - sample_weight and group, if the config names them.
     - keptN: one of the file's own columns, unchanged.
-    - byN: the list of texts that a column to slice metrics by has.
+    - byN: the list of texts that a column to slice metrics by has, or a feature's buckets.
 
     Under `packs`, all but those last two kinds are packed into one column of records.
 
@@ -391,9 +391,14 @@ class Encoder:
             for name, feature, _ in self.features
             if (feature.list_separator or name in self.lists) and not feature.bucket_count
         }
+        bucketed = {name: feature for name, feature, _ in self.features if feature.bucket_count}
         for n, (name, key) in enumerate(self.by):
             field = pa.field(f"by{n}", pa.large_list(pa.string()))
-            yield _Column(field, key, name, partial(slice_texts, bag=bag_of.get(fold(name))))
+            if name in bucketed:
+                buckets = partial(bucket_texts, feature=bucketed[name])
+                yield _Column(field, key, bucketed[name].column_or(name), buckets)
+            else:
+                yield _Column(field, key, name, partial(slice_texts, bag=bag_of.get(fold(name))))
 
 
 @dataclass(frozen=True)

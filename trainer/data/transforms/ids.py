@@ -99,7 +99,10 @@ def groups(column: pa.Array) -> np.ndarray:
 
 
 def slice_texts(column: pa.Array, bag: FeatureConfig | None) -> pa.LargeListArray:
-    """Return each sample's values to slice metrics by: its one, a list's, or the ids of a `bag`."""
+    """Return each sample's values to slice metrics by: its one, a list's, or the ids of a `bag`.
+
+    The bag's `max_length` limits only what the model sees.
+    """
     offsets, values = feature_values(column, bag)[:2] if bag else flatten(column, NONE)
     with within_lists(offsets):
         texts = as_type(values, pa.string())
@@ -107,7 +110,7 @@ def slice_texts(column: pa.Array, bag: FeatureConfig | None) -> pa.LargeListArra
             _, present = feature_keys(values, bag, direct=False)
         else:
             present = ~as_numpy(values.is_null(nan_is_null=True), True)
-    offsets, kept = keep(offsets, np.arange(len(texts)), present, bag.max_length if bag else None)
+    offsets, kept = keep(offsets, np.arange(len(texts)), present, None)
     return pa.LargeListArray.from_arrays(offsets, texts.take(kept))
 
 
