@@ -7,7 +7,7 @@ from launch.report.comparison import Comparison
 from launch.report.history import History
 from launch.report.page import page
 from launch.report.verdict import verdict
-from trainer.core.formatting import table_lines
+from trainer.core.formatting import printable, table_lines
 from trainer.io.folder import Folder
 from trainer.io.paths import absolute
 from trainer.io.run_files import REPORT
@@ -35,4 +35,4 @@ def report(runs: Sequence[str], output: str | None, overwrite: bool) -> None:
     is_earlier_report = not output and is_own(home, REPORT)
     with new_file(target, overwrite or is_earlier_report) as partial:
         partial.write_text(html, "utf-8")
-    print(*lines, f"Wrote {target}.", sep="\n")
+    print(*map(printable, [*lines, f"Wrote {target}."]), sep="\n")

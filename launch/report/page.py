@@ -10,6 +10,7 @@ from launch.report.history import History, Series
 from launch.report.layout import document, section, table
 from launch.report.verdict import verdict
 from trainer.core.formatting import format_bytes, format_metric
+from trainer.io.masking import mask_credentials
 from trainer.planner.summary import table_rows, worker_rows
 
 SHOWN_CHECKPOINTS = 20
@@ -19,6 +20,7 @@ CHARTED_TABLES = 3  # the largest keyed ones, as there are so many colours
 def page(history: History) -> str:
     """Return the whole page as HTML, with its styles and charts inline."""
     bound, *explanation = verdict(history)
+    config = mask_credentials(history.config)  # a user's own model may take one as an argument
     body = [
         f"<h1>{escape(history.name)}</h1><p class='state'>{escape(_state(history))}</p>",
         f"<div class='figures'>{''.join(_figures(history))}</div>",
@@ -30,7 +32,7 @@ def page(history: History) -> str:
         _ids(history),
         f"<h2>Plan</h2>{table(table_rows(history.plan))}{table(worker_rows(history.plan))}",
         _checkpoints(history),
-        f"<details><summary>Config</summary><pre>{escape(history.config)}</pre></details>",
+        f"<details><summary>Config</summary><pre>{escape(config)}</pre></details>",
     ]
     return document(history.name, body)
 

@@ -109,6 +109,29 @@ def test_a_labels_metrics_are_compared_only_with_the_same_labels(run):
     ]
 
 
+def test_the_same_table_in_each_runs_cache_is_no_difference(run, tmp_path):
+    def with_table(name, checksum):
+        data = {"train": str(tmp_path / name / "cache" / f"train-{checksum}.parquet")}
+        return run(name, "auc", [0.7], data=data)
+
+    runs = with_table("a", 1), with_table("b", 1), with_table("c", 2)
+    assert "data.train" not in shardline("report", *runs[:2]).output()
+    assert "RUN/cache/train-2.parquet" in shardline("report", *runs).output()
+
+
+def test_control_codes_and_credentials_in_a_config_are_not_shown(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "hunter22")
+    model = {"name": "mine:Model", "source": "db://me:hunter11@host", "token": "hunter22"}
+    odd = run("a\x1b[2J", "auc", [0.7], model=model, wandb={"name": "two\nlines"})
+    output = shardline("report", odd, run("b", "auc", [0.6])).output()
+    output += shardline("report", odd).output()
+    assert r"'two\nlines'" in output
+    assert "\x1b" not in output
+    pages = [(folder / "report.html").read_text() for folder in (tmp_path, tmp_path / odd)]
+    for text in (output, *pages):
+        assert ("db://me:" in text, "hunter" in text) == (True, False)
+
+
 def test_in_a_browser_many_runs_of_any_kind_fit_and_their_names_stay_text(run, tmp_path):
     wicked = WICKED.replace("/", "")
     runs = [run(f"run{n}", "auc", [0.5, 0.5 + n / 100]) for n in range(10)]
