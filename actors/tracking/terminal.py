@@ -52,11 +52,7 @@ class Terminal:
         self.say("\n".join([*table_lines(rows), ""]))
 
     def finished(self, step: int) -> None:
-        self.say(
-            f"This run has already finished, at step {step}. To train it further, raise "
-            "train.epochs or train.max_steps, or the patience if it stopped early; to start anew, "
-            "choose another run.dir."
-        )
+        self.say(already_finished(step))
 
     def plan(self, plan: Plan, compiled: bool) -> None:
         count = len(plan.machines)
@@ -130,6 +126,14 @@ class Terminal:
         """Print the share of each feature's ids that had no row in a keyed table."""
         if listed := [f"{name} {share:.1%}" for name, share in shares.items() if share is not None]:
             self.say(f"Unknown ids: {', '.join(listed)}")
+
+
+def already_finished(step: int) -> str:
+    return (
+        f"This run has already finished, at step {step}. To train it further, raise "
+        "train.epochs or train.max_steps, or the patience if it stopped early; to start anew, "
+        "choose another run.dir."
+    )
 
 
 def _format_metrics(values: dict[str, Any], prefix: str, keys: list[str]) -> str:

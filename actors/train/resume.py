@@ -40,7 +40,7 @@ class ResumePolicy:
         """Return the point to restore, or None for a new run. Raise if the config is incompatible.
 
         If the checkpoint was validated on files other than those in `data`, or under another
-        `data.group`, its validation metrics are dropped.
+        `data.group` or `ndcg_at`, its validation metrics are dropped.
         """
         catalog = self._source_catalog()
         if not catalog.intact:
@@ -142,7 +142,7 @@ class ResumePolicy:
         if not Triggers(saved, newest.epoch_steps).ends(self.catalog.intact[-1], best):
             return ()
         train = self._config.train
-        keys = ["run.init_from"]
+        keys = ["run.init_from", "tables.*.init_from"]
         if train.last_step(newest.epoch_steps) < newest.step:
             keys += ["train.epochs", "train.max_steps"]
         if any(optimizer.schedule.follows_epochs for _, optimizer in self._config.optimizer):
@@ -157,8 +157,13 @@ class ResumePolicy:
         return tuple(keys)
 
     def _has_other_group(self, manifest: Manifest) -> bool:
-        """Return whether `data.group` has changed, which makes the saved GAUC incomparable."""
-        return manifest.config["data"].get("group") != self._config.data.group
+        """Return whether `data.group` or an `ndcg_at` has changed, which outdates the metrics."""
+
+        def grouping(config: Config) -> object:
+            cutoffs = [task.ndcg_at for task in config.label_tasks.values()]
+            return config.data.group and (config.data.group, cutoffs)
+
+        return grouping(Config.model_validate(manifest.config)) != grouping(self._config)
 
     def _source_catalog(self) -> Catalog:
         return self._warm_start if self._warm_start and not self.catalog.intact else self.catalog

@@ -23,7 +23,7 @@ import psutil
 
 from actors.cluster import connection
 from actors.tracking.run_folder import RunFolder, with_absolute_paths
-from actors.tracking.terminal import Terminal
+from actors.tracking.terminal import Terminal, already_finished
 from actors.train import driver
 from trainer.config import Config
 from trainer.core.errors import DivergedError, RunError, UserError
@@ -51,6 +51,10 @@ class RelayedTerminal(Terminal):
 
     def warn(self, text: str) -> None:
         self._channel.send("warn", text)
+
+    def finished(self, step: int) -> None:
+        """Warn, so that even a quiet caller learns that it gets an earlier call's model."""
+        self.warn(already_finished(step))
 
     @contextmanager
     def progress(self, step: int, steps: int) -> Iterator[None]:

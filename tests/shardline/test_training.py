@@ -143,8 +143,8 @@ def test_tables_train_beside_the_callers_own_wandb_run_and_leave_its_process_alo
         mine.log({"afterwards": 1})
         assert f"AUC {run.summary['valid']['auc']:.4f}" in capsys.readouterr().out
 
-        assert shardline.train("config.yaml", overrides) == run
-        assert "already finished" in capsys.readouterr().out
+        assert shardline.train("config.yaml", overrides, quiet=True) == run
+        assert "already finished" in capsys.readouterr().err
         with pytest.raises(shardline.UserError, match="in place of"):
             shardline.train("config.yaml", overrides | {"data.train": frame[1:]})
         with pytest.raises(shardline.UserError, match=r"data\.train: .* column 'user': its values"):

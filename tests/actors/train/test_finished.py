@@ -3,6 +3,8 @@
 import shutil
 import signal
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.command import shardline, write_config
@@ -121,6 +123,22 @@ def test_a_finished_warm_start_is_not_passed_off_as_a_run_from_scratch(finished)
     further = "run.dir=warm", "train.epochs=3"
     assert "Resumed from step 8" in train_here(folder, *further).output()
     assert "already finished" in train_here(folder, *further).output()
+
+
+def test_a_finished_run_on_pretrained_rows_is_not_passed_off_as_one_without(tmp_path):
+    write_run(tmp_path, "plain")
+    dim = click_tree("x")["tables"]["user"]["dim"]
+    pq.write_table(pa.table({"id": [1], "embedding": [[0.5] * dim]}), tmp_path / "users.parquet")
+    train_here(tmp_path, "tables.user.init_from=users.parquet").output()
+    assert "  tables.user.init_from: the checkpoint has" in train_here(tmp_path).refusal()
+
+
+def test_a_finished_run_is_validated_again_for_another_cutoff_of_ndcg(finished):
+    folder = finished("plain")
+    assert "ndcg@10" in train_here(folder, "data.group=user").summary()["valid"]
+    other = "data.group=user", "tasks.label.ndcg_at=3"
+    assert "ndcg@3" in train_here(folder, *other).summary()["valid"]
+    assert "already finished" in train_here(folder, *other).output()
 
 
 def test_an_interrupted_warm_start_resumes_without_init_from(finished):
