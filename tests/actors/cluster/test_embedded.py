@@ -24,6 +24,7 @@ def is_loopback(address):
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
+@pytest.mark.slow
 def test_the_embedded_cluster_keeps_to_loopback_and_ends_on_ctrl_c(tmp_path, config):
     # Any web request, such as for a cloud's metadata, would come to this proxy and go no further.
     with socket.create_server(("127.0.0.1", 0)) as proxy:
@@ -101,6 +102,7 @@ def worker_among(family):
     return next(process for process in family if "ray::Worker" in "".join(process.cmdline()))
 
 
+@pytest.mark.slow
 def test_sigterm_ends_the_run_quietly_even_if_a_worker_has_frozen(tmp_path, config):
     overrides = "cluster.workers=1", "cluster.address=local", "cluster.heartbeat_seconds=4"
     with training(tmp_path, config, *ENDLESS, *overrides) as running:

@@ -38,6 +38,7 @@ def bucket():
         yield Folder(uri)
 
 
+@pytest.mark.slow
 def test_a_run_saves_to_s3_on_ctrl_c_and_resumes_from_s3(bucket, tmp_path):
     csv.write_csv(clicks(20_000).select(["label", "price", "user"]), tmp_path / "clicks.csv")
     tree = click_tree(tmp_path / "clicks.csv", data={"valid": []}, train={"epochs": 1000})

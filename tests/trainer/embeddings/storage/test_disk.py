@@ -92,6 +92,7 @@ def test_a_disk_that_loses_rows_is_caught(tmp_path, size):
         list(log.scan([entries]))
 
 
+@pytest.mark.slow
 def test_an_index_takes_at_most_35_bytes_an_entry_even_as_it_grows():
     """In a process of its own, for the kernel's high-water mark right after each growth."""
     script = """
