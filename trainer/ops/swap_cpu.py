@@ -1,4 +1,4 @@
-"""`swap.Operators` on a CPU, mostly in numpy. That protocol documents each function.
+"""`swap.Operators` on a CPU, in numpy and Numba. That protocol documents each function.
 
 Counts cost nothing to read here, so no result is padded.
 """
@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.core.hashing import hash_rows
 from trainer.ops.initializer import KeyedRows, row_blocks
+from trainer.runtime.pointers import compiled, high_product, kernel, mix, prefetch
 
 SWAP_BYTES = 2**20  # swapped at a time, which keeps the temporaries in the processor's cache
+_AHEAD = 12  # keys whose buckets are on their way into that cache
 
 
 def compact(values: Tensor, limit: int) -> Tensor:
@@ -20,33 +21,11 @@ def compact(values: Tensor, limit: int) -> Tensor:
 
 
 def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
-    entries = buckets.numpy()
-    known = keys.numpy()
-    sought = wanted.numpy()
-    found = np.zeros(len(sought), np.int64)
-    probing = np.flatnonzero(sought)
-    bucket = hash_rows(sought[probing], len(entries))
-    while len(probing):
-        positions = entries[bucket]
-        found[probing] = positions
-        collided = (positions != 0) & (known[positions] != sought[probing])
-        probing = probing[collided]
-        bucket = (bucket[collided] + 1) % len(entries)
-    return torch.from_numpy(found)
+    return torch.from_numpy(_find(buckets.numpy(), keys.numpy(), wanted.contiguous().numpy()))
 
 
 def insert(buckets: Tensor, positions: Tensor, keys: Tensor) -> None:
-    entries = buckets.numpy()
-    real = keys.numpy() != 0
-    waiting = positions.numpy()[real]
-    bucket = hash_rows(keys.numpy()[real], len(entries))
-    while len(waiting):
-        empty = entries[bucket] == 0
-        # If several keys want the same bucket, the last gets it and the others probe on.
-        entries[bucket[empty]] = waiting[empty]
-        collided = entries[bucket] != waiting
-        waiting = waiting[collided]
-        bucket = (bucket[collided] + 1) % len(entries)
+    _insert(buckets.numpy(), positions.contiguous().numpy(), keys.contiguous().numpy())
 
 
 def route(records: int, sources: Tensor, targets: Tensor) -> Sequence[Tensor]:
@@ -80,3 +59,33 @@ def make_rows(parts: list[Tensor], slots: Tensor, new: Tensor, keys: KeyedRows) 
     for block in row_blocks(len(new), keys.width, new.device):
         initial = keys.initial(new[block]).to(parts[0].dtype)
         parts[0][:, : keys.width].index_copy_(0, slots[block], initial)
+
+
+@kernel
+def _find(buckets: np.ndarray, keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    found = np.zeros(len(wanted), np.int64)
+    for n in range(len(wanted)):
+        bucket = _first_bucket(buckets, wanted, n)
+        if wanted[n]:
+            while buckets[bucket] and keys[buckets[bucket]] != wanted[n]:
+                bucket = (bucket + 1) % len(buckets)
+            found[n] = buckets[bucket]
+    return found
+
+
+@kernel
+def _insert(buckets: np.ndarray, positions: np.ndarray, keys: np.ndarray) -> None:
+    for n in range(len(keys)):
+        bucket = _first_bucket(buckets, keys, n)
+        if keys[n]:
+            while buckets[bucket] and buckets[bucket] != positions[n]:
+                bucket = (bucket + 1) % len(buckets)
+            buckets[bucket] = positions[n]
+
+
+@compiled
+def _first_bucket(buckets: np.ndarray, keys: np.ndarray, n: int) -> int:
+    """Return that of `keys[n]`, and start to fetch that of a later key."""
+    later = high_product(mix(keys[min(n + _AHEAD, len(keys) - 1)]), len(buckets))
+    prefetch(np.int64(buckets.ctypes.data) + buckets.itemsize * later)
+    return high_product(mix(keys[n]), len(buckets))

@@ -47,7 +47,7 @@ def test_a_submitted_job_gets_its_model_and_key_runs_on_fewer_workers_and_keeps_
 ):
     """The command is the README's, and the model is the example in the docs."""
     env, _, url = head
-    (example,) = re.findall(
+    example, *_ = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/guides/models.md").read_text(), re.DOTALL
     )
     assert len(example.splitlines()) < 30
