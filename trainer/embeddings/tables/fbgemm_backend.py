@@ -16,9 +16,9 @@ from trainer.embeddings.tables.backend import LookupContext
 from trainer.embeddings.tables.buffers import ShardShape, TableBuffers
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops import fbgemm
-from trainer.ops.hash_table import zeros
 from trainer.ops.jagged import Bags
 from trainer.ops.pooling import without_padding
+from trainer.runtime.growing_tensor import GrowingTensor
 from trainer.runtime.memory_stats import node_ram
 
 _OPTIMIZERS = {
@@ -95,7 +95,7 @@ class FbgemmBackend:
             for tensors, states in zip(memory, self._module.split_optimizer_states(), strict=True):
                 tensors += states
         self.buffers = TableBuffers(self._layouts, memory)
-        self._mappings: list[Tensor] = []
+        self._growing: list[GrowingTensor] = []
 
     def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
         if self._rates and torch.is_grad_enabled():
@@ -123,16 +123,15 @@ class FbgemmBackend:
         module = self._module
         before = len(self.buffers.padded_weights(0))
         held = [getattr(module, part) for part in _PARTS[: len(self._layouts[0].parts)]]
-        if not self._mappings:
-            self._mappings = [zeros(node_ram() // x.itemsize, x.dtype, x.device) for x in held]
-            for mapping, tensor in zip(self._mappings, held, strict=True):
-                mapping[: len(tensor)] = tensor.data
-        for mapping, tensor in zip(self._mappings, held, strict=True):
-            size = len(tensor) // before * rows
-            if size > len(mapping):
-                raise torch.OutOfMemoryError
+        if not self._growing:
+            ram = node_ram()
+            self._growing = [GrowingTensor((ram // x.itemsize,), x.dtype, x.device) for x in held]
+            for growing, tensor in zip(self._growing, held, strict=True):
+                growing.grow(len(tensor)).copy_(tensor.data)
+        for growing, tensor in zip(self._growing, held, strict=True):
+            grown = growing.grow(len(tensor) // before * rows)
             # The graphs of pending updates hold this tensor too. Its storage is only the slice.
-            tensor.data = torch.from_numpy(mapping.numpy()[:size])
+            tensor.data = torch.from_numpy(grown.numpy())
         module.hash_size_cumsum.data[-1] = rows
         module.total_hash_size_bits = rows.bit_length()
         self.buffers = TableBuffers(self._layouts, [[x.data.view(rows, -1) for x in held]])
