@@ -19,6 +19,7 @@ from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import MissingColumnError, UserError
 from trainer.core.formatting import printable, table_lines
+from trainer.core.sections.tasks import SCORE_COLUMN
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
@@ -43,7 +44,6 @@ from trainer.inference.reading import (
 from trainer.inference.slices import slicing_by
 from trainer.outputs.atomic import new_file
 from trainer.tasks.build import build_task
-from trainer.tasks.task import SCORE_COLUMN
 
 PROGRESS_SECONDS = 10
 

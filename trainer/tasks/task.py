@@ -18,8 +18,6 @@ from trainer.tasks.binary import BinaryHead
 from trainer.tasks.head import COIN_FLIP, Head, MetricState, Scored, Watched
 from trainer.tasks.multiclass import MulticlassHead
 
-__all__ = ["SCORE_COLUMN", "MetricState", "Scored", "Task"]
-
 
 @dataclass(frozen=True)
 class Task:

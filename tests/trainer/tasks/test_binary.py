@@ -5,7 +5,8 @@ import torch
 from trainer.core.hashing import NO_GROUP
 from trainer.tasks.binary import BinaryHead
 from trainer.tasks.grouped import GroupedState
-from trainer.tasks.task import Scored, Task
+from trainer.tasks.head import Scored
+from trainer.tasks.task import Task
 
 TASK = Task(("click", "like"), (BinaryHead(),) * 2, (1.0, 0.5))
 

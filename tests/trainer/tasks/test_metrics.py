@@ -19,9 +19,10 @@ from trainer.data.batch import Batch, BufferLayout
 from trainer.monitoring.meter import Meter
 from trainer.tasks.binary import BinaryHead, BinaryMetricState
 from trainer.tasks.grouped import GroupedState
+from trainer.tasks.head import Scored
 from trainer.tasks.metrics import EVALUATION_SCORES, TRAINING_SCORES
 from trainer.tasks.regression import RegressionHead
-from trainer.tasks.task import Scored, Task
+from trainer.tasks.task import Task
 
 
 def scored(rows, centre=-1.0, spread=1.0):

@@ -15,7 +15,8 @@ from trainer.core.errors import DivergedError
 from trainer.monitoring.divergence import DIVERGED_BLOCKS, DivergenceWatch, StepLosses
 from trainer.runtime.comm import Communicator
 from trainer.tasks.binary import BinaryHead
-from trainer.tasks.task import Scored, Task
+from trainer.tasks.head import Scored
+from trainer.tasks.task import Task
 from trainer.training.trainer import Trainer
 
 BATCH = 100
