@@ -14,6 +14,7 @@ from trainer.core.errors import suggest
 from trainer.core.schema import (
     MAX_SEQUENCE_LENGTH,
     FeatureConfig,
+    Retrieval,
     Schema,
     TableConfig,
 )
@@ -26,7 +27,8 @@ from trainer.core.sections.train import SemiSyncConfig, TrainConfig
 from trainer.core.sections.wandb import WandbConfig
 from trainer.data.config import SPLITS, DataConfig, DataSpec
 from trainer.embeddings.config import EmbeddingSpec, StorageConfig
-from trainer.models.config import AttentionConfig, DcnV2Config, ModelConfig, ModelSpec
+from trainer.models.config import DcnV2Config, ModelConfig, ModelSpec
+from trainer.models.sides import check_model_suits, retrieval_of
 
 
 class Config(Section):
@@ -63,18 +65,32 @@ class Config(Section):
     @property
     def data_spec(self) -> DataSpec:
         return DataSpec(
-            self.tables, self.features, self.data, self.train.batch_size, self.run.seed, self.tasks
+            self.tables,
+            self.features,
+            self.data,
+            self.train.batch_size,
+            self.run.seed,
+            self.tasks,
+            self.retrieval,
         )
 
     @property
+    def retrieval(self) -> Retrieval | None:
+        """The run's retrieval task, if it has one. It then has no other."""
+        if all(task.kind != "retrieval" for task in self.tasks.values()):
+            return None
+        return retrieval_of(self.label_tasks, self.input_schema, self.data.dense, self.model)
+
+    @property
     def label_tasks(self) -> dict[str, TaskConfig]:
-        """Every label's task, in the order of `data.label`, with any NDCG that picks the best."""
+        """Every label's task, in the order of `data.label`, with the cutoff that picks the best."""
         tasks = {label: self.tasks.get(label, TaskConfig()) for label in self.data.label}
         label, metric, _ = best_key(self.checkpoint.best)
         label = label or self.data.label[0]
-        if (cutoff := re.fullmatch(r"ndcg@([1-9]\d{0,8})", metric)) and label in tasks:
-            cutoffs = sorted({*tasks[label].ndcg_at, int(cutoff[1])})
-            tasks[label] = tasks[label].model_copy(update={"ndcg_at": cutoffs})
+        if (cutoff := re.fullmatch(r"(ndcg|hr|recall)@([1-9]\d{0,8})", metric)) and label in tasks:
+            key = "top" if tasks[label].kind == "retrieval" else "ndcg_at"
+            cutoffs = sorted({*getattr(tasks[label], key), int(cutoff[2])})
+            tasks[label] = tasks[label].model_copy(update={key: cutoffs})
         return tasks
 
     @property
@@ -89,6 +105,7 @@ class Config(Section):
 
     @property
     def model_spec(self) -> ModelSpec:
+        retrieval = self.retrieval
         return ModelSpec(
             self.tables,
             self.features,
@@ -97,6 +114,8 @@ class Config(Section):
             labels=tuple(self.data.label),
             classes={name: tuple(x.classes) for name, x in self.tasks.items() if x.classes},
             seed=self.run.seed,
+            retrieval=retrieval,
+            item_dense=self.data.dense_places(retrieval.item_dense) if retrieval else (),
         )
 
     @property
@@ -175,7 +194,9 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_features(self) -> Self:
         inputs = {name.casefold() for name in self._input_columns}
-        for label in self.data.label:
+        retrieval = self.retrieval
+        check_model_suits(self.model, self.input_schema, retrieval)
+        for label in () if retrieval else self.data.label:
             if label.casefold() in inputs:
                 raise ValueError(
                     f"data.label: {label!r} is an input too, which gives the answer away. "
@@ -193,9 +214,6 @@ class Config(Section):
                     f"features.{column}.max_length: a sequence is padded to a fixed length. "
                     f"Give one of up to {MAX_SEQUENCE_LENGTH:,}."
                 )
-        if isinstance(self.model, AttentionConfig):
-            table_of = {column: feature.table for column, feature in self.features.items()}
-            self.model.pairs(table_of, self.input_schema.sequences)  # called only for its checks
         return self
 
     @model_validator(mode="after")
@@ -214,6 +232,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_optional(self) -> Self:
         inputs = self._input_columns
+        if (retrieval := self.retrieval) and retrieval.seen:
+            inputs.append(str(retrieval.seen.column))
         # What expressions read is known only once they are parsed, and is checked with the files.
         for name in () if self.data.has_expressions else self.data.optional:
             if name not in inputs:
@@ -250,7 +270,7 @@ class Config(Section):
                 "train.early_stopping: it goes by checkpoint.best, which is none. Name a metric."
             )
         best = self.checkpoint.best
-        if is_by_group(best) and not self.data.group:
+        if is_by_group(best) and not (self.data.group or self.retrieval):
             raise ValueError(f"checkpoint.best: {best} needs a column to group by. Set data.group.")
         return self
 

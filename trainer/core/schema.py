@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trainer.core.section import Count, NotNegative, Positive, Section, Text
+from trainer.core.sections.tasks import TaskConfig
 
 ShardingType = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
 Tier = Literal["device", "host", "disk"]
@@ -153,6 +154,10 @@ class FeatureConfig(Section):
     """The column with [a weight for each id](data.md#weighted-bags)."""
     weight_separator: Separator | None = None
     """Splits each pair such as `7:0.5` into an id and its weight. `none`: they are not pairs."""
+    times: Text | None = None
+    """For a sequence, the column with [the time of each id](data.md#times-and-actions)."""
+    actions: Text | None = None
+    """For a sequence, another that says [what was done](data.md#times-and-actions) with each id."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -213,6 +218,19 @@ class FeatureConfig(Section):
 
 
 @dataclass(frozen=True)
+class Retrieval:
+    """A retrieval task, with the features that it leaves open worked out."""
+
+    label: str
+    task: TaskConfig
+    target: str  # the feature that reads the label's column
+    item_features: tuple[str, ...]  # in config order, with the target
+    item_dense: tuple[str, ...]  # the dense columns of the item's side, in config order
+    history: str | None  # the sequence that is learnt from at every position
+    seen: FeatureConfig | None  # how to read the items that were seen; it has a `column`
+
+
+@dataclass(frozen=True)
 class Schema:
     """A run's tables, and its features in the order in which the model sees them."""
 
@@ -222,6 +240,12 @@ class Schema:
     @property
     def sequences(self) -> dict[str, FeatureConfig]:
         return {name: feature for name, feature in self.features.items() if feature.is_sequence}
+
+    @property
+    def histories(self) -> dict[str, FeatureConfig]:
+        """The sequences, but for those that are another's `actions`."""
+        actions = {feature.actions for feature in self.features.values()}
+        return {name: x for name, x in self.sequences.items() if name not in actions}
 
     @property
     def keyed(self) -> list[str]:

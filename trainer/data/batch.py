@@ -128,6 +128,12 @@ class Batch(NamedTuple):
         start, _, dtype, shape = self.layout.parts[name]
         return np.ndarray(shape, dtype, self.buffer.numpy(), start)
 
+    def bags(self, feature: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return one feature's lengths [batch] and its ids, as numpy views."""
+        counts = self.counts.numpy()
+        ids = self.array("ids")[counts[:feature].sum() :][: counts[feature]]
+        return self.array("lengths")[feature], ids
+
     def copied_to(self, device: torch.device, layout: BufferLayout) -> Tensor:
         """Return the buffer on a device, in a layout that may have room to spare.
 

@@ -1,12 +1,13 @@
 """The `data` section of the config. The docstring under a key is its entry in the reference."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from trainer.core.errors import suggest
-from trainer.core.schema import Schema
+from trainer.core.schema import Retrieval, Schema
 from trainer.core.section import Count, NotNegative, Positive, Section, Text, listed, without_nulls
 from trainer.core.sections.tasks import TaskConfig
 from trainer.data.sources.options import DecimalSign, Format, Quoting, ReadOptions, checked_encoding
@@ -188,6 +189,12 @@ class DataConfig(Section):
         values = sum(self.vectors.get(name, 1) for name in self.dense)
         return values + (len(self.dense) if self.dense_transform == "standard" else 0)
 
+    def dense_places(self, names: Collection[str]) -> tuple[int, ...]:
+        """Return where some columns are in the model's dense input: all values, then all flags."""
+        columns = [name for name in self.dense for _ in range(self.vectors.get(name, 1))]
+        columns += self.dense if self.dense_transform == "standard" else []
+        return tuple(n for n, name in enumerate(columns) if name in names)
+
     @property
     def vector_widths(self) -> dict[str, int]:
         """The entries of `vectors` whose columns are in `dense`."""
@@ -214,6 +221,7 @@ class DataSpec(Schema):
     batch_size: int
     seed: int
     tasks: dict[str, TaskConfig] = field(default_factory=dict)
+    retrieval: Retrieval | None = None
 
     @property
     def computes_columns(self) -> bool:

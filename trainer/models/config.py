@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from trainer.core.errors import suggest
-from trainer.core.schema import Schema
+from trainer.core.schema import Retrieval, Schema
 from trainer.core.section import BelowOne, Count, Section, Text, listed, without_nulls
 
 OWN = "own"  # the tag of a user's own class, among the kinds of `ModelConfig`
@@ -132,6 +132,46 @@ class TransformerConfig(AttentionConfig):
         return self
 
 
+class TwoTowerConfig(Section):
+    """Two towers for retrieval: an MLP over the query's features, and one over the item's."""
+
+    name: Literal["two_tower"] = "two_tower"
+    query: Widths = [256]
+    """Hidden layer widths of the query's tower."""
+    item: Widths = [256]
+    """Hidden layer widths of the item's tower."""
+    width: Count | None = None
+    """Of the towers' vectors. If unset, that of the label's table."""
+    dropout: BelowOne = 0.0
+    """On the towers' inputs, and after each hidden layer."""
+
+
+class SequenceModelConfig(Section):
+    """The keys of the models that read a history from its oldest item to its latest."""
+
+    name: str
+    layers: Count = 2
+    """How many blocks there are."""
+    heads: Count = 1
+    """Of attention. It must divide the width."""
+    width: Count | None = None
+    """Of a token. If unset, that of the history's table."""
+    dropout: BelowOne = 0.2
+    """On the tokens, and inside each block."""
+
+
+class SasRecConfig(SequenceModelConfig):
+    """SASRec: a causal transformer that predicts a history's next item."""
+
+    name: Literal["sasrec"] = "sasrec"
+
+
+class HstuConfig(SequenceModelConfig, AttentionConfig):
+    """HSTU: gated pointwise attention with position and time biases, to retrieve or to rank."""
+
+    name: Literal["hstu"] = "hstu"
+
+
 class OwnModelConfig(Section):
     """A user's class, named as package.module:Class. All other keys are its arguments."""
 
@@ -152,6 +192,9 @@ ModelConfig = Annotated[
     | Annotated[DinConfig, Tag("din")]
     | Annotated[TransformerConfig, Tag("transformer")]
     | Annotated[MmoeConfig, Tag("mmoe")]
+    | Annotated[TwoTowerConfig, Tag("two_tower")]
+    | Annotated[SasRecConfig, Tag("sasrec")]
+    | Annotated[HstuConfig, Tag("hstu")]
     | Annotated[OwnModelConfig, BeforeValidator(without_nulls), Tag(OWN)],
     Discriminator(_kind),
 ]
@@ -166,3 +209,5 @@ class ModelSpec(Schema):
     labels: tuple[str, ...]
     classes: dict[str, tuple[str, ...]]  # of each multiclass label
     seed: int
+    retrieval: Retrieval | None = None
+    item_dense: tuple[int, ...] = ()  # the places in `Inputs.dense` of the item's columns

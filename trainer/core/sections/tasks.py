@@ -8,14 +8,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trainer.core.errors import suggest
-from trainer.core.section import Count, Positive, Section, Text
+from trainer.core.section import Count, CountOrZero, Positive, Section, Text, listed
 
 MAX_CLASSES = 1000  # each has a logit for every sample, and a column of scores
+MAX_NEGATIVES = 2**17
+MAX_TOP = 10_000  # items in one list of recommendations
 DEFAULT_POWER = 1.5
 SCORE_COLUMN = "score"  # every model's predictions have it, for the first label
 # What a user's model may not call a metric of its own, as a regular expression.
 RESERVED_METRICS = (
-    r"(pr_|g)?auc|(log)?loss|normalized_entropy|calibration|accuracy|rmse|mae|deviance|ndcg@\d+"
+    r"(pr_|g)?auc|(log)?loss|normalized_entropy|calibration|accuracy|rmse|mae|deviance|mrr"
+    r"|(hr|ndcg|recall|coverage)@\d+|popularity"
     r"|rows|seconds|step|labels|unknown_share|slices|ids|importance"
 )
 
@@ -29,7 +32,20 @@ _KEYS_OF_KINDS = {
     "scale": ("regression",),
     "classes": ("multiclass",),
     "ndcg_at": ("binary", "regression"),
-}
+} | dict.fromkeys(
+    [
+        "items",
+        "item_features",
+        "history",
+        "seen",
+        "negatives",
+        "in_batch",
+        "logq",
+        "temperature",
+        "top",
+    ],
+    ("retrieval",),
+)
 
 
 def class_name(value: Any) -> str:
@@ -65,8 +81,9 @@ _Cutoffs = Annotated[
 class TaskConfig(Section):
     """What one label holds, and how the model is trained to predict it."""
 
-    kind: Literal["binary", "regression", "multiclass"] = "binary"
-    """Its `score` is a probability, a value, or a class."""
+    kind: Literal["binary", "regression", "multiclass", "retrieval"] = "binary"
+    """Its `score` is a probability, a value, or a class. Under
+    [`retrieval`](../guides/retrieval.md), the label is an item to find among all."""
     missing: Literal["refuse", "skip"] = "refuse"
     """For rows without this label. Skipped ones count in neither its loss nor its metrics."""
     soft: bool = False
@@ -89,6 +106,29 @@ class TaskConfig(Section):
     """Multiclass: all classes, at most 1,000. If unset, those of the training files, sorted."""
     ndcg_at: _Cutoffs = [10]
     """With `data.group`, each k for which NDCG@k is reported."""
+    items: Annotated[list[Text], BeforeValidator(listed)] = []
+    """Retrieval: the files of the catalogue, with a row for each item. If unset, it has the items
+    of the training files."""
+    item_features: Annotated[list[Text], BeforeValidator(listed)] = []
+    """Retrieval: the features and dense columns that describe the item, beside its id. All others
+    describe the query."""
+    history: Text | None = None
+    """Retrieval: the sequence feature of which every item is predicted from those before it. If
+    unset, `sasrec` and `hstu` take the one that shares the label's table."""
+    seen: Text | None = None
+    """Retrieval: the column of the items that a user has seen, which are left out of their list. If
+    unset, the whole column of the query's feature that shares the label's table. `none`: none."""
+    negatives: Annotated[CountOrZero, Field(le=MAX_NEGATIVES)] = 1024
+    """Retrieval: the items that a step draws evenly from the catalogue. With as many as that has,
+    the loss is the full softmax."""
+    in_batch: bool = True
+    """Retrieval: the labels of the global batch are negatives too."""
+    logq: bool = True
+    """Retrieval: correct each negative's score for how likely it was to be drawn."""
+    temperature: Positive | None = None
+    """Retrieval: a score is the cosine divided by this. If unset, it is the dot product."""
+    top: Annotated[_Cutoffs, Field(min_length=1)] = [10, 100]
+    """Retrieval: each k for which the metrics of the top k are reported, up to 10,000."""
 
     @model_validator(mode="before")
     @classmethod
@@ -112,6 +152,12 @@ class TaskConfig(Section):
             raise ValueError(f"center must be above 0, as all predictions under {self.loss} are.")
         if len(self.classes) == 1 or len(set(self.classes)) < len(self.classes):
             raise ValueError("classes must name two or more, each once.")
+        if self.kind == "retrieval" and self.missing == "skip":
+            raise ValueError("every row needs its item. Leave the others out with data.where.")
+        if not (self.negatives or self.in_batch):
+            raise ValueError("it has no negatives at all. Set negatives, or in_batch.")
+        if self.top[-1] > MAX_TOP:
+            raise ValueError(f"top may be at most {MAX_TOP:,}.")
         return self
 
     @property
@@ -122,13 +168,15 @@ class TaskConfig(Section):
     @property
     def unfitted(self) -> list[str]:
         """The keys that are yet to be measured on the training labels."""
-        keys = {"binary": [], "regression": ["center", "scale"], "multiclass": ["classes"]}
-        return [key for key in keys[self.kind] if getattr(self, key) in (None, [])]
+        keys = {"regression": ["center", "scale"], "multiclass": ["classes"]}
+        return [key for key in keys.get(self.kind, []) if getattr(self, key) in (None, [])]
 
     def metrics(self) -> list[str]:
         """Return the metrics that may choose the best checkpoint. The first is the default."""
         if self.kind == "multiclass":
             return ["logloss", "accuracy"]
+        if self.kind == "retrieval":
+            return [f"{name}@{k}" for k in self.top for name in ("ndcg", "hr", "recall")] + ["mrr"]
         by_group = [f"ndcg@{k}" for k in self.ndcg_at]
         if self.kind == "regression":
             return ["rmse", "mae", *["deviance"] * self.has_log_link, *by_group]
@@ -183,7 +231,7 @@ def direction_of(metric: str) -> int:
     """Return 1 if a higher value is better, -1 if a lower one is, and 0 for any other metric."""
     if metric in ("logloss", "normalized_entropy", "rmse", "mae", "deviance"):
         return -1
-    return 1 if re.fullmatch(r"(pr_|g)?auc|accuracy|ndcg@\d+", metric) else 0
+    return 1 if re.fullmatch(r"(pr_|g)?auc|accuracy|mrr|(ndcg|hr|recall)@\d+", metric) else 0
 
 
 def metric_value(metrics: Mapping[str, Any], best: str) -> float | None:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 NUMBERS = ("bigint", "ubigint", "float", "double")  # of `data.types`
 NO_DERIVATION = Derivation()
+KEYS = TableConfig(dim=1)  # stands for the table of `Carried` ids, which stay keys
 
 # Rows that have been read but not yet encoded. Calling it returns their samples, on any thread.
 Piece = Callable[[], pa.RecordBatch]
@@ -62,6 +63,17 @@ class _Column(NamedTuple):
         return self.key, self.feature[0] if self.feature else self.name
 
 
+class Carried(NamedTuple):
+    """A column whose ids reach a batch as keys, whatever table they are for.
+
+    In a batch, each is one more feature after those of the model.
+    """
+
+    role: Literal["target", "seen"]
+    key: str  # the config key that names it
+    feature: FeatureConfig  # how it is read; it has a `column`
+
+
 @dataclass(frozen=True)
 class Encoder:
     """Turns raw rows into samples, which are record batches with these columns:
@@ -70,6 +82,7 @@ class Encoder:
     - denseN: float64 with NaN where missing or, for a vector, a float32 list of fixed size.
     - bagsN: the list of table rows that feature N looks up or, in a keyed table, of keys.
     - weightsN: if feature N is weighted, a list with a weight for each of those rows.
+    - more bagsN, for which no table is looked up: int64 lists that are `carried` to the step.
     - sample_weight and group, if the config names them.
     - keptN: one of the file's own columns, unchanged.
     - byN: the list of texts that a column to slice metrics by has, or a feature's buckets.
@@ -91,6 +104,7 @@ class Encoder:
     signed_labels: tuple[str, ...] = ()  # written as -1 and 1
     label_formats: tuple[tuple[str, LabelFormat], ...] = ()  # a label with none is `BINARY`
     derivation: Derivation = NO_DERIVATION
+    carried: tuple[Carried, ...] = ()
     packs: bool = False
 
     @classmethod
@@ -106,6 +120,7 @@ class Encoder:
             vectors=tuple(data.vector_widths.items()),
             label_formats=tuple((name, LabelFormat.of(x)) for name, x in spec.tasks.items()),
             derivation=Derivation.of(data),
+            carried=tuple(_carried(spec)),
         )
 
     @classmethod
@@ -140,7 +155,7 @@ class Encoder:
         return self._signed[labels]
 
     def without_features(self) -> Self:
-        return replace(self, features=())
+        return replace(self, features=(), carried=())
 
     def only_inputs(self) -> Self:
         """Return the encoder of what a model needs to score, which leaves out no row."""
@@ -163,7 +178,12 @@ class Encoder:
 
     def only_targets(self) -> Self:
         """Return the encoder of what the metrics need: labels, sample weights and groups."""
-        return replace(self, features=(), dense=(), vectors=())
+        return replace(self, features=(), carried=(), dense=(), vectors=())
+
+    def index_of(self, role: str) -> int | None:
+        """Return the index among a batch's features of the `carried` column with this role."""
+        roles = [each.role for each in self.carried]
+        return len(self.features) + roles.index(role) if role in roles else None
 
     def format_of(self, label: str) -> LabelFormat:
         return dict(self.label_formats).get(label, BINARY)
@@ -175,7 +195,10 @@ class Encoder:
     @property
     def numbers(self) -> tuple[str, ...]:
         """The file's columns that hold one number."""
-        others = {*dict(self.vectors), *self.labels_of("class"), *self.labels_of("text")}
+        others = {
+            *dict(self.vectors),
+            *(x for kind in ("class", "item", "text") for x in self.labels_of(kind)),
+        }
         single = (name for name in (*self.dense, *self.labels) if name not in others)
         bucketed = (
             f.column_or(n) for n, f, _ in self.features if f.bucket_count and not f.separator
@@ -298,7 +321,8 @@ class Encoder:
 
         sources = []
         for column in self._columns[: len(self.layout.slots)]:
-            name, feature, table = column.feature or (column.name, None, None)
+            table = KEYS if column.field.name.startswith("bags") else None
+            name, feature, table = column.feature or (column.name, None, table)
             is_signed = name in self.signed_labels
             found = Source(source(column), is_signed, feature, table, name in self.lists)
             sources.append(found._replace(is_binary=self.format_of(name).kind == "binary"))
@@ -364,7 +388,8 @@ class Encoder:
             else:
                 yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
         # Until a batch is on the device, table rows are only copied, which is faster in int32.
-        is_narrow = all(table.rows and table.rows <= 2**31 for *_, table in self.features)
+        tables = [*(table for *_, table in self.features), *[KEYS] * len(self.carried)]
+        is_narrow = all(table.rows and table.rows <= 2**31 for table in tables)
         dtype = np.int32 if is_narrow else np.int64
         for n, (name, feature, table) in enumerate(self.features):
             field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))
@@ -379,6 +404,11 @@ class Encoder:
                 weigh = partial(bag_weights, name=name, feature=feature)
                 key = f"features.{name}.weights"
                 yield _Column(field, key, feature.weights or ids.name, weigh, ids)
+        for n, (_, key, feature) in enumerate(self.carried, len(self.features)):
+            field = pa.field(f"bags{n}", pa.large_list(pa.int64()))
+            yield _Column(
+                field, key, str(feature.column), partial(bags, feature=feature, table=KEYS)
+            )
         if self.sample_weight:
             field = pa.field("sample_weight", pa.float32())
             yield _Column(field, "data.sample_weight", self.sample_weight, sample_weights)
@@ -399,6 +429,14 @@ class Encoder:
                 yield _Column(field, key, bucketed[name].column_or(name), buckets)
             else:
                 yield _Column(field, key, name, partial(slice_texts, bag=bag_of.get(fold(name))))
+
+
+def _carried(spec: DataSpec) -> Iterator[Carried]:
+    if retrieval := spec.retrieval:
+        target = spec.features[retrieval.target]
+        yield Carried("target", "data.label", target.model_copy(update={"column": retrieval.label}))
+        if retrieval.seen:
+            yield Carried("seen", f"tasks.{retrieval.label}.seen", retrieval.seen)
 
 
 @dataclass(frozen=True)

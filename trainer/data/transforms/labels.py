@@ -1,8 +1,8 @@
 """How a file may write a label, and the float32 that it becomes.
 
 A binary label is written as 0 and 1, as -1 and 1, or as words such as yes and no, and becomes 0 or
-1. A column that has -1 in place of 0 is called signed. A class becomes its index, and a missing
-label NaN.
+1. A column that has -1 in place of 0 is called signed. A class becomes its index, a missing
+label NaN, and an item to retrieve 0.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from trainer.core.errors import suggest
 from trainer.core.sections.tasks import TaskConfig, class_name
+from trainer.data.transforms.ids import id_keys
 from trainer.data.transforms.values import (
     FLOAT32_MAX,
     BadValueError,
@@ -48,7 +49,7 @@ class LabelFormat(NamedTuple):
     """All of a label's task that decides how its column is read."""
 
     # `text` takes any value as it is written, for `init` to judge.
-    kind: Literal["binary", "soft", "number", "count", "class", "text"] = "binary"
+    kind: Literal["binary", "soft", "number", "count", "class", "item", "text"] = "binary"
     is_optional: bool = False
     classes: tuple[str, ...] = ()  # until they are known, a class is read as its name
 
@@ -57,6 +58,8 @@ class LabelFormat(NamedTuple):
         is_optional = task.missing == "skip"
         if task.kind == "multiclass":
             return cls("class", is_optional, tuple(task.classes))
+        if task.kind == "retrieval":
+            return cls("item")
         if task.kind == "regression":
             return cls("count" if task.has_log_link else "number", is_optional)
         return cls("soft" if task.soft else "binary", is_optional)
@@ -82,6 +85,8 @@ def label_values(
     """Return a column's labels. A value that does not fit the format is refused."""
     if format.kind in ("class", "text"):
         return _class_values(values, format)
+    if format.kind == "item":
+        return _item_values(values)
     problem = _PROBLEMS[format.kind]
     is_probability = format.kind in ("binary", "soft")
     labels = _as_numbers(values, problem) if is_probability else numbers(values, problem)
@@ -129,6 +134,16 @@ def as_two_classes(labels: np.ndarray) -> np.ndarray:
     middle = np.quantile(known, 0.5, method="lower")
     cuts = [labels > middle, labels >= middle]
     return np.asarray(min(cuts, key=lambda cut: abs(cut.sum() - len(known) / 2)), np.float32)
+
+
+def _item_values(values: pa.Array) -> np.ndarray:
+    """Refuse a row without exactly one item. The item itself is encoded by its feature."""
+    values = plain(values)
+    if pa.types.is_nested(values.type):
+        raise BadValueError(0, f"a value of type {values.type} is not an item. Give each row one.")
+    _, present = id_keys(values, direct=False)
+    refuse(~present, values, "is not an item. Leave out the rows without one, with data.where.")
+    return np.zeros(len(values), np.float32)
 
 
 def _class_values(values: pa.Array, format: LabelFormat) -> np.ndarray | pa.Array:
