@@ -131,6 +131,7 @@ class Config(Section):
             exchanges_bf16=self.train.exchange == "bf16",
             storage_dir=self.storage_dir,
             preallocates=self.storage.preallocate,
+            negatives=self.retrieval.task.negatives if self.retrieval else 0,
         )
 
     @property
@@ -292,6 +293,9 @@ class Config(Section):
         }
         files = [(f"data.{split}", path) for split in SPLITS for path in getattr(self.data, split)]
         files += [(f"tables.{name}.init_from", path) for name, path in self.pretrained.items()]
+        files += [
+            (f"tasks.{name}.items", x) for name, task in self.tasks.items() for x in task.items
+        ]
         for key, location in (*files, *folders.items()):
             # The config is saved and sent to W&B, so a credential must not get into it.
             if re.match(r"\w+://[^/@]*:[^@]*@", location or ""):

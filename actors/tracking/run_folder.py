@@ -75,7 +75,13 @@ def with_absolute_paths(config: Config) -> Config:
         name: config.tables[name].model_copy(update={"init_from": absolute(location)})
         for name, location in config.pretrained.items()
     }
-    return config.model_copy(update=sections | {"tables": tables})
+    tasks = {
+        label: task.model_copy(update={"items": list(map(absolute, task.items))})
+        if task.items
+        else task
+        for label, task in config.tasks.items()
+    }
+    return config.model_copy(update=sections | {"tables": tables, "tasks": tasks})
 
 
 @contextmanager

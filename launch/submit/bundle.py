@@ -50,6 +50,9 @@ def _write_config(config: Config, path: Path) -> None:
         tree["data"][split] = [absolute(entry) for entry in tree["data"][split]]
     for name, location in config.pretrained.items():
         tree["tables"][name]["init_from"] = absolute(location)
+    for label, task in config.tasks.items():
+        if task.items:
+            tree["tasks"][label]["items"] = list(map(absolute, task.items))
     tree["cluster"]["address"] = None
     path.write_text(yaml.safe_dump(tree, sort_keys=False))
 

@@ -61,7 +61,15 @@ def job_environment(config: Config, address: str, with_secrets: bool) -> JobEnvi
 def _uses_s3(config: Config) -> bool:
     data = config.data
     folders = (config.run.dir, config.run.init_from, data.cache_dir)
-    locations = (*folders, *data.train, *data.valid, *data.test, *config.pretrained.values())
+    items = (entry for task in config.tasks.values() for entry in task.items)
+    locations = (
+        *folders,
+        *data.train,
+        *data.valid,
+        *data.test,
+        *items,
+        *config.pretrained.values(),
+    )
     return any(str(location).startswith("s3://") for location in locations)
 
 

@@ -224,6 +224,18 @@ class DataSpec(Schema):
     retrieval: Retrieval | None = None
 
     @property
+    def item_columns(self) -> list[str]:
+        """A retrieval task's label, and then the other columns that the item's side reads."""
+        assert self.retrieval
+        features = {name: self.features[name] for name in self.retrieval.item_features}
+        ids = [feature.column_or(name) for name, feature in features.items()]
+        weights = [feature.weights for feature in features.values() if feature.weights]
+        columns: dict[str, str] = {}
+        for name in (self.retrieval.label, *ids, *weights, *self.retrieval.item_dense):
+            columns.setdefault(name.strip().casefold(), name)
+        return [*columns.values()]
+
+    @property
     def computes_columns(self) -> bool:
         """Whether it has expressions, buckets, or features that are not named as their columns."""
         features = self.features.values()

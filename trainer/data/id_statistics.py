@@ -28,7 +28,7 @@ class IdStatistics:
 
     bag_lengths: dict[str, float]  # each feature's mean number of ids
     repeats: dict[str, Repeats] = field(default_factory=dict)  # by table
-    text_bytes: float = 0  # that the text ids of keyed tables add to a mean record
+    text_bytes: float = 0  # that keyed text ids and `Carried` lists add to a mean record
     held: dict[str, int] = field(default_factory=dict)  # the rows that each keyed table has by now
     counted: dict[str, int] = field(default_factory=dict)  # and its ids without a row
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trainer.data.catalogue import Catalogue
 from trainer.data.config import DataSpec, ValidFrom
 from trainer.data.dataset import Dataset
 from trainer.data.id_statistics import IdStatistics
@@ -27,6 +28,7 @@ class Splits:
     # As in `discovery.finding.DiscoveredData`. The checkpoints keep them.
     signs_in_ids: dict[str, str]
     table_versions: dict[str, int]
+    catalogue: Catalogue | None = None  # of a retrieval task
 
     @property
     def epoch_steps(self) -> int:

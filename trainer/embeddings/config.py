@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trainer.core.schema import Schema
 from trainer.core.section import Positive, Section, Text
 from trainer.core.sections.optimizer import SparseOptimizerConfig
+from trainer.core.sections.train import local_batch_size
 
 
 class StorageConfig(Section):
@@ -29,6 +30,13 @@ class EmbeddingSpec(Schema):
     exchanges_bf16: bool
     storage_dir: str | None
     preallocates: bool
+    negatives: int = 0  # the rows that a retrieval task adds to the global batch
+
+    def local_rows(self, workers: int) -> int:
+        """Return the rows of each worker's batch: its samples, and then any negatives."""
+        return local_batch_size(self.batch_size, workers) + local_batch_size(
+            self.negatives, workers
+        )
 
     def optimizer_of(self, table: str) -> SparseOptimizerConfig:
         """Return a table's optimizer. A frozen table's has no state, and a rate of 0."""

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from trainer.core.errors import UserError, suggest
 from trainer.core.sections.tasks import TaskConfig, check_tasks
 from trainer.data.config import SPLITS, DataSpec
 from trainer.data.discovery import survey
 from trainer.data.discovery.completion import completed
+from trainer.data.discovery.items import item_files
 from trainer.data.discovery.label_fitting import fit_tasks
 from trainer.data.discovery.listing import Lister, Note, some_of
 from trainer.data.discovery.opening import THREADS, check_rows, open_files
@@ -33,6 +34,7 @@ class DiscoveredData:
     # By feature, the possible separators that occur inside its ids. Scoring needs them to tell a
     # wrong separator from part of an id.
     signs_in_ids: dict[str, str]
+    item_files: list[UserFile] = field(default_factory=list)  # of a retrieval task's `items`
 
 
 def find_data(
@@ -101,7 +103,10 @@ def find_data(
         raise UserError(str(error)) from None
     spec = replace(spec, tasks=tasks)
     _check_targets(held_out, Encoder.of(spec))
-    return DiscoveredData(spec, files, lister.versions, signs)
+    items = []
+    if (retrieval := spec.retrieval) and retrieval.task.items:
+        items = item_files(spec, retrieval.task.items, f"tasks.{retrieval.label}.items", note)
+    return DiscoveredData(spec, files, lister.versions, signs, items)
 
 
 def _check_expressions(spec: DataSpec) -> None:

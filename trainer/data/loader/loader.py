@@ -13,6 +13,7 @@ from typing import Protocol, TypedDict
 from trainer.core.sections.train import local_batch_size
 from trainer.data.batch import Batch
 from trainer.data.loader.collate import Uncollated, collate_ahead
+from trainer.data.loader.negatives import Negatives
 from trainer.data.loader.prefetch import prefetch
 from trainer.data.loader.sampler import Part, Sampler, cut
 from trainer.data.loader.windows import MAX_FETCHES, WINDOWS_AHEAD
@@ -47,7 +48,9 @@ class DataLoader:
         workers: int = 1,
         in_memory: bool = False,
         fetches: int = MAX_FETCHES,
+        negatives: Negatives | None = None,
     ) -> None:
+        self.negatives = negatives  # of a retrieval task
         self._sampler = sampler
         self._fetch = fetch
         self._collator = collator
@@ -108,7 +111,7 @@ class DataLoader:
             for window in windows
         )
         samples = prefetch(calls, "window", WINDOWS_AHEAD)
-        return collate_ahead(samples, self._collator, self._local_batch_size)
+        return collate_ahead(samples, self._collator, self._local_batch_size, self.negatives)
 
     def _window(self, window: int, first_window: int, skipped: int) -> Uncollated:
         """Return this worker's samples of a window, without its `skipped` first batches."""
@@ -116,7 +119,9 @@ class DataLoader:
         fetched = self._fetches.map(self._fetch, parts, itertools.repeat(first_window))
         indices, counts = self._sampler.dealt(window, self._positions)
         records = Records.joined(fetched).take(indices[sum(counts[:skipped]) :])
-        return Uncollated(records, counts[skipped:])
+        epoch, index = divmod(window, self._sampler.windows)
+        step = epoch * self.epoch_steps + index * self._sampler.steps + skipped
+        return Uncollated(records, counts[skipped:], step)
 
 
 class LoaderFactory(Protocol):

@@ -6,6 +6,7 @@ from functools import partial
 from trainer.data.dataset import Dataset
 from trainer.data.loader.decoder import Decoder
 from trainer.data.loader.loader import DataLoader
+from trainer.data.loader.negatives import Negatives
 from trainer.data.loader.sampler import Part
 from trainer.data.loader.windows import MAX_FETCHES
 from trainer.data.records.collation import Collator
@@ -47,14 +48,22 @@ class Loaders:
         splits = self._splits
         # Each thread that decodes holds on to memory, so there are few unless they wait for others.
         own_threads = min(2 * self._decoders[split].threads, MAX_FETCHES)
+        collator = Collator(self._encoder.layout, splits.scaling, pinned=comm.device.type != "cpu")
+        negatives = None
+        if splits.catalogue:
+            rows = splits.datasets[split].rows if split == "train" else None
+            negatives = Negatives(
+                splits.spec, splits.catalogue, collator, comm.rank, comm.size, rows
+            )
         return DataLoader(
             self._samplers[split],
             partial(self._fetch, split),
-            Collator(self._encoder.layout, splits.scaling, pinned=comm.device.type != "cpu"),
+            collator,
             rank=comm.rank,
             workers=comm.size,
             in_memory=split == "train" and splits.spec.data.in_memory,
             fetches=MAX_FETCHES if self._remote else own_threads,
+            negatives=negatives,
         )
 
     def part(self, split: str, part: Part, first_window: int) -> Records:

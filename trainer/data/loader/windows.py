@@ -35,10 +35,10 @@ ALLOCATOR_FACTOR = 1.5  # the allocators keep freed memory for each thread
 
 
 def record_bytes(encoder: Encoder, bag_lengths: Mapping[str, float]) -> float:
-    """Return the mean size of a record without its texts, given each feature's mean ids."""
+    """Return a record's mean size without texts and `Carried` lists, given the mean bags."""
     layout = encoder.layout
     size = float(layout.header_bytes)
-    for (name, feature, _), slot in zip(encoder.features, layout.of_kind("bags"), strict=True):
+    for (name, feature, _), slot in zip(encoder.features, layout.of_kind("bags"), strict=False):
         size += bag_lengths[name] * (slot.values.byte_width + 4 * feature.is_weighted)
     return size
 

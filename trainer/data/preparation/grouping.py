@@ -34,8 +34,8 @@ def grouped_by(
     for name, labels in probes.labels.items():
         if evidence.is_sorted_by_class(labels):
             return name
-    label, labels = next(iter(probes.labels.items()))
-    has_one_class = evidence.is_constant(labels)
+    label = next(iter(probes.labels), None)  # an item to retrieve is probed as a feature
+    has_one_class = label is not None and evidence.is_constant(probes.labels[label])
     clustered = [
         name
         for name, ids in probes.ids.items()

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from trainer.data.config import DataSpec, ValidFrom
 from trainer.data.dataset import Dataset, assemble, unseekable
 from trainer.data.discovery.finding import DiscoveredData
+from trainer.data.discovery.items import listed_items, trained_items
 from trainer.data.discovery.listing import Note
 from trainer.data.id_statistics import IdStatistics
 from trainer.data.jobs import Runner, run_here
@@ -19,6 +20,7 @@ from trainer.data.preparation.copies import Selection, copied
 from trainer.data.preparation.evidence import ordered_by
 from trainer.data.preparation.grouping import grouped_by
 from trainer.data.preparation.held_out import HeldOut, held_out_count
+from trainer.data.preparation.popularity import counted
 from trainer.data.preparation.probes import Probes, longest_bags, read_probes
 from trainer.data.sources.conversion import convert_all
 from trainer.data.splits import Splits
@@ -54,7 +56,7 @@ def prepare(
     head = first_rows(whole.read(encoder, 0, min(whole.rows, HEAD_ROWS)))
     (lengths,) = run([lambda _: {name: longest_bags(x, encoder) for name, x in datasets.items()}])
     statistics = IdStatistics.measure(encoder, head)
-    if spec.keyed:
+    if spec.keyed or encoder.carried:
         (size,) = run([lambda _: _mean_record(whole, encoder, len(head))])
         text_bytes = round(size - record_bytes(encoder, statistics.bag_lengths))
         statistics = replace(statistics, text_bytes=text_bytes)
@@ -107,6 +109,14 @@ def prepare(
         if shuffles:
             datasets["train"] = copy(datasets["train"], Selection(shuffles))
 
+    catalogue = None
+    if spec.retrieval:
+        read, files = listed_items, found.item_files
+        if not files:
+            read, files = trained_items, found.files["train"]
+        (catalogue,) = run([lambda _: read(spec, files)])
+        catalogue = counted(catalogue, spec, datasets["train"], run)
+
     return Splits(
         spec=spec,
         datasets=datasets,
@@ -118,6 +128,7 @@ def prepare(
         valid_from=held_out.way if held_out else None,
         signs_in_ids=found.signs_in_ids,
         table_versions=found.table_versions,
+        catalogue=catalogue,
     )
 
 

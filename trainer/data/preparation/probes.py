@@ -45,7 +45,9 @@ def read_probes(dataset: Dataset, encoder: Encoder, bag_lengths: dict[str, float
         encoder,
         dense=tuple(name for name in encoder.dense if name not in vectors),
         features=tuple(x for x in encoder.features if bag_lengths[x[0]] <= shortest),
+        labels=tuple(x for x in encoder.labels if x not in encoder.labels_of("item")),
         vectors=(),
+        carried=(),
         sample_weight=None,
         group=None,
     )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from trainer.core.schema import FeatureConfig, TableConfig
+from trainer.core.schema import FeatureConfig, Retrieval, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import Query
@@ -105,6 +105,7 @@ class Encoder:
     label_formats: tuple[tuple[str, LabelFormat], ...] = ()  # a label with none is `BINARY`
     derivation: Derivation = NO_DERIVATION
     carried: tuple[Carried, ...] = ()
+    unread: tuple[str, ...] = ()  # the samples' fields that stay empty, whatever a file has
     packs: bool = False
 
     @classmethod
@@ -161,6 +162,36 @@ class Encoder:
         """Return the encoder of what a model needs to score, which leaves out no row."""
         derivation = replace(self.derivation, where=None)
         return replace(self, labels=(), sample_weight=None, group=None, derivation=derivation)
+
+    def only_queries(self, retrieval: Retrieval) -> Self:
+        """Like `only_inputs`, but the features of the item's side are empty, and are not read."""
+        inputs = self.only_inputs()
+        of_items = {"features": retrieval.item_features, "data.dense": retrieval.item_dense}
+        target = f"bags{self.index_of('target')}"
+
+        def is_unread(column: _Column) -> bool:
+            key, name = (column.ids or column).identity
+            return name in of_items.get(key, ()) or column.field.name == target
+
+        return replace(inputs, unread=tuple(x.field.name for x in inputs._columns if is_unread(x)))
+
+    def only_items(self, retrieval: Retrieval) -> Self:
+        """Return the encoder of records for a catalogue, whose columns are derived already."""
+        queries = self.only_queries(retrieval)
+        read = {x.identity for x in queries._columns if x.field.name in queries.unread}
+        items = self._without_file()
+        return replace(
+            items, unread=tuple(x.field.name for x in items._columns if x.identity not in read)
+        )
+
+    def blank_sample(self) -> pa.RecordBatch:
+        """Return one record that has nothing."""
+        blank = self._without_file()
+        blank = replace(blank, unread=tuple(column.field.name for column in blank._columns))
+        return blank.encode(pa.record_batch({"": [0]}), {}, "", 0)
+
+    def _without_file(self) -> Self:
+        return replace(self, derivation=NO_DERIVATION, kept=(), by=(), lists=(), packs=True)
 
     def keeping(self, types: Mapping[str, pa.DataType]) -> Self:
         """Return an encoder that also passes these columns through, cast to their `types`."""
@@ -277,6 +308,10 @@ class Encoder:
         derived = evaluated(self.query, rows)
         inputs = {}
         for column in self._columns:
+            if column.field.name in self.unread:
+                is_needed = column.key in ("data.label", "data.sample_weight")  # a null is refused
+                inputs[column.field.name] = pa.repeat(0 if is_needed else None, len(rows.raw))
+                continue
             name = self._derived(column)
             values = derived[name] if name else rows.column(column.name)
             if column.feature and column.feature[1].bucket_count:
@@ -340,7 +375,7 @@ class Encoder:
     @cached_property
     def query(self) -> Query:
         """The query of the derived columns that it encodes."""
-        return self.derivation.query(filter(None, map(self._derived, self._columns)))
+        return self.derivation.query(filter(None, map(self._derived, self._read_columns)))
 
     @cached_property
     def _whole_query(self) -> Query:
@@ -350,7 +385,9 @@ class Encoder:
     @cached_property
     def _locator(self) -> Locator:
         keys: dict[str, str] = {}
-        own = ((column.name, column.key) for column in self._columns if not self._derived(column))
+        own = (
+            (column.name, column.key) for column in self._read_columns if not self._derived(column)
+        )
         for name, key in (*own, *self._whole_query.inputs.items()):
             keys.setdefault(name, key)
         return Locator(keys, dict(self.derivation.derive))
@@ -361,7 +398,9 @@ class Encoder:
 
     @cached_property
     def _computes(self) -> bool:
-        return bool(self.query.expressions) or any(x.bucket_count for _, x, _ in self.features)
+        return bool(self.query.expressions or self.unread) or any(
+            x.bucket_count for _, x, _ in self.features
+        )
 
     @cached_property
     def _packers(self) -> "deque[tuple[pa.Schema, dict[str, str], Packer]]":
@@ -374,6 +413,10 @@ class Encoder:
     @cached_property
     def _columns(self) -> list[_Column]:
         return list(self._list_columns())
+
+    @property
+    def _read_columns(self) -> list[_Column]:
+        return [column for column in self._columns if column.field.name not in self.unread]
 
     def _list_columns(self) -> Iterator[_Column]:
         for n, name in enumerate(self.labels):
@@ -434,7 +477,11 @@ class Encoder:
 def _carried(spec: DataSpec) -> Iterator[Carried]:
     if retrieval := spec.retrieval:
         target = spec.features[retrieval.target]
-        yield Carried("target", "data.label", target.model_copy(update={"column": retrieval.label}))
+        yield Carried(
+            "target",
+            f"tasks.{retrieval.label}",
+            target.model_copy(update={"column": retrieval.label}),
+        )
         if retrieval.seen:
             yield Carried("seen", f"tasks.{retrieval.label}.seen", retrieval.seen)
 

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.keyed.admission import Admission
 from trainer.embeddings.keyed.hash_ranges import with_hash_ranges
@@ -97,7 +96,7 @@ class ShardedEmbeddings:
             spec,
             [sharding.blocks for sharding in with_sums],
             [sharding.gradient_dtype for sharding in with_sums],
-            local_batch_size(spec.batch_size, comm.size),
+            spec.local_rows(comm.size),
             comm.device,
         )
         self._sequences = [n for n, f in enumerate(spec.features.values()) if f.is_sequence]

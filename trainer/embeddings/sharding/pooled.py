@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.core.sections.train import local_batch_size
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.all_to_all import AllToAll
@@ -65,7 +64,7 @@ class PooledSharding(ShardLookups):
         """`depth` is the number of batches whose rows a cache must hold at once."""
         self._device = device = comm.device
         self._workers = workers = comm.size
-        self._batch = batch = local_batch_size(spec.batch_size, workers)
+        self._batch = batch = spec.local_rows(workers)
         all_lookups = [lookup for lookups in layout.pooled for lookup in lookups]
         # Row shards' sums are added up before they are rounded, but their gradient is only copied.
         self.gradient_dtype = dtype_of_sums(spec, device)

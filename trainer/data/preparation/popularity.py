@@ -1,0 +1,75 @@
+"""Counts how often training predicts each item of a `Catalogue`, for log q and the baseline."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.core.errors import UserError
+from trainer.core.hashing import hash_rows
+from trainer.data.catalogue import NO_ITEM, Catalogue
+from trainer.data.config import DataSpec
+from trainer.data.dataset import Dataset
+from trainer.data.discovery.items import LEAST_MERGED
+from trainer.data.jobs import Runner
+from trainer.data.loader.sampler import cut
+from trainer.data.transforms.encoder import Encoder
+
+COUNTING_JOBS = 16
+LEAST_JOB_ROWS = 2**20
+
+# Distinct int64 values [n], and how often each has come [n].
+Counts = tuple[np.ndarray, np.ndarray]
+
+
+def counted(catalogue: Catalogue, spec: DataSpec, train: Dataset, run: Runner) -> Catalogue:
+    """Return the catalogue with the counts of the rows that are trained on."""
+    assert spec.retrieval
+    parts = min(-(-train.rows // LEAST_JOB_ROWS), COUNTING_JOBS)
+    jobs = [partial(_count, spec, train, cut(train.rows, parts, n)) for n in range(parts)]
+    labels, in_histories = map(_added_up, zip(*run(jobs), strict=True))
+    as_label = _counts_of(catalogue.keys, labels)
+    if not as_label.any():
+        raise UserError(
+            f"tasks.{spec.retrieval.label}.items: no label of the training files is among them. "
+            "Write the ids alike in both."
+        )
+    table = spec.tables[spec.features[spec.retrieval.target].table]
+    is_hashed = table.rows and table.ids == "hash"
+    ids = hash_rows(catalogue.keys, table.rows or 0) if is_hashed else catalogue.keys
+    return catalogue.with_counts(as_label, as_label + _counts_of(ids, in_histories))
+
+
+def _count(spec: DataSpec, train: Dataset, rows: range, threaded: bool) -> tuple[Counts, Counts]:
+    """Count the labels' keys in some rows, and the table's ids in the history."""
+    assert spec.retrieval
+    whole = Encoder.of(spec)
+    history = tuple(x for x in whole.features if x[0] == spec.retrieval.history)
+    target = tuple(x for x in whole.carried if x.role == "target")
+    encoder = Encoder((), (), history, derivation=whole.derivation, carried=target)
+    none = np.zeros(0, np.int64), np.zeros(0, np.int64)
+    labels, in_histories = [none], [none]
+    for samples in train.read(encoder, rows.start, rows.stop, threaded):
+        _tally(labels, samples[f"bags{len(history)}"])
+        if history:
+            _tally(in_histories, samples["bags0"])
+    return _added_up(labels), _added_up(in_histories)
+
+
+def _tally(parts: list[Counts], bags: pa.LargeListArray) -> None:
+    parts.append(np.unique(bags.flatten().to_numpy(), return_counts=True))
+    if sum(len(values) for values, _ in parts[1:]) > max(LEAST_MERGED, len(parts[0][0])):
+        parts[:] = [_added_up(parts)]
+
+
+def _added_up(parts: Sequence[Counts]) -> Counts:
+    values, counts = map(np.concatenate, zip(*parts, strict=True))
+    distinct, inverse = np.unique(values, return_inverse=True)
+    return distinct, np.bincount(inverse, counts, len(distinct)).astype(np.int64)
+
+
+def _counts_of(wanted: np.ndarray, found: Counts) -> np.ndarray:
+    values, counts = found
+    at = values.searchsorted(wanted)
+    return np.where(np.append(values, NO_ITEM)[at] == wanted, np.append(counts, 0)[at], 0)
