@@ -22,6 +22,7 @@ from trainer.monitoring.divergence import StepLosses
 from trainer.pipeline.trace import Times
 from trainer.runtime.memory_stats import MemoryUsage
 from trainer.tasks.head import MetricState, Scored, joined
+from trainer.tasks.retrieval.metrics import RetrievalMetricState
 from trainer.tasks.task import Task
 
 MAX_PENDING_ROWS = 2**20  # samples that may collect before the meter's thread gets them
@@ -73,6 +74,24 @@ class Report:
     times: list[Times]  # each worker's, in training
     ids: IdCounts = field(default_factory=IdCounts)  # of keyed tables
     samples: Totals = field(default_factory=Totals)
+
+    @classmethod
+    def of_retrieval(
+        cls, step: int, seconds: float, state: RetrievalMetricState, ids: IdCounts | None = None
+    ) -> "Report":
+        """Return the report of an evaluation that ranked items, which no `Meter` has seen."""
+        return cls(
+            step=step,
+            seconds=seconds,
+            metric_states=[state],
+            diverged_at=None if state.is_finite else step,
+            step_losses=None,
+            memory=MemoryUsage(resident=0),
+            tiers=Counter(),
+            times=[],
+            ids=ids or IdCounts(),
+            samples=Totals(state.rows, state.weight),
+        )
 
     def __add__(self, other: "Report") -> "Report":
         assert self.step == other.step

@@ -102,6 +102,21 @@ class Communicator:
                 target[:] = part
         return received.view(rows.dtype).reshape(-1, *rows.shape[1:])
 
+    def all_gather(self, values: Tensor) -> Tensor:
+        """Join every worker's [n, ...], all of one shape, by rank: [workers * n, ...]."""
+        if self.size == 1:
+            return values
+        gathered = values.new_empty(self.size * len(values), *values.shape[1:])
+        with detecting_lost_peers():
+            dist.all_gather_into_tensor(gathered, values.contiguous(), self.group)
+        return gathered
+
+    def all_gather_on_host(self, rows: np.ndarray) -> np.ndarray:
+        """Join every worker's rows, however many each has, by rank. The host waits for them."""
+        if self.size == 1:
+            return rows
+        return self.trade(np.concatenate([rows] * self.size), np.full(self.size, len(rows)))
+
     def all_reduce(self, values: Tensor) -> None:
         """Sum over the workers, in place."""
         if self.size > 1:

@@ -8,6 +8,7 @@ from trainer.tasks.binary import BinaryHead
 from trainer.tasks.head import Head
 from trainer.tasks.multiclass import MulticlassHead
 from trainer.tasks.regression import RegressionHead
+from trainer.tasks.retrieval.head import RetrievalHead
 from trainer.tasks.task import Task
 
 
@@ -34,6 +35,8 @@ def build_task(config: LabelConfig) -> Task:
 
 def _head(task: TaskConfig) -> Head:
     assert not task.unfitted, task
+    if task.kind == "retrieval":
+        return RetrievalHead()
     if task.kind == "multiclass":
         return MulticlassHead(tuple(task.classes))
     if task.kind == "binary":

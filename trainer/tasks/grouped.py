@@ -35,7 +35,7 @@ class GroupedState:
 
     def settled(self, comm: Communicator) -> "GroupedState":
         """Trade the samples for those of whole groups, and keep only sums. All workers call it."""
-        return self._summed(_whole_groups(joined(self.parts), comm)) if self.parts else self
+        return self._summed(whole_groups(joined(self.parts), comm)) if self.parts else self
 
     def metrics(self) -> dict[str, float | None]:
         """Return no metric at all if no samples came with groups, and None if no group has it."""
@@ -88,7 +88,7 @@ class _Ranked(NamedTuple):
         )
 
 
-def _whole_groups(scored: Scored, comm: Communicator) -> Scored:
+def whole_groups(scored: Scored, comm: Communicator) -> Scored:
     """Send each sample that has a group to that group's worker, and return those that come."""
     assert scored.groups is not None
     if comm.size == 1:

@@ -78,7 +78,7 @@ class MetricState(Protocol):
     def settled(self, comm: Communicator) -> Self:
         """Return a state of bounded size, to be added to the other workers'. All must call it."""
 
-    def metrics(self) -> dict[str, float | None]:
+    def metrics(self) -> dict[str, Any]:
         """Return each metric by its name, with None for one that these samples leave undefined."""
 
     def calibration_curve(self) -> Curve:
