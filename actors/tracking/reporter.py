@@ -11,7 +11,7 @@ from trainer.checkpoint.manifest import MANIFEST, Progress, SavedTable, folder_n
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.config import Config
 from trainer.core.errors import DivergedError, WorkerLostError
-from trainer.core.sections.tasks import metric_value
+from trainer.core.sections.tasks import POPULARITY, metric_value
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.storage.stats import tier_metrics
@@ -125,18 +125,21 @@ class Reporter(ExitStack):
         restored = {"best_step": report.step} if report.step != self.progress.step else {}
         line = _quality_metrics(split, metrics | {"seconds": report.seconds})
         for label, state in zip(self._config.data.label, report.metric_states, strict=True):
-            line[f"{split}/calibration_curve/{label}"] = state.calibration_curve()
+            if not self._config.retrieval:
+                line[f"{split}/calibration_curve/{label}"] = state.calibration_curve()
         self._record({"step": self.progress.step} | restored | line)
         self._terminal.evaluation(split, report.step, metrics)
         metric = self._config.checkpoint.best
         is_undefined = metric_value(metrics, metric) is None
         if split == "valid" and self._config.train.early_stopping and is_undefined:
-            self._terminal.warn_once(
-                "stopping",
-                f"train.early_stopping cannot act, as {metric} is undefined on data.valid. AUC "
-                "needs both classes, GAUC a group with both, and NDCG a group of several rows and "
-                "no negative label. Try checkpoint.best=logloss, or rmse.",
+            advice = (
+                "It needs a row whose weight is above 0 and, for recall, that has a group."
+                if self._config.retrieval
+                else "AUC needs both classes, GAUC a group with both, and NDCG a group of several "
+                "rows and no negative label. Try checkpoint.best=logloss, or rmse."
             )
+            undefined = f"train.early_stopping cannot act, as {metric} is undefined on data.valid."
+            self._terminal.warn_once("stopping", f"{undefined} {advice}")
 
     def checkpoint(self, tables: dict[str, SavedTable], **figures: Any) -> None:
         """Record a committed checkpoint, with its step, kind, size and timings.
@@ -222,9 +225,10 @@ def _prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
 
 def _quality_metrics(split: str, metrics: dict[str, Any]) -> dict[str, Any]:
     """Flatten a split's metrics to keys such as `valid/auc` and `valid/LABEL/auc`."""
-    nested = ("labels", "unknown_share")
+    nested = ("labels", POPULARITY, "unknown_share")
     line = _prefixed(split, {key: value for key, value in metrics.items() if key not in nested})
-    line |= _prefixed(f"{split}/unknown_share", metrics.get("unknown_share", {}))
+    for key in nested[1:]:
+        line |= _prefixed(f"{split}/{key}", metrics.get(key, {}))
     for label, own in metrics.get("labels", {}).items():
         line |= _prefixed(f"{split}/{label}", {key: own[key] for key in own if key != "rows"})
         if own["rows"] != metrics.get("rows", own["rows"]):  # some samples lack a label

@@ -10,10 +10,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from trainer.core.formatting import format_bytes, format_metric, metric_name, table_lines
 from trainer.core.schema import Tier
+from trainer.core.sections.tasks import POPULARITY
 from trainer.embeddings.plan import Plan
+from trainer.monitoring.misses import about_misses
 from trainer.planner.inference import Placement
 
 # What a line of progress shows for each kind of first label. The bar has only the first.
+# Retrieval has none, as ranking all items at every step would cost more than the step.
 _PROGRESS_METRICS = (["auc", "normalized_entropy", "calibration"], ["rmse", "mae"], ["accuracy"])
 _BINARY_METRICS = ["auc", "gauc", "logloss", "normalized_entropy", "calibration"]  # these go first
 _TIER_PHRASES: dict[Tier, str] = {"host": "in host memory", "disk": "on disk"}
@@ -99,13 +102,13 @@ class Terminal:
     def training(self, line: dict[str, Any]) -> None:
         loss = f"loss {format_metric(line['loss'])}"
         speed = f"{line['samples_per_second']:,.0f} samples/s"
-        keys = next(keys for keys in _PROGRESS_METRICS if f"train/{keys[0]}" in line)
+        keys = next((keys for keys in _PROGRESS_METRICS if f"train/{keys[0]}" in line), [])
+        figures = _format_metrics(line, "train/", keys[:1] if self._bar else keys)
+        text = "  ".join(filter(None, [loss, figures, speed]))
         if self._bar:
-            text = f"{loss}  {_format_metrics(line, 'train/', keys[:1])}  {speed}"
             self._bar.update(self._task, completed=line["step"], description=text)
         else:
-            figures = _format_metrics(line, "train/", keys)
-            self.say(f"step {line['step']}/{self._steps}  {loss}  {figures}  {speed}")
+            self.say(f"step {line['step']}/{self._steps}  {text}")
 
     def checkpoint(self, figures: dict[str, Any]) -> None:
         size = format_bytes(1e9 * figures["gb"])
@@ -118,8 +121,14 @@ class Terminal:
         for label, own in by_label.items():
             figures = [key for key, value in own.items() if isinstance(value, float | None)]
             keys = list(dict.fromkeys([*(x for x in _BINARY_METRICS if x in own), *figures]))
+            keys = [*own.get(POPULARITY, keys)]
             heading = f"{split} at step {step}" + (label and f", {label}")
             self.say(f"{heading}:  {_format_metrics(own, '', keys)}  ({own['rows']:,} rows)")
+        if baseline := metrics.get(POPULARITY):
+            name = f"{POPULARITY}:".rjust(len(heading) + 1)
+            self.say(f"{name}  {_format_metrics(baseline, '', [*baseline])}")
+            for text in about_misses(metrics, f"{split} rows"):
+                self.warn_once(text, text)
         self.unknown_ids(metrics.get("unknown_share", {}))
 
     def unknown_ids(self, shares: dict[str, float | None]) -> None:

@@ -23,7 +23,8 @@ def report(runs: Sequence[str], output: str | None, overwrite: bool) -> None:
         (history,) = histories
         home = Folder(folders[0])
         html = page(history)
-        lines = list(filter(None, [quality.about_best_step(history), " ".join(verdict(history))]))
+        about = [quality.about_best_step(history), quality.about_baseline(history)]
+        lines = list(filter(None, [*about, " ".join(verdict(history))]))
     else:
         comparison = Comparison(folders, histories)
         home = Folder(absolute("."))

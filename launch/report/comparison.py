@@ -58,14 +58,19 @@ class Comparison:
             steps = f"{run.last('step') or 0:,.0f}" + ("" if run.summary else ", not finished")
             state = {"Best step": f"{best.step:,}" if best else "", "Steps": steps}
             speed = {"Samples a second": short(round(run.typical("samples_per_second")))}
-            rows.append({RUN: name} | figures | state | speed)
+            rows.append({RUN: name} | figures | self._baselines(run) | state | speed)
         return rows
 
     def caveat(self) -> str:
-        """Return a warning if the runs were not evaluated on as many rows, or else ""."""
+        """Return a warning if the runs were not evaluated alike, or else ""."""
         for split, name in quality.EVALUATIONS.items():
             if len({run.last(f"{split}/rows") for run in self._runs.values()} - {None}) > 1:
                 return f"{name} had different numbers of rows, so its metrics are not comparable."
+            if any(len(self._baseline_values(split, x) - {None}) > 1 for x in self._headlines):
+                return (
+                    f"Popularity's {name.lower()} metrics differ, so the runs had other data, "
+                    "items or seen items, and may not be comparable."
+                )
         return ""
 
     def page(self) -> str:
@@ -97,6 +102,22 @@ class Comparison:
             if (value := quality.result(run, "valid", metric)) is not None:
                 return quality.direction(self._leader, metric) * value
         return -math.inf
+
+    def _baseline_values(self, split: str, metric: Metric) -> set[str | None]:
+        values = (quality.baseline_result(run, split, metric) for run in self._runs.values())
+        return {None if value is None else format_metric(value) for value in values}
+
+    def _baselines(self, run: History) -> dict[str, str]:
+        """Return a run's cells for the popularity baseline, in the first metric that has one."""
+        cells = {}
+        for split, name in quality.EVALUATIONS.items():
+            for metric in self._headlines:
+                if self._baseline_values(split, metric) != {None}:
+                    value = quality.baseline_result(run, split, metric)
+                    text = "" if value is None else format_metric(value)
+                    cells[f"{name} {metric.name}, popularity"] = text
+                    break
+        return cells
 
     def _metrics(self) -> list[Metric]:
         return list(dict.fromkeys(chain(*map(quality.metrics, self._runs.values()))))

@@ -7,7 +7,7 @@ from html import escape
 from launch.report import quality
 from launch.report.charts import bar_chart, calibration_chart, line_chart, short
 from launch.report.history import History, Series
-from launch.report.layout import document, section, table
+from launch.report.layout import document, heading, section, table
 from launch.report.verdict import verdict
 from trainer.core.formatting import format_bytes, format_metric
 from trainer.io.masking import mask_credentials
@@ -25,6 +25,7 @@ def page(history: History) -> str:
         f"<h1>{escape(history.name)}</h1><p class='state'>{escape(_state(history))}</p>",
         f"<div class='figures'>{''.join(_figures(history))}</div>",
         f"<p class='verdict'><b>{escape(bound)}</b> {escape(' '.join(explanation))}</p>",
+        _beside_popularity(history),
         section("Quality", *_quality(history), note=quality.about_best_step(history)),
         section("Calibration", *_calibration(history), note=quality.ABOUT_CALIBRATION),
         section("Speed", *_speed(history)),
@@ -64,6 +65,23 @@ def _figures(history: History) -> Iterator[str]:
     return (f"<div><b>{value}</b>{escape(name)}</div>" for name, value in shown.items())
 
 
+def _beside_popularity(history: History) -> str:
+    """Return a table of a retrieval model's metrics and the baseline's, or "" for another task."""
+    about = quality.about_baseline(history)
+    if not about:
+        return ""
+    rows = []
+    for metric in quality.metrics(history):
+        row = {"Metric": metric.title}
+        for split, name in quality.EVALUATIONS.items():
+            if history.last(f"{split}/rows"):
+                row[name] = format_metric(quality.result(history, split, metric))
+                popular = quality.baseline_result(history, split, metric)
+                row[f"{name}, popularity"] = format_metric(popular)
+        rows.append(row)
+    return heading("Beside popularity", about) + table(rows)
+
+
 def _lines(history: History, title: str, keys: dict[str, str]) -> str:
     """Return a line chart. `keys` maps each line's name to its metric."""
     return line_chart(title, {name: history.get(key) for name, key in keys.items()}, from_zero=True)
@@ -76,6 +94,7 @@ def _quality(history: History) -> Iterator[str]:
         lines = {split: history.get(metric.key(split)) for split in quality.SPLITS}
         if (restored := quality.restored_step(history)) and lines["test"].steps:
             lines["test"] = Series(array("q", [restored]), lines["test"].values[-1:])
+        lines["popularity"] = quality.baseline(history, "valid", metric)
         yield line_chart(metric.title, lines, from_zero=False, marked_step=best and best.step)
     yield line_chart("Training loss", {"loss": history.get("loss")}, from_zero=False)
 

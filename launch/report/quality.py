@@ -4,14 +4,23 @@ The metrics are those that the run has logged, so any kind of task and a user's 
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
-from launch.report.history import Curve, History
+from launch.report.history import Curve, History, Series
 from trainer.checkpoint.manifest import folder_name
 from trainer.core.formatting import format_metric, metric_name
-from trainer.core.sections.tasks import RESERVED_METRICS, best_key, direction_of
+from trainer.core.sections.tasks import (
+    POPULARITY,
+    RESERVED_METRICS,
+    USUAL_CUTOFF,
+    best_key,
+    direction_of,
+)
 from trainer.io.run_files import CHECKPOINTS
+from trainer.monitoring.misses import about_misses
 
 SPLITS = ("train", "valid", "test")
 EVALUATIONS = {"valid": "Validation", "test": "Test"}
@@ -22,6 +31,7 @@ ABOUT_CALIBRATION = (
 )
 # The metrics that sum up each kind of task. A run's is the first kind whose first one it has.
 _HEADLINES = (("auc", "logloss"), ("rmse", "mae"), ("logloss", "accuracy"))
+_SHARES = ("target_seen_share", "target_unknown_share")  # of the data, whatever the model
 
 
 class Metric(NamedTuple):
@@ -53,11 +63,12 @@ class Best(NamedTuple):
 def metrics(history: History) -> list[Metric]:
     """Return each metric that the run has logged for some split, label by label."""
     found: dict[Metric, None] = {}
+    retrieves = _retrieves(history)
     for key in history.series:
         split, _, rest = key.partition("/")
         label, _, measure = rest.rpartition("/")
-        is_count = measure in ("rows", "seconds") or rest.startswith("unknown_share/")
-        if split in SPLITS and not is_count:
+        is_count = measure in ("rows", "seconds", *_SHARES) or rest.startswith("unknown_share/")
+        if split in SPLITS and not (is_count or (label == POPULARITY and retrieves)):
             found[Metric(label, measure)] = None
     labels = list(dict.fromkeys(metric.label for metric in found if metric.label))
     # With several labels, the keys that name none repeat the first one's.
@@ -89,7 +100,11 @@ def headline_metrics(history: History) -> list[Metric]:
     """Return the metric that the run is judged by, and those that sum up its first label."""
     logged = metrics(history)
     label = _first_label(history)
-    kinds = ([Metric(label, measure) for measure in measures] for measures in _HEADLINES)
+    headlines: Sequence[Sequence[str]] = _HEADLINES
+    if cutoffs := [int(x.measure[3:]) for x in logged if re.fullmatch(r"hr@\d+", x.measure)]:
+        k = USUAL_CUTOFF if USUAL_CUTOFF in cutoffs else min(cutoffs)
+        headlines = [[f"ndcg@{k}", f"hr@{k}", f"recall@{max(cutoffs)}"]]
+    kinds = ([Metric(label, measure) for measure in measures] for measures in headlines)
     usual = next((kind for kind in kinds if kind[0] in logged), [])
     chosen_label, measure, _ = best_key(str(history.settings.get("checkpoint.best")))
     chosen = [Metric(x, measure) for x in (chosen_label or label, "")]
@@ -143,6 +158,33 @@ def result(history: History, split: str, metric: Metric) -> float | None:
     return value
 
 
+def baseline(history: History, split: str, metric: Metric) -> Series:
+    """Return what the most popular items reach in one of a retrieval run's metrics, by step."""
+    is_own = _retrieves(history) and metric.key(split) in history.series
+    return history.get(f"{split}/{POPULARITY}/{metric.measure}" if is_own else "")
+
+
+def baseline_result(history: History, split: str, metric: Metric) -> float | None:
+    values = baseline(history, split, metric).values
+    return values[-1] if values else None
+
+
+def about_baseline(history: History) -> str:
+    """Return sentences on whether a retrieval model beats popularity, and what it cannot find."""
+    for split, metric in product(reversed(EVALUATIONS), headline_metrics(history)[:1]):
+        own = result(history, split, metric)
+        popular = baseline_result(history, split, metric)
+        if own is not None and popular is not None:
+            name = EVALUATIONS[split].lower()
+            shares = {key: history.last(f"{split}/{key}") for key in _SHARES}
+            outcome = (
+                f"The model {'beats' if own > popular else 'does not beat'} popularity: its {name} "
+                f"{metric.name} is {format_metric(own)}, against {format_metric(popular)}."
+            )
+            return " ".join([outcome, *about_misses(shares, f"{name} rows")])
+    return ""
+
+
 def calibration(history: History, split: str) -> dict[str, Curve]:
     """Return each label's curve for the run's model or, while it trains, its latest evaluation."""
     by_step = history.calibration.get(split, {})
@@ -153,6 +195,12 @@ def calibration(history: History, split: str) -> dict[str, Curve]:
 def restored_step(history: History) -> int | None:
     """Return the step that early stopping has made the finished run's model."""
     return (history.summary or {}).get("best_step")
+
+
+def _retrieves(history: History) -> bool:
+    """Return whether the run's task is retrieval. A label of any other may be named popularity."""
+    label = _first_label(history) or history.settings.get("data.label")
+    return history.settings.get(f"tasks.{label}.kind") == "retrieval"
 
 
 def _first_label(history: History) -> str:

@@ -3,7 +3,7 @@
 import re
 
 _METRIC_NAMES = {"logloss": "log loss", "normalized_entropy": "NE", "pr_auc": "PR-AUC"}
-_ACRONYMS = r"g?auc|rmse|mae|ndcg@\d+"
+_ACRONYMS = r"g?auc|rmse|mae|mrr|(ndcg|hr)@\d+"
 
 
 def format_bytes(size: float) -> str:

@@ -14,11 +14,13 @@ MAX_CLASSES = 1000  # each has a logit for every sample, and a column of scores
 MAX_NEGATIVES = 2**17
 MAX_TOP = 10_000  # items in one list of recommendations
 DEFAULT_POWER = 1.5
+USUAL_CUTOFF = 10  # the length of the list that a retrieval run is judged by, if it has that
+POPULARITY = "popularity"  # the key of the baseline's metrics, among those of a retrieval task
 SCORE_COLUMN = "score"  # every model's predictions have it, for the first label
 # What a user's model may not call a metric of its own, as a regular expression.
 RESERVED_METRICS = (
     r"(pr_|g)?auc|(log)?loss|normalized_entropy|calibration|accuracy|rmse|mae|deviance|mrr"
-    r"|(hr|ndcg|recall|coverage)@\d+|popularity"
+    r"|(hr|ndcg|recall|coverage)@\d+|popularity|target_(seen|unknown)_share"
     r"|rows|seconds|step|labels|unknown_share|slices|ids|importance"
 )
 
@@ -176,7 +178,8 @@ class TaskConfig(Section):
         if self.kind == "multiclass":
             return ["logloss", "accuracy"]
         if self.kind == "retrieval":
-            return [f"{name}@{k}" for k in self.top for name in ("ndcg", "hr", "recall")] + ["mrr"]
+            cutoffs = sorted(self.top, key=lambda k: k != USUAL_CUTOFF)
+            return [f"{name}@{k}" for k in cutoffs for name in ("ndcg", "hr", "recall")] + ["mrr"]
         by_group = [f"ndcg@{k}" for k in self.ndcg_at]
         if self.kind == "regression":
             return ["rmse", "mae", *["deviance"] * self.has_log_link, *by_group]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from trainer.core.hashing import NO_GROUP
+from trainer.core.sections.tasks import POPULARITY
 from trainer.runtime.comm import Communicator
 from trainer.tasks.calibration import Curve
 from trainer.tasks.grouped import whole_groups
@@ -128,7 +129,7 @@ class RetrievalMetricState:
             "target_seen_share": _mean(self.seen, self.weight),
             "target_unknown_share": _mean(self.unknown, self.weight),
             "rows": self.rows,
-            "popularity": total._metrics_of(1),
+            POPULARITY: total._metrics_of(1),
         }
 
     def calibration_curve(self) -> Curve:
