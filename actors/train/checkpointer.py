@@ -131,7 +131,7 @@ class Checkpointer:
                     self._saved_step = None
                     self._saved_at = -math.inf
                 return
-            files = [manifest.dense, *manifest.random, *manifest.layers[-1]]
+            files = [file for file in manifest.files if file.file.startswith(save.prefix)]
             self._reporter.checkpoint(
                 manifest.tables,
                 step=manifest.step,

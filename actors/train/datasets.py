@@ -1,6 +1,6 @@
 """The driver's handling of a run's data, from the paths in the config to the workers' splits."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ from actors.tracking.terminal import Terminal
 from actors.train.worker_group import Workers
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog
-from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.manifest import CorruptCheckpointError, Manifest
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.warm_start.changes import Changes
 from trainer.checkpoint.warm_start.tasks import resumed_tasks, warm_start_config, warm_started_tasks
@@ -17,6 +17,7 @@ from trainer.config import Config
 from trainer.core.formatting import format_metric
 from trainer.data.discovery.completion import inheriting
 from trainer.data.discovery.finding import find_data
+from trainer.data.discovery.items import listed_items
 from trainer.data.discovery.listing import some_of
 from trainer.data.fingerprint import Checksums, Fingerprints
 from trainer.data.preparation.prepare import prepare
@@ -62,6 +63,13 @@ class Datasets:
         if start and self._checksums.change:
             compatibility.refuse_changed_data(self._checksums.change, start)
 
+    def check_finished(self, start: RestorePoint) -> None:
+        """Refuse to pass a finished run off as one over other items. `splits` checks any other."""
+        if files := self._found.item_files:
+            with suppress(CorruptCheckpointError):  # no checksum of a finished run is checked
+                catalogue = listed_items(self._found.spec, files)
+                compatibility.check_catalogue(self.config, catalogue, start)
+
     def fingerprints(self) -> Fingerprints:
         return self._checksums.fingerprints()
 
@@ -79,6 +87,8 @@ class Datasets:
             scaling=start.manifest.scaling if start and start.resumes else None,
             valid_from=start.valid_from if start else None,
         )
+        if start and start.resumes and splits.catalogue:
+            compatibility.check_catalogue(self.config, splits.catalogue, start)
         if start and not start.resumes:
             scaling = Changes(start.config, self.config).scaling(
                 start.manifest.scaling, splits.scaling

@@ -56,7 +56,8 @@ def train(
         start = resume.start()
         check_pretrained(config, start, terminal.say)
         datasets.prepare(start)
-        if step := resume.finished_at(datasets.fingerprints()):
+        if start and (step := resume.finished_at(datasets.fingerprints())):
+            datasets.check_finished(start)
             terminal.finished(step)
             return
         folder.remove_damaged_cache()

@@ -39,8 +39,8 @@ class ResumePolicy:
     def start(self, data: Fingerprints | None = None) -> RestorePoint | None:
         """Return the point to restore, or None for a new run. Raise if the config is incompatible.
 
-        If the checkpoint was validated on files other than those in `data`, or under another
-        `data.group` or `ndcg_at`, its validation metrics are dropped.
+        If the checkpoint was validated on files other than those in `data`, or with other settings
+        of the metrics, its validation metrics are dropped.
         """
         catalog = self._source_catalog()
         if not catalog.intact:
@@ -54,7 +54,7 @@ class ResumePolicy:
         newest = catalog.intact[-1] if catalog is self.catalog else catalog.result()
         if data:
             has_other_files = data.get("valid") != newest.data.get("valid")
-            if has_other_files or self._has_other_group(newest):
+            if has_other_files or self._has_other_metrics(newest):
                 newest = newest.model_copy(update={"valid": None})
         start = RestorePoint(catalog.folder, newest, resumes=catalog is self.catalog)
         if start.resumes:
@@ -106,7 +106,7 @@ class ResumePolicy:
         keys = self._keys_that_shape_the_result(start.manifest)
         compatibility.check_nothing_ignored(self._config, start, keys)
         summary = self._folder.summary()
-        if not summary or start.manifest.data != data or self._has_other_group(start.manifest):
+        if not summary or start.manifest.data != data or self._has_other_metrics(start.manifest):
             return None
         best_step = best and best.step
         is_current = summary["steps"] == start.step and summary.get("best_step") == best_step
@@ -156,14 +156,16 @@ class ResumePolicy:
                 keys += ["train.early_stopping", "train.early_stopping.patience"]
         return tuple(keys)
 
-    def _has_other_group(self, manifest: Manifest) -> bool:
-        """Return whether `data.group` or an `ndcg_at` has changed, which outdates the metrics."""
+    def _has_other_metrics(self, manifest: Manifest) -> bool:
+        """Return whether the groups, cutoffs or seen items have changed, and so the metrics."""
 
-        def grouping(config: Config) -> object:
+        def settings(config: Config) -> object:
+            if retrieval := config.retrieval:
+                return config.data.group, retrieval.task.top, retrieval.seen
             cutoffs = [task.ndcg_at for task in config.label_tasks.values()]
             return config.data.group and (config.data.group, cutoffs)
 
-        return grouping(Config.model_validate(manifest.config)) != grouping(self._config)
+        return settings(Config.model_validate(manifest.config)) != settings(self._config)
 
     def _source_catalog(self) -> Catalog:
         return self._warm_start if self._warm_start and not self.catalog.intact else self.catalog

@@ -10,10 +10,16 @@ from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
+
+from trainer.checkpoint.manifest import checksum
 from trainer.checkpoint.restore_point import RestorePoint
+from trainer.checkpoint.tensor_file import read_verified
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.core.sections.tasks import is_by_group
+from trainer.core.schema import NONE
+from trainer.core.sections.tasks import best_key, is_by_group
+from trainer.data.catalogue import Catalogue
 from trainer.data.splits import FILES_ORDER
 from trainer.models.config import OwnModelConfig
 
@@ -33,6 +39,9 @@ FIXED_KEYS = (
     "tasks.*.center",
     "tasks.*.scale",
     "tasks.*.classes",
+    "tasks.*.item_features",
+    "tasks.*.history",
+    "tasks.*.temperature",
     "data.dense",
     "data.dense_transform",
     "data.vectors.*",
@@ -67,6 +76,9 @@ NOTED_KEYS = (
     "tasks.*.delta",
     "tasks.*.power",
     "tasks.*.negative_rate",
+    "tasks.*.negatives",
+    "tasks.*.in_batch",
+    "tasks.*.logq",
     "train.pipeline",
     "train.semi_sync.*",
     "train.precision",
@@ -92,8 +104,7 @@ def check_config(config: Config, start: RestorePoint) -> None:
     for name, table in config.tables.items():
         if table.init_from:
             keys += (f"tables.{glob.escape(name)}.init_*",)
-    if is_by_group(config.checkpoint.best) and saved.data.group:
-        keys += ("data.group",)  # metrics over different groups cannot be compared
+    keys += _keys_of_the_best_metric(saved, config)
     held_from = start.valid_from
     if held_from and config.data.valid_from not in ("auto", held_from):
         differences.append(
@@ -102,6 +113,43 @@ def check_config(config: Config, start: RestorePoint) -> None:
         )
     differences += _differences(saved, config, keys, ignored=_free_model_keys(saved, config))
     _refuse(start, differences)
+
+
+def _keys_of_the_best_metric(saved: Config, config: Config) -> tuple[str, ...]:
+    """Return the keys under whose change earlier validations could not be compared with later."""
+    best = config.checkpoint.best
+    if not config.retrieval:
+        return ("data.group",) if is_by_group(best) and saved.data.group else ()
+    _, metric, _ = best_key(best)
+    return ("tasks.*.seen",) * (best != "none") + ("data.group",) * metric.startswith("recall@")
+
+
+def check_catalogue(config: Config, catalogue: Catalogue, start: RestorePoint) -> None:
+    """Refuse to resume with other items, which would be other negatives and other rivals.
+
+    The counts are not compared, as they follow from the training files.
+    """
+    assert config.retrieval and start.manifest.catalogue
+    data = read_verified(start.folder, start.manifest.catalogue)
+    own_data = catalogue.to_bytes()
+    if checksum(own_data) == start.manifest.catalogue.checksum:
+        return
+    # Another release of pyarrow writes other bytes, so both go through this one.
+    saved, own = (Catalogue.from_bytes(x) for x in (data, own_data))
+    if _uncounted(saved) == _uncounted(own):
+        return
+    added = np.count_nonzero(saved.find(own.keys) < 0)
+    gone = len(saved) + added - len(own)
+    change = f"{added:,} items are new, and {gone:,} are gone"
+    if not (added or gone):
+        change = "the items' features, or the types of their columns, have changed"
+    _refuse(start, [f"tasks.{config.retrieval.label}.items: {change}"])
+
+
+def _uncounted(catalogue: Catalogue) -> bytes:
+    """Return it as bytes, in which NaN equals itself."""
+    never = np.zeros(len(catalogue), np.int64)
+    return catalogue.with_counts(never, never).to_bytes()
 
 
 def _free_model_keys(saved: Config, config: Config) -> set[str]:
@@ -167,7 +215,7 @@ def _differences(
     saved: Config, config: Config, patterns: tuple[str, ...], ignored: Container[str] = ()
 ) -> list[str]:
     """Return a line for each key that matches one of the `patterns` and has changed."""
-    old, new = (dict(_leaves(_with_all_tasks(c))) for c in (saved, config))
+    old, new = (dict(_leaves(_spelt_out(c))) for c in (saved, config))
     # A key that only one side has counts only under these prefixes. Elsewhere it follows from
     # another difference, such as a new table, which is reported anyway.
     optional: tuple[str, ...] = ("data.label_weights.", "data.vectors.", "data.derive.")
@@ -184,9 +232,19 @@ def _differences(
     ]
 
 
-def _with_all_tasks(config: Config) -> dict[str, Any]:
-    """Return the config's tree, in which a label with no task has that of a binary one."""
-    return config.model_copy(update={"tasks": config.label_tasks}).model_dump(mode="json")
+def _spelt_out(config: Config) -> dict[str, Any]:
+    """Return the config's tree, with a task for every label, and with what it leaves implicit."""
+    tree = config.model_copy(update={"tasks": config.label_tasks}).model_dump(mode="json")
+    tree["features"] = {name: dict(feature) for name, feature in config.features.items()}
+    if retrieval := config.retrieval:
+        tree["tasks"][retrieval.label] |= {
+            "item_features": sorted(
+                {*retrieval.item_features, *retrieval.item_dense} - {retrieval.target}
+            ),
+            "history": retrieval.history,
+            "seen": retrieval.seen.column if retrieval.seen else NONE,
+        }
+    return tree
 
 
 def _leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from trainer.checkpoint.catalog import Catalog, best_of, chain_start, score
 from trainer.checkpoint.chain import choose, kept_layers
-from trainer.checkpoint.manifest import Manifest, Progress, SavedTable, folder_name
+from trainer.checkpoint.manifest import File, Manifest, Progress, SavedTable, checksum, folder_name
 from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Written, cannot_save
@@ -25,6 +25,7 @@ from trainer.data.fingerprint import Fingerprints
 from trainer.data.splits import Splits
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.io.folder import Folder
+from trainer.models.config import HstuConfig
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,19 @@ class Pending:
     progress: Progress
     since: DirtyLevel
     chain: int  # the step of the full save that it builds on
+    prefix: str  # as in `SaveOrder`
+
+
+def format_of(config: Config) -> int:
+    """Return the oldest format whose readers understand this model."""
+    needs_2 = (
+        config.input_schema.keyed
+        or config.tasks
+        or config.data_spec.computes_columns
+        or any(feature.times or feature.actions for feature in config.features.values())
+        or isinstance(config.model, HstuConfig)
+    )
+    return 2 if needs_2 else 1
 
 
 class SaveCoordinator:
@@ -71,6 +85,8 @@ class SaveCoordinator:
         self._tables = config.tables
         self._data = data
         self._layers = start.manifest.layers if start and start.resumes else []
+        self._catalogue = splits.catalogue
+        self._catalogue_file = start.manifest.catalogue if start and start.resumes else None
         # The bytes of each layer of the chain, including the layers of pending saves.
         self._layer_bytes = [sum(chunk.bytes for chunk in layer) for layer in self._layers]
         # The step of the full save that the newest save builds on, committed or not.
@@ -80,10 +96,9 @@ class SaveCoordinator:
         self.pending: deque[Pending] = deque()
         self._unamended: deque[Progress] = deque()  # what `amend` has yet to record
         self._mutex = threading.Lock()  # guards both queues and `_layer_bytes`
-        is_format_2 = config.input_schema.keyed or config.tasks or config.data_spec.computes_columns
         # The part of the manifest that is the same in every save.
         self._fixed_fields = {
-            "format": 2 if is_format_2 else 1,
+            "format": format_of(config),
             "epoch_steps": splits.epoch_steps,
             "seed": start.manifest.seed if start else config.run.seed,
             "earlier_steps": start.earlier_steps if start else 0,
@@ -102,13 +117,13 @@ class SaveCoordinator:
         `sizes` has, for each worker, the bytes that each kind of save would write.
         """
         total = {level: sum(size[level] for size in sizes) for level in DirtyLevel}
+        prefix = f"{folder_name(progress.step)}/{uuid.uuid4().hex[:8]}"
         with self._mutex:
             since = self._choose(progress.step, total)
             if since == DirtyLevel.IN_FULL:
                 self._chain = progress.step
             self._layer_bytes = [*self._layer_bytes[kept_layers(since)], total[since]]
-            self.pending.append(Pending(progress.model_copy(), since, self._chain))
-        prefix = f"{folder_name(progress.step)}/{uuid.uuid4().hex[:8]}"
+            self.pending.append(Pending(progress.model_copy(), since, self._chain, prefix))
         return SaveOrder(self._catalog.folder, prefix, since)
 
     def commit(self, parts: Sequence[Written]) -> Manifest | None:
@@ -122,8 +137,13 @@ class SaveCoordinator:
         layer = [chunk for part in parts for chunk in part.chunks]
         base_layers = self._layers[kept_layers(oldest.since)]
         self._layers = [*base_layers, layer]
+        inherited: list[File] = [chunk for earlier in base_layers for chunk in earlier]
         with self._explaining_failure(progress):
-            if not self._catalog.has_all([chunk for earlier in base_layers for chunk in earlier]):
+            if oldest.since == DirtyLevel.IN_FULL:
+                self._catalogue_file = self._write_catalogue(oldest.prefix)
+            elif self._catalogue_file:
+                inherited.append(self._catalogue_file)
+            if not self._catalog.has_all(inherited):
                 with self._mutex:
                     self._layer_bytes = []
                     self.pending.popleft()
@@ -138,6 +158,7 @@ class SaveCoordinator:
                 "data": self._data(),
                 "dense": parts[0].others["dense"],
                 "random": [part.others["random"] for part in parts],
+                "catalogue": self._catalogue_file,
             }
         )
         self._commit(manifest, self.pending)
@@ -182,6 +203,15 @@ class SaveCoordinator:
                 return
         with self._mutex:
             self._unamended.popleft()
+
+    def _write_catalogue(self, prefix: str) -> File | None:
+        """Give a new chain its own copy, as the fallback must share no file with it."""
+        if self._catalogue is None:
+            return None
+        data = self._catalogue.to_bytes()
+        file = File(file=f"{prefix}-catalogue.parquet", bytes=len(data), checksum=checksum(data))
+        self._catalog.folder.write(file.file, data)
+        return file
 
     def _saved_table(self, name: str, parts: Sequence[Written]) -> SavedTable:
         table = self._tables[name]

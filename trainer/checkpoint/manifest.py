@@ -16,7 +16,7 @@ from trainer.data.config import ValidFrom
 from trainer.data.fingerprint import Fingerprints
 from trainer.data.transforms.normalize import Scaling
 
-FORMAT = 2  # only a model with keyed tables, `tasks` or computed columns needs more than 1
+FORMAT = 2  # the latest; `coordinator.format_of` says which models need it
 MANIFEST = "manifest.json"
 MISSING = "is missing"
 
@@ -36,7 +36,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 class File(BaseModel):
-    """A safetensors file. Its name is relative to the folder of all the run's checkpoints."""
+    """A file of tensors or of items. Its name is relative to the folder of all checkpoints."""
 
     file: str
     bytes: int
@@ -103,6 +103,7 @@ class Manifest(Progress):
     layers: list[list[Chunk]]  # a full save, and then the deltas to apply in order
     dense: File  # the dense model and its optimizer's state
     random: list[File]  # the state of each worker's random generators
+    catalogue: File | None = None  # of a retrieval task, as Parquet; it belongs to the full save
     scaling: Scaling | None
     lists: list[str] = []  # the features that came as lists, with no separator
     # For each feature, the characters that could be separators but occurred inside its ids.
@@ -120,7 +121,8 @@ class Manifest(Progress):
     @property
     def files(self) -> list[File]:
         """Every file that a restore needs, including those of earlier saves in its chain."""
-        return [self.dense, *self.random, *(chunk for layer in self.layers for chunk in layer)]
+        chunks = (chunk for layer in self.layers for chunk in layer)
+        return [self.dense, *self.random, *chunks, *filter(None, [self.catalogue])]
 
     def encode(self) -> bytes:
         """Return the JSON, with a checksum of its own content."""

@@ -13,9 +13,10 @@ from trainer.checkpoint.catalog import Catalog, find_catalog
 from trainer.checkpoint.keyed import restore_keyed
 from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, Manifest, folder_name
 from trainer.checkpoint.restore import restore_rows
-from trainer.checkpoint.tensor_file import read_ahead, read_file
+from trainer.checkpoint.tensor_file import read_ahead, read_file, read_verified
 from trainer.config import Config
 from trainer.core.errors import UserError, suggest
+from trainer.data.catalogue import Catalogue
 from trainer.embeddings.keyed.hash_ranges import HASHES
 from trainer.embeddings.keyed.store import KeyedStore
 from trainer.embeddings.plan import Shard
@@ -71,6 +72,13 @@ class CheckpointReader:
         for name, weights in model.state_dict().items():
             weights.copy_(tensors[f"model/{name}"])
         return model.eval().requires_grad_(False)
+
+    def catalogue(self) -> Catalogue:
+        """Return the items of a retrieval model, as they were when it was trained."""
+        if not self.manifest.catalogue:
+            raise UserError(f"{self}: this model scores given rows, and has no catalogue of items.")
+        with self._explained():
+            return Catalogue.from_bytes(read_verified(self.folder, self.manifest.catalogue))
 
     def stored_rows(self, table: str) -> int:
         """Return an upper bound on the table's trained rows, as deltas may repeat some."""

@@ -60,6 +60,11 @@ class FileLayout:
 
 def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
     """Return a file's tensors. Raise `CorruptCheckpointError` if it is missing or altered."""
+    return _views(torch.frombuffer(read_verified(folder, file), dtype=torch.uint8))
+
+
+def read_verified(folder: Folder, file: File) -> memoryview:
+    """Return the bytes of any file of a checkpoint, or raise as `read_file` does."""
     try:
         with stalls.timed():
             data = folder.read(file.file)
@@ -69,7 +74,7 @@ def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
         raise failure(f"Cannot read {folder.path(file.file)}", error) from None
     if checksum(data) != file.checksum:
         raise CorruptCheckpointError(file.file, "does not match its checksum")
-    return _views(torch.frombuffer(data, dtype=torch.uint8))
+    return data
 
 
 def read_ahead(folder: Folder, files: Iterable[File], memory: int) -> Iterator[dict[str, Tensor]]:

@@ -154,9 +154,10 @@ class FeatureConfig(Section):
     """The column with [a weight for each id](data.md#weighted-bags)."""
     weight_separator: Separator | None = None
     """Splits each pair such as `7:0.5` into an id and its weight. `none`: they are not pairs."""
-    times: Text | None = None
+    # Unset, these two are left out of a stored config, which earlier releases can then read.
+    times: Text | None = Field(None, exclude_if=lambda column: not column)
     """For a sequence, the column with [the time of each id](data.md#times-and-actions)."""
-    actions: Text | None = None
+    actions: Text | None = Field(None, exclude_if=lambda feature: not feature)
     """For a sequence, another that says [what was done](data.md#times-and-actions) with each id."""
 
     @model_validator(mode="after")

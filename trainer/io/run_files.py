@@ -24,12 +24,10 @@ PARTIAL_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # matches what a file's name gains w
 
 # Names under `checkpoints/`. Other tools write step-N/model.safetensors, so these are exact.
 STEP_FOLDER = r"step-\d{12}"
-_TENSORS = r"[0-9a-f]{8}-\d+-(dense|random|rows\d+)\.safetensors"
+_SAVED = r"[0-9a-f]{8}-(\d+-(dense|random|rows\d+)\.safetensors|catalogue\.parquet)"
 _MANIFEST = r"manifest\.json"
 # Only Shardline writes a name that matches `CHECKPOINT_FILE`. A manifest may be another tool's.
-CHECKPOINT_FILE = re.compile(
-    rf"{STEP_FOLDER}/({_TENSORS}|({_TENSORS}|{_MANIFEST}){PARTIAL_SUFFIX})"
-)
+CHECKPOINT_FILE = re.compile(rf"{STEP_FOLDER}/({_SAVED}|({_SAVED}|{_MANIFEST}){PARTIAL_SUFFIX})")
 CHECKPOINT_MANIFEST = re.compile(rf"{STEP_FOLDER}/{_MANIFEST}")
 
 # These names are hidden, so that what a killed run has left is never read as data.
