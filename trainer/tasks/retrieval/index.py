@@ -145,7 +145,9 @@ class ItemIndex:
         """
         device = queries.device
         own_items = max(len(self.vectors), 1)
-        columns = min(own_items, TILE_ITEMS[device.type])
+        # A tile's vectors take no more room than its scores, and the last tile is not mostly empty.
+        most = min(TILE_ITEMS[device.type], TILE_SCORES[device.type] // (2 * queries.shape[1]))
+        columns = math.ceil(own_items / math.ceil(own_items / most))
         # The two selections of `_best` then have about as much to choose from.
         run = 2 ** round(math.log2(max(columns / k, 1)) / 2)
         columns += -columns % run
