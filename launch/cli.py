@@ -1,4 +1,4 @@
-"""The `shardline` command and its subcommands. Those that use a trained model are in `scoring`.
+"""The `shardline` command and its subcommands. Some are in `prepare` and `scoring`.
 
 Each command imports what it needs only once its arguments are checked: torch and Ray take seconds,
 which neither `--help` nor a mistake in the config should wait for.
@@ -26,6 +26,7 @@ from launch.flags import (
     SkipBadRows,
     read_options,
 )
+from launch.prepare.cli import prepare
 from trainer.core.environment import ARROW, unless_set
 from trainer.core.errors import RunError, UserError
 from trainer.io.outage import warning_of_outages
@@ -70,6 +71,9 @@ def init(
         partial.write_text(text, "utf-8")
         load_config(str(partial))  # a config that does not load is never put in place
     print(*notes, f"Wrote {output}. Check it, and then run: shardline train {output}", sep="\n")
+
+
+app.command()(prepare)
 
 
 def _cluster_option(text: str, least: float) -> Any:

@@ -32,6 +32,7 @@ PARTS = {"hour": "hour", "weekday": "isodow"}  # each with its function
 class TimePart(NamedTuple):
     """A column that is derived from a time."""
 
+    column: str  # that has the time
     sql: str
     values: pa.Array  # in the sample
     types: dict[str, str]  # for `data.types`, if the time is text
@@ -107,7 +108,7 @@ def time_parts(
     except (ExpressionError, RowError):
         return {}
     types = {name: kind} if is_text else {}
-    return {new: TimePart(sql, found[new], types) for new, sql in expressions.items()}
+    return {new: TimePart(name, sql, found[new], types) for new, sql in expressions.items()}
 
 
 def _as_sql(column: str) -> str:

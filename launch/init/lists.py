@@ -13,6 +13,7 @@ from trainer.data.transforms.ids import feature_values
 from trainer.data.transforms.values import BadValueError, numbers, plain
 from trainer.data.transforms.vectors import vector_values, vector_width
 
+NO_TABLE = "\0"  # in place of one that is yet to be chosen
 _VECTOR_WORDS = r"\b(emb|embed|embeddings?|vec|vectors?|onehot|multihot|hot)\b"
 _FRACTION = r"^[+-]?\d*\.\d*[1-9]\d*([eE][+-]?\d+)?$"
 
@@ -52,7 +53,7 @@ def list_notation(values: pa.Array, separator: str | None) -> FeatureConfig:
             0, "it seems to hold lists in brackets with no quotes. Save them as a|b|c"
         )
     pairs = notation.pair_separator_of(values, separator)
-    feature = FeatureConfig(table="-", separator=separator, weight_separator=pairs)
+    feature = FeatureConfig(table=NO_TABLE, separator=separator, weight_separator=pairs)
     offsets, ids, weights = feature_values(values, feature)
     if np.diff(offsets).max(initial=0) > 1 and _are_measurements(ids):
         raise BadValueError(

@@ -6,8 +6,8 @@ weekday. Constants, row ids and columns that leak the label are left out, each w
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -74,7 +74,7 @@ class IdColumn:
     keys: np.ndarray  # the sample's distinct ids as int64 keys, sorted
     distinct: int  # an estimate, for the whole data
     is_list: bool
-    notation: FeatureConfig  # its separators, padding and pooling
+    notation: FeatureConfig  # its separators, padding and pooling, and its table if that is known
     max_length: int | None
     is_sorted: bool  # whether the rows are sorted by this column
 
@@ -113,15 +113,29 @@ class _Column:
         return _words(self.name)
 
 
-def find_roles(sample: Sample, labels: Sequence[str], decimal: str | None) -> Roles:
+def find_roles(
+    sample: Sample,
+    labels: Sequence[str],
+    decimal: str | None,
+    known: Roles | None = None,
+    left_out: Collection[str] = (),
+) -> Roles:
     """Give each column its role. `labels` has the labels' names, and `decimal` the decimal sign.
 
     Each column is first judged by itself. Integers with a trend are then compared with the columns
-    that are clearly ids, as sharing their values suggests ids too.
+    that are clearly ids, as sharing their values suggests ids too. Not judged are those whose roles
+    are `known`, and those to be `left_out`.
     """
     found: dict[str, IdColumn | _Trend | None] = {}
     roles = Roles(dense=[], ids={}, derived={}, notes=[])
+    if known:
+        found |= dict.fromkeys(known.dense)
+    for name, ids in known.ids.items() if known else ():
+        values = feature_values(sample.columns[name], ids.notation)[1]
+        found[name] = replace(ids, keys=np.unique(feature_keys(values, ids.notation, False)[0]))
     for name in sample.columns:
+        if name in found or name in left_out:
+            continue
         try:
             try:
                 found[name] = _role_of(name, sample, labels, decimal)
@@ -251,7 +265,8 @@ def _as_trend(column: _Column, numbers: np.ndarray) -> _Trend | None:
     except (BadValueError, _UnusableColumnError):
         # For example, its values never recur, so no table could learn them.
         return None
-    beyond_trend = max(signal_beyond_trend(numbers, labels) for labels in column.sample.labels)
+    signals = (signal_beyond_trend(numbers, labels) for labels in column.sample.labels)
+    beyond_trend = max(signals, default=0)
     is_named_as_thing = bool(re.search(_THING_WORDS, column.words))
     return _Trend(as_ids, seems_ids=beyond_trend > BEYOND_TREND or is_named_as_thing)
 

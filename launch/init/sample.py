@@ -58,7 +58,7 @@ class Sample:
     @cached_property
     def labels(self) -> np.ndarray:
         """The `values` as 0 and 1, which the evidence about other columns goes by."""
-        return np.stack(list(map(as_two_classes, self.values)))
+        return np.array(list(map(as_two_classes, self.values))).reshape(self.values.shape)
 
 
 def label_texts(files: Sequence[UserFile], labels: Encoder) -> list[pa.Array]:
@@ -69,9 +69,9 @@ def label_texts(files: Sequence[UserFile], labels: Encoder) -> list[pa.Array]:
 
 
 def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
-    """Sample the files. `labels` is an encoder of only the label columns."""
+    """Sample the files. `labels` is an encoder of only the label columns, if there are any."""
     stretches = _stretches(files)
-    names, unusable = _shared_columns((stretch[0] for stretch in stretches if stretch), labels)
+    names, unusable = shared_columns((stretch[0] for stretch in stretches if stretch), labels)
     batches: list[pa.RecordBatch] = []
     for stretch in stretches:
         batches += _head(stretch, labels, names, len(stretches))
@@ -82,6 +82,7 @@ def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
         _as_values(pa.concat_arrays([batch[f"label{index}"] for batch in batches]))
         for index in range(len(labels.labels))
     ]
+    rows = sum(map(len, batches))
 
     by_kind = defaultdict(list)
     parquet_rows = 0
@@ -93,8 +94,8 @@ def take_sample(files: Sequence[UserFile], labels: Encoder) -> Sample:
     estimated_rows = parquet_rows + sum(map(_estimated_rows, by_kind.values()))
     return Sample(
         columns=columns,
-        values=np.stack(label_columns),
-        total=max(estimated_rows, len(label_columns[0])),
+        values=np.array(label_columns).reshape(len(label_columns), rows),
+        total=max(estimated_rows, rows),
         unusable=unusable,
         text=next((file for file in files if isinstance(file, TextFile)), None),
     )
@@ -132,7 +133,7 @@ def _parquet_stretches(parquet: Dataset) -> list[list[UserFile]]:
     return stretches
 
 
-def _shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[str], list[str]]:
+def shared_columns(files: Iterable[UserFile], labels: Encoder) -> tuple[list[str], list[str]]:
     """Return the columns and fields that every file has, but no label, and notes on the others."""
     headers = [list(column_names(file.schema(), with_structs=False)) for file in files]
     counts = [Counter(map(fold, header)) for header in headers]

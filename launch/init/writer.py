@@ -1,25 +1,28 @@
 """Writes a starter config for some data, with the reason for each choice as a comment.
 
-The YAML is put together as text, since a YAML library would not write the comments.
+`prepare` has it write the config for ranking too, and tells it what it knows of its own files.
 """
 
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 
 from launch.init.evidence import MIN_SHARED_IDS
 from launch.init.expressions import parse_labels, with_types
 from launch.init.held_out import held_out
+from launch.init.lists import NO_TABLE
 from launch.init.notation import decimal_sign
-from launch.init.roles import IdColumn, find_roles
+from launch.init.roles import IdColumn, Roles, find_roles
 from launch.init.sample import Sample, label_texts, take_sample
 from launch.init.splits import find_splits
 from launch.init.tasks import guess_task
+from launch.init.yaml_text import comment, flow, quoted
 from trainer.core.errors import UserError
 from trainer.core.sections.tasks import TaskConfig
 from trainer.data.discovery.opening import checked_files
@@ -34,18 +37,29 @@ DIM = 16
 EPOCH_STEPS = 230  # the batch size is the power of two that gives about this many, within limits
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """What need not be guessed of the files that `prepare` has made."""
+
+    labels: list[str]
+    splits: dict[str, list[str]]  # as the config is to name them
+    roles: Roles
+    left_out: list[str]
+
+
 def starter_config(
-    entries: list[str], given: list[str], options: ReadOptions
+    entries: list[str], given: list[str], options: ReadOptions, prepared: Prepared | None = None
 ) -> tuple[str, list[str]]:
     """Return the config's text, and notes on all that it leaves out or is in doubt about.
 
     `entries` are the files, folders and globs that the user has named, and `given` the `--label`s.
+    Of `prepared` files, the entries are those to train on, and the text has no comment on top.
     """
-    labels, derive = parse_labels(given)
+    labels, derive = (prepared.labels, {}) if prepared else parse_labels(given)
     as_text = tuple((label, LabelFormat("text", is_optional=True)) for label in labels)
     derivation = Derivation(tuple(derive.items()))
     encoder = Encoder(tuple(labels), (), (), label_formats=as_text, derivation=derivation)
-    splits, notes = find_splits(entries, options, encoder)
+    splits, notes = ({"train": entries}, []) if prepared else find_splits(entries, options, encoder)
     encoder, options = with_types(encoder, splits["train"], options)
     files = checked_files(splits["train"], options, encoder, "DATA", notes.append)
     texts = label_texts(files, encoder)
@@ -65,7 +79,11 @@ def starter_config(
     notes += sample.unusable + _check_classes(labels, sample)
     notes += [f"{x!r} has the task {_task(y.task)}: {y.reason}." for x, y in tasks.items()]
     decimal = options.decimal or decimal_sign(text_file, sample.columns.values())
-    roles = find_roles(sample, labels, decimal)
+    if prepared:
+        splits = prepared.splits
+        roles = find_roles(sample, labels, decimal, prepared.roles, prepared.left_out)
+    else:
+        roles = find_roles(sample, labels, decimal)
     notes += roles.notes + _padding_notes(roles.ids)
     if not roles.ids:
         found = "".join(f"\n  {note}" for note in notes)
@@ -82,15 +100,15 @@ def starter_config(
     data |= {key: _block(x) for key, x in (("derive", derive), ("types", types)) if x}
     data["label"] = _one_or_list(labels)
     if roles.dense:
-        data["dense"] = _list(roles.dense)
+        data["dense"] = flow(roles.dense)
+    origin = f"Made by `shardline init`, from {sample.rows:,} of about {sample.total:,} rows."
     lines = [
-        f"# Made by `shardline init`, from {sample.rows:,} of about {sample.total:,} rows.",
-        *(f"# {_printable(note)}" for note in notes),
+        *map(comment, [] if prepared else [origin, *notes]),
         "data:",
         *(f"  {key}: {value}".replace(": \n", ":\n") for key, value in data.items()),
         *["tasks:"] * bool(tasks),
-        *(f"  {_quoted(label)}: {_task(guess.task)}" for label, guess in tasks.items()),
-        *_tables_and_features(roles.ids),
+        *(f"  {quoted(label)}: {_task(guess.task)}" for label, guess in tasks.items()),
+        *tables_and_features(roles.ids, lambda _: {"dim": DIM}),
         *_training(sample.total),
     ]
     return "\n".join(lines) + "\n", notes
@@ -113,7 +131,7 @@ def _padding_notes(ids: dict[str, IdColumn]) -> list[str]:
         f"{name!r} seems padded with {column.notation.padding}. If that is an id, set its padding "
         "to none."
         for name, column in ids.items()
-        if column.notation.padding is not None
+        if column.notation.padding_id is not None
     ]
 
 
@@ -134,8 +152,8 @@ def _reading_keys(
     """Return the keys of `data` that say how to read the files, as YAML. Defaults are left out."""
     keys = {
         "format": options.format,
-        "encoding": _quoted(options.encoding) if options.encoding else None,
-        "columns": _list(options.columns) if options.columns else None,
+        "encoding": quoted(options.encoding) if options.encoding else None,
+        "columns": flow(options.columns) if options.columns else None,
         "quoting": options.quoting or _detected_quoting(files),
         "decimal": "comma  # 1.234,5 is read as 1234.5" if decimal == "comma" else decimal,
         "bad_rows": "skip" if options.skips_bad_rows else None,
@@ -169,32 +187,35 @@ def _check_classes(labels: Sequence[str], sample: Sample) -> list[str]:
     return [f"{text} of the sample. Check it, unless the rows are sorted by it." for text in found]
 
 
-def _tables_and_features(ids: dict[str, IdColumn]) -> Iterator[str]:
-    """Yield the lines of both sections. A table is named after the column that owns it."""
+def tables_and_features(
+    ids: dict[str, IdColumn], keys_of: Callable[[str], dict[str, Any]]
+) -> Iterator[str]:
+    """Yield the lines of both sections, given the keys of each table by its name.
+
+    A table is named after the column that owns it.
+    """
     table_of = {name: _table_of(name, ids) for name in ids}
     yield "tables:  # with no `rows`, each id gets a row of its own"
     tables = [name for name in ids if table_of[name] == name]
     for table in tables:
         distinct = max(column.distinct for name, column in ids.items() if table_of[name] == table)
-        yield f"  {_quoted(table)}: {{dim: {DIM}}}  # about {distinct:,} ids"
+        yield f"  {quoted(table)}: {flow(keys_of(table))}  # about {distinct:,} ids"
     yield "features:"
     for name, column in ids.items():
-        comment = "" if table_of[name] == name else "  # they have the same ids"
-        yield f"  {_quoted(name)}: {_feature(column, table_of[name])}{comment}"
+        is_guessed = table_of[name] not in (name, column.notation.table)
+        reason = "  # they have the same ids" if is_guessed else ""
+        yield f"  {quoted(name)}: {_feature(column, table_of[name])}{reason}"
 
 
 def _feature(column: IdColumn, table: str) -> str:
     """Return a feature's keys as a YAML mapping on one line."""
-    keys = {"table": _quoted(table)}
+    keys: dict[str, Any] = {"table": table}
     if column.is_list:
         keys["pooling"] = column.notation.pooling
-    for key in ("separator", "padding", "weight_separator"):
-        if text := getattr(column.notation, key):
-            keys[key] = _quoted(text)
+    keys |= column.notation.model_dump(exclude={"table", "pooling"}, exclude_none=True)
     if column.max_length:
-        keys["max_length"] = str(column.max_length)
-    pairs = ", ".join(f"{key}: {value}" for key, value in keys.items())
-    return f"{{{pairs}}}"
+        keys["max_length"] = column.max_length
+    return flow(keys)
 
 
 def _table_of(name: str, ids: dict[str, IdColumn]) -> str:
@@ -203,6 +224,8 @@ def _table_of(name: str, ids: dict[str, IdColumn]) -> str:
     That is its own, unless it is a list and exactly one column of single ids has much the same
     values, as a history of items has with the candidate item.
     """
+    if ids[name].notation.table != NO_TABLE:
+        return ids[name].notation.table
     if not ids[name].is_list:
         return name
     alike = [
@@ -231,30 +254,15 @@ def _training(rows: int) -> Iterator[str]:
     yield "  dense: {name: adagrad, lr: 0.02}"
 
 
-def _quoted(text: str) -> str:
-    """Write text as a YAML scalar, in quotes only if it needs them."""
-    is_plain = re.fullmatch(r"[\w./][\w./-]*", text, re.ASCII) and text.lower() != "null"
-    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
-
-
-def _printable(text: str) -> str:
-    """Escape text for a comment, which a line break in a file's name would otherwise end."""
-    return text if text.isprintable() else json.dumps(text)
-
-
 def _block(texts: dict[str, str]) -> str:
     """Write a mapping under a key of `data`, with a line for each entry."""
 
     def scalar(text: str) -> str:
         is_plain = re.fullmatch(r"[a-z][\w ()\"'.,<>=!*/+-]*", text, re.ASCII)
-        return text if is_plain and text != "null" else _quoted(text)
+        return text if is_plain and text != "null" else quoted(text)
 
-    return "".join(f"\n    {_quoted(name)}: {scalar(text)}" for name, text in texts.items())
-
-
-def _list(texts: Iterable[str]) -> str:
-    return f"[{', '.join(map(_quoted, texts))}]"
+    return "".join(f"\n    {quoted(name)}: {scalar(text)}" for name, text in texts.items())
 
 
 def _one_or_list(texts: Sequence[str]) -> str:
-    return _list(texts) if len(texts) > 1 else _quoted(texts[0])
+    return flow(texts) if len(texts) > 1 else quoted(texts[0])

@@ -56,12 +56,18 @@ def new_file(location: str, overwrite: bool, inputs: Iterable[str] = ()) -> Iter
 
 @contextmanager
 def new_folder(
-    location: str, overwrite: bool, index: str, files_of: Callable[[bytes], set[str]]
+    location: str,
+    overwrite: bool,
+    index: str,
+    files_of: Callable[[bytes], set[str]],
+    kind: str = "export",
+    inputs: Iterable[str] = (),
 ) -> Iterator[Path]:
     """Yield a local folder to fill, whose files go to `location` if the block succeeds.
 
     The file named `index` marks the folder as finished, and `files_of` returns the names that an
-    index lists. Only the files that an earlier index lists are ever replaced.
+    index lists. Only the files that an earlier index lists are ever replaced, and none of the
+    command's `inputs`. Messages call such a folder a `kind`.
     """
     folder = Folder(location) if "://" in location else Folder(Path(location).resolve())
 
@@ -74,9 +80,11 @@ def new_folder(
             ours |= {_MOVE_LIST, *str(folder.read(_MOVE_LIST), "utf-8", "replace").splitlines()}
         if foreign := sorted(present - ours):
             raise UserError(
-                f"--output: {location} holds {foreign[0]}, which is no part of a finished export. "
+                f"--output: {location} holds {foreign[0]}, which is no part of a finished {kind}. "
                 "Name a new folder."
             )
+        if used := [name for name in sorted(present) if _is_input(folder / name, inputs)]:
+            raise UserError(f"--output: {location} holds the input {used[0]}. Name a new folder.")
         if index in present and not overwrite:
             raise _exists_error(location)
         return present

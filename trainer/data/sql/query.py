@@ -126,7 +126,7 @@ class Query:
         try:
             return converted(values, kind) if kind else values
         except MISFITS:
-            index, _ = _first_failure(partial(converted, name=str(kind)), values)
+            index, _ = first_failure(partial(converted, name=str(kind)), values)
             raise RowError(
                 index,
                 f"{values[index].as_py()!r:.60} in the column {name!r} is not a {kind}, as which "
@@ -158,7 +158,7 @@ class Query:
             try:
                 run(sql, table)
             except EngineError:
-                index, cause = _first_failure(partial(run, sql), table)
+                index, cause = first_failure(partial(run, sql), table)
                 if index >= 0:
                     return RowError(index, f"{key} fails: {cause}")
                 names = (".".join(path) for path in self._steps[name].inputs)
@@ -172,7 +172,7 @@ class Query:
         text = f"{name} as {self.type_of(name)}"
         if self.type_of(name) != "varchar":
             return text
-        index, error = _first_failure(partial(converted, name="double"), values)
+        index, error = first_failure(partial(converted, name="double"), values)
         return f"{text} (it has {values[index].as_py()!r:.40})" if error else text
 
 
@@ -190,7 +190,7 @@ def _struct(tree: dict[str, Any]) -> pa.StructArray:
     return pa.StructArray.from_arrays(fields, names=list(tree))
 
 
-def _first_failure(attempt: Callable[[Any], object], rows: Any) -> tuple[int, Exception | None]:
+def first_failure(attempt: Callable[[Any], object], rows: Any) -> tuple[int, Exception | None]:
     """Return the first of the `rows` that makes `attempt` fail, or -1 if it fails on none too."""
 
     def error_of(count: int) -> Exception | None:
