@@ -1,6 +1,8 @@
 """Jagged attention: the plain versions against their formulas, and the kernels against those."""
 
+from functools import partial
 from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from trainer.ops import attention
-from trainer.ops.attention import DISTANCES, GAPS, POSITION_BUCKETS, TIME_BUCKETS
+from trainer.ops.attention import DISTANCES, GAPS, POSITION_BUCKETS, TIME_BUCKETS, hstu, plain
+from trainer.runtime.cuda_graph import Graph
 
 LENGTHS = [3, 0, 40, 1, 9, 17, 8, 0]
 KINDS = ["causal", "both_ways", "hstu"]
@@ -27,11 +30,11 @@ def example(lengths, heads=2, dim=6, spare=5, rising=True):
     )
 
 
-def attend(kind, max_length, projection, position_bias, time_bias, offsets, times):
+def attend(kind, max_length, projection, position_bias, time_bias, offsets, times, by=attention):
     inputs = *projection.unbind(1), offsets, max_length
     if kind == "hstu":
-        return attention.hstu_attention(*inputs, position_bias, time_bias, times)
-    return attention.softmax_attention(*inputs, kind == "causal")
+        return by.hstu_attention(*inputs, position_bias, time_bias, times)
+    return by.softmax_attention(*inputs, kind == "causal")
 
 
 def by_formula(kind, max_length, projection, position_bias, time_bias, offsets, times):
@@ -111,3 +114,106 @@ def test_exported_attention_takes_any_batch_size():
     )
     for lengths in ([4], [0, 10, 2, 9, 0]):
         torch.testing.assert_close(program.module()(*batch(lengths)), AllKinds()(*batch(lengths)))
+
+
+def worst_error(found, kind, max_length, inputs):
+    """Return the largest relative error of a result and its gradients, beside the twin in fp64."""
+    exact = [x.double() if x is not None and x.is_floating_point() else x for x in inputs]
+    expected = with_gradients(partial(attend, by=plain), kind, max_length, exact)
+    spare = slice(int(inputs[3][-1]), None)
+    assert not found[0][spare].any() and not found[1][spare].any()
+    found, expected = ([x[0], *x[1].unbind(1), *x[2:]] for x in (found, expected))
+    errors = [
+        (a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(found, expected, strict=True)
+    ]
+    return float(torch.stack(errors).max().detach())
+
+
+def interpreted_error(inputs, max_length, function=attend):
+    from triton.runtime import interpreter
+
+    # Its loops' bounds are arrays of one number, which NumPy's `int` no longer takes.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_loop_bounds(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    with patch.object(interpreter, "_patch_lang_tensor", with_loop_bounds):
+        found = with_gradients(partial(function, by=hstu), "hstu", max_length, inputs)
+    return worst_error(found, "hstu", max_length, inputs)
+
+
+def test_interpreted_hstu_kernels_match_the_twin(interpreter):
+    def work(comm):
+        torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
+        try:
+            assert interpreted_error(example([3, 0, 66], spare=35, rising=False), 70) < 1e-6
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    interpreter.run(1, work)
+
+
+@pytest.mark.slow
+def test_interpreted_hstu_kernels_match_the_twin_in_both_tilings_and_without_a_bias(interpreter):
+    def work(comm):
+        projection, position_bias, time_bias, *rest = example([200, 5], heads=1, dim=16, spare=0)
+        with patch.object(hstu, "FRUGAL_TILING", hstu.FAST_TILING):
+            for biases in ((position_bias, None), (None, time_bias)):
+                assert interpreted_error((projection, *biases, *rest), 200) < 1e-6
+        with patch.object(hstu, "SCORE_GRAD_BYTES", 1):  # a head at a time
+            assert interpreted_error(example([9]), 9) < 1e-6
+        projection, _, _, *rest = example([9])
+        assert interpreted_error((projection, None, None, *rest), 9) < 1e-6
+        compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+        for lengths in ([9, 2], [3, 30]):  # the second makes the number of tokens free
+            assert interpreted_error(example(lengths, heads=1), 30, compiled) < 1e-6
+
+    interpreter.run(1, work)
+
+
+TOLERANCES = {torch.float32: 5e-6, torch.bfloat16: 2**-6}
+
+
+def on_gpu(inputs, dtype):
+    return [inputs[0].to("cuda", dtype), *(x.cuda() for x in inputs[1:])]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("dim", [6, 50, 128, 256])
+def test_attention_on_a_gpu_matches_the_twin(kind, dtype, dim):
+    lengths = [*LENGTHS, 700, 128, 129, 64, 333]
+    inputs = on_gpu(example(lengths, heads=3, dim=dim, spare=300, rising=dim > 50), dtype)
+    torch.full((2**26,), torch.nan, device="cuda")  # for the allocator to hand out again
+    found = with_gradients(attend, kind, 700, inputs)
+    assert worst_error(found, kind, 700, inputs) < TOLERANCES[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["causal", "hstu"])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_attention_is_compiled_once_and_captured_for_any_lengths(kind, dtype):
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=False)
+
+    def with_free_tokens(kind, max_length, *inputs):
+        torch._dynamo.mark_dynamic(inputs[0], 0)
+        torch._dynamo.maybe_mark_dynamic(inputs[4], 0)
+        return compiled(kind, max_length, *inputs)
+
+    def passes(*inputs):
+        return with_gradients(with_free_tokens, kind, 200, inputs)
+
+    def batch(lengths, tokens):
+        return on_gpu(example(lengths, dim=32, spare=tokens - sum(lengths)), dtype)
+
+    graph = Graph(passes, batch([0, 0, 0], 400))
+    for lengths in ([200, 0, 70], [1, 199, 200]):
+        inputs = batch(lengths, 400)
+        assert worst_error(graph(*inputs), kind, 200, inputs) < TOLERANCES[dtype]
+    inputs = batch([5, 150, 30], 256)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert worst_error(passes(*inputs), kind, 200, inputs) < TOLERANCES[dtype]

@@ -1,10 +1,6 @@
-"""Self-attention within each of a batch's sequences, which lie end to end as in `Jagged`.
+"""Jagged attention in plain PyTorch, on padded copies of the sequences. It is the kernels' oracle.
 
-`q`, `k`, `v` and the result are [tokens, heads, head_dim], and `offsets` is [batch + 1]. A sequence
-may be empty, and none is longer than `max_length`. The tokens from `offsets[-1]` on are spare:
-their results and gradients are zeros.
-
-The plain versions here run on the CPU and in exported programs, and are the GPU kernels' oracle.
+The package's functions of the same names describe the arguments.
 """
 
 from collections.abc import Callable
@@ -15,30 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-
-class LogBuckets(NamedTuple):
-    """Buckets of integers: one for each small number, then `2**bits` for each doubling."""
-
-    size: int
-    bits: int
-
-    def edges(self) -> list[int]:
-        """Return the least number of each bucket but the first, which also has the negatives."""
-        steps = 2**self.bits
-        return [
-            bucket if bucket < steps else (steps + bucket % steps) << (bucket // steps - 1)
-            for bucket in range(1, self.size)
-        ]
-
-    def of(self, numbers: Tensor) -> Tensor:
-        edges = torch.tensor(self.edges(), device=numbers.device)
-        return torch.bucketize(numbers, edges, right=True)
-
-
-POSITION_BUCKETS = 48  # 0, 1, ..., 7, 8, 10, 12, 14, 16, 20, ..., and 7,168 tokens or more
-TIME_BUCKETS = 62  # 0, 1, 2, 3, 4, 6, 8, 12, ..., and 51 years or more
-DISTANCES = LogBuckets(POSITION_BUCKETS, bits=2)
-GAPS = LogBuckets(TIME_BUCKETS, bits=1)
+from trainer.ops.attention.buckets import DISTANCES, GAPS, LogBuckets
 
 _SHORTEST_GROUP = 8  # a group of still shorter sequences would cost more calls than it saves work
 
@@ -46,8 +19,14 @@ _SHORTEST_GROUP = 8  # a group of still shorter sequences would cost more calls 
 def softmax_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int, causal: bool
 ) -> Tensor:
-    """Return softmax(q.k / sqrt(head_dim)) times v. If `causal`, no token sees a later one."""
-    return plain_softmax_attention(q, k, v, offsets, max_length, causal)
+    def attend(group: _Group, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if causal:  # padding comes last, so no real token sees it
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        positions = torch.arange(q.shape[2], device=q.device)
+        is_seen = positions < group.lengths.clamp(min=1)[:, None, None, None]
+        return F.scaled_dot_product_attention(q, k, v, is_seen)
+
+    return _on_padded(attend, q, k, v, offsets, max_length)
 
 
 def hstu_attention(
@@ -60,46 +39,6 @@ def hstu_attention(
     time_bias: Tensor | None = None,
     times: Tensor | None = None,
 ) -> Tensor:
-    """Return HSTU's pointwise attention (Zhai et al., 2024). Token i weighs each v[j], j <= i, by
-
-        silu(q[i].k[j] / sqrt(head_dim) + position_bias[DISTANCES.of(i - j)]
-             + time_bias[GAPS.of(times[i] - times[j])]) / max_length
-
-    The heads share `position_bias` [POSITION_BUCKETS] and `time_bias` [TIME_BUCKETS], both fp32.
-    `times` [tokens] is in int64 seconds, in any order.
-    """
-    if time_bias is not None and times is None:
-        raise ValueError("A time bias needs the tokens' times.")
-    return plain_hstu_attention(q, k, v, offsets, max_length, position_bias, time_bias, times)
-
-
-def plain_softmax_attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int, causal: bool
-) -> Tensor:
-    """`softmax_attention` in plain PyTorch."""
-
-    def attend(group: _Group, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if causal:  # padding comes last, so no real token sees it
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        positions = torch.arange(q.shape[2], device=q.device)
-        is_seen = positions < group.lengths.clamp(min=1)[:, None, None, None]
-        return F.scaled_dot_product_attention(q, k, v, is_seen)
-
-    return _on_padded(attend, q, k, v, offsets, max_length)
-
-
-def plain_hstu_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Tensor,
-    max_length: int,
-    position_bias: Tensor | None = None,
-    time_bias: Tensor | None = None,
-    times: Tensor | None = None,
-) -> Tensor:
-    """`hstu_attention` in plain PyTorch."""
-
     def attend(group: _Group, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = (q * q.shape[3] ** -0.5) @ k.transpose(2, 3)
         if position_bias is not None:
