@@ -193,6 +193,30 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_actions(self) -> Self:
+        sequences = self.input_schema.sequences
+        for name, feature in sequences.items():
+            others = [x for x in sequences if x != name]
+            if feature.actions and feature.actions not in others:
+                remedy = suggest(feature.actions, others) if others else "Add one for that column."
+                raise ValueError(
+                    f"features.{name}.actions: {feature.actions!r} is not another feature with "
+                    f"`pooling: sequence`. {remedy}"
+                )
+            actions = sequences.get(feature.actions or "")
+            if actions and actions.max_length != feature.max_length:
+                raise ValueError(
+                    f"features.{feature.actions}.max_length: it has an action for each id of "
+                    f"{name!r}. Give the two the same max_length."
+                )
+            if actions and (actions.actions or actions.times):
+                raise ValueError(
+                    f"features.{feature.actions}: it has the actions of {name!r}, and so no times "
+                    "or actions of its own. Remove them."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_features(self) -> Self:
         inputs = {name.casefold() for name in self._input_columns}
         retrieval = self.retrieval
@@ -212,8 +236,8 @@ class Config(Section):
         for column, feature in self.input_schema.sequences.items():
             if not 0 < (feature.max_length or 0) <= MAX_SEQUENCE_LENGTH:
                 raise ValueError(
-                    f"features.{column}.max_length: a sequence is padded to a fixed length. "
-                    f"Give one of up to {MAX_SEQUENCE_LENGTH:,}."
+                    f"features.{column}.max_length: a sequence keeps only its latest ids. "
+                    f"Give a number of up to {MAX_SEQUENCE_LENGTH:,}."
                 )
         return self
 
@@ -248,7 +272,8 @@ class Config(Section):
     def _input_columns(self) -> list[str]:
         weights = (feature.weights for feature in self.features.values() if feature.weights)
         ids = (feature.column_or(name) for name, feature in self.features.items())
-        return [*self.data.dense, *ids, *weights]
+        times = (feature.times for feature in self.features.values() if feature.times)
+        return [*self.data.dense, *ids, *weights, *times]
 
     @model_validator(mode="after")
     def _check_precision(self) -> Self:

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.models.build import build_model
+from trainer.models.dropout import SampleSeeds
 from trainer.models.interface import Inputs
 from trainer.ops.initializer import initial_rows
+from trainer.ops.sequences import Jagged
 from trainer.runtime.comm import Communicator
 
 KEYED_ROWS = 3000
@@ -56,6 +58,7 @@ class Plain:
         """`first_batches` take the place of the first steps' own."""
         self.config, self.splits, self.first_batches = config, splits, first_batches
         self.model = build_model(config.model_spec)
+        self.step = 0
         self.tables = {
             name: self._rounded(
                 name,
@@ -82,19 +85,20 @@ class Plain:
         self.optimizer = getattr(torch.optim, kind)(self.weights, dense.lr, **options)
 
     def batches(self, split):
-        """The whole global batches, cut to their real samples. A bag is (ids, lengths, weights)."""
+        """The whole global batches, cut to their real samples.
+
+        A bag is (ids, lengths, weights, times).
+        """
         features = self.config.features.values()
         first = self.first_batches if split == "train" else ()
         loader = self.splits.loader(split, Communicator(torch.device("cpu")))
         for batch in chain(first, islice(loader.batches(), len(first), None)):
             real, bags, weights = int(batch.real), [], batch.id_weights
-            parts = zip(
-                features, batch.ids.long().split(batch.counts.tolist()), batch.lengths, strict=True
-            )
-            for feature, ids, lengths in parts:
-                bags.append(
-                    (ids, lengths[:real], weights[: len(ids)] if feature.is_weighted else None)
-                )
+            lists = batch.ids.long().split(batch.counts.tolist())
+            times = iter(lists[len(features) :])
+            for feature, ids, lengths in zip(features, lists, batch.lengths, strict=False):
+                own = weights[: len(ids)] if feature.is_weighted else None
+                bags.append((ids, lengths[:real], own, next(times) if feature.times else None))
                 weights = weights[len(ids) :] if feature.is_weighted else weights
             yield batch.dense[:real], bags, batch.labels[:real], batch.sample_weights[:real]
 
@@ -117,8 +121,8 @@ class Plain:
         return bags
 
     def inputs(self, dense, bags):
-        features, sizes, pooled = {}, {}, [dense[:, :0]]
-        for (name, f), (ids, lengths, weights) in zip(
+        features, sizes, jagged, pooled = {}, {}, {}, [dense[:, :0]]
+        for (name, f), (ids, lengths, weights, times) in zip(
             self.config.features.items(), bags, strict=True
         ):
             rows = self.tables[f.table][ids]
@@ -127,12 +131,18 @@ class Plain:
             if f.pooling == "sequence":
                 features[name] = F.pad(padded, (0, 0, 0, f.max_length - padded.shape[1]))
                 sizes[name] = lengths.long()
+                # One spare token, as an operator may need one even if all sequences are empty.
+                times = None if times is None else F.pad(times, (0, 1))
+                offsets = F.pad(sizes[name].cumsum(0), (1, 0))
+                jagged[name] = Jagged(F.pad(rows, (0, 0, 0, 1)), offsets, f.max_length, times)
                 continue
             features[name] = padded.sum(dim=1)
             if f.pooling == "mean" and weights is None:  # the reader has divided the weights
                 features[name] = features[name] / lengths.clamp(min=1)[:, None]
             pooled.append(features[name])
-        return Inputs(dense, torch.cat(pooled, dim=1), features, sizes)
+        seeds = SampleSeeds(self.config.run.seed, torch.arange(len(dense)))
+        seeds = seeds.at(torch.tensor(self.step).int()) if self.model.training else None
+        return Inputs(dense, torch.cat(pooled, dim=1), features, sizes, jagged, seeds)
 
     def logits(self, dense, bags):
         return self.model(self.inputs(dense, bags)).view(len(dense), -1)
@@ -149,6 +159,7 @@ class Plain:
         batches = islice(self.batches("train"), stops[-1])
         self.model.train()
         for step, (dense, bags, labels, sample_weights) in enumerate(batches, 1):
+            self.step = step
             bags = self.with_rows(bags, step)
             loss = self.loss(dense, bags, labels, sample_weights) / self.config.train.batch_size
             found = torch.autograd.grad(

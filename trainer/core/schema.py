@@ -157,6 +157,8 @@ class FeatureConfig(Section):
     # Unset, these two are left out of a stored config, which earlier releases can then read.
     times: Text | None = Field(None, exclude_if=lambda column: not column)
     """For a sequence, the column with [the time of each id](data.md#times-and-actions)."""
+    time_unit: Literal["s", "ms", "us", "ns"] = Field("s", exclude_if=lambda unit: unit == "s")
+    """What its `times` count since 1970, if they are plain numbers."""
     actions: Text | None = Field(None, exclude_if=lambda feature: not feature)
     """For a sequence, another that says [what was done](data.md#times-and-actions) with each id."""
 
@@ -166,6 +168,11 @@ class FeatureConfig(Section):
             raise ValueError("weights and weight_separator both give the weights. Remove one.")
         if self.pair_separator and self.pair_separator == self.list_separator:
             raise ValueError("separator and weight_separator are the same. Change one.")
+        for key in ("times", "actions"):
+            if getattr(self, key) and not self.is_sequence:
+                raise ValueError(f"only a sequence has {key}. Set `pooling: sequence`.")
+        if self.time_unit != "s" and not self.times:
+            raise ValueError("time_unit is that of its times. Name their column in `times`.")
         self._check_buckets()
         return self
 
@@ -241,6 +248,11 @@ class Schema:
     @property
     def sequences(self) -> dict[str, FeatureConfig]:
         return {name: feature for name, feature in self.features.items() if feature.is_sequence}
+
+    @property
+    def timed(self) -> list[str]:
+        """The sequences that have `times`."""
+        return [name for name, feature in self.features.items() if feature.times]
 
     @property
     def histories(self) -> dict[str, FeatureConfig]:

@@ -137,13 +137,14 @@ class Batch(NamedTuple):
     def copied_to(self, device: torch.device, layout: BufferLayout) -> Tensor:
         """Return the buffer on a device, in a layout that may have room to spare.
 
-        That takes one copy, or two if there are weights. The host does not wait for them.
+        That takes one copy, or two if there are weights. The host does not wait for them. If the
+        layout has room for only the first features' ids, the others stay behind.
         """
         if layout == self.layout:
             return self.buffer.to(device, non_blocking=True, copy=True)
         *_, last = layout.parts.values()
         there = torch.empty(_aligned(last.stop), dtype=torch.uint8, device=device)
-        ids_stop = self.layout.parts["ids"].stop
+        ids_stop = min(self.layout.parts["ids"].stop, layout.parts["ids"].stop)
         there[:ids_stop].copy_(self.buffer[:ids_stop], non_blocking=True)
         if self.layout.weights:
             start, stop, *_ = self.layout.parts["id_weights"]

@@ -122,7 +122,7 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
     features = [_feature(name, feature) for name, feature in config.features.items()]
     vectors = config.data.vector_widths
     # Format 2 is declared only where it is needed, so that servers for format 1 keep working.
-    has_notation = any(f["padding"] or f["weight_separator"] for f in features)
+    has_notation = any(f["padding"] or f["weight_separator"] or f.get("times") for f in features)
     outputs = build_task(config).export_spec()
     needs_format_2 = vectors or has_notation or config.input_schema.keyed or "tasks" in outputs
     # Only what the model's inputs need. A label's expression, and `where`, stay behind.

@@ -65,6 +65,7 @@ def write_model(saved: CheckpointReader, path: Path) -> dict[str, Any]:
     names = ["dense", "pooled"]
     names += [f"sequence:{name}" for name in shapes.sequences]
     names += [f"length:{name}" for name in shapes.sequences]
+    names += [f"times:{name}" for name in shapes.times]
     inputs = [
         {"name": name, "shape": [None, *x.shape[1:]], "dtype": str(x.dtype).removeprefix("torch.")}
         for name, x in zip(names, batch, strict=True)

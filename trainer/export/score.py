@@ -4,9 +4,11 @@ python score.py EXPORT DATA.parquet
 """
 
 import json
+import math
 import re
 import sys
 import warnings
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from safetensors.numpy import load_file
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 SPELLINGS = {"false": "0", "true": "1", "null": "", "nan": "", "<na>": "", "\\n": ""}
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 PRINTED_LIST = re.compile(r"\s*[\[{]([-+e\d\s.,]*|['\"].*)[\]}]\s*", re.DOTALL)
 
 
@@ -63,8 +66,8 @@ def listed(cell: Any, separator: str | None) -> list[Any]:
     return cell if isinstance(cell, list) else [cell]
 
 
-def bag_of(cell: Any, weights: Any, feature: dict[str, Any]) -> list[tuple[int, float]]:
-    """Return a row's keys, each with its weight."""
+def bag_of(cell: Any, weights: Any, feature: dict[str, Any]) -> list[tuple[int, float, int]]:
+    """Return a row's keys, each with its weight and its index in the cell."""
     ids = listed(cell, feature["separator"])
     weights = listed(weights, feature["separator"]) if feature["weights"] else [1] * len(ids)
     if sign := feature.get("weight_separator"):
@@ -76,7 +79,19 @@ def bag_of(cell: Any, weights: Any, feature: dict[str, Any]) -> list[tuple[int, 
     bag = [(key, n) for n, key in keys if key is not None and key != padding]
     if feature["max_length"]:
         bag = bag[-feature["max_length"] :]
-    return [(key, float(weights[n])) for key, n in bag]
+    return [(key, float(weights[n]), n) for key, n in bag]
+
+
+def seconds_of(time: Any, unit: str) -> int:
+    """Return whole seconds since 1970, of a number, a time, or one in ISO 8601. No zone is UTC."""
+    if isinstance(time, str):
+        is_date = re.match(r"\s*\d{4}-", time)
+        time = datetime.fromisoformat(time.strip()) if is_date else float(time)
+    if not isinstance(time, date):
+        return int(time // PER_SECOND[unit])
+    if not isinstance(time, datetime):
+        time = datetime(time.year, time.month, time.day)
+    return math.floor(time.replace(microsecond=0, tzinfo=time.tzinfo or UTC).timestamp())
 
 
 def bucket_of(value: Any, boundaries: np.ndarray) -> int | None:
@@ -195,15 +210,20 @@ class Export:
         data = self.columns(data)
         pooled = [np.zeros((len(data), 0), "f4")]
         sequences = []
-        lengths = []
+        lengths = {}
+        times = []
         for feature in self.spec["features"]:
-            embeddings, length = self.embed(data, feature)
+            embeddings, length, seconds = self.embed(data, feature)
             if feature["pooling"] == "sequence":
                 sequences.append(embeddings)
-                lengths.append(length)
+                lengths[feature["name"]] = length
+                times += [seconds] if feature.get("times") else []
             else:
                 pooled.append(embeddings)
-        inputs = self.dense(data), np.hstack(pooled), *sequences, *lengths
+        for feature in (x for x in self.spec["features"] if x.get("actions")):
+            if (lengths[feature["name"]] != lengths[feature["actions"]]).any():
+                raise ValueError(f"Give each id of {feature['name']!r} one action.")
+        inputs = self.dense(data), np.hstack(pooled), *sequences, *lengths.values(), *times
         return self.model(*map(torch.from_numpy, inputs)).detach()
 
     def columns(self, data: pa.Table) -> pa.Table:
@@ -213,7 +233,7 @@ class Export:
             inputs = {name: column_of(data, name) for name in self.query.inputs}
             derived = {name.lower(): x for name, x in self.query(inputs, len(data)).items()}
         features = self.spec["features"]
-        names = [feature[key] for feature in features for key in ("column", "weights")]
+        names = [feature.get(key) for feature in features for key in ("column", "weights", "times")]
         names = [*self.spec["dense"]["columns"], *filter(None, names)]
         return pa.table(
             {x: derived[x.lower()] if x.lower() in derived else column_of(data, x) for x in names}
@@ -242,17 +262,25 @@ class Export:
                 flags.append(np.isnan(raw).any(axis=1, keepdims=True))
         return np.hstack(values + flags).astype("f4")
 
-    def embed(self, data: pa.Table, feature: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        """Return [rows, dim], or [rows, max_length, dim] for a sequence, and the lengths [rows]."""
+    def embed(self, data: pa.Table, feature: dict[str, Any]) -> tuple[np.ndarray, ...]:
+        """Return [rows, dim] or a sequence's [rows, max_length, dim], the lengths, any times."""
         found = []  # for each id: its sample, its index in the bag, its key and its weight
         weights = data[feature["weights"] or feature["column"]].to_pylist()
+        times = data[feature["times"]].to_pylist() if feature.get("times") else []
+        seconds = np.zeros((len(times), feature["max_length"] or 0), "i8")
         boundaries = np.array(feature.get("boundaries") or [], "f4")
         for sample, cell in enumerate(data[feature["column"]].to_pylist()):
             if len(boundaries):
                 cell = [bucket_of(x, boundaries) for x in listed(cell, feature["separator"])]
             bag = bag_of(cell, weights[sample], feature)
-            total = sum(weight for _, weight in bag) if feature["pooling"] == "mean" else 1
-            found += [(sample, n, key, w / (total or 1)) for n, (key, w) in enumerate(bag)]
+            total = sum(weight for _, weight, _ in bag) if feature["pooling"] == "mean" else 1
+            found += [(sample, n, key, w / (total or 1)) for n, (key, w, _) in enumerate(bag)]
+            if times and bag:
+                own = listed(times[sample], feature["separator"])
+                if len(own) != len(listed(cell, feature["separator"])):
+                    raise ValueError(f"Give each id of {feature['name']!r} one time.")
+                unit = feature.get("time_unit", "s")
+                seconds[sample, : len(bag)] = [seconds_of(own[n], unit) for *_, n in bag]
         ids = np.array(found, [("sample", "i8"), ("index", "i8"), ("key", "u8"), ("weight", "f4")])
         rows = self.tables[feature["table"]].look_up(ids["key"]) * ids["weight"][:, None]
         if feature["pooling"] == "sequence":
@@ -261,7 +289,7 @@ class Export:
         else:
             embeddings = np.zeros((len(data), rows.shape[1]), "f4")
             np.add.at(embeddings, ids["sample"], rows)
-        return embeddings, np.bincount(ids["sample"], minlength=len(data))
+        return embeddings, np.bincount(ids["sample"], minlength=len(data)), seconds
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def keyed_jagged_tensor(config: Config, batches: Iterable[Batch]) -> KeyedJagged
         given = batch.id_weights
         all_rows = batch.ids.split(batch.counts.tolist())
         for (name, feature), lengths, rows in zip(
-            config.features.items(), batch.lengths[:, : batch.real], all_rows, strict=True
+            config.features.items(), batch.lengths[:, : batch.real], all_rows, strict=False
         ):
             weights: Tensor = torch.ones(len(rows))
             if feature.is_weighted and given is not None:

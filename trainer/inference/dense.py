@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.models.build import blank_batch, forward, shapes_of
+from trainer.models.build import blank_batch, flat_inputs, forward, shapes_of
 from trainer.models.capture import capture
 from trainer.models.objective import Objective, beside
 from trainer.models.trial import own_columns
@@ -25,7 +25,7 @@ class DenseModel:
         self._dtype = dtype
         self._model = saved.model().to(device)
         task = build_task(saved.config)
-        self._objective = Objective.of(self._model, self._spec, self._shapes, task)
+        self._objective = Objective.of(self._model, self._spec, task)
         has_metrics = self._objective and self._objective.has_metrics
         self.own_columns = own_columns(self._spec, task) if has_metrics else ()
         self._device = device
@@ -55,12 +55,13 @@ class DenseModel:
         """Return the logits [batch, outputs].
 
         `dense` is [batch, dense width]. `merged` has the pooled features [batch, pooled width] and
-        then each sequence [batch, length, dim], whose `lengths` are [batch]. If the labels and the
-        sample weights are in `labelled`, the model's own metrics follow the logits.
+        then each sequence [batch, length, dim], whose `lengths` [batch] any times follow. If the
+        labels and the sample weights are in `labelled`, the model's own metrics come too.
         """
         if self._objective and labelled:
             labels, weights = labelled
-            return beside(*self._objective(self._dtype, labels, weights, dense, *merged, *lengths))
+            inputs = flat_inputs(self._shapes, self._dtype, dense, *merged, *lengths)
+            return beside(*self._objective(self._dtype, labels, weights, inputs))
         (logits,) = self._forward(dense, *merged, *lengths)
         return logits.clone()  # the graph's next replay overwrites its output
 

@@ -23,7 +23,7 @@ from trainer.monitoring.meter import Report
 
 
 class Input(NamedTuple):
-    """One of a model's inputs: a feature, with any weights of its ids, or a dense column."""
+    """A dense column of a model, or a feature with any weights, times and actions."""
 
     name: str
     kind: Literal["feature", "dense"]
@@ -31,7 +31,8 @@ class Input(NamedTuple):
 
 def trials(config: Config) -> list[Input | None]:
     """Return what to shuffle in each pass over the sample. The first pass shuffles nothing."""
-    features = [Input(name, "feature") for name in config.features]
+    actions = {feature.actions for feature in config.features.values()}
+    features = [Input(name, "feature") for name in config.features if name not in actions]
     return [None, *features, *(Input(name, "dense") for name in config.data.dense)]
 
 
@@ -115,7 +116,14 @@ def _mixed(
             yield batch
         else:
             weighted = [feature.is_weighted for feature in config.features.values()]
-            yield _with_bags_of(donor, batch, list(config.features).index(shuffled.name), weighted)
+            weighted += [False] * (batch.layout.features - len(weighted))
+            yield _with_bags_of(donor, batch, _lists_of(config, shuffled.name), weighted)
+
+
+def _lists_of(config: Config, name: str) -> list[int]:
+    """Return the indices among a batch's features of one, and of its times and actions."""
+    owners = [*config.features, *config.input_schema.timed]
+    return [n for n, owner in enumerate(owners) if owner in (name, config.features[name].actions)]
 
 
 def _dense_columns(data: DataConfig, name: str) -> list[int]:
@@ -127,25 +135,25 @@ def _dense_columns(data: DataConfig, name: str) -> list[int]:
     return [*range(start, start + widths[index]), *flags[index : index + 1]]
 
 
-def _with_bags_of(donor: Batch, batch: Batch, feature: int, weighted: Sequence[bool]) -> Batch:
-    """Return the batch with the donor's bags of one feature. `weighted` goes by feature."""
+def _with_bags_of(donor: Batch, batch: Batch, moved: list[int], weighted: Sequence[bool]) -> Batch:
+    """Return the batch with the donor's bags of some features. `weighted` goes by feature."""
 
     def spliced(name: str, has_values: Sequence[bool]) -> np.ndarray:
         own, donated = (
             np.split(x.array(name), (x.counts.numpy() * has_values).cumsum())
             for x in (batch, donor)
         )
-        return np.concatenate([*own[:feature], donated[feature], *own[feature + 1 :]])
+        return np.concatenate([donated[n] if n in moved else x for n, x in enumerate(own)])
 
     arrays = {name: batch.array(name) for name in batch.layout.parts}
-    arrays["lengths"][feature] = donor.array("lengths")[feature]
+    arrays["lengths"][moved] = donor.array("lengths")[moved]
     arrays["ids"] = spliced("ids", [True] * len(weighted))
     if any(weighted):
         arrays["id_weights"] = spliced("id_weights", weighted)
     layout = batch.layout.with_room_for(len(arrays["ids"]), len(arrays.get("id_weights", ())))
     size = max(part.stop for part in layout.parts.values())
     counts = batch.counts.clone()
-    counts[feature] = donor.counts[feature]
+    counts[moved] = donor.counts[moved]
     buffer = torch.empty(size, dtype=torch.uint8, pin_memory=batch.buffer.is_pinned())
     mixed = Batch(buffer, layout, counts, batch.real, groups=None)
     for name, values in arrays.items():

@@ -53,6 +53,9 @@ class Scorer:
         dtype = dtype_of(saved, options, self.device)
         self.dense = DenseModel(saved, self.device, dtype)
         self._sequences = [n for n, f in enumerate(saved.config.features.values()) if f.is_sequence]
+        features = saved.config.features
+        timed = enumerate(saved.config.input_schema.timed, len(features))
+        self._times = {n: features[name].max_length or 0 for n, name in timed}
 
         named_devices = {f"device{n}": device for n, device in enumerate(devices)}
         held = dict(zip(named_devices, placement.devices, strict=True))
@@ -109,7 +112,13 @@ class Scorer:
 
         names = list(self._sources)
         context = stages.ScoringContext(
-            waiting, self._sources, self._merge, self.dense, self._sequences, self.device
+            waiting,
+            self._sources,
+            self._merge,
+            self.dense,
+            self._sequences,
+            self._times,
+            self.device,
         )
         executor = Executor(
             stages.schedule(names), stages.stages(names), stages.RESULTS, context, self._lane

@@ -83,7 +83,7 @@ class Source:
 
     def copy_in(self, batch: Batch) -> list[SparseFeatures]:
         """Bring each lookup's ids to the device, and no others."""
-        counts = batch.counts.tolist()
+        counts = batch.counts.tolist()[: len(self._weighted)]  # no table has the carried ones
         id_offsets = [0, *accumulate(counts)]
         weight_counts = [n * weighted for n, weighted in zip(counts, self._weighted, strict=True)]
         weight_offsets = [0, *accumulate(weight_counts)]

@@ -17,6 +17,7 @@ from trainer.data.batch import Batch
 from trainer.inference.all_to_one import AllToOne
 from trainer.inference.dense import DenseModel
 from trainer.inference.source import Source
+from trainer.ops.gather import length_mask, pad_sequences
 from trainer.ops.jagged import SparseFeatures
 from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Row, Schedule
 from trainer.pipeline.stage import Stage, State, stage
@@ -42,6 +43,7 @@ class ScoringContext:
     merge: AllToOne
     dense: DenseModel
     sequence_features: Sequence[int]  # their indices in the config
+    times: Mapping[int, int]  # the max_length of each list of times, by its index in a batch
     device: torch.device  # the dense model's
 
 
@@ -54,13 +56,17 @@ def read(context: ScoringContext) -> Batch:
 def copy_in(context: ScoringContext, batch: Batch) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     """Return the dense features [batch, dense width], and each sequence's lengths [batch].
 
-    The labels and the sample weights follow only if the model's own metrics need them.
+    The lengths are followed by any times [batch, max_length]. The labels and the sample weights
+    come only if the model's own metrics need them.
     """
 
     def copied(values: Tensor) -> Tensor:
         return values.to(context.device, non_blocking=True, copy=True)
 
     lengths = [copied(batch.lengths[n]).long() for n in context.sequence_features]
+    for n, max_length in context.times.items():
+        sizes, seconds = map(torch.from_numpy, batch.bags(n))
+        lengths.append(copied(pad_sequences(seconds, length_mask(sizes, max_length), 0)))
     is_measured = context.dense.own_columns and batch.layout.labels
     labelled = [copied(batch.labels), copied(batch.sample_weights)] if is_measured else []
     return copied(batch.dense), lengths, labelled

@@ -1,16 +1,18 @@
 """Builds a config's dense model, with the same initial weights in every process, and calls it.
 
-Outside the model, a batch is a flat list of tensors, which CUDA graphs and `torch.export` can take:
+Outside training, a batch is a flat list of tensors, which CUDA graphs and `torch.export` can take:
 
 - dense values [batch, shapes.dense]
 - pooled embeddings [batch, shapes.pooled]
 - each sequence's embeddings [batch, max_length, dim]
 - each sequence's lengths [batch]
+- the times [batch, max_length] of each sequence that has them
 """
 
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -18,16 +20,18 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UserError
-from trainer.models.config import ModelSpec
+from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import as_user_error, build_own
 from trainer.models.dcn_v2 import DcnV2
 from trainer.models.deepfm import DeepFm
 from trainer.models.din import Din
 from trainer.models.dlrm import Dlrm
-from trainer.models.interface import Inputs, Shapes, as_inputs
+from trainer.models.dropout import number_layers
+from trainer.models.interface import Inputs, Shapes, as_inputs, jagged_inputs
 from trainer.models.mmoe import Mmoe
 from trainer.models.transformer import Transformer
 from trainer.models.wiring import Span, WeightLayout, Wiring
+from trainer.ops.sequences import Jagged
 
 LOGITS = "logits"  # their key, if a model returns a dict
 
@@ -47,7 +51,9 @@ def shapes_of(spec: ModelSpec) -> Shapes:
         dim = spec.tables[feature.table].dim
         features[name] = (feature.max_length or 0, dim) if feature.is_sequence else (dim,)
     tables = {name: feature.table for name, feature in spec.features.items()}
-    return Shapes(spec.dense_width, features, tables, spec.labels, spec.classes)
+    actions = {name: x.actions for name, x in spec.features.items() if x.actions}
+    times = tuple(spec.timed)
+    return Shapes(spec.dense_width, features, tables, spec.labels, spec.classes, times, actions)
 
 
 def build_model(spec: ModelSpec) -> nn.Module:
@@ -55,13 +61,14 @@ def build_model(spec: ModelSpec) -> nn.Module:
     with seeded(spec.seed):
         build = BUILT_IN.get(spec.model.name, build_own)
         model = build(shapes_of(spec), spec.model)
+        number_layers(model)
         # Lazy modules make their weights in the first forward pass, which must be seeded too.
         if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
             with (
                 torch.no_grad(),
                 as_user_error(spec.model.name, "fails on a small batch on the CPU"),
             ):
-                try_out(model.eval(), spec, blank_batch(shapes_of(spec), 2))
+                try_out(model.eval(), spec, blank_inputs(spec, 2))
         return model.train()
 
 
@@ -112,9 +119,16 @@ def forward(
     model: nn.Module, spec: ModelSpec, shapes: Shapes, dtype: torch.dtype, *batch: Tensor
 ) -> Tensor:
     """Return the fp32 logits [batch, outputs] of a flat batch, computed in `dtype`."""
+    inputs = flat_inputs(shapes, dtype, *batch)
+    with computing_in(dtype, inputs.dense.device):
+        return logits_of(model, inputs, spec)
+
+
+def flat_inputs(shapes: Shapes, dtype: torch.dtype, *batch: Tensor) -> Inputs:
+    """Wrap a flat batch. A CPU is spared the work on padding, unless shapes must be fixed."""
     dense, pooled, *rest = batch
-    with computing_in(dtype, dense.device):
-        return logits_of(model, as_inputs(shapes, dense, pooled.to(dtype), rest), spec)
+    trims = dense.is_cpu and not torch.compiler.is_compiling()
+    return as_inputs(shapes, dense, pooled.to(dtype), rest, trims)
 
 
 def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
@@ -153,10 +167,29 @@ def blank_batch(shapes: Shapes, batch: int, dtype: torch.dtype = torch.float32) 
         torch.zeros(batch, shapes.pooled, dtype=dtype),
         *(torch.zeros(batch, *shape, dtype=dtype) for shape in sequences),
         *(torch.full((batch,), length) for length, _ in sequences),
+        *(torch.zeros(batch, shapes.features[x][0], dtype=torch.int64) for x in shapes.times),
     ]
 
 
-def try_out(model: nn.Module, spec: ModelSpec, batch: list[Tensor]) -> Tensor:
-    """Return the logits of a flat batch, after setting `requires_grad` on its embeddings."""
-    pooled, *rest = (x.requires_grad_(x.is_floating_point()) for x in batch[1:])
-    return logits_of(model, as_inputs(shapes_of(spec), batch[0], pooled, rest), spec)
+def blank_inputs(spec: ModelSpec, batch: int, lengths: Mapping[str, float] | None = None) -> Inputs:
+    """Return zeros as a training step has them, with sequences of these `lengths` or else full.
+
+    A built-in model is told that none is longer, or on fake tensors its attention would pad them.
+    """
+    shapes = shapes_of(spec)
+    is_own = isinstance(spec.model, OwnModelConfig)
+    jagged = {}
+    for name, (max_length, dim) in shapes.sequences.items():
+        length = min(max(ceil(lengths[name]), 1), max_length) if lengths else max_length
+        values = torch.zeros(batch * length, dim, requires_grad=True)
+        times = torch.zeros(batch * length, dtype=torch.int64) if name in shapes.times else None
+        offsets = torch.arange(batch + 1) * length
+        jagged[name] = Jagged(values, offsets, max_length if is_own else length, times)
+    pooled = torch.zeros(batch, shapes.pooled, requires_grad=True)
+    seeds = torch.arange(batch, dtype=torch.int32)
+    return jagged_inputs(shapes, torch.zeros(batch, shapes.dense), pooled, jagged, seeds, is_own)
+
+
+def try_out(model: nn.Module, spec: ModelSpec, inputs: Inputs) -> Tensor:
+    """Return what a model makes of some inputs, to check it or to measure it."""
+    return logits_of(model, inputs, spec)

@@ -14,6 +14,7 @@ class DcnV2(nn.Module):
 
     def __init__(self, shapes: Shapes, config: DcnV2Config) -> None:
         super().__init__()
+        self.names = tuple(shapes.features)
         self.bottom, bottom_width = bottom_mlp(config, shapes)
         width = bottom_width + sum(dims(shapes))
         rank = config.cross_rank
@@ -26,12 +27,12 @@ class DcnV2(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, outputs]."""
-        crossed = first = concat_features(self.bottom(inputs.dense), inputs)
+        crossed = first = concat_features(self.bottom(inputs.dense), inputs, self.names)
         if self.training and self.cross and can_fuse(first, self._rank):
-            return self.top(self._fused(first))
+            return self.top(self._fused(first), inputs.seeds)
         for layer in self.cross:
             crossed = first * layer(crossed) + crossed
-        return self.top(crossed)
+        return self.top(crossed, inputs.seeds)
 
     def wire(self, wiring: Wiring) -> None:
         x = wire_bottom(wiring, self.bottom) + wiring.features()

@@ -28,6 +28,7 @@ class DeepFm(nn.Module):
 
     def __init__(self, shapes: Shapes, config: DeepFmConfig) -> None:
         super().__init__()
+        self.names = tuple(shapes.features)
         self.bottom, bottom_width = bottom_mlp(config, shapes)
         widths = dims(shapes)
         outputs = shapes.outputs
@@ -38,13 +39,13 @@ class DeepFm(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, outputs]."""
-        x = concat_features(self.bottom(inputs.dense), inputs)
-        parts = zip(self.projections, vectors(inputs), strict=True)
+        x = concat_features(self.bottom(inputs.dense), inputs, self.names)
+        parts = zip(self.projections, vectors(inputs, self.names), strict=True)
         # In fp32, as the difference of two sums of squares would lose most of bf16's digits.
         stack = torch.stack([project(part) for project, part in parts], dim=1).float()
         # Over all pairs, the sum of dot products is ((sum of x)^2 - sum of x^2) / 2: [batch, 1].
         pairs = (stack.sum(dim=1).square() - stack.square().sum(dim=1)).sum(dim=1, keepdim=True) / 2
-        return self.top(x) + self.linear(x) + self.pair_weights * pairs
+        return self.top(x, inputs.seeds) + self.linear(x) + self.pair_weights * pairs
 
     def wire(self, wiring: Wiring) -> None:
         x = wire_bottom(wiring, self.bottom) + wiring.features()

@@ -11,7 +11,7 @@ from trainer.models.config import DinConfig
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.layers import Top, bottom_mlp, dims, mlp, projection, wire_bottom
 from trainer.models.wiring import Span, Wiring, feature_key
-from trainer.ops.gather import length_mask
+from trainer.ops.sequences import Jagged
 
 
 class Interest(nn.Module):
@@ -25,26 +25,20 @@ class Interest(nn.Module):
         self.hidden = mlp(config.attention)
         self.last = nn.Linear(config.attention[-1], 1, bias=not config.softmax)
 
-    def forward(self, history: Tensor, lengths: Tensor, candidate: Tensor) -> Tensor:
-        """[batch, length, dim], [batch] and [batch, candidate_dim] -> [batch, dim]."""
+    def forward(self, history: Jagged, candidate: Tensor) -> Tensor:
+        """Given the `candidate` [batch, candidate_dim], return [batch, dim]."""
+        items = history.values
         candidate = self.project(candidate)
-        # The first layer is folded into one matrix for each sample, [batch, dim, attention[0]],
-        # which spares building [q, k, q * k], three times the size of the history.
-        candidate_weight, item_weight, product_weight = self.first.weight.T.chunk(3)
-        matrices = item_weight + candidate[:, :, None] * product_weight
-        first = (
-            history @ matrices + F.linear(candidate, candidate_weight.T, self.first.bias)[:, None]
-        )
+        # The first layer is applied in three parts, which spares building [q, k, q * k].
+        candidate_weight, item_weight, product_weight = self.first.weight.chunk(3, dim=1)
+        first = history.spread(F.linear(candidate, candidate_weight, self.first.bias))
+        first = first.addmm(items, item_weight.T)
+        first = first.addmm(history.spread(candidate) * items, product_weight.T)
         hidden = self.hidden(first.relu())
         # As a matrix product of one column, the last layer would not fuse with its neighbours.
-        scores = (hidden * self.last.weight.to(hidden.dtype)).sum(dim=2, keepdim=True)
-        if self.softmax:
-            padding = ~length_mask(lengths, history.shape[1])[:, :, None]
-            scores = scores.masked_fill(padding, torch.finfo(scores.dtype).min).softmax(dim=1)
-        else:
-            scores = scores + self.last.bias
-        # Padding is zeros, so it adds nothing to the sum.
-        return (scores.to(history.dtype) * history).sum(dim=1)
+        scores = (hidden * self.last.weight.to(hidden.dtype)).sum(dim=1, keepdim=True)
+        scores = history.softmax(scores) if self.softmax else scores + self.last.bias
+        return history.sums(scores.to(items.dtype) * items).to(items.dtype)
 
     def wire(self, wiring: Wiring, sequence: str, candidate: str) -> Span:
         """Declare whose history it attends over, and return the span of its output."""
@@ -71,10 +65,11 @@ class Din(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, outputs]."""
         interests = [
-            attend(inputs.features[sequence], inputs.lengths[sequence], inputs.features[candidate])
+            attend(inputs.jagged[sequence], inputs.features[candidate])
             for attend, (sequence, candidate) in zip(self.interests, self.pairs, strict=True)
         ]
-        return self.top(torch.cat([self.bottom(inputs.dense), inputs.pooled, *interests], dim=1))
+        x = torch.cat([self.bottom(inputs.dense), inputs.pooled, *interests], dim=1)
+        return self.top(x, inputs.seeds)
 
     def wire(self, wiring: Wiring) -> None:
         x = wire_bottom(wiring, self.bottom) + wiring.features(pooled_only=True)

@@ -31,6 +31,7 @@ class Dlrm(nn.Module):
 
     def __init__(self, shapes: Shapes, config: DlrmConfig) -> None:
         super().__init__()
+        self.names = tuple(shapes.features)
         width = max(dims(shapes))
         bottom, bottom_width = bottom_mlp(config, shapes)
         self.bottom = (
@@ -44,12 +45,12 @@ class Dlrm(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, outputs]."""
-        parts = zip(self.projections, vectors(inputs), strict=True)
+        parts = zip(self.projections, vectors(inputs, self.names), strict=True)
         stack = torch.stack([project(part) for project, part in parts], dim=1)
         summary = stack.sum(dim=1) if self.bottom is None else self.bottom(inputs.dense)
         stack = torch.cat([summary[:, None], stack], dim=1)  # [batch, vectors, width]
         products = (stack @ stack.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
-        return self.top(torch.cat([summary, products], dim=1))
+        return self.top(torch.cat([summary, products], dim=1), inputs.seeds)
 
     def wire(self, wiring: Wiring) -> None:
         wire_projections(wiring, self.projections)

@@ -10,18 +10,25 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from trainer.ops.sequences import LEAST_TOKENS, Jagged
+
 if TYPE_CHECKING:
     from torchrec import JaggedTensor, KeyedTensor
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """One worker's batch. Its shapes are the same in every step."""
+    """One worker's batch. Its shapes are the same in every step, but for the tokens of `jagged`.
+
+    Built-in models read sequences only from `jagged`, so in training their `features` have none.
+    """
 
     dense: Tensor  # [batch, shapes.dense]
     pooled: Tensor  # [batch, shapes.pooled]: all pooled features side by side, in config order
     features: dict[str, Tensor]  # each [batch, dim] or, if a sequence, [batch, max_length, dim]
     lengths: dict[str, Tensor]  # of each sequence, [batch]; zeros follow its last id
+    jagged: dict[str, Jagged] = field(default_factory=dict)  # each sequence, without padding
+    seeds: Tensor | None = None  # [batch], int32, in training: random, and the same on any workers
 
     @property
     def keyed_tensor(self) -> "KeyedTensor":
@@ -73,6 +80,8 @@ class Shapes:
     tables: dict[str, str]  # of each feature
     labels: tuple[str, ...]
     classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each multiclass label
+    times: tuple[str, ...] = ()  # the sequences that have times
+    actions: dict[str, str] = field(default_factory=dict)  # the feature with a sequence's actions
 
     @property
     def widths(self) -> dict[str, int]:
@@ -95,11 +104,41 @@ class Shapes:
         return {name: shape for name, shape in self.features.items() if len(shape) == 2}
 
 
-def as_inputs(shapes: Shapes, dense: Tensor, pooled: Tensor, rest: Sequence[Tensor]) -> Inputs:
-    """Wrap a flat batch as `Inputs`. `rest` has the sequences, and then their lengths."""
-    sequences = list(shapes.sequences)
-    dims = {name: shape[0] for name, shape in shapes.features.items() if name not in sequences}
+def as_inputs(
+    shapes: Shapes, dense: Tensor, pooled: Tensor, rest: Sequence[Tensor], trims: bool = False
+) -> Inputs:
+    """Wrap a flat batch as `Inputs`. `rest` has the padded sequences, their lengths, and any times.
+
+    If it `trims`, the jagged sequences have no spare tokens, for which it must read the lengths.
+    """
+    count = len(shapes.sequences)
+    padded = dict(zip(shapes.sequences, rest[:count], strict=True))
+    lengths = dict(zip(shapes.sequences, rest[count : 2 * count], strict=True))
+    times = dict(zip(shapes.times, rest[2 * count :], strict=True))
+    jagged = {}
+    for name, values in padded.items():
+        tokens = max(int(lengths[name].sum()), LEAST_TOKENS) if trims else None
+        jagged[name] = Jagged.from_padded(values, lengths[name], times.get(name), tokens)
+    return Inputs(dense, pooled, _features(shapes, pooled, padded), lengths, jagged)
+
+
+def jagged_inputs(
+    shapes: Shapes,
+    dense: Tensor,
+    pooled: Tensor,
+    jagged: dict[str, Jagged],
+    seeds: Tensor | None,
+    pads: bool,
+) -> Inputs:
+    """Wrap a step's batch as `Inputs`. Only if it `pads` are the sequences among the `features`."""
+    padded = {name: sequence.padded() for name, sequence in jagged.items()} if pads else {}
+    lengths = {name: sequence.lengths for name, sequence in jagged.items()}
+    return Inputs(dense, pooled, _features(shapes, pooled, padded), lengths, jagged, seeds)
+
+
+def _features(shapes: Shapes, pooled: Tensor, padded: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the pooled features and the `padded` ones, in config order."""
+    dims = {name: shape[0] for name, shape in shapes.features.items() if len(shape) == 1}
     parts = pooled.split(list(dims.values()), dim=1) if dims else ()
-    found = dict(zip([*dims, *sequences], [*parts, *rest[: len(sequences)]], strict=True))
-    lengths = dict(zip(sequences, rest[len(sequences) :], strict=True))
-    return Inputs(dense, pooled, {name: found[name] for name in shapes.features}, lengths)
+    found = dict(zip(dims, parts, strict=True)) | padded
+    return {name: found[name] for name in shapes.features if name in found}

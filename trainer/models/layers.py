@@ -1,22 +1,41 @@
 """Layers that the built-in models share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from trainer.models.config import BuiltInConfig
+from trainer.models.dropout import Dropout
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.wiring import ALL_DENSE, Span, Wiring, feature_key
+from trainer.ops.sequences import Jagged
 
 
-def mlp(widths: Sequence[int], dropout: float = 0) -> nn.Sequential:
+class Mlp(nn.Sequential):
+    """Linear layers, each with a ReLU and any dropout: [rows, widths[0]] -> [rows, widths[-1]]."""
+
+    def forward(self, input: Tensor, seeds: Tensor | None = None) -> Tensor:
+        """Dropout needs the rows' `seeds` in training."""
+        for layer in self:
+            input = layer(input, seeds) if isinstance(layer, Dropout) else layer(input)
+        return input
+
+
+class _ReluDropout(Dropout):
+    """The two are one module, so that dropout renames no saved weight."""
+
+    def forward(self, x: Tensor, seeds: Tensor | None) -> Tensor:
+        return super().forward(x.relu(), seeds)
+
+
+def mlp(widths: Sequence[int], dropout: float = 0) -> Mlp:
     """A linear layer and a ReLU from each width to the next."""
-    # Dropout goes inside the activation's module, so that it renames no saved weight.
-    activation = nn.Sequential(nn.ReLU(), nn.Dropout(dropout)) if dropout else nn.ReLU()
-    layers = [(nn.Linear(a, b), activation) for a, b in pairwise(widths)]
-    return nn.Sequential(*(layer for pair in layers for layer in pair))
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), _ReluDropout(dropout) if dropout else nn.ReLU()]
+    return Mlp(*layers)
 
 
 def bottom_mlp(config: BuiltInConfig, shapes: Shapes) -> tuple[nn.Sequential, int]:
@@ -52,18 +71,19 @@ def dims(shapes: Shapes) -> list[int]:
     return [shape[-1] for shape in shapes.features.values()]
 
 
-def vectors(inputs: Inputs) -> list[Tensor]:
-    """Return [batch, dim] for each feature. A sequence counts as its mean."""
-    means = {
-        name: inputs.features[name].sum(dim=1) / lengths.clamp(min=1)[:, None]
-        for name, lengths in inputs.lengths.items()
-    }
-    return [means.get(name, x).to(x.dtype) for name, x in inputs.features.items()]
+def vectors(inputs: Inputs, names: Iterable[str]) -> list[Tensor]:
+    """Return [batch, dim] for each of these features. A sequence counts as its mean."""
+    return [_mean(inputs.jagged[x]) if x in inputs.jagged else inputs.features[x] for x in names]
 
 
-def concat_features(bottom: Tensor, inputs: Inputs) -> Tensor:
-    """Return the bottom MLP's output and then every feature's vector, [batch, width]."""
-    embeddings = vectors(inputs) if inputs.lengths else [inputs.pooled]
+def _mean(sequence: Jagged) -> Tensor:
+    means = sequence.sums(sequence.values) / sequence.lengths.clamp(min=1)[:, None]
+    return means.to(sequence.values.dtype)
+
+
+def concat_features(bottom: Tensor, inputs: Inputs, names: Iterable[str]) -> Tensor:
+    """Return the bottom MLP's output and then the vectors of all features, [batch, width]."""
+    embeddings = vectors(inputs, names) if inputs.jagged else [inputs.pooled]
     return torch.cat([bottom.to(inputs.pooled.dtype), *embeddings], dim=1)
 
 
@@ -75,8 +95,8 @@ class Top(nn.Module):
         self.hidden = mlp(widths, dropout)
         self.head = nn.Linear(widths[-1], outputs)
 
-    def forward(self, features: Tensor) -> Tensor:
-        hidden = self.hidden(features)
+    def forward(self, features: Tensor, seeds: Tensor | None = None) -> Tensor:
+        hidden = self.hidden(features, seeds)
         # Logits in bf16 would take so few values that ties would cost AUC.
         with torch.autocast(hidden.device.type, enabled=False):
             return self.head(hidden.float())

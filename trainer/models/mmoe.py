@@ -14,6 +14,7 @@ class Mmoe(nn.Module):
 
     def __init__(self, shapes: Shapes, config: MmoeConfig) -> None:
         super().__init__()
+        self.names = tuple(shapes.features)
         self.bottom, bottom_width = bottom_mlp(config, shapes)
         width = bottom_width + sum(dims(shapes))
         self.experts = nn.ModuleList(
@@ -27,11 +28,12 @@ class Mmoe(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, outputs]."""
-        x = concat_features(self.bottom(inputs.dense), inputs)
-        experts = torch.stack([expert(x) for expert in self.experts], dim=1)
+        x = concat_features(self.bottom(inputs.dense), inputs, self.names)
+        experts = torch.stack([expert(x, inputs.seeds) for expert in self.experts], dim=1)
         gate_weights = self.gates(x).unflatten(1, (len(self.towers), -1)).softmax(dim=2)
         mixed = gate_weights @ experts  # [batch, labels, width]
-        return torch.cat([tower(mixed[:, t]) for t, tower in enumerate(self.towers)], dim=1)
+        logits = [tower(mixed[:, t], inputs.seeds) for t, tower in enumerate(self.towers)]
+        return torch.cat(logits, dim=1)
 
     def wire(self, wiring: Wiring) -> None:
         x = wire_bottom(wiring, self.bottom) + wiring.features()

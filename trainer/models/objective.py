@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from trainer.core.errors import UserError
 from trainer.models.build import LOGITS, checked_logits, computing_in
 from trainer.models.config import ModelSpec
-from trainer.models.interface import Shapes, Targets, as_inputs
+from trainer.models.interface import Inputs, Targets
 
 LOSS = "loss"  # the column of the whole loss; each named term's is loss/NAME
 
@@ -37,30 +37,26 @@ class LabelLosses(Protocol):
 class Objective:
     """A model with its own loss or metrics. `of` returns None for any other."""
 
-    def __init__(self, model: Any, spec: ModelSpec, shapes: Shapes, task: LabelLosses) -> None:
+    def __init__(self, model: Any, spec: ModelSpec, task: LabelLosses) -> None:
         self._model = model
         self._spec = spec
-        self._shapes = shapes
         self._task = task
         self.has_loss = _has_method(model, "loss")
         self.has_metrics = _has_method(model, "metrics")
 
     @classmethod
-    def of(
-        cls, model: nn.Module, spec: ModelSpec, shapes: Shapes, task: LabelLosses
-    ) -> "Objective | None":
-        objective = cls(model, spec, shapes, task)
+    def of(cls, model: nn.Module, spec: ModelSpec, task: LabelLosses) -> "Objective | None":
+        objective = cls(model, spec, task)
         return objective if objective.has_loss or objective.has_metrics else None
 
     def __call__(
-        self, dtype: torch.dtype, labels: Tensor, weights: Tensor, *batch: Tensor
+        self, dtype: torch.dtype, labels: Tensor, weights: Tensor, inputs: Inputs
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the logits [batch, outputs] of a flat batch, and each column [batch] by its name.
+        """Return the logits [batch, outputs] of a batch, and each column [batch] by its name.
 
         The metrics come first. The loss and its terms follow only while the model trains.
         """
-        dense, pooled, *rest = batch
-        inputs = as_inputs(self._shapes, dense, pooled.to(dtype), rest)
+        dense = inputs.dense
         with computing_in(dtype, dense.device):
             outputs = self._model(inputs)
         logits = checked_logits(outputs, len(dense), self._spec)

@@ -5,10 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.models.config import TransformerConfig
+from trainer.models.dropout import Dropout, token_seeds
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.layers import Top, bottom_mlp, projection, wire_bottom
 from trainer.models.wiring import Span, Wiring, feature_key
-from trainer.ops.gather import length_mask
+from trainer.ops.attention import softmax_attention
+from trainer.ops.sequences import Jagged
 
 INIT_STD = 0.01  # about that of a table's rows
 
@@ -27,19 +29,40 @@ class Block(nn.Module):
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        self.dropout = nn.Dropout(config.dropout)
+        self.drop_attended = Dropout(config.dropout)
+        self.drop_fed = Dropout(config.dropout)
 
-    def forward(self, tokens: Tensor, real: Tensor, wanted: int) -> Tensor:
-        """`tokens` [batch, length, width] -> the first `wanted` of them [batch, wanted, width].
+    def forward(self, tokens: Jagged, seeds: Tensor | None) -> Tensor:
+        """Return every token's output [tokens, width]. `seeds` are the tokens'."""
+        normed = self.norm(tokens.values)
+        key, value = self._keys_and_values(normed)
+        query = self._by_head(self.query(normed))
+        attended = softmax_attention(
+            query, key, value, tokens.offsets, tokens.max_length, causal=False
+        )
+        return self._outputs(tokens.values, attended, seeds)
 
-        `real` [batch, length] is False for padding, which no token attends to.
-        """
-        normed = self.norm(tokens)
-        parts = self.query(normed[:, :wanted]), *self.key_value(normed).chunk(2, dim=2)
-        query, key, value = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts)
-        attended = F.scaled_dot_product_attention(query, key, value, real[:, None, None])
-        tokens = tokens[:, :wanted] + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
-        return tokens + self.dropout(self.feed_forward(tokens))
+    def leading(self, tokens: Jagged, seeds: Tensor | None) -> Tensor:
+        """Return only the output [batch, width] of each sample's first token."""
+        firsts = tokens.offsets[:-1]
+        normed = self.norm(tokens.values)
+        key, value = self._keys_and_values(normed)
+        query = self._by_head(self.query(normed.index_select(0, firsts)))
+        scores = (tokens.spread(query) * key).sum(dim=2) * query.shape[2] ** -0.5
+        attended = tokens.sums(tokens.softmax(scores)[:, :, None] * value)
+        seeds = None if seeds is None else seeds.index_select(0, firsts)
+        return self._outputs(tokens.values.index_select(0, firsts), attended, seeds)
+
+    def _keys_and_values(self, normed: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = self.key_value(normed).chunk(2, dim=1)
+        return self._by_head(key), self._by_head(value)
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (self.heads, -1))
+
+    def _outputs(self, x: Tensor, attended: Tensor, seeds: Tensor | None) -> Tensor:
+        x = x + self.drop_attended(self.out(attended.flatten(1)), seeds)
+        return x + self.drop_fed(self.feed_forward(x), seeds)
 
 
 class Summary(nn.Module):
@@ -61,21 +84,23 @@ class Summary(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width)
 
-    def forward(self, history: Tensor, lengths: Tensor, candidate: Tensor | None) -> Tensor:
-        """[batch, length, dim], [batch] and [batch, candidate_dim] -> [batch, width]."""
-        batch, length, _ = history.shape
-        first = self.first.expand(batch, -1)
+    def forward(self, history: Jagged, candidate: Tensor | None, seeds: Tensor | None) -> Tensor:
+        """Given the `candidate` [batch, candidate_dim], return [batch, width]."""
+        first = self.first.expand(history.offsets.shape[0] - 1, -1)
         if candidate is not None:
             first = first + self.project_candidate(candidate)
         # Positions count back from the latest item.
-        ages = (lengths[:, None] - 1 - torch.arange(length, device=lengths.device)) % length
-        items = self.project_item(history) + F.embedding(ages, self.ages)
-        tokens = torch.cat([first[:, None], items], dim=1)
-        real = length_mask(lengths + 1, length + 1)
+        items = self.project_item(history.values) + F.embedding(history.places().ages, self.ages)
+        tokens = history._replace(values=items).led_by(first)
+        if seeds is not None:
+            places = tokens.places()
+            seeds = token_seeds(seeds, places.samples, places.positions)
+        *earlier, last = self.blocks
+        for block in earlier:
+            tokens = tokens._replace(values=block(tokens, seeds))
         # Only the leading token's output is used, so the last block computes no other.
-        for number, block in enumerate(self.blocks, 1):
-            tokens = block(tokens, real, 1 if number == len(self.blocks) else length + 1)
-        return self.norm(tokens[:, 0])
+        assert isinstance(last, Block)
+        return self.norm(last.leading(tokens, seeds))
 
     def wire(self, wiring: Wiring, sequence: str, candidate: str | None) -> Span:
         """Declare whose history it encodes, and return the span of its output."""
@@ -107,13 +132,14 @@ class Transformer(nn.Module):
         """Return logits [batch, outputs]."""
         summaries = [
             summary(
-                inputs.features[sequence],
-                inputs.lengths[sequence],
+                inputs.jagged[sequence],
                 inputs.features[candidate] if candidate else None,
+                inputs.seeds,
             )
             for summary, (sequence, candidate) in zip(self.summaries, self.pairs, strict=True)
         ]
-        return self.top(torch.cat([self.bottom(inputs.dense), inputs.pooled, *summaries], dim=1))
+        x = torch.cat([self.bottom(inputs.dense), inputs.pooled, *summaries], dim=1)
+        return self.top(x, inputs.seeds)
 
     def wire(self, wiring: Wiring) -> None:
         x = wire_bottom(wiring, self.bottom) + wiring.features(pooled_only=True)

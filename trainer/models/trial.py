@@ -1,6 +1,7 @@
 """Tries a user's model on a small CPU batch, to find its mistakes before the run starts."""
 
 import re
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from trainer.core.sections.tasks import RESERVED_METRICS
 from trainer.models.build import blank_batch, build_model, seeded, shapes_of, try_out
 from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import as_user_error
-from trainer.models.interface import Shapes
+from trainer.models.interface import Inputs, Shapes, as_inputs
 from trainer.models.objective import LOSS, LabelLosses, Objective
 from trainer.ops.gather import length_mask
 
@@ -61,20 +62,20 @@ def own_columns(spec: ModelSpec, task: LabelLosses) -> tuple[str, ...]:
     name = spec.model.name
     model = build_model(spec)
     shapes = shapes_of(spec)
-    objective = Objective.of(model, spec, shapes, task)
+    objective = Objective.of(model, spec, task)
     if not objective:
         return ()
     with seeded(0), torch.enable_grad(), as_user_error(name, f"fails on {_BATCH}"):
-        batch = _small_batch(shapes)
-        weights = torch.ones(len(batch[0]))
+        inputs = _small_batch(shapes)
+        weights = torch.ones(len(inputs.dense))
         weights[-1] = 0
         labels = torch.zeros(len(weights), len(spec.labels))
         labels[:-1, [label in task.optional for label in spec.labels]] = torch.nan
-        _, columns = objective(torch.float32, labels, weights, *batch)
+        _, columns = objective(torch.float32, labels, weights, inputs)
         if objective.has_loss:
             _check_loss(name, columns[LOSS], [x for x in model.parameters() if x.requires_grad])
         model.eval()
-        _, metrics = objective(torch.float32, labels, weights, *batch)
+        _, metrics = objective(torch.float32, labels, weights, inputs)
     for metric in metrics:
         if not re.fullmatch(r"[\w@.-]+", str(metric)) or re.fullmatch(RESERVED_METRICS, metric):
             raise UserError(
@@ -105,18 +106,20 @@ def _check_loss(name: str, losses: Tensor, trained: list[Tensor]) -> None:
         )
 
 
-def _small_batch(shapes: Shapes) -> list[Tensor]:
-    """Return a flat batch of random values, whose last sample is empty.
+def _small_batch(shapes: Shapes) -> Inputs:
+    """Return a batch of random values, whose last sample is empty.
 
     It has more samples than outputs, or transposed logits would pass.
     """
-    batch = blank_batch(shapes, shapes.outputs + 2)
-    dense, pooled, *rest = batch
+    dense, pooled, *rest = blank_batch(shapes, shapes.outputs + 2)
     sequences = rest[: len(shapes.sequences)]
-    all_lengths = rest[len(shapes.sequences) :]
+    all_lengths = rest[len(sequences) : 2 * len(sequences)]
     for values in (dense, pooled, *sequences):
         values[:-1].uniform_(0.01, 0.1)
     for sequence, lengths in zip(sequences, all_lengths, strict=True):
         lengths[-2:] = torch.tensor([1, 0])
         sequence *= length_mask(lengths, sequence.shape[1])[:, :, None]
-    return batch
+    for embeddings in (pooled, *sequences):
+        embeddings.requires_grad_()
+    seeds = torch.arange(len(dense), dtype=torch.int32)
+    return replace(as_inputs(shapes, dense, pooled, rest), seeds=seeds)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 from statistics import NormalDist
 
 import numpy as np
@@ -17,6 +16,7 @@ from trainer.embeddings.plan import CachePlan, Shard, padded
 from trainer.embeddings.storage.table_group import GROWTH
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
+from trainer.models.config import OwnModelConfig
 from trainer.models.sizes import model_sizes
 from trainer.ops.jagged import index_type
 from trainer.pipeline.capacities import margin_of
@@ -31,7 +31,8 @@ DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's embeddings: looked up, exchanged, merged, and as gradients
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
 BYTES_PER_KEYED_ID = 256  # more: its spare entries, and its answers in all batches in flight
-BYTES_PER_POSITION = 40  # of a padded sequence, in all batches in flight
+BYTES_PER_TOKEN = 40  # of a sequence: its row, and where it lies, in all batches in flight
+BYTES_PER_TIME = 128  # of a token, in the buffers of all batches in flight
 REPLICA_COPIES = 3  # of a data-parallel table in a step: its gradient, and what its update reads
 BYTES_PER_SLOT = 36  # a cache's hash table and LRU ages
 DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
@@ -92,7 +93,12 @@ class Footprint:
         self.on_gpu = on_gpu
         self.batch = local_batch_size(config.train.batch_size, workers)
         self.unpooled = set(config.input_schema.unpooled)
-        self.model_sizes = model_sizes(config.model_spec, self.batch)
+        # The tokens that a sequence's buffers have room for, for each sample.
+        self.lengths = {
+            name: min(BAG_MARGIN * statistics.bag_lengths[name], feature.max_length or 0)
+            for name, feature in config.input_schema.sequences.items()
+        }
+        self.model_sizes = model_sizes(config.model_spec, self.batch, self.lengths)
         self.activation_bytes = 2 if config.train.uses_bf16(on_gpu) else FLOAT_BYTES
         self._statistics = statistics
         self._pipeline_depth = pipeline_depth
@@ -205,6 +211,14 @@ class Footprint:
         slots = int(margin * self._pipeline_depth * ids) + 1
         return min(slots, sum(len(shard.rows) for shard in shards))
 
+    def sequence_values(self) -> float:
+        """Return how many values one worker's sequences have. A user's model gets them padded."""
+        is_padded = isinstance(self.config.model, OwnModelConfig)
+        return self.batch * sum(
+            dim * (max_length if is_padded else self.lengths[name])
+            for name, (max_length, dim) in shapes_of(self.config.model_spec).sequences.items()
+        )
+
     def step(self) -> int:
         """Return what a worker needs for the dense model, activations and batches in flight."""
         config = self.config
@@ -212,20 +226,19 @@ class Footprint:
         bag_lengths = self._statistics.bag_lengths
         shapes = shapes_of(config.model_spec)
         weights, activations = self.model_sizes
-        positions = sum(length for length, _ in shapes.sequences.values())
         unpooled_floats = sum(
             bag_lengths[column] * padded(config.tables[feature.table].dim)
             for column, feature in config.features.items()
             if feature.table in self.unpooled
         )
         replicas = [name for name, t in config.tables.items() if t.sharding == "data_parallel"]
-        sequence_values = sum(map(prod, shapes.sequences.values()))
         return int(
             4 * weights * DENSE_COPIES[config.optimizer.dense.name]
             + self.activation_bytes * activations
             + 4 * batch * (shapes.pooled + unpooled_floats) * EMBEDDING_COPIES
-            + self.activation_bytes * batch * sequence_values * EMBEDDING_COPIES
-            + BYTES_PER_POSITION * batch * positions
+            + self.activation_bytes * self.sequence_values() * EMBEDDING_COPIES
+            + BYTES_PER_TOKEN * batch * sum(self.lengths.values())
+            + BYTES_PER_TIME * batch * sum(self.lengths[name] for name in shapes.times)
             + BYTES_PER_ID * batch * sum(bag_lengths.values())
             + BYTES_PER_KEYED_ID * sum(map(self.local_ids, config.input_schema.keyed))
             + sum(map(self._replica_temporaries, replicas))

@@ -2,33 +2,58 @@
 
 Every worker has a full copy of the dense model. Autograd stops at the embeddings, whose gradients
 are returned for other stages to apply. With `train.compile` on a GPU, forward and backward are
-compiled.
+compiled once, for sequences of any number of tokens.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainer.config import Config
 from trainer.core.sections.optimizer import Rates
-from trainer.core.sections.train import local_batch_size
-from trainer.models.build import blank_batch, build_model, check_weights, forward, shapes_of
+from trainer.data.loader.sampler import cut
+from trainer.models.build import build_model, check_weights, computing_in, logits_of, shapes_of
 from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
+from trainer.models.dropout import SampleSeeds
+from trainer.models.interface import Inputs, jagged_inputs
 from trainer.models.objective import LOSS, Objective, beside
 from trainer.models.trial import own_columns
+from trainer.ops.sequences import LEAST_TOKENS, Jagged, SequenceIds
 from trainer.runtime.comm import Communicator
 from trainer.tasks.task import Task
 from trainer.training.optimizer import DenseOptimizer
 
+# The most tokens of the batch that the model is compiled on. The kernels are tuned for that size.
+BLANK_TOKENS = 2**15
+
+
+class DenseBatch(NamedTuple):
+    """What the dense pass takes. `rows` are the worker's samples, and then any negatives."""
+
+    dense: Tensor  # [rows, dense width]
+    pooled: Tensor  # [rows, pooled width]
+    sequences: list[Tensor]  # each [tokens, dim]
+    sequence_ids: list[SequenceIds]
+    target_ids: Tensor | None  # [rows], under retrieval: each item's table row, or -1
+    labels: Tensor  # [rows, labels]
+    sample_weights: Tensor  # [rows]
+
+
+def global_positions(config: Config, comm: Communicator) -> Tensor:
+    """Return the position [rows] in the global batch of each of a worker's rows.
+
+    Those of rows that are no samples mean nothing.
+    """
+    first = cut(config.train.batch_size, comm.size, comm.rank).start
+    rows = config.embedding_spec.local_rows(comm.size)
+    return torch.arange(first, first + rows, dtype=torch.int32, device=comm.device)
+
 
 class Dense:
     """One worker's dense model, with its optimizer. It is trained on its own loss, or the task's.
-
-    A CUDA graph takes only tensors, so the private methods pass a batch as a flat list: labels,
-    sample weights, dense features, pooled embeddings, each sequence, and each sequence's lengths.
 
     Wherever it returns logits, any `own_columns` follow them, as in `Objective`.
     """
@@ -43,20 +68,22 @@ class Dense:
         on_gpu = comm.device.type == "cuda"
         self._dtype = torch.bfloat16 if config.train.uses_bf16(on_gpu) else torch.float32
         self._loss_weights = torch.tensor(task.loss_weights, device=comm.device)
-        self._embedding_inputs = 1 + len(self._shapes.sequences)  # the pooled, and each sequence
+        # It is counted on the device, so that a replayed graph draws each step's own masks.
+        self.step = torch.full((), rates.done, dtype=torch.int32, device=comm.device)
+        self._seeds = SampleSeeds(config.run.seed, global_positions(config, comm))
 
         self.model = build_model(self._spec).to(comm.device)
         self._is_custom = isinstance(config.model, OwnModelConfig)
         if self._is_custom:  # it may have drawn from a generator that no seed reaches
             self._broadcast(state_of(self.model))
-        self._objective = Objective.of(self.model, self._spec, self._shapes, task)
+        self._objective = Objective.of(self.model, self._spec, task)
         self.own_columns = own_columns(self._spec, task) if self._objective else ()
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(trained.values())
         self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, comm.device)
 
         self.warning: str | None = None  # why the model could not be captured
-        self._loss: Callable[..., tuple[Tensor, Tensor]] = self._eager_loss
+        self._loss: Callable[[DenseBatch], tuple[Tensor, Tensor]] = self._eager_loss
         if config.train.is_graphed(on_gpu):
             self._compile()
 
@@ -64,29 +91,19 @@ class Dense:
         """Return whether a graph may stand in for it. A user's model is tried only in training."""
         return not self._is_custom or (training and not self.warning)
 
-    def forward_backward(
-        self,
-        dense: Tensor,
-        pooled: Tensor,
-        sequences: list[Tensor],
-        lengths: list[Tensor],
-        labels: Tensor,
-        sample_weights: Tensor,
-    ) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
+    def forward_backward(self, batch: DenseBatch) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
         """Return the logits [batch, outputs], and the gradients of the embeddings and weights.
 
-        `dense` is [batch, dense width], `pooled` [batch, pooled width], each sequence
-        [batch, length, dim] with its lengths [batch], `labels` [batch, labels] and
-        `sample_weights` [batch]. The weights' gradient is flat, as the optimizer lays it out.
+        The weights' gradient is flat, as the optimizer lays it out.
         """
         self._set_training(True)
-        logits, pooled_grad, *rest = self._differentiate(
-            labels, sample_weights, dense, pooled, *sequences, *lengths
-        )
+        self.step.add_(1)
+        logits, pooled_grad, *rest = self._differentiate(batch)
         if self._is_custom:
             self._optimizer.gather()
-        sequence_grads = [gradient.contiguous() for gradient in rest[: len(sequences)]]
-        return logits, pooled_grad, sequence_grads, self._optimizer.flat(rest[len(sequences) :])
+        count = len(batch.sequences)
+        sequence_grads = [gradient.contiguous() for gradient in rest[:count]]
+        return logits, pooled_grad, sequence_grads, self._optimizer.flat(rest[count:])
 
     def all_reduce(self, weight_gradient: Tensor) -> Tensor:
         """Sum the flat gradient over all workers, in place."""
@@ -96,21 +113,11 @@ class Dense:
     def update(self, summed_gradient: Tensor) -> None:
         self._optimizer.step(summed_gradient)
 
-    def score(
-        self,
-        dense: Tensor,
-        pooled: Tensor,
-        sequences: list[Tensor],
-        lengths: list[Tensor],
-        labels: Tensor,
-        sample_weights: Tensor,
-    ) -> Tensor:
-        """Return the logits [batch, outputs] in eval mode, for inputs as in `forward_backward`."""
+    def score(self, batch: DenseBatch) -> Tensor:
+        """Return the logits [batch, outputs] in eval mode."""
         self._set_training(False)
-        batch = dense, pooled, *sequences, *lengths
-        if self._objective:
-            return beside(*self._objective(self._dtype, labels, sample_weights, *batch))
-        return self._forward(*batch)
+        logits, columns = self._forward(batch, seeds=None)
+        return beside(logits, columns) if self._objective else logits
 
     def share_statistics(self) -> None:
         """Give all workers rank 0's buffers, such as batch statistics, which checkpoints save."""
@@ -131,17 +138,41 @@ class Dense:
 
     def _compile(self) -> None:
         """Compile the loss and its backward, and try to capture them. If that fails, stay eager."""
-        batch = local_batch_size(self._config.train.batch_size, self._comm.size)
         with self._comm.device:
-            targets = torch.zeros(batch, len(self._shapes.labels)), torch.zeros(batch)
-            blank = [*targets, *blank_batch(self._shapes, batch, self._dtype)]
-        # One launch then serves the small casts of many weights.
-        options: dict[str, Any] = {"combo_kernels": not self._is_custom}
-        self._loss = torch.compile(self._eager_loss, fullgraph=True, dynamic=False, options=options)
-        _, self.warning = capture(self._differentiate, blank, self.model, self._spec)
+            blank = self._blank_batch()
+        options: dict[str, Any] = {
+            "combo_kernels": not self._is_custom,  # one launch then serves many weights' casts
+            # Otherwise its choice of kernels would hold only for some numbers of tokens.
+            "triton.mix_order_reduction_non_strict_mode": bool(blank.sequences),
+        }
+        compiled = torch.compile(self._eager_loss, fullgraph=True, dynamic=False, options=options)
+        self._loss = lambda batch: compiled(with_any_tokens(batch))
+        _, self.warning = capture(lambda: self._differentiate(blank), [], self.model, self._spec)
         if self.warning:
             self._loss = self._eager_loss
         self._optimizer.gather()
+
+    def _blank_batch(self) -> DenseBatch:
+        """Return a batch of zeros, whose tokens are shared evenly among its rows."""
+        shapes = self._shapes
+        rows = self._config.embedding_spec.local_rows(self._comm.size)
+        sequences = []
+        sequence_ids = []
+        for name, (max_length, dim) in shapes.sequences.items():
+            real = min(rows * max_length, BLANK_TOKENS)
+            ids = torch.zeros(real + LEAST_TOKENS, dtype=torch.int64)
+            times = ids.clone() if name in shapes.times else None
+            sequences.append(torch.zeros(len(ids), dim, dtype=self._dtype))
+            sequence_ids.append(SequenceIds(torch.arange(rows + 1) * real // rows, ids, times))
+        return DenseBatch(
+            dense=torch.zeros(rows, shapes.dense),
+            pooled=torch.zeros(rows, shapes.pooled, dtype=self._dtype),
+            sequences=sequences,
+            sequence_ids=sequence_ids,
+            target_ids=torch.zeros(rows, dtype=torch.int64) if self._spec.retrieval else None,
+            labels=torch.zeros(rows, len(shapes.labels)),
+            sample_weights=torch.zeros(rows),
+        )
 
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with rank 0's."""
@@ -154,32 +185,52 @@ class Dense:
         if self.model.training != training:
             self.model.train(training)
 
-    def _forward(self, *batch: Tensor) -> Tensor:
-        return forward(self.model, self._spec, self._shapes, self._dtype, *batch)
+    def _inputs(self, batch: DenseBatch, seeds: Tensor | None) -> Inputs:
+        """Only a user's model also gets its sequences padded."""
+        sequences = self._shapes.sequences.items()
+        jagged = {
+            name: Jagged(values, ids.offsets, shape[0], ids.times)
+            for (name, shape), values, ids in zip(
+                sequences, batch.sequences, batch.sequence_ids, strict=True
+            )
+        }
+        pooled = batch.pooled.to(self._dtype)
+        return jagged_inputs(self._shapes, batch.dense, pooled, jagged, seeds, self._is_custom)
 
-    def _eager_loss(self, labels: Tensor, weights: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        """Return this worker's part of the global batch's loss, and the logits."""
-        columns: dict[str, Tensor] = {}
+    def _forward(self, batch: DenseBatch, seeds: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the logits, and the columns of the model's own `Objective`."""
+        inputs = self._inputs(batch, seeds)
         if self._objective:
-            logits, columns = self._objective(self._dtype, labels, weights, *batch)
-        else:
-            logits = self._forward(*batch)
+            return self._objective(self._dtype, batch.labels, batch.sample_weights, inputs)
+        with computing_in(self._dtype, batch.dense.device):
+            return logits_of(self.model, inputs, self._spec), {}
+
+    def _eager_loss(self, batch: DenseBatch) -> tuple[Tensor, Tensor]:
+        """Return this worker's part of the global batch's loss, and the logits."""
+        logits, columns = self._forward(batch, self._seeds.at(self.step))
+        weights = batch.sample_weights
         if LOSS in columns:
             summed = (weights * columns[LOSS]).sum()
         else:
-            summed = self._task.loss(logits, labels, weights[:, None] * self._loss_weights)
+            summed = self._task.loss(logits, batch.labels, weights[:, None] * self._loss_weights)
         results = beside(logits, columns) if columns else logits.detach()
         # Dividing by the full global batch leaves a sample its weight, also in a short batch.
         return summed / self._config.train.batch_size, results
 
-    def _differentiate(
-        self, labels: Tensor, weights: Tensor, dense: Tensor, *rest: Tensor
-    ) -> list[Tensor]:
+    def _differentiate(self, batch: DenseBatch) -> list[Tensor]:
         """Return the logits, each embedding input's gradient, and the flat gradient's pieces."""
-        count = self._embedding_inputs
-        embeddings = [x.detach().requires_grad_() for x in rest[:count]]
-        loss, logits = self._loss(labels, weights, dense, *embeddings, *rest[count:])
+        embeddings = [x.detach().requires_grad_() for x in (batch.pooled, *batch.sequences)]
+        loss, logits = self._loss(batch._replace(pooled=embeddings[0], sequences=embeddings[1:]))
         # Autograd's own thread would take a second cuBLAS workspace.
         with torch.autograd.set_multithreading_enabled(False):
             grads = torch.autograd.grad(loss, embeddings + self._parameters, materialize_grads=True)
+        count = len(embeddings)
         return [logits, *grads[:count], *self._optimizer.pieces(grads[count:])]
+
+
+def with_any_tokens(batch: DenseBatch) -> DenseBatch:
+    """Tell the compiler that the numbers of tokens vary, as capacities do. No other size does."""
+    for values, (_, ids, times) in zip(batch.sequences, batch.sequence_ids, strict=True):
+        for tensor in (values, ids) if times is None else (values, ids, times):
+            torch._dynamo.mark_dynamic(tensor, 0)
+    return batch

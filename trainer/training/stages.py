@@ -27,17 +27,19 @@ from trainer.embeddings.sharding.collection import (
     Routes,
     ShardedEmbeddings,
 )
-from trainer.ops.jagged import SparseFeatures
+from trainer.ops.jagged import NO_ID, SparseFeatures
+from trainer.ops.sequences import SequenceIds
 from trainer.pipeline.capacities import Capacities
 from trainer.pipeline.stage import Stage, State, stage
 from trainer.runtime.comm import Communicator
 from trainer.runtime.cuda_graph import to_host
-from trainer.training.dense import Dense
+from trainer.training.dense import Dense, DenseBatch
 
 DATA_READER = State("reader")
 FEATURE_CAPACITIES = State("feature_capacities")
 MESSAGE_CAPACITIES = State("message_capacities")
 DIRTY_ROWS = State("dirty_rows")  # which of the shards' rows the next checkpoint must save
+DENSE_STEP = State("dense_step")  # on which dropout depends
 # These three include their optimizer's state.
 SHARDS = State("shards")
 REPLICAS = State("replicas")
@@ -57,6 +59,8 @@ class StepContext:
     comm: Communicator
     training: bool
     weighted: list[int]  # the features that have weights
+    copied: int  # how many of a batch's features go to the device: the model's, and their times
+    target: int | None  # the feature with a retrieval task's item
     # All workers keep these alike.
     feature_capacities: Capacities  # of each feature's ids in a local batch
     message_capacities: Capacities  # of a worker's ids for each target
@@ -81,7 +85,7 @@ class StepContext:
 )
 def read(context: StepContext) -> tuple[Batch, Tensor]:
     batch = next(context.batches)
-    return batch, batch.counts
+    return batch, batch.counts[: context.copied]
 
 
 @stage(writes=["own_counts"], eager=True)
@@ -122,17 +126,29 @@ _INPUTS = ("dense", "labels", "sample_weights", "routes")
 
 
 @stage(
-    writes=[*_INPUTS, "needs", "divisor", "sequence_lengths"],
+    writes=[*_INPUTS, "needs", "divisor", "sequence_ids", "target_ids"],
     on_host=["layout", "capacities"],
     views=dict.fromkeys(_INPUTS, "inputs"),
 )
 def route(
     context: StepContext, inputs: Tensor, layout: BufferLayout, capacities: Tensor
 ) -> tuple[Any, ...]:
-    """Unpack the batch, and sort its ids by the worker that holds their rows."""
+    """Unpack the batch, and sort its ids by the worker that holds their rows.
+
+    `target_ids` [batch] has the table row of each item to retrieve, or -1 where there is none.
+    """
     dense, labels, sample_weights, lengths, ids, *weights = layout.views(inputs)
+    lengths = lengths[: context.copied]
     features = SparseFeatures(lengths, ids.long(), weights[0] if weights else None)
-    return dense, labels, sample_weights, *context.tables.route(features, capacities)
+    targets = None if context.target is None else _single_ids(features, context.target)
+    return dense, labels, sample_weights, *context.tables.route(features, capacities), targets
+
+
+def _single_ids(features: SparseFeatures, feature: int) -> Tensor:
+    """Return the id [batch] in each of a feature's bags, which have one at most."""
+    lengths = features.lengths[feature]
+    places = features.lengths[:feature].sum() + lengths.cumsum(0) - 1
+    return features.ids.index_select(0, places.clamp(min=0)).where(lengths > 0, NO_ID)
 
 
 @stage(writes=["most_needs"], collective=True)
@@ -186,7 +202,7 @@ def merge(
     indices: AllIndices,
     divisor: Tensor | None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Return the pooled features [batch, pooled width], and each sequence [batch, length, dim]."""
+    """Return the pooled features [batch, pooled width], and each sequence [tokens, dim]."""
     return context.tables.merge(received_sums, received_rows, indices, divisor)
 
 
@@ -194,18 +210,20 @@ def merge(
     name="dense",
     writes=["logits", "gradient", "sequence_gradients", "weight_gradient"],
     uses=[DENSE_WEIGHTS],
+    changes=[DENSE_STEP],
 )
 def forward_backward(
     context: StepContext,
     dense: Tensor,
     embeddings: Tensor,
     sequences: list[Tensor],
-    sequence_lengths: list[Tensor],
+    sequence_ids: list[SequenceIds],
+    target_ids: Tensor | None,
     labels: Tensor,
     sample_weights: Tensor,
 ) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
     return context.dense.forward_backward(
-        dense, embeddings, sequences, sequence_lengths, labels, sample_weights
+        DenseBatch(dense, embeddings, sequences, sequence_ids, target_ids, labels, sample_weights)
     )
 
 
@@ -215,12 +233,13 @@ def score(
     dense: Tensor,
     embeddings: Tensor,
     sequences: list[Tensor],
-    sequence_lengths: list[Tensor],
+    sequence_ids: list[SequenceIds],
+    target_ids: Tensor | None,
     labels: Tensor,
     sample_weights: Tensor,
 ) -> Tensor:
     return context.dense.score(
-        dense, embeddings, sequences, sequence_lengths, labels, sample_weights
+        DenseBatch(dense, embeddings, sequences, sequence_ids, target_ids, labels, sample_weights)
     )
 
 

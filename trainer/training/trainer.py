@@ -299,6 +299,7 @@ class Trainer:
 
     def _context(self, batches: Iterator[Batch], training: bool) -> StepContext:
         features = self._config.features.values()
+        retrieval = self._config.retrieval
         return StepContext(
             batches,
             self.tables,
@@ -306,6 +307,8 @@ class Trainer:
             self._comm,
             training,
             weighted=[n for n, feature in enumerate(features) if feature.is_weighted],
+            copied=len(features) + len(self._config.input_schema.timed),
+            target=list(self._config.features).index(retrieval.target) if retrieval else None,
             feature_capacities=Capacities(self._comm.device, lasting=self._is_graphed),
             message_capacities=Capacities(self._comm.device, lasting=self._is_graphed),
             key_capacities=Capacities(self._comm.device, lasting=self._is_graphed),

@@ -66,7 +66,7 @@ def test_mmoe_gives_each_label_its_own_gate_and_tower():
 def test_din_weighs_each_item_by_an_mlp_over_it_and_the_candidate(softmax):
     model, inputs = built("din", HISTORY, softmax=softmax)
     (unit,), candidates, histories = model.interests, *map(inputs.features.get, ("item", "history"))
-    found = unit(histories, LENGTHS, candidates)
+    found = unit(inputs.jagged["history"], candidates)
     for q, history, length, interest in zip(candidates, histories, LENGTHS, found, strict=True):
         k = history[:length]
         scores = unit.last(unit.hidden(unit.first(torch.cat([q.expand_as(k), k, q * k], 1)).relu()))
@@ -89,7 +89,7 @@ def test_the_transformer_equals_torchs_own_encoder_on_each_history_without_its_p
         layer.self_attn.out_proj, layer.norm1 = block.out, block.norm
         layer.norm2, layer.linear1, _, layer.linear2 = block.feed_forward
     candidates, histories = inputs.features["item"], inputs.features["history"]
-    found = summary(histories, LENGTHS, candidates)
+    found = summary(inputs.jagged["history"], candidates, None)
     for q, history, length, ours in zip(candidates, histories, LENGTHS, found, strict=True):
         items = history[:length] + summary.ages[:length].flip(0)
         tokens = torch.nn.Sequential(*layers)(torch.cat([(summary.first + q)[None], items]))

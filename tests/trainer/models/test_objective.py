@@ -15,7 +15,6 @@ from tests.support.samples import load_splits
 from tests.support.tasks import PlainTasks, dense_of, task_config, task_tree
 from tests.support.without_ray import train_here
 from trainer.core.errors import UserError
-from trainer.models.build import blank_batch, shapes_of
 from trainer.models.trial import check_own_objective
 from trainer.tasks.build import build_task
 
@@ -85,9 +84,10 @@ def test_an_own_loss_stays_in_the_graph_and_matches_the_plain_model(gpu_ranks, t
 def test_an_own_loss_compiles_as_one_graph_that_reads_no_value(tmp_path):
     config = auxiliary(tmp_path)
     dense = dense_of(config, ALONE)
-    batch = torch.zeros(5, 2), torch.ones(5), *blank_batch(shapes_of(config.model_spec), 5)
+    batch = dense._blank_batch()
+    batch.sample_weights.fill_(1)
     traced = torch.compile(dense._eager_loss, fullgraph=True, backend="eager")
-    torch.testing.assert_close(traced(*batch), dense._eager_loss(*batch), equal_nan=True)
+    torch.testing.assert_close(traced(batch), dense._eager_loss(batch), equal_nan=True)
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from trainer.training.trainer import Trainer
 def audited(case, comm, stages=TRAINING):
     lane = AuditedLane(Declarations(with_peer_stages(stages) if comm.size > 1 else stages, RESULTS))
     trainer = Trainer(*case, comm, lambda spec, device: lane)
+    lane.name_state("dense_step", [trainer.dense.step])
     lane.name_state("weights", trainer.dense.tensors().values())
     for shard, tensors in trainer.tables.tensors():
         replicated = case.plan.tables[shard.table].sharding == "data_parallel"
@@ -61,7 +62,7 @@ def test_the_audit_notices_any_state_left_undeclared(cases):
             stages = changed(stage.name, uses=tuple({*stage.uses} - {state}))
             assert is_refused(both, stages, f"{stage.name} touches {state}")
         for state in {*stage.changes} - {*stage.reads}:
-            stages = changed(stage.name, changes=(), uses=(state,))
+            stages = changed(stage.name, changes=(), uses=(*stage.uses, state))
             assert is_refused(both, stages, f"{stage.name} changes {state}")
 
 

@@ -104,7 +104,7 @@ def name_for(encoder: Encoder, *origin: object) -> str:
         )
         for name, feature, table in encoder.features
     ]
-    key = (VERSION, origin, encoder.packing().without_features(), features)
+    key = (VERSION, origin, encoder.packing().without_features(), features, encoder.carried)
     return f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.arrow"
 
 

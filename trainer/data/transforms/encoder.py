@@ -19,6 +19,7 @@ from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import Query
 from trainer.data.transforms.buckets import bucket_ids, bucket_texts
 from trainer.data.transforms.derivation import Derivation, FileRows, evaluated
+from trainer.data.transforms.events import check_actions, present_ids, sequence_times
 from trainer.data.transforms.ids import bags, groups, slice_texts
 from trainer.data.transforms.labels import BINARY, LabelFormat, label_values
 from trainer.data.transforms.locator import MAX_REMEMBERED, Locator
@@ -54,7 +55,7 @@ class _Column(NamedTuple):
     key: str  # the config key that names the file's column
     name: str  # of that column, which may be a field or be derived, as the config spells it
     convert: Callable[..., object]
-    ids: "_Column | None" = None  # for weights, their feature's, whose input `convert` takes too
+    ids: "_Column | None" = None  # for weights and times, their feature's; `convert` takes it too
     feature: tuple[str, FeatureConfig, TableConfig] | None = None  # whose bags these are
 
     @property
@@ -64,14 +65,16 @@ class _Column(NamedTuple):
 
 
 class Carried(NamedTuple):
-    """A column whose ids reach a batch as keys, whatever table they are for.
+    """A column of lists that no table looks up: ids that stay keys, or a sequence's times.
 
-    In a batch, each is one more feature after those of the model.
+    In a batch, each is one more feature after those of the model. The times come first, in the
+    order of their features, and only they go on to the device.
     """
 
-    role: Literal["target", "seen"]
+    role: Literal["times", "target", "seen"]
     key: str  # the config key that names it
     feature: FeatureConfig  # how it is read; it has a `column`
+    of: str | None = None  # the feature whose times it has; they are read as that one says
 
 
 @dataclass(frozen=True)
@@ -338,6 +341,13 @@ class Encoder:
                     raise
             return values if isinstance(values, pa.Array) else pa.array(values)
 
+        for ids, actions in self._actions:
+            assert ids.feature and actions.feature
+            with locating_errors(rows.path, rows.rows, ids.name):
+                written = present_ids(inputs.column(source(ids)), ids.feature[1])
+            with locating_errors(rows.path, rows.rows, actions.name):
+                done = present_ids(inputs.column(source(actions)), actions.feature[1])
+                check_actions(done, written, ids.feature[0])
         indices = range(len(self._columns))
         if not self.packs:
             return pa.record_batch(list(map(convert, indices)), schema=self.schema)
@@ -414,6 +424,13 @@ class Encoder:
     def _columns(self) -> list[_Column]:
         return list(self._list_columns())
 
+    @cached_property
+    def _actions(self) -> list[tuple[_Column, _Column]]:
+        """The column of each sequence that has actions, with theirs, if it has both."""
+        bags = {column.feature[0]: column for column in self._columns if column.feature}
+        pairs = ((name, feature.actions) for name, feature, _ in self.features)
+        return [(bags[name], bags[actions]) for name, actions in pairs if actions in bags]
+
     @property
     def _read_columns(self) -> list[_Column]:
         return [column for column in self._columns if column.field.name not in self.unread]
@@ -434,6 +451,7 @@ class Encoder:
         tables = [*(table for *_, table in self.features), *[KEYS] * len(self.carried)]
         is_narrow = all(table.rows and table.rows <= 2**31 for table in tables)
         dtype = np.int32 if is_narrow else np.int64
+        of_feature = {}
         for n, (name, feature, table) in enumerate(self.features):
             field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))
             is_list = name in self.lists
@@ -441,17 +459,22 @@ class Encoder:
             ids = _Column(
                 field, "features", feature.column_or(name), convert, None, self.features[n]
             )
+            of_feature[name] = ids, feature
             yield ids
             if feature.is_weighted:
                 field = pa.field(f"weights{n}", pa.large_list(pa.float32()))
                 weigh = partial(bag_weights, name=name, feature=feature)
                 key = f"features.{name}.weights"
                 yield _Column(field, key, feature.weights or ids.name, weigh, ids)
-        for n, (_, key, feature) in enumerate(self.carried, len(self.features)):
+        for n, (_, key, feature, of) in enumerate(self.carried, len(self.features)):
             field = pa.field(f"bags{n}", pa.large_list(pa.int64()))
-            yield _Column(
-                field, key, str(feature.column), partial(bags, feature=feature, table=KEYS)
-            )
+            if of:
+                ids, sequence = of_feature[of]
+                times = partial(sequence_times, name=of, feature=sequence)
+                yield _Column(field, key, str(feature.column), times, ids)
+            else:
+                keys = partial(bags, feature=feature, table=KEYS)
+                yield _Column(field, key, str(feature.column), keys)
         if self.sample_weight:
             field = pa.field("sample_weight", pa.float32())
             yield _Column(field, "data.sample_weight", self.sample_weight, sample_weights)
@@ -475,6 +498,9 @@ class Encoder:
 
 
 def _carried(spec: DataSpec) -> Iterator[Carried]:
+    for name in spec.timed:
+        times = FeatureConfig(table=spec.features[name].table, column=spec.features[name].times)
+        yield Carried("times", f"features.{name}.times", times, of=name)
     if retrieval := spec.retrieval:
         target = spec.features[retrieval.target]
         yield Carried(

@@ -26,22 +26,7 @@ def bag_weights(
     with within_lists(offsets):
         weights = numbers(values, problem)
 
-    # Null, an empty list and an empty text all mean an empty bag, though their lengths differ.
-    id_lengths = np.diff(id_offsets)
-    lengths = np.diff(offsets)
-    id_counts = id_lengths * (_sums(id_offsets, present) > 0)
-    weight_counts = lengths * (_sums(offsets, ~np.isnan(weights)) > 0)
-    unequal = (lengths != id_lengths) & (id_counts + weight_counts > 0)
-    if unequal.any():
-        row = int(unequal.argmax())
-        raise BadValueError(
-            row,
-            f"the list of weights has length {weight_counts[row]}, but features.{name} has length "
-            f"{id_counts[row]}. Give each id one weight.",
-        )
-    weight_index = np.arange(len(ids)) + np.repeat(offsets[:-1] - id_offsets[:-1], id_lengths)
-    needed = np.zeros(len(weights), bool)
-    needed[weight_index[present]] = True
+    needed = of_present_ids(id_offsets, present, offsets, ~np.isnan(weights), "weight", name)
     with within_lists(offsets):
         refuse(needed & ~(np.abs(weights) <= FLOAT32_MAX), values, problem)
         if feature.pooling == "mean":
@@ -50,12 +35,45 @@ def bag_weights(
 
     offsets, weights = keep(offsets, weights, needed, feature.max_length)
     if feature.pooling == "mean":
-        sums = _sums(offsets, weights)
+        sums = list_sums(offsets, weights)
         weights = weights / np.repeat(np.where(sums > 0, sums, 1), np.diff(offsets))
     return pa.LargeListArray.from_arrays(offsets, weights.astype(np.float32))
 
 
-def _sums(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+def of_present_ids(
+    id_offsets: np.ndarray,
+    is_id: np.ndarray,
+    offsets: np.ndarray,
+    is_value: np.ndarray,
+    noun: str,
+    name: str,
+) -> np.ndarray:
+    """Given lists with a value, a `noun`, for each id of a feature, mark those whose id is there.
+
+    A list of another length than its ids' is refused.
+    """
+    # Null, an empty list and an empty text all mean an empty bag, though their lengths differ.
+    id_lengths = np.diff(id_offsets)
+    lengths = np.diff(offsets)
+    if np.array_equal(lengths, id_lengths):
+        return is_id
+    id_counts = id_lengths * (list_sums(id_offsets, is_id) > 0)
+    counts = lengths * (list_sums(offsets, is_value) > 0)
+    unequal = (lengths != id_lengths) & (id_counts + counts > 0)
+    if unequal.any():
+        row = int(unequal.argmax())
+        raise BadValueError(
+            row,
+            f"the list of {noun}s has length {counts[row]}, but features.{name} has length "
+            f"{id_counts[row]}. Give each id one {noun}.",
+        )
+    indices = np.arange(len(is_id)) + np.repeat(offsets[:-1] - id_offsets[:-1], id_lengths)
+    needed = np.zeros(len(is_value), bool)
+    needed[indices[is_id]] = True
+    return needed
+
+
+def list_sums(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Sum each list of jagged `values`: [rows]."""
     rows = len(offsets) - 1
     return np.bincount(np.repeat(np.arange(rows), np.diff(offsets)), values, rows)

@@ -50,6 +50,7 @@ class KeyExchange:
 
     def __init__(self, spec: EmbeddingSpec, plan: Plan, comm: Communicator) -> None:
         self._comm = comm
+        self._features = len(spec.features)
         by_table = [shard for name in spec.keyed for shard in plan.tables[name].shards]
         self.shards = sorted(by_table, key=lambda shard: shard.worker)
         self.own = [shard for shard in self.shards if shard.worker == comm.rank]
@@ -96,8 +97,9 @@ class KeyExchange:
         """Among several workers, also return the batch's needs [workers + keyed tables].
 
         Those are its distinct keys for each worker, and the most for any one shard of each table.
+        What follows the model's features counts as padding.
         """
-        ends = lengths.sum(1).cumsum(0)
+        ends = lengths[: self._features].sum(1).cumsum(0)
         places = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
         features = torch.bucketize(places, ends.int(), out_int32=True, right=True)
         if self._comm.size == 1:
@@ -127,7 +129,7 @@ class KeyExchange:
         """
         workers = self._comm.size
         if workers == 1:
-            return self._own_features @ needs
+            return self._own_features @ needs[: self._features]
         return workers * needs[workers + self._own_tables]
 
     def send_keys(self, route: KeyRoute, ids: Tensor, sizes: Tensor) -> tuple[Keys, Tensor | None]:

@@ -80,7 +80,7 @@ class IdTally:
 
     def add(self, ids: Tensor, counts: KeyCounts, evicted: Sequence[int] = ()) -> None:
         """Take a batch's `ids` [features], and the rows that each shard then lost, if any did."""
-        self._ids += ids.numpy()
+        self._ids += ids.numpy()[: len(self._ids)]  # no table has those that are only carried
         self._unknown += counts.unknown.numpy()
         self._headers = counts.headers.numpy().copy()
         self._rows = self._headers[:, ROWS].copy()

@@ -29,7 +29,8 @@ from trainer.embeddings.sharding.sharding import Embeddings, LocalIds, Sharding
 from trainer.embeddings.sharding.unpooled import UnpooledSharding
 from trainer.embeddings.storage.caches import Caches
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.ops.jagged import Bags, SparseFeatures, joined
+from trainer.ops.jagged import NO_ID, Bags, SparseFeatures, joined, offsets_of
+from trainer.ops.sequences import SequenceIds
 from trainer.runtime.comm import Communicator
 
 # What passes between stages. Each list has an item for each sharding, whose type only that knows.
@@ -47,7 +48,7 @@ class Routed(NamedTuple):
     routes: Routes
     needs: Tensor  # [all shardings' targets]: the ids for each
     divisor: Tensor | None  # of mean pooling
-    sequence_lengths: list[Tensor]  # [batch] for each sequence
+    sequence_ids: list[SequenceIds]
 
 
 class LookedUp(NamedTuple):
@@ -100,6 +101,9 @@ class ShardedEmbeddings:
             comm.device,
         )
         self._sequences = [n for n, f in enumerate(spec.features.values()) if f.is_sequence]
+        self._features = len(spec.features)
+        names = list(spec.features)
+        self._times = {names.index(x): n for n, x in enumerate(spec.timed, self._features)}
         self.caches = Caches([sharding.groups for sharding in self._shardings])
         shards = [group for n in self._model_parallel for group in self._shardings[n].groups]
         replicas = [group for n in self._replicated for group in self._shardings[n].groups]
@@ -119,14 +123,18 @@ class ShardedEmbeddings:
                 yield from group.resident.tensors.items()
 
     def route(self, features: SparseFeatures, capacities: Tensor) -> Routed:
-        """No feature has more ids than its `capacities` [features], which are on the host."""
-        local = LocalIds(features, capacities.numpy())
+        """No feature has more ids than its `capacities` [features], which are on the host.
+
+        The model's features are followed by the sequences' times, and by any that it ignores.
+        """
+        given = LocalIds(features, capacities.numpy())
+        local = given.first(self._features)
         routed = [sharding.route(local) for sharding in self._shardings]
         return Routed(
             routes=[route for route, _ in routed],
             needs=joined([needs for _, needs in routed]),
-            divisor=self._merge.means.divisor(features.lengths),
-            sequence_lengths=[features.lengths[n].long() for n in self._sequences],
+            divisor=self._merge.means.divisor(local.features.lengths),
+            sequence_ids=[self._sequence_ids(given, n) for n in self._sequences],
         )
 
     def input_dist(
@@ -161,7 +169,7 @@ class ShardedEmbeddings:
     def merge(
         self, sums: GroupTensors, rows: GroupTensors, indices: AllIndices, divisor: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the pooled features [batch, width], and each sequence [batch, max_length, dim]."""
+        """Return the pooled features [batch, width], and each sequence [tokens, dim]."""
         received = sums + rows
         flat_sums = []
         column_blocks: dict[int, list[Tensor]] = {feature: [] for feature in self._sequences}
@@ -171,7 +179,7 @@ class ShardedEmbeddings:
                 flat_sums.append(embeddings.sums)
             for lookup, block in zip(sharding.sequences, embeddings.sequences, strict=True):
                 column_blocks[lookup.feature].append(block)
-        sequences = [joined(blocks, dim=2) for blocks in column_blocks.values()]
+        sequences = [joined(blocks, dim=1) for blocks in column_blocks.values()]
         return self._merge.forward(flat_sums, divisor), sequences
 
     def gradient_dist(
@@ -188,7 +196,7 @@ class ShardedEmbeddings:
         of_groups = []
         for n, sharding, own_sizes in self._with_sizes(sizes):
             sequences = [
-                of_feature[feature].narrow(2, shard.columns.start, len(shard.columns))
+                of_feature[feature].narrow(1, shard.columns.start, len(shard.columns))
                 for feature, shard in sharding.sequences
             ]
             own = Embeddings(next(flat_sums) if sharding.blocks else None, sequences)
@@ -205,6 +213,11 @@ class ShardedEmbeddings:
     def update_replicas(self, contexts: Contexts, gradients: GroupTensors) -> None:
         for n in self._replicated:
             self._shardings[n].update(contexts[n], gradients[n])
+
+    def _sequence_ids(self, local: LocalIds, feature: int) -> SequenceIds:
+        times = local.of(self._times[feature], 0) if feature in self._times else None
+        offsets = offsets_of(local.features.lengths[feature])
+        return SequenceIds(offsets, local.of(feature, NO_ID), times)
 
     def _add(self, sharding: Sharding[Any, Any], kind: list[int]) -> None:
         kind.append(len(self._shardings))

@@ -24,6 +24,7 @@ class StackIds(NamedTuple):
 
     bags: Bags  # a sequence is a bag here too
     weights: Tensor | None  # of each id
+    tokens: list[int]  # the capacity of each sequence
 
 
 class RowIndices(NamedTuple):
@@ -53,7 +54,6 @@ class LocalPooling:
         self.blocks = [column_block(bags)] if bags else []
         self.dtype = dtype_of_sums(spec, device)
         self._bag_features = len(bags)
-        self._max_lengths = [features[x.feature].max_length or 0 for x in self.sequences]
         self._sequence_dtype = torch.bfloat16 if device.type in spec.bf16_devices else torch.float32
         self._features = [lookup.feature for lookup in self.lookups]
         self._features_on_device = torch.tensor(self._features, device=device)
@@ -72,10 +72,11 @@ class LocalPooling:
         targets = Spans.end_to_end(spans.sizes).starts
         keys = copy_spans(ids, spans, capacity, targets, padding, first_keys)
         bags = Bags(keys, offsets_of(lengths.index_select(0, chosen)))
+        tokens = [local.tokens(lookup.feature) for lookup in self.sequences]
         if self._is_weighted is None or weights is None:
-            return StackIds(bags, None)
+            return StackIds(bags, None, tokens)
         of_weights = Spans.end_to_end(local.spans.sizes * self._is_weighted).chosen(chosen)
-        return StackIds(bags, copy_spans(weights, of_weights, capacity, targets, fill=1.0))
+        return StackIds(bags, copy_spans(weights, of_weights, capacity, targets, fill=1.0), tokens)
 
     def expand(self, rows: Tensor, indices: RowIndices) -> Embeddings:
         """Expand `rows` [rows, padded width] into each of the stack's features."""
@@ -85,7 +86,7 @@ class LocalPooling:
             bags = self._pooled_bags(ids)
             sums = sum_features(rows, bags, self._bag_features, ids.weights, self.dtype).flatten()
         sequences = [
-            take_rows(rows[:, : len(x.shard.columns)], *self._padded(ids, n), self._sequence_dtype)
+            take_rows(rows[:, : len(x.shard.columns)], *self._tokens(ids, n), self._sequence_dtype)
             for n, x in enumerate(self.sequences)
         ]
         return Embeddings(sums, sequences)
@@ -107,23 +108,22 @@ class LocalPooling:
             sources = bag_rows(bags, self._bag_features).long()
             add_rows(total, rows, ids.weights, gradient.view(-1, total.shape[1]), sources)
         for n, gradient in enumerate(gradients.sequences):
-            add_rows(total, *self._padded(ids, n), gradient.flatten(end_dim=-2), None)
+            add_rows(total, *self._tokens(ids, n), gradient, None)
 
     def _pooled_bags(self, ids: StackIds) -> Bags:
         """The sequences' ids count as padding."""
         batch = (len(ids.bags.offsets) - 1) // len(self.lookups)
         return Bags(ids.bags.ids, ids.bags.offsets[: self._bag_features * batch + 1])
 
-    def _padded(self, ids: StackIds, sequence: int) -> tuple[Tensor, Tensor | None]:
-        """Return one sequence's rows [batch, max_length], with `PADDING`, and their weights."""
+    def _tokens(self, ids: StackIds, sequence: int) -> tuple[Tensor, Tensor | None]:
+        """Return one sequence's rows [tokens], with `PADDING` if spare, and their weights."""
         batch = (len(ids.bags.offsets) - 1) // len(self.lookups)
-        offsets = ids.bags.offsets[(self._bag_features + sequence) * batch :][: batch + 1]
-        spans = Spans(offsets[:-1], offsets.diff())
-        length = self._max_lengths[sequence]
-        targets = torch.arange(0, batch * length, length, device=offsets.device)
+        first = (self._bag_features + sequence) * batch
+        start = ids.bags.offsets[first : first + 1]
+        span = Spans(start, ids.bags.offsets[first + batch] - start)
+        target = torch.zeros_like(start)
 
-        def padded(values: Tensor, fill: float) -> Tensor:
-            return copy_spans(values, spans, batch * length, targets, fill).view(batch, length)
+        def own(values: Tensor, fill: float) -> Tensor:
+            return copy_spans(values, span, ids.tokens[sequence], target, fill)
 
-        weights = None if ids.weights is None else padded(ids.weights, 0.0)
-        return padded(ids.bags.ids, PADDING), weights
+        return own(ids.bags.ids, PADDING), None if ids.weights is None else own(ids.weights, 0.0)

@@ -10,7 +10,8 @@ Each method is one stage of the pipeline, which may run it on another stream tha
 So all that a batch needs later is handed on as tensors, in the sharding's two typed contexts.
 
 Every shape follows from capacities that all workers have agreed on, and none from a batch's own
-ids, so that a step can be captured in a graph. `batch` in a shape is the local batch size.
+ids, so that a step can be captured in a graph. `batch` in a shape is the local batch size, and
+`tokens` a sequence's capacity. Its samples' tokens lie end to end, and zeros fill the rest.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,8 @@ from torch import Tensor
 from trainer.embeddings.sharding.layout import ColumnBlock, Lookup
 from trainer.embeddings.storage.table_group import TableGroup
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.ops.jagged import Bags, Spans, SparseFeatures
+from trainer.ops.jagged import Bags, Spans, SparseFeatures, copy_spans
+from trainer.ops.sequences import LEAST_TOKENS
 
 Route = TypeVar("Route")  # what the worker with the samples has worked out from their ids
 Indices = TypeVar("Indices")  # what it keeps once they are sent, to make use of the answer
@@ -43,12 +45,30 @@ class LocalIds:
         """Those of each feature's ids."""
         return Spans.end_to_end(self.features.lengths.sum(1))
 
+    def tokens(self, feature: int) -> int:
+        """Return how many tokens a sequence's buffers hold."""
+        return max(int(self.capacities[feature]), LEAST_TOKENS)
+
+    def of(self, feature: int, fill: int) -> Tensor:
+        """Return one feature's ids [tokens], followed by `fill`."""
+        span = Spans(*(x[feature : feature + 1] for x in self.spans))
+        return copy_spans(self.features.ids, span, self.tokens(feature), fill=fill)
+
+    def first(self, count: int) -> "LocalIds":
+        """Return those of the first features alone. The others' ids may follow, as padding."""
+        if count == len(self.capacities):
+            return self
+        lengths, ids, weights = self.features
+        capacities = self.capacities[:count]
+        features = SparseFeatures(lengths[:count], ids[: capacities.sum()], weights)
+        return LocalIds(features, capacities)
+
 
 class Embeddings(NamedTuple):
     """A sharding's part of the model's input, or the gradient of that."""
 
     sums: Tensor | None  # flat: [batch, width] for each of `Sharding.blocks`, if it has any
-    sequences: Sequence[Tensor]  # [batch, max_length, columns] for each of `Sharding.sequences`
+    sequences: Sequence[Tensor]  # [tokens, columns] for each of `Sharding.sequences`
 
 
 class Sharding(Protocol[Route, Indices]):

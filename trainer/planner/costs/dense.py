@@ -1,21 +1,21 @@
 """Counts what the dense model does in one worker's step, without running it at full size."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
-from math import prod
 from typing import NamedTuple, Self
 
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainer.models.build import blank_batch, build_model, seeded, shapes_of, try_out
+from trainer.models.build import blank_inputs, build_model, seeded, try_out
 from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.sizes import trained_weights
 from trainer.planner.memory_model import DENSE_COPIES, FLOAT_BYTES, Footprint
 
 # How often memory is read or written, for each byte that the model holds.
 ACTIVATION_PASSES = 4  # of what the forward pass keeps for the backward pass
-SEQUENCE_PASSES = 22  # of a padded sequence, which is expanded and masked, and of its gradient
+SEQUENCE_PASSES = 40  # of a sequence, which is gathered and weighed, and of its gradient
 OPTIMIZER_PASSES = 3  # of the weights, their gradient and their state
 
 
@@ -32,25 +32,25 @@ class DenseWork(NamedTuple):
         config = footprint.config
         _, activations = footprint.model_sizes
         gradient = FLOAT_BYTES * trained_weights(config.model_spec)
-        sequences = footprint.batch * sum(
-            map(prod, shapes_of(config.model_spec).sequences.values())
-        )
-        values = ACTIVATION_PASSES * activations + SEQUENCE_PASSES * sequences
+        values = ACTIVATION_PASSES * activations + SEQUENCE_PASSES * footprint.sequence_values()
         return cls(
-            flops=footprint.batch * sample_flops(config.model_spec),
+            flops=footprint.batch * sample_flops(config.model_spec, footprint.lengths),
             activation_bytes=values * footprint.activation_bytes,
             optimizer_bytes=OPTIMIZER_PASSES * DENSE_COPIES[config.optimizer.dense.name] * gradient,
             all_reduced=gradient,
         )
 
 
-def sample_flops(spec: ModelSpec) -> int:
-    """Return the FLOPs of the matrix products in one sample's forward and backward passes."""
+def sample_flops(spec: ModelSpec, lengths: Mapping[str, float] | None = None) -> int:
+    """Return the FLOPs of the matrix products in one sample's forward and backward passes.
+
+    `lengths` has that of each sequence. By default they are full.
+    """
     samples = 2
     # A user's model may branch on its values, so it cannot take fake tensors.
     with nullcontext() if isinstance(spec.model, OwnModelConfig) else FakeTensorMode():
         model = build_model(spec)
         # The counter does not know the CPU's fused attention.
         with seeded(0), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            try_out(model, spec, blank_batch(shapes_of(spec), samples)).sum().backward()
+            try_out(model, spec, blank_inputs(spec, samples, lengths)).sum().backward()
     return counter.get_total_flops() // samples

@@ -151,7 +151,7 @@ def test_a_repeated_id_is_exchanged_once(ranks, clicks_file, exchange, dtype):
         return [size for size in sizes if size[1]]
 
     ((_, bags, *_),) = islice(Plain(config, splits).batches("train"), 1)
-    halves = [ids.tensor_split([int(lengths[:30].sum())]) for ids, lengths, _ in bags]
+    halves = [ids.tensor_split([int(lengths[:30].sum())]) for ids, lengths, *_ in bags]
     own_ids = [torch.cat(mine) for mine in zip(*halves, strict=True)]
     # Each of the two row shards gets room for the worker that has the most for it.
     slots = sum(max(len(x[x // 25 == shard].unique()) for x in own_ids) for shard in range(2))
