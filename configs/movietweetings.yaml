@@ -1,4 +1,4 @@
-# Will a user rate a movie 8 or more? `python -m configs.prepare_movietweetings` makes the files.
+# Will a user rate a movie 8 or more? The tutorial makes the files, with `shardline prepare`.
 data:
   train: data/movietweetings/train.parquet
   valid: data/movietweetings/valid.parquet
@@ -14,7 +14,7 @@ features:
   user_id: {table: user}
   movie_id: {table: movie}
   year: {table: year}
-  genres: {table: genre, pooling: mean}
+  genres: {table: genre, pooling: mean, separator: "|"}
   history: {table: movie, pooling: mean, max_length: 20}
 model: {name: dcn_v2}
 train: {batch_size: 512, epochs: 1}

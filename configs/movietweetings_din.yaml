@@ -14,7 +14,7 @@ features:
   user_id: {table: user}
   movie_id: {table: movie}
   year: {table: year}
-  genres: {table: genre, pooling: mean}
+  genres: {table: genre, pooling: mean, separator: "|"}
   history: {table: movie, pooling: sequence, max_length: 20}
 model: {name: din, softmax: true}
 train: {batch_size: 512, epochs: 1}

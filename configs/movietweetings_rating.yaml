@@ -1,5 +1,4 @@
-# How will a user rate a movie?
-# `python -m configs.prepare_movietweetings --with-rating` makes the files.
+# How will a user rate a movie? The tutorial makes the files, with `shardline prepare`.
 data:
   train: data/movietweetings/train.parquet
   valid: data/movietweetings/valid.parquet
@@ -17,7 +16,7 @@ features:
   user_id: {table: user}
   movie_id: {table: movie}
   year: {table: year}
-  genres: {table: genre, pooling: mean}
+  genres: {table: genre, pooling: mean, separator: "|"}
   history: {table: movie, pooling: mean, max_length: 20}
 model: {name: dcn_v2}
 train: {batch_size: 256, epochs: 1}

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from benchmarks.harness import command
 from benchmarks.harness.report import Row, print_table
 from benchmarks.quality import runs
-from configs.prepare_movietweetings import prepare
+from benchmarks.quality.tweets import prepare_tweets
 from trainer.data.config import SPLITS
 
 RECIPE = "movietweetings_rating"
@@ -79,10 +79,8 @@ class Biases:
 
 def main() -> None:
     options = runs.new_parser(__doc__, seeds=3).parse_args()
-    raw = options.data / "movietweetings" / "raw"
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        prepare(raw / "ratings.dat.gz", raw / "movies.dat.gz", folder, with_rating=True)
+        folder = prepare_tweets(options.data, Path(scratch), "ranking", ["rating"])
         files = {split: folder / f"{split}.parquet" for split in SPLITS}
         rows = _baselines({split: pq.read_table(path) for split, path in files.items()})
         settings = [f"data.{split}={path}" for split, path in files.items()]

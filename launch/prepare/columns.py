@@ -37,6 +37,8 @@ class Column:
         self.alias = alias
         self.type = pa.int64() if is_text else plain(pa.nulls(0, kind)).type
         self.gaps = 0
+        self.stray: str | None = None  # a text among numbers, for which it has become text
+        self._has_numbers = False
         self._is_text = is_text
 
     def parts(self, values: pa.Array, file: UserFile) -> dict[str, pa.Array]:
@@ -47,6 +49,7 @@ class Column:
         texts = without_gaps(plain(values), is_text=True)
         found = None if self.type == pa.string() else self._numbers(without_gaps(texts), file)
         self.gaps += (texts if found is None else found).null_count
+        self._has_numbers |= found is not None and found.null_count < len(found)
         if found is None:
             self.type = pa.string()
             found = pa.nulls(len(texts), pa.float64())
@@ -73,8 +76,12 @@ class Column:
         """Return texts as float64, or None if one is no number."""
         if (whole := _integers(texts)) is not None:
             return whole.cast(pa.float64(), safe=False)
-        is_number = pc.and_not(*(pc.match_substring_regex(texts, x) for x in (_NUMBER, _CODE)))
-        if is_number.false_count:
+        is_number = pc.match_substring_regex(texts, _NUMBER)
+        if is_number.false_count and (
+            self._has_numbers or is_number.true_count > is_number.false_count
+        ):
+            self.stray = texts.filter(pc.invert(is_number))[0].as_py()
+        if is_number.false_count or pc.match_substring_regex(texts, _CODE).true_count:
             return None
         self.type = pa.float64()
         with suppress(pa.ArrowInvalid):

@@ -57,6 +57,11 @@ class SourceTable:
                     )
                     writer.write_batch(staged)
                     rows += len(batch)
+        for column in self.columns:
+            if column.stray:
+                note(
+                    f"{column.name!r} stays text, as it has {column.stray!r:.60} among its numbers."
+                )
         return rows
 
     def _batches(self, file: UserFile, note: Note) -> Iterator[pa.RecordBatch]:

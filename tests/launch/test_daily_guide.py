@@ -9,8 +9,8 @@ from statistics import mean
 
 import pytest
 
-from tests.launch.test_tutorial import unpack_in_place_of_download
-from tests.support.command import ROOT, environment, real_data
+from tests.launch.test_tutorial import blocks, follow
+from tests.support.command import ROOT, environment
 from tests.support.without_ray import train_here
 
 pytestmark = pytest.mark.slow
@@ -40,8 +40,8 @@ def next_days_auc(days):
 
 def test_a_week_of_warm_starts_beats_cold_ones_and_a_small_hashed_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("ratings.dat", "movies.dat"):
-        unpack_in_place_of_download(name, real_data("movietweetings/raw"))
+    follow(blocks("sh")[:2], tmp_path / "home")
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], {})
     script = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL))
     # The shell only prints the runs' arguments, so that they need not each start Ray.
     shell = ["bash", "-ec", f'shardline() {{ echo "$@"; }}\n{script}']

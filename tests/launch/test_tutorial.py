@@ -27,23 +27,42 @@ def unpack_in_place_of_download(url, raw):
     Path(name).write_bytes(gzip.decompress((raw / f"{name}.gz").read_bytes()))
 
 
-def test_tutorial_leads_from_the_download_to_scores(tmp_path, monkeypatch):
+def follow(commands, home):
+    """Run commands of the tutorial in the working directory. Return what Shardline's have said."""
     raw = real_data("movietweetings/raw")
-    env = environment(tmp_path / "home")
-    monkeypatch.chdir(tmp_path)
+    env = environment(home)
     said = {}
-    for program, *arguments in map(shlex.split, "".join(blocks("sh")).splitlines()):
+    for line in "".join(commands).replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(line)
         if program == "curl":
             unpack_in_place_of_download(arguments[-1], raw)
         elif program != "shardline":
-            subprocess.run([program, *arguments], env=env, check=True, timeout=300)
+            subprocess.run(line, shell=True, env=env, check=True, timeout=300)
         elif arguments[0] == "train":  # it starts Ray
-            by_process(tmp_path, env, *arguments).output()
+            by_process(Path.cwd(), env, *arguments).output()
         else:
             said[arguments[0]] = shardline(*arguments).output()
+    return said
+
+
+def assert_same_rows(prepared, snapshot):
+    """The snapshots that the recipes were tuned on have genres as lists, and rounded means."""
+    found = pq.read_table(prepared).to_pydict()
+    expected = pq.read_table(snapshot).to_pydict()
+    found["genres"] = [text.split("|") if text else [] for text in found["genres"]]
+    found["prior_mean_rating"] = [x and round(x, 3) for x in found["prior_mean_rating"]]
+    assert [name for name in expected if found[name] != expected[name]] == []
+
+
+def test_tutorial_leads_from_the_download_to_scores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = follow(blocks("sh"), tmp_path / "home")
+
+    for name in ("train.parquet", "valid.parquet", "test.parquet"):
+        assert_same_rows(f"data/movietweetings/{name}", real_data("movietweetings") / name)
 
     (excerpt,) = map(yaml.safe_load, blocks("yaml"))
-    config = yaml.safe_load(Path("movies.yaml").read_text())
+    config = yaml.safe_load(Path("data/movietweetings/config.yaml").read_text())
     for section, keys in excerpt.items():
         assert keys.items() <= config[section].items()
 
