@@ -44,8 +44,9 @@ class Column:
     def parts(self, values: pa.Array, file: UserFile) -> dict[str, pa.Array]:
         """Return what to stage of a file's next values, by names that begin with the alias."""
         if not self._is_text:
-            self.gaps += values.null_count
-            return {self.alias: plain(values)}
+            values = plain(values)
+            self.gaps += values.is_null(nan_is_null=True).true_count
+            return {self.alias: values}
         texts = without_gaps(plain(values), is_text=True)
         found = None if self.type == pa.string() else self._numbers(without_gaps(texts), file)
         self.gaps += (texts if found is None else found).null_count

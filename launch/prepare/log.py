@@ -13,6 +13,7 @@ from launch.prepare.request import Request
 from launch.prepare.staging import POSITION, SourceTable, open_table
 from trainer.core.errors import UserError, suggest
 from trainer.data.discovery.listing import Note, some_of
+from trainer.data.transforms.events import MAX_SECONDS, PER_SECOND
 from trainer.data.transforms.values import fold
 
 ITEM_PRIOR = "item_prior"  # how many strictly earlier events an event's item has
@@ -31,6 +32,8 @@ class Sources:
         """Check all headers, before any file is read to its end."""
         named = {flag[2:]: (name, flag) for flag, name in request.named_columns.items()}
         events = open_table(request.events, "EVENTS", named, request.reading, note)
+        if "action" in events.roles and pa.types.is_nested(events.roles["action"].type):
+            raise UserError(f"--action: {request.action!r} has lists. Give each event one action.")
         for name in request.context:
             column = events.column(name)
             if not column:
@@ -108,6 +111,13 @@ class Log:
 
     def distinct(self, alias: str) -> int:
         return int(self._database.rows(f"SELECT count(DISTINCT {alias}) FROM events")[0][0])
+
+    def time_unit(self) -> str:
+        """Return the coarsest unit in which the times, if they are numbers, are plausible."""
+        if not (self.time and self.time.is_number):
+            return "s"
+        ((latest,),) = self._database.rows(f"SELECT max(abs({self.clock}::DOUBLE)) FROM events")
+        return next((unit for unit, n in PER_SECOND.items() if latest / n < MAX_SECONDS), "ns")
 
     def cutoffs(self, shares: tuple[float, float]) -> tuple[Any, Any]:
         """Return the clock of validation's first event, and of the test's."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from launch.prepare.database import Database
@@ -21,7 +22,7 @@ from launch.prepare.request import Request
 from launch.prepare.staging import POSITION
 from trainer.core.schema import MAX_BAG_LENGTH
 from trainer.data.config import SPLITS
-from trainer.data.sql.column_types import without_gaps
+from trainer.data.transforms.ids import SPELLINGS
 from trainer.data.transforms.values import fold, numbers
 
 # The seen items in all of a user's rows of one split, which would else grow with the square of
@@ -29,6 +30,7 @@ from trainer.data.transforms.values import fold, numbers
 MAX_SEEN = 2**22
 MAX_ACTIONS = 100  # with more distinct numbers, actions are amounts
 NO_ACTION = "none"  # in a list of actions, where a gap would shift those after it
+_NO_IDS = pa.array(["", *(text for text, meant in SPELLINGS.items() if not meant)])
 
 
 class Names(NamedTuple):
@@ -70,8 +72,8 @@ class SampleWriter:
             self.columns += sources.attributes_of("item")
         self.names = self._names()
         action = log.action
-        is_number = bool(action and action.is_number and not action.gaps)
-        self.has_amounts = bool(action and is_number and log.distinct(action.alias) > MAX_ACTIONS)
+        self.actions = log.distinct(action.alias) if action else 0
+        self.has_amounts = bool(action and action.is_number) and self.actions > MAX_ACTIONS
 
     def _names(self) -> Names:
         time = self.log.time
@@ -201,13 +203,16 @@ class _Block:
 
     @cached_property
     def _actions(self) -> pa.Array:
-        """The actions as a feature can read them: as ids with no gaps, or else as amounts."""
+        """The actions as a feature can read them: as ids or amounts, with no gaps."""
         action = self._log.action
         assert action
         values = self._columns[action.name]
-        if self._writer.has_amounts or (pa.types.is_integer(values.type) and not action.gaps):
+        if pa.types.is_integer(values.type) and not action.gaps:
             return values
-        return without_gaps(values.cast(pa.string()), is_text=True).fill_null(NO_ACTION)
+        if self._writer.has_amounts:
+            return pa.array(np.nan_to_num(numbers(values, "is not a number.")))
+        texts = pc.utf8_trim_whitespace(values.cast(pa.string()).fill_null(""))
+        return pc.if_else(pc.is_in(pc.ascii_lower(texts), _NO_IDS), NO_ACTION, texts)
 
     @cached_property
     def _prior_means(self) -> np.ndarray:

@@ -140,10 +140,11 @@ def _known_ids(samples: SampleWriter) -> dict[str, IdColumn]:
     history["pooling"] = "sequence"
     add(item, log.items, log.item, table=item)
     beside = {"times": names.times or None, "actions": names.actions or None}
+    beside["time_unit"] = log.time_unit()
     add(names.history, log.items, log.item, table=item, **history, **beside)
     if log.action:
         buckets = ACTION_BUCKETS if samples.has_amounts else None
-        distinct = buckets or log.distinct(log.action.alias)
+        distinct = buckets or samples.actions
         add(names.actions, distinct, log.action, table=names.actions, buckets=buckets, **history)
     return ids
 

@@ -103,6 +103,7 @@ def test_parquets_types_stay_and_nanoseconds_since_1970_stay_apart():
     (row,) = written()["test"]
     assert (row["user"], row["history"], row["page.kind"]) == ("1", [4, 3, 2], "home")
     assert row["vector"] == [1, 2]
+    assert load_config("work/config.yaml").features["history"].time_unit == "ns"
     assert pq.read_schema("work/items.parquet").types == [pa.int16()]
 
 
