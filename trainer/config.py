@@ -115,7 +115,7 @@ class Config(Section):
             classes={name: tuple(x.classes) for name, x in self.tasks.items() if x.classes},
             seed=self.run.seed,
             retrieval=retrieval,
-            item_dense=self.data.dense_places(retrieval.item_dense) if retrieval else (),
+            dense_sides=self.data.dense_sides(retrieval.item_dense) if retrieval else (),
         )
 
     @property
@@ -288,7 +288,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_validation(self) -> Self:
-        for key in ("eval_every_steps", "early_stopping"):
+        for key in ("eval_every_steps", "eval_every_epochs", "early_stopping"):
             if getattr(self.train, key) and not self.data.has_valid:
                 raise ValueError(f"train.{key}: there is nothing to evaluate. Set data.valid.")
         if self.train.early_stopping and self.checkpoint.best == "none":

@@ -7,8 +7,8 @@ from trainer.config import Config
 class Triggers:
     """Answers from the config alone what is due at a step.
 
-    The last step always saves, and validates if there is data for that. Each epoch's end validates
-    too.
+    The last step always saves, and validates if there is data for that. So does each epoch's end,
+    unless `train.eval_every_epochs` says otherwise.
     """
 
     def __init__(self, config: Config, epoch_steps: int) -> None:
@@ -16,7 +16,8 @@ class Triggers:
         last = config.train.last_step(epoch_steps)
         self.last_step = last
         self._save_intervals = [config.checkpoint.every_steps or last, last]
-        self._validation_intervals = [config.train.eval_every_steps or last, epoch_steps, last]
+        epochs = epoch_steps * (config.train.eval_every_epochs or 1)
+        self._validation_intervals = [config.train.eval_every_steps or last, epochs, last]
         if not config.data.has_valid:
             self._validation_intervals = []
 

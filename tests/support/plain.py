@@ -93,7 +93,7 @@ class Plain:
         first = self.first_batches if split == "train" else ()
         loader = self.splits.loader(split, Communicator(torch.device("cpu")))
         for batch in chain(first, islice(loader.batches(), len(first), None)):
-            real, bags, weights = int(batch.real), [], batch.id_weights
+            real, bags, weights = self.rows_of(batch), [], batch.id_weights
             lists = batch.ids.long().split(batch.counts.tolist())
             times = iter(lists[len(features) :])
             for feature, ids, lengths in zip(features, lists, batch.lengths, strict=False):
@@ -101,6 +101,9 @@ class Plain:
                 bags.append((ids, lengths[:real], own, next(times) if feature.times else None))
                 weights = weights[len(ids) :] if feature.is_weighted else weights
             yield batch.dense[:real], bags, batch.labels[:real], batch.sample_weights[:real]
+
+    def rows_of(self, batch):
+        return int(batch.real)
 
     def with_rows(self, bags, step=None):
         """Turn keys into rows. In a training `step`, admit before that, and evict after."""

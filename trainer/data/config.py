@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
@@ -189,11 +190,15 @@ class DataConfig(Section):
         values = sum(self.vectors.get(name, 1) for name in self.dense)
         return values + (len(self.dense) if self.dense_transform == "standard" else 0)
 
-    def dense_places(self, names: Collection[str]) -> tuple[int, ...]:
-        """Return where some columns are in the model's dense input: all values, then all flags."""
+    def dense_sides(self, names: Collection[str]) -> tuple[tuple[int, int, bool], ...]:
+        """Cut the model's dense input, which has all values and then all flags, into runs.
+
+        Return each one's start and stop, and whether it is of the columns with these `names`.
+        """
         columns = [name for name in self.dense for _ in range(self.vectors.get(name, 1))]
         columns += self.dense if self.dense_transform == "standard" else []
-        return tuple(n for n, name in enumerate(columns) if name in names)
+        runs = [[*run] for _, run in groupby(enumerate(columns), lambda x: x[1] in names)]
+        return tuple((run[0][0], run[-1][0] + 1, run[0][1] in names) for run in runs)
 
     @property
     def vector_widths(self) -> dict[str, int]:

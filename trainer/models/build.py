@@ -12,6 +12,7 @@ Outside training, a batch is a flat list of tensors, which CUDA graphs and `torc
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
@@ -27,9 +28,13 @@ from trainer.models.deepfm import DeepFm
 from trainer.models.din import Din
 from trainer.models.dlrm import Dlrm
 from trainer.models.dropout import number_layers
+from trainer.models.hstu import build_hstu
 from trainer.models.interface import Inputs, Shapes, as_inputs, jagged_inputs
 from trainer.models.mmoe import Mmoe
+from trainer.models.sasrec import SasRec
+from trainer.models.towers import Tower, check_towers, item_vectors, query_vectors, training_vectors
 from trainer.models.transformer import Transformer
+from trainer.models.two_tower import TwoTower
 from trainer.models.wiring import Span, WeightLayout, Wiring
 from trainer.ops.sequences import Jagged
 
@@ -42,6 +47,9 @@ BUILT_IN: dict[str, Callable[[Shapes, Any], nn.Module]] = {
     "din": Din,
     "transformer": Transformer,
     "mmoe": Mmoe,
+    "two_tower": TwoTower,
+    "sasrec": SasRec,
+    "hstu": build_hstu,
 }
 
 
@@ -53,7 +61,28 @@ def shapes_of(spec: ModelSpec) -> Shapes:
     tables = {name: feature.table for name, feature in spec.features.items()}
     actions = {name: x.actions for name, x in spec.features.items() if x.actions}
     times = tuple(spec.timed)
-    return Shapes(spec.dense_width, features, tables, spec.labels, spec.classes, times, actions)
+    shapes = Shapes(spec.dense_width, features, tables, spec.labels, spec.classes, times, actions)
+    if not (retrieval := spec.retrieval):
+        return shapes
+
+    def side(of_items: bool) -> Shapes:
+        names = [name for name in features if (name in retrieval.item_features) == of_items]
+        return replace(
+            shapes,
+            dense=sum(b - a for a, b, is_items in spec.dense_sides if is_items == of_items),
+            features={name: features[name] for name in names},
+            tables={name: tables[name] for name in names},
+            times=tuple(name for name in times if name in names),
+            actions={name: x for name, x in actions.items() if name in names},
+        )
+
+    return replace(
+        shapes,
+        query=side(False),
+        item=side(True),
+        target=retrieval.target,
+        history=retrieval.history,
+    )
 
 
 def build_model(spec: ModelSpec) -> nn.Module:
@@ -62,6 +91,8 @@ def build_model(spec: ModelSpec) -> nn.Module:
         build = BUILT_IN.get(spec.model.name, build_own)
         model = build(shapes_of(spec), spec.model)
         number_layers(model)
+        if spec.retrieval:
+            check_towers(model, spec)
         # Lazy modules make their weights in the first forward pass, which must be seeded too.
         if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
             with (
@@ -77,7 +108,7 @@ def weight_layouts(spec: ModelSpec, dense: list[Span]) -> dict[str, WeightLayout
     shapes = shapes_of(spec)
     with torch.device("meta"):  # the weights' values are not needed
         model: Any = BUILT_IN[spec.model.name](shapes, spec.model)
-    wiring = Wiring(shapes, dense)
+    wiring = Wiring(shapes, dense, spec.dense_sides)
     model.wire(wiring)
     return wiring.layouts(model)
 
@@ -116,12 +147,17 @@ def check_weights(model: nn.Module, saved: Mapping[str, Tensor], subject: str) -
 
 
 def forward(
-    model: nn.Module, spec: ModelSpec, shapes: Shapes, dtype: torch.dtype, *batch: Tensor
+    model: nn.Module,
+    spec: ModelSpec,
+    shapes: Shapes,
+    dtype: torch.dtype,
+    *batch: Tensor,
+    tower: Tower | None = None,
 ) -> Tensor:
-    """Return the fp32 logits [batch, outputs] of a flat batch, computed in `dtype`."""
+    """Return `logits_of` a flat batch, computed in `dtype`."""
     inputs = flat_inputs(shapes, dtype, *batch)
     with computing_in(dtype, inputs.dense.device):
-        return logits_of(model, inputs, spec)
+        return logits_of(model, inputs, spec, tower)
 
 
 def flat_inputs(shapes: Shapes, dtype: torch.dtype, *batch: Tensor) -> Inputs:
@@ -136,7 +172,18 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, dtype != torch.float32, cache_enabled=False)
 
 
-def logits_of(model: nn.Module, inputs: Inputs, spec: ModelSpec) -> Tensor:
+def logits_of(
+    model: nn.Module, inputs: Inputs, spec: ModelSpec, tower: Tower | None = None
+) -> Tensor:
+    """Return the fp32 logits [batch, outputs], or else one `tower`'s vectors [batch, width].
+
+    A retrieval model has one logit, which is the score of a row's item for its query.
+    """
+    if tower:
+        return (query_vectors if tower == "query" else item_vectors)(model, inputs, spec).float()
+    if spec.retrieval:
+        products = logits_of(model, inputs, spec, "query") * logits_of(model, inputs, spec, "item")
+        return products.sum(dim=1, keepdim=True)
     return checked_logits(model(inputs), inputs.dense.shape[0], spec)
 
 
@@ -192,4 +239,10 @@ def blank_inputs(spec: ModelSpec, batch: int, lengths: Mapping[str, float] | Non
 
 def try_out(model: nn.Module, spec: ModelSpec, inputs: Inputs) -> Tensor:
     """Return what a model makes of some inputs, to check it or to measure it."""
-    return logits_of(model, inputs, spec)
+    if not spec.retrieval:
+        return logits_of(model, inputs, spec)
+    queries, items, earlier, history = training_vectors(model, inputs, spec, len(inputs.dense))
+    if earlier is not None and history is not None:
+        queries = torch.cat([queries, earlier])
+        items = torch.cat([items, history])
+    return (queries * items).sum(dim=1, keepdim=True)

@@ -143,7 +143,7 @@ class TwoTowerConfig(Section):
     width: Count | None = None
     """Of the towers' vectors. If unset, that of the label's table."""
     dropout: BelowOne = 0.0
-    """On the towers' inputs, and after each hidden layer."""
+    """On the query's inputs, and after each of its hidden layers."""
 
 
 class SequenceModelConfig(Section):
@@ -210,4 +210,5 @@ class ModelSpec(Schema):
     classes: dict[str, tuple[str, ...]]  # of each multiclass label
     seed: int
     retrieval: Retrieval | None = None
-    item_dense: tuple[int, ...] = ()  # the places in `Inputs.dense` of the item's columns
+    # Under retrieval, the start and stop of each part of `Inputs.dense`, and if it is the item's.
+    dense_sides: tuple[tuple[int, int, bool], ...] = ()

@@ -1,6 +1,7 @@
 """What every model is given, be it built in or a user's. Its classes are public.
 
 A model is built as `Model(shapes, ...)`, and `forward(inputs)` returns logits [batch, outputs].
+One that retrieves has two towers in place of that: see `towers.py`.
 """
 
 from collections.abc import Sequence
@@ -82,6 +83,12 @@ class Shapes:
     classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each multiclass label
     times: tuple[str, ...] = ()  # the sequences that have times
     actions: dict[str, str] = field(default_factory=dict)  # the feature with a sequence's actions
+    # Under a retrieval task: the shapes of each tower's inputs, the feature with the item's id, and
+    # any sequence that is learnt from at every position.
+    query: "Shapes | None" = None
+    item: "Shapes | None" = None
+    target: str | None = None
+    history: str | None = None
 
     @property
     def widths(self) -> dict[str, int]:

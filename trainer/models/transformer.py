@@ -18,10 +18,10 @@ INIT_STD = 0.01  # about that of a table's rows
 class Block(nn.Module):
     """A pre-norm transformer layer: self-attention and then an MLP, each with a residual."""
 
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, width: int, heads: int, dropout: float, causal: bool = False) -> None:
         super().__init__()
-        self.heads = config.heads
-        width = config.width
+        self.heads = heads
+        self.causal = causal
         self.norm = nn.LayerNorm(width)
         self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
@@ -29,8 +29,8 @@ class Block(nn.Module):
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        self.drop_attended = Dropout(config.dropout)
-        self.drop_fed = Dropout(config.dropout)
+        self.drop_attended = Dropout(dropout)
+        self.drop_fed = Dropout(dropout)
 
     def forward(self, tokens: Jagged, seeds: Tensor | None) -> Tensor:
         """Return every token's output [tokens, width]. `seeds` are the tokens'."""
@@ -38,7 +38,7 @@ class Block(nn.Module):
         key, value = self._keys_and_values(normed)
         query = self._by_head(self.query(normed))
         attended = softmax_attention(
-            query, key, value, tokens.offsets, tokens.max_length, causal=False
+            query, key, value, tokens.offsets, tokens.max_length, self.causal
         )
         return self._outputs(tokens.values, attended, seeds)
 
@@ -81,7 +81,9 @@ class Summary(nn.Module):
         self.project_candidate = projection(candidate_dim or config.width, config.width)
         self.first = nn.Parameter(INIT_STD * torch.randn(config.width))
         self.ages = nn.Parameter(INIT_STD * torch.randn(length, config.width))
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(
+            Block(config.width, config.heads, config.dropout) for _ in range(config.layers)
+        )
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, history: Jagged, candidate: Tensor | None, seeds: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ one's, to move them to where their inputs now are. Each built-in model has a met
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 from torch import Tensor, nn
@@ -52,8 +53,11 @@ class WeightLayout(NamedTuple):
 class Wiring:
     """Collects a model's declarations. What it does not declare goes by name and shape."""
 
-    def __init__(self, shapes: Shapes, dense: list[Span]) -> None:
-        """`dense` has the spans of `Inputs.dense`."""
+    def __init__(
+        self, shapes: Shapes, dense: list[Span], dense_sides: Sequence[tuple[int, int, bool]] = ()
+    ) -> None:
+        """`dense` has the spans of `Inputs.dense`, and `dense_sides` is the `ModelSpec`'s."""
+        self._dense_sides = dense_sides
         self.shapes = shapes
         self.dense = dense
         self._spans: dict[tuple[int, int], Sequence[Span]] = {}  # by a weight's id, and its axis
@@ -66,6 +70,16 @@ class Wiring:
             for name, shape in self.shapes.features.items()
             if not (pooled_only and name in self.shapes.sequences)
         ]
+
+    def side(self, of_items: bool) -> list[Span]:
+        """Return the spans of one tower's inputs: its dense columns, and then its features."""
+        side = self.shapes.item if of_items else self.shapes.query
+        assert side
+        runs = [range(a, b) for a, b, is_items in self._dense_sides if is_items == of_items]
+        starts = accumulate((span.width for span in self.dense), initial=0)
+        dense = zip(self.dense, starts, strict=False)
+        own = [span for span, start in dense if any(start in run for run in runs)]
+        return own + Wiring(side, own).features()
 
     def labels(self, width: int) -> list[Span]:
         """Return a span of `width` outputs for each label."""

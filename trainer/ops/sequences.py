@@ -76,13 +76,28 @@ class Jagged(NamedTuple):
 
     def led_by(self, firsts: Tensor) -> "Jagged":
         """Return it with one more token [batch, dim] before each sample's own, and no times."""
-        batch = firsts.shape[0]
+        return self._replace(times=None)._extended(firsts, at_end=False)
+
+    def followed_by(self, lasts: Tensor) -> "Jagged":
+        """Return it with one more token [batch, dim] after each sample's own, at its last time."""
+        return self._extended(lasts, at_end=True)
+
+    def _extended(self, added: Tensor, at_end: bool) -> "Jagged":
+        batch = added.shape[0]
         tokens = self.values.shape[0]
-        offsets = self.offsets + torch.arange(batch + 1, device=firsts.device)
-        places = torch.arange(tokens, device=firsts.device) + (self._owners() + 1).clamp(max=batch)
-        values = self.values.to(firsts.dtype)
-        joined = values.new_zeros(tokens + batch, values.shape[1]).index_copy_(0, places, values)
-        return Jagged(joined.index_copy_(0, offsets[:-1], firsts), offsets, self.max_length + 1)
+        offsets = self.offsets + torch.arange(batch + 1, device=added.device)
+        shifts = (self._owners() + (0 if at_end else 1)).clamp(max=batch)
+        old_places = torch.arange(tokens, device=added.device) + shifts
+        new_places = offsets[1:] - 1 if at_end else offsets[:-1]
+
+        def joined(old: Tensor, new: Tensor) -> Tensor:
+            both = new.new_zeros(tokens + batch, *new.shape[1:])
+            return both.index_copy_(0, old_places, old.to(new.dtype)).index_copy_(
+                0, new_places, new
+            )
+
+        times = None if self.times is None else joined(self.times, self.last(self.times))
+        return Jagged(joined(self.values, added), offsets, self.max_length + 1, times)
 
     def sums(self, values: Tensor) -> Tensor:
         """Add up each sample's tokens, in fp32: [tokens, ...] -> [batch, ...]."""

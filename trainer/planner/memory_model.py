@@ -19,6 +19,7 @@ from trainer.models.build import shapes_of
 from trainer.models.config import OwnModelConfig
 from trainer.models.sizes import model_sizes
 from trainer.ops.jagged import index_type
+from trainer.ops.sampled_softmax import block_rows
 from trainer.pipeline.capacities import margin_of
 from trainer.planner.cuts import Cut
 
@@ -33,6 +34,7 @@ BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update an
 BYTES_PER_KEYED_ID = 256  # more: its spare entries, and its answers in all batches in flight
 BYTES_PER_TOKEN = 40  # of a sequence: its row, and where it lies, in all batches in flight
 BYTES_PER_TIME = 128  # of a token, in the buffers of all batches in flight
+BYTES_PER_SCORE = 9  # of a query and a negative: in fp32, twice in bf16, and its mask
 REPLICA_COPIES = 3  # of a data-parallel table in a step: its gradient, and what its update reads
 BYTES_PER_SLOT = 36  # a cache's hash table and LRU ages
 DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
@@ -98,7 +100,12 @@ class Footprint:
             name: min(BAG_MARGIN * statistics.bag_lengths[name], feature.max_length or 0)
             for name, feature in config.input_schema.sequences.items()
         }
-        self.model_sizes = model_sizes(config.model_spec, self.batch, self.lengths)
+        retrieval = config.retrieval
+        # A worker's rows beyond its samples, which have only the item's features.
+        self.negatives = config.embedding_spec.local_rows(workers) - self.batch
+        rows = self.batch + self.negatives
+        per_row = {name: mean * self.batch / rows for name, mean in self.lengths.items()}
+        self.model_sizes = model_sizes(config.model_spec, rows, per_row)
         self.activation_bytes = 2 if config.train.uses_bf16(on_gpu) else FLOAT_BYTES
         self._statistics = statistics
         self._pipeline_depth = pipeline_depth
@@ -114,6 +121,12 @@ class Footprint:
         for name, feature in config.features.items():
             self._bags[feature.table] += 1
             self._ids[feature.table] += statistics.bag_lengths[name]
+        # By table, the negatives' ids for each sample. Unlike a sample's own, they hardly repeat.
+        self._drawn = dict.fromkeys(config.tables, 0.0)
+        for name in retrieval.item_features if retrieval else ():
+            ids = statistics.bag_lengths[name] * self.negatives / self.batch
+            self._drawn[config.features[name].table] += ids
+            self._ids[config.features[name].table] += ids
 
     def cut(self, name: str, sharding: ShardingType, node_size: int, by_rows: bool = False) -> Cut:
         """Cut a table. Its config may ask for `by_rows` too. An unpooled one needs no mark."""
@@ -164,11 +177,13 @@ class Footprint:
 
     def local_bags(self, name: str) -> int:
         """Return how many bags one worker's batch has for a table."""
-        return self.batch * self._bags[name]
+        return (self.batch + self.negatives) * self._bags[name]
 
     def distinct_rows(self, name: str, samples: float) -> float:
         """Return how many of a table's rows so many samples look up."""
-        return self._statistics.distinct(name, self.rows[name], samples * self._ids[name])
+        drawn = samples * self._drawn[name]
+        own = self._statistics.distinct(name, self.rows[name], samples * self._ids[name] - drawn)
+        return min(own + drawn, self.rows[name])
 
     def returns_rows(self, cut: Cut) -> bool:
         """Return whether these shards get distinct ids and return single rows."""
@@ -219,6 +234,22 @@ class Footprint:
             for name, (max_length, dim) in shapes_of(self.config.model_spec).sequences.items()
         )
 
+    def softmax_shape(self) -> tuple[float, int, int]:
+        """Return a retrieval loss's queries on one worker, its negatives, and about their width."""
+        retrieval = self.config.retrieval
+        if not retrieval:
+            return 0, 1, 0
+        queries = self.batch * (1 + self.lengths.get(retrieval.history or "", 0))
+        dim = self.config.tables[self.config.features[retrieval.target].table].dim
+        return queries, self.workers * (self.batch + self.negatives), dim
+
+    def _softmax(self) -> float:
+        queries, negatives, dim = self.softmax_shape()
+        scores = min(queries, block_rows(negatives, self.on_gpu)) * negatives
+        return (
+            BYTES_PER_SCORE * scores + FLOAT_BYTES * EMBEDDING_COPIES * (queries + negatives) * dim
+        )
+
     def step(self) -> int:
         """Return what a worker needs for the dense model, activations and batches in flight."""
         config = self.config
@@ -236,6 +267,8 @@ class Footprint:
             4 * weights * DENSE_COPIES[config.optimizer.dense.name]
             + self.activation_bytes * activations
             + 4 * batch * (shapes.pooled + unpooled_floats) * EMBEDDING_COPIES
+            + 4 * self.negatives * shapes.pooled * EMBEDDING_COPIES
+            + self._softmax()
             + self.activation_bytes * self.sequence_values() * EMBEDDING_COPIES
             + BYTES_PER_TOKEN * batch * sum(self.lengths.values())
             + BYTES_PER_TIME * batch * sum(self.lengths[name] for name in shapes.times)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainer.config import Config
 from trainer.core.sections.optimizer import Rates
+from trainer.core.sections.train import local_batch_size
 from trainer.data.loader.sampler import cut
 from trainer.models.build import build_model, check_weights, computing_in, logits_of, shapes_of
 from trainer.models.capture import capture, state_of
@@ -20,11 +21,14 @@ from trainer.models.config import OwnModelConfig
 from trainer.models.dropout import SampleSeeds
 from trainer.models.interface import Inputs, jagged_inputs
 from trainer.models.objective import LOSS, Objective, beside
+from trainer.models.towers import Tower, training_vectors
 from trainer.models.trial import own_columns
+from trainer.ops.sampled_softmax import Candidates
 from trainer.ops.sequences import LEAST_TOKENS, Jagged, SequenceIds
 from trainer.runtime.comm import Communicator
 from trainer.tasks.task import Task
 from trainer.training.optimizer import DenseOptimizer
+from trainer.training.retrieval_loss import Predictions, RetrievalLoss, predictions_of
 
 # The most tokens of the batch that the model is compiled on. The kernels are tuned for that size.
 BLANK_TOKENS = 2**15
@@ -55,7 +59,8 @@ def global_positions(config: Config, comm: Communicator) -> Tensor:
 class Dense:
     """One worker's dense model, with its optimizer. It is trained on its own loss, or the task's.
 
-    Wherever it returns logits, any `own_columns` follow them, as in `Objective`.
+    Wherever it returns logits, any `own_columns` follow them, as in `Objective`. In their place,
+    a retrieval model has the two columns of `RetrievalLoss`.
     """
 
     def __init__(self, config: Config, task: Task, comm: Communicator, rates: Rates) -> None:
@@ -83,7 +88,11 @@ class Dense:
         self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, comm.device)
 
         self.warning: str | None = None  # why the model could not be captured
-        self._loss: Callable[[DenseBatch], tuple[Tensor, Tensor]] = self._eager_loss
+        self._samples = local_batch_size(config.train.batch_size, comm.size)
+        # All of the forward pass that needs no other worker. It is what gets compiled.
+        self._eager_pass = self._predictions if self._spec.retrieval else self._loss
+        self._local_pass: Callable[[DenseBatch], Any] = self._eager_pass
+        self._retrieval_loss = RetrievalLoss(comm, self._samples, config.train.is_graphed(on_gpu))
         if config.train.is_graphed(on_gpu):
             self._compile()
 
@@ -113,9 +122,14 @@ class Dense:
     def update(self, summed_gradient: Tensor) -> None:
         self._optimizer.step(summed_gradient)
 
-    def score(self, batch: DenseBatch) -> Tensor:
-        """Return the logits [batch, outputs] in eval mode."""
+    def score(self, batch: DenseBatch, tower: Tower | None) -> Tensor:
+        """Return in eval mode what training does as logits, or else one tower's vectors."""
         self._set_training(False)
+        if tower:
+            with computing_in(self._dtype, batch.dense.device):
+                return logits_of(self.model, self._inputs(batch, None), self._spec, tower)
+        if self._spec.retrieval:
+            return self._retrieval_loss(self._predictions(batch))[1]
         logits, columns = self._forward(batch, seeds=None)
         return beside(logits, columns) if self._objective else logits
 
@@ -145,11 +159,11 @@ class Dense:
             # Otherwise its choice of kernels would hold only for some numbers of tokens.
             "triton.mix_order_reduction_non_strict_mode": bool(blank.sequences),
         }
-        compiled = torch.compile(self._eager_loss, fullgraph=True, dynamic=False, options=options)
-        self._loss = lambda batch: compiled(with_any_tokens(batch))
+        compiled = torch.compile(self._eager_pass, fullgraph=True, dynamic=False, options=options)
+        self._local_pass = lambda batch: compiled(with_any_tokens(batch))
         _, self.warning = capture(lambda: self._differentiate(blank), [], self.model, self._spec)
         if self.warning:
-            self._loss = self._eager_loss
+            self._local_pass = self._eager_pass
         self._optimizer.gather()
 
     def _blank_batch(self) -> DenseBatch:
@@ -205,7 +219,7 @@ class Dense:
         with computing_in(self._dtype, batch.dense.device):
             return logits_of(self.model, inputs, self._spec), {}
 
-    def _eager_loss(self, batch: DenseBatch) -> tuple[Tensor, Tensor]:
+    def _loss(self, batch: DenseBatch) -> tuple[Tensor, Tensor]:
         """Return this worker's part of the global batch's loss, and the logits."""
         logits, columns = self._forward(batch, self._seeds.at(self.step))
         weights = batch.sample_weights
@@ -217,10 +231,25 @@ class Dense:
         # Dividing by the full global batch leaves a sample its weight, also in a short batch.
         return summed / self._config.train.batch_size, results
 
+    def _predictions(self, batch: DenseBatch) -> Predictions:
+        """Return a retrieval task's queries and items. Its rows have log q in place of a label."""
+        assert self._spec.retrieval and batch.target_ids is not None
+        inputs = self._inputs(batch, self._seeds.at(self.step))
+        with computing_in(self._dtype, batch.dense.device):
+            vectors = training_vectors(self.model, inputs, self._spec, self._samples)
+        history = None
+        if name := self._spec.retrieval.history:
+            ids = batch.sequence_ids[[*self._shapes.sequences].index(name)].ids
+            history = inputs.jagged[name], ids
+        candidates = Candidates(vectors.items.to(self._dtype), batch.target_ids, batch.labels[:, 0])
+        weights = batch.sample_weights[: self._samples] / self._config.train.batch_size
+        return predictions_of(vectors, history, candidates, weights)
+
     def _differentiate(self, batch: DenseBatch) -> list[Tensor]:
         """Return the logits, each embedding input's gradient, and the flat gradient's pieces."""
         embeddings = [x.detach().requires_grad_() for x in (batch.pooled, *batch.sequences)]
-        loss, logits = self._loss(batch._replace(pooled=embeddings[0], sequences=embeddings[1:]))
+        found = self._local_pass(batch._replace(pooled=embeddings[0], sequences=embeddings[1:]))
+        loss, logits = self._retrieval_loss(found) if self._spec.retrieval else found
         # Autograd's own thread would take a second cuBLAS workspace.
         with torch.autograd.set_multithreading_enabled(False):
             grads = torch.autograd.grad(loss, embeddings + self._parameters, materialize_grads=True)

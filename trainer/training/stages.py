@@ -27,6 +27,7 @@ from trainer.embeddings.sharding.collection import (
     Routes,
     ShardedEmbeddings,
 )
+from trainer.models.towers import Tower
 from trainer.ops.jagged import NO_ID, SparseFeatures
 from trainer.ops.sequences import SequenceIds
 from trainer.pipeline.capacities import Capacities
@@ -65,6 +66,7 @@ class StepContext:
     feature_capacities: Capacities  # of each feature's ids in a local batch
     message_capacities: Capacities  # of a worker's ids for each target
     key_capacities: Capacities  # of a worker's keys for each worker
+    tower: Tower | None = None  # whose vectors an evaluation gives in place of logits
 
     @property
     def device(self) -> torch.device:
@@ -239,7 +241,8 @@ def score(
     sample_weights: Tensor,
 ) -> Tensor:
     return context.dense.score(
-        DenseBatch(dense, embeddings, sequences, sequence_ids, target_ids, labels, sample_weights)
+        DenseBatch(dense, embeddings, sequences, sequence_ids, target_ids, labels, sample_weights),
+        context.tower,
     )
 
 
@@ -330,6 +333,11 @@ def with_peer_stages(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
     """Have each of several workers leave room for the batch of any."""
     for_all = replace(fit_counts, reads=("batch", "most_counts"), on_host=("most_counts",))
     return (*(for_all if x == fit_counts else x for x in stages), copy_counts, agree_on_counts)
+
+
+def with_shared_negatives(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+    """Declare that the dense pass exchanges the vectors of a retrieval task's negatives."""
+    return tuple(replace(x, collective=True) if x.name == "dense" else x for x in stages)
 
 
 def made_eager(stages: tuple[Stage, ...], *names: str) -> tuple[Stage, ...]:

@@ -4,6 +4,7 @@ It knows nothing of Ray. A worker actor calls it, and all workers call the same 
 order, since most of them issue collectives.
 """
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -27,11 +28,12 @@ from trainer.checkpoint.writer import Snapshot
 from trainer.config import Config
 from trainer.core.sections.optimizer import ScheduleConfig
 from trainer.data.batch import Batch
-from trainer.data.loader.loader import LoaderFactory
+from trainer.data.loader.loader import DataLoader, LoaderFactory
 from trainer.embeddings.keyed.stats import IdTally, KeyCounts
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
 from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.models.towers import Tower
 from trainer.monitoring.divergence import StepLosses, batches_to_rescore
 from trainer.monitoring.meter import Meter, Report
 from trainer.monitoring.report_tree import ReportTree
@@ -48,6 +50,7 @@ from trainer.runtime.memory_stats import synchronize_and_release
 from trainer.tasks.build import build_task
 from trainer.training.dense import Dense
 from trainer.training.keyed_stages import keyed_results, with_keyed_stages
+from trainer.training.retrieval_evaluation import Forwarded, evaluate_retrieval
 from trainer.training.schedules import (
     SYNC,
     batches_held,
@@ -64,6 +67,7 @@ from trainer.training.stages import (
     StepContext,
     made_eager,
     with_peer_stages,
+    with_shared_negatives,
 )
 from trainer.training.stop_barrier import StopBarrier
 from trainer.training.tier_stages import tier_results, with_tier_stages
@@ -176,6 +180,8 @@ class Trainer:
     def evaluate(self, split: str, barrier: StopBarrier | None = None) -> Report:
         """Score this worker's share of a split. Nothing about the training changes."""
         loader = self._loaders.loader(split, self._comm)
+        if self._config.retrieval:
+            return self._rank_items(loader, barrier or StopBarrier())
         is_held_out = split == "valid" and bool(self._config.data.valid_share)
         meter = self._meter(training=False, is_held_out=is_held_out)
         report = self._score(loader.epoch(0), loader.epoch_steps, meter, barrier or StopBarrier())
@@ -218,16 +224,47 @@ class Trainer:
     def _score(
         self, batches: Iterator[Batch], count: int, meter: Meter, barrier: StopBarrier
     ) -> Report:
-        self.dense.share_statistics()
-        executor = self._executor(self._schedule, self._context(batches, training=False))
         tally = self._tally()
-        with torch.no_grad():
-            for batch, logits, *statistics in executor.run(count, barrier.allows):
-                meter.add(self.step, batch, logits)
-                if self._is_keyed:
-                    tally.add(batch.counts, statistics[-1])
+        for batch, logits in self._forward(batches, count, barrier.allows, tally):
+            meter.add(self.step, batch, logits)
         meter.ids = tally.take()
         return meter.report(self.step).result()
+
+    def _rank_items(self, loader: DataLoader, barrier: StopBarrier) -> Report:
+        began = time.perf_counter()
+        tallies = {"item": self._tally(), "query": self._tally()}
+        begun = 0  # the barrier counts the batches of all passes
+
+        def encode(tower: Tower, batches: Iterator[Batch], count: int) -> Iterator[Forwarded]:
+            nonlocal begun
+            first = begun
+            begun += count
+            return self._forward(
+                batches, count, lambda n: barrier.allows(first + n), tallies[tower], tower
+            )
+
+        state = evaluate_retrieval(self._config, loader, self._comm, encode).settled(self._comm)
+        seconds = time.perf_counter() - began
+        return Report.of_retrieval(self.step, seconds, state, tallies["query"].take())
+
+    @torch.no_grad()
+    def _forward(
+        self,
+        batches: Iterator[Batch],
+        count: int,
+        allows: Callable[[int], bool],
+        tally: IdTally,
+        tower: Tower | None = None,
+    ) -> Iterator[Forwarded]:
+        """Run batches in eval mode, and add their ids to the `tally`."""
+        self.dense.share_statistics()
+        context = replace(self._context(batches, training=False), tower=tower)
+        for batch, logits, *statistics in self._executor(self._schedule, context).run(
+            count, allows
+        ):
+            if self._is_keyed:
+                tally.add(batch.counts, statistics[-1])
+            yield batch, logits
 
     def _tally(self) -> IdTally:
         return IdTally(self._config.input_schema, self.tables.admission.rows())
@@ -322,6 +359,8 @@ class Trainer:
         if self._comm.size > 1:
             schedule = with_peers(schedule)
             stages = with_peer_stages(stages)
+            if self._config.retrieval and not context.tower:
+                stages = with_shared_negatives(stages)
         if self._is_keyed:
             stages = with_keyed_stages(stages, context.training, self._comm.size > 1)
         if self._plan.caches:

@@ -57,7 +57,9 @@ class TrainConfig(Section):
     log_every_steps: Count = 50
     """Between two reports of [metrics](metrics.md)."""
     eval_every_steps: Count | None = None
-    """Validate this often, as well as after each epoch."""
+    """Validate this often, as well as after epochs."""
+    eval_every_epochs: Count | None = Field(None, exclude_if=lambda epochs: epochs is None)
+    """Validate after every so many epochs, and at the end. If unset, after each."""
     early_stopping: Annotated[EarlyStoppingConfig | None, BeforeValidator(switched)] = None
     """`true`, or any key below it, [stops](../guides/training.md#early-stopping) a run that no
     longer improves."""

@@ -16,6 +16,7 @@ from trainer.planner.memory_model import DENSE_COPIES, FLOAT_BYTES, Footprint
 # How often memory is read or written, for each byte that the model holds.
 ACTIVATION_PASSES = 4  # of what the forward pass keeps for the backward pass
 SEQUENCE_PASSES = 40  # of a sequence, which is gathered and weighed, and of its gradient
+SCORE_PASSES = 6  # of a retrieval loss's scores
 OPTIMIZER_PASSES = 3  # of the weights, their gradient and their state
 
 
@@ -33,8 +34,11 @@ class DenseWork(NamedTuple):
         _, activations = footprint.model_sizes
         gradient = FLOAT_BYTES * trained_weights(config.model_spec)
         values = ACTIVATION_PASSES * activations + SEQUENCE_PASSES * footprint.sequence_values()
+        queries, negatives, dim = footprint.softmax_shape()
+        values += SCORE_PASSES * queries * negatives
+        of_samples = footprint.batch * sample_flops(config.model_spec, footprint.lengths)
         return cls(
-            flops=footprint.batch * sample_flops(config.model_spec, footprint.lengths),
+            flops=of_samples + 6 * queries * negatives * dim,  # the loss has three products
             activation_bytes=values * footprint.activation_bytes,
             optimizer_bytes=OPTIMIZER_PASSES * DENSE_COPIES[config.optimizer.dense.name] * gradient,
             all_reduced=gradient,

@@ -1,0 +1,73 @@
+"""Evaluates a retrieval model: each worker encodes a slice of the items, and then its queries."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from trainer.config import Config
+from trainer.data.batch import Batch
+from trainer.data.loader.loader import DataLoader
+from trainer.data.transforms.encoder import Encoder
+from trainer.models.towers import Tower
+from trainer.runtime.comm import Communicator
+from trainer.tasks.retrieval.evaluator import Queries, RetrievalEvaluator
+from trainer.tasks.retrieval.index import ItemIndex
+from trainer.tasks.retrieval.metrics import RetrievalMetricState
+
+RANKED_ROWS = 2**15  # of the global batches that are ranked together, in one pass over the items
+DEVICE_BYTES = 2**28  # more items' vectors than this stay on the host, as no plan has room for them
+
+Forwarded = tuple[Batch, Tensor]  # a batch, with its logits or vectors on the host
+# Runs so many batches through a tower. It yields fewer if the run is told to stop, but as many on
+# every worker.
+Encode = Callable[[Tower, Iterator[Batch], int], Iterator[Forwarded]]
+
+
+def evaluate_retrieval(
+    config: Config, loader: DataLoader, comm: Communicator, encode: Encode
+) -> RetrievalMetricState:
+    """Return the state of this worker's rows of the loader's split. All workers call it."""
+    negatives = loader.negatives
+    assert negatives and config.retrieval
+    catalogue = negatives.catalogue
+    own = negatives.own_items
+    count, items = negatives.catalogue_batches()
+    vectors = torch.zeros(0, 1)
+    done = 0
+    for batch, encoded in encode("item", items, count):
+        if not done:
+            vectors = torch.zeros(len(own), encoded.shape[1])
+        vectors[done : done + batch.real] = encoded[: batch.real]
+        done += len(encoded)
+    if vectors.nbytes <= DEVICE_BYTES:
+        vectors = vectors.to(comm.device)
+    index = ItemIndex(vectors, own.start, len(catalogue), comm)
+    cutoffs = config.retrieval.task.top
+    grouped = bool(config.data.group)
+    evaluator = RetrievalEvaluator(
+        catalogue.keys, catalogue.popularity, index, cutoffs, grouped=grouped
+    )
+
+    encoder = Encoder.of(config.data_spec)
+    target = encoder.index_of("target")
+    seen = encoder.index_of("seen")
+    assert target is not None
+
+    def queries_of(batch: Batch, encoded: Tensor) -> Queries:
+        bags = batch.bags(target), None if seen is None else batch.bags(seen)
+        return Queries.of(encoded[: batch.real], *bags, batch.array("sample_weights"), batch.groups)
+
+    # The pipeline drains before each ranking, as their collectives must not be in flight together.
+    batches = loader.epoch(0)
+    at_once = max(RANKED_ROWS // config.train.batch_size, 1)
+    states = []
+    for first in range(0, loader.epoch_steps, at_once):
+        count = min(at_once, loader.epoch_steps - first)
+        chunks = [queries_of(*pair) for pair in encode("query", islice(batches, count), count)]
+        states.append(evaluator.measure(chunks))
+        states = [sum(states[1:], states[0])]
+        if len(chunks) < count:
+            break
+    return states[0]
