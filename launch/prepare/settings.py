@@ -15,6 +15,7 @@ class Statistics(NamedTuple):
     events: int  # for training
     rows: int  # of train.parquet
     max_length: int
+    has_times: bool
 
 
 class Settings(NamedTuple):
@@ -39,7 +40,7 @@ def next_item(log: Statistics) -> Settings:
         item_table={},
         task={"negatives": _negatives(log)},
         sections={
-            "model": {"name": "sasrec"},
+            "model": {"name": "hstu" if log.has_times else "sasrec"},  # only hstu reads times
             "train": {"batch_size": 128, "epochs": 100, "early_stopping": {"patience": 5}},
             "optimizer": {
                 "sparse": {"name": "rowwise_adagrad", "lr": 0.05},

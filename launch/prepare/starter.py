@@ -69,7 +69,12 @@ def _retrieval(
     log = samples.log
     counts = samples.counts
     statistics = settings.Statistics(
-        log.users, log.items, counts.training_events, counts.rows["train"], samples.max_length
+        users=log.users,
+        items=log.items,
+        events=counts.training_events,
+        rows=counts.rows["train"],
+        max_length=samples.max_length,
+        has_times=bool(log.time),
     )
     is_sequence = request.task == "next_item"
     chosen = (settings.next_item if is_sequence else settings.retrieval)(statistics)
