@@ -44,4 +44,8 @@ class Splits:
         trains = split == "train"
         shuffles = trains and self.spec.data.shuffle
         seed = self.spec.seed if shuffles else None
-        return Sampler.of(self.datasets[split], self.shapes[split], seed, trains and not shuffles)
+        sequences = [
+            n for n, feature in enumerate(self.spec.features.values()) if feature.is_sequence
+        ]
+        in_order = trains and not shuffles
+        return Sampler.of(self.datasets[split], self.shapes[split], seed, in_order, sequences)

@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 
 from trainer.data.dataset import Dataset
+from trainer.data.loader.balance import balance
 from trainer.data.loader.prefetch import cores, prefetch_chain, samples_of
 from trainer.data.loader.sampler import Part, Sampler
 from trainer.data.loader.windows import MAX_FETCHES, WINDOWS_AHEAD
@@ -127,7 +128,12 @@ class Decoder:
         """Put a stream's part of a window in the order in which it is dealt out, in place."""
         sampler = self._sampler
         if sampler.seed is not None:
-            records.shuffle((sampler.seed, window, stream))
+            key = sampler.seed, window, stream
+            records.shuffle(key)
+            if sampler.balanced:
+                bags = self._encoder.layout.of_kind("bags")
+                lists = [bags[n].offset for n in sampler.balanced]
+                balance(records, lists, sampler.runs(window, stream), key)
         elif sampler.streams == 1:  # so that dealing them out gives the rows' own order
             dealt, _ = sampler.dealt(window, range(sampler.batch_size))
             records.spans[dealt] = records.spans.copy()

@@ -11,12 +11,13 @@ position 0 of each batch, the next few position 1, and so on.
 
 So every batch has an even share of every stream, and a worker's slice of the positions is one
 range of the window, which comes from few streams. None of this depends on the number of workers,
-and any window can be found without reading.
+and any window can be found without reading. Where samples have sequences, `balance` then orders
+each shuffled part by their lengths.
 
 A resumed run relies on this order. If it ever changes, `VERSION` must too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, Self
 
@@ -70,12 +71,18 @@ class Sampler:
     """The order of one data set. Its windows are counted from 0, through all epochs."""
 
     def __init__(
-        self, blocks: np.ndarray, batch_size: int, streams: int, steps: int, seed: int | None
+        self,
+        blocks: np.ndarray,
+        batch_size: int,
+        streams: int,
+        steps: int,
+        seed: int | None,
+        balanced: Sequence[int] = (),
     ) -> None:
         """`blocks` has each block's first row, and then the number of rows.
 
         A window has `steps` batches. Without a `seed`, nothing is shuffled, and a single stream
-        keeps the rows' order.
+        keeps the rows' order. With one, the ids of the `balanced` features are spread evenly.
         """
         self._blocks = blocks
         self.rows = int(blocks[-1])
@@ -83,26 +90,35 @@ class Sampler:
         self.streams = min(streams, len(blocks) - 1)
         self.steps = steps
         self.seed = seed
+        self.balanced = tuple(balanced)
         self.batches = -(-self.rows // batch_size)  # in an epoch; only the last can be short
         self.windows = -(-self.batches // steps)  # in an epoch
         self._streams_of = lru_cache(4)(self._deal_blocks)
         self._rows_before = lru_cache(16)(self._apportion)
 
     @classmethod
-    def of(cls, dataset: Dataset, shape: WindowShape, seed: int | None, in_order: bool) -> Self:
+    def of(
+        cls,
+        dataset: Dataset,
+        shape: WindowShape,
+        seed: int | None,
+        in_order: bool,
+        balanced: Sequence[int] = (),
+    ) -> Self:
         """`in_order` keeps the rows' order, which takes a single stream."""
         blocks = dataset.blocks()
         # Data that fits in a window is one block, so that it is shuffled as a whole.
         if in_order or shape.holds(dataset.rows):
             blocks = blocks[[0, -1]]
         streams = min(shape.streams, len(blocks) - 1)
-        return cls(blocks, shape.batch_size, streams, shape.steps(streams), seed)
+        return cls(blocks, shape.batch_size, streams, shape.steps(streams), seed, balanced)
 
     @property
     def digest(self) -> str:
         """Two shuffling samplers with one seed, one batch size and one digest have one order."""
         shape = np.array([VERSION, self.streams, min(self.steps, self.batches)])
-        return xxhash.xxh3_64_hexdigest(np.concatenate([shape, self._blocks]).tobytes())
+        balanced = -1 - np.array(self.balanced, np.int64)  # unlike any block's row
+        return xxhash.xxh3_64_hexdigest(np.concatenate([shape, self._blocks, balanced]).tobytes())
 
     def window_rows(self, window: int) -> int:
         """Return how many samples a window has. An epoch's last may have fewer."""
@@ -127,6 +143,12 @@ class Sampler:
             if part.start < part.stop:
                 found.append(part)
         return found
+
+    def runs(self, window: int, stream: int) -> np.ndarray:
+        """Return how many of a stream's part of a window go to each position that gets any."""
+        start, stop = np.cumsum([0, *self.part_rows(window)])[stream : stream + 2]
+        counts = np.diff(self._first_at(window, np.arange(self.batch_size + 1)).clip(start, stop))
+        return counts[counts > 0]
 
     def dealt(self, window: int, positions: range) -> tuple[np.ndarray, list[int]]:
         """Return the samples' indices in all of `parts`, batch by batch, and the batches' sizes."""

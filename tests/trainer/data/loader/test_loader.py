@@ -95,11 +95,12 @@ def global_batches(dataset, sampler, start, stop, **options):
     st.integers(1, 7),
     st.integers(1, 3),
     st.integers(0, 50),
+    st.sampled_from([(), (0,)]),
 )
 def test_batches_are_the_same_for_any_workers_decoders_and_start(
-    pieces, shape, seed, workers, decoders, start
+    pieces, shape, seed, workers, decoders, start, balanced
 ):
-    sampler = Sampler(pieces.blocks(), *shape, seed)
+    sampler = Sampler(pieces.blocks(), *shape, seed, balanced)
     steps = 2 * sampler.batches
     expected = global_batches(pieces, sampler, 0, steps)
     found = global_batches(
