@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,15 @@ from trainer.data.transforms.values import locating_errors, plain, refuse, withi
 LEAST_MERGED = 2**20  # values that collect before they are merged into the distinct ones
 
 
+class ItemRows(Protocol):
+    """A file of items, or a table in memory."""
+
+    @property
+    def path(self) -> str: ...
+
+    def read(self, encoder: ColumnReader, /) -> Iterator[pa.RecordBatch]: ...
+
+
 def item_files(spec: DataSpec, entries: list[str], key: str, note: Note) -> list[UserFile]:
     """List and check the files of items that a config's or a command's `key` names."""
     options = spec.data.read_options
@@ -29,7 +39,7 @@ def item_files(spec: DataSpec, entries: list[str], key: str, note: Note) -> list
     return checked_files(entries, own, _reader(spec, filters=False), key, note)
 
 
-def listed_items(spec: DataSpec, files: Sequence[UserFile]) -> Catalogue:
+def listed_items(spec: DataSpec, files: Sequence[ItemRows]) -> Catalogue:
     """Return the catalogue of files with a row for each item. All its counts are 0."""
     pieces = list(_labelled_items(spec, files, _reader(spec, filters=False)))
     items = _joined(pieces)
@@ -62,7 +72,7 @@ def _reader(spec: DataSpec, filters: bool) -> ColumnReader:
 
 
 def _labelled_items(
-    spec: DataSpec, files: Sequence[UserFile], reader: ColumnReader
+    spec: DataSpec, files: Sequence[ItemRows], reader: ColumnReader
 ) -> Iterator[pa.Table]:
     """Yield each row's key, its id if that is text, and the item's other columns."""
     assert spec.retrieval
@@ -129,7 +139,7 @@ def _all_distinct(pieces: Iterable[pa.Table]) -> pa.Table:
     return _distinct(_joined(held))
 
 
-def _catalogue(spec: DataSpec, items: pa.Table, files: Sequence[UserFile]) -> Catalogue:
+def _catalogue(spec: DataSpec, items: pa.Table, files: Sequence[ItemRows]) -> Catalogue:
     """Give the ids the type that the first file has for them. In text, numerals are integers."""
     keys, texts, *others = items.combine_chunks().columns
     first = next(rows for file in files for rows in file.read(_reader(spec, filters=False)))

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from trainer.core.errors import UserError
 from trainer.runtime.comm import Communicator
 from trainer.tasks.calibration import Curve
 from trainer.tasks.head import COIN_FLIP, Scored, Watched
@@ -35,7 +34,8 @@ class RetrievalHead:
         return Watched._make(np.full(len(logits), x, np.float32) for x in (0, 0.5, COIN_FLIP))
 
     def scores(self, logits: Tensor) -> list[Any]:
-        raise UserError("A retrieval model gives lists of items, and no score. Use recommend.")
+        """A scorer gives one logit, which is the score of the row's item for its query."""
+        return [logits[:, 0].numpy()]
 
     def metric_state(self, scored: Scored, *, training: bool) -> "RetrievalLossState":
         with np.errstate(invalid="ignore"):
