@@ -74,14 +74,18 @@ class Trained:
     @cached_property
     def expected(self):
         """The plain model's scores of the validation rows, [rows, labels]."""
-        config = self.saved.config
-        plain, dense = Plain(config, load_splits(config)), read_dense(self.checkpoint)
+        plain = self.loaded(Plain(self.saved.config, load_splits(self.saved.config)))
+        return plain.score("valid")[0].view(len(self.rows), -1).double().sigmoid()
+
+    def loaded(self, plain):
+        """Give a plain model the checkpoint's weights."""
+        dense = read_dense(self.checkpoint)
         plain.tables = {n: read_table(self.checkpoint, n)["weights"].float() for n in plain.tables}
         for name, vocabulary in plain.vocabularies.items():
             keys = read_table(self.checkpoint, name)["ids"].tolist()
             vocabulary.rows = {key: row for row, key in enumerate(keys, 1)}
         plain.model.load_state_dict({n: dense[f"model/{n}"] for n in plain.model.state_dict()})
-        return plain.score("valid")[0].view(len(self.rows), -1).double().sigmoid()
+        return plain
 
     def scorer(self, placement, devices=(CPU,), lanes=make_lane, **options):
         return Scorer(self.saved, Options(**options), devices, placement, lanes)
