@@ -148,9 +148,9 @@ class ResumePolicy:
         if any(optimizer.schedule.follows_epochs for _, optimizer in self._config.optimizer):
             keys += ["train.epochs"]
         if train.pipeline == "semi_sync":  # each pause drains the pipeline
-            keys += ["checkpoint.every_steps", "train.eval_every_steps"]
+            keys += ["checkpoint.every_steps", "train.eval_every_steps", "train.eval_every_epochs"]
         if stopping := train.early_stopping:
-            keys += ["checkpoint.best", "train.eval_every_steps"]
+            keys += ["checkpoint.best", "train.eval_every_steps", "train.eval_every_epochs"]
             before = saved.train.early_stopping
             if not before or stopping.patience < before.patience:
                 keys += ["train.early_stopping", "train.early_stopping.patience"]

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from tests.support.plain_retrieval import PlainRetrieval
 from tests.support.retrieval import ITEMS, retrieval_config, write_sessions
 from tests.support.runs import ALONE, assert_matches_plain, assert_resumes_exactly, run
-from tests.support.samples import load_splits
+from tests.support.samples import load_splits, merged
+from tests.trainer.training.test_graphs import with_lasting_sizes
 from trainer.core.errors import UserError
 from trainer.models.build import blank_batch, build_model, flat_inputs, shapes_of
 from trainer.models.towers import query_vectors, training_vectors
@@ -64,6 +65,26 @@ def test_retrieval_matches_the_plain_model(ranks, folder, case):
     config = retrieval_config(folder, model, **changes)
     outcome = run(ranks, workers, config, STEPS)
     assert_matches_plain(outcome, config, plain=plain_model(config, STEPS))
+
+
+def test_spare_tokens_reach_no_weight(ranks, folder):
+    config = retrieval_config(folder, "hstu")
+    with with_lasting_sizes(ranks, 2):
+        outcome = run(ranks, 2, config, STEPS)
+    assert_matches_plain(outcome, config, plain=plain_model(config, STEPS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_graphed_retrieval_matches_the_plain_model(gpu_ranks, folder, case):
+    model, workers, changes = CASES[case]
+    smooth = {"model": {"query": []}} if model == "two_tower" else {}  # rounding would flip a ReLU
+    rates = {"sparse": {"lr": 0.003}, "dense": {"lr": 0.002}}
+    long = {"train": {"compile": True, "epochs": 10}, "optimizer": rates}
+    config = retrieval_config(folder, model, **merged(merged(changes, smooth), long))
+    outcome = run(gpu_ranks, min(workers, 2), config, 140, scored=True)
+    assert_matches_plain(outcome, config, plain=plain_model(config, 140))
+    assert outcome.valid.metrics(["item"])["rows"] == 90
 
 
 def test_metrics_are_the_same_on_any_workers_and_after_a_resume(ranks, folder):
