@@ -55,7 +55,7 @@ def write_sessions(folder, rows=300):
     return folder
 
 
-def retrieval_tree(folder, model="sasrec", **changes):
+def retrieval_tree(folder, model="sasrec", /, **changes):
     """two_tower has features on both sides, and hstu has times and actions."""
     tree = {
         "data": {split: str(folder / f"{split}.parquet") for split in ("train", "valid", "test")}
@@ -94,5 +94,5 @@ def retrieval_tree(folder, model="sasrec", **changes):
     return merged(merged(tree, more.get(model, {})), changes)
 
 
-def retrieval_config(folder, model="sasrec", **changes):
+def retrieval_config(folder, model="sasrec", /, **changes):
     return Config.model_validate(retrieval_tree(folder, model, **changes))

@@ -54,7 +54,7 @@ def item_vectors(model: Any, inputs: Inputs, spec: ModelSpec) -> Tensor:
 
 def training_vectors(model: Any, inputs: Inputs, spec: ModelSpec, samples: int) -> Vectors:
     """Only the first `samples` rows have queries."""
-    assert spec.retrieval
+    assert spec.retrieval is not None
     queries, earlier = _queries(model, inputs, spec, samples)
     items = item_vectors(model, inputs, spec)
     if queries.shape[1] != items.shape[1]:
@@ -73,7 +73,7 @@ def training_vectors(model: Any, inputs: Inputs, spec: ModelSpec, samples: int) 
 
 
 def _queries(model: Any, inputs: Inputs, spec: ModelSpec, rows: int) -> tuple[Tensor, Any]:
-    assert spec.retrieval
+    assert spec.retrieval is not None
     found = model.query_tower(_side(inputs, spec, "query", rows))
     earlier = None
     if spec.retrieval.history:
@@ -88,13 +88,13 @@ def _queries(model: Any, inputs: Inputs, spec: ModelSpec, rows: int) -> tuple[Te
 
 
 def _items(model: Any, inputs: Inputs, spec: ModelSpec) -> Tensor:
-    assert spec.retrieval
+    assert spec.retrieval is not None
     items = _checked(model.item_tower(inputs), inputs.dense.shape[0], "item_tower", spec)
     return _unit(items) if spec.retrieval.task.temperature else items
 
 
 def _as_query(vectors: Tensor, spec: ModelSpec) -> Tensor:
-    assert spec.retrieval
+    assert spec.retrieval is not None
     temperature = spec.retrieval.task.temperature
     return _unit(vectors) / temperature if temperature else vectors
 
@@ -116,7 +116,7 @@ def _checked(vectors: Any, rows: int, tower: str, spec: ModelSpec) -> Tensor:
 
 def _side(inputs: Inputs, spec: ModelSpec, tower: Tower, rows: int) -> Inputs:
     """Return one tower's inputs, of the first `rows`. Later rows have no tokens on that side."""
-    assert spec.retrieval
+    assert spec.retrieval is not None
     of_items = tower == "item"
     names = [x for x in spec.features if (x in spec.retrieval.item_features) == of_items]
     features = {name: inputs.features[name][:rows] for name in names if name in inputs.features}

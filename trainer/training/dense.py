@@ -167,17 +167,18 @@ class Dense:
         self._optimizer.gather()
 
     def _blank_batch(self) -> DenseBatch:
-        """Return a batch of zeros, whose tokens are shared evenly among its rows."""
+        """Return a batch of zeros, whose tokens are shared evenly among its samples."""
         shapes = self._shapes
         rows = self._config.embedding_spec.local_rows(self._comm.size)
+        samples = torch.arange(rows + 1).clamp(max=self._samples)
         sequences = []
         sequence_ids = []
         for name, (max_length, dim) in shapes.sequences.items():
-            real = min(rows * max_length, BLANK_TOKENS)
+            real = min(self._samples * max_length, BLANK_TOKENS)
             ids = torch.zeros(real + LEAST_TOKENS, dtype=torch.int64)
             times = ids.clone() if name in shapes.times else None
             sequences.append(torch.zeros(len(ids), dim, dtype=self._dtype))
-            sequence_ids.append(SequenceIds(torch.arange(rows + 1) * real // rows, ids, times))
+            sequence_ids.append(SequenceIds(samples * real // self._samples, ids, times))
         return DenseBatch(
             dense=torch.zeros(rows, shapes.dense),
             pooled=torch.zeros(rows, shapes.pooled, dtype=self._dtype),
@@ -233,7 +234,7 @@ class Dense:
 
     def _predictions(self, batch: DenseBatch) -> Predictions:
         """Return a retrieval task's queries and items. Its rows have log q in place of a label."""
-        assert self._spec.retrieval and batch.target_ids is not None
+        assert self._spec.retrieval is not None and batch.target_ids is not None
         inputs = self._inputs(batch, self._seeds.at(self.step))
         with computing_in(self._dtype, batch.dense.device):
             vectors = training_vectors(self.model, inputs, self._spec, self._samples)

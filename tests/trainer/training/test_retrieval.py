@@ -1,20 +1,25 @@
 """Retrieval keeps the promise: its negatives, dropout and metrics depend on no worker."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
 
 from tests.support.plain_retrieval import PlainRetrieval
 from tests.support.retrieval import ITEMS, retrieval_config, write_sessions
 from tests.support.runs import ALONE, assert_matches_plain, assert_resumes_exactly, run
 from tests.support.samples import load_splits, merged
-from tests.trainer.training.test_graphs import with_lasting_sizes
+from tests.trainer.training.test_graphs import graphed, with_lasting_sizes
 from trainer.core.errors import UserError
 from trainer.models.build import blank_batch, build_model, flat_inputs, shapes_of
 from trainer.models.towers import query_vectors, training_vectors
 from trainer.models.trial import check_own_model
 from trainer.ops import sampled_softmax
 from trainer.ops.sampled_softmax import Candidates, Queries
+from trainer.tasks.build import build_task
+from trainer.training.dense import Dense, with_any_tokens
 from trainer.training.retrieval_loss import Predictions, RetrievalLoss
 
 STEPS = 16  # an epoch has 14, of which the last is short
@@ -67,6 +72,20 @@ def test_retrieval_matches_the_plain_model(ranks, folder, case):
     assert_matches_plain(outcome, config, plain=plain_model(config, STEPS))
 
 
+@pytest.mark.parametrize("case", ["two_tower", "hstu_cosine", "full_softmax", "own_history"])
+def test_step_is_traced_whole_and_once_for_any_tokens(folder, case):
+    """What a GPU compiles, without the kernels."""
+    model, _, changes = CASES[case]
+    config = retrieval_config(folder, model, **changes)
+    dense = Dense(config, build_task(config), ALONE, config.optimizer.dense.rates(0, 1))
+    counter = CompileCounter()
+    traced = torch.compile(dense._predictions, backend=counter, fullgraph=True, dynamic=False)
+    for tokens in (70, 90):
+        with patch("trainer.training.dense.BLANK_TOKENS", tokens):
+            traced(with_any_tokens(dense._blank_batch()))
+    assert counter.frame_count == 1
+
+
 def test_spare_tokens_reach_no_weight(ranks, folder):
     config = retrieval_config(folder, "hstu")
     with with_lasting_sizes(ranks, 2):
@@ -80,10 +99,10 @@ def test_graphed_retrieval_matches_the_plain_model(gpu_ranks, folder, case):
     model, workers, changes = CASES[case]
     smooth = {"model": {"query": []}} if model == "two_tower" else {}  # rounding would flip a ReLU
     rates = {"sparse": {"lr": 0.003}, "dense": {"lr": 0.002}}
-    long = {"train": {"compile": True, "epochs": 10}, "optimizer": rates}
+    long = {"train": {"compile": True, "epochs": 15}, "optimizer": rates}
     config = retrieval_config(folder, model, **merged(merged(changes, smooth), long))
-    outcome = run(gpu_ranks, min(workers, 2), config, 140, scored=True)
-    assert_matches_plain(outcome, config, plain=plain_model(config, 140))
+    outcome = graphed(gpu_ranks, min(workers, 2), config, 100, 200, scored=True)
+    assert_matches_plain(outcome, config, plain=plain_model(config, 100, 200))
     assert outcome.valid.metrics(["item"])["rows"] == 90
 
 
