@@ -54,7 +54,7 @@ def verdict(history: History) -> list[str]:
     if validating > NOTABLE * seconds and len(history.series["valid/seconds"].steps) > 1:
         others.append(
             f"Validation has taken {validating:,.1f} s, beside about {seconds:,.1f} s of training. "
-            "Raise train.eval_every_steps, or validate on fewer rows."
+            "Raise train.eval_every_steps or eval_every_epochs, or validate on fewer rows."
         )
     paused = history.total("checkpoint/pause_seconds")
     if paused > NOTABLE / 2 * seconds:

@@ -140,7 +140,7 @@ def check_catalogue(config: Config, catalogue: Catalogue, start: RestorePoint) -
         return
     added = np.count_nonzero(saved.find(own.keys) < 0)
     gone = len(saved) + added - len(own)
-    change = f"{added:,} items are new, and {gone:,} are gone"
+    change = f"the catalogue has gained {added:,} and lost {gone:,} of its items"
     if not (added or gone):
         change = "the items' features, or the types of their columns, have changed"
     _refuse(start, [f"tasks.{config.retrieval.label}.items: {change}"])
@@ -235,6 +235,7 @@ def _differences(
 def _spelt_out(config: Config) -> dict[str, Any]:
     """Return the config's tree, with a task for every label, and with what it leaves implicit."""
     tree = config.model_copy(update={"tasks": config.label_tasks}).model_dump(mode="json")
+    tree["train"]["eval_every_epochs"] = config.train.eval_every_epochs or 1
     tree["features"] = {name: dict(feature) for name, feature in config.features.items()}
     if retrieval := config.retrieval:
         tree["tasks"][retrieval.label] |= {

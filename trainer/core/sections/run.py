@@ -35,7 +35,7 @@ class CheckpointConfig(Section):
     [fallback](../guides/resuming.md#the-fallback). With 1, there is none."""
     best: Text = "auto"
     """Also keep the checkpoint with the best such [metric](../guides/tasks.md#the-best-checkpoint)
-    in validation, or `none`. `auto` is the first label's `auc`, `rmse` or `logloss`."""
+    in validation, or `none`. `auto` is the first label's `auc`, `rmse`, `logloss` or `ndcg@10`."""
     max_deltas: CountOrZero = 16
     """The longest chain of [deltas](formats.md#deltas). 0 makes every save a full one."""
     buffer_gb: Positive | None = None
