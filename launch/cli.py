@@ -181,6 +181,7 @@ def doctor(
 
 app.command()(scoring.evaluate)
 app.command()(scoring.predict)
+app.command()(scoring.recommend)
 app.command()(scoring.export)
 
 

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `predict`, `evaluate` and `export`.
+"""The commands that use a trained model: `predict`, `recommend`, `evaluate` and `export`.
 
 They only read their flags, and leave the work to `actors.score`. That is imported late, as torch
 and Ray take seconds to load.
@@ -22,7 +22,8 @@ from launch.flags import (
     split_commas,
 )
 from trainer.core.errors import UserError
-from trainer.inference.options import IMPORTANCE_ROWS, Options
+from trainer.core.sections.tasks import MAX_TOP
+from trainer.inference.options import DEFAULT_TOP, IMPORTANCE_ROWS, Options
 
 if TYPE_CHECKING:
     from actors.score.commands import Job
@@ -38,6 +39,14 @@ Data = Annotated[
 ]
 # A shell turns `--data *.parquet` into one value and many arguments, which this catches.
 More = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
+Output = Annotated[str, Option(help="The Parquet file to write.", metavar="FILE")]
+Keep = Annotated[
+    list[str] | None, Option(help="Columns to pass through.", metavar="A,B", show_default=False)
+]
+Items = Annotated[
+    list[str] | None,
+    Option(help="Items in place of the run's catalogue. Quote a glob.", metavar="FILES"),
+]
 Separator = Annotated[
     str | None,
     Option(help="The sign between a list's ids, if it is not the one in training.", metavar="SIGN"),
@@ -69,11 +78,9 @@ HostGb = Annotated[float | None, _scorer_option("RAM that each one's tables may 
 def predict(
     run: Run,
     data: Data,
-    output: Annotated[str, Option(help="The Parquet file to write.", metavar="FILE")],
+    output: Output,
     more: More = None,
-    keep: Annotated[
-        list[str] | None, Option(help="Columns to pass through.", metavar="A,B", show_default=False)
-    ] = None,
+    keep: Keep = None,
     overwrite: Overwrite = False,
     format: Format = None,
     encoding: Encoding = None,
@@ -99,6 +106,45 @@ def predict(
     from actors.score import commands
 
     commands.predict(job, output, split_commas(keep), overwrite)
+
+
+def recommend(
+    run: Run,
+    data: Data,
+    output: Output,
+    more: More = None,
+    top: Annotated[int, Option(help="Items in each list.", min=1, max=MAX_TOP)] = DEFAULT_TOP,
+    keep: Keep = None,
+    include_seen: Annotated[
+        bool, Option("--include-seen", help="Also list the items that a row has seen.")
+    ] = False,
+    items: Items = None,
+    overwrite: Overwrite = False,
+    format: Format = None,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    quoting: Quoting = None,
+    decimal: Decimal = None,
+    skip_bad_rows: SkipBadRows = False,
+    separator: Separator = None,
+    scorers: Scorers = None,
+    address: Address = None,
+    device: Device = "auto",
+    gpus: Gpus = 1,
+    batch_size: BatchSize = None,
+    precision: Precision = None,
+    compile: Compile = False,
+    storage: Storage = None,
+    storage_dir: StorageDir = None,
+    host_gb: HostGb = None,
+) -> None:
+    """List a retrieval model's best items: a row of Parquet for each of the files', in order."""
+    _check_commas("--keep", keep, more)
+    _check_no_strays(items, more)
+    job = _job(locals())
+    from actors.score import commands
+
+    commands.recommend(job, output, split_commas(keep), overwrite, top, include_seen, items or [])
 
 
 def evaluate(
@@ -165,6 +211,7 @@ def export(
     ids: Annotated[
         list[str] | None, Option(help="Files with the ids to list there.", metavar="FILES")
     ] = None,
+    items: Items = None,
     overwrite: Overwrite = False,
     format: Format = None,
     encoding: Encoding = None,
@@ -175,14 +222,16 @@ def export(
 ) -> None:
     """Write a folder that serves without Shardline, Ray, TorchRec or FBGEMM."""
     reading = read_options(locals())
+    _check_no_strays(items, more)
     files = _files("--ids", ids or [], more)
     from actors.score import exporting
 
-    exporting.export(run, output, precision, split_commas(parquet), files, reading, overwrite)
+    tables = split_commas(parquet)
+    exporting.export(run, output, precision, tables, files, items or [], reading, overwrite)
 
 
 def _job(flags: dict[str, Any]) -> "Job":
-    """Check and gather what `predict` and `evaluate` share. `flags` is their `locals()`."""
+    """Check and gather what the commands with scorers share. `flags` is their `locals()`."""
     given = {name: flags[name] for name in Options.model_fields}
     given["storage"] = dict(map(_tier, flags["storage"] or []))
     given["storage_dir"] = flags["storage_dir"] and str(Path(flags["storage_dir"]).absolute())
@@ -205,6 +254,15 @@ def _check_commas(flag: str, columns: list[str] | None, more: list[str] | None) 
     """Refuse `--keep a b`, in which the b arrives among the files."""
     if columns and more and more[-1].isidentifier() and not Path(more[-1]).exists():
         raise UserError(f"{more[-1]!r} is no file. Separate the columns of {flag} with commas.")
+
+
+def _check_no_strays(items: list[str] | None, more: list[str] | None) -> None:
+    """Refuse `--items *.parquet`, of which all files but the first would go to another flag."""
+    if items and more:
+        raise UserError(
+            f"It is not clear whether {more[0]!r} belongs to --items. Put globs in quotes, or "
+            "give each file its own flag."
+        )
 
 
 def _files(flag: str, given: list[str], more: list[str] | None) -> list[str]:

@@ -74,7 +74,7 @@ class Frame:
 
     def head(self, reader: ColumnReader) -> Head:
         """Return the first rows of the reader's columns, for the checks of their separators."""
-        first = next(filter(len, self._read(reader)), None) if reader.shown else None
+        first = next(filter(len, self.read(reader)), None) if reader.shown else None
         if first is None:
             return Head(self.path, {name: pa.array([], pa.string()) for name, _ in reader.shown})
         return Head.of(self.path, first)
@@ -83,15 +83,21 @@ class Frame:
         """Return the rows as records, which threads encode ahead if there are many."""
         return samples_of(self._pieces(encoder.packing()), threaded=len(self.table) > PIECE_ROWS)
 
-    def _read(self, reader: ColumnReader) -> Iterator[pa.RecordBatch]:
+    def read(self, reader: ColumnReader) -> Iterator[pa.RecordBatch]:
         return (read() for read in self._pieces(reader))
 
     def _pieces(self, encoder: Encoder) -> Iterator[Piece]:
         names = encoder.locate(self.table.column_names, self.path)
         if binary := encoder.labels_of("binary"):
-            encoder = encoder.signed(signed_labels(self._read(encoder.reading(binary)), binary))
+            encoder = encoder.signed(signed_labels(self.read(encoder.reading(binary)), binary))
         for n, raw in enumerate(rebatch(self.table.to_batches(), PIECE_ROWS)):
             yield partial(encoder.encode, raw, names, self.path, n * PIECE_ROWS)
+
+
+class ItemFrame(Frame):
+    """The caller's table of the items to recommend from."""
+
+    path = "The table of items"
 
 
 def whole_table(data: Any, encoder: Encoder, optional: Iterable[str]) -> pa.Table:

@@ -4,31 +4,35 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 import torch
 
-from shardline.frames import Frame, is_pandas
+from shardline.frames import Frame, ItemFrame, is_pandas
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.schema import Tier
 from trainer.core.section import listed
+from trainer.core.sections.tasks import MAX_TOP
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.structs import field_of, is_field
-from trainer.inference import feed
+from trainer.inference import feed, retrieval
 from trainer.inference import importance as shuffling
-from trainer.inference.columns import check_kept, keeping, scores_schema
+from trainer.inference.columns import check_kept, keeping, list_fields, output_schema
+from trainer.inference.items import Items, other_catalogue
 from trainer.inference.memory_model import explain_gpus
-from trainer.inference.options import IMPORTANCE_ROWS, Options
+from trainer.inference.options import DEFAULT_TOP, IMPORTANCE_ROWS, Options
 from trainer.inference.reading import (
     check_separators,
     for_evaluation,
     for_prediction,
-    joined_features,
+    for_recommendation,
+    joined_columns,
     with_separator,
 )
 from trainer.inference.scorer import Scorer
@@ -38,6 +42,9 @@ from trainer.tasks.build import build_task
 
 if TYPE_CHECKING:
     from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
+
+# Given an encoder and its samples, it yields their kept columns and their results.
+_Answer = Callable[[Encoder, feed.Samples], Iterator[pa.RecordBatch]]
 
 
 def load(
@@ -81,6 +88,9 @@ class Model:
         self._scorer = scorer
         self._task = build_task(scorer.saved.config)
         self._lock = threading.Lock()
+        # A retrieval model's vectors, from the first call that needs them.
+        self._own_items: Items | None = None
+        self._other_items: Items | None = None  # the last that a caller has given
         _MODELS.add(self)
 
     @property
@@ -101,22 +111,31 @@ class Model:
         A pandas DataFrame gives one with the same index. Anything else gives an Arrow table. In a
         dict, a single value stands for every row.
         """
-        names = _names(keep)
-        check_kept(names, self._task)
         encoder = for_prediction(self._scorer.saved)
-        if not is_pandas(data):
-            return self._predict(data, encoder, names, separator)
-        # The kept columns come straight from the data, whose types Arrow may not have.
-        header = list(map(str, data.columns))
-        kept = Encoder.of_kept(names).locate(header, Frame.path)
-        result = self._predict(data, encoder, [], separator).to_pandas().set_axis(data.index)
-        for index, (name, name_in_data) in enumerate(kept.items()):
-            column = data.iloc[:, header.index(name_in_data)]
-            if is_field(name, name_in_data):
-                structs = Frame.of(data, Encoder.of_kept([name]), ()).table[0].combine_chunks()
-                column = field_of(structs, name, name_in_data).to_pandas().array
-            result.insert(index, name, column)
-        return result
+        answer = partial(feed.predict, self._scorer)
+        return self._results(data, encoder, keep, separator, answer, self._task.score_fields)
+
+    def recommend(
+        self,
+        data: Any,
+        top: int = DEFAULT_TOP,
+        keep: str | Iterable[str] | None = None,
+        *,
+        include_seen: bool = False,
+        items: Any = None,
+        separator: str | None = None,
+    ) -> Any:
+        """Return the columns to `keep`, and lists of each row's `top` `items` and their `scores`.
+
+        `data` and the result are as in `predict`. `items` is a table to choose from in place of
+        the run's catalogue, with a row for each item.
+        """
+        encoder = for_recommendation(self._scorer.saved, include_seen)
+        if isinstance(top, bool) or not isinstance(top, Integral) or not 1 <= top <= MAX_TOP:
+            raise UserError(f"top: give a whole number from 1 to {MAX_TOP:,}, not {top!r:.60}.")
+        found = self._items(items)
+        answer = partial(retrieval.recommend, self._scorer, found, top=int(top))
+        return self._results(data, encoder, keep, separator, answer, list_fields(found.catalogue))
 
     def evaluate(
         self,
@@ -138,11 +157,16 @@ class Model:
         if rows and rows < 2:
             raise UserError("importance: give True, or a number of rows from 2 on.")
         scorer = self._scorer
+        if rows:
+            shuffling.check_suits(scorer.saved.config, "importance")
         slicing, encoder = slicing_by(_names(by), "by", scorer.saved, encoder)
         frame = Frame.of(data, encoder, config.optional)
         encoder = self._with_separators(encoder, frame, separator)
+        measure = partial(feed.evaluate, scorer)
+        if scorer.saved.config.retrieval:
+            measure = partial(retrieval.evaluate, scorer, self._items(None))
         with self._lock, _no_inference_mode():
-            evaluation = feed.evaluate(scorer, config, encoder, frame.samples(encoder), slicing)
+            evaluation = measure(config, encoder, frame.samples(encoder), slicing)
             metrics = evaluation.metrics(config)
             if rows and evaluation.report.samples.rows:
                 plain = shuffling.sampling(encoder)
@@ -172,20 +196,61 @@ class Model:
         batches = feed.batches(self._scorer, encoder, frame.samples(encoder))
         return torchrec_tables.keyed_jagged_tensor(config, batches)
 
-    def _predict(
-        self, data: Any, encoder: Encoder, keep: list[str], separator: str | None
-    ) -> pa.Table:
-        optional = self._scorer.saved.config.data.optional
-        frame = Frame.of(data, encoder.keeping(dict.fromkeys(keep, pa.null())), optional)
-        encoder = keeping(self._with_separators(encoder, frame, separator), keep, [frame])
+    def _results(
+        self,
+        data: Any,
+        encoder: Encoder,
+        keep: str | Iterable[str] | None,
+        separator: str | None,
+        answer: _Answer,
+        fields: Sequence[pa.Field],
+    ) -> Any:
+        """Return the columns to `keep` and the `answer`'s `fields`, as pandas if the data is."""
+        names = _names(keep)
+        check_kept(names, fields)
+
+        def table(kept: list[str]) -> pa.Table:
+            optional = self._scorer.saved.config.data.optional
+            frame = Frame.of(data, encoder.keeping(dict.fromkeys(kept, pa.null())), optional)
+            reader = keeping(self._with_separators(encoder, frame, separator), kept, [frame])
+            with self._lock, _no_inference_mode():
+                results = list(answer(reader, frame.samples(reader)))
+            return pa.Table.from_batches(results, output_schema(reader, fields))
+
+        if not is_pandas(data):
+            return table(names)
+        # The kept columns come straight from the data, whose types Arrow may not have.
+        header = list(map(str, data.columns))
+        located = Encoder.of_kept(names).locate(header, Frame.path)
+        result = table([]).to_pandas().set_axis(data.index)
+        for index, (name, name_in_data) in enumerate(located.items()):
+            column = data.iloc[:, header.index(name_in_data)]
+            if is_field(name, name_in_data):
+                structs = Frame.of(data, Encoder.of_kept([name]), ()).table[0].combine_chunks()
+                column = field_of(structs, name, name_in_data).to_pandas().array
+            result.insert(index, name, column)
+        return result
+
+    def _items(self, given: Any) -> Items:
+        """Return the items of a table, or else of the run's catalogue, with their vectors."""
+        saved = self._scorer.saved
         with self._lock, _no_inference_mode():
-            scores = list(feed.predict(self._scorer, encoder, frame.samples(encoder)))
-        return pa.Table.from_batches(scores, scores_schema(encoder, self._task))
+            if given is None:
+                self._own_items = self._own_items or Items(self._scorer, saved.catalogue())
+                return self._own_items
+            reader = for_prediction(saved).reading(saved.config.data_spec.item_columns)
+            frame = ItemFrame.of(given, reader, ())
+            if not len(frame.table):
+                raise UserError("items: the table has no rows.")
+            catalogue = other_catalogue(saved, [frame])
+            if not (self._other_items and self._other_items.catalogue == catalogue):
+                self._other_items = Items(self._scorer, catalogue)
+            return self._other_items
 
     def _with_separators(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:
         """Return the encoder that splits this frame's lists, or refuse a wrong separator."""
         saved = self._scorer.saved
-        head = frame.head(encoder.reading_features(joined_features(saved, separator)))
+        head = frame.head(joined_columns(encoder, saved, separator))
         encoder = with_separator(encoder, saved, [head], separator)
         check_separators(head, encoder, saved, separator)
         return encoder

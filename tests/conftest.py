@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import settings
 from tests.support.notations import notated_config
 from tests.support.proxy import proxied_bucket
 from tests.support.ranks import Ranks
+from tests.support.recommending import retriever
 from tests.support.runs import run
 from tests.support.samples import sharded
 from tests.support.scoring import Trained, rich_config
@@ -70,6 +72,12 @@ def trained(ranks, tmp_path_factory):
 def notated(tmp_path_factory):
     """A model with a vector, a padded list, pairs, and a list of words."""
     return Trained.alone(notated_config(tmp_path_factory.mktemp("notated")))
+
+
+@pytest.fixture(scope="session")
+def retrievers(tmp_path_factory):
+    """Gives a retrieval model by its name, and trains it when it is first asked for."""
+    return cache(lambda name: retriever(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The `predict` and `evaluate` commands: check the input, start scorers, and gather results."""
+"""`predict`, `recommend` and `evaluate`: check the input, start scorers, and gather results."""
 
 import json
 import operator
@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -20,6 +21,7 @@ from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import MissingColumnError, UserError
 from trainer.core.formatting import printable, table_lines
 from trainer.core.sections.tasks import SCORE_COLUMN
+from trainer.data.discovery.items import item_files
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
@@ -31,13 +33,15 @@ from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import importance
-from trainer.inference.columns import check_kept, keeping, scores_schema
+from trainer.inference.columns import check_kept, keeping, list_fields, output_schema
 from trainer.inference.feed import Evaluation
+from trainer.inference.items import other_catalogue
 from trainer.inference.reading import (
     check_separators,
     for_evaluation,
     for_prediction,
-    joined_features,
+    for_recommendation,
+    joined_columns,
     read_options,
     with_separator,
 )
@@ -52,7 +56,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Job:
-    """The arguments that `predict` and `evaluate` have in common."""
+    """The arguments that `predict`, `recommend` and `evaluate` have in common."""
 
     run: str  # a run's folder, or one of its checkpoints
     data: list[str]  # files, folders and globs
@@ -61,19 +65,68 @@ class Job:
     demand: Demand
 
 
+class Destination(NamedTuple):
+    """The file that `predict` or `recommend` writes."""
+
+    output: str
+    keep: Sequence[str]  # the input's columns that it has too
+    overwrite: bool
+
+    @classmethod
+    def of(cls, output: str, keep: Sequence[str], overwrite: bool) -> Self:
+        if output.endswith("/") or format_by_name(output) not in ("parquet", None):
+            raise UserError(
+                f"--output: the results are one Parquet file, which {output} does not name."
+            )
+        return cls(lasting(output), keep, overwrite)
+
+
 def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None:
     """Write one Parquet file with the columns to `keep` and the scores, in the input's order."""
-    if output.endswith("/") or format_by_name(output) not in ("parquet", None):
-        raise UserError(f"--output: the scores are one Parquet file, which {output} does not name.")
+    destination = Destination.of(output, keep, overwrite)
     saved = CheckpointReader.open(lasting(job.run))
-    output = lasting(output)
+    _write(job, saved, for_prediction(saved), build_task(saved.config).score_fields, destination)
+
+
+def recommend(
+    job: Job,
+    output: str,
+    keep: Sequence[str],
+    overwrite: bool,
+    top: int,
+    include_seen: bool,
+    items: list[str],
+) -> None:
+    """Like `predict`, with each row's `top` items and their scores as lists.
+
+    They are chosen from the files, folders and globs in `items`, or else from the run's catalogue.
+    """
+    destination = Destination.of(output, keep, overwrite)
+    saved = CheckpointReader.open(lasting(job.run))
+    encoder = for_recommendation(saved, include_seen)
+    files = item_files(saved.config.data_spec, items, "--items", Terminal().say) if items else []
+    catalogue = other_catalogue(saved, files) if items else saved.catalogue()
+    job = replace(job, demand=replace(job.demand, catalogue=catalogue))
+    _write(job, saved, encoder, list_fields(catalogue), destination, top, files)
+
+
+def _write(
+    job: Job,
+    saved: CheckpointReader,
+    encoder: Encoder,
+    results: Sequence[pa.Field],
+    destination: Destination,
+    top: int = 1,
+    other_inputs: Sequence[UserFile] = (),
+) -> None:
+    """Write the columns to keep and the scorers' `results`, for each row of the job's data."""
+    output, keep, overwrite = destination
     terminal = Terminal()
     signals = Signals()
-    task = build_task(saved.config)
     # Scores are matched to the input by their order, so no row is skipped unasked.
     options = replace(read_options(saved, job.reading), skips_bad_rows=job.reading.skips_bad_rows)
-    files, encoder = _checked_files(job, saved, for_prediction(saved), options, terminal.say)
-    check_kept(keep, task)
+    files, encoder = _checked_files(job, saved, encoder, options, terminal.say)
+    check_kept(keep, results)
     encoder = keeping(encoder, keep, files)
 
     def write(scorers: Scorers) -> tuple[int, int, IdCounts]:
@@ -82,20 +135,22 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
         rows = 0
         nan_scores = 0
         reported_at = time.monotonic()
-        with pq.ParquetWriter(temporary, scores_schema(encoder, task)) as writer:
-            for scores in scorers.in_order(scorers.shares, "predict", encoder):
+        with pq.ParquetWriter(temporary, output_schema(encoder, results)) as writer:
+            for scores in scorers.in_order(scorers.shares, "predict", encoder, top):
                 if isinstance(scores, IdCounts):
                     ids += scores
                     continue
                 writer.write_batch(scores)
                 rows += len(scores)
-                nan_scores += pc.is_null(scores[SCORE_COLUMN], nan_is_null=True).true_count
+                if not job.demand.catalogue:  # a list with such scores is refused
+                    nan_scores += pc.is_null(scores[SCORE_COLUMN], nan_is_null=True).true_count
                 if time.monotonic() - reported_at > PROGRESS_SECONDS:
                     terminal.say(f"{rows:,} rows so far.")
                     reported_at = time.monotonic()
         return rows, nan_scores, ids
 
-    with signals.handled(), new_file(output, overwrite, (f.path for f in files)) as temporary:
+    inputs = (file.path for file in (*files, *other_inputs))
+    with signals.handled(), new_file(output, overwrite, inputs) as temporary:
         terminal.say(f"Checkpoint: {saved}")
         rows, nan_scores, ids = _score(write, saved, job.demand, files, terminal, signals)
     if nan_scores:
@@ -120,6 +175,8 @@ def evaluate(
     notes = Terminal(stderr=True)
     signals = Signals()
     data, encoder = for_evaluation(saved, group, sample_weight)
+    if importance_rows:
+        importance.check_suits(saved.config, "--importance")
     slicing, encoder = slicing_by(by, "--by", saved, encoder)
     try:
         files, encoder = _checked_files(
@@ -131,6 +188,7 @@ def evaluate(
         raise UserError(f"{error}{remedy}") from None
 
     notes.say(f"Checkpoint: {saved}")
+    demand = replace(job.demand, catalogue=saved.catalogue() if saved.config.retrieval else None)
 
     def measure(scorers: Scorers) -> dict[str, Any]:
         parts = scorers.in_order(scorers.shares, "evaluate", encoder, data, slicing)
@@ -149,7 +207,7 @@ def evaluate(
         return metrics
 
     with signals.handled():
-        metrics = _score(measure, saved, job.demand, files, notes, signals)
+        metrics = _score(measure, saved, demand, files, notes, signals)
     if as_json:
         print(json.dumps({"step": saved.manifest.step} | metrics, indent=2, allow_nan=False))
         return
@@ -182,7 +240,7 @@ def _checked_files(
 ) -> tuple[list[UserFile], Encoder]:
     """Return the job's checked files, and the encoder with their separators."""
     files = found_files(job.data, options, encoder, "--data", note)
-    joined = encoder.reading_features(joined_features(saved, job.separator))
+    joined = joined_columns(encoder, saved, job.separator)
     encoder = with_separator(encoder, saved, heads(files, joined), job.separator)
     check_each(files, joined, lambda head: check_separators(head, encoder, saved, job.separator))
     if options.skips_bad_rows:

@@ -8,11 +8,13 @@ from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
+from trainer.data.discovery.items import item_files
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.export.export import SPEC, files_of, write_export
 from trainer.export.tables import Precision
 from trainer.export.vectors import distinct_ids
+from trainer.inference.items import other_catalogue
 from trainer.inference.reading import read_options
 from trainer.io.folder import Folder
 from trainer.outputs.atomic import new_folder
@@ -26,13 +28,15 @@ def export(
     precision: Precision | None,
     parquet: Sequence[str],
     ids: list[str],
+    items: list[str],
     reading: ReadOptions,
     overwrite: bool,
 ) -> None:
     """Export a run's model to the folder `output`.
 
     The tables that `parquet` names are also written as Parquet. Their ids are read from the files,
-    folders and globs in `ids`, if there are any.
+    folders and globs in `ids`, if there are any. Those in `items` take the place of a retrieval
+    model's catalogue.
     """
     saved = CheckpointReader.open(lasting(run))
     output = lasting(output)
@@ -40,8 +44,12 @@ def export(
     saved.check_tables(parquet, "--parquet")
     if ids and not parquet:
         raise UserError("--ids: it has no effect without a table. Name one with --parquet.")
+    if items and not saved.config.retrieval:
+        raise UserError("--items: only a retrieval model has items. For a table's rows, use --ids.")
     options = read_options(saved, reading)
     files = _id_files(ids, options, terminal.say)
+    listed = item_files(saved.config.data_spec, items, "--items", terminal.say) if items else []
+    catalogue = other_catalogue(saved, listed) if items else None
 
     with Signals().handled(), new_folder(output, overwrite, SPEC, files_of) as temporary:
         terminal.say(f"Checkpoint: {saved}")
@@ -50,7 +58,7 @@ def export(
             for name in parquet
         }
         ram = int(HOST_SHARE["cpu"] * node_ram())
-        write_export(saved, temporary, precision, vectors, ram)
+        write_export(saved, temporary, precision, vectors, ram, catalogue)
         size = sum(Folder(temporary).sizes().values())
     terminal.say(f"Wrote {format_bytes(size)} to {output}.")
 

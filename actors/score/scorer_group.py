@@ -16,6 +16,7 @@ from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import RunError, UserError, WorkerLostError
 from trainer.core.sections.cluster import ClusterConfig
+from trainer.data.catalogue import Catalogue
 from trainer.data.sources.source import UserFile
 from trainer.inference.memory_model import explain_gpus
 from trainer.inference.options import Options
@@ -42,6 +43,7 @@ class Demand:
     options: Options
     scorers: int | None  # None: as many as there are GPUs and shares for
     address: str | None  # of a Ray cluster
+    catalogue: Catalogue | None = None  # the items among which they are to search
 
 
 @contextmanager
@@ -66,7 +68,7 @@ def start_scorers(
     if count == 1 and is_local:
         explain_gpus(demand.options, "--device", terminal.warn)
         scorer = ScorerActor()
-        terminal.scorers(1, *scorer.build(saved, demand.options))
+        terminal.scorers(1, *scorer.build(saved, demand.options, demand.catalogue))
 
         def here(work: Sequence[Any], method: str, *arguments: Any) -> Iterator[Any]:
             for unit in work:
@@ -82,7 +84,8 @@ def start_scorers(
         usable = placement.usable_gpus(wanted, "--device", terminal.warn)
         count, options = _resolve(demand, files, usable, cuts_text)
         config = config.model_copy(update={"workers": count})
-        with closing(ScorerGroup(config, embedded, saved, options, terminal)) as group:
+        group = ScorerGroup(config, embedded, saved, options, terminal, demand.catalogue)
+        with closing(group):
             group.start()
             yield Scorers(shares(files, count, cuts_text), group.in_order)
 
@@ -123,6 +126,7 @@ class ScorerGroup:
         saved: CheckpointReader,
         options: Options,
         terminal: Terminal,
+        catalogue: Catalogue | None = None,
     ) -> None:
         assert config.workers
         self._config = config
@@ -130,6 +134,7 @@ class ScorerGroup:
         self._embedded = embedded
         self._saved = saved
         self._options = options
+        self._catalogue = catalogue
         self._terminal = terminal
         on_gpu = options.device == "cuda"
         self._resources = {"CPU": 1, "GPU": options.gpus} if on_gpu else {"CPU": 1.0}  # for each
@@ -219,7 +224,7 @@ class ScorerGroup:
         self._calls = Calls(
             self._config, actors, [bundle.node for bundle in reservation.bundles], "Scorer"
         )
-        builds = self._calls.send("build", self._saved, self._options)
+        builds = self._calls.send("build", self._saved, self._options, self._catalogue)
         while builds:
             try:
                 table_placement, warning = self._calls.gather(builds)[0]

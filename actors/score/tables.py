@@ -4,13 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.core.formatting import format_metric, metric_name
+from trainer.core.sections.tasks import POPULARITY
 from trainer.inference.slices import MAX_SLICES, MISSING
 
 Metrics = dict[str, Any]
 Table = list[dict[str, str]]
 
 # Left to `--json`, so that a table fits a terminal.
-_UNSHOWN = ("rows", "labels", "normalized_entropy", "loss")
+_UNSHOWN = (
+    "rows",
+    "labels",
+    "normalized_entropy",
+    "loss",
+    "target_seen_share",
+    "target_unknown_share",
+    POPULARITY,
+)
 
 
 def breakdown(metrics: Metrics) -> Iterator[tuple[str, Table]]:

@@ -1,11 +1,12 @@
 """Writes an export's folder: the dense model, the tables, an example scorer and `spec.json`.
 
-The spec describes all other files, and is written last.
+The spec describes all other files, and is written last. Of a retrieval model, it has only the
+query's side, and the items come as finished vectors.
 """
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,19 +16,22 @@ import torch
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core import hashing
+from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig
 from trainer.data import sql
-from trainer.data.transforms.encoder import Encoder
+from trainer.data.catalogue import Catalogue
 from trainer.data.transforms.normalize import LIMIT
 from trainer.export.model import write_model
 from trainer.export.tables import Precision, write_table
-from trainer.export.vectors import keyed_ids, write_vectors
+from trainer.export.vectors import keyed_ids, write_item_vectors, write_vectors
 from trainer.inference.memory_model import table_bytes
+from trainer.inference.reading import for_prediction, for_recommendation
 from trainer.ops.initializer import table_key
 from trainer.tasks.build import build_task
 
 SPEC = "spec.json"
 MODEL = "model.pt2"
+ITEMS = "item_vectors.parquet"
 EXAMPLE = "score.py"
 SQL = "shardline_sql"  # the folder with a copy of `trainer.data.sql`, which the example imports
 SQL_FILES = ("__init__.py", "column_types.py", "engine.py", "guard.py", "query.py")
@@ -39,17 +43,30 @@ def write_export(
     precision: Precision | None,
     vectors: Mapping[str, pa.Table | None],
     ram: int,
+    catalogue: Catalogue | None = None,
 ) -> None:
     """Export a checkpoint. A `precision` of None keeps each table's own.
 
     `vectors` has the tables that also go out as Parquet, each with its ids if they are known. One
     table is held at a time: in `ram` bytes or, if it is larger, on the folder's disk.
+
+    A retrieval model's items are those of the `catalogue`, or else the checkpoint's.
     """
     spec = _spec(saved)
+    retrieval = saved.config.retrieval
+    if retrieval and ITEMS in map(_vectors_file, vectors):
+        raise UserError(f"--parquet: a table cannot go to {ITEMS}, which has the items' vectors.")
     model = write_model(saved, folder / MODEL)
+    if retrieval:
+        catalogue = catalogue or saved.catalogue()
+        width = write_item_vectors(saved, catalogue, folder / ITEMS, ram)
+        seen = retrieval.seen and _feature("seen", retrieval.seen)
+        spec["retrieval"] = {"file": ITEMS, "items": len(catalogue), "width": width, "seen": seen}
+    wanted = {*(feature["table"] for feature in spec["features"]), *vectors}
     tables = {
         name: _export_table(saved, name, folder, precision or table.precision, vectors, ram)
         for name, table in saved.config.tables.items()
+        if name in wanted
     }
     shutil.copyfile(Path(__file__).with_name(EXAMPLE), folder / EXAMPLE)
     if spec["derive"]:
@@ -99,41 +116,49 @@ def _export_table(
             "initial": {"key": hex(key), "scale": table.init_scale, "precision": table.precision},
         }
     if name in vectors:
-        entry["vectors"] = f"{quote(name, safe='')}.parquet"
+        entry["vectors"] = _vectors_file(name)
         write_vectors(stored, listed, table.is_keyed, folder / entry["vectors"])
     return entry
+
+
+def _vectors_file(table: str) -> str:
+    return f"{quote(table, safe='')}.parquet"
 
 
 def files_of(spec: bytes) -> set[str]:
     """Return the names of the files that a spec lists, or none if the text is no spec."""
     try:
-        tables = json.loads(spec)["tables"].values()
+        entries = json.loads(spec)
+        tables = entries["tables"].values()
         named = (name for table in tables for name in [*table["files"], table.get("vectors", SPEC)])
-        copied = (f"{SQL}/{name}" for name in SQL_FILES if json.loads(spec).get("derive"))
-        return {SPEC, MODEL, EXAMPLE, *named, *copied}
+        copied = (f"{SQL}/{name}" for name in SQL_FILES if entries.get("derive"))
+        items = [ITEMS] if "retrieval" in entries else []
+        return {SPEC, MODEL, EXAMPLE, *named, *copied, *items}
     except (ValueError, LookupError, TypeError, AttributeError):
         return set()
 
 
 def _spec(saved: CheckpointReader) -> dict[str, Any]:
     config = saved.config
-    scaling = saved.manifest.scaling
-    standard = scaling and {"mean": scaling.mean, "std": scaling.std, "limit": LIMIT}
-    features = [_feature(name, feature) for name, feature in config.features.items()]
-    vectors = config.data.vector_widths
+    retrieval = config.retrieval
+    of_items = retrieval.item_features if retrieval else ()
+    features = [_feature(name, x) for name, x in config.features.items() if name not in of_items]
+    dense = _dense(saved, retrieval.item_dense if retrieval else ())
+    vectors = dense["vectors"]
     # Format 2 is declared only where it is needed, so that servers for format 1 keep working.
     has_notation = any(f["padding"] or f["weight_separator"] or f.get("times") for f in features)
     outputs = build_task(config).export_spec()
     needs_format_2 = vectors or has_notation or config.input_schema.keyed or "tasks" in outputs
     # Only what the model's inputs need. A label's expression, and `where`, stay behind.
-    query = Encoder.of(config.data_spec).only_inputs().query
+    encoder = for_recommendation(saved, include_seen=False) if retrieval else for_prediction(saved)
+    query = encoder.query
     return {
         "format": 2 if needs_format_2 or config.data_spec.computes_columns else 1,
         "step": saved.manifest.step,
         **outputs,
         "derive": query.expressions,
         "types": {name: kind for name in query.inputs if (kind := query.type_of(name))},
-        "dense": {"columns": config.data.dense, "vectors": vectors, "scaling": standard},
+        "dense": dense,
         "features": features,
         # In hexadecimal, as many readers of JSON would round them.
         "hash": {
@@ -142,6 +167,20 @@ def _spec(saved: CheckpointReader) -> dict[str, Any]:
             "last_shift": hashing.MIX_LAST_SHIFT,
         },
     }
+
+
+def _dense(saved: CheckpointReader, left_out: Collection[str]) -> dict[str, Any]:
+    """Return the spec's entry for the dense columns, less those that are `left_out`."""
+    data = saved.config.data
+    scaling = saved.manifest.scaling
+    kept = {name: n for n, name in enumerate(data.dense) if name not in left_out}
+    standard = scaling and {
+        "mean": [scaling.mean[n] for n in kept.values()],
+        "std": [scaling.std[n] for n in kept.values()],
+        "limit": LIMIT,
+    }
+    vectors = {name: width for name, width in data.vector_widths.items() if name in kept}
+    return {"columns": [*kept], "vectors": vectors, "scaling": standard}
 
 
 def _feature(name: str, feature: FeatureConfig) -> dict[str, Any]:

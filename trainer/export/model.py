@@ -1,7 +1,11 @@
-"""The dense model as a `torch.export` program, for any batch size."""
+"""The dense model as a `torch.export` program, for any batch size.
+
+Of a retrieval model, that is the query tower, which takes only the inputs of the query's side.
+"""
 
 import io
 from contextlib import redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,7 @@ from trainer.models.build import blank_batch, logits_of, shapes_of
 from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import gist
 from trainer.models.interface import as_inputs
+from trainer.models.towers import Tower
 
 TRACED_BATCH = 7  # torch would take 0 or 1 for a constant
 
@@ -24,19 +29,22 @@ class _Flat(nn.Module):
     def __init__(self, model: nn.Module, spec: ModelSpec) -> None:
         super().__init__()
         self.model = model
-        self._spec = spec
-        self._shapes = shapes_of(spec)
+        shapes = shapes_of(spec)
+        self.shapes = shapes.query or shapes
+        self._spec = replace(spec, dense_sides=((0, self.shapes.dense, False),))
+        self._tower: Tower | None = "query" if spec.retrieval else None
 
     def forward(self, *batch: Tensor) -> Tensor:
         dense, pooled, *rest = batch
-        return logits_of(self.model, as_inputs(self._shapes, dense, pooled, rest), self._spec)
+        inputs = as_inputs(self.shapes, dense, pooled, rest)
+        return logits_of(self.model, inputs, self._spec, self._tower)
 
 
 def write_model(saved: CheckpointReader, path: Path) -> dict[str, Any]:
     """Write the checkpoint's dense model to `path`, and return the spec's list of its inputs."""
     config = saved.config
-    shapes = shapes_of(saved.config.model_spec)
     flat = _Flat(saved.model(), config.model_spec).eval()
+    shapes = flat.shapes
     batch = blank_batch(shapes, TRACED_BATCH)
     dynamic_batch = {0: torch.export.Dim("batch")}
     try:

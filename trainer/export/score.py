@@ -1,6 +1,8 @@
 """Scores from a Shardline export, which holds a copy of this file. It assumes clean input.
 
 python score.py EXPORT DATA.parquet
+
+For a retrieval model, it prints each row's best items as a line of JSON.
 """
 
 import json
@@ -179,9 +181,40 @@ class Export:
         self.tables = {name: Table(Path(folder), t) for name, t in self.spec["tables"].items()}
         plain = [{"kind": "binary", "offset": 0}] * len(self.spec["labels"])
         self.tasks = self.spec.get("tasks", plain)
+        self.retrieval = self.spec.get("retrieval")
+        if self.retrieval:
+            self.items = pq.read_table(Path(folder, self.retrieval["file"])).combine_chunks()
+            values = self.items["embedding"].chunk(0).flatten().to_numpy()
+            self.vectors = values.reshape(len(self.items), -1)  # [items, width]
+
+    def queries(self, data: pa.Table) -> np.ndarray:
+        """Return a retrieval model's [rows, width]. A score is the dot product with `vectors`."""
+        if not self.retrieval:
+            raise ValueError("This model ranks given candidates. Use score or predict.")
+        return self.logits(data).numpy()
+
+    def recommend(self, data: pa.Table, top: int = 10, include_seen: bool = False) -> pa.Table:
+        """Return each row's best `items` and their `scores`, as lists."""
+        queries = self.queries(data)
+        seen = None if include_seen else self.retrieval["seen"]
+        cells = self.columns(data, [seen["column"]])[0].to_pylist() if seen else []
+        keys = self.items["key"].to_numpy().view(np.uint64)
+        lists: dict[str, list[Any]] = {"items": [], "scores": []}
+        for row, query in enumerate(queries):
+            scores = self.vectors @ query
+            order = np.argsort(-scores, kind="stable")
+            if seen:
+                hidden = np.array([key for key, *_ in bag_of(cells[row], None, seen)], np.uint64)
+                order = order[~np.isin(keys[order], hidden)]
+            lists["items"].append(self.items["id"].take(order[:top]).to_pylist())
+            lists["scores"].append(scores[order[:top]])
+        types = {"items": pa.list_(self.items["id"].type), "scores": pa.list_(pa.float32())}
+        return pa.table(lists, pa.schema(types))
 
     def score(self, data: pa.Table) -> np.ndarray:
         """Return [rows, outputs]: each label's probability or value, or that of each class."""
+        if self.retrieval:
+            raise ValueError("This model retrieves items. Use recommend or queries.")
         logits = self.logits(data)
         scores = []
         for task in self.tasks:
@@ -207,7 +240,9 @@ class Export:
 
     def logits(self, data: pa.Table) -> torch.Tensor:
         """Return the dense model's output [rows, outputs]."""
-        data = self.columns(data)
+        features = self.spec["features"]
+        names = [feature.get(key) for feature in features for key in ("column", "weights", "times")]
+        data = self.columns(data, [*self.spec["dense"]["columns"], *filter(None, names)])
         pooled = [np.zeros((len(data), 0), "f4")]
         sequences = []
         lengths = {}
@@ -226,15 +261,12 @@ class Export:
         inputs = self.dense(data), np.hstack(pooled), *sequences, *lengths.values(), *times
         return self.model(*map(torch.from_numpy, inputs)).detach()
 
-    def columns(self, data: pa.Table) -> pa.Table:
-        """Return the columns that the model reads, stored or derived, given the raw ones."""
+    def columns(self, data: pa.Table, names: list[str]) -> pa.Table:
+        """Return some of the columns that the spec names, stored or derived, given the raw ones."""
         derived = {}
         if self.query:
             inputs = {name: column_of(data, name) for name in self.query.inputs}
             derived = {name.lower(): x for name, x in self.query(inputs, len(data)).items()}
-        features = self.spec["features"]
-        names = [feature.get(key) for feature in features for key in ("column", "weights", "times")]
-        names = [*self.spec["dense"]["columns"], *filter(None, names)]
         return pa.table(
             {x: derived[x.lower()] if x.lower() in derived else column_of(data, x) for x in names}
         )
@@ -294,5 +326,10 @@ class Export:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "The given buffer is not writable")  # torch's own, on loading
-    scores = Export(sys.argv[1]).score(pq.read_table(sys.argv[2]))
-    np.savetxt(sys.stdout, scores, "%.9g")
+    export = Export(sys.argv[1])
+    data = pq.read_table(sys.argv[2])
+    if export.retrieval:
+        for row in export.recommend(data).to_pylist():
+            print(json.dumps(row))
+    else:
+        np.savetxt(sys.stdout, export.score(data), "%.9g")

@@ -1,4 +1,4 @@
-"""Exports an embedding table as Parquet, for a vector index.
+"""Exports an embedding table, or a retrieval model's items, as Parquet for a vector index.
 
 A keyed table knows its ids. Hashing cannot be undone, so those of a hashed table are read from the
 user's files.
@@ -6,6 +6,7 @@ user's files.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.config import Config
 from trainer.core.errors import MissingColumnError, UserError
 from trainer.core.hashing import hash_rows
 from trainer.core.schema import FeatureConfig
+from trainer.data.catalogue import Catalogue
 from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
+from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.buckets import bucket_ids
 from trainer.data.transforms.encoder import Encoder
@@ -27,6 +31,9 @@ from trainer.data.transforms.ids import bags, feature_keys, feature_values, id_t
 from trainer.data.transforms.values import locating_errors
 from trainer.embeddings.keyed.store import KeyedStore
 from trainer.embeddings.storage.sparse import SparseStore
+from trainer.inference.items import item_vectors
+from trainer.inference.options import Options
+from trainer.inference.scorer import Scorer
 
 GROUP_VALUES = 2**24  # the most weights in one row group
 
@@ -54,6 +61,33 @@ def write_vectors(stored: SparseStore, ids: pa.Table | None, is_keyed: bool, pat
             embeddings = pa.FixedSizeListArray.from_arrays(values, dim)
             columns = [*part.select(shown).columns, trained, embeddings]
             writer.write_batch(pa.record_batch(columns, schema=schema))
+
+
+def write_item_vectors(saved: CheckpointReader, catalogue: Catalogue, path: Path, ram: int) -> int:
+    """Write each item's id, key and vector, and return the vectors' width.
+
+    They are computed in fp32 on the CPU, with the tables in `ram` bytes or else beside `path`.
+    """
+    folder = str(path.parent)
+    options = Options(device="cpu", precision="fp32", storage_dir=folder, host_gb=max(ram, 1) / 1e9)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        start = 0
+        for vectors in item_vectors(Scorer.here(saved, options), catalogue):
+            own = slice(start, start + len(vectors))
+            start = own.stop
+            values = pa.array(vectors.flatten().numpy())
+            embeddings = pa.FixedSizeListArray.from_arrays(values, vectors.shape[1])
+            columns = [catalogue.ids[own], catalogue.keys[own], embeddings]
+            yield pa.record_batch(columns, ["id", "key", "embedding"])
+
+    parts = batches()
+    first = next(parts)
+    width: int = first["embedding"].type.list_size
+    with pq.ParquetWriter(path, first.schema, use_dictionary=False) as writer:
+        for group in rebatch(chain([first], parts), GROUP_VALUES // width):
+            writer.write_batch(group)
+    return width
 
 
 def keyed_ids(store: KeyedStore, listed: pa.Table | None) -> pa.Table:

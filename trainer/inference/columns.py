@@ -1,4 +1,4 @@
-"""The columns of a prediction: those that are passed through, and then the scores."""
+"""The columns of an output: those that are passed through, and then the scores or the lists."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -6,10 +6,10 @@ from typing import Protocol
 import pyarrow as pa
 
 from trainer.core.errors import UserError
+from trainer.data.catalogue import Catalogue
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.structs import field_of
 from trainer.data.transforms.values import fold
-from trainer.tasks.task import Task
 
 
 class HasColumns(Protocol):
@@ -21,17 +21,23 @@ class HasColumns(Protocol):
     def schema(self) -> pa.Schema: ...
 
 
-def scores_schema(encoder: Encoder, task: Task) -> pa.Schema:
-    """Return the schema of predictions: the encoder's kept columns, and then the task's scores."""
-    return pa.schema([*encoder.kept, *task.score_fields])
+def list_fields(catalogue: Catalogue) -> list[pa.Field]:
+    """Return the columns that a recommendation has for each sample."""
+    lists = {"items": catalogue.ids.type, "scores": pa.float32()}
+    return [pa.field(name, pa.list_(kind)) for name, kind in lists.items()]
 
 
-def check_kept(keep: Sequence[str], task: Task) -> None:
-    """Refuse to keep a column whose name a score column has."""
-    taken = {fold(field.name) for field in task.score_fields}
+def output_schema(encoder: Encoder, results: Sequence[pa.Field]) -> pa.Schema:
+    """Return the encoder's kept columns, and then a task's `score_fields` or the `list_fields`."""
+    return pa.schema([*encoder.kept, *results])
+
+
+def check_kept(keep: Sequence[str], results: Sequence[pa.Field]) -> None:
+    """Refuse to keep a column whose name one of the `results` has."""
+    taken = {fold(field.name) for field in results}
     for name in keep:
         if fold(name) in taken:
-            raise UserError(f"{name!r} cannot be kept, as the scores take that name. Rename it.")
+            raise UserError(f"{name!r} cannot be kept, as the results take that name. Rename it.")
 
 
 def keeping(encoder: Encoder, keep: Sequence[str], inputs: Iterable[HasColumns]) -> Encoder:

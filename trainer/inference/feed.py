@@ -6,6 +6,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -21,9 +22,10 @@ from trainer.data.records.collation import Collator
 from trainer.data.records.records import RecordReader
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
-from trainer.inference.columns import scores_schema
+from trainer.inference.columns import output_schema
 from trainer.inference.scorer import Scorer
 from trainer.inference.slices import SliceMeter, Slices, Slicing
+from trainer.models.towers import Tower
 from trainer.monitoring.meter import Meter, Report
 from trainer.tasks.build import build_task
 
@@ -57,8 +59,8 @@ def predict(
     The ids of keyed tables are added to the `counts`.
     """
     task = build_task(scorer.saved.config)
-    schema = scores_schema(encoder, task)
-    for batch, logits, kept in _with_kept(scorer, encoder, samples, counts or IdCounts()):
+    schema = output_schema(encoder, task.score_fields)
+    for batch, logits, kept in score_with_columns(scorer, encoder, samples, counts or IdCounts()):
         yield pa.record_batch([*kept, *task.scores(logits[: batch.real])], schema=schema)
 
 
@@ -82,8 +84,9 @@ def evaluate(
     """Score labelled samples. With `slicing`, the encoder reads the columns to slice by."""
     meter = new_meter(scorer, data)
     step = scorer.saved.manifest.step
-    sliced = slicing and SliceMeter(slicing, [name for name, _ in encoder.by], scorer, meter)
-    for batch, logits, kept in _with_kept(scorer, encoder, samples, meter.ids):
+    measure = partial(meter.measure, step)
+    sliced = slicing and SliceMeter(slicing, [name for name, _ in encoder.by], scorer, measure)
+    for batch, logits, kept in score_with_columns(scorer, encoder, samples, meter.ids):
         scored = meter.add(step, batch, logits)
         if sliced:
             sliced.add(batch, scored, kept)
@@ -112,14 +115,14 @@ def batches(scorer: Scorer, encoder: Encoder, samples: Samples) -> Iterator[Batc
 
 
 def score(
-    scorer: Scorer, collated: Iterable[Batch], counts: IdCounts
+    scorer: Scorer, collated: Iterable[Batch], counts: IdCounts, tower: Tower | None = None
 ) -> Iterator[tuple[Batch, Tensor]]:
     """Yield each batch, now with rows for keys, and its logits. Its ids are added to `counts`."""
-    return scorer.logits(scorer.keys.translate(batch, counts) for batch in collated)
+    return scorer.logits((scorer.keys.translate(batch, counts) for batch in collated), tower)
 
 
-def _with_kept(
-    scorer: Scorer, encoder: Encoder, samples: Samples, counts: IdCounts
+def score_with_columns(
+    scorer: Scorer, encoder: Encoder, samples: Samples, counts: IdCounts, tower: Tower | None = None
 ) -> Iterator[tuple[Batch, Tensor, list[pa.Array]]]:
     """Score the samples, and yield each batch with its logits and its other columns."""
     has_columns = bool(encoder.kept or encoder.by)
@@ -132,5 +135,6 @@ def _with_kept(
 
     # It is advanced only for rows that were read, so the queue runs empty only at the end.
     kept = rebatch(iter(lambda: unscored.popleft() if unscored else None, None), scorer.batch_size)
-    for batch, logits in score(scorer, batches(scorer, encoder, map(keep, samples)), counts):
+    collated = batches(scorer, encoder, map(keep, samples))
+    for batch, logits in score(scorer, collated, counts, tower):
         yield batch, logits, next(kept).columns if has_columns else []

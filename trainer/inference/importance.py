@@ -13,6 +13,7 @@ import pyarrow as pa
 import torch
 
 from trainer.config import Config
+from trainer.core.errors import UserError
 from trainer.core.hashing import GOLDEN, mix
 from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
@@ -27,6 +28,15 @@ class Input(NamedTuple):
 
     name: str
     kind: Literal["feature", "dense"]
+
+
+def check_suits(config: Config, key: str) -> None:
+    """Refuse a model that has no loss in an evaluation. `key` is the flag or argument that asks."""
+    if config.retrieval:
+        raise UserError(
+            f"{key}: it goes by the loss, which a retrieval model has only in training. To see "
+            "what an input is worth, train without it."
+        )
 
 
 def trials(config: Config) -> list[Input | None]:

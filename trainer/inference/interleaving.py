@@ -17,7 +17,7 @@ from trainer.data.loader.windows import STREAMS
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 
-SCORE_BYTES = 32  # allowed for each row's scores
+SCORE_BYTES = 32  # allowed for each row's scores, or for each item in its list
 # A file is read before its turn while it and those before it hold less than this in results. That
 # is room for `STREAMS` row groups of pyarrow's size.
 EARLY_BYTES = STREAMS * 2**20 * SCORE_BYTES
@@ -39,9 +39,13 @@ class Interleaving:
     """One pass over some files. What is made of `samples` goes through `in_order`."""
 
     def __init__(
-        self, files: Sequence[UserFile], encoder: Encoder, is_ordered: bool = True
+        self, files: Sequence[UserFile], encoder: Encoder, is_ordered: bool = True, top: int = 1
     ) -> None:
-        """Unless it `is_ordered`, no results come back, as where only metrics are wanted."""
+        """Unless it `is_ordered`, no results come back, as where only metrics are wanted.
+
+        `top` is the number of items in each row's result.
+        """
+        self._result_bytes = top * SCORE_BYTES
         self._is_ordered = is_ordered
         self._files = files
         self._encoder = encoder.packing()
@@ -105,7 +109,7 @@ class Interleaving:
         if self._is_ordered and len(samples):
             file.unscored += len(samples)
             kept_bytes = sum(column.nbytes for column in samples.columns[1:])
-            file.early_bytes += kept_bytes + SCORE_BYTES * len(samples)
+            file.early_bytes += kept_bytes + self._result_bytes * len(samples)
             self._handed_out.append((file, len(samples)))
         yield samples
 

@@ -16,6 +16,7 @@ def _whole_or_a_share(gpus: float) -> float:
     return gpus
 
 
+DEFAULT_TOP = 10  # items in a list of recommendations
 IMPORTANCE_ROWS = 200_000  # in the sample on which the inputs are shuffled
 
 

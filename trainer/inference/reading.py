@@ -7,10 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.checkpoint.reader import CheckpointReader
+from trainer.core.errors import UserError
+from trainer.core.schema import FeatureConfig
 from trainer.data.config import DataConfig
 from trainer.data.discovery.survey import Head, check_separator
 from trainer.data.sources.options import ReadOptions
-from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms import notation
+from trainer.data.transforms.encoder import ColumnReader, Encoder
+from trainer.data.transforms.values import fold
+
+_REMEDY = "Give --separator {}, or `separator` in Python."
 
 
 def read_options(saved: CheckpointReader, given: ReadOptions) -> ReadOptions:
@@ -30,7 +36,29 @@ def read_options(saved: CheckpointReader, given: ReadOptions) -> ReadOptions:
 
 def for_prediction(saved: CheckpointReader) -> Encoder:
     """Return the encoder of the model's inputs, which needs no labels."""
-    return for_evaluation(saved)[1].only_inputs()
+    return _carrying(for_evaluation(saved)[1].only_inputs(), "times")
+
+
+def for_recommendation(saved: CheckpointReader, include_seen: bool) -> Encoder:
+    """Return the encoder of a retrieval model's queries, which reads nothing of the item's side."""
+    retrieval = saved.config.retrieval
+    if not retrieval:
+        raise UserError(
+            f"{saved}: this model ranks given candidates, and cannot find any. Score them with "
+            "predict, or train a model whose task has `kind: retrieval`."
+        )
+    roles = ("times",) if include_seen else ("times", "seen")
+    return _carrying(for_evaluation(saved)[1], *roles).only_queries(retrieval)
+
+
+def for_items(saved: CheckpointReader) -> Encoder:
+    """Return the encoder of a catalogue's records."""
+    assert saved.config.retrieval
+    return for_prediction(saved).only_items(saved.config.retrieval)
+
+
+def _carrying(encoder: Encoder, *roles: str) -> Encoder:
+    return replace(encoder, carried=tuple(x for x in encoder.carried if x.role in roles))
 
 
 def for_evaluation(
@@ -47,10 +75,26 @@ def for_evaluation(
     return data, replace(encoder, lists=tuple(saved.manifest.lists))
 
 
-def joined_features(saved: CheckpointReader, given: str | None) -> list[str]:
+def joined_columns(encoder: Encoder, saved: CheckpointReader, given: str | None) -> ColumnReader:
+    """Return a reader of the columns whose lists may be joined by a separator."""
+    features = saved.config.features
+    columns = [features[name].column_or(name) for name in _joined_features(encoder, saved, given)]
+    seen = _seen_apart(encoder)
+    return encoder.reading([*columns, str(seen.column)] if seen else columns)
+
+
+def _joined_features(encoder: Encoder, saved: CheckpointReader, given: str | None) -> list[str]:
     """Return the features whose text is split: as in training, or at the `given` separator."""
-    own = [name for name, feature in saved.config.features.items() if feature.list_separator]
-    return own + (saved.manifest.lists if given else [])
+    read = [x for n, (x, *_) in enumerate(encoder.features) if f"bags{n}" not in encoder.unread]
+    lists = saved.manifest.lists if given else []
+    return [name for name in read if saved.config.features[name].list_separator or name in lists]
+
+
+def _seen_apart(encoder: Encoder) -> FeatureConfig | None:
+    """Return how the encoder reads the seen items, if they have a column that no feature reads."""
+    columns = {fold(feature.column_or(name)) for name, feature, _ in encoder.features}
+    seen = (each.feature for each in encoder.carried if each.role == "seen")
+    return next((feature for feature in seen if fold(str(feature.column)) not in columns), None)
 
 
 def with_separator(
@@ -59,11 +103,11 @@ def with_separator(
     """Return the encoder for data whose lists may have another separator than in training.
 
     The `given` one splits every feature that training read as lists. A feature that had a separator
-    takes it only if `first_rows`, which hold the `joined_features`, show that it is joined by it.
+    takes it only if `first_rows`, which hold the `joined_columns`, show that it is joined by it.
     """
     given = _unescaped(given)
     separators = {}
-    for name in joined_features(saved, given):
+    for name in _joined_features(encoder, saved, given):
         own = saved.config.features[name].list_separator
         in_ids = saved.manifest.signs_in_ids.get(name)
         column = saved.config.features[name].column_or(name)
@@ -74,7 +118,21 @@ def with_separator(
     for name, feature, table in encoder.features:
         separator = separators.get(name, feature.separator)
         features.append((name, feature.model_copy(update={"separator": separator}), table))
-    return replace(encoder, features=tuple(features), lists=() if given else encoder.lists)
+    # The seen items are split as the feature on their column is, or else by the same rule.
+    by_column = {fold(feature.column_or(name)): feature.separator for name, feature, _ in features}
+    if seen := _seen_apart(encoder):
+        own = seen.list_separator
+        columns = [head.columns[str(seen.column)] for head in first_rows]
+        is_given = given and (not own or _is_joined_by(given, own, None, columns))
+        by_column[fold(str(seen.column))] = given if is_given else seen.separator
+    carried = []
+    for each in encoder.carried:
+        if each.role == "seen":
+            update = {"separator": by_column[fold(str(each.feature.column))]}
+            each = each._replace(feature=each.feature.model_copy(update=update))
+        carried.append(each)
+    lists = () if given else encoder.lists
+    return replace(encoder, features=tuple(features), carried=tuple(carried), lists=lists)
 
 
 def check_separators(
@@ -82,14 +140,23 @@ def check_separators(
 ) -> None:
     """Refuse lists that the encoder of `with_separator` would not split rightly."""
     given = _unescaped(given)
-    joined = joined_features(saved, given)
+    joined = _joined_features(encoder, saved, given)
     for name, feature, _ in encoder.features:
         own = saved.config.features[name].list_separator
         if name in joined and given != own:
-            remedy = "Give --separator {}, or `separator` in Python."
+            remedy = _REMEDY
             if own:
                 remedy += f" If that sign is part of the ids, give {own!r} there."
             check_separator(head, name, feature, saved.manifest.signs_in_ids.get(name), remedy)
+    if seen := _seen_apart(encoder):
+        column = str(seen.column)
+        if seen.list_separator:
+            check_separator(head, column, seen, None, _REMEDY)
+        elif seen.separator is None and (sign := notation.separator_of(head.columns[column])):
+            raise UserError(
+                f"{head.path}, column {column!r}: it seems to hold lists joined by {sign!r}. "
+                + _REMEDY.format(repr(sign))
+            )
 
 
 def _unescaped(separator: str | None) -> str | None:

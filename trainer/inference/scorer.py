@@ -24,6 +24,7 @@ from trainer.inference.memory_model import batch_size, devices_here, dtype_of, p
 from trainer.inference.options import Options
 from trainer.inference.source import Source
 from trainer.models.build import shapes_of
+from trainer.models.towers import Tower
 from trainer.pipeline.executor import Executor
 from trainer.pipeline.lanes import InlineLane, Lane, make_lane
 from trainer.pipeline.schedule import LaneSpec
@@ -92,10 +93,13 @@ class Scorer:
         placement = place_here(saved, options, devices, node_ram() // neighbours)
         return cls(saved, options, devices, placement)
 
-    def logits(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Tensor]]:
+    def logits(
+        self, batches: Iterable[Batch], tower: Tower | None = None
+    ) -> Iterator[tuple[Batch, Tensor]]:
         """Yield each batch with its logits, [batch, labels] and on the host, in order.
 
-        A keyed table's ids must have gone through `keys`.
+        With a retrieval model's `tower`, they are its vectors [batch, width]. A keyed table's ids
+        must have gone through `keys`.
         """
         if self._process != os.getpid():  # a fork has none of the lanes' threads
             self._lanes = {}
@@ -119,6 +123,7 @@ class Scorer:
             self._sequences,
             self._times,
             self.device,
+            tower,
         )
         executor = Executor(
             stages.schedule(names), stages.stages(names), stages.RESULTS, context, self._lane

@@ -2,12 +2,11 @@
 
 Each slice has a `Report` of its own, so slices add up over batches and scorers as the whole does.
 Their memory does not grow with the rows: they are few, they share a budget for AUC's histograms,
-and they have no metric by groups.
+and they have no metric by groups and no coverage.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 from unicodedata import normalize
 
@@ -17,12 +16,12 @@ import pyarrow.compute as pc
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
-from trainer.core.sections.tasks import class_name
+from trainer.core.sections.tasks import POPULARITY, class_name
 from trainer.data.batch import Batch
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
 from trainer.inference.scorer import Scorer
-from trainer.monitoring.meter import Meter, Report
+from trainer.monitoring.meter import Report
 from trainer.tasks.binary import BinaryMetricState
 from trainer.tasks.head import MetricState, Scored, joined
 
@@ -35,6 +34,9 @@ MAX_PENDING_VALUES = 2**22
 MISSING = ""  # the value of a row that has none
 # A row's ids of one feature: the model has a trained row for all, lacks one, or there are none.
 ID_SLICES = ("known", "unknown", "missing")
+
+# Retrieval's metrics that need a group's other rows, or the lists themselves.
+_NOT_OF_SLICES = ("recall@", "coverage@")
 
 Reports = dict[str, Report]  # by the slice's name
 
@@ -79,7 +81,7 @@ class Slices:
         """Return `slices`, by column and value, and `ids`, by feature and one of `ID_SLICES`."""
 
         def measured(reports: Reports, names: Iterable[str]) -> dict[str, Any]:
-            return {name: reports[name].metrics(labels) for name in names if name in reports}
+            return {x: _of_slice(reports[x].metrics(labels)) for x in names if x in reports}
 
         def by_value(column: str, reports: Reports) -> dict[str, Any]:
             found = measured(reports, _in_order(reports))
@@ -113,13 +115,17 @@ def slicing_by(
 
 
 class SliceMeter:
-    """Collects a scorer's finished batches, and measures each slice of them as `meter` would."""
+    """Collects a scorer's finished batches, and has `measure` report on each slice of them."""
 
     def __init__(
-        self, slicing: Slicing, columns: Sequence[str], scorer: Scorer, meter: Meter
+        self,
+        slicing: Slicing,
+        columns: Sequence[str],
+        scorer: Scorer,
+        measure: Callable[[Scored], Report],
     ) -> None:
         self._scorer = scorer
-        self._meter = meter
+        self._measure = measure
         self._features = scorer.saved.config.features
         self._slices = Slices(slicing, {x: {} for x in columns}, {x: {} for x in self._features})
         self._pending: list[tuple[Scored, np.ndarray, Sequence[pa.Array]]] = []
@@ -177,8 +183,12 @@ class SliceMeter:
 
     def _reports(self, scored: Scored, members: Iterable[tuple[str, np.ndarray]]) -> Reports:
         """Return the report on each slice that has samples, given its name and their indices."""
-        measure = partial(self._meter.measure, self._scorer.saved.manifest.step)
-        return {name: measure(scored.rows(rows)) for name, rows in members if len(rows)}
+        return {name: self._measure(scored.rows(rows)) for name, rows in members if len(rows)}
+
+
+def _of_slice(metrics: dict[str, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in metrics.items() if not key.startswith(_NOT_OF_SLICES)}
+    return own | ({POPULARITY: _of_slice(own[POPULARITY])} if POPULARITY in own else {})
 
 
 def _members(lists: pa.LargeListArray) -> tuple[dict[str, int], np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from trainer.data.batch import Batch
 from trainer.inference.all_to_one import AllToOne
 from trainer.inference.dense import DenseModel
 from trainer.inference.source import Source
+from trainer.models.towers import Tower
 from trainer.ops.gather import length_mask, pad_sequences
 from trainer.ops.jagged import SparseFeatures
 from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Row, Schedule
@@ -45,6 +46,7 @@ class ScoringContext:
     sequence_features: Sequence[int]  # their indices in the config
     times: Mapping[int, int]  # the max_length of each list of times, by its index in a batch
     device: torch.device  # the dense model's
+    tower: Tower | None  # whose vectors take the place of the logits
 
 
 @stage(writes=["batch"], loads_data=True)
@@ -80,7 +82,7 @@ def score(
     lengths: list[Tensor],
     labelled: list[Tensor],
 ) -> Tensor:
-    return context.dense.logits(dense, merged, lengths, labelled)
+    return context.dense.logits(dense, merged, lengths, labelled, context.tower)
 
 
 @stage(writes=["host_logits"])

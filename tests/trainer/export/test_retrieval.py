@@ -1,0 +1,65 @@
+"""A retrieval model's export, in FAISS and through the example that it ships with."""
+
+import json
+import subprocess
+import sys
+from functools import cache
+
+import faiss
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.recommending import MODELS, assert_lists
+from tests.trainer.export.test_export import WITHOUT_US, export, spec_of
+from trainer.export import score
+from trainer.export.export import files_of
+
+
+@pytest.fixture(scope="module")
+def exports(retrievers, tmp_path_factory):
+    return cache(lambda name: export(retrievers(name), tmp_path_factory.mktemp(name) / "model"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_faiss_gives_the_top_10_of_recommend(retrievers, exports, name):
+    trained, folder = retrievers(name), exports(name)
+    items = pq.read_table(folder / "item_vectors.parquet")
+    vectors = np.array(items["embedding"].to_pylist(), "f4")
+    index = faiss.IndexFlatIP(vectors.shape[1])
+    index.add(vectors)
+    served = score.Export(folder)
+    scores, places = index.search(served.queries(trained.queries), 10)
+
+    expected = trained.model.recommend(trained.queries, include_seen=True)
+    assert np.array(items["id"])[places].tolist() == expected["items"].to_pylist()
+    np.testing.assert_allclose(scores, expected["scores"].to_pylist(), atol=1e-5)
+    seen = trained.rows["history"].to_pylist()
+    assert_lists(served.recommend(trained.queries), trained.expected, seen)
+    alone = served.recommend(trained.queries[:1], top=50, include_seen=True)
+    assert_lists(alone, trained.expected[:1], None, top=50)
+
+
+def test_an_export_has_only_the_querys_side(exports):
+    folder = exports("two_tower")
+    spec = spec_of(folder)
+    assert (spec["format"], spec["tasks"]) == (2, [{"kind": "retrieval"}])
+    assert [feature["name"] for feature in spec["features"]] == ["history", "user"]
+    assert (spec["dense"]["columns"], [*spec["tables"]]) == (["hour"], ["item", "user"])
+    there = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    assert there == files_of((folder / "spec.json").read_bytes())
+    items = pq.read_table(folder / spec["retrieval"]["file"])
+    assert items["embedding"].type == pa.list_(pa.float32(), spec["retrieval"]["width"])
+    assert len(items) == spec["retrieval"]["items"] == 42
+    with pytest.raises(ValueError, match="Use recommend"):
+        score.Export(folder).predict(items)
+
+
+@pytest.mark.slow
+def test_the_exported_script_recommends_without_shardline(retrievers, exports):
+    trained, folder = retrievers("hstu"), exports("hstu")
+    files = folder / "score.py", folder, trained.saved.config.data.valid[0]
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_US, *files], text=True)
+    found = pa.Table.from_pylist(list(map(json.loads, printed.splitlines())))
+    assert_lists(found, trained.expected, trained.rows["history"].to_pylist())

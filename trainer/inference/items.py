@@ -1,0 +1,100 @@
+"""A retrieval model's items: its own catalogue or another, and their vectors."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.reader import CheckpointReader
+from trainer.core.errors import UserError
+from trainer.data.catalogue import Catalogue
+from trainer.data.discovery.items import ItemRows, listed_items
+from trainer.data.discovery.survey import Head, check_separator
+from trainer.data.records.layout import RECORD
+from trainer.data.sources.parquet import PIECE_ROWS
+from trainer.data.transforms.printed_lists import is_printed_list
+from trainer.data.transforms.values import as_numpy, fold
+from trainer.embeddings.keyed.stats import IdCounts
+from trainer.inference import feed
+from trainer.inference.reading import for_items
+from trainer.inference.scorer import Scorer
+from trainer.runtime.comm import Communicator
+from trainer.tasks.retrieval.index import ItemIndex
+
+GPU_SHARE = 0.5  # of the memory that the tables leave, which the items' vectors may take
+
+
+class Items:
+    """A catalogue, with the `index` of its vectors in which a scorer searches.
+
+    Vectors that the GPU has no room for stay in RAM, and each search copies them over in tiles.
+    """
+
+    def __init__(self, scorer: Scorer, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
+        vectors = torch.empty(0)
+        start = 0
+        for part in item_vectors(scorer, catalogue):
+            if not start:
+                vectors = part.new_empty(len(catalogue), part.shape[1])
+            vectors[start : start + len(part)] = part
+            start += len(part)
+        device = scorer.device
+        if device.type != "cpu" and vectors.nbytes < GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
+            vectors = vectors.to(device)
+        self.index = ItemIndex(vectors, 0, len(catalogue), Communicator(device))
+
+
+def item_vectors(scorer: Scorer, catalogue: Catalogue) -> Iterator[Tensor]:
+    """Yield the item tower's vectors in the catalogue's order, as [items, width] on the host."""
+    encoder = for_items(scorer.saved)
+    pieces = (
+        catalogue.records(encoder, np.arange(start, min(start + PIECE_ROWS, len(catalogue))))
+        for start in range(0, len(catalogue), PIECE_ROWS)
+    )
+    samples = (pa.record_batch([x.copied()], schema=pa.schema([RECORD])) for x in pieces)
+    batches = feed.batches(scorer, encoder, samples)
+    start = 0
+    for batch, padded in feed.score(scorer, batches, IdCounts(), "item"):
+        vectors = padded[: batch.real]
+        if len(wild := (~vectors.isfinite()).nonzero()):
+            item = catalogue.ids[start + int(wild[0, 0])].as_py()
+            raise UserError(
+                f"The item {item!r:.60} has a vector that is not finite. Look for huge or infinite "
+                "dense values."
+            )
+        start += batch.real
+        yield vectors
+
+
+def other_catalogue(saved: CheckpointReader, sources: Sequence[ItemRows]) -> Catalogue:
+    """Return the items of some files or a table, whose lists must be written as in training."""
+    spec = saved.config.data_spec
+    assert spec.retrieval
+    catalogue = listed_items(spec, sources)
+    path = sources[0].path
+    first = Head.of(path, catalogue.table.to_batches()[0])
+    by_name = {fold(name): values for name, values in first.columns.items()}
+    for name in spec.retrieval.item_features:
+        feature = spec.features[name]
+        column = feature.column_or(name)
+        values = by_name[fold(column)]
+        if feature.list_separator:
+            in_ids = saved.manifest.signs_in_ids.get(name)
+            remedy = "Join them as in training."
+            check_separator(Head(path, {column: values}), name, feature, in_ids, remedy)
+        elif name in saved.manifest.lists and _has_plain_text(values):
+            raise UserError(
+                f"{path}, column {column!r}: it has text, and the model was trained on lists. "
+                "Give lists, as Parquet has them."
+            )
+    return catalogue
+
+
+def _has_plain_text(values: pa.Array) -> bool:
+    if not pa.types.is_string(values.type):
+        return False
+    return bool((as_numpy(pc.not_equal(values, ""), False) & ~is_printed_list(values)).any())
