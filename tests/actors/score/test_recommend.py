@@ -51,6 +51,20 @@ def test_lists_are_in_the_inputs_order_from_parquet_or_text(sasrec):
     assert_lists(lists(sasrec, "--separator", "|", data="a.csv"), sasrec.expected, seen)
 
 
+def test_the_items_side_may_hold_nonsense_which_is_kept_as_it_is(retrievers):
+    trained = retrievers("two_tower")
+    rows = trained.rows.select(["user", "hour"])
+    rows = rows.append_column("history", pc.binary_join(trained.rows["history"], "|"))
+    for name, value in {"item": 0.5, "genres": -1, "price": "1,5 or 2.5"}.items():
+        rows = rows.append_column(name, [[value] * len(rows)])
+    csv.write_csv(rows, "a.csv", csv.WriteOptions(delimiter=";"))
+    pq.write_table(rows, "a.parquet")
+    for name in ("a.csv", "a.parquet"):
+        found = lists(trained, "--separator", "|", "--keep", "price,genres", data=name)
+        assert found["price"] == rows["price"]
+        assert_lists(found, trained.expected, trained.rows["history"].to_pylist())
+
+
 def test_items_in_stock_take_the_catalogues_place_also_in_an_export(sasrec):
     stock = CATALOGUE.select(["item"])[5:20]
     csv.write_csv(stock, "stock.csv")

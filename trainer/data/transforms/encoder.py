@@ -380,7 +380,15 @@ class Encoder:
         return None if column.key == "keep" else self.derivation.derived(column.name)
 
     def _stored(self, names: Iterable[str | None]) -> tuple[str, ...]:
-        return tuple(name for name in names if name and not self.derivation.derived(name))
+        """Keep those of the `names` that are the file's own columns, and are not left unread."""
+        own = (name for name in names if name and not self.derivation.derived(name))
+        return tuple(name for name in own if name not in self._unread_names)
+
+    @cached_property
+    def _unread_names(self) -> set[str]:
+        """The columns that nothing is encoded from. They may still be kept as they are."""
+        unread = {column.name for column in self._columns if column.field.name in self.unread}
+        return unread - {column.name for column in self._read_columns if column.key != "keep"}
 
     @cached_property
     def query(self) -> Query:
