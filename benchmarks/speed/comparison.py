@@ -85,7 +85,7 @@ def compare(workload: Workload, variants: Sequence[Variant], scratch: Path) -> C
             progress(peers[-1])
             stock.clear(device)
     peers.sort(key=lambda peer: peer.step_ms)
-    limit_ms = rates.limit_ms(config, distinct)
+    limit_ms = rates.limit_ms(config, distinct, splits.id_statistics.bag_lengths)
     return Comparison(config.train.batch_size, ours, peers, limit_ms, notes)
 
 

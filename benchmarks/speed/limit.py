@@ -33,9 +33,17 @@ class PeakRates:
         copy_seconds = _least_seconds(lambda: target.copy_(source), device)
         return cls(flops=2 * side**3 / product_seconds, bytes=2 * size / copy_seconds)
 
-    def limit_ms(self, config: Config, distinct_ids: Mapping[str, float]) -> float:
-        """Return the time for a step's matrix products, and for each table's distinct rows."""
-        flops = config.train.batch_size * sample_flops(config.model_spec)
+    def limit_ms(
+        self,
+        config: Config,
+        distinct_ids: Mapping[str, float],
+        lengths: Mapping[str, float] | None = None,
+    ) -> float:
+        """Return the time for a step's matrix products, and for each table's distinct rows.
+
+        `lengths` has each sequence's mean, as its padding needs no work.
+        """
+        flops = config.train.batch_size * sample_flops(config.model_spec, lengths)
         row_bytes = sum(
             distinct_ids[name] * table.dim * DTYPES[table.precision].itemsize
             for name, table in config.tables.items()

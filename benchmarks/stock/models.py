@@ -32,7 +32,7 @@ from trainer.config import Config
 from trainer.data.batch import Batch
 from trainer.models.build import shapes_of
 from trainer.models.config import DcnV2Config
-from trainer.models.interface import as_inputs
+from trainer.ops.gather import length_mask
 
 META = torch.device("meta")
 
@@ -169,12 +169,11 @@ class StockDcn(nn.Module):
 
 
 class _DinHead(nn.Module):
-    """TorchRec has no DIN, so this is Shardline's own module."""
+    """TorchRec has no DIN, so this is Shardline's weights on a padded history."""
 
-    def __init__(self, config: Config, ours: nn.Module, bf16: bool) -> None:
+    def __init__(self, ours: Any, bf16: bool) -> None:
         super().__init__()
         self.din = ours
-        self._shapes = shapes_of(config.model_spec)
         self._bf16 = bf16
 
     def forward(self, batch: list[Tensor]) -> Tensor:
@@ -183,8 +182,26 @@ class _DinHead(nn.Module):
         dtype = torch.bfloat16 if self._bf16 else torch.float32
         with torch.autocast(dense.device.type, torch.bfloat16, self._bf16):
             pooled = torch.cat([bags, item], dim=1).to(dtype)
-            logits = self.din(as_inputs(self._shapes, dense, pooled, [history.to(dtype), lengths]))
+            interest = self._interest(history.to(dtype), lengths, item.to(dtype))
+            logits = self.din.top(torch.cat([self.din.bottom(dense), pooled, interest], dim=1))
         return _loss_or_logits(self, logits, labels)
+
+    def _interest(self, history: Tensor, lengths: Tensor, item: Tensor) -> Tensor:
+        (unit,) = self.din.interests
+        # The first layer is folded into one matrix for each sample, [batch, dim, attention[0]],
+        # which spares building [q, k, q * k], three times the size of the history.
+        item_weight, history_weight, product_weight = unit.first.weight.T.chunk(3)
+        matrices = history_weight + item[:, :, None] * product_weight
+        first = history @ matrices + F.linear(item, item_weight.T, unit.first.bias)[:, None]
+        hidden = unit.hidden(first.relu())
+        # As a matrix product of one column, the last layer would not fuse with its neighbours.
+        scores = (hidden * unit.last.weight.to(hidden.dtype)).sum(dim=2, keepdim=True)
+        if unit.softmax:
+            padding = ~length_mask(lengths, history.shape[1])[:, :, None]
+            scores = scores.masked_fill(padding, torch.finfo(scores.dtype).min).softmax(dim=1)
+        else:
+            scores = scores + unit.last.bias
+        return (scores.to(history.dtype) * history).sum(dim=1)  # the padding is zeros
 
 
 @torch.fx.wrap
@@ -210,7 +227,7 @@ class StockDin(nn.Module):
         super().__init__()
         self.bags = EmbeddingBagCollection(_table_configs(config, unpooled=False), device=META)
         self.unpooled = EmbeddingCollection(_table_configs(config, unpooled=True), META)
-        self.head = _DinHead(config, ours, bf16)
+        self.head = _DinHead(ours, bf16)
         self._names = list(config.features)
         self._max_length = config.features[self._names[-1]].max_length or 0
 

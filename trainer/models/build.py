@@ -10,7 +10,7 @@ Outside training, a batch is a flat list of tensors, which CUDA graphs and `torc
 """
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import ceil
@@ -39,6 +39,7 @@ from trainer.models.wiring import Span, WeightLayout, Wiring
 from trainer.ops.sequences import Jagged
 
 LOGITS = "logits"  # their key, if a model returns a dict
+CACHED_TOKENS = 2**13  # that one of a CPU's threads scores at once
 
 BUILT_IN: dict[str, Callable[[Shapes, Any], nn.Module]] = {
     "dlrm": Dlrm,
@@ -155,16 +156,31 @@ def forward(
     tower: Tower | None = None,
 ) -> Tensor:
     """Return `logits_of` a flat batch, computed in `dtype`."""
-    inputs = flat_inputs(shapes, dtype, *batch)
-    with computing_in(dtype, inputs.dense.device):
-        return logits_of(model, inputs, spec, tower)
+    count = _pieces(spec, shapes, batch)
+    pieces = zip(*(x.tensor_split(count) for x in batch), strict=True) if count > 1 else [batch]
+    with computing_in(dtype, batch[0].device):
+        logits = [logits_of(model, flat_inputs(shapes, dtype, *x), spec, tower) for x in pieces]
+    return torch.cat(logits) if count > 1 else logits[0]
+
+
+def _pieces(spec: ModelSpec, shapes: Shapes, batch: Sequence[Tensor]) -> int:
+    """Return into how many pieces to cut a flat batch, so that a CPU's cache holds their tokens."""
+    if not _may_read(batch[0]) or isinstance(spec.model, OwnModelConfig):
+        return 1
+    count = len(shapes.sequences)
+    tokens = sum(int(lengths.sum()) for lengths in batch[2 + count : 2 + 2 * count])
+    return min(tokens // (CACHED_TOKENS * torch.get_num_threads()) + 1, len(batch[0]))
+
+
+def _may_read(tensor: Tensor) -> bool:
+    """Return whether shapes may depend on its values."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def flat_inputs(shapes: Shapes, dtype: torch.dtype, *batch: Tensor) -> Inputs:
     """Wrap a flat batch. A CPU is spared the work on padding, unless shapes must be fixed."""
     dense, pooled, *rest = batch
-    trims = dense.is_cpu and not torch.compiler.is_compiling()
-    return as_inputs(shapes, dense, pooled.to(dtype), rest, trims)
+    return as_inputs(shapes, dense, pooled.to(dtype), rest, trims=_may_read(dense))
 
 
 def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:

@@ -29,12 +29,12 @@ class Interest(nn.Module):
         """Given the `candidate` [batch, candidate_dim], return [batch, dim]."""
         items = history.values
         candidate = self.project(candidate)
-        # The first layer is applied in three parts, which spares building [q, k, q * k].
-        candidate_weight, item_weight, product_weight = self.first.weight.chunk(3, dim=1)
-        first = history.spread(F.linear(candidate, candidate_weight, self.first.bias))
-        first = first.addmm(items, item_weight.T)
-        first = first.addmm(history.spread(candidate) * items, product_weight.T)
-        hidden = self.hidden(first.relu())
+        # The candidate's part of the first layer is computed once for all its items.
+        candidate_weight, rest = self.first.weight.tensor_split([items.shape[1]], dim=1)
+        pairs = torch.cat([items, history.spread(candidate) * items], dim=1)
+        first = F.linear(pairs, rest)
+        first += history.spread(F.linear(candidate, candidate_weight, self.first.bias))
+        hidden = self.hidden(first.relu_())
         # As a matrix product of one column, the last layer would not fuse with its neighbours.
         scores = (hidden * self.last.weight.to(hidden.dtype)).sum(dim=1, keepdim=True)
         scores = history.softmax(scores) if self.softmax else scores + self.last.bias

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from trainer.ops.sequences import LEAST_TOKENS, Jagged
+from trainer.ops.sequences import Jagged
 
 if TYPE_CHECKING:
     from torchrec import JaggedTensor, KeyedTensor
@@ -122,10 +122,7 @@ def as_inputs(
     padded = dict(zip(shapes.sequences, rest[:count], strict=True))
     lengths = dict(zip(shapes.sequences, rest[count : 2 * count], strict=True))
     times = dict(zip(shapes.times, rest[2 * count :], strict=True))
-    jagged = {}
-    for name, values in padded.items():
-        tokens = max(int(lengths[name].sum()), LEAST_TOKENS) if trims else None
-        jagged[name] = Jagged.from_padded(values, lengths[name], times.get(name), tokens)
+    jagged = {x: Jagged.from_padded(padded[x], lengths[x], times.get(x), trims) for x in padded}
     return Inputs(dense, pooled, _features(shapes, pooled, padded), lengths, jagged)
 
 

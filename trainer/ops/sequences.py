@@ -35,19 +35,25 @@ class Jagged(NamedTuple):
 
     @classmethod
     def from_padded(
-        cls, padded: Tensor, lengths: Tensor, times: Tensor | None = None, tokens: int | None = None
+        cls, padded: Tensor, lengths: Tensor, times: Tensor | None = None, trims: bool = False
     ) -> "Jagged":
-        """Pack `padded` [batch, max_length, dim] and its `times` [batch, max_length].
+        """Pack `padded` [batch, max_length, dim] and its `times` into batch * max_length tokens.
 
-        By default there are batch * max_length `tokens`, which any `lengths` [batch] fit into.
+        If it `trims`, it leaves out the spare ones. The shapes then depend on `lengths` [batch].
         """
         batch, max_length, _ = padded.shape
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(dim=0)])
-        places = _places(offsets, batch * max_length if tokens is None else tokens)
-        cells = places.samples * max_length + places.positions
-        values = _taken(padded.flatten(0, 1), cells, places.is_real)
-        times = None if times is None else _taken(times.flatten(), cells, places.is_real)
-        return cls(values, offsets, max_length, times)
+        tokens = max(int(offsets[-1]), 1) if trims else batch * max_length
+        samples, positions, _, is_real = _places(offsets, tokens)
+
+        def packed(values: Tensor) -> Tensor:
+            flat = values.flatten(0, 1)
+            cells = samples * max_length + positions
+            if not (trims and is_real[-1]):
+                return _taken(flat, cells, is_real)
+            return flat if tokens == flat.shape[0] else flat.index_select(0, cells)
+
+        return cls(packed(padded), offsets, max_length, None if times is None else packed(times))
 
     @property
     def lengths(self) -> Tensor:
@@ -118,7 +124,7 @@ class Jagged(NamedTuple):
     def _owners(self) -> Tensor:
         """Return each token's sample, or for a spare one the number after the last."""
         tokens = torch.arange(self.values.shape[0], device=self.values.device)
-        return torch.bucketize(tokens, self.offsets[1:], right=True)
+        return torch.bucketize(tokens, self.offsets, right=True) - 1
 
 
 class Places(NamedTuple):

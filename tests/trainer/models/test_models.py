@@ -1,4 +1,5 @@
 from itertools import combinations
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from pydantic import TypeAdapter
 
 from tests.support.runs import assert_matches_plain, assert_resumes_exactly
 from tests.support.samples import MIXED, SEQUENCE, click_config, sharded
-from trainer.models.build import BUILT_IN
+from trainer.models.build import BUILT_IN, blank_batch, build_model, forward, shapes_of
 from trainer.models.config import ModelConfig
 from trainer.models.interface import Shapes, as_inputs
 
@@ -73,6 +74,18 @@ def test_din_weighs_each_item_by_an_mlp_over_it_and_the_candidate(softmax):
         torch.testing.assert_close(
             interest, ((scores.softmax(0) if softmax else scores) * k).sum(0)
         )
+
+
+@pytest.mark.parametrize("name", ["din", "transformer"])
+@pytest.mark.parametrize("lengths", [[4, 0, 1, 2, 4], [0] * 5, [4] * 5])
+def test_a_cpu_scores_the_same_in_pieces_and_without_spare_tokens(name, lengths):
+    spec = click_config("unused", model={"name": name}, features=SEQUENCE).model_spec
+    model, shapes = build_model(spec).eval(), shapes_of(spec)
+    dense, pooled, history, _ = (x.float().normal_() for x in blank_batch(shapes, 5))
+    rest = history, torch.tensor(lengths)
+    with patch("trainer.models.build.CACHED_TOKENS", 2):
+        found = forward(model, spec, shapes, torch.float32, dense, pooled, *rest)
+    torch.testing.assert_close(found, model(as_inputs(shapes, dense, pooled, rest)))
 
 
 def test_the_transformer_equals_torchs_own_encoder_on_each_history_without_its_padding():

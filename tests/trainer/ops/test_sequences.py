@@ -42,11 +42,11 @@ def test_each_operation_equals_a_loop_over_the_samples_and_ignores_spare_tokens(
     assert led.lengths.tolist() == [n + 1 for n in LENGTHS]
 
 
-@pytest.mark.parametrize("tokens", [None, 8])
-def test_padded_sequences_are_packed_with_their_times_and_then_zeros(tokens):
+@pytest.mark.parametrize("trims", [False, True])
+def test_padded_sequences_are_packed_with_their_times_and_then_zeros(trims):
     jagged, _ = example("cpu")
     times = jagged.padded(torch.arange(1, 12))
-    packed = Jagged.from_padded(jagged.padded() + 1, jagged.lengths, times, tokens)
+    packed = Jagged.from_padded(jagged.padded() + 1, jagged.lengths, times, trims)
     assert torch.equal(packed.values[:8], jagged.values[:8] + 1)
     assert not packed.values[8:].any()
-    assert packed.times.tolist() == [*range(1, 9), *[0] * ((tokens or 24) - 8)]
+    assert packed.times.tolist() == [*range(1, 9), *[0] * (0 if trims else 16)]
