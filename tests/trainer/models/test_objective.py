@@ -86,8 +86,8 @@ def test_an_own_loss_compiles_as_one_graph_that_reads_no_value(tmp_path):
     dense = dense_of(config, ALONE)
     batch = dense._blank_batch()
     batch.sample_weights.fill_(1)
-    traced = torch.compile(dense._eager_loss, fullgraph=True, backend="eager")
-    torch.testing.assert_close(traced(batch), dense._eager_loss(batch), equal_nan=True)
+    traced = torch.compile(dense._eager_pass, fullgraph=True, backend="eager")
+    torch.testing.assert_close(traced(batch), dense._eager_pass(batch), equal_nan=True)
 
 
 @pytest.mark.slow

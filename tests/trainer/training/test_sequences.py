@@ -134,10 +134,10 @@ def test_the_loss_is_traced_once_for_any_number_of_tokens(events_file):
     model = {"name": "din", "softmax": True, "dropout": 0.1, "candidates": {"rating": "tags"}}
     dense = dense_of(timed(events_file, model=model), ALONE)
     counter = CompileCounterWithBackend("eager")
-    traced = torch.compile(dense._eager_loss, fullgraph=True, dynamic=False, backend=counter)
+    traced = torch.compile(dense._eager_pass, fullgraph=True, dynamic=False, backend=counter)
     for tokens in (100, 2, 61, 245):
         batch = with_tokens(dense._blank_batch(), tokens)
-        torch.testing.assert_close(traced(with_any_tokens(batch)), dense._eager_loss(batch))
+        torch.testing.assert_close(traced(with_any_tokens(batch)), dense._eager_pass(batch))
     assert counter.frame_count == 1
 
 
