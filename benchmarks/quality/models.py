@@ -1,4 +1,4 @@
-"""Test AUC of every built-in model on real data."""
+"""Test AUC of every built-in ranking model on real data."""
 
 from benchmarks.harness.report import print_table
 from benchmarks.quality import runs
@@ -40,6 +40,14 @@ SETTINGS = {
             "features.history.pooling=sequence",
         ],
         "criteo_kaggle": ["criteo_kaggle", "model.name=transformer", *C1_AS_SEQUENCE],
+    },
+    "hstu": {
+        "movietweetings": [
+            "movietweetings",
+            "model.name=hstu",
+            "features.history.pooling=sequence",
+        ],
+        "criteo_kaggle": ["criteo_kaggle", "model.name=hstu", *C1_AS_SEQUENCE],
     },
     "mmoe": {
         "movietweetings": [

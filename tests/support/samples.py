@@ -18,7 +18,9 @@ from trainer.data.records.records import Records
 from trainer.data.sources.options import ReadOptions
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
+from trainer.models.build import BUILT_IN
 
+RANKERS = [name for name in BUILT_IN if name not in ("two_tower", "sasrec")]  # these only retrieve
 PIPELINES = {
     "serial": {"pipeline": "serial"},
     "sync": {"pipeline": "sync"},

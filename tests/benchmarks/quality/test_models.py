@@ -3,11 +3,11 @@ import pytest
 from benchmarks.quality.models import SETTINGS
 from benchmarks.quality.runs import DATA_FILES
 from launch.config.loader import load_config
-from trainer.models.build import BUILT_IN
+from tests.support.samples import RANKERS
 
 
-def test_the_quality_benchmark_has_settings_for_every_built_in_model():
-    assert SETTINGS.keys() == BUILT_IN.keys()
+def test_the_quality_benchmark_has_settings_for_every_ranking_model():
+    assert SETTINGS.keys() == {*RANKERS}
 
 
 @pytest.mark.parametrize("data", DATA_FILES)

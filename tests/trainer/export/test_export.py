@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.command import ROOT
-from tests.support.samples import SEQUENCE, click_config, write_clicks
+from tests.support.samples import RANKERS, SEQUENCE, click_config, write_clicks
 from tests.support.scoring import Trained, assert_scores
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
@@ -27,7 +27,6 @@ from trainer.embeddings.plan import Shard
 from trainer.export import score
 from trainer.export.export import files_of, write_export
 from trainer.export.tables import write_table
-from trainer.models.build import BUILT_IN
 
 
 def export(trained, folder, precision=None, ram=2**30):
@@ -142,7 +141,7 @@ def own(name):
 
 
 OTHERS = {
-    **{name: {"model": {"name": name}, "features": SEQUENCE} for name in BUILT_IN.keys() - {"din"}},
+    **{name: {"model": {"name": name}, "features": SEQUENCE} for name in {*RANKERS} - {"din"}},
     "batch statistics, no dense columns": {"model": own("Normalised"), "data": {"dense": []}},
     "tied weights, raw dense values": {"model": own("Untidy"), "data": {"dense_transform": "none"}},
 }

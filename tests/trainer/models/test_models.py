@@ -6,7 +6,7 @@ import torch
 from pydantic import TypeAdapter
 
 from tests.support.runs import assert_matches_plain, assert_resumes_exactly
-from tests.support.samples import MIXED, SEQUENCE, click_config, sharded
+from tests.support.samples import MIXED, RANKERS, SEQUENCE, click_config, sharded
 from trainer.models.build import BUILT_IN, blank_batch, build_model, forward, shapes_of
 from trainer.models.config import ModelConfig
 from trainer.models.interface import Shapes, as_inputs
@@ -118,10 +118,10 @@ def test_a_model_without_attention_takes_a_sequences_mean(name):
     torch.testing.assert_close(model(inputs), model(as_inputs(shapes, inputs.dense, pooled, [])))
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", RANKERS)
 @pytest.mark.parametrize(("dense", "labels"), [(3, ("a", "b")), (0, ("a",))])
 def test_every_input_and_weight_gets_a_gradient_whatever_the_widths(name, dense, labels):
-    options = {"candidates": {"tags": "user"}} if name == "din" else {}
+    options = {"candidates": {"tags": "user"}, "dropout": 0} if name in ("din", "hstu") else {}
     features = HISTORY | {"flag": (1,), "tags": (3, 5)}
     model, inputs = built(name, features, dense, labels, **options)
     logits = model(inputs)
@@ -132,7 +132,7 @@ def test_every_input_and_weight_gets_a_gradient_whatever_the_widths(name, dense,
     assert all(weights.grad.any() for weights in model.parameters())
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", RANKERS)
 def test_every_model_matches_its_plain_run_and_resumes_exactly(one_or_two, clicks_file, name):
     changes = {"tables": sharded(*MIXED[::-1]), "data": {"label": ["label", "liked"]}}
     config = click_config(clicks_file, model={"name": name}, features=SEQUENCE, **changes)

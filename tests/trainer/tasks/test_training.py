@@ -9,12 +9,11 @@ from sklearn import metrics as sk
 
 import shardline
 from tests.support.runs import ALONE, assert_matches_plain, plan_for, run
-from tests.support.samples import MIXED, SEQUENCE, SMOOTH, load_splits, sharded
+from tests.support.samples import MIXED, RANKERS, SEQUENCE, SMOOTH, load_splits, sharded
 from tests.support.tasks import TASKS, PlainTasks, task_config
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.export.export import write_export
 from trainer.export.score import Export
-from trainer.models.build import BUILT_IN
 from trainer.training.trainer import Trainer
 
 STEPS = 12  # into the second epoch, past a short batch
@@ -118,7 +117,7 @@ def test_a_mix_of_all_kinds_matches_the_plain_model_under_graphs(gpu_ranks, tmp_
     assert found["rmse"] == pytest.approx(expected["rmse"], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - {"dcn_v2"}))
+@pytest.mark.parametrize("name", sorted({*RANKERS} - {"dcn_v2"}))
 def test_every_built_in_model_has_a_logit_for_each_class(folder, name):
     config = task_config(folder, ["reaction", "stars"], model={"name": name}, features=SEQUENCE)
     scores = PlainTasks(config, load_splits(config)).predictions("valid")

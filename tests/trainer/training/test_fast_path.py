@@ -10,6 +10,7 @@ from tests.support.runs import assert_matches_plain, learn, plan_for, run, state
 from tests.support.samples import (
     BRISK,
     PIPELINES,
+    RANKERS,
     SEQUENCE,
     SMOOTH,
     UNPOOLED,
@@ -19,7 +20,6 @@ from tests.support.samples import (
     sharded,
 )
 from trainer.embeddings.sharding.assemble import dtype_of_sums
-from trainer.models.build import BUILT_IN
 from trainer.ops import cross
 from trainer.training.trainer import Trainer
 
@@ -63,7 +63,7 @@ def test_the_compiled_model_matches_the_plain_model_with_sequences(gpu_ranks, cl
     assert_matches_plain(run(gpu_ranks, 2, config, 20), config, 20)
 
 
-@pytest.mark.parametrize(("workers", "model"), list(zip(cycle([1, 2]), BUILT_IN)))
+@pytest.mark.parametrize(("workers", "model"), list(zip(cycle([1, 2]), RANKERS)))
 def test_bf16_learns_what_fp32_does(gpu_ranks, clicks_file, workers, model):
     def metrics(**train):
         # Behind a transformer, rounding flips enough ReLUs to move the AUC by up to 0.006.

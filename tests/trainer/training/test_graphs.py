@@ -13,6 +13,7 @@ from tests.support import runs
 from tests.support.runs import assert_matches_plain, learn, plan_for, run
 from tests.support.samples import (
     PIPELINES,
+    RANKERS,
     SEQUENCE,
     SMOOTH,
     UNPOOLED,
@@ -24,7 +25,6 @@ from tests.support.samples import (
     sharded,
     tiered,
 )
-from trainer.models.build import BUILT_IN
 from trainer.pipeline.capacities import Capacities
 from trainer.runtime.cuda_graph import GraphPool
 from trainer.training.trainer import Trainer
@@ -248,10 +248,10 @@ def test_graphs_change_no_bit_and_time_their_stages(gpu_ranks, rough_file, worke
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", [*BUILT_IN, "tests.support.own_models:Untidy"])
+@pytest.mark.parametrize("model", [*RANKERS, "tests.support.own_models:Untidy"])
 def test_every_model_trains_and_scores_in_graphs_as_it_does_without(gpu_ranks, rough_file, model):
     """Compiling would only take time here."""
-    section = {"name": model} | ({} if model in BUILT_IN else {"bottom": None, "top": None})
+    section = {"name": model} | ({} if model in RANKERS else {"bottom": None, "top": None})
     changes = {"model": section, "features": SEQUENCE if model != "dcn_v2" else {}}
 
     configs = [config_of(rough_file(LONG), "sync", on, **changes) for on in (False, True)]

@@ -9,18 +9,27 @@ import torch
 
 from tests.support.plain import Plain
 from tests.support.runs import run
-from tests.support.samples import SEQUENCE, click_config, clicks, load_splits, merged, sharded
+from tests.support.samples import (
+    RANKERS,
+    SEQUENCE,
+    click_config,
+    clicks,
+    load_splits,
+    merged,
+    sharded,
+)
 from tests.support.warm import assert_same_scores, changed, plain_at, reversed_inputs
 from trainer.checkpoint.warm_start.report import describe_warm_start
 from trainer.checkpoint.whole_tensors import read_dense, read_table
 from trainer.config import Config
-from trainer.models.build import BUILT_IN, build_model
+from trainer.models.build import build_model
 
 EPOCH = 3  # steps
 SMALL = {
     "dcn_v2": {"cross_rank": 4},
     "din": {"attention": [6]},
     "transformer": {"width": 8, "layers": 1},
+    "hstu": {"layers": 1, "dropout": 0},  # a warm start counts its steps anew, and so its masks
     "mmoe": {"experts": 3, "expert": [12]},
 }
 BASE = {
@@ -72,7 +81,7 @@ def warm(ranks, config, source, steps=0, workers=1):
 
 
 @pytest.mark.parametrize(
-    ("name", "keys"), [*((name, {}) for name in BUILT_IN), ("dlrm", {"bottom": ()})]
+    ("name", "keys"), [*((name, {}) for name in RANKERS), ("dlrm", {"bottom": ()})]
 )
 def test_a_reordered_model_trains_on_as_the_plain_one_in_the_old_order(ranks, saved, name, keys):
     config, source = saved(name, **keys)
@@ -124,7 +133,7 @@ def test_a_new_table_of_zeros_changes_no_score_and_is_trained(ranks, saved):
     assert warm(ranks, larger, source, 1).tensors()["city/weights"].any()
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", RANKERS)
 def test_dropped_inputs_score_as_if_they_were_zero(ranks, saved, name):
     config, source = saved(name)
     smaller = changed(
