@@ -157,6 +157,15 @@ def test_warm_starts_keep_the_tables_through_ranking_and_a_new_catalogue(data, s
     assert len(CheckpointReader.open(str(start)).catalogue()) == ITEMS
 
 
+def test_warm_start_with_other_items_keeps_every_layer_and_notes_a_new_temperature(data, saved):
+    task = {"item": {"items": [], "temperature": 0.1}}
+    config = retrieval_config(data, "two_tower", **DELTAS, tasks=task)
+    *parts, note = describe_warm_start(config, start_at(saved, resumes=False))
+    assert parts[-1].startswith("  Layers: kept")
+    assert not any(word in line for line in parts for word in ("fresh", "dropped", "extended"))
+    assert "tasks.item.temperature was unset" in note
+
+
 def test_only_times_and_actions_that_are_set_are_stored_and_need_format_2():
     def config(**more):
         history = {"table": "item", "pooling": "sequence", "max_length": 4} | more

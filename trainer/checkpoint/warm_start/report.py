@@ -112,6 +112,8 @@ def _notes(changes: Changes, match: WeightMatch, start: RestorePoint) -> Iterato
                 f"tasks.{name} had the center {before.center:g} and the scale {before.scale:g}. "
                 f"Its head now predicts around {after.center:g}, in units of {after.scale:g}"
             )
+        if before.temperature != after.temperature:
+            yield f"tasks.{name}.temperature was {before.temperature or 'unset'} in training so far"
         if added := [x for x in after.classes if x not in before.classes]:
             yield f"tasks.{name} has new classes, which start fresh: {', '.join(added):.200}"
     if match.is_by_name and match.transfers and _positions(saved) != _positions(new):

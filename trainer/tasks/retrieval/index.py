@@ -95,7 +95,8 @@ class ItemIndex:
                 wanted[seers[items == wanted[seers]]] = MISS
             pairs = np.column_stack([seers + counts[: comm.rank].sum(), items])
             best, ranks = self._round(queries[rows], pairs, wanted, counts.tolist(), k)
-            yield Found(rows, *(x.cpu() for x in _unpacked(best)), ranks)
+            scores, indices = _unpacked(best)
+            yield Found(rows, scores.cpu(), indices.cpu(), ranks)
 
     @torch.no_grad()
     def _round(

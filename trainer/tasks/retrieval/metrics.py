@@ -136,7 +136,7 @@ class RetrievalMetricState:
         return []
 
     def _metrics_of(self, ranker: int) -> dict[str, Any]:
-        metrics = {}
+        metrics: dict[str, Any] = {}
         for n, k in enumerate(self.cutoffs):
             covered = np.bitwise_count(self.listed[ranker, n]).sum()
             metrics |= {
