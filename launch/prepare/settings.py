@@ -4,6 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 FULL_SOFTMAX_ITEMS = 5000  # up to which every item is a negative in every step
+SPARSE_EVENTS = 50  # an item's mean events, below which a model soon learns its rows by heart
+# A sequence model takes so many epochs: more of a small log, and fewer of a huge one.
+EPOCHS = 20
+LEAST_STEPS = 1300
+MOST_EVENTS = 200_000_000
 BAG_LENGTH = 20  # of a history that is pooled
 
 
@@ -34,17 +39,36 @@ def sequence_length(long_history: int) -> int:
 
 
 def next_item(log: Statistics) -> Settings:
+    """Both recipes were tuned on validation: on Amazon Beauty, which is sparse, and on ML-1M."""
+    is_sparse = log.events < SPARSE_EVENTS * log.items
+    batch_size = 256 if log.max_length <= 50 else 128
+    enough_epochs = min(math.ceil(LEAST_STEPS * batch_size / log.rows), 3 * EPOCHS)
+    epochs = min(max(EPOCHS, enough_epochs), math.ceil(MOST_EVENTS / log.events))
+    task = {"negatives": log.items if log.items <= FULL_SOFTMAX_ITEMS else 4096}
+    name = "hstu" if log.has_times else "sasrec"  # only hstu reads times
     return Settings(
-        table={"dim": 64},
+        table={"dim": 128},
         user_table={},
         item_table={},
-        task={"negatives": _negatives(log)},
+        task=task | ({"temperature": 0.07} if is_sparse else {}),
         sections={
-            "model": {"name": "hstu" if log.has_times else "sasrec"},  # only hstu reads times
-            "train": {"batch_size": 128, "epochs": 100, "early_stopping": {"patience": 5}},
+            "model": {"name": name, "heads": 2, "dropout": 0.5 if is_sparse else 0.1},
+            "train": {
+                "batch_size": batch_size,
+                "epochs": epochs,
+                "early_stopping": {"patience": 5},
+            },
             "optimizer": {
-                "sparse": {"name": "rowwise_adagrad", "lr": 0.05},
-                "dense": {"name": "adam", "lr": 0.001},
+                "sparse": {
+                    "name": "rowwise_adagrad",
+                    "lr": 0.05 if is_sparse else 0.1,
+                    "schedule": {"decay": "linear"},
+                },
+                "dense": {
+                    "name": "adam",
+                    "lr": 0.001 if is_sparse else 0.005,
+                    "schedule": {"decay": "linear"},
+                },
             },
         },
     )
