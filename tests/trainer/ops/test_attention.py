@@ -211,6 +211,10 @@ def test_attention_is_compiled_once_and_captured_for_any_lengths(kind, dtype):
         return on_gpu(example(lengths, dim=32, spare=tokens - sum(lengths)), dtype)
 
     graph = Graph(passes, batch([0, 0, 0], 400))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        passes(*batch([0, 0, 0], 400))
+    has_kernel = kind == "hstu" or dtype != torch.float32
+    assert has_kernel == any(event.name.startswith("shardline::") for event in profile.events())
     for lengths in ([200, 0, 70], [1, 199, 200]):
         inputs = batch(lengths, 400)
         assert worst_error(graph(*inputs), kind, 200, inputs) < TOLERANCES[dtype]

@@ -60,4 +60,5 @@ def hstu_attention(
 
 
 def _on_gpu(q: Tensor) -> bool:
-    return q.is_cuda and q.shape[2] <= WIDEST_HEAD and not torch.compiler.is_exporting()
+    # Models are exported on the CPU. `is_exporting()` would also be true under torch.compile.
+    return q.is_cuda and q.shape[2] <= WIDEST_HEAD
