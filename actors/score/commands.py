@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from actors.cluster.signals import Signals
+from actors.score.items import read_items
 from actors.score.scorer_group import Demand, Scorers, start_scorers
 from actors.score.tables import breakdown
 from actors.tracking.run_folder import lasting
@@ -21,7 +22,6 @@ from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import MissingColumnError, UserError
 from trainer.core.formatting import printable, table_lines
 from trainer.core.sections.tasks import SCORE_COLUMN
-from trainer.data.discovery.items import item_files
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import check_rows, found_files
 from trainer.data.discovery.side_files import without_copies
@@ -35,7 +35,6 @@ from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import importance
 from trainer.inference.columns import check_kept, keeping, list_fields, output_schema
 from trainer.inference.feed import Evaluation
-from trainer.inference.items import other_catalogue
 from trainer.inference.reading import (
     check_separators,
     for_evaluation,
@@ -104,10 +103,9 @@ def recommend(
     destination = Destination.of(output, keep, overwrite)
     saved = CheckpointReader.open(lasting(job.run))
     encoder = for_recommendation(saved, include_seen)
-    files = item_files(saved.config.data_spec, items, "--items", Terminal().say) if items else []
-    catalogue = other_catalogue(saved, files) if items else saved.catalogue()
+    catalogue, paths = read_items(saved, items, job.reading, Terminal())
     job = replace(job, demand=replace(job.demand, catalogue=catalogue))
-    _write(job, saved, encoder, list_fields(catalogue), destination, top, files)
+    _write(job, saved, encoder, list_fields(catalogue), destination, top, paths)
 
 
 def _write(
@@ -117,7 +115,7 @@ def _write(
     results: Sequence[pa.Field],
     destination: Destination,
     top: int = 1,
-    other_inputs: Sequence[UserFile] = (),
+    other_inputs: Sequence[str] = (),
 ) -> None:
     """Write the columns to keep and the scorers' `results`, for each row of the job's data."""
     output, keep, overwrite = destination
@@ -149,7 +147,7 @@ def _write(
                     reported_at = time.monotonic()
         return rows, nan_scores, ids
 
-    inputs = (file.path for file in (*files, *other_inputs))
+    inputs = [*(file.path for file in files), *other_inputs]
     with signals.handled(), new_file(output, overwrite, inputs) as temporary:
         terminal.say(f"Checkpoint: {saved}")
         rows, nan_scores, ids = _score(write, saved, job.demand, files, terminal, signals)

@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 
 from actors.cluster.signals import Signals
+from actors.score.items import read_items
 from actors.tracking.run_folder import lasting
 from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
-from trainer.data.discovery.items import item_files
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.export.export import SPEC, files_of, write_export
 from trainer.export.tables import Precision
 from trainer.export.vectors import distinct_ids
-from trainer.inference.items import other_catalogue
 from trainer.inference.reading import read_options
 from trainer.io.folder import Folder
 from trainer.outputs.atomic import new_folder
@@ -48,8 +47,7 @@ def export(
         raise UserError("--items: only a retrieval model has items. For a table's rows, use --ids.")
     options = read_options(saved, reading)
     files = _id_files(ids, options, terminal.say)
-    listed = item_files(saved.config.data_spec, items, "--items", terminal.say) if items else []
-    catalogue = other_catalogue(saved, listed) if items else None
+    catalogue, _ = read_items(saved, items, reading, terminal) if items else (None, [])
 
     with Signals().handled(), new_folder(output, overwrite, SPEC, files_of) as temporary:
         terminal.say(f"Checkpoint: {saved}")

@@ -76,6 +76,13 @@ def test_items_in_stock_take_the_catalogues_place_also_in_an_export(sasrec):
     assert sorted(exported.to_pylist()) == sorted(stock["item"].to_pylist())
 
 
+def test_items_that_the_run_lacks_are_named_and_the_reading_flags_hold_for_them(sasrec, tmp_path):
+    (tmp_path / "stock.csv").write_text("item\nitem-41\nSumme für alle\n", "latin-1")
+    done = recommend(sasrec, "--items", "stock.csv", "--encoding", "latin-1")
+    assert "lacks 1 of these 2 items, such as 'Summe für alle'" in done.output()
+    assert sorted(pq.read_table("top.parquet")["items"][0].as_py()) == ["Summe für alle", "item-41"]
+
+
 def test_evaluate_prints_the_runs_metrics_and_their_slices(sasrec):
     command = "evaluate", sasrec.checkpoint, "--device", "cpu"
     command += "--data", *sasrec.saved.config.data.valid
