@@ -1,4 +1,4 @@
-"""Checkpoints of format 2, and exports with keyed tables, tasks or SQL, must always load."""
+"""Checkpoints of format 2, and exports with keyed tables, tasks, SQL or items, must always load."""
 
 import shutil
 from pathlib import Path
@@ -12,6 +12,7 @@ import shardline
 from launch.config.loader import load_config
 from tests.support import command
 from tests.support.plain import Plain
+from tests.support.plain_retrieval import PlainRetrieval
 from tests.support.runs import Outcome, assert_matches_plain, committed, plan_for, run, start_at
 from tests.support.samples import copy_of, load_splits
 from tests.support.tasks import PlainTasks
@@ -79,3 +80,29 @@ def test_stored_tasks_expressions_and_buckets_resume_to_the_plain_model(with_tas
     config = start_at(checkpoint).config
     outcome = Outcome(plan_for(config, 1), checkpoint, [], None, [])
     assert_matches_plain(outcome, config, plain=PlainTasks(config, load_splits(config)).train(10))
+
+
+@pytest.fixture
+def retrieves(tmp_path):
+    """A two-tower run's folder: a delta whose catalogue lies beside the full save."""
+    return Path(shutil.copytree(Path(__file__).parent / "format2_retrieval", tmp_path / "run"))
+
+
+def test_stored_retrieval_run_and_its_export_recommend_as_they_did(retrieves):
+    rows = pq.read_table(retrieves / "valid.parquet").select(["hour", "history", "when"])
+    expected = pq.read_table(retrieves / "top.parquet").to_pydict()
+    for model in (shardline.load(retrieves, device="cpu"), Export(retrieves / "export")):
+        found = model.recommend(rows, top=5).to_pydict()
+        assert found["items"] == expected["items"]
+        np.testing.assert_allclose(found["scores"], expected["scores"], atol=1e-5)
+
+
+def test_stored_retrieval_run_resumes_to_the_plain_model(retrieves):
+    shutil.copytree(retrieves / "checkpoints", retrieves / "run/checkpoints")
+    assert train_here(retrieves, "train.max_steps=12").summary()["resumed_from"] == 9
+    checkpoint = committed(retrieves / "run/checkpoints")[-1]
+    config = start_at(checkpoint).config
+    plain = PlainRetrieval(config, load_splits(config)).train(12)
+    assert_matches_plain(
+        Outcome(plan_for(config, 1), checkpoint, [], None, []), config, plain=plain
+    )

@@ -90,3 +90,9 @@ def test_answers_are_the_same_to_the_bit_on_three_workers(ranks, kind):
 def test_gpu_gives_the_cpus_answers_to_the_bit(kind, limits, on_host):
     found = search(kind, 10, limits, Communicator(torch.device("cuda")), on_host)
     assert_same(found, search(kind, 10, {}, CPU))
+
+
+@pytest.mark.gpu
+def test_three_gpu_workers_give_the_cpus_answers_to_the_bit(gpu_ranks):
+    each = gpu_ranks.run(3, partial(search, "floats", 10, SMALL))
+    assert_same(map(torch.cat, zip(*each, strict=True)), search("floats", 10, {}, CPU))
