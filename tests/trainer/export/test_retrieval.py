@@ -11,7 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.recommending import MODELS, assert_lists
+from tests.support.command import ROOT
+from tests.support.recommending import CATALOGUE, MODELS, Retriever, assert_lists
+from tests.support.retrieval import retrieval_config, write_sessions
 from tests.trainer.export.test_export import WITHOUT_US, export, spec_of
 from trainer.export import score
 from trainer.export.export import files_of
@@ -54,6 +56,31 @@ def test_an_export_has_only_the_querys_side(exports):
     assert len(items) == spec["retrieval"]["items"] == 42
     with pytest.raises(ValueError, match="Use recommend"):
         score.Export(folder).predict(items)
+
+
+def test_derived_columns_of_either_side_and_of_the_seen_items(tmp_path):
+    derive = {"cost": "2 * price", "late": "hour > 0.5", "latest": "history[-2:]"}
+    changes = {
+        "data": {"derive": derive, "dense": ["late", "cost"]},
+        "tasks": {"item": {"item_features": ["genres", "cost"], "seen": "latest"}},
+        "features": {"history": None},
+    }
+    trained = Retriever.of(retrieval_config(write_sessions(tmp_path, 90), "two_tower", **changes))
+    folder = export(trained, tmp_path / "model", ram=0)
+    assert spec_of(folder)["derive"].keys() == {"late", "latest"}
+    assert [*spec_of(folder)["tables"]] == ["user"]
+    seen = [history[-2:] for history in trained.rows["history"].to_pylist()]
+    assert_lists(score.Export(folder).recommend(trained.queries), trained.expected, seen)
+    assert_lists(trained.model.recommend(trained.queries, items=CATALOGUE), trained.expected, seen)
+
+
+def test_a_stored_export_recommends_as_its_model_did():
+    """The commit that documented recommend wrote these files. Never write them anew."""
+    folder = ROOT / "tests/trainer/export/format2_retrieval"
+    rows = pq.read_table(folder / "rows.parquet")
+    found = score.Export(folder / "export").recommend(rows)
+    assert found["items"].to_pylist() == rows["items"].to_pylist()
+    np.testing.assert_allclose(found["scores"].to_pylist(), rows["scores"].to_pylist(), atol=1e-5)
 
 
 @pytest.mark.slow
