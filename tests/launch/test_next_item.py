@@ -7,6 +7,7 @@ import pytest
 from pyarrow import csv
 
 from tests.support.command import shardline, train
+from trainer.export.score import Export
 
 USERS = 400
 ITEMS = 150
@@ -48,3 +49,7 @@ def test_the_summarys_metrics_follow_from_the_recommendations_and_the_log(tmp_pa
     assert test["ndcg@10"] == pytest.approx(np.mean(1 / np.log2(places + 1)))
     assert test["coverage@10"] == pytest.approx(len(listed) / ITEMS)
     assert test["ndcg@10"] > 2 * test["popularity"]["ndcg@10"]
+
+    shardline("export", "run", "--output", "model").output()
+    served = Export("model").recommend(pq.read_table("work/test.parquet", columns=["history"]))
+    np.testing.assert_allclose(served["scores"].to_pylist(), found["scores"], atol=1e-4)
