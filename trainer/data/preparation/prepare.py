@@ -111,9 +111,8 @@ def prepare(
 
     catalogue = None
     if spec.retrieval:
-        read, files = listed_items, found.item_files
-        if not files:
-            read, files = trained_items, found.files["train"]
+        read = listed_items if found.item_files else trained_items
+        files = found.item_files or found.files["train"]
         (catalogue,) = run([lambda _: read(spec, files)])
         catalogue = counted(catalogue, spec, datasets["train"], run)
 
