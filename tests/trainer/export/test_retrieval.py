@@ -58,6 +58,7 @@ def test_an_export_has_only_the_querys_side(exports):
         score.Export(folder).predict(items)
 
 
+@pytest.mark.slow
 def test_derived_columns_of_either_side_and_of_the_seen_items(tmp_path):
     derive = {"cost": "2 * price", "late": "hour > 0.5", "latest": "history[-2:]"}
     changes = {
