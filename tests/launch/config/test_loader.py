@@ -129,7 +129,7 @@ def test_a_config_saved_on_windows_loads_the_same(load, encoding):
         ("model=din", "model should hold `key: value` pairs"),
         ("model={name: transformer, heads: 3}", "model.heads: it must divide model.width"),
         ("model.dropout=1", "model.dropout: input should be less than 1"),
-        ("features.user_id.pooling=sequence", "features.user_id.max_length: a sequence is padded"),
+        ("features.user_id.pooling=sequence", "features.user_id.max_length: a sequence keeps only"),
         ("features.user_id.weights=label", "gives the answer away"),
         ("data.label=[a, a]", "data.label names 'a' twice"),
         ("data.label=[]", "data.label: "),
