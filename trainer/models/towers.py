@@ -42,9 +42,9 @@ def check_towers(model: nn.Module, spec: ModelSpec) -> None:
             )
 
 
-def query_vectors(model: Any, inputs: Inputs, spec: ModelSpec, rows: int | None = None) -> Tensor:
-    """Return the query [rows, width] of each row, or of the first `rows`."""
-    return _queries(model, inputs, spec, inputs.dense.shape[0] if rows is None else rows)[0]
+def query_vectors(model: Any, inputs: Inputs, spec: ModelSpec) -> Tensor:
+    """Return each row's query [rows, width]."""
+    return _queries(model, inputs, spec, inputs.dense.shape[0])[0]
 
 
 def item_vectors(model: Any, inputs: Inputs, spec: ModelSpec) -> Tensor:

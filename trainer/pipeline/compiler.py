@@ -68,6 +68,7 @@ class Program:
         self.depth = max(leads) - min(leads) + RUN_AHEAD + 1
         # With this many batches, the pipeline reaches its steady state before it starts to drain.
         self.settled = self.depth + 3
+        self.first_repeat = self._first_tick + self.settled  # the first tick of that state
         captured = _captured(schedule, declarations) if graphed else []
         schedule = tuple(_placed(row, captured, declarations) for row in schedule)
         # Item n has the ticks of a run of n batches.

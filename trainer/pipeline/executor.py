@@ -43,18 +43,22 @@ class Executor:
         lanes: Callable[[LaneSpec], Lane],
         stopwatch: Stopwatch | None = None,
         shapes: Callable[[], Hashable] | None = None,
+        keeps_graphs: bool = False,
     ) -> None:
         """`results` names the buffers to yield, and `context` is each stage's first argument.
 
         `lanes` must return the same lane whenever it gets the same spec. With `shapes`, a long run
-        is replayed as CUDA graphs; `Replayer` says what that function must return.
+        is replayed as CUDA graphs; `Replayer` says what that function must return, and when the
+        graphs may be kept from one run to the next.
         """
         self._program = checked_program(schedule, stages, results, shapes is not None)
         # The cached program may stem from equal declarations with other functions.
         self._functions = {stage.name: partial(stage.function, context) for stage in stages}
         self._lanes = lanes
         self._stopwatch = stopwatch
-        self._shapes = shapes
+        self._replayer = None
+        if shapes:
+            self._replayer = Replayer(self._program, lanes(GRAPHS), shapes, stopwatch, keeps_graphs)
 
     def stream(self, has_another: Callable[[], bool]) -> Iterator[list[Any]]:
         """Run while `has_another()` is true. It is called once a batch, before the first stage."""
@@ -72,16 +76,13 @@ class Executor:
         program = self._program
         in_flight: InFlight = defaultdict(dict)
         marks: _Marks = defaultdict(dict)
-        if self._shapes:
-            graphs = self._lanes(GRAPHS)
-            issue = partial(self._issue_segment, in_flight)
-            replayer = Replayer(
-                program, batches, in_flight, graphs, issue, self._shapes, self._stopwatch
-            )
+        if replayer := self._replayer:
+            replayer.start(batches, in_flight)
         for item in program.instructions(batches, allows):
             if isinstance(item, Segment):
-                replayer.run(item)
-                end = graphs.mark()
+                assert replayer
+                replayer.run(item, self._issue_segment)
+                end = self._lanes(GRAPHS).mark()
                 for action, _, name, lead in item.body:
                     if action == "run":
                         marks[item.tick + lead][name] = end
@@ -93,8 +94,8 @@ class Executor:
                 yield [buffers[result].value for result in program.declarations.results]
             else:
                 self._issue(item, in_flight, marks, item.name in program.awaited)
-        if self._shapes:
-            replayer.close()  # a schedule without leads ends in its steady state
+        if replayer:
+            replayer.pause()  # a schedule without leads ends in its steady state
 
     def _issue(
         self, instruction: Instruction, in_flight: InFlight, marks: _Marks, is_awaited: bool

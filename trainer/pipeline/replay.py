@@ -6,7 +6,8 @@ tick of a cycle, the buffers in flight are copied to where the first one found t
 stage has made is copied in before the first graph that reads it.
 
 The graphs last until the shapes change or the pipeline drains. The same segments are then issued
-stage by stage, so a batch of any size is trained as it would be without graphs.
+stage by stage, so a batch of any size is trained as it would be without graphs. Graphs that take
+little memory may be kept through a drain, and the next run then enters their cycle at its start.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -28,6 +29,8 @@ from trainer.runtime.cuda_graph import GraphPool, borrowed
 CYCLE = 16
 # Capturing a tick takes longer than issuing it, so it pays only with this many still to come.
 LEAST_TICKS = 3 * CYCLE
+
+Issue = Callable[[InFlight, Segment], None]
 
 
 class _Value(NamedTuple):
@@ -51,7 +54,7 @@ class _Recording(NamedTuple):
 
 
 class Replayer:
-    """Runs the segments of one run of a graphed program: as graphs wherever it can.
+    """Runs the segments of a graphed program: as graphs wherever it can.
 
     `shapes()` stands for all that decides the kernels of the stages that are not eager: the values
     that they look at on the host, and the shapes and addresses of what they use. It must change
@@ -62,52 +65,90 @@ class Replayer:
     def __init__(
         self,
         program: Program,
-        batches: int,
-        in_flight: InFlight,
         lane: Lane,
-        issue: Callable[[Segment], None],
         shapes: Callable[[], Hashable],
         stopwatch: Stopwatch | None,
+        keeps: bool,
     ) -> None:
-        """`lane` is that of the graphs, and `issue` runs a segment stage by stage."""
+        """`lane` is that of the graphs.
+
+        If it `keeps` them between runs, only a change of `shapes()` may move what they use. And as
+        each worker decides by their size whether it does, they must have no collectives.
+        """
         self._cycle = CYCLE * -(-program.depth // CYCLE)
         self._declarations = declarations = program.declarations
         self._depth = program.depth
-        self._batches = batches
-        self._in_flight = in_flight
+        self._first_repeat = program.first_repeat
+        self._keeps = keeps
         self._lane = lane
-        self._issue = issue
         self._shapes = shapes
         self._stopwatch = stopwatch
         self._on_device = {x for s in declarations.stages for x in declarations.read_on_device(s)}
         self._last_shapes: Hashable = None
-        self._changed_at = -program.depth
+        # These are of the present run.
+        self._batches = 0
+        self._in_flight: InFlight = {}
+        self._changed_at = 0
+        self._is_in_graphs = False
         # These last as long as the graphs.
         self._pool: GraphPool | None = None
         self._first_tick = 0
+        self._first_step = 0  # that tick's, by the stopwatch
         self._first_values: list[_Value] = []
         self._recordings: dict[tuple[int, int], _Recording] = {}
 
-    def run(self, segment: Segment) -> None:
+    def start(self, batches: int, in_flight: InFlight) -> None:
+        """Begin a run of at most so many batches."""
+        if self._is_in_graphs:  # the last run was abandoned
+            self._close()
+        self._batches = batches
+        self._in_flight = in_flight
+        self._changed_at = -2 * self._depth
+        self._first_tick = self._first_repeat
+        if self._pool and self._stopwatch:  # the graphs time the same ticks of their cycle
+            first_step = self._stopwatch.first_step + self._first_tick
+            self._stopwatch.phase += first_step - self._first_step
+            self._first_step = first_step
+
+    def run(self, segment: Segment, issue: Issue) -> None:
+        """`issue` runs a segment stage by stage."""
         tick = segment.tick
         shapes = self._shapes()
         has_changed = shapes != self._last_shapes
         if has_changed:
             self._last_shapes = shapes
             self._changed_at = tick
-        if has_changed or not segment.repeats:
-            self.close()
+        if has_changed:
+            self._close()
+        elif not segment.repeats:
+            self.pause()
+        elif self._pool and not self._is_in_graphs:
+            self._enter()
         elif not self._pool and self._may_begin(segment):
             self._begin(tick)
-        if self._pool:
-            self._lane.run(partial(self._replay, segment))
+        if self._is_in_graphs:
+            self._lane.run(partial(self._replay, segment, issue))
         else:
-            self._issue_and_flag(segment)
+            self._issue_and_flag(segment, issue)
 
-    def close(self) -> None:
-        """Free the graphs, if there are any."""
-        if self._pool:
+    def pause(self) -> None:
+        """Leave the graphs, if the run is in them, and free them unless they can be kept."""
+        if not (self._pool and self._is_in_graphs):
+            return
+        is_whole = len({tick for tick, _ in self._recordings}) == self._cycle
+        if self._keeps and is_whole and self._pool.is_small():
             self._lane.run(self._leave)
+        else:
+            self._close()
+
+    def _close(self) -> None:
+        if self._is_in_graphs:
+            self._lane.run(self._leave)
+        if self._pool:
+            self._lane.run(self._pool.close)
+        self._pool = None
+        self._first_values = []
+        self._recordings = {}
 
     def _may_begin(self, segment: Segment) -> bool:
         """All batches in flight must have the same shapes, for which every kernel has then run."""
@@ -117,27 +158,31 @@ class Replayer:
 
     def _begin(self, tick: int) -> None:
         self._pool = GraphPool()
+        self._is_in_graphs = True
         self._first_tick = tick
+        self._first_step = self._stopwatch.first_step + tick if self._stopwatch else 0
         self._first_values = [_Value(x.name, n - tick, x.value) for n, x in self._carried()]
 
+    def _enter(self) -> None:
+        """Take up kept graphs. Their first replay copies in the buffers in flight."""
+        self._is_in_graphs = True
+        for _, buffer in self._carried():
+            buffer.fed_from = buffer.value  # or its own lane might reuse it before that copy
+
     def _leave(self) -> None:
-        """Move the buffers in flight out of the graphs' memory, and free it."""
-        assert self._pool
+        """Move the buffers in flight out of the graphs' memory."""
         self._copy_out_views()
         for _, buffer in self._carried():
             buffer.value = tree_map_only(Tensor, torch.clone, buffer.value)
-        self._pool.close()
-        self._pool = None
-        self._first_values = []
-        self._recordings = {}
+        self._is_in_graphs = False
 
-    def _replay(self, segment: Segment) -> None:
+    def _replay(self, segment: Segment, issue: Issue) -> None:
         tick = segment.tick
         in_flight = self._in_flight
         key = (tick - self._first_tick) % self._cycle, segment.number
         recording = self._recordings.get(key)
         if not recording:
-            recording = self._recordings[key] = self._capture(segment)
+            recording = self._recordings[key] = self._capture(segment, issue)
         else:
             if key == (0, 0):
                 self._copy_out_views()
@@ -151,7 +196,7 @@ class Replayer:
         if self._stopwatch:
             self._stopwatch.replayed(recording.timed, tick - recording.tick)
 
-    def _capture(self, segment: Segment) -> _Recording:
+    def _capture(self, segment: Segment, issue: Issue) -> _Recording:
         """Capture the segment, and run it."""
         assert self._pool
         tick = segment.tick
@@ -165,18 +210,18 @@ class Replayer:
         # a capturing stream may be asked about.
         pinned = [x for x in _tensors([x.value for x in before.values()]) if x.is_cpu]
 
-        def issue() -> list[_Value]:
+        def feed_and_issue() -> list[_Value]:
             for buffer in to_feed.values():
                 buffer.fed_from = buffer.value
                 buffer.value = tree_map_only(Tensor, torch.empty_like, buffer.value)
             fed = [_borrowed(name, batch - tick, x) for (name, batch), x in to_feed.items()]
-            self._issue_and_flag(segment)
+            self._issue_and_flag(segment, issue)
             return fed
 
         sources = [buffer.value for buffer in to_feed.values()]
         with ExitStack() as stack:
             timed = stack.enter_context(self._stopwatch.recording()) if self._stopwatch else []
-            replay, fed = self._pool.capture(issue)
+            replay, fed = self._pool.capture(feed_and_issue)
         del pinned
         _copy([each.value for each in fed], sources)
         replay()
@@ -185,11 +230,11 @@ class Replayer:
         released = [(name, batch - tick) for name, batch in before.keys() - after.keys()]
         return _Recording(replay, tick, fed, made, released, on_host, timed)
 
-    def _issue_and_flag(self, segment: Segment) -> None:
+    def _issue_and_flag(self, segment: Segment, issue: Issue) -> None:
         before = {key for key, _ in self._buffers()}
         for buffer in self._inputs(segment).values():
             buffer.in_graphs = True
-        self._issue(segment)
+        issue(self._in_flight, segment)
         for key, buffer in self._buffers():
             buffer.in_graphs |= key not in before
 

@@ -39,6 +39,7 @@ class Stopwatch:
         self._every = every
         self._profiled = profiled
         self.first_step = 1  # the step that the running pipeline's batch 0 makes
+        self.phase = 0  # the timed steps are those that lie a multiple of `every` from this one
         self._times = Times()
         self._timed = defaultdict[int, list[_Timed]](list)
         self._to_wall_clock = time.time() - time.perf_counter()
@@ -137,7 +138,7 @@ class Stopwatch:
         return results
 
     def _is_timed(self, step: int) -> bool:
-        return step % self._every == 0 or step in self._profiled
+        return (step - self.phase) % self._every == 0 or step in self._profiled
 
     def _moment(self) -> tuple[Moment, float]:
         """Return now by both clocks. The default stream is idle, so its event comes at once."""

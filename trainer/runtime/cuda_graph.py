@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 WARM_UP_CALLS = 2
+SMALL_SHARE = 1 / 32  # of a GPU's memory, which is well within what a plan leaves spare
 
 T = TypeVar("T")
 
@@ -50,6 +51,7 @@ class GraphPool:
     def __init__(self) -> None:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+        self._reserved = torch.cuda.memory_reserved()
         self._handle = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -68,6 +70,11 @@ class GraphPool:
                 raise
             graph.capture_end()
         return graph.replay, result
+
+    def is_small(self) -> bool:
+        """Return whether its memory may stay set aside while other work runs."""
+        total = torch.cuda.get_device_properties().total_memory
+        return bool(torch.cuda.memory_reserved() - self._reserved <= SMALL_SHARE * total)
 
     def close(self) -> None:
         torch.cuda.synchronize()

@@ -21,7 +21,7 @@ from trainer.models.config import OwnModelConfig
 from trainer.models.dropout import SampleSeeds
 from trainer.models.interface import Inputs, jagged_inputs
 from trainer.models.objective import LOSS, Objective, beside
-from trainer.models.towers import Tower, item_vectors, query_vectors, training_vectors
+from trainer.models.towers import Tower, training_vectors
 from trainer.models.trial import own_columns
 from trainer.ops.sampled_softmax import Candidates
 from trainer.ops.sequences import LEAST_TOKENS, Jagged, SequenceIds
@@ -126,11 +126,8 @@ class Dense:
         """Return in eval mode what training does as logits, or else one tower's vectors."""
         self._set_training(False)
         if tower:
-            arguments = self.model, self._inputs(batch, seeds=None), self._spec
             with computing_in(self._dtype, batch.dense.device):
-                if tower == "query":
-                    return query_vectors(*arguments, self._samples).float()
-                return item_vectors(*arguments).float()
+                return logits_of(self.model, self._inputs(batch, seeds=None), self._spec, tower)
         if self._spec.retrieval:
             return self._retrieval_loss(self._predictions(batch))[1]
         logits, columns = self._forward(batch, seeds=None)

@@ -17,6 +17,7 @@ from trainer.tasks.retrieval.index import ItemIndex
 from trainer.tasks.retrieval.metrics import RetrievalMetricState
 
 RANKED_ROWS = 2**15  # of the global batches that are ranked together, in one pass over the items
+MOST_MERGED = 4  # batches, which without gradients take no more memory than one does in training
 DEVICE_BYTES = 2**28  # more items' vectors than this stay on the host, as no plan has room for them
 
 Forwarded = tuple[Batch, Tensor]  # a batch, with its logits or vectors on the host
@@ -26,9 +27,12 @@ Encode = Callable[[Tower, Iterator[Batch], int], Iterator[Forwarded]]
 
 
 def evaluate_retrieval(
-    config: Config, loader: DataLoader, comm: Communicator, encode: Encode
+    config: Config, loader: DataLoader, comm: Communicator, encode: Encode, merges: bool
 ) -> RetrievalMetricState:
-    """Return the state of this worker's rows of the loader's split. All workers call it."""
+    """Return the state of this worker's rows of the loader's split. All workers call it.
+
+    If it `merges`, queries also fill the rows that are the negatives' in training.
+    """
     negatives = loader.negatives
     assert negatives and config.retrieval
     catalogue = negatives.catalogue
@@ -60,11 +64,12 @@ def evaluate_retrieval(
         return Queries.of(encoded[: batch.real], *bags, batch.array("sample_weights"), batch.groups)
 
     # The pipeline drains before each ranking, as their collectives must not be in flight together.
-    batches = loader.epoch(0)
-    at_once = max(RANKED_ROWS // config.train.batch_size, 1)
+    merged = min(negatives.room, MOST_MERGED) if merges else 1
+    steps, batches = loader.merged_epoch(merged)
+    at_once = max(RANKED_ROWS // (merged * config.train.batch_size), 1)
     states = []
-    for first in range(0, loader.epoch_steps, at_once):
-        count = min(at_once, loader.epoch_steps - first)
+    for first in range(0, steps, at_once):
+        count = min(at_once, steps - first)
         chunks = [queries_of(*pair) for pair in encode("query", islice(batches, count), count)]
         states.append(evaluator.measure(chunks))
         states = [sum(states[1:], states[0])]

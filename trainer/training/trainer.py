@@ -134,7 +134,7 @@ class Trainer:
         warm_up = SYNC if config.train.semi_sync.warmup_steps else self._schedule
         context = self._context(batches, training=True)
         self._warm_up = self._executor(warm_up, context)
-        self._training = self._executor(self._schedule, context)
+        self._training = self._executor(self._schedule, context, is_lasting=True)
 
     def train(
         self, until: int, barrier: StopBarrier | None = None, tree: ReportTree | None = None
@@ -243,7 +243,10 @@ class Trainer:
                 batches, count, lambda n: barrier.allows(first + n), tallies[tower], tower
             )
 
-        state = evaluate_retrieval(self._config, loader, self._comm, encode).settled(self._comm)
+        # A cache's budget is for the ids of one training batch.
+        merges = not self._plan.caches
+        state = evaluate_retrieval(self._config, loader, self._comm, encode, merges)
+        state = state.settled(self._comm)
         seconds = time.perf_counter() - began
         return Report.of_retrieval(self.step, seconds, state, tallies["query"].take())
 
@@ -351,7 +354,10 @@ class Trainer:
             key_capacities=Capacities(self._comm.device, lasting=self._is_graphed),
         )
 
-    def _executor(self, schedule: Schedule, context: StepContext) -> Executor:
+    def _executor(
+        self, schedule: Schedule, context: StepContext, is_lasting: bool = False
+    ) -> Executor:
+        """One that `is_lasting` runs again after each pause."""
         stages: tuple[Stage, ...] = TRAINING if context.training else EVALUATION
         results: tuple[str, ...] = RESULTS
         if not self.dense.can_be_captured(context.training):
@@ -372,6 +378,7 @@ class Trainer:
             results += keyed_results(context.training)
         stopwatch = self._stopwatch if context.training else None
         shapes = context.shapes if self._is_graphed else None
-        return Executor(
-            rows_for(schedule, stages), stages, results, context, self._lanes, stopwatch, shapes
-        )
+        # An evaluation may make a cache grow, and so move it.
+        keeps = is_lasting and self._comm.size == 1 and not self._plan.caches
+        rows = rows_for(schedule, stages)
+        return Executor(rows, stages, results, context, self._lanes, stopwatch, shapes, keeps)

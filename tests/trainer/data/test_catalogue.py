@@ -32,7 +32,7 @@ def with_items(folder, tmp_path, text, model="two_tower"):
     return load_splits(retrieval_config(folder, model, **changes)).catalogue
 
 
-@pytest.mark.parametrize("rows", [None, 100_003])
+@pytest.mark.parametrize("rows", [None, 7])
 def test_popularity_counts_what_is_trained_on(folder, rows):
     data = {"valid": [], "valid_share": 0.2, "valid_from": "end"}
     config = retrieval_config(folder, data=data, tables={"item": {"rows": rows}})

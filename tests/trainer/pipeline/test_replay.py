@@ -26,6 +26,7 @@ class Device:
 
     def __init__(self):
         self.captures = self.replays = self.pools = 0
+        self.small = True
         self._kernels = None
         self._blocks = []
         self._free = defaultdict(list)
@@ -65,6 +66,9 @@ class Device:
                 kernel()
 
         return run, result
+
+    def is_small(self):
+        return self.small
 
     def close(self):
         for block in self._blocks:
@@ -134,11 +138,11 @@ def device(monkeypatch):
     return device
 
 
-def results(device, length_of, runs, stages=STAGES, graphed=True, limit=10**9):
+def results(device, length_of, runs, stages=STAGES, graphed=True, limit=10**9, keeps=False):
     model = Model(length_of, device)
     shapes = (lambda: model.capacities.version) if graphed else None
     lanes = cache(lambda spec: make_lane(spec, CPU))
-    executor = Executor(SCHEDULE, stages, ("result",), model, lanes, shapes=shapes)
+    executor = Executor(SCHEDULE, stages, ("result",), model, lanes, None, shapes, keeps)
     return [int(x) for batches in runs for (x,) in executor.run(batches, limit.__ge__)]
 
 
@@ -159,6 +163,33 @@ def test_a_batch_that_overflows_at_any_point_of_the_cycle_loses_nothing(device, 
 
     expected = results(device, length_of, [140], graphed=False)
     assert results(device, length_of, [140], made_eager(STAGES, *eager)) == expected
+    assert device.pools == 2
+
+
+@pytest.mark.parametrize(("eager", "segments"), [((), 1), (("pass_on",), 2), (("add_up",), 1)])
+def test_kept_graphs_serve_later_runs_of_any_length(device, eager, segments):
+    runs = [70, 3, 12, 13, 14, 29, 45, 70]
+    expected = results(device, lambda n: 5, runs, graphed=False)
+    assert results(device, lambda n: 5, runs, made_eager(STAGES, *eager), keeps=True) == expected
+    assert (device.pools, device.captures) == (1, segments * replay.CYCLE)
+    assert device.replays > segments * 160
+
+
+@pytest.mark.parametrize("at", [66, 69, 70, 72, 76, 81, 82, 90])
+def test_kept_graphs_are_dropped_once_a_batch_overflows(device, at):
+    def length_of(number):
+        return 500 if number == at else 5
+
+    expected = results(device, length_of, [70, 100, 30], graphed=False)
+    assert results(device, length_of, [70, 100, 30], keeps=True) == expected
+    assert device.pools == 2
+
+
+@pytest.mark.parametrize(("small", "limit"), [(False, 10**9), (True, 25)])
+def test_graphs_are_not_kept_if_large_or_short_of_a_cycle(device, small, limit):
+    device.small = small
+    expected = results(device, lambda n: 5, [70, 70], graphed=False, limit=limit)
+    assert results(device, lambda n: 5, [70, 70], limit=limit, keeps=True) == expected
     assert device.pools == 2
 
 

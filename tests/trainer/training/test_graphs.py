@@ -146,25 +146,25 @@ def test_keyed_tables_take_padded_batches(ranks, rough_file, workers):
     assert_matches_plain(outcome, config, SHORT)
 
 
-def graphed(ranks, workers, config, *stops, **options):
+def graphed(ranks, workers, config, *stops, least_pools=2, **options):
     """Return a run's outcome, having checked that graphs took it up again after its long bag."""
 
     def begin(comm):
-        closing = patch.object(GraphPool, "close", autospec=True, side_effect=GraphPool.close)
+        opening = patch.object(GraphPool, "__init__", autospec=True, side_effect=GraphPool.__init__)
         growth = patch("trainer.embeddings.storage.table_group.LEAST_GROWTH", 60)
-        runs._process.patches = closing, growth, closing.start()
+        runs._process.patches = opening, growth, opening.start()
         growth.start()
 
     def end(comm):
-        closing, growth, calls = vars(runs._process).pop("patches")
+        opening, growth, calls = vars(runs._process).pop("patches")
         growth.stop()
-        closing.stop()
+        opening.stop()
         return calls.call_count
 
     ranks.run(workers, begin)
     outcome = run(ranks, workers, config, *stops, **options)
     (pools,) = set(ranks.run(workers, end))
-    assert pools >= 2
+    assert pools >= least_pools
     return outcome
 
 

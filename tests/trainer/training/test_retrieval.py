@@ -101,8 +101,8 @@ def test_graphed_retrieval_matches_the_plain_model(gpu_ranks, folder, case):
     rates = {"sparse": {"lr": 0.003}, "dense": {"lr": 0.002}}
     long = {"train": {"compile": True, "epochs": 15}, "optimizer": rates}
     config = retrieval_config(folder, model, **merged(merged(changes, smooth), long))
-    outcome = graphed(gpu_ranks, min(workers, 2), config, 100, 200, scored=True)
-    assert_matches_plain(outcome, config, plain=plain_model(config, 100, 200))
+    outcome = graphed(gpu_ranks, min(workers, 2), config, 100, 130, 200, least_pools=1, scored=True)
+    assert_matches_plain(outcome, config, plain=plain_model(config, 100, 130, 200))
     assert outcome.valid.metrics(["item"])["rows"] == 90
 
 

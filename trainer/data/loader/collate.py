@@ -23,6 +23,11 @@ class Uncollated(NamedTuple):
     counts: list[int]  # of each batch's samples
     first_step: int = 0  # that of the first batch, counted from 0 over all epochs
 
+    def merged(self, batches: int) -> "Uncollated":
+        """Return the same samples, with so many batches in each."""
+        starts = range(0, len(self.counts), batches)
+        return self._replace(counts=[sum(self.counts[n : n + batches]) for n in starts])
+
 
 def collate_ahead(
     samples: Iterable[Uncollated],

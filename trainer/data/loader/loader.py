@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from math import ceil
 from typing import Protocol, TypedDict
 
 from trainer.core.sections.train import local_batch_size
@@ -99,7 +100,15 @@ class DataLoader:
         """
         return self._from(epoch, first_batch, last_epoch=epoch)
 
-    def _from(self, epoch: int, first_batch: int, last_epoch: int | None) -> Iterator[Batch]:
+    def merged_epoch(self, batches: int) -> tuple[int, Iterator[Batch]]:
+        """Return the first epoch with up to so many `batches` in each, after their number."""
+        full_windows, rest = divmod(self.epoch_steps, self._sampler.steps)
+        count = full_windows * ceil(self._sampler.steps / batches) + ceil(rest / batches)
+        return count, self._from(0, 0, last_epoch=0, merged=batches)
+
+    def _from(
+        self, epoch: int, first_batch: int, last_epoch: int | None, merged: int = 1
+    ) -> Iterator[Batch]:
         sampler = self._sampler
         index, skipped = divmod(first_batch, sampler.steps)
         first = epoch * sampler.windows + index
@@ -111,6 +120,8 @@ class DataLoader:
             for window in windows
         )
         samples = prefetch(calls, "window", WINDOWS_AHEAD)
+        if merged > 1:
+            samples = (window.merged(merged) for window in samples)
         return collate_ahead(samples, self._collator, self._local_batch_size, self.negatives)
 
     def _window(self, window: int, first_window: int, skipped: int) -> Uncollated:

@@ -63,6 +63,7 @@ class Negatives:
         self._has_log_q = task.logq
         self._samples = local_batch_size(spec.batch_size, workers)
         self._rows = self._samples + local_batch_size(task.negatives, workers)
+        self.room = self._rows // self._samples  # for so many batches' samples, if none are drawn
         self._count = min(task.negatives, len(catalogue)) if training_rows else 0
         self._share = cut(self._count, workers, rank)
         self.own_items = cut(len(catalogue), workers, rank)

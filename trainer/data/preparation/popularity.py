@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.core.errors import UserError
-from trainer.core.hashing import hash_rows
 from trainer.data.catalogue import NO_ITEM, Catalogue
 from trainer.data.config import DataSpec
 from trainer.data.dataset import Dataset
@@ -35,25 +34,23 @@ def counted(catalogue: Catalogue, spec: DataSpec, train: Dataset, run: Runner) -
             f"tasks.{spec.retrieval.label}.items: no label of the training files is among them. "
             "Write the ids alike in both."
         )
-    table = spec.tables[spec.features[spec.retrieval.target].table]
-    is_hashed = table.rows and table.ids == "hash"
-    ids = hash_rows(catalogue.keys, table.rows or 0) if is_hashed else catalogue.keys
-    return catalogue.with_counts(as_label, as_label + _counts_of(ids, in_histories))
+    return catalogue.with_counts(as_label, as_label + _counts_of(catalogue.keys, in_histories))
 
 
 def _count(spec: DataSpec, train: Dataset, rows: range, threaded: bool) -> tuple[Counts, Counts]:
-    """Count the labels' keys in some rows, and the table's ids in the history."""
+    """Count the keys of the labels in some rows, and those of the history."""
     assert spec.retrieval
     whole = Encoder.of(spec)
-    history = tuple(x for x in whole.features if x[0] == spec.retrieval.history)
-    target = tuple(x for x in whole.carried if x.role == "target")
-    encoder = Encoder((), (), history, derivation=whole.derivation, carried=target)
+    carried = tuple(x for x in whole.carried if x.role in ("target", "history"))
+    history = spec.retrieval.history
+    features = () if carried[1:] else tuple(x for x in whole.features if x[0] == history)
+    encoder = Encoder((), (), features, derivation=whole.derivation, carried=carried)
     none = np.zeros(0, np.int64), np.zeros(0, np.int64)
     labels, in_histories = [none], [none]
     for samples in train.read(encoder, rows.start, rows.stop, threaded):
-        _tally(labels, samples[f"bags{len(history)}"])
+        _tally(labels, samples[f"bags{encoder.index_of('target')}"])
         if history:
-            _tally(in_histories, samples["bags0"])
+            _tally(in_histories, samples[f"bags{encoder.index_of('history') or 0}"])
     return _added_up(labels), _added_up(in_histories)
 
 

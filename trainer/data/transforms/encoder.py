@@ -71,7 +71,7 @@ class Carried(NamedTuple):
     order of their features, and only they go on to the device.
     """
 
-    role: Literal["times", "target", "seen"]
+    role: Literal["times", "target", "seen", "history"]
     key: str  # the config key that names it
     feature: FeatureConfig  # how it is read; it has a `column`
     of: str | None = None  # the feature whose times it has; they are read as that one says
@@ -518,6 +518,13 @@ def _carried(spec: DataSpec) -> Iterator[Carried]:
         )
         if retrieval.seen:
             yield Carried("seen", f"tasks.{retrieval.label}.seen", retrieval.seen)
+        table = spec.tables[target.table]
+        if retrieval.history and table.rows and table.ids == "hash":  # or its rows tell its items
+            history = spec.features[retrieval.history]
+            keys = {"column": history.column_or(retrieval.history)}
+            yield Carried(
+                "history", f"tasks.{retrieval.label}.history", history.model_copy(update=keys)
+            )
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,10 @@ def _groups(offsets: Tensor, max_length: int, tokens: int) -> list[_Group]:
     if torch.compiler.is_compiling() or isinstance(lengths, FakeTensor) or not lengths.is_cpu:
         return [group(torch.arange(lengths.shape[0], device=offsets.device), max_length)]
     doublings = lengths.clamp(min=_SHORTEST_GROUP).log2().ceil()
-    members = [(doublings == each).nonzero()[:, 0] for each in doublings.unique()]
+    is_wanted = lengths > 0
+    is_wanted[:1] = True  # so that there is a group
+    kinds = doublings[is_wanted].unique()
+    members = [((doublings == each) & is_wanted).nonzero()[:, 0] for each in kinds]
     shortest = min(tokens, 1)
     return [group(samples, max(int(lengths[samples].max()), shortest)) for samples in members]
 

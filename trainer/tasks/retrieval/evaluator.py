@@ -127,7 +127,8 @@ class RetrievalEvaluator:
         items = len(self._keys)
         k = max(self._cutoffs)
         pairs = np.repeat(np.arange(rows), lengths) * items + self._popularity_ranks[seen]
-        seers, skipped = np.divmod(np.unique(pairs[seen != MISS]), items)
+        pairs = np.sort(pairs[seen != MISS])  # `np.unique` hashes, which takes 40 times as long
+        seers, skipped = np.divmod(pairs[np.diff(pairs, prepend=MISS) > 0], items)
         ranks = self._popularity_ranks[targets]
         ranks -= np.bincount(seers[skipped < ranks[seers]], minlength=rows)
         # A seen item with n unseen ones before it moves the list on by one from place n.
