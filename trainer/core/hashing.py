@@ -20,6 +20,7 @@ MIX_LAST_SHIFT = 31
 BLOCK = 2**19
 
 NO_GROUP = np.iinfo(np.int64).min  # the key of a sample that is in no group
+NO_INDEX = -1
 
 
 def mix(words: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:
@@ -47,6 +48,14 @@ def hash_rows(keys: np.ndarray, rows: int, dtype: DTypeLike = np.int64) -> np.nd
         spare *= np.uint64(rows)
         np.subtract(words, spare, out=indices[start : start + BLOCK], casting="unsafe")
     return indices
+
+
+def find_keys(known: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Return the index of each of `keys` among the `known` ones, which rise, or `NO_INDEX`."""
+    if not len(known):
+        return np.full(len(keys), NO_INDEX)
+    indices = known.searchsorted(keys).clip(max=len(known) - 1)
+    return np.where(known[indices] == keys, indices, NO_INDEX)
 
 
 def text_keys(texts: pa.Array) -> np.ndarray:

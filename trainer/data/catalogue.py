@@ -12,11 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trainer.core.hashing import find_keys
 from trainer.data.records.records import Records
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
-
-NO_ITEM = -1  # in place of an index into the catalogue
 
 # The columns that come before the items' own. Their names are part of the checkpoint's format.
 KEY = "shardline.key"
@@ -81,9 +80,8 @@ class Catalogue:
         return type(self)(table.set_column(2, POPULARITY, pa.array(popularity)))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Return the index of each key's item, or `NO_ITEM`."""
-        indices = self.keys.searchsorted(keys).clip(max=len(self) - 1)
-        return np.where(self.keys[indices] == keys, indices, NO_ITEM)
+        """Return the index of each key's item, or `NO_INDEX`."""
+        return find_keys(self.keys, keys)
 
     def records(self, encoder: Encoder, indices: np.ndarray) -> Records:
         """Return samples that have these items and nothing else, by an encoder of `only_items`."""

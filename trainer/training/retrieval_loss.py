@@ -5,6 +5,7 @@ The workers gather those items' vectors, and send back the sum of their gradient
 """
 
 from collections.abc import Callable
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -79,14 +80,21 @@ class RetrievalLoss:
         """Return the losses, and the gradients of the queries, their items and own candidates."""
         comm = self._comm
         candidates = Candidates._make(map(comm.all_gather, own))
-        on_gpu = not candidates.ids.is_cpu
-        if not on_gpu:  # there, shapes may vary
+        if candidates.ids.is_cpu:  # there shapes may vary, so blank rows need not be scored
             is_offered = candidates.log_q < torch.inf
-            is_offered[0] = True
-            offered = is_offered.nonzero()[:, 0]
-            every_row = torch.zeros(candidates.vectors.shape)
-            candidates = Candidates._make(x.index_select(0, offered) for x in candidates)
-        blocks = -(-len(queries.ids) // block_rows(len(candidates.ids), on_gpu))
+            is_offered[0] = True  # there must be one
+            offered = Candidates._make(x[is_offered] for x in candidates)
+            *results, of_offered = self._in_blocks(queries, offered)
+            gradient = torch.zeros(candidates.vectors.shape).index_put_((is_offered,), of_offered)
+        else:
+            *results, gradient = self._in_blocks(queries, candidates)
+        comm.all_reduce(gradient)
+        return [*results, gradient.chunk(comm.size)[comm.rank].to(own.vectors.dtype)]
+
+    def _in_blocks(self, queries: Queries, candidates: Candidates) -> list[Tensor]:
+        """Return `losses_and_gradients` for any number of queries."""
+        rows = block_rows(len(candidates.ids), on_gpu=not candidates.ids.is_cpu)
+        blocks = ceil(len(queries.ids) / rows)
         results = []
         total = None
         for block in zip(*(x.tensor_split(blocks) for x in queries), strict=True):
@@ -97,11 +105,7 @@ class RetrievalLoss:
             results.append(of_queries)
             total = gradient if total is None else total.add_(gradient)
         assert total is not None
-        if not on_gpu:
-            total = every_row.index_copy_(0, offered, total)
-        comm.all_reduce(total)
-        of_own = total.chunk(comm.size)[comm.rank].to(own.vectors.dtype)
-        return [*(joined([*parts]) for parts in zip(*results, strict=True)), of_own]
+        return [*(joined([*parts]) for parts in zip(*results, strict=True)), total]
 
 
 def _detached(tensors: Any) -> Any:

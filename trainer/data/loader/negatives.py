@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from trainer.core.hashing import NO_INDEX
 from trainer.core.sections.train import local_batch_size
 from trainer.data.batch import Batch
-from trainer.data.catalogue import NO_ITEM, Catalogue
+from trainer.data.catalogue import Catalogue
 from trainer.data.config import DataSpec
 from trainer.data.loader.sampler import cut, random_words
 from trainer.data.records.collation import Collator
@@ -128,7 +129,7 @@ class Negatives:
         """A label that is not in the catalogue is no negative."""
         catalogue = self.catalogue
         expected = self._count / len(catalogue) + self._label_share * catalogue.as_label[items]
-        is_offered = items != NO_ITEM
+        is_offered = items != NO_INDEX
         return np.where(
             is_offered, self._has_log_q * np.log(np.where(is_offered, expected, 1)), np.inf
         )

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.core.errors import UserError
-from trainer.data.catalogue import NO_ITEM, Catalogue
+from trainer.core.hashing import find_keys
+from trainer.data.catalogue import Catalogue
 from trainer.data.config import DataSpec
 from trainer.data.dataset import Dataset
 from trainer.data.discovery.items import LEAST_MERGED
@@ -68,5 +69,4 @@ def _added_up(parts: Sequence[Counts]) -> Counts:
 
 def _counts_of(wanted: np.ndarray, found: Counts) -> np.ndarray:
     values, counts = found
-    at = values.searchsorted(wanted)
-    return np.where(np.append(values, NO_ITEM)[at] == wanted, np.append(counts, 0)[at], 0)
+    return np.asarray(np.append(counts, 0)[find_keys(values, wanted)])  # an index of -1 gets the 0

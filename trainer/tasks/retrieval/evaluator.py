@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.core.hashing import find_keys
 from trainer.tasks.retrieval.index import MISS, ItemIndex
 from trainer.tasks.retrieval.metrics import Ranked, RetrievalMetricState
 
@@ -95,8 +96,8 @@ class RetrievalEvaluator:
         """Yield the rows in their order, a bounded number at a time. It is collective too."""
         queries = _joined(chunks or [self._no_queries])
         assert (queries.groups is not None) == self._grouped
-        targets = self._find(queries.targets)
-        seen = self._find(queries.seen)
+        targets = find_keys(self._keys, queries.targets)
+        seen = find_keys(self._keys, queries.seen)
         offsets = np.r_[0, queries.seen_lengths.cumsum()]
         k = max(self._cutoffs)
         for found in self._index.search(queries.vectors, (offsets, seen), k, targets):
@@ -114,10 +115,6 @@ class RetrievalEvaluator:
                 weights=queries.weights[rows],
                 groups=None if queries.groups is None else queries.groups[rows],
             )
-
-    def _find(self, keys: np.ndarray) -> np.ndarray:
-        indices = self._keys.searchsorted(keys).clip(max=len(self._keys) - 1)
-        return np.where(self._keys[indices] == keys, indices, MISS)
 
     def _most_popular(
         self, targets: np.ndarray, lengths: np.ndarray, seen: np.ndarray

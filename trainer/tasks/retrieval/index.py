@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.core.hashing import NO_INDEX
 from trainer.runtime.comm import Communicator
 
 ROUND_QUERIES = 2**14  # of all workers, which share one pass over the items
@@ -22,7 +23,7 @@ ROUND_ENTRIES = 2**22  # in those queries' lists
 # A tile is the scores of some queries by some items. Each takes about 16 bytes of the device.
 TILE_SCORES = {"cpu": 2**21, "cuda": 2**25}
 TILE_ITEMS = {"cpu": 2**14, "cuda": 2**16}
-MISS = -1  # as an index, no item; as a rank, in no list of any length
+MISS = NO_INDEX  # as an index, no item; as a rank, in no list of any length
 
 _LAST_INDEX = 2**32 - 1
 
