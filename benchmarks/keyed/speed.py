@@ -1,23 +1,19 @@
 """A step on random 64-bit ids: keyed tables, hashed ones, and TorchRec's collision-free ones."""
 
-import gc
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import cycle, pairwise
+from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import torch
 
-from actors.train.planning import Described
 from benchmarks.harness import cli
-from benchmarks.harness.batches import distinct_ids, splits_of, training_loader
+from benchmarks.harness.batches import distinct_ids, splits_of
 from benchmarks.harness.measurement import Measurement, losses_agree
 from benchmarks.harness.report import Row, median_and_range, optional, print_table, progress
+from benchmarks.harness.training import measure_trainer
 from benchmarks.keyed.raw_ids import write_raw_ids
 from benchmarks.speed.comparison import print_machine
 from benchmarks.stock import pipelines as stock
@@ -26,34 +22,10 @@ from benchmarks.stock.variants import Variant
 from benchmarks.workloads import SMALL_SETTINGS, WORKLOADS, Workload, device_for
 from trainer.data.batch import Batch
 from trainer.embeddings.keyed.stats import IdCounts
-from trainer.planner.planner import make_plan
-from trainer.runtime.comm import Communicator
-from trainer.runtime.memory_stats import keep_freed_memory, synchronize_and_release
-from trainer.training.schedules import pipeline_depth
-from trainer.training.trainer import Trainer
+from trainer.runtime.memory_stats import keep_freed_memory
 
 NEW_SHARE = 0.1
 PEERS = ("mpzch", "zch")
-
-
-@dataclass(frozen=True)
-class Preloaded:
-    """Stands in for a trainer's `LoaderFactory` and its loader, with batches that wait in memory.
-
-    `data.in_memory` would not do, as a batch with new ids can be trained on only once.
-    """
-
-    held: list[Batch]
-
-    def loader(self, split: str, comm: Communicator) -> Any:
-        return self
-
-    @property
-    def epoch_steps(self) -> int:
-        return len(self.held)
-
-    def batches(self) -> Iterator[Batch]:
-        return cycle(self.held)
 
 
 def main() -> None:
@@ -112,31 +84,8 @@ def measure(
     name: str, workload: Workload, scratch: Path
 ) -> tuple[Measurement, IdCounts, list[Batch]]:
     """Also return the last window's counts of ids, and the batches."""
-    config = workload.with_settings([f"train.log_every_steps={workload.window}"]).config()
-    device = device_for(config)
-    splits = splits_of(config, scratch)
-    batches = list(training_loader(splits, device).epoch(0))
-    (machine,) = Described(1, 1, gpu_gb=85, ram_gb=128, disk_gb=100).machines()
-    machines = [replace(machine, device=device.type)]
-    plan = make_plan(config, machines, splits.id_statistics, pipeline_depth(config.train))
-    trainer = Trainer(config, plan, Preloaded(batches), Communicator(device))
-    readings = [(0, time.perf_counter())]
-    reports = []
-    for report in trainer.train(workload.steps):
-        readings.append((trainer.step, time.perf_counter()))  # a report may come a step late
-        reports.append(report)
-    del trainer
-    gc.collect()
-    synchronize_and_release(device)
-    windows = list(pairwise(readings))[workload.timed_windows]
-    reserved = reports[-1].memory.reserved
-    measured = Measurement(
-        name=name,
-        window_step_ms=[1000 * (t1 - t0) / (n1 - n0) for (n0, t0), (n1, t1) in windows],
-        losses=[report.loss(config.data.loss_weights) or 0 for report in reports],
-        reserved_gb=reserved and reserved / 1e9,
-    )
-    progress(measured)
+    splits = splits_of(workload.config(), scratch)
+    measured, reports, batches = measure_trainer(name, workload, splits)
     return measured, reports[-1].ids, batches
 
 

@@ -22,6 +22,7 @@ from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 from benchmarks.harness.measurement import Measurement
 from benchmarks.stock.collision_free import admit, collision_free
+from benchmarks.stock.hstu import StockHstu
 from benchmarks.stock.models import StockBatch, StockDcn, StockDin
 from benchmarks.stock.variants import Variant
 from benchmarks.workloads import Workload
@@ -41,8 +42,9 @@ PIPELINES = {
     "eval": train_pipelines.EvalPipelineSparseDist,
     "prefetch": train_pipelines.PrefetchTrainPipelineSparseDist,
 }
-MODELS = {"dcn_v2": StockDcn, "din": StockDin}
+MODELS = {"dcn_v2": StockDcn, "din": StockDin, "hstu": StockHstu}
 COMPUTE_KERNELS = {"auto": "fused", "device": "fused", "host": "fused_uvm_caching"}  # by `storage`
+DENSE_OPTIMIZERS: dict[str, Any] = {"adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
 PROFILED_STEPS = 10
 
 
@@ -130,12 +132,13 @@ def build_pipeline(
     workers = len(plan.machines) if plan else 1
     sparse = config.optimizer.sparse
     dense = config.optimizer.dense
-    assert (sparse.name, dense.name) == ("rowwise_adagrad", "adagrad")
+    assert sparse.name == "rowwise_adagrad"
     ours = saved.model().requires_grad_() if saved else build_model(config.model_spec)
     model: Any = MODELS[config.model.name](config, ours, variant.precision == "bf16")
     weights = model.head.to(device).parameters()
-    is_fused = True if device.type == "cpu" else None  # torch's class refuses to fuse on a GPU
-    optimizer = torch.optim.Adagrad(weights, dense.lr, eps=dense.eps, fused=is_fused)
+    # torch's Adagrad refuses to fuse on a GPU.
+    is_fused = True if device.type == "cpu" or dense.name == "adam" else None
+    optimizer = DENSE_OPTIMIZERS[dense.name](weights, dense.lr, eps=dense.eps, fused=is_fused)
     if variant.mode != "eager":
         mode = "reduce-overhead" if variant.mode == "graphed" else "default"
         model.head = torch.compile(model.head, dynamic=False, mode=mode)
@@ -179,12 +182,15 @@ def _sharders(config: Config, variant: Variant, device: torch.device) -> dict[st
         "optimizer": fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         "learning_rate": sparse.lr,
         "eps": sparse.eps,
+        "stochastic_rounding": sparse.stochastic_rounding,
         "bounds_check_mode": fbgemm.BoundsCheckMode.NONE,
         "uvm_host_mapped": True,  # pinned memory; oversubscribed managed memory can hang a GPU
     }
     if variant.pipeline == "prefetch":
         fused |= {"prefetch_pipeline": True, "cache_load_factor": CACHED_SHARE}
-    sharders = {"bags": EmbeddingBagCollectionSharder(fused_params=fused)}
+    sharders = {}
+    if set(config.tables) != set(config.input_schema.unpooled):
+        sharders["bags"] = EmbeddingBagCollectionSharder(fused_params=fused)
     if config.input_schema.unpooled:
         # With deduplication, TorchRec would also add up repeats' gradients in bf16, and lose some.
         in_bf16 = variant.precision == "bf16" and device.type == "cuda" and not variant.deduplicates
