@@ -25,6 +25,8 @@ _NUMBER = r"^[+-]?(\d+|\d{1,3}(\.\d{3})+)?([.,]\d+)?([eE][+-]?\d+)?$"
 # Leading zeros mark a code, and a float would round so long an integer.
 _CODE = r"^[+-]?(0\d|\d{16,}$)"
 _ISO_DATE = r"^\d{4}[-/]\d\d?[-/]\d"
+# As Git, Ruby and Go print a time: 23:59:59 +0100, and perhaps the zone's name after that.
+_SPACED_OFFSET = r"(:\d\d(?:\.\d+)?) ([+-]\d\d(?::?\d\d)?)(?: [A-Z]+)?$"
 _NO_TIME = "is not a time. Write times as numbers, or as 2024-12-31 23:59:59."
 
 
@@ -162,10 +164,11 @@ class TimeColumn(Column):
             refuse(pc.invert(pc.match_substring_regex(texts, _NUMBER)), texts, _NO_TIME)
             return _as_time(pa.array(numbers(_with_point(texts, file), _NO_TIME)))
         refuse(pc.invert(is_date), texts, _NO_TIME)
+        tidied = pc.replace_substring_regex(texts, _SPACED_OFFSET, r"\1\2")
         try:
-            return converted(texts, "timestamp")
+            return converted(tidied, "timestamp")
         except MISFITS:
-            index, _ = first_failure(lambda some: converted(some, "timestamp"), texts)
+            index, _ = first_failure(lambda some: converted(some, "timestamp"), tidied)
             raise BadValueError(index, f"{texts[index].as_py()!r:.60} {_NO_TIME}") from None
 
 

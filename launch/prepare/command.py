@@ -23,6 +23,7 @@ from trainer.outputs.atomic import new_folder
 
 CONFIG = "config.yaml"
 FILES = {CONFIG, ITEMS, *(f"{split}.parquet" for split in SPLITS)}
+NOTABLE_NEWCOMERS = 0.5  # of the held-out events
 
 
 def prepare(request: Request) -> list[str]:
@@ -48,7 +49,7 @@ def prepare(request: Request) -> list[str]:
             _check_splits(request, samples)
             if request.task != "ranking":
                 write_file(folder / ITEMS, log.catalogue())
-            notes += _notes_on_cuts(samples)
+            notes += _notes_on_order(request, samples) + _notes_on_cuts(samples)
             text, more = config_text(request, samples, labels, folder, notes)
         (folder / CONFIG).write_text(text, "utf-8")
         load_config(str(folder / CONFIG))  # a config that does not load is never put in place
@@ -96,12 +97,30 @@ def _check_splits(request: Request, samples: SampleWriter) -> None:
     if not empty:
         return
     if empty == "train" and counts.training_events:
-        why = "no user has two training events at different times. Check --user and --time"
+        why = "no user has two training events" + " at different times" * bool(request.time)
+        why += "" if request.splits_by_time else ", once their last two are held out"
+        why += ". Check --user" + " and --time" * bool(request.time)
     elif request.splits_by_time:
-        why = "the events have too few distinct times. Change the shares, or use --split last"
+        why = "the events have too few distinct times" if request.time else "the events are too few"
+        why += ". Change the shares, or use --split last"
     else:
         why = f"no user has {MIN_EVENTS} events. Check --user, or use --split time"
     raise UserError(f"EVENTS: {empty}.parquet would be empty, as {why}.")
+
+
+def _notes_on_order(request: Request, samples: SampleWriter) -> list[str]:
+    """Say what rests on the files' order: if it is not that of time, rows know their future."""
+    if request.time:
+        return []
+    notes = ["With no --time, the files' order is taken as the order of the events."]
+    counts = samples.counts
+    share = counts.newcomers / (samples.log.events - counts.training_events)
+    if share > NOTABLE_NEWCOMERS:
+        notes.append(
+            f"In {share:.0%} of the held-out events, the user has no training event. If the files "
+            "are grouped by user, name their --time, or use --split last."
+        )
+    return notes
 
 
 def _notes_on_cuts(samples: SampleWriter) -> list[str]:

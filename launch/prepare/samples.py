@@ -51,6 +51,7 @@ class Counts:
 
     rows: Counter[str] = field(default_factory=Counter)  # by split
     training_events: int = 0
+    newcomers: int = 0  # held-out events whose user has no training event
     repeats: int = 0  # training events whose user had their item before
     thinned: int = 0  # held-out events that got no row, to keep `seen` within bounds
     shortened: int = 0  # rows whose whole history is more than a list may hold
@@ -131,6 +132,7 @@ class SampleWriter:
         timelines = block.timelines
         splits = timelines.splits(self._cutoffs)
         self.counts.training_events += int((splits == TRAIN).sum())
+        self.counts.newcomers += int((splits[timelines.start] != TRAIN).sum())
         if self.task != "ranking":
             self.counts.repeats += int((~timelines.is_new[splits == TRAIN]).sum())
         for index, split in enumerate(SPLITS):

@@ -29,7 +29,7 @@ from trainer.io.paths import absolute
 
 HEADER = "# Made by `shardline prepare`"  # by which it knows a folder for its own
 ITEMS = "items.parquet"
-MAX_REPEATS = 0.05  # the share of events with a seen item, above which those are recommended too
+NOTABLE_REPEATS = 0.05  # the share of events with a seen item, above which the user is told
 ACTION_BUCKETS = 16
 
 
@@ -93,11 +93,11 @@ def _retrieval(
     task["item_features"] = [name for name in (*roles.ids, *roles.dense) if name in of_items]
     task["seen"] = samples.names.seen
     repeats = counts.repeats / counts.training_events
-    if repeats > MAX_REPEATS:
-        task["seen"] = NONE
+    if repeats > NOTABLE_REPEATS:
         notes.append(
-            f"In {repeats:.0%} of the training events, a user returns to an item. So the config "
-            "has `seen: none`, and such items are recommended too."
+            f"In {repeats:.0%} of the training events, a user returns to an item. Seen items are "
+            "not recommended, so such events count as misses. To recommend them too, give the "
+            "task `seen: none`."
         )
     task |= chosen.task
 

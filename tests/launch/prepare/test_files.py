@@ -154,10 +154,32 @@ def test_attributes_are_joined_and_only_what_a_request_knows_is_an_input():
     assert config.retrieval.seen.column == "seen"
 
 
-def test_seen_items_are_recommended_where_users_return_to_them():
+@pytest.mark.parametrize(("task", "column"), [("next_item", "history"), ("retrieval", "seen")])
+def test_seen_items_stay_left_out_where_users_return_to_them(task, column):
     write_csv("log.csv", [event | {"item": event["item"] % 6} for event in EVENTS])
-    assert "a user returns to an item" in prepare("log.csv", "next_item").output()
-    assert trainable_config().retrieval.seen is None
+    assert "give the task `seen: none`" in prepare("log.csv", task).output()
+    assert trainable_config().retrieval.seen.column == column
+
+
+def test_a_split_by_the_files_order_says_if_it_holds_out_whole_users():
+    write_csv("grouped.csv", sorted(EVENTS, key=lambda event: event["user"]))
+    grouped = prepare("grouped.csv", "retrieval", output="grouped").output()
+    assert "In 100% of the held-out events, the user has no training event" in grouped
+    mixed = prepare("log.csv", "retrieval", output="mixed").output()
+    assert "With no --time" in mixed
+    assert "no training event" not in mixed
+    assert "--time" not in prepare("grouped.csv", "retrieval", *TIMED).output()
+
+
+def test_an_offset_may_stand_apart_from_its_time():
+    zones = [(-5, " -0500"), (5.5, ".000 +05:30"), (0, " +0000 UTC"), (1, "+01:00")]
+    rows = [
+        event | {"when": f"{event['when'] + timedelta(hours=hours):%Y-%m-%d %H:%M:%S}{zone}"}
+        for event, (hours, zone) in zip(EVENTS, zones * 25, strict=True)
+    ]
+    prepare(write_csv("zones.csv", rows), "next_item", *TIMED).output()
+    prepare("log.csv", "next_item", *TIMED, output="clean").output()
+    assert written() == written("clean")
 
 
 def test_ranking_has_no_input_that_the_label_or_the_action_is_in():
