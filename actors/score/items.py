@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from actors.tracking.terminal import Terminal
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.data.catalogue import NO_ITEM, Catalogue
+from trainer.core.hashing import NO_INDEX
+from trainer.data.catalogue import Catalogue
 from trainer.data.discovery.items import item_files
 from trainer.data.sources.options import ReadOptions
 from trainer.inference.items import other_catalogue
@@ -27,7 +28,7 @@ def read_items(
     files = item_files(spec, entries, "--items", terminal.say)
     catalogue = other_catalogue(saved, files)
     # They may be meant, or be a spreadsheet's row of totals, or ids of another kind.
-    if len(new := catalogue.ids.filter(own.find(catalogue.keys) == NO_ITEM)):
+    if len(new := catalogue.ids.filter(own.find(catalogue.keys) == NO_INDEX)):
         terminal.warn(
             f"--items: the run's catalogue lacks {len(new):,} of these {len(catalogue):,} items, "
             f"such as {new[0].as_py()!r:.60}. They may be recommended too."
