@@ -42,7 +42,7 @@ class Request:
     def __post_init__(self) -> None:
         self._check_task()
         self._check_shares()
-        flags = {}
+        flags: dict[str, str] = {}
         for flag, name in self.named_columns.items():
             if not name.strip():
                 raise UserError(f"{flag} is empty. Name a column.")
