@@ -29,7 +29,7 @@ from trainer.models.config import HstuConfig
 from trainer.runtime.memory_stats import keep_freed_memory
 
 PEAK_FLOPS = 989.4e12  # of an H100 SXM in bf16, without sparsity
-PEER_BATCH = 32  # Twice as many padded sequences do not fit beside the table.
+PEER_BATCH = 32  # Twice as many padded sequences would not fit beside the table.
 PEER_WINDOWS = 3
 SCATTER = 2**31 - 1  # a prime, which spreads the popular items over the table
 

@@ -82,7 +82,7 @@ def _forward(
     hstu.list_work[(len(offsets),)](work, offsets, len(offsets) - 1, tokens, len(work), block)
     if half_bias.numel():
         launch = hstu_bias.fill[(len(work) * hstu_bias.programs_of(block),)]
-        launch(half_bias, position_bias, time_bias, times, work, block, num_warps=1)
+        launch(half_bias, position_bias, time_bias, times, work, block, num_warps=1, maxnreg=128)
     hstu.forward[(len(work) * heads,)](
         result,
         _tiles(_matrix(q), block, dim),
@@ -149,7 +149,7 @@ def _gradients(
             shape = len(work) * hstu_bias.programs_of(block), 2, hstu_bias.BUCKETS.value
             sums = position_grad.new_empty(shape)
             launch = hstu_bias.gradients[(len(sums),)]
-            launch(sums, score_grad, times, work, tiles, count, block, num_warps=1)
+            launch(sums, score_grad, times, work, tiles, count, block, num_warps=2)
             by_distance, by_gap = sums.sum(0)
             position_grad.add_(by_distance[:POSITION_BUCKETS], alpha=0.5 / max_length)
             time_grad.add_(by_gap[:TIME_BUCKETS], alpha=0.5 / max_length)

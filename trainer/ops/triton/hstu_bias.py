@@ -1,8 +1,8 @@
 """Triton kernels for HSTU's biases: each pair of tokens' bias, and the biases' gradients.
 
 The heads share the biases, so both are computed once for all heads, outside the attention kernels.
-A program is one warp. It takes SIDE queries of one entry of the work list, and every SPLITS-th
-square of SIDE keys. Far from the diagonal, a square mostly lies in one bucket, which is quick.
+A program takes SIDE queries of one entry of the work list, and every SPLITS-th square of SIDE
+keys. Far from the diagonal, a square lies in one or two buckets, which is quick.
 """
 
 import triton
@@ -13,6 +13,7 @@ from trainer.ops.triton.hstu import pair_row, read_entry
 
 SIDE = tl.constexpr(32)
 SPLITS = tl.constexpr(4)
+FEW_EDGES = tl.constexpr(4)  # comparing with so many is quicker than computing each pair's bucket
 BUCKETS = tl.constexpr(triton.next_power_of_2(max(DISTANCES.size, GAPS.size)))
 _DISTANCE_SIZE, _DISTANCE_BITS = map(tl.constexpr, DISTANCES)
 _GAP_SIZE, _GAP_BITS = map(tl.constexpr, GAPS)
@@ -24,12 +25,26 @@ def programs_of(block: int) -> int:
 
 
 @triton.jit
+def _clamped(number: tl.tensor) -> tl.tensor:
+    """Return an int32 of the same bucket."""
+    return tl.minimum(tl.maximum(number, 0), 2**31 - 1).to(tl.int32)
+
+
+@triton.jit
 def _bucket(number: tl.tensor, SIZE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """`LogBuckets.of`: a float's exponent and first bits are the bucket."""
-    number = tl.minimum(tl.maximum(number, 0), 2**31 - 1).to(tl.int32)
+    number = _clamped(number)
     unrounded = tl.where(number < 2**24, number, number & -256).to(tl.float32)
     bucket = (unrounded.to(tl.int32, bitcast=True) >> (23 - BITS)) - (126 + BITS) * 2**BITS
     return tl.where(number < 2**BITS, number, tl.minimum(bucket, SIZE - 1))
+
+
+@triton.jit
+def _edge(bucket: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """`LogBuckets.edges`: the least number in a bucket."""
+    bucket = tl.cast(bucket, tl.int32)
+    beyond = (2**BITS + (bucket & (2**BITS - 1))) << tl.maximum((bucket >> BITS) - 1, 0)
+    return tl.where(bucket < 2**BITS, bucket, beyond)
 
 
 @triton.jit
@@ -47,28 +62,38 @@ def _looked_up(
 ) -> tl.tensor:
     """Return a square's bias [keys, queries]."""
     least, greatest = _bounds(keys, queries, SIZE, BITS)
-    if least == greatest:
-        found = tl.zeros((SIDE, SIDE), tl.float32) + tl.load(bias + least)
+    differences = queries[None, :] - keys[:, None]
+    if greatest > least + FEW_EDGES:
+        found = tl.load(bias + _bucket(differences, SIZE, BITS))
     else:
-        found = tl.load(bias + _bucket(queries[None, :] - keys[:, None], SIZE, BITS))
+        found = tl.zeros((SIDE, SIDE), tl.float32) + tl.load(bias + least)
+        for bucket in range(least + 1, greatest + 1):
+            found = tl.where(differences >= _edge(bucket, BITS), tl.load(bias + bucket), found)
     return found
 
 
 @triton.jit
 def _summed_by_bucket(
-    square: tl.tensor, keys: tl.tensor, queries: tl.tensor, SIZE: tl.constexpr, BITS: tl.constexpr
+    square: tl.tensor,
+    total: tl.tensor,
+    keys: tl.tensor,
+    queries: tl.tensor,
+    SIZE: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> tl.tensor:
-    """Return the sum [BUCKETS] of a square [keys, queries] in each bucket."""
+    """Return the sum [BUCKETS] of a square [keys, queries] in each bucket, given its `total`.
+
+    That is the difference of two sums from an edge on, which is exactly 0 for an empty bucket.
+    """
     least, greatest = _bounds(keys, queries, SIZE, BITS)
-    if least == greatest:
-        sums = tl.where(tl.arange(0, BUCKETS) == least, tl.sum(square), 0)
-    else:
-        sums = tl.zeros((BUCKETS,), tl.float32)
-        buckets = _bucket(queries[None, :] - keys[:, None], SIZE, BITS)
-        for bucket in range(least, greatest + 1):
-            total = tl.sum(tl.where(buckets == bucket, square, 0))
-            sums = tl.where(tl.arange(0, BUCKETS) == bucket, total, sums)
-    return sums
+    sums = tl.zeros((BUCKETS,), tl.float32)
+    if greatest > least:
+        differences = _clamped(queries[None, :] - keys[:, None])
+        for bucket in range(least, greatest):
+            beyond = tl.sum(tl.where(differences >= _edge(bucket + 1, BITS), square, 0))
+            sums = tl.where(tl.arange(0, BUCKETS) == bucket, total - beyond, sums)
+            total = beyond
+    return tl.where(tl.arange(0, BUCKETS) == greatest, total, sums)
 
 
 @triton.jit
@@ -144,11 +169,14 @@ def gradients(
         square = tl.zeros((SIDE, SIDE), tl.float32)
         for head in tl.static_range(HEADS):
             square += tl.load(score_grad + _square(head * tiles + first_tile, key, query, BLOCK))
-        by_distance += _summed_by_bucket(square, keys, queries, _DISTANCE_SIZE, _DISTANCE_BITS)
+        total = tl.sum(square)
+        by_distance += _summed_by_bucket(
+            square, total, keys, queries, _DISTANCE_SIZE, _DISTANCE_BITS
+        )
         if times is not None:
             earlier = _times(times, start, length, keys)
             later = _times(times, start, length, queries)
-            by_gap += _summed_by_bucket(square, earlier, later, _GAP_SIZE, _GAP_BITS)
+            by_gap += _summed_by_bucket(square, total, earlier, later, _GAP_SIZE, _GAP_BITS)
     sums += tl.program_id(0).to(tl.int64) * 2 * BUCKETS + tl.arange(0, BUCKETS)
     tl.store(sums, by_distance)
     tl.store(sums + BUCKETS, by_gap)
