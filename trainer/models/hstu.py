@@ -14,6 +14,7 @@ from trainer.models.next_item import INIT_STD, HistoryEncoder, NextItem
 from trainer.models.wiring import Span, Wiring, feature_key
 from trainer.ops.attention import POSITION_BUCKETS, TIME_BUCKETS, hstu_attention
 from trainer.ops.sequences import Jagged
+from trainer.ops.uvqk import uvqk
 
 # The attention's sums are divided by `max_length`, and so are small where a history is short.
 NORM_EPS = 1e-6
@@ -34,15 +35,12 @@ class HstuBlock(nn.Module):
     def forward(self, tokens: Jagged, seeds: Tensor | None) -> Tensor:
         """Return every token's output [tokens, width]. `seeds` are the tokens'."""
         x = tokens.values
-        u, *parts = F.silu(self.uvqk(_normed(x))).chunk(4, dim=1)
+        u, *parts = uvqk(x, self.uvqk.weight, self.uvqk.bias, NORM_EPS)
         v, q, k = (part.unflatten(1, (self.heads, -1)) for part in parts)
         biases = self.position_bias, self.time_bias, tokens.times
         attended = hstu_attention(q, k, v, tokens.offsets, tokens.max_length, *biases)
-        return x + self.out(self.dropout(u * _normed(attended.flatten(1)), seeds))
-
-
-def _normed(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[1:], eps=NORM_EPS)
+        normed = F.layer_norm(attended.flatten(1), x.shape[1:], eps=NORM_EPS)
+        return x + self.out(self.dropout(u * normed, seeds))
 
 
 class CandidateEncoder(HistoryEncoder):

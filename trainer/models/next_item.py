@@ -98,7 +98,8 @@ class NextItem(nn.Module):
         queries = tokens.last(outputs).where((tokens.lengths > 0)[:, None], start)
         places = tokens.places()
         before = F.pad(outputs, (0, 0, 1, -1))
-        return queries, before.where((places.positions > 0)[:, None], tokens.spread(start))
+        firsts = tokens.spread(start) if self.context else start[:1]  # a broadcast costs less
+        return queries, before.where((places.positions > 0)[:, None], firsts)
 
     def item_tower(self, inputs: Inputs) -> Tensor:
         return inputs.pooled

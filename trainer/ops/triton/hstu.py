@@ -78,7 +78,7 @@ def pair_row(
 
 
 @triton.jit
-def _tanh(x: tl.tensor, IS_EXACT: tl.constexpr) -> tl.tensor:
+def tanh_of(x: tl.tensor, IS_EXACT: tl.constexpr) -> tl.tensor:
     if IS_EXACT:
         return 2 * tl.sigmoid(2 * x) - 1
     else:
@@ -134,7 +134,7 @@ def forward(
         if key + STEP > query:
             is_seen = tl.arange(0, STEP) <= (query - key + tl.arange(0, BLOCK))[:, None]
             half = tl.where(is_seen, half, 0)
-        weights = (half + half * _tanh(half, q.dtype == tl.float32)).to(q.dtype)
+        weights = (half + half * tanh_of(half, q.dtype == tl.float32)).to(q.dtype)
         total = tl.dot(weights, v.load([start + key, head * DIM]), total, input_precision="ieee")
     _store(result, total * weight, start + query, length - query, head, HEADS)
 
@@ -186,7 +186,7 @@ def key_gradients(
             is_seen = (key + tl.arange(0, BLOCK))[:, None] <= tl.where(places < length, places, -1)
             half = tl.where(is_seen, half, 0)
             gradient = tl.where(is_seen, gradient, 0)
-        tanh = _tanh(half, q.dtype == tl.float32)
+        tanh = tanh_of(half, q.dtype == tl.float32)
         weights = half + half * tanh
         gradient = (gradient * (1 + tanh + weights * (1 - tanh))).to(q.dtype)
         score_grad.store([slot * tiles * BLOCK + row, query % BLOCK], gradient)
