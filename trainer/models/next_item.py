@@ -61,6 +61,10 @@ class HistoryEncoder(nn.Module):
         wiring.serves(self, feature_key(self.history))
         if self.actions:
             wiring.serves(self.project_action, feature_key(self.actions))
+            wiring.adds(self.project_action)
+        for block in self.blocks:
+            if (bias := getattr(block, "time_bias", None)) is not None:
+                wiring.adds(bias)
         # Each position has a span of its own, so that `max_length` may change.
         spans = [Span((f"position {n}",), 1) for n in range(len(self.positions))]
         wiring.writes(self.positions, spans)
@@ -110,3 +114,4 @@ class NextItem(nn.Module):
             own = {feature_key(str(name)) for name in (self.encoder.history, self.encoder.actions)}
             spans = [span for span in wiring.side(of_items=False) if span.key[0] not in own]
             wiring.reads(self.context, spans)
+            wiring.adds(self.context)

@@ -43,6 +43,7 @@ class WeightLayout(NamedTuple):
 
     key: Key
     axes: tuple[Sequence[Span], ...]
+    is_added: bool = False  # see `Wiring.adds`
 
     @classmethod
     def plain(cls, name: str, weight: Tensor) -> Self:
@@ -58,6 +59,7 @@ class Wiring:
     ) -> None:
         """`dense` has the spans of `Inputs.dense`, and `dense_sides` is the `ModelSpec`'s."""
         self._dense_sides = dense_sides
+        self._added: set[int] = set()  # weights, by their ids
         self.shapes = shapes
         self.dense = dense
         self._spans: dict[tuple[int, int], Sequence[Span]] = {}  # by a weight's id, and its axis
@@ -107,13 +109,18 @@ class Wiring:
         """Declare that a module exists for one input or label, whatever its index in a list."""
         self._owners[module] = owner
 
+    def adds(self, layer: nn.Module | Tensor) -> None:
+        """Declare that a layer's output is added to another's, so that with 0s it has no effect."""
+        weights = [layer] if isinstance(layer, Tensor) else layer.parameters()
+        self._added.update(map(id, weights))
+
     def layouts(self, model: nn.Module) -> dict[str, WeightLayout]:
         """Return the layout of each tensor in the model's state, by its name."""
         layouts = {}
         for name, weight in model.state_dict(keep_vars=True).items():
             plain = enumerate(WeightLayout.plain(name, weight).axes)
             axes = tuple(self._spans.get((id(weight), axis), spans) for axis, spans in plain)
-            layouts[name] = WeightLayout(self._key(model, name), axes)
+            layouts[name] = WeightLayout(self._key(model, name), axes, id(weight) in self._added)
         return layouts
 
     def _declare(self, weight: Tensor, axis: int, spans: Sequence[Span]) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.retrieval import ITEMS, item_columns, retrieval_config, write_sessions
-from tests.support.runs import ALONE, catalog_of, plan_for, saves_of, start_at
+from tests.support.runs import ALONE, catalog_of, committed, plan_for, saves_of, start_at
 from tests.support.samples import click_config, load_splits, merged
 from tests.trainer.checkpoint.test_compatibility import verdict
 from trainer.checkpoint import compatibility
@@ -17,6 +17,7 @@ from trainer.checkpoint.manifest import Progress
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.checkpoint.warm_start.report import describe_warm_start
 from trainer.checkpoint.whole_tensors import read_table
+from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.io.folder import Folder
 from trainer.training.trainer import Trainer
@@ -164,6 +165,22 @@ def test_warm_start_with_other_items_keeps_every_layer_and_notes_a_new_temperatu
     assert parts[-1].startswith("  Layers: kept")
     assert not any(word in line for line in parts for word in ("fresh", "dropped", "extended"))
     assert "tasks.item.temperature was unset" in note
+
+
+def test_sequence_model_scores_as_before_with_its_first_context_times_and_actions(data, tmp_path):
+    config = retrieval_config(data, "hstu")
+    tree = config.model_dump(exclude={"features": {"user", "rating"}, "tables": {"user", "rating"}})
+    history = {"times": None, "actions": None}
+    bare = Config.model_validate(
+        merged(tree, {"data": {"dense": []}, "features": {"history": history}})
+    )
+    saved_at(tmp_path, bare, 1)
+    start = start_at(committed(tmp_path)[0], resumes=False)
+    trainers = (
+        Trainer(x, plan_for(x, 1), load_splits(x), ALONE, start=start) for x in (bare, config)
+    )
+    before, after = (trainer.evaluate("valid").metrics(["item"]) for trainer in trainers)
+    assert after["mrr"] == pytest.approx(before["mrr"])
 
 
 def test_only_times_and_actions_that_are_set_are_stored_and_need_format_2():

@@ -69,6 +69,7 @@ class WeightMatch:
         saved_layouts, layouts = self._plain_layouts() if self.is_by_name else self._wired_layouts()
         self.saved_names = list(saved_layouts)
         self.names = list(layouts)
+        self._layouts = layouts
         # With none of its inputs left, a built-in model's inner layers would fit only by chance.
         is_related = self.is_by_name or changes.features.kept or changes.dense.kept
         self.transfers = self._find_transfers(saved_layouts, layouts) if is_related else {}
@@ -79,7 +80,15 @@ class WeightMatch:
         for name, transfer in self.transfers.items():
             saved = self._saved[f"model/{transfer.source}"]
             tensors[f"model/{name}"] = transfer.apply(saved, tensors[f"model/{name}"])
+        for name, layout in self._layouts.items() if self.transfers else ():
+            if layout.is_added and name not in self.transfers:
+                tensors[f"model/{name}"] = self._without_effect(tensors[f"model/{name}"], layout)
         return tensors | self._optimizer_state() if with_state else tensors
+
+    def _without_effect(self, initial: Tensor, layout: WeightLayout) -> Tensor:
+        """Return a new weight as 0s, but for the columns whose inputs are 0 themselves."""
+        keys = [(*layout.key, *span.key) for span in layout.axes[-1] for _ in range(span.width)]
+        return initial.cpu() * torch.tensor([*map(self._changes.starts_at_zero, keys)])
 
     def _plain_layouts(self) -> tuple[Layouts, Layouts]:
         def plain(tensors: Mapping[str, Tensor]) -> Layouts:
