@@ -1,6 +1,7 @@
 """Turns the Python values of a config and its overrides into what the config's loader takes."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -38,7 +39,7 @@ def checked_config(config: Any, overrides: Any) -> tuple[Config, dict[str, Any]]
             return str(value)
         if isinstance(value, Sequence | np.ndarray) and not isinstance(value, bytes):
             return [as_in_yaml(part, path) for part in value]
-        if key in _DATA_KEYS:
+        if key in _DATA_KEYS or re.fullmatch(r"tasks\..+\.items", key):
             name = f"<table {len(tables)}>"
             tables[name] = value
             return name

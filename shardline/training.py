@@ -58,7 +58,8 @@ def train(
     """Train or resume as `shardline train` does, and return the finished run.
 
     `config` is a YAML file, a recipe's name or a dict, and `overrides` maps dotted keys to values.
-    In either, `data.train`, `data.valid` and `data.test` may be DataFrames or Arrow tables.
+    In either, `data.train`, `data.valid`, `data.test` and a retrieval task's `items` may be
+    DataFrames or Arrow tables.
 
     `on_metrics` is called on this thread with each line of `metrics.jsonl`. If it raises, or on
     Ctrl-C, the run saves and stops, and the exception goes on. `quiet` prints only warnings.
@@ -88,6 +89,8 @@ def train(
         folders = driver.request("locate", on_event, config=tree)
         tree["run"]["dir"] = folders["dir"]
         with _as_files(tables, checked, Folder(folders["cache"])) as files:
+            if checked.retrieval:
+                tree["tasks"][checked.retrieval.label]["items"] = files.pop("items")
             tree["data"] |= files
             try:
                 variables = driver_process.wandb_variables()
@@ -103,21 +106,29 @@ def _as_files(
 ) -> Iterator[dict[str, list[str]]]:
     """Write the tables to the run's cache, which all workers see, and yield each split's files.
 
-    Like converted data, they outlast a run that is stopped or fails, so that it can be resumed.
+    A retrieval task's `items` count as one more split. Like converted data, the files outlast a run
+    that is stopped or fails, so that it can be resumed.
     """
     written: list[str] = []
+    entries = {split: getattr(config.data, split) for split in SPLITS}
+    keys = {split: f"data.{split}" for split in SPLITS}
+    encoders = dict.fromkeys(SPLITS, Encoder.of(config.data_spec))
+    if retrieval := config.retrieval:
+        entries["items"] = retrieval.task.items
+        keys["items"] = f"tasks.{retrieval.label}.items"
+        encoders["items"] = encoders["train"].only_inputs().reading(config.data_spec.item_columns)
 
     def file_for(split: str, entry: str) -> str:
         if entry not in tables:
             return entry
-        parquet = _as_parquet(tables[entry], config, f"data.{split}")
+        parquet = _as_parquet(tables[entry], encoders[split], config, keys[split])
         name = f"{split}-{checksum_of([parquet])}.parquet"
         try:
             if not cache.has(name):
                 cache.write(name, memoryview(parquet))
                 written.append(name)
         except OSError as error:
-            raise failure(f"data.{split}: cannot write to {cache}", error, UserError) from None
+            raise failure(f"{keys[split]}: cannot write to {cache}", error, UserError) from None
         names.append(name)
         return cache.path(name)
 
@@ -131,20 +142,17 @@ def _as_files(
 
     names: list[str] = []
     try:
-        yield {
-            split: [file_for(split, entry) for entry in getattr(config.data, split)]
-            for split in SPLITS
-        }
+        yield {split: [file_for(split, entry) for entry in entries[split]] for split in entries}
     except UserError:
         remove(written)  # the others are those of an earlier attempt, or of one that is running
         raise
     remove(names)
 
 
-def _as_parquet(data: Any, config: Config, key: str) -> pa.Buffer:
+def _as_parquet(data: Any, encoder: Encoder, config: Config, key: str) -> pa.Buffer:
     file = pa.BufferOutputStream()
     try:
-        pq.write_table(whole_table(data, Encoder.of(config.data_spec), config.data.optional), file)
+        pq.write_table(whole_table(data, encoder, config.data.optional), file)
     except (UserError, TypeError, pa.ArrowException) as error:
         raise UserError(f"{key}: {error}") from None
     return file.getvalue()

@@ -23,10 +23,13 @@ from examples import wandb_sweep
 from launch.config.loader import load_config
 from shardline.display import Display
 from shardline.settings import checked_config
+from shardline.training import _as_files
 from tests.support import own_models
 from tests.support.command import environment, write_config
+from tests.support.retrieval import retrieval_tree
 from tests.support.samples import click_tree, clicks, write_clicks
 from tests.support.wandb_server import HISTORY, SUMMARY, wandb_server
+from trainer.io.folder import Folder
 
 OWN_MODEL = """
 from torch import nn
@@ -124,6 +127,13 @@ def test_a_notebook_gets_one_bar_and_a_log_gets_lines(capsys):
         bar = "\r[########........] step 1/2 long\r[################] step 2/2     \n"
         assert shown(False) == (f"{bar}Saved.\n", "Warning: Slow.\n")
         assert shown(True) == ("", "Warning: Slow.\n")
+
+
+def test_table_of_items_is_written_beside_the_splits(tmp_path):
+    items = pd.DataFrame({"item": ["a", "b"]})
+    config, tables = checked_config(retrieval_tree(tmp_path), {"tasks.item.items": items})
+    with _as_files(tables, config, Folder(tmp_path / "cache")) as files:
+        assert pd.read_parquet(*files["items"])["item"].tolist() == ["a", "b"]
 
 
 @pytest.mark.slow
