@@ -1,5 +1,6 @@
 """The `tables` and `features` sections of the config, which data, models and embeddings share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -236,6 +237,17 @@ class Retrieval:
     item_dense: tuple[str, ...]  # the dense columns of the item's side, in config order
     history: str | None  # the sequence that is learnt from at every position
     seen: FeatureConfig | None  # how to read the items that were seen; it has a `column`
+
+    def columns(
+        self, schema: "Schema", dense: Sequence[str], of_items: bool
+    ) -> list[tuple[str, str]]:
+        """Return each input of the item's side, or of the query's, with a column that it reads."""
+        features = [x for x in schema.features.items() if (x[0] in self.item_features) == of_items]
+        return [
+            *((name, x.column_or(name)) for name, x in features),
+            *((name, more) for name, x in features for more in (x.weights, x.times) if more),
+            *((name, name) for name in dense if (name in self.item_dense) == of_items),
+        ]
 
 
 @dataclass(frozen=True)

@@ -232,11 +232,9 @@ class DataSpec(Schema):
     def item_columns(self) -> list[str]:
         """A retrieval task's label, and then the other columns that the item's side reads."""
         assert self.retrieval
-        features = {name: self.features[name] for name in self.retrieval.item_features}
-        ids = [feature.column_or(name) for name, feature in features.items()]
-        weights = [feature.weights for feature in features.values() if feature.weights]
+        read = (x for _, x in self.retrieval.columns(self, self.data.dense, of_items=True))
         columns: dict[str, str] = {}
-        for name in (self.retrieval.label, *ids, *weights, *self.retrieval.item_dense):
+        for name in (self.retrieval.label, *read):
             columns.setdefault(name.strip().casefold(), name)
         return [*columns.values()]
 

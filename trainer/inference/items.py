@@ -4,19 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.data.catalogue import Catalogue
-from trainer.data.discovery.items import ItemRows, listed_items
-from trainer.data.discovery.survey import Head, check_separator
+from trainer.data.discovery.items import ItemRows, check_item_lists, listed_items
 from trainer.data.records.layout import RECORD
 from trainer.data.sources.parquet import PIECE_ROWS
-from trainer.data.transforms.printed_lists import is_printed_list
-from trainer.data.transforms.values import as_numpy, fold
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import feed
 from trainer.inference.reading import for_items
@@ -73,28 +69,5 @@ def item_vectors(scorer: Scorer, catalogue: Catalogue) -> Iterator[Tensor]:
 def other_catalogue(saved: CheckpointReader, sources: Sequence[ItemRows]) -> Catalogue:
     """Return the items of some files or a table, whose lists must be written as in training."""
     spec = saved.config.data_spec
-    assert spec.retrieval
-    catalogue = listed_items(spec, sources)
-    path = sources[0].path
-    first = Head.of(path, catalogue.table.to_batches()[0])
-    by_name = {fold(name): values for name, values in first.columns.items()}
-    for name in spec.retrieval.item_features:
-        feature = spec.features[name]
-        column = feature.column_or(name)
-        values = by_name[fold(column)]
-        if feature.list_separator:
-            in_ids = saved.manifest.signs_in_ids.get(name)
-            remedy = "Join them as in training."
-            check_separator(Head(path, {column: values}), name, feature, in_ids, remedy)
-        elif name in saved.manifest.lists and _has_plain_text(values):
-            raise UserError(
-                f"{path}, column {column!r}: it has text, and the model was trained on lists. "
-                "Give lists, as Parquet has them."
-            )
-    return catalogue
-
-
-def _has_plain_text(values: pa.Array) -> bool:
-    if not pa.types.is_string(values.type):
-        return False
-    return bool((as_numpy(pc.not_equal(values, ""), False) & ~is_printed_list(values)).any())
+    check_item_lists(spec, sources, saved.manifest.lists, saved.manifest.signs_in_ids)
+    return listed_items(spec, sources)

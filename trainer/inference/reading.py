@@ -10,9 +10,8 @@ from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig
 from trainer.data.config import DataConfig
-from trainer.data.discovery.survey import Head, check_separator
+from trainer.data.discovery.survey import Head, check_seen, check_separator
 from trainer.data.sources.options import ReadOptions
-from trainer.data.transforms import notation
 from trainer.data.transforms.encoder import ColumnReader, Encoder
 from trainer.data.transforms.values import fold
 
@@ -149,14 +148,7 @@ def check_separators(
                 remedy += f" If that sign is part of the ids, give {own!r} there."
             check_separator(head, name, feature, saved.manifest.signs_in_ids.get(name), remedy)
     if seen := _seen_apart(encoder):
-        column = str(seen.column)
-        if seen.list_separator:
-            check_separator(head, column, seen, None, _REMEDY)
-        elif seen.separator is None and (sign := notation.separator_of(head.columns[column])):
-            raise UserError(
-                f"{head.path}, column {column!r}: it seems to hold lists joined by {sign!r}. "
-                + _REMEDY.format(repr(sign))
-            )
+        check_seen(head, seen, _REMEDY)
 
 
 def _unescaped(separator: str | None) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from trainer.core.errors import suggest
 from trainer.core.schema import NONE, FeatureConfig, Retrieval, Schema
-from trainer.core.sections.tasks import TaskConfig
+from trainer.core.sections.tasks import MAX_TOP, TaskConfig
 from trainer.models.config import (
     AttentionConfig,
     HstuConfig,
@@ -26,6 +26,8 @@ def retrieval_of(
     if len(tasks) > 1:
         raise ValueError("data.label: a retrieval task is its run's only one. Remove the others.")
     ((label, task),) = tasks.items()
+    if task.top[-1] > MAX_TOP:  # the task's own have been checked
+        raise ValueError(f"checkpoint.best: a list has at most {MAX_TOP:,} items.")
     features = schema.features
     inputs = [*features, *dense]
     for name in task.item_features:
@@ -34,7 +36,7 @@ def retrieval_of(
                 f"tasks.{label}.item_features: {name!r} is neither a feature nor in data.dense. "
                 + suggest(name, inputs)
             )
-    target = _target(label, task, features, dense)
+    target = _target(label, task, features)
     of_items = tuple(name for name in features if name == target or name in task.item_features)
     item_dense = tuple(name for name in dense if name in task.item_features)
     if len(of_items) + len(item_dense) == len(inputs):
@@ -48,7 +50,9 @@ def retrieval_of(
             "their ids. Remove item_features, or use two_tower."
         )
     seen = _seen(label, task, features[target], of_same_ids, history)
-    return Retrieval(label, task, target, of_items, item_dense, history, seen)
+    retrieval = Retrieval(label, task, target, of_items, item_dense, history, seen)
+    _check_apart(retrieval, schema, dense)
+    return retrieval
 
 
 def check_model_suits(model: ModelConfig, schema: Schema, retrieval: Retrieval | None) -> None:
@@ -66,6 +70,10 @@ def check_model_suits(model: ModelConfig, schema: Schema, retrieval: Retrieval |
             f"model.name: {model.name} retrieves items. Make the item's column data.label, and "
             "give its task `kind: retrieval`."
         )
+    if isinstance(model, HstuConfig) and retrieval:
+        for key in ("bottom", "top", "candidates"):
+            if getattr(model, key) != getattr(HstuConfig(), key):
+                raise ValueError(f"model.{key}: hstu has it only when it ranks. Remove it.")
     histories = [retrieval.history] if retrieval else [*schema.histories]
     if isinstance(model, AttentionConfig) and not retrieval:
         tables = {name: feature.table for name, feature in schema.features.items()}
@@ -79,24 +87,44 @@ def check_model_suits(model: ModelConfig, schema: Schema, retrieval: Retrieval |
                 raise ValueError(f"model.heads: it must divide the width, which is {width}.")
 
 
-def _target(
-    label: str, task: TaskConfig, features: Mapping[str, FeatureConfig], dense: Sequence[str]
-) -> str:
-    """Return the feature with the item's id. No input of the query may read the label's column."""
-    columns = {name: x.column_or(name) for name, x in features.items()} | {x: x for x in dense}
-    readers = [name for name, column in columns.items() if column.casefold() == label.casefold()]
-    target = next((x for x in readers if x in features and not features[x].bucket_count), None)
-    if not target:
+def _check_apart(retrieval: Retrieval, schema: Schema, dense: Sequence[str]) -> None:
+    """Raise if the query reads what it is to predict: the item's side, or its history's future."""
+    label, history = retrieval.label, retrieval.history
+    of_items = {x.casefold() for _, x in retrieval.columns(schema, dense, of_items=True)}
+    learnt = history and schema.features[history].column_or(history).casefold()
+    for name, column in retrieval.columns(schema, dense, of_items=False):
+        if column.casefold() in of_items:
+            raise ValueError(
+                f"tasks.{label}: the query's {name!r} reads the item's column {column!r}, which "
+                f"gives the answer away. Remove it, or add it to tasks.{label}.item_features."
+            )
+        if column.casefold() == learnt and name != history:
+            raise ValueError(
+                f"features.{name}: it reads all of {column!r}, and so shows each position of "
+                f"{history!r} the items that it is to predict. Remove it."
+            )
+    for name, feature in schema.features.items():
+        sides = {x in retrieval.item_features for x in (name, feature.actions or name)}
+        if len(sides) > 1:
+            raise ValueError(
+                f"tasks.{label}.item_features: {feature.actions!r} has the actions of {name!r}. "
+                "Name both, or neither."
+            )
+
+
+def _target(label: str, task: TaskConfig, features: Mapping[str, FeatureConfig]) -> str:
+    """Return the feature with the item's id. Others on its column are item features."""
+    readers = [
+        name
+        for name, x in features.items()
+        if x.column_or(name).casefold() == label.casefold() and not x.bucket_count
+    ]
+    if not readers:
         raise ValueError(
             f"tasks.{label}: no feature reads the item's id. Add features.{label}, with the table "
             "of the items."
         )
-    for name in readers:
-        if name != target and name not in task.item_features:
-            raise ValueError(
-                f"data.label: {name!r} reads {label!r} too, which gives the answer away. Remove "
-                f"it, or add it to tasks.{label}.item_features."
-            )
+    target = min(readers, key=lambda name: (name != label, name in task.item_features))
     feature = features[target]
     if feature.is_sequence or feature.is_weighted or feature.list_separator or feature.padding_id:
         raise ValueError(f"features.{target}: the label is a single id. Give it only its table.")

@@ -26,9 +26,9 @@ def by_id(catalogue, values):
     return dict(zip(catalogue.ids.to_pylist(), values, strict=True))
 
 
-def with_items(folder, tmp_path, text, model="two_tower"):
+def with_items(folder, tmp_path, text, model="two_tower", **changes):
     (tmp_path / "items.csv").write_text(text)
-    changes = {"tasks": {"item": {"items": str(tmp_path / "items.csv")}}}
+    changes |= {"tasks": {"item": {"items": str(tmp_path / "items.csv")}}}
     return load_splits(retrieval_config(folder, model, **changes)).catalogue
 
 
@@ -64,14 +64,43 @@ def test_ids_in_text_keep_their_spelling(folder, tmp_path):
     assert sorted(found.ids.to_pylist()) == ["007", "7", "item-1"]
 
 
+def test_items_are_read_with_the_decimal_sign_and_without_empty_rows(folder, tmp_path):
+    text = "item;genres;price\nitem-1;[1];1.234\n;;\nitem-2;[];2,5\n"
+    found = with_items(folder, tmp_path, text, data={"decimal": "comma"})
+    assert by_id(found, map(float, found.table["price"].to_pylist())) == {
+        "item-1": 1234,
+        "item-2": 2.5,
+    }
+
+
+@pytest.mark.parametrize(("seen", "kind"), [(7, pa.int32()), (2**40, pa.int64())])
+def test_ids_keep_their_type_if_it_holds_them_all(tmp_path, seen, kind):
+    rows = {"item": pa.array([1], pa.int32()), "history": [[seen]], "user": [1], "hour": [0.0]}
+    pq.write_table(pa.table(rows), tmp_path / "train.parquet")
+    config = retrieval_config(tmp_path, tasks=WITHOUT_FILE, data={"valid": [], "test": []})
+    assert load_splits(config).catalogue.ids.equals(pa.array([1, seen], kind))
+
+
+def test_seen_items_that_would_not_be_split_are_refused(tmp_path):
+    rows = sessions(40)
+    joined = pa.array(map("|".join, rows["history"].to_pylist()))
+    pq.write_table(rows.append_column("bought", joined), tmp_path / "train.parquet")
+    tasks = {"item": {"items": [], "seen": "bought"}}
+    config = retrieval_config(tmp_path, tasks=tasks, data={"valid": [], "test": []})
+    with pytest.raises(UserError, match=r"string_split\(bought, '\|'\)"):
+        load_splits(config)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("item,genres,price\nitem-1,1,2\nitem-1,2,2\n", "'item-1' has several rows"),
-        ("item,genres,price\nitem-1,1,2\n,2,2\n", "row 2, column 'item': an empty value"),
-        ("item,genres,price\nitem-1,1,2\nitem-2,1,cheap\n", "row 2, column 'price'"),
-        ("item,genres,price\n1,1,2\n", "no label of the training files is among them"),
-        ("item,genres\nitem-1,1\n", "price"),
+        ("item,genres,price\nitem-1,[1],2\nitem-1,[2],2\n", "'item-1' has several rows"),
+        ("item,genres,price\nitem-1,[1],2\n,[2],2\n", "row 2, column 'item': an empty value"),
+        ("item,genres,price\nitem-1,[1],2\nitem-2,[1],cheap\n", "row 2, column 'price'"),
+        ("item,genres,price\n1,[1],2\n", "no label of the training files is among them"),
+        ("item,genres\nitem-1,[1]\n", "price"),
+        ("item,genres,price\nitem-1,1|2,2\n", "'genres': it has text"),
+        ("item,genres,price\n[1 2],[1],2\n", "is a list, and not an item"),
     ],
 )
 def test_bad_file_of_items_is_refused(folder, tmp_path, text, message):

@@ -188,7 +188,7 @@ def _with_boundaries(spec: DataSpec, names: list[str], files: Sequence[UserFile]
     """Measure these features' quantiles, in places that depend on the files alone."""
     features = {name: spec.features[name] for name in names}
     columns = {name: feature.column_or(name) for name, feature in features.items()}
-    reader = Encoder.of(spec).reading(columns.values())
+    reader = Encoder.of(spec).reading_values([*columns.values()])
 
     def measure(place: UserFile, limit: int) -> list[np.ndarray]:
         found = [[np.empty(0, np.float32)] for _ in names]

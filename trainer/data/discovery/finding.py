@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from trainer.core.errors import UserError, suggest
+from trainer.core.schema import Retrieval
 from trainer.core.sections.tasks import TaskConfig, check_tasks
 from trainer.data.config import SPLITS, DataSpec
 from trainer.data.discovery import survey
@@ -52,6 +54,8 @@ def find_data(
     """
     data = spec.data
     _check_expressions(spec)
+    if spec.retrieval:
+        _check_sides(spec, spec.retrieval)
     lister = Lister(note, table_versions)
     encoder = Encoder.of(spec)
     named = {split: getattr(data, split) for split in SPLITS if getattr(data, split)}
@@ -83,6 +87,11 @@ def find_data(
         every_file = [file for split in files.values() for file in split]
         joined = encoder.reading_features(signs)
         survey.check_each(every_file, joined, lambda head: _check_separators(head, spec, signs))
+        seen = spec.retrieval.seen if spec.retrieval else None
+        if seen and fold(str(seen.column)) not in map(fold, columns):
+            remedy = f"Split them in data.derive, with string_split({seen.column}, {{}})."
+            check = partial(survey.check_seen, seen=seen, remedy=remedy)
+            survey.check_each(every_file, encoder.reading([str(seen.column)]), check)
 
     encoder = Encoder.of(spec)
     used = set(map(fold, encoder.names))
@@ -118,6 +127,33 @@ def _check_expressions(spec: DataSpec) -> None:
                 f"data.optional: {name!r} is not among the stored columns that the model or an "
                 f"expression reads, and only they may be empty. {suggest(name, inputs)}"
             )
+
+
+def _check_sides(spec: DataSpec, retrieval: Retrieval) -> None:
+    """Refuse expressions by which the query would know its item.
+
+    Both may be cut from one column, as a history and its last item are.
+    """
+    derivation = Derivation.of(spec.data)
+    of_query = [x for _, x in retrieval.columns(spec, spec.data.dense, of_items=False)]
+    stored = {fold(x) for x in of_query if not derivation.derived(x)}
+    for column in spec.item_columns:
+        inputs = derivation.query([column]).inputs
+        if inputs and stored.issuperset(map(fold, inputs)):
+            raise UserError(
+                f"data.derive.{column}: the query reads all that this column of the item is made "
+                f"from, which gives the answer away. Take {min(inputs)!r} out of its inputs."
+            )
+    of_items = set(map(fold, spec.item_columns))
+    for column in (*of_query, *([str(retrieval.seen.column)] if retrieval.seen else [])):
+        query = derivation.query([column])
+        for read in (*query.expressions, *query.inputs):
+            if fold(read) in of_items:
+                raise UserError(
+                    f"data.derive.{column}: it describes the query, and is made from the item's "
+                    f"{read!r}, which gives the answer away. Remove it, or add it to "
+                    f"tasks.{retrieval.label}.item_features."
+                )
 
 
 def _last_with(name: str, files: list[UserFile], note: Note) -> UserFile | None:

@@ -1,6 +1,7 @@
 """Makes a retrieval task's `Catalogue`, from files of items or else from the training files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
@@ -14,11 +15,14 @@ from trainer.data.catalogue import Catalogue, encoded
 from trainer.data.config import DataSpec
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import checked_files
+from trainer.data.discovery.survey import Head, check_separator
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import ColumnReader, Encoder
-from trainer.data.transforms.ids import feature_keys, feature_values, id_keys, id_texts
-from trainer.data.transforms.values import locating_errors, plain, refuse, within_lists
+from trainer.data.transforms.ids import feature_keys, feature_values, id_texts
+from trainer.data.transforms.labels import item_keys
+from trainer.data.transforms.printed_lists import is_printed_list
+from trainer.data.transforms.values import as_numpy, locating_errors, plain, within_lists
 
 LEAST_MERGED = 2**20  # values that collect before they are merged into the distinct ones
 
@@ -52,6 +56,39 @@ def listed_items(spec: DataSpec, files: Sequence[ItemRows]) -> Catalogue:
     return _catalogue(spec, distinct, files)
 
 
+def check_item_lists(
+    spec: DataSpec,
+    files: Sequence[ItemRows],
+    lists: Collection[str],
+    signs_in_ids: Mapping[str, str],
+) -> None:
+    """Refuse items whose lists are not written as the training files', which `Splits` describes."""
+    assert spec.retrieval
+    features = {name: spec.features[name] for name in spec.retrieval.item_features}
+    joined = {name: x for name, x in features.items() if x.list_separator or name in lists}
+    reader = Encoder.of(spec).only_inputs().reading_features(joined)
+    for file in files if joined else ():
+        if (rows := next(filter(len, file.read(reader)), None)) is None:
+            continue
+        head = Head.of(file.path, rows)
+        for name, feature in joined.items():
+            column = feature.column_or(name)
+            if feature.list_separator:
+                remedy = "Join them as in training."
+                check_separator(head, name, feature, signs_in_ids.get(name), remedy)
+            elif _has_plain_text(head.columns[column]):
+                raise UserError(
+                    f"{file.path}, column {column!r}: it has text, and a model that is trained on "
+                    "lists cannot split that. Give lists, as Parquet has them."
+                )
+
+
+def _has_plain_text(values: pa.Array) -> bool:
+    if not pa.types.is_string(values.type):
+        return False
+    return bool((as_numpy(pc.not_equal(values, ""), False) & ~is_printed_list(values)).any())
+
+
 def trained_items(spec: DataSpec, files: Sequence[UserFile]) -> Catalogue:
     """Return the catalogue of the training files' labels, and of any history that is learnt from.
 
@@ -68,7 +105,9 @@ def _reader(spec: DataSpec, filters: bool) -> ColumnReader:
     """Return a reader of the label's column, and then of the others of the item's side."""
     assert spec.retrieval
     encoder = Encoder.of(spec)
-    return (encoder if filters else encoder.only_inputs()).reading(spec.item_columns)
+    if not filters:
+        encoder = replace(encoder, derivation=encoder.only_inputs().derivation)
+    return encoder.reading_values(spec.item_columns)
 
 
 def _labelled_items(
@@ -84,8 +123,7 @@ def _labelled_items(
             with locating_errors(
                 file.path, None if reader.filters else first_row, rows.field(0).name
             ):
-                keys, present = id_keys(ids, direct=False)
-                refuse(~present, ids, "is not an item. Give each row its id.")
+                keys = item_keys(ids, "Give each row its id.")
             if not reader.filters:  # a bad value is refused here, where its row is still known
                 encoded(encoder, rows, file.path, first_row)
             first_row += len(rows)
@@ -94,7 +132,7 @@ def _labelled_items(
 
 def _history_items(spec: DataSpec, name: str, files: Sequence[UserFile]) -> Iterator[pa.Table]:
     feature: FeatureConfig = spec.features[name]
-    reader = Encoder.of(spec).reading_features([name])
+    reader = Encoder.of(spec).reading_values([feature.column_or(name)])
     for file in files:
         for rows in file.read(reader):
             with locating_errors(file.path, None, feature.column_or(name)):
@@ -150,5 +188,7 @@ def _catalogue(spec: DataSpec, items: pa.Table, files: Sequence[ItemRows]) -> Ca
         is_unsigned = kind == pa.uint64() and pc.all(pc.ascii_is_decimal(ids)).as_py()
         ids = ids.cast(pa.uint64() if is_unsigned else pa.string())
     else:
-        ids = keys.cast(pa.uint64()) if kind == pa.uint64() else keys
+        ids = keys
+        with suppress(pa.ArrowInvalid):  # other files may have larger ones
+            ids = keys.cast(kind) if pa.types.is_integer(kind) else keys
     return Catalogue.of(keys.to_numpy(), pa.table([ids, *others], names=spec.item_columns))

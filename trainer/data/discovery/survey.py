@@ -177,6 +177,18 @@ def signs_in_ids(
     return signs
 
 
+def check_seen(head: Head, seen: FeatureConfig, remedy: str) -> None:
+    """Refuse seen items that would not be split rightly. `remedy` has {} for their separator."""
+    column = str(seen.column)
+    if seen.list_separator:
+        check_separator(head, column, seen, None, remedy)
+    elif seen.separator is None and (sign := notation.separator_of(head.columns[column])):
+        raise UserError(
+            f"{head.path}, column {column!r}: it seems to hold lists joined by {sign!r}. "
+            + remedy.replace("{}", repr(sign))
+        )
+
+
 def check_separator(
     head: Head, name: str, feature: FeatureConfig, in_ids: str | None, remedy: str
 ) -> None:

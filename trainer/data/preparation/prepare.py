@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from trainer.data.config import DataSpec, ValidFrom
 from trainer.data.dataset import Dataset, assemble, unseekable
 from trainer.data.discovery.finding import DiscoveredData
-from trainer.data.discovery.items import listed_items, trained_items
+from trainer.data.discovery.items import check_item_lists, listed_items, trained_items
 from trainer.data.discovery.listing import Note
 from trainer.data.id_statistics import IdStatistics
 from trainer.data.jobs import Runner, run_here
@@ -109,8 +109,10 @@ def prepare(
         if shuffles:
             datasets["train"] = copy(datasets["train"], Selection(shuffles))
 
+    lists = _lists(spec, head)
     catalogue = None
     if spec.retrieval:
+        check_item_lists(spec, found.item_files, lists, found.signs_in_ids)
         read = listed_items if found.item_files else trained_items
         files = found.item_files or found.files["train"]
         (catalogue,) = run([lambda _: read(spec, files)])
@@ -122,7 +124,7 @@ def prepare(
         shapes=shapes,
         scaling=scaling or Scaling.fit(data, datasets["train"], encoder),
         id_statistics=statistics,
-        lists=_lists(spec, head),
+        lists=lists,
         skipped={split: count for split, count in skipped.items() if count},
         valid_from=held_out.way if held_out else None,
         signs_in_ids=found.signs_in_ids,

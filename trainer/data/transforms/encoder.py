@@ -5,7 +5,7 @@ rules. For a model, the samples are packed into records, which are then collated
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
@@ -142,6 +142,18 @@ class Encoder:
         keys = {column.name: column.key for column in self._columns}
         shown = {name: keys.get(name, "keep") for name in columns}
         return ColumnReader((), (), (), derivation=self.derivation, shown=tuple(shown.items()))
+
+    def reading_values(self, columns: Sequence[str]) -> "ColumnReader":
+        """Like `reading`, but text is read as for encoding: with its decimal sign, and so on."""
+        wanted = set(map(fold, columns))
+        return replace(
+            self.reading(columns),
+            labels=tuple(x for x in self.labels if fold(x) in wanted),
+            label_formats=self.label_formats,
+            dense=tuple(x for x in self.dense if fold(x) in wanted),
+            vectors=tuple(x for x in self.vectors if fold(x[0]) in wanted),
+            features=tuple(x for x in self.features if fold(x[1].column_or(x[0])) in wanted),
+        )
 
     def reading_features(self, names: Iterable[str]) -> "ColumnReader":
         """Return a reader of the columns of these features."""

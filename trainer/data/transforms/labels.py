@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from trainer.core.errors import suggest
 from trainer.core.sections.tasks import TaskConfig, class_name
 from trainer.data.transforms.ids import id_keys
+from trainer.data.transforms.printed_lists import is_printed_list
 from trainer.data.transforms.values import (
     FLOAT32_MAX,
     BadValueError,
@@ -138,12 +139,19 @@ def as_two_classes(labels: np.ndarray) -> np.ndarray:
 
 def _item_values(values: pa.Array) -> np.ndarray:
     """Refuse a row without exactly one item. The item itself is encoded by its feature."""
-    values = plain(values)
-    if pa.types.is_nested(values.type):
-        raise BadValueError(0, f"a value of type {values.type} is not an item. Give each row one.")
-    _, present = id_keys(values, direct=False)
-    refuse(~present, values, "is not an item. Leave out the rows without one, with data.where.")
+    item_keys(plain(values), "Leave out the rows without one, with data.where.")
     return np.zeros(len(values), np.float32)
+
+
+def item_keys(ids: pa.Array, remedy: str) -> np.ndarray:
+    """Return the key of each row's item. The `remedy` is for a row that has none."""
+    if pa.types.is_nested(ids.type):
+        raise BadValueError(0, f"a value of type {ids.type} is not an item. Give each row one.")
+    if pa.types.is_string(ids.type):
+        refuse(is_printed_list(ids), ids, "is a list, and not an item. Give each row one.")
+    keys, present = id_keys(ids, direct=False)
+    refuse(~present, ids, f"is not an item. {remedy}")
+    return keys
 
 
 def _class_values(values: pa.Array, format: LabelFormat) -> np.ndarray | pa.Array:
