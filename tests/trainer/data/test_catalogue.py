@@ -60,8 +60,10 @@ def test_items_that_only_a_history_has_are_in_the_catalogue(tmp_path):
 
 
 def test_ids_in_text_keep_their_spelling(folder, tmp_path):
-    found = with_items(folder, tmp_path, "item\nitem-1\n007\n7\n7\n", "sasrec")
-    assert sorted(found.ids.to_pylist()) == ["007", "7", "item-1"]
+    features = {"item": {"separator": "none"}}
+    text = "item\nitem-1\n007\n7\n7\n[7]\n"
+    found = with_items(folder, tmp_path, text, "sasrec", features=features)
+    assert sorted(found.ids.to_pylist()) == ["007", "7", "[7]", "item-1"]
 
 
 def test_items_are_read_with_the_decimal_sign_and_without_empty_rows(folder, tmp_path):

@@ -123,7 +123,9 @@ def _labelled_items(
             with locating_errors(
                 file.path, None if reader.filters else first_row, rows.field(0).name
             ):
-                keys = item_keys(ids, "Give each row its id.")
+                keys = item_keys(
+                    ids, encoder.format_of(spec.retrieval.label), "Give each row its id."
+                )
             if not reader.filters:  # a bad value is refused here, where its row is still known
                 encoded(encoder, rows, file.path, first_row)
             first_row += len(rows)

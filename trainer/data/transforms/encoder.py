@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from trainer.core.schema import FeatureConfig, Retrieval, TableConfig
+from trainer.core.schema import NONE, FeatureConfig, Retrieval, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import Query
@@ -115,6 +115,10 @@ class Encoder:
     def of(cls, spec: DataSpec) -> Self:
         data = spec.data
         features = tuple((name, f, spec.tables[f.table]) for name, f in spec.features.items())
+        is_verbatim = bool(
+            spec.retrieval and spec.features[spec.retrieval.target].separator == NONE
+        )
+        formats = {name: LabelFormat.of(x, is_verbatim) for name, x in spec.tasks.items()}
         return cls(
             labels=tuple(data.label),
             dense=tuple(data.dense),
@@ -122,7 +126,7 @@ class Encoder:
             sample_weight=data.sample_weight,
             group=data.group,
             vectors=tuple(data.vector_widths.items()),
-            label_formats=tuple((name, LabelFormat.of(x)) for name, x in spec.tasks.items()),
+            label_formats=tuple(formats.items()),
             derivation=Derivation.of(data),
             carried=tuple(_carried(spec)),
         )

@@ -53,14 +53,15 @@ class LabelFormat(NamedTuple):
     kind: Literal["binary", "soft", "number", "count", "class", "item", "text"] = "binary"
     is_optional: bool = False
     classes: tuple[str, ...] = ()  # until they are known, a class is read as its name
+    is_verbatim: bool = False  # an item's text is its id, even if it looks like a list
 
     @classmethod
-    def of(cls, task: TaskConfig) -> Self:
+    def of(cls, task: TaskConfig, is_verbatim: bool = False) -> Self:
         is_optional = task.missing == "skip"
         if task.kind == "multiclass":
             return cls("class", is_optional, tuple(task.classes))
         if task.kind == "retrieval":
-            return cls("item")
+            return cls("item", is_verbatim=is_verbatim)
         if task.kind == "regression":
             return cls("count" if task.has_log_link else "number", is_optional)
         return cls("soft" if task.soft else "binary", is_optional)
@@ -87,7 +88,7 @@ def label_values(
     if format.kind in ("class", "text"):
         return _class_values(values, format)
     if format.kind == "item":
-        return _item_values(values)
+        return _item_values(values, format)
     problem = _PROBLEMS[format.kind]
     is_probability = format.kind in ("binary", "soft")
     labels = _as_numbers(values, problem) if is_probability else numbers(values, problem)
@@ -137,18 +138,19 @@ def as_two_classes(labels: np.ndarray) -> np.ndarray:
     return np.asarray(min(cuts, key=lambda cut: abs(cut.sum() - len(known) / 2)), np.float32)
 
 
-def _item_values(values: pa.Array) -> np.ndarray:
+def _item_values(values: pa.Array, format: LabelFormat) -> np.ndarray:
     """Refuse a row without exactly one item. The item itself is encoded by its feature."""
-    item_keys(plain(values), "Leave out the rows without one, with data.where.")
+    item_keys(plain(values), format, "Leave out the rows without one, with data.where.")
     return np.zeros(len(values), np.float32)
 
 
-def item_keys(ids: pa.Array, remedy: str) -> np.ndarray:
+def item_keys(ids: pa.Array, format: LabelFormat, remedy: str) -> np.ndarray:
     """Return the key of each row's item. The `remedy` is for a row that has none."""
     if pa.types.is_nested(ids.type):
         raise BadValueError(0, f"a value of type {ids.type} is not an item. Give each row one.")
-    if pa.types.is_string(ids.type):
-        refuse(is_printed_list(ids), ids, "is a list, and not an item. Give each row one.")
+    if pa.types.is_string(ids.type) and not format.is_verbatim:
+        problem = "is a list, and not an item. If it is an id, give its feature `separator: none`."
+        refuse(is_printed_list(ids), ids, problem)
     keys, present = id_keys(ids, direct=False)
     refuse(~present, ids, f"is not an item. {remedy}")
     return keys
