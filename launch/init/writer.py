@@ -243,10 +243,14 @@ def _have_same_ids(first: IdColumn, second: IdColumn) -> bool:
     return in_both >= MIN_SHARED_IDS and in_both / in_either > 0.5
 
 
+def batch_size_for(rows: int) -> int:
+    exponent = round(math.log2(max(rows / EPOCH_STEPS, 1)))
+    return min(max(1 << exponent, 32), 8192)
+
+
 def _training(rows: int) -> Iterator[str]:
     """Yield the lines of the model, the training and the optimizers, for data with these rows."""
-    exponent = round(math.log2(max(rows / EPOCH_STEPS, 1)))
-    batch = min(max(2**exponent, 32), 8192)
+    batch = batch_size_for(rows)
     yield "model: {name: dcn_v2}"
     yield f"train: {{batch_size: {batch}, epochs: 1}}  # a second epoch often overfits"
     yield "optimizer:"

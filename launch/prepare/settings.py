@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from launch.init.writer import batch_size_for
+
 FULL_SOFTMAX_ITEMS = 5000  # up to which every item is a negative in every step
 SPARSE_EVENTS = 50  # an item's mean events, below which a model soon learns its rows by heart
 # A sequence model takes so many epochs: more of a small log, and fewer of a huge one.
@@ -30,7 +32,7 @@ class Settings(NamedTuple):
     user_table: dict[str, Any]  # beside those
     item_table: dict[str, Any]
     task: dict[str, Any]
-    sections: dict[str, Any]  # whole ones, such as `model`
+    sections: dict[str, Any]  # whole ones, such as `model`, and any more keys of `data`
 
 
 def sequence_length(long_history: int) -> int:
@@ -75,22 +77,32 @@ def next_item(log: Statistics) -> Settings:
 
 
 def retrieval(log: Statistics) -> Settings:
+    """It was tuned on MovieTweetings' validation split."""
+    task = {
+        "negatives": log.items if log.items <= FULL_SOFTMAX_ITEMS else 1024,
+        "temperature": 0.15,
+    }
+    # In the order of time, the model ends on what is popular now. A batch's other labels are then
+    # popular too, and as negatives they would cancel that.
+    in_order = log.has_times
     return Settings(
         table={"dim": 64},
         user_table={"min_count": 5},
         item_table={"min_count": 2},
-        task={"negatives": _negatives(log)},
+        task=task | ({"in_batch": False} if in_order else {}),
         sections={
-            "model": {"name": "two_tower"},
-            "train": {"batch_size": 512, "epochs": 20, "early_stopping": {"patience": 2}},
-            "optimizer": {
-                "sparse": {"name": "rowwise_adagrad", "lr": 0.05},
-                "dense": {"name": "adam", "lr": 0.001},
+            "data": {"shuffle": False} if in_order else {},
+            "model": {"name": "two_tower", "dropout": 0.1},
+            "train": {
+                "batch_size": batch_size_for(log.rows),
+                "epochs": 10,
+                "early_stopping": {"patience": 2},
             },
-            "checkpoint": {"best": "recall@100"},
+            "optimizer": {
+                "sparse": {"name": "rowwise_adagrad", "lr": 0.1},
+                "dense": {"name": "adagrad", "lr": 0.01},
+            },
+            # Nearly all of a small catalogue is among any model's top 100.
+            "checkpoint": {"best": "recall@100" if log.items > 1000 else "ndcg@10"},
         },
     )
-
-
-def _negatives(log: Statistics) -> int:
-    return log.items if log.items <= FULL_SOFTMAX_ITEMS else 1024

@@ -87,6 +87,8 @@ def _retrieval(
     data["derive"] = {name: part.sql for name, part in roles.derived.items()}
     data["types"] = {name: x for part in roles.derived.values() for name, x in part.types.items()}
     data |= {"label": log.item.name, "dense": roles.dense}
+    sections = dict(chosen.sections)
+    data |= sections.pop("data", {})
     of_items = {column.name for column in log.sources.attributes_of("item")}
     of_items |= {name for name, part in roles.derived.items() if part.column in of_items}
     task: dict[str, Any] = {"kind": "retrieval", "items": items}
@@ -110,7 +112,7 @@ def _retrieval(
         "tasks:",
         *(f"  {line}" for line in _block(log.item.name, task)),
         *tables_and_features(roles.ids, table_keys),
-        *(line for name, keys in chosen.sections.items() for line in _block(name, keys)),
+        *(line for name, keys in sections.items() for line in _block(name, keys)),
     ]
     return "\n".join(lines) + "\n", notes
 
