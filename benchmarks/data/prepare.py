@@ -30,7 +30,7 @@ def main() -> None:
     parser = cli.new_parser(__doc__, takes_overrides=False)
     parser.add_argument("--events", type=int, default=100_000_000)
     parser.add_argument("--task", action="append", choices=get_args(Task), help="by default all")
-    parser.add_argument("--dir", help="on a disk with 40 GB free; by default the temporary folder")
+    parser.add_argument("--dir", help="on a disk with 45 GB free; by default the temporary folder")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.dir) as scratch:
         log = Path(scratch, "events.csv")
