@@ -26,7 +26,7 @@ class PlainRetrieval(Plain):
             rows = self.tables[self.config.features[retrieval.history].table][ids]
             own = self.items(Inputs(rows[:, :0], rows, {retrieval.target: rows}, {}))
             predictions += zip(found[1], own, ids, weights.repeat_interleave(lengths), strict=False)
-        total = 0
+        total = 0 * items.sum()  # all of a batch's weights may be 0
         for query, item, item_id, weight in (x for x in predictions if x[3]):
             query = self.scaled(query)
             is_negative = log_q[:, 0].isfinite() & (item_ids != item_id)

@@ -40,7 +40,8 @@ class HstuBlock(nn.Module):
         biases = self.position_bias, self.time_bias, tokens.times
         attended = hstu_attention(q, k, v, tokens.offsets, tokens.max_length, *biases)
         normed = F.layer_norm(attended.flatten(1), x.shape[1:], eps=NORM_EPS)
-        return x + self.out(self.dropout(u * normed, seeds))
+        added = self.out(self.dropout(u * normed, seeds))
+        return x.to(added.dtype) + added  # in bf16, the residuals take half the traffic
 
 
 class CandidateEncoder(HistoryEncoder):

@@ -40,6 +40,7 @@ class _NarrowNorm(torch.autograd.Function):
         scale = (variance + eps).rsqrt()
         normed = ((x - mean) * scale).bfloat16()
         ctx.save_for_backward(normed, scale)
+        ctx.dtype = x.dtype
         return normed
 
     @staticmethod
@@ -47,7 +48,8 @@ class _NarrowNorm(torch.autograd.Function):
         normed, scale = ctx.saved_tensors
         given = given.float()
         along = (given * normed).mean(dim=1, keepdim=True)
-        return scale * (given - given.mean(dim=1, keepdim=True) - normed * along), None
+        centred = given - given.mean(dim=1, keepdim=True)
+        return (scale * (centred - normed * along)).to(ctx.dtype), None
 
 
 def _can_fuse(x: Tensor) -> bool:

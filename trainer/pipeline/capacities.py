@@ -13,15 +13,17 @@ from torch import Tensor
 MARGIN = 1 / 32
 DEVIATIONS = 2
 FEW = 16
+# That share is at most so many times the range so far, which is small for balanced tokens.
+RANGES = 4
 # One freak batch should not slow all later ones. So the sizes are learnt anew from this many
 # batches if those needed less than this share of them.
 RECENT_BATCHES = 1024
 LEAST_USE = 0.75
 
 
-def margin_of(size: np.ndarray) -> np.ndarray:
-    """Return the spare room that a size gets if it varies."""
-    return MARGIN * size + DEVIATIONS * np.sqrt(size) + FEW
+def margin_of(size: np.ndarray, least: np.ndarray | int = 0) -> np.ndarray:
+    """Return the spare room that a size gets if it varies, and has been as small as `least`."""
+    return np.minimum(MARGIN * size, RANGES * (size - least)) + DEVIATIONS * np.sqrt(size) + FEW
 
 
 class Capacities:
@@ -43,12 +45,13 @@ class Capacities:
         if not self._lasting:
             return self._set(needed)
         if not self._batches:
-            self._first = self._recent = needed
+            self._first = self._recent = self._least = needed
             self._varies = needed < FEW
             self._set(needed)
         self._batches += 1
         self._varies |= needed != self._first
         self._recent = np.maximum(self._recent, needed)
+        self._least = np.minimum(self._least, needed)
         if (needed > self._array).any():
             self._set(np.maximum(self._array, self._with_margin(self._recent)))
         if self._batches % RECENT_BATCHES == 0:
@@ -59,7 +62,7 @@ class Capacities:
         return self._sizes
 
     def _with_margin(self, most: np.ndarray) -> np.ndarray:
-        return most + self._varies * np.ceil(margin_of(most)).astype(np.int64)
+        return most + self._varies * np.ceil(margin_of(most, self._least)).astype(np.int64)
 
     def _set(self, sizes: np.ndarray) -> Tensor:
         self.version += 1

@@ -21,6 +21,12 @@ def test_many_noisy_counts_settle_at_once_and_constant_ones_get_no_margin():
     assert versions[-1] - versions[50] <= 1
 
 
+def test_sizes_that_hardly_vary_get_little_room():
+    capacities = lasting()
+    sizes = [int(capacities.fit(torch.tensor([100_000 + n % 7 * 10]))) for n in range(50)]
+    assert 100_060 <= sizes[-1] < 101_000
+
+
 def test_the_room_for_one_freak_batch_is_given_back():
     capacities = lasting()
     needs = [1000] * 5 + [100_000] + [1000] * 2 * RECENT_BATCHES
