@@ -16,8 +16,9 @@ from trainer.embeddings.plan import CachePlan, Shard, padded
 from trainer.embeddings.storage.table_group import GROWTH
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
-from trainer.models.config import OwnModelConfig
+from trainer.models.config import HstuConfig, OwnModelConfig
 from trainer.models.sizes import model_sizes
+from trainer.ops.attention.hstu import FAST_TILING, SCORE_GRAD_BYTES
 from trainer.ops.jagged import index_type
 from trainer.ops.sampled_softmax import block_rows
 from trainer.pipeline.capacities import margin_of
@@ -250,6 +251,21 @@ class Footprint:
             BYTES_PER_SCORE * scores + FLOAT_BYTES * EMBEDDING_COPIES * (queries + negatives) * dim
         )
 
+    def _attention_pairs(self) -> float:
+        """HSTU's kernels keep a bias for each pair of tokens that its histories may have."""
+        model = self.config.model
+        if not (self.on_gpu and isinstance(model, HstuConfig)):
+            return 0
+        pairs = sum(
+            self.batch
+            * min(self.lengths[name] + FAST_TILING.block, x.max_length or 0)
+            * (x.max_length or 0)
+            / 2
+            for name, x in self.config.input_schema.histories.items()
+        )
+        each = self.activation_bytes * pairs
+        return model.layers * each + min(model.heads * each, max(SCORE_GRAD_BYTES, each))
+
     def step(self) -> int:
         """Return what a worker needs for the dense model, activations and batches in flight."""
         config = self.config
@@ -269,6 +285,7 @@ class Footprint:
             + 4 * batch * (shapes.pooled + unpooled_floats) * EMBEDDING_COPIES
             + 4 * self.negatives * shapes.pooled * EMBEDDING_COPIES
             + self._softmax()
+            + self._attention_pairs()
             + self.activation_bytes * self.sequence_values() * EMBEDDING_COPIES
             + BYTES_PER_TOKEN * batch * sum(self.lengths.values())
             + BYTES_PER_TIME * batch * sum(self.lengths[name] for name in shapes.times)

@@ -167,7 +167,7 @@ def test_the_plans_summary_gives_the_busiest_workers_bytes_on_each_kind_of_link(
     [
         ("dcn", 2.92, "dense"),
         ("dcn-65536", 19.2, "dense"),
-        ("din", 3.79, "dense"),
+        ("din", 3.43, "dense"),
         ("dcn-host", 4.92, "cache_misses"),
         ("everyday", 0.4, "dense"),
     ],

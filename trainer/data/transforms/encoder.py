@@ -7,34 +7,28 @@ rules. For a model, the samples are packed into records, which are then collated
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
-import numpy as np
 import pyarrow as pa
 
 from trainer.core.schema import NONE, FeatureConfig, Retrieval, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import Query
-from trainer.data.transforms.buckets import bucket_ids, bucket_texts
+from trainer.data.transforms.buckets import bucket_ids
+from trainer.data.transforms.columns import KEYS, Carried, Column, carried_columns, sample_columns
 from trainer.data.transforms.derivation import Derivation, FileRows, evaluated
-from trainer.data.transforms.events import check_actions, present_ids, sequence_times
-from trainer.data.transforms.ids import bags, groups, slice_texts
-from trainer.data.transforms.labels import BINARY, LabelFormat, label_values
+from trainer.data.transforms.events import check_actions, present_ids
+from trainer.data.transforms.labels import BINARY, LabelFormat
 from trainer.data.transforms.locator import MAX_REMEMBERED, Locator
 from trainer.data.transforms.structs import is_field
 from trainer.data.transforms.values import (
     BadValueError,
-    as_type,
-    dense_values,
     fold,
     locating_errors,
     plain,
-    sample_weights,
 )
-from trainer.data.transforms.vectors import vector_values
-from trainer.data.transforms.weights import bag_weights
 from trainer.io.paths import reading
 
 if TYPE_CHECKING:
@@ -42,39 +36,9 @@ if TYPE_CHECKING:
 
 NUMBERS = ("bigint", "ubigint", "float", "double")  # of `data.types`
 NO_DERIVATION = Derivation()
-KEYS = TableConfig(dim=1)  # stands for the table of `Carried` ids, which stay keys
 
 # Rows that have been read but not yet encoded. Calling it returns their samples, on any thread.
 Piece = Callable[[], pa.RecordBatch]
-
-
-class _Column(NamedTuple):
-    """A column of the samples, and the file's column that it is made from."""
-
-    field: pa.Field
-    key: str  # the config key that names the file's column
-    name: str  # of that column, which may be a field or be derived, as the config spells it
-    convert: Callable[..., object]
-    ids: "_Column | None" = None  # for weights and times, their feature's; `convert` takes it too
-    feature: tuple[str, FeatureConfig, TableConfig] | None = None  # whose bags these are
-
-    @property
-    def identity(self) -> tuple[str, str]:
-        """What tells it from the other columns, in any encoder of the same config."""
-        return self.key, self.feature[0] if self.feature else self.name
-
-
-class Carried(NamedTuple):
-    """A column of lists that no table looks up: ids that stay keys, or a sequence's times.
-
-    In a batch, each is one more feature after those of the model. The times come first, in the
-    order of their features, and only they go on to the device.
-    """
-
-    role: Literal["times", "target", "seen", "history"]
-    key: str  # the config key that names it
-    feature: FeatureConfig  # how it is read; it has a `column`
-    of: str | None = None  # the feature whose times it has; they are read as that one says
 
 
 @dataclass(frozen=True)
@@ -128,7 +92,7 @@ class Encoder:
             vectors=tuple(data.vector_widths.items()),
             label_formats=tuple(formats.items()),
             derivation=Derivation.of(data),
-            carried=tuple(_carried(spec)),
+            carried=tuple(carried_columns(spec)),
         )
 
     @classmethod
@@ -188,7 +152,7 @@ class Encoder:
         of_items = {"features": retrieval.item_features, "data.dense": retrieval.item_dense}
         target = f"bags{self.index_of('target')}"
 
-        def is_unread(column: _Column) -> bool:
+        def is_unread(column: Column) -> bool:
             key, name = (column.ids or column).identity
             return name in of_items.get(key, ()) or column.field.name == target
 
@@ -340,7 +304,7 @@ class Encoder:
         return pa.record_batch(inputs)
 
     def _converted(
-        self, inputs: pa.RecordBatch, rows: FileRows, source: Callable[[_Column], str]
+        self, inputs: pa.RecordBatch, rows: FileRows, source: Callable[[Column], str]
     ) -> pa.RecordBatch:
         """Return the samples. `source` names the one of the `inputs` that a column is made from."""
 
@@ -372,7 +336,7 @@ class Encoder:
         return pa.record_batch([records, *kept], schema=self.schema)
 
     def _packer(
-        self, schema: pa.Schema, names: dict[str, str], source: Callable[[_Column], str]
+        self, schema: pa.Schema, names: dict[str, str], source: Callable[[Column], str]
     ) -> "Packer":
         for known, known_names, packer in self._packers.copy():
             if known.equals(schema) and known_names == names:
@@ -391,7 +355,7 @@ class Encoder:
         self._packers.append((schema, names, packer))
         return packer
 
-    def _derived(self, column: _Column) -> str | None:
+    def _derived(self, column: Column) -> str | None:
         """Return the derived column that one is made from, if any. A kept one is the file's own."""
         return None if column.key == "keep" else self.derivation.derived(column.name)
 
@@ -445,102 +409,22 @@ class Encoder:
         return {}
 
     @cached_property
-    def _columns(self) -> list[_Column]:
+    def _columns(self) -> list[Column]:
         return list(self._list_columns())
 
     @cached_property
-    def _actions(self) -> list[tuple[_Column, _Column]]:
+    def _actions(self) -> list[tuple[Column, Column]]:
         """The column of each sequence that has actions, with theirs, if it has both."""
         bags = {column.feature[0]: column for column in self._columns if column.feature}
         pairs = ((name, feature.actions) for name, feature, _ in self.features)
         return [(bags[name], bags[actions]) for name, actions in pairs if actions in bags]
 
     @property
-    def _read_columns(self) -> list[_Column]:
+    def _read_columns(self) -> list[Column]:
         return [column for column in self._columns if column.field.name not in self.unread]
 
-    def _list_columns(self) -> Iterator[_Column]:
-        for n, name in enumerate(self.labels):
-            format = self.format_of(name)
-            labels = partial(label_values, signed=name in self.signed_labels, format=format)
-            yield _Column(pa.field(f"label{n}", format.type), "data.label", name, labels)
-        widths = dict(self.vectors)
-        for n, name in enumerate(self.dense):
-            if width := widths.get(name):
-                field = pa.field(f"dense{n}", pa.list_(pa.float32(), width))
-                yield _Column(field, "data.dense", name, partial(vector_values, width=width))
-            else:
-                yield _Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
-        # Until a batch is on the device, table rows are only copied, which is faster in int32.
-        tables = [*(table for *_, table in self.features), *[KEYS] * len(self.carried)]
-        is_narrow = all(table.rows and table.rows <= 2**31 for table in tables)
-        dtype = np.int32 if is_narrow else np.int64
-        of_feature = {}
-        for n, (name, feature, table) in enumerate(self.features):
-            field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))
-            is_list = name in self.lists
-            convert = partial(bags, feature=feature, table=table, is_list=is_list, dtype=dtype)
-            ids = _Column(
-                field, "features", feature.column_or(name), convert, None, self.features[n]
-            )
-            of_feature[name] = ids, feature
-            yield ids
-            if feature.is_weighted:
-                field = pa.field(f"weights{n}", pa.large_list(pa.float32()))
-                weigh = partial(bag_weights, name=name, feature=feature)
-                key = f"features.{name}.weights"
-                yield _Column(field, key, feature.weights or ids.name, weigh, ids)
-        for n, (_, key, feature, of) in enumerate(self.carried, len(self.features)):
-            field = pa.field(f"bags{n}", pa.large_list(pa.int64()))
-            if of:
-                ids, sequence = of_feature[of]
-                times = partial(sequence_times, name=of, feature=sequence)
-                yield _Column(field, key, str(feature.column), times, ids)
-            else:
-                keys = partial(bags, feature=feature, table=KEYS)
-                yield _Column(field, key, str(feature.column), keys)
-        if self.sample_weight:
-            field = pa.field("sample_weight", pa.float32())
-            yield _Column(field, "data.sample_weight", self.sample_weight, sample_weights)
-        if self.group:
-            yield _Column(pa.field("group", pa.int64()), "data.group", self.group, groups)
-        for n, (name, kind) in enumerate(self.kept):
-            yield _Column(pa.field(f"kept{n}", kind), "keep", name, partial(as_type, kind=kind))
-        bag_of = {
-            fold(feature.column_or(name)): feature
-            for name, feature, _ in self.features
-            if (feature.list_separator or name in self.lists) and not feature.bucket_count
-        }
-        bucketed = {name: feature for name, feature, _ in self.features if feature.bucket_count}
-        for n, (name, key) in enumerate(self.by):
-            field = pa.field(f"by{n}", pa.large_list(pa.string()))
-            if name in bucketed:
-                buckets = partial(bucket_texts, feature=bucketed[name])
-                yield _Column(field, key, bucketed[name].column_or(name), buckets)
-            else:
-                yield _Column(field, key, name, partial(slice_texts, bag=bag_of.get(fold(name))))
-
-
-def _carried(spec: DataSpec) -> Iterator[Carried]:
-    for name in spec.timed:
-        times = FeatureConfig(table=spec.features[name].table, column=spec.features[name].times)
-        yield Carried("times", f"features.{name}.times", times, of=name)
-    if retrieval := spec.retrieval:
-        target = spec.features[retrieval.target]
-        yield Carried(
-            "target",
-            f"tasks.{retrieval.label}",
-            target.model_copy(update={"column": retrieval.label}),
-        )
-        if retrieval.seen:
-            yield Carried("seen", f"tasks.{retrieval.label}.seen", retrieval.seen)
-        table = spec.tables[target.table]
-        if retrieval.history and table.rows and table.ids == "hash":  # or its rows tell its items
-            history = spec.features[retrieval.history]
-            keys = {"column": history.column_or(retrieval.history)}
-            yield Carried(
-                "history", f"tasks.{retrieval.label}.history", history.model_copy(update=keys)
-            )
+    def _list_columns(self) -> Iterator[Column]:
+        return sample_columns(self)
 
 
 @dataclass(frozen=True)
@@ -552,8 +436,8 @@ class ColumnReader(Encoder):
     def _samples(self, rows: FileRows) -> pa.RecordBatch:
         return self._inputs(rows)
 
-    def _derived(self, column: _Column) -> str | None:
+    def _derived(self, column: Column) -> str | None:
         return self.derivation.derived(column.name)
 
-    def _list_columns(self) -> Iterator[_Column]:
-        return (_Column(pa.field(name, pa.null()), key, name, plain) for name, key in self.shown)
+    def _list_columns(self) -> Iterator[Column]:
+        return (Column(pa.field(name, pa.null()), key, name, plain) for name, key in self.shown)
