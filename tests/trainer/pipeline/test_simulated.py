@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from tests.support.faults import faulty, held_back, released_early, sound, without_waits
-from tests.support.runs import ALONE, assert_matches_plain, learn, run
+from tests.support.retrieval import retrieval_config, write_sessions
+from tests.support.runs import ALONE, assert_matches_plain, learn, plan_for, run
+from tests.support.samples import load_splits
 from tests.support.simulation import Race, Simulation
 from trainer.training.schedules import schedule_for
 from trainer.training.trainer import Trainer
@@ -90,10 +92,21 @@ def test_some_order_fails_without_any_one_lifetime(cases, pipeline):
     views = {"received_sums", "received_rows", "summed_gradient"}
     views |= {"dense", "labels", "sample_weights"}
     buffers = {i.name for i in held_back(*instructions_of(both[0]))} - views
+    buffers.remove("target_ids")  # only retrieval has any
     assert len(buffers) >= 12
     for name in sorted(buffers):
         fault = partial(released_early, chosen=lambda i, name=name: i.name == name)
         assert is_noticed(both, expected, fault), name
+
+
+def test_retrieval_needs_its_targets_ids_to_last_and_nothing_more(tmp_path):
+    config = retrieval_config(write_sessions(tmp_path), tables={"item": {"rows": 50}})
+    cases = [(config, plan_for(config, 1), load_splits(config))]
+    expected = [learn(Trainer(*cases[0], ALONE), *STOPS)]
+    early = partial(released_early, chosen=lambda i: i.name == "target_ids")
+    assert is_noticed(cases, expected, early)
+    simulated = Trainer(*cases[0], ALONE, Simulation(0).lane)
+    assert torch.equal(learn(simulated, *STOPS), expected[0])
 
 
 def ends_in_nans(case, buffer):

@@ -177,6 +177,7 @@ def test_some_order_fails_without_any_one_wait(tiered_case, wait):
 def audited(case, stages):
     lane = AuditedLane(Declarations(stages, tier_results(True)))
     trainer = Trainer(*case, ALONE, lambda spec, device: lane)
+    lane.name_state("dense_step", [trainer.dense.step])
     lane.name_state("weights", trainer.dense.tensors().values())
     for cache in trainer.tables.caches:
         store = cache.store

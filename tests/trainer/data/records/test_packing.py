@@ -163,7 +163,9 @@ def test_common_columns_need_no_conversion():
     (raw,) = clicks(300).to_batches()
     raw = raw.set_column(3, "item", raw["item"].dictionary_encode())
     converters = ("bags", "label_values", "dense_values")
-    with patch.multiple(Encoder.__module__, **dict.fromkeys(converters, pytest.fail)):
+    with patch.multiple(
+        "trainer.data.transforms.columns", **dict.fromkeys(converters, pytest.fail)
+    ):
         encoder = Encoder.of(click_config("clicks.parquet").data_spec).packing()
         assert len(encoder.encode(raw, encoder.locate(raw.column_names, ""), "", 0)) == 300
 
