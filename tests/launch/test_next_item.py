@@ -1,4 +1,7 @@
-"""From a log of events to recommendations, by the three commands."""
+"""From a log of events to recommendations, by the README's three commands."""
+
+import json
+import shlex
 
 import numpy as np
 import pyarrow as pa
@@ -6,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import csv
 
-from tests.support.command import shardline, train
+from tests.support.command import by_process, environment, readme_commands, shardline
 from trainer.export.score import Export
 
 USERS = 400
@@ -29,11 +32,11 @@ def write_log(path):
 def test_the_summarys_metrics_follow_from_the_recommendations_and_the_log(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     walks = write_log("events.csv")
-    roles = "--user", "user", "--item", "item", "--task", "next_item"
-    shardline("prepare", "events.csv", *roles, "--output", "work").output()
-    test = train(tmp_path, "work/config.yaml", "train.epochs=8").summary()["test"]
-    command = "recommend", "run", "--data", "work/test.parquet", "--keep", "user"
-    shardline(*command, "--top", 10, "--output", "top.parquet").output()
+    preparing, training, recommending = (shlex.split(line)[1:] for line in readme_commands()[-3:])
+    shardline(*preparing).output()
+    by_process(tmp_path, environment(tmp_path / "home"), *training, "train.epochs=8").output()
+    test = json.loads((tmp_path / "runs/next/summary.json").read_text())["test"]
+    shardline(*recommending).output()
 
     found = pq.read_table("top.parquet").to_pydict()
     assert found["user"] == pq.read_table("work/test.parquet")["user"].to_pylist()
@@ -50,6 +53,6 @@ def test_the_summarys_metrics_follow_from_the_recommendations_and_the_log(tmp_pa
     assert test["coverage@10"] == pytest.approx(len(listed) / ITEMS)
     assert test["ndcg@10"] > 2 * test["popularity"]["ndcg@10"]
 
-    shardline("export", "run", "--output", "model").output()
+    shardline("export", "runs/next", "--output", "model").output()
     served = Export("model").recommend(pq.read_table("work/test.parquet", columns=["history"]))
     np.testing.assert_allclose(served["scores"].to_pylist(), found["scores"], atol=1e-4)

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -33,7 +34,9 @@ def test_the_readmes_commands_lead_from_a_file_to_a_report_scores_and_an_export(
 ):
     monkeypatch.chdir(tmp_path)
     frame, said = write_files(tmp_path), {}
-    for program, *arguments in map(shlex.split, readme_commands()):
+    # test_next_item.py runs those from `prepare` on.
+    of_clicks = takewhile(lambda line: "shardline prepare" not in line, readme_commands())
+    for program, *arguments in map(shlex.split, of_clicks):
         if program != "shardline" or arguments[0] == "submit":  # see the test below
             continue
         if arguments[0] in START_RAY:
