@@ -9,12 +9,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import mean
 
 import pyarrow.parquet as pq
 
 from benchmarks.harness import cli, command
 from benchmarks.harness.report import print_table
+from benchmarks.quality.runs import range_cell
 from launch.config.loader import load_config
 
 TOP = 10
@@ -32,13 +32,10 @@ def main() -> None:
     with ThreadPoolExecutor(options.jobs) as pool:
         measure = partial(_measure, options.config, options.overrides)
         runs = list(pool.map(measure, range(options.seeds)))
-    cells = {}
-    for name in runs[0]:
-        found = [run[name] for run in runs]
-        digits = 0 if name == "Seconds" else 4
-        cells[name] = "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(
-            mean(found), min(found), max(found), n=digits
-        )
+    cells = {
+        name: range_cell([run[name] for run in runs], digits=0 if name == "Seconds" else 4)
+        for name in runs[0]
+    }
     print_table([cells])
 
 

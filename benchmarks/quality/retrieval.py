@@ -3,7 +3,6 @@
 import json
 import tempfile
 from pathlib import Path
-from statistics import mean
 
 import numpy as np
 import pyarrow as pa
@@ -72,7 +71,7 @@ def _trained(config: Path, settings: list[str], seeds: int) -> Row:
     cells = {}
     for split, title in COLUMNS.items():
         found = [summary[split][f"recall@{TOP}"] for summary in summaries]
-        cells[title] = f"{mean(found):.4f} ({min(found):.4f} to {max(found):.4f})"
+        cells[title] = runs.range_cell(found)
     return cells
 
 

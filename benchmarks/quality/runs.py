@@ -53,6 +53,10 @@ def auc_cell(aucs: Sequence[float]) -> str:
     return f"{mean(aucs):.4f} ± {stdev(aucs):.4f}"
 
 
+def range_cell(values: Sequence[float], digits: int = 4) -> str:
+    return f"{mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
 def change_cell(changes: Sequence[float]) -> str:
     return f"{mean(changes):+.5f} ± {stdev(changes):.5f}"
 

@@ -138,11 +138,7 @@ def _lists_of(config: Config, name: str) -> list[int]:
 
 def _dense_columns(data: DataConfig, name: str) -> list[int]:
     """Return where a dense column lies in the model's input: its values, and any flag for gaps."""
-    index = data.dense.index(name)
-    widths = [data.vectors.get(column, 1) for column in data.dense]
-    start = sum(widths[:index])
-    flags = range(sum(widths), data.dense_width)
-    return [*range(start, start + widths[index]), *flags[index : index + 1]]
+    return [n for a, b, is_its in data.dense_sides([name]) if is_its for n in range(a, b)]
 
 
 def _with_bags_of(donor: Batch, batch: Batch, moved: list[int], weighted: Sequence[bool]) -> Batch:

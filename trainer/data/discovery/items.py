@@ -21,8 +21,8 @@ from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import ColumnReader, Encoder
 from trainer.data.transforms.ids import feature_keys, feature_values, id_texts
 from trainer.data.transforms.labels import item_keys
-from trainer.data.transforms.printed_lists import is_printed_list
-from trainer.data.transforms.values import as_numpy, locating_errors, plain, within_lists
+from trainer.data.transforms.printed_lists import is_plain_text
+from trainer.data.transforms.values import locating_errors, plain, within_lists
 
 LEAST_MERGED = 2**20  # values that collect before they are merged into the distinct ones
 
@@ -84,9 +84,7 @@ def check_item_lists(
 
 
 def _has_plain_text(values: pa.Array) -> bool:
-    if not pa.types.is_string(values.type):
-        return False
-    return bool((as_numpy(pc.not_equal(values, ""), False) & ~is_printed_list(values)).any())
+    return bool(pa.types.is_string(values.type) and is_plain_text(values).any())
 
 
 def trained_items(spec: DataSpec, files: Sequence[UserFile]) -> Catalogue:

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from trainer.core.hashing import NO_GROUP, hash_rows, text_keys
 from trainer.core.schema import MAX_BAG_LENGTH, NONE, FeatureConfig, TableConfig
-from trainer.data.transforms.printed_lists import is_printed_list, split_texts
+from trainer.data.transforms.printed_lists import is_plain_text, split_texts
 from trainer.data.transforms.values import (
     BadValueError,
     as_numpy,
@@ -50,8 +50,7 @@ def bags(
     column = plain(column)
     if is_list and pa.types.is_string(column.type):
         problem = "is text, and the model was trained on lists. Give lists, or use --separator."
-        is_text = as_numpy(pc.not_equal(column, ""), False) & ~is_printed_list(column)
-        refuse(is_text, column, problem)
+        refuse(is_plain_text(column), column, problem)
     offsets, ids, _ = feature_values(column, feature)
     with within_lists(offsets):
         keys, present = feature_keys(ids, feature, table.ids == "direct")

@@ -22,6 +22,11 @@ _NESTED = r"^\s*\[\s*[\[({].*[,\n].*[\])}]\s*\]\s*$"
 _END = "\0"  # marks the end of each element while a list is parsed
 
 
+def is_plain_text(texts: pa.Array) -> np.ndarray:
+    """Return a mask of the texts that are neither empty nor a printed list."""
+    return np.asarray(as_numpy(pc.not_equal(texts, ""), False) & ~is_printed_list(texts))
+
+
 def is_printed_list(texts: pa.Array) -> np.ndarray:
     """Return a mask of the texts that are printed lists. Truncated and nested ones are refused."""
     if not may_hold(texts, b"[{"):
