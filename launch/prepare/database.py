@@ -11,6 +11,7 @@ import duckdb
 import pyarrow as pa
 
 from trainer.core.errors import RunError
+from trainer.data.loader.arrow_ops import rebatch
 
 # Of `--memory-gb`. The rest is for the libraries, the rows in flight, and what DuckDB leaves out.
 ENGINE_SHARE = 0.35
@@ -43,15 +44,7 @@ class Database:
 
         DuckDB's own batches depend on its threads, and the files that are written must not.
         """
-        pending: list[pa.RecordBatch] = []
-        for batch in self._connection.sql(sql).to_arrow_reader(rows):
-            pending.append(batch)
-            while sum(map(len, pending)) >= rows:
-                joined = pa.concat_batches(pending)
-                yield joined[:rows]
-                pending = [joined[rows:]]
-        if any(map(len, pending)):
-            yield pa.concat_batches(pending)
+        yield from rebatch(self._connection.sql(sql).to_arrow_reader(rows), rows)
 
 
 @contextmanager

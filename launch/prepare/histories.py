@@ -16,7 +16,7 @@ MIN_EVENTS = 3  # with fewer, holding out a user's last two would leave nothing 
 CHUNK_VALUES = 2**21  # how many entries of lists are gathered at a time
 
 
-class Spans(NamedTuple):
+class EventSpans(NamedTuple):
     """For each of some rows, the entries from `start` up to `stop`. Both are [rows]."""
 
     start: np.ndarray
@@ -26,8 +26,8 @@ class Spans(NamedTuple):
     def lengths(self) -> np.ndarray:
         return np.asarray(self.stop - self.start)
 
-    def latest(self, count: int) -> "Spans":
-        return Spans(np.maximum(self.start, self.stop - count), self.stop)
+    def latest(self, count: int) -> "EventSpans":
+        return EventSpans(np.maximum(self.start, self.stop - count), self.stop)
 
     def lists(self, values: pa.Array) -> pa.ListArray:
         """Return each row's entries of `values`."""
@@ -51,8 +51,8 @@ class Timelines:
         # The first event of its user at its time, before which its past ends.
         self.moment = np.maximum.accumulate(np.where(is_later, self._index, 0))
 
-    def past(self, events: np.ndarray) -> Spans:
-        return Spans(self.start[events], self.moment[events])
+    def past(self, events: np.ndarray) -> EventSpans:
+        return EventSpans(self.start[events], self.moment[events])
 
     def splits(self, cutoffs: tuple[Any, Any] | None) -> np.ndarray:
         """Return each event's split: by the cutoffs or, with none, by each user's last two."""
@@ -106,9 +106,9 @@ class Timelines:
         is_new[by_item] = _changes(self._items[by_item]) | _changes(self._user[by_item])
         return is_new
 
-    def seen(self, events: np.ndarray) -> Spans:
+    def seen(self, events: np.ndarray) -> EventSpans:
         """Return the distinct items in each event's past, as spans of the events that are new."""
-        return Spans(*(self._new_before[index] for index in self.past(events)))
+        return EventSpans(*(self._new_before[index] for index in self.past(events)))
 
     @cached_property
     def _new_before(self) -> np.ndarray:

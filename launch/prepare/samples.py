@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from launch.prepare.database import Database
-from launch.prepare.histories import CHUNK_VALUES, TRAIN, Spans, Timelines, chunks
+from launch.prepare.histories import CHUNK_VALUES, TRAIN, EventSpans, Timelines, chunks
 from launch.prepare.labels import Labels
 from launch.prepare.log import BATCH_ROWS, ITEM_PRIOR, Log, free_name
 from launch.prepare.request import Request
@@ -157,7 +157,7 @@ class SampleWriter:
 
     def _lists(
         self, timelines: Timelines, events: np.ndarray, is_train: bool
-    ) -> tuple[Spans, Spans]:
+    ) -> tuple[EventSpans, EventSpans]:
         """Return the spans of the events' histories, and of their seen items."""
         is_whole = self.task == "next_item" and not is_train
         history = timelines.past(events).latest(MAX_BAG_LENGTH if is_whole else self.max_length)
@@ -177,7 +177,7 @@ class _Block:
         keys = (events[name].to_numpy() for name in (log.user.key, log.item.key, log.clock))
         self.timelines = Timelines(*keys)
 
-    def rows(self, events: np.ndarray, history: Spans, seen: Spans) -> pa.RecordBatch:
+    def rows(self, events: np.ndarray, history: EventSpans, seen: EventSpans) -> pa.RecordBatch:
         names = self._writer.names
         log = self._log
         rows = {name: values.take(events) for name, values in self._columns.items()}

@@ -28,14 +28,16 @@ if TYPE_CHECKING:
 KEYS = TableConfig(dim=1)  # stands for the table of `Carried` ids, which stay keys
 
 
-class Column(NamedTuple):
+class SampleColumn(NamedTuple):
     """A column of the samples, and the file's column that it is made from."""
 
     field: pa.Field
     key: str  # the config key that names the file's column
     name: str  # of that column, which may be a field or be derived, as the config spells it
     convert: Callable[..., object]
-    ids: "Column | None" = None  # for weights and times, their feature's; `convert` takes it too
+    ids: "SampleColumn | None" = (
+        None  # for weights and times, their feature's; `convert` takes it too
+    )
     feature: tuple[str, FeatureConfig, TableConfig] | None = None  # whose bags these are
 
     @property
@@ -80,31 +82,33 @@ def carried_columns(spec: DataSpec) -> Iterator[Carried]:
             )
 
 
-def sample_columns(encoder: "Encoder") -> Iterator[Column]:
+def sample_columns(encoder: "Encoder") -> Iterator[SampleColumn]:
     """Yield the columns of an encoder's samples, in the order that `Encoder` describes."""
     for n, name in enumerate(encoder.labels):
         format = encoder.format_of(name)
         labels = partial(label_values, signed=name in encoder.signed_labels, format=format)
-        yield Column(pa.field(f"label{n}", format.type), "data.label", name, labels)
+        yield SampleColumn(pa.field(f"label{n}", format.type), "data.label", name, labels)
     widths = dict(encoder.vectors)
     for n, name in enumerate(encoder.dense):
         if width := widths.get(name):
             field = pa.field(f"dense{n}", pa.list_(pa.float32(), width))
-            yield Column(field, "data.dense", name, partial(vector_values, width=width))
+            yield SampleColumn(field, "data.dense", name, partial(vector_values, width=width))
         else:
-            yield Column(pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values)
+            yield SampleColumn(
+                pa.field(f"dense{n}", pa.float64()), "data.dense", name, dense_values
+            )
     yield from _lists(encoder)
     if encoder.sample_weight:
         field = pa.field("sample_weight", pa.float32())
-        yield Column(field, "data.sample_weight", encoder.sample_weight, sample_weights)
+        yield SampleColumn(field, "data.sample_weight", encoder.sample_weight, sample_weights)
     if encoder.group:
-        yield Column(pa.field("group", pa.int64()), "data.group", encoder.group, groups)
+        yield SampleColumn(pa.field("group", pa.int64()), "data.group", encoder.group, groups)
     for n, (name, kind) in enumerate(encoder.kept):
-        yield Column(pa.field(f"kept{n}", kind), "keep", name, partial(as_type, kind=kind))
+        yield SampleColumn(pa.field(f"kept{n}", kind), "keep", name, partial(as_type, kind=kind))
     yield from _slices(encoder)
 
 
-def _lists(encoder: "Encoder") -> Iterator[Column]:
+def _lists(encoder: "Encoder") -> Iterator[SampleColumn]:
     # Until a batch is on the device, table rows are only copied, which is faster in int32.
     tables = [*(table for *_, table in encoder.features), *[KEYS] * len(encoder.carried)]
     is_narrow = all(table.rows and table.rows <= 2**31 for table in tables)
@@ -114,26 +118,28 @@ def _lists(encoder: "Encoder") -> Iterator[Column]:
         field = pa.field(f"bags{n}", pa.large_list(pa.from_numpy_dtype(dtype)))
         is_list = name in encoder.lists
         convert = partial(bags, feature=feature, table=table, is_list=is_list, dtype=dtype)
-        ids = Column(field, "features", feature.column_or(name), convert, None, encoder.features[n])
+        ids = SampleColumn(
+            field, "features", feature.column_or(name), convert, None, encoder.features[n]
+        )
         of_feature[name] = ids, feature
         yield ids
         if feature.is_weighted:
             field = pa.field(f"weights{n}", pa.large_list(pa.float32()))
             weigh = partial(bag_weights, name=name, feature=feature)
             key = f"features.{name}.weights"
-            yield Column(field, key, feature.weights or ids.name, weigh, ids)
+            yield SampleColumn(field, key, feature.weights or ids.name, weigh, ids)
     for n, (_, key, feature, of) in enumerate(encoder.carried, len(encoder.features)):
         field = pa.field(f"bags{n}", pa.large_list(pa.int64()))
         if of:
             ids, sequence = of_feature[of]
             times = partial(sequence_times, name=of, feature=sequence)
-            yield Column(field, key, str(feature.column), times, ids)
+            yield SampleColumn(field, key, str(feature.column), times, ids)
         else:
             keys = partial(bags, feature=feature, table=KEYS)
-            yield Column(field, key, str(feature.column), keys)
+            yield SampleColumn(field, key, str(feature.column), keys)
 
 
-def _slices(encoder: "Encoder") -> Iterator[Column]:
+def _slices(encoder: "Encoder") -> Iterator[SampleColumn]:
     bag_of = {
         fold(feature.column_or(name)): feature
         for name, feature, _ in encoder.features
@@ -144,6 +150,6 @@ def _slices(encoder: "Encoder") -> Iterator[Column]:
         field = pa.field(f"by{n}", pa.large_list(pa.string()))
         if name in bucketed:
             buckets = partial(bucket_texts, feature=bucketed[name])
-            yield Column(field, key, bucketed[name].column_or(name), buckets)
+            yield SampleColumn(field, key, bucketed[name].column_or(name), buckets)
         else:
-            yield Column(field, key, name, partial(slice_texts, bag=bag_of.get(fold(name))))
+            yield SampleColumn(field, key, name, partial(slice_texts, bag=bag_of.get(fold(name))))

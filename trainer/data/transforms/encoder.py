@@ -17,7 +17,13 @@ from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import Query
 from trainer.data.transforms.buckets import bucket_ids
-from trainer.data.transforms.columns import KEYS, Carried, Column, carried_columns, sample_columns
+from trainer.data.transforms.columns import (
+    KEYS,
+    Carried,
+    SampleColumn,
+    carried_columns,
+    sample_columns,
+)
 from trainer.data.transforms.derivation import Derivation, FileRows, evaluated
 from trainer.data.transforms.events import check_actions, present_ids
 from trainer.data.transforms.labels import BINARY, LabelFormat
@@ -152,7 +158,7 @@ class Encoder:
         of_items = {"features": retrieval.item_features, "data.dense": retrieval.item_dense}
         target = f"bags{self.index_of('target')}"
 
-        def is_unread(column: Column) -> bool:
+        def is_unread(column: SampleColumn) -> bool:
             key, name = (column.ids or column).identity
             return name in of_items.get(key, ()) or column.field.name == target
 
@@ -304,7 +310,7 @@ class Encoder:
         return pa.record_batch(inputs)
 
     def _converted(
-        self, inputs: pa.RecordBatch, rows: FileRows, source: Callable[[Column], str]
+        self, inputs: pa.RecordBatch, rows: FileRows, source: Callable[[SampleColumn], str]
     ) -> pa.RecordBatch:
         """Return the samples. `source` names the one of the `inputs` that a column is made from."""
 
@@ -336,7 +342,7 @@ class Encoder:
         return pa.record_batch([records, *kept], schema=self.schema)
 
     def _packer(
-        self, schema: pa.Schema, names: dict[str, str], source: Callable[[Column], str]
+        self, schema: pa.Schema, names: dict[str, str], source: Callable[[SampleColumn], str]
     ) -> "Packer":
         for known, known_names, packer in self._packers.copy():
             if known.equals(schema) and known_names == names:
@@ -355,7 +361,7 @@ class Encoder:
         self._packers.append((schema, names, packer))
         return packer
 
-    def _derived(self, column: Column) -> str | None:
+    def _derived(self, column: SampleColumn) -> str | None:
         """Return the derived column that one is made from, if any. A kept one is the file's own."""
         return None if column.key == "keep" else self.derivation.derived(column.name)
 
@@ -409,21 +415,21 @@ class Encoder:
         return {}
 
     @cached_property
-    def _columns(self) -> list[Column]:
+    def _columns(self) -> list[SampleColumn]:
         return list(self._list_columns())
 
     @cached_property
-    def _actions(self) -> list[tuple[Column, Column]]:
+    def _actions(self) -> list[tuple[SampleColumn, SampleColumn]]:
         """The column of each sequence that has actions, with theirs, if it has both."""
         bags = {column.feature[0]: column for column in self._columns if column.feature}
         pairs = ((name, feature.actions) for name, feature, _ in self.features)
         return [(bags[name], bags[actions]) for name, actions in pairs if actions in bags]
 
     @property
-    def _read_columns(self) -> list[Column]:
+    def _read_columns(self) -> list[SampleColumn]:
         return [column for column in self._columns if column.field.name not in self.unread]
 
-    def _list_columns(self) -> Iterator[Column]:
+    def _list_columns(self) -> Iterator[SampleColumn]:
         return sample_columns(self)
 
 
@@ -436,8 +442,10 @@ class ColumnReader(Encoder):
     def _samples(self, rows: FileRows) -> pa.RecordBatch:
         return self._inputs(rows)
 
-    def _derived(self, column: Column) -> str | None:
+    def _derived(self, column: SampleColumn) -> str | None:
         return self.derivation.derived(column.name)
 
-    def _list_columns(self) -> Iterator[Column]:
-        return (Column(pa.field(name, pa.null()), key, name, plain) for name, key in self.shown)
+    def _list_columns(self) -> Iterator[SampleColumn]:
+        return (
+            SampleColumn(pa.field(name, pa.null()), key, name, plain) for name, key in self.shown
+        )
