@@ -1,0 +1,1 @@
+"""A publishing folder: how a run writes its versions, and how a server follows them."""

@@ -1,0 +1,1 @@
+"""Scores requests from an export. Nothing here imports Ray, TorchRec or FBGEMM."""
