@@ -22,7 +22,7 @@ def audited(case, comm, stages=TRAINING):
         lane.name_state("replicas" if replicated else "shards", tensors.values())
     for store in trainer.tables.stores:
         replicated = case.plan.tables[store.shards[0].table].sharding == "data_parallel"
-        lane.name_state("replicas" if replicated else "dirty_rows", [store.dirty.levels])
+        lane.name_state("replicas" if replicated else "dirty_rows", [store.dirty.flags])
     return trainer
 
 

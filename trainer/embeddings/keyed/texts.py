@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
+from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker, flags_of
 from trainer.ops.hash_table import grown
 
 CPU = torch.device("cpu")
@@ -52,12 +52,12 @@ class RowTexts:
         rows = rows[lengths > 0]
         self._cover(rows)
         self._append(rows, lengths[lengths > 0], data)
-        self.dirty.levels.numpy()[rows] = level
+        self.dirty.flags.numpy()[rows] = flags_of(level)
 
     def remove(self, rows: np.ndarray) -> None:
         rows = rows[rows < len(self._entry_of_row)]
         self._entry_of_row[rows] = 0
-        self.dirty.levels.numpy()[rows] = 0
+        self.dirty.flags.numpy()[rows] = 0
         if 2 * (np.count_nonzero(self._entry_of_row) + 1) < self._entries:
             kept = np.flatnonzero(self._entry_of_row)
             lengths, data = as_arrays(self.get(kept))
@@ -68,7 +68,7 @@ class RowTexts:
 
     def _cover(self, rows: np.ndarray) -> None:
         self._entry_of_row = grown(self._entry_of_row, rows.max(initial=0) + 1)
-        if len(self.dirty.levels) < len(self._entry_of_row):
+        if len(self.dirty.flags) < len(self._entry_of_row):
             self.dirty.grow(len(self._entry_of_row))
 
     def _append(self, rows: np.ndarray, lengths: np.ndarray, data: np.ndarray) -> None:

@@ -21,7 +21,7 @@ from trainer.embeddings.storage.initial_rows import InitialRows
 from trainer.embeddings.storage.slots import Moves, Slots
 from trainer.embeddings.storage.store import Rows, row_bytes
 from trainer.embeddings.tables.buffers import ShardShape
-from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, Since
 from trainer.embeddings.tables.id_index import IdIndex
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.embeddings.tables.selection import backend_for
@@ -95,7 +95,7 @@ class Cache(ABC):
     def trained_rows(self) -> Counter[Shard]: ...
 
     @abstractmethod
-    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]: ...
+    def take_dirty(self, since: Since) -> Iterator[Rows]: ...
 
     @abstractmethod
     def _count_dirty(self, since: DirtyLevel) -> int: ...

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import Rows, row_bytes
-from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
+from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker, Since
 from trainer.embeddings.tables.id_index import IdIndex
 
 
@@ -89,7 +89,7 @@ class DeviceStore(DenseStore):
         count = partial(self.dirty.count, DirtyLevel.IN_FULL)
         return Counter({shard: count(self._window(shard)) for shard in self.shards})
 
-    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
+    def take_dirty(self, since: Since) -> Iterator[Rows]:
         for shard, tensors in self.tensors.items():
             for rows in self.dirty.find(since, self._window(shard)):
                 yield Rows(shard, rows + shard.rows.start, tensors, rows)

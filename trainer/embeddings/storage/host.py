@@ -13,7 +13,7 @@ from trainer.embeddings.plan import CachePlan, Shard
 from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.initial_rows import InitialRows
 from trainer.embeddings.storage.store import Rows
-from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
+from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker, Since
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks
@@ -182,7 +182,7 @@ class HostCache(Cache):
             counts[shard] = self.store.dirty.count(DirtyLevel.IN_FULL, slice(keys.start, keys.stop))
         return counts
 
-    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
+    def take_dirty(self, since: Since) -> Iterator[Rows]:
         cached = self.backend.buffers.tensors(0)
         stored = self.layout.views(self.store.memory.records)
         for keys in self.store.dirty.find(since):

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, Since
 
 ID_BYTES = 8
 
@@ -46,13 +46,13 @@ class TrainedRowStore(RowStore, Protocol):
     """A store whose rows are being trained, and which knows those that changed since each save."""
 
     def dirty_bytes(self) -> Counter[DirtyLevel]:
-        """Return the bytes that `take_dirty` would yield, for each value of `since`."""
+        """Return the bytes that `take_dirty` would yield, for each kind of save."""
 
     def trained_rows(self) -> Counter[Shard]:
         """Return how many rows of each shard a full save would hold."""
 
-    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
-        """Yield once each row whose level is at least `since`, and then mark them as saved."""
+    def take_dirty(self, since: Since) -> Iterator[Rows]:
+        """Yield once each row that this kind of snapshot takes, and then mark them as taken."""
 
 
 def row_bytes(tensors: Mapping[str, Tensor]) -> int:

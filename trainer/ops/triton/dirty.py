@@ -12,31 +12,31 @@ IDS_AT_A_TIME = 1024
 SPREAD = 8
 
 
-def touch(levels: Tensor, bags: Bags, first_rows: Tensor, level: int) -> None:
-    """Set `levels[first_rows[n] + id] = level` for each id of each lookup n.
+def touch(flags: Tensor, bags: Bags, first_rows: Tensor, value: int) -> None:
+    """Set `flags[first_rows[n] + id] = value` for each id of each lookup n.
 
-    `levels` is uint8 [rows], `first_rows` is [lookups], and `bags` is ordered by lookup.
+    `flags` is uint8 [rows], `first_rows` is [lookups], and `bags` is ordered by lookup.
     """
     ids = bags.ids
     offsets = bags.offsets
     lookups = first_rows.numel()
     each = min(SPREAD, lookups) * ids.numel() // (lookups * IDS_AT_A_TIME) + 1
-    arguments = levels, ids, offsets, first_rows, (offsets.numel() - 1) // lookups, each
-    _launch(lookups * each, *arguments, LEVEL=level, BLOCK=IDS_AT_A_TIME)
+    arguments = flags, ids, offsets, first_rows, (offsets.numel() - 1) // lookups, each
+    _launch(lookups * each, *arguments, VALUE=value, BLOCK=IDS_AT_A_TIME)
 
 
 @triton.jit(
     do_not_specialize=["samples", "programs"],
-    do_not_specialize_on_alignment=["levels", "ids", "offsets", "first_rows"],
+    do_not_specialize_on_alignment=["flags", "ids", "offsets", "first_rows"],
 )
 def _touch(
-    levels: tl.tensor,
+    flags: tl.tensor,
     ids: tl.tensor,
     offsets: tl.tensor,
     first_rows: tl.tensor,
     samples: tl.tensor,
     programs: tl.tensor,  # the number of programs for each lookup
-    LEVEL: tl.constexpr,
+    VALUE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     lookup = (tl.program_id(0) // programs).to(tl.int64)
@@ -45,10 +45,10 @@ def _touch(
     first = tl.load(first_rows + lookup)
     while start < end:
         index = start + tl.arange(0, BLOCK)
-        at = levels + first + tl.load(ids + index, index < end, 0)
+        at = flags + first + tl.load(ids + index, index < end, 0)
         # Read first: most ids are of hot rows, and writes to one byte contend while reads do not.
-        stale = tl.load(at, index < end, LEVEL) != LEVEL
-        tl.store(at, tl.full((BLOCK,), LEVEL, tl.uint8), stale)
+        stale = tl.load(at, index < end, VALUE) != VALUE
+        tl.store(at, tl.full((BLOCK,), VALUE, tl.uint8), stale)
         start += programs * BLOCK
 
 

@@ -102,7 +102,7 @@ from trainer.embeddings.storage.disk.index import DiskIndex
 index = DiskIndex()
 while index.count < 11e6:
     size, entries = len(index.where), index.add(np.arange(1, 2**15) + index.count)
-    index.where[entries] = index.dirty.levels.numpy()[entries] = 1
+    index.where[entries] = index.dirty.flags.numpy()[entries] = 1
     if len(index.where) > size > 2**21:
         print(index.count, open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """

@@ -14,7 +14,7 @@ from trainer.embeddings.storage.cache import Cache
 from trainer.embeddings.storage.disk.store import DiskStore, Fetched, Found
 from trainer.embeddings.storage.slots import Moves
 from trainer.embeddings.storage.store import Rows
-from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker
+from trainer.embeddings.tables.dirty import DirtyLevel, DirtyTracker, Since
 from trainer.io.paths import absolute
 from trainer.ops.jagged import Bags
 
@@ -23,14 +23,14 @@ class DiskMoves(NamedTuple):
     """A batch's moves, in which an evicted row that was only read has the outgoing key 0."""
 
     moves: Moves
-    levels: Tensor  # [moves]: the dirty level of each evicted row
+    flags: Tensor  # [moves]: the dirty flags of each evicted row
 
 
 class DiskCache(Cache):
     """A batch goes through `assign`, `find`, the store's reads, `swap` and the store's write-back.
 
-    A disk table has too many keys to keep a dirty level for each, so a level moves with its row:
-    slots have levels, and so do the entries of the store's index.
+    A disk table has too many keys to keep dirty flags for each, so the flags move with their row:
+    slots have flags, and so do the entries of the store's index.
     """
 
     store: DiskStore
@@ -54,17 +54,17 @@ class DiskCache(Cache):
         """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
         self._make_room_in_slots(len(bags.ids))
         slot_bags, moves = self._assign_slots(bags)
-        levels = self.dirty_slots.levels[moves.slots]
-        moves.outgoing.mul_(levels != 0)  # the store still has a row that was only read
+        flags = self.dirty_slots.flags[moves.slots]
+        moves.outgoing.mul_(flags != 0)  # the store still has a row that was only read
         if training:
             self.dirty_slots.touch(slot_bags, self._first_slot)
         else:
             self.dirty_slots.set(moves.slots, 0)
-        return slot_bags, DiskMoves(moves, levels)
+        return slot_bags, DiskMoves(moves, flags)
 
     def find(self, assigned: DiskMoves) -> Found:
         """Locate the incoming rows in the store. This waits for the device."""
-        return self.store.find(assigned.moves.incoming, assigned.moves.outgoing, assigned.levels)
+        return self.store.find(assigned.moves.incoming, assigned.moves.outgoing, assigned.flags)
 
     def swap(self, assigned: DiskMoves, fetched: Fetched) -> Tensor:
         """Make the moves through the scratch pad. Return the counts of `Cache._swap`."""
@@ -95,7 +95,7 @@ class DiskCache(Cache):
             counts.update({shard: len(ids) for shard, _, ids in self.index.by_shard(keys)})
         return counts
 
-    def take_dirty(self, since: DirtyLevel) -> Iterator[Rows]:
+    def take_dirty(self, since: Since) -> Iterator[Rows]:
         self._clear_stale_copies()
         for slots in self.dirty_slots.find(since):
             keys = self.slots.hash_table.keys[slots]

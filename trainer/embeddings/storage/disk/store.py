@@ -17,7 +17,7 @@ from torch import Tensor
 from trainer.core.errors import RunError
 from trainer.embeddings.storage.disk.index import CPU, DiskIndex
 from trainer.embeddings.storage.disk.log import Log
-from trainer.embeddings.tables.dirty import BLOCK, DirtyLevel
+from trainer.embeddings.tables.dirty import BLOCK, DirtyLevel, Since, flags_of, is_taken
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.runtime.host_memory import HostMemory
@@ -33,7 +33,7 @@ class Found(NamedTuple):
     half: Tensor  # of the scratch pad: 0 or 1. The rest are [moves].
     incoming: Tensor  # keys
     outgoing: Tensor  # keys, or 0 where nothing needs storing
-    levels: Tensor  # the dirty levels of the outgoing rows
+    flags: Tensor  # the dirty flags of the outgoing rows
     entries: Tensor  # of the incoming rows
     positions: Tensor  # of the incoming rows in the log, or 0 if they are not in its file
 
@@ -45,7 +45,7 @@ class Fetched(NamedTuple):
     sources: Tensor  # each incoming row's record in the scratch pad, or 0 for a new row
     targets: Tensor  # each outgoing row's record there, or 0
     outgoing: Tensor
-    levels: Tensor
+    flags: Tensor
     read: Tensor  # how many rows came from disk, and how many bytes were read ahead
 
 
@@ -74,7 +74,7 @@ class DiskStore:
         self._cached = np.zeros(host_rows + 1, np.int64)  # the entry in each of its records
         self._admitted = 0
 
-    def find(self, incoming: Tensor, outgoing: Tensor, levels: Tensor) -> Found:
+    def find(self, incoming: Tensor, outgoing: Tensor, flags: Tensor) -> Found:
         """Copy a batch's moves to the host, which waits for the device, and locate their rows.
 
         The arguments are as in `Found`, but on the device and padded with zeros.
@@ -82,7 +82,7 @@ class DiskStore:
         count = int(incoming.count_nonzero())
         incoming = incoming[:count].to(CPU, copy=True)
         outgoing = outgoing[:count].to(CPU, copy=True)
-        levels = levels[:count].to(CPU, copy=True)
+        flags = flags[:count].to(CPU, copy=True)
         self._half = 1 - self._half
         if count > self.scratch_pad[self._half].capacity:
             if self._device.type != "cpu":  # unpinning it would stop the whole device
@@ -97,7 +97,7 @@ class DiskStore:
             half=torch.tensor(self._half),
             incoming=incoming,
             outgoing=outgoing,
-            levels=levels,
+            flags=flags,
             entries=torch.from_numpy(entries),
             positions=torch.from_numpy(positions),
         )
@@ -127,11 +127,11 @@ class DiskStore:
             sources = sources.pin_memory()
             targets = targets.pin_memory()
         read = torch.tensor([np.count_nonzero(where > 0), int(bytes_read)])
-        return Fetched(found.half, sources, targets, found.outgoing, found.levels, read)
+        return Fetched(found.half, sources, targets, found.outgoing, found.flags, read)
 
     def write_back(self, evicted: Fetched) -> None:
         """Store the evicted rows that the swap has left in the scratch pad."""
-        self._store(evicted.outgoing.numpy(), self._pad(evicted), evicted.levels.numpy())
+        self._store(evicted.outgoing.numpy(), self._pad(evicted), evicted.flags.numpy())
 
     def get(self, keys: Tensor) -> Tensor:
         records = torch.zeros(len(keys), self._floats)
@@ -139,24 +139,25 @@ class DiskStore:
         return records
 
     def put(self, keys: Tensor, records: Tensor, level: DirtyLevel) -> None:
-        self._store(keys.numpy(), records.numpy(), np.full(len(keys), level, np.uint8))
+        self._store(keys.numpy(), records.numpy(), np.full(len(keys), flags_of(level), np.uint8))
 
-    def dirty_records(self, since: DirtyLevel) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yield (keys, records, indices) for the rows whose level is at least `since`.
+    def dirty_records(self, since: Since) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield (keys, records, indices) for the rows that this kind of snapshot takes.
 
         The row of `keys[n]` is `records[indices[n]]`. The next item may overwrite `records`.
         """
-        levels = self.index.dirty.levels.numpy()
+        flags = self.index.dirty.flags.numpy()
         block = BLOCK["cpu"]
         for start in range(0, min(self._admitted + 1, len(self._cached)), block):
-            numbers = np.flatnonzero(levels[self._cached[start : start + block]] >= since) + start
+            numbers = np.flatnonzero(is_taken(flags[self._cached[start : start + block]], since))
+            numbers += start
             keys = self.index.keys(self._cached[numbers])
             yield keys, torch.from_numpy(self._cache), torch.from_numpy(numbers)
 
         with self._explained("read"):
             yield from self._dirty_in_log(since)
 
-    def _dirty_in_log(self, since: DirtyLevel) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _dirty_in_log(self, since: Since) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Do the log's part of `dirty_records` in one buffer, as more would fragment the heap."""
         dirty = self.index.dirty
         size = SCAN_BYTES // (4 * self._floats) + self.log.per_segment
@@ -167,7 +168,7 @@ class DiskStore:
             if count + len(found) > size:
                 yield self.index.keys(entries[:count]), records, torch.arange(count)
                 count = 0
-            (chosen,) = np.nonzero(dirty.levels.numpy()[found] >= since)
+            (chosen,) = np.nonzero(is_taken(dirty.flags.numpy()[found], since))
             filled = slice(count, count + len(chosen))
             entries[filled] = found[chosen]
             records.numpy()[filled] = floats[chosen]
@@ -184,14 +185,14 @@ class DiskStore:
         with self._explained("read"):
             self.log.read(entries[indices], out, indices)
 
-    def _store(self, keys: np.ndarray, records: np.ndarray, levels: np.ndarray) -> None:
-        """Store each key's record and dirty level, skipping keys that are 0."""
+    def _store(self, keys: np.ndarray, records: np.ndarray, flags: np.ndarray) -> None:
+        """Store each key's record and dirty flags, skipping keys that are 0."""
         self.log.recycle()
         stored = np.zeros_like(keys)
         stored[keys != 0] = self.index.add(keys[keys != 0])
         for indices in self._blocks(keys != 0):
             entries = stored[indices]
-            self.index.dirty.levels.numpy()[entries] = levels[indices]
+            self.index.dirty.flags.numpy()[entries] = flags[indices]
             cached = self.index.where[entries] < 0
             self._cache[-self.index.where[entries[cached]]] = records[indices[cached]]
             with self._explained("write"):
