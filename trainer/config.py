@@ -5,6 +5,7 @@ docstring under a key is its entry in docs/reference/config.md. Importing this m
 torch nor Ray, so a mistake in the config is reported at once.
 """
 
+import math
 import re
 from typing import Annotated, Self
 
@@ -21,7 +22,7 @@ from trainer.core.schema import (
 from trainer.core.section import Section, Text, without_nulls
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.core.sections.optimizer import OptimizerConfig
-from trainer.core.sections.run import CheckpointConfig, RunConfig
+from trainer.core.sections.run import CheckpointConfig, PublishConfig, RunConfig
 from trainer.core.sections.tasks import TaskConfig, best_key, check_best, check_tasks, is_by_group
 from trainer.core.sections.train import SemiSyncConfig, TrainConfig
 from trainer.core.sections.wandb import WandbConfig
@@ -60,6 +61,7 @@ class Config(Section):
     batch touched. Adam's bias correction counts the run's steps, not a row's."""
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = Field(CheckpointConfig(), validate_default=True)
+    publish: PublishConfig = Field(PublishConfig(), exclude_if=lambda section: not section.dir)
     wandb: WandbConfig = WandbConfig()
 
     @property
@@ -153,6 +155,11 @@ class Config(Section):
     def storage_dir(self) -> str | None:
         """The folder for the tables in the `disk` tier."""
         return self.storage.dir or self.local_dir
+
+    @property
+    def publish_seconds(self) -> float:
+        """The time between two published versions. It is infinite if the clock plays no part."""
+        return self.publish.every_seconds or math.inf
 
     @field_validator("checkpoint")
     @classmethod
@@ -310,11 +317,19 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_publishing(self) -> Self:
+        for key in self.publish.model_dump(exclude_defaults=True):
+            if not self.publish.dir:
+                raise ValueError(f"publish.{key}: there is nowhere to publish. Set publish.dir.")
+        return self
+
+    @model_validator(mode="after")
     def _check_locations(self) -> Self:
         folders = {
             "run.dir": self.run.dir,
             "run.init_from": self.run.init_from,
             "data.cache_dir": self.data.cache_dir,
+            "publish.dir": self.publish.dir,
         }
         files = [(f"data.{split}", path) for split in SPLITS for path in getattr(self.data, split)]
         files += [(f"tables.{name}.init_from", path) for name, path in self.pretrained.items()]

@@ -160,6 +160,11 @@ class Reporter(ExitStack):
         self._track("checkpoint", figures | {"uri": uri})
         self._terminal.checkpoint(figures)
 
+    def publication(self, **figures: Any) -> None:
+        """Record that a delta or a full export is published, with its version, size and timings."""
+        self._record({"step": self.progress.step} | _prefixed("publish", figures))
+        self._terminal.publication(figures)
+
     def restart(self, lost: WorkerLostError, number: int, limit: int) -> None:
         self.progress.restarts += 1
         self._terminal.warn(f"{lost}\nRestarting the workers ({number} of at most {limit}).")

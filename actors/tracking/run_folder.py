@@ -69,6 +69,7 @@ def with_absolute_paths(config: Config) -> Config:
         "run": {"dir": resolved(folder), "init_from": resolved(config.run.init_from)},
         "data": {"cache_dir": resolved(config.data.cache_dir), **files},
         "storage": {"dir": resolved(config.storage.dir)},
+        "publish": {"dir": resolved(config.publish.dir)},
     }
     sections = {name: getattr(config, name).model_copy(update=new) for name, new in changes.items()}
     tables = config.tables | {

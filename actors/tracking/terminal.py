@@ -115,6 +115,10 @@ class Terminal:
         pause = figures["pause_seconds"]
         self.say(f"Saved step {figures['step']} ({figures['kind']}, {size}; paused {pause:.2f} s).")
 
+    def publication(self, figures: dict[str, Any]) -> None:
+        details = f"{figures['kind']}, {format_bytes(1e9 * figures['gb'])}"
+        self.say(f"Published step {figures['step']} as version {figures['version']} ({details}).")
+
     def evaluation(self, split: str, step: int, metrics: dict[str, Any]) -> None:
         by_label = dict(metrics.get("labels", {"": metrics}))
         by_label[next(iter(by_label))] = metrics  # which adds the model's own to the first label's

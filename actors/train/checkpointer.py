@@ -17,6 +17,7 @@ from trainer.checkpoint.coordinator import SaveCoordinator, SaveOrder
 from trainer.checkpoint.manifest import Manifest, Progress
 from trainer.checkpoint.writer import Written
 from trainer.core.sections.run import CheckpointConfig
+from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.monitoring.divergence import DivergenceWatch
 
 MAX_PENDING = 2  # uncommitted saves; this bounds how far checkpoints lag when storage is slow
@@ -131,6 +132,7 @@ class Checkpointer:
                     self._saved_step = None
                     self._saved_at = -math.inf
                 return
+            assert isinstance(save.since, DirtyLevel)
             files = [file for file in manifest.files if file.file.startswith(save.prefix)]
             self._reporter.checkpoint(
                 manifest.tables,

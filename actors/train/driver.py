@@ -14,6 +14,7 @@ from actors.tracking.run_folder import OnMetrics, RunFolder, with_absolute_paths
 from actors.tracking.terminal import Terminal
 from actors.train.datasets import Datasets
 from actors.train.job import Run
+from actors.train.publisher import Publisher
 from actors.train.resume import ResumePolicy
 from trainer.checkpoint.pretrained.loading import check_pretrained
 from trainer.config import Config
@@ -51,13 +52,14 @@ def train(
     check_own_model(config.model_spec)
     check_own_objective(config.model_spec, build_task(config), config.checkpoint.best)
 
-    with folder.locked():
+    with folder.locked(), Publisher(config, terminal) as publisher:
         resume = ResumePolicy(config, folder, terminal)
         start = resume.start()
         check_pretrained(config, start, terminal.say)
         datasets.prepare(start)
         if start and (step := resume.finished_at(datasets.fingerprints())):
             datasets.check_finished(start)
+            publisher.publish_result()
             terminal.finished(step)
             return
         folder.remove_damaged_cache()
@@ -69,7 +71,7 @@ def train(
             ):
                 resolved = placement.resolve_on_cluster(config.cluster, terminal.warn)
                 config = config.model_copy(update={"cluster": resolved})
-                run = Run(config, folder, datasets, resume, reporter, terminal, signals)
+                run = Run(config, folder, datasets, resume, reporter, publisher, terminal, signals)
                 try:
                     run.execute(embedded)
                 except RunError as error:

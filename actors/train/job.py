@@ -17,6 +17,7 @@ from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from actors.train.checkpointer import Checkpointer
 from actors.train.datasets import Datasets
+from actors.train.publisher import Publisher
 from actors.train.recovery import MissingWorkers, Restarts, request_missing_workers
 from actors.train.resume import ResumePolicy
 from actors.train.triggers import Triggers
@@ -58,6 +59,7 @@ class Run:
         datasets: Datasets,
         resume: ResumePolicy,
         reporter: Reporter,
+        publisher: Publisher,
         terminal: Terminal,
         signals: Signals,
     ) -> None:
@@ -66,6 +68,7 @@ class Run:
         self._datasets = datasets
         self._resume = resume
         self._reporter = reporter
+        self._publisher = publisher
         self._terminal = terminal
         self._signals = signals
         self._restarts = Restarts(config.cluster.max_restarts)
@@ -80,6 +83,8 @@ class Run:
                 # This needs new workers: restoring would not reset rows that only later steps
                 # touched, as the checkpoint does not contain them.
                 self._run_with_restarts(self._test_best, embedded, recovering=True)
+            if self._best_is_earlier():
+                self._publisher.publish_result()
             pruner.prune(is_saving=False)
             pruner.finish()
         self._reporter.finish(self._resume.best(self._datasets.fingerprints()))
@@ -170,6 +175,7 @@ class Run:
         checkpointer = Checkpointer(
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
+        self._publisher.attach(workers, saves, splits, watch, reporter, start)
         triggers = Triggers(config, splits.epoch_steps)
         with (
             self._signals.deferred(),
@@ -209,6 +215,7 @@ class Run:
         """
         reporter = self._reporter
         progress = self._reporter.progress
+        publisher = self._publisher
         interrupted = self._interrupted
 
         def wants_save() -> bool:
@@ -221,7 +228,7 @@ class Run:
             return bool(tables.change) and checkpointer.may_save()
 
         def wants_pause() -> bool:
-            if wants_save() or is_outgrown():
+            if wants_save() or is_outgrown() or publisher.is_due():
                 return True
             # An extra pause just to grow would change what a semi-synchronous run learns.
             return self._config.train.pipeline != "semi_sync" and growth() > 0
@@ -245,13 +252,16 @@ class Run:
                 best = checkpointer.best() if progress.valid and not watch.is_spiking else None
                 if interrupted() or triggers.ends(progress, best):
                     break
+                if publisher.is_due() or publisher.is_planned():
+                    publisher.publish()
                 if (extra := growth()) or is_outgrown():
                     checkpointer.save()
                     if checkpointer.may_save() and checkpointer.finish(interrupted=False):
                         if not (extra or interrupted()):
                             raise _PlanOutgrown(tables.change)
                         return 0 if interrupted() else extra
-                for report in workers.train(triggers.next_pause(progress.step), wants_pause):
+                pause = publisher.next_pause(triggers.next_pause(progress.step))
+                for report in workers.train(pause, wants_pause):
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains
@@ -262,6 +272,8 @@ class Run:
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")
         if not (checkpointer.finish(interrupted()) or interrupted()):
             raise watch.error(progress.step)
+        if not (interrupted() or self._best_is_earlier()):
+            publisher.finish(interrupted)
         return 0
 
     def _test(self, workers: Workers) -> None:

@@ -60,7 +60,7 @@ def job_environment(config: Config, address: str, with_secrets: bool) -> JobEnvi
 
 def _uses_s3(config: Config) -> bool:
     data = config.data
-    folders = (config.run.dir, config.run.init_from, data.cache_dir)
+    folders = (config.run.dir, config.run.init_from, data.cache_dir, config.publish.dir)
     items = (entry for task in config.tasks.values() for entry in task.items)
     locations = (
         *folders,

@@ -16,14 +16,22 @@ from typing import Any
 
 from trainer.checkpoint.catalog import Catalog, best_of, chain_start, score
 from trainer.checkpoint.chain import choose, kept_layers
-from trainer.checkpoint.manifest import File, Manifest, Progress, SavedTable, checksum, folder_name
+from trainer.checkpoint.manifest import (
+    Chunk,
+    File,
+    Manifest,
+    Progress,
+    SavedTable,
+    checksum,
+    folder_name,
+)
 from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.writer import Written, cannot_save
 from trainer.config import Config
 from trainer.data.fingerprint import Fingerprints
 from trainer.data.splits import Splits
-from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, Since
 from trainer.io.folder import Folder
 from trainer.models.config import HstuConfig
 
@@ -34,7 +42,7 @@ class SaveOrder:
 
     folder: Folder
     prefix: str  # unique to this save, as a worker that was given up for lost may still be writing
-    since: DirtyLevel  # the kind of save: the rows with this level or a higher one are written
+    since: Since  # the kind of save, or of published version
 
 
 @dataclass(frozen=True)
@@ -148,21 +156,27 @@ class SaveCoordinator:
                     self._layer_bytes = []
                     self.pending.popleft()
                 return None
-        manifest = Manifest.model_validate(
+        manifest = self.manifest(progress, parts, self._layers)
+        self._commit(manifest, self.pending)
+        return manifest
+
+    def manifest(
+        self, progress: Progress, parts: Sequence[Written], layers: list[list[Chunk]]
+    ) -> Manifest:
+        """Describe the model in the workers' `parts`, whose rows are in these `layers`."""
+        return Manifest.model_validate(
             dict(progress)
             | self._fixed_fields
             | {
                 "updates": self._earlier_updates + progress.step,
                 "tables": {name: self._saved_table(name, parts) for name in self._tables},
-                "layers": self._layers,
+                "layers": layers,
                 "data": self._data(),
                 "dense": parts[0].others["dense"],
-                "random": [part.others["random"] for part in parts],
+                "random": [part.others["random"] for part in parts if "random" in part.others],
                 "catalogue": self._catalogue_file,
             }
         )
-        self._commit(manifest, self.pending)
-        return manifest
 
     def best(self) -> Progress | None:
         """Return the save with the best validation metric, whether it is committed or not."""

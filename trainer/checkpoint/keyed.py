@@ -30,7 +30,7 @@ from trainer.embeddings.keyed.texts import as_arrays, from_arrays
 from trainer.embeddings.keyed.vocabulary import Entries, Horizon
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import Rows, TrainedRowStore
-from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, Since, ToPublish
 from trainer.io.folder import Folder
 
 COUNT_BYTES = 16  # of an id without a row
@@ -50,7 +50,7 @@ def keyed_bytes(admission: Admission) -> Counter[DirtyLevel]:
     return sizes
 
 
-def save_keyed(snapshot: Snapshot, admission: Admission, since: DirtyLevel) -> None:
+def save_keyed(snapshot: Snapshot, admission: Admission, since: Since) -> None:
     """Add all that has changed in a worker's keyed shards to a snapshot, and mark it as saved."""
     for group, store in admission.stores.items():
         _save_store(snapshot, store, group.store, since, admission.step)
@@ -59,12 +59,14 @@ def save_keyed(snapshot: Snapshot, admission: Admission, since: DirtyLevel) -> N
 
 
 def _save_store(
-    snapshot: Snapshot, store: KeyedStore, rows: TrainedRowStore, since: DirtyLevel, step: int
+    snapshot: Snapshot, store: KeyedStore, rows: TrainedRowStore, since: Since, step: int
 ) -> None:
     """`rows` lies behind `store`, and `step` is the admission's."""
     ids = store.ids_by_row()
     for dirty in rows.take_dirty(since):
         _save_rows(snapshot, store, ids, dirty)
+    if isinstance(since, ToPublish):  # scoring needs neither texts nor counts
+        return
     for found in store.texts.dirty.find(since):
         for shard, chosen, keys, _ in _ids_of(store, ids, found):
             texts = store.texts.get(found.numpy()[chosen])

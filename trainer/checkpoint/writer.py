@@ -23,7 +23,7 @@ from trainer.core.errors import DivergedError, RunError
 from trainer.embeddings.keyed.vocabulary import Horizon
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import Rows, TrainedRowStore, row_bytes
-from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.embeddings.tables.dirty import Since, ToPublish
 from trainer.io.folder import Folder, reason
 
 HEADER_BYTES = 1024  # of a chunk, at most
@@ -40,6 +40,7 @@ class Written:
     seconds: float
     trained_rows: Counter[str]  # by table, whether this save has them or an earlier one
     horizons: dict[str, Horizon]  # of the keyed tables
+    fault: str | None = None  # why a file of a published version could not be written
 
 
 class Snapshot:
@@ -47,9 +48,16 @@ class Snapshot:
 
     The `add_` methods copy tensors into the staging buffer before they return. The buffer's threads
     then check that the values are finite, and write them.
+
+    A snapshot that `is_published` has no optimizer state. Its failure to write ends no run, and is
+    reported in `Written.fault`.
     """
 
-    def __init__(self, buffer: StagingBuffer, folder: Folder, prefix: str) -> None:
+    def __init__(
+        self, buffer: StagingBuffer, folder: Folder, prefix: str, is_published: bool = False
+    ) -> None:
+        self._is_published = is_published
+        self._fault: str | None = None
         self._buffer = buffer
         self._folder = folder
         self._prefix = prefix
@@ -67,9 +75,10 @@ class Snapshot:
         copy = partial(_copy, tensors)
         self._others[name] = self._add(name, tensors, copy, f"the {name} model", unbounded)
 
-    def add_store(self, store: TrainedRowStore, since: DirtyLevel) -> None:
-        """Save the rows that have at least this level, and count all that are trained."""
-        for shard, count in store.trained_rows().items():
+    def add_store(self, store: TrainedRowStore, since: Since) -> None:
+        """Save the rows that `since` takes, and count all that are trained, for a manifest."""
+        trained = {} if since is ToPublish.CHANGED else store.trained_rows()
+        for shard, count in trained.items():
             if not shard.columns.start:  # the other column shards have the same rows
                 self.trained_rows[shard.table] += count
         for rows in store.take_dirty(since):
@@ -77,6 +86,7 @@ class Snapshot:
 
     def add_rows(self, rows: Rows) -> None:
         """Save a shard's rows, cut into chunks that fill the buffer's blocks."""
+        rows = self._kept(rows)
         for part in self._cut(len(rows.ids), row_bytes(rows.tensors)):
             first, last = map(int, rows.ids[part].aminmax())
             self._add_chunk("rows", rows, part, range(first, last + 1), {})
@@ -84,6 +94,7 @@ class Snapshot:
     def add_keyed(self, kind: ChunkKind, rows: Rows, last_seen: Tensor | None = None) -> None:
         """Save rows whose `ids` are keys, with any `last_seen` [ids]."""
         more = {} if last_seen is None else {"last_seen": last_seen}
+        rows = self._kept(rows)
         for part in self._cut(len(rows.ids), row_bytes({**rows.tensors, **more})):
             self._add_chunk(kind, rows, part, rows.shard.rows, more)
 
@@ -110,9 +121,13 @@ class Snapshot:
         """Wait for the files, and raise the error of any that failed. Any thread may call this."""
         chunks = [Chunk.model_validate(dict(file.result()) | rest) for file, rest in self._chunks]
         others = {name: file.result() for name, file in self._others.items()}
-        return Written(
-            chunks, others, time.monotonic() - self._began, self.trained_rows, self.horizons
-        )
+        seconds = time.monotonic() - self._began
+        return Written(chunks, others, seconds, self.trained_rows, self.horizons, self._fault)
+
+    def _kept(self, rows: Rows) -> Rows:
+        if self._is_published:
+            return rows._replace(tensors={"weights": rows.tensors["weights"]})
+        return rows
 
     def _cut(self, count: int, size: int) -> Iterator[slice]:
         """Cut `count` rows of `size` bytes into parts. Add each before taking the next."""
@@ -185,11 +200,14 @@ class Snapshot:
                     )
                     raise self._failure
             try:
-                with stalls.timed():
-                    self._folder.write(file, data)
+                if not self._fault:
+                    with stalls.timed():
+                        self._folder.write(file, data)
             except OSError as error:
-                self._failure = cannot_save(self._folder.path(file), error)
-                raise self._failure from None
+                if not self._is_published:
+                    self._failure = cannot_save(self._folder.path(file), error)
+                    raise self._failure from None
+                self._fault = f"cannot write {self._folder.path(file)}: {reason(error)}"
             return File(file=file, bytes=len(data), checksum=checksum(data))
 
         return self._buffer.add(layout.bytes, place, write)

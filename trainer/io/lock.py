@@ -47,13 +47,17 @@ def remove_if_held(folder: Folder, name: str, confirm: Callable[[], None]) -> No
     patiently(attempt, folder.patience)
 
 
-def locked(folder: Folder) -> AbstractContextManager[Lock]:
-    """Lock the folder for the duration of a block. Raise `UserError` if a live run has it."""
-    return _leased(folder) if folder.is_remote else _file_locked(folder)
+def locked(folder: Folder, key: str = "run.dir") -> AbstractContextManager[Lock]:
+    """Lock the folder for the duration of a block. Raise `UserError` if a live run has it.
+
+    `key` is the config's name for the folder, in messages.
+    """
+    return _leased(folder, key) if folder.is_remote else _file_locked(folder, key)
 
 
 class _FileLock:
-    def __init__(self, folder: Folder, file: IO[str]) -> None:
+    def __init__(self, folder: Folder, file: IO[str], key: str) -> None:
+        self._key = key
         self._folder = folder
         self._status = os.fstat(file.fileno())
 
@@ -61,7 +65,7 @@ class _FileLock:
         """Check the lock file's inode: the folder may have been removed, and a new run begun."""
         path = Path(self._folder.path(LOCK))
         if not (path.exists() and os.path.samestat(path.stat(), self._status)):
-            raise _taken_over(self._folder)
+            raise _taken_over(self._folder, self._key)
 
     def write(self, name: str, data: bytes) -> None:
         self.confirm()
@@ -69,14 +73,14 @@ class _FileLock:
 
 
 @contextmanager
-def _file_locked(folder: Folder) -> Iterator[Lock]:
+def _file_locked(folder: Folder, key: str) -> Iterator[Lock]:
     Path(folder.location).mkdir(parents=True, exist_ok=True)
     with Path(folder.path(LOCK)).open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _in_use(folder) from None
-        yield _FileLock(folder, file)
+            raise _in_use(folder, key) from None
+        yield _FileLock(folder, file, key)
 
 
 class _Lease:
@@ -90,7 +94,8 @@ class _Lease:
     then reads the folder. So a late move finds nothing to move.
     """
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, key: str) -> None:
+        self._key = key
         self._folder = folder
         self._without_retries = replace(folder, patience=0)
         self._id = uuid.uuid4().hex
@@ -102,7 +107,7 @@ class _Lease:
         self._without_retries.write(LOCK, self._id.encode())
         time.sleep(RENEW_SECONDS / 2)  # of two runs that start together, the later writer wins
         if self._holder() != self._id:
-            raise _in_use(self._folder)
+            raise _in_use(self._folder, self._key)
 
     def fence(self) -> None:
         """Remove what earlier holders have left, which makes their writes fail."""
@@ -120,7 +125,7 @@ class _Lease:
 
     def confirm(self) -> None:
         if self._holder() != self._id:
-            raise _taken_over(self._folder)
+            raise _taken_over(self._folder, self._key)
 
     def write(self, name: str, data: bytes) -> None:
         def attempt() -> None:
@@ -145,7 +150,7 @@ class _Lease:
             time.sleep(RENEW_SECONDS / 4)
             seen = self._last_renewal()
             if seen and seen != first:
-                raise _in_use(self._folder)
+                raise _in_use(self._folder, self._key)
             first = seen
 
     def _last_renewal(self) -> str:
@@ -164,9 +169,9 @@ class _Lease:
 
 
 @contextmanager
-def _leased(folder: Folder) -> Iterator[Lock]:
+def _leased(folder: Folder, key: str) -> Iterator[Lock]:
     def take() -> _Lease:
-        lease = _Lease(folder)
+        lease = _Lease(folder, key)
         try:
             lease.take()
         except (OSError, UserError):
@@ -196,9 +201,9 @@ def _leased(folder: Folder) -> Iterator[Lock]:
         renewal.join(RELEASE_SECONDS)
 
 
-def _taken_over(folder: Folder) -> RunError:
-    return RunError(f"run.dir: {folder} has been removed or taken over, so this run ends.")
+def _taken_over(folder: Folder, key: str) -> RunError:
+    return RunError(f"{key}: {folder} has been removed or taken over, so this run ends.")
 
 
-def _in_use(folder: Folder) -> UserError:
-    return UserError(f"run.dir: another run is using {folder}. Stop it, or choose another folder.")
+def _in_use(folder: Folder, key: str) -> UserError:
+    return UserError(f"{key}: another run is using {folder}. Stop it, or choose another folder.")

@@ -32,7 +32,7 @@ from trainer.data.loader.loader import DataLoader, LoaderFactory
 from trainer.embeddings.keyed.stats import IdTally, KeyCounts
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.collection import ShardedEmbeddings
-from trainer.embeddings.tables.dirty import DirtyLevel
+from trainer.embeddings.tables.dirty import DirtyLevel, ToPublish
 from trainer.models.towers import Tower
 from trainer.monitoring.divergence import StepLosses, batches_to_rescore
 from trainer.monitoring.meter import Meter, Report
@@ -210,11 +210,20 @@ class Trainer:
         return {since: sum(size[since] for size in sizes) for since in DirtyLevel}
 
     def snapshot(self, save: SaveOrder) -> Snapshot:
-        """Copy out this worker's part of a checkpoint. Training may go on while it is written."""
-        snapshot = Snapshot(self._staging, save.folder, f"{save.prefix}-{self._comm.rank}")
-        snapshot.add_tensors("random", random_state(self._comm.device))
+        """Copy out this worker's part of a checkpoint, or of a version to publish.
+
+        Training may go on while it is written.
+        """
+        is_published = isinstance(save.since, ToPublish)
+        prefix = f"{save.prefix}-{self._comm.rank}"
+        snapshot = Snapshot(self._staging, save.folder, prefix, is_published)
+        dense = self.dense.tensors()
+        if is_published:
+            dense = {name: x for name, x in dense.items() if name.startswith("model/")}
+        else:
+            snapshot.add_tensors("random", random_state(self._comm.device))
         if self._comm.rank == 0:
-            snapshot.add_tensors("dense", self.dense.tensors(), self._unbounded)
+            snapshot.add_tensors("dense", dense, self._unbounded)
         for store in self.tables.saved_stores:
             snapshot.add_store(store, save.since)
         save_keyed(snapshot, self.tables.admission, save.since)

@@ -1,4 +1,4 @@
-"""The `run` and `checkpoint` sections of the config: where a run is saved, and how often."""
+"""The config's `run`, `checkpoint` and `publish` sections: where a model goes, and how often."""
 
 import math
 from typing import Annotated
@@ -48,3 +48,17 @@ class CheckpointConfig(Section):
         if self.every_minutes:
             return 60 * self.every_minutes
         return math.inf if self.every_steps else 60 * DEFAULT_CHECKPOINT_MINUTES
+
+
+class PublishConfig(Section):
+    """Where and when the model is published for servers."""
+
+    dir: Text | None = None
+    """The [publishing folder](../guides/publishing.md): a path that all nodes share, or an `s3://`
+    URI. It gets a version at the run's end, and as the next two keys say."""
+    every_steps: Count | None = None
+    """Publish at each multiple of this step."""
+    every_seconds: Positive | None = None
+    """Counted from the last version. With neither key, it is 60 under `data.follow`."""
+    max_deltas: CountOrZero = 100
+    """After so many deltas, a version also gets a full export. With 0, all are full exports."""

@@ -1,0 +1,263 @@
+"""The driver's half of publishing: it orders each version's snapshots, and commits them.
+
+A delta is committed as soon as the workers have written it. A full export takes longer, as it is
+made from a snapshot of all rows by the code of `shardline export`. So a version that gets a full
+export gets a delta too, and running servers never wait for an export.
+"""
+
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.checkpoint.coordinator import SaveOrder
+from trainer.checkpoint.manifest import CorruptCheckpointError, File, checksum
+from trainer.checkpoint.reader import CheckpointReader
+from trainer.checkpoint.writer import Written
+from trainer.config import Config
+from trainer.core.errors import UserError
+from trainer.data.catalogue import Catalogue
+from trainer.embeddings.tables.dirty import ToPublish
+from trainer.export.export import SPEC, write_export
+from trainer.io.folder import Folder, reason, sync
+from trainer.io.lock import Lock, locked
+from trainer.io.run_files import CONFIG
+from trainer.publishing.index import (
+    DELTA,
+    FULL,
+    INDEX,
+    Delta,
+    Entry,
+    Full,
+    Index,
+    Kind,
+    folder_name,
+    owner_of,
+    write_listing,
+)
+from trainer.runtime.memory_stats import node_ram
+
+PATIENCE_SECONDS = 10  # with an object store; a later version is better than a late one
+KEPT_FULLS = 2  # servers move to the newest while the one before is still there
+SMALL_DELTAS_BYTES = 2**26  # a server applies so much in less time than it takes to start
+RAM_SHARE = 0.1  # for a table that is being exported; a larger one goes through the disk
+
+
+class PublishError(Exception):
+    """A version could not be published. Training goes on, and the next version makes up for it."""
+
+
+@dataclass(frozen=True)
+class Publication:
+    """A version that is under way, with the workers' orders. The delta's snapshot comes first."""
+
+    entry: Entry
+    delta: SaveOrder | None
+    full: SaveOrder | None
+
+
+@contextmanager
+def publishing(config: Config) -> Iterator["PublishCoordinator"]:
+    """Lock `publish.dir` for this run, or refuse it."""
+    assert config.publish.dir
+    folder = Folder(config.publish.dir)
+    other = {SPEC: "an export", CONFIG: "a run"}
+    kind = "a run" if config.publish.dir == config.run.dir else None
+    if kind := kind or next((kind for name, kind in other.items() if folder.has(name)), None):
+        raise UserError(f"publish.dir: {folder} holds {kind}. Choose a folder of its own.")
+    with locked(folder, "publish.dir") as lock:
+        versions = PublishCoordinator(config, lock)
+        try:
+            yield versions
+        finally:
+            versions.close()
+
+
+class PublishCoordinator:
+    """Writes the versions of one run. Deltas and full exports may be committed on two threads."""
+
+    def __init__(self, config: Config, lock: Lock) -> None:
+        assert config.publish.dir
+        self.folder = Folder(config.publish.dir, PATIENCE_SECONDS)
+        self._run = str(config.run.dir)
+        # Every item's vector changes with the dense model, and only an export computes them.
+        self._max_deltas = 0 if config.retrieval else config.publish.max_deltas
+        self._lock = lock
+        self._is_closed = False
+        self._mutex = threading.Lock()  # guards the index and the removal of files
+        numbers = [owner[1] for name in self.folder.sizes() if (owner := owner_of(name))]
+        try:
+            self.index = Index.read(self.folder)
+        except CorruptCheckpointError:
+            if not numbers:
+                raise UserError(
+                    f"publish.dir: {self.folder.path(INDEX)} is not Shardline's. Choose a folder "
+                    "of its own."
+                ) from None
+            self.index = Index()
+        self._number = max([0, *numbers, *(entry.number for entry in self.index.versions)])
+        self._unfinished: set[tuple[str, int]] = set()  # the folders that are being written
+        self._chain: str | None = None  # None if the next version cannot be a delta
+        self._sizes: dict[int, dict[str, int]] = {}  # of each version's files, as they were written
+        self._last_full = 0  # the version whose export was last begun
+        self._full_bytes = 0
+        self._delta_bytes = 0  # since that version
+
+    @property
+    def is_exporting(self) -> bool:
+        return any(kind == "full" for kind, _ in list(self._unfinished))
+
+    @property
+    def needs_full(self) -> bool:
+        """Whether the next version can have no delta."""
+        return not (self._chain and self._max_deltas)
+
+    def start_over(self) -> None:
+        """Begin a new chain with the next version, as new workers do not know what was sent."""
+        self._chain = None
+
+    def close(self) -> None:
+        """Keep an export that is still being made from touching what may be another run's soon."""
+        self._is_closed = True
+
+    def begin(self, step: int) -> Publication:
+        """Number the next version, and return its orders."""
+        has_delta = not self.needs_full
+        is_long = self._number - self._last_full + 1 >= self._max_deltas
+        is_large = self._delta_bytes > 2 * self._full_bytes + SMALL_DELTAS_BYTES
+        has_full = not has_delta or ((is_long or is_large) and not self.is_exporting)
+        chain = self._chain if has_delta and self._chain else uuid.uuid4().hex[:16]
+        self._chain = chain
+        self._number += 1
+        if has_full:
+            self._last_full = self._number
+            self._delta_bytes = 0
+            self._unfinished.add(("full", self._number))
+        return Publication(
+            Entry(number=self._number, chain=chain, step=step, time=time.time(), run=self._run),
+            self._order("delta", ToPublish.CHANGED) if has_delta else None,
+            self._order("staging", ToPublish.ALL) if has_full else None,
+        )
+
+    def abandon(self, entry: Entry, kind: Kind) -> None:
+        """Give up a delta or a full export. The next commit removes its files."""
+        self._unfinished -= {(x, entry.number) for x in (kind, kind.replace("full", "staging"))}
+        if self._chain == entry.chain:
+            self.start_over()
+
+    def commit_delta(self, entry: Entry, parts: Sequence[Written]) -> int:
+        """Publish the delta that the workers have written, and return its bytes."""
+        with self._committing(entry, "delta", parts):
+            chunks = [chunk for part in parts for chunk in part.chunks]
+            delta = Delta(chunks=chunks, dense=parts[0].others["dense"], horizons=parts[0].horizons)
+            name = f"{folder_name('delta', entry.number)}/{DELTA}"
+            listing = write_listing(self.folder, name, delta)
+            self._list(entry, "delta", listing, delta.files)
+        if entry.number > self._last_full:
+            self._delta_bytes += sum(chunk.bytes for chunk in chunks)
+        return sum(file.bytes for file in delta.files)
+
+    def commit_full(
+        self,
+        entry: Entry,
+        saved: CheckpointReader,
+        parts: Sequence[Written] = (),
+        catalogue: Catalogue | None = None,
+    ) -> int:
+        """Publish the export of a checkpoint, or of the workers' `parts`. Return its bytes."""
+        name = folder_name("full", entry.number)
+        with self._committing(entry, "full", parts), self._local_folder(name) as local:
+            write_export(saved, local, None, {}, int(RAM_SHARE * node_ram()), catalogue)
+            paths = sorted(path for path in local.rglob("*") if path.is_file())
+            files = [self._keep(path, f"{name}/{path.relative_to(local)}") for path in paths]
+            listing = write_listing(self.folder, f"{name}/{FULL}", Full(files=files))
+            self._unfinished.discard(("staging", entry.number))
+            self._list(entry, "full", listing, files)
+        self._full_bytes = sum(file.bytes for file in files)
+        return self._full_bytes
+
+    def _order(self, kind: Kind, since: ToPublish) -> SaveOrder:
+        self._unfinished.add((kind, self._number))
+        prefix = f"{folder_name(kind, self._number)}/{uuid.uuid4().hex[:8]}"
+        return SaveOrder(self.folder, prefix, since)
+
+    @contextmanager
+    def _committing(self, entry: Entry, kind: Kind, parts: Sequence[Written]) -> Iterator[None]:
+        """Turn a fault of the storage into a `PublishError`, and free the room that it took."""
+        try:
+            if fault := next(filter(None, (part.fault for part in parts)), None):
+                raise PublishError(fault)
+            yield
+        except (PublishError, OSError, UserError) as error:
+            self.abandon(entry, kind)
+            with self._mutex, suppress(OSError):
+                self._prune()
+            cause = reason(error) if isinstance(error, OSError) else str(error).rstrip(".")
+            raise PublishError(
+                f"publish.dir: version {entry.number}'s {kind} is not published: {cause}."
+            ) from None
+
+    @contextmanager
+    def _local_folder(self, name: str) -> Iterator[Path]:
+        if self.folder.is_remote:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield Path(scratch)
+        else:
+            path = Path(self.folder.path(name))
+            path.mkdir()
+            yield path
+
+    def _keep(self, path: Path, name: str) -> File:
+        """Make a file of an export last, under this name in the folder."""
+        data = path.read_bytes()
+        if self.folder.is_remote:
+            self.folder.write(name, data)
+        else:
+            sync(path)
+            sync(path.parent)
+        return File(file=name, bytes=len(data), checksum=checksum(data))
+
+    def _list(self, entry: Entry, kind: Kind, listing: File, files: Sequence[File]) -> None:
+        """Add a delta or an export to the index, which publishes it. Drop what is now too old."""
+        with self._mutex:
+            if self._is_closed:
+                raise PublishError("the run has ended")
+            entries = {listed.number: listed for listed in self.index.versions}
+            listed = entries.get(entry.number, entry)
+            entries[entry.number] = listed.model_copy(update={kind: listing})
+            fulls = sorted(number for number, listed in entries.items() if listed.full)
+            first = min(fulls[-KEPT_FULLS:], default=0)
+            index = Index(versions=[entries[n] for n in sorted(entries) if n >= first])
+            self._lock.write(INDEX, index.encode())
+            self.index = index
+            self._unfinished.discard((kind, entry.number))
+            sizes = {file.file: file.bytes for file in (*files, listing)}
+            self._sizes.setdefault(entry.number, {}).update(sizes)
+            self._sizes = {n: sizes for n, sizes in self._sizes.items() if n >= max(fulls or [0])}
+            with suppress(OSError):  # the version is published, and the next commit tries again
+                self._prune()
+
+    def _prune(self) -> None:
+        """Remove the files of no version. Start over if a new server would miss a file."""
+        found = self.folder.sizes()
+        if not all(sizes.items() <= found.items() for sizes in self._sizes.values()):
+            self._sizes = {}
+            self.start_over()
+        kept = set(self._unfinished)  # after the listing, so that it covers all that is listed
+        for entry in self.index.versions:
+            kept |= {(kind, entry.number) for kind in ("full", "delta") if getattr(entry, kind)}
+        stale = [name for name in found if (owner := owner_of(name)) and owner not in kept]
+        if self._is_closed or not stale:
+            return
+        self._lock.confirm()
+        if self.folder.is_remote:
+            for name in stale:
+                self.folder.remove(name)
+        else:
+            for name in {name.partition("/")[0] for name in stale}:
+                shutil.rmtree(self.folder.path(name))

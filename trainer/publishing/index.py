@@ -1,0 +1,144 @@
+"""The files that describe a publishing folder. The names of the fields are the stored format.
+
+    versions.json          the `Index`: a version exists exactly when it is listed here
+    full-000000000001/     an export, and its `Full` as files.json
+    delta-000000000002/    chunks of changed rows, the dense model, and their `Delta` as delta.json
+    staging-000000000001/  for a while, the workers' rows from which an export is made
+
+The index has the checksums of those two JSON files, and they have the checksums of all others.
+"""
+
+import json
+import re
+from typing import Literal, Self, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from trainer.checkpoint.manifest import Chunk, CorruptCheckpointError, File, checksum
+from trainer.checkpoint.tensor_file import read_verified
+from trainer.core.errors import UserError
+from trainer.io.folder import Folder
+
+FORMAT = 1
+INDEX = "versions.json"
+DELTA = "delta.json"
+FULL = "files.json"
+
+Kind = Literal["full", "delta", "staging"]
+
+_FOLDER = re.compile(r"(full|delta|staging)-(\d{12})/")
+
+Listing = TypeVar("Listing", bound=BaseModel)
+
+
+def folder_name(kind: Kind, number: int) -> str:
+    return f"{kind}-{number:012}"
+
+
+def owner_of(file: str) -> tuple[str, int] | None:
+    """Return the kind and the version's number of a file, or None if it is not a version's."""
+    found = _FOLDER.match(file)
+    return found and (found[1], int(found[2]))
+
+
+class Entry(BaseModel):
+    """One version. It has a full export, a delta on the version before it, or both."""
+
+    number: int  # it only rises, even when the step goes back
+    chain: str  # shared by a full export and all versions that deltas lead to from it
+    step: int
+    time: float  # Unix time at which the weights were taken
+    run: str  # the run's folder
+    full: File | None = None  # its `Full`
+    delta: File | None = None  # its `Delta`
+
+
+class Full(BaseModel):
+    """All files of a full export."""
+
+    files: list[File]
+
+
+class Delta(BaseModel):
+    """What has changed since the version before."""
+
+    chunks: list[Chunk]  # as in a checkpoint, with no optimizer state
+    dense: File
+    horizons: dict[str, tuple[int, int, int]]  # each keyed table's evictions so far
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.chunks, self.dense]
+
+
+class Index(BaseModel):
+    """The folder's versions, oldest first."""
+
+    versions: list[Entry] = []
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self:
+        """Return the folder's index, which is empty if it has none yet.
+
+        Raise `CorruptCheckpointError` if it is damaged.
+        """
+        try:
+            body = dict(json.loads(bytes(folder.read(INDEX))))
+        except FileNotFoundError:
+            return cls()
+        except (ValueError, TypeError, RecursionError):
+            raise CorruptCheckpointError(INDEX, "is not a list of versions") from None
+        version = body.get("format")
+        if isinstance(version, int) and version > FORMAT:
+            raise UserError(
+                f"{folder.path(INDEX)} has format {version}, and this release of Shardline reads "
+                f"up to {FORMAT}. Upgrade it."
+            )
+        if body.get("checksum") != _checksum_of(body.get("versions")):
+            raise CorruptCheckpointError(INDEX, "does not match its checksum")
+        return _parsed(cls, body, INDEX)
+
+    def encode(self) -> bytes:
+        versions = self.model_dump(mode="json")["versions"]
+        body = {"format": FORMAT, "checksum": _checksum_of(versions), "versions": versions}
+        return json.dumps(body, indent=1).encode()
+
+    @property
+    def fulls(self) -> list[Entry]:
+        return [entry for entry in self.versions if entry.full]
+
+    @property
+    def newest(self) -> Entry | None:
+        """The last version that a server can reach. Deltas may be listed before their export."""
+        chains = {entry.chain for entry in self.fulls}
+        return next((entry for entry in reversed(self.versions) if entry.chain in chains), None)
+
+    def after(self, start: Entry) -> list[Entry]:
+        """Return the versions whose deltas lead on from `start`, up to any gap."""
+        deltas = {x.number: x for x in self.versions if x.delta and x.chain == start.chain}
+        found = list[Entry]()
+        while entry := deltas.get(start.number + len(found) + 1):
+            found.append(entry)
+        return found
+
+
+def read_listing(folder: Folder, file: File, kind: type[Listing]) -> Listing:
+    """Return the `Full` or `Delta` in a file that the index names."""
+    return _parsed(kind, json.loads(bytes(read_verified(folder, file))), file.file)
+
+
+def write_listing(folder: Folder, name: str, listing: Full | Delta) -> File:
+    data = listing.model_dump_json().encode()
+    folder.write(name, data)
+    return File(file=name, bytes=len(data), checksum=checksum(data))
+
+
+def _parsed(kind: type[Listing], body: object, name: str) -> Listing:
+    try:
+        return kind.model_validate(body)
+    except ValidationError:
+        raise CorruptCheckpointError(name, "has other keys than this format") from None
+
+
+def _checksum_of(versions: object) -> str:
+    return checksum(json.dumps(versions, sort_keys=True).encode())
