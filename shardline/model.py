@@ -1,43 +1,34 @@
-"""`load` and `Model`: a trained model that scores tables in the caller's process, without Ray."""
+"""`Model`: a checkpoint that scores tables in the caller's process, without Ray."""
 
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import torch
 
-from shardline.frames import Frame, ItemFrame, is_pandas
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
-from trainer.core.schema import Tier
-from trainer.core.section import listed
-from trainer.core.sections.tasks import MAX_TOP
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.structs import field_of, is_field
 from trainer.inference import feed, retrieval
 from trainer.inference import importance as shuffling
 from trainer.inference.columns import check_kept, keeping, list_fields, output_schema
+from trainer.inference.frames import Frame, ItemFrame, column_list, results_for
 from trainer.inference.items import Items, other_catalogue
 from trainer.inference.memory_model import explain_gpus
-from trainer.inference.options import DEFAULT_TOP, IMPORTANCE_ROWS, Options
+from trainer.inference.options import DEFAULT_TOP, IMPORTANCE_ROWS, Options, checked_top
 from trainer.inference.reading import (
-    check_separators,
     for_evaluation,
     for_prediction,
     for_recommendation,
-    joined_columns,
-    with_separator,
+    separators_of,
 )
 from trainer.inference.scorer import Scorer
 from trainer.inference.slices import slicing_by
-from trainer.io.paths import absolute
 from trainer.tasks.build import build_task
 
 if TYPE_CHECKING:
@@ -47,37 +38,13 @@ if TYPE_CHECKING:
 _Answer = Callable[[Encoder, feed.Samples], Iterator[pa.RecordBatch]]
 
 
-def load(
-    run: str | os.PathLike[str],
-    *,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
-    gpus: float = 1,
-    batch_size: int | None = None,
-    precision: Literal["fp32", "bf16"] | None = None,
-    compile: bool = False,
-    storage: Mapping[str, Tier] | None = None,
-    storage_dir: str | os.PathLike[str] | None = None,
-    host_gb: float | None = None,
-) -> "Model":
-    """Load a run's model, or one checkpoint. The options are those of `shardline predict`."""
-    options = Options.checked(
-        str,
-        device=device,
-        gpus=gpus,
-        batch_size=batch_size,
-        precision=precision,
-        compile=compile,
-        storage=storage,
-        storage_dir=storage_dir and absolute(os.fspath(storage_dir)),
-        host_gb=host_gb,
-    )
-    explain_gpus(options, "device", partial(warnings.warn, stacklevel=4))
-    _rebuild_thread_pool()
+def load_checkpoint(location: str, options: Options) -> "Model":
+    """Load a run's model, or one checkpoint, for `shardline.load`."""
+    explain_gpus(options, "device", partial(warnings.warn, stacklevel=5))
     with _no_inference_mode():
-        saved = CheckpointReader.open(absolute(os.fspath(run).removeprefix("file://")))
-        scorer = Scorer.here(saved, options)
+        scorer = Scorer.here(CheckpointReader.open(location), options)
     if scorer.dense.warning:
-        warnings.warn(scorer.dense.warning, stacklevel=2)
+        warnings.warn(scorer.dense.warning, stacklevel=3)
     return Model(scorer)
 
 
@@ -109,7 +76,7 @@ class Model:
         """Return the columns to `keep` and the scores, with a row for each of the data's.
 
         A pandas DataFrame gives one with the same index. Anything else gives an Arrow table. In a
-        dict, a single value stands for every row.
+        dict, a single value stands for every row, and so does a list whose only entry is a list.
         """
         encoder = for_prediction(self._scorer.saved)
         answer = partial(feed.predict, self._scorer)
@@ -131,11 +98,11 @@ class Model:
         the run's catalogue, with a row for each item.
         """
         encoder = for_recommendation(self._scorer.saved, include_seen)
-        if isinstance(top, bool) or not isinstance(top, Integral) or not 1 <= top <= MAX_TOP:
-            raise UserError(f"top: give a whole number from 1 to {MAX_TOP:,}, not {top!r:.60}.")
+        top = checked_top(top)
         found = self._items(items)
-        answer = partial(retrieval.recommend, self._scorer, found, top=int(top))
-        return self._results(data, encoder, keep, separator, answer, list_fields(found.catalogue))
+        answer = partial(retrieval.recommend, self._scorer, found, top=top)
+        fields = list_fields(found.catalogue.ids)
+        return self._results(data, encoder, keep, separator, answer, fields)
 
     def evaluate(
         self,
@@ -159,7 +126,7 @@ class Model:
         scorer = self._scorer
         if rows:
             shuffling.check_suits(scorer.saved.config, "importance")
-        slicing, encoder = slicing_by(_names(by), "by", scorer.saved, encoder)
+        slicing, encoder = slicing_by(column_list(by), "by", scorer.saved, encoder)
         frame = Frame.of(data, encoder, config.optional)
         encoder = self._with_separators(encoder, frame, separator)
         measure = partial(feed.evaluate, scorer)
@@ -206,7 +173,7 @@ class Model:
         fields: Sequence[pa.Field],
     ) -> Any:
         """Return the columns to `keep` and the `answer`'s `fields`, as pandas if the data is."""
-        names = _names(keep)
+        names = column_list(keep)
         check_kept(names, fields)
 
         def table(kept: list[str]) -> pa.Table:
@@ -217,19 +184,7 @@ class Model:
                 results = list(answer(reader, frame.samples(reader)))
             return pa.Table.from_batches(results, output_schema(reader, fields))
 
-        if not is_pandas(data):
-            return table(names)
-        # The kept columns come straight from the data, whose types Arrow may not have.
-        header = list(map(str, data.columns))
-        located = Encoder.of_kept(names).locate(header, Frame.path)
-        result = table([]).to_pandas().set_axis(data.index)
-        for index, (name, name_in_data) in enumerate(located.items()):
-            column = data.iloc[:, header.index(name_in_data)]
-            if is_field(name, name_in_data):
-                structs = Frame.of(data, Encoder.of_kept([name]), ()).table[0].combine_chunks()
-                column = field_of(structs, name, name_in_data).to_pandas().array
-            result.insert(index, name, column)
-        return result
+        return results_for(data, names, table)
 
     def _items(self, given: Any) -> Items:
         """Return the items of a table, or else of the run's catalogue, with their vectors."""
@@ -249,15 +204,7 @@ class Model:
 
     def _with_separators(self, encoder: Encoder, frame: Frame, separator: str | None) -> Encoder:
         """Return the encoder that splits this frame's lists, or refuse a wrong separator."""
-        saved = self._scorer.saved
-        head = frame.head(joined_columns(encoder, saved, separator))
-        encoder = with_separator(encoder, saved, [head], separator)
-        check_separators(head, encoder, saved, separator)
-        return encoder
-
-
-def _names(columns: str | Iterable[str] | None) -> list[str]:
-    return [] if columns is None else list(map(str, listed(columns)))
+        return frame.splitting(encoder, separators_of(self._scorer.saved, separator))
 
 
 def _no_inference_mode() -> torch.inference_mode:
@@ -265,21 +212,10 @@ def _no_inference_mode() -> torch.inference_mode:
     return torch.inference_mode(False)
 
 
-def _rebuild_thread_pool() -> None:
-    """Have torch rebuild its thread pool now, in case this process is a fork.
-
-    It would do so at a new thread's first call, which may fail if two threads start at once.
-    """
-    with ThreadPoolExecutor(1) as new_thread:
-        new_thread.submit(torch.get_num_threads).result()
-
-
 def _after_fork() -> None:
     """Let the models score in a child, which has none of its parent's other threads."""
     for model in _MODELS:
         model._lock = threading.Lock()  # one of those threads may have held it
-        # Otherwise OpenMP waits for its missing threads forever. This rebuilds the pool too.
-        torch.set_num_threads(1)
 
 
 _MODELS = weakref.WeakSet[Model]()

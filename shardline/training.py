@@ -5,23 +5,26 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardline import driver_process
 from shardline.display import Display
-from shardline.frames import whole_table
-from shardline.model import Model, load
+from shardline.loading import load
 from shardline.packages import check_not_hidden
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.config import SPLITS
 from trainer.data.fingerprint import checksum_of
 from trainer.data.transforms.encoder import Encoder
+from trainer.inference.frames import whole_table
 from trainer.io.folder import Folder, failure
 from trainer.io.metrics_log import read_metrics
+
+if TYPE_CHECKING:
+    from shardline.model import Model
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,9 @@ class Run:
     def __fspath__(self) -> str:
         return self.dir
 
-    def load(self, **options: Any) -> Model:
+    def load(self, **options: Any) -> "Model":
         """Load the run's model. The options are those of `shardline.load`."""
-        return load(self.dir, **options)
+        return cast("Model", load(self.dir, **options))
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the lines of its `metrics.jsonl`."""

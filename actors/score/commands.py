@@ -36,13 +36,11 @@ from trainer.inference import importance
 from trainer.inference.columns import check_kept, keeping, list_fields, output_schema
 from trainer.inference.feed import Evaluation
 from trainer.inference.reading import (
-    check_separators,
     for_evaluation,
     for_prediction,
     for_recommendation,
-    joined_columns,
     read_options,
-    with_separator,
+    separators_of,
 )
 from trainer.inference.slices import slicing_by
 from trainer.outputs.atomic import new_file
@@ -105,7 +103,7 @@ def recommend(
     encoder = for_recommendation(saved, include_seen)
     catalogue, paths = read_items(saved, items, job.reading, Terminal())
     job = replace(job, demand=replace(job.demand, catalogue=catalogue))
-    _write(job, saved, encoder, list_fields(catalogue), destination, top, paths)
+    _write(job, saved, encoder, list_fields(catalogue.ids), destination, top, paths)
 
 
 def _write(
@@ -238,9 +236,10 @@ def _checked_files(
 ) -> tuple[list[UserFile], Encoder]:
     """Return the job's checked files, and the encoder with their separators."""
     files = found_files(job.data, options, encoder, "--data", note)
-    joined = joined_columns(encoder, saved, job.separator)
-    encoder = with_separator(encoder, saved, heads(files, joined), job.separator)
-    check_each(files, joined, lambda head: check_separators(head, encoder, saved, job.separator))
+    separators = separators_of(saved, job.separator)
+    joined = separators.reader(encoder)
+    encoder = separators.applied(encoder, heads(files, joined))
+    check_each(files, joined, lambda head: separators.check(encoder, head))
     if options.skips_bad_rows:
         note("Rows with the wrong number of fields are skipped.")
     # An input with no rows has no metrics, but it can be predicted.

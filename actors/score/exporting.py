@@ -11,7 +11,7 @@ from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.sources.options import ReadOptions, format_by_name
-from trainer.export.export import SPEC, files_of, write_export
+from trainer.export.export import files_of, write_export
 from trainer.export.tables import Precision
 from trainer.export.vectors import distinct_ids
 from trainer.inference.reading import read_options
@@ -19,6 +19,7 @@ from trainer.io.folder import Folder
 from trainer.outputs.atomic import new_folder
 from trainer.planner.budget import HOST_SHARE
 from trainer.runtime.memory_stats import node_ram
+from trainer.serving.spec import SPEC
 
 
 def export(

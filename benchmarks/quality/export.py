@@ -15,9 +15,9 @@ from benchmarks.quality import runs
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
 from trainer.export.export import write_export
-from trainer.export.score import Export
 from trainer.export.tables import Precision
 from trainer.runtime.memory_stats import node_ram
+from trainer.serving.export import Export
 from trainer.tasks.metrics import EVALUATION_SCORES, AucState
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
@@ -63,7 +63,7 @@ def exported_scores(run: Path, rows: pa.Table, precision: Precision) -> np.ndarr
     """Export the run, and return the export's own scores [rows] for the first label."""
     with tempfile.TemporaryDirectory() as folder:
         write_export(CheckpointReader.open(str(run)), Path(folder), precision, {}, node_ram() // 2)
-        return Export(folder).score(rows)[:, 0]
+        return Export.open(folder).score(rows)[:, 0]
 
 
 def _auc(scores: np.ndarray, rows: pa.Table) -> float:

@@ -10,7 +10,7 @@ import pytest
 from pyarrow import csv
 
 from tests.support.command import by_process, environment, readme_commands, shardline
-from trainer.export.score import Export
+from trainer.serving.export import Export
 
 USERS = 400
 ITEMS = 150
@@ -54,5 +54,5 @@ def test_the_summarys_metrics_follow_from_the_recommendations_and_the_log(tmp_pa
     assert test["ndcg@10"] > 2 * test["popularity"]["ndcg@10"]
 
     shardline("export", "runs/next", "--output", "model").output()
-    served = Export("model").recommend(pq.read_table("work/test.parquet", columns=["history"]))
+    served = Export.open("model").recommend(pq.read_table("work/test.parquet", columns=["history"]))
     np.testing.assert_allclose(served["scores"].to_pylist(), found["scores"], atol=1e-4)

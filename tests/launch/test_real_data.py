@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from tests.support.command import real_data, shardline, train
 from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
-from trainer.export.score import Export
+from trainer.serving.export import Export
 
 pytestmark = pytest.mark.slow
 
@@ -47,4 +47,4 @@ def test_all_commands_run_on_real_data_and_agree_on_the_auc(tmp_path, name, test
     )
     assert roc_auc_score(rows["label"], scores) == pytest.approx(auc, abs=1e-6)
     shardline("export", run, "--output", tmp_path / "model").output()
-    np.testing.assert_allclose(Export(tmp_path / "model").score(rows)[:, 0], scores, atol=1e-5)
+    np.testing.assert_allclose(Export.open(tmp_path / "model").score(rows)[:, 0], scores, atol=1e-5)

@@ -96,7 +96,7 @@ def assert_a_fork_scores(trained, get_model):
 @pytest.mark.parametrize("inherited", [True, False])
 def test_a_forks_threads_may_all_start_at_once(model, trained, monkeypatch, inherited):
     if not inherited:
-        monkeypatch.setattr("shardline.model._MODELS", set())
+        monkeypatch.setattr("shardline.loading._LOADED", set())
     together, ids = threading.Barrier(4), torch.arange(300)
 
     def first_use(_):

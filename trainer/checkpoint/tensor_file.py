@@ -1,7 +1,7 @@
 """Reads and writes safetensors files without a copy: tensors are views of the file's own bytes.
 
 The safetensors library would copy them on the way in and out, and hold up the training thread
-meanwhile. A file is an 8-byte header length, a JSON header, and then the tensors' data.
+meanwhile.
 """
 
 import json
@@ -16,6 +16,7 @@ from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, File, c
 from trainer.core import stalls
 from trainer.io.folder import Folder, failure
 from trainer.io.outage import storage_threads
+from trainer.io.tensor_header import read_header
 
 ALIGNMENT = 64
 READERS = 8
@@ -92,11 +93,7 @@ def read_ahead(folder: Folder, files: Iterable[File], memory: int) -> Iterator[d
 
 
 def _views(memory: Tensor) -> dict[str, Tensor]:
-    data = memory.numpy().data
-    start = 8 + int.from_bytes(data[:8], "little")
-    views = {}
-    for name, entry in json.loads(bytes(data[8:start])).items():
-        begin, end = entry["data_offsets"]
-        raw = memory[start + begin : start + end]
-        views[name] = raw.view(DTYPE_CODES[entry["dtype"]]).view(entry["shape"])
-    return views
+    return {
+        name: memory[entry.bytes].view(DTYPE_CODES[entry.dtype]).view(entry.shape)
+        for name, entry in read_header(memory.numpy().data).items()
+    }

@@ -1,4 +1,4 @@
-"""Writes an export's folder: the dense model, the tables, an example scorer and `spec.json`.
+"""Writes an export's folder: the dense model, the tables, a script that scores and `spec.json`.
 
 The spec describes all other files, and is written last. Of a retrieval model, it has only the
 query's side, and the items come as finished vectors.
@@ -16,21 +16,18 @@ import torch
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
-from trainer.data import sql
 from trainer.data.catalogue import Catalogue
-from trainer.export.model import write_model
+from trainer.export.model import DenseProgram
 from trainer.export.spec import feature_spec, input_spec
 from trainer.export.tables import Precision, write_table
 from trainer.export.vectors import keyed_ids, write_item_vectors, write_vectors
 from trainer.inference.memory_model import table_bytes
 from trainer.ops.initializer import table_key
+from trainer.serving.spec import SPEC
 
-SPEC = "spec.json"
 MODEL = "model.pt2"
 ITEMS = "item_vectors.parquet"
 EXAMPLE = "score.py"
-SQL = "shardline_sql"  # the folder with a copy of `trainer.data.sql`, which the example imports
-SQL_FILES = ("__init__.py", "column_types.py", "engine.py", "guard.py", "query.py")
 
 
 def write_export(
@@ -52,7 +49,7 @@ def write_export(
     retrieval = saved.config.retrieval
     if retrieval and ITEMS in map(_vectors_file, vectors):
         raise UserError(f"--parquet: a table cannot go to {ITEMS}, which has the items' vectors.")
-    model = write_model(saved, folder / MODEL)
+    model = DenseProgram(saved.config).write(saved, folder / MODEL)
     if retrieval:
         catalogue = catalogue or saved.catalogue()
         width = write_item_vectors(saved, catalogue, folder / ITEMS, ram)
@@ -65,10 +62,6 @@ def write_export(
         if name in wanted
     }
     shutil.copyfile(Path(__file__).with_name(EXAMPLE), folder / EXAMPLE)
-    if spec["derive"]:
-        (folder / SQL).mkdir()
-        for name in SQL_FILES:
-            shutil.copyfile(Path(sql.__file__).with_name(name), folder / SQL / name)
     spec |= {"model": {"file": MODEL} | model, "tables": tables}
     (folder / SPEC).write_text(json.dumps(spec, indent=1) + "\n")
 
@@ -127,8 +120,7 @@ def files_of(spec: bytes) -> set[str]:
         entries = json.loads(spec)
         tables = entries["tables"].values()
         named = (name for table in tables for name in [*table["files"], table.get("vectors", SPEC)])
-        copied = (f"{SQL}/{name}" for name in SQL_FILES if entries.get("derive"))
         items = [ITEMS] if "retrieval" in entries else []
-        return {SPEC, MODEL, EXAMPLE, *named, *copied, *items}
+        return {SPEC, MODEL, EXAMPLE, *named, *items}
     except (ValueError, LookupError, TypeError, AttributeError):
         return set()

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint.reader import CheckpointReader
+from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.models.build import blank_batch, logits_of, shapes_of
+from trainer.models.build import blank_batch, build_model, logits_of, shapes_of
 from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import gist
 from trainer.models.interface import as_inputs
@@ -40,42 +41,51 @@ class _Flat(nn.Module):
         return logits_of(self.model, inputs, self._spec, self._tower)
 
 
-def write_model(saved: CheckpointReader, path: Path) -> dict[str, Any]:
-    """Write the checkpoint's dense model to `path`, and return the spec's list of its inputs."""
-    config = saved.config
-    flat = _Flat(saved.model(), config.model_spec).eval()
-    shapes = flat.shapes
-    batch = blank_batch(shapes, TRACED_BATCH)
-    dynamic_batch = {0: torch.export.Dim("batch")}
-    try:
-        # On a failure, torch prints the whole graph so far.
-        with redirect_stderr(io.StringIO()), torch.no_grad():
-            program = torch.export.export(
-                flat, (*batch,), dynamic_shapes=((dynamic_batch,) * len(batch),)
-            )
-            program.module()(*blank_batch(shapes, 1))  # a batch of one must work too
-    except Exception as error:
-        if not isinstance(config.model, OwnModelConfig):
-            raise
-        raise UserError(
-            f"{config.model.name} cannot go through torch.export with a free batch size. It must "
-            "not branch on a tensor's values or squeeze a batch of one, and must take the batch "
-            f"size as x.shape[0], not as len(x). {gist(error)}"
-        ) from None
-    program.example_inputs = None  # they would be pickled
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # it has local paths, and the user's code
-    file = io.BytesIO()  # torch's own writer would hide why a write has failed
-    torch.export.save(program, file)
-    path.write_bytes(file.getbuffer())
+class DenseProgram:
+    """A config's dense model, traced once. It is then written with any checkpoint's weights."""
 
-    names = ["dense", "pooled"]
-    names += [f"sequence:{name}" for name in shapes.sequences]
-    names += [f"length:{name}" for name in shapes.sequences]
-    names += [f"times:{name}" for name in shapes.times]
-    inputs = [
-        {"name": name, "shape": [None, *x.shape[1:]], "dtype": str(x.dtype).removeprefix("torch.")}
-        for name, x in zip(names, batch, strict=True)
-    ]
-    return {"inputs": inputs}
+    def __init__(self, config: Config) -> None:
+        spec = config.model_spec
+        flat = _Flat(build_model(spec), spec).eval().requires_grad_(False)
+        shapes = flat.shapes
+        batch = blank_batch(shapes, TRACED_BATCH)
+        dynamic_batch = {0: torch.export.Dim("batch")}
+        try:
+            # On a failure, torch prints the whole graph so far.
+            with redirect_stderr(io.StringIO()), torch.no_grad():
+                program = torch.export.export(
+                    flat, (*batch,), dynamic_shapes=((dynamic_batch,) * len(batch),)
+                )
+                program.module()(*blank_batch(shapes, 1))  # a batch of one must work too
+        except Exception as error:
+            if not isinstance(config.model, OwnModelConfig):
+                raise
+            raise UserError(
+                f"{config.model.name} cannot go through torch.export with a free batch size. It "
+                "must not branch on a tensor's values or squeeze a batch of one, and must take the "
+                f"batch size as x.shape[0], not as len(x). {gist(error)}"
+            ) from None
+        program.example_inputs = None  # they would be pickled
+        for module in program.graph_module.modules():
+            for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+                node.meta.pop("stack_trace", None)  # it has local paths, and the user's code
+        self._program = program
+
+        names = ["dense", "pooled"]
+        names += [f"sequence:{name}" for name in shapes.sequences]
+        names += [f"length:{name}" for name in shapes.sequences]
+        names += [f"times:{name}" for name in shapes.times]
+        self._inputs = [
+            {"name": name, "shape": [None, *x.shape[1:]], "dtype": str(x.dtype).split(".")[1]}
+            for name, x in zip(names, batch, strict=True)
+        ]
+
+    def write(self, saved: CheckpointReader, path: Path) -> dict[str, Any]:
+        """Write the program with this checkpoint's weights. Return the spec's entry for it."""
+        weights = saved.model().state_dict(prefix="model.")
+        for name, tensor in self._program.state_dict.items():
+            tensor.data.copy_(weights[name])
+        file = io.BytesIO()  # torch's own writer would hide why a write has failed
+        torch.export.save(self._program, file)
+        path.write_bytes(file.getbuffer())
+        return {"inputs": self._inputs}

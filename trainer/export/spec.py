@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core import hashing
-from trainer.core.schema import FeatureConfig
+from trainer.core.schema import NONE, FeatureConfig
 from trainer.data.transforms.normalize import LIMIT
 from trainer.inference.reading import for_prediction, for_recommendation
 from trainer.tasks.build import build_task
@@ -36,6 +36,9 @@ def input_spec(saved: CheckpointReader) -> dict[str, Any]:
         "types": {name: kind for name in query.inputs if (kind := query.type_of(name))},
         "dense": dense,
         "features": features,
+        "lists": [name for name in saved.manifest.lists if name not in of_items],
+        "signs_in_ids": {k: v for k, v in saved.manifest.signs_in_ids.items() if k not in of_items},
+        "optional": config.data.optional,
         # In hexadecimal, as many readers of JSON would round them.
         "hash": {
             "golden": hex(hashing.GOLDEN),
@@ -68,4 +71,6 @@ def feature_spec(name: str, feature: FeatureConfig) -> dict[str, Any]:
         "padding": feature.padding_id,
         "weight_separator": feature.pair_separator,
     }
-    return {"name": name} | feature.model_dump() | resolved
+    entry = feature.model_dump()
+    declared = [key for key in ("separator", "padding", "weight_separator") if entry[key] == NONE]
+    return {"name": name} | entry | resolved | ({"declared_none": declared} if declared else {})

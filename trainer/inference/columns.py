@@ -6,7 +6,6 @@ from typing import Protocol
 import pyarrow as pa
 
 from trainer.core.errors import UserError
-from trainer.data.catalogue import Catalogue
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.structs import field_of
 from trainer.data.transforms.values import fold
@@ -21,9 +20,9 @@ class HasColumns(Protocol):
     def schema(self) -> pa.Schema: ...
 
 
-def list_fields(catalogue: Catalogue) -> list[pa.Field]:
-    """Return the columns that a recommendation has for each sample."""
-    lists = {"items": catalogue.ids.type, "scores": pa.float32()}
+def list_fields(ids: pa.Array) -> list[pa.Field]:
+    """Return the columns that a recommendation has for each sample, given the items' ids."""
+    lists = {"items": ids.type, "scores": pa.float32()}
     return [pa.field(name, pa.list_(kind)) for name, kind in lists.items()]
 
 

@@ -1,6 +1,7 @@
 """How a scorer is set up. Importing this loads neither torch nor Ray."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, Field, ValidationError
 from trainer.core.errors import UserError
 from trainer.core.schema import Tier
 from trainer.core.section import Count, Positive, Section, Text
+from trainer.core.sections.tasks import MAX_TOP
 
 
 def _whole_or_a_share(gpus: float) -> float:
@@ -18,6 +20,13 @@ def _whole_or_a_share(gpus: float) -> float:
 
 DEFAULT_TOP = 10  # items in a list of recommendations
 IMPORTANCE_ROWS = 200_000  # in the sample on which the inputs are shuffled
+
+
+def checked_top(top: Any) -> int:
+    """Return the length of the lists that a caller has asked for, or refuse it."""
+    if isinstance(top, bool) or not isinstance(top, Integral) or not 1 <= top <= MAX_TOP:
+        raise UserError(f"top: give a whole number from 1 to {MAX_TOP:,}, not {top!r:.60}.")
+    return int(top)
 
 
 class Options(Section):

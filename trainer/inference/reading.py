@@ -1,21 +1,13 @@
 """How a trained model reads new data: as its run did, except for what the user says otherwise."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
-from trainer.core.schema import FeatureConfig
 from trainer.data.config import DataConfig
-from trainer.data.discovery.survey import Head, check_seen, check_separator
 from trainer.data.sources.options import ReadOptions
-from trainer.data.transforms.encoder import ColumnReader, Encoder
-from trainer.data.transforms.values import fold
-
-_REMEDY = "Give --separator {}, or `separator` in Python."
+from trainer.data.transforms.encoder import Encoder
+from trainer.inference.separators import Separators
 
 
 def read_options(saved: CheckpointReader, given: ReadOptions) -> ReadOptions:
@@ -74,98 +66,7 @@ def for_evaluation(
     return data, replace(encoder, lists=tuple(saved.manifest.lists))
 
 
-def joined_columns(encoder: Encoder, saved: CheckpointReader, given: str | None) -> ColumnReader:
-    """Return a reader of the columns whose lists may be joined by a separator."""
-    features = saved.config.features
-    columns = [features[name].column_or(name) for name in _joined_features(encoder, saved, given)]
-    seen = _seen_apart(encoder)
-    return encoder.reading([*columns, str(seen.column)] if seen else columns)
-
-
-def _joined_features(encoder: Encoder, saved: CheckpointReader, given: str | None) -> list[str]:
-    """Return the features whose text is split: as in training, or at the `given` separator."""
-    read = [x for n, (x, *_) in enumerate(encoder.features) if f"bags{n}" not in encoder.unread]
-    lists = saved.manifest.lists if given else []
-    return [name for name in read if saved.config.features[name].list_separator or name in lists]
-
-
-def _seen_apart(encoder: Encoder) -> FeatureConfig | None:
-    """Return how the encoder reads the seen items, if they have a column that no feature reads."""
-    columns = {fold(feature.column_or(name)) for name, feature, _ in encoder.features}
-    seen = (each.feature for each in encoder.carried if each.role == "seen")
-    return next((feature for feature in seen if fold(str(feature.column)) not in columns), None)
-
-
-def with_separator(
-    encoder: Encoder, saved: CheckpointReader, first_rows: Sequence[Head], given: str | None
-) -> Encoder:
-    """Return the encoder for data whose lists may have another separator than in training.
-
-    The `given` one splits every feature that training read as lists. A feature that had a separator
-    takes it only if `first_rows`, which hold the `joined_columns`, show that it is joined by it.
-    """
-    given = _unescaped(given)
-    separators = {}
-    for name in _joined_features(encoder, saved, given):
-        own = saved.config.features[name].list_separator
-        in_ids = saved.manifest.signs_in_ids.get(name)
-        column = saved.config.features[name].column_or(name)
-        columns = [head.columns[column] for head in first_rows]
-        is_given = given and (not own or _is_joined_by(given, own, in_ids, columns))
-        separators[name] = given if is_given else own
-    features = []
-    for name, feature, table in encoder.features:
-        separator = separators.get(name, feature.separator)
-        features.append((name, feature.model_copy(update={"separator": separator}), table))
-    # The seen items are split as the feature on their column is, or else by the same rule.
-    by_column = {fold(feature.column_or(name)): feature.separator for name, feature, _ in features}
-    if seen := _seen_apart(encoder):
-        own = seen.list_separator
-        columns = [head.columns[str(seen.column)] for head in first_rows]
-        is_given = given and (not own or _is_joined_by(given, own, None, columns))
-        by_column[fold(str(seen.column))] = given if is_given else seen.separator
-    carried = []
-    for each in encoder.carried:
-        if each.role == "seen":
-            update = {"separator": by_column[fold(str(each.feature.column))]}
-            each = each._replace(feature=each.feature.model_copy(update=update))
-        carried.append(each)
-    lists = () if given else encoder.lists
-    return replace(encoder, features=tuple(features), carried=tuple(carried), lists=lists)
-
-
-def check_separators(
-    head: Head, encoder: Encoder, saved: CheckpointReader, given: str | None
-) -> None:
-    """Refuse lists that the encoder of `with_separator` would not split rightly."""
-    given = _unescaped(given)
-    joined = _joined_features(encoder, saved, given)
-    for name, feature, _ in encoder.features:
-        own = saved.config.features[name].list_separator
-        if name in joined and given != own:
-            remedy = _REMEDY
-            if own:
-                remedy += f" If that sign is part of the ids, give {own!r} there."
-            check_separator(head, name, feature, saved.manifest.signs_in_ids.get(name), remedy)
-    if seen := _seen_apart(encoder):
-        check_seen(head, seen, _REMEDY)
-
-
-def _unescaped(separator: str | None) -> str | None:
-    """Read a typed backslash and t as a tab."""
-    return separator and separator.replace("\\t", "\t")
-
-
-def _is_joined_by(given: str, own: str, in_ids: str | None, columns: list[pa.Array]) -> bool:
-    """Return whether a feature's columns are joined by the `given` separator, and not its `own`.
-
-    That it occurs is not enough: it may be meant for another column, and be part of these ids.
-    `in_ids` has the signs that training saw within them, if that is known.
-    """
-    texts = [column for column in columns if pa.types.is_string(column.type)]
-
-    def occurs(sign: str) -> bool:
-        return any(pc.match_substring(column, sign).true_count for column in texts)
-
-    is_new = in_ids is not None and given not in in_ids
-    return occurs(given) and (is_new or not occurs(own))
+def separators_of(saved: CheckpointReader, given: str | None) -> Separators:
+    """Return how to split new data's lists, with the separator that the user has given, if any."""
+    manifest = saved.manifest
+    return Separators(saved.config.features, manifest.lists, manifest.signs_in_ids, given)

@@ -13,7 +13,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from trainer.core.errors import UserError
 from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
 from trainer.data.transforms.encoder import Encoder
@@ -21,12 +20,13 @@ from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import feed
 from trainer.inference.columns import list_fields, output_schema
 from trainer.inference.items import Items
+from trainer.inference.lists import best_items
 from trainer.inference.scorer import Scorer
 from trainer.inference.slices import SliceMeter, Slicing
 from trainer.monitoring.meter import Report
 from trainer.tasks.head import Scored, joined
 from trainer.tasks.retrieval.evaluator import Queries, RetrievalEvaluator
-from trainer.tasks.retrieval.index import MISS, ROUND_QUERIES, Found
+from trainer.tasks.retrieval.index import ROUND_QUERIES
 from trainer.tasks.retrieval.metrics import RANKERS, Ranked, RetrievalMetricState
 
 ROUND_BYTES = 2**26  # of a round's batches, which long histories make large
@@ -59,24 +59,18 @@ def recommend(
     Seen items are left out if the encoder carries them. Keyed ids are added to the `counts`.
     """
     catalogue = items.catalogue
-    schema = output_schema(encoder, list_fields(catalogue))
+    schema = output_schema(encoder, list_fields(catalogue.ids))
     seen_index = encoder.index_of("seen")
     for parts in _rounds(scorer, items, encoder, samples, counts or IdCounts()):
         vectors = torch.cat([part.vectors for part in parts])
-        if not vectors.isfinite().all():
-            raise UserError(
-                "Some rows have a query vector that is not finite, so they have no best items. "
-                "Look for huge or infinite dense values."
-            )
         seen = None
         if seen_index is not None:
             lengths, keys = zip(*(part.batch.bags(seen_index) for part in parts), strict=True)
             real = [x[: part.batch.real] for x, part in zip(lengths, parts, strict=True)]
             seen = np.r_[0, np.concatenate(real).cumsum()], catalogue.find(np.concatenate(keys))
         kept = [pa.concat_arrays(x) for x in zip(*(part.columns for part in parts), strict=True)]
-        for found in items.index.search(vectors, seen, min(top, len(catalogue))):
-            lists = _lists(found, catalogue.ids)
-            yield pa.record_batch([*(x[found.rows] for x in kept), *lists], schema=schema)
+        for rows, lists in best_items(items.index, catalogue.ids, vectors, seen, top):
+            yield pa.record_batch([*(x[rows] for x in kept), *lists], schema=schema)
 
 
 def evaluate(
@@ -134,15 +128,6 @@ def _rounds(
             size = 0
     if parts:
         yield parts
-
-
-def _lists(found: Found, ids: pa.Array) -> list[pa.ListArray]:
-    """Return each query's items and their scores. A list is short if too few items are unseen."""
-    indices = found.indices.numpy()
-    is_item = indices != MISS
-    offsets = np.r_[0, is_item.sum(axis=1).cumsum()]
-    values = ids.take(indices[is_item]), pa.array(found.scores.numpy()[is_item])
-    return [pa.ListArray.from_arrays(offsets, x) for x in values]
 
 
 def _queries(part: _Part, encoder: Encoder) -> Queries:

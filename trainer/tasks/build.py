@@ -1,7 +1,8 @@
-"""Makes a run's `Task` from its config."""
+"""Makes a run's `Task` from its config, or from an export's spec."""
 
 import math
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from trainer.core.sections.tasks import DEFAULT_POWER, TaskConfig
 from trainer.tasks.binary import BinaryHead
@@ -31,6 +32,28 @@ def build_task(config: LabelConfig) -> Task:
         loss_weights=tuple(config.loss_weights),
         optional=tuple(label for label, task in tasks.items() if task.missing == "skip"),
     )
+
+
+def exported_task(labels: Sequence[str], entries: Sequence[Mapping[str, Any]] | None) -> Task:
+    """Return a task that scores as the one did whose `export_spec` has these `tasks`."""
+    heads = [BinaryHead()] * len(labels) if entries is None else map(_exported_head, entries)
+    by_label = dict(zip(labels, heads, strict=True))
+    return Task(tuple(by_label), tuple(by_label.values()), (1,) * len(labels))
+
+
+def _exported_head(entry: Mapping[str, Any]) -> Head:
+    match entry:
+        case {"kind": "retrieval"}:
+            return RetrievalHead()
+        case {"kind": "multiclass", "classes": classes}:
+            return MulticlassHead(tuple(map(str, classes)))
+        case {"kind": "binary", "offset": offset}:
+            return BinaryHead(offset=float(offset))
+        case {"kind": "regression", "link": "identity", "offset": offset, "scale": scale}:
+            return RegressionHead(float(offset), float(scale))
+        case {"kind": "regression", "link": "log", "offset": offset, "scale": scale}:
+            return RegressionHead(math.exp(offset), scale * math.exp(offset), power=1)
+    raise ValueError(f"{entry!r:.200} is no task")
 
 
 def _head(task: TaskConfig) -> Head:

@@ -47,6 +47,17 @@ class Task:
                 fields += [pa.field(score_column(label, x), pa.float64()) for x in head.classes]
         return fields
 
+    @property
+    def output_columns(self) -> list[str]:
+        """Of the `score_fields`, the one for each logit: a label's score, or a class's."""
+        names = []
+        for label, head in zip(self.labels, self.heads, strict=True):
+            if isinstance(head, MulticlassHead):
+                names += [score_column(label, name) for name in head.classes]
+            else:
+                names.append(score_column(label) if len(self.labels) > 1 else SCORE_COLUMN)
+        return names
+
     def as_sampled(self) -> Self:
         """Return the task for rows of the training files, whose negatives may be downsampled."""
         heads = (replace(x, offset=0) if isinstance(x, BinaryHead) else x for x in self.heads)

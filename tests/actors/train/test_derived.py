@@ -18,10 +18,10 @@ from tests.support.runs import committed
 from tests.support.samples import merged
 from tests.support.without_ray import train_here
 from tests.trainer.data.test_derived import by_pandas, ratings, stored_tree, tree_for
-from tests.trainer.export.test_export import WITHOUT_US
+from tests.trainer.export.test_export import WITHOUT_TRAINING
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest
 from trainer.core.errors import UserError
-from trainer.export.score import Export
+from trainer.serving.export import Export
 
 SETTINGS = {
     "model": {"bottom": [8], "top": [8]},
@@ -97,10 +97,10 @@ def test_kept_columns_are_the_stored_ones_and_evaluation_takes_the_filtered_rows
     assert model.evaluate(NEW)["logloss"] == pytest.approx(logloss, abs=1e-5)
 
 
-def test_an_export_scores_raw_columns_without_shardline(exported, expected, tmp_path):
+def test_an_export_scores_raw_columns_without_the_training_packages(exported, expected, tmp_path):
     pq.write_table(pa.table(RAW.to_pandas().astype(float)), tmp_path / "raw.parquet")
     files = exported / "score.py", exported, tmp_path / "raw.parquet"
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_US, *files], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TRAINING, *files], text=True)
     np.testing.assert_allclose(np.loadtxt(printed.splitlines()), expected, atol=1e-5)
     spec = json.loads((exported / "spec.json").read_text())
     assert (spec["format"], set(spec["derive"])) == (2, {"hour", "user_year", "price"})
@@ -132,7 +132,7 @@ def test_a_foreign_checkpoint_or_export_cannot_read_a_file(run, exported, tmp_pa
     spec["derive"]["hour"] = sql
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     with pytest.raises(ValueError, match=refusal):
-        Export(tmp_path)
+        Export.open(tmp_path)
 
 
 def test_a_resumed_run_learns_the_same_and_refuses_other_expressions(run, tmp_path):

@@ -14,7 +14,7 @@ from tests.support.runs import committed
 from tests.support.samples import click_tree, clicks, merged
 from tests.support.without_ray import train_here
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
-from trainer.export.score import Export
+from trainer.serving.export import Export
 
 SETTINGS = {
     "data": {"valid": []},
@@ -139,4 +139,4 @@ def test_two_workers_warm_start_a_model_that_plans_scores_and_exports(today, mon
     expected = pytest.approx(scores(today / "yesterday"), abs=1e-5)
     assert scores(today / "run") == expected
     command.shardline("export", "run", "--output", "model").output()
-    assert Export(today / "model").score(rows_of(0))[:, 0] == expected
+    assert Export.open(today / "model").score(rows_of(0))[:, 0] == expected

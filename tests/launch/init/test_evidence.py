@@ -14,7 +14,7 @@ from launch.init.evidence import chance_of_missing, signal_beyond_trend
 from tests.support.command import shardline
 from tests.support.scoring import Trained, assert_scores
 from trainer.export.export import write_export
-from trainer.export.score import Export
+from trainer.serving.export import Export
 
 ROWS = 5000
 
@@ -202,7 +202,7 @@ def test_a_column_in_both_roles_is_trained_scored_and_exported(rng, name, text_o
     Path("export").mkdir()
     write_export(trained.saved, Path("export"), None, {}, 2**30)
     rows = pd.read_parquet(name) if "parquet" in name else pd.read_csv(name, **text_options)
-    assert_scores(torch.from_numpy(Export("export").score(pa.table(rows))), scores)
+    assert_scores(torch.from_numpy(Export.open("export").score(pa.table(rows))), scores)
 
 
 @pytest.mark.parametrize(

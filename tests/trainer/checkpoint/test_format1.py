@@ -16,7 +16,7 @@ from tests.support.warm import assert_same_scores, changed, reversed_inputs
 from trainer.checkpoint import compatibility
 from trainer.data.fingerprint import Checksums
 from trainer.data.transforms.encoder import Encoder
-from trainer.export.score import Export
+from trainer.serving.export import Export
 
 # The rows of each step, in the order of the release that wrote them.
 FIRST_STEPS = [
@@ -87,4 +87,4 @@ def test_format_1_checkpoints_and_their_export_score(tmp_path):
     scores = shardline.load(folder, device="cpu").predict(rows)["score"].to_numpy()
     assert scores == pytest.approx(expected, abs=1e-5)
     # This export, of format 1 too, was made from those checkpoints. Never write it anew either.
-    assert Export(folder / "export").score(rows)[:, 0] == pytest.approx(expected, abs=1e-5)
+    assert Export.open(folder / "export").score(rows)[:, 0] == pytest.approx(expected, abs=1e-5)

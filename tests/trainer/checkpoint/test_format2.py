@@ -18,7 +18,7 @@ from tests.support.samples import copy_of, load_splits
 from tests.support.tasks import PlainTasks
 from tests.support.without_ray import train_here
 from trainer.checkpoint import compatibility
-from trainer.export.score import Export
+from trainer.serving.export import Export
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_they_and_their_export_score_and_know_their_text_ids(stored, tmp_path):
     rows = csv.read_csv(folder / "clicks.csv")
     scores = shardline.load(folder, device="cpu").predict(rows)["score"].to_numpy()
     assert scores == pytest.approx(expected, abs=1e-5)
-    assert Export(folder / "export").score(rows)[:, 0] == pytest.approx(expected, abs=1e-5)
+    assert Export.open(folder / "export").score(rows)[:, 0] == pytest.approx(expected, abs=1e-5)
 
     command.shardline("export", folder, "--output", tmp_path / "new", "--parquet", "item").output()
     items = pq.read_table(tmp_path / "new/item.parquet")
@@ -69,7 +69,7 @@ def test_stored_tasks_expressions_and_buckets_score_raw_columns_as_they_did(with
     assert found["score_reaction"] == expected["score_reaction"]
     found, expected = (x.drop_columns(["score", "score_reaction"]) for x in (found, expected))
     np.testing.assert_allclose(found, expected, rtol=1e-5)
-    np.testing.assert_allclose(Export(with_tasks / "export").score(raw), expected, rtol=1e-5)
+    np.testing.assert_allclose(Export.open(with_tasks / "export").score(raw), expected, rtol=1e-5)
 
 
 def test_stored_tasks_expressions_and_buckets_resume_to_the_plain_model(with_tasks):
@@ -91,7 +91,7 @@ def retrieves(tmp_path):
 def test_stored_retrieval_run_and_its_export_recommend_as_they_did(retrieves):
     rows = pq.read_table(retrieves / "valid.parquet").select(["hour", "history", "when"])
     expected = pq.read_table(retrieves / "top.parquet").to_pydict()
-    for model in (shardline.load(retrieves, device="cpu"), Export(retrieves / "export")):
+    for model in (shardline.load(retrieves, device="cpu"), Export.open(retrieves / "export")):
         found = model.recommend(rows, top=5).to_pydict()
         assert found["items"] == expected["items"]
         np.testing.assert_allclose(found["scores"], expected["scores"], atol=1e-5)

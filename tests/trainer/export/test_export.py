@@ -1,10 +1,9 @@
-"""An export, through the example that it ships with."""
+"""What an export holds, and that it scores as its checkpoint does."""
 
 import json
 import subprocess
 import sys
 import zipfile
-from decimal import Decimal
 from unittest.mock import patch
 
 import numpy as np
@@ -19,14 +18,11 @@ from tests.support.samples import RANKERS, SEQUENCE, click_config, write_clicks
 from tests.support.scoring import Trained, assert_scores
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
-from trainer.core.schema import FeatureConfig
-from trainer.data.transforms.buckets import bucket_ids, quantiles
-from trainer.data.transforms.ids import flatten, id_keys
-from trainer.data.transforms.values import FLOAT32_MAX
 from trainer.embeddings.plan import Shard
-from trainer.export import score
 from trainer.export.export import files_of, write_export
+from trainer.export.model import DenseProgram
 from trainer.export.tables import write_table
+from trainer.serving.export import Export
 
 
 def export(trained, folder, precision=None, ram=2**30):
@@ -36,7 +32,7 @@ def export(trained, folder, precision=None, ram=2**30):
 
 
 def scores(folder, rows):
-    return torch.from_numpy(score.Export(folder).score(rows))
+    return torch.from_numpy(Export.open(folder).score(rows))
 
 
 @pytest.fixture(scope="module")
@@ -50,23 +46,23 @@ def spec_of(folder):
     return json.loads((folder / "spec.json").read_text())
 
 
-WITHOUT_US = """
+WITHOUT_TRAINING = """
 import runpy, sys
-for name in "trainer actors launch shardline ray torchrec fbgemm_gpu pydantic xxhash".split():
+for name in "ray torchrec fbgemm_gpu wandb".split():
     sys.modules[name] = None
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_the_exported_script_scores_without_shardline_ray_torchrec_or_fbgemm(trained, exported):
+def test_the_exported_script_scores_without_ray_torchrec_or_fbgemm(trained, exported):
     files = exported / "score.py", exported, trained.saved.config.data.valid[0]
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_US, *files], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TRAINING, *files], text=True)
     assert_scores(torch.from_numpy(np.loadtxt(printed.splitlines())), trained.expected, 1e-5)
 
 
 def test_an_exported_model_takes_any_batch_size(trained, exported):
-    served = score.Export(exported)
+    served = Export.open(exported)
     for start, rows in [*((n, 1) for n in range(20)), (0, 2), (3, 7)]:
         found = torch.from_numpy(served.score(trained.rows.slice(start, rows)))
         assert_scores(found, trained.expected[start : start + rows], 1e-5)
@@ -150,7 +146,7 @@ OTHERS = {
 @pytest.mark.parametrize("name", sorted(OTHERS))
 def test_every_model_exports(tmp_path, name):
     trained = trained_with(tmp_path, **OTHERS[name])
-    served = score.Export(export(trained, tmp_path / "model"))
+    served = Export.open(export(trained, tmp_path / "model"))
     for rows in (70, 1):
         found = torch.from_numpy(served.score(trained.rows.slice(0, rows)))
         assert_scores(found, trained.expected[:rows], 1e-5)
@@ -164,51 +160,7 @@ def test_a_users_model_that_cannot_be_exported_is_named(tmp_path, name, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(
-    "ids",
-    [
-        [7, -1, 0, None, 2**63 - 1, -(2**63)],
-        pa.array([2**64 - 1, 3], pa.uint64()),
-        [7.0, -0.0, float("nan"), 2.0**53],
-        [True, False],
-        [Decimal("0E-18"), Decimal("7.000000000000000000")],
-        [b"abc", b"12"],
-        [
-            "7",
-            " 7 ",
-            "7.0",
-            "007",
-            "-0",
-            "12e45678",
-            "TRUE",
-            "NA",
-            "None",
-            "null",
-            "NaN",
-            "\\N",
-            "",
-        ],
-        ["é" * 9, "12345678", "1234567a", "٣", str(2**63), str(-(2**63) - 1), None],
-        pa.array([0, 20_000], pa.date32()),
-    ],
-    ids=str,
-)
-def test_the_exported_script_reads_an_id_as_training_does(ids):
-    column = pa.array(ids)
-    keys, present = id_keys(flatten(column, None)[1], direct=False)
-    expected = [int(key) % 2**64 if real else None for key, real in zip(keys, present, strict=True)]
-    assert list(map(score.key_of, column.to_pylist())) == expected
-
-
-def test_the_exported_script_puts_infinite_numbers_into_the_buckets_of_training():
-    values = [-np.inf, 1.0, 1e300, np.inf]
-    feature = FeatureConfig(table="t", boundaries=quantiles(np.float32([1, FLOAT32_MAX] * 2), 3))
-    boundaries = np.array(feature.boundaries, "f4")
-    expected = bucket_ids(pa.array(values), feature).flatten().to_pylist()
-    assert [score.bucket_of(x, boundaries) for x in values] == expected == [0, 0, 1, 1]
-
-
-def test_the_exported_script_splits_text_as_training_does(tmp_path):
+def test_an_export_splits_text_as_training_does(tmp_path):
     path = tmp_path / "clicks.parquet"
     columns = {
         "label": [0, 1, 1, 0],
@@ -239,13 +191,25 @@ def test_vectors_padding_and_pairs_need_format_2_and_score_alike(notated, export
     assert_scores(scores(folder, notated.rows), notated.expected, 1e-5)
 
 
-def test_the_exported_script_refuses_lists_and_vectors_that_are_printed(notated, tmp_path):
-    served = score.Export(export(notated, tmp_path / "model"))
+def test_an_export_reads_lists_and_vectors_that_are_printed(notated, tmp_path):
+    served = Export.open(export(notated, tmp_path / "model"))
     for name in ("tags", "taste"):
-        printed = [str(cell) for cell in notated.rows[name].to_pylist()]
+        printed = [None if cell is None else str(cell) for cell in notated.rows[name].to_pylist()]
         rows = notated.rows.drop_columns(name).append_column(name, [printed])
-        with pytest.raises(ValueError, match="as a list"):
-            served.score(rows)
+        assert_scores(torch.from_numpy(served.score(rows)), notated.expected, 1e-5)
+
+
+def test_a_program_that_is_traced_once_is_written_with_other_weights(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "b").mkdir()
+    first = trained_with(tmp_path / "a", model=own("Normalised"))
+    second = trained_with(tmp_path / "b", model=own("Normalised"), optimizer={"dense": {"lr": 0.3}})
+    folder = export(second, tmp_path / "model")
+    program = DenseProgram(first.saved.config)
+    program.write(first.saved, folder / "model.pt2")
+    assert (scores(folder, second.rows) - second.expected).abs().max() > 1e-3
+    program.write(second.saved, folder / "model.pt2")
+    assert_scores(scores(folder, second.rows), second.expected, 1e-5)
 
 
 def test_a_stored_export_of_format_2_scores_as_its_model_did():
@@ -253,5 +217,5 @@ def test_a_stored_export_of_format_2_scores_as_its_model_did():
     folder = ROOT / "tests/trainer/export/format2"
     rows = pq.read_table(folder / "rows.parquet")
     assert spec_of(folder / "export")["format"] == 2
-    found = score.Export(folder / "export").score(rows)[:, 0]
+    found = Export.open(folder / "export").score(rows)[:, 0]
     np.testing.assert_allclose(found, rows["expected"], atol=1e-5)

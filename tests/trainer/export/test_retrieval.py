@@ -1,4 +1,4 @@
-"""A retrieval model's export, in FAISS and through the example that it ships with."""
+"""A retrieval model's export, in FAISS and through `Export`."""
 
 import json
 import subprocess
@@ -14,9 +14,9 @@ import pytest
 from tests.support.command import ROOT
 from tests.support.recommending import CATALOGUE, MODELS, Retriever, assert_lists
 from tests.support.retrieval import retrieval_config, write_sessions
-from tests.trainer.export.test_export import WITHOUT_US, export, spec_of
-from trainer.export import score
+from tests.trainer.export.test_export import WITHOUT_TRAINING, export, spec_of
 from trainer.export.export import files_of
+from trainer.serving.export import Export
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_faiss_gives_the_top_10_of_recommend(retrievers, exports, name):
     vectors = np.array(items["embedding"].to_pylist(), "f4")
     index = faiss.IndexFlatIP(vectors.shape[1])
     index.add(vectors)
-    served = score.Export(folder)
+    served = Export.open(folder)
     scores, places = index.search(served.queries(trained.queries), 10)
 
     expected = trained.model.recommend(trained.queries, include_seen=True)
@@ -55,7 +55,7 @@ def test_an_export_has_only_the_querys_side(exports):
     assert items["embedding"].type == pa.list_(pa.float32(), spec["retrieval"]["width"])
     assert len(items) == spec["retrieval"]["items"] == 42
     with pytest.raises(ValueError, match="Use recommend"):
-        score.Export(folder).predict(items)
+        Export.open(folder).predict(items)
 
 
 @pytest.mark.slow
@@ -71,7 +71,7 @@ def test_derived_columns_of_either_side_and_of_the_seen_items(tmp_path):
     assert spec_of(folder)["derive"].keys() == {"late", "latest"}
     assert [*spec_of(folder)["tables"]] == ["user"]
     seen = [history[-2:] for history in trained.rows["history"].to_pylist()]
-    assert_lists(score.Export(folder).recommend(trained.queries), trained.expected, seen)
+    assert_lists(Export.open(folder).recommend(trained.queries), trained.expected, seen)
     assert_lists(trained.model.recommend(trained.queries, items=CATALOGUE), trained.expected, seen)
 
 
@@ -79,15 +79,15 @@ def test_a_stored_export_recommends_as_its_model_did():
     """The commit that documented recommend wrote these files. Never write them anew."""
     folder = ROOT / "tests/trainer/export/format2_retrieval"
     rows = pq.read_table(folder / "rows.parquet")
-    found = score.Export(folder / "export").recommend(rows)
+    found = Export.open(folder / "export").recommend(rows)
     assert found["items"].to_pylist() == rows["items"].to_pylist()
     np.testing.assert_allclose(found["scores"].to_pylist(), rows["scores"].to_pylist(), atol=1e-5)
 
 
 @pytest.mark.slow
-def test_the_exported_script_recommends_without_shardline(retrievers, exports):
+def test_the_exported_script_recommends_without_the_training_packages(retrievers, exports):
     trained, folder = retrievers("hstu"), exports("hstu")
     files = folder / "score.py", folder, trained.saved.config.data.valid[0]
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_US, *files], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TRAINING, *files], text=True)
     found = pa.Table.from_pylist(list(map(json.loads, printed.splitlines())))
     assert_lists(found, trained.expected, trained.rows["history"].to_pylist())

@@ -14,13 +14,13 @@ from sklearn.metrics import accuracy_score, mean_absolute_error, roc_auc_score
 
 import shardline
 from actors.score.tables import breakdown
-from shardline.frames import Frame
 from tests.support import command
 from tests.support.samples import click_config, clicks
 from tests.support.samples import found as found_data
 from tests.support.scoring import Trained
 from trainer.core.formatting import table_lines
 from trainer.inference import feed, importance, slices
+from trainer.inference.frames import Frame
 from trainer.inference.reading import for_evaluation
 
 

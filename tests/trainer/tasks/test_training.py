@@ -13,7 +13,7 @@ from tests.support.samples import MIXED, RANKERS, SEQUENCE, SMOOTH, load_splits,
 from tests.support.tasks import TASKS, PlainTasks, task_config
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.export.export import write_export
-from trainer.export.score import Export
+from trainer.serving.export import Export
 from trainer.training.trainer import Trainer
 
 STEPS = 12  # into the second epoch, past a short batch
@@ -166,9 +166,11 @@ def test_a_loaded_model_gives_each_kinds_score_and_the_runs_metrics(outcomes, co
 def test_an_export_gives_the_same_scores(outcomes, plain, valid, tmp_path):
     saved = CheckpointReader.open(str(outcomes[1].checkpoint))
     write_export(saved, tmp_path, None, {}, 2**30)
-    export, expected = Export(tmp_path), plain.predictions("valid")
+    export, expected = Export.open(tmp_path), plain.predictions("valid")
     np.testing.assert_allclose(export.score(valid), np.column_stack([*expected.values()]), 1e-4)
     scores = export.predict(valid)
-    assert list(scores["level"]) == [[-1, 2, 10][n] for n in expected["level"].argmax(axis=1)]
-    np.testing.assert_allclose(scores["spend"], expected["spend"], rtol=1e-4)
+    assert scores["score_level"].to_pylist() == [
+        [-1, 2, 10][n] for n in expected["level"].argmax(axis=1)
+    ]
+    np.testing.assert_allclose(scores["score_spend"], expected["spend"], rtol=1e-4)
     assert saved.manifest.format == json.loads((tmp_path / "spec.json").read_text())["format"] == 2

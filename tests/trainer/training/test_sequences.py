@@ -17,10 +17,10 @@ from tests.support.tasks import dense_of
 from trainer.checkpoint import compatibility
 from trainer.core.errors import UserError
 from trainer.data.transforms.encoder import Encoder
-from trainer.export import score
 from trainer.export.export import write_export
 from trainer.inference import importance
 from trainer.ops.sequences import SequenceIds
+from trainer.serving.export import Export
 from trainer.training.dense import with_any_tokens
 
 
@@ -85,7 +85,7 @@ def test_times_reach_the_model_in_a_scorer_and_in_an_export(trained, tmp_path):
     assert spec["format"] == 2
     times = {"name": "times:history", "shape": [None, 4], "dtype": "int64"}
     assert spec["model"]["inputs"][-1] == times
-    found = score.Export(tmp_path).score(trained.rows)
+    found = Export.open(tmp_path).score(trained.rows)
     assert_scores(torch.from_numpy(found), trained.expected, 1e-5)
 
 

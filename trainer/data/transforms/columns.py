@@ -59,11 +59,16 @@ class Carried(NamedTuple):
     of: str | None = None  # the feature whose times it has; they are read as that one says
 
 
+def times_column(name: str, sequence: FeatureConfig) -> Carried:
+    """Return the column with the times of the sequence of this `name`."""
+    times = FeatureConfig(table=sequence.table, column=sequence.times)
+    return Carried("times", f"features.{name}.times", times, of=name)
+
+
 def carried_columns(spec: DataSpec) -> Iterator[Carried]:
     """Yield those that a run's batches need, in their order."""
     for name in spec.timed:
-        times = FeatureConfig(table=spec.features[name].table, column=spec.features[name].times)
-        yield Carried("times", f"features.{name}.times", times, of=name)
+        yield times_column(name, spec.features[name])
     if retrieval := spec.retrieval:
         target = spec.features[retrieval.target]
         yield Carried(

@@ -3,7 +3,7 @@
 Each id first becomes an int64 key: an integer is its own key however it is written, and any other
 text is hashed. The key is then the row (`ids: direct`), is hashed to one (`ids: hash`), or stays
 as it is for a keyed table. Stored tables depend on this mapping, so it must never change.
-`trainer/export/score.py` repeats it, and `records/packing_kernels.py` does for the plainest values.
+`records/packing_kernels.py` repeats it for the plainest values.
 
 Lists are jagged, as in TorchRec: `offsets` [samples + 1] into flat values [ids].
 """

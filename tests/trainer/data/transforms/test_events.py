@@ -10,7 +10,6 @@ import pytest
 from tests.support.samples import merged, read_all
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.export.score import seconds_of
 
 DAY = 1_706_659_200  # 2024-01-31
 NEXT = DAY + 86_400
@@ -82,11 +81,9 @@ PRINTED = [
 ]
 
 
-def test_every_way_to_write_a_time_gives_the_same_seconds_also_in_an_export(tmp_path):
+def test_every_way_to_write_a_time_gives_the_same_seconds(tmp_path):
     for when, unit in [*CLEAN, *(([text], "s") for text in PRINTED)]:
         assert read(tmp_path, pair(when), time_unit=unit)["bags2"] == [[DAY, NEXT]], when
-    for when, unit in CLEAN:
-        assert [seconds_of(x, unit) for x in pa.array(when).to_pylist()[0]] == [DAY, NEXT], when
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.support.scoring import PLACEMENTS, Trained, assert_scores, rich_confi
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.hashing import text_keys
 from trainer.embeddings.keyed.vocabulary import Entries
-from trainer.export.score import Export
+from trainer.serving.export import Export
 from trainer.training.trainer import Trainer
 
 TABLES = {
@@ -73,8 +73,8 @@ def test_predict_and_evaluate_print_each_features_share_of_unknown_ids(trained, 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("int8", 5e-3)])
 def test_an_export_scores_as_the_model_does(trained, tmp_path, precision, tolerance):
-    export = Export(exported(trained, tmp_path / "model", "--precision", precision))
-    assert export.spec["format"] == 2
+    export = Export.open(exported(trained, tmp_path / "model", "--precision", precision))
+    assert json.loads((tmp_path / "model/spec.json").read_text())["format"] == 2
     assert_scores(torch.from_numpy(export.score(trained.rows)), trained.expected, tolerance)
 
 

@@ -1,7 +1,7 @@
 """A table in the caller's memory, as a scorer's input."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.core.errors import UserError
+from trainer.core.section import listed
 from trainer.data.discovery.survey import Head
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.prefetch import samples_of
 from trainer.data.sources.parquet import PIECE_ROWS
 from trainer.data.transforms.encoder import ColumnReader, Encoder, Piece
 from trainer.data.transforms.labels import signed_labels
-from trainer.data.transforms.structs import holders
+from trainer.data.transforms.structs import field_of, holders, is_field
+from trainer.inference.separators import Separators
 
 
 def is_pandas(data: Any) -> bool:
@@ -26,48 +28,76 @@ def is_pandas(data: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Frame:
-    """The caller's data as an Arrow table, which is read as a file would be.
+class GivenColumns:
+    """The caller's columns as Arrow arrays. Those that are `shared` have one value for all rows.
 
-    It has only the columns that are needed, as the others may hold what Arrow cannot.
+    Only the needed ones are converted, as the others may hold what Arrow cannot.
     """
 
-    table: pa.Table
-    path = "The data"  # in messages
+    arrays: dict[str, pa.Array | pa.ChunkedArray]
+    shared: tuple[str, ...]
+    rows: int
 
     @classmethod
-    def of(cls, data: Any, encoder: Encoder, optional: Iterable[str]) -> Self:
-        """Convert the encoder's columns of `data`. A single value is repeated for every row.
+    def of(cls, data: Any, encoder: Encoder, optional: Collection[str], path: str) -> Self:
+        """Convert the encoder's columns of `data`. The `optional` ones that it lacks are null.
 
-        The `optional` columns that it lacks are null.
+        A single value stands for every row, and so does a list whose only entry is a list.
         """
         data = _tabular(data)
         if isinstance(data, pa.Table):
             named = list(zip(data.column_names, data.columns, strict=True))
         else:
             named = [(str(name), column) for name, column in data.items()]
-        optional = list(optional)
         given = [name for name, _ in named]
         named += [(name, None) for name in optional if not holders(name, given)]
-        header = [name for name, _ in named]
-        indices = map(header.index, encoder.locate(header, cls.path).values())
-        columns = dict(named[index] for index in indices)
-        lists = {name: _as_arrow(name, x) for name, x in columns.items() if not _is_scalar(x)}
-        lengths = {name: len(column) for name, column in lists.items()}
+        located = encoder.locate([name for name, _ in named], path)
+        by_name = dict(named)
+        arrays = {}
+        shared = []
+        lengths = {}
+        for name in dict.fromkeys(located.values()):
+            column = by_name[name]
+            is_scalar = _is_scalar(column)
+            array = arrays[name] = _single(name, column) if is_scalar else _as_arrow(name, column)
+            if is_scalar or (len(array) == 1 and hasattr(array.type, "value_field")):
+                shared.append(name)
+            else:
+                lengths[name] = len(array)
         if len(set(lengths.values())) > 1:
-            listed = ", ".join(f"{name!r} has {length:,}" for name, length in lengths.items())
+            each = ", ".join(f"{name!r} has {length:,}" for name, length in lengths.items())
             raise UserError(
-                f"{cls.path} has columns of different lengths: {listed}. Give each a value for "
-                "every row, or one that is no list for all of them."
+                f"{path} has columns of different lengths: {each}. Give each a value for "
+                "every row, or one that is no list for all of them. A list for all of them, such "
+                "as a user's history, goes into another list: [[5, 9]]."
             )
-        rows = max(lengths.values(), default=1)
-        arrays = {
-            name: lists[name] if name in lists else _repeated(name, value, rows)
-            for name, value in columns.items()
-        }
-        table = pa.table(arrays)
-        encoder.check_columns(table.schema, cls.path, optional)
-        return cls(table)
+        if any("." in name for name in located):  # a header does not show a struct's fields
+            schema = pa.schema([(name, array.type) for name, array in arrays.items()])
+            encoder.check_columns(schema, path, optional)
+        return cls(arrays, tuple(shared), max(lengths.values(), default=1))
+
+    def repeated(self, name: str) -> pa.Array | pa.ChunkedArray:
+        """Return a column with a value for each row."""
+        array = self.arrays[name]
+        return array if len(array) == self.rows else array.take(np.zeros(self.rows, np.int64))
+
+    def table(self, names: Iterable[str]) -> pa.Table:
+        """Return some of the columns, with a value for each row."""
+        return pa.table({name: self.repeated(name) for name in names})
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The caller's data as an Arrow table, which is read as a file would be."""
+
+    table: pa.Table
+    path = "The data"  # in messages
+
+    @classmethod
+    def of(cls, data: Any, encoder: Encoder, optional: Iterable[str]) -> Self:
+        """Return the `GivenColumns` of `data`, with the shared ones repeated for every row."""
+        given = GivenColumns.of(data, encoder, list(optional), cls.path)
+        return cls(given.table(given.arrays))
 
     def schema(self) -> pa.Schema:
         return self.table.schema
@@ -78,6 +108,13 @@ class Frame:
         if first is None:
             return Head(self.path, {name: pa.array([], pa.string()) for name, _ in reader.shown})
         return Head.of(self.path, first)
+
+    def splitting(self, encoder: Encoder, separators: Separators) -> Encoder:
+        """Return the encoder that splits this frame's lists, or refuse a wrong separator."""
+        head = self.head(separators.reader(encoder))
+        encoder = separators.applied(encoder, [head])
+        separators.check(encoder, head)
+        return encoder
 
     def samples(self, encoder: Encoder) -> Iterator[pa.RecordBatch]:
         """Return the rows as records, which threads encode ahead if there are many."""
@@ -116,6 +153,28 @@ def whole_table(data: Any, encoder: Encoder, optional: Iterable[str]) -> pa.Tabl
     return needed
 
 
+def column_list(columns: str | Iterable[str] | None) -> list[str]:
+    """Return an argument that names one column, several or none as a list."""
+    return [] if columns is None else list(map(str, listed(columns)))
+
+
+def results_for(data: Any, kept: list[str], results: Callable[[list[str]], pa.Table]) -> Any:
+    """Return the `results` with some `kept` columns: as pandas with its index, if the data is."""
+    if not is_pandas(data):
+        return results(kept)
+    # The kept columns come straight from the data, whose types Arrow may not have.
+    header = list(map(str, data.columns))
+    located = Encoder.of_kept(kept).locate(header, Frame.path)
+    result = results([]).to_pandas().set_axis(data.index)
+    for index, (name, name_in_data) in enumerate(located.items()):
+        column = data.iloc[:, header.index(name_in_data)]
+        if is_field(name, name_in_data):
+            structs = Frame.of(data, Encoder.of_kept([name]), ()).table[0].combine_chunks()
+            column = field_of(structs, name, name_in_data).to_pandas().array
+        result.insert(index, name, column)
+    return result
+
+
 def _tabular(data: Any) -> Any:
     """Return a pandas DataFrame or a dict as it is, and anything else as an Arrow table."""
     try:
@@ -132,12 +191,12 @@ def _is_scalar(value: Any) -> bool:
     return is_single or not isinstance(value, Iterable)
 
 
-def _repeated(name: str, value: Any, rows: int) -> pa.Array:
+def _single(name: str, value: Any) -> pa.Array:
+    """Return one value as an array of one."""
     if isinstance(value, pa.Scalar):
-        return pa.repeat(value, rows)
+        return pa.repeat(value, 1)
     # Going through numpy keeps the value's dtype, on which the digits of a float id depend.
-    single = np.asarray(value)[None] if hasattr(value, "ndim") else [value]
-    return pa.repeat(_as_arrow(name, single)[0], rows)
+    return _as_arrow(name, np.asarray(value)[None] if hasattr(value, "ndim") else [value])
 
 
 def _as_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
@@ -152,7 +211,7 @@ def _as_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
         return pa.FixedSizeListArray.from_arrays(_as_arrow(name, column.ravel()), column.shape[1])
     try:
         return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError) as error:
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         raise UserError(
             f"{Frame.path}, column {name!r}: its values are not of one type that Arrow has. "
             f"Convert them, to text if they are ids. {error!s:.200}"

@@ -1,0 +1,53 @@
+"""Says which raw columns an export takes, for a server that describes its model to clients."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from trainer.data.transforms.values import fold
+from trainer.serving.spec import ExportSpec
+
+Role = Literal["id", "number", "time", "weight", "expression"]
+
+
+class InputColumn(NamedTuple):
+    """One raw column of a request. If it has several roles, the first is given."""
+
+    name: str  # a struct's field is `column.field`
+    role: Role  # `expression`: only expressions read it
+    is_list: bool  # a row has several values; any `separator` may join them as text instead
+    is_optional: bool
+    separator: str | None = None
+    sql_type: str | None = None  # as which expressions read it, if that is known
+
+
+def input_columns(spec: ExportSpec) -> tuple[InputColumn, ...]:
+    """Return the columns in the order in which the model reads them."""
+    encoder = spec.encoder(with_seen=True)
+    uses: dict[str, tuple[Role, bool, str | None]] = {}
+    for name, role, is_list, sign in _uses(spec):
+        if not encoder.derivation.derived(name):
+            uses.setdefault(fold(name), (role, is_list, sign))
+    optional = set(map(fold, spec.optional))
+    columns = {}
+    for name in encoder.names:
+        kind = encoder.query.type_of(name)
+        role, is_list, sign = uses.get(fold(name), ("expression", "[]" in (kind or ""), None))
+        columns[fold(name)] = InputColumn(name, role, is_list, fold(name) in optional, sign, kind)
+    return tuple(columns.values())
+
+
+def _uses(spec: ExportSpec) -> Iterator[tuple[str, Role, bool, str | None]]:
+    """Yield each column that an input reads, with its role, if it has lists, and their sign."""
+    for name in spec.dense.columns:
+        yield name, "number", name in spec.dense.vectors, None
+    lists = spec.separators().lists
+    for x in spec.features:
+        sign = x.list_separator
+        is_list = bool(sign or x.is_sequence or x.name in lists)
+        yield x.column_or(x.name), "number" if x.bucket_count else "id", is_list, sign
+        if x.weights:
+            yield x.weights, "weight", is_list, sign
+        if x.times:
+            yield x.times, "time", is_list, sign
+    if seen := spec.retrieval and spec.retrieval.seen:
+        yield str(seen.column), "id", True, seen.list_separator

@@ -1,0 +1,235 @@
+"""`Export`, which scores raw columns from an export's folder. Start here.
+
+    columns --RequestReader--> batches --Engine: tables, then the dense model--> logits --> scores
+
+The encoding, its checks and the scores are training's own code, so they are those of `predict`.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from trainer.core.errors import UserError
+from trainer.core.hashing import find_keys
+from trainer.inference.columns import check_kept, list_fields
+from trainer.inference.frames import column_list, results_for
+from trainer.inference.lists import best_items
+from trainer.inference.options import DEFAULT_TOP, checked_top
+from trainer.runtime.comm import Communicator
+from trainer.serving.columns import InputColumn, input_columns
+from trainer.serving.cpu import CpuEngine, Engine
+from trainer.serving.program import Program
+from trainer.serving.requests import Piece, RequestReader
+from trainer.serving.spec import SPEC, ExportSpec, RetrievalEntry, local_folder, refusing_damage
+from trainer.serving.tables import Table, TableUpdate
+from trainer.tasks.build import exported_task
+from trainer.tasks.retrieval.index import ItemIndex
+
+__all__ = ["Export", "InputColumn", "TableUpdate"]
+
+WARM_UP_ROWS = 64
+
+
+@dataclass(frozen=True)
+class ExportedItems:
+    """A retrieval model's items, in rising order of their keys."""
+
+    ids: pa.Array
+    keys: np.ndarray  # [items], int64
+    vectors: np.ndarray  # [items, width]; a score is the dot product with a query's vector
+
+    @classmethod
+    def read(cls, path: Path, entry: RetrievalEntry) -> Self:
+        with refusing_damage(path):
+            table = pq.ParquetFile(path).read()
+            if len(table) != entry.items:
+                raise ValueError(f"it has {len(table):,} items, and not {entry.items:,}")
+            parts = [x.flatten().to_numpy() for x in table["embedding"].chunks]
+            vectors = np.concatenate(parts).reshape(entry.items, entry.width)
+            return cls(table["id"].combine_chunks(), table["key"].to_numpy(), vectors)
+
+
+class Export:
+    """An exported model, ready to score. It never changes, and several threads may call it."""
+
+    step: int  # of training
+    labels: tuple[str, ...]
+    is_retrieval: bool
+    columns: tuple[InputColumn, ...]  # the raw columns that a request has
+    outputs: tuple[pa.Field, ...]  # of `predict` or, for a retrieval model, of `recommend`
+    items: ExportedItems | None  # of a retrieval model
+
+    def __init__(
+        self, folder: Path, device: torch.device, precision: str, like: "Export | None"
+    ) -> None:
+        """Use `open`."""
+        spec = ExportSpec.read(folder)
+        self.step = spec.step
+        self.labels = tuple(spec.labels)
+        self.is_retrieval = bool(spec.retrieval)
+        self._folder = folder
+        # All but what training changes.
+        changing = {"step": True, "tables": True, "retrieval": {"items"}}
+        shapes = {name: table.config for name, table in spec.tables.items()}
+        self._model = spec.model_dump(exclude=changing), [*shapes.items()], device, precision
+        like = like if like and like._model == self._model else None
+        with refusing_damage(folder / SPEC, OverflowError):
+            self._task = exported_task(spec.labels, spec.tasks)
+            self.columns = like.columns if like else input_columns(spec)
+            tables = {name: Table.open(folder, name, x) for name, x in spec.tables.items()}
+            self._readers: dict[bool, RequestReader] = (
+                like._readers
+                if like
+                else {
+                    with_seen: RequestReader(spec, with_seen, pinned=device.type != "cpu")
+                    for with_seen in {False, self.is_retrieval}
+                }
+            )
+        program = Program.read(folder / spec.model.file, device, like and like._engine.program)
+        self._engine: Engine = CpuEngine(spec, program, tables)
+        self.outputs = tuple(self._task.score_fields)
+        self.items = None
+        if spec.retrieval:
+            self.items = ExportedItems.read(folder / spec.retrieval.file, spec.retrieval)
+            self.outputs = tuple(list_fields(self.items.ids))
+            vectors = torch.from_numpy(self.items.vectors)
+            self._index = ItemIndex(vectors, 0, len(vectors), Communicator(device))
+        self._schema = pa.schema(self.outputs)
+
+    @classmethod
+    def open(
+        cls,
+        folder: str | Path,
+        device: str = "cpu",
+        like: "Export | None" = None,
+        precision: Literal["fp32", "bf16"] = "fp32",
+    ) -> Self:
+        """Open an export on the device `cpu`, `cuda` or `cuda:N`. Damage is a `UserError`.
+
+        `like` is the export that has been served so far. If it is the same model, all that was
+        prepared for it is shared, and only the weights are read.
+        """
+        return cls(local_folder(folder), torch.device(device), precision, like)
+
+    def predict(
+        self, data: Any, keep: str | Iterable[str] | None = None, *, separator: str | None = None
+    ) -> Any:
+        """Return the columns to `keep` and the scores, with a row for each of the data's.
+
+        A pandas DataFrame gives one with the same index. Anything else gives an Arrow table. In a
+        dict, a single value stands for every row, and so does a list whose only entry is a list.
+        """
+        self._check_kind(retrieves=False)
+        names = column_list(keep)
+        if names:
+            check_kept(names, self.outputs)
+
+        def table(kept: list[str]) -> pa.Table:
+            request = self._readers[False](data, kept, separator)
+            scores = [
+                pa.RecordBatch.from_arrays(self._task.scores(logits), schema=self._schema)
+                for logits in map(self._engine, request.pieces(self._engine.most_rows))
+            ]
+            return self._table(request.kept, scores)
+
+        return results_for(data, names, table)
+
+    def score(self, data: Any, *, separator: str | None = None) -> np.ndarray:
+        """Return [rows, outputs]: each label's probability or value, or that of each class."""
+        scores = self.predict(data, separator=separator)
+        return np.column_stack([scores[name].to_numpy() for name in self._task.output_columns])
+
+    def recommend(
+        self,
+        data: Any,
+        top: int = DEFAULT_TOP,
+        keep: str | Iterable[str] | None = None,
+        *,
+        include_seen: bool = False,
+        separator: str | None = None,
+    ) -> Any:
+        """Return the columns to `keep`, and lists of each row's `top` `items` and their `scores`.
+
+        `data` and the result are as in `predict`.
+        """
+        self._check_kind(retrieves=True)
+        top = checked_top(top)
+        names = column_list(keep)
+        check_kept(names, self.outputs)
+
+        def table(kept: list[str]) -> pa.Table:
+            request = self._readers[not include_seen](data, kept, separator)
+            pieces = request.pieces(self._engine.most_rows)
+            return self._table(request.kept, [x for each in pieces for x in self._best(each, top)])
+
+        return results_for(data, names, table)
+
+    def queries(self, data: Any, *, separator: str | None = None) -> np.ndarray:
+        """Return a retrieval model's query vectors [rows, width], to search `items` with."""
+        self._check_kind(retrieves=True)
+        assert self.items
+        pieces = self._readers[False](data, [], separator).pieces(self._engine.most_rows)
+        return np.concatenate([self.items.vectors[:0], *(self._engine(x).numpy() for x in pieces)])
+
+    def warm_up(self) -> None:
+        """Compile and load all that the first request would otherwise wait for."""
+        self._engine.warm_up()
+        blank = self._readers[False].blank(WARM_UP_ROWS)
+        for piece in blank.pieces(self._engine.most_rows):
+            if self.is_retrieval:
+                self._best(piece, 1)
+            else:
+                self._task.scores(self._engine(piece))
+
+    def updated(
+        self, step: int, dense: Mapping[str, Tensor], tables: Mapping[str, TableUpdate]
+    ) -> Self:
+        """Return the export of a later step. This one stays as it is, and may go on serving.
+
+        `dense` is the model's state dict. What is given is copied, so the caller may reuse it.
+        """
+        if self.is_retrieval:
+            raise UserError("A retrieval model takes no updates, as its items' vectors change too.")
+        engine = self._engine
+        changed = dict(engine.tables)
+        for name, update in tables.items():
+            if name not in changed:
+                raise UserError(f"The update does not fit the export, which has no table {name!r}.")
+            changed[name] = changed[name].updated(update)
+        later = copy.copy(self)
+        later.step = step
+        later._engine = engine.replaced(engine.program.with_weights(dense), changed)
+        return later
+
+    def _check_kind(self, retrieves: bool) -> None:
+        if self.is_retrieval and not retrieves:
+            raise UserError(f"{self._folder}: this model retrieves items. Use recommend.")
+        if retrieves and not self.is_retrieval:
+            raise UserError(
+                f"{self._folder}: this model ranks given candidates, and cannot find any. Score "
+                "them with predict."
+            )
+
+    def _best(self, piece: Piece, top: int) -> list[pa.RecordBatch]:
+        assert self.items
+        seen = None
+        for side, batch in piece.batches:
+            if (feature := side.encoder.index_of("seen")) is not None:
+                lengths, keys = batch.bags(feature)
+                seen = np.r_[0, lengths.cumsum()], find_keys(self.items.keys, keys)
+        found = best_items(self._index, self.items.ids, self._engine(piece), seen, top)
+        return [pa.record_batch(lists, schema=self._schema) for _, lists in found]
+
+    def _table(self, kept: Mapping[str, pa.ChunkedArray], parts: list[pa.RecordBatch]) -> pa.Table:
+        table = pa.Table.from_batches(parts, self._schema)
+        for index, (name, column) in enumerate(kept.items()):
+            table = table.add_column(index, name, column)
+        return table

@@ -1,0 +1,235 @@
+"""Runs the graph that `torch.export.save` has written as JSON, one operator after another.
+
+`torch.export.load` takes two seconds to import the compiler, and trusts its file: it unpickles,
+evaluates text as Python, and loads libraries. This only calls ATen's operators and arithmetic.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+Json = dict[str, Any]
+
+# By their numbers in torch's schema.
+DTYPES = {
+    1: torch.uint8,
+    2: torch.int8,
+    3: torch.int16,
+    4: torch.int32,
+    5: torch.int64,
+    6: torch.float16,
+    7: torch.float32,
+    8: torch.float64,
+    10: torch.complex64,
+    11: torch.complex128,
+    12: torch.bool,
+    13: torch.bfloat16,
+}
+_MEMORY_FORMATS = {
+    1: torch.contiguous_format,
+    2: torch.channels_last,
+    3: torch.channels_last_3d,
+    4: torch.preserve_format,
+}
+_LAYOUTS = {7: torch.strided}
+_BY_KEYWORD = 2
+
+_LITERALS = {f"as_{x}{s}" for x in ("int", "bool", "string") for s in ("", "s")} | {"as_int_lists"}
+_ARITHMETIC = "add sub mul floordiv truediv mod pow neg pos eq ne lt le gt ge and_ or_"
+_ON_SIZES = "sym_not sym_int sym_float sym_ite sym_max sym_min"
+_FILE_OPERATORS = ("from_file", "save")
+# It would refuse the types that autocast gives, and computes nothing.
+_TYPE_CHECK = "torch.ops.aten._assert_tensor_metadata.default"
+
+
+class UnsupportedGraphError(Exception):
+    """The graph has something that is not run here, which the message names."""
+
+
+class _Slot(int):
+    """An argument that is a value of the graph: its index among those."""
+
+
+class _SlotList(tuple[Any, ...]):
+    """An argument that is a list with values of the graph in it."""
+
+
+class _Step(NamedTuple):
+    """One call. The arguments that are `_Slot`s or `_SlotList`s are filled in each time."""
+
+    function: Callable[..., Any]
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    open_arguments: list[int]
+    open_keywords: list[str]
+    result: Any  # a `_Slot`, None, or a list of such
+    freed: list[int]  # the slots that no later step reads
+
+
+class ExportedGraph:
+    """A graph as a function from its inputs, weights included, to a list of its outputs."""
+
+    def __init__(self, graph: Json, device: torch.device) -> None:
+        """Whatever the graph creates on the device on which it was traced goes to `device`."""
+        self._device = device
+        self._slots: dict[str, _Slot] = {}
+        for each in graph["inputs"]:
+            self._define(each)
+        self._inputs = len(self._slots)
+        self._steps = [self._step(x) for x in graph["nodes"] if x["target"] != _TYPE_CHECK]
+        self._outputs = _SlotList(map(self._argument, graph["outputs"]))
+        # Freeing each value after its last use lets the next one reuse memory that is in the cache.
+        needed = set(_slots_in(self._outputs))
+        for step in reversed(self._steps):
+            read = set(_slots_in([*step.arguments, *step.keywords.values()]))
+            step.freed.extend(read - needed)
+            needed |= read
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if len(inputs) != self._inputs:
+            raise ValueError(f"the graph takes {self._inputs} inputs, and not {len(inputs)}")
+        values = [*inputs, *[None] * (len(self._slots) - self._inputs)]
+        for function, arguments, keywords, open_arguments, open_keywords, to, freed in self._steps:
+            arguments = arguments.copy()
+            for index in open_arguments:
+                slot = arguments[index]
+                arguments[index] = values[slot] if type(slot) is _Slot else _filled(slot, values)
+            if open_keywords:
+                keywords = keywords | {x: _filled(keywords[x], values) for x in open_keywords}
+            if type(to) is _Slot:
+                values[to] = function(*arguments, **keywords)
+            else:
+                _store(to, function(*arguments, **keywords), values)
+            for index in freed:
+                values[index] = None
+        return list(_filled(self._outputs, values))
+
+    def _step(self, node: Json) -> _Step:
+        target = node["target"]
+        arguments = []
+        keywords = {}
+        for each in node["inputs"]:
+            if each.get("kind") == _BY_KEYWORD:
+                keywords[each["name"]] = self._argument(each["arg"])
+            else:
+                arguments.append(self._argument(each["arg"]))
+        results = list(map(self._define, node["outputs"]))
+        # A region of the graph returns a list, even of one value.
+        is_single = len(results) == 1 and target not in _REGIONS
+        if target == _AUTOCAST:
+            arguments[0] = self._device.type
+        return _Step(
+            _function(target),
+            arguments,
+            keywords,
+            [n for n, x in enumerate(arguments) if isinstance(x, _Slot | _SlotList)],
+            [name for name, x in keywords.items() if isinstance(x, _Slot | _SlotList)],
+            results[0] if is_single else results or None,
+            [],
+        )
+
+    def _define(self, value: Json) -> Any:
+        """Give a slot to an input or a result, or to each tensor of a list."""
+        ((kind, content),) = value.items()
+        if kind == "as_none":
+            return None
+        if kind == "as_tensors":
+            return [self._define({"as_tensor": x}) for x in content]
+        name = content["name" if kind == "as_tensor" else "as_name"]
+        return self._slots.setdefault(name, _Slot(len(self._slots)))
+
+    def _argument(self, argument: Json) -> Any:
+        ((kind, content),) = argument.items()
+        match kind:
+            case _ if kind in _LITERALS:
+                return content
+            case "as_none":
+                return None
+            case "as_float":
+                return float(content)  # an infinite one is text
+            case "as_floats":
+                return list(map(float, content))
+            case "as_tensor":
+                return self._slots[content["name"]]
+            case "as_name":
+                return self._slots[content]
+            case "as_tensors":
+                return _SlotList(self._slots[x["name"]] for x in content)
+            case "as_sym_int" | "as_sym_float" | "as_sym_bool" | "as_optional_tensor":
+                return self._argument(content)
+            case "as_sym_ints" | "as_sym_floats" | "as_sym_bools" | "as_optional_tensors":
+                return _SlotList(map(self._argument, content))
+            case "as_scalar_type":
+                return DTYPES[content]
+            case "as_memory_format":
+                return _MEMORY_FORMATS[content]
+            case "as_layout":
+                return _LAYOUTS[content]
+            case "as_device":
+                return self._device
+            case "as_graph":
+                return ExportedGraph(content["graph"], self._device)
+        raise UnsupportedGraphError(f"an argument of the kind {kind!r:.60}")
+
+
+def _filled(argument: Any, values: list[Any]) -> Any:
+    if type(argument) is _SlotList:
+        return [values[x] if type(x) is _Slot else x for x in argument]
+    return values[argument]
+
+
+def _store(to: Any, result: Any, values: list[Any]) -> None:
+    if type(to) is _Slot:
+        values[to] = result
+    elif to is not None:
+        for each, part in zip(to, result, strict=True):
+            _store(each, part, values)
+
+
+def _slots_in(arguments: Sequence[Any]) -> list[int]:
+    flat = (x for each in arguments for x in (each if type(each) is _SlotList else [each]))
+    return [x for x in flat if type(x) is _Slot]
+
+
+def _function(target: str) -> Callable[..., Any]:
+    function: Callable[..., Any] | None = _FUNCTIONS.get(target)
+    match target.split("."):
+        case ["torch", "ops", "aten", name, overload] if name not in _FILE_OPERATORS:
+            found = getattr(getattr(torch.ops.aten, name, None), overload, None)
+            function = found._op if isinstance(found, torch._ops.OpOverload) else None
+    if function is None:
+        raise UnsupportedGraphError(f"the operator {target!r:.100}")
+    return function
+
+
+def _with_autocast(
+    device: str, dtype: Any, enabled: bool, _: Any, graph: ExportedGraph, *inputs: Any
+) -> list[Any]:
+    with torch.autocast(device, dtype, enabled, cache_enabled=False):
+        return graph(*inputs)
+
+
+def _without_gradients(_: bool, graph: ExportedGraph, *inputs: Any) -> list[Any]:
+    return graph(*inputs)
+
+
+def _either(condition: Any, then: ExportedGraph, otherwise: ExportedGraph, inputs: Any) -> Any:
+    return (then if condition else otherwise)(*inputs)
+
+
+_AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
+_REGIONS: dict[str, Callable[..., Any]] = {
+    _AUTOCAST: _with_autocast,
+    "torch.ops.higher_order.wrap_with_set_grad_enabled": _without_gradients,
+    "torch.ops.higher_order.cond": _either,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
+    **{f"torch.{name}": getattr(torch, name) for name in _ON_SIZES.split()},
+    "torch._sym_sqrt": math.sqrt,
+    "math.trunc": math.trunc,
+    **_REGIONS,
+}

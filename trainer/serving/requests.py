@@ -1,0 +1,195 @@
+"""Encodes a request's columns as batches, with training's `Encoder`.
+
+A request has two sides. The inputs that read only columns with one value for all rows are the
+user's, and are encoded and looked up once. The others are the candidates'.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.data.batch import Batch
+from trainer.data.records.collation import Collator
+from trainer.data.records.records import Records
+from trainer.data.transforms.derivation import Derivation
+from trainer.data.transforms.encoder import Encoder
+from trainer.inference.columns import keeping
+from trainer.inference.frames import Frame, GivenColumns
+from trainer.serving.lookup_kernels import FEATURE, Pooling
+from trainer.serving.spec import ExportSpec, FeatureEntry
+
+MAX_REMEMBERED = 64  # ways in which requests are laid out, for which the sides are kept
+
+
+class Side:
+    """Some of the model's inputs, how to encode them, and where they go among all."""
+
+    def __init__(
+        self, spec: ExportSpec, encoder: Encoder, header: list[str], is_shared: bool, pinned: bool
+    ) -> None:
+        self.is_shared = is_shared
+        self.encoder = encoder
+        self._names = encoder.locate(header, Frame.path)
+        self._columns = list(dict.fromkeys(self._names.values()))
+        self._collator = Collator(encoder.layout, spec.scaling_of(encoder.dense), pinned)
+        # Its places in the model's dense input.
+        self.dense = np.flatnonzero([name in encoder.dense for name in spec.dense_owners])
+        names = [name for name, *_ in encoder.features]
+        self.features = _described(spec)[[x.name in names for x in spec.features]]
+        # For each of its sequences, and for their times: its index among all, and in a batch.
+        sequences = [x.name for x in spec.sequences]
+        timed = [x.name for x in spec.sequences if x.times]
+        self.lengths = [(sequences.index(x), n) for n, x in enumerate(names) if x in sequences]
+        carried = enumerate(encoder.carried, len(names))
+        self.times = [(timed.index(x.of), n) for n, x in carried if x.of]
+
+    def batches(self, given: GivenColumns, most_rows: int) -> Iterator[Batch]:
+        """Yield its batches. If it is shared, that is one batch of one sample."""
+        column = given.arrays.__getitem__ if self.is_shared else given.repeated
+        rows = 1 if self.is_shared else given.rows
+        # An expression may read no column at all.
+        arrays = [column(name) for name in self._columns] or [pa.nulls(rows)]
+        arrays = [x.combine_chunks() if isinstance(x, pa.ChunkedArray) else x for x in arrays]
+        raw = pa.RecordBatch.from_arrays(arrays, self._columns or [""])
+        for start in range(0, rows, most_rows):
+            piece = raw if rows <= most_rows else raw.slice(start, most_rows)
+            samples = self.encoder.encode(piece, self._names, Frame.path, start)
+            yield self._collator(Records.of(samples.column(0)), [len(piece)], 1)[0]
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of a request, as each side's batch."""
+
+    rows: int
+    batches: list[tuple[Side, Batch]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request whose columns have been found, and whose values are yet to be encoded."""
+
+    given: GivenColumns
+    sides: Sequence[Side]
+    kept: dict[str, pa.ChunkedArray]
+
+    def pieces(self, most_rows: int) -> Iterator[Piece]:
+        batches = [side.batches(self.given, most_rows) for side in self.sides]
+        current: list[tuple[Side, Batch]] = []
+        for start in range(0, self.given.rows, most_rows):
+            current = [
+                current[n] if start and side.is_shared else (side, next(batches[n]))
+                for n, side in enumerate(self.sides)
+            ]
+            yield Piece(min(most_rows, self.given.rows - start), current)
+
+
+class RequestReader:
+    """Reads the requests for one export, with the checks that a checkpoint's `Model` makes."""
+
+    def __init__(self, spec: ExportSpec, with_seen: bool, pinned: bool) -> None:
+        self.encoder = spec.encoder(with_seen)
+        self._optional = spec.optional
+        self._separators = spec.separators()
+        self._joined = self._separators.reader(self.encoder)
+        self._keeping = lru_cache(MAX_REMEMBERED)(partial(_keeping, self.encoder))
+        # Training's functions take long to set up, and only a few layouts ever come.
+        self._sides: dict[Any, list[Side]] = {}
+        self._new_sides = partial(_sides, spec, pinned)
+
+    def __call__(self, data: Any, keep: Sequence[str], separator: str | None) -> Request:
+        located = self._keeping(tuple(keep))
+        given = GivenColumns.of(data, located, self._optional, Frame.path)
+        header = list(given.arrays)
+        encoder = self._splitting(given, separator)
+        splits = None
+        if encoder is not self.encoder:
+            splits = tuple(x.separator for _, x, _ in encoder.features)
+            splits += tuple(x.feature.separator for x in encoder.carried)
+        key = (*header, given.shared, splits)
+        sides = self._sides.get(key)
+        if sides is None:
+            if len(self._sides) >= MAX_REMEMBERED:
+                self._sides.clear()
+            sides = self._sides[key] = self._new_sides(encoder, header, given.shared)
+        return Request(given, sides, _kept(given, keep) if keep else {})
+
+    def blank(self, rows: int) -> Request:
+        """Return a request whose rows have nothing. Expressions might refuse that, so none run."""
+        encoder = replace(self.encoder, derivation=Derivation())
+        given = GivenColumns(dict.fromkeys(encoder.names, pa.nulls(rows)), (), rows)
+        return Request(given, self._new_sides(encoder, encoder.names, ()), {})
+
+    def _splitting(self, given: GivenColumns, separator: str | None) -> Encoder:
+        """Return the encoder that splits this request's lists, or refuse a wrong separator."""
+        separators = replace(self._separators, given=separator) if separator else self._separators
+        reader = separators.reader(self.encoder) if separator else self._joined
+        if not reader.shown:
+            return self.encoder
+        names = reader.locate(list(given.arrays), Frame.path).values()
+        return Frame(given.table(names)).splitting(self.encoder, separators)
+
+
+def _keeping(encoder: Encoder, keep: tuple[str, ...]) -> Encoder:
+    return encoder.keeping(dict.fromkeys(keep, pa.null()))
+
+
+def _kept(given: GivenColumns, keep: Sequence[str]) -> dict[str, pa.ChunkedArray]:
+    """Return the columns to `keep`, with a value for each row."""
+    encoder = Encoder.of_kept(keep)
+    frame = Frame(given.table(encoder.locate(list(given.arrays), Frame.path).values()))
+    encoder = keeping(encoder, keep, [frame])
+    table = pa.Table.from_batches(frame.read(encoder), encoder.schema)
+    return dict(zip(dict(encoder.kept), table.columns, strict=True))
+
+
+def _sides(
+    spec: ExportSpec, pinned: bool, encoder: Encoder, header: list[str], shared: Collection[str]
+) -> list[Side]:
+    """Share out the encoder's inputs, given the columns that have one value for all rows."""
+
+    def is_shared(*columns: str | None) -> bool:
+        stored = encoder.reading(filter(None, columns)).locate(header, Frame.path)
+        return all(name in shared for name in stored.values())
+
+    dense = {name: is_shared(name) for name in encoder.dense}
+    features = {x.name: is_shared(x.column, x.weights, x.times) for x in spec.features}
+    for _ in range(2):  # a sequence is checked against its actions, which others may have too
+        for x in (x for x in spec.features if x.actions):
+            pair = x.name, str(x.actions)
+            features |= dict.fromkeys(pair, all(features[name] for name in pair))
+    sides = []
+    for side in (True, False):
+        own = replace(
+            encoder,
+            dense=tuple(name for name in encoder.dense if dense[name] == side),
+            features=tuple(x for x in encoder.features if features[x[0]] == side),
+            carried=tuple(x for x in encoder.carried if features.get(x.of or "", False) == side),
+        )
+        if own.dense or own.features or own.carried:
+            sides.append(Side(spec, own, header, side, pinned))
+    return sides
+
+
+def _described(spec: ExportSpec) -> np.ndarray:
+    """Return a `FEATURE` record for each feature."""
+    records = []
+    tables = list(spec.tables)
+    column = 0
+    sequences = 0
+    for feature in spec.features:
+        sequences += feature.is_sequence
+        place = (sequences, 0) if feature.is_sequence else (0, column)
+        table = tables.index(feature.table)
+        records.append((table, _pooling(feature), feature.is_weighted, *place))
+        column += 0 if feature.is_sequence else spec.tables[feature.table].dim
+    return np.array(records, FEATURE)
+
+
+def _pooling(feature: FeatureEntry) -> Pooling:
+    if feature.is_sequence:
+        return Pooling.SEQUENCE
+    return Pooling.MEAN if feature.needs_divisor else Pooling.SUM
