@@ -37,19 +37,21 @@ def write_export(
     vectors: Mapping[str, pa.Table | None],
     ram: int,
     catalogue: Catalogue | None = None,
+    program: DenseProgram | None = None,
 ) -> None:
     """Export a checkpoint. A `precision` of None keeps each table's own.
 
     `vectors` has the tables that also go out as Parquet, each with its ids if they are known. One
     table is held at a time: in `ram` bytes or, if it is larger, on the folder's disk.
 
-    A retrieval model's items are those of the `catalogue`, or else the checkpoint's.
+    A retrieval model's items are those of the `catalogue`, or else the checkpoint's. A caller that
+    exports one model many times passes its `program`, which is slow to trace.
     """
     spec = input_spec(saved)
     retrieval = saved.config.retrieval
     if retrieval and ITEMS in map(_vectors_file, vectors):
         raise UserError(f"--parquet: a table cannot go to {ITEMS}, which has the items' vectors.")
-    model = DenseProgram(saved.config).write(saved, folder / MODEL)
+    model = (program or DenseProgram(saved.config)).write(saved, folder / MODEL)
     if retrieval:
         catalogue = catalogue or saved.catalogue()
         width = write_item_vectors(saved, catalogue, folder / ITEMS, ram)
@@ -83,25 +85,25 @@ def _export_table(
     listed = vectors.get(name)
     if keyed:
         (store,) = keyed
-        rows, by_row = store.rows_and_keys()
-        order = by_row.argsort()
-        rows = rows[order]
-        keys = torch.from_numpy(by_row[order])
+        rows, entries = store.held()
+        order = torch.from_numpy(entries.keys.numpy().argsort())
+        by_id = {"ids": entries.keys[order], "last_seen": entries.last_seen[order]}
         entry |= {
             "rows": len(rows),
             "ids": "keyed",
             "whole": False,
-            "files": write_table(stored, name, torch.from_numpy(rows), keys, precision, folder),
+            "files": write_table(stored, name, rows[order], by_id, precision, folder),
             "unknown": stored.rows(torch.tensor([store.unknown_rows[name]]))[0].tolist(),
         }
         listed = keyed_ids(store, listed) if name in vectors else None
     else:
         trained = None if sizes.is_worth_whole else stored.ids()
+        by_id = {} if trained is None else {"ids": trained}
         # With this key, a server computes the initial value of any row that is not in the files.
         key = table_key(saved.manifest.seed, name) % 2**64
         entry |= {
             "whole": sizes.is_worth_whole,
-            "files": write_table(stored, name, trained, trained, precision, folder),
+            "files": write_table(stored, name, trained, by_id, precision, folder),
             "initial": {"key": hex(key), "scale": table.init_scale, "precision": table.precision},
         }
     if name in vectors:

@@ -1,5 +1,6 @@
 """Exports an embedding table as safetensors files of bounded size."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
@@ -21,12 +22,13 @@ def write_table(
     stored: SparseStore,
     name: str,
     rows: Tensor | None,
-    ids: Tensor | None,
+    by_id: Mapping[str, Tensor],
     precision: Precision,
     folder: Path,
 ) -> list[str]:
-    """Write some `rows` under their `ids`, which ascend. Without those, write the whole table.
+    """Write some `rows`, or else the whole table, and the tensors [rows] of `by_id` beside them.
 
+    Those have the rows' `ids`, which ascend, and a keyed table's `last_seen`.
     Returns the files' paths, relative to `folder`. Even a table with no trained row has one file.
     """
     (shard,) = stored.shards
@@ -41,7 +43,7 @@ def write_table(
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise UserError(f"The table {name!r} has a value that {precision} cannot hold.")
         files.append(f"tables/{quote(name, safe='')}-{len(files):05}.safetensors")
-        _write(tensors if ids is None else {"ids": ids[start:stop]} | tensors, folder / files[-1])
+        _write({key: x[start:stop] for key, x in by_id.items()} | tensors, folder / files[-1])
     return files
 
 

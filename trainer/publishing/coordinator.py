@@ -23,7 +23,8 @@ from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.catalogue import Catalogue
 from trainer.embeddings.tables.dirty import ToPublish
-from trainer.export.export import SPEC, write_export
+from trainer.export.export import write_export
+from trainer.export.model import DenseProgram
 from trainer.io.folder import Folder, reason, sync
 from trainer.io.lock import Lock, locked
 from trainer.io.run_files import CONFIG
@@ -41,6 +42,7 @@ from trainer.publishing.index import (
     write_listing,
 )
 from trainer.runtime.memory_stats import node_ram
+from trainer.serving.spec import SPEC
 
 PATIENCE_SECONDS = 10  # with an object store; a later version is better than a late one
 KEPT_FULLS = 2  # servers move to the newest while the one before is still there
@@ -70,8 +72,9 @@ def publishing(config: Config) -> Iterator["PublishCoordinator"]:
     kind = "a run" if config.publish.dir == config.run.dir else None
     if kind := kind or next((kind for name, kind in other.items() if folder.has(name)), None):
         raise UserError(f"publish.dir: {folder} holds {kind}. Choose a folder of its own.")
+    program = DenseProgram(config)  # now, so that a model that cannot be exported is not trained
     with locked(folder, "publish.dir") as lock:
-        versions = PublishCoordinator(config, lock)
+        versions = PublishCoordinator(config, program, lock)
         try:
             yield versions
         finally:
@@ -81,12 +84,14 @@ def publishing(config: Config) -> Iterator["PublishCoordinator"]:
 class PublishCoordinator:
     """Writes the versions of one run. Deltas and full exports may be committed on two threads."""
 
-    def __init__(self, config: Config, lock: Lock) -> None:
+    def __init__(self, config: Config, program: DenseProgram, lock: Lock) -> None:
         assert config.publish.dir
         self.folder = Folder(config.publish.dir, PATIENCE_SECONDS)
         self._run = str(config.run.dir)
         # Every item's vector changes with the dense model, and only an export computes them.
         self._max_deltas = 0 if config.retrieval else config.publish.max_deltas
+        self._program = program
+        self._dims = {name: table.dim for name, table in config.tables.items()}
         self._lock = lock
         self._is_closed = False
         self._mutex = threading.Lock()  # guards the index and the removal of files
@@ -154,7 +159,8 @@ class PublishCoordinator:
         """Publish the delta that the workers have written, and return its bytes."""
         with self._committing(entry, "delta", parts):
             chunks = [chunk for part in parts for chunk in part.chunks]
-            delta = Delta(chunks=chunks, dense=parts[0].others["dense"], horizons=parts[0].horizons)
+            dense = parts[0].others["dense"]
+            delta = Delta(chunks=chunks, dense=dense, dims=self._dims, horizons=parts[0].horizons)
             name = f"{folder_name('delta', entry.number)}/{DELTA}"
             listing = write_listing(self.folder, name, delta)
             self._list(entry, "delta", listing, delta.files)
@@ -172,7 +178,8 @@ class PublishCoordinator:
         """Publish the export of a checkpoint, or of the workers' `parts`. Return its bytes."""
         name = folder_name("full", entry.number)
         with self._committing(entry, "full", parts), self._local_folder(name) as local:
-            write_export(saved, local, None, {}, int(RAM_SHARE * node_ram()), catalogue)
+            ram = int(RAM_SHARE * node_ram())
+            write_export(saved, local, None, {}, ram, catalogue, self._program)
             paths = sorted(path for path in local.rglob("*") if path.is_file())
             files = [self._keep(path, f"{name}/{path.relative_to(local)}") for path in paths]
             listing = write_listing(self.folder, f"{name}/{FULL}", Full(files=files))

@@ -52,6 +52,11 @@ class Entry(BaseModel):
     full: File | None = None  # its `Full`
     delta: File | None = None  # its `Delta`
 
+    @property
+    def key(self) -> tuple[str, int]:
+        """Identifies the version, even if its folder was emptied and its number given out again."""
+        return self.chain, self.number
+
 
 class Full(BaseModel):
     """All files of a full export."""
@@ -64,6 +69,7 @@ class Delta(BaseModel):
 
     chunks: list[Chunk]  # as in a checkpoint, with no optimizer state
     dense: File
+    dims: dict[str, int]  # of each table
     horizons: dict[str, tuple[int, int, int]]  # each keyed table's evictions so far
 
     @property

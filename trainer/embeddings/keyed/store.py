@@ -80,11 +80,16 @@ class KeyedStore:
                 by_row.index_copy_(0, rows, entries)
         return by_row
 
+    def held(self) -> tuple[Tensor, Entries]:
+        """Return the rows that ids have, in rising order, and those ids' entries."""
+        by_row = self.ids_by_row().cpu()
+        (rows,) = (Entries.of(by_row).values != FREE).nonzero(as_tuple=True)
+        return rows, Entries.of(by_row[rows])
+
     def rows_and_keys(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that ids have, in rising order, and those ids' keys."""
-        keys, owners, _ = Entries.of(self.ids_by_row().cpu())
-        rows = np.flatnonzero(owners.numpy() != FREE)
-        return rows, keys.numpy()[rows]
+        rows, entries = self.held()
+        return rows.numpy(), entries.keys.contiguous().numpy()
 
     def shard_of(self, number: int) -> Shard:
         """Return the shard that a number from `ids_by_row` stands for."""
