@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,3 +59,12 @@ def worker_of(driver_pid: int) -> psutil.Process | None:
     """Return the process of one of the driver's workers, if any has started."""
     children = psutil.Process(driver_pid).children(recursive=True)
     return next((child for child in children if child.name().startswith("ray::Worker")), None)
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """End a run and all its processes at once, with no save."""
+    with suppress(psutil.NoSuchProcess):
+        for member in [process, *psutil.Process(process.pid).children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
