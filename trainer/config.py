@@ -31,6 +31,8 @@ from trainer.embeddings.config import EmbeddingSpec, StorageConfig
 from trainer.models.config import DcnV2Config, ModelConfig, ModelSpec
 from trainer.models.sides import check_model_suits, retrieval_of
 
+FOLLOWING_PUBLISH_SECONDS = 60
+
 
 class Config(Section):
     """All settings of a run.
@@ -159,7 +161,8 @@ class Config(Section):
     @property
     def publish_seconds(self) -> float:
         """The time between two published versions. It is infinite if the clock plays no part."""
-        return self.publish.every_seconds or math.inf
+        is_default = self.data.follow and not self.publish.every_steps
+        return self.publish.every_seconds or (FOLLOWING_PUBLISH_SECONDS if is_default else math.inf)
 
     @field_validator("checkpoint")
     @classmethod
@@ -313,6 +316,45 @@ class Config(Section):
             raise ValueError(
                 f"train.semi_sync: it has no effect under the {self.train.pipeline} pipeline. "
                 "Set train.pipeline=semi_sync, or train.semi_sync=null."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_following(self) -> Self:
+        if not self.data.follow:
+            return self
+        train = self.train
+        if train.epochs > 1 or train.eval_every_epochs:
+            key = "epochs" if train.epochs > 1 else "eval_every_epochs"
+            raise ValueError(
+                f"train.{key}: under data.follow, each row is trained on once, and there are no "
+                f"epochs. Add train.{key}=null."
+            )
+        if train.early_stopping:
+            raise ValueError(
+                "train.early_stopping: under data.follow, the newest model is the one to keep. Add "
+                "train.early_stopping=false."
+            )
+        for part, optimizer in self.optimizer:
+            if optimizer.schedule.follows_epochs:
+                raise ValueError(
+                    f"optimizer.{part}.schedule.decay: under data.follow, there is no last epoch "
+                    f"to decay towards. Set optimizer.{part}.schedule.decay_steps."
+                )
+        if self.data.valid and not (train.eval_every_steps or train.max_steps):
+            raise ValueError(
+                "data.valid: under data.follow, no epoch ends, so it would never be evaluated. Set "
+                "train.eval_every_steps, or add data.valid=null."
+            )
+        if self.data.test and not train.max_steps:
+            raise ValueError(
+                "data.test: under data.follow, the run has no end at which to evaluate it. Set "
+                "train.max_steps, or add data.test=null."
+            )
+        if self.retrieval:
+            raise ValueError(
+                "data.follow: a retrieval model's catalogue is fixed when its run starts, so it "
+                "could never recommend a new item. Train on each day's files with run.init_from."
             )
         return self
 

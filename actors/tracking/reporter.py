@@ -1,5 +1,7 @@
 """Turns the workers' reports into metrics, for the terminal, the run folder and W&B."""
 
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,17 @@ from trainer.embeddings.plan import Plan
 from trainer.embeddings.storage.stats import tier_metrics
 from trainer.monitoring.input_bound import NOTABLE_WAIT, input_advice
 from trainer.monitoring.meter import Report
+from trainer.monitoring.progressive import Progressive
 from trainer.pipeline.trace import TraceEvent, time_metrics, trace
 from trainer.planner.summary import table_rows, worker_rows
 
 WAITING_REPORTS = 3
 WAITED_SECONDS = 2
 NOTABLE_FILL = 0.5  # of a hashed table's rows, which is also the chance that an id shares its row
+IDLE_SECONDS = 30  # between two lines of metrics while a followed run waits for data
+LEAST_IDLE_SECONDS = 1
+
+Freshness = Callable[[], dict[str, float]]  # returns its metrics at the present step
 
 
 class Reporter(ExitStack):
@@ -58,6 +65,9 @@ class Reporter(ExitStack):
         self._config = config
         self._resumed_from = saved.step
         self._skipped = splits.skipped
+        self._progressive = Progressive()
+        self._freshness: dict[str, float] = {}  # as last recorded
+        self._freshness_at = time.monotonic()
         self._epoch_steps = splits.epoch_steps
         self._profiled = config.train.profiled(saved.step, self._epoch_steps)
         self._trace_events: list[list[TraceEvent]] = [[] for _ in plan.machines]
@@ -75,7 +85,7 @@ class Reporter(ExitStack):
         as_dict = plan.to_dict()
         self._track("plan", {"tables": table_rows(as_dict), "workers": worker_rows(as_dict)})
 
-    def training(self, report: Report, decoding_cores: int) -> None:
+    def training(self, report: Report, decoding_cores: int, freshness: Freshness = dict) -> None:
         """Advance the progress by the steps of one report, and record their metrics."""
         config = self._config
         progress = self.progress
@@ -97,6 +107,14 @@ class Reporter(ExitStack):
             "loss": report.loss(config.data.loss_weights),
             **report.samples.own_means(of_loss=True),
         } | _quality_metrics("train", metrics)
+        if config.data.follow:
+            del line["epoch"]
+            line |= _quality_metrics(
+                "progressive", self._progressive.add(report, config.data.label)
+            )
+        self._freshness = freshness()
+        self._freshness_at = time.monotonic()
+        line |= self._freshness
         rates = {
             part: next(optimizer.rates(report.step - 1, run_steps))
             for part, optimizer in config.optimizer
@@ -111,6 +129,18 @@ class Reporter(ExitStack):
         self._terminal.training(line)
         self._watch_input(line, report.seconds)
         self._extend_trace(report)
+
+    def idling(self, freshness: Freshness) -> None:
+        """Record a followed run's freshness while it waits: now and then, or if a count changes."""
+        elapsed = time.monotonic() - self._freshness_at
+        if elapsed < LEAST_IDLE_SECONDS:
+            return
+        figures = freshness()
+        counts = (key for key in figures if key.endswith("_files"))
+        if elapsed >= IDLE_SECONDS or any(figures[x] != self._freshness.get(x) for x in counts):
+            self._freshness = figures
+            self._freshness_at = time.monotonic()
+            self._record({"step": self.progress.step} | figures)
 
     def evaluation(self, split: str, report: Report) -> None:
         """Record the metrics of a pass over the `valid` or `test` split."""

@@ -22,6 +22,7 @@ from actors.tracking.run_cache import RunCache, remove_abandoned
 from trainer.config import Config
 from trainer.core.errors import RunError, UserError
 from trainer.data.config import SPLITS
+from trainer.data.following.journal import Journal
 from trainer.embeddings.plan import Plan
 from trainer.io.folder import Folder, failure, reason
 from trainer.io.lock import Lock, locked, remove_if_held
@@ -150,6 +151,10 @@ class RunFolder:
 
     def write_manifest(self, name: str, data: bytes) -> None:
         self._lock.write(f"{CHECKPOINTS}/{name}", data)
+
+    def journal(self) -> Journal:
+        """Open the record of the files that a followed run takes."""
+        return Journal(self.root, self._lock)
 
     @contextmanager
     def probe(self) -> Iterator[str]:

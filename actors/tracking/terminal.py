@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from trainer.core.formatting import format_bytes, format_metric, metric_name, table_lines
 from trainer.core.schema import Tier
 from trainer.core.sections.tasks import POPULARITY
+from trainer.core.sections.train import ENDLESS
 from trainer.embeddings.plan import Plan
 from trainer.monitoring.misses import about_misses
 from trainer.planner.inference import Placement
@@ -84,14 +85,14 @@ class Terminal:
     @contextmanager
     def progress(self, step: int, steps: int) -> Iterator[None]:
         """Show a progress bar from `step` to `steps` during the block, if on a terminal."""
-        self._steps = steps
+        self._steps = None if steps == ENDLESS else steps
         if not self._console.is_interactive:
             yield
             return
         text = TextColumn("{task.description}", markup=False)
         columns = (BarColumn(16), MofNCompleteColumn(), TimeRemainingColumn(compact=True), text)
         self._bar = Progress(*columns, console=self._console)
-        self._task = self._bar.add_task("", total=steps, completed=step)
+        self._task = self._bar.add_task("", total=self._steps, completed=step)
         self._bar.start()
         try:
             yield
@@ -108,7 +109,8 @@ class Terminal:
         if self._bar:
             self._bar.update(self._task, completed=line["step"], description=text)
         else:
-            self.say(f"step {line['step']}/{self._steps}  {text}")
+            of_all = f"/{self._steps}" if self._steps else ""
+            self.say(f"step {line['step']}{of_all}  {text}")
 
     def checkpoint(self, figures: dict[str, Any]) -> None:
         size = format_bytes(1e9 * figures["gb"])

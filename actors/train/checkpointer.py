@@ -56,7 +56,8 @@ class Checkpointer:
     def is_overdue(self) -> bool:
         """Return whether `checkpoint.every_minutes` have passed, and a save could begin now."""
         elapsed = time.monotonic() - self._saved_at
-        return elapsed >= self._config.every_seconds and self.may_save() and not self._saves.pending
+        is_due = elapsed >= self._config.every_seconds and not self._saves.pending
+        return is_due and self.may_save() and self._saved_step != self._reporter.progress.step
 
     def best(self) -> Progress | None:
         """Return the progress of the save with the best validation, if there is one."""

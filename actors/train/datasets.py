@@ -1,11 +1,12 @@
 """The driver's handling of a run's data, from the paths in the config to the workers' splits."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
 from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
+from actors.train.following import Following
 from actors.train.worker_group import Workers
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog
@@ -42,14 +43,22 @@ class Datasets:
         self._terminal = terminal
         newest = _newest_checkpoint(folder)
         versions = newest.table_versions if newest else None
+        saved = Config.model_validate(newest.config) if newest else None
         if newest:
-            config = config.model_copy(update={"tasks": resumed_tasks(config, newest)})
+            compatibility.check_following(config, RestorePoint(folder.checkpoints, newest))
+        self.following = Following(config, folder, terminal, newest) if config.data.follow else None
+        if self.following and (saved := saved or self.following.started_with):
+            vectors = saved.data.vector_widths | config.data.vectors
+            data = config.data.model_copy(update={"vectors": vectors})
+            config = config.model_copy(update={"data": data})
+        if saved:
+            config = config.model_copy(update={"tasks": resumed_tasks(config, saved)})
         spec = config.data_spec
-        if spec.computes_columns:
-            earlier = Config.model_validate(newest.config) if newest else warm_start_config(config)
-            spec = inheriting(spec, earlier.data_spec) if earlier else spec
+        if spec.computes_columns and (earlier := saved or warm_start_config(config)):
+            spec = inheriting(spec, earlier.data_spec)
         continued = partial(warm_started_tasks, config)
-        self._found = find_data(spec, terminal.say, versions, not newest, continued)
+        find = partial(find_data, spec, terminal.say, versions, not saved, continued)
+        self._found = self.following.found(find) if self.following else find()
         # The config, completed with what was inferred from the data.
         self.config = config.with_data_spec(self._found.spec)
 
@@ -77,16 +86,29 @@ class Datasets:
         """Compute the training files' checksums in the background during the block."""
         return self._checksums.reading()
 
+    def feeding(
+        self, workers: Workers, start: RestorePoint | None, catalog: Catalog
+    ) -> AbstractContextManager[None]:
+        """Under `data.follow`, take files for these workers during the block."""
+        if not self.following:
+            return nullcontext()
+        return self.following.feeding(workers, start.step if start else 0, catalog)
+
     def splits(self, workers: Workers, start: RestorePoint | None) -> Splits:
         """Have the workers convert and shuffle what needs it, and return the splits to read."""
-        splits = prepare(
-            self._found,
-            self._folder.cache,
-            self._terminal.say,
-            workers.run_jobs,
-            scaling=start.manifest.scaling if start and start.resumes else None,
-            valid_from=start.valid_from if start else None,
-        )
+        scaling = start.manifest.scaling if start and start.resumes else None
+        if self.following:
+            splits = self.following.splits()
+            splits = replace(splits, scaling=scaling or splits.scaling)
+        else:
+            splits = prepare(
+                self._found,
+                self._folder.cache,
+                self._terminal.say,
+                workers.run_jobs,
+                scaling=scaling,
+                valid_from=start.valid_from if start else None,
+            )
         if start and start.resumes and splits.catalogue:
             compatibility.check_catalogue(self.config, splits.catalogue, start)
         if start and not start.resumes:
@@ -107,6 +129,8 @@ class Datasets:
             self._terminal.say(
                 f"The best possible test AUC, that of the planted signal itself, is {best}."
             )
+        if self.following:
+            self.following.remove_cache()
         self._folder.remove_own_cache()
         newest = catalog.intact[-1]
         # A short trial on large data must not wait for checksums of files that it has hardly read.

@@ -146,7 +146,7 @@ class Run:
         self._folder.record_cache_checksums()
         machines = workers.describe(str(self._config.storage_dir))
         depth = pipeline_depth(self._config.train)
-        rows = splits.datasets["train"].rows
+        rows = splits.train_rows
         held = first_rows_held(self._config, start)
         counted = saved_counts(start.manifest) if start else {}
         statistics = replace(splits.id_statistics, held=held, counted=counted)
@@ -159,10 +159,14 @@ class Run:
 
     def _train(self, pruner: Pruner, workers: Workers) -> None:
         """Train on one group of workers, from the newest checkpoint, and then run the test."""
+        start = self._resume.start(self._datasets.fingerprints())
+        with self._datasets.feeding(workers, start, self._resume.catalog):
+            self._train_from(start, pruner, workers)
+
+    def _train_from(self, start: RestorePoint | None, pruner: Pruner, workers: Workers) -> None:
         config = self._config
         resume = self._resume
         reporter = self._reporter
-        start = resume.start(self._datasets.fingerprints())
         plan, splits, tables = self._build(workers, start)
 
         resume.announce(start, splits.order)
@@ -211,11 +215,13 @@ class Run:
         """Train until the end, a signal, or until the run needs other workers or another plan.
 
         Return how many workers to add, or 0. Each turn of the loop is a pause, with any save and
-        validation that is due, and then training up to the next pause.
+        validation that is due, and then training up to the next pause. A followed run also pauses
+        where a group of files ends, and idles there until it has the next.
         """
         reporter = self._reporter
         progress = self._reporter.progress
         publisher = self._publisher
+        following = self._datasets.following
         interrupted = self._interrupted
 
         def wants_save() -> bool:
@@ -232,6 +238,10 @@ class Run:
                 return True
             # An extra pause just to grow would change what a semi-synchronous run learns.
             return self._config.train.pipeline != "semi_sync" and growth() > 0
+
+        def wakes_from_idling() -> bool:
+            reporter.idling(self._freshness)
+            return wants_pause() or growth() > 0
 
         def save_if_due() -> None:
             if triggers.saves(progress.step) or wants_save():
@@ -261,12 +271,17 @@ class Run:
                             raise _PlanOutgrown(tables.change)
                         return 0 if interrupted() else extra
                 pause = publisher.next_pause(triggers.next_pause(progress.step))
+                if following:
+                    last = following.last_step(progress.step, publisher.publish, wakes_from_idling)
+                    if last is None:
+                        continue
+                    pause = min(pause, last)
                 for report in workers.train(pause, wants_pause):
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains
                     tables.observe(report.ids.rows, report.ids.counted)
-                    reporter.training(report, workers.decoding_cores)
+                    reporter.training(report, workers.decoding_cores, self._freshness)
         ended_early = progress.step < triggers.last_step and not interrupted()
         if ended_early and (best := checkpointer.best()):
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")
@@ -275,6 +290,14 @@ class Run:
         if not (interrupted() or self._best_is_earlier()):
             publisher.finish(interrupted)
         return 0
+
+    def _freshness(self) -> dict[str, float]:
+        """Return the metrics of how far a followed run, and its published model, are behind."""
+        following = self._datasets.following
+        figures = following.figures(self._reporter.progress.step) if following else {}
+        line = {f"follow/{key}": value for key, value in figures.items()}
+        age = self._publisher.age_seconds
+        return line if age is None else line | {"publish/age_seconds": age}
 
     def _test(self, workers: Workers) -> None:
         if report := workers.evaluate("test", self._interrupted):

@@ -140,6 +140,7 @@ def _survey_data(config: Config, notes: Terminal) -> tuple[Config, IdStatistics,
     statistics = IdStatistics.measure(encoder, first_rows(samples))
     counts = [file.rows for file in found.files["train"] if isinstance(file, FileSlice)]
     rows = sum(counts) if len(counts) == len(found.files["train"]) and not data.where else None
+    rows = None if data.follow else rows
     return config.model_copy(update={"data": data, "tasks": found.spec.tasks}), statistics, rows
 
 

@@ -6,6 +6,7 @@ again, so Ray replaces a lost one and repeats its calls, while the workers only 
 """
 
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -23,6 +24,7 @@ from actors.cluster.heartbeat import INTERVAL_SECONDS
 from trainer.core.environment import ARROW, unless_set
 from trainer.core.errors import UserError
 from trainer.core.sections.cluster import ClusterConfig
+from trainer.data.jobs import Job, run_here
 from trainer.data.loader.loaders import Loaders
 from trainer.data.loader.sampler import Part
 from trainer.data.loader.windows import MAX_FETCHES
@@ -30,7 +32,7 @@ from trainer.data.records.records import Records
 from trainer.data.splits import Splits
 
 NEEDS: placement.Needs = {"CPU": 1}
-THREADS = {"control": 1, "data": MAX_FETCHES}
+THREADS = {"control": 1, "data": MAX_FETCHES, "aside": 1}
 
 
 def fetch_from(actor: Any, who: str, *arguments: Any) -> Records:
@@ -49,10 +51,21 @@ class Reader:
         self._node = ray.get_runtime_context().get_node_id()
         self._cores = placement.set_up_process(self._node, neighbours, embedded)
         self._loaders = Loaders(splits, readers)
+        self._group: list[Any] = []
+        self._opening = threading.Lock()
 
     @ray.method(concurrency_group="data")
-    def part(self, split: str, part: Part, first_window: int) -> Records:
+    def part(self, split: str, part: Part, first_window: int, group: list[Any]) -> Records:
+        """`group` has the object ref of a followed run's group, which a new reader would lack."""
+        with self._opening:
+            if group != self._group:
+                self._loaders.open_group(ray.get(group[0]))
+                self._group = group
         return self._loaders.part(split, part, first_window)
+
+    @ray.method(concurrency_group="aside")
+    def prepare_aside(self, jobs: Sequence[Job]) -> list[Any]:
+        return run_here(jobs)
 
     @ray.method(concurrency_group="control")
     def identify(self) -> tuple[tuple[str, int], int]:

@@ -21,6 +21,7 @@ from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.jobs import Job, run_here
+from trainer.data.loader.groups import Group
 from trainer.data.loader.loaders import Loaders
 from trainer.data.loader.sampler import Part
 from trainer.data.loader.windows import MAX_FETCHES
@@ -42,8 +43,8 @@ from trainer.training.trainer import Trainer
 
 # Concurrency groups, beside the main thread that trains. `control` answers at any time, `writing`
 # waits for snapshots to be written, `data` decodes samples for other workers, and `reports` takes
-# in theirs.
-THREADS = {"control": 1, "writing": 1, "data": MAX_FETCHES, "reports": 1}
+# in theirs. `aside` checks a followed run's next files.
+THREADS = {"control": 1, "writing": 1, "data": MAX_FETCHES, "reports": 1, "aside": 1}
 SHARING_SECONDS = 5  # a network file system may show a new file late
 
 
@@ -90,21 +91,32 @@ class Worker(Actor):
     def prepare_data(self, jobs: Sequence[Job]) -> list[Any]:
         return run_here(jobs)
 
+    @ray.method(concurrency_group="aside")
+    def prepare_aside(self, jobs: Sequence[Job]) -> list[Any]:
+        return run_here(jobs)
+
     def open_data(self, splits: Splits, workers: list[Any], readers: list[Any]) -> int:
         """Have the `readers` decode the data or, if there are none, all `workers` together.
 
         Return this worker's number of cores.
         """
 
+        self._shared_group: list[Any] = []
+
         def fetch(index: int, *arguments: Any) -> Records:
             if readers:
-                return fetch_from(readers[index], f"Reader {index}", *arguments)
+                return fetch_from(readers[index], f"Reader {index}", *arguments, self._shared_group)
             if index == self._bundle.rank:
                 return self._loaders.part(*arguments)
             return fetch_from(workers[index], f"Worker {index}", *arguments)
 
         self._loaders = Loaders(splits, len(readers or workers), fetch)
         return self._cores
+
+    def open_group(self, group: Group, shared: list[Any]) -> None:
+        """Train on this group next. `shared` has its object ref, for the readers."""
+        self._loaders.open_group(group)
+        self._shared_group = shared
 
     @ray.method(concurrency_group="data")
     def part(self, split: str, part: Part, first_window: int) -> Records:

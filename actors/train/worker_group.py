@@ -13,6 +13,7 @@ import ray
 from actors.cluster import placement
 from actors.cluster.calls import Calls
 from actors.cluster.connection import Embedded
+from actors.cluster.failures import result_from_peer
 from actors.train.readers import Readers, reader_nodes
 from actors.train.worker import THREADS, Worker
 from trainer.checkpoint.coordinator import SaveOrder
@@ -21,6 +22,7 @@ from trainer.checkpoint.writer import Written
 from trainer.config import Config
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.jobs import Job
+from trainer.data.loader.groups import Group
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Machine, Plan
 from trainer.embeddings.tables.dirty import DirtyLevel
@@ -82,6 +84,15 @@ class Workers:
         by_rank = self._calls.gather(calls)
         return [by_rank[n % self._size][n // self._size] for n in range(len(jobs))]
 
+    def run_aside(self, jobs: Sequence[Job]) -> list[Any]:
+        """The `Runner` for another thread, while the workers train. Any readers do the work."""
+        actors = (self._readers.actors if self._readers else None) or self._actors
+        count = min(len(actors), len(jobs))
+        calls = [actors[n].prepare_aside.remote(jobs[n::count]) for n in range(count)]
+        lost = "A worker or a reader was lost as it checked new files."
+        by_actor = [result_from_peer(call, lost) for call in calls]
+        return [by_actor[n % count][n // count] for n in range(len(jobs))]
+
     def open_data(self, splits: Splits, warn: Callable[[str], None]) -> None:
         """Start any readers, and tell each worker where its samples come from."""
         if self._config.readers:
@@ -93,6 +104,11 @@ class Workers:
         # Put once, or each call would pickle all files and all handles anew.
         arguments = map(ray.put, (splits, [] if readers else self._actors, readers))
         self._cores = sum(self._calls.each("open_data", *arguments))
+
+    def open_group(self, group: Group) -> None:
+        """Have the workers of a followed run train on this group next."""
+        shared = ray.put(group)
+        self._calls.each("open_group", shared, [shared])
 
     @property
     def decoding_cores(self) -> int:

@@ -39,8 +39,13 @@ class LoneWorker:
     def run_jobs(self, jobs):
         return run_here(jobs)
 
+    run_aside = run_jobs
+
     def open_data(self, splits, warn):
         self._loaders = Loaders(splits)
+
+    def open_group(self, group):
+        self._loaders.open_group(group)
 
     def build(self, config, plan, start):
         self._trainer = Trainer(config, plan, self._loaders, ALONE, start=start)

@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -152,8 +152,7 @@ class Catalog:
         may belong to a save that is not committed yet.
         """
         best = self.best(config.best, self.intact[-1].data) if self.intact else None
-        fallback = self._fallback() if config.keep > 1 else None
-        kept = {saved.step for saved in (*self.intact[-config.keep :], best, fallback) if saved}
+        kept = {saved.step for saved in (*self._for_resuming(config), best) if saved}
         self.intact = [manifest for manifest in self.intact if manifest.step in kept]
 
         needed = {manifest.name for manifest in self.intact}
@@ -172,12 +171,18 @@ class Catalog:
         """Note that a manifest is removed. A later file of that name is not ours."""
         self._manifests.discard(manifest)
 
-    def _fallback(self) -> Manifest | None:
-        """Return the newest checkpoint that shares no file with the very newest."""
-        for manifest in reversed(self.intact):
-            if chain_start(manifest) != chain_start(self.intact[-1]):
-                return manifest
-        return None
+    def resumable_from(self, config: CheckpointConfig) -> int:
+        """Return the earliest step that a resume may need: 0 until there is a checkpoint.
+
+        One that is kept only for being the best does not count, as it may stay that for ever.
+        """
+        return min((saved.step for saved in self._for_resuming(config)), default=0)
+
+    def _for_resuming(self, config: CheckpointConfig) -> list[Manifest]:
+        """Return the newest ones, and the fallback, which shares no file with the very newest."""
+        intact = self.intact
+        others = (x for x in reversed(intact) if chain_start(x) != chain_start(intact[-1]))
+        return [*intact[-config.keep :], *islice(others, config.keep > 1)]
 
     def _mark_damaged(self, damaged: CorruptCheckpointError, lost: dict[str, set[str]]) -> None:
         """Record and warn of a damaged file. `lost` has the files of each checkpoint it ruins."""

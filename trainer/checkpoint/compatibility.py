@@ -115,6 +115,16 @@ def check_config(config: Config, start: RestorePoint) -> None:
     _refuse(start, differences)
 
 
+def check_following(config: Config, start: RestorePoint) -> None:
+    """Refuse to begin or to cease following, or to follow other files, which are known by path."""
+    saved = start.config
+    if bool(saved.data.follow) != bool(config.data.follow):
+        old, new = ("on", "off") if saved.data.follow else ("off", "on")
+        _refuse(start, [f"data.follow: the checkpoint has it {old}; the config has it {new}"])
+    if config.data.follow:
+        _refuse(start, _differences(saved, config, ("data.train",)))
+
+
 def _keys_of_the_best_metric(saved: Config, config: Config) -> tuple[str, ...]:
     """Return the keys under whose change earlier validations could not be compared with later."""
     best = config.checkpoint.best

@@ -60,6 +60,7 @@ def format_of(config: Config) -> int:
     needs_2 = (
         config.input_schema.keyed
         or config.tasks
+        or config.data.follow
         or config.data_spec.computes_columns
         or any(feature.times or feature.actions for feature in config.features.values())
         or isinstance(config.model, HstuConfig)
@@ -91,6 +92,7 @@ class SaveCoordinator:
         self._pruner = pruner
         self._config = config.checkpoint
         self._tables = config.tables
+        self._follows = bool(config.data.follow)
         self._data = data
         self._layers = start.manifest.layers if start and start.resumes else []
         self._catalogue = splits.catalogue
@@ -250,7 +252,9 @@ class SaveCoordinator:
         chains = {*map(chain_start, self._catalog.intact), *(save.chain for save in self.pending)}
         lacks_fallback = chains <= {self._chain}
         # Merging could keep one chain going for ever, while the fallback stays where it is.
-        is_fallback_old = since == DirtyLevel.IN_DELTA and step >= 2 * self._chain
+        # A followed run would then need all its data files since that.
+        is_long = self._follows or step >= 2 * self._chain
+        is_fallback_old = since == DirtyLevel.IN_DELTA and is_long
         return DirtyLevel.IN_FULL if lacks_fallback or is_fallback_old else since
 
     def _commit(self, manifest: Manifest, queue: deque[Any]) -> None:

@@ -9,7 +9,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, mo
 
 from trainer.core.errors import suggest
 from trainer.core.schema import Retrieval, Schema
-from trainer.core.section import Count, NotNegative, Positive, Section, Text, listed, without_nulls
+from trainer.core.section import (
+    Count,
+    NotNegative,
+    Positive,
+    Section,
+    Text,
+    listed,
+    switched,
+    without_nulls,
+)
 from trainer.core.sections.tasks import TaskConfig
 from trainer.data.sources.options import DecimalSign, Format, Quoting, ReadOptions, checked_encoding
 
@@ -64,12 +73,30 @@ class GenerateConfig(Section):
     columns: dict[Text, GeneratedColumn] = Field(min_length=1)
 
 
+class FollowConfig(Section):
+    """How a run takes files as they arrive."""
+
+    late_hours: Positive = 24.0
+    """A file is [too late](../guides/following.md#late-files) if it is so much older than the
+    newest that was taken."""
+    poll_seconds: Positive = 0.5
+    """Between two looks for new files."""
+    group_gb: Positive = 1.0
+    """The most that is taken as one [group](../guides/following.md#groups), as stored, unless one
+    file has more."""
+
+
 class DataConfig(Section):
     """A run's files, how they are parsed, the roles of their columns, and the samples' order."""
 
     train: Texts = []
     """Files, folders, globs or URIs, relative to the working directory. Required, unless the data
     is generated."""
+    follow: Annotated[FollowConfig | None, BeforeValidator(switched)] = Field(
+        None, exclude_if=lambda follow: follow is None
+    )
+    """`true`, or any key below it, [trains on files as they arrive](../guides/following.md) in
+    `train`, and never ends."""
     valid: Texts = []
     """The same, for validation."""
     test: Texts = []
@@ -169,6 +196,18 @@ class DataConfig(Section):
             raise ValueError("data.vectors: data.generate makes no vectors. Remove one of them.")
         if not any(self.loss_weights):
             raise ValueError("data.label_weights: all are 0, so nothing would be learnt.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_following(self) -> Self:
+        reasons = {
+            "generate": "generated data does not grow",
+            "valid_share": "every row is scored before it is learnt from, so none is held out",
+            "in_memory": "no batch is repeated",
+        }
+        for key, reason in reasons.items():
+            if self.follow and getattr(self, key):
+                raise ValueError(f"data.{key}: under data.follow, {reason}. Add data.{key}=null.")
         return self
 
     @property

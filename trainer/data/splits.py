@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from trainer.core.sections.train import ENDLESS
 from trainer.data.catalogue import Catalogue
 from trainer.data.config import DataSpec, ValidFrom
 from trainer.data.dataset import Dataset
 from trainer.data.id_statistics import IdStatistics
-from trainer.data.loader.sampler import Sampler
+from trainer.data.loader.groups import Group
+from trainer.data.loader.sampler import VERSION, Sampler, random_words
 from trainer.data.loader.windows import WindowShape
 from trainer.data.transforms.normalize import Scaling
 
@@ -15,7 +19,10 @@ FILES_ORDER = "files"
 
 @dataclass(frozen=True)
 class Splits:
-    """Each split's data set, and the statistics of the training data. `prepare` makes it."""
+    """Each split's data set, and the statistics of the training data. `prepare` makes it.
+
+    Under `data.follow`, training has a shape and no data set, as it reads one `Group` at a time.
+    """
 
     spec: DataSpec
     datasets: dict[str, Dataset]
@@ -31,21 +38,38 @@ class Splits:
     catalogue: Catalogue | None = None  # of a retrieval task
 
     @property
+    def train_rows(self) -> int | None:
+        """None if the data is followed."""
+        return None if self.spec.data.follow else self.datasets["train"].rows
+
+    @property
     def epoch_steps(self) -> int:
-        return -(-self.datasets["train"].rows // self.spec.batch_size)
+        rows = self.train_rows
+        return ENDLESS if rows is None else -(-rows // self.spec.batch_size)
 
     @property
     def order(self) -> str:
         """Identifies the order of the training samples, for a resumed run to compare."""
-        return self.sampler("train").digest if self.spec.data.shuffle else FILES_ORDER
+        if not self.spec.data.shuffle:
+            return FILES_ORDER
+        return f"groups {VERSION}" if self.spec.data.follow else self.sampler("train").digest
 
     def sampler(self, split: str) -> Sampler:
         """Return a split's order. Metrics depend on none, so only training's is shuffled."""
+        return self._sampler(split, self.datasets[split], self.spec.seed)
+
+    def group_sampler(self, group: Group) -> Sampler:
+        """Return a group's order. Each has a seed of its own, or all of a size had the same."""
+        (word,) = random_words(np.array([group.first_step]), self.spec.seed)
+        return self._sampler("train", group.dataset, int(word >> 1))
+
+    def _sampler(self, split: str, dataset: Dataset, seed: int) -> Sampler:
         trains = split == "train"
         shuffles = trains and self.spec.data.shuffle
-        seed = self.spec.seed if shuffles else None
         sequences = [
             n for n, feature in enumerate(self.spec.features.values()) if feature.is_sequence
         ]
         in_order = trains and not shuffles
-        return Sampler.of(self.datasets[split], self.shapes[split], seed, in_order, sequences)
+        return Sampler.of(
+            dataset, self.shapes[split], seed if shuffles else None, in_order, sequences
+        )

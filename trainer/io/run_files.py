@@ -15,10 +15,11 @@ CHECKPOINTS = "checkpoints"
 GENERATED = "generated"
 CACHE = "cache"
 WORKER_LOGS = "worker_logs"
+FOLLOWING = "following"
 
 # Every top-level name of a run but `cache/`, in which a user may keep data.
 NAMES = {CONFIG, PLAN, METRICS, SUMMARY, TRACE, REPORT, LOCK, WANDB_ID}
-NAMES |= {CHECKPOINTS, GENERATED, WORKER_LOGS, "wandb"}
+NAMES |= {CHECKPOINTS, GENERATED, WORKER_LOGS, FOLLOWING, "wandb"}
 
 PARTIAL_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # matches what a file's name gains while it is written
 

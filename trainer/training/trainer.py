@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from trainer.checkpoint.writer import Snapshot
 from trainer.config import Config
 from trainer.core.sections.optimizer import ScheduleConfig
 from trainer.data.batch import Batch
+from trainer.data.loader.groups import GroupLoader
 from trainer.data.loader.loader import DataLoader, LoaderFactory
 from trainer.embeddings.keyed.stats import IdTally, KeyCounts
 from trainer.embeddings.plan import Plan
@@ -103,7 +104,8 @@ class Trainer:
         self.tables = ShardedEmbeddings(seeded.embedding_spec, plan, comm, self._depth)
         # Free what initialising the rows took, or the dense weights would pin those blocks.
         synchronize_and_release(comm.device)
-        self._loader = loaders.loader("train", comm)
+        training_loader = partial(loaders.loader, "train", comm)
+        self._loader = GroupLoader(training_loader) if config.data.follow else training_loader()
         epoch_steps = self._loader.epoch_steps
         last_step = config.train.epochs * epoch_steps
         dense_rates = config.optimizer.dense.rates(self.step, last_step)

@@ -1,16 +1,15 @@
 """Carries what was measured on a checkpoint's labels over to the run that starts from it."""
 
 from trainer.checkpoint.catalog import find_catalog
-from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.warm_start.changes import Changes
 from trainer.config import Config
 from trainer.core.sections.tasks import TaskConfig
 from trainer.io.folder import Folder, failure
 
 
-def resumed_tasks(config: Config, newest: Manifest) -> dict[str, TaskConfig]:
-    """Return the config's tasks, with the checkpoint's values for the keys that they leave open."""
-    saved = Config.model_validate(newest.config).label_tasks
+def resumed_tasks(config: Config, earlier: Config) -> dict[str, TaskConfig]:
+    """Return the config's tasks, with the run's `earlier` values for the keys that are open."""
+    saved = earlier.label_tasks
     return {
         label: task.model_copy(update=saved.get(label, task).model_dump(include={*task.unfitted}))
         for label, task in config.tasks.items()

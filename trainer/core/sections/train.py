@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, Field
 
 from trainer.core.section import Count, CountOrZero, Section, switched
 
+ENDLESS = 2**53  # the steps of an epoch under `data.follow`; JSON's readers hold no more exactly
+
 
 class SemiSyncConfig(Section):
     """The options of the `semi_sync` schedule, which trains on embeddings one update old."""

@@ -6,7 +6,7 @@ refused if it uses a feature under which that would give other rows.
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -25,6 +25,7 @@ Versions = dict[str, int]
 
 # deltalake puts a coloured arrow on a new line in place of each colon of an error.
 _CAUSED_BY = re.compile(r"\s*(\x1b\[\d+m)?↳(\x1b\[0m)?\s*")
+_STATS = ("size_bytes", "modification_time")
 # Reader features that change nothing in plain Parquet files, or whose use is checked below.
 _SUPPORTED_FEATURES = {
     "columnMapping",
@@ -45,6 +46,8 @@ class DeltaTable:
     root: str
     columns: tuple[str, ...]  # a file from before a column was added lacks it
     files: dict[str, dict[str, str | None]]  # each one's partition values, by its path or URI
+    # Each one's bytes, and its time in milliseconds since 1970.
+    stats: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
     def load(cls, root: str, versions: Versions) -> Self:
@@ -74,7 +77,7 @@ class DeltaTable:
                 actions = pa.table(table.get_add_actions(flatten=False))
             except (deltalake.exceptions.DeltaError, OSError) as error:
                 raise OSError(_CAUSED_BY.sub(": ", str(error))) from None
-            return tuple(field.name for field in table.schema().fields), actions
+            return tuple(column.name for column in table.schema().fields), actions
 
         try:
             columns, actions = patiently(read_log)
@@ -82,7 +85,11 @@ class DeltaTable:
             raise
         except OSError as error:
             raise UserError(f"{subject} cannot be read: {str(error).strip():.300}") from None
-        return cls(root, columns, _live_files(root, actions))
+        files = _live_files(root, actions)
+        sizes, times = (actions[x].cast(pa.int64()).to_pylist() for x in _STATS)
+        return cls(
+            root, columns, files, dict(zip(files, zip(sizes, times, strict=True), strict=True))
+        )
 
 
 def _unsupported_feature(table: Any) -> str | None:
@@ -97,16 +104,22 @@ def _unsupported_feature(table: Any) -> str | None:
     return None
 
 
-def _live_files(root: str, actions: pa.Table) -> dict[str, dict[str, str | None]]:
-    """Return `DeltaTable.files`, given the log's `add` actions."""
-    paths = [unquote(path) for path in actions["path"].to_pylist()]
+def full_paths(root: str, logged: list[str]) -> list[str]:
+    """Return the path or URI of each file that a table's log names."""
+    paths = list(map(unquote, logged))
     if any(path.startswith("/") or ":/" in path for path in paths):
         raise UserError(
             f"The Delta Lake table {root} has files outside its folder, as a shallow clone does, "
             f"which Shardline cannot read. {COPY_ADVICE}"
         )
+    return [f"{root}/{path}" for path in paths]
+
+
+def _live_files(root: str, actions: pa.Table) -> dict[str, dict[str, str | None]]:
+    """Return `DeltaTable.files`, given the log's `add` actions."""
+    paths = full_paths(root, actions["path"].to_pylist())
     partitions: list[dict[str, str | None]] = [{}] * len(paths)
     if "partition" in actions.column_names:
-        as_text = pa.struct([(field.name, pa.string()) for field in actions["partition"].type])
+        as_text = pa.struct([(key.name, pa.string()) for key in actions["partition"].type])
         partitions = actions["partition"].cast(as_text).to_pylist()
-    return {f"{root}/{path}": values for path, values in zip(paths, partitions, strict=True)}
+    return dict(zip(paths, partitions, strict=True))

@@ -13,7 +13,7 @@ from trainer.data.discovery import survey
 from trainer.data.discovery.completion import completed
 from trainer.data.discovery.items import item_files
 from trainer.data.discovery.label_fitting import fit_tasks
-from trainer.data.discovery.listing import Lister, Note, some_of
+from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.discovery.opening import THREADS, check_rows, open_files
 from trainer.data.discovery.overlap import kept_apart
 from trainer.data.discovery.side_files import without_copies
@@ -45,12 +45,14 @@ def find_data(
     table_versions: Mapping[str, int] | None = None,
     checks_lists: bool = True,
     continued: Callable[[dict[str, TaskConfig]], dict[str, TaskConfig]] = dict,
+    train: list[Listed] | None = None,
 ) -> DiscoveredData:
     """List each split's files, check their columns and first rows, and drop duplicates.
 
     `note` shows the user a message. A resumed run passes the `table_versions` that it started with,
     and turns `checks_lists` off, as it has settled how its lists are written. A warm start has
-    the tasks that were fitted to the data `continued` from its checkpoint's.
+    the tasks that were fitted to the data `continued` from its checkpoint's. A followed run lists
+    its first files itself, as `train`, and passes none once its spec is complete.
     """
     data = spec.data
     _check_expressions(spec)
@@ -62,7 +64,10 @@ def find_data(
     if not named:  # the data is yet to be generated
         spec = completed(spec, [DrawnFile.of(data, spec.seed)])
         return DiscoveredData(spec, files={}, table_versions={}, signs_in_ids={})
-    listed = {split: lister.files(entries, f"data.{split}") for split, entries in named.items()}
+    listed = {
+        split: train if split == "train" and train is not None else lister.files(x, f"data.{split}")
+        for split, x in named.items()
+    }
     files = {
         split: open_files(found, data.read_options, encoder, f"data.{split}", note)
         for split, found in kept_apart(listed, note).items()
@@ -86,7 +91,7 @@ def find_data(
         survey.check_lists(first_rows, of_ids)
         every_file = [file for split in files.values() for file in split]
         joined = encoder.reading_features(signs)
-        survey.check_each(every_file, joined, lambda head: _check_separators(head, spec, signs))
+        survey.check_each(every_file, joined, lambda head: check_separators(head, spec, signs))
         seen = spec.retrieval.seen if spec.retrieval else None
         if seen and fold(str(seen.column)) not in map(fold, columns):
             remedy = f"Split them in data.derive, with string_split({seen.column}, {{}})."
@@ -99,7 +104,7 @@ def find_data(
     for split in reversed(named):  # training comes last, to be compared with the others
         key = f"data.{split}"
         trimmed = [_with_used_constants(file, used) for file in files[split]]
-        checked = check_rows(trimmed, encoder, key, named[split])
+        checked = check_rows(trimmed, encoder, key, named[split] if listed[split] else None)
         if split == "train":
             files[split] = without_copies(checked, encoder, key, note, held_out)
         else:
@@ -185,7 +190,8 @@ def _check_targets(held_out: list[UserFile], encoder: Encoder) -> None:
         list(pool.map(read_all, () if encoder.filters else tables))
 
 
-def _check_separators(head: survey.Head, spec: DataSpec, signs: dict[str, str]) -> None:
+def check_separators(head: survey.Head, spec: DataSpec, signs: dict[str, str]) -> None:
+    """Refuse a file whose lists are joined otherwise than those that `signs` were found in."""
     for name, in_ids in signs.items():
         remedy = f"Set features.{name}.separator to {{}}, and join the lists of all files alike."
         survey.check_separator(head, name, spec.features[name], in_ids, remedy)

@@ -34,7 +34,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 # The subfolders that mark a folder as a table of these formats.
 _HUDI = ".hoodie"
 _ICEBERG = "metadata"
-_TABLE_MARKERS = (delta.LOG, _HUDI, _ICEBERG)
+TABLE_MARKERS = (delta.LOG, _HUDI, _ICEBERG)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Lister:
                 matches = {file.path: file for file in self._matches(entry)}
             if not matches:
                 raise NoDataError(f"{key}: there is no data file at {entry}. Check the path.")
-            for path in sorted(matches, key=_natural_key):
+            for path in sorted(matches, key=natural_key):
                 file = matches[path]
                 if file.table and path not in file.table.files:
                     removed.append(path)
@@ -139,20 +139,19 @@ class Lister:
             return
         names = _list_folder(location)
         # The listing may show that this is no table's root, which saves a request for each marker.
-        if names.keys().isdisjoint(_TABLE_MARKERS):
+        if names.keys().isdisjoint(TABLE_MARKERS):
             self._tables.setdefault(location, self._table_of(parent))
         if table := self._table_of(location):
             live = (file for file in table.files if file.startswith(f"{location}/"))
             yield from (Listed(file, False, table) for file in live)
         else:
-            for name in filter(_is_visible, names.keys() - _run_files(set(names))):
+            for name in filter(is_visible, names.keys() - _run_files(set(names))):
                 child = f"{location}/{name}"
                 yield from self._walk(child, names[name] or kind_of(child), outright=False)
 
     def _table_of(self, folder: str) -> delta.DeltaTable | None:
         """Return the Delta Lake table that a folder is part of. Other kinds are refused."""
-        is_root = not folder.rpartition("://")[2].strip("/") or folder.endswith(":")
-        if is_root:
+        if _is_root(folder):
             return None
         if folder not in self._tables:
             if _has_subfolder(folder, delta.LOG):
@@ -161,6 +160,20 @@ class Lister:
                 _refuse_other_tables(folder)
                 self._tables[folder] = self._table_of(posixpath.dirname(folder))
         return self._tables[folder]
+
+
+def table_root(folder: str) -> str | None:
+    """Like `Lister._table_of`, but return only the table's folder, and leave its log unread."""
+    if _is_root(folder):
+        return None
+    if _has_subfolder(folder, delta.LOG):
+        return folder
+    _refuse_other_tables(folder)
+    return table_root(posixpath.dirname(folder))
+
+
+def _is_root(folder: str) -> bool:
+    return not folder.rpartition("://")[2].strip("/") or folder.endswith(":")
 
 
 def _refuse_other_tables(folder: str) -> None:
@@ -205,7 +218,7 @@ def _glob(
             yield from _glob(location, kind, parts[1:])
         rest = parts if parts[0] == "**" else parts[1:]
         for name, listed_kind in _list_folder(location).items():
-            if _is_visible(name) and (parts[0] == "**" or PurePosixPath(name).match(parts[0])):
+            if is_visible(name) and (parts[0] == "**" or PurePosixPath(name).match(parts[0])):
                 child = posixpath.join(location, name)
                 yield from _glob(child, listed_kind or kind_of(child), rest)
 
@@ -219,11 +232,12 @@ def _list_folder(folder: str) -> dict[str, fs.FileType | None]:
     return {x.base_name: x.type for x in sorted(found, key=lambda entry: entry.is_file)}
 
 
-def _is_visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
+    """Return False for a hidden file, an unfinished one, or a marker such as _SUCCESS."""
     return not (name.startswith((".", "_")) or name.endswith(PARTIAL))
 
 
-def _natural_key(path: str) -> list[str]:
+def natural_key(path: str) -> list[str]:
     """Return a sort key that puts day_2 before day_10."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), path), path]
 

@@ -64,7 +64,7 @@ def open_files(
     for n, found in enumerate(outcomes):
         if isinstance(found, MissingColumnError) and not isinstance(found, NotDataError):
             # A writer of JSON may omit nulls, and so a whole column in one small part.
-            if not (has_json and _format_of(listed[n], options) == "jsonl"):
+            if not (has_json and format_of(listed[n], options) == "jsonl"):
                 raise found
             outcomes[n] = inspect(listed[n], options, encoder, may_omit=True)
     files = [found for found in outcomes if isinstance(found, UserFile)]
@@ -110,7 +110,8 @@ def _note_plain_quotes(files: list[UserFile], note: Note) -> None:
             return
 
 
-def _format_of(listed: Listed, options: ReadOptions) -> Format | None:
+def format_of(listed: Listed, options: ReadOptions) -> Format | None:
+    """Return the format that a file is read as, if the options or its name tell."""
     if listed.table:
         return "parquet"
     return options.format or format_by_name(listed.path) or options.default_format
@@ -125,7 +126,7 @@ def inspect(
     """
     path = listed.path
     by_name = format_by_name(listed.path)
-    kind = _format_of(listed, options)
+    kind = format_of(listed, options)
     if not kind:
         raise NotDataError(
             f"{path}: its name does not tell its format. Set data.format, or --format."

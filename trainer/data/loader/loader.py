@@ -50,7 +50,9 @@ class DataLoader:
         in_memory: bool = False,
         fetches: int = MAX_FETCHES,
         negatives: Negatives | None = None,
+        first_step: int = 0,
     ) -> None:
+        self.first_step = first_step  # the run's steps before its data, if that is a `Group`
         self.negatives = negatives  # of a retrieval task
         self._sampler = sampler
         self._fetch = fetch

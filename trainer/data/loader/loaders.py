@@ -5,6 +5,7 @@ from functools import partial
 
 from trainer.data.dataset import Dataset
 from trainer.data.loader.decoder import Decoder
+from trainer.data.loader.groups import Group
 from trainer.data.loader.loader import DataLoader
 from trainer.data.loader.negatives import Negatives
 from trainer.data.loader.sampler import Part
@@ -36,6 +37,7 @@ class Loaders:
         self._encoder = Encoder.of(splits.spec).packing()
         self._samplers = {split: splits.sampler(split) for split in splits.datasets}
         self._decoders = {}
+        self.group: Group | None = None  # what a followed run now trains on
         for split, dataset in splits.datasets.items():
             if cache := splits.spec.data.cache_dir:
                 dataset = _cached(dataset, cache)
@@ -43,9 +45,23 @@ class Loaders:
             sampler = self._samplers[split]
             self._decoders[split] = Decoder(dataset, sampler, self._encoder, size, decoders)
 
+    def open_group(self, group: Group) -> None:
+        """Make a group the `train` split. All workers must be done with the one before."""
+        if self.group:
+            del self._samplers[self.group.split], self._decoders[self.group.split]
+        sampler = self._samplers[group.split] = self._splits.group_sampler(group)
+        size = self._splits.shapes["train"].record_bytes
+        decoder = Decoder(group.dataset, sampler, self._encoder, size, self._count)
+        self._decoders[group.split] = decoder
+        self.group = group
+
     def loader(self, split: str, comm: Communicator) -> DataLoader:
         """Return the loader of this worker's slice of each of a split's batches."""
         splits = self._splits
+        first_step = 0
+        if split == "train" and self.group:
+            split = self.group.split
+            first_step = self.group.first_step
         # Each thread that decodes holds on to memory, so there are few unless they wait for others.
         own_threads = min(2 * self._decoders[split].threads, MAX_FETCHES)
         collator = Collator(self._encoder.layout, splits.scaling, pinned=comm.device.type != "cpu")
@@ -64,6 +80,7 @@ class Loaders:
             in_memory=split == "train" and splits.spec.data.in_memory,
             fetches=MAX_FETCHES if self._remote else own_threads,
             negatives=negatives,
+            first_step=first_step,
         )
 
     def part(self, split: str, part: Part, first_window: int) -> Records:

@@ -23,6 +23,7 @@ from trainer.data.preparation.held_out import HeldOut, held_out_count
 from trainer.data.preparation.popularity import counted
 from trainer.data.preparation.probes import Probes, longest_bags, read_probes
 from trainer.data.sources.conversion import convert_all
+from trainer.data.sources.source import UserFile
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
@@ -46,23 +47,12 @@ def prepare(
     spec = found.spec
     data = spec.data
     encoder = Encoder.of(spec)
-    if files := unseekable(found.files):
-        purpose = "to the rows of data.where" if data.where else "for reading in parallel"
-        note(f"Converting {len(files)} file{'s' * (len(files) > 1)} {purpose}.")
-    datasets = assemble(found.files, convert_all(files, encoder, cache_dir, run))
+    datasets = converted(found.files, spec, cache_dir, note, run)
     skipped = {split: sum(x.skipped for x in rows.sources) for split, rows in datasets.items()}
 
     whole = datasets["train"]
-    head = first_rows(whole.read(encoder, 0, min(whole.rows, HEAD_ROWS)))
-    (lengths,) = run([lambda _: {name: longest_bags(x, encoder) for name, x in datasets.items()}])
-    statistics = IdStatistics.measure(encoder, head)
-    if spec.keyed or encoder.carried:
-        (size,) = run([lambda _: _mean_record(whole, encoder, len(head))])
-        text_bytes = round(size - record_bytes(encoder, statistics.bag_lengths))
-        statistics = replace(statistics, text_bytes=text_bytes)
-    # The first rows may be from files that lack a column.
-    optional = {name: x for name, x in lengths["train"].items() if name in data.optional}
-    statistics = replace(statistics, bag_lengths=statistics.bag_lengths | optional)
+    lengths = bag_lengths(datasets, encoder, run)
+    statistics, lists = measure_ids(spec, whole, lengths["train"], run)
     shapes = {
         split: WindowShape.of(encoder, spec.batch_size, lengths[split], statistics.text_bytes)
         for split in datasets
@@ -109,7 +99,6 @@ def prepare(
         if shuffles:
             datasets["train"] = copy(datasets["train"], Selection(shuffles))
 
-    lists = _lists(spec, head)
     catalogue = None
     if spec.retrieval:
         check_item_lists(spec, found.item_files, lists, found.signs_in_ids)
@@ -131,6 +120,40 @@ def prepare(
         table_versions=found.table_versions,
         catalogue=catalogue,
     )
+
+
+def converted(
+    files: dict[str, list[UserFile]], spec: DataSpec, cache_dir: str, note: Note, run: Runner
+) -> dict[str, Dataset]:
+    """Return each split's data set, having converted the files that need it."""
+    if sequential := unseekable(files):
+        purpose = "to the rows of data.where" if spec.data.where else "for reading in parallel"
+        note(f"Converting {len(sequential)} file{'s' * (len(sequential) > 1)} {purpose}.")
+    return assemble(files, convert_all(sequential, Encoder.of(spec), cache_dir, run))
+
+
+def bag_lengths(
+    datasets: dict[str, Dataset], encoder: Encoder, run: Runner
+) -> dict[str, dict[str, float]]:
+    """Return each split's `longest_bags`."""
+    (lengths,) = run([lambda _: {name: longest_bags(x, encoder) for name, x in datasets.items()}])
+    return dict(lengths)
+
+
+def measure_ids(
+    spec: DataSpec, train: Dataset, lengths: dict[str, float], run: Runner
+) -> tuple[IdStatistics, list[str]]:
+    """Return the statistics of the first rows' ids, and the features that come as lists."""
+    encoder = Encoder.of(spec)
+    head = first_rows(train.read(encoder, 0, min(train.rows, HEAD_ROWS)))
+    statistics = IdStatistics.measure(encoder, head)
+    if spec.keyed or encoder.carried:
+        (size,) = run([lambda _: _mean_record(train, encoder, len(head))])
+        text_bytes = round(size - record_bytes(encoder, statistics.bag_lengths))
+        statistics = replace(statistics, text_bytes=text_bytes)
+    # The first rows may be from files that lack a column.
+    optional = {name: x for name, x in lengths.items() if name in spec.data.optional}
+    return replace(statistics, bag_lengths=statistics.bag_lengths | optional), _lists(spec, head)
 
 
 def first_rows(samples: Iterable[pa.RecordBatch]) -> pa.RecordBatch:

@@ -1,0 +1,34 @@
+"""The progressive metrics: how well the model scored the latest rows, before it learnt from them.
+
+A step's logits are those of the weights before its update. If no row comes twice, training's own
+metrics therefore say how the model does on rows that it has never seen. But one report may have
+only a few rows, so these are added up over a window.
+"""
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from trainer.monitoring.meter import Report
+
+BLOCK_ROWS = 25_000  # the window moves on by at least so many
+BLOCKS = 4
+
+
+class Progressive:
+    """Adds up the latest reports: `BLOCKS` whole blocks of them, and the one that is filling."""
+
+    def __init__(self) -> None:
+        self._blocks = deque[Report](maxlen=BLOCKS)
+        self._filling: list[Report] = []  # at most one
+
+    def add(self, report: Report, labels: Sequence[str]) -> dict[str, Any]:
+        """Take a training report, and return the window's metrics, as `Report.metrics` does."""
+        own = replace(report, step=0, step_losses=None, times=[])
+        self._filling = [reduce(operator.add, [*self._filling, own])]
+        if self._filling[0].samples.rows >= BLOCK_ROWS:
+            self._blocks.append(self._filling.pop())
+        return reduce(operator.add, [*self._blocks, *self._filling]).metrics(labels)
