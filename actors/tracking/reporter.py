@@ -232,7 +232,8 @@ class Reporter(ExitStack):
     def _watch_input(self, line: dict[str, Any], seconds: float) -> None:
         """Say once that input bounds the run, if it does so for some reports in a row."""
         wait = line["time/data_wait_ms"] / line["time/step_ms"]
-        is_notable = wait > NOTABLE_WAIT
+        # A followed run that keeps up waits for the first batch of each small group.
+        is_notable = wait > NOTABLE_WAIT and line.get("follow/backlog_files") != 0
         self._waiting_reports = (self._waiting_reports + 1) * is_notable
         self._waited_seconds = (self._waited_seconds + wait * seconds) * is_notable
         if self._waiting_reports >= WAITING_REPORTS and self._waited_seconds >= WAITED_SECONDS:

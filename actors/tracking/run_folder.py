@@ -22,11 +22,12 @@ from actors.tracking.run_cache import RunCache, remove_abandoned
 from trainer.config import Config
 from trainer.core.errors import RunError, UserError
 from trainer.data.config import SPLITS
+from trainer.data.discovery.listing import natural_key
 from trainer.data.following.journal import Journal
 from trainer.embeddings.plan import Plan
 from trainer.io.folder import Folder, failure, reason
 from trainer.io.lock import Lock, locked, remove_if_held
-from trainer.io.metrics_log import MetricsLog, read_metrics, start_metrics
+from trainer.io.metrics_log import MetricsLog, read_metrics, start_metrics, thinned
 from trainer.io.paths import absolute
 from trainer.io.run_files import (
     CACHE,
@@ -39,12 +40,16 @@ from trainer.io.run_files import (
     SUMMARY,
     TRACE,
     WANDB_ID,
+    WORKER_LOG,
     WORKER_LOGS,
     probe_name,
 )
 from trainer.outputs.ownership import dump_config, is_own
 
 CLEANUP_SECONDS = 5
+# A run that never ends keeps no more than these.
+MAX_FOLLOWED_METRICS_BYTES = 2**25
+MAX_FOLLOWED_WORKER_LOGS = 100
 
 OnMetrics = Callable[[dict[str, Any]], None]  # is told of each line of the metrics
 
@@ -192,6 +197,8 @@ class RunFolder:
 
         def write() -> None:
             try:
+                if self._config.data.follow:
+                    self._remove_old_worker_logs()
                 self._write(name, text)
             except RunError as error:  # this must not hide the worker's failure, or end the run
                 self._warn(str(error))
@@ -215,11 +222,11 @@ class RunFolder:
             remove_if_held(self.root, SUMMARY, self._lock.confirm)
         self._move_aside_if_foreign(METRICS)
         with self._reporting_errors("write", METRICS):
-            self._metrics = start_metrics(self.root, "".join(kept).encode(), self._lock)
+            self._start_metrics("".join(kept).encode())
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         text = json.dumps(line, allow_nan=False).encode() + b"\n"
-        self.background.submit(lambda: self._with_metrics_log(lambda log: log.append(text)))
+        self.background.submit(lambda: self._with_metrics_log(partial(self._append, text)))
         if self._on_metrics:
             self._on_metrics(line)
 
@@ -266,6 +273,25 @@ class RunFolder:
         if not self._config.data.cache_dir:
             with suppress(OSError):
                 self._own_cache.remove()
+
+    def _remove_old_worker_logs(self) -> None:
+        """Make room for one more."""
+        folder = self.root / WORKER_LOGS
+        with self._reporting_errors("remove", WORKER_LOGS):
+            names = sorted(filter(WORKER_LOG.fullmatch, folder.names()), key=natural_key)
+            for name in names[: 1 - MAX_FOLLOWED_WORKER_LOGS]:
+                folder.remove(name)
+
+    def _start_metrics(self, text: bytes) -> None:
+        self._metrics = start_metrics(self.root, text, self._lock)
+        self._metrics_bytes = len(text)
+
+    def _append(self, text: bytes, log: MetricsLog) -> None:
+        log.append(text)
+        self._metrics_bytes += len(text)
+        if self._config.data.follow and self._metrics_bytes > MAX_FOLLOWED_METRICS_BYTES:
+            log.close()
+            self._start_metrics(thinned(read_metrics(self.root), MAX_FOLLOWED_METRICS_BYTES // 2))
 
     def _close_metrics(self) -> None:
         def close() -> None:

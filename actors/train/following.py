@@ -17,6 +17,7 @@ from actors.train.worker_group import Workers
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Manifest
 from trainer.config import Config
+from trainer.core.errors import WorkerLostError
 from trainer.data.discovery.finding import DiscoveredData
 from trainer.data.discovery.listing import Listed, Lister
 from trainer.data.following.checking import Checker
@@ -101,7 +102,7 @@ class Following:
         found = self._found
         run = self._workers.run_jobs
         if not self._start:
-            self._workers.wait_until(partial(self._feed.wait, IDLE_POLL_SECONDS))
+            self._workers.wait_until(self._has_group)
             self._first = self._feed.take()
             assert self._first
             start = Start(
@@ -128,11 +129,10 @@ class Following:
         feed = self._feed
         group, self._first = self._first, None
         if not group:
-            wait = partial(feed.wait, IDLE_POLL_SECONDS)
-            self._workers.wait_until(lambda: wait() or feed.has_run_out or wakes())
+            self._workers.wait_until(lambda: self._has_group() or feed.has_run_out or wakes())
             if feed.has_run_out and not wakes():
                 on_idle()
-                self._workers.wait_until(lambda: wait() or wakes())
+                self._workers.wait_until(lambda: self._has_group() or wakes())
             group = feed.take()
         if not group:
             return None
@@ -164,6 +164,15 @@ class Following:
             for name in self._cache.names():
                 self._cache.remove(name)
             self._cache.remove_if_empty()
+            if not self._config.data.cache_dir:
+                self._cache.parent.remove_if_empty()
+
+    def _has_group(self) -> bool:
+        try:
+            return self._feed.wait(IDLE_POLL_SECONDS)
+        except WorkerLostError:
+            self._workers.check_alive()  # which can tell why
+            raise
 
     def _warn(self, text: str) -> None:
         now = time.monotonic()

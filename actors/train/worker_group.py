@@ -93,6 +93,10 @@ class Workers:
         by_actor = [result_from_peer(call, lost) for call in calls]
         return [by_actor[n % count][n // count] for n in range(len(jobs))]
 
+    def check_alive(self) -> None:
+        """Raise, with the cause, if a worker is lost."""
+        self._calls.each("heartbeat")
+
     def open_data(self, splits: Splits, warn: Callable[[str], None]) -> None:
         """Start any readers, and tell each worker where its samples come from."""
         if self._config.readers:

@@ -26,6 +26,7 @@ class Series(NamedTuple):
 
 
 Curve = list[list[float]]  # of calibration: the mean prediction and the mean label of each bin
+_EVENTS = ("checkpoint/step", "publish/version")  # the keys of a save's line, and of a version's
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class History:
     summary: dict[str, Any] | None  # None until the run has finished
     series: dict[str, Series]  # each metric that is a number
     checkpoints: list[dict[str, Any]]  # their lines of metrics
+    publications: list[dict[str, Any]]  # likewise
     calibration: dict[str, dict[int, dict[str, Curve]]]  # by split, step and label
 
     @classmethod
@@ -52,7 +54,7 @@ class History:
             settings = _flattened(yaml.safe_load(config))
             plan = json.loads(bytes(folder.read(PLAN)))
             summary = json.loads(bytes(folder.read(SUMMARY))) if folder.has(SUMMARY) else None
-            series, checkpoints, calibration = _read_metrics(folder)
+            series, events, calibration = _read_metrics(folder)
         except OSError as error:
             raise failure(f"Cannot read {folder}", error) from None
         except (ValueError, yaml.YAMLError) as error:
@@ -60,7 +62,10 @@ class History:
                 raise
             raise UserError(f"RUN: a file in {folder} is damaged: {error}.") from None
         series |= _without_short_windows(series)
-        return cls(folder.name, config, settings, plan, summary, series, checkpoints, calibration)
+        saves, versions = ([x for x in events if key in x] for key in _EVENTS)
+        return cls(
+            folder.name, config, settings, plan, summary, series, saves, versions, calibration
+        )
 
     def get(self, key: str) -> Series:
         """Return a metric's series, which is empty if the run lacks it."""
@@ -76,6 +81,11 @@ class History:
 
     def total(self, key: str) -> float:
         return sum(self.series[key].values) if key in self.series else 0
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether the run trains on files as they arrive."""
+        return "follow/taken_files" in self.series
 
     @property
     def stages(self) -> dict[str, float]:
@@ -97,23 +107,23 @@ def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def _read_metrics(folder: Folder) -> tuple[dict[str, Series], list[dict[str, Any]], dict[str, Any]]:
-    """Return a `History`'s series, checkpoints and calibration."""
+    """Return a `History`'s series, the lines of its `_EVENTS`, and its calibration."""
     series = defaultdict[str, Series](_empty_series)
-    checkpoints = []
+    events = []
     calibration: dict[str, Any] = {"valid": {}, "test": {}}
     for text in BytesIO(read_metrics(folder)):
         if not text.endswith(b"\n"):  # it is still being written
             continue
         line = json.loads(text)
-        if "checkpoint/step" in line:
-            checkpoints.append(line)
+        if not line.keys().isdisjoint(_EVENTS):
+            events.append(line)
         for key, value in line.items():
             if isinstance(value, int | float):
                 series[key].steps.append(line["step"])
                 series[key].values.append(value)
             elif curve := re.fullmatch(r"(valid|test)/calibration_curve/(.+)", key, re.DOTALL):
                 calibration[curve[1]].setdefault(line["step"], {})[curve[2]] = value
-    return dict(series), checkpoints, calibration
+    return dict(series), events, calibration
 
 
 def _without_short_windows(series: dict[str, Series]) -> dict[str, Series]:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from html import escape
 
-from launch.report import quality
+from launch.report import freshness, quality
 from launch.report.charts import bar_chart, calibration_chart, line_chart, short
 from launch.report.history import History, Series
 from launch.report.layout import document, heading, section, table
@@ -26,6 +26,7 @@ def page(history: History) -> str:
         f"<div class='figures'>{''.join(_figures(history))}</div>",
         f"<p class='verdict'><b>{escape(bound)}</b> {escape(' '.join(explanation))}</p>",
         _beside_popularity(history),
+        *freshness.sections(history),
         section("Quality", *_quality(history), note=quality.about_best_step(history)),
         section("Calibration", *_calibration(history), note=quality.ABOUT_CALIBRATION),
         section("Speed", *_speed(history)),
@@ -53,7 +54,7 @@ def _state(history: History) -> str:
 
 def _figures(history: History) -> Iterator[str]:
     """Return the headline figures at the top of the page."""
-    shown = {}
+    shown = freshness.figures(history)
     for split, name in quality.EVALUATIONS.items():
         for metric in quality.headline_metrics(history):
             if (value := quality.result(history, split, metric)) is not None:
@@ -95,6 +96,7 @@ def _quality(history: History) -> Iterator[str]:
         if (restored := quality.restored_step(history)) and lines["test"].steps:
             lines["test"] = Series(array("q", [restored]), lines["test"].values[-1:])
         lines["popularity"] = quality.baseline(history, "valid", metric)
+        lines["progressive"] = history.get(metric.key("progressive"))
         yield line_chart(metric.title, lines, from_zero=False, marked_step=best and best.step)
     yield line_chart("Training loss", {"loss": history.get("loss")}, from_zero=False)
 

@@ -70,6 +70,8 @@ def verdict(history: History) -> list[str]:
 
 def _bottleneck(history: History, step: float, seconds: float) -> tuple[str, str]:
     """Return the cause and its explanation, given a step's ms and all training's seconds."""
+    if history.is_followed and not history.typical("follow/backlog_files"):
+        return "The arrival of new files", "It mostly trains on each one before the next is there."
     workers = history.plan["workers"]
     stages = history.stages
     # Both waits are shares of a step.

@@ -5,6 +5,7 @@ are merged into `metrics.jsonl` when the log is closed.
 """
 
 import math
+import re
 import tempfile
 import time
 from contextlib import suppress
@@ -17,6 +18,7 @@ from trainer.io.run_files import METRICS, METRICS_PART, metrics_part
 
 UPLOAD_SECONDS = 10
 MIN_PART_BYTES = 2**16
+_HEAD = re.compile(rb'{"step": (\d+), "(\w+)')  # a line's step, and its next key, which is its kind
 
 
 class MetricsLog(Protocol):
@@ -50,6 +52,23 @@ def start_metrics(folder: Folder, text: bytes, lock: Lock) -> MetricsLog:
     for name in parts.values():
         remove_if_held(folder, name, lock.confirm)
     return _RemoteLog(folder, text, lock) if folder.is_remote else _LocalLog(folder)
+
+
+def thinned(text: bytes, size: int) -> bytes:
+    """Cut a log down to about `size` bytes, of which three quarters are its latest lines.
+
+    Of the others, it keeps the last of each kind in each of some equal ranges of steps. So a chart
+    still spans the whole run, however often this is done.
+    """
+    cut = text.rfind(b"\n", 0, max(len(text) - 3 * size // 4, 0)) + 1
+    older = [head for line in text[:cut].splitlines(True) if (head := _HEAD.match(line))]
+    steps = 1
+    while True:
+        last = {(int(head[1]) // steps, head[2]): n for n, head in enumerate(older)}
+        kept = b"".join(older[n].string for n in sorted(last.values()))
+        if len(kept) <= size // 4 or not any(number for number, _ in last):
+            return kept + text[cut:]
+        steps *= 2
 
 
 def _parts(folder: Folder) -> dict[int, str]:

@@ -31,6 +31,8 @@ _MANIFEST = r"manifest\.json"
 CHECKPOINT_FILE = re.compile(rf"{STEP_FOLDER}/({_SAVED}|({_SAVED}|{_MANIFEST}){PARTIAL_SUFFIX})")
 CHECKPOINT_MANIFEST = re.compile(rf"{STEP_FOLDER}/{_MANIFEST}")
 
+WORKER_LOG = re.compile(r"step-\d+-worker-\d+-[0-9a-f]{8}\.log")
+
 # These names are hidden, so that what a killed run has left is never read as data.
 HOLDER_FILE = re.compile(r"\.shardline-holder-[0-9a-f]{32}-(alive|[0-9a-f]{32})")
 METRICS_PART = re.compile(r"\.shardline-metrics-(\d{15})")
