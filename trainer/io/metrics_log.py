@@ -57,16 +57,18 @@ def start_metrics(folder: Folder, text: bytes, lock: Lock) -> MetricsLog:
 def thinned(text: bytes, size: int) -> bytes:
     """Cut a log down to about `size` bytes, of which three quarters are its latest lines.
 
-    Of the others, it keeps the last of each kind in each of some equal ranges of steps. So a chart
+    Of the others, it keeps the first of each kind in each of some equal ranges of steps. So a chart
     still spans the whole run, however often this is done.
     """
     cut = text.rfind(b"\n", 0, max(len(text) - 3 * size // 4, 0)) + 1
     older = [head for line in text[:cut].splitlines(True) if (head := _HEAD.match(line))]
     steps = 1
     while True:
-        last = {(int(head[1]) // steps, head[2]): n for n, head in enumerate(older)}
-        kept = b"".join(older[n].string for n in sorted(last.values()))
-        if len(kept) <= size // 4 or not any(number for number, _ in last):
+        first: dict[tuple[int, bytes], bytes] = {}
+        for head in older:
+            first.setdefault((int(head[1]) // steps, head[2]), head.string)
+        kept = b"".join(first.values())
+        if len(kept) <= size // 4 or not any(number for number, _ in first):
             return kept + text[cut:]
         steps *= 2
 

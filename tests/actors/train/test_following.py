@@ -205,7 +205,7 @@ def test_run_folder_stays_bounded_and_no_kept_checkpoint_pins_old_files(tmp_path
     assert len(list(run.glob("cache/following-*/*"))) <= 1
     assert (run / "metrics.jsonl").stat().st_size <= 30_000
     steps = [line["step"] for line in finished.metrics() if "loss" in line]
-    assert steps[0] < 25
+    assert steps[0] == 1
     assert steps[-3:] == [28, 29, 30]
 
 
