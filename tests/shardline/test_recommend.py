@@ -199,6 +199,6 @@ def test_a_gpu_gives_the_same_lists_and_scores(retrievers, name, compile):
     scores = (x.predict(trained.rows)["score"] for x in (model, trained.model))
     np.testing.assert_allclose(*scores, atol=1e-4)
     assert model.evaluate(trained.rows)["mrr"] == pytest.approx(trained.valid["mrr"], abs=0.01)
-    with patch.object(items, "GPU_SHARE", 0):  # the vectors then stay in RAM
+    with patch("trainer.inference.lists.GPU_SHARE", 0):  # the vectors then stay in RAM
         from_host = model.recommend(trained.queries, items=CATALOGUE)
     assert from_host == found

@@ -15,19 +15,13 @@ from trainer.data.records.layout import RECORD
 from trainer.data.sources.parquet import PIECE_ROWS
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import feed
+from trainer.inference.lists import index_of
 from trainer.inference.reading import for_items
 from trainer.inference.scorer import Scorer
-from trainer.runtime.comm import Communicator
-from trainer.tasks.retrieval.index import ItemIndex
-
-GPU_SHARE = 0.5  # of the memory that the tables leave, which the items' vectors may take
 
 
 class Items:
-    """A catalogue, with the `index` of its vectors in which a scorer searches.
-
-    Vectors that the GPU has no room for stay in RAM, and each search copies them over in tiles.
-    """
+    """A catalogue, with the `index` of its vectors in which a scorer searches."""
 
     def __init__(self, scorer: Scorer, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
@@ -38,10 +32,7 @@ class Items:
                 vectors = part.new_empty(len(catalogue), part.shape[1])
             vectors[start : start + len(part)] = part
             start += len(part)
-        device = scorer.device
-        if device.type != "cpu" and vectors.nbytes < GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
-            vectors = vectors.to(device)
-        self.index = ItemIndex(vectors, 0, len(catalogue), Communicator(device))
+        self.index = index_of(vectors, scorer.device)
 
 
 def item_vectors(scorer: Scorer, catalogue: Catalogue) -> Iterator[Tensor]:

@@ -4,10 +4,24 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from trainer.core.errors import UserError
+from trainer.runtime.comm import Communicator
 from trainer.tasks.retrieval.index import MISS, ItemIndex, Seen
+
+GPU_SHARE = 0.5  # of the memory that the tables leave, which the items' vectors may take
+
+
+def index_of(vectors: Tensor, device: torch.device) -> ItemIndex:
+    """Return the index of all items' `vectors` [items, width], which searches on a device.
+
+    Vectors that a GPU has no room for stay in RAM, and each search copies them over in tiles.
+    """
+    if device.type != "cpu" and vectors.nbytes < GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
+        vectors = vectors.to(device)
+    return ItemIndex(vectors, 0, len(vectors), Communicator(device))
 
 
 def best_items(

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.batch import Batch
 from trainer.serving.lookup_kernels import look_up
 from trainer.serving.program import Program
 from trainer.serving.requests import Piece
 from trainer.serving.spec import ExportSpec
-from trainer.serving.tables import Table, describe
+from trainer.serving.tables import CPU, Table, describe
 
 # A piece has at most so many rows, and so many places in its sequences.
 MAX_ROWS = 1024
@@ -49,7 +48,7 @@ class CpuEngine:
         self._spec = spec
         self._shapes = spec.input_shapes
         self._sequences = len(spec.sequences)
-        self._described = describe(list(tables.values()))
+        self._look_up = HostLookup(list(tables.values()))
 
     def __call__(self, piece: Piece) -> Tensor:
         floats = 2 + self._sequences
@@ -58,9 +57,7 @@ class CpuEngine:
             for n, shape in enumerate(self._shapes)
         ]
         fill_plain_inputs(piece, inputs[0], inputs[floats:], self._sequences)
-        targets = np.array([(x.ctypes.data, math.prod(x.shape[1:])) for x in inputs[1:floats]])
-        for side, batch in piece.batches:
-            look_up(side.features, *self._described, *bags_of(batch), targets, piece.rows)
+        self._look_up(piece, inputs[1:floats])
         return self.program(list(map(torch.from_numpy, inputs)))
 
     def replaced(self, program: Program, tables: Mapping[str, Table]) -> Self:
@@ -70,15 +67,27 @@ class CpuEngine:
         """Nothing here depends on a request's size."""
 
 
+class HostLookup:
+    """Looks up the features of those tables that are in the host's memory, and skips the others."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables  # the records below point into them
+        self._described = describe(tables, CPU)
+
+    def __call__(self, piece: Piece, embeddings: Sequence[np.ndarray]) -> None:
+        """Fill the pooled features [rows, width], and then each sequence [rows, length, dim]."""
+        targets = np.array([(x.ctypes.data, math.prod(x.shape[1:])) for x in embeddings])
+        for side, batch in piece.batches:
+            # Ids are always int64, so that the kernel is compiled only once.
+            ids = batch.array("ids").astype(np.int64, copy=False)
+            weights = _NO_WEIGHTS if batch.layout.weights is None else batch.array("id_weights")
+            bags = batch.array("lengths"), ids, weights
+            look_up(side.features, *self._described, *bags, targets, piece.rows)
+
+
 def most_rows(spec: ExportSpec) -> int:
     tokens = sum(x.max_length or 0 for x in spec.sequences)
     return max(min(MAX_ROWS, MAX_TOKENS // max(tokens, 1)), 1)
-
-
-def bags_of(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return a batch's lengths, ids and weights, in the types for which `look_up` is compiled."""
-    weights = _NO_WEIGHTS if batch.layout.weights is None else batch.array("id_weights")
-    return batch.array("lengths"), batch.array("ids").astype(np.int64, copy=False), weights
 
 
 def fill_plain_inputs(

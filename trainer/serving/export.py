@@ -6,6 +6,7 @@ The encoding, its checks and the scores are training's own code, so they are tho
 """
 
 import copy
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,17 +22,15 @@ from trainer.core.errors import UserError
 from trainer.core.hashing import find_keys
 from trainer.inference.columns import check_kept, list_fields
 from trainer.inference.frames import column_list, results_for
-from trainer.inference.lists import best_items
+from trainer.inference.lists import best_items, index_of
 from trainer.inference.options import DEFAULT_TOP, checked_top
-from trainer.runtime.comm import Communicator
 from trainer.serving.columns import InputColumn, input_columns
 from trainer.serving.cpu import CpuEngine, Engine
 from trainer.serving.program import Program
 from trainer.serving.requests import Piece, RequestReader
 from trainer.serving.spec import SPEC, ExportSpec, RetrievalEntry, local_folder, refusing_damage
-from trainer.serving.tables import Table, TableUpdate
+from trainer.serving.tables import CPU, Table, TableUpdate
 from trainer.tasks.build import exported_task
-from trainer.tasks.retrieval.index import ItemIndex
 
 __all__ = ["Export", "InputColumn", "TableUpdate"]
 
@@ -89,19 +88,27 @@ class Export:
                 like._readers
                 if like
                 else {
-                    with_seen: RequestReader(spec, with_seen, pinned=device.type != "cpu")
+                    with_seen: RequestReader(spec, with_seen)
                     for with_seen in {False, self.is_retrieval}
                 }
             )
-        program = Program.read(folder / spec.model.file, device, like and like._engine.program)
-        self._engine: Engine = CpuEngine(spec, program, tables)
+        earlier = like._engine if like else None
+        path = folder / spec.model.file
+        program = Program.read(path, device, precision == "bf16", earlier and earlier.program)
+        self._engine: Engine
+        if device == CPU:
+            self._engine = CpuEngine(spec, program, tables)
+        else:
+            from trainer.serving.gpu import GpuEngine  # Triton takes long to import
+
+            self._engine = GpuEngine.of(spec, program, tables, device, earlier)
         self.outputs = tuple(self._task.score_fields)
         self.items = None
         if spec.retrieval:
             self.items = ExportedItems.read(folder / spec.retrieval.file, spec.retrieval)
             self.outputs = tuple(list_fields(self.items.ids))
             vectors = torch.from_numpy(self.items.vectors)
-            self._index = ItemIndex(vectors, 0, len(vectors), Communicator(device))
+            self._index = index_of(vectors, device)
         self._schema = pa.schema(self.outputs)
 
     @classmethod
@@ -117,7 +124,7 @@ class Export:
         `like` is the export that has been served so far. If it is the same model, all that was
         prepared for it is shared, and only the weights are read.
         """
-        return cls(local_folder(folder), torch.device(device), precision, like)
+        return cls(local_folder(folder), _device(device), precision, like)
 
     def predict(
         self, data: Any, keep: str | Iterable[str] | None = None, *, separator: str | None = None
@@ -233,3 +240,16 @@ class Export:
         for index, (name, column) in enumerate(kept.items()):
             table = table.add_column(index, name, column)
         return table
+
+
+def _device(name: str) -> torch.device:
+    if name == "cpu":
+        return CPU
+    found = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if not found:
+        raise UserError(f"device: give cpu, cuda or cuda:N, not {name!r:.60}.")
+    if (index := int(found[1] or 0)) >= torch.cuda.device_count():
+        raise UserError(
+            f"device: {name} is not there. This machine has {torch.cuda.device_count()} GPUs."
+        )
+    return torch.device("cuda", index)

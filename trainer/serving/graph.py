@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 Json = dict[str, Any]
 
@@ -40,8 +42,9 @@ _BY_KEYWORD = 2
 _LITERALS = {f"as_{x}{s}" for x in ("int", "bool", "string") for s in ("", "s")} | {"as_int_lists"}
 _ARITHMETIC = "add sub mul floordiv truediv mod pow neg pos eq ne lt le gt ge and_ or_"
 _ON_SIZES = "sym_not sym_int sym_float sym_ite sym_max sym_min"
+_LINEAR = "torch.ops.aten.linear.default"
 _FILE_OPERATORS = ("from_file", "save")
-# It would refuse the types that autocast gives, and computes nothing.
+# This computes nothing, and would only take time.
 _TYPE_CHECK = "torch.ops.aten._assert_tensor_metadata.default"
 
 
@@ -72,8 +75,12 @@ class _Step(NamedTuple):
 class ExportedGraph:
     """A graph as a function from its inputs, weights included, to a list of its outputs."""
 
-    def __init__(self, graph: Json, device: torch.device) -> None:
-        """Whatever the graph creates on the device on which it was traced goes to `device`."""
+    def __init__(self, graph: Json, device: torch.device, in_bf16: bool = False) -> None:
+        """Whatever the graph creates on the device on which it was traced goes to `device`.
+
+        `in_bf16` is for its linear layers, except where the model has switched autocast off.
+        """
+        self._in_bf16 = in_bf16
         self._device = device
         self._slots: dict[str, _Slot] = {}
         for each in graph["inputs"]:
@@ -122,7 +129,7 @@ class ExportedGraph:
         if target == _AUTOCAST:
             arguments[0] = self._device.type
         return _Step(
-            _function(target),
+            _linear_in_bf16 if self._in_bf16 and target == _LINEAR else _function(target),
             arguments,
             keywords,
             [n for n, x in enumerate(arguments) if isinstance(x, _Slot | _SlotList)],
@@ -203,6 +210,12 @@ def _function(target: str) -> Callable[..., Any]:
     if function is None:
         raise UnsupportedGraphError(f"the operator {target!r:.100}")
     return function
+
+
+def _linear_in_bf16(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The result has the type that was traced. Under autocast, a later step might refuse it."""
+    narrow_bias = None if bias is None else bias.bfloat16()
+    return F.linear(values.bfloat16(), weight.bfloat16(), narrow_bias).to(values.dtype)
 
 
 def _with_autocast(

@@ -1,7 +1,7 @@
 """The compiled code that looks up all features of a batch in an export's tables, in one call.
 
 Tables are described by the records below, which have only int64 fields and refer to memory by
-address. `gpu_lookup.py` reads the same records on a GPU.
+address. `gpu_kernels.py` reads the same records on a GPU.
 """
 
 from enum import IntEnum
@@ -51,7 +51,7 @@ SEGMENT = _record(
     "last_seen",
 )
 TABLE = _record(
-    "dim",
+    "dim",  # 0 if the table is on another device, and its features are skipped
     # Indices of segments. The updates come first, the newest leading, and then the export's files.
     "updates",
     "files",
@@ -103,6 +103,11 @@ def look_up(
         table = tables[feature.table]
         count = lengths[n].sum()
         own = ids[first_id : first_id + count]
+        own_weights = weights[first_weight:]
+        first_id += count
+        first_weight += count * feature.is_weighted
+        if not table.dim:
+            continue
         _find(table, segments, own, found[0], found[1], found[2])
         address, width = targets[feature.target]
         address += 4 * feature.column
@@ -110,12 +115,9 @@ def look_up(
         for sample in range(samples):
             for column in range(size):
                 store(address + 4 * (sample * width + column), np.float32(0))
-        own_weights = weights[first_weight:]
         _pool(feature, table, segments, lengths[n], own, own_weights, found, address, width)
         for row in range(samples, rows):
             copy_bytes(address + 4 * row * width, address, 4 * size)
-        first_id += count
-        first_weight += count * feature.is_weighted
 
 
 @compiled

@@ -1,6 +1,7 @@
 """Reads an export's `model.pt2`: a zip archive with the graph as JSON, and the weights' bytes."""
 
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,10 @@ SCHEMA_VERSION = 8  # of torch's JSON; it rises when an older reader would misre
 PREFIX = "model."  # what the program's names of the weights have before the model's own
 
 _WEIGHT_KINDS = ("parameter", "buffer", "tensor_constant")
+# torch calls a size that only a tensor's values tell u0, u1 and so on.
+_READS_VALUES = re.compile(
+    rb"Symbol\('z?uf?\d|higher_order\.cond|aten\.(item|_local_scalar_dense)\."
+)
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,13 @@ class Program:
     weights: tuple[Tensor, ...]
 
     @classmethod
-    def read(cls, path: Path, device: torch.device, like: "Program | None") -> Self:
-        """Read a file. If it has the graph of `like`, which is on this device, that is shared."""
+    def read(cls, path: Path, device: torch.device, in_bf16: bool, like: "Program | None") -> Self:
+        """Read a file, and share the graph of `like` if it is the same. That must be read alike."""
         damage = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError
         try:
             with refusing_damage(path, *damage), zipfile.ZipFile(path) as archive:
                 root = archive.namelist()[0].partition("/")[0]
-                return cls._of(lambda name: archive.read(f"{root}/{name}"), device, like)
+                return cls._of(lambda name: archive.read(f"{root}/{name}"), device, in_bf16, like)
         except UnsupportedGraphError as error:
             raise UserError(
                 f"{path} has {error}, which Shardline does not load. A model that it serves may "
@@ -48,7 +53,11 @@ class Program:
 
     @classmethod
     def _of(
-        cls, read: Callable[[str], bytes], device: torch.device, like: "Program | None"
+        cls,
+        read: Callable[[str], bytes],
+        device: torch.device,
+        in_bf16: bool,
+        like: "Program | None",
     ) -> Self:
         trained = _tensors(read, "weights")
         tensors = _tensors(read, "constants") | trained
@@ -56,9 +65,14 @@ class Program:
         if like and like.text == text:
             graph, names = like.graph, like.names
         else:
-            graph, names = _parsed(json.loads(text), device)
+            graph, names = _parsed(json.loads(text), device, in_bf16)
         weights = tuple(tensors[name].to(device) for name in names)
         return cls(graph, text, names, frozenset(trained), weights)
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether its shapes or branches depend on tensors' values, as a CUDA graph's cannot."""
+        return bool(_READS_VALUES.search(self.text))
 
     def with_weights(self, state: Mapping[str, Tensor]) -> Self:
         """Return the program with a copy of a model's state dict."""
@@ -83,7 +97,9 @@ class Program:
         return logits
 
 
-def _parsed(model: Json, device: torch.device) -> tuple[ExportedGraph, tuple[str, ...]]:
+def _parsed(
+    model: Json, device: torch.device, in_bf16: bool
+) -> tuple[ExportedGraph, tuple[str, ...]]:
     """Return the graph, and the names of the weights that it takes before the batch."""
     if (version := model["schema_version"]["major"]) != SCHEMA_VERSION:
         raise UnsupportedGraphError(f"version {version} of torch's format")
@@ -95,7 +111,7 @@ def _parsed(model: Json, device: torch.device) -> tuple[ExportedGraph, tuple[str
             names.append(entry[f"{kind}_name"])
         elif kind != "user_input":
             raise UnsupportedGraphError(f"an input of the kind {kind!r:.60}")
-    return ExportedGraph(module["graph"], device), tuple(names)
+    return ExportedGraph(module["graph"], device, in_bf16), tuple(names)
 
 
 def _tensors(read: Callable[[str], bytes], kind: str) -> dict[str, Tensor]:

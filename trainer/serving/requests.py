@@ -29,13 +29,13 @@ class Side:
     """Some of the model's inputs, how to encode them, and where they go among all."""
 
     def __init__(
-        self, spec: ExportSpec, encoder: Encoder, header: list[str], is_shared: bool, pinned: bool
+        self, spec: ExportSpec, encoder: Encoder, header: list[str], is_shared: bool
     ) -> None:
         self.is_shared = is_shared
         self.encoder = encoder
         self._names = encoder.locate(header, Frame.path)
         self._columns = list(dict.fromkeys(self._names.values()))
-        self._collator = Collator(encoder.layout, spec.scaling_of(encoder.dense), pinned)
+        self._collator = Collator(encoder.layout, spec.scaling_of(encoder.dense), pinned=False)
         # Its places in the model's dense input.
         self.dense = np.flatnonzero([name in encoder.dense for name in spec.dense_owners])
         names = [name for name, *_ in encoder.features]
@@ -90,7 +90,7 @@ class Request:
 class RequestReader:
     """Reads the requests for one export, with the checks that a checkpoint's `Model` makes."""
 
-    def __init__(self, spec: ExportSpec, with_seen: bool, pinned: bool) -> None:
+    def __init__(self, spec: ExportSpec, with_seen: bool) -> None:
         self.encoder = spec.encoder(with_seen)
         self._optional = spec.optional
         self._separators = spec.separators()
@@ -98,7 +98,7 @@ class RequestReader:
         self._keeping = lru_cache(MAX_REMEMBERED)(partial(_keeping, self.encoder))
         # Training's functions take long to set up, and only a few layouts ever come.
         self._sides: dict[Any, list[Side]] = {}
-        self._new_sides = partial(_sides, spec, pinned)
+        self._new_sides = partial(_sides, spec)
 
     def __call__(self, data: Any, keep: Sequence[str], separator: str | None) -> Request:
         located = self._keeping(tuple(keep))
@@ -147,7 +147,7 @@ def _kept(given: GivenColumns, keep: Sequence[str]) -> dict[str, pa.ChunkedArray
 
 
 def _sides(
-    spec: ExportSpec, pinned: bool, encoder: Encoder, header: list[str], shared: Collection[str]
+    spec: ExportSpec, encoder: Encoder, header: list[str], shared: Collection[str]
 ) -> list[Side]:
     """Share out the encoder's inputs, given the columns that have one value for all rows."""
 
@@ -170,7 +170,7 @@ def _sides(
             carried=tuple(x for x in encoder.carried if features.get(x.of or "", False) == side),
         )
         if own.dense or own.features or own.carried:
-            sides.append(Side(spec, own, header, side, pinned))
+            sides.append(Side(spec, own, header, side))
     return sides
 
 

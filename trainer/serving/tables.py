@@ -167,8 +167,8 @@ class Table:
             raise UserError(f"The update of the table {self.name!r} does not fit: {fault}.")
 
 
-def describe(tables: Sequence[Table]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the `TABLE` and `SEGMENT` records, which are valid as long as the tables live."""
+def describe(tables: Sequence[Table], device: torch.device) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `TABLE` and `SEGMENT` records for a device. They point into the tables."""
     records = []
     segments = [np.empty(0, SEGMENT)]
     end = 0
@@ -178,9 +178,8 @@ def describe(tables: Sequence[Table]) -> tuple[np.ndarray, np.ndarray]:
         files = start + len(table.updates)
         end = files + len(table.files)
         unknown = 0 if table.unknown is None else table.unknown.data_ptr()
-        records.append(
-            (table.entry.dim, start, files, end, unknown, *table.horizon, *table.initial)
-        )
+        dim = table.entry.dim if table.device == device else 0
+        records.append((dim, start, files, end, unknown, *table.horizon, *table.initial))
     # As plain numbers, since numpy is slow to compare the types of records.
     joined = np.concatenate([x.view(np.int64) for x in segments])
     return np.array(records, TABLE), joined.view(SEGMENT)

@@ -9,7 +9,7 @@ from trainer.core.errors import UserError
 from trainer.ops.initializer import initial_rows, table_key
 from trainer.serving.lookup_kernels import FEATURE, Pooling, look_up
 from trainer.serving.spec import TableEntry
-from trainer.serving.tables import Table, TableUpdate, describe
+from trainer.serving.tables import CPU, Table, TableUpdate, describe
 
 DIM = 5
 ROWS = 3000
@@ -59,7 +59,7 @@ def looked_up(table, ids):
     found = np.empty((len(ids), DIM), "f4")
     feature = np.array([(0, Pooling.SUM, False, 0, 0)], FEATURE)
     bags = np.ones((1, len(ids)), "i4"), ids, np.zeros(0, "f4")
-    look_up(feature, *describe([table]), *bags, np.array([[found.ctypes.data, DIM]]), len(ids))
+    look_up(feature, *describe([table], CPU), *bags, np.array([[found.ctypes.data, DIM]]), len(ids))
     return found
 
 

@@ -17,7 +17,7 @@ SHIFT_3 = tl.constexpr(hashing.MIX_LAST_SHIFT)
 
 
 @triton.jit
-def _mix(words: tl.tensor) -> tl.tensor:
+def mix(words: tl.tensor) -> tl.tensor:
     words = (words ^ (words >> SHIFT_1)) * MULTIPLIER_1
     words = (words ^ (words >> SHIFT_2)) * MULTIPLIER_2
     return words ^ (words >> SHIFT_3)
@@ -26,7 +26,7 @@ def _mix(words: tl.tensor) -> tl.tensor:
 @triton.jit
 def first_bucket(keys: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Scale a key's hash to [0, size) by a high multiply, which is far cheaper than a modulo."""
-    hashed = _mix(keys.to(tl.uint64))
+    hashed = mix(keys.to(tl.uint64))
     return tl.umulhi(hashed, tl.zeros_like(hashed) + size.to(tl.uint64)).to(tl.int64)
 
 
@@ -207,7 +207,7 @@ def store_initial(
     """Give each slot `initializer.initial_values`, bit for bit, and zero state."""
     columns = tl.arange(0, COLUMNS)[None, :]
     column_numbers = first_column[:, None] + columns + 1
-    bits = _mix(_mix(seed)[:, None] + column_numbers.to(tl.uint64) * GOLDEN).to(tl.int64)
+    bits = mix(mix(seed)[:, None] + column_numbers.to(tl.uint64) * GOLDEN).to(tl.int64)
     values = (bits >> 40).to(tl.float32) * unit[:, None]
     _store(weights, slot, tl.where(columns < TRUE_WIDTH, values, 0.0), WIDTH, WIDTH)
     if first is not None:
