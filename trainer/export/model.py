@@ -20,6 +20,7 @@ from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import gist
 from trainer.models.interface import as_inputs
 from trainer.models.towers import Tower
+from trainer.ops.sequences import LEAST_TOKENS
 
 TRACED_BATCH = 7  # torch would take 0 or 1 for a constant
 
@@ -49,13 +50,17 @@ class DenseProgram:
         flat = _Flat(build_model(spec), spec).eval().requires_grad_(False)
         shapes = flat.shapes
         batch = blank_batch(shapes, TRACED_BATCH)
-        dynamic_batch = {0: torch.export.Dim("batch")}
+        # A user's model is promised sequences of their full length.
+        self._trims = bool(shapes.sequences) and not isinstance(config.model, OwnModelConfig)
+        rows = {0: torch.export.Dim("batch")}
+        free: list[dict[int, Any]] = [rows] * len(batch)
+        for n, x in enumerate(batch[2:] if self._trims else (), 2):
+            if x.dim() > 1 and x.shape[1] > LEAST_TOKENS:
+                free[n] = rows | {1: torch.export.Dim.DYNAMIC}
         try:
             # On a failure, torch prints the whole graph so far.
             with redirect_stderr(io.StringIO()), torch.no_grad():
-                program = torch.export.export(
-                    flat, (*batch,), dynamic_shapes=((dynamic_batch,) * len(batch),)
-                )
+                program = torch.export.export(flat, (*batch,), dynamic_shapes=(tuple(free),))
                 program.module()(*blank_batch(shapes, 1))  # a batch of one must work too
         except Exception as error:
             if not isinstance(config.model, OwnModelConfig):
@@ -88,4 +93,4 @@ class DenseProgram:
         file = io.BytesIO()  # torch's own writer would hide why a write has failed
         torch.export.save(self._program, file)
         path.write_bytes(file.getbuffer())
-        return {"inputs": self._inputs}
+        return {"inputs": self._inputs} | ({"trims": True} if self._trims else {})

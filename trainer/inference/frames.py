@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,14 +21,18 @@ from trainer.data.transforms.labels import signed_labels
 from trainer.data.transforms.structs import field_of, holders, is_field
 from trainer.inference.separators import Separators
 
+_ARROW = (pa.Array, pa.ChunkedArray)
+_SEQUENCES = (list, np.ndarray)
+_SINGLE = (int, float, str, bytes, pa.Scalar)
+_COLUMNS = (list, pa.ChunkedArray)  # the usual ones, which need no closer look
+
 
 def is_pandas(data: Any) -> bool:
     """Tell a pandas DataFrame without importing pandas, which need not be installed."""
     return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
 
 
-@dataclass(frozen=True)
-class GivenColumns:
+class GivenColumns(NamedTuple):
     """The caller's columns as Arrow arrays. Those that are `shared` have one value for all rows.
 
     Only the needed ones are converted, as the others may hold what Arrow cannot.
@@ -58,7 +62,7 @@ class GivenColumns:
         lengths = {}
         for name in dict.fromkeys(located.values()):
             column = by_name[name]
-            is_scalar = _is_scalar(column)
+            is_scalar = type(column) not in _COLUMNS and _is_scalar(column)
             array = arrays[name] = _single(name, column) if is_scalar else _as_arrow(name, column)
             if is_scalar or (len(array) == 1 and hasattr(array.type, "value_field")):
                 shared.append(name)
@@ -178,7 +182,7 @@ def results_for(data: Any, kept: list[str], results: Callable[[list[str]], pa.Ta
 def _tabular(data: Any) -> Any:
     """Return a pandas DataFrame or a dict as it is, and anything else as an Arrow table."""
     try:
-        return data if is_pandas(data) or isinstance(data, dict) else pa.table(data)
+        return data if isinstance(data, dict | pa.Table) or is_pandas(data) else pa.table(data)
     except (TypeError, ValueError):
         raise TypeError(
             f"Give an Arrow table, a DataFrame or a dict of columns, not {type(data).__name__}."
@@ -187,7 +191,7 @@ def _tabular(data: Any) -> Any:
 
 def _is_scalar(value: Any) -> bool:
     """Return whether this is one value. Text and an array with no dimensions count as one."""
-    is_single = isinstance(value, str | bytes | pa.Scalar) or getattr(value, "ndim", None) == 0
+    is_single = isinstance(value, _SINGLE) or getattr(value, "ndim", None) == 0
     return is_single or not isinstance(value, Iterable)
 
 
@@ -200,9 +204,9 @@ def _single(name: str, value: Any) -> pa.Array:
 
 
 def _as_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
-    if isinstance(column, pa.Array | pa.ChunkedArray):
-        return column
-    if isinstance(column, Mapping | set | frozenset):
+    if isinstance(column, _ARROW):
+        return column.chunk(0) if getattr(column, "num_chunks", 0) == 1 else column
+    if not isinstance(column, _SEQUENCES) and isinstance(column, Mapping | set | frozenset):
         raise UserError(
             f"{Frame.path}, column {name!r}: a {type(column).__name__} is no column. Give a list "
             "with a value for each row."

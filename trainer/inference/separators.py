@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from trainer.core.schema import FeatureConfig
 from trainer.data.discovery.survey import Head, check_seen, check_separator
 from trainer.data.transforms.encoder import ColumnReader, Encoder
+from trainer.data.transforms.notation import suspect_signs
 from trainer.data.transforms.values import fold
 
 _REMEDY = "Give --separator {}, or `separator` in Python."
@@ -79,6 +80,22 @@ class Separators:
                 check_separator(head, name, feature, self.signs_in_ids.get(name), remedy)
         if seen := _seen_apart(encoder):
             check_seen(head, seen, _REMEDY)
+
+    def suspects(self, encoder: Encoder) -> dict[str, bytes] | None:
+        """Return, for each of the `columns`, characters without which `check` refuses nothing.
+
+        None means that only `check` can tell, as a column is derived or has the seen items.
+        """
+        signs: dict[str, bytes] = {}
+        for name in self._joined(encoder):
+            feature = self.features[name]
+            column = feature.column_or(name)
+            own = suspect_signs(feature, self.signs_in_ids.get(name))
+            signs[column] = signs.get(column, b"") + own
+        is_plain = not (
+            self.given or _seen_apart(encoder) or any(map(encoder.derivation.derived, signs))
+        )
+        return signs if is_plain else None
 
     def _joined(self, encoder: Encoder) -> list[str]:
         """Return the features whose text is split: as in training, or at the `given` separator."""

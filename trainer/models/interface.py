@@ -122,7 +122,10 @@ def as_inputs(
     padded = dict(zip(shapes.sequences, rest[:count], strict=True))
     lengths = dict(zip(shapes.sequences, rest[count : 2 * count], strict=True))
     times = dict(zip(shapes.times, rest[2 * count :], strict=True))
-    jagged = {x: Jagged.from_padded(padded[x], lengths[x], times.get(x), trims) for x in padded}
+    jagged = {}
+    for name, (max_length, _) in shapes.sequences.items():
+        packed = Jagged.from_padded(padded[name], lengths[name], times.get(name), trims)
+        jagged[name] = packed._replace(max_length=max_length)  # an export's may be padded to less
     return Inputs(dense, pooled, _features(shapes, pooled, padded), lengths, jagged)
 
 

@@ -51,8 +51,8 @@ def _load(_: Any, address: Any, dtype: Any) -> Any:
     kind = dtype.instance_type
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], context.get_value_type(kind).as_pointer())
-        return builder.load(pointer, align=1)
+        source = builder.inttoptr(arguments[0], context.get_value_type(kind).as_pointer())
+        return builder.load(source, align=1)
 
     return kind(types.int64, dtype), generate
 
@@ -61,10 +61,23 @@ def _store(_: Any, address: Any, value: Any) -> Any:
     """`store(address, value)` writes as many bytes as the value's type has."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        pointer = builder.inttoptr(arguments[0], arguments[1].type.as_pointer())
-        builder.store(arguments[1], pointer, align=1)
+        target = builder.inttoptr(arguments[0], arguments[1].type.as_pointer())
+        builder.store(arguments[1], target, align=1)
 
     return types.void(types.int64, value), generate
+
+
+def _pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """`pointer(address, np.float32)[n]` is the nth value from there, which must be aligned.
+
+    LLVM uses vector instructions for loops over such values, and often not for `load` and `store`.
+    """
+    kind = types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+    return kind(types.int64, dtype), generate
 
 
 def _copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
@@ -84,8 +97,8 @@ def _prefetch(_: Any, address: Any) -> Any:
         signature = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         for_reading, into_all_levels, as_data = _INT32(0), _INT32(3), _INT32(1)
-        pointer = builder.inttoptr(arguments[0], _BYTES)
-        builder.call(function, [pointer, for_reading, into_all_levels, as_data])
+        line = builder.inttoptr(arguments[0], _BYTES)
+        builder.call(function, [line, for_reading, into_all_levels, as_data])
 
     return types.void(types.int64), generate
 
@@ -103,6 +116,7 @@ def _high_product(_: Any, first: Any, second: Any) -> Any:
 
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
+pointer: Any = intrinsic(_pointer)
 copy_bytes: Any = intrinsic(_copy_bytes)
 prefetch: Any = intrinsic(_prefetch)
 high_product: Any = intrinsic(_high_product)

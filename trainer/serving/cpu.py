@@ -1,6 +1,5 @@
 """Scores a request's pieces on the CPU, on the caller's thread."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.ops.sequences import LEAST_TOKENS
 from trainer.serving.lookup_kernels import look_up
 from trainer.serving.program import Program
 from trainer.serving.requests import Piece
@@ -17,8 +17,6 @@ from trainer.serving.tables import CPU, Table, describe
 # A piece has at most so many rows, and so many places in its sequences.
 MAX_ROWS = 1024
 MAX_TOKENS = 2**16
-
-_NO_WEIGHTS = np.zeros(0, np.float32)
 
 
 class Engine(Protocol):
@@ -48,17 +46,32 @@ class CpuEngine:
         self._spec = spec
         self._shapes = spec.input_shapes
         self._sequences = len(spec.sequences)
+        self._trims = spec.model.trims
+        self._timed = [n for n, x in enumerate(spec.sequences) if x.times]
         self._look_up = HostLookup(list(tables.values()))
 
     def __call__(self, piece: Piece) -> Tensor:
+        shapes = self._trimmed(piece) if self._trims else self._shapes
         floats = 2 + self._sequences
-        inputs = [
+        arrays = [
             np.empty((piece.rows, *shape), np.float32 if n < floats else np.int64)
-            for n, shape in enumerate(self._shapes)
+            for n, shape in enumerate(shapes)
         ]
-        fill_plain_inputs(piece, inputs[0], inputs[floats:], self._sequences)
+        inputs = list(map(torch.from_numpy, arrays))
+        fill_plain_inputs(piece, arrays[0], arrays[floats:], self._sequences)
         self._look_up(piece, inputs[1:floats])
-        return self.program(list(map(torch.from_numpy, inputs)))
+        return self.program(inputs)
+
+    def _trimmed(self, piece: Piece) -> list[list[int]]:
+        """Return the inputs' shapes, with each sequence only as long as its longest here."""
+        shapes = self._shapes.copy()
+        for side, batch in piece.batches:
+            for sequence, feature in side.lengths:
+                most, dim = shapes[2 + sequence]
+                longest = max(int(batch.lengths[feature].max()), LEAST_TOKENS)
+                shapes[2 + sequence] = [min(longest, most), dim]
+        shapes[2 + 2 * self._sequences :] = [shapes[2 + n][:1] for n in self._timed]
+        return shapes
 
     def replaced(self, program: Program, tables: Mapping[str, Table]) -> Self:
         return type(self)(self._spec, program, tables)
@@ -74,15 +87,11 @@ class HostLookup:
         self._tables = tables  # the records below point into them
         self._described = describe(tables, CPU)
 
-    def __call__(self, piece: Piece, embeddings: Sequence[np.ndarray]) -> None:
+    def __call__(self, piece: Piece, embeddings: Sequence[Tensor]) -> None:
         """Fill the pooled features [rows, width], and then each sequence [rows, length, dim]."""
-        targets = np.array([(x.ctypes.data, math.prod(x.shape[1:])) for x in embeddings])
+        targets = np.array([(x.data_ptr(), x.numel() // piece.rows) for x in embeddings])
         for side, batch in piece.batches:
-            # Ids are always int64, so that the kernel is compiled only once.
-            ids = batch.array("ids").astype(np.int64, copy=False)
-            weights = _NO_WEIGHTS if batch.layout.weights is None else batch.array("id_weights")
-            bags = batch.array("lengths"), ids, weights
-            look_up(side.features, *self._described, *bags, targets, piece.rows)
+            look_up(side.features, *self._described, *batch[1:], targets, piece.rows)
 
 
 def most_rows(spec: ExportSpec) -> int:
@@ -95,15 +104,13 @@ def fill_plain_inputs(
 ) -> None:
     """Write the inputs that no table gives. `integers` are the sequences' lengths and any times."""
     for side, batch in piece.batches:
-        if len(side.dense) == dense.shape[1]:
-            dense[:] = batch.array("dense")
-        elif len(side.dense):
-            dense[:, side.dense] = batch.array("dense")
+        if batch.dense.size:
+            dense[:, side.dense] = batch.dense
         for sequence, feature in side.lengths:
-            integers[sequence][:] = batch.array("lengths")[feature]
+            integers[sequence][:] = batch.lengths[feature]
         for timed, feature in side.times:
             times = integers[sequences + timed]
-            lengths, seconds = batch.bags(feature)
+            lengths = batch.lengths[feature]
             padded = np.zeros((len(lengths), times.shape[1]), np.int64)
-            padded[np.arange(times.shape[1]) < lengths[:, None]] = seconds
+            padded[np.arange(times.shape[1]) < lengths[:, None]] = batch.of_feature(feature)
             times[:] = padded

@@ -230,8 +230,8 @@ class Export:
         seen = None
         for side, batch in piece.batches:
             if (feature := side.encoder.index_of("seen")) is not None:
-                lengths, keys = batch.bags(feature)
-                seen = np.r_[0, lengths.cumsum()], find_keys(self.items.keys, keys)
+                items = find_keys(self.items.keys, batch.of_feature(feature))
+                seen = np.r_[0, batch.lengths[feature].cumsum()], items
         found = best_items(self._index, self.items.ids, self._engine(piece), seen, top)
         return [pa.record_batch(lists, schema=self._schema) for _, lists in found]
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import UserError
-from trainer.data.batch import Batch
+from trainer.data.records.collation import InputArrays
 from trainer.runtime.cuda_graph import Graph
 from trainer.runtime.gpus import missing_build_tool
 from trainer.serving import gpu_kernels
@@ -96,26 +96,25 @@ class Staging:
         self._device = device
         self._allocate(STAGED_WORDS)
 
-    def send(self, sides: Sequence[tuple[np.ndarray, Batch]]) -> list[gpu_kernels.StagedBags]:
+    def send(self, sides: Sequence[tuple[np.ndarray, InputArrays]]) -> list[gpu_kernels.StagedBags]:
         """Start to copy each side's `FEATURE` records and batch. Return where they will lie."""
         places = []
         end = 0
         for features, batch in sides:
-            layout = batch.layout
             offsets = end + features.nbytes // 8
-            ids = offsets + layout.features * layout.samples + 1
-            places.append(gpu_kernels.StagedBags(end, offsets, ids, ids + layout.ids))
-            end = ids + layout.ids + ((layout.weights or 0) + 1) // 2
+            ids = offsets + batch.lengths.size + 1
+            places.append(gpu_kernels.StagedBags(end, offsets, ids, ids + len(batch.ids)))
+            end = ids + len(batch.ids) + (len(batch.weights) + 1) // 2
         if end > len(self._words):
             self._allocate(2 * end)
         words = self._words
         for (features, batch), at in zip(sides, places, strict=True):
             words[at.features : at.offsets] = features.view(np.int64)
             words[at.offsets] = 0
-            batch.array("lengths").cumsum(out=words[at.offsets + 1 : at.ids])
-            words[at.ids : at.weights] = batch.array("ids")
-            if count := batch.layout.weights:
-                words[at.weights :].view(np.float32)[:count] = batch.array("id_weights")
+            batch.lengths.cumsum(out=words[at.offsets + 1 : at.ids])
+            words[at.ids : at.weights] = batch.ids
+            if count := len(batch.weights):
+                words[at.weights :].view(np.float32)[:count] = batch.weights
         self.staged[:end].copy_(self._host[:end], non_blocking=True)
         return places
 
@@ -177,13 +176,13 @@ class _Runner:
 
     def _look_up(self, engine: GpuEngine, piece: Piece) -> None:
         if engine.on_host:  # the kernels then overwrite the columns of the other tables
-            found = [np.empty((piece.rows, *x.shape[1:]), np.float32) for x in self._embeddings]
+            found = [torch.empty(piece.rows, *x.shape[1:]) for x in self._embeddings]
             engine.on_host(piece, found)
             for buffer, values in zip(self._embeddings, found, strict=True):
-                buffer[: piece.rows].copy_(torch.from_numpy(values))
+                buffer[: piece.rows].copy_(values)
         sides = [(side.features, batch) for side, batch in piece.batches if len(side.features)]
         for (features, batch), at in zip(sides, self._staging.send(sides), strict=True):
-            shape = len(features), batch.real
+            shape = len(features), batch.lengths.shape[1]
             outputs = self._targets, piece.rows, self._widest
             gpu_kernels.look_up(self._staging.staged, at, shape, engine.described, *outputs)
 

@@ -86,14 +86,17 @@ class ExportedGraph:
         for each in graph["inputs"]:
             self._define(each)
         self._inputs = len(self._slots)
-        self._steps = [self._step(x) for x in graph["nodes"] if x["target"] != _TYPE_CHECK]
+        steps = list(map(self._step, graph["nodes"]))
         self._outputs = _SlotList(map(self._argument, graph["outputs"]))
         # Freeing each value after its last use lets the next one reuse memory that is in the cache.
+        self._steps: list[_Step] = []
         needed = set(_slots_in(self._outputs))
-        for step in reversed(self._steps):
-            read = set(_slots_in([*step.arguments, *step.keywords.values()]))
-            step.freed.extend(read - needed)
-            needed |= read
+        for node, step in zip(reversed(graph["nodes"]), reversed(steps), strict=True):
+            if _has_effect(node["target"]) or needed.intersection(_slots_in([step.result])):
+                read = set(_slots_in([*step.arguments, *step.keywords.values()]))
+                self._steps.append(step._replace(freed=list(read - needed)))
+                needed |= read
+        self._steps.reverse()
 
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != self._inputs:
@@ -197,16 +200,34 @@ def _store(to: Any, result: Any, values: list[Any]) -> None:
 
 
 def _slots_in(arguments: Sequence[Any]) -> list[int]:
-    flat = (x for each in arguments for x in (each if type(each) is _SlotList else [each]))
-    return [x for x in flat if type(x) is _Slot]
+    slots: list[int] = []
+    for each in arguments:
+        if isinstance(each, list | _SlotList):
+            slots += _slots_in(each)
+        elif type(each) is _Slot:
+            slots.append(each)
+    return slots
 
 
-def _function(target: str) -> Callable[..., Any]:
-    function: Callable[..., Any] | None = _FUNCTIONS.get(target)
+def _has_effect(target: str) -> bool:
+    """Return whether a call is needed even if its result is not: it may write or raise."""
+    aten = _aten_operator(target)
+    if not aten:
+        return target in _REGIONS
+    return target != _TYPE_CHECK and (aten._schema.is_mutable or not aten._schema.returns)
+
+
+def _aten_operator(target: str) -> Any:
     match target.split("."):
         case ["torch", "ops", "aten", name, overload] if name not in _FILE_OPERATORS:
             found = getattr(getattr(torch.ops.aten, name, None), overload, None)
-            function = found._op if isinstance(found, torch._ops.OpOverload) else None
+            return found if isinstance(found, torch._ops.OpOverload) else None
+    return None
+
+
+def _function(target: str) -> Callable[..., Any]:
+    aten = _aten_operator(target)
+    function: Callable[..., Any] | None = aten._op if aten else _FUNCTIONS.get(target)
     if function is None:
         raise UnsupportedGraphError(f"the operator {target!r:.100}")
     return function
@@ -221,6 +242,8 @@ def _linear_in_bf16(values: Tensor, weight: Tensor, bias: Tensor | None = None) 
 def _with_autocast(
     device: str, dtype: Any, enabled: bool, _: Any, graph: ExportedGraph, *inputs: Any
 ) -> list[Any]:
+    if not (enabled or torch.is_autocast_enabled(device)):  # which spares a costly `with`
+        return graph(*inputs)
     with torch.autocast(device, dtype, enabled, cache_enabled=False):
         return graph(*inputs)
 

@@ -16,8 +16,8 @@ from trainer.runtime.pointers import (
     kernel,
     load,
     mix,
+    pointer,
     prefetch_range,
-    store,
 )
 
 
@@ -113,8 +113,9 @@ def look_up(
         address += 4 * feature.column
         size = width if feature.pooling == Pooling.SEQUENCE else table.dim
         for sample in range(samples):
+            values = pointer(address + 4 * sample * width, np.float32)
             for column in range(size):
-                store(address + 4 * (sample * width + column), np.float32(0))
+                values[column] = 0
         _pool(feature, table, segments, lengths[n], own, own_weights, found, address, width)
         for row in range(samples, rows):
             copy_bytes(address + 4 * row * width, address, 4 * size)
@@ -216,51 +217,54 @@ def _pool(
                 start = later.weights + found[1, n + _AHEAD] * row_bytes
                 prefetch_range(start, start + row_bytes)
             weight = weights[n] if feature.is_weighted else np.float32(1)
+            sums = pointer(target, np.float32)
             if found[0, n] != _NOWHERE:
-                _add_stored(segments[found[0, n]], found[1, n], dim, weight, target)
+                _add_stored(segments[found[0, n]], found[1, n], dim, weight, sums)
             elif table.unknown:
-                for column in range(dim):
-                    _add(target, column, weight * load(table.unknown + 4 * column, np.float32))
+                _add(pointer(table.unknown, np.float32), dim, weight, sums)
             else:
-                _add_initial(table, ids[n], weight, target)
+                _add_initial(table, ids[n], weight, sums)
             target += 4 * dim * (feature.pooling == Pooling.SEQUENCE)
             n += 1
         if feature.pooling == Pooling.MEAN and lengths[sample] > 1:
+            sums = pointer(target, np.float32)
+            divisor = np.float32(lengths[sample])
             for column in range(dim):
-                total = load(target + 4 * column, np.float32)
-                store(target + 4 * column, total / np.float32(lengths[sample]))
+                sums[column] /= divisor
 
 
 @compiled
-def _add(target: int, column: int, value: Any) -> None:
-    store(target + 4 * column, np.float32(load(target + 4 * column, np.float32) + value))
+def _add(row: Any, dim: int, weight: Any, sums: Any) -> None:
+    for column in range(dim):
+        sums[column] += weight * row[column]
 
 
 @compiled
-def _add_stored(segment: Any, index: int, dim: int, weight: Any, target: int) -> None:
-    row = segment.weights + index * dim * (4 >> segment.encoding)
+def _add_stored(segment: Any, index: int, dim: int, weight: Any, sums: Any) -> None:
+    address = segment.weights + index * dim * (4 >> segment.encoding)
     if segment.encoding == Encoding.FP32:
-        for column in range(dim):
-            _add(target, column, weight * load(row + 4 * column, np.float32))
+        _add(pointer(address, np.float32), dim, weight, sums)
     elif segment.encoding == Encoding.FP16:
+        halves = pointer(address, np.uint16)
         for column in range(dim):
-            _add(target, column, weight * _from_fp16(load(row + 2 * column, np.uint16)))
+            sums[column] += weight * _from_fp16(halves[column])
     else:
         scale = load(segment.scale + 4 * index, np.float32)
         offset = load(segment.offset + 4 * index, np.float32)
+        steps = pointer(address, np.int8)
         for column in range(dim):
-            steps = np.float32(load(row + column, np.int8))
-            _add(target, column, weight * (offset + scale * steps))
+            sums[column] += weight * (offset + scale * np.float32(steps[column]))
 
 
 @compiled
-def _add_initial(table: Any, row: int, weight: Any, target: int) -> None:
+def _add_initial(table: Any, row: int, weight: Any, sums: Any) -> None:
     """Add the values that `trainer.ops.initializer` gives a row."""
     seed = mix(table.key + row * SIGNED_GOLDEN)
     unit = np.int32(table.unit).view(np.float32)
+    rounds = table.rounds_to_fp16
     for column in range(table.dim):
         value = np.float32(mix(seed + (column + 1) * SIGNED_GOLDEN) >> 40) * unit
-        _add(target, column, weight * (_as_fp16(value) if table.rounds_to_fp16 else value))
+        sums[column] += weight * (_as_fp16(value) if rounds else value)
 
 
 # Numba has no float16 on a CPU. These two handle its finite values.

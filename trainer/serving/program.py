@@ -92,8 +92,7 @@ class Program:
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
         """Return the logits [batch, outputs] or the query vectors [batch, width]."""
-        with torch.inference_mode():
-            logits: Tensor = self.graph(*self.weights, *inputs)[0]
+        logits: Tensor = self.graph(*self.weights, *inputs)[0]
         return logits
 
 

@@ -5,16 +5,14 @@ user's, and are encoded and looked up once. The others are the candidates'.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from trainer.data.batch import Batch
-from trainer.data.records.collation import Collator
-from trainer.data.records.records import Records
+from trainer.data.records.collation import Collator, InputArrays
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference.columns import keeping
@@ -23,21 +21,31 @@ from trainer.serving.lookup_kernels import FEATURE, Pooling
 from trainer.serving.spec import ExportSpec, FeatureEntry
 
 MAX_REMEMBERED = 64  # ways in which requests are laid out, for which the sides are kept
+GLANCED_BYTES = 2**20
+
+_STRING = pa.string().id
 
 
 class Side:
     """Some of the model's inputs, how to encode them, and where they go among all."""
 
     def __init__(
-        self, spec: ExportSpec, encoder: Encoder, header: list[str], is_shared: bool
+        self,
+        spec: ExportSpec,
+        encoder: Encoder,
+        header: list[str],
+        shared: Collection[str],
+        is_shared: bool,
     ) -> None:
         self.is_shared = is_shared
         self.encoder = encoder
         self._names = encoder.locate(header, Frame.path)
         self._columns = list(dict.fromkeys(self._names.values()))
+        self._repeated = [x for x in enumerate(self._columns) if x[1] in shared and not is_shared]
         self._collator = Collator(encoder.layout, spec.scaling_of(encoder.dense), pinned=False)
         # Its places in the model's dense input.
-        self.dense = np.flatnonzero([name in encoder.dense for name in spec.dense_owners])
+        places = np.flatnonzero([name in encoder.dense for name in spec.dense_owners])
+        self.dense = slice(None) if len(places) == len(spec.dense_owners) else places
         names = [name for name, *_ in encoder.features]
         self.features = _described(spec)[[x.name in names for x in spec.features]]
         # For each of its sequences, and for their times: its index among all, and in a batch.
@@ -47,44 +55,48 @@ class Side:
         carried = enumerate(encoder.carried, len(names))
         self.times = [(timed.index(x.of), n) for n, x in carried if x.of]
 
-    def batches(self, given: GivenColumns, most_rows: int) -> Iterator[Batch]:
-        """Yield its batches. If it is shared, that is one batch of one sample."""
-        column = given.arrays.__getitem__ if self.is_shared else given.repeated
-        rows = 1 if self.is_shared else given.rows
-        # An expression may read no column at all.
-        arrays = [column(name) for name in self._columns] or [pa.nulls(rows)]
-        arrays = [x.combine_chunks() if isinstance(x, pa.ChunkedArray) else x for x in arrays]
-        raw = pa.RecordBatch.from_arrays(arrays, self._columns or [""])
-        for start in range(0, rows, most_rows):
-            piece = raw if rows <= most_rows else raw.slice(start, most_rows)
-            samples = self.encoder.encode(piece, self._names, Frame.path, start)
-            yield self._collator(Records.of(samples.column(0)), [len(piece)], 1)[0]
+    def raw(self, given: GivenColumns) -> pa.RecordBatch:
+        """Return its columns of a request. If it is shared, they have one row."""
+        if not self._columns:  # an expression may read none
+            return pa.record_batch([pa.nulls(1 if self.is_shared else given.rows)], [""])
+        arrays = [given.arrays[name] for name in self._columns]
+        for n, name in self._repeated:
+            arrays[n] = given.repeated(name)
+        if pa.ChunkedArray in map(type, arrays):
+            arrays = [x.combine_chunks() if type(x) is pa.ChunkedArray else x for x in arrays]
+        return pa.RecordBatch.from_arrays(arrays, self._columns)
+
+    def encoded(self, raw: pa.RecordBatch, first_row: int) -> InputArrays:
+        samples = self.encoder.encode(raw, self._names, Frame.path, first_row)
+        return self._collator.inputs(samples.column(0))
 
 
 class Piece(NamedTuple):
     """Consecutive rows of a request, as each side's batch."""
 
     rows: int
-    batches: list[tuple[Side, Batch]]
+    batches: list[tuple[Side, InputArrays]]
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """A request whose columns have been found, and whose values are yet to be encoded."""
 
     given: GivenColumns
-    sides: Sequence[Side]
+    sides: Sequence[Side]  # any shared one comes first
     kept: dict[str, pa.ChunkedArray]
 
     def pieces(self, most_rows: int) -> Iterator[Piece]:
-        batches = [side.batches(self.given, most_rows) for side in self.sides]
-        current: list[tuple[Side, Batch]] = []
-        for start in range(0, self.given.rows, most_rows):
-            current = [
-                current[n] if start and side.is_shared else (side, next(batches[n]))
-                for n, side in enumerate(self.sides)
-            ]
-            yield Piece(min(most_rows, self.given.rows - start), current)
+        rows = self.given.rows
+        if not rows:
+            return
+        raws = [(side, side.raw(self.given)) for side in self.sides]
+        shared = [(side, side.encoded(raw, 0)) for side, raw in raws if side.is_shared]
+        for start in range(0, rows, most_rows):
+            batches = shared.copy()
+            for side, raw in raws[len(shared) :]:
+                part = raw if rows <= most_rows else raw.slice(start, most_rows)
+                batches.append((side, side.encoded(part, start)))
+            yield Piece(min(most_rows, rows - start), batches)
 
 
 class RequestReader:
@@ -94,7 +106,7 @@ class RequestReader:
         self.encoder = spec.encoder(with_seen)
         self._optional = spec.optional
         self._separators = spec.separators()
-        self._joined = self._separators.reader(self.encoder)
+        self._suspects = self._separators.suspects(self.encoder)
         self._keeping = lru_cache(MAX_REMEMBERED)(partial(_keeping, self.encoder))
         # Training's functions take long to set up, and only a few layouts ever come.
         self._sides: dict[Any, list[Side]] = {}
@@ -125,12 +137,23 @@ class RequestReader:
 
     def _splitting(self, given: GivenColumns, separator: str | None) -> Encoder:
         """Return the encoder that splits this request's lists, or refuse a wrong separator."""
-        separators = replace(self._separators, given=separator) if separator else self._separators
-        reader = separators.reader(self.encoder) if separator else self._joined
-        if not reader.shown:
-            return self.encoder
-        names = reader.locate(list(given.arrays), Frame.path).values()
-        return Frame(given.table(names)).splitting(self.encoder, separators)
+        if not separator and self._suspects is not None:
+            # The checks would take longer than the model, and most requests give them no cause.
+            names = self.encoder.locate(list(given.arrays), Frame.path)
+            if all(_lacks(given.arrays[names[x]], signs) for x, signs in self._suspects.items()):
+                return self.encoder
+        separators = replace(self._separators, given=separator)
+        names = separators.reader(self.encoder).locate(list(given.arrays), Frame.path)
+        return Frame(given.table(names.values())).splitting(self.encoder, separators)
+
+
+def _lacks(column: pa.Array | pa.ChunkedArray, signs: bytes) -> bool:
+    """Return True if a glance shows that no text in a column has any of these characters."""
+    kind = getattr(column.type, "value_type", column.type)
+    if kind.id != _STRING or not isinstance(column, pa.StringArray | pa.ListArray):
+        return bool(pa.types.is_integer(kind))
+    data = column.buffers()[-1] or b""
+    return len(data) < GLANCED_BYTES and len(bytes(data).translate(None, signs)) == len(data)
 
 
 def _keeping(encoder: Encoder, keep: tuple[str, ...]) -> Encoder:
@@ -170,7 +193,7 @@ def _sides(
             carried=tuple(x for x in encoder.carried if features.get(x.of or "", False) == side),
         )
         if own.dense or own.features or own.carried:
-            sides.append(Side(spec, own, header, side))
+            sides.append(Side(spec, own, header, shared, side))
     return sides
 
 

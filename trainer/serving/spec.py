@@ -114,6 +114,7 @@ class InputEntry(BaseModel):
 class ModelEntry(BaseModel):
     file: FileName
     inputs: list[InputEntry]
+    trims: bool = False  # it takes sequences that are padded to less than their `max_length`
 
 
 class RetrievalEntry(BaseModel):

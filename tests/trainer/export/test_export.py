@@ -147,9 +147,10 @@ OTHERS = {
 def test_every_model_exports(tmp_path, name):
     trained = trained_with(tmp_path, **OTHERS[name])
     served = Export.open(export(trained, tmp_path / "model"))
-    for rows in (70, 1):
-        found = torch.from_numpy(served.score(trained.rows.slice(0, rows)))
-        assert_scores(found, trained.expected[:rows], 1e-5)
+    assert_scores(torch.from_numpy(served.score(trained.rows)), trained.expected, 1e-5)
+    # Alone, a row's history is padded to no more than its own length.
+    alone = np.concatenate([served.score(trained.rows.slice(n, 1)) for n in range(20)])
+    assert_scores(torch.from_numpy(alone), trained.expected[:20], 1e-5)
 
 
 @pytest.mark.parametrize("name", ["Branching", "Sized", "Squeezed"])

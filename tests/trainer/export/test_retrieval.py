@@ -39,8 +39,9 @@ def test_faiss_gives_the_top_10_of_recommend(retrievers, exports, name):
     np.testing.assert_allclose(scores, expected["scores"].to_pylist(), atol=1e-5)
     seen = trained.rows["history"].to_pylist()
     assert_lists(served.recommend(trained.queries), trained.expected, seen)
-    alone = served.recommend(trained.queries[:1], top=50, include_seen=True)
-    assert_lists(alone, trained.expected[:1], None, top=50)
+    for n in range(10):  # histories of several lengths, which are padded to no more
+        alone = served.recommend(trained.queries.slice(n, 1), top=50, include_seen=True)
+        assert_lists(alone, trained.expected[n : n + 1], None, top=50)
 
 
 def test_an_export_has_only_the_querys_side(exports):

@@ -1,18 +1,38 @@
 """Collates records into `Batch` tensors, and scales their dense values, in one compiled call."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from trainer.data.batch import ALIGNMENT, Batch, BufferLayout
-from trainer.data.records.collation_kernels import BUFFERED_TENSORS, EXTENT, LIST, collate
+from trainer.data.records.collation_kernels import (
+    BUFFERED_TENSORS,
+    EXTENT,
+    LIST,
+    collate,
+    collate_inputs,
+)
 from trainer.data.records.dense import dense_slots
 from trainer.data.records.id_texts import IdTexts
 from trainer.data.records.layout import RecordLayout
 from trainer.data.records.records import Records
 from trainer.data.transforms.normalize import Scaling
+
+
+class InputArrays(NamedTuple):
+    """What a model needs of a `Batch`, laid out in the same way."""
+
+    dense: np.ndarray  # [samples, dense width]
+    lengths: np.ndarray  # [features, samples], int32
+    ids: np.ndarray  # int64, by feature and then by sample
+    weights: np.ndarray  # of the weighted features' ids
+
+    def of_feature(self, feature: int) -> np.ndarray:
+        """Return one feature's ids."""
+        return self.ids[self.lengths[:feature].sum() :][: self.lengths[feature].sum()]
 
 
 class Collator:
@@ -40,6 +60,14 @@ class Collator:
         self._lists = np.array(lists, LIST)
         self._features = len(bags)
         self._id_bytes = 4 if all(slot.values == pa.int32() for slot in bags) else 8
+        sizes = self._header_bytes, self._dense_width, self._is_scaled, self._features
+        self._numbers = np.array([*sizes, self._id_bytes, ALIGNMENT])
+
+    def inputs(self, records: pa.LargeBinaryArray) -> InputArrays:
+        """Collate records that have no labels. For a few, a `Batch` takes five times as long."""
+        _, offsets, data = records.buffers()
+        where = data.address, offsets.address + 8 * records.offset, len(records)
+        return InputArrays(*collate_inputs(*where, self._numbers, self._dense, self._lists))
 
     def __call__(self, records: Records, counts: Sequence[int], min_size: int) -> list[Batch]:
         """Cut the records into batches of so many, each padded if it has fewer than `min_size`.

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from trainer.data.records.dense import write_dense
-from trainer.runtime.pointers import compiled, copy_bytes, kernel, load, prefetch_range, store
+from trainer.runtime.pointers import (
+    compiled,
+    copy_bytes,
+    kernel,
+    load,
+    pointer,
+    prefetch_range,
+    store,
+)
 
 # One of a record's lists. A `feature` of -1 means weights.
 LIST = np.dtype([("offset", "i8"), ("value_bytes", "i8"), ("feature", "i8")])
@@ -94,6 +102,46 @@ def collate(spans: np.ndarray, numbers: Any, slots: Any, outputs: Any) -> None:
             _copy_lists(tile, later, header_bytes, lists, lengths, low, sources, targets)
         first += real
         start = extent.end
+
+
+@kernel
+def collate_inputs(
+    data: int, bounds: int, count: int, numbers: np.ndarray, dense_slots: Any, lists: Any
+) -> Any:
+    """Return the dense values, lengths, int64 ids and weights of `count` records with no labels.
+
+    `data` and `bounds` are the addresses of their bytes and of their offsets there.
+    """
+    header_bytes, dense_width, is_scaled, features, id_bytes, alignment = numbers
+    spans = np.empty((count, 2), np.int64)
+    for n in range(count):
+        start = load(bounds + 8 * n, np.int64)
+        spans[n, 0] = data + start
+        spans[n, 1] = load(bounds + 8 * n + 8, np.int64) - start
+    fixed_bytes = 4 * (dense_width + 1 + features) * count + BUFFERED_TENSORS * alignment
+    memory = np.empty(fixed_bytes + spans[:, 1].sum(), np.uint8)
+    extents = np.empty(1, EXTENT)
+    # A variable for `extents[0]` would not keep the array alive.
+    extents[0].real = count
+    extents[0]["size"] = count
+    none = np.empty(0, np.int64)
+    collate(
+        spans,
+        (header_bytes, np.int64(-1), np.int64(-1), dense_width, alignment),
+        (none, dense_slots, is_scaled != 0, lists),
+        (extents, memory, np.empty((1, features), np.int64), none),
+    )
+    ids = np.empty(extents[0].id_count, np.int64)
+    first = np.int64(memory.ctypes.data) + extents[0].ids
+    for n in range(len(ids)):
+        is_wide = id_bytes == 8
+        ids[n] = pointer(first, np.int64)[n] if is_wide else pointer(first, np.int32)[n]
+    return (
+        _matrix(memory[extents[0].dense :], count, dense_width, np.float32),
+        _matrix(memory[extents[0].lengths :], features, count, np.int32),
+        ids,
+        _matrix(memory[extents[0].weights :], 1, extents[0].weight_count, np.float32)[0],
+    )
 
 
 @compiled

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainer.core.schema import MAX_BAG_LENGTH, FeatureConfig, TableConfig
 from trainer.data.records import packing_kernels as kernels
@@ -54,12 +55,18 @@ class Packer:
         self._converted_steps = np.array(list(map(_converted_step, slots, sources)), STEP)
         self._raw_steps = self._converted_steps.copy()
         self._unreadable = []
+        self._joined: list[tuple[int, str]] = []  # raw columns to split, each with its separator
         self._keyed: dict[int, tuple[int, FeatureConfig]] = {}  # by slot, with the raw column
         for n, (slot, source) in enumerate(zip(slots, sources, strict=True)):
             index = schema.get_field_index(source.name)
             if source.feature and source.table and source.table.is_keyed:
                 self._keyed[n] = index, source.feature
-            step = _raw_step(slot, source, schema.field(index).type)
+            kind = schema.field(index).type
+            if separator := _plain_separator(source, kind):
+                self._joined.append((index, separator))
+                index = len(schema) + len(self._joined) - 1
+                kind = pa.list_(kind)
+            step = _raw_step(slot, source, kind)
             if step is None:
                 self._unreadable.append(n)
             else:
@@ -78,6 +85,8 @@ class Packer:
         text_steps = self._text_steps
         declined = self._unreadable
         offsets = np.empty(len(raw) + 1, np.int64)
+        for index, separator in self._joined:
+            raw = raw.append_column("", pc.split_pattern(raw.column(index), separator))
         while True:
             if declined:
                 steps = steps.copy()
@@ -158,6 +167,17 @@ def _converted_step(slot: Slot, source: Source) -> np.ndarray:
         step = _step(Role.ID_WEIGHTS, slot, pa.large_list(pa.int32()))
     assert step is not None
     return step
+
+
+def _plain_separator(source: Source, column_type: pa.DataType) -> str | None:
+    """Return the separator if splitting a column at it gives lists that the kernels can read.
+
+    They decline an id that starts with a bracket, so a printed list still reaches the transforms.
+    """
+    feature = source.feature
+    if not feature or feature.is_weighted or source.needs_lists or column_type != pa.string():
+        return None
+    return None if set(feature.list_separator or "") & set("[{") else feature.list_separator
 
 
 def _raw_step(slot: Slot, source: Source, column_type: pa.DataType) -> np.ndarray | None:

@@ -108,6 +108,16 @@ def signs_in(texts: pa.Array, signs: str) -> str:
     return "".join(sign for sign in signs if counts[ord(sign)])
 
 
+def suspect_signs(feature: FeatureConfig, in_ids: str | None) -> bytes:
+    """Return the characters without which no text is taken for another notation than a feature's.
+
+    `in_ids` is as for `other_separator`.
+    """
+    own = feature.list_separator or ""
+    usual = (in_ids or "") + (own if len(own) == 1 else "")
+    return "".join(sign for sign in SIGNS + "[{(" if sign not in usual).encode()
+
+
 def other_separator(values: pa.Array, feature: FeatureConfig, in_ids: str | None) -> str | None:
     """Return a sign that joins these lists in place of the feature's separator.
 
