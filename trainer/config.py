@@ -351,10 +351,10 @@ class Config(Section):
                 "data.test: under data.follow, the run has no end at which to evaluate it. Set "
                 "train.max_steps, or add data.test=null."
             )
-        if self.retrieval:
+        if (retrieval := self.retrieval) and not retrieval.task.items:
             raise ValueError(
-                "data.follow: a retrieval model's catalogue is fixed when its run starts, so it "
-                "could never recommend a new item. Train on each day's files with run.init_from."
+                f"tasks.{retrieval.label}.items: under data.follow, the catalogue cannot come from "
+                "the training files, which have no end. Name files that list all items."
             )
         return self
 

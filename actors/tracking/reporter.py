@@ -109,9 +109,9 @@ class Reporter(ExitStack):
         } | _quality_metrics("train", metrics)
         if config.data.follow:
             del line["epoch"]
-            line |= _quality_metrics(
-                "progressive", self._progressive.add(report, config.data.label)
-            )
+            window = self._progressive.add(report)
+            line |= _quality_metrics("progressive", window.metrics(config.data.label))
+            line["progressive/loss"] = window.loss(config.data.loss_weights)
         self._freshness = freshness()
         self._freshness_at = time.monotonic()
         line |= self._freshness

@@ -85,14 +85,16 @@ class Terminal:
     @contextmanager
     def progress(self, step: int, steps: int) -> Iterator[None]:
         """Show a progress bar from `step` to `steps` during the block, if on a terminal."""
-        self._steps = None if steps == ENDLESS else steps
+        self._steps = steps
         if not self._console.is_interactive:
             yield
             return
         text = TextColumn("{task.description}", markup=False)
         columns = (BarColumn(16), MofNCompleteColumn(), TimeRemainingColumn(compact=True), text)
         self._bar = Progress(*columns, console=self._console)
-        self._task = self._bar.add_task("", total=self._steps, completed=step)
+        self._task = self._bar.add_task(
+            "", total=None if steps == ENDLESS else steps, completed=step
+        )
         self._bar.start()
         try:
             yield
@@ -109,7 +111,7 @@ class Terminal:
         if self._bar:
             self._bar.update(self._task, completed=line["step"], description=text)
         else:
-            of_all = f"/{self._steps}" if self._steps else ""
+            of_all = "" if self._steps == ENDLESS else f"/{self._steps}"
             self.say(f"step {line['step']}{of_all}  {text}")
 
     def checkpoint(self, figures: dict[str, Any]) -> None:

@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from trainer.checkpoint.catalog import Catalog
+from trainer.checkpoint.manifest import Manifest
+from trainer.config import Config
 from trainer.data.following.intake import Intake, IntakeStatus
 from trainer.data.loader.groups import Group
 from trainer.io.access import NoAccess
@@ -25,14 +28,17 @@ class Feed:
     def __init__(
         self,
         intake: Callable[[], Intake],
-        resumable_from: Callable[[], int],
-        poll_seconds: float,
+        catalog: Catalog,
+        config: Config,
         warn: Callable[[str], None],
     ) -> None:
-        """`resumable_from` returns the earliest step that a resume might have to start from."""
+        """`intake` is called on the thread. The `catalog` has the run's checkpoints."""
+        assert config.data.follow
         self._make_intake = intake
-        self._resumable_from = resumable_from
-        self._poll_seconds = poll_seconds
+        self._catalog = catalog
+        self._checkpoint = config.checkpoint
+        self._released_for: list[Manifest] | None = None
+        self._poll_seconds = config.data.follow.poll_seconds
         self._warn = warn
         self._thread = threading.Thread(target=self._work, name="feed", daemon=True)
         self._changed = threading.Condition()  # guards all that follows
@@ -95,7 +101,6 @@ class Feed:
         """Look for files, and take a group if one is wanted. Return for how long to pause."""
         began = time.thread_time()
         has_worked = intake.prepare()
-        spent = time.thread_time() - began
         group = intake.take() if is_wanted or self._is_wanted else None
         status = intake.status()
         with self._changed:
@@ -106,5 +111,8 @@ class Feed:
                 self._is_wanted = False
             if group or self.has_run_out:
                 self._changed.notify_all()
-        intake.release(self._resumable_from())
+        spent = time.thread_time() - began
+        if (intact := self._catalog.intact) is not self._released_for:
+            intake.release(self._catalog.resumable_from(self._checkpoint))
+            self._released_for = intact
         return 0 if has_worked or group else max(self._poll_seconds, spent / IDLE_CPU_SHARE)

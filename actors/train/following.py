@@ -1,7 +1,6 @@
 """The driver's side of `data.follow`: the first files, the record, and the wait for each group."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -25,11 +24,11 @@ from trainer.data.following.first_files import from_first_files
 from trainer.data.following.intake import Intake
 from trainer.data.following.journal import START, Start, lost_record, read_start
 from trainer.data.following.start import measure, splits_of
+from trainer.data.following.tree import real_path
 from trainer.data.loader.groups import Group
 from trainer.data.splits import Splits
 from trainer.io import run_files
 from trainer.io.folder import Folder, failure
-from trainer.io.paths import local_path
 
 IDLE_POLL_SECONDS = 0.1  # how soon an idle driver sees a signal or a commit; new data wakes it
 REPEAT_SECONDS = 600  # before the same warning is given again
@@ -78,8 +77,6 @@ class Following:
     @contextmanager
     def feeding(self, workers: Workers, step: int, catalog: Catalog) -> Iterator[None]:
         """Take files for these workers during the block, from the `step` that they start at."""
-        follow = self._config.data.follow
-        assert follow
         self._journal = journal = self._folder.journal()
         if not self._start:
             with self._reporting_errors("write to"):
@@ -92,8 +89,7 @@ class Following:
         intake = partial(
             Intake, checker, journal, step, self._ignored, workers.run_aside, self._warn
         )
-        resumable_from = partial(catalog.resumable_from, self._config.checkpoint)
-        self._feed = Feed(intake, resumable_from, follow.poll_seconds, self._warn)
+        self._feed = Feed(intake, catalog, self._config, self._warn)
         with closing(journal), self._feed:
             yield
 
@@ -110,7 +106,7 @@ class Following:
                 config=self._config.with_data_spec(found.spec).model_dump(mode="json"),
                 signed_labels=self._signed_labels,
                 signs_in_ids=found.signs_in_ids,
-                measures=measure(found.spec, self._first.dataset, run),
+                measures=measure(found, self._first.dataset, run),
             )
             with self._reporting_errors("write to"):
                 self._journal.write_start(start)
@@ -203,10 +199,10 @@ def _settings_of(config: Config) -> bytes:
 
 
 def _other_files(config: Config, folder: RunFolder) -> set[str]:
-    """Return what may lie among the training files, and is none: held-out files, and outputs."""
+    """Return what may lie among the training files, and is none: other inputs, and the outputs."""
     lister = Lister(lambda _: None)
-    held_out = (lister.files(getattr(config.data, x), f"data.{x}") for x in ("valid", "test"))
-    paths = [file.path for files in held_out for file in files]
-    paths += map(folder.root.path, run_files.NAMES)
+    named = {f"data.{split}": getattr(config.data, split) for split in ("valid", "test")}
+    named |= {f"tasks.{label}.items": task.items for label, task in config.tasks.items()}
+    paths = [file.path for key, entries in named.items() for file in lister.files(entries, key)]
     paths += filter(None, [str(folder.root), folder.cache, config.publish.dir])
-    return {os.path.realpath(local) if (local := local_path(path)) else path for path in paths}
+    return set(map(real_path, paths))

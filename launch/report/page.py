@@ -98,7 +98,8 @@ def _quality(history: History) -> Iterator[str]:
         lines["popularity"] = quality.baseline(history, "valid", metric)
         lines["progressive"] = history.get(metric.key("progressive"))
         yield line_chart(metric.title, lines, from_zero=False, marked_step=best and best.step)
-    yield line_chart("Training loss", {"loss": history.get("loss")}, from_zero=False)
+    losses = {"loss": history.get("loss"), "progressive": history.get("progressive/loss")}
+    yield line_chart("Training loss", losses, from_zero=False)
 
 
 def _calibration(history: History) -> Iterator[str]:

@@ -7,10 +7,8 @@ only a few rows, so these are added up over a window.
 
 import operator
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 from trainer.monitoring.meter import Report
 
@@ -25,10 +23,10 @@ class Progressive:
         self._blocks = deque[Report](maxlen=BLOCKS)
         self._filling: list[Report] = []  # at most one
 
-    def add(self, report: Report, labels: Sequence[str]) -> dict[str, Any]:
-        """Take a training report, and return the window's metrics, as `Report.metrics` does."""
+    def add(self, report: Report) -> Report:
+        """Take a training report, and return the sum of the window's."""
         own = replace(report, step=0, step_losses=None, times=[])
         self._filling = [reduce(operator.add, [*self._filling, own])]
         if self._filling[0].samples.rows >= BLOCK_ROWS:
             self._blocks.append(self._filling.pop())
-        return reduce(operator.add, [*self._blocks, *self._filling]).metrics(labels)
+        return reduce(operator.add, [*self._blocks, *self._filling])

@@ -15,6 +15,8 @@ from actors.tracking import run_folder
 from tests.support.command import shardline, training, wait_until, write_config
 from tests.support.following import arrive, follow_here, following_tree, lines_of, outcome_of
 from tests.support.plain import Plain
+from tests.support.plain_retrieval import PlainRetrieval
+from tests.support.retrieval import retrieval_tree, sessions, write_sessions
 from tests.support.runs import ALONE, assert_identical, assert_matches_plain, committed
 from tests.support.samples import (
     MIXED,
@@ -26,6 +28,7 @@ from tests.support.samples import (
     sharded,
     write_clicks,
 )
+from trainer.checkpoint.reader import CheckpointReader
 from trainer.checkpoint.whole_tensors import read_manifest
 from trainer.config import Config
 from trainer.core.errors import WorkerLostError
@@ -34,15 +37,21 @@ from trainer.tasks.metrics import EVALUATION_SCORES, AucState
 STOPPED = 128 + signal.SIGTERM
 
 
+def ordinary(tree, files):
+    return Config.model_validate(merged(tree, {"data": {"train": files, "follow": None}}))
+
+
 def plain_model(tree, groups):
     """Train the oracle on the batches that ordinary runs make of each group's files, in order."""
     scaling, batches = None, []
     for files in groups:
-        config = Config.model_validate(merged(tree, {"data": {"train": files, "follow": None}}))
+        config = ordinary(tree, files)
         splits = load_splits(config, scaling=scaling)
         scaling = splits.scaling
-        batches += splits.loader("train", ALONE).epoch(0)
-    return Plain(config, splits, batches), len(batches)
+        loader = splits.loader("train", ALONE)
+        loader.first_step = len(batches)  # by which negatives are drawn
+        batches += loader.epoch(0)
+    return (PlainRetrieval if config.retrieval else Plain)(config, splits, batches), len(batches)
 
 
 def assert_learnt(run, tree, groups, tolerance=1e-5):
@@ -132,6 +141,33 @@ def test_interrupted_run_equals_an_undisturbed_one_though_its_first_files_are_go
         return outcome_of(folder / "run", tree)
 
     assert_identical(run_in("disturbed", True), run_in("calm", False))
+
+
+def test_retrieval_corrects_by_each_groups_own_counts_and_draws_by_the_runs_step(tmp_path):
+    write_sessions(tmp_path)
+    inbox = tmp_path / "inbox"
+    tree = retrieval_tree(
+        tmp_path,
+        "two_tower",
+        data={"train": str(inbox), "test": None, "shuffle": False, "follow": True},
+        train={"eval_every_steps": 7},
+        wandb={"mode": "disabled"},
+    )
+    write_config(tmp_path, tree)
+    first = arrive(inbox / "a.parquet", sessions(50))
+    assert follow_here(tmp_path).code == STOPPED
+    groups = [[first], [arrive(inbox / "b.parquet", sessions(80, seed=3))]]
+    finished = follow_here(tmp_path)
+    assert_learnt(finished.folder, tree, groups)
+    (valid,) = (line for line in finished.metrics() if "valid/rows" in line)
+    baseline = load_splits(ordinary(tree, [first])).catalogue.popularity
+    saved = CheckpointReader.open(str(finished.folder)).catalogue()
+    assert saved.popularity.tolist() == baseline.tolist()
+    assert valid["valid/popularity/hr@10"] > 0
+    assert "progressive/loss" in finished.metrics()[0]
+    tree["tasks"]["item"]["items"] = None
+    with pytest.raises(ValidationError, match=r"tasks\.item\.items: under data\.follow"):
+        Config.model_validate(tree)
 
 
 def test_max_steps_ends_the_run_and_a_warm_start_follows_on_from_it(tmp_path):

@@ -104,7 +104,8 @@ def find_data(
     for split in reversed(named):  # training comes last, to be compared with the others
         key = f"data.{split}"
         trimmed = [_with_used_constants(file, used) for file in files[split]]
-        checked = check_rows(trimmed, encoder, key, named[split] if listed[split] else None)
+        is_followed = split == "train" and train is not None  # so its rows may be yet to come
+        checked = check_rows(trimmed, encoder, key, None if is_followed else named[split])
         if split == "train":
             files[split] = without_copies(checked, encoder, key, note, held_out)
         else:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
+from trainer.core import stalls
 from trainer.core.errors import MissingColumnError, NotDataError, RunError, UserError
 from trainer.data.config import DataSpec
 from trainer.data.discovery import survey
@@ -137,11 +136,14 @@ class Checker:
                     return Unreachable(f"{path} has changed while it was read.", has_changed=True)
                 if not isinstance(outcome, Bad):
                     return Sound(checksum, outcome)
-            return outcome
+                fault = outcome
+            return fault
         except (UserError, RunError) as error:
             return Unreachable(str(error))
         except OSError as error:
             return Unreachable(f"{path} cannot be converted into {self.cache}: {error}")
+        finally:
+            stalls.progressed()
 
     def _convert(self, arrival: Arrival, encoder: Encoder, threaded: bool) -> list[Converted] | Bad:
         def in_turn(jobs: Sequence[Job]) -> list[Any]:
@@ -156,9 +158,11 @@ class Checker:
                 check = partial(check_separators, spec=self.spec, signs=signs)
                 survey.check_each([file], encoder.reading_features(signs), check)
             converted = convert_all([file], encoder, self.cache, run_here if threaded else in_turn)
-        except (NoAccess, MemoryError):
+        except (NoAccess, RunError, OSError, MemoryError):
             raise
-        except (ValueError, pa.ArrowException) as error:
+        except Exception as error:  # one that got out would end the run, and again at each resume
             text = str(error)
-            return Bad(text if arrival.path in text else f"{arrival.path}: {text}")
+            if self.cache in text:
+                raise RunError(text) from None
+            return Bad(text if arrival.path in text else f"{arrival.path}: {error!r:.300}")
         return converted[file.path]

@@ -62,8 +62,8 @@ def from_first_files(
             raise errors[0]
         if is_start:
             note(f"Waiting for the first file in {some_of(spec.data.train)}.")
-        for error in errors:
-            note(f"Warning: {error} Waiting for another file.")
+        for fault in errors:
+            note(f"Warning: {fault} Waiting for another file.")
         errors.clear()
         is_start = False
         time.sleep(follow.poll_seconds)

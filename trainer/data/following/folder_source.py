@@ -6,6 +6,7 @@ with an older time is too late. Only the files' own times are compared, and neve
 backlog of any age is taken.
 """
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -20,10 +21,14 @@ from trainer.data.following.source import Alert, Arrival
 from trainer.data.following.tree import SECOND, Change, Stat, Tree
 
 HOUR = 3600 * SECOND
+TABLE_CHECK_SECONDS = 60
 
 
 class BecameTable(Exception):
-    """The folder now has a Delta Lake log. A new table's first files are written before that."""
+    """The folder now has a Delta Lake log. A new table's first files are written before that.
+
+    `args` are the table's folder, and then the files that were taken.
+    """
 
 
 class _Settled(NamedTuple):
@@ -61,9 +66,14 @@ class FolderSource:
         self._pending: dict[str, Arrival] = {}
         self._ordered: list[Arrival] | None = None  # None: they have to be sorted again
         self._has_looked = False
+        self._checked_at = -math.inf
 
     def arrivals(self) -> Sequence[Arrival]:
         state = self._state
+        # A table's log may also appear above the folder, where no look sees it.
+        if time.monotonic() - self._checked_at > TABLE_CHECK_SECONDS:
+            self._check_table(self._tree.root)
+            self._checked_at = time.monotonic()
         changes = self._tree.look()
         if not self._has_looked:
             changes = self._without_forgotten(changes)
@@ -152,7 +162,7 @@ class FolderSource:
 
     def _check_table(self, folder: str) -> None:
         """Refuse a table, whose folder also holds rewritten rows, unless it can be followed."""
-        if not table_root(folder):
+        if not (root := table_root(folder)):
             return
         if folder != self._tree.root:
             raise UserError(
@@ -164,7 +174,7 @@ class FolderSource:
                 "were trained on. Follow it in a new run, with run.init_from set to this one."
             )
         taken = (path for path, file in self._state.settled.items() if file.is_taken)
-        raise BecameTable(*taken)
+        raise BecameTable(root, *taken)
 
 
 def _in_order(arrivals: list[Arrival]) -> list[Arrival]:

@@ -14,6 +14,8 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import NamedTuple
 
+from pyarrow import fs
+
 from trainer.core.errors import UserError
 from trainer.data.dataset import Dataset
 from trainer.data.following.checking import Bad, Checker, Sound, Unfinished, Unreachable, Verdict
@@ -29,8 +31,10 @@ from trainer.data.following.source import Arrival, Trouble
 from trainer.data.following.sources import Sources
 from trainer.data.jobs import Runner
 from trainer.data.loader.groups import Group
+from trainer.data.preparation.popularity import item_counts
 from trainer.io.folder import Folder
 from trainer.io.outage import storage_threads
+from trainer.io.paths import kind_of
 
 MAX_GROUP_FILES = 1000
 UNFINISHED_SECONDS = 600  # after which a file that has not grown is set aside, until it does
@@ -125,9 +129,9 @@ class Intake:
         while self._replays:
             if self._replayed is None:
                 return None
-            recorded = self._replays.popleft()
-            files, self._replayed = self._replayed, None
-            group = self._hand_out(recorded, files)
+            group = self._group_of(self._replays[0], self._replayed)
+            self._hand_out(self._replays.popleft(), self._replayed)
+            self._replayed = None
             if group.last_step > self._step:  # or else only the rows that it left over are needed
                 self._step = group.last_step
                 return group
@@ -148,13 +152,15 @@ class Intake:
             rows=rows,
             taken_files=self._state.taken_files + len(new),
         )
+        group = self._group_of(recorded, files)
         self._journal.write_group(recorded)
         self._groups.append(recorded)
         self._settle(recorded)
         self._offered = [arrival for arrival in self._offered if arrival not in self._ready]
         self._ready = {}
         self._step = recorded.last_step
-        return self._hand_out(recorded, files)
+        self._hand_out(recorded, files)
+        return group
 
     @property
     def has_run_out(self) -> bool:
@@ -214,19 +220,23 @@ class Intake:
         self._state.step = group.last_step
         self._state.taken_files = group.taken_files
 
-    def _hand_out(self, recorded: TakenGroup, files: list[_Ready]) -> Group:
-        """Return a recorded group's samples, and keep the files of the rows that it leaves over."""
-        stop = recorded.first_row + recorded.rows
+    def _group_of(self, recorded: TakenGroup, files: list[_Ready]) -> Group:
+        spec = self._checker.spec
         whole = Dataset(part for file in files for part in file.sound.parts)
-        dataset = Dataset(whole.between(recorded.first_row, stop))
+        dataset = Dataset(whole.between(recorded.first_row, recorded.first_row + recorded.rows))
+        oldest = min(_times(file.arrival for file in files))
+        labels = item_counts(spec, dataset, self._run)[0] if spec.retrieval else None
+        return Group(recorded.first_step, recorded.last_step, dataset, oldest, labels)
+
+    def _hand_out(self, recorded: TakenGroup, files: list[_Ready]) -> None:
+        """Keep a group's files while it is trained on, and those of the rows that it leaves."""
+        stop = recorded.first_row + recorded.rows
         left = deque(files)
         while left and left[0].sound.rows <= stop:
             stop -= left.popleft().sound.rows
         self._left = list(left)
         self._left_from = stop
         self._in_training = files
-        oldest = min(_times(file.arrival for file in files))
-        return Group(recorded.first_step, recorded.last_step, dataset, oldest)
 
     def _candidates(self) -> Iterator[Arrival]:
         """Yield the arrivals that are due for a check."""
@@ -251,11 +261,13 @@ class Intake:
         for arrival, verdict in zip(arrivals, verdicts, strict=True):
             waiting = self._waiting.pop(arrival, None)
             since = waiting.since if waiting else now
-            if isinstance(verdict, Unreachable):
+            is_given_up = now - since >= UNFINISHED_SECONDS
+            # A table's log goes on offering a file that was vacuumed before it could be read.
+            if isinstance(verdict, Unreachable) and not (is_given_up and _is_missing(arrival)):
                 self._waiting[arrival] = _Waiting(since, now + RETRY_SECONDS)
                 if waiting:  # the first time, it has most likely just been renamed
                     self._warn(f"{verdict.reason} It is tried again until it can be read.")
-            elif isinstance(verdict, Unfinished) and now - since < UNFINISHED_SECONDS:
+            elif isinstance(verdict, Unfinished) and not is_given_up:
                 self._waiting[arrival] = _Waiting(since, since + UNFINISHED_SECONDS)
             elif isinstance(verdict, Sound) and verdict.rows:
                 self._ready[arrival] = verdict
@@ -312,8 +324,8 @@ class Intake:
         held = (*self._in_training, *self._left, *(self._replayed or ()))
         sounds = (*self._ready.values(), *(file.sound for file in held))
         in_use = {part.path for sound in sounds for part in sound.parts}
-        unused = (name for name in self._cache.names() if self._cache.path(name) not in in_use)
-        with storage_threads(THREADS, "cache") as pool:
+        with self._journal.while_open(), storage_threads(THREADS, "cache") as pool:
+            unused = (name for name in self._cache.names() if self._cache.path(name) not in in_use)
             list(pool.map(self._cache.remove, unused))
         self._is_cache_stale = False
 
@@ -337,14 +349,17 @@ def _replay_fault(file: TakenFile, verdict: Verdict) -> str | None:
     if isinstance(verdict, Sound) and verdict.checksum == file.checksum:
         return None if verdict.rows == file.rows else "now gives other rows"
     if isinstance(verdict, Unreachable):
-        location = Folder(file.arrival.path)
-        if not location.parent.has(location.name):
+        if _is_missing(file.arrival):
             return "is missing"
         if not verdict.has_changed:
             raise OSError(verdict.reason)
     if isinstance(verdict, Bad):
         return f"can no longer be read ({verdict.reason})"
     return "has changed"
+
+
+def _is_missing(arrival: Arrival) -> bool:
+    return bool(kind_of(arrival.path) == fs.FileType.NotFound)
 
 
 def _times(arrivals: Iterable[Arrival]) -> Iterator[float]:

@@ -43,6 +43,7 @@ class Measures(BaseModel):
     scaling: Scaling | None
     id_statistics: IdStatistics
     shape: WindowShape
+    popularity: dict[int, int] = {}  # of a retrieval task's items, by their keys, unless it is 0
 
 
 class Start(BaseModel):
@@ -140,7 +141,7 @@ class Journal:
         self._write(DELETABLE, "".join(f"{path}\n" for path in paths))
 
     def remove(self, name: str) -> None:
-        with self._while_open():
+        with self.while_open():
             remove_if_held(self.folder, name, self._lock.confirm)
 
     def clear(self) -> None:
@@ -156,11 +157,12 @@ class Journal:
             self._is_closed = True
 
     def _write(self, name: str, text: str) -> None:
-        with self._while_open():
+        with self.while_open():
             self._lock.write(f"{FOLLOWING}/{name}", text.encode())
 
     @contextmanager
-    def _while_open(self) -> Iterator[None]:
+    def while_open(self) -> Iterator[None]:
+        """Keep `close` waiting during the block, or raise if it has been called."""
         with self._writing:
             if self._is_closed:
                 raise RunError(f"{self.folder} is closed.")

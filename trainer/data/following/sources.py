@@ -60,9 +60,10 @@ class Sources:
             return self._sources[entry].arrivals()
         except BecameTable as table:
             _refuse_glob(entry)
-            root = self._roots[entry]
-            position = TableSource.start_of(root, settled=table.args)
-            self._sources[entry] = TableSource(root, position, self._columns, self._alert)
+            root, *taken = table.args
+            position = TableSource.start_of(root, settled=taken)
+            folder = self._roots[entry]
+            self._sources[entry] = TableSource(folder, position, self._columns, self._alert)
             return self._sources[entry].arrivals()
 
 

@@ -81,6 +81,11 @@ def split_glob(entry: str) -> tuple[str, _Pattern]:
     return scheme + separator + str(PurePosixPath(*parts[:first])), parts[first:]
 
 
+def real_path(path: str) -> str:
+    """Return a path without links, or a URI as it is."""
+    return os.path.realpath(local) if (local := local_path(path)) else path
+
+
 class Tree:
     """The files below a folder, which need not exist yet, without hidden and temporary ones."""
 
@@ -91,11 +96,16 @@ class Tree:
         on_marker: Callable[[str], None],
         warn: Callable[[str], None],
     ) -> None:
-        """`ignored` has files and folders to leave out, on a disk by their real paths.
+        """`ignored` has files and folders to leave out, each by its `real_path`.
 
         `on_marker` is told of each folder that looks like a table's, before any file in it is seen.
         """
         self.root, pattern = split_glob(entry)
+        if real_path(self.root) in ignored:
+            raise UserError(
+                f"data.train: the run writes to {self.root}, and would train on its own files. "
+                "To follow the data, give it a folder of its own."
+            )
         self._is_local = bool(local_path(self.root))
         self._ignored = ignored
         self._on_marker = on_marker
@@ -191,7 +201,7 @@ class Tree:
         folder = self._folders[path]
         if (listing.folders - folder.folders) & {*TABLE_MARKERS}:
             self._on_marker(path)
-        real = os.path.realpath(local) if (local := local_path(path)) else path
+        real = real_path(path)
 
         def is_wanted(name: str) -> bool:
             return is_visible(name) and posixpath.join(real, name) not in self._ignored

@@ -7,6 +7,7 @@ from trainer.core.sections.train import ENDLESS
 from trainer.data.batch import Batch
 from trainer.data.dataset import Dataset
 from trainer.data.loader.loader import DataLoader, LoaderState
+from trainer.data.preparation.popularity import Counts
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Group:
     last_step: int
     dataset: Dataset
     oldest: float  # the time of its oldest file, in seconds since 1970
+    labels: Counts | None = None  # of a retrieval task, whose log q goes by the group's own rows
 
     @property
     def split(self) -> str:

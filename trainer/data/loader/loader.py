@@ -133,7 +133,7 @@ class DataLoader:
         indices, counts = self._sampler.dealt(window, self._positions)
         records = Records.joined(fetched).take(indices[sum(counts[:skipped]) :])
         epoch, index = divmod(window, self._sampler.windows)
-        step = epoch * self.epoch_steps + index * self._sampler.steps + skipped
+        step = self.first_step + epoch * self.epoch_steps + index * self._sampler.steps + skipped
         return Uncollated(records, counts[skipped:], step)
 
 

@@ -10,6 +10,7 @@ from trainer.data.loader.loader import DataLoader
 from trainer.data.loader.negatives import Negatives
 from trainer.data.loader.sampler import Part
 from trainer.data.loader.windows import MAX_FETCHES
+from trainer.data.preparation.popularity import counts_of
 from trainer.data.records.collation import Collator
 from trainer.data.records.records import Records
 from trainer.data.sources.conversion import CachedBlock
@@ -58,29 +59,29 @@ class Loaders:
     def loader(self, split: str, comm: Communicator) -> DataLoader:
         """Return the loader of this worker's slice of each of a split's batches."""
         splits = self._splits
-        first_step = 0
-        if split == "train" and self.group:
-            split = self.group.split
-            first_step = self.group.first_step
+        is_training = split == "train"
+        group = self.group if is_training else None
+        split = group.split if group else split
         # Each thread that decodes holds on to memory, so there are few unless they wait for others.
         own_threads = min(2 * self._decoders[split].threads, MAX_FETCHES)
         collator = Collator(self._encoder.layout, splits.scaling, pinned=comm.device.type != "cpu")
         negatives = None
-        if splits.catalogue:
-            rows = splits.datasets[split].rows if split == "train" else None
-            negatives = Negatives(
-                splits.spec, splits.catalogue, collator, comm.rank, comm.size, rows
-            )
+        if catalogue := splits.catalogue:
+            if group and group.labels:
+                as_label = counts_of(catalogue.keys, group.labels)
+                catalogue = catalogue.with_counts(as_label, catalogue.popularity)
+            rows = self._samplers[split].rows if is_training else None
+            negatives = Negatives(splits.spec, catalogue, collator, comm.rank, comm.size, rows)
         return DataLoader(
             self._samplers[split],
             partial(self._fetch, split),
             collator,
             rank=comm.rank,
             workers=comm.size,
-            in_memory=split == "train" and splits.spec.data.in_memory,
+            in_memory=is_training and splits.spec.data.in_memory,
             fetches=MAX_FETCHES if self._remote else own_threads,
             negatives=negatives,
-            first_step=first_step,
+            first_step=group.first_step if group else 0,
         )
 
     def part(self, split: str, part: Part, first_window: int) -> Records:

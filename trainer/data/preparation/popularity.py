@@ -26,16 +26,22 @@ Counts = tuple[np.ndarray, np.ndarray]
 def counted(catalogue: Catalogue, spec: DataSpec, train: Dataset, run: Runner) -> Catalogue:
     """Return the catalogue with the counts of the rows that are trained on."""
     assert spec.retrieval
-    parts = min(-(-train.rows // LEAST_JOB_ROWS), COUNTING_JOBS)
-    jobs = [partial(_count, spec, train, cut(train.rows, parts, n)) for n in range(parts)]
-    labels, in_histories = map(_added_up, zip(*run(jobs), strict=True))
-    as_label = _counts_of(catalogue.keys, labels)
+    labels, in_histories = item_counts(spec, train, run)
+    as_label = counts_of(catalogue.keys, labels)
     if not as_label.any():
         raise UserError(
             f"tasks.{spec.retrieval.label}.items: no label of the training files is among them. "
             "Write the ids alike in both."
         )
-    return catalogue.with_counts(as_label, as_label + _counts_of(catalogue.keys, in_histories))
+    return catalogue.with_counts(as_label, as_label + counts_of(catalogue.keys, in_histories))
+
+
+def item_counts(spec: DataSpec, train: Dataset, run: Runner) -> tuple[Counts, Counts]:
+    """Count the keys of all labels, and those of the history."""
+    parts = min(-(-train.rows // LEAST_JOB_ROWS), COUNTING_JOBS)
+    jobs = [partial(_count, spec, train, cut(train.rows, parts, n)) for n in range(parts)]
+    labels, in_histories = map(_added_up, zip(*run(jobs), strict=True))
+    return labels, in_histories
 
 
 def _count(spec: DataSpec, train: Dataset, rows: range, threaded: bool) -> tuple[Counts, Counts]:
@@ -67,6 +73,7 @@ def _added_up(parts: Sequence[Counts]) -> Counts:
     return distinct, np.bincount(inverse, counts, len(distinct)).astype(np.int64)
 
 
-def _counts_of(wanted: np.ndarray, found: Counts) -> np.ndarray:
+def counts_of(wanted: np.ndarray, found: Counts) -> np.ndarray:
+    """Return how often each of the `wanted` keys was found."""
     values, counts = found
     return np.asarray(np.append(counts, 0)[find_keys(values, wanted)])  # an index of -1 gets the 0

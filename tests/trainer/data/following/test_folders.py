@@ -161,3 +161,5 @@ def test_several_folders_are_merged_by_time_unless_they_overlap(tmp_path):
         Watched([tmp_path, tmp_path / "b"])
     with pytest.raises(UserError, match="To follow, name a folder"):
         Watched(paths[0]).take()
+    with pytest.raises(UserError, match="would train on its own files"):
+        Watched(tmp_path, ignored={str(tmp_path)})

@@ -235,6 +235,30 @@ def test_outage_sets_no_file_aside_and_the_record_may_be_in_the_store(remote, pr
         assert intake.status().counts["bad_files"] == 0
 
 
+def test_table_in_the_store_is_read_and_a_file_that_was_vacuumed_is_given_up(remote):
+    deltalake = pytest.importorskip("deltalake")
+
+    def append(table, **options):
+        storage = {"allow_http": "true"}
+        deltalake.write_deltalake(
+            str(run.inbox), table, mode="append", storage_options=storage, **options
+        )
+
+    with run_in(remote) as run:
+        append(pa.table({"label": [1], "id": [0]}), partition_by=["label"])
+        intake = run.at(0)
+        append(pa.table({"label": [0], "id": [1]}))
+        assert run.groups(intake) == [(0, 1, [0, 1])]
+        before = run.inbox.sizes().keys()
+        append(pa.table({"label": [0], "id": [2]}))
+        (lost,) = (name for name in run.inbox.sizes().keys() - before if name.endswith("parquet"))
+        run.inbox.remove(lost)
+        append(pa.table({"label": [0], "id": [3]}))
+        with patch.object(intake_module, "UNFINISHED_SECONDS", 0):
+            assert run.groups(run.at(1)) == [(1, 2, [3])]
+        assert lost in run.warnings[0]
+
+
 def first_files(inbox, **data):
     spec = spec_for(inbox, **data)
     found = from_first_files(spec, (), lambda files: find_data(spec, print, train=files), print)

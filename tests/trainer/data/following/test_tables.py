@@ -61,10 +61,12 @@ def test_table_may_be_made_after_the_start_and_its_first_file_seen_before_its_lo
 
 
 def test_partition_is_followed_alone_and_gives_its_column(tmp_path):
+    from_before = Watched(tmp_path / "flag=1")
     append(tmp_path, 20, partition_by=["flag"])
-    watched = Watched(tmp_path / "flag=1")
+    from_after = Watched(tmp_path / "flag=1")
     append(tmp_path, 30, partition_by=["flag"])
-    assert [dict(x.constants)["flag"] for x in watched.source.arrivals()] == ["1", "1"]
+    for watched in (from_before, from_after):
+        assert [dict(x.constants)["flag"] for x in watched.source.arrivals()] == ["1", "1"]
 
 
 def test_log_that_does_not_lead_on_is_refused(tmp_path):
