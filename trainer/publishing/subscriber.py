@@ -79,7 +79,7 @@ class ModelSource:
             return
         if index != self._index or time.monotonic() >= self._retry_at:
             self._index = index
-            self.newest = index.newest and index.newest.number
+            self.newest = index.newest.number if index.newest else None
             self._catch_up()
         self.problem = next(iter(self._problems), None)
 
