@@ -5,7 +5,6 @@ dense model has its initial weights, and the tables have random rows.
 """
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,7 +40,7 @@ from trainer.serving.spec import SPEC
 
 CANDIDATES = 200
 REQUESTS = 16  # different ones, which are sent in turn
-STORED_ROWS = 200_000  # of a large table, beside the rows that the requests read
+STORED_ROWS = 100_000  # of a large table, beside the rows that the requests read
 SCALE = 0.5  # of the rows' values
 GENRES = [
     "Action",
@@ -134,16 +133,16 @@ class Case:
             files.append(f"tables/{name}-{len(files):05}.safetensors")
             like = {"weights": torch.empty(len(part), table.dim, device="meta")}
             layout = FileLayout(like if whole else like | {"ids": part})
-            file = np.memmap(folder / files[-1], np.uint8, "w+", shape=layout.bytes)
-            views = layout.place(torch.from_numpy(file))
+            memory = torch.empty(layout.bytes, dtype=torch.uint8)
+            views = layout.place(memory)
             if not hollow:
-                _fill(views, {"ids": part, "weights": self.values(name, part)})
+                views["weights"].copy_(self.values(name, part))
+            if not whole:
+                views["ids"].copy_(part)
+            with (folder / files[-1]).open("wb") as file:
+                file.write(memory[: layout.bytes - hollow * views["weights"].nbytes].numpy().data)
+                file.truncate(layout.bytes)
         return files
-
-
-def _fill(views: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> None:
-    for name, view in views.items():
-        view.copy_(tensors[name])
 
 
 def movies(name: str, recipe: str, history: int = 20, joined: bool = False) -> Case:

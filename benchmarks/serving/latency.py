@@ -30,7 +30,7 @@ from trainer.serving.export import Export, TableUpdate
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda:0")
-SECONDS = 2.5  # for which a case's sides are timed, in turns
+SECONDS = 1.5  # for which a case's sides are timed, in turns
 UPDATES = 300
 UPDATED_ROWS = 2000  # of each table, in each update
 STARTS = 3
@@ -72,7 +72,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for n, case in enumerate(cases):
             folder = case.export(Path(scratch, str(n)))
-            rows += _compared(case, "CPU", _sides(case, folder, CPU), seconds)
+            rows += _compared(case, "CPU", _sides(case, folder, CPU, 0 if n else UPDATES), seconds)
             if on_gpu and case is large:
                 name = torch.cuda.get_device_name()
                 rows += _compared(case, name, _sides(case, folder, GPU), seconds)
@@ -81,7 +81,7 @@ def main() -> None:
         _time_start(hollow, hollow.export(Path(scratch, "hollow"), hollow=True))
 
 
-def _sides(case: Case, folder: Path, device: torch.device) -> dict[str, Side]:
+def _sides(case: Case, folder: Path, device: torch.device, updates: int = 0) -> dict[str, Side]:
     """The first is the dense model alone, as `predict` runs it for a checkpoint."""
     spec = case.config.model_spec
     shapes = shapes_of(spec)
@@ -107,9 +107,10 @@ def _sides(case: Case, folder: Path, device: torch.device) -> dict[str, Side]:
     sides = {
         "The dense model alone": Side(lambda x: dense(*x)[:, 0].cpu().double().sigmoid(), inputs),
         "Shardline": ours(export),
-        f"Shardline, after {UPDATES} updates": ours(_updated(case, export)),
         "TorchRec int8, from ready ids": Side(partial(peer, dense), peer.requests, False),
     }
+    if updates:
+        sides[f"Shardline, after {updates} updates"] = ours(_updated(case, export, updates))
     if device != CPU:
         sides["Shardline, bf16"] = ours(Export.open(folder, str(device), precision="bf16"), False)
         narrow = partial(peer, dense_in(torch.bfloat16))
@@ -135,8 +136,8 @@ def _plain_inputs(case: Case, batch: Batch) -> list[Tensor]:
     return [batch.dense, torch.cat(pooled, dim=1), *sequences, *all_lengths]
 
 
-def _updated(case: Case, export: Export) -> Export:
-    """Apply updates of random rows, half of them among those that are read. No value changes."""
+def _updated(case: Case, export: Export, updates: int) -> Export:
+    """Apply updates of random rows, among which are those that are read. No value changes."""
     rng = np.random.default_rng(0)
     state = case.saved.model().state_dict()
     pools = {}
@@ -146,7 +147,7 @@ def _updated(case: Case, export: Export) -> Export:
         ids = np.union1d(read, rng.integers(table.rows, size=len(read) + 10 * UPDATED_ROWS))
         pools[name] = ids, case.values(name, torch.from_numpy(ids)).numpy()
     spent = []
-    for step in range(UPDATES):
+    for step in range(updates):
         tables = {}
         for name, (ids, values) in pools.items():
             chosen = np.unique(rng.integers(len(ids), size=UPDATED_ROWS))

@@ -21,6 +21,7 @@ from trainer.data.transforms.labels import signed_labels
 from trainer.data.transforms.structs import field_of, holders, is_field
 from trainer.inference.separators import Separators
 
+_TEXT_LISTS = pa.list_(pa.string())
 _ARROW = (pa.Array, pa.ChunkedArray)
 _SEQUENCES = (list, np.ndarray)
 _SINGLE = (int, float, str, bytes, pa.Scalar)
@@ -213,6 +214,9 @@ def _as_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
         )
     if isinstance(column, np.ndarray) and column.ndim == 2:  # a vector or a bag for each row
         return pa.FixedSizeListArray.from_arrays(_as_arrow(name, column.ravel()), column.shape[1])
+    if type(column) is list and _are_lists_of_texts(column):
+        with suppress(pa.ArrowException, ValueError):  # Arrow takes longer to infer than to convert
+            return pa.array(column, _TEXT_LISTS, from_pandas=True)
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
@@ -220,3 +224,10 @@ def _as_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
             f"{Frame.path}, column {name!r}: its values are not of one type that Arrow has. "
             f"Convert them, to text if they are ids. {error!s:.200}"
         ) from None
+
+
+def _are_lists_of_texts(column: list[Any]) -> bool:
+    """Return whether all rows are lists, of which the first begins with a text."""
+    first = column[0] if column else None
+    is_texts = type(first) is list and bool(first) and type(first[0]) is str
+    return is_texts and set(map(type, column)) == {list}

@@ -14,7 +14,9 @@ class InputColumn(NamedTuple):
 
     name: str  # a struct's field is `column.field`
     role: Role  # `expression`: only expressions read it
-    is_list: bool  # a row has several values; any `separator` may join them as text instead
+    # Whether a row has several values, or None if the export does not say. Any `separator` may
+    # join them as text instead.
+    is_list: bool | None
     is_optional: bool
     separator: str | None = None
     sql_type: str | None = None  # as which expressions read it, if that is known
@@ -23,7 +25,7 @@ class InputColumn(NamedTuple):
 def input_columns(spec: ExportSpec) -> tuple[InputColumn, ...]:
     """Return the columns in the order in which the model reads them."""
     encoder = spec.encoder(with_seen=True)
-    uses: dict[str, tuple[Role, bool, str | None]] = {}
+    uses: dict[str, tuple[Role, bool | None, str | None]] = {}
     for name, role, is_list, sign in _uses(spec):
         if not encoder.derivation.derived(name):
             uses.setdefault(fold(name), (role, is_list, sign))
@@ -31,19 +33,21 @@ def input_columns(spec: ExportSpec) -> tuple[InputColumn, ...]:
     columns = {}
     for name in encoder.names:
         kind = encoder.query.type_of(name)
-        role, is_list, sign = uses.get(fold(name), ("expression", "[]" in (kind or ""), None))
+        is_list = "[]" in kind if kind else None
+        role, is_list, sign = uses.get(fold(name), ("expression", is_list, None))
         columns[fold(name)] = InputColumn(name, role, is_list, fold(name) in optional, sign, kind)
     return tuple(columns.values())
 
 
-def _uses(spec: ExportSpec) -> Iterator[tuple[str, Role, bool, str | None]]:
+def _uses(spec: ExportSpec) -> Iterator[tuple[str, Role, bool | None, str | None]]:
     """Yield each column that an input reads, with its role, if it has lists, and their sign."""
     for name in spec.dense.columns:
         yield name, "number", name in spec.dense.vectors, None
     lists = spec.separators().lists
     for x in spec.features:
         sign = x.list_separator
-        is_list = bool(sign or x.is_sequence or x.name in lists)
+        is_known = bool(sign or x.is_sequence or x.name in lists)
+        is_list = None if spec.lists is None and not is_known else is_known
         yield x.column_or(x.name), "number" if x.bucket_count else "id", is_list, sign
         if x.weights:
             yield x.weights, "weight", is_list, sign

@@ -153,7 +153,7 @@ class _Runner:
     def __call__(self, engine: GpuEngine, piece: Piece) -> Tensor:
         rows = piece.rows
         size = next(size for size in self.sizes if size >= rows)
-        with self._lock, torch.cuda.device(self.device), self._stream, torch.no_grad():
+        with self._lock, self._stream:
             try:
                 graph = self._graph(size)
                 if self._loaded is not engine.program.weights:
@@ -171,7 +171,7 @@ class _Runner:
 
     def capture_all(self) -> None:
         for size in reversed(self.sizes):
-            with self._lock, torch.cuda.device(self.device), self._stream:
+            with self._lock, self._stream:
                 self._graph(size)
 
     def _look_up(self, engine: GpuEngine, piece: Piece) -> None:

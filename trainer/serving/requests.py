@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from trainer.data.records.collation import Collator, InputArrays
+from trainer.data.records.layout import byte_offsets
+from trainer.data.records.packing import Packer
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference.columns import keeping
@@ -42,6 +44,7 @@ class Side:
         self._names = encoder.locate(header, Frame.path)
         self._columns = list(dict.fromkeys(self._names.values()))
         self._repeated = [x for x in enumerate(self._columns) if x[1] in shared and not is_shared]
+        self._last: tuple[pa.Schema, Packer | None] = pa.schema([]), None
         self._collator = Collator(encoder.layout, spec.scaling_of(encoder.dense), pinned=False)
         # Its places in the model's dense input.
         places = np.flatnonzero([name in encoder.dense for name in spec.dense_owners])
@@ -67,8 +70,16 @@ class Side:
         return pa.RecordBatch.from_arrays(arrays, self._columns)
 
     def encoded(self, raw: pa.RecordBatch, first_row: int) -> InputArrays:
-        samples = self.encoder.encode(raw, self._names, Frame.path, first_row)
-        return self._collator.inputs(samples.column(0))
+        """Encode some rows from `raw`, or refuse them."""
+        schema, packer = self._last
+        if not raw.schema.equals(schema):
+            packer = self.encoder.plain_packer(raw.schema, self._names)
+            self._last = raw.schema, packer
+        if packed := packer and packer.pack_plain(raw):
+            return self._collator.inputs(*packed)
+        records = self.encoder.encode(raw, self._names, Frame.path, first_row).column(0)
+        data = np.frombuffer(records.buffers()[2], np.uint8)
+        return self._collator.inputs(data, byte_offsets(records))
 
 
 class Piece(NamedTuple):

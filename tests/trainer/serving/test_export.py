@@ -158,6 +158,8 @@ def test_columns_say_what_a_request_has(served):
     found = {x.name: (x.role, x.is_list) for x in served.columns}
     assert (found["price"], found["user"]) == (("number", False), ("id", False))
     assert (found["history"], found["dwell"]) == (("id", True), ("weight", True))
+    older = {x.name: x.is_list for x in Export.open(STORED / "format1/export").columns}
+    assert older == {"price": False, "user": None, "item": None, "tags": True}
     derived = {x.name: x.role for x in Export.open(STORED / "format2_tasks/export").columns}
     assert derived == {"price": "number"} | dict.fromkeys(
         ["timestamp", "user_id", "year"], "expression"

@@ -63,11 +63,11 @@ class Collator:
         sizes = self._header_bytes, self._dense_width, self._is_scaled, self._features
         self._numbers = np.array([*sizes, self._id_bytes, ALIGNMENT])
 
-    def inputs(self, records: pa.LargeBinaryArray) -> InputArrays:
-        """Collate records that have no labels. For a few, a `Batch` takes five times as long."""
-        _, offsets, data = records.buffers()
-        where = data.address, offsets.address + 8 * records.offset, len(records)
-        return InputArrays(*collate_inputs(*where, self._numbers, self._dense, self._lists))
+    def inputs(self, data: np.ndarray, offsets: np.ndarray) -> InputArrays:
+        """Collate the bytes of records that have no labels. For a few, a `Batch` is far slower."""
+        return InputArrays._make(
+            collate_inputs(data, offsets, self._numbers, self._dense, self._lists)
+        )
 
     def __call__(self, records: Records, counts: Sequence[int], min_size: int) -> list[Batch]:
         """Cut the records into batches of so many, each padded if it has fewer than `min_size`.

@@ -106,18 +106,15 @@ def collate(spans: np.ndarray, numbers: Any, slots: Any, outputs: Any) -> None:
 
 @kernel
 def collate_inputs(
-    data: int, bounds: int, count: int, numbers: np.ndarray, dense_slots: Any, lists: Any
+    data: np.ndarray, offsets: np.ndarray, numbers: np.ndarray, dense_slots: Any, lists: Any
 ) -> Any:
-    """Return the dense values, lengths, int64 ids and weights of `count` records with no labels.
-
-    `data` and `bounds` are the addresses of their bytes and of their offsets there.
-    """
+    """Return the dense values, lengths, int64 ids and weights of records that have no labels."""
+    count = len(offsets) - 1
     header_bytes, dense_width, is_scaled, features, id_bytes, alignment = numbers
     spans = np.empty((count, 2), np.int64)
     for n in range(count):
-        start = load(bounds + 8 * n, np.int64)
-        spans[n, 0] = data + start
-        spans[n, 1] = load(bounds + 8 * n + 8, np.int64) - start
+        spans[n, 0] = np.int64(data.ctypes.data) + offsets[n]
+        spans[n, 1] = offsets[n + 1] - offsets[n]
     fixed_bytes = 4 * (dense_width + 1 + features) * count + BUFFERED_TENSORS * alignment
     memory = np.empty(fixed_bytes + spans[:, 1].sum(), np.uint8)
     extents = np.empty(1, EXTENT)

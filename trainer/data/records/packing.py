@@ -19,6 +19,7 @@ from trainer.data.records.arrow_arrays import Kind
 from trainer.data.records.layout import RecordLayout, Slot
 from trainer.data.records.packing_steps import STEP, Nesting, Role
 from trainer.data.transforms.ids import SPELLINGS, bag_texts, id_keys
+from trainer.runtime.pointers import address_of
 
 _KINDS = {pa.type_for_alias(kind.name.lower()): kind for kind in Kind}
 _TEXTS = (Kind.STRING, Kind.LARGE_STRING)
@@ -29,6 +30,7 @@ _NESTINGS = {
 }
 _SPELLINGS = np.array([int.from_bytes(text.encode(), "little") for text in SPELLINGS])
 _UNLIMITED = 2**62
+_SPLIT = pc.get_function("split_pattern")
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -55,7 +57,7 @@ class Packer:
         self._converted_steps = np.array(list(map(_converted_step, slots, sources)), STEP)
         self._raw_steps = self._converted_steps.copy()
         self._unreadable = []
-        self._joined: list[tuple[int, str]] = []  # raw columns to split, each with its separator
+        self._joined: list[tuple[int, pc.SplitPatternOptions]] = []  # raw columns to split
         self._keyed: dict[int, tuple[int, FeatureConfig]] = {}  # by slot, with the raw column
         for n, (slot, source) in enumerate(zip(slots, sources, strict=True)):
             index = schema.get_field_index(source.name)
@@ -63,7 +65,7 @@ class Packer:
                 self._keyed[n] = index, source.feature
             kind = schema.field(index).type
             if separator := _plain_separator(source, kind):
-                self._joined.append((index, separator))
+                self._joined.append((index, pc.SplitPatternOptions(separator)))
                 index = len(schema) + len(self._joined) - 1
                 kind = pa.list_(kind)
             step = _raw_step(slot, source, kind)
@@ -85,8 +87,7 @@ class Packer:
         text_steps = self._text_steps
         declined = self._unreadable
         offsets = np.empty(len(raw) + 1, np.int64)
-        for index, separator in self._joined:
-            raw = raw.append_column("", pc.split_pattern(raw.column(index), separator))
+        raw = self._with_split_columns(raw)
         while True:
             if declined:
                 steps = steps.copy()
@@ -110,6 +111,27 @@ class Packer:
                     data.resize(offsets[-1], shrink_to_fit=True)
                 buffers = [None, pa.py_buffer(offsets), data]
                 return pa.Array.from_buffers(pa.large_binary(), len(raw), buffers)
+
+    def pack_plain(self, raw: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the records' bytes and offsets, or None unless the kernels read every value.
+
+        This is for a few rows to score, which `pack` would spend most of its time wrapping in
+        Arrow's types. The records have no texts.
+        """
+        if self._unreadable:
+            return None
+        _, capsule = self._with_split_columns(raw).__arrow_c_array__()
+        batch = _capsule_pointer(capsule, b"arrow_array")
+        offsets = np.empty(raw.num_rows + 1, np.int64)
+        arguments = batch, self._raw_steps, self._header_bytes, offsets
+        data = np.empty(kernels.measure(*arguments), np.uint8)
+        declined = kernels.fill(*arguments, address_of(data), _SPELLINGS)
+        return None if len(declined) else (data, offsets)
+
+    def _with_split_columns(self, raw: pa.RecordBatch) -> pa.RecordBatch:
+        for index, options in self._joined:
+            raw = raw.append_column("", _SPLIT.call([raw.column(index)], options))
+        return raw
 
     def _with_converted_texts(
         self, steps: np.ndarray, declined: list[int], columns: list[pa.Array]

@@ -287,8 +287,17 @@ class Encoder:
                 rows = rows.filter(wanted)
             return self._samples(self.derivation.filtered(rows))
 
+    def plain_packer(self, schema: pa.Schema, names: dict[str, str]) -> "Packer | None":
+        """Return the packer of raw rows, unless `encode` has more to do than to pack them."""
+        if self.filters or self._actions or not self._reads_as_stored(names):
+            return None
+        return self._packer(schema, names, lambda column: names[column.name])
+
+    def _reads_as_stored(self, names: dict[str, str]) -> bool:
+        return not (self._computes or any(is_field(name, names[name]) for name in self._dotted))
+
     def _samples(self, rows: FileRows) -> pa.RecordBatch:
-        if self._computes or any(is_field(name, rows.names[name]) for name in self._dotted):
+        if not self._reads_as_stored(rows.names):
             return self._converted(self._inputs(rows), rows, lambda column: column.field.name)
         return self._converted(rows.raw, rows, lambda column: rows.names[column.name])
 
