@@ -120,12 +120,12 @@ class Fixed:
 
 
 def test_int8_keeps_a_constant_row_and_fp16_refuses_to_overflow(tmp_path):
-    (file,) = write_table(Fixed([0.0, 0.0], [3.0, 3.0]), "../a/b", None, None, "int8", tmp_path)
+    (file,) = write_table(Fixed([0.0, 0.0], [3.0, 3.0]), "../a/b", None, {}, "int8", tmp_path)
     found = load_file(tmp_path / file)
     assert (file, found["offset"].tolist()) == ("tables/..%2Fa%2Fb-00000.safetensors", [0, 3])
     assert found["weights"].count_nonzero() == 0
     with pytest.raises(UserError, match="'flag' has a value that fp16 cannot hold"):
-        write_table(Fixed([1e5, 0.0]), "flag", None, None, "fp16", tmp_path)
+        write_table(Fixed([1e5, 0.0]), "flag", None, {}, "fp16", tmp_path)
 
 
 def trained_with(tmp_path, **changes):
