@@ -1,14 +1,4 @@
-"""Everything that uses Ray: the driver, the workers, their placement and the embedded cluster."""
+"""The processes that train, score and serve. This is the only package that uses Ray.
 
-import gc
-
-# The driver and every worker import this package first. The imports below create objects that live
-# as long as the process. Letting the garbage collector scan them costs seconds at start and exit.
-gc.disable()
-try:
-    import ray  # noqa: F401
-
-    import trainer.training.trainer  # noqa: F401
-finally:
-    gc.freeze()
-    gc.enable()
+It imports nothing here, as `actors.serve` also runs where Ray is not installed.
+"""

@@ -1,4 +1,4 @@
-"""The `shardline` command and its subcommands. Some are in `prepare` and `scoring`.
+"""The `shardline` command and its subcommands. Some are in `prepare`, `scoring` and `serving`.
 
 Each command imports what it needs only once its arguments are checked: torch and Ray take seconds,
 which neither `--help` nor a mistake in the config should wait for.
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from launch import scoring
+from launch import scoring, serving
 from launch.config.loader import load_config
 from launch.flags import (
     Columns,
@@ -32,6 +32,8 @@ from trainer.core.errors import RunError, UserError
 from trainer.io.outage import warning_of_outages
 
 MAX_DESCRIBED_WORKERS = 4096
+# What the install for serving leaves out.
+TRAINING_PACKAGES = ("ray", "torchrec", "fbgemm_gpu", "wandb", "deltalake")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -183,6 +185,7 @@ app.command()(scoring.evaluate)
 app.command()(scoring.predict)
 app.command()(scoring.recommend)
 app.command()(scoring.export)
+app.command()(serving.serve)
 
 
 def main() -> None:
@@ -194,3 +197,13 @@ def main() -> None:
     except (UserError, RunError) as error:
         print(f"Error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except ModuleNotFoundError as error:
+        if error.name not in TRAINING_PACKAGES:
+            raise
+        print(
+            f"Error: This command needs {error.name}, which is not installed. With only "
+            "requirements-serve.txt, `shardline serve` works. For the other commands, run: "
+            "pip install --requirement requirements.txt",
+            file=sys.stderr,
+        )
+        sys.exit(2)

@@ -52,6 +52,11 @@ def read_options(flags: dict[str, Any]) -> options.ReadOptions:
     )
 
 
+def as_flag(name: str) -> str:
+    """Return a parameter's name as it is typed on the command line."""
+    return f"--{name.replace('_', '-')}"
+
+
 def split_commas(given: list[str] | None) -> list[str]:
     """Return the distinct names in an option that may be repeated, have commas, or both."""
     return list(dict.fromkeys(name for name in _comma_separated(given) if name))

@@ -18,6 +18,7 @@ from launch.flags import (
     Overwrite,
     Quoting,
     SkipBadRows,
+    as_flag,
     read_options,
     split_commas,
 )
@@ -235,7 +236,7 @@ def _job(flags: dict[str, Any]) -> "Job":
     given = {name: flags[name] for name in Options.model_fields}
     given["storage"] = dict(map(_tier, flags["storage"] or []))
     given["storage_dir"] = flags["storage_dir"] and str(Path(flags["storage_dir"]).absolute())
-    options = Options.checked(lambda name: f"--{name.replace('_', '-')}", **given)
+    options = Options.checked(as_flag, **given)
     data = _files("--data", flags["data"], flags["more"])
     from actors.score.commands import Job
     from actors.score.scorer_group import Demand

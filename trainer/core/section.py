@@ -1,10 +1,13 @@
 """The base class of the config's sections, and the types and validators that their keys share."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from trainer.core.errors import UserError, suggest
 
 
 def _read_count(value: Any) -> Any:
@@ -64,3 +67,19 @@ class Section(BaseModel):
             for key, value in values.items()
             if value is not None or key not in cls.model_fields
         }
+
+    @classmethod
+    def checked(cls, spell: Callable[[str], str], **given: Any) -> Self:
+        """Build the section, or raise a `UserError`. `spell` gives a name as the user types it."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            detail = error.errors()[0]
+            name = spell(str(detail["loc"][0]))
+            if detail["type"] == "missing":
+                raise UserError(f"{name} is missing.") from None
+            if detail["type"] == "extra_forbidden":
+                hint = suggest(str(detail["loc"][0]), cls.model_fields)
+                raise UserError(f"{name} is not a setting. {hint}") from None
+            problem = detail["msg"].removeprefix("Value error, ").replace("Input ", "it ")
+            raise UserError(f"{name}: {problem}, not {detail['input']!r:.60}.") from None

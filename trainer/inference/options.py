@@ -1,10 +1,9 @@
 """How a scorer is set up. Importing this loads neither torch nor Ray."""
 
-from collections.abc import Callable
 from numbers import Integral
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, Field
 
 from trainer.core.errors import UserError
 from trainer.core.schema import Tier
@@ -46,15 +45,3 @@ class Options(Section):
         return self.device == "cuda" or (
             self.device == "auto" and (available > 0 or self.gpus != 1)
         )
-
-    @classmethod
-    def checked(cls, spell: Callable[[str], str], **given: Any) -> Self:
-        """Build the options, or raise a `UserError`. `spell` gives a name as the user types it."""
-        try:
-            return cls(**given)
-        except ValidationError as error:
-            detail = error.errors()[0]
-            problem = detail["msg"].removeprefix("Value error, ").replace("Input ", "it ")
-            raise UserError(
-                f"{spell(str(detail['loc'][0]))}: {problem}, not {detail['input']!r:.60}."
-            ) from None

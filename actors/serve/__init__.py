@@ -1,0 +1,1 @@
+"""The HTTP server for a trained model. Only `ray_serve` imports Ray."""
