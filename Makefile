@@ -50,3 +50,5 @@ docs: $(INSTALLED)
 lock:
 	uv pip compile --quiet pyproject.toml --extra dev --python-version 3.11 --no-annotate \
 		--custom-compile-command "make lock" --output-file requirements.txt
+	uv pip compile --quiet --group serve --constraint requirements.txt --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" --output-file requirements-serve.txt

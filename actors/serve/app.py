@@ -166,18 +166,19 @@ class Service:
         return await self._score(request, work)
 
     def _predict(self, request: Request, body: bytearray, version: Version) -> Response:
+        if version.export.is_retrieval:
+            raise UserError("This model retrieves items. Post to /recommend.")
         query = Query(version.export, self._settings)
         json_columns.read_columns(body, query)
-        return Response(
-            json_columns.write_columns(version.number, query.predict()), 200, None, JSON
-        )
+        return _json({"version": version.number} | query.predict().to_pydict())
 
     def _recommend(self, request: Request, body: bytearray, version: Version) -> Response:
+        if not version.export.is_retrieval:
+            raise UserError("This model ranks given candidates. Post them to /predict.")
         query = Query(version.export, self._settings)
         json_columns.read_columns(body, query)
         query.options |= request.query_params
-        answer = json_columns.write_columns(version.number, query.recommend())
-        return Response(answer, 200, None, JSON)
+        return _json({"version": version.number} | query.recommend().to_pydict())
 
     async def _infer(self, request: Request) -> Response:
         return await self._score(request, self._answer_tensors)

@@ -1,5 +1,6 @@
-"""The server's own protocol: a JSON object of columns comes in, and another goes out."""
+"""Reads the body of `/predict` and `/recommend`: a JSON object of columns."""
 
+import codecs
 from typing import Any
 
 import msgspec
@@ -28,7 +29,7 @@ class _Key:
 
 def read_columns(body: bytes | bytearray, query: Query) -> None:
     """Add a body's columns to the query, and its `top` and `include_seen` to the options."""
-    for key, text in _split(body, query).items():
+    for key, text in _split(body.removeprefix(codecs.BOM_UTF8), query).items():
         if key.column:
             values = _decode(key.name, text, has_lists(key.column))
             rows = len(values) if isinstance(values, list) else 1
@@ -37,10 +38,6 @@ def read_columns(body: bytes | bytearray, query: Query) -> None:
             query.add(key.name, _exact_ids(values) if is_id else values, rows, len(text))
         elif key.name in LIST_OPTIONS:
             query.options[key.name] = _decode(key.name, text, is_list=False)
-
-
-def write_columns(version: int, results: pa.Table) -> bytes:
-    return msgspec.json.encode({"version": version} | results.to_pydict())
 
 
 def _split(body: bytes | bytearray, query: Query) -> dict[_Key, msgspec.Raw]:
@@ -62,7 +59,7 @@ def _split(body: bytes | bytearray, query: Query) -> dict[_Key, msgspec.Raw]:
         if mistakes:
             raise mistakes[0] from None
         if not keys:
-            raise UserError(f"{_FORM} It must be UTF-8, with no BOM. {error!s:.200}.") from None
+            raise UserError(f"{_FORM} It must be UTF-8. {error!s:.200}.") from None
         problem = "it nests too deeply" if isinstance(error, RecursionError) else str(error)
         raise UserError(
             f"The JSON cannot be read in or after column {keys[-1].name!r:.80}: {problem:.200}. "

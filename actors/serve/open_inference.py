@@ -78,7 +78,7 @@ def model_metadata(name: str, version: int, export: Export) -> dict[str, Any]:
         datatype = tensors.datatype_of(field.type.value_type if is_list else field.type)
         outputs.append(_described(field.name, datatype, [-1, -1] if is_list else [-1]))
     if export.is_retrieval:
-        outputs.append(_described(f"items{LENGTHS}", "INT64", [-1]))
+        outputs.insert(1, _described(f"items{LENGTHS}", "INT64", [-1]))
     return {
         "name": name,
         "versions": [str(version)],

@@ -8,6 +8,7 @@ import socket
 import sys
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from actors.serve.connection import BoundedConnection
 from actors.serve.settings import TOKEN_VARIABLE, Settings
@@ -20,28 +21,14 @@ log = logging.getLogger("shardline.serve")
 
 
 def serve(settings: Settings, host: str, port: int, max_connections: int) -> None:
-    """Serve until a signal comes, answer the requests in flight, and exit with the signal's code."""
+    """Serve until a signal comes, answer the requests in flight, and exit with its code."""
     token = settings.read_token()
     with _listen(host, port, has_token=token is not None) as listener:
         from actors.serve.app import Service  # late, so that a mistake need not wait for torch
 
         _log_to_stderr()
         service = Service(settings, token)
-        config = uvicorn.Config(
-            service.app,
-            loop="uvloop",
-            http=BoundedConnection.limited_to(max_connections),
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",  # its warnings are about clients' mistakes, one line for each
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=IDLE_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
-        )
-        server = uvicorn.Server(config)
+        server = http_server(service.app, max_connections)
         received = _end_on_signals(server)
         service.updater.on_failure = lambda: setattr(server, "should_exit", True)
         log.info("Listening on %s%s.", _url(listener), " with a token" if token else "")
@@ -54,6 +41,24 @@ def serve(settings: Settings, host: str, port: int, max_connections: int) -> Non
         raise service.updater.failure
     log.info("Stopped.")
     sys.exit(128 + received[0])
+
+
+def http_server(app: ASGIApp, max_connections: int) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        loop="uvloop",
+        http=BoundedConnection.limited_to(max_connections),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",  # its warnings are about clients' mistakes, one line for each
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    return uvicorn.Server(config)
 
 
 def _listen(host: str, port: int, has_token: bool) -> socket.socket:

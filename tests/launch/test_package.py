@@ -27,8 +27,9 @@ def test_an_installed_wheel_runs_the_quick_start_outside_the_checkout(tmp_path):
     assert finished.stderr == ""
 
 
-def test_the_lock_pins_every_package_and_holds_no_url():
-    lines = (ROOT / "requirements.txt").read_text().splitlines()
+@pytest.mark.parametrize("lock", ["requirements.txt", "requirements-serve.txt"])
+def test_the_lock_pins_every_package_and_holds_no_url(lock):
+    lines = (ROOT / lock).read_text().splitlines()
     assert [x for x in lines if not re.fullmatch(r"#[^/]*|[\w.-]+==[\w.]+", x)] == []
 
 
