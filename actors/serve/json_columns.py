@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from actors.serve.query import LIST_OPTIONS, Query, has_lists
+from actors.serve.query import LIST_OPTIONS, Query
 from trainer.core.errors import UserError
 from trainer.serving.export import InputColumn
 
@@ -31,7 +31,7 @@ def read_columns(body: bytes | bytearray, query: Query) -> None:
     """Add a body's columns to the query, and its `top` and `include_seen` to the options."""
     for key, text in _split(body.removeprefix(codecs.BOM_UTF8), query).items():
         if key.column:
-            values = _decode(key.name, text, has_lists(key.column))
+            values = _decode(key.name, text, key.column.is_list)
             rows = len(values) if isinstance(values, list) else 1
             query.check_rows(key.name, rows)
             is_id = key.column.role == "id"

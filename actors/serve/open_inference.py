@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actors.serve import tensors
-from actors.serve.query import LIST_OPTIONS, Query, has_lists
+from actors.serve.query import LIST_OPTIONS, Query
 from trainer.core.errors import UserError, suggest
 from trainer.serving.export import Export, InputColumn
 
@@ -154,7 +154,7 @@ def _add_input(
     rows = math.prod(_shape(lengths[0])) if lengths else shape[0]
     query.check_rows(name, rows)
     is_nested = bool(lengths) or shape[1:] not in ([], [1])
-    is_list = is_nested if has_lists(column) is None else column.is_list
+    is_list = is_nested if column.is_list is None else column.is_list
     if is_list and not lengths and len(shape) != 2:
         raise UserError(
             f"Column {name!r} has a list in each row, so the shape {shape} is ambiguous. Send "

@@ -27,11 +27,6 @@ class ListOptions(msgspec.Struct, forbid_unknown_fields=True):
 LIST_OPTIONS = ListOptions.__struct_fields__
 
 
-def has_lists(column: InputColumn) -> bool | None:
-    """Return whether a column has a list in each row, or None if the export does not say."""
-    return None if column.role == "expression" and not column.sql_type else column.is_list
-
-
 @dataclass
 class Query:
     """A request's columns, as `Export` takes them. The readers add them one by one."""

@@ -44,7 +44,13 @@ def test_without_the_token_only_the_probes_answer(server, token):
 
 
 def test_health_tells_the_version_to_whoever_has_the_token(server):
-    assert server.health() == {"status": "ok", "version": 1, "step": 5, "newest": 1, "problem": None}
+    assert server.health() == {
+        "status": "ok",
+        "version": 1,
+        "step": 5,
+        "newest": 1,
+        "problem": None,
+    }
 
 
 def test_metrics_count_requests_and_take_no_label_from_them(server):

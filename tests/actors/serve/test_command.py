@@ -74,7 +74,9 @@ def test_the_light_install_follows_a_publishing_folder_through_damage_and_ends_g
         data={"derive": {"cost": "price * 2"}, "dense": ["cost"]},
     )
     with (
-        serving(folder, token=TOKEN, python=[light_python], env={"PYTHONPATH": str(ROOT)}) as server,
+        serving(
+            folder, token=TOKEN, python=[light_python], env={"PYTHONPATH": str(ROOT)}
+        ) as server,
         live(ranks, 1, config, here=True) as run,
     ):
 

@@ -32,7 +32,8 @@ TENSORS = {
 def inputs(arrays, binary=True):
     return [
         InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)).set_data_from_numpy(
-            x, binary or name == "price"  # JSON has no NaN
+            x,
+            binary or name == "price",  # JSON has no NaN
         )
         for name, x in arrays.items()
     ]
@@ -137,7 +138,9 @@ def test_a_malformed_request_is_refused(server, triton):
     with pytest.raises(InferenceServerException, match="'user' is given twice"):
         triton.infer("model", inputs(TENSORS) + inputs(TENSORS)[:1], headers=AUTHORIZED)
     with pytest.raises(InferenceServerException, match="Did you mean 'score'"):
-        triton.infer("model", inputs(TENSORS), "", [InferRequestedOutput("scor")], headers=AUTHORIZED)
+        triton.infer(
+            "model", inputs(TENSORS), "", [InferRequestedOutput("scor")], headers=AUTHORIZED
+        )
 
 
 def test_a_retrieval_model_answers_with_padded_lists_and_their_lengths(retrieving):

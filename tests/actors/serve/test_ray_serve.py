@@ -18,7 +18,11 @@ def test_two_replicas_serve_with_the_token_and_the_limits(ranker, expected, tmp_
     head, dashboard, client_port, port = free_ports(4)
     config = yaml.safe_load((ROOT / "launch" / "serve.yaml").read_text())
     config["http_options"]["port"] = port
-    config["applications"][0]["args"] = {"location": str(ranker), "max_rows": 3, "max_body_mb": 0.01}
+    config["applications"][0]["args"] = {
+        "location": str(ranker),
+        "max_rows": 3,
+        "max_body_mb": 0.01,
+    }
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
 
     def serve(*arguments):
