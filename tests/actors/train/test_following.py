@@ -296,7 +296,7 @@ def test_workers_and_a_reader_follow_the_data_and_a_lone_worker_resumes(tmp_path
 
 
 @pytest.mark.gpu
-def test_graphs_last_from_group_to_group_and_give_the_plain_model(tmp_path):
+def test_graphed_run_gives_the_plain_model_over_groups_of_any_size(tmp_path):
     inbox = tmp_path / "inbox"
     rows = clicks(61 * 100 + 7)
     groups = [[arrive(inbox / "0.parquet", rows)]]

@@ -80,9 +80,15 @@ class ArrowFile(StreamedFile):
             reader = self._reader(handle)
             if isinstance(reader, pa.ipc.RecordBatchFileReader):
                 reader = map(reader.get_batch, range(reader.num_record_batches))
-            yield from rebatch((batch.select(columns) for batch in reader), PIECE_ROWS)
+            yield from rebatch((_validated(batch.select(columns)) for batch in reader), PIECE_ROWS)
 
     def _reader(self, handle: pa.NativeFile) -> pa.RecordBatchReader:
         is_file = handle.read(6) == b"ARROW1"
         handle.seek(0)
         return pa.ipc.open_file(handle) if is_file else pa.ipc.open_stream(handle)
+
+
+def _validated(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow's reader trusts a file's offsets, and damaged ones would crash the process."""
+    rows.validate(full=True)
+    return rows

@@ -177,7 +177,13 @@ def test_bad_files_are_set_aside_whole_and_once_until_they_are_mended(run):
     deep = pa.concat_tables([numbered(0, 40_000), pa.table({"label": [0], "id": [-5]})])
     damaged = bytearray(as_parquet(numbered(0, 500)))
     damaged[20:400] = bytes(380)
+    texts = pa.BufferOutputStream()
+    feather.write_feather(
+        pa.table({"label": [1, 1], "id": ["11111", "222"]}), texts, "uncompressed"
+    )
+    offsets = bytes([5, 0, 0, 0, 8, 0, 0, 0])
     bad = {
+        "b.arrow": texts.getvalue().to_pybytes().replace(offsets, b"\0\0\0\x7f" + offsets[4:]),
         "b.parquet": b"no Parquet at all",
         "c.parquet": pa.table({"label": [1], "other": [2]}),
         "d.parquet": as_parquet(deep, row_group_size=10_000, write_statistics=False),
