@@ -20,6 +20,7 @@ from trainer.core.errors import UserError
 from trainer.data.dataset import Dataset
 from trainer.data.following.checking import Bad, Checker, Sound, Unfinished, Unreachable, Verdict
 from trainer.data.following.journal import (
+    DELETABLE,
     THREADS,
     Journal,
     State,
@@ -99,6 +100,7 @@ class Intake:
             if group.first_step >= self._state.step:
                 self._settle(group)
         self._is_state_stale = self._state.position is None
+        self._resumes = step > 0  # from a checkpoint
         self._step = step  # up to which groups have been handed out
         self._left: list[_Ready] = []  # the files with the rows that the last group has left over
         self._left_from = 0  # the first such row, counted over those files
@@ -293,13 +295,14 @@ class Intake:
         verdicts: list[Verdict] = self._run(self._checker.jobs([x.arrival for x in group.files]))
         files = []
         for file, verdict in zip(group.files, verdicts, strict=True):
-            fault = _replay_fault(file, verdict)
-            if fault:
+            if fault := _replay_fault(file, verdict):
+                folder = self._journal.folder
+                remedy = "start a new run with run.init_from set to this one"
                 raise UserError(
                     f"data.train: {file.arrival.path} {fault}, and the run has yet to train on it "
-                    f"again, after step {max(group.first_step, self._step)}. Put it back as it "
-                    "was or, to go on without it, start a new run with run.init_from set to this "
-                    f"one. Delete only the files in {self._journal.folder.path('deletable.txt')}."
+                    f"again, after step {max(group.first_step, self._step)}. Put it back as it was "
+                    f"or, to do without it, {remedy if self._resumes else f'remove {folder}'}. "
+                    f"Only the files that {folder.path(DELETABLE)} lists may go."
                 )
             assert isinstance(verdict, Sound)
             files.append(_Ready(file.arrival, verdict))
