@@ -3,11 +3,13 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self
 
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import Manifest
 from trainer.config import Config
+from trainer.core.errors import RunError
 from trainer.data.following.intake import Intake, IntakeStatus
 from trainer.data.loader.groups import Group
 from trainer.io.access import NoAccess
@@ -15,7 +17,7 @@ from trainer.io.folder import reason
 
 IDLE_CPU_SHARE = 0.05  # of one core, at most, for looks that find nothing
 RETRY_SECONDS = 2
-CLOSE_SECONDS = 1
+CLOSE_SECONDS = 2
 
 
 class Feed:
@@ -96,6 +98,9 @@ class Feed:
             with self._changed:
                 if not self._is_closed and (was_wanted or not self._is_wanted):
                     self._changed.wait(pause)
+        if intake:  # a run that stops has just saved. If this fails, its resume catches up.
+            with suppress(OSError, RunError):
+                self._release(intake)
 
     def _turn(self, intake: Intake, is_wanted: bool) -> float:
         """Look for files, and take a group if one is wanted. Return for how long to pause."""
@@ -112,7 +117,10 @@ class Feed:
             if group or self.has_run_out:
                 self._changed.notify_all()
         spent = time.thread_time() - began
+        self._release(intake)
+        return 0 if has_worked or group else max(self._poll_seconds, spent / IDLE_CPU_SHARE)
+
+    def _release(self, intake: Intake) -> None:
         if (intact := self._catalog.intact) is not self._released_for:
             intake.release(self._catalog.resumable_from(self._checkpoint))
             self._released_for = intact
-        return 0 if has_worked or group else max(self._poll_seconds, spent / IDLE_CPU_SHARE)

@@ -197,6 +197,7 @@ def test_run_without_a_checkpoint_starts_afresh_under_other_settings(tmp_path):
     again = follow_here(tmp_path, overrides=["train.batch_size=20"])
     assert "starts afresh" in again.stdout
     assert "Stopped at step 5" in again.stdout
+    assert (again.folder / "following/deletable.txt").read_text().endswith("a.parquet\n")
 
 
 def test_idle_run_saves_by_the_clock_once_and_records_its_freshness(tmp_path):
@@ -243,6 +244,17 @@ def test_run_folder_stays_bounded_and_no_kept_checkpoint_pins_old_files(tmp_path
     steps = [line["step"] for line in finished.metrics() if "loss" in line]
     assert steps[0] == 1
     assert steps[-3:] == [28, 29, 30]
+
+
+def test_only_the_latest_logs_of_failed_workers_are_kept(tmp_path):
+    config = Config.model_validate(following_tree("inbox", run={"dir": str(tmp_path)}))
+    folder = run_folder.RunFolder(config)
+    with folder.locked(), patch.object(run_folder, "MAX_FOLLOWED_WORKER_LOGS", 2):
+        arrive(tmp_path / "worker_logs/notes.txt", b"mine")
+        for step in (8, 9, 10, 11):
+            folder.write_worker_log(step, 0, str(step))
+        folder.background.finish()
+    assert {x.read_text() for x in (tmp_path / "worker_logs").iterdir()} == {"10", "11", "mine"}
 
 
 @pytest.mark.parametrize(
