@@ -69,6 +69,8 @@ def _costs(reached: dict[int, float], versions: list[command.MetricsLine]) -> di
 
     first = min(line["publish/step"] for line in versions)
     deltas = [line for line in versions if line["publish/kind"] == "delta"]
+    if first < 2 * WARM_UP_STEPS:
+        raise SystemExit("Too few steps came before the first version. Raise --every.")
     baseline = step_ms(WARM_UP_STEPS, first)
     paces = {
         "from the first export's pause to the first delta's": step_ms(
