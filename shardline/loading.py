@@ -66,7 +66,7 @@ def _load_export(location: str, options: Options) -> Export:
         if name not in _EXPORT_OPTIONS:
             raise UserError(f"{name} is an option for a checkpoint, and {location} is an export.")
     device = "cuda" if options.uses_gpu(torch.cuda.device_count()) else "cpu"
-    return Export.open(location, device, precision=options.precision or "fp32")
+    return Export.open(location, device, precision=options.precision)
 
 
 def _rebuild_thread_pool() -> None:

@@ -24,6 +24,8 @@ from benchmarks.harness.report import Row, median_and_range, print_table, progre
 from benchmarks.serving.cases import Case, dcn, movies
 from benchmarks.serving.quantised import QuantisedPeer
 from trainer.data.batch import Batch
+from trainer.inference.frames import Frame
+from trainer.inference.reading import for_prediction
 from trainer.models.build import blank_batch, forward, shapes_of
 from trainer.runtime.cuda_graph import Graph
 from trainer.serving.export import Export, TableUpdate
@@ -96,23 +98,28 @@ def _sides(case: Case, folder: Path, device: torch.device, updates: int = 0) -> 
         graph = Graph(lambda *batch: [eager(*batch)], blank)
         return lambda *batch: graph(*batch)[0]
 
-    def ours(export: Export, is_exact: bool = True) -> Side:
+    def ours(export: Export, requests: Sequence[Any], is_exact: bool = True) -> Side:
         export.warm_up()
-        return Side(lambda x: export.predict(x)["score"], case.requests, is_exact)
+        return Side(lambda x: export.predict(x)["score"], requests, is_exact)
 
     dense = dense_in(torch.float32)
     inputs = [[x.to(device) for x in _plain_inputs(case, batch)] for batch in case.batches]
-    export = Export.open(folder, str(device))
+    export = Export.open(folder, str(device), precision="fp32")
     peer = QuantisedPeer(case, device)
     sides = {
         "The dense model alone": Side(lambda x: dense(*x)[:, 0].cpu().double().sigmoid(), inputs),
-        "Shardline": ours(export),
+        "Shardline": ours(export, case.requests),
         "TorchRec int8, from ready ids": Side(partial(peer, dense), peer.requests, False),
     }
     if updates:
-        sides[f"Shardline, after {updates} updates"] = ours(_updated(case, export, updates))
+        later = _updated(case, export, updates)
+        sides[f"Shardline, after {updates} updates"] = ours(later, case.requests)
     if device != CPU:
-        sides["Shardline, bf16"] = ours(Export.open(folder, str(device), precision="bf16"), False)
+        tables = [Frame.of(x, for_prediction(case.saved), ()).table for x in case.requests]
+        in_bf16 = Export.open(folder, str(device), precision="bf16")
+        sides["Shardline, from an Arrow table"] = ours(export, tables)
+        sides["Shardline, bf16"] = ours(in_bf16, case.requests, False)
+        sides["Shardline, from an Arrow table, bf16"] = ours(in_bf16, tables, False)
         narrow = partial(peer, dense_in(torch.bfloat16))
         sides["TorchRec int8, from ready ids, bf16"] = Side(narrow, peer.requests, False)
     return sides

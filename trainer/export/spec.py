@@ -39,6 +39,7 @@ def input_spec(saved: CheckpointReader) -> dict[str, Any]:
         "lists": [name for name in saved.manifest.lists if name not in of_items],
         "signs_in_ids": {k: v for k, v in saved.manifest.signs_in_ids.items() if k not in of_items},
         "optional": config.data.optional,
+        "gpu_precision": "bf16" if config.train.uses_bf16(on_gpu=True) else "fp32",
         # In hexadecimal, as many readers of JSON would round them.
         "hash": {
             "golden": hex(hashing.GOLDEN),

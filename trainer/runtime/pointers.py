@@ -135,9 +135,3 @@ def mix(word: Any) -> Any:
     bits = (bits ^ (bits >> _SHIFT_1)) * _FACTOR_1
     bits = (bits ^ (bits >> _SHIFT_2)) * _FACTOR_2
     return np.int64(bits ^ (bits >> np.uint64(MIX_LAST_SHIFT)))
-
-
-@kernel
-def address_of(array: np.ndarray) -> Any:
-    """Return an array's address to Python, in a fraction of the time that `ctypes` takes there."""
-    return np.int64(array.ctypes.data)

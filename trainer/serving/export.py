@@ -67,10 +67,11 @@ class Export:
     items: ExportedItems | None  # of a retrieval model
 
     def __init__(
-        self, folder: Path, device: torch.device, precision: str, like: "Export | None"
+        self, folder: Path, device: torch.device, precision: str | None, like: "Export | None"
     ) -> None:
         """Use `open`."""
         spec = ExportSpec.read(folder)
+        precision = precision or ("fp32" if device == CPU else spec.gpu_precision)
         self.step = spec.step
         self.labels = tuple(spec.labels)
         self.is_retrieval = bool(spec.retrieval)
@@ -117,12 +118,13 @@ class Export:
         folder: str | Path,
         device: str = "cpu",
         like: "Export | None" = None,
-        precision: Literal["fp32", "bf16"] = "fp32",
+        precision: Literal["fp32", "bf16"] | None = None,
     ) -> Self:
         """Open an export on the device `cpu`, `cuda` or `cuda:N`. Damage is a `UserError`.
 
         `like` is the export that has been served so far. If it is the same model, all that was
-        prepared for it is shared, and only the weights are read.
+        prepared for it is shared, and only the weights are read. `precision` is that of the linear
+        layers: by default fp32 on the CPU, and on a GPU what `predict` takes there.
         """
         return cls(local_folder(folder), _device(device), precision, like)
 

@@ -22,6 +22,7 @@ from trainer.runtime.cuda_graph import Graph
 from trainer.runtime.gpus import missing_build_tool
 from trainer.serving import gpu_kernels
 from trainer.serving.cpu import HostLookup, fill_plain_inputs, most_rows
+from trainer.serving.lookup_kernels import stage
 from trainer.serving.program import Program
 from trainer.serving.requests import Piece
 from trainer.serving.spec import ExportSpec
@@ -107,14 +108,8 @@ class Staging:
             end = ids + len(batch.ids) + (len(batch.weights) + 1) // 2
         if end > len(self._words):
             self._allocate(2 * end)
-        words = self._words
         for (features, batch), at in zip(sides, places, strict=True):
-            words[at.features : at.offsets] = features.view(np.int64)
-            words[at.offsets] = 0
-            batch.lengths.cumsum(out=words[at.offsets + 1 : at.ids])
-            words[at.ids : at.weights] = batch.ids
-            if count := len(batch.weights):
-                words[at.weights :].view(np.float32)[:count] = batch.weights
+            stage(self._words, at.features, features.view(np.int64), *batch[1:])
         self.staged[:end].copy_(self._host[:end], non_blocking=True)
         return places
 

@@ -98,6 +98,17 @@ class ExportedGraph:
                 needed |= read
         self._steps.reverse()
 
+    def narrow_inputs(self) -> set[int]:
+        """Return the indices of the inputs that are only ever rounded to bf16."""
+        narrow: list[int] = []
+        wide = _slots_in(self._outputs)
+        for step in self._steps:
+            arguments = [*step.arguments, *step.keywords.values()]
+            first_weight = 1 if step.function is _linear_in_bf16 else len(arguments)
+            wide += _slots_in(arguments[:first_weight])
+            narrow += _slots_in(arguments[first_weight:])
+        return {slot for slot in narrow if slot < self._inputs} - set(wide)
+
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != self._inputs:
             raise ValueError(f"the graph takes {self._inputs} inputs, and not {len(inputs)}")

@@ -121,6 +121,27 @@ def look_up(
             copy_bytes(address + 4 * row * width, address, 4 * size)
 
 
+@kernel
+def stage(
+    words: np.ndarray,
+    start: int,
+    features: np.ndarray,
+    lengths: np.ndarray,
+    ids: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    """Write a side's inputs to int64 `words` from `start` on, as `gpu_kernels` reads them."""
+    address = np.int64(words.ctypes.data) + 8 * start
+    copy_bytes(address, np.int64(features.ctypes.data), features.nbytes)
+    offsets = words[start + len(features) :]
+    offsets[0] = 0
+    for n, length in enumerate(lengths.flat):
+        offsets[n + 1] = offsets[n] + length
+    address += features.nbytes + 8 * (lengths.size + 1)
+    copy_bytes(address, np.int64(ids.ctypes.data), ids.nbytes)
+    copy_bytes(address + ids.nbytes, np.int64(weights.ctypes.data), weights.nbytes)
+
+
 @compiled
 def _find(
     table: Any,

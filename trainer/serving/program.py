@@ -66,7 +66,11 @@ class Program:
             graph, names = like.graph, like.names
         else:
             graph, names = _parsed(json.loads(text), device, in_bf16)
-        weights = tuple(tensors[name].to(device) for name in names)
+        narrow = graph.narrow_inputs()
+        weights = tuple(
+            tensors[name].to(device, torch.bfloat16 if n in narrow else None)
+            for n, name in enumerate(names)
+        )
         return cls(graph, text, names, frozenset(trained), weights)
 
     @property

@@ -92,16 +92,18 @@ class Piece(NamedTuple):
 class Request(NamedTuple):
     """A request whose columns have been found, and whose values are yet to be encoded."""
 
-    given: GivenColumns
-    sides: Sequence[Side]  # any shared one comes first
+    rows: int
+    raws: list[tuple[Side, pa.RecordBatch]]  # any shared side comes first
     kept: dict[str, pa.ChunkedArray]
 
+    @classmethod
+    def of(cls, given: GivenColumns, sides: Sequence[Side], keep: Sequence[str]) -> "Request":
+        raws = [(side, side.raw(given)) for side in sides]
+        return cls(given.rows, raws, _kept(given, keep) if keep else {})
+
     def pieces(self, most_rows: int) -> Iterator[Piece]:
-        rows = self.given.rows
-        if not rows:
-            return
-        raws = [(side, side.raw(self.given)) for side in self.sides]
-        shared = [(side, side.encoded(raw, 0)) for side, raw in raws if side.is_shared]
+        rows, raws, _ = self
+        shared = [(side, side.encoded(raw, 0)) for side, raw in raws if rows and side.is_shared]
         for start in range(0, rows, most_rows):
             batches = shared.copy()
             for side, raw in raws[len(shared) :]:
@@ -121,9 +123,17 @@ class RequestReader:
         self._keeping = lru_cache(MAX_REMEMBERED)(partial(_keeping, self.encoder))
         # Training's functions take long to set up, and only a few layouts ever come.
         self._sides: dict[Any, list[Side]] = {}
+        self._known_table: tuple[pa.Schema, Side] | None = None  # the last, with its only side
         self._new_sides = partial(_sides, spec)
 
     def __call__(self, data: Any, keep: Sequence[str], separator: str | None) -> Request:
+        # Taking a table apart and putting it together again costs as much as encoding it.
+        is_whole = type(data) is pa.Table and not (keep or separator) and self._suspects == {}
+        known = self._known_table
+        if is_whole and known and data.schema.equals(known[0]) and len(data):
+            whole = data.to_batches()
+            if len(whole) == 1:
+                return Request(len(data), [(known[1], whole[0])], {})
         located = self._keeping(tuple(keep))
         given = GivenColumns.of(data, located, self._optional, Frame.path)
         header = list(given.arrays)
@@ -138,13 +148,15 @@ class RequestReader:
             if len(self._sides) >= MAX_REMEMBERED:
                 self._sides.clear()
             sides = self._sides[key] = self._new_sides(encoder, header, given.shared)
-        return Request(given, sides, _kept(given, keep) if keep else {})
+        if is_whole and not given.shared and len(sides) == 1 and not sides[0].is_shared:
+            self._known_table = data.schema, sides[0]
+        return Request.of(given, sides, keep)
 
     def blank(self, rows: int) -> Request:
         """Return a request whose rows have nothing. Expressions might refuse that, so none run."""
         encoder = replace(self.encoder, derivation=Derivation())
         given = GivenColumns(dict.fromkeys(encoder.names, pa.nulls(rows)), (), rows)
-        return Request(given, self._new_sides(encoder, encoder.names, ()), {})
+        return Request.of(given, self._new_sides(encoder, encoder.names, ()), ())
 
     def _splitting(self, given: GivenColumns, separator: str | None) -> Encoder:
         """Return the encoder that splits this request's lists, or refuse a wrong separator."""
@@ -162,7 +174,7 @@ def _lacks(column: pa.Array | pa.ChunkedArray, signs: bytes) -> bool:
     """Return True if a glance shows that no text in a column has any of these characters."""
     kind = getattr(column.type, "value_type", column.type)
     if kind.id != _STRING or not isinstance(column, pa.StringArray | pa.ListArray):
-        return bool(pa.types.is_integer(kind))
+        return bool(pa.types.is_integer(kind) or pa.types.is_null(kind))
     data = column.buffers()[-1] or b""
     return len(data) < GLANCED_BYTES and len(bytes(data).translate(None, signs)) == len(data)
 

@@ -137,6 +137,7 @@ class ExportSpec(BaseModel):
     lists: list[str] | None = None
     signs_in_ids: dict[str, str] = {}
     optional: list[str] = []
+    gpu_precision: Literal["fp32", "bf16"] = "fp32"
     retrieval: RetrievalEntry | None = None
     model: ModelEntry
     tables: dict[str, TableEntry]

@@ -5,6 +5,8 @@ a log-structured merge tree, updates are merged until each is much smaller than 
 so a lookup searches only a few. The files are never merged with, nor read before a row is needed.
 """
 
+import ctypes
+import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,8 +24,13 @@ from trainer.serving.lookup_kernels import SEGMENT, TABLE, Encoding
 from trainer.serving.spec import TableEntry, refusing_damage
 
 GROWTH = 8  # after merging, each update has at least this many times the rows of the next
+# A table of more files than this is read from disk a page at a time. Otherwise the system reads
+# ahead, which soon has a small table in memory, but would make a large one's rows 100 times dearer.
+FEW_FILES = 8
 NO_HORIZON = (-(2**31), -(2**63))
 CPU = torch.device("cpu")
+
+_libc = ctypes.CDLL(None)
 
 _CODES = {"fp32": "F32", "fp16": "F16", "int8": "I8"}
 _DTYPES = {"F32": "f4", "F16": "f2", "I8": "i1", "I32": "i4", "I64": "i8"}
@@ -121,6 +128,9 @@ class Table:
 
     def on(self, device: torch.device) -> Self:
         """Return a table that has just been opened with its rows copied to a GPU."""
+        for file in self.files:
+            for array in file.arrays.values():
+                _advise(array, mmap.MADV_SEQUENTIAL)
         files = tuple(file.on(device) for file in self.files)
         unknown = None if self.unknown is None else self.unknown.to(device)
         described = _described(files)
@@ -193,6 +203,8 @@ def _mapped(path: Path, entry: TableEntry) -> dict[str, np.ndarray]:
     """Return a file's tensors as views of a read-only map, which holds no file descriptor."""
     with pa.memory_map(str(path)) as file:
         data = np.frombuffer(file.read_buffer(), np.uint8)
+    if len(entry.files) > FEW_FILES:
+        _advise(data, mmap.MADV_RANDOM)
     header = read_header(data.data)
     rows = header["weights"].shape[0]
     wanted = {"weights": (_CODES[entry.precision], [rows, entry.dim])}
@@ -208,6 +220,13 @@ def _mapped(path: Path, entry: TableEntry) -> dict[str, np.ndarray]:
             raise ValueError(f"it has no tensor {name!r} of the type {code} and the shape {shape}")
         arrays[name] = data[header[name].bytes].view(_DTYPES[code]).reshape(shape)
     return arrays
+
+
+def _advise(mapped: np.ndarray, advice: int) -> None:
+    """Tell the system how some bytes of a map will be read. It is free to ignore that."""
+    start = mapped.ctypes.data - mapped.ctypes.data % mmap.PAGESIZE
+    size = mapped.ctypes.data + mapped.nbytes - start
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
 
 
 def _merged(

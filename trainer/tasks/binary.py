@@ -53,7 +53,8 @@ class BinaryHead:
 
     def scores(self, logits: Tensor) -> list[np.ndarray]:
         # In fp32, confident scores would round to 1, and tie.
-        return [(logits[:, 0] + self.offset).double().sigmoid().numpy()]
+        shifted = logits + self.offset if self.offset else logits
+        return [shifted.double().sigmoid().numpy()[:, 0]]
 
     def metric_state(self, scored: Scored, *, training: bool) -> "BinaryMetricState":
         logits = scored.logits[:, 0]

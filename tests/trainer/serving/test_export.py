@@ -130,6 +130,28 @@ def test_bad_input_is_refused_in_the_checkpoints_words(trained, served, model, c
     assert str(refusal.value) == str(expected.value)
 
 
+def test_tables_of_one_schema_are_scored_and_checked_however_they_are_cut(trained, served):
+    rows = trained.rows.combine_chunks()
+    for start, stop in [(0, 200), (7, 90), (5, 6), (0, 0)]:
+        assert_scores(
+            as_tensor(served.predict(rows[start:stop])), trained.expected[start:stop], 1e-5
+        )
+    assert_scores(
+        as_tensor(served.predict(pa.concat_tables([rows[:9], rows[9:]]))), trained.expected, 1e-5
+    )
+    wrong = rows.set_column(rows.column_names.index("flag"), "flag", [[0] * 199 + [2]])
+    with pytest.raises(UserError, match="row 200, column 'flag'"):
+        served.predict(wrong)
+
+
+def test_bf16_rounds_the_weights_of_updates_too(trained, folder):
+    narrow = Export.open(folder, precision="bf16")
+    found = narrow.score(trained.rows)
+    assert 1e-5 < (torch.from_numpy(found) - trained.expected).abs().max() < 1e-2
+    again = narrow.updated(9, trained.saved.model().state_dict(), {})
+    np.testing.assert_array_equal(again.score(trained.rows), found)
+
+
 def test_a_separator_splits_joined_lists(trained, served):
     short, _ = request_of(trained.rows, USERS)
     joined = {name: ";".join(map(str, short[name][0])) for name in ("history", "dwell")}

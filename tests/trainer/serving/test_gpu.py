@@ -12,6 +12,7 @@ from tests.support.samples import RANKERS, SEQUENCE
 from tests.trainer.export.test_export import export, trained_with
 from tests.trainer.serving.test_export import STORED, USERS, request_of
 from tests.trainer.serving.test_tables import DIM, KINDS, all_ids, opened, updates
+from trainer.data.records.collation import InputArrays
 from trainer.serving import lookup_kernels
 from trainer.serving.export import Export, TableUpdate
 from trainer.serving.lookup_kernels import FEATURE, Pooling
@@ -31,6 +32,7 @@ FEATURES = np.array(
 
 def check_kernels(folder, device, samples, rows):
     from trainer.serving import gpu_kernels
+    from trainer.serving.gpu import Staging
 
     rng = np.random.default_rng(0)
     on_host, on_device = [], []
@@ -57,13 +59,12 @@ def check_kernels(folder, device, samples, rows):
     expected, targets = outputs(CPU)
     bags = lengths, ids, weights
     lookup_kernels.look_up(FEATURES, *describe(on_host, CPU), *bags, targets.numpy(), rows)
-    parts = FEATURES.view("i8"), np.r_[0, lengths.cumsum()], ids, weights.view("i8")
-    at = gpu_kernels.StagedBags(0, *np.cumsum(list(map(len, parts[:-1]))).tolist())
-    staged = torch.tensor(np.concatenate(parts), device=device)
+    staging = Staging(device)
+    (at,) = staging.send([(FEATURES, InputArrays(None, *bags))])
     described = [torch.tensor(x.view("i8"), device=device) for x in describe(on_device, device)]
     found, targets = outputs(device)
     with patch.object(gpu_kernels, "MAX_COLUMNS", 4):
-        gpu_kernels.look_up(staged, at, lengths.shape, described, targets, rows, DIM)
+        gpu_kernels.look_up(staging.staged, at, lengths.shape, described, targets, rows, DIM)
     torch.testing.assert_close([x.cpu() for x in found], expected, atol=1e-4, rtol=1e-5)
 
 

@@ -19,7 +19,6 @@ from trainer.data.records.arrow_arrays import Kind
 from trainer.data.records.layout import RecordLayout, Slot
 from trainer.data.records.packing_steps import STEP, Nesting, Role
 from trainer.data.transforms.ids import SPELLINGS, bag_texts, id_keys
-from trainer.runtime.pointers import address_of
 
 _KINDS = {pa.type_for_alias(kind.name.lower()): kind for kind in Kind}
 _TEXTS = (Kind.STRING, Kind.LARGE_STRING)
@@ -125,7 +124,7 @@ class Packer:
         offsets = np.empty(raw.num_rows + 1, np.int64)
         arguments = batch, self._raw_steps, self._header_bytes, offsets
         data = np.empty(kernels.measure(*arguments), np.uint8)
-        declined = kernels.fill(*arguments, address_of(data), _SPELLINGS)
+        declined = kernels.fill(*arguments, pa.py_buffer(data).address, _SPELLINGS)
         return None if len(declined) else (data, offsets)
 
     def _with_split_columns(self, raw: pa.RecordBatch) -> pa.RecordBatch:
