@@ -12,12 +12,13 @@ import sys
 import numpy as np
 import pyarrow.parquet as pq
 
-from trainer.core.errors import UserError
-from trainer.serving.export import Export
+import shardline  # a copy outlives this release, so it uses only the public names
 
 
 def main(folder: str, path: str) -> None:
-    export = Export.open(folder)
+    export = shardline.load(folder, device="cpu")
+    if not isinstance(export, shardline.Export):
+        sys.exit(f"{folder} is no export.")
     data = pq.read_table(path)
     if export.is_retrieval:
         for row in export.recommend(data).to_pylist():
@@ -31,5 +32,5 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     try:
         main(*sys.argv[1:])
-    except UserError as error:
+    except shardline.UserError as error:
         sys.exit(str(error))

@@ -125,7 +125,7 @@ class Frame:
         """Return the rows as records, which threads encode ahead if there are many."""
         return samples_of(self._pieces(encoder.packing()), threaded=len(self.table) > PIECE_ROWS)
 
-    def read(self, reader: ColumnReader) -> Iterator[pa.RecordBatch]:
+    def read(self, reader: Encoder) -> Iterator[pa.RecordBatch]:
         return (read() for read in self._pieces(reader))
 
     def _pieces(self, encoder: Encoder) -> Iterator[Piece]:

@@ -23,7 +23,7 @@ IMPORTANCE_ROWS = 200_000  # in the sample on which the inputs are shuffled
 
 def checked_top(top: Any) -> int:
     """Return the length of the lists that a caller has asked for, or refuse it."""
-    if isinstance(top, bool) or not isinstance(top, Integral) or not 1 <= top <= MAX_TOP:
+    if isinstance(top, bool) or not isinstance(top, Integral) or not 1 <= int(top) <= MAX_TOP:
         raise UserError(f"top: give a whole number from 1 to {MAX_TOP:,}, not {top!r:.60}.")
     return int(top)
 

@@ -17,6 +17,7 @@ from trainer.serving.tables import CPU, Table, describe
 # A piece has at most so many rows, and so many places in its sequences.
 MAX_ROWS = 1024
 MAX_TOKENS = 2**16
+TOUCHED_BYTES = 2**30  # of the smallest tables, which a warm-up brings into memory
 
 
 class Engine(Protocol):
@@ -33,7 +34,7 @@ class Engine(Protocol):
         """Return the engine of a later version of the same model."""
 
     def warm_up(self) -> None:
-        """Do whatever the first request of some size would have to wait for."""
+        """Do now what the first requests would have to wait for."""
 
 
 class CpuEngine:
@@ -77,7 +78,11 @@ class CpuEngine:
         return type(self)(self._spec, program, tables)
 
     def warm_up(self) -> None:
-        """Nothing here depends on a request's size."""
+        room = TOUCHED_BYTES
+        for table in sorted(self.tables.values(), key=lambda table: table.bytes):
+            room -= table.bytes
+            if room >= 0:
+                table.touch()
 
 
 class HostLookup:

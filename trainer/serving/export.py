@@ -77,7 +77,7 @@ class Export:
         self.is_retrieval = bool(spec.retrieval)
         self._folder = folder
         # All but what training changes.
-        changing = {"step": True, "tables": True, "retrieval": {"items"}}
+        changing: dict[str, Any] = {"step": True, "tables": True, "retrieval": {"items"}}
         shapes = {name: table.config for name, table in spec.tables.items()}
         self._model = spec.model_dump(exclude=changing), [*shapes.items()], device, precision
         like = like if like and like._model == self._model else None
@@ -95,7 +95,9 @@ class Export:
             )
         earlier = like._engine if like else None
         path = folder / spec.model.file
-        program = Program.read(path, device, precision == "bf16", earlier and earlier.program)
+        program = Program.read(
+            path, device, precision == "bf16", earlier.program if earlier else None
+        )
         self._engine: Engine
         if device == CPU:
             self._engine = CpuEngine(spec, program, tables)

@@ -4,8 +4,9 @@ A side's inputs lie in one int64 buffer, `staged`, each from an index on: its `F
 offsets of its bags (by feature and then by sample), their ids, and any weights as float32.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,16 +19,16 @@ MAX_COLUMNS = 128  # that one program sums
 IDS_AT_ONCE = 16
 COPIED_FLOATS = 1024  # by one program at a time
 
-# Each field's index in its record, and then the record's length.
-F_TABLE, F_POOLING, F_WEIGHTED, F_TARGET, F_COLUMN, F_SIZE = map(
-    tl.constexpr, range(len(FEATURE) + 1)
-)
-S_FIRST, S_ROWS, S_ENCODING, S_IDS, S_WEIGHTS, S_SCALE, S_OFFSET, S_LAST_SEEN, S_SIZE = map(
-    tl.constexpr, range(len(SEGMENT) + 1)
-)
-T_DIM, T_UPDATES, T_FILES, T_END, T_UNKNOWN, T_STEP, T_STEP_KEY, T_KEY, T_UNIT, T_FP16, T_SIZE = (
-    map(tl.constexpr, range(len(TABLE) + 1))
-)
+
+def _indices(record: np.dtype[Any]) -> list[tl.constexpr]:
+    """Return each field's index in a record, and then the record's length."""
+    return list(map(tl.constexpr, range(record.itemsize // 8 + 1)))
+
+
+F_TABLE, F_POOLING, F_WEIGHTED, F_TARGET, F_COLUMN, F_SIZE = _indices(FEATURE)
+S_FIRST, S_ROWS, S_ENCODING, S_IDS, S_WEIGHTS, S_SCALE, S_OFFSET, S_SEEN, S_SIZE = _indices(SEGMENT)
+T_DIM, T_UPDATES, T_FILES, T_END, T_UNKNOWN, T_STEP, T_STEP_KEY, *_INITIAL = _indices(TABLE)
+T_KEY, T_UNIT, T_FP16, T_SIZE = _INITIAL
 FP32, FP16, INT8 = (tl.constexpr(int(x)) for x in Encoding)
 MEAN = tl.constexpr(int(Pooling.MEAN))
 SEQUENCE = tl.constexpr(int(Pooling.SEQUENCE))
@@ -64,8 +65,8 @@ def look_up(
         features * samples * blocks, *arguments, IDS=IDS_AT_ONCE, COLUMNS=columns, BLOCKS=blocks
     )
     if samples < rows:
-        arguments = staged, described[0], targets, at.features, features
-        _REPEAT(features * (rows - 1), *arguments, FLOATS=COPIED_FLOATS)
+        copied = staged, described[0], targets, at.features, features
+        _REPEAT(features * (rows - 1), *copied, FLOATS=COPIED_FLOATS)
 
 
 @triton.jit
@@ -165,7 +166,7 @@ def _find(
             home = tl.where(is_open, file, home)
             index = tl.where(is_open, ids - tl.load(segments + file * S_SIZE + S_FIRST), index)
     if tl.load(table + T_UNKNOWN) != 0:
-        steps = tl.load(segments + home * S_SIZE + S_LAST_SEEN, home >= 0, 0)
+        steps = tl.load(segments + home * S_SIZE + S_SEEN, home >= 0, 0)
         seen = tl.load(steps.to(tl.pointer_type(tl.int32)) + index, steps != 0, 0)
         limit = tl.load(table + T_STEP) + (ids <= tl.load(table + T_STEP_KEY)).to(tl.int64)
         home = tl.where((steps != 0) & (seen < limit), -1, home)

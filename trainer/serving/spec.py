@@ -32,11 +32,13 @@ def is_export(location: str) -> bool:
 @contextmanager
 def refusing_damage(path: Path, *kinds: type[Exception]) -> Iterator[None]:
     """Turn whatever goes wrong in making sense of an export's file into a `UserError`."""
+    faults: tuple[type[Exception], ...]
+    faults = OSError, ValueError, LookupError, TypeError, AttributeError, *kinds
     try:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, *kinds) as error:
+    except faults as error:
         fault = f"is damaged: {error!s:.300}"
         if isinstance(error, FileNotFoundError):
             fault = "is missing"

@@ -126,6 +126,12 @@ class Table:
         """The size of its files' tensors."""
         return sum(x.nbytes for file in self.files for x in file.arrays.values())
 
+    def touch(self) -> None:
+        """Read a byte of each page of its files, so that no request waits for them."""
+        for file in self.files:
+            for array in file.arrays.values():
+                array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()
+
     def on(self, device: torch.device) -> Self:
         """Return a table that has just been opened with its rows copied to a GPU."""
         for file in self.files:

@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import shardline
 from tests.support.command import ROOT
@@ -20,8 +22,12 @@ from tests.support.scoring import as_tensor, assert_scores
 from tests.trainer.export.test_export import export
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
+from trainer.core.schema import FeatureConfig
+from trainer.data.discovery.survey import Head, check_separator
+from trainer.data.transforms.notation import suspect_signs
 from trainer.serving import lookup_kernels
 from trainer.serving.export import Export, TableUpdate
+from trainer.serving.requests import _lacks
 
 STORED = ROOT / "tests/trainer/checkpoint"
 USERS = ("user", "price", "history", "dwell", "seen")
@@ -46,8 +52,8 @@ def request_of(rows, once, count=30):
     """Return rows with some columns of one user given once, and the same with those repeated."""
     columns = rows[:count].to_pydict()
     user = max(rows.to_pylist(), key=lambda row: sum(len(str(row[name])) for name in once))
-    given = {name: [user[name]] if isinstance(user[name], list) else user[name] for name in once}
-    return columns | given, columns | {name: [user[name]] * count for name in once}
+    single = {name: [user[name]] if isinstance(user[name], list) else user[name] for name in once}
+    return columns | single, columns | {name: [user[name]] * count for name in once}
 
 
 def test_loading_and_scoring_import_no_training_package():
@@ -303,3 +309,17 @@ def test_a_foreign_program_is_never_unpickled(folder, tmp_path, old, new, messag
 def test_load_refuses_options_that_an_export_has_no_use_for(folder):
     with pytest.raises(UserError, match="storage is an option for a checkpoint"):
         shardline.load(folder, storage={"user": "disk"})
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(
+        st.text("12a|;, :[]()-'", max_size=6) | st.text("12a|-", max_size=6), min_size=1, max_size=3
+    ),
+    st.sampled_from([None, "", "-"]),
+)
+def test_texts_that_skip_the_checks_of_separators_would_pass_them(texts, in_ids):
+    feature = FeatureConfig(table="t", separator="|")
+    column = pa.array(texts * 10)
+    if _lacks(column, suspect_signs(feature, in_ids)):
+        check_separator(Head("data", {"x": column}), "x", feature, in_ids, "{}")

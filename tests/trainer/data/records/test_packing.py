@@ -159,6 +159,24 @@ def test_many_rows_of_every_kind_of_column_pack_as_they_are_converted():
     assert_packs_alike(Encoder.of(config.data_spec), raw[3:])
 
 
+@settings(max_examples=300)
+@given(
+    st.lists(st.none() | st.lists(TEXTS, max_size=3), min_size=1, max_size=4),
+    st.sampled_from(["|", ",", " ", "::", "["]),
+    st.sampled_from([{}, {"rows": None}, {"ids": "direct"}]),
+    st.sampled_from([{}, {"max_length": 1}, {"padding": "0"}]),
+)
+def test_joined_texts_pack_as_they_are_converted(rows, separator, table, feature):
+    texts = pa.array([None if x is None else separator.join(x) for x in rows], pa.string())
+    raw = pa.record_batch({"x": texts})
+    encoder = encoder_of(table, separator=separator, **feature)
+    assert_packs_alike(encoder, raw)
+    if outcome(encoder, raw).startswith("{"):  # the bytes have a keyed table's texts too
+        with patch.object(packing, "_raw_step", return_value=None):
+            converted = replace(encoder, packs=True).encode(raw, {"x": "x"}, "data", 0)
+        assert converted == encoder.packing().encode(raw, {"x": "x"}, "data", 0)
+
+
 def test_common_columns_need_no_conversion():
     (raw,) = clicks(300).to_batches()
     raw = raw.set_column(3, "item", raw["item"].dictionary_encode())
