@@ -25,7 +25,6 @@ _TEXT_LISTS = pa.list_(pa.string())
 _ARROW = (pa.Array, pa.ChunkedArray)
 _SEQUENCES = (list, np.ndarray)
 _SINGLE = (int, float, str, bytes, pa.Scalar)
-_COLUMNS = (list, pa.ChunkedArray)  # the usual ones, which need no closer look
 
 
 def is_pandas(data: Any) -> bool:
@@ -63,7 +62,7 @@ class GivenColumns(NamedTuple):
         lengths = {}
         for name in dict.fromkeys(located.values()):
             column = by_name[name]
-            is_scalar = type(column) not in _COLUMNS and _is_scalar(column)
+            is_scalar = _is_scalar(column)
             array = arrays[name] = _single(name, column) if is_scalar else _as_arrow(name, column)
             if is_scalar or (len(array) == 1 and hasattr(array.type, "value_field")):
                 shared.append(name)
@@ -76,7 +75,7 @@ class GivenColumns(NamedTuple):
                 "every row, or one that is no list for all of them. A list for all of them, such "
                 "as a user's history, goes into another list: [[5, 9]]."
             )
-        if any("." in name for name in located):  # a header does not show a struct's fields
+        if "." in "".join(located):  # a header does not show a struct's fields
             schema = pa.schema([(name, array.type) for name, array in arrays.items()])
             encoder.check_columns(schema, path, optional)
         return cls(arrays, tuple(shared), max(lengths.values(), default=1))
@@ -192,8 +191,11 @@ def _tabular(data: Any) -> Any:
 
 def _is_scalar(value: Any) -> bool:
     """Return whether this is one value. Text and an array with no dimensions count as one."""
-    is_single = isinstance(value, _SINGLE) or getattr(value, "ndim", None) == 0
-    return is_single or not isinstance(value, Iterable)
+    if type(value) is list:
+        return False
+    if (dimensions := getattr(value, "ndim", None)) is not None:
+        return bool(dimensions == 0)
+    return isinstance(value, _SINGLE) or not isinstance(value, Iterable)
 
 
 def _single(name: str, value: Any) -> pa.Array:
@@ -213,6 +215,8 @@ def _as_arrow(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
             "with a value for each row."
         )
     if isinstance(column, np.ndarray) and column.ndim == 2:  # a vector or a bag for each row
+        if not column.shape[1]:  # Arrow has no lists of the fixed size 0
+            return pa.array([[]] * len(column), pa.list_(pa.null()))
         return pa.FixedSizeListArray.from_arrays(_as_arrow(name, column.ravel()), column.shape[1])
     if type(column) is list and _are_lists_of_texts(column):
         with suppress(pa.ArrowException, ValueError):  # Arrow takes longer to infer than to convert

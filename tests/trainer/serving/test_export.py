@@ -75,6 +75,13 @@ def test_what_is_given_once_stands_for_every_row(trained, served, model, once):
     assert_scores(as_tensor(served.predict(short)), expected, 1e-5)
 
 
+def test_an_empty_history_may_be_a_list_an_array_or_none(trained, served):
+    short, _ = request_of(trained.rows, USERS)
+    first, *others = (served.predict(short | {"seen": x}) for x in ([[]], np.zeros((1, 0)), None))
+    assert others == [first, first]
+    assert first != served.predict(short)
+
+
 def test_a_vector_is_given_once_too(notated, tmp_path):
     served = Export.open(export(notated, tmp_path / "model"))
     model = shardline.load(notated.checkpoint, device="cpu")
