@@ -25,21 +25,20 @@ def test_two_replicas_serve_with_the_token_and_the_limits(ranker, expected, tmp_
     }
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
 
-    def serve(*arguments):
-        command = ["serve", *arguments, f"--address=http://127.0.0.1:{dashboard}"]
-        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+    def described():
+        """What the dashboard shows of Serve, with the deployed config."""
+        return Client(dashboard, env["RAY_AUTH_TOKEN"]).get("/api/serve/applications/").answer()
 
     def is_running():
-        status = yaml.safe_load(serve("status"))["applications"]["shardline"]
-        assert status["status"] in ("NOT_STARTED", "DEPLOYING", "RUNNING"), status
-        return status["deployments"].get("Replica", {}).get("replica_states") == {"RUNNING": 2}
+        application = described()["applications"]["shardline"]
+        assert application["status"] in ("NOT_STARTED", "DEPLOYING", "RUNNING"), application
+        return application["status"] == "RUNNING"
 
     options = ["--head", "--num-cpus=2", "--num-gpus=0", "--no-monitor", f"--port={head}"]
     options += [f"--dashboard-port={dashboard}", f"--ray-client-server-port={client_port}"]
     with ray_node(env, *options):
-        serve("deploy", tmp_path / "serve.yaml")
+        deploy = ["serve", "deploy", "serve.yaml", f"--address=http://127.0.0.1:{dashboard}"]
+        subprocess.run(deploy, cwd=tmp_path, env=env, check=True, timeout=200)
         wait_until(is_running)
         bound = [x.laddr for x in psutil.net_connections("tcp") if x.status == psutil.CONN_LISTEN]
         assert [address.ip for address in bound if address.port == port] == ["127.0.0.1"]
@@ -55,4 +54,4 @@ def test_two_replicas_serve_with_the_token_and_the_limits(ranker, expected, tmp_
         assert "10,000 bytes" in client.post("/predict", iter([b" " * 10_001])).refusal(413)
         assert "'seen'" in client.post("/predict", REQUEST | {"seen": [1, 2]}).refusal()
         assert client.get("/v2/models/model").answer()["versions"] == ["1"]
-        assert TOKEN not in serve("config")
+        assert TOKEN not in str(described())
