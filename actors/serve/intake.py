@@ -1,18 +1,21 @@
 """Takes requests in: reads their bodies, and queues them for the threads that score.
 
 Both steps are bounded, and apart from each other, so a slow client never holds a place in the
-queue. Everything here but the work itself runs on the event loop's thread, and needs no lock.
+queue. The counts change only on the event loop's thread, and need no lock.
 """
 
 import asyncio
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 
 from actors.serve.refusal import RefusedError
 from actors.serve.settings import Settings
+from trainer.core.errors import UserError
 
 UPLOAD_BODIES = 16  # the unfinished bodies may together be as large as so many of the largest
 
@@ -75,12 +78,25 @@ class Uploads:
 
 
 class WorkQueue:
-    """Runs requests on the scoring threads, in the order in which they came."""
+    """Runs requests on the scoring threads, in the order in which they came.
+
+    It has threads of its own, as an executor's futures and locks would add to every latency.
+    """
 
     def __init__(self, settings: Settings, prepare_thread: Callable[[], None]) -> None:
         self.length = 0  # requests that wait or are being scored
+        self.idle = threading.Event()  # set while there are none
+        self.idle.set()
         self._capacity = settings.threads + settings.max_queue
-        self._pool = ThreadPoolExecutor(settings.threads, "score", prepare_thread)
+        self._waiting = SimpleQueue[tuple[Callable[[], Any], asyncio.Future] | None]()
+        self._threads = [
+            threading.Thread(target=self._work, args=(prepare_thread,), name="score", daemon=True)
+            for _ in range(settings.threads)
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
 
     def check_room(self) -> None:
         if self.length >= self._capacity:
@@ -89,10 +105,54 @@ class WorkQueue:
     async def run(self, work: Callable[[], Result]) -> Result:
         self.check_room()
         self.length += 1
+        self.idle.clear()
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        self._waiting.put((work, future))
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+            return await future
         finally:
             self.length -= 1
+            del future  # or it, its error and this frame would keep each other and the body alive
+            loop.call_soon(self._note_idle)  # after the answer has been sent
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        for _ in self._threads:
+            self._waiting.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _note_idle(self) -> None:
+        if not self.length:
+            self.idle.set()
+
+    def _work(self, prepare_thread: Callable[[], None]) -> None:
+        prepare_thread()
+        while job := self._waiting.get():
+            _run(*job)
+            del job
+
+
+def _run(work: Callable[[], Any], future: asyncio.Future) -> None:
+    """Do the work, unless nobody waits for it any more, and hand its outcome to the event loop."""
+    if future.cancelled():
+        return
+    try:
+        outcome = work()
+    except (UserError, RefusedError) as refusal:
+        # Its frames hold the request's columns, which only the garbage collector would free.
+        outcome = refusal.with_traceback(None)
+        outcome.__context__ = None
+    except Exception as error:
+        outcome = error
+    with suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(_settle, future, outcome)
+
+
+def _settle(future: asyncio.Future, outcome: Any) -> None:
+    if future.cancelled():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

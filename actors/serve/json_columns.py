@@ -27,6 +27,9 @@ class _Key:
         self.column = column
 
 
+_Texts = dict[_Key, msgspec.Raw]
+
+
 def read_columns(body: bytes | bytearray, query: Query) -> None:
     """Add a body's columns to the query, and its `top` and `include_seen` to the options."""
     for key, text in _split(body.removeprefix(codecs.BOM_UTF8), query).items():
@@ -40,7 +43,7 @@ def read_columns(body: bytes | bytearray, query: Query) -> None:
             query.options[key.name] = _decode(key.name, text, is_list=False)
 
 
-def _split(body: bytes | bytearray, query: Query) -> dict[_Key, msgspec.Raw]:
+def _split(body: bytes | bytearray, query: Query) -> _Texts:
     """Return the text of each column. A fault in the JSON is put down to the last key before it."""
     keys: list[_Key] = []
     mistakes: list[UserError] = []
@@ -54,7 +57,7 @@ def _split(body: bytes | bytearray, query: Query) -> dict[_Key, msgspec.Raw]:
         return keys[-1]
 
     try:
-        return msgspec.json.decode(body, type=dict[_Key, msgspec.Raw], dec_hook=read_key)
+        return msgspec.json.decode(body, type=_Texts, dec_hook=read_key)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         if mistakes:
             raise mistakes[0] from None

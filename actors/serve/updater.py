@@ -4,7 +4,9 @@ import gc
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 
+from actors.serve.giving_way import giving_way
 from trainer.core.errors import UserError
 from trainer.publishing.subscriber import ModelSource
 
@@ -21,7 +23,11 @@ class Updater:
     `failure`, calls `on_failure` and ends.
     """
 
-    def __init__(self, source: ModelSource, prepare_thread: Callable[[], None]) -> None:
+    def __init__(
+        self, source: ModelSource, prepare_thread: Callable[[], None], idle: threading.Event | None
+    ) -> None:
+        """With `idle`, an update pauses while that is not set."""
+        self._idle = idle
         self.source = source
         self.failure: UserError | None = None
         self.on_failure: Callable[[], None] = lambda: None
@@ -62,7 +68,8 @@ class Updater:
     def _refresh(self) -> None:
         unexpected = None
         try:
-            self.source.refresh()
+            with giving_way(self._idle) if self._idle and self._number else nullcontext():
+                self.source.refresh()
             problem = self.source.problem
         except UserError as error:
             if self.source.current is None:

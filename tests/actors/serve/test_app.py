@@ -76,7 +76,7 @@ def test_metrics_count_requests_and_take_no_label_from_them(server):
 def test_a_fault_in_the_server_is_a_500_that_only_the_log_explains(server, expected):
     with (
         patch.object(Export, "predict", side_effect=KeyError("inner detail")),
-        patch("actors.serve.app.log") as log,
+        patch("actors.serve.endpoint.log") as log,
     ):
         assert "inner detail" not in server.post("/predict", REQUEST).refusal(500)
     log.exception.assert_called_once()

@@ -1,12 +1,14 @@
 """`POST /predict` and `POST /recommend`."""
 
 import json
+import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
 
-from tests.actors.serve.support import REQUEST, row_by_row
+from tests.actors.serve.support import REQUEST, row_by_row, serving_here
 from tests.support.recommending import assert_lists
 from tests.support.scoring import as_tensor, assert_scores
 from trainer.serving.export import Export
@@ -130,6 +132,17 @@ def test_what_is_over_a_limit_is_refused_before_it_is_scored(server):
             assert f"{name!r} is too long to stand for 300 rows" in message
         assert "'256'" in server.post("/predict", dict.fromkeys(map(str, range(999)))).refusal()
     server.predict(REQUEST | {"user": "u" * 20_000})  # for few rows, it is not too long
+
+
+def test_an_export_that_does_not_say_which_columns_have_lists_takes_both_forms(
+    ranker, expected, tmp_path
+):
+    spec = Path(shutil.copytree(ranker, tmp_path / "old"), "spec.json")
+    entries = json.loads(spec.read_text())
+    del entries["lists"]
+    spec.write_text(json.dumps(entries))
+    with serving_here(spec.parent) as client:
+        assert client.predict(REQUEST)["score"] == expected
 
 
 def test_recommendations_are_the_plain_models(retrieving, retrievers):
