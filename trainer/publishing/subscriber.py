@@ -55,7 +55,7 @@ class ModelSource:
         self._is_plain = False
         self._index = Index()
         self._loaded: _Loaded | None = None
-        self._fulls: dict[tuple[str, int], FullExport] = {}  # the one in use, and newer ones
+        self._fulls: dict[tuple[str, int], FullExport] = {}  # the one in use, and those tried
         self._problems: list[str] = []
         self._retry_at = 0.0
 
@@ -103,25 +103,24 @@ class ModelSource:
         return self._is_plain
 
     def _catch_up(self) -> None:
-        """Apply new deltas, and then move to a newer full export, so that older files can go."""
+        """Apply new deltas, and then move to the newest full export that is not damaged.
+
+        That is an older one if the export in use fails its checksums.
+        """
         self._problems = []
         if self._loaded:
             self._serve(self._with_deltas(self._loaded))
-        candidates = list(self._candidates())
-        for key in self._fulls.keys() - {entry.key for entry in candidates}:
-            self._fulls.pop(key).close()
-        for entry in candidates:
+        kept = set()
+        for entry in reversed(self._index.fulls):
+            kept.add(entry.key)
             with self._noting_faults():
                 self._move_to(entry)
                 break
+        if self._loaded:
+            kept.add(self._loaded.base.key)
+        for key in self._fulls.keys() - kept:
+            self._fulls.pop(key).close()
         self._retry_at = time.monotonic() + RETRY_SECONDS * bool(self._problems)
-
-    def _candidates(self) -> Iterator[Entry]:
-        """Yield the versions with a full export, from the newest back to the one in use."""
-        for entry in reversed(self._index.fulls):
-            yield entry
-            if self._loaded and entry.key == self._loaded.base.key:
-                return
 
     def _move_to(self, entry: Entry) -> None:
         """Take one turn at verifying a full export, and serve it once that is done.
