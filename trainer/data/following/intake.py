@@ -109,7 +109,6 @@ class Intake:
         self._waiting: dict[Arrival, _Waiting] = {}
         self._offered: Sequence[Arrival] = ()
         self._in_training: list[_Ready] = []
-        self._released = -1
         self._cache = Folder(checker.cache)
         self._is_cache_stale = True  # what an earlier start has left may be damaged
 
@@ -171,8 +170,6 @@ class Intake:
 
     def release(self, step: int) -> None:
         """Forget the groups that no resume from `step` on needs, and list their files for users."""
-        if step == self._released:
-            return
         self._write_state()
         while self._groups and not self._groups[0].is_needed_from(step):
             self._journal.remove(self._groups[0].name)
@@ -180,7 +177,6 @@ class Intake:
         needed = {file.arrival.path for group in self._groups for file in group.files}
         deletable = (path for path in self._source.taken() if path not in needed)
         self._journal.write_deletable(islice(deletable, MAX_DELETABLE))
-        self._released = step
 
     def status(self) -> IntakeStatus:
         replayed = [file.arrival for group in self._replays for file in group.files]

@@ -124,6 +124,18 @@ def test_resume_replays_the_recorded_groups_before_it_takes_new_files(run, backl
     assert run.groups(run.at(step)) == [*replayed, (7, 8, [65, 66, 67])]
 
 
+def test_deletable_files_are_listed_anew_though_the_fallback_has_not_moved(run, backlog):
+    intake = run.at(0)
+    run.groups(intake)
+    with patch.object(intake_module, "MAX_DELETABLE", 3):
+        for _ in range(2):
+            intake.prepare()
+            intake.release(7)
+            for path in bytes(run.journal.folder.read("deletable.txt")).decode().split():
+                Path(path).unlink()
+    assert not any(Path(path).exists() for path in backlog)
+
+
 def test_rows_that_a_group_left_over_survive_a_resume_at_its_end(run, backlog):
     first = run.at(0)
     first.prepare()
