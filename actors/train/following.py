@@ -46,7 +46,7 @@ class Following:
         self._terminal = terminal
         self._settings = xxhash.xxh3_64_hexdigest(_settings_of(config))
         self._warned_at: dict[str, float] = {}
-        self._ignored = _other_files(config, folder)
+        self._ignored = other_files(config)
         # Other runs may share `data.cache_dir`, and this one removes its files as it goes.
         own = xxhash.xxh3_64_hexdigest(str(folder.root).encode())
         self._cache = Folder(folder.cache) / f"following-{own}"
@@ -118,18 +118,22 @@ class Following:
     ) -> int | None:
         """Return the step up to which the workers have data, having waited for some if need be.
 
-        `on_idle` is called once if the data has run out. Return None as soon as `wakes` is true.
+        `on_idle` is polled once the data has run out. Return None as soon as `wakes` is true.
         """
         if self._group and step < self._group.last_step:
             return self._group.last_step
-        feed = self._feed
+
+        def stops_waiting() -> bool:
+            if self._has_group() or wakes():
+                return True
+            if self._feed.has_run_out:
+                on_idle()
+            return False
+
         group, self._first = self._first, None
         if not group:
-            self._workers.wait_until(lambda: self._has_group() or feed.has_run_out or wakes())
-            if feed.has_run_out and not wakes():
-                on_idle()
-                self._workers.wait_until(lambda: self._has_group() or wakes())
-            group = feed.take()
+            self._workers.wait_until(stops_waiting)
+            group = self._feed.take()
         if not group:
             return None
         self._workers.open_group(group)
@@ -198,11 +202,11 @@ def _settings_of(config: Config) -> bytes:
     return config.model_dump_json(include=included).encode()  # type: ignore[arg-type]
 
 
-def _other_files(config: Config, folder: RunFolder) -> set[str]:
+def other_files(config: Config) -> set[str]:
     """Return what may lie among the training files, and is none: other inputs, and the outputs."""
     lister = Lister(lambda _: None)
     named = {f"data.{split}": getattr(config.data, split) for split in ("valid", "test")}
     named |= {f"tasks.{label}.items": task.items for label, task in config.tasks.items()}
     paths = [file.path for key, entries in named.items() for file in lister.files(entries, key)]
-    paths += filter(None, [str(folder.root), folder.cache, config.publish.dir])
+    paths += filter(None, [config.run.dir, config.data.cache_dir, config.publish.dir])
     return set(map(real_path, paths))

@@ -179,7 +179,7 @@ class Run:
         checkpointer = Checkpointer(
             config.checkpoint, saves, workers, reporter, self._folder, watch, self._terminal
         )
-        self._publisher.attach(workers, saves, splits, watch, reporter, start)
+        self._publisher.attach(workers, saves, splits, watch, reporter, start, self._interrupted)
         triggers = Triggers(config, splits.epoch_steps)
         with (
             self._signals.deferred(),
@@ -272,7 +272,9 @@ class Run:
                         return 0 if interrupted() else extra
                 pause = publisher.next_pause(triggers.next_pause(progress.step))
                 if following:
-                    last = following.last_step(progress.step, publisher.publish, wakes_from_idling)
+                    last = following.last_step(
+                        progress.step, publisher.publish_if_ready, wakes_from_idling
+                    )
                     if last is None:
                         continue
                     pause = min(pause, last)
@@ -288,7 +290,7 @@ class Run:
         if not (checkpointer.finish(interrupted()) or interrupted()):
             raise watch.error(progress.step)
         if not (interrupted() or self._best_is_earlier()):
-            publisher.finish(interrupted)
+            publisher.finish()
         return 0
 
     def _freshness(self) -> dict[str, float]:

@@ -6,15 +6,18 @@ It plans for this machine, for a running Ray cluster, or for a cluster that flag
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from actors.cluster import connection, placement
 from actors.tracking.run_folder import with_absolute_paths
 from actors.tracking.terminal import Terminal
+from actors.train.following import other_files
 from actors.train.worker_group import start_workers
 from trainer.checkpoint.pretrained.loading import first_rows_held
 from trainer.config import Config
 from trainer.core.errors import NoDataError, UserError
 from trainer.data.discovery.finding import find_data
+from trainer.data.following.first_files import from_first_files
 from trainer.data.id_statistics import IdStatistics
 from trainer.data.preparation.prepare import HEAD_ROWS, first_rows
 from trainer.data.sources.file_slice import FileSlice
@@ -122,8 +125,14 @@ def _survey_data(config: Config, notes: Terminal) -> tuple[Config, IdStatistics,
     if config.data.generate:
         return config, generated_statistics(config), config.data.generate.train_rows
     only_train = config.data.model_copy(update={"valid": [], "test": []})
+    spec = config.model_copy(update={"data": only_train}).data_spec
+    find = partial(find_data, spec, notes.say)
     try:
-        found = find_data(config.model_copy(update={"data": only_train}).data_spec, notes.say)
+        if config.data.follow:  # as the run does, which passes over bad and unfinished files
+            ignored = other_files(config)
+            found = from_first_files(spec, ignored, lambda x: find(train=x), notes.say, waits=False)
+        else:
+            found = find()
     except NoDataError as error:
         notes.warn(f"{error} Each bag is taken to hold its max_length of ids, or else one.")
         lengths = {name: float(x.max_length or 1) for name, x in config.features.items()}

@@ -47,6 +47,7 @@ class Publisher(ExitStack):
         self._published_step: int | None = None  # of the newest version, unless that has failed
         self._skipped_step: int | None = None  # the last step that must not be published
         self._due_at = math.inf
+        self._retry_at = 0.0
         self._failure: PublishError | None = None  # of the newest version
 
     def __enter__(self) -> Self:
@@ -72,9 +73,14 @@ class Publisher(ExitStack):
         watch: DivergenceWatch,
         reporter: Reporter,
         start: RestorePoint | None,
+        interrupted: Callable[[], bool],
     ) -> None:
-        """Publish from these workers from now on. Their first version is a full export."""
+        """Publish from these workers from now on. Their first version is a full export.
+
+        No wait for a version lasts once the run is `interrupted`, as it then has to save.
+        """
         self._workers = workers
+        self._interrupted = interrupted
         self._saves = saves
         self._catalogue = splits.catalogue
         self._watch = watch
@@ -109,21 +115,27 @@ class Publisher(ExitStack):
 
     def is_due(self) -> bool:
         """Return whether it is time for a version, and one could begin without a wait."""
-        return time.monotonic() >= self._due_at and self._is_wanted() and self._is_ready()
+        is_time = time.monotonic() >= self._due_at
+        return is_time and self._is_wanted() and not self._watch.is_spiking and self._is_ready()
 
-    def publish(self) -> None:
+    def publish_if_ready(self) -> None:
+        """Publish while the run idles, but never wait, as new data may come at any time."""
+        if self._versions and time.monotonic() >= self._retry_at and self._is_ready():
+            self.publish()
+
+    def publish(self, is_last: bool = False) -> None:
         """Publish the step that the workers are paused at, unless that is done or it is unsound."""
         if not (self._versions and self._is_wanted()):
             return
         began = time.monotonic()
-        # The workers have restored a sound model, and have no batches to rescore until they step.
-        if self._step > self._first_step and not self._watch.accepts(self._workers.rescore()):
+        if not self._is_sound(is_last):
             self._skipped_step = self._step
             self._terminal.warn(f"Step {self._step} is not published, as the loss has blown up.")
             return
         if not self._is_ready():
-            self._workers.finish_writing()
-            self._workers.wait_until(self._is_ready)
+            self._wait_until(self._is_ready)
+            if self._interrupted():
+                return
         progress = self._reporter.progress.model_copy()
         version = self._versions.begin(progress.step)
         self._published_step = progress.step
@@ -137,29 +149,28 @@ class Publisher(ExitStack):
             self._workers.when_written(partial(self._commit, progress, ended - began))
             began = ended
 
-    def finish(self, interrupted: Callable[[], bool]) -> None:
+    def finish(self) -> None:
         """Publish the run's last step, and wait for it. Raise if that fails twice."""
         if not self._versions:
             return
         for _ in range(2):
-            self.publish()
-            self._workers.finish_writing()
-            self._workers.wait_until(lambda: interrupted() or self._is_idle())
-            if interrupted() or not self._failure:
+            self.publish(is_last=True)
+            self._wait_until(self._is_idle)
+            if self._interrupted() or not self._failure:
                 return
         raise RunError(f"{self._failure} The run is saved.")
 
     def publish_result(self) -> None:
-        """Publish a finished run's model from its checkpoint, unless it is the newest version."""
+        """Publish a finished run's model from its checkpoint.
+
+        A version of the same folder and step proves nothing, as the run may have been made anew.
+        """
         if not self._versions:
             return
         for thread in self._threads.values():
             thread.finish()
         saved = CheckpointReader.open(str(self._config.run.dir))
         step = saved.manifest.step
-        newest = self._versions.index.newest
-        if newest and (newest.run, newest.step) == (self._config.run.dir, step):
-            return
         self._versions.start_over()
         entry = self._versions.begin(step).entry
         try:
@@ -174,8 +185,15 @@ class Publisher(ExitStack):
         return self._reporter.progress.step
 
     def _is_wanted(self) -> bool:
-        is_done = self._step in (self._published_step, self._skipped_step)
-        return not (is_done or self._watch.is_spiking)
+        return self._step not in (self._published_step, self._skipped_step)
+
+    def _is_sound(self, is_last: bool) -> bool:
+        """Judge as for a checkpoint: only at the run's end may rescoring overrule a short spike."""
+        if self._step == self._first_step:  # it was restored, and has no batches to rescore
+            return True
+        if self._watch.is_spiking and not is_last:
+            return False
+        return self._watch.accepts(self._workers.rescore())
 
     def _is_ready(self) -> bool:
         """Return whether the last delta is committed, and any export that the next must follow."""
@@ -186,6 +204,17 @@ class Publisher(ExitStack):
 
     def _is_idle(self) -> bool:
         return not self._unwritten and all(thread.is_idle for thread in self._threads.values())
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        self._workers.finish_writing()
+        self._workers.wait_until(lambda: self._interrupted() or condition())
+
+    def _make_up_for(self, failure: PublishError) -> None:
+        """Have a full export follow soon, even if the run trains no further."""
+        self._terminal.warn(f"{failure} The next version will be a full export.")
+        self._failure = failure
+        self._published_step = None
+        self._due_at = self._retry_at = time.monotonic() + RETRY_SECONDS
 
     def _commit(self, progress: Progress, pause: float, parts: list[Written]) -> None:
         """Commit the oldest snapshot in the background, and then report it."""
@@ -207,10 +236,7 @@ class Publisher(ExitStack):
 
         def report(size: int | PublishError) -> None:
             if isinstance(size, PublishError):
-                self._terminal.warn(f"{size} The next version will be a full export.")
-                self._failure = size
-                self._published_step = None
-                self._due_at = time.monotonic() + RETRY_SECONDS
+                self._make_up_for(size)
                 return
             self._reporter.publication(
                 version=entry.number,
@@ -220,5 +246,7 @@ class Publisher(ExitStack):
                 pause_seconds=pause,
                 seconds=time.time() - entry.time,
             )
+            if versions.loss:
+                self._make_up_for(versions.loss)
 
         self._threads[kind].submit(attempt, report)

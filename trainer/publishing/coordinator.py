@@ -108,6 +108,7 @@ class PublishCoordinator:
         self._number = max([0, *numbers, *(entry.number for entry in self.index.versions)])
         self._unfinished: set[tuple[str, int]] = set()  # the folders that are being written
         self._chain: str | None = None  # None if the next version cannot be a delta
+        self.loss: PublishError | None = None  # of a file that the newest versions need
         self._sizes: dict[int, dict[str, int]] = {}  # of each version's files, as they were written
         self._last_full = 0  # the version whose export was last begun
         self._full_bytes = 0
@@ -132,12 +133,15 @@ class PublishCoordinator:
 
     def begin(self, step: int) -> Publication:
         """Number the next version, and return its orders."""
-        has_delta = not self.needs_full
+        # The export's thread may end the chain at any moment, which must not be undone here.
+        chain = self._chain if self._max_deltas else None
+        has_delta = bool(chain)
+        if not chain:
+            chain = self._chain = uuid.uuid4().hex[:16]
+            self.loss = None
         is_long = self._number - self._last_full + 1 >= self._max_deltas
         is_large = self._delta_bytes > 2 * self._full_bytes + SMALL_DELTAS_BYTES
         has_full = not has_delta or ((is_long or is_large) and not self.is_exporting)
-        chain = self._chain if has_delta and self._chain else uuid.uuid4().hex[:16]
-        self._chain = chain
         self._number += 1
         if has_full:
             self._last_full = self._number
@@ -239,20 +243,25 @@ class PublishCoordinator:
             entries[entry.number] = listed.model_copy(update={kind: listing})
             fulls = sorted(number for number, listed in entries.items() if listed.full)
             first = min(fulls[-KEPT_FULLS:], default=0)
-            index = Index(versions=[entries[n] for n in sorted(entries) if n >= first])
+            # No server can use the deltas of an earlier chain whose export has failed.
+            chains = {entry.chain, self._chain, *(entries[number].chain for number in fulls)}
+            recent = (entries[number] for number in sorted(entries) if number >= first)
+            index = Index(versions=[x for x in recent if x.chain in chains])
             self._lock.write(INDEX, index.encode())
             self.index = index
             self._unfinished.discard((kind, entry.number))
             sizes = {file.file: file.bytes for file in (*files, listing)}
             self._sizes.setdefault(entry.number, {}).update(sizes)
-            self._sizes = {n: sizes for n, sizes in self._sizes.items() if n >= max(fulls or [0])}
+            needed = {x.number for x in index.versions if x.number >= max(fulls, default=0)}
+            self._sizes = {n: sizes for n, sizes in self._sizes.items() if n in needed}
             with suppress(OSError):  # the version is published, and the next commit tries again
                 self._prune()
 
     def _prune(self) -> None:
         """Remove the files of no version. Start over if a new server would miss a file."""
         found = self.folder.sizes()
-        if not all(sizes.items() <= found.items() for sizes in self._sizes.values()):
+        if lost := [name for x in self._sizes.values() for name in x if x[name] != found.get(name)]:
+            self.loss = PublishError(f"publish.dir: {self.folder.path(lost[0])} is missing or cut.")
             self._sizes = {}
             self.start_over()
         kept = set(self._unfinished)  # after the listing, so that it covers all that is listed

@@ -12,6 +12,7 @@ import torch
 from pydantic import ValidationError
 
 from actors.tracking import run_folder
+from actors.train.publisher import Publisher
 from tests.support.command import shardline, training, wait_until, write_config
 from tests.support.following import arrive, follow_here, following_tree, lines_of, outcome_of
 from tests.support.plain import Plain
@@ -28,6 +29,7 @@ from tests.support.samples import (
     sharded,
     write_clicks,
 )
+from tests.support.without_ray import train_here
 from trainer.checkpoint.reader import CheckpointReader
 from trainer.checkpoint.whole_tensors import read_manifest
 from trainer.config import Config
@@ -63,6 +65,10 @@ def assert_learnt(run, tree, groups, tolerance=1e-5):
 
 def lose_worker():
     raise WorkerLostError("Worker 0 was lost.")
+
+
+def stop():
+    signal.raise_signal(signal.SIGTERM)
 
 
 def test_run_learns_what_the_plain_model_does_and_reports_and_publishes_as_it_goes(tmp_path):
@@ -209,7 +215,7 @@ def test_idle_run_saves_by_the_clock_once_and_records_its_freshness(tmp_path):
         if "checkpoint/step" in line or idle_lines:
             idle_lines.append(line)
         if len(idle_lines) == 4:
-            signal.raise_signal(signal.SIGTERM)
+            stop()
 
     with (
         patch.object(run_folder.RunFolder, "append_metrics", record),
@@ -217,6 +223,55 @@ def test_idle_run_saves_by_the_clock_once_and_records_its_freshness(tmp_path):
     ):
         assert follow_here(tmp_path, lambda: None).stdout.count("Saved step") == 1
     assert [x["follow/lag_seconds"] for x in idle_lines[1:]] == [0, 0, 0]
+
+
+def test_run_that_idles_after_its_loss_has_blown_up_says_so_and_publishes_nothing(tmp_path):
+    arrive(tmp_path / "inbox/a.parquet", 61 * 8)
+    wrecking = {"sparse": {"name": "adagrad", "lr": 0.1}, "dense": {"name": "adam", "lr": 10}}
+    tree = following_tree(tmp_path / "inbox", optimizer=wrecking, publish={"dir": "model"})
+    write_config(tmp_path, tree)
+    said = follow_here(tmp_path).stdout
+    assert said.count("Step 8 is not published, as the loss has blown up.") == 1
+    assert not (tmp_path / "model/versions.json").exists()
+
+
+@pytest.mark.parametrize(("every_steps", "saved"), [(100, 6), (4, 4)], ids=["idle", "planned"])
+def test_slow_export_holds_up_neither_new_files_nor_a_signals_save(tmp_path, every_steps, saved):
+    inbox = tmp_path / "inbox"
+    arrive(inbox / "a.parquet", 100)
+    publish = {"dir": "model", "every_steps": every_steps, "max_deltas": 0}
+    write_config(tmp_path, following_tree(inbox, publish=publish))
+    idle = Publisher.publish_if_ready
+    waited = Publisher._wait_until
+    events = {2: partial(arrive, inbox / "b.parquet", 101)}
+    events |= {4: partial(arrive, inbox / "c.parquet", 102), 6: stop}
+
+    def idling(self):
+        idle(self)
+        events.pop(self._step, lambda: None)()
+
+    def waiting(self, condition):
+        stop()
+        waited(self, condition)
+
+    with (
+        patch.multiple(Publisher, publish_if_ready=idling, _wait_until=waiting),
+        patch.object(Publisher, "_commit"),  # so the first export never ends
+    ):
+        stopped = train_here(tmp_path)
+    assert stopped.code == STOPPED
+    assert read_manifest(committed(stopped.folder / "checkpoints")[-1]).step == saved
+
+
+def test_plan_passes_over_the_files_that_a_run_does_and_waits_for_none(tmp_path):
+    inbox = tmp_path / "inbox"
+    config = tmp_path / write_config(tmp_path, following_tree(inbox))
+    arrive(inbox / "a.parquet", b"PAR1 and no footer yet")
+    assert "there is no file yet" in shardline("plan", config).stderr
+    arrive(inbox / "b.parquet", clicks(9).drop_columns("user"))
+    arrive(inbox / "c.parquet", 100)
+    planned = shardline("plan", config)
+    assert (planned.code, planned.stderr) == (0, "")
 
 
 def test_run_folder_stays_bounded_and_no_kept_checkpoint_pins_old_files(tmp_path):

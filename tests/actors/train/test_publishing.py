@@ -1,6 +1,7 @@
 """When the `train` command publishes, and when it does not."""
 
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -13,7 +14,9 @@ from tests.support.runs import committed
 from tests.support.samples import click_tree, clicks, write_clicks
 from tests.support.without_ray import train_here
 from trainer.io.folder import Folder
-from trainer.publishing.index import Index
+from trainer.monitoring.divergence import DivergenceWatch
+from trainer.publishing.coordinator import PublishCoordinator
+from trainer.publishing.index import Index, folder_name
 from trainer.publishing.subscriber import ModelSource
 
 SETTINGS = {
@@ -60,11 +63,34 @@ def test_a_run_publishes_at_its_steps_and_its_end_and_learns_the_same(published,
     np.testing.assert_array_equal(scores(newest(folder), rows), expected)
 
 
-def test_a_finished_run_publishes_its_model_only_where_it_is_not_the_newest(published, tmp_path):
-    folder = published.folder.parent
-    assert "Published" not in train_here(folder, "publish.dir=model").output()
-    assert "Published step 40" in train_here(folder, f"publish.dir={tmp_path}/model").output()
-    assert versions(tmp_path) == [(40, "full")]
+def test_a_finished_run_publishes_over_the_same_step_of_an_earlier_run_in_its_folder(copied):
+    train_here(copied, "publish.dir=model")
+    shutil.rmtree(copied / "run")
+    again = train_here(copied, "run.seed=5")
+    assert "Published step 40" in train_here(copied, "run.seed=5", "publish.dir=model").output()
+    rows = clicks(100, seed=2)
+    expected = scores(fresh_export(committed(again.folder / "checkpoints")[-1]), rows)
+    np.testing.assert_array_equal(scores(newest(copied), rows), expected)
+
+
+def test_a_last_model_that_is_saved_despite_a_short_spike_is_published(copied):
+    with patch.object(DivergenceWatch, "is_spiking", True):
+        done = train_here(copied, "publish.dir=model", "train.epochs=2")
+    assert done.summary()["steps"] == newest(copied).step == 80
+
+
+def test_a_last_version_that_a_lost_delta_cuts_off_is_made_again_as_a_full_export(copied):
+    commit_delta = PublishCoordinator.commit_delta
+
+    def losing(self, entry, parts):
+        if entry.step == 80:
+            shutil.rmtree(copied / "model" / folder_name("delta", entry.number - 1))
+        return commit_delta(self, entry, parts)
+
+    with patch.object(PublishCoordinator, "commit_delta", losing):
+        done = train_here(copied, "publish.dir=model", "publish.every_steps=25", "train.epochs=2")
+    assert "is missing or cut. The next version will be a full export" in done.output()
+    assert newest(copied).step == 80
 
 
 @pytest.mark.parametrize(

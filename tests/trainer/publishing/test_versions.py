@@ -227,6 +227,30 @@ def test_a_large_export_is_served_while_it_is_verified_but_only_by_a_new_server(
     assert replay.serves(5) is None
 
 
+def test_a_server_leaves_an_export_that_turns_out_damaged_as_it_serves(replay, monkeypatch):
+    monkeypatch.setattr(subscriber, "VERIFY_SECONDS", 0)
+    replay.to(5)
+    file = replay.folder / "full-000000000004/tables/user-00000.safetensors"
+    header = 8 + int.from_bytes(file.read_bytes()[:8], "little")
+    file.write_bytes(file.read_bytes()[:header].ljust(file.stat().st_size, b"\0"))
+    assert not np.array_equal(served(replay.source), replay.history[5][1])
+    for _ in replay.folder.glob("full-*/**/*"):
+        replay.source.refresh()
+    assert str(file) in replay.serves(5)
+
+
+def test_deltas_do_not_pile_up_while_every_export_fails(ranks, tmp_path):
+    config = config_in(tmp_path)
+    with live(ranks, 1, config) as run:
+        run.train(1).publish()
+        run.versions.start_over()
+        for _ in range(3):
+            exporting = run.versions.begin(run.step).entry
+            run.train(1).publish()
+            run.versions.abandon(exporting, "full")
+    assert folders(config) == ["delta 07", "full 01"]
+
+
 def test_servers_follow_a_trainer_that_goes_back_to_an_older_checkpoint(ranks, tmp_path):
     config = config_in(tmp_path, keyed("device"))
     source = ModelSource(config.publish.dir)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Container, Sequence
 from typing import TypeVar
 
-from trainer.core.errors import UserError
+from trainer.core.errors import NoDataError, UserError
 from trainer.data.config import DataSpec
 from trainer.data.discovery.listing import Listed, Note, some_of
 from trainer.data.discovery.opening import THREADS
@@ -23,12 +23,17 @@ T = TypeVar("T")
 
 
 def from_first_files(
-    spec: DataSpec, ignored: Container[str], find: Callable[[list[Listed]], T], note: Note
+    spec: DataSpec,
+    ignored: Container[str],
+    find: Callable[[list[Listed]], T],
+    note: Note,
+    waits: bool = True,
 ) -> T:
     """Return `find(files)` for about a group of the first files, once there are any.
 
     Bad files are only passed over here. The `Intake` will set them aside. But if all that are there
     at the start are bad, the first one's error is raised, as the config is most likely wrong.
+    A caller that never `waits` gets a `NoDataError` if there are none yet.
     """
     follow = spec.data.follow
     assert follow
@@ -60,6 +65,8 @@ def from_first_files(
             errors += blamed
         if is_start and errors:
             raise errors[0]
+        if not waits:
+            raise NoDataError(f"data.train: there is no file yet in {some_of(spec.data.train)}.")
         if is_start:
             note(f"Waiting for the first file in {some_of(spec.data.train)}.")
         for fault in errors:
