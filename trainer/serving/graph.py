@@ -6,7 +6,7 @@ evaluates text as Python, and loads libraries. This only calls ATen's operators 
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +55,9 @@ class UnsupportedGraphError(Exception):
 class _Slot(int):
     """An argument that is a value of the graph: its index among those."""
 
+    def __repr__(self) -> str:
+        return f"%{int(self)}"  # which tells it from a number
+
 
 class _SlotList(tuple[Any, ...]):
     """An argument that is a list with values of the graph in it."""
@@ -83,16 +86,17 @@ class ExportedGraph:
         self._in_bf16 = in_bf16
         self._device = device
         self._slots: dict[str, _Slot] = {}
+        self._size = 0  # how many slots there are
         for each in graph["inputs"]:
             self._define(each)
-        self._inputs = len(self._slots)
-        steps = list(map(self._step, graph["nodes"]))
+        self._inputs = self._size
+        calls = list(self._distinct_steps(graph["nodes"]))
         self._outputs = _SlotList(map(self._argument, graph["outputs"]))
         # Freeing each value after its last use lets the next one reuse memory that is in the cache.
         self._steps: list[_Step] = []
         needed = set(_slots_in(self._outputs))
-        for node, step in zip(reversed(graph["nodes"]), reversed(steps), strict=True):
-            if _has_effect(node["target"]) or needed.intersection(_slots_in([step.result])):
+        for target, step in reversed(calls):
+            if _has_effect(target) or needed.intersection(_slots_in([step.result])):
                 read = set(_slots_in([*step.arguments, *step.keywords.values()]))
                 self._steps.append(step._replace(freed=list(read - needed)))
                 needed |= read
@@ -112,7 +116,7 @@ class ExportedGraph:
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != self._inputs:
             raise ValueError(f"the graph takes {self._inputs} inputs, and not {len(inputs)}")
-        values = [*inputs, *[None] * (len(self._slots) - self._inputs)]
+        values = [*inputs, *[None] * (self._size - self._inputs)]
         for function, arguments, keywords, open_arguments, open_keywords, to, freed in self._steps:
             arguments = arguments.copy()
             for index in open_arguments:
@@ -127,6 +131,25 @@ class ExportedGraph:
             for index in freed:
                 values[index] = None
         return list(_filled(self._outputs, values))
+
+    def _distinct_steps(self, nodes: list[Json]) -> Iterator[tuple[str, _Step]]:
+        """Yield each node's target and step, but for those that repeat an earlier one.
+
+        A model works out where its sequences' tokens lie anew for each use of them.
+        """
+        changing = _changing(nodes)
+        results: dict[str, _Slot] = {}
+        for node in nodes:
+            target = node["target"]
+            step = self._step(node)
+            names = _names_in(node["outputs"])
+            if type(step.result) is _Slot and changing.isdisjoint(_names_in_node(node)):
+                call = repr([target, step.arguments, step.keywords])
+                if call in results:
+                    self._slots[names[0]] = results[call]
+                    continue
+                results[call] = step.result
+            yield target, step
 
     def _step(self, node: Json) -> _Step:
         target = node["target"]
@@ -159,8 +182,10 @@ class ExportedGraph:
             return None
         if kind == "as_tensors":
             return [self._define({"as_tensor": x}) for x in content]
-        name = content["name" if kind == "as_tensor" else "as_name"]
-        return self._slots.setdefault(name, _Slot(len(self._slots)))
+        (name,) = _names_in(content)
+        self._slots[name] = _Slot(self._size)
+        self._size += 1
+        return self._slots[name]
 
     def _argument(self, argument: Json) -> Any:
         ((kind, content),) = argument.items()
@@ -218,6 +243,36 @@ def _slots_in(arguments: Sequence[Any]) -> list[int]:
         elif type(each) is _Slot:
             slots.append(each)
     return slots
+
+
+def _names_in(value: Any) -> list[str]:
+    """Return the names of the graph's values in an argument or a result, or in a list of them."""
+    if isinstance(value, list):
+        return [name for each in value for name in _names_in(each)]
+    if not isinstance(value, dict) or "graph" in value:
+        return []
+    name = value.get("name", value.get("as_name"))
+    return [name] if name else _names_in(list(value.values()))
+
+
+def _names_in_node(node: Json) -> list[str]:
+    return _names_in([*(each["arg"] for each in node["inputs"]), *node["outputs"]])
+
+
+def _changing(nodes: list[Json]) -> set[str]:
+    """Return the values that may be written to, or be random, and all that may share memory."""
+    changing: set[str] = set()
+    views = []  # each a result with what it may be a view of
+    for node in nodes:
+        aten = _aten_operator(node["target"])
+        is_random = aten and torch.Tag.nondeterministic_seeded in aten.tags
+        if node["target"] in _REGIONS or is_random or (aten and aten._schema.is_mutable):
+            changing.update(_names_in_node(node))
+        elif aten and (aten.is_view or aten._can_decompose()):  # as dropout returns its input
+            views.append(set(_names_in_node(node)))
+    while touched := [x for x in views if x & changing and not x <= changing]:
+        changing.update(*touched)
+    return changing
 
 
 def _has_effect(target: str) -> bool:

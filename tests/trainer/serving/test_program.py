@@ -28,7 +28,10 @@ class Varied(nn.Module):
             rounded = best @ self.transposed
         first, second = mixed.chunk(2, dim=1)
         written = torch.zeros(x.shape[0], 4)
+        other = torch.zeros(x.shape[0], 4)  # the same call, and yet another tensor
         written[:, 1:3] = first * second
+        other.view(-1)[::2] += 1
+        written = written + other + best.exp() * best.exp()
         masked = best.masked_fill(places == 0, -torch.inf).clamp(min=-2) * torch.tensor(0.5)
         rest = tokens[:, self.constant].sum(dim=1) * self.unsaved + self.empty.sum()
         return written + masked + rest + rounded.float() * (x.shape[0] // 2 + 1) ** 0.5
