@@ -56,7 +56,7 @@ class Packer:
         self._converted_steps = np.array(list(map(_converted_step, slots, sources)), STEP)
         self._raw_steps = self._converted_steps.copy()
         self._unreadable = []
-        self._joined: list[tuple[int, pc.SplitPatternOptions]] = []  # raw columns to split
+        self._joined: list[tuple[int, str]] = []  # raw columns to split, each with its separator
         self._keyed: dict[int, tuple[int, FeatureConfig]] = {}  # by slot, with the raw column
         for n, (slot, source) in enumerate(zip(slots, sources, strict=True)):
             index = schema.get_field_index(source.name)
@@ -64,7 +64,7 @@ class Packer:
                 self._keyed[n] = index, source.feature
             kind = schema.field(index).type
             if separator := _plain_separator(source, kind):
-                self._joined.append((index, pc.SplitPatternOptions(separator)))
+                self._joined.append((index, separator))
                 index = len(schema) + len(self._joined) - 1
                 kind = pa.list_(kind)
             step = _raw_step(slot, source, kind)
@@ -128,7 +128,8 @@ class Packer:
         return None if len(declined) else (data, offsets)
 
     def _with_split_columns(self, raw: pa.RecordBatch) -> pa.RecordBatch:
-        for index, options in self._joined:
+        for index, separator in self._joined:
+            options = pc.SplitPatternOptions(separator)  # a packer is pickled, and these cannot be
             raw = raw.append_column("", _SPLIT.call([raw.column(index)], options))
         return raw
 

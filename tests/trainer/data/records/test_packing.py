@@ -3,6 +3,7 @@
 from dataclasses import replace
 from unittest.mock import patch
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -175,6 +176,12 @@ def test_joined_texts_pack_as_they_are_converted(rows, separator, table, feature
         with patch.object(packing, "_raw_step", return_value=None):
             converted = replace(encoder, packs=True).encode(raw, {"x": "x"}, "data", 0)
         assert converted == encoder.packing().encode(raw, {"x": "x"}, "data", 0)
+
+
+def test_an_encoder_that_has_split_texts_can_be_sent_to_another_process():
+    encoder, raw = encoder_of(separator="|").packing(), pa.record_batch({"x": ["1|2"]})
+    expected = outcome(encoder, raw)
+    assert outcome(cloudpickle.loads(cloudpickle.dumps(encoder)), raw) == expected
 
 
 def test_common_columns_need_no_conversion():
