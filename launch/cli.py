@@ -33,7 +33,7 @@ from trainer.io.outage import warning_of_outages
 
 MAX_DESCRIBED_WORKERS = 4096
 # What the install for serving leaves out.
-TRAINING_PACKAGES = ("ray", "torchrec", "fbgemm_gpu", "wandb", "deltalake")
+TRAINING_PACKAGES = ("ray", "torchrec", "fbgemm_gpu", "wandb", "deltalake", "aiohttp")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from actors.serve.giving_way import giving_way
-from trainer.core.errors import UserError
 from trainer.publishing.subscriber import ModelSource
 
 POLL_SECONDS = 0.1
@@ -19,8 +18,8 @@ log = logging.getLogger("shardline.serve")
 class Updater:
     """Refreshes a `ModelSource` several times a second.
 
-    If the source turns out to hold nothing that can ever be served, the thread leaves the error in
-    `failure`, calls `on_failure` and ends.
+    If that raises before there is any version, the thread leaves the error in `failure`, calls
+    `on_failure` and ends. Later on, the last good version keeps serving, and it tries again.
     """
 
     def __init__(
@@ -29,7 +28,7 @@ class Updater:
         """With `idle`, an update pauses while that is not set."""
         self._idle = idle
         self.source = source
-        self.failure: UserError | None = None
+        self.failure: Exception | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self.problem: str | None = None  # why a newer version is not being served
         self._prepare_thread = prepare_thread
@@ -71,14 +70,12 @@ class Updater:
             with giving_way(self._idle) if self._idle and self._number else nullcontext():
                 self.source.refresh()
             problem = self.source.problem
-        except UserError as error:
+        except Exception as error:  # such as a lack of memory
             if self.source.current is None:
                 self.failure = error
                 self._settled.set()
                 self.on_failure()
                 return
-            problem = str(error)
-        except Exception as error:  # such as a lack of memory: the last good version still serves
             unexpected = error
             problem = f"{type(error).__name__}: {error}"
         self._note_version()

@@ -167,6 +167,7 @@ def _start_run(
         "cluster.device=cpu",
         "cluster.workers=1",
         "train.epochs=1_000_000",
+        "train.log_every_steps=10",  # the run looks at the clock for a version as it logs
         # Rows change at any rate. At the recipe's, the random labels would be learnt by heart.
         "optimizer.sparse.lr=0.00001",
         "optimizer.dense.lr=0.00001",
