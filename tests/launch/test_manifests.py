@@ -75,7 +75,8 @@ def test_the_build_context_holds_all_that_the_package_is_built_from():
         needed |= {
             path for path in (ROOT / package).rglob("*.*") if path.parent.name != "__pycache__"
         }
-    for_clusters = {ROOT / "launch" / name for name in ("cluster.yaml", "rayjob.yaml", "slurm.sh")}
+    deployments = ("cluster.yaml", "rayjob.yaml", "serve.yaml", "slurm.sh")
+    for_clusters = {ROOT / "launch" / name for name in deployments}
     assert context == needed - for_clusters
 
 
