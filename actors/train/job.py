@@ -233,8 +233,8 @@ class Run:
         def is_outgrown() -> bool:
             return bool(tables.change) and checkpointer.may_save()
 
-        def wants_pause() -> bool:
-            if wants_save() or is_outgrown() or publisher.is_due():
+        def wants_pause(is_training: bool = False) -> bool:
+            if wants_save() or is_outgrown() or publisher.is_due(is_training):
                 return True
             # An extra pause just to grow would change what a semi-synchronous run learns.
             return self._config.train.pipeline != "semi_sync" and growth() > 0
@@ -278,7 +278,7 @@ class Run:
                     if last is None:
                         continue
                     pause = min(pause, last)
-                for report in workers.train(pause, wants_pause):
+                for report in workers.train(pause, partial(wants_pause, is_training=True)):
                     assert report.step_losses
                     watch.observe(report.step, report.step_losses, report.diverged_at)
                     progress.gains = watch.gains

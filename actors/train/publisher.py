@@ -113,10 +113,14 @@ class Publisher(ExitStack):
         every = self._config.publish.every_steps
         return bool(every and self._step > self._first_step and self._step % every == 0)
 
-    def is_due(self) -> bool:
-        """Return whether it is time for a version, and one could begin without a wait."""
+    def is_due(self, is_training: bool = False) -> bool:
+        """Return whether it is time for a version, and one could begin without a wait.
+
+        While the run `is_training` it has new steps, even if the workers have yet to report them.
+        """
         is_time = time.monotonic() >= self._due_at
-        return is_time and self._is_wanted() and not self._watch.is_spiking and self._is_ready()
+        is_new = is_training or self._is_wanted()
+        return is_time and is_new and not self._watch.is_spiking and self._is_ready()
 
     def publish_if_ready(self) -> None:
         """Publish while the run idles, but never wait, as new data may come at any time."""

@@ -1,6 +1,7 @@
 """When the `train` command publishes, and when it does not."""
 
 import shutil
+import time
 from unittest.mock import patch
 
 import numpy as np
@@ -12,12 +13,13 @@ from tests.support.publishing import fresh_export, scores
 from tests.support.retrieval import retrieval_tree, write_sessions
 from tests.support.runs import committed
 from tests.support.samples import click_tree, clicks, write_clicks
-from tests.support.without_ray import train_here
+from tests.support.without_ray import LoneWorker, train_here
 from trainer.io.folder import Folder
 from trainer.monitoring.divergence import DivergenceWatch
 from trainer.publishing.coordinator import PublishCoordinator
 from trainer.publishing.index import Index, folder_name
 from trainer.publishing.subscriber import ModelSource
+from trainer.training.stop_barrier import StopBarrier
 
 SETTINGS = {
     "optimizer": {"dense": {"name": "adam", "lr": 0.003}},
@@ -106,6 +108,28 @@ def test_a_model_that_diverged_is_never_published(copied, trigger):
     wrecking = "train.epochs=20", "optimizer.dense.lr=100"
     assert "diverged" in train_here(copied, "publish.dir=model", *wrecking, *trigger).stderr
     assert max(step for step, _ in versions(copied)) == 40
+
+
+def test_the_clock_does_not_wait_for_a_report(copied, monkeypatch):
+    def train(worker, until, stop):
+        """Asks whether to stop before each step, as the driver does while it waits for reports."""
+
+        class Polling(StopBarrier):
+            def allows(self, batches):
+                worker.finish_writing()
+                worker._poll()
+                time.sleep(0.05)
+                if batches > first and stop():
+                    self.release(self.hold())
+                return super().allows(batches)
+
+        first = worker._trainer.step
+        yield from worker._trainer.train(until, Polling())
+
+    monkeypatch.setattr(LoneWorker, "train", train)
+    settings = "publish.every_seconds=0.01", "train.log_every_steps=1000", "train.max_steps=70"
+    train_here(copied, "publish.dir=model", "train.epochs=2", *settings).output()
+    assert sum(40 < step < 70 for step, _ in versions(copied)) > 1
 
 
 def test_early_stopping_publishes_the_best_step_last(tmp_path):
