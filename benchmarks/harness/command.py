@@ -64,7 +64,8 @@ def worker_of(driver_pid: int) -> psutil.Process | None:
 def kill(process: subprocess.Popen[bytes]) -> None:
     """End a run and all its processes at once, with no save."""
     with suppress(psutil.NoSuchProcess):
-        for member in [process, *psutil.Process(process.pid).children(recursive=True)]:
+        driver = psutil.Process(process.pid)
+        for member in [driver, *driver.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
     process.wait()

@@ -7,15 +7,10 @@ and another has a copy of the first export. Beside them is `Export.predict` in t
 
 import json
 import shutil
-import socket
 import subprocess
-import sys
 import tempfile
-import time
-import urllib.request
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +23,7 @@ from benchmarks.harness import cli, command
 from benchmarks.harness.report import Row, print_figures, print_table, progress
 from benchmarks.serving.cases import GENRES, Request, movies
 from benchmarks.serving.load import Outcome, call_at_rate, post_at_rate
+from benchmarks.serving.process import Server, serving, wait_for
 from trainer.io.folder import Folder
 from trainer.publishing.index import Index, folder_name
 from trainer.serving.export import Export
@@ -38,9 +34,7 @@ DELTAS_BETWEEN_FULLS = 4
 ROUNDS = 2  # the sides take turns, so that a drift in the machine's speed reaches all
 OVERLOAD_RATE = 2000
 OVERLOAD_SECONDS = 1.5
-START_SECONDS = 300
 TOLERANCE = 1e-6
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 IN_PROCESS = "`Export.predict`, in process"
 STEADY = "Server"
@@ -60,16 +54,18 @@ def main() -> None:
         fixed = Path(scratch, "fixed")
         run = _start_run(Path(scratch), published, options.every, options.overrides)
         stack.callback(command.kill, run)
-        steady = stack.enter_context(_server(fixed))
-        updating = stack.enter_context(_server(published))
-        _wait("the first export", run, lambda: _newest_full(published))
+        steady = stack.enter_context(serving(fixed))
+        updating = stack.enter_context(serving(published))
+        wait_for("the first export", run, lambda: _newest_full(published))
         first = published / folder_name("full", _newest_full(published))
         Path(shutil.copytree(first, Path(scratch, "copy"))).rename(fixed)
         export = Export.open(fixed)
         export.warm_up()
-        _wait("the servers", run, lambda: _is_ready(steady) and _is_ready(updating))
+        wait_for("the servers", run, lambda: steady.step() and updating.step())
         _check_scores(steady, export, requests)
-        _compare(export, requests, steady, updating, published, options.rate, options.seconds)
+        _compare(
+            export, requests, steady.port, updating.port, published, options.rate, options.seconds
+        )
 
 
 def _compare(
@@ -178,46 +174,13 @@ def _start_run(
     return command.start(RECIPE, scratch / "run", [*settings, *overrides])
 
 
-@contextmanager
-def _server(location: Path) -> Iterator[int]:
-    """Start a server with the default settings, and yield its port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    arguments = [*command.SHARDLINE, "serve", str(location), f"--port={port}"]
-    process = subprocess.Popen(arguments, stdout=sys.stderr)
-    try:
-        yield port
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def _wait(what: str, run: subprocess.Popen[bytes], has_come: Callable[[], object]) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while not has_come():
-        if run.poll() is not None or time.monotonic() > deadline:
-            raise SystemExit(f"Gave up waiting for {what}.")
-        time.sleep(0.1)
-
-
 def _newest_full(published: Path) -> int:
     return max((entry.number for entry in Index.read(Folder(str(published))).fulls), default=0)
 
 
-def _is_ready(port: int) -> bool:
-    try:
-        OPENER.open(f"http://127.0.0.1:{port}/ready", timeout=START_SECONDS).close()
-    except OSError:
-        return False
-    return True
-
-
-def _check_scores(port: int, export: Export, requests: list[Request]) -> None:
+def _check_scores(server: Server, export: Export, requests: list[Request]) -> None:
     for request in requests:
-        url = f"http://127.0.0.1:{port}/predict"
-        headers = {"Content-Type": "application/json"}
-        with OPENER.open(urllib.request.Request(url, json.dumps(request).encode(), headers)) as got:
-            served = json.load(got)["score"]
+        served = server.scores(request)
         expected = export.predict(request)["score"].to_numpy()
         if not np.allclose(served, expected, rtol=0, atol=TOLERANCE):
             raise SystemExit("The server's scores are not those of `Export.predict`.")
