@@ -61,7 +61,8 @@ class CpuEngine:
         inputs = list(map(torch.from_numpy, arrays))
         fill_plain_inputs(piece, arrays[0], arrays[floats:], self._sequences)
         self._look_up(piece, inputs[1:floats])
-        return self.program(inputs)
+        with torch.inference_mode():  # which spares each operator autograd's bookkeeping
+            return self.program(inputs)
 
     def _trimmed(self, piece: Piece) -> list[list[int]]:
         """Return the inputs' shapes, with each sequence only as long as its longest here."""

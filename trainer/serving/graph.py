@@ -42,6 +42,7 @@ _BY_KEYWORD = 2
 _LITERALS = {f"as_{x}{s}" for x in ("int", "bool", "string") for s in ("", "s")} | {"as_int_lists"}
 _ARITHMETIC = "add sub mul floordiv truediv mod pow neg pos eq ne lt le gt ge and_ or_"
 _ON_SIZES = "sym_not sym_int sym_float sym_ite sym_max sym_min"
+_BOUND = "add.Tensor sub.Tensor mul.Tensor relu.default cat.default index_select.default"
 _LINEAR = "torch.ops.aten.linear.default"
 _FILE_OPERATORS = ("from_file", "save")
 # This computes nothing, and would only take time.
@@ -293,7 +294,7 @@ def _aten_operator(target: str) -> Any:
 
 def _function(target: str) -> Callable[..., Any]:
     aten = _aten_operator(target)
-    function: Callable[..., Any] | None = aten._op if aten else _FUNCTIONS.get(target)
+    function: Callable[..., Any] | None = _FUNCTIONS.get(target, aten and aten._op)
     if function is None:
         raise UnsupportedGraphError(f"the operator {target!r:.100}")
     return function
@@ -333,5 +334,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"torch.{name}": getattr(torch, name) for name in _ON_SIZES.split()},
     "torch._sym_sqrt": math.sqrt,
     "math.trunc": math.trunc,
+    # Python's bindings of the commonest operators parse their arguments faster than ATen's own.
+    _LINEAR: F.linear,
+    **{f"torch.ops.aten.{name}": getattr(torch, name.partition(".")[0]) for name in _BOUND.split()},
     **_REGIONS,
 }
