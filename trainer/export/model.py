@@ -4,6 +4,7 @@ Of a retrieval model, that is the query tower, which takes only the inputs of th
 """
 
 import io
+import zipfile
 from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,9 @@ from trainer.models.custom import gist
 from trainer.models.interface import as_inputs
 from trainer.models.towers import Tower
 from trainer.ops.sequences import LEAST_TOKENS
+from trainer.serving.graph import UnsupportedGraphError
+from trainer.serving.program import Program
+from trainer.serving.tables import CPU
 
 TRACED_BATCH = 7  # torch would take 0 or 1 for a constant
 
@@ -75,6 +79,11 @@ class DenseProgram:
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
                 node.meta.pop("stack_trace", None)  # it has local paths, and the user's code
         self._program = program
+        if isinstance(config.model, OwnModelConfig):
+            try:
+                Program.of(zipfile.ZipFile(self._archive()), CPU, in_bf16=False, like=None)
+            except UnsupportedGraphError as error:
+                raise error.refusal(config.model.name) from None
 
         names = ["dense", "pooled"]
         names += [f"sequence:{name}" for name in shapes.sequences]
@@ -90,7 +99,10 @@ class DenseProgram:
         weights = saved.model().state_dict(prefix="model.")
         for name, tensor in self._program.state_dict.items():
             tensor.data.copy_(weights[name])
-        file = io.BytesIO()  # torch's own writer would hide why a write has failed
-        torch.export.save(self._program, file)
-        path.write_bytes(file.getbuffer())
+        path.write_bytes(self._archive().getbuffer())  # torch's writer would hide why it has failed
         return {"inputs": self._inputs} | ({"trims": True} if self._trims else {})
+
+    def _archive(self) -> io.BytesIO:
+        file = io.BytesIO()
+        torch.export.save(self._program, file)
+        return file

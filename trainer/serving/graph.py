@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.core.errors import UserError
+
 Json = dict[str, Any]
 
 # By their numbers in torch's schema.
@@ -51,6 +53,12 @@ _TYPE_CHECK = "torch.ops.aten._assert_tensor_metadata.default"
 
 class UnsupportedGraphError(Exception):
     """The graph has something that is not run here, which the message names."""
+
+    def refusal(self, model: str) -> UserError:
+        return UserError(
+            f"{model} has {self}, which Shardline does not load. A model that it exports or "
+            "serves may have only plain tensors and torch's own operators."
+        )
 
 
 class _Slot(int):

@@ -43,22 +43,20 @@ class Program:
         damage = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError
         try:
             with refusing_damage(path, *damage), zipfile.ZipFile(path) as archive:
-                root = archive.namelist()[0].partition("/")[0]
-                return cls._of(lambda name: archive.read(f"{root}/{name}"), device, in_bf16, like)
+                return cls.of(archive, device, in_bf16, like)
         except UnsupportedGraphError as error:
-            raise UserError(
-                f"{path} has {error}, which Shardline does not load. A model that it serves may "
-                "have only plain tensors and torch's own operators."
-            ) from None
+            raise error.refusal(str(path)) from None
 
     @classmethod
-    def _of(
-        cls,
-        read: Callable[[str], bytes],
-        device: torch.device,
-        in_bf16: bool,
-        like: "Program | None",
+    def of(
+        cls, archive: zipfile.ZipFile, device: torch.device, in_bf16: bool, like: "Program | None"
     ) -> Self:
+        """Like `read`, but what is wrong with the archive is not put into words for a user."""
+        root = archive.namelist()[0].partition("/")[0]
+
+        def read(name: str) -> bytes:
+            return archive.read(f"{root}/{name}")
+
         trained = _tensors(read, "weights")
         tensors = _tensors(read, "constants") | trained
         text = read("models/model.json")

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.command import ROOT
+from tests.support.own_models import Linear
 from tests.support.samples import RANKERS, SEQUENCE, click_config, write_clicks
 from tests.support.scoring import Trained, assert_scores
 from trainer.checkpoint.whole_tensors import read_table
@@ -22,6 +23,7 @@ from trainer.embeddings.plan import Shard
 from trainer.export.export import files_of, write_export
 from trainer.export.model import DenseProgram
 from trainer.export.tables import write_table
+from trainer.models.config import OwnModelConfig
 from trainer.serving.export import Export
 
 
@@ -159,6 +161,29 @@ def test_a_users_model_that_cannot_be_exported_is_named(tmp_path, name, capfd):
     with pytest.raises(UserError, match=f"{name} cannot go through torch.export"):
         export(trained, tmp_path / "model")
     assert capfd.readouterr() == ("", "")
+
+
+@torch.library.custom_op("shardline_tests::doubled", mutates_args=())
+def doubled(values: torch.Tensor) -> torch.Tensor:
+    return 2 * values
+
+
+doubled.register_fake(torch.empty_like)
+
+
+class WithOwnOperator(Linear):
+    def __init__(self, shapes):
+        super().__init__(shapes, shapes.outputs)
+
+    def forward(self, inputs):
+        return self.head(doubled(inputs.pooled))
+
+
+def test_an_operator_that_no_server_runs_is_refused_when_the_model_is_traced(trained):
+    name = f"{__name__}:WithOwnOperator"
+    config = trained.saved.config.model_copy(update={"model": OwnModelConfig(name=name)})
+    with pytest.raises(UserError, match=f"{name} has the operator '.*shardline_tests.doubled"):
+        DenseProgram(config)
 
 
 def test_an_export_splits_text_as_training_does(tmp_path):
