@@ -1,5 +1,6 @@
 """How new data's lists are split: as in training, or at a separator that the user gives."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,10 +10,12 @@ import pyarrow.compute as pc
 from trainer.core.schema import FeatureConfig
 from trainer.data.discovery.survey import Head, check_seen, check_separator
 from trainer.data.transforms.encoder import ColumnReader, Encoder
-from trainer.data.transforms.notation import suspect_signs
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.notation import LIST_SIGNS, SURE_SIGNS, suspect_signs
+from trainer.data.transforms.values import fold, plain
 
 _REMEDY = "Give --separator {}, or `separator` in Python."
+_NUMBERED = r"-?[A-Za-z_-]*\d+"  # such as 7 or item-7
+_JOINED = rf"[{SURE_SIGNS}]|^\s*{_NUMBERED}([{re.escape(LIST_SIGNS)}]+{_NUMBERED})+\W*$"
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,18 @@ class Separators:
         read = [x for n, (x, *_) in enumerate(encoder.features) if f"bags{n}" not in encoder.unread]
         lists = self.lists if self.given else ()
         return [name for name in read if self.features[name].list_separator or name in lists]
+
+
+def first_joined(column: pa.Array) -> str | None:
+    """Return a column's first text that looks like several ids, such as a|b or 5,9.
+
+    This is for where nothing says whether a text is a list, and one row is all the evidence.
+    """
+    column = plain(column)
+    if not pa.types.is_string(column.type):
+        return None
+    joined = column.filter(pc.match_substring_regex(column, _JOINED))
+    return joined[0].as_py() if len(joined) else None
 
 
 def _seen_apart(encoder: Encoder) -> FeatureConfig | None:

@@ -43,7 +43,8 @@ def _uses(spec: ExportSpec) -> Iterator[tuple[str, Role, bool | None, str | None
     """Yield each column that an input reads, with its role, if it has lists, and their sign."""
     for name in spec.dense.columns:
         yield name, "number", name in spec.dense.vectors, None
-    lists = spec.separators().lists
+    # Single ids may be pooled by a mean too, so that is too little to refuse a flat list by.
+    lists = [x.name for x in spec.features if x.max_length] if spec.lists is None else spec.lists
     for x in spec.features:
         sign = x.list_separator
         is_known = bool(sign or x.is_sequence or x.name in lists)

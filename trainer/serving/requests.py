@@ -12,13 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from trainer.core.errors import UserError
 from trainer.data.records.collation import Collator, InputArrays
 from trainer.data.records.layout import byte_offsets
 from trainer.data.records.packing import Packer
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.notation import LIST_SIGNS
+from trainer.data.transforms.structs import field_of
 from trainer.inference.columns import keeping
 from trainer.inference.frames import Frame, GivenColumns
+from trainer.inference.separators import first_joined
 from trainer.serving.lookup_kernels import FEATURE, Pooling
 from trainer.serving.spec import ExportSpec, FeatureEntry
 
@@ -120,6 +124,8 @@ class RequestReader:
         self._optional = spec.optional
         self._separators = spec.separators()
         self._suspects = self._separators.suspects(self.encoder)
+        doubted = [x for x in spec.columns_in_doubt() if not self.encoder.derivation.derived(x)]
+        self._doubted = self.encoder.reading(doubted) if doubted else None
         self._keeping = lru_cache(MAX_REMEMBERED)(partial(_keeping, self.encoder))
         # Training's functions take long to set up, and only a few layouts ever come.
         self._sides: dict[Any, list[Side]] = {}
@@ -128,7 +134,8 @@ class RequestReader:
 
     def __call__(self, data: Any, keep: Sequence[str], separator: str | None) -> Request:
         # Taking a table apart and putting it together again costs as much as encoding it.
-        is_whole = type(data) is pa.Table and not (keep or separator) and self._suspects == {}
+        has_checks = self._suspects != {} or self._doubted
+        is_whole = type(data) is pa.Table and not (keep or separator or has_checks)
         known = self._known_table
         if is_whole and known and data.schema.equals(known[0]) and len(data):
             whole = data.to_batches()
@@ -137,6 +144,8 @@ class RequestReader:
         located = self._keeping(tuple(keep))
         given = GivenColumns.of(data, located, self._optional, Frame.path)
         header = list(given.arrays)
+        if self._doubted:
+            _refuse_joined(given, self._doubted)
         encoder = self._splitting(given, separator)
         splits = None
         if encoder is not self.encoder:
@@ -168,6 +177,22 @@ class RequestReader:
         separators = replace(self._separators, given=separator)
         names = separators.reader(self.encoder).locate(list(given.arrays), Frame.path)
         return Frame(given.table(names.values())).splitting(self.encoder, separators)
+
+
+def _refuse_joined(given: GivenColumns, doubted: Encoder) -> None:
+    """Refuse text that looks like a list in columns that an earlier release says too little of."""
+    for name, stored in doubted.locate(list(given.arrays), Frame.path).items():
+        column = given.arrays[stored]
+        if _lacks(column, LIST_SIGNS.encode()):
+            continue
+        if isinstance(column, pa.ChunkedArray):
+            column = column.combine_chunks()
+        if text := first_joined(field_of(column, name, stored)):
+            raise UserError(
+                f"{Frame.path}, column {name!r}: {text!r:.80} looks like a list, and this export "
+                "does not say whether the model was trained on lists. Give each row a list, even "
+                "of one id, or export the model again."
+            )
 
 
 def _lacks(column: pa.Array | pa.ChunkedArray, signs: bytes) -> bool:

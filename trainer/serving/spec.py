@@ -202,11 +202,20 @@ class ExportSpec(BaseModel):
         return Scaling([standard.mean[n] for n in indices], [standard.std[n] for n in indices])
 
     def separators(self) -> Separators:
-        """Format 1 does not say which features came as lists. Those with a `max_length` did."""
+        """Without `lists`, those are the features whose settings make sense only for lists."""
         lists = self.lists
         if lists is None:
-            lists = [x.name for x in self.features if x.max_length and not x.separator]
+            unsplit = (x for x in self.features if not x.separator)
+            lists = [x.name for x in unsplit if x.max_length or x.pooling != "sum"]
         return Separators({x.name: x for x in self.features}, lists, self.signs_in_ids)
+
+    def columns_in_doubt(self) -> list[str]:
+        """Return the columns of ids that may have had lists in training, for all that it says."""
+        if self.lists is not None:
+            return []
+        lists = self.separators().lists
+        unsplit = (x for x in self.features if not (x.separator or x.name in lists))
+        return [x.column_or(x.name) for x in unsplit if not x.bucket_count]
 
     def encoder(self, with_seen: bool) -> Encoder:
         """Return the encoder of the model's inputs and, if wanted, of the items that were seen."""

@@ -1,12 +1,15 @@
 """`Export` against the checkpoint's `Model`: the same scores, and the same refusals."""
 
+import gc
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -179,6 +182,56 @@ def test_a_wrong_separator_is_refused_by_an_export_of_format_1():
         served.predict(request | {"tags": "1;2"})
     found = served.predict(request | {"tags": "1;2"}, separator=";")
     assert found.equals(served.predict(request | {"tags": "1|2"}))
+
+
+@pytest.mark.parametrize("text", ["5|9", "a;b", "5,9", "5, 9,", "item-5 item-9", "5^9", "5\t9"])
+def test_an_export_of_format_1_takes_no_joined_text_for_one_id(text):
+    served = Export.open(STORED / "format1/export")
+    request = {"user": 1, "item": ["1", text], "tags": "1", "price": 3}
+    coded = pa.array(request["item"]).dictionary_encode()
+    table = pa.table({"user": [1, 1], "item": coded, "tags": [[1], [1]], "price": [3, 3]})
+    for data in (request, request | {"item": text}, table):
+        with pytest.raises(UserError, match=f"'item': {re.escape(repr(text))} looks like a list"):
+            served.predict(data)
+    assert len(served.predict(request | {"item": [["1"], [text]]})) == 2
+
+
+def test_an_export_of_format_1_takes_names_and_printed_lists():
+    served = Export.open(STORED / "format1/export")
+    request = {"user": 1, "tags": "1", "price": 3}
+    found = served.predict(request | {"item": ["Paris, Texas", "2024-01-05", "[5, 9]"]})
+    lists = [["Paris, Texas"], ["2024-01-05"], ["5", "9"]]
+    assert found.equals(served.predict(request | {"item": lists}))
+
+
+def test_an_export_of_format_1_knows_that_a_mean_is_of_lists(tmp_path):
+    stored = STORED / "format1/export"
+    changed = rewritten(stored, tmp_path, lambda spec: spec["features"][2].update(separator=None))
+    served = Export.open(changed)
+    request = {"user": 1, "item": [1, 2], "price": 3}
+    with pytest.raises(UserError, match="'tags': '5/9' is text, and the model was trained on li"):
+        served.predict(request | {"tags": "5/9"})
+    found = served.predict(request | {"tags": "5/9"}, separator="/")
+    assert found.equals(Export.open(stored).predict(request | {"tags": "5|9"}))
+
+
+def test_a_dropped_export_is_unmapped_without_the_garbage_collector(trained, folder, tmp_path):
+    """A server freezes its first version, so a cycle would keep that one's files forever."""
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    maps = Path("/proc/self/maps")
+    gc.disable()
+    try:
+        first = Export.open(copy)
+        first.warm_up()
+        first = first.updated(8, trained.saved.model().state_dict(), {})
+        first.predict(trained.rows)
+        later = Export.open(folder, like=first)
+        assert str(copy) in maps.read_text()
+        del first
+        assert str(copy) not in maps.read_text()
+    finally:
+        gc.enable()
+    assert_scores(as_tensor(later.predict(trained.rows)), trained.expected, 1e-5)
 
 
 def test_an_optional_column_may_be_left_out(trained, folder, served, tmp_path):
