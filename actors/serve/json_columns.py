@@ -16,6 +16,7 @@ _FORM = 'Send a JSON object of columns, such as {"user": 7, "item": [3, 4]}.'
 # The types also bound how deep a column nests.
 _SCALARS = msgspec.json.Decoder(Scalar | list[Scalar])
 _LISTS = msgspec.json.Decoder(Scalar | list[list[Scalar] | None])
+_LISTS_OR_TEXTS = msgspec.json.Decoder(Scalar | list[list[Scalar] | str | None])
 _EITHER = msgspec.json.Decoder(Scalar | list[Scalar | list[Scalar]])
 
 
@@ -34,7 +35,7 @@ def read_columns(body: bytes | bytearray, query: Query) -> None:
     """Add a body's columns to the query, and its `top` and `include_seen` to the options."""
     for key, text in _split(body.removeprefix(codecs.BOM_UTF8), query).items():
         if key.column:
-            values = _decode(key.name, text, key.column.is_list)
+            values = _decode(key.name, text, key.column.is_list, key.column.separator)
             rows = len(values) if isinstance(values, list) else 1
             query.check_rows(key.name, rows)
             is_id = key.column.role == "id"
@@ -70,9 +71,15 @@ def _split(body: bytes | bytearray, query: Query) -> _Texts:
         ) from None
 
 
-def _decode(name: str, text: msgspec.Raw, is_list: bool | None) -> Any:
-    """Read a column. If it is not known whether its rows are lists, both forms are taken."""
-    decoder = {False: _SCALARS, True: _LISTS, None: _EITHER}[is_list]
+def _decode(
+    name: str, text: msgspec.Raw, is_list: bool | None, separator: str | None = None
+) -> Any:
+    """Read a column. If it is not known whether its rows are lists, both forms are taken.
+
+    With a `separator`, each list may be one joined text, as it was in training.
+    """
+    lists = _LISTS_OR_TEXTS if separator else _LISTS
+    decoder = {False: _SCALARS, True: lists, None: _EITHER}[is_list]
     try:
         values = decoder.decode(text)
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -93,9 +100,10 @@ def _exact_ids(values: Any) -> Any:
 
 
 def _as_text(value: Any) -> Any:
+    """A float stays one, or as text it would escape the checks for fractions and lost digits."""
     if isinstance(value, list):
         return list(map(_as_text, value))
-    return None if value is None else str(value)
+    return str(value) if type(value) is int else value
 
 
 def _forms(name: str, is_list: bool | None) -> str:

@@ -2,7 +2,8 @@
 
 Each column is a tensor whose first dimension is the rows, or 1 for a value that stands for every
 row. A column of lists is [rows, length]. If its lists differ in length, it is jagged, as in
-TorchRec: the values end to end, and a second tensor `NAME__lengths` [rows].
+TorchRec: the values end to end, and a second tensor `NAME__lengths` [rows]. A column that was
+trained as joined text may have one such text in each row.
 """
 
 import math
@@ -17,6 +18,7 @@ import pyarrow.compute as pc
 from actors.serve import tensors
 from actors.serve.query import LIST_OPTIONS, Query
 from trainer.core.errors import UserError, suggest
+from trainer.inference.separators import first_joined
 from trainer.serving.export import Export, InputColumn
 
 HEADER_LENGTH = "Inference-Header-Content-Length"  # of the JSON, if binary tensors follow it
@@ -155,6 +157,9 @@ def _add_input(
     query.check_rows(name, rows)
     is_nested = bool(lengths) or shape[1:] not in ([], [1])
     is_list = is_nested if column.is_list is None else column.is_list
+    has_one_text = tensor.datatype == "BYTES" and not is_nested  # in each row
+    if has_one_text and column.separator:
+        is_list = False  # the encoder splits it
     if is_list and not lengths and len(shape) != 2:
         raise UserError(
             f"Column {name!r} has a list in each row, so the shape {shape} is ambiguous. Send "
@@ -167,6 +172,11 @@ def _add_input(
             "for every row, or [rows], and no lengths."
         )
     values = _values(tensor, data)
+    if is_list and has_one_text and (text := first_joined(values)):
+        raise UserError(
+            f"Column {name!r}: {text!r:.80} looks like joined text, and the model was trained on "
+            f"lists. Send each id as an element. If it is one id, add a tensor {name + LENGTHS!r}."
+        )
     if is_list:
         counts = _lengths(*lengths, len(values)) if lengths else np.full(rows, shape[1])
         offsets = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)

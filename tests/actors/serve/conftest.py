@@ -1,6 +1,7 @@
 import pytest
 
 from tests.actors.serve.support import REQUEST, exported, row_by_row, serving_here
+from tests.support.command import ROOT
 from tests.support.server import TOKEN
 from trainer.serving.export import Export
 
@@ -22,6 +23,13 @@ def expected(ranker):
 @pytest.fixture(scope="package")
 def server(ranker):
     with serving_here(ranker, TOKEN, max_body_mb=0.2, max_rows=300) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def joining():
+    """The server of a model whose `tags` were joined by | in training."""
+    with serving_here(ROOT / "tests/trainer/checkpoint/format1/export") as client:
         yield client
 
 

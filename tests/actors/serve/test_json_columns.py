@@ -48,6 +48,13 @@ def test_a_flat_list_in_a_column_of_lists_is_refused_with_both_right_forms(serve
     assert all(part in message for part in ("'seen'", "[[5, 9]]", "[[5], [9]]"))
 
 
+def test_a_column_that_was_trained_as_joined_text_takes_a_text_for_each_row(joining):
+    request = {"user": 7, "item": [1, 2, 3], "price": 4, "tags": [[1, 2], [], [3]]}
+    assert joining.predict(request | {"tags": ["1|2", None, "3"]}) == joining.predict(request)
+    for wrong in ([1, 2, 3], [["1"], "23", ["4"]], ["23", ["1"], ["4"]], ["1;2", "", "3"]):
+        assert "'tags'" in joining.post("/predict", request | {"tags": wrong}).refusal()
+
+
 @pytest.mark.parametrize("first", [2**53, 2**63 - 3, 2**63 - 1, 2**64, -(2**63) - 1, 10**30])
 def test_large_integer_ids_keep_every_digit(server, first):
     ids = [first, first + 1, first + 2]
@@ -78,6 +85,8 @@ def test_ids_may_mix_integers_texts_and_nulls(server):
         ("user", b'{"id": 7}'),
         ("user", b"[[7, 8, 9]]"),
         ("user", b"1.2345678901234567e18"),
+        ("user", b'[1.2345678901234567e18, "ann", 7]'),
+        ("user", b"[1.5, 9007199254740993, 7]"),
         ("user", b"9" * 5000),
         ("user", b'"\xff"'),
         ("user", b'"\\ud800"'),

@@ -78,6 +78,17 @@ def test_tensors_get_the_scores_of_the_same_columns(triton, expected, binary):
     assert ("data" in output) != binary
 
 
+@pytest.mark.parametrize("shape", [[3], [3, 1]])
+def test_a_column_that_was_trained_as_joined_text_is_split(joining, shape):
+    others = {"user": [7], "item": [1, 2, 3], "price": [4]}
+    arrays = {name: np.array(values) for name, values in others.items()}
+    arrays["tags"] = np.array(["1|2", "", "3"], object).reshape(shape)
+    with InferenceServerClient(f"127.0.0.1:{joining.port}") as triton:
+        scores = triton.infer("model", inputs(arrays)).as_numpy("score")
+    lists = {"user": 7, "item": [1, 2, 3], "price": 4, "tags": [[1, 2], [], [3]]}
+    assert scores.tolist() == joining.predict(lists)["score"]
+
+
 def test_a_uint64_id_keeps_every_digit(triton, server):
     ids = [2**64 - 1, 2**64 - 2, 2**63]
     for binary in (True, False):
@@ -91,6 +102,7 @@ def test_a_uint64_id_keeps_every_digit(triton, server):
     [
         ("seen", np.array([4, 2, 1]), 400),
         ("seen", np.zeros((1, 2, 2), int), 400),
+        ("history", np.array([["item-5|item-9"]], object), 400),
         ("user", np.array([[7, 8, 9]]), 400),
         ("flag", np.array([0, 1]), 400),
         ("item", np.array([b"\xff"] * 3, object), 400),
