@@ -68,9 +68,9 @@ def _tables(comm):
     return [(shard, {kind: x.cpu() for kind, x in tensors.items()}) for shard, tensors in held]
 
 
-def fresh_export(checkpoint):
+def fresh_export(checkpoint, program=None):
     folder = Path(mkdtemp(dir=checkpoint.parents[2]))
-    write_export(CheckpointReader.open(str(checkpoint)), folder, None, {}, 2**30)
+    write_export(CheckpointReader.open(str(checkpoint)), folder, None, {}, 2**30, program=program)
     return Export.open(folder)
 
 
