@@ -12,6 +12,7 @@ from trainer.core.formatting import format_bytes
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.sources.options import ReadOptions, format_by_name
 from trainer.export.export import files_of, write_export
+from trainer.export.model import DenseProgram
 from trainer.export.tables import Precision
 from trainer.export.vectors import distinct_ids
 from trainer.inference.reading import read_options
@@ -57,7 +58,10 @@ def export(
             for name in parquet
         }
         ram = int(HOST_SHARE["cpu"] * node_ram())
-        write_export(saved, temporary, precision, vectors, ram, catalogue)
+        program = DenseProgram(saved.config)
+        if program.refusal:
+            terminal.warn(f"{program.refusal} Only torch.export.load can run this export.")
+        write_export(saved, temporary, precision, vectors, ram, catalogue, program)
         size = sum(Folder(temporary).sizes().values())
     terminal.say(f"Wrote {format_bytes(size)} to {output}.")
 

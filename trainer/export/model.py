@@ -79,11 +79,12 @@ class DenseProgram:
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
                 node.meta.pop("stack_trace", None)  # it has local paths, and the user's code
         self._program = program
+        self.refusal: UserError | None = None  # what `shardline.load` would say, if it says no
         if isinstance(config.model, OwnModelConfig):
             try:
                 Program.of(zipfile.ZipFile(self._archive()), CPU, in_bf16=False, like=None)
             except UnsupportedGraphError as error:
-                raise error.refusal(config.model.name) from None
+                self.refusal = error.refusal(config.model.name)
 
         names = ["dense", "pooled"]
         names += [f"sequence:{name}" for name in shapes.sequences]

@@ -72,7 +72,9 @@ def publishing(config: Config) -> Iterator["PublishCoordinator"]:
     kind = "a run" if config.publish.dir == config.run.dir else None
     if kind := kind or next((kind for name, kind in other.items() if folder.has(name)), None):
         raise UserError(f"publish.dir: {folder} holds {kind}. Choose a folder of its own.")
-    program = DenseProgram(config)  # now, so that a model that cannot be exported is not trained
+    program = DenseProgram(config)  # now, so that a model that cannot be served is not trained
+    if program.refusal:
+        raise UserError(f"publish.dir: {program.refusal}")
     with locked(folder, "publish.dir") as lock:
         versions = PublishCoordinator(config, program, lock)
         try:
@@ -90,7 +92,7 @@ class PublishCoordinator:
         self._run = str(config.run.dir)
         # Every item's vector changes with the dense model, and only an export computes them.
         self._max_deltas = 0 if config.retrieval else config.publish.max_deltas
-        self._program = program
+        self.program = program
         self._dims = {name: table.dim for name, table in config.tables.items()}
         self._lock = lock
         self._is_closed = False
@@ -183,7 +185,7 @@ class PublishCoordinator:
         name = folder_name("full", entry.number)
         with self._committing(entry, "full", parts), self._local_folder(name) as local:
             ram = int(RAM_SHARE * node_ram())
-            write_export(saved, local, None, {}, ram, catalogue, self._program)
+            write_export(saved, local, None, {}, ram, catalogue, self.program)
             paths = sorted(path for path in local.rglob("*") if path.is_file())
             files = [self._keep(path, f"{name}/{path.relative_to(local)}") for path in paths]
             listing = write_listing(self.folder, f"{name}/{FULL}", Full(files=files))

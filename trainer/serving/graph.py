@@ -56,7 +56,7 @@ class UnsupportedGraphError(Exception):
 
     def refusal(self, model: str) -> UserError:
         return UserError(
-            f"{model} has {self}, which Shardline does not load. A model that it exports or "
+            f"{model} has {self}, which Shardline does not load. A model that it loads or "
             "serves may have only plain tensors and torch's own operators."
         )
 

@@ -19,11 +19,13 @@ from tests.support.samples import RANKERS, SEQUENCE, click_config, write_clicks
 from tests.support.scoring import Trained, assert_scores
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
+from trainer.core.sections.run import PublishConfig
 from trainer.embeddings.plan import Shard
 from trainer.export.export import files_of, write_export
 from trainer.export.model import DenseProgram
 from trainer.export.tables import write_table
 from trainer.models.config import OwnModelConfig
+from trainer.publishing.coordinator import publishing
 from trainer.serving.export import Export
 
 
@@ -179,11 +181,13 @@ class WithOwnOperator(Linear):
         return self.head(doubled(inputs.pooled))
 
 
-def test_an_operator_that_no_server_runs_is_refused_when_the_model_is_traced(trained):
+def test_an_operator_that_no_server_runs_can_be_exported_but_not_published(trained, tmp_path):
     name = f"{__name__}:WithOwnOperator"
     config = trained.saved.config.model_copy(update={"model": OwnModelConfig(name=name)})
-    with pytest.raises(UserError, match=f"{name} has the operator '.*shardline_tests.doubled"):
-        DenseProgram(config)
+    assert "shardline_tests.doubled" in str(DenseProgram(config).refusal)
+    config = config.model_copy(update={"publish": PublishConfig(dir=str(tmp_path))})
+    with pytest.raises(UserError, match=f"{name} has the operator"), publishing(config):
+        pass
 
 
 def test_an_export_splits_text_as_training_does(tmp_path):
