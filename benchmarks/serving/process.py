@@ -23,6 +23,7 @@ class Server:
     """A client of a server on loopback."""
 
     port: int
+    process: subprocess.Popen[bytes]
 
     def step(self) -> int | None:
         """Return the step of the version that is served, or None if there is none yet."""
@@ -50,16 +51,16 @@ def serving(location: Path) -> Iterator[Server]:
     arguments = [*command.SHARDLINE, "serve", str(location), f"--port={port}"]
     process = subprocess.Popen(arguments, stdout=sys.stderr)
     try:
-        yield Server(port)
+        yield Server(port, process)
     finally:
         process.terminate()
         process.wait()
 
 
-def wait_for(what: str, run: subprocess.Popen[bytes], has_come: Callable[[], object]) -> None:
-    """Wait for something that a live `run` brings about, and exit if that ends or hangs."""
+def wait_for(what: str, process: subprocess.Popen[bytes], has_come: Callable[[], object]) -> None:
+    """Wait for something that a live process brings about, and exit if that ends or hangs."""
     deadline = time.monotonic() + STUCK_SECONDS
     while not has_come():
-        if run.poll() is not None or time.monotonic() > deadline:
+        if process.poll() is not None or time.monotonic() > deadline:
             raise SystemExit(f"Gave up waiting for {what}.")
         time.sleep(command.POLL_SECONDS)

@@ -1,8 +1,8 @@
 """`shardline serve` at a fixed arrival rate over loopback, with and without updates.
 
 A request is one user and 200 candidates, for the MovieTweetings recipe's DCN-v2. A real run trains
-it on random rows throughout, and publishes deltas and full exports. One server follows that folder,
-and another has a copy of the first export. Beside them is `Export.predict` in this process.
+it on random rows, and its deltas and full exports are recorded. One server follows them as they are
+played back, and another has the first export. Beside them is `Export.predict` in this process.
 """
 
 import json
@@ -10,8 +10,10 @@ import shutil
 import subprocess
 import tempfile
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ from benchmarks.harness.report import Row, print_figures, print_table, progress
 from benchmarks.serving.cases import GENRES, Request, movies
 from benchmarks.serving.load import Outcome, call_at_rate, post_at_rate
 from benchmarks.serving.process import Server, serving, wait_for
+from benchmarks.serving.recording import Recording
 from trainer.io.folder import Folder
 from trainer.publishing.index import Index, folder_name
 from trainer.serving.export import Export
@@ -52,20 +55,25 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         published = Path(scratch, "published")
         fixed = Path(scratch, "fixed")
-        run = _start_run(Path(scratch), published, options.every, options.overrides)
-        stack.callback(command.kill, run)
+        live = Path(scratch, "live")
+        recording = Recording(Path(scratch, "archive"), published)
+        run = _start_run(Path(scratch), live, options.every, options.overrides)
+        try:
+            recording.record(run, live, ceil(options.seconds / options.every) + ROUNDS)
+        finally:
+            command.kill(run)
+        recording.play_next()
+        shutil.copytree(published / folder_name("full", _newest_full(published)), fixed)
         steady = stack.enter_context(serving(fixed))
         updating = stack.enter_context(serving(published))
-        wait_for("the first export", run, lambda: _newest_full(published))
-        first = published / folder_name("full", _newest_full(published))
-        Path(shutil.copytree(first, Path(scratch, "copy"))).rename(fixed)
         export = Export.open(fixed)
         export.warm_up()
-        wait_for("the servers", run, lambda: steady.step() and updating.step())
+        for server in (steady, updating):
+            wait_for("a server", server.process, server.step)
         _check_scores(steady, export, requests)
-        _compare(
-            export, requests, steady.port, updating.port, published, options.rate, options.seconds
-        )
+        updates = partial(recording.playing, options.every)
+        ports = steady.port, updating.port
+        _compare(export, requests, *ports, updates, published, options.rate, options.seconds)
 
 
 def _compare(
@@ -73,6 +81,7 @@ def _compare(
     requests: list[Request],
     steady: int,
     updating: int,
+    updates: Callable[[], AbstractContextManager[None]],
     published: Path,
     rate: float,
     seconds: float,
@@ -91,7 +100,8 @@ def _compare(
         sides[IN_PROCESS] += call_at_rate(calls, rate, turn / 3)
         sides[STEADY] += post_at_rate(steady, bodies, rate, turn)
         before = _newest_full(published)
-        outcomes = post_at_rate(updating, bodies, rate, turn)
+        with updates():
+            outcomes = post_at_rate(updating, bodies, rate, turn)
         turns_with_full += _newest_full(published) > before
         swaps += len({json.loads(x.body)["version"] for x in outcomes if x.status == 200}) - 1
         sides[UPDATING] += outcomes
