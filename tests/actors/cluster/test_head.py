@@ -81,6 +81,7 @@ def test_a_submitted_job_gets_its_model_and_key_runs_on_fewer_workers_and_keeps_
     assert [worker["node"] for worker in workers] == [json.loads(nodes)[0]["node_id"]] * 2
 
 
+@pytest.mark.slow
 def test_submit_exits_with_the_jobs_code(head, tmp_path):
     env, _, url = head
     job = by_process(tmp_path, env, "submit", "movietweetings", "--address", url)
@@ -88,6 +89,7 @@ def test_submit_exits_with_the_jobs_code(head, tmp_path):
     assert f"Error: data.train: there is no data file at {tmp_path}/data/" in job.stdout
 
 
+@pytest.mark.slow
 def test_two_scorers_on_a_joined_cluster_sum_their_metrics(head, tmp_path, trained):
     env, address, _ = head
     command = "evaluate", trained.checkpoint, "--data", *trained.saved.config.data.valid, "--json"

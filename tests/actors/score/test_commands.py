@@ -75,6 +75,7 @@ def test_files_of_1_10_and_1000_rows_give_1011_scores_in_order(trained, tmp_path
     [["--device", "cpu"], pytest.param(["--gpus", "0.5"], marks=pytest.mark.gpu)],
     ids=["cpu", "gpu"],
 )
+@pytest.mark.slow
 def test_two_scorers_on_ray_share_the_input_and_keep_its_order(trained, tmp_path, flags):
     write_parts(tmp_path / "parts", [1, 10, 1000, 400, 3])
     expected = scores(trained, "parts", flags=["--keep", "n,tags"])

@@ -171,6 +171,7 @@ def test_one_offline_wandb_run_holds_every_metric_and_the_config(finished):
     assert settings["cluster"]["workers"] == 3
 
 
+@pytest.mark.slow
 def test_semi_sync_drains_for_each_evaluation_and_checkpoint(tmp_path, config):
     rates = [f"optimizer.{part}.lr={chosen['lr']}" for part, chosen in BRISK.items()]
     triggers = ["train.eval_every_steps=7", "checkpoint.every_steps=10"]
@@ -180,6 +181,7 @@ def test_semi_sync_drains_for_each_evaluation_and_checkpoint(tmp_path, config):
     assert_saved_plain_tables(finished, 7, 10, 14, 17)
 
 
+@pytest.mark.slow
 def test_a_bad_value_on_one_worker_ends_the_run_while_the_other_waits(tmp_path, config):
     table = clicks(20_000)
     labels = pa.array(["0", "1"] * 9_900 + ["maybe"] + ["0"] * 199)
@@ -201,6 +203,7 @@ Communicator.all_reduce = _fail_on_the_second_worker
 """
 
 
+@pytest.mark.slow
 def test_a_worker_that_raises_ends_the_run_with_its_own_error(tmp_path, config):
     # The working directory comes first on the path, for the driver and so for its workers.
     shutil.copytree(ROOT / "trainer", tmp_path / "trainer")
@@ -213,6 +216,7 @@ def test_a_worker_that_raises_ends_the_run_with_its_own_error(tmp_path, config):
     assert failed.stderr.endswith("KeyError: 'a planted fault'\n")
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(tmp_path, config):
     failed = train(tmp_path, config, "optimizer.dense.lr=1e30", "train.epochs=100000")
     assert failed.code == 1

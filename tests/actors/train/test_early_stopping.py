@@ -9,6 +9,8 @@ from tests.support.in_process import in_this_process
 from tests.support.runs import catalog_of
 from tests.support.samples import SEQUENCE, click_tree, write_clicks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def stopped(tmp_path_factory):

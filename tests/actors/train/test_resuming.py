@@ -140,6 +140,7 @@ def test_a_warm_start_needs_a_checkpoint(story, tmp_path):
             in_this_process(story.folder, new, f"run.init_from={wrong}")
 
 
+@pytest.mark.slow
 def test_a_warm_start_trains_the_model_on_new_data(story, tmp_path):
     today = write_clicks(tmp_path / "today.parquet", 100, seed=1)
     overrides = [f"run.init_from={story.resumed.folder}", f"data.train={today}", "run.seed=5"]

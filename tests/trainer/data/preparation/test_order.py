@@ -115,6 +115,7 @@ def test_ordered_data_is_shuffled_into_batches_like_random_ones(tmp_path, order)
     assert np.abs(np.diff(step)).mean() > 0.3 * len(first)
 
 
+@pytest.mark.slow
 def test_data_of_more_chunks_than_a_window_has_blocks_is_mixed_as_well(tmp_path):
     rows = log().sort_by("user")
     config = config_of(tmp_path, rows, cache_dir=str(tmp_path / "cache"))

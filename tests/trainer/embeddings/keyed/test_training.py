@@ -183,6 +183,7 @@ def test_a_resume_is_exact(one_or_two, spread_file, tier):
     assert_resumes_exactly(*one_or_two, config, 19, STEPS)
 
 
+@pytest.mark.slow
 def test_a_chain_of_deltas_resumes_under_another_plan_and_goes_on(ranks, spread_file):
     tables = {"user": {"ttl_steps": 25}, "item": {"max_rows": 150}}
     settings = {"tables": tables, "checkpoint": {"keep": 1, "max_deltas": 2}}
