@@ -108,11 +108,16 @@ def wait_until(condition):
         time.sleep(0.1)
 
 
+def _hear_signals():
+    """Under a shell's `&` or nohup, the tests would otherwise pass on their own deafness."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
 def started(command, **options):
     """Start a process in a group of its own, and end it and its descendants afterwards."""
-    # Under a shell's `&`, the tests would otherwise pass on their own deafness to Ctrl-C.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    options["preexec_fn"] = _hear_signals
     with subprocess.Popen(command, text=True, start_new_session=True, **options) as process:
         try:
             yield process
