@@ -34,9 +34,8 @@ test: $(INSTALLED)
 	$(BIN)/pytest -m "not gpu and not slow" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m gpu
 
-# These often wait for a timeout or a cluster, so three keep two cores busy.
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m "slow and not gpu" --numprocesses 3 --dist loadfile
+	$(BIN)/pytest -m "slow and not gpu" --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
