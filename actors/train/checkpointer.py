@@ -53,11 +53,15 @@ class Checkpointer:
         """Return False while the loss has blown up, as a save would then be skipped anyway."""
         return not (self._watch.is_spiking or self._skipped_step == self._reporter.progress.step)
 
-    def is_overdue(self) -> bool:
-        """Return whether `checkpoint.every_minutes` have passed, and a save could begin now."""
+    def is_overdue(self, is_training: bool = False) -> bool:
+        """Return whether `checkpoint.every_minutes` have passed, and a save could begin now.
+
+        While the run `is_training` it has new steps, even if the workers have yet to report them.
+        """
         elapsed = time.monotonic() - self._saved_at
         is_due = elapsed >= self._config.every_seconds and not self._saves.pending
-        return is_due and self.may_save() and self._saved_step != self._reporter.progress.step
+        is_new = is_training or self._saved_step != self._reporter.progress.step
+        return is_due and is_new and self.may_save()
 
     def best(self) -> Progress | None:
         """Return the progress of the save with the best validation, if there is one."""

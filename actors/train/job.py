@@ -224,8 +224,8 @@ class Run:
         following = self._datasets.following
         interrupted = self._interrupted
 
-        def wants_save() -> bool:
-            return interrupted() or checkpointer.is_overdue()
+        def wants_save(is_training: bool = False) -> bool:
+            return interrupted() or checkpointer.is_overdue(is_training)
 
         def growth() -> int:
             return missing.available() if checkpointer.may_save() else 0
@@ -234,7 +234,7 @@ class Run:
             return bool(tables.change) and checkpointer.may_save()
 
         def wants_pause(is_training: bool = False) -> bool:
-            if wants_save() or is_outgrown() or publisher.is_due(is_training):
+            if wants_save(is_training) or is_outgrown() or publisher.is_due(is_training):
                 return True
             # An extra pause just to grow would change what a semi-synchronous run learns.
             return self._config.train.pipeline != "semi_sync" and growth() > 0

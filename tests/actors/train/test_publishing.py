@@ -127,9 +127,13 @@ def test_the_clock_does_not_wait_for_a_report(copied, monkeypatch):
         yield from worker._trainer.train(until, Polling())
 
     monkeypatch.setattr(LoneWorker, "train", train)
-    settings = "publish.every_seconds=0.01", "train.log_every_steps=1000", "train.max_steps=70"
-    train_here(copied, "publish.dir=model", "train.epochs=2", *settings).output()
+    settings = "train.epochs=3", "train.log_every_steps=1000"
+    publishing = "publish.dir=model", "publish.every_seconds=0.01", "train.max_steps=70"
+    train_here(copied, *settings, *publishing).output()
     assert sum(40 < step < 70 for step, _ in versions(copied)) > 1
+
+    done = train_here(copied, *settings, "checkpoint.every_minutes=1e-9")
+    assert any(70 < line.get("checkpoint/step", 0) < 120 for line in done.metrics())
 
 
 def test_early_stopping_publishes_the_best_step_last(tmp_path):
