@@ -133,7 +133,8 @@ def test_the_clock_does_not_wait_for_a_report(copied, monkeypatch):
     assert sum(40 < step < 70 for step, _ in versions(copied)) > 1
 
     done = train_here(copied, *settings, "checkpoint.every_minutes=1e-9")
-    assert any(70 < line.get("checkpoint/step", 0) < 120 for line in done.metrics())
+    # The epochs end at 80 and 120, where the run pauses anyway.
+    assert any(80 < line.get("checkpoint/step", 0) < 120 for line in done.metrics())
 
 
 def test_early_stopping_publishes_the_best_step_last(tmp_path):
