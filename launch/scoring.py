@@ -27,7 +27,7 @@ from trainer.core.sections.tasks import MAX_TOP
 from trainer.inference.options import DEFAULT_TOP, IMPORTANCE_ROWS, Options
 
 if TYPE_CHECKING:
-    from actors.score.commands import Job
+    from actors.score.commands import ScoringJob
 
 
 def _scorer_option(text: str, **more: Any) -> Any:
@@ -231,18 +231,18 @@ def export(
     exporting.export(run, output, precision, tables, files, items or [], reading, overwrite)
 
 
-def _job(flags: dict[str, Any]) -> "Job":
+def _job(flags: dict[str, Any]) -> "ScoringJob":
     """Check and gather what the commands with scorers share. `flags` is their `locals()`."""
     given = {name: flags[name] for name in Options.model_fields}
     given["storage"] = dict(map(_tier, flags["storage"] or []))
     given["storage_dir"] = flags["storage_dir"] and str(Path(flags["storage_dir"]).absolute())
     options = Options.checked(as_flag, **given)
     data = _files("--data", flags["data"], flags["more"])
-    from actors.score.commands import Job
+    from actors.score.commands import ScoringJob
     from actors.score.scorer_group import Demand
 
     demand = Demand(options, flags["scorers"], flags["address"] or None)
-    return Job(
+    return ScoringJob(
         run=flags["run"],
         data=data,
         reading=read_options(flags),

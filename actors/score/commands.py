@@ -52,7 +52,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Job:
+class ScoringJob:
     """The arguments that `predict`, `recommend` and `evaluate` have in common."""
 
     run: str  # a run's folder, or one of its checkpoints
@@ -78,7 +78,7 @@ class Destination(NamedTuple):
         return cls(lasting(output), keep, overwrite)
 
 
-def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None:
+def predict(job: ScoringJob, output: str, keep: Sequence[str], overwrite: bool) -> None:
     """Write one Parquet file with the columns to `keep` and the scores, in the input's order."""
     destination = Destination.of(output, keep, overwrite)
     saved = CheckpointReader.open(lasting(job.run))
@@ -86,7 +86,7 @@ def predict(job: Job, output: str, keep: Sequence[str], overwrite: bool) -> None
 
 
 def recommend(
-    job: Job,
+    job: ScoringJob,
     output: str,
     keep: Sequence[str],
     overwrite: bool,
@@ -107,7 +107,7 @@ def recommend(
 
 
 def _write(
-    job: Job,
+    job: ScoringJob,
     saved: CheckpointReader,
     encoder: Encoder,
     results: Sequence[pa.Field],
@@ -156,7 +156,7 @@ def _write(
 
 
 def evaluate(
-    job: Job,
+    job: ScoringJob,
     group: str | None,
     sample_weight: str | None,
     by: Sequence[str],
@@ -232,7 +232,7 @@ def _score(
 
 
 def _checked_files(
-    job: Job, saved: CheckpointReader, encoder: Encoder, options: ReadOptions, note: Note
+    job: ScoringJob, saved: CheckpointReader, encoder: Encoder, options: ReadOptions, note: Note
 ) -> tuple[list[UserFile], Encoder]:
     """Return the job's checked files, and the encoder with their separators."""
     files = found_files(job.data, options, encoder, "--data", note)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainer.data.fingerprint import blocks_of, checksum_of
-from trainer.data.sources.arrow_cache import Counts
+from trainer.data.sources.arrow_cache import RowCounts
 from trainer.io.access import suppress_damage
 from trainer.io.folder import PARTIAL, Folder
 from trainer.io.outage import storage_threads
@@ -88,7 +88,7 @@ class RunCache:
 
     def _is_readable(self, name: str) -> bool:
         with suppress_damage(ValueError, LookupError, TypeError):
-            Counts.read(self._folder.path(name))
+            RowCounts.read(self._folder.path(name))
             return True
         return False
 

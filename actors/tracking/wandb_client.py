@@ -55,7 +55,7 @@ def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Tra
     arguments["dir"] = absolute(str(config.local_dir))
     arguments["config"] = config.model_dump(mode="json")
     with TemporaryFile() as file:
-        journal = Journal(file.fileno(), terminal)
+        journal = MessageJournal(file.fileno(), terminal)
         journal.append("init", arguments)
         # The pipe closes when the run ends, even by a kill. That starts the process's deadline.
         end_pipe, end_pipe_writer = os.pipe()
@@ -70,7 +70,7 @@ def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Tra
             os.close(end_pipe)
 
 
-class Journal:
+class MessageJournal:
     """All of this command's messages to W&B, as lines of JSON."""
 
     def __init__(self, descriptor: int, terminal: Terminal) -> None:
@@ -111,7 +111,7 @@ class Supervisor(threading.Thread):
         self._folder = folder
         self._terminal = terminal
         self._offline_folders: list[str] = []
-        # The fields of `wandb_process.Task`.
+        # The fields of `wandb_process.WandbTask`.
         self._task: dict[str, Any] = {
             "mode": mode,
             "run_id": run_id,

@@ -46,7 +46,7 @@ _EVENTS = os.dup(1)  # a descriptor that the client's own processes do not inher
 
 
 @dataclass(frozen=True)
-class Task:
+class WandbTask:
     """What the driver asks of this process."""
 
     mode: str
@@ -137,7 +137,7 @@ class Tracked:
 class UploadWatch:
     """Reads the client's log, to learn whether W&B has refused an upload in mid-run."""
 
-    def __init__(self, run: wandb.Run, task: Task) -> None:
+    def __init__(self, run: wandb.Run, task: WandbTask) -> None:
         self._log = Path(run.settings.log_internal)
         self._position = 0
         self._task = task
@@ -167,7 +167,7 @@ class UploadWatch:
         return ""
 
 
-def main(task: Task) -> None:
+def main(task: WandbTask) -> None:
     signal.signal(signal.SIGTERM, _on_sigterm)
     ended = threading.Event()
     threading.Thread(target=_enforce_deadline, args=(task.end_pipe, ended), daemon=True).start()
@@ -208,7 +208,7 @@ def _finish_run(run: wandb.Run, exit_code: int, uploads: UploadWatch) -> None:
         _emit("warn", f"W&B lacks the rest. With a valid key, run: {sync}")
 
 
-def _start_run(task: Task, arguments: dict[str, Any], ended: threading.Event) -> wandb.Run:
+def _start_run(task: WandbTask, arguments: dict[str, Any], ended: threading.Event) -> wandb.Run:
     """Start the run online, retrying while W&B is unreachable and the messages wait.
 
     Fall back to an offline run if there is no key, if W&B refuses, or if training ends first.
@@ -334,7 +334,7 @@ def _on_sigterm(number: int, frame: object) -> None:
     _exit("died", "W&B's process has got SIGTERM.")
 
 
-def _exit_if_deleted(errors: str, task: Task) -> None:
+def _exit_if_deleted(errors: str, task: WandbTask) -> None:
     if _DELETED.search(errors):
         _exit("deleted", f"W&B's run {task.run_id} has been deleted.")
 
@@ -361,7 +361,7 @@ def _exit(ending: str, cause: str) -> NoReturn:
 if __name__ == "__main__":
     os.dup2(2, 1)  # keeps whatever the client prints out of the events
     try:
-        main(Task(**json.loads(sys.argv[1])))
+        main(WandbTask(**json.loads(sys.argv[1])))
     except (UsageError, ValueError) as error:
         _exit("failed", f"Check the WANDB_ variables. {_brief(error)}")
     except Exception as error:

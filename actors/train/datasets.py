@@ -12,7 +12,7 @@ from trainer.checkpoint import compatibility
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.manifest import CorruptCheckpointError, Manifest
 from trainer.checkpoint.restore_point import RestorePoint
-from trainer.checkpoint.warm_start.changes import Changes
+from trainer.checkpoint.warm_start.changes import ConfigChanges
 from trainer.checkpoint.warm_start.tasks import resumed_tasks, warm_start_config, warm_started_tasks
 from trainer.config import Config
 from trainer.core.formatting import format_metric
@@ -112,7 +112,7 @@ class Datasets:
         if start and start.resumes and splits.catalogue:
             compatibility.check_catalogue(self.config, splits.catalogue, start)
         if start and not start.resumes:
-            scaling = Changes(start.config, self.config).scaling(
+            scaling = ConfigChanges(start.config, self.config).scaling(
                 start.manifest.scaling, splits.scaling
             )
             splits = replace(splits, scaling=scaling)

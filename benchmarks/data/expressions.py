@@ -16,7 +16,7 @@ from benchmarks.harness.batches import splits_of, training_loader
 from benchmarks.harness.report import Row, median_and_range, print_table, progress
 from benchmarks.workloads import FROM_FILES
 from trainer.data.splits import Splits
-from trainer.data.sql.query import Query
+from trainer.data.sql.query import SqlQuery
 from trainer.runtime.memory_stats import keep_freed_memory
 
 TARGET = 0.7
@@ -58,7 +58,7 @@ def _add_columns(path: Path, seed: int) -> None:
     ranges = {"rating": (0, 11), "timestamp": (1_700_000_000, 1_730_000_000), "year": (1950, 2025)}
     for name, (low, high) in ranges.items():
         table = table.append_column(name, pa.array(rng.integers(low, high, len(table))))
-    query = Query(EXPRESSIONS, {}, EXPRESSIONS)
+    query = SqlQuery(EXPRESSIONS, {}, EXPRESSIONS)
     results = query({name: table[name].chunk(0) for name in query.inputs}, len(table))
     for name, values in results.items():
         table = table.append_column(name, values)

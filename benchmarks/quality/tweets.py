@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from launch.prepare.command import prepare
-from launch.prepare.request import Request, Task
+from launch.prepare.request import PrepareRequest, Task
 
 
 def prepare_tweets(data: Path, folder: Path, task: Task, label: Sequence[str] = ()) -> Path:
@@ -19,7 +19,7 @@ def prepare_tweets(data: Path, folder: Path, task: Task, label: Sequence[str] = 
         [int(movie), re.findall(r"\((\d{4})\)", title)[-1], genres]
         for movie, title, genres in _lines(raw / "movies.dat.gz")
     )
-    request = Request(
+    request = PrepareRequest(
         events=[_write(folder / "ratings.csv", "user_id,movie_id,rating,timestamp", ratings)],
         items=_write(folder / "movies.csv", "movie_id,year,genres", movies),
         user="user_id",

@@ -20,7 +20,7 @@ MAX_LISTED = 4  # more entries than this are replaced by a glob, if one matches 
 
 
 @dataclass(frozen=True)
-class Member:
+class EntryMember:
     """A file that an entry leads to, or a Delta Lake table, which is never taken apart."""
 
     entry: str  # the file, folder or glob that the user gave
@@ -32,7 +32,7 @@ class Member:
     folders: tuple[str, ...]
 
 
-def members_of(entry: str) -> list[Member]:
+def members_of(entry: str) -> list[EntryMember]:
     """List what an entry leads to, in the order in which training would read it."""
     if re.fullmatch(r"\w+://[^/]+", entry):  # a whole bucket
         entry += "/"
@@ -60,11 +60,11 @@ def members_of(entry: str) -> list[Member]:
     members = []
     for path, files in files_of.items():
         folders = folders_above(path) if takes_whole_folders else ()
-        members.append(Member(entry, path, tuple(files), path in tables, folders))
+        members.append(EntryMember(entry, path, tuple(files), path in tables, folders))
     return members
 
 
-def shortest_entries(chosen: Sequence[Member], others: Sequence[Member]) -> list[str]:
+def shortest_entries(chosen: Sequence[EntryMember], others: Sequence[EntryMember]) -> list[str]:
     """Return a few entries that lead to all the chosen members, and to none of the others."""
     # An entry or a folder is mixed if it also leads to one of the others.
     mixed_entries = {member.entry for member in others}

@@ -20,7 +20,7 @@ from trainer.data.sources.options import ReadOptions
 from trainer.data.sql.column_types import type_of
 from trainer.data.sql.engine import quoted
 from trainer.data.sql.guard import ExpressionError, columns_of
-from trainer.data.sql.query import Query, RowError
+from trainer.data.sql.query import RowError, SqlQuery
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.values import fold
 
@@ -103,7 +103,7 @@ def time_parts(
             new += "_"
         expressions[new] = f"{function}({time})"
     try:
-        query = Query(expressions, {name: kind}, expressions)
+        query = SqlQuery(expressions, {name: kind}, expressions)
         found = query(dict.fromkeys(query.inputs, values), len(values))
     except (ExpressionError, RowError):
         return {}

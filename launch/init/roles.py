@@ -68,7 +68,7 @@ class _TimeError(Exception):
 
 
 @dataclass(frozen=True)
-class IdColumn:
+class IdRole:
     """A column of ids, with what is needed to write its feature and to size its table."""
 
     keys: np.ndarray  # the sample's distinct ids as int64 keys, sorted
@@ -83,7 +83,7 @@ class IdColumn:
 class _Trend:
     """Integers whose size predicts the label. They may still be ids that were issued in order."""
 
-    as_ids: IdColumn
+    as_ids: IdRole
     seems_ids: bool  # by its name, or as single values depart from the trend
 
 
@@ -92,7 +92,7 @@ class Roles:
     """The columns for `data.dense` and for `features`. A column that is in doubt is in both."""
 
     dense: list[str]
-    ids: dict[str, IdColumn]
+    ids: dict[str, IdRole]
     derived: dict[str, TimePart]  # those of the `ids` that are no column of the data
     notes: list[str]  # for the user, on the columns that are left out or in doubt
 
@@ -126,7 +126,7 @@ def find_roles(
     that are clearly ids, as sharing their values suggests ids too. Not judged are those whose roles
     are `known`, and those to be `left_out`.
     """
-    found: dict[str, IdColumn | _Trend | None] = {}
+    found: dict[str, IdRole | _Trend | None] = {}
     roles = Roles(dense=[], ids={}, derived={}, notes=[])
     if known:
         found |= dict.fromkeys(known.dense)
@@ -143,11 +143,11 @@ def find_roles(
                 found |= _parts_of_time(name, time.numbers, sample, labels, roles)
         except _UnusableColumnError as reason:
             roles.notes.append(f"{name!r} is left out: {reason}.")
-    clear_ids = {name: role for name, role in found.items() if isinstance(role, IdColumn)}
+    clear_ids = {name: role for name, role in found.items() if isinstance(role, IdRole)}
     for name, role in found.items():
         if role is None:
             roles.dense.append(name)
-        elif isinstance(role, IdColumn):
+        elif isinstance(role, IdRole):
             roles.ids[name] = role
         else:
             _add_trend(name, role, clear_ids, roles)
@@ -156,7 +156,7 @@ def find_roles(
 
 def _parts_of_time(
     name: str, numbers: np.ndarray | None, sample: Sample, labels: Sequence[str], roles: Roles
-) -> dict[str, IdColumn]:
+) -> dict[str, IdRole]:
     """Return a time's hour and weekday as ids, as far as they vary, and add them to the derived."""
     taken = [*sample.columns, *labels, *roles.derived]
     parts = time_parts(name, plain(sample.columns[name]), numbers, taken)
@@ -175,7 +175,7 @@ def _parts_of_time(
     return ids
 
 
-def _add_trend(name: str, trend: _Trend, clear_ids: dict[str, IdColumn], roles: Roles) -> None:
+def _add_trend(name: str, trend: _Trend, clear_ids: dict[str, IdRole], roles: Roles) -> None:
     """Add a column with a trend to the dense ones, to the ids, or to both."""
     own = trend.as_ids.keys
     seems_ids = trend.seems_ids
@@ -199,7 +199,7 @@ def _add_trend(name: str, trend: _Trend, clear_ids: dict[str, IdColumn], roles: 
 
 def _role_of(
     name: str, sample: Sample, labels: Sequence[str], decimal: str | None
-) -> IdColumn | _Trend | None:
+) -> IdRole | _Trend | None:
     """Judge one column by itself. Return None if it is only dense, as a number or a vector."""
     values = plain(sample.columns[name])
     if is_time(values):
@@ -296,7 +296,7 @@ def _is_criteo(sample: Sample) -> bool:
     return bool(sample.text and sample.text.dialect.is_criteo)
 
 
-def _as_ids(column: _Column) -> IdColumn:
+def _as_ids(column: _Column) -> IdRole:
     """Read a column as ids, as training would, and refuse it if no table could learn from it."""
     sample = column.sample
     values = column.values
@@ -331,7 +331,7 @@ def _as_ids(column: _Column) -> IdColumn:
     if not is_list:
         _refuse_if_label_copy(keys, sample)
     max_length = MAX_LIST_LENGTH if lengths.max() > MAX_LIST_LENGTH else None
-    return IdColumn(
+    return IdRole(
         keys=distinct,
         distinct=estimate,
         is_list=is_list,

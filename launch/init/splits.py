@@ -7,7 +7,7 @@ a split, or the reason why it is left out.
 import posixpath
 from pathlib import PurePosixPath
 
-from launch.init.entries import Member, members_of, shortest_entries
+from launch.init.entries import EntryMember, members_of, shortest_entries
 from launch.init.split_names import REMEDY, named_splits
 from trainer.core.errors import MissingColumnError, NotDataError, UserError
 from trainer.data.config import SPLITS
@@ -56,7 +56,7 @@ def find_splits(
     return splits, _split_notes(splits) + _left_out_notes(listed)
 
 
-def _entries_by_destination(destinations: dict[Member, str]) -> dict[str, list[str]]:
+def _entries_by_destination(destinations: dict[EntryMember, str]) -> dict[str, list[str]]:
     listed = {}
     for destination in dict.fromkeys(destinations.values()):
         chosen = [member for member, own in destinations.items() if own == destination]
@@ -85,7 +85,9 @@ def _left_out_notes(listed: dict[str, list[str]]) -> list[str]:
     return notes
 
 
-def _data_among(members: list[Member], options: ReadOptions, labels: Encoder) -> list[Member]:
+def _data_among(
+    members: list[EntryMember], options: ReadOptions, labels: Encoder
+) -> list[EntryMember]:
     """Return the members that are data, as opposed to side files such as a README.
 
     A member's name decides or, where that leaves doubt, its content.
@@ -107,13 +109,13 @@ def _data_among(members: list[Member], options: ReadOptions, labels: Encoder) ->
     return [member for member in members if member in data]
 
 
-def _ending(member: Member) -> str:
+def _ending(member: EntryMember) -> str:
     return PurePosixPath(member.path).suffix.lower()
 
 
 def _destinations(
-    named: dict[Member, str | None], options: ReadOptions, labels: Encoder
-) -> dict[Member, str]:
+    named: dict[EntryMember, str | None], options: ReadOptions, labels: Encoder
+) -> dict[EntryMember, str]:
     """Return each member's split, or the reason why it has none."""
     with_training = {member.entry for member, split in named.items() if split == "train"}
     destinations = {}
@@ -130,8 +132,8 @@ def _destinations(
 
 
 def _side_file_destinations(
-    side_files: list[Member], destinations: dict[Member, str]
-) -> dict[Member, str]:
+    side_files: list[EntryMember], destinations: dict[EntryMember, str]
+) -> dict[EntryMember, str]:
     """Leave each side file out, unless all the data under its folder has one destination.
 
     It then goes there too, so that the folder stays one entry, and the reader judges the file.
@@ -147,7 +149,7 @@ def _side_file_destinations(
     return found
 
 
-def _has_labels(member: Member, options: ReadOptions, labels: Encoder) -> bool:
+def _has_labels(member: EntryMember, options: ReadOptions, labels: Encoder) -> bool:
     try:
         for file in member.files:
             inspect(file, options, labels)

@@ -18,7 +18,7 @@ from launch.init.expressions import parse_labels, with_types
 from launch.init.held_out import held_out
 from launch.init.lists import NO_TABLE
 from launch.init.notation import decimal_sign
-from launch.init.roles import IdColumn, Roles, find_roles
+from launch.init.roles import IdRole, Roles, find_roles
 from launch.init.sample import Sample, label_texts, take_sample
 from launch.init.splits import find_splits
 from launch.init.tasks import guess_task
@@ -126,7 +126,7 @@ def _task(task: TaskConfig) -> str:
     return json.dumps(task.model_dump(exclude_defaults=True)).replace('"', "")
 
 
-def _padding_notes(ids: dict[str, IdColumn]) -> list[str]:
+def _padding_notes(ids: dict[str, IdRole]) -> list[str]:
     return [
         f"{name!r} seems padded with {column.notation.padding}. If that is an id, set its padding "
         "to none."
@@ -135,7 +135,7 @@ def _padding_notes(ids: dict[str, IdColumn]) -> list[str]:
     ]
 
 
-def _sorting_notes(ids: dict[str, IdColumn]) -> list[str]:
+def _sorting_notes(ids: dict[str, IdRole]) -> list[str]:
     """Return a note on the first column of ids that the rows are sorted by, if there is one."""
     for name, column in ids.items():
         if column.is_sorted:
@@ -188,7 +188,7 @@ def _check_classes(labels: Sequence[str], sample: Sample) -> list[str]:
 
 
 def tables_and_features(
-    ids: dict[str, IdColumn], keys_of: Callable[[str], dict[str, Any]]
+    ids: dict[str, IdRole], keys_of: Callable[[str], dict[str, Any]]
 ) -> Iterator[str]:
     """Yield the lines of both sections, given the keys of each table by its name.
 
@@ -207,7 +207,7 @@ def tables_and_features(
         yield f"  {quoted(name)}: {_feature(column, table_of[name])}{reason}"
 
 
-def _feature(column: IdColumn, table: str) -> str:
+def _feature(column: IdRole, table: str) -> str:
     """Return a feature's keys as a YAML mapping on one line."""
     keys: dict[str, Any] = {"table": table}
     if column.is_list:
@@ -218,7 +218,7 @@ def _feature(column: IdColumn, table: str) -> str:
     return flow(keys)
 
 
-def _table_of(name: str, ids: dict[str, IdColumn]) -> str:
+def _table_of(name: str, ids: dict[str, IdRole]) -> str:
     """Return the name of the column whose table this one uses.
 
     That is its own, unless it is a list and exactly one column of single ids has much the same
@@ -236,7 +236,7 @@ def _table_of(name: str, ids: dict[str, IdColumn]) -> str:
     return alike[0] if len(alike) == 1 else name
 
 
-def _have_same_ids(first: IdColumn, second: IdColumn) -> bool:
+def _have_same_ids(first: IdRole, second: IdRole) -> bool:
     """Return whether over half of the ids in either column are in both."""
     in_both = len(np.intersect1d(first.keys, second.keys, assume_unique=True))
     in_either = len(first.keys) + len(second.keys) - in_both

@@ -16,7 +16,7 @@ from launch.flags import (
     read_options,
     split_commas,
 )
-from launch.prepare.request import DEFAULT_MEMORY_GB, Request, Split, Task
+from launch.prepare.request import DEFAULT_MEMORY_GB, PrepareRequest, Split, Task
 from trainer.core.schema import MAX_SEQUENCE_LENGTH
 
 
@@ -83,7 +83,7 @@ def prepare(
         "context": split_commas(context),
         "reading": read_options(given),
     }
-    request = Request(**{field.name: given[field.name] for field in fields(Request)})
+    request = PrepareRequest(**{field.name: given[field.name] for field in fields(PrepareRequest)})
     from launch.prepare import command
 
     print(*command.prepare(request), sep="\n")

@@ -10,8 +10,8 @@ from launch.prepare import settings
 from launch.prepare.database import open_database
 from launch.prepare.histories import MIN_EVENTS
 from launch.prepare.labels import Labels
-from launch.prepare.log import Log, Sources
-from launch.prepare.request import Request
+from launch.prepare.log import EventLog, SourceTables
+from launch.prepare.request import PrepareRequest
 from launch.prepare.samples import SampleWriter, write_file
 from launch.prepare.starter import HEADER, ITEMS, config_text
 from trainer.core.errors import UserError
@@ -26,10 +26,10 @@ FILES = {CONFIG, ITEMS, *(f"{split}.parquet" for split in SPLITS)}
 NOTABLE_NEWCOMERS = 0.5  # of the held-out events
 
 
-def prepare(request: Request) -> list[str]:
+def prepare(request: PrepareRequest) -> list[str]:
     """Write the splits and their config. Return what to tell the user, line by line."""
     notes: list[str] = []
-    sources = Sources.open(request, notes.append)
+    sources = SourceTables.open(request, notes.append)
     events = sources.events
     labels = Labels(request.label, events.columns)
     for role in ("user", "item", "time"):
@@ -42,7 +42,7 @@ def prepare(request: Request) -> list[str]:
             _scratch_folder(request.spill_dir, folder) as scratch,
             open_database(scratch, request.memory_gb) as database,
         ):
-            log = Log(sources, database, notes.append)
+            log = EventLog(sources, database, notes.append)
             labels.check_types()
             samples = SampleWriter(log, request, labels, _max_length(request, log))
             samples.write(folder, database)
@@ -82,7 +82,7 @@ def _scratch_folder(spill_dir: str | None, staging: Path) -> Iterator[Path]:
         yield Path(path)
 
 
-def _max_length(request: Request, log: Log) -> int:
+def _max_length(request: PrepareRequest, log: EventLog) -> int:
     if request.max_length:
         return request.max_length
     if request.task == "next_item":
@@ -90,7 +90,7 @@ def _max_length(request: Request, log: Log) -> int:
     return settings.BAG_LENGTH
 
 
-def _check_splits(request: Request, samples: SampleWriter) -> None:
+def _check_splits(request: PrepareRequest, samples: SampleWriter) -> None:
     """Refuse a log that leaves a split without rows, and say why it does."""
     counts = samples.counts
     empty = next((split for split in reversed(SPLITS) if not counts.rows[split]), None)
@@ -108,7 +108,7 @@ def _check_splits(request: Request, samples: SampleWriter) -> None:
     raise UserError(f"EVENTS: {empty}.parquet would be empty, as {why}.")
 
 
-def _notes_on_order(request: Request, samples: SampleWriter) -> list[str]:
+def _notes_on_order(request: PrepareRequest, samples: SampleWriter) -> list[str]:
     """Say what rests on the files' order: if it is not that of time, rows know their future."""
     if request.time:
         return []

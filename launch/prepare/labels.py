@@ -11,7 +11,7 @@ from launch.prepare.columns import Column
 from trainer.core.errors import UserError, suggest
 from trainer.data.sql.column_types import type_of
 from trainer.data.sql.guard import ExpressionError
-from trainer.data.sql.query import Query, RowError
+from trainer.data.sql.query import RowError, SqlQuery
 from trainer.data.transforms.values import fold
 
 
@@ -26,7 +26,7 @@ class Labels:
             if fold(name) in self._columns:
                 raise UserError(f"--label: the events have a column {name!r}. Give another name.")
         with _as_user_errors():
-            inputs = Query(self._derive, {}, self._derive).inputs
+            inputs = SqlQuery(self._derive, {}, self._derive).inputs
         self._inputs = {name: self._column(name) for name in inputs}
 
     @property
@@ -51,9 +51,9 @@ class Labels:
         return rows
 
     @cached_property
-    def _query(self) -> Query:
+    def _query(self) -> SqlQuery:
         types = {name: kind for name, x in self._inputs.items() if (kind := type_of(x.type))}
-        return Query(self._derive, types, self._derive)
+        return SqlQuery(self._derive, types, self._derive)
 
     def _column(self, name: str) -> Column:
         if fold(name) not in self._columns:

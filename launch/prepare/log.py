@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from launch.prepare.columns import Column, IdColumn
 from launch.prepare.database import Database
-from launch.prepare.request import Request
+from launch.prepare.request import PrepareRequest
 from launch.prepare.staging import POSITION, SourceTable, open_table
 from trainer.core.errors import UserError, suggest
 from trainer.data.discovery.listing import Note, some_of
@@ -21,14 +21,14 @@ BATCH_ROWS = 2**17
 
 
 @dataclass(frozen=True)
-class Sources:
+class SourceTables:
     """The user's tables. Those of `attributes` are by their side, `user` or `item`."""
 
     events: SourceTable
     attributes: dict[str, SourceTable]
 
     @classmethod
-    def open(cls, request: Request, note: Note) -> "Sources":
+    def open(cls, request: PrepareRequest, note: Note) -> "SourceTables":
         """Check all headers, before any file is read to its end."""
         named = {flag[2:]: (name, flag) for flag, name in request.named_columns.items()}
         events = open_table(request.events, "EVENTS", named, request.reading, note)
@@ -73,10 +73,10 @@ class Sources:
                 taken.add(fold(column.name))
 
 
-class Log:
+class EventLog:
     """All events that have a user, an item and a time, as the view `events`."""
 
-    def __init__(self, sources: Sources, database: Database, note: Note) -> None:
+    def __init__(self, sources: SourceTables, database: Database, note: Note) -> None:
         self.sources = sources
         self._database = database
         roles = sources.events.roles

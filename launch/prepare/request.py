@@ -14,7 +14,7 @@ DEFAULT_MEMORY_GB = 4.0
 
 
 @dataclass(frozen=True)
-class Request:
+class PrepareRequest:
     """The command's arguments. Each field is named as its flag."""
 
     events: list[str]

@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 from launch.prepare.database import Database
 from launch.prepare.histories import CHUNK_VALUES, TRAIN, EventSpans, Timelines, chunks
 from launch.prepare.labels import Labels
-from launch.prepare.log import BATCH_ROWS, ITEM_PRIOR, Log, free_name
-from launch.prepare.request import Request
+from launch.prepare.log import BATCH_ROWS, ITEM_PRIOR, EventLog, free_name
+from launch.prepare.request import PrepareRequest
 from launch.prepare.staging import POSITION
 from trainer.core.schema import MAX_BAG_LENGTH
 from trainer.data.config import SPLITS
@@ -46,7 +46,7 @@ class Names(NamedTuple):
 
 
 @dataclass
-class Counts:
+class SampleCounts:
     """What was written, and what was cut."""
 
     rows: Counter[str] = field(default_factory=Counter)  # by split
@@ -60,11 +60,13 @@ class Counts:
 class SampleWriter:
     """Turns the log into the rows of one task."""
 
-    def __init__(self, log: Log, request: Request, labels: Labels, max_length: int) -> None:
+    def __init__(
+        self, log: EventLog, request: PrepareRequest, labels: Labels, max_length: int
+    ) -> None:
         self.log = log
         self.task = request.task
         self.max_length = max_length
-        self.counts = Counts()
+        self.counts = SampleCounts()
         self._labels = labels
         self._cutoffs = log.cutoffs(request.shares) if request.splits_by_time else None
         sources = log.sources

@@ -25,7 +25,7 @@ class Statistics(NamedTuple):
     has_times: bool
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
     """The keys of a config that do not follow from the columns."""
 
     table: dict[str, Any]  # of every table
@@ -40,7 +40,7 @@ def sequence_length(long_history: int) -> int:
     return min(50 * math.ceil(long_history / 50), 200)
 
 
-def next_item(log: Statistics) -> Settings:
+def next_item(log: Statistics) -> Hyperparameters:
     """Both recipes were tuned on validation: on Amazon Beauty, which is sparse, and on ML-1M."""
     is_sparse = log.events < SPARSE_EVENTS * log.items
     batch_size = 256 if log.max_length <= 50 else 128
@@ -48,7 +48,7 @@ def next_item(log: Statistics) -> Settings:
     epochs = min(max(EPOCHS, enough_epochs), math.ceil(MOST_EVENTS / log.events))
     task = {"negatives": log.items if log.items <= FULL_SOFTMAX_ITEMS else 4096}
     name = "hstu" if log.has_times else "sasrec"  # only hstu reads times
-    return Settings(
+    return Hyperparameters(
         table={"dim": 128},
         user_table={},
         item_table={},
@@ -76,7 +76,7 @@ def next_item(log: Statistics) -> Settings:
     )
 
 
-def retrieval(log: Statistics) -> Settings:
+def retrieval(log: Statistics) -> Hyperparameters:
     """It was tuned on MovieTweetings' validation split."""
     task = {
         "negatives": log.items if log.items <= FULL_SOFTMAX_ITEMS else 1024,
@@ -85,7 +85,7 @@ def retrieval(log: Statistics) -> Settings:
     # In the order of time, the model ends on what is popular now. A batch's other labels are then
     # popular too, and as negatives they would cancel that.
     in_order = log.has_times
-    return Settings(
+    return Hyperparameters(
         table={"dim": 64},
         user_table={"min_count": 5},
         item_table={"min_count": 2},

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from launch.init.roles import IdColumn, Roles, find_roles
+from launch.init.roles import IdRole, Roles, find_roles
 from launch.init.sample import take_sample
 from launch.init.writer import Prepared, starter_config, tables_and_features
 from launch.init.yaml_text import comment, flow
 from launch.prepare import settings
 from launch.prepare.columns import Column
 from launch.prepare.labels import Labels
-from launch.prepare.request import Request
+from launch.prepare.request import PrepareRequest
 from launch.prepare.samples import SampleWriter
 from trainer.core.schema import NONE, FeatureConfig
 from trainer.data.config import SPLITS
@@ -34,7 +34,7 @@ ACTION_BUCKETS = 16
 
 
 def config_text(
-    request: Request, samples: SampleWriter, labels: Labels, folder: Path, notes: list[str]
+    request: PrepareRequest, samples: SampleWriter, labels: Labels, folder: Path, notes: list[str]
 ) -> tuple[str, list[str]]:
     """Return the config of the files in `folder`, as they will lie in the output, and new notes."""
     log = samples.log
@@ -63,7 +63,11 @@ def _ranking(
 
 
 def _retrieval(
-    request: Request, samples: SampleWriter, train: str, splits: dict[str, list[str]], items: str
+    request: PrepareRequest,
+    samples: SampleWriter,
+    train: str,
+    splits: dict[str, list[str]],
+    items: str,
 ) -> tuple[str, list[str]]:
     """Write the config of `retrieval` or `next_item`, whose label is the item."""
     log = samples.log
@@ -123,7 +127,7 @@ def _known_roles(samples: SampleWriter) -> Roles:
     return Roles(dense, _known_ids(samples), derived={}, notes=[])
 
 
-def _known_ids(samples: SampleWriter) -> dict[str, IdColumn]:
+def _known_ids(samples: SampleWriter) -> dict[str, IdRole]:
     """Return the features of the user, the item and the history."""
     log = samples.log
     names = samples.names
@@ -136,7 +140,7 @@ def _known_ids(samples: SampleWriter) -> dict[str, IdColumn]:
             keys["weight_separator" if "pooling" in keys else "separator"] = NONE
         feature = FeatureConfig(**keys)
         is_list = "pooling" in keys
-        ids[name] = IdColumn(np.empty(0, np.int64), distinct, is_list, feature, None, False)
+        ids[name] = IdRole(np.empty(0, np.int64), distinct, is_list, feature, None, False)
 
     history = {"padding": NONE, "max_length": samples.max_length}
     if samples.task != "next_item":
@@ -156,7 +160,7 @@ def _known_ids(samples: SampleWriter) -> dict[str, IdColumn]:
     return ids
 
 
-def _with_attributes(request: Request, samples: SampleWriter, train: str) -> Roles:
+def _with_attributes(request: PrepareRequest, samples: SampleWriter, train: str) -> Roles:
     """Return the roles of all that is known when a request comes, and of the items' attributes."""
     sources = samples.log.sources
     columns = [*sources.attributes_of("user"), *sources.attributes_of("item")]
@@ -169,7 +173,7 @@ def _with_attributes(request: Request, samples: SampleWriter, train: str) -> Rol
     return find_roles(sample, [], None, _known_roles(samples), unused)
 
 
-def _unused_notes(request: Request, samples: SampleWriter) -> list[str]:
+def _unused_notes(request: PrepareRequest, samples: SampleWriter) -> list[str]:
     sources = samples.log.sources
     used = {fold(name) for name in (*request.named_columns.values(), *request.context)}
     of_events = [column for column in sources.events.columns if fold(column.name) not in used]

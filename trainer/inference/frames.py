@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from trainer.core.errors import UserError
 from trainer.core.section import listed
-from trainer.data.discovery.survey import Head
+from trainer.data.discovery.survey import FileHead
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.loader.prefetch import samples_of
 from trainer.data.sources.parquet import PIECE_ROWS
@@ -106,12 +106,14 @@ class Frame:
     def schema(self) -> pa.Schema:
         return self.table.schema
 
-    def head(self, reader: ColumnReader) -> Head:
+    def head(self, reader: ColumnReader) -> FileHead:
         """Return the first rows of the reader's columns, for the checks of their separators."""
         first = next(filter(len, self.read(reader)), None) if reader.shown else None
         if first is None:
-            return Head(self.path, {name: pa.array([], pa.string()) for name, _ in reader.shown})
-        return Head.of(self.path, first)
+            return FileHead(
+                self.path, {name: pa.array([], pa.string()) for name, _ in reader.shown}
+            )
+        return FileHead.of(self.path, first)
 
     def splitting(self, encoder: Encoder, separators: Separators) -> Encoder:
         """Return the encoder that splits this frame's lists, or refuse a wrong separator."""

@@ -25,7 +25,7 @@ from trainer.inference.scorer import Scorer
 from trainer.inference.slices import SliceMeter, Slicing
 from trainer.monitoring.meter import Report
 from trainer.tasks.head import Scored, joined
-from trainer.tasks.retrieval.evaluator import Queries, RetrievalEvaluator
+from trainer.tasks.retrieval.evaluator import EvaluationQueries, RetrievalEvaluator
 from trainer.tasks.retrieval.index import ROUND_QUERIES
 from trainer.tasks.retrieval.metrics import RANKERS, Ranked, RetrievalMetricState
 
@@ -130,14 +130,14 @@ def _rounds(
         yield parts
 
 
-def _queries(part: _Part, encoder: Encoder) -> Queries:
+def _queries(part: _Part, encoder: Encoder) -> EvaluationQueries:
     batch = part.batch
     target_index = encoder.index_of("target")
     seen_index = encoder.index_of("seen")
     assert target_index is not None
     seen = None if seen_index is None else batch.bags(seen_index)
     weights = batch.array("sample_weights")
-    return Queries.of(part.vectors, batch.bags(target_index), seen, weights, batch.groups)
+    return EvaluationQueries.of(part.vectors, batch.bags(target_index), seen, weights, batch.groups)
 
 
 def _slice_report(step: int, cutoffs: tuple[int, ...], rows: Scored) -> Report:

@@ -22,7 +22,7 @@ from trainer.inference.dense import DenseModel
 from trainer.inference.keys import KeyLookup
 from trainer.inference.memory_model import batch_size, devices_here, dtype_of, place_here
 from trainer.inference.options import Options
-from trainer.inference.source import Source
+from trainer.inference.source import EmbeddingSource
 from trainer.models.build import shapes_of
 from trainer.models.towers import Tower
 from trainer.pipeline.executor import Executor
@@ -63,7 +63,9 @@ class Scorer:
         held |= {"host": placement.host, "disk": placement.disk}
         folders = {"disk": options.storage_dir or tempfile.gettempdir()}
         self._sources = {
-            name: Source(saved, shards, named_devices.get(name, CPU), dtype, folders.get(name))
+            name: EmbeddingSource(
+                saved, shards, named_devices.get(name, CPU), dtype, folders.get(name)
+            )
             for name, shards in held.items()
             if shards
         }

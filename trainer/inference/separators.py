@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.core.schema import FeatureConfig
-from trainer.data.discovery.survey import Head, check_seen, check_separator
+from trainer.data.discovery.survey import FileHead, check_seen, check_separator
 from trainer.data.transforms.encoder import ColumnReader, Encoder
 from trainer.data.transforms.notation import LIST_SIGNS, SURE_SIGNS, suspect_signs
 from trainer.data.transforms.values import fold, plain
@@ -37,7 +37,7 @@ class Separators:
         """Return a reader of those `columns`."""
         return encoder.reading(self.columns(encoder))
 
-    def applied(self, encoder: Encoder, first_rows: Sequence[Head]) -> Encoder:
+    def applied(self, encoder: Encoder, first_rows: Sequence[FileHead]) -> Encoder:
         """Return the encoder for data whose lists may have another separator than in training.
 
         The `given` one splits every feature that training read as lists. A feature that had a
@@ -71,7 +71,7 @@ class Separators:
             carried.append(each)
         return replace(encoder, features=tuple(features), carried=tuple(carried), lists=())
 
-    def check(self, encoder: Encoder, head: Head) -> None:
+    def check(self, encoder: Encoder, head: FileHead) -> None:
         """Refuse lists that the encoder from `applied` would not split rightly."""
         joined = self._joined(encoder)
         for name, feature, _ in encoder.features:

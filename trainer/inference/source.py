@@ -22,7 +22,7 @@ from trainer.ops.jagged import SparseFeatures, joined
 from trainer.planner.inference import ScoringShard
 
 
-class Source:
+class EmbeddingSource:
     """Some shards, and the lookups that serve their features.
 
     `slices[n]` says which features' columns lookup n returns.

@@ -16,7 +16,7 @@ from torch import Tensor
 from trainer.data.batch import Batch
 from trainer.inference.all_to_one import AllToOne
 from trainer.inference.dense import DenseModel
-from trainer.inference.source import Source
+from trainer.inference.source import EmbeddingSource
 from trainer.models.towers import Tower
 from trainer.ops.gather import length_mask, pad_sequences
 from trainer.ops.jagged import SparseFeatures
@@ -40,7 +40,7 @@ class ScoringContext:
     """What a scorer's stages work on."""
 
     batches: deque[Batch]  # those that the pipeline has yet to read
-    sources: Mapping[str, Source]
+    sources: Mapping[str, EmbeddingSource]
     merge: AllToOne
     dense: DenseModel
     sequence_features: Sequence[int]  # their indices in the config

@@ -12,7 +12,7 @@ from trainer.models.layers import concat_features, dims, mlp
 from trainer.models.wiring import Span, Wiring
 
 
-class Tower(nn.Module):
+class MlpTower(nn.Module):
     """A linear map of one side's inputs, plus an MLP over them. A sequence counts as its mean."""
 
     def __init__(self, side: Shapes, hidden: Sequence[int], width: int, dropout: float) -> None:
@@ -45,8 +45,8 @@ class TwoTower(nn.Module):
         super().__init__()
         assert shapes.query and shapes.item
         width = config.width or shapes.features[str(shapes.target)][-1]
-        self.query_tower = Tower(shapes.query, config.query, width, config.dropout)
-        self.item_tower = Tower(shapes.item, config.item, width, dropout=0)
+        self.query_tower = MlpTower(shapes.query, config.query, width, config.dropout)
+        self.item_tower = MlpTower(shapes.item, config.item, width, dropout=0)
 
     def wire(self, wiring: Wiring) -> None:
         self.query_tower.wire(wiring, wiring.side(of_items=False))

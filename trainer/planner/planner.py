@@ -22,7 +22,7 @@ from trainer.planner.costs.step_time import CostModel
 from trainer.planner.cuts import Cut
 from trainer.planner.memory_model import DISK_BUFFER_BYTES, Footprint
 from trainer.planner.search.mixes import Search
-from trainer.planner.search.options import Option, Options
+from trainer.planner.search.options import Option, OptionFactory
 from trainer.planner.search.placement import Capacity
 from trainer.planner.tiering import place_in_stores, resident_tables
 
@@ -59,7 +59,7 @@ def make_plan(
     footprint = Footprint(config, len(machines), on_gpu, statistics, pipeline_depth, train_rows)
     budget = Budget(footprint, machines)
     costs = CostModel(footprint, machines)
-    options = Options(budget, costs)
+    options = OptionFactory(budget, costs)
     for resident, host_share in _attempts(budget):
         stored = place_in_stores(budget, resident)
         choices = {name: options.of_resident(name) for name in resident}

@@ -12,7 +12,7 @@ from trainer.data.loader.loader import DataLoader
 from trainer.data.transforms.encoder import Encoder
 from trainer.models.towers import Tower
 from trainer.runtime.comm import Communicator
-from trainer.tasks.retrieval.evaluator import Queries, RetrievalEvaluator
+from trainer.tasks.retrieval.evaluator import EvaluationQueries, RetrievalEvaluator
 from trainer.tasks.retrieval.index import ItemIndex
 from trainer.tasks.retrieval.metrics import RetrievalMetricState
 
@@ -59,9 +59,11 @@ def evaluate_retrieval(
     seen = encoder.index_of("seen")
     assert target is not None
 
-    def queries_of(batch: Batch, encoded: Tensor) -> Queries:
+    def queries_of(batch: Batch, encoded: Tensor) -> EvaluationQueries:
         bags = batch.bags(target), None if seen is None else batch.bags(seen)
-        return Queries.of(encoded[: batch.real], *bags, batch.array("sample_weights"), batch.groups)
+        return EvaluationQueries.of(
+            encoded[: batch.real], *bags, batch.array("sample_weights"), batch.groups
+        )
 
     # The pipeline drains before each ranking, as their collectives must not be in flight together.
     merged = min(negatives.room, MOST_MERGED) if merges else 1

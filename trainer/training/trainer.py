@@ -22,7 +22,7 @@ from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.rng import random_state, seed_generators, set_random_state
 from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.tensor_file import read_file
-from trainer.checkpoint.warm_start.changes import Changes
+from trainer.checkpoint.warm_start.changes import ConfigChanges
 from trainer.checkpoint.warm_start.weights import WeightMatch
 from trainer.checkpoint.writer import Snapshot
 from trainer.config import Config
@@ -300,7 +300,7 @@ class Trainer:
         dense = read_file(folder, manifest.dense)
         copies = None
         if not start.resumes:
-            changes = Changes(start.config, self._config)
+            changes = ConfigChanges(start.config, self._config)
             match = WeightMatch(changes, dense, self.dense.tensors())
             dense = match.tensors(with_state=start.keeps_state(self._config, "dense"))
             copies = changes.copies

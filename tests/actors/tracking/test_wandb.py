@@ -298,7 +298,7 @@ def test_a_wandb_process_that_keeps_dying_is_given_up(tmp_path, server, monkeypa
 def test_a_full_temporary_folder_does_not_end_training():
     session = Session()
     with Path("/dev/full").open("wb") as full:
-        session.send = wandb_client.Journal(full.fileno(), session).append
+        session.send = wandb_client.MessageJournal(full.fileno(), session).append
         session.log(range(2))
     (warning,) = session.said
     assert "No space left on device. Set TMPDIR" in warning

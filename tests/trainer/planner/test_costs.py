@@ -16,7 +16,7 @@ from trainer.embeddings.sharding.assemble import dtype_of_sums
 from trainer.planner.costs.dense import sample_flops
 from trainer.planner.costs.step_time import CostModel
 from trainer.planner.costs.traffic import Links
-from trainer.planner.costs.work import Work
+from trainer.planner.costs.work import StepWork
 from trainer.planner.memory_model import Footprint
 from trainer.planner.planner import make_plan
 from trainer.planner.summary import traffic_rows
@@ -93,7 +93,7 @@ def test_the_pooled_shard_with_the_hottest_row_is_the_busiest():
     repeats = Repeats(ids=1000, distinct=300, once=100, hottest_row=600, hottest_ids=200)
     costs = costs_of(config, plan, 10, t=repeats)
     assert costs.busiest_worker(plan) == 2
-    ids = Work(*costs.counter.of_plan(plan).T).ids
+    ids = StepWork(*costs.counter.of_plan(plan).T).ids
     assert ids / 40_960 == pytest.approx([0.2, 0.2, 0.4, 0.2])
 
 

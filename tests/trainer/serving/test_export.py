@@ -26,7 +26,7 @@ from tests.trainer.export.test_export import export
 from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig
-from trainer.data.discovery.survey import Head, check_separator
+from trainer.data.discovery.survey import FileHead, check_separator
 from trainer.data.transforms.notation import suspect_signs
 from trainer.serving import lookup_kernels
 from trainer.serving.export import Export, TableUpdate
@@ -382,4 +382,4 @@ def test_texts_that_skip_the_checks_of_separators_would_pass_them(texts, in_ids)
     feature = FeatureConfig(table="t", separator="|")
     column = pa.array(texts * 10)
     if _lacks(column, suspect_signs(feature, in_ids)):
-        check_separator(Head("data", {"x": column}), "x", feature, in_ids, "{}")
+        check_separator(FileHead("data", {"x": column}), "x", feature, in_ids, "{}")

@@ -14,7 +14,7 @@ from torch import Tensor
 from trainer.checkpoint.pretrained.state_dict import StoredMatrix
 from trainer.checkpoint.pretrained.vectors import VectorFiles
 from trainer.checkpoint.restore_point import RestorePoint
-from trainer.checkpoint.warm_start.changes import Changes
+from trainer.checkpoint.warm_start.changes import ConfigChanges
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Note
@@ -75,7 +75,7 @@ def first_rows_held(config: Config, start: RestorePoint | None) -> dict[str, int
 
 
 def _kept_tables(config: Config, start: RestorePoint | None) -> list[str]:
-    return Changes(start.config, config).tables.kept if start else []
+    return ConfigChanges(start.config, config).tables.kept if start else []
 
 
 def load_pretrained(

@@ -26,7 +26,7 @@ class Matched:
     dropped: list[str]  # only the checkpoint has these
 
 
-class Changes:
+class ConfigChanges:
     """What a run with the config `new` keeps of one with the config `saved`."""
 
     def __init__(self, saved: Config, new: Config) -> None:

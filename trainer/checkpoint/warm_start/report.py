@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.tensor_file import read_file
-from trainer.checkpoint.warm_start.changes import Changes, Matched, dense_spans
+from trainer.checkpoint.warm_start.changes import ConfigChanges, Matched, dense_spans
 from trainer.checkpoint.warm_start.weights import WeightMatch, layer_of
 from trainer.config import Config
 from trainer.core.errors import UserError
@@ -16,7 +16,7 @@ def describe_warm_start(config: Config, start: RestorePoint) -> list[str]:
 
     This reads the checkpoint's dense file, as only that knows the shapes of a user's own model.
     """
-    changes = Changes(start.config, config)
+    changes = ConfigChanges(start.config, config)
     saved = read_file(start.folder, start.manifest.dense)
     match = WeightMatch(changes, saved, build_model(config.model_spec).state_dict(prefix="model/"))
     sections = {
@@ -53,7 +53,7 @@ def _with_remarks(names: Iterable[str], remarks: Mapping[str, str]) -> list[str]
     return [f"{name} ({remarks[name]})" if name in remarks else name for name in names]
 
 
-def _resized_tables(changes: Changes) -> dict[str, str]:
+def _resized_tables(changes: ConfigChanges) -> dict[str, str]:
     remarks = {}
     for name in changes.tables.kept:
         before = changes.saved.tables[name].rows
@@ -63,7 +63,7 @@ def _resized_tables(changes: Changes) -> dict[str, str]:
     return remarks
 
 
-def _renamed_label(changes: Changes) -> dict[str, str]:
+def _renamed_label(changes: ConfigChanges) -> dict[str, str]:
     pairs = zip(changes.saved_labels, changes.saved.data.label, strict=True)
     return {name: f"it was {before}" for name, before in pairs if name != before}
 
@@ -83,7 +83,7 @@ def _layers_by_outcome(match: WeightMatch) -> dict[str, list[str]]:
     return layers | {"dropped": [x for x in saved if x not in used and x not in layers["fresh"]]}
 
 
-def _notes(changes: Changes, match: WeightMatch, start: RestorePoint) -> Iterator[str]:
+def _notes(changes: ConfigChanges, match: WeightMatch, start: RestorePoint) -> Iterator[str]:
     """Yield what the user might not expect of the things that are kept."""
     saved = changes.saved
     new = changes.new

@@ -1,7 +1,7 @@
 """Carries what was measured on a checkpoint's labels over to the run that starts from it."""
 
 from trainer.checkpoint.catalog import find_catalog
-from trainer.checkpoint.warm_start.changes import Changes
+from trainer.checkpoint.warm_start.changes import ConfigChanges
 from trainer.config import Config
 from trainer.core.sections.tasks import TaskConfig
 from trainer.io.folder import Folder, failure
@@ -20,7 +20,7 @@ def warm_started_tasks(config: Config, fitted: dict[str, TaskConfig]) -> dict[st
     """Return the tasks that were `fitted` to the new data, as `run.init_from` has them continue."""
     if fitted == config.tasks or not (saved := warm_start_config(config)):
         return fitted
-    return Changes(saved, config.model_copy(update={"tasks": fitted})).tasks(config.tasks)
+    return ConfigChanges(saved, config.model_copy(update={"tasks": fitted})).tasks(config.tasks)
 
 
 def warm_start_config(config: Config) -> Config | None:

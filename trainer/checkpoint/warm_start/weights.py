@@ -12,7 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.warm_start.changes import Changes, dense_spans
+from trainer.checkpoint.warm_start.changes import ConfigChanges, dense_spans
 from trainer.models.build import weight_layouts
 from trainer.models.config import OwnModelConfig
 from trainer.models.wiring import Span, WeightLayout
@@ -57,7 +57,7 @@ class WeightMatch:
     """
 
     def __init__(
-        self, changes: Changes, saved: Mapping[str, Tensor], initial: Mapping[str, Tensor]
+        self, changes: ConfigChanges, saved: Mapping[str, Tensor], initial: Mapping[str, Tensor]
     ) -> None:
         """`saved` has the checkpoint's tensors, and `initial` those of the newly built model."""
         self._changes = changes

@@ -191,7 +191,7 @@ def _check_targets(held_out: list[UserFile], encoder: Encoder) -> None:
         list(pool.map(read_all, () if encoder.filters else tables))
 
 
-def check_separators(head: survey.Head, spec: DataSpec, signs: dict[str, str]) -> None:
+def check_separators(head: survey.FileHead, spec: DataSpec, signs: dict[str, str]) -> None:
     """Refuse a file whose lists are joined otherwise than those that `signs` were found in."""
     for name, in_ids in signs.items():
         remedy = f"Set features.{name}.separator to {{}}, and join the lists of all files alike."

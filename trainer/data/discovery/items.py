@@ -15,7 +15,7 @@ from trainer.data.catalogue import Catalogue, encoded
 from trainer.data.config import DataSpec
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import checked_files
-from trainer.data.discovery.survey import Head, check_separator
+from trainer.data.discovery.survey import FileHead, check_separator
 from trainer.data.sources.csv import TextFile
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import ColumnReader, Encoder
@@ -70,7 +70,7 @@ def check_item_lists(
     for file in files if joined else ():
         if (rows := next(filter(len, file.read(reader)), None)) is None:
             continue
-        head = Head.of(file.path, rows)
+        head = FileHead.of(file.path, rows)
         for name, feature in joined.items():
             column = feature.column_or(name)
             if feature.list_separator:

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Head:
+class FileHead:
     """The first rows of a file or a table: some of its columns, stored or derived."""
 
     path: str
@@ -55,7 +55,7 @@ def spread(items: Sequence[T], most: int) -> list[T]:
     return [items[n * (len(items) - 1) // max(count - 1, 1)] for n in range(count)]
 
 
-def heads(files: Sequence[UserFile], reader: ColumnReader) -> list[Head]:
+def heads(files: Sequence[UserFile], reader: ColumnReader) -> list[FileHead]:
     """Return the first rows of the reader's columns in up to `HEAD_FILES` files, evenly spread."""
     chosen = spread(files, HEAD_FILES)
     with storage_threads(HEAD_FILES, "survey") as pool:
@@ -63,7 +63,7 @@ def heads(files: Sequence[UserFile], reader: ColumnReader) -> list[Head]:
 
 
 def check_each(
-    files: Sequence[UserFile], reader: ColumnReader, check: Callable[[Head], None]
+    files: Sequence[UserFile], reader: ColumnReader, check: Callable[[FileHead], None]
 ) -> None:
     """Check the head of every file, without holding them all."""
 
@@ -75,11 +75,11 @@ def check_each(
         deque(pool.map(look_at, files if reader.shown else ()), maxlen=0)
 
 
-def _head(file: UserFile, reader: ColumnReader) -> Head | None:
+def _head(file: UserFile, reader: ColumnReader) -> FileHead | None:
     if not reader.shown:
         return None
     rows = next(filter(len, file.read_beginning(reader, HEAD_ROWS)), None)
-    return None if rows is None else Head.of(file.path, rows)
+    return None if rows is None else FileHead.of(file.path, rows)
 
 
 def as_stored(file: UserFile, names: Sequence[str]) -> Iterable[pa.RecordBatch]:
@@ -90,7 +90,7 @@ def as_stored(file: UserFile, names: Sequence[str]) -> Iterable[pa.RecordBatch]:
     return file.read(encoder.keeping({name: schema.field(own[name]).type for name in names}))
 
 
-def vector_widths(first_rows: Sequence[Head], dense: Iterable[str]) -> dict[str, int]:
+def vector_widths(first_rows: Sequence[FileHead], dense: Iterable[str]) -> dict[str, int]:
     """Return the width of each of these columns that holds vectors."""
     widths = {}
     for name in dense:
@@ -102,7 +102,7 @@ def vector_widths(first_rows: Sequence[Head], dense: Iterable[str]) -> dict[str,
     return widths
 
 
-def check_lists(first_rows: Sequence[Head], features: Mapping[str, FeatureConfig]) -> None:
+def check_lists(first_rows: Sequence[FileHead], features: Mapping[str, FeatureConfig]) -> None:
     """Refuse lists that are evidently joined, paired or padded in a way that no key names."""
     for head in first_rows:
         for name, feature in features.items():
@@ -118,7 +118,7 @@ def check_lists(first_rows: Sequence[Head], features: Mapping[str, FeatureConfig
                 raise UserError(f"{head.path}, column {column!r}: {found.evidence}. {remedy}")
 
 
-def _check_brackets(head: Head, name: str, feature: FeatureConfig) -> None:
+def _check_brackets(head: FileHead, name: str, feature: FeatureConfig) -> None:
     column = feature.column_or(name)
     if notation.are_unquoted_lists(head.columns[column]):
         raise UserError(
@@ -128,7 +128,7 @@ def _check_brackets(head: Head, name: str, feature: FeatureConfig) -> None:
         )
 
 
-def _check_are_ids(head: Head, name: str, feature: FeatureConfig) -> None:
+def _check_are_ids(head: FileHead, name: str, feature: FeatureConfig) -> None:
     offsets, ids, _ = feature_values(head.columns[name], feature)
     rows = len(offsets) - 1
     if len(ids) >= 2 * rows and notation.are_small_fractions(ids):
@@ -157,7 +157,7 @@ def _undeclared_notation(values: pa.Array, feature: FeatureConfig) -> _Notation 
 
 
 def signs_in_ids(
-    first_rows: Sequence[Head], features: Mapping[str, FeatureConfig]
+    first_rows: Sequence[FileHead], features: Mapping[str, FeatureConfig]
 ) -> dict[str, str]:
     """For each feature with a separator, return the other possible separators inside its ids.
 
@@ -177,7 +177,7 @@ def signs_in_ids(
     return signs
 
 
-def check_seen(head: Head, seen: FeatureConfig, remedy: str) -> None:
+def check_seen(head: FileHead, seen: FeatureConfig, remedy: str) -> None:
     """Refuse seen items that would not be split rightly. `remedy` has {} for their separator."""
     column = str(seen.column)
     if seen.list_separator:
@@ -190,7 +190,7 @@ def check_seen(head: Head, seen: FeatureConfig, remedy: str) -> None:
 
 
 def check_separator(
-    head: Head, name: str, feature: FeatureConfig, in_ids: str | None, remedy: str
+    head: FileHead, name: str, feature: FeatureConfig, in_ids: str | None, remedy: str
 ) -> None:
     """Refuse a column whose lists are joined by another separator than the feature's.
 

@@ -36,7 +36,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class Source(NamedTuple):
+class SlotSource(NamedTuple):
     """The raw column that one slot of the records is made from."""
 
     name: str
@@ -50,7 +50,9 @@ class Source(NamedTuple):
 class Packer:
     """Packs record batches of one `schema`. `sources` has an item for each slot of the layout."""
 
-    def __init__(self, layout: RecordLayout, sources: Sequence[Source], schema: pa.Schema) -> None:
+    def __init__(
+        self, layout: RecordLayout, sources: Sequence[SlotSource], schema: pa.Schema
+    ) -> None:
         self._header_bytes = layout.header_bytes
         slots = self._slots = list(layout.slots.values())
         self._converted_steps = np.array(list(map(_converted_step, slots, sources)), STEP)
@@ -179,7 +181,7 @@ def _kind(values: pa.DataType) -> Kind | None:
     return None if isinstance(values, pa.BaseExtensionType) else _KINDS.get(values)
 
 
-def _converted_step(slot: Slot, source: Source) -> np.ndarray:
+def _converted_step(slot: Slot, source: SlotSource) -> np.ndarray:
     """Return the step for a column that the transforms have made, and which is only copied."""
     if slot.width:
         step = _step(Role.COPY, slot, slot.field.type)
@@ -191,7 +193,7 @@ def _converted_step(slot: Slot, source: Source) -> np.ndarray:
     return step
 
 
-def _plain_separator(source: Source, column_type: pa.DataType) -> str | None:
+def _plain_separator(source: SlotSource, column_type: pa.DataType) -> str | None:
     """Return the separator if splitting a column at it gives lists that the kernels can read.
 
     They decline an id that starts with a bracket, so a printed list still reaches the transforms.
@@ -202,7 +204,7 @@ def _plain_separator(source: Source, column_type: pa.DataType) -> str | None:
     return None if set(feature.list_separator or "") & set("[{") else feature.list_separator
 
 
-def _raw_step(slot: Slot, source: Source, column_type: pa.DataType) -> np.ndarray | None:
+def _raw_step(slot: Slot, source: SlotSource, column_type: pa.DataType) -> np.ndarray | None:
     """Return the step for a file's own column, or None if it always has to be converted."""
     feature = source.feature
     if feature and source.table:

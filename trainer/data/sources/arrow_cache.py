@@ -34,7 +34,7 @@ _GROUP = pa.schema([("compressed", pa.uint8())])
 _CODEC = pa.Codec("lz4_raw")
 
 
-class Counts(NamedTuple):
+class RowCounts(NamedTuple):
     """What a cached file says of itself."""
 
     rows: int
@@ -58,7 +58,7 @@ class Converted(FileSlice):
 
     @classmethod
     def open(cls, path: str, encoder: Encoder) -> Self:
-        counts = Counts.read(path)
+        counts = RowCounts.read(path)
         return cls(path, counts.rows, counts.group_rows, encoder, skipped=counts.skipped)
 
     def block_starts(self) -> np.ndarray:
@@ -137,7 +137,7 @@ def written(
                 file.write_batch(stored, metadata)
                 rows += len(group)
                 yield group
-            counts = Counts(rows, group_rows, skipped())._asdict()
+            counts = RowCounts(rows, group_rows, skipped())._asdict()
             metadata = {key: str(value) for key, value in counts.items()}
             file.write_batch(pa.RecordBatch.from_pylist([], _GROUP), metadata)
     except OSError as error:

@@ -32,7 +32,7 @@ class _Step(NamedTuple):
     derived: list[str]
 
 
-class Query:
+class SqlQuery:
     """The `wanted` derived columns, as a function of the data's columns.
 
     In an expression, a name means the derived column if there is one, except in that column's own

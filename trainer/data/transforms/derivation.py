@@ -16,7 +16,7 @@ import pyarrow as pa
 from trainer.core.errors import UserError
 from trainer.data.config import DataConfig
 from trainer.data.sql.guard import ExpressionError
-from trainer.data.sql.query import WHERE, Query, RowError
+from trainer.data.sql.query import WHERE, RowError, SqlQuery
 from trainer.data.transforms.structs import field_of
 from trainer.data.transforms.values import fold, locating_errors, row_number
 
@@ -60,7 +60,7 @@ class Derivation:
         """Return a column's name as `data.derive` spells it, or None if it is not derived."""
         return self._spellings.get(fold(column))
 
-    def query(self, columns: Iterable[str], filters: bool = False) -> Query:
+    def query(self, columns: Iterable[str], filters: bool = False) -> SqlQuery:
         """Return the query of those columns that are derived and, if it `filters`, of `where`."""
         wanted = [*filter(None, map(self.derived, columns))]
         if filters and self.where:
@@ -68,7 +68,7 @@ class Derivation:
         with _as_user_errors():
             return _query(self, tuple(dict.fromkeys(wanted)))
 
-    def whole_query(self) -> Query:
+    def whole_query(self) -> SqlQuery:
         """Return the query of all expressions. Making it refuses any that is not allowed."""
         return self.query(dict(self.derive), filters=True)
 
@@ -86,7 +86,7 @@ class Derivation:
         return {fold(name): name for name, _ in self.derive}
 
 
-def evaluated(query: Query, rows: FileRows) -> dict[str, pa.Array]:
+def evaluated(query: SqlQuery, rows: FileRows) -> dict[str, pa.Array]:
     """Return a query's columns for these rows."""
     if not query.expressions:
         return {}
@@ -99,9 +99,9 @@ def evaluated(query: Query, rows: FileRows) -> dict[str, pa.Array]:
 
 
 @lru_cache(64)
-def _query(derivation: Derivation, wanted: tuple[str, ...]) -> Query:
+def _query(derivation: Derivation, wanted: tuple[str, ...]) -> SqlQuery:
     expressions = dict(derivation.derive) | ({WHERE: derivation.where} if derivation.where else {})
-    return Query(expressions, dict(derivation.types), wanted)
+    return SqlQuery(expressions, dict(derivation.types), wanted)
 
 
 @contextmanager

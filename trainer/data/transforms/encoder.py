@@ -15,7 +15,7 @@ import pyarrow as pa
 from trainer.core.schema import NONE, FeatureConfig, Retrieval, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
-from trainer.data.sql.query import Query
+from trainer.data.sql.query import SqlQuery
 from trainer.data.transforms.buckets import bucket_ids
 from trainer.data.transforms.columns import (
     KEYS,
@@ -357,14 +357,14 @@ class Encoder:
             if known.equals(schema) and known_names == names:
                 return packer
         # Numba takes long to import, and the commands that only check files do without.
-        from trainer.data.records.packing import Packer, Source
+        from trainer.data.records.packing import Packer, SlotSource
 
         sources = []
         for column in self._columns[: len(self.layout.slots)]:
             table = KEYS if column.field.name.startswith("bags") else None
             name, feature, table = column.feature or (column.name, None, table)
             is_signed = name in self.signed_labels
-            found = Source(source(column), is_signed, feature, table, name in self.lists)
+            found = SlotSource(source(column), is_signed, feature, table, name in self.lists)
             sources.append(found._replace(is_binary=self.format_of(name).kind == "binary"))
         packer = Packer(self.layout, sources, schema)
         self._packers.append((schema, names, packer))
@@ -386,12 +386,12 @@ class Encoder:
         return unread - {column.name for column in self._read_columns if column.key != "keep"}
 
     @cached_property
-    def query(self) -> Query:
+    def query(self) -> SqlQuery:
         """The query of the derived columns that it encodes."""
         return self.derivation.query(filter(None, map(self._derived, self._read_columns)))
 
     @cached_property
-    def _whole_query(self) -> Query:
+    def _whole_query(self) -> SqlQuery:
         """`query` and `data.where` together, which is never run, and says what both read."""
         return self.derivation.query(self.query.expressions, filters=True)
 

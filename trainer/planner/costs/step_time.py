@@ -16,7 +16,7 @@ from trainer.embeddings.plan import Machine, Plan, node_size
 from trainer.embeddings.sharding.assemble import allows_bf16_sums
 from trainer.planner.costs.dense import DenseWork
 from trainer.planner.costs.traffic import Flow, Links, Traffic
-from trainer.planner.costs.work import Work, WorkCounter
+from trainer.planner.costs.work import StepWork, WorkCounter
 from trainer.planner.memory_model import (
     FLOAT_BYTES,
     ID_BYTES,
@@ -115,15 +115,15 @@ class CostModel:
     def busiest_worker(self, plan: Plan) -> int:
         """Return the rank whose tables take the longest."""
         work = self.counter.of_plan(plan)
-        return int(self._table_seconds(Work(*work.T), self._traffic(work)).argmax())
+        return int(self._table_seconds(StepWork(*work.T), self._traffic(work)).argmax())
 
     def step_time(self, work: np.ndarray, overlaps: bool = True) -> StepTime:
         """Without `overlaps`, nothing is hidden, whatever the config's pipeline."""
         train = self._config.train
-        each = Work(*work.T)
+        each = StepWork(*work.T)
         traffic = self._traffic(work)
         tables = self._table_seconds(each, traffic)
-        busiest = Work(*work[tables.argmax()])
+        busiest = StepWork(*work[tables.argmax()])
 
         # Collectives never overlap each other, so their times add up.
         stacks = _row_stacks(busiest)
@@ -155,23 +155,23 @@ class CostModel:
 
     @cached_property
     def prices(self) -> np.ndarray:
-        """The seconds [fields] that each unit of `Work` adds, if every worker does it."""
+        """The seconds [fields] that each unit of `StepWork` adds, if every worker does it."""
         amount = 1e9  # enough not to be lost in the rounding of the dense model's time
-        usual = Work(pooled_row_tables=1, row_ids=amount)  # sums in fp32, and long messages
+        usual = StepWork(pooled_row_tables=1, row_ids=amount)  # sums in fp32, and long messages
 
         def seconds(work: np.ndarray) -> float:
             everywhere = np.tile(work + usual, (self._workers, 1))
             return self.step_time(everywhere, overlaps=False).device
 
-        units = amount * np.eye(len(Work._fields))
+        units = amount * np.eye(len(StepWork._fields))
         return (np.array([seconds(unit) for unit in units]) - seconds(0 * units[0])) / amount
 
-    def _sum_bytes(self, each: Work) -> int:
+    def _sum_bytes(self, each: StepWork) -> int:
         """Return the mean size of a pooled sum and its gradient, as `PooledSharding` has them."""
         gradient = BF16_BYTES if self._allows_bf16_sums else FLOAT_BYTES
         return (gradient + (FLOAT_BYTES if np.any(each.pooled_row_tables) else gradient)) // 2
 
-    def _table_seconds(self, each: Work, traffic: Traffic) -> np.ndarray:
+    def _table_seconds(self, each: StepWork, traffic: Traffic) -> np.ndarray:
         """Return what each worker's tables take [workers], with the collectives' own copies."""
         delivered = (traffic.ids.received + traffic.embeddings_and_gradients.received).sum(axis=0)
         delivered += (self._dense.all_reduced + each.all_reduced) * (self._workers > 1)
@@ -183,7 +183,7 @@ class CostModel:
         )
 
     def _traffic(self, work: np.ndarray) -> Traffic:
-        each = Work(*work.T)
+        each = StepWork(*work.T)
         is_narrowed = self._config.train.exchange == "bf16"
         sum_bytes = BF16_BYTES if is_narrowed else self._sum_bytes(each)
         row_padding = self._footprint.padding(each.row_ids)
@@ -202,7 +202,7 @@ class CostModel:
         )
 
 
-def _row_stacks(work: Work) -> float:
+def _row_stacks(work: StepWork) -> float:
     """Return how many stacks exchange rows. By-rows tables are taken to be of one width."""
     return (work.by_rows_tables > 0) + work.unpooled_tables
 

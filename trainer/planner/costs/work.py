@@ -28,7 +28,7 @@ REPLICA_PASSES = 6  # of a replica's rows: its dense gradient, and the update fr
 LONGEST_RUN = 2.0**40  # steps; a cache that takes longer to fill never evicts
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """One worker's work for the tables in a step. It adds up, so it is kept as an array [fields].
 
     Embeddings and their gradients count as values, since their type depends on the whole plan.
@@ -57,7 +57,7 @@ class Work(NamedTuple):
 
 
 class TableWork(NamedTuple):
-    """The `Work` [fields] that one table causes under one cut."""
+    """The `StepWork` [fields] that one table causes under one cut."""
 
     cut: Cut
     shard: np.ndarray  # on each worker that holds a shard
@@ -78,7 +78,7 @@ class TableWork(NamedTuple):
 
 
 class WorkCounter:
-    """Counts the `Work` of tables, caches and whole plans, for one config and cluster."""
+    """Counts the `StepWork` of tables, caches and whole plans, for one config and cluster."""
 
     def __init__(self, footprint: Footprint, node_size: int) -> None:
         self._footprint = footprint
@@ -100,36 +100,36 @@ class WorkCounter:
 
     def of_tables(self, tables: Mapping[str, TablePlan]) -> np.ndarray:
         """Return the work [workers, fields], without the misses of any caches."""
-        work = np.zeros((self._workers, len(Work._fields)))
+        work = np.zeros((self._workers, len(StepWork._fields)))
         for name, placed in tables.items():
             cut = self.cut(name, placed.sharding, placed.by_rows)
             self.of_table(cut).add_to(work, np.array(cut.workers_in(placed)))
         return work
 
-    def of_cache(self, plan: CachePlan) -> Work:
+    def of_cache(self, plan: CachePlan) -> StepWork:
         shards = tuple((shard.table, len(shard.rows)) for shard in plan.shards)
         row_bytes = self._footprint.row_layout(plan.shards[0]).bytes
         misses = self._cached_misses(shards, plan.slots)
         on_disk = plan.storage == "disk"
         reads = self._cached_misses(shards, plan.slots + plan.host_rows) if on_disk else 0
-        return Work(swapped_bytes=misses * row_bytes, disk_reads=reads, caches=1)
+        return StepWork(swapped_bytes=misses * row_bytes, disk_reads=reads, caches=1)
 
     def of_table(self, cut: Cut) -> TableWork:
         """Count all but the misses of its caches, if it has any."""
         hottest_shard = 0
         if cut.sharding == "data_parallel":
-            parts = Work(), Work(), self._replica(cut), Work()
+            parts = StepWork(), StepWork(), self._replica(cut), StepWork()
         elif self._footprint.returns_rows(cut):
-            parts = self._row_shard(cut), Work(), self._asking_for_rows(cut), Work()
+            parts = self._row_shard(cut), StepWork(), self._asking_for_rows(cut), StepWork()
         else:
             hottest_shard, share = self._footprint.hottest_shard(cut)
             shard = self._pooled_shard(cut, (1 - share) / cut.row_blocks)
             hottest = self._pooled_shard(cut, (1 - share) / cut.row_blocks + share)
-            parts = shard, *self._pooled_sums(cut), Work(*np.subtract(hottest, shard))
+            parts = shard, *self._pooled_sums(cut), StepWork(*np.subtract(hottest, shard))
         shard_work, place, everywhere, more = np.array(parts, dtype=float)
         return TableWork(cut, shard_work, place, everywhere, more, hottest_shard)
 
-    def _pooled_shard(self, cut: Cut, share: float) -> Work:
+    def _pooled_shard(self, cut: Cut, share: float) -> StepWork:
         """A shard gets a bag for each sample of the global batch, and this `share` of their ids."""
         footprint = self._footprint
         workers = self._workers
@@ -138,7 +138,7 @@ class WorkCounter:
         ids = share * footprint.local_ids(cut.name)
         gradients = workers * ids * width  # the update reads its bag's for each id
         packing = PACKING_BYTES * ids + BAG_BYTES * bags
-        return Work(
+        return StepWork(
             memory_bytes=self._kernel_bytes(cut, workers * ids) + workers * packing,
             memory_values=gradients + workers * bags * width,
             update_bytes=self._rewritten_bytes(cut) + footprint.activation_bytes * gradients,
@@ -147,49 +147,51 @@ class WorkCounter:
             values=0 if self._is_hierarchical(cut) else bags * width,
         )
 
-    def _pooled_sums(self, cut: Cut) -> tuple[Work, Work]:
+    def _pooled_sums(self, cut: Cut) -> tuple[StepWork, StepWork]:
         """Return the work with a pooled table's sums on each of its places, and on every worker."""
         sums = self._footprint.local_bags(cut.name) * padded(cut.columns)
-        place = Work()
+        place = StepWork()
         senders = cut.shards
         if self._is_hierarchical(cut):
-            place = Work(memory_values=HIERARCHICAL_PASSES * self._workers * sums, node_values=sums)
+            place = StepWork(
+                memory_values=HIERARCHICAL_PASSES * self._workers * sums, node_values=sums
+            )
             senders = -(-cut.shards // self._node_size)
         merged = sums * senders + self._local_sums(cut)
-        return place, Work(
+        return place, StepWork(
             # A lone worker's sums are the model's input as they are.
             memory_values=MERGE_PASSES * merged * (self._workers > 1),
             pooled_tables=1,
             pooled_row_tables=cut.row_blocks > 1,
         )
 
-    def _row_shard(self, cut: Cut) -> Work:
+    def _row_shard(self, cut: Cut) -> StepWork:
         """A shard copies out each row that a worker asks for, and gets a gradient for it."""
         width = padded(cut.columns)
         asked = self._footprint.asked_rows(cut)
         rows = self._workers * asked * FLOAT_BYTES * width
-        return Work(
+        return StepWork(
             memory_bytes=self._kernel_bytes(cut, self._workers * asked) + 2 * rows,
             update_bytes=self._rewritten_bytes(cut) + rows,
             row_ids=asked,
             row_values=asked * width,
         )
 
-    def _asking_for_rows(self, cut: Cut) -> Work:
+    def _asking_for_rows(self, cut: Cut) -> StepWork:
         """A worker deduplicates its ids, pools the rows that come, and sums their gradients."""
         footprint = self._footprint
         gradients = footprint.asked_rows(cut) * cut.shards * FLOAT_BYTES * padded(cut.columns)
         deduplication = DEDUPLICATION_BYTES * footprint.local_ids(cut.name)
-        return Work(
+        return StepWork(
             memory_bytes=self._local_bytes(cut) + deduplication + gradients,
             by_rows_tables=cut.by_rows,
             unpooled_tables=not cut.by_rows,
         )
 
-    def _replica(self, cut: Cut) -> Work:
+    def _replica(self, cut: Cut) -> StepWork:
         """Every row gets a gradient, with one more column: whether any worker touched it."""
         gradient = FLOAT_BYTES * cut.rows * (padded(cut.columns) + 1)
-        return Work(
+        return StepWork(
             memory_bytes=self._local_bytes(cut) + REPLICA_PASSES * gradient,
             all_reduced=gradient * (not cut.table.frozen),
             replicas=1,

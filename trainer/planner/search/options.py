@@ -46,7 +46,7 @@ class Option:
         return self.cut.sharding in ("row_wise", "data_parallel")
 
 
-class Options:
+class OptionFactory:
     """Makes the options of tables, on the machines of a `budget`."""
 
     def __init__(self, budget: Budget, costs: CostModel) -> None:

@@ -15,7 +15,7 @@ from trainer.tasks.retrieval.metrics import Ranked, RetrievalMetricState
 Bags = tuple[np.ndarray, np.ndarray]  # lengths [batch] and keys, as `Batch.bags` gives them
 
 
-class Queries(NamedTuple):
+class EvaluationQueries(NamedTuple):
     """Some rows to evaluate. All but the vectors are on the host."""
 
     vectors: Tensor  # [rows, width]
@@ -75,9 +75,11 @@ class RetrievalEvaluator:
         # Unlike `isfinite` on all vectors, this takes no memory.
         self._is_finite = not len(vectors) or bool(torch.stack(vectors.aminmax()).isfinite().all())
         none = np.zeros(0, np.int64)
-        self._no_queries = Queries(vectors[:0], none, none, none, none, none if grouped else None)
+        self._no_queries = EvaluationQueries(
+            vectors[:0], none, none, none, none, none if grouped else None
+        )
 
-    def measure(self, chunks: Sequence[Queries]) -> RetrievalMetricState:
+    def measure(self, chunks: Sequence[EvaluationQueries]) -> RetrievalMetricState:
         """Return the state of this worker's rows, which adds up with that of any others.
 
         All workers call it together, each with any number of chunks. A call makes at least one
@@ -92,7 +94,7 @@ class RetrievalEvaluator:
         state = RetrievalMetricState.of(ranked, self._cutoffs, len(self._keys))
         return state if self._is_finite else replace(state, is_finite=False)
 
-    def rank(self, chunks: Sequence[Queries]) -> Iterator[Ranked]:
+    def rank(self, chunks: Sequence[EvaluationQueries]) -> Iterator[Ranked]:
         """Yield the rows in their order, a bounded number at a time. It is collective too."""
         queries = _joined(chunks or [self._no_queries])
         assert (queries.groups is not None) == self._grouped
@@ -135,7 +137,7 @@ class RetrievalEvaluator:
         return ranks, np.where(listed < items, self._by_popularity.take(listed, mode="clip"), MISS)
 
 
-def _joined(chunks: Sequence[Queries]) -> Queries:
+def _joined(chunks: Sequence[EvaluationQueries]) -> EvaluationQueries:
     vectors, *arrays = zip(*chunks, strict=True)
     joined = (None if x[0] is None else np.concatenate(x) for x in arrays)
-    return Queries._make([torch.cat(vectors), *joined])
+    return EvaluationQueries._make([torch.cat(vectors), *joined])

@@ -30,7 +30,7 @@ _LAST_INDEX = 2**32 - 1
 Seen = tuple[np.ndarray, np.ndarray]  # offsets [queries + 1] into catalogue indices [seen]
 
 
-class Found(NamedTuple):
+class TopItems(NamedTuple):
     """The answers to some consecutive queries, on the host."""
 
     rows: slice  # which of the worker's queries these are
@@ -72,7 +72,7 @@ class ItemIndex:
 
     def search(
         self, queries: Tensor, seen: Seen | None, k: int, targets: np.ndarray | None = None
-    ) -> Iterator[Found]:
+    ) -> Iterator[TopItems]:
         """Yield the lists of `top`, a bounded number at a time. All workers must take them all.
 
         With the indices of `targets` [n], each also gets its place in a list of unlimited length.
@@ -97,7 +97,7 @@ class ItemIndex:
             pairs = np.column_stack([seers + counts[: comm.rank].sum(), items])
             best, ranks = self._round(queries[rows], pairs, wanted, counts.tolist(), k)
             scores, indices = _unpacked(best)
-            yield Found(rows, scores.cpu(), indices.cpu(), ranks)
+            yield TopItems(rows, scores.cpu(), indices.cpu(), ranks)
 
     @torch.no_grad()
     def _round(

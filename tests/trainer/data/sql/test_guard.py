@@ -10,7 +10,7 @@ import pytest
 from tests.support.command import environment
 from trainer.data.sql import engine
 from trainer.data.sql.guard import ExpressionError, columns_of
-from trainer.data.sql.query import Query
+from trainer.data.sql.query import SqlQuery
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ from trainer.data.sql.query import Query
 )
 def test_an_expression_that_sees_more_than_its_row_is_refused_by_its_key(sql, problem):
     with pytest.raises(ExpressionError, match=f"^data.derive.x: .*({problem})"):
-        Query({"x": sql}, {}, ["x"])
+        SqlQuery({"x": sql}, {}, ["x"])
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,13 @@ from trainer.data.config import COLUMN_TYPES
 from trainer.data.sql import engine
 from trainer.data.sql.column_types import TYPES
 from trainer.data.sql.guard import ExpressionError
-from trainer.data.sql.query import Query, RowError
+from trainer.data.sql.query import RowError, SqlQuery
 
 NOON = datetime(2024, 5, 6, 12, tzinfo=UTC)
 
 
 def evaluate(expressions, types=None, **inputs):
-    query = Query(expressions, types or {}, expressions)
+    query = SqlQuery(expressions, types or {}, expressions)
     arrays = {name: pa.array(inputs[name.lower().replace(".", "_")]) for name in query.inputs}
     rows = len(next(iter(inputs.values())))
     return {name: values.to_pylist() for name, values in query(arrays, rows).items()}
@@ -27,7 +27,7 @@ def test_a_name_means_the_derived_column_except_in_its_own_expression():
     expressions = {"cheap": "PRICE < 5", "price": "price // 100", 'a "b"': "cheap::int + 1"}
     found = evaluate(expressions, price=[300, 900])
     assert found == {"cheap": [True, False], "price": [3, 9], 'a "b"': [2, 1]}
-    assert Query(expressions | {"other": "more"}, {}, ["cheap"]).inputs == {
+    assert SqlQuery(expressions | {"other": "more"}, {}, ["cheap"]).inputs == {
         "price": "data.derive.price"
     }
 
@@ -40,7 +40,7 @@ def test_a_division_by_zero_is_null_and_so_above_no_threshold():
 
 def test_expressions_that_need_each_other_are_refused():
     with pytest.raises(ExpressionError, match=r"data.derive.a: it needs b, which needs a\."):
-        Query({"a": "b + 1", "b": "a + 1"}, {}, ["a"])
+        SqlQuery({"a": "b + 1", "b": "a + 1"}, {}, ["a"])
 
 
 def test_fields_of_structs_and_constants_need_no_other_column():

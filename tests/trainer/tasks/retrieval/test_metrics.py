@@ -11,7 +11,7 @@ from trainer.core.hashing import NO_GROUP
 from trainer.monitoring.divergence import DivergenceWatch, StepLosses
 from trainer.monitoring.meter import Report
 from trainer.tasks.head import Scored
-from trainer.tasks.retrieval.evaluator import Queries, RetrievalEvaluator
+from trainer.tasks.retrieval.evaluator import EvaluationQueries, RetrievalEvaluator
 from trainer.tasks.retrieval.head import RetrievalHead
 from trainer.tasks.retrieval.index import ItemIndex
 from trainer.tasks.task import Task
@@ -39,7 +39,7 @@ def measure(grouped, comm, spoil=lambda vectors, queries: None):
     evaluator = RetrievalEvaluator(KEYS, POPULARITY, index, CUTOFFS, grouped=grouped)
     starts = [[], [0, 10, 30], [20]][comm.rank] if comm.size > 1 else [0, 10, 20, 30]
     chunks = [
-        Queries.of(
+        EvaluationQueries.of(
             queries[n : n + 10],
             (np.ones(QUERIES), 7 * targets[n:] - 1000),
             (np.array([*map(len, seen[n:])]), 7 * np.concatenate(seen[n:]) - 1000),
