@@ -27,11 +27,11 @@ from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
-from trainer.inference.interleaving import Interleaving
+from trainer.inference.inputs.interleaving import Interleaving
+from trainer.inference.inputs.shares import whole_input
 from trainer.inference.memory_model import batch_size, devices_here
 from trainer.inference.options import Options
 from trainer.inference.scorer import Scorer
-from trainer.inference.shares import whole_input
 
 TIMED_PASSES = 4  # over the batches in memory
 # One pass before those warms up, and one after them keeps the pipeline's drain out of the times.

@@ -16,17 +16,17 @@ from trainer.core.errors import UserError
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed, retrieval
 from trainer.inference import importance as shuffling
-from trainer.inference.columns import check_kept, keeping, list_fields, output_schema
-from trainer.inference.frames import Frame, ItemFrame, column_list, results_for
-from trainer.inference.items import Items, other_catalogue
-from trainer.inference.memory_model import explain_gpus
-from trainer.inference.options import DEFAULT_TOP, IMPORTANCE_ROWS, Options, checked_top
-from trainer.inference.reading import (
+from trainer.inference.inputs.columns import check_kept, keeping, list_fields, output_schema
+from trainer.inference.inputs.frames import Frame, ItemFrame, column_list, results_for
+from trainer.inference.inputs.reading import (
     for_evaluation,
     for_prediction,
     for_recommendation,
     separators_of,
 )
+from trainer.inference.items import Items, other_catalogue
+from trainer.inference.memory_model import explain_gpus
+from trainer.inference.options import DEFAULT_TOP, IMPORTANCE_ROWS, Options, checked_top
 from trainer.inference.scorer import Scorer
 from trainer.inference.slices import slicing_by
 from trainer.tasks.build import build_task

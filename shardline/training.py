@@ -19,7 +19,7 @@ from trainer.core.errors import UserError
 from trainer.data.config import SPLITS
 from trainer.data.fingerprint import checksum_of
 from trainer.data.transforms.encoder import Encoder
-from trainer.inference.frames import whole_table
+from trainer.inference.inputs.frames import whole_table
 from trainer.io.folder import Folder, failure
 from trainer.io.metrics_log import read_metrics
 

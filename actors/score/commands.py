@@ -28,14 +28,14 @@ from trainer.data.discovery.side_files import without_copies
 from trainer.data.discovery.survey import check_each, heads
 from trainer.data.loader.prefetch import prefetch_chain, samples_of
 from trainer.data.sources.options import ReadOptions, format_by_name
-from trainer.data.sources.parts import SplitError
 from trainer.data.sources.source import UserFile
+from trainer.data.sources.text.parts import SplitError
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import importance
-from trainer.inference.columns import check_kept, keeping, list_fields, output_schema
 from trainer.inference.feed import Evaluation
-from trainer.inference.reading import (
+from trainer.inference.inputs.columns import check_kept, keeping, list_fields, output_schema
+from trainer.inference.inputs.reading import (
     for_evaluation,
     for_prediction,
     for_recommendation,

@@ -15,7 +15,7 @@ from trainer.export.export import files_of, write_export
 from trainer.export.model import DenseProgram
 from trainer.export.tables import Precision
 from trainer.export.vectors import distinct_ids
-from trainer.inference.reading import read_options
+from trainer.inference.inputs.reading import read_options
 from trainer.io.folder import Folder
 from trainer.outputs.atomic import new_folder
 from trainer.planner.budget import HOST_SHARE

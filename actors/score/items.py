@@ -8,8 +8,8 @@ from trainer.core.hashing import NO_INDEX
 from trainer.data.catalogue import Catalogue
 from trainer.data.discovery.items import item_files
 from trainer.data.sources.options import ReadOptions
+from trainer.inference.inputs.reading import read_options
 from trainer.inference.items import other_catalogue
-from trainer.inference.reading import read_options
 
 
 def read_items(

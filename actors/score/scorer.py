@@ -15,11 +15,11 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import feed, importance, retrieval
 from trainer.inference.importance import Input
-from trainer.inference.interleaving import Interleaving
+from trainer.inference.inputs.interleaving import Interleaving
+from trainer.inference.inputs.shares import Share
 from trainer.inference.items import Items
 from trainer.inference.options import Options
 from trainer.inference.scorer import Scorer
-from trainer.inference.shares import Share
 from trainer.inference.slices import Slicing
 from trainer.monitoring.meter import Report
 from trainer.planner.inference import Placement

@@ -18,9 +18,9 @@ from trainer.core.errors import RunError, UserError, WorkerLostError
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.catalogue import Catalogue
 from trainer.data.sources.source import UserFile
+from trainer.inference.inputs.shares import Share, shares, whole_input, worthwhile_scorers
 from trainer.inference.memory_model import explain_gpus
 from trainer.inference.options import Options
-from trainer.inference.shares import Share, shares, whole_input, worthwhile_scorers
 from trainer.runtime import gpus
 
 SHARES_AHEAD = 2  # in flight for each scorer, which bounds the results that wait for their turn

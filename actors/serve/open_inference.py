@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from actors.serve import tensors
 from actors.serve.query import LIST_OPTIONS, Query
 from trainer.core.errors import UserError, suggest
-from trainer.inference.separators import first_joined
+from trainer.inference.inputs.separators import first_joined
 from trainer.serving.export import Export, InputColumn
 
 HEADER_LENGTH = "Inference-Header-Content-Length"  # of the JSON, if binary tensors follow it

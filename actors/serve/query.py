@@ -10,7 +10,7 @@ import pyarrow as pa
 from actors.serve.refusal import RefusedError
 from actors.serve.settings import Settings
 from trainer.core.errors import UserError, nearest
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 from trainer.inference.options import DEFAULT_TOP
 from trainer.serving.export import Export, InputColumn
 

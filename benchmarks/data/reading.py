@@ -25,7 +25,7 @@ from benchmarks.workloads import FROM_FILES, WORKLOADS, Workload
 from launch.config.loader import load_config
 from trainer.config import Config
 from trainer.data.loader.windows import WindowShape
-from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
+from trainer.data.sources.text.csv_dialect import CRITEO_COLUMNS
 from trainer.data.splits import Splits
 from trainer.data.transforms.encoder import Encoder
 from trainer.io.folder import Folder

@@ -13,7 +13,7 @@ from benchmarks.harness import command
 from benchmarks.harness.report import Row, print_table
 from benchmarks.quality import runs
 from trainer.checkpoint.reader import CheckpointReader
-from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
+from trainer.data.sources.text.csv_dialect import CRITEO_COLUMNS
 from trainer.export.export import write_export
 from trainer.export.tables import Precision
 from trainer.runtime.memory_stats import node_ram

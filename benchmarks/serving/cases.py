@@ -30,8 +30,8 @@ from trainer.export.export import MODEL
 from trainer.export.model import DenseProgram
 from trainer.export.spec import input_spec
 from trainer.export.tables import CHUNK_VALUES
-from trainer.inference.frames import Frame
-from trainer.inference.reading import for_prediction
+from trainer.inference.inputs.frames import Frame
+from trainer.inference.inputs.reading import for_prediction
 from trainer.io.folder import Folder
 from trainer.models.build import build_model
 from trainer.ops.initializer import initial_rows

@@ -24,8 +24,8 @@ from benchmarks.harness.report import Row, median_and_range, print_table, progre
 from benchmarks.serving.cases import Case, dcn, movies
 from benchmarks.serving.quantised import QuantisedPeer
 from trainer.data.batch import Batch
-from trainer.inference.frames import Frame
-from trainer.inference.reading import for_prediction
+from trainer.inference.inputs.frames import Frame
+from trainer.inference.inputs.reading import for_prediction
 from trainer.models.build import blank_batch, forward, shapes_of
 from trainer.runtime.cuda_graph import Graph
 from trainer.serving.export import Export, TableUpdate

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.data import criteo_text
 from benchmarks.harness import command
-from trainer.data.sources.parts import byte_ranges
+from trainer.data.sources.text.parts import byte_ranges
 
 
 def first_pass(rows: int, batch_size: int, overrides: list[str], scratch: Path) -> str:

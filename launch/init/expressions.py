@@ -15,14 +15,14 @@ from trainer.core.errors import UserError
 from trainer.data.discovery.completion import input_types
 from trainer.data.discovery.opening import found_files
 from trainer.data.discovery.survey import heads
-from trainer.data.sources.csv import TextFile
 from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.text.csv import TextFile
 from trainer.data.sql.column_types import type_of
 from trainer.data.sql.engine import quoted
 from trainer.data.sql.guard import ExpressionError, columns_of
 from trainer.data.sql.query import RowError, SqlQuery
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 
 UNIX_SECONDS = (3e8, 4e9)  # from 1979 to 2096
 UNITS = ("", " / 1e3", " / 1e6", " / 1e9")  # from seconds to nanoseconds

@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from launch.init.sample import Sample
 from trainer.core.schema import FeatureConfig
-from trainer.data.transforms import notation
-from trainer.data.transforms.decimals import vectors_with_decimal_point
-from trainer.data.transforms.ids import feature_values
-from trainer.data.transforms.values import BadValueError, numbers, plain
-from trainer.data.transforms.vectors import vector_values, vector_width
+from trainer.data.transforms.parsing import notation
+from trainer.data.transforms.parsing.decimals import vectors_with_decimal_point
+from trainer.data.transforms.parsing.ids import feature_values
+from trainer.data.transforms.parsing.values import BadValueError, numbers, plain
+from trainer.data.transforms.parsing.vectors import vector_values, vector_width
 
 NO_TABLE = "\0"  # in place of one that is yet to be chosen
 _VECTOR_WORDS = r"\b(emb|embed|embeddings?|vec|vectors?|onehot|multihot|hot)\b"

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from launch.init.sample import Sample
-from trainer.data.sources.csv import TextFile
 from trainer.data.sources.options import DecimalSign
-from trainer.data.transforms.decimals import shows_comma, with_decimal_point
-from trainer.data.transforms.notation import share
-from trainer.data.transforms.values import BadValueError, dense_values
+from trainer.data.sources.text.csv import TextFile
+from trainer.data.transforms.parsing.decimals import shows_comma, with_decimal_point
+from trainer.data.transforms.parsing.notation import share
+from trainer.data.transforms.parsing.values import BadValueError, dense_values
 
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d"

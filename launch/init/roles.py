@@ -28,11 +28,11 @@ from launch.init.outcomes import gives_away, outcome_reason
 from launch.init.sample import STRETCHES, Sample
 from launch.init.split_names import words_of
 from trainer.core.schema import FeatureConfig
-from trainer.data.transforms.decimals import with_whole_ids
-from trainer.data.transforms.ids import feature_keys, feature_values, keep
-from trainer.data.transforms.notation import separator_of
-from trainer.data.transforms.printed_lists import is_printed_list
-from trainer.data.transforms.values import BadValueError, plain
+from trainer.data.transforms.parsing.decimals import with_whole_ids
+from trainer.data.transforms.parsing.ids import feature_keys, feature_values, keep
+from trainer.data.transforms.parsing.notation import separator_of
+from trainer.data.transforms.parsing.printed_lists import is_printed_list
+from trainer.data.transforms.parsing.values import BadValueError, plain
 
 MAX_LIST_LENGTH = 200  # a column with longer lists gets this as its max_length
 MIN_ROWS = 50  # fewer may all differ, or follow the label, by chance

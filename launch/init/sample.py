@@ -20,19 +20,19 @@ from trainer.core.errors import UserError
 from trainer.data.dataset import Dataset
 from trainer.data.discovery.label_fitting import class_names
 from trainer.data.loader.sampler import cut
-from trainer.data.sources.csv import TextFile
-from trainer.data.sources.json_lines import JsonLinesFile
 from trainer.data.sources.options import compression_of
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import StreamedFile
+from trainer.data.sources.text.csv import TextFile
+from trainer.data.sources.text.json_lines import JsonLinesFile
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.ids import flatten
-from trainer.data.transforms.labels import as_two_classes
-from trainer.data.transforms.notation import separator_of
+from trainer.data.transforms.parsing.ids import flatten
+from trainer.data.transforms.parsing.labels import as_two_classes
+from trainer.data.transforms.parsing.notation import separator_of
+from trainer.data.transforms.parsing.values import as_numpy, fold, plain
 from trainer.data.transforms.structs import column_names, holders
-from trainer.data.transforms.values import as_numpy, fold, plain
-from trainer.inference.columns import keeping
+from trainer.inference.inputs.columns import keeping
 from trainer.io.object_file import opened
 
 STRETCHES = 16  # at most, in the Parquet files and again in all others

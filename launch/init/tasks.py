@@ -16,7 +16,7 @@ from launch.init.split_names import words_of
 from trainer.core.errors import UserError
 from trainer.core.sections.tasks import MAX_CLASSES, TaskConfig, class_name
 from trainer.data.discovery.label_fitting import class_names
-from trainer.data.transforms.labels import LABEL_PATTERN, MAYBE_NO_CLASS, NO_CLASS
+from trainer.data.transforms.parsing.labels import LABEL_PATTERN, MAYBE_NO_CLASS, NO_CLASS
 
 STRAY_SHARE = 0.01  # of the rows, below which values of another kind are taken for mistakes
 MIN_SKEW = 1.5  # from which amounts have a long tail; an exponential distribution's is 2

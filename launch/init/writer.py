@@ -26,12 +26,12 @@ from launch.init.yaml_text import comment, flow, quoted
 from trainer.core.errors import UserError
 from trainer.core.sections.tasks import TaskConfig
 from trainer.data.discovery.opening import checked_files
-from trainer.data.sources.csv import TextFile
 from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
+from trainer.data.sources.text.csv import TextFile
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.labels import LabelFormat
+from trainer.data.transforms.parsing.labels import LabelFormat
 
 DIM = 16
 EPOCH_STEPS = 230  # the batch size is the power of two that gives about this many, within limits

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.sources.csv import TextFile
 from trainer.data.sources.source import UserFile
+from trainer.data.sources.text.csv import TextFile
 from trainer.data.sql.column_types import MISFITS, converted, without_gaps
 from trainer.data.sql.query import first_failure
-from trainer.data.transforms.decimals import with_decimal_point, with_whole_ids
-from trainer.data.transforms.ids import id_keys, id_texts
-from trainer.data.transforms.values import BadValueError, as_type, numbers, plain, refuse
+from trainer.data.transforms.parsing.decimals import with_decimal_point, with_whole_ids
+from trainer.data.transforms.parsing.ids import id_keys, id_texts
+from trainer.data.transforms.parsing.values import BadValueError, as_type, numbers, plain, refuse
 
 TIMESTAMP = pa.timestamp("us", "UTC")
 

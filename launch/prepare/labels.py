@@ -12,7 +12,7 @@ from trainer.core.errors import UserError, suggest
 from trainer.data.sql.column_types import type_of
 from trainer.data.sql.guard import ExpressionError
 from trainer.data.sql.query import RowError, SqlQuery
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 
 
 class Labels:

@@ -13,8 +13,8 @@ from launch.prepare.request import PrepareRequest
 from launch.prepare.staging import POSITION, SourceTable, open_table
 from trainer.core.errors import UserError, suggest
 from trainer.data.discovery.listing import Note, some_of
-from trainer.data.transforms.events import MAX_SECONDS, PER_SECOND
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.events import MAX_SECONDS, PER_SECOND
+from trainer.data.transforms.parsing.values import fold
 
 ITEM_PRIOR = "item_prior"  # how many strictly earlier events an event's item has
 BATCH_ROWS = 2**17

@@ -22,8 +22,8 @@ from launch.prepare.request import PrepareRequest
 from launch.prepare.staging import POSITION
 from trainer.core.schema import MAX_BAG_LENGTH
 from trainer.data.config import SPLITS
-from trainer.data.transforms.ids import SPELLINGS
-from trainer.data.transforms.values import fold, numbers
+from trainer.data.transforms.parsing.ids import SPELLINGS
+from trainer.data.transforms.parsing.values import fold, numbers
 
 # The seen items in all of a user's rows of one split, which would else grow with the square of
 # their events.

@@ -16,13 +16,13 @@ from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import checked_files
 from trainer.data.discovery.survey import heads
-from trainer.data.sources.csv import TextFile
-from trainer.data.sources.csv_checks import BadRowHandler
 from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.source import UserFile
+from trainer.data.sources.text.csv import TextFile
+from trainer.data.sources.text.csv_checks import BadRowHandler
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.values import fold, locating_errors
-from trainer.inference.columns import keeping
+from trainer.data.transforms.parsing.values import fold, locating_errors
+from trainer.inference.inputs.columns import keeping
 
 POSITION = "position"  # a row's number among all the files' rows
 

@@ -24,7 +24,7 @@ from trainer.data.config import SPLITS
 from trainer.data.discovery.opening import found_files
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 from trainer.io.paths import absolute
 
 HEADER = "# Made by `shardline prepare`"  # by which it knows a folder for its own

@@ -10,7 +10,7 @@ from pyarrow import csv
 from sklearn.metrics import roc_auc_score
 
 from tests.support.command import real_data, shardline, train
-from trainer.data.sources.csv_dialect import CRITEO_COLUMNS
+from trainer.data.sources.text.csv_dialect import CRITEO_COLUMNS
 from trainer.serving.export import Export
 
 pytestmark = pytest.mark.slow

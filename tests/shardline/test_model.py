@@ -17,7 +17,7 @@ import shardline
 from tests.support.scoring import Trained, as_tensor, assert_scores, rich_config
 from trainer.data.discovery.opening import checked_files
 from trainer.data.sources.options import ReadOptions
-from trainer.inference.reading import for_prediction, read_options
+from trainer.inference.inputs.reading import for_prediction, read_options
 
 TARGETS = ["label", "liked", "importance"]
 

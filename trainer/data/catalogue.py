@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from trainer.core.hashing import find_keys
 from trainer.data.records.records import Records
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 
 # The columns that come before the items' own. Their names are part of the checkpoint's format.
 KEY = "shardline.key"

@@ -7,7 +7,7 @@ from trainer.checkpoint.reader import CheckpointReader
 from trainer.core import hashing
 from trainer.core.schema import NONE, FeatureConfig
 from trainer.data.transforms.normalize import LIMIT
-from trainer.inference.reading import for_prediction, for_recommendation
+from trainer.inference.inputs.reading import for_prediction, for_recommendation
 from trainer.tasks.build import build_task
 
 

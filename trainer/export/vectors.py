@@ -25,10 +25,10 @@ from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
 from trainer.data.loader.arrow_ops import rebatch
 from trainer.data.sources.options import ReadOptions
-from trainer.data.transforms.buckets import bucket_ids
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.ids import bags, feature_keys, feature_values, id_texts
-from trainer.data.transforms.values import locating_errors
+from trainer.data.transforms.parsing.buckets import bucket_ids
+from trainer.data.transforms.parsing.ids import bags, feature_keys, feature_values, id_texts
+from trainer.data.transforms.parsing.values import locating_errors
 from trainer.embeddings.keyed.store import KeyedStore
 from trainer.embeddings.storage.sparse import SparseStore
 from trainer.inference.items import item_vectors

@@ -22,7 +22,7 @@ from trainer.data.records.collation import Collator
 from trainer.data.records.records import RecordReader
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
-from trainer.inference.columns import output_schema
+from trainer.inference.inputs.columns import output_schema
 from trainer.inference.scorer import Scorer
 from trainer.inference.slices import SliceMeter, Slices, Slicing
 from trainer.models.towers import Tower

@@ -15,8 +15,8 @@ from trainer.data.records.layout import RECORD
 from trainer.data.sources.parquet import PIECE_ROWS
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import feed
+from trainer.inference.inputs.reading import for_items
 from trainer.inference.lists import index_of
-from trainer.inference.reading import for_items
 from trainer.inference.scorer import Scorer
 
 

@@ -18,7 +18,7 @@ from trainer.data.config import DataConfig
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.keyed.stats import IdCounts
 from trainer.inference import feed
-from trainer.inference.columns import list_fields, output_schema
+from trainer.inference.inputs.columns import list_fields, output_schema
 from trainer.inference.items import Items
 from trainer.inference.lists import best_items
 from trainer.inference.scorer import Scorer

@@ -16,13 +16,13 @@ from trainer.core import stalls
 from trainer.core.errors import UserError
 from trainer.data.batch import Batch
 from trainer.inference import stages
-from trainer.inference.all_to_one import AllToOne
-from trainer.inference.copies import connect
 from trainer.inference.dense import DenseModel
-from trainer.inference.keys import KeyLookup
+from trainer.inference.embeddings.all_to_one import AllToOne
+from trainer.inference.embeddings.copies import connect
+from trainer.inference.embeddings.keys import KeyLookup
+from trainer.inference.embeddings.source import EmbeddingSource
 from trainer.inference.memory_model import batch_size, devices_here, dtype_of, place_here
 from trainer.inference.options import Options
-from trainer.inference.source import EmbeddingSource
 from trainer.models.build import shapes_of
 from trainer.models.towers import Tower
 from trainer.pipeline.executor import Executor

@@ -19,7 +19,7 @@ from trainer.core.errors import UserError
 from trainer.core.sections.tasks import POPULARITY, class_name
 from trainer.data.batch import Batch
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 from trainer.inference.scorer import Scorer
 from trainer.monitoring.meter import Report
 from trainer.tasks.binary import BinaryMetricState

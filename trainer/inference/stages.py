@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from trainer.data.batch import Batch
-from trainer.inference.all_to_one import AllToOne
 from trainer.inference.dense import DenseModel
-from trainer.inference.source import EmbeddingSource
+from trainer.inference.embeddings.all_to_one import AllToOne
+from trainer.inference.embeddings.source import EmbeddingSource
 from trainer.models.towers import Tower
 from trainer.ops.gather import length_mask, pad_sequences
 from trainer.ops.jagged import SparseFeatures

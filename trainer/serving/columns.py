@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 from trainer.serving.spec import ExportSpec
 
 Role = Literal["id", "number", "time", "weight", "expression"]

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from trainer.core.errors import UserError
 from trainer.core.hashing import find_keys
-from trainer.inference.columns import check_kept, list_fields
-from trainer.inference.frames import column_list, results_for
+from trainer.inference.inputs.columns import check_kept, list_fields
+from trainer.inference.inputs.frames import column_list, results_for
 from trainer.inference.lists import best_items, index_of
 from trainer.inference.options import DEFAULT_TOP, checked_top
 from trainer.serving.columns import InputColumn, input_columns

@@ -18,11 +18,11 @@ from trainer.data.records.layout import byte_offsets
 from trainer.data.records.packing import Packer
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.notation import LIST_SIGNS
+from trainer.data.transforms.parsing.notation import LIST_SIGNS
 from trainer.data.transforms.structs import field_of
-from trainer.inference.columns import keeping
-from trainer.inference.frames import Frame, GivenColumns
-from trainer.inference.separators import first_joined
+from trainer.inference.inputs.columns import keeping
+from trainer.inference.inputs.frames import Frame, GivenColumns
+from trainer.inference.inputs.separators import first_joined
 from trainer.serving.lookup_kernels import FEATURE, Pooling
 from trainer.serving.spec import ExportSpec, FeatureEntry
 

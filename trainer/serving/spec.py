@@ -14,7 +14,7 @@ from trainer.data.transforms.columns import Carried, times_column
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.normalize import Scaling
-from trainer.inference.separators import Separators
+from trainer.inference.inputs.separators import Separators
 from trainer.io.folder import Folder, failure, reason
 from trainer.io.paths import local_path
 

@@ -1,8 +1,8 @@
 """Binary classification: a label is 0 or 1, and its logit is the log odds of a 1.
 
 The loss is the log loss, and a score is a probability. A soft label y counts as a positive of
-weight y and a negative of weight 1 - y. `trainer.data.transforms.labels` has the ways in which a
-file may write such a label.
+weight y and a negative of weight 1 - y. `trainer.data.transforms.parsing.labels` has the ways in
+which a file may write such a label.
 """
 
 import math

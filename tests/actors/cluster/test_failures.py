@@ -29,8 +29,8 @@ from trainer.core.errors import RunError, WorkerLostError
 from trainer.core.sections.cluster import ClusterConfig
 from trainer.data.sources.conversion import convert
 from trainer.data.transforms.encoder import Encoder
+from trainer.inference.inputs.shares import shares
 from trainer.inference.options import Options
-from trainer.inference.shares import shares
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

@@ -260,7 +260,7 @@ def test_text_in_parts_gives_the_scores_of_the_whole_file(tmp_path, note, starts
         rows = rows.append_column(name, [[cell] * 60])
     csv.write_csv(rows, "day.csv")
     expected = scores(trained, "day.csv", flags=["--keep", "user"])
-    with patch("trainer.data.sources.parts.PART_BYTES", 1000):
+    with patch("trainer.data.sources.text.parts.PART_BYTES", 1000):
         said = predict(trained, "day.csv", flags=["--overwrite", "--keep", "user"]).output()
     found = pq.read_table("scores.parquet")
     assert ("Starting again" in said) == starts_again

@@ -16,7 +16,7 @@ from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Lister
 from trainer.data.sources.arrow_cache import Converted
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.labels import LabelFormat
+from trainer.data.transforms.parsing.labels import LabelFormat
 
 TABLE = pa.table(
     {

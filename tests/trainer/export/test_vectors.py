@@ -10,7 +10,7 @@ from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Listed
 from trainer.data.sources.options import ReadOptions
-from trainer.data.transforms.ids import bags
+from trainer.data.transforms.parsing.ids import bags
 from trainer.export.vectors import distinct_ids, write_vectors
 
 

@@ -14,9 +14,9 @@ from trainer.checkpoint.reader import CheckpointReader
 from trainer.core.errors import UserError
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
+from trainer.inference.inputs.reading import for_evaluation
 from trainer.inference.memory_model import place_here
 from trainer.inference.options import Options
-from trainer.inference.reading import for_evaluation
 
 GPU = torch.device("cuda:0")
 DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]

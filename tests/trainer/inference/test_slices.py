@@ -20,8 +20,8 @@ from tests.support.samples import found as found_data
 from tests.support.scoring import Trained
 from trainer.core.formatting import table_lines
 from trainer.inference import feed, importance, slices
-from trainer.inference.frames import Frame
-from trainer.inference.reading import for_evaluation
+from trainer.inference.inputs.frames import Frame
+from trainer.inference.inputs.reading import for_evaluation
 
 
 def with_more(rows):

@@ -27,7 +27,7 @@ from trainer.checkpoint.whole_tensors import read_table
 from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig
 from trainer.data.discovery.survey import FileHead, check_separator
-from trainer.data.transforms.notation import suspect_signs
+from trainer.data.transforms.parsing.notation import suspect_signs
 from trainer.serving import lookup_kernels
 from trainer.serving.export import Export, TableUpdate
 from trainer.serving.requests import _lacks

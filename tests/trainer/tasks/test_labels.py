@@ -11,7 +11,7 @@ from tests.support.samples import found, load_splits
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.data.discovery import label_fitting
-from trainer.data.transforms.labels import as_two_classes
+from trainer.data.transforms.parsing.labels import as_two_classes
 
 NAN = float("nan")
 CLASSES = {"kind": "multiclass", "missing": "skip"}

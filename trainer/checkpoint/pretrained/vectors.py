@@ -21,8 +21,8 @@ from trainer.data.sources.options import ReadOptions
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.ids import id_texts
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.ids import id_texts
+from trainer.data.transforms.parsing.values import fold
 
 EMBEDDING = "embedding"
 TRAINED = "trained"  # false where an export lists an id's initial value

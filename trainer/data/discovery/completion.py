@@ -17,17 +17,17 @@ import pyarrow.compute as pc
 from trainer.core.errors import UserError, suggest
 from trainer.data.config import DataConfig, DataSpec
 from trainer.data.discovery.survey import HEAD_FILES, HEAD_ROWS, heads, spread
-from trainer.data.sources.csv import TextFile
-from trainer.data.sources.json_lines import JsonLinesFile
 from trainer.data.sources.parquet import ParquetSource
-from trainer.data.sources.parts import SplitError
 from trainer.data.sources.source import UserFile
+from trainer.data.sources.text.csv import TextFile
+from trainer.data.sources.text.json_lines import JsonLinesFile
+from trainer.data.sources.text.parts import SplitError
 from trainer.data.sql.column_types import LIST, MISFITS, converted, type_of, without_gaps
-from trainer.data.transforms.buckets import bucket_numbers, quantiles
-from trainer.data.transforms.decimals import with_decimal_point
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.values import fold, locating_errors, plain
+from trainer.data.transforms.parsing.buckets import bucket_numbers, quantiles
+from trainer.data.transforms.parsing.decimals import with_decimal_point
+from trainer.data.transforms.parsing.values import fold, locating_errors, plain
 from trainer.io.outage import storage_threads
 
 TYPED_ROWS = 2**16  # of each of some files, from which the types of text are told

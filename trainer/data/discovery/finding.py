@@ -22,7 +22,7 @@ from trainer.data.sources.source import UserFile
 from trainer.data.synthetic import DrawnFile
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 from trainer.io.outage import storage_threads
 
 

@@ -16,13 +16,13 @@ from trainer.data.config import DataSpec
 from trainer.data.discovery.listing import Note
 from trainer.data.discovery.opening import checked_files
 from trainer.data.discovery.survey import FileHead, check_separator
-from trainer.data.sources.csv import TextFile
 from trainer.data.sources.source import UserFile
+from trainer.data.sources.text.csv import TextFile
 from trainer.data.transforms.encoder import ColumnReader, Encoder
-from trainer.data.transforms.ids import feature_keys, feature_values, id_texts
-from trainer.data.transforms.labels import item_keys
-from trainer.data.transforms.printed_lists import is_plain_text
-from trainer.data.transforms.values import locating_errors, plain, within_lists
+from trainer.data.transforms.parsing.ids import feature_keys, feature_values, id_texts
+from trainer.data.transforms.parsing.labels import item_keys
+from trainer.data.transforms.parsing.printed_lists import is_plain_text
+from trainer.data.transforms.parsing.values import locating_errors, plain, within_lists
 
 LEAST_MERGED = 2**20  # values that collect before they are merged into the distinct ones
 

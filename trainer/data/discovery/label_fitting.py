@@ -19,7 +19,7 @@ from trainer.data.discovery.opening import THREADS
 from trainer.data.loader.prefetch import prefetch
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.labels import MAYBE_NO_CLASS, NO_CLASS
+from trainer.data.transforms.parsing.labels import MAYBE_NO_CLASS, NO_CLASS
 
 SAMPLE_VALUES = 2**20  # of a number, drawn evenly from all rows
 # Under the Huber loss, this share at either end is clipped, or one outlier would set the scale.

@@ -17,7 +17,7 @@ from pyarrow import fs
 
 from trainer.core.errors import NoDataError, UserError
 from trainer.data.discovery import delta
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 from trainer.io import run_files
 from trainer.io.access import ACCESS_DENIED, Denied
 from trainer.io.folder import PARTIAL

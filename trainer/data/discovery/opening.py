@@ -12,16 +12,17 @@ from trainer.core.errors import MissingColumnError, NotDataError, UserError
 from trainer.data.discovery.listing import Listed, Lister, Note, some_of
 from trainer.data.discovery.overlap import without_repeats
 from trainer.data.discovery.side_files import DataFiles, without_copies
-from trainer.data.sources import csv, parquet
-from trainer.data.sources.csv import TextFile
-from trainer.data.sources.decoding import encoding_of
-from trainer.data.sources.json_lines import JsonLinesFile
+from trainer.data.sources import parquet
 from trainer.data.sources.options import Format, ReadOptions, format_by_name
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.streamed import ArrowFile, OrcFile, StreamedFile
+from trainer.data.sources.text import csv
+from trainer.data.sources.text.csv import TextFile
+from trainer.data.sources.text.decoding import encoding_of
+from trainer.data.sources.text.json_lines import JsonLinesFile
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.labels import signed_labels
+from trainer.data.transforms.parsing.labels import signed_labels
 from trainer.data.transforms.structs import column_names
 from trainer.io.outage import storage_threads
 from trainer.io.version import Version

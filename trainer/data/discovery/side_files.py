@@ -15,12 +15,12 @@ from trainer.core.errors import MissingColumnError, NotDataError, UserError
 from trainer.data.discovery.listing import Note, some_of
 from trainer.data.discovery.survey import HEAD_ROWS
 from trainer.data.loader.arrow_ops import rebatch
-from trainer.data.sources.decoding import UTF8, text_stream
 from trainer.data.sources.options import compression_of, format_by_name
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
+from trainer.data.sources.text.decoding import UTF8, text_stream
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 
 _MAGIC = (b"PAR1", b"ORC", b"ARROW1", b"Obj\x01")  # the last is Avro's
 _START_BYTES = 2**16

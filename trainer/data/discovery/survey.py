@@ -1,7 +1,7 @@
 """Inspects the first rows of some files, before the run starts.
 
 It fills in what the config leaves open, such as the widths of vectors, and refuses lists that the
-config would misread. The heuristics are in `transforms.notation`.
+config would misread. The heuristics are in `transforms.parsing.notation`.
 """
 
 import json
@@ -15,11 +15,11 @@ import pyarrow as pa
 from trainer.core.errors import UserError
 from trainer.core.schema import NONE, FeatureConfig
 from trainer.data.sources.source import UserFile
-from trainer.data.transforms import notation
 from trainer.data.transforms.encoder import ColumnReader, Encoder
-from trainer.data.transforms.ids import feature_values
-from trainer.data.transforms.values import BadValueError, locating_errors, plain
-from trainer.data.transforms.vectors import vector_width
+from trainer.data.transforms.parsing import notation
+from trainer.data.transforms.parsing.ids import feature_values
+from trainer.data.transforms.parsing.values import BadValueError, locating_errors, plain
+from trainer.data.transforms.parsing.vectors import vector_width
 from trainer.io.outage import storage_threads
 
 HEAD_ROWS = 4096

@@ -16,7 +16,7 @@ from trainer.data.discovery import delta
 from trainer.data.discovery.listing import natural_key
 from trainer.data.following.source import Alert, Arrival
 from trainer.data.following.tree import SECOND
-from trainer.data.transforms.values import fold
+from trainer.data.transforms.parsing.values import fold
 from trainer.io.folder import Folder
 
 MAX_PENDING = 10_000  # files; later commits are read once these are settled

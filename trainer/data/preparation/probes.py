@@ -17,7 +17,7 @@ from trainer.data.dataset import PROBE_THREADS, Dataset
 from trainer.data.loader.prefetch import prefetch
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.labels import as_two_classes
+from trainer.data.transforms.parsing.labels import as_two_classes
 
 PROBES = 64
 PROBE_ROWS = 2048

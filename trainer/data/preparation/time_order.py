@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from trainer.core.errors import UserError
 from trainer.data.discovery.survey import as_stored
-from trainer.data.sources.csv import TextFile
 from trainer.data.sources.parquet import ParquetSource
 from trainer.data.sources.source import UserFile
-from trainer.data.transforms.values import plain
+from trainer.data.sources.text.csv import TextFile
+from trainer.data.transforms.parsing.values import plain
 
 PLACES = 8  # files, row groups or parts of text, spread over the data
 PLACE_ROWS = 2**20  # at most, from the start of each

@@ -18,7 +18,7 @@ from trainer.data.records import packing_kernels as kernels
 from trainer.data.records.arrow_arrays import Kind
 from trainer.data.records.layout import RecordLayout, Slot
 from trainer.data.records.packing_steps import STEP, Nesting, Role
-from trainer.data.transforms.ids import SPELLINGS, bag_texts, id_keys
+from trainer.data.transforms.parsing.ids import SPELLINGS, bag_texts, id_keys
 
 _KINDS = {pa.type_for_alias(kind.name.lower()): kind for kind in Kind}
 _TEXTS = (Kind.STRING, Kind.LARGE_STRING)

@@ -224,7 +224,7 @@ def _read_keys(
     keys: np.ndarray,
     is_id: np.ndarray,
 ) -> bool:
-    """Read values as `transforms.ids.id_keys` does. Return False to decline them.
+    """Read values as `parsing.ids.id_keys` does. Return False to decline them.
 
     Weights keep their 32 bits, as if they were ids.
     """

@@ -16,12 +16,12 @@ import numpy as np
 from trainer.data.jobs import Runner
 from trainer.data.loader.prefetch import samples_of
 from trainer.data.sources.arrow_cache import Converted, name_for, written
-from trainer.data.sources.csv import TextFile
-from trainer.data.sources.csv_checks import BadRowHandler
 from trainer.data.sources.file_slice import FileSlice
 from trainer.data.sources.parquet import ParquetSource
-from trainer.data.sources.parts import SplitError
 from trainer.data.sources.source import UserFile
+from trainer.data.sources.text.csv import TextFile
+from trainer.data.sources.text.csv_checks import BadRowHandler
+from trainer.data.sources.text.parts import SplitError
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.folder import Folder
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from trainer.core.errors import UserError
 from trainer.data.discovery.listing import Constants
-from trainer.data.sources.parts import byte_ranges
+from trainer.data.sources.text.parts import byte_ranges
 from trainer.data.transforms.encoder import Encoder, Piece
 from trainer.io.paths import local_path
 from trainer.io.version import Version

@@ -9,18 +9,18 @@ import pyarrow as pa
 
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
-from trainer.data.transforms.buckets import bucket_texts
-from trainer.data.transforms.events import sequence_times
-from trainer.data.transforms.ids import bags, groups, slice_texts
-from trainer.data.transforms.labels import label_values
-from trainer.data.transforms.values import (
+from trainer.data.transforms.parsing.buckets import bucket_texts
+from trainer.data.transforms.parsing.events import sequence_times
+from trainer.data.transforms.parsing.ids import bags, groups, slice_texts
+from trainer.data.transforms.parsing.labels import label_values
+from trainer.data.transforms.parsing.values import (
     as_type,
     dense_values,
     fold,
     sample_weights,
 )
-from trainer.data.transforms.vectors import vector_values
-from trainer.data.transforms.weights import bag_weights
+from trainer.data.transforms.parsing.vectors import vector_values
+from trainer.data.transforms.parsing.weights import bag_weights
 
 if TYPE_CHECKING:
     from trainer.data.transforms.encoder import Encoder

@@ -17,8 +17,8 @@ from trainer.core.errors import UserError
 from trainer.data.config import DataConfig
 from trainer.data.sql.guard import ExpressionError
 from trainer.data.sql.query import WHERE, RowError, SqlQuery
+from trainer.data.transforms.parsing.values import fold, locating_errors, row_number
 from trainer.data.transforms.structs import field_of
-from trainer.data.transforms.values import fold, locating_errors, row_number
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from trainer.core.schema import NONE, FeatureConfig, Retrieval, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import SqlQuery
-from trainer.data.transforms.buckets import bucket_ids
 from trainer.data.transforms.columns import (
     KEYS,
     Carried,
@@ -25,16 +24,17 @@ from trainer.data.transforms.columns import (
     sample_columns,
 )
 from trainer.data.transforms.derivation import Derivation, FileRows, evaluated
-from trainer.data.transforms.events import check_actions, present_ids
-from trainer.data.transforms.labels import BINARY, LabelFormat
 from trainer.data.transforms.locator import MAX_REMEMBERED, Locator
-from trainer.data.transforms.structs import is_field
-from trainer.data.transforms.values import (
+from trainer.data.transforms.parsing.buckets import bucket_ids
+from trainer.data.transforms.parsing.events import check_actions, present_ids
+from trainer.data.transforms.parsing.labels import BINARY, LabelFormat
+from trainer.data.transforms.parsing.values import (
     BadValueError,
     fold,
     locating_errors,
     plain,
 )
+from trainer.data.transforms.structs import is_field
 from trainer.io.paths import reading
 
 if TYPE_CHECKING:

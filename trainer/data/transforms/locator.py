@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 import pyarrow as pa
 
 from trainer.core.errors import MissingColumnError, MissingColumnsError, UserError, suggest
+from trainer.data.transforms.parsing.values import fold
 from trainer.data.transforms.structs import column_names, holders
-from trainer.data.transforms.values import fold
 
 MAX_REMEMBERED = 16  # headers and schemas, for which the work that they take is kept
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.transforms.values import BadValueError, fold
+from trainer.data.transforms.parsing.values import BadValueError, fold
 
 
 def column_names(fields: Iterable[pa.Field], with_structs: bool = True) -> Iterator[str]:

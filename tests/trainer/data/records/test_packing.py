@@ -17,7 +17,7 @@ from trainer.core.hashing import text_keys
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.records import packing
 from trainer.data.transforms.encoder import Encoder
-from trainer.data.transforms.ids import feature_values
+from trainer.data.transforms.parsing.ids import feature_values
 
 INTEGER_TYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 TRICKY_TEXTS = [

@@ -12,8 +12,9 @@ from trainer.core.errors import UserError
 from trainer.core.schema import FeatureConfig, TableConfig
 from trainer.data.discovery.listing import Listed
 from trainer.data.discovery.opening import inspect
-from trainer.data.sources import arrow_cache, conversion, csv_parser
+from trainer.data.sources import arrow_cache, conversion
 from trainer.data.sources.options import ReadOptions
+from trainer.data.sources.text import csv_parser
 from trainer.data.transforms.encoder import Encoder
 
 ENCODER = Encoder(

@@ -1,0 +1,1 @@
+"""The readers of text files: CSV and its relatives, and JSON Lines."""

@@ -1,0 +1,1 @@
+"""Parses one column, in whatever type and notation a file has it. `values` has the errors."""

@@ -1,0 +1,1 @@
+"""How a trained model reads new data: from files or from a table in memory."""
