@@ -18,7 +18,7 @@ from torchrec import DataType, EmbeddingCollection, EmbeddingConfig, JaggedTenso
 from benchmarks.stock.models import META, StockBatch
 from trainer.config import Config
 from trainer.data.batch import Batch
-from trainer.models.hstu import NORM_EPS
+from trainer.models.built_in.hstu import NORM_EPS
 from trainer.ops.attention import DISTANCES, GAPS
 
 ITEM = "item"  # the name of the table, and of the feature with the labels and the negatives

@@ -21,20 +21,20 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UserError
+from trainer.models.built_in.dcn_v2 import DcnV2
+from trainer.models.built_in.deepfm import DeepFm
+from trainer.models.built_in.din import Din
+from trainer.models.built_in.dlrm import Dlrm
+from trainer.models.built_in.hstu import build_hstu
+from trainer.models.built_in.mmoe import Mmoe
+from trainer.models.built_in.sasrec import SasRec
+from trainer.models.built_in.transformer import Transformer
+from trainer.models.built_in.two_tower import TwoTower
 from trainer.models.config import ModelSpec, OwnModelConfig
 from trainer.models.custom import as_user_error, build_own
-from trainer.models.dcn_v2 import DcnV2
-from trainer.models.deepfm import DeepFm
-from trainer.models.din import Din
-from trainer.models.dlrm import Dlrm
 from trainer.models.dropout import number_layers
-from trainer.models.hstu import build_hstu
 from trainer.models.interface import Inputs, Shapes, as_inputs, jagged_inputs
-from trainer.models.mmoe import Mmoe
-from trainer.models.sasrec import SasRec
 from trainer.models.towers import Tower, check_towers, item_vectors, query_vectors, training_vectors
-from trainer.models.transformer import Transformer
-from trainer.models.two_tower import TwoTower
 from trainer.models.wiring import Span, WeightLayout, Wiring
 from trainer.ops.sequences import Jagged
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.models.built_in.next_item import INIT_STD, HistoryEncoder, NextItem
 from trainer.models.config import HstuConfig
 from trainer.models.dropout import Dropout
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.layers import Top, bottom_mlp, projection, wire_bottom
-from trainer.models.next_item import INIT_STD, HistoryEncoder, NextItem
 from trainer.models.wiring import Span, Wiring, feature_key
 from trainer.ops.attention import POSITION_BUCKETS, TIME_BUCKETS, hstu_attention
 from trainer.ops.sequences import Jagged

@@ -1,9 +1,9 @@
 """SASRec (Kang and McAuley, 2018): a causal transformer that predicts each next item."""
 
+from trainer.models.built_in.next_item import NextItem
+from trainer.models.built_in.transformer import Block
 from trainer.models.config import SasRecConfig
 from trainer.models.interface import Shapes
-from trainer.models.next_item import NextItem
-from trainer.models.transformer import Block
 
 
 class SasRec(NextItem):
