@@ -23,6 +23,7 @@ from actors.tracking.run_folder import RunFolder
 from actors.tracking.terminal import Terminal
 from trainer.config import Config
 from trainer.core.errors import RunError
+from trainer.io.masking import mask_config
 from trainer.io.paths import absolute
 
 # Takes the kind of a message, which is a method of `wandb_process.Tracked`, and its content.
@@ -53,7 +54,7 @@ def track(config: Config, folder: RunFolder, terminal: Terminal) -> Iterator[Tra
     arguments = config.wandb.model_dump(exclude={"mode"})
     arguments["tags"] = config.wandb.tags or None  # an empty list would override WANDB_TAGS
     arguments["dir"] = absolute(str(config.local_dir))
-    arguments["config"] = config.model_dump(mode="json")
+    arguments["config"] = mask_config(config.model_dump(mode="json"))
     with TemporaryFile() as file:
         journal = MessageJournal(file.fileno(), terminal)
         journal.append("init", arguments)

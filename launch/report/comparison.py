@@ -13,7 +13,6 @@ from launch.report.history import History, Series
 from launch.report.layout import document, heading, section, table
 from launch.report.quality import Metric
 from trainer.core.formatting import format_metric
-from trainer.io.masking import mask_credentials
 from trainer.planner.summary import Rows
 
 RUN = "Run"  # the heading of the column of names
@@ -35,14 +34,10 @@ class Comparison:
         """Return a table of the keys in which the runs differ, with its longer side downwards."""
         every = dict.fromkeys(key for run in self._runs.values() for key in run.settings)
         values = {
-            key: {name: _setting(run, key) for name, run in self._runs.items()}
+            key: {name: _setting(run.masked_settings, key) for name, run in self._runs.items()}
             for key in every
             if key != "run.dir"
-        }
-        values = {
-            key: {name: mask_credentials(text) for name, text in of.items()}
-            for key, of in values.items()
-            if len(set(of.values())) > 1
+            and len({_setting(run.settings, key) for run in self._runs.values()}) > 1
         }
         if len(values) > len(self._runs):
             return [{"Config key": key} | by_run for key, by_run in values.items()]
@@ -193,13 +188,13 @@ def _short_names(folders: Sequence[str]) -> list[str]:
     return next(names for names in candidates if len(set(names)) == len(names))
 
 
-def _setting(run: History, key: str) -> str:
+def _setting(settings: dict[str, Any], key: str) -> str:
     """Return a key's value as text. A path in the run's own folder starts with `RUN`."""
-    value = run.settings.get(key)
+    value = settings.get(key)
     if value is None or value == []:
         return UNSET
     # A DataFrame is written there under its checksum, so the same one gets the same text.
-    folder = f"{run.settings.get('run.dir')}/"
+    folder = f"{settings.get('run.dir')}/"
 
     def relative(entry: Any) -> Any:
         is_inside = isinstance(entry, str) and entry.startswith(folder)

@@ -5,6 +5,7 @@ import re
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from io import BytesIO
 from itertools import compress, pairwise
 from statistics import median
@@ -14,6 +15,7 @@ import yaml
 
 from trainer.core.errors import UserError
 from trainer.io.folder import Folder, failure
+from trainer.io.masking import mask_config
 from trainer.io.metrics_log import read_metrics
 from trainer.io.run_files import CONFIG, METRICS, PLAN, SUMMARY
 
@@ -34,8 +36,8 @@ class History:
     """All that a run has written so far: its config, plan, metrics and summary."""
 
     name: str
-    config: str  # as YAML
-    settings: dict[str, Any]  # the config's values, by their dotted keys
+    masked_config: dict[str, Any]  # what may be shown of the config
+    settings: dict[str, Any]  # the config's values by their dotted keys, with any credentials
     plan: dict[str, Any]
     summary: dict[str, Any] | None  # None until the run has finished
     series: dict[str, Series]  # each metric that is a number
@@ -50,8 +52,9 @@ class History:
             for name in (CONFIG, PLAN, METRICS):
                 if not folder.has(name):
                     raise UserError(f"RUN: {folder} has no {name}. Name a run that has started.")
-            config = str(folder.read(CONFIG), "utf-8", "replace")
-            settings = _flattened(yaml.safe_load(config))
+            config = yaml.safe_load(str(folder.read(CONFIG), "utf-8", "replace"))
+            if not isinstance(config, dict):
+                raise ValueError(f"{CONFIG} has no sections")
             plan = json.loads(bytes(folder.read(PLAN)))
             summary = json.loads(bytes(folder.read(SUMMARY))) if folder.has(SUMMARY) else None
             series, events, calibration = _read_metrics(folder)
@@ -64,8 +67,21 @@ class History:
         series |= _without_short_windows(series)
         saves, versions = ([x for x in events if key in x] for key in _EVENTS)
         return cls(
-            folder.name, config, settings, plan, summary, series, saves, versions, calibration
+            name=folder.name,
+            masked_config=mask_config(config),
+            settings=_flattened(config),
+            plan=plan,
+            summary=summary,
+            series=series,
+            checkpoints=saves,
+            publications=versions,
+            calibration=calibration,
         )
+
+    @cached_property
+    def masked_settings(self) -> dict[str, Any]:
+        """The `settings` as they may be shown."""
+        return _flattened(self.masked_config)
 
     def get(self, key: str) -> Series:
         """Return a metric's series, which is empty if the run lacks it."""
@@ -98,9 +114,9 @@ def _empty_series() -> Series:
     return Series(array("q"), array("d"))
 
 
-def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
+def _flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for key, value in tree.items() if isinstance(tree, dict) else ():
+    for key, value in tree.items():
         name = f"{prefix}{key}"
         flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat

@@ -10,7 +10,7 @@ from launch.report.history import History, Series
 from launch.report.layout import document, heading, section, table
 from launch.report.verdict import verdict
 from trainer.core.formatting import format_bytes, format_metric
-from trainer.io.masking import mask_credentials
+from trainer.outputs.ownership import dump_config
 from trainer.planner.summary import table_rows, worker_rows
 
 SHOWN_CHECKPOINTS = 20
@@ -20,7 +20,7 @@ CHARTED_TABLES = 3  # the largest keyed ones, as there are so many colours
 def page(history: History) -> str:
     """Return the whole page as HTML, with its styles and charts inline."""
     bound, *explanation = verdict(history)
-    config = mask_credentials(history.config)  # a user's own model may take one as an argument
+    config = dump_config(history.masked_config)
     body = [
         f"<h1>{escape(history.name)}</h1><p class='state'>{escape(_state(history))}</p>",
         f"<div class='figures'>{''.join(_figures(history))}</div>",

@@ -21,6 +21,7 @@ from tests.actors.train.test_driver import wandb_records
 from tests.support.command import environment, started, wait_until
 from tests.support.samples import click_config
 from tests.support.wandb_server import HISTORY, IMPATIENT, KEY, wandb_server
+from trainer.models.config import OwnModelConfig
 
 IN_JOB = {"RAY_JOB_CONFIG_JSON_ENV_VAR": "{}"}
 # Only the tests of an outage need the client to give up soon.
@@ -62,6 +63,8 @@ def client_environment(folder, server):
 @contextmanager
 def tracked(folder, server, **variables):
     config = click_config("x", run={"dir": str(folder)})
+    own = OwnModelConfig(name="mine:Model", api_key="hunter22")
+    config = config.model_copy(update={"model": own})
     session = Session()
     with (
         patch.dict(os.environ, client_environment(folder, server) | variables, clear=True),
@@ -70,7 +73,7 @@ def tracked(folder, server, **variables):
     ):
         yield session
     written = (path.read_bytes() for path in folder.rglob("*") if path.is_file())
-    assert not any(KEY.encode() in data for data in written)
+    assert not any(KEY.encode() in data or b"hunter22" in data for data in written)
     assert not session.count(KEY)
 
 

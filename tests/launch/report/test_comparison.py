@@ -121,7 +121,8 @@ def test_the_same_table_in_each_runs_cache_is_no_difference(run, tmp_path):
 
 def test_control_codes_and_credentials_in_a_config_are_not_shown(run, tmp_path, monkeypatch):
     monkeypatch.setenv("HUB_TOKEN", "hunter22")
-    model = {"name": "mine:Model", "source": "db://me:hunter11@host", "token": "hunter22"}
+    model = {"name": "mine:Model", "source": "db://me:hunter11@host", "hub": "hunter22"}
+    model |= {"api_key": "hunter33", "password": ["hunter44\nhunter55"], "key_dim": "64"}
     odd = run("a\x1b[2J", "auc", [0.7], model=model, wandb={"name": "two\nlines"})
     output = shardline("report", odd, run("b", "auc", [0.6])).output()
     output += shardline("report", odd).output()
@@ -130,6 +131,9 @@ def test_control_codes_and_credentials_in_a_config_are_not_shown(run, tmp_path, 
     pages = [(folder / "report.html").read_text() for folder in (tmp_path, tmp_path / odd)]
     for text in (output, *pages):
         assert ("db://me:" in text, "hunter" in text) == (True, False)
+    assert ["model.key_dim", "64", "unset"] in map(str.split, output.splitlines())
+    other_key = run("c", "auc", [0.6], model=model | {"api_key": "hunter66"})
+    assert "model.api_key" in shardline("report", odd, other_key).output()
 
 
 def test_in_a_browser_many_runs_of_any_kind_fit_and_their_names_stay_text(run, tmp_path):
