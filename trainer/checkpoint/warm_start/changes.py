@@ -117,7 +117,8 @@ class ConfigChanges:
             return f"its loss was {saved.loss}"
         if saved.classes and set(saved.classes).isdisjoint(new.classes):
             return "it had other classes"
-        return None
+        # Giving a lone label another name is the way to hand its head to another column.
+        return self._column_misfit(name, name) if name in self.saved.data.label else None
 
     def _table_misfit(self, name: str) -> str | None:
         saved = self.saved.tables[name]

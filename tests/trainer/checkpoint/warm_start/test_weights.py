@@ -166,6 +166,14 @@ def test_a_lone_label_keeps_its_head_under_another_name(ranks, saved):
     torch.testing.assert_close(warm(ranks, renamed, source).tensors(), source.tensors())
 
 
+def test_a_label_whose_expression_has_changed_gets_a_fresh_head(saved):
+    config, source = saved("dcn_v2")
+    flipped = changed(config, data={"derive": {"liked": "1 - liked"}})
+    lines = describe_warm_start(flipped, source.start(resumes=False))
+    assert "  Labels: kept label; fresh liked (it was derived otherwise)." in lines
+    assert any("extended top.head" in line for line in lines)
+
+
 def test_a_longer_history_keeps_the_weights_of_its_latest_positions(ranks, saved):
     config, source = saved("transformer")
     longer = changed(config, features={"history": {"max_length": 6}})
