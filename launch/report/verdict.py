@@ -1,5 +1,6 @@
 """The report's verdict: names a run's bottleneck from its timings, and says what would help."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from launch.report.history import History
@@ -48,30 +49,37 @@ def verdict(history: History) -> list[str]:
     step = history.typical("time/step_ms")
     if not step or not history.stages:
         return ["It is too early to tell what bounds this run.", "No step has been timed yet."]
-    seconds = step * (history.last("step") or 0) / 1000
+    if history.is_followed and not history.typical("follow/backlog_files"):
+        cause = "The arrival of new files"
+        explanation = "It mostly trains on each one before the next is there."
+        others = []  # a pause costs nothing while the run would wait anyway
+    else:
+        seconds = step * (history.last("step") or 0) / 1000
+        cause, explanation = _bottleneck(history, step, seconds)
+        others = list(_long_pauses(history, seconds))
+    if history.last("memory/allocator_retries"):
+        others.append("GPU memory is so tight that the allocator stalls. Lower train.batch_size.")
+    return [f"{cause} bounds this run.", explanation, *others]
+
+
+def _long_pauses(history: History, seconds: float) -> Iterator[str]:
+    """Yield advice on validations and saves that take long beside all training's `seconds`."""
     validating = history.total("valid/seconds")
-    others = []
     if validating > NOTABLE * seconds and len(history.series["valid/seconds"].steps) > 1:
-        others.append(
+        yield (
             f"Validation has taken {validating:,.1f} s, beside about {seconds:,.1f} s of training. "
             "Raise train.eval_every_steps or eval_every_epochs, or validate on fewer rows."
         )
     paused = history.total("checkpoint/pause_seconds")
     if paused > NOTABLE / 2 * seconds:
-        others.append(
+        yield (
             f"Checkpoints have paused it for {paused:,.1f} s, beside about {seconds:,.1f} s of "
             "training. Save and validate less often, or raise checkpoint.buffer_gb."
         )
-    if history.last("memory/allocator_retries"):
-        others.append("GPU memory is so tight that the allocator stalls. Lower train.batch_size.")
-    cause, explanation = _bottleneck(history, step, seconds)
-    return [f"{cause} bounds this run.", explanation, *others]
 
 
 def _bottleneck(history: History, step: float, seconds: float) -> tuple[str, str]:
     """Return the cause and its explanation, given a step's ms and all training's seconds."""
-    if history.is_followed and not history.typical("follow/backlog_files"):
-        return "The arrival of new files", "It mostly trains on each one before the next is there."
     workers = history.plan["workers"]
     stages = history.stages
     # Both waits are shares of a step.

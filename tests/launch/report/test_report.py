@@ -74,6 +74,12 @@ def test_the_verdict_names_the_bottleneck(report, tmp_path, changes, words):
     )
 
 
+@pytest.mark.parametrize("backlog", [0, 3])
+def test_a_followed_run_is_told_to_save_less_often_only_if_it_falls_behind(report, backlog):
+    files = {"follow/taken_files": 9, "follow/backlog_files": backlog}
+    assert ("less often" in report(files | {"checkpoint/pause_seconds": 0.3})) == bool(backlog)
+
+
 def test_a_run_that_has_just_begun_or_is_in_mid_line_has_a_report(report):
     assert "too early" in report({}, lines=0)
     assert "The dense model" in report({"train/auc": None}, lines=1, more='{"step": 100, "lo')
