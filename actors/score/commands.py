@@ -239,7 +239,7 @@ def _checked_files(
     separators = separators_of(saved, job.separator)
     joined = separators.reader(encoder)
     encoder = separators.applied(encoder, heads(files, joined))
-    check_each(files, joined, lambda head: separators.check(encoder, head))
+    check_each(files, joined, lambda head: separators.check(encoder, head, "Give --separator {}."))
     if options.skips_bad_rows:
         note("Rows with the wrong number of fields are skipped.")
     # An input with no rows has no metrics, but it can be predicted.

@@ -119,7 +119,7 @@ class Frame:
         """Return the encoder that splits this frame's lists, or refuse a wrong separator."""
         head = self.head(separators.reader(encoder))
         encoder = separators.applied(encoder, [head])
-        separators.check(encoder, head)
+        separators.check(encoder, head, "Give lists or, in Python, `separator` as {}.")
         return encoder
 
     def samples(self, encoder: Encoder) -> Iterator[pa.RecordBatch]:

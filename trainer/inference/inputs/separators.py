@@ -13,7 +13,6 @@ from trainer.data.transforms.encoder import ColumnReader, Encoder
 from trainer.data.transforms.parsing.notation import LIST_SIGNS, SURE_SIGNS, suspect_signs
 from trainer.data.transforms.parsing.values import fold, plain
 
-_REMEDY = "Give --separator {}, or `separator` in Python."
 _NUMBERED = r"-?[A-Za-z_-]*\d+"  # such as 7 or item-7
 _JOINED = rf"[{SURE_SIGNS}]|^\s*{_NUMBERED}([{re.escape(LIST_SIGNS)}]+{_NUMBERED})+\W*$"
 
@@ -71,18 +70,20 @@ class Separators:
             carried.append(each)
         return replace(encoder, features=tuple(features), carried=tuple(carried), lists=())
 
-    def check(self, encoder: Encoder, head: FileHead) -> None:
-        """Refuse lists that the encoder from `applied` would not split rightly."""
+    def check(self, encoder: Encoder, head: FileHead, remedy: str) -> None:
+        """Refuse lists that the encoder from `applied` would not split rightly.
+
+        `remedy` tells the caller's user how to give a separator, and has {} for that.
+        """
         joined = self._joined(encoder)
         for name, feature, _ in encoder.features:
             own = self.features[name].list_separator
             if name in joined and _unescaped(self.given) != own:
-                remedy = _REMEDY
-                if own:
-                    remedy += f" If that sign is part of the ids, give {own!r} there."
-                check_separator(head, name, feature, self.signs_in_ids.get(name), remedy)
+                in_ids = self.signs_in_ids.get(name)
+                more = f" If that sign is part of the ids, give {own!r} there." if own else ""
+                check_separator(head, name, feature, in_ids, remedy + more)
         if seen := _seen_apart(encoder):
-            check_seen(head, seen, _REMEDY)
+            check_seen(head, seen, remedy)
 
     def suspects(self, encoder: Encoder) -> dict[str, bytes] | None:
         """Return, for each of the `columns`, characters without which `check` refuses nothing.

@@ -49,7 +49,7 @@ def bags(
     """
     column = plain(column)
     if is_list and pa.types.is_string(column.type):
-        problem = "is text, and the model was trained on lists. Give lists, or use --separator."
+        problem = "is text, and the model was trained on lists. Give lists, or their separator."
         refuse(is_plain_text(column), column, problem)
     offsets, ids, _ = feature_values(column, feature)
     with within_lists(offsets):
