@@ -7,6 +7,7 @@ torch nor Ray, so a mistake in the config is reported at once.
 
 import math
 import re
+from collections.abc import Callable
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -149,6 +150,41 @@ class Config(Section):
         return {name: table.init_from for name, table in self.tables.items() if table.init_from}
 
     @property
+    def folders(self) -> dict[str, str]:
+        """The folders that are set and may be in an object store, by their keys."""
+        folders = {
+            "run.dir": self.run.dir,
+            "run.init_from": self.run.init_from,
+            "data.cache_dir": self.data.cache_dir,
+            "publish.dir": self.publish.dir,
+        }
+        return {key: folder for key, folder in folders.items() if folder}
+
+    @property
+    def inputs(self) -> list[tuple[str, str]]:
+        """Each file, folder or glob of data, items or pretrained rows, after its key."""
+        return [
+            *((f"data.{split}", x) for split in SPLITS for x in getattr(self.data, split)),
+            *((f"tables.{name}.init_from", x) for name, x in self.pretrained.items()),
+            *((f"tasks.{name}.items", x) for name, task in self.tasks.items() for x in task.items),
+        ]
+
+    def with_inputs(self, resolve: Callable[[str], str]) -> Self:
+        """Return the config with what `resolve` makes of each of its `inputs`."""
+        splits = {split: list(map(resolve, getattr(self.data, split))) for split in SPLITS}
+        tables = self.tables | {
+            name: self.tables[name].model_copy(update={"init_from": resolve(location)})
+            for name, location in self.pretrained.items()
+        }
+        tasks = self.tasks | {
+            label: task.model_copy(update={"items": list(map(resolve, task.items))})
+            for label, task in self.tasks.items()
+            if task.items
+        }
+        data = self.data.model_copy(update=splits)
+        return self.model_copy(update={"data": data, "tables": tables, "tasks": tasks})
+
+    @property
     def local_dir(self) -> str | None:
         """The folder for files that cannot live in an object store, such as W&B's."""
         return "~/shardline" if "://" in (self.run.dir or "") else self.run.dir
@@ -185,45 +221,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
-        for column, feature in self.features.items():
-            if feature.table not in self.tables:
-                raise ValueError(
-                    f"features.{column}.table: there is no table {feature.table!r}. "
-                    + suggest(feature.table, self.tables)
-                )
-        used = {feature.table for feature in self.features.values()}
-        for name, table in self.tables.items():
-            if name not in used:
-                raise ValueError(f"tables.{name}: no feature uses it. Add one, or remove it.")
-            if table.sharding == "data_parallel" and table.storage in ("host", "disk"):
-                raise ValueError(
-                    f"tables.{name}.storage: a data_parallel table is always on the device. "
-                    "Change its sharding, or its storage."
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _check_actions(self) -> Self:
-        sequences = self.input_schema.sequences
-        for name, feature in sequences.items():
-            others = [x for x in sequences if x != name]
-            if feature.actions and feature.actions not in others:
-                remedy = suggest(feature.actions, others) if others else "Add one for that column."
-                raise ValueError(
-                    f"features.{name}.actions: {feature.actions!r} is not another feature with "
-                    f"`pooling: sequence`. {remedy}"
-                )
-            actions = sequences.get(feature.actions or "")
-            if actions and actions.max_length != feature.max_length:
-                raise ValueError(
-                    f"features.{feature.actions}.max_length: it has an action for each id of "
-                    f"{name!r}. Give the two the same max_length."
-                )
-            if actions and (actions.actions or actions.times):
-                raise ValueError(
-                    f"features.{feature.actions}: it has the actions of {name!r}, and so no times "
-                    "or actions of its own. Remove them."
-                )
+        self.input_schema.check()
         return self
 
     @model_validator(mode="after")
@@ -311,7 +309,7 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_steps(self) -> Self:
+    def _check_semi_sync(self) -> Self:
         if self.train.pipeline != "semi_sync" and self.train.semi_sync != SemiSyncConfig():
             raise ValueError(
                 f"train.semi_sync: it has no effect under the {self.train.pipeline} pipeline. "
@@ -367,23 +365,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_locations(self) -> Self:
-        folders = {
-            "run.dir": self.run.dir,
-            "run.init_from": self.run.init_from,
-            "data.cache_dir": self.data.cache_dir,
-            "publish.dir": self.publish.dir,
-        }
-        files = [(f"data.{split}", path) for split in SPLITS for path in getattr(self.data, split)]
-        files += [(f"tables.{name}.init_from", path) for name, path in self.pretrained.items()]
-        files += [
-            (f"tasks.{name}.items", x) for name, task in self.tasks.items() for x in task.items
-        ]
-        for key, location in (*files, *folders.items()):
+        for key, location in (*self.inputs, *self.folders.items()):
             # The config is saved and sent to W&B, so a credential must not get into it.
-            if re.match(r"\w+://[^/@]*:[^@]*@", location or ""):
+            if re.match(r"\w+://[^/@]*:[^@]*@", location):
                 raise ValueError(f"{key}: move the URI's password to the environment.")
-            if key in folders and re.match(r"\w+:/", location or ""):
-                _check_uri(key, str(location))
+            if key in self.folders and re.match(r"\w+:/", location):
+                _check_uri(key, location)
         if "://" in (self.storage.dir or ""):
             raise ValueError("storage.dir: give a folder on each node's own disk, not a URI.")
         return self

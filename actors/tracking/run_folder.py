@@ -21,7 +21,6 @@ from actors.tracking.collisions import check_folder, generated_files
 from actors.tracking.run_cache import RunCache, remove_abandoned
 from trainer.config import Config
 from trainer.core.errors import RunError, UserError
-from trainer.data.config import SPLITS
 from trainer.data.discovery.listing import natural_key
 from trainer.data.following.journal import Journal
 from trainer.embeddings.plan import Plan
@@ -70,25 +69,14 @@ def with_absolute_paths(config: Config) -> Config:
         return folder and lasting(folder)
 
     folder = config.run.dir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    files = {split: list(map(absolute, getattr(config.data, split))) for split in SPLITS}
     changes: dict[str, dict[str, Any]] = {
         "run": {"dir": resolved(folder), "init_from": resolved(config.run.init_from)},
-        "data": {"cache_dir": resolved(config.data.cache_dir), **files},
+        "data": {"cache_dir": resolved(config.data.cache_dir)},
         "storage": {"dir": resolved(config.storage.dir)},
         "publish": {"dir": resolved(config.publish.dir)},
     }
     sections = {name: getattr(config, name).model_copy(update=new) for name, new in changes.items()}
-    tables = config.tables | {
-        name: config.tables[name].model_copy(update={"init_from": absolute(location)})
-        for name, location in config.pretrained.items()
-    }
-    tasks = {
-        label: task.model_copy(update={"items": list(map(absolute, task.items))})
-        if task.items
-        else task
-        for label, task in config.tasks.items()
-    }
-    return config.model_copy(update=sections | {"tables": tables, "tasks": tasks})
+    return config.model_copy(update=sections).with_inputs(absolute)
 
 
 @contextmanager

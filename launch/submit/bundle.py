@@ -9,7 +9,6 @@ import yaml
 
 from trainer.config import Config
 from trainer.core.errors import UserError
-from trainer.data.config import SPLITS
 from trainer.io.paths import absolute
 from trainer.models.config import OwnModelConfig
 
@@ -45,14 +44,7 @@ def bundle(config: Config, included: Iterable[str], folder: Path) -> list[str]:
 
 def _write_config(config: Config, path: Path) -> None:
     """Write the config for the job, which runs in another folder and on its own cluster."""
-    tree = config.model_dump(mode="json")
-    for split in SPLITS:
-        tree["data"][split] = [absolute(entry) for entry in tree["data"][split]]
-    for name, location in config.pretrained.items():
-        tree["tables"][name]["init_from"] = absolute(location)
-    for label, task in config.tasks.items():
-        if task.items:
-            tree["tasks"][label]["items"] = list(map(absolute, task.items))
+    tree = config.with_inputs(absolute).model_dump(mode="json")
     tree["cluster"]["address"] = None
     path.write_text(yaml.safe_dump(tree, sort_keys=False))
 

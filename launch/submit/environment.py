@@ -59,18 +59,8 @@ def job_environment(config: Config, address: str, with_secrets: bool) -> JobEnvi
 
 
 def _uses_s3(config: Config) -> bool:
-    data = config.data
-    folders = (config.run.dir, config.run.init_from, data.cache_dir, config.publish.dir)
-    items = (entry for task in config.tasks.values() for entry in task.items)
-    locations = (
-        *folders,
-        *data.train,
-        *data.valid,
-        *data.test,
-        *items,
-        *config.pretrained.values(),
-    )
-    return any(str(location).startswith("s3://") for location in locations)
+    locations = (*config.inputs, *config.folders.items())
+    return any(location.startswith("s3://") for _, location in locations)
 
 
 def _add_settings(

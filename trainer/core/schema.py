@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from trainer.core.errors import suggest
 from trainer.core.section import Count, NotNegative, Positive, Section, Text
 from trainer.core.sections.tasks import TaskConfig
 
@@ -289,3 +290,44 @@ class Schema:
             if feature.is_sequence or feature.is_weighted
         )
         return list(dict.fromkeys(tables))
+
+    def check(self) -> None:
+        """Raise a `ValueError` unless the features and the tables fit together."""
+        for column, feature in self.features.items():
+            if feature.table not in self.tables:
+                raise ValueError(
+                    f"features.{column}.table: there is no table {feature.table!r}. "
+                    + suggest(feature.table, self.tables)
+                )
+        used = {feature.table for feature in self.features.values()}
+        for name, table in self.tables.items():
+            if name not in used:
+                raise ValueError(f"tables.{name}: no feature uses it. Add one, or remove it.")
+            if table.sharding == "data_parallel" and table.storage in ("host", "disk"):
+                raise ValueError(
+                    f"tables.{name}.storage: a data_parallel table is always on the device. "
+                    "Change its sharding, or its storage."
+                )
+        self._check_actions()
+
+    def _check_actions(self) -> None:
+        sequences = self.sequences
+        for name, feature in sequences.items():
+            others = [x for x in sequences if x != name]
+            if feature.actions and feature.actions not in others:
+                remedy = suggest(feature.actions, others) if others else "Add one for that column."
+                raise ValueError(
+                    f"features.{name}.actions: {feature.actions!r} is not another feature with "
+                    f"`pooling: sequence`. {remedy}"
+                )
+            actions = sequences.get(feature.actions or "")
+            if actions and actions.max_length != feature.max_length:
+                raise ValueError(
+                    f"features.{feature.actions}.max_length: it has an action for each id of "
+                    f"{name!r}. Give the two the same max_length."
+                )
+            if actions and (actions.actions or actions.times):
+                raise ValueError(
+                    f"features.{feature.actions}: it has the actions of {name!r}, and so no times "
+                    "or actions of its own. Remove them."
+                )

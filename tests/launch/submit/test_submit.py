@@ -60,6 +60,18 @@ def test_the_models_package_goes_with_what_it_imports_and_nothing_hidden():
     assert (config.model.name, config.cluster.address) == ("mine.net:Net", None)
 
 
+def test_a_run_that_follows_and_publishes_keeps_those_keys_and_needs_keys_for_s3():
+    keys = ["data.follow=true", "data.valid=null", "data.test=null", "data.train=days/*.parquet"]
+    keys += ["train.epochs=null", "train.early_stopping=false", "train.eval_every_steps=null"]
+    keys += ["publish.dir=s3://bucket/model", "publish.every_seconds=5"]
+    given = load_config("movietweetings", keys)
+    bundled(*keys)
+    sent = load_config(f"job/{bundle.CONFIG}")
+    assert sent.data.train == [f"{Path.cwd()}/days/*.parquet"]
+    assert (sent.data.follow, sent.publish) == (given.data.follow, given.publish)
+    assert "keys for S3" in job_environment(sent, URL, with_secrets=False).notes[-1]
+
+
 @pytest.mark.parametrize(
     ("included", "message"),
     [("../x", "within the working directory"), ("configs", "is taken"), ("huge", "over 100 MiB")],
