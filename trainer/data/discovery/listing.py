@@ -150,33 +150,32 @@ class Lister:
                 yield from self._walk(child, names[name] or kind_of(child), outright=False)
 
     def _table_of(self, folder: str) -> delta.DeltaTable | None:
-        """Return the Delta Lake table that a folder is part of. Other kinds are refused."""
+        """Return the Delta Lake table that a folder is part of, with its log read once."""
         if _is_root(folder):
             return None
         if folder not in self._tables:
-            if _has_subfolder(folder, delta.LOG):
+            if _is_table(folder):
                 self._tables[folder] = delta.DeltaTable.load(folder, self.versions)
             else:
-                _refuse_other_tables(folder)
                 self._tables[folder] = self._table_of(posixpath.dirname(folder))
         return self._tables[folder]
 
 
 def table_root(folder: str) -> str | None:
-    """Like `Lister._table_of`, but return only the table's folder, and leave its log unread."""
+    """Return the folder of the Delta Lake table that this one is part of. Its log is not read."""
     if _is_root(folder):
         return None
-    if _has_subfolder(folder, delta.LOG):
-        return folder
-    _refuse_other_tables(folder)
-    return table_root(posixpath.dirname(folder))
+    return folder if _is_table(folder) else table_root(posixpath.dirname(folder))
 
 
 def _is_root(folder: str) -> bool:
     return not folder.rpartition("://")[2].strip("/") or folder.endswith(":")
 
 
-def _refuse_other_tables(folder: str) -> None:
+def _is_table(folder: str) -> bool:
+    """Return whether a folder is a Delta Lake table's own. Other kinds of table are refused."""
+    if _has_subfolder(folder, delta.LOG):
+        return True
     kind = "Hudi" if _has_subfolder(folder, _HUDI) else None
     if _has_subfolder(folder, _ICEBERG):
         names = _list_folder(f"{folder}/{_ICEBERG}")
@@ -187,6 +186,7 @@ def _refuse_other_tables(folder: str) -> None:
             f"{folder} is an Apache {kind} table, which Shardline cannot read: its folder also "
             f"keeps deleted and replaced rows. {delta.COPY_ADVICE}"
         )
+    return False
 
 
 def _has_subfolder(folder: str, subfolder: str) -> bool:

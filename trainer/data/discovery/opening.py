@@ -64,10 +64,9 @@ def open_files(
     has_json = any(isinstance(found, JsonLinesFile) for found in outcomes)
     for n, found in enumerate(outcomes):
         if isinstance(found, MissingColumnError) and not isinstance(found, NotDataError):
-            # A writer of JSON may omit nulls, and so a whole column in one small part.
-            if not (has_json and format_of(listed[n], options) == "jsonl"):
+            if not has_json:  # only other JSON can show that the column was merely omitted
                 raise found
-            outcomes[n] = inspect(listed[n], options, encoder, may_omit=True)
+            outcomes[n] = inspect_part(listed[n], options, encoder)
     files = [found for found in outcomes if isinstance(found, UserFile)]
     unread = {
         file: error
@@ -141,6 +140,19 @@ def inspect(
             raise NotDataError(*error.args) from None
         raise
     return file and replace(file, version=version, outright=listed.outright)
+
+
+def inspect_part(listed: Listed, options: ReadOptions, encoder: Encoder) -> UserFile | None:
+    """Like `inspect`, for one part of data that is known to have the columns.
+
+    A writer of JSON may omit nulls, and so a whole column in one small part.
+    """
+    try:
+        return inspect(listed, options, encoder)
+    except MissingColumnError as error:
+        if isinstance(error, NotDataError) or format_of(listed, options) != "jsonl":
+            raise
+        return inspect(listed, options, encoder, may_omit=True)
 
 
 def _inspect_as(

@@ -10,20 +10,19 @@ from functools import partial
 from typing import Any
 
 from trainer.core import stalls
-from trainer.core.errors import MissingColumnError, NotDataError, RunError, UserError
+from trainer.core.errors import RunError, UserError
 from trainer.data.config import DataSpec
 from trainer.data.discovery import survey
 from trainer.data.discovery.delta import DeltaTable
 from trainer.data.discovery.finding import check_separators
 from trainer.data.discovery.listing import Listed
-from trainer.data.discovery.opening import format_of, inspect
+from trainer.data.discovery.opening import format_of, inspect_part
 from trainer.data.fingerprint import blocks_of, checksum_of
 from trainer.data.following.source import Arrival
 from trainer.data.jobs import Job, run_here
 from trainer.data.sources.arrow_cache import Converted
 from trainer.data.sources.conversion import convert_all
 from trainer.data.sources.options import ReadOptions
-from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.io.access import NoAccess
 from trainer.io.object_file import opened
@@ -94,17 +93,6 @@ def unfinished(file: Listed, options: ReadOptions) -> Unfinished | None:
     return None
 
 
-def opened_file(file: Listed, options: ReadOptions, encoder: Encoder) -> UserFile | None:
-    """Check a file's columns, and return it unless it has no rows."""
-    try:
-        return inspect(file, options, encoder)
-    except MissingColumnError as error:
-        # A writer of JSON may omit nulls, and so a whole column in one small part.
-        if isinstance(error, NotDataError) or format_of(file, options) != "jsonl":
-            raise
-        return inspect(file, options, encoder, may_omit=True)
-
-
 @dataclass(frozen=True)
 class Checker:
     """Gives the verdict on arrivals, by what the run's first files have settled."""
@@ -150,7 +138,7 @@ class Checker:
             return [job(False) for job in jobs]
 
         try:
-            file = opened_file(listed(arrival), self.spec.data.read_options, encoder)
+            file = inspect_part(listed(arrival), self.spec.data.read_options, encoder)
             if not file:
                 return []
             file = replace(file, signed_labels=self.signed_labels)

@@ -7,8 +7,8 @@ from typing import TypeVar
 from trainer.core.errors import NoDataError, UserError
 from trainer.data.config import DataSpec
 from trainer.data.discovery.listing import Listed, Note, some_of
-from trainer.data.discovery.opening import THREADS
-from trainer.data.following.checking import listed, opened_file, unfinished
+from trainer.data.discovery.opening import THREADS, inspect_part
+from trainer.data.following.checking import listed, unfinished
 from trainer.data.following.intake import first_within
 from trainer.data.following.source import Arrival
 from trainer.data.following.sources import Sources
@@ -85,7 +85,7 @@ def _with_rows(
 
     def attempt(file: Listed) -> bool | UserError:
         try:
-            return not unfinished(file, options) and bool(opened_file(file, options, encoder))
+            return not unfinished(file, options) and bool(inspect_part(file, options, encoder))
         except NoAccess:
             raise
         except UserError as error:
