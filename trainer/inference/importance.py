@@ -17,6 +17,7 @@ from trainer.core.errors import UserError
 from trainer.core.hashing import GOLDEN, mix
 from trainer.data.batch import Batch
 from trainer.data.config import DataConfig
+from trainer.data.reservoir import Reservoir
 from trainer.data.transforms.encoder import Encoder
 from trainer.inference import feed
 from trainer.inference.scorer import Scorer
@@ -53,27 +54,13 @@ def sampling(encoder: Encoder) -> Encoder:
 
 def draw(samples: feed.Samples, rows: int) -> pa.RecordBatch:
     """Return up to `rows` of the records, chosen and ordered at random by their positions alone."""
-    held: list[tuple[np.ndarray, pa.RecordBatch]] = []  # the lots and the records of each piece
-    held_rows = 0
-    highest = np.uint64(2**64 - 1)  # a higher lot can no longer be among the lowest `rows`
+    reservoir = Reservoir(rows)
     position = 0
-
-    def lowest() -> tuple[np.ndarray, pa.RecordBatch]:
-        lots = np.concatenate([lots for lots, _ in held])
-        order = lots.argsort()[:rows]
-        return lots[order], pa.concat_batches([records for _, records in held]).take(order)
-
     for piece in samples:
         lots = mix(np.arange(position + 1, position + 1 + len(piece), dtype=np.uint64) * GOLDEN)
+        reservoir.add(lots, piece)
         position += len(piece)
-        (drawn,) = (lots <= highest).nonzero()
-        held.append((lots[drawn], piece.take(drawn)))
-        held_rows += len(drawn)
-        if held_rows > 2 * rows:
-            held = [lowest()]
-            held_rows = rows
-            highest = held[0][0][-1]
-    return lowest()[1]
+    return reservoir.sample()[1]
 
 
 def evaluate(

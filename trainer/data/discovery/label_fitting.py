@@ -5,7 +5,7 @@ The result goes into the config, so that the checkpoint carries it and a resume 
 
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from trainer.core.sections.tasks import MAX_CLASSES, TaskConfig, are_integers, s
 from trainer.data.discovery.listing import Note, some_of
 from trainer.data.discovery.opening import THREADS
 from trainer.data.loader.prefetch import prefetch
+from trainer.data.reservoir import Reservoir
 from trainer.data.sources.source import UserFile
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.parsing.labels import MAYBE_NO_CLASS, NO_CLASS
@@ -26,22 +27,23 @@ SAMPLE_VALUES = 2**20  # of a number, drawn evenly from all rows
 CLIPPED_SHARE = 0.01
 
 
-@dataclass
 class _Seen:
-    """One label's distinct classes, or a sample of its numbers: those with the lowest `draws`."""
+    """One label's distinct classes, or a sample of its numbers."""
 
-    classes: set[str] = field(default_factory=set)
-    values: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
-    draws: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self.classes: set[str] = set()
+        self.numbers = Reservoir(SAMPLE_VALUES)
 
-    def add(self, parts: Sequence["_Seen"]) -> None:
-        self.classes.update(*(part.classes for part in parts))
-        values = np.concatenate([part.values for part in (self, *parts)])
-        draws = np.concatenate([part.draws for part in (self, *parts)])
-        is_full = len(draws) > SAMPLE_VALUES
-        kept = draws.argpartition(SAMPLE_VALUES)[:SAMPLE_VALUES] if is_full else slice(None)
-        self.values = values[kept]
-        self.draws = draws[kept]
+    def add_classes(self, classes: Iterable[str]) -> None:
+        self.classes.update(classes)
+        if len(self.classes) > 2 * MAX_CLASSES:  # it may have as many as it has rows
+            raise _too_many_classes(self._label)
+
+    def merge(self, other: "_Seen") -> None:
+        self.add_classes(other.classes)
+        if other.numbers:
+            self.numbers.add(*other.numbers.sample())
 
 
 def fit_tasks(
@@ -53,10 +55,12 @@ def fit_tasks(
         return dict(tasks)
     encoder = replace(encoder.only_targets(), labels=labels, sample_weight=None, group=None)
     calls = (partial(_read, file, encoder, seed) for seed, file in enumerate(files))
+    totals = list(map(_Seen, labels))
+    for of_file in prefetch(calls, "labels", THREADS):
+        for total, seen in zip(totals, of_file, strict=True):
+            total.merge(seen)
     fitted = dict(tasks)
-    for label, seen in zip(
-        labels, _merged(prefetch(calls, "labels", THREADS), labels), strict=True
-    ):
+    for label, seen in zip(labels, totals, strict=True):
         task = tasks[label]
         found = _classes(label, seen) if task.kind == "multiclass" else _spread(label, task, seen)
         fitted[label] = task.model_copy(update={key: found[key] for key in task.unfitted})
@@ -75,36 +79,16 @@ def class_names(distinct: Iterable[str]) -> list[str]:
 def _read(file: UserFile, encoder: Encoder, seed: int) -> list[_Seen]:
     # A generator for each label makes the draws independent of how the file comes in pieces.
     generators = [np.random.default_rng(seed) for _ in encoder.labels]
-
-    def seen_in(column: pa.Array, generator: np.random.Generator) -> _Seen:
-        if column.type == pa.string():
-            return _Seen(classes=set(column.unique().to_pylist()))
-        values = column.to_numpy()
-        values = values[~np.isnan(values)]
-        return _Seen(values=values, draws=generator.random(len(values)))
-
-    pieces = (list(map(seen_in, rows.columns, generators)) for rows in file.read(encoder))
-    return _merged(pieces, encoder.labels)
-
-
-def _merged(pieces: Iterable[list[_Seen]], labels: Sequence[str]) -> list[_Seen]:
-    """Merge each label's parts, a sample's worth at a time."""
-    totals = [_Seen() for _ in labels]
-    waiting: list[list[_Seen]] = [[] for _ in labels]
-    sizes = [0] * len(labels)
-    for piece in pieces:
-        for n, part in enumerate(piece):
-            waiting[n].append(part)
-            sizes[n] += len(part.values)
-            if part.classes or sizes[n] > SAMPLE_VALUES:
-                totals[n].add(waiting[n])
-                waiting[n] = []
-                sizes[n] = 0
-            if len(totals[n].classes) > 2 * MAX_CLASSES:  # it may have as many as it has rows
-                raise _too_many_classes(labels[n])
-    for total, parts in zip(totals, waiting, strict=True):
-        total.add(parts)
-    return totals
+    found = list(map(_Seen, encoder.labels))
+    for rows in file.read(encoder):
+        for seen, column, generator in zip(found, rows.columns, generators, strict=True):
+            if column.type == pa.string():
+                seen.add_classes(column.unique().to_pylist())
+            else:
+                values = column.to_numpy()
+                values = values[~np.isnan(values)]
+                seen.numbers.add(generator.random(len(values)), pa.record_batch({"": values}))
+    return found
 
 
 def _classes(label: str, seen: _Seen) -> dict[str, Any]:
@@ -138,7 +122,8 @@ def _too_many_classes(label: str) -> UserError:
 
 
 def _spread(label: str, task: TaskConfig, seen: _Seen) -> dict[str, Any]:
-    values = np.sort(seen.values).astype(np.float64)
+    sampled = seen.numbers.sample()[1].column(0) if seen.numbers else []
+    values = np.sort(np.asarray(sampled, np.float64))
     if not len(values) or (values[0] == values[-1] and not task.scale):
         found = f"is {values[0]:g} in all training rows" if len(values) else "is in no training row"
         raise UserError(f"tasks.{label}: it {found}, so there is nothing to learn. Check the data.")
