@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.text.csv import TextFile
-from trainer.data.sql.column_types import MISFITS, converted, without_gaps
-from trainer.data.sql.query import first_failure
+from trainer.data.sql.column_types import converted, without_gaps
 from trainer.data.transforms.parsing.decimals import with_decimal_point, with_whole_ids
 from trainer.data.transforms.parsing.ids import id_keys, id_texts
+from trainer.data.transforms.parsing.times import starts_with_date, timestamps
 from trainer.data.transforms.parsing.values import BadValueError, as_type, numbers, plain, refuse
 
 TIMESTAMP = pa.timestamp("us", "UTC")
@@ -24,9 +24,6 @@ TIMESTAMP = pa.timestamp("us", "UTC")
 _NUMBER = r"^[+-]?(\d+|\d{1,3}(\.\d{3})+)?([.,]\d+)?([eE][+-]?\d+)?$"
 # Leading zeros mark a code, and a float would round so long an integer.
 _CODE = r"^[+-]?(0\d|\d{16,}$)"
-_ISO_DATE = r"^\d{4}[-/]\d\d?[-/]\d"
-# As Git, Ruby and Go print a time: 23:59:59 +0100, and perhaps the zone's name after that.
-_SPACED_OFFSET = r"(:\d\d(?:\.\d+)?) ([+-]\d\d(?::?\d\d)?)(?: [A-Z]+)?$"
 _NO_TIME = "is not a time. Write times as numbers, or as 2024-12-31 23:59:59."
 
 
@@ -157,19 +154,14 @@ class TimeColumn(Column):
         with suppress(pa.ArrowInvalid):  # most columns need no tidying
             return texts.cast(pa.int64())
         texts = without_gaps(texts)
-        is_date = pc.match_substring_regex(texts, _ISO_DATE)
-        if not is_date.drop_null()[:1].true_count:
+        if not starts_with_date(texts).drop_null()[:1].true_count:
             with suppress(pa.ArrowInvalid):
                 return converted(texts, "bigint")
             refuse(pc.invert(pc.match_substring_regex(texts, _NUMBER)), texts, _NO_TIME)
             return _as_time(pa.array(numbers(_with_point(texts, file), _NO_TIME)))
-        refuse(pc.invert(is_date), texts, _NO_TIME)
-        tidied = pc.replace_substring_regex(texts, _SPACED_OFFSET, r"\1\2")
-        try:
-            return converted(tidied, "timestamp")
-        except MISFITS:
-            index, _ = first_failure(lambda some: converted(some, "timestamp"), tidied)
-            raise BadValueError(index, f"{texts[index].as_py()!r:.60} {_NO_TIME}") from None
+        times = timestamps(texts)
+        refuse(pc.and_(texts.is_valid(), times.is_null()), texts, _NO_TIME)
+        return times
 
 
 def _as_time(values: pa.Array) -> pa.Array:

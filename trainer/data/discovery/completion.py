@@ -22,7 +22,7 @@ from trainer.data.sources.source import UserFile
 from trainer.data.sources.text.csv import TextFile
 from trainer.data.sources.text.json_lines import JsonLinesFile
 from trainer.data.sources.text.parts import SplitError
-from trainer.data.sql.column_types import LIST, MISFITS, converted, type_of, without_gaps
+from trainer.data.sql.column_types import DATE, LIST, MISFITS, converted, type_of, without_gaps
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
 from trainer.data.transforms.parsing.buckets import bucket_numbers, quantiles
@@ -37,15 +37,14 @@ HELD_VALUES = 2**26  # at most, of all features together
 
 # What text may stand for, in the order in which that is tried. A leading zero marks a code.
 _WHOLE = r"(0|[1-9]\d*)"
-_DATE = r"\d{4}[-/]\d\d?[-/]\d\d?"
 _WRITTEN_AS = {
     "bigint": rf"[+-]?{_WHOLE}",
     "ubigint": _WHOLE,
     "varchar": rf"[+-]?{_WHOLE}",  # ids that no integer holds
     "double": rf"(?i)[+-]?(({_WHOLE}(\.\d*)?|\.\d+)(e[+-]?\d{{1,3}})?|inf|infinity)",
     "boolean": "(?i)true|false",
-    "date": _DATE,
-    "timestamp": rf"{_DATE}([T ]\d.*)?",
+    "date": DATE,
+    "timestamp": rf"{DATE}([T ]\d.*)?",
 }
 # Where files differ, the last of these that any has is taken, as it can hold the others.
 _WIDENING = ["boolean", "bigint", "ubigint", "float", "double", "date", "timestamp", "varchar"]

@@ -23,6 +23,8 @@ TYPES = {
     "date": pa.date32(),
     "timestamp": pa.timestamp("us", "UTC"),
 }
+# A date in text, as a regex. The year comes first, as 01/02/2024 may be in January or in February.
+DATE = r"\d{4}[-/]\d\d?[-/]\d\d?"
 # The texts that are gaps. NA and None are often ids, and so count only where no text is expected.
 _GAPS = pa.array(["", "null", "NULL", "nan", "NaN", "<NA>", "\\N"])
 _MORE_GAPS = pa.array(["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"])

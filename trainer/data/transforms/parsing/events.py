@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.core.schema import FeatureConfig
-from trainer.data.sql.column_types import without_gaps
-from trainer.data.sql.engine import TABLE, run
+from trainer.data.sql.column_types import DATE, without_gaps
 from trainer.data.transforms.parsing.ids import feature_keys, feature_values, flatten, keep
+from trainer.data.transforms.parsing.times import timestamps
 from trainer.data.transforms.parsing.values import (
     BadValueError,
     as_numpy,
@@ -26,11 +26,9 @@ PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 MAX_SECONDS = 10**11
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-# The year comes first. 01/02/2024 may be in January or in February.
-_DATE = r"\d{4}[-/]\d\d?[-/]\d\d?"
 # How pandas prints a time in a list, and how databases print a list of times.
 _PANDAS = r"Timestamp\(('[^']*')[^)]*\)"
-_UNQUOTED = rf"([\[{{,]\s*)({_DATE}[^,\]}}]*)"
+_UNQUOTED = rf"([\[{{,]\s*)({DATE}[^,\]}}]*)"
 _BRACKETS = r"^\s*[\[{]"
 
 
@@ -141,8 +139,6 @@ def _seconds_of_texts(texts: pa.Array, name: str, unit: str, problem: str) -> np
     seconds = _seconds_of_numbers(counts, texts, name, unit)
     if is_number.all():
         return seconds
-    dates = pc.if_else(pc.match_substring_regex(texts, f"^{_DATE}"), texts, None)
-    query = f"SELECT epoch_us(TRY_CAST(text AS TIMESTAMPTZ)) FROM {TABLE}"
-    parsed = run(query, pa.table({"text": dates}))[0].combine_chunks()
+    parsed = timestamps(texts).cast(pa.int64())
     refuse(~is_number & as_numpy(parsed.is_null(), True), texts, problem)
     return np.where(is_number, seconds, as_numpy(parsed, 0) // PER_SECOND["us"])
