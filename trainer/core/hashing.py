@@ -20,7 +20,7 @@ MIX_LAST_SHIFT = 31
 BLOCK = 2**19
 
 NO_GROUP = np.iinfo(np.int64).min  # the key of a sample that is in no group
-NO_INDEX = -1
+NO_INDEX = -1  # in place of the index or the rank of what is not there
 
 
 def mix(words: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from trainer.checkpoint.reader import CheckpointReader
@@ -18,6 +17,7 @@ from trainer.inference import feed
 from trainer.inference.inputs.reading import for_items
 from trainer.inference.lists import index_of
 from trainer.inference.scorer import Scorer
+from trainer.tasks.retrieval.index import collect_vectors
 
 
 class Items:
@@ -25,13 +25,7 @@ class Items:
 
     def __init__(self, scorer: Scorer, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
-        vectors = torch.empty(0)
-        start = 0
-        for part in item_vectors(scorer, catalogue):
-            if not start:
-                vectors = part.new_empty(len(catalogue), part.shape[1])
-            vectors[start : start + len(part)] = part
-            start += len(part)
+        vectors = collect_vectors(item_vectors(scorer, catalogue), len(catalogue))
         self.index = index_of(vectors, scorer.device)
 
 

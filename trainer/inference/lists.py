@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import UserError
+from trainer.core.hashing import NO_INDEX
 from trainer.runtime.comm import Communicator
-from trainer.tasks.retrieval.index import MISS, ItemIndex, Seen
+from trainer.tasks.retrieval.index import ItemIndex, Seen
 
 GPU_SHARE = 0.5  # of the memory that the tables leave, which the items' vectors may take
 
@@ -38,7 +39,7 @@ def best_items(
         )
     for found in index.search(queries, seen, min(top, len(ids))):
         indices = found.indices.numpy()
-        is_item = indices != MISS
+        is_item = indices != NO_INDEX
         offsets = np.r_[0, is_item.sum(axis=1).cumsum()]
         values = ids.take(indices[is_item]), pa.array(found.scores.numpy()[is_item])
         yield found.rows, [pa.ListArray.from_arrays(offsets, x) for x in values]

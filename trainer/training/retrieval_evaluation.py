@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-import torch
 from torch import Tensor
 
 from trainer.config import Config
@@ -13,7 +12,7 @@ from trainer.data.transforms.encoder import Encoder
 from trainer.models.towers import Tower
 from trainer.runtime.comm import Communicator
 from trainer.tasks.retrieval.evaluator import EvaluationQueries, RetrievalEvaluator
-from trainer.tasks.retrieval.index import ItemIndex
+from trainer.tasks.retrieval.index import ItemIndex, collect_vectors
 from trainer.tasks.retrieval.metrics import RetrievalMetricState
 
 RANKED_ROWS = 2**15  # of the global batches that are ranked together, in one pass over the items
@@ -38,13 +37,8 @@ def evaluate_retrieval(
     catalogue = negatives.catalogue
     own = negatives.own_items
     count, items = negatives.catalogue_batches()
-    vectors = torch.zeros(0, 1)
-    done = 0
-    for batch, encoded in encode("item", items, count):
-        if not done:
-            vectors = torch.zeros(len(own), encoded.shape[1])
-        vectors[done : done + batch.real] = encoded[: batch.real]
-        done += len(encoded)
+    parts = (encoded[: batch.real] for batch, encoded in encode("item", items, count))
+    vectors = collect_vectors(parts, len(own))
     if vectors.nbytes <= DEVICE_BYTES:
         vectors = vectors.to(comm.device)
     index = ItemIndex(vectors, own.start, len(catalogue), comm)

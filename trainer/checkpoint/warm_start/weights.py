@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.warm_start.changes import ConfigChanges, dense_spans
+from trainer.core.hashing import NO_INDEX
 from trainer.models.build import weight_layouts
 from trainer.models.config import OwnModelConfig
 from trainer.models.wiring import Span, WeightLayout
-
-NEW = -1  # in place of a saved index
 
 Layouts = dict[str, WeightLayout]
 
@@ -27,13 +26,13 @@ class Transfer:
     """How one weight of the new model is filled from a saved one."""
 
     source: str  # the saved weight's name
-    indices: list[Tensor]  # for each axis, each position's index in the saved weight, or NEW
+    indices: list[Tensor]  # for each axis, each position's index in the saved weight, or NO_INDEX
     zeroed: list[int]  # the columns that read new inputs
 
     @property
     def is_partial(self) -> bool:
         """Whether some of the weight's values are not the checkpoint's."""
-        return any(NEW in index for index in self.indices)
+        return any(NO_INDEX in index for index in self.indices)
 
     def apply(self, saved: Tensor, initial: Tensor) -> Tensor:
         """Return the `saved` values in their new positions, and `initial`'s in the others."""
@@ -42,7 +41,7 @@ class Transfer:
         for axis, index in enumerate(self.indices):
             if not torch.equal(index, torch.arange(saved.shape[axis])):
                 moved = moved.index_select(axis, index.clamp(min=0))
-            is_new = is_new[..., None] | (index == NEW)
+            is_new = is_new[..., None] | (index == NO_INDEX)
         if self.is_partial:
             moved = torch.where(is_new, initial.cpu(), moved)
         if self.zeroed:
@@ -130,25 +129,25 @@ class WeightMatch:
         if len(saved.axes) != len(new.axes):
             return None
         indices = list(map(self._saved_indices, saved.axes, new.axes))
-        if any(len(index) and (index == NEW).all() for index in indices):
+        if any(len(index) and (index == NO_INDEX).all() for index in indices):
             return None
         zeroed = []
         if len(indices) == 2:
             columns = (span for span in new.axes[1] for _ in range(span.width))
             for column, (span, index) in enumerate(zip(columns, indices[1].tolist(), strict=True)):
                 # An input of 0 under weights of 0 would never get a gradient, and nor would they.
-                if index == NEW and not self._changes.starts_at_zero(span.key):
+                if index == NO_INDEX and not self._changes.starts_at_zero(span.key):
                     zeroed.append(column)
         return Transfer(source, indices, zeroed)
 
     def _saved_indices(self, saved: Sequence[Span], new: Sequence[Span]) -> Tensor:
-        """Return, for each position along an axis, where it is in the saved weight, or NEW."""
+        """Return, for each position along an axis, where it is in the saved weight, or NO_INDEX."""
         starts = dict(zip(saved, accumulate((x.width for x in saved), initial=0), strict=False))
         return torch.cat(
             [
                 torch.arange(span.width) + starts[span]
                 if span in starts and self._changes.keeps(span.key)
-                else torch.full((span.width,), NEW)
+                else torch.full((span.width,), NO_INDEX)
                 for span in new
             ]
         )

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.core.hashing import find_keys
-from trainer.tasks.retrieval.index import MISS, ItemIndex
+from trainer.core.hashing import NO_INDEX, find_keys
+from trainer.tasks.retrieval.index import ItemIndex
 from trainer.tasks.retrieval.metrics import Ranked, RetrievalMetricState
 
 Bags = tuple[np.ndarray, np.ndarray]  # lengths [batch] and keys, as `Batch.bags` gives them
@@ -107,12 +107,12 @@ class RetrievalEvaluator:
             rows = found.rows
             own_seen = seen[offsets[rows.start] : offsets[rows.stop]]
             ranks, lists = self._most_popular(targets[rows], queries.seen_lengths[rows], own_seen)
-            ranks[found.ranks.numpy() == MISS] = MISS
+            ranks[found.ranks.numpy() == NO_INDEX] = NO_INDEX
             yield Ranked(
                 ranks=np.stack([found.ranks.numpy(), ranks], axis=1),
                 lists=np.stack([found.indices.numpy(), lists], axis=1),
                 targets=queries.targets[rows],
-                is_known=targets[rows] != MISS,
+                is_known=targets[rows] != NO_INDEX,
                 is_finite=queries.vectors[rows].isfinite().all(dim=1).cpu().numpy(),
                 weights=queries.weights[rows],
                 groups=None if queries.groups is None else queries.groups[rows],
@@ -126,15 +126,17 @@ class RetrievalEvaluator:
         items = len(self._keys)
         k = max(self._cutoffs)
         pairs = np.repeat(np.arange(rows), lengths) * items + self._popularity_ranks[seen]
-        pairs = np.sort(pairs[seen != MISS])  # `np.unique` hashes, which takes 40 times as long
-        seers, skipped = np.divmod(pairs[np.diff(pairs, prepend=MISS) > 0], items)
+        pairs = np.sort(pairs[seen != NO_INDEX])  # `np.unique` hashes, which takes 40 times as long
+        seers, skipped = np.divmod(pairs[np.diff(pairs, prepend=NO_INDEX) > 0], items)
         ranks = self._popularity_ranks[targets]
         ranks -= np.bincount(seers[skipped < ranks[seers]], minlength=rows)
         # A seen item with n unseen ones before it moves the list on by one from place n.
         places = skipped - (np.arange(len(seers)) - seers.searchsorted(seers))
         moves = np.bincount((seers * k + places)[places < k], minlength=rows * k)
         listed = np.arange(k) + moves.reshape(rows, k).cumsum(axis=1)
-        return ranks, np.where(listed < items, self._by_popularity.take(listed, mode="clip"), MISS)
+        return ranks, np.where(
+            listed < items, self._by_popularity.take(listed, mode="clip"), NO_INDEX
+        )
 
 
 def _joined(chunks: Sequence[EvaluationQueries]) -> EvaluationQueries:

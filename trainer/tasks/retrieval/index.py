@@ -7,7 +7,7 @@ fp64, in any order. A score is that product, rounded once to fp32.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,6 @@ ROUND_ENTRIES = 2**22  # in those queries' lists
 # A tile is the scores of some queries by some items. Each takes about 16 bytes of the device.
 TILE_SCORES = {"cpu": 2**21, "cuda": 2**25}
 TILE_ITEMS = {"cpu": 2**14, "cuda": 2**16}
-MISS = NO_INDEX  # as an index, no item; as a rank, in no list of any length
 
 _LAST_INDEX = 2**32 - 1
 
@@ -34,9 +33,9 @@ class TopItems(NamedTuple):
     """The answers to some consecutive queries, on the host."""
 
     rows: slice  # which of the worker's queries these are
-    scores: Tensor  # [queries, k], best first; -inf where the index is `MISS`
+    scores: Tensor  # [queries, k], best first; -inf where the index is `NO_INDEX`
     indices: Tensor  # [queries, k], into the catalogue
-    ranks: Tensor | None  # [queries], how many unseen items come before the target, or `MISS`
+    ranks: Tensor | None  # [queries], how many unseen items come before the target, or `NO_INDEX`
 
 
 class ItemIndex:
@@ -57,26 +56,16 @@ class ItemIndex:
         self.items = items
         self.comm = comm
 
-    def top(self, queries: Tensor, seen: Seen | None, k: int) -> tuple[Tensor, Tensor]:
-        """Return the scores and the indices [n, k] of the best items for `queries` [n, width].
-
-        Both are on the host. A query's `seen` items are left out; they may repeat, or be `MISS`.
-        Where fewer than `k` items remain, the index is `MISS`.
-        """
-        scores = torch.empty(len(queries), k)
-        indices = torch.empty(len(queries), k, dtype=torch.int64)
-        for found in self.search(queries, seen, k):
-            scores[found.rows] = found.scores
-            indices[found.rows] = found.indices
-        return scores, indices
-
     def search(
         self, queries: Tensor, seen: Seen | None, k: int, targets: np.ndarray | None = None
     ) -> Iterator[TopItems]:
-        """Yield the lists of `top`, a bounded number at a time. All workers must take them all.
+        """Yield the best `k` items for `queries` [n, width], a bounded number of queries at a time.
+
+        All workers must take all that it yields. A query's `seen` items are left out; they may
+        repeat, or be `NO_INDEX`. Where fewer than `k` items remain, the index is `NO_INDEX`.
 
         With the indices of `targets` [n], each also gets its place in a list of unlimited length.
-        A target that is `MISS`, or is among the seen, has none.
+        A target that is `NO_INDEX`, or is among the seen, has none.
         """
         comm = self.comm
         offsets, seen_items = seen or (np.zeros(len(queries) + 1), np.zeros(0))
@@ -93,7 +82,7 @@ class ItemIndex:
             wanted = None
             if targets is not None:
                 wanted = targets[rows].astype(np.int64)
-                wanted[seers[items == wanted[seers]]] = MISS
+                wanted[seers[items == wanted[seers]]] = NO_INDEX
             pairs = np.column_stack([seers + counts[: comm.rank].sum(), items])
             best, ranks = self._round(queries[rows], pairs, wanted, counts.tolist(), k)
             scores, indices = _unpacked(best)
@@ -124,7 +113,7 @@ class ItemIndex:
             return best, None
         comm.all_reduce(ahead)
         ranks = ahead.split(counts)[comm.rank].cpu()
-        return best, ranks.masked_fill(torch.from_numpy(targets == MISS), MISS)
+        return best, ranks.masked_fill(torch.from_numpy(targets == NO_INDEX), NO_INDEX)
 
     def _bars(self, queries: Tensor, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return each target's score, from the worker that has it, and its index in this slice."""
@@ -185,6 +174,18 @@ class ItemIndex:
         return best, ahead
 
 
+def collect_vectors(parts: Iterable[Tensor], items: int) -> Tensor:
+    """Join the item tower's outputs into [items, width], without ever holding them twice."""
+    vectors = torch.zeros(0, 1)
+    start = 0
+    for part in parts:
+        if not start:
+            vectors = part.new_zeros(items, part.shape[1])
+        vectors[start : start + len(part)] = part
+        start += len(part)
+    return vectors
+
+
 def _rounded(vectors: Tensor) -> Tensor:
     """Return [n, width] in fp64, each row as integers times one power of two.
 
@@ -208,7 +209,7 @@ def _unpacked(packed: Tensor) -> tuple[Tensor, Tensor]:
     ordered = (packed >> 32).int()
     scores = ordered.abs().view(torch.float32).copysign(ordered)
     indices = _LAST_INDEX - (packed & _LAST_INDEX)
-    return scores, indices.masked_fill(scores == -math.inf, MISS)
+    return scores, indices.masked_fill(scores == -math.inf, NO_INDEX)
 
 
 def _best(runs: Tensor, first: int, k: int) -> Tensor:

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from trainer.core.hashing import NO_GROUP
+from trainer.core.hashing import NO_GROUP, NO_INDEX
 from trainer.core.sections.tasks import POPULARITY
 from trainer.runtime.comm import Communicator
 from trainer.tasks.calibration import Curve
 from trainer.tasks.grouped import whole_groups
 from trainer.tasks.head import COIN_FLIP, Scored, joined
-from trainer.tasks.retrieval.index import MISS
 
 RANKERS = 2  # the model, and then the popularity baseline
 
@@ -19,8 +18,8 @@ RANKERS = 2  # the model, and then the popularity baseline
 class Ranked(NamedTuple):
     """What each of the `RANKERS` made of some rows."""
 
-    ranks: np.ndarray  # [rows, rankers], the target's place from 0, or `MISS`
-    lists: np.ndarray  # [rows, rankers, largest cutoff], catalogue indices or `MISS`
+    ranks: np.ndarray  # [rows, rankers], the target's place from 0, or `NO_INDEX`
+    lists: np.ndarray  # [rows, rankers, largest cutoff], catalogue indices or `NO_INDEX`
     targets: np.ndarray  # [rows], keys
     is_known: np.ndarray  # [rows], whether the catalogue has the target
     is_finite: np.ndarray  # [rows], whether the query's vector is
@@ -71,12 +70,12 @@ class RetrievalMetricState:
         ranks = counted.ranks
         weights = counted.weights.astype(np.float64)
         found = _found(ranks, cutoffs)
-        places = np.where(ranks == MISS, np.inf, ranks + 1)
+        places = np.where(ranks == NO_INDEX, np.inf, ranks + 1)
         hits = np.einsum("n,nrk->rk", weights, found)
         listed = np.zeros((RANKERS, len(cutoffs), -(-items // 8)), np.uint8)
         for ranker, n in np.ndindex(RANKERS, len(cutoffs)):
             indices = counted.lists[:, ranker, : cutoffs[n]]
-            is_listed = np.zeros(items + 1, bool)  # `MISS` is the last
+            is_listed = np.zeros(items + 1, bool)  # `NO_INDEX` is the last
             is_listed[indices] = True
             listed[ranker, n] = np.packbits(is_listed[:-1])
         by_row = ranked.groups is None  # each row is then a group, with one target
@@ -87,7 +86,7 @@ class RetrievalMetricState:
             is_finite=bool(ranked.is_finite.all()),
             weight=float(weights.sum()),
             unknown=float(weights[~counted.is_known].sum()),
-            seen=float(weights[counted.is_known & (ranks[:, 0] == MISS)].sum()),
+            seen=float(weights[counted.is_known & (ranks[:, 0] == NO_INDEX)].sum()),
             hits=hits,
             gains=np.einsum("nr,nrk->rk", weights[:, None] / np.log2(places + 1), found),
             reciprocals=(weights[:, None] / places).sum(axis=0),
@@ -176,7 +175,7 @@ class RetrievalMetricState:
 
 def _found(ranks: np.ndarray, cutoffs: tuple[int, ...]) -> np.ndarray:
     """Return [rows, rankers, cutoffs]: whether the target is in a list of that length."""
-    return np.asarray((ranks != MISS)[:, :, None] & (ranks[:, :, None] < np.array(cutoffs)))
+    return np.asarray((ranks != NO_INDEX)[:, :, None] & (ranks[:, :, None] < np.array(cutoffs)))
 
 
 def _mean(total: Any, weight: float) -> float | None:

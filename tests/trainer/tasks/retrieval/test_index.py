@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -6,9 +7,10 @@ import pytest
 import torch
 
 from tests.trainer.tasks.retrieval.oracle import full_list
+from trainer.core.hashing import NO_INDEX
 from trainer.runtime.comm import Communicator
 from trainer.tasks.retrieval import index as module
-from trainer.tasks.retrieval.index import MISS, ItemIndex
+from trainer.tasks.retrieval.index import ItemIndex
 
 ITEMS, QUERIES = 301, 40
 CPU = Communicator(torch.device("cpu"))
@@ -31,7 +33,7 @@ def problem(kind):
     seen = [random.integers(-1, ITEMS, random.integers(0, 60)) for _ in range(QUERIES)]
     seen[1], seen[2] = np.arange(ITEMS), np.arange(3, ITEMS)
     targets = random.integers(0, ITEMS, QUERIES)
-    targets[0] = MISS
+    targets[0] = NO_INDEX
     return torch.tensor(vectors).float(), torch.tensor(queries).float(), seen, targets
 
 
@@ -44,10 +46,10 @@ def search(kind, k, limits, comm, on_host=False):
     rows = [slice(0, 9), slice(0, 0), slice(9, None)][comm.rank] if comm.size > 1 else slice(None)
     index = ItemIndex(vectors[first:stop].to("cpu" if on_host else comm.device), first, ITEMS, comm)
     bags = np.cumsum([0, *map(len, seen[rows])]), np.concatenate([[], *seen[rows]])
-    with patch.multiple(module, MISS=MISS, **limits):
-        scores, indices = index.top(queries[rows], bags, k)
+    with patch.multiple(module, **limits) if limits else nullcontext():
+        _, scores, indices, _ = zip(*index.search(queries[rows], bags, k), strict=True)
         ranks = [found.ranks for found in index.search(queries[rows], bags, 2, targets[rows])]
-    return scores, indices, torch.cat(ranks)
+    return torch.cat(scores), torch.cat(indices), torch.cat(ranks)
 
 
 def assert_same(found, expected):
@@ -62,18 +64,24 @@ def test_lists_and_ranks_equal_a_stable_sort_of_the_unseen_items(k, limits):
     scores, indices, ranks = search("integers", k, limits, CPU)
     for row, own in enumerate(queries @ vectors.T):
         expected = full_list(own, set(seen[row]))
-        assert indices[row].tolist() == (expected + [MISS] * k)[:k]
+        assert indices[row].tolist() == (expected + [NO_INDEX] * k)[:k]
         assert scores[row].tolist() == (own[expected].tolist() + [-np.inf] * k)[:k]
-        assert ranks[row] == (expected.index(targets[row]) if targets[row] in expected else MISS)
+        assert ranks[row] == (
+            expected.index(targets[row]) if targets[row] in expected else NO_INDEX
+        )
 
 
 def test_ranks_agree_with_the_lists_where_scores_differ_only_by_rounding():
     vectors, queries, _, targets = problem("floats")
     scores, indices, ranks = search("floats", ITEMS, SMALL, CPU)
     pairs = zip(indices.tolist(), targets, strict=True)
-    assert ranks.tolist() == [x.index(t) if t in x and t != MISS else MISS for x, t in pairs]
+    assert ranks.tolist() == [
+        x.index(t) if t in x and t != NO_INDEX else NO_INDEX for x, t in pairs
+    ]
     plain = (queries.double() @ vectors.double().T).gather(1, indices.clamp(min=0)).float()
-    torch.testing.assert_close(scores[indices != MISS], plain[indices != MISS], rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        scores[indices != NO_INDEX], plain[indices != NO_INDEX], rtol=0, atol=1e-5
+    )
     assert_same(search("floats", 10, {}, CPU), (scores[:, :10], indices[:, :10], ranks))
 
 
