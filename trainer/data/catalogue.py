@@ -84,7 +84,7 @@ class Catalogue:
         return find_keys(self.keys, keys)
 
     def records(self, encoder: Encoder, indices: np.ndarray) -> Records:
-        """Return samples that have these items and nothing else, by an encoder of `only_items`."""
+        """Return samples that have these items and nothing else, by an `item_encoder`."""
         own = self.table.select(range(_ID_COLUMN, self.table.num_columns))
         rows = pa.record_batch([x.combine_chunks() for x in own.take(indices)], own.column_names)
         return Records.of(encoded(encoder, rows, "the catalogue", 0).column(0))

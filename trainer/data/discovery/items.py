@@ -23,6 +23,7 @@ from trainer.data.transforms.parsing.ids import feature_keys, feature_values, id
 from trainer.data.transforms.parsing.labels import item_keys
 from trainer.data.transforms.parsing.printed_lists import is_plain_text
 from trainer.data.transforms.parsing.values import locating_errors, plain, within_lists
+from trainer.data.transforms.towers import item_encoder
 
 LEAST_MERGED = 2**20  # values that collect before they are merged into the distinct ones
 
@@ -113,7 +114,7 @@ def _labelled_items(
 ) -> Iterator[pa.Table]:
     """Yield each row's key, its id if that is text, and the item's other columns."""
     assert spec.retrieval
-    encoder = Encoder.of(spec).only_items(spec.retrieval)
+    encoder = item_encoder(Encoder.of(spec), spec.retrieval)
     for file in files:
         first_row = 0
         for rows in file.read(reader):

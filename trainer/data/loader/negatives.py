@@ -23,6 +23,7 @@ from trainer.data.loader.sampler import cut, random_words
 from trainer.data.records.collation import Collator
 from trainer.data.records.records import Records
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.towers import blank_sample, item_encoder
 
 _STREAM = 0x6E6567  # keeps these random numbers apart from the sampler's
 ENCODED_ITEMS = 2**16  # at once. A catalogue of no more is encoded only once.
@@ -58,7 +59,7 @@ class Negatives:
         task = spec.retrieval.task
         self.catalogue = catalogue
         self._collator = collator
-        self._encoder = encoder = Encoder.of(spec).only_items(spec.retrieval)
+        self._encoder = encoder = item_encoder(Encoder.of(spec), spec.retrieval)
         self._target = encoder.index_of("target") or 0
         self._seed = spec.seed
         self._has_log_q = task.logq
@@ -74,7 +75,7 @@ class Negatives:
         self._label_share = 0.0
         if training_rows and task.in_batch and self._count < len(catalogue):
             self._label_share = min(spec.batch_size / training_rows, 1)
-        self._blank = Records.of(encoder.blank_sample().column(0))
+        self._blank = Records.of(blank_sample(encoder).column(0))
         self._all = None
         if len(catalogue) <= ENCODED_ITEMS:
             self._all = catalogue.records(encoder, np.arange(len(catalogue)))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 
-from trainer.core.schema import NONE, FeatureConfig, Retrieval, TableConfig
+from trainer.core.schema import NONE, FeatureConfig, TableConfig
 from trainer.data.config import DataSpec
 from trainer.data.records.layout import RECORD, RecordLayout
 from trainer.data.sql.query import SqlQuery
@@ -40,7 +40,6 @@ from trainer.io.paths import reading
 if TYPE_CHECKING:
     from trainer.data.records.packing import Packer
 
-NUMBERS = ("bigint", "ubigint", "float", "double")  # of `data.types`
 NO_DERIVATION = Derivation()
 
 # Rows that have been read but not yet encoded. Calling it returns their samples, on any thread.
@@ -113,7 +112,7 @@ class Encoder:
 
     def reading(self, columns: Iterable[str]) -> "ColumnReader":
         """Return a reader of these columns as they are before encoding, stored or derived."""
-        keys = {column.name: column.key for column in self._columns}
+        keys = {column.name: column.key for column in self.columns}
         shown = {name: keys.get(name, "keep") for name in columns}
         return ColumnReader((), (), (), derivation=self.derivation, shown=tuple(shown.items()))
 
@@ -152,36 +151,6 @@ class Encoder:
         derivation = replace(self.derivation, where=None)
         return replace(self, labels=(), sample_weight=None, group=None, derivation=derivation)
 
-    def only_queries(self, retrieval: Retrieval) -> Self:
-        """Like `only_inputs`, but the features of the item's side are empty, and are not read."""
-        inputs = self.only_inputs()
-        of_items = {"features": retrieval.item_features, "data.dense": retrieval.item_dense}
-        target = f"bags{self.index_of('target')}"
-
-        def is_unread(column: SampleColumn) -> bool:
-            key, name = (column.ids or column).identity
-            return name in of_items.get(key, ()) or column.field.name == target
-
-        return replace(inputs, unread=tuple(x.field.name for x in inputs._columns if is_unread(x)))
-
-    def only_items(self, retrieval: Retrieval) -> Self:
-        """Return the encoder of records for a catalogue, whose columns are derived already."""
-        queries = self.only_queries(retrieval)
-        read = {x.identity for x in queries._columns if x.field.name in queries.unread}
-        items = self._without_file()
-        return replace(
-            items, unread=tuple(x.field.name for x in items._columns if x.identity not in read)
-        )
-
-    def blank_sample(self) -> pa.RecordBatch:
-        """Return one record that has nothing."""
-        blank = self._without_file()
-        blank = replace(blank, unread=tuple(column.field.name for column in blank._columns))
-        return blank.encode(pa.record_batch({"": [0]}), {}, "", 0)
-
-    def _without_file(self) -> Self:
-        return replace(self, derivation=NO_DERIVATION, kept=(), by=(), lists=(), packs=True)
-
     def keeping(self, types: Mapping[str, pa.DataType]) -> Self:
         """Return an encoder that also passes these columns through, cast to their `types`."""
         return replace(self, kept=tuple(types.items()))
@@ -212,53 +181,27 @@ class Encoder:
         """Return the labels whose `LabelFormat` is of this kind."""
         return tuple(name for name in self.labels if self.format_of(name).kind == kind)
 
-    @property
-    def numbers(self) -> tuple[str, ...]:
-        """The file's columns that hold one number."""
-        others = {
-            *dict(self.vectors),
-            *(x for kind in ("class", "item", "text") for x in self.labels_of(kind)),
-        }
-        single = (name for name in (*self.dense, *self.labels) if name not in others)
-        bucketed = (
-            f.column_or(n) for n, f, _ in self.features if f.bucket_count and not f.separator
-        )
-        own = self._stored([*single, *bucketed, self.sample_weight])
-        query = self._whole_query
-        return (*own, *(name for name in query.inputs if query.type_of(name) in NUMBERS))
-
-    @property
-    def single_ids(self) -> tuple[str, ...]:
-        """The file's columns of ids that no separator splits."""
-        unsplit = (f.column_or(name) for name, f, _ in self.features if not f.list_separator)
-        return self._stored([*unsplit, *self.labels_of("class"), self.group])
-
-    @property
-    def stored_vectors(self) -> tuple[str, ...]:
-        """The file's columns that hold vectors."""
-        return self._stored(dict(self.vectors))
-
     def as_written(self, names: dict[str, str]) -> dict[str, str]:
         """Of the `names` from `locate`, keep the columns that are encoded whole, as they are."""
-        whole = [name for name in self._stored(names) if not is_field(name, names[name])]
+        whole = [name for name in self.stored(names) if not is_field(name, names[name])]
         return {} if self.filters else {name: names[name] for name in whole}
 
     @cached_property
     def schema(self) -> pa.Schema:
-        fields = [column.field for column in self._columns]
+        fields = [column.field for column in self.columns]
         return pa.schema([RECORD, *fields[len(self.layout.slots) :]] if self.packs else fields)
 
     @cached_property
     def layout(self) -> RecordLayout:
         """The layout of the samples as records."""
-        packed = self._columns[: len(self._columns) - len(self.kept) - len(self.by)]
+        packed = self.columns[: len(self.columns) - len(self.kept) - len(self.by)]
         return RecordLayout(column.field for column in packed)
 
     def unpack(self, records: pa.LargeBinaryArray, wanted: "Encoder") -> pa.RecordBatch:
         """Return this encoder's records as the samples of one that has some of its columns."""
         unpacked = self.layout.unpack(records)
-        found = {x.identity: unpacked[x.field.name] for x in self._columns}
-        arrays = [found[x.identity].cast(x.field.type) for x in wanted._columns]
+        found = {x.identity: unpacked[x.field.name] for x in self.columns}
+        arrays = [found[x.identity].cast(x.field.type) for x in wanted.columns]
         return pa.record_batch(arrays, schema=wanted.schema)
 
     def locate(self, header: list[str], path: str) -> dict[str, str]:
@@ -302,10 +245,10 @@ class Encoder:
         return self._converted(rows.raw, rows, lambda column: rows.names[column.name])
 
     def _inputs(self, rows: FileRows) -> pa.RecordBatch:
-        """Return what each of `_columns` is converted from, under the name of its field."""
+        """Return what each of `columns` is converted from, under the name of its field."""
         derived = evaluated(self.query, rows)
         inputs = {}
-        for column in self._columns:
+        for column in self.columns:
             if column.field.name in self.unread:
                 is_needed = column.key in ("data.label", "data.sample_weight")  # a null is refused
                 inputs[column.field.name] = pa.repeat(0 if is_needed else None, len(rows.raw))
@@ -324,7 +267,7 @@ class Encoder:
         """Return the samples. `source` names the one of the `inputs` that a column is made from."""
 
         def convert(index: int) -> pa.Array:
-            column = self._columns[index]
+            column = self.columns[index]
             shown = source(column) if inputs is rows.raw else column.name
             with locating_errors(rows.path, rows.rows, shown):
                 try:
@@ -343,7 +286,7 @@ class Encoder:
             with locating_errors(rows.path, rows.rows, actions.name):
                 done = present_ids(inputs.column(source(actions)), actions.feature[1])
                 check_actions(done, written, ids.feature[0])
-        indices = range(len(self._columns))
+        indices = range(len(self.columns))
         if not self.packs:
             return pa.record_batch(list(map(convert, indices)), schema=self.schema)
         records = self._packer(inputs.schema, rows.names, source).pack(inputs, convert)
@@ -360,7 +303,7 @@ class Encoder:
         from trainer.data.records.packing import Packer, SlotSource
 
         sources = []
-        for column in self._columns[: len(self.layout.slots)]:
+        for column in self.columns[: len(self.layout.slots)]:
             table = KEYS if column.field.name.startswith("bags") else None
             name, feature, table = column.feature or (column.name, None, table)
             is_signed = name in self.signed_labels
@@ -374,7 +317,7 @@ class Encoder:
         """Return the derived column that one is made from, if any. A kept one is the file's own."""
         return None if column.key == "keep" else self.derivation.derived(column.name)
 
-    def _stored(self, names: Iterable[str | None]) -> tuple[str, ...]:
+    def stored(self, names: Iterable[str | None]) -> tuple[str, ...]:
         """Keep those of the `names` that are the file's own columns, and are not left unread."""
         own = (name for name in names if name and not self.derivation.derived(name))
         return tuple(name for name in own if name not in self._unread_names)
@@ -382,7 +325,7 @@ class Encoder:
     @cached_property
     def _unread_names(self) -> set[str]:
         """The columns that nothing is encoded from. They may still be kept as they are."""
-        unread = {column.name for column in self._columns if column.field.name in self.unread}
+        unread = {column.name for column in self.columns if column.field.name in self.unread}
         return unread - {column.name for column in self._read_columns if column.key != "keep"}
 
     @cached_property
@@ -391,7 +334,7 @@ class Encoder:
         return self.derivation.query(filter(None, map(self._derived, self._read_columns)))
 
     @cached_property
-    def _whole_query(self) -> SqlQuery:
+    def whole_query(self) -> SqlQuery:
         """`query` and `data.where` together, which is never run, and says what both read."""
         return self.derivation.query(self.query.expressions, filters=True)
 
@@ -401,7 +344,7 @@ class Encoder:
         own = (
             (column.name, column.key) for column in self._read_columns if not self._derived(column)
         )
-        for name, key in (*own, *self._whole_query.inputs.items()):
+        for name, key in (*own, *self.whole_query.inputs.items()):
             keys.setdefault(name, key)
         return Locator(keys, dict(self.derivation.derive))
 
@@ -424,19 +367,20 @@ class Encoder:
         return {}
 
     @cached_property
-    def _columns(self) -> list[SampleColumn]:
+    def columns(self) -> list[SampleColumn]:
+        """The samples' columns, before any are packed."""
         return list(self._list_columns())
 
     @cached_property
     def _actions(self) -> list[tuple[SampleColumn, SampleColumn]]:
         """The column of each sequence that has actions, with theirs, if it has both."""
-        bags = {column.feature[0]: column for column in self._columns if column.feature}
+        bags = {column.feature[0]: column for column in self.columns if column.feature}
         pairs = ((name, feature.actions) for name, feature, _ in self.features)
         return [(bags[name], bags[actions]) for name, actions in pairs if actions in bags]
 
     @property
     def _read_columns(self) -> list[SampleColumn]:
-        return [column for column in self._columns if column.field.name not in self.unread]
+        return [column for column in self.columns if column.field.name not in self.unread]
 
     def _list_columns(self) -> Iterator[SampleColumn]:
         return sample_columns(self)

@@ -7,6 +7,7 @@ from trainer.core.errors import UserError
 from trainer.data.config import DataConfig
 from trainer.data.sources.options import ReadOptions
 from trainer.data.transforms.encoder import Encoder
+from trainer.data.transforms.towers import item_encoder, query_encoder
 from trainer.inference.inputs.separators import Separators
 
 
@@ -39,13 +40,13 @@ def for_recommendation(saved: CheckpointReader, include_seen: bool) -> Encoder:
             "predict, or train a model whose task has `kind: retrieval`."
         )
     roles = ("times",) if include_seen else ("times", "seen")
-    return _carrying(for_evaluation(saved)[1], *roles).only_queries(retrieval)
+    return query_encoder(_carrying(for_evaluation(saved)[1], *roles), retrieval)
 
 
 def for_items(saved: CheckpointReader) -> Encoder:
     """Return the encoder of a catalogue's records."""
     assert saved.config.retrieval
-    return for_prediction(saved).only_items(saved.config.retrieval)
+    return item_encoder(for_prediction(saved), saved.config.retrieval)
 
 
 def _carrying(encoder: Encoder, *roles: str) -> Encoder:

@@ -18,17 +18,13 @@ from trainer.data.discovery.listing import Listed
 from trainer.data.sources.options import ReadOptions, compression_of
 from trainer.data.sources.source import UserFile
 from trainer.data.sources.text.csv_checks import OPEN_QUOTE, BadRowHandler
+from trainer.data.sources.text.csv_decimals import cell_readers
 from trainer.data.sources.text.csv_dialect import CRITEO_COLUMNS, Dialect, find_dialect, open_quote
 from trainer.data.sources.text.csv_parser import CsvParser
 from trainer.data.sources.text.csv_parts import rows_between
 from trainer.data.sources.text.decoding import UTF8, numbered_lines, text_stream, wrong_encoding
 from trainer.data.sources.text.parts import SplitError
 from trainer.data.transforms.encoder import Encoder, Piece
-from trainer.data.transforms.parsing.decimals import (
-    vectors_with_decimal_point,
-    with_decimal_point,
-    with_whole_ids,
-)
 from trainer.data.transforms.parsing.labels import BINARY, LABEL_PATTERN, PLAIN_LABEL_PATTERN
 from trainer.data.transforms.parsing.values import locating_errors, may_hold, refuse
 
@@ -122,9 +118,7 @@ class TextFile(UserFile):
                 raise self._with_quote_hint(str(error)) from None
         if encoder.labels:  # without labels, empty rows stay, to be scored
             wanted = pc.invert(_is_empty(raw))
-        readers = {names[name]: with_whole_ids for name in encoder.single_ids}
-        readers |= {names[name]: with_decimal_point for name in encoder.numbers}
-        readers |= {names[name]: vectors_with_decimal_point for name in encoder.stored_vectors}
+        readers = {names[name]: reader for name, reader in cell_readers(encoder)}
         for name in filter(readers.__contains__, header):
             with locating_errors(self.path, first_row, name):
                 cells = raw[name]
