@@ -17,7 +17,7 @@ from trainer.core.sections.tasks import POPULARITY, metric_value
 from trainer.data.splits import Splits
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.storage.stats import tier_metrics
-from trainer.monitoring.input_bound import NOTABLE_WAIT, input_advice
+from trainer.monitoring.advice import NOTABLE_WAIT, input_advice
 from trainer.monitoring.meter import Report
 from trainer.monitoring.progressive import Progressive
 from trainer.pipeline.trace import TraceEvent, time_metrics, trace

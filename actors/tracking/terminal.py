@@ -13,7 +13,7 @@ from trainer.core.schema import Tier
 from trainer.core.sections.tasks import POPULARITY
 from trainer.core.sections.train import ENDLESS
 from trainer.embeddings.plan import Plan
-from trainer.monitoring.misses import about_misses
+from trainer.monitoring.advice import about_misses
 from trainer.planner.inference import Placement
 
 # What a line of progress shows for each kind of first label. The bar has only the first.

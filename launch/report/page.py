@@ -10,6 +10,7 @@ from launch.report.history import History, Series
 from launch.report.layout import document, heading, section, table
 from launch.report.verdict import verdict
 from trainer.core.formatting import format_bytes, format_metric
+from trainer.data.config import SPLITS
 from trainer.outputs.ownership import dump_config
 from trainer.planner.summary import table_rows, worker_rows
 
@@ -92,7 +93,7 @@ def _quality(history: History) -> Iterator[str]:
     """Yield a chart for each label and metric, in which the best step is marked."""
     best = quality.best(history)
     for metric in quality.metrics(history):
-        lines = {split: history.get(metric.key(split)) for split in quality.SPLITS}
+        lines = {split: history.get(metric.key(split)) for split in SPLITS}
         if (restored := quality.restored_step(history)) and lines["test"].steps:
             lines["test"] = Series(array("q", [restored]), lines["test"].values[-1:])
         lines["popularity"] = quality.baseline(history, "valid", metric)
@@ -103,7 +104,7 @@ def _quality(history: History) -> Iterator[str]:
 
 
 def _calibration(history: History) -> Iterator[str]:
-    curves = {split: quality.calibration(history, split) for split in quality.SPLITS}
+    curves = {split: quality.calibration(history, split) for split in SPLITS}
     for label in curves["valid"] | curves["test"]:
         yield calibration_chart(
             f"Of {label}", {split: of.get(label, []) for split, of in curves.items()}

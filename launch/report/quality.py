@@ -19,10 +19,10 @@ from trainer.core.sections.tasks import (
     best_key,
     direction_of,
 )
+from trainer.data.config import SPLITS
 from trainer.io.run_files import CHECKPOINTS
-from trainer.monitoring.misses import about_misses
+from trainer.monitoring.advice import about_misses
 
-SPLITS = ("train", "valid", "test")
 EVALUATIONS = {"valid": "Validation", "test": "Test"}
 ABOUT_CALIBRATION = (
     "The label's mean (up) by the mean prediction (across), for each tenth of the rows. For "

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from launch.report.history import History
-from trainer.monitoring.input_bound import NOTABLE_WAIT, input_advice
+from trainer.monitoring.advice import NOTABLE_WAIT, input_advice
 
 NOTABLE = 0.2  # the share of a step from which a wait is worth naming
 IDLE = 0.1  # a host that waits for its GPU for a smaller share of a step does not keep it busy

@@ -21,12 +21,15 @@ class Progressive:
 
     def __init__(self) -> None:
         self._blocks = deque[Report](maxlen=BLOCKS)
-        self._filling: list[Report] = []  # at most one
+        self._filling: Report | None = None
 
     def add(self, report: Report) -> Report:
         """Take a training report, and return the sum of the window's."""
         own = replace(report, step=0, step_losses=None, times=[])
-        self._filling = [reduce(operator.add, [*self._filling, own])]
-        if self._filling[0].samples.rows >= BLOCK_ROWS:
-            self._blocks.append(self._filling.pop())
-        return reduce(operator.add, [*self._blocks, *self._filling])
+        block = self._filling + own if self._filling else own
+        if block.samples.rows < BLOCK_ROWS:
+            self._filling = block
+            return reduce(operator.add, [*self._blocks, block])
+        self._filling = None
+        self._blocks.append(block)
+        return reduce(operator.add, self._blocks)

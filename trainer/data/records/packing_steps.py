@@ -33,6 +33,8 @@ class Role(IntEnum):
 
 
 class Nesting(IntEnum):
+    """Which of Arrow's types of list a column has, if any."""
+
     NONE = 0
     LIST = 1
     LARGE_LIST = 2

@@ -70,7 +70,7 @@ class Search:
         for share in MEMORY_SHARES:
             allowed = self._within_memory(share)
             proposals = [self._proposal(allowed, family) for family in FAMILIES]
-            proposals.append([min(of_table, key=_total_bytes) for of_table in allowed])
+            proposals.append([min(of_table, key=lambda x: x.total_bytes) for of_table in allowed])
             if mixes := list(filter(None, map(self._try, filter(None, proposals)))):
                 mixes.sort(key=lambda mix: mix.seconds)
                 finalists = [self._improved(mix) for mix in mixes[:FINALISTS]]
@@ -84,7 +84,7 @@ class Search:
         if tuple(options) in self._tried:
             return None
         self._tried.add(tuple(options))
-        if sum(map(_total_bytes, options)) > self._capacity.device_bytes.sum():
+        if sum(option.total_bytes for option in options) > self._capacity.device_bytes.sum():
             return None
         workers = place(options, self._capacity)
         if workers is None:
@@ -94,7 +94,7 @@ class Search:
     def _within_memory(self, share: float) -> list[list[Option]]:
         """Leave out the options that take more than a `share`, but keep one for each table."""
         device_bytes = self._capacity.device_bytes
-        least = sum(min(map(_total_bytes, of_table)) for of_table in self._options)
+        least = sum(min(x.total_bytes for x in of_table) for of_table in self._options)
         spare = share * (device_bytes.sum() - least)
         replicas = [
             option
@@ -103,8 +103,8 @@ class Search:
             if option.cut.sharding == "data_parallel"
         ]
         too_large = set()
-        for option in sorted(replicas, key=_total_bytes):
-            spare -= _total_bytes(option)
+        for option in sorted(replicas, key=lambda x: x.total_bytes):
+            spare -= option.total_bytes
             if spare < 0:
                 too_large.add(option)
         return [
@@ -156,9 +156,9 @@ class Search:
     def _terms(self, option: Option) -> tuple[float, float, float, float]:
         """Return the seconds on all workers, on a shard's, and on the mean one; and the bytes."""
         if option.is_everywhere:
-            return option.shared_seconds + option.own_seconds, 0, 0, _total_bytes(option)
+            return option.shared_seconds + option.own_seconds, 0, 0, option.total_bytes
         mean = option.own_seconds * option.cut.places / self._workers
-        return option.shared_seconds, option.own_seconds, mean, _total_bytes(option)
+        return option.shared_seconds, option.own_seconds, mean, option.total_bytes
 
     def _improved(self, best: Placed) -> Placed:
         """Keep each change of one table's option that helps, until none does or effort runs out."""
@@ -180,7 +180,3 @@ class Search:
             for option in self._options[table]:
                 if option is not mix.options[table]:
                     yield table, option
-
-
-def _total_bytes(option: Option) -> int:
-    return option.total_bytes

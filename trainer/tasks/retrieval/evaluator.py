@@ -127,12 +127,12 @@ class RetrievalEvaluator:
         k = max(self._cutoffs)
         pairs = np.repeat(np.arange(rows), lengths) * items + self._popularity_ranks[seen]
         pairs = np.sort(pairs[seen != NO_INDEX])  # `np.unique` hashes, which takes 40 times as long
-        seers, skipped = np.divmod(pairs[np.diff(pairs, prepend=NO_INDEX) > 0], items)
+        owners, skipped = np.divmod(pairs[np.diff(pairs, prepend=NO_INDEX) > 0], items)
         ranks = self._popularity_ranks[targets]
-        ranks -= np.bincount(seers[skipped < ranks[seers]], minlength=rows)
+        ranks -= np.bincount(owners[skipped < ranks[owners]], minlength=rows)
         # A seen item with n unseen ones before it moves the list on by one from place n.
-        places = skipped - (np.arange(len(seers)) - seers.searchsorted(seers))
-        moves = np.bincount((seers * k + places)[places < k], minlength=rows * k)
+        places = skipped - (np.arange(len(owners)) - owners.searchsorted(owners))
+        moves = np.bincount((owners * k + places)[places < k], minlength=rows * k)
         listed = np.arange(k) + moves.reshape(rows, k).cumsum(axis=1)
         return ranks, np.where(
             listed < items, self._by_popularity.take(listed, mode="clip"), NO_INDEX

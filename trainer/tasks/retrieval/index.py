@@ -78,12 +78,12 @@ class ItemIndex:
             rows = slice(min(start, len(queries)), min(start + step, len(queries)))
             bounds = offsets[rows.start : rows.stop + 1]
             items = seen_items[bounds[0] : bounds[-1]]
-            seers = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+            owners = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
             wanted = None
             if targets is not None:
                 wanted = targets[rows].astype(np.int64)
-                wanted[seers[items == wanted[seers]]] = NO_INDEX
-            pairs = np.column_stack([seers + counts[: comm.rank].sum(), items])
+                wanted[owners[items == wanted[owners]]] = NO_INDEX
+            pairs = np.column_stack([owners + counts[: comm.rank].sum(), items])
             best, ranks = self._round(queries[rows], pairs, wanted, counts.tolist(), k)
             scores, indices = _unpacked(best)
             yield TopItems(rows, scores.cpu(), indices.cpu(), ranks)
@@ -102,7 +102,11 @@ class ItemIndex:
         queries = _rounded(torch.cat([x[:n] for x, n in zip(gathered, counts, strict=True)]))
         pairs = comm.all_gather_on_host(pairs) - [0, self.first]
         pairs = pairs[(pairs[:, 1] >= 0) & (pairs[:, 1] < len(self.vectors))]
-        bars = None if targets is None else self._bars(queries, comm.all_gather_on_host(targets))
+        bars = (
+            None
+            if targets is None
+            else self._target_scores(queries, comm.all_gather_on_host(targets))
+        )
 
         best, ahead = self._scan(queries, pairs, bars, k)
 
@@ -115,7 +119,7 @@ class ItemIndex:
         ranks = ahead.split(counts)[comm.rank].cpu()
         return best, ranks.masked_fill(torch.from_numpy(targets == NO_INDEX), NO_INDEX)
 
-    def _bars(self, queries: Tensor, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _target_scores(self, queries: Tensor, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return each target's score, from the worker that has it, and its index in this slice."""
         device = queries.device
         local = targets - self.first
