@@ -1,6 +1,6 @@
 """Evens out a placement, by moving tables off the busiest worker or swapping them for others.
 
-The partitioner balances one rough figure for each shard. This goes by the predicted step.
+`place` balances one rough figure for each shard. This goes by the predicted step.
 """
 
 from collections.abc import Iterator

@@ -1,26 +1,11 @@
-"""Gives shards to workers with TorchRec's partitioner, by Shardline's own costs and sizes.
+"""Gives shards to workers greedily: the largest first, each to the least busy one that has room."""
 
-It takes the largest shards first, and gives each to the least busy worker or node that has room.
-No other module of the trainer imports TorchRec.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-
-import trainer.ops.fbgemm  # noqa: F401
-
-# isort: split
-from torchrec.distributed.planner import types as torchrec
-from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner, SortBy
 
 from trainer.planner.search.options import Option
-
-# The partitioner wants a module and a tensor for each table, but does not look at them.
-_NO_MODULE = "tables", torch.nn.Module()
-_NO_TENSOR = torch.empty(0)
 
 
 @dataclass(frozen=True)
@@ -35,7 +20,6 @@ class Capacity:
 
 def place(options: Sequence[Option], capacity: Capacity) -> list[np.ndarray] | None:
     """Return the worker of each place of each option, or None if they do not fit."""
-    workers = np.arange(len(capacity.device_bytes))
     everywhere = [option for option in options if option.is_everywhere]
     device_bytes = capacity.device_bytes - sum(option.device_bytes for option in everywhere)
     device_bytes -= sum(option.shared_bytes for option in options)
@@ -43,41 +27,43 @@ def place(options: Sequence[Option], capacity: Capacity) -> list[np.ndarray] | N
         return None
     # Whether those fit in RAM is for `tiering` and `cache_sizing` to say, with their remedies.
     host_bytes = (capacity.host_bytes - sum(option.host_bytes for option in everywhere)).clip(0)
-    topology = torchrec.Topology(len(workers), "cuda", local_world_size=capacity.node_size)
-    for worker, device in enumerate(topology.devices):
-        device.storage = torchrec.Storage(int(device_bytes[worker]), int(host_bytes[worker]))
-        device.perf = _perf(float(capacity.busy_seconds[worker]))
-
-    proposal = {option: _for_torchrec(option) for option in options if not option.is_everywhere}
+    left = Capacity(capacity.node_size, device_bytes, host_bytes, capacity.busy_seconds)
+    unplaced = [option for option in options if not option.is_everywhere]
     # The slowest first balances the time best, and the largest first packs memory best.
-    for order in (SortBy.PERF, SortBy.STORAGE):
-        try:
-            GreedyPerfPartitioner(order).partition([*proposal.values()], topology)
-        except torchrec.PlannerError:
-            continue
-        placed = {option: [s.rank for s in theirs.shards] for option, theirs in proposal.items()}
-        return [np.asarray(placed.get(option, workers)) for option in options]
+    sizes: list[Callable[[Option], tuple[float, ...]]] = [
+        lambda x: (x.cut.places * x.own_seconds,),
+        lambda x: (x.cut.places * x.device_bytes, x.cut.places * x.host_bytes),
+    ]
+    for size in sizes:
+        placed = _place_in_order(sorted(unplaced, key=size, reverse=True), left)
+        if placed is not None:
+            return [placed.get(option, np.arange(len(device_bytes))) for option in options]
     return None
 
 
-def _for_torchrec(option: Option) -> torchrec.ShardingOption:
-    cut = option.cut
-    storage = torchrec.Storage(option.device_bytes, option.host_bytes)
-    perf = _perf(option.own_seconds)
-    return torchrec.ShardingOption(
-        name=cut.name,
-        tensor=_NO_TENSOR,
-        module=_NO_MODULE,
-        input_lengths=[],
-        batch_size=0,
-        sharding_type=cut.sharding,
-        partition_by="host" if cut.sharding == "table_row_wise" else "device",
-        compute_kernel="fused",
-        shards=[torchrec.Shard([], [], storage, perf) for _ in range(cut.places)],
-        is_pooled=True,
-    )
-
-
-def _perf(seconds: float) -> torchrec.Perf:
-    """The partitioner goes by the total alone."""
-    return torchrec.Perf(fwd_compute=seconds, fwd_comms=0, bwd_compute=0, bwd_comms=0)
+def _place_in_order(
+    options: Sequence[Option], capacity: Capacity
+) -> dict[Option, np.ndarray] | None:
+    device_bytes = capacity.device_bytes.copy()
+    host_bytes = capacity.host_bytes.copy()
+    busy = capacity.busy_seconds.astype(float)
+    # A choice is a row of workers: one worker, or all of a node. The first of equals is taken, so
+    # lone workers are listed by local rank, which spreads their tables over the nodes' RAM.
+    nodes = np.arange(len(busy)).reshape(-1, capacity.node_size)
+    lone_workers = nodes.T.reshape(-1, 1)
+    placed = {}
+    for option in options:
+        choices = nodes if option.cut.sharding == "table_row_wise" else lone_workers
+        chosen = []
+        for _ in range(option.cut.places // choices.shape[1]):
+            has_room = (device_bytes >= option.device_bytes) & (host_bytes >= option.host_bytes)
+            load = np.where(has_room, busy, np.inf)[choices].sum(1)
+            if load.min() == np.inf:
+                return None
+            workers = choices[load.argmin()]
+            device_bytes[workers] -= option.device_bytes
+            host_bytes[workers] -= option.host_bytes
+            busy[workers] += option.own_seconds
+            chosen.append(workers)
+        placed[option] = np.concatenate(chosen)
+    return placed
