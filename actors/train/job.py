@@ -5,6 +5,7 @@ corrupt, more workers become available, or keyed tables outgrow the plan, a new 
 the newest checkpoint.
 """
 
+import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -140,6 +141,7 @@ class Run:
         self, workers: Workers, start: RestorePoint | None
     ) -> tuple[Plan, Splits, GrowthWatch]:
         """Prepare the data, make the plan, and have the workers build and restore the model."""
+        importlib.import_module("torch._dynamo")  # for planning, while the workers still start
         with self._folder.probe() as token:
             workers.check_shared(self._folder.root, token)
         splits = self._datasets.splits(workers, start)

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.ops.fbgemm import ops
 from trainer.runtime.pointers import kernel
 
 NO_ID = -1  # pads a list of ids that has no lengths
@@ -89,6 +88,8 @@ def _copy_spans(
 
 def offsets_of(lengths: Tensor) -> Tensor:
     """Return the int64 offsets [lengths.numel() + 1] of the bags, starting with 0."""
+    from trainer.ops.fbgemm import ops  # FBGEMM is slow to import
+
     return ops.asynchronous_complete_cumsum(lengths.long().reshape(-1))
 
 

@@ -1,11 +1,13 @@
 """`plan`, through the command."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 from benchmarks.workloads import WORKLOADS
-from tests.support.command import shardline
+from tests.support.command import ROOT, shardline
 from tests.support.fake_gpus import T4, fake_gpus
 from tests.support.runs import ALONE, plan_for
 from tests.support.samples import click_config, load_splits, tiered, write_clicks
@@ -102,3 +104,8 @@ def test_a_workers_bytes_grow_by_what_its_tables_really_take(tmp_path):
         found.append((plan.needs[0].device, weights + rows))  # a row's dirty level is one byte
     (small_plan, small), (large_plan, large) = found
     assert large_plan - small_plan == large - small
+
+
+def test_the_driver_imports_neither_torchrec_nor_fbgemm():
+    program = "import sys, actors.train.driver; print({'torchrec', 'fbgemm_gpu'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT) == b"set()\n"

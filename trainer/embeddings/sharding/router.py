@@ -7,7 +7,6 @@ from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
 from trainer.embeddings.sharding.layout import Lookup
 from trainer.embeddings.sharding.sharding import LocalIds
-from trainer.ops.fbgemm import ops
 from trainer.ops.jagged import Spans, copy_spans
 
 
@@ -47,6 +46,8 @@ class Router:
         lengths, ids, _ = local.features
         spans = local.spans
         if self._row_sharded:
+            from trainer.ops.fbgemm import ops  # FBGEMM is slow to import
+
             chosen = self._row_sharded_on_device
             capacity = int(local.capacities[self._row_sharded].sum())
             if ids.is_cpu:  # FBGEMM takes padding only on a GPU

@@ -4,7 +4,6 @@ FBGEMM updates the rows in its backward pass. So a lookup's context is a handle 
 graph, and `update` runs that graph.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +13,6 @@ from trainer.core.sections.optimizer import Rates, SparseOptimizerConfig
 from trainer.embeddings.plan import padded
 from trainer.embeddings.tables.backend import LookupContext
 from trainer.embeddings.tables.buffers import ShardShape, TableBuffers
-from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops import fbgemm
 from trainer.ops.jagged import Bags
 from trainer.ops.pooling import without_padding
@@ -42,17 +40,6 @@ def detach_graph(pooled: Tensor) -> tuple[Tensor, Tensor]:
     return values, pooled
 
 
-def gain_of(layout: RowLayout) -> float:
-    """Return the factor that hides a shard's padding from the optimizer.
-
-    FBGEMM's row-wise Adagrad averages squared gradients over the padded width. Multiplying the
-    gradient by this factor and dividing the learning rate by it gives the step and the state of the
-    true width. A TBE has one learning rate, so its shards must share their gain.
-    """
-    width = layout.width
-    return math.sqrt(padded(width) / width) if layout.optimizer == "rowwise_adagrad" else 1.0
-
-
 class FbgemmBackend:
     """One TBE module, for shards of one `group_key`. `Backend` documents the methods."""
 
@@ -72,7 +59,7 @@ class FbgemmBackend:
         Rows are summed in fp32. `dtype` is that of the output and of its gradient.
         """
         self._layouts = [shape.layout for shape in shapes]
-        (self._gain,) = {gain_of(layout) for layout in self._layouts}
+        (self._gain,) = {layout.padding_gain for layout in self._layouts}
         (weights_dtype,) = {layout.dtype for layout in self._layouts}
         self._rates: Rates | None = None
         self.width = sum(padded(self._layouts[shard].width) for shard in shard_of_feature)

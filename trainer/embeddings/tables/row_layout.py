@@ -4,6 +4,7 @@ On the device, the weights and each state are separate tensors, the `parts`. In 
 tiers they lie side by side as one `record` of float32 words, so that a row moves in one piece.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,6 +46,17 @@ class RowLayout:
         state = 1 if self.optimizer == "rowwise_adagrad" else width
         weights = width * self.dtype.itemsize // 4
         return {"weights": weights} | dict.fromkeys(_STATES[self.optimizer], state)
+
+    @property
+    def padding_gain(self) -> float:
+        """The factor that hides the padding from FBGEMM's optimizer.
+
+        Its row-wise Adagrad averages squared gradients over the padded width. Multiplying the
+        gradient by this factor and dividing the learning rate by it gives the step and the state of
+        the true width. A backend has one learning rate, so its shards must share their gain.
+        """
+        is_row_wise = self.optimizer == "rowwise_adagrad"
+        return math.sqrt(padded(self.width) / self.width) if is_row_wise else 1.0
 
     @cached_property
     def device_bytes(self) -> int:

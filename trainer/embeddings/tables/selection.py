@@ -9,7 +9,6 @@ from trainer.core.sections.optimizer import SparseOptimizerConfig
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.tables.backend import Backend
 from trainer.embeddings.tables.buffers import ShardShape
-from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend, gain_of
 from trainer.embeddings.tables.row_layout import RowLayout
 
 # A backend's constructor. `FbgemmBackend` documents the arguments.
@@ -19,10 +18,15 @@ BackendType = Callable[
 
 
 def backend_for(device: torch.device) -> BackendType:
-    """Return FBGEMM's backend for a CPU, and our own Triton kernels for a GPU."""
+    """Return FBGEMM's backend for a CPU, and our own Triton kernels for a GPU.
+
+    Both libraries are slow to import, and the driver needs neither.
+    """
     if device.type == "cpu":
+        from trainer.embeddings.tables.fbgemm_backend import FbgemmBackend
+
         return FbgemmBackend
-    from trainer.embeddings.tables.triton_backend import TritonBackend  # Triton is slow to import
+    from trainer.embeddings.tables.triton_backend import TritonBackend
 
     return TritonBackend
 
@@ -37,5 +41,5 @@ class GroupKey(NamedTuple):
 
 def group_key(layout: RowLayout, shard: Shard, device_type: str) -> GroupKey:
     if device_type == "cpu":
-        return GroupKey(gain_of(layout), layout.dtype.itemsize, 0)
+        return GroupKey(layout.padding_gain, layout.dtype.itemsize, 0)
     return GroupKey(1.0, layout.dtype.itemsize, len(shard.columns))
