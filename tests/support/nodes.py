@@ -156,15 +156,19 @@ class Cluster:
         return node
 
     @contextmanager
-    def submit(self, folder, config, *overrides, variables=None):
-        """Like `training`, but as a job. Paths must be absolute."""
+    def submit(self, folder, config, *overrides, variables=None, ships_code=False):
+        """Like `training`, but as a job. Paths must be absolute.
+
+        Code that is shipped comes without its compiled kernels, and takes each node far longer.
+        """
         self.head.wait()
         name, jobs = secrets.token_hex(4), [*self.head.inside, "ray", "job"]
         options = {"cwd": self._folder / "code", "env": self._env | {"RAY_ADDRESS": JOBS_URL}}
         # `Running` explains a failure with stderr, but Ray's client writes to stdout.
         command = ["sh", "-c", 'exec "$@" >&2', "sh", *jobs, "submit", f"--submission-id={name}"]
         command += ["--runtime-env-json", json.dumps({"env_vars": variables or {}})]
-        command += ["--working-dir=.", "--", "python", "-m", "launch", "train", config]
+        command += ["--working-dir=."] * ships_code
+        command += ["--", "python", "-m", "launch", "train", config]
         command += [f"run.dir={folder / 'run'}", *overrides]
         log = self.head.temp / f"session_latest/logs/job-driver-{name}.log"
         with started(command, stderr=subprocess.PIPE, **options) as client:

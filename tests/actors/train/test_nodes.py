@@ -92,6 +92,6 @@ def test_a_run_that_has_shrunk_grows_back_when_a_node_returns(cluster, tmp_path,
 def test_a_run_folder_that_one_node_cannot_see_is_refused(cluster, tmp_path, config):
     cluster.nodes[-1].kill()
     blind = cluster.add_node(hide=tmp_path / "run")
-    with cluster.submit(tmp_path, config, "cluster.workers=2") as job:
+    with cluster.submit(tmp_path, config, "cluster.workers=2", ships_code=True) as job:
         message = job.finish().refusal()
     assert f"run.dir: the node {blind.address} cannot see {tmp_path / 'run'}" in message

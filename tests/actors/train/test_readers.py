@@ -41,6 +41,14 @@ def write_log(folder, bad_row=None):
     }
 
 
+@pytest.fixture(scope="module")
+def long_run(ranks, tmp_path_factory):
+    """A config that trains long enough to lose a reader, and the checkpoint that it ends with."""
+    tree = write_log(tmp_path_factory.mktemp("log"))
+    tree["train"]["epochs"] = 8
+    return tree, run(ranks, 1, Config.model_validate(tree), 8 * EPOCH_STEPS).checkpoint
+
+
 def model_in(checkpoint):
     return read_table(checkpoint, "user"), read_dense(checkpoint)
 
@@ -67,10 +75,8 @@ def test_workers_that_hand_samples_over_learn_what_they_would_from_their_own(ran
     assert_same_model(finished, expected)
 
 
-def test_a_reader_that_dies_and_one_that_hangs_are_replaced_and_change_no_bit(ranks, tmp_path):
-    tree = write_log(tmp_path)
-    tree["train"]["epochs"] = 12
-    expected = run(ranks, 1, Config.model_validate(tree), 12 * EPOCH_STEPS).checkpoint
+def test_a_reader_that_dies_and_one_that_hangs_are_replaced_and_change_no_bit(long_run, tmp_path):
+    tree, expected = long_run
     options = "cluster.readers=2", "cluster.heartbeat_seconds=6"
     with training(tmp_path, write_config(tmp_path, tree), *options) as running:
         running.wait_for_training()
@@ -91,10 +97,8 @@ def test_a_bad_value_that_a_reader_meets_is_the_users_mistake(tmp_path):
     assert "log.parquet, row 799001, column 'user': 0.5 is not a whole number" in refusal
 
 
-def test_readers_go_to_other_nodes_and_outlast_the_loss_of_one(ranks, tmp_path):
-    tree = write_log(tmp_path)
-    tree["train"]["epochs"] = 12
-    expected = run(ranks, 1, Config.model_validate(tree), 12 * EPOCH_STEPS).checkpoint
+def test_readers_go_to_other_nodes_and_outlast_the_loss_of_one(long_run, tmp_path):
+    tree, expected = long_run
     with ray_cluster() as cluster:
         nodes = [cluster.add_node() for _ in range(4)]
         for node in nodes:
