@@ -37,7 +37,7 @@ BYTES_PER_TOKEN = 40  # of a sequence: its row, and where it lies, in all batche
 BYTES_PER_TIME = 128  # of a token, in the buffers of all batches in flight
 BYTES_PER_SCORE = 9  # of a query and a negative: in fp32, twice in bf16, and its mask
 REPLICA_COPIES = 3  # of a data-parallel table in a step: its gradient, and what its update reads
-BYTES_PER_SLOT = 36  # a cache's hash table and LRU ages
+BYTES_PER_SLOT = 36  # a cache's hash table and ages
 DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
 BAG_MARGIN = 1.25  # a batch may have this many times the mean number of ids
 

@@ -226,7 +226,7 @@ class WorkCounter:
         """Return the rows that a full LRU cache misses in a step. `shards` has tables and rows.
 
         It holds the rows of as many recent steps as fill it, and misses those that one more step
-        adds (Che's approximation).
+        adds (Che's approximation). Our caches miss up to a fifth less.
         """
         footprint = self._footprint
         config = footprint.config
