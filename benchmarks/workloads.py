@@ -103,8 +103,15 @@ def _from_files(workload: Workload, steps: int, *settings: str) -> Workload:
     )
 
 
+def _on_all(setting: str) -> tuple[str, ...]:
+    return tuple(setting.format(f"C{n}") for n in range(1, 27))
+
+
+_MIXED_WIDTHS = tuple(
+    f"tables.C{n}.dim={(16, 32, 64)[n % 3]}" for n in range(1, 27) if f"C{n}" not in LARGEST_TABLES
+)
 _EVERYDAY = Workload(recipe=str(Path(__file__).with_name("everyday.yaml")), steps=1280, window=256)
-_DCN_FILES = _from_files(Workload(), 6144, *(f"tables.C{n}.ids=hash" for n in range(1, 27)))
+_DCN_FILES = _from_files(Workload(), 6144, *_on_all("tables.{}.ids=hash"))
 
 FROM_FILES = {
     "dcn-files": replace(_DCN_FILES, is_scored=True),
@@ -118,6 +125,16 @@ WORKLOADS = {
     "dcn": Workload(),
     "dcn-65536": Workload(
         ("train.batch_size=65536",), batches=16, steps=80, window=16, pipelines=("sync",)
+    ),
+    "dcn-mixed": Workload(_MIXED_WIDTHS, pipelines=("sync",)),
+    "dcn-fp16": Workload(_on_all("tables.{}.precision=fp16"), pipelines=("sync",)),
+    # Adam's state triples a row, so the tables are halved to fit.
+    "dcn-adam": Workload(
+        (
+            *_on_largest("tables.{}.rows=5_000_000", "data.generate.columns.{}.values=5_000_000"),
+            "optimizer.sparse={name: adam, lr: 0.000003}",
+        ),
+        pipelines=("sync",),
     ),
     "everyday": _EVERYDAY,
     "din": Workload(recipe="long_history", pipelines=("sync",), peers=("base", "sparse_dist")),

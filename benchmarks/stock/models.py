@@ -16,6 +16,7 @@ from trainer.ops import fbgemm
 
 # isort: split
 from torchrec import (
+    DataType,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingCollection,
@@ -101,6 +102,7 @@ def _table_configs(config: Config, unpooled: bool) -> list[Any]:
             table.rows,
             table.dim,
             name,
+            data_type=DataType[table.precision.upper()],
             feature_names=[n for n, f in config.features.items() if f.table == name],
         )
         for name, table in config.tables.items()

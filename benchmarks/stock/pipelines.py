@@ -45,6 +45,10 @@ PIPELINES = {
 MODELS = {"dcn_v2": StockDcn, "din": StockDin, "hstu": StockHstu}
 COMPUTE_KERNELS = {"auto": "fused", "device": "fused", "host": "fused_uvm_caching"}  # by `storage`
 DENSE_OPTIMIZERS: dict[str, Any] = {"adagrad": torch.optim.Adagrad, "adam": torch.optim.Adam}
+SPARSE_OPTIMIZERS = {
+    "rowwise_adagrad": fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adam": fbgemm.EmbOptimType.ADAM,
+}
 PROFILED_STEPS = 10
 
 
@@ -130,9 +134,7 @@ def build_pipeline(
     Shardline's `plan`, and their `group` unless that is the default one.
     """
     workers = len(plan.machines) if plan else 1
-    sparse = config.optimizer.sparse
     dense = config.optimizer.dense
-    assert sparse.name == "rowwise_adagrad"
     ours = saved.model().requires_grad_() if saved else build_model(config.model_spec)
     model: Any = MODELS[config.model.name](config, ours, variant.precision == "bf16")
     weights = model.head.to(device).parameters()
@@ -179,7 +181,7 @@ def _sharders(config: Config, variant: Variant, device: torch.device) -> dict[st
     """Return a sharder for each of the model's collections of tables, by its attribute's name."""
     sparse = config.optimizer.sparse
     fused = {
-        "optimizer": fbgemm.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        "optimizer": SPARSE_OPTIMIZERS[sparse.name],
         "learning_rate": sparse.lr,
         "eps": sparse.eps,
         "stochastic_rounding": sparse.stochastic_rounding,
