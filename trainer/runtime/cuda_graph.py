@@ -51,7 +51,7 @@ class GraphPool:
     def __init__(self) -> None:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        self._reserved = torch.cuda.memory_reserved()
+        self._bytes = 0  # counted in each capture, as a snapshot may take memory between two
         self._handle = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -59,6 +59,7 @@ class GraphPool:
         """Capture what `issue` puts on the current stream. Return its replay, and its result."""
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
+        reserved = torch.cuda.memory_reserved()
         # `to_host` allocates pinned memory meanwhile, which a stricter mode forbids.
         with _without_collection():
             graph.capture_begin(self._handle, capture_error_mode="relaxed")
@@ -69,12 +70,13 @@ class GraphPool:
                     graph.capture_end()
                 raise
             graph.capture_end()
+        self._bytes += torch.cuda.memory_reserved() - reserved
         return graph.replay, result
 
     def is_small(self) -> bool:
         """Return whether its memory may stay set aside while other work runs."""
         total = torch.cuda.get_device_properties().total_memory
-        return bool(torch.cuda.memory_reserved() - self._reserved <= SMALL_SHARE * total)
+        return bool(self._bytes <= SMALL_SHARE * total)
 
     def close(self) -> None:
         torch.cuda.synchronize()
