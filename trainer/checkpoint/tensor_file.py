@@ -41,6 +41,7 @@ class FileLayout:
 
     def __init__(self, like: Mapping[str, Tensor]) -> None:
         entries = {}
+        self._tensors: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}  # behind the header
         end = 0
         # The widest dtypes come first, so that every tensor is aligned.
         for name, tensor in sorted(like.items(), key=lambda item: -item[1].element_size()):
@@ -48,15 +49,24 @@ class FileLayout:
             end += tensor.nbytes
             shape = list(tensor.shape)
             entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": shape, "data_offsets": span}
+            self._tensors[name] = slice(*span), tensor.dtype, tensor.shape
         text = json.dumps(entries).encode()
         text += b" " * (-(8 + len(text)) % ALIGNMENT)
         self._header = len(text).to_bytes(8, "little") + text
         self.bytes = len(self._header) + end
 
     def place(self, memory: Tensor) -> dict[str, Tensor]:
-        """Write the header into the uint8 `memory`, and return views for the caller to fill."""
+        """Write the header into the uint8 `memory`, which is in RAM, and return its `views`."""
         memory.numpy().data[: len(self._header)] = self._header
-        return _views(memory)
+        return self.views(memory)
+
+    def views(self, memory: Tensor) -> dict[str, Tensor]:
+        """Return each tensor as a view of the file's uint8 `memory`, on any device."""
+        data = memory[len(self._header) :]
+        return {
+            name: data[span].view(dtype).view(shape)
+            for name, (span, dtype, shape) in self._tensors.items()
+        }
 
 
 def read_file(folder: Folder, file: File) -> dict[str, Tensor]:

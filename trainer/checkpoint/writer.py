@@ -87,7 +87,7 @@ class Snapshot:
     def add_rows(self, rows: Rows) -> None:
         """Save a shard's rows, cut into chunks that fill the buffer's blocks."""
         rows = self._kept(rows)
-        for part in self._cut(len(rows.ids), row_bytes(rows.tensors)):
+        for part in self._cut(rows, row_bytes(rows.tensors)):
             first, last = map(int, rows.ids[part].aminmax())
             self._add_chunk("rows", rows, part, range(first, last + 1), {})
 
@@ -95,7 +95,7 @@ class Snapshot:
         """Save rows whose `ids` are keys, with any `last_seen` [ids]."""
         more = {} if last_seen is None else {"last_seen": last_seen}
         rows = self._kept(rows)
-        for part in self._cut(len(rows.ids), row_bytes({**rows.tensors, **more})):
+        for part in self._cut(rows, row_bytes({**rows.tensors, **more})):
             self._add_chunk(kind, rows, part, rows.shard.rows, more)
 
     def add_texts(
@@ -129,11 +129,11 @@ class Snapshot:
             return rows._replace(tensors={"weights": rows.tensors["weights"]})
         return rows
 
-    def _cut(self, count: int, size: int) -> Iterator[slice]:
-        """Cut `count` rows of `size` bytes into parts. Add each before taking the next."""
+    def _cut(self, rows: Rows, size: int) -> Iterator[slice]:
+        """Cut rows of `size` bytes each into parts. Add each before taking the next."""
         start = 0
-        while start < count:
-            capacity = self._buffer.reserve(HEADER_BYTES + size)
+        while start < len(rows.ids):
+            capacity = self._buffer.reserve(HEADER_BYTES + size, _device_of(rows))
             end = start + (capacity - HEADER_BYTES) // size
             yield slice(start, end)
             start = end
@@ -157,7 +157,7 @@ class Snapshot:
         count = len(indices)
         like = {name: t[0].expand(count, *t.shape[1:]) for name, t in rows.tensors.items()}
         owner = f"the table {shard.table!r}"
-        file = self._add(self._chunk_name(), by_id | like, gather, owner)
+        file = self._add(self._chunk_name(), by_id | like, gather, owner, source=_device_of(rows))
         self._list_chunk(file, kind, shard, count, ids)
 
     def _chunk_name(self) -> str:
@@ -179,20 +179,20 @@ class Snapshot:
         fill: Callable[[dict[str, Tensor]], None],
         owner: str,
         unbounded: Container[str] = (),
+        source: torch.device | None = None,
     ) -> Future[File]:
-        """Stage a file of tensors shaped as `like`. `owner` names them in the divergence error."""
+        """Stage a file of tensors shaped as `like`. `owner` names them in the divergence error.
+
+        A file of rows may wait on the `source` device that they come from.
+        """
         if self._failure:
             raise self._failure
         layout = FileLayout(like)
         file = f"{self._prefix}-{name}.safetensors"
-        views: dict[str, Tensor] = {}
 
-        def place(memory: Tensor) -> None:
-            views.update(layout.place(memory))
-            fill(views)
-
-        def write(data: memoryview) -> File:
-            for key, view in views.items():
+        def write(memory: Tensor) -> File:
+            data = memory.numpy().data
+            for key, view in layout.place(memory).items():
                 if key not in unbounded and not is_finite(view):
                     self._failure = DivergedError(
                         f"Training has diverged: {owner} has values that are not finite, in "
@@ -210,7 +210,11 @@ class Snapshot:
                 self._fault = f"cannot write {self._folder.path(file)}: {reason(error)}"
             return File(file=file, bytes=len(data), checksum=checksum(data))
 
-        return self._buffer.add(layout.bytes, place, write)
+        return self._buffer.add(layout.bytes, lambda x: fill(layout.views(x)), write, source)
+
+
+def _device_of(rows: Rows) -> torch.device:
+    return next(iter(rows.tensors.values())).device
 
 
 def _copy(tensors: Mapping[str, Tensor], views: Mapping[str, Tensor]) -> None:

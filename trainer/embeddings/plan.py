@@ -100,11 +100,12 @@ def node_size(machines: Sequence[Machine]) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """Where every table and cache goes. `machines`, `buffers` and `needs` are indexed by rank."""
+    """Where every table and cache goes. `machines`, `buffers`, `spare` and `needs` go by rank."""
 
     machines: tuple[Machine, ...]
     tables: dict[str, TablePlan]
     buffers: tuple[int, ...]  # the bytes of each worker's checkpoint staging buffer
+    spare: tuple[int, ...]  # the bytes of its GPU that are left over, where snapshots may wait too
     needs: tuple[Needs, ...]
     table_bytes: dict[str, int]  # with optimizer state
     caches: tuple[CachePlan, ...] = ()

@@ -46,6 +46,13 @@ class Budget:
         useful = max(2 * self._save_bytes, LEAST_USEFUL_BUFFER * len(self.nodes[node]))
         return int(min(wanted, useful, MAX_BUFFER_SHARE * machine.node_memory))
 
+    def spare_on_device(self, needed: int) -> int:
+        """Return what snapshots may take of a device on which training has `needed` bytes.
+
+        A CPU's memory is RAM, of which they have the `buffer`.
+        """
+        return max(self.capacity + self.step - needed, 0) if self.footprint.on_gpu else 0
+
     def spare_ram(self, node: str, resident: list[str]) -> int:
         """Return the most RAM that a node could give its host and disk tiers."""
         workers = self.nodes[node]

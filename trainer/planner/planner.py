@@ -159,6 +159,7 @@ def _plan(
         tuple(machines),
         tables,
         buffers,
+        tuple(budget.spare_on_device(of_worker.device) for of_worker in needs),
         needs,
         sizes,
         tuple(caches),

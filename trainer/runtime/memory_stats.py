@@ -6,6 +6,7 @@
 import ctypes
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,9 @@ _LIMIT_FILES = "memory.max", "memory.high", "memory.limit_in_bytes"
 _M_TRIM_THRESHOLD = -1
 _M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
+
+# The most that torch has held on each GPU in any reading since `synchronize_and_release`.
+_peak_reserved = Counter[torch.device]()
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class MemoryUsage:
             return cls(resident)
         stats = torch.accelerator.memory_stats(device)
         torch.accelerator.reset_peak_memory_stats(device)
+        _peak_reserved[device] = max(_peak_reserved[device], stats["reserved_bytes.all.peak"])
         allocated = stats["allocated_bytes.all.peak"] + mapped_bytes[device]
         reserved = stats["reserved_bytes.all.peak"] + mapped_bytes[device]
         return cls(resident, allocated, reserved, stats["num_alloc_retries"])
@@ -74,6 +79,25 @@ def total_memory(device: torch.device) -> int:
     if device.type == "cpu":
         return node_ram()
     return torch.cuda.get_device_properties(device).total_memory
+
+
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that no tensor and no other process has. Those in torch's cache count."""
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().available)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def peak_above_present(device: torch.device) -> int:
+    """Return how much more torch has held since `synchronize_and_release` than its tensors now do.
+
+    It keeps no such count on a CPU, which gets 0.
+    """
+    if device.type == "cpu":
+        return 0
+    peak = max(_peak_reserved[device], torch.cuda.max_memory_reserved(device))
+    return peak - torch.cuda.memory_allocated(device)
 
 
 def cgroup_limits(root: Path) -> list[int]:
@@ -153,3 +177,4 @@ def synchronize_and_release(device: torch.device) -> None:
             synchronize(device)
         torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats(device)
+        _peak_reserved[device] = 0

@@ -20,6 +20,7 @@ from trainer.checkpoint.pretrained.loading import load_pretrained
 from trainer.checkpoint.restore import restore_rows
 from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.rng import random_state, seed_generators, set_random_state
+from trainer.checkpoint.spare_memory import SpareMemory
 from trainer.checkpoint.staging import StagingBuffer
 from trainer.checkpoint.tensor_file import read_file
 from trainer.checkpoint.warm_start.changes import ConfigChanges
@@ -97,7 +98,8 @@ class Trainer:
         self._is_keyed = bool(config.input_schema.keyed)
         self._is_graphed = config.train.is_graphed(comm.device.type != "cpu")
         self.step = start.step if start else 0  # how many steps are done
-        self._staging = StagingBuffer(plan.buffers[comm.rank], comm.device)
+        self._spare = SpareMemory(plan.spare[comm.rank], comm.device)
+        self._staging = StagingBuffer(plan.buffers[comm.rank], comm.device, self._spare)
         self._schedule = schedule_for(config.train)
         self._depth = batches_held(self._schedule)
         seeded = start.seeded(config) if start else config
@@ -164,6 +166,7 @@ class Trainer:
                 *statistics, key_counts, evicted = statistics
                 tally.add(batch.counts, key_counts, evicted)
                 self._keep_texts(batch, key_counts)
+                self._spare.leave_room_to_grow(self.tables.admission.growth_bytes)
             self._latest_batches.append(batch)
             if statistics:
                 meter.tiers.update(self._traffic(*statistics))
@@ -216,6 +219,7 @@ class Trainer:
 
         Training may go on while it is written.
         """
+        self._spare.measure(self.tables.admission.growth_bytes())
         is_published = isinstance(save.since, ToPublish)
         prefix = f"{save.prefix}-{self._comm.rank}"
         snapshot = Snapshot(self._staging, save.folder, prefix, is_published)

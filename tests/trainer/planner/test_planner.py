@@ -75,6 +75,12 @@ def test_a_replica_needs_memory_for_its_whole_gradient():
         plan_for(config, 2, "cuda", memory=80 * GB)
 
 
+@pytest.mark.parametrize(("device", "spare"), [("cuda", 0.85 * 80 - 25.6), ("cpu", 0)])
+def test_snapshots_get_what_the_tables_and_a_step_leave_of_a_gpu(device, spare):
+    plan = plan_for(config_of(t={"rows": 50_000_000, "dim": 128}), 1, device, memory=80 * GB)
+    assert spare - 0.5 < plan.spare[0] / GB <= spare
+
+
 def test_adam_is_refused_on_a_cpu():
     with pytest.raises(UserError, match="adam only on a GPU"):
         plan_for(config_of("adam", t={"rows": 10, "dim": 4}), 1)

@@ -39,8 +39,9 @@ class CheckpointConfig(Section):
     max_deltas: CountOrZero = 16
     """The longest chain of [deltas](formats.md#deltas). 0 makes every save a full one."""
     buffer_gb: Positive | None = None
-    """Each node's memory for snapshots that wait to be written. If unset, 10% of a GPU node's RAM
-    and 2% on CPU. It is cut to 40% of the RAM, and to about two full saves."""
+    """Each node's RAM for snapshots that [wait to be written](../guides/resuming.md#checkpoints),
+    beside its GPUs' spare memory. If unset, 10% of a GPU node's RAM and 2% on CPU. It is cut to 40%
+    of the RAM, and to about two full saves."""
 
     @property
     def every_seconds(self) -> float:

@@ -31,7 +31,7 @@ from trainer.embeddings.keyed.supply import end_of
 from trainer.embeddings.keyed.text_exchange import TextExchange
 from trainer.embeddings.keyed.vocabulary import Horizon
 from trainer.embeddings.plan import Plan, Shard
-from trainer.embeddings.storage.table_group import TableGroup
+from trainer.embeddings.storage.table_group import GROWTH, TableGroup
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.initializer import table_key
@@ -173,6 +173,12 @@ class Admission:
     def rows(self) -> dict[str, int]:
         """Return how many ids have a row here, in each table of which this worker has a shard."""
         return {name: store.vocabularies[x].rows for name, (store, x) in self.held.items()}
+
+    def growth_bytes(self) -> int:
+        """Return about what the device would need if each table and vocabulary grew once more."""
+        resident = (x.backend.buffers.parts(0) for x in self.stores if x.resident)
+        rows = sum(part.nbytes for parts in resident for part in parts.values())
+        return int((GROWTH - 1) * rows) + sum(x.growth_bytes for x in self._vocabularies)
 
     def _new_store(self, group: TableGroup) -> KeyedStore:
         (table,) = group.store.shards

@@ -100,6 +100,11 @@ class Vocabulary:
     def has_counts(self) -> bool:
         return int(self.header[USED]) > self.rows
 
+    @property
+    def growth_bytes(self) -> int:
+        """What its next growth takes on the device: a table of twice the size, and its rows."""
+        return 3 * self._entries.nbytes if self.home == self._device else 0
+
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Return each key's row, or 0 if it has none."""
         _, values = self._operators.locate(self._entries, self._salt, self._at_home(keys), False)
