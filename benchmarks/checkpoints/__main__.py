@@ -4,10 +4,13 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.checkpoints import peer
+from benchmarks.checkpoints.lone_trainer import LoneTrainer
 from benchmarks.checkpoints.runs import FILE_BATCHES, Runs
 from benchmarks.harness import cli
+from benchmarks.harness.report import print_figures
+from launch.config.loader import load_config
 
-PARTS = ("pauses", "steps", "stock")
+PARTS = ("pauses", "stock", "lost", "tracking")
 
 
 def main() -> None:
@@ -24,8 +27,12 @@ def main() -> None:
             runs.measure_pauses().print()
         if "stock" in parts:
             peer.measure(runs.config_over(FILE_BATCHES), scratch).print()
-        if "steps" in parts:  # last, as this process then holds the tables
-            runs.measure_steps().print()
+        if {"lost", "tracking"} & set(parts):  # last, as this process then holds the tables
+            trainer = LoneTrainer(load_config(options.recipe, options.overrides), scratch)
+            if "lost" in parts:
+                trainer.measure_lost_time().print()
+            if "tracking" in parts:
+                print_figures(trainer.measure_dirty_tracking())
 
 
 if __name__ == "__main__":

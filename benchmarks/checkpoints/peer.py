@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import Any
 
 import torch
@@ -105,7 +105,8 @@ class _StockTrainer:
 def _train_and_save(config: Config, folder: Path, parent: Connection) -> None:
     trainer = _StockTrainer(config, folder.parent, WINDOW)
     between = [trainer.train(WINDOW) for _ in range(WINDOWS)][WARM_UP_WINDOWS:]
-    figures = {"a step between saves": f"{median(between):.3f} ms"}
+    step_ms = mean(between)
+    figures = {"a step between saves": f"{step_ms:.3f} ms"}
     saves = []
     # At its best: it copies into pinned memory that it keeps, and writes on several threads.
     writer = dcp.FileSystemWriter(
@@ -121,11 +122,10 @@ def _train_and_save(config: Config, folder: Path, parent: Connection) -> None:
         while not written.done():
             during.append(trainer.train(WINDOW))
         written.result()
+        seconds = time.monotonic() - began
+        lost_seconds = seconds - len(during) * WINDOW * step_ms / 1000
         gb = sum(path.stat().st_size for path in folder.iterdir()) / 1e9
-        saves.append(
-            SaveCost(f"{ordinal} `async_save`", gb, pause_seconds, time.monotonic() - began)
-        )
-        figures[f"a step while writing the {ordinal}"] = f"{mean(during):.3f} ms"
+        saves.append(SaveCost(f"{ordinal} `async_save`", gb, pause_seconds, seconds, lost_seconds))
         progress(saves[-1])
     parent.send(Results("Stock", saves, figures))
 

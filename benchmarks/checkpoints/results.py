@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks.harness.report import Row, print_figures, print_table
+from benchmarks.harness.report import Row, optional, print_figures, print_table
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class SaveCost:
     gb: float
     pause_seconds: float  # for which training stands still
     write_seconds: float
+    # The wall time of the pause and of the steps during the write, beyond that of usual steps.
+    lost_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -34,4 +36,5 @@ class Results:
             "GB": f"{save.gb:.2f}",
             "Pause, s": f"{save.pause_seconds:.2f}",
             "Written in, s": f"{save.write_seconds:.1f}",
+            "Training lost, s": optional(save.lost_seconds, ".2f"),
         }

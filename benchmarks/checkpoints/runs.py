@@ -5,40 +5,24 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
-from statistics import mean, median
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 
 from benchmarks.checkpoints.results import Results, SaveCost
 from benchmarks.harness import command
-from benchmarks.harness.batches import splits_of
 from benchmarks.harness.report import progress
 from launch.config.loader import load_config
 from trainer.config import Config
-from trainer.data.loader.loaders import Loaders
 from trainer.data.synthetic import generate
-from trainer.embeddings.plan import Machine
-from trainer.embeddings.storage.table_group import TableGroup
 from trainer.io.run_files import PLAN
-from trainer.planner.planner import make_plan
-from trainer.runtime.comm import Communicator
-from trainer.training.schedules import pipeline_depth
-from trainer.training.trainer import Trainer
 
 FILE_BATCHES = 50  # in each generated file
 SWEEP_BATCHES = 16  # which together touch every row
 SHORT_INTERVAL = 100  # steps between two saves
 LONG_INTERVAL = 1000
-WINDOW = 100  # steps that are timed together
-WARM_UP_STEPS = 200
-SAVE_AT = 4000  # the step of the save during which steps are timed
-TRACKING_WINDOWS = 42  # alternately with and without dirty tracking; the first two warm up
 STUCK_SECONDS = 600
 
 
@@ -86,31 +70,6 @@ class Runs:
                 progress(saves[-1])
         return Results("Shardline", saves, figures)
 
-    def measure_steps(self) -> Results:
-        """Time the steps between saves and during one, and with and without dirty tracking."""
-        settings = [*self._settings(self._generate(SHORT_INTERVAL)), "data.in_memory=true"]
-        saving = [
-            f"checkpoint.every_steps={SAVE_AT}",
-            f"train.max_steps={2 * SAVE_AT}",
-            f"train.log_every_steps={WINDOW}",
-        ]
-        with tempfile.TemporaryDirectory(dir=self._scratch) as name:
-            command.train(self._recipe, Path(name), [*settings, *saving])
-            lines = command.metrics(Path(name), "loss")
-            committed = command.metrics(Path(name), "checkpoint/step")[0]
-        batch_size = self._config.train.batch_size
-        step_ms = {line["step"]: 1000 * batch_size / line["samples_per_second"] for line in lines}
-        last_step_writing = committed["step"] + WINDOW
-        between = [ms for step, ms in step_ms.items() if WARM_UP_STEPS < step <= SAVE_AT]
-        during = [ms for step, ms in step_ms.items() if SAVE_AT < step <= last_step_writing]
-        figures = {
-            "a step between saves": f"{median(between):.3f} ms",
-            "a step while writing": f"{mean(during):.3f} ms",
-        }
-        progress(figures)
-        figures |= _cost_of_dirty_tracking(load_config(self._recipe, settings), self._scratch)
-        return Results("Shardline", [_save(committed, SAVE_AT)], figures)
-
     def _generate(self, batches: int) -> list[str]:
         """Write files of so many batches in all, no two alike, and return their paths."""
         data = self._config.data
@@ -142,31 +101,6 @@ class Runs:
 
     def _settings(self, files: list[str]) -> list[str]:
         return [*self._overrides, "data.generate=null", f"data.train={files}", "train.epochs=1000"]
-
-
-def _cost_of_dirty_tracking(config: Config, scratch: Path) -> dict[str, str]:
-    """Time a trainer in this process, with and without marking the rows that a step changes.
-
-    That is all that a step does for checkpoints. No config key turns it off, so it is patched out.
-    """
-    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    splits = splits_of(config, scratch)
-    machine = Machine("node", device.type, 2**40, 2**40, 2**40, "unknown")
-    small_buffer = config.checkpoint.model_copy(update={"buffer_gb": 0.1})
-    config = config.model_copy(update={"checkpoint": small_buffer})
-    plan = make_plan(config, [machine], splits.id_statistics, pipeline_depth(config.train))
-    trainer = Trainer(config, plan, Loaders(splits), Communicator(device))
-    steps = 2 * WINDOW
-    step_ms = []
-    for window in range(TRACKING_WINDOWS):
-        untracked = patch.object(TableGroup, "mark_dirty", lambda *_: None)
-        with untracked if window % 2 else nullcontext():
-            reports = list(trainer.train(trainer.step + steps))
-        step_ms.append(1000 * sum(report.seconds for report in reports) / steps)
-    return {
-        "a lone trainer's step": f"{median(step_ms[2::2]):.3f} ms",
-        "the same without dirty tracking": f"{median(step_ms[3::2]):.3f} ms",
-    }
 
 
 def _kill_to_next_step(driver_pid: int, folder: Path, saved_step: int) -> float:
