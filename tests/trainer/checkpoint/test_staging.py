@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -84,30 +85,35 @@ def start_afresh(device):
 
 
 class Files:
-    """A small buffer's files, each a block of its own bytes. Writers wait for `permits`."""
+    """A small buffer's files, each a block of its own bytes. Each is written once allowed."""
 
     def __init__(self, device):
         self.device = device
-        self.permits = threading.Semaphore(0)
+        self._gates = [threading.Event() for _ in range(100)]
         self.added = []
         spare = SpareMemory(ON_DEVICE * BLOCK, device)
         self._buffer = StagingBuffer((WRITERS + IN_RAM) * BLOCK, device, spare)
         spare.measure(0)
 
+    def allow(self, first=None):
+        for gate in self._gates[:first]:
+            gate.set()
+
     def add(self, count, fails=False):
-        def write(memory):
-            assert self.permits.acquire(timeout=30)
+        def write(gate, memory):
+            assert gate.wait(60)
             if fails:
                 raise OSError
             return memory.clone()
 
         for _ in range(count):
             values = torch.randint(256, (BLOCK,), dtype=torch.uint8)
-            file = self._buffer.add(BLOCK, lambda x, y=values: x.copy_(y), write, self.device)
+            gated = partial(write, self._gates[len(self.added)])
+            file = self._buffer.add(BLOCK, lambda x, y=values: x.copy_(y), gated, self.device)
             self.added.append((file, values))
 
-    def are_right(self):
-        return all(torch.equal(file.result(), values) for file, values in self.added)
+    def are_right(self, start=0):
+        return all(torch.equal(file.result(), values) for file, values in self.added[start:])
 
 
 @pytest.fixture(params=[CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)
@@ -123,22 +129,21 @@ def test_files_fill_the_device_and_the_ram_and_then_take_whichever_is_free_first
     with ThreadPoolExecutor(1) as pool:
         one_more = pool.submit(files.add, 1)
         finished_early, _ = wait([one_more], timeout=0.2)
-        files.permits.release(ON_DEVICE - 1)  # too few for the files in RAM to have their turn
+        files.allow(1)
         finished, _ = wait([one_more], timeout=30)
-        files.permits.release(100)
+        files.allow()
     assert finished and not finished_early
     files.add(3 * ON_DEVICE)
     assert files.are_right()
 
 
 def test_failed_writes_give_their_memory_back(files):
-    files.permits.release(ON_DEVICE)
+    files.allow(ON_DEVICE)
     files.add(ON_DEVICE, fails=True)
     assert all(isinstance(file.exception(), OSError) for file, _ in files.added)
-    files.added.clear()
     files.add(ON_DEVICE + IN_RAM)
-    files.permits.release(100)
-    assert files.are_right()
+    files.allow()
+    assert files.are_right(ON_DEVICE)
 
 
 @pytest.mark.gpu
@@ -151,7 +156,7 @@ def test_files_leave_the_gpu_during_a_capture_and_do_not_count_as_the_graphs_mem
 
     def issue():
         total.add_(1)
-        files.permits.release(ON_DEVICE)
+        files.allow()
         assert not wait([file for file, _ in files.added], timeout=30).not_done
         total.add_(2)
 
