@@ -75,7 +75,9 @@ class HostMemory:
             return
         wanted = min(max(needed, self._pinned_bytes * 5 // 4), self.records.nbytes)
         piece = self._bytes[self._pinned_bytes : round_up(wanted, HUGE_PAGE)]
-        error = torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)
+        # A new thread's device is the first, on which this would make every worker a context.
+        with torch.cuda.device(self._device):
+            error = torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)
         if int(error):
             raise RunError(
                 f"Cannot pin {wanted / 1e9:,.1f} GB of RAM for rows: "

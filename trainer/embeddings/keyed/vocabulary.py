@@ -202,8 +202,7 @@ class Vocabulary:
             entries[:: mmap.PAGESIZE // ENTRY_BYTES] = 0  # which gets the pages
             return _Table(torch.from_numpy(entries))
         memory = HostMemory(buckets - 1, ENTRY_BYTES // 4, self._device)
-        with torch.cuda.device(self._device):
-            memory.pin(buckets)
+        memory.pin(buckets)
         return _Table(memory.records.view(torch.int64), memory)
 
     def _block_size(self) -> int:
