@@ -17,8 +17,8 @@ from tests.support.command import ROOT, by_process, environment, real_data, shar
 pytestmark = pytest.mark.slow
 
 
-def blocks(language):
-    page = (ROOT / "docs/tutorial.md").read_text()
+def blocks(language, page="tutorial"):
+    page = (ROOT / f"docs/{page}.md").read_text()
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
@@ -77,3 +77,10 @@ def test_tutorial_leads_from_the_download_to_scores(tmp_path, monkeypatch):
     names = {}
     exec(example, names)
     np.testing.assert_allclose(names["scores"]["score"], written["score"], atol=1e-6)
+
+    # The first examples of two guides go on from this run.
+    follow(blocks("sh", "guides/export")[:1], tmp_path / "home")
+    exec(blocks("python", "guides/export")[0], names)
+    request = json.loads(shlex.split(blocks("sh", "guides/serving")[1])[-1])
+    assert names["model"].predict(request) == names["scores"]
+    assert len(names["scores"]) == 2
