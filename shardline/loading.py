@@ -32,10 +32,12 @@ def load(
     storage: Mapping[str, Tier] | None = None,
     storage_dir: str | os.PathLike[str] | None = None,
     host_gb: float | None = None,
+    verify: bool = False,
 ) -> "Model | Export":
     """Load a run's model, one checkpoint, or an export.
 
     The options are those of `shardline predict`. An export takes only `device` and `precision`.
+    `verify` checks all of its tables against their checksums, as a checkpoint's always are.
     """
     options = Options.checked(
         str,
@@ -52,7 +54,7 @@ def load(
     _rebuild_thread_pool()
     loaded: Model | Export
     if is_export(location):
-        loaded = _load_export(location, options)
+        loaded = _load_export(location, options, verify)
     else:
         from shardline.model import load_checkpoint  # it imports FBGEMM
 
@@ -61,12 +63,12 @@ def load(
     return loaded
 
 
-def _load_export(location: str, options: Options) -> Export:
+def _load_export(location: str, options: Options, verify: bool) -> Export:
     for name in options.model_dump(exclude_defaults=True):
         if name not in _EXPORT_OPTIONS:
             raise UserError(f"{name} is an option for a checkpoint, and {location} is an export.")
     device = "cuda" if options.uses_gpu(torch.cuda.device_count()) else "cpu"
-    return Export.open(location, device, precision=options.precision)
+    return Export.open(location, device, precision=options.precision, verify=verify)
 
 
 def _rebuild_thread_pool() -> None:

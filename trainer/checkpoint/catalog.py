@@ -141,9 +141,10 @@ class Catalog:
     def result(self) -> Manifest:
         """Return the run's model: the newest checkpoint or, under early stopping, the best."""
         newest = self.intact[-1]
-        if not newest.config["train"].get("early_stopping"):
+        config = newest.run_config
+        if not config.train.early_stopping:
             return newest
-        return self.best(newest.config["checkpoint"]["best"], newest.data) or newest
+        return self.best(config.checkpoint.best, newest.data) or newest
 
     def retire(self, config: CheckpointConfig, is_saving: bool) -> list[str]:
         """Drop the checkpoints that are not kept, and return the files that none of the rest needs.
@@ -246,11 +247,14 @@ def score(metrics: dict[str, Any] | None, metric: str) -> float:
 def _decode(data: memoryview, name: str) -> Manifest:
     """Decode a manifest. One flipped bit in its format's number is damage, not a later format."""
     try:
-        return Manifest.decode(data, name)
+        manifest = Manifest.decode(data, name)
     except UserError:
         if _has_flipped_format(bytes(data), name):
             raise CorruptCheckpointError(name, "does not match its checksum") from None
         raise
+    if manifest.name != name:
+        raise CorruptCheckpointError(name, f"is the manifest of step {manifest.step}")
+    return manifest
 
 
 def _has_flipped_format(data: bytes, name: str) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from trainer.checkpoint.contents import read_catalogue
 from trainer.checkpoint.manifest import checksum
 from trainer.checkpoint.restore_point import RestorePoint
-from trainer.checkpoint.tensor_file import read_verified
 from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.schema import NONE
@@ -140,12 +140,12 @@ def check_catalogue(config: Config, catalogue: Catalogue, start: RestorePoint) -
     The counts are not compared, as they follow from the training files.
     """
     assert config.retrieval and start.manifest.catalogue
-    data = read_verified(start.folder, start.manifest.catalogue)
+    saved = read_catalogue(start.folder, start.manifest.catalogue)
     own_data = catalogue.to_bytes()
     if checksum(own_data) == start.manifest.catalogue.checksum:
         return
     # Another release of pyarrow writes other bytes, so both go through this one.
-    saved, own = (Catalogue.from_bytes(x) for x in (data, own_data))
+    own = Catalogue.from_bytes(own_data)
     if _uncounted(saved) == _uncounted(own):
         return
     added = np.count_nonzero(saved.find(own.keys) < 0)
@@ -209,8 +209,8 @@ def notes(config: Config, start: RestorePoint) -> list[str]:
 def order_notes(order: str, start: RestorePoint) -> list[str]:
     """Return a line if a run resumes in the middle of an epoch that began in another order."""
     manifest = start.manifest
-    data = manifest.config["data"]
-    was_in_files_order = not data["shuffle"] and (data.get("streams") or 1) == 1
+    streams = manifest.config["data"].get("streams")  # a key of earlier releases
+    was_in_files_order = not start.config.data.shuffle and (streams or 1) == 1
     earlier = manifest.order or (FILES_ORDER if was_in_files_order else None)
     if earlier == order or manifest.step % manifest.epoch_steps == 0:
         return []

@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.checkpoint.contents import read_chunks
 from trainer.checkpoint.manifest import Chunk, Manifest
 from trainer.checkpoint.restore_point import RestorePoint
-from trainer.checkpoint.tensor_file import read_ahead
 from trainer.checkpoint.writer import Snapshot
 from trainer.embeddings.keyed.admission import Admission
 from trainer.embeddings.keyed.hash_ranges import by_shard, is_held
@@ -163,7 +163,7 @@ def restore_keyed(
                 needed.append((chunk, level, targets))
     # An id's text is saved only once, and its row may be in any later layer.
     needed.sort(key=lambda item: item[0].kind == "texts")
-    files = read_ahead(folder, [chunk for chunk, *_ in needed], memory)
+    files = read_chunks(folder, manifest, [chunk for chunk, *_ in needed], with_state, memory)
     for (chunk, level, targets), tensors in zip(needed, files, strict=True):
         horizon = Horizon(*manifest.tables[chunk.table].horizon or ())
         for store, shard in targets:

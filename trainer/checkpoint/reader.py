@@ -10,13 +10,14 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainer.checkpoint.catalog import Catalog, find_catalog
+from trainer.checkpoint.contents import read_catalogue, read_chunks, read_dense_file
 from trainer.checkpoint.keyed import restore_keyed
 from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError, Manifest, folder_name
 from trainer.checkpoint.restore import restore_rows
-from trainer.checkpoint.tensor_file import read_ahead, read_file, read_verified
 from trainer.config import Config
 from trainer.core.errors import UserError, suggest
 from trainer.data.catalogue import Catalogue
+from trainer.data.transforms.parsing.values import fold
 from trainer.embeddings.keyed.hash_ranges import HASHES
 from trainer.embeddings.keyed.store import KeyedStore
 from trainer.embeddings.plan import Shard
@@ -51,7 +52,7 @@ class CheckpointReader:
         if catalog.damage:
             raise UserError(f"{catalog.damage[-1]}. {_remedy(catalog.folder)}")
         manifest = catalog.result()
-        return cls(catalog.folder, manifest, Config.model_validate(manifest.config))
+        return cls(catalog.folder, manifest, manifest.run_config)
 
     def __str__(self) -> str:
         return self.folder.path(folder_name(self.manifest.step))
@@ -67,7 +68,7 @@ class CheckpointReader:
         """Return the dense model, on the CPU and ready to score."""
         with self._explained():
             model = build_model(self.config.model_spec)
-            tensors = read_file(self.folder, self.manifest.dense)
+            tensors = read_dense_file(self.folder, self.manifest.dense)
         check_weights(model, tensors, f"{self}: {self.config.model.name}")
         for name, weights in model.state_dict().items():
             weights.copy_(tensors[f"model/{name}"])
@@ -78,7 +79,13 @@ class CheckpointReader:
         if not self.manifest.catalogue:
             raise UserError(f"{self}: this model scores given rows, and has no catalogue of items.")
         with self._explained():
-            return Catalogue.from_bytes(read_verified(self.folder, self.manifest.catalogue))
+            catalogue = read_catalogue(self.folder, self.manifest.catalogue)
+            stored = set(map(fold, catalogue.table.column_names))
+            for name in self.config.data_spec.item_columns:
+                if fold(name) not in stored:
+                    fault = f"is malformed: it has no column {name!r}"
+                    raise CorruptCheckpointError(self.manifest.catalogue.file, fault)
+        return catalogue
 
     def stored_rows(self, table: str) -> int:
         """Return an upper bound on the table's trained rows, as deltas may repeat some."""
@@ -94,10 +101,9 @@ class CheckpointReader:
         chunks = (chunk for layer in self.manifest.layers for chunk in layer)
         own = [chunk for chunk in chunks if chunk.table == table and chunk.columns[0] == 0]
         with self._explained():
-            files = read_ahead(self.folder, own, READ_AHEAD_BYTES)
-            rows = [
-                tensors["ids"].numpy().copy() for tensors in files
-            ]  # a view would hold its file
+            files = read_chunks(self.folder, self.manifest, own, (), READ_AHEAD_BYTES)
+            # A view would keep its whole file in memory.
+            rows = [tensors["ids"].numpy().copy() for tensors in files]
         return np.sort(np.concatenate([np.zeros(0, np.int64), *rows]))
 
     def shard(self, table: str, columns: range | None = None) -> Shard:
@@ -125,7 +131,7 @@ class CheckpointReader:
         """
         names = self.config.input_schema.keyed
         keyed = [
-            KeyedStore([replace(shard, rows=range(HASHES))], store, shard, {shard.table: 0})
+            self._keyed_store(store, shard)
             for store in stores
             for shard in store.shards
             if shard.table in names
@@ -136,6 +142,15 @@ class CheckpointReader:
             restore_rows(self.folder, self.manifest, stores, (), READ_AHEAD_BYTES, others)
             restore_keyed(self.folder, self.manifest, keyed, names, (), READ_AHEAD_BYTES, kinds)
         return keyed
+
+    def _keyed_store(self, store: RowStore, shard: Shard) -> KeyedStore:
+        def check_room(rows: int) -> None:
+            if rows > len(shard.rows):
+                fault = f"counts fewer ids than the chunks of the table {shard.table!r} have"
+                raise CorruptCheckpointError(self.manifest.name, fault)
+
+        all_ids = replace(shard, rows=range(HASHES))
+        return KeyedStore([all_ids], store, shard, {shard.table: 0}, check_room)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.checkpoint.contents import read_chunks
 from trainer.checkpoint.manifest import Chunk, Manifest
-from trainer.checkpoint.tensor_file import read_ahead
 from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.store import RowStore, row_bytes
 from trainer.embeddings.tables.dirty import DirtyLevel
@@ -54,12 +54,11 @@ def restore_rows(
     for number, layer in enumerate(manifest.layers):
         level = DirtyLevel.IN_DELTA if number else DirtyLevel.IN_FULL
         needed = list(_needed(manifest, layer, stores, with_state, copies))
-        files = read_ahead(folder, [chunk for chunk, _ in needed], memory)
+        files = read_chunks(folder, manifest, [chunk for chunk, _ in needed], with_state, memory)
         for (chunk, targets), tensors in zip(needed, files, strict=True):
             ids = tensors.pop("ids")
-            kept = tensors if chunk.table in with_state else {"weights": tensors["weights"]}
             for target in targets:
-                for its_ids, its_tensors in _rows_for(target, ids, kept):
+                for its_ids, its_tensors in _rows_for(target, ids, tensors):
                     _put(target, chunk, its_ids, its_tensors, level)
 
 
@@ -80,7 +79,7 @@ def _needed(
         for shard in store.shards:
             if shard.table in copies:
                 shards[shard.table].append((store, shard))
-    is_rowwise = manifest.config["optimizer"]["sparse"]["name"] == "rowwise_adagrad"
+    is_rowwise = manifest.run_config.optimizer.sparse.name == "rowwise_adagrad"
     for chunk in sorted(layer, key=lambda chunk: chunk.columns):
         targets = []
         columns = range(*chunk.columns)

@@ -29,7 +29,7 @@ class RestorePoint:
     @property
     def config(self) -> Config:
         """The config of the run that saved the checkpoint."""
-        return Config.model_validate(self.manifest.config)
+        return self.manifest.run_config
 
     @property
     def valid_from(self) -> ValidFrom | None:
@@ -46,8 +46,8 @@ class RestorePoint:
 
     def keeps_state(self, config: Config, part: str) -> bool:
         """Return whether the `sparse` or `dense` optimizer is the one whose state was saved."""
-        saved = self.manifest.config["optimizer"][part]["name"]
-        return saved == getattr(config.optimizer, part).name
+        saved, own = (getattr(x.optimizer, part).name for x in (self.config, config))
+        return bool(saved == own)
 
     def tables_with_state(self, config: Config) -> set[str]:
         """Return the tables whose optimizer state was saved, and is of use under this config."""

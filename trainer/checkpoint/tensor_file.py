@@ -6,9 +6,11 @@ meanwhile.
 
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +36,8 @@ DTYPE_CODES = {
     "BOOL": torch.bool,
 }
 _NAMES = {dtype: name for name, dtype in DTYPE_CODES.items()}
+
+_File = TypeVar("_File", bound=File)
 
 
 class FileLayout:
@@ -71,7 +75,11 @@ class FileLayout:
 
 def read_file(folder: Folder, file: File) -> dict[str, Tensor]:
     """Return a file's tensors. Raise `CorruptCheckpointError` if it is missing or altered."""
-    return _views(torch.frombuffer(read_verified(folder, file), dtype=torch.uint8))
+    data = read_verified(folder, file)
+    try:
+        return _views(torch.from_numpy(np.frombuffer(data, np.uint8)))
+    except ValueError as error:
+        raise CorruptCheckpointError(file.file, f"is malformed: {error}") from None
 
 
 def read_verified(folder: Folder, file: File) -> memoryview:
@@ -88,8 +96,10 @@ def read_verified(folder: Folder, file: File) -> memoryview:
     return data
 
 
-def read_ahead(folder: Folder, files: Iterable[File], memory: int) -> Iterator[dict[str, Tensor]]:
-    """Yield each file's tensors in order, while threads read up to `memory` bytes ahead."""
+def read_ahead(
+    files: Iterable[_File], read: Callable[[_File], dict[str, Tensor]], memory: int
+) -> Iterator[dict[str, Tensor]]:
+    """Yield each file's tensors in order, while threads `read` up to `memory` bytes ahead."""
     ahead: deque[tuple[int, Future[dict[str, Tensor]]]] = deque()
     with storage_threads(READERS, "restore") as readers:
         for file in files:
@@ -97,7 +107,7 @@ def read_ahead(folder: Folder, files: Iterable[File], memory: int) -> Iterator[d
                 len(ahead) == READERS or sum(size for size, _ in ahead) + file.bytes > memory
             ):
                 yield ahead.popleft()[1].result()
-            ahead.append((file.bytes, readers.submit(read_file, folder, file)))
+            ahead.append((file.bytes, readers.submit(read, file)))
         while ahead:
             yield ahead.popleft()[1].result()
 

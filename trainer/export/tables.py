@@ -8,6 +8,7 @@ from urllib.parse import quote
 import torch
 from torch import Tensor
 
+from trainer.checkpoint.manifest import File
 from trainer.checkpoint.tensor_file import FileLayout
 from trainer.core.errors import UserError
 from trainer.embeddings.storage.sparse import SparseStore
@@ -25,16 +26,16 @@ def write_table(
     by_id: Mapping[str, Tensor],
     precision: Precision,
     folder: Path,
-) -> list[str]:
+) -> list[File]:
     """Write some `rows`, or else the whole table, and the tensors [rows] of `by_id` beside them.
 
     Those have the rows' `ids`, which ascend, and a keyed table's `last_seen`.
-    Returns the files' paths, relative to `folder`. Even a table with no trained row has one file.
+    The files' names are relative to `folder`. Even a table with no trained row has one file.
     """
     (shard,) = stored.shards
     rows_per_file = CHUNK_VALUES // len(shard.columns)
     count = len(shard.rows if rows is None else rows)
-    files = list[str]()
+    files = list[File]()
     (folder / "tables").mkdir(exist_ok=True)
     for start in range(0, max(count, 1), rows_per_file):
         stop = min(start + rows_per_file, count)
@@ -42,8 +43,10 @@ def write_table(
         tensors = _encoded(stored.rows(chosen).float(), precision)
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise UserError(f"The table {name!r} has a value that {precision} cannot hold.")
-        files.append(f"tables/{quote(name, safe='')}-{len(files):05}.safetensors")
-        _write({key: x[start:stop] for key, x in by_id.items()} | tensors, folder / files[-1])
+        file = f"tables/{quote(name, safe='')}-{len(files):05}.safetensors"
+        data = _as_file({key: x[start:stop] for key, x in by_id.items()} | tensors)
+        (folder / file).write_bytes(data)
+        files.append(File.of(file, data))
     return files
 
 
@@ -63,9 +66,9 @@ def _encoded(rows: Tensor, precision: Precision) -> dict[str, Tensor]:
     return {"weights": weights, "scale": scale, "offset": offset}
 
 
-def _write(tensors: dict[str, Tensor], path: Path) -> None:
+def _as_file(tensors: dict[str, Tensor]) -> memoryview:
     layout = FileLayout(tensors)
     memory = torch.empty(layout.bytes, dtype=torch.uint8)
     for name, view in layout.place(memory).items():
         view.copy_(tensors[name])
-    path.write_bytes(memory.numpy().data)
+    return memory.numpy().data

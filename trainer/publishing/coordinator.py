@@ -89,7 +89,6 @@ class PublishCoordinator:
     def __init__(self, config: Config, program: DenseProgram, lock: Lock) -> None:
         assert config.publish.dir
         self.folder = Folder(config.publish.dir, PATIENCE_SECONDS)
-        self._run = str(config.run.dir)
         # Every item's vector changes with the dense model, and only an export computes them.
         self._max_deltas = 0 if config.retrieval else config.publish.max_deltas
         self.program = program
@@ -150,7 +149,7 @@ class PublishCoordinator:
             self._delta_bytes = 0
             self._unfinished.add(("full", self._number))
         return Publication(
-            Entry(number=self._number, chain=chain, step=step, time=time.time(), run=self._run),
+            Entry(number=self._number, chain=chain, step=step, time=time.time()),
             self._order("delta", ToPublish.CHANGED) if has_delta else None,
             self._order("staging", ToPublish.ALL) if has_full else None,
         )

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from trainer.checkpoint.manifest import Chunk
+from trainer.checkpoint.contents import checked_chunk
+from trainer.checkpoint.manifest import Chunk, CorruptCheckpointError
 from trainer.checkpoint.tensor_file import read_file
+from trainer.core.hashing import NO_INDEX, find_keys
+from trainer.embeddings.tables.row_layout import DTYPES
 from trainer.io.folder import Folder
 from trainer.publishing.index import Delta, Entry, read_listing
 from trainer.serving.export import Export, TableUpdate
@@ -34,7 +38,13 @@ def read_delta(folder: Folder, entry: Entry) -> Changes:
     delta = read_listing(folder, entry.delta, Delta)
     pieces = defaultdict[str, list[_Piece]](list)
     for chunk in delta.chunks:
-        pieces[chunk.table].append((chunk, read_file(folder, chunk)))
+        tensors = read_file(folder, chunk)
+        # A delta does not list its tables' precisions.
+        is_fp16 = "weights" in tensors and tensors["weights"].dtype == torch.float16
+        width = len(range(*chunk.columns))
+        row = {"weights": torch.empty(0, width, dtype=DTYPES["fp16" if is_fp16 else "fp32"])}
+        is_keyed = chunk.table in delta.horizons
+        pieces[chunk.table].append((chunk, checked_chunk(chunk, tensors, row, is_keyed)))
     tables = {
         name: _update(pieces[name], dim, delta.horizons.get(name))
         for name, dim in delta.dims.items()
@@ -53,9 +63,15 @@ def _update(
     order = ids.argsort(kind="stable")
     ids = ids[order]
     weights = np.empty((len(ids), dim), rows[0][1]["weights"].numpy().dtype if rows else "f4")
+    unfilled = np.full(len(ids), dim)  # how many of each row's columns
     for chunk, tensors in rows:
-        places = ids.searchsorted(tensors["ids"].numpy())
+        places = find_keys(ids, tensors["ids"].numpy())
+        if (places == NO_INDEX).any():
+            raise CorruptCheckpointError(chunk.file, "has rows that the other columns' chunks lack")
         weights[places, slice(*chunk.columns)] = tensors["weights"].numpy()
+        unfilled[places] -= len(range(*chunk.columns))
+    if unfilled.any():
+        raise CorruptCheckpointError(rows[0][0].file, "and its table's other chunks do not add up")
     if not horizon:
         return TableUpdate(ids, weights)
     last_seen = np.concatenate([np.zeros(0, np.int32), *(x["last_seen"].numpy() for x in leading)])

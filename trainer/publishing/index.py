@@ -10,14 +10,24 @@ The index has the checksums of those two JSON files, and they have the checksums
 
 import json
 import re
-from typing import Literal, Self, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_validator
 
-from trainer.checkpoint.manifest import Chunk, CorruptCheckpointError, File, checksum
+from trainer.checkpoint.manifest import (
+    Chunk,
+    CorruptCheckpointError,
+    File,
+    SavedHorizon,
+    Total,
+    check_layer,
+)
 from trainer.checkpoint.tensor_file import read_verified
 from trainer.core.errors import UserError
 from trainer.io.folder import Folder
+from trainer.io.stored_json import first_fault, json_checksum, parse_stored
 
 FORMAT = 1
 INDEX = "versions.json"
@@ -44,11 +54,10 @@ def owner_of(file: str) -> tuple[str, int] | None:
 class Entry(BaseModel):
     """One version. It has a full export, a delta on the version before it, or both."""
 
-    number: int  # it only rises, even when the step goes back
+    number: Total  # it only rises, even when the step goes back
     chain: str  # shared by a full export and all versions that deltas lead to from it
-    step: int
-    time: float  # Unix time at which the weights were taken
-    run: str  # the run's folder
+    step: Total
+    time: FiniteFloat  # Unix time at which the weights were taken
     full: File | None = None  # its `Full`
     delta: File | None = None  # its `Delta`
 
@@ -69,8 +78,13 @@ class Delta(BaseModel):
 
     chunks: list[Chunk]  # as in a checkpoint, with no optimizer state
     dense: File
-    dims: dict[str, int]  # of each table
-    horizons: dict[str, tuple[int, int, int]]  # each keyed table's evictions so far
+    dims: dict[str, Annotated[int, Field(gt=0, lt=2**31)]]  # of each table
+    horizons: dict[str, SavedHorizon]  # each keyed table's evictions so far
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_layer(self.chunks, self.dims, self.horizons)
+        return self
 
     @property
     def files(self) -> list[File]:
@@ -89,24 +103,21 @@ class Index(BaseModel):
         Raise `CorruptCheckpointError` if it is damaged.
         """
         try:
-            body = dict(json.loads(bytes(folder.read(INDEX))))
+            body = parse_stored(folder.read(INDEX), FORMAT, folder.path(INDEX))
         except FileNotFoundError:
             return cls()
-        except (ValueError, TypeError, RecursionError):
+        except UserError:
+            raise
+        except ValueError:
             raise CorruptCheckpointError(INDEX, "is not a list of versions") from None
-        version = body.get("format")
-        if isinstance(version, int) and version > FORMAT:
-            raise UserError(
-                f"{folder.path(INDEX)} has format {version}, and this release of Shardline reads "
-                f"up to {FORMAT}. Upgrade it."
-            )
-        if body.get("checksum") != _checksum_of(body.get("versions")):
+        if body.get("checksum") != json_checksum(body.get("versions")):
             raise CorruptCheckpointError(INDEX, "does not match its checksum")
-        return _parsed(cls, body, INDEX)
+        with _refusing(INDEX):
+            return cls.model_validate(body)
 
     def encode(self) -> bytes:
         versions = self.model_dump(mode="json")["versions"]
-        body = {"format": FORMAT, "checksum": _checksum_of(versions), "versions": versions}
+        body = {"format": FORMAT, "checksum": json_checksum(versions), "versions": versions}
         return json.dumps(body, indent=1).encode()
 
     @property
@@ -130,21 +141,20 @@ class Index(BaseModel):
 
 def read_listing(folder: Folder, file: File, kind: type[Listing]) -> Listing:
     """Return the `Full` or `Delta` in a file that the index names."""
-    return _parsed(kind, json.loads(bytes(read_verified(folder, file))), file.file)
+    data = bytes(read_verified(folder, file))
+    with _refusing(file.file):
+        return kind.model_validate_json(data)
 
 
 def write_listing(folder: Folder, name: str, listing: Full | Delta) -> File:
     data = listing.model_dump_json().encode()
     folder.write(name, data)
-    return File(file=name, bytes=len(data), checksum=checksum(data))
+    return File.of(name, data)
 
 
-def _parsed(kind: type[Listing], body: object, name: str) -> Listing:
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
     try:
-        return kind.model_validate(body)
-    except ValidationError:
-        raise CorruptCheckpointError(name, "has other keys than this format") from None
-
-
-def _checksum_of(versions: object) -> str:
-    return checksum(json.dumps(versions, sort_keys=True).encode())
+        yield
+    except ValidationError as error:
+        raise CorruptCheckpointError(name, f"is malformed: {first_fault(error)}") from None

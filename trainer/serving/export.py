@@ -7,7 +7,8 @@ The encoding, its checks and the scores are training's own code, so they are tho
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -18,7 +19,7 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from trainer.core.errors import UserError
+from trainer.core.errors import RunError, UserError
 from trainer.core.hashing import find_keys
 from trainer.inference.inputs.columns import check_kept, list_fields
 from trainer.inference.inputs.frames import column_list, results_for
@@ -26,6 +27,7 @@ from trainer.inference.lists import best_items, index_of
 from trainer.inference.options import DEFAULT_TOP, checked_top
 from trainer.serving.columns import InputColumn, input_columns
 from trainer.serving.cpu import CpuEngine, Engine
+from trainer.serving.files import verify_files
 from trainer.serving.program import Program
 from trainer.serving.requests import Piece, RequestReader
 from trainer.serving.spec import SPEC, ExportSpec, RetrievalEntry, local_folder, refusing_damage
@@ -47,13 +49,20 @@ class ExportedItems:
 
     @classmethod
     def read(cls, path: Path, entry: RetrievalEntry) -> Self:
-        with refusing_damage(path):
+        with refusing_damage(path, pa.ArrowException):
             table = pq.ParquetFile(path).read()
+            table.validate(full=True)
             if len(table) != entry.items:
                 raise ValueError(f"it has {len(table):,} items, and not {entry.items:,}")
             parts = [x.flatten().to_numpy() for x in table["embedding"].chunks]
             vectors = np.concatenate(parts).reshape(entry.items, entry.width)
-            return cls(table["id"].combine_chunks(), table["key"].to_numpy(), vectors)
+            ids = table["id"].combine_chunks()
+            keys = table["key"].to_numpy()
+            if keys.dtype != np.int64 or (keys[1:] <= keys[:-1]).any():
+                raise ValueError("its keys are not rising int64 numbers")
+            if ids.null_count or pa.types.is_nested(ids.type) or vectors.dtype != np.float32:
+                raise ValueError("not each of its items has an id and a vector in fp32")
+            return cls(ids, keys, vectors)
 
 
 class Export:
@@ -67,21 +76,24 @@ class Export:
     items: ExportedItems | None  # of a retrieval model
 
     def __init__(
-        self, folder: Path, device: torch.device, precision: str | None, like: "Export | None"
+        self,
+        folder: Path,
+        device: torch.device,
+        precision: str | None,
+        like: "Export | None",
+        verify: bool,
     ) -> None:
         """Use `open`."""
         spec = ExportSpec.read(folder)
+        verify_files(folder, spec, everything=verify)
         precision = precision or ("fp32" if device == CPU else spec.gpu_precision)
         self.step = spec.step
         self.labels = tuple(spec.labels)
         self.is_retrieval = bool(spec.retrieval)
         self._folder = folder
-        # All but what training changes.
-        changing: dict[str, Any] = {"step": True, "tables": True, "retrieval": {"items"}}
-        shapes = {name: table.config for name, table in spec.tables.items()}
-        self._model = spec.model_dump(exclude=changing), [*shapes.items()], device, precision
-        like = like if like and like._model == self._model else None
-        with refusing_damage(folder / SPEC, OverflowError):
+        with refusing_damage(folder / SPEC):
+            self._model = spec.without_weights(), device, precision
+            like = like if like and like._model == self._model else None
             self._task = exported_task(spec.labels, spec.tasks)
             self.columns = like.columns if like else input_columns(spec)
             tables = {name: Table.open(folder, name, x) for name, x in spec.tables.items()}
@@ -94,9 +106,10 @@ class Export:
                 }
             )
         earlier = like._engine if like else None
-        path = folder / spec.model.file
+        self._model_file = folder / spec.model.file
+        self._width = spec.retrieval.width if spec.retrieval else self._task.outputs
         program = Program.read(
-            path, device, precision == "bf16", earlier.program if earlier else None
+            self._model_file, device, precision == "bf16", earlier.program if earlier else None
         )
         self._engine: Engine
         if device == CPU:
@@ -121,14 +134,16 @@ class Export:
         device: str = "cpu",
         like: "Export | None" = None,
         precision: Literal["fp32", "bf16"] | None = None,
+        verify: bool = False,
     ) -> Self:
         """Open an export on the device `cpu`, `cuda` or `cuda:N`. Damage is a `UserError`.
 
         `like` is the export that has been served so far. If it is the same model, all that was
         prepared for it is shared, and only the weights are read. `precision` is that of the linear
-        layers: by default fp32 on the CPU, and on a GPU what `predict` takes there.
+        layers: by default fp32 on the CPU, and on a GPU what `predict` takes there. `verify`
+        checks every table against its checksum, and not only the smallest.
         """
-        return cls(local_folder(folder), _device(device), precision, like)
+        return cls(local_folder(folder), _device(device), precision, like, verify)
 
     def predict(
         self, data: Any, keep: str | Iterable[str] | None = None, *, separator: str | None = None
@@ -147,7 +162,7 @@ class Export:
             request = self._readers[False](data, kept, separator)
             scores = [
                 pa.RecordBatch.from_arrays(self._task.scores(logits), schema=self._schema)
-                for logits in map(self._engine, request.pieces(self._engine.most_rows))
+                for logits in map(self._run, request.pieces(self._engine.most_rows))
             ]
             return self._table(request.kept, scores)
 
@@ -188,17 +203,18 @@ class Export:
         self._check_kind(retrieves=True)
         assert self.items
         pieces = self._readers[False](data, [], separator).pieces(self._engine.most_rows)
-        return np.concatenate([self.items.vectors[:0], *(self._engine(x).numpy() for x in pieces)])
+        return np.concatenate([self.items.vectors[:0], *(self._run(x).numpy() for x in pieces)])
 
     def warm_up(self) -> None:
         """Compile and load all that the first request would otherwise wait for."""
-        self._engine.warm_up()
+        with self._blaming_the_model():
+            self._engine.warm_up()
         blank = self._readers[False].blank(WARM_UP_ROWS)
         for piece in blank.pieces(self._engine.most_rows):
             if self.is_retrieval:
                 self._best(piece, 1)
             else:
-                self._task.scores(self._engine(piece))
+                self._task.scores(self._run(piece))
 
     def updated(
         self, step: int, dense: Mapping[str, Tensor], tables: Mapping[str, TableUpdate]
@@ -229,6 +245,22 @@ class Export:
                 "them with predict."
             )
 
+    def _run(self, piece: Piece) -> Tensor:
+        """Return the logits [rows, outputs] or the query vectors [rows, width]."""
+        with self._blaming_the_model():
+            outputs = self._engine(piece)
+            if (outputs.shape, outputs.dtype) != ((piece.rows, self._width), torch.float32):
+                raise ValueError(f"it does not return [{piece.rows}, {self._width}] in fp32")
+        return outputs
+
+    @contextmanager
+    def _blaming_the_model(self) -> Iterator[None]:
+        """The inputs have been checked, and a graph's operators may raise any kind of error."""
+        try:
+            yield
+        except Exception as error:
+            raise RunError(f"{self._model_file} has failed: {error!s:.300}") from error
+
     def _best(self, piece: Piece, top: int) -> list[pa.RecordBatch]:
         assert self.items
         seen = None
@@ -236,7 +268,7 @@ class Export:
             if (feature := side.encoder.index_of("seen")) is not None:
                 items = find_keys(self.items.keys, batch.of_feature(feature))
                 seen = np.r_[0, batch.lengths[feature].cumsum()], items
-        found = best_items(self._index, self.items.ids, self._engine(piece), seen, top)
+        found = best_items(self._index, self.items.ids, self._run(piece), seen, top)
         return [pa.record_batch(lists, schema=self._schema) for _, lists in found]
 
     def _table(self, kept: Mapping[str, pa.ChunkedArray], parts: list[pa.RecordBatch]) -> pa.Table:

@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -186,13 +187,19 @@ class _Runner:
         if size in self._graphs:
             return self._graphs[size]
 
-        def run() -> list[Tensor]:
-            dense, *integers = (x[:size].to(self.device, non_blocking=True) for x in self._plain)
-            return [self._program([dense, *(x[:size] for x in self._embeddings), *integers])]
-
+        # Not a closure over `self`: that cycle would keep a replaced model's buffers on the GPU.
+        plain, embeddings = ([x[:size] for x in kind] for kind in (self._plain, self._embeddings))
+        run = partial(_dense_pass, self._program, plain, embeddings, self.device)
         with _CAPTURING:
             self._graphs[size] = run if self._program.reads_values else Graph(run, [])
         return self._graphs[size]
+
+
+def _dense_pass(
+    program: Program, plain: Sequence[Tensor], embeddings: Sequence[Tensor], device: torch.device
+) -> list[Tensor]:
+    dense, *integers = (x.to(device, non_blocking=True) for x in plain)
+    return [program([dense, *embeddings, *integers])]
 
 
 def _sizes(most: int) -> list[int]:

@@ -1,15 +1,16 @@
 """Reads an export's `spec.json`, and makes of it the encoder and the task that training had."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from trainer.checkpoint.manifest import File, Total
 from trainer.core.errors import UserError
 from trainer.core.schema import NONE, FeatureConfig, Precision, TableConfig
+from trainer.data.config import ColumnType
 from trainer.data.transforms.columns import Carried, times_column
 from trainer.data.transforms.derivation import Derivation
 from trainer.data.transforms.encoder import Encoder
@@ -17,6 +18,7 @@ from trainer.data.transforms.normalize import Scaling
 from trainer.inference.inputs.separators import Separators
 from trainer.io.folder import Folder, failure, reason
 from trainer.io.paths import local_path
+from trainer.io.stored_json import FileName, first_fault, json_checksum, parse_stored
 
 SPEC = "spec.json"
 FORMAT = 2  # the latest
@@ -33,7 +35,7 @@ def is_export(location: str) -> bool:
 def refusing_damage(path: Path, *kinds: type[Exception]) -> Iterator[None]:
     """Turn whatever goes wrong in making sense of an export's file into a `UserError`."""
     faults: tuple[type[Exception], ...]
-    faults = OSError, ValueError, LookupError, TypeError, AttributeError, *kinds
+    faults = OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, *kinds
     try:
         yield
     except UserError:
@@ -45,19 +47,9 @@ def refusing_damage(path: Path, *kinds: type[Exception]) -> Iterator[None]:
         elif isinstance(error, OSError):
             fault = f"cannot be read: {reason(error)}"
         elif isinstance(error, ValidationError):
-            first = error.errors()[0]
-            fault = f"is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+            fault = f"is damaged: {first_fault(error)}"
         remedy = "Copy the export again, or write it anew."
         raise UserError(f"{path} {fault.rstrip('.')}. {remedy}") from None
-
-
-def _inside(name: str) -> str:
-    if name.startswith("/") or ".." in PurePosixPath(name).parts:
-        raise ValueError(f"{name!r} lies outside the export")
-    return name
-
-
-FileName = Annotated[str, AfterValidator(_inside)]
 
 
 class FeatureEntry(FeatureConfig):
@@ -80,7 +72,7 @@ class Standard(BaseModel):
 
 class DenseEntry(BaseModel):
     columns: list[str]
-    vectors: dict[str, Annotated[int, Field(gt=0)]] = {}
+    vectors: dict[str, Annotated[int, Field(gt=0, le=2**20)]] = {}
     scaling: Standard | None
 
 
@@ -91,7 +83,7 @@ class Initial(BaseModel):
 
 
 class TableEntry(BaseModel):
-    rows: Annotated[int, Field(ge=0)]
+    rows: Total
     dim: int
     ids: Literal["hash", "direct", "keyed"]
     precision: Literal["fp32", "fp16", "int8"]
@@ -129,11 +121,12 @@ class RetrievalEntry(BaseModel):
 class ExportSpec(BaseModel):
     """The keys of `spec.json`, which docs/reference/formats.md explains."""
 
-    step: int
+    format: Literal[1, 2]
+    step: Total
     labels: Annotated[list[str], Field(min_length=1)]
     tasks: list[dict[str, Any]] | None = None
     derive: dict[str, str] = {}
-    types: dict[str, str] = {}
+    types: dict[str, ColumnType] = {}
     dense: DenseEntry
     features: list[FeatureEntry]
     lists: list[str] | None = None
@@ -143,18 +136,16 @@ class ExportSpec(BaseModel):
     retrieval: RetrievalEntry | None = None
     model: ModelEntry
     tables: dict[str, TableEntry]
+    files: list[File] = []  # all that is loaded; earlier releases listed none
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not folder.is_dir():
             raise UserError(f"{folder} is no folder. Give one that `shardline export` has written.")
         with refusing_damage(folder / SPEC):
-            entries = json.loads((folder / SPEC).read_bytes())
-            if entries["format"] > FORMAT:
-                raise UserError(
-                    f"The export {folder} has format {entries['format']}, and this release of "
-                    f"Shardline reads up to {FORMAT}. Upgrade it."
-                )
+            entries = parse_stored((folder / SPEC).read_bytes(), FORMAT, str(folder / SPEC))
+            if "checksum" in entries and entries.pop("checksum") != json_checksum(entries):
+                raise ValueError("it does not match its checksum")
             return cls.model_validate(entries)
 
     @model_validator(mode="after")
@@ -193,6 +184,12 @@ class ExportSpec(BaseModel):
             *([] for _ in self.sequences),
             *([x.max_length or 0] for x in self.sequences if x.times),
         ]
+
+    def without_weights(self) -> object:
+        """Return all that training does not change, by which two versions are of one model."""
+        changing: dict[str, Any] = dict.fromkeys(["step", "tables", "files"], True)
+        tables = [(name, table.config) for name, table in self.tables.items()]
+        return self.model_dump(exclude=changing | {"retrieval": {"items"}}), tables
 
     def scaling_of(self, columns: tuple[str, ...]) -> Scaling | None:
         """Return the scaling of some of the dense columns."""

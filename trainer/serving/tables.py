@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
 from trainer.core.errors import UserError
 from trainer.core.hashing import NO_INDEX, find_keys
 from trainer.io.tensor_header import read_header
+from trainer.serving.files import mapped
 from trainer.serving.lookup_kernels import SEGMENT, TABLE, Encoding
 from trainer.serving.spec import TableEntry, refusing_damage
 
@@ -206,9 +206,8 @@ def _described(segments: Sequence[Segment]) -> np.ndarray:
 
 
 def _mapped(path: Path, entry: TableEntry) -> dict[str, np.ndarray]:
-    """Return a file's tensors as views of a read-only map, which holds no file descriptor."""
-    with pa.memory_map(str(path)) as file:
-        data = np.frombuffer(file.read_buffer(), np.uint8)
+    """Return a file's tensors as views of a map, of which only the header is read."""
+    data = mapped(path)
     if len(entry.files) > FEW_FILES:
         _advise(data, mmap.MADV_RANDOM)
     header = read_header(data.data)
@@ -220,6 +219,8 @@ def _mapped(path: Path, entry: TableEntry) -> dict[str, np.ndarray]:
         wanted |= dict.fromkeys(["scale", "offset"], ("F32", [rows]))
     if "last_seen" in header:
         wanted["last_seen"] = "I32", [rows]
+    if entry.whole and "ids" in header:
+        raise ValueError("it has only some rows of a table that should be whole")
     arrays = {}
     for name, (code, shape) in wanted.items():
         if name not in header or (header[name].dtype, header[name].shape) != (code, shape):
@@ -228,10 +229,10 @@ def _mapped(path: Path, entry: TableEntry) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _advise(mapped: np.ndarray, advice: int) -> None:
+def _advise(data: np.ndarray, advice: int) -> None:
     """Tell the system how some bytes of a map will be read. It is free to ignore that."""
-    start = mapped.ctypes.data - mapped.ctypes.data % mmap.PAGESIZE
-    size = mapped.ctypes.data + mapped.nbytes - start
+    start = data.ctypes.data - data.ctypes.data % mmap.PAGESIZE
+    size = data.ctypes.data + data.nbytes - start
     _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
 
 

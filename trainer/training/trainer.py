@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from trainer.checkpoint.contents import read_dense_file, read_generators
 from trainer.checkpoint.coordinator import SaveOrder
 from trainer.checkpoint.keyed import keyed_bytes, restore_admission, save_keyed
 from trainer.checkpoint.pretrained.loading import load_pretrained
@@ -22,7 +23,6 @@ from trainer.checkpoint.restore_point import RestorePoint
 from trainer.checkpoint.rng import random_state, seed_generators, set_random_state
 from trainer.checkpoint.spare_memory import SpareMemory
 from trainer.checkpoint.staging import StagingBuffer
-from trainer.checkpoint.tensor_file import read_file
 from trainer.checkpoint.warm_start.changes import ConfigChanges
 from trainer.checkpoint.warm_start.weights import WeightMatch
 from trainer.checkpoint.writer import Snapshot
@@ -301,7 +301,7 @@ class Trainer:
         comm = self._comm
         # A snapshot is taken with no batch in flight, so its step is the loader's whole state.
         self._loader.load_state_dict({"step": start.step})
-        dense = read_file(folder, manifest.dense)
+        dense = read_dense_file(folder, manifest.dense)
         copies = None
         if not start.resumes:
             changes = ConfigChanges(start.config, self._config)
@@ -316,7 +316,7 @@ class Trainer:
         for group in self.tables.groups:
             group.backend.set_updates(start.updates(self._config))
         if start.resumes and len(manifest.random) == comm.size:
-            set_random_state(read_file(folder, manifest.random[comm.rank]), comm.device)
+            set_random_state(read_generators(folder, manifest.random[comm.rank]), comm.device)
 
     def _steps(self, until: int, barrier: StopBarrier) -> Iterator[list[Any]]:
         """Yield each step's results. The warm-up of `semi_sync` is a pipeline run of its own."""

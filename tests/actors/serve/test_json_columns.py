@@ -148,7 +148,7 @@ def test_an_export_that_does_not_say_which_columns_have_lists_takes_both_forms(
 ):
     spec = Path(shutil.copytree(ranker, tmp_path / "old"), "spec.json")
     entries = json.loads(spec.read_text())
-    del entries["lists"]
+    del entries["lists"], entries["checksum"]
     spec.write_text(json.dumps(entries))
     with serving_here(spec.parent) as client:
         assert client.predict(REQUEST)["score"] == expected

@@ -130,6 +130,7 @@ def test_a_foreign_checkpoint_or_export_cannot_read_a_file(run, exported, tmp_pa
 
     spec = json.loads((exported / "spec.json").read_text())
     spec["derive"]["hour"] = sql
+    del spec["checksum"], spec["files"]
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     with pytest.raises(ValueError, match=refusal):
         Export.open(tmp_path)

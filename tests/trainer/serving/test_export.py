@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 
 import shardline
 from tests.support.command import ROOT
+from tests.support.publishing import flip_a_bit
 from tests.support.scoring import as_tensor, assert_scores
 from tests.trainer.export.test_export import export
 from trainer.checkpoint.whole_tensors import read_table
@@ -298,6 +299,7 @@ def test_the_same_model_is_prepared_once_and_another_is_not_mistaken_for_it(
 def rewritten(folder, tmp_path, change):
     shutil.copytree(folder, copy := tmp_path / "copy")
     change(spec := json.loads((copy / "spec.json").read_text()))
+    spec.pop("checksum", None)
     (copy / "spec.json").write_text(json.dumps(spec))
     return copy
 
@@ -313,6 +315,26 @@ def test_a_file_that_is_cut_short_or_missing_is_named(folder, tmp_path, name):
     (copy / name).unlink()
     with pytest.raises(UserError, match=f"{name} is missing"):
         Export.open(copy)
+
+
+def test_an_edited_spec_is_refused(folder, tmp_path):
+    spec = shutil.copytree(folder, tmp_path / "copy") / "spec.json"
+    spec.write_text(spec.read_text().replace('"mean"', '"sum"', 1))
+    with pytest.raises(UserError, match=r"spec\.json is damaged: it does not match its checksum"):
+        Export.open(spec.parent)
+
+
+def test_the_smallest_tables_are_verified_and_the_others_on_request(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    smallest, *_, largest = sorted(copy.glob("tables/*"), key=lambda path: path.stat().st_size)
+    flip_a_bit(largest)
+    with patch("trainer.serving.files.VERIFIED_BYTES", smallest.stat().st_size):
+        shardline.load(copy, device="cpu")
+        with pytest.raises(UserError, match=f"{largest.name} is damaged: it does not match"):
+            shardline.load(copy, device="cpu", verify=True)
+        flip_a_bit(smallest)
+        with pytest.raises(UserError, match=f"{smallest.name} is damaged: it does not match"):
+            shardline.load(copy, device="cpu")
 
 
 @pytest.mark.parametrize(
@@ -350,7 +372,7 @@ class Touching:
     ],
 )
 def test_a_foreign_program_is_never_unpickled(folder, tmp_path, old, new, message):
-    copy = shutil.copytree(folder, tmp_path / "copy")
+    copy = rewritten(folder, tmp_path, lambda spec: spec.pop("files"))
     trap = pickle.dumps(Touching(tmp_path / "touched"))
     with (
         zipfile.ZipFile(folder / "model.pt2") as ours,

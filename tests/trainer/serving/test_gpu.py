@@ -1,5 +1,7 @@
 """An export on a GPU against the same on the CPU. Triton's interpreter runs the kernels too."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -130,6 +132,22 @@ def test_versions_share_their_graphs_and_never_their_weights(trained, folder):
         list(running)
         list(threads.map(check, range(50)))
     assert not captured.called
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_replaced_model_frees_its_buffers_without_the_garbage_collector(folder, is_eager):
+    """A server freezes its first version, so a cycle would keep that one's buffers forever."""
+    gc.disable()
+    try:
+        with patch("trainer.serving.program.Program.reads_values", is_eager):
+            served = Export.open(folder, "cuda")
+            served.warm_up()
+        runner = weakref.ref(served._engine._runner)
+        served = Export.open(STORED / "format1/export", "cuda", like=served)
+        assert runner() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.gpu

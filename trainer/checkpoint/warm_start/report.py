@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from trainer.checkpoint.contents import read_dense_file
 from trainer.checkpoint.restore_point import RestorePoint
-from trainer.checkpoint.tensor_file import read_file
 from trainer.checkpoint.warm_start.changes import ConfigChanges, Matched, dense_spans
 from trainer.checkpoint.warm_start.weights import WeightMatch, layer_of
 from trainer.config import Config
@@ -17,7 +17,7 @@ def describe_warm_start(config: Config, start: RestorePoint) -> list[str]:
     This reads the checkpoint's dense file, as only that knows the shapes of a user's own model.
     """
     changes = ConfigChanges(start.config, config)
-    saved = read_file(start.folder, start.manifest.dense)
+    saved = read_dense_file(start.folder, start.manifest.dense)
     match = WeightMatch(changes, saved, build_model(config.model_spec).state_dict(prefix="model/"))
     sections = {
         "Tables": _by_outcome(changes.tables, _resized_tables(changes)),
