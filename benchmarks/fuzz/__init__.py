@@ -1,0 +1,1 @@
+"""Gives the readers of checkpoints, exports and requests damaged input, and judges the outcome."""
