@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from benchmarks.stock.models import StockBatch  # it loads FBGEMM, as TorchRec needs
+
+# isort: split
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_modules import (
     LRU_EvictionPolicy,
     ManagedCollisionCollection,
     MCHManagedCollisionModule,
 )
-
-from benchmarks.stock.models import StockBatch
 from trainer.config import Config
 from trainer.ops.initializer import initial_rows
 

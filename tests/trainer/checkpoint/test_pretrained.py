@@ -10,7 +10,6 @@ import pytest
 import torch
 from pydantic import ValidationError
 from safetensors.torch import save_file
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 from tests.support.plain import Plain
 from tests.support.runs import assert_identical, assert_matches_plain, run
@@ -36,6 +35,7 @@ from trainer.embeddings.plan import Shard
 from trainer.embeddings.storage.device import DenseStore
 from trainer.export.export import write_export
 from trainer.export.vectors import distinct_ids
+from trainer.ops.torchrec_types import EmbeddingBagCollection, EmbeddingBagConfig
 
 ITEMS = [f"item-{n}" for n in range(30)]
 ITEM_VECTORS = torch.randn(30, 10, generator=torch.Generator().manual_seed(0)) / 3
