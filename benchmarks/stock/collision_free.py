@@ -18,6 +18,7 @@ from torchrec.modules.mc_modules import (
     ManagedCollisionCollection,
     MCHManagedCollisionModule,
 )
+
 from trainer.config import Config
 from trainer.ops.initializer import initial_rows
 
