@@ -1,7 +1,7 @@
 """Triton kernels for `ops/cross.py`: matrix products with DCN-v2's elementwise work fused in.
 
 Matrices are passed as TMA descriptors, which read zeros past the edge and write nothing there. Each
-program computes one [ROWS, COLUMNS] tile. An argument `of_x` is the gradient of `x`.
+program computes one [ROWS, COLUMNS] tile.
 """
 
 import triton
@@ -45,24 +45,24 @@ def forward(
 
 @triton.jit
 def backward(
-    of_gate: tl.tensor_descriptor,
-    of_first: tl.tensor_descriptor,
+    gate_grad: tl.tensor_descriptor,
+    first_grad: tl.tensor_descriptor,
     first: tl.tensor_descriptor,
     gate: tl.tensor_descriptor,
     given: tl.tensor_descriptor,
     down: tl.tensor_descriptor,
-    of_bias: tl.tensor,
+    bias_grad: tl.tensor,
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """of_gate += g * first;  of_first += g * (1 + gate), where g is the gradient of `crossed`.
+    """gate_grad += g * first;  first_grad += g * (1 + gate), where g is the gradient of `crossed`.
 
     For the last layer, `down` is None, g is `given` [batch, WIDTH], and both sums start from zero.
     For the others, g is `given` [batch, RANK] @ `down` [RANK, WIDTH], both of the layer above.
-    `of_bias` [ceil(batch / ROWS), WIDTH] gets the sum of each tile's rows of `of_gate`.
+    `bias_grad` [ceil(batch / ROWS), WIDTH] gets the sum of each tile's rows of `gate_grad`.
     """
     across = tl.cdiv(WIDTH, COLUMNS)
     row = tl.program_id(0) // across * ROWS
@@ -75,11 +75,11 @@ def backward(
             g = tl.dot(given.load([row, inner]), down.load([inner, column]), g)
     total = g + g * gate.load([row, column])
     if down is not None:
-        total += of_first.load([row, column])
-    of_first.store([row, column], total.to(of_first.dtype))
+        total += first_grad.load([row, column])
+    first_grad.store([row, column], total.to(first_grad.dtype))
     total = g * first.load([row, column])
     if down is not None:
-        total += of_gate.load([row, column])
-    of_gate.store([row, column], total.to(of_gate.dtype))
+        total += gate_grad.load([row, column])
+    gate_grad.store([row, column], total.to(gate_grad.dtype))
     columns = column + tl.arange(0, COLUMNS)
-    tl.store(of_bias + row // ROWS * WIDTH + columns, tl.sum(total, 0), columns < WIDTH)
+    tl.store(bias_grad + row // ROWS * WIDTH + columns, tl.sum(total, 0), columns < WIDTH)
