@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.embeddings.all_to_all import AllToAll
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.keyed.hash_ranges import HASHES, hashes_of
 from trainer.embeddings.plan import Plan
@@ -50,6 +51,7 @@ class KeyExchange:
 
     def __init__(self, spec: EmbeddingSpec, plan: Plan, comm: Communicator) -> None:
         self._comm = comm
+        self._all_to_all = AllToAll(comm, [1] * comm.size, in_bf16=False)
         self._features = len(spec.features)
         by_table = [shard for name in spec.keyed for shard in plan.tables[name].shards]
         self.shards = sorted(by_table, key=lambda shard: shard.worker)
@@ -140,7 +142,7 @@ class KeyExchange:
         if not route.by_shard:
             return Keys(ids, route.shards, None), None
         order, distinct, before = route.by_shard
-        send, receive = self._splits(2 * sizes)
+        splits = self._all_to_all.splits(2 * sizes.numpy())
         capacity = int(sizes.sum())
         ranks = distinct[1:]
         first_slots = offsets_of(sizes.to(ids.device, non_blocking=True))
@@ -152,7 +154,7 @@ class KeyExchange:
         outgoing[:, 0].scatter_(0, slots, ids.index_select(0, order))
         outgoing[:, 1].scatter_(0, slots, (repeats << 32) + route.shards)
 
-        received = self._comm.all_to_all(outgoing[:-1].flatten(), send, receive).view(-1, 2)
+        received = self._all_to_all.to_shards(outgoing[:-1].flatten(), splits).view(-1, 2)
         _, _, shards, repeats = received.view(torch.int32).unbind(1)
         shards = torch.where(repeats > 0, shards - self._first_own, NO_SHARD)
         return Keys(received[:, 0].contiguous(), shards, repeats.contiguous()), slots
@@ -174,14 +176,10 @@ class KeyExchange:
             ids.copy_(rows)
             return is_new
         order, distinct, _ = route.by_shard
-        send, receive = self._splits(sizes)
-        received = self._comm.all_to_all(2 * rows + is_new, receive, send)
+        splits = self._all_to_all.splits(sizes.numpy())
+        received = self._all_to_all.from_shards(2 * rows + is_new, splits)
         answers = received.index_select(0, slots.clamp(max=len(received) - 1))
         has_shard = slots < len(received)
         ids.scatter_(0, order, torch.where(has_shard, answers >> 1, ids.index_select(0, order)))
         flags = (answers & distinct.diff() & has_shard).to(torch.uint8)
         return torch.empty_like(flags).scatter_(0, order, flags)
-
-    def _splits(self, sizes: Tensor) -> tuple[list[int], list[int]]:
-        send = sizes.tolist()
-        return send, [send[self._comm.rank]] * self._comm.size

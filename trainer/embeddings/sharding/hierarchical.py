@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trainer.embeddings.sharding.all_to_all import AllToAll, Splits
+from trainer.embeddings.all_to_all import AllToAll, Splits
 from trainer.embeddings.sharding.layout import Layout, Lookup
 from trainer.runtime.comm import Communicator
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.embeddings.all_to_all import AllToAll
 from trainer.embeddings.config import EmbeddingSpec
 from trainer.embeddings.plan import Plan
-from trainer.embeddings.sharding.all_to_all import AllToAll
 from trainer.embeddings.sharding.assemble import dtype_of_sums
 from trainer.embeddings.sharding.hierarchical import HierarchicalReduce
 from trainer.embeddings.sharding.layout import Layout, Lookup, column_block

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.embeddings.all_to_all import AllToAll, Splits
 from trainer.embeddings.config import EmbeddingSpec
-from trainer.embeddings.sharding.all_to_all import AllToAll, Splits
 from trainer.embeddings.sharding.layout import Layout, Stack
 from trainer.embeddings.sharding.local_pooling import LocalPooling, RowIndices, StackIds
 from trainer.embeddings.sharding.sharding import Embeddings, LocalIds, ShardLookups

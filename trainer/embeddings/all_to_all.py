@@ -1,4 +1,4 @@
-"""`AllToAll`, through which the model-parallel shardings communicate, and which sizes each message.
+"""`AllToAll`, through which ids, keys and embeddings travel, and which sizes each message.
 
 Each worker serves some `targets`, such as its groups of shards. A worker sends a piece to every
 target, and gets a piece back from it. All workers' pieces for one target have the same size, so a
@@ -23,7 +23,7 @@ class Splits(NamedTuple):
 
 
 class AllToAll:
-    """One sharding's exchanges. With `in_bf16`, floats travel as bf16.
+    """The exchanges with one set of targets. With `in_bf16`, floats travel as bf16.
 
     `own` picks this worker's targets from a list of all.
     """
@@ -46,7 +46,7 @@ class AllToAll:
         return self._exchange(values, splits.send, splits.receive)
 
     def from_shards(self, values: Tensor, splits: Splits) -> Tensor:
-        """Send flat embeddings the opposite way, given the splits of their gradients."""
+        """Send flat embeddings or answers the opposite way, given the splits of the way there."""
         return self._exchange(values, splits.receive, splits.send)
 
     def _exchange(self, values: Tensor, send: list[int], receive: list[int]) -> Tensor:

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from trainer.embeddings.sharding.all_to_all import AllToAll
+from trainer.embeddings.all_to_all import AllToAll
 
 TARGETS = [2, 0, 1]  # the second worker serves none
 
