@@ -5,6 +5,7 @@ graph, and `update` runs that graph.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from trainer.embeddings.tables.buffers import ShardShape, TableBuffers
 from trainer.ops import fbgemm
 from trainer.ops.jagged import Bags
 from trainer.ops.pooling import without_padding
+from trainer.runtime.cpu import one_thread
 from trainer.runtime.growing_tensor import GrowingTensor
 from trainer.runtime.memory_stats import node_ram
 
@@ -27,6 +29,8 @@ _OPTIMIZERS = {
 
 # The attributes in which a TBE module keeps its rows.
 _PARTS = ("weights_host", "momentum1_host")
+# An update wakes the threads a dozen times for each shard, which pays only from so many ids in each.
+PARALLEL_IDS = 2**14
 
 
 def detach_graph(pooled: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,6 +66,7 @@ class FbgemmBackend:
         (self._gain,) = {layout.padding_gain for layout in self._layouts}
         (weights_dtype,) = {layout.dtype for layout in self._layouts}
         self._rates: Rates | None = None
+        self._has_few_ids = False  # in the latest lookup
         self.width = sum(padded(self._layouts[shard].width) for shard in shard_of_feature)
         location = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
         self._module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
@@ -88,16 +93,20 @@ class FbgemmBackend:
         if self._rates and torch.is_grad_enabled():
             # A new tensor, as the previous lookup's pending update still refers to the old one.
             self._module.learning_rate_tensor = torch.tensor(next(self._rates) / self._gain)
-        return detach_graph(self._module(*without_padding(bags)))
+        bags = without_padding(bags)
+        self._has_few_ids = len(bags.ids) < PARALLEL_IDS * len(self._layouts)
+        return detach_graph(self._module(*bags))
 
     def sort(self, context: LookupContext) -> LookupContext:
         return context  # FBGEMM sorts in its backward pass
 
     def update(self, context: LookupContext, gradient: Tensor) -> None:
         assert isinstance(context, Tensor)
+        gradient = gradient.contiguous() if self._gain == 1 else gradient * self._gain
+        threads = one_thread() if self._has_few_ids else nullcontext()
         # Handing the call to autograd's own thread would cost more than the call.
-        with torch.autograd.set_multithreading_enabled(False):
-            context.backward(gradient.contiguous() if self._gain == 1 else gradient * self._gain)
+        with threads, torch.autograd.set_multithreading_enabled(False):
+            context.backward(gradient)
 
     def follow(self, rates: Rates) -> None:
         self._rates = rates

@@ -100,6 +100,26 @@ def test_fbgemm_trains_as_plain_pytorch_does(layout):
     check_training(FbgemmBackend, layout, [(1, 2, 0), (3, 0, 5), (9, 8, 20)], CPU)
 
 
+@pytest.mark.parametrize("layout", WITHOUT_ADAM, ids=str)
+def test_fbgemms_update_gives_the_same_bits_on_one_thread_and_on_two(layout):
+    def trained(parallel_ids):
+        torch.manual_seed(0)
+        shapes = [ShardShape(rows, layout) for rows in ROWS]
+        optimizer = SparseOptimizerConfig(name=layout.optimizer)
+        backend = FbgemmBackend(shapes, SHARD_OF_FEATURE, optimizer, CPU)
+        bags = random_bags([ROWS[shard] for shard in SHARD_OF_FEATURE], 64, 8, 0)
+        with patch("trainer.embeddings.tables.fbgemm_backend.PARALLEL_IDS", parallel_ids):
+            train(backend, bags, torch.randn(64, backend.width))
+        return [backend.buffers.tensors(n) for n in range(len(ROWS))]
+
+    torch.set_num_threads(2)
+    try:
+        torch.testing.assert_close(trained(2**20), trained(0), atol=0, rtol=0)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
 def test_interpreted_triton_kernels_train_as_plain_pytorch_does(interpreter):
     def work(comm):
         from trainer.ops.triton import row_update
