@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from trainer.ops.cross import HOPPER, cross
+from trainer.ops.cross_cpu import cross_on_cpu
 
 
 def plain(first, downs, ups, biases):
@@ -35,6 +36,12 @@ def errors(function, shape, dtype, device):
 
     pairs = zip(passes(function, torch.clone), passes(plain, torch.Tensor.double), strict=True)
     return torch.stack([(found - exact).norm() / exact.norm() for found, exact in pairs]).detach()
+
+
+@pytest.mark.parametrize("shape", [(130, 136, 72, 3), (1, 5, 3, 1)])
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-6)])
+def test_a_cpus_cross_layers_match_plain_layers_in_output_and_gradients(shape, dtype, bound):
+    assert errors(cross_on_cpu, shape, dtype, "cpu").max() < bound
 
 
 def test_interpreted_cross_kernels_match_plain_layers_in_output_and_gradients(interpreter):

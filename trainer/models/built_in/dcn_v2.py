@@ -7,6 +7,7 @@ from trainer.models.interface import Inputs, Shapes
 from trainer.models.layers import Top, bottom_mlp, concat_features, dims, wire_bottom
 from trainer.models.wiring import Wiring
 from trainer.ops.cross import can_fuse, cross
+from trainer.ops.cross_cpu import cross_on_cpu
 
 
 class DcnV2(nn.Module):
@@ -28,10 +29,15 @@ class DcnV2(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         """Return logits [batch, outputs]."""
         crossed = first = concat_features(self.bottom(inputs.dense), inputs, self.names)
-        if self.training and self.cross and can_fuse(first, self._rank):
-            return self.top(self._fused(first), inputs.seeds)
-        for layer in self.cross:
-            crossed = first * layer(crossed) + crossed
+        if self.training and first.device.type == "cpu":
+            crossed = cross_on_cpu(first, *self._cross_weights())
+        elif self.training and can_fuse(first, self._rank):
+            downs, ups, biases = self._cross_weights()
+            rounded = ([weights.to(first.dtype) for weights in kind] for kind in (downs, ups))
+            crossed = cross(first, *rounded, biases)[-1]
+        else:
+            for layer in self.cross:
+                crossed = first * layer(crossed) + crossed
         return self.top(crossed, inputs.seeds)
 
     def wire(self, wiring: Wiring) -> None:
@@ -42,8 +48,7 @@ class DcnV2(nn.Module):
             wiring.writes(up, x)
         self.top.wire(wiring, x)
 
-    def _fused(self, first: Tensor) -> Tensor:
-        """All cross layers by the fused kernels: x[0] -> the last x, both [batch, width]."""
+    def _cross_weights(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Return all layers' V [rank, width], their U [width, rank], and their b [width]."""
         downs, ups, biases = zip(*(layer.parameters() for layer in self.cross), strict=True)
-        rounded = ([weights.to(first.dtype) for weights in kind] for kind in (downs, ups))
-        return cross(first, *rounded, list(biases))[-1]
+        return list(downs), list(ups), list(biases)
