@@ -6,6 +6,7 @@ compiled once, for sequences of any number of tokens.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -26,12 +27,15 @@ from trainer.models.trial import own_columns
 from trainer.ops.sampled_softmax import Candidates
 from trainer.ops.sequences import LEAST_TOKENS, Jagged, SequenceIds
 from trainer.runtime.comm import Communicator
+from trainer.runtime.cpu import fastest_products
 from trainer.tasks.task import Task
-from trainer.training.optimizer import DenseOptimizer
+from trainer.training.optimizer import DenseOptimizer, FlatGradient
 from trainer.training.retrieval_loss import Predictions, RetrievalLoss, predictions_of
 
 # The most tokens of the batch that the model is compiled on. The kernels are tuned for that size.
 BLANK_TOKENS = 2**15
+# From so many samples times weights, a CPU's products outweigh the cost of their calls.
+LARGE_PASS = 2**25
 
 
 class DenseBatch(NamedTuple):
@@ -89,6 +93,11 @@ class Dense:
 
         self.warning: str | None = None  # why the model could not be captured
         self._samples = local_batch_size(config.train.batch_size, comm.size)
+        # Attention makes many small products, and so may a user's model.
+        self._has_large_products = (
+            not (on_gpu or self._is_custom or self._shapes.sequences)
+            and self._samples * sum(p.numel() for p in self._parameters) >= LARGE_PASS
+        )
         # All of the forward pass that needs no other worker. It is what gets compiled.
         self._eager_pass = self._predictions if self._spec.retrieval else self._loss
         self._local_pass: Callable[[DenseBatch], Any] = self._eager_pass
@@ -100,26 +109,31 @@ class Dense:
         """Return whether a graph may stand in for it. A user's model is tried only in training."""
         return not self._is_custom or (training and not self.warning)
 
-    def forward_backward(self, batch: DenseBatch) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
-        """Return the logits [batch, outputs], and the gradients of the embeddings and weights.
-
-        The weights' gradient is flat, as the optimizer lays it out.
-        """
+    def forward_backward(
+        self, batch: DenseBatch
+    ) -> tuple[Tensor, Tensor, list[Tensor], FlatGradient]:
+        """Return the logits [batch, outputs], and the gradients of the embeddings and weights."""
         self._set_training(True)
         self.step.add_(1)
-        logits, pooled_grad, *rest = self._differentiate(batch)
+        with fastest_products() if self._has_large_products else nullcontext():
+            logits, pooled_grad, *rest = self._differentiate(batch)
         if self._is_custom:
             self._optimizer.gather()
         count = len(batch.sequences)
         sequence_grads = [gradient.contiguous() for gradient in rest[:count]]
-        return logits, pooled_grad, sequence_grads, self._optimizer.flat(rest[count:])
+        pieces = rest[count:]
+        # A lone worker has nothing to all-reduce, and a CPU has no launches to save.
+        stays_apart = logits.is_cpu and self._comm.size == 1
+        weight_grad = pieces if stays_apart else self._optimizer.flat(pieces)
+        return logits, pooled_grad, sequence_grads, weight_grad
 
-    def all_reduce(self, weight_gradient: Tensor) -> Tensor:
-        """Sum the flat gradient over all workers, in place."""
-        self._comm.all_reduce(weight_gradient)
+    def all_reduce(self, weight_gradient: FlatGradient) -> FlatGradient:
+        """Sum the gradient over all workers, in place."""
+        if isinstance(weight_gradient, Tensor):
+            self._comm.all_reduce(weight_gradient)
         return weight_gradient
 
-    def update(self, summed_gradient: Tensor) -> None:
+    def update(self, summed_gradient: FlatGradient) -> None:
         self._optimizer.step(summed_gradient)
 
     def score(self, batch: DenseBatch, tower: Tower | None) -> Tensor:

@@ -4,7 +4,8 @@ That makes one all-reduce, which adds up the same way every run, and an optimize
 kernels. On a GPU its step count and learning rate are on the device, so a graph can replay it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,11 @@ from torch import Tensor, nn
 from trainer.core.sections.optimizer import DenseOptimizerConfig, Rates
 from trainer.ops.learning_rate import DeviceRates
 
+# The weights' gradient, laid out as the flat weights are. On a CPU it may still be in `pieces`.
+FlatGradient = Tensor | list[Tensor]
+
 ALIGNMENT = 64  # floats; matrix products are slow on weights that start anywhere
+LARGE_PIECE = 2**18  # floats; on a CPU, copying so many costs more than an update of their own
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _STATES = {"sgd": (), "adagrad": ("sum",), "adam": _MOMENTS, "adamw": _MOMENTS}
@@ -41,6 +46,9 @@ class DenseOptimizer:
         self._padding = torch.zeros(ALIGNMENT, device=device)
         self._weight_views = self._views(self._weights)
         self.gather()
+        if device.type == "cpu":  # a gradient in bf16 is then widened only as it is used
+            for parameter in parameters.values():
+                parameter.grad_dtype = None
         self._state = {kind: torch.zeros_like(self._weights) for kind in _STATES[config.name]}
         if self._state:
             self._state["step"] = self._weights.new_zeros(())
@@ -67,31 +75,41 @@ class DenseOptimizer:
             return torch.cat(tuple(pieces))
         # malloc would map a block this large anew in each step, whereas Arrow's pool reuses it.
         memory = np.frombuffer(pa.allocate_buffer(self._weights.nbytes), np.float32)
-        return torch.cat(tuple(pieces), out=torch.from_numpy(memory))
+        flat = torch.from_numpy(memory)
+        torch._foreach_copy_(flat.split([len(piece) for piece in pieces]), tuple(pieces))
+        return flat
 
-    def step(self, gradient: Tensor) -> None:
-        """Apply a flat gradient."""
+    def step(self, gradient: FlatGradient) -> None:
         config = self._config
         if config.clip_norm:
+            gradient = self.flat(gradient) if isinstance(gradient, list) else gradient
             gradient = gradient * (config.clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
         if self._state:
             self._state["step"].add_(1)
         if isinstance(self._rates, Rates):
-            self._step_on_cpu(gradient, next(self._rates))
+            rate = next(self._rates)
+            start = 0
+            for piece in _small_ones_joined(gradient) if isinstance(gradient, list) else [gradient]:
+                self._step_on_cpu(piece.float(), slice(start, start + len(piece)), rate)
+                start += len(piece)
         else:
+            assert isinstance(gradient, Tensor)
             from trainer.ops.triton.dense_update import update_dense  # Triton is slow to import
 
             update_dense(config, self._weights, gradient, self._state, self._rates.advance())
 
-    def _step_on_cpu(self, gradient: Tensor, rate: float) -> None:
-        """Fused kernels are called directly, as `torch.optim` launches them five times slower."""
+    def _step_on_cpu(self, gradient: Tensor, part: slice, rate: float) -> None:
+        """Update a part of the flat weights.
+
+        Fused kernels are called directly, as `torch.optim` launches them five times slower.
+        """
         config = self._config
-        weights = self._weights
+        weights = self._weights[part]
         decay = config.decay
         if config.name == "sgd":
             weights.add_(gradient.add(weights, alpha=decay) if decay else gradient, alpha=-rate)
             return
-        *state, step = ([tensor] for tensor in self._state.values())
+        *state, step = ([x[part] if x.dim() else x] for x in self._state.values())
         options: dict[str, Any] = {"lr": rate, "weight_decay": decay, "eps": config.eps}
         if config.name == "adagrad":
             (sums,) = state
@@ -116,3 +134,9 @@ class DenseOptimizer:
     def _views(self, flat: Tensor) -> list[Tensor]:
         pairs = zip(flat.split(self._sizes), self._parameters.values(), strict=True)
         return [part[: parameter.numel()].view_as(parameter) for part, parameter in pairs]
+
+
+def _small_ones_joined(pieces: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Yield the same values in the same order, with each run of small pieces as one."""
+    for are_large, run in groupby(pieces, lambda piece: len(piece) >= LARGE_PIECE):
+        yield from run if are_large else [torch.cat(tuple(run))]

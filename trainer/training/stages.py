@@ -35,6 +35,7 @@ from trainer.pipeline.stage import Stage, State, stage
 from trainer.runtime.comm import Communicator
 from trainer.runtime.cuda_graph import to_host
 from trainer.training.dense import Dense, DenseBatch
+from trainer.training.optimizer import FlatGradient
 
 DATA_READER = State("reader")
 FEATURE_CAPACITIES = State("feature_capacities")
@@ -223,7 +224,7 @@ def forward_backward(
     target_ids: Tensor | None,
     labels: Tensor,
     sample_weights: Tensor,
-) -> tuple[Tensor, Tensor, list[Tensor], Tensor]:
+) -> tuple[Tensor, Tensor, list[Tensor], FlatGradient]:
     return context.dense.forward_backward(
         DenseBatch(dense, embeddings, sequences, sequence_ids, target_ids, labels, sample_weights)
     )
@@ -289,12 +290,12 @@ def update_replicas(
     views={"summed_gradient": "weight_gradient"},
     collective=True,
 )
-def all_reduce(context: StepContext, weight_gradient: Tensor) -> Tensor:
+def all_reduce(context: StepContext, weight_gradient: FlatGradient) -> FlatGradient:
     return context.dense.all_reduce(weight_gradient)
 
 
 @stage(changes=[DENSE_WEIGHTS])
-def update_dense(context: StepContext, summed_gradient: Tensor) -> None:
+def update_dense(context: StepContext, summed_gradient: FlatGradient) -> None:
     context.dense.update(summed_gradient)
 
 

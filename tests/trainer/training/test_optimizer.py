@@ -1,13 +1,13 @@
-"""A GPU's learning rates and dense optimizer, beside those of a CPU."""
+"""The dense optimizer and its learning rates: on a CPU, and on a GPU beside that."""
 
-from itertools import islice, product
+from itertools import cycle, islice, product
 
 import pytest
 import torch
 
 from trainer.core.sections.optimizer import DenseOptimizerConfig
 from trainer.ops.learning_rate import DeviceRates
-from trainer.training.optimizer import DenseOptimizer
+from trainer.training.optimizer import LARGE_PIECE, DenseOptimizer
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 NAMES = ["sgd", "adagrad", "adam", "adamw"]
@@ -25,6 +25,23 @@ def test_rates_on_the_device_are_those_of_the_host(schedule):
     rates = DeviceRates(config.rates(2, 11), CPU)
     expected = list(islice(config.rates(2, 11), 12))
     assert [float(rates.advance()) for _ in expected] == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("clip_norm", [None, 5])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_gradient_in_pieces_of_any_size_and_dtype_steps_as_the_flat_one_does(name, clip_norm):
+    config = DenseOptimizerConfig(name=name, lr=0.1, weight_decay=0.3, clip_norm=clip_norm)
+    sizes = {"a": 3, "b": LARGE_PIECE + 1, "c": LARGE_PIECE, "d": 64, "e": 5}
+    weights = [{n: torch.nn.Parameter(torch.ones(size)) for n, size in sizes.items()} for _ in "12"]
+    flat, apart = (DenseOptimizer(config, w, config.rates(0, 9), CPU) for w in weights)
+    torch.manual_seed(0)
+    for dtypes in ([torch.bfloat16, torch.float32], [torch.float32, torch.bfloat16]):
+        pairs = zip(sizes.values(), cycle(dtypes))
+        pieces = apart.pieces([torch.randn(size).to(dtype) for size, dtype in pairs])
+        flat.step(torch.cat(pieces).float())
+        apart.step(pieces)
+    torch.testing.assert_close(*weights)
+    torch.testing.assert_close(apart.state(), flat.state())
 
 
 def test_the_interpreted_dense_kernel_steps_as_a_cpu_does(interpreter):

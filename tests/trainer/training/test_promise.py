@@ -105,6 +105,11 @@ def test_narrow_and_wide_tables_match(one_or_two, clicks_file, dim):
     assert_matches_plain(run(*one_or_two, config, 5), config, 5)
 
 
+def test_a_dense_model_large_enough_for_a_cpus_fast_paths_matches(one_or_two, clicks_file):
+    config = click_config(clicks_file, model={"top": [1024, 1024]})
+    assert_matches_plain(run(*one_or_two, config, 20), config, 20)
+
+
 def test_batches_without_a_single_id_train(group, tmp_path):
     table = clicks(200)
     for name in ["user", "item", "history", "tags", "flag"]:
