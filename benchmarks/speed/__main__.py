@@ -1,6 +1,5 @@
 """Step time, memory and time to the first step on one worker, beside stock TorchRec."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -39,8 +38,6 @@ def main() -> None:
             parser.error(f"--stock matches none of {name}'s peers: {', '.join(map(str, known))}")
 
     keep_freed_memory()  # the peer gets the same allocator settings as Shardline's workers
-    if options.small:  # the peer's threads spin between operations, so the workers' do too
-        os.environ.setdefault("OMP_WAIT_POLICY", "ACTIVE")
     comparisons = {}
     with compiler_cache(options.compiled):
         for name in names:
