@@ -74,8 +74,9 @@ def small_segments():
     return patch("trainer.embeddings.storage.disk.log.SEGMENT_BYTES", 4096)
 
 
-def with_host_rows(plan, rows):
-    return replace(plan, caches=tuple(replace(cache, host_rows=rows) for cache in plan.caches))
+def with_host_rows(plan, rows, lookahead=3):
+    caches = tuple(replace(cache, host_rows=rows) for cache in plan.caches)
+    return replace(plan, caches=caches, lookahead=lookahead)
 
 
 def catalog_of(root, warn=pytest.fail):

@@ -12,6 +12,9 @@ from dataclasses import asdict, dataclass
 
 from trainer.core.schema import ShardingType, Tier
 
+# A cache assigns a batch's slots two ticks before its lookup, and swaps the rows in a tick later.
+LEAST_LOOKAHEAD = 2
+
 
 def padded(width: int) -> int:
     """Round a width up to a multiple of 4, as FBGEMM's kernels require."""
@@ -112,6 +115,8 @@ class Plan:
     warnings: tuple[str, ...] = ()
     keyed: tuple[str, ...] = ()  # tables whose shards have the rows that there is room for so far
     unpooled: tuple[str, ...] = ()  # tables of sequences or weighted bags
+    # How many batches before its lookup a batch's misses are known, and its reads from disk start.
+    lookahead: int = LEAST_LOOKAHEAD
 
     def exchange(self, name: str) -> str:
         """Return what a table's shards send back: `pooled` sums, `rows`, or `none` for replicas."""
@@ -168,6 +173,7 @@ class Plan:
             ],
             "tables": {name: table(name, placed) for name, placed in self.tables.items()},
             "caches": list(map(cache, self.caches)),
+            "lookahead": self.lookahead,
         }
 
 

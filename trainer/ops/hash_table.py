@@ -1,7 +1,7 @@
 """A hash table from int64 keys to positions, on a CPU or a GPU, and the arrays that it grows in.
 
-It maps rows to the slots of a cache, and to the entries of a disk store. Its size depends only on
-the number of positions, not on the range of the keys.
+It maps rows to the slots of a cache. Its size depends only on the number of positions, not on the
+range of the keys.
 """
 
 import numpy as np
@@ -66,12 +66,8 @@ class HashTable:
             self._insert_all(len(self.keys))
         self._stale += replaced
 
-    def drop_buckets(self) -> None:
-        """Free the buckets, to lower peak memory while other arrays grow. `grow` must follow."""
-        self._buckets = self._buckets.new_empty(0)
-
     def grow(self, positions: int) -> None:
-        self.drop_buckets()
+        self._buckets = self._buckets.new_empty(0)  # which lowers the peak
         before = len(self.keys)
         self.keys = extended(self.keys, positions + 1)
         size = self._buckets_per_position * len(self.keys)

@@ -8,13 +8,19 @@ from dataclasses import replace
 
 from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
-from trainer.embeddings.plan import CachePlan, Machine, Shard, TablePlan
+from trainer.data.loader.windows import MAX_COLLATED_BATCHES
+from trainer.embeddings.plan import LEAST_LOOKAHEAD, CachePlan, Machine, Shard, TablePlan
 from trainer.embeddings.tables.selection import group_key
 from trainer.planner.budget import Budget
 from trainer.planner.memory_model import DISK_BUFFER_BYTES, Footprint
 
 CACHED_SHARE = 0.1  # of a shard's rows, unless `cache_rows` is set or memory is short
 MAX_CPU_CACHES = 2**30  # bytes; larger ones cost start-up time, and gain little on a host cache
+# Of the tiers' RAM, for the device's caches on a CPU. They count no uses, so before a disk they are
+# worth less than its host cache.
+CPU_CACHE_SHARE = {"host": 0.25, "disk": 0.1}
+# The most that batches that are read ahead take: of a host cache, and of a device's free bytes.
+LOOKAHEAD_SHARE = 1 / 8
 
 
 def smallest_caches(footprint: Footprint, stored: dict[str, TablePlan]) -> list[list[CachePlan]]:
@@ -89,9 +95,9 @@ def size_caches(
         allowed = budget.host(node, resident)
         max_per_worker = budget.capacity / 2
         if not footprint.on_gpu:
-            # The device's caches are in RAM too, and take at most a quarter of the tiers' share.
             smallest = [c for w in workers for c in _device_caches(footprint, stored, shards[w], 0)]
-            spare = min(allowed / 4, allowed - _host_bytes(footprint, smallest))
+            share = min((CPU_CACHE_SHARE[cache.storage] for cache in smallest), default=0)
+            spare = min(share * allowed, allowed - _host_bytes(footprint, smallest))
             max_per_worker = min(spare / len(workers), MAX_CPU_CACHES)
         node_caches = []
         for worker in workers:
@@ -110,6 +116,32 @@ def size_caches(
         caches += _with_host_caches(footprint, node_caches, allowed - needed)
         warnings += _disk_warnings(footprint, budget.machines[workers[0]], node_caches)
     return caches, list(dict.fromkeys(warnings))
+
+
+def lookahead_costs(footprint: Footprint, stored: dict[str, TablePlan]) -> list[int]:
+    """Return the bytes that each batch of lookahead beyond the least takes on each device."""
+    return list(map(footprint.batch_ahead, _shards_by_worker(footprint, stored)))
+
+
+def affordable_lookahead(stored: dict[str, TablePlan], costs: list[int], left: list[int]) -> int:
+    """Return the longest that the devices have room for, up to what a loader collates at once."""
+    if not any(plan.storage == "disk" for plan in stored.values()):
+        return LEAST_LOOKAHEAD
+    more = min(int(LOOKAHEAD_SHARE * free / cost) for free, cost in zip(left, costs, strict=True))
+    return min(LEAST_LOOKAHEAD + more, MAX_COLLATED_BATCHES)
+
+
+def useful_lookahead(footprint: Footprint, caches: list[CachePlan]) -> int:
+    """Return the longest whose rows would not crowd the hot ones out of any host cache.
+
+    It is at least one more than the least, or the disk would idle while a batch is swapped in.
+    """
+    fitting = [
+        int(LOOKAHEAD_SHARE * cache.host_rows / max(footprint.batch_rows(cache), 1))
+        for cache in caches
+        if 0 < cache.host_rows < cache.rows
+    ]
+    return LEAST_LOOKAHEAD + max(min(fitting), 1) if fitting else LEAST_LOOKAHEAD
 
 
 def _host_bytes(footprint: Footprint, caches: list[CachePlan]) -> int:

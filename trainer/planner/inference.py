@@ -11,10 +11,10 @@ from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
 from trainer.core.schema import Precision, Tier
 from trainer.embeddings.plan import padded
+from trainer.embeddings.storage.disk.index import BYTES_PER_KEY
 from trainer.embeddings.tables.row_layout import DTYPES
 
 SMALL_TABLE_BYTES = 2**24
-INDEX_BYTES = 35  # in RAM, for each row of a table that is not whole
 
 
 class ScoringShard(NamedTuple):
@@ -53,7 +53,7 @@ class TableBytes:
         self.dim = dim
         self.column = rows * itemsize
         self.whole = self.column * padded(dim)
-        self.stored = stored_rows * (dim * itemsize + INDEX_BYTES)
+        self.stored = stored_rows * (dim * itemsize + BYTES_PER_KEY)
         self.is_worth_whole = self.whole <= SMALL_TABLE_BYTES or 2 * stored_rows >= rows
 
 

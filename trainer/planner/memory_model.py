@@ -13,6 +13,7 @@ from trainer.data.id_statistics import IdStatistics
 from trainer.data.loader.windows import WindowShape
 from trainer.data.transforms.encoder import Encoder
 from trainer.embeddings.plan import CachePlan, Shard, padded
+from trainer.embeddings.storage.disk.ram_cache import BYTES_PER_RECORD
 from trainer.embeddings.storage.table_group import GROWTH
 from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.models.build import shapes_of
@@ -33,12 +34,14 @@ DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's embeddings: looked up, exchanged, merged, and as gradients
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
 BYTES_PER_KEYED_ID = 256  # more: its spare entries, and its answers in all batches in flight
+BYTES_PER_ID_AHEAD = 40  # in a batch that waits for the disk; as many again in a cache, for moves
 BYTES_PER_TOKEN = 40  # of a sequence: its row, and where it lies, in all batches in flight
 BYTES_PER_TIME = 128  # of a token, in the buffers of all batches in flight
 BYTES_PER_SCORE = 9  # of a query and a negative: in fp32, twice in bf16, and its mask
 REPLICA_COPIES = 3  # of a data-parallel table in a step: its gradient, and what its update reads
 BYTES_PER_SLOT = 36  # a cache's hash table and ages
-DISK_BUFFER_BYTES = 3 * 2**26  # for reading, writing and saving the rows of a worker's disk tables
+# For a worker's disk tables: a third is the read queues', and the rest for writing and saving.
+DISK_BUFFER_BYTES = 3 * 2**25
 BAG_MARGIN = 1.25  # a batch may have this many times the mean number of ids
 
 # A plan has room for so many rows of a keyed table or, once it has those, for the next rung up.
@@ -340,8 +343,8 @@ class Footprint:
         return self.row_layout(shard).device_bytes + BYTES_PER_SLOT
 
     def host_slot(self, shard: Shard) -> int:
-        """Return the size of one row in a disk table's host cache, with its 8-byte entry number."""
-        return self.row_layout(shard).bytes + 8
+        """Return the size of one row in a disk table's host cache, with its bookkeeping."""
+        return self.row_layout(shard).bytes + BYTES_PER_RECORD
 
     def host_index(self, rows: int) -> int:
         """Return what the device keeps for a host table: each row's index and its dirty level."""
@@ -357,6 +360,20 @@ class Footprint:
         return sum(len(shard.rows) * self.row_layout(shard).bytes for shard in shards)
 
     def scratch_pad(self, cache: CachePlan) -> int:
-        """Return the size of a disk cache's scratch pad, which holds the rows of two batches."""
-        rows = min(int(BAG_MARGIN * sum(map(self.ids, cache.shards))), cache.rows)
-        return 2 * rows * self.row_layout(cache.shards[0]).bytes
+        """Return the size of a disk cache's scratch pad, which holds the rows of one batch."""
+        rows = min(int(BAG_MARGIN * self.batch_rows(cache)), cache.rows)
+        return rows * self.row_layout(cache.shards[0]).bytes
+
+    def batch_rows(self, cache: CachePlan) -> float:
+        """Return how many distinct rows a global batch looks up in a cache."""
+        batch_size = self.config.train.batch_size
+        return sum(
+            self.distinct_rows(x.table, batch_size) * len(x.rows) / self.rows[x.table]
+            for x in cache.shards
+        )
+
+    def batch_ahead(self, shards: Sequence[Shard]) -> int:
+        """Return what a further batch of lookahead takes on a worker that caches these shards."""
+        ids = sum(map(self.local_ids, self.config.tables)) + sum(map(self.ids, shards))
+        dense = FLOAT_BYTES * self.batch * shapes_of(self.config.model_spec).dense
+        return int(BYTES_PER_ID_AHEAD * ids + dense) + 1

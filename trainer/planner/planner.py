@@ -15,9 +15,24 @@ from trainer.config import Config
 from trainer.core.errors import UserError
 from trainer.core.formatting import format_bytes
 from trainer.data.id_statistics import IdStatistics
-from trainer.embeddings.plan import CachePlan, Machine, Needs, Plan, TablePlan, node_size
+from trainer.embeddings.plan import (
+    LEAST_LOOKAHEAD,
+    CachePlan,
+    Machine,
+    Needs,
+    Plan,
+    TablePlan,
+    node_size,
+)
 from trainer.planner.budget import Budget
-from trainer.planner.cache_sizing import size_caches, smallest_caches, store_bytes
+from trainer.planner.cache_sizing import (
+    affordable_lookahead,
+    lookahead_costs,
+    size_caches,
+    smallest_caches,
+    store_bytes,
+    useful_lookahead,
+)
 from trainer.planner.costs.step_time import CostModel
 from trainer.planner.cuts import Cut
 from trainer.planner.memory_model import DISK_BUFFER_BYTES, Footprint
@@ -144,14 +159,22 @@ def _plan(
 
     stored = {name: tables[name] for name in stored}
     smallest = smallest_caches(footprint, stored)
-    caches, warnings = size_caches(budget, stored, resident, left)
+    per_batch = lookahead_costs(footprint, stored)
+
+    def left_with(lookahead: int) -> list[int]:
+        more = lookahead - LEAST_LOOKAHEAD
+        return [free - more * cost for free, cost in zip(left, per_batch, strict=True)]
+
+    lookahead = affordable_lookahead(stored, per_batch, left)
+    caches, warnings = size_caches(budget, stored, resident, left_with(lookahead))
+    lookahead = min(lookahead, useful_lookahead(footprint, caches))
     by_worker: list[list[CachePlan]] = [[] for _ in machines]
     for cache in caches:
         by_worker[cache.worker].append(cache)
     buffers = tuple(budget.buffer(m.node) // len(budget.nodes[m.node]) for m in machines)
     needs = tuple(
         _needs(budget, *of_worker)
-        for of_worker in zip(left, buffers, smallest, by_worker, strict=True)
+        for of_worker in zip(left_with(lookahead), buffers, smallest, by_worker, strict=True)
     )
     sizes = {name: footprint.table(name) for name in tables}
     schema = footprint.config.input_schema
@@ -166,6 +189,7 @@ def _plan(
         tuple(warnings),
         keyed=tuple(schema.keyed),
         unpooled=tuple(schema.unpooled),
+        lookahead=lookahead,
     )
 
 

@@ -18,8 +18,11 @@ MAPPED_BYTES = 2**20
 MAP_NORESERVE = 0x4000
 
 
-def mapped_zeros(size: int) -> np.ndarray:
-    """Return `size` zero bytes, which take RAM only from their first write until they are freed."""
+def mapped_zeros(size: int, huge_pages: bool = True) -> np.ndarray:
+    """Return `size` zero bytes, which take RAM only from their first write until they are freed.
+
+    With `huge_pages`, they may take it 2 MiB at a time.
+    """
     if size < MAPPED_BYTES:
         return np.zeros(size, np.uint8)
     # malloc would keep outgrown arrays of up to 32 MiB, and no later one would fit in their place.
@@ -31,7 +34,7 @@ def mapped_zeros(size: int) -> np.ndarray:
             "`ulimit -v`, set vm.overcommit_memory to 0, or give each table `rows`."
         ) from None
     with suppress(OSError):  # a kernel may have none; they spare a GPU most address translations
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint8)
 
 

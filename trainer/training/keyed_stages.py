@@ -71,13 +71,19 @@ def grow_tables(context: StepContext, key_counts: KeyCounts) -> None:
     context.tables.admission.grow(key_counts)
 
 
-@stage(uses=[CACHE_INDEX], changes=[SHARDS])
-def reset_rows(context: StepContext, new_rows: NewRows) -> None:
-    context.tables.admission.initialize(new_rows)
+@stage(writes=["new_places"], uses=[CACHE_INDEX], views={"new_places": "new_rows"})
+def place_rows(context: StepContext, new_rows: NewRows) -> list[Tensor]:
+    return context.tables.admission.places_of(new_rows)
+
+
+@stage(changes=[SHARDS])
+def reset_rows(context: StepContext, new_rows: NewRows, new_places: list[Tensor]) -> None:
+    context.tables.admission.initialize(new_rows, new_places)
 
 
 def with_keyed_stages(stages: tuple[Stage, ...], training: bool, peers: bool) -> tuple[Stage, ...]:
-    added = (route_keys, admit, *[reserve_keys, evict, grow_tables, reset_rows] * training)
+    in_training = reserve_keys, evict, grow_tables, place_rows, reset_rows
+    added = (route_keys, admit, *in_training * training)
     if peers:
         return (*stages, *added, agree_on_keys, fit_keys)
     return (*stages, *map(_for_lone_worker, added))

@@ -8,6 +8,7 @@ The eager stages come first, so that the rest of a tick is one graph.
 """
 
 from trainer.core.sections.train import TrainConfig
+from trainer.embeddings.plan import LEAST_LOOKAHEAD
 from trainer.pipeline.compiler import RUN_AHEAD
 from trainer.pipeline.schedule import HOST, LaneKind, LaneSpec, Row, Schedule
 from trainer.pipeline.stage import Stage
@@ -135,10 +136,11 @@ def with_peers(schedule: Schedule) -> Schedule:
     return _inserted(rows, "agree_on_sizes", Row("agree_on_counts", lead, IDS))
 
 
-def with_tiers(schedule: Schedule) -> Schedule:
+def with_tiers(schedule: Schedule, lookahead: int = LEAST_LOOKAHEAD) -> Schedule:
     """Add the stages that bring a batch's rows into the caches, a tick before its lookup.
 
-    They come last in a tick, so that the device has its work before the host waits for the disk.
+    Its slots are assigned `lookahead` ticks before the lookup, and the disk's reads start then.
+    These stages come last in a tick, so that the device has work while the host waits for the disk.
     """
     if _is_serial(schedule):
         return _inserted(
@@ -150,24 +152,29 @@ def with_tiers(schedule: Schedule) -> Schedule:
             Row("write_back", 0, DISK),
         )
     (lead,) = (row.lead for row in schedule if row.stage == "look_up")
-    # What precedes the lookup moves further ahead, to leave a tick each for the slots and the swap.
-    ahead = tuple(row._replace(lead=row.lead + 2) if row.lead > lead else row for row in schedule)
+    early = lead + lookahead
+    # What precedes the lookup moves further ahead, as a shard learns its ids from their exchange.
+    ahead = tuple(x._replace(lead=x.lead + lookahead) if x.lead > lead else x for x in schedule)
     return (
-        *_inserted(ahead, "fit_sizes", Row("make_room", lead + 2, IDS)),
+        *_inserted(ahead, "fit_sizes", Row("make_room", early, IDS)),
         Row("start_clock", lead + 1, EMBEDDING),
-        Row("assign", lead + 2, IDS),
-        Row("find", lead + 2, DISK),
-        Row("read_ahead", lead + 2, DISK_READS),
-        Row("fetch", lead + 1, DISK),
+        Row("assign", early, IDS),
         Row("swap", lead + 1, PREFETCH),
         Row("write_back", lead + 1, DISK),
+        Row("find", early, DISK),
+        Row("read_ahead", early, DISK_READS),
+        Row("fetch", lead + 2, DISK),
     )
 
 
 def with_keyed_tables(schedule: Schedule) -> Schedule:
     """Add the stages of keyed tables. Several workers agree on the keys that they will exchange."""
     rows = {row.stage: row for row in schedule}
-    schedule = _inserted(schedule, "look_up", rows["look_up"]._replace(stage="reset_rows"))
+    look_up = rows["look_up"]
+    # A cache's index runs ahead with `assign`, and knows a batch's rows for two ticks after that.
+    placed = max(rows.get("assign", look_up).lead - LEAST_LOOKAHEAD, look_up.lead)
+    resets = Row("place_rows", placed, look_up.lane), look_up._replace(stage="reset_rows")
+    schedule = _inserted(schedule, "look_up", *resets)
     if _is_serial(schedule):
         stages = "route_keys", "agree_on_keys", "fit_keys", "reserve_keys", "admit", "evict"
         added = (Row(stage, 0, COMPUTE) for stage in (*stages, "grow_tables"))

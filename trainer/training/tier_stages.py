@@ -1,8 +1,8 @@
 """The stages that a step gains when tables live in host memory or on disk.
 
 Such a table has a cache on the device. Before a batch is looked up, its ids are assigned cache
-slots, and the rows that miss are swapped in. Rows on disk pass through a scratch pad in host
-memory, on their way in and on their way out.
+slots, and the rows that miss are swapped in. Rows on disk are read ahead into the host cache, and
+pass through a scratch pad in host memory on their way in and on their way out.
 """
 
 from dataclasses import replace
@@ -23,11 +23,9 @@ DISK_STORE = State("disk")
 
 # A batch holds its slots from its swap until its update is done.
 SLOTS = Pool("slots")
-# It serves two batches at a time.
+# A batch holds it from its fetch until the rows that it evicted are written back. So the next
+# batch's fetch also finds the disk store up to date.
 SCRATCH_PAD = Pool("scratch_pad")
-# A batch takes this when it needs the disk store to be up to date. The batch before holds it until
-# the rows that it evicted are written back.
-STORED_ROWS = Pool("stored_rows")
 
 
 @stage(writes=["idle_at"])
@@ -48,30 +46,25 @@ def assign(context: StepContext, bags: AllBags) -> tuple[AllBags, AllMoves]:
     return context.tables.caches.assign(bags, training=context.training)
 
 
-@stage(writes=["found"], uses=[DISK_STORE], takes={SCRATCH_PAD: 2})
+@stage(writes=["found"], changes=[DISK_STORE])
 def find(context: StepContext, moves: AllMoves) -> list[Found]:
-    """Locate the missing rows on disk."""
+    """Locate the missing rows, and give them records in the host cache until their fetch."""
     return context.tables.caches.find(moves)
 
 
-@stage(writes=["bytes_read"], holds=[SCRATCH_PAD])
+@stage(writes=["bytes_read"])
 def read_ahead(context: StepContext, found: list[Found]) -> list[Tensor]:
+    """Fill those records from disk. No other stage touches them before this batch's fetch."""
     return context.tables.caches.read_ahead(found)
 
 
-@stage(
-    writes=["fetched"],
-    uses=[DISK_STORE],
-    views={"fetched": "found"},
-    takes={STORED_ROWS: 1},
-    holds=[SCRATCH_PAD],
-)
+@stage(writes=["fetched"], changes=[DISK_STORE], views={"fetched": "found"}, takes={SCRATCH_PAD: 1})
 def fetch(context: StepContext, found: list[Found], bytes_read: list[Tensor]) -> list[Fetched]:
-    """Complete the scratch pad, now that earlier batches have written their rows back."""
+    """Fill the scratch pad, now that earlier batches have written their rows back."""
     return context.tables.caches.fetch(found, bytes_read)
 
 
-@stage(writes=["on_disk"], changes=[DISK_STORE], holds=[SCRATCH_PAD, STORED_ROWS])
+@stage(writes=["on_disk"], changes=[DISK_STORE], holds=[SCRATCH_PAD])
 def write_back(context: StepContext, evicted: list[Fetched]) -> Tensor:
     return context.tables.caches.write_back(evicted)
 

@@ -385,7 +385,7 @@ class Trainer:
         if self._is_keyed:
             stages = with_keyed_stages(stages, context.training, self._comm.size > 1)
         if self._plan.caches:
-            schedule = with_tiers(schedule)
+            schedule = with_tiers(schedule, self._plan.lookahead)
             stages = with_tier_stages(stages, self._depth, self._plan.uses_disk)
             results = tier_results(self._plan.uses_disk)
         if self._is_keyed:

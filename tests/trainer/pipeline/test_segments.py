@@ -25,14 +25,14 @@ from trainer.training.tier_stages import tier_results, with_tier_stages
 BATCHES = 25
 
 
-def graphed(schedule, tier=None, keyed=False, eager=()):
+def graphed(schedule, tier=None, keyed=False, eager=(), lookahead=2):
     stages, results = with_peer_stages(made_eager(TRAINING, *eager)), RESULTS
     rows = with_peers(schedule)
     if keyed:
         stages = with_keyed_stages(stages, training=True, peers=True)
     if tier:
         stages = with_tier_stages(stages, batches_held(schedule), tier == "disk")
-        rows, results = with_tiers(rows), tier_results(tier == "disk")
+        rows, results = with_tiers(rows, lookahead), tier_results(tier == "disk")
     if keyed:
         rows, results = with_keyed_tables(rows), results + keyed_results(True)
     return checked_program(rows_for(rows, stages), stages, results, graphed=True)
@@ -69,7 +69,8 @@ def test_an_eager_stage_runs_between_two_graphs():
 
 
 def test_the_disks_stages_stay_out_of_the_graph():
-    _, items = steady_tick(graphed(SYNC, "disk"))
+    _, items = steady_tick(graphed(SYNC, "disk", keyed=True, lookahead=4))
+    assert sum(isinstance(x, Segment) for x in items) == 1
     outside = {x.name for x in items if x[0] == "run"}
     assert {"assign", "fetch", "swap"} <= outside
     assert "dense" not in outside

@@ -66,15 +66,7 @@ def test_the_checker_refuses_to_evict_before_the_backward_pass():
 
 def test_the_checker_refuses_to_reuse_the_scratch_pad_before_its_rows_are_stored():
     assert complaint(issued_last(Row("write_back", 0, DISK)), depth=2) == (
-        "`scratch_pad` may be evicted by find of batch 2 before write_back of batch 0 is done "
-        "with it."
-    )
-
-
-def test_the_checker_refuses_to_read_the_store_before_the_rows_on_their_way_out_are_in_it():
-    reads = Row("find", 2, DISK), Row("read_ahead", 2, DISK_READS)
-    assert complaint(issued_last(Row("write_back", 0, DISK), *reads), depth=2) == (
-        "`stored_rows` may be evicted by fetch of batch 1 before write_back of batch 0 is done "
+        "`scratch_pad` may be evicted by fetch of batch 1 before write_back of batch 0 is done "
         "with it."
     )
 
@@ -184,10 +176,9 @@ def audited(case, stages):
         lane.name_state("slots", cache.backend.buffers.parts(0).values())
         lane.name_state("cache_index", tensors_of(cache.slots, cache.slots.hash_table))
         if isinstance(cache, DiskCache):
-            store.scratch_pad = [HostMemory(99, cache.layout.floats, ALONE.device) for _ in "ab"]
+            store.scratch_pad = HostMemory(99, cache.layout.floats, ALONE.device)
             lane.name_state("cache_index", tensors_of(cache.dirty_slots))
-            lane.name_state("scratch_pad", tensors_of(*store.scratch_pad))
-            lane.name_state("disk", tensors_of(store.index._hash_table, store.index.dirty))
+            lane.name_state("scratch_pad", tensors_of(store.scratch_pad))
         else:
             lane.name_state("cache_index", tensors_of(store, store.dirty))
             lane.name_state("host", tensors_of(store.memory))

@@ -99,12 +99,26 @@ def test_on_a_cpu_a_table_that_does_not_fit_goes_to_disk_within_the_host_budget(
     footprint = Footprint(
         config, 2, False, IdStatistics({"big": 2.0}), pipeline_depth(config.train)
     )
-    taken = sum(footprint.on_device(cache) + 536 * cache.host_rows for cache in plan.caches)
+    taken = sum(footprint.on_device(cache) + 550 * cache.host_rows for cache in plan.caches)
     assert plan.tables["big"].sharding == "row_wise"
     assert 1.5 * GB < taken < 2 * GB
     (warning,) = plan.warnings
     assert "tables.big" in warning
     assert "1.1 TB, in up to twice that space. storage.dir has 70.0 GB free" in warning
+
+
+def test_the_lookahead_is_as_long_as_the_host_cache_and_the_device_have_room_for():
+    def planned(host_gb, rows=2e9, storage="disk", **machine):
+        table = {"rows": rows, "storage": storage, "cache_rows": 1}
+        config = config_of(t=table, storage={"host_gb": host_gb}, train={"batch_size": 8192})
+        return plan_for(config, 1, **H100 | machine)
+
+    plans = [planned(host_gb) for host_gb in (1e-9, 0.15, 0.5, 32)]
+    assert [plan.lookahead for plan in plans] == [2, 3, 7, 12]
+    ahead = plans[-1].needs[0].device - plans[0].needs[0].device
+    assert ahead > 10 * 16384 * 48  # for each id: itself, routed, as a slot, and its move
+    assert planned(32, memory=int((plans[0].needs[0].device + 2 * ahead) / 0.85)).lookahead == 4
+    assert planned(32, rows=1e6).lookahead == planned(32, 1e6, "host").lookahead == 2
 
 
 @pytest.mark.parametrize(("pipeline", "held"), [("serial", 1), ("sync", 2), ("semi_sync", 3)])

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support import runs
-from tests.support.runs import assert_matches_plain, learn, plan_for, run
+from tests.support.runs import assert_matches_plain, learn, plan_for, run, with_host_rows
 from tests.support.samples import (
     PIPELINES,
     RANKERS,
@@ -220,6 +220,15 @@ def test_graphs_with_tiers_keys_and_eager_stages_match_the_plain_model(
 ):
     config = config_of(rough_file(LONG), pipeline, True, **changes)
     assert_matches_plain(graphed(gpu_ranks, workers, config, LONG), config, LONG)
+
+
+@pytest.mark.gpu
+def test_graphs_with_keyed_rows_read_far_ahead_match_the_plain_model(gpu_ranks, rough_file):
+    changes = keyed("disk", "host", "device", tables=CALM)
+    config = config_of(rough_file(LONG), "semi_sync", True, **changes)
+    plan = with_host_rows(plan_for(config, 1, "cuda"), 50, lookahead=7)
+    outcome = graphed(gpu_ranks, 1, config, LONG, least_pools=1, plan=plan)
+    assert_matches_plain(outcome, config, LONG)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ A training batch goes through these methods:
     translate   on the device
     evict       on the host, which waits for the device only in a step that evicts
     grow        on the host, once it has learnt how many rows were given out
+    places_of   on the device, once any caches have given the rows their slots
     initialize  on the device, right before the lookup
 
 Growth changes no address that a kernel is given, so a CUDA graph can replay the device's part.
@@ -146,12 +147,15 @@ class Admission:
         for store, state in zip(self.stores.values(), counts.supplies.tolist(), strict=True):
             store.grow_to(end_of(state))
 
-    def initialize(self, new: NewRows) -> None:
+    def places_of(self, new: NewRows) -> list[Tensor]:
+        """Return where each store's backend will have the new rows, for `initialize`."""
+        return [group.places_of(new.rows) for group in self.stores]
+
+    def initialize(self, new: NewRows, places: list[Tensor]) -> None:
         """Give new rows their initial weights, which depend on their keys, and no state."""
-        for number, group in enumerate(self.stores):
+        for number, (group, slots) in enumerate(zip(self.stores, places, strict=True)):
             layout = RowLayout.of(self._spec, group.keyed_shards[0])
             parts = list(layout.typed(group.backend.buffers.parts(0)).values())
-            slots = group.places_of(new.rows)
             self._operators.reset(self._shards, new, number, slots, parts, layout.width)
 
     def deliver_texts(self) -> None:

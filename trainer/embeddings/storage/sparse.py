@@ -17,12 +17,14 @@ from torch import Tensor
 
 from trainer.core.errors import UserError
 from trainer.embeddings.plan import Shard
-from trainer.embeddings.storage.disk.index import CPU, DiskIndex
+from trainer.embeddings.storage.disk.index import DiskIndex
 from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.embeddings.tables.id_index import IdIndex
 from trainer.io.folder import reason
 from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks
+
+CPU = torch.device("cpu")
 
 
 class SparseStore:
@@ -44,8 +46,8 @@ class SparseStore:
         self._shard = shard
         self._initial = initial
         self._keys = IdIndex([shard], CPU, first_key=1)
-        self._entries = DiskIndex()
-        # Entry 0 stands for no row. Pages that no row fills take neither RAM nor disk.
+        self._index = DiskIndex(capacity)  # whose locations are rows of `_weights`
+        # Row 0 stands for no row. Pages that no row fills take neither RAM nor disk.
         size = (capacity + 1) * len(shard.columns)
         self._file = _File(folder, size * dtype.itemsize) if folder else None
         memory = self._file.memory.view(dtype) if self._file else zeros(size, dtype, CPU)
@@ -57,10 +59,14 @@ class SparseStore:
     def put(
         self, shard: Shard, ids: Tensor, tensors: Mapping[str, Tensor], level: DirtyLevel
     ) -> None:
-        entries = self._entries.add(self._keys.keys_of(shard, ids).numpy())
+        before = self._index.count
+        entries = self._index.add(self._keys.keys_of(shard, ids).numpy())
+        new = entries[self._index.locations(entries) == 0]
+        self._index.set_locations(new, np.arange(before, self._index.count) + 1)
         if self._file:
-            self._file.reserve(self._weights[: self._entries.count + 1].nbytes)
-        self._weights.index_copy_(0, torch.from_numpy(entries), tensors["weights"])
+            self._file.reserve(self._weights[: self._index.count + 1].nbytes)
+        rows = torch.from_numpy(self._index.locations(entries))
+        self._weights.index_copy_(0, rows, tensors["weights"])
 
     def gather(self, shard: Shard, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return the distinct rows [rows, width] in fp32, and each id's index [ids] among them."""
@@ -69,9 +75,9 @@ class SparseStore:
 
     def rows(self, ids: Tensor) -> Tensor:
         """Return any rows [ids, width], trained or not, in the table's precision."""
-        entries = self._find(ids)
-        rows = self._weights.index_select(0, entries)
-        (untrained,) = (entries == 0).nonzero(as_tuple=True)
+        found = self._find(ids)
+        rows = self._weights.index_select(0, found)
+        (untrained,) = (found == 0).nonzero(as_tuple=True)
         for block in row_blocks(len(untrained), rows.shape[1], CPU):
             rows[untrained[block]] = self._initial(ids[untrained[block]]).to(rows.dtype)
         return rows
@@ -82,12 +88,15 @@ class SparseStore:
 
     def ids(self) -> Tensor:
         """Return the ids of the trained rows, in rising order."""
-        keys = self._entries.keys(np.arange(1, self._entries.count + 1))
+        keys = torch.empty(self._index.count, dtype=torch.int64)
+        for entries in self._index.entries():
+            keys.numpy()[self._index.locations(entries) - 1] = self._index.keys(entries)
         keys.numpy().sort()
         return keys.add_(self._shard.rows.start - 1)
 
     def _find(self, ids: Tensor) -> Tensor:
-        return torch.from_numpy(self._entries.find(self._keys.keys_of(self._shard, ids).numpy()))
+        entries = self._index.find(self._keys.keys_of(self._shard, ids).numpy())
+        return torch.from_numpy(self._index.locations(entries))
 
 
 class _File:

@@ -65,6 +65,11 @@ def is_taken(flags: Flags, since: Since) -> Flags:
     return (flags & _RULES[since][0]) != 0
 
 
+def flags_after(flags: Flags, since: Since) -> Flags:
+    """Return the flags as they are once a snapshot of this kind has taken its rows."""
+    return flags & (TOUCHED & ~_RULES[since][1])
+
+
 class DirtyTracker:
     """The flags of `count` rows, as the uint8 tensor `flags`.
 

@@ -26,6 +26,7 @@ from tests.support.runs import (
     saves_in,
     start_at,
     trained_rows,
+    with_host_rows,
 )
 from tests.support.samples import (
     BRISK,
@@ -56,7 +57,10 @@ def config_of(path, *tiers, **changes):
 @pytest.mark.parametrize("tier", ["device", "host", "disk"])
 def test_the_same_ids_have_the_same_rows_on_any_workers_and_tier(one_or_two, spread_file, tier):
     config = config_of(spread_file, tier, sharding=MIXED, optimizer=ADAGRAD)
-    outcome = run(*one_or_two, config, 17, STEPS, scored=True)
+    plan = plan_for(config, one_or_two[1], one_or_two[0].device)
+    if tier == "disk":  # so far ahead that a row leaves the cache's index before it is reset
+        plan = with_host_rows(plan, 20, lookahead=7)
+    outcome = run(*one_or_two, config, 17, STEPS, plan=plan, scored=True)
     plain = assert_matches_plain(outcome, config, 17, STEPS)
 
     logits, labels = plain.score("valid")

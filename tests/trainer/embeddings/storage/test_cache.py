@@ -1,6 +1,7 @@
 """A cache and its store, against a dictionary."""
 
 from collections import deque
+from itertools import islice
 from unittest.mock import patch
 
 import pytest
@@ -51,29 +52,31 @@ def bags_of(first, second, device, padding):
     return to(device, Bags(with_padding(ids, padding), torch.tensor([0, len(first), len(ids)])))
 
 
-def bring_in(cache, first, second, training, device, padding=1):
-    """Return the slots of the two shards' rows, and what the swap counted."""
+def look_ahead(cache, first, second, training, device, padding=1, reads_late=False):
+    """Return a function that swaps the batch in, and returns its slots and the swap's counts."""
     bags = bags_of(first, second, device, padding)
     if isinstance(cache, HostCache):
         cache.make_room(len(bags.ids))
     slots, moves = cache.assign(bags, training)
     if isinstance(cache, DiskCache):
-        # As in the pipeline, these rows are read before the last batch's are written back.
         found = cache.find(moves)
-        bytes_read = cache.store.read_ahead(found)
-        write_back(cache)
-        cache.evicted = cache.store.fetch(found, bytes_read)
-        counts = cache.swap(moves, cache.evicted)
-    else:
-        counts = cache.swap(moves)
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return slots.ids[:-padding].tolist(), counts.tolist()
+        bytes_read = None if reads_late else cache.store.read_ahead(found)
+
+    def swap():
+        if isinstance(cache, HostCache):
+            return slots.ids[:-padding].tolist(), cache.swap(moves).tolist()
+        fetched = cache.store.fetch(
+            found, cache.store.read_ahead(found) if reads_late else bytes_read
+        )
+        counts = cache.swap(moves, fetched).tolist()  # which waits for the device
+        cache.store.write_back(fetched)
+        return slots.ids[:-padding].tolist(), counts
+
+    return swap
 
 
-def write_back(cache):
-    if evicted := vars(cache).pop("evicted", None):
-        cache.store.write_back(evicted)
+def bring_in(*arguments):
+    return look_ahead(*arguments)()
 
 
 def check_against_a_dictionary(device, examples, optimizers):
@@ -86,11 +89,12 @@ def check_against_a_dictionary(device, examples, optimizers):
         slots=st.sampled_from([1, 8, 30, 2 * ROWS]),
         host_rows=st.sampled_from([0, 3, 25]),
         depth=st.integers(1, 3),
+        lookahead=st.sampled_from([0, 1, 7]),
         batches=st.lists(
             st.tuples(bag, bag, st.booleans(), st.integers(1, 6)), min_size=10, max_size=30
         ),
     )
-    def check(tier, shape, slots, host_rows, depth, batches):
+    def check(tier, shape, slots, host_rows, depth, lookahead, batches):
         optimizer, width = shape
         cache, shards = cache_of(device, tier, optimizer, width, slots, host_rows, depth)
         in_flight, updates, trained = deque(), {}, set()
@@ -119,9 +123,12 @@ def check_against_a_dictionary(device, examples, optimizers):
                     for name, tensor in tensors.items():
                         tensor[slot] += number * len(name)
 
-        for number, (first, second, training, padding) in enumerate(batches, 1):
+        early = (look_ahead(cache, *x[:3], device, x[3], x[3] % 2) for x in batches)
+        swaps = deque(islice(early, lookahead))
+        for number, (first, second, training, _) in enumerate(batches, 1):
+            swaps.extend(islice(early, 1))
             keys = [(shards[0], r) for r in first] + [(shards[1], ROWS + r) for r in second]
-            found, (distinct, *_) = bring_in(cache, first, second, training, device, padding)
+            found, (distinct, *_) = swaps.popleft()()
             assert distinct == len(set(keys)) == len(set(zip(keys, found, strict=True)))
             in_flight.append((number, dict(zip(keys, found, strict=True)), training))
             trained |= set(keys) if training else set()
@@ -130,7 +137,6 @@ def check_against_a_dictionary(device, examples, optimizers):
         while in_flight:
             finish()
 
-        write_back(cache)
         dirty_bytes = cache.dirty_bytes()[DirtyLevel.IN_FULL]
         assert dirty_bytes == len(trained) * row_bytes(cache.backend.buffers.tensors(0))
         listed = []

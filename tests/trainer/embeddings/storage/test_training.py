@@ -15,13 +15,16 @@ STOPS = (17, 50)
 SHARDINGS = ("row_wise", "column_wise", "table_wise", "table_row_wise")
 
 
-def assert_same_as_on_device(one_or_two, path, tiers, host_rows=5, planned_as=None, **changes):
+def assert_same_as_on_device(
+    one_or_two, path, tiers, host_rows=5, lookahead=3, planned_as=None, **changes
+):
     """Return what the tiers counted."""
     ranks, workers = one_or_two
     valid = write_clicks(Path(path).with_name("valid.parquet"), 100, seed=1, spread=5)
     config = click_config(path, **tiered(*tiers, data={"valid": valid}, **changes))
     plan = plan_for(config, workers, planned_as or ranks.device)
-    actual = run(*one_or_two, config, *STOPS, plan=with_host_rows(plan, host_rows), scored=True)
+    plan = with_host_rows(plan, host_rows, lookahead)
+    actual = run(*one_or_two, config, *STOPS, plan=plan, scored=True)
 
     # The same shards, on the same workers.
     tables = {name: type(t)(t.sharding, t.shards) for name, t in plan.tables.items()}
@@ -71,6 +74,8 @@ def test_tiers_mix_at_any_cache_size(one_or_two, spread_file, cache_rows):
         one_or_two,
         spread_file,
         ["disk", "host", "device", "device"],
+        host_rows=40,
+        lookahead=7,
         cache_rows=cache_rows,
         sharding=["table_wise", "table_wise", "data_parallel", "row_wise"],
         train={"pipeline": "semi_sync", "semi_sync": {"warmup_steps": 5}},

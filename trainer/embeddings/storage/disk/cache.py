@@ -24,6 +24,7 @@ class DiskMoves(NamedTuple):
 
     moves: Moves
     flags: Tensor  # [moves]: the dirty flags of each evicted row
+    trains: bool
 
 
 class DiskCache(Cache):
@@ -48,7 +49,7 @@ class DiskCache(Cache):
         self.dirty_slots = DirtyTracker(plan.slots + 1, device)
         self._first_slot = torch.zeros(1, dtype=torch.int64, device=device)
         folder = spec.storage_dir and absolute(spec.storage_dir)
-        self.store = DiskStore(folder, self.layout, plan.host_rows, device)
+        self.store = DiskStore(folder, self.layout, self.index.count, plan.host_rows, device)
 
     def assign(self, bags: Bags, training: bool) -> tuple[Bags, DiskMoves]:
         """Return the bags with slots for ids, and the moves that `swap` must make before lookup."""
@@ -60,11 +61,12 @@ class DiskCache(Cache):
             self.dirty_slots.touch(slot_bags, self._first_slot)
         else:
             self.dirty_slots.set(moves.slots, 0)
-        return slot_bags, DiskMoves(moves, flags)
+        return slot_bags, DiskMoves(moves, flags, training)
 
     def find(self, assigned: DiskMoves) -> Found:
         """Locate the incoming rows in the store. This waits for the device."""
-        return self.store.find(assigned.moves.incoming, assigned.moves.outgoing, assigned.flags)
+        moves, flags, trains = assigned
+        return self.store.find(moves.incoming, moves.outgoing, flags, trains)
 
     def swap(self, assigned: DiskMoves, fetched: Fetched) -> Tensor:
         """Make the moves through the scratch pad. Return the counts of `Cache._swap`."""
@@ -72,7 +74,7 @@ class DiskCache(Cache):
         sources = fetched.sources.to(self._device, non_blocking=True)
         targets = fetched.targets.to(self._device, non_blocking=True)
         count = len(sources)  # without the padding
-        scratch_pad = self.store.scratch_pad[int(fetched.half)]
+        scratch_pad = self.store.scratch_pad
         plan = self._plan_swap(scratch_pad, moves.incoming[:count], sources, targets)
         return self._swap(scratch_pad, moves.slots[:count], plan, moves.distinct)
 
@@ -89,7 +91,7 @@ class DiskCache(Cache):
         self._clear_stale_copies()
         index = self.store.index
         cached = (self.slots.hash_table.keys[x] for x in self.dirty_slots.find(DirtyLevel.IN_FULL))
-        stored = (index.keys(x.numpy()) for x in index.dirty.find(DirtyLevel.IN_FULL))
+        stored = (torch.from_numpy(index.keys(x)) for x in index.dirty(DirtyLevel.IN_FULL))
         counts = Counter[Shard]()
         for keys in chain(cached, stored):
             counts.update({shard: len(ids) for shard, _, ids in self.index.by_shard(keys)})
@@ -103,17 +105,18 @@ class DiskCache(Cache):
         for keys, records, indices in self.store.dirty_records(since):
             yield from self._rows(keys, self.layout.views(records), indices)
         self.dirty_slots.mark_saved(since)
-        self.store.index.dirty.mark_saved(since)
+        self.store.index.mark_saved(since)
 
     def _count_dirty(self, since: DirtyLevel) -> int:
-        return self.dirty_slots.count(since) + self.store.index.dirty.count(since)
+        return self.dirty_slots.count(since) + self.store.index.count_dirty(since)
 
     def _clear_stale_copies(self) -> None:
         """Keep a save from also taking the store's old copy of a row trained in its slot."""
         index = self.store.index
         for slots in self.dirty_slots.find(DirtyLevel.IN_FULL):
             keys = self.slots.hash_table.keys[slots].cpu().numpy()
-            index.dirty.set(torch.from_numpy(index.find(keys)), 0)
+            entries = index.find(keys)
+            index.set_flags(entries[entries != 0], 0)
 
     def _allocate_slots(self, slots: int) -> None:
         self.dirty_slots.grow(slots + 1)

@@ -14,44 +14,58 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from trainer.core.errors import UserError
+from trainer.core.errors import RunError, UserError
 from trainer.embeddings.storage.disk.aio import PAGE, read_records
-from trainer.embeddings.storage.disk.index import DiskIndex
+from trainer.embeddings.storage.disk.copy import copy_rows
+from trainer.embeddings.storage.disk.index import MAX_LOCATION
 from trainer.runtime.host_memory import aligned_zeros, round_up
 
 SEGMENT_BYTES = 2**21
 SPARE_SEGMENTS = 2
 
 
+class Directory(Protocol):
+    """Knows where a `Log` has each key's record."""
+
+    def positions_of(self, keys: np.ndarray) -> np.ndarray:
+        """Return 0 for a key that has no live record."""
+
+    def set_positions(self, keys: np.ndarray, positions: np.ndarray) -> None: ...
+
+
 class Log:
-    """Stores a record of `floats` for each entry, and keeps its position in `index.where`.
+    """Stores a record of `floats` for each key, and keeps its position in a `Directory`.
 
     Positions count records from 1. The open segment is in memory until it is full.
     """
 
-    def __init__(self, folder: str | None, floats: int, index: DiskIndex) -> None:
-        self._file = _open(folder)
-        self._index = index
-        weakref.finalize(self, os.close, self._file)
-        # Each record carries its entry, which compaction needs and which exposes a bad read.
-        self._type = np.dtype([("floats", "f4", floats), ("entry", "i8")])
+    def __init__(self, folder: str | None, floats: int, directory: Directory) -> None:
+        self.file = _open(folder)
+        self._directory = directory
+        weakref.finalize(self, os.close, self.file)
+        # Each record carries its key, which compaction needs and which exposes a bad read.
+        self._type = np.dtype([("floats", "f4", floats), ("key", "i8")])
         self._size = max(SEGMENT_BYTES, round_up(self._type.itemsize, PAGE))
         self.per_segment = self._size // self._type.itemsize
         self._buffer = aligned_zeros(self._size, PAGE)
         self._open = 0  # the segment that is in the buffer
-        self._filled = 0  # its records so on_disk
+        self._filled = 0  # its records so far
         self._live = np.zeros(1, np.int64)  # the number of live records in each segment
-        self._emptied: list[int] = []  # not yet free, as a read-ahead may still be reading them
+        # Segments that a read-ahead may still be reading, each with the last batch that might.
+        self._emptied: dict[int, int] = {}
         self._free: list[int] = []
+        self._last_planned = 0  # these two are batches
+        self._last_read = 0
         self._bytes_read = 0
         self._bytes_written = 0
 
     @property
     def bytes(self) -> int:
-        return os.fstat(self._file).st_size
+        return os.fstat(self.file).st_size
 
     def take_bytes_moved(self) -> tuple[int, int]:
         """Return the bytes read and written since the last call.
@@ -64,87 +78,94 @@ class Log:
         return moved
 
     def in_file(self, positions: np.ndarray) -> np.ndarray:
-        """Return a mask of the positions that are on disk, and not in the open segment.
-
-        Such a position stays readable through one call of `recycle`, but not two.
-        """
+        """Return a mask of the positions that are on disk, and not in the open segment."""
         return (positions > 0) & ((positions - 1) // self.per_segment != self._open)
 
+    def keep_for(self, batch: int) -> None:
+        """Keep all positions that are now `in_file` readable, until `recycle(batch)`."""
+        self._last_planned = batch
+
+    def recycle(self, batch: int) -> None:
+        """Note that the reads up to this batch are done."""
+        self._last_read = batch
+
     def read_file(
-        self, entries: np.ndarray, positions: np.ndarray, out: np.ndarray, rows: np.ndarray
+        self, keys: np.ndarray, positions: np.ndarray, out: np.ndarray, to: np.ndarray
     ) -> int:
-        """Read the entries at these `in_file` positions into `out[rows]`. Return the bytes read.
+        """Read the keys' rows at these `in_file` positions into `out[to]`. Return the bytes read.
 
         This is the only method that may run concurrently with the others.
         """
 
         def take(at: np.ndarray, data: np.ndarray) -> None:
             records = data.view(self._type)[:, 0]
-            if (records["entry"] != entries[at]).any():
+            if (records["key"] != keys[at]).any():
                 raise _corrupt()
-            out[rows[at]] = records["floats"]
+            copy_rows(out, to[at], records["floats"], np.arange(len(at)))
 
         segments, within = np.divmod(positions - 1, self.per_segment)
         offsets = segments * self._size + within * self._type.itemsize
-        return read_records(self._file, offsets, self._type.itemsize, take)
+        return read_records(self.file, offsets, self._type.itemsize, take)
 
-    def read(self, entries: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
-        """Read the entries into `out[rows]`, from the file or from the open segment."""
-        positions = self._index.where[entries]
+    def read(
+        self, keys: np.ndarray, positions: np.ndarray, out: np.ndarray, to: np.ndarray
+    ) -> None:
+        """Like `read_file`, for positions in the file or in the open segment."""
         on_disk = self.in_file(positions)
-        self._bytes_read += self.read_file(entries[on_disk], positions[on_disk], out, rows[on_disk])
+        self._bytes_read += self.read_file(keys[on_disk], positions[on_disk], out, to[on_disk])
         within = (positions[~on_disk] - 1) % self.per_segment
-        out[rows[~on_disk]] = self._records(self._buffer)["floats"][within]
+        copy_rows(out, to[~on_disk], self._records(self._buffer)["floats"], within)
 
-    def recycle(self) -> None:
-        """Let the segments that were emptied so on_disk be written again."""
-        self._free += self._emptied
-        self._emptied = []
-
-    def forget(self, entries: np.ndarray) -> None:
-        """Mark the entries' records as dead."""
-        positions = self._index.where[entries]
+    def release(self, positions: np.ndarray) -> None:
+        """Mark records as dead, skipping zeros. The directory must forget them too."""
         np.subtract.at(self._live, (positions[positions > 0] - 1) // self.per_segment, 1)
-        self._index.where[entries] = 0
 
-    def append(self, entries: np.ndarray, floats: np.ndarray) -> None:
-        """Add entries that are not in the log."""
-        while len(entries):
+    def append(self, keys: np.ndarray, source: np.ndarray, of: np.ndarray) -> None:
+        """Add the rows `source[of]`, whose keys have no live record."""
+        while len(keys):
             if self._filled == self.per_segment:
                 self._next_segment()
-            count = min(self.per_segment - self._filled, len(entries))
-            records = self._records(self._buffer)[self._filled : self._filled + count]
-            records["entry"] = entries[:count]
-            records["floats"] = floats[:count]
-            self._index.where[entries[:count]] = self._positions(self._open)[self._filled :][:count]
+            count = min(self.per_segment - self._filled, len(keys))
+            records = self._records(self._buffer)
+            to = np.arange(self._filled, self._filled + count)
+            records["key"][to] = keys[:count]
+            copy_rows(records["floats"], to, source, of[:count])
+            self._directory.set_positions(keys[:count], self._positions(self._open)[to])
             self._filled += count
             self._live[self._open] += count
-            entries = entries[count:]
-            floats = floats[count:]
+            keys = keys[count:]
+            of = of[count:]
 
-    def scan(self, wanted: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield all live (entries, floats) of each segment that has any of the wanted entries."""
+    def segments_of(self, positions: np.ndarray) -> list[int]:
+        segments: list[int] = np.unique((positions - 1) // self.per_segment).tolist()
+        return segments
+
+    def scan(self, segments: Iterable[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield all live (keys, floats) of each segment."""
         buffer = aligned_zeros(self._size, PAGE)
-        chosen = np.zeros(len(self._live), bool)
-        for entries in wanted:
-            positions = self._index.where[entries]
-            chosen[(positions[positions > 0] - 1) // self.per_segment] = True
-        for segment in map(int, np.flatnonzero(chosen)):
+        for segment in segments:
             if segment == self._open:
                 records = self._living(segment, self._records(self._buffer)[: self._filled])
             else:
                 records = self._load(segment, buffer)
-            yield records["entry"], records["floats"]
+            yield records["key"].copy(), records["floats"]
 
     def _next_segment(self) -> None:
         """Write the full segment out and open another, compacting into it if need be."""
+        if (len(self._live) + 1) * self.per_segment > MAX_LOCATION:
+            raise RunError(
+                f"A worker's disk tables of one width may store {MAX_LOCATION // 2:,} rows. "
+                "Add workers."
+            )
         written = 0
         while written < self._size:
             at = self._open * self._size + written
-            written += os.pwrite(self._file, self._buffer[written:].data, at)
+            written += os.pwrite(self.file, self._buffer[written:].data, at)
         self._bytes_written += written
 
-        in_use = np.delete(np.arange(len(self._live)), self._free + self._emptied)
+        self._free += [x for x, batch in self._emptied.items() if batch <= self._last_read]
+        self._emptied = {x: batch for x, batch in self._emptied.items() if batch > self._last_read}
+        in_use = np.delete(np.arange(len(self._live)), [*self._free, *self._emptied])
         if not self._free:
             self._free = [len(self._live)]
             self._live = np.append(self._live, 0)
@@ -152,21 +173,21 @@ class Log:
         self._filled = 0
         if len(in_use) >= 2 * self._live.sum() / self.per_segment + SPARE_SEGMENTS:
             emptiest = int(in_use[self._live[in_use].argmin()])
-            self._emptied.append(emptiest)
+            self._emptied[emptiest] = self._last_planned
             if self._live[emptiest]:
                 kept = self._load(emptiest, self._buffer)
                 self._bytes_read += self._size
                 self._live[emptiest] = 0
-                self.append(kept["entry"], kept["floats"])
+                self.append(kept["key"].copy(), kept["floats"], np.arange(len(kept)))
 
     def _load(self, segment: int, buffer: np.ndarray) -> np.ndarray:
-        if os.preadv(self._file, [buffer.data], segment * self._size) < self._size:
+        if os.preadv(self.file, [buffer.data], segment * self._size) < self._size:
             raise _corrupt()
         return self._living(segment, self._records(buffer))
 
     def _living(self, segment: int, records: np.ndarray) -> np.ndarray:
-        """Return those of a segment's records that the index still points to."""
-        positions = self._index.where.take(records["entry"], mode="clip")
+        """Return a copy of those of a segment's records that the directory still points to."""
+        positions = self._directory.positions_of(records["key"].copy())
         living = records[positions == self._positions(segment)[: len(records)]]
         if len(living) != self._live[segment]:
             raise _corrupt()

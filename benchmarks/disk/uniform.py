@@ -1,11 +1,8 @@
-"""A 1 TB table on a CPU: its start, its RAM, and its misses beside the disk's rate by `fio`."""
+"""A 1 TB table on a CPU, on uniform ids: its start, its RAM, and its misses beside the disk's."""
 
-import json
-import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from statistics import linear_regression, median
 from typing import Any
@@ -13,8 +10,11 @@ from typing import Any
 import psutil
 import yaml
 
+from benchmarks.disk.reads import ReadRates, read_rates, write_random
 from benchmarks.harness import cli, command
 from benchmarks.harness.report import median_and_range, print_figures
+from trainer.embeddings.storage.disk.aio import PAGE
+from trainer.embeddings.storage.disk.index import BYTES_PER_KEY
 
 ROWS = 2_000_000_000
 BASELINE_ROWS = 1000  # of the run whose RAM is subtracted
@@ -24,12 +24,7 @@ BAG_LENGTH = 32
 WINDOW = 8  # steps that are timed together
 TIMED_WINDOWS = 8
 ROW_BYTES = 4 * (DIM + 1)  # with its optimizer state
-INDEX_BYTES = 35  # of RAM that the docs allow for each stored row
 BUFFER_GB = 0.02  # for saves
-PAGE_BYTES = 4096
-FIO_SECONDS = 3
-FIO_JOBS = (1, 4)
-FIO_DEPTHS = (32, 128, 512)
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.dir) as scratch:
         folder = Path(scratch)
         large = _train(_recipe(ROWS, options.batches, options.host_gb, folder), folder / "large")
-        fio_rates = _fio_rates(folder, int(1e9 * large.lines[-1]["tiers/disk_gb"]))
+        write_random(folder / "pages", int(1e9 * large.lines[-1]["tiers/disk_gb"]))
+        disk = read_rates(folder / "pages")
         small_recipe = _recipe(BASELINE_ROWS, options.batches, options.host_gb, folder)
         baseline = _train(small_recipe, folder / "small")
 
@@ -60,7 +56,7 @@ def main() -> None:
     print_figures(
         {f"From the command's start to step {WINDOW}": first_report}
         | _memory_figures(large, baseline, options.batches, options.host_gb * 1e9)
-        | _speed_figures(large, fio_rates)
+        | _speed_figures(large, disk)
     )
 
 
@@ -69,12 +65,12 @@ def _memory_figures(
 ) -> dict[str, str]:
     stored = large.lines[-1]["tiers/disk_stored_rows"]
     extra = large.peak_ram - baseline.peak_ram
-    allowed = budget + BUFFER_GB * 1e9 + INDEX_BYTES * stored
+    allowed = budget + BUFFER_GB * 1e9 + BYTES_PER_KEY * stored
     figures = {
         "Rows stored": f"{stored:,}, {stored * ROW_BYTES / budget:.1f} times the host budget",
         "Peak RAM": f"{large.peak_ram / 1e6:,.0f} MB",
         f"Beyond that with a table of {BASELINE_ROWS:,} rows": f"{extra / 1e6:,.0f} MB",
-        f"Allowed: the budget, the save's buffer and {INDEX_BYTES} bytes a row": (
+        f"Allowed: the budget, the save's buffer and {BYTES_PER_KEY} bytes a row": (
             f"{allowed / 1e6:,.0f} MB"
         ),
     }
@@ -84,18 +80,18 @@ def _memory_figures(
     return figures
 
 
-def _speed_figures(large: DiskRun, fio_rates: list[float]) -> dict[str, str]:
+def _speed_figures(large: DiskRun, disk: ReadRates) -> dict[str, str]:
     timed = large.lines[-TIMED_WINDOWS - 1 : -1]  # the last window gains from the pipeline's drain
     seconds = [WINDOW * BATCH / line["samples_per_second"] for line in timed]
     rows_read = [line["tiers/disk_rows_read"] for line in timed]
     rates = [rows / duration for rows, duration in zip(rows_read, seconds, strict=True)]
-    pages = sum(line["tiers/disk_bytes_read"] for line in timed) / PAGE_BYTES
+    pages = sum(line["tiers/disk_bytes_read"] for line in timed) / PAGE
     return {
         "A step": f"{1000 * median(seconds) / WINDOW:.0f} ms",
         "Rows from disk a second (range)": median_and_range(rates, ",.0f"),
         "Pages read for each": f"{pages / sum(rows_read):.2f}",
-        "fio's reads a second (range)": median_and_range(fio_rates, ",.0f"),
-        "Shardline's rows as a share of those": f"{median(rates) / median(fio_rates):.0%}",
+        f"Reads a second, by {disk.method} (range)": median_and_range(disk.rates, ",.0f"),
+        "Shardline's rows as a share of those": f"{median(rates) / median(disk.rates):.0%}",
     }
 
 
@@ -172,33 +168,6 @@ def _worker_peak_ram(driver_pid: int) -> int:
     except (psutil.Error, OSError, IndexError):
         pass  # it has just ended
     return 0
-
-
-def _fio_rates(folder: Path, size: int) -> list[float]:
-    """Return fio's direct random reads a second at its best setting, in a file of `size` bytes."""
-
-    def rate(jobs: int, depth: int) -> float:
-        options = {
-            "filename": folder / "fio",
-            "size": size,
-            "rw": "randread",
-            "bs": PAGE_BYTES,
-            "direct": 1,
-            "ioengine": "libaio",
-            "numjobs": jobs,
-            "iodepth": depth,
-            "iodepth_batch_submit": depth // 2,
-            "iodepth_batch_complete_max": depth // 2,
-            "group_reporting": 1,
-            "time_based": 1,
-            "runtime": FIO_SECONDS,
-            "output-format": "json",
-        }
-        job = ["fio", "--name=reads", *(f"--{key}={value}" for key, value in options.items())]
-        return float(json.loads(subprocess.check_output(job))["jobs"][0]["read"]["iops"])
-
-    best = max(product(FIO_JOBS, FIO_DEPTHS), key=lambda setting: rate(*setting))
-    return [rate(*best) for _ in range(TIMED_WINDOWS)]
 
 
 if __name__ == "__main__":
