@@ -38,6 +38,8 @@ from trainer.io.run_files import (
     PLAN,
     SUMMARY,
     TRACE,
+    UNFINISHED,
+    UNFINISHED_IN,
     WANDB_ID,
     WORKER_LOG,
     WORKER_LOGS,
@@ -129,6 +131,7 @@ class RunFolder:
                 if self.root.is_remote:  # on a disk, locking leaves the file's contents alone
                     self._move_aside_if_foreign(LOCK)
                 self._lock = stack.enter_context(locked(self.root))
+                self._remove_unfinished()
             except OSError as error:
                 raise failure(f"run.dir: cannot write to {self.root}", error, UserError) from None
             timeout = self._config.cluster.timeout_seconds
@@ -261,6 +264,12 @@ class RunFolder:
         if not self._config.data.cache_dir:
             with suppress(OSError):
                 self._own_cache.remove()
+
+    def _remove_unfinished(self) -> None:
+        """Remove the files that a killed driver was writing."""
+        inner = (f"{sub}/{name}" for sub in UNFINISHED_IN for name in (self.root / sub).names())
+        for name in filter(UNFINISHED.fullmatch, [*self.root.names(), *inner]):
+            self.root.remove(name)
 
     def _remove_old_worker_logs(self) -> None:
         """Make room for one more."""

@@ -5,7 +5,6 @@ retried during an outage.
 """
 
 import os
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +21,7 @@ from trainer.core.errors import RunError
 from trainer.io.access import Denied, NoAccess
 from trainer.io.outage import OUTAGE_SECONDS, Outage
 from trainer.io.paths import locate, on_store
+from trainer.io.scratch import scratch_folder
 
 PARTIAL = ".partial"
 
@@ -109,8 +109,8 @@ class Folder:
         By then the file is synced or uploaded, so it survives a power cut.
         """
         if self.is_remote:
-            with tempfile.TemporaryDirectory() as scratch:
-                partial = Path(scratch, "file")
+            with scratch_folder() as scratch:
+                partial = scratch / "file"
                 yield partial
                 # `fs.copy_files` would return as if all were well after a failed upload.
                 with pa.memory_map(str(partial)) as file:

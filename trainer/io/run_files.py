@@ -36,6 +36,13 @@ WORKER_LOG = re.compile(r"step-\d+-worker-\d+-[0-9a-f]{8}\.log")
 # These names are hidden, so that what a killed run has left is never read as data.
 HOLDER_FILE = re.compile(r"\.shardline-holder-[0-9a-f]{32}-(alive|[0-9a-f]{32})")
 METRICS_PART = re.compile(r"\.shardline-metrics-(\d{15})")
+# What a kill can leave, in the run's folder or one of these subfolders, outside of checkpoints.
+UNFINISHED_IN = (GENERATED, WORKER_LOGS, FOLLOWING)
+_WRITTEN = "|".join(map(re.escape, [CONFIG, PLAN, METRICS, SUMMARY, TRACE, WANDB_ID]))
+UNFINISHED = re.compile(
+    rf"({_WRITTEN}|({'|'.join(UNFINISHED_IN)})/[^/]+){PARTIAL_SUFFIX}"
+    rf"|\.shardline-probe-[0-9a-f]{{32}}({PARTIAL_SUFFIX})?"
+)
 
 
 def probe_name(token: str) -> str:

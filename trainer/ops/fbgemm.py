@@ -7,11 +7,11 @@ Where that is absent, a stand-in of the same name lets the build load and run it
 import ctypes
 import logging
 import subprocess
-import tempfile
 
 import torch
 
 from trainer.core.errors import UserError
+from trainer.io.scratch import scratch_folder
 
 _NVML = "libnvidia-ml.so.1"
 _NVML_FUNCTIONS = (
@@ -27,7 +27,7 @@ _DRIVER_NOT_LOADED = 9
 
 def _load_nvml_stand_in() -> None:
     source = "".join(f"int {f}(void) {{ return {_DRIVER_NOT_LOADED}; }}\n" for f in _NVML_FUNCTIONS)
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         library = f"{folder}/{_NVML}"
         command = ["cc", "-shared", "-fPIC", "-nostdlib", f"-Wl,-soname,{_NVML}", "-o", library]
         try:

@@ -1,15 +1,15 @@
 """Verifies and opens a published full export, from a disk or an object store."""
 
-import shutil
-import tempfile
 import time
 from collections import deque
+from contextlib import ExitStack
 from pathlib import Path
 
 from trainer.checkpoint.manifest import MISSING, CorruptCheckpointError
 from trainer.checkpoint.tensor_file import read_verified
 from trainer.core.errors import UserError
 from trainer.io.folder import Folder
+from trainer.io.scratch import scratch_folder
 from trainer.publishing.index import Entry, Full, folder_name, owner_of, read_listing
 from trainer.serving.export import Export
 
@@ -27,7 +27,8 @@ class FullExport:
         self._folder = folder
         self._name = folder_name("full", entry.number)
         self._unverified = deque(read_listing(folder, entry.full, Full).files)
-        self._copy: str | None = None
+        self._copy: Path | None = None
+        self._scratch = ExitStack()
         sizes = (folder / self._name).sizes()
         for file in self._unverified:
             # Only names that the listing has are used, so none can lead out of the folder.
@@ -50,7 +51,7 @@ class FullExport:
         while self._unverified:
             data = read_verified(self._folder, self._unverified[0])
             if self._folder.is_remote:
-                self._copy = self._copy or tempfile.mkdtemp(prefix="shardline-")
+                self._copy = self._copy or self._scratch.enter_context(scratch_folder())
                 path = Path(self._copy, self._unverified[0].file)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)
@@ -70,6 +71,5 @@ class FullExport:
 
     def close(self) -> None:
         """Remove any copy. What is mapped stays readable, and goes with the `Export`."""
-        if self._copy:
-            shutil.rmtree(self._copy, ignore_errors=True)
-            self._copy = None
+        self._scratch.close()
+        self._copy = None

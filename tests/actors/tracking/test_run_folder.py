@@ -22,6 +22,17 @@ def test_a_full_disk_is_named_without_a_traceback(tmp_path):
             folder.finish_writing()
 
 
+def test_the_files_that_a_killed_driver_was_writing_are_removed(tmp_path):
+    own = ["plan.json.0123abcd.partial", "following/state.json.0123abcd.partial"]
+    own.append(f".shardline-probe-{'a' * 32}")
+    foreign = {"notes.0123abcd.partial", "following/notes.partial"}
+    (tmp_path / "following").mkdir()
+    for name in [*own, *foreign]:
+        (tmp_path / name).touch()
+    with (folder := folder_at(tmp_path)).locked():
+        assert folder.root.sizes().keys() == foreign | {"lock"}
+
+
 def test_a_dead_mount_blocks_no_caller_and_ends_the_run_at_the_timeout(tmp_path):
     with (folder := folder_at(tmp_path, timeout_seconds=0.3)).locked():
         folder.rewind(lambda line: True)
