@@ -238,6 +238,8 @@ class Run:
         def wants_pause(is_training: bool = False) -> bool:
             if wants_save(is_training) or is_outgrown() or publisher.is_due(is_training):
                 return True
+            if publisher.lost_folder:
+                return True
             # An extra pause just to grow would change what a semi-synchronous run learns.
             return self._config.train.pipeline != "semi_sync" and growth() > 0
 
@@ -262,7 +264,7 @@ class Run:
                 save_if_due()
                 # Early stopping waits for a validation outside a spike, which may yet pass.
                 best = checkpointer.best() if progress.valid and not watch.is_spiking else None
-                if interrupted() or triggers.ends(progress, best):
+                if interrupted() or publisher.lost_folder or triggers.ends(progress, best):
                     break
                 if publisher.is_due() or publisher.is_planned():
                     publisher.publish()
@@ -287,11 +289,11 @@ class Run:
                     tables.observe(report.ids.rows, report.ids.counted)
                     reporter.training(report, workers.decoding_cores, self._freshness)
         ended_early = progress.step < triggers.last_step and not interrupted()
-        if ended_early and (best := checkpointer.best()):
+        if ended_early and not publisher.lost_folder and (best := checkpointer.best()):
             self._terminal.say(f"Stopping early: no better validation since step {best.step}.")
         if not (checkpointer.finish(interrupted()) or interrupted()):
             raise watch.error(progress.step)
-        if not (interrupted() or self._best_is_earlier()):
+        if not interrupted() and (publisher.lost_folder or not self._best_is_earlier()):
             publisher.finish()
         return 0
 

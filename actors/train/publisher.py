@@ -24,6 +24,7 @@ from trainer.config import Config
 from trainer.core.errors import RunError, UserError
 from trainer.data.splits import Splits
 from trainer.io.folder import failure
+from trainer.io.lock import LockLostError
 from trainer.monitoring.divergence import DivergenceWatch
 from trainer.publishing.coordinator import PublishCoordinator, PublishError, publishing
 from trainer.publishing.index import Entry, Kind
@@ -49,6 +50,7 @@ class Publisher(ExitStack):
         self._due_at = math.inf
         self._retry_at = 0.0
         self._failure: PublishError | None = None  # of the newest version
+        self.lost_folder: LockLostError | None = None  # the run must then save, and end
 
     def __enter__(self) -> Self:
         if location := self._config.publish.dir:
@@ -129,7 +131,7 @@ class Publisher(ExitStack):
 
     def publish(self, is_last: bool = False) -> None:
         """Publish the step that the workers are paused at, unless that is done or it is unsound."""
-        if not (self._versions and self._is_wanted()):
+        if self.lost_folder or not (self._versions and self._is_wanted()):
             return
         began = time.monotonic()
         if not self._is_sound(is_last):
@@ -160,9 +162,9 @@ class Publisher(ExitStack):
         for _ in range(2):
             self.publish(is_last=True)
             self._wait_until(self._is_idle)
-            if self._interrupted() or not self._failure:
+            if self._interrupted() or not (self._failure or self.lost_folder):
                 return
-        raise RunError(f"{self._failure} The run is saved.")
+        raise RunError(f"{self.lost_folder or self._failure} The run is saved.")
 
     def publish_result(self) -> None:
         """Publish a finished run's model from its checkpoint.
@@ -232,13 +234,16 @@ class Publisher(ExitStack):
             saved = CheckpointReader(versions.folder, manifest, self._config)
             commit = partial(versions.commit_full, entry, saved, parts, self._catalogue)
 
-        def attempt() -> int | PublishError:
+        def attempt() -> int | PublishError | LockLostError:
             try:
                 return commit()
-            except PublishError as error:
+            except (PublishError, LockLostError) as error:
                 return error
 
-        def report(size: int | PublishError) -> None:
+        def report(size: int | PublishError | LockLostError) -> None:
+            if isinstance(size, LockLostError):
+                self.lost_folder = size
+                return
             if isinstance(size, PublishError):
                 self._make_up_for(size)
                 return

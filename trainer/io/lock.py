@@ -27,6 +27,10 @@ LEASE_SECONDS = 10.0
 RELEASE_SECONDS = 3.0
 
 
+class LockLostError(RunError):
+    """The folder has been removed, or has gone to another run."""
+
+
 class Lock(Protocol):
     """A run's hold on its folder. Each method raises if the folder has gone to another run."""
 
@@ -201,8 +205,8 @@ def _leased(folder: Folder, key: str) -> Iterator[Lock]:
         renewal.join(RELEASE_SECONDS)
 
 
-def _taken_over(folder: Folder, key: str) -> RunError:
-    return RunError(f"{key}: {folder} has been removed or taken over, so this run ends.")
+def _taken_over(folder: Folder, key: str) -> LockLostError:
+    return LockLostError(f"{key}: {folder} has been removed or taken over, so this run ends.")
 
 
 def _in_use(folder: Folder, key: str) -> UserError:

@@ -5,11 +5,12 @@ made from a snapshot of all rows by the code of `shardline export`. So a version
 export gets a delta too, and running servers never wait for an export.
 """
 
+import re
 import shutil
-import tempfile
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,16 +19,18 @@ from pathlib import Path
 from trainer.checkpoint.coordinator import SaveOrder
 from trainer.checkpoint.manifest import CorruptCheckpointError, File, checksum
 from trainer.checkpoint.reader import CheckpointReader
+from trainer.checkpoint.tensor_file import read_verified
 from trainer.checkpoint.writer import Written
 from trainer.config import Config
-from trainer.core.errors import UserError
+from trainer.core.errors import RunError, UserError
 from trainer.data.catalogue import Catalogue
 from trainer.embeddings.tables.dirty import ToPublish
 from trainer.export.export import write_export
 from trainer.export.model import DenseProgram
 from trainer.io.folder import Folder, reason, sync
 from trainer.io.lock import Lock, locked
-from trainer.io.run_files import CONFIG
+from trainer.io.run_files import CONFIG, PARTIAL_SUFFIX
+from trainer.io.scratch import scratch_folder
 from trainer.publishing.index import (
     DELTA,
     FULL,
@@ -47,6 +50,7 @@ from trainer.serving.spec import SPEC
 PATIENCE_SECONDS = 10  # with an object store; a later version is better than a late one
 KEPT_FULLS = 2  # servers move to the newest while the one before is still there
 SMALL_DELTAS_BYTES = 2**26  # a server applies so much in less time than it takes to start
+READ_BACK_SECONDS = 0.05  # after each delta, for the checksums of it and of earlier ones
 RAM_SHARE = 0.1  # for a table that is being exported; a larger one goes through the disk
 
 
@@ -96,7 +100,8 @@ class PublishCoordinator:
         self._lock = lock
         self._is_closed = False
         self._mutex = threading.Lock()  # guards the index and the removal of files
-        numbers = [owner[1] for name in self.folder.sizes() if (owner := owner_of(name))]
+        names = self.folder.sizes()
+        numbers = [owner[1] for name in names if (owner := owner_of(name))]
         try:
             self.index = Index.read(self.folder)
         except CorruptCheckpointError:
@@ -106,11 +111,14 @@ class PublishCoordinator:
                     "of its own."
                 ) from None
             self.index = Index()
+        for name in filter(re.compile(re.escape(INDEX) + PARTIAL_SUFFIX).fullmatch, names):
+            self.folder.remove(name)  # a kill has left it
         self._number = max([0, *numbers, *(entry.number for entry in self.index.versions)])
         self._unfinished: set[tuple[str, int]] = set()  # the folders that are being written
         self._chain: str | None = None  # None if the next version cannot be a delta
         self.loss: PublishError | None = None  # of a file that the newest versions need
         self._sizes: dict[int, dict[str, int]] = {}  # of each version's files, as they were written
+        self._to_read_back: deque[File] = deque()  # the deltas' files, which take turns
         self._last_full = 0  # the version whose export was last begun
         self._full_bytes = 0
         self._delta_bytes = 0  # since that version
@@ -169,6 +177,7 @@ class PublishCoordinator:
             name = f"{folder_name('delta', entry.number)}/{DELTA}"
             listing = write_listing(self.folder, name, delta)
             self._list(entry, "delta", listing, delta.files)
+        self._read_back([listing, *delta.files])
         if entry.number > self._last_full:
             self._delta_bytes += sum(chunk.bytes for chunk in chunks)
         return sum(file.bytes for file in delta.files)
@@ -205,11 +214,13 @@ class PublishCoordinator:
             if fault := next(filter(None, (part.fault for part in parts)), None):
                 raise PublishError(fault)
             yield
-        except (PublishError, OSError, UserError) as error:
+        except (PublishError, OSError, UserError, CorruptCheckpointError) as error:
             self.abandon(entry, kind)
             with self._mutex, suppress(OSError):
                 self._prune()
             cause = reason(error) if isinstance(error, OSError) else str(error).rstrip(".")
+            if isinstance(error, CorruptCheckpointError):  # a file of the workers' snapshot
+                cause = " ".join(error.args)
             raise PublishError(
                 f"publish.dir: version {entry.number}'s {kind} is not published: {cause}."
             ) from None
@@ -217,8 +228,8 @@ class PublishCoordinator:
     @contextmanager
     def _local_folder(self, name: str) -> Iterator[Path]:
         if self.folder.is_remote:
-            with tempfile.TemporaryDirectory() as scratch:
-                yield Path(scratch)
+            with scratch_folder() as scratch:
+                yield scratch
         else:
             path = Path(self.folder.path(name))
             path.mkdir()
@@ -258,13 +269,47 @@ class PublishCoordinator:
             with suppress(OSError):  # the version is published, and the next commit tries again
                 self._prune()
 
+    def _read_back(self, new: Sequence[File]) -> None:
+        """Check the next few files of the deltas that servers need. Start over if one is altered.
+
+        A server cannot get past such a file, and has no way to tell the run.
+        """
+
+        def needed() -> set[str]:
+            return {name for sizes in self._sizes.values() for name in sizes}
+
+        with self._mutex:
+            names = needed()
+        files = self._to_read_back = deque(
+            x for x in (*new, *self._to_read_back) if x.file in names
+        )
+        deadline = time.monotonic() + READ_BACK_SECONDS
+        for file in list(files):
+            try:
+                read_verified(self.folder, file)
+            except (RunError, UserError):  # the storage has failed, and the file may be whole
+                return
+            except CorruptCheckpointError as error:
+                with self._mutex:
+                    if file.file in needed():  # or else it has just been pruned
+                        self._lose(file.file, error.args[1])
+                return
+            files.rotate(-1)
+            if time.monotonic() > deadline:
+                return
+
+    def _lose(self, name: str, fault: str) -> None:
+        self.loss = PublishError(f"publish.dir: {self.folder.path(name)} {fault}.")
+        self._sizes = {}
+        self.start_over()
+
     def _prune(self) -> None:
         """Remove the files of no version. Start over if a new server would miss a file."""
         found = self.folder.sizes()
         if lost := [name for x in self._sizes.values() for name in x if x[name] != found.get(name)]:
-            self.loss = PublishError(f"publish.dir: {self.folder.path(lost[0])} is missing or cut.")
-            self._sizes = {}
-            self.start_over()
+            self._lose(lost[0], "is missing or cut")
+        if not self.folder.is_remote:  # a failure may have left a folder with no file
+            found |= {f"{path.name}/": 0 for path in Path(str(self.folder)).glob("*/")}
         kept = set(self._unfinished)  # after the listing, so that it covers all that is listed
         for entry in self.index.versions:
             kept |= {(kind, entry.number) for kind in ("full", "delta") if getattr(entry, kind)}

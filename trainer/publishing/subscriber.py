@@ -56,6 +56,7 @@ class ModelSource:
         self._index = Index()
         self._loaded: _Loaded | None = None
         self._fulls: dict[tuple[str, int], FullExport] = {}  # the one in use, and those tried
+        self._begun: Entry | None = None  # a later full export, which is being verified
         self._problems: list[str] = []
         self._retry_at = 0.0
 
@@ -105,13 +106,18 @@ class ModelSource:
     def _catch_up(self) -> None:
         """Apply new deltas, and then move to the newest full export that is not damaged.
 
-        That is an older one if the export in use fails its checksums.
+        That is an older one if the export in use fails its checksums. One that is being verified
+        goes first, or a server would never finish any while they come faster than that.
         """
         self._problems = []
         if self._loaded:
             self._serve(self._with_deltas(self._loaded))
         kept = set()
-        for entry in reversed(self._index.fulls):
+        fulls = self._index.fulls[::-1]
+        begun, self._begun = self._begun, None
+        if begun and begun.key not in (entry.key for entry in fulls):
+            self._problems.append(f"Version {begun.number} was replaced before it was verified.")
+        for entry in sorted(fulls, key=lambda entry: not begun or entry.key != begun.key):
             kept.add(entry.key)
             with self._noting_faults():
                 self._move_to(entry)
@@ -133,6 +139,7 @@ class ModelSource:
         full.verify(VERIFY_SECONDS)
         loaded = self._loaded
         if loaded and (entry.key == loaded.base.key or not full.is_verified):
+            self._begun = entry if entry.number > loaded.base.number else None
             return
         if full.can_open:
             export = full.open(self._device, loaded.export if loaded else None)

@@ -95,6 +95,21 @@ def test_a_last_version_that_a_lost_delta_cuts_off_is_made_again_as_a_full_expor
     assert newest(copied).step == 80
 
 
+def test_a_run_whose_publishing_folder_is_removed_saves_before_it_ends(copied):
+    commit_delta = PublishCoordinator.commit_delta
+
+    def removing(self, entry, parts):
+        shutil.rmtree(copied / "model", ignore_errors=True)
+        return commit_delta(self, entry, parts)
+
+    with patch.object(PublishCoordinator, "commit_delta", removing):
+        done = train_here(copied, "publish.dir=model", "publish.every_steps=5", "train.epochs=9")
+    assert done.code == 1
+    assert "removed or taken over, so this run ends. The run is saved." in done.stderr
+    saved = int(committed(done.folder / "checkpoints")[-1].name[-3:])
+    assert 50 <= saved == done.metrics()[-1]["step"] < 360
+
+
 @pytest.mark.parametrize(
     "trigger",
     [

@@ -20,7 +20,7 @@ from tests.support.samples import (
 )
 from trainer.checkpoint.whole_tensors import read_manifest, read_table
 from trainer.core.errors import UserError
-from trainer.publishing import subscriber
+from trainer.publishing import coordinator, subscriber
 from trainer.publishing.coordinator import PublishError, publishing
 from trainer.publishing.index import Delta
 from trainer.publishing.subscriber import ModelSource
@@ -227,6 +227,28 @@ def test_a_large_export_is_served_while_it_is_verified_but_only_by_a_new_server(
     assert replay.serves(5) is None
 
 
+def test_a_server_finishes_verifying_an_export_though_a_later_one_comes(
+    ranks, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(subscriber, "VERIFY_SECONDS", 0)
+    config = config_in(tmp_path, max_deltas=0)
+    source = ModelSource(config.publish.dir)
+    with live(ranks, 1, config) as run:
+        run.train(1).publish()
+        source.refresh()
+        listing = Path(config.publish.dir, "full-000000000001/files.json")
+        files = len(json.loads(listing.read_text())["files"])
+        for _ in range(2):
+            run.train(1).publish()
+            for _ in range(files - 1):
+                source.refresh()
+        assert (source.current.number, source.problem) == (2, None)
+        for _ in range(2):
+            run.train(1).publish()
+    source.refresh()
+    assert source.problem == "Version 3 was replaced before it was verified."
+
+
 def test_a_server_leaves_an_export_that_turns_out_damaged_as_it_serves(replay, monkeypatch):
     monkeypatch.setattr(subscriber, "VERIFY_SECONDS", 0)
     replay.to(5)
@@ -287,6 +309,33 @@ def test_after_a_lost_or_failed_delta_the_next_version_is_a_full_export(ranks, t
         expected = scores(fresh_export(run.save()), ROWS)
     np.testing.assert_array_equal(served(source), expected)
     assert (root / "delta-000000000002").read_text() == "in the way"
+
+
+def test_after_an_altered_delta_the_next_version_is_a_full_export(ranks, tmp_path, monkeypatch):
+    monkeypatch.setattr(coordinator, "READ_BACK_SECONDS", 60)
+    config = config_in(tmp_path)
+    with live(ranks, 1, config) as run:
+        for _ in range(3):
+            run.train(1).publish()
+        (file,) = Path(config.publish.dir).glob("delta-000000000002/*dense.safetensors")
+        flip_a_bit(file)
+        assert not run.train(1).publish().full
+        assert f"{file} does not match its checksum" in str(run.versions.loss)
+        assert not run.train(1).publish().delta
+
+
+def test_a_damaged_snapshot_fails_only_its_version(ranks, tmp_path, monkeypatch):
+    config = config_in(tmp_path)
+    commit_full = coordinator.PublishCoordinator.commit_full
+
+    def damaging(*arguments):
+        flip_a_bit(next(Path(config.publish.dir).glob("staging-*/*dense.safetensors")))
+        commit_full(*arguments)
+
+    monkeypatch.setattr(coordinator.PublishCoordinator, "commit_full", damaging)
+    with live(ranks, 1, config) as run, pytest.raises(PublishError, match="match its checksum"):
+        run.train(1).publish()
+    assert folders(config) == []
 
 
 def test_a_server_follows_a_folder_in_s3_through_an_outage(ranks, tmp_path, store, proxy):
