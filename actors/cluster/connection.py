@@ -47,6 +47,9 @@ _SYSTEM_CONFIG = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "enable_metrics_collection": False,
+    # Only a dashboard would show these, and a run that never ends would keep adding to them.
+    "task_events_report_interval_ms": 0,
+    "event_stats_print_interval_ms": 24 * 3600 * 1000,
 }
 
 
@@ -168,6 +171,8 @@ def _embedded(config: ClusterConfig, key: str) -> Iterator[Embedded]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         # Ray's processes get another home, and see only the GPUs that can be used.
         ray_variables = {"HOME": home}
+        # Or Ray's agent would log each second, for ever, that there is no dashboard.
+        ray_variables["RAY_LOGGER_LEVEL"] = os.environ.get("RAY_LOGGER_LEVEL", "critical")
         if survey.faults:
             ray_variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in survey.usable)
         os.environ["PYTHONUSERBASE"] = site.getuserbase()  # where `pip install --user` put Ray
