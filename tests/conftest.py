@@ -8,10 +8,10 @@ import torch
 from hypothesis import settings
 
 from tests.support.notations import notated_config
-from tests.support.proxy import proxied_bucket
 from tests.support.ranks import Ranks
 from tests.support.recommending import retriever
 from tests.support.runs import run
+from tests.support.s3 import proxied_bucket
 from tests.support.samples import sharded
 from tests.support.scoring import Trained, rich_config
 from trainer.io.folder import Folder

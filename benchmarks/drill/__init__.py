@@ -1,1 +1,1 @@
-"""The fault drill, which kills processes of a run and checks its result."""
+"""The fault drill, which disturbs runs and checks their results, and the soak."""

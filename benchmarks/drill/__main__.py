@@ -1,164 +1,163 @@
-"""Kills workers and drivers at random moments, and checks that each run ends as if undisturbed."""
+"""Strikes runs with seeded faults, and checks that each ends as if undisturbed."""
 
 import ctypes
-import random
+import os
+import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
-from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from random import Random
 
-import yaml
+import numpy as np
+import torch
+import xxhash
 
-from benchmarks.drill.checks import DrillError, Fault, outcome
-from benchmarks.drill.kills import Kill, KillKind
-from benchmarks.drill.run import DrillRun
-from benchmarks.harness import cli, command
-from benchmarks.harness.report import print_table, progress
+from benchmarks.drill.checks import DrillError, Outcome, check_equal
+from benchmarks.drill.faults import KINDS, Missed, plan
+from benchmarks.drill.ledger import Ledger, Order, Record
+from benchmarks.drill.run import PROJECT_ROOT, DrillRun
+from benchmarks.drill.scenarios import Scenario
+from benchmarks.harness import cli
+from benchmarks.harness.report import progress
 
-BATCH = 256
-EPOCHS = 2
-SAVE_STEPS = 2  # between two saves
-WORKERS = 2
-STEPS_PER_KILL = 8
-LAST_STEPS = 16  # after the last kill's step, in which it can still meet a compaction
+RUN_FAULTS = 40
+ROUND = (Scenario.LIVE, Scenario.S3, Scenario.EPOCHS, Scenario.LIVE, Scenario.S3, Scenario.NODES)
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-@dataclass
-class Counts:
-    """What a drill has done and found."""
-
-    runs: int = 0
-    kills: Counter[KillKind] = field(default_factory=Counter)  # those that are proven
-    faults: Counter[Fault] = field(default_factory=Counter)
-
-
 def main() -> None:
-    parser = cli.new_parser(__doc__, takes_overrides=False)
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = cli.new_parser(__doc__)
+    add = parser.add_argument
+    add("--faults", type=int, default=RUN_FAULTS, help="go on until the ledger has so many")
+    add("--ledger", type=Path, help="a folder that keeps the runs, so that a drill can go on later")
+    add("--seed", type=int, default=0)
+    add("--scenario", type=Scenario, choices=list(Scenario), help="by default, each CPU's in turn")
+    add("--kind", action="append", default=[], choices=list(KINDS), help="one run of just these")
+    add("--replay", type=int, metavar="RUN", help="repeat this run of the ledger, and end")
     options = parser.parse_args()
-    if options.kills < 1:
-        parser.error("a drill takes at least 1 kill")
+    scenario = options.scenario or Scenario.LIVE
+    if unfit := [name for name in options.kind if scenario not in KINDS[name].scenarios]:
+        parser.error(f"a run of the scenario {scenario} cannot have {unfit[0]}")
 
     # The processes of a killed driver become ours, so none can live on unseen.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    began = time.monotonic()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        counts = drill(options.kills, random.Random(options.seed), Path(scratch))
+        ledger = Ledger(options.ledger or Path(scratch))
+        if options.replay:
+            if options.replay not in ledger.runs():
+                parser.error(f"the ledger has no run {options.replay}")
+            ledger.add(drill(ledger.runs()[options.replay].order, ledger))
+        while not options.replay and ledger.faults().total() < options.faults:
+            with ledger.next_number() as number:
+                in_turn = scenario if options.kind else ROUND[(number - 1) % len(ROUND)]
+                order = Order(
+                    number=number,
+                    seed=options.seed,
+                    scenario=options.scenario or in_turn,
+                    faults=len(options.kind) or min(options.faults, RUN_FAULTS),
+                    kinds=options.kind,
+                    overrides=options.overrides,
+                )
+                ledger.add(record := drill(order, ledger))
+            if options.kind or record.failure or not record.struck:
+                break
+        ledger.print()
+        sys.exit(any(x.failure or not x.struck for x in ledger.runs().values()))
 
-    kinds = sorted(KillKind, key=lambda kind: kind.value)
-    numbers = {f"Kills of the {kind.value}": counts.kills[kind] for kind in kinds}
-    numbers |= {"All kills": counts.kills.total(), "Runs": counts.runs}
-    numbers |= {fault.value: counts.faults[fault] for fault in Fault}
-    rows = [{"What": name, "Count": str(number)} for name, number in numbers.items()]
-    print_table(rows, [f"Seed {options.seed}, {time.monotonic() - began:.0f} s"])
-    sys.exit(1 if counts.faults else 0)
 
-
-def drill(wanted_kills: int, rng: random.Random, scratch: Path) -> Counts:
-    """Disturb run after run until so many kills are proven. A run gets one of each kind at most."""
-    steps = STEPS_PER_KILL * min(wanted_kills, len(KillKind)) + LAST_STEPS
-    recipe = scratch / "recipe.yaml"
-    recipe.write_text(yaml.safe_dump(_recipe(steps), sort_keys=False))
-    expected = _undisturbed_outcome(recipe)
-    counts = Counts()
-    while counts.kills.total() < wanted_kills:
-        counts.runs += 1
-        name = f"run-{counts.runs}"
-        kills = min(wanted_kills - counts.kills.total(), len(KillKind))
-        run = DrillRun(recipe, name, _plan_kills(kills, steps, rng))
+def drill(order: Order, ledger: Ledger) -> Record:
+    """Take one run through its faults. If it fails, the ledger gets a copy of its folder."""
+    record = Record(order=order, commit=_commit())
+    steps = order.scenario.steps(order.faults)
+    expected, scores = _reference(order, steps, record.commit, ledger)
+    began = time.monotonic()
+    cpu_began = sum(os.times()[:4])
+    with _home() as home:
         try:
-            run.finish()
-            found = outcome(run.folder)
-            if wrong := [key for key in expected | found if found.get(key) != expected.get(key)]:
-                raise DrillError(Fault.WRONG, f"unlike the reference in: {', '.join(wrong)}")
-            if not run.proven:
-                raise DrillError(Fault.UNPROVEN, "none has struck")
+            with DrillRun(order.scenario, steps, home, order.overrides, scores) as run:
+                _disturb(run, record)
+                check_equal(run.finish(), expected)
+            if order.scenario.is_followed:
+                record.versions = len(run.audit.checked)
+                record.requests = len(run.client.replies)
         except DrillError as error:
-            progress(f"{name} FAILED: {error}")
-            counts.faults[error.fault] += 1
-        if not run.proven:
-            break
-        counts.kills.update(run.proven)
-    return counts
+            record.failure = str(error)
+            kept = ledger.folder / f"run-{order.number}"
+            shutil.rmtree(kept, ignore_errors=True)
+            shutil.copytree(home, kept, ignore=shutil.ignore_patterns("t"))
+    record.seconds = time.monotonic() - began
+    record.cpu_seconds = sum(os.times()[:4]) - cpu_began
+    progress(f"run {order.number}: {record.failure or 'passed'}")
+    return record
 
 
-def _recipe(steps: int) -> dict[str, Any]:
-    """Return a small model with a table in each tier, which saves and compacts often."""
-    # A delta then has a tenth of the rows, so a few merge into one before a full save is cheaper.
-    rows = 10 * SAVE_STEPS * BATCH
-    large = {"rows": rows, "dim": 16, "ids": "direct"}
-    tables = {
-        "device": large | {"storage": "device", "sharding": "column_wise"},
-        "host": large | {"storage": "host", "sharding": "row_wise", "cache_rows": 1500},
-        "disk": large | {"storage": "disk", "sharding": "row_wise", "cache_rows": 1500},
-        "replicated": large | {"rows": 100, "sharding": "data_parallel"},
-    }
-    return {
-        "data": {
-            "generate": {
-                "train_rows": steps * BATCH // EPOCHS,
-                "valid_rows": 2 * BATCH,
-                "exponent": 1e-6,
-                "columns": {name: {"values": table["rows"]} for name, table in tables.items()},
-            },
-            "label": "label",
-            "dense": ["x"],
-        },
-        "tables": tables,
-        "features": {name: {"table": name} for name in tables},
-        "storage": {"host_gb": 0.1},
-        "model": {"bottom": [16], "cross_rank": 8, "top": [16]},
-        # Every other validation falls between two saves.
-        "train": {"batch_size": BATCH, "epochs": EPOCHS, "eval_every_steps": 7},
-        "optimizer": {"sparse": {"name": "rowwise_adagrad"}, "dense": {"name": "adam"}},
-        "cluster": {"address": "local", "workers": WORKERS, "device": "cpu", "max_restarts": 20},
-        # A small buffer cuts each shard into several chunks.
-        "checkpoint": {"every_steps": SAVE_STEPS, "max_deltas": 2, "buffer_gb": 0.0005},
-        "wandb": {"mode": "disabled"},
-    }
+def _disturb(run: DrillRun, record: Record) -> None:
+    order = record.order
+    rng = Random(f"{order.seed} {order.number}")
+    kinds = [KINDS[x] for x in order.kinds] or plan(order.scenario, order.faults, rng)
+    run.train(3)  # so that there is a checkpoint to restore
+    for kind, seed in [(kind, rng.random()) for kind in kinds]:
+        own = Random(seed)
+        if not kind.needs_restart:
+            if not run.steps_left:
+                return
+            # A kill in a graph comes before the next save, which the run must first get past.
+            run.train(0 if order.scenario is Scenario.GRAPHS else own.randint(1, 2))
+        try:
+            where = kind.strike(run, own)
+            record.struck.append(kind.name)
+        except Missed:
+            where = "missed"
+            record.missed.append(kind.name)
+        progress(f"run {order.number}, {order.scenario}, step {run.step}: {kind.name} ({where})")
 
 
-def _plan_kills(count: int, steps: int, rng: random.Random) -> list[Kill]:
-    """Draw kills of the first `count` kinds, in a random order and at random steps.
+def _reference(order: Order, steps: int, commit: str, ledger: Ledger) -> tuple[Outcome, Outcome]:
+    """Return an undisturbed run's outcome, and its scores at each step. The ledger keeps them."""
+    scenario = order.scenario.reference
+    digest = xxhash.xxh3_64_hexdigest(
+        repr((commit, scenario.recipe(steps), order.overrides)).encode()
+    )
+    path = ledger.folder / f"reference-{scenario}-{digest}.npz"
+    if not path.exists():
+        # A fault can make a run publish at any step. None of these may change the model.
+        followed = ["publish.every_steps=1", "cluster.readers=0", "checkpoint.every_steps=100"]
+        overrides = order.overrides + followed * scenario.is_followed
+        with _home() as home, DrillRun(scenario, steps, home, overrides, None) as run:
+            try:
+                found = run.finish() | (run.audit.scores if scenario.is_followed else {})
+            except DrillError as error:
+                raise SystemExit(f"The reference failed with {error}") from None
+        partial = path.with_suffix(f".{os.getpid()}.npz")
+        np.savez(partial, allow_pickle=False, **found)
+        partial.replace(path)
+    stored = dict(np.load(path))
+    scores = {name: stored.pop(name) for name in list(stored) if name.isdigit()}
+    return stored, scores
 
-    A kill in a restore needs a checkpoint, and the first is committed before the third save begins.
-    So the draw is repeated until such a kill follows one that comes later than that.
-    """
 
-    def may_precede_checkpoint(kill: Kill) -> bool:
-        return kill.kind is KillKind.STARTING or kill.step <= 3 * SAVE_STEPS
-
-    while True:
-        kinds = rng.sample(list(KillKind)[:count], count)
-        moments = sorted(rng.randint(1, steps - LAST_STEPS) for _ in kinds)
-        planned = [
-            Kill(number, kind, step, rank=rng.randrange(WORKERS), seed=rng.getrandbits(32))
-            for number, (kind, step) in enumerate(zip(kinds, moments, strict=True))
-        ]
-        early = len(list(takewhile(may_precede_checkpoint, planned)))
-        if KillKind.RESTORE not in kinds[: early + 1]:
-            return planned
+@contextmanager
+def _home() -> Iterator[Path]:
+    """Yield a folder whose path is short enough for Ray's sockets to lie in it."""
+    with tempfile.TemporaryDirectory(prefix="drill-", dir="/tmp") as home:
+        yield Path(home)
 
 
-def _undisturbed_outcome(recipe: Path) -> dict[str, Any]:
-    """Train the reference, and check that it compacts in both ways, as some kills need that."""
-    run = DrillRun(recipe, "reference", planned=[])
-    try:
-        run.finish()
-    except DrillError as error:
-        raise SystemExit(f"The reference failed: {error}") from None
-    saves = [line["checkpoint/kind"] for line in command.metrics(run.folder, "checkpoint/kind")]
-    progress(f"reference: saves by kind: {dict(Counter(saves))}")
-    if not {("delta", "merged delta"), ("delta", "full")} <= set(pairwise(saves)):
-        raise SystemExit(f"The recipe must compact in both ways, but it saves: {', '.join(saves)}")
-    return outcome(run.folder)
+def _commit() -> str:
+    """Return the checkout's commit, with a mark if it has changes."""
+    describe = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    with suppress(OSError, subprocess.CalledProcessError):
+        found = subprocess.check_output(describe, cwd=PROJECT_ROOT, stderr=subprocess.DEVNULL)
+        return found.decode().strip()
+    return "unknown"
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ MetricsLine = dict[str, Any]  # one line of metrics.jsonl
 
 
 def start(
-    recipe: str, folder: Path, overrides: list[str], **popen_options: Any
+    recipe: str, folder: Path | str, overrides: list[str], **popen_options: Any
 ) -> subprocess.Popen[bytes]:
     """Start a run in `folder`. Its output goes to standard error, apart from the results."""
     arguments = [*SHARDLINE, "train", recipe, f"run.dir={folder}", *overrides]
@@ -65,7 +65,10 @@ def kill(process: subprocess.Popen[bytes]) -> None:
     """End a run and all its processes at once, with no save."""
     with suppress(psutil.NoSuchProcess):
         driver = psutil.Process(process.pid)
-        for member in [driver, *driver.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
+        members = [driver, *driver.children(recursive=True)]
+        # All stop before any dies, or the last ones would have time to report the first.
+        for end in (psutil.Process.suspend, psutil.Process.kill):
+            for member in members:
+                with suppress(psutil.NoSuchProcess):
+                    end(member)
     process.wait()

@@ -19,9 +19,12 @@ def cut_by_day(folder: Path, count: int) -> list[pa.Table]:
     return [rows.filter(days < whole[0]), *(rows.filter(days == day) for day in whole)]
 
 
-def deliver(rows: pa.Table, folder: Path, number: int) -> None:
+def deliver(rows: pa.Table | bytes, folder: Path, number: int) -> None:
     """Write a day's file under a hidden name, and rename it into place, as Spark does."""
     folder.mkdir(exist_ok=True)
     hidden = folder / f".day-{number:03}.parquet"
-    pq.write_table(rows, hidden)
+    if isinstance(rows, bytes):
+        hidden.write_bytes(rows)
+    else:
+        pq.write_table(rows, hidden)
     hidden.rename(folder / hidden.name.removeprefix("."))

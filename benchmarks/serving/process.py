@@ -1,7 +1,6 @@
 """Runs `shardline serve` in a process of its own, as a user would, and talks to it."""
 
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import command
+from benchmarks.harness.nodes import free_ports
 
 STUCK_SECONDS = 300
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -34,7 +34,10 @@ class Server:
         return step
 
     def scores(self, columns: Mapping[str, Any]) -> list[float]:
-        return list(self._call("/predict", json.dumps(columns).encode())["score"])
+        return list(self.predict(columns)["score"])
+
+    def predict(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(self._call("/predict", json.dumps(columns).encode()))
 
     def _call(self, path: str, body: bytes | None = None) -> Any:
         headers = {"Content-Type": "application/json"}
@@ -44,12 +47,11 @@ class Server:
 
 
 @contextmanager
-def serving(location: Path) -> Iterator[Server]:
+def serving(location: Path | str, **popen_options: Any) -> Iterator[Server]:
     """Start a server with the default settings. It may not listen yet when the block begins."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    (port,) = free_ports(1)
     arguments = [*command.SHARDLINE, "serve", str(location), f"--port={port}"]
-    process = subprocess.Popen(arguments, stdout=sys.stderr)
+    process = subprocess.Popen(arguments, stdout=sys.stderr, **popen_options)
     try:
         yield Server(port, process)
     finally:
@@ -57,10 +59,15 @@ def serving(location: Path) -> Iterator[Server]:
         process.wait()
 
 
-def wait_for(what: str, process: subprocess.Popen[bytes], has_come: Callable[[], object]) -> None:
+def wait_for(
+    what: str,
+    process: subprocess.Popen[bytes],
+    has_come: Callable[[], object],
+    poll_seconds: float = command.POLL_SECONDS,
+) -> None:
     """Wait for something that a live process brings about, and exit if that ends or hangs."""
     deadline = time.monotonic() + STUCK_SECONDS
     while not has_come():
         if process.poll() is not None or time.monotonic() > deadline:
             raise SystemExit(f"Gave up waiting for {what}.")
-        time.sleep(command.POLL_SECONDS)
+        time.sleep(poll_seconds)

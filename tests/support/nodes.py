@@ -18,17 +18,12 @@ import psutil
 import pytest
 import ray
 
+from benchmarks.harness.nodes import NOTHING_IDLE
 from tests.support.command import ROOT, Finished, Running, environment, started, wait_until
 
 SUBNET = "198.51.100"  # reserved for documentation, so no name server of the host lies in it
 CLONE_NEWNET = 0x40000000
 GCS_PORT, JOBS_URL = 6379, "http://127.0.0.1:8265"
-NOTHING_IDLE = {
-    # A job has a runtime environment, and so no use for processes that were started ahead of it.
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
-    "RAY_enable_metrics_collection": "0",
-}
 SETTINGS = NOTHING_IDLE | {
     "PYTHONUNBUFFERED": "1",
     "RES_OPTIONS": "attempts:0",  # a name lookup fails at once

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.harness.nodes import NOTHING_IDLE
 from tests.support.command import ROOT, environment, started, wait_until
-from tests.support.nodes import NOTHING_IDLE
 
 MACHINES = ("m1", "m2")
 CONFIG = """

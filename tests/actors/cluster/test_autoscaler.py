@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import pytest
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
+from benchmarks.harness.nodes import free_ports, ray_node
 from tests.support.fake_gpus import L40S, fake_gpus
-from tests.support.loopback import cluster_environment, drive, free_ports, ray_node
+from tests.support.loopback import cluster_environment, drive
 
 pytestmark = pytest.mark.slow
 

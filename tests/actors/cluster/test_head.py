@@ -8,6 +8,7 @@ import subprocess
 import pandas as pd
 import pytest
 
+from benchmarks.harness.nodes import free_ports
 from tests.support.command import (
     ROOT,
     by_process,
@@ -17,7 +18,7 @@ from tests.support.command import (
     train,
     wait_until,
 )
-from tests.support.loopback import cluster_environment, free_ports
+from tests.support.loopback import cluster_environment
 from tests.support.wandb_server import IMPATIENT, KEY, wandb_server
 
 

@@ -6,9 +6,10 @@ import psutil
 import pytest
 import yaml
 
+from benchmarks.harness.nodes import free_ports, ray_node
 from tests.actors.serve.support import REQUEST
 from tests.support.command import ROOT, wait_until
-from tests.support.loopback import cluster_environment, free_ports, ray_node
+from tests.support.loopback import cluster_environment
 from tests.support.server import TOKEN, Client
 
 

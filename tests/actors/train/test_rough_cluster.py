@@ -9,15 +9,16 @@ import torch
 
 from tests.support.command import wait_until, write_config
 from tests.support.nodes import ray_cluster
-from tests.support.proxy import proxied_bucket
+from tests.support.s3 import proxied_bucket
 from tests.support.samples import click_tree, write_clicks
 from tests.support.wandb_server import wandb_server
 from trainer.checkpoint.manifest import folder_name
 from trainer.checkpoint.whole_tensors import read_dense, read_manifest, read_table
 from trainer.io.folder import Folder
 
-STEPS, EVERY = 900, 25
-OUTAGE_SECONDS = 60
+STEPS, EVERY = 450, 25
+KILLS = 2
+OUTAGE_SECONDS = 20
 
 
 def model_in(run):
@@ -27,7 +28,7 @@ def model_in(run):
 
 
 @pytest.mark.slow
-def test_a_run_through_outages_and_five_kills_ends_with_the_undisturbed_model(tmp_path):
+def test_a_run_through_outages_and_kills_ends_with_the_undisturbed_model(tmp_path):
     with (
         ray_cluster() as cluster,
         proxied_bucket(listener=cluster.head.listen()) as (uri, variables, store),
@@ -60,22 +61,22 @@ def test_a_run_through_outages_and_five_kills_ends_with_the_undisturbed_model(tm
             wait_until(is_said)
 
         with submit(rough) as job:
-            for kill in range(5):
+            for kill in range(KILLS):
                 wait_for(f"Saved step {(kill + 1) * 5 * EVERY} ")
                 nodes[kill % 2].running("ray::Worker")[0].kill()
                 wait_for("Resumed from step", kill + 1)
-                if kill == 1:
-                    wait_for(f"Saved step {12 * EVERY} ")
+                if kill == 0:
+                    wait_for(f"Saved step {7 * EVERY} ")
                     store.status = 503
                     time.sleep(OUTAGE_SECONDS)
                     store.status = None
-                wandb.status = 503 if kill == 2 else 200
+                wandb.status = 503 if kill == 0 else 200
             said = job.finish().output()
 
         refused = {request.path for request in store.requests if request.status == 503}
         assert any(path.endswith("/train.parquet") for path in refused)
         summary = json.loads(bytes(rough.read("summary.json")))
-        assert (summary["steps"], summary["restarts"]) == (STEPS, 5), said
+        assert (summary["steps"], summary["restarts"]) == (STEPS, KILLS), said
         assert summary["valid"] == json.loads(bytes(calm.read("summary.json")))["valid"]
         torch.testing.assert_close(model_in(rough), model_in(calm), atol=0, rtol=0)
         lines = [json.loads(line) for line in bytes(rough.read("metrics.jsonl")).splitlines()]

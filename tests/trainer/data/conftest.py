@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.support.proxy import proxied_bucket
+from tests.support.s3 import proxied_bucket
 from trainer.io import outage
 from trainer.io.folder import Folder
 

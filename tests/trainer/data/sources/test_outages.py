@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from benchmarks.harness.proxy import CUT, DROP
 from tests.support.command import ROOT, shardline, wait_until
-from tests.support.proxy import CUT, DROP
 from tests.support.samples import files_at
 from tests.trainer.data.sources.test_s3 import noise, stored, uploaded, values
 from tests.trainer.data.test_dataset import CSV, TABLE, config_for, samples

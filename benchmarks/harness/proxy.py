@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from email.message import Message
@@ -10,7 +11,8 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from tests.support.s3 import s3_bucket
+Fault = int | tuple[int, str] | str
+_Answer = tuple[int, list[tuple[str, str]], bytes]  # its status, headers and body
 
 CUT = "cut"  # the store does the work, and the connection ends half way through its answer
 DROP = "drop"  # the connection ends with no answer, and the store sees nothing
@@ -50,34 +52,38 @@ class Proxy(ThreadingHTTPServer):
     - `status`: None, or the fault of every request.
     - `before`: is called with each request. It may block, and may return that request's fault.
     - `direct`: the environment variables that lead straight to the store.
+    - `variables`: those that lead to it through the proxy.
     """
 
-    def __init__(self, listener, direct):
+    def __init__(self, listener: socket.socket, direct: dict[str, str]) -> None:
         super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
         self.direct = direct
+        url = "http://{}:{}".format(*listener.getsockname())
+        self.variables = direct | {"AWS_ENDPOINT_URL": url}
         self.reset()
 
-    def reset(self):
-        self.requests = []
+    def reset(self) -> None:
+        self.requests: list[Request] = []
         self.latency = 0.0
-        self.status = None
-        self.before = lambda request: None
+        self.status: Fault | None = None
+        self.before: Callable[[Request], Fault | None] = lambda request: None
 
 
 class _Handler(BaseHTTPRequestHandler):
+    server: Proxy
     protocol_version = "HTTP/1.1"  # for keep-alive and `Expect: 100-continue`
     disable_nagle_algorithm = True
 
-    def handle(self):
+    def handle(self) -> None:
         with suppress(ConnectionError):  # a client may be killed at any time
             super().handle()
 
-    def log_message(self, *arguments):
+    def log_message(self, *arguments: object) -> None:
         pass
 
-    def relay(self):
+    def relay(self) -> None:
         proxy = self.server
         body = self._body()
         target = urlsplit(self.path)
@@ -89,7 +95,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection |= fault in (CUT, DROP)
         if fault == DROP:
             return
-        status, headers, answer = self._forward(body) if fault in (None, CUT) else _error(fault)
+        status, headers, answer = (
+            _error(fault) if isinstance(fault, int | tuple) else self._forward(body)
+        )
         if self.command == "HEAD":
             answer = b""
         elif fault == CUT:
@@ -106,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
-    def _body(self):
+    def _body(self) -> bytes:
         if self.headers["Transfer-Encoding"] != "chunked":
             return self._exactly(int(self.headers["Content-Length"] or 0))
         chunks = []
@@ -116,21 +124,21 @@ class _Handler(BaseHTTPRequestHandler):
             pass
         return b"".join(chunks)
 
-    def _line(self):
+    def _line(self) -> bytes:
         if not (line := self.rfile.readline()):
             raise ConnectionResetError
         return line
 
-    def _exactly(self, size):
+    def _exactly(self, size: int) -> bytes:
         if len(data := self.rfile.read(size)) < size:
             raise ConnectionResetError
         return data
 
-    def _forward(self, body):
+    def _forward(self, body: bytes) -> _Answer:
         # `Host` stays as it is, since the signature covers it.
         headers = dict(_end_to_end(self.headers))
         store = urlsplit(self.server.direct["AWS_ENDPOINT_URL"])
-        with closing(HTTPConnection(store.hostname, store.port)) as connection:
+        with closing(HTTPConnection(store.netloc)) as connection:
             connection.request(self.command, self.path, body or None, headers)
             response = connection.getresponse()
             answer = response.read()
@@ -138,11 +146,11 @@ class _Handler(BaseHTTPRequestHandler):
         return response.status, [*_end_to_end(response.headers), ("Content-Length", size)], answer
 
 
-def _end_to_end(headers):
+def _end_to_end(headers: Message) -> list[tuple[str, str]]:
     return [(name, value) for name, value in headers.items() if name.lower() not in _OF_ONE_HOP]
 
 
-def _error(fault):
+def _error(fault: int | tuple[int, str]) -> _Answer:
     status, code = fault if isinstance(fault, tuple) else (fault, _CODES[fault])
     body = (
         '<?xml version="1.0" encoding="UTF-8"?>\n'
@@ -152,19 +160,11 @@ def _error(fault):
 
 
 @contextmanager
-def proxied_bucket(host="127.0.0.1", listener=None):
-    """Yield the URI of an empty bucket, the variables that lead to it by a proxy, and the proxy.
-
-    The proxy listens on `host`, or takes over the listening socket `listener`, which may belong
-    to another network namespace.
-    """
-    with (
-        s3_bucket() as (uri, direct),
-        Proxy(listener or socket.create_server((host, 0), backlog=128), direct) as proxy,
-    ):
+def proxy_to(direct: dict[str, str], listener: socket.socket | None = None) -> Iterator[Proxy]:
+    """Serve the store that these variables lead to, on loopback or on a listening socket."""
+    with Proxy(listener or socket.create_server(("127.0.0.1", 0), backlog=128), direct) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
-        url = "http://{}:{}".format(*proxy.socket.getsockname())
         try:
-            yield uri, direct | {"AWS_ENDPOINT_URL": url}, proxy
+            yield proxy
         finally:
             proxy.shutdown()
