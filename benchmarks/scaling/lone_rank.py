@@ -24,6 +24,7 @@ from trainer.planner.planner import make_plan
 from trainer.runtime.comm import Communicator
 from trainer.tasks.build import build_task
 from trainer.training.dense import Dense
+from trainer.training.optimizer import FlatGradient
 from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
@@ -56,8 +57,9 @@ class _SharedDense(Dense):
 
     transport: Communicator
 
-    def all_reduce(self, weight_gradient: Tensor) -> Tensor:
-        self.transport.all_reduce(weight_gradient)
+    def all_reduce(self, weight_gradient: FlatGradient) -> FlatGradient:
+        if isinstance(weight_gradient, Tensor):
+            self.transport.all_reduce(weight_gradient)
         return weight_gradient
 
 

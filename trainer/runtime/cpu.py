@@ -17,7 +17,7 @@ _set_openmp_threads = ctypes.CDLL(torch._C.__file__).omp_set_num_threads
 def one_thread() -> Iterator[None]:
     """Run the block's operators on the calling thread alone.
 
-    OpenMP's threads sleep between operators, and short ones lose more in waking them than they gain.
+    OpenMP's threads sleep between operators, and waking them costs a short one more than it gains.
     """
     before = torch.get_num_threads()
     _set_openmp_threads(1)
@@ -35,7 +35,7 @@ def fastest_products() -> Iterator[None]:
     oneDNN only if that is allowed to round to bf16, which it does only with AMX. So without AMX,
     the permission changes the library and not the precision. Each call costs 10 microseconds more.
     """
-    settings = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision
     if _PREFERS_ONEDNN:
         settings.fp32_precision = "bf16"

@@ -138,5 +138,6 @@ class DenseOptimizer:
 
 def _small_ones_joined(pieces: Sequence[Tensor]) -> Iterator[Tensor]:
     """Yield the same values in the same order, with each run of small pieces as one."""
-    for are_large, run in groupby(pieces, lambda piece: len(piece) >= LARGE_PIECE):
-        yield from run if are_large else [torch.cat(tuple(run))]
+    for are_large, group in groupby(pieces, lambda piece: len(piece) >= LARGE_PIECE):
+        run = list(group)
+        yield from run if are_large else [torch.cat(run)]

@@ -29,7 +29,7 @@ _OPTIMIZERS = {
 
 # The attributes in which a TBE module keeps its rows.
 _PARTS = ("weights_host", "momentum1_host")
-# An update wakes the threads a dozen times for each shard, which pays only from so many ids in each.
+# An update wakes the threads a dozen times for each shard, which pays only from so many ids.
 PARALLEL_IDS = 2**14
 
 

@@ -217,7 +217,7 @@ class DiskStore:
         assert positions.all(), "a row is neither in the host cache nor in the log"
         with self._explained("read"):
             self.log.read(keys[~is_ready], positions, out, to[~is_ready])
-        return np.count_nonzero(self.log.in_file(positions))
+        return int(np.count_nonzero(self.log.in_file(positions)))
 
     def _drop(self, entries: np.ndarray) -> None:
         """Forget the rows that training is about to change, but for records that a batch needs."""
