@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import NamedTuple, Self
 
+import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -54,7 +55,9 @@ def sample_flops(spec: ModelSpec, lengths: Mapping[str, float] | None = None) ->
     # A user's model may branch on its values, so it cannot take fake tensors.
     with nullcontext() if isinstance(spec.model, OwnModelConfig) else FakeTensorMode():
         model = build_model(spec)
-        # The counter does not know the CPU's fused attention.
-        with seeded(0), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        # The counter knows neither products that are added in place nor the CPU's fused attention.
+        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+        counter = FlopCounterMode(display=False, custom_mapping=in_place)
+        with seeded(0), sdpa_kernel(SDPBackend.MATH), counter:
             try_out(model, spec, blank_inputs(spec, samples, lengths)).sum().backward()
     return counter.get_total_flops() // samples
