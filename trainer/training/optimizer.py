@@ -66,7 +66,8 @@ class DenseOptimizer:
             pieces.append(gradient.to_dense().flatten())
             gap = size - gradient.numel()
             if gap:
-                pieces.append(self._padding[:gap])
+                # A CPU's pieces may go on as the step's own buffer. A GPU saves a launch.
+                pieces.append(torch.zeros(gap) if gradient.is_cpu else self._padding[:gap])
         return pieces
 
     def flat(self, pieces: Sequence[Tensor]) -> Tensor:

@@ -124,7 +124,8 @@ class Fixed:
 
 
 def test_int8_keeps_a_constant_row_and_fp16_refuses_to_overflow(tmp_path):
-    (file,) = write_table(Fixed([0.0, 0.0], [3.0, 3.0]), "../a/b", None, {}, "int8", tmp_path)
+    (listed,) = write_table(Fixed([0.0, 0.0], [3.0, 3.0]), "../a/b", None, {}, "int8", tmp_path)
+    file = listed.file
     found = load_file(tmp_path / file)
     assert (file, found["offset"].tolist()) == ("tables/..%2Fa%2Fb-00000.safetensors", [0, 3])
     assert found["weights"].count_nonzero() == 0
@@ -235,6 +236,9 @@ def test_a_program_that_is_traced_once_is_written_with_other_weights(tmp_path):
     first = trained_with(tmp_path / "a", model=own("Normalised"))
     second = trained_with(tmp_path / "b", model=own("Normalised"), optimizer={"dense": {"lr": 0.3}})
     folder = export(second, tmp_path / "model")
+    spec = json.loads((folder / "spec.json").read_text())
+    del spec["checksum"], spec["files"]  # which would refuse another model.pt2
+    (folder / "spec.json").write_text(json.dumps(spec))
     program = DenseProgram(first.saved.config)
     program.write(first.saved, folder / "model.pt2")
     assert (scores(folder, second.rows) - second.expected).abs().max() > 1e-3

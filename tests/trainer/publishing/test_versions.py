@@ -251,6 +251,7 @@ def test_a_server_finishes_verifying_an_export_though_a_later_one_comes(
 
 def test_a_server_leaves_an_export_that_turns_out_damaged_as_it_serves(replay, monkeypatch):
     monkeypatch.setattr(subscriber, "VERIFY_SECONDS", 0)
+    monkeypatch.setattr("trainer.serving.files.VERIFIED_BYTES", 0)  # as if its tables were large
     replay.to(5)
     file = replay.folder / "full-000000000004/tables/user-00000.safetensors"
     header = 8 + int.from_bytes(file.read_bytes()[:8], "little")

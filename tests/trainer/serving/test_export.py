@@ -346,7 +346,7 @@ def test_the_smallest_tables_are_verified_and_the_others_on_request(folder, tmp_
         (lambda spec: spec["tables"].pop("tag"), "damaged: 'tag'"),
         (lambda spec: spec["tables"]["item"].update(rows=51), "has 51 rows, and its files 50"),
         (lambda spec: spec["tables"]["item"].update(precision="fp16"), "no tensor 'weights'"),
-        (lambda spec: spec["model"].update(file="../model.pt2"), "lies outside the export"),
+        (lambda spec: spec["model"].update(file="../model.pt2"), "lies outside the folder"),
     ],
 )
 def test_a_spec_that_does_not_fit_its_files_is_refused(folder, tmp_path, change, message):

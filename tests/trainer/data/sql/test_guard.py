@@ -115,8 +115,8 @@ def test_the_engine_itself_reaches_no_file_server_or_extension_and_keeps_its_set
 
 
 ELSEWHERE = """
-from trainer.data.sql.query import Query
-query = Query({"x": "concat(hour(to_timestamp(0)), ' ', year(to_timestamp(0)))"}, {}, ["x"])
+from trainer.data.sql.query import SqlQuery
+query = SqlQuery({"x": "concat(hour(to_timestamp(0)), ' ', year(to_timestamp(0)))"}, {}, ["x"])
 print(query({}, 1)["x"][0])
 """
 
