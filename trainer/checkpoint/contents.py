@@ -101,6 +101,8 @@ def read_catalogue(folder: Folder, file: File) -> Catalogue:
         counted = pa.schema(dict.fromkeys([KEY, AS_LABEL, POPULARITY], pa.int64()))
         if own.select([0, 1, 2]).schema != counted or any(x.null_count for x in own.columns):
             raise ValueError("it does not start with the columns of a catalogue")
+        if len(set(catalogue.table.column_names)) < catalogue.table.num_columns:
+            raise ValueError("it has a column twice")
         if not len(catalogue) or (catalogue.keys[1:] <= catalogue.keys[:-1]).any():
             raise ValueError("its keys do not rise")
     return catalogue

@@ -3,12 +3,16 @@
 import json
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
-from trainer.checkpoint.contents import checked_chunk
-from trainer.checkpoint.manifest import Chunk, CorruptCheckpointError, Manifest
+from trainer.checkpoint.contents import checked_chunk, read_catalogue
+from trainer.checkpoint.manifest import Chunk, CorruptCheckpointError, File, Manifest
 from trainer.core.errors import UserError
+from trainer.data.catalogue import Catalogue
+from trainer.io.folder import Folder
 from trainer.io.stored_json import json_checksum
 from trainer.io.tensor_header import read_header
 
@@ -61,6 +65,17 @@ def test_a_manifest_that_makes_no_sense_is_refused_and_not_passed_over_as_damage
     data = json.dumps(body | {"checksum": json_checksum(body)}).encode()
     with pytest.raises(UserError, match=f"The checkpoint it cannot be read: .*{fault}"):
         Manifest.decode(data, "it")
+
+
+@pytest.mark.parametrize(
+    ("keys", "names", "fault"),
+    [([2, 1], ["item", "year"], "keys do not rise"), ([1, 2], ["item", "item"], "a column twice")],
+)
+def test_a_malformed_catalogue_is_refused(tmp_path, keys, names, fault):
+    data = Catalogue.of(np.array(keys), pa.table([[5, 6], [7, 8]], names=names)).to_bytes()
+    (tmp_path / "items").write_bytes(data)
+    with pytest.raises(CorruptCheckpointError, match=fault):
+        read_catalogue(Folder(tmp_path), File.of("items", data))
 
 
 @pytest.mark.parametrize("offsets", [[0, 8], [4, 12], [-8, 0], [8, 12]])
