@@ -212,6 +212,8 @@ class Manifest(Progress):
                 raise ValueError(f"the table {name!r} is not as its config and its chunks have it")
         if keyed and self.earlier_steps + self.step >= 2**31:
             raise ValueError("its step is beyond what a keyed table can count")
+        if any(feature.lacks_boundaries for feature in config.features.values()):
+            raise ValueError("a feature has buckets and no boundaries")
         if config.retrieval and not self.catalogue:
             raise ValueError("it has no catalogue of items")
         self._check_scaling(config.data)

@@ -199,6 +199,11 @@ class FeatureConfig(Section):
         return len(self.boundaries) + 1 if self.boundaries else self.buckets
 
     @property
+    def lacks_boundaries(self) -> bool:
+        """Whether they have yet to be measured, which comes before any training."""
+        return bool(self.buckets and not self.boundaries)
+
+    @property
     def is_sequence(self) -> bool:
         return self.pooling == "sequence"
 

@@ -64,6 +64,12 @@ class FeatureEntry(FeatureConfig):
         declared = entry.pop("declared_none", [])
         return entry | dict.fromkeys(declared, NONE)
 
+    @model_validator(mode="after")
+    def _check_boundaries(self) -> Self:
+        if self.lacks_boundaries:
+            raise ValueError("it has buckets and no boundaries")
+        return self
+
 
 class Standard(BaseModel):
     mean: list[float]

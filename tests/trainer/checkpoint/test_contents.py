@@ -54,6 +54,7 @@ def test_a_malformed_chunk_is_refused(kind, change, fault):
         (lambda x: x["config"].update(later=1), "later: Extra inputs"),
         (lambda x: x["tables"]["tag"].update(rows=41), "'tag' is not as its config"),
         (lambda x: x["layers"][0][0].update(columns=[0, 2]), "do not have each column once"),
+        (lambda x: x["config"]["features"]["tags"].update(buckets=40), "and no boundaries"),
         (lambda x: x["scaling"]["mean"].pop(), "scaling does not fit"),
         (lambda x: x["dense"].update(file="../dense"), "lies outside the folder"),
     ],

@@ -63,7 +63,7 @@ def inheriting(spec: DataSpec, saved: DataSpec) -> DataSpec:
         is_alike = feature.buckets == earlier.buckets and not is_redefined(
             earlier.column_or(name), saved, feature.column_or(name), spec
         )
-        if feature.buckets and not feature.boundaries and is_alike:
+        if feature.lacks_boundaries and is_alike:
             features[name] = feature.model_copy(update={"boundaries": earlier.boundaries})
     data = spec.data.model_copy(update={"types": types | spec.data.types})
     return replace(spec, data=data, features=features)
@@ -92,7 +92,7 @@ def completed(spec: DataSpec, files: Sequence[UserFile]) -> DataSpec:
         spec = replace(spec, data=spec.data.model_copy(update={"types": types}))
         # Also those that nothing uses, so that no mistake waits for the day when something does.
         heads(files[:1], Encoder.of(spec).reading(spec.data.derive or Encoder.of(spec).labels))
-    unmeasured = [name for name, x in spec.features.items() if x.buckets and not x.boundaries]
+    unmeasured = [name for name, x in spec.features.items() if x.lacks_boundaries]
     return _with_boundaries(spec, unmeasured, files) if unmeasured else spec
 
 
