@@ -1,5 +1,6 @@
 """Reads an export's `spec.json`, and makes of it the encoder and the task that training had."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -152,6 +153,7 @@ class ExportSpec(BaseModel):
             entries = parse_stored((folder / SPEC).read_bytes(), FORMAT, str(folder / SPEC))
             if "checksum" in entries and entries.pop("checksum") != json_checksum(entries):
                 raise ValueError("it does not match its checksum")
+            json.dumps(entries, ensure_ascii=False).encode()  # Arrow takes no half of a character
             return cls.model_validate(entries)
 
     @model_validator(mode="after")

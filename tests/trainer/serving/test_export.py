@@ -344,6 +344,7 @@ def test_the_smallest_tables_are_verified_and_the_others_on_request(folder, tmp_
         (lambda spec: spec.pop("dense"), "damaged: dense: Field required"),
         (lambda spec: spec["features"].pop(), "inputs do not fit its features"),
         (lambda spec: spec["features"][0].update(buckets=4), "buckets and no boundaries"),
+        (lambda spec: spec.update(labels=["\ud800"]), "damaged: .* surrogates not allowed"),
         (lambda spec: spec["tables"].pop("tag"), "damaged: 'tag'"),
         (lambda spec: spec["tables"]["item"].update(rows=51), "has 51 rows, and its files 50"),
         (lambda spec: spec["tables"]["item"].update(precision="fp16"), "no tensor 'weights'"),
