@@ -22,6 +22,7 @@ from trainer.io.access import Denied, NoAccess
 from trainer.io.outage import OUTAGE_SECONDS, Outage
 from trainer.io.paths import locate, on_store
 from trainer.io.scratch import scratch_folder
+from trainer.io.version import Version
 
 PARTIAL = ".partial"
 
@@ -85,12 +86,21 @@ class Folder:
         return self._call(str(self), list_entries)
 
     def read(self, name: str) -> memoryview:
-        def download(system: fs.FileSystem, path: str) -> memoryview:
+        """Return one version of a file, whole, even if it is being replaced."""
+
+        def download(system: fs.FileSystem, path: str) -> memoryview | None:
             with system.open_input_file(path) as file:
                 data = np.empty(file.size(), np.uint8).data
-                return data[: file.readinto(data)]
+                data = data[: file.readinto(data)]
+                if not self.is_remote:
+                    return data
+                # A store is asked for the size, and then for so many bytes of what it has by then.
+                now = Version.of_object(system.open_input_file(path))
+                return data if now.is_same_object(Version.of_object(file)) else None
 
-        return self._call(self.path(name), download)
+        while (whole := self._call(self.path(name), download)) is None:
+            pass
+        return whole
 
     def write(self, name: str, data: bytes | memoryview) -> None:
         def upload(system: fs.FileSystem, path: str) -> None:
