@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from actors.serve.refusal import RefusedError
@@ -79,7 +80,15 @@ class Query:
             self._single_bytes[name] = size
 
     def predict(self) -> pa.Table:
-        return self.export.predict(self._checked_columns())
+        scores: pa.Table = self.export.predict(self._checked_columns())
+        for column in scores.columns:
+            if pa.types.is_floating(column.type) and not np.isfinite(x := column.to_numpy()).all():
+                numbers = [c.name for c in self.export.columns if c.role not in ("id", "time")]
+                raise UserError(
+                    f"Row {np.isfinite(x).argmin() + 1:,} has a score that is not finite. Look "
+                    f"for a huge value in {', '.join(map(repr, numbers)) or 'its columns':.200}."
+                )
+        return scores
 
     def recommend(self) -> pa.Table:
         try:

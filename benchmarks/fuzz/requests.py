@@ -202,7 +202,7 @@ class _Server:
         for name, values in given.items():
             if column := self._columns.get(fold(name)):
                 values = [_row(x, column) if isinstance(x, tuple) else x for x in values]
-                columns[name] = _as_text(values) if column.role == "id" else values
+                columns[name] = _widened(values, str if column.role == "id" else float)
         rows = max({len(x) for x in columns.values()} - {1}, default=1)
         columns = {name: x * rows if len(x) == 1 else x for name, x in columns.items()}
         if not self._retrieves:
@@ -218,16 +218,16 @@ def _row(elements: tuple[Any, ...], column: InputColumn) -> Any:
     return elements[0] if len(elements) == 1 and (is_joined or not column.is_list) else [*elements]
 
 
-def _as_text(ids: list[Any]) -> list[Any]:
-    """Write integers as text, which is the same id, if no other type would hold them all."""
-    flat = [x for row in ids for x in (row if isinstance(row, list) else [row])]
-    if not any(type(x) is str or (type(x) is int and abs(x) >= 2**63) for x in flat):
-        return ids
+def _widened(values: list[Any], kind: type) -> list[Any]:
+    """Make integers text, which is the same id, or floats, if no other type would hold them all."""
+    flat = [x for row in values for x in (row if isinstance(row, list) else [row])]
+    if not any(type(x) is kind is str or (type(x) is int and abs(x) >= 2**63) for x in flat):
+        return values
 
     def converted(x: Any) -> Any:
-        return list(map(converted, x)) if type(x) is list else str(x) if type(x) is int else x
+        return list(map(converted, x)) if type(x) is list else kind(x) if type(x) is int else x
 
-    return list(map(converted, ids))
+    return list(map(converted, values))
 
 
 def _is_close(found: Any, expected: Any) -> bool:

@@ -26,6 +26,12 @@ def test_served_scores_are_the_plain_models_for_every_label(server, trained):
     assert_scores(as_tensor(pa.table(answer)), trained.expected, 1e-5)
 
 
+def test_a_number_that_makes_a_score_overflow_is_refused(server):
+    dwell = [[0.5, 0.25], [3e38, 3e38], [0.5, 0.25]]
+    message = server.post("/predict", REQUEST | {"dwell": dwell}).refusal()
+    assert message.startswith("Row 2 has a score that is not finite") and "'dwell'" in message
+
+
 def test_a_scalar_and_a_list_of_one_list_stand_for_every_row(server, expected):
     assert server.predict(REQUEST)["score"] == expected
     assert server.predict(row_by_row(REQUEST))["score"] == expected
