@@ -221,7 +221,8 @@ def _row(elements: tuple[Any, ...], column: InputColumn) -> Any:
 def _widened(values: list[Any], kind: type) -> list[Any]:
     """Make integers text, which is the same id, or floats, if no other type would hold them all."""
     flat = [x for row in values for x in (row if isinstance(row, list) else [row])]
-    if not any(type(x) is kind is str or (type(x) is int and abs(x) >= 2**63) for x in flat):
+    is_beyond_int64 = any(type(x) is int and not -(2**63) <= x < 2**63 for x in flat)
+    if not (is_beyond_int64 or (kind is str and str in map(type, flat))):
         return values
 
     def converted(x: Any) -> Any:
