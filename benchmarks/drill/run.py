@@ -159,8 +159,7 @@ class DrillRun(ExitStack):
         self._services.append(self.server.process)
 
     def add_node(self) -> None:
-        options = [f"--address={self._head}", "--num-cpus=1"]
-        self.nodes.append(self.enter_context(nodes.ray_node(self._environment, *options)))
+        self.nodes.append(self.enter_context(nodes.joined_node(self._environment, self._head)))
         self._services.append(self.nodes[-1])
 
     def finish(self) -> Outcome:

@@ -7,18 +7,37 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.harness import command
 
 START_SECONDS = 300
+STORE_BYTES = 80 * 2**20
+STARTED = "Ray runtime started"
+# `ray start` refuses to join a cluster that keeps to loopback.
+_JOIN = f"""
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+options = RayParams(
+    gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, include_log_monitor=False,
+    object_store_memory={STORE_BYTES}, min_worker_port=0, max_worker_port=0,
+    dashboard_agent_listen_port=int(sys.argv[2]),
+)
+node = Node(options, head=False)
+print({STARTED!r})
+signal.pause()
+"""
 NOTHING_IDLE = {
     # A job has a runtime environment, and so no use for processes that were started ahead of it.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
 }
+
+Process = subprocess.Popen[bytes]
 
 
 def free_ports(count: int) -> list[int]:
@@ -41,25 +60,34 @@ def loopback_variables(home: Path) -> dict[str, str]:
     }
 
 
-@contextmanager
-def ray_node(env: Mapping[str, str], *options: str) -> Iterator[subprocess.Popen[bytes]]:
+def ray_node(env: Mapping[str, str], *options: str) -> AbstractContextManager[Process]:
     """Run `ray start` with these options, and end it and all its processes afterwards."""
     start = [str(Path(sys.executable).with_name("ray")), "start", "--block", *options]
     start += ["--node-ip-address=127.0.0.1", "--include-log-monitor=false"]
     start += [f"--dashboard-agent-listen-port={free_ports(1)[0]}"]
-    start += [f"--object-store-memory={80 * 2**20}", "--min-worker-port=0", "--max-worker-port=0"]
+    start += [f"--object-store-memory={STORE_BYTES}", "--min-worker-port=0", "--max-worker-port=0"]
+    return _node(start, env)
+
+
+def joined_node(env: Mapping[str, str], head: str) -> AbstractContextManager[Process]:
+    """Like `ray_node`, for a node of one CPU that joins the head at this address."""
+    return _node([sys.executable, "-c", _JOIN, head, str(free_ports(1)[0])], env)
+
+
+@contextmanager
+def _node(start: list[str], env: Mapping[str, str]) -> Iterator[Process]:
     # The paths of Ray's sockets would be too long under a caller's folder.
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
         log = Path(folder, "start.log")
         env = {**env, "PYTHONUNBUFFERED": "1", "RAY_TMPDIR": folder}
-        with service(start, env, log, lambda: "Ray runtime started" in log.read_text()) as node:
+        with service(start, env, log, lambda: STARTED in log.read_text()) as node:
             yield node
 
 
 @contextmanager
 def service(
     arguments: list[str], env: Mapping[str, str], log: Path, is_ready: Callable[[], bool]
-) -> Iterator[subprocess.Popen[bytes]]:
+) -> Iterator[Process]:
     """Start a program and wait until it is ready. Kill it and its processes after the block."""
     with log.open("w") as output:
         process = subprocess.Popen(arguments, env=env, stdout=output, stderr=output)
