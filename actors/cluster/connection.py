@@ -210,8 +210,10 @@ def _scratch_folder() -> Iterator[str]:
     """Yield a folder with a short path, which is removed even if this process is killed."""
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
     folder = tempfile.mkdtemp(prefix="shardline-", dir=None if is_short else "/tmp")
-    # The pipe closes when this process dies. The shell then gives Ray a second to die too.
-    command = ["sh", "-c", 'read _; sleep 1; rm -rf -- "$0"', folder]
+    # The pipe closes when this process dies. The shell then gives Ray a second to die too. A worker
+    # that is just starting takes longer, and makes the folders that its arguments name anew.
+    awaited = 'while grep -qsF -- "$0/" /proc/[0-9]*/cmdline; do sleep 1; done'
+    command = ["sh", "-c", f'read _; sleep 1; {awaited}; rm -rf -- "$0"', folder]
     with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0) as cleaner:
         try:
             yield folder

@@ -6,6 +6,7 @@ Where that is absent, a stand-in of the same name lets the build load and run it
 
 import ctypes
 import logging
+import os
 import subprocess
 
 import torch
@@ -30,8 +31,9 @@ def _load_nvml_stand_in() -> None:
     with scratch_folder() as folder:
         library = f"{folder}/{_NVML}"
         command = ["cc", "-shared", "-fPIC", "-nostdlib", f"-Wl,-soname,{_NVML}", "-o", library]
+        env = os.environ | {"TMPDIR": str(folder)}  # for what a killed compiler would leave
         try:
-            subprocess.run([*command, "-xc", "-"], input=source, text=True, check=True)
+            subprocess.run([*command, "-xc", "-"], input=source, text=True, check=True, env=env)
         except FileNotFoundError:
             raise UserError(
                 "A machine without an NVIDIA driver needs a C compiler, `cc`. Install gcc or clang."

@@ -2,6 +2,8 @@
 
 import re
 import socket
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from ipaddress import ip_address
@@ -83,6 +85,19 @@ def test_a_killed_run_leaves_rays_session_only_in_ray_tmpdir(tmp_path, config, i
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_a_killed_drivers_folder_goes_only_after_a_starting_worker_that_makes_it_anew():
+    program = """if True:
+        import os, subprocess
+        from actors.cluster.connection import _scratch_folder
+        with _scratch_folder() as folder:
+            subprocess.Popen(["sh", "-c", 'sleep 3; mkdir -p "$0"; echo "$0"', f"{folder}/logs"])
+            os.kill(os.getpid(), 9)
+    """
+    printed = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True)
+    assert printed.stdout.endswith("/logs\n")
+    wait_until(lambda: not Path(printed.stdout.strip()).parent.exists())
 
 
 def test_ctrl_c_while_the_cluster_starts_leaves_no_process(tmp_path, config):
