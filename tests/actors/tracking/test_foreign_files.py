@@ -249,6 +249,7 @@ def test_export_does_not_take_a_users_file_for_its_list_of_files_to_replace(fold
 
 @pytest.mark.parametrize("harm", ["removed", "flipped", "unreadable"])
 @pytest.mark.parametrize("case", ["stopped", "finished and generated"])
+@pytest.mark.slow
 def test_a_run_ends_with_the_same_result_whichever_file_of_its_folder_is_damaged(
     folder, case, harm
 ):

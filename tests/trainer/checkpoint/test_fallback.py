@@ -104,6 +104,7 @@ def one_table(path, **checkpoint):
 
 
 @pytest.mark.parametrize(("lag", "resumes_every"), [(1, 1000), (0, 1), (1, 7)])
+@pytest.mark.slow
 def test_no_single_file_is_needed_at_any_point_of_a_long_series(
     tmp_path, spread_file, lag, resumes_every
 ):

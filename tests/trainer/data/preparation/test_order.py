@@ -94,6 +94,7 @@ ORDERS = {
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.slow
 def test_ordered_data_is_shuffled_into_batches_like_random_ones(tmp_path, order):
     files = ORDERS[order](log())
     notes = []
@@ -150,6 +151,7 @@ def test_mixed_data_is_not_copied(tmp_path, rate, files, options):
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])
 @pytest.mark.parametrize("order", list(ORDERS)[:7])
+@pytest.mark.slow
 def test_held_out_rows_of_grouped_data_have_both_classes_and_known_users(tmp_path, order, suffix):
     config = config_of(tmp_path, *ORDERS[order](log()), suffix=suffix, valid_share=0.1)
     train, valid = (read_all(config, split) for split in ("train", "valid"))
