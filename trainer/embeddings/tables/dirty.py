@@ -65,9 +65,9 @@ def is_taken(flags: Flags, since: Since) -> Flags:
     return (flags & _RULES[since][0]) != 0
 
 
-def flags_after(flags: Flags, since: Since) -> Flags:
-    """Return the flags as they are once a snapshot of this kind has taken its rows."""
-    return flags & (TOUCHED & ~_RULES[since][1])
+def flags_kept(since: Since) -> int:
+    """Return a mask of the flags that outlast a snapshot of this kind."""
+    return TOUCHED & ~_RULES[since][1]
 
 
 class DirtyTracker:
@@ -122,4 +122,4 @@ class DirtyTracker:
 
     def mark_saved(self, since: Since) -> None:
         """Record that a snapshot of this kind has taken its rows."""
-        self.flags.bitwise_and_(TOUCHED & ~_RULES[since][1])
+        self.flags.bitwise_and_(flags_kept(since))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainer.core.errors import RunError
-from trainer.embeddings.tables.dirty import TOUCHED, Since, flags_after, is_taken
+from trainer.embeddings.tables.dirty import TOUCHED, Since, flags_kept, is_taken
 from trainer.runtime.host_memory import mapped_zeros
 from trainer.runtime.memory_stats import node_ram
 from trainer.runtime.pointers import compiled, high_product, kernel, mix, prefetch
@@ -119,7 +119,7 @@ class DiskIndex:
 
     def mark_saved(self, since: Since) -> None:
         """Record that a snapshot of this kind has taken its rows."""
-        after = flags_after(_ALL_FLAGS, since)
+        after = _ALL_FLAGS & flags_kept(since)
         changes = after != _ALL_FLAGS
         if self._with_flags[changes].any():
             for entries in self._scan(changes):
