@@ -3,9 +3,6 @@
 import gc
 import os
 import tempfile
-import time
-from dataclasses import dataclass
-from itertools import pairwise
 from math import nan
 from pathlib import Path
 from statistics import mean, median
@@ -17,13 +14,12 @@ from benchmarks.disk.reads import ReadRates, read_rates
 from benchmarks.harness import cli
 from benchmarks.harness.batches import generated_splits, training_loader
 from benchmarks.harness.report import median_and_range, print_figures, progress
-from benchmarks.harness.training import Preloaded, lone_trainer
+from benchmarks.harness.training import Preloaded, Window, lone_trainer, timed_windows
 from benchmarks.workloads import device_for
 from launch.config.loader import load_config
 from trainer.embeddings.storage.disk.cache import DiskCache
 from trainer.embeddings.storage.stats import tier_metrics
 from trainer.embeddings.tables.dirty import DirtyLevel
-from trainer.monitoring.meter import Report
 from trainer.runtime.memory_stats import keep_freed_memory
 from trainer.training.trainer import Trainer
 
@@ -38,18 +34,6 @@ TIMED_WINDOWS = 5  # the last but one, as the last gains from the pipeline's dra
 IN_MEMORY_WINDOWS = TIMED_WINDOWS + 2
 PUT_ROWS = 2**16
 LOSS_TOLERANCE = 1e-3  # on a GPU, a cache changes the order of sums
-
-
-@dataclass(frozen=True)
-class Window:
-    """Some steps' mean time, and their report."""
-
-    step_ms: float
-    report: Report
-
-    @property
-    def loss(self) -> float:
-        return self.report.loss([1]) or nan
 
 
 def main() -> None:
@@ -78,9 +62,10 @@ def main() -> None:
         rates = read_rates(Path(f"/proc/{os.getpid()}/fd/{cache.store.log.file}"))
         in_memory = _train(resident, IN_MEMORY_WINDOWS)
     print_figures(_figures(on_disk, in_memory, rates))
-    for ours, expected in zip(on_disk, in_memory, strict=False):
-        if not abs(ours.loss - expected.loss) <= LOSS_TOLERANCE:
-            raise SystemExit(f"A loss is {ours.loss} on disk, and {expected.loss} in memory.")
+    for pair in zip(on_disk, in_memory, strict=False):
+        ours, expected = (window.report.loss([1]) or nan for window in pair)
+        if not abs(ours - expected) <= LOSS_TOLERANCE:
+            raise SystemExit(f"A loss is {ours} on disk, and {expected} in memory.")
 
 
 def _recipe(host_gb: float, windows: int, folder: str) -> dict[str, Any]:
@@ -114,14 +99,12 @@ def _store_every_row(resident: Trainer, cache: DiskCache) -> None:
 
 def _train(trainer: Trainer, windows: int) -> list[Window]:
     gc.collect()
-    readings = [(0, time.perf_counter())]
-    reports = []
-    for report in trainer.train(windows * WINDOW):
-        readings.append((trainer.step, time.perf_counter()))  # a report may come a step late
-        reports.append(report)
-        progress(f"step {report.step}: {report.tiers['disk_rows_read'] / WINDOW:,.0f} reads a step")
-    times = [1000 * (t1 - t0) / max(n1 - n0, 1) for (n0, t0), (n1, t1) in pairwise(readings)]
-    return list(map(Window, times, reports))
+    timed = []
+    for window in timed_windows(trainer, windows * WINDOW):
+        timed.append(window)
+        reads = window.report.tiers["disk_rows_read"] / WINDOW
+        progress(f"step {window.report.step}: {reads:,.0f} reads a step")
+    return timed
 
 
 def _figures(on_disk: list[Window], in_memory: list[Window], disk: ReadRates) -> dict[str, str]:

@@ -4,7 +4,7 @@ import gc
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import cycle, pairwise
+from itertools import cycle
 from typing import Any
 
 from actors.train.planning import Described
@@ -53,6 +53,25 @@ def lone_trainer(config: Config, splits: Splits, loaders: LoaderFactory) -> Trai
     return Trainer(config, plan, loaders, Communicator(device))
 
 
+@dataclass(frozen=True)
+class Window:
+    """Some steps' mean time, and their report."""
+
+    step_ms: float
+    report: Report
+
+
+def timed_windows(trainer: Trainer, steps: int) -> Iterator[Window]:
+    """Train a new trainer for so many steps, and yield a window for each report."""
+    step = 0
+    began = time.perf_counter()
+    for report in trainer.train(steps):
+        now = time.perf_counter()
+        yield Window(1000 * (now - began) / max(trainer.step - step, 1), report)
+        step = trainer.step  # and not the report's, which may come a step late
+        began = now
+
+
 def measure_trainer(
     name: str, workload: Workload, splits: Splits
 ) -> tuple[Measurement, list[Report], list[Batch]]:
@@ -61,19 +80,15 @@ def measure_trainer(
     device = device_for(config)
     batches = list(training_loader(splits, device).epoch(0))
     trainer = lone_trainer(config, splits, Preloaded(batches))
-    readings = [(0, time.perf_counter())]
-    reports = []
-    for report in trainer.train(workload.steps):
-        readings.append((trainer.step, time.perf_counter()))  # a report may come a step late
-        reports.append(report)
+    windows = list(timed_windows(trainer, workload.steps))
+    reports = [window.report for window in windows]
     del trainer
     gc.collect()
     synchronize_and_release(device)
-    windows = list(pairwise(readings))[workload.timed_windows]
     reserved = reports[-1].memory.reserved
     measured = Measurement(
         name=name,
-        window_step_ms=[1000 * (t1 - t0) / (n1 - n0) for (n0, t0), (n1, t1) in windows],
+        window_step_ms=[window.step_ms for window in windows[workload.timed_windows]],
         losses=[report.loss(config.data.loss_weights) or 0 for report in reports],
         reserved_gb=reserved and reserved / 1e9,
     )
