@@ -265,3 +265,18 @@ def test_rows_survive_the_pinning_of_more_memory_and_many_keys_at_once():
         assert torch.equal(tensors["weights"], initial)
         listed += len(ids)
     assert listed == touches.count_nonzero()
+
+
+@pytest.mark.gpu
+def test_the_disks_thread_allocates_nothing_on_the_gpu():
+    """Its stream is the one whose memory a growing cache frees, while a lane still reads that."""
+    gpu = torch.device("cuda:0")
+    cache, _ = cache_of(gpu, "disk", "sgd", 4, slots=8, host_rows=3)
+    for first in range(0, ROWS, 4):
+        _, moves = cache.assign(bags_of(range(first, first + 4), [0], gpu, padding=3), True)
+        allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+        found = cache.find(moves)
+        fetched = cache.store.fetch(found, cache.store.read_ahead(found))
+        cache.store.write_back(fetched)
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+        assert len(found.incoming) >= 4

@@ -24,6 +24,7 @@ class DiskMoves(NamedTuple):
 
     moves: Moves
     flags: Tensor  # [moves]: the dirty flags of each evicted row
+    count: Tensor  # []: the moves without their padding
     trains: bool
 
 
@@ -61,12 +62,19 @@ class DiskCache(Cache):
             self.dirty_slots.touch(slot_bags, self._first_slot)
         else:
             self.dirty_slots.set(moves.slots, 0)
-        return slot_bags, DiskMoves(moves, flags, training)
+        return slot_bags, DiskMoves(moves, flags, moves.incoming.count_nonzero(), training)
 
     def find(self, assigned: DiskMoves) -> Found:
-        """Locate the incoming rows in the store. This waits for the device."""
-        moves, flags, trains = assigned
-        return self.store.find(moves.incoming, moves.outgoing, flags, trains)
+        """Copy the moves to the host, and locate the incoming rows in the store.
+
+        This must allocate nothing on the device. Its thread has no lane's stream, so it could get
+        memory that a growing cache has just freed, and is still copying from.
+        """
+        moves, flags, count, trains = assigned
+        real = slice(int(count))
+        on_host = (x[real].to("cpu", copy=True) for x in (moves.incoming, moves.outgoing, flags))
+        incoming, outgoing, flags = on_host
+        return self.store.find(incoming, outgoing, flags, trains)
 
     def swap(self, assigned: DiskMoves, fetched: Fetched) -> Tensor:
         """Make the moves through the scratch pad. Return the counts of `Cache._swap`."""

@@ -84,17 +84,10 @@ class DiskStore:
         self._fetched = 0
 
     def find(self, incoming: Tensor, outgoing: Tensor, flags: Tensor, trains: bool) -> Found:
-        """Copy a batch's moves to the host, which waits for the device, and plan its reads.
-
-        The tensors are as in `Found`, but on the device, padded with zeros, and with all keys.
-        """
-        count = int(incoming.count_nonzero())
-        keys = incoming[:count].to(CPU, copy=True).numpy()
-        outgoing = outgoing[:count].to(CPU, copy=True)
-        flags = flags[:count].to(CPU, copy=True)
+        """Plan a batch's reads. The tensors are as in `Found`, but `incoming` has all keys."""
         self._found += 1
-        entries = self.index.find(keys)
-        keys[entries == 0] = 0
+        entries = self.index.find(incoming.numpy())
+        keys = incoming.numpy() * (entries != 0)
         reads = self._reserve(keys[entries != 0], entries[entries != 0])
         # Later batches can now tell the rows that are on their way out from those never made.
         self.index.add(outgoing.numpy()[outgoing.numpy() != 0])
