@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Tile sizes. Two or three programs then fit on an SM, so some multiply while others load and store.
+# Tile sizes. Three programs then fit on an SM, so some multiply while others load and store.
 ROWS = 128
 COLUMNS = 64
 DEPTH = 64
 WARPS = 4
+REGISTERS = 168  # of a thread
 ALIGNMENT = 8  # of widths, in bf16 values: the Tensor Memory Accelerator (TMA) moves 16 bytes
 HOPPER = 9  # the first compute capability that has the TMA
 
@@ -62,7 +63,7 @@ def cross(
 def _gradients(
     given: Tensor, first: Tensor, downs: list[Tensor], ups: list[Tensor], made: list[Tensor]
 ) -> list[Tensor]:
-    """Return the gradient of `first`, and then those of each layer's V, U and b.
+    """Return the gradient of `first`, those of all b [layers, width], and each V's and U's.
 
     `given` is the gradient of the network's output, and `made` is the list that `cross` returned.
     """
@@ -71,18 +72,32 @@ def _gradients(
     first = first.contiguous()
     gate_grad = torch.empty_like(first)
     first_grad = torch.empty_like(first)
-    bias_grad = first.new_empty(-(-len(first) // ROWS), first.shape[1], dtype=torch.float32)
+    layers = len(downs)
+    tiles_down = -(-len(first) // ROWS)
+    bias_grads = first.new_empty(layers, tiles_down, first.shape[1], dtype=torch.float32)
+    narrows, gates = made[::3], made[1::3]
     inputs = [first, *made[2::3]]
-    layer_grads = list[Tensor]()
-    factors = _tiles(given.contiguous()), None
-    for layer in reversed(range(len(downs))):
-        narrow, gate, _ = made[3 * layer : 3 * layer + 3]
-        wide = map(_tiles, (gate_grad, first_grad, first, gate))
-        _launch(kernels.backward, first, narrow.shape[1], *wide, *factors, bias_grad)
+    rank = len(downs[0])
+    weight_grads = list[Tensor]()
+
+    def through_factors(layer: int) -> Tensor:
         narrow_grad = gate_grad @ ups[layer]
-        layer_grads[:0] = narrow_grad.T @ inputs[layer], gate_grad.T @ narrow, bias_grad.sum(0)
-        factors = _tiles(narrow_grad, (ROWS, DEPTH)), _tiles(downs[layer], (DEPTH, COLUMNS))
-    return [first_grad.addmm_(narrow_grad, downs[0]), *layer_grads]
+        weight_grads[:0] = narrow_grad.T @ inputs[layer], gate_grad.T @ narrows[layer]
+        return narrow_grad
+
+    given = given.contiguous()
+    wide = map(_tiles, (gate_grad, first, given))
+    _launch(kernels.last_backward, first, rank, *wide, bias_grads[-1])
+    narrow_grad = through_factors(layers - 1)
+    for layer in reversed(range(layers - 1)):
+        last = (given, gates[-1]) if layer == layers - 2 else (None, None)
+        wide = map(_tiles, (gate_grad, first_grad, first, gates[layer], *last))
+        factors = _tiles(narrow_grad, (ROWS, DEPTH)), _tiles(downs[layer + 1], (DEPTH, COLUMNS))
+        _launch(kernels.backward, first, rank, *wide, *factors, bias_grads[layer])
+        narrow_grad = through_factors(layer)
+    if layers == 1:
+        torch.addcmul(given, given, gates[0], out=first_grad)
+    return [first_grad.addmm_(narrow_grad, downs[0]), bias_grads.sum(1), *weight_grads]
 
 
 def _tiles(matrix: Tensor | None, shape: tuple[int, int] | None = None) -> Any:
@@ -97,7 +112,8 @@ def _tiles(matrix: Tensor | None, shape: tuple[int, int] | None = None) -> Any:
 def _launch(kernel: Any, first: Tensor, rank: int, *arguments: Any) -> None:
     batch, width = first.shape
     programs = -(-batch // ROWS) * -(-width // COLUMNS)
-    kernel[(programs,)](*arguments, width, rank, ROWS, COLUMNS, DEPTH, num_warps=WARPS)
+    sizes = width, rank, ROWS, COLUMNS, DEPTH
+    kernel[(programs,)](*arguments, *sizes, num_warps=WARPS, maxnreg=REGISTERS)
 
 
 @cross.register_fake
@@ -110,11 +126,9 @@ def _(first: Tensor, downs: list[Tensor], ups: list[Tensor], biases: list[Tensor
 def _(
     given: Tensor, first: Tensor, downs: list[Tensor], ups: list[Tensor], made: list[Tensor]
 ) -> list[Tensor]:
-    gradients = [first.new_empty(first.shape)]
-    for down, up in zip(downs, ups, strict=True):
-        bias_grad = up.new_empty(len(up), dtype=torch.float32)
-        gradients += [down.new_empty(down.shape), up.new_empty(up.shape), bias_grad]
-    return gradients
+    bias_grads = first.new_empty(len(downs), first.shape[1], dtype=torch.float32)
+    weight_grads = (x.new_empty(x.shape) for pair in zip(downs, ups, strict=True) for x in pair)
+    return [first.new_empty(first.shape), bias_grads, *weight_grads]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -130,8 +144,8 @@ def _backward(ctx: Any, output_grads: list[Tensor]) -> tuple[Any, ...]:
     downs = rest[:layers]
     ups = rest[layers : 2 * layers]
     made = rest[2 * layers :]
-    first_grad, *layer_grads = _gradients(output_grads[-1], first, downs, ups, made)
-    return first_grad, layer_grads[::3], layer_grads[1::3], layer_grads[2::3]
+    first_grad, bias_grads, *weight_grads = _gradients(output_grads[-1], first, downs, ups, made)
+    return first_grad, weight_grads[::2], weight_grads[1::2], list(bias_grads.unbind())
 
 
 cross.register_autograd(_backward, setup_context=_setup_context)

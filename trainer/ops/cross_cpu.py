@@ -18,7 +18,7 @@ def cross_on_cpu(
     """Return the last layer's output [batch, width], in autocast's dtype if that is on.
 
     `first` is [batch, width]. Each layer has a `down` [rank, width], an `up` [width, rank] and a
-    bias [width]. Their gradients are left in that dtype too, where their `grad_dtype` allows it.
+    bias [width].
     """
     if torch.is_autocast_enabled("cpu"):
         first = first.to(torch.get_autocast_dtype("cpu"))

@@ -46,7 +46,7 @@ def test_a_cpus_cross_layers_match_plain_layers_in_output_and_gradients(shape, d
 
 def test_interpreted_cross_kernels_match_plain_layers_in_output_and_gradients(interpreter):
     def work(comm):
-        for shape in ((130, 136, 72, 3), (128, 128, 64, 1)):
+        for shape in ((130, 136, 72, 3), (128, 128, 64, 1), (5, 16, 8, 4)):
             assert errors(fused, shape, torch.float32, comm.device).max() < 1e-6
         compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
         assert errors(compiled, (3, 8, 8, 2), torch.float32, comm.device).max() < 1e-6

@@ -28,9 +28,7 @@ def forward(
     `narrow` is [batch, RANK], `up` is [WIDTH, RANK], and the other matrices are [batch, WIDTH].
     `last_gate` is None in the first layer.
     """
-    across = tl.cdiv(WIDTH, COLUMNS)
-    row = tl.program_id(0) // across * ROWS
-    column = tl.program_id(0) % across * COLUMNS
+    row, column = _tile(WIDTH, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for inner in range(0, RANK, DEPTH):
         total = tl.dot(narrow.load([row, inner]), up.load([column, inner]).T, total)
@@ -44,12 +42,32 @@ def forward(
 
 
 @triton.jit
+def last_backward(
+    gate_grad: tl.tensor_descriptor,
+    first: tl.tensor_descriptor,
+    given: tl.tensor_descriptor,
+    bias_grad: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """gate_grad = given * first, where `given` is the gradient of the last layer's output."""
+    row, column = _tile(WIDTH, ROWS, COLUMNS)
+    total = given.load([row, column]).to(tl.float32) * first.load([row, column])
+    _store_gate_grad(gate_grad, bias_grad, total, row, column, WIDTH)
+
+
+@triton.jit
 def backward(
     gate_grad: tl.tensor_descriptor,
     first_grad: tl.tensor_descriptor,
     first: tl.tensor_descriptor,
     gate: tl.tensor_descriptor,
     given: tl.tensor_descriptor,
+    last_gate: tl.tensor_descriptor,
+    narrow_grad: tl.tensor_descriptor,
     down: tl.tensor_descriptor,
     bias_grad: tl.tensor,
     WIDTH: tl.constexpr,
@@ -58,28 +76,46 @@ def backward(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """gate_grad += g * first;  first_grad += g * (1 + gate), where g is the gradient of `crossed`.
+    """gate_grad += g * first;  first_grad += g * (1 + gate), where g = narrow_grad @ down.
 
-    For the last layer, `down` is None, g is `given` [batch, WIDTH], and both sums start from zero.
-    For the others, g is `given` [batch, RANK] @ `down` [RANK, WIDTH], both of the layer above.
-    `bias_grad` [ceil(batch / ROWS), WIDTH] gets the sum of each tile's rows of `gate_grad`.
+    Those two factors are of the layer above. If that is the last, it has left no sums to add to:
+    working them out from its `given` and `last_gate` moves fewer bytes. Otherwise these are None.
     """
-    across = tl.cdiv(WIDTH, COLUMNS)
-    row = tl.program_id(0) // across * ROWS
-    column = tl.program_id(0) % across * COLUMNS
-    if down is None:
-        g = given.load([row, column]).to(tl.float32)
+    row, column = _tile(WIDTH, ROWS, COLUMNS)
+    g = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for inner in range(0, RANK, DEPTH):
+        g = tl.dot(narrow_grad.load([row, inner]), down.load([inner, column]), g)
+    if given is None:
+        total = g + g * gate.load([row, column]) + first_grad.load([row, column])
+        first_grad.store([row, column], total.to(first_grad.dtype))
+        total = g * first.load([row, column]) + gate_grad.load([row, column])
     else:
-        g = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for inner in range(0, RANK, DEPTH):
-            g = tl.dot(given.load([row, inner]), down.load([inner, column]), g)
-    total = g + g * gate.load([row, column])
-    if down is not None:
-        total += first_grad.load([row, column])
-    first_grad.store([row, column], total.to(first_grad.dtype))
-    total = g * first.load([row, column])
-    if down is not None:
-        total += gate_grad.load([row, column])
-    gate_grad.store([row, column], total.to(gate_grad.dtype))
-    columns = column + tl.arange(0, COLUMNS)
-    tl.store(bias_grad + row // ROWS * WIDTH + columns, tl.sum(total, 0), columns < WIDTH)
+        total = g * gate.load([row, column])
+        last_g = given.load([row, column])
+        g += last_g
+        total += g + last_g.to(tl.float32) * last_gate.load([row, column])
+        first_grad.store([row, column], total.to(first_grad.dtype))
+        total = g * first.load([row, column])
+    _store_gate_grad(gate_grad, bias_grad, total, row, column, WIDTH)
+
+
+@triton.jit
+def _tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return the first row and column of this program's tile."""
+    across = tl.cdiv(WIDTH, COLUMNS)
+    return tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+
+
+@triton.jit
+def _store_gate_grad(
+    gate_grad: tl.tensor_descriptor,
+    bias_grad: tl.tensor,
+    tile: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """`bias_grad` [ceil(batch / ROWS), WIDTH] gets the sum of the tile's rows."""
+    gate_grad.store([row, column], tile.to(gate_grad.dtype))
+    columns = column + tl.arange(0, tile.shape[1])
+    tl.store(bias_grad + row // tile.shape[0] * WIDTH + columns, tl.sum(tile, 0), columns < WIDTH)
