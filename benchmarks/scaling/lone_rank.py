@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from unittest.mock import patch
 
-from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
@@ -24,7 +23,6 @@ from trainer.planner.planner import make_plan
 from trainer.runtime.comm import Communicator
 from trainer.tasks.build import build_task
 from trainer.training.dense import Dense
-from trainer.training.optimizer import FlatGradient
 from trainer.training.schedules import pipeline_depth
 from trainer.training.trainer import Trainer
 
@@ -47,20 +45,6 @@ class Planned:
 class Timed:
     window_step_ms: list[float]  # the mean step of each timed window
     kernel_ms: Counter[str]  # in a step, by name; on a CPU, those of torch's operators
-
-
-class _SharedDense(Dense):
-    """A dense model that serves several cluster sizes in turn, so that it is compiled once.
-
-    Its loss is the mean over the local batch, so its gradient is as large as all workers' sum.
-    """
-
-    transport: Communicator
-
-    def all_reduce(self, weight_gradient: FlatGradient) -> FlatGradient:
-        if isinstance(weight_gradient, Tensor):
-            self.transport.all_reduce(weight_gradient)
-        return weight_gradient
 
 
 class LoneRank:
@@ -86,7 +70,9 @@ class LoneRank:
         ]
         self._peers = PeerBatches(config, device)
         rates = config.optimizer.dense.rates(0, ENDLESS * batches)
-        self._dense = _SharedDense(config, build_task(config), Communicator(device), rates)
+        # One model serves all cluster sizes, so that it is compiled once. Its loss is the mean over
+        # the local batch, so its gradient is as large as all workers' sum.
+        self._dense = Dense(config, build_task(config), Communicator(device), rates)
         if self._dense.warning:
             raise RuntimeError(self._dense.warning)
 
@@ -110,7 +96,6 @@ class LoneRank:
 
     def trainer(self, planned: Planned) -> Trainer:
         transport = LocalTransport(self.device, planned.rank, len(planned.plan.machines))
-        self._dense.transport = transport
         with patch("trainer.training.trainer.Dense", return_value=self._dense):
             trainer = Trainer(planned.config, planned.plan, self, transport)
         batches = len(self._own_batches)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,12 @@ from trainer.models.config import BuiltInConfig
 from trainer.models.dropout import Dropout
 from trainer.models.interface import Inputs, Shapes
 from trainer.models.wiring import ALL_DENSE, Span, Wiring, feature_key
+from trainer.ops.linear_relu import linear_relu
 from trainer.ops.sequences import Jagged
+
+
+class AutocastLinear(nn.Linear):
+    """A layer that never runs outside autocast, so training may keep its weight in bf16."""
 
 
 class Mlp(nn.Sequential):
@@ -18,9 +24,19 @@ class Mlp(nn.Sequential):
 
     def forward(self, input: Tensor, seeds: Tensor | None = None) -> Tensor:
         """Dropout needs the rows' `seeds` in training."""
-        for layer in self:
-            input = layer(input, seeds) if isinstance(layer, Dropout) else layer(input)
+        layers: list[Any] = list(self)
+        for linear, activation in zip(layers[::2], layers[1::2], strict=True):
+            if isinstance(activation, Dropout):
+                input = activation(linear(input), seeds)
+            elif linear.weight.dtype == torch.bfloat16 and _is_compiled_for_gpu(input):
+                input = linear_relu(input.bfloat16(), linear.weight, linear.bias.bfloat16())
+            else:
+                input = activation(linear(input))
         return input
+
+
+def _is_compiled_for_gpu(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() and x.is_cuda
 
 
 class _ReluDropout(Dropout):
@@ -34,7 +50,7 @@ def mlp(widths: Sequence[int], dropout: float = 0) -> Mlp:
     """A linear layer and a ReLU from each width to the next."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
-        layers += [nn.Linear(inputs, outputs), _ReluDropout(dropout) if dropout else nn.ReLU()]
+        layers += [AutocastLinear(inputs, outputs), _ReluDropout(dropout) if dropout else nn.ReLU()]
     return Mlp(*layers)
 
 

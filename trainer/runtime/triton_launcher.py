@@ -30,8 +30,10 @@ class Launcher:
             self._variants[signature] = compiled, [constants[name] for name in names]
 
 
-def _specialization(argument: Tensor | float | None) -> object:
+def _specialization(argument: Tensor | tuple[Tensor, ...] | float | None) -> object:
     """Return the properties of an argument for which Triton compiles another variant."""
     if isinstance(argument, Tensor):
         return argument.get_device(), argument.dtype, argument.data_ptr() % 16 == 0
+    if isinstance(argument, tuple):
+        return tuple(map(_specialization, argument))
     return type(argument), isinstance(argument, int) and argument < 2**31

@@ -21,6 +21,7 @@ from trainer.models.capture import capture, state_of
 from trainer.models.config import OwnModelConfig
 from trainer.models.dropout import SampleSeeds
 from trainer.models.interface import Inputs, jagged_inputs
+from trainer.models.layers import AutocastLinear
 from trainer.models.objective import LOSS, Objective, beside
 from trainer.models.towers import Tower, training_vectors
 from trainer.models.trial import own_columns
@@ -89,7 +90,11 @@ class Dense:
         self.own_columns = own_columns(self._spec, task) if self._objective else ()
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._parameters = list(trained.values())
-        self._optimizer = DenseOptimizer(config.optimizer.dense, trained, rates, comm.device)
+        in_bf16 = set[Tensor]()
+        if self._dtype == torch.bfloat16 and not self._is_custom:
+            in_bf16 = {x.weight for x in self.model.modules() if isinstance(x, AutocastLinear)}
+        settings = config.optimizer.dense
+        self._optimizer = DenseOptimizer(settings, trained, rates, comm.device, in_bf16)
 
         self.warning: str | None = None  # why the model could not be captured
         self._samples = local_batch_size(config.train.batch_size, comm.size)
@@ -111,7 +116,7 @@ class Dense:
 
     def forward_backward(
         self, batch: DenseBatch
-    ) -> tuple[Tensor, Tensor, list[Tensor], FlatGradient]:
+    ) -> tuple[Tensor, Tensor, list[Tensor], list[Tensor]]:
         """Return the logits [batch, outputs], and the gradients of the embeddings and weights."""
         self._set_training(True)
         self.step.add_(1)
@@ -122,16 +127,11 @@ class Dense:
         count = len(batch.sequences)
         sequence_grads = [gradient.contiguous() for gradient in rest[:count]]
         pieces = rest[count:]
-        # A lone worker has nothing to all-reduce, and a CPU has no launches to save.
-        stays_apart = logits.is_cpu and self._comm.size == 1
-        weight_grad = pieces if stays_apart else self._optimizer.flat(pieces)
-        return logits, pooled_grad, sequence_grads, weight_grad
+        return logits, pooled_grad, sequence_grads, pieces
 
-    def all_reduce(self, weight_gradient: FlatGradient) -> FlatGradient:
-        """Sum the gradient over all workers, in place."""
-        if isinstance(weight_gradient, Tensor):
-            self._comm.all_reduce(weight_gradient)
-        return weight_gradient
+    def flat(self, pieces: list[Tensor]) -> Tensor:
+        """Join the weights' gradients into one tensor, for an all-reduce."""
+        return self._optimizer.flat(pieces)
 
     def update(self, summed_gradient: FlatGradient) -> None:
         self._optimizer.step(summed_gradient)
@@ -154,7 +154,10 @@ class Dense:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the model's weights and each one's optimizer state, by name."""
-        parts = {"model": self.model.state_dict(), "optimizer": self._optimizer.state()}
+        masters = self._optimizer.masters
+        held = self.model.state_dict(keep_vars=True).items()
+        weights = {name: masters.get(tensor, tensor).detach() for name, tensor in held}
+        parts = {"model": weights, "optimizer": self._optimizer.state()}
         return {f"{part}/{name}": t for part, state in parts.items() for name, t in state.items()}
 
     def load(self, saved: Mapping[str, Tensor]) -> None:
@@ -163,6 +166,7 @@ class Dense:
         for name, tensor in self.tensors().items():
             if name in saved:  # a weight that is new, or was frozen until now, has no state
                 tensor.copy_(saved[name])
+        self._optimizer.round()
 
     def _compile(self) -> None:
         """Compile the loss and its backward, and try to capture them. If that fails, stay eager."""
@@ -178,7 +182,8 @@ class Dense:
         _, self.warning = capture(lambda: self._differentiate(blank), [], self.model, self._spec)
         if self.warning:
             self._local_pass = self._eager_pass
-        self._optimizer.gather()
+        if self._is_custom:
+            self._optimizer.gather()
 
     def _blank_batch(self) -> DenseBatch:
         """Return a batch of zeros, whose tokens are shared evenly among its samples."""
@@ -261,7 +266,7 @@ class Dense:
         return predictions_of(vectors, history, candidates, weights)
 
     def _differentiate(self, batch: DenseBatch) -> list[Tensor]:
-        """Return the logits, each embedding input's gradient, and the flat gradient's pieces."""
+        """Return the logits, each embedding input's gradient, and each weight's, flattened."""
         embeddings = [x.detach().requires_grad_() for x in (batch.pooled, *batch.sequences)]
         found = self._local_pass(batch._replace(pooled=embeddings[0], sequences=embeddings[1:]))
         loss, logits = self._retrieval_loss(found) if self._spec.retrieval else found
@@ -269,7 +274,11 @@ class Dense:
         with torch.autograd.set_multithreading_enabled(False):
             grads = torch.autograd.grad(loss, embeddings + self._parameters, materialize_grads=True)
         count = len(embeddings)
-        return [logits, *grads[:count], *self._optimizer.pieces(grads[count:])]
+        return [
+            logits,
+            *grads[:count],
+            *(x.to_dense().contiguous().view(-1) for x in grads[count:]),
+        ]
 
 
 def with_any_tokens(batch: DenseBatch) -> DenseBatch:

@@ -2,9 +2,12 @@
 
 That makes one all-reduce, which adds up the same way every run, and an optimizer step of a few
 kernels. On a GPU its step count and learning rate are on the device, so a graph can replay it.
+
+In mixed precision, the model may hold a weight in bf16 while the optimizer has its master in fp32.
+That is what autocast would compute with, and it saves casting the weight and its gradient.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -16,7 +19,7 @@ from torch import Tensor, nn
 from trainer.core.sections.optimizer import DenseOptimizerConfig, Rates
 from trainer.ops.learning_rate import DeviceRates
 
-# The weights' gradient, laid out as the flat weights are. On a CPU it may still be in `pieces`.
+# The weights' gradient: laid out as the flat weights are, or still in a piece for each parameter.
 FlatGradient = Tensor | list[Tensor]
 
 ALIGNMENT = 64  # floats; matrix products are slow on weights that start anywhere
@@ -35,45 +38,54 @@ class DenseOptimizer:
         parameters: Mapping[str, nn.Parameter],
         rates: Rates,
         device: torch.device,
+        in_bf16: Collection[Tensor] = frozenset(),
     ) -> None:
-        """`rates` yields the learning rate of each step to come."""
+        """`rates` yields the learning rate of each step to come.
+
+        The set `in_bf16` has the parameters that become rounded copies of their `masters`.
+        """
         self._config = config
         self._parameters = parameters
         self._rates = rates if device.type == "cpu" else DeviceRates(rates, device)
         # Each parameter's floats in the flat tensor, rounded up to the alignment.
         self._sizes = [-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in parameters.values()]
         self._weights = torch.zeros(sum(self._sizes), device=device)
-        self._padding = torch.zeros(ALIGNMENT, device=device)
-        self._weight_views = self._views(self._weights)
+        self.masters: dict[Tensor, Tensor] = dict(
+            zip(parameters.values(), self._views(self._weights), strict=True)
+        )
         self.gather()
-        if device.type == "cpu":  # a gradient in bf16 is then widened only as it is used
-            for parameter in parameters.values():
-                parameter.grad_dtype = None
+        self._rounded = self._weights.bfloat16() if in_bf16 else None
+        if self._rounded is not None:
+            for parameter, view in zip(self.masters, self._views(self._rounded), strict=True):
+                if parameter in in_bf16:
+                    parameter.data = view
         self._state = {kind: torch.zeros_like(self._weights) for kind in _STATES[config.name]}
         if self._state:
             self._state["step"] = self._weights.new_zeros(())
 
     def gather(self) -> None:
-        """Move each parameter into the flat tensor. cuDNN's RNNs move theirs out again."""
-        for parameter, view in zip(self._parameters.values(), self._weight_views, strict=True):
+        """Move each parameter into the flat tensor. cuDNN's RNNs move theirs out again.
+
+        None may be `in_bf16`.
+        """
+        for parameter, view in self.masters.items():
             if parameter.data_ptr() != view.data_ptr():
                 parameter.data = view.copy_(parameter.data)
 
-    def pieces(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """Return each parameter's gradient flattened, with the padding between, for `flat`."""
-        pieces = []
-        for gradient, size in zip(gradients, self._sizes, strict=True):
-            pieces.append(gradient.to_dense().flatten())
-            gap = size - gradient.numel()
-            if gap:
-                # A CPU's pieces may go on as the step's own buffer. A GPU saves a launch.
-                pieces.append(torch.zeros(gap) if gradient.is_cpu else self._padding[:gap])
-        return pieces
+    def round(self) -> None:
+        """Bring the parameters that are in bf16 up to date with their masters."""
+        if self._rounded is not None:
+            self._rounded.copy_(self._weights)
 
     def flat(self, pieces: Sequence[Tensor]) -> Tensor:
-        """Join what `pieces` returned into a new gradient, laid out as the flat weights are."""
-        if not self._weights.is_cpu:
-            return torch.cat(tuple(pieces))
+        """Join each parameter's flattened gradient into a new one, laid out as the weights are."""
+        if not isinstance(self._rates, Rates):
+            from trainer.ops.triton.dense_update import flatten  # Triton is slow to import
+
+            flat = torch.empty_like(self._weights)
+            flatten(flat, pieces, self._sizes)
+            return flat
+        pieces = self._padded(pieces)
         # malloc would map a block this large anew in each step, whereas Arrow's pool reuses it.
         memory = np.frombuffer(pa.allocate_buffer(self._weights.nbytes), np.float32)
         flat = torch.from_numpy(memory)
@@ -87,17 +99,30 @@ class DenseOptimizer:
             gradient = gradient * (config.clip_norm / (gradient.norm() + 1e-6)).clamp(max=1)
         if self._state:
             self._state["step"].add_(1)
+        is_flat = isinstance(gradient, Tensor)
+        pieces = [gradient] if isinstance(gradient, Tensor) else gradient
         if isinstance(self._rates, Rates):
             rate = next(self._rates)
             start = 0
-            for piece in _small_ones_joined(gradient) if isinstance(gradient, list) else [gradient]:
+            for piece in pieces if is_flat else _small_ones_joined(self._padded(pieces)):
                 self._step_on_cpu(piece.float(), slice(start, start + len(piece)), rate)
                 start += len(piece)
+            self.round()
         else:
-            assert isinstance(gradient, Tensor)
-            from trainer.ops.triton.dense_update import update_dense  # Triton is slow to import
+            from trainer.ops.triton.dense_update import update_dense
 
-            update_dense(config, self._weights, gradient, self._state, self._rates.advance())
+            sizes = [len(self._weights)] if is_flat else self._sizes
+            weights = self._weights, self._rounded
+            update_dense(config, *weights, pieces, sizes, self._state, self._rates.advance())
+
+    def _padded(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+        """Put the zeros between the pieces that the flat layout has there."""
+        padded = []
+        for piece, size in zip(pieces, self._sizes, strict=True):
+            padded.append(piece)
+            if gap := size - len(piece):
+                padded.append(torch.zeros(gap))
+        return padded
 
     def _step_on_cpu(self, gradient: Tensor, part: slice, rate: float) -> None:
         """Update a part of the flat weights.

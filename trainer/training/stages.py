@@ -225,9 +225,11 @@ def forward_backward(
     labels: Tensor,
     sample_weights: Tensor,
 ) -> tuple[Tensor, Tensor, list[Tensor], FlatGradient]:
-    return context.dense.forward_backward(
+    logits, gradient, sequence_gradients, pieces = context.dense.forward_backward(
         DenseBatch(dense, embeddings, sequences, sequence_ids, target_ids, labels, sample_weights)
     )
+    weight_gradient = context.dense.flat(pieces) if context.comm.size > 1 else pieces
+    return logits, gradient, sequence_gradients, weight_gradient
 
 
 @stage(name="dense", writes=["logits"], uses=[DENSE_WEIGHTS])
@@ -291,7 +293,9 @@ def update_replicas(
     collective=True,
 )
 def all_reduce(context: StepContext, weight_gradient: FlatGradient) -> FlatGradient:
-    return context.dense.all_reduce(weight_gradient)
+    if isinstance(weight_gradient, Tensor):  # a lone worker's is in pieces
+        context.comm.all_reduce(weight_gradient)
+    return weight_gradient
 
 
 @stage(changes=[DENSE_WEIGHTS])

@@ -1,13 +1,15 @@
 """The dense optimizer and its learning rates: on a CPU, and on a GPU beside that."""
 
 from itertools import cycle, islice, product
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from trainer.core.sections.optimizer import DenseOptimizerConfig
 from trainer.ops.learning_rate import DeviceRates
-from trainer.training.optimizer import LARGE_PIECE, DenseOptimizer
+from trainer.training.optimizer import ALIGNMENT, LARGE_PIECE, DenseOptimizer
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 NAMES = ["sgd", "adagrad", "adam", "adamw"]
@@ -37,29 +39,56 @@ def test_a_gradient_in_pieces_of_any_size_and_dtype_steps_as_the_flat_one_does(n
     torch.manual_seed(0)
     for dtypes in ([torch.bfloat16, torch.float32], [torch.float32, torch.bfloat16]):
         pairs = zip(sizes.values(), cycle(dtypes))
-        pieces = apart.pieces([torch.randn(size).to(dtype) for size, dtype in pairs])
-        flat.step(torch.cat(pieces).float())
+        pieces = [torch.randn(size).to(dtype) for size, dtype in pairs]
+        flat.step(torch.cat([F.pad(piece, (0, -len(piece) % ALIGNMENT)) for piece in pieces]))
         apart.step(pieces)
     torch.testing.assert_close(*weights)
     torch.testing.assert_close(apart.state(), flat.state())
 
 
-def test_the_interpreted_dense_kernel_steps_as_a_cpu_does(interpreter):
+def check_kernels(name, device, **options):
+    """Steps alternate between pieces and their flat gradient. Two of the weights are in bf16."""
+    from trainer.ops.triton import dense_update
+
+    config = DenseOptimizerConfig(name=name, lr=0.1, schedule=SCHEDULES[-1], **options)
+    sizes = {"a": 1088, "b": 3, "c": 2000, "d": 64, "e": 5}
+    sides = []
+    for where in (CPU, device):
+        weights = {n: torch.nn.Parameter(torch.ones(x, device=where)) for n, x in sizes.items()}
+        in_bf16 = {weights["a"], weights["e"]}
+        sides.append(DenseOptimizer(config, weights, config.rates(5, 9), where, in_bf16))
+    plain, ours = sides
+    ours._rates = DeviceRates(config.rates(5, 9), device)
+    torch.manual_seed(0)
+    with patch.object(dense_update, "PIECES_PER_LAUNCH", 3):
+        for step in range(4):
+            pieces = [torch.randn(len(x)).to(x.dtype) for x in plain.masters]
+            there = [piece.to(device) for piece in pieces]
+            assert ours.flat(there).cpu().equal(plain.flat(pieces))
+            plain.step(pieces)
+            ours.step(ours.flat(there) if step % 2 else there)
+    masters = ([*side.masters.values()] for side in sides)
+    torch.testing.assert_close(*masters, atol=2e-6, rtol=2e-6, check_device=False)
+    torch.testing.assert_close(ours.state(), plain.state(), check_device=False)
+    for side in sides:
+        assert [x.dtype == torch.bfloat16 for x in side.masters] == [1, 0, 0, 0, 1]
+        for weight, master in side.masters.items():  # Triton's interpreter rounds towards zero
+            share = 2**-7 if side is ours and device == CPU else 0
+            torch.testing.assert_close(weight.data, master.to(weight.dtype), atol=0, rtol=share)
+
+
+def test_the_interpreted_dense_kernels_step_as_a_cpu_does(interpreter):
     def work(comm):
         for name, options in product(NAMES, [{}, {"weight_decay": 0.3, "betas": (0, 0.9)}]):
-            config = DenseOptimizerConfig(name=name, lr=0.1, schedule=SCHEDULES[-1], **options)
-            weights = [torch.nn.Parameter(torch.ones(1088)) for _ in range(2)]
-            plain, ours = (
-                DenseOptimizer(config, {"w": w}, config.rates(5, 9), CPU) for w in weights
-            )
-            ours._rates = DeviceRates(config.rates(5, 9), CPU)
-            for gradient in torch.randn(4, 1088, generator=torch.Generator().manual_seed(0)):
-                plain.step(gradient)
-                ours.step(gradient)
-            torch.testing.assert_close(*weights, atol=2e-6, rtol=2e-6)
-            torch.testing.assert_close(ours.state(), plain.state())
+            check_kernels(name, CPU, **options)
 
     interpreter.run(1, work)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sgd", "adamw"])
+def test_the_dense_kernels_step_as_a_cpu_does(name):
+    check_kernels(name, GPU, weight_decay=0.3)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,14 @@ from torch import Tensor, nn
 
 from trainer.models.config import DcnV2Config
 from trainer.models.interface import Inputs, Shapes
-from trainer.models.layers import Top, bottom_mlp, concat_features, dims, wire_bottom
+from trainer.models.layers import (
+    AutocastLinear,
+    Top,
+    bottom_mlp,
+    concat_features,
+    dims,
+    wire_bottom,
+)
 from trainer.models.wiring import Wiring
 from trainer.ops.cross import can_fuse, cross
 from trainer.ops.cross_cpu import cross_on_cpu
@@ -21,7 +28,7 @@ class DcnV2(nn.Module):
         rank = config.cross_rank
         self._rank = rank
         self.cross = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+            nn.Sequential(AutocastLinear(width, rank, bias=False), AutocastLinear(rank, width))
             for _ in range(config.cross_layers)
         )
         self.top = Top([width, *config.top], shapes.outputs, config.dropout)
