@@ -81,9 +81,12 @@ class Merge:
         return merged
 
     def backward(self, gradient: Tensor, divisor: Tensor | None) -> list[Tensor]:
-        """Given the gradient of the pooled features, return that of each sharding's sums."""
-        if self._is_identity and gradient.is_contiguous():
-            return [gradient.view(-1)]
+        """Given the gradient of the pooled features, return that of each sharding's sums.
+
+        Those are flat, unless the only one is `gradient` itself, whose rows may lie apart.
+        """
+        if self._is_identity:
+            return [gradient]
         pairs = zip(self._sizes, self._dtypes, strict=True)
         gradients = [gradient.new_empty(size, dtype=dtype) for size, dtype in pairs]
         for column_map, flat in zip(self._maps, gradients, strict=True):

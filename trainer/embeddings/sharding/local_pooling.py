@@ -106,7 +106,7 @@ class LocalPooling:
             is_pooled = length_mask(bags.offsets[-1:], len(bags.ids))[0]
             rows = torch.where(is_pooled, bags.ids, PADDING)
             sources = bag_rows(bags, self._bag_features).long()
-            add_rows(total, rows, ids.weights, gradient.view(-1, total.shape[1]), sources)
+            add_rows(total, rows, ids.weights, gradient.reshape(-1, total.shape[1]), sources)
         for n, gradient in enumerate(gradients.sequences):
             add_rows(total, *self._tokens(ids, n), gradient, None)
 

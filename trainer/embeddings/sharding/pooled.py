@@ -5,7 +5,7 @@ ids, embeddings and gradients. Row shards on several nodes add those of `Hierarc
 lookup is one feature on one shard, and `batch` is the local batch size.
 """
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from trainer.embeddings.sharding.router import Router
 from trainer.embeddings.sharding.sharding import Embeddings, LocalIds, ShardLookups
 from trainer.embeddings.storage.table_group import TableGroup
 from trainer.embeddings.tables.backend import LookupContext
-from trainer.ops.jagged import Bags, Spans, copy_spans, joined, offsets_of
+from trainer.ops.jagged import Bags, Spans, copy_spans, offsets_of
 from trainer.runtime.comm import Communicator
 
 
@@ -76,9 +76,20 @@ class PooledSharding(ShardLookups):
         all_groups = [layout.pooled_groups(worker) for worker in range(workers)]
         own_groups = all_groups[comm.rank]
         self.groups = [TableGroup(spec, group, device, dtype, depth) for group in own_groups]
-        self._no_sums = torch.empty(workers * batch, 0, device=device, dtype=dtype)
+        self._dtype = dtype
         # A block comes from each worker and then, with a hierarchical reduce, from each node.
         senders = [*layout.direct, *layout.hierarchical]
+        side_by_side = layout.pooled[comm.rank]
+        if workers == 1 and len(self.groups) > 1 and device.type != "cpu":
+            # In the model's own order, its sums may need no merge.
+            side_by_side = sorted(side_by_side, key=lambda x: (x.feature, x.shard.columns.start))
+            senders = [side_by_side]
+        *starts, self._width = accumulate((x.width for x in side_by_side), initial=0)
+        if len(self.groups) > 1:
+            first_column = dict(zip(side_by_side, starts, strict=True))
+            in_turn = map(first_column.__getitem__, layout.pooled[comm.rank])
+            for group, group_plan in zip(self.groups, own_groups, strict=True):
+                group.backend.share_matrix(list(islice(in_turn, len(group_plan.lookups))))
         self.blocks = [column_block(lookups) for lookups in senders if lookups]
         self.sequences: list[Lookup] = []
 
@@ -124,9 +135,13 @@ class PooledSharding(ShardLookups):
         return bags, None
 
     def lookup(self, bags: list[Bags], indices: object) -> tuple[list[Tensor], list[LookupContext]]:
-        """Return all groups' sums as one matrix. Joining them here frees the parts at once."""
-        sums, contexts = super().lookup(bags, indices)
-        return [joined(sums or [self._no_sums], dim=1)], contexts
+        """Return all groups' sums as one matrix."""
+        if len(self.groups) == 1:
+            return super().lookup(bags, indices)
+        samples = self._workers * self._batch
+        sums = torch.empty(samples, self._width, dtype=self._dtype, device=self._device)
+        pairs = zip(self.groups, bags, strict=True)
+        return [sums], [group.backend.look_up(its_bags, sums)[1] for group, its_bags in pairs]
 
     def output_dist(self, embeddings: list[Tensor], sizes: Tensor) -> list[Tensor]:
         (sums,) = embeddings
@@ -140,17 +155,17 @@ class PooledSharding(ShardLookups):
         return Embeddings(received[0], [])
 
     def gradient_dist(self, gradients: Embeddings, indices: None, sizes: Tensor) -> list[Tensor]:
-        flat = gradients.sums
-        assert flat is not None
+        assert gradients.sums is not None
+        if self._workers == 1:
+            return [gradients.sums.view(self._batch, self._width)] * len(self.groups)
+        flat = gradients.sums.reshape(-1)
         if self._hierarchical:
             flat, totals = flat.tensor_split([sum(self._sum_splits.send)])
         gradient = self._all_to_all.to_shards(flat, self._sum_splits)
         gradient = gradient.view(self._workers * self._batch, self._direct_width)
         if self._hierarchical:
             gradient = self._hierarchical.backward(gradient, totals)
-        if len(self.groups) <= 1:
-            return [gradient] * len(self.groups)
-        return list(gradient.split([group.backend.width for group in self.groups], dim=1))
+        return [gradient] * len(self.groups)
 
     def _exchange_ids(self, route: PooledRoute, sizes: Tensor) -> tuple[Tensor, Tensor, Spans]:
         """Return lengths [workers, own lookups, batch], ids, and spans [workers, own lookups]."""

@@ -67,7 +67,9 @@ class LocalIds:
 class Embeddings(NamedTuple):
     """A sharding's part of the model's input, or the gradient of that."""
 
-    sums: Tensor | None  # flat: [batch, width] for each of `Sharding.blocks`, if it has any
+    # Flat: [batch, width] for each of `Sharding.blocks`, if it has any. A lone block's gradient may
+    # be a matrix instead.
+    sums: Tensor | None
     sequences: Sequence[Tensor]  # [tokens, columns] for each of `Sharding.sequences`
 
 

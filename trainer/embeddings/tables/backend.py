@@ -5,6 +5,7 @@ fused into the backward pass, as in FBGEMM. Unlike there, the two passes are sep
 the pipeline can schedule them apart from the dense model.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -23,7 +24,13 @@ class Backend(Protocol):
     buffers: TableBuffers
     width: int  # the total of all features' padded widths
 
-    def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
+    def share_matrix(self, first_columns: Sequence[int]) -> None:
+        """Have each feature's sums begin at one of these columns, of a matrix for several backends.
+
+        `look_up` then fills them in the `shared` matrix, and `update` takes its whole gradient.
+        """
+
+    def look_up(self, bags: Bags, shared: Tensor | None = None) -> tuple[Tensor, LookupContext]:
         """Return the summed bags [batch, width], and a context for `sort` and then `update`.
 
         Ids past the last offset are padding, and may have any value.

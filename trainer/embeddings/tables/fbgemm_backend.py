@@ -65,6 +65,7 @@ class FbgemmBackend:
         self._layouts = [shape.layout for shape in shapes]
         (self._gain,) = {layout.padding_gain for layout in self._layouts}
         (weights_dtype,) = {layout.dtype for layout in self._layouts}
+        self._columns = slice(None)
         self._rates: Rates | None = None
         self._has_few_ids = False  # in the latest lookup
         self.width = sum(padded(self._layouts[shard].width) for shard in shard_of_feature)
@@ -89,19 +90,28 @@ class FbgemmBackend:
         self.buffers = TableBuffers(self._layouts, memory)
         self._growing: list[GrowingTensor] = []
 
-    def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
+    def share_matrix(self, first_columns: Sequence[int]) -> None:
+        """FBGEMM makes a matrix of its own, which is copied. So the features must be adjacent."""
+        self._columns = slice(first_columns[0], first_columns[0] + self.width)
+
+    def look_up(self, bags: Bags, shared: Tensor | None = None) -> tuple[Tensor, LookupContext]:
         if self._rates and torch.is_grad_enabled():
             # A new tensor, as the previous lookup's pending update still refers to the old one.
             self._module.learning_rate_tensor = torch.tensor(next(self._rates) / self._gain)
         bags = without_padding(bags)
         self._has_few_ids = len(bags.ids) < PARALLEL_IDS * len(self._layouts)
-        return detach_graph(self._module(*bags))
+        sums, context = detach_graph(self._module(*bags))
+        if shared is None:
+            return sums, context
+        shared[:, self._columns] = sums
+        return shared, context
 
     def sort(self, context: LookupContext) -> LookupContext:
         return context  # FBGEMM sorts in its backward pass
 
     def update(self, context: LookupContext, gradient: Tensor) -> None:
         assert isinstance(context, Tensor)
+        gradient = gradient[:, self._columns]
         gradient = gradient.contiguous() if self._gain == 1 else gradient * self._gain
         threads = one_thread() if self._has_few_ids else nullcontext()
         # Handing the call to autograd's own thread would cost more than the call.

@@ -46,6 +46,7 @@ class TritonBackend:
         rows = [shape.rows for shape in shapes]
         starts = list(accumulate(rows, initial=0))
         self._first_keys = torch.tensor([starts[n] for n in shard_of_feature], device=device)
+        self._first_columns: Tensor | None = None
         self._rates: DeviceRates | None = None
         self._updates = torch.zeros((), dtype=torch.int64, device=device)
         settings = [optimizer.lr, optimizer.eps, *optimizer.betas, 1.0, 1.0]
@@ -63,10 +64,13 @@ class TritonBackend:
         }
         self._lay_out(words, rows)
 
-    def look_up(self, bags: Bags) -> tuple[Tensor, LookupContext]:
-        weights = self._parts[0]
-        sums = sum_features(weights, bags, self._features, None, self._dtype, self._first_keys)
-        return sums, bags
+    def share_matrix(self, first_columns: Sequence[int]) -> None:
+        self._first_columns = torch.tensor(first_columns, dtype=torch.int32, device=self._device)
+
+    def look_up(self, bags: Bags, shared: Tensor | None = None) -> tuple[Tensor, LookupContext]:
+        first_columns = None if shared is None else self._first_columns
+        layout = self._dtype, self._first_keys, shared, first_columns
+        return sum_features(self._parts[0], bags, self._features, None, *layout), bags
 
     def sort(self, context: LookupContext) -> LookupContext:
         assert isinstance(context, Bags)
@@ -75,7 +79,7 @@ class TritonBackend:
     def update(self, context: LookupContext, gradient: Tensor) -> None:
         assert isinstance(context, SortedIds)
         self._advance()
-        update_rows(self._parts, context, gradient, self._step)
+        update_rows(self._parts, context, gradient, self._step, self._first_columns)
 
     def follow(self, rates: Rates) -> None:
         self._rates = None if rates.schedule.is_constant else DeviceRates(rates, self._device)

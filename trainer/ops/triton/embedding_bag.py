@@ -2,9 +2,12 @@
 
 The tables have one width and are stacked in `rows` [rows, WIDTH]. A `key` is a row's index there,
 and `first_keys` [features] is where each feature's table starts, or None if the ids are keys. A
-`bag_row` is a bag's row in the output [samples * features, WIDTH], and so in its gradient.
-`offsets` lists the bags the other way round, by feature and then by sample. `BLOCK` is WIDTH
-rounded up to a power of two.
+`bag_row` is sample * features + feature. `offsets` lists the bags the other way round, by feature
+and then by sample. `BLOCK` is WIDTH rounded up to a power of two.
+
+The sums, and their gradient, are a matrix with `STRIDE` values from one sample to the next. Each
+feature begins at one of `first_columns` [features], which are multiples of 4. Without those, the
+features lie side by side.
 
 Ids past the last offset are padding, which no kernel reads.
 """
@@ -40,19 +43,25 @@ def sum_features(
     weights: Tensor | None,
     dtype: torch.dtype,
     first_keys: Tensor | None = None,
+    sums: Tensor | None = None,
+    first_columns: Tensor | None = None,
 ) -> Tensor:
-    """Return the bags' sums [samples, features * width]. `weights` is [ids]."""
+    """Return the bags' sums [samples, features * width], or fill some columns of `sums` with them.
+
+    `weights` is [ids].
+    """
     count = bags.offsets.numel() - 1
     samples = count // features
     width = rows.shape[1]
     block = triton.next_power_of_2(width)
     at_once = max(SUMMED_FLOATS // max(block, 16), 1)
-    sums = rows.new_empty((samples, features * width), dtype=dtype)
-    launch = launcher(_sum_bags, max(block // SUMMED_FLOATS, 1))
-    arguments = sums, rows, first_keys, bags.ids, bags.offsets, weights, samples, features
-    launch(
-        -(-count // at_once), *arguments, WIDTH=width, BLOCK=block, BAGS=at_once, AHEAD=ROWS_AHEAD
-    )
+    if sums is None:
+        sums = rows.new_empty((samples, features * width), dtype=dtype)
+    launcher(_sum_bags, max(block // SUMMED_FLOATS, 1))(
+        -(-count // at_once), sums, first_columns, rows, first_keys, bags.ids, bags.offsets,
+        weights, samples, features,
+        STRIDE=sums.stride(0), WIDTH=width, BLOCK=block, BAGS=at_once, AHEAD=ROWS_AHEAD,
+    )  # fmt: skip
     return sums
 
 
@@ -82,6 +91,7 @@ def bag_rows(
 @triton.jit(do_not_specialize=["samples", "features"], do_not_specialize_on_alignment=["ids"])
 def _sum_bags(
     sums: tl.tensor,
+    first_columns: tl.tensor,
     rows: tl.tensor,
     first_keys: tl.tensor,
     ids: tl.tensor,
@@ -89,15 +99,13 @@ def _sum_bags(
     weights: tl.tensor,
     samples: tl.tensor,
     features: tl.tensor,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     BAGS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """Fill `sums` [samples, features, WIDTH].
-
-    A program sums `BAGS` bags at once, with `AHEAD` loads in flight for each.
-    """
+    """A program sums `BAGS` bags at once, with `AHEAD` loads in flight for each."""
     bag = tl.program_id(0).to(tl.int64) * BAGS + tl.arange(0, BAGS)
     real = bag < samples * features
     column = tl.arange(0, BLOCK)[None, :]
@@ -124,8 +132,18 @@ def _sum_bags(
                 row *= tl.load(weights + start + done + n, done + n < length, 0.0)[:, None]
             total += row
         done += AHEAD
-    bag_row = (bag - feature * samples) * features + feature
-    tl.store(sums + bag_row[:, None] * WIDTH + column, total, real[:, None] & (column < WIDTH))
+    at = (bag - feature * samples) * STRIDE + first_column(first_columns, feature, real, WIDTH)
+    tl.store(sums + at[:, None] + column, total, real[:, None] & (column < WIDTH))
+
+
+@triton.jit
+def first_column(
+    first_columns: tl.tensor, feature: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    if first_columns is None:
+        return feature * WIDTH
+    else:  # or Triton would compile this for None too
+        return tl.multiple_of(tl.load(first_columns + feature, real, 0), 4)
 
 
 @triton.jit(

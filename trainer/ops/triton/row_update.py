@@ -25,7 +25,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainer.ops.pooling import SortedIds
-from trainer.ops.triton.embedding_bag import NO_KEY, launcher
+from trainer.ops.triton.embedding_bag import NO_KEY, first_column, launcher
 
 STORE_SUM = tl.constexpr("store_sum")
 ADAGRAD = tl.constexpr("adagrad")
@@ -54,11 +54,16 @@ class Step(NamedTuple):
 
 
 def update_rows(
-    parts: Sequence[Tensor], ids: SortedIds, gradient: Tensor, step: Step | None
+    parts: Sequence[Tensor],
+    ids: SortedIds,
+    gradient: Tensor,
+    step: Step | None,
+    first_columns: Tensor | None = None,
 ) -> None:
     """Apply `step` once to each key's row, with the sum of its gradients. Without, store that sum.
 
-    `parts` are the weights [rows, width] and each optimizer state.
+    `parts` are the weights [rows, width] and each optimizer state. The `gradient` [samples,
+    columns] may be a slice of a wider matrix.
     """
     count = ids.keys.numel()
     width = parts[0].shape[1]
@@ -72,10 +77,13 @@ def update_rows(
     runs = edges, ids.keys, count
     sizes = {"BLOCK": block, "CHUNK": chunk}
     row = {"OPTIMIZER": optimizer, "COLUMNS": columns, "WIDTH": width}
+    if gradient.stride(1) != 1:
+        gradient = gradient.contiguous()
+    features = gradient.shape[1] // width if first_columns is None else len(first_columns)
 
     launcher(_update_within_chunks, warps)(
-        chunks, *table, settings, seed, *runs, gradient.contiguous(), ids.bags,
-        **row, **sizes, AHEAD=GRADIENTS_AHEAD,
+        chunks, *table, settings, seed, *runs, gradient, first_columns, ids.bags,
+        **row, **sizes, FEATURES=features, STRIDE=gradient.stride(0), AHEAD=GRADIENTS_AHEAD,
     )  # fmt: skip
     if chunks >= 2 * SPAN:
         launcher(_sum_spans, warps)(chunks // SPAN - 1, *runs, **sizes, SPAN=SPAN)
@@ -95,12 +103,15 @@ def _update_within_chunks(
     keys: tl.tensor,
     count: tl.tensor,
     gradient: tl.tensor,
+    first_columns: tl.tensor,
     bag_rows: tl.tensor,
     OPTIMIZER: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
+    FEATURES: tl.constexpr,
+    STRIDE: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
     chunk = tl.program_id(0).to(tl.int64)
@@ -112,8 +123,8 @@ def _update_within_chunks(
     scalars = _load_settings(settings)
     edges = edges + chunk * 2 * BLOCK + column
     inherited = tl.load(keys + at - 1, at > 0, NO_KEY)
-    own = at + tl.arange(0, CHUNK)
-    if tl.max(tl.load(keys + own, own < count, NO_KEY)) == NO_KEY:
+    whole = at + tl.arange(0, CHUNK)
+    if tl.max(tl.load(keys + whole, whole < count, NO_KEY)) == NO_KEY:
         at = end
     total = tl.zeros((BLOCK,), tl.float32)
     while at < end:
@@ -123,9 +134,11 @@ def _update_within_chunks(
         for n in tl.static_range(AHEAD + 1):
             key += (tl.load(keys + at + n, at + n < count, NO_KEY),)
         for n in tl.static_range(AHEAD):
-            bag_row = tl.load(bag_rows + at + n, at + n < count, 0).to(tl.int64)
-            there = within & (key[n] != NO_KEY)
-            parts += (tl.load(gradient + bag_row * WIDTH + column, there, 0.0),)
+            bag_row = tl.load(bag_rows + at + n, at + n < count, 0)
+            real = key[n] != NO_KEY
+            sample = gradient + (bag_row // FEATURES).to(tl.int64) * STRIDE
+            own = sample + first_column(first_columns, bag_row % FEATURES, real, WIDTH)
+            parts += (tl.load(own + column, within & real, 0.0),)
         for n in tl.static_range(AHEAD):
             steps = (key[n] != key[n + 1]) & (key[n] != inherited) & (key[n] != NO_KEY)
             rows += (_load_row(table, key[n], steps, OPTIMIZER, WIDTH, BLOCK),)

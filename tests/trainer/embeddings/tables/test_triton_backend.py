@@ -120,6 +120,41 @@ def test_fbgemms_update_gives_the_same_bits_on_one_thread_and_on_two(layout):
         torch.set_num_threads(1)
 
 
+def in_shared_matrix(first_columns):
+    """Return a `train` whose sums lie among others', and whose gradient is a slice too."""
+
+    def train(backend, bags, gradient):
+        samples, width = len(gradient), backend.width // FEATURES
+        own = [column for first in first_columns for column in range(first, first + width)]
+        shared = gradient.new_full((samples, max(own) + 9), 7)
+        wider = gradient.new_full((samples, max(own) + 14), torch.nan)[:, 4:]
+        wider[:, own] = gradient
+        backend.share_matrix(first_columns)
+        backend.update(backend.sort(backend.look_up(bags, shared)[1]), wider)
+        sums = shared[:, own]
+        shared[:, own] = 7
+        assert (shared == 7).all()
+        return sums
+
+    return train
+
+
+def check_shared_matrix(make_backend, device, first_columns=(40, 4, 24, 12)):
+    layout = RowLayout("rowwise_adagrad", 5)
+    train = in_shared_matrix(first_columns)
+    check_training(make_backend, layout, [(1, 2, 0), (4, 6, 9)], device, train=train)
+
+
+def test_backends_train_in_some_columns_of_a_shared_matrix(interpreter):
+    check_shared_matrix(FbgemmBackend, CPU, (4, 12, 20, 28))
+    interpreter.run(1, lambda comm: check_shared_matrix(backend_for(GPU), CPU))
+
+
+@pytest.mark.gpu
+def test_triton_kernels_train_in_some_columns_of_a_shared_matrix():
+    check_shared_matrix(backend_for(GPU), GPU)
+
+
 def test_interpreted_triton_kernels_train_as_plain_pytorch_does(interpreter):
     def work(comm):
         from trainer.ops.triton import row_update
