@@ -31,6 +31,7 @@ from trainer.core.sections.cluster import ClusterConfig
 from trainer.runtime import gpus
 
 MAX_WORKERS_PER_CORE = 4
+EMBEDDED_LABEL = "shardline/embedded"  # of the node, which offers just this process's usable GPUs
 
 _PR_SET_CHILD_SUBREAPER = 36
 # A socket's path has at most 107 bytes. Ray's session takes 64 of them, and our folder's name 19.
@@ -191,6 +192,7 @@ def _start_ray(cpus: int, usable_gpus: int, scratch: str) -> None:
             num_gpus=usable_gpus,
             object_store_memory=2**29,
             include_dashboard=False,
+            labels={EMBEDDED_LABEL: "true"},
             logging_level=logging.ERROR,
             log_to_driver=False,
             _temp_dir=None if keeps_logs else scratch,

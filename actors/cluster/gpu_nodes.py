@@ -1,7 +1,8 @@
 """Finds which of a cluster's nodes have usable GPUs, and which GPU Ray has given each bundle.
 
 The Ray tasks here are nested functions, which Ray pickles by value. A module-level function would
-make the task's process import `actors`, and with it torch.
+make the task's process import `actors`, and with it torch. Even so, each takes seconds to start,
+and an embedded cluster does without them.
 """
 
 import os
@@ -16,6 +17,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
+from actors.cluster.connection import EMBEDDED_LABEL
 from trainer.core.errors import UserError
 from trainer.runtime import gpus
 
@@ -45,10 +47,12 @@ class AssignedGpu:
 
 
 def gpu_nodes() -> list[GpuNode]:
-    """Return the live nodes that offer GPUs, each with its faults.
+    """Return a joined cluster's live nodes that offer GPUs, each with its faults.
 
     Ray chooses among a node's GPUs by itself, so one unusable GPU rules out the whole node.
     """
+    if _is_embedded():
+        return []
     nodes = {
         node["NodeID"]: node
         for node in ray.nodes()
@@ -66,6 +70,10 @@ def gpu_nodes() -> list[GpuNode]:
         count = int(node["Resources"]["GPU"])
         found.append(GpuNode(node_id, node["NodeManagerAddress"], count, faults))
     return found
+
+
+def _is_embedded() -> bool:
+    return any(EMBEDDED_LABEL in node["Labels"] for node in ray.nodes())
 
 
 def _survey_nodes(nodes: list[str]) -> dict[str, gpus.Survey]:
@@ -116,6 +124,8 @@ def assigned_gpus(group: PlacementGroup, share: float) -> list[AssignedGpu] | No
     `share` is the fraction of a GPU in each bundle. A task asks ahead of the actors, which would
     learn it too late: importing FBGEMM fixes which GPUs a process sees.
     """
+    if _is_embedded() and (assigned := _all_gpus_here(group.bundle_count, share)):
+        return assigned
 
     @ray.remote(num_cpus=0, num_gpus=share, max_retries=0, runtime_env={"env_vars": KEEP_VISIBLE})
     def find_gpu() -> tuple[int, str, str | None]:
@@ -139,6 +149,25 @@ def assigned_gpus(group: PlacementGroup, share: float) -> list[AssignedGpu] | No
     except RayError:
         return None
     for _, _, missing in answers:
-        if missing:
-            raise UserError(f"cluster.device: {missing} Or choose the device cpu.")
+        _refuse_if(missing)
     return [AssignedGpu(position, own) for position, own, _ in answers]
+
+
+def _all_gpus_here(bundles: int, share: float) -> list[AssignedGpu] | None:
+    """Deal this machine's GPUs out to the bundles, unless they leave Ray some to choose from."""
+    survey = gpus.survey()
+    usable = survey.usable
+    each = int(1 / share)
+    if len(usable) > 1 and bundles != each * len(usable):
+        return None
+    _refuse_if(gpus.missing_build_tool())
+    offered = os.environ.get("CUDA_VISIBLE_DEVICES")
+    ids = offered.split(",") if offered else [str(gpu.index) for gpu in usable]
+    if survey.faults:  # as Ray was told
+        ids = [gpu.uuid for gpu in usable]
+    return [AssignedGpu(n // each, ids[n // each]) for n in range(bundles)]
+
+
+def _refuse_if(missing_tool: str | None) -> None:
+    if missing_tool:
+        raise UserError(f"cluster.device: {missing_tool} Or choose the device cpu.")

@@ -89,9 +89,14 @@ def test_workers_avoid_faulty_nodes_and_see_each_others_gpus_but_not_another_job
 
 def test_the_embedded_cluster_offers_only_usable_gpus_and_names_missing_build_tools(tmp_path):
     program = """
-    with connection.connect(ClusterConfig()):
+    with connection.connect(ClusterConfig(workers=4)):
         with placement.reserve(resolved(), recovering=False) as room:
             found["bundles"] = [[bundle.visible, bundle.gpu] for bundle in room.bundles]
+        with placement.reserve(resolved(workers=4, gpus_per_worker=0.5), False) as room:
+            found["halves"] = [[len(bundle.visible), bundle.gpu] for bundle in room.bundles]
+        with placement.reserve(resolved(workers=1), False) as one:
+            with placement.reserve(resolved(workers=1), False) as other:
+                found["apart"] = [room.bundles[0].visible for room in (one, other)]
         os.remove(os.environ["CC"])
         try:
             with placement.reserve(resolved(), recovering=False):
@@ -105,4 +110,7 @@ def test_the_embedded_cluster_offers_only_usable_gpus_and_names_missing_build_to
     found = drive(environment(tmp_path / "home", CC=str(compiler), **gpus), PRELUDE + program)
     assert found["bundles"] == [[[uuid_of(1), uuid_of(2)], gpu] for gpu in (0, 1)]
     assert found["said"][0].startswith("Some GPUs are left out. Tesla T4")
-    assert "on 127.0.0.1, Triton's GPU kernels need a C compiler" in found["refusal"]
+    assert found["halves"] == [[2, 0], [2, 0], [2, 1], [2, 1]]
+    (first,), (second,) = found["apart"]
+    assert {first, second} == {uuid_of(1), uuid_of(2)}
+    assert "cluster.device: Triton's GPU kernels need a C compiler" in found["refusal"]
