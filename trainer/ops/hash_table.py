@@ -40,7 +40,7 @@ class HashTable:
 
     A bucket holds only a position, and a probe matches if `keys[position]` is the wanted key. So
     giving a position to another key deletes nothing: the old bucket just goes stale. `tidy`
-    rebuilds the buckets before stale ones can fill the table.
+    rebuilds the buckets before half of them can be in use.
     """
 
     def __init__(self, positions: int, buckets_per_position: int, device: torch.device) -> None:
@@ -61,7 +61,7 @@ class HashTable:
 
     def tidy(self, replaced: int) -> None:
         """Rebuild the buckets in place if need be, before a `put` that replaces up to so many."""
-        if self._stale + replaced > len(self.keys):
+        if len(self.keys) + self._stale + replaced > len(self._buckets) // 2:
             self._buckets.zero_()
             self._insert_all(len(self.keys))
         self._stale += replaced

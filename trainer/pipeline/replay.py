@@ -29,6 +29,8 @@ from trainer.runtime.cuda_graph import GraphPool, borrowed
 CYCLE = 16
 # Capturing a tick takes longer than issuing it, so it pays only with this many still to come.
 LEAST_TICKS = 3 * CYCLE
+# Bytes. One launch for many tensors moves them at a fifth of a plain copy's speed.
+LARGE_COPY = 2**20
 
 Issue = Callable[[InFlight, Segment], None]
 
@@ -288,8 +290,14 @@ def _copy(targets: list[Any], sources: list[Any]) -> None:
     for target, source in zip(_tensors(targets), _tensors(sources), strict=True):
         assert target.shape == source.shape, "a shape has changed, but `shapes()` has not"
         pairs[target.data_ptr(), target.shape, target.stride(), target.dtype] = target, source
-    if pairs:
-        targets, sources = map(list, zip(*pairs.values(), strict=True))
+    small = []
+    for target, source in pairs.values():
+        if target.nbytes < LARGE_COPY:
+            small.append((target, source))
+        else:
+            target.copy_(source)
+    if small:
+        targets, sources = map(list, zip(*small, strict=True))
         torch._foreach_copy_(targets, sources)
 
 

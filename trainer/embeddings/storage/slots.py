@@ -18,7 +18,7 @@ from trainer.ops.hash_table import HashTable, extended, zeros
 from trainer.ops.jagged import index_type
 from trainer.ops.swap import operators_for
 
-BUCKETS_PER_SLOT = 6  # at most a third are then in use, half of those stale
+BUCKETS_PER_SLOT = 6  # which leaves two for stale entries
 AGES = 2**16  # are capped so that they sort as 16 bits, in two passes
 NEVER_HIT_AGING = 16  # a higher factor gains little, and is slower to forget rows that went cold
 
