@@ -56,7 +56,7 @@ class HashTable:
 
     def put(self, positions: Tensor, keys: Tensor) -> None:
         """Insert keys that are not in the table, replacing the keys that had these positions."""
-        self.keys.index_copy_(0, positions, keys)
+        self._operators.scatter(self.keys, positions, keys)
         self._operators.insert(self._buckets, positions, keys)
 
     def tidy(self, replaced: int) -> None:

@@ -32,6 +32,9 @@ class Bags(NamedTuple):
 
     ids: Tensor
     offsets: Tensor  # [features * batch + 1]
+    # [ids]: where a GPU's update finds each id in turn, in place of sorting them. Equal ids must be
+    # adjacent in this order, and the padding last.
+    order: Tensor | None = None
 
 
 class Spans(NamedTuple):

@@ -24,6 +24,12 @@ class Operators(Protocol):
         On a GPU, the result is padded with zeros to `limit`.
         """
 
+    def sort(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the keys with equal ones adjacent, and where each was. On a GPU, 0 comes last."""
+
+    def scatter(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
+        """Set `target[indices]` to `values` [indices] or [1]. `target[0]` may be left out."""
+
     def find(self, buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
         """Return each wanted key's position in `keys`, or 0, by linear probing in `buckets`."""
 

@@ -20,6 +20,14 @@ def compact(values: Tensor, limit: int) -> Tensor:
     return values[values != 0]
 
 
+def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
+    return keys.sort()  # only a rising sort goes by radix
+
+
+def scatter(target: Tensor, indices: Tensor, values: Tensor) -> None:
+    target[indices] = values.to(target.dtype)
+
+
 def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:
     return torch.from_numpy(_find(buckets.numpy(), keys.numpy(), wanted.contiguous().numpy()))
 

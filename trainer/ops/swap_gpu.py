@@ -18,19 +18,34 @@ from trainer.ops.triton import swap as kernels
 from trainer.runtime.triton_launcher import Launcher
 
 KEYS_PER_PROGRAM = 128
+SCATTERED = 1024  # values, by each program
 # PCIe limits a swap, and a few SMs with many loads in flight saturate it. The rest keep computing.
 SWAP_PROGRAMS = 8
 SWAP_WARPS = 32
 SWAP_FLOATS = 2**14  # that a program loads at a time, from the cache and from the host each
 MAKE_FLOATS = 2**11  # that a program initialises
 
+_scatter = Launcher(kernels.scatter)
 _swap = Launcher(kernels.swap, SWAP_WARPS)
 _make_rows = Launcher(kernels.make_rows)
 
 
 def compact(values: Tensor, limit: int) -> Tensor:
     real = values != 0
-    return values.new_zeros(limit + 1).scatter_(0, real.cumsum(0) * real, values)[1:]
+    compacted = values.new_zeros(limit + 1)
+    scatter(compacted, real.cumsum(0).where(real, 0), values)
+    return compacted[1:]
+
+
+def sort(keys: Tensor) -> tuple[Tensor, Tensor]:
+    return keys.sort(stable=True, descending=True)
+
+
+def scatter(target: Tensor, indices: Tensor, values: Tensor) -> None:
+    # Most indices are padding, and PyTorch's writes to `target[0]` would wait for each other.
+    step = int(len(values) > 1)
+    programs = triton.cdiv(len(indices), SCATTERED)
+    _scatter(programs, target, indices, values, len(indices), STEP=step, BLOCK=SCATTERED)
 
 
 def find(buckets: Tensor, keys: Tensor, wanted: Tensor) -> Tensor:

@@ -158,11 +158,11 @@ def test_a_warm_start_under_other_optimizers_takes_only_the_weights(ranks, sprea
 @gpu
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("sparse", OPTIMIZERS)
-def test_each_optimizer_resumes_on_a_gpu(gpu_ranks, spread_file, sparse, workers):
+def test_each_optimizer_resumes_bit_for_bit_on_a_gpu(gpu_ranks, spread_file, sparse, workers):
     config = config_of(spread_file, sparse)
     interrupted = resumed(gpu_ranks, workers, config, *STOPS).tensors()
     whole = run(gpu_ranks, workers, config, STOPS[-1]).tensors()
-    torch.testing.assert_close(interrupted, whole, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(interrupted, whole, atol=0, rtol=0)
 
 
 @gpu

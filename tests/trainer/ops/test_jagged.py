@@ -38,6 +38,6 @@ def test_the_gpus_kernel_copies_spans_in_the_interpreter(interpreter):
 
 
 def test_padding_among_single_ids_becomes_empty_bags():
-    ids, offsets = one_bag_per_id(torch.tensor([NO_ID, 5, 0, NO_ID, 5, NO_ID]))
+    ids, offsets, _ = one_bag_per_id(torch.tensor([NO_ID, 5, 0, NO_ID, 5, NO_ID]))
     assert offsets.tolist() == [0, 0, 1, 2, 2, 3, 3]
     assert ids[:3].tolist() == [5, 0, 5]

@@ -48,6 +48,7 @@ class Cache(ABC):
     """
 
     store: RecordStore
+    _has_every_row = False  # whether none is left to initialise
 
     def __init__(
         self,
@@ -115,9 +116,13 @@ class Cache(ABC):
         return self.slots.make_room(ids)
 
     def _assign_slots(self, bags: Bags) -> tuple[Bags, Moves]:
-        """Return the bags with slots for ids, and the moves that must precede their lookup."""
-        slots, moves = self.slots.assign(self.index.keys_of_bags(bags))
-        return Bags(slots, bags.offsets), moves
+        """Return the bags with slots for ids, and the moves that must precede their lookup.
+
+        Their update goes in the order of the keys. That of the slots would round its sums in
+        another way after a resume, which gives out new ones.
+        """
+        slots, order, moves = self.slots.assign(self.index.keys_of_bags(bags))
+        return Bags(slots, bags.offsets, order), moves
 
     def _plan_swap(
         self, memory: HostMemory, incoming: Tensor, sources: Tensor, targets: Tensor
@@ -129,7 +134,7 @@ class Cache(ABC):
         """
         counts = torch.stack([incoming, sources, targets]).count_nonzero(1)
         route = self._operators.route(len(memory.records), sources, targets)
-        return [incoming * (sources == 0), counts, *route]
+        return [incoming.where(sources == 0, 0), counts, *route]
 
     def _swap(
         self, memory: HostMemory, slots: Tensor, plan: Sequence[Tensor], distinct: Tensor
@@ -142,8 +147,9 @@ class Cache(ABC):
         new_keys, counts, *route = plan
         parts = self.backend.buffers.parts(0)
         self._operators.swap(memory.records, list(parts.values()), slots, route)
-        typed = list(self.layout.typed(parts).values())
-        self._operators.make_rows(typed, slots, new_keys, self._initial_rows)
+        if not self._has_every_row:
+            typed = list(self.layout.typed(parts).values())
+            self._operators.make_rows(typed, slots, new_keys, self._initial_rows)
         return torch.cat([distinct[None], counts])
 
     def _rows(self, keys: Tensor, tensors: dict[str, Tensor], indices: Tensor) -> Iterator[Rows]:

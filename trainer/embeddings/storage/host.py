@@ -18,6 +18,7 @@ from trainer.embeddings.tables.row_layout import RowLayout
 from trainer.ops.hash_table import zeros
 from trainer.ops.initializer import row_blocks
 from trainer.ops.jagged import Bags, index_type
+from trainer.ops.swap import operators_for
 from trainer.runtime.growing_tensor import GrowingTensor
 from trainer.runtime.host_memory import HostMemory
 from trainer.runtime.memory_stats import node_ram
@@ -85,10 +86,11 @@ class HostStore:
         sources = self._record_of_key[incoming].long()
         leaves = outgoing != 0
         adds = leaves & (sources == 0)
-        targets = torch.where(adds, adds.cumsum(0) + self._used, sources * leaves)
+        targets = torch.where(adds, adds.cumsum(0) + self._used, sources.where(leaves, 0))
         self._used += adds.sum()
-        self._record_of_key.index_fill_(0, incoming, 0)
-        self._record_of_key.index_copy_(0, outgoing, targets.to(self._record_of_key.dtype))
+        scatter = operators_for(self._device).scatter
+        scatter(self._record_of_key, incoming, incoming.new_zeros(1))
+        scatter(self._record_of_key, outgoing, targets)
         return sources, targets
 
     def find(self, keys: Tensor) -> Tensor:
@@ -144,6 +146,7 @@ class HostCache(Cache):
         self.store = HostStore(self.index.count, self.layout, device)
         if spec.preallocates:
             self.store.preallocate(self._initial_rows)
+            self._has_every_row = True
 
     def reserve(self, rows: int) -> None:
         if rows > self.store.memory.capacity:

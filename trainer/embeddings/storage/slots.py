@@ -70,25 +70,25 @@ class Slots:
         self.hash_table.tidy(most_moves)
         return most_moves
 
-    def assign(self, keys: Tensor) -> tuple[Tensor, Moves]:
-        """Return the slot of each key, and the moves that must be made before they are used.
+    def assign(self, keys: Tensor) -> tuple[Tensor, Tensor, Moves]:
+        """Return each key's slot, the order that sorts the keys, and the moves that fill the slots.
 
-        The key 0 is padding, and gets the slot 0.
+        The key 0 is padding, and gets the slot 0. On a GPU, it is last in that order.
         """
         assert len(keys) <= self._most_ids, "`make_room` comes first"
         self._clock += 2
-        ordered = keys.to(index_type(self._keys)).sort().values.long()
-        distinct = ordered * (ordered != F.pad(ordered, (1, 0))[:-1])  # repeats become 0
+        ordered, order = self._operators.sort(keys.to(index_type(self._keys)))
+        distinct = ordered.where(ordered != F.pad(ordered, (1, 0))[:-1], 0).long()
         hits = self.hash_table.find(distinct)
-        self._last_use[hits] = self._clock
+        self._operators.scatter(self._last_use, hits, self._clock)
 
-        incoming = self._operators.compact(distinct * (hits == 0), min(len(keys), self.count))
-        taken = self._victims(len(incoming)) * (incoming != 0)
-        self._last_use[taken] = self._clock - 1
+        incoming = self._operators.compact(distinct.where(hits == 0, 0), min(len(keys), self.count))
+        taken = self._victims(len(incoming)).where(incoming != 0, 0)
+        self._operators.scatter(self._last_use, taken, self._clock - 1)
         outgoing = self.hash_table.keys[taken]
         self.hash_table.put(taken, incoming)
         moves = Moves(taken, incoming, outgoing, distinct.count_nonzero())
-        return self.hash_table.find(keys), moves
+        return self.hash_table.find(keys), order, moves
 
     def _victims(self, wanted: int) -> Tensor:
         """Return the `wanted` slots to evict, from one stripe. Batches take the stripes in turn.

@@ -100,7 +100,7 @@ class FbgemmBackend:
             self._module.learning_rate_tensor = torch.tensor(next(self._rates) / self._gain)
         bags = without_padding(bags)
         self._has_few_ids = len(bags.ids) < PARALLEL_IDS * len(self._layouts)
-        sums, context = detach_graph(self._module(*bags))
+        sums, context = detach_graph(self._module(bags.ids, bags.offsets))
         if shared is None:
             return sums, context
         shared[:, self._columns] = sums

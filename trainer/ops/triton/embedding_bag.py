@@ -68,11 +68,14 @@ def sum_features(
 def sort_bags(
     bags: Bags, features: int, rows: int, first_keys: Tensor | None = None
 ) -> pooling.SortedIds:
-    """Sort the ids by key. All keys are below `rows`."""
+    """Sort the ids by key, unless the bags come with an order. All keys are below `rows`."""
     keys = bags.ids.new_empty(bags.ids.shape, dtype=index_type(rows - 1))
     unsorted = bag_rows(bags, features, keys, first_keys)
-    # Falling order puts the padding last, where its length does not shift the update's chunks.
-    keys, order = keys.sort(stable=True, descending=True)
+    if (order := bags.order) is None:
+        # Falling order puts the padding last, where its length does not shift the update's chunks.
+        keys, order = keys.sort(stable=True, descending=True)
+    else:
+        keys = keys.gather(0, order)
     return pooling.SortedIds(keys, unsorted.gather(0, order))
 
 

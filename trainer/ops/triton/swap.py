@@ -30,6 +30,20 @@ def first_bucket(keys: tl.tensor, size: tl.tensor) -> tl.tensor:
     return tl.umulhi(hashed, tl.zeros_like(hashed) + size.to(tl.uint64)).to(tl.int64)
 
 
+@triton.jit(do_not_specialize=["count"])
+def scatter(
+    target: tl.tensor,
+    indices: tl.tensor,
+    values: tl.tensor,
+    count: tl.tensor,
+    STEP: tl.constexpr,  # from one of the values to the next
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.load(indices + at, at < count, 0)
+    tl.store(target + index, tl.load(values + at * STEP, index != 0), index != 0)
+
+
 @triton.jit(do_not_specialize=["size", "count"])
 def find(
     buckets: tl.tensor,

@@ -21,6 +21,7 @@ from trainer.embeddings.tables.dirty import DirtyLevel
 from trainer.ops import swap
 from trainer.ops.initializer import initial_rows
 from trainer.ops.jagged import Bags
+from trainer.ops.pooling import NO_KEY
 
 ROWS, SEED, SCALE = 40, 3, 0.3
 
@@ -171,6 +172,32 @@ def test_interpreted_gpu_kernels_keep_every_row_as_a_dictionary_would(interprete
     interpreter.run(1, work)
 
 
+def check_update_order(device):
+    """A resumed run has the same rows in other slots."""
+    from trainer.ops.triton.embedding_bag import sort_bags
+
+    first, second = [7, 3, 7, 9, 3, 7], [3, 0, 3]
+    for earlier in ([], [9, 1, 7, 2]):
+        cache, _ = cache_of(device, "host", "sgd", 4, slots=30)
+        bring_in(cache, earlier, [], True, device)
+        bags = bags_of(first, second, device, padding=2 + len(earlier))
+        cache.make_room(len(bags.ids))
+        slot_bags, _ = cache.assign(bags, True)
+        slots, bag_rows = sort_bags(slot_bags, 2, rows=31)
+        ids = cache.slots.hash_table.keys[slots[:9]] - 1
+        assert ids.tolist() == [ROWS + 3, ROWS + 3, ROWS, 9, 7, 7, 7, 3, 3]
+        assert bag_rows[:9].tolist() == [1] * 3 + [0] * 6
+        assert (slots[9:] == NO_KEY).all()
+
+
+def test_an_interpreted_update_goes_by_the_rows_ids_whichever_slots_they_have(interpreter):
+    def work(comm):
+        with patch.object(swap, "swap_cpu", swap.operators_for(torch.device("cuda"))):
+            check_update_order(comm.device)
+
+    interpreter.run(1, work)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
@@ -220,7 +247,7 @@ def test_a_graph_replays_assign_and_swap():
     for count in range(0, 200, 2):
         first, second = torch.randint(rows, (2, count), generator=generator)
         bags = bags_of(first.tolist(), second.tolist(), device, capacity - 2 * count)
-        for buffer, values in zip(held, bags, strict=True):
+        for buffer, values in zip(held[:2], bags[:2], strict=True):
             buffer.copy_(values)
         cache.make_room(capacity)
         graph.replay()

@@ -22,7 +22,7 @@ def misses_of(slots, batches, device):
     misses = []
     for step, batch in enumerate(batches):
         slots.make_room(BATCH)
-        _, moves = slots.assign(torch.from_numpy(batch).to(device))
+        *_, moves = slots.assign(torch.from_numpy(batch).to(device))
         in_flight = batches[max(step + 1 - DEPTH, 0) : step + 1]
         assert not np.isin(moves.outgoing.cpu().numpy(), in_flight).any()
         misses.append(int(moves.incoming.count_nonzero()))

@@ -188,7 +188,7 @@ def test_a_replayed_graph_follows_the_ids_the_schedule_and_the_step_count(layout
             with torch.cuda.graph(held["graph"]):
                 held["sums"] = train(backend, Bags(*inputs[:2]), gradient)
             return sums
-        for buffer, values in zip(held["inputs"], (*bags, gradient), strict=True):
+        for buffer, values in zip(held["inputs"], (*bags[:2], gradient), strict=True):
             buffer[: len(values)] = values
         held["graph"].replay()
         return held["sums"]
