@@ -134,12 +134,13 @@ class _Lease:
     def write(self, name: str, data: bytes) -> None:
         def attempt() -> None:
             upload = holder_file(self._id, uuid.uuid4().hex)
-            self._without_retries.write(upload, data)
             try:
+                self._without_retries.write(upload, data)
                 self.confirm()
                 self._without_retries.rename(upload, name)
             except (OSError, RunError):
-                # Otherwise the move might still arrive, after a later write of the same name.
+                # An upload whose reply was lost is there all the same. And its move might still
+                # arrive, after a later write of the same name.
                 self._folder.remove(upload)
                 self.confirm()
                 raise

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
+from benchmarks.harness.proxy import CUT
 from tests.support.command import wait_until
 from tests.support.samples import click_config
 from trainer.checkpoint.catalog import Catalog
@@ -123,6 +124,23 @@ def test_the_lease_survives_an_outage_longer_than_its_term(folder, proxy):
         proxy.status = None
         commit.result()
     assert folder.sizes().keys() == {"lock", MANIFEST}
+
+
+def test_an_upload_whose_reply_is_lost_is_not_left_behind(folder, proxy):
+    def is_upload(request):
+        completes = request.method == "POST" and "uploadId" in request.query
+        return completes and "holder" in request.path and "alive" not in request.path
+
+    def cut_first_upload(request):
+        first = next(filter(is_upload, proxy.requests), None)
+        return CUT if is_upload(request) and request.path == first.path else None
+
+    with lock.locked(folder) as lease:
+        proxy.requests.clear()
+        proxy.before = cut_first_upload
+        lease.write("file", b"at the second attempt")
+    assert len({request.path for request in proxy.requests if is_upload(request)}) == 2
+    assert folder.names() == ["file", "lock"]
 
 
 def test_pruning_gives_up_on_the_other_files_once_one_has_waited_out_an_outage(folder, proxy):
