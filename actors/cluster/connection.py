@@ -47,6 +47,8 @@ _SYSTEM_CONFIG = {
     # Workers have a runtime environment, and so cannot use processes started ahead of them.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
+    # Or each worker would leave Ray's process group, and outlive a driver that dies as it starts.
+    "process_group_cleanup_enabled": False,
     "enable_metrics_collection": False,
     # Only a dashboard would show these, and a run that never ends would keep adding to them.
     "task_events_report_interval_ms": 0,
@@ -212,10 +214,8 @@ def _scratch_folder() -> Iterator[str]:
     """Yield a folder with a short path, which is removed even if this process is killed."""
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
     folder = tempfile.mkdtemp(prefix="shardline-", dir=None if is_short else "/tmp")
-    # The pipe closes when this process dies. The shell then gives Ray a second to die too. A worker
-    # that is just starting takes longer, and makes the folders that its arguments name anew.
-    awaited = 'while grep -qsF -- "$0/" /proc/[0-9]*/cmdline; do sleep 1; done'
-    command = ["sh", "-c", f'read _; sleep 1; {awaited}; rm -rf -- "$0"', folder]
+    # The pipe closes when this process dies. The shell then gives Ray a second to die too.
+    command = ["sh", "-c", 'read _; sleep 1; rm -rf -- "$0"', folder]
     with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0) as cleaner:
         try:
             yield folder

@@ -1,9 +1,8 @@
 """The embedded cluster stays on the machine and ends with the run; a job joins its cluster."""
 
+import os
 import re
 import socket
-import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from ipaddress import ip_address
@@ -43,6 +42,8 @@ def test_the_embedded_cluster_keeps_to_loopback_and_ends_on_ctrl_c(tmp_path, con
                 with suppress(psutil.NoSuchProcess):
                     sockets += process.net_connections("inet")
                     commands += process.cmdline()
+            of_ray = [p for p in family if p.name().startswith(("ray", "gcs_server"))]
+            groups = {os.getpgid(process.pid) for process in of_ray}
             running.interrupt()
             stopped = running.finish()
         proxy.setblocking(False)
@@ -52,6 +53,8 @@ def test_the_embedded_cluster_keeps_to_loopback_and_ends_on_ctrl_c(tmp_path, con
     assert sum(s.status == psutil.CONN_LISTEN for s in sockets) >= 5
     assert [s for s in sockets if not all(is_loopback(a.ip) for a in (s.laddr, s.raddr) if a)] == []
     assert [x for x in commands if x.endswith(("monitor.py", "dashboard.py"))] == []
+    # A killed driver takes that group with it, and so a worker too that is still starting.
+    assert len(of_ray) >= 4 and len(groups) == 1
     assert (stopped.code, stopped.stderr) == (130, "")
     assert [process for process in family if process.is_running()] == []
     assert list((tmp_path / "home").glob("*ray*")) == []
@@ -85,19 +88,6 @@ def test_a_killed_run_leaves_rays_session_only_in_ray_tmpdir(tmp_path, config, i
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
-
-
-def test_a_killed_drivers_folder_goes_only_after_a_starting_worker_that_makes_it_anew():
-    program = """if True:
-        import os, subprocess
-        from actors.cluster.connection import _scratch_folder
-        with _scratch_folder() as folder:
-            subprocess.Popen(["sh", "-c", 'sleep 3; mkdir -p "$0"; echo "$0"', f"{folder}/logs"])
-            os.kill(os.getpid(), 9)
-    """
-    printed = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True)
-    assert printed.stdout.endswith("/logs\n")
-    wait_until(lambda: not Path(printed.stdout.strip()).parent.exists())
 
 
 def test_ctrl_c_while_the_cluster_starts_leaves_no_process(tmp_path, config):
