@@ -20,7 +20,7 @@ from trainer.runtime.triton_launcher import Launcher
 KEYS_PER_PROGRAM = 128
 SCATTERED = 1024  # values, by each program
 # PCIe limits a swap, and a few SMs with many loads in flight saturate it. The rest keep computing.
-SWAP_PROGRAMS = 8
+SWAP_PROGRAMS = 6
 SWAP_WARPS = 32
 SWAP_FLOATS = 2**14  # that a program loads at a time, from the cache and from the host each
 MAKE_FLOATS = 2**11  # that a program initialises
