@@ -51,7 +51,6 @@ class DiskIndex:
         self._stride = int((each + 8 * math.sqrt(each) + 16) / MAX_LOAD)  # between partitions
         size = (1 + PARTITIONS * self._stride) * _ENTRY.itemsize
         self._table = mapped_zeros(size, huge_pages=False).view(_ENTRY)
-        self._words = self._table["word"]
         self._sizes = np.ones(PARTITIONS, np.int64)  # the entries that each partition has in use
         self._counts = np.zeros(PARTITIONS, np.int64)  # and its keys
         self._with_flags = np.zeros(len(_ALL_FLAGS), np.int64)  # how many keys have these flags
@@ -82,23 +81,21 @@ class DiskIndex:
         return locations
 
     def set_locations(self, entries: np.ndarray, locations: np.ndarray | int) -> None:
-        self._table["location"][entries] = locations & (2**32 - 1)
-        self._set_bits(entries, _LOCATION_SHIFT, 0b11, locations >> 32)
+        _set_locations(self._table, entries, _for_each(entries, locations))
 
     def flags(self, entries: np.ndarray) -> np.ndarray:
-        return self._words[entries] & TOUCHED
+        flags: np.ndarray = _bits(self._table, entries, 0, TOUCHED)
+        return flags
 
     def set_flags(self, entries: np.ndarray, flags: np.ndarray | int) -> None:
-        """The entries must be distinct."""
-        self._with_flags -= np.bincount(self.flags(entries), minlength=len(_ALL_FLAGS))
-        self._set_bits(entries, 0, TOUCHED, flags)
-        self._with_flags += np.bincount(self.flags(entries), minlength=len(_ALL_FLAGS))
+        _set_flags(self._table, entries, _for_each(entries, flags), self._with_flags)
 
     def uses(self, entries: np.ndarray) -> np.ndarray:
-        return self._words[entries] >> _USES_SHIFT & MAX_USES
+        uses: np.ndarray = _bits(self._table, entries, _USES_SHIFT, MAX_USES)
+        return uses
 
     def count_use(self, entries: np.ndarray) -> None:
-        self._set_bits(entries, _USES_SHIFT, MAX_USES, np.minimum(self.uses(entries) + 1, MAX_USES))
+        _count_use(self._table, entries)
 
     def halve_uses(self, partition: int) -> None:
         """Halve those of one partition's keys, rounding up."""
@@ -134,12 +131,6 @@ class DiskIndex:
             if count:
                 yield found[:count]
 
-    def _set_bits(
-        self, entries: np.ndarray, shift: int, mask: int, values: np.ndarray | int
-    ) -> None:
-        bits = (np.asarray(values, np.int64) & mask) << shift
-        self._words[entries] = self._words[entries] & ~(mask << shift) | bits
-
     def _partition(self, number: int) -> np.ndarray:
         return self._table[1 + number * self._stride :][: self._sizes[number]]
 
@@ -152,6 +143,19 @@ class DiskIndex:
         sizes = GROWTH ** (np.ceil(np.log(needed) / np.log(GROWTH) - stagger) + stagger)
         sizes = np.minimum(np.ceil(sizes), self._stride).astype(np.int64)
         _rehash(self._table, self._stride, self._sizes, partitions, sizes)
+
+
+def _for_each(entries: np.ndarray, values: np.ndarray | int) -> np.ndarray:
+    return np.broadcast_to(values, entries.shape).astype(np.int64)
+
+
+@compiled
+def _entry(table: np.ndarray, entries: np.ndarray, n: int) -> np.void:
+    """Return a view of `table[entries[n]]`, for a loop that has later ones fetched meanwhile."""
+    later = entries[min(n + _AHEAD, len(entries) - 1)]
+    prefetch(np.int64(table.ctypes.data) + table.itemsize * later)
+    entry: np.void = table[entries[n]]
+    return entry
 
 
 @compiled
@@ -234,10 +238,47 @@ def _keys(table: np.ndarray, stride: int, entries: np.ndarray) -> np.ndarray:
 def _locations(table: np.ndarray, entries: np.ndarray) -> np.ndarray:
     locations = np.empty(len(entries), np.int64)
     for n in range(len(entries)):
-        entry = table[entries[n]]
+        entry = _entry(table, entries, n)
         top = entry["word"] << (64 - _KEY_SHIFT) >> 62  # with its sign
         locations[n] = top << 32 | np.int64(entry["location"])
     return locations
+
+
+@kernel
+def _set_locations(table: np.ndarray, entries: np.ndarray, locations: np.ndarray) -> None:
+    for n in range(len(entries)):
+        entry = _entry(table, entries, n)
+        top = locations[n] >> 32 & 0b11
+        entry["word"] = entry["word"] & ~(0b11 << _LOCATION_SHIFT) | top << _LOCATION_SHIFT
+        entry["location"] = locations[n] & (2**32 - 1)
+
+
+@kernel
+def _bits(table: np.ndarray, entries: np.ndarray, shift: int, mask: int) -> np.ndarray:
+    bits = np.empty(len(entries), np.int64)
+    for n in range(len(entries)):
+        bits[n] = _entry(table, entries, n)["word"] >> shift & mask
+    return bits
+
+
+@kernel
+def _set_flags(
+    table: np.ndarray, entries: np.ndarray, flags: np.ndarray, with_flags: np.ndarray
+) -> None:
+    for n in range(len(entries)):
+        entry = _entry(table, entries, n)
+        before = entry["word"] & (len(with_flags) - 1)
+        with_flags[before] -= 1
+        with_flags[flags[n]] += 1
+        entry["word"] += flags[n] - before
+
+
+@kernel
+def _count_use(table: np.ndarray, entries: np.ndarray) -> None:
+    for n in range(len(entries)):
+        entry = _entry(table, entries, n)
+        if entry["word"] >> _USES_SHIFT & MAX_USES < MAX_USES:
+            entry["word"] += 1 << _USES_SHIFT
 
 
 @kernel
