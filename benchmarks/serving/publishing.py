@@ -5,6 +5,7 @@ One run publishes a full export and then deltas. Its pace before the first versi
 
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.harness import cli, command
@@ -39,12 +40,15 @@ def main() -> None:
 def _watch(
     recipe: str, folder: Path, settings: list[str], deltas: int
 ) -> tuple[dict[int, float], list[command.MetricsLine]]:
-    """Run until so many deltas are published. Return when each step was seen, and the versions."""
+    """Run until so many deltas are published, and the full export that they may overtake.
+
+    Return when each step was seen, and the versions.
+    """
     reached: dict[int, float] = {}
     versions: list[command.MetricsLine] = []
     process = command.start(recipe, folder, settings)
     try:
-        while sum(line["publish/kind"] == "delta" for line in versions) < deltas:
+        while not Counter(x["publish/kind"] for x in versions) >= Counter(full=1, delta=deltas):
             if process.poll() is not None:
                 raise SystemExit("The run has ended early.")
             time.sleep(command.POLL_SECONDS)
