@@ -29,7 +29,8 @@ FLOAT_BYTES = 4
 ID_BYTES = 8
 ROW_ID_BYTES = 4  # of a distinct id in its message, in a stack of fewer than 2^31 rows
 LENGTH_BYTES = 4  # of a bag's length
-# The weights, their gradient in pieces and in one, and the optimizer's state.
+# The weights, their gradient in pieces and in one, and the optimizer's state. A weight's copy in
+# bf16 halves its piece.
 DENSE_COPIES = {"sgd": 3, "adagrad": 4, "adam": 5, "adamw": 5}
 EMBEDDING_COPIES = 4  # of a batch's embeddings: looked up, exchanged, merged, and as gradients
 BYTES_PER_ID = 128  # in all batches in flight, and in the sorts of an update and of a cache
