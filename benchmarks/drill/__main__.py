@@ -18,7 +18,8 @@ import torch
 import xxhash
 
 from benchmarks.drill.checks import DrillError, Outcome, check_equal
-from benchmarks.drill.faults import KINDS, Missed, plan
+from benchmarks.drill.faults import Missed
+from benchmarks.drill.kinds import KINDS, plan
 from benchmarks.drill.ledger import Ledger, Order, Record
 from benchmarks.drill.run import PROJECT_ROOT, DrillRun
 from benchmarks.drill.scenarios import Scenario

@@ -1,15 +1,13 @@
 """Each kind of fault: a function that brings it about, proves that, and says where it struck.
 
-A function is called while the run is paused, unless its kind `needs_restart`. It may return before
-the run has recovered.
+A function is called while the run is paused, unless its `FaultKind` `needs_restart`. It may return
+before the run has recovered.
 """
 
 import io
 import signal
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -20,7 +18,7 @@ import pyarrow.parquet as pq
 from benchmarks.drill import stream, traps
 from benchmarks.drill.checks import DrillError, Failure, manifests
 from benchmarks.drill.run import RESTART, DrillRun, is_alive
-from benchmarks.drill.scenarios import WORKERS, Scenario
+from benchmarks.drill.scenarios import WORKERS
 from benchmarks.drill.traps import Moment, Strike, Trap
 from benchmarks.harness import command
 from benchmarks.harness.proxy import CUT, DROP, Fault, Request
@@ -38,19 +36,7 @@ class Missed(Exception):
     """A fault has not found its moment, or nothing has met it. It is not counted."""
 
 
-@dataclass(frozen=True)
-class FaultKind:
-    """A kind of fault, and how often it comes up in the runs of which scenarios."""
-
-    name: str
-    strike: Callable[[DrillRun, Random], str]
-    scenarios: Collection[Scenario]
-    weight: int = 1
-    restarts: bool = False  # the workers, or the driver and so them too
-    needs_restart: bool = False  # it strikes in the one that the fault before it has caused
-
-
-def _kill_at(moment: Moment, victim: str, run: DrillRun, rng: Random) -> str:
+def kill_at(moment: Moment, victim: str, run: DrillRun, rng: Random) -> str:
     """Have the driver or a worker kill itself, and check that the files are as it has said."""
     restarted = run.watch(RESTART)
     saves = 1 if moment in (Moment.RESTORE, Moment.GRAPH) else TRAP_SAVES
@@ -68,7 +54,7 @@ def _kill_at(moment: Moment, victim: str, run: DrillRun, rng: Random) -> str:
     return strike.where
 
 
-def _kill_worker(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> str:
+def kill_worker(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> str:
     worker = _actor(run, "Worker", rng)
     restarted = run.watch(RESTART)
     where = _into_training(run, rng)
@@ -78,7 +64,7 @@ def _kill_worker(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> st
     return where
 
 
-def _kill_reader(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> str:
+def kill_reader(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> str:
     reader = _actor(run, "Reader", rng)
     replaced = run.watch("another has taken its place")
     where = _into_training(run, rng)
@@ -87,7 +73,7 @@ def _kill_reader(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> st
     return where
 
 
-def _kill_driver(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> str:
+def kill_driver(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> str:
     assert run.driver
     stopped = run.watch("Stopped at step")
     where = _into_training(run, rng)
@@ -98,7 +84,7 @@ def _kill_driver(run: DrillRun, rng: Random, number: int = signal.SIGKILL) -> st
     return where
 
 
-def _kill_starting_driver(run: DrillRun, rng: Random) -> str:
+def kill_starting_driver(run: DrillRun, rng: Random) -> str:
     """Strike once the start has come to a random one of its milestones, and a little later."""
     milestone = rng.choice(["Run folder:", "Plan:"][bool(run.driver) :])
     run.wait(milestone, run.watch(milestone))
@@ -109,7 +95,7 @@ def _kill_starting_driver(run: DrillRun, rng: Random) -> str:
     return f"{delay:.2f} s after {milestone!r}"
 
 
-def _kill_server(run: DrillRun, rng: Random) -> str:
+def kill_server(run: DrillRun, rng: Random) -> str:
     _await_server(run)
     where = _into_training(run, rng)
     run.client.server = None
@@ -120,7 +106,7 @@ def _kill_server(run: DrillRun, rng: Random) -> str:
     return where
 
 
-def _lose_node(run: DrillRun, rng: Random) -> str:
+def lose_node(run: DrillRun, rng: Random) -> str:
     restarted = run.watch(RESTART)
     where = _into_training(run, rng)
     command.kill(run.nodes.pop(rng.randrange(WORKERS)))
@@ -129,7 +115,7 @@ def _lose_node(run: DrillRun, rng: Random) -> str:
     return where
 
 
-def _pause(victim: str, run: DrillRun, rng: Random) -> str:
+def pause(victim: str, run: DrillRun, rng: Random) -> str:
     """Freeze a process for less than the heartbeat allows."""
     assert run.driver
     if victim == "server":
@@ -143,7 +129,7 @@ def _pause(victim: str, run: DrillRun, rng: Random) -> str:
     return f"for {seconds:.1f} s, {where}"
 
 
-def _outage(seconds: tuple[float, float], run: DrillRun, rng: Random) -> str:
+def outage(seconds: tuple[float, float], run: DrillRun, rng: Random) -> str:
     """Fail all or half of the store's requests, for a time from the first that fails."""
     faults: list[Fault] = [500, 503, DROP, CUT]
     fault = rng.choice(faults)
@@ -166,7 +152,7 @@ def _outage(seconds: tuple[float, float], run: DrillRun, rng: Random) -> str:
     return f"{len(failed)} requests got {fault} in {length:.1f} s"
 
 
-def _fill_checkpoints_disk(run: DrillRun, rng: Random) -> str:
+def fill_checkpoints_disk(run: DrillRun, rng: Random) -> str:
     explained = run.watch(NO_SPACE)
     folder = run.folder.path(run_files.CHECKPOINTS)
     with _sprung(run, Moment.NO_SPACE, rng, folder) as strike:
@@ -176,14 +162,14 @@ def _fill_checkpoints_disk(run: DrillRun, rng: Random) -> str:
     return strike.where
 
 
-def _fill_disk(name: str, run: DrillRun, rng: Random) -> str:
+def fill_disk(name: str, run: DrillRun, rng: Random) -> str:
     """Fill the disk of a folder whose failure a run must outlast."""
     with _sprung(run, Moment.NO_SPACE, rng, str(run.home / name)) as strike:
         run.sleep(rng.uniform(0, 1))
     return strike.where
 
 
-def _damage_checkpoint(run: DrillRun, rng: Random) -> str:
+def damage_checkpoint(run: DrillRun, rng: Random) -> str:
     """Damage any file of the newest checkpoint that leaves another whole, and force a restore."""
 
     def settled() -> list[Manifest] | None:
@@ -220,7 +206,7 @@ def _damage_checkpoint(run: DrillRun, rng: Random) -> str:
     return where
 
 
-def _damage_version(kind: Kind, run: DrillRun, rng: Random) -> str:
+def damage_version(kind: Kind, run: DrillRun, rng: Random) -> str:
     """Damage a new version while the server is frozen, and train until a new export heals it."""
 
     def newer(kind: Kind, than: int) -> int:
@@ -248,7 +234,7 @@ def _damage_version(kind: Kind, run: DrillRun, rng: Random) -> str:
     return where
 
 
-def _damage_index(run: DrillRun, rng: Random) -> str:
+def damage_index(run: DrillRun, rng: Random) -> str:
     _await_server(run)
     _await_version(run)
     noticed = run.watch(INDEX, of="server")
@@ -261,7 +247,7 @@ def _damage_index(run: DrillRun, rng: Random) -> str:
     return where
 
 
-def _damage_cache(run: DrillRun, rng: Random) -> str:
+def damage_cache(run: DrillRun, rng: Random) -> str:
     with _sprung(run, Moment.BIT_FLIP, rng, run.folder.path(run_files.CACHE)) as strike:
         run.allow(stream.FILE_STEPS)
         run.await_exit(2)
@@ -270,7 +256,7 @@ def _damage_cache(run: DrillRun, rng: Random) -> str:
     return strike.where
 
 
-def _damage_input(run: DrillRun, rng: Random) -> str:
+def damage_input(run: DrillRun, rng: Random) -> str:
     """Deliver the next file damaged. Once it is set aside, the right one takes its place."""
     if run.files * stream.FILE_STEPS >= run.steps:
         raise Missed
@@ -364,76 +350,3 @@ def _await_server(run: DrillRun) -> None:
 def _await_version(run: DrillRun) -> None:
     """Wait until the step that the run is paused at can be served."""
     run.wait("a version", lambda: (newest := run.audit.index.newest) and newest.step == run.step)
-
-
-_EPOCHS = (Scenario.EPOCHS, Scenario.NODES)
-_FOLLOWED = (Scenario.LIVE, Scenario.S3)
-_ON_CPU = (*_EPOCHS, *_FOLLOWED)
-_ON_DISK = (*_EPOCHS, Scenario.LIVE)  # where files prove a moment, and a disk can be full
-_LIVE = (Scenario.LIVE,)
-
-
-def _trapped(victim: str, moment: Moment, scenarios: Collection[Scenario]) -> FaultKind:
-    name = f"kill-{victim}-{moment.name.lower().replace('_', '-')}"
-    strike = partial(_kill_at, moment, victim)
-    return FaultKind(name, strike, scenarios, restarts=True, needs_restart=moment is Moment.RESTORE)
-
-
-# The kinds that cost no restart come up more often.
-KINDS = {
-    kind.name: kind
-    for kind in [
-        FaultKind("kill-worker", _kill_worker, _ON_CPU, restarts=True),
-        _trapped("worker", Moment.SAVE, _ON_DISK),
-        _trapped("worker", Moment.MERGED_SAVE, _EPOCHS),
-        _trapped("worker", Moment.FULL_SAVE, _EPOCHS),
-        _trapped("worker", Moment.PUBLISHING, _LIVE),
-        _trapped("worker", Moment.RESTORE, _ON_CPU),
-        _trapped("worker", Moment.GRAPH, [Scenario.GRAPHS]),
-        FaultKind("kill-driver", _kill_driver, _ON_CPU, restarts=True),
-        FaultKind("kill-driver-start", _kill_starting_driver, _ON_CPU, 1, True, True),
-        _trapped("driver", Moment.BEFORE_MANIFEST, _ON_DISK),
-        _trapped("driver", Moment.AFTER_MANIFEST, _EPOCHS),
-        _trapped("driver", Moment.REMOVAL, _EPOCHS),
-        _trapped("driver", Moment.OLD_CHAIN, _ON_DISK),
-        _trapped("driver", Moment.BEFORE_INDEX, _LIVE),
-        _trapped("driver", Moment.AFTER_INDEX, _FOLLOWED),
-        _trapped("driver", Moment.EXPORT, _FOLLOWED),
-        _trapped("driver", Moment.BEFORE_GROUP, _LIVE),
-        _trapped("driver", Moment.AFTER_GROUP, _LIVE),
-        FaultKind("stop-driver", partial(_kill_driver, number=signal.SIGTERM), _ON_CPU, 1, True),
-        FaultKind("kill-reader", _kill_reader, _FOLLOWED, 2),
-        FaultKind("kill-server", _kill_server, _FOLLOWED, 2),
-        FaultKind("lose-node", _lose_node, [Scenario.NODES], 6, restarts=True),
-        FaultKind("freeze-worker", partial(_kill_worker, number=signal.SIGSTOP), _ON_CPU, 1, True),
-        FaultKind("freeze-reader", partial(_kill_reader, number=signal.SIGSTOP), _FOLLOWED),
-        FaultKind("pause-worker", partial(_pause, "Worker"), _ON_CPU, 2),
-        FaultKind("pause-driver", partial(_pause, "driver"), _ON_CPU, 2),
-        FaultKind("pause-reader", partial(_pause, "Reader"), _FOLLOWED),
-        FaultKind("pause-server", partial(_pause, "server"), _FOLLOWED),
-        FaultKind("s3-outage", partial(_outage, (0.2, 3)), [Scenario.S3], 12),
-        FaultKind("s3-long-outage", partial(_outage, (11, 15)), [Scenario.S3], 2),
-        FaultKind("full-disk-checkpoints", _fill_checkpoints_disk, _ON_DISK, restarts=True),
-        FaultKind("full-disk-publishing", partial(_fill_disk, "model"), _LIVE, 3),
-        FaultKind("full-disk-journal", partial(_fill_disk, "run/following"), _LIVE, 2),
-        FaultKind("full-disk-cache", partial(_fill_disk, "run/cache"), _LIVE, 2),
-        FaultKind("damage-checkpoint", _damage_checkpoint, _ON_CPU),
-        FaultKind("damage-delta", partial(_damage_version, "delta"), _FOLLOWED, 2),
-        FaultKind("damage-export", partial(_damage_version, "full"), _FOLLOWED),
-        FaultKind("damage-index", _damage_index, _FOLLOWED),
-        FaultKind("damage-cache", _damage_cache, _LIVE, restarts=True),
-        FaultKind("damage-input", _damage_input, _FOLLOWED, 3),
-    ]
-}
-
-
-def plan(scenario: Scenario, count: int, rng: Random) -> list[FaultKind]:
-    """Deal so many faults from shuffled decks, each of which has every kind by its weight."""
-    deck = [x for x in KINDS.values() if scenario in x.scenarios for _ in range(x.weight)]
-    dealt: list[FaultKind] = []
-    while len(dealt) < count:
-        order = [x for x in rng.sample(deck, len(deck)) if not x.needs_restart]
-        for kind in (x for x in deck if x.needs_restart):
-            order.insert(rng.choice([n + 1 for n, x in enumerate(order) if x.restarts]), kind)
-        dealt += order
-    return dealt[:count]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.drill.checks import DrillError, check_equal, check_nothing_left
-from benchmarks.drill.faults import KINDS, plan
+from benchmarks.drill.kinds import KINDS, plan
 from benchmarks.drill.ledger import Ledger, Order, Record
 from benchmarks.drill.scenarios import Scenario
 from benchmarks.drill.soak import trends
