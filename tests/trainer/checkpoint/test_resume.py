@@ -74,6 +74,15 @@ def test_semi_sync_resumes_bit_for_bit_given_the_same_saves(ranks, spread_file, 
     assert_identical(resumed(ranks, 2, config, 8, 12, 18), run(ranks, 2, config, 8, 12, 18))
 
 
+def test_a_run_in_bf16_saves_its_weights_in_fp32_and_resumes_bit_for_bit(ranks, spread_file):
+    config = config_of(spread_file, tiers=["device"], train={"precision": "bf16"})
+    whole = run(ranks, 1, config, 9)
+    assert_identical(resumed(ranks, 1, config, 4, 9), whole)
+    weights = whole.tensors()["model/top.hidden.0.weight"]
+    assert weights.dtype == torch.float32
+    assert (weights != weights.bfloat16()).float().mean() > 0.9
+
+
 def test_batches_in_memory_go_on_where_they_were(ranks, spread_file):
     config = config_of(spread_file, data={"in_memory": True})
     assert_identical(resumed(ranks, 1, config, 17, 35), run(ranks, 1, config, 35))

@@ -13,9 +13,10 @@ from torch import Tensor
 from trainer.core.sections.optimizer import Rates
 from trainer.embeddings.tables.buffers import TableBuffers
 from trainer.ops.jagged import Bags
+from trainer.ops.pooling import SortedIds
 
 # What a lookup leaves for its update. It is opaque to all but the backend that made it.
-LookupContext = Tensor | tuple[Tensor, Tensor]
+LookupContext = Tensor | Bags | SortedIds
 
 
 class Backend(Protocol):

@@ -24,7 +24,7 @@ class DiskMoves(NamedTuple):
 
     moves: Moves
     flags: Tensor  # [moves]: the dirty flags of each evicted row
-    count: Tensor  # []: the moves without their padding
+    misses: Tensor  # []: how many moves are not padding
     trains: bool
 
 
@@ -70,8 +70,8 @@ class DiskCache(Cache):
         This must allocate nothing on the device. Its thread has no lane's stream, so it could get
         memory that a growing cache has just freed, and is still copying from.
         """
-        moves, flags, count, trains = assigned
-        real = slice(int(count))
+        moves, flags, misses, trains = assigned
+        real = slice(int(misses))
         on_host = (x[real].to("cpu", copy=True) for x in (moves.incoming, moves.outgoing, flags))
         incoming, outgoing, flags = on_host
         return self.store.find(incoming, outgoing, flags, trains)
