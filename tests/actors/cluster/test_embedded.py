@@ -90,6 +90,7 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_cluster_starts_leaves_no_process(tmp_path, config):
     def has_raylet():
         with suppress(psutil.NoSuchProcess):

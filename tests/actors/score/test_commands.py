@@ -230,6 +230,7 @@ def test_output_is_replaced_only_if_asked_and_only_by_a_whole_one(trained, valid
     assert "is among the input" in predict(trained, valid, output=valid).refusal()
 
 
+@pytest.mark.slow
 def test_a_signal_during_predict_leaves_no_file(trained, valid, tmp_path):
     flags = "--data", *[valid] * 2000, "--output", "out/scores.parquet", "--batch-size", "2"
     command = [

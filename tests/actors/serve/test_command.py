@@ -63,6 +63,7 @@ def test_the_light_lock_is_a_part_of_the_full_one_without_the_training_stack():
     assert not light.keys() & {"ray", "torchrec", "fbgemm-gpu", "wandb"}
 
 
+@pytest.mark.slow
 def test_the_light_install_follows_a_publishing_folder_through_damage_and_ends_gracefully(
     light_python, ranks, tmp_path
 ):

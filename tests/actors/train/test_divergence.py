@@ -173,6 +173,7 @@ def test_a_lower_learning_rate_resumes_a_diverged_run_as_if_nothing_had_happened
     assert summary["valid"] == straight.summary()["valid"]
 
 
+@pytest.mark.slow
 def test_divergence_detection_does_not_depend_on_how_often_the_run_reports(extended):
     errors = {
         extended("optimizer.dense.lr=2", f"train.log_every_steps={every}").stderr
@@ -288,6 +289,7 @@ def test_unusual_labels_and_weights_are_not_taken_for_divergence(tmp_path, case)
     assert train_here(tmp_path).summary()["steps"] == 260
 
 
+@pytest.mark.slow
 def test_a_warm_start_on_opposite_labels_is_not_taken_for_divergence(tmp_path):
     flags = clicks(ROWS)["flag"].to_numpy()
     write_rows(tmp_path, ordinary_rows(260, label=flags), optimizer={"dense": {"lr": 0.02}})

@@ -74,6 +74,7 @@ def test_a_run_saves_to_s3_on_ctrl_c_and_resumes_from_s3(bucket, tmp_path):
     torch.testing.assert_close(table["weights"], plain.tables["user"], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_every_command_reads_from_s3_and_writes_to_s3(bucket, trained, tmp_path):
     pq.write_table(trained.rows, tmp_path / "valid.parquet")
     for name, source in {"run": trained.checkpoint.parent, "data": tmp_path}.items():

@@ -17,6 +17,7 @@ TINY = (
 )
 
 
+@pytest.mark.slow
 def test_stock_torchrec_on_two_ranks_has_the_losses_of_shardline(ranks, tmp_path):
     config = host_sides.config_of(WORKLOADS["dcn"].with_settings(TINY), window=4)
     plan = plan_for(config, 2)
