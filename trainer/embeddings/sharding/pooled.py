@@ -84,9 +84,9 @@ class PooledSharding(ShardLookups):
             # In the model's own order, its sums may need no merge.
             side_by_side = sorted(side_by_side, key=lambda x: (x.feature, x.shard.columns.start))
             senders = [side_by_side]
-        *starts, self._width = accumulate((x.width for x in side_by_side), initial=0)
+        self._width, slices = column_block(side_by_side)
         if len(self.groups) > 1:
-            first_column = dict(zip(side_by_side, starts, strict=True))
+            first_column = {x: own.start for x, own in zip(side_by_side, slices, strict=True)}
             in_turn = map(first_column.__getitem__, layout.pooled[comm.rank])
             for group, group_plan in zip(self.groups, own_groups, strict=True):
                 group.backend.share_matrix(list(islice(in_turn, len(group_plan.lookups))))
