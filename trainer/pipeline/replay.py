@@ -29,7 +29,7 @@ from trainer.runtime.cuda_graph import GraphPool, borrowed
 CYCLE = 16
 # Capturing a tick takes longer than issuing it, so it pays only with this many still to come.
 LEAST_TICKS = 3 * CYCLE
-# Bytes. One launch for many tensors moves them at a fifth of a plain copy's speed.
+# Bytes. One launch for many tensors moves large ones at under half a plain copy's speed.
 LARGE_COPY = 2**20
 
 Issue = Callable[[InFlight, Segment], None]
